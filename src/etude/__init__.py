@@ -1,0 +1,31 @@
+"""Etude trains transformers. The names here are its public Python interface."""
+
+from etude.api import eval, export, generate, load, prepare, recipes, train
+from etude.errors import (
+    ConfigError,
+    DataError,
+    DivergedError,
+    EtudeError,
+    InputError,
+    ModelError,
+    PausedEarly,
+)
+from etude.version import __version__
+
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "DivergedError",
+    "EtudeError",
+    "InputError",
+    "ModelError",
+    "PausedEarly",
+    "__version__",
+    "eval",
+    "export",
+    "generate",
+    "load",
+    "prepare",
+    "recipes",
+    "train",
+]

@@ -1,0 +1,122 @@
+"""The verbs, for Python. Each imports what it needs when it is called."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etude.observer import Observer
+
+if TYPE_CHECKING:
+    from etude.inference.model import Model
+    from etude.workflows.train import RunResult
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    recipe: PathLike = "gpt", *, overwrite: bool = False, quiet: bool = False, **settings: Any
+) -> "RunResult":
+    """Start the run that these settings describe, or continue it.
+
+    Settings are given by section: `train("gpt", data={"train": "my.txt"}, seed=1)`. A signal pauses
+    the run, which the result reports; one that comes before there is a run raises `PausedEarly`.
+    """
+    from etude.engine.stopping import Signals
+
+    with Signals() as signals, _display(quiet) as display:
+        parsed = _recipe(recipe, settings)
+        from etude.workflows.train import train
+
+        return train(parsed, overwrite, display, signals)
+
+
+def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
+    """Tokenize the data as `train` would. Gives each split's tokens and token stores, by source."""
+    parsed = _recipe(recipe, settings)
+    from etude.workflows.opening import Request
+
+    with _display(quiet) as display:
+        return Request(parsed, False, display).prepare()[1].describe()
+
+
+def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Model":
+    """Load a run folder, a checkpoint, a Hugging Face folder or a hub name."""
+    from etude.workflows.load import load_model
+
+    with _display(quiet) as display:
+        return load_model(os.fspath(model), display, device)
+
+
+def generate(
+    model: PathLike, prompt: str | Sequence[str] = "", *, quiet: bool = False, **options: Any
+) -> Any:
+    """`load(model).generate(prompt, **options)`"""
+    return load(model, quiet=quiet).generate(prompt, **options)
+
+
+def eval(
+    model: PathLike,
+    task: str,
+    data: PathLike,
+    *,
+    limit: int | None = None,
+    context: int | None = None,
+    stride: int | None = None,
+    text_column: str = "text",
+    quiet: bool = False,
+) -> dict[str, float]:
+    """A model's figures on `data`, or on its first `limit` documents."""
+    from etude.workflows.evaluate import evaluate
+
+    with _display(quiet) as display:
+        return evaluate(
+            os.fspath(model),
+            task,
+            Path(data),
+            display,
+            limit=limit,
+            context=context,
+            stride=stride,
+            text_column=text_column,
+        )
+
+
+def export(
+    model: PathLike, destination: PathLike, *, format: str = "hf", dtype: str = "fp32", quiet: bool = False
+) -> Path:
+    """Write a model and its tokenizer to a new folder, which `transformers` loads."""
+    from etude.workflows.export import export
+
+    with _display(quiet) as display:
+        return export(os.fspath(model), Path(destination), format, dtype, display)
+
+
+def recipes(name: PathLike | None = None) -> str:
+    """The list of the built-in recipes, or one recipe as YAML with every key explained."""
+    from etude.config.recipes import built_in_recipes
+    from etude.workflows.recipes import explain_recipe
+
+    if name is not None:
+        return explain_recipe(os.fspath(name))
+    return "".join(f"{recipe:10}{summary}\n" for recipe, summary in built_in_recipes().items())
+
+
+def _recipe(name: PathLike, settings: Mapping[str, Any]) -> Any:
+    from etude.config.keys import flatten
+    from etude.workflows.recipes import recipe_with
+
+    return recipe_with(os.fspath(name), flatten(settings))
+
+
+@contextmanager
+def _display(quiet: bool) -> Iterator[Observer]:
+    from etude.parallel.environment import speaks
+    from etude.reporting.terminal import Terminal
+
+    display = Terminal() if speaks() and not quiet else Observer()
+    try:
+        yield display
+    finally:
+        display.close()

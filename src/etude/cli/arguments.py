@@ -1,0 +1,27 @@
+"""Arguments that several verbs take."""
+
+from typing import Annotated, Any
+
+import typer
+
+Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in recipe, or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Settings such as data.train=my.txt. `etude recipes gpt` lists them."
+    ),
+]
+Model = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def settings_from(overrides: list[str] | None) -> dict[str, Any]:
+    from etude.config.keys import build_config
+    from etude.config.overrides import parse_overrides
+
+    settings = parse_overrides(overrides or ())
+    build_config(settings)  # or a word such as `quiet=1` would be taken for the function's argument
+    return settings

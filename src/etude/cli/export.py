@@ -1,0 +1,17 @@
+from typing import Annotated
+
+import typer
+
+from etude import api
+from etude.cli.arguments import Model
+from etude.files import shown
+
+
+def command(
+    model: Model,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    format: Annotated[str, typer.Option(help="hf: a folder that `transformers` loads.")] = "hf",
+    dtype: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
+) -> None:
+    """Write a model that stands on its own."""
+    print(shown(api.export(model, destination, format=format, dtype=dtype)))

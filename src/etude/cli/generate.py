@@ -1,0 +1,48 @@
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from etude import api
+from etude.cli.arguments import Json, Model
+from etude.errors import InputError
+from etude.reporting.text import printable
+
+
+def command(
+    model: Model,
+    prompt: Annotated[str | None, typer.Option(help="The text to continue. Default: a new document.")] = None,
+    file: Annotated[
+        Path | None, typer.Option("--input", help="Prompts, one a line, or JSON Lines with a `prompt` field.")
+    ] = None,
+    interactive: Annotated[bool, typer.Option("--interactive", help="Ask for prompts until Ctrl-D.")] = False,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest continuation.")] = 100,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.8,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Continue prompts with a language model."""
+    if (prompt is not None) + (file is not None) + interactive > 1:
+        raise InputError("Give only one of --prompt, --input and --interactive.")
+    from etude.data.prompts import read_prompts
+    from etude.inference.generate import Sampling, generate
+
+    sampling = Sampling(max_new_tokens, temperature, seed)
+    batches = _typed_prompts() if interactive else [read_prompts(file) if file else [prompt or ""]]
+    loaded = api.load(model)
+    for prompts in batches:
+        texts = generate(loaded.language_model, loaded.tokenizer, prompts, sampling)
+        for given, text in zip(prompts, texts, strict=True):
+            line = json.dumps({"prompt": given, "text": text}) if as_json else printable(given + text)
+            print(line, end="\n\n" if len(prompts) > 1 and not as_json else "\n", flush=True)
+
+
+def _typed_prompts() -> Iterator[list[str]]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield [line.rstrip("\r\n")]

@@ -1,0 +1,50 @@
+"""The `etude` command, and how its failures become exit statuses."""
+
+import io
+import sys
+
+import typer
+
+from etude.cli import evaluate, export, generate, prepare, recipes, train
+from etude.cli.exits import INTERRUPTED, status_of_pause
+from etude.errors import EtudeError, PausedEarly
+from etude.parallel.environment import speaks
+from etude.reporting.text import printable
+
+app = typer.Typer(
+    name="etude",
+    help="Train transformers: fast, exactly resumable, and at home with Hugging Face models.\n\n"
+    "Start with: etude train gpt data.train=my.txt",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing rich would double the time to --help
+)
+app.command("train")(train.command)
+app.command("prepare")(prepare.command)
+app.command("eval")(evaluate.command)
+app.command("generate")(generate.command)
+app.command("export")(export.command)
+app.command("recipes")(recipes.command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        app(prog_name="etude")
+    except PausedEarly as pause:
+        _fail("Stopped before training began. The same command starts again.", status_of_pause(pause.reason))
+    except EtudeError as error:
+        _fail(f"Error: {error}", error.exit_status)
+    except OSError as error:  # a full disk, say
+        _fail(f"Error: {error}", 1, everywhere=True)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _fail(message: str, status: int, everywhere: bool = False) -> None:
+    if speaks() or everywhere:
+        print(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,10 @@
+from etude import api
+from etude.cli.arguments import Overrides, Recipe, settings_from
+from etude.reporting.text import printable
+
+
+def command(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Tokenize the data ahead of a job. `train` does this itself when it has to."""
+    for split, sources in api.prepare(recipe, **settings_from(overrides)).items():
+        for name, source in sources.items():
+            print(printable(f"{split}/{name}: {source['tokens']:,} tokens in {' '.join(source['stores'])}"))

@@ -1,0 +1,62 @@
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from etude import api
+from etude.cli.arguments import Overrides, Recipe, settings_from
+from etude.cli.exits import status_of_pause
+from etude.files import shown
+from etude.parallel.environment import speaks
+from etude.reporting.text import figure, printable
+
+if TYPE_CHECKING:
+    from etude.workflows.train import RunResult
+
+_PAUSES = {
+    "interrupt": "by Ctrl-C",
+    "signal": "by a signal",
+    "max_minutes": "by train.max_minutes",
+    "stop_at": "by train.stop_at",
+}
+
+
+def command(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run in the run folder.")
+    ] = False,
+) -> None:
+    """Train a model. The same command continues a run that was stopped."""
+    result = api.train(recipe, overwrite=overwrite, **settings_from(overrides))
+    if speaks():
+        print(printable(_ending(result) if result.status == "finished" else _pause(result, overwrite)))
+    raise typer.Exit(status_of_pause(result.reason))
+
+
+def _pause(result: "RunResult", overwrite: bool) -> str:
+    once = ["train.stop_at"] * (result.reason == "stop_at") + ["--overwrite"] * overwrite
+    without = f" without {' and '.join(once)}" if once else ""
+    return (
+        f"Paused {_PAUSES[result.reason or '']} at step {result.step:,} of {result.steps:,}, and saved in "
+        f"{shown(result.folder)}.\nRun the same command{without} to continue."
+    )
+
+
+def _ending(result: "RunResult") -> str:
+    folder = shown(result.folder)
+    lines = [f"Finished {result.step:,} steps. The model is in {shown(result.folder / 'model')}."]
+    if not result.trained:
+        lines = [
+            f"The run in {folder} is already finished, after {result.step:,} steps. Nothing was changed."
+        ]
+    groups: dict[str, list[str]] = {}
+    for key, value in result.metrics.items():
+        group, _, name = key.rpartition("/")
+        groups.setdefault(group, []).append(figure(name, value))
+    lines += [f"  {group}: {', '.join(figures)}" for group, figures in groups.items()]
+    if result.trained:
+        sample = api.generate(result, quiet=True, max_new_tokens=60, seed=0)
+        lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
+    return "\n".join([*lines, "", "Next:", f'  etude generate {shlex.quote(folder)} --prompt "The"'])

@@ -1,0 +1,1 @@
+"""The keys a user can set, and how recipes and overrides combine."""

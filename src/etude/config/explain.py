@@ -1,0 +1,28 @@
+"""A config as YAML with each key's help above it."""
+
+import textwrap
+
+import yaml
+
+from etude.config.keys import FIELDS, fields_of, nest, settings_of
+from etude.config.schema import Config, ObjectiveConfig
+
+
+def explain(config: Config, options: ObjectiveConfig) -> str:
+    fields = FIELDS | dict(fields_of(type(options), "objective."))
+    tree = nest(settings_of(config)) | {"objective": options.model_dump(mode="json")}
+
+    def lines(branch: dict[str, object], prefix: str) -> list[str]:
+        indent = "  " * prefix.count(".")
+        result = []
+        for name, value in branch.items():
+            if prefix + name not in fields and isinstance(value, dict):
+                result += ["", f"{indent}{name}:", *lines(value, f"{prefix}{name}.")]
+                continue
+            help_text = " ".join((fields[prefix + name].description or "").split())
+            result += [f"{indent}# {line}" for line in textwrap.wrap(help_text, 96)]
+            inline = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=10**6)
+            result.append(f"{indent}{name}: {inline.strip()[1:-1]}")
+        return result
+
+    return "\n".join(lines(tree, "")) + "\n"

@@ -1,0 +1,65 @@
+"""The building blocks of the schema: sections, kinds of value, and keys that may change in a run."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+
+
+class Section(BaseModel):
+    """A group of keys. The docstring under a key is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+
+class Free:
+    """Marks a key that does not affect the result, and so may change when a run continues."""
+
+
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a whole number")
+    if isinstance(value, str) and "e" in value.lower():  # 1e6
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    return value
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _absolute(value: Any) -> Any:
+    value = _path_text(value)
+    if value == "":
+        raise ValueError("should be a path")
+    return str(Path(value).expanduser().absolute()) if isinstance(value, str) else value
+
+
+def _absolute_if_local(value: Any) -> Any:
+    value = _path_text(value)
+    return _absolute(value) if isinstance(value, str) and Path(value).expanduser().exists() else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Interval = Natural | Literal["epoch"]
+# Paths are made absolute, so that a stored config works from any directory.
+LocalPath = Annotated[str, BeforeValidator(_absolute)]
+ModelName = Annotated[str, BeforeValidator(_absolute_if_local)]
+
+
+def settled(value: T | None) -> T:
+    """The value of a key whose default is derived, once the config has been resolved."""
+    assert value is not None, "the config is not resolved yet"
+    return value

@@ -1,0 +1,234 @@
+"""Every key. A default of None is derived from the data and the model, unless it means "off"."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+
+from etude.config.fields import (
+    Count,
+    Free,
+    Interval,
+    LocalPath,
+    ModelName,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+)
+
+
+class SourceConfig(Section):
+    path: LocalPath
+    weight: Positive | None = None
+    name: str | None = None
+
+
+def _as_sources(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [entry if isinstance(entry, dict | SourceConfig) else {"path": entry} for entry in entries]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Sources = Annotated[list[SourceConfig], Field(min_length=1), BeforeValidator(_as_sources)]
+
+
+class DataConfig(Section):
+    train: Sources | None = None
+    """A file, folder or glob; a list of them; or a list of {path, weight, name}, where weights are
+    shares of tokens. Default: the reference text that ships with Python."""
+    valid: Sources | float | None = None
+    """Validation data, or the fraction of data.train to hold out (0 for none). Default: a part
+    that grows with the square root of the data, 3% of a megabyte."""
+    test: Sources | float | None = None
+    """Data scored once, at the end, or the fraction of data.train to hold out for that."""
+    seq_len: Annotated[Count, Field(ge=2)] | None = None
+    """Tokens in a training sequence. Default: by the model's width."""
+    text_column: str = "text"
+    """The field that holds the text of a JSON Lines row."""
+    group_column: str | None = None
+    """Rows with the same value in this field stay on one side of every split."""
+    documents: Literal["file", "paragraph", "line"] = "file"
+    """What one document is in a plain text file: file, paragraph or line."""
+    isolate_documents: bool = True
+    """Keep attention and positions inside each document of a packed sequence."""
+    split_seed: Natural = 0
+    """Chooses what is held out. `seed` has no say in that."""
+    cache: Annotated[LocalPath | None, Free] = None
+    """The folder for tokenized data. Default: $ETUDE_CACHE, or ~/.cache/etude."""
+
+    @field_validator("valid", "test", mode="wrap")
+    @classmethod
+    def _fraction_or_sources(cls, value: Any, handler: Any) -> Any:
+        try:
+            fraction = float(value)
+        except (TypeError, ValueError):
+            return handler(value)
+        if not 0 <= fraction < 1:
+            raise ValueError("should be a path, or a fraction from 0 to below 1")
+        return fraction
+
+
+class TokenizerConfig(Section):
+    pretrained: ModelName | None = None
+    """Use this model's tokenizer, or this tokenizer.json, instead of training one."""
+    vocab_size: Annotated[Count, Field(ge=257)] | None = None
+    """The most tokens a trained tokenizer may have. Default: by the size of the data."""
+    add_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field([])
+    """Strings that each become one more token."""
+
+
+class ModelConfig(Section):
+    family: str = "qwen3"
+    """The architecture, named as in transformers."""
+    size: str | None = None
+    """A published shape (base, medium, large, xl) or a parameter count (30m, 1b). The keys below
+    override it. Default: a model small enough to train in minutes on a CPU."""
+    layers: Count | None = None
+    """Transformer blocks."""
+    hidden: Count | None = None
+    """The width of the residual stream."""
+    heads: Count | None = None
+    """Attention heads."""
+    kv_heads: Count | None = None
+    """Key and value heads. Fewer than model.heads gives grouped-query attention."""
+    ffn: Count | None = None
+    """The inner width of the MLP."""
+    dropout: Share | None = None
+    """Dropout on the embeddings and on each residual branch. Default: 0, or 0.1 for a run that
+    repeats its data more than four times."""
+    attention_dropout: Share | None = None
+    """Dropout on attention weights. Default: model.dropout where the family has it, else 0."""
+    tie_embeddings: bool | None = None
+    """Share one table between input and output. Default: as the family does."""
+    init: Literal["scaled", "classic"] | None = None
+    """scaled: unit-variance embeddings, and zeros for the head and the end of each branch.
+    classic: a standard deviation of 0.02, as GPT-2. Default: by the family."""
+
+
+class ObjectiveConfig(Section):
+    """An objective's own options are the fields of its subclass of this."""
+
+    name: str = "causal"
+    """What the model learns: a built-in objective, or `module:Class`."""
+
+
+class AnyObjectiveConfig(ObjectiveConfig):
+    model_config = ConfigDict(extra="allow")
+
+
+class TrainConfig(Section):
+    steps: Count | None = None
+    """The length of the run in optimizer steps. Give one of steps, epochs and tokens. Default: by
+    the size of the data and the model."""
+    epochs: Positive | None = None
+    """The length of the run in passes over the data."""
+    tokens: Count | None = None
+    """The length of the run in tokens."""
+    batch_size: Count | None = None
+    """Sequences in an optimizer step, over all processes. Default: by the model's width."""
+    micro_batch_size: Annotated[Count | None, Free] = None
+    """Sequences that one process runs at a time. Default: by the device and data.seq_len."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """fp32, bf16 or fp16; weights stay in fp32. auto: bf16 on CUDA (fp16 on cards without it),
+    else fp32."""
+    loss_scale: Positive | Literal["dynamic"] = "dynamic"
+    """For fp16: dynamic, or a fixed number."""
+    max_skipped_steps: Annotated[Count, Free] = 20
+    """Stop as diverged after this many non-finite steps in a row."""
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Free] = "auto"
+    """cpu, cuda or mps. auto takes the best that is there."""
+    threads: Annotated[Count | None, Free] = None
+    """CPU threads in each process. Default: PyTorch's number, shared between the processes."""
+    compile: Annotated[bool, Free] = False
+    """Compile each block with torch.compile. On a CPU this needs a C++ compiler."""
+    activation_checkpointing: Annotated[bool, Free] = False
+    """Recompute each block in the backward pass, to save memory."""
+    deterministic: Annotated[bool, Free] = False
+    """Use only reproducible GPU kernels, at some cost in speed. CPU runs always are reproducible."""
+    stop_at: Annotated[Count | None, Free] = None
+    """Save and pause after this step. The schedule stays as it is."""
+    max_minutes: Annotated[Positive | None, Free] = None
+    """Save and pause this long after the command started."""
+    branch_from: LocalPath | None = None
+    """Start from this checkpoint, with its optimizer, data position and settings. A run folder
+    means its last checkpoint before the decay."""
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "muon"] = "muon"
+    """adamw, or muon: Muon for the blocks' matrices and AdamW for the rest."""
+    lr: NonNegative | None = None
+    """The peak learning rate. Default: by the optimizer and the model's width."""
+    adamw_lr_ratio: NonNegative | None = None
+    """Under Muon, AdamW's rate as a multiple of optim.lr."""
+    embedding_lr_ratio: NonNegative | None = None
+    """The rate of untied embedding tables as a multiple of AdamW's. Default: by model.init."""
+    warmup: NonNegative = 0.02
+    """Warm-up, in steps, or as a fraction of the run if below 1."""
+    schedule: Literal["wsd", "linear", "cosine", "polynomial", "constant"] = "wsd"
+    """After warm-up: wsd (stable, then a linear decay), linear, cosine, polynomial or constant."""
+    decay: NonNegative = 0.6
+    """The decay of wsd, in steps, or as a fraction of the run if below 1."""
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Where the decay ends, as a multiple of the peak rate."""
+    power: Positive = 2.0
+    """The exponent of the polynomial schedule."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay. Norms and biases never decay."""
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    """AdamW's averaging of gradients and of their squares."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    momentum: Share = 0.9
+    """Muon's momentum."""
+    clip: NonNegative = 1.0
+    """The largest global gradient norm, or 0 for no clipping."""
+
+
+class LogConfig(Section):
+    every: Annotated[Interval, Free] = 10
+    """Steps between lines of metrics, `epoch`, or 0 for only at the end."""
+
+
+class EvalConfig(Section):
+    every: Annotated[Interval | None, Free] = None
+    """Steps between validations, `epoch`, or 0 for only at the end. Default: a fifth of the run,
+    at most 1,000."""
+    max_batches: Count | None = None
+    """Validate on at most this many batches of each source. The test data is always scored whole."""
+
+
+class CheckpointConfig(Section):
+    every: Annotated[Interval, Free] = 1000
+    """Steps between checkpoints, `epoch`, or 0 for only at the end."""
+    minutes: Annotated[NonNegative, Free] = 10.0
+    """Also save when this long has passed since the last checkpoint, or 0 for never."""
+    keep: Annotated[Natural, Free] = 2
+    """How many of the latest to keep, or 0 for all. The best one and the last before the decay
+    are kept as well."""
+
+
+class ParallelConfig(Section):
+    processes: Annotated[Count | None, Free] = None
+    """Data-parallel processes to start on this machine. Default: one, or as many as torchrun started."""
+
+
+class Config(Section):
+    out: Annotated[LocalPath | None, Free] = None
+    """The run folder. Default: runs/RECIPE-DATA-HASH."""
+    seed: Natural = 0
+    """Seeds the weights, the order of the data and dropout."""
+    data: DataConfig = DataConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    model: ModelConfig = ModelConfig()
+    objective: AnyObjectiveConfig = AnyObjectiveConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    log: LogConfig = LogConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    parallel: ParallelConfig = ParallelConfig()

@@ -1,0 +1,100 @@
+"""From the paths a user typed to named lists of files, identified by their content."""
+
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.config.schema import SourceConfig
+from etude.data.cache import MARKER, Cache
+from etude.data.store import store_files
+from etude.data.text_files import is_binary, is_json_lines
+from etude.errors import DataError, suggest
+from etude.files import value_digest
+from etude.observer import Observer
+
+_OUR_FOLDER_MARKERS = (MARKER, "etude-run.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    path: str  # as configured
+    weight: float | None
+    files: tuple[Path, ...]  # text files, or the prefixes of token stores
+    tokenized: bool
+    digest: str  # of the content alone: moving or renaming the data changes nothing
+
+
+def find_sources(configs: Sequence[SourceConfig], key: str, cache: Cache, observer: Observer) -> list[Source]:
+    sources: list[Source] = []
+    for config in configs:
+        files, tokenized = _find_files(config.path, key, observer)
+        if tokenized:
+            content = [[cache.digest(path) for path in store_files(prefix)] for prefix in files]
+        else:
+            content = [["rows" if is_json_lines(path) else "text", cache.digest(path)] for path in files]
+        name = _name(config, {source.name for source in sources})
+        sources.append(Source(name, config.path, config.weight, files, tokenized, value_digest(content)))
+    unweighted = [source.path for source in sources if source.weight is None]
+    if 0 < len(unweighted) < len(sources):
+        raise DataError(f"{key}: {unweighted[0]} has no weight. Give one to every source, or to none.")
+    return sources
+
+
+def _find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
+    path = Path(pattern)
+    if path.is_file() and not _store_prefix(path):
+        return (path,), False
+    if prefix := _store_prefix(path):
+        return (prefix,), True
+    matches = [path] if path.exists() else _glob(path)
+    if not matches:
+        siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = suggest(path.name, siblings)
+        raise DataError(f"{key}: nothing found at {pattern}. {hint if hint.endswith('?') else ''}".strip())
+    found = list(dict.fromkeys(file for match in matches for file in _walk(match, set())))
+    stores = tuple(dict.fromkeys(filter(None, map(_store_prefix, found))))
+    others = [file for file in found if not _store_prefix(file)]
+    files = stores or tuple(file for file in others if not is_binary(file))
+    if not files:
+        raise DataError(f"{key}: {pattern} holds no text, JSON Lines or token store.")
+    if left_out := sorted(set(others) - set(files)):
+        kind = "token stores" if stores else "text"
+        observer.warn(f"{key}: left out {len(left_out)} file(s) that are not {kind}, such as {left_out[0]}")
+    return files, bool(stores)
+
+
+def _glob(path: Path) -> list[Path]:
+    # The part that exists is taken literally: the working directory may have brackets in its name.
+    root = next(parent for parent in path.parents if parent.exists())
+    matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return sorted(root / match for match in matches)
+
+
+def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+    elif path.resolve() not in visited:  # links may form a loop
+        visited.add(path.resolve())
+        for entry in sorted(path.iterdir()):
+            ours = entry.is_dir() and any((entry / marker).exists() for marker in _OUR_FOLDER_MARKERS)
+            if not entry.name.startswith(".") and not ours:
+                yield from _walk(entry, visited)
+
+
+def _store_prefix(path: Path) -> Path | None:
+    """Megatron names a store by its prefix; either of its files will do too."""
+    if path.suffix in (".bin", ".idx") and path.with_suffix(".idx").is_file():
+        return path.with_suffix("")
+    return path if not path.exists() and store_files(path)[1].is_file() else None
+
+
+def _name(config: SourceConfig, taken: set[str]) -> str:
+    """A short name that is safe in a folder name and in a metric's key."""
+    literal = [part for part in Path(config.path).parts if not re.search(r"[*?]", part)]
+    stem = config.name or literal[-1].partition(".")[0]
+    name = re.sub(r"[^\w-]+", "-", stem).strip("-")[:40] or "data"
+    candidates = (name if number == 1 else f"{name}-{number}" for number in range(1, len(taken) + 2))
+    return next(candidate for candidate in candidates if candidate not in taken)

@@ -1,0 +1,124 @@
+"""One source of raw text on its way to token stores: measured, split, then tokenized."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from etude.data.cache import Cache
+from etude.data.documents import Reading, read_pieces
+from etude.data.holdout import SPLITS, Span, assign, choose_runs
+from etude.data.sources import Source
+from etude.data.store import StoreWriter, TokenStore
+from etude.data.tokenizer import Tokenizer
+from etude.data.view import TokenView
+from etude.errors import DataError
+from etude.files import read_json, write_files, write_json
+from etude.observer import Observer
+
+_BATCH_CHARS = 2**20  # encoding takes about a hundred times the text's size in memory
+_BATCH_SPANS = 2**13
+
+
+class TextSource:
+    def __init__(
+        self,
+        source: Source,
+        reading: Reading,
+        fractions: Mapping[str, float | None],
+        split_seed: int,
+        cache: Cache,
+        observer: Observer,
+    ) -> None:
+        self.source = source
+        self._reading, self._fractions, self._split_seed = reading, fractions, split_seed
+        self._cache, self._observer = cache, observer
+        self.key = [source.digest, asdict(reading), dict(fractions), split_seed]
+
+    @cached_property
+    def size(self) -> dict[str, int]:
+        """Counts of `bytes`, `characters`, `documents` and `empty_rows`."""
+        return read_json(self._survey / "size.json")
+
+    def spans(self, task: str) -> Iterator[Span]:
+        done = reported = 0
+        total = self.size["characters"]
+        for span in assign(read_pieces(self.source.files, self._reading), np.load(self._survey / "runs.npy")):
+            done += len(span.text)
+            if done - reported >= _BATCH_CHARS or done == total:
+                self._observer.working(f"{task} {self.source.name}", done, total)
+                reported = done
+            yield span
+
+    def views(self, tokenizer: Tokenizer) -> dict[str, TokenView]:
+        folder = self._cache.entry(
+            "tokens", [self.key, tokenizer.digest], lambda to: self._encode(tokenizer, to)
+        )
+        if empty := self.size["empty_rows"]:
+            self._observer.warn(f"{self.source.path}: left out {empty:,} row(s) with no text")
+        try:
+            return {split: TokenView.of(TokenStore(folder / split)) for split in SPLITS}
+        except DataError:
+            raise DataError(f"The cached tokens in {folder} are damaged. Delete that folder.") from None
+
+    @cached_property
+    def _survey(self) -> Path:
+        return self._cache.entry("splits", self.key, self._measure)
+
+    def _measure(self, folder: Path) -> None:
+        """One quick pass, which also finds any fault in the files before the slow work starts."""
+        lengths, groups = array("q"), array("Q")
+        length = size = reported = empty = 0
+        for piece in read_pieces(self.source.files, self._reading):
+            length += len(piece.text)
+            size += len(piece.text.encode())
+            empty += not piece.text
+            if piece.last and length:
+                lengths.append(length)
+                length = 0
+                if piece.group is not None:
+                    label = hashlib.blake2b(piece.group.encode(errors="replace"), digest_size=8)
+                    groups.append(int.from_bytes(label.digest()))
+            if size - reported >= _BATCH_CHARS:
+                self._observer.working(f"Reading {self.source.name}", size, 0)
+                reported = size
+        if not lengths:
+            raise DataError(f"{self.source.path} holds no text.")
+        labels = np.asarray(groups) if groups else None
+        np.save(
+            folder / "runs.npy", choose_runs(np.asarray(lengths), labels, self._fractions, self._split_seed)
+        )
+        counts = {"bytes": size, "characters": sum(lengths), "documents": len(lengths), "empty_rows": empty}
+        write_json(folder / "size.json", counts)
+
+    def _encode(self, tokenizer: Tokenizer, folder: Path) -> None:
+        write_files(folder, tokenizer.files())  # so that the stores can be used on their own
+        end = [tokenizer.end_id]
+        with ExitStack() as stack:
+            writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
+            for batch in _batches(self.spans("Tokenizing")):
+                encoded = tokenizer.encode_pieces(
+                    [span.text for span in batch], [span.opens for span in batch]
+                )
+                for span, ids in zip(batch, encoded, strict=True):
+                    if span.opens:
+                        writers[span.split].end_document()
+                    writers[span.split].extend(ids + end if span.closes else ids)
+
+
+def _batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    batch: list[Span] = []
+    size = 0
+    for span in spans:
+        batch.append(span)
+        size += len(span.text)
+        if size >= _BATCH_CHARS or len(batch) >= _BATCH_SPANS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,58 @@
+"""Dealing a global batch out to processes and micro-batches."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from etude.data.order import Feed
+from etude.objectives.base import Batch, Objective
+from etude.parallel.world import World
+from etude.randomness import Stream
+
+
+class Pass(NamedTuple):
+    batch: Batch
+    rows: range  # of the global batch; empty for filler
+
+    @property
+    def weight(self) -> float:
+        return 1.0 if self.rows else 0.0
+
+
+class Share(NamedTuple):
+    """This process's part of a global batch, with the counts of the whole."""
+
+    passes: list[Pass]
+    counts: Counter[str]
+    tokens: int
+
+
+class Dealer:
+    """Every process gets as many micro-batches as any other, with filler where it has no rows."""
+
+    def __init__(
+        self, objective: Objective[Any, Any], world: World, batch_size: int, micro_batch_size: int
+    ) -> None:
+        self._objective, self._world = objective, world
+        self.batch_size, self._micro_batch_size = batch_size, micro_batch_size
+
+    def deal(
+        self, examples: Feed[Any] | Sequence[Any], positions: range, stream: Stream, step: int | None = None
+    ) -> Share:
+        """The examples at `positions`, for training step `step` or else for evaluation."""
+        mine = self._world.rows(self.batch_size)
+        longest = min(-(-self.batch_size // self._world.size), len(positions))
+        passes, tokens = [], 0
+        for offset in range(0, longest, self._micro_batch_size):
+            start = mine.start + offset
+            rows = range(start, min(start + self._micro_batch_size, mine.stop, len(positions)))
+            chosen = [positions[row] for row in rows or [0]]
+            streams = [stream.fork("example", position) for position in chosen]
+            batch = self._objective.collate([examples[position] for position in chosen], streams)
+            variants = [batch] if step is None else self._objective.passes(batch, stream.fork("passes", step))
+            passes += [Pass(variant, rows) for variant in variants]
+            tokens += batch.tokens if rows else 0
+        names = sorted({name for part in passes for name in part.batch.counts})
+        counts = [sum(part.weight * part.batch.counts.get(name, 0) for part in passes) for name in names]
+        *counts, all_tokens = self._world.sum_numbers([*counts, tokens])
+        return Share(passes, Counter(dict(zip(names, counts, strict=True))), round(all_tokens))

@@ -1,0 +1,228 @@
+"""The one loop. Every process runs it in step; only the leader writes."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn
+
+from etude.config.fields import settled
+from etude.config.schema import Config
+from etude.engine.checkpoint import Checkpoint, DamagedCheckpoint
+from etude.engine.length import Length
+from etude.engine.run_folder import RunFolder, Summary
+from etude.engine.step import Stepper, StepResult
+from etude.engine.stopping import Pause, Signals
+from etude.engine.timing import Stopwatch
+from etude.errors import DivergedError
+from etude.files import publishing, shown
+from etude.objectives.base import Objective
+from etude.observer import Observer
+from etude.optim.schedule import Schedule
+from etude.parallel.device import peak_memory
+from etude.parallel.world import World
+
+_MOST_STEPS_BETWEEN_VALIDATIONS = 1000  # by default
+
+
+class Loop:
+    def __init__(
+        self,
+        objective: Objective[Any, Any],
+        config: Config,
+        start: Checkpoint | None,
+        folder: RunFolder,
+        world: World,
+        observer: Observer,
+        signals: Signals,
+    ) -> None:
+        self.objective, self.config, self.folder = objective, config, folder
+        self.world, self.observer, self.signals = world, observer, signals
+        self.splits = objective.splits()
+        self.stopwatch = Stopwatch(world.device)
+        self.stepper = Stepper(objective, config, world, self.stopwatch)
+        self.state = self.stepper.state
+        if start is not None:
+            self.state.restore(start)
+            self._note_changes(start.values()["environment"])
+        self.progress = self.state.progress
+        self.length = Length.of(config.train, self.splits, self.progress.step, self.progress.cursor)
+        self.schedule = Schedule(config.optim, self.length.steps, self.progress.branched_at)
+        self.saved_step = self.progress.step if start else None
+        self.saved_at = time.monotonic()
+        self.logged = (self.progress.step, self.progress.tokens)
+
+    def run(self) -> Summary:
+        progress = self.progress
+        if self.world.leads:
+            self.folder.reopen(progress.step)
+        self.observer.started(progress.step, self.length.steps)
+        if progress.step == progress.branched_at and self.splits.valid:
+            figures = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
+            self.observer.recorded(progress.step + 1, _under("initial", figures))
+        while progress.step < self.length.steps:
+            pause, save_is_overdue = self._agree()
+            if pause or (save_is_overdue and not progress.skipped_in_a_row):
+                self._save()
+            if pause:
+                return self._end("paused", pause.value)
+            self._step()
+        return self._finish()
+
+    def _step(self) -> None:
+        config, progress = self.config, self.progress
+        cursor, lr_factor = progress.cursor, self.schedule.factor(progress.step + 1)
+        with self.stopwatch.on_host("step"):
+            result = self.stepper.train(self.splits.train, self.length.examples_from(cursor), lr_factor)
+        self.observer.stepped(progress.step, result.figures["loss"], result.tokens)
+
+        def due(every: int | Literal["epoch"]) -> bool:
+            if progress.step == self.length.steps:
+                return True
+            if every == "epoch":
+                return (
+                    cursor // self.splits.train.epoch_size < progress.cursor // self.splits.train.epoch_size
+                )
+            return every > 0 and progress.step % every == 0
+
+        if due(config.log.every) or progress.skipped_in_a_row:
+            self._log(result, lr_factor)
+        if progress.skipped_in_a_row >= config.train.max_skipped_steps:
+            self._diverge(f"the last {progress.skipped_in_a_row} steps were not finite")
+        if self.splits.valid and due(self._validation_interval()):
+            self._validate()
+        # During a streak of bad steps, new checkpoints would push out the last good ones.
+        routine = due(config.checkpoint.every) and not progress.skipped_in_a_row
+        if routine or progress.step in (progress.best_step, self.schedule.last_stable_step):
+            self._save()
+
+    def _agree(self) -> tuple[Pause | None, bool]:
+        """Whether to pause, and whether the clock calls for a save: yes for all if yes for one."""
+        train, minutes = self.config.train, self.config.checkpoint.minutes
+        reasons = {
+            Pause.INTERRUPT: self.signals.received is Pause.INTERRUPT,
+            Pause.SIGNAL: self.signals.received is Pause.SIGNAL,
+            Pause.TIME_LIMIT: self.signals.minutes >= (train.max_minutes or math.inf),
+            Pause.STOP_AT: self.progress.step >= (train.stop_at or math.inf),
+        }
+        overdue = time.monotonic() - self.saved_at >= 60 * (minutes or math.inf)
+        *votes, overdue_votes = self.world.sum_numbers([*reasons.values(), overdue])
+        return next(
+            (pause for pause, vote in zip(reasons, votes, strict=True) if vote), None
+        ), overdue_votes > 0
+
+    def _note_changes(self, before: Mapping[str, Any]) -> None:
+        now = self.stepper.environment
+        if changes := [
+            f"{name} {before.get(name)} to {now[name]}" for name in now if before.get(name) != now[name]
+        ]:
+            self.observer.note(f"Changed {', '.join(changes)}: the same steps follow, up to float rounding")
+
+    def _log(self, result: StepResult, lr_factor: float) -> None:
+        """The step's own losses, which no pause can change; speed and time since the last line."""
+        progress, seconds = self.progress, self.stopwatch.take()
+        steps, tokens = progress.step - self.logged[0], progress.tokens - self.logged[1]
+        self.logged = (progress.step, progress.tokens)
+        figures = result.figures | {
+            "lr": settled(self.config.optim.lr) * lr_factor,
+            "skipped_steps": progress.skipped_steps,
+            "tokens": progress.tokens,
+            "epoch": progress.cursor / self.splits.train.epoch_size,
+        }
+        costs = {"speed/tokens_per_second": tokens / seconds["step"]}
+        costs |= {f"time/{phase}": total / steps for phase, total in seconds.items()}
+        costs |= {"memory/peak_bytes": peak_memory(self.world.device)}
+        self.observer.recorded(progress.step, _under("train", figures) | costs)
+
+    def _validation_interval(self) -> int | Literal["epoch"]:
+        every = self.config.eval.every
+        return min(-(-self.length.steps // 5), _MOST_STEPS_BETWEEN_VALIDATIONS) if every is None else every
+
+    def _validate(self) -> None:
+        progress = self.progress
+        with self.stopwatch.on_host("validation"):
+            figures = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
+        self.observer.recorded(progress.step, _under("valid", figures))
+        if not math.isfinite(figures["loss"]):
+            self._diverge("the validation loss is not finite")
+        score = self.objective.score
+        if progress.best_step is None or score(figures) < score(progress.best_metrics):
+            progress.best_step, progress.best_metrics = progress.step, figures
+
+    def _save(self) -> None:
+        step = self.progress.step
+        if step == self.saved_step:
+            return
+        if not self.state.weights_are_finite():
+            self._diverge("the weights are not finite")
+        with self.stopwatch.on_host("checkpoint"):
+            contents = self.state.contents(steps=self.length.steps, environment=self.stepper.environment)
+            if self.world.leads:
+                self.observer.flush()
+                self.folder.save_checkpoint(step, contents)
+                kept = (self.progress.best_step, self.schedule.last_stable_step)
+                self.folder.checkpoints.prune(self.config.checkpoint.keep, also=kept)
+            self.world.wait()
+        self.saved_step, self.saved_at = step, time.monotonic()
+
+    def _finish(self) -> Summary:
+        progress = self.progress
+        if progress.skipped_in_a_row >= max(2, (progress.step - progress.branched_at) // 2):
+            self._diverge(f"the last {progress.skipped_in_a_row} steps were not finite")
+        self._save()
+        self._return_to_best()
+        test = _under("test", self.stepper.evaluate(self.splits.test)) if self.splits.test else {}
+        if test:
+            self.observer.recorded(progress.step, test)
+        for name in self.objective.networks() if self.world.leads else ():
+            with publishing(self.folder.path / name) as folder:
+                self.objective.export(name, folder)
+        return self._end("finished", metrics=_under("valid", progress.best_metrics) | test)
+
+    def _return_to_best(self) -> None:
+        progress = self.progress
+        if progress.best_step is None or progress.best_step == progress.step:
+            progress.best_step = progress.step
+            return
+        try:
+            self.state.restore_weights(self.folder.checkpoints.at(progress.best_step).verified())
+        except DamagedCheckpoint as damage:
+            self.observer.warn(f"{damage} It was the best checkpoint; the model is the last one instead.")
+            progress.best_step = progress.step
+            progress.best_metrics = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
+
+    def _diverge(self, evidence: str) -> NoReturn:
+        self._end("failed", evidence)
+        last = "There is no checkpoint yet."
+        if self.saved_step is not None:
+            last = f"The last good checkpoint is {shown(self.folder.checkpoints.at(self.saved_step).path)}."
+        raise DivergedError(
+            f"The run diverged at step {self.progress.step}: {evidence}. {last} "
+            "Try a lower optim.lr, in a new run or with train.branch_from."
+        )
+
+    def _end(
+        self,
+        status: Literal["finished", "paused", "failed"],
+        reason: str | None = None,
+        metrics: dict[str, float] | None = None,
+    ) -> Summary:
+        progress = self.progress
+        summary = Summary(
+            status=status,
+            step=progress.step,
+            steps=self.length.steps,
+            reason=reason,
+            best_step=progress.best_step,
+            tokens=progress.tokens,
+            skipped_steps=progress.skipped_steps,
+            metrics=metrics or {},
+        )
+        if self.world.leads:
+            self.observer.flush()
+            self.folder.write_summary(summary)
+        self.world.wait()
+        return summary
+
+
+def _under(prefix: str, figures: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in figures.items()}

@@ -1,0 +1,42 @@
+"""`metrics.jsonl`: one object a line, in the order of the steps."""
+
+import json
+import mmap
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from etude.files import json_safe
+from etude.observer import Observer
+
+
+class MetricsFile(Observer):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def started(self, step: int, steps: int) -> None:
+        """Drop what a killed process logged after its last checkpoint."""
+        with self._path.open("ab+") as file:
+            if file.tell():
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                    end = text.rfind(b"\n") + 1
+                    while end and _is_void(text[(start := text.rfind(b"\n", 0, end - 1) + 1) : end], step):
+                        end = start
+                file.truncate(end)
+
+    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **json_safe(metrics)}) + "\n")
+
+    def flush(self) -> None:
+        with self._path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def _is_void(line: bytes, step: int) -> bool:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return True
+    # The test comes after the last checkpoint, though at the same step.
+    return row["step"] > step or any(key.startswith("test/") for key in row)

@@ -1,0 +1,175 @@
+"""A run folder: its files, and the lock that keeps it to one command at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from etude.config.recipes import config_yaml, read_config
+from etude.config.schema import Config
+from etude.data.tokenizer import Tokenizer
+from etude.engine.checkpoint import MANIFEST, Checkpoints, Contents
+from etude.errors import InputError
+from etude.files import (
+    json_safe,
+    publishing,
+    read_json,
+    remove,
+    shown,
+    sweep,
+    write_files,
+    write_json,
+    write_text,
+)
+
+FORMAT = 1
+RECORD_FILE = "etude-run.json"
+_LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What identifies a run, beside its config."""
+
+    recipe: str | None
+    typed: dict[str, Any]  # the user's own keys that affect the result
+    data: dict[str, Any]  # fingerprints, by key
+    exports: list[str]  # the folders that its networks go to
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Summary:
+    status: Literal["finished", "paused", "failed"]
+    step: int
+    steps: int
+    reason: str | None = None  # why it paused or failed
+    best_step: int | None = None  # the step that `model/` is from
+    tokens: int = 0
+    skipped_steps: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.summary_file = path / "summary.json"
+        self.tensorboard = path / "tensorboard"
+        self.tokenizer = path / "tokenizer"
+        self.model = path / "model"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def __str__(self) -> str:
+        return shown(self.path)
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / RECORD_FILE).is_file() and not (self.path / MANIFEST).exists()
+
+    @property
+    def begun(self) -> bool:
+        """Its config is written last, so a folder without one holds nothing worth keeping."""
+        return self.exists and self.config_file.is_file()
+
+    def record(self) -> RunRecord:
+        values = read_json(self.path / RECORD_FILE)
+        if values.get("format", FORMAT) > FORMAT:
+            raise InputError(f"{self} was written by a later Etude. Upgrade to open it.")
+        try:
+            return RunRecord(**values)
+        except TypeError:
+            raise InputError(f"{shown(self.path / RECORD_FILE)} is damaged.") from None
+
+    def config(self) -> Config:
+        return read_config(self.config_file)
+
+    def summary(self) -> Summary | None:
+        """None while the run is going on, or after it was killed."""
+        if not self.summary_file.is_file():
+            return None
+        values = read_json(self.summary_file)
+        metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
+        return Summary(**{key: value for key, value in values.items() if "/" not in key}, metrics=metrics)
+
+    @property
+    def finished(self) -> bool:
+        return self.begun and (summary := self.summary()) is not None and summary.status == "finished"
+
+    def write_summary(self, summary: Summary) -> None:
+        values = asdict(summary)
+        metrics = json_safe(values.pop("metrics"))
+        write_json(self.summary_file, values | metrics)
+
+    def write_config(self, config: Config) -> None:
+        # A stored pause would stop every later run of this file at the same place.
+        train = config.train.model_copy(update={"stop_at": None, "max_minutes": None})
+        write_text(self.config_file, config_yaml(config.model_copy(update={"train": train})))
+
+    def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
+        """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
+        self.refuse_foreign_files(record.exports)
+        if self.exists:
+            for path in self._own_paths(self.record().exports):
+                remove(path)
+        write_json(self.path / RECORD_FILE, asdict(record))
+        with publishing(self.tokenizer) as folder:
+            write_files(folder, tokenizer.files())
+        self.write_config(config)
+
+    def refuse_foreign_files(self, exports: list[str]) -> None:
+        ours = self._own_paths(self.record().exports) if self.exists else []
+        for path in self._own_paths(exports):
+            if path.exists() and path not in ours:
+                raise InputError(
+                    f"{shown(path)} is in the way, and Etude did not write it. Choose another out."
+                )
+
+    def save_checkpoint(self, step: int, contents: Contents) -> None:
+        """With the run's config and record, so that a copy of it can be branched from anywhere."""
+        own = {
+            path.name: path.read_text(encoding="utf-8")
+            for path in (self.config_file, self.path / RECORD_FILE)
+        }
+        self.checkpoints.save(step, contents._replace(files={**contents.files, **own}))
+
+    def reopen(self, step: int) -> None:
+        """Clear away all that came after the checkpoint at `step`."""
+        self.summary_file.unlink(missing_ok=True)
+        sweep(self.path)
+        sweep(self.checkpoints.folder)
+        for later in self.checkpoints.steps():
+            if later > step:
+                remove(self.checkpoints.at(later).path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / ".etude-lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=_LOCK_SECONDS)
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self}. Stop it, or choose another out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"out: cannot write to {self}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            if not self.exists:  # the command failed before the run began
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    for path in created:
+                        path.rmdir()
+            lock.release()
+
+    def _own_paths(self, exports: list[str]) -> list[Path]:
+        files = [self.config_file, self.summary_file, self.metrics_file]  # the config goes first: see `begun`
+        folders = [self.tensorboard, self.tokenizer, self.checkpoints.folder]
+        return [*files, *folders, *(self.path / name for name in exports if name.isidentifier())]

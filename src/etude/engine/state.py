@@ -1,0 +1,86 @@
+"""Everything that changes as a run goes on, and so everything a checkpoint holds."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from etude.config.fields import settled
+from etude.config.schema import Config
+from etude.engine.carry import Carry
+from etude.engine.checkpoint import Checkpoint, Contents
+from etude.errors import ModelError
+from etude.objectives.base import Objective, Tensors
+from etude.optim.loss_scale import LossScale
+from etude.optim.optimizer import Optimizer
+from etude.parallel.device import compute_dtype
+from etude.parallel.world import World
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    cursor: int = 0  # the position of the next example
+    epochs_begun: int = 0
+    tokens: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    branched_at: int = 0
+    best_step: int | None = None
+    best_metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def updates(self) -> int:
+        return self.step - self.skipped_steps
+
+
+class TrainState:
+    def __init__(self, objective: Objective[Any, Any], config: Config, world: World) -> None:
+        """`objective` is already on its device."""
+        self.objective = objective
+        self.optimizer = Optimizer(objective, config.optim)
+        self.carry = Carry(objective.initial_carry(), settled(config.train.batch_size), world)
+        self.progress = Progress()
+        self.dtype = compute_dtype(config.train.precision, world.device)
+        self.loss_scale = LossScale.starting(config.train.loss_scale if self.dtype == torch.float16 else 1.0)
+
+    def contents(self, **notes: Any) -> Contents:
+        """Every process must call this."""
+        return Contents(
+            values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
+            tensors={
+                "weights": self.objective.saved_tensors(),
+                "optimizer": self.optimizer.state(),
+                "carried": self.carry.gather(),
+            },
+            files=self.objective.checkpoint_files(),
+        )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.restore_weights(checkpoint)
+        _fill(self.optimizer.state(), checkpoint, "optimizer")
+        self.carry.restore(checkpoint.tensors("carried"))
+        values = checkpoint.values()
+        self.progress = Progress(**values["progress"])
+        if self.loss_scale.dynamic and values["loss_scale"]["dynamic"]:
+            self.loss_scale = LossScale(**values["loss_scale"])
+
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
+        _fill(self.objective.saved_tensors(), checkpoint, "weights")
+
+    def weights_are_finite(self) -> bool:
+        return bool(torch.stack([weight.isfinite().all() for weight in self.optimizer.parameters]).all())
+
+
+def check_fit(live: Tensors, checkpoint: Checkpoint, part: str) -> Tensors:
+    saved = checkpoint.tensors(part)
+    for name in sorted(live.keys() | saved.keys()):
+        if name not in saved or name not in live or saved[name].shape != live[name].shape:
+            raise ModelError(f"{checkpoint.path} does not fit this run: its {part} differ at {name}.")
+    return saved
+
+
+@torch.no_grad()
+def _fill(live: Tensors, checkpoint: Checkpoint, part: str) -> None:
+    for name, saved in check_fit(live, checkpoint, part).items():
+        live[name].copy_(saved)

@@ -1,0 +1,141 @@
+"""One optimizer step, and one pass over held-out data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from etude.config.fields import settled
+from etude.config.schema import Config
+from etude.data.order import Feed
+from etude.engine.batching import Dealer, Pass, Share
+from etude.engine.carry import Carry
+from etude.engine.state import TrainState
+from etude.engine.timing import Stopwatch
+from etude.engine.totals import DeviceTotals, Totals
+from etude.objectives.base import Objective, Output
+from etude.parallel.device import seed_generators
+from etude.parallel.plan import Placed
+from etude.parallel.world import World
+from etude.randomness import Stream
+from etude.version import __version__
+
+# By default. On a CPU, small micro-batches keep the activations in cache.
+_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
+_HELD_OUT = Stream(0).fork("held-out")  # the same draws at every validation, whatever the seed
+
+
+class StepResult(NamedTuple):
+    figures: dict[str, float]
+    tokens: int
+
+
+class Stepper:
+    def __init__(
+        self, objective: Objective[Any, Any], config: Config, world: World, stopwatch: Stopwatch
+    ) -> None:
+        self._objective, self._world, self._stopwatch = objective.train(), world, stopwatch
+        self._placed = Placed(objective, config.train, world)
+        self._stream = Stream(config.seed)
+        self.state = TrainState(objective, config, world)
+        fitting = max(1, _MICRO_BATCH_TOKENS[world.device.type] // settled(config.data.seq_len))
+        micro_batch_size = config.train.micro_batch_size or fitting
+        self._dealer = Dealer(objective, world, settled(config.train.batch_size), micro_batch_size)
+        self.environment = {  # what the last bits of a result depend on
+            "etude": __version__,
+            "torch": str(torch.__version__),
+            "device": world.device.type,
+            "threads": torch.get_num_threads(),
+            "processes": world.size,
+            "micro-batch": min(micro_batch_size, -(-self._dealer.batch_size // world.size)),
+            "compile": config.train.compile,
+        }
+
+    def train(self, feed: Feed[Any], examples: int, lr_factor: float) -> StepResult:
+        """Learn from the next `examples`. All processes skip the update if it is not finite."""
+        state, progress = self.state, self.state.progress
+        with self._stopwatch.on_host("data"):
+            self._begin_epoch(progress.cursor // feed.epoch_size)
+            positions = range(progress.cursor, progress.cursor + examples)
+            share = self._dealer.deal(feed, positions, self._stream, progress.step + 1)
+        sums = self._accumulate_gradients(share)
+        totals, scaled_norm = sums.collect(self._world, share.counts, state.optimizer.gradient_norm())
+        scale = state.loss_scale.value
+        figures = totals.figures(self._objective) | {"grad_norm": scaled_norm / scale, "loss_scale": scale}
+        good = math.isfinite(figures["loss"]) and math.isfinite(scaled_norm)
+        with self._stopwatch.on_device("optimizer"):
+            if good:
+                state.optimizer.step(lr_factor, progress.updates + 1, figures["grad_norm"], scale)
+            state.optimizer.clear_gradients()
+        state.carry.end_step(good)
+        state.loss_scale.update(good)
+        progress.step += 1
+        progress.cursor += examples
+        progress.tokens += share.tokens
+        progress.skipped_steps += not good
+        progress.skipped_in_a_row = 0 if good else progress.skipped_in_a_row + 1
+        return StepResult(figures, share.tokens)
+
+    @torch.no_grad()
+    def evaluate(
+        self, sources: Mapping[str, Sequence[Any]], max_batches: int | None = None
+    ) -> dict[str, float]:
+        """Figures over all the sources and, if there are several, for each as `source/figure`."""
+        self._objective.eval()
+        overall = Totals()
+        by_source: dict[str, float] = {}
+        for name, examples in sources.items():
+            totals = self._score(examples, max_batches)
+            overall.merge(totals)
+            by_source |= {f"{name}/{key}": value for key, value in totals.figures(self._objective).items()}
+        self._objective.train()
+        return overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
+
+    def _accumulate_gradients(self, share: Share) -> DeviceTotals:
+        state, sums = self.state, DeviceTotals()
+        scale = state.loss_scale.value * self._placed.gradient_divisor
+        for index, part in enumerate(share.passes):
+            # Dropout is a function of the step and the rows, not of what was drawn before.
+            noise = self._stream.fork("noise", state.progress.step + 1, part.rows.start, index)
+            seed_generators(noise.key, self._world.device)
+            with self._placed.exchanging_gradients(index == len(share.passes) - 1):
+                with self._stopwatch.on_device("forward"):
+                    output = self._forward(self._placed.module, part, state.carry, sums)
+                    factors = {
+                        name: part.weight * scale * self._objective.term_weights.get(name, 1.0) / (count or 1)
+                        for name, count in share.counts.items()
+                    }
+                    loss = torch.stack([term * factors[name] for name, term in output.terms.items()]).sum()
+                with self._stopwatch.on_device("backward"):
+                    loss.backward()
+        return sums
+
+    def _score(self, examples: Sequence[Any], max_batches: int | None) -> Totals:
+        batch_size, totals = self._dealer.batch_size, Totals()
+        carry = Carry(self._objective.initial_carry(), batch_size, self._world)
+        for start in range(0, len(examples), batch_size)[:max_batches]:
+            share = self._dealer.deal(
+                examples, range(start, min(start + batch_size, len(examples))), _HELD_OUT
+            )
+            sums = DeviceTotals()
+            for part in share.passes:
+                self._forward(self._objective, part, carry, sums)
+            carry.end_step(good=True)
+            totals.merge(sums.collect(self._world, share.counts)[0])
+        return totals
+
+    def _forward(self, module: torch.nn.Module, part: Pass, carry: Carry, sums: DeviceTotals) -> Output:
+        device, dtype = self._world.device, self.state.dtype
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            output = module(part.batch.to(device), carry.read(part.rows))
+        carry.propose(part.rows, output.carried)
+        sums.add(output, part.weight)
+        return output
+
+    def _begin_epoch(self, epoch: int) -> None:
+        if epoch >= self.state.progress.epochs_begun:
+            self.state.progress.epochs_begun = epoch + 1
+            with torch.no_grad():
+                self._objective.eval().before_epoch(epoch)
+            self._objective.train()

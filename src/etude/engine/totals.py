@@ -1,0 +1,63 @@
+"""Sums over micro-batches, passes and processes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.objectives.base import Objective, Output
+from etude.parallel.world import World
+
+
+@dataclass
+class Totals:
+    """In host memory and double precision."""
+
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    tallies: dict[str, Tensor] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def merge(self, other: "Totals") -> None:
+        _add(self.terms, other.terms)
+        _add(self.tallies, other.tallies)
+        self.counts.update(other.counts)
+
+    def figures(self, objective: Objective[Any, Any]) -> dict[str, float]:
+        """Each term's mean, their weighted sum as `loss`, and the objective's own metrics."""
+        means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
+        loss = sum(objective.term_weights.get(name, 1.0) * mean for name, mean in means.items())
+        return {**means, "loss": loss, **objective.metrics(means, self.tallies)}
+
+
+class DeviceTotals:
+    """Gathers the outputs of one step without waiting for the device."""
+
+    def __init__(self) -> None:
+        self._terms: dict[str, Tensor] = {}
+        self._tallies: dict[str, Tensor] = {}
+
+    def add(self, output: Output, weight: float) -> None:
+        for sums, values in ((self._terms, output.terms), (self._tallies, output.tallies)):
+            _add(sums, {name: value.detach().float() * weight for name, value in values.items()})
+
+    def collect(
+        self, world: World, counts: Counter[str], shared: Tensor | None = None
+    ) -> tuple[Totals, float]:
+        """The step's one wait for the device. `shared`, a number that all processes hold, rides along."""
+        parts = [sums[name] for sums in (self._terms, self._tallies) for name in sorted(sums)]
+        parts.append(parts[0].new_zeros(()) if shared is None or not world.leads else shared)
+        flat = world.sum(torch.cat([part.flatten() for part in parts]).cpu().double())
+        pieces = iter(flat.split([part.numel() for part in parts]))
+        terms, tallies = (
+            {name: next(pieces).view(sums[name].shape) for name in sorted(sums)}
+            for sums in (self._terms, self._tallies)
+        )
+        return Totals(terms, tallies, counts), float(next(pieces))
+
+
+def _add(sums: dict[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        sums[name] = sums[name] + value if name in sums else value

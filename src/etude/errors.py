@@ -1,0 +1,47 @@
+"""The failures a user can act on. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class EtudeError(Exception):
+    exit_status = 1
+
+
+class InputError(EtudeError):
+    """Bad input or configuration. The message names the file, row or key, and the remedy."""
+
+    exit_status = 2
+
+
+class ConfigError(InputError):
+    """A key or its value is wrong."""
+
+
+class DataError(InputError):
+    """A data file is missing, unreadable or unusable."""
+
+
+class ModelError(InputError):
+    """A model, tokenizer or checkpoint is missing, damaged or unsupported."""
+
+
+class DivergedError(EtudeError):
+    """The loss or the weights stopped being finite."""
+
+    exit_status = 3
+
+
+class PausedEarly(EtudeError):
+    """A signal came while the data was being prepared, when there was nothing to save."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence offering the choice nearest to `word`, or all of them if none is near."""
+    choices = list(choices)
+    nearest = get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

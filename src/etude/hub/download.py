@@ -1,0 +1,64 @@
+"""Models on the Hugging Face hub."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from etude.errors import ModelError
+from etude.files import read_json
+
+# In order of preference. An index lists the shards of a large model.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def download_config(name: str) -> Path:
+    """The local folder for the hub model `name`, holding at least its config."""
+    import huggingface_hub
+
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and Path(name).parent.is_dir()):
+        raise ModelError(f"There is no model at {name}.")
+    with _reporting_failure(name):
+        return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+
+
+def download_weights(name: str) -> Path:
+    """The same folder, with one format of the weights as well."""
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with _reporting_failure(name):
+        for file in WEIGHT_FILES:
+            try:
+                path = Path(huggingface_hub.hf_hub_download(name, file))
+            except EntryNotFoundError:
+                continue
+            for shard in shards_of(path):
+                huggingface_hub.hf_hub_download(name, shard.name)
+            return path.parent
+    raise ModelError(f"{name} has no PyTorch weights on the hub.")
+
+
+def shards_of(path: Path) -> list[Path]:
+    if path.suffix != ".json":
+        return [path]
+    names = sorted(set(read_json(path, ModelError).get("weight_map", {}).values()))
+    if any(Path(name).name != name for name in names):
+        raise ModelError(f"{path} names a file outside its folder.")
+    return [path.parent / name for name in names]
+
+
+@contextmanager
+def _reporting_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"{name} is not a folder here, and the hub did not give it: {reason}") from None

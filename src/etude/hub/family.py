@@ -1,0 +1,96 @@
+"""A family: one table from `transformers`' config fields and tensor names to ours, read both ways."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from etude.errors import ModelError
+from etude.model.architecture import Architecture
+from etude.model.layers import ACTIVATIONS
+
+
+class Field(NamedTuple):
+    ours: str
+    theirs: str  # dotted, if nested
+    default: Any = None  # what `transformers` assumes when the field is absent
+
+
+class Link(NamedTuple):
+    """One of their modules and ours, several where they fuse them. `{}` stands for the layer."""
+
+    theirs: str
+    ours: tuple[str, ...]
+    transposed: bool = False
+
+
+def link(theirs: str, *ours: str, transposed: bool = False) -> Link:
+    return Link(theirs, ours, transposed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str  # their `model_type`
+    classes: Mapping[str, str]  # by kind of network
+    fixed: Mapping[str, Any]  # our options that all of its members share
+    fields: tuple[Field, ...]
+    assumed: Mapping[str, Any]  # their fields for which our transformer has only this value
+    prefix: str  # of their body's tensors; a bare body is saved without it
+    body: tuple[Link, ...]
+    heads: Mapping[str, tuple[Link, ...]]  # by kind of network
+    older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
+    init: str = "classic"  # for a new model
+
+    def has(self, option: str) -> bool:
+        """Whether their config can express our `option`."""
+        return any(entry.ours == option for entry in self.fields)
+
+    def architecture(self, **options: Any) -> Architecture:
+        """A member of the family. What is absent or None takes the family's default."""
+        values = {entry.ours: entry.default for entry in self.fields} | dict(self.fixed)
+        values |= {name: value for name, value in options.items() if value is not None}
+        derived = {
+            "kv_heads": values["heads"],
+            "head_dim": values["hidden"] // values["heads"],
+            "ffn": 4 * values["hidden"],
+        }
+        return Architecture(family=self.name, **derived | {k: v for k, v in values.items() if v is not None})
+
+    def read_config(self, config: Mapping[str, Any]) -> Architecture:
+        for name, value in self.assumed.items():
+            if (found := _lookup(config, name)) not in (None, value):
+                raise ModelError(f"{name}={found} is not supported for {self.name} models.")
+        options = {}
+        for entry in self.fields:
+            value = _lookup(config, entry.theirs)
+            options[entry.ours] = (
+                config.get(self.older_fields.get(entry.theirs, "")) if value is None else value
+            )
+        architecture = self.architecture(**options)
+        if architecture.activation not in ACTIVATIONS:
+            raise ModelError(f"The activation {architecture.activation} is not supported.")
+        return architecture
+
+    def write_config(self, architecture: Architecture, kind: str) -> dict[str, Any]:
+        config: dict[str, Any] = {"model_type": self.name, "architectures": [self.classes[kind]]}
+        values = dict(self.assumed) | {
+            entry.theirs: getattr(architecture, entry.ours) for entry in self.fields
+        }
+        values |= {older: values[name] for name, older in self.older_fields.items()}
+        for name, value in values.items():
+            section, _, key = name.rpartition(".")
+            if value is not None:
+                (config.setdefault(section, {}) if section else config)[key] = value
+        return config
+
+    def links(self, architecture: Architecture, kind: str) -> Iterator[Link]:
+        """Every module of a network, under its full names."""
+        for theirs, ours, transposed in self.body:
+            for layer in range(architecture.layers if "{}" in theirs else 1):
+                names = tuple(f"transformer.{name.format(layer)}" for name in ours)
+                yield Link(self.prefix + theirs.format(layer), names, transposed)
+        yield from self.heads[kind]
+
+
+def _lookup(config: Mapping[str, Any], name: str) -> Any:
+    section, _, key = name.rpartition(".")
+    return ((config.get(section) or {}) if section else config).get(key)

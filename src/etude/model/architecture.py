@@ -1,0 +1,41 @@
+"""The options of the one transformer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    family: str
+    vocab_size: int
+    max_positions: int
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_eps: float = 1e-5
+    qk_norm: bool = False
+    positions: Literal["learned", "rotary"] = "learned"
+    rope_theta: float = 10000.0
+    activation: str = "gelu"
+    gated_mlp: bool = False
+    qkv_bias: bool = True
+    attention_output_bias: bool = True
+    mlp_bias: bool = True
+    tie_embeddings: bool = True
+
+    embedding_dropout: float = 0.0
+    residual_dropout: float = 0.0
+    attention_dropout: float = 0.0
+
+    def parameter_count(self) -> int:
+        """The matrices and tables; norms and biases add a fraction of a percent."""
+        attention = 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
+        mlp = (3 if self.gated_mlp else 2) * self.hidden * self.ffn
+        rows = self.vocab_size * (1 if self.tie_embeddings else 2)
+        rows += self.max_positions if self.positions == "learned" else 0
+        return self.layers * (attention + mlp) + rows * self.hidden

@@ -1,0 +1,51 @@
+"""Self-attention over flat tokens."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from etude.model.architecture import Architecture
+from etude.model.cache import KeyValueCache
+from etude.model.layers import BranchOutput, Linear, make_norm
+from etude.model.layout import Layout
+from etude.ops.attention import attend
+from etude.ops.rotary import Rotation, rotate
+
+
+class Context(NamedTuple):
+    """What every layer's attention needs, worked out once a pass."""
+
+    layout: Layout
+    bias: Tensor | None
+    rotation: Rotation | None
+    cache: KeyValueCache | None
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture, layer: int) -> None:
+        super().__init__()
+        hidden, head_dim, bias = architecture.hidden, architecture.head_dim, architecture.qkv_bias
+        self.layer = layer
+        self.head_dim = head_dim
+        self.dropout = architecture.attention_dropout
+        self.query = Linear(hidden, architecture.heads * head_dim, bias)
+        self.key = Linear(hidden, architecture.kv_heads * head_dim, bias)
+        self.value = Linear(hidden, architecture.kv_heads * head_dim, bias)
+        self.output = BranchOutput(architecture.heads * head_dim, hidden, architecture.attention_output_bias)
+        self.query_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
+        self.key_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        layout, heads = context.layout, (-1, self.head_dim)
+        queries = self.query_norm(self.query(x).unflatten(1, heads))  # [tokens, heads, head_dim]
+        keys = self.key_norm(self.key(x).unflatten(1, heads))
+        values = self.value(x).unflatten(1, heads)
+        if context.rotation is not None:
+            queries, keys = rotate(queries, context.rotation), rotate(keys, context.rotation)
+        queries, keys, values = (layout.pad(part).transpose(1, 2) for part in (queries, keys, values))
+        if context.cache is not None:
+            keys, values = context.cache.extend(self.layer, keys, values)
+        mixed = attend(
+            queries, keys, values, context.bias, layout.causal, self.dropout if self.training else 0
+        )
+        return self.output(layout.unpad(mixed.transpose(1, 2).flatten(2)))

@@ -1,0 +1,79 @@
+"""The smallest parts. They start empty: `initialise` or a checkpoint fills them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.model.architecture import Architecture
+from etude.ops.cross_entropy import TokenLoss, linear_cross_entropy
+from etude.ops.dropout import dropout
+from etude.ops.norm import rms_norm
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        pass
+
+
+class BranchOutput(Linear):
+    """The last projection of a residual branch."""
+
+
+class OutputLayer(Linear):
+    """Scores each class or token."""
+
+    is_output = True
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> TokenLoss:
+        return linear_cross_entropy(hidden, self.weight, self.bias, targets)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        pass
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training else input
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
+
+
+def make_norm(architecture: Architecture, width: int) -> nn.Module:
+    kind = RMSNorm if architecture.norm == "rms" else nn.LayerNorm
+    return kind(width, architecture.norm_eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        hidden, ffn, bias = architecture.hidden, architecture.ffn, architecture.mlp_bias
+        self.gate = Linear(hidden, ffn, bias) if architecture.gated_mlp else None
+        self.up = Linear(hidden, ffn, bias)
+        self.down = BranchOutput(ffn, hidden, bias)
+        self.activation = ACTIVATIONS[architecture.activation]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))

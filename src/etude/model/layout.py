@@ -1,0 +1,66 @@
+"""Where tokens sit, and who attends to whom.
+
+Tokens travel flat, as [tokens, ...], so padding costs no work in linear layers. Only attention
+takes the padded view, [rows, heads, width, head_dim].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.model.movable import Movable
+
+
+@dataclass(frozen=True)
+class Layout(Movable):
+    rows: int
+    width: int
+    positions: Tensor  # [tokens]
+    causal: bool
+    slots: Tensor | None = None  # [tokens]: places in the padded view; None if every row is full
+    segments: Tensor | None = None  # [rows, width]: a token sees only its own; None if that is no limit
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], *, causal: bool, opens: NDArray[np.bool_] | None = None) -> "Layout":
+        """Rows of these lengths. Where `opens` [tokens] is true, attention and positions start afresh."""
+        rows, width = len(lengths), max(lengths)
+        slots = np.flatnonzero(np.arange(width) < np.asarray(lengths)[:, None])
+        starts = slots % width == 0 if opens is None else (slots % width == 0) | opens
+        segment = np.cumsum(starts) - 1
+        positions = np.arange(len(slots)) - np.flatnonzero(starts)[segment]
+        padded = len(slots) < rows * width
+        segments = None
+        if starts.sum() > rows or (padded and not causal):  # no causal token sees the padding after it
+            grid = np.full(rows * width, -1)
+            grid[slots] = segment
+            segments = torch.from_numpy(grid.reshape(rows, width))
+        return cls(
+            rows,
+            width,
+            torch.from_numpy(positions),
+            causal,
+            torch.from_numpy(slots) if padded else None,
+            segments,
+        )
+
+    def bias(self) -> Tensor | None:
+        """[rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""
+        if self.segments is None:
+            return None
+        visible = self.segments[:, None, :, None] == self.segments[:, None, None, :]
+        return torch.where(visible.tril_() if self.causal else visible, 0.0, -torch.inf)
+
+    def pad(self, x: Tensor) -> Tensor:
+        """[tokens, ...] to [rows, width, ...]"""
+        if self.slots is not None:
+            x = x.new_zeros(self.rows * self.width, *x.shape[1:]).index_copy_(0, self.slots, x)
+        return x.unflatten(0, (self.rows, self.width))
+
+    def unpad(self, x: Tensor) -> Tensor:
+        """[rows, width, ...] to [tokens, ...]"""
+        x = x.flatten(0, 1)
+        return x if self.slots is None else x.index_select(0, self.slots)

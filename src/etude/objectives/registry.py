@@ -1,0 +1,24 @@
+"""Objectives by name."""
+
+from importlib import import_module
+from typing import Any
+
+from etude.errors import ConfigError, suggest
+from etude.objectives.base import Objective
+
+# An objective listed here joins the test matrix.
+BUILT_IN = {"causal": "etude.objectives.causal:Causal"}
+
+
+def find_objective(name: str) -> type[Objective[Any, Any]]:
+    """A built-in objective, or one of the user's own as `module:Class`."""
+    module, colon, attribute = BUILT_IN.get(name, name).partition(":")
+    if not colon:
+        raise ConfigError(f"objective.name={name}: there is no such objective. {suggest(name, BUILT_IN)}")
+    try:
+        found = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"objective.name={name}: {error}.") from None
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise ConfigError(f"objective.name={name}: that is not a subclass of Objective.")
+    return found

@@ -1,0 +1,70 @@
+"""How work in progress is told to whoever is watching."""
+
+from collections.abc import Mapping, Sequence
+
+
+class Observer:
+    """Every method is optional. Only the first process of a run has observers."""
+
+    def note(self, message: str) -> None:
+        """Something the user should know."""
+
+    def warn(self, message: str) -> None:
+        """Something the user may need to act on."""
+
+    def working(self, task: str, done: int, total: int) -> None:
+        """A task outside the training steps, such as tokenizing, has advanced."""
+
+    def started(self, step: int, steps: int) -> None:
+        """Training begins after `step`: anything recorded for later steps is void."""
+
+    def stepped(self, step: int, loss: float, tokens: int) -> None:
+        """A training step has ended."""
+
+    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Metrics were logged."""
+
+    def flush(self) -> None:
+        """A checkpoint is about to be written: what was recorded must now be on disk."""
+
+    def close(self) -> None:
+        """Nothing more will be reported."""
+
+
+class Observers(Observer):
+    """Passes each event on to several observers."""
+
+    def __init__(self, members: Sequence[Observer]) -> None:
+        self.members = members
+
+    def note(self, message: str) -> None:
+        for member in self.members:
+            member.note(message)
+
+    def warn(self, message: str) -> None:
+        for member in self.members:
+            member.warn(message)
+
+    def working(self, task: str, done: int, total: int) -> None:
+        for member in self.members:
+            member.working(task, done, total)
+
+    def started(self, step: int, steps: int) -> None:
+        for member in self.members:
+            member.started(step, steps)
+
+    def stepped(self, step: int, loss: float, tokens: int) -> None:
+        for member in self.members:
+            member.stepped(step, loss, tokens)
+
+    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+        for member in self.members:
+            member.recorded(step, metrics)
+
+    def flush(self) -> None:
+        for member in self.members:
+            member.flush()
+
+    def close(self) -> None:
+        for member in self.members:
+            member.close()

@@ -1,0 +1,1 @@
+"""Tuned kernels, each tested against a plain reference."""

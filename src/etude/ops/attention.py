@@ -1,0 +1,32 @@
+"""Scaled dot-product attention."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etude.ops.dispatch import eager_on_cpu
+from etude.ops.dropout import dropout
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, p: float
+) -> Tensor:
+    """All are [rows, heads, width, head_dim]; keys and values may have fewer heads.
+
+    `bias` is added to the scores and leaves each query some key. If given, it alone decides who is seen.
+    """
+    causal = causal and bias is None
+    groups = queries.size(1) // keys.size(1)
+    if not (p and eager_on_cpu(queries)):
+        return F.scaled_dot_product_attention(
+            queries, keys, values, bias, dropout_p=p, is_causal=causal, enable_gqa=groups > 1
+        )
+    # With dropout PyTorch leaves its fused CPU kernel anyway, and then draws the mask slowly.
+    if groups > 1:
+        keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
+    scores = (queries * queries.size(-1) ** -0.5) @ keys.mT
+    if causal:
+        bias = torch.full(scores.shape[-2:], -torch.inf).triu_(1)
+    if bias is not None:
+        scores += bias
+    return dropout(scores.softmax(dim=-1), p) @ values

@@ -1,0 +1,42 @@
+"""Rotary positions, pairing feature i with feature i + head_dim / 2 as `transformers` does."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from etude.ops.dispatch import eager_on_cpu
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [tokens, 1, head_dim]
+    sin: Tensor  # [tokens, 1, head_dim], its first half negated
+
+
+def rotation_at(positions: Tensor, head_dim: int, theta: float) -> Rotation:
+    exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim
+    angles = positions[:, None, None] * (1.0 / theta**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """x: [tokens, heads, head_dim]"""
+    cos, sin = rotation.cos.to(x.dtype), rotation.sin.to(x.dtype)
+    if eager_on_cpu(x):
+        return _Rotate.apply(x, cos, sin)
+    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
+
+
+class _Rotate(torch.autograd.Function):
+    """Works in place on one new tensor. The gradient is the opposite rotation."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return x.roll(x.size(-1) // 2, dims=-1).mul_(sin).addcmul_(x, cos)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return grad.roll(grad.size(-1) // 2, dims=-1).mul_(-sin).addcmul_(grad, cos), None, None

@@ -1,0 +1,73 @@
+"""Gives each trained parameter its rule, rate and weight decay."""
+
+from collections import defaultdict
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from etude.config.fields import settled
+from etude.config.schema import OptimConfig
+from etude.optim.rules import AdamW, Muon, Rule, gradients
+
+Role = Literal["matrix", "embedding", "output", "vector"]
+
+
+class Optimizer:
+    def __init__(self, module: nn.Module, config: OptimConfig) -> None:
+        self.config = config
+        self.rules = [_rule(role, group, config) for role, group in parameters_by_role(module).items()]
+        self.parameters = [parameter for rule in self.rules for parameter in rule.parameters]
+
+    def gradient_norm(self) -> Tensor:
+        return torch.stack(torch._foreach_norm(gradients(self.parameters))).norm()
+
+    @torch.no_grad()
+    def step(self, lr_factor: float, update: int, norm: float, loss_scale: float = 1.0) -> None:
+        """Unscale, clip and apply the gradients, whose norm after unscaling is `norm`."""
+        clipping = min(1.0, self.config.clip / (norm + 1e-6)) if self.config.clip else 1.0
+        if clipping != loss_scale:
+            torch._foreach_mul_(gradients(self.parameters), clipping / loss_scale)
+        for rule in self.rules:
+            rule.apply(rule.lr * lr_factor, update)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, as `parameter/slot`."""
+        return {
+            f"{name}/{slot}": tensor
+            for rule in self.rules
+            for slot, tensors in rule.state.items()
+            for name, tensor in zip(rule.names, tensors, strict=True)
+        }
+
+
+def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:
+    """A module marks its weight as an output layer, tied or not, by setting `is_output`."""
+    roles: dict[int, Role] = {}
+    for module in root.modules():
+        if getattr(module, "is_output", False):
+            roles[id(module.weight)] = "output"
+        elif isinstance(module, nn.Embedding | nn.Linear):
+            roles.setdefault(id(module.weight), "matrix" if isinstance(module, nn.Linear) else "embedding")
+    groups: dict[Role, dict[str, nn.Parameter]] = defaultdict(dict)
+    for name, parameter in root.named_parameters():
+        if parameter.requires_grad:
+            unclaimed: Role = "vector" if parameter.ndim < 2 else "output"
+            groups[roles.get(id(parameter), unclaimed)][name] = parameter
+    return groups
+
+
+def _rule(role: Role, parameters: dict[str, nn.Parameter], config: OptimConfig) -> Rule:
+    lr = settled(config.lr)
+    if config.name == "muon":
+        if role == "matrix":
+            return Muon(parameters, config, lr, config.weight_decay)
+        lr *= settled(config.adamw_lr_ratio)
+    weight_decay = 0.0 if role == "vector" else config.weight_decay
+    ratio = settled(config.embedding_lr_ratio) if role == "embedding" else 1.0
+    # Decay is multiplied by the rate; a faster table should not also forget faster.
+    return AdamW(parameters, config, lr * ratio, weight_decay / max(ratio, 1.0))

@@ -1,0 +1,105 @@
+"""Update rules. Each owns some parameters and keeps its state under their names.
+
+They stand apart from `torch.optim`, whose state is keyed by position and whose first use imports
+the compiler, which takes seconds.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from etude.config.schema import OptimConfig
+
+# The quintic of Jordan et al. (2024), which pushes singular values quickly to about 1.
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+_STACK_ELEMENTS = 2**24  # bounds the scratch memory of one batch of matrices
+
+
+class Rule(ABC):
+    slots: tuple[str, ...]
+
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], config: OptimConfig, lr: float, weight_decay: float
+    ) -> None:
+        self.names = list(parameters)
+        self.parameters: list[Tensor] = list(parameters.values())
+        self.config = config
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.state = {slot: [torch.zeros_like(p) for p in self.parameters] for slot in self.slots}
+
+    @abstractmethod
+    def apply(self, lr: float, update: int) -> None:
+        """Take update number `update`, counted from 1. Gradients may be overwritten."""
+
+
+class AdamW(Rule):
+    slots = ("mean", "mean_square")
+
+    def apply(self, lr: float, update: int) -> None:
+        count = torch.full((), float(update), device=self.parameters[0].device)
+        torch._fused_adamw_(
+            self.parameters,
+            gradients(self.parameters),
+            self.state["mean"],
+            self.state["mean_square"],
+            [],
+            [count] * len(self.parameters),
+            lr=lr,
+            beta1=self.config.betas[0],
+            beta2=self.config.betas[1],
+            weight_decay=self.weight_decay,
+            eps=self.config.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+class Muon(Rule):
+    """Nesterov momentum, orthogonalised. Matrices of one shape are handled as a batch."""
+
+    slots = ("momentum",)
+
+    def apply(self, lr: float, update: int) -> None:
+        directions = gradients(self.parameters)
+        torch._foreach_lerp_(self.state["momentum"], directions, 1 - self.config.momentum)
+        torch._foreach_lerp_(directions, self.state["momentum"], self.config.momentum)
+        if self.weight_decay:
+            torch._foreach_mul_(self.parameters, 1 - lr * self.weight_decay)
+        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for matrix in self.parameters:
+            by_shape[matrix.shape].append(matrix)
+        for (rows, columns), matrices in by_shape.items():
+            at_once = max(1, _STACK_ELEMENTS // (rows * columns))
+            for start in range(0, len(matrices), at_once):
+                batch = matrices[start : start + at_once]
+                steps = orthogonalise(torch.stack(gradients(batch)))
+                torch._foreach_add_(batch, steps.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring the singular values of [batch, rows, columns] matrices near 1."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = matrices.mT if tall else matrices  # the Gram matrix takes the short side
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """An unused parameter gets zeros, so its update does not depend on how the batch was split."""
+    result = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        result.append(parameter.grad)
+    return result

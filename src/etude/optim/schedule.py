@@ -1,0 +1,43 @@
+"""The learning rate as a function of the step."""
+
+import math
+from dataclasses import dataclass
+
+from etude.config.schema import OptimConfig
+
+
+def in_steps(amount: float, steps: int) -> int:
+    """A key given in steps, or as a fraction of the run if below 1."""
+    return round(amount * steps if amount < 1 else amount)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: OptimConfig
+    steps: int
+    branched_at: int = 0  # a branch cannot begin its decay in its parent's past
+
+    @property
+    def warmup(self) -> int:
+        return in_steps(self.config.warmup, self.steps)
+
+    @property
+    def last_stable_step(self) -> int | None:
+        """The step from which a longer run would have gone on, if the schedule has one."""
+        if self.config.schedule != "wsd":
+            return None
+        return max(self.steps - in_steps(self.config.decay, self.steps), self.warmup, self.branched_at)
+
+    def factor(self, step: int) -> float:
+        """The multiple of the peak rate for `step`, counted from 1. No step is wasted at zero."""
+        if step <= self.warmup:
+            return step / self.warmup
+        start = self.last_stable_step or self.warmup
+        if step <= start or self.config.schedule == "constant":
+            return 1.0
+        left = 1 - (step - 1 - start) / (self.steps - start)
+        if self.config.schedule == "cosine":
+            left = (1 - math.cos(math.pi * left)) / 2
+        elif self.config.schedule == "polynomial":
+            left **= self.config.power
+        return self.config.final_lr_ratio + (1 - self.config.final_lr_ratio) * left

@@ -1,0 +1,1 @@
+"""Processes, and how they share a step."""

@@ -1,0 +1,73 @@
+"""Choosing the device and the precision, and measuring memory."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from etude.config.schema import TrainConfig
+from etude.errors import ConfigError
+from etude.ops.allocator import keep_freed_memory
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def find_device(name: str = "auto", local_rank: int = 0, local_size: int = 1) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":  # MPS has no collectives
+        name = next(kind for kind in present if present[kind] and (kind != "mps" or local_size == 1))
+    if not present[name]:
+        raise ConfigError(f"train.device={name}, but PyTorch finds no such device here. Use auto or cpu.")
+    devices = {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": local_size}[name]
+    if local_size > devices:
+        raise ConfigError(f"{local_size} processes need a {name} device each, but there are {devices}.")
+    return torch.device("cuda", local_rank) if name == "cuda" else torch.device(name)
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+@contextmanager
+def using(device: torch.device, config: TrainConfig, sharing: int) -> Iterator[None]:
+    """Set PyTorch up for a run whose threads `sharing` processes divide, and put it back afterwards."""
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(config.threads or max(1, threads // sharing))
+    switch_kernels = config.deterministic and device.type != "cpu"
+    if switch_kernels:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if device.type == "cpu":
+        keep_freed_memory()
+    try:
+        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        if switch_kernels:
+            torch.use_deterministic_algorithms(deterministic)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
+    if device.type != "cpu":
+        getattr(torch, device.type).manual_seed(seed)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes of device memory, or on a CPU of the process's resident size. 0 if it cannot be known."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,28 @@
+"""What a launcher tells a process about its place. This imports nothing heavy."""
+
+import os
+import signal
+import threading
+import time
+
+_PARENT_POLL_SECONDS = 0.2
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def speaks() -> bool:
+    """Whether this is the one process of the command that prints its results."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
+def die_with_parent(parent: int) -> None:
+    """Or a killed launcher would leave its workers holding their devices and the run's lock."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL_SECONDS)
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()

@@ -1,0 +1,96 @@
+"""Starting a new run from another's checkpoint, with its optimizer and its place in the data."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from etude.config.keys import FREE_KEYS, build_config, merge, settings_of, updated
+from etude.config.recipes import Recipe
+from etude.config.schema import Config
+from etude.engine.checkpoint import MANIFEST, Checkpoint
+from etude.engine.run_folder import RunFolder
+from etude.engine.state import Progress
+from etude.errors import ConfigError
+from etude.files import shown
+from etude.observer import Observer
+from etude.optim.schedule import Schedule, in_steps
+
+_FIXED_BY_THE_WEIGHTS = ("model.", "tokenizer.", "optim.name", "objective.name")
+
+
+def inherit(recipe: Recipe, parent: Config) -> Config:
+    """The parent's settings, under the user's. Layout, logging and pauses are not inherited."""
+    own = {key: value for key, value in settings_of(recipe.config()).items() if key in FREE_KEYS}
+    typed = {key: value for key, value in recipe.typed.items() if value is not None}
+    return build_config(merge(settings_of(parent) | own, typed))
+
+
+@dataclass(frozen=True)
+class Parent:
+    checkpoint: Checkpoint
+
+    @classmethod
+    def at(cls, path: Path, observer: Observer) -> "Parent":
+        if (path / MANIFEST).is_file():
+            return cls(Checkpoint(path).verified())
+        run = RunFolder(path)
+        latest = run.checkpoints.latest(observer) if run.exists else None
+        if latest is None:
+            raise ConfigError(f"train.branch_from: {shown(path)} is not a checkpoint, or a run that has one.")
+        stable = cls(latest).schedule.last_stable_step
+        return cls(
+            run.checkpoints.at(stable).verified() if stable and stable in run.checkpoints.steps() else latest
+        )
+
+    @property
+    def config(self) -> Config:
+        return self._run.config()
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(**self.checkpoint.values()["progress"])
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config.optim, self.checkpoint.values()["steps"], self.progress.branched_at)
+
+    def config_for(self, recipe: Recipe) -> Config:
+        """The branch's config. Its warm-up is the parent's, not a share of its own length."""
+        warmup = in_steps(self.config.optim.warmup, self.schedule.steps)
+        config = inherit(recipe, updated(self.config, {"optim.warmup": warmup}))
+        if recipe.base and recipe.base != (self._run.record().recipe or recipe.base):
+            raise ConfigError(
+                f"train.branch_from: that run's recipe is {self._run.record().recipe}, not {recipe.base}."
+            )
+        before, now = settings_of(self.config), settings_of(config)
+        for key in now:
+            if (
+                key.startswith(_FIXED_BY_THE_WEIGHTS)
+                and not key.endswith("dropout")
+                and now[key] != before.get(key)
+            ):
+                raise ConfigError(
+                    f"{key} is {before.get(key)} in train.branch_from, and a branch cannot change it."
+                )
+        return config
+
+    def starting_progress(self, config: Config, data: dict[str, Any]) -> Progress:
+        """Other data, or other cuts of it, are read from their beginning."""
+        progress = self.progress
+        progress = replace(
+            progress, branched_at=progress.step, skipped_in_a_row=0, best_step=None, best_metrics={}
+        )
+        same_data = data["data.train"] == self._run.record().data["data.train"]
+        if same_data and config.data.seq_len == self.config.data.seq_len:
+            return progress
+        return replace(progress, cursor=0, epochs_begun=0)
+
+    def copy_into(self, folder: RunFolder, progress: Progress, steps: int) -> None:
+        """From here on the branch is an ordinary run, and needs its parent no more."""
+        contents = self.checkpoint.contents()
+        values = {**contents.values, "progress": asdict(progress), "steps": steps}
+        folder.save_checkpoint(progress.step, contents._replace(values=values))
+
+    @property
+    def _run(self) -> RunFolder:
+        return RunFolder(self.checkpoint.path)  # a checkpoint holds its run's config and record

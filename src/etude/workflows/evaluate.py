@@ -1,0 +1,36 @@
+"""`eval`: a model's figures on a task."""
+
+from pathlib import Path
+
+from etude.config.keys import build_config
+from etude.data.corpus import RawCorpus
+from etude.data.view import TokenView
+from etude.errors import InputError, suggest
+from etude.evaluation.perplexity import perplexity
+from etude.observer import Observer
+from etude.workflows.load import load_model
+
+TASKS = ("perplexity",)
+
+
+def evaluate(
+    name: str,
+    task: str,
+    data: Path,
+    observer: Observer,
+    *,
+    limit: int | None,
+    context: int | None,
+    stride: int | None,
+    text_column: str,
+) -> dict[str, float]:
+    if task not in TASKS:
+        raise InputError(f"There is no task {task}. {suggest(task, TASKS)}")
+    if limit is not None and limit < 1:
+        raise InputError(f"limit is {limit}, but should be at least 1.")
+    config = build_config({"data.train": data, "data.valid": 0, "data.text_column": text_column})
+    raw = RawCorpus(config.data, observer, called="DATA")
+    model = load_model(name, observer)
+    views = raw.tokenize(model.tokenizer).train.values()
+    text = TokenView(stretch for view in views for stretch in view.stretches)
+    return perplexity(model, text, observer, context=context, stride=stride, limit=limit)

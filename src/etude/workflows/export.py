@@ -1,0 +1,26 @@
+"""`export`: a model as a folder that stands on its own."""
+
+from pathlib import Path
+
+from etude.errors import InputError, suggest
+from etude.files import publishing, shown
+from etude.hub.model_folder import write_model
+from etude.observer import Observer
+from etude.parallel.device import DTYPES
+from etude.workflows.load import load_model
+
+FORMATS = ("hf",)
+
+
+def export(name: str, destination: Path, format: str, dtype: str, observer: Observer) -> Path:
+    if format not in FORMATS:
+        raise InputError(f"There is no export format {format}. {suggest(format, FORMATS)}")
+    if dtype not in DTYPES:
+        raise InputError(f"There is no dtype {dtype}. Choose from: {', '.join(DTYPES)}.")
+    destination = destination.expanduser().resolve()
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{shown(destination)} exists already. Export to a new or empty folder.")
+    model = load_model(name, observer, device="cpu")
+    with publishing(destination) as folder:
+        write_model(folder, model.network, model.tokenizer, DTYPES[dtype])
+    return destination

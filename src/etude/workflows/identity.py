@@ -1,0 +1,76 @@
+"""Which run a command means, and whether a stored run is that one."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.config.keys import DATA_KEYS, FREE_KEYS, Settings, build_config, settings_of
+from etude.config.recipes import Recipe
+from etude.config.schema import Config
+from etude.data.corpus import RawCorpus
+from etude.engine.run_folder import RunFolder
+from etude.errors import ConfigError
+from etude.files import shown, value_digest
+
+
+@dataclass(frozen=True)
+class Identity:
+    recipe: str | None
+    typed: Settings  # the user's own keys that affect the result, in canonical form
+    data: dict[str, Any]  # for each split, its content or the fraction held out
+
+    @classmethod
+    def of(cls, recipe: Recipe, config: Config, raw: RawCorpus) -> "Identity":
+        settings = settings_of(config)
+        typed = {
+            key: settings[key]
+            for key in recipe.typed
+            if key not in FREE_KEYS and key not in DATA_KEYS and settings.get(key) is not None
+        }
+        data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
+        return cls(recipe.base, typed, data)
+
+    def default_folder(self, recipe_name: str, data_name: str) -> Path:
+        digest = value_digest([self.recipe, self.typed, self.data])[:8]
+        return Path("runs", re.sub(r"[^\w-]+", "-", f"{recipe_name}-{data_name}-{digest}")).absolute()
+
+    def refuse_changes(self, config: Config, folder: RunFolder) -> None:
+        record, stored, asked = folder.record(), settings_of(folder.config()), settings_of(config)
+        changes = []
+        if self.recipe and record.recipe and self.recipe != record.recipe:
+            changes.append(f"the recipe was {record.recipe}, and is now {self.recipe}")
+        for key in DATA_KEYS:
+            if self.data[key] != record.data[key]:
+                same_place = asked[key] == stored[key]
+                changes.append(
+                    f"{key}: the content of {_text(asked[key])} has changed"
+                    if same_place
+                    else _change(key, stored, asked)
+                )
+        for key in sorted(self.typed.keys() | record.typed.keys()):
+            if self.typed.get(key) != record.typed.get(key) and asked.get(key) != stored.get(key):
+                changes.append(_change(key, stored, asked))
+        if changes:
+            raise ConfigError(
+                f"{folder} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+                f"Continue it with `etude train {shown(folder.config_file)}`, go on from it differently with "
+                "train.branch_from and another out, or replace it with --overwrite."
+            )
+
+
+def continued(stored: Config, asked: Config) -> Config:
+    """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
+    now = settings_of(asked)
+    return build_config(settings_of(stored) | {key: now[key] for key in (*FREE_KEYS, *DATA_KEYS)})
+
+
+def _change(key: str, before: Settings, now: Settings) -> str:
+    return f"{key} was {_text(before.get(key))}, and is now {_text(now.get(key))}"
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return "the default"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

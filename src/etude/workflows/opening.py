@@ -1,0 +1,120 @@
+"""Finding the run that a command means, and starting it or making it ready to continue."""
+
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.config.keys import updated
+from etude.config.recipes import Recipe
+from etude.config.schema import Config
+from etude.data.corpus import Corpus, RawCorpus
+from etude.data.tokenizer import Tokenizer
+from etude.engine.checkpoint import Checkpoint
+from etude.engine.length import Length
+from etude.engine.run_folder import RunFolder, RunRecord
+from etude.engine.state import Progress, check_fit
+from etude.errors import ConfigError
+from etude.files import shown
+from etude.objectives.base import Objective
+from etude.observer import Observer
+from etude.workflows.assemble import build_objective, checked, new_tokenizer
+from etude.workflows.branch import Parent, inherit
+from etude.workflows.defaults import resolve
+from etude.workflows.identity import Identity, continued
+
+
+@dataclass(frozen=True)
+class Job:
+    objective: Objective[Any, Any]
+    start: Checkpoint | None
+
+    @property
+    def config(self) -> Config:
+        return self.objective.setup.config
+
+
+class Request:
+    """What a command asks for. Making one reads files and changes no run."""
+
+    def __init__(self, recipe: Recipe, overwrite: bool, observer: Observer) -> None:
+        self._overwrite, self._observer = overwrite, observer
+        config = checked(recipe.config())
+        self._parent: Parent | None = None
+        if branch_from := config.train.branch_from:
+            named = RunFolder(Path(config.out)) if config.out else None
+            if named and named.begun and not overwrite:
+                config = checked(inherit(recipe, named.config()))
+            else:
+                self._parent = Parent.at(Path(branch_from), observer)
+                config = checked(self._parent.config_for(recipe))
+        self._raw = RawCorpus(config.data, observer)
+        self._identity = Identity.of(recipe, config, self._raw)
+        path = Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._raw.name)
+        self.folder = RunFolder(path)
+        self._config = updated(config, {"out": path})
+
+    @property
+    def continues(self) -> bool:
+        return self.folder.begun and not self._overwrite
+
+    def open(self, locks: ExitStack) -> Job | None:
+        """Take the run folder until `locks` closes. None if the run is finished: nothing is touched."""
+        if self._finished():
+            return None
+        locks.enter_context(self.folder.locked())
+        if self._finished():  # while we waited for the lock
+            return None
+        config, corpus = self.prepare()
+        objective = build_objective(config, corpus)
+        start = self.folder.checkpoints.latest(self._observer) if self.continues else None
+        if start is not None:
+            self.folder.write_config(config)
+            self._observer.note(f"Continuing from {shown(start.path)}")
+            return Job(objective, start)
+        return Job(objective, self._begin(objective))
+
+    def prepare(self) -> tuple[Config, Corpus]:
+        """The resolved config, and the data tokenized for it."""
+        if self.continues:
+            self._identity.refuse_changes(self._config, self.folder)
+            config = continued(self.folder.config(), self._config)
+            return config, self._raw.tokenize(Tokenizer.load(self.folder.tokenizer))
+        if self._parent:
+            config = updated(self._config, {"train.branch_from": self._parent.checkpoint.path})
+            return config, self._raw.tokenize(Tokenizer.load(self._parent.checkpoint.path))
+        config, tokenizer = new_tokenizer(self._config, self._raw)
+        corpus = self._raw.tokenize(tokenizer)
+        return resolve(config, corpus), corpus
+
+    def _finished(self) -> bool:
+        if self.continues:
+            self._identity.refuse_changes(self._config, self.folder)
+        return self.continues and self.folder.finished
+
+    def _begin(self, objective: Objective[Any, Any]) -> Checkpoint | None:
+        """Every check comes before the folder is written, since that may replace an earlier run."""
+        config, parent, progress = objective.setup.config, None, Progress()
+        if config.train.branch_from:
+            parent = Parent.at(Path(config.train.branch_from), self._observer)
+            if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
+                raise ConfigError(
+                    f"train.branch_from is inside out={self.folder}. Give the branch another out."
+                )
+            check_fit(objective.saved_tensors(), parent.checkpoint, "weights")
+            progress = parent.starting_progress(config, self._identity.data)
+        steps = Length.of(config.train, objective.splits(), progress.step, progress.cursor).steps
+        if steps <= progress.step:
+            raise ConfigError(
+                f"train.branch_from is at step {progress.step}. Give train.steps a number above that."
+            )
+        if self.continues:
+            self.folder.write_config(config)
+        else:
+            record = RunRecord(**asdict(self._identity), exports=list(objective.networks()))
+            self.folder.create(record, config, objective.setup.corpus.tokenizer)
+        if parent is None:
+            return None
+        parent.copy_into(self.folder, progress, steps)
+        self._observer.note(f"Branching from {shown(parent.checkpoint.path)}")
+        return self.folder.checkpoints.at(progress.step)

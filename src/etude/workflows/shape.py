@@ -1,0 +1,105 @@
+"""From the `model` keys to an architecture."""
+
+import math
+import re
+from dataclasses import replace
+from functools import cache
+
+from etude.config.schema import ModelConfig
+from etude.errors import ConfigError, suggest
+from etude.hub.families import FAMILIES
+from etude.hub.family import Family
+from etude.model.architecture import Architecture
+
+_DEFAULT_SHAPE = (3, 128)  # layers, width
+_PUBLISHED_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+_WIDTH_PER_LAYER = 64
+
+
+def family_of(model: ModelConfig) -> Family:
+    if model.family not in FAMILIES:
+        raise ConfigError(f"model.family={model.family} is not known. {suggest(model.family, FAMILIES)}")
+    return FAMILIES[model.family]
+
+
+def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) -> Architecture:
+    """Keys that are not set are derived from those that are."""
+    layers, hidden = _shape_of_size(model, vocab_size, seq_len)
+    architecture = _build(model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len)
+    _check(architecture, model)
+    dropout = model.dropout or 0.0
+    return replace(
+        architecture,
+        embedding_dropout=dropout,
+        residual_dropout=dropout,
+        attention_dropout=model.attention_dropout or 0.0,
+    )
+
+
+def _build(
+    model: ModelConfig, layers: int, hidden: int, vocab_size: int, seq_len: int | None
+) -> Architecture:
+    family = family_of(model)
+    heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
+    gated = family.fixed.get("gated_mlp")
+    return family.architecture(
+        vocab_size=vocab_size,
+        max_positions=seq_len or _default_seq_len(hidden),
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=model.kv_heads or heads,
+        head_dim=hidden // heads,
+        ffn=model.ffn or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # equal in parameters
+        tie_embeddings=model.tie_embeddings,
+    )
+
+
+@cache
+def _default_heads(hidden: int, multiple_of: int) -> int:
+    wanted = hidden / (32 if hidden <= 128 else 64)
+    fitting = [heads for heads in range(multiple_of, hidden + 1, multiple_of) if hidden % (2 * heads) == 0]
+    return min(fitting, key=lambda heads: abs(heads - wanted), default=multiple_of)
+
+
+def _default_seq_len(hidden: int) -> int:
+    return min(2048, max(64, 2 ** round(math.log2(hidden))))
+
+
+def _shape_of_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
+    if model.size is None:
+        return _DEFAULT_SHAPE
+    if model.size.lower() in _PUBLISHED_SHAPES:
+        return _PUBLISHED_SHAPES[model.size.lower()]
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmb]?)", model.size.lower())
+    if not match or not float(match[1]):
+        names = ", ".join(_PUBLISHED_SHAPES)
+        raise ConfigError(
+            f"model.size={model.size}: give a parameter count such as 30m or 1b, or one of {names}."
+        )
+    wanted = float(match[1]) * _UNITS[match[2]]
+
+    def misfit(shape: tuple[int, int]) -> float:
+        count = _build(model, *shape, vocab_size, seq_len).parameter_count()
+        return 8 * abs(math.log(count / wanted)) + abs(math.log(shape[1] / shape[0] / _WIDTH_PER_LAYER))
+
+    widths = [model.hidden] if model.hidden else [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
+    depths = [model.layers] if model.layers else range(1, 129)
+    return min(((layers, hidden) for hidden in widths for layers in depths), key=misfit)
+
+
+def _check(architecture: Architecture, model: ModelConfig) -> None:
+    hidden, heads, kv_heads = architecture.hidden, architecture.heads, architecture.kv_heads
+    if hidden % heads:
+        raise ConfigError(f"model.hidden={hidden} should be a multiple of model.heads={heads}.")
+    if architecture.positions == "rotary" and architecture.head_dim % 2:
+        raise ConfigError(
+            f"Rotary positions need model.hidden={hidden} to be a multiple of twice model.heads={heads}."
+        )
+    if heads % kv_heads:
+        raise ConfigError(f"model.heads={heads} should be a multiple of model.kv_heads={kv_heads}.")
+    if kv_heads != heads and not family_of(model).has("kv_heads"):
+        raise ConfigError(
+            f"model.kv_heads={kv_heads}: the {model.family} family has no grouped-query attention."
+        )
