@@ -1,0 +1,1 @@
+"""Etude beside its peers. Each side runs in a process of its own, in turn, on an otherwise idle machine."""

@@ -1,0 +1,68 @@
+"""The work that both sides do: the same architecture, batch, dropout, optimizer and text."""
+
+import random
+import string
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+WARM_UP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    layers: int
+    hidden: int
+    heads: int
+    vocab_size: int
+    batch_size: int
+    seq_len: int
+    dropout: float
+
+    def settings(self) -> dict[str, Any]:
+        """For Etude's `gpt2` recipe, with the optimizer set to Trainer's defaults."""
+        return {
+            "tokenizer.vocab_size": self.vocab_size,
+            "model.layers": self.layers,
+            "model.hidden": self.hidden,
+            "model.heads": self.heads,
+            "model.dropout": self.dropout,
+            "data.seq_len": self.seq_len,
+            "data.valid": 0,
+            "train.batch_size": self.batch_size,
+            "train.device": "cpu",
+            "optim.lr": 5e-5,
+            "optim.betas": "[0.9, 0.999]",
+            "optim.weight_decay": 0,
+            "optim.warmup": 0,
+            "optim.schedule": "linear",
+        }
+
+    def flops_per_token(self) -> float:
+        """Of the matrix products, forward and backward. Causal attention needs half of its scores."""
+        weights = 12 * self.layers * self.hidden**2 + self.hidden * self.vocab_size
+        return 6 * weights + 6 * self.layers * self.hidden * self.seq_len
+
+
+WORKLOADS = {
+    "A": Workload(
+        "GPT-2 architecture, 4 layers of width 256, vocabulary 8,192, 16 x 256 tokens",
+        layers=4,
+        hidden=256,
+        heads=4,
+        vocab_size=8192,
+        batch_size=16,
+        seq_len=256,
+        dropout=0.0,
+    ),
+}
+
+
+def write_text(path: Path) -> Path:
+    """Made-up words with Zipf's frequencies, varied enough to fill any of the vocabularies."""
+    draw = random.Random(0)
+    words = ["".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 9))) for _ in range(40_000)]
+    chosen = draw.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000)
+    path.write_text(" ".join(chosen), encoding="utf-8")
+    return path

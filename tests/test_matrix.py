@@ -1,0 +1,133 @@
+"""What every objective inherits. A built-in one joins by being registered."""
+
+import json
+
+import pytest
+import torch
+
+import etude
+from etude.objectives.registry import BUILT_IN
+
+import support
+from support import assert_same_bytes, learning_record, saved, series, train, worst_relative_error
+
+TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
+CASES = {name.rpartition(":")[2]: ("gpt", {"objective.name": name}) for name in [*BUILT_IN, *TOYS]}
+CASES["causal-gpt2"] = ("gpt2", {})
+DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
+# After one step at a rate of zero, AdamW's and Muon's first moments are a multiple of the gradient.
+ONE_GRADIENT = {"train.steps": 1, "optim.lr": 0, "optim.clip": 0}
+
+
+@pytest.fixture(params=CASES)
+def run(request, tiny):
+    recipe, settings = CASES[request.param]
+    # The classic start has no zero matrices, which would hide errors upstream of them.
+    settings = tiny | {"model.init": "classic", "model.dropout": 0, "data.test": 0.05} | settings
+
+    def run(out, changes=()):
+        return train(settings | {"out": out} | dict(changes), recipe)
+
+    return run
+
+
+def gradients(result):
+    return {name: value for name, value in saved(result, "optimizer").items() if not name.endswith("square")}
+
+
+def assert_same_figures(actual, expected, tolerance):
+    for got, wanted in zip(learning_record(actual), learning_record(expected), strict=True):
+        assert got == pytest.approx(wanted, rel=tolerance)
+
+
+def test_it_learns(run):
+    result = run("run", {"train.steps": 40, "model.init": None})
+    assert result.metrics["valid/loss"] < 0.75 * series(result, "initial/loss")[1]
+
+
+def test_resumed_equals_uninterrupted(run):
+    """Paused inside the first epoch, at the step that ends it, and inside the third."""
+    settings = DROPOUT | {"train.steps": None, "train.epochs": 3, "train.batch_size": 48, "eval.every": 4}
+    settings |= {"train.micro_batch_size": 20}
+    whole = run("whole", settings)
+    epochs = series(whole, "train/epoch")
+    for stop in (2, *(min(step for step in epochs if epochs[step] >= at) for at in (1, 2.1))):
+        assert run("paused", settings | {"train.stop_at": stop}).status == "paused"
+    assert_same_bytes(run("paused", settings), whole)
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 3])
+def test_accumulated_equals_whole_batch(run, micro_batch_size):
+    split = {"train.micro_batch_size": micro_batch_size}
+    whole, parts = run("whole", ONE_GRADIENT), run("parts", ONE_GRADIENT | split)
+    assert worst_relative_error(gradients(parts), gradients(whole)) < 1e-5
+    assert_same_figures(run("parts-longer", split), run("whole-longer"), 1e-4)
+
+
+def test_activation_checkpointing_changes_nothing(run):
+    assert_same_bytes(
+        run("recomputed", DROPOUT | {"train.activation_checkpointing": True}), run("kept", DROPOUT)
+    )
+
+
+@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_gradients_of_several_processes_equal_one(run, processes):
+    many = run("many", ONE_GRADIENT | {"parallel.processes": processes, "train.micro_batch_size": 3})
+    one = run("one", ONE_GRADIENT)
+    assert worst_relative_error(gradients(many), gradients(one)) < 1e-5
+    assert_same_figures(many, one, 1e-5)
+
+
+def test_layout_may_change_during_a_run(run):
+    odd = {"train.batch_size": 7}
+    run("changed", odd | {"train.stop_at": 2, "train.micro_batch_size": 2})
+    run("changed", odd | {"train.stop_at": 6, "parallel.processes": 2, "train.micro_batch_size": 3})
+    changed, whole = run("changed", odd), run("whole", odd)
+    assert_same_figures(changed, whole, 1e-4)
+    assert worst_relative_error(saved(changed, "carried"), saved(whole, "carried")) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [2, 3])
+def test_several_processes_resume_bit_for_bit(run, processes):
+    settings = DROPOUT | {"parallel.processes": processes}
+    run("paused", settings | {"train.stop_at": 3})
+    assert_same_bytes(run("paused", settings), run("whole", settings))
+
+
+def test_its_model_reloads(run):
+    result = run("run")
+    checkpoint = support.checkpoint_of(result)
+    weights, names = saved(result, "weights"), json.loads((checkpoint / "model.json").read_text())["tensors"]
+    for source in (result, checkpoint):
+        loaded = dict(etude.load(source, device="cpu", quiet=True).network.named_parameters())
+        assert loaded.keys() == names.keys()
+        assert all(torch.equal(loaded[name], weights[names[name]]) for name in names)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bit_precision_follows_fp32(run, precision):
+    short = {"train.steps": 3, "train.loss_scale": 128}
+    half, full = run("half", short | {"train.precision": precision}), run("full", short)
+    assert series(half, "train/loss") != series(full, "train/loss")
+    assert series(half, "train/loss") == pytest.approx(series(full, "train/loss"), rel=0.02)
+    assert series(half, "train/grad_norm")[1] == pytest.approx(series(full, "train/grad_norm")[1], rel=0.05)
+
+
+@pytest.mark.slow
+def test_compiled_follows_eager_and_resumes(run):
+    compiled = {"train.compile": True}
+    assert_same_figures(run("compiled", compiled), run("eager"), 1e-3)
+    run("paused", DROPOUT | compiled | {"train.stop_at": 3})
+    assert_same_bytes(run("paused", DROPOUT | compiled), run("whole", DROPOUT | compiled))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_cuda_follows_the_cpu_and_resumes(run, precision):
+    cuda = {"train.device": "cuda", "train.precision": precision, "train.loss_scale": 128}
+    losses = series(run("cuda", cuda), "train/loss")
+    assert losses == pytest.approx(series(run("cpu"), "train/loss"), rel=0.05)
+    exact = cuda | DROPOUT | {"train.deterministic": True}
+    run("paused", exact | {"train.stop_at": 3})
+    assert_same_bytes(run("paused", exact), run("whole", exact))

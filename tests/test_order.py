@@ -1,0 +1,98 @@
+"""Order, mixtures and packing."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etude.data.order import Continuous, Mixture, Shuffled
+from etude.data.packing import Lazy, packed_splits, windows
+from etude.data.view import TokenView
+from etude.randomness import Stream
+
+import support
+from support import write_store
+
+
+def shuffled(items, seed=0):
+    return Shuffled(lambda epoch: items, Stream(seed))
+
+
+@given(size=st.integers(1, 300), seed=st.integers(0, 2**40))
+def test_each_epoch_holds_each_example_once(size, seed):
+    feed = shuffled(range(size), seed)
+    epochs = [[feed[epoch * size + index] for index in range(size)] for epoch in (0, 7)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(size))
+    assert size < 20 or epochs[0] != epochs[1]
+
+
+def test_the_shuffle_leaves_no_trend():
+    feed = shuffled(range(5000))
+    order = np.array([feed[position] for position in range(5000)])
+    assert abs(np.corrcoef(order, np.arange(5000))[0, 1]) < 0.05
+    assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
+
+
+def test_seeking_reads_one_example():
+    read = []
+    feed = Mixture([shuffled(Lazy(10**12, read.append)), shuffled(Lazy(10**9, read.append))], [3, 1])
+    feed[10**15]
+    assert len(read) == 1
+
+
+@given(weights=st.lists(st.floats(0.05, 10), min_size=1, max_size=6))
+def test_a_mixture_keeps_to_its_weights_and_skips_nothing(weights):
+    feeds = [Continuous([(source, index) for index in range(200)], 1) for source in range(len(weights))]
+    mixture, seen = Mixture(feeds, weights), Counter()
+    for position in range(200):
+        source, index = mixture[position]
+        assert index == seen[source]
+        seen[source] += 1
+        assert all(abs(seen[s] - (position + 1) * w / sum(weights)) <= 1.5 for s, w in enumerate(weights))
+
+
+def test_without_weights_an_epoch_holds_everything_once():
+    mixture = Mixture([shuffled(range(7)), shuffled(range(7, 8)), shuffled(range(8, 30))])
+    assert sorted(mixture[30 + position] for position in range(30)) == list(range(30))
+
+
+def test_weights_are_shares_of_tokens():
+    paths = [support.write("x.txt", "x." * 4000), support.write("y.txt", "y" * 9)]
+    corpus = support.corpus_of(
+        257, train=[{"path": paths[0], "weight": 1}, {"path": paths[1], "weight": 3}], valid=0
+    )
+    feed = packed_splits(corpus, 32, Stream(0)).train
+    text = corpus.tokenizer.decode(
+        np.concatenate([feed[position].targets for position in range(400)]).tolist()
+    )
+    assert text.count("y") * 10 / 9 / (2 * text.count("x")) == pytest.approx(3, rel=0.05)
+
+
+def test_rows_of_a_continuous_feed_go_on_where_they_left_off():
+    feed = Continuous(range(10), rows=3)
+    assert [feed[position] for position in range(9)] == [0, 3, 6, 1, 4, 7, 2, 5, 8]
+
+
+def test_windows_take_boundaries_from_offsets():
+    view = TokenView.of(write_store("s", [[1, 0, 2, 0], [3, 4, 0]]))  # the first has an end token inside
+    first, second = windows(view, 5, start_id=9)
+    assert (first.inputs.tolist(), first.targets.tolist()) == ([9, 1, 0, 2, 9], [1, 0, 2, 0, 3])
+    assert first.opens.tolist() == [True, False, False, False, True]
+    assert (second.inputs.tolist(), second.targets.tolist()) == ([3, 4], [4, 0])
+
+
+@given(
+    lengths=st.lists(st.integers(1, 9), min_size=1, max_size=6),
+    length=st.integers(2, 12),
+    shift=st.integers(0, 50),
+)
+def test_windows_cover_every_token(tmp_path_factory, lengths, length, shift):
+    ids = np.arange(1, sum(lengths) + 1)
+    prefix = tmp_path_factory.mktemp("store") / "s"
+    view = TokenView.of(write_store(prefix, np.split(ids, np.cumsum(lengths)[:-1])))
+    assert np.concatenate([window.targets for window in windows(view, length, 0)]).tolist() == ids.tolist()
+    shifted = list(windows(view, length, 0, shift))
+    assert set(np.concatenate([window.targets for window in shifted])) == set(ids)
+    assert all((window.inputs == np.where(window.opens, 0, window.targets - 1)).all() for window in shifted)

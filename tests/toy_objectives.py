@@ -1,0 +1,148 @@
+"""Small objectives in the shapes that strain an engine. They use only the objective interface."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from etude.data.order import Continuous
+from etude.data.packing import windows
+from etude.model.layers import OutputLayer
+from etude.model.networks import CausalLM
+from etude.objectives.base import Output
+from etude.objectives.causal import Causal, CausalBatch
+
+
+@dataclass(frozen=True)
+class SampledBatch(CausalBatch):
+    draws: torch.Tensor
+    chosen: torch.Tensor
+
+
+class TwoNetworks(Causal):
+    """As in ELECTRA: a generator samples inside the step, and the model, which shares its table, spots
+    the samples. The terms have different counts. A frozen teacher and a figure set each epoch join in."""
+
+    class Options(Causal.Options):
+        spotting_weight: float = 2.0
+
+    frozen = ("teacher",)
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        shallow = replace(setup.architecture, layers=1)
+        self.generator = setup.new_network(CausalLM, "generator", shallow)
+        self.generator.transformer.embeddings.tokens = self.model.transformer.embeddings.tokens
+        self.teacher = setup.new_network(CausalLM, "teacher", shallow)
+        self.spotter = OutputLayer(shallow.hidden, 1)
+        torch.nn.init.constant_(self.spotter.weight, 0.1)
+        torch.nn.init.zeros_(self.spotter.bias)
+        self.register_buffer("centre", torch.zeros(shallow.hidden))
+        self.term_weights = {"spotting_loss": setup.options.spotting_weight, "teacher_loss": 0.1}
+
+    def networks(self):
+        return {"model": self.model, "generator": self.generator}
+
+    def before_epoch(self, epoch):
+        self.centre.copy_(self.model.transformer.embeddings.tokens.weight.mean(dim=0))
+
+    def collate(self, examples, streams):
+        batch = super().collate(examples, streams)
+        pairs = zip(examples, streams, strict=True)
+        draws = torch.from_numpy(np.concatenate([s.generator().random((len(e.inputs), 2)) for e, s in pairs]))
+        chosen = (draws[:, 0] < 0.3).nonzero().squeeze(1)
+        counts = {"generator_loss": len(chosen), "spotting_loss": batch.tokens, "teacher_loss": batch.tokens}
+        return SampledBatch(
+            **vars(batch) | {"counts": counts}, draws=draws[chosen, 1:].float(), chosen=chosen
+        )
+
+    def forward(self, batch, carried):
+        states = self.generator.transformer(batch.inputs, batch.layout).index_select(0, batch.chosen)
+        with torch.no_grad():
+            cumulative = self.generator.head(states).float().softmax(dim=1).cumsum(dim=1)
+            samples = torch.searchsorted(cumulative, batch.draws * cumulative[:, -1:]).squeeze(1)
+            taught = self.teacher.transformer(batch.inputs, batch.layout)
+        text = batch.targets.index_copy(0, batch.chosen, samples)
+        hidden = self.model.transformer(text, batch.layout)
+        scores, replaced = self.spotter(hidden - self.centre).squeeze(1), text != batch.targets
+        terms = {
+            "generator_loss": self.generator.head.loss(states, batch.targets[batch.chosen]).total,
+            "spotting_loss": F.binary_cross_entropy_with_logits(scores, replaced.float(), reduction="sum"),
+            "teacher_loss": (hidden - taught).square().mean(dim=1).sum(),
+        }
+        return Output(terms, {"labels": torch.stack([(~replaced).sum(), replaced.sum()])})
+
+    def metrics(self, means, tallies):
+        return {"replaced": float(tallies["labels"][1] / tallies["labels"].sum())}
+
+
+class CarriedState(Causal):
+    """As in Transformer-XL: each row reads its own text on and on, and remembers what it has read."""
+
+    def splits(self):
+        corpus, splits = self.setup.corpus, super().splits()
+        text = windows(next(iter(corpus.train.values())), self.setup.seq_len, corpus.tokenizer.start_id)
+        return replace(splits, train=Continuous(text, self.setup.config.train.batch_size))
+
+    def initial_carry(self):
+        return {"memory": torch.zeros(self.setup.architecture.hidden)}
+
+    def forward(self, batch, carried):
+        layout = batch.layout
+        hidden = self.model.transformer(batch.inputs, layout)
+        hidden = hidden + layout.unpad(carried["memory"][:, None].expand(-1, layout.width, -1))
+        memory = layout.pad(hidden).sum(dim=1) / (2 * self.setup.seq_len)
+        return Output({"loss": self.model.head.loss(hidden, batch.targets).total}, carried={"memory": memory})
+
+    def metrics(self, means, tallies):
+        return {}
+
+
+@dataclass(frozen=True)
+class BranchBatch(CausalBatch):
+    branch: int = 0
+
+
+class SeveralPasses(Causal):
+    """As in a supernet: each step tries two of four branches in turn, and leaves the others unused."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        width = setup.architecture.hidden
+        self.gains = torch.nn.ParameterList(torch.full((width,), 1 + branch / 10) for branch in range(4))
+
+    def collate(self, examples, streams):
+        return BranchBatch(**vars(super().collate(examples, streams)))
+
+    def passes(self, batch, stream):
+        return [replace(batch, branch=stream.permute(turn, len(self.gains))) for turn in range(2)]
+
+    def forward(self, batch, carried):
+        hidden = self.model.transformer(batch.inputs, batch.layout) * self.gains[batch.branch]
+        return Output({"loss": self.model.head.loss(hidden, batch.targets).total})
+
+    def metrics(self, means, tallies):
+        return {}
+
+
+@dataclass(frozen=True)
+class PoisonedBatch(CausalBatch):
+    factor: float = 1.0
+
+
+class Poisoned(CarriedState):
+    """Not in the matrix: the last row of chosen steps has a loss that is not a number."""
+
+    class Options(Causal.Options):
+        bad_steps: tuple[int, ...] = ()
+
+    def collate(self, examples, streams):
+        size = self.setup.config.train.batch_size
+        bad = {self.setup.stream.fork("example", step * size - 1) for step in self.setup.options.bad_steps}
+        factor = float("nan") if bad & set(streams) else 1.0
+        return PoisonedBatch(**vars(super().collate(examples, streams)), factor=factor)
+
+    def forward(self, batch, carried):
+        output = super().forward(batch, carried)
+        return output._replace(terms={"loss": output.terms["loss"] * batch.factor})
