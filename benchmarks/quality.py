@@ -43,9 +43,7 @@ def main() -> None:
             f"  Classic {classic['bits_per_byte']:.3f} bits per byte in {classic['seconds']:.0f} s",
             flush=True,
         )
-    print(
-        f"Median of {arguments.rounds}: {median(scores):.3f} bits per byte in {median(ratios):.2f}x the classic time"
-    )
+    print(f"Median: {median(scores):.3f} bits per byte in {median(ratios):.2f}x the classic time")
 
 
 if __name__ == "__main__":

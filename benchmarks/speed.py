@@ -64,7 +64,8 @@ def compare(name: str, rounds: int, steps: int, folder: Path) -> None:
         memories.append(ours.peak_bytes / theirs.peak_bytes)
         shares.append(ours.tokens_per_second * workload.flops_per_token() / limits[-1])
     print(
-        f"  Median of {rounds}: {median(speeds):.2f}x Trainer's speed in {median(memories):.0%} of its memory, "
+        f"  Median of {rounds}: {median(speeds):.2f}x Trainer's speed "
+        f"in {median(memories):.0%} of its memory, "
         f"at {median(shares):.0%} of this machine's {median(limits) / 1e9:.0f} GFLOP/s"
     )
 
@@ -72,8 +73,8 @@ def compare(name: str, rounds: int, steps: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=12, help="timed steps in a round")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=10, help="timed steps in a round")
     arguments = parser.parse_args()
     print(machine())
     for name in arguments.workloads:

@@ -52,7 +52,9 @@ def test_samples_follow_the_softmax(model):
     probabilities = (next_logits(model, model.tokenizer.encode("The")) / 0.7).softmax(0)
     counts = Counter(model.generate(["The"] * 2000, max_new_tokens=1, temperature=0.7, seed=0))
     for probability, token in zip(*probabilities.topk(4), strict=True):
-        assert counts[model.tokenizer.decode([int(token)])] / 2000 == pytest.approx(probability, abs=0.03)
+        assert counts[model.tokenizer.decode([int(token)])] / 2000 == pytest.approx(
+            float(probability), abs=0.03
+        )
 
 
 def test_a_seed_makes_sampling_repeatable(model):

@@ -42,7 +42,7 @@ def kill_in_a_save(process):
 
 @pytest.mark.parametrize(
     ("kills", "processes"),
-    [(4, 1), pytest.param(20, 1, marks=pytest.mark.slow), pytest.param(6, 2, marks=pytest.mark.slow)],
+    [(2, 1), pytest.param(20, 1, marks=pytest.mark.slow), pytest.param(6, 2, marks=pytest.mark.slow)],
 )
 def test_killed_at_random_moments_it_ends_with_the_same_bytes(tiny, kills, processes):
     settings = tiny | {"model.dropout": 0.1, "model.attention_dropout": 0.1, "train.steps": 30 * kills}

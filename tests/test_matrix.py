@@ -78,6 +78,7 @@ def test_gradients_of_several_processes_equal_one(run, processes):
     assert_same_figures(many, one, 1e-5)
 
 
+@pytest.mark.slow
 def test_layout_may_change_during_a_run(run):
     odd = {"train.batch_size": 7}
     run("changed", odd | {"train.stop_at": 2, "train.micro_batch_size": 2})

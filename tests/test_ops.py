@@ -67,10 +67,10 @@ def test_fused_loss_of_a_hopeless_prediction_is_finite():
 
 
 def test_full_logits_never_exist():
-    hidden, weight = torch.randn(2048, 4, requires_grad=True), torch.randn(8192, 4, requires_grad=True)
+    hidden, weight = torch.randn(4096, 4, requires_grad=True), torch.randn(8192, 4, requires_grad=True)
     with Watching() as watched:
-        linear_cross_entropy(hidden, weight, None, torch.randint(8192, (2048,))).total.backward()
-    assert 0 < watched.largest <= 2048 * 8192 / 4
+        linear_cross_entropy(hidden, weight, None, torch.randint(8192, (4096,))).total.backward()
+    assert 0 < watched.largest <= 4096 * 8192 / 4
 
 
 def test_rms_norm():

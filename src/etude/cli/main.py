@@ -8,7 +8,7 @@ import typer
 from etude.cli import evaluate, export, generate, prepare, recipes, train
 from etude.cli.exits import INTERRUPTED, status_of_pause
 from etude.errors import EtudeError, PausedEarly
-from etude.parallel.environment import speaks
+from etude.parallel.environment import collect_garbage_rarely, speaks
 from etude.reporting.text import printable
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ app.command("recipes")(recipes.command)
 
 
 def main() -> None:
+    collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

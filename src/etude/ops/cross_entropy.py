@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CPU_CHUNK_ELEMENTS = 2**21  # stays in cache between the passes over it
+_CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
 _FEWEST_ROWS = 256  # below this, reading the weight for each chunk costs more than the product
 

@@ -1,5 +1,7 @@
-"""What a launcher tells a process about its place. This imports nothing heavy."""
+"""This process, and what its launcher tells it about its place. This imports nothing heavy."""
 
+import atexit
+import gc
 import os
 import signal
 import threading
@@ -15,6 +17,12 @@ def under_torchrun() -> bool:
 def speaks() -> bool:
     """Whether this is the one process of the command that prints its results."""
     return not under_torchrun() or os.environ["RANK"] == "0"
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that is all ours. Scanning PyTorch's objects costs a second at each end of its life."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def die_with_parent(parent: int) -> None:

@@ -28,7 +28,7 @@ class Placed:
             # Looking for unused weights also stops DDP from regrouping its buckets after the first
             # step, which would make a resumed run add gradients in another order.
             self.module = DistributedDataParallel(
-                module, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
+                module, find_unused_parameters=True, gradient_as_bucket_view=True
             )
 
     def exchanging_gradients(self, exchange: bool) -> AbstractContextManager[Any]:

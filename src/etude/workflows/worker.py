@@ -4,10 +4,11 @@ import sys
 
 from etude.engine.stopping import Signals
 from etude.errors import DivergedError
-from etude.parallel.environment import die_with_parent
+from etude.parallel.environment import collect_garbage_rarely, die_with_parent
 
 
 def main() -> None:
+    collect_garbage_rarely()
     die_with_parent(int(sys.argv[1]))
     with Signals() as signals:  # before the slow imports, during which a signal would be fatal
         from etude.parallel.launch import worker_world
