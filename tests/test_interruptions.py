@@ -88,6 +88,16 @@ def test_a_signal_saves_and_exits(tiny, name, status):
     assert "Traceback" not in ended.stderr
 
 
+def test_a_closed_log_does_not_stop_the_save(tiny):
+    process = training(tiny | ENDLESS | {"eval.every": 1})
+    process.stderr.close()  # as Ctrl-C closes a `tee`
+    step = last_logged_step("run")
+    wait_for(lambda: last_logged_step("run") > step + 2 or process.poll() is not None)
+    process.send_signal(signal.SIGINT)
+    process.wait(100)
+    assert summary_of("run")["status"] == "paused"
+
+
 def test_a_signal_during_start_up_is_a_pause_too(tiny):
     process = start("train", "gpt", *words(tiny | ENDLESS), "data.cache=cold")
     wait_for(

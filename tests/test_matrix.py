@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import etude
+from etude.model.attention import Attention
 from etude.objectives.registry import BUILT_IN
 
 import support
@@ -64,10 +65,13 @@ def test_accumulated_equals_whole_batch(run, micro_batch_size):
     assert_same_figures(run("parts-longer", split), run("whole-longer"), 1e-4)
 
 
-def test_activation_checkpointing_changes_nothing(run):
-    assert_same_bytes(
-        run("recomputed", DROPOUT | {"train.activation_checkpointing": True}), run("kept", DROPOUT)
-    )
+def test_activation_checkpointing_changes_nothing(run, monkeypatch):
+    calls, forward = [], Attention.forward
+    monkeypatch.setattr(Attention, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    kept = run("kept", DROPOUT)
+    calls_when_kept = len(calls)
+    assert_same_bytes(run("recomputed", DROPOUT | {"train.activation_checkpointing": True}), kept)
+    assert len(calls) > 2 * calls_when_kept
 
 
 @pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.slow)])
@@ -117,10 +121,16 @@ def test_16_bit_precision_follows_fp32(run, precision):
 
 @pytest.mark.slow
 def test_compiled_follows_eager_and_resumes(run):
-    compiled = {"train.compile": True}
-    assert_same_figures(run("compiled", compiled), run("eager"), 1e-3)
-    run("paused", DROPOUT | compiled | {"train.stop_at": 3})
-    assert_same_bytes(run("paused", DROPOUT | compiled), run("whole", DROPOUT | compiled))
+    def compiled(out, changes):
+        torch._dynamo.reset()  # as in a new process
+        torch._dynamo.utils.counters.clear()
+        result = run(out, {"train.compile": True, "train.micro_batch_size": 3} | changes)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        return result
+
+    assert_same_figures(compiled("compiled", {}), run("eager"), 1e-3)
+    compiled("paused", DROPOUT | {"train.stop_at": 3})
+    assert_same_bytes(compiled("paused", DROPOUT), compiled("whole", DROPOUT))
 
 
 @pytest.mark.gpu

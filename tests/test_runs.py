@@ -204,3 +204,34 @@ def test_impossible_branches(trained, change, message):
     with pytest.raises(etude.ConfigError, match=message):
         train({"train.branch_from": trained()} | change)
     assert not Path("runs").exists()
+
+
+def test_a_branch_outlives_its_parent(tiny):
+    parent = train(tiny)
+    branch = {"train.branch_from": checkpoint_of(parent, 3), "train.steps": 10}
+    folder = train(branch | {"train.stop_at": 5}).folder
+    shutil.rmtree(parent)
+    assert (train(branch).folder, train(branch).status) == (folder, "finished")
+
+
+def test_a_branch_from_inside_the_decay_is_warned(tiny, capsys):
+    etude.train(train={"branch_from": checkpoint_of(train(tiny)), "steps": 10})
+    assert "the learning rate jumps" in capsys.readouterr().err
+
+
+def test_an_edited_config_is_refused_and_a_lost_one_restored(tiny):
+    config = train(tiny | {"train.stop_at": 3}).folder / "config.yaml"
+    config.write_text(config.read_text().replace("split_seed: 0", "split_seed: 1"))
+    for settings, recipe in ((tiny, "gpt"), ({}, config)):
+        with pytest.raises(etude.ConfigError, match=r"was edited: data\.split_seed was 0"):
+            train(settings, recipe)
+    config.unlink()
+    train(tiny | {"train.stop_at": 4})
+    assert (checkpoint_steps(config.parent), config.exists()) == ([3, 4], True)
+
+
+def test_a_run_is_not_part_of_its_own_data_and_follows_a_renamed_file(tiny, stories):
+    shutil.copy(stories, "first.jsonl")
+    folder = train(tiny | {"data.train": "**/*.jsonl", "train.stop_at": 1}).folder
+    assert train(tiny | {"data.train": "**/*.jsonl", "train.stop_at": 2}).folder == folder
+    assert train(tiny | {"data.train": Path("first.jsonl").rename("second.jsonl")}).folder == folder

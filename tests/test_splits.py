@@ -81,3 +81,16 @@ def test_every_character_goes_to_one_split(documents, valid, seed):
     spans = list(assign(pieces, runs))
     assert "".join(span.text + "|" * span.closes for span in spans) == "|".join(documents) + "|"
     assert any(span.split == "train" for span in spans)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_one_huge_group_stays_in_training(seed):
+    lengths = np.array([900_000] + [10_000] * 10)
+    runs = choose_runs(lengths, np.arange(11, dtype=np.uint64), {"valid": 0.03, "test": 0.0}, seed)
+    assert np.diff(runs[:, 0], prepend=0)[runs[:, 1] == SPLITS.index("valid")].sum() == 30_000
+
+
+def test_a_held_out_file_in_the_training_folder_is_not_trained_on():
+    write("data/a.txt", "train on this")
+    splits = texts(corpus_of(train="data", valid=write("data/valid.txt", "not on this")))
+    assert (splits["train"], splits["valid"]) == (["train on this"], ["not on this"])

@@ -102,3 +102,9 @@ def test_damage_is_refused(file, damage, message):
     Path(file).write_bytes(damage(Path(file).read_bytes()))
     with pytest.raises(etude.DataError, match=message):
         TokenStore(Path("s")).verify()
+
+
+def test_a_store_from_another_tokenizer_is_refused(trained):
+    prepared = etude.prepare(data={"train": support.write("a.txt", "other words " * 99)}, quiet=True)
+    with pytest.raises(etude.DataError, match="not the tokenizer in use"):
+        etude.eval(trained(), "perplexity", prepared["valid"]["a"]["stores"][0])

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 
 class EtudeError(Exception):
     exit_status = 1
+    local = False  # only the process that raised it knows, so that one has to report it
 
 
 class InputError(EtudeError):

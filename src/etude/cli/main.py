@@ -38,7 +38,7 @@ def main() -> None:
     except PausedEarly as pause:
         _fail("Stopped before training began. The same command starts again.", status_of_pause(pause.reason))
     except EtudeError as error:
-        _fail(f"Error: {error}", error.exit_status)
+        _fail(f"Error: {error}", error.exit_status, everywhere=error.local)
     except OSError as error:  # a full disk, say
         _fail(f"Error: {error}", 1, everywhere=True)
     except KeyboardInterrupt:

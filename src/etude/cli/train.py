@@ -57,6 +57,6 @@ def _ending(result: "RunResult") -> str:
         groups.setdefault(group, []).append(figure(name, value))
     lines += [f"  {group}: {', '.join(figures)}" for group, figures in groups.items()]
     if result.trained:
-        sample = api.generate(result, quiet=True, max_new_tokens=60, seed=0)
+        sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
         lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
     return "\n".join([*lines, "", "Next:", f'  etude generate {shlex.quote(folder)} --prompt "The"'])

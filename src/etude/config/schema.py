@@ -129,7 +129,7 @@ class TrainConfig(Section):
     tokens: Count | None = None
     """The length of the run in tokens."""
     batch_size: Count | None = None
-    """Sequences in an optimizer step, over all processes. Default: by the model's width."""
+    """Sequences in an optimizer step, over all processes. Default: by the tokens in the run."""
     micro_batch_size: Annotated[Count | None, Free] = None
     """Sequences that one process runs at a time. Default: by the device and data.seq_len."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

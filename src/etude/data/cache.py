@@ -10,10 +10,10 @@ from filelock import FileLock
 
 from etude.errors import ConfigError, DataError
 from etude.files import file_digest, publishing, value_digest, write_text
+from etude.markers import CACHE_TAG
 
 FORMAT = 1  # part of every key: raise it when the same inputs would give another entry
-MARKER = "CACHEDIR.TAG"
-_MARKER_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# Etude rebuilds whatever is deleted here.\n"
+_TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# Etude rebuilds whatever is deleted here.\n"
 _ALWAYS_HASHED_BYTES = 2**20
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest time stamps among common file systems
 
@@ -29,8 +29,8 @@ class Cache:
         if not folder.is_dir():
             self._create(folder.parent)
             with FileLock(folder.with_name(f".{folder.name}.lock")):
-                if not (folder.parent / MARKER).exists():
-                    (folder.parent / MARKER).write_text(_MARKER_TEXT, encoding="utf-8")
+                if not (folder.parent / CACHE_TAG).exists():
+                    (folder.parent / CACHE_TAG).write_text(_TAG_TEXT, encoding="utf-8")
                 if not folder.is_dir():
                     with publishing(folder) as scratch:
                         build(scratch)

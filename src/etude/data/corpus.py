@@ -60,16 +60,20 @@ class RawCorpus:
         self._fractions = {split: 0.0 if isinstance(v, list) else v for split, v in held_out.items()}
         if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:
             raise ConfigError("data.valid and data.test together leave nothing to train on.")
-        given = {"train": config.train or [SourceConfig(path=str(demo_text(self._cache)))], **held_out}
-        self._splits = {
-            split: [
-                self._open(source, split)
-                for source in find_sources(configs, called or f"data.{split}", self._cache, observer)
-            ]
-            for split, configs in given.items()
+        found = {
+            split: find_sources(configs, f"data.{split}", self._cache, observer)
+            for split, configs in held_out.items()
             if isinstance(configs, list)
         }
+        taken = {file.resolve() for sources in found.values() for source in sources for file in source.files}
+        train = config.train or [SourceConfig(path=str(demo_text(self._cache)))]
+        found["train"] = find_sources(train, called or "data.train", self._cache, observer, taken)
+        self._splits = {split: [self._open(source, split) for source in found[split]] for split in found}
         self._train = self._splits["train"]
+        if config.group_column and len(self._train) > 1:
+            observer.warn(
+                "each source is split on its own, so a group that spans sources may be on both sides"
+            )
 
     @property
     def name(self) -> str:

@@ -49,18 +49,18 @@ def choose_runs(
     else:
         sizes = lengths
         labels, unit_of = np.unique(groups, return_inverse=True)
-    order = Stream(seed).fork("split").shuffled(labels)
-    reached = np.cumsum(np.bincount(unit_of, weights=sizes)[order])
+    unit_sizes = np.bincount(unit_of, weights=sizes)
+    free = Stream(seed).fork("split").shuffled(labels)
     split_of = np.zeros(len(labels), dtype=np.int8)
-    taken = 0
     for split in ("test", "valid"):  # in this order, the test data ignores data.valid
         fraction = fractions[split]
-        amount = _PASSAGES_HELD_OUT * passage if fraction is None else fraction * total
-        if amount:
-            goal = amount + (reached[taken - 1] if taken else 0)
-            until = min(int(np.searchsorted(reached, goal)) + 1, len(labels) - 1)
-            split_of[order[taken:until]] = SPLITS.index(split)
-            taken = until
+        if amount := _PASSAGES_HELD_OUT * passage if fraction is None else fraction * total:
+            # One unit far larger than the others could take most of the data with it.
+            affordable = max(2 * amount, min(4 * float(np.median(unit_sizes)), total / 2))
+            candidates = free[unit_sizes[free] <= affordable]
+            enough = int(np.searchsorted(np.cumsum(unit_sizes[candidates]), amount)) + 1
+            split_of[candidates[: min(enough, len(free) - 1)]] = SPLITS.index(split)
+            free = free[split_of[free] == 0]
     splits = split_of[unit_of]
     run_ends = np.append(splits[1:] != splits[:-1], True)
     return np.stack([np.cumsum(sizes)[run_ends], splits[run_ends]], axis=1)

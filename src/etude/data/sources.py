@@ -2,19 +2,18 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from etude.config.schema import SourceConfig
-from etude.data.cache import MARKER, Cache
+from etude.data.cache import Cache
 from etude.data.store import store_files
 from etude.data.text_files import is_binary, is_json_lines
 from etude.errors import DataError, suggest
 from etude.files import value_digest
+from etude.markers import holds_output
 from etude.observer import Observer
-
-_OUR_FOLDER_MARKERS = (MARKER, "etude-run.json")
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,21 @@ class Source:
     digest: str  # of the content alone: moving or renaming the data changes nothing
 
 
-def find_sources(configs: Sequence[SourceConfig], key: str, cache: Cache, observer: Observer) -> list[Source]:
+def find_sources(
+    configs: Sequence[SourceConfig],
+    key: str,
+    cache: Cache,
+    observer: Observer,
+    held_out: Collection[Path] = (),
+) -> list[Source]:
+    """A file in `held_out` is left out of a folder or glob that has others."""
     sources: list[Source] = []
     for config in configs:
         files, tokenized = _find_files(config.path, key, observer)
+        if shared := [file for file in files if file.resolve() in held_out]:
+            files = tuple(file for file in files if file not in shared) or files
+            outcome = "its scores will flatter" if shared[0] in files else "it is not trained on"
+            observer.warn(f"{shared[0]} is in {key} and is held-out data too, so {outcome}")
         if tokenized:
             content = [[cache.digest(path) for path in store_files(prefix)] for prefix in files]
         else:
@@ -55,8 +65,11 @@ def _find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path,
         hint = suggest(path.name, siblings)
         raise DataError(f"{key}: nothing found at {pattern}. {hint if hint.endswith('?') else ''}".strip())
     found = list(dict.fromkeys(file for match in matches for file in _walk(match, set())))
-    stores = tuple(dict.fromkeys(filter(None, map(_store_prefix, found))))
-    others = [file for file in found if not _store_prefix(file)]
+    prefixes = {
+        file: prefix for file in found if (prefix := _store_prefix(file)) and store_files(prefix)[0].exists()
+    }
+    stores = tuple(dict.fromkeys(prefixes.values()))
+    others = [file for file in found if file not in prefixes]
     files = stores or tuple(file for file in others if not is_binary(file))
     if not files:
         raise DataError(f"{key}: {pattern} holds no text, JSON Lines or token store.")
@@ -70,7 +83,10 @@ def _glob(path: Path) -> list[Path]:
     # The part that exists is taken literally: the working directory may have brackets in its name.
     root = next(parent for parent in path.parents if parent.exists())
     matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return sorted(root / match for match in matches)
+    paths = (Path(match) for match in matches)
+    return sorted(
+        root / p for p in paths if not any(holds_output(root / part) for part in (p, *p.parents[:-1]))
+    )
 
 
 def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
@@ -79,8 +95,7 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
     elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
         for entry in sorted(path.iterdir()):
-            ours = entry.is_dir() and any((entry / marker).exists() for marker in _OUR_FOLDER_MARKERS)
-            if not entry.name.startswith(".") and not ours:
+            if not entry.name.startswith(".") and not holds_output(entry):
                 yield from _walk(entry, visited)
 
 

@@ -9,7 +9,7 @@ from etude.data.cache import Cache
 from etude.data.holdout import SPLITS, choose_runs
 from etude.data.sources import Source
 from etude.data.store import TokenStore
-from etude.data.tokenizer import Tokenizer
+from etude.data.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.data.view import Stretch, TokenView
 from etude.errors import DataError
 from etude.files import read_json, write_json
@@ -23,6 +23,7 @@ class TokenSource:
         self._fractions, self._split_seed, self._cache = fractions, split_seed, cache
 
     def views(self, tokenizer: Tokenizer) -> dict[str, TokenView]:
+        self._check_made_by(tokenizer)
         stores = [TokenStore(prefix) for prefix in self.source.files]
         key = [self.source.digest, dict(self._fractions), self._split_seed]
         survey = self._cache.entry("splits", key, lambda folder: self._measure(stores, folder))
@@ -39,6 +40,11 @@ class TokenSource:
             stretches[SPLITS[split]] += whole.part(start, stop)
             start = stop
         return {split: TokenView(parts) for split, parts in stretches.items()}
+
+    def _check_made_by(self, tokenizer: Tokenizer) -> None:
+        for path in {prefix.parent / PIPELINE_FILE for prefix in self.source.files}:
+            if path.is_file() and not tokenizer.includes(Tokenizer.from_file(path, {})):
+                raise DataError(f"{self.source.path} was made by {path}, which is not the tokenizer in use.")
 
     def _measure(self, stores: list[TokenStore], folder: Path) -> None:
         write_json(folder / "size.json", {"largest_ids": [store.verify() for store in stores]})

@@ -67,6 +67,10 @@ class Tokenizer:
         start = self.special_id("bos")
         return self.end_id if start is None else start
 
+    def includes(self, other: "Tokenizer") -> bool:
+        """Whether each id of `other` means the same here."""
+        return other._backend.get_vocab().items() <= self._backend.get_vocab().items()
+
     def extended(self, tokens: Sequence[str] = ()) -> "Tokenizer":
         """This tokenizer with more tokens, and with an end-of-text token if it had none."""
         if not tokens and self.special_id("eos") is not None:

@@ -11,10 +11,10 @@ from torch import Tensor
 from etude.errors import ModelError
 from etude.files import file_digest, publishing, read_json, remove, shown, to_json, write_files
 from etude.hub.tensor_files import read_tensors, write_tensors
+from etude.markers import MANIFEST
 from etude.observer import Observer
 
 FORMAT = 1
-MANIFEST = "manifest.json"
 _VALUES = "state.json"
 
 

@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
+from etude.config.keys import build_config
 from etude.config.recipes import config_yaml, read_config
 from etude.config.schema import Config
 from etude.data.tokenizer import Tokenizer
-from etude.engine.checkpoint import MANIFEST, Checkpoints, Contents
+from etude.engine.checkpoint import Checkpoints, Contents
 from etude.errors import InputError
 from etude.files import (
     json_safe,
@@ -24,9 +25,9 @@ from etude.files import (
     write_json,
     write_text,
 )
+from etude.markers import RECORD_FILE, holds_run
 
 FORMAT = 1
-RECORD_FILE = "etude-run.json"
 _LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
 
 
@@ -37,6 +38,7 @@ class RunRecord:
     recipe: str | None
     typed: dict[str, Any]  # the user's own keys that affect the result
     data: dict[str, Any]  # fingerprints, by key
+    settings: dict[str, Any]  # the resolved config it began with, which no edit to config.yaml changes
     exports: list[str]  # the folders that its networks go to
     format: int = FORMAT
 
@@ -69,12 +71,12 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return (self.path / RECORD_FILE).is_file() and not (self.path / MANIFEST).exists()
+        return holds_run(self.path)
 
     @property
     def begun(self) -> bool:
-        """Its config is written last, so a folder without one holds nothing worth keeping."""
-        return self.exists and self.config_file.is_file()
+        """The tokenizer is written last, so a folder with neither holds nothing worth keeping."""
+        return self.exists and (self.tokenizer.is_dir() or self.checkpoints.folder.is_dir())
 
     def record(self) -> RunRecord:
         values = read_json(self.path / RECORD_FILE)
@@ -86,7 +88,11 @@ class RunFolder:
             raise InputError(f"{shown(self.path / RECORD_FILE)} is damaged.") from None
 
     def config(self) -> Config:
-        return read_config(self.config_file)
+        return (
+            read_config(self.config_file)
+            if self.config_file.is_file()
+            else build_config(self.record().settings)
+        )
 
     def summary(self) -> Summary | None:
         """None while the run is going on, or after it was killed."""
@@ -112,16 +118,16 @@ class RunFolder:
 
     def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
         """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
-        self.refuse_foreign_files(record.exports)
+        self._refuse_foreign_files(record.exports)
         if self.exists:
             for path in self._own_paths(self.record().exports):
                 remove(path)
         write_json(self.path / RECORD_FILE, asdict(record))
+        self.write_config(config)
         with publishing(self.tokenizer) as folder:
             write_files(folder, tokenizer.files())
-        self.write_config(config)
 
-    def refuse_foreign_files(self, exports: list[str]) -> None:
+    def _refuse_foreign_files(self, exports: list[str]) -> None:
         ours = self._own_paths(self.record().exports) if self.exists else []
         for path in self._own_paths(exports):
             if path.exists() and path not in ours:
@@ -170,6 +176,7 @@ class RunFolder:
             lock.release()
 
     def _own_paths(self, exports: list[str]) -> list[Path]:
-        files = [self.config_file, self.summary_file, self.metrics_file]  # the config goes first: see `begun`
-        folders = [self.tensorboard, self.tokenizer, self.checkpoints.folder]
-        return [*files, *folders, *(self.path / name for name in exports if name.isidentifier())]
+        """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
+        models = [self.path / name for name in exports if name.isidentifier()]
+        state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer]
+        return [*state, self.config_file, self.metrics_file, self.tensorboard]

@@ -12,6 +12,7 @@ from torch import Tensor
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
 _FEWEST_ROWS = 256  # below this, reading the weight for each chunk costs more than the product
+_MOST_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
 
 
 class TokenLoss(NamedTuple):
@@ -27,6 +28,8 @@ def linear_cross_entropy(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     elements = _CPU_CHUNK_ELEMENTS if device == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
     rows = chunk_rows or max(_FEWEST_ROWS, elements // len(weight))
+    if dtype == torch.float16:
+        rows = min(rows, _MOST_FP16_ROWS)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     with torch.autocast(device, enabled=False):
@@ -58,7 +61,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             scores = torch.mm(states, table.T, out=buffer[: len(states)]).to(exact)
             if bias is not None:
                 scores += bias
-            torch.log_softmax(scores, dim=1, out=scores)
+            scores = torch.log_softmax(scores, dim=1, out=scores if scores.is_cpu else None)
             torch.neg(scores.gather(1, wanted).squeeze(1), out=losses[chunk])
             if not any(ctx.needs_input_grad):
                 continue

@@ -1,5 +1,7 @@
 """Applying a layout to a built module: its device, recomputation, compilation and replication."""
 
+import os
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -11,7 +13,20 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from etude.config.schema import TrainConfig
+from etude.errors import ConfigError
+from etude.parallel.device import find_device
 from etude.parallel.world import World
+
+
+def check_plan(config: TrainConfig) -> None:
+    device = find_device(config.device).type
+    compilers = (os.environ.get("CXX", "g++"), "clang++", "cl")
+    if config.compile and device == "cpu" and not any(map(shutil.which, compilers)):
+        raise ConfigError("train.compile needs a C++ compiler on a CPU. Install g++, or leave the key out.")
+    if config.activation_checkpointing and device == "mps":  # PyTorch does not replay its dropout masks
+        raise ConfigError(
+            "train.activation_checkpointing is not supported on MPS. Lower train.micro_batch_size."
+        )
 
 
 class Placed:
@@ -40,7 +55,8 @@ class Placed:
 
 def _wrap_block(block: nn.Module, config: TrainConfig) -> None:
     plain = block.forward
-    training: Callable[..., Any] = torch.compile(plain) if config.compile else plain
+    # A kernel for each shape: which one a batch gets must not depend on the batches before it.
+    training: Callable[..., Any] = torch.compile(plain, dynamic=False) if config.compile else plain
     if config.activation_checkpointing:
         training = partial(checkpoint, training, use_reentrant=False)
 

@@ -16,9 +16,15 @@ _STEPS_AVERAGED = 50
 _HELD_OUT = {"initial": "before training", "valid": "validation"}
 
 
+class _LastingConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee` after us. Exiting, as rich would, would skip the save."""
+        self.quiet = True
+
+
 class Terminal(Observer):
     def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(
+        self._console = console or _LastingConsole(
             stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True
         )
         self._live: tuple[Progress, TaskID] | None = None

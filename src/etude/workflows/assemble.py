@@ -9,7 +9,7 @@ from etude.config.schema import Config
 from etude.data.corpus import Corpus, RawCorpus
 from etude.data.tokenizer import Tokenizer
 from etude.engine.run_folder import RunFolder
-from etude.errors import ConfigError
+from etude.errors import ConfigError, DataError
 from etude.hub.tokenizer import load_tokenizer
 from etude.objectives.base import Objective, Setup
 from etude.objectives.registry import find_objective
@@ -43,9 +43,12 @@ def new_tokenizer(config: Config, raw: RawCorpus) -> tuple[Config, Tokenizer]:
 
 
 def stored_corpus(config: Config, observer: Observer) -> Corpus:
-    """A run keeps its tokenizer, and never trains another."""
-    tokenizer = Tokenizer.load(RunFolder(Path(settled(config.out))).tokenizer)
-    return RawCorpus(config.data, observer).tokenize(tokenizer)
+    """The data of a run that has begun, as this machine has it."""
+    run, raw = RunFolder(Path(settled(config.out))), RawCorpus(config.data, observer)
+    for key, fingerprint in raw.fingerprints().items():
+        if fingerprint != run.record().data[key]:
+            raise DataError(f"{key} has other content on this machine than the run was started with.")
+    return raw.tokenize(Tokenizer.load(run.tokenizer))
 
 
 def build_objective(config: Config, corpus: Corpus) -> Objective[Any, Any]:

@@ -4,14 +4,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from etude.config.fields import settled
 from etude.config.keys import FREE_KEYS, build_config, merge, settings_of, updated
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.engine.checkpoint import MANIFEST, Checkpoint
+from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.engine.state import Progress
 from etude.errors import ConfigError
 from etude.files import shown
+from etude.markers import MANIFEST
 from etude.observer import Observer
 from etude.optim.schedule import Schedule, in_steps
 
@@ -84,6 +86,13 @@ class Parent:
         if same_data and config.data.seq_len == self.config.data.seq_len:
             return progress
         return replace(progress, cursor=0, epochs_begun=0)
+
+    def warn_of_jump(self, config: Config, steps: int, observer: Observer) -> None:
+        step, schedule = self.progress.step, self.schedule
+        before = settled(self.config.optim.lr) * schedule.factor(max(step, 1))
+        after = settled(config.optim.lr) * Schedule(config.optim, steps, step).factor(step + 1)
+        if step > schedule.warmup and after > 1.1 * before:
+            observer.warn(f"the learning rate jumps from {before:.2g} to {after:.2g}; optim.lr sets it")
 
     def copy_into(self, folder: RunFolder, progress: Progress, steps: int) -> None:
         """From here on the branch is an ordinary run, and needs its parent no more."""

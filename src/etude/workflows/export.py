@@ -1,5 +1,6 @@
 """`export`: a model as a folder that stands on its own."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from etude.errors import InputError, suggest
@@ -21,6 +22,7 @@ def export(name: str, destination: Path, format: str, dtype: str, observer: Obse
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{shown(destination)} exists already. Export to a new or empty folder.")
     model = load_model(name, observer, device="cpu")
-    with publishing(destination) as folder:
+    # A folder that exists may be a mount point or the working directory, and cannot be replaced.
+    with nullcontext(destination) if destination.exists() else publishing(destination) as folder:
         write_model(folder, model.network, model.tokenizer, DTYPES[dtype])
     return destination

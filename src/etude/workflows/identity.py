@@ -14,6 +14,8 @@ from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
 from etude.files import shown, value_digest
 
+RUNS = Path("runs")
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -24,20 +26,23 @@ class Identity:
     @classmethod
     def of(cls, recipe: Recipe, config: Config, raw: RawCorpus) -> "Identity":
         settings = settings_of(config)
-        typed = {
-            key: settings[key]
-            for key in recipe.typed
-            if key not in FREE_KEYS and key not in DATA_KEYS and settings.get(key) is not None
-        }
         data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
-        return cls(recipe.base, typed, data)
+        return cls(recipe.base, typed_settings(recipe, config), data)
 
     def default_folder(self, recipe_name: str, data_name: str) -> Path:
         digest = value_digest([self.recipe, self.typed, self.data])[:8]
-        return Path("runs", re.sub(r"[^\w-]+", "-", f"{recipe_name}-{data_name}-{digest}")).absolute()
+        name = re.sub(r"[^\w-]+", "-", f"{recipe_name}-{data_name}-{digest}")
+        under_any_name = [path for path in sorted(RUNS.glob(f"*-{digest}")) if RunFolder(path).exists]
+        return (RUNS / name if (RUNS / name).exists() or not under_any_name else under_any_name[0]).absolute()
 
     def refuse_changes(self, config: Config, folder: RunFolder) -> None:
         record, stored, asked = folder.record(), settings_of(folder.config()), settings_of(config)
+        for key, value in record.settings.items():
+            if key not in FREE_KEYS and key not in DATA_KEYS and stored.get(key) != value:
+                raise ConfigError(
+                    f"{shown(folder.config_file)} was edited: {_change(key, record.settings, stored)}. Put that "
+                    "back, and use train.branch_from to go on with other settings."
+                )
         changes = []
         if self.recipe and record.recipe and self.recipe != record.recipe:
             changes.append(f"the recipe was {record.recipe}, and is now {self.recipe}")
@@ -60,10 +65,21 @@ class Identity:
             )
 
 
+def typed_settings(recipe: Recipe, config: Config) -> Settings:
+    settings = settings_of(config)
+    keys = [key for key in recipe.typed if key not in FREE_KEYS and key not in DATA_KEYS]
+    return {key: _portable(settings[key]) for key in keys if settings.get(key) is not None}
+
+
 def continued(stored: Config, asked: Config) -> Config:
     """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
     now = settings_of(asked)
     return build_config(settings_of(stored) | {key: now[key] for key in (*FREE_KEYS, *DATA_KEYS)})
+
+
+def _portable(value: Any) -> Any:
+    """A path inside the project names the same thing after the project has moved."""
+    return shown(Path(value)) if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def _change(key: str, before: Settings, now: Settings) -> str:

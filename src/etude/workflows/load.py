@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from etude.data.tokenizer import Tokenizer
-from etude.engine.checkpoint import MANIFEST, Checkpoint
+from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
 from etude.files import read_json, shown
@@ -14,6 +14,7 @@ from etude.hub.download import download_config, download_weights
 from etude.hub.model_folder import read_network
 from etude.hub.tokenizer import load_tokenizer
 from etude.inference.model import Model
+from etude.markers import MANIFEST
 from etude.model.networks import Network
 from etude.objectives.base import MODEL_FILE
 from etude.observer import Observer

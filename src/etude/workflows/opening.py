@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.config.keys import updated
+from etude.config.keys import settings_of, updated
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
 from etude.data.corpus import Corpus, RawCorpus
@@ -21,7 +21,7 @@ from etude.observer import Observer
 from etude.workflows.assemble import build_objective, checked, new_tokenizer
 from etude.workflows.branch import Parent, inherit
 from etude.workflows.defaults import resolve
-from etude.workflows.identity import Identity, continued
+from etude.workflows.identity import RUNS, Identity, continued, typed_settings
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,29 @@ class Request:
         self._overwrite, self._observer = overwrite, observer
         config = checked(recipe.config())
         self._parent: Parent | None = None
-        if branch_from := config.train.branch_from:
-            named = RunFolder(Path(config.out)) if config.out else None
-            if named and named.begun and not overwrite:
-                config = checked(inherit(recipe, named.config()))
-            else:
-                self._parent = Parent.at(Path(branch_from), observer)
-                config = checked(self._parent.config_for(recipe))
-        self._raw = RawCorpus(config.data, observer)
+        branch_from = config.train.branch_from
+        if not branch_from:
+            self._locate(recipe, config)
+        elif overwrite or not self._find_branch(recipe, config):
+            self._parent = Parent.at(Path(branch_from), observer)
+            self._locate(recipe, checked(self._parent.config_for(recipe)))
+
+    def _locate(self, recipe: Recipe, config: Config) -> None:
+        self._raw = RawCorpus(config.data, self._observer)
         self._identity = Identity.of(recipe, config, self._raw)
         path = Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._raw.name)
         self.folder = RunFolder(path)
         self._config = updated(config, {"out": path})
+
+    def _find_branch(self, recipe: Recipe, config: Config) -> bool:
+        """A branch that has begun is found without its parent, which may have been pruned since."""
+        for path in [Path(config.out)] if config.out else sorted(RUNS.absolute().glob("*")):
+            run = RunFolder(path)
+            if run.begun and (config.out or run.record().typed == typed_settings(recipe, config)):
+                self._locate(recipe, checked(inherit(recipe, run.config())))
+                if self.folder.path == path:
+                    return True
+        return False
 
     @property
     def continues(self) -> bool:
@@ -111,10 +122,13 @@ class Request:
         if self.continues:
             self.folder.write_config(config)
         else:
-            record = RunRecord(**asdict(self._identity), exports=list(objective.networks()))
+            record = RunRecord(
+                **asdict(self._identity), settings=settings_of(config), exports=list(objective.networks())
+            )
             self.folder.create(record, config, objective.setup.corpus.tokenizer)
         if parent is None:
             return None
         parent.copy_into(self.folder, progress, steps)
         self._observer.note(f"Branching from {shown(parent.checkpoint.path)}")
+        parent.warn_of_jump(config, steps, self._observer)
         return self.folder.checkpoints.at(progress.step)

@@ -7,13 +7,14 @@ from typing import Any
 from etude.config.explain import explain
 from etude.config.keys import build_options
 from etude.config.recipes import Recipe, load_recipe
+from etude.markers import holds_run
 
 
 def recipe_with(name: str, settings: Mapping[str, Any]) -> Recipe:
     """Checked at once, so that a typing mistake does not wait for PyTorch to be imported."""
     recipe = load_recipe(name)
     path = Path(name)
-    if path.name == "config.yaml" and (path.parent / "checkpoints").is_dir():
+    if path.name == "config.yaml" and holds_run(path.parent):
         recipe = recipe.overridden({"out": path.parent})  # the run may have moved
     recipe = recipe.overridden(settings)
     recipe.config()

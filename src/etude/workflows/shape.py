@@ -85,6 +85,8 @@ def _shape_of_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> 
         return 8 * abs(math.log(count / wanted)) + abs(math.log(shape[1] / shape[0] / _WIDTH_PER_LAYER))
 
     widths = [model.hidden] if model.hidden else [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
+    heads = 2 * (model.heads or model.kv_heads or 1)
+    widths = [model.hidden or heads * math.ceil(width / heads) for width in widths]
     depths = [model.layers] if model.layers else range(1, 129)
     return min(((layers, hidden) for hidden in widths for layers in depths), key=misfit)
 

@@ -20,6 +20,7 @@ from etude.observer import Observer, Observers
 from etude.parallel.device import compute_dtype, find_device, using
 from etude.parallel.environment import under_torchrun
 from etude.parallel.launch import local_world, torchrun_world
+from etude.parallel.plan import check_plan
 from etude.parallel.world import World
 from etude.reporting.tensorboard import TensorBoard
 from etude.workflows.assemble import build_objective, stored_corpus
@@ -36,6 +37,7 @@ class RunResult:
     steps: int
     reason: str | None  # for a pause: stop_at, max_minutes, signal or interrupt
     metrics: dict[str, float]  # the `valid/` and `test/` figures of the run's model
+    device: str  # cpu, cuda or mps
     trained: bool  # False if the run was finished already
 
     def __fspath__(self) -> str:
@@ -60,7 +62,7 @@ def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) 
             world = stack.enter_context(local_world(size, config.train.device, "etude.workflows.worker"))
         world.from_leader({"folder": str(folder.path), "job": job and _describe(job)})
         if job is None:
-            return _result(folder, settled(folder.summary()), trained=False)
+            return _result(folder, settled(folder.summary()), world, trained=False)
         display.note(_introduction(job, folder, world))
         records = [MetricsFile(folder.metrics_file), TensorBoard(folder.tensorboard)]
         stack.callback(Observers(records).close)
@@ -76,9 +78,14 @@ def follow(world: World, signals: Signals) -> RunResult:
         )
     folder = RunFolder(Path(message["folder"]))
     if message["job"] is None:
-        return _result(folder, settled(folder.summary()), trained=False)
+        return _result(folder, settled(folder.summary()), world, trained=False)
     config, start = build_config(message["job"]["settings"]), message["job"]["start"]
-    objective = build_objective(config, stored_corpus(config, Observer()))
+    try:
+        objective = build_objective(config, stored_corpus(config, Observer()))
+    except InputError as error:
+        own = InputError(f"In process {world.rank}: {error}")
+        own.local = True
+        raise own from None
     return _run(Job(objective, start and Checkpoint(Path(start))), folder, world, [], signals)
 
 
@@ -87,6 +94,7 @@ def _open(
 ) -> tuple[RunFolder, Job | None]:
     if (asked := recipe.config().parallel.processes or processes) != processes:
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
+    check_plan(recipe.config().train)
     request = Request(recipe, overwrite, Observers([display, signals]))
     return request.folder, request.open(stack)
 
@@ -120,12 +128,19 @@ def _run(
         summary = Loop(
             job.objective, job.config, job.start, folder, world, Observers(observers), signals
         ).run()
-    return _result(folder, summary, trained=True)
+    return _result(folder, summary, world, trained=True)
 
 
-def _result(folder: RunFolder, summary: Summary, trained: bool) -> RunResult:
+def _result(folder: RunFolder, summary: Summary, world: World, trained: bool) -> RunResult:
     return RunResult(
-        folder.path, summary.status, summary.step, summary.steps, summary.reason, summary.metrics, trained
+        folder.path,
+        summary.status,
+        summary.step,
+        summary.steps,
+        summary.reason,
+        summary.metrics,
+        world.device.type,
+        trained,
     )
 
 
