@@ -1,11 +1,17 @@
-"""Prints the best FLOP/s that a large `torch.mm` reaches here in fp32."""
+"""A side whose step is some large fp32 matrix products, and whose "tokens" are their FLOPs."""
 
-import timeit
+import sys
 
 import torch
 
-SIZE = 2048
+from benchmarks.turns import end_turn
+
+SIZE, REPEATS = 2048, 2
 
 if __name__ == "__main__":
     left, right, product = (torch.randn(SIZE, SIZE) for _ in range(3))
-    print(2 * SIZE**3 / min(timeit.repeat(lambda: torch.mm(left, right, out=product), number=1, repeat=20)))
+    end_turn(0)
+    for _ in range(int(sys.argv[1])):
+        for _ in range(REPEATS):
+            torch.mm(left, right, out=product)
+        end_turn(REPEATS * 2 * SIZE**3)

@@ -5,7 +5,6 @@ import platform
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -15,22 +14,19 @@ from typing import NamedTuple
 class Measured(NamedTuple):
     stdout: str
     seconds: float
-    peak_bytes: int
 
 
 def measure(*arguments: object) -> Measured:
-    """Run Python with these arguments. The peak is the process's maximum resident size."""
-    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=stdout, stderr=stderr)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        process.returncode = os.waitstatus_to_exitcode(status)
-        stdout.seek(0)
-        stderr.seek(0)
-        if process.returncode:
-            sys.exit(f"{arguments} failed:\n{stderr.read()}")
-        return Measured(stdout.read(), seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    """Run Python with these arguments."""
+    started = time.perf_counter()
+    ended = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if ended.returncode:
+        sys.exit(f"{arguments} failed:\n{ended.stderr}")
+    return Measured(ended.stdout, time.perf_counter() - started)
+
+
+def peak_bytes(maximum_resident_size: int) -> int:
+    return maximum_resident_size * (1 if sys.platform == "darwin" else 1024)
 
 
 def machine() -> str:

@@ -1,26 +1,25 @@
-"""One workload under Hugging Face Trainer, with default arguments. Prints each step's seconds and tokens."""
+"""One workload under Hugging Face Trainer, with default arguments."""
 
-import json
 import sys
-import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
 
+from benchmarks.turns import end_turn
 from benchmarks.workloads import WORKLOADS
 
 
-class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
+class TakingTurns(transformers.TrainerCallback):
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.times.append(time.perf_counter())
+        end_turn(0)
 
-    on_step_end = on_train_begin
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        end_turn(self.tokens)
 
 
 def main(name: str, store: str, steps: int, out: Path) -> None:
@@ -46,15 +45,12 @@ def main(name: str, store: str, steps: int, out: Path) -> None:
         save_strategy="no",
         use_cpu=True,
     )
-    clock = Clock()
     transformers.Trainer(
         transformers.GPT2LMHeadModel(config),
         arguments,
         train_dataset=[{"input_ids": block, "labels": block} for block in blocks],
-        callbacks=[clock],
+        callbacks=[TakingTurns(workload.batch_size * workload.seq_len)],
     ).train()
-    each = workload.batch_size * workload.seq_len
-    print(json.dumps([[end - start, each] for start, end in pairwise(clock.times)]))
 
 
 if __name__ == "__main__":

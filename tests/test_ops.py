@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.ops.dropout import dropout
+from etude.ops.gelu import gelu_tanh
 from etude.ops.norm import rms_norm
 from etude.ops.rotary import rotate, rotation_at
 
@@ -71,6 +72,11 @@ def test_full_logits_never_exist():
     with Watching() as watched:
         linear_cross_entropy(hidden, weight, None, torch.randint(8192, (4096,))).total.backward()
     assert 0 < watched.largest <= 4096 * 8192 / 4
+
+
+def test_gelu_tanh():
+    (x,) = leaves((300, 1000))  # more than two chunks
+    assert_same_function(gelu_tanh(3 * x), F.gelu(3 * x, approximate="tanh"), [x])
 
 
 def test_rms_norm():

@@ -1,7 +1,6 @@
 """The smallest parts. They start empty: `initialise` or a checkpoint fills them."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 from etude.model.architecture import Architecture
 from etude.ops.cross_entropy import TokenLoss, linear_cross_entropy
 from etude.ops.dropout import dropout
+from etude.ops.gelu import gelu_tanh
 from etude.ops.norm import rms_norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
     "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_new": gelu_tanh,
+    "gelu_pytorch_tanh": gelu_tanh,
     "relu": F.relu,
     "silu": F.silu,
 }

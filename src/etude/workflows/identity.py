@@ -40,8 +40,8 @@ class Identity:
         for key, value in record.settings.items():
             if key not in FREE_KEYS and key not in DATA_KEYS and stored.get(key) != value:
                 raise ConfigError(
-                    f"{shown(folder.config_file)} was edited: {_change(key, record.settings, stored)}. Put that "
-                    "back, and use train.branch_from to go on with other settings."
+                    f"{shown(folder.config_file)} was edited: {_change(key, record.settings, stored)}. "
+                    "Put that back, and use train.branch_from to go on with other settings."
                 )
         changes = []
         if self.recipe and record.recipe and self.recipe != record.recipe:
