@@ -22,7 +22,7 @@ def compare(name: str, rounds: int, steps: int, folder: Path) -> None:
         "data.train": write_text(folder / "text.txt"),
         "data.cache": folder / "cache",
     }
-    words = ["gpt2", *(f"{key}={value}" for key, value in settings.items())]
+    words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
     store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
     vocabulary = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))["model"][
         "vocab"

@@ -8,7 +8,7 @@ import numpy as np
 import transformers
 
 from benchmarks.turns import end_turn
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
 
 class TakingTurns(transformers.TrainerCallback):
@@ -22,20 +22,30 @@ class TakingTurns(transformers.TrainerCallback):
         end_turn(self.tokens)
 
 
+def model_for(workload: Workload) -> Any:
+    if workload.pretrained:  # its own dropout is the workload's
+        return transformers.AutoModelForCausalLM.from_pretrained(workload.pretrained)
+    shape = {
+        "vocab_size": workload.vocab_size,
+        "max_position_embeddings": workload.seq_len,
+        "num_hidden_layers": workload.layers,
+        "hidden_size": workload.hidden,
+        "num_attention_heads": workload.heads,
+    }
+    if workload.masked:
+        dropout = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), workload.dropout)
+        return transformers.BertForMaskedLM(
+            transformers.BertConfig(**shape, **dropout, intermediate_size=4 * workload.hidden)
+        )
+    dropout = dict.fromkeys(("embd_pdrop", "resid_pdrop", "attn_pdrop"), workload.dropout)
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**shape, **dropout, bos_token_id=0, eos_token_id=0)
+    )
+
+
 def main(name: str, store: str, steps: int, out: Path) -> None:
     workload = WORKLOADS[name]
-    config = transformers.GPT2Config(
-        vocab_size=workload.vocab_size,
-        n_positions=workload.seq_len,
-        n_layer=workload.layers,
-        n_embd=workload.hidden,
-        n_head=workload.heads,
-        embd_pdrop=workload.dropout,
-        resid_pdrop=workload.dropout,
-        attn_pdrop=workload.dropout,
-        bos_token_id=0,
-        eos_token_id=0,
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(store).parent) if workload.masked else None
     tokens = np.fromfile(f"{store}.bin", dtype=np.uint16).astype(np.int64)
     blocks = tokens[: len(tokens) // workload.seq_len * workload.seq_len].reshape(-1, workload.seq_len)
     arguments = transformers.TrainingArguments(
@@ -46,9 +56,12 @@ def main(name: str, store: str, steps: int, out: Path) -> None:
         use_cpu=True,
     )
     transformers.Trainer(
-        transformers.GPT2LMHeadModel(config),
+        model_for(workload),
         arguments,
-        train_dataset=[{"input_ids": block, "labels": block} for block in blocks],
+        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer) if workload.masked else None,
+        train_dataset=[
+            {"input_ids": block} | ({} if workload.masked else {"labels": block}) for block in blocks
+        ],
         callbacks=[TakingTurns(workload.batch_size * workload.seq_len)],
     ).train()
 

@@ -12,6 +12,7 @@ WARM_UP_STEPS = 3
 @dataclass(frozen=True)
 class Workload:
     title: str
+    recipe: str
     layers: int
     hidden: int
     heads: int
@@ -19,19 +20,27 @@ class Workload:
     batch_size: int
     seq_len: int
     dropout: float
+    pretrained: str | None = None
+
+    @property
+    def masked(self) -> bool:
+        return self.recipe == "bert"
 
     def settings(self) -> dict[str, Any]:
-        """For Etude's `gpt2` recipe, with the optimizer set to Trainer's defaults."""
-        return {
+        """For Etude, with the optimizer set to Trainer's defaults."""
+        shape = {
             "tokenizer.vocab_size": self.vocab_size,
             "model.layers": self.layers,
             "model.hidden": self.hidden,
             "model.heads": self.heads,
+        }
+        return ({"model.pretrained": self.pretrained} if self.pretrained else shape) | {
             "model.dropout": self.dropout,
             "data.seq_len": self.seq_len,
             "data.valid": 0,
             "train.batch_size": self.batch_size,
             "train.device": "cpu",
+            "optim.name": "adamw",
             "optim.lr": 5e-5,
             "optim.betas": "[0.9, 0.999]",
             "optim.weight_decay": 0,
@@ -40,14 +49,20 @@ class Workload:
         }
 
     def flops_per_token(self) -> float:
-        """Of the matrix products, forward and backward. Causal attention needs half of its scores."""
-        weights = 12 * self.layers * self.hidden**2 + self.hidden * self.vocab_size
-        return 6 * weights + 6 * self.layers * self.hidden * self.seq_len
+        """Of the matrix products that are needed, forward and backward.
+
+        Causal attention needs half of its scores, and a masked head 15% of the tokens.
+        """
+        blocks, attention = 12 * self.layers * self.hidden**2, 2 * self.layers * self.hidden * self.seq_len
+        if self.masked:
+            return 6 * (blocks + attention + 0.15 * self.hidden * (self.hidden + self.vocab_size))
+        return 6 * (blocks + attention / 2 + self.hidden * self.vocab_size)
 
 
 WORKLOADS = {
     "A": Workload(
         "GPT-2 architecture, 4 layers of width 256, vocabulary 8,192, 16 x 256 tokens",
+        "gpt2",
         layers=4,
         hidden=256,
         heads=4,
@@ -55,6 +70,29 @@ WORKLOADS = {
         batch_size=16,
         seq_len=256,
         dropout=0.0,
+    ),
+    "B": Workload(
+        "BERT masked LM, 4 layers of width 256, vocabulary 30,522, 32 x 128 tokens",
+        "bert",
+        layers=4,
+        hidden=256,
+        heads=4,
+        vocab_size=30522,
+        batch_size=32,
+        seq_len=128,
+        dropout=0.1,
+    ),
+    "C": Workload(
+        "distilgpt2 fine-tuning, 4 x 256 tokens",
+        "finetune",
+        layers=6,
+        hidden=768,
+        heads=12,
+        vocab_size=50257,
+        batch_size=4,
+        seq_len=256,
+        dropout=0.1,
+        pretrained="distilbert/distilgpt2",
     ),
 }
 

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import etude
-from etude.config.schema import DataConfig
+from etude.config.schema import DataConfig, TokenizerConfig
 from etude.data.corpus import RawCorpus
 from etude.data.store import StoreWriter, TokenStore
 from etude.observer import Observer
@@ -75,7 +75,7 @@ def train(settings, recipe="gpt", **options):
 
 def corpus_of(vocab_size=300, observer=None, **data):
     raw = RawCorpus(DataConfig(**data), observer or Observer())
-    return raw.tokenize(raw.train_tokenizer(vocab_size))
+    return raw.tokenize(raw.train_tokenizer(TokenizerConfig(vocab_size=vocab_size)))
 
 
 def documents_in(view, tokenizer):
@@ -98,7 +98,8 @@ def words(settings):
 
 def start(*arguments, launcher=(), environment=None, **options):
     """The real command, in a process of its own."""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | (environment or {})
+    paths = os.pathsep.join(str(Path(file).parents[up]) for file, up in ((__file__, 0), (etude.__file__, 1)))
+    environment = os.environ | {"PYTHONPATH": paths} | (environment or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options
     command = [sys.executable, *launcher, "-m", "etude", *map(str, arguments)]
     return subprocess.Popen(command, env=environment, **options)

@@ -118,7 +118,13 @@ def test_eval_export_and_recipes(command, trained, stories):
     assert figures == etude.eval(trained(), "perplexity", stories, limit=5, quiet=True)
     assert {"loss", "perplexity", "bits_per_byte", "tokens"} <= figures.keys()
     assert command("export", trained().folder, "copy").stdout == "copy\n"
-    assert [line.split()[0] for line in command("recipes").stdout.splitlines()][:2] == ["gpt", "gpt2"]
+    assert [line.split()[0] for line in command("recipes").stdout.splitlines()] == [
+        "bert",
+        "electra",
+        "finetune",
+        "gpt",
+        "gpt2",
+    ]
 
 
 def test_train_reuses_what_prepare_made(command, tiny):

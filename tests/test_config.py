@@ -85,7 +85,7 @@ def test_bad_recipe_files(text, message):
         load_recipe(write("mine.yaml", text))
 
 
-@pytest.mark.parametrize("name", ["gpt", "gpt2"])
+@pytest.mark.parametrize("name", ["gpt", "gpt2", "finetune"])
 def test_an_explained_recipe_is_the_same_recipe(name):
     text = etude.recipes(name)
     assert load_recipe(write("copy.yaml", text)).config() == load_recipe(name).config()

@@ -49,6 +49,9 @@ def test_what_is_logged(tiny):
         *("time/data", "time/forward", "time/backward", "time/optimizer", "memory/peak_bytes"),
     ):
         assert list(series(result, key)) == [3, 6, 8]
+    assert series(result, "speed/sequences_per_second")[6] * series(result, "time/step")[6] == pytest.approx(
+        8
+    )
     assert series(result, "train/lr") == pytest.approx({3: 0.01, 6: 0.02, 8: 0.01})
     assert series(result, "initial/loss") == {1: pytest.approx(math.log(320))}
     assert list(series(result, "valid/bits_per_byte")) == [4, 8]

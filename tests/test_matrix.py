@@ -15,6 +15,8 @@ from support import assert_same_bytes, learning_record, saved, series, train, wo
 TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
 CASES = {name.rpartition(":")[2]: ("gpt", {"objective.name": name}) for name in [*BUILT_IN, *TOYS]}
 CASES["causal-gpt2"] = ("gpt2", {})
+CASES["masked"] = ("bert", {"objective.mask_unit": "ngram", "objective.pairs": "sentence_order"})
+CASES["electra"] = ("electra", {"objective.generator_width": 0.5, "objective.discriminator_weight": 2})
 DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
 # After one step at a rate of zero, AdamW's and Muon's first moments are a multiple of the gradient.
 ONE_GRADIENT = {"train.steps": 1, "optim.lr": 0, "optim.clip": 0}
@@ -105,7 +107,7 @@ def test_its_model_reloads(run):
     checkpoint = support.checkpoint_of(result)
     weights, names = saved(result, "weights"), json.loads((checkpoint / "model.json").read_text())["tensors"]
     for source in (result, checkpoint):
-        loaded = dict(etude.load(source, device="cpu", quiet=True).network.named_parameters())
+        loaded = etude.load(source, device="cpu", quiet=True).network.state_dict()
         assert loaded.keys() == names.keys()
         assert all(torch.equal(loaded[name], weights[names[name]]) for name in names)
 

@@ -131,8 +131,7 @@ def test_a_tokenizer_that_transformers_saved(tiny, trained):
     [
         ({"hidden_size": 64}, "has shape"),
         ({"num_hidden_layers": 3}, r"lack model\.layers\.2"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type=yarn is not supported"),
-        ({"model_type": "t5"}, "t5 models are not supported"),
+        ({"model_type": "t5"}, "t5 is not a causal or masked"),
         ({"etude_format": 99}, "later Etude"),
     ],
 )

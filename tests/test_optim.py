@@ -114,3 +114,25 @@ def test_fixed_loss_scale():
     for _ in range(3):
         scale.update(finite=False)
     assert scale.value == 128
+
+
+def one_step(gradient, **options):
+    layer = nn.Linear(2, 1)
+    layer.weight.data, layer.bias.data = torch.tensor([[3.0, 4.0]]), torch.tensor([2.0])
+    layer.weight.grad, layer.bias.grad = torch.tensor([gradient]), torch.tensor([1.0])
+    config = OptimConfig(**RATES | {"clip": 0, "betas": (0.9, 0.96), "lr": 0.1} | options)
+    Optimizer(layer, config).step(1.0, 1, 1.0)
+    return [*layer.weight[0].tolist(), layer.bias.item()]
+
+
+def test_lamb_by_hand():
+    # The direction is sign(g) + 0.1 w = (1.3, -0.6), and the step has norm 0.1 |w| = 0.5.
+    weights = [3 - 0.5 * 1.3 / 2.05**0.5, 4 + 0.5 * 0.6 / 2.05**0.5]
+    assert one_step([7.0, -2.0], name="lamb") == pytest.approx([*weights, 1.8])
+    assert one_step([7.0, -2.0], name="lamb", adapt_vectors=False) == pytest.approx([*weights, 1.9])
+
+
+def test_adam_without_bias_correction_by_hand():
+    # 0.1 g / sqrt(0.04 g²) is half of sign(g).
+    result = one_step([7.0, -2.0], name="adamw", bias_correction=False, weight_decay=0)
+    assert result == pytest.approx([2.95, 4.05, 1.95])

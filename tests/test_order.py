@@ -8,12 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude.data.order import Continuous, Mixture, Shuffled
-from etude.data.packing import Lazy, packed_splits, windows
+from etude.data.packing import Lazy, by_document, packed, passage_splits
 from etude.data.view import TokenView
 from etude.randomness import Stream
 
 import support
 from support import write_store
+
+
+def windows(view, length, start_id, shift=None):
+    return [passage.window(start_id) for passage in packed(view, length, shift)]
 
 
 def shuffled(items, seed=0):
@@ -63,9 +67,9 @@ def test_weights_are_shares_of_tokens():
     corpus = support.corpus_of(
         257, train=[{"path": paths[0], "weight": 1}, {"path": paths[1], "weight": 3}], valid=0
     )
-    feed = packed_splits(corpus, 32, Stream(0)).train
+    feed = passage_splits(corpus, 32, True, Stream(0)).train
     text = corpus.tokenizer.decode(
-        np.concatenate([feed[position].targets for position in range(400)]).tolist()
+        np.concatenate([feed[position].read()[0] for position in range(400)]).tolist()
     )
     assert text.count("y") * 10 / 9 / (2 * text.count("x")) == pytest.approx(3, rel=0.05)
 
@@ -96,3 +100,13 @@ def test_windows_cover_every_token(tmp_path_factory, lengths, length, shift):
     shifted = list(windows(view, length, 0, shift))
     assert set(np.concatenate([window.targets for window in shifted])) == set(ids)
     assert all((window.inputs == np.where(window.opens, 0, window.targets - 1)).all() for window in shifted)
+
+
+def test_without_packing_a_long_document_is_divided_and_nothing_is_lost():
+    view = TokenView.of(write_store("s", [[1, 2], [3, 4, 5, 6, 7], [8]]))
+    assert [passage.read()[0].tolist() for passage in by_document(view, 4)] == [
+        [1, 2],
+        [3, 4],
+        [5, 6, 7],
+        [8],
+    ]

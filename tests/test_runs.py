@@ -87,9 +87,11 @@ def test_the_stored_config_is_a_recipe_even_after_a_move(tiny, monkeypatch):
     whole = train(tiny | {"out": "whole"})
     train(tiny | {"out": "paused", "train.stop_at": 3})
     stored = yaml.safe_load(Path("paused/config.yaml").read_text(encoding="utf-8"))
-    assert None not in [value for key, value in stored["model"].items() if key != "size"] + [
-        stored["optim"]["lr"]
-    ]
+    assert None not in [
+        v
+        for key, v in stored["model"].items()
+        if key not in ("size", "pretrained", "embedding_size", "vocab_multiple")
+    ] + [stored["optim"]["lr"]]
     Path("paused").rename("moved")
     assert_same_bytes(train({}, "moved/config.yaml"), whole)
     assert_same_bytes(train({"out": "again"}, "whole/config.yaml"), whole)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from etude.data.order import Continuous
-from etude.data.packing import windows
+from etude.data.packing import packed
 from etude.model.layers import OutputLayer
 from etude.model.networks import CausalLM
 from etude.objectives.base import Output
@@ -50,7 +50,7 @@ class TwoNetworks(Causal):
     def collate(self, examples, streams):
         batch = super().collate(examples, streams)
         pairs = zip(examples, streams, strict=True)
-        draws = torch.from_numpy(np.concatenate([s.generator().random((len(e.inputs), 2)) for e, s in pairs]))
+        draws = torch.from_numpy(np.concatenate([s.generator().random((e.length, 2)) for e, s in pairs]))
         chosen = (draws[:, 0] < 0.3).nonzero().squeeze(1)
         counts = {"generator_loss": len(chosen), "spotting_loss": batch.tokens, "teacher_loss": batch.tokens}
         return SampledBatch(
@@ -82,7 +82,7 @@ class CarriedState(Causal):
 
     def splits(self):
         corpus, splits = self.setup.corpus, super().splits()
-        text = windows(next(iter(corpus.train.values())), self.setup.seq_len, corpus.tokenizer.start_id)
+        text = packed(next(iter(corpus.train.values())), self.setup.seq_len)
         return replace(splits, train=Continuous(text, self.setup.config.train.batch_size))
 
     def initial_carry(self):

@@ -1,6 +1,6 @@
 """Etude trains transformers. The names here are its public Python interface."""
 
-from etude.api import eval, export, generate, load, prepare, recipes, train
+from etude.api import eval, export, generate, load, predict, prepare, recipes, train
 from etude.errors import (
     ConfigError,
     DataError,
@@ -25,6 +25,7 @@ __all__ = [
     "export",
     "generate",
     "load",
+    "predict",
     "prepare",
     "recipes",
     "train",

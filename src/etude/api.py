@@ -38,7 +38,7 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
     from etude.workflows.opening import Request
 
     with _display(quiet) as display:
-        return Request(parsed, False, display).prepare()[1].describe()
+        return Request(parsed, False, display).prepare().corpus.describe()
 
 
 def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Model":
@@ -81,6 +81,21 @@ def eval(
             stride=stride,
             text_column=text_column,
         )
+
+
+def predict(
+    model: PathLike,
+    file: PathLike,
+    *,
+    output: PathLike | None = None,
+    text_column: str = "text",
+    quiet: bool = False,
+) -> list[dict[str, Any]]:
+    """Each row of `file`, in order, with its `prediction`. They are also written to `output`, if given."""
+    from etude.workflows.predict import predict
+
+    with _display(quiet) as display:
+        return predict(os.fspath(model), Path(file), Path(output) if output else None, text_column, display)
 
 
 def export(

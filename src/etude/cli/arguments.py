@@ -15,6 +15,7 @@ Model = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name."),
 ]
+TextColumn = Annotated[str, typer.Option(help="The field that holds a row's text.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -4,21 +4,21 @@ from typing import Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import Json, Model
+from etude.cli.arguments import Json, Model, TextColumn
 from etude.files import json_safe
 from etude.reporting.text import figure
 
 
 def command(
     model: Model,
-    task: Annotated[str, typer.Argument(metavar="TASK", help="perplexity")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="perplexity or masked")],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     limit: Annotated[int | None, typer.Option(help="Score only this many documents.")] = None,
     context: Annotated[
         int | None, typer.Option(help="Tokens in a window. Default: the model's, up to 2048.")
     ] = None,
     stride: Annotated[int | None, typer.Option(help="Tokens between windows. Default: the context.")] = None,
-    text_column: Annotated[str, typer.Option(help="The field that holds a row's text.")] = "text",
+    text_column: TextColumn = "text",
     as_json: Json = False,
 ) -> None:
     """Score a model on held-out data."""

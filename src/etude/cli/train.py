@@ -56,7 +56,15 @@ def _ending(result: "RunResult") -> str:
         group, _, name = key.rpartition("/")
         groups.setdefault(group, []).append(figure(name, value))
     lines += [f"  {group}: {', '.join(figures)}" for group, figures in groups.items()]
+    command = f"etude export {shlex.quote(folder)} my-model"
     if result.trained:
-        sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
-        lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
-    return "\n".join([*lines, "", "Next:", f'  etude generate {shlex.quote(folder)} --prompt "The"'])
+        model = api.load(result, device=result.device, quiet=True)
+        if model.network.kind == "causal":
+            sample = model.generate(max_new_tokens=60, seed=0)
+            lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
+            command = f'etude generate {shlex.quote(folder)} --prompt "The"'
+        elif model.network.kind in ("masked", "pairs"):
+            command = (
+                f'echo "It was a [MASK] day." > masks.txt && etude predict {shlex.quote(folder)} masks.txt'
+            )
+    return "\n".join([*lines, "", "Next:", f"  {command}"])

@@ -17,6 +17,8 @@ from etude.config.fields import (
     Share,
 )
 
+OWN_OBJECTIVE = "own"
+
 
 class SourceConfig(Section):
     path: LocalPath
@@ -53,8 +55,12 @@ class DataConfig(Section):
     """Rows with the same value in this field stay on one side of every split."""
     documents: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a plain text file: file, paragraph or line."""
-    isolate_documents: bool = True
-    """Keep attention and positions inside each document of a packed sequence."""
+    packing: bool = True
+    """Lay documents end to end in full sequences. If false, each is a sequence of its own; with
+    data.documents=line, that trains line by line."""
+    isolate_documents: bool | None = None
+    """Keep attention and positions inside each document of a packed sequence. Default: on, but for
+    a model that runs through the adapter, which cannot."""
     split_seed: Natural = 0
     """Chooses what is held out. `seed` has no say in that."""
     cache: Annotated[LocalPath | None, Free] = None
@@ -75,17 +81,26 @@ class DataConfig(Section):
 class TokenizerConfig(Section):
     pretrained: ModelName | None = None
     """Use this model's tokenizer, or this tokenizer.json, instead of training one."""
+    kind: Literal["bpe", "wordpiece"] = "bpe"
+    """The tokenizer to train: bpe (byte-level) or wordpiece."""
+    lowercase: bool = False
+    """For wordpiece: drop case and accents."""
     vocab_size: Annotated[Count, Field(ge=257)] | None = None
     """The most tokens a trained tokenizer may have. Default: by the size of the data."""
-    add_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field([])
+    add_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
+        default=[]
+    )
     """Strings that each become one more token."""
 
 
 class ModelConfig(Section):
+    pretrained: ModelName | None = None
+    """Start from this model's weights and tokenizer: a run, a checkpoint, a folder or a hub name."""
     family: str = "qwen3"
-    """The architecture, named as in transformers."""
+    """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert or electra. With
+    model.pretrained it is that model's, unless `adapter` asks for transformers' own code."""
     size: str | None = None
-    """A published shape (base, medium, large, xl) or a parameter count (30m, 1b). The keys below
+    """A published shape (base, large) or a parameter count (30m, 1b). The keys below
     override it. Default: a model small enough to train in minutes on a CPU."""
     layers: Count | None = None
     """Transformer blocks."""
@@ -97,23 +112,30 @@ class ModelConfig(Section):
     """Key and value heads. Fewer than model.heads gives grouped-query attention."""
     ffn: Count | None = None
     """The inner width of the MLP."""
+    embedding_size: Count | None = None
+    """For ELECTRA: the width of the tables, if not model.hidden."""
+    vocab_multiple: Count | None = None
+    """Pad the tables to a multiple of this many rows, such as 8 or 64 for a GPU's tensor cores."""
+    max_positions: Count | None = None
+    """The longest sequence that the model will take. Default: data.seq_len, in its longest phase."""
     dropout: Share | None = None
-    """Dropout on the embeddings and on each residual branch. Default: 0, or 0.1 for a run that
-    repeats its data more than four times."""
+    """Dropout on the embeddings and on each residual branch. Default: a pretrained model's own;
+    else 0, or 0.1 for a run that repeats its data more than four times."""
     attention_dropout: Share | None = None
     """Dropout on attention weights. Default: model.dropout where the family has it, else 0."""
     tie_embeddings: bool | None = None
     """Share one table between input and output. Default: as the family does."""
-    init: Literal["scaled", "classic"] | None = None
+    init: Literal["scaled", "classic", "neighbours"] | None = None
     """scaled: unit-variance embeddings, and zeros for the head and the end of each branch.
-    classic: a standard deviation of 0.02, as GPT-2. Default: by the family."""
+    classic: a standard deviation of 0.02, as GPT-2. neighbours: classic, with attention
+    started on adjacent tokens. Default: by the family."""
 
 
 class ObjectiveConfig(Section):
     """An objective's own options are the fields of its subclass of this."""
 
     name: str = "causal"
-    """What the model learns: a built-in objective, or `module:Class`."""
+    """What the model learns: causal, masked, electra, `own` (that of model.pretrained) or `module:Class`."""
 
 
 class AnyObjectiveConfig(ObjectiveConfig):
@@ -159,8 +181,8 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "muon"] = "muon"
-    """adamw, or muon: Muon for the blocks' matrices and AdamW for the rest."""
+    name: Literal["adamw", "muon", "lamb"] = "muon"
+    """adamw, lamb, or muon: Muon for the blocks' matrices and AdamW for the rest."""
     lr: NonNegative | None = None
     """The peak learning rate. Default: by the optimizer and the model's width."""
     adamw_lr_ratio: NonNegative | None = None
@@ -183,6 +205,10 @@ class OptimConfig(Section):
     """AdamW's averaging of gradients and of their squares."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
+    bias_correction: bool = True
+    """Correct AdamW's and LAMB's averages for starting at zero. BERT's original Adam does not."""
+    adapt_vectors: bool = True
+    """Apply LAMB's trust ratio to norms and biases too."""
     momentum: Share = 0.9
     """Muon's momentum."""
     clip: NonNegative = 1.0
@@ -222,6 +248,9 @@ class Config(Section):
     """The run folder. Default: runs/RECIPE-DATA-HASH."""
     seed: Natural = 0
     """Seeds the weights, the order of the data and dropout."""
+    phases: list[dict[str, Any]] | None = None
+    """Train in phases, each a mapping of the keys that differ in it, with its length or its `share`
+    of the run's. Weights and optimizer go on; the schedule and the data start again."""
     data: DataConfig = DataConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.config.schema import DataConfig, SourceConfig
+from etude.config.fields import settled
+from etude.config.schema import DataConfig, SourceConfig, TokenizerConfig
 from etude.data.cache import Cache
 from etude.data.demo import demo_text
 from etude.data.documents import Reading
+from etude.data.new_tokenizers import train_byte_level_bpe, train_wordpiece
 from etude.data.sources import Source, find_sources
 from etude.data.text_source import TextSource
 from etude.data.token_source import TokenSource
-from etude.data.tokenizer import PIPELINE_FILE, Tokenizer, train_byte_level_bpe
+from etude.data.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.data.view import TokenView
 from etude.errors import ConfigError, DataError
 from etude.files import write_files
@@ -102,11 +104,18 @@ class RawCorpus:
     def train_bytes(self) -> int:
         return sum(part.size["bytes"] for part in self._train_texts)
 
-    def train_tokenizer(self, vocab_size: int) -> Tokenizer:
+    def train_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
         def build(folder: Path) -> None:
-            write_files(folder, train_byte_level_bpe(self._tokenizer_sample(), vocab_size).files())
+            if config.kind == "bpe":
+                tokenizer = train_byte_level_bpe(self._tokenizer_sample, settled(config.vocab_size))
+            else:
+                tokenizer = train_wordpiece(
+                    self._tokenizer_sample, settled(config.vocab_size), config.lowercase
+                )
+            write_files(folder, tokenizer.files())
 
-        key = ["byte-level-bpe", vocab_size, [[part.key, part.source.weight] for part in self._train_texts]]
+        texts = [[part.key, part.source.weight] for part in self._train_texts]
+        key = [config.kind, config.vocab_size, config.lowercase, texts]
         self.train_bytes()  # a faulty file is reported from here, not from inside the trainer's threads
         return Tokenizer.load(self._cache.entry("tokenizers", key, build))
 

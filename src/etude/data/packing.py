@@ -1,4 +1,4 @@
-"""Cutting documents, laid end to end, into sequences for next-token prediction."""
+"""Cutting tokenized text into examples: packed end to end, or a document at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +21,19 @@ class Window(NamedTuple):
     opens: NDArray[np.bool_]  # the target is the first of its document
 
 
+class Passage(NamedTuple):
+    view: TokenView
+    start: int
+    length: int
+
+    def read(self) -> tuple[Ids, NDArray[np.bool_]]:
+        return self.view.read(self.start, self.length)
+
+    def window(self, start_id: int) -> Window:
+        tokens, opens = self.view.read(self.start - 1, self.length + 1)
+        return Window(np.where(opens[1:], start_id, tokens[:-1]), tokens[1:], opens[1:])
+
+
 class Lazy(Sequence[Example]):
     """A sequence whose items are made when they are asked for."""
 
@@ -35,37 +48,54 @@ class Lazy(Sequence[Example]):
         return [self._item(i) for i in chosen] if isinstance(chosen, range) else self._item(chosen)
 
 
-def windows(view: TokenView, length: int, start_id: int, shift: int | None = None) -> Sequence[Window]:
-    """Windows in which every token is a target once, the last of them short.
+def packed(view: TokenView, length: int, shift: int | None = None) -> Sequence[Passage]:
+    """Passages that hold every token once, the last of them short.
 
     With a `shift` they begin there instead, and the last is filled by wrapping around.
     """
 
-    def window(index: int) -> Window:
+    def passage(index: int) -> Passage:
         size = min(length, len(view) - (index * length if shift is None else 0))
-        tokens, opens = view.read(index * length + (shift or 0) - 1, size + 1)
-        return Window(np.where(opens[1:], start_id, tokens[:-1]), tokens[1:], opens[1:])
+        return Passage(view, index * length + (shift or 0), size)
 
-    return Lazy(-(-len(view) // length), window)
+    return Lazy(-(-len(view) // length), passage)
 
 
-def packed_splits(corpus: Corpus, length: int, stream: Stream) -> Splits[Window]:
-    start_id = corpus.tokenizer.start_id
+def by_document(view: TokenView, length: int) -> Sequence[Passage]:
+    """A passage for each document, or several of about one size if it is too long for one."""
+    sizes = view.document_lengths()
+    parts = -(-sizes // length)
+    starts, first_parts = np.cumsum(sizes) - sizes, np.cumsum(parts) - parts
 
-    def feed(view: TokenView, stream: Stream) -> Shuffled[Window]:
-        # Other cuts in each epoch show repeated text in new contexts.
-        return Shuffled(
-            lambda epoch: windows(view, length, start_id, stream.fork("shift", epoch).below(len(view))),
-            stream,
-        )
+    def passage(index: int) -> Passage:
+        document = np.searchsorted(first_parts, index, side="right") - 1
+        part = index - first_parts[document]
+        start, stop = (int(sizes[document] * at // parts[document]) for at in (part, part + 1))
+        return Passage(view, int(starts[document]) + start, stop - start)
 
-    feeds = [feed(view, stream.fork(index)) for index, view in enumerate(corpus.train.values())]
-    # Weights are shares of tokens, and a source shorter than one window has short windows.
-    sizes = [min(length, len(view)) for view in corpus.train.values()]
+    return Lazy(int(parts.sum()), passage)
+
+
+def passage_splits(corpus: Corpus, length: int, packing: bool, stream: Stream) -> Splits[Passage]:
+    def feed(view: TokenView, stream: Stream) -> Shuffled[Passage]:
+        if packing:  # other cuts in each epoch show repeated text in new contexts
+            return Shuffled(
+                lambda epoch: packed(view, length, stream.fork("shift", epoch).below(len(view))), stream
+            )
+        passages = by_document(view, length)
+        return Shuffled(lambda epoch: passages, stream)
+
+    views = list(corpus.train.values())
+    feeds = [feed(view, stream.fork(index)) for index, view in enumerate(views)]
+    sizes = [
+        min(length, len(v)) if packing else len(v) / f.epoch_size for v, f in zip(views, feeds, strict=True)
+    ]
+    # Weights are shares of tokens, so a source of short examples is drawn from more often.
     weights = corpus.weights and [w * (length / size) for w, size in zip(corpus.weights, sizes, strict=True)]
+    cut = packed if packing else by_document
     return Splits(
         train=Mixture(feeds, weights),
-        valid={name: windows(view, length, start_id) for name, view in corpus.valid.items()},
-        test={name: windows(view, length, start_id) for name, view in corpus.test.items()},
-        tokens_per_example=max(sizes),
+        valid={name: cut(view, length) for name, view in corpus.valid.items()},
+        test={name: cut(view, length) for name, view in corpus.test.items()},
+        tokens_per_example=float(np.average(sizes, weights=weights or [feed.epoch_size for feed in feeds])),
     )

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -102,9 +102,12 @@ class TokenStore:
         sequence = self._first_sequences[document]
         return int(self._offsets[sequence]) // self._width if sequence < len(self._offsets) else len(self)
 
-    def starts_between(self, start: int, stop: int) -> Iterator[int]:
+    def document_at(self, position: int) -> int:
         # np.searchsorted would copy the whole index, which the format leaves unaligned.
-        document = bisect_left(range(self.documents), start, key=self.document_start)
+        return bisect_right(range(self.documents), position, key=self.document_start) - 1
+
+    def starts_between(self, start: int, stop: int) -> Iterator[int]:
+        document = self.document_at(start - 1) + 1
         while document < self.documents and (position := self.document_start(document)) < stop:
             yield position
             document += 1

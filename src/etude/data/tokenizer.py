@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
-from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from etude.errors import ModelError
 from etude.files import read_json, to_json, value_digest
@@ -46,26 +45,37 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        return value_digest([self._pipeline, self.special_id("eos")])
+        return value_digest([self._pipeline, self.special_id("eos", "sep")])
 
-    def special_id(self, role: str) -> int | None:
-        """The id of the `bos`, `eos` or `pad` token, if there is one."""
+    def special_token(self, role: str) -> str | None:
+        """The token for a role such as `bos`, `eos`, `pad` or `mask`, if there is one."""
         token = self.settings.get(f"{role}_token")
-        token = token.get("content") if isinstance(token, dict) else token
+        return token.get("content") if isinstance(token, dict) else token
+
+    def special_id(self, *roles: str) -> int | None:
+        """Of the first of these roles that has a token."""
+        token = next(filter(None, map(self.special_token, roles)), None)
         return None if token is None else self._backend.token_to_id(token)
+
+    def required_id(self, *roles: str) -> int:
+        if (id_ := self.special_id(*roles)) is None:
+            raise ModelError(f"The tokenizer has no {roles[0]} token, which this needs.")
+        return id_
 
     @property
     def end_id(self) -> int:
         """What follows each document."""
-        if (end := self.special_id("eos")) is None:
-            raise ModelError("The tokenizer has no end-of-text token.")
-        return end
+        return self.required_id("eos", "sep")
 
     @property
     def start_id(self) -> int:
         """What the model sees before the first token of a document."""
-        start = self.special_id("bos")
-        return self.end_id if start is None else start
+        return self.required_id("bos", "cls", "eos", "sep")
+
+    def limited_to(self, context: int) -> "Tokenizer":
+        """With the length at which `transformers` truncates when asked to."""
+        limit = min(context, self.settings.get("model_max_length") or context)
+        return Tokenizer(self._pipeline, self.settings | {"model_max_length": limit})
 
     def includes(self, other: "Tokenizer") -> bool:
         """Whether each id of `other` means the same here."""
@@ -73,10 +83,10 @@ class Tokenizer:
 
     def extended(self, tokens: Sequence[str] = ()) -> "Tokenizer":
         """This tokenizer with more tokens, and with an end-of-text token if it had none."""
-        if not tokens and self.special_id("eos") is not None:
+        if not tokens and self.special_id("eos", "sep") is not None:
             return self
         backend, settings = tokenizers.Tokenizer.from_str(self._pipeline), dict(self.settings)
-        if self.special_id("eos") is None:
+        if self.special_id("eos", "sep") is None:
             backend.add_special_tokens([END_OF_TEXT])
             settings["eos_token"] = END_OF_TEXT
         backend.add_tokens(list(tokens))
@@ -102,7 +112,7 @@ class Tokenizer:
         """The UTF-8 bytes of text that each id stands for; none for special tokens."""
         sizes = np.zeros(self.vocab_size, dtype=np.int64)
         vocabulary = self._backend.get_vocab(with_added_tokens=False)
-        if '"ByteLevel"' in json.dumps(json.loads(self._pipeline)["decoder"]):
+        if self._byte_level:
             for token, id_ in vocabulary.items():
                 sizes[id_] = len(token)  # one character a byte
         else:
@@ -117,6 +127,34 @@ class Tokenizer:
             sizes[id_] = len(added.content.encode()) if stands_for_text else 0
         return sizes
 
+    def piece(self, id_: int) -> str:
+        """One token as text, without the marks of its place in a word."""
+        return self._backend.decode([id_], skip_special_tokens=False).strip().removeprefix("##")
+
+    @cached_property
+    def ordinary_ids(self) -> NDArray[np.int64]:
+        return np.flatnonzero(self.token_bytes)
+
+    @cached_property
+    def starts_word(self) -> NDArray[np.bool_]:
+        """By id. WordPiece marks the pieces that continue a word, and the others those that start one."""
+        wordpiece = isinstance(self._backend.model, tokenizers.models.WordPiece)
+        starts = np.ones(self.vocab_size, dtype=np.bool_)
+        for token, id_ in self._backend.get_vocab(with_added_tokens=False).items():
+            marked = token[0] in "ĠĊĉ▁" or (token[0].isascii() and not token[0].isalnum())
+            starts[id_] = not token.startswith("##") if wordpiece else marked
+        return starts
+
+    @cached_property
+    def ends_sentence(self) -> NDArray[np.bool_]:
+        """By id."""
+        texts = self._backend.decode_batch([[id_] for id_ in range(self.vocab_size)])
+        return np.array([text.rstrip("\"')”’ ").endswith(tuple(".?!。？！…")) for text in texts])
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return '"ByteLevel"' in json.dumps(json.loads(self._pipeline)["decoder"])
+
     @cached_property
     def _literal(self) -> Any:
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
@@ -130,26 +168,3 @@ class Tokenizer:
             self._literal.encode(text, add_special_tokens=False).ids for text in ("a b", "a", " b", "b")
         )
         return whole != head + spaced and whole == head + bare
-
-
-def train_byte_level_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        min_frequency=2,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(texts, trainer)
-    settings = {
-        "tokenizer_class": GENERIC_CLASS,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        "bos_token": END_OF_TEXT,
-        "eos_token": END_OF_TEXT,
-        "pad_token": END_OF_TEXT,
-    }
-    return Tokenizer(backend.to_str(), settings)

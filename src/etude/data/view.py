@@ -39,6 +39,20 @@ class TokenView:
             stretches.append(Stretch(store, max(first, start + shift), min(last, stop + shift)))
         return stretches
 
+    def document_lengths(self) -> Ids:
+        starts = [
+            offset + position - first
+            for offset, (store, first, last) in zip(self._offsets, self.stretches, strict=False)
+            for position in (first, *store.starts_between(first + 1, last))
+        ]
+        lengths = np.diff([*starts, len(self)])
+        return lengths[lengths > 0]
+
+    def document_at(self, position: int) -> tuple[int, int]:
+        """Equal for two positions only if they are in one document."""
+        ((store, start, _),) = self.part(position % len(self), position % len(self) + 1)
+        return id(store), store.document_at(start)
+
     def read(self, start: int, count: int) -> tuple[Ids, NDArray[np.bool_]]:
         """Tokens, and whether each opens a document. Reading wraps around at either end."""
         tokens, opens = np.empty(count, dtype=np.int64), np.zeros(count, dtype=np.bool_)

@@ -1,4 +1,4 @@
-"""How long a run is, in steps."""
+"""The step at which a run, or a phase of one, ends."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 from etude.config.fields import settled
 from etude.config.schema import TrainConfig
 from etude.data.order import Splits
+from etude.engine.state import Progress
 
 
 @dataclass(frozen=True)
@@ -16,16 +17,16 @@ class Length:
     last_position: int | None = None  # where a run of whole epochs ends, in a short batch if need be
 
     @classmethod
-    def of(cls, config: TrainConfig, splits: Splits[Any], step: int = 0, cursor: int = 0) -> "Length":
-        """The same from any `step` of a run. A branch counts its parent's part of the data too."""
+    def of(cls, config: TrainConfig, splits: Splits[Any], progress: Progress) -> "Length":
+        """The same from any step of a phase. A branch counts its parent's part of the data too."""
         batch_size = settled(config.batch_size)
         if config.steps is not None:
-            return cls(config.steps, batch_size)
+            return cls(progress.phase_start + config.steps, batch_size)
         if config.epochs is not None:
             examples = max(1, round(config.epochs * splits.train.epoch_size))
         else:
             examples = math.ceil(settled(config.tokens) / splits.tokens_per_example)
-        steps = step + math.ceil((examples - cursor) / batch_size)
+        steps = progress.step + math.ceil((examples - progress.cursor) / batch_size)
         return cls(steps, batch_size, None if config.epochs is None else examples)
 
     def examples_from(self, cursor: int) -> int:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 from etude.config.fields import settled
@@ -25,6 +26,8 @@ _MOST_STEPS_BETWEEN_VALIDATIONS = 1000  # by default
 
 
 class Loop:
+    """Runs the phase that `objective` was built for. Most runs have only one."""
+
     def __init__(
         self,
         objective: Objective[Any, Any],
@@ -44,14 +47,17 @@ class Loop:
         if start is not None:
             self.state.restore(start)
             self._note_changes(start.values()["environment"])
-        self.progress = self.state.progress
-        self.length = Length.of(config.train, self.splits, self.progress.step, self.progress.cursor)
-        self.schedule = Schedule(config.optim, self.length.steps, self.progress.branched_at)
+        self.progress = self.state.progress = self.state.progress.entering(objective.setup.phase)
+        self.length = Length.of(config.train, self.splits, self.progress)
+        self.schedule = Schedule(
+            config.optim, self.length.steps, self.progress.branched_at, self.progress.phase_start
+        )
         self.saved_step = self.progress.step if start else None
         self.saved_at = time.monotonic()
-        self.logged = (self.progress.step, self.progress.tokens)
+        self.logged = replace(self.progress)
 
-    def run(self) -> Summary:
+    def run(self) -> Summary | None:
+        """None if the phase has ended in a checkpoint, from which the next is to start."""
         progress = self.progress
         if self.world.leads:
             self.folder.reopen(progress.step)
@@ -66,6 +72,9 @@ class Loop:
             if pause:
                 return self._end("paused", pause.value)
             self._step()
+        if progress.phase + 1 < len(self.config.phases or ()):
+            self._save()
+            return None
         return self._finish()
 
     def _step(self) -> None:
@@ -120,22 +129,29 @@ class Loop:
     def _log(self, result: StepResult, lr_factor: float) -> None:
         """The step's own losses, which no pause can change; speed and time since the last line."""
         progress, seconds = self.progress, self.stopwatch.take()
-        steps, tokens = progress.step - self.logged[0], progress.tokens - self.logged[1]
-        self.logged = (progress.step, progress.tokens)
+        steps, tokens = progress.step - self.logged.step, progress.tokens - self.logged.tokens
+        sequences, self.logged = progress.cursor - self.logged.cursor, replace(progress)
         figures = result.figures | {
             "lr": settled(self.config.optim.lr) * lr_factor,
             "skipped_steps": progress.skipped_steps,
             "tokens": progress.tokens,
             "epoch": progress.cursor / self.splits.train.epoch_size,
         }
-        costs = {"speed/tokens_per_second": tokens / seconds["step"]}
+        costs = {
+            "speed/tokens_per_second": tokens / seconds["step"],
+            "speed/sequences_per_second": sequences / seconds["step"],
+        }
         costs |= {f"time/{phase}": total / steps for phase, total in seconds.items()}
         costs |= {"memory/peak_bytes": peak_memory(self.world.device)}
         self.observer.recorded(progress.step, _under("train", figures) | costs)
 
     def _validation_interval(self) -> int | Literal["epoch"]:
         every = self.config.eval.every
-        return min(-(-self.length.steps // 5), _MOST_STEPS_BETWEEN_VALIDATIONS) if every is None else every
+        return (
+            min(-(-(self.length.steps - self.progress.phase_start) // 5), _MOST_STEPS_BETWEEN_VALIDATIONS)
+            if every is None
+            else every
+        )
 
     def _validate(self) -> None:
         progress = self.progress

@@ -40,6 +40,7 @@ class RunRecord:
     data: dict[str, Any]  # fingerprints, by key
     settings: dict[str, Any]  # the resolved config it began with, which no edit to config.yaml changes
     exports: list[str]  # the folders that its networks go to
+    saved_configs: dict[str, Any]  # of the models it started from, so that continuing needs none of them
     format: int = FORMAT
 
 

@@ -1,6 +1,6 @@
 """Everything that changes as a run goes on, and so everything a checkpoint holds."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from etude.parallel.world import World
 @dataclass
 class Progress:
     step: int = 0
+    phase: int = 0
+    phase_start: int = 0  # the step after which the phase began
     cursor: int = 0  # the position of the next example
     epochs_begun: int = 0
     tokens: int = 0
@@ -32,6 +34,20 @@ class Progress:
     @property
     def updates(self) -> int:
         return self.step - self.skipped_steps
+
+    def entering(self, phase: int) -> "Progress":
+        """Losses in one phase say nothing of those in another, so the best starts again too."""
+        if phase == self.phase:
+            return self
+        return replace(
+            self,
+            phase=phase,
+            phase_start=self.step,
+            cursor=0,
+            epochs_begun=0,
+            best_step=None,
+            best_metrics={},
+        )
 
 
 class TrainState:

@@ -56,6 +56,9 @@ class Stepper:
         """Learn from the next `examples`. All processes skip the update if it is not finite."""
         state, progress = self.state, self.state.progress
         with self._stopwatch.on_host("data"):
+            if progress.step == progress.phase_start:
+                with torch.no_grad():
+                    self._objective.before_phase()
             self._begin_epoch(progress.cursor // feed.epoch_size)
             positions = range(progress.cursor, progress.cursor + examples)
             share = self._dealer.deal(feed, positions, self._stream, progress.step + 1)

@@ -15,7 +15,7 @@ from etude.inference.model import Model
 from etude.model.layout import Layout
 from etude.observer import Observer
 
-_BATCH_TOKENS = 4096
+BATCH_TOKENS = 4096
 
 
 class _Window(NamedTuple):
@@ -39,26 +39,27 @@ def perplexity(
     *,
     context: int | None = None,
     stride: int | None = None,
-    limit: int | None = None,
 ) -> dict[str, float]:
-    """Windows of `context` tokens advance by `stride`, over the first `limit` documents."""
+    """Windows of `context` tokens advance by `stride`."""
     network = model.language_model
-    longest = network.architecture.max_positions
+    longest = network.architecture.context
     context = min(longest, 2048) if context is None else context
     stride = context if stride is None else stride
     if not 1 <= stride <= context <= longest:
         raise InputError(f"Expected 1 <= stride ({stride}) <= context ({context}) <= the model's {longest}.")
     nats, tokens, size = 0.0, 0, 0
-    for batch in _batches(_windows(model, text, context, stride, limit)):
+    for batch in _batches(_windows(model, text, context, stride)):
         inputs, targets = (np.concatenate(part) for part in zip(*batch, strict=True))
         scored = np.concatenate([np.arange(len(x)) >= len(x) - len(y) for x, y in batch])
         layout = Layout.of([len(window.inputs) for window in batch], causal=True).to(network.device)
-        hidden = network.transformer(torch.as_tensor(inputs, device=network.device), layout)
-        hidden = hidden[torch.as_tensor(scored, device=network.device)]
-        nats += float(network.head.loss(hidden, torch.as_tensor(targets, device=network.device)).total)
+        arrays = [
+            torch.as_tensor(array, device=network.device)
+            for array in (inputs, targets, np.flatnonzero(scored))
+        ]
+        nats += float(network.loss(arrays[0], layout, arrays[1], arrays[2]).total)
         tokens += len(targets)
         size += int(model.tokenizer.token_bytes[targets].sum())
-        observer.working("Scoring", tokens, 0 if limit else len(text))
+        observer.working("Scoring", tokens, len(text))
     if not tokens:
         raise DataError("There is no text to score.")
     return {
@@ -72,10 +73,8 @@ def perplexity(
     }
 
 
-def _windows(
-    model: Model, text: TokenView, context: int, stride: int, limit: int | None
-) -> Iterator[_Window]:
-    for document in _documents(text, limit):
+def _windows(model: Model, text: TokenView, context: int, stride: int) -> Iterator[_Window]:
+    for document in _documents(text):
         if document[-1] == model.tokenizer.end_id:  # the store's, not the text's
             document = document[:-1]
         scored = 0
@@ -88,14 +87,10 @@ def _windows(
             scored = stop
 
 
-def _documents(text: TokenView, limit: int | None) -> Iterator[Ids]:
-    count = 0
+def _documents(text: TokenView) -> Iterator[Ids]:
     for store, first, last in text.stretches:
         for start, stop in pairwise([first, *store.starts_between(first + 1, last), last]):
-            if count == limit:
-                return
             if stop > start:
-                count += 1
                 yield store.tokens[start:stop]
 
 
@@ -104,7 +99,7 @@ def _batches(windows: Iterable[_Window]) -> Iterator[list[_Window]]:
     width = 0
     for window in windows:
         width = max(width, len(window.inputs))
-        if batch and (len(batch) + 1) * width > _BATCH_TOKENS:
+        if batch and (len(batch) + 1) * width > BATCH_TOKENS:
             yield batch
             batch, width = [], len(window.inputs)
         batch.append(window)

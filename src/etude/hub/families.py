@@ -1,92 +1,31 @@
-"""The tables of the families that load into our own transformer."""
+"""The families that load into our own transformer, and what a config says of its model."""
 
-from etude.hub.family import Family, Field, link
+from collections.abc import Mapping
+from typing import Any
 
-GPT2 = Family(
-    name="gpt2",
-    classes={"causal": "GPT2LMHeadModel"},
-    fixed={},
-    fields=(
-        Field("vocab_size", "vocab_size", 50257),
-        Field("max_positions", "n_positions", 1024),
-        Field("layers", "n_layer", 12),
-        Field("hidden", "n_embd", 768),
-        Field("heads", "n_head", 12),
-        Field("ffn", "n_inner"),
-        Field("activation", "activation_function", "gelu_new"),
-        Field("norm_eps", "layer_norm_epsilon", 1e-5),
-        Field("tie_embeddings", "tie_word_embeddings", True),
-        Field("embedding_dropout", "embd_pdrop", 0.1),
-        Field("residual_dropout", "resid_pdrop", 0.1),
-        Field("attention_dropout", "attn_pdrop", 0.1),
-    ),
-    assumed={
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
-    },
-    prefix="transformer.",
-    body=(
-        link("wte", "embeddings.tokens"),
-        link("wpe", "embeddings.positions"),
-        link("h.{}.ln_1", "blocks.{}.attention_norm"),
-        link(
-            "h.{}.attn.c_attn",
-            "blocks.{}.attention.query",
-            "blocks.{}.attention.key",
-            "blocks.{}.attention.value",
-            transposed=True,
-        ),
-        link("h.{}.attn.c_proj", "blocks.{}.attention.output", transposed=True),
-        link("h.{}.ln_2", "blocks.{}.mlp_norm"),
-        link("h.{}.mlp.c_fc", "blocks.{}.mlp.up", transposed=True),
-        link("h.{}.mlp.c_proj", "blocks.{}.mlp.down", transposed=True),
-        link("ln_f", "final_norm"),
-    ),
-    heads={"causal": (link("lm_head", "head"),)},
-)
+from etude.errors import ModelError
+from etude.hub.decoder_families import GPT2, LLAMA, QWEN2, QWEN3
+from etude.hub.encoder_families import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 
-QWEN3 = Family(
-    name="qwen3",
-    classes={"causal": "Qwen3ForCausalLM"},
-    fixed={"norm": "rms", "qk_norm": True, "positions": "rotary", "gated_mlp": True, "mlp_bias": False},
-    fields=(
-        Field("vocab_size", "vocab_size", 151936),
-        Field("max_positions", "max_position_embeddings", 32768),
-        Field("layers", "num_hidden_layers", 32),
-        Field("hidden", "hidden_size", 4096),
-        Field("heads", "num_attention_heads", 32),
-        Field("kv_heads", "num_key_value_heads"),
-        Field("head_dim", "head_dim", 128),
-        Field("ffn", "intermediate_size", 22016),
-        Field("activation", "hidden_act", "silu"),
-        Field("norm_eps", "rms_norm_eps", 1e-6),
-        Field("rope_theta", "rope_parameters.rope_theta", 10000.0),
-        Field("qkv_bias", "attention_bias", False),
-        Field("attention_output_bias", "attention_bias", False),
-        Field("tie_embeddings", "tie_word_embeddings", False),
-        Field("attention_dropout", "attention_dropout", 0.0),
-    ),
-    older_fields={"rope_parameters.rope_theta": "rope_theta"},
-    assumed={"rope_parameters.rope_type": "default", "rope_scaling": None, "use_sliding_window": False},
-    prefix="model.",
-    body=(
-        link("embed_tokens", "embeddings.tokens"),
-        link("layers.{}.input_layernorm", "blocks.{}.attention_norm"),
-        link("layers.{}.self_attn.q_proj", "blocks.{}.attention.query"),
-        link("layers.{}.self_attn.k_proj", "blocks.{}.attention.key"),
-        link("layers.{}.self_attn.v_proj", "blocks.{}.attention.value"),
-        link("layers.{}.self_attn.o_proj", "blocks.{}.attention.output"),
-        link("layers.{}.self_attn.q_norm", "blocks.{}.attention.query_norm"),
-        link("layers.{}.self_attn.k_norm", "blocks.{}.attention.key_norm"),
-        link("layers.{}.post_attention_layernorm", "blocks.{}.mlp_norm"),
-        link("layers.{}.mlp.gate_proj", "blocks.{}.mlp.gate"),
-        link("layers.{}.mlp.up_proj", "blocks.{}.mlp.up"),
-        link("layers.{}.mlp.down_proj", "blocks.{}.mlp.down"),
-        link("norm", "final_norm"),
-    ),
-    heads={"causal": (link("lm_head", "head"),)},
-    init="scaled",
-)
+FAMILIES = {f.name: f for f in (GPT2, LLAMA, QWEN2, QWEN3, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)}
 
-FAMILIES = {family.name: family for family in (GPT2, QWEN3)}
+
+def why_adapted(config: Mapping[str, Any]) -> str | None:
+    """What keeps this model out of our transformer, if anything does."""
+    family = FAMILIES.get(config.get("model_type", ""))
+    return family.unsupported(config) if family else f"model_type={config.get('model_type')}"
+
+
+def kind_of(config: Mapping[str, Any]) -> str:
+    """The kind of network it was saved as, or else its architecture's usual one."""
+    classes, model_type = config.get("architectures") or (), config.get("model_type")
+    if why_adapted(config) is None:
+        kinds = FAMILIES[config["model_type"]].classes
+        return next((kind for kind, name in kinds.items() if name in classes), next(iter(kinds)))
+    from transformers.models.auto import modeling_auto
+
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(model_type)
+    if config.get("is_encoder_decoder") or not (causal or masked):
+        raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
+    return "causal" if causal and (not masked or causal in classes or config.get("is_decoder")) else "masked"

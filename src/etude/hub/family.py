@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from etude.errors import ModelError
 from etude.model.architecture import Architecture
 from etude.model.layers import ACTIVATIONS
+
+_ALWAYS_ASSUMED: dict[str, Any] = {"pruned_heads": {}, "quantization_config": None, "is_causal": True}
+_GPT2_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
 
 
 class Field(NamedTuple):
@@ -38,7 +40,9 @@ class Family:
     body: tuple[Link, ...]
     heads: Mapping[str, tuple[Link, ...]]  # by kind of network
     older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
-    init: str = "classic"  # for a new model
+    init: str | None = "classic"  # for a new model; None if the family only starts from a saved one
+    quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU
+    shapes: Mapping[str, tuple[int, int]] = field(default_factory=lambda: _GPT2_SHAPES)  # layers, width
 
     def has(self, option: str) -> bool:
         """Whether their config can express our `option`."""
@@ -55,20 +59,22 @@ class Family:
         }
         return Architecture(family=self.name, **derived | {k: v for k, v in values.items() if v is not None})
 
-    def read_config(self, config: Mapping[str, Any]) -> Architecture:
-        for name, value in self.assumed.items():
+    def unsupported(self, config: Mapping[str, Any]) -> str | None:
+        """A field that changes the mathematics in a way our transformer cannot follow."""
+        for name, value in {**_ALWAYS_ASSUMED, **self.assumed}.items():
             if (found := _lookup(config, name)) not in (None, value):
-                raise ModelError(f"{name}={found} is not supported for {self.name} models.")
+                return f"{name}={found}"
+        activation = self.read_config(config).activation
+        return None if activation in ACTIVATIONS else f"the activation {activation}"
+
+    def read_config(self, config: Mapping[str, Any]) -> Architecture:
         options = {}
         for entry in self.fields:
             value = _lookup(config, entry.theirs)
             options[entry.ours] = (
                 config.get(self.older_fields.get(entry.theirs, "")) if value is None else value
             )
-        architecture = self.architecture(**options)
-        if architecture.activation not in ACTIVATIONS:
-            raise ModelError(f"The activation {architecture.activation} is not supported.")
-        return architecture
+        return self.architecture(**options)
 
     def write_config(self, architecture: Architecture, kind: str) -> dict[str, Any]:
         config: dict[str, Any] = {"model_type": self.name, "architectures": [self.classes[kind]]}

@@ -1,6 +1,8 @@
 """Model folders as `transformers` reads and writes them."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +10,12 @@ from torch import Tensor
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.files import read_json, to_json, write_files
+from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of, export_tensors, import_tensors, network_from_config
 from etude.hub.download import WEIGHT_FILES, shards_of
+from etude.hub.families import kind_of, why_adapted
 from etude.hub.tensor_files import read_tensors, write_tensors
-from etude.model.networks import Network
+from etude.model.networks import Network, OwnNetwork
 
 FORMAT = 1
 
@@ -21,31 +25,52 @@ def write_model(
 ) -> None:
     folder.mkdir(exist_ok=True)
     ids = {f"{role}_token_id": tokenizer.special_id(role) for role in ("bos", "eos", "pad")}
-    config = config_of(network) | ids | {"dtype": str(dtype).removeprefix("torch."), "etude_format": FORMAT}
-    if ids["pad_token_id"] == ids["eos_token_id"]:
-        config["pad_token_id"] = None  # or `transformers` would freeze the end token's embedding
-    files = {"config.json": to_json(config), "generation_config.json": to_json(ids)}
-    write_files(folder, files | tokenizer.files())
-    tensors = {name: tensor.to(dtype) for name, tensor in export_tensors(network).items()}
-    write_tensors(folder / WEIGHT_FILES[0], tensors)
+    if isinstance(network, OwnNetwork):
+        tensors = {name: tensor.to(dtype) for name, tensor in export_tensors(network).items()}
+        write_tensors(folder / WEIGHT_FILES[0], tensors)
+    elif isinstance(network, Adapter):
+        network.to(dtype).save(folder)
+    # With the end token as its pad id, `transformers` would freeze that token's embedding.
+    padding = {"pad_token_id": None} if ids["pad_token_id"] == ids["eos_token_id"] else {}
+    config = (
+        ids
+        | padding
+        | config_of(network)
+        | {"dtype": str(dtype).removeprefix("torch."), "etude_format": FORMAT}
+    )
+    write_files(
+        folder, {"config.json": to_json(config)} | tokenizer.limited_to(network.architecture.context).files()
+    )
+    if network.kind == "causal":
+        write_files(folder, {"generation_config.json": to_json(ids)})
+
+
+def check_format(config: Mapping[str, Any]) -> None:
+    if config.get("etude_format", FORMAT) > FORMAT:
+        raise ModelError("The model was written by a later Etude. Upgrade to open it.")
 
 
 def read_network(folder: Path) -> Network:
+    """Whole: a weight that the folder lacks is an error."""
     config = read_json(folder / "config.json", ModelError)
     try:
-        if config.get("etude_format", FORMAT) > FORMAT:
-            raise ModelError("It was written by a later Etude. Upgrade to open it.")
+        check_format(config)
+        if why_adapted(config):
+            adapter, missing = Adapter.from_folder(folder, config, kind_of(config))
+            if missing:
+                raise ModelError(f"The weights lack {missing[0]}.")
+            return adapter
         network = network_from_config(config)
-        import_tensors(network, _read_weights(folder))
+        assert isinstance(network, OwnNetwork)
+        import_tensors(network, read_weights(folder))
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from None
     return network
 
 
-def _read_weights(folder: Path) -> dict[str, Tensor]:
+def read_weights(folder: Path) -> dict[str, Tensor]:
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
-            return {
-                key: value for shard in shards_of(folder / name) for key, value in read_tensors(shard).items()
-            }
-    raise ModelError(f"There is no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]}.")
+            shards = map(read_tensors, shards_of(folder / name))
+            return {key: value for shard in shards for key, value in shard.items()}
+    raise ModelError(f"There is no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]} in {folder}.")

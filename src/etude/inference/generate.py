@@ -13,7 +13,7 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import InputError
 from etude.model.cache import KeyValueCache
 from etude.model.layout import Layout
-from etude.model.networks import CausalLM
+from etude.model.networks import CausalLM, TokenPredictor
 from etude.randomness import Stream
 
 _BATCH_SIZE = 32
@@ -45,11 +45,11 @@ class _Row:
 
 
 def generate(
-    network: CausalLM, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling
+    network: TokenPredictor, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling
 ) -> Iterator[str]:
     """Each prompt's continuation, in order. None depends on the prompts beside it."""
     stream = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
-    context = network.architecture.max_positions
+    context = network.architecture.context
     for first in range(0, len(prompts), _BATCH_SIZE):
         rows = []
         for index, prompt in enumerate(prompts[first : first + _BATCH_SIZE], start=first):
@@ -57,7 +57,10 @@ def generate(
             rows.append(
                 _Row(tokens, len(tokens), stream.fork(index).generator(), max(0, len(tokens) - context))
             )
-        _extend(network, rows, sampling, tokenizer.special_id("eos"))
+        if isinstance(network, CausalLM):
+            _extend(network, rows, sampling, tokenizer.special_id("eos"))
+        else:
+            _extend_without_cache(network, rows, sampling, tokenizer.special_id("eos"))
         for row in rows:
             # Decoded alone, the first new token could lose the space before it.
             head, whole = tokenizer.decode(row.tokens[: row.prompt_length]), tokenizer.decode(row.tokens)
@@ -70,7 +73,7 @@ def generate(
 
 @torch.inference_mode()
 def _extend(network: CausalLM, rows: list[_Row], sampling: Sampling, end_id: int | None) -> None:
-    context = network.architecture.max_positions
+    context = network.architecture.context
     capacity = min(context, max(len(row.visible) for row in rows) + sampling.max_new_tokens)
     cache = KeyValueCache(capacity)
     hidden = _read(network, rows, cache)  # [rows, hidden]
@@ -87,17 +90,41 @@ def _extend(network: CausalLM, rows: list[_Row], sampling: Sampling, end_id: int
         hidden = _advance(network, rows, cache)
 
 
+@torch.inference_mode()
+def _extend_without_cache(
+    network: TokenPredictor, rows: list[_Row], sampling: Sampling, end_id: int | None
+) -> None:
+    for _ in range(sampling.max_new_tokens):
+        tokens, layout, last = _flatten(rows, network.device)
+        for row, token in zip(
+            rows, _choose(network.logits(tokens, layout, last), rows, sampling.temperature), strict=True
+        ):
+            row.tokens.append(token)
+            row.start = max(0, len(row.tokens) - network.architecture.context)
+        if not (rows := [row for row in rows if row.tokens[-1] != end_id]):
+            return
+
+
+def _flatten(rows: list[_Row], device: torch.device) -> tuple[Tensor, Layout, Tensor]:
+    """The visible tokens, their layout, and the place of each row's last."""
+    lengths = [len(row.visible) for row in rows]
+    tokens = torch.tensor([token for row in rows for token in row.visible], device=device)
+    return (
+        tokens,
+        Layout.of(lengths, causal=True).to(device),
+        torch.tensor(lengths, device=device).cumsum(0) - 1,
+    )
+
+
 def _read(network: CausalLM, rows: list[_Row], cache: KeyValueCache) -> Tensor:
     """Fill an empty cache, and return the state of each row's last token."""
-    lengths = [len(row.visible) for row in rows]
-    tokens = torch.tensor([token for row in rows for token in row.visible], device=network.device)
-    hidden = network.transformer(tokens, Layout.of(lengths, causal=True).to(network.device), cache)
-    return hidden[(np.cumsum(lengths) - 1).tolist()]
+    tokens, layout, last = _flatten(rows, network.device)
+    return network.transformer(tokens, layout, cache)[last]
 
 
 def _advance(network: CausalLM, rows: list[_Row], cache: KeyValueCache) -> Tensor:
     """Feed each row's newest token. A row past the model's context starts again from its later half."""
-    context = network.architecture.max_positions
+    context = network.architecture.context
     lengths = [len(row.tokens) - row.start for row in rows]
     tokens = torch.tensor([row.tokens[-1] for row in rows], device=network.device)
     positions = torch.tensor([min(length, context) - 1 for length in lengths], device=network.device)

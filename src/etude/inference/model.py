@@ -7,7 +7,7 @@ from typing import overload
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.inference.generate import Sampling, generate
-from etude.model.networks import CausalLM, Network
+from etude.model.networks import Network, TokenPredictor
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,16 @@ class Model:
     source: str  # where it was loaded from
 
     @property
-    def language_model(self) -> CausalLM:
-        if not isinstance(self.network, CausalLM):
-            raise ModelError(f"{self.source} does not predict the next token.")
+    def language_model(self) -> TokenPredictor:
+        return self._predictor(("causal",), "predict the next token")
+
+    @property
+    def masked_model(self) -> TokenPredictor:
+        return self._predictor(("masked", "pairs"), "fill masks")
+
+    def _predictor(self, kinds: tuple[str, ...], task: str) -> TokenPredictor:
+        if self.network.kind not in kinds or not isinstance(self.network, TokenPredictor):
+            raise ModelError(f"{self.source} is a {self.network.kind} model, and does not {task}.")
         return self.network
 
     @overload

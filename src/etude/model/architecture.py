@@ -17,11 +17,16 @@ class Architecture:
     ffn: int
 
     norm: Literal["layer", "rms"] = "layer"
+    norm_first: bool = True  # before each branch and at the end; else after it, and on the embeddings
     norm_eps: float = 1e-5
     qk_norm: bool = False
     positions: Literal["learned", "rotary"] = "learned"
+    positions_after: int = -1  # RoBERTa counts them from after its pad id
+    token_types: int = 0
+    embedding_size: int | None = None  # if the tables are narrower than `hidden`
     rope_theta: float = 10000.0
     activation: str = "gelu"
+    head_activation: str | None = None  # of a masked head, if it has its own
     gated_mlp: bool = False
     qkv_bias: bool = True
     attention_output_bias: bool = True
@@ -31,6 +36,16 @@ class Architecture:
     embedding_dropout: float = 0.0
     residual_dropout: float = 0.0
     attention_dropout: float = 0.0
+    drop_attention_output: bool = True
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a sequence."""
+        return self.max_positions - self.positions_after - 1
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_size or self.hidden
 
     def parameter_count(self) -> int:
         """The matrices and tables; norms and biases add a fraction of a percent."""
@@ -38,4 +53,4 @@ class Architecture:
         mlp = (3 if self.gated_mlp else 2) * self.hidden * self.ffn
         rows = self.vocab_size * (1 if self.tie_embeddings else 2)
         rows += self.max_positions if self.positions == "learned" else 0
-        return self.layers * (attention + mlp) + rows * self.hidden
+        return self.layers * (attention + mlp) + rows * self.table_width

@@ -1,36 +1,124 @@
 """The transformer with a head: the unit that is saved, exported and loaded."""
 
-from typing import ClassVar
+from abc import ABC, abstractmethod
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
-from etude.model.layers import OutputLayer
+from etude.model.layers import ACTIVATIONS, Linear, OutputLayer, make_norm
+from etude.model.layout import Layout
 from etude.model.transformer import Transformer
+from etude.ops.cross_entropy import TokenLoss
 
 
 class Network(nn.Module):
-    kind: ClassVar[str]
-
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.architecture = architecture
-        self.transformer = Transformer(architecture)
+    kind: str
+    architecture: Architecture
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
 
-class CausalLM(Network):
-    kind = "causal"
+class TokenPredictor(Network, ABC):
+    """Tokens are flat, [tokens]. `scored` indexes those to predict at; None stands for all."""
+
+    @abstractmethod
+    def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
+        """[scored, vocabulary]"""
+
+    @abstractmethod
+    def loss(
+        self, tokens: Tensor, layout: Layout, targets: Tensor, scored: Tensor | None = None
+    ) -> TokenLoss: ...
+
+
+class OwnNetwork(Network):
+    """One that is built on our transformer."""
 
     def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.transformer = Transformer(architecture)
+
+    def vocabulary_tensors(self) -> list[Tensor]:
+        """Those with a row for each token."""
+        return [self.transformer.embeddings.tokens.weight]
+
+
+class _LanguageModel(OwnNetwork, TokenPredictor):
+    def __init__(self, architecture: Architecture, head_bias: bool) -> None:
         super().__init__(architecture)
-        self.head = OutputLayer(architecture.hidden, architecture.vocab_size, bias=False)
+        self.head = OutputLayer(architecture.table_width, architecture.vocab_size, head_bias)
         if architecture.tie_embeddings:
             self.head.weight = self.transformer.embeddings.tokens.weight
 
+    def vocabulary_tensors(self) -> list[Tensor]:
+        return [*super().vocabulary_tensors(), *self.head.parameters()]
 
-NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (CausalLM,)}
+    def head_input(self, hidden: Tensor, scored: Tensor | None) -> Tensor:
+        return hidden if scored is None else hidden.index_select(0, scored)
+
+    def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
+        return self.head(self.head_input(self.transformer(tokens, layout), scored))
+
+    def loss(
+        self, tokens: Tensor, layout: Layout, targets: Tensor, scored: Tensor | None = None
+    ) -> TokenLoss:
+        return self.head.loss(self.head_input(self.transformer(tokens, layout), scored), targets)
+
+
+class CausalLM(_LanguageModel):
+    kind = "causal"
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, head_bias=False)
+
+
+class MaskedLM(_LanguageModel):
+    kind = "masked"
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, head_bias=True)
+        self.head_dense = Linear(architecture.hidden, architecture.table_width)
+        self.head_norm = make_norm(architecture, architecture.table_width)
+        self.head_activation = ACTIVATIONS[architecture.head_activation or architecture.activation]
+
+    def head_input(self, hidden: Tensor, scored: Tensor | None) -> Tensor:
+        return self.head_norm(self.head_activation(self.head_dense(super().head_input(hidden, scored))))
+
+
+class MaskedPairLM(MaskedLM):
+    """Also judges whether the second half of a row follows the first."""
+
+    kind = "pairs"
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.pooler = Linear(architecture.hidden, architecture.hidden)
+        self.pair_head = OutputLayer(architecture.hidden, 2)
+
+    def pair_logits(self, first_tokens: Tensor) -> Tensor:
+        """[rows, hidden] to [rows, 2]"""
+        return self.pair_head(self.pooler(first_tokens).tanh())
+
+
+class Discriminator(OwnNetwork):
+    """Scores each token for having been replaced."""
+
+    kind = "discriminator"
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.head_dense = Linear(architecture.hidden, architecture.hidden)
+        self.head_activation = ACTIVATIONS[architecture.activation]
+        self.head = OutputLayer(architecture.hidden, 1)
+
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
+        return self.head(self.head_activation(self.head_dense(self.transformer(tokens, layout)))).squeeze(1)
+
+
+NETWORKS: dict[str, type[OwnNetwork]] = {
+    network.kind: network for network in (CausalLM, MaskedLM, MaskedPairLM, Discriminator)
+}

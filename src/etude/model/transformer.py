@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from etude.model.architecture import Architecture
 from etude.model.attention import Attention, Context
 from etude.model.cache import KeyValueCache
-from etude.model.layers import MLP, Dropout, Embedding, make_norm
+from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
 from etude.model.layout import Layout
 from etude.ops.rotary import rotation_at
 
@@ -15,16 +15,24 @@ from etude.ops.rotary import rotation_at
 class Embeddings(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        learned = architecture.positions == "learned"
-        self.tokens = Embedding(architecture.vocab_size, architecture.hidden)
-        self.positions = Embedding(architecture.max_positions, architecture.hidden) if learned else None
+        width, types = architecture.table_width, architecture.token_types
+        self.first_position = architecture.positions_after + 1
+        self.tokens = Embedding(architecture.vocab_size, width)
+        self.positions = (
+            Embedding(architecture.max_positions, width) if architecture.positions == "learned" else None
+        )
+        self.types = Embedding(types, width) if types else None
+        self.norm = nn.Identity() if architecture.norm_first else make_norm(architecture, width)
         self.dropout = Dropout(architecture.embedding_dropout)
+        self.widen = nn.Identity() if width == architecture.hidden else Linear(width, architecture.hidden)
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
         x = self.tokens(tokens)
+        if self.types is not None:
+            x = x + (self.types.weight[0] if types is None else self.types(types))
         if self.positions is not None:
-            x = x + self.positions(positions)
-        return self.dropout(x)
+            x = x + self.positions(positions + self.first_position)
+        return self.widen(self.dropout(self.norm(x)))
 
 
 class Block(nn.Module):
@@ -34,11 +42,16 @@ class Block(nn.Module):
         self.attention = Attention(architecture, layer)
         self.mlp_norm = make_norm(architecture, architecture.hidden)
         self.mlp = MLP(architecture)
-        self.dropout = Dropout(architecture.residual_dropout)
+        self.norm_first = architecture.norm_first
+        self.attention_dropout = Dropout(architecture.residual_dropout * architecture.drop_attention_output)
+        self.mlp_dropout = Dropout(architecture.residual_dropout)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), context))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+        if self.norm_first:
+            x = x + self.attention_dropout(self.attention(self.attention_norm(x), context))
+            return x + self.mlp_dropout(self.mlp(self.mlp_norm(x)))
+        x = self.attention_norm(x + self.attention_dropout(self.attention(x, context)))
+        return self.mlp_norm(x + self.mlp_dropout(self.mlp(x)))
 
 
 class Transformer(nn.Module):
@@ -47,19 +60,23 @@ class Transformer(nn.Module):
         self.architecture = architecture
         self.embeddings = Embeddings(architecture)
         self.blocks = nn.ModuleList(Block(architecture, layer) for layer in range(architecture.layers))
-        self.final_norm = make_norm(architecture, architecture.hidden)
+        self.final_norm = (
+            make_norm(architecture, architecture.hidden) if architecture.norm_first else nn.Identity()
+        )
 
     def repeated_blocks(self) -> Iterable[nn.Module]:
         """The units that a plan compiles or recomputes."""
         return self.blocks
 
-    def forward(self, tokens: Tensor, layout: Layout, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, layout: Layout, cache: KeyValueCache | None = None, types: Tensor | None = None
+    ) -> Tensor:
         """[tokens] to [tokens, hidden]"""
         rotation = None
         if self.architecture.positions == "rotary":
             rotation = rotation_at(layout.positions, self.architecture.head_dim, self.architecture.rope_theta)
         context = Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
-        x = self.embeddings(tokens, layout.positions)
+        x = self.embeddings(tokens, layout.positions, types)
         for block in self.blocks:
             x = block(x, context)
         return self.final_norm(x)

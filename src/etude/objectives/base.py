@@ -5,8 +5,8 @@ the examples are, turns some into a batch, and returns the batch's losses as sum
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -17,19 +17,24 @@ from etude.config.fields import settled
 from etude.config.schema import Config, ObjectiveConfig
 from etude.data.corpus import Corpus
 from etude.data.order import Example, Splits
+from etude.data.packing import Passage, passage_splits
+from etude.errors import ConfigError
 from etude.files import to_json
+from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of
+from etude.hub.families import FAMILIES
 from etude.hub.model_folder import write_model
+from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
 from etude.model.initialise import initialise
 from etude.model.movable import Movable
-from etude.model.networks import Network
+from etude.model.networks import Network, OwnNetwork
 from etude.randomness import Stream
 
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
 
 Tensors = Mapping[str, Tensor]
-NetworkT = TypeVar("NetworkT", bound=Network)
+NetworkT = TypeVar("NetworkT", bound=OwnNetwork)
 _NONE: Tensors = MappingProxyType({})
 
 
@@ -60,6 +65,9 @@ class Setup:
     options: Any  # an instance of its `Options`
     corpus: Corpus
     architecture: Architecture
+    pretrained: Pretrained | None
+    open_model: Callable[[str], Pretrained]
+    phase: int
 
     @property
     def seq_len(self) -> int:
@@ -69,11 +77,44 @@ class Setup:
     def stream(self) -> Stream:
         return Stream(self.config.seed)
 
+    def passages(self, reserved: int = 0) -> Splits[Passage]:
+        """The text in pieces that leave `reserved` tokens of a sequence free."""
+        if self.seq_len <= reserved:
+            raise ConfigError(f"data.seq_len={self.seq_len} leaves no room beside {reserved} special tokens.")
+        length, packing = self.seq_len - reserved, self.config.data.packing
+        splits = passage_splits(
+            self.corpus,
+            length,
+            packing,
+            self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order"),
+        )
+        return replace(splits, tokens_per_example=splits.tokens_per_example + reserved)
+
+    def main_network(self, kind: type[OwnNetwork]) -> Any:
+        """A new one, or `model.pretrained`, which may come as an adapter instead."""
+        if self.pretrained is None:
+            return self.new_network(kind)
+        return self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"))
+
+    def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
+        """Another MODEL, such as one that the objective's options name."""
+        network = self.open_model(name).network(
+            kind.kind, self.corpus.tokenizer, self.stream.fork("init", name)
+        )
+        if not isinstance(network, kind):
+            raise ConfigError(f"{name} runs only through the adapter, which this objective cannot use.")
+        return network
+
     def new_network(
         self, kind: type[NetworkT], name: str = "model", architecture: Architecture | None = None
     ) -> NetworkT:
-        network = kind(architecture or self.architecture)
-        initialise(network, settled(self.config.model.init), self.stream.fork("init", name))
+        architecture = architecture or self.architecture
+        if kind.kind not in FAMILIES[architecture.family].classes:
+            raise ConfigError(
+                f"model.family={architecture.family} has no {kind.kind} model, which the objective needs."
+            )
+        network = kind(architecture)
+        initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
         return network
 
 
@@ -82,11 +123,17 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
 
     Options: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     frozen: ClassVar[tuple[str, ...]] = ()  # submodules that never change: not trained, not saved
+    data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
         self.term_weights: dict[str, float] = {}  # 1 unless given
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        """Settings for a new run, by dotted key. They apply where the user gave none."""
+        return {}
 
     @abstractmethod
     def networks(self) -> dict[str, Network]:
@@ -112,6 +159,9 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     def initial_carry(self) -> Tensors:
         """The state that one row of the batch hands from step to step, as it starts."""
         return _NONE
+
+    def before_phase(self) -> None:
+        """Runs once in every process, without gradients, before the first step of a run or phase."""
 
     def before_epoch(self, epoch: int) -> None:
         """Runs in every process, without gradients or dropout. Keep what it finds in buffers."""
@@ -143,8 +193,10 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """What makes a checkpoint usable as a model without this class."""
         network = self.networks()["model"]
         saved_as = {id(tensor): name for name, tensor in self.saved_tensors().items()}
-        tensors = {name: saved_as[id(parameter)] for name, parameter in network.named_parameters()}
-        description = to_json({"config": config_of(network), "tensors": tensors})
+        tensors = {name: saved_as[id(tensor)] for name, tensor in network.state_dict(keep_vars=True).items()}
+        description = to_json(
+            {"config": config_of(network), "adapted": isinstance(network, Adapter), "tensors": tensors}
+        )
         return {MODEL_FILE: description, **self.setup.corpus.tokenizer.files()}
 
     def export(self, name: str, folder: Path) -> None:

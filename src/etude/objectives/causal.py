@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.data.order import Splits
-from etude.data.packing import Window, packed_splits
+from etude.data.packing import Passage
 from etude.evaluation.perplexity import bits_per_byte, perplexity_of
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, Network
@@ -24,20 +24,21 @@ class CausalBatch(Batch):
     target_bytes: Tensor  # [tokens]
 
 
-class Causal(Objective[Window, CausalBatch]):
+class Causal(Objective[Passage, CausalBatch]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.model = setup.new_network(CausalLM)
+        self.model = setup.main_network(CausalLM)
 
     def networks(self) -> dict[str, Network]:
         return {"model": self.model}
 
-    def splits(self) -> Splits[Window]:
-        return packed_splits(self.setup.corpus, self.setup.seq_len, self.setup.stream.fork("order"))
+    def splits(self) -> Splits[Passage]:
+        return self.setup.passages()
 
-    def collate(self, examples: Sequence[Window], streams: Sequence[Stream]) -> CausalBatch:
-        inputs, targets, opens = (np.concatenate(part) for part in zip(*examples, strict=True))
-        lengths = [len(example.inputs) for example in examples]
+    def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> CausalBatch:
+        windows = [passage.window(self.setup.corpus.tokenizer.start_id) for passage in examples]
+        inputs, targets, opens = (np.concatenate(part) for part in zip(*windows, strict=True))
+        lengths = [passage.length for passage in examples]
         isolated = self.setup.config.data.isolate_documents
         return CausalBatch(
             counts={"loss": len(targets)},
@@ -49,7 +50,7 @@ class Causal(Objective[Window, CausalBatch]):
         )
 
     def forward(self, batch: CausalBatch, carried: Tensors) -> Output:
-        loss = self.model.head.loss(self.model.transformer(batch.inputs, batch.layout), batch.targets)
+        loss = self.model.loss(batch.inputs, batch.layout, batch.targets)
         # The end of a document is learned, but it is not text.
         tallies = {
             "text_nats": (loss.each * (batch.target_bytes > 0)).sum(),

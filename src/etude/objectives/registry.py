@@ -7,7 +7,12 @@ from etude.errors import ConfigError, suggest
 from etude.objectives.base import Objective
 
 # An objective listed here joins the test matrix.
-BUILT_IN = {"causal": "etude.objectives.causal:Causal"}
+BUILT_IN = {
+    "causal": "etude.objectives.causal:Causal",
+    "masked": "etude.objectives.masked:Masked",
+    "electra": "etude.objectives.electra:Electra",
+}
+OWN_OBJECTIVES = {"causal": "causal", "masked": "masked", "pairs": "masked"}  # by kind of network
 
 
 def find_objective(name: str) -> type[Objective[Any, Any]]:

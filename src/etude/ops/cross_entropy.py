@@ -11,13 +11,14 @@ from torch import Tensor
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
-_FEWEST_ROWS = 256  # below this, reading the weight for each chunk costs more than the product
+_FEWEST_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
 _MOST_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
 
 
 class TokenLoss(NamedTuple):
     total: Tensor  # the sum, which carries the gradient
     each: Tensor  # [tokens], without gradient
+    best: Tensor | None  # [tokens]: the likeliest ids. They cost a pass, so only when not training.
 
 
 def linear_cross_entropy(
@@ -33,7 +34,9 @@ def linear_cross_entropy(
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     with torch.autocast(device, enabled=False):
-        return TokenLoss(*_LinearCrossEntropy.apply(hidden, weight, bias, targets, rows, dtype))
+        best = None if torch.is_grad_enabled() else torch.empty_like(targets)
+        total, each = _LinearCrossEntropy.apply(hidden, weight, bias, targets, best, rows, dtype)
+    return TokenLoss(total, each, best)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -44,6 +47,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
+        best: Tensor | None,
         rows: int,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
@@ -63,6 +67,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 scores += bias
             scores = torch.log_softmax(scores, dim=1, out=scores if scores.is_cpu else None)
             torch.neg(scores.gather(1, wanted).squeeze(1), out=losses[chunk])
+            if best is not None:
+                best[chunk] = scores.max(dim=1).indices
             if not any(ctx.needs_input_grad):
                 continue
             scores.exp_().scatter_(1, wanted, torch.expm1(-losses[chunk, None]))  # softmax - one-hot
@@ -84,4 +90,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("the fused loss can be differentiated only once")
-        return *(None if grad is None else grad.mul_(grad_total) for grad in gradients), None, None, None
+        return (
+            *(None if grad is None else grad.mul_(grad_total) for grad in gradients),
+            None,
+            None,
+            None,
+            None,
+        )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from etude.config.fields import settled
 from etude.config.schema import OptimConfig
-from etude.optim.rules import AdamW, Muon, Rule, gradients
+from etude.optim.rules import AdamW, Lamb, Muon, Rule, gradients
 
 Role = Literal["matrix", "embedding", "output", "vector"]
 
@@ -70,4 +70,6 @@ def _rule(role: Role, parameters: dict[str, nn.Parameter], config: OptimConfig) 
     weight_decay = 0.0 if role == "vector" else config.weight_decay
     ratio = settled(config.embedding_lr_ratio) if role == "embedding" else 1.0
     # Decay is multiplied by the rate; a faster table should not also forget faster.
-    return AdamW(parameters, config, lr * ratio, weight_decay / max(ratio, 1.0))
+    return (Lamb if config.name == "lamb" else AdamW)(
+        parameters, config, lr * ratio, weight_decay / max(ratio, 1.0)
+    )

@@ -41,7 +41,7 @@ class AdamW(Rule):
     slots = ("mean", "mean_square")
 
     def apply(self, lr: float, update: int) -> None:
-        count = torch.full((), float(update), device=self.parameters[0].device)
+        count = torch.full((), _corrected_for(update, self.config), device=self.parameters[0].device)
         torch._fused_adamw_(
             self.parameters,
             gradients(self.parameters),
@@ -57,6 +57,32 @@ class AdamW(Rule):
             amsgrad=False,
             maximize=False,
         )
+
+
+class Lamb(Rule):
+    """Adam's direction, with each tensor's step scaled to its own norm."""
+
+    slots = AdamW.slots
+
+    def apply(self, lr: float, update: int) -> None:
+        (beta1, beta2), count = self.config.betas, _corrected_for(update, self.config)
+        states = (self.state[slot] for slot in self.slots)
+        for weight, grad, mean, square in zip(
+            self.parameters, gradients(self.parameters), *states, strict=True
+        ):
+            mean.lerp_(grad, 1 - beta1)
+            square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+            step = mean / (1 - beta1**count) / (square / (1 - beta2**count)).sqrt_().add_(self.config.eps)
+            step.add_(weight, alpha=self.weight_decay)
+            if weight.ndim > 1 or self.config.adapt_vectors:
+                size, length = weight.norm(), step.norm()
+                step *= torch.where((size > 0) & (length > 0), size / length, 1.0)
+            weight.sub_(step, alpha=lr)
+
+
+def _corrected_for(update: int, config: OptimConfig) -> float:
+    """After endless updates there is no bias left to correct."""
+    return float(update) if config.bias_correction else 1e9
 
 
 class Muon(Rule):

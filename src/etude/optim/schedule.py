@@ -14,28 +14,33 @@ def in_steps(amount: float, steps: int) -> int:
 @dataclass(frozen=True)
 class Schedule:
     config: OptimConfig
-    steps: int
+    steps: int  # the last step
     branched_at: int = 0  # a branch cannot begin its decay in its parent's past
+    start: int = 0  # the step after which the phase began
 
     @property
-    def warmup(self) -> int:
-        return in_steps(self.config.warmup, self.steps)
+    def warmup_end(self) -> int:
+        return self.start + in_steps(self.config.warmup, self.steps - self.start)
 
     @property
     def last_stable_step(self) -> int | None:
         """The step from which a longer run would have gone on, if the schedule has one."""
         if self.config.schedule != "wsd":
             return None
-        return max(self.steps - in_steps(self.config.decay, self.steps), self.warmup, self.branched_at)
+        return max(
+            self.steps - in_steps(self.config.decay, self.steps - self.start),
+            self.warmup_end,
+            self.branched_at,
+        )
 
     def factor(self, step: int) -> float:
         """The multiple of the peak rate for `step`, counted from 1. No step is wasted at zero."""
-        if step <= self.warmup:
-            return step / self.warmup
-        start = self.last_stable_step or self.warmup
-        if step <= start or self.config.schedule == "constant":
+        if step <= self.warmup_end:
+            return (step - self.start) / (self.warmup_end - self.start)
+        peak_end = self.last_stable_step or self.warmup_end
+        if step <= peak_end or self.config.schedule == "constant":
             return 1.0
-        left = 1 - (step - 1 - start) / (self.steps - start)
+        left = 1 - (step - 1 - peak_end) / (self.steps - peak_end)
         if self.config.schedule == "cosine":
             left = (1 - math.cos(math.pi * left)) / 2
         elif self.config.schedule == "polynomial":

@@ -16,6 +16,7 @@ class TensorBoard(Observer):
     def started(self, step: int, steps: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        self.close()  # that of an earlier phase
         self._writer = SummaryWriter(str(self._folder), purge_step=step + 1, max_queue=1000, flush_secs=10)
 
     def recorded(self, step: int, metrics: Mapping[str, float]) -> None:

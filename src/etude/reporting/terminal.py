@@ -43,6 +43,7 @@ class Terminal(Observer):
 
     def started(self, step: int, steps: int) -> None:
         self._steps = steps
+        self._recent.clear()
         self._show(f"step {step:,}/{steps:,}", step, steps, "")
 
     def stepped(self, step: int, loss: float, tokens: int) -> None:

@@ -1,58 +1,147 @@
 """From a config to a corpus and an objective."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from etude.config.fields import settled
 from etude.config.keys import build_options, updated
-from etude.config.schema import Config
+from etude.config.phases import phase_config, phase_configs
+from etude.config.schema import OWN_OBJECTIVE, Config
 from etude.data.corpus import Corpus, RawCorpus
 from etude.data.tokenizer import Tokenizer
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError
+from etude.hub.families import why_adapted
+from etude.hub.model_folder import check_format
+from etude.hub.pretrained import Pretrained
+from etude.hub.saved import SavedModel
 from etude.hub.tokenizer import load_tokenizer
 from etude.objectives.base import Objective, Setup
-from etude.objectives.registry import find_objective
+from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.observer import Observer
-from etude.workflows.defaults import default_vocab_size
+from etude.workflows.defaults import default_vocab_size, filled, resolve
+from etude.workflows.load import find_model
 from etude.workflows.shape import architecture_of
+
+_FIXED_BY_A_MODEL = (
+    "size",
+    "layers",
+    "hidden",
+    "heads",
+    "kv_heads",
+    "ffn",
+    "embedding_size",
+    "max_positions",
+    "vocab_multiple",
+    "tie_embeddings",
+    "init",
+)
+
+
+@dataclass(frozen=True)
+class Materials:
+    """What an objective is built from. The config is resolved."""
+
+    config: Config
+    corpus: Corpus
+    saved_configs: dict[
+        str, Any
+    ]  # of the models that the run starts from, by name; filled as they are opened
+
+    def objective(self, phase: int = 0, observer: Observer | None = None) -> Objective[Any, Any]:
+        """Saved weights are read only for an `observer`: the first process of a run at its start."""
+        config, vocab_size = phase_config(self.config, phase), self.corpus.tokenizer.vocab_size
+
+        def open_model(name: str) -> Pretrained:
+            if observer is None and name in self.saved_configs:
+                return Pretrained(self.saved_configs[name], config.model)
+            saved = find_model(name, Observer())
+            stored = self.saved_configs.setdefault(name, saved.config())
+            return Pretrained(stored, config.model, saved, (observer or Observer()).note)
+
+        pretrained = open_model(config.model.pretrained) if config.model.pretrained else None
+        if pretrained:
+            architecture = pretrained.architecture(vocab_size)
+        else:
+            architecture = architecture_of(config.model, vocab_size, config.data.seq_len)
+        for length in (settled(each.data.seq_len) for each in phase_configs(self.config)):
+            if length > architecture.context:
+                raise ConfigError(
+                    f"data.seq_len={length}, but the model reads at most {architecture.context}."
+                )
+        kind = find_objective(config.objective.name)
+        options = build_options(kind.Options, config)
+        return kind(Setup(config, options, self.corpus, architecture, pretrained, open_model, phase))
 
 
 def checked(config: Config) -> Config:
     """With the objective's options filled in. Finds the mistakes that need no data to be seen."""
-    architecture_of(config.model, config.tokenizer.vocab_size or 1024, config.data.seq_len)
-    if config.tokenizer.pretrained and config.tokenizer.vocab_size:
-        raise ConfigError("tokenizer.vocab_size is for a new tokenizer. Give it or tokenizer.pretrained.")
-    options = build_options(find_objective(config.objective.name).Options, config)
-    return updated(
-        config, {f"objective.{key}": value for key, value in options.model_dump(mode="json").items()}
-    )
+    borrowed = config.tokenizer.pretrained or config.model.pretrained
+    if config.tokenizer.vocab_size and borrowed:
+        raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")
+    if config.tokenizer.lowercase and (config.tokenizer.kind != "wordpiece" or borrowed):
+        raise ConfigError("tokenizer.lowercase is for a new tokenizer with tokenizer.kind=wordpiece.")
+    if not config.model.pretrained:
+        architecture_of(config.model, config.tokenizer.vocab_size or 1024, config.data.seq_len)
+    elif given := [name for name in _FIXED_BY_A_MODEL if getattr(config.model, name) is not None]:
+        raise ConfigError(f"model.{given[0]} is for a new model, but model.pretrained has its own.")
+    if config.objective.name == OWN_OBJECTIVE:
+        if not (config.model.pretrained or config.train.branch_from):
+            raise ConfigError("This recipe goes on training a model. Name one with model.pretrained=MODEL.")
+        return config
+    kind = find_objective(config.objective.name)
+    options = build_options(kind.Options, config).model_dump(mode="json")
+    for phase in phase_configs(config):
+        build_options(kind.Options, phase)
+    return updated(config, {f"objective.{key}": value for key, value in options.items()})
 
 
-def new_tokenizer(config: Config, raw: RawCorpus) -> tuple[Config, Tokenizer]:
+def new_materials(config: Config, raw: RawCorpus, observer: Observer) -> Materials:
+    saved = pretrained = None
+    if config.model.pretrained:
+        saved = find_model(config.model.pretrained, observer)
+        pretrained = Pretrained(saved.config(), config.model)
+        check_format(pretrained.config)
+        config = _with_own_objective(config, pretrained)
+        reason = why_adapted(pretrained.config)
+        observer.note(
+            f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
+        )
+    config = filled(config, find_objective(config.objective.name).defaults(config))
+    config, tokenizer = _new_tokenizer(config, raw, saved)
+    corpus = raw.tokenize(tokenizer)
+    return Materials(resolve(config, corpus, pretrained), corpus, {})
+
+
+def stored_materials(config: Config, observer: Observer) -> Materials:
+    """Of a run that has begun, with the data as this machine has it."""
+    run, raw = RunFolder(Path(settled(config.out))), RawCorpus(config.data, observer)
+    record = run.record()
+    for key, fingerprint in raw.fingerprints().items():
+        if fingerprint != record.data[key]:
+            raise DataError(f"{key} has other content on this machine than the run was started with.")
+    return Materials(config, raw.tokenize(Tokenizer.load(run.tokenizer)), record.saved_configs)
+
+
+def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
+    if config.objective.name != OWN_OBJECTIVE:
+        return config
+    if (kind := pretrained.own_kind) not in OWN_OBJECTIVES:
+        raise ConfigError(f"model.pretrained is a {kind}. objective.name=masked trains it with a new head.")
+    return checked(updated(config, {"objective.name": OWN_OBJECTIVES[kind]}))
+
+
+def _new_tokenizer(config: Config, raw: RawCorpus, saved: SavedModel | None) -> tuple[Config, Tokenizer]:
     """The tokenizer for a new run, and the config with what was decided about it."""
-    pretrained = config.tokenizer.pretrained or raw.bundled_tokenizer()
-    if pretrained:
-        run = RunFolder(Path(pretrained))
-        tokenizer = load_tokenizer(str(run.tokenizer if run.exists else pretrained))
+    named = config.tokenizer.pretrained or (None if saved else raw.bundled_tokenizer())
+    if named:
+        run = RunFolder(Path(named))
+        tokenizer = load_tokenizer(str(run.tokenizer if run.exists else named))
+    elif saved:
+        tokenizer = saved.tokenizer()
     else:
         vocab_size = config.tokenizer.vocab_size or default_vocab_size(config, raw.train_bytes())
         config = updated(config, {"tokenizer.vocab_size": vocab_size})
-        tokenizer = raw.train_tokenizer(vocab_size)
+        tokenizer = raw.train_tokenizer(config.tokenizer)
     return config, tokenizer.extended(config.tokenizer.add_tokens)
-
-
-def stored_corpus(config: Config, observer: Observer) -> Corpus:
-    """The data of a run that has begun, as this machine has it."""
-    run, raw = RunFolder(Path(settled(config.out))), RawCorpus(config.data, observer)
-    for key, fingerprint in raw.fingerprints().items():
-        if fingerprint != run.record().data[key]:
-            raise DataError(f"{key} has other content on this machine than the run was started with.")
-    return raw.tokenize(Tokenizer.load(run.tokenizer))
-
-
-def build_objective(config: Config, corpus: Corpus) -> Objective[Any, Any]:
-    """`config` is resolved."""
-    kind = find_objective(config.objective.name)
-    architecture = architecture_of(config.model, corpus.tokenizer.vocab_size, config.data.seq_len)
-    return kind(Setup(config, build_options(kind.Options, config), corpus, architecture))

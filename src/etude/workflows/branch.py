@@ -6,6 +6,7 @@ from typing import Any
 
 from etude.config.fields import settled
 from etude.config.keys import FREE_KEYS, build_config, merge, settings_of, updated
+from etude.config.phases import phase_config
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
 from etude.engine.checkpoint import Checkpoint
@@ -46,7 +47,15 @@ class Parent:
 
     @property
     def config(self) -> Config:
-        return self._run.config()
+        """Of the phase that the checkpoint is in, as a run of one phase that ends where that one does."""
+        config, progress = phase_config(self.run.config(), self.progress.phase), self.progress
+        steps = self.checkpoint.values()["steps"]
+        schedule = Schedule(config.optim, steps, start=progress.phase_start)
+        changes: dict[str, Any] = {"optim.warmup": schedule.warmup_end}
+        if config.phases:
+            decay = in_steps(config.optim.decay, steps - progress.phase_start)
+            changes |= {"phases": None, "train.steps": steps, "optim.decay": decay}
+        return updated(config, changes)
 
     @property
     def progress(self) -> Progress:
@@ -58,11 +67,12 @@ class Parent:
 
     def config_for(self, recipe: Recipe) -> Config:
         """The branch's config. Its warm-up is the parent's, not a share of its own length."""
-        warmup = in_steps(self.config.optim.warmup, self.schedule.steps)
-        config = inherit(recipe, updated(self.config, {"optim.warmup": warmup}))
-        if recipe.base and recipe.base != (self._run.record().recipe or recipe.base):
+        config = inherit(recipe, self.config)
+        if config.phases:
+            raise ConfigError("A run from train.branch_from cannot have phases. Branch again for each.")
+        if recipe.base and recipe.base != (self.run.record().recipe or recipe.base):
             raise ConfigError(
-                f"train.branch_from: that run's recipe is {self._run.record().recipe}, not {recipe.base}."
+                f"train.branch_from: that run's recipe is {self.run.record().recipe}, not {recipe.base}."
             )
         before, now = settings_of(self.config), settings_of(config)
         for key in now:
@@ -80,9 +90,14 @@ class Parent:
         """Other data, or other cuts of it, are read from their beginning."""
         progress = self.progress
         progress = replace(
-            progress, branched_at=progress.step, skipped_in_a_row=0, best_step=None, best_metrics={}
+            progress,
+            phase_start=0,
+            branched_at=progress.step,
+            skipped_in_a_row=0,
+            best_step=None,
+            best_metrics={},
         )
-        same_data = data["data.train"] == self._run.record().data["data.train"]
+        same_data = data["data.train"] == self.run.record().data["data.train"]
         if same_data and config.data.seq_len == self.config.data.seq_len:
             return progress
         return replace(progress, cursor=0, epochs_begun=0)
@@ -91,7 +106,7 @@ class Parent:
         step, schedule = self.progress.step, self.schedule
         before = settled(self.config.optim.lr) * schedule.factor(max(step, 1))
         after = settled(config.optim.lr) * Schedule(config.optim, steps, step).factor(step + 1)
-        if step > schedule.warmup and after > 1.1 * before:
+        if step > schedule.warmup_end and after > 1.1 * before:
             observer.warn(f"the learning rate jumps from {before:.2g} to {after:.2g}; optim.lr sets it")
 
     def copy_into(self, folder: RunFolder, progress: Progress, steps: int) -> None:
@@ -101,5 +116,5 @@ class Parent:
         folder.save_checkpoint(progress.step, contents._replace(values=values))
 
     @property
-    def _run(self) -> RunFolder:
+    def run(self) -> RunFolder:
         return RunFolder(self.checkpoint.path)  # a checkpoint holds its run's config and record

@@ -2,17 +2,28 @@
 
 import math
 
+from etude.config.fields import settled
 from etude.config.keys import Settings, settings_of, updated
+from etude.config.phases import phase_configs
 from etude.config.schema import Config
 from etude.data.corpus import Corpus
+from etude.data.packing import passage_splits
+from etude.errors import ConfigError
+from etude.hub.adapter import ADAPTER
+from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
+from etude.objectives.registry import find_objective
+from etude.randomness import Stream
 from etude.workflows.shape import architecture_of, family_of
 
 _QUICK_RUN_TOKENS = 2_000_000  # a few minutes on a CPU
+_QUICK_RUN_FLOPS = 2e13
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
 _HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023)
 _FEWEST_STEPS = 20
 _TUNED_WIDTH = 128
+# By `model.init`: Muon's rate, AdamW's ratio to it, and the tables' ratio to that.
+_RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.01, 0.2, 0.1)}
 
 
 def default_vocab_size(config: Config, text_bytes: int) -> int:
@@ -21,33 +32,65 @@ def default_vocab_size(config: Config, text_bytes: int) -> int:
     return min(largest, max(512, 2 ** round(math.log2(text_bytes) / 2)))
 
 
-def resolve(config: Config, corpus: Corpus) -> Config:
-    architecture = architecture_of(config.model, corpus.tokenizer.vocab_size, config.data.seq_len)
-    length, tokens = _length(config, architecture, corpus.train_tokens)
-    derived = (
-        length | _model(config, architecture, tokens / corpus.train_tokens) | _rates(config, architecture)
-    )
+def resolve(config: Config, corpus: Corpus, pretrained: Pretrained | None) -> Config:
+    vocab_size, data_tokens = corpus.tokenizer.vocab_size, corpus.train_tokens
+    if pretrained:
+        config = _fitted_to(pretrained, config)
+        derived = _fine_tuning(config, pretrained.architecture(vocab_size), corpus)
+    else:
+        architecture = architecture_of(config.model, vocab_size, config.data.seq_len)
+        budget = _pretraining_tokens(config, architecture, data_tokens)
+        derived, tokens = _length(config, config.data.seq_len or architecture.context, budget, corpus)
+        derived |= _model(config, architecture, tokens / data_tokens) | _rates(config, architecture)
+    derived["data.isolate_documents"] = config.model.family != ADAPTER
+    config = filled(config, derived)
+    longest = max(settled(phase.data.seq_len) for phase in phase_configs(config))
+    return config if pretrained else filled(config, {"model.max_positions": longest})
+
+
+def filled(config: Config, defaults: Settings) -> Config:
     given = settings_of(config)
-    return updated(config, {key: value for key, value in derived.items() if given[key] is None})
+    return updated(config, {key: value for key, value in defaults.items() if given[key] is None})
 
 
-def _length(config: Config, architecture: Architecture, data_tokens: int) -> tuple[Settings, float]:
-    """The batch size and the steps, and how many tokens the run comes to."""
-    train, seq_len = config.train, min(architecture.max_positions, data_tokens)
-    tokens: float
-    if train.tokens or train.epochs:
-        tokens = train.tokens or data_tokens * (train.epochs or 0)
-    elif config.model.size:
-        tokens = min(_TOKENS_PER_PARAMETER * architecture.parameter_count(), _HARMLESS_EPOCHS * data_tokens)
+def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
+    architecture = pretrained.architecture()
+    if pretrained.adapted and config.data.isolate_documents and config.data.packing:
+        raise ConfigError("The adapter cannot isolate packed documents. data.packing=false keeps them apart.")
+    return updated(config, {"model.family": architecture.family})
+
+
+def _fine_tuning(config: Config, architecture: Architecture, corpus: Corpus) -> Settings:
+    budget = min(3 * corpus.train_tokens, _QUICK_RUN_FLOPS / (6 * architecture.parameter_count()))
+    length, _ = _length(config, config.data.seq_len or min(256, architecture.context), budget, corpus)
+    lr = 1e-3 if config.optim.name == "muon" else 5e-5
+    return length | {"optim.lr": lr, "optim.adamw_lr_ratio": 0.05, "optim.embedding_lr_ratio": 1.0}
+
+
+def _pretraining_tokens(config: Config, architecture: Architecture, data_tokens: int) -> float:
+    if config.model.size:
+        tokens: float = min(
+            _TOKENS_PER_PARAMETER * architecture.parameter_count(), _HARMLESS_EPOCHS * data_tokens
+        )
     else:
         tokens = min(_HARMLESS_EPOCHS * data_tokens, 900 * math.sqrt(data_tokens), _QUICK_RUN_TOKENS)
+    return tokens * find_objective(config.objective.name).data_appetite
+
+
+def _length(config: Config, seq_len: int, budget: float, corpus: Corpus) -> tuple[Settings, float]:
+    """The batch size and the steps, and how many tokens the run comes to."""
+    train = config.train
+    tokens = train.tokens or corpus.train_tokens * (train.epochs or 0) or budget
+    example = passage_splits(corpus, seq_len, config.data.packing, Stream(0)).tokens_per_example
     batch_tokens = max(1024, 2 ** round(math.log2(1.4 * math.sqrt(tokens))))
-    batch_size = train.batch_size or max(1, batch_tokens // architecture.max_positions)
-    settings: Settings = {"data.seq_len": architecture.max_positions, "train.batch_size": batch_size}
+    batch_size = train.batch_size or max(
+        1, round(batch_tokens / (seq_len if config.data.packing else example))
+    )
+    settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
     if train.tokens or train.epochs:
         return settings, tokens
-    steps = train.steps or max(_FEWEST_STEPS, 10 * round(tokens / (batch_size * seq_len) / 10))
-    return settings | {"train.steps": steps}, steps * batch_size * seq_len
+    steps = train.steps or max(_FEWEST_STEPS, 10 * round(tokens / (batch_size * example) / 10))
+    return settings | {"train.steps": steps}, steps * batch_size * example
 
 
 def _model(config: Config, architecture: Architecture, epochs: float) -> Settings:
@@ -58,15 +101,21 @@ def _model(config: Config, architecture: Architecture, epochs: float) -> Setting
     return {f"model.{name}": getattr(architecture, name) for name in shape} | {
         "model.dropout": dropout,
         "model.attention_dropout": dropout if family.has("residual_dropout") else 0.0,
-        "model.init": family.init,
+        "model.init": _init(config),
     }
+
+
+def _init(config: Config) -> str | None:
+    usual = family_of(config.model).init
+    # LAMB moves a tensor in proportion to its norm, so one that starts at zero would hardly move.
+    return config.model.init or ("classic" if usual == "scaled" and config.optim.name == "lamb" else usual)
 
 
 def _rates(config: Config, architecture: Architecture) -> Settings:
     narrowness = _TUNED_WIDTH / max(_TUNED_WIDTH, architecture.hidden)
-    unit_embeddings = (config.model.init or family_of(config.model).init) == "scaled"
+    muon, adamw_ratio, embedding_ratio = _RATES[settled(_init(config))]
     return {
-        "optim.lr": 0.02 if config.optim.name == "muon" else float(f"{3e-3 * narrowness:.2g}"),
-        "optim.adamw_lr_ratio": round(0.4 * math.sqrt(narrowness), 3),
-        "optim.embedding_lr_ratio": 12.0 if unit_embeddings else 1.0,
+        "optim.lr": muon if config.optim.name == "muon" else float(f"{3e-3 * narrowness:.2g}"),
+        "optim.adamw_lr_ratio": round(adamw_ratio * math.sqrt(narrowness), 3),
+        "optim.embedding_lr_ratio": embedding_ratio,
     }

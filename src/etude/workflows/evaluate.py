@@ -6,11 +6,12 @@ from etude.config.keys import build_config
 from etude.data.corpus import RawCorpus
 from etude.data.view import TokenView
 from etude.errors import InputError, suggest
+from etude.evaluation.masked import masked_loss
 from etude.evaluation.perplexity import perplexity
 from etude.observer import Observer
 from etude.workflows.load import load_model
 
-TASKS = ("perplexity",)
+TASKS = ("perplexity", "masked")
 
 
 def evaluate(
@@ -28,9 +29,15 @@ def evaluate(
         raise InputError(f"There is no task {task}. {suggest(task, TASKS)}")
     if limit is not None and limit < 1:
         raise InputError(f"limit is {limit}, but should be at least 1.")
+    if stride is not None and task != "perplexity":
+        raise InputError("Only the perplexity task has a stride.")
     config = build_config({"data.train": data, "data.valid": 0, "data.text_column": text_column})
     raw = RawCorpus(config.data, observer, called="DATA")
     model = load_model(name, observer)
     views = raw.tokenize(model.tokenizer).train.values()
     text = TokenView(stretch for view in views for stretch in view.stretches)
-    return perplexity(model, text, observer, context=context, stride=stride, limit=limit)
+    if limit is not None:
+        text = TokenView(text.part(0, int(text.document_lengths()[:limit].sum())))
+    if task == "masked":
+        return masked_loss(model, text, observer, context)
+    return perplexity(model, text, observer, context=context, stride=stride)

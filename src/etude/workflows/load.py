@@ -1,6 +1,10 @@
 """MODEL: a run folder, a checkpoint, a Hugging Face folder or a hub name."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,9 +14,8 @@ from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
 from etude.files import read_json, shown
 from etude.hub.convert import network_from_config
-from etude.hub.download import download_config, download_weights
-from etude.hub.model_folder import read_network
-from etude.hub.tokenizer import load_tokenizer
+from etude.hub.model_folder import write_model
+from etude.hub.saved import HubFormatModel, SavedModel
 from etude.inference.model import Model
 from etude.markers import MANIFEST
 from etude.model.networks import Network
@@ -21,23 +24,21 @@ from etude.observer import Observer
 from etude.parallel.device import find_device
 
 
-def load_model(name: str, observer: Observer, device: str = "auto") -> Model:
+def find_model(name: str, observer: Observer) -> SavedModel:
     path = _within_run(Path(name).expanduser(), observer)
-    source = shown(path) if path.exists() else name
     if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
-        network, tokenizer = _read_checkpoint(Checkpoint(path).verified()), Tokenizer.load(path)
-    elif path.exists():
-        if not (path / "config.json").is_file():
-            raise ModelError(f"{source} is not a run, a checkpoint, or a model folder with a config.json.")
-        network, tokenizer = read_network(path), load_tokenizer(str(path))
-    else:
-        download_config(name)
-        network, tokenizer = read_network(download_weights(name)), load_tokenizer(name)
+        return _CheckpointModel(shown(Checkpoint(path).verified().path))
+    return HubFormatModel(shown(path) if path.exists() else name)
+
+
+def load_model(name: str, observer: Observer, device: str = "auto") -> Model:
+    saved = find_model(name, observer)
+    network, tokenizer = saved.network(), saved.tokenizer()
     if tokenizer.vocab_size > network.architecture.vocab_size:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
-        raise ModelError(f"The tokenizer of {source} has {sizes}.")
-    observer.note(f"Using {source}")
-    return Model(network.to(find_device(device)).eval(), tokenizer, source)
+        raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
+    observer.note(f"Using {saved.name}")
+    return Model(network.to(find_device(device)).eval(), tokenizer, saved.name)
 
 
 def _within_run(path: Path, observer: Observer) -> Path:
@@ -54,10 +55,27 @@ def _within_run(path: Path, observer: Observer) -> Path:
     return latest.path
 
 
-@torch.no_grad()
-def _read_checkpoint(checkpoint: Checkpoint) -> Network:
-    description = read_json(checkpoint.path / MODEL_FILE, ModelError)
-    network, weights = network_from_config(description["config"]), checkpoint.tensors("weights")
-    for name, parameter in network.named_parameters():
-        parameter.copy_(weights[description["tensors"][name]])
-    return network
+class _CheckpointModel(SavedModel):
+    def config(self) -> dict[str, Any]:
+        return self._description()["config"]
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(Path(self.name))
+
+    @torch.no_grad()
+    def network(self) -> Network:
+        description, weights = self._description(), Checkpoint(Path(self.name)).tensors("weights")
+        network = network_from_config(description["config"], description["adapted"])
+        live = network.state_dict()
+        for name, saved_as in description["tensors"].items():
+            live[name].copy_(weights[saved_as])
+        return network
+
+    @contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="etude-") as folder:
+            write_model(Path(folder), self.network(), self.tokenizer())
+            yield Path(folder)
+
+    def _description(self) -> dict[str, Any]:
+        return read_json(Path(self.name) / MODEL_FILE, ModelError)

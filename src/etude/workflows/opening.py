@@ -8,7 +8,7 @@ from typing import Any
 from etude.config.keys import settings_of, updated
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.data.corpus import Corpus, RawCorpus
+from etude.data.corpus import RawCorpus
 from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.length import Length
@@ -18,20 +18,25 @@ from etude.errors import ConfigError
 from etude.files import shown
 from etude.objectives.base import Objective
 from etude.observer import Observer
-from etude.workflows.assemble import build_objective, checked, new_tokenizer
+from etude.workflows.assemble import Materials, checked, new_materials
 from etude.workflows.branch import Parent, inherit
-from etude.workflows.defaults import resolve
 from etude.workflows.identity import RUNS, Identity, continued, typed_settings
 
 
 @dataclass(frozen=True)
 class Job:
-    objective: Objective[Any, Any]
+    materials: Materials
+    objective: Objective[Any, Any]  # for the phase that the run is in
     start: Checkpoint | None
+
+    @classmethod
+    def starting_from(cls, start: Checkpoint | None, materials: Materials) -> "Job":
+        """With no checkpoint, a process other than the first gets the weights from that one."""
+        return cls(materials, materials.objective(start.values()["progress"]["phase"] if start else 0), start)
 
     @property
     def config(self) -> Config:
-        return self.objective.setup.config
+        return self.materials.config
 
 
 class Request:
@@ -76,36 +81,38 @@ class Request:
         locks.enter_context(self.folder.locked())
         if self._finished():  # while we waited for the lock
             return None
-        config, corpus = self.prepare()
-        objective = build_objective(config, corpus)
+        materials = self.prepare()
         start = self.folder.checkpoints.latest(self._observer) if self.continues else None
         if start is not None:
-            self.folder.write_config(config)
+            self.folder.write_config(materials.config)
             self._observer.note(f"Continuing from {shown(start.path)}")
-            return Job(objective, start)
-        return Job(objective, self._begin(objective))
+            return Job.starting_from(start, materials)
+        objective = materials.objective(0, None if materials.config.train.branch_from else self._observer)
+        for later in range(1, len(materials.config.phases or ())):  # a fault in one should not wait for it
+            _check_same_tensors(objective, materials.objective(later))
+        start = self._begin(materials, objective)
+        return Job.starting_from(start, materials) if start else Job(materials, objective, None)
 
-    def prepare(self) -> tuple[Config, Corpus]:
-        """The resolved config, and the data tokenized for it."""
+    def prepare(self) -> Materials:
         if self.continues:
             self._identity.refuse_changes(self._config, self.folder)
             config = continued(self.folder.config(), self._config)
-            return config, self._raw.tokenize(Tokenizer.load(self.folder.tokenizer))
-        if self._parent:
+            run, tokenizer = self.folder, self.folder.tokenizer
+        elif self._parent:
             config = updated(self._config, {"train.branch_from": self._parent.checkpoint.path})
-            return config, self._raw.tokenize(Tokenizer.load(self._parent.checkpoint.path))
-        config, tokenizer = new_tokenizer(self._config, self._raw)
-        corpus = self._raw.tokenize(tokenizer)
-        return resolve(config, corpus), corpus
+            run, tokenizer = self._parent.run, self._parent.checkpoint.path
+        else:
+            return new_materials(self._config, self._raw, self._observer)
+        return Materials(config, self._raw.tokenize(Tokenizer.load(tokenizer)), run.record().saved_configs)
 
     def _finished(self) -> bool:
         if self.continues:
             self._identity.refuse_changes(self._config, self.folder)
         return self.continues and self.folder.finished
 
-    def _begin(self, objective: Objective[Any, Any]) -> Checkpoint | None:
+    def _begin(self, materials: Materials, objective: Objective[Any, Any]) -> Checkpoint | None:
         """Every check comes before the folder is written, since that may replace an earlier run."""
-        config, parent, progress = objective.setup.config, None, Progress()
+        config, parent, progress = materials.config, None, Progress()
         if config.train.branch_from:
             parent = Parent.at(Path(config.train.branch_from), self._observer)
             if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
@@ -114,7 +121,7 @@ class Request:
                 )
             check_fit(objective.saved_tensors(), parent.checkpoint, "weights")
             progress = parent.starting_progress(config, self._identity.data)
-        steps = Length.of(config.train, objective.splits(), progress.step, progress.cursor).steps
+        steps = Length.of(objective.setup.config.train, objective.splits(), progress).steps
         if steps <= progress.step:
             raise ConfigError(
                 f"train.branch_from is at step {progress.step}. Give train.steps a number above that."
@@ -123,7 +130,10 @@ class Request:
             self.folder.write_config(config)
         else:
             record = RunRecord(
-                **asdict(self._identity), settings=settings_of(config), exports=list(objective.networks())
+                **asdict(self._identity),
+                settings=settings_of(config),
+                exports=list(objective.networks()),
+                saved_configs=materials.saved_configs,
             )
             self.folder.create(record, config, objective.setup.corpus.tokenizer)
         if parent is None:
@@ -132,3 +142,11 @@ class Request:
         self._observer.note(f"Branching from {shown(parent.checkpoint.path)}")
         parent.warn_of_jump(config, steps, self._observer)
         return self.folder.checkpoints.at(progress.step)
+
+
+def _check_same_tensors(first: Objective[Any, Any], later: Objective[Any, Any]) -> None:
+    before, after = (
+        {name: tensor.shape for name, tensor in each.saved_tensors().items()} for each in (first, later)
+    )
+    if before != after:
+        raise ConfigError(f"Phase {later.setup.phase + 1} in phases changes the shape of the networks.")

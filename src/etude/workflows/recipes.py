@@ -7,6 +7,7 @@ from typing import Any
 from etude.config.explain import explain
 from etude.config.keys import build_options
 from etude.config.recipes import Recipe, load_recipe
+from etude.config.schema import OWN_OBJECTIVE, ObjectiveConfig
 from etude.markers import holds_run
 
 
@@ -25,4 +26,6 @@ def explain_recipe(name: str) -> str:
     from etude.objectives.registry import find_objective
 
     config = load_recipe(name).config()
+    if config.objective.name == OWN_OBJECTIVE:  # its options depend on the model
+        return explain(config, ObjectiveConfig(name=OWN_OBJECTIVE))
     return explain(config, build_options(find_objective(config.objective.name).Options, config))

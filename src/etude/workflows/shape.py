@@ -11,15 +11,16 @@ from etude.hub.families import FAMILIES
 from etude.hub.family import Family
 from etude.model.architecture import Architecture
 
-_DEFAULT_SHAPE = (3, 128)  # layers, width
-_PUBLISHED_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 _WIDTH_PER_LAYER = 64
 
 
 def family_of(model: ModelConfig) -> Family:
-    if model.family not in FAMILIES:
-        raise ConfigError(f"model.family={model.family} is not known. {suggest(model.family, FAMILIES)}")
+    buildable = [name for name, family in FAMILIES.items() if family.init]
+    if model.family not in buildable:
+        raise ConfigError(
+            f"model.family={model.family} is not one for a new model. {suggest(model.family, buildable)}"
+        )
     return FAMILIES[model.family]
 
 
@@ -44,8 +45,9 @@ def _build(
     heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
     gated = family.fixed.get("gated_mlp")
     return family.architecture(
-        vocab_size=vocab_size,
-        max_positions=seq_len or _default_seq_len(hidden),
+        vocab_size=vocab_size + -vocab_size % (model.vocab_multiple or 1),
+        embedding_size=model.embedding_size or (hidden if family.has("embedding_size") else None),
+        max_positions=model.max_positions or seq_len or _default_seq_len(hidden, family),
         layers=layers,
         hidden=hidden,
         heads=heads,
@@ -63,18 +65,20 @@ def _default_heads(hidden: int, multiple_of: int) -> int:
     return min(fitting, key=lambda heads: abs(heads - wanted), default=multiple_of)
 
 
-def _default_seq_len(hidden: int) -> int:
+def _default_seq_len(hidden: int, family: Family) -> int:
+    if "masked" in family.classes:
+        return min(512, max(64, 2 ** round(math.log2(hidden / 2))))
     return min(2048, max(64, 2 ** round(math.log2(hidden))))
 
 
 def _shape_of_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
     if model.size is None:
-        return _DEFAULT_SHAPE
-    if model.size.lower() in _PUBLISHED_SHAPES:
-        return _PUBLISHED_SHAPES[model.size.lower()]
+        return family_of(model).quick_shape
+    if model.size.lower() in family_of(model).shapes:
+        return family_of(model).shapes[model.size.lower()]
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmb]?)", model.size.lower())
     if not match or not float(match[1]):
-        names = ", ".join(_PUBLISHED_SHAPES)
+        names = ", ".join(family_of(model).shapes)
         raise ConfigError(
             f"model.size={model.size}: give a parameter count such as 30m or 1b, or one of {names}."
         )
@@ -101,6 +105,12 @@ def _check(architecture: Architecture, model: ModelConfig) -> None:
         )
     if heads % kv_heads:
         raise ConfigError(f"model.heads={heads} should be a multiple of model.kv_heads={kv_heads}.")
+    if model.tie_embeddings is False and not family_of(model).has("tie_embeddings"):
+        raise ConfigError(f"model.tie_embeddings=false: the {model.family} family always ties them.")
+    if model.embedding_size and not family_of(model).has("embedding_size"):
+        raise ConfigError(
+            f"model.embedding_size: the tables of the {model.family} family are as wide as the model."
+        )
     if kv_heads != heads and not family_of(model).has("kv_heads"):
         raise ConfigError(
             f"model.kv_heads={kv_heads}: the {model.family} family has no grouped-query attention."

@@ -9,7 +9,6 @@ from typing import Any
 from etude.config.fields import settled
 from etude.config.keys import build_config, settings_of
 from etude.config.recipes import Recipe
-from etude.config.schema import Config
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.loop import Loop
 from etude.engine.metrics_file import MetricsFile
@@ -23,7 +22,7 @@ from etude.parallel.launch import local_world, torchrun_world
 from etude.parallel.plan import check_plan
 from etude.parallel.world import World
 from etude.reporting.tensorboard import TensorBoard
-from etude.workflows.assemble import build_objective, stored_corpus
+from etude.workflows.assemble import stored_materials
 from etude.workflows.opening import Job, Request
 
 
@@ -81,12 +80,12 @@ def follow(world: World, signals: Signals) -> RunResult:
         return _result(folder, settled(folder.summary()), world, trained=False)
     config, start = build_config(message["job"]["settings"]), message["job"]["start"]
     try:
-        objective = build_objective(config, stored_corpus(config, Observer()))
+        job = Job.starting_from(start and Checkpoint(Path(start)), stored_materials(config, Observer()))
     except InputError as error:
         own = InputError(f"In process {world.rank}: {error}")
         own.local = True
         raise own from None
-    return _run(Job(objective, start and Checkpoint(Path(start))), folder, world, [], signals)
+    return _run(job, folder, world, [], signals)
 
 
 def _open(
@@ -125,9 +124,18 @@ def _run(
 ) -> RunResult:
     world.wait()  # a machine with its own cache may still be tokenizing
     with using(world.device, job.config.train, sharing=1 if under_torchrun() else world.size):
-        summary = Loop(
-            job.objective, job.config, job.start, folder, world, Observers(observers), signals
-        ).run()
+        observer, objective, start = Observers(observers), job.objective, job.start
+        while True:
+            setup = objective.setup
+            if setup.config.phases:
+                observer.note(f"Phase {setup.phase + 1} of {len(setup.config.phases)}")
+            loop = Loop(objective, setup.config, start, folder, world, observer, signals)
+            if summary := loop.run():
+                break
+            start = folder.checkpoints.at(loop.progress.step)
+            del loop
+            objective.cpu()  # the device may not hold two phases' networks
+            objective = job.materials.objective(setup.phase + 1)
     return _result(folder, summary, world, trained=True)
 
 
@@ -145,7 +153,7 @@ def _result(folder: RunFolder, summary: Summary, world: World, trained: bool) ->
 
 
 def _introduction(job: Job, folder: RunFolder, world: World) -> str:
-    config: Config = job.config
+    config = job.objective.setup.config
     corpus, architecture = job.objective.setup.corpus, job.objective.setup.architecture
     parameters = sum(parameter.numel() for parameter in job.objective.parameters())
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")

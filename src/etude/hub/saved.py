@@ -1,0 +1,51 @@
+"""A model on disk or on the hub, whose weights are read only when they are needed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.data.tokenizer import Tokenizer
+from etude.errors import ModelError
+from etude.files import read_json
+from etude.hub.download import download_config, download_weights
+from etude.hub.model_folder import read_network
+from etude.hub.tokenizer import load_tokenizer
+from etude.model.networks import Network
+
+
+@dataclass(frozen=True)
+class SavedModel(ABC):
+    name: str  # as a user would type it
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """As `transformers` writes it."""
+
+    @abstractmethod
+    def as_folder(self) -> AbstractContextManager[Path]:
+        """A folder in `transformers`' format."""
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.name)
+
+    def network(self) -> Network:
+        with self.as_folder() as folder:
+            return read_network(folder)
+
+
+class HubFormatModel(SavedModel):
+    """A folder, or a hub name."""
+
+    def config(self) -> dict[str, Any]:
+        folder = Path(self.name) if Path(self.name).exists() else download_config(self.name)
+        if not (folder / "config.json").is_file():
+            raise ModelError(f"{self.name} is not a run, a checkpoint, or a model folder with a config.json.")
+        return read_json(folder / "config.json", ModelError)
+
+    @contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        self.config()
+        yield Path(self.name) if Path(self.name).exists() else download_weights(self.name)

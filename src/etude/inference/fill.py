@@ -1,0 +1,47 @@
+"""Filling the masks in a text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from etude.data.tokenizer import Tokenizer
+from etude.errors import DataError
+from etude.model.layout import Layout
+from etude.model.networks import TokenPredictor
+
+ANY_MODELS_MASK = "[MASK]"
+_BATCH_SIZE = 32
+_CANDIDATES = 5
+
+
+def fill_masks(
+    network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """For each text, its `prediction` and the likeliest tokens for each mask. `places` name the texts."""
+    mask_id, mask = tokenizer.required_id("mask"), tokenizer.special_token("mask") or ""
+    texts = [text.replace(ANY_MODELS_MASK, mask) for text in texts]
+    rows = [tokenizer.encode(text) for text in texts]
+    for row, place in zip(rows, places, strict=True):
+        if len(row) > (context := network.architecture.context):
+            raise DataError(
+                f"{place}: {len(row)} tokens, but the model reads at most {context}. Shorten the text."
+            )
+    for first in range(0, len(rows), _BATCH_SIZE):
+        batch = rows[first : first + _BATCH_SIZE]
+        tokens = torch.tensor([token for row in batch for token in row], device=network.device)
+        layout = Layout.of([len(row) for row in batch], causal=False).to(network.device)
+        with torch.inference_mode():
+            logits = network.logits(tokens, layout, (tokens == mask_id).nonzero().squeeze(1))
+        best = logits.softmax(dim=1)[:, : tokenizer.vocab_size].topk(_CANDIDATES)
+        answers = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        for text in texts[first : first + _BATCH_SIZE]:
+            filled, *rests = text.split(mask)
+            masks = []
+            for rest, (ids, probabilities) in zip(rests, answers, strict=False):
+                words = [tokenizer.piece(id_) for id_ in ids]
+                masks.append(
+                    [{"token": w, "probability": p} for w, p in zip(words, probabilities, strict=True)]
+                )
+                filled += words[0] + rest
+            yield {"prediction": filled, "masks": masks}

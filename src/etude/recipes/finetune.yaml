@@ -1,0 +1,10 @@
+# Go on training model.pretrained, causal or masked, on your own text
+objective:
+  name: own
+optim:
+  name: adamw
+  warmup: 0.05
+  schedule: linear
+  betas: [0.9, 0.999]
+eval:
+  max_batches: 16
