@@ -55,6 +55,7 @@ class Workload:
         """
         blocks, attention = 12 * self.layers * self.hidden**2, 2 * self.layers * self.hidden * self.seq_len
         if self.masked:
+            blocks -= 0.85 * 9 * self.hidden**2  # after its attention, the last block has only those too
             return 6 * (blocks + attention + 0.15 * self.hidden * (self.hidden + self.vocab_size))
         return 6 * (blocks + attention / 2 + self.hidden * self.vocab_size)
 

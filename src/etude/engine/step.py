@@ -9,7 +9,7 @@ import torch
 from etude.config.fields import settled
 from etude.config.schema import Config
 from etude.data.order import Feed
-from etude.engine.batching import Dealer, Pass, Share
+from etude.engine.batching import Dealer, Pass, Share, default_micro_batch_size
 from etude.engine.carry import Carry
 from etude.engine.state import TrainState
 from etude.engine.timing import Stopwatch
@@ -21,8 +21,6 @@ from etude.parallel.world import World
 from etude.randomness import Stream
 from etude.version import __version__
 
-# By default. On a CPU, small micro-batches keep the activations in cache.
-_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
 _HELD_OUT = Stream(0).fork("held-out")  # the same draws at every validation, whatever the seed
 
 
@@ -39,8 +37,9 @@ class Stepper:
         self._placed = Placed(objective, config.train, world)
         self._stream = Stream(config.seed)
         self.state = TrainState(objective, config, world)
-        fitting = max(1, _MICRO_BATCH_TOKENS[world.device.type] // settled(config.data.seq_len))
-        micro_batch_size = config.train.micro_batch_size or fitting
+        micro_batch_size = config.train.micro_batch_size or default_micro_batch_size(
+            objective, settled(config.data.seq_len), world.device
+        )
         self._dealer = Dealer(objective, world, settled(config.train.batch_size), micro_batch_size)
         self.environment = {  # what the last bits of a result depend on
             "etude": __version__,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from etude.errors import ModelError
 from etude.model.architecture import Architecture
-from etude.model.layout import Layout
+from etude.model.layout import Layout, select
 from etude.model.networks import TokenPredictor
 from etude.ops.cross_entropy import TokenLoss
 
@@ -59,7 +59,7 @@ class Adapter(TokenPredictor):
         padded = layout.pad(tokens).masked_fill(real == 0, getattr(self.model.config, "pad_token_id", 0) or 0)
         options = {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
         logits = layout.unpad(self.model(input_ids=padded, attention_mask=real, **options).logits)
-        return logits if scored is None else logits.index_select(0, scored)
+        return select(logits, scored)
 
     def loss(
         self, tokens: Tensor, layout: Layout, targets: Tensor, scored: Tensor | None = None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from etude.model.architecture import Architecture
 from etude.model.cache import KeyValueCache
 from etude.model.layers import BranchOutput, Linear, make_norm
-from etude.model.layout import Layout
+from etude.model.layout import Layout, select
 from etude.ops.attention import attend
 from etude.ops.rotary import Rotation, rotate
 
@@ -35,7 +35,7 @@ class Attention(nn.Module):
         self.query_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
         self.key_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         layout, heads = context.layout, (-1, self.head_dim)
         queries = self.query_norm(self.query(x).unflatten(1, heads))  # [tokens, heads, head_dim]
         keys = self.key_norm(self.key(x).unflatten(1, heads))
@@ -48,4 +48,4 @@ class Attention(nn.Module):
         mixed = attend(
             queries, keys, values, context.bias, layout.causal, self.dropout if self.training else 0
         )
-        return self.output(layout.unpad(mixed.transpose(1, 2).flatten(2)))
+        return self.output(select(layout.unpad(mixed.transpose(1, 2).flatten(2)), wanted))

@@ -64,3 +64,8 @@ class Layout(Movable):
         """[rows, width, ...] to [tokens, ...]"""
         x = x.flatten(0, 1)
         return x if self.slots is None else x.index_select(0, self.slots)
+
+
+def select(x: Tensor, wanted: Tensor | None) -> Tensor:
+    """Some of the flat tokens, by index. None stands for all."""
+    return x if wanted is None else x.index_select(0, wanted)

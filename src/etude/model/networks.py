@@ -57,16 +57,16 @@ class _LanguageModel(OwnNetwork, TokenPredictor):
     def vocabulary_tensors(self) -> list[Tensor]:
         return [*super().vocabulary_tensors(), *self.head.parameters()]
 
-    def head_input(self, hidden: Tensor, scored: Tensor | None) -> Tensor:
-        return hidden if scored is None else hidden.index_select(0, scored)
+    def head_input(self, hidden: Tensor) -> Tensor:
+        return hidden
 
     def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
-        return self.head(self.head_input(self.transformer(tokens, layout), scored))
+        return self.head(self.head_input(self.transformer(tokens, layout, wanted=scored)))
 
     def loss(
         self, tokens: Tensor, layout: Layout, targets: Tensor, scored: Tensor | None = None
     ) -> TokenLoss:
-        return self.head.loss(self.head_input(self.transformer(tokens, layout), scored), targets)
+        return self.head.loss(self.head_input(self.transformer(tokens, layout, wanted=scored)), targets)
 
 
 class CausalLM(_LanguageModel):
@@ -85,8 +85,8 @@ class MaskedLM(_LanguageModel):
         self.head_norm = make_norm(architecture, architecture.table_width)
         self.head_activation = ACTIVATIONS[architecture.head_activation or architecture.activation]
 
-    def head_input(self, hidden: Tensor, scored: Tensor | None) -> Tensor:
-        return self.head_norm(self.head_activation(self.head_dense(super().head_input(hidden, scored))))
+    def head_input(self, hidden: Tensor) -> Tensor:
+        return self.head_norm(self.head_activation(self.head_dense(hidden)))
 
 
 class MaskedPairLM(MaskedLM):

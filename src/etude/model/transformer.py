@@ -8,7 +8,7 @@ from etude.model.architecture import Architecture
 from etude.model.attention import Attention, Context
 from etude.model.cache import KeyValueCache
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
-from etude.model.layout import Layout
+from etude.model.layout import Layout, select
 from etude.ops.rotary import rotation_at
 
 
@@ -46,11 +46,15 @@ class Block(nn.Module):
         self.attention_dropout = Dropout(architecture.residual_dropout * architecture.drop_attention_output)
         self.mlp_dropout = Dropout(architecture.residual_dropout)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         if self.norm_first:
-            x = x + self.attention_dropout(self.attention(self.attention_norm(x), context))
+            x = select(x, wanted) + self.attention_dropout(
+                self.attention(self.attention_norm(x), context, wanted)
+            )
             return x + self.mlp_dropout(self.mlp(self.mlp_norm(x)))
-        x = self.attention_norm(x + self.attention_dropout(self.attention(x, context)))
+        x = self.attention_norm(
+            select(x, wanted) + self.attention_dropout(self.attention(x, context, wanted))
+        )
         return self.mlp_norm(x + self.mlp_dropout(self.mlp(x)))
 
 
@@ -69,14 +73,19 @@ class Transformer(nn.Module):
         return self.blocks
 
     def forward(
-        self, tokens: Tensor, layout: Layout, cache: KeyValueCache | None = None, types: Tensor | None = None
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        cache: KeyValueCache | None = None,
+        types: Tensor | None = None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        """[tokens] to [tokens, hidden]"""
+        """[tokens] to [tokens, hidden], or to the `wanted` ones, for which alone the last block works."""
         rotation = None
         if self.architecture.positions == "rotary":
             rotation = rotation_at(layout.positions, self.architecture.head_dim, self.architecture.rope_theta)
         context = Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
         x = self.embeddings(tokens, layout.positions, types)
         for block in self.blocks:
-            x = block(x, context)
+            x = block(x, context, wanted if block is self.blocks[-1] else None)
         return self.final_norm(x)

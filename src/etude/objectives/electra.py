@@ -216,7 +216,7 @@ class Electra(Objective[Passage, ElectraBatch]):
             samples += (samples >= targets) & options.disallow_correct
             return batch.draws.new_tensor(len(targets) * math.log(choices)), samples, samples
         hidden = self.generator.head_input(
-            self.generator.transformer(batch.masked, batch.layout), batch.chosen
+            self.generator.transformer(batch.masked, batch.layout, wanted=batch.chosen)
         )
         excluded = targets if options.disallow_correct else None
         samples, best = sample_tokens(

@@ -91,10 +91,15 @@ class Masked(Objective[Passage, MaskedBatch]):
     def forward(self, batch: MaskedBatch, carried: Tensors) -> Output:
         terms, tallies = {}, {}
         if self.pairing != "none" and isinstance(self.model, MaskedPairLM):
-            hidden = self.model.transformer(batch.inputs, batch.layout, types=batch.types)
-            loss = self.model.head.loss(self.model.head_input(hidden, batch.chosen), batch.targets)
+            hidden = self.model.transformer(
+                batch.inputs,
+                batch.layout,
+                types=batch.types,
+                wanted=torch.cat([batch.row_starts, batch.chosen]),
+            )
+            loss = self.model.head.loss(self.model.head_input(hidden[batch.layout.rows :]), batch.targets)
             logits, labels = (
-                self.model.pair_logits(hidden.index_select(0, batch.row_starts)),
+                self.model.pair_logits(hidden[: batch.layout.rows]),
                 batch.pair_labels,
             )
             terms["pair_loss"] = F.cross_entropy(

@@ -52,7 +52,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         grad_hidden, grad_weight, grad_bias = ctx.gradients = [
-            torch.zeros_like(tensor) if tensor is not None and needed else None
+            (torch.empty_like if len(hidden) else torch.zeros_like)(tensor)
+            if tensor is not None and needed
+            else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         exact = torch.promote_types(weight.dtype, torch.float32)
@@ -76,11 +78,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if grad_hidden is not None:
                 grad_hidden[chunk] = errors @ table
             if grad_weight is not None and grad_weight.dtype == dtype:
-                grad_weight.addmm_(errors.T, states)
+                grad_weight.addmm_(errors.T, states, beta=1 if start else 0)
             elif grad_weight is not None:
-                grad_weight += errors.T @ states
+                _accumulate(grad_weight, errors.T @ states, first=not start)
             if grad_bias is not None:
-                grad_bias += scores.sum(dim=0)
+                _accumulate(grad_bias, scores.sum(dim=0), first=not start)
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
@@ -97,3 +99,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             None,
             None,
         )
+
+
+def _accumulate(total: Tensor, part: Tensor, first: bool) -> None:
+    """The first chunk overwrites, which spares filling a vocabulary-sized tensor with zeros."""
+    (total.copy_ if first else total.add_)(part)
