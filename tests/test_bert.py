@@ -63,7 +63,7 @@ def test_pairs(pairing):
     corpus = raw.tokenize(raw.train_tokenizer(TokenizerConfig(kind="wordpiece", vocab_size=300)))
     tokenizer, passage, labels = corpus.tokenizer, by_document(corpus.train["a"], 30)[2], []
     for seed in range(200):
-        tokens, cut, label = pair_row(passage, tokenizer, pairing, np.random.default_rng(seed))
+        tokens, cut, label = pair_row(passage, 30, tokenizer, pairing, np.random.default_rng(seed))
         assert tokens[[0, cut - 1, -1]].tolist() == [tokenizer.start_id, tokenizer.end_id, tokenizer.end_id]
         first, second = (
             "".join(map(tokenizer.piece, part)) for part in (tokens[1 : cut - 1], tokens[cut:-1])

@@ -30,13 +30,16 @@ def single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -
     return Row(np.concatenate([[tokenizer.start_id], tokens, [tokenizer.end_id]]), len(tokens) + 2, None)
 
 
-def pair_row(passage: Passage, tokenizer: Tokenizer, pairing: Pairing, random: np.random.Generator) -> Row:
+def pair_row(
+    passage: Passage, room: int, tokenizer: Tokenizer, pairing: Pairing, random: np.random.Generator
+) -> Row:
     """Consecutive sentences of one document, divided at a sentence's end if they have one.
 
     Both parts are whole sentences until the label is drawn, or a broken end would give it away.
+    They are trimmed only if they exceed the `room` in a sequence.
     """
-    room = max(2, passage.length)
-    wanted = int(random.integers(2, room + 1)) if random.random() < _SHORT_SHARE else room
+    longest = max(2, passage.length)
+    wanted = int(random.integers(2, longest + 1)) if random.random() < _SHORT_SHARE else longest
     text = _sentences(passage, tokenizer, wanted, at_least=2)
     if len(text) < 2 or passage.length < 2:
         return single_row(passage._replace(length=1), tokenizer)

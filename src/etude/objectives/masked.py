@@ -68,7 +68,7 @@ class Masked(Objective[Passage, MaskedBatch]):
             if self.pairing == "none":
                 rows.append(single_row(passage, self.tokenizer, isolated))
             else:
-                rows.append(pair_row(passage, self.tokenizer, self.pairing, random))
+                rows.append(pair_row(passage, self.setup.seq_len - 3, self.tokenizer, self.pairing, random))
             masked.append(self.masker(rows[-1].tokens, random))
         lengths = [len(row.tokens) for row in rows]
         starts = np.cumsum(lengths) - lengths
