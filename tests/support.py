@@ -10,12 +10,15 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
 from etude.data.corpus import RawCorpus
 from etude.data.store import StoreWriter, TokenStore
+from etude.engine.checkpoint import Checkpoint
+from etude.hub.convert import export_tensors
+from etude.hub.model_folder import read_network
+from etude.model.deferred import filled
 from etude.observer import Observer
 
 ANIMALS = ["cat", "dog", "heron", "otter", "badger", "lynx", "wren", "toad"]
@@ -96,18 +99,18 @@ def words(settings):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-def start(*arguments, launcher=(), environment=None, **options):
+def start(*arguments, launcher=(), environment=None, module="etude", **options):
     """The real command, in a process of its own."""
     paths = os.pathsep.join(str(Path(file).parents[up]) for file, up in ((__file__, 0), (etude.__file__, 1)))
     environment = os.environ | {"PYTHONPATH": paths} | (environment or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options
-    command = [sys.executable, *launcher, "-m", "etude", *map(str, arguments)]
+    command = [sys.executable, *launcher, "-m", module, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, **options)
 
 
 def finish(process, stdin=None):
     try:
-        stdout, stderr = process.communicate(stdin, timeout=300)
+        stdout, stderr = process.communicate(stdin, timeout=900)
     finally:
         process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
@@ -115,6 +118,23 @@ def finish(process, stdin=None):
 
 def run(*arguments, **options):
     return finish(start(*arguments, **options))
+
+
+def torchrun(processes, *options):
+    return (
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        *(options or ["--standalone", "--local-addr=127.0.0.1"]),
+    )
+
+
+def train_together(processes, runs):
+    """Each (recipe, settings) in turn, in one set of processes."""
+    ended = run(
+        write("runs.json", json.dumps(runs, default=str)), module="many_runs", launcher=torchrun(processes)
+    )
+    assert ended.returncode == 0, ended.stderr[:5000]
 
 
 def wait_for(condition, process=None, pause=0.005):
@@ -157,19 +177,28 @@ def checkpoint_of(run, step=None):
 
 
 def saved(run, part, step=None):
-    return load_file(checkpoint_of(run, step) / f"{part}.safetensors")
+    return {name: lazy.read() for name, lazy in Checkpoint(checkpoint_of(run, step)).tensors(part).items()}
+
+
+def network_in(folder):
+    return filled(read_network(Path(folder))).eval()
+
+
+def as_exported(network):
+    return {name: lazy.read() for name, lazy in export_tensors(network).items()}
 
 
 def assert_same_bytes(first, second):
     """The exported networks, the last checkpoint's tensors, and all that was logged."""
-    for folder_of in (Path, checkpoint_of):
-        pattern = "*/*.safetensors" if folder_of is Path else "*.safetensors"
-        files = [
-            {path.relative_to(folder_of(run)): path.read_bytes() for path in folder_of(run).glob(pattern)}
-            for run in (first, second)
-        ]
-        assert files[0]
-        assert [name for name in files[0] | files[1] if files[0].get(name) != files[1].get(name)] == []
+
+    def contents(run):
+        exports = {path.relative_to(run): path.read_bytes() for path in Path(run).glob("*/*.safetensors")}
+        assert exports
+        parts = {part: saved(run, part) for part in ("weights", "optimizer", "carried")}
+        return exports | {(part, n): t.numpy().tobytes() for part in parts for n, t in parts[part].items()}
+
+    ours, theirs = contents(first), contents(second)
+    assert [name for name in ours | theirs if ours.get(name) != theirs.get(name)] == []
     assert learning_record(first) == learning_record(second)
 
 
@@ -188,7 +217,7 @@ def randomise(module, seed=0):
     """Zeros and ones, as networks start, would hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for parameter in module.parameters():
+        for parameter in filled(module).parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(1 + 0.3 * noise if parameter.ndim == 1 else noise * parameter.size(-1) ** -0.5)
     return module

@@ -10,14 +10,13 @@ import transformers as hf
 import etude
 from etude.config.recipes import load_recipe
 from etude.evaluation.binary import binary_figures, score_histogram
-from etude.hub.convert import export_tensors
 from etude.observer import Observer
 from etude.ops.sampling import sample_tokens
 from etude.randomness import Stream
 from etude.workflows.opening import Request
 
 import support
-from support import randomise, worst_relative_error
+from support import as_exported, randomise, worst_relative_error
 
 
 @pytest.fixture
@@ -70,7 +69,7 @@ def test_losses_and_gradients_equal_transformers_two_networks(built):
     for parameter in objective.parameters():
         parameter.data = parameter.grad
     for mine, other in ((objective.model, discriminator), (objective.generator, generator)):
-        got, expected = export_tensors(mine), {name: p.grad for name, p in other.named_parameters()}
+        got, expected = as_exported(mine), {name: p.grad for name, p in other.named_parameters()}
         for gradients in (got, expected):  # they freeze the row of the pad token
             gradients["electra.embeddings.word_embeddings.weight"][0] = 0
         assert worst_relative_error(got, expected) < 1e-3

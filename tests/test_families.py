@@ -11,11 +11,10 @@ from safetensors.torch import load_file
 
 import etude
 from etude.hub.adapter import Adapter
-from etude.hub.convert import export_tensors
-from etude.hub.model_folder import read_network, write_model
+from etude.hub.model_folder import write_model
 from etude.model.layout import Layout
 
-from support import randomise, worst_relative_error
+from support import as_exported, network_in, randomise, worst_relative_error
 
 COMMON = {
     "vocab_size": 50,
@@ -85,7 +84,7 @@ def their_logits(model):
 @pytest.mark.parametrize("name", OWN | ADAPTED)
 def test_logits_gradients_and_export(name, trained):
     theirs = save(name)
-    ours = read_network(Path("theirs")).eval()
+    ours = network_in("theirs")
     assert isinstance(ours, Adapter) == (name in ADAPTED)
     mine, other = our_logits(ours), their_logits(theirs)
     torch.testing.assert_close(mine, other, atol=1e-4, rtol=0)
@@ -99,13 +98,13 @@ def test_logits_gradients_and_export(name, trained):
         (logits.sin().sum() if logits.ndim == 1 else F.cross_entropy(logits, TOKENS[REAL])).backward()
     for parameter in (*ours.parameters(), *theirs.parameters()):
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    got = ours.model.state_dict() if name in ADAPTED else export_tensors(ours)
+    got = ours.model.state_dict() if name in ADAPTED else as_exported(ours)
     assert worst_relative_error(got, {key: theirs.state_dict()[key] for key in got}) < 1e-3
 
 
 def test_token_types_and_the_pair_head():
     theirs = save("bert-pairs")
-    ours, types = read_network(Path("theirs")).eval(), (torch.arange(9) > 1).long().expand(3, 9)
+    ours, types = network_in("theirs"), (torch.arange(9) > 1).long().expand(3, 9)
     hidden = ours.transformer(TOKENS[REAL], Layout.of(LENGTHS, causal=False), types=types[REAL])
     expected = theirs(TOKENS, attention_mask=REAL, token_type_ids=types).seq_relationship_logits
     torch.testing.assert_close(ours.pair_logits(hidden[[0, 9, 12]]), expected, atol=1e-4, rtol=0)
@@ -121,21 +120,17 @@ def test_pickled_bf16_weights_with_old_names():
     }
     Path("theirs/model.safetensors").unlink()
     torch.save(old, "theirs/pytorch_model.bin")
-    torch.testing.assert_close(
-        our_logits(read_network(Path("theirs")).eval()), their_logits(theirs), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(our_logits(network_in("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
     torch.save({"code": Path("anything")}, "theirs/pytorch_model.bin")
     with pytest.raises(etude.ModelError, match="could run code"):
-        read_network(Path("theirs"))
+        network_in("theirs")
 
 
 def test_a_config_as_transformers_4_wrote_it():
     theirs = save("llama")
     config = json.loads(Path("theirs/config.json").read_text())
     Path("theirs/config.json").write_text(json.dumps(config | {"rope_parameters": None, "rope_theta": 100.0}))
-    torch.testing.assert_close(
-        our_logits(read_network(Path("theirs")).eval()), their_logits(theirs), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(our_logits(network_in("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
 
 
 @pytest.mark.hub

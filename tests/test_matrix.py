@@ -1,4 +1,4 @@
-"""What every objective inherits. A built-in one joins by being registered."""
+"""What every objective inherits. `test_layouts.py` has the part that takes several processes."""
 
 import json
 
@@ -7,40 +7,21 @@ import torch
 
 import etude
 from etude.model.attention import Attention
-from etude.objectives.registry import BUILT_IN
 
 import support
-from support import assert_same_bytes, learning_record, saved, series, train, worst_relative_error
-
-TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
-CASES = {name.rpartition(":")[2]: ("gpt", {"objective.name": name}) for name in [*BUILT_IN, *TOYS]}
-CASES["causal-gpt2"] = ("gpt2", {})
-CASES["masked"] = ("bert", {"objective.mask_unit": "ngram", "objective.pairs": "sentence_order"})
-CASES["electra"] = ("electra", {"objective.generator_width": 0.5, "objective.discriminator_weight": 2})
-DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
-# After one step at a rate of zero, AdamW's and Muon's first moments are a multiple of the gradient.
-ONE_GRADIENT = {"train.steps": 1, "optim.lr": 0, "optim.clip": 0}
+from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients
+from support import assert_same_bytes, saved, series, train, worst_relative_error
 
 
 @pytest.fixture(params=CASES)
 def run(request, tiny):
     recipe, settings = CASES[request.param]
-    # The classic start has no zero matrices, which would hide errors upstream of them.
-    settings = tiny | {"model.init": "classic", "model.dropout": 0, "data.test": 0.05} | settings
+    settings = tiny | COMMON | settings
 
     def run(out, changes=()):
         return train(settings | {"out": out} | dict(changes), recipe)
 
     return run
-
-
-def gradients(result):
-    return {name: value for name, value in saved(result, "optimizer").items() if not name.endswith("square")}
-
-
-def assert_same_figures(actual, expected, tolerance):
-    for got, wanted in zip(learning_record(actual), learning_record(expected), strict=True):
-        assert got == pytest.approx(wanted, rel=tolerance)
 
 
 def test_it_learns(run):
@@ -76,30 +57,18 @@ def test_activation_checkpointing_changes_nothing(run, monkeypatch):
     assert len(calls) > 2 * calls_when_kept
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_gradients_of_several_processes_equal_one(run, processes):
-    many = run("many", ONE_GRADIENT | {"parallel.processes": processes, "train.micro_batch_size": 3})
-    one = run("one", ONE_GRADIENT)
-    assert worst_relative_error(gradients(many), gradients(one)) < 1e-5
-    assert_same_figures(many, one, 1e-5)
-
-
 @pytest.mark.slow
 def test_layout_may_change_during_a_run(run):
     odd = {"train.batch_size": 7}
     run("changed", odd | {"train.stop_at": 2, "train.micro_batch_size": 2})
-    run("changed", odd | {"train.stop_at": 6, "parallel.processes": 2, "train.micro_batch_size": 3})
+    run(
+        "changed",
+        odd
+        | {"train.stop_at": 6, "parallel.processes": 2, "parallel.shard": True, "train.micro_batch_size": 3},
+    )
     changed, whole = run("changed", odd), run("whole", odd)
     assert_same_figures(changed, whole, 1e-4)
     assert worst_relative_error(saved(changed, "carried"), saved(whole, "carried")) < 1e-4
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("processes", [2, 3])
-def test_several_processes_resume_bit_for_bit(run, processes):
-    settings = DROPOUT | {"parallel.processes": processes}
-    run("paused", settings | {"train.stop_at": 3})
-    assert_same_bytes(run("paused", settings), run("whole", settings))
 
 
 def test_its_model_reloads(run):

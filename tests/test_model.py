@@ -1,7 +1,6 @@
 """Our transformer and its files, against `transformers`."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,12 +8,10 @@ import torch
 import transformers
 
 import etude
-from etude.hub.convert import export_tensors
-from etude.hub.model_folder import read_network
 from etude.model.layout import Layout
 
 import support
-from support import randomise, worst_relative_error
+from support import as_exported, network_in, randomise, worst_relative_error
 
 ROTARY = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
 ROTARY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -42,7 +39,7 @@ CONFIGS = {
 def pair(name, **saving):
     theirs = randomise(transformers.AutoModelForCausalLM.from_config(CONFIGS[name])).eval()
     theirs.save_pretrained("theirs", **saving)
-    return read_network(Path("theirs")).eval(), theirs
+    return network_in("theirs"), theirs
 
 
 def logits_of(network, tokens, layout=None):
@@ -63,9 +60,7 @@ def test_logits_and_gradients_with_padding(name):
         torch.nn.functional.cross_entropy(logits, tokens[real]).backward()
     for parameter in ours.parameters():
         parameter.data = parameter.grad
-    assert (
-        worst_relative_error(export_tensors(ours), {n: p.grad for n, p in theirs.named_parameters()}) < 1e-4
-    )
+    assert worst_relative_error(as_exported(ours), {n: p.grad for n, p in theirs.named_parameters()}) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen3"])

@@ -45,7 +45,8 @@ class TwoNetworks(Causal):
         return {"model": self.model, "generator": self.generator}
 
     def before_epoch(self, epoch):
-        self.centre.copy_(self.model.transformer.embeddings.tokens.weight.mean(dim=0))
+        table = self.model.transformer.embeddings.tokens
+        self.centre.copy_(table(torch.arange(table.num_embeddings, device=self.centre.device)).mean(dim=0))
 
     def collate(self, examples, streams):
         batch = super().collate(examples, streams)

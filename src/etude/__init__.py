@@ -9,6 +9,7 @@ from etude.errors import (
     InputError,
     ModelError,
     PausedEarly,
+    ProcessError,
 )
 from etude.version import __version__
 
@@ -20,6 +21,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "PausedEarly",
+    "ProcessError",
     "__version__",
     "eval",
     "export",

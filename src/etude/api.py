@@ -25,7 +25,7 @@ def train(
     """
     from etude.engine.stopping import Signals
 
-    with Signals() as signals, _display(quiet) as display:
+    with Signals() as signals, display_for(quiet) as display:
         parsed = _recipe(recipe, settings)
         from etude.workflows.train import train
 
@@ -37,7 +37,7 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
     parsed = _recipe(recipe, settings)
     from etude.workflows.opening import Request
 
-    with _display(quiet) as display:
+    with display_for(quiet) as display:
         return Request(parsed, False, display).prepare().corpus.describe()
 
 
@@ -45,15 +45,21 @@ def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Mode
     """Load a run folder, a checkpoint, a Hugging Face folder or a hub name."""
     from etude.workflows.load import load_model
 
-    with _display(quiet) as display:
+    with display_for(quiet) as display:
         return load_model(os.fspath(model), display, device)
 
 
 def generate(
-    model: PathLike, prompt: str | Sequence[str] = "", *, quiet: bool = False, **options: Any
+    model: PathLike, prompt: str | Sequence[str] = "", *, tensor: int = 1, quiet: bool = False, **options: Any
 ) -> Any:
-    """`load(model).generate(prompt, **options)`"""
-    return load(model, quiet=quiet).generate(prompt, **options)
+    """As `load(model).generate(prompt, **options)`, with the model split over `tensor` processes."""
+    from etude.inference.generate import Sampling
+    from etude.workflows.generate import continuations
+
+    prompts = [prompt] if isinstance(prompt, str) else prompt
+    with display_for(quiet) as display:
+        pairs = list(continuations(os.fspath(model), [prompts], Sampling(**options), tensor, display))
+    return pairs[0][1] if isinstance(prompt, str) else [text for _, text in pairs]
 
 
 def eval(
@@ -65,12 +71,13 @@ def eval(
     context: int | None = None,
     stride: int | None = None,
     text_column: str = "text",
+    tensor: int = 1,
     quiet: bool = False,
 ) -> dict[str, float]:
-    """A model's figures on `data`, or on its first `limit` documents."""
+    """A model's figures on `data`, or on its first `limit` documents, split over `tensor` processes."""
     from etude.workflows.evaluate import evaluate
 
-    with _display(quiet) as display:
+    with display_for(quiet) as display:
         return evaluate(
             os.fspath(model),
             task,
@@ -80,6 +87,7 @@ def eval(
             context=context,
             stride=stride,
             text_column=text_column,
+            tensor=tensor,
         )
 
 
@@ -94,7 +102,7 @@ def predict(
     """Each row of `file`, in order, with its `prediction`. They are also written to `output`, if given."""
     from etude.workflows.predict import predict
 
-    with _display(quiet) as display:
+    with display_for(quiet) as display:
         return predict(os.fspath(model), Path(file), Path(output) if output else None, text_column, display)
 
 
@@ -104,7 +112,7 @@ def export(
     """Write a model and its tokenizer to a new folder, which `transformers` loads."""
     from etude.workflows.export import export
 
-    with _display(quiet) as display:
+    with display_for(quiet) as display:
         return export(os.fspath(model), Path(destination), format, dtype, display)
 
 
@@ -126,7 +134,7 @@ def _recipe(name: PathLike, settings: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def _display(quiet: bool) -> Iterator[Observer]:
+def display_for(quiet: bool) -> Iterator[Observer]:
     from etude.parallel.environment import speaks
     from etude.reporting.terminal import Terminal
 

@@ -33,6 +33,12 @@ class DivergedError(EtudeError):
     exit_status = 3
 
 
+class ProcessError(EtudeError):
+    """Another process of the run died, hung or failed. The message names it."""
+
+    local = True
+
+
 class PausedEarly(EtudeError):
     """A signal came while the data was being prepared, when there was nothing to save."""
 

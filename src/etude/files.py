@@ -18,7 +18,7 @@ _SCRATCH_SUFFIX = ".etude-partial"
 def write_text(path: Path, text: str) -> None:
     scratch = _scratch_for(path)
     scratch.write_bytes(text.encode())
-    _sync(scratch)
+    sync(scratch)
     scratch.replace(path)
 
 
@@ -62,10 +62,10 @@ def publishing(folder: Path) -> Iterator[Path]:
     try:
         yield scratch
         for path in [*scratch.rglob("*"), scratch]:
-            _sync(path)
+            sync(path)
         remove(folder)
         scratch.rename(folder)
-        _sync(folder.parent)
+        sync(folder.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -109,7 +109,7 @@ def _scratch_for(path: Path) -> Path:
     return path.with_name(f".{path.name}{_SCRATCH_SUFFIX}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     # Some systems cannot open a folder, or sync what is open for reading. A full disk still raises.
     with suppress(PermissionError):
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)

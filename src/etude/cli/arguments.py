@@ -16,6 +16,9 @@ Model = Annotated[
     typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name."),
 ]
 TextColumn = Annotated[str, typer.Option(help="The field that holds a row's text.")]
+TensorSplit = Annotated[
+    int, typer.Option("--tensor", help="Split the model over this many processes, a device each.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -4,8 +4,9 @@ from typing import Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import Json, Model, TextColumn
+from etude.cli.arguments import Json, Model, TensorSplit, TextColumn
 from etude.files import json_safe
+from etude.parallel.environment import speaks
 from etude.reporting.text import figure
 
 
@@ -19,12 +20,15 @@ def command(
     ] = None,
     stride: Annotated[int | None, typer.Option(help="Tokens between windows. Default: the context.")] = None,
     text_column: TextColumn = "text",
+    tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
     """Score a model on held-out data."""
     figures = api.eval(
-        model, task, data, limit=limit, context=context, stride=stride, text_column=text_column
+        model, task, data, limit=limit, context=context, stride=stride, text_column=text_column, tensor=tensor
     )
+    if not speaks():
+        return
     if as_json:
         print(json.dumps(json_safe(figures)))
     else:

@@ -57,14 +57,11 @@ def _ending(result: "RunResult") -> str:
         groups.setdefault(group, []).append(figure(name, value))
     lines += [f"  {group}: {', '.join(figures)}" for group, figures in groups.items()]
     command = f"etude export {shlex.quote(folder)} my-model"
-    if result.trained:
-        model = api.load(result, device=result.device, quiet=True)
-        if model.network.kind == "causal":
-            sample = model.generate(max_new_tokens=60, seed=0)
+    if result.kind == "causal":
+        command = f'etude generate {shlex.quote(folder)} --prompt "The"'
+        if not result.split:  # or it may not fit here
+            sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
             lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
-            command = f'etude generate {shlex.quote(folder)} --prompt "The"'
-        elif model.network.kind in ("masked", "pairs"):
-            command = (
-                f'echo "It was a [MASK] day." > masks.txt && etude predict {shlex.quote(folder)} masks.txt'
-            )
+    elif result.kind in ("masked", "pairs"):
+        command = f'echo "It was a [MASK] day." > masks.txt && etude predict {shlex.quote(folder)} masks.txt'
     return "\n".join([*lines, "", "Next:", f"  {command}"])

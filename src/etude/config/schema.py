@@ -112,6 +112,20 @@ class ModelConfig(Section):
     """Key and value heads. Fewer than model.heads gives grouped-query attention."""
     ffn: Count | None = None
     """The inner width of the MLP."""
+    experts: Natural | None = None
+    """Replace MLPs by mixtures of this many experts. Those of a dense model.pretrained start as
+    copies of its MLPs."""
+    experts_per_token: Count | None = None
+    """How many experts a token goes to. Default: 2."""
+    expert_every: Count | None = None
+    """Give experts to every k-th block. Default: 1, which is all."""
+    expert_capacity: Positive | None = None
+    """In training, an expert takes at most this multiple of an even share of each sequence, and
+    the rest is dropped. Default: nothing is dropped."""
+    balance_weight: NonNegative = 0.01
+    """The weight of the loss that spreads each sequence evenly over the experts."""
+    z_loss_weight: NonNegative = 0.001
+    """The weight of the loss that keeps the router's logits small."""
     embedding_size: Count | None = None
     """For ELECTRA: the width of the tables, if not model.hidden."""
     vocab_multiple: Count | None = None
@@ -240,7 +254,25 @@ class CheckpointConfig(Section):
 
 class ParallelConfig(Section):
     processes: Annotated[Count | None, Free] = None
-    """Data-parallel processes to start on this machine. Default: one, or as many as torchrun started."""
+    """Processes to start on this machine. Default: as many as torchrun started; else as many as
+    the keys below need, and with parallel.shard one for each GPU."""
+    shard: Annotated[bool, Free] = False
+    """Divide the weights, gradients and optimizer state between the data-parallel processes."""
+    offload: Annotated[bool, Free] = False
+    """With parallel.shard: keep the shards in host memory, and update them there."""
+    tensor: Annotated[Count, Free] = 1
+    """Divide each layer's heads, MLP and vocabulary between this many processes."""
+    expert: Annotated[Count, Free] = 1
+    """Divide each layer's experts between this many data-parallel processes."""
+    exchange: Annotated[Literal["fp32", "bf16", "fp16"], Free] = "fp32"
+    """The precision in which gradients travel: fp32, or bf16 or fp16 for half the traffic."""
+    timeout_minutes: Annotated[Positive, Free] = 10.0
+    """Stop if a process is silent, or stuck in one micro-batch, for this long. Preparing data,
+    loading and saving may take any time."""
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.shard or self.tensor > 1 or self.expert > 1
 
 
 class Config(Section):

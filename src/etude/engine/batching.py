@@ -56,7 +56,7 @@ class Dealer:
     ) -> Share:
         """The examples at `positions`, for training step `step` or else for evaluation."""
         mine = self._world.rows(self.batch_size)
-        longest = min(-(-self.batch_size // self._world.size), len(positions))
+        longest = min(-(-self.batch_size // self._world.replicas), len(positions))
         passes, tokens = [], 0
         for offset in range(0, longest, self._micro_batch_size):
             start = mine.start + offset
@@ -67,7 +67,8 @@ class Dealer:
             variants = [batch] if step is None else self._objective.passes(batch, stream.fork("passes", step))
             passes += [Pass(variant, rows) for variant in variants]
             tokens += batch.tokens if rows else 0
-        names = sorted({name for part in passes for name in part.batch.counts})
-        counts = [sum(part.weight * part.batch.counts.get(name, 0) for part in passes) for name in names]
-        *counts, all_tokens = self._world.sum_numbers([*counts, tokens])
-        return Share(passes, Counter(dict(zip(names, counts, strict=True))), round(all_tokens))
+        each = [(part.weight, self._objective.counts(part.batch)) for part in passes]
+        names = sorted({name for _, counts in each for name in counts})
+        own = [sum(weight * counts.get(name, 0) for weight, counts in each) for name in names]
+        sums = self._world.sum(self._world.counted_once(torch.tensor([*own, tokens], dtype=torch.float64)))
+        return Share(passes, Counter(dict(zip(names, sums[:-1].tolist(), strict=True))), int(sums[-1]))

@@ -41,7 +41,7 @@ class Carry:
         for name, value in self._held.items():
             whole[name] = torch.zeros(self._batch_size, *value.shape[1:], dtype=value.dtype)
             whole[name][self._rows.start : self._rows.stop] = value
-            self._world.sum(whole[name])
+            whole[name] = self._world.sum(self._world.counted_once(whole[name]))
         return whole
 
     def restore(self, whole: Tensors) -> None:

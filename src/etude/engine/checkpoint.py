@@ -1,31 +1,48 @@
 """Checkpoints: safetensors and JSON under a manifest of checksums, published whole or not at all."""
 
 import re
-from collections.abc import Collection, Mapping
+import shutil
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from etude.errors import ModelError
-from etude.files import file_digest, publishing, read_json, remove, shown, to_json, write_files
-from etude.hub.tensor_files import read_tensors, write_tensors
+from etude.files import file_digest, publishing, read_json, remove, shown, sync, to_json, write_files
+from etude.hub.tensor_files import LazyTensor, open_tensors
 from etude.markers import MANIFEST
 from etude.observer import Observer
+from etude.shards import box_of, piece
 
 FORMAT = 1
 _VALUES = "state.json"
+_OWN_NAME = re.compile(r"(\w+/)?\w[\w.-]*")
 
 
 class DamagedCheckpoint(ModelError):
     """A file is missing, or is not as it was written."""
 
 
-class Contents(NamedTuple):
-    values: Mapping[str, Any]
-    tensors: Mapping[str, Mapping[str, Tensor]]  # a file for each part
-    files: Mapping[str, str]
+def checksums_of(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+    """Of files that this process has written into a checkpoint's folder. They are on disk afterwards."""
+    checksums = {}
+    for path in paths:
+        checksums[path.relative_to(folder).as_posix()] = file_digest(path)
+        sync(path)
+    return checksums
+
+
+def write_manifest(
+    folder: Path, values: Mapping[str, Any], files: Mapping[str, str], tensor_checksums: Mapping[str, str]
+) -> None:
+    """And the small files, which complete a checkpoint whose tensors are there."""
+    files = {_VALUES: to_json(values), **files}
+    write_files(folder, files)
+    checksums = {name: file_digest(folder / name) for name in files} | dict(tensor_checksums)
+    write_files(folder, {MANIFEST: to_json({"format": FORMAT, "sha256": dict(sorted(checksums.items()))})})
 
 
 @dataclass(frozen=True)
@@ -35,16 +52,36 @@ class Checkpoint:
     def values(self) -> dict[str, Any]:
         return read_json(self.path / _VALUES, DamagedCheckpoint)
 
-    def tensors(self, part: str) -> dict[str, Tensor]:
-        return read_tensors(self.path / f"{part}.safetensors")
+    def tensors(self, part: str) -> dict[str, LazyTensor]:
+        """Whole, however they were saved: a part is one file, or a folder of pieces."""
+        shards = self._shards(part)
+        return shards.tensors() if shards else open_tensors(self.path / f"{part}.safetensors")
 
-    def contents(self) -> Contents:
-        paths = [self.path / name for name in read_json(self.path / MANIFEST)["sha256"] if name != _VALUES]
-        tensors = {path.stem: read_tensors(path) for path in paths if path.suffix == ".safetensors"}
-        files = {
-            path.name: path.read_text(encoding="utf-8") for path in paths if path.suffix != ".safetensors"
-        }
-        return Contents(self.values(), tensors, files)
+    def check_fit(self, part: str, live: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
+        saved = self.tensors(part)
+        for name in sorted(live.keys() | saved.keys()):
+            if name not in saved or name not in live or saved[name].shape != live[name].shape:
+                raise ModelError(f"{self.path} does not fit this run: its {part} differ at {name}.")
+        return saved
+
+    @torch.no_grad()
+    def load_into(self, part: str, live: Mapping[str, Tensor]) -> None:
+        saved = self.check_fit(part, live)
+        if shards := self._shards(part):
+            shards.load_into(live)
+            return
+        for name, tensor in live.items():
+            piece(tensor).copy_(saved[name].read()[box_of(tensor)])
+
+    def copy_to(self, target: "Checkpoint", values: Mapping[str, Any], files: Mapping[str, str]) -> None:
+        """With other values, and some files replaced."""
+        listed = read_json(self.path / MANIFEST)["sha256"]
+        same = {name: checksum for name, checksum in listed.items() if name not in (_VALUES, *files)}
+        with publishing(target.path) as folder:
+            for name in same:
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(self.path / name, folder / name)
+            write_manifest(folder, values, files, same)
 
     def verified(self) -> "Checkpoint":
         manifest = read_json(self.path / MANIFEST, DamagedCheckpoint)
@@ -55,9 +92,19 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{shown(self.path / MANIFEST)} is damaged.")
         for name, checksum in checksums.items():
             path = self.path / name
-            if Path(name).name != name or not path.is_file() or file_digest(path) != checksum:
+            if not _OWN_NAME.fullmatch(name) or not path.is_file() or file_digest(path) != checksum:
                 raise DamagedCheckpoint(f"{shown(path)} is missing or damaged.")
+        for path in self.path.glob("*/*.safetensors"):  # it would be read with the others
+            if path.relative_to(self.path).as_posix() not in checksums:
+                raise DamagedCheckpoint(f"{shown(path)} is no part of its checkpoint.")
         return self
+
+    def _shards(self, part: str) -> Any:
+        if not (self.path / part).is_dir():
+            return None
+        from etude.engine.shard_files import Shards
+
+        return Shards(self.path / part)
 
 
 @dataclass(frozen=True)
@@ -72,14 +119,6 @@ class Checkpoints:
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
-
-    def save(self, step: int, contents: Contents) -> None:
-        with publishing(self.at(step).path) as folder:
-            write_files(folder, {_VALUES: to_json(contents.values), **contents.files})
-            for part, tensors in contents.tensors.items():
-                write_tensors(folder / f"{part}.safetensors", tensors)
-            checksums = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
-            write_files(folder, {MANIFEST: to_json({"format": FORMAT, "sha256": checksums})})
 
     def latest(self, observer: Observer) -> Checkpoint | None:
         """The last intact one, or None if there never was any."""

@@ -1,16 +1,16 @@
-"""The one loop. Every process runs it in step; only the leader writes."""
+"""The one loop. Every process runs it in step; only the leader keeps records."""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 from etude.config.fields import settled
-from etude.config.schema import Config
 from etude.engine.checkpoint import Checkpoint, DamagedCheckpoint
 from etude.engine.length import Length
 from etude.engine.run_folder import RunFolder, Summary
+from etude.engine.saving import Saver
 from etude.engine.step import Stepper, StepResult
 from etude.engine.stopping import Pause, Signals
 from etude.engine.timing import Stopwatch
@@ -31,18 +31,20 @@ class Loop:
     def __init__(
         self,
         objective: Objective[Any, Any],
-        config: Config,
+        rebuild: Callable[[], Objective[Any, Any]],
         start: Checkpoint | None,
         folder: RunFolder,
         world: World,
         observer: Observer,
         signals: Signals,
     ) -> None:
-        self.objective, self.config, self.folder = objective, config, folder
+        self.config = config = objective.setup.config
+        self.objective, self.rebuild, self.folder = objective, rebuild, folder
         self.world, self.observer, self.signals = world, observer, signals
         self.splits = objective.splits()
         self.stopwatch = Stopwatch(world.device)
-        self.stepper = Stepper(objective, config, world, self.stopwatch)
+        self.stepper = Stepper(objective, config, world, self.stopwatch, resumes=start is not None)
+        self.saver = Saver(folder, world, config.checkpoint.keep)
         self.state = self.stepper.state
         if start is not None:
             self.state.restore(start)
@@ -62,6 +64,19 @@ class Loop:
         if self.world.leads:
             self.folder.reopen(progress.step)
         self.observer.started(progress.step, self.length.steps)
+        self.world.wait()
+        with self.world.pulse.watching():
+            pause = self._train()
+        if pause:
+            return self._end("paused", pause.value)
+        if progress.phase + 1 < len(self.config.phases or ()):
+            self._save()
+            self._finish_saving()
+            return None
+        return self._finish()
+
+    def _train(self) -> Pause | None:
+        progress = self.progress
         if progress.step == progress.branched_at and self.splits.valid:
             figures = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
             self.observer.recorded(progress.step + 1, _under("initial", figures))
@@ -70,18 +85,17 @@ class Loop:
             if pause or (save_is_overdue and not progress.skipped_in_a_row):
                 self._save()
             if pause:
-                return self._end("paused", pause.value)
+                return pause
             self._step()
-        if progress.phase + 1 < len(self.config.phases or ()):
-            self._save()
-            return None
-        return self._finish()
+        return None
 
     def _step(self) -> None:
         config, progress = self.config, self.progress
         cursor, lr_factor = progress.cursor, self.schedule.factor(progress.step + 1)
         with self.stopwatch.on_host("step"):
-            result = self.stepper.train(self.splits.train, self.length.examples_from(cursor), lr_factor)
+            result = self.stepper.train(
+                self.splits.train, self.length.examples_from(cursor), lr_factor, self.saver.wait_until_read
+            )
         self.observer.stepped(progress.step, result.figures["loss"], result.tokens)
 
         def due(every: int | Literal["epoch"]) -> bool:
@@ -142,7 +156,7 @@ class Loop:
             "speed/sequences_per_second": sequences / seconds["step"],
         }
         costs |= {f"time/{phase}": total / steps for phase, total in seconds.items()}
-        costs |= {"memory/peak_bytes": peak_memory(self.world.device)}
+        costs |= {"memory/peak_bytes": max(self.world.from_each(peak_memory(self.world.device)))}
         self.observer.recorded(progress.step, _under("train", figures) | costs)
 
     def _validation_interval(self) -> int | Literal["epoch"]:
@@ -171,43 +185,67 @@ class Loop:
         if not self.state.weights_are_finite():
             self._diverge("the weights are not finite")
         with self.stopwatch.on_host("checkpoint"):
-            contents = self.state.contents(steps=self.length.steps, environment=self.stepper.environment)
-            if self.world.leads:
-                self.observer.flush()
-                self.folder.save_checkpoint(step, contents)
-                kept = (self.progress.best_step, self.schedule.last_stable_step)
-                self.folder.checkpoints.prune(self.config.checkpoint.keep, also=kept)
-            self.world.wait()
+            self.saver.finish()
+            self.observer.flush()
+            notes = {"steps": self.length.steps, "environment": self.stepper.environment}
+            contents = self.state.contents(self.saver.writes, **notes)
+            if self.saver.writes:
+                self.saver.start(step, contents, (self.progress.best_step, self.schedule.last_stable_step))
         self.saved_step, self.saved_at = step, time.monotonic()
+
+    def _finish_saving(self) -> None:
+        self.saver.finish()
+        self.world.wait()
 
     def _finish(self) -> Summary:
         progress = self.progress
         if progress.skipped_in_a_row >= max(2, (progress.step - progress.branched_at) // 2):
             self._diverge(f"the last {progress.skipped_in_a_row} steps were not finite")
         self._save()
+        self._finish_saving()
         self._return_to_best()
-        test = _under("test", self.stepper.evaluate(self.splits.test)) if self.splits.test else {}
+        self.world.wait()
+        with self.world.pulse.watching():
+            test = _under("test", self.stepper.evaluate(self.splits.test)) if self.splits.test else {}
         if test:
             self.observer.recorded(progress.step, test)
-        for name in self.objective.networks() if self.world.leads else ():
-            with publishing(self.folder.path / name) as folder:
-                self.objective.export(name, folder)
+        if self.world.leads:
+            self._export()
         return self._end("finished", metrics=_under("valid", progress.best_metrics) | test)
+
+    def _export(self) -> None:
+        """Split weights are read back from their checkpoint, a tensor at a time, by the leader alone."""
+        objective = self.objective
+        if self.world.meshes is not None:
+            objective = self.rebuild()
+            objective.take_weights(
+                self.folder.checkpoints.at(settled(self.progress.best_step)).tensors("weights")
+            )
+        for name in objective.networks():
+            with publishing(self.folder.path / name) as folder:
+                objective.export(name, folder)
 
     def _return_to_best(self) -> None:
         progress = self.progress
         if progress.best_step is None or progress.best_step == progress.step:
             progress.best_step = progress.step
             return
+        best, intact = self.folder.checkpoints.at(progress.best_step), True
         try:
-            self.state.restore_weights(self.folder.checkpoints.at(progress.best_step).verified())
+            if self.world.leads:
+                best.verified()
         except DamagedCheckpoint as damage:
             self.observer.warn(f"{damage} It was the best checkpoint; the model is the last one instead.")
+            intact = False
+        if self.world.from_leader(intact):
+            self.state.restore_weights(best)
+        else:
             progress.best_step = progress.step
             progress.best_metrics = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
 
     def _diverge(self, evidence: str) -> NoReturn:
         self._end("failed", evidence)
+        self.world.part()
         last = "There is no checkpoint yet."
         if self.saved_step is not None:
             last = f"The last good checkpoint is {shown(self.folder.checkpoints.at(self.saved_step).path)}."
@@ -223,6 +261,7 @@ class Loop:
         metrics: dict[str, float] | None = None,
     ) -> Summary:
         progress = self.progress
+        self._finish_saving()
         summary = Summary(
             status=status,
             step=progress.step,

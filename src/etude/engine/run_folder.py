@@ -12,7 +12,7 @@ from etude.config.keys import build_config
 from etude.config.recipes import config_yaml, read_config
 from etude.config.schema import Config
 from etude.data.tokenizer import Tokenizer
-from etude.engine.checkpoint import Checkpoints, Contents
+from etude.engine.checkpoint import Checkpoints
 from etude.errors import InputError
 from etude.files import (
     json_safe,
@@ -136,13 +136,18 @@ class RunFolder:
                     f"{shown(path)} is in the way, and Etude did not write it. Choose another out."
                 )
 
-    def save_checkpoint(self, step: int, contents: Contents) -> None:
-        """With the run's config and record, so that a copy of it can be branched from anywhere."""
-        own = {
+    def own_files(self) -> dict[str, str]:
+        """The config and the record. With them, a copy of a checkpoint can be branched from anywhere."""
+        return {
             path.name: path.read_text(encoding="utf-8")
             for path in (self.config_file, self.path / RECORD_FILE)
         }
-        self.checkpoints.save(step, contents._replace(files={**contents.files, **own}))
+
+    def would_replace(self, path: Path) -> bool:
+        """Whether starting a run here deletes `path`, or the model that it stands for."""
+        own = self._own_paths(self.record().exports) if self.exists else []
+        path = path.resolve()
+        return any(path == self.path.resolve() or path.is_relative_to(each.resolve()) for each in own)
 
     def reopen(self, step: int) -> None:
         """Clear away all that came after the checkpoint at `step`."""

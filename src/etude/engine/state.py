@@ -8,13 +8,14 @@ import torch
 from etude.config.fields import settled
 from etude.config.schema import Config
 from etude.engine.carry import Carry
-from etude.engine.checkpoint import Checkpoint, Contents
-from etude.errors import ModelError
-from etude.objectives.base import Objective, Tensors
+from etude.engine.checkpoint import Checkpoint
+from etude.engine.saving import Contents
+from etude.objectives.base import Objective
 from etude.optim.loss_scale import LossScale
 from etude.optim.optimizer import Optimizer
 from etude.parallel.device import compute_dtype
 from etude.parallel.world import World
+from etude.shards import pieces
 
 
 @dataclass
@@ -53,50 +54,43 @@ class Progress:
 class TrainState:
     def __init__(self, objective: Objective[Any, Any], config: Config, world: World) -> None:
         """`objective` is already on its device."""
-        self.objective = objective
+        self.objective, self._world = objective, world
         self.optimizer = Optimizer(objective, config.optim)
         self.carry = Carry(objective.initial_carry(), settled(config.train.batch_size), world)
         self.progress = Progress()
         self.dtype = compute_dtype(config.train.precision, world.device)
         self.loss_scale = LossScale.starting(config.train.loss_scale if self.dtype == torch.float16 else 1.0)
 
-    def contents(self, **notes: Any) -> Contents:
-        """Every process must call this."""
+    def contents(self, writes: bool, **notes: Any) -> Contents:
+        """Every process must call this. For one that `writes`, they hold still until the next update."""
+        live = (
+            {"weights": self.objective.saved_tensors(), "optimizer": self.optimizer.state()} if writes else {}
+        )
+        buffers = set(self.objective.buffers())  # which any pass may change
+        tensors = {
+            part: {name: tensor.detach().to("cpu", copy=tensor in buffers) for name, tensor in named.items()}
+            for part, named in live.items()
+        }
         return Contents(
             values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
-            tensors={
-                "weights": self.objective.saved_tensors(),
-                "optimizer": self.optimizer.state(),
-                "carried": self.carry.gather(),
-            },
-            files=self.objective.checkpoint_files(),
+            tensors=tensors | {"carried": self.carry.gather()},
+            files=self.objective.checkpoint_files() if self._world.leads else {},
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.restore_weights(checkpoint)
-        _fill(self.optimizer.state(), checkpoint, "optimizer")
-        self.carry.restore(checkpoint.tensors("carried"))
+        checkpoint.load_into("optimizer", self.optimizer.state())
+        self.carry.restore({name: saved.read() for name, saved in checkpoint.tensors("carried").items()})
         values = checkpoint.values()
         self.progress = Progress(**values["progress"])
         if self.loss_scale.dynamic and values["loss_scale"]["dynamic"]:
             self.loss_scale = LossScale(**values["loss_scale"])
 
     def restore_weights(self, checkpoint: Checkpoint) -> None:
-        _fill(self.objective.saved_tensors(), checkpoint, "weights")
+        checkpoint.load_into("weights", self.objective.saved_tensors())
 
+    @torch.no_grad()
     def weights_are_finite(self) -> bool:
-        return bool(torch.stack([weight.isfinite().all() for weight in self.optimizer.parameters]).all())
-
-
-def check_fit(live: Tensors, checkpoint: Checkpoint, part: str) -> Tensors:
-    saved = checkpoint.tensors(part)
-    for name in sorted(live.keys() | saved.keys()):
-        if name not in saved or name not in live or saved[name].shape != live[name].shape:
-            raise ModelError(f"{checkpoint.path} does not fit this run: its {part} differ at {name}.")
-    return saved
-
-
-@torch.no_grad()
-def _fill(live: Tensors, checkpoint: Checkpoint, part: str) -> None:
-    for name, saved in check_fit(live, checkpoint, part).items():
-        live[name].copy_(saved)
+        """Every process must call this."""
+        finite = torch.stack([weight.isfinite().all() for weight in pieces(self.optimizer.parameters)]).all()
+        return not self._world.sum_numbers([not finite])[0]

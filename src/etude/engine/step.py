@@ -1,7 +1,7 @@
 """One optimizer step, and one pass over held-out data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from etude.engine.timing import Stopwatch
 from etude.engine.totals import DeviceTotals, Totals
 from etude.objectives.base import Objective, Output
 from etude.parallel.device import seed_generators
+from etude.parallel.layouts import describe_layout
 from etude.parallel.plan import Placed
 from etude.parallel.world import World
 from etude.randomness import Stream
@@ -31,10 +32,17 @@ class StepResult(NamedTuple):
 
 class Stepper:
     def __init__(
-        self, objective: Objective[Any, Any], config: Config, world: World, stopwatch: Stopwatch
+        self,
+        objective: Objective[Any, Any],
+        config: Config,
+        world: World,
+        stopwatch: Stopwatch,
+        resumes: bool,
     ) -> None:
         self._objective, self._world, self._stopwatch = objective.train(), world, stopwatch
-        self._placed = Placed(objective, config.train, world)
+        self._placed = Placed(
+            objective, config, world, set(objective.saved_tensors().values() if resumes else ())
+        )
         self._stream = Stream(config.seed)
         self.state = TrainState(objective, config, world)
         micro_batch_size = config.train.micro_batch_size or default_micro_batch_size(
@@ -47,16 +55,24 @@ class Stepper:
             "device": world.device.type,
             "threads": torch.get_num_threads(),
             "processes": world.size,
-            "micro-batch": min(micro_batch_size, -(-self._dealer.batch_size // world.size)),
+            "layout": describe_layout(config.parallel, world.size) or "whole",
+            "exchange": config.parallel.exchange,
+            "micro-batch": min(micro_batch_size, -(-self._dealer.batch_size // world.replicas)),
             "compile": config.train.compile,
         }
 
-    def train(self, feed: Feed[Any], examples: int, lr_factor: float) -> StepResult:
-        """Learn from the next `examples`. All processes skip the update if it is not finite."""
+    def train(
+        self, feed: Feed[Any], examples: int, lr_factor: float, before_change: Callable[[], None]
+    ) -> StepResult:
+        """Learn from the next `examples`. All processes skip the update if it is not finite.
+
+        Nothing writes to the weights or the optimizer until `before_change` has returned.
+        """
         state, progress = self.state, self.state.progress
         with self._stopwatch.on_host("data"):
             if progress.step == progress.phase_start:
-                with torch.no_grad():
+                before_change()
+                with torch.no_grad(), self._world.pulse.watching(False):
                     self._objective.before_phase()
             self._begin_epoch(progress.cursor // feed.epoch_size)
             positions = range(progress.cursor, progress.cursor + examples)
@@ -66,6 +82,7 @@ class Stepper:
         scale = state.loss_scale.value
         figures = totals.figures(self._objective) | {"grad_norm": scaled_norm / scale, "loss_scale": scale}
         good = math.isfinite(figures["loss"]) and math.isfinite(scaled_norm)
+        before_change()
         with self._stopwatch.on_device("optimizer"):
             if good:
                 state.optimizer.step(lr_factor, progress.updates + 1, figures["grad_norm"], scale)
@@ -91,6 +108,7 @@ class Stepper:
             totals = self._score(examples, max_batches)
             overall.merge(totals)
             by_source |= {f"{name}/{key}": value for key, value in totals.figures(self._objective).items()}
+        self._placed.rest()
         self._objective.train()
         return overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
 
@@ -105,10 +123,11 @@ class Stepper:
                 with self._stopwatch.on_device("forward"):
                     output = self._forward(self._placed.module, part, state.carry, sums)
                     factors = {
-                        name: part.weight * scale * self._objective.term_weights.get(name, 1.0) / (count or 1)
+                        name: part.weight * scale * self._objective.weight_of(name) / (count or 1)
                         for name, count in share.counts.items()
                     }
                     loss = torch.stack([term * factors[name] for name, term in output.terms.items()]).sum()
+                self._world.pulse.tick()
                 with self._stopwatch.on_device("backward"):
                     loss.backward()
         return sums
@@ -129,6 +148,7 @@ class Stepper:
 
     def _forward(self, module: torch.nn.Module, part: Pass, carry: Carry, sums: DeviceTotals) -> Output:
         device, dtype = self._world.device, self.state.dtype
+        self._world.pulse.tick()
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             output = module(part.batch.to(device), carry.read(part.rows))
         carry.propose(part.rows, output.carried)
@@ -138,6 +158,6 @@ class Stepper:
     def _begin_epoch(self, epoch: int) -> None:
         if epoch >= self.state.progress.epochs_begun:
             self.state.progress.epochs_begun = epoch + 1
-            with torch.no_grad():
-                self._objective.eval().before_epoch(epoch)
+            with torch.no_grad(), self._world.pulse.watching(False):
+                self._placed.call(self._objective.eval().before_epoch, epoch)
             self._objective.train()

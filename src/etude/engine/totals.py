@@ -26,10 +26,8 @@ class Totals:
         self.counts.update(other.counts)
 
     def figures(self, objective: Objective[Any, Any]) -> dict[str, float]:
-        """Each term's mean, their weighted sum as `loss`, and the objective's own metrics."""
         means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
-        loss = sum(objective.term_weights.get(name, 1.0) * mean for name, mean in means.items())
-        return {**means, "loss": loss, **objective.metrics(means, self.tallies)}
+        return objective.figures(means, self.tallies)
 
 
 class DeviceTotals:
@@ -43,19 +41,18 @@ class DeviceTotals:
         for sums, values in ((self._terms, output.terms), (self._tallies, output.tallies)):
             _add(sums, {name: value.detach().float() * weight for name, value in values.items()})
 
-    def collect(
-        self, world: World, counts: Counter[str], shared: Tensor | None = None
-    ) -> tuple[Totals, float]:
-        """The step's one wait for the device. `shared`, a number that all processes hold, rides along."""
+    def collect(self, world: World, counts: Counter[str], norm: Tensor | None = None) -> tuple[Totals, float]:
+        """The step's one wait for the device. The root mean square of each process's `norm` rides along."""
         parts = [sums[name] for sums in (self._terms, self._tallies) for name in sorted(sums)]
-        parts.append(parts[0].new_zeros(()) if shared is None or not world.leads else shared)
-        flat = world.sum(torch.cat([part.flatten() for part in parts]).cpu().double())
-        pieces = iter(flat.split([part.numel() for part in parts]))
+        norm = parts[0].new_zeros(()) if norm is None else norm.to(parts[0].device)
+        own = torch.cat([part.flatten() for part in (*parts, norm)]).cpu().double()
+        flat = world.sum(torch.cat([world.counted_once(own[:-1]), own[-1:].square() / world.size]))
+        pieces = iter(flat[:-1].split([part.numel() for part in parts]))
         terms, tallies = (
             {name: next(pieces).view(sums[name].shape) for name in sorted(sums)}
             for sums in (self._terms, self._tallies)
         )
-        return Totals(terms, tallies, counts), float(next(pieces))
+        return Totals(terms, tallies, counts), float(flat[-1].sqrt())
 
 
 def _add(sums: dict[str, Tensor], values: Mapping[str, Tensor]) -> None:

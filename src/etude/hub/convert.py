@@ -1,88 +1,133 @@
 """Networks to and from `transformers`' configs and tensors, by their family's table."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from etude.errors import ModelError
 from etude.hub.adapter import Adapter
-from etude.hub.families import FAMILIES, kind_of, why_adapted
+from etude.hub.families import FAMILIES, family_for, kind_of, why_adapted
+from etude.hub.tensor_files import LazyTensor
+from etude.model.deferred import Source, defer, source_of, unfilled
 from etude.model.networks import NETWORKS, Network, OwnNetwork
 
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}  # from TensorFlow's BERT
+
+
+class _Linked(NamedTuple):
+    """Several of our parameters in one of their tensors, or a stack of ours in one for each expert."""
+
+    theirs: str
+    ours: list[Tensor]
+    transposed: bool
+
+    @property
+    def stacked(self) -> bool:
+        return "*" in self.theirs
+
+    @property
+    def their_names(self) -> list[str]:
+        return [
+            self.theirs.replace("*", str(each)) for each in range(len(self.ours[0]) if self.stacked else 1)
+        ]
+
+    @property
+    def their_shape(self) -> tuple[int, ...]:
+        rows = () if self.stacked else (sum(map(len, self.ours)),)
+        return (*rows, *self.ours[0].shape[1:])[:: -1 if self.transposed else 1]
 
 
 def config_of(network: Network) -> dict[str, Any]:
     if isinstance(network, Adapter):
         config = json.loads(network.model.config.to_json_string(use_diff=False))
         return config | {"architectures": [type(network.model).__name__]}
-    return FAMILIES[network.architecture.family].write_config(network.architecture, network.kind)
+    architecture = network.architecture
+    architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
+    return family_for(architecture).write_config(architecture, network.kind)
 
 
 def network_from_config(config: Mapping[str, Any], adapted: bool = False) -> Network:
     """A network whose weights have yet to be filled."""
     if adapted or why_adapted(config):
         return Adapter.from_config(config, kind_of(config))
-    return NETWORKS[kind_of(config)](FAMILIES[config["model_type"]].read_config(config))
+    return unfilled(NETWORKS[kind_of(config)], FAMILIES[config["model_type"]].read_config(config))
 
 
-def export_tensors(network: OwnNetwork) -> dict[str, Tensor]:
+def export_tensors(network: OwnNetwork) -> dict[str, LazyTensor]:
+    last_stack = lru_cache(maxsize=1)(lambda source: source())  # its experts are asked for in turn
     tensors = {}
-    for name, parts, transposed in _linked_parameters(network):
-        whole = torch.cat([part.detach().cpu() for part in parts])
-        tensors[name] = whole.T.contiguous() if transposed else whole
+    for linked in _linked_parameters(network):
+        sources = [source_of(parameter) for parameter in linked.ours]
+        for expert, name in enumerate(linked.their_names):
+            if linked.stacked:
+                read = partial(_one_of, last_stack, sources[0], expert)
+            else:
+                read = partial(_joined, sources, linked.transposed)
+            tensors[name] = LazyTensor(linked.their_shape, read)
     return tensors
 
 
-@torch.no_grad()
 def import_tensors(
-    network: OwnNetwork,
-    tensors: Mapping[str, Tensor],
-    vocab_size: int | None = None,
-    initialise: Callable[[], None] | None = None,
+    network: OwnNetwork, tensors: Mapping[str, LazyTensor], head_is_optional: bool = False
 ) -> list[str]:
-    """Fill the network, whose tables may be longer than the saved `vocab_size`.
-
-    Given a way to `initialise`, its head may be absent. Returns the names of what was.
-    """
-    prefix = FAMILIES[network.architecture.family].prefix
+    """Make them the sources of an unfilled network's weights. Returns the names of those that are absent."""
+    prefix = family_for(network.architecture).prefix
     found = {}
     for name, tensor in tensors.items():
         module, _, leaf = name.removeprefix(prefix).rpartition(".")
         found[f"{module}.{_OLD_LEAVES.get(leaf, leaf)}"] = tensor
-    linked = list(_linked_parameters(network))
-    missing = {name: parts[0] for name, parts, _ in linked if name.removeprefix(prefix) not in found}
-    body = set(map(id, network.transformer.parameters()))
-    for name, parameter in missing.items():
-        if initialise is None or id(parameter) in body:
-            raise ModelError(f"The weights lack {name}.")
-    if missing and initialise:
-        initialise()
-    tables = set(map(id, network.vocabulary_tensors()))
-    for name, parts, transposed in linked:
-        if name in missing:
-            continue
-        whole = found[name.removeprefix(prefix)]
-        parts = [part[:vocab_size] if id(part) in tables else part for part in parts]
-        sizes = [len(part) for part in parts]
-        shape = (sum(sizes), *parts[0].shape[1:])[:: -1 if transposed else 1]
-        if whole.shape != shape:
-            raise ModelError(f"{name} has shape {list(whole.shape)}, but the config implies {list(shape)}.")
-        for part, values in zip(parts, (whole.T if transposed else whole).split(sizes), strict=True):
-            part.copy_(values)
-    return list(missing)
+    body, missing = set(network.transformer.parameters()), []
+    for linked in _linked_parameters(network):
+        reads = []
+        for name in linked.their_names:
+            if (saved := found.get(name.removeprefix(prefix))) is None:
+                if not head_is_optional or linked.ours[0] in body:
+                    raise ModelError(f"The weights lack {name}.")
+                missing.append(name)
+            elif saved.shape != (shape := linked.their_shape):
+                raise ModelError(
+                    f"{name} has shape {list(saved.shape)}, but the config implies {list(shape)}."
+                )
+            else:
+                reads.append(saved.read)
+        sizes = [len(parameter) for parameter in linked.ours]
+        for index, parameter in enumerate(linked.ours if reads else ()):
+            if linked.stacked:
+                defer(parameter, partial(_stacked, reads))
+            else:
+                defer(parameter, partial(_part, reads[0], linked.transposed, sizes, index))
+    return missing
 
 
-def _linked_parameters(network: OwnNetwork) -> Iterator[tuple[str, list[Tensor], bool]]:
-    """Their tensor's name, our parameters in it, and whether it is transposed. A tied one comes once."""
-    family = FAMILIES[network.architecture.family]
+def _joined(sources: Sequence[Source], transposed: bool) -> Tensor:
+    whole = torch.cat([source() for source in sources]) if len(sources) > 1 else sources[0]()
+    return whole.T if transposed else whole
+
+
+def _part(read: Source, transposed: bool, sizes: list[int], index: int) -> Tensor:
+    return (read().T if transposed else read()).split(sizes)[index]
+
+
+def _stacked(reads: Sequence[Source]) -> Tensor:
+    return torch.stack([read() for read in reads])
+
+
+def _one_of(read_stack: Callable[[Source], Tensor], source: Source, expert: int) -> Tensor:
+    return read_stack(source)[expert]
+
+
+def _linked_parameters(network: OwnNetwork) -> Iterator[_Linked]:
+    """A tied one comes once."""
+    family = family_for(network.architecture)
     unlinked: dict[str, Tensor] = dict(network.named_parameters())
     for theirs, ours, transposed in family.links(network.architecture, network.kind):
         for leaf in ("weight", "bias"):
             if f"{ours[0]}.{leaf}" in unlinked:
                 parts = [unlinked.pop(f"{name}.{leaf}") for name in ours]
-                yield f"{theirs}.{leaf}", parts, transposed and leaf == "weight"
+                yield _Linked(f"{theirs}.{leaf}", parts, transposed and leaf == "weight")
     assert not unlinked, f"the {family.name} table has no place for {list(unlinked)}"

@@ -6,8 +6,25 @@ from typing import Any
 from etude.errors import ModelError
 from etude.hub.decoder_families import GPT2, LLAMA, QWEN2, QWEN3
 from etude.hub.encoder_families import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
+from etude.hub.expert_families import MIXTRAL, QWEN3_MOE, with_experts
+from etude.hub.family import Family
+from etude.model.architecture import Architecture
 
-FAMILIES = {f.name: f for f in (GPT2, LLAMA, QWEN2, QWEN3, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)}
+_DENSE = (GPT2, LLAMA, QWEN2, QWEN3, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)
+_SPARSE = (QWEN3_MOE, MIXTRAL, *(with_experts(family) for family in _DENSE if family is not QWEN3))
+FAMILIES = {family.name: family for family in (*_DENSE, *_SPARSE)}
+
+
+def family_for(architecture: Architecture) -> Family:
+    """The one to save it as: a stock class if any fits."""
+    if not architecture.experts:
+        return FAMILIES[architecture.family]
+    return next(
+        family
+        for family in _SPARSE
+        if family.dense == architecture.family
+        and all(getattr(architecture, option) == value for option, value in family.fixed.items())
+    )
 
 
 def why_adapted(config: Mapping[str, Any]) -> str | None:

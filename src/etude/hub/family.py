@@ -18,7 +18,10 @@ class Field(NamedTuple):
 
 
 class Link(NamedTuple):
-    """One of their modules and ours, several where they fuse them. `{}` stands for the layer."""
+    """One of their modules and ours, several where they fuse them.
+
+    `{}` stands for the layer. A `*` stands for each expert, where they keep apart what we stack.
+    """
 
     theirs: str
     ours: tuple[str, ...]
@@ -39,6 +42,7 @@ class Family:
     prefix: str  # of their body's tensors; a bare body is saved without it
     body: tuple[Link, ...]
     heads: Mapping[str, tuple[Link, ...]]  # by kind of network
+    dense: str | None = None  # for a mixture of experts: the family that it is without them
     older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
     init: str | None = "classic"  # for a new model; None if the family only starts from a saved one
     quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU
@@ -57,7 +61,8 @@ class Family:
             "head_dim": values["hidden"] // values["heads"],
             "ffn": 4 * values["hidden"],
         }
-        return Architecture(family=self.name, **derived | {k: v for k, v in values.items() if v is not None})
+        given = {name: value for name, value in values.items() if value is not None}
+        return Architecture(family=self.dense or self.name, **derived | given)
 
     def unsupported(self, config: Mapping[str, Any]) -> str | None:
         """A field that changes the mathematics in a way our transformer cannot follow."""

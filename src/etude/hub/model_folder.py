@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
@@ -14,7 +13,7 @@ from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of, export_tensors, import_tensors, network_from_config
 from etude.hub.download import WEIGHT_FILES, shards_of
 from etude.hub.families import kind_of, why_adapted
-from etude.hub.tensor_files import read_tensors, write_tensors
+from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.networks import Network, OwnNetwork
 
 FORMAT = 1
@@ -26,7 +25,7 @@ def write_model(
     folder.mkdir(exist_ok=True)
     ids = {f"{role}_token_id": tokenizer.special_id(role) for role in ("bos", "eos", "pad")}
     if isinstance(network, OwnNetwork):
-        tensors = {name: tensor.to(dtype) for name, tensor in export_tensors(network).items()}
+        tensors = {name: tensor._replace(dtype=dtype) for name, tensor in export_tensors(network).items()}
         write_tensors(folder / WEIGHT_FILES[0], tensors)
     elif isinstance(network, Adapter):
         network.to(dtype).save(folder)
@@ -51,7 +50,7 @@ def check_format(config: Mapping[str, Any]) -> None:
 
 
 def read_network(folder: Path) -> Network:
-    """Whole: a weight that the folder lacks is an error."""
+    """Deferred, and whole: a weight that the folder lacks is an error."""
     config = read_json(folder / "config.json", ModelError)
     try:
         check_format(config)
@@ -62,15 +61,15 @@ def read_network(folder: Path) -> Network:
             return adapter
         network = network_from_config(config)
         assert isinstance(network, OwnNetwork)
-        import_tensors(network, read_weights(folder))
+        import_tensors(network, open_weights(folder))
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from None
     return network
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def open_weights(folder: Path) -> dict[str, LazyTensor]:
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
-            shards = map(read_tensors, shards_of(folder / name))
+            shards = map(open_tensors, shards_of(folder / name))
             return {key: value for shard in shards for key, value in shard.items()}
     raise ModelError(f"There is no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]} in {folder}.")

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from etude.config.schema import ModelConfig
 from etude.data.tokenizer import Tokenizer
@@ -12,9 +14,10 @@ from etude.errors import ConfigError, ModelError
 from etude.hub.adapter import ADAPTER, Adapter, adapted_architecture, with_dropout
 from etude.hub.convert import import_tensors
 from etude.hub.families import FAMILIES, kind_of, why_adapted
-from etude.hub.model_folder import read_weights
 from etude.hub.saved import SavedModel
 from etude.model.architecture import Architecture
+from etude.model.deferred import Source, defer, edit, source_of, unfilled
+from etude.model.expert_options import with_expert_options
 from etude.model.initialise import initialise
 from etude.model.networks import NETWORKS, Network, OwnNetwork
 from etude.randomness import Stream
@@ -22,7 +25,7 @@ from etude.randomness import Stream
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Without `saved`, a network is left for a checkpoint or the first process to fill."""
+    """Without `saved`, a network is left for a checkpoint to fill."""
 
     config: Mapping[str, Any]  # as `transformers` writes it
     settings: ModelConfig
@@ -34,17 +37,22 @@ class Pretrained:
         return self.settings.family == ADAPTER or why_adapted(self.config) is not None
 
     def architecture(self, vocab_size: int = 0) -> Architecture:
-        """With the user's dropout, and tables of at least `vocab_size` rows."""
-        if self.adapted:
-            own = adapted_architecture(self.config)
-        else:
-            own = FAMILIES[self.config["model_type"]].read_config(self.config)
+        """With the user's dropout and experts, and tables of at least `vocab_size` rows."""
+        if self.adapted and self.settings.experts:
+            raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
+        own = with_expert_options(self._saved_architecture, self.settings)
         changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
         if (dropout := self.settings.dropout) is not None:
             changes |= {"embedding_dropout": dropout, "residual_dropout": dropout}
         if (attention := self._attention_dropout) is not None:
             changes["attention_dropout"] = attention
         return replace(own, **changes)
+
+    @property
+    def _saved_architecture(self) -> Architecture:
+        if self.adapted:
+            return adapted_architecture(self.config)
+        return FAMILIES[self.config["model_type"]].read_config(self.config)
 
     @property
     def own_kind(self) -> str:
@@ -66,9 +74,8 @@ class Pretrained:
         if new:
             self.report(f"Newly initialised, since the model has none: {', '.join(new)}")
         if wanted > known:
-            with torch.no_grad():
-                for tensor in network.vocabulary_tensors():
-                    tensor[known:wanted] = tensor[:known].mean(dim=0)
+            for tensor in set(network.vocabulary_tensors()):
+                edit(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
             self.report(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
         return network
 
@@ -95,15 +102,20 @@ class Pretrained:
         return self.settings.dropout if follows else self.settings.attention_dropout
 
     def _own(self, kind: str, vocab_size: int, stream: Stream) -> tuple[OwnNetwork | Adapter, list[str]]:
-        network = NETWORKS[kind](self.architecture(vocab_size))
+        network = unfilled(NETWORKS[kind], self.architecture(vocab_size))
         if self.saved is None:
             return network, []
-        with self.saved.as_folder() as folder:
-            tensors = read_weights(folder)
-            rows = self.architecture().vocab_size
-            return network, import_tensors(
-                network, tensors, rows, lambda: initialise(network, "classic", stream)
-            )
+        as_saved = unfilled(NETWORKS[kind], self._saved_architecture)
+        for each in (network, as_saved):
+            initialise(each, "classic", stream)
+        new = import_tensors(as_saved, self.saved.tensors(), head_is_optional=True)
+        saved = dict(as_saved.named_parameters())
+        for name, parameter in network.named_parameters():
+            if (original := saved.get(name, saved.get(name.replace(".experts.", ".")))) is not None:
+                defer(parameter, partial(_enlarged, source_of(original), parameter.shape))
+        if network.architecture.experts > as_saved.architecture.experts:
+            self.report(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
+        return network, new
 
     def _adapter(self, kind: str, vocab_size: int, stream: Stream) -> tuple[OwnNetwork | Adapter, list[str]]:
         config = with_dropout(self.config, self.settings.dropout, self._attention_dropout)
@@ -115,3 +127,11 @@ class Pretrained:
         if vocab_size > network.architecture.vocab_size:
             network.grow(vocab_size)
         return network, new
+
+
+def _enlarged(source: Source, shape: torch.Size) -> Tensor:
+    """A dense layer, once for each expert; or a table, with rows for new tokens."""
+    values = source()
+    if values.ndim < len(shape) or values.shape == shape:
+        return values.expand(shape)
+    return torch.cat([values, values.new_zeros(shape[0] - len(values), *shape[1:])])

@@ -11,7 +11,8 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.files import read_json
 from etude.hub.download import download_config, download_weights
-from etude.hub.model_folder import read_network
+from etude.hub.model_folder import open_weights, read_network
+from etude.hub.tensor_files import LazyTensor
 from etude.hub.tokenizer import load_tokenizer
 from etude.model.networks import Network
 
@@ -28,12 +29,16 @@ class SavedModel(ABC):
     def as_folder(self) -> AbstractContextManager[Path]:
         """A folder in `transformers`' format."""
 
+    @abstractmethod
+    def tensors(self) -> dict[str, LazyTensor]:
+        """Under their names in `transformers`."""
+
+    @abstractmethod
+    def network(self) -> Network:
+        """Deferred, unless it is an adapter."""
+
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.name)
-
-    def network(self) -> Network:
-        with self.as_folder() as folder:
-            return read_network(folder)
 
 
 class HubFormatModel(SavedModel):
@@ -47,5 +52,14 @@ class HubFormatModel(SavedModel):
 
     @contextmanager
     def as_folder(self) -> Iterator[Path]:
+        yield self._folder()
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return open_weights(self._folder())
+
+    def network(self) -> Network:
+        return read_network(self._folder())
+
+    def _folder(self) -> Path:
         self.config()
-        yield Path(self.name) if Path(self.name).exists() else download_weights(self.name)
+        return Path(self.name) if Path(self.name).exists() else download_weights(self.name)

@@ -33,6 +33,13 @@ class Architecture:
     mlp_bias: bool = True
     tie_embeddings: bool = True
 
+    experts: int = 0
+    experts_per_token: int = 2
+    expert_every: int = 1  # the last block of each run of this many has experts
+    expert_ffn: int | None = None  # if not `ffn`
+    normalise_gates: bool = True
+    expert_capacity: float = 0.0  # in training, as a multiple of an even share; 0 for no limit
+
     embedding_dropout: float = 0.0
     residual_dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -47,8 +54,11 @@ class Architecture:
     def table_width(self) -> int:
         return self.embedding_size or self.hidden
 
+    def has_experts(self, layer: int) -> bool:
+        return self.experts > 0 and (layer + 1) % self.expert_every == 0
+
     def parameter_count(self) -> int:
-        """The matrices and tables; norms and biases add a fraction of a percent."""
+        """The matrices and tables, with one MLP a block; norms and biases add a fraction of a percent."""
         attention = 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
         mlp = (3 if self.gated_mlp else 2) * self.hidden * self.ffn
         rows = self.vocab_size * (1 if self.tie_embeddings else 2)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from etude.model.architecture import Architecture
 from etude.model.attention import Attention, Context
 from etude.model.cache import KeyValueCache
+from etude.model.experts import Routing, SparseMLP
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
 from etude.model.layout import Layout, select
 from etude.ops.rotary import rotation_at
@@ -41,21 +42,21 @@ class Block(nn.Module):
         self.attention_norm = make_norm(architecture, architecture.hidden)
         self.attention = Attention(architecture, layer)
         self.mlp_norm = make_norm(architecture, architecture.hidden)
-        self.mlp = MLP(architecture)
+        self.mlp = SparseMLP(architecture) if architecture.has_experts(layer) else MLP(architecture)
         self.norm_first = architecture.norm_first
         self.attention_dropout = Dropout(architecture.residual_dropout * architecture.drop_attention_output)
         self.mlp_dropout = Dropout(architecture.residual_dropout)
 
-    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
-        if self.norm_first:
-            x = select(x, wanted) + self.attention_dropout(
-                self.attention(self.attention_norm(x), context, wanted)
-            )
-            return x + self.mlp_dropout(self.mlp(self.mlp_norm(x)))
-        x = self.attention_norm(
-            select(x, wanted) + self.attention_dropout(self.attention(x, context, wanted))
-        )
-        return self.mlp_norm(x + self.mlp_dropout(self.mlp(x)))
+    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Routing | None]:
+        sparse = isinstance(self.mlp, SparseMLP)
+        early, late = (None, wanted) if sparse else (wanted, None)  # balance is over whole sequences
+        attended = self.attention(self.attention_norm(x) if self.norm_first else x, context, early)
+        x = select(x, early) + self.attention_dropout(attended)
+        x = x if self.norm_first else self.attention_norm(x)
+        inputs = self.mlp_norm(x) if self.norm_first else x
+        outputs, routing = self.mlp(inputs, context.layout) if sparse else (self.mlp(inputs), None)
+        x = select(x + self.mlp_dropout(outputs), late)
+        return x if self.norm_first else self.mlp_norm(x), routing
 
 
 class Transformer(nn.Module):
@@ -67,9 +68,10 @@ class Transformer(nn.Module):
         self.final_norm = (
             make_norm(architecture, architecture.hidden) if architecture.norm_first else nn.Identity()
         )
+        self.routings: list[Routing] | None = None  # where to leave them, if anyone asks
 
     def repeated_blocks(self) -> Iterable[nn.Module]:
-        """The units that a plan compiles or recomputes."""
+        """The units that a plan compiles, recomputes or shards."""
         return self.blocks
 
     def forward(
@@ -87,5 +89,7 @@ class Transformer(nn.Module):
         context = Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
         x = self.embeddings(tokens, layout.positions, types)
         for block in self.blocks:
-            x = block(x, context, wanted if block is self.blocks[-1] else None)
+            x, routing = block(x, context, wanted if block is self.blocks[-1] else None)
+            if routing is not None and self.routings is not None:
+                self.routings.append(routing)
         return self.final_norm(x)

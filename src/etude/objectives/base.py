@@ -7,6 +7,7 @@ the examples are, turns some into a batch, and returns the batch's losses as sum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -25,10 +26,14 @@ from etude.hub.convert import config_of
 from etude.hub.families import FAMILIES
 from etude.hub.model_folder import write_model
 from etude.hub.pretrained import Pretrained
+from etude.hub.tensor_files import LazyTensor
 from etude.model.architecture import Architecture
+from etude.model.deferred import supply, unfilled
 from etude.model.initialise import initialise
 from etude.model.movable import Movable
 from etude.model.networks import Network, OwnNetwork
+from etude.model.transformer import Transformer
+from etude.objectives.expert_terms import LOAD, expert_terms, expert_weights, load_figures
 from etude.randomness import Stream
 
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
@@ -59,7 +64,7 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    """What an objective is built from."""
+    """What an objective is built from. The networks get their values only after it is built."""
 
     config: Config
     options: Any  # an instance of its `Options`
@@ -113,7 +118,7 @@ class Setup:
             raise ConfigError(
                 f"model.family={architecture.family} has no {kind.kind} model, which the objective needs."
             )
-        network = kind(architecture)
+        network = unfilled(kind, architecture)
         initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
         return network
 
@@ -129,6 +134,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         super().__init__()
         self.setup = setup
         self.term_weights: dict[str, float] = {}  # 1 unless given
+        self.register_forward_pre_hook(Objective._ask_for_routings)
+        self.register_forward_hook(Objective._add_expert_terms)
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
@@ -174,6 +181,20 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """The best model is the one with the lowest score on validation."""
         return metrics["loss"]
 
+    def counts(self, batch: BatchT) -> Mapping[str, float]:
+        return {**batch.counts, **dict.fromkeys(self._expert_weights, batch.tokens)}
+
+    def weight_of(self, term: str) -> float:
+        return self.term_weights.get(term, self._expert_weights.get(term, 1.0))
+
+    def figures(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        """`loss` leaves out the experts' terms, so that it compares with a dense model's."""
+        loss = sum(
+            self.weight_of(name) * mean for name, mean in means.items() if name not in self._expert_weights
+        )
+        own = self.metrics(means, {name: tally for name, tally in tallies.items() if name != LOAD})
+        return {**means, "loss": loss, **own, **(load_figures(tallies[LOAD]) if LOAD in tallies else {})}
+
     def train(self, mode: bool = True) -> Any:
         super().train(mode)
         for name in self.frozen:
@@ -189,6 +210,10 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
                 unique.setdefault(id(tensor), (name, tensor))
         return dict(unique.values())
 
+    def take_weights(self, saved: Mapping[str, LazyTensor]) -> None:
+        for name, tensor in self.saved_tensors().items():
+            supply(tensor, saved[name].read)
+
     def checkpoint_files(self) -> dict[str, str]:
         """What makes a checkpoint usable as a model without this class."""
         network = self.networks()["model"]
@@ -201,3 +226,28 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
 
     def export(self, name: str, folder: Path) -> None:
         write_model(folder, self.networks()[name], self.setup.corpus.tokenizer)
+
+    @cached_property
+    def _routed(self) -> list[Transformer]:
+        """Those with experts that are being trained."""
+        frozen = {part for name in self.frozen for part in self.get_submodule(name).modules()}
+        transformers = (part for part in self.modules() if isinstance(part, Transformer))
+        return [part for part in transformers if part.architecture.experts and part not in frozen]
+
+    @cached_property
+    def _expert_weights(self) -> dict[str, float]:
+        return expert_weights(self.setup.config.model) if self._routed else {}
+
+    def _ask_for_routings(self, inputs: Any) -> None:
+        for transformer in self._routed:
+            transformer.routings = []
+
+    def _add_expert_terms(self, inputs: Any, output: Output) -> Output:
+        routings = []
+        for transformer in self._routed:
+            routings += transformer.routings or []
+            transformer.routings = None
+        if not routings:
+            return output
+        terms, load = expert_terms(routings)
+        return output._replace(terms={**output.terms, **terms}, tallies={**output.tallies, LOAD: load})

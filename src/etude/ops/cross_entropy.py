@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
+
+from etude.ops.collectives import reduced
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
@@ -21,21 +24,42 @@ class TokenLoss(NamedTuple):
     best: Tensor | None  # [tokens]: the likeliest ids. They cost a pass, so only when not training.
 
 
+class VocabularySplit(NamedTuple):
+    """Each process of `group` has the rows of one run of ids."""
+
+    group: Any
+    ids: slice  # this process's
+    size: int  # of the whole vocabulary
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The row of each id, and whether it is here. One that is not gets row 0."""
+        here = (ids >= self.ids.start) & (ids < self.ids.stop)
+        return (ids - self.ids.start) * here, here
+
+
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunk_rows: int | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    chunk_rows: int | None = None,
+    split: VocabularySplit | None = None,
 ) -> TokenLoss:
-    """hidden: [tokens, width], of scored positions only; weight: [vocabulary, width]; targets: [tokens]"""
+    """hidden: [tokens, width], of scored positions only; weight: [vocabulary, width]; targets: [tokens]
+
+    Under a `split`, the gradient of `hidden` is this process's part of it.
+    """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     elements = _CPU_CHUNK_ELEMENTS if device == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
-    rows = chunk_rows or max(_FEWEST_ROWS, elements // len(weight))
+    rows = chunk_rows or max(_FEWEST_ROWS, elements // (split.size if split else len(weight)))
     if dtype == torch.float16:
         rows = min(rows, _MOST_FP16_ROWS)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     with torch.autocast(device, enabled=False):
         best = None if torch.is_grad_enabled() else torch.empty_like(targets)
-        total, each = _LinearCrossEntropy.apply(hidden, weight, bias, targets, best, rows, dtype)
+        total, each = _LinearCrossEntropy.apply(hidden, weight, bias, targets, best, rows, dtype, split)
     return TokenLoss(total, each, best)
 
 
@@ -50,6 +74,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         best: Tensor | None,
         rows: int,
         dtype: torch.dtype,
+        split: VocabularySplit | None,
     ) -> tuple[Tensor, Tensor]:
         grad_hidden, grad_weight, grad_bias = ctx.gradients = [
             (torch.empty_like if len(hidden) else torch.zeros_like)(tensor)
@@ -67,13 +92,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
             scores = torch.mm(states, table.T, out=buffer[: len(states)]).to(exact)
             if bias is not None:
                 scores += bias
-            scores = torch.log_softmax(scores, dim=1, out=scores if scores.is_cpu else None)
-            torch.neg(scores.gather(1, wanted).squeeze(1), out=losses[chunk])
             if best is not None:
-                best[chunk] = scores.max(dim=1).indices
+                best[chunk] = _likeliest(scores, split)
+            if split is None:
+                scores, losses[chunk] = _softmax_loss(scores, wanted, any(ctx.needs_input_grad))
+            else:
+                scores, losses[chunk] = _split_softmax_loss(scores, wanted, split)
             if not any(ctx.needs_input_grad):
                 continue
-            scores.exp_().scatter_(1, wanted, torch.expm1(-losses[chunk, None]))  # softmax - one-hot
             errors = scores.to(dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = errors @ table
@@ -92,13 +118,32 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("the fused loss can be differentiated only once")
-        return (
-            *(None if grad is None else grad.mul_(grad_total) for grad in gradients),
-            None,
-            None,
-            None,
-            None,
-        )
+        return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 5)
+
+
+def _softmax_loss(scores: Tensor, wanted: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
+    """The losses' gradient, softmax minus one-hot, written over the scores; and the losses."""
+    scores = torch.log_softmax(scores, dim=1, out=scores if scores.is_cpu else None)
+    picked = scores.gather(1, wanted)
+    if differentiate:
+        scores.exp_().scatter_(1, wanted, torch.expm1(picked))
+    return scores, -picked.squeeze(1)
+
+
+def _split_softmax_loss(scores: Tensor, wanted: Tensor, split: VocabularySplit) -> tuple[Tensor, Tensor]:
+    rows, here = split.locate(wanted)
+    scores -= reduced(split.group, scores.amax(dim=1, keepdim=True), ReduceOp.MAX)
+    own = torch.where(here, scores.gather(1, rows), 0)
+    picked, total = reduced(split.group, torch.stack([own, scores.exp_().sum(dim=1, keepdim=True)]))
+    return scores.div_(total).scatter_add_(1, rows, -here.to(scores.dtype)), (total.log() - picked).squeeze(1)
+
+
+def _likeliest(scores: Tensor, split: VocabularySplit | None) -> Tensor:
+    peaks, ids = scores.max(dim=1)
+    if split is None:
+        return ids
+    wins = peaks == reduced(split.group, peaks, ReduceOp.MAX)
+    return reduced(split.group, torch.where(wins, ids + split.ids.start, split.size), ReduceOp.MIN)
 
 
 def _accumulate(total: Tensor, part: Tensor, first: bool) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from etude.config.fields import settled
 from etude.config.schema import OptimConfig
 from etude.optim.rules import AdamW, Lamb, Muon, Rule, gradients
+from etude.shards import piece_count
 
 Role = Literal["matrix", "embedding", "output", "vector"]
 
@@ -18,9 +19,13 @@ class Optimizer:
         self.config = config
         self.rules = [_rule(role, group, config) for role, group in parameters_by_role(module).items()]
         self.parameters = [parameter for rule in self.rules for parameter in rule.parameters]
+        self._piece_weights = [piece_count(parameter) ** 0.5 for parameter in self.parameters]
 
+    @torch.no_grad()
     def gradient_norm(self) -> Tensor:
-        return torch.stack(torch._foreach_norm(gradients(self.parameters))).norm()
+        """As this process's pieces suggest it. The root mean square over the processes is the true one."""
+        norms = torch._foreach_norm(gradients(self.parameters))
+        return torch.stack(torch._foreach_mul(norms, self._piece_weights)).norm()
 
     @torch.no_grad()
     def step(self, lr_factor: float, update: int, norm: float, loss_scale: float = 1.0) -> None:
@@ -46,11 +51,14 @@ class Optimizer:
 
 
 def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:
-    """A module marks its weight as an output layer, tied or not, by setting `is_output`."""
+    """A module marks its weight as an output layer, tied or not, by setting `is_output`; or its
+    weight and bias as stacks of ordinary ones, by setting `is_stack`."""
     roles: dict[int, Role] = {}
     for module in root.modules():
         if getattr(module, "is_output", False):
             roles[id(module.weight)] = "output"
+        elif getattr(module, "is_stack", False):
+            roles[id(module.weight)], roles[id(module.bias)] = "matrix", "vector"
         elif isinstance(module, nn.Embedding | nn.Linear):
             roles.setdefault(id(module.weight), "matrix" if isinstance(module, nn.Linear) else "embedding")
     groups: dict[Role, dict[str, nn.Parameter]] = defaultdict(dict)

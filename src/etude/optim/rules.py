@@ -1,7 +1,7 @@
 """Update rules. Each owns some parameters and keeps its state under their names.
 
 They stand apart from `torch.optim`, whose state is keyed by position and whose first use imports
-the compiler, which takes seconds.
+the compiler, which takes seconds. Each process updates the pieces that it holds.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import OptimConfig
+from etude.shards import box_of, piece, pieces, whole_matrices, whole_norms
 
 # The quintic of Jordan et al. (2024), which pushes singular values quickly to about 1.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -41,12 +42,13 @@ class AdamW(Rule):
     slots = ("mean", "mean_square")
 
     def apply(self, lr: float, update: int) -> None:
-        count = torch.full((), _corrected_for(update, self.config), device=self.parameters[0].device)
+        weights = pieces(self.parameters)
+        count = torch.full((), _corrected_for(update, self.config), device=weights[0].device)
         torch._fused_adamw_(
-            self.parameters,
+            weights,
             gradients(self.parameters),
-            self.state["mean"],
-            self.state["mean_square"],
+            pieces(self.state["mean"]),
+            pieces(self.state["mean_square"]),
             [],
             [count] * len(self.parameters),
             lr=lr,
@@ -66,16 +68,16 @@ class Lamb(Rule):
 
     def apply(self, lr: float, update: int) -> None:
         (beta1, beta2), count = self.config.betas, _corrected_for(update, self.config)
-        states = (self.state[slot] for slot in self.slots)
-        for weight, grad, mean, square in zip(
-            self.parameters, gradients(self.parameters), *states, strict=True
-        ):
+        weights, steps = pieces(self.parameters), gradients(self.parameters)
+        states = (pieces(self.state[slot]) for slot in self.slots)
+        for weight, grad, mean, square in zip(weights, steps, *states, strict=True):
             mean.lerp_(grad, 1 - beta1)
             square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-            step = mean / (1 - beta1**count) / (square / (1 - beta2**count)).sqrt_().add_(self.config.eps)
-            step.add_(weight, alpha=self.weight_decay)
+            spread = (square / (1 - beta2**count)).sqrt_().add_(self.config.eps)
+            torch.div(mean / (1 - beta1**count), spread, out=grad).add_(weight, alpha=self.weight_decay)
+        sizes, lengths = whole_norms(weights, self.parameters), whole_norms(steps, self.parameters)
+        for weight, step, size, length in zip(weights, steps, sizes, lengths, strict=True):
             if weight.ndim > 1 or self.config.adapt_vectors:
-                size, length = weight.norm(), step.norm()
                 step *= torch.where((size > 0) & (length > 0), size / length, 1.0)
             weight.sub_(step, alpha=lr)
 
@@ -91,20 +93,25 @@ class Muon(Rule):
     slots = ("momentum",)
 
     def apply(self, lr: float, update: int) -> None:
-        directions = gradients(self.parameters)
-        torch._foreach_lerp_(self.state["momentum"], directions, 1 - self.config.momentum)
-        torch._foreach_lerp_(directions, self.state["momentum"], self.config.momentum)
+        directions, momenta = gradients(self.parameters), pieces(self.state["momentum"])
+        torch._foreach_lerp_(momenta, directions, 1 - self.config.momentum)
+        torch._foreach_lerp_(directions, momenta, self.config.momentum)
         if self.weight_decay:
-            torch._foreach_mul_(self.parameters, 1 - lr * self.weight_decay)
-        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+            torch._foreach_mul_(pieces(self.parameters), 1 - lr * self.weight_decay)
+        alike: dict[object, list[Tensor]] = defaultdict(list)
         for matrix in self.parameters:
-            by_shape[matrix.shape].append(matrix)
-        for (rows, columns), matrices in by_shape.items():
-            at_once = max(1, _STACK_ELEMENTS // (rows * columns))
+            alike[matrix.shape, getattr(matrix, "placements", None)].append(matrix)
+        for matrices in alike.values():
+            first = matrices[0]
+            (rows, columns), (own_rows, own_columns) = first.shape[-2:], box_of(first)[-2:]
+            at_once = max(1, _STACK_ELEMENTS // first.numel())
             for start in range(0, len(matrices), at_once):
                 batch = matrices[start : start + at_once]
-                steps = orthogonalise(torch.stack(gradients(batch)))
-                torch._foreach_add_(batch, steps.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+                whole = whole_matrices(
+                    torch.stack(gradients(batch)), first
+                )  # [batch, (experts,) rows, columns]
+                steps = orthogonalise(whole.flatten(0, -3)).reshape(whole.shape)[..., own_rows, own_columns]
+                torch._foreach_add_(pieces(batch), steps.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -122,10 +129,10 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """An unused parameter gets zeros, so its update does not depend on how the batch was split."""
+    """This process's pieces. An unused parameter gets zeros, however the batch was divided."""
     result = []
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        result.append(parameter.grad)
+        result.append(piece(parameter.grad))
     return result

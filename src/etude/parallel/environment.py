@@ -14,6 +14,13 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
+def restarted() -> bool:
+    """Whether torchrun or SLURM is running the command again, and the user is not."""
+    return any(
+        os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    )
+
+
 def speaks() -> bool:
     """Whether this is the one process of the command that prints its results."""
     return not under_torchrun() or os.environ["RANK"] == "0"

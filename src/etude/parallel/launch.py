@@ -5,66 +5,74 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from etude.errors import EtudeError
+from etude.errors import ProcessError
 from etude.parallel.device import find_device
 from etude.parallel.environment import die_with_parent
-from etude.parallel.world import World
+from etude.parallel.meeting import LOOPBACK, Meeting, attend, host
+from etude.parallel.monitor import BEAT_SECONDS, Manner, Monitor
+from etude.parallel.pulse import Pulse
+from etude.parallel.world import NO_TIME_LIMIT, World
 
-_NO_TIME_LIMIT = timedelta(days=20)
 _EXIT_SECONDS = 2
+_LEADERS_GRACE_SECONDS = 20  # it may be the user's own program, which should get an exception instead
 
 
 @contextmanager
 def torchrun_world(device_name: str) -> Iterator[World]:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent(os.getppid())
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = find_device(device_name, local_rank, local_size)
-    with _joined(device, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), None) as world:
+    rank, size, address = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.environ["MASTER_ADDR"]
+    device, store = find_device(device_name, local_rank, local_size), _torchrun_store()
+    meeting = attend(store, rank, address) if rank else host(store, size, address)
+    with _joined(device, rank, size, meeting, Manner()) as world:
         yield world
 
 
 @contextmanager
-def local_world(size: int, device_name: str, worker_module: str) -> Iterator[World]:
-    """Lead `size` processes. The others run `worker_module`, which calls `worker_world`."""
+def local_world(size: int, device_name: str, worker_module: str, grouped: bool = False) -> Iterator[World]:
+    """Lead `size` processes. The others run `worker_module`, which calls `worker_world`.
+
+    A process alone gets a process group only if `grouped`.
+    """
     device = find_device(device_name, 0, size)
-    if size == 1:
+    if size == 1 and not grouped:
         yield World(device)
         return
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find a user's objective
-    workers: list[subprocess.Popen[bytes]] = []
+    workers: dict[int, subprocess.Popen[bytes]] = {}
+
+    def check_workers() -> None:
+        for rank, worker in workers.items():
+            if worker.poll() is not None:
+                raise ProcessError(f"Process {rank} {_ending(worker)} as it started.")
+
     with tempfile.TemporaryDirectory(prefix="etude-") as folder:
-        meeting = str(Path(folder) / "store")
+        path = str(Path(folder) / "store")
         try:
             for rank in range(1, size):
-                place = json.dumps({"rank": rank, "size": size, "device": device.type, "meeting": meeting})
+                place = json.dumps({"rank": rank, "size": size, "device": device.type, "store": path})
                 command = [sys.executable, "-P", "-m", worker_module, str(os.getpid()), place]
                 # In their own session, workers leave Ctrl-C to the leader.
-                workers.append(subprocess.Popen(command, env=environment, start_new_session=True))
-            store = dist.FileStore(meeting, -1)
-            while not store.check([f"ready-{rank}" for rank in range(1, size)]):
-                _raise_if_one_died(workers, patience=0.02)
-            with _joined(device, 0, size, store) as world:
-                try:
-                    yield world
-                except RuntimeError:  # how a collective reports that its peer is gone
-                    _raise_if_one_died(workers, patience=_EXIT_SECONDS)
-                    raise
-                except BaseException:
-                    _end(workers, patience=0)
-                    raise
+                workers[rank] = subprocess.Popen(command, env=environment, start_new_session=True)
+            manner = Manner(
+                grace=_LEADERS_GRACE_SECONDS,
+                names_host=False,
+                how_it_died=lambda rank: _ending(workers[rank]),
+                stop_others=partial(_end, workers, patience=0),
+            )
+            meeting = host(dist.FileStore(path, -1), size, LOOPBACK, check_workers)
+            with _joined(device, 0, size, meeting, manner) as world:
+                yield world
         finally:
             _end(workers, patience=0 if sys.exc_info()[0] else _EXIT_SECONDS)
 
@@ -72,40 +80,63 @@ def local_world(size: int, device_name: str, worker_module: str) -> Iterator[Wor
 @contextmanager
 def worker_world(place_json: str) -> Iterator[World]:
     place = json.loads(place_json)
-    store = dist.FileStore(place["meeting"], -1)
-    store.set(f"ready-{place['rank']}", "")
     device = find_device(place["device"], place["rank"], place["size"])
-    with _joined(device, place["rank"], place["size"], store) as world:
+    meeting = attend(dist.FileStore(place["store"], -1), place["rank"], LOOPBACK)
+    manner = Manner(names_host=False, repeats_others=False)
+    with _joined(device, place["rank"], place["size"], meeting, manner) as world:
         yield world
 
 
+@cache
+def _torchrun_store() -> Any:
+    """One for the life of the process, which may train several times."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent(os.getppid())
+    return next(dist.rendezvous("env://"))[0]
+
+
 @contextmanager
-def _joined(device: torch.device, rank: int, size: int, store: Any) -> Iterator[World]:
+def _joined(device: torch.device, rank: int, size: int, meeting: Meeting, manner: Manner) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    hook = sys.excepthook
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
-    )
+    hook, pulse = sys.excepthook, Pulse()
+    monitor = Monitor(rank, meeting.links, pulse, manner)
     try:
-        host, patient = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=_NO_TIME_LIMIT)
-        yield World(device, rank, size, host, patient)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=meeting.store, rank=rank, world_size=size, timeout=NO_TIME_LIMIT
+        )
+        world = World(device, rank, size, dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse)
+        yield world
+        world.part()
+    except BaseException as error:
+        if pulse.parted:
+            raise
+        # A collective reports a lost peer as a RuntimeError, a moment before the monitor knows which.
+        if failure := monitor.failure(patience=4 * BEAT_SECONDS * isinstance(error, RuntimeError)):
+            named = ProcessError(failure)
+            named.local = monitor.speaks
+            raise named from None
+        monitor.confess(error)
+        raise
     finally:
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        monitor.close()
         sys.excepthook = hook
 
 
-def _raise_if_one_died(workers: list[subprocess.Popen[bytes]], patience: float) -> None:
-    time.sleep(patience)
-    for rank, worker in enumerate(workers, start=1):
-        if status := worker.poll():
-            how = f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
-            raise EtudeError(f"Process {rank} {how}. The same command continues from the last checkpoint.")
+def _ending(worker: subprocess.Popen[bytes]) -> str:
+    with suppress(subprocess.TimeoutExpired):
+        status = worker.wait(BEAT_SECONDS)
+        return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+    return "died"
 
 
-def _end(workers: list[subprocess.Popen[bytes]], patience: float) -> None:
-    for worker in workers:
+def _end(workers: dict[int, subprocess.Popen[bytes]], patience: float) -> None:
+    for worker in workers.values():
         with suppress(subprocess.TimeoutExpired):
             worker.wait(patience)
         worker.kill()
+    for worker in workers.values():
         worker.wait()

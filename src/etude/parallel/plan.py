@@ -1,20 +1,23 @@
-"""Applying a layout to a built module: its device, recomputation, compilation and replication."""
+"""Applying a layout to a built module: its weights, recomputation, compilation and replication."""
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from etude.config.schema import TrainConfig
+from etude.config.schema import Config, TrainConfig
 from etude.errors import ConfigError
-from etude.parallel.device import find_device
+from etude.model.deferred import filled, settle
+from etude.model.experts import SparseMLP
+from etude.parallel.device import DTYPES, find_device
 from etude.parallel.world import World
 
 
@@ -29,34 +32,84 @@ def check_plan(config: TrainConfig) -> None:
         )
 
 
+def repeated_blocks(root: nn.Module) -> list[nn.Module]:
+    return [block for part in root.modules() for block in getattr(part, "repeated_blocks", list)()]
+
+
 class Placed:
     """A module ready to train. Its tensors keep their names, so checkpoints know no layout."""
 
-    def __init__(self, module: nn.Module, config: TrainConfig, world: World) -> None:
-        module.to(world.device)
-        for part in module.modules():
-            for block in getattr(part, "repeated_blocks", list)():
-                _wrap_block(block, config)
-        self.module = module
-        self.gradient_divisor = world.size  # replicas average their gradients
-        if world.size > 1:
-            # Looking for unused weights also stops DDP from regrouping its buckets after the first
-            # step, which would make a resumed run add gradients in another order.
-            self.module = DistributedDataParallel(
-                module, find_unused_parameters=True, gradient_as_bucket_view=True
-            )
+    def __init__(self, module: nn.Module, config: Config, world: World, unread: Collection[Tensor]) -> None:
+        """Parameters among `unread` get no values, since a checkpoint will fill them."""
+        self._parallel, blocks = config.parallel, repeated_blocks(module)
+        self.module: Any = module
+        self.gradient_divisor = 1
+        if world.meshes is not None:
+            from etude.parallel.splitting import Splitter
 
-    def exchanging_gradients(self, exchange: bool) -> AbstractContextManager[Any]:
-        """Around a forward and backward pass. Only the last of a step needs to exchange."""
-        if isinstance(self.module, DistributedDataParallel) and not exchange:
+            Splitter(module, config.parallel, world.meshes, world.device).split(blocks, unread)
+        else:
+            for parameter in module.parameters():
+                if parameter.is_meta and parameter in unread:
+                    settle(parameter, torch.empty(parameter.shape, device=world.device))
+            filled(module, world.device)
+        for block in blocks:
+            _wrap_block(block, config.train)
+        self._sharded = hasattr(module, "reshard")
+        if world.meshes is None and world.size > 1:
+            self.module = _replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
+            self.gradient_divisor = world.size  # replicas average their gradients
+
+    def exchanging_gradients(self, last: bool) -> AbstractContextManager[Any]:
+        """Around a forward and backward pass. Replicas exchange only in the last of a step."""
+        if isinstance(self.module, DistributedDataParallel) and not last:
             return self.module.no_sync()
+        if self._sharded:  # shards always do, or each would hold whole gradients
+            self.module.set_requires_gradient_sync(last or self._parallel.shard)
         return nullcontext()
+
+    def call(self, method: Callable[..., None], *arguments: Any) -> None:
+        """A method of the module that runs its layers, as `forward` does."""
+        if self._sharded:
+            from torch.distributed.fsdp import register_fsdp_forward_method
+
+            if method.__name__ not in vars(self.module):
+                register_fsdp_forward_method(self.module, method.__name__)
+            method = getattr(self.module, method.__name__)
+        method(*arguments)
+        self.rest()
+
+    def rest(self) -> None:
+        """After passes with no backward, which leave the tables gathered."""
+        if self._sharded:
+            self.module.reshard()
+
+
+def _replicated(module: nn.Module, exchange: torch.dtype, synchronise: bool) -> DistributedDataParallel:
+    # Looking for unused weights also stops DDP from regrouping its buckets after the first
+    # step, which would make a resumed run add gradients in another order.
+    replica = DistributedDataParallel(
+        module, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=synchronise
+    )
+    if exchange != torch.float32:
+        replica.register_comm_hook(exchange, _average_in)
+    return replica
+
+
+def _average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """PyTorch's own hook for bf16 refuses gloo."""
+    narrow = bucket.buffer().div_(dist.get_world_size()).to(dtype)
+    return dist.all_reduce(narrow, async_op=True).get_future().then(lambda _: bucket.buffer().copy_(narrow))
 
 
 def _wrap_block(block: nn.Module, config: TrainConfig) -> None:
-    plain = block.forward
-    # A kernel for each shape: which one a batch gets must not depend on the batches before it.
-    training: Callable[..., Any] = torch.compile(plain, dynamic=False) if config.compile else plain
+    plain = training = block.forward
+    if config.compile:
+        for part in block.modules():
+            if isinstance(part, SparseMLP):  # its shapes differ at every step
+                vars(part)["dispatch"] = torch.compiler.disable(part.dispatch)
+        # A kernel for each shape: which one a batch gets must not depend on the batches before it.
+        training = torch.compile(plain, dynamic=False)
     if config.activation_checkpointing:
         training = partial(checkpoint, training, use_reentrant=False)
 

@@ -50,7 +50,7 @@ class Materials:
     ]  # of the models that the run starts from, by name; filled as they are opened
 
     def objective(self, phase: int = 0, observer: Observer | None = None) -> Objective[Any, Any]:
-        """Saved weights are read only for an `observer`: the first process of a run at its start."""
+        """Saved models are opened only for an `observer`: at the start of a run, with no checkpoint yet."""
         config, vocab_size = phase_config(self.config, phase), self.corpus.tokenizer.vocab_size
 
         def open_model(name: str) -> Pretrained:

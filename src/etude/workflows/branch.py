@@ -111,9 +111,8 @@ class Parent:
 
     def copy_into(self, folder: RunFolder, progress: Progress, steps: int) -> None:
         """From here on the branch is an ordinary run, and needs its parent no more."""
-        contents = self.checkpoint.contents()
-        values = {**contents.values, "progress": asdict(progress), "steps": steps}
-        folder.save_checkpoint(progress.step, contents._replace(values=values))
+        values = {**self.checkpoint.values(), "progress": asdict(progress), "steps": steps}
+        self.checkpoint.copy_to(folder.checkpoints.at(progress.step), values, folder.own_files())
 
     @property
     def run(self) -> RunFolder:

@@ -22,6 +22,7 @@ _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
 _HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023)
 _FEWEST_STEPS = 20
 _TUNED_WIDTH = 128
+_EXPERT_OPTIONS = ("experts", "experts_per_token", "expert_every")
 # By `model.init`: Muon's rate, AdamW's ratio to it, and the tables' ratio to that.
 _RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.01, 0.2, 0.1)}
 
@@ -36,12 +37,15 @@ def resolve(config: Config, corpus: Corpus, pretrained: Pretrained | None) -> Co
     vocab_size, data_tokens = corpus.tokenizer.vocab_size, corpus.train_tokens
     if pretrained:
         config = _fitted_to(pretrained, config)
-        derived = _fine_tuning(config, pretrained.architecture(vocab_size), corpus)
+        architecture = pretrained.architecture(vocab_size)
+        derived = _fine_tuning(config, architecture, corpus)
     else:
         architecture = architecture_of(config.model, vocab_size, config.data.seq_len)
         budget = _pretraining_tokens(config, architecture, data_tokens)
         derived, tokens = _length(config, config.data.seq_len or architecture.context, budget, corpus)
         derived |= _model(config, architecture, tokens / data_tokens) | _rates(config, architecture)
+    if architecture.experts:
+        derived |= {f"model.{name}": getattr(architecture, name) for name in _EXPERT_OPTIONS}
     derived["data.isolate_documents"] = config.model.family != ADAPTER
     config = filled(config, derived)
     longest = max(settled(phase.data.seq_len) for phase in phase_configs(config))

@@ -8,7 +8,7 @@ from etude.files import publishing, shown
 from etude.hub.model_folder import write_model
 from etude.observer import Observer
 from etude.parallel.device import DTYPES
-from etude.workflows.load import load_model
+from etude.workflows.load import open_model
 
 FORMATS = ("hf",)
 
@@ -21,7 +21,7 @@ def export(name: str, destination: Path, format: str, dtype: str, observer: Obse
     destination = destination.expanduser().resolve()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{shown(destination)} exists already. Export to a new or empty folder.")
-    model = load_model(name, observer, device="cpu")
+    model = open_model(name, observer)
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
     with nullcontext(destination) if destination.exists() else publishing(destination) as folder:
         write_model(folder, model.network, model.tokenizer, DTYPES[dtype])

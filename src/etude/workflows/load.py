@@ -6,19 +6,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
 from etude.files import read_json, shown
-from etude.hub.convert import network_from_config
+from etude.hub.convert import export_tensors, network_from_config
 from etude.hub.model_folder import write_model
 from etude.hub.saved import HubFormatModel, SavedModel
+from etude.hub.tensor_files import LazyTensor
 from etude.inference.model import Model
 from etude.markers import MANIFEST
-from etude.model.networks import Network
+from etude.model.deferred import filled, supply
+from etude.model.networks import Network, OwnNetwork
 from etude.objectives.base import MODEL_FILE
 from etude.observer import Observer
 from etude.parallel.device import find_device
@@ -32,13 +32,20 @@ def find_model(name: str, observer: Observer) -> SavedModel:
 
 
 def load_model(name: str, observer: Observer, device: str = "auto") -> Model:
+    model = open_model(name, observer)
+    filled(model.network, find_device(device))
+    return model
+
+
+def open_model(name: str, observer: Observer) -> Model:
+    """Its weights are deferred, unless it runs through the adapter."""
     saved = find_model(name, observer)
     network, tokenizer = saved.network(), saved.tokenizer()
     if tokenizer.vocab_size > network.architecture.vocab_size:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
         raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
     observer.note(f"Using {saved.name}")
-    return Model(network.to(find_device(device)).eval(), tokenizer, saved.name)
+    return Model(network.eval(), tokenizer, saved.name)
 
 
 def _within_run(path: Path, observer: Observer) -> Path:
@@ -62,13 +69,20 @@ class _CheckpointModel(SavedModel):
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(Path(self.name))
 
-    @torch.no_grad()
+    def tensors(self) -> dict[str, LazyTensor]:
+        if isinstance(network := self.network(), OwnNetwork):
+            return export_tensors(network)
+        return {
+            name: LazyTensor.of(tensor)
+            for name, tensor in network.get_submodule("model").state_dict().items()
+        }
+
     def network(self) -> Network:
         description, weights = self._description(), Checkpoint(Path(self.name)).tensors("weights")
         network = network_from_config(description["config"], description["adapted"])
-        live = network.state_dict()
+        live = network.state_dict(keep_vars=True)
         for name, saved_as in description["tensors"].items():
-            live[name].copy_(weights[saved_as])
+            supply(live[name], weights[saved_as].read)
         return network
 
     @contextmanager

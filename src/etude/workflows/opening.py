@@ -13,17 +13,18 @@ from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.length import Length
 from etude.engine.run_folder import RunFolder, RunRecord
-from etude.engine.state import Progress, check_fit
+from etude.engine.state import Progress
 from etude.errors import ConfigError
 from etude.files import shown
 from etude.objectives.base import Objective
 from etude.observer import Observer
+from etude.parallel.layouts import check_layout
 from etude.workflows.assemble import Materials, checked, new_materials
 from etude.workflows.branch import Parent, inherit
 from etude.workflows.identity import RUNS, Identity, continued, typed_settings
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     materials: Materials
     objective: Objective[Any, Any]  # for the phase that the run is in
@@ -31,12 +32,17 @@ class Job:
 
     @classmethod
     def starting_from(cls, start: Checkpoint | None, materials: Materials) -> "Job":
-        """With no checkpoint, a process other than the first gets the weights from that one."""
-        return cls(materials, materials.objective(start.values()["progress"]["phase"] if start else 0), start)
+        if start is None:
+            return cls(materials, materials.objective(0, Observer()), None)
+        return cls(materials, materials.objective(start.values()["progress"]["phase"]), start)
 
     @property
     def config(self) -> Config:
         return self.materials.config
+
+    def take_objective(self) -> Objective[Any, Any]:
+        """The job lets go of it, so that its memory is free when its phase ends."""
+        return vars(self).pop("objective")
 
 
 class Request:
@@ -74,7 +80,7 @@ class Request:
     def continues(self) -> bool:
         return self.folder.begun and not self._overwrite
 
-    def open(self, locks: ExitStack) -> Job | None:
+    def open(self, locks: ExitStack, processes: int) -> Job | None:
         """Take the run folder until `locks` closes. None if the run is finished: nothing is touched."""
         if self._finished():
             return None
@@ -84,10 +90,13 @@ class Request:
         materials = self.prepare()
         start = self.folder.checkpoints.latest(self._observer) if self.continues else None
         if start is not None:
+            job = Job.starting_from(start, materials)
+            check_layout(job.config.parallel, processes, job.objective.setup.architecture)
             self.folder.write_config(materials.config)
             self._observer.note(f"Continuing from {shown(start.path)}")
-            return Job.starting_from(start, materials)
+            return job
         objective = materials.objective(0, None if materials.config.train.branch_from else self._observer)
+        check_layout(materials.config.parallel, processes, objective.setup.architecture)
         for later in range(1, len(materials.config.phases or ())):  # a fault in one should not wait for it
             _check_same_tensors(objective, materials.objective(later))
         start = self._begin(materials, objective)
@@ -119,7 +128,7 @@ class Request:
                 raise ConfigError(
                     f"train.branch_from is inside out={self.folder}. Give the branch another out."
                 )
-            check_fit(objective.saved_tensors(), parent.checkpoint, "weights")
+            parent.checkpoint.check_fit("weights", objective.saved_tensors())
             progress = parent.starting_progress(config, self._identity.data)
         steps = Length.of(objective.setup.config.train, objective.splits(), progress).steps
         if steps <= progress.step:
@@ -129,6 +138,11 @@ class Request:
         if self.continues:
             self.folder.write_config(config)
         else:
+            for name in () if parent else materials.saved_configs:
+                if self.folder.would_replace(Path(name)):
+                    raise ConfigError(
+                        f"The run starts from {name}, which it would replace. Give it another out."
+                    )
             record = RunRecord(
                 **asdict(self._identity),
                 settings=settings_of(config),

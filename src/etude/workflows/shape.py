@@ -10,6 +10,7 @@ from etude.errors import ConfigError, suggest
 from etude.hub.families import FAMILIES
 from etude.hub.family import Family
 from etude.model.architecture import Architecture
+from etude.model.expert_options import with_expert_options
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 _WIDTH_PER_LAYER = 64
@@ -31,7 +32,7 @@ def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) ->
     _check(architecture, model)
     dropout = model.dropout or 0.0
     return replace(
-        architecture,
+        with_expert_options(architecture, model),
         embedding_dropout=dropout,
         residual_dropout=dropout,
         attention_dropout=model.attention_dropout or 0.0,

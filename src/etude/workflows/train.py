@@ -1,8 +1,10 @@
 """`train`: the leader opens the run, tells the other processes about it, and all enter the loop."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,19 @@ from etude.engine.loop import Loop
 from etude.engine.metrics_file import MetricsFile
 from etude.engine.run_folder import RunFolder, Summary
 from etude.engine.stopping import Signals
-from etude.errors import ConfigError, EtudeError, InputError, PausedEarly
+from etude.errors import ConfigError, InputError
 from etude.observer import Observer, Observers
+from etude.parallel.cores import own_cores
 from etude.parallel.device import compute_dtype, find_device, using
-from etude.parallel.environment import under_torchrun
+from etude.parallel.environment import restarted, under_torchrun
 from etude.parallel.launch import local_world, torchrun_world
+from etude.parallel.layouts import describe_layout, process_count
 from etude.parallel.plan import check_plan
 from etude.parallel.world import World
 from etude.reporting.tensorboard import TensorBoard
 from etude.workflows.assemble import stored_materials
 from etude.workflows.opening import Job, Request
+from etude.workflows.together import WORKER, next_order, others_waiting
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class RunResult:
     metrics: dict[str, float]  # the `valid/` and `test/` figures of the run's model
     device: str  # cpu, cuda or mps
     trained: bool  # False if the run was finished already
+    kind: str | None  # of the model that was trained: causal, masked and so on
+    split: bool  # whether its weights were divided between processes
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -48,43 +55,39 @@ def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) 
     with ExitStack() as stack:
         if under_torchrun():
             world = stack.enter_context(torchrun_world(config.train.device))
+            world.pulse.timeout = 60 * config.parallel.timeout_minutes
             if not world.leads:
-                return follow(world, signals)
-            folder, job = _telling_others_of_failure(
-                world, lambda: _open(recipe, overwrite, display, signals, stack, world.size)
-            )
+                return follow(next_order(world), world, signals)
+            with others_waiting(world):
+                folder, job = _open(recipe, overwrite, display, signals, stack, world.size)
         else:
-            processes = config.parallel.processes or 1
+            processes = process_count(
+                config.parallel, find_device(config.train.device, 0, config.parallel.processes or 1)
+            )
             find_device(config.train.device, 0, processes)
             folder, job = _open(recipe, overwrite, display, signals, stack, processes)
-            size = processes if job else 1
-            world = stack.enter_context(local_world(size, config.train.device, "etude.workflows.worker"))
-        world.from_leader({"folder": str(folder.path), "job": job and _describe(job)})
+            size, offload = (processes, config.parallel.offload) if job else (1, False)
+            world = stack.enter_context(local_world(size, config.train.device, WORKER, grouped=offload))
+        world.from_leader({"verb": "train", "folder": str(folder.path), "job": job and _describe(job)})
         if job is None:
-            return _result(folder, settled(folder.summary()), world, trained=False)
+            return _result(folder, settled(folder.summary()), world)
         display.note(_introduction(job, folder, world))
         records = [MetricsFile(folder.metrics_file), TensorBoard(folder.tensorboard)]
         stack.callback(Observers(records).close)
         return _run(job, folder, world, [*records, display], signals)
 
 
-def follow(world: World, signals: Signals) -> RunResult:
+def follow(order: Mapping[str, Any], world: World, signals: Signals) -> RunResult:
     """The part of every process but the leader."""
-    message = world.from_leader(None)
-    if "failure" in message:
-        raise {"paused": PausedEarly, "input": InputError}.get(message["failure"], EtudeError)(
-            message["text"]
-        )
-    folder = RunFolder(Path(message["folder"]))
-    if message["job"] is None:
-        return _result(folder, settled(folder.summary()), world, trained=False)
-    config, start = build_config(message["job"]["settings"]), message["job"]["start"]
+    folder = RunFolder(Path(order["folder"]))
+    if order["job"] is None:
+        return _result(folder, settled(folder.summary()), world)
+    config, start = build_config(order["job"]["settings"]), order["job"]["start"]
     try:
         job = Job.starting_from(start and Checkpoint(Path(start)), stored_materials(config, Observer()))
     except InputError as error:
-        own = InputError(f"In process {world.rank}: {error}")
-        own.local = True
-        raise own from None
+        error.local = True
+        raise
     return _run(job, folder, world, [], signals)
 
 
@@ -94,25 +97,9 @@ def _open(
     if (asked := recipe.config().parallel.processes or processes) != processes:
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
     check_plan(recipe.config().train)
-    request = Request(recipe, overwrite, Observers([display, signals]))
-    return request.folder, request.open(stack)
-
-
-def _telling_others_of_failure(
-    world: World, work: Callable[[], tuple[RunFolder, Job | None]]
-) -> tuple[RunFolder, Job | None]:
-    try:
-        return work()
-    except Exception as error:
-        kind = (
-            "paused"
-            if isinstance(error, PausedEarly)
-            else "input"
-            if isinstance(error, InputError)
-            else "other"
-        )
-        world.from_leader({"failure": kind, "text": str(error)})
-        raise
+    # Or each restart would throw away the run that it is there to continue.
+    request = Request(recipe, overwrite and not restarted(), Observers([display, signals]))
+    return request.folder, request.open(stack, processes)
 
 
 def _describe(job: Job) -> dict[str, Any]:
@@ -122,24 +109,27 @@ def _describe(job: Job) -> dict[str, Any]:
 def _run(
     job: Job, folder: RunFolder, world: World, observers: Sequence[Observer], signals: Signals
 ) -> RunResult:
-    world.wait()  # a machine with its own cache may still be tokenizing
-    with using(world.device, job.config.train, sharing=1 if under_torchrun() else world.size):
-        observer, objective, start = Observers(observers), job.objective, job.start
+    config, observer, start = job.config, Observers(observers), job.start
+    world.pulse.timeout = 60 * config.parallel.timeout_minutes
+    world = world.arranged(config.parallel)
+    sharing = 1 if under_torchrun() else world.size
+    with own_cores(world, config.train.threads), using(world.device, config.train, sharing):
+        objective = job.take_objective()
         while True:
-            setup = objective.setup
-            if setup.config.phases:
-                observer.note(f"Phase {setup.phase + 1} of {len(setup.config.phases)}")
-            loop = Loop(objective, setup.config, start, folder, world, observer, signals)
+            phase = objective.setup.phase
+            if config.phases:
+                observer.note(f"Phase {phase + 1} of {len(config.phases)}")
+            loop = Loop(
+                objective, partial(job.materials.objective, phase), start, folder, world, observer, signals
+            )
             if summary := loop.run():
-                break
-            start = folder.checkpoints.at(loop.progress.step)
+                return _result(folder, summary, world, objective.networks()["model"].kind)
+            start, objective = folder.checkpoints.at(loop.progress.step), job.materials.objective(phase + 1)
             del loop
-            objective.cpu()  # the device may not hold two phases' networks
-            objective = job.materials.objective(setup.phase + 1)
-    return _result(folder, summary, world, trained=True)
+            gc.collect()  # the device may not hold two phases' networks
 
 
-def _result(folder: RunFolder, summary: Summary, world: World, trained: bool) -> RunResult:
+def _result(folder: RunFolder, summary: Summary, world: World, kind: str | None = None) -> RunResult:
     return RunResult(
         folder.path,
         summary.status,
@@ -148,7 +138,9 @@ def _result(folder: RunFolder, summary: Summary, world: World, trained: bool) ->
         summary.reason,
         summary.metrics,
         world.device.type,
-        trained,
+        trained=kind is not None,
+        kind=kind,
+        split=world.meshes is not None,
     )
 
 
@@ -157,13 +149,15 @@ def _introduction(job: Job, folder: RunFolder, world: World) -> str:
     corpus, architecture = job.objective.setup.corpus, job.objective.setup.architecture
     parameters = sum(parameter.numel() for parameter in job.objective.parameters())
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
+    layout = describe_layout(config.parallel, world.size)
+    experts = f"{architecture.experts} experts, " if architecture.experts else ""
     held_out = sum(len(view) for view in corpus.valid.values())
     return (
         f"Run    {folder}\n"
         f"Data   {corpus.train_tokens:,} tokens to train on, {held_out:,} for validation, "
         f"vocabulary {corpus.tokenizer.vocab_size:,}\n"
         f"Model  {architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
-        f"{parameters:,} parameters\n"
+        f"{experts}{parameters:,} parameters\n"
         f"Steps  of {config.train.batch_size} x {config.data.seq_len} tokens with {config.optim.name}, "
-        f"on {world.size} x {world.device.type} in {dtype}"
+        f"on {world.size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
     )

@@ -1,9 +1,9 @@
-"""A process that the leader started for `parallel.processes`: `python -m` this, PARENT PLACE."""
+"""A process that the leader started: `python -m` this, PARENT PLACE."""
 
 import sys
 
 from etude.engine.stopping import Signals
-from etude.errors import DivergedError
+from etude.errors import EtudeError, ProcessError
 from etude.parallel.environment import collect_garbage_rarely, die_with_parent
 
 
@@ -12,13 +12,23 @@ def main() -> None:
     die_with_parent(int(sys.argv[1]))
     with Signals() as signals:  # before the slow imports, during which a signal would be fatal
         from etude.parallel.launch import worker_world
+        from etude.workflows.evaluate import score
+        from etude.workflows.generate import follow_generation
+        from etude.workflows.tensor_parallel import serve
+        from etude.workflows.together import next_order
         from etude.workflows.train import follow
 
         try:
             with worker_world(sys.argv[2]) as world:
-                follow(world, signals)
-        except DivergedError:
-            pass  # the leader has the same error, and reports it
+                order = next_order(world)
+                if order["verb"] == "train":
+                    follow(order, world, signals)
+                else:
+                    serve(order["model"], world, {"eval": score, "generate": follow_generation})
+        except EtudeError as error:  # the leader has been told, and reports it unless it is the cause
+            sys.exit(
+                f"Error: {error}" if isinstance(error, ProcessError) and error.local else error.exit_status
+            )
 
 
 if __name__ == "__main__":

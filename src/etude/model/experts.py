@@ -1,0 +1,109 @@
+"""A mixture of experts in place of a block's MLP."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.model.architecture import Architecture
+from etude.model.layers import ACTIVATIONS, OutputLayer
+from etude.model.layout import Layout
+from etude.shards import piece
+
+_LEAST_CAPACITY = 4
+
+
+class Routing(NamedTuple):
+    """Of one layer, summed over the tokens. No row of the batch has a say in another's part."""
+
+    balance: Tensor  # each token counts its own sequence's
+    z: Tensor
+    load: Tensor  # [experts + 1]: how often each was chosen, then how many choices were dropped
+
+
+class StackedLinear(nn.Module):
+    """A linear layer for each expert."""
+
+    is_stack = True
+
+    def __init__(self, experts: int, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(experts, outputs)) if bias else None
+
+    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
+        return self.project(x, counts, self.bias)
+
+    def project(self, x: Tensor, counts: list[int], bias: Tensor | None) -> Tensor:
+        """An expert with no tokens runs too: every process must have the same gradients to exchange."""
+        biases = [None] * len(counts) if bias is None else piece(bias).unbind()
+        return torch.cat(list(map(F.linear, x.split(counts), piece(self.weight).unbind(), biases)))
+
+
+class StackedBranchOutput(StackedLinear):
+    """The last projection of each expert."""
+
+
+class Experts(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        count, hidden, bias = architecture.experts, architecture.hidden, architecture.mlp_bias
+        ffn = architecture.expert_ffn or architecture.ffn
+        self.gate = StackedLinear(count, hidden, ffn, bias) if architecture.gated_mlp else None
+        self.up = StackedLinear(count, hidden, ffn, bias)
+        self.down = StackedBranchOutput(count, ffn, hidden, bias)
+        self.activation = ACTIVATIONS[architecture.activation]
+
+    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
+        """The tokens are in the order of their experts, of which each has `counts`."""
+        inner = self.up(x, counts)
+        if self.gate is None:
+            return self.down(self.activation(inner), counts)
+        return self.down(self.activation(self.gate(x, counts)) * inner, counts)
+
+
+class SparseMLP(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.router = OutputLayer(architecture.hidden, architecture.experts, bias=False)
+        self.experts = Experts(architecture)
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Routing]:
+        count, per_token = self.architecture.experts, self.architecture.experts_per_token
+        with torch.autocast(x.device.type, enabled=False):
+            logits = self.router(x.to(self.router.weight.dtype))  # [tokens, experts]
+        probabilities = logits.softmax(dim=1)
+        gates, chosen = probabilities.topk(per_token)  # [tokens, per_token]
+        if self.architecture.normalise_gates:
+            total = gates.sum(dim=1, keepdim=True)
+            gates = gates / (total if per_token > 1 else total.detach())  # or one gate would have no gradient
+        choices = layout.pad(torch.zeros_like(logits).scatter_(1, chosen, 1.0))  # [rows, width, experts]
+        loads = choices.sum(dim=1)
+        balance = count * (loads / loads.sum(dim=1, keepdim=True) * layout.pad(probabilities).sum(dim=1))
+        if self.training and self.architecture.expert_capacity:
+            chosen = chosen.masked_fill(self._overflowing(choices, layout).gather(1, chosen), count)
+        load = torch.cat([loads.sum(dim=0), (chosen == count).sum()[None]])
+        outputs = self.dispatch(x, chosen)
+        mixed = (outputs * gates[..., None]).sum(dim=1).to(outputs.dtype)
+        return mixed, Routing(balance.sum(), logits.logsumexp(dim=1).square().sum(), load)
+
+    def dispatch(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """[tokens, per_token, hidden]: what each chosen expert gives, or zeros for one past the last."""
+        tokens, per_token = chosen.shape
+        counts = chosen.flatten().bincount(minlength=self.architecture.experts + 1)[:-1].tolist()
+        order = chosen.flatten().argsort(stable=True)[: sum(counts)]
+        # With a copy for each choice no index repeats, so gradients add in the same order on any device.
+        copies = x[:, None].expand(-1, per_token, -1).flatten(0, 1)
+        outputs = self.run_experts(copies.index_select(0, order), counts)
+        return outputs.new_zeros(copies.shape).index_copy(0, order, outputs).view(tokens, per_token, -1)
+
+    def run_experts(self, x: Tensor, counts: list[int]) -> Tensor:
+        return self.experts(x, counts)
+
+    def _overflowing(self, choices: Tensor, layout: Layout) -> Tensor:
+        """[tokens, experts]. A sequence's earlier tokens come first, so none depends on a later one."""
+        even_share = choices.sum(dim=(1, 2), keepdim=True) / self.architecture.experts
+        capacity = (even_share * self.architecture.expert_capacity).ceil().clamp_min(_LEAST_CAPACITY)
+        return layout.unpad(choices.cumsum(dim=1) > capacity)

@@ -1,0 +1,63 @@
+"""Exchanges between processes that gradients flow through."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def shared_by(group: Any, x: Tensor) -> Tensor:
+    """`x` is the same in each process, and each is about to use it for its part of the work."""
+    return _SumBackward.apply(x, group)
+
+
+def summed_over(group: Any, x: Tensor) -> Tensor:
+    """The sum of each process's `x`, with which all will do the same work."""
+    return _SumForward.apply(x, group)
+
+
+def exchanged(group: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Send each process its run of the rows of `x`, and return those that came, in the senders' order."""
+    return _AllToAll.apply(x, group, sent, received)
+
+
+def reduced(group: Any, x: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+    """A new tensor, without gradient."""
+    x = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(x, operation, group)
+    return x
+
+
+class _SumBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return reduced(ctx.group, grad), None
+
+
+class _SumForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        return reduced(group, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any, sent: list[int], received: list[int]) -> Tensor:
+        ctx.back = group, received, sent
+        result = x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(result, x.contiguous(), received, sent, group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _AllToAll.apply(grad, *ctx.back), None, None, None

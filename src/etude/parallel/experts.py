@@ -1,0 +1,35 @@
+"""Expert parallelism: each process has some of a layer's experts, and tokens travel to them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from etude.model.experts import SparseMLP
+from etude.ops.collectives import exchanged
+
+
+def spread_experts(root: nn.Module, group: Any) -> list[nn.Module]:
+    """Returns the modules whose weights are to be cut on their first dimension."""
+    layers = [module for module in root.modules() if isinstance(module, SparseMLP)]
+    for layer in layers:
+        layer.__class__, layer.group = _SomeExperts, group
+    return [layer.experts for layer in layers]
+
+
+class _SomeExperts(SparseMLP):
+    group: Any
+
+    def run_experts(self, x: Tensor, counts: list[int]) -> Tensor:
+        leaving = torch.tensor(counts).view(dist.get_world_size(self.group), -1)  # [processes, experts each]
+        arriving = torch.empty_like(leaving)
+        dist.all_to_all_single(arriving, leaving, group=self.group)
+        sent, received = leaving.sum(dim=1).tolist(), arriving.sum(dim=1).tolist()
+        expert_of_token = (
+            torch.arange(arriving.size(1)).repeat(len(arriving)).repeat_interleave(arriving.flatten())
+        )
+        order = expert_of_token.argsort(stable=True).to(x.device)
+        tokens = exchanged(self.group, x, sent, received).index_select(0, order)
+        outputs = self.experts(tokens, arriving.sum(dim=0).tolist())
+        return exchanged(self.group, outputs.index_select(0, order.argsort()), received, sent)

@@ -1,0 +1,97 @@
+"""Which layouts can work, and the nearest one to any that cannot."""
+
+from typing import NamedTuple
+
+import torch
+
+from etude.config.schema import ParallelConfig
+from etude.errors import ConfigError
+from etude.hub.adapter import ADAPTER
+from etude.model.architecture import Architecture
+
+
+class _Sizes(NamedTuple):
+    processes: int
+    tensor: int
+    expert: int
+
+
+def process_count(parallel: ParallelConfig, device: torch.device) -> int:
+    """How many to start on this machine."""
+    if parallel.processes:
+        return parallel.processes
+    fewest = parallel.tensor * parallel.expert
+    return (
+        max(1, torch.cuda.device_count() // fewest) * fewest
+        if parallel.shard and device.type == "cuda"
+        else fewest
+    )
+
+
+def check_layout(parallel: ParallelConfig, processes: int, architecture: Architecture) -> None:
+    if parallel.offload and not parallel.shard:
+        raise ConfigError(
+            "parallel.offload moves shards. The nearest layout that works adds parallel.shard=true."
+        )
+    asked = _Sizes(processes, parallel.tensor, parallel.expert)
+    if fault := _fault(asked, architecture):
+        # A count that the user or torchrun chose stands for the devices there are.
+        follows = parallel.processes is None and processes == asked.tensor * asked.expert
+        nearest = _nearest(asked, architecture, follows)
+        keys = f"parallel.tensor={nearest.tensor}" * (nearest.tensor != asked.tensor)
+        keys += f" parallel.expert={nearest.expert}" * (nearest.expert != asked.expert)
+        raise ConfigError(f"{fault}. The nearest layout that works has {keys.strip()}.")
+
+
+def check_tensor(tensor: int, architecture: Architecture) -> None:
+    """For a model that is only run."""
+    asked = _Sizes(tensor, tensor, 1)
+    if fault := _fault(asked, architecture):
+        fault = fault.replace("parallel.tensor=", "--tensor ")
+        raise ConfigError(
+            f"{fault}. The nearest that works is --tensor {_nearest(asked, architecture, True).tensor}."
+        )
+
+
+def describe_layout(parallel: ParallelConfig, processes: int) -> str:
+    replicas = processes // parallel.tensor
+    parts = {
+        f"{replicas} {'shards' if parallel.shard else 'replicas'}": replicas > 1,
+        "offloaded": parallel.offload,
+        f"tensors split {parallel.tensor} ways": parallel.tensor > 1,
+        f"experts split {parallel.expert} ways": parallel.expert > 1,
+    }
+    return ", ".join(text for text, present in parts.items() if present)
+
+
+def _fault(sizes: _Sizes, architecture: Architecture) -> str | None:
+    processes, tensor, expert = sizes
+    if tensor > 1 and architecture.family == ADAPTER:
+        return f"parallel.tensor={tensor}: a model that runs through the adapter cannot have its layers split"
+    for count, what in ((architecture.heads, "heads"), (architecture.kv_heads, "key and value heads")):
+        if count % tensor:
+            return f"parallel.tensor={tensor} does not divide the model's {count} {what}"
+    if expert > 1 and not architecture.experts:
+        return f"parallel.expert={expert}, but the model has no experts; model.experts gives it some"
+    if architecture.experts % expert:
+        return f"parallel.expert={expert} does not divide the model's {architecture.experts} experts"
+    if processes % (tensor * expert):
+        keys = [
+            f"parallel.{key}={size}" for key, size in (("tensor", tensor), ("expert", expert)) if size > 1
+        ]
+        return f"{' with '.join(keys)} needs a multiple of {tensor * expert} processes, not {processes}"
+    return None
+
+
+def _nearest(asked: _Sizes, architecture: Architecture, processes_follow: bool) -> _Sizes:
+    """It never takes more processes."""
+    most = asked.processes
+    working = [
+        sizes
+        for tensor in range(1, most + 1)
+        for expert in range(1, most // tensor + 1)
+        if not _fault(
+            sizes := _Sizes(tensor * expert if processes_follow else most, tensor, expert), architecture
+        )
+    ]
+    return min(working, key=lambda sizes: abs(sizes.tensor - asked.tensor) + abs(sizes.expert - asked.expert))

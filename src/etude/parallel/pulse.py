@@ -1,0 +1,30 @@
+"""How far a process has come: what its work tells the monitor, and what it hears back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from etude.errors import ProcessError
+
+
+@dataclass
+class Pulse:
+    timeout: float = 600.0  # seconds
+    ticks: int = 0  # all processes pass the same points, so the one with the fewest holds up the others
+    watched: bool = False  # whether the next tick is due within the timeout
+    parted: bool = False
+    failure: str | None = None
+
+    def tick(self) -> None:
+        if self.failure:
+            raise ProcessError(self.failure)
+        self.ticks += 1
+
+    @contextmanager
+    def watching(self, watched: bool = True) -> Iterator[None]:
+        """With False, around work that may take any time."""
+        before, self.watched = self.watched, watched
+        try:
+            yield
+        finally:
+            self.watched = before

@@ -1,0 +1,73 @@
+"""Using a model that is split over several processes, because it is too large for one device."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from etude.config.schema import ParallelConfig, TrainConfig
+from etude.errors import InputError
+from etude.inference.model import Model
+from etude.observer import Observer
+from etude.parallel.cores import own_cores
+from etude.parallel.device import using
+from etude.parallel.environment import under_torchrun
+from etude.parallel.launch import local_world, torchrun_world
+from etude.parallel.layouts import check_tensor
+from etude.parallel.plan import repeated_blocks
+from etude.parallel.world import World
+from etude.workflows.load import load_model, open_model
+from etude.workflows.together import WORKER, next_order
+
+
+@contextmanager
+def model_over(name: str, tensor: int, observer: Observer) -> Iterator["Shared"]:
+    """Under torchrun every process comes here; otherwise this one starts the others."""
+    if tensor < 1:
+        raise InputError(f"tensor is {tensor}, but should be at least 1.")
+    if tensor == 1:
+        model = load_model(name, observer)
+        yield Shared(model, World(model.network.device))
+        return
+    model = open_model(name, observer)
+    check_tensor(tensor, model.network.architecture)
+    with ExitStack() as stack:
+        world = stack.enter_context(
+            torchrun_world("auto") if under_torchrun() else local_world(tensor, "auto", WORKER)
+        )
+        if world.size != tensor:
+            world.part()
+            raise InputError(f"--tensor {tensor}, but torchrun started {world.size} processes.")
+        if not under_torchrun():
+            world.from_leader({"verb": "serve", "model": model.source})
+        yield Shared(stack.enter_context(_split(model, world)), world)
+        if not under_torchrun():
+            world.from_leader(None)
+
+
+@dataclass(frozen=True)
+class Shared:
+    model: Model
+    world: World
+
+    def agree(self, verb: str, **arguments: Any) -> dict[str, Any]:
+        """The leader's arguments. Workers that it started call the verb with them, as it is about to."""
+        return self.world.from_leader({"verb": verb, "arguments": arguments})["arguments"]
+
+
+def serve(name: str, world: World, verbs: dict[str, Any]) -> None:
+    """A worker's part."""
+    with _split(open_model(name, Observer()), world) as model:
+        while order := next_order(world):
+            verbs[order["verb"]](model, **order["arguments"])
+
+
+@contextmanager
+def _split(model: Model, world: World) -> Iterator[Model]:
+    from etude.parallel.splitting import Splitter
+
+    parallel = ParallelConfig(tensor=world.size)
+    with own_cores(world, None), using(world.device, TrainConfig(), 1 if under_torchrun() else world.size):
+        meshes = world.arranged(parallel).meshes
+        Splitter(model.network, parallel, meshes, world.device).split(repeated_blocks(model.network))
+        yield replace(model, network=model.network.eval())
