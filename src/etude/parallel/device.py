@@ -9,7 +9,7 @@ import torch
 
 from etude.config.schema import TrainConfig
 from etude.errors import ConfigError
-from etude.ops.allocator import keep_freed_memory
+from etude.ops.allocator import keep_freed_memory, return_freed_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,15 +35,20 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 @contextmanager
-def using(device: torch.device, config: TrainConfig, sharing: int) -> Iterator[None]:
-    """Set PyTorch up for a run whose threads `sharing` processes divide, and put it back afterwards."""
+def using(device: torch.device, config: TrainConfig, sharing: int, frugal: bool) -> Iterator[None]:
+    """Set PyTorch up for a run whose threads `sharing` processes divide, and put it back afterwards.
+
+    If `frugal`, host memory counts for more than speed.
+    """
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(config.threads or max(1, threads // sharing))
     switch_kernels = config.deterministic and device.type != "cpu"
     if switch_kernels:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    if device.type == "cpu":
+    if frugal:
+        return_freed_memory()
+    elif device.type == "cpu":
         keep_freed_memory()
     try:
         with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
