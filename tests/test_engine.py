@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import etude
 from etude.engine.step import Stepper
+from etude.objectives.causal import Causal
 
 import support
 from support import saved, series, summary_of, train
@@ -194,3 +195,15 @@ def test_a_step_reads_the_device_once(tiny, monkeypatch):
     monkeypatch.setattr(Stepper, "train", tracked)
     train(tiny | {"train.micro_batch_size": 2, "model.dropout": 0.1, "train.steps": 3})
     assert reads == [1, 1, 1]
+
+
+def test_weights_cannot_be_set_before_they_exist(tiny, monkeypatch):
+    build = Causal.__init__
+
+    def zeroing(objective, setup):
+        build(objective, setup)
+        torch.nn.init.zeros_(objective.model.head.weight)
+
+    monkeypatch.setattr(Causal, "__init__", zeroing)
+    with pytest.raises(etude.ConfigError, match="Do that in before_phase"):
+        train(tiny)

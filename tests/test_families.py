@@ -25,6 +25,7 @@ COMMON = {
 }
 ENCODER = COMMON | {"max_position_embeddings": 16}
 ROTARY = COMMON | {"num_key_value_heads": 2}
+SPARSE = ROTARY | {"num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8, "rope_theta": 100.0}
 OWN = {
@@ -33,6 +34,12 @@ OWN = {
         hf.LlamaForCausalLM,
         ROTARY | {"attention_bias": True, "mlp_bias": True, "head_dim": 16},
     ),
+    "qwen3-moe": (hf.Qwen3MoeForCausalLM, SPARSE | {"moe_intermediate_size": 24, "decoder_sparse_step": 2}),
+    "qwen3-moe-normalised": (
+        hf.Qwen3MoeForCausalLM,
+        SPARSE | {"moe_intermediate_size": 8, "norm_topk_prob": True},
+    ),
+    "mixtral": (hf.MixtralForCausalLM, SPARSE),
     "qwen2": (hf.Qwen2ForCausalLM, ROTARY),
     "bert": (hf.BertForMaskedLM, ENCODER | {"hidden_act": "gelu_new"}),
     "bert-pairs": (hf.BertForPreTraining, ENCODER),
@@ -98,8 +105,11 @@ def test_logits_gradients_and_export(name, trained):
         (logits.sin().sum() if logits.ndim == 1 else F.cross_entropy(logits, TOKENS[REAL])).backward()
     for parameter in (*ours.parameters(), *theirs.parameters()):
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    got = ours.model.state_dict() if name in ADAPTED else as_exported(ours)
-    assert worst_relative_error(got, {key: theirs.state_dict()[key] for key in got}) < 1e-3
+    got, expected = ours.model.state_dict() if name in ADAPTED else as_exported(ours), theirs.state_dict()
+    if ours.architecture.experts:  # they stack the experts in memory, and part them in files
+        theirs.save_pretrained("gradients")
+        expected = load_file("gradients/model.safetensors")
+    assert worst_relative_error(got, {key: expected[key] for key in got}) < 1e-3
 
 
 def test_token_types_and_the_pair_head():

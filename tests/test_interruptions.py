@@ -13,7 +13,7 @@ import pytest
 import support
 from support import assert_same_bytes, finish, last_logged_step, start, summary_of, train, wait_for, words
 
-TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--standalone")
+TORCHRUN = support.torchrun(2)
 ENDLESS = {"train.steps": 100_000, "out": "run"}
 
 
@@ -41,13 +41,19 @@ def kill_in_a_save(process):
 
 
 @pytest.mark.parametrize(
-    ("kills", "processes"),
-    [(2, 1), pytest.param(20, 1, marks=pytest.mark.slow), pytest.param(6, 2, marks=pytest.mark.slow)],
+    ("kills", "processes", "shard"),
+    [
+        (2, 1, False),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(20, 1, False), (6, 2, False), (6, 2, True)]
+        ),
+    ],
 )
-def test_killed_at_random_moments_it_ends_with_the_same_bytes(tiny, kills, processes):
+def test_killed_at_random_moments_it_ends_with_the_same_bytes(tiny, kills, processes, shard):
     settings = tiny | {"model.dropout": 0.1, "model.attention_dropout": 0.1, "train.steps": 30 * kills}
     settings |= {"eval.every": 7, "checkpoint.every": 3, "checkpoint.keep": 1, "data.test": 0.1}
-    settings |= {"parallel.processes": processes, "train.micro_batch_size": 3}
+    settings |= {"parallel.processes": processes, "parallel.shard": shard, "train.micro_batch_size": 3}
     draw = random.Random(0)
     for kill in range(kills):
         process = training(settings | {"out": "run"})
@@ -125,14 +131,6 @@ def test_a_signal_to_any_process_pauses_all(tiny):
     psutil.Process(process.pid).children()[0].send_signal(signal.SIGUSR1)
     assert finish(process).returncode == 75
     assert support.checkpoint_steps("run")[-1] == last_logged_step("run")
-
-
-def test_a_dead_worker_is_named(tiny):
-    process = training(tiny | ENDLESS | {"parallel.processes": 2})
-    psutil.Process(process.pid).children()[0].kill()
-    ended = finish(process)
-    assert ended.returncode == 1
-    assert "Process 1 was killed by signal 9" in ended.stderr
 
 
 def test_under_torchrun(tiny):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import yaml
 
 import etude
-from etude.engine import checkpoint
+from etude.engine import checkpoint, saving
 from etude.workflows import defaults
 
 import support
@@ -146,6 +147,37 @@ def test_a_later_format_is_refused_and_kept(tiny, file):
     assert path.exists()
 
 
+def test_training_goes_on_while_a_checkpoint_is_written(tiny, monkeypatch):
+    """The save of step 2 reads its tensors late, and cannot end until step 5 is logged."""
+    write, checksum = saving.write_tensors, saving.checksums_of
+
+    def late(path, tensors):
+        time.sleep(0.1)
+        write(path, tensors)
+
+    def held(folder, paths):
+        support.wait_for(lambda: support.last_logged_step("run") >= 5)
+        return checksum(folder, paths)
+
+    settings = tiny | {"optim.decay": 6}
+    paused = train(settings | {"out": "paused", "train.stop_at": 2})
+    monkeypatch.setattr(saving, "write_tensors", late)
+    monkeypatch.setattr(saving, "checksums_of", held)
+    train(settings | {"out": "run"})
+    for part in ("weights", "optimizer"):
+        torch.testing.assert_close(saved("run", part, 2), saved(paused, part), rtol=0, atol=0)
+
+
+def test_a_run_does_not_replace_the_model_it_starts_from(tiny, stories):
+    model = train(tiny | {"out": "run"}).folder / "model"
+    for start in ("run", model):
+        with pytest.raises(etude.ConfigError, match="which it would replace"):
+            train(
+                {"model.pretrained": start, "data.train": stories, "out": "run"}, "finetune", overwrite=True
+            )
+    assert model.is_dir()
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_usable(tiny, monkeypatch):
     settings = tiny | {"checkpoint.every": 1, "checkpoint.keep": 1}
     train(settings | {"out": "run", "train.stop_at": 4})
@@ -155,7 +187,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(tiny, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "write_tensors", fill_up)
+        patch.setattr(saving, "write_tensors", fill_up)
         with pytest.raises(OSError, match="No space"):
             train(settings | {"out": "run"})
     assert_same_bytes(train(settings | {"out": "run"}), train(settings))

@@ -1,6 +1,10 @@
 """Small objectives in the shapes that strain an engine. They use only the objective interface."""
 
+import json
+import os
+import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -147,3 +151,58 @@ class Poisoned(CarriedState):
     def forward(self, batch, carried):
         output = super().forward(batch, carried)
         return output._replace(terms={"loss": output.terms["loss"] * batch.factor})
+
+
+class Counting(Causal):
+    """Not in the matrix: counts the examples that it scores."""
+
+    def forward(self, batch, carried):
+        return super().forward(batch, carried)._replace(tallies={"rows": torch.tensor(batch.layout.rows)})
+
+    def metrics(self, means, tallies):
+        return {"examples": float(tallies["rows"])}
+
+
+class Watching(Causal):
+    """Not in the matrix: each process writes down what it saw in a training pass."""
+
+    def forward(self, batch, carried):
+        draws, block = [], self.model.transformer.blocks[0]
+        with block.attention.query.register_forward_hook(lambda *_: draws.append(torch.rand(()).item())):
+            hidden = self.model.transformer(batch.inputs, batch.layout)
+        if self.training:
+            seen = {
+                "states": hidden.tolist(),
+                "attention_draws": draws,
+                "cores": list(os.sched_getaffinity(0)),
+            }
+            Path(f"watched-{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
+        return super().forward(batch, carried)
+
+
+class Stalling(Causal):
+    """Not in the matrix: one process takes its time, for ever, or fails."""
+
+    class Options(Causal.Options):
+        where: str = ""
+        rank: int = 0
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.stall("preparation", 10)
+
+    def collate(self, examples, streams):
+        self.stall("collate")
+        return super().collate(examples, streams)
+
+    def forward(self, batch, carried):
+        self.stall("forward")
+        self.stall("raise")
+        return super().forward(batch, carried)
+
+    def stall(self, where, seconds=1000):
+        options = self.setup.options
+        if where == options.where and torch.distributed.get_rank() == options.rank and self.training:
+            if where == "raise":
+                raise ValueError("as it was asked to")
+            time.sleep(seconds)

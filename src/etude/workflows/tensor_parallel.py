@@ -67,7 +67,10 @@ def _split(model: Model, world: World) -> Iterator[Model]:
     from etude.parallel.splitting import Splitter
 
     parallel = ParallelConfig(tensor=world.size)
-    with own_cores(world, None), using(world.device, TrainConfig(), 1 if under_torchrun() else world.size, frugal=True):
+    with (
+        own_cores(world, None),
+        using(world.device, TrainConfig(), 1 if under_torchrun() else world.size, frugal=True),
+    ):
         meshes = world.arranged(parallel).meshes
         Splitter(model.network, parallel, meshes, world.device).split(repeated_blocks(model.network))
         yield replace(model, network=model.network.eval())

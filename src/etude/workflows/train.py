@@ -113,7 +113,10 @@ def _run(
     world.pulse.timeout = 60 * config.parallel.timeout_minutes
     world = world.arranged(config.parallel)
     sharing = 1 if under_torchrun() else world.size
-    with own_cores(world, config.train.threads), using(world.device, config.train, sharing, frugal=world.meshes is not None):
+    with (
+        own_cores(world, config.train.threads),
+        using(world.device, config.train, sharing, frugal=world.meshes is not None),
+    ):
         objective = job.take_objective()
         while True:
             phase = objective.setup.phase
