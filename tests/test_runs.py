@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import etude
-from etude.engine import checkpoint, saving
+from etude.engine import saving
 from etude.workflows import defaults
 
 import support

@@ -120,7 +120,7 @@ def test_what_the_processes_must_agree_on(tiny):
     if len(os.sched_getaffinity(0)) > 1:
         assert not set(first["cores"]) & set(second["cores"])
     assert support.summary_of("skipped")["skipped_steps"] == 1
-    assert_same_figures("skipped", train(poisoned), 1e-4)
+    assert worst_relative_error(saved("skipped", "weights"), saved(train(poisoned), "weights")) < 1e-4
 
 
 def test_a_model_evaluates_and_generates_tensor_parallel(trained, stories):
