@@ -9,29 +9,29 @@
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=USR1@300
+#SBATCH --signal=B:USR1@300
 set -u
 run=$1
 shift
-summary=$run/summary.json
-started=$(date +%s)
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-
-# Pre-emption and scancel send SIGTERM. The processes save; whether the job runs again is SLURM's choice.
-terminated=no
-trap 'terminated=yes' TERM
 
 srun torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${PROCESSES_PER_NODE:-gpu}" \
     --rdzv-backend=c10d --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" --rdzv-id="$SLURM_JOB_ID" \
-    --max-restarts=3 --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout=280 \
-    -m etude train "$@" out="$run"
-status=$?
+    --max-restarts=3 --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout=240 \
+    -m etude train "$@" out="$run" &
+step=$!
 
-# torchrun reports any signal as a failure, so the run's own word decides, if it is from this attempt.
-if [[ $terminated == no && -f $summary && $(date -r "$summary" +%s) -ge $started ]] &&
-    grep -Eq '"reason": "(signal|max_minutes)"' "$summary"; then
-    scontrol requeue "$SLURM_JOB_ID"
-    exit
+out_of_time=no
+trap 'out_of_time=yes; kill -USR1 $step' USR1
+# Pre-emption and scancel signal the processes too. Whether the job then runs again is SLURM's choice.
+trap : TERM
+
+# A signal ends a wait early.
+until wait $step; status=$?; ! kill -0 $step 2>/dev/null; do :; done
+
+if [[ $out_of_time == no ]]; then
+    exit $status
 fi
-exit $status
+# torchrun reports any signal as a failure, so the run's own word decides.
+grep -qs '"status": "finished"' "$run/summary.json" || scontrol requeue "$SLURM_JOB_ID"

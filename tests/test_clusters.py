@@ -111,6 +111,20 @@ def test_two_nodes_finish_after_a_worker_is_killed(tiny, victim, per_node):
     assert_same_bytes("run", train(settings | {"parallel.processes": 2 * per_node}))
 
 
+def test_overwrite_is_for_the_user_and_not_for_a_restart(tiny, monkeypatch):
+    def stop_at(step, process, **environment):
+        for module in ("parallel.environment", "workflows.train"):
+            monkeypatch.setattr(f"etude.{module}.THIS_PROCESS", process)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        return train(tiny | {"out": "run", "train.stop_at": step}, overwrite=True).step
+
+    stop_at(6, "first", SLURM_JOB_ID="1")
+    assert stop_at(5, "typed again in the same job") == 5
+    assert stop_at(4, "requeued", SLURM_RESTART_COUNT="1") == 5
+    assert stop_at(4, "another job, which began nothing before it was requeued", SLURM_JOB_ID="2") == 4
+
+
 @pytest.mark.slow
 def test_the_slurm_script_requeues_a_run_until_it_is_finished(tiny):
     """With stand-ins for srun and scontrol."""
@@ -128,7 +142,7 @@ def test_the_slurm_script_requeues_a_run_until_it_is_finished(tiny):
     command = ["bash", SCRIPT, "run", "gpt", *words(tiny | {"train.steps": 300})]
     job = subprocess.Popen(command, env=environment)
     wait_for(lambda: last_logged_step("run") > 2, job)
-    psutil.Process(job.pid).children()[0].send_signal(signal.SIGUSR1)
+    job.send_signal(signal.SIGUSR1)
     assert (finish(job).returncode, support.summary_of("run")["status"]) == (0, "paused")
     assert Path("requeued").read_text() == "requeue 4711\n"
     assert subprocess.run([*command, "seed=1"], env=environment).returncode != 0  # refused, and not requeued

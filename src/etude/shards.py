@@ -18,6 +18,11 @@ def is_split(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def is_cut_along(axis_name: str, tensor: Any) -> bool:
+    cuts = _cuts(tensor.placements) if is_split(tensor) else ()
+    return any(tensor.device_mesh.mesh_dim_names[axis] == axis_name for axis, _ in cuts)
+
+
 def piece(tensor: Any) -> Tensor:
     """What this process holds. Gradients flow through it."""
     return tensor.to_local() if is_split(tensor) else tensor

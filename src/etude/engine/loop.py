@@ -65,8 +65,12 @@ class Loop:
             self.folder.reopen(progress.step)
         self.observer.started(progress.step, self.length.steps)
         self.world.wait()
-        with self.world.pulse.watching():
-            pause = self._train()
+        try:
+            with self.world.pulse.watching():
+                pause = self._train()
+        except Exception:
+            self.saver.salvage()
+            raise
         if pause:
             return self._end("paused", pause.value)
         if progress.phase + 1 < len(self.config.phases or ()):

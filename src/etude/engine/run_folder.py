@@ -41,6 +41,7 @@ class RunRecord:
     settings: dict[str, Any]  # the resolved config it began with, which no edit to config.yaml changes
     exports: list[str]  # the folders that its networks go to
     saved_configs: dict[str, Any]  # of the models it started from, so that continuing needs none of them
+    launchers: list[str] = field(default_factory=list)  # of the command that began it
     format: int = FORMAT
 
 

@@ -15,6 +15,8 @@ from etude.hub.tensor_files import LazyTensor, write_tensors
 from etude.parallel.world import World
 from etude.shards import is_split
 
+_SALVAGE_SECONDS = 1
+
 
 class Contents(NamedTuple):
     """Its tensors are in host memory."""
@@ -22,6 +24,7 @@ class Contents(NamedTuple):
     values: Mapping[str, Any]
     tensors: Mapping[str, Mapping[str, Tensor]]  # by part
     files: Mapping[str, str]
+    live: bool  # they are the run's own tensors, not copies
 
 
 class Saver:
@@ -43,7 +46,8 @@ class Saver:
 
     def start(self, step: int, contents: Contents, kept: Collection[int | None]) -> None:
         """After `finish`. Older checkpoints go once this one is whole, but for the steps in `kept`."""
-        self._read.clear()
+        if contents.live:
+            self._read.clear()
         self._thread = threading.Thread(
             target=self._run, args=([contents], step, kept), name="save", daemon=True
         )
@@ -58,6 +62,11 @@ class Saver:
             if self._thread:
                 self._thread.join()
 
+    def salvage(self) -> None:
+        """The run has failed, but not its checkpoint. A split one needs processes that may be gone."""
+        if self._thread:
+            self._thread.join(_SALVAGE_SECONDS if self._split else None)
+
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         with self._pulse.watching(False):
@@ -71,7 +80,7 @@ class Saver:
             with ExitStack() as stack:
                 scratch = stack.enter_context(publishing(checkpoints.at(step).path)) if writers.leads else ""
                 folder = Path(writers.from_leader(str(scratch)))
-                values, tensors, files = handed.pop()
+                values, tensors, files, _ = handed.pop()
                 paths = [path for part in tensors for path in self._write(folder / part, tensors[part])]
                 del tensors  # a copy of a device's is large
                 self._read.set()

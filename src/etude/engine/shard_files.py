@@ -67,6 +67,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
     def __init__(self, path: str, files: dict[str, int]) -> None:
         super().__init__(path, files, save_distributed=True)
         self.sync_files = False  # training would wait for it
+        self.per_thread_copy_ahead = 0  # or this thread would use the first GPU, in every process
         self.written: set[str] = set()
 
     def write_data(self, plan: Any, planner: Any) -> Any:

@@ -75,6 +75,7 @@ class TrainState:
             values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
             tensors=tensors | {"carried": self.carry.gather()},
             files=self.objective.checkpoint_files() if self._world.leads else {},
+            live=any(weight.is_cpu for weight in pieces(self.optimizer.parameters)),
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:

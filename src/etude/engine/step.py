@@ -130,6 +130,7 @@ class Stepper:
                 self._world.pulse.tick()
                 with self._stopwatch.on_device("backward"):
                     loss.backward()
+        self._placed.end_passes()
         return sums
 
     def _score(self, examples: Sequence[Any], max_batches: int | None) -> Totals:

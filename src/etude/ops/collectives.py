@@ -14,7 +14,12 @@ def shared_by(group: Any, x: Tensor) -> Tensor:
 
 def summed_over(group: Any, x: Tensor) -> Tensor:
     """The sum of each process's `x`, with which all will do the same work."""
-    return _SumForward.apply(x, group)
+    return _ReduceForward.apply(x, group, dist.ReduceOp.SUM)
+
+
+def agreed_by(group: Any, x: Tensor) -> Tensor:
+    """Exactly one value of an `x` that the processes may have rounded differently."""
+    return _ReduceForward.apply(x, group, dist.ReduceOp.MAX)
 
 
 def exchanged(group: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -40,14 +45,14 @@ class _SumBackward(torch.autograd.Function):
         return reduced(ctx.group, grad), None
 
 
-class _SumForward(torch.autograd.Function):
+class _ReduceForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        return reduced(group, x)
+    def forward(ctx: Any, x: Tensor, group: Any, operation: Any) -> Tensor:
+        return reduced(group, x, operation)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
 
 
 class _AllToAll(torch.autograd.Function):

@@ -4,9 +4,12 @@ import atexit
 import gc
 import os
 import signal
+import socket
 import threading
 import time
+from collections.abc import Collection
 
+THIS_PROCESS = f"process {os.urandom(8).hex()}"
 _PARENT_POLL_SECONDS = 0.2
 
 
@@ -14,11 +17,24 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def restarted() -> bool:
-    """Whether torchrun or SLURM is running the command again, and the user is not."""
-    return any(
-        os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-    )
+def launchers() -> list[str]:
+    """Names for the torchrun and the SLURM job that started this process, and may start it again."""
+    names = []
+    if errors := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # .../RANDOM/attempt_N/RANK/error.json
+        names.append(f"torchrun {socket.gethostname()} {os.getppid()} {errors.rpartition('attempt_')[0]}")
+    if job := os.environ.get("SLURM_JOB_ID"):
+        names.append(f"slurm {job}")
+    return names
+
+
+def is_restart(first_launchers: Collection[str], present_launchers: Collection[str]) -> bool:
+    """Whether a launcher is repeating the command that began a run, and the user is not.
+
+    torchrun's own count is no guide: it stays 0 on a machine that restarts because another did.
+    """
+    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    same = set(first_launchers) & set(present_launchers)
+    return THIS_PROCESS not in same and any(requeued or name.startswith("torchrun") for name in same)
 
 
 def speaks() -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from etude.errors import ProcessError
+from etude.errors import InputError, ProcessError
 from etude.parallel.device import find_device
 from etude.parallel.environment import die_with_parent
 from etude.parallel.meeting import LOOPBACK, Meeting, attend, host
@@ -113,13 +113,16 @@ def _joined(device: torch.device, rank: int, size: int, meeting: Meeting, manner
         if pulse.parted:
             raise
         # A collective reports a lost peer as a RuntimeError, a moment before the monitor knows which.
-        if failure := monitor.failure(patience=4 * BEAT_SECONDS * isinstance(error, RuntimeError)):
+        failure = monitor.failure(patience=4 * BEAT_SECONDS * isinstance(error, RuntimeError))
+        if failure and not isinstance(error, InputError):
             named = ProcessError(failure)
             named.local = monitor.speaks
             raise named from None
         monitor.confess(error)
         raise
     finally:
+        if dist.is_initialized() and device.type == "cuda" and not pulse.parted:
+            dist.distributed_c10d._abort_process_group()  # NCCL would wait for collectives that cannot end
         if dist.is_initialized():
             dist.destroy_process_group()
         monitor.close()

@@ -21,7 +21,6 @@ from typing import Any
 from etude.parallel.pulse import Pulse
 
 BEAT_SECONDS = 0.5
-_REMEDY = "The same command continues from the last checkpoint."
 
 
 @dataclass
@@ -71,7 +70,7 @@ class Monitor:
     def confess(self, error: BaseException) -> None:
         """Tell the others why this process is leaving."""
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        self._fail(f"{self._own} failed: {reason or type(error).__name__}. {_REMEDY}")
+        self._fail(f"{self._own} failed: {reason or type(error).__name__}.")
 
     def close(self) -> None:
         self._closed.set()
@@ -107,9 +106,10 @@ class Monitor:
         everyone, timeout = [self._own, *self._peers.values()], self._pulse.timeout
         for peer in everyone:
             peer.silent_for, peer.still_for = peer.silent_for + seconds, peer.still_for + seconds
-        advice = f"{_REMEDY} If it was only slow, raise parallel.timeout_minutes."
+        advice = "If it was only slow, raise parallel.timeout_minutes."
         for peer in self._peers.values():
-            if peer.silent_for > timeout + 2 * BEAT_SECONDS:
+            # The leader is silent until the last process has joined.
+            if peer.status and peer.silent_for > timeout + 2 * BEAT_SECONDS:
                 self._fail(f"{peer} has not answered for {timeout:.0f} seconds. {advice}")
         if self._own.rank == 0 and all("ticks" in peer.status for peer in everyone):
             last = min(map(_standing, everyone))
@@ -118,6 +118,7 @@ class Monitor:
             heard = all(peer.silent_for <= 4 * BEAT_SECONDS for peer in self._peers.values())
             if heard and all(peer.status["watched"] and peer.still_for > timeout for peer in behind):
                 names = ", or ".join(f"{peer} (in {peer.status['place']})" for peer in behind[:4])
+                names += f", or one of {len(behind) - 4} more," * (len(behind) > 4)
                 self._fail(f"{names} has been stuck for {timeout:.0f} seconds. {advice}")
 
     def _status(self) -> dict[str, Any]:
@@ -136,7 +137,7 @@ class Monitor:
         with suppress(OSError):
             data = link.recv(2**16)
         if not data and not (self._pulse.parted or self._closed.is_set() or self._failed.is_set()):
-            self._fail(f"{peer} {self._manner.how_it_died(peer.rank)}. {_REMEDY}")
+            self._fail(f"{peer} {self._manner.how_it_died(peer.rank)}.")
         *lines, peer.unread = (peer.unread + data).split(b"\n")
         for line in lines:
             with suppress(ValueError):  # cut short, when its reader had stopped reading
@@ -149,7 +150,7 @@ class Monitor:
 
     def _fail(self, failure: str) -> None:
         if not self._failed.is_set():
-            self._pulse.failure = failure
+            self._pulse.failure = failure + self._pulse.remedy
             self._failed.set()
             self._send({"failure": failure})
             self._manner.stop_others()

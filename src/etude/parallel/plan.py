@@ -18,6 +18,7 @@ from etude.errors import ConfigError
 from etude.model.deferred import filled, settle
 from etude.model.experts import SparseMLP
 from etude.parallel.device import DTYPES, find_device
+from etude.parallel.tensor import reconcile_gradients
 from etude.parallel.world import World
 
 
@@ -44,6 +45,7 @@ class Placed:
         self._parallel, blocks = config.parallel, repeated_blocks(module)
         self.module: Any = module
         self.gradient_divisor = 1
+        self._tensor_group = world.meshes.dense.get_group("tensor") if world.tensor > 1 else None
         if world.meshes is not None:
             from etude.parallel.splitting import Splitter
 
@@ -67,6 +69,11 @@ class Placed:
         if self._sharded:  # shards always do, or each would hold whole gradients
             self.module.set_requires_gradient_sync(last or self._parallel.shard)
         return nullcontext()
+
+    def end_passes(self) -> None:
+        """After the last backward pass of a step."""
+        if self._tensor_group is not None:
+            reconcile_gradients(self.module, self._tensor_group)
 
     def call(self, method: Callable[..., None], *arguments: Any) -> None:
         """A method of the module that runs its layers, as `forward` does."""

@@ -10,6 +10,7 @@ from etude.errors import ProcessError
 @dataclass
 class Pulse:
     timeout: float = 600.0  # seconds
+    remedy: str = ""  # ends the report of a failure
     ticks: int = 0  # all processes pass the same points, so the one with the fewest holds up the others
     watched: bool = False  # whether the next tick is due within the timeout
     parted: bool = False

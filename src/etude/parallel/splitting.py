@@ -73,8 +73,9 @@ class Splitter:
         parallel, shards = self._parallel, mesh["shard"].size()
 
         def dimension(parameter: nn.Parameter) -> Shard:
-            sizes = piece(parameter).shape  # a stack may have fewer experts than there are shards
-            return Shard(1 if len(sizes) == 3 and sizes[0] % shards and not sizes[1] % shards else 0)
+            """A stack may have fewer experts than there are shards. All processes must choose alike."""
+            few_experts = parameter.ndim == 3 and len(piece(parameter)) % shards
+            return Shard(1 if few_experts and parameter.size(1) % (shards * parallel.tensor) == 0 else 0)
 
         sharded = fully_shard(
             unit,

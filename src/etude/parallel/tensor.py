@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.model.attention import Attention
-from etude.model.experts import Experts, StackedLinear
+from etude.model.experts import Experts, SparseMLP, StackedLinear
 from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
 from etude.model.networks import OwnNetwork
-from etude.ops.collectives import shared_by, summed_over
+from etude.ops.collectives import agreed_by, shared_by, summed_over
 from etude.ops.cross_entropy import TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.norm import rms_norm
 from etude.parallel.device import seed_generators
-from etude.shards import box_of, piece
+from etude.shards import box_of, is_cut_along, piece
 
 
 def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
@@ -50,6 +50,8 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
             for layer in filter(None, (module.gate, module.up)):
                 convert(layer, _SomeOutputs, weight=0, bias=0)
             convert(module.down, _SomeInputs, weight=1)
+        elif isinstance(module, SparseMLP):  # one other choice would add different tokens' outputs together
+            module.router.register_forward_hook(lambda _, inputs, logits: agreed_by(group, logits))
         elif isinstance(module, Experts):
             module.register_forward_pre_hook(lambda _, inputs: (shared_by(group, inputs[0]), inputs[1]))
             cuts |= {
@@ -61,6 +63,16 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
         elif isinstance(module, OutputLayer) and module.weight in tables:
             convert(module, _SomeLogits, weight=0, bias=0)
     return cuts
+
+
+@torch.no_grad()
+def reconcile_gradients(root: nn.Module, group: Any) -> None:
+    """Of the weights that all hold whole. On GPUs their last bits may differ, and the copies would drift."""
+    whole = (parameter for parameter in root.parameters() if not is_cut_along("tensor", parameter))
+    if grads := [piece(parameter.grad) for parameter in whole if parameter.grad is not None]:
+        flat = agreed_by(group, torch.cat([grad.flatten() for grad in grads]))
+        for grad, values in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(values.view_as(grad))
 
 
 class _SomeHeads(Attention):

@@ -1,6 +1,6 @@
 """From a config to a corpus and an objective."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,8 @@ class Materials:
     saved_configs: dict[
         str, Any
     ]  # of the models that the run starts from, by name; filled as they are opened
+    # Where they were found. Asked again, a run that is still training might give a later checkpoint.
+    saved_places: dict[str, str] = field(default_factory=dict)
 
     def objective(self, phase: int = 0, observer: Observer | None = None) -> Objective[Any, Any]:
         """Saved models are opened only for an `observer`: at the start of a run, with no checkpoint yet."""
@@ -56,7 +58,8 @@ class Materials:
         def open_model(name: str) -> Pretrained:
             if observer is None and name in self.saved_configs:
                 return Pretrained(self.saved_configs[name], config.model)
-            saved = find_model(name, Observer())
+            saved = find_model(self.saved_places.get(name, name), Observer())
+            self.saved_places[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
             stored = self.saved_configs.setdefault(name, saved.config())
             return Pretrained(stored, config.model, saved, (observer or Observer()).note)
 
@@ -114,14 +117,14 @@ def new_materials(config: Config, raw: RawCorpus, observer: Observer) -> Materia
     return Materials(resolve(config, corpus, pretrained), corpus, {})
 
 
-def stored_materials(config: Config, observer: Observer) -> Materials:
+def stored_materials(config: Config, saved_places: dict[str, str], observer: Observer) -> Materials:
     """Of a run that has begun, with the data as this machine has it."""
     run, raw = RunFolder(Path(settled(config.out))), RawCorpus(config.data, observer)
     record = run.record()
     for key, fingerprint in raw.fingerprints().items():
         if fingerprint != record.data[key]:
             raise DataError(f"{key} has other content on this machine than the run was started with.")
-    return Materials(config, raw.tokenize(Tokenizer.load(run.tokenizer)), record.saved_configs)
+    return Materials(config, raw.tokenize(Tokenizer.load(run.tokenizer)), record.saved_configs, saved_places)
 
 
 def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:

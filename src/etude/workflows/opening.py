@@ -1,5 +1,6 @@
 """Finding the run that a command means, and starting it or making it ready to continue."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from etude.errors import ConfigError
 from etude.files import shown
 from etude.objectives.base import Objective
 from etude.observer import Observer
+from etude.parallel.environment import is_restart
 from etude.parallel.layouts import check_layout
 from etude.workflows.assemble import Materials, checked, new_materials
 from etude.workflows.branch import Parent, inherit
@@ -48,8 +50,10 @@ class Job:
 class Request:
     """What a command asks for. Making one reads files and changes no run."""
 
-    def __init__(self, recipe: Recipe, overwrite: bool, observer: Observer) -> None:
-        self._overwrite, self._observer = overwrite, observer
+    def __init__(
+        self, recipe: Recipe, overwrite: bool, observer: Observer, launchers: Sequence[str] = ()
+    ) -> None:
+        self._overwrite, self._observer, self._launchers = overwrite, observer, list(launchers)
         config = checked(recipe.config())
         self._parent: Parent | None = None
         branch_from = config.train.branch_from
@@ -78,7 +82,10 @@ class Request:
 
     @property
     def continues(self) -> bool:
-        return self.folder.begun and not self._overwrite
+        """A restart must not throw away the run that it is there to continue."""
+        if not self.folder.begun or not self._overwrite:
+            return self.folder.begun
+        return is_restart(self.folder.record().launchers, self._launchers)
 
     def open(self, locks: ExitStack, processes: int) -> Job | None:
         """Take the run folder until `locks` closes. None if the run is finished: nothing is touched."""
@@ -148,6 +155,7 @@ class Request:
                 settings=settings_of(config),
                 exports=list(objective.networks()),
                 saved_configs=materials.saved_configs,
+                launchers=self._launchers,
             )
             self.folder.create(record, config, objective.setup.corpus.tokenizer)
         if parent is None:

@@ -38,8 +38,9 @@ def model_over(name: str, tensor: int, observer: Observer) -> Iterator["Shared"]
         if world.size != tensor:
             world.part()
             raise InputError(f"--tensor {tensor}, but torchrun started {world.size} processes.")
-        if not under_torchrun():
-            world.from_leader({"verb": "serve", "model": model.source})
+        source = world.from_leader({"verb": "serve", "model": model.source})["model"]
+        if source != model.source:  # the run has saved again since the leader looked
+            model = open_model(source, observer)
         yield Shared(stack.enter_context(_split(model, world)), world)
         if not under_torchrun():
             world.from_leader(None)

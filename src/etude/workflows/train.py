@@ -1,7 +1,7 @@
 """`train`: the leader opens the run, tells the other processes about it, and all enter the loop."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from etude.errors import ConfigError, InputError
 from etude.observer import Observer, Observers
 from etude.parallel.cores import own_cores
 from etude.parallel.device import compute_dtype, find_device, using
-from etude.parallel.environment import restarted, under_torchrun
+from etude.parallel.environment import THIS_PROCESS, launchers, under_torchrun
 from etude.parallel.launch import local_world, torchrun_world
 from etude.parallel.layouts import describe_layout, process_count
 from etude.parallel.plan import check_plan
@@ -56,16 +56,17 @@ def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) 
         if under_torchrun():
             world = stack.enter_context(torchrun_world(config.train.device))
             world.pulse.timeout = 60 * config.parallel.timeout_minutes
+            started_by = {name for names in world.from_each(launchers()) for name in names}
             if not world.leads:
                 return follow(next_order(world), world, signals)
             with others_waiting(world):
-                folder, job = _open(recipe, overwrite, display, signals, stack, world.size)
+                folder, job = _open(recipe, overwrite, display, signals, stack, world.size, started_by)
         else:
             processes = process_count(
                 config.parallel, find_device(config.train.device, 0, config.parallel.processes or 1)
             )
             find_device(config.train.device, 0, processes)
-            folder, job = _open(recipe, overwrite, display, signals, stack, processes)
+            folder, job = _open(recipe, overwrite, display, signals, stack, processes, launchers())
             size, offload = (processes, config.parallel.offload) if job else (1, False)
             world = stack.enter_context(local_world(size, config.train.device, WORKER, grouped=offload))
         world.from_leader({"verb": "train", "folder": str(folder.path), "job": job and _describe(job)})
@@ -84,7 +85,9 @@ def follow(order: Mapping[str, Any], world: World, signals: Signals) -> RunResul
         return _result(folder, settled(folder.summary()), world)
     config, start = build_config(order["job"]["settings"]), order["job"]["start"]
     try:
-        job = Job.starting_from(start and Checkpoint(Path(start)), stored_materials(config, Observer()))
+        job = Job.starting_from(
+            start and Checkpoint(Path(start)), stored_materials(config, order["job"]["places"], Observer())
+        )
     except InputError as error:
         error.local = True
         raise
@@ -92,18 +95,27 @@ def follow(order: Mapping[str, Any], world: World, signals: Signals) -> RunResul
 
 
 def _open(
-    recipe: Recipe, overwrite: bool, display: Observer, signals: Signals, stack: ExitStack, processes: int
+    recipe: Recipe,
+    overwrite: bool,
+    display: Observer,
+    signals: Signals,
+    stack: ExitStack,
+    processes: int,
+    started_by: Iterable[str],
 ) -> tuple[RunFolder, Job | None]:
     if (asked := recipe.config().parallel.processes or processes) != processes:
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
     check_plan(recipe.config().train)
-    # Or each restart would throw away the run that it is there to continue.
-    request = Request(recipe, overwrite and not restarted(), Observers([display, signals]))
+    request = Request(recipe, overwrite, Observers([display, signals]), [THIS_PROCESS, *sorted(started_by)])
     return request.folder, request.open(stack, processes)
 
 
 def _describe(job: Job) -> dict[str, Any]:
-    return {"settings": settings_of(job.config), "start": job.start and str(job.start.path)}
+    return {
+        "settings": settings_of(job.config),
+        "start": job.start and str(job.start.path),
+        "places": job.materials.saved_places,
+    }
 
 
 def _run(
@@ -111,6 +123,7 @@ def _run(
 ) -> RunResult:
     config, observer, start = job.config, Observers(observers), job.start
     world.pulse.timeout = 60 * config.parallel.timeout_minutes
+    world.pulse.remedy = " The same command continues from the last checkpoint."
     world = world.arranged(config.parallel)
     sharing = 1 if under_torchrun() else world.size
     with (
