@@ -4,7 +4,8 @@ import pytest
 
 from etude.objectives.registry import BUILT_IN
 
-from support import learning_record, saved
+import task_rows
+from support import learning_record, saved, train
 
 TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
 CASES = {name.rpartition(":")[2]: ("gpt", {"objective.name": name}) for name in [*BUILT_IN, *TOYS]}
@@ -12,11 +13,35 @@ CASES["causal-gpt2"] = ("gpt2", {})
 CASES["masked"] = ("bert", {"objective.mask_unit": "ngram", "objective.pairs": "sentence_order"})
 CASES["electra"] = ("electra", {"objective.generator_width": 0.5, "objective.discriminator_weight": 2})
 CASES["experts"] = ("gpt", {"model.experts": 4, "model.expert_capacity": 0.75})
+# `table` names a function of task_rows. With `base`, the case starts from a model of that recipe.
+CASES["classify"] = ("gpt", {"objective.name": "classify", "objective.loss": "focal", "table": "classify"})
+CASES["choice"] = ("gpt", {"objective.name": "choice", "table": "choice"})
+CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
+CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
+CASES["lora"] = (
+    "finetune",
+    {"base": "gpt2", "model.lora.rank": 6, "optim.lr": 0.02, "tokenizer.add_tokens": "otter"},
+)
 # The classic start has no zero matrices, which would hide errors upstream of them.
 COMMON = {"model.init": "classic", "model.dropout": 0, "data.test": 0.05}
 DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
 # After one step at a rate of zero, AdamW's and Muon's first moments are a multiple of the gradient.
 ONE_GRADIENT = {"train.steps": 1, "optim.lr": 0, "optim.clip": 0}
+
+
+def runnable(settings):
+    """With a case's table written, and its base model trained for a step."""
+    settings = dict(settings)
+    if table := settings.pop("table", None):
+        settings["data.train"] = task_rows.file_of(table, 140)
+    if base := settings.pop("base", None):
+        own = ("model.lora.rank", "model.dropout", "model.attention_dropout", "tokenizer.add_tokens")
+        shape = [key for key in settings if key.startswith(("model.", "tokenizer.")) and key not in own]
+        start = {key: settings.pop(key) for key in shape} | {
+            key: settings[key] for key in ("data.train", "data.seq_len")
+        }
+        settings["model.pretrained"] = train(start | {"train.steps": 1, "optim.lr": 0}, base).folder
+    return settings
 
 
 def gradients(result):

@@ -1,4 +1,7 @@
+import io
 import os
+import subprocess
+import sys
 
 # Two test processes share two cores. Tests of threading ask for more with train.threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -7,7 +10,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from etude.cli.main import main
+
 import support
+import task_rows
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -52,5 +58,65 @@ def trained(stories, private_cache, tmp_path_factory):
             grouped = {"model.kv_heads": 2} if recipe == "gpt" else {"optim.lr": 0.01}
             runs[recipe] = support.train(support.tiny_settings(stories) | longer | grouped, recipe)
         return runs[recipe]
+
+    return run
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """The command in this process, which spares importing PyTorch again."""
+
+    def command(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["etude", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def base(private_cache, tmp_path_factory):
+    """A tiny model of each recipe to fine-tune, whose tokenizer knows the words of `task_rows`."""
+    runs = {}
+
+    def model(recipe="bert"):
+        if recipe not in runs:
+            folder = tmp_path_factory.mktemp("base")
+            text = support.write_rows(folder / "text.jsonl", [row["text"] for row in task_rows.classify()])
+            settings = support.tiny_settings(text) | {
+                "data.seq_len": 64,
+                "train.steps": 30,
+                "out": folder / "run",
+            }
+            runs[recipe] = support.train(settings, recipe).folder
+        return runs[recipe]
+
+    return model
+
+
+@pytest.fixture
+def tune(base):
+    """Fine-tune on a file, or on the table of `task_rows` with that name."""
+
+    def run(recipe, data=None, model="bert", **settings):
+        data = data or recipe
+        data = task_rows.file_of(data) if isinstance(data, str) and hasattr(task_rows, data) else data
+        start = {
+            "data.train": data,
+            "model.pretrained": base(model) if model in ("bert", "gpt", "gpt2") else model,
+        }
+        quick = {
+            "train.steps": 60,
+            "train.batch_size": 16,
+            "optim.lr": 3e-3,
+            "train.device": "cpu",
+            "eval.every": 0,
+        }
+        return support.train(
+            start | quick | {key.replace("__", "."): v for key, v in settings.items()}, recipe
+        )
 
     return run

@@ -1,34 +1,16 @@
 import io
 import json
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from rich.console import Console
 
 import etude
-from etude.cli.main import main
 from etude.reporting.terminal import Terminal
 
 import support
 from support import words, write
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """The command in this process, which spares importing PyTorch again."""
-
-    def command(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["etude", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
-
-    return command
 
 
 def test_help_imports_nothing_heavy():

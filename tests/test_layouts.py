@@ -2,7 +2,7 @@
 
 import pytest
 
-from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients
+from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients, runnable
 from support import assert_same_bytes, series, train, train_together, worst_relative_error
 
 SHARD, EXPERTS = {"parallel.shard": True}, {"model.experts": 4}
@@ -39,7 +39,7 @@ class Trial:
 
     def add(self, case, name, changes):
         recipe, own = CASES[case]
-        self.runs.append((recipe, own | self.settings | changes | {"out": f"{case}-{name}"}))
+        self.runs.append((recipe, runnable(own | self.settings | changes | {"out": f"{case}-{name}"})))
         return f"{case}-{name}"
 
     def train(self):

@@ -9,7 +9,7 @@ import etude
 from etude.model.attention import Attention
 
 import support
-from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients
+from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients, runnable
 from support import assert_same_bytes, saved, series, train, worst_relative_error
 
 
@@ -19,7 +19,7 @@ def run(request, tiny):
     settings = tiny | COMMON | settings
 
     def run(out, changes=()):
-        return train(settings | {"out": out} | dict(changes), recipe)
+        return train(runnable(settings | {"out": out} | dict(changes)), recipe)
 
     return run
 
@@ -75,10 +75,11 @@ def test_its_model_reloads(run):
     result = run("run")
     checkpoint = support.checkpoint_of(result)
     weights, names = saved(result, "weights"), json.loads((checkpoint / "model.json").read_text())["tensors"]
-    for source in (result, checkpoint):
-        loaded = etude.load(source, device="cpu", quiet=True).network.state_dict()
+    exported, live = (etude.load(source, device="cpu", quiet=True).network for source in (result, checkpoint))
+    for loaded in (network.state_dict() for network in [live] + [exported] * (live.lora is None)):
         assert loaded.keys() == names.keys()
         assert all(torch.equal(loaded[name], weights[names[name]]) for name in names)
+    assert worst_relative_error(support.as_exported(exported), support.as_exported(live)) == 0
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

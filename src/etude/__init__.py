@@ -1,6 +1,6 @@
 """Etude trains transformers. The names here are its public Python interface."""
 
-from etude.api import eval, export, generate, load, predict, prepare, recipes, train
+from etude.api import embed, eval, export, generate, load, predict, prepare, recipes, train
 from etude.errors import (
     ConfigError,
     DataError,
@@ -23,6 +23,7 @@ __all__ = [
     "PausedEarly",
     "ProcessError",
     "__version__",
+    "embed",
     "eval",
     "export",
     "generate",

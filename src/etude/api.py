@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from etude.workflows.train import RunResult
 
 PathLike = str | os.PathLike[str]
+Columns = str | Sequence[str] | None
 
 
 def train(
@@ -33,7 +34,7 @@ def train(
 
 
 def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
-    """Tokenize the data as `train` would. Gives each split's tokens and token stores, by source."""
+    """Tokenize the data as `train` would. Gives each split's tokens and token stores, or rows, by source."""
     parsed = _recipe(recipe, settings)
     from etude.workflows.opening import Request
 
@@ -50,16 +51,17 @@ def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Mode
 
 
 def generate(
-    model: PathLike, prompt: str | Sequence[str] = "", *, tensor: int = 1, quiet: bool = False, **options: Any
+    model: PathLike, prompt: str | Sequence[Any] = "", *, tensor: int = 1, quiet: bool = False, **options: Any
 ) -> Any:
     """As `load(model).generate(prompt, **options)`, with the model split over `tensor` processes."""
-    from etude.inference.generate import Sampling
-    from etude.workflows.generate import continuations
+    from etude.inference.model import as_prompts
+    from etude.inference.sampling import Sampling
+    from etude.workflows.generate import writer_of
 
-    prompts = [prompt] if isinstance(prompt, str) else prompt
-    with display_for(quiet) as display:
-        pairs = list(continuations(os.fspath(model), [prompts], Sampling(**options), tensor, display))
-    return pairs[0][1] if isinstance(prompt, str) else [text for _, text in pairs]
+    sampling, prompts = Sampling(**options), as_prompts(prompt)
+    with display_for(quiet) as display, writer_of(os.fspath(model), sampling, tensor, display) as writer:
+        texts = list(writer.texts(prompts))
+    return texts if prompts is prompt or sampling.samples > 1 else texts[0]
 
 
 def eval(
@@ -67,28 +69,18 @@ def eval(
     task: str,
     data: PathLike,
     *,
-    limit: int | None = None,
-    context: int | None = None,
-    stride: int | None = None,
-    text_column: str = "text",
+    output: PathLike | None = None,
     tensor: int = 1,
     quiet: bool = False,
-) -> dict[str, float]:
-    """A model's figures on `data`, or on its first `limit` documents, split over `tensor` processes."""
+    **options: Any,
+) -> dict[str, Any]:
+    """A model's figures on `data`. The options are those of `etude eval`, with `label_words` a mapping."""
+    from etude.evaluation.options import Options
     from etude.workflows.evaluate import evaluate
 
+    chosen = Options(**{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()})
     with display_for(quiet) as display:
-        return evaluate(
-            os.fspath(model),
-            task,
-            Path(data),
-            display,
-            limit=limit,
-            context=context,
-            stride=stride,
-            text_column=text_column,
-            tensor=tensor,
-        )
+        return evaluate(os.fspath(model), task, os.fspath(data), chosen, _path(output), tensor, display)
 
 
 def predict(
@@ -96,20 +88,46 @@ def predict(
     file: PathLike,
     *,
     output: PathLike | None = None,
-    text_column: str = "text",
+    text_column: Columns = None,
+    choice_column: Columns = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Each row of `file`, in order, with its `prediction`. They are also written to `output`, if given."""
+    from etude.data.columns import Asked
     from etude.workflows.predict import predict
 
+    text, choices = Asked(text_column, "--text-column"), Asked(choice_column, "--choice-column")
     with display_for(quiet) as display:
-        return predict(os.fspath(model), Path(file), Path(output) if output else None, text_column, display)
+        return predict(os.fspath(model), Path(file).expanduser(), _path(output), text, choices, display)
+
+
+def embed(
+    model: PathLike,
+    file: PathLike,
+    *,
+    output: PathLike | None = None,
+    text_column: Columns = None,
+    pooling: str = "mean",
+    quiet: bool = False,
+    **options: Any,
+) -> Any:
+    """An array with a vector for each row of `file`; or with `pooling="none"`, an array for each row.
+
+    The options are `layer`, `normalize` and `context`, as for `etude embed`.
+    """
+    from etude.data.columns import Asked
+    from etude.workflows.embed import embed_file
+
+    path, text = Path(file).expanduser(), Asked(text_column, "--text-column")
+    with display_for(quiet) as display:
+        return embed_file(os.fspath(model), path, _path(output), text, display, pooling, **options)
 
 
 def export(
     model: PathLike, destination: PathLike, *, format: str = "hf", dtype: str = "fp32", quiet: bool = False
 ) -> Path:
-    """Write a model and its tokenizer to a new folder, which `transformers` loads."""
+    """Write a model and its tokenizer to a new folder, which `transformers` loads; or with
+    `format="peft"`, a LoRA run's adapter."""
     from etude.workflows.export import export
 
     with display_for(quiet) as display:
@@ -124,6 +142,10 @@ def recipes(name: PathLike | None = None) -> str:
     if name is not None:
         return explain_recipe(os.fspath(name))
     return "".join(f"{recipe:10}{summary}\n" for recipe, summary in built_in_recipes().items())
+
+
+def _path(given: PathLike | None) -> Path | None:
+    return Path(given).expanduser() if given else None
 
 
 def _recipe(name: PathLike, settings: Mapping[str, Any]) -> Any:

@@ -15,11 +15,21 @@ from etude.errors import InputError
 _SCRATCH_SUFFIX = ".etude-partial"
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def publishing_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch file that replaces `path` once it is complete and on disk."""
     scratch = _scratch_for(path)
-    scratch.write_bytes(text.encode())
-    sync(scratch)
-    scratch.replace(path)
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with publishing_file(path) as scratch:
+        scratch.write_bytes(text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -30,9 +40,13 @@ def to_json(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
-def json_safe(figures: Mapping[str, float]) -> dict[str, float | None]:
+def json_safe(value: Any) -> Any:
     """JSON has no NaN or infinity."""
-    return {key: value if math.isfinite(value) else None for key, value in figures.items()}
+    if isinstance(value, Mapping):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_files(folder: Path, files: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """How work in progress is told to whoever is watching."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 class Observer:
@@ -23,6 +24,9 @@ class Observer:
 
     def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
         """Metrics were logged."""
+
+    def described(self, step: int, details: Mapping[str, Any]) -> None:
+        """An evaluation found more than numbers: samples, say, or a confusion matrix."""
 
     def flush(self) -> None:
         """A checkpoint is about to be written: what was recorded must now be on disk."""
@@ -60,6 +64,10 @@ class Observers(Observer):
     def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
         for member in self.members:
             member.recorded(step, metrics)
+
+    def described(self, step: int, details: Mapping[str, Any]) -> None:
+        for member in self.members:
+            member.described(step, details)
 
     def flush(self) -> None:
         for member in self.members:

@@ -15,7 +15,15 @@ Model = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name."),
 ]
-TextColumn = Annotated[str, typer.Option(help="The field that holds a row's text.")]
+Table = Annotated[
+    str, typer.Argument(metavar="FILE", help="CSV, TSV, JSON Lines, Parquet, or a text a line.")
+]
+TextColumn = Annotated[
+    list[str] | None, typer.Option(help="The column that holds the text. Twice for a pair.")
+]
+ChoiceColumn = Annotated[
+    list[str] | None, typer.Option(help="The column with the list of choices, or repeated, one for each.")
+]
 TensorSplit = Annotated[
     int, typer.Option("--tensor", help="Split the model over this many processes, a device each.")
 ]

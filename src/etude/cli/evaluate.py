@@ -4,32 +4,73 @@ from typing import Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import Json, Model, TensorSplit, TextColumn
+from etude.cli.arguments import ChoiceColumn, Json, Model, TensorSplit, TextColumn
+from etude.errors import InputError
 from etude.files import json_safe
 from etude.parallel.environment import speaks
-from etude.reporting.text import figure
+from etude.reporting.findings import detail_lines, figure_lines
+from etude.reporting.text import printable
 
 
 def command(
     model: Model,
-    task: Annotated[str, typer.Argument(metavar="TASK", help="perplexity or masked")],
+    task: Annotated[
+        str, typer.Argument(metavar="TASK", help="perplexity, masked, lambada, choice, classify or tag")
+    ],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
-    limit: Annotated[int | None, typer.Option(help="Score only this many documents.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Score only this many documents or rows.")] = None,
+    output: Annotated[str | None, typer.Option(help="Write the predictions to this new table.")] = None,
+    text_column: TextColumn = None,
+    label_column: Annotated[list[str] | None, typer.Option(help="The column that holds the answer.")] = None,
+    choice_column: ChoiceColumn = None,
     context: Annotated[
         int | None, typer.Option(help="Tokens in a window. Default: the model's, up to 2048.")
     ] = None,
     stride: Annotated[int | None, typer.Option(help="Tokens between windows. Default: the context.")] = None,
-    text_column: TextColumn = "text",
+    wikitext: Annotated[
+        bool, typer.Option("--wikitext", help="Follow the WikiText protocol, with a default stride of 32.")
+    ] = False,
+    scoring: Annotated[str, typer.Option(help="For choices: sum, normalised or passage.")] = "sum",
+    pattern: Annotated[str | None, typer.Option(help="For label words: '{text} It was [MASK].'")] = None,
+    label_words: Annotated[str | None, typer.Option(help="A word for each label: 0=terrible,1=great")] = None,
+    shots: Annotated[int, typer.Option(help="Worked examples to put before each row.")] = 0,
+    shots_from: Annotated[str | None, typer.Option(help="The file to draw them from. Default: DATA.")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses them.")] = 0,
     tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
     """Score a model on held-out data."""
-    figures = api.eval(
-        model, task, data, limit=limit, context=context, stride=stride, text_column=text_column, tensor=tensor
+    result = api.eval(
+        model,
+        task,
+        data,
+        output=output,
+        tensor=tensor,
+        limit=limit,
+        text_column=text_column,
+        label_column=label_column,
+        choice_column=choice_column,
+        context=context,
+        stride=stride,
+        wikitext=wikitext,
+        scoring=scoring,
+        pattern=pattern,
+        label_words=_by_label(label_words) if label_words else None,
+        shots=shots,
+        shots_from=shots_from,
+        seed=seed,
     )
-    if not speaks():
-        return
-    if as_json:
-        print(json.dumps(json_safe(figures)))
-    else:
-        print("\n".join(figure(name, value) for name, value in figures.items()))
+    if speaks():
+        lines = [json.dumps(json_safe(result))] if as_json else [*figure_lines(result), *detail_lines(result)]
+        print(printable("\n".join(lines)))
+
+
+def _by_label(text: str) -> dict[str, str]:
+    """Words alone are for the labels 0, 1 and so on."""
+    parts = [part.rpartition("=") for part in text.split(",")]
+    words = {
+        label.strip() if equals else str(index): word for index, (label, equals, word) in enumerate(parts)
+    }
+    if len(words) < len(parts):
+        raise InputError(f"--label-words {text}: a label is given twice.")
+    return words

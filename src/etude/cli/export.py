@@ -10,7 +10,9 @@ from etude.files import shown
 def command(
     model: Model,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
-    format: Annotated[str, typer.Option(help="hf: a folder that `transformers` loads.")] = "hf",
+    format: Annotated[
+        str, typer.Option(help="hf: a folder that `transformers` loads. peft: the adapter of a LoRA run.")
+    ] = "hf",
     dtype: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
 ) -> None:
     """Write a model that stands on its own."""

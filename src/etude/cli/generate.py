@@ -1,8 +1,8 @@
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,16 +12,32 @@ from etude.errors import InputError
 from etude.parallel.environment import speaks, under_torchrun
 from etude.reporting.text import printable
 
+if TYPE_CHECKING:
+    from etude.data.prompts import Prompt
+    from etude.inference.sampling import Sampling
+    from etude.workflows.generate import Writer
+
 
 def command(
     model: Model,
     prompt: Annotated[str | None, typer.Option(help="The text to continue. Default: a new document.")] = None,
     file: Annotated[
-        Path | None, typer.Option("--input", help="Prompts, one a line, or JSON Lines with a `prompt` field.")
+        Path | None,
+        typer.Option("--input", help="Prompts, one a line, or a table with `prompt` or `messages`."),
     ] = None,
     interactive: Annotated[bool, typer.Option("--interactive", help="Ask for prompts until Ctrl-D.")] = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="A prompt is a user's message, for the chat template.")
+    ] = False,
     max_new_tokens: Annotated[int, typer.Option(help="The longest continuation.")] = 100,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.8,
+    top_k: Annotated[int, typer.Option(help="Draw from this many of the likeliest tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Draw from the fewest whose probabilities reach this.")] = 1.0,
+    repetition_penalty: Annotated[
+        float, typer.Option(help="Above 1, tokens that occurred are less likely.")
+    ] = 1.0,
+    stop: Annotated[list[str] | None, typer.Option(help="End at this string. May be repeated.")] = None,
+    samples: Annotated[int, typer.Option(help="Continuations of each prompt.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     tensor: TensorSplit = 1,
     as_json: Json = False,
@@ -34,22 +50,46 @@ def command(
             "--interactive cannot read the terminal under torchrun. --tensor alone starts processes."
         )
     from etude.data.prompts import read_prompts
-    from etude.inference.generate import Sampling
-    from etude.workflows.generate import continuations
+    from etude.inference.sampling import Sampling
+    from etude.workflows.generate import writer_of
 
-    sampling = Sampling(max_new_tokens, temperature, seed)
-    prompts = read_prompts(file) if file else [prompt or ""]
-    with api.display_for(quiet=False) as display:
-        batches = _typed_prompts() if interactive else [prompts]
-        for given, text in continuations(model, batches, sampling, tensor, display):
-            line = json.dumps({"prompt": given, "text": text}) if as_json else printable(given + text)
-            if speaks():
-                print(line, end="\n\n" if len(prompts) > 1 and not as_json else "\n", flush=True)
+    sampling = Sampling(
+        max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat
+    )
+    prompts = [named.prompt for named in read_prompts(file)] if file else [prompt or ""]
+    with api.display_for(quiet=False) as display, writer_of(model, sampling, tensor, display) as writer:
+        if not interactive:
+            _show(writer, prompts, sampling, as_json)
+        history: list[dict[str, str]] = []
+        for line in _typed_lines() if interactive else ():
+            history.append({"role": "user", "content": line})
+            answer = _show(writer, [list(history) if chat else line], sampling, as_json)
+            history.append({"role": "assistant", "content": answer})
 
 
-def _typed_prompts() -> Iterator[list[str]]:
+def _show(writer: "Writer", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
+    """Returns the last continuation. One that is alone is shown as it is made."""
+    asked, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
+    openings = [prompt if isinstance(prompt, str) and not sampling.chat else "" for prompt in asked]
+    if len(asked) == 1 and not as_json:
+        for piece in writer.pieces(asked[0]):
+            _print(piece if text else openings[0] + piece)
+            text += piece
+        _print("\n" if text else openings[0] + "\n")
+        return text
+    for text, prompt, opening in zip(writer.texts(prompts), asked, openings, strict=True):
+        _print(json.dumps({"prompt": prompt, "text": text}) + "\n" if as_json else f"{opening}{text}\n\n")
+    return text
+
+
+def _print(text: str) -> None:
+    if speaks():
+        print(printable(text), end="", flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
-        yield [line.rstrip("\r\n")]
+        yield line.rstrip("\r\n")

@@ -1,19 +1,24 @@
-import json
 from typing import Annotated
 
 import typer
 
 from etude import api
-from etude.cli.arguments import Model, TextColumn
+from etude.cli.arguments import ChoiceColumn, Model, Table, TextColumn
 
 
 def command(
     model: Model,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A text a line, or JSON Lines.")],
-    output: Annotated[str | None, typer.Option(help="A new .jsonl file. Default: standard output.")] = None,
-    text_column: TextColumn = "text",
+    file: Table,
+    output: Annotated[
+        str | None,
+        typer.Option(help="A new .jsonl, .json, .csv, .tsv or .parquet file. Default: print JSON Lines."),
+    ] = None,
+    text_column: TextColumn = None,
+    choice_column: ChoiceColumn = None,
 ) -> None:
-    """Fill each [MASK] in the rows of a file."""
-    rows = api.predict(model, file, output=output, text_column=text_column)
+    """Give each row of a file its label, entities, choice or filled masks."""
+    rows = api.predict(model, file, output=output, text_column=text_column, choice_column=choice_column)
+    from etude.data.table_output import json_line
+
     for row in () if output else rows:
-        print(json.dumps(row))
+        print(json_line(row))

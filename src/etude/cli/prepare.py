@@ -7,4 +7,9 @@ def command(recipe: Recipe, overrides: Overrides = None) -> None:
     """Tokenize the data ahead of a job. `train` does this itself when it has to."""
     for split, sources in api.prepare(recipe, **settings_from(overrides)).items():
         for name, source in sources.items():
-            print(printable(f"{split}/{name}: {source['tokens']:,} tokens in {' '.join(source['stores'])}"))
+            if "rows" in source:
+                print(printable(f"{split}/{name}: {source['rows']:,} rows"))
+            else:
+                print(
+                    printable(f"{split}/{name}: {source['tokens']:,} tokens in {' '.join(source['stores'])}")
+                )

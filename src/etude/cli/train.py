@@ -8,6 +8,7 @@ from etude.cli.arguments import Overrides, Recipe, settings_from
 from etude.cli.exits import status_of_pause
 from etude.files import shown
 from etude.parallel.environment import speaks
+from etude.reporting.findings import detail_lines
 from etude.reporting.text import figure, printable
 
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ def _pause(result: "RunResult", overwrite: bool) -> str:
 def _ending(result: "RunResult") -> str:
     folder = shown(result.folder)
     lines = [f"Finished {result.step:,} steps. The model is in {shown(result.folder / 'model')}."]
+    if result.reason == "patience":
+        lines[0] = f"Stopped early, since validation had ceased to improve. {lines[0]}"
+    if result.best_step not in (None, result.step):
+        lines[0] += f" It is the best one, from step {result.best_step:,}."
     if not result.trained:
         lines = [
             f"The run in {folder} is already finished, after {result.step:,} steps. Nothing was changed."
@@ -56,8 +61,18 @@ def _ending(result: "RunResult") -> str:
         group, _, name = key.rpartition("/")
         groups.setdefault(group, []).append(figure(name, value))
     lines += [f"  {group}: {', '.join(figures)}" for group, figures in groups.items()]
+    for split in ("valid", "test"):
+        details = {
+            key.partition("/")[2]: value for key, value in result.details.items() if key.startswith(split)
+        }
+        if found := detail_lines(details):
+            lines += ["", f"{split}:", *(f"  {line}".rstrip() for line in found[not found[0] :])]
     command = f"etude export {shlex.quote(folder)} my-model"
-    if result.kind == "causal":
+    if result.objective in ("classify", "choice", "tag"):
+        command = f"etude predict {shlex.quote(folder)} new-rows.csv --output predictions.csv"
+    elif result.objective == "instruct":
+        command = f"etude generate {shlex.quote(folder)} --interactive" + " --chat" * result.chats
+    elif result.kind == "causal":
         command = f'etude generate {shlex.quote(folder)} --prompt "The"'
         if not result.split:  # or it may not fit here
             sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)

@@ -35,6 +35,8 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+Columns = str | Annotated[list[str], Field(min_length=1)]
+Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
 Sources = Annotated[list[SourceConfig], Field(min_length=1), BeforeValidator(_as_sources)]
 
 
@@ -44,13 +46,18 @@ class DataConfig(Section):
     shares of tokens. Default: the reference text that ships with Python."""
     valid: Sources | float | None = None
     """Validation data, or the fraction of data.train to hold out (0 for none). Default: a part
-    that grows with the square root of the data, 3% of a megabyte."""
+    that grows with the square root of the data, 3% of a megabyte; for a task, a tenth of the rows."""
     test: Sources | float | None = None
     """Data scored once, at the end, or the fraction of data.train to hold out for that."""
     seq_len: Annotated[Count, Field(ge=2)] | None = None
-    """Tokens in a training sequence. Default: by the model's width."""
-    text_column: str = "text"
-    """The field that holds the text of a JSON Lines row."""
+    """Tokens in a training sequence. Default: by the model's width; for a task, what the model
+    reads, up to 512."""
+    text_column: Columns | None = None
+    """The column that holds a row's text; for a task, two make a pair. Default: `text`, or for a task
+    whichever is plain to see."""
+    label_column: Columns | None = None
+    """For a task, the column that holds a row's answer; several columns of 0 and 1 make it multi-label.
+    Default: whichever is plain to see."""
     group_column: str | None = None
     """Rows with the same value in this field stay on one side of every split."""
     documents: Literal["file", "paragraph", "line"] = "file"
@@ -87,10 +94,19 @@ class TokenizerConfig(Section):
     """For wordpiece: drop case and accents."""
     vocab_size: Annotated[Count, Field(ge=257)] | None = None
     """The most tokens a trained tokenizer may have. Default: by the size of the data."""
-    add_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
-        default=[]
-    )
+    add_tokens: Texts = Field(default=[])
     """Strings that each become one more token."""
+
+
+class LoraConfig(Section):
+    rank: Count | None = None
+    """Train matrices of this rank beside those of model.pretrained, which stay as they are."""
+    alpha: Positive | None = None
+    """Their product is scaled by alpha over the rank. Default: twice the rank."""
+    dropout: Share = 0.0
+    """Dropout on their input."""
+    targets: Literal["all", "attention"] = "all"
+    """Which linear layers of each block get them: all, or attention."""
 
 
 class ModelConfig(Section):
@@ -143,13 +159,17 @@ class ModelConfig(Section):
     """scaled: unit-variance embeddings, and zeros for the head and the end of each branch.
     classic: a standard deviation of 0.02, as GPT-2. neighbours: classic, with attention
     started on adjacent tokens. Default: by the family."""
+    freeze: Natural | Literal["embeddings", "all"] | None = None
+    """What stays as model.pretrained has it: embeddings; those and this many blocks; or all but the head."""
+    lora: LoraConfig = LoraConfig()
 
 
 class ObjectiveConfig(Section):
     """An objective's own options are the fields of its subclass of this."""
 
     name: str = "causal"
-    """What the model learns: causal, masked, electra, `own` (that of model.pretrained) or `module:Class`."""
+    """What the model learns: causal, masked, electra, classify, choice, tag, instruct, `own` (that of
+    model.pretrained) or `module:Class`."""
 
 
 class AnyObjectiveConfig(ObjectiveConfig):
@@ -164,6 +184,8 @@ class TrainConfig(Section):
     """The length of the run in passes over the data."""
     tokens: Count | None = None
     """The length of the run in tokens."""
+    patience: Natural = 0
+    """Finish early after this many validations in a row without a better model, or 0 for never."""
     batch_size: Count | None = None
     """Sequences in an optimizer step, over all processes. Default: by the tokens in the run."""
     micro_batch_size: Annotated[Count | None, Free] = None
@@ -180,7 +202,8 @@ class TrainConfig(Section):
     threads: Annotated[Count | None, Free] = None
     """CPU threads in each process. Default: PyTorch's number, shared between the processes."""
     compile: Annotated[bool, Free] = False
-    """Compile each block with torch.compile. On a CPU this needs a C++ compiler."""
+    """Compile each block with torch.compile, for batches whose rows all have data.seq_len tokens. On a
+    CPU this needs a C++ compiler."""
     activation_checkpointing: Annotated[bool, Free] = False
     """Recompute each block in the backward pass, to save memory."""
     deterministic: Annotated[bool, Free] = False
@@ -234,12 +257,35 @@ class LogConfig(Section):
     """Steps between lines of metrics, `epoch`, or 0 for only at the end."""
 
 
+class SamplesConfig(Section):
+    prompts: LocalPath | None = None
+    """For a causal model: continue each prompt in this file at every validation."""
+    count: Count = 1
+    """Samples for each prompt."""
+    max_new_tokens: Count = 20
+    """The longest continuation."""
+    temperature: NonNegative = 1.0
+    """0 is greedy."""
+    top_k: Natural = 0
+    """Draw from this many of the likeliest tokens, or 0 for all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """Draw from the fewest tokens whose probabilities reach this."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, tokens that have occurred become less likely."""
+    stop: Texts = Field(default=[])
+    """Strings at which a sample ends."""
+
+
 class EvalConfig(Section):
     every: Annotated[Interval | None, Free] = None
     """Steps between validations, `epoch`, or 0 for only at the end. Default: a fifth of the run,
     at most 1,000."""
     max_batches: Count | None = None
     """Validate on at most this many batches of each source. The test data is always scored whole."""
+    best_by: str | None = None
+    """The validation figure that chooses the best model, such as accuracy or sample_perplexity.
+    Default: the objective's own, which for a language model is the loss."""
+    samples: SamplesConfig = SamplesConfig()
 
 
 class CheckpointConfig(Section):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from etude.data.text_files import content_suffix, is_json_lines, open_text, read_rows
+from etude.data.tables import is_table, read_table
+from etude.data.text_files import open_text
 from etude.errors import DataError
 
 PIECE_CHARS = 2**14
 # Places where no common tokenizer joins what comes before with what comes after, best first.
 _SEAMS = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=[^\W_])[^\w']"))
-_TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,10 @@ class Piece(NamedTuple):
 
 def read_pieces(paths: Iterable[Path], reading: Reading) -> Iterator[Piece]:
     for path in paths:
-        if content_suffix(path) in _TABLES:
-            raise DataError(f"{path} is a table. Convert it to JSON Lines, or to plain text.")
-        if is_json_lines(path):
+        if is_table(path):
             yield from _row_pieces(path, reading)
         elif reading.group_column:
-            raise DataError(f"data.group_column needs JSON Lines, but {path} is plain text.")
+            raise DataError(f"data.group_column needs a table, but {path} is plain text.")
         else:
             with open_text(path) as file:
                 yield from _join(_fragments(file, reading.documents))
@@ -52,7 +50,7 @@ def seam_after(text: str, start: int, reach: int) -> int:
 
 
 def _row_pieces(path: Path, reading: Reading) -> Iterator[Piece]:
-    for row in read_rows(path):
+    for row in read_table(path):
         text = row.text(reading.text_column, "data.text_column")
         group = None
         if reading.group_column:

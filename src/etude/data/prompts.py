@@ -1,21 +1,39 @@
 """A file of prompts."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from etude.data.text_files import is_json_lines, open_text, read_rows
+from etude.data.chat import Message
+from etude.data.columns import Asked, usual_columns
+from etude.data.dialogues import MESSAGES, messages_in
+from etude.data.tables import is_table, read_table
+from etude.data.text_files import open_text
 from etude.errors import DataError
 
+Prompt = str | list[Message]
+_COLUMNS = (*MESSAGES, "prompt", "text", "question", "question_text", "instruction")
 
-def read_prompts(path: Path) -> list[str]:
-    """A line each, blank ones aside; or JSON Lines with a `prompt` or else a `text` field."""
-    if is_json_lines(path):
-        prompts = [
-            row.text("text" if "text" in row.fields and "prompt" not in row.fields else "prompt")
-            for row in read_rows(path)
-        ]
+
+class NamedPrompt(NamedTuple):
+    id: Any  # the row's own, or its number
+    prompt: Prompt
+
+
+def read_prompts(path: Path) -> list[NamedPrompt]:
+    """A line each, blank ones aside; or a table. A conversation is cut before its last answer."""
+    prompts = []
+    if is_table(path):
+        for number, row in enumerate(read_table(path), start=1):
+            (column,) = usual_columns([row], Asked(None, ""), _COLUMNS) or ["prompt"]
+            prompt: Prompt = messages_in(row, column) if column in MESSAGES else row.text(column)
+            if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+                prompt = prompt[:-1]
+            named = [str(row.value(name)) for name in ("id", "example_id") if row.has(name)]
+            prompts.append(NamedPrompt(named[0] if named else number, prompt))
     else:
         with open_text(path) as file:
-            prompts = [line.removesuffix("\n") for line in file if not line.isspace()]
+            lines = [line.removesuffix("\n") for line in file if not line.isspace()]
+        prompts = [NamedPrompt(number, line) for number, line in enumerate(lines, start=1)]
     if not prompts:
         raise DataError(f"{path} holds no prompts.")
     return prompts

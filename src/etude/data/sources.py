@@ -9,7 +9,8 @@ from pathlib import Path
 from etude.config.schema import SourceConfig
 from etude.data.cache import Cache
 from etude.data.store import store_files
-from etude.data.text_files import is_binary, is_json_lines
+from etude.data.tables import is_table
+from etude.data.text_files import is_binary
 from etude.errors import DataError, suggest
 from etude.files import value_digest
 from etude.markers import holds_output
@@ -44,7 +45,7 @@ def find_sources(
         if tokenized:
             content = [[cache.digest(path) for path in store_files(prefix)] for prefix in files]
         else:
-            content = [["rows" if is_json_lines(path) else "text", cache.digest(path)] for path in files]
+            content = [["rows" if is_table(path) else "text", cache.digest(path)] for path in files]
         name = _name(config, {source.name for source in sources})
         sources.append(Source(name, config.path, config.weight, files, tokenized, value_digest(content)))
     unweighted = [source.path for source in sources if source.weight is None]
@@ -70,9 +71,9 @@ def _find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path,
     }
     stores = tuple(dict.fromkeys(prefixes.values()))
     others = [file for file in found if file not in prefixes]
-    files = stores or tuple(file for file in others if not is_binary(file))
+    files = stores or tuple(file for file in others if is_table(file) or not is_binary(file))
     if not files:
-        raise DataError(f"{key}: {pattern} holds no text, JSON Lines or token store.")
+        raise DataError(f"{key}: {pattern} holds no text, table or token store.")
     if left_out := sorted(set(others) - set(files)):
         kind = "token stores" if stores else "text"
         observer.warn(f"{key}: left out {len(left_out)} file(s) that are not {kind}, such as {left_out[0]}")

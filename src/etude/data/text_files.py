@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
@@ -30,10 +29,6 @@ def content_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
 
 
-def is_json_lines(path: Path) -> bool:
-    return content_suffix(path) in (".jsonl", ".ndjson", ".json")
-
-
 def is_binary(path: Path) -> bool:
     return _encoding(path) is None
 
@@ -53,53 +48,6 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise DataError(f"{path}, line {line}: not valid {name}. Save the file as UTF-8.") from None
     except _READ_ERRORS as error:
         raise _unreadable(path, error) from None
-
-
-class Row:
-    """One object of a JSON Lines file, which knows its place for error messages."""
-
-    def __init__(self, path: Path, line: int, fields: dict[str, Any]) -> None:
-        self.path, self.line, self.fields = path, line, fields
-
-    def value(self, column: str, key: str | None = None) -> Any:
-        """The value in `column`. `key` is the setting that chose the column."""
-        if column not in self.fields:
-            found = ", ".join(map(repr, list(self.fields)[:10])) or "none"
-            raise self.error(f"no field {column!r}; it has {found}" + (f". Set {key}" if key else ""))
-        return self.fields[column]
-
-    def text(self, column: str, key: str | None = None) -> str:
-        """A null counts as no text."""
-        text = self.value(column, key)
-        if not isinstance(text, str | None):
-            raise self.error(f"{column!r} should be a string, not {json.dumps(text)[:40]}")
-        if text and not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise self.error(f"{column!r} holds half of a surrogate pair") from None
-        return (text or "").replace("\r\n", "\n")
-
-    def error(self, problem: str) -> DataError:
-        return DataError(f"{self.path}, line {self.line}: {problem}.")
-
-
-def read_rows(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, start=1):
-            if line.isspace():
-                continue
-            try:
-                # Joining files with `cat` leaves their marks at the start of lines.
-                fields = json.loads(line.lstrip("\ufeff"), strict=False)
-                problem = None if isinstance(fields, dict) else "not a JSON object"
-            except json.JSONDecodeError as error:
-                problem = f"not valid JSON ({error.msg}, column {error.pos + 1})"
-            except (RecursionError, ValueError):
-                problem = "a value is nested too deeply or a number is too long"
-            if problem:
-                raise DataError(f"{path}, line {number}: {problem}. JSON Lines has one object on each line.")
-            yield Row(path, number, fields)
 
 
 def _open_bytes(path: Path) -> Any:

@@ -17,6 +17,7 @@ from etude.files import read_json, to_json, value_digest
 END_OF_TEXT = "<|endoftext|>"
 PIPELINE_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
+_TEMPLATE_FILE = "chat_template.jinja"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
 
 
@@ -24,14 +25,17 @@ class Tokenizer:
     def __init__(self, pipeline: str, settings: dict[str, Any]) -> None:
         self._pipeline = pipeline
         self.settings = settings
-        self._backend = tokenizers.Tokenizer.from_str(pipeline)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
+        self.backend = tokenizers.Tokenizer.from_str(pipeline)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        return cls.from_file(folder / PIPELINE_FILE, read_json(folder / SETTINGS_FILE, ModelError))
+        settings = read_json(folder / SETTINGS_FILE, ModelError)
+        if (folder / _TEMPLATE_FILE).is_file():
+            settings["chat_template"] = (folder / _TEMPLATE_FILE).read_text(encoding="utf-8-sig")
+        return cls.from_file(folder / PIPELINE_FILE, settings)
 
     @classmethod
     def from_file(cls, path: Path, settings: dict[str, Any]) -> "Tokenizer":
@@ -55,7 +59,7 @@ class Tokenizer:
     def special_id(self, *roles: str) -> int | None:
         """Of the first of these roles that has a token."""
         token = next(filter(None, map(self.special_token, roles)), None)
-        return None if token is None else self._backend.token_to_id(token)
+        return None if token is None else self.backend.token_to_id(token)
 
     def required_id(self, *roles: str) -> int:
         if (id_ := self.special_id(*roles)) is None:
@@ -75,11 +79,39 @@ class Tokenizer:
     def limited_to(self, context: int) -> "Tokenizer":
         """With the length at which `transformers` truncates when asked to."""
         limit = min(context, self.settings.get("model_max_length") or context)
-        return Tokenizer(self._pipeline, self.settings | {"model_max_length": limit})
+        return self.with_settings(model_max_length=limit)
+
+    def with_settings(self, **settings: Any) -> "Tokenizer":
+        return Tokenizer(self._pipeline, self.settings | settings)
+
+    def for_labelling(self) -> "Tokenizer":
+        """A decoder's may have no token to pad with, and put nothing between the texts of a pair."""
+        backend, end = tokenizers.Tokenizer.from_str(self._pipeline), self.backend.id_to_token(self.end_id)
+        if backend.num_special_tokens_to_add(True) == backend.num_special_tokens_to_add(False) == 0:
+            processors = tokenizers.processors
+            parting = processors.TemplateProcessing("$A", ["$A", end, "$B"], [(end, self.end_id)])
+            backend.post_processor = processors.Sequence([*filter(None, [backend.post_processor]), parting])
+        return Tokenizer(backend.to_str(), self.settings | {"pad_token": self.special_token("pad") or end})
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a single text."""
+        encoding = self.backend.encode("a")
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {id_: token.content for id_, token in added.items() if token.special}
+
+    @cached_property
+    def is_wordpiece(self) -> bool:
+        return isinstance(self.backend.model, tokenizers.models.WordPiece)
 
     def includes(self, other: "Tokenizer") -> bool:
         """Whether each id of `other` means the same here."""
-        return other._backend.get_vocab().items() <= self._backend.get_vocab().items()
+        return other.backend.get_vocab().items() <= self.backend.get_vocab().items()
 
     def extended(self, tokens: Sequence[str] = ()) -> "Tokenizer":
         """This tokenizer with more tokens, and with an end-of-text token if it had none."""
@@ -94,7 +126,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """As `transformers` encodes a prompt: special tokens are added, and recognised if spelled out."""
-        return self._backend.encode(text).ids
+        return self.backend.encode(text).ids
 
     def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
         """Corpus text, in parallel. A special token that it spells out stays text."""
@@ -102,34 +134,34 @@ class Tokenizer:
             texts = [
                 text if first else text.removeprefix(" ") for text, first in zip(texts, opens, strict=True)
             ]
-        return [encoding.ids for encoding in self._literal.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self.literal.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+        return self.backend.decode(list(ids), skip_special_tokens=True)
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int64]:
         """The UTF-8 bytes of text that each id stands for; none for special tokens."""
         sizes = np.zeros(self.vocab_size, dtype=np.int64)
-        vocabulary = self._backend.get_vocab(with_added_tokens=False)
+        vocabulary = self.backend.get_vocab(with_added_tokens=False)
         if self._byte_level:
             for token, id_ in vocabulary.items():
                 sizes[id_] = len(token)  # one character a byte
         else:
             # Decoding after another token keeps the space that a word-initial token implies.
-            anchor = self._literal.encode("a", add_special_tokens=False).ids
-            texts = self._backend.decode_batch([[*anchor, id_] for id_ in vocabulary.values()], False)
-            base = len(self._backend.decode(anchor, False).encode())
+            anchor = self.literal.encode("a", add_special_tokens=False).ids
+            texts = self.backend.decode_batch([[*anchor, id_] for id_ in vocabulary.values()], False)
+            base = len(self.backend.decode(anchor, False).encode())
             for (token, id_), text in zip(vocabulary.items(), texts, strict=True):
                 sizes[id_] = 1 if re.fullmatch(r"<0x\w\w>", token) else len(text.encode()) - base
-        for id_, added in self._backend.get_added_tokens_decoder().items():
+        for id_, added in self.backend.get_added_tokens_decoder().items():
             stands_for_text = not added.special or id_ == self.special_id("unk") != self.special_id("eos")
             sizes[id_] = len(added.content.encode()) if stands_for_text else 0
         return sizes
 
     def piece(self, id_: int) -> str:
         """One token as text, without the marks of its place in a word."""
-        return self._backend.decode([id_], skip_special_tokens=False).strip().removeprefix("##")
+        return self.backend.decode([id_], skip_special_tokens=False).strip().removeprefix("##")
 
     @cached_property
     def ordinary_ids(self) -> NDArray[np.int64]:
@@ -138,17 +170,16 @@ class Tokenizer:
     @cached_property
     def starts_word(self) -> NDArray[np.bool_]:
         """By id. WordPiece marks the pieces that continue a word, and the others those that start one."""
-        wordpiece = isinstance(self._backend.model, tokenizers.models.WordPiece)
         starts = np.ones(self.vocab_size, dtype=np.bool_)
-        for token, id_ in self._backend.get_vocab(with_added_tokens=False).items():
+        for token, id_ in self.backend.get_vocab(with_added_tokens=False).items():
             marked = token[0] in "ĠĊĉ▁" or (token[0].isascii() and not token[0].isalnum())
-            starts[id_] = not token.startswith("##") if wordpiece else marked
+            starts[id_] = not token.startswith("##") if self.is_wordpiece else marked
         return starts
 
     @cached_property
     def ends_sentence(self) -> NDArray[np.bool_]:
         """By id."""
-        texts = self._backend.decode_batch([[id_] for id_ in range(self.vocab_size)])
+        texts = self.backend.decode_batch([[id_] for id_ in range(self.vocab_size)])
         return np.array([text.rstrip("\"')”’ ").endswith(tuple(".?!。？！…")) for text in texts])
 
     @cached_property
@@ -156,8 +187,9 @@ class Tokenizer:
         return '"ByteLevel"' in json.dumps(json.loads(self._pipeline)["decoder"])
 
     @cached_property
-    def _literal(self) -> Any:
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+    def literal(self) -> Any:
+        """A backend for which a special token that is spelled out stays text."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.encode_special_tokens = True
         return backend
 
@@ -165,6 +197,6 @@ class Tokenizer:
     def _adds_leading_space(self) -> bool:
         """SentencePiece-style tokenizers do, which would double the space at the head of a later piece."""
         whole, head, spaced, bare = (
-            self._literal.encode(text, add_special_tokens=False).ids for text in ("a b", "a", " b", "b")
+            self.literal.encode(text, add_special_tokens=False).ids for text in ("a b", "a", " b", "b")
         )
         return whole != head + spaced and whole == head + bare

@@ -15,14 +15,14 @@ from etude.randomness import Stream
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
 
 
-def default_micro_batch_size(objective: Objective[Any, Any], seq_len: int, device: torch.device) -> int:
+def default_micro_batch_size(objective: Objective[Any, Any], tokens_each: float, device: torch.device) -> int:
     """Small ones save memory. But each pass goes over the tables' whole gradients several times, which
     on a CPU is much of the work of a model that is mostly tables."""
     sizes = {
         role: sum(p.numel() for p in group.values()) for role, group in parameters_by_role(objective).items()
     }
     mostly_tables = device.type == "cpu" and sum(sizes.values()) > 2 * sizes.get("matrix", 0)
-    return max(1, _MICRO_BATCH_TOKENS[device.type] * (2 if mostly_tables else 1) // seq_len)
+    return max(1, int(_MICRO_BATCH_TOKENS[device.type] * (2 if mostly_tables else 1) / tokens_each))
 
 
 class Pass(NamedTuple):

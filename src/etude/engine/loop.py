@@ -14,7 +14,8 @@ from etude.engine.saving import Saver
 from etude.engine.step import Stepper, StepResult
 from etude.engine.stopping import Pause, Signals
 from etude.engine.timing import Stopwatch
-from etude.errors import DivergedError
+from etude.errors import DivergedError, InputError
+from etude.evaluation.findings import Findings
 from etude.files import publishing, shown
 from etude.objectives.base import Objective
 from etude.observer import Observer
@@ -43,7 +44,14 @@ class Loop:
         self.world, self.observer, self.signals = world, observer, signals
         self.splits = objective.splits()
         self.stopwatch = Stopwatch(world.device)
-        self.stepper = Stepper(objective, config, world, self.stopwatch, resumes=start is not None)
+        self.stepper = Stepper(
+            objective,
+            config,
+            world,
+            self.stopwatch,
+            self.splits.tokens_per_example,
+            resumes=start is not None,
+        )
         self.saver = Saver(folder, world, config.checkpoint.keep)
         self.state = self.stepper.state
         if start is not None:
@@ -82,9 +90,10 @@ class Loop:
     def _train(self) -> Pause | None:
         progress = self.progress
         if progress.step == progress.branched_at and self.splits.valid:
-            figures = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
-            self.observer.recorded(progress.step + 1, _under("initial", figures))
-        while progress.step < self.length.steps:
+            findings = self.stepper.validate(self.splits.valid, self.config.eval.max_batches)
+            self._record(progress.step + 1, "initial", findings)
+            self._check_score(findings)
+        while progress.step < self.length.steps and not self._out_of_patience:
             pause, save_is_overdue = self._agree()
             if pause or (save_is_overdue and not progress.skipped_in_a_row):
                 self._save()
@@ -92,6 +101,10 @@ class Loop:
                 return pause
             self._step()
         return None
+
+    @property
+    def _out_of_patience(self) -> bool:
+        return 0 < self.config.train.patience <= self.progress.validations_since_best
 
     def _step(self) -> None:
         config, progress = self.config, self.progress
@@ -174,13 +187,28 @@ class Loop:
     def _validate(self) -> None:
         progress = self.progress
         with self.stopwatch.on_host("validation"):
-            figures = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
-        self.observer.recorded(progress.step, _under("valid", figures))
-        if not math.isfinite(figures["loss"]):
+            findings = self.stepper.validate(self.splits.valid, self.config.eval.max_batches)
+        self._record(progress.step, "valid", findings)
+        if not math.isfinite(findings.figures["loss"]):
             self._diverge("the validation loss is not finite")
         score = self.objective.score
-        if progress.best_step is None or score(figures) < score(progress.best_metrics):
-            progress.best_step, progress.best_metrics = progress.step, figures
+        progress.validations_since_best += 1
+        if progress.best_step is None or score(findings.figures) < score(progress.best_metrics):
+            progress.take_as_best(findings)
+
+    def _check_score(self, findings: Findings) -> None:
+        """A figure that does not exist should not wait for the first validation to be missed."""
+        try:
+            self.objective.score(findings.figures)
+        except InputError as error:
+            self._end("failed", str(error))
+            self.world.part()
+            raise
+
+    def _record(self, step: int, split: str, findings: Findings) -> None:
+        self.observer.recorded(step, _under(split, findings.figures))
+        if findings.details:
+            self.observer.described(step, _under(split, findings.details))
 
     def _save(self) -> None:
         step = self.progress.step
@@ -210,12 +238,15 @@ class Loop:
         self._return_to_best()
         self.world.wait()
         with self.world.pulse.watching():
-            test = _under("test", self.stepper.evaluate(self.splits.test)) if self.splits.test else {}
-        if test:
-            self.observer.recorded(progress.step, test)
+            test = self.stepper.evaluate(self.splits.test) if self.splits.test else Findings({})
+        if test.figures:
+            self._record(progress.step, "test", test)
         if self.world.leads:
             self._export()
-        return self._end("finished", metrics=_under("valid", progress.best_metrics) | test)
+        figures = _under("valid", progress.best_metrics) | _under("test", test.figures)
+        details = _under("valid", progress.best_details) | _under("test", test.details)
+        reason = "patience" if progress.step < self.length.steps else None
+        return self._end("finished", reason, Findings(figures, details))
 
     def _export(self) -> None:
         """Split weights are read back from their checkpoint, a tensor at a time, by the leader alone."""
@@ -225,7 +256,7 @@ class Loop:
             objective.take_weights(
                 self.folder.checkpoints.at(settled(self.progress.best_step)).tensors("weights")
             )
-        for name in objective.networks():
+        for name in objective.exports():
             with publishing(self.folder.path / name) as folder:
                 objective.export(name, folder)
 
@@ -244,8 +275,7 @@ class Loop:
         if self.world.from_leader(intact):
             self.state.restore_weights(best)
         else:
-            progress.best_step = progress.step
-            progress.best_metrics = self.stepper.evaluate(self.splits.valid, self.config.eval.max_batches)
+            progress.take_as_best(self.stepper.validate(self.splits.valid, self.config.eval.max_batches))
 
     def _diverge(self, evidence: str) -> NoReturn:
         self._end("failed", evidence)
@@ -262,7 +292,7 @@ class Loop:
         self,
         status: Literal["finished", "paused", "failed"],
         reason: str | None = None,
-        metrics: dict[str, float] | None = None,
+        findings: Findings | None = None,
     ) -> Summary:
         progress = self.progress
         self._finish_saving()
@@ -274,7 +304,8 @@ class Loop:
             best_step=progress.best_step,
             tokens=progress.tokens,
             skipped_steps=progress.skipped_steps,
-            metrics=metrics or {},
+            metrics=dict(findings.figures) if findings else {},
+            details=dict(findings.details) if findings else {},
         )
         if self.world.leads:
             self.observer.flush()
@@ -283,5 +314,5 @@ class Loop:
         return summary
 
 
-def _under(prefix: str, figures: Mapping[str, float]) -> dict[str, float]:
+def _under(prefix: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in figures.items()}

@@ -50,11 +50,12 @@ class Summary:
     status: Literal["finished", "paused", "failed"]
     step: int
     steps: int
-    reason: str | None = None  # why it paused or failed
+    reason: str | None = None  # why it paused, failed or finished early
     best_step: int | None = None  # the step that `model/` is from
     tokens: int = 0
     skipped_steps: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 class RunFolder:
@@ -62,6 +63,7 @@ class RunFolder:
         self.path = path
         self.config_file = path / "config.yaml"
         self.metrics_file = path / "metrics.jsonl"
+        self.details_file = path / "details.jsonl"
         self.summary_file = path / "summary.json"
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
@@ -110,8 +112,8 @@ class RunFolder:
 
     def write_summary(self, summary: Summary) -> None:
         values = asdict(summary)
-        metrics = json_safe(values.pop("metrics"))
-        write_json(self.summary_file, values | metrics)
+        metrics, details = values.pop("metrics"), values.pop("details")
+        write_json(self.summary_file, json_safe(values | metrics | ({"details": details} if details else {})))
 
     def write_config(self, config: Config) -> None:
         # A stored pause would stop every later run of this file at the same place.
@@ -186,4 +188,4 @@ class RunFolder:
         """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
         models = [self.path / name for name in exports if name.isidentifier()]
         state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer]
-        return [*state, self.config_file, self.metrics_file, self.tensorboard]
+        return [*state, self.config_file, self.metrics_file, self.details_file, self.tensorboard]

@@ -10,6 +10,7 @@ from etude.config.schema import Config
 from etude.engine.carry import Carry
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.saving import Contents
+from etude.evaluation.findings import Findings
 from etude.objectives.base import Objective
 from etude.optim.loss_scale import LossScale
 from etude.optim.optimizer import Optimizer
@@ -31,6 +32,8 @@ class Progress:
     branched_at: int = 0
     best_step: int | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
+    best_details: dict[str, Any] = field(default_factory=dict)
+    validations_since_best: int = 0
 
     @property
     def updates(self) -> int:
@@ -40,15 +43,14 @@ class Progress:
         """Losses in one phase say nothing of those in another, so the best starts again too."""
         if phase == self.phase:
             return self
-        return replace(
-            self,
-            phase=phase,
-            phase_start=self.step,
-            cursor=0,
-            epochs_begun=0,
-            best_step=None,
-            best_metrics={},
-        )
+        return replace(self.without_best(), phase=phase, phase_start=self.step, cursor=0, epochs_begun=0)
+
+    def without_best(self) -> "Progress":
+        return replace(self, best_step=None, best_metrics={}, best_details={}, validations_since_best=0)
+
+    def take_as_best(self, findings: Findings) -> None:
+        self.best_step, self.validations_since_best = self.step, 0
+        self.best_metrics, self.best_details = dict(findings.figures), dict(findings.details)
 
 
 class TrainState:

@@ -14,6 +14,7 @@ from etude.engine.carry import Carry
 from etude.engine.state import TrainState
 from etude.engine.timing import Stopwatch
 from etude.engine.totals import DeviceTotals, Totals
+from etude.evaluation.findings import Findings
 from etude.objectives.base import Objective, Output
 from etude.parallel.device import seed_generators
 from etude.parallel.layouts import describe_layout
@@ -37,6 +38,7 @@ class Stepper:
         config: Config,
         world: World,
         stopwatch: Stopwatch,
+        tokens_per_example: float,
         resumes: bool,
     ) -> None:
         self._objective, self._world, self._stopwatch = objective.train(), world, stopwatch
@@ -46,7 +48,7 @@ class Stepper:
         self._stream = Stream(config.seed)
         self.state = TrainState(objective, config, world)
         micro_batch_size = config.train.micro_batch_size or default_micro_batch_size(
-            objective, settled(config.data.seq_len), world.device
+            objective, tokens_per_example, world.device
         )
         self._dealer = Dealer(objective, world, settled(config.train.batch_size), micro_batch_size)
         self.environment = {  # what the last bits of a result depend on
@@ -97,9 +99,15 @@ class Stepper:
         return StepResult(figures, share.tokens)
 
     @torch.no_grad()
-    def evaluate(
-        self, sources: Mapping[str, Sequence[Any]], max_batches: int | None = None
-    ) -> dict[str, float]:
+    def validate(self, sources: Mapping[str, Sequence[Any]], max_batches: int | None) -> Findings:
+        findings = self.evaluate(sources, max_batches)
+        with self._world.pulse.watching(False):
+            more = self._placed.call(self._objective.eval().examine)
+        self._objective.train()
+        return Findings({**findings.figures, **more.figures}, {**findings.details, **more.details})
+
+    @torch.no_grad()
+    def evaluate(self, sources: Mapping[str, Sequence[Any]], max_batches: int | None = None) -> Findings:
         """Figures over all the sources and, if there are several, for each as `source/figure`."""
         self._objective.eval()
         overall = Totals()
@@ -110,7 +118,8 @@ class Stepper:
             by_source |= {f"{name}/{key}": value for key, value in totals.figures(self._objective).items()}
         self._placed.rest()
         self._objective.train()
-        return overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
+        figures = overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
+        return Findings(figures, self._objective.details(overall.tallies))
 
     def _accumulate_gradients(self, share: Share) -> DeviceTotals:
         state, sums = self.state, DeviceTotals()

@@ -8,13 +8,14 @@ from etude.data.packing import by_document
 from etude.data.pairs import single_row
 from etude.data.view import TokenView
 from etude.errors import DataError, InputError
-from etude.evaluation.perplexity import BATCH_TOKENS, perplexity_of
+from etude.evaluation.perplexity import perplexity_of
 from etude.inference.model import Model
 from etude.model.layout import Layout
 from etude.observer import Observer
 from etude.randomness import Stream
 
 _PROBABILITY = 0.15
+_BATCH_TOKENS = 4096
 
 
 @torch.inference_mode()
@@ -24,7 +25,7 @@ def masked_loss(model: Model, text: TokenView, observer: Observer, context: int 
     if not 3 <= context <= longest:
         raise InputError(f"Expected 3 <= context ({context}) <= the model's {longest}.")
     passages, masker = by_document(text, context - 2), Masker(model.tokenizer, _PROBABILITY, "token")
-    nats, right, tokens, size = 0.0, 0, 0, max(1, BATCH_TOKENS // context)
+    nats, right, tokens, size = 0.0, 0, 0, max(1, _BATCH_TOKENS // context)
     for first in range(0, len(passages), size):
         rows = [single_row(passage, model.tokenizer).tokens for passage in passages[first : first + size]]
         masked = [

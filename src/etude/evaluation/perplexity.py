@@ -2,23 +2,34 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from etude.data.store import Ids
+from etude.data.tokenizer import Tokenizer
 from etude.data.view import TokenView
 from etude.errors import DataError, InputError
+from etude.evaluation.findings import Findings
+from etude.evaluation.wikitext import detokenized, original_length
+from etude.inference.batches import by_length
 from etude.inference.model import Model
 from etude.model.layout import Layout
 from etude.observer import Observer
 
-BATCH_TOKENS = 4096
+_WINDOWS_SORTED = 4096  # at a time
+_WIKITEXT_STRIDE = 32
+
+
+class _Document(NamedTuple):
+    before: int  # the token that its first is predicted from
+    tokens: Ids
 
 
 class _Window(NamedTuple):
+    document: int
     inputs: Ids
     targets: Ids  # of its last positions; the earlier ones are context
 
@@ -31,77 +42,99 @@ def perplexity_of(loss: float) -> float:
     return math.exp(loss) if loss < 700 or math.isnan(loss) else math.inf
 
 
-@torch.inference_mode()
 def perplexity(
-    model: Model,
-    text: TokenView,
-    observer: Observer,
-    *,
-    context: int | None = None,
-    stride: int | None = None,
-) -> dict[str, float]:
+    model: Model, text: TokenView, observer: Observer, context: int | None, stride: int | None
+) -> Findings:
     """Windows of `context` tokens advance by `stride`."""
-    network = model.language_model
-    longest = network.architecture.context
+    documents = [_Document(model.tokenizer.start_id, ids) for ids in _documents(text, model.tokenizer.end_id)]
+    return _score(model, documents, observer, context, stride)
+
+
+def wikitext_perplexity(
+    model: Model, text: str, observer: Observer, context: int | None, stride: int | None
+) -> Findings:
+    """The whole text is one document, whose first token is not scored. Words are the data set's tokens."""
+    ids = np.array(model.tokenizer.encode_pieces([detokenized(text)], [True])[0] or [0])
+    stride = stride or min(_WIKITEXT_STRIDE, context or model.network.architecture.context)
+    return _score(model, [_Document(ids[0], ids[1:])], observer, context, stride, original_length(text) - 1)
+
+
+@torch.inference_mode()
+def _score(
+    model: Model,
+    documents: list[_Document],
+    observer: Observer,
+    context: int | None,
+    stride: int | None,
+    words: int | None = None,
+) -> Findings:
+    network, longest = model.language_model, model.network.architecture.context
     context = min(longest, 2048) if context is None else context
     stride = context if stride is None else stride
     if not 1 <= stride <= context <= longest:
         raise InputError(f"Expected 1 <= stride ({stride}) <= context ({context}) <= the model's {longest}.")
-    nats, tokens, size = 0.0, 0, 0
-    for batch in _batches(_windows(model, text, context, stride)):
-        inputs, targets = (np.concatenate(part) for part in zip(*batch, strict=True))
-        scored = np.concatenate([np.arange(len(x)) >= len(x) - len(y) for x, y in batch])
-        layout = Layout.of([len(window.inputs) for window in batch], causal=True).to(network.device)
-        arrays = [
-            torch.as_tensor(array, device=network.device)
-            for array in (inputs, targets, np.flatnonzero(scored))
-        ]
-        nats += float(network.loss(arrays[0], layout, arrays[1], arrays[2]).total)
-        tokens += len(targets)
-        size += int(model.tokenizer.token_bytes[targets].sum())
-        observer.working("Scoring", tokens, len(text))
-    if not tokens:
+    counts = np.array([len(document.tokens) for document in documents], dtype=np.int64)
+    if not (tokens := int(counts.sum())):
         raise DataError("There is no text to score.")
-    return {
-        "loss": nats / tokens,
-        "perplexity": perplexity_of(nats / tokens),
-        "bits_per_byte": bits_per_byte(nats, size),
-        "tokens": tokens,
-        "bytes": size,
-        "context": context,
-        "stride": stride,
+    nats, done, size, words_seen = np.zeros(len(documents)), 0, 0, 0
+    for batch in _batches(_windows(documents, context, stride), network.device):
+        owners, rows, endings = zip(*batch, strict=True)
+        scored = np.concatenate([np.arange(len(x)) >= len(x) - len(y) for _, x, y in batch])
+        arrays = np.concatenate(rows), np.concatenate(endings), np.flatnonzero(scored)
+        inputs, targets, places = (torch.as_tensor(array, device=network.device) for array in arrays)
+        layout = Layout.of([len(row) for row in rows], causal=True).to(network.device)
+        each = network.loss(inputs, layout, targets, places).each.cpu().numpy()
+        np.add.at(nats, np.repeat(owners, [len(ending) for ending in endings]), each)
+        done, size = done + len(each), size + int(model.tokenizer.token_bytes[arrays[1]].sum())
+        words_seen += sum(_words_begun(model.tokenizer, window) for window in batch)
+        observer.working("Scoring", done, tokens)
+    total, words = float(nats.sum()), words_seen if words is None else words
+    figures = {"loss": total / tokens, "perplexity": perplexity_of(total / tokens)}
+    if len(documents) > 1:  # the tokens of one document are not independent
+        spread = np.sum((nats - figures["loss"] * counts) ** 2) * len(documents) / (len(documents) - 1)
+        figures["loss_stderr"] = math.sqrt(spread) / tokens
+        figures["perplexity_stderr"] = figures["perplexity"] * figures["loss_stderr"]
+    figures |= {
+        "word_perplexity": perplexity_of(total / words) if words else math.nan,
+        "byte_perplexity": 2 ** bits_per_byte(total, size),
+        "bits_per_byte": bits_per_byte(total, size),
     }
+    figures |= {"tokens": tokens, "words": words, "bytes": size, "context": context, "stride": stride}
+    predictions = [
+        {"document": index + 1, "tokens": count, "log_likelihood": -own}
+        for index, (count, own) in enumerate(zip(counts.tolist(), nats.tolist(), strict=True))
+    ]
+    return Findings(figures, predictions=predictions)
 
 
-def _windows(model: Model, text: TokenView, context: int, stride: int) -> Iterator[_Window]:
-    for document in _documents(text):
-        if document[-1] == model.tokenizer.end_id:  # the store's, not the text's
-            document = document[:-1]
+def _words_begun(tokenizer: Tokenizer, window: _Window) -> int:
+    """Runs of anything but white space. The token before the targets may have begun the first."""
+    before = [int(window.inputs[-len(window.targets)])]
+    return len(tokenizer.decode(before + window.targets.tolist()).split()) - len(
+        tokenizer.decode(before).split()
+    )
+
+
+def _windows(documents: Iterable[_Document], context: int, stride: int) -> Iterator[_Window]:
+    for index, (before, tokens) in enumerate(documents):
         scored = 0
-        while scored < len(document):
-            stop = min(len(document), scored + (stride if scored else context))
+        while scored < len(tokens):
+            stop = min(len(tokens), scored + (stride if scored else context))
             start = max(0, stop - context)
-            before = document[start - 1] if start else model.tokenizer.start_id
-            inputs = np.concatenate([[before], document[start : stop - 1]]).astype(np.int64)
-            yield _Window(inputs, document[scored:stop].astype(np.int64))
+            inputs = np.concatenate([[tokens[start - 1] if start else before], tokens[start : stop - 1]])
+            yield _Window(index, inputs.astype(np.int64), tokens[scored:stop].astype(np.int64))
             scored = stop
 
 
-def _documents(text: TokenView) -> Iterator[Ids]:
+def _documents(text: TokenView, end_id: int) -> Iterator[Ids]:
+    """Without the end token, which is the store's and not the text's."""
     for store, first, last in text.stretches:
         for start, stop in pairwise([first, *store.starts_between(first + 1, last), last]):
             if stop > start:
-                yield store.tokens[start:stop]
+                yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
 
 
-def _batches(windows: Iterable[_Window]) -> Iterator[list[_Window]]:
-    batch: list[_Window] = []
-    width = 0
-    for window in windows:
-        width = max(width, len(window.inputs))
-        if batch and (len(batch) + 1) * width > BATCH_TOKENS:
-            yield batch
-            batch, width = [], len(window.inputs)
-        batch.append(window)
-    if batch:
-        yield batch
+def _batches(windows: Iterator[_Window], device: torch.device) -> Iterator[list[_Window]]:
+    while pool := list(islice(windows, _WINDOWS_SORTED)):
+        for batch in by_length([len(window.inputs) for window in pool], device):
+            yield [pool[index] for index in batch]

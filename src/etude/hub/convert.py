@@ -12,9 +12,12 @@ from torch import Tensor
 from etude.errors import ModelError
 from etude.hub.adapter import Adapter
 from etude.hub.families import FAMILIES, family_for, kind_of, why_adapted
+from etude.hub.task_config import task_of, with_task
 from etude.hub.tensor_files import LazyTensor
-from etude.model.deferred import Source, defer, source_of, unfilled
-from etude.model.networks import NETWORKS, Network, OwnNetwork
+from etude.model.deferred import Source, defer, unfilled
+from etude.model.folding import folded_sources
+from etude.model.labellers import NETWORKS
+from etude.model.networks import Network, OwnNetwork
 
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}  # from TensorFlow's BERT
 
@@ -42,34 +45,56 @@ class _Linked(NamedTuple):
         return (*rows, *self.ours[0].shape[1:])[:: -1 if self.transposed else 1]
 
 
-def config_of(network: Network) -> dict[str, Any]:
+def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
+    """`folded`: for the weights that `export_tensors` gives, and not for the network's own."""
+    architecture, task = network.architecture, network.architecture.task
     if isinstance(network, Adapter):
         config = json.loads(network.model.config.to_json_string(use_diff=False))
-        return config | {"architectures": [type(network.model).__name__]}
-    architecture = network.architecture
-    architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
-    return family_for(architecture).write_config(architecture, network.kind)
+        config["architectures"] = [type(network.model).__name__]
+    else:
+        architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
+        config = family_for(architecture).write_config(architecture, network.kind)
+    return with_task(config, replace(task, shift=0.0, scale=1.0) if task and folded else task)
 
 
-def network_from_config(config: Mapping[str, Any], adapted: bool = False) -> Network:
+def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: str | None = None) -> Network:
     """A network whose weights have yet to be filled."""
     if adapted or why_adapted(config):
-        return Adapter.from_config(config, kind_of(config))
-    return unfilled(NETWORKS[kind_of(config)], FAMILIES[config["model_type"]].read_config(config))
+        return Adapter.from_config(config, kind or kind_of(config))
+    architecture = replace(FAMILIES[config["model_type"]].read_config(config), task=task_of(config))
+    return unfilled(NETWORKS.get(kind or kind_of(config), OwnNetwork), architecture)
 
 
-def export_tensors(network: OwnNetwork) -> dict[str, LazyTensor]:
+def export_tensors(network: Network, only_trained: bool = False) -> dict[str, LazyTensor]:
+    """Under their names in `transformers`, with LoRA merged. A tied one comes once."""
+    folded = folded_sources(network)
+    if isinstance(network, Adapter):
+        return {
+            name: LazyTensor(tuple(parameter.shape), folded[parameter])
+            for name, parameter in network.model.named_parameters()
+            if parameter in folded and (parameter.requires_grad or not only_trained)
+        }
     last_stack = lru_cache(maxsize=1)(lambda source: source())  # its experts are asked for in turn
     tensors = {}
     for linked in _linked_parameters(network):
-        sources = [source_of(parameter) for parameter in linked.ours]
+        sources = [folded[parameter] for parameter in linked.ours]
         for expert, name in enumerate(linked.their_names):
             if linked.stacked:
                 read = partial(_one_of, last_stack, sources[0], expert)
             else:
                 read = partial(_joined, sources, linked.transposed)
-            tensors[name] = LazyTensor(linked.their_shape, read)
+            if linked.ours[0].requires_grad or not only_trained:
+                tensors[name] = LazyTensor(linked.their_shape, read)
     return tensors
+
+
+def their_layers(network: Network) -> dict[str, list[Any]]:
+    """Each of their modules by name, with ours: several, where they fuse them."""
+    if isinstance(network, Adapter):
+        return {name: [module] for name, module in network.model.named_modules()}
+    modules = dict(network.named_modules())
+    links = family_for(network.architecture).links(network.architecture, network.kind)
+    return {theirs: [modules[name] for name in ours] for theirs, ours, _ in links if ours[0] in modules}
 
 
 def import_tensors(
@@ -121,10 +146,10 @@ def _one_of(read_stack: Callable[[Source], Tensor], source: Source, expert: int)
     return read_stack(source)[expert]
 
 
-def _linked_parameters(network: OwnNetwork) -> Iterator[_Linked]:
+def _linked_parameters(network: Network) -> Iterator[_Linked]:
     """A tied one comes once."""
     family = family_for(network.architecture)
-    unlinked: dict[str, Tensor] = dict(network.named_parameters())
+    unlinked: dict[str, Tensor] = {name: p for name, p in network.named_parameters() if ".lora." not in name}
     for theirs, ours, transposed in family.links(network.architecture, network.kind):
         for leaf in ("weight", "bias"):
             if f"{ours[0]}.{leaf}" in unlinked:

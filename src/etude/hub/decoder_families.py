@@ -2,11 +2,23 @@
 
 from dataclasses import replace
 
-from etude.hub.family import Family, Field, link
+from etude.hub.family import Family, Field, Link, link
+from etude.hub.task_config import task_classes
+from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
+
+
+def decoder_classes(stem: str, ending: str = "ForCausalLM") -> dict[str, str]:
+    return {"causal": stem + ending} | task_classes(stem, causal=True)
+
+
+def _heads(tagging: str) -> dict[str, tuple[Link, ...]]:
+    names = {"causal": "lm_head", CLASSIFICATION: "score", CHOICE: "score", TAGGING: tagging}
+    return {kind: (link(name, "head"),) for kind, name in names.items()}
+
 
 GPT2 = Family(
     name="gpt2",
-    classes={"causal": "GPT2LMHeadModel"},
+    classes=decoder_classes("GPT2", "LMHeadModel"),
     fixed={},
     fields=(
         Field("vocab_size", "vocab_size", 50257),
@@ -45,12 +57,12 @@ GPT2 = Family(
         link("h.{}.mlp.c_proj", "blocks.{}.mlp.down", transposed=True),
         link("ln_f", "final_norm"),
     ),
-    heads={"causal": (link("lm_head", "head"),)},
+    heads=_heads("classifier"),
 )
 
 QWEN3 = Family(
     name="qwen3",
-    classes={"causal": "Qwen3ForCausalLM"},
+    classes=decoder_classes("Qwen3"),
     fixed={"norm": "rms", "qk_norm": True, "positions": "rotary", "gated_mlp": True, "mlp_bias": False},
     fields=(
         Field("vocab_size", "vocab_size", 151936),
@@ -87,7 +99,7 @@ QWEN3 = Family(
         link("layers.{}.mlp.down_proj", "blocks.{}.mlp.down"),
         link("norm", "final_norm"),
     ),
-    heads={"causal": (link("lm_head", "head"),)},
+    heads=_heads("score"),
     init="scaled",
 )
 
@@ -101,7 +113,7 @@ def _qwen3_fields_but(*options: str) -> tuple[Field, ...]:
 QWEN2 = replace(
     QWEN3,
     name="qwen2",
-    classes={"causal": "Qwen2ForCausalLM"},
+    classes=decoder_classes("Qwen2"),
     fixed=_LLAMA_LIKE | {"qkv_bias": True, "attention_output_bias": False, "mlp_bias": False},
     fields=(
         *_qwen3_fields_but("head_dim", "qkv_bias", "attention_output_bias"),
@@ -112,7 +124,7 @@ QWEN2 = replace(
 LLAMA = replace(
     QWEN3,
     name="llama",
-    classes={"causal": "LlamaForCausalLM"},
+    classes=decoder_classes("Llama"),
     fixed=_LLAMA_LIKE,
     fields=(
         *_qwen3_fields_but("vocab_size", "max_positions", "head_dim", "ffn"),

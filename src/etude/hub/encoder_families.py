@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
-from etude.hub.family import Family, Field, link
+from etude.hub.family import Family, Field, Link, link
+from etude.hub.task_config import task_classes
+from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
 
+_ENCODER = {"causal": False, "norm_first": False}
 _FIELDS = (
     Field("vocab_size", "vocab_size", 30522),
     Field("max_positions", "max_position_embeddings", 512),
@@ -14,6 +17,7 @@ _FIELDS = (
     Field("embedding_dropout", "hidden_dropout_prob", 0.1),
     Field("residual_dropout", "hidden_dropout_prob", 0.1),
     Field("attention_dropout", "attention_probs_dropout_prob", 0.1),
+    Field("head_dropout", "classifier_dropout"),
 )
 
 
@@ -23,6 +27,14 @@ def _widths(hidden: int, heads: int, ffn: int) -> tuple[Field, ...]:
         Field("heads", "num_attention_heads", heads),
         Field("ffn", "intermediate_size", ffn),
     )
+
+
+def _task_heads(pooler: str, two_layers: bool = False) -> dict[str, tuple[Link, ...]]:
+    """With `two_layers`, a classifier holds its own pooler."""
+    head = link("classifier", "head")
+    own = link("classifier.dense", "pooler"), link("classifier.out_proj", "head")
+    pooled = link(pooler, "pooler"), head
+    return {CLASSIFICATION: own if two_layers else pooled, CHOICE: pooled, TAGGING: (head,)}
 
 
 _EMBEDDINGS = (
@@ -39,8 +51,8 @@ _BERT_HEAD = (
 
 BERT = Family(
     name="bert",
-    classes={"masked": "BertForMaskedLM", "pairs": "BertForPreTraining"},
-    fixed={"norm_first": False},
+    classes={"masked": "BertForMaskedLM", "pairs": "BertForPreTraining"} | task_classes("Bert"),
+    fixed=_ENCODER,
     fields=(*_FIELDS, *_widths(768, 12, 3072)),
     assumed={
         "position_embedding_type": "absolute",
@@ -68,6 +80,7 @@ BERT = Family(
             link("bert.pooler.dense", "pooler"),
             link("cls.seq_relationship", "pair_head"),
         ),
+        **_task_heads("bert.pooler.dense"),
     },
     init="neighbours",
     quick_shape=(2, 128),
@@ -77,8 +90,8 @@ BERT = Family(
 ROBERTA = replace(
     BERT,
     name="roberta",
-    classes={"masked": "RobertaForMaskedLM"},
-    fixed={"norm_first": False, "head_activation": "gelu"},
+    classes={"masked": "RobertaForMaskedLM"} | task_classes("Roberta"),
+    fixed=_ENCODER | {"head_activation": "gelu"},
     fields=(
         *BERT.fields,
         Field("vocab_size", "vocab_size", 50265),
@@ -90,18 +103,23 @@ ROBERTA = replace(
             link("lm_head.dense", "head_dense"),
             link("lm_head.layer_norm", "head_norm"),
             link("lm_head", "head"),
-        )
+        ),
+        **_task_heads("roberta.pooler.dense", two_layers=True),
     },
     init=None,
 )
 
-XLM_ROBERTA = replace(ROBERTA, name="xlm-roberta", classes={"masked": "XLMRobertaForMaskedLM"})
+XLM_ROBERTA = replace(
+    ROBERTA, name="xlm-roberta", classes={"masked": "XLMRobertaForMaskedLM"} | task_classes("XLMRoberta")
+)
 
 ELECTRA = replace(
     BERT,
     name="electra",
-    classes={"masked": "ElectraForMaskedLM", "discriminator": "ElectraForPreTraining"},
-    fixed={"norm_first": False, "head_activation": "gelu"},
+    classes={"masked": "ElectraForMaskedLM", "discriminator": "ElectraForPreTraining"}
+    | task_classes("Electra"),
+    fixed=_ENCODER | {"head_activation": "gelu", "pooler_activation": "gelu"},
+    assumed={**BERT.assumed, "summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"},
     fields=(*_FIELDS, *_widths(256, 4, 1024), Field("embedding_size", "embedding_size", 128)),
     prefix="electra.",
     heads={
@@ -114,14 +132,15 @@ ELECTRA = replace(
             link("discriminator_predictions.dense", "head_dense"),
             link("discriminator_predictions.dense_prediction", "head"),
         ),
+        **_task_heads("sequence_summary.summary", two_layers=True),
     },
     shapes={"small": (12, 256), "base": (12, 768), "large": (24, 1024)},
 )
 
 DISTILBERT = Family(
     name="distilbert",
-    classes={"masked": "DistilBertForMaskedLM"},
-    fixed={"norm_first": False, "norm_eps": 1e-12, "drop_attention_output": False},
+    classes={"masked": "DistilBertForMaskedLM"} | task_classes("DistilBert"),
+    fixed=_ENCODER | {"pooler_activation": "relu", "norm_eps": 1e-12, "drop_attention_output": False},
     fields=(
         Field("vocab_size", "vocab_size", 30522),
         Field("max_positions", "max_position_embeddings", 512),
@@ -133,6 +152,7 @@ DISTILBERT = Family(
         Field("embedding_dropout", "dropout", 0.1),
         Field("residual_dropout", "dropout", 0.1),
         Field("attention_dropout", "attention_dropout", 0.1),
+        Field("head_dropout", "seq_classif_dropout", 0.2),
     ),
     assumed={"sinusoidal_pos_embds": False, "tie_word_embeddings": True},
     prefix="distilbert.",
@@ -152,7 +172,8 @@ DISTILBERT = Family(
             link("vocab_transform", "head_dense"),
             link("vocab_layer_norm", "head_norm"),
             link("vocab_projector", "head"),
-        )
+        ),
+        **_task_heads("pre_classifier"),
     },
     init=None,
 )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from etude.hub.decoder_families import LLAMA, QWEN3
+from etude.hub.decoder_families import LLAMA, QWEN3, decoder_classes
 from etude.hub.family import Family, Field, Link, link
 
 _EVERY = Field("expert_every", "decoder_sparse_step", 1)
@@ -40,7 +40,7 @@ QWEN3_MOE = replace(
     QWEN3,
     name="qwen3_moe",
     dense="qwen3",
-    classes={"causal": "Qwen3MoeForCausalLM"},
+    classes=decoder_classes("Qwen3Moe"),
     fields=(
         *QWEN3.fields,
         Field("layers", "num_hidden_layers", 24),
@@ -71,7 +71,7 @@ MIXTRAL = replace(
     LLAMA,
     name="mixtral",
     dense="llama",
-    classes={"causal": "MixtralForCausalLM"},
+    classes=decoder_classes("Mixtral"),
     fixed={**LLAMA.fixed, **_NOT_IN_MIXTRAL},
     fields=(
         *(entry for entry in LLAMA.fields if entry.ours not in _NOT_IN_MIXTRAL),

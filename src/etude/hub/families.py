@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from etude.errors import ModelError
+from etude.hub.adapter import language_kind
 from etude.hub.decoder_families import GPT2, LLAMA, QWEN2, QWEN3
 from etude.hub.encoder_families import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 from etude.hub.expert_families import MIXTRAL, QWEN3_MOE, with_experts
 from etude.hub.family import Family
+from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
 
 _DENSE = (GPT2, LLAMA, QWEN2, QWEN3, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)
@@ -35,14 +36,9 @@ def why_adapted(config: Mapping[str, Any]) -> str | None:
 
 def kind_of(config: Mapping[str, Any]) -> str:
     """The kind of network it was saved as, or else its architecture's usual one."""
-    classes, model_type = config.get("architectures") or (), config.get("model_type")
     if why_adapted(config) is None:
-        kinds = FAMILIES[config["model_type"]].classes
-        return next((kind for kind, name in kinds.items() if name in classes), next(iter(kinds)))
-    from transformers.models.auto import modeling_auto
-
-    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(model_type)
-    if config.get("is_encoder_decoder") or not (causal or masked):
-        raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
-    return "causal" if causal and (not masked or causal in classes or config.get("is_decoder")) else "masked"
+        kinds, classes = FAMILIES[config["model_type"]].classes, config.get("architectures") or ()
+        kind = next((kind for kind, name in kinds.items() if name in classes), next(iter(kinds)))
+    else:
+        kind = language_kind(config)
+    return task.kind if (task := task_of(config)) else kind

@@ -99,7 +99,7 @@ class Family:
             for layer in range(architecture.layers if "{}" in theirs else 1):
                 names = tuple(f"transformer.{name.format(layer)}" for name in ours)
                 yield Link(self.prefix + theirs.format(layer), names, transposed)
-        yield from self.heads[kind]
+        yield from self.heads.get(kind, ())
 
 
 def _lookup(config: Mapping[str, Any], name: str) -> Any:

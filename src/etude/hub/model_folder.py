@@ -14,6 +14,8 @@ from etude.hub.convert import config_of, export_tensors, import_tensors, network
 from etude.hub.download import WEIGHT_FILES, shards_of
 from etude.hub.families import kind_of, why_adapted
 from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
+from etude.model.folding import folded_sources
+from etude.model.labellers import Labeller
 from etude.model.networks import Network, OwnNetwork
 
 FORMAT = 1
@@ -28,18 +30,21 @@ def write_model(
         tensors = {name: tensor._replace(dtype=dtype) for name, tensor in export_tensors(network).items()}
         write_tensors(folder / WEIGHT_FILES[0], tensors)
     elif isinstance(network, Adapter):
-        network.to(dtype).save(folder)
-    # With the end token as its pad id, `transformers` would freeze that token's embedding.
-    padding = {"pad_token_id": None} if ids["pad_token_id"] == ids["eos_token_id"] else {}
+        folded = {parameter: read().to(dtype) for parameter, read in folded_sources(network).items()}
+        live = network.model.state_dict(keep_vars=True).items()
+        network.save(folder, {name: folded.get(value, value) for name, value in live if ".lora." not in name})
+    # With the end token as its pad id, `transformers` would freeze that token's embedding. But a
+    # decoder's classifier finds the end of each row by that id.
+    unpadded = ids["pad_token_id"] == ids["eos_token_id"] and network.architecture.task is None
+    padding = {"pad_token_id": None} if unpadded else {}
+    length = network.seq_len if isinstance(network, Labeller) else network.architecture.context
     config = (
         ids
         | padding
         | config_of(network)
         | {"dtype": str(dtype).removeprefix("torch."), "etude_format": FORMAT}
     )
-    write_files(
-        folder, {"config.json": to_json(config)} | tokenizer.limited_to(network.architecture.context).files()
-    )
+    write_files(folder, {"config.json": to_json(config)} | tokenizer.limited_to(length).files())
     if network.kind == "causal":
         write_files(folder, {"generation_config.json": to_json(ids)})
 
@@ -49,17 +54,18 @@ def check_format(config: Mapping[str, Any]) -> None:
         raise ModelError("The model was written by a later Etude. Upgrade to open it.")
 
 
-def read_network(folder: Path) -> Network:
+def read_network(folder: Path, headless: bool = False) -> Network:
     """Deferred, and whole: a weight that the folder lacks is an error."""
     config = read_json(folder / "config.json", ModelError)
     try:
         check_format(config)
+        kind = OwnNetwork.kind if headless else kind_of(config)
         if why_adapted(config):
-            adapter, missing = Adapter.from_folder(folder, config, kind_of(config))
-            if missing:
+            adapter, missing = Adapter.from_folder(folder, config, kind)
+            if missing := [name for name in missing if not (headless and name.startswith("pooler"))]:
                 raise ModelError(f"The weights lack {missing[0]}.")
             return adapter
-        network = network_from_config(config)
+        network = network_from_config(config, kind=kind)
         assert isinstance(network, OwnNetwork)
         import_tensors(network, open_weights(folder))
     except ModelError as error:

@@ -11,15 +11,18 @@ from torch import Tensor
 from etude.config.schema import ModelConfig
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
-from etude.hub.adapter import ADAPTER, Adapter, adapted_architecture, with_dropout
+from etude.hub.adapter import ADAPTER, Adapter, adapted_architecture, language_kind, with_dropout
 from etude.hub.convert import import_tensors
 from etude.hub.families import FAMILIES, kind_of, why_adapted
 from etude.hub.saved import SavedModel
+from etude.hub.task_config import task_of, with_task
 from etude.model.architecture import Architecture
 from etude.model.deferred import Source, defer, edit, source_of, unfilled
 from etude.model.expert_options import with_expert_options
 from etude.model.initialise import initialise
-from etude.model.networks import NETWORKS, Network, OwnNetwork
+from etude.model.labellers import NETWORKS, Labeller
+from etude.model.networks import Network, OwnNetwork
+from etude.model.task import TASK_KINDS, Task
 from etude.randomness import Stream
 
 
@@ -40,16 +43,17 @@ class Pretrained:
         """With the user's dropout and experts, and tables of at least `vocab_size` rows."""
         if self.adapted and self.settings.experts:
             raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
-        own = with_expert_options(self._saved_architecture, self.settings)
+        own = with_expert_options(self.saved_architecture, self.settings)
         changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
         if (dropout := self.settings.dropout) is not None:
-            changes |= {"embedding_dropout": dropout, "residual_dropout": dropout}
+            changes |= dict.fromkeys(("embedding_dropout", "residual_dropout"), dropout)
+            changes["head_dropout"] = None if own.head_dropout is None else dropout
         if (attention := self._attention_dropout) is not None:
             changes["attention_dropout"] = attention
         return replace(own, **changes)
 
     @property
-    def _saved_architecture(self) -> Architecture:
+    def saved_architecture(self) -> Architecture:
         if self.adapted:
             return adapted_architecture(self.config)
         return FAMILIES[self.config["model_type"]].read_config(self.config)
@@ -57,20 +61,30 @@ class Pretrained:
     @property
     def own_kind(self) -> str:
         kind = kind_of(self.config)
-        return "masked" if self.adapted and kind != "causal" else kind
+        return "masked" if self.adapted and kind not in ("causal", *TASK_KINDS) else kind
 
-    def network(self, kind: str, tokenizer: Tokenizer, stream: Stream) -> Network:
-        """With a row in its tables for each of the tokenizer's tokens."""
-        if kind not in ([self.own_kind] if self.adapted else FAMILIES[self.config["model_type"]].classes):
-            how = "through the adapter" if self.adapted else "with the finetune recipe"
+    def network(self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None = None) -> Network:
+        """With a row in its tables for each of the tokenizer's tokens. A head for the same task is kept."""
+        model_type = self.config["model_type"]
+        kinds = (
+            [language_kind(self.config), *TASK_KINDS] if self.adapted else list(FAMILIES[model_type].classes)
+        )
+        if kind not in kinds:
             raise ConfigError(
-                f"A pretrained {self.config['model_type']} model cannot be trained as a {kind} one, only "
-                f"as {self.own_kind} {how}."
+                f"A pretrained {model_type} model cannot be trained as a {kind} one, only as {kinds[0]}"
+                f"{' through the adapter' * self.adapted}, or for a task."
             )
         known, wanted = self._tokens_known(tokenizer), tokenizer.vocab_size
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
-            network, new = (self._adapter if self.adapted else self._own)(kind, wanted, stream)
+            network, new = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
+        if (
+            self.saved
+            and isinstance(network, Labeller)
+            and (rows := network.task.rows_in(task_of(self.config)))
+        ):
+            for parameter in network.output_layer.parameters():
+                edit(parameter, lambda values: values.copy_(values[rows]))
         if new:
             self.report(f"Newly initialised, since the model has none: {', '.join(new)}")
         if wanted > known:
@@ -101,14 +115,20 @@ class Pretrained:
         follows = self.settings.attention_dropout is None and (not family or family.has("residual_dropout"))
         return self.settings.dropout if follows else self.settings.attention_dropout
 
-    def _own(self, kind: str, vocab_size: int, stream: Stream) -> tuple[OwnNetwork | Adapter, list[str]]:
-        network = unfilled(NETWORKS[kind], self.architecture(vocab_size))
+    def _own(
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
+    ) -> tuple[OwnNetwork | Adapter, list[str]]:
+        network = unfilled(NETWORKS[kind], replace(self.architecture(tokenizer.vocab_size), task=task))
         if self.saved is None:
             return network, []
-        as_saved = unfilled(NETWORKS[kind], self._saved_architecture)
+        as_saved = unfilled(NETWORKS[kind], replace(self.saved_architecture, task=task))
         for each in (network, as_saved):
             initialise(each, "classic", stream)
-        new = import_tensors(as_saved, self.saved.tensors(), head_is_optional=True)
+        tensors = self.saved.tensors()
+        if task and task.rows_in(task_of(self.config)) is None:
+            head = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
+            tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != head}
+        new = import_tensors(as_saved, tensors, head_is_optional=True)
         saved = dict(as_saved.named_parameters())
         for name, parameter in network.named_parameters():
             if (original := saved.get(name, saved.get(name.replace(".experts.", ".")))) is not None:
@@ -117,15 +137,25 @@ class Pretrained:
             self.report(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
         return network, new
 
-    def _adapter(self, kind: str, vocab_size: int, stream: Stream) -> tuple[OwnNetwork | Adapter, list[str]]:
-        config = with_dropout(self.config, self.settings.dropout, self._attention_dropout)
+    def _adapter(
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
+    ) -> tuple[OwnNetwork | Adapter, list[str]]:
+        config = with_task(with_dropout(self.config, self.settings.dropout, self._attention_dropout), task)
+        if task and config.get("pad_token_id") is None:
+            config["pad_token_id"] = tokenizer.special_id("pad")
         if self.saved is None:
             network, new = Adapter.from_config(config, kind), list[str]()
         else:
             with self.saved.as_folder() as folder:
                 network, new = Adapter.from_folder(folder, config, kind)
-        if vocab_size > network.architecture.vocab_size:
-            network.grow(vocab_size)
+            if isinstance(network, Labeller) and network.task.rows_in(task_of(self.config)) is None:
+                head = set(network.output_layer.parameters())
+                for name, parameter in network.model.named_parameters():
+                    if parameter in head and name not in new:  # of the right shape, but for other labels
+                        parameter.detach().normal_(0, 0.02 * (parameter.ndim - 1))
+                        new.append(name)
+        if tokenizer.vocab_size > network.architecture.vocab_size:
+            network.grow(tokenizer.vocab_size)
         return network, new
 
 

@@ -34,8 +34,8 @@ class SavedModel(ABC):
         """Under their names in `transformers`."""
 
     @abstractmethod
-    def network(self) -> Network:
-        """Deferred, unless it is an adapter."""
+    def network(self, headless: bool = False) -> Network:
+        """Deferred, unless it is an adapter. If `headless`, a body will do."""
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.name)
@@ -57,8 +57,8 @@ class HubFormatModel(SavedModel):
     def tensors(self) -> dict[str, LazyTensor]:
         return open_weights(self._folder())
 
-    def network(self) -> Network:
-        return read_network(self._folder())
+    def network(self, headless: bool = False) -> Network:
+        return read_network(self._folder(), headless)
 
     def _folder(self) -> Path:
         self.config()

@@ -1,13 +1,26 @@
 """A trained model, ready for use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import overload
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
+
+from etude.data.columns import Asked
+from etude.data.prompts import Prompt
+from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.inference.generate import Sampling, generate
+from etude.inference.embed import Vectors, embed
+from etude.inference.generate import generate, stream
+from etude.inference.label import Answer
+from etude.inference.predict import fill_rows, label_rows
+from etude.inference.sampling import Sampling
+from etude.model.labellers import Labeller
 from etude.model.networks import Network, TokenPredictor
+from etude.observer import Observer
 
 
 @dataclass(frozen=True)
@@ -22,43 +35,54 @@ class Model:
 
     @property
     def masked_model(self) -> TokenPredictor:
-        return self._predictor(("masked", "pairs"), "fill masks")
+        return self._predictor(("masked", "pairs"), "fill masks or label rows")
 
     def _predictor(self, kinds: tuple[str, ...], task: str) -> TokenPredictor:
         if self.network.kind not in kinds or not isinstance(self.network, TokenPredictor):
             raise ModelError(f"{self.source} is a {self.network.kind} model, and does not {task}.")
         return self.network
 
-    @overload
-    def generate(  # type: ignore[overload-overlap]
-        self,
-        prompt: str = ...,
-        *,
-        max_new_tokens: int = ...,
-        temperature: float = ...,
-        seed: int | None = ...,
-    ) -> str: ...
+    @torch.inference_mode()
+    def generate(self, prompt: Prompt | Sequence[Prompt] = "", **options: Any) -> Any:
+        """The continuation of a text or a conversation; for a list of them, or several `samples`, a list.
 
-    @overload
-    def generate(
-        self,
-        prompt: Sequence[str],
-        *,
-        max_new_tokens: int = ...,
-        temperature: float = ...,
-        seed: int | None = ...,
-    ) -> list[str]: ...
+        The options are those of `etude generate`. A temperature of 0 is greedy.
+        """
+        sampling, prompts = Sampling(**options), as_prompts(prompt)
+        texts = [row.text for row in generate(self.language_model, self.tokenizer, prompts, sampling)]
+        return texts if prompts is prompt or sampling.samples > 1 else texts[0]
 
-    def generate(
-        self,
-        prompt: str | Sequence[str] = "",
-        *,
-        max_new_tokens: int = Sampling.max_new_tokens,
-        temperature: float = Sampling.temperature,
-        seed: int | None = None,
-    ) -> str | list[str]:
-        """The continuation of a prompt, or of each in a list. A temperature of 0 is greedy."""
-        prompts = [prompt] if isinstance(prompt, str) else prompt
-        sampling = Sampling(max_new_tokens, temperature, seed)
-        texts = list(generate(self.language_model, self.tokenizer, prompts, sampling))
-        return texts[0] if isinstance(prompt, str) else texts
+    @torch.inference_mode()
+    def stream(self, prompt: Prompt = "", **options: Any) -> Iterator[str]:
+        """One continuation as it is made, in pieces of whole characters."""
+        yield from stream(self.language_model, self.tokenizer, prompt, Sampling(**options))
+
+    def predict(self, rows: Sequence[str | Mapping[str, Any]]) -> list[Answer]:
+        """For each text, or mapping of columns, what `etude predict` adds to it."""
+        fields = [
+            {"text": row} if isinstance(row, str) else dict(row)
+            for row in ([rows] if isinstance(rows, str) else rows)
+        ]
+        table = [Row(Path("rows"), index, row, "item") for index, row in enumerate(fields)]
+        return (
+            self.answer(table, Asked(None, "the keys"), Asked(None, "the keys"), Observer()) if table else []
+        )
+
+    def answer(self, rows: Sequence[Row], text: Asked, choices: Asked, observer: Observer) -> list[Answer]:
+        if isinstance(self.network, Labeller):
+            return label_rows(self.network, self.tokenizer, rows, text, choices, observer)
+        return fill_rows(self.masked_model, self.tokenizer, rows, text, observer)
+
+    def embed(self, texts: Sequence[str], **options: Any) -> Vectors | list[Vectors]:
+        """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]."""
+        rows = [[text] for text in ([texts] if isinstance(texts, str) else texts)]
+        return stacked(embed(self.network, self.tokenizer, rows, Observer(), **options))
+
+
+def as_prompts(prompt: Any) -> Sequence[Prompt]:
+    """A list of prompts is returned itself."""
+    return [prompt] if isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)) else prompt
+
+
+def stacked(vectors: list[Vectors]) -> Vectors | list[Vectors]:
+    return np.stack(vectors) if vectors and vectors[0].ndim == 1 else vectors

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from etude.model.task import Task
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
@@ -16,6 +18,7 @@ class Architecture:
     head_dim: int
     ffn: int
 
+    causal: bool = True
     norm: Literal["layer", "rms"] = "layer"
     norm_first: bool = True  # before each branch and at the end; else after it, and on the embeddings
     norm_eps: float = 1e-5
@@ -27,6 +30,7 @@ class Architecture:
     rope_theta: float = 10000.0
     activation: str = "gelu"
     head_activation: str | None = None  # of a masked head, if it has its own
+    pooler_activation: str = "tanh"
     gated_mlp: bool = False
     qkv_bias: bool = True
     attention_output_bias: bool = True
@@ -44,6 +48,9 @@ class Architecture:
     residual_dropout: float = 0.0
     attention_dropout: float = 0.0
     drop_attention_output: bool = True
+    head_dropout: float | None = None  # before a task's head, if not `residual_dropout`
+
+    task: Task | None = None
 
     @property
     def context(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
-from etude.model.cache import KeyValueCache
+from etude.model.cache import Cache
 from etude.model.layers import BranchOutput, Linear, make_norm
 from etude.model.layout import Layout, select
 from etude.ops.attention import attend
@@ -18,7 +18,7 @@ class Context(NamedTuple):
     layout: Layout
     bias: Tensor | None
     rotation: Rotation | None
-    cache: KeyValueCache | None
+    cache: Cache | None
 
 
 class Attention(nn.Module):

@@ -1,13 +1,44 @@
-"""The keys and values of the tokens read so far, for generation."""
+"""The keys and values of the tokens read so far."""
+
+from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from etude.model.layout import Layout
 
 
+class Cache(Protocol):
+    def begin(self, layout: Layout) -> Tensor | None:
+        """Make ready for the tokens of `layout`, and return their attention bias over the cache."""
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Take [rows, kv_heads, width, head_dim] tensors, and return them after all the earlier ones."""
+
+
+class SharedPrefix:
+    """The first pass reads one row. Every row of a later pass continues it, and is not kept."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def begin(self, layout: Layout) -> Tensor | None:
+        bias = layout.bias()
+        if not self._layers:
+            return bias
+        assert bias is not None
+        return F.pad(bias, (self._layers[0][0].size(2), 0))
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:
+            return self._layers.setdefault(layer, (keys, values))
+        earlier_keys, earlier_values = (part.expand(len(keys), -1, -1, -1) for part in self._layers[layer])
+        return torch.cat([earlier_keys, keys], dim=2), torch.cat([earlier_values, values], dim=2)
+
+
 class KeyValueCache:
-    """Slot p of a row holds the token at position p, so rows of any lengths share one tensor.
+    """For generation. Slot p of a row holds the token at position p, so rows of any lengths share one tensor.
 
     A row's padding lands just past its end, where later tokens overwrite it before they look.
     """
@@ -19,7 +50,6 @@ class KeyValueCache:
         self._span = 0
 
     def begin(self, layout: Layout) -> Tensor:
-        """Make ready for the tokens of `layout`, and return their attention bias over the cache."""
         device = layout.positions.device
         self._slots = layout.pad(layout.positions)[:, :1] + torch.arange(layout.width, device=device)
         self._span = int(self._slots.max()) + 1
@@ -27,7 +57,6 @@ class KeyValueCache:
         return torch.where(visible, 0.0, -torch.inf)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store [rows, kv_heads, width, head_dim] tensors, and return them after all the earlier ones."""
         rows, heads, _, head_dim = keys.shape
         if layer not in self._layers:
             self._layers[layer] = keys.new_zeros(2, rows, heads, self.capacity, head_dim)

@@ -23,6 +23,7 @@ class Layout(Movable):
     causal: bool
     slots: Tensor | None = None  # [tokens]: places in the padded view; None if every row is full
     segments: Tensor | None = None  # [rows, width]: a token sees only its own; None if that is no limit
+    reach: Tensor | None = None  # [rows, width], for rows that are trees: where each token's branch ends
 
     @classmethod
     def of(cls, lengths: Sequence[int], *, causal: bool, opens: NDArray[np.bool_] | None = None) -> "Layout":
@@ -49,6 +50,9 @@ class Layout(Movable):
 
     def bias(self) -> Tensor | None:
         """[rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""
+        if self.reach is not None:
+            slots = torch.arange(self.width, device=self.reach.device)
+            return torch.where((slots[:, None] < self.reach[:, None, None, :]).tril_(), 0.0, -torch.inf)
         if self.segments is None:
             return None
         visible = self.segments[:, None, :, None] == self.segments[:, None, None, :]

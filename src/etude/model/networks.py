@@ -6,19 +6,39 @@ import torch
 from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
+from etude.model.inputs import Inputs
 from etude.model.layers import ACTIVATIONS, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
+from etude.model.lora import LoRA
 from etude.model.transformer import Transformer
 from etude.ops.cross_entropy import TokenLoss
 
 
-class Network(nn.Module):
+class Network(nn.Module, ABC):
     kind: str
     architecture: Architecture
+    lora: LoRA | None = None
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    @abstractmethod
+    def body(self) -> nn.Module:
+        """All but the head."""
+
+    @property
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]: ...
+
+    @abstractmethod
+    def vocabulary_tensors(self) -> list[Tensor]:
+        """Those with a row for each token."""
+
+    @abstractmethod
+    def states(self, inputs: Inputs, depth: int) -> Tensor:
+        """[tokens, hidden] after this many blocks. Those after the last have had the final norm."""
 
 
 class TokenPredictor(Network, ABC):
@@ -35,16 +55,28 @@ class TokenPredictor(Network, ABC):
 
 
 class OwnNetwork(Network):
-    """One that is built on our transformer."""
+    """One that is built on our transformer. By itself it has no head."""
+
+    kind = "headless"
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
         self.transformer = Transformer(architecture)
 
+    @property
+    def body(self) -> nn.Module:
+        return self.transformer
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.transformer.blocks)
+
     def vocabulary_tensors(self) -> list[Tensor]:
-        """Those with a row for each token."""
         return [self.transformer.embeddings.tokens.weight]
+
+    def states(self, inputs: Inputs, depth: int) -> Tensor:
+        return self.transformer(inputs.tokens, inputs.layout, types=inputs.types, depth=depth)
 
 
 class _LanguageModel(OwnNetwork, TokenPredictor):
@@ -117,8 +149,3 @@ class Discriminator(OwnNetwork):
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
         return self.head(self.head_activation(self.head_dense(self.transformer(tokens, layout)))).squeeze(1)
-
-
-NETWORKS: dict[str, type[OwnNetwork]] = {
-    network.kind: network for network in (CausalLM, MaskedLM, MaskedPairLM, Discriminator)
-}

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
 from etude.model.attention import Attention, Context
-from etude.model.cache import KeyValueCache
+from etude.model.cache import Cache
 from etude.model.experts import Routing, SparseMLP
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
 from etude.model.layout import Layout, select
@@ -30,7 +30,8 @@ class Embeddings(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
         x = self.tokens(tokens)
         if self.types is not None:
-            x = x + (self.types.weight[0] if types is None else self.types(types))
+            one_type = types is None or self.types.num_embeddings == 1
+            x = x + (self.types.weight[0] if one_type else self.types(types))
         if self.positions is not None:
             x = x + self.positions(positions + self.first_position)
         return self.widen(self.dropout(self.norm(x)))
@@ -78,9 +79,10 @@ class Transformer(nn.Module):
         self,
         tokens: Tensor,
         layout: Layout,
-        cache: KeyValueCache | None = None,
+        cache: Cache | None = None,
         types: Tensor | None = None,
         wanted: Tensor | None = None,
+        depth: int | None = None,
     ) -> Tensor:
         """[tokens] to [tokens, hidden], or to the `wanted` ones, for which alone the last block works."""
         rotation = None
@@ -88,8 +90,10 @@ class Transformer(nn.Module):
             rotation = rotation_at(layout.positions, self.architecture.head_dim, self.architecture.rope_theta)
         context = Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
         x = self.embeddings(tokens, layout.positions, types)
-        for block in self.blocks:
-            x, routing = block(x, context, wanted if block is self.blocks[-1] else None)
+        for layer, block in enumerate(self.blocks):
+            if layer == depth:
+                return select(x, wanted)
+            x, routing = block(x, context, wanted if layer + 1 == self.architecture.layers else None)
             if routing is not None and self.routings is not None:
                 self.routings.append(routing)
         return self.final_norm(x)

@@ -4,9 +4,10 @@ The engine owns the loop, the layout, the backward pass and the checkpoints. An 
 the examples are, turns some into a batch, and returns the batch's losses as sums.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -16,14 +17,18 @@ from torch import Tensor, nn
 
 from etude.config.fields import settled
 from etude.config.schema import Config, ObjectiveConfig
-from etude.data.corpus import Corpus
+from etude.data.corpus import Corpus, RawCorpus
+from etude.data.data_files import Data, DataFiles
 from etude.data.order import Example, Splits
 from etude.data.packing import Passage, passage_splits
-from etude.errors import ConfigError
+from etude.errors import ConfigError, suggest
+from etude.evaluation.findings import Findings
 from etude.files import to_json
 from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of
 from etude.hub.families import FAMILIES
+from etude.hub.lora_folder import FOLDER as LORA_FOLDER
+from etude.hub.lora_folder import write_lora
 from etude.hub.model_folder import write_model
 from etude.hub.pretrained import Pretrained
 from etude.hub.tensor_files import LazyTensor
@@ -32,14 +37,19 @@ from etude.model.deferred import supply, unfilled
 from etude.model.initialise import initialise
 from etude.model.movable import Movable
 from etude.model.networks import Network, OwnNetwork
+from etude.model.task import Task
 from etude.model.transformer import Transformer
 from etude.objectives.expert_terms import LOAD, expert_terms, expert_weights, load_figures
+from etude.objectives.restriction import restrict
+from etude.objectives.samples import Sampler
+from etude.observer import Observer
 from etude.randomness import Stream
 
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
 
 Tensors = Mapping[str, Tensor]
 NetworkT = TypeVar("NetworkT", bound=OwnNetwork)
+_COSTS = re.compile("loss|perplexity|bits_per|rmse|mae")  # figures for which less is better
 _NONE: Tensors = MappingProxyType({})
 
 
@@ -68,11 +78,12 @@ class Setup:
 
     config: Config
     options: Any  # an instance of its `Options`
-    corpus: Corpus
+    corpus: Data
     architecture: Architecture
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]
     phase: int
+    observer: Observer  # a real one only as a run begins
 
     @property
     def seq_len(self) -> int:
@@ -82,24 +93,26 @@ class Setup:
     def stream(self) -> Stream:
         return Stream(self.config.seed)
 
+    @property
+    def order(self) -> Stream:
+        return self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order")
+
     def passages(self, reserved: int = 0) -> Splits[Passage]:
         """The text in pieces that leave `reserved` tokens of a sequence free."""
         if self.seq_len <= reserved:
             raise ConfigError(f"data.seq_len={self.seq_len} leaves no room beside {reserved} special tokens.")
         length, packing = self.seq_len - reserved, self.config.data.packing
-        splits = passage_splits(
-            self.corpus,
-            length,
-            packing,
-            self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order"),
-        )
+        assert isinstance(self.corpus, Corpus)
+        splits = passage_splits(self.corpus, length, packing, self.order)
         return replace(splits, tokens_per_example=splits.tokens_per_example + reserved)
 
-    def main_network(self, kind: type[OwnNetwork]) -> Any:
+    def main_network(self, kind: type[OwnNetwork], task: Task | None = None) -> Any:
         """A new one, or `model.pretrained`, which may come as an adapter instead."""
         if self.pretrained is None:
-            return self.new_network(kind)
-        return self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"))
+            return self.new_network(kind, architecture=replace(self.architecture, task=task))
+        network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
+        restrict(network, self.config, self.pretrained, self.stream.fork("init", "lora"))
+        return network
 
     def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
         """Another MODEL, such as one that the objective's options name."""
@@ -129,6 +142,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     Options: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     frozen: ClassVar[tuple[str, ...]] = ()  # submodules that never change: not trained, not saved
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
+    best_by = "loss"  # the validation figure that chooses the best model
+    chats = False  # whether a prompt goes through the chat template
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -141,6 +156,10 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     def defaults(cls, config: Config) -> dict[str, Any]:
         """Settings for a new run, by dotted key. They apply where the user gave none."""
         return {}
+
+    @classmethod
+    def open_data(cls, config: Config, observer: Observer) -> DataFiles:
+        return RawCorpus(config.data, observer)
 
     @abstractmethod
     def networks(self) -> dict[str, Network]:
@@ -177,9 +196,29 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """More figures, from each term's mean and the tallies of a step or a whole split."""
         return {}
 
+    def details(self, tallies: Tensors) -> dict[str, Any]:
+        """What a whole split's tallies show that is no single number, as JSON would hold it."""
+        return {}
+
+    def examine(self) -> Findings:
+        """Runs in every process at each validation, without gradients or dropout, to add to its findings."""
+        return self.sampler() if self.sampler else Findings({})
+
     def score(self, metrics: Mapping[str, float]) -> float:
-        """The best model is the one with the lowest score on validation."""
-        return metrics["loss"]
+        """The best model is the one with the lowest score on validation. The loss breaks a tie."""
+        name = (self.setup.config.eval.best_by or self.best_by).removeprefix("valid/")
+        if name not in metrics:
+            raise ConfigError(f"eval.best_by={name} is not a validation figure. {suggest(name, metrics)}")
+        return metrics[name] * (1 if _COSTS.search(name) else -1) + 1e-9 * metrics["loss"]
+
+    @cached_property
+    def sampler(self) -> Sampler | None:
+        config, tokenizer = self.setup.config, self.setup.corpus.tokenizer
+        return (
+            Sampler(config, self.networks()["model"], tokenizer, self.chats)
+            if config.eval.samples.prompts
+            else None
+        )
 
     def counts(self, batch: BatchT) -> Mapping[str, float]:
         return {**batch.counts, **dict.fromkeys(self._expert_weights, batch.tokens)}
@@ -219,13 +258,23 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         network = self.networks()["model"]
         saved_as = {id(tensor): name for name, tensor in self.saved_tensors().items()}
         tensors = {name: saved_as[id(tensor)] for name, tensor in network.state_dict(keep_vars=True).items()}
-        description = to_json(
-            {"config": config_of(network), "adapted": isinstance(network, Adapter), "tensors": tensors}
-        )
-        return {MODEL_FILE: description, **self.setup.corpus.tokenizer.files()}
+        description = {
+            "config": config_of(network, folded=False),
+            "adapted": isinstance(network, Adapter),
+            "lora": network.lora and asdict(network.lora),
+            "tensors": tensors,
+        }
+        return {MODEL_FILE: to_json(description), **self.setup.corpus.tokenizer.files()}
+
+    def exports(self) -> list[str]:
+        """The folders that a finished run has for its models."""
+        return [LORA_FOLDER] * (self.networks()["model"].lora is not None) + list(self.networks())
 
     def export(self, name: str, folder: Path) -> None:
-        write_model(folder, self.networks()[name], self.setup.corpus.tokenizer)
+        if name == LORA_FOLDER:
+            write_lora(folder, self.networks()["model"], self.setup.corpus.tokenizer)
+        else:
+            write_model(folder, self.networks()[name], self.setup.corpus.tokenizer)
 
     @cached_property
     def _routed(self) -> list[Transformer]:

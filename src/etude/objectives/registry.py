@@ -11,6 +11,10 @@ BUILT_IN = {
     "causal": "etude.objectives.causal:Causal",
     "masked": "etude.objectives.masked:Masked",
     "electra": "etude.objectives.electra:Electra",
+    "classify": "etude.objectives.classify:Classify",
+    "choice": "etude.objectives.choice:Choice",
+    "tag": "etude.objectives.tag:Tag",
+    "instruct": "etude.objectives.instruct:Instruct",
 }
 OWN_OBJECTIVES = {"causal": "causal", "masked": "masked", "pairs": "masked"}  # by kind of network
 

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from etude.config.fields import settled
 from etude.config.schema import Config, TrainConfig
 from etude.errors import ConfigError
+from etude.model.attention import Context
 from etude.model.deferred import filled, settle
 from etude.model.experts import SparseMLP
 from etude.parallel.device import DTYPES, find_device
@@ -56,7 +58,7 @@ class Placed:
                     settle(parameter, torch.empty(parameter.shape, device=world.device))
             filled(module, world.device)
         for block in blocks:
-            _wrap_block(block, config.train)
+            _wrap_block(block, config.train, settled(config.data.seq_len))
         self._sharded = hasattr(module, "reshard")
         if world.meshes is None and world.size > 1:
             self.module = _replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
@@ -75,7 +77,7 @@ class Placed:
         if self._tensor_group is not None:
             reconcile_gradients(self.module, self._tensor_group)
 
-    def call(self, method: Callable[..., None], *arguments: Any) -> None:
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """A method of the module that runs its layers, as `forward` does."""
         if self._sharded:
             from torch.distributed.fsdp import register_fsdp_forward_method
@@ -83,8 +85,9 @@ class Placed:
             if method.__name__ not in vars(self.module):
                 register_fsdp_forward_method(self.module, method.__name__)
             method = getattr(self.module, method.__name__)
-        method(*arguments)
+        result = method(*arguments)
         self.rest()
+        return result
 
     def rest(self) -> None:
         """After passes with no backward, which leave the tables gathered."""
@@ -109,14 +112,24 @@ def _average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Fu
     return dist.all_reduce(narrow, async_op=True).get_future().then(lambda _: bucket.buffer().copy_(narrow))
 
 
-def _wrap_block(block: nn.Module, config: TrainConfig) -> None:
+def _by_shape(compiled: Any, plain: Any, seq_len: int, x: Tensor, *others: Any, **named: Any) -> Any:
+    """Which kernels a batch gets must not depend on the batches before it, or a resumed run would differ.
+    So each shape has its own, and only full rows, which come in few shapes, have any."""
+    if others and isinstance(context := others[0], Context):
+        full = len(x) == context.layout.rows * seq_len and others[1] is None
+    else:
+        full = x.size(1) == seq_len
+    return (compiled if full else plain)(x, *others, **named)
+
+
+def _wrap_block(block: nn.Module, config: TrainConfig, seq_len: int) -> None:
     plain = training = block.forward
     if config.compile:
         for part in block.modules():
             if isinstance(part, SparseMLP):  # its shapes differ at every step
                 vars(part)["dispatch"] = torch.compiler.disable(part.dispatch)
-        # A kernel for each shape: which one a batch gets must not depend on the batches before it.
-        training = torch.compile(plain, dynamic=False)
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+        training = partial(_by_shape, torch.compile(plain, dynamic=False), plain, seq_len)
     if config.activation_checkpointing:
         training = partial(checkpoint, training, use_reentrant=False)
 

@@ -33,6 +33,17 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
             {getattr(module, name): dim for name, dim in dims.items() if getattr(module, name) is not None}
         )
 
+    def cut_outputs(layer: Any) -> None:
+        convert(layer, _SomeOutputs, weight=0, bias=0)
+        if hasattr(layer, "lora"):
+            convert(layer.lora.down, _ForSomeOutputs)
+            cut_outputs(layer.lora.up)
+
+    def cut_inputs(layer: Any) -> None:
+        convert(layer, _SomeInputs, weight=1)
+        if hasattr(layer, "lora"):
+            cut_inputs(layer.lora.down)
+
     networks = [module for module in root.modules() if isinstance(module, OwnNetwork)]
     tables = {tensor for network in networks for tensor in network.vocabulary_tensors()}
     for module in root.modules():
@@ -40,16 +51,16 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
         if type(module) is Attention and module.key.out_features // module.head_dim % size == 0:
             convert(module, _SomeHeads)
             for layer in (module.query, module.key, module.value):
-                convert(layer, _SomeOutputs, weight=0, bias=0)
-            convert(module.output, _SomeInputs, weight=1)
+                cut_outputs(layer)
+            cut_inputs(module.output)
             for norm in (module.query_norm, module.key_norm):
                 if isinstance(norm, RMSNorm):
                     convert(norm, _NormOfSomeHeads)
         elif isinstance(module, MLP):
             module.register_forward_pre_hook(lambda _, inputs: (shared_by(group, inputs[0]),))
             for layer in filter(None, (module.gate, module.up)):
-                convert(layer, _SomeOutputs, weight=0, bias=0)
-            convert(module.down, _SomeInputs, weight=1)
+                cut_outputs(layer)
+            cut_inputs(module.down)
         elif isinstance(module, SparseMLP):  # one other choice would add different tokens' outputs together
             module.router.register_forward_hook(lambda _, inputs, logits: agreed_by(group, logits))
         elif isinstance(module, Experts):
@@ -99,6 +110,15 @@ class _NormOfSomeHeads(RMSNorm):
 class _SomeOutputs(Linear):
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, piece(self.weight), piece(self.bias))
+
+
+class _ForSomeOutputs(Linear):
+    """Whole in every process, each of which sees part of its gradient."""
+
+    group: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, shared_by(self.group, self.weight))
 
 
 class _SomeInputs(Linear):

@@ -4,11 +4,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Mapping
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from etude.observer import Observer
+from etude.reporting.findings import detail_lines
 from etude.reporting.text import duration, figure, printable
 
 _SECONDS_BETWEEN_LINES = 10
@@ -65,6 +67,10 @@ class Terminal(Observer):
             if figures := [figure(name, metrics[f"{prefix}/{name}"]) for name in names if "/" not in name]:
                 when = f" at step {step:,}" if prefix == "valid" else ""
                 self.note(f"{label}{when}: {', '.join(figures)}")
+
+    def described(self, step: int, details: Mapping[str, Any]) -> None:
+        for line in detail_lines({"samples": details.get("valid/samples", ())}):
+            self.note(line)
 
     def close(self) -> None:
         if self._live:

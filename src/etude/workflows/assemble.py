@@ -7,8 +7,9 @@ from typing import Any
 from etude.config.fields import settled
 from etude.config.keys import build_options, updated
 from etude.config.phases import phase_config, phase_configs
-from etude.config.schema import OWN_OBJECTIVE, Config
-from etude.data.corpus import Corpus, RawCorpus
+from etude.config.schema import OWN_OBJECTIVE, Config, LoraConfig
+from etude.data.data_files import Data, DataFiles
+from etude.data.row_files import RowFiles
 from etude.data.tokenizer import Tokenizer
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError
@@ -44,7 +45,7 @@ class Materials:
     """What an objective is built from. The config is resolved."""
 
     config: Config
-    corpus: Corpus
+    corpus: Data
     saved_configs: dict[
         str, Any
     ]  # of the models that the run starts from, by name; filled as they are opened
@@ -75,7 +76,18 @@ class Materials:
                 )
         kind = find_objective(config.objective.name)
         options = build_options(kind.Options, config)
-        return kind(Setup(config, options, self.corpus, architecture, pretrained, open_model, phase))
+        setup = Setup(
+            config, options, self.corpus, architecture, pretrained, open_model, phase, observer or Observer()
+        )
+        objective = kind(setup)
+        objective.sampler  # noqa: B018  # a fault in its prompts should show before the run begins
+        return objective
+
+
+def open_data(config: Config, observer: Observer) -> DataFiles:
+    if config.objective.name == OWN_OBJECTIVE:
+        return Objective.open_data(config, observer)
+    return find_objective(config.objective.name).open_data(config, observer)
 
 
 def checked(config: Config) -> Config:
@@ -85,7 +97,14 @@ def checked(config: Config) -> Config:
         raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")
     if config.tokenizer.lowercase and (config.tokenizer.kind != "wordpiece" or borrowed):
         raise ConfigError("tokenizer.lowercase is for a new tokenizer with tokenizer.kind=wordpiece.")
+    lora = config.model.lora
+    if lora.rank is None and lora != LoraConfig():
+        raise ConfigError("model.lora is off until model.lora.rank is set.")
     if not config.model.pretrained:
+        if (lora.rank or config.model.freeze is not None) and not config.train.branch_from:
+            raise ConfigError(
+                "model.lora and model.freeze keep weights of model.pretrained, which is not set."
+            )
         architecture_of(config.model, config.tokenizer.vocab_size or 1024, config.data.seq_len)
     elif given := [name for name in _FIXED_BY_A_MODEL if getattr(config.model, name) is not None]:
         raise ConfigError(f"model.{given[0]} is for a new model, but model.pretrained has its own.")
@@ -100,7 +119,8 @@ def checked(config: Config) -> Config:
     return updated(config, {f"objective.{key}": value for key, value in options.items()})
 
 
-def new_materials(config: Config, raw: RawCorpus, observer: Observer) -> Materials:
+def new_materials(config: Config, raw: DataFiles, observer: Observer) -> Materials:
+    config = filled(config, raw.found_settings())
     saved = pretrained = None
     if config.model.pretrained:
         saved = find_model(config.model.pretrained, observer)
@@ -111,6 +131,8 @@ def new_materials(config: Config, raw: RawCorpus, observer: Observer) -> Materia
         observer.note(
             f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
         )
+    elif isinstance(raw, RowFiles):
+        observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
     config = filled(config, find_objective(config.objective.name).defaults(config))
     config, tokenizer = _new_tokenizer(config, raw, saved)
     corpus = raw.tokenize(tokenizer)
@@ -119,7 +141,7 @@ def new_materials(config: Config, raw: RawCorpus, observer: Observer) -> Materia
 
 def stored_materials(config: Config, saved_places: dict[str, str], observer: Observer) -> Materials:
     """Of a run that has begun, with the data as this machine has it."""
-    run, raw = RunFolder(Path(settled(config.out))), RawCorpus(config.data, observer)
+    run, raw = RunFolder(Path(settled(config.out))), open_data(config, observer)
     record = run.record()
     for key, fingerprint in raw.fingerprints().items():
         if fingerprint != record.data[key]:
@@ -131,11 +153,14 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
     if config.objective.name != OWN_OBJECTIVE:
         return config
     if (kind := pretrained.own_kind) not in OWN_OBJECTIVES:
-        raise ConfigError(f"model.pretrained is a {kind}. objective.name=masked trains it with a new head.")
+        other = "causal" if pretrained.saved_architecture.causal else "masked"
+        raise ConfigError(
+            f"model.pretrained is a {kind} model. objective.name={other} trains it with a new head."
+        )
     return checked(updated(config, {"objective.name": OWN_OBJECTIVES[kind]}))
 
 
-def _new_tokenizer(config: Config, raw: RawCorpus, saved: SavedModel | None) -> tuple[Config, Tokenizer]:
+def _new_tokenizer(config: Config, raw: DataFiles, saved: SavedModel | None) -> tuple[Config, Tokenizer]:
     """The tokenizer for a new run, and the config with what was decided about it."""
     named = config.tokenizer.pretrained or (None if saved else raw.bundled_tokenizer())
     if named:
@@ -147,4 +172,4 @@ def _new_tokenizer(config: Config, raw: RawCorpus, saved: SavedModel | None) -> 
         vocab_size = config.tokenizer.vocab_size or default_vocab_size(config, raw.train_bytes())
         config = updated(config, {"tokenizer.vocab_size": vocab_size})
         tokenizer = raw.train_tokenizer(config.tokenizer)
-    return config, tokenizer.extended(config.tokenizer.add_tokens)
+    return config, raw.fitted(tokenizer.extended(config.tokenizer.add_tokens))

@@ -88,15 +88,8 @@ class Parent:
 
     def starting_progress(self, config: Config, data: dict[str, Any]) -> Progress:
         """Other data, or other cuts of it, are read from their beginning."""
-        progress = self.progress
-        progress = replace(
-            progress,
-            phase_start=0,
-            branched_at=progress.step,
-            skipped_in_a_row=0,
-            best_step=None,
-            best_metrics={},
-        )
+        progress = self.progress.without_best()
+        progress = replace(progress, phase_start=0, branched_at=progress.step, skipped_in_a_row=0)
         same_data = data["data.train"] == self.run.record().data["data.train"]
         if same_data and config.data.seq_len == self.config.data.seq_len:
             return progress

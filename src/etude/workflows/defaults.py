@@ -7,12 +7,15 @@ from etude.config.keys import Settings, settings_of, updated
 from etude.config.phases import phase_configs
 from etude.config.schema import Config
 from etude.data.corpus import Corpus
+from etude.data.data_files import Data
 from etude.data.packing import passage_splits
+from etude.data.row_files import Records
 from etude.errors import ConfigError
 from etude.hub.adapter import ADAPTER
 from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
 from etude.objectives.registry import find_objective
+from etude.objectives.tasks import TaskObjective
 from etude.randomness import Stream
 from etude.workflows.shape import architecture_of, family_of
 
@@ -33,17 +36,20 @@ def default_vocab_size(config: Config, text_bytes: int) -> int:
     return min(largest, max(512, 2 ** round(math.log2(text_bytes) / 2)))
 
 
-def resolve(config: Config, corpus: Corpus, pretrained: Pretrained | None) -> Config:
-    vocab_size, data_tokens = corpus.tokenizer.vocab_size, corpus.train_tokens
+def resolve(config: Config, data: Data, pretrained: Pretrained | None) -> Config:
     if pretrained:
         config = _fitted_to(pretrained, config)
-        architecture = pretrained.architecture(vocab_size)
-        derived = _fine_tuning(config, architecture, corpus)
+        architecture = pretrained.architecture(data.tokenizer.vocab_size)
     else:
-        architecture = architecture_of(config.model, vocab_size, config.data.seq_len)
-        budget = _pretraining_tokens(config, architecture, data_tokens)
-        derived, tokens = _length(config, config.data.seq_len or architecture.context, budget, corpus)
-        derived |= _model(config, architecture, tokens / data_tokens) | _rates(config, architecture)
+        architecture = architecture_of(config.model, data.tokenizer.vocab_size, config.data.seq_len)
+    if isinstance(data, Corpus):
+        derived, epochs = _text_length(config, architecture, data)
+    else:
+        derived, epochs = _rows_length(config, architecture, data)
+    if pretrained:
+        derived |= _fine_tuning_rates(config, architecture, for_a_task=not isinstance(data, Corpus))
+    else:
+        derived |= _model(config, architecture, epochs) | _rates(config, architecture)
     if architecture.experts:
         derived |= {f"model.{name}": getattr(architecture, name) for name in _EXPERT_OPTIONS}
     derived["data.isolate_documents"] = config.model.family != ADAPTER
@@ -64,11 +70,43 @@ def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
     return updated(config, {"model.family": architecture.family})
 
 
-def _fine_tuning(config: Config, architecture: Architecture, corpus: Corpus) -> Settings:
-    budget = min(3 * corpus.train_tokens, _QUICK_RUN_FLOPS / (6 * architecture.parameter_count()))
-    length, _ = _length(config, config.data.seq_len or min(256, architecture.context), budget, corpus)
-    lr = 1e-3 if config.optim.name == "muon" else 5e-5
-    return length | {"optim.lr": lr, "optim.adamw_lr_ratio": 0.05, "optim.embedding_lr_ratio": 1.0}
+def _text_length(config: Config, architecture: Architecture, corpus: Corpus) -> tuple[Settings, float]:
+    """With the epochs that it comes to."""
+    if config.model.pretrained:
+        budget = min(3 * corpus.train_tokens, _QUICK_RUN_FLOPS / (6 * architecture.parameter_count()))
+        seq_len = min(256, architecture.context)
+    else:
+        budget, seq_len = _pretraining_tokens(config, architecture, corpus.train_tokens), architecture.context
+    settings, tokens = _length(config, config.data.seq_len or seq_len, budget, corpus)
+    return settings, tokens / corpus.train_tokens
+
+
+def _rows_length(config: Config, architecture: Architecture, data: Data) -> tuple[Settings, float]:
+    """A small table is gone through more often."""
+    kind, train = find_objective(config.objective.name), config.train
+    assert isinstance(data, Records) and issubclass(kind, TaskObjective)
+    rows, batch_size = len(data.train), train.batch_size or kind.usual_batch_size
+    batch_size = train.batch_size or min(batch_size, max(4, rows // 16))
+    epochs = train.epochs or min(10, max(2, math.ceil(kind.usual_steps * batch_size / rows)))
+    settings: Settings = {
+        "data.seq_len": min(kind.longest, architecture.context),
+        "train.batch_size": batch_size,
+    }
+    return settings | ({} if train.steps or train.tokens else {"train.epochs": epochs}), epochs
+
+
+def _fine_tuning_rates(config: Config, architecture: Architecture, for_a_task: bool) -> Settings:
+    """The rule for tasks passes near the usual rates of MiniLM, BERT base and BERT large."""
+    lr = min(5e-4, max(1e-5, 1e-4 * (384 / architecture.hidden) ** 1.5)) if for_a_task else 5e-5
+    if config.model.lora.rank:
+        lr = min(1e-3, max(2e-4, 10 * lr))
+    elif config.model.freeze == "all":
+        lr = 3e-3
+    return {
+        "optim.lr": 1e-3 if config.optim.name == "muon" else float(f"{lr:.2g}"),
+        "optim.adamw_lr_ratio": 0.05,
+        "optim.embedding_lr_ratio": 1.0,
+    }
 
 
 def _pretraining_tokens(config: Config, architecture: Architecture, data_tokens: int) -> float:

@@ -1,67 +1,77 @@
 """`eval`: a model's figures on a task."""
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from etude.config.keys import build_config
 from etude.data.corpus import RawCorpus
+from etude.data.table_output import check_output, write_table
+from etude.data.text_files import open_text
 from etude.data.view import TokenView
-from etude.errors import InputError, suggest
+from etude.errors import InputError
+from etude.evaluation.choice import choice
+from etude.evaluation.classify import classify
+from etude.evaluation.findings import Findings
+from etude.evaluation.lambada import lambada
 from etude.evaluation.masked import masked_loss
-from etude.evaluation.perplexity import perplexity
+from etude.evaluation.options import Options
+from etude.evaluation.perplexity import perplexity, wikitext_perplexity
+from etude.evaluation.sheet import files_of
+from etude.evaluation.tagging import tag
 from etude.inference.model import Model
 from etude.observer import Observer
 from etude.workflows.tensor_parallel import model_over
 
-TASKS = ("perplexity", "masked")
+_ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag}
 
 
 def evaluate(
-    name: str,
-    task: str,
-    data: Path,
-    observer: Observer,
-    *,
-    limit: int | None,
-    context: int | None,
-    stride: int | None,
-    text_column: str,
-    tensor: int,
-) -> dict[str, float]:
-    if task not in TASKS:
-        raise InputError(f"There is no task {task}. {suggest(task, TASKS)}")
-    if limit is not None and limit < 1:
-        raise InputError(f"limit is {limit}, but should be at least 1.")
-    if stride is not None and task != "perplexity":
-        raise InputError("Only the perplexity task has a stride.")
-    raw = _corpus(str(data), text_column, observer)
+    name: str, task: str, data: str, options: Options, output: Path | None, tensor: int, observer: Observer
+) -> dict[str, Any]:
+    options.check(task)
+    if output and task == "masked":
+        raise InputError("The masked task has no predictions to write. `etude predict` fills masks.")
+    if output:
+        check_output(output)
+    files_of(data, "DATA", Observer())  # before a model takes minutes to download
     with model_over(name, tensor, observer) as shared:
-        options = {"task": task, "limit": limit, "context": context, "stride": stride}
-        raw.tokenize(shared.model.tokenizer)  # for the others to find in the cache
-        agreed = shared.agree("eval", data=str(data), text_column=text_column, **options)
-        return score(shared.model, observer=observer, raw=raw, **agreed)
+        agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
+        findings = score(shared.model, observer=observer, **agreed)
+    if output and shared.world.leads:
+        write_table(output, findings.predictions)
+    return {**findings.figures, **findings.details}
 
 
 def score(
-    model: Model,
-    task: str,
-    data: str,
-    text_column: str,
-    limit: int | None,
-    context: int | None,
-    stride: int | None,
-    observer: Observer | None = None,
-    raw: RawCorpus | None = None,
-) -> dict[str, float]:
-    observer = observer or Observer()
-    views = (raw or _corpus(data, text_column, observer)).tokenize(model.tokenizer).train.values()
-    text = TokenView(stretch for view in views for stretch in view.stretches)
-    if limit is not None:
-        text = TokenView(text.part(0, int(text.document_lengths()[:limit].sum())))
+    model: Model, task: str, data: str, options: dict[str, Any], observer: Observer | None = None
+) -> Findings:
+    observer, chosen = observer or Observer(), Options(**options)
+    if task in _ON_ROWS:
+        return _ON_ROWS[task](model, data, chosen, observer)
+    if chosen.wikitext:
+        return wikitext_perplexity(
+            model, _lines(data, chosen, observer), observer, chosen.context, chosen.stride
+        )
+    text = _tokens(model, data, chosen, observer)
     if task == "masked":
-        return masked_loss(model, text, observer, context)
-    return perplexity(model, text, observer, context=context, stride=stride)
+        return Findings(masked_loss(model, text, observer, chosen.context))
+    return perplexity(model, text, observer, chosen.context, chosen.stride)
 
 
-def _corpus(data: str, text_column: str, observer: Observer) -> RawCorpus:
-    config = build_config({"data.train": data, "data.valid": 0, "data.text_column": text_column})
-    return RawCorpus(config.data, observer, called="DATA")
+def _tokens(model: Model, data: str, options: Options, observer: Observer) -> TokenView:
+    column = options.text.names[0] if len(options.text.names) == 1 else options.text.names or None
+    config = build_config({"data.train": data, "data.valid": 0, "data.text_column": column})
+    views = RawCorpus(config.data, observer, called="DATA").tokenize(model.tokenizer).train.values()
+    text = TokenView(stretch for view in views for stretch in view.stretches)
+    if options.limit is None:
+        return text
+    return TokenView(text.part(0, int(text.document_lengths()[: options.limit].sum())))
+
+
+def _lines(data: str, options: Options, observer: Observer) -> str:
+    lines: list[str] = []
+    for path in files_of(data, "DATA", observer):
+        with open_text(path) as file:
+            lines += file
+    return "".join(lines[: options.limit])

@@ -1,16 +1,20 @@
-"""`export`: a model as a folder that stands on its own."""
+"""`export`: a model as a folder that stands on its own, or as an adapter for its base."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
-from etude.errors import InputError, suggest
+from etude.errors import InputError, ModelError, suggest
 from etude.files import publishing, shown
+from etude.hub.lora_folder import FOLDER, copy_lora, write_lora
 from etude.hub.model_folder import write_model
+from etude.markers import holds_run
 from etude.observer import Observer
 from etude.parallel.device import DTYPES
 from etude.workflows.load import open_model
 
-FORMATS = ("hf",)
+FORMATS = ("hf", "peft")
 
 
 def export(name: str, destination: Path, format: str, dtype: str, observer: Observer) -> Path:
@@ -21,8 +25,23 @@ def export(name: str, destination: Path, format: str, dtype: str, observer: Obse
     destination = destination.expanduser().resolve()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{shown(destination)} exists already. Export to a new or empty folder.")
-    model = open_model(name, observer)
+    write = _writer(name, format, observer)
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
     with nullcontext(destination) if destination.exists() else publishing(destination) as folder:
-        write_model(folder, model.network, model.tokenizer, DTYPES[dtype])
+        write(folder=folder, dtype=DTYPES[dtype])
     return destination
+
+
+def _writer(name: str, format: str, observer: Observer) -> Callable[..., None]:
+    run = Path(name).expanduser()
+    if format == "peft" and holds_run(run) and (run / FOLDER).is_dir():
+        observer.note(f"Using {shown(run / FOLDER)}")
+        return partial(copy_lora, run / FOLDER)
+    model = open_model(name, observer)
+    if format == "peft" and model.network.lora is None:
+        raise ModelError(
+            f"{model.source} has no adapter. Name a run with model.lora.rank, or a checkpoint of one."
+        )
+    return partial(
+        write_lora if format == "peft" else write_model, network=model.network, tokenizer=model.tokenizer
+    )

@@ -1,30 +1,48 @@
-"""`generate`: each prompt's continuation, from a model in one process or several."""
+"""`generate`: continuations from a model in one process or several."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from etude.inference.generate import Sampling, generate
+import torch
+
+from etude.data.prompts import Prompt
+from etude.inference.generate import generate
 from etude.inference.model import Model
+from etude.inference.sampling import Sampling
 from etude.observer import Observer
-from etude.workflows.tensor_parallel import model_over
+from etude.workflows.tensor_parallel import Shared, model_over
 
 
-def continuations(
-    name: str, batches: Iterable[Sequence[str]], sampling: Sampling, tensor: int, observer: Observer
-) -> Iterator[tuple[str, str]]:
-    """Each prompt with its text. A batch is asked for only when the one before it is done."""
+@contextmanager
+def writer_of(name: str, sampling: Sampling, tensor: int, observer: Observer) -> Iterator["Writer"]:
     with model_over(name, tensor, observer) as shared:
-        network = shared.model.language_model
-        for batch in batches:
-            seeded = replace(sampling, seed=secrets.randbits(63) if sampling.seed is None else sampling.seed)
-            agreed = shared.agree("generate", prompts=list(batch), sampling=asdict(seeded))
-            texts = generate(
-                network, shared.model.tokenizer, agreed["prompts"], Sampling(**agreed["sampling"])
-            )
-            yield from zip(agreed["prompts"], texts, strict=True)
+        yield Writer(shared, sampling)
 
 
-def follow_generation(model: Model, prompts: list[str], sampling: dict[str, Any]) -> None:
+class Writer:
+    def __init__(self, shared: Shared, sampling: Sampling) -> None:
+        self._shared, self._sampling, self._network = shared, sampling, shared.model.language_model
+
+    @torch.inference_mode()
+    def texts(self, prompts: Sequence[Prompt]) -> Iterator[str]:
+        """Each prompt's samples in turn."""
+        prompts, sampling = self._agree(prompts)
+        for row in generate(self._network, self._shared.model.tokenizer, prompts, Sampling(**sampling)):
+            yield row.text
+
+    def pieces(self, prompt: Prompt) -> Iterator[str]:
+        (prompt,), sampling = self._agree([prompt])
+        return self._shared.model.stream(prompt, **sampling)
+
+    def _agree(self, prompts: Sequence[Prompt]) -> tuple[list[Prompt], dict[str, Any]]:
+        seed = secrets.randbits(63) if self._sampling.seed is None else self._sampling.seed
+        sampling = asdict(replace(self._sampling, seed=seed))
+        agreed = self._shared.agree("generate", prompts=list(prompts), sampling=sampling)
+        return agreed["prompts"], agreed["sampling"]
+
+
+def follow_generation(model: Model, prompts: list[Prompt], sampling: dict[str, Any]) -> None:
     model.generate(prompts, **sampling)

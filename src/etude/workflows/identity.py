@@ -9,7 +9,7 @@ from typing import Any
 from etude.config.keys import DATA_KEYS, FREE_KEYS, Settings, build_config, settings_of
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.data.corpus import RawCorpus
+from etude.data.data_files import DataFiles
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
 from etude.files import shown, value_digest
@@ -24,7 +24,7 @@ class Identity:
     data: dict[str, Any]  # for each split, its content or the fraction held out
 
     @classmethod
-    def of(cls, recipe: Recipe, config: Config, raw: RawCorpus) -> "Identity":
+    def of(cls, recipe: Recipe, config: Config, raw: DataFiles) -> "Identity":
         settings = settings_of(config)
         data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
         return cls(recipe.base, typed_settings(recipe, config), data)

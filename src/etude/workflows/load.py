@@ -18,10 +18,13 @@ from etude.hub.tensor_files import LazyTensor
 from etude.inference.model import Model
 from etude.markers import MANIFEST
 from etude.model.deferred import filled, supply
-from etude.model.networks import Network, OwnNetwork
+from etude.model.freezing import adapt
+from etude.model.lora import LoRA
+from etude.model.networks import Network
 from etude.objectives.base import MODEL_FILE
 from etude.observer import Observer
 from etude.parallel.device import find_device
+from etude.randomness import Stream
 
 
 def find_model(name: str, observer: Observer) -> SavedModel:
@@ -31,16 +34,16 @@ def find_model(name: str, observer: Observer) -> SavedModel:
     return HubFormatModel(shown(path) if path.exists() else name)
 
 
-def load_model(name: str, observer: Observer, device: str = "auto") -> Model:
-    model = open_model(name, observer)
+def load_model(name: str, observer: Observer, device: str = "auto", headless: bool = False) -> Model:
+    model = open_model(name, observer, headless)
     filled(model.network, find_device(device))
     return model
 
 
-def open_model(name: str, observer: Observer) -> Model:
+def open_model(name: str, observer: Observer, headless: bool = False) -> Model:
     """Its weights are deferred, unless it runs through the adapter."""
     saved = find_model(name, observer)
-    network, tokenizer = saved.network(), saved.tokenizer()
+    network, tokenizer = saved.network(headless), saved.tokenizer()
     if tokenizer.vocab_size > network.architecture.vocab_size:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
         raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
@@ -70,16 +73,13 @@ class _CheckpointModel(SavedModel):
         return Tokenizer.load(Path(self.name))
 
     def tensors(self) -> dict[str, LazyTensor]:
-        if isinstance(network := self.network(), OwnNetwork):
-            return export_tensors(network)
-        return {
-            name: LazyTensor.of(tensor)
-            for name, tensor in network.get_submodule("model").state_dict().items()
-        }
+        return export_tensors(self.network())
 
-    def network(self) -> Network:
+    def network(self, headless: bool = False) -> Network:
         description, weights = self._description(), Checkpoint(Path(self.name)).tensors("weights")
         network = network_from_config(description["config"], description["adapted"])
+        if lora := description.get("lora"):
+            adapt(network, LoRA(**lora), Stream(0))
         live = network.state_dict(keep_vars=True)
         for name, saved_as in description["tensors"].items():
             supply(live[name], weights[saved_as].read)

@@ -9,7 +9,6 @@ from typing import Any
 from etude.config.keys import settings_of, updated
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.data.corpus import RawCorpus
 from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.length import Length
@@ -21,7 +20,7 @@ from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.environment import is_restart
 from etude.parallel.layouts import check_layout
-from etude.workflows.assemble import Materials, checked, new_materials
+from etude.workflows.assemble import Materials, checked, new_materials, open_data
 from etude.workflows.branch import Parent, inherit
 from etude.workflows.identity import RUNS, Identity, continued, typed_settings
 
@@ -64,7 +63,7 @@ class Request:
             self._locate(recipe, checked(self._parent.config_for(recipe)))
 
     def _locate(self, recipe: Recipe, config: Config) -> None:
-        self._raw = RawCorpus(config.data, self._observer)
+        self._raw = open_data(config, self._observer)
         self._identity = Identity.of(recipe, config, self._raw)
         path = Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._raw.name)
         self.folder = RunFolder(path)
@@ -119,7 +118,8 @@ class Request:
             run, tokenizer = self._parent.run, self._parent.checkpoint.path
         else:
             return new_materials(self._config, self._raw, self._observer)
-        return Materials(config, self._raw.tokenize(Tokenizer.load(tokenizer)), run.record().saved_configs)
+        data = self._raw.under(config).tokenize(Tokenizer.load(tokenizer))
+        return Materials(config, data, run.record().saved_configs)
 
     def _finished(self) -> bool:
         if self.continues:
@@ -153,7 +153,7 @@ class Request:
             record = RunRecord(
                 **asdict(self._identity),
                 settings=settings_of(config),
-                exports=list(objective.networks()),
+                exports=objective.exports(),
                 saved_configs=materials.saved_configs,
                 launchers=self._launchers,
             )

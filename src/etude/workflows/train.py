@@ -13,10 +13,11 @@ from etude.config.keys import build_config, settings_of
 from etude.config.recipes import Recipe
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.loop import Loop
-from etude.engine.metrics_file import MetricsFile
+from etude.engine.metrics_file import MetricsFiles
 from etude.engine.run_folder import RunFolder, Summary
 from etude.engine.stopping import Signals
 from etude.errors import ConfigError, InputError
+from etude.objectives.base import Objective
 from etude.observer import Observer, Observers
 from etude.parallel.cores import own_cores
 from etude.parallel.device import compute_dtype, find_device, using
@@ -39,11 +40,17 @@ class RunResult:
     status: str  # finished or paused
     step: int
     steps: int
-    reason: str | None  # for a pause: stop_at, max_minutes, signal or interrupt
+    reason: (
+        str | None
+    )  # for a pause: stop_at, max_minutes, signal or interrupt; for an early finish: patience
+    best_step: int | None
     metrics: dict[str, float]  # the `valid/` and `test/` figures of the run's model
+    details: dict[str, Any]  # and what is no single number, such as `valid/confusion`
     device: str  # cpu, cuda or mps
     trained: bool  # False if the run was finished already
     kind: str | None  # of the model that was trained: causal, masked and so on
+    objective: str | None
+    chats: bool  # whether its prompts go through the chat template
     split: bool  # whether its weights were divided between processes
 
     def __fspath__(self) -> str:
@@ -73,7 +80,7 @@ def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) 
         if job is None:
             return _result(folder, settled(folder.summary()), world)
         display.note(_introduction(job, folder, world))
-        records = [MetricsFile(folder.metrics_file), TensorBoard(folder.tensorboard)]
+        records = [MetricsFiles(folder.metrics_file, folder.details_file), TensorBoard(folder.tensorboard)]
         stack.callback(Observers(records).close)
         return _run(job, folder, world, [*records, display], signals)
 
@@ -139,23 +146,29 @@ def _run(
                 objective, partial(job.materials.objective, phase), start, folder, world, observer, signals
             )
             if summary := loop.run():
-                return _result(folder, summary, world, objective.networks()["model"].kind)
+                return _result(folder, summary, world, objective)
             start, objective = folder.checkpoints.at(loop.progress.step), job.materials.objective(phase + 1)
             del loop
             gc.collect()  # the device may not hold two phases' networks
 
 
-def _result(folder: RunFolder, summary: Summary, world: World, kind: str | None = None) -> RunResult:
+def _result(
+    folder: RunFolder, summary: Summary, world: World, objective: Objective[Any, Any] | None = None
+) -> RunResult:
     return RunResult(
         folder.path,
         summary.status,
         summary.step,
         summary.steps,
         summary.reason,
+        summary.best_step,
         summary.metrics,
+        summary.details,
         world.device.type,
-        trained=kind is not None,
-        kind=kind,
+        trained=objective is not None,
+        kind=objective.networks()["model"].kind if objective else None,
+        objective=objective.setup.config.objective.name if objective else None,
+        chats=objective is not None and objective.chats,
         split=world.meshes is not None,
     )
 
@@ -167,13 +180,13 @@ def _introduction(job: Job, folder: RunFolder, world: World) -> str:
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
     layout = describe_layout(config.parallel, world.size)
     experts = f"{architecture.experts} experts, " if architecture.experts else ""
-    held_out = sum(len(view) for view in corpus.valid.values())
+    trained = sum(parameter.numel() for parameter in job.objective.parameters() if parameter.requires_grad)
+    share = f", of which {trained:,} train" if trained < parameters else ""
     return (
         f"Run    {folder}\n"
-        f"Data   {corpus.train_tokens:,} tokens to train on, {held_out:,} for validation, "
-        f"vocabulary {corpus.tokenizer.vocab_size:,}\n"
+        f"Data   {corpus.headline()}, vocabulary {corpus.tokenizer.vocab_size:,}\n"
         f"Model  {architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
-        f"{experts}{parameters:,} parameters\n"
+        f"{experts}{parameters:,} parameters{share}\n"
         f"Steps  of {config.train.batch_size} x {config.data.seq_len} tokens with {config.optim.name}, "
         f"on {world.size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
     )

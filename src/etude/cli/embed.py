@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import typer
+
+from etude import api
+from etude.cli.arguments import Model, Table, TextColumn
+
+
+def command(
+    model: Model,
+    file: Table,
+    output: Annotated[str, typer.Option(help="A new .npy or .npz file, or a table such as .parquet.")],
+    pooling: Annotated[
+        str, typer.Option(help="mean, first, last or max; or none, for each token's.")
+    ] = "mean",
+    layer: Annotated[int, typer.Option(help="0 is the embeddings, and -1 the last.")] = -1,
+    normalize: Annotated[bool, typer.Option("--normalize", help="Scale each vector to length 1.")] = False,
+    context: Annotated[
+        int | None, typer.Option(help="Tokens to read. Default: the model's, up to 2048.")
+    ] = None,
+    text_column: TextColumn = None,
+) -> None:
+    """Write a vector for each row of a file."""
+    api.embed(
+        model,
+        file,
+        output=output,
+        text_column=text_column,
+        pooling=pooling,
+        layer=layer,
+        normalize=normalize,
+        context=context,
+    )

@@ -1,0 +1,101 @@
+"""Finding the columns of a table that hold the text and the labels."""
+
+from collections.abc import Collection, Sequence
+from statistics import mean
+from typing import NamedTuple
+
+from etude.data.rows import Row, is_blank, listed, spelled_in
+from etude.errors import DataError
+
+Names = Sequence[str]
+_TEXTS = (
+    *("sentence1 sentence2", "premise hypothesis", "question1 question2", "text1 text2", "text_a text_b"),
+    *("sentence_a sentence_b", "text text_pair", "question sentence", "question passage", "query passage"),
+    *("text", "sentence", "review", "tweet", "comment", "content", "message", "document", "question"),
+)
+_LABELS = (
+    "label",
+    "labels",
+    "target",
+    "class",
+    "category",
+    "sentiment",
+    "intent",
+    "topic",
+    "score",
+    "rating",
+)
+_SAMPLED_ROWS = 1000
+
+
+class Asked(NamedTuple):
+    """What the user said about some columns, if anything, and the setting with which they can."""
+
+    columns: str | Names | None
+    key: str
+
+    @property
+    def names(self) -> list[str]:
+        return [self.columns] if isinstance(self.columns, str) else list(self.columns or ())
+
+    def or_else(self, columns: Names, row: Row) -> "Asked":
+        """With a model's own columns, if the user named none and the table has them."""
+        return self if self.columns or not all(map(row.has, columns)) else Asked(columns, self.key)
+
+
+def usual_columns(rows: Sequence[Row], asked: Asked, usual: Names, taken: Collection[str] = ()) -> list[str]:
+    """Those asked for, or the first group of `usual` names that the table has, as the table spells them."""
+    names = [name for name in rows[0].fields if name not in taken]
+    for column in asked.names:
+        rows[0].value(column, asked.key)
+    if asked.names:
+        return [spelled_in(rows[0].fields, column) or column for column in asked.names]
+    for group in usual:
+        if all(found := [spelled_in(names, name) for name in group.split()]):
+            return [name for name in found if name]
+    return []
+
+
+def text_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str] = ()) -> list[str]:
+    """One, or a pair. Failing a usual name, the only column of sentences."""
+    if not (found := usual_columns(rows, asked, _TEXTS, taken)):
+        names = [name for name in rows[0].fields if name not in taken]
+        found = names if len(names) == 1 else [name for name in names if _holds_sentences(rows, name)]
+        if len(found) != 1:
+            raise unclear(rows[0], "the text", f"{asked.key} to one, or to two for pairs")
+    if len(found) > 2:
+        raise DataError(f"{asked.key} names {len(found)} columns, but a model reads one text or a pair.")
+    return found
+
+
+def label_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str]) -> list[str]:
+    """Failing one usual name, the only column left whose values repeat."""
+    if found := usual_columns(rows, asked, _LABELS[:2], taken):
+        return found
+    names = [name for name in rows[0].fields if name not in taken]
+    found = [name for usual in _LABELS if (name := spelled_in(names, usual))]
+    found = found or [name for name in names if _repeats(rows, name)]
+    if len(found) != 1:
+        raise unclear(rows[0], "the label", asked.key)
+    return found
+
+
+def unclear(row: Row, what: str, remedy: str) -> DataError:
+    return DataError(f"{row.path}: which column holds {what}? It has {listed(row.fields)}. Set {remedy}.")
+
+
+def _values(rows: Sequence[Row], name: str) -> list[object]:
+    spread = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+    return [value for row in spread if not is_blank(value := row.fields.get(name))]
+
+
+def _holds_sentences(rows: Sequence[Row], name: str) -> bool:
+    texts = [value for value in _values(rows, name) if isinstance(value, str)]
+    if not texts or _repeats(rows, name):
+        return False
+    return mean(len(text.split()) for text in texts) >= 3 or mean(not text.isascii() for text in texts) > 0.9
+
+
+def _repeats(rows: Sequence[Row], name: str) -> bool:
+    values = [str(value) for value in _values(rows, name)]
+    return 0 < len(set(values)) <= len(values) / 3

@@ -1,0 +1,113 @@
+"""What a run needs of its data, whether that is text or labelled rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.config.fields import settled
+from etude.config.keys import Settings
+from etude.config.schema import Config, DataConfig, SourceConfig, TokenizerConfig
+from etude.data.cache import Cache
+from etude.data.new_tokenizers import train_byte_level_bpe, train_wordpiece
+from etude.data.sources import Source, find_sources
+from etude.data.tokenizer import Tokenizer
+from etude.errors import ConfigError
+from etude.files import write_files
+from etude.observer import Observer
+
+
+@dataclass(frozen=True)
+class Data(ABC):
+    """Split, and ready for an objective."""
+
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Figures for each split and source."""
+
+    @abstractmethod
+    def headline(self) -> str: ...
+
+
+class DataFiles(ABC):
+    """The files that the `data` section names. Making one finds and hashes them, and no more."""
+
+    def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
+        """`called` names the data in messages, where it did not come from a key."""
+        self._config, self._observer = config, observer
+        self._cache = Cache(config.cache)
+        held_out = {"valid": config.valid, "test": config.test or 0.0}
+        self._fractions = {split: 0.0 if isinstance(v, list) else v for split, v in held_out.items()}
+        if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:
+            raise ConfigError("data.valid and data.test together leave nothing to train on.")
+        self._sources: dict[str, list[Source]] = {
+            split: find_sources(configs, f"data.{split}", self._cache, observer)
+            for split, configs in held_out.items()
+            if isinstance(configs, list)
+        }
+        taken = {
+            file.resolve() for part in self._sources.values() for source in part for file in source.files
+        }
+        train = config.train or [self._default_source()]
+        self._sources["train"] = find_sources(train, called or "data.train", self._cache, observer, taken)
+
+    @property
+    def name(self) -> str:
+        return self._sources["train"][0].name if len(self._sources["train"]) == 1 else "mix"
+
+    def fingerprints(self) -> dict[str, Any]:
+        """For each `data` key that names files, what they hold, wherever they are."""
+        return {
+            f"data.{split}": [[source.digest, source.weight] for source in sources]
+            for split, sources in self._sources.items()
+        }
+
+    def under(self, config: Config) -> "DataFiles":
+        """The same files, read as a run's stored settings say."""
+        return self
+
+    def found_settings(self) -> Settings:
+        """What the files show about keys that the user left out. A new run stores these."""
+        return {}
+
+    def bundled_tokenizer(self) -> Path | None:
+        """One without which the data cannot be used."""
+        return None
+
+    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer of a new run, with whatever this kind of data needs of it."""
+        return tokenizer
+
+    def train_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
+        def build(folder: Path) -> None:
+            if config.kind == "bpe":
+                tokenizer = train_byte_level_bpe(self._tokenizer_sample, settled(config.vocab_size))
+            else:
+                tokenizer = train_wordpiece(
+                    self._tokenizer_sample, settled(config.vocab_size), config.lowercase
+                )
+            write_files(folder, tokenizer.files())
+
+        key = [config.kind, config.vocab_size, config.lowercase, self._sample_key()]
+        self.train_bytes()  # a faulty file is reported from here, not from inside the trainer's threads
+        return Tokenizer.load(self._cache.entry("tokenizers", key, build))
+
+    @abstractmethod
+    def train_bytes(self) -> int: ...
+
+    @abstractmethod
+    def tokenize(self, tokenizer: Tokenizer) -> Data: ...
+
+    @abstractmethod
+    def _tokenizer_sample(self) -> Iterator[str]:
+        """Training text only."""
+
+    @abstractmethod
+    def _sample_key(self) -> Any:
+        """All that the sample depends on."""
+
+    def _default_source(self) -> SourceConfig:
+        raise ConfigError("This recipe learns from your rows. Name them with data.train=FILE.")

@@ -1,0 +1,163 @@
+"""The labels of rows: classes, sets of them, or numbers."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.data.rows import Row, as_list, brief, is_blank, listed
+from etude.errors import DataError, suggest
+
+Problem = Literal["single_label", "multi_label", "regression"]
+Target = int | tuple[int, ...] | float
+
+_FEW_CLASSES = 20
+_SEPARATORS = re.compile(r"[|;,]")
+_YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
+
+
+@dataclass(frozen=True)
+class Labelling:
+    columns: Sequence[str]
+    problem: str
+    names: Sequence[str]
+    key: str = "data.label_column"
+
+    def target(self, row: Row) -> Target | None:
+        """None for a row that was left unlabelled."""
+        if len(self.columns) > 1:
+            return tuple(self.index(column, row) for column in self.columns if _is_ticked(row, column))
+        value = row.value(self.columns[0], self.key)
+        if self.problem == "multi_label":
+            return tuple(sorted({self.index(part, row) for part in _parts(value, row)}))
+        if is_blank(value):
+            return None
+        if self.problem == "single_label":
+            return self.index(label_text(value, row), row)
+        if (number := _number(value)) is None:
+            raise row.error(f"{self.columns[0]!r} should be a number, not {brief(value)}")
+        return number
+
+    def index(self, label: str, row: Row) -> int:
+        index = self._indices.get(label, self._indices.get(_folded(label)))
+        if index is None:
+            raise row.error(
+                f"the label {label!r} is not one of the model's. {suggest(label, self.names)[:-1]}"
+            )
+        return index
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        """A table may give a model's labels by number, unless numbers are what they are called."""
+        numbered = not any(name.lstrip("-").isdigit() for name in self.names)
+        indices = {str(index): index for index in range(len(self.names) * numbered)}
+        for spell in (_folded, str):
+            indices |= {spell(name): index for index, name in enumerate(self.names)}
+        return indices
+
+
+def target_array(targets: Sequence[Any], problem: str, labels: int) -> NDArray[Any]:
+    """[rows] of classes or numbers, or for several labels [rows, labels] of 0 and 1."""
+    if problem != "multi_label":
+        return np.array(targets, dtype=np.float64 if problem == "regression" else np.int64)
+    array = np.zeros((len(targets), labels))
+    for row, own in zip(array, targets, strict=True):
+        row[list(own)] = 1
+    return array
+
+
+def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
+    values = [
+        (row, value) for row in rows if not is_blank(value := row.value(columns[0], "data.label_column"))
+    ]
+    if len(columns) > 1 or any(as_list(value) is not None for _, value in values):
+        return "multi_label"
+    distinct = {label_text(value, row): row for row, value in reversed(values)}
+    numbers = [_number(text) for text in distinct]
+    whole = [number for number in numbers if number is not None and number.is_integer()]
+    if None not in numbers and len(whole) < len(numbers):
+        if len(distinct) <= _FEW_CLASSES and all(re.fullmatch(r"\d+(,\d+)*", text) for text in distinct):
+            raise _ambiguous(rows[0], columns[0], "numbers with commas", "regression or multi_label")
+        return "regression"
+    if None not in numbers and len(whole) > _FEW_CLASSES:
+        if min(whole) not in (0, 1) or max(whole) > len(whole) or len(values) < 4 * len(whole):
+            raise _ambiguous(rows[0], columns[0], f"{len(whole)} whole numbers", "regression or single_label")
+        return "single_label"
+    if len(numbers) > _FEW_CLASSES and numbers.count(None) <= len(numbers) / 10:
+        return "regression"  # its stray words are then refused by their rows
+    parts = {part for text, row in distinct.items() for part in _parts(text, row)}
+    return "multi_label" if len(parts) < len(distinct) else "single_label"
+
+
+def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) -> tuple[list[str], list[str]]:
+    """In order, each as it is most often spelled; and the other spellings that were merged."""
+    if len(columns) > 1 or problem == "regression":
+        return list(columns), []
+    spellings: Counter[str] = Counter()
+    for row in rows:
+        if not is_blank(value := row.value(columns[0], "data.label_column")):
+            spellings.update(_parts(value, row) if problem == "multi_label" else [label_text(value, row)])
+    names: dict[str, str] = {}
+    for spelling, _ in spellings.most_common():
+        names.setdefault(_folded(spelling), spelling)
+    if len(names) < 2 - (problem == "multi_label"):
+        raise DataError(
+            f"{rows[0].path}: {columns[0]!r} has too few labels to learn: {listed(names.values())}."
+        )
+    return in_order(names.values()), [
+        spelling for spelling in spellings if spelling != names[_folded(spelling)]
+    ]
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """2 before 10."""
+    return sorted(names, key=lambda name: ((number := _number(name)) is None, number or 0, _folded(name)))
+
+
+def label_text(value: Any, row: Row) -> str:
+    """As typed, but for the `.0` that a data frame adds to whole numbers."""
+    if isinstance(value, list | dict):
+        raise row.error(f"{brief(value)} is not a single label")
+    text = str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", row.as_text(text, "the label"))
+
+
+def _parts(value: Any, row: Row) -> list[str]:
+    items = as_list(value)
+    if items is None:
+        items = _SEPARATORS.split(value) if isinstance(value, str) else [value]
+    return [label_text(item, row) for item in items if not is_blank(item)]
+
+
+def _is_ticked(row: Row, column: str) -> bool:
+    value = row.value(column, "data.label_column")
+    text = "" if is_blank(value) else label_text(value, row).lower()
+    if text not in _YES + _NO:
+        raise row.error(f"{column!r} is one of several label columns, so it should be 0 or 1, not {text!r}")
+    return text in _YES
+
+
+def _folded(label: str) -> str:
+    return " ".join(label.split()).casefold()
+
+
+def _number(value: Any) -> float | None:
+    """With a decimal point or comma. One like 1,000, whose comma may part thousands, is no number."""
+    text = str(value).strip().replace("−", "-")
+    if re.fullmatch(r"[+-]?\d+,\d+", text) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+        text = text.replace(",", ".")
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) and "_" not in text else None
+
+
+def _ambiguous(row: Row, column: str, content: str, choices: str) -> DataError:
+    return DataError(f"{row.path}: {column!r} holds {content}. Set objective.problem to {choices}.")

@@ -1,0 +1,46 @@
+"""Choosing the validation and test rows. The choice depends on what rows say, not on their order."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from etude.randomness import Stream
+
+_DEFAULT_SHARE = 0.1
+_MOST_BY_DEFAULT = 5000
+
+
+def choose_splits(
+    groups: Sequence[str], strata: Sequence[Hashable], fractions: Mapping[str, float | None], seed: int
+) -> list[str]:
+    """The split of each row. A group stays whole, and each stratum gives up the same share of itself.
+
+    A stratum always keeps something for training, so a split may come out empty.
+    """
+    members: dict[str, list[int]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        members[group].append(index)
+    units = list(members.values())
+    digests = (hashlib.blake2b(group.encode(errors="replace"), digest_size=8).digest() for group in members)
+    labels = np.array([int.from_bytes(digest) for digest in digests], dtype=np.uint64)
+    by_stratum: dict[str, list[list[int]]] = defaultdict(list)
+    for at in Stream(seed).fork("split").shuffled(labels):
+        by_stratum[min(repr(strata[index]) for index in units[at])].append(units[at])
+    sizes = {stratum: sum(map(len, free)) for stratum, free in by_stratum.items()}
+    splits = ["train"] * len(groups)
+    for split in ("test", "valid"):  # in this order, the test data ignores data.valid
+        fraction = fractions[split]
+        fraction = min(_DEFAULT_SHARE, _MOST_BY_DEFAULT / len(groups)) if fraction is None else fraction
+        owed, taken = 0.0, 0
+        for stratum in sorted(by_stratum, key=lambda stratum: (sizes[stratum], stratum)):
+            free = by_stratum[stratum]
+            owed += fraction * sizes[stratum]  # what rounding spares one stratum, the next makes up
+            while len(free) > 1 and taken < math.floor(owed + 0.5):
+                for index in (unit := free.pop()):
+                    splits[index] = split
+                taken += len(unit)
+            owed = min(owed, taken + 1.0)
+    return splits

@@ -1,0 +1,96 @@
+"""Writing rows to a new file, in the format that its suffix names."""
+
+import csv
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from etude.errors import InputError
+from etude.files import json_safe, publishing_file, shown
+
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)(\s*[=+\-@]|[\t\r])")
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def check_output(path: Path, formats: Collection[str] = FORMATS) -> None:
+    """Before the work, so that none is lost."""
+    if path.suffix.lower() not in formats:
+        raise InputError(f"Cannot write {shown(path)}: its name should end in one of {', '.join(formats)}.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {shown(path)}: there is no folder {shown(path.parent)}.")
+    if path.exists():
+        raise InputError(f"{shown(path)} exists already. Give the output a new name.")
+
+
+def joined(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's own fields and then the answer's. One of its own with the same name gains `input_`."""
+    result = {}
+    for name, value in fields.items():
+        moved = name
+        while moved in answer or (moved != name and moved in fields):
+            moved = f"input_{moved}"
+        result[moved] = value
+    return result | dict(answer)
+
+
+def write_table(path: Path, rows: Rows) -> None:
+    suffix = path.suffix.lower()
+    with publishing_file(path) as scratch:
+        if suffix == ".parquet":
+            _write_parquet(scratch, rows)
+        elif suffix in (".csv", ".tsv"):
+            _write_cells(scratch, rows, "," if suffix == ".csv" else "\t")
+        elif suffix == ".json":
+            scratch.write_text("[" + ",\n".join(map(json_line, rows)) + "]\n", encoding="utf-8")
+        else:
+            scratch.write_text("".join(json_line(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    return json.dumps(json_safe(row), default=str)
+
+
+def _columns(rows: Rows) -> list[str]:
+    return list({name: None for row in rows for name in row})
+
+
+def _write_cells(path: Path, rows: Rows, delimiter: str) -> None:
+    rows = [_spread(row) for row in rows]
+    names = _columns(rows)
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerow(map(_cell, names))
+        writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+
+
+def _spread(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A spreadsheet gets a column for each label's probability."""
+    if not isinstance(chances := row.get("probabilities"), dict):
+        return dict(row)
+    rest = {name: value for name, value in row.items() if name != "probabilities"}
+    return {**rest, **{f"probability_{label}": chance for label, chance in chances.items()}, **rest}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _write_parquet(path: Path, rows: Rows) -> None:
+    import pyarrow.parquet
+
+    def column(name: str) -> Any:
+        values = [row.get(name) for row in rows]
+        try:
+            return pyarrow.array(values)
+        except (pyarrow.ArrowException, OverflowError):  # JSON lets a column mix types
+            return pyarrow.array(
+                [v if isinstance(v, str | None) else json.dumps(v, default=str) for v in values]
+            )
+
+    pyarrow.parquet.write_table(pyarrow.table({name: column(name) for name in _columns(rows)}), path)

@@ -1,0 +1,95 @@
+"""Multiple choice: by a model trained for it, or by how likely a language model finds each choice."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from etude.data.questions import Question, answer_column, answered
+from etude.data.tokenizer import Tokenizer
+from etude.errors import InputError
+from etude.evaluation.findings import Findings, with_error
+from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
+from etude.evaluation.options import Options
+from etude.evaluation.sheet import Sheet
+from etude.inference.label import choice_answer, choice_scores
+from etude.inference.model import Model
+from etude.inference.predict import question_columns
+from etude.model.labellers import Labeller
+from etude.model.task import CHOICE
+from etude.observer import Observer
+
+_BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
+
+
+def choice(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+    network, sheet = model.network, Sheet.read(data, options, observer)
+    trained = network if isinstance(network, Labeller) and network.kind == CHOICE else None
+    columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
+    label = options.label.or_else(trained.task.label_columns if trained else (), sheet.rows[0])
+    every, _ = answered([*sheet.rows, *sheet.shots], columns, answer_column(sheet.rows, label))
+    scored = sheet.labelled([question.answer for question in every])
+    questions, shots = [every[index] for index in scored], every[len(sheet.rows) :]
+    for row, shot in zip(sheet.shots, shots, strict=True):
+        if shot.answer is None:
+            raise row.error("it was drawn as an example, but has no answer")
+    if trained is None:
+        answers = _by_likelihood(model, questions, shots, options.scoring, observer)
+    elif options.shots or options.scoring != Options.scoring:
+        raise InputError(
+            f"--shots and --scoring are for a language model, but {model.source} has its own head."
+        )
+    else:
+        scores = choice_scores(trained, model.tokenizer, questions, observer)
+        answers = list(map(choice_answer, scores, questions))
+    figures: dict[str, float] = {}
+    for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
+        if field in answers[0]:
+            figures |= with_error(
+                name, [a[field] == q.answer for a, q in zip(answers, questions, strict=True)]
+            )
+    return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
+
+
+def _by_likelihood(
+    model: Model, questions: Sequence[Question], shots: Sequence[Question], scoring: str, observer: Observer
+) -> list[dict[str, Any]]:
+    write = _passage if scoring == "passage" else "{} {}".format
+    examples = "".join(write(shot.context, shot.choices[shot.answer or 0]) + "\n\n" for shot in shots)
+    if scoring == "passage":
+        groups = [_whole_passages(model.tokenizer, examples, question) for question in questions]
+    else:
+        groups = [
+            requests_for(model.tokenizer, examples + q.context, [f" {choice}" for choice in q.choices])
+            for q in questions
+        ]
+    answers = []
+    for question, scores in zip(
+        questions, log_likelihoods(model.language_model, groups, observer), strict=True
+    ):
+        sums = np.array([score.log_likelihood for score in scores])
+        if scoring == "passage":
+            losses = -sums / [len(score.hits) for score in scores]
+            answers.append({"prediction": int(losses.argmin()), "losses": losses.tolist()})
+        else:
+            by_length = int((sums / [len(choice) for choice in question.choices]).argmax())
+            best = by_length if scoring == "normalised" else int(sums.argmax())
+            answers.append(
+                {"prediction": best, "prediction_norm": by_length, "log_likelihoods": sums.tolist()}
+            )
+    return answers
+
+
+def _passage(context: str, choice: str) -> str:
+    """The choice fills the first blank, and any others go. With none, it comes last."""
+    before, *after = _BLANK.split(context)
+    return before + choice + "".join(after) if after else f"{context} {choice}"
+
+
+def _whole_passages(tokenizer: Tokenizer, examples: str, question: Question) -> list[Request]:
+    """As CPM scores them: every token that follows another, and the end token."""
+    before = tokenizer.literal.encode(examples).ids
+    passages = [_passage(question.context, choice) for choice in question.choices]
+    encoded = tokenizer.encode_pieces(passages, [True] * len(passages))
+    return [Request((*before, *ids, tokenizer.end_id), len(ids) + bool(before)) for ids in encoded]

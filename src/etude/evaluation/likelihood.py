@@ -1,0 +1,127 @@
+"""How likely a causal model finds the ends of sequences. What sequences share is computed once.
+
+The sequences of a group become one row, a tree in which each token sees its ancestors. What all groups
+begin with, such as a few worked examples, is read once beforehand.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.data.prefixes import common_length
+from etude.data.tokenizer import Tokenizer
+from etude.inference.batches import by_length
+from etude.model.cache import SharedPrefix
+from etude.model.layout import Layout
+from etude.model.networks import CausalLM, TokenPredictor
+from etude.observer import Observer
+
+_LOGITS_AT_ONCE = 2**24
+
+
+class Request(NamedTuple):
+    tokens: tuple[int, ...]
+    scored: int  # how many of the last
+
+
+class Score(NamedTuple):
+    log_likelihood: float
+    hits: tuple[bool, ...]  # whether each scored token was the likeliest
+
+
+def requests_for(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> list[Request]:
+    """Tokenized together and then parted, as lm-evaluation-harness does. A space goes with the ending."""
+    texts = [context.rstrip(), *(context + ending for ending in endings)]
+    head, *wholes = (encoding.ids for encoding in tokenizer.literal.encode_batch_fast(texts))
+    tails = [whole[len(head) :] or whole[-1:] for whole in wholes]
+    return [Request((*(head or [tokenizer.start_id]), *tail), len(tail)) for tail in tails]
+
+
+@torch.no_grad()
+def log_likelihoods(
+    network: TokenPredictor, groups: Sequence[Sequence[Request]], observer: Observer | None = None
+) -> list[list[Score]]:
+    """A sequence that is too long for the model loses its beginning."""
+    longest = network.architecture.context + 1
+    fitted = [[Request(r.tokens[-longest:], min(r.scored, longest - 1)) for r in group] for group in groups]
+    requests = [request for group in fitted for request in group]
+    cache, shared = None, 0
+    if not isinstance(network, CausalLM):  # the adapter takes only plain rows
+        fitted = [[request] for request in requests]
+    elif len(groups) > 1 and (shared := common_length([r.tokens[: -r.scored - 1] for r in requests])):
+        cache, tokens = SharedPrefix(), torch.tensor(requests[0].tokens[:shared], device=network.device)
+        network.transformer(
+            tokens, Layout.of([shared], causal=True).to(network.device), cache, wanted=tokens[:0]
+        )
+    trees, scores = [_Tree(group, shared) for group in fitted], dict[int, list[Score]]()
+    for batch in by_length([len(tree.tokens) for tree in trees], network.device, observer):
+        scores.update(zip(batch, _score(network, [trees[index] for index in batch], cache), strict=True))
+    in_order = (score for index in range(len(trees)) for score in scores[index])
+    return [[next(in_order) for _ in group] for group in groups]
+
+
+class _Tree:
+    """Depth first, so that a token's descendants are those from it to its `reach`."""
+
+    def __init__(self, requests: Sequence[Request], skipped: int) -> None:
+        self.requests, self.tokens = requests, list[int]()
+        self.positions, self.reach = list[int](), list[int]()
+        self.paths: dict[Request, list[int]] = {}
+        path, previous = list[int](), tuple[int, ...]()
+        for request in sorted(requests, key=lambda request: request.tokens[:-1]):
+            inputs = request.tokens[skipped:-1]
+            common, first = common_length([previous, inputs]), len(self.tokens)
+            self.tokens += inputs[common:]
+            self.positions += range(skipped + common, skipped + len(inputs))
+            self.reach += [0] * (len(inputs) - common)
+            path, previous = [*path[:common], *range(first, len(self.tokens))], inputs
+            for node in path:
+                self.reach[node] = len(self.tokens)
+            self.paths[request] = path[-request.scored :]
+
+
+def _score(
+    network: TokenPredictor, trees: Sequence[_Tree], cache: SharedPrefix | None
+) -> Iterator[list[Score]]:
+    device, lengths = network.device, [len(tree.tokens) for tree in trees]
+    layout = Layout.of(lengths, causal=True)
+    if cache or any(len(tree.requests) > 1 for tree in trees):
+        reach = [[*tree.reach, *range(len(tree.reach) + 1, layout.width + 1)] for tree in trees]
+        positions = [position for tree in trees for position in tree.positions]
+        layout = replace(layout, positions=torch.tensor(positions), reach=torch.tensor(reach))
+    placed = [(int(start), tree) for start, tree in zip(np.cumsum([0, *lengths]), trees, strict=False)]
+    nodes = torch.tensor([start + n for start, tree in placed for r in tree.requests for n in tree.paths[r]])
+    targets = torch.tensor([t for tree in trees for r in tree.requests for t in r.tokens[-r.scored :]])
+    tokens = torch.tensor([token for tree in trees for token in tree.tokens], device=device)
+    scored, rows = nodes.unique(return_inverse=True)
+    chances, hits, first = (
+        torch.empty(len(nodes), dtype=torch.float64),
+        torch.empty(len(nodes), dtype=torch.bool),
+        0,
+    )
+    for logits in _logits(network, tokens, layout.to(device), scored.to(device), cache):
+        here = (rows >= first) & (rows < first + len(logits))
+        own, wanted = (rows[here] - first).to(device), targets[here].to(device)
+        picked, peaks = logits[own, wanted], logits.amax(dim=1)
+        totals = logits.sub_(peaks[:, None]).exp_().sum(dim=1).log_() + peaks
+        chances[here], hits[here] = (picked - totals[own]).cpu().double(), (picked == peaks[own]).cpu()
+        first += len(logits)
+    sizes = [request.scored for tree in trees for request in tree.requests]
+    each = zip(chances.split(sizes), hits.split(sizes), strict=True)
+    scores = (Score(float(chance.sum()), tuple(hit.tolist())) for chance, hit in each)
+    return ([next(scores) for _ in tree.requests] for tree in trees)
+
+
+def _logits(
+    network: TokenPredictor, tokens: Tensor, layout: Layout, scored: Tensor, cache: SharedPrefix | None
+) -> Iterator[Tensor]:
+    if not isinstance(network, CausalLM):
+        yield network.logits(tokens, layout, scored).float()
+        return
+    hidden = network.transformer(tokens, layout, cache, wanted=scored)
+    for chunk in hidden.split(max(1, _LOGITS_AT_ONCE // network.architecture.vocab_size)):
+        yield network.head(chunk).float()

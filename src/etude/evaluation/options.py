@@ -1,0 +1,62 @@
+"""The options of `eval`, and which task takes which."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+from etude.data.columns import Asked
+from etude.errors import InputError, suggest
+
+_SHOTS = ("shots", "shots_from", "seed")
+TASKS = {
+    "perplexity": ("context", "stride", "wikitext"),
+    "masked": ("context",),
+    "lambada": (),
+    "choice": ("label_column", "choice_column", "scoring", *_SHOTS),
+    "classify": ("label_column", "pattern", "label_words", *_SHOTS),
+    "tag": ("label_column",),
+}
+_SCORINGS = ("sum", "normalised", "passage")
+
+
+@dataclass(frozen=True)
+class Options:
+    limit: int | None = None
+    text_column: str | Sequence[str] | None = None
+    label_column: str | Sequence[str] | None = None
+    choice_column: str | Sequence[str] | None = None
+    context: int | None = None
+    stride: int | None = None
+    wikitext: bool = False
+    scoring: str = "sum"
+    pattern: str | None = None
+    label_words: Mapping[str, str] | None = None
+    shots: int = 0
+    shots_from: str | None = None
+    seed: int = 0
+
+    def check(self, task: str) -> None:
+        if task not in TASKS:
+            raise InputError(f"There is no task {task}. {suggest(task, TASKS)}")
+        for field in fields(self):
+            given = getattr(self, field.name) != field.default
+            if given and field.name not in ("limit", "text_column", *TASKS[task]):
+                owners = " and ".join(name for name, own in TASKS.items() if field.name in own)
+                raise InputError(f"--{field.name.replace('_', '-')} is for {owners}, not for {task}.")
+        if self.limit is not None and self.limit < 1:
+            raise InputError(f"limit is {self.limit}, but should be at least 1.")
+        if self.shots < 0 or (self.shots_from and not self.shots):
+            raise InputError("Give --shots the number of worked examples to put before each row.")
+        if self.scoring not in _SCORINGS:
+            raise InputError(f"There is no scoring {self.scoring}. {suggest(self.scoring, _SCORINGS)}")
+
+    @property
+    def text(self) -> Asked:
+        return Asked(self.text_column, "--text-column")
+
+    @property
+    def label(self) -> Asked:
+        return Asked(self.label_column, "--label-column")
+
+    @property
+    def choices(self) -> Asked:
+        return Asked(self.choice_column, "--choice-column")

@@ -1,0 +1,70 @@
+"""The rows that a task scores, and the worked examples that go before each."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.config.schema import SourceConfig
+from etude.data.cache import Cache
+from etude.data.rows import Row
+from etude.data.sources import find_sources
+from etude.data.table_output import joined
+from etude.data.tables import read_table
+from etude.errors import DataError
+from etude.evaluation.options import Options
+from etude.observer import Observer
+from etude.randomness import Stream
+
+
+@dataclass(frozen=True)
+class Sheet:
+    rows: list[Row]  # all of them, whatever the limit, since they show what the columns mean
+    scored: list[int]
+    shots: list[Row]
+    observer: Observer
+
+    @classmethod
+    def read(
+        cls,
+        data: str,
+        options: Options,
+        observer: Observer,
+        reader: Callable[[Path], Iterator[Row]] = read_table,
+    ) -> "Sheet":
+        """Without a file of their own, the examples are drawn from the rows, and those are not scored."""
+        rows = _rows(data, "DATA", observer, reader)
+        pool = _rows(options.shots_from, "--shots-from", observer, reader) if options.shots_from else rows
+        if options.shots > len(pool) - (pool is rows):
+            raise DataError(f"{pool[0].path} has too few rows for {options.shots} shots.")
+        drawn = [
+            Stream(options.seed).fork("shots").permute(index, len(pool)) for index in range(options.shots)
+        ]
+        if drawn and pool is rows:
+            observer.note(f"Took {len(drawn)} row(s) as examples, which are not scored; see --shots-from")
+        scored = [index for index in range(len(rows)) if pool is not rows or index not in drawn]
+        return cls(rows, scored[: options.limit], [pool[index] for index in drawn], observer)
+
+    def labelled(self, answers: Sequence[Any]) -> list[int]:
+        """The rows to score, given each one's answer or None."""
+        kept = [index for index in self.scored if answers[index] is not None]
+        if not kept:
+            raise DataError(f"{self.rows[0].path} has no row with an answer to score against.")
+        if len(kept) < len(self.scored):
+            self.observer.warn(f"left out {len(self.scored) - len(kept):,} row(s) that lack an answer")
+        return kept
+
+    def beside(self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        return [
+            joined(self.rows[index].fields, answer) for index, answer in zip(indices, answers, strict=True)
+        ]
+
+
+def files_of(data: str, called: str, observer: Observer) -> Sequence[Path]:
+    return find_sources([SourceConfig(path=data)], called, Cache(), observer)[0].files
+
+
+def _rows(data: str, called: str, observer: Observer, reader: Callable[[Path], Iterator[Row]]) -> list[Row]:
+    if not (rows := [row for path in files_of(data, called, observer) for row in reader(path)]):
+        raise DataError(f"{data} holds no rows.")
+    return rows

@@ -1,0 +1,39 @@
+"""Weights as they are exported: with LoRA's products and a regression's unit folded into them."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from etude.model.deferred import Source, source_of
+from etude.model.labellers import Labeller
+from etude.model.lora import is_transposed
+from etude.model.networks import Network
+
+
+def folded_sources(network: Network) -> dict[Tensor, Source]:
+    """For each parameter but LoRA's own. The network stays as it is."""
+    sources: dict[Tensor, Source] = {
+        parameter: source_of(parameter)
+        for name, parameter in network.named_parameters()
+        if ".lora." not in name
+    }
+    layer: Any
+    for layer in network.modules():
+        if layer is not network and hasattr(layer, "lora"):
+            sources[layer.weight] = partial(_merged, sources[layer.weight], layer)
+    if isinstance(network, Labeller) and network.task.problem == "regression":
+        task, head = network.task, network.output_layer
+        sources[head.weight] = partial(_rescaled, sources[head.weight], task.scale, 0.0)
+        if head.bias is not None:
+            sources[head.bias] = partial(_rescaled, sources[head.bias], task.scale, task.shift)
+    return sources
+
+
+def _merged(weight: Source, layer: Any) -> Tensor:
+    product = layer.lora.scale * source_of(layer.lora.up.weight)() @ source_of(layer.lora.down.weight)()
+    return weight() + (product.T if is_transposed(layer) else product)
+
+
+def _rescaled(source: Source, scale: float, shift: float) -> Tensor:
+    return source() * scale + shift

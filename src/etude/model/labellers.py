@@ -1,0 +1,85 @@
+"""Networks that give labels to rows or to tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.model.architecture import Architecture
+from etude.model.inputs import Inputs
+from etude.model.layers import Dropout, Linear, OutputLayer
+from etude.model.networks import CausalLM, Discriminator, MaskedLM, MaskedPairLM, Network, OwnNetwork
+from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
+
+_POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
+
+
+class Labeller(Network, ABC):
+    @property
+    def task(self) -> Task:
+        assert self.architecture.task is not None
+        return self.architecture.task
+
+    @property
+    def seq_len(self) -> int:
+        return self.task.seq_len or min(self.architecture.context, 2048)
+
+    @property
+    @abstractmethod
+    def output_layer(self) -> nn.Linear: ...
+
+    @abstractmethod
+    def scores(self, inputs: Inputs) -> Tensor:
+        """[read, labels]"""
+
+
+class _OwnLabeller(OwnNetwork, Labeller):
+    def __init__(self, architecture: Architecture, pools: bool, plain: bool) -> None:
+        """A `plain` head has no dropout and no bias."""
+        super().__init__(architecture)
+        hidden, dropout = architecture.hidden, architecture.head_dropout
+        self.pooler = Linear(hidden, hidden) if pools else None
+        self.dropout = Dropout(0 if plain else architecture.residual_dropout if dropout is None else dropout)
+        self.head = OutputLayer(hidden, len(self.task.labels), bias=not plain)
+
+    @property
+    def output_layer(self) -> nn.Linear:
+        return self.head
+
+    def scores(self, inputs: Inputs) -> Tensor:
+        hidden = self.transformer(inputs.tokens, inputs.layout, types=inputs.types, wanted=inputs.read)
+        if self.pooler is not None:
+            hidden = _POOLER_ACTIVATIONS[self.architecture.pooler_activation](self.pooler(hidden))
+        return self.head(self.dropout(hidden))
+
+
+class Classifier(_OwnLabeller):
+    kind = CLASSIFICATION
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, pools=not architecture.causal, plain=architecture.causal)
+
+
+class Chooser(Classifier):
+    """Gives one score to a question together with one of its choices."""
+
+    kind = CHOICE
+
+
+class Tagger(_OwnLabeller):
+    kind = TAGGING
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, pools=False, plain=False)
+
+
+NETWORKS: dict[str, type[OwnNetwork]] = {
+    network.kind: network
+    for network in (CausalLM, MaskedLM, MaskedPairLM, Discriminator, Classifier, Chooser, Tagger)
+}

@@ -1,0 +1,77 @@
+"""LoRA (Hu et al., 2021): a trained product of two thin matrices beside each frozen one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from etude.model.attention import Attention
+from etude.model.deferred import defer, unfilled
+from etude.model.layers import Dropout, Linear, OutputLayer
+from etude.randomness import Stream
+
+
+@dataclass(frozen=True)
+class LoRA:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: str  # all or attention
+    first_block: int  # those below it get none
+    trains_tables: bool  # as they must, to learn added tokens
+    fused_attention: bool  # the family has one matrix for queries, keys and values, and so one product
+    base: str  # the model that it adapts
+
+
+class LowRank(nn.Module):
+    def __init__(self, inputs: int, outputs: int, lora: LoRA) -> None:
+        super().__init__()
+        self.scale = lora.alpha / lora.rank
+        self.dropout = Dropout(lora.dropout)
+        self.down = Linear(inputs, lora.rank, bias=False)
+        self.up = Linear(lora.rank, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.up(self.down(self.dropout(x)) * self.scale)
+
+
+def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
+    """Each layer keeps its own class and names, and gains a child, `lora`."""
+    for name, layer in list(_projections(block)):
+        if lora.targets == "all" or re.search("att(n|ention)", name, re.IGNORECASE):
+            outputs, inputs = layer.weight.shape[:: -1 if is_transposed(layer) else 1]
+            layer.lora = unfilled(LowRank, inputs, outputs, lora)
+            defer(layer.lora.down.weight, partial(_uniform, lora.rank, inputs, stream.fork(name)))
+            defer(layer.lora.up.weight, partial(torch.zeros, outputs, lora.rank))
+            layer.register_forward_hook(_add_product)
+    for part in block.modules():
+        if lora.fused_attention and isinstance(part, Attention):
+            first, *others = (
+                layer.get_submodule("lora.down") for layer in (part.query, part.key, part.value)
+            )
+            for down in others:
+                down.weight = first.weight
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """The linear layer of GPT-1 and GPT-2 in `transformers` keeps its weight as [inputs, outputs]."""
+    return type(layer).__name__ == "Conv1D"
+
+
+def _projections(block: nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, layer in block.named_modules():
+        if (isinstance(layer, nn.Linear) and not isinstance(layer, OutputLayer)) or is_transposed(layer):
+            yield name, layer
+
+
+def _add_product(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output + layer.lora(inputs[0])
+
+
+def _uniform(rank: int, inputs: int, stream: Stream) -> Tensor:
+    generator = torch.Generator().manual_seed(stream.key)
+    return torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)

@@ -1,0 +1,151 @@
+"""Learning to answer: next-token prediction on the answers alone, and on the token that ends each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.config.keys import Settings
+from etude.config.schema import ObjectiveConfig
+from etude.data.chat import Chat, Message, ready_for_chat
+from etude.data.dialogues import DialogueColumns
+from etude.data.row_files import RowFiles
+from etude.data.rows import Row, listed
+from etude.data.tokenizer import Tokenizer
+from etude.errors import ConfigError, DataError
+from etude.evaluation.perplexity import perplexity_of
+from etude.model.layout import Layout
+from etude.model.networks import CausalLM
+from etude.objectives.base import Batch, Output, Setup, Tensors
+from etude.objectives.tasks import TaskObjective
+from etude.randomness import Stream
+
+
+class Dialogue(NamedTuple):
+    messages: list[Message]
+    place: str
+
+
+class DialogueFiles(RowFiles[Dialogue]):
+    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
+        return ready_for_chat(tokenizer) if self.found_settings()["objective.chat"] else tokenizer
+
+    def _interpret(self, rows: Sequence[Row]) -> tuple[list[Dialogue | None], Settings]:
+        columns = DialogueColumns.find(rows, self._text, self._label)
+        chat = columns.of_messages if self._options["chat"] is None else self._options["chat"]
+        if columns.of_messages and not chat:
+            raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
+        what = (
+            f"to predict {columns.completion!r}" if columns.completion else "to predict the assistant's turns"
+        )
+        self._observer.note(f"Reading {listed(columns.prompt)} {what}" + ", through the chat template" * chat)
+        records = [Dialogue(columns.dialogue(row), row.place) for row in rows]
+        found = {
+            "data.text_column": columns.prompt,
+            "data.label_column": columns.completion,
+            "objective.chat": chat,
+        }
+        return [record if _has_answer(record.messages) else None for record in records], found
+
+    def _texts(self, record: Dialogue) -> Sequence[str]:
+        return [message["content"] for message in record.messages]
+
+
+def _has_answer(messages: Sequence[Message]) -> bool:
+    return any(m["role"] == "assistant" and (m["content"].strip() or len(m) > 2) for m in messages[1:])
+
+
+class Example(NamedTuple):
+    ids: NDArray[np.int32]
+    scored: NDArray[np.bool_]
+    truncated: bool
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) - 1
+
+
+@dataclass(frozen=True)
+class InstructBatch(Batch):
+    layout: Layout
+    inputs: Tensor  # [tokens]
+    scored: Tensor  # [answer tokens], into the tokens
+    targets: Tensor  # [answer tokens]
+    truncated: Tensor
+
+
+class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
+    Files = DialogueFiles
+    longest = 2048
+    usual_batch_size = 8
+    usual_steps = 100
+
+    class Options(ObjectiveConfig):
+        chat: bool | None = None
+        """Write rows with the tokenizer's chat template. Default: on for messages; off for a prompt
+        and a completion, which are joined as they are."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.chats = setup.options.chat
+        self.model = setup.main_network(CausalLM)
+
+    def examples(self, records: Sequence[Dialogue], training: bool) -> list[Example]:
+        examples, kept = [], self.setup.seq_len + 1
+        for record in records:
+            ids, scored = self._encode(record)
+            if any(scored[1:kept]):
+                examples.append(
+                    Example(np.array(ids[:kept], np.int32), np.array(scored[:kept]), len(ids) > kept)
+                )
+        if 0 < len(examples) < len(records):
+            self.setup.observer.warn(
+                f"left out {len(records) - len(examples):,} row(s) whose prompt fills data.seq_len={kept - 1}"
+            )
+        return examples
+
+    def _encode(self, record: Dialogue) -> tuple[list[int], list[bool]]:
+        if self.chats:
+            try:
+                return self._chat.example(record.messages)
+            except DataError as error:
+                raise DataError(f"{record.place}: {error}") from None
+        # Apart, since that is how a prompt reaches the model afterwards.
+        prompt, completion = (message["content"] for message in record.messages)
+        head = self.tokenizer.encode(prompt) or [self.tokenizer.start_id]
+        tail = [*self.tokenizer.encode_pieces([completion], [False])[0], self.tokenizer.end_id]
+        return head + tail, [False] * len(head) + [True] * len(tail)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
+        scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
+        following = np.concatenate([example.ids[1:] for example in examples], dtype=np.int64)
+        return InstructBatch(
+            counts={"loss": len(scored)},
+            tokens=len(following),
+            layout=Layout.of([example.tokens for example in examples], causal=True),
+            inputs=torch.from_numpy(
+                np.concatenate([example.ids[:-1] for example in examples], dtype=np.int64)
+            ),
+            scored=torch.from_numpy(scored),
+            targets=torch.from_numpy(following[scored]),
+            truncated=torch.tensor(sum(example.truncated for example in examples)),
+        )
+
+    def forward(self, batch: InstructBatch, carried: Tensors) -> Output:
+        loss = self.model.loss(batch.inputs, batch.layout, batch.targets, batch.scored)
+        return Output({"loss": loss.total}, {"truncated": batch.truncated})
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        return {
+            "perplexity": perplexity_of(means["loss"]),
+            "truncated_rows": round(float(tallies["truncated"])),
+        }

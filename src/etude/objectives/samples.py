@@ -1,0 +1,46 @@
+"""Continuing a file of prompts at each validation."""
+
+from pathlib import Path
+from statistics import fmean
+
+from etude.config.fields import settled
+from etude.config.schema import Config
+from etude.data.prompts import read_prompts
+from etude.data.tokenizer import Tokenizer
+from etude.errors import ConfigError
+from etude.evaluation.findings import Findings
+from etude.evaluation.likelihood import Request, log_likelihoods
+from etude.evaluation.perplexity import perplexity_of
+from etude.inference.generate import begin, generate
+from etude.inference.sampling import Sampling
+from etude.model.networks import Network, TokenPredictor
+
+
+class Sampler:
+    """The draws are the same each time, so samples change only as the model does."""
+
+    def __init__(self, config: Config, network: Network, tokenizer: Tokenizer, chat: bool) -> None:
+        if network.kind != "causal" or not isinstance(network, TokenPredictor):
+            raise ConfigError(f"eval.samples.prompts is for a causal model, but this one is {network.kind}.")
+        if config.data.valid == 0:
+            raise ConfigError(
+                "eval.samples.prompts is sampled at each validation, and data.valid=0 has none."
+            )
+        options = config.eval.samples.model_dump()
+        self._prompts = read_prompts(Path(options.pop("prompts")))
+        self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, chat=chat, **options)
+        self._network, self._tokenizer, self._seq_len = network, tokenizer, settled(config.data.seq_len)
+        begin(tokenizer, [prompt for _, prompt in self._prompts], self._sampling)  # a fault should show now
+
+    def __call__(self) -> Findings:
+        """A sample's perplexity is that of its prompt and its continuation, under the model that made it."""
+        rows = list(generate(self._network, self._tokenizer, [p for _, p in self._prompts], self._sampling))
+        sequences = [tuple(row.tokens[: self._seq_len]) for row in rows]
+        scores = log_likelihoods(self._network, [[Request(tokens, len(tokens) - 1)] for tokens in sequences])
+        losses = [-score.log_likelihood / len(score.hits) for (score,) in scores]
+        prompts = [prompt for prompt in self._prompts for _ in range(self._sampling.samples)]
+        samples = [
+            {"id": id_, "prompt": prompt, "text": row.text, "perplexity": perplexity_of(loss)}
+            for (id_, prompt), row, loss in zip(prompts, rows, losses, strict=True)
+        ]
+        return Findings({"sample_perplexity": perplexity_of(fmean(losses))}, {"samples": samples})

@@ -1,0 +1,109 @@
+"""What the objectives that learn from labelled rows have in common."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from etude.config.schema import Config
+from etude.data.columns import Asked
+from etude.data.order import Mixture, Shuffled, Splits
+from etude.data.row_files import Record, Records, RowFiles
+from etude.errors import DataError
+from etude.model.networks import Network
+from etude.model.task import Task
+from etude.objectives.base import BatchT, Objective, Setup
+from etude.observer import Observer
+from etude.randomness import Stream
+
+_SPLIT_NAMES = {"train": "training", "valid": "validation", "test": "test"}
+
+
+class Sized(Protocol):
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def truncated(self) -> bool: ...
+
+
+Example = TypeVar("Example", bound=Sized)
+
+
+class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]):
+    Files: ClassVar[type[RowFiles[Any]]]
+    # For defaults: the longest row, the rows in a step, and about how many steps a small table needs.
+    longest: ClassVar[int] = 512
+    usual_batch_size: ClassVar[int] = 32
+    usual_steps: ClassVar[int] = 500
+
+    model: Any
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        assert isinstance(setup.corpus, Records)
+        self.records: Records[Record] = setup.corpus
+        self.tokenizer = setup.corpus.tokenizer
+
+    @classmethod
+    def open_data(cls, config: Config, observer: Observer) -> RowFiles[Any]:
+        return cls.Files(config, observer)
+
+    @abstractmethod
+    def examples(self, records: Sequence[Record], training: bool) -> list[Example]: ...
+
+    def task(self, kind: str, labels: Sequence[str], **details: Any) -> Task:
+        data = self.setup.config.data
+        texts, answers = (
+            tuple(Asked(columns, "").names) for columns in (data.text_column, data.label_column)
+        )
+        return Task(
+            kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
+        )
+
+    def networks(self) -> dict[str, Network]:
+        return {"model": self.model}
+
+    def splits(self) -> Splits[Example]:
+        return self._splits
+
+    @cached_property
+    def _splits(self) -> Splits[Example]:
+        splits = {
+            split: {name: self.examples(records, split == "train") for name, records in sources.items()}
+            for split, sources in self.records.splits.items()
+        }
+        for split, sources in splits.items():
+            for name in (name for name, examples in sources.items() if not examples):
+                raise DataError(
+                    f"No {_SPLIT_NAMES[split]} row of {name} is usable at data.seq_len={self.setup.seq_len}."
+                )
+        self._report_truncation(
+            {split: [e for part in parts.values() for e in part] for split, parts in splits.items()}
+        )
+        train = list(splits["train"].values())
+        feeds = [_each_epoch(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
+        sizes = [fmean(example.tokens for example in own) for own in train]
+        # Weights are shares of tokens, so a source of short rows is drawn from more often.
+        weights = self.records.weights and [
+            w / size for w, size in zip(self.records.weights, sizes, strict=True)
+        ]
+        mean_size = fmean(sizes, weights or [len(own) for own in train])
+        return Splits(Mixture(feeds, weights), splits["valid"], splits["test"], mean_size)
+
+    def _report_truncation(self, splits: dict[str, list[Example]]) -> None:
+        counts = {split: sum(example.truncated for example in examples) for split, examples in splits.items()}
+        parts = [
+            f"{counts[split]:,} of {len(splits[split]):,} {name} rows"
+            for split, name in _SPLIT_NAMES.items()
+            if splits[split]
+        ]
+        if any(counts.values()):
+            self.setup.observer.warn(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
+        else:
+            self.setup.observer.note("No row was truncated")
+
+
+def _each_epoch(examples: list[Example], stream: Stream) -> Shuffled[Example]:
+    return Shuffled(lambda epoch: examples, stream)

@@ -1,0 +1,13 @@
+# Tag entities or parts of speech
+objective:
+  name: tag
+train:
+  patience: 3
+optim:
+  name: adamw
+  warmup: 0.06
+  schedule: linear
+  betas: [0.9, 0.999]
+  weight_decay: 0.01
+eval:
+  every: epoch

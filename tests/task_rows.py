@@ -1,0 +1,70 @@
+"""Small labelled tables, which a tiny model can learn."""
+
+import random
+
+from support import ANIMALS, PLACES, VERBS, write_rows
+
+KINDS = dict(zip(ANIMALS, ["pet", "pet", "bird", "wild", "wild", "wild", "bird", "wild"], strict=True))
+
+
+def scenes(count, seed):
+    draw = random.Random(seed)
+    for _ in range(count):
+        animal, place = draw.choice(ANIMALS), draw.choice(PLACES)
+        again = "".join(f" and {draw.choice(VERBS)} it" for _ in range(draw.randint(0, 3)))
+        yield draw, animal, place, f"The {animal} {draw.choice(VERBS)} the {place}{again}."
+
+
+def classify(count=300, seed=0):
+    return [{"text": text, "label": KINDS[animal]} for _, animal, _, text in scenes(count, seed)]
+
+
+def several_labels(count=300, seed=0):
+    return [
+        {"text": text, "labels": [KINDS[animal]] * (KINDS[animal] != "pet") + ["wet"] * (place == "river")}
+        for _, animal, place, text in scenes(count, seed)
+    ]
+
+
+def regression(count=300, seed=0):
+    return [{"text": text, "score": 900.5 + 250 * ANIMALS.index(a)} for _, a, _, text in scenes(count, seed)]
+
+
+def choice(count=300, seed=0):
+    rows = []
+    for draw, _, place, text in scenes(count, seed):
+        choices = draw.sample(ANIMALS, draw.randint(1, 3))
+        choices.insert(answer := draw.randint(0, len(choices)), place)
+        rows.append({"context": text, "choices": choices, "label": answer})
+    return rows
+
+
+def tag(count=300, seed=0):
+    rows = []
+    for _, animal, place, text in scenes(count, seed):
+        marks = ((animal, "ANIMAL"), (f"the {place}", "PLACE"))
+        rows.append({"text": text, "spans": [[at := text.index(w), at + len(w), name] for w, name in marks]})
+    return rows
+
+
+def instruct(count=300, seed=0):
+    draw = random.Random(seed)
+    scenes = ((draw.choice(ANIMALS), draw.choice(VERBS), draw.choice(PLACES)) for _ in range(count))
+    return [{"prompt": f"{a} {verb} {place}:", "completion": f" a {KINDS[a]}"} for a, verb, place in scenes]
+
+
+def chat(count=300, seed=0):
+    roles = ("user", "assistant")
+    return [
+        {
+            "messages": [
+                {"role": role, "content": text.strip()}
+                for role, text in zip(roles, row.values(), strict=True)
+            ]
+        }
+        for row in instruct(count, seed)
+    ]
+
+
+def file_of(table, count=300, seed=0):
+    return write_rows(f"{table}-{count}-{seed}.jsonl", globals()[table](count, seed))

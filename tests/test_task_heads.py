@@ -1,0 +1,62 @@
+"""Each family's classifier, chooser and tagger, and the adapter's, against `transformers`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from test_families import ADAPTED, LENGTHS, OWN, REAL, TOKENS
+
+import etude
+from etude.data.encoding import Encoded
+from etude.hub.adapter import Adapter
+from etude.hub.model_folder import write_model
+from etude.model.inputs import Inputs
+
+from support import network_in, randomise
+
+GPT2 = (hf.GPT2LMHeadModel, {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4})
+FAMILIES = {name: OWN[name] for name in ("bert", "roberta", "xlm-roberta", "distilbert", "electra-generator")}
+FAMILIES |= {name: OWN[name] for name in ("llama", "qwen2", "qwen3-moe", "mixtral")} | {"gpt2": GPT2}
+FAMILIES |= {name: ADAPTED[name] for name in ("albert", "gpt-neox")}
+HEADS = {
+    "classification": hf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "tagging": hf.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    "choice": hf.MODEL_FOR_MULTIPLE_CHOICE_MAPPING,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, kind) for name in FAMILIES for kind in HEADS if FAMILIES[name][0].config_class in HEADS[kind]],
+)
+def test_scores_and_export(name, kind, base):
+    model, options = FAMILIES[name]
+    config = model.config_class(**options, num_labels=3, pad_token_id=1)
+    theirs = randomise(HEADS[kind][type(config)](config)).eval()
+    theirs.save_pretrained("theirs")
+    ours = network_in("theirs")
+    assert (ours.kind, isinstance(ours, Adapter)) == (kind, name in ADAPTED)
+
+    types = (torch.arange(9) > 1).long().expand(3, -1) * (getattr(config, "type_vocab_size", 0) > 1)
+    given = {"input_ids": TOKENS.masked_fill(~REAL, 1), "attention_mask": REAL.long()}
+    given |= {"token_type_ids": types} if types.any() else {}
+
+    def their_scores(model):
+        if kind == "choice":
+            return model(**{key: value[None] for key, value in given.items()}).logits.T
+        return model(**given).logits[REAL] if kind == "tagging" else model(**given).logits
+
+    rows = [
+        Encoded(TOKENS[row, :size].numpy(), types[row, :size].numpy()) for row, size in enumerate(LENGTHS)
+    ]
+    inputs = Inputs.of(
+        rows, ours.architecture.causal, list(map(range, LENGTHS)) if kind == "tagging" else None
+    )
+    torch.testing.assert_close(ours.scores(inputs), their_scores(theirs), atol=1e-4, rtol=0)
+
+    tokenizer = etude.load(base(), quiet=True).tokenizer.with_settings(pad_token="[UNK]")  # which is id 1
+    write_model(Path("exported"), ours, tokenizer)
+    again, loading = type(theirs).from_pretrained("exported", output_loading_info=True)
+    assert not any(loading.values())
+    torch.testing.assert_close(their_scores(again), their_scores(theirs))
