@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks.process import machine, measure
 from benchmarks.turns import Side
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, write_text
+from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, Workload, write_rows, write_text
 
 
 def rate(side: Side) -> float:
@@ -16,18 +16,24 @@ def rate(side: Side) -> float:
     return tokens / seconds
 
 
-def compare(name: str, rounds: int, steps: int, folder: Path) -> None:
-    workload = WORKLOADS[name]
-    settings = workload.settings() | {
-        "data.train": write_text(folder / "text.txt"),
-        "data.cache": folder / "cache",
-    }
+def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[str], str]:
+    """Etude's arguments, and the data for Trainer."""
+    data = (
+        (rows or write_rows(folder / "rows.jsonl")) if workload.of_rows else write_text(folder / "text.txt")
+    )
+    settings = workload.settings() | {"data.train": data, "data.cache": folder / "cache"}
     words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
+    if workload.of_rows:
+        return words, str(data)
     store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
-    vocabulary = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))["model"][
-        "vocab"
-    ]
-    assert len(vocabulary) == workload.vocab_size, "the two sides would not do the same work"
+    tokenizer = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))
+    assert len(tokenizer["model"]["vocab"]) == workload.vocab_size, "the two sides would not do the same work"
+    return words, store
+
+
+def compare(name: str, rounds: int, steps: int, folder: Path, rows: Path | None) -> None:
+    workload = WORKLOADS[name]
+    words, store = prepare(workload, folder, rows)
     print(f"\nWorkload {name}: {workload.title}", flush=True)
     speeds, memories, shares, limits = [], [], [], []
     steps += WARM_UP_STEPS
@@ -60,11 +66,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=12, help="timed steps in a round")
+    parser.add_argument("--rows", type=Path, help="for D: a table of text and label, instead of made-up rows")
     arguments = parser.parse_args()
     print(machine())
     for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, arguments.rounds, arguments.steps, Path(folder))
+            compare(name, arguments.rounds, arguments.steps, Path(folder), arguments.rows)
 
 
 if __name__ == "__main__":

@@ -9,20 +9,30 @@ import transformers
 
 from benchmarks.turns import end_turn
 from benchmarks.workloads import WORKLOADS, Workload
+from etude.data.tables import read_table
 
 
 class TakingTurns(transformers.TrainerCallback):
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
+    def __init__(self, model: Any) -> None:
+        self.tokens = 0
+        model.register_forward_pre_hook(self.count, with_kwargs=True)
+
+    def count(self, model: Any, arguments: Any, batch: dict[str, Any]) -> None:
+        self.tokens += (
+            int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
+        )
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         end_turn(0)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         end_turn(self.tokens)
+        self.tokens = 0
 
 
 def model_for(workload: Workload) -> Any:
+    if workload.of_rows:
+        return transformers.AutoModelForSequenceClassification.from_pretrained(workload.pretrained)
     if workload.pretrained:  # its own dropout is the workload's
         return transformers.AutoModelForCausalLM.from_pretrained(workload.pretrained)
     shape = {
@@ -43,11 +53,24 @@ def model_for(workload: Workload) -> Any:
     )
 
 
-def main(name: str, store: str, steps: int, out: Path) -> None:
-    workload = WORKLOADS[name]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(store).parent) if workload.masked else None
+def data_for(workload: Workload, store: str) -> tuple[list[Any], Any]:
+    """The examples and their collator."""
+    if workload.of_rows:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(workload.pretrained)
+        rows = (row.fields.values() for row in read_table(Path(store)))
+        examples = [{**tokenizer(text), "label": int(label)} for text, label in rows]
+        return examples, transformers.DataCollatorWithPadding(tokenizer)
     tokens = np.fromfile(f"{store}.bin", dtype=np.uint16).astype(np.int64)
     blocks = tokens[: len(tokens) // workload.seq_len * workload.seq_len].reshape(-1, workload.seq_len)
+    if not workload.masked:
+        return [{"input_ids": block, "labels": block} for block in blocks], None
+    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(store).parent)
+    return [{"input_ids": block} for block in blocks], transformers.DataCollatorForLanguageModeling(tokenizer)
+
+
+def main(name: str, store: str, steps: int, out: Path) -> None:
+    workload = WORKLOADS[name]
+    model, (examples, collator) = model_for(workload), data_for(workload, store)
     arguments = transformers.TrainingArguments(
         out,
         max_steps=steps,
@@ -56,13 +79,7 @@ def main(name: str, store: str, steps: int, out: Path) -> None:
         use_cpu=True,
     )
     transformers.Trainer(
-        model_for(workload),
-        arguments,
-        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer) if workload.masked else None,
-        train_dataset=[
-            {"input_ids": block} | ({} if workload.masked else {"labels": block}) for block in blocks
-        ],
-        callbacks=[TakingTurns(workload.batch_size * workload.seq_len)],
+        model, arguments, data_collator=collator, train_dataset=examples, callbacks=[TakingTurns(model)]
     ).train()
 
 

@@ -1,5 +1,6 @@
 """The work that both sides do: the same architecture, batch, dropout, optimizer and text."""
 
+import json
 import random
 import string
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 WARM_UP_STEPS = 3
+_MEAN_ROW, _ROW_SPREAD = 25, 11  # in tokens, as SST-2 has them
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Workload:
     @property
     def masked(self) -> bool:
         return self.recipe == "bert"
+
+    @property
+    def of_rows(self) -> bool:
+        return self.recipe == "classify"
 
     def settings(self) -> dict[str, Any]:
         """For Etude, with the optimizer set to Trainer's defaults."""
@@ -54,6 +60,8 @@ class Workload:
         Causal attention needs half of its scores, and a masked head 15% of the tokens.
         """
         blocks, attention = 12 * self.layers * self.hidden**2, 2 * self.layers * self.hidden * self.seq_len
+        if self.of_rows:  # after its attention, the last block has one token a row
+            return 6 * (blocks - 9 * self.hidden**2 + attention * _MEAN_ROW / self.seq_len)
         if self.masked:
             blocks -= 0.85 * 9 * self.hidden**2  # after its attention, the last block has only those too
             return 6 * (blocks + attention + 0.15 * self.hidden * (self.hidden + self.vocab_size))
@@ -95,6 +103,18 @@ WORKLOADS = {
         dropout=0.1,
         pretrained="distilbert/distilgpt2",
     ),
+    "D": Workload(
+        "all-MiniLM-L6-v2, two classes, 32 rows of 25 tokens on average",
+        "classify",
+        layers=6,
+        hidden=384,
+        heads=12,
+        vocab_size=30522,
+        batch_size=32,
+        seq_len=128,
+        dropout=0.1,
+        pretrained="sentence-transformers/all-MiniLM-L6-v2",
+    ),
 }
 
 
@@ -104,4 +124,18 @@ def write_text(path: Path) -> Path:
     words = ["".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 9))) for _ in range(40_000)]
     chosen = draw.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000)
     path.write_text(" ".join(chosen), encoding="utf-8")
+    return path
+
+
+def write_rows(path: Path) -> Path:
+    """Sentences of words that are one token each, with two special tokens to come."""
+    draw, words = (
+        random.Random(0),
+        ["the", "film", "is", "not", "very", "good", "bad", "and", "long", "funny"],
+    )
+    lengths = (min(56, max(2, round(draw.gauss(_MEAN_ROW - 2, _ROW_SPREAD)))) for _ in range(4000))
+    rows = (
+        {"text": " ".join(draw.choices(words, k=length)), "label": draw.randrange(2)} for length in lengths
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

@@ -49,7 +49,7 @@ class Sampling:
                 old = row[used]
                 row[used] = torch.where(old > 0, old / self.repetition_penalty, old * self.repetition_penalty)
         if self.temperature == 0:
-            return logits.max(dim=1).indices.tolist()
+            return logits.numpy().argmax(axis=1).tolist() if logits.is_cpu else logits.argmax(dim=1).tolist()
         logits = logits.cpu().double()
         weights, ids = self._candidates(
             ((logits - logits.amax(dim=1, keepdim=True)) / self.temperature).exp()

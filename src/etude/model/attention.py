@@ -32,20 +32,21 @@ class Attention(nn.Module):
         self.key = Linear(hidden, architecture.kv_heads * head_dim, bias)
         self.value = Linear(hidden, architecture.kv_heads * head_dim, bias)
         self.output = BranchOutput(architecture.heads * head_dim, hidden, architecture.attention_output_bias)
+        self.normalises = architecture.qk_norm
         self.query_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
         self.key_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
-        layout, heads = context.layout, (-1, self.head_dim)
-        queries = self.query_norm(self.query(x).unflatten(1, heads))  # [tokens, heads, head_dim]
-        keys = self.key_norm(self.key(x).unflatten(1, heads))
-        values = self.value(x).unflatten(1, heads)
+        layout, heads = context.layout, (x.shape[0], -1, self.head_dim)
+        queries, keys, values = self.query(x).view(heads), self.key(x).view(heads), self.value(x).view(heads)
+        if self.normalises:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         if context.rotation is not None:
             queries, keys = rotate(queries, context.rotation), rotate(keys, context.rotation)
-        queries, keys, values = (layout.pad(part).transpose(1, 2) for part in (queries, keys, values))
+        queries, keys, values = layout.by_head(queries), layout.by_head(keys), layout.by_head(values)
         if context.cache is not None:
             keys, values = context.cache.extend(self.layer, keys, values)
         mixed = attend(
             queries, keys, values, context.bias, layout.causal, self.dropout if self.training else 0
         )
-        return self.output(select(layout.unpad(mixed.transpose(1, 2).flatten(2)), wanted))
+        return self.output(select(layout.heads_joined(mixed), wanted))

@@ -45,30 +45,34 @@ class KeyValueCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._layers: dict[int, Tensor] = {}  # [2, rows, kv_heads, capacity, head_dim]
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # [rows, kv_heads, capacity, head_dim]
         self._slots = torch.empty(0)
         self._span = 0
 
-    def begin(self, layout: Layout) -> Tensor:
+    def begin(self, layout: Layout) -> Tensor | None:
         device = layout.positions.device
-        self._slots = layout.pad(layout.positions)[:, :1] + torch.arange(layout.width, device=device)
-        self._span = int(self._slots.max()) + 1
-        visible = torch.arange(self._span, device=device) <= self._slots[:, None, :, None]
-        return torch.where(visible, 0.0, -torch.inf)
+        slots = layout.pad(layout.positions)[:, :1] + torch.arange(layout.width, device=device)
+        self._slots, self._span = slots[:, None, :, None], int(slots.max()) + 1
+        if self._span == layout.width or layout.rows == layout.width == 1:  # plain causal attention
+            return None
+        return torch.where(torch.arange(self._span, device=device) <= self._slots, 0.0, -torch.inf)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        rows, heads, _, head_dim = keys.shape
         if layer not in self._layers:
-            self._layers[layer] = keys.new_zeros(2, rows, heads, self.capacity, head_dim)
-        stored = self._layers[layer]
-        slots = self._slots[:, None, :, None].expand_as(keys)
-        stored[0].scatter_(2, slots, keys)
-        stored[1].scatter_(2, slots, values)
-        return stored[0, :, :, : self._span], stored[1, :, :, : self._span]
+            shape = (*keys.shape[:2], self.capacity, keys.size(3))
+            self._layers[layer] = keys.new_zeros(shape), values.new_zeros(shape)
+        if self._slots.shape != keys.shape:
+            self._slots = self._slots.expand_as(keys)
+        all_keys, all_values = self._layers[layer]
+        return (
+            all_keys.scatter_(2, self._slots, keys).narrow(2, 0, self._span),
+            all_values.scatter_(2, self._slots, values).narrow(2, 0, self._span),
+        )
 
     def keep_rows(self, rows: list[int]) -> None:
-        self._layers = {layer: stored[:, rows] for layer, stored in self._layers.items()}
+        self._layers = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self._layers.items()}
 
     def replace_rows(self, rows: list[int], other: "KeyValueCache") -> None:
         for layer, stored in self._layers.items():
-            stored[:, rows] = other._layers[layer]
+            for own, fresh in zip(stored, other._layers[layer], strict=True):
+                own[rows] = fresh

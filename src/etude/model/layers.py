@@ -10,6 +10,7 @@ from etude.model.architecture import Architecture
 from etude.ops.cross_entropy import TokenLoss, linear_cross_entropy
 from etude.ops.dropout import dropout
 from etude.ops.gelu import gelu_tanh
+from etude.ops.linear import linear
 from etude.ops.norm import rms_norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
@@ -24,6 +25,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `tra
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         pass
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 class BranchOutput(Linear):

@@ -69,6 +69,14 @@ class Layout(Movable):
         x = x.flatten(0, 1)
         return x if self.slots is None else x.index_select(0, self.slots)
 
+    def by_head(self, x: Tensor) -> Tensor:
+        """[tokens, heads, head_dim] to [rows, heads, width, head_dim]"""
+        return x.unsqueeze(2) if self.width == 1 else self.pad(x).transpose(1, 2)
+
+    def heads_joined(self, x: Tensor) -> Tensor:
+        """[rows, heads, width, head_dim] to [tokens, heads * head_dim]"""
+        return x.flatten(1) if self.width == 1 else self.unpad(x.transpose(1, 2).flatten(2))
+
 
 def select(x: Tensor, wanted: Tensor | None) -> Tensor:
     """Some of the flat tokens, by index. None stands for all."""

@@ -49,14 +49,14 @@ class Block(nn.Module):
         self.mlp_dropout = Dropout(architecture.residual_dropout)
 
     def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Routing | None]:
-        sparse = isinstance(self.mlp, SparseMLP)
+        sparse = isinstance(mlp := self.mlp, SparseMLP)
         early, late = (None, wanted) if sparse else (wanted, None)  # balance is over whole sequences
         attended = self.attention(self.attention_norm(x) if self.norm_first else x, context, early)
-        x = select(x, early) + self.attention_dropout(attended)
+        x = select(x, early) + (self.attention_dropout(attended) if self.training else attended)
         x = x if self.norm_first else self.attention_norm(x)
         inputs = self.mlp_norm(x) if self.norm_first else x
-        outputs, routing = self.mlp(inputs, context.layout) if sparse else (self.mlp(inputs), None)
-        x = select(x + self.mlp_dropout(outputs), late)
+        outputs, routing = mlp(inputs, context.layout) if sparse else (mlp(inputs), None)
+        x = select(x + (self.mlp_dropout(outputs) if self.training else outputs), late)
         return x if self.norm_first else self.mlp_norm(x), routing
 
 

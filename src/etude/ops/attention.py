@@ -15,7 +15,7 @@ def attend(
 
     `bias` is added to the scores and leaves each query some key. If given, it alone decides who is seen.
     """
-    causal = causal and bias is None
+    causal = causal and bias is None and queries.size(2) > 1  # one query alone is the last
     groups = queries.size(1) // keys.size(1)
     if not (p and eager_on_cpu(queries)):
         return F.scaled_dot_product_attention(

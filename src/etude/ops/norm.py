@@ -8,8 +8,12 @@ from torch import Tensor
 
 from etude.ops.dispatch import eager_on_cpu
 
+_FEW_ROWS = 32  # for which calls from Python cost more than passes do
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.shape[0] <= _FEW_ROWS and not torch.is_grad_enabled() and x.dtype == weight.dtype:
+        return torch.rms_norm(x, weight.shape, weight, eps)
     if eager_on_cpu(x) and not torch.is_autocast_enabled("cpu"):
         return _RMSNorm.apply(x.contiguous(), weight, eps)
     return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)

@@ -22,10 +22,14 @@ def rotation_at(positions: Tensor, head_dim: int, theta: float) -> Rotation:
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """x: [tokens, heads, head_dim]"""
-    cos, sin = rotation.cos.to(x.dtype), rotation.sin.to(x.dtype)
+    cos, sin = rotation if x.dtype == rotation.cos.dtype else (part.to(x.dtype) for part in rotation)
     if eager_on_cpu(x):
-        return _Rotate.apply(x, cos, sin)
+        return _Rotate.apply(x, cos, sin) if x.requires_grad else _rotated(x, cos, sin)
     return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return x.roll(x.size(-1) // 2, dims=-1).mul_(sin).addcmul_(x, cos)
 
 
 class _Rotate(torch.autograd.Function):
@@ -34,7 +38,7 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return x.roll(x.size(-1) // 2, dims=-1).mul_(sin).addcmul_(x, cos)
+        return _rotated(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
