@@ -236,7 +236,7 @@ def test_from_a_spreadsheet_to_a_spreadsheet(command, base):
         ),
         ("classify", task_rows.classify(), {"objective__class_weights": [1, 2]}, "one weight for each"),
         ("classify", task_rows.classify(), {"eval__best_by": "acuracy"}, "Did you mean accuracy"),
-        ("classify", task_rows.classify(), {"eval__samples__prompts": "p.txt"}, "is for a causal model"),
+        ("classify", task_rows.classify(), {"eval__samples__prompts": __file__}, "is for a causal model"),
         (
             "choice",
             [{"context": "a", "choices": ["b", "c"], "label": n} for n in (0, 0, 7)],

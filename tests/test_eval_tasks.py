@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import etude
-from etude.evaluation.likelihood import Request, log_likelihoods
+from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
 from etude.evaluation.wikitext import detokenized
 from etude.hub.adapter import Adapter
 
@@ -93,6 +93,12 @@ def test_what_is_shared_is_computed_once(networks):
     for hook in hooks:
         hook.remove()
     assert (sum(read), sum(heads)) == (20 + 2 * (3 + 3), 2 * (1 + 3))
+
+
+def test_a_tokenizer_that_closes_its_texts_leaves_the_context_open(base):
+    tokenizer = etude.load(base("bert"), quiet=True).tokenizer
+    (request,) = requests_for(tokenizer, "The cat", [" sees"])
+    assert list(request.tokens) == tokenizer.encode("The cat sees")[:-1]
 
 
 def test_lambada_needs_every_piece_of_the_word(reference):

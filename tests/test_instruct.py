@@ -76,6 +76,14 @@ def test_a_special_token_in_a_message_stays_text(chatml):
     assert chatml.decode([id_ for id_, counts in zip(ids, scored, strict=True) if counts]) == "<|stop|>" * 2
 
 
+def test_a_template_that_rewrites_earlier_turns_scores_only_answers(base):
+    template = "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
+    template += "{{ m.content }}]{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+    tokenizer = Tokenizer.load(base("gpt") / "model").with_settings(chat_template=template)
+    ids, scored = Chat(tokenizer).example([TALK[0], *TALK[3:]])
+    assert tokenizer.decode([id_ for id_, counts in zip(ids, scored, strict=True) if counts]) == "a pet "
+
+
 def test_a_template_with_no_stop_token_learns_the_end_token(base):
     template = "{% for m in messages %}{{ m.role + ':\n' + m.content + '\n' }}{% endfor %}"
     template += "{% if add_generation_prompt %}{{ 'assistant:\n' }}{% endif %}"
@@ -142,6 +150,9 @@ def test_samples_are_saved_and_may_choose_the_best_model(tiny):
     assert run.metrics["valid/sample_perplexity"] == pytest.approx(mean)
     lines = [json.loads(line) for line in Path("whole/details.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines if "valid/samples" in line] == list(scores)
+    write_rows(prompts, [{"prompt": "Another"}])
+    with pytest.raises(etude.ConfigError, match=r"the content of .*prompts\.jsonl has changed"):
+        support.train(settings | {"out": "whole"})
     plain = support.train(
         {key: value for key, value in settings.items() if "samples" not in key and "best" not in key}
     )

@@ -9,6 +9,7 @@ from etude.ops.attention import attend
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.ops.dropout import dropout
 from etude.ops.gelu import gelu_tanh
+from etude.ops.linear import linear
 from etude.ops.norm import rms_norm
 from etude.ops.rotary import rotate, rotation_at
 
@@ -122,3 +123,12 @@ def test_attention_with_dropout(masked):
     weights = (queries @ keys[:, [0, 0, 1, 1]].mT / 8**0.5 + bias).softmax(-1) * kept
     assert_same_function(tuned, weights @ values[:, [0, 0, 1, 1]], [queries, keys, values])
     assert not any("bernoulli" in name or "dropout" in name for name in watched.operations)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 12, 13, 48, 49])
+@pytest.mark.parametrize("outputs", [3, 64, 70])
+@torch.no_grad()
+def test_a_linear_layer_on_few_rows(rows, outputs):
+    x, weight, bias = torch.randn(rows, 9), torch.randn(outputs, 9), torch.randn(outputs)
+    torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
+    torch.testing.assert_close(linear(x, weight, None), x @ weight.T)

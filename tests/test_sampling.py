@@ -56,6 +56,16 @@ def test_greedy_with_a_repetition_penalty_equals_transformers(trained):
     assert theirs[0]["generated_text"] == ours != etude.generate(trained(), "The cat", **options)
 
 
+def test_every_end_token_of_the_generation_config_stops(trained):
+    folder = etude.export(trained(), "model", quiet=True)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    write(folder / "generation_config.json", json.dumps({"eos_token_id": [0, *tokenizer(" near").input_ids]}))
+    whole = etude.generate(trained(), "The cat", temperature=0, quiet=True)
+    again = etude.export(folder, "again", quiet=True)
+    assert whole != etude.generate(again, "The cat", temperature=0, quiet=True) == whole.partition(" near")[0]
+    assert len(hf.GenerationConfig.from_pretrained(again).eos_token_id) == 2
+
+
 def test_stop_strings_and_several_samples(trained):
     model, options = etude.load(trained(), quiet=True), {"samples": 3, "seed": 1, "max_new_tokens": 30}
     whole = model.generate(["The", "The cat"], **options)

@@ -15,14 +15,17 @@ from hypothesis import strategies as st
 from etude import DataError
 from etude.data.columns import Asked, label_columns, text_columns
 from etude.data.conll import read_conll
+from etude.data.dialogues import DialogueColumns
 from etude.data.labels import Labelling, find_names, find_problem
+from etude.data.prompts import read_prompts
 from etude.data.questions import QuestionColumns, answered
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row
 from etude.data.table_output import joined, write_table
 from etude.data.tables import read_table
+from etude.data.tagged import TagColumns, read_tagged
 
-from support import write
+from support import write, write_rows
 
 ROWS = [
     {"text": 'She said "no", twice; then left', "label": "NA"},
@@ -65,7 +68,7 @@ def table(**columns):
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(name, content):
-    assert fields(write(name, content)) == ROWS
+    assert [{key: row.text(key) for key in row.fields} for row in read_table(write(name, content))] == ROWS
 
 
 def test_parquet():
@@ -159,6 +162,16 @@ def test_unclear_columns_are_asked_about():
         (["01", "1", "NA"], "single_label", ["01", "1", "NA"], [0, 1, 2]),
         (["a|b", "a", "b; a", "b", ""], "multi_label", ["a", "b"], [(0, 1), (0,), (0, 1), (1,), ()]),
         (["['x', 'y']", '["y"]', []], "multi_label", ["x", "y"], [(0, 1), (1,), ()]),
+        ([[0, 1, 0], "[1.0, 0.0, 1.0]"], "multi_label", ["0", "1", "2"], [(1,), (0, 2)]),
+        ([[0, 1], [1], [0]], "multi_label", ["0", "1"], [(0, 1), (1,), (0,)]),
+        (
+            ["1,2", "2,1", "1", "2", "1,2,3"],
+            "multi_label",
+            ["1", "2", "3"],
+            [(0, 1), (0, 1), (0,), (1,), (0, 1, 2)],
+        ),
+        (["Caf\u00e9", "Cafe\u0301", "tea"], "single_label", ["Caf\u00e9", "tea"], [0, 0, 1]),
+        (["1,5", "4,25", "3,1"], "regression", ["label"], [1.5, 4.25, 3.1]),
         (["Food, drink", "Sport"], "single_label", ["Food, drink", "Sport"], [0, 1]),
         (["-1,5", "2", "0.25"], "regression", ["label"], [-1.5, 2.0, 0.25]),
     ],
@@ -167,7 +180,7 @@ def test_labels(values, problem, names, targets):
     rows = table(label=values)
     assert find_problem(rows, ["label"]) == problem
     assert find_names(rows, ["label"], problem)[0] == names
-    assert [Labelling(["label"], problem, names).target(row) for row in rows] == targets
+    assert Labelling(["label"], problem, names).targets(rows) == targets
 
 
 @pytest.mark.parametrize("values", [[1900 + 3 * year for year in range(30)], ["1,2", "2", "3"]])
@@ -183,6 +196,51 @@ def test_answers_are_numbers_letters_or_text(labels):
     )
     questions, _ = answered(rows, QuestionColumns.find(rows, NOTHING, NOTHING), "answer")
     assert [(len(question.choices), question.answer) for question in questions] == [(2, 0), (3, 2)]
+
+
+def test_a_word_among_decimals_is_refused_by_its_row():
+    rows = table(label=["1.5", "2.5", "n/a", "4"])
+    with pytest.raises(DataError, match="line 4: 'label' should be a number"):
+        Labelling(["label"], find_problem(rows, ["label"]), ["label"]).targets(rows)
+
+
+def test_a_single_column_keeps_its_header_and_spans_their_line_ends():
+    assert fields(write("one.tsv", "text\nGreat film, loved it\nNot for me, sadly")) == [
+        {"text": "Great film, loved it"},
+        {"text": "Not for me, sadly"},
+    ]
+    rows = list(read_tagged(write("spans.csv", 'text,spans\r\n"Hi\r\nBob","[[4, 7, \'X\']]"\r\n'), NOTHING))
+    text, _, [(start, end, _)], _ = TagColumns.find(rows, NOTHING, NOTHING).tagged(rows[0])
+    assert text[start:end] == "Bob"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "label"), [("B", "I", "ENTITY"), ("B_X", "I_X", "X"), ("I-X", "L-X", "X")]
+)
+def test_other_spellings_of_entity_tags(first, second, label):
+    rows = list(read_tagged(write("a.tsv", f"word\ttag\nNew\t{first}\nYork\t{second}\nis\tO\n"), NOTHING))
+    assert TagColumns.find(rows, NOTHING, NOTHING).tagged(rows[0]).spans == [(0, 8, label)]
+
+
+def test_prompts_are_read_as_training_reads_them():
+    talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    rows = [{"system": "s", "instruction": "i", "input": "x"}, {"Messages": talk}, {"prompt": talk[:1]}]
+    assert [p for _, p in read_prompts(write_rows("p.jsonl", rows))] == ["s\n\ni\n\nx", talk[:1], talk[:1]]
+    rows = [{"instruction": "i", "output": "o"}, {"instruction": "i", "input": "x", "output": "o"}]
+    rows = list(read_table(write_rows("alpaca.jsonl", rows)))
+    columns = DialogueColumns.find(rows, NOTHING, NOTHING)
+    assert [columns.dialogue(row)[0]["content"] for row in rows] == ["i", "i\n\nx"]
+
+
+def test_parquet_takes_what_json_can_hold():
+    write_table(Path("out.parquet"), [{"meta": {}, "id": 1}, {"meta": {}, "id": "b"}])
+    assert fields(Path("out.parquet")) == [{"meta": "{}", "id": "1"}, {"meta": "{}", "id": "b"}]
+
+
+def test_a_large_group_is_not_held_out():
+    groups = ["large"] * 900 + list("abcd") * 25
+    for seed in range(6):
+        assert choose_splits(groups, [None] * 1000, {"valid": None, "test": 0}, seed).count("valid") == 100
 
 
 def test_conll_and_conllu():

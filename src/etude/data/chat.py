@@ -47,7 +47,11 @@ class Chat:
         text, answers = self._render(messages), []
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and index:
-                start = common_length([text, self._render(messages[:index], opened=True)])
+                prompt = self._render(messages[:index], opened=True)
+                # A template may write earlier turns differently once others follow.
+                start = (
+                    len(prompt) if text.startswith(prompt) else self._extent(messages, index, text, False)[0]
+                )
                 end = _after(text, message["content"].strip(), start)
                 if not self.stop_token:  # a template that only starts the next turn
                     text = text[:end] + stop if index == len(messages) - 1 else text

@@ -4,13 +4,14 @@ from collections.abc import Collection, Sequence
 from statistics import mean
 from typing import NamedTuple
 
-from etude.data.rows import Row, is_blank, listed, spelled_in
+from etude.data.rows import Row, is_blank, listed, plain_name, spelled_in
 from etude.errors import DataError
 
 Names = Sequence[str]
 _TEXTS = (
     *("sentence1 sentence2", "premise hypothesis", "question1 question2", "text1 text2", "text_a text_b"),
     *("sentence_a sentence_b", "text text_pair", "question sentence", "question passage", "query passage"),
+    *("text hypothesis", "question answer"),
     *("text", "sentence", "review", "tweet", "comment", "content", "message", "document", "question"),
 )
 _LABELS = (
@@ -45,11 +46,12 @@ class Asked(NamedTuple):
 
 def usual_columns(rows: Sequence[Row], asked: Asked, usual: Names, taken: Collection[str] = ()) -> list[str]:
     """Those asked for, or the first group of `usual` names that the table has, as the table spells them."""
-    names = [name for name in rows[0].fields if name not in taken]
-    for column in asked.names:
+    every = _names(rows)
+    for column in (column for column in asked.names if not spelled_in(every, column)):
         rows[0].value(column, asked.key)
     if asked.names:
-        return [spelled_in(rows[0].fields, column) or column for column in asked.names]
+        return [spelled_in(every, column) or column for column in asked.names]
+    names = [name for name in every if name not in taken]
     for group in usual:
         if all(found := [spelled_in(names, name) for name in group.split()]):
             return [name for name in found if name]
@@ -59,7 +61,7 @@ def usual_columns(rows: Sequence[Row], asked: Asked, usual: Names, taken: Collec
 def text_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str] = ()) -> list[str]:
     """One, or a pair. Failing a usual name, the only column of sentences."""
     if not (found := usual_columns(rows, asked, _TEXTS, taken)):
-        names = [name for name in rows[0].fields if name not in taken]
+        names = _names(rows, taken)
         found = names if len(names) == 1 else [name for name in names if _holds_sentences(rows, name)]
         if len(found) != 1:
             raise unclear(rows[0], "the text", f"{asked.key} to one, or to two for pairs")
@@ -72,7 +74,7 @@ def label_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str]) -> 
     """Failing one usual name, the only column left whose values repeat."""
     if found := usual_columns(rows, asked, _LABELS[:2], taken):
         return found
-    names = [name for name in rows[0].fields if name not in taken]
+    names = _names(rows, taken)
     found = [name for usual in _LABELS if (name := spelled_in(names, usual))]
     found = found or [name for name in names if _repeats(rows, name)]
     if len(found) != 1:
@@ -80,8 +82,23 @@ def label_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str]) -> 
     return found
 
 
+def unread_texts(rows: Sequence[Row], read: Collection[str]) -> list[str]:
+    """Columns of sentences that the user may have meant the model to see."""
+    read = {plain_name(name) for name in read}
+    return [name for name in _names(rows) if plain_name(name) not in read and _holds_sentences(rows, name)]
+
+
+def is_usual(name: str) -> bool:
+    return plain_name(name) in (*_TEXTS, *_LABELS, "prompt")
+
+
 def unclear(row: Row, what: str, remedy: str) -> DataError:
     return DataError(f"{row.path}: which column holds {what}? It has {listed(row.fields)}. Set {remedy}.")
+
+
+def _names(rows: Sequence[Row], taken: Collection[str] = ()) -> list[str]:
+    """A row of JSON may leave out a field that others have."""
+    return [name for name in dict.fromkeys(name for row in rows for name in row.fields) if name not in taken]
 
 
 def _values(rows: Sequence[Row], name: str) -> list[object]:

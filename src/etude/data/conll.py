@@ -2,15 +2,26 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 from etude.data.rows import Row
 from etude.data.text_files import content_suffix, open_text
 from etude.errors import DataError
 
-SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
-_COMMENT = re.compile(r"# ?[\w .-]+ = |-DOCSTART-")
+_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
+_COMMENT = re.compile(r"# ?[\w .-]+ = |# new(doc|par)|-DOCSTART-")
+_HEADER = re.compile(r"(word|token)s?\s.*\b(tag|label|ner|pos)s?\s*", re.IGNORECASE)
+_TAGGED_LINE = re.compile(r"\S+(\s+\S+){0,3}\s+(O|[BIES]-\S+)\s*")
+
+
+def is_conll(path: Path) -> bool:
+    """By its name, or by first lines that each end in an entity's tag."""
+    if content_suffix(path) not in (".txt", ".tsv", ""):
+        return content_suffix(path) in _SUFFIXES
+    with open_text(path) as file:
+        lines = [line for line in islice(file, 1, 50) if not line.isspace()]
+    return len(lines) > 1 and all(_TAGGED_LINE.fullmatch(line) or _COMMENT.match(line) for line in lines)
 
 
 def read_conll(path: Path, tag_column: int | None = None) -> Iterator[Row]:
@@ -25,7 +36,11 @@ def read_conll(path: Path, tag_column: int | None = None) -> Iterator[Row]:
                 cells = [
                     cell.strip() for cell in re.split(r"\t+" if "\t" in line else " +", line.strip(" \t\n"))
                 ]
-                if _COMMENT.match(line) or (universal and not cells[0].isdecimal()):
+                if (
+                    _COMMENT.match(line)
+                    or (number == 1 and _HEADER.fullmatch(line))
+                    or (universal and not cells[0].isdecimal())
+                ):
                     continue
                 width = width or len(cells)
                 if len(cells) != width or width < max(word_column, tag_column or 0):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -29,8 +30,19 @@ class Labelling:
     names: Sequence[str]
     key: str = "data.label_column"
 
-    def target(self, row: Row) -> Target | None:
+    def targets(self, rows: Sequence[Row]) -> list[Target | None]:
         """None for a row that was left unlabelled."""
+        if (
+            self.problem == "multi_label"
+            and len(self.columns) == 1
+            and (flags := _flags(rows, self.columns[0]))
+        ):
+            if len(flags[0]) != len(self.names):
+                raise rows[0].error(f"{len(flags[0])} values of 0 or 1, for {len(self.names)} labels")
+            return [tuple(index for index, flag in enumerate(own) if flag == "1") for own in flags]
+        return [self._target(row) for row in rows]
+
+    def _target(self, row: Row) -> Target | None:
         if len(self.columns) > 1:
             return tuple(self.index(column, row) for column in self.columns if _is_ticked(row, column))
         value = row.value(self.columns[0], self.key)
@@ -81,16 +93,19 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     distinct = {label_text(value, row): row for row, value in reversed(values)}
     numbers = [_number(text) for text in distinct]
     whole = [number for number in numbers if number is not None and number.is_integer()]
-    if None not in numbers and len(whole) < len(numbers):
-        if len(distinct) <= _FEW_CLASSES and all(re.fullmatch(r"\d+(,\d+)*", text) for text in distinct):
+    if len(whole) < len(numbers) - numbers.count(None) > len(numbers) / 2:
+        if not all(map(_could_list_classes, distinct)) and not any(
+            re.fullmatch(r"\d+(,\d+){2,}", t) for t in distinct
+        ):
+            return "regression"  # stray words are then refused by their rows
+        if None not in numbers:
             raise _ambiguous(rows[0], columns[0], "numbers with commas", "regression or multi_label")
-        return "regression"
     if None not in numbers and len(whole) > _FEW_CLASSES:
         if min(whole) not in (0, 1) or max(whole) > len(whole) or len(values) < 4 * len(whole):
             raise _ambiguous(rows[0], columns[0], f"{len(whole)} whole numbers", "regression or single_label")
         return "single_label"
-    if len(numbers) > _FEW_CLASSES and numbers.count(None) <= len(numbers) / 10:
-        return "regression"  # its stray words are then refused by their rows
+    if len(whole) > _FEW_CLASSES and not all(map(_could_list_classes, distinct)):
+        raise _ambiguous(rows[0], columns[0], "both numbers and words", "regression or single_label")
     parts = {part for text, row in distinct.items() for part in _parts(text, row)}
     return "multi_label" if len(parts) < len(distinct) else "single_label"
 
@@ -99,6 +114,8 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
     """In order, each as it is most often spelled; and the other spellings that were merged."""
     if len(columns) > 1 or problem == "regression":
         return list(columns), []
+    if problem == "multi_label" and (flags := _flags(rows, columns[0])):
+        return [str(index) for index in range(len(flags[0]))], []
     spellings: Counter[str] = Counter()
     for row in rows:
         if not is_blank(value := row.value(columns[0], "data.label_column")):
@@ -109,6 +126,10 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
     if len(names) < 2 - (problem == "multi_label"):
         raise DataError(
             f"{rows[0].path}: {columns[0]!r} has too few labels to learn: {listed(names.values())}."
+        )
+    if problem == "multi_label" and (shares := [name for name in names if re.fullmatch(r"0\.\d+", name)]):
+        raise DataError(
+            f"{rows[0].path}: {columns[0]!r} lists fractions, such as {shares[0]}, and not labels."
         )
     return in_order(names.values()), [
         spelling for spelling in spellings if spelling != names[_folded(spelling)]
@@ -135,6 +156,24 @@ def _parts(value: Any, row: Row) -> list[str]:
     return [label_text(item, row) for item in items if not is_blank(item)]
 
 
+def _flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
+    """If every row has a list with a 0 or a 1 for each label."""
+    flags = []
+    for row in rows:
+        flags.append([label_text(item, row) for item in (as_list(row.value(column)) or ())])
+        if not 1 < len(flags[-1]) == len(flags[0]) or not set(flags[-1]) <= {"0", "1"}:
+            return None
+    return flags
+
+
+def _could_list_classes(text: str) -> bool:
+    """`2,7` could. With a decimal comma, some row would have `7,2` or `2,07`."""
+    parts = text.split(",")
+    if not all(re.fullmatch(r"0|[1-9][0-9]*", part) for part in parts):
+        return False
+    return len(parts) != 2 or int(parts[0]) < int(parts[1])
+
+
 def _is_ticked(row: Row, column: str) -> bool:
     value = row.value(column, "data.label_column")
     text = "" if is_blank(value) else label_text(value, row).lower()
@@ -144,12 +183,12 @@ def _is_ticked(row: Row, column: str) -> bool:
 
 
 def _folded(label: str) -> str:
-    return " ".join(label.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
 
 
 def _number(value: Any) -> float | None:
     """With a decimal point or comma. One like 1,000, whose comma may part thousands, is no number."""
-    text = str(value).strip().replace("−", "-")
+    text = _folded(str(value)).replace("−", "-")
     if re.fullmatch(r"[+-]?\d+,\d+", text) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         text = text.replace(",", ".")
     try:

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.data.chat import Message
-from etude.data.columns import Asked, usual_columns
-from etude.data.dialogues import MESSAGES, messages_in
+from etude.data.columns import Asked
+from etude.data.dialogues import DialogueColumns, as_plain_prompt
 from etude.data.tables import is_table, read_table
 from etude.data.text_files import open_text
 from etude.errors import DataError
 
 Prompt = str | list[Message]
-_COLUMNS = (*MESSAGES, "prompt", "text", "question", "question_text", "instruction")
+_OTHER_NAMES = ("text", "question_text")
 
 
 class NamedPrompt(NamedTuple):
@@ -24,10 +24,14 @@ def read_prompts(path: Path) -> list[NamedPrompt]:
     prompts = []
     if is_table(path):
         for number, row in enumerate(read_table(path), start=1):
-            (column,) = usual_columns([row], Asked(None, ""), _COLUMNS) or ["prompt"]
-            prompt: Prompt = messages_in(row, column) if column in MESSAGES else row.text(column)
-            if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-                prompt = prompt[:-1]
+            columns = DialogueColumns.of_prompts(
+                [row], Asked(None, "a column's name to `prompt`"), _OTHER_NAMES
+            )
+            messages = columns.dialogue(row)
+            messages = (
+                messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
+            )
+            prompt: Prompt = messages if columns.of_messages else as_plain_prompt(messages)
             named = [str(row.value(name)) for name in ("id", "example_id") if row.has(name)]
             prompts.append(NamedPrompt(named[0] if named else number, prompt))
     else:

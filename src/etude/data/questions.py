@@ -10,7 +10,7 @@ from etude.data.labels import in_order, label_text
 from etude.data.rows import Row, as_list, is_blank, plain_name
 
 _CONTEXTS = (
-    *("premise question", "context question", "passage question"),
+    *("premise question", "context question", "passage question", "article question"),
     *("context", "question", "question_stem", "premise", "goal", "ctx", "prompt", "text", "sentence"),
 )
 _LISTS = ("choices", "options", "endings", "candidates", "answers")
@@ -67,12 +67,12 @@ def _counted_from(first: int) -> Callable[[str, Sequence[str]], int | None]:
 
 
 _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
-    "a number from 0": _counted_from(0),
-    "a number from 1": _counted_from(1),
-    "a letter": lambda label, choices: ord(label.upper()[0]) - ord("A") if len(label) == 1 else None,
     "the text of a choice": lambda label, choices: next(
         (index for index, choice in enumerate(choices) if " ".join(choice.split()) == label), None
     ),
+    "a number from 0": _counted_from(0),
+    "a number from 1": _counted_from(1),
+    "a letter": lambda label, choices: ord(label.upper()[0]) - ord("A") if len(label) == 1 else None,
 }
 
 

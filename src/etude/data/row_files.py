@@ -9,10 +9,10 @@ from typing import Any, Generic, TypeVar
 
 from etude.config.keys import Settings
 from etude.config.schema import Config
-from etude.data.columns import Asked
+from etude.data.columns import Asked, unread_texts
 from etude.data.data_files import Data, DataFiles
 from etude.data.row_holdout import choose_splits
-from etude.data.rows import Row, is_blank
+from etude.data.rows import Row, is_blank, listed
 from etude.data.tables import read_table
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -56,9 +56,9 @@ class RowFiles(DataFiles, Generic[Record]):
         self._grouping = [config.data.group_column] if config.data.group_column else []
 
     @abstractmethod
-    def _interpret(self, rows: Sequence[Row]) -> tuple[Sequence[Record | None], Settings]:
-        """For the rows of every split, training rows first: a record each, or None for one to leave out;
-        and the settings that would read them in the same way."""
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[Sequence[Record | None], Settings]:
+        """For the rows of every split, the first `given` from data.train: a record each, or None for one to
+        leave out; and the settings that would read them in the same way."""
 
     @abstractmethod
     def _texts(self, record: Record) -> Sequence[str]: ...
@@ -99,7 +99,18 @@ class RowFiles(DataFiles, Generic[Record]):
         for (_, source), rows in zip(given, tables, strict=True):
             if not rows:
                 raise DataError(f"{source.path} holds no rows.")
-        records, settings = self._interpret([row for rows in tables for row in rows])
+        every = [row for rows in tables for row in rows]
+        records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
+        read = [
+            name
+            for key, value in settings.items()
+            if key.endswith("column")
+            for name in Asked(value, key).names
+        ]
+        if not self._text.names and (unread := unread_texts(every, read)):
+            self._observer.warn(
+                f"the model will not see the text in {listed(unread)}; data.text_column chooses"
+            )
         remaining, pooled = iter(records), list[tuple[str, Row, Record]]()
         for (split, source), rows in zip(given, tables, strict=True):
             kept = self._usable(source.path, list(zip(rows, remaining, strict=False)))

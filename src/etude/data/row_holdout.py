@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from statistics import median
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def choose_splits(
     for at in Stream(seed).fork("split").shuffled(labels):
         by_stratum[min(repr(strata[index]) for index in units[at])].append(units[at])
     sizes = {stratum: sum(map(len, free)) for stratum, free in by_stratum.items()}
-    splits = ["train"] * len(groups)
+    splits, usual = ["train"] * len(groups), median(map(len, units))
     for split in ("test", "valid"):  # in this order, the test data ignores data.valid
         fraction = fractions[split]
         fraction = min(_DEFAULT_SHARE, _MOST_BY_DEFAULT / len(groups)) if fraction is None else fraction
@@ -38,9 +39,15 @@ def choose_splits(
         for stratum in sorted(by_stratum, key=lambda stratum: (sizes[stratum], stratum)):
             free = by_stratum[stratum]
             owed += fraction * sizes[stratum]  # what rounding spares one stratum, the next makes up
-            while len(free) > 1 and taken < math.floor(owed + 0.5):
-                for index in (unit := free.pop()):
+            passed: list[list[int]] = []
+            while free and len(free) + len(passed) > 1 and taken < math.floor(owed + 0.5):
+                # One group far larger than the others could take most of the data with it.
+                if len(unit := free.pop()) > max(2 * (owed - taken), min(2 * usual, len(groups) / 2)):
+                    passed.append(unit)
+                    continue
+                for index in unit:
                     splits[index] = split
                 taken += len(unit)
+            free += passed
             owed = min(owed, taken + 1.0)
     return splits

@@ -87,8 +87,10 @@ def _write_parquet(path: Path, rows: Rows) -> None:
     def column(name: str) -> Any:
         values = [row.get(name) for row in rows]
         try:
-            return pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):  # JSON lets a column mix types
+            array = pyarrow.array(values)
+            pyarrow.parquet.write_table(pyarrow.table({name: array[:0]}), pyarrow.BufferOutputStream())
+            return array
+        except (pyarrow.ArrowException, OverflowError):  # JSON has mixed types and empty objects
             return pyarrow.array(
                 [v if isinstance(v, str | None) else json.dumps(v, default=str) for v in values]
             )

@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from etude.data.columns import is_usual
 from etude.data.rows import Row, brief
 from etude.data.text_files import content_suffix, open_text
 from etude.errors import DataError
@@ -86,7 +87,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 def _cells(path: Path) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL)
     dialect = _dialect(path)
-    with open_text(path) as file:
+    with open_text(path, own_line_ends=True) as file:  # spans count those inside a cell
         records = _records(file, path, dialect)
         opening = list(islice(records, _SAMPLED_ROWS))
         if not opening:
@@ -130,10 +131,9 @@ def _dialect(path: Path) -> dict[str, Any]:
     delimiter = declared[1] if declared else max(usual, key=fit)
     if delimiter == "\t" and _has_bare_quotes(path):
         return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
-    spaced = delimiter != "\t" and sum(
-        f'{delimiter} "' in line and f'{delimiter}"' not in line for line in sample
-    )
-    return {"delimiter": delimiter, "skipinitialspace": spaced > len(sample) / 2}
+    header = next((line for line in sample if delimiter in line), "")
+    spaced = delimiter != "\t" and header.count(f"{delimiter} ") == header.count(delimiter) > 0
+    return {"delimiter": delimiter, "skipinitialspace": spaced}
 
 
 def _has_bare_quotes(path: Path) -> bool:
@@ -148,6 +148,8 @@ def _has_bare_quotes(path: Path) -> bool:
 
 def _header_among(rows: list[list[str]]) -> int:
     """Titles above it fill one cell. So does the header of a single column, which the rows below show."""
+    if is_usual(rows[0][0]):
+        return 0
     for index, cells in enumerate(rows[:6]):
         if sum(bool(cell.strip()) for cell in cells) > 1:
             below = rows[index:]

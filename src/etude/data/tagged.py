@@ -1,5 +1,6 @@
 """Rows to tag: lists of words with a tag each, or texts with spans of characters."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -10,7 +11,7 @@ from etude.data.columns import Asked, text_columns, unclear, usual_columns
 from etude.data.conll import read_conll
 from etude.data.labels import label_text
 from etude.data.rows import Row, as_list, brief, is_blank, spelled_in
-from etude.data.spans import Extent, Span, spans_of
+from etude.data.spans import OUTSIDE, Extent, Span, spans_of
 from etude.data.tables import is_table, read_table
 from etude.data.text_files import content_suffix, open_text
 
@@ -45,6 +46,7 @@ class TagColumns:
     of_words: bool
     label: str | None = None
     names: Sequence[str] | None = None  # for tags that are given as numbers
+    untyped: bool = False  # its tags are B, I and O alone
 
     @classmethod
     def find(
@@ -61,7 +63,8 @@ class TagColumns:
             label = Asked(None, label.key)
         if len(found := usual_columns(rows, label, _TAGS if of_words else _SPANS, [column])) != 1:
             raise unclear(rows[0], "the tags" if of_words else "the spans", f"{label.key} to one")
-        return cls(column, of_words, found[0], names)
+        tags = {str(tag).strip() for row in rows if of_words for tag in row.items(found[0])}
+        return cls(column, of_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
 
     def tagged(self, row: Row) -> Tagged:
         if not self.of_words:
@@ -82,7 +85,11 @@ class TagColumns:
         if is_blank(value):
             raise row.error("a word has no tag")
         if not (tag := label_text(value, row)).isdecimal():
-            return tag
+            return (
+                f"{tag}-ENTITY"
+                if self.untyped and tag != OUTSIDE
+                else re.sub(r"^([BIES])_(?=.)", r"\1-", tag)
+            )
         if int(tag) >= len(self.names or ()):
             raise row.error(
                 f"the tag {tag} is a number. Name the tags in order: objective.tag_names=[O, B-PER, ...]"

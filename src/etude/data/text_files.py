@@ -34,13 +34,15 @@ def is_binary(path: Path) -> bool:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Decompressed and decoded, with no byte-order mark, and `\\n` for every kind of line end."""
+def open_text(path: Path, own_line_ends: bool = False) -> Iterator[TextIO]:
+    """Decompressed and decoded, with no byte-order mark, and by default `\\n` for every kind of line end."""
     encoding = _encoding(path)
     if encoding is None:
         raise DataError(f"{path} is not a text file. If it is meant to be, save it as UTF-8.")
     try:
-        with io.TextIOWrapper(_open_bytes(path), encoding=encoding) as text:
+        with io.TextIOWrapper(
+            _open_bytes(path), encoding=encoding, newline="" if own_line_ends else None
+        ) as text:
             yield text
     except UnicodeDecodeError:
         name = encoding.removesuffix("-sig").upper()

@@ -18,6 +18,7 @@ END_OF_TEXT = "<|endoftext|>"
 PIPELINE_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
+STOP_IDS = "etude_stop_ids"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
 
 
@@ -70,6 +71,12 @@ class Tokenizer:
     def end_id(self) -> int:
         """What follows each document."""
         return self.required_id("eos", "sep")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """What ends generation: the end token, and any others that a model's own settings name."""
+        ids = [self.special_id("eos"), *self.settings.get(STOP_IDS, ())]
+        return list(dict.fromkeys(id_ for id_ in ids if id_ is not None))
 
     @property
     def start_id(self) -> int:

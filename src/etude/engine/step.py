@@ -104,7 +104,9 @@ class Stepper:
         with self._world.pulse.watching(False):
             more = self._placed.call(self._objective.eval().examine)
         self._objective.train()
-        return Findings({**findings.figures, **more.figures}, {**findings.details, **more.details})
+        # All must choose the same best model, and one draw may fall differently on another machine.
+        figures, details = self._world.from_leader([dict(more.figures), dict(more.details)])
+        return Findings({**findings.figures, **figures}, {**findings.details, **details})
 
     @torch.no_grad()
     def evaluate(self, sources: Mapping[str, Sequence[Any]], max_batches: int | None = None) -> Findings:

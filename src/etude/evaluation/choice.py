@@ -28,7 +28,8 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
     trained = network if isinstance(network, Labeller) and network.kind == CHOICE else None
     columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
     label = options.label.or_else(trained.task.label_columns if trained else (), sheet.rows[0])
-    every, _ = answered([*sheet.rows, *sheet.shots], columns, answer_column(sheet.rows, label))
+    every, reading = answered([*sheet.rows, *sheet.shots], columns, answer_column(sheet.rows, label))
+    observer.note(f"Reading the answer as {reading}")
     scored = sheet.labelled([question.answer for question in every])
     questions, shots = [every[index] for index in scored], every[len(sheet.rows) :]
     for row, shot in zip(sheet.shots, shots, strict=True):
@@ -89,7 +90,7 @@ def _passage(context: str, choice: str) -> str:
 
 def _whole_passages(tokenizer: Tokenizer, examples: str, question: Question) -> list[Request]:
     """As CPM scores them: every token that follows another, and the end token."""
-    before = tokenizer.literal.encode(examples).ids
+    before = [*tokenizer.frame[0], *tokenizer.encode_pieces([examples], [True])[0]]
     passages = [_passage(question.context, choice) for choice in question.choices]
     encoded = tokenizer.encode_pieces(passages, [True] * len(passages))
     return [Request((*before, *ids, tokenizer.end_id), len(ids) + bool(before)) for ids in encoded]

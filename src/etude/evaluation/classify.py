@@ -34,7 +34,7 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
     texts = class_columns(task, rows, options.text)
     columns = label_columns(rows, options.label.or_else(task.label_columns, rows[0]), texts)
     labelling = Labelling(columns, task.problem, task.labels, options.label.key)
-    targets = [labelling.target(row) for row in rows]
+    targets = labelling.targets(rows)
     scored = sheet.labelled(targets)
     pairs = [[rows[index].text(column, options.text.key) for column in texts] for index in scored]
     encoded = encoded_for(model.tokenizer, pairs, network.seq_len, observer)
@@ -59,9 +59,9 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Obse
     if not given and all(word.isdecimal() for word in words):
         observer.warn("the labels are numbers, which mean little to a model; see --label-words")
     labelling = Labelling(columns, "single_label", names, options.label.key)
-    targets, shots = [labelling.target(row) for row in rows], []
-    for row in sheet.shots:
-        if not isinstance(target := labelling.target(row), int):
+    targets, shots = labelling.targets(rows), []
+    for row, target in zip(sheet.shots, labelling.targets(sheet.shots), strict=True):
+        if not isinstance(target, int):
             raise row.error("it was drawn as an example, but has no label")
         shots.append((row, words[target]))
     scored = sheet.labelled(targets)

@@ -36,7 +36,7 @@ class Score(NamedTuple):
 def requests_for(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> list[Request]:
     """Tokenized together and then parted, as lm-evaluation-harness does. A space goes with the ending."""
     texts = [context.rstrip(), *(context + ending for ending in endings)]
-    head, *wholes = (encoding.ids for encoding in tokenizer.literal.encode_batch_fast(texts))
+    head, *wholes = (tokenizer.frame[0] + ids for ids in tokenizer.encode_pieces(texts, [True] * len(texts)))
     tails = [whole[len(head) :] or whole[-1:] for whole in wholes]
     return [Request((*(head or [tokenizer.start_id]), *tail), len(tail)) for tail in tails]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from etude.errors import ModelError
@@ -15,6 +15,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+GENERATION_FILE = "generation_config.json"
 
 
 def download_config(name: str) -> Path:
@@ -27,19 +28,24 @@ def download_config(name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
 
 
-def download_weights(name: str) -> Path:
-    """The same folder, with one format of the weights as well."""
+def download_if_there(name: str, file: str) -> Path | None:
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
-    with _reporting_failure(name):
-        for file in WEIGHT_FILES:
-            try:
-                path = Path(huggingface_hub.hf_hub_download(name, file))
-            except EntryNotFoundError:
-                continue
-            for shard in shards_of(path):
-                huggingface_hub.hf_hub_download(name, shard.name)
+    with _reporting_failure(name), suppress(EntryNotFoundError):
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    return None
+
+
+def download_weights(name: str) -> Path:
+    """The same folder, with one format of the weights as well."""
+    import huggingface_hub
+
+    for file in WEIGHT_FILES:
+        if path := download_if_there(name, file):
+            with _reporting_failure(name):
+                for shard in shards_of(path):
+                    huggingface_hub.hf_hub_download(name, shard.name)
             return path.parent
     raise ModelError(f"{name} has no PyTorch weights on the hub.")
 

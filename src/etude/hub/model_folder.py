@@ -11,7 +11,7 @@ from etude.errors import ModelError
 from etude.files import read_json, to_json, write_files
 from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of, export_tensors, import_tensors, network_from_config
-from etude.hub.download import WEIGHT_FILES, shards_of
+from etude.hub.download import GENERATION_FILE, WEIGHT_FILES, shards_of
 from etude.hub.families import kind_of, why_adapted
 from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.folding import folded_sources
@@ -46,7 +46,8 @@ def write_model(
     )
     write_files(folder, {"config.json": to_json(config)} | tokenizer.limited_to(length).files())
     if network.kind == "causal":
-        write_files(folder, {"generation_config.json": to_json(ids)})
+        stops = {"eos_token_id": tokenizer.stop_ids} if len(tokenizer.stop_ids) > 1 else {}
+        write_files(folder, {GENERATION_FILE: to_json(ids | stops)})
 
 
 def check_format(config: Mapping[str, Any]) -> None:

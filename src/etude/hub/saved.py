@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.data.tokenizer import Tokenizer
+from etude.data.tokenizer import STOP_IDS, Tokenizer
 from etude.errors import ModelError
 from etude.files import read_json
-from etude.hub.download import download_config, download_weights
+from etude.hub.download import GENERATION_FILE, download_config, download_if_there, download_weights
 from etude.hub.model_folder import open_weights, read_network
 from etude.hub.tensor_files import LazyTensor
 from etude.hub.tokenizer import load_tokenizer
@@ -53,6 +53,15 @@ class HubFormatModel(SavedModel):
     @contextmanager
     def as_folder(self) -> Iterator[Path]:
         yield self._folder()
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer, folder = super().tokenizer(), Path(self.name)
+        path = folder / GENERATION_FILE if folder.exists() else download_if_there(self.name, GENERATION_FILE)
+        ends = read_json(path, ModelError).get("eos_token_id") if path and path.is_file() else None
+        ends = [id_ for id_ in (ends if isinstance(ends, list) else [ends]) if id_ is not None]
+        return (
+            tokenizer if set(ends) <= set(tokenizer.stop_ids) else tokenizer.with_settings(**{STOP_IDS: ends})
+        )
 
     def tensors(self) -> dict[str, LazyTensor]:
         return open_weights(self._folder())

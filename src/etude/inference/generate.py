@@ -51,7 +51,7 @@ def begin(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling) -
     random = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
     chat, rows = None, []
     for index, prompt in enumerate(prompts):
-        stop_ids = {tokenizer.special_id("eos")}
+        stop_ids: set[int | None] = set(tokenizer.stop_ids)
         if isinstance(prompt, str) and not sampling.chat:
             tokens = tokenizer.encode(prompt) or [tokenizer.start_id]
         else:

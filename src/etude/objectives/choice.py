@@ -30,7 +30,7 @@ class QuestionFiles(RowFiles[Question]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
-    def _interpret(self, rows: Sequence[Row]) -> tuple[list[Question | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
         choices = Asked(self._options["choice_column"], "objective.choice_column")
         columns, label = QuestionColumns.find(rows, self._text, choices), answer_column(rows, self._label)
         questions, reading = answered(rows, columns, label)

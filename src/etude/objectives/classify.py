@@ -19,7 +19,7 @@ from etude.data.labels import Labelling, Problem, Target, find_names, find_probl
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row, listed
 from etude.data.tokenizer import Tokenizer
-from etude.errors import ConfigError
+from etude.errors import ConfigError, DataError
 from etude.evaluation.classes import class_details, class_figures, class_tallies
 from etude.model.inputs import Inputs
 from etude.model.labellers import Classifier
@@ -38,23 +38,31 @@ class LabelledFiles(RowFiles[Labelled]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
-    def _interpret(self, rows: Sequence[Row]) -> tuple[list[Labelled | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Labelled | None], Settings]:
         taken = [*usual_columns(rows, self._label, ["label", "labels"]), *self._grouping]
         texts = text_columns(rows, self._text, taken)
         columns = label_columns(rows, self._label, [*texts, *self._grouping])
-        problem = self._options["problem"] or find_problem(rows, columns)
+        problem = self._options["problem"] or find_problem(rows[:given], columns)
         if len(columns) > 1 and problem != "multi_label":
             raise ConfigError(f"data.label_column names several columns, but objective.problem is {problem}.")
         names, merged = (
-            (self._options["labels"], []) if self._options["labels"] else find_names(rows, columns, problem)
+            (self._options["labels"], [])
+            if self._options["labels"]
+            else find_names(rows[:given], columns, problem)
         )
+        if columns[0] in names and len(columns) == 1 and problem != "regression" and not self._label.names:
+            raise DataError(
+                f"{rows[0].path} seems to lack a header: its first row has the label {columns[0]!r}."
+            )
         what = "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {listed(names)}"
         self._observer.note(f"Reading {' and '.join(map(repr, texts))} to predict {listed(columns)} ({what})")
         if merged:
             self._observer.note(f"Merged labels that differ from another only in case: {listed(merged)}")
         labelling, records = Labelling(columns, problem, names), list[Labelled | None]()
-        for row in rows:
-            own, target = tuple(row.text(column, self._text.key) for column in texts), labelling.target(row)
+        targets = labelling.targets(rows)
+        self._counts = Counter(label for own in targets[:given] if isinstance(own, tuple) for label in own)
+        for row, target in zip(rows, targets, strict=True):
+            own = tuple(row.text(column, self._text.key) for column in texts)
             records.append(Labelled(own, target) if target is not None and "".join(own).strip() else None)
         found = {"objective.problem": problem, "objective.labels": names}
         return records, found | {"data.text_column": texts, "data.label_column": columns}
@@ -63,6 +71,8 @@ class LabelledFiles(RowFiles[Labelled]):
         return record.texts
 
     def _stratum(self, record: Labelled) -> Hashable:
+        if isinstance(record.target, tuple):  # most combinations are too rare to divide
+            return min(record.target, key=lambda label: self._counts[label], default=None)
         return None if isinstance(record.target, float) else record.target
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from etude.config.keys import Settings
 from etude.config.schema import ObjectiveConfig
 from etude.data.chat import Chat, Message, ready_for_chat
-from etude.data.dialogues import DialogueColumns
+from etude.data.dialogues import DialogueColumns, as_plain_prompt
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row, listed
 from etude.data.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class DialogueFiles(RowFiles[Dialogue]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return ready_for_chat(tokenizer) if self.found_settings()["objective.chat"] else tokenizer
 
-    def _interpret(self, rows: Sequence[Row]) -> tuple[list[Dialogue | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Dialogue | None], Settings]:
         columns = DialogueColumns.find(rows, self._text, self._label)
         chat = columns.of_messages if self._options["chat"] is None else self._options["chat"]
         if columns.of_messages and not chat:
@@ -116,7 +116,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
             except DataError as error:
                 raise DataError(f"{record.place}: {error}") from None
         # Apart, since that is how a prompt reaches the model afterwards.
-        prompt, completion = (message["content"] for message in record.messages)
+        prompt, completion = as_plain_prompt(record.messages[:-1]), record.messages[-1]["content"]
         head = self.tokenizer.encode(prompt) or [self.tokenizer.start_id]
         tail = [*self.tokenizer.encode_pieces([completion], [False])[0], self.tokenizer.end_id]
         return head + tail, [False] * len(head) + [True] * len(tail)

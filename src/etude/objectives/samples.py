@@ -38,9 +38,15 @@ class Sampler:
         sequences = [tuple(row.tokens[: self._seq_len]) for row in rows]
         scores = log_likelihoods(self._network, [[Request(tokens, len(tokens) - 1)] for tokens in sequences])
         losses = [-score.log_likelihood / len(score.hits) for (score,) in scores]
-        prompts = [prompt for prompt in self._prompts for _ in range(self._sampling.samples)]
+        prompts = [(*prompt, index) for prompt in self._prompts for index in range(self._sampling.samples)]
         samples = [
-            {"id": id_, "prompt": prompt, "text": row.text, "perplexity": perplexity_of(loss)}
-            for (id_, prompt), row, loss in zip(prompts, rows, losses, strict=True)
+            {
+                "id": id_,
+                "sample": index,
+                "prompt": prompt,
+                "text": row.text,
+                "perplexity": perplexity_of(loss),
+            }
+            for (id_, prompt, index), row, loss in zip(prompts, rows, losses, strict=True)
         ]
         return Findings({"sample_perplexity": perplexity_of(fmean(losses))}, {"samples": samples})

@@ -38,7 +38,7 @@ class TaggedFiles(RowFiles[Tagged]):
     def _read(self, path: Path) -> Iterator[Row]:
         return read_tagged(path, self._label)
 
-    def _interpret(self, rows: Sequence[Row]) -> tuple[list[Tagged | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Tagged | None], Settings]:
         columns = TagColumns.find(rows, self._text, self._label, self._options["tag_names"])
         records = [columns.tagged(row) for row in rows]
         tags = {tag for record in records for tag in record.tags or ()}

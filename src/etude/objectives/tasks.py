@@ -82,6 +82,10 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         self._report_truncation(
             {split: [e for part in parts.values() for e in part] for split, parts in splits.items()}
         )
+        if self.setup.config.eval.max_batches:  # the first rows of a sorted table are all of one class
+            order = Stream(self.setup.config.data.split_seed).fork("valid")
+            for name, own in splits["valid"].items():
+                splits["valid"][name] = [own[order.permute(index, len(own))] for index in range(len(own))]
         train = list(splits["train"].values())
         feeds = [_each_epoch(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
         sizes = [fmean(example.tokens for example in own) for own in train]

@@ -9,12 +9,14 @@ from typing import Any
 from etude.config.keys import DATA_KEYS, FREE_KEYS, Settings, build_config, settings_of
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
+from etude.data.cache import Cache
 from etude.data.data_files import DataFiles
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
 from etude.files import shown, value_digest
 
 RUNS = Path("runs")
+_PROMPTS = "eval.samples.prompts"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Identity:
     def of(cls, recipe: Recipe, config: Config, raw: DataFiles) -> "Identity":
         settings = settings_of(config)
         data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
+        if prompts := config.eval.samples.prompts:  # they may choose the best model
+            data[_PROMPTS] = Cache(config.data.cache).digest(Path(prompts))
         return cls(recipe.base, typed_settings(recipe, config), data)
 
     def default_folder(self, recipe_name: str, data_name: str) -> Path:
@@ -46,8 +50,8 @@ class Identity:
         changes = []
         if self.recipe and record.recipe and self.recipe != record.recipe:
             changes.append(f"the recipe was {record.recipe}, and is now {self.recipe}")
-        for key in DATA_KEYS:
-            if self.data[key] != record.data[key]:
+        for key in (*DATA_KEYS, _PROMPTS):
+            if self.data.get(key) != record.data.get(key):
                 same_place = asked[key] == stored[key]
                 changes.append(
                     f"{key}: the content of {_text(asked[key])} has changed"

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from etude.data.columns import Asked
-from etude.data.conll import SUFFIXES, read_conll
+from etude.data.conll import is_conll, read_conll
 from etude.data.rows import Row
 from etude.data.table_output import check_output, joined, write_table
 from etude.data.tables import read_table_or_lines
-from etude.data.text_files import content_suffix
 from etude.errors import DataError
 from etude.observer import Observer
 from etude.workflows.load import load_model
@@ -31,9 +30,7 @@ def predict(
 
 
 def rows_in(path: Path, text: Asked) -> list[Row]:
-    rows = (
-        read_conll(path) if content_suffix(path) in SUFFIXES else read_table_or_lines(path, *text.names[:1])
-    )
+    rows = read_conll(path) if is_conll(path) else read_table_or_lines(path, *text.names[:1])
     if not (found := list(rows)):
         raise DataError(f"{path} holds no rows.")
     return found
