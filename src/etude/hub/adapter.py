@@ -1,8 +1,6 @@
 """Any other causal or masked `transformers` architecture, run padded and with its own head."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.errors import ModelError
-from etude.hub.task_config import CLASS_ENDINGS, task_of
-from etude.model.architecture import Architecture
+from etude.hub.adapter_config import adapted_architecture, explaining_failure, their_config
+from etude.hub.task_config import CLASS_ENDINGS
 from etude.model.inputs import Inputs
 from etude.model.labellers import Labeller
 from etude.model.layout import Layout, select
 from etude.model.networks import Network, OwnNetwork, TokenPredictor
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, TASK_KINDS
 from etude.ops.cross_entropy import TokenLoss
-
-ADAPTER = "adapter"
-_DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
 
 
 class Adapter(Network):
@@ -34,15 +28,15 @@ class Adapter(Network):
 
     @staticmethod
     def from_config(config: Mapping[str, Any], kind: str) -> "Adapter":
-        with _explaining_failure():
-            theirs = _their_config(config)
+        with explaining_failure():
+            theirs = their_config(config)
             return _wrapped(_auto_class(kind, theirs).from_config(theirs, dtype=torch.float32), kind)
 
     @staticmethod
     def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["Adapter", list[str]]:
         """With the names of the weights that the folder lacks, or has for other labels."""
-        with _explaining_failure():
-            theirs = _their_config(config)
+        with explaining_failure():
+            theirs = their_config(config)
             model, loading = _auto_class(kind, theirs).from_pretrained(
                 folder,
                 config=theirs,
@@ -84,7 +78,7 @@ class Adapter(Network):
         return [self.model.get_input_embeddings().weight, *(output.parameters() if output else ())]
 
     def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        with _explaining_failure():
+        with explaining_failure():
             self.model.save_pretrained(folder, state_dict=tensors)
 
     def _describe(self) -> None:
@@ -135,57 +129,6 @@ def _wrapped(model: Any, kind: str) -> Adapter:
     return _AdaptedLabeller(model, kind) if kind in TASK_KINDS else _AdaptedPredictor(model, kind)
 
 
-def language_kind(config: Mapping[str, Any]) -> str:
-    """Whether the architecture is a causal or a masked one."""
-    from transformers.models.auto import modeling_auto
-
-    classes, model_type = config.get("architectures") or (), config.get("model_type")
-    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(model_type)
-    if config.get("is_encoder_decoder") or not (causal or masked):
-        raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
-    return "causal" if causal and (not masked or causal in classes or config.get("is_decoder")) else "masked"
-
-
-def adapted_architecture(config: Mapping[str, Any]) -> Architecture:
-    """Only its sizes, which are all that defaults and limits need."""
-    with _explaining_failure():
-        theirs = _their_config(config).get_text_config()
-    hidden, heads = theirs.hidden_size, getattr(theirs, "num_attention_heads", 1)
-    counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", theirs.model_type)
-    return Architecture(
-        family=ADAPTER,
-        vocab_size=theirs.vocab_size,
-        max_positions=getattr(theirs, "max_position_embeddings", None) or 2048,
-        positions_after=theirs.pad_token_id if counts_from_pad else -1,
-        layers=theirs.num_hidden_layers,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=hidden // heads,
-        ffn=4 * hidden,
-        causal=language_kind(config) == "causal",
-        task=task_of(config),
-    )
-
-
-def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: float | None) -> dict[str, Any]:
-    """Architectures name these fields as they please, but recognisably."""
-    with _explaining_failure():
-        full = _their_config(config).to_dict()
-    for name, value in full.items():
-        wanted = attention if name.startswith(("attention", "attn")) else dropout
-        if wanted is not None and isinstance(value, float | int) and _DROPOUT_FIELD.fullmatch(name):
-            full[name] = wanted
-    return full
-
-
-def _their_config(config: Mapping[str, Any]) -> Any:
-    from transformers import CONFIG_MAPPING
-
-    return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
-
-
 def _auto_class(kind: str, config: Any) -> Any:
     import transformers
 
@@ -193,23 +136,3 @@ def _auto_class(kind: str, config: Any) -> Any:
         kind = CLASSIFICATION
     endings = {"causal": "ForCausalLM", OwnNetwork.kind: "", **CLASS_ENDINGS}
     return getattr(transformers, "AutoModel" + endings.get(kind, "ForMaskedLM"))
-
-
-@contextmanager
-def _explaining_failure() -> Iterator[None]:
-    """And silencing the library's own reports, which ours replace."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except (ValueError, KeyError, RuntimeError, OSError, ImportError, AttributeError) as error:
-        raise ModelError(
-            f"transformers cannot use this model: {str(error).strip().partition(chr(10))[0]}"
-        ) from None
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from etude.hub.adapter import language_kind
+from etude.hub.adapter_config import language_kind
 from etude.hub.decoder_families import GPT2, LLAMA, QWEN2, QWEN3
 from etude.hub.encoder_families import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 from etude.hub.expert_families import MIXTRAL, QWEN3_MOE, with_experts

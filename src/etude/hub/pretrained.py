@@ -11,7 +11,8 @@ from torch import Tensor
 from etude.config.schema import ModelConfig
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
-from etude.hub.adapter import ADAPTER, Adapter, adapted_architecture, language_kind, with_dropout
+from etude.hub.adapter import Adapter
+from etude.hub.adapter_config import ADAPTER, adapted_architecture, language_kind, with_dropout
 from etude.hub.convert import import_tensors
 from etude.hub.families import FAMILIES, kind_of, why_adapted
 from etude.hub.saved import SavedModel

@@ -6,8 +6,8 @@ the examples are, turns some into a batch, and returns the batch's losses as sum
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -15,40 +15,32 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from etude.config.fields import settled
 from etude.config.schema import Config, ObjectiveConfig
-from etude.data.corpus import Corpus, RawCorpus
-from etude.data.data_files import Data, DataFiles
+from etude.data.corpus import RawCorpus
+from etude.data.data_files import DataFiles
 from etude.data.order import Example, Splits
-from etude.data.packing import Passage, passage_splits
 from etude.errors import ConfigError, suggest
 from etude.evaluation.findings import Findings
 from etude.files import to_json
 from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of
-from etude.hub.families import FAMILIES
 from etude.hub.lora_folder import FOLDER as LORA_FOLDER
 from etude.hub.lora_folder import write_lora
 from etude.hub.model_folder import write_model
-from etude.hub.pretrained import Pretrained
 from etude.hub.tensor_files import LazyTensor
-from etude.model.architecture import Architecture
-from etude.model.deferred import supply, unfilled
-from etude.model.initialise import initialise
+from etude.model.deferred import supply
 from etude.model.movable import Movable
-from etude.model.networks import Network, OwnNetwork
-from etude.model.task import Task
+from etude.model.networks import Network
 from etude.model.transformer import Transformer
 from etude.objectives.expert_terms import LOAD, expert_terms, expert_weights, load_figures
-from etude.objectives.restriction import restrict
 from etude.objectives.samples import Sampler
+from etude.objectives.setup import Setup
 from etude.observer import Observer
 from etude.randomness import Stream
 
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
 
 Tensors = Mapping[str, Tensor]
-NetworkT = TypeVar("NetworkT", bound=OwnNetwork)
 _COSTS = re.compile("loss|perplexity|bits_per|rmse|mae")  # figures for which less is better
 _NONE: Tensors = MappingProxyType({})
 
@@ -70,70 +62,6 @@ class Output(NamedTuple):
     terms: Tensors  # summed losses; the engine divides each by its count in the whole step
     tallies: Tensors = _NONE  # sums of any fixed shape, for `metrics`
     carried: Tensors = _NONE  # [rows, ...] for the next step, kept only if this one is good
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What an objective is built from. The networks get their values only after it is built."""
-
-    config: Config
-    options: Any  # an instance of its `Options`
-    corpus: Data
-    architecture: Architecture
-    pretrained: Pretrained | None
-    open_model: Callable[[str], Pretrained]
-    phase: int
-    observer: Observer  # a real one only as a run begins
-
-    @property
-    def seq_len(self) -> int:
-        return settled(self.config.data.seq_len)
-
-    @property
-    def stream(self) -> Stream:
-        return Stream(self.config.seed)
-
-    @property
-    def order(self) -> Stream:
-        return self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order")
-
-    def passages(self, reserved: int = 0) -> Splits[Passage]:
-        """The text in pieces that leave `reserved` tokens of a sequence free."""
-        if self.seq_len <= reserved:
-            raise ConfigError(f"data.seq_len={self.seq_len} leaves no room beside {reserved} special tokens.")
-        length, packing = self.seq_len - reserved, self.config.data.packing
-        assert isinstance(self.corpus, Corpus)
-        splits = passage_splits(self.corpus, length, packing, self.order)
-        return replace(splits, tokens_per_example=splits.tokens_per_example + reserved)
-
-    def main_network(self, kind: type[OwnNetwork], task: Task | None = None) -> Any:
-        """A new one, or `model.pretrained`, which may come as an adapter instead."""
-        if self.pretrained is None:
-            return self.new_network(kind, architecture=replace(self.architecture, task=task))
-        network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
-        restrict(network, self.config, self.pretrained, self.stream.fork("init", "lora"))
-        return network
-
-    def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
-        """Another MODEL, such as one that the objective's options name."""
-        network = self.open_model(name).network(
-            kind.kind, self.corpus.tokenizer, self.stream.fork("init", name)
-        )
-        if not isinstance(network, kind):
-            raise ConfigError(f"{name} runs only through the adapter, which this objective cannot use.")
-        return network
-
-    def new_network(
-        self, kind: type[NetworkT], name: str = "model", architecture: Architecture | None = None
-    ) -> NetworkT:
-        architecture = architecture or self.architecture
-        if kind.kind not in FAMILIES[architecture.family].classes:
-            raise ConfigError(
-                f"model.family={architecture.family} has no {kind.kind} model, which the objective needs."
-            )
-        network = unfilled(kind, architecture)
-        initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
-        return network
 
 
 class Objective(nn.Module, ABC, Generic[Example, BatchT]):

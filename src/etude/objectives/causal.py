@@ -12,7 +12,8 @@ from etude.data.packing import Passage
 from etude.evaluation.perplexity import bits_per_byte, perplexity_of
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, Network
-from etude.objectives.base import Batch, Objective, Output, Setup, Tensors
+from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.setup import Setup
 from etude.randomness import Stream
 
 

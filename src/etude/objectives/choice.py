@@ -21,7 +21,8 @@ from etude.evaluation.classes import share
 from etude.model.inputs import Inputs
 from etude.model.labellers import Chooser
 from etude.model.task import CHOICE
-from etude.objectives.base import Batch, Output, Setup, Tensors
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
 from etude.randomness import Stream
 

@@ -24,7 +24,8 @@ from etude.evaluation.classes import class_details, class_figures, class_tallies
 from etude.model.inputs import Inputs
 from etude.model.labellers import Classifier
 from etude.model.task import CLASSIFICATION
-from etude.objectives.base import Batch, Output, Setup, Tensors
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
 from etude.randomness import Stream
 

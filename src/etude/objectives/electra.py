@@ -21,8 +21,9 @@ from etude.evaluation.binary import binary_figures, score_histogram
 from etude.model.architecture import Architecture
 from etude.model.layout import Layout
 from etude.model.networks import Discriminator, MaskedLM, Network, OwnNetwork
-from etude.objectives.base import Batch, Objective, Output, Setup, Tensors
+from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.rows import rows_layout
+from etude.objectives.setup import Setup
 from etude.ops.sampling import sample_tokens
 from etude.randomness import Stream
 

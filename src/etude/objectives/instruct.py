@@ -21,7 +21,8 @@ from etude.errors import ConfigError, DataError
 from etude.evaluation.perplexity import perplexity_of
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM
-from etude.objectives.base import Batch, Output, Setup, Tensors
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
 from etude.randomness import Stream
 

@@ -17,8 +17,9 @@ from etude.data.packing import Passage
 from etude.data.pairs import Pairing, pair_row, single_row
 from etude.model.layout import Layout
 from etude.model.networks import MaskedLM, MaskedPairLM, Network, TokenPredictor
-from etude.objectives.base import Batch, Objective, Output, Setup, Tensors
+from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.rows import rows_layout
+from etude.objectives.setup import Setup
 from etude.randomness import Stream
 
 _NO_PAIR = -100

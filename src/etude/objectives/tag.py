@@ -24,7 +24,8 @@ from etude.inference.label import window_rows, word_tags
 from etude.model.inputs import Inputs
 from etude.model.labellers import Tagger
 from etude.model.task import TAGGING
-from etude.objectives.base import Batch, Output, Setup, Tensors
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
 from etude.randomness import Stream
 

@@ -13,7 +13,8 @@ from etude.data.row_files import Record, Records, RowFiles
 from etude.errors import DataError
 from etude.model.networks import Network
 from etude.model.task import Task
-from etude.objectives.base import BatchT, Objective, Setup
+from etude.objectives.base import BatchT, Objective
+from etude.objectives.setup import Setup
 from etude.observer import Observer
 from etude.randomness import Stream
 

@@ -6,7 +6,7 @@ import torch
 
 from etude.config.schema import ParallelConfig
 from etude.errors import ConfigError
-from etude.hub.adapter import ADAPTER
+from etude.hub.adapter_config import ADAPTER
 from etude.model.architecture import Architecture
 
 

@@ -18,8 +18,9 @@ from etude.hub.model_folder import check_format
 from etude.hub.pretrained import Pretrained
 from etude.hub.saved import SavedModel
 from etude.hub.tokenizer import load_tokenizer
-from etude.objectives.base import Objective, Setup
+from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
+from etude.objectives.setup import Setup
 from etude.observer import Observer
 from etude.workflows.defaults import default_vocab_size, filled, resolve
 from etude.workflows.load import find_model

@@ -11,7 +11,7 @@ from etude.data.data_files import Data
 from etude.data.packing import passage_splits
 from etude.data.row_files import Records
 from etude.errors import ConfigError
-from etude.hub.adapter import ADAPTER
+from etude.hub.adapter_config import ADAPTER
 from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
 from etude.objectives.registry import find_objective

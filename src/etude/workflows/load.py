@@ -23,6 +23,7 @@ from etude.model.lora import LoRA
 from etude.model.networks import Network
 from etude.objectives.base import MODEL_FILE
 from etude.observer import Observer
+from etude.ops.allocator import keep_freed_memory
 from etude.parallel.device import find_device
 from etude.randomness import Stream
 
@@ -36,7 +37,8 @@ def find_model(name: str, observer: Observer) -> SavedModel:
 
 def load_model(name: str, observer: Observer, device: str = "auto", headless: bool = False) -> Model:
     model = open_model(name, observer, headless)
-    filled(model.network, find_device(device))
+    if filled(model.network, find_device(device)).device.type == "cpu":
+        keep_freed_memory()
     return model
 
 

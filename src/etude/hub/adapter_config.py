@@ -1,0 +1,84 @@
+"""What the config of an architecture that has no table here says about it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from etude.errors import ModelError
+from etude.hub.task_config import task_of
+from etude.model.architecture import Architecture
+
+ADAPTER = "adapter"
+_DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
+
+
+def language_kind(config: Mapping[str, Any]) -> str:
+    """Whether the architecture is a causal or a masked one."""
+    from transformers.models.auto import modeling_auto
+
+    classes, model_type = config.get("architectures") or (), config.get("model_type")
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(model_type)
+    if config.get("is_encoder_decoder") or not (causal or masked):
+        raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
+    return "causal" if causal and (not masked or causal in classes or config.get("is_decoder")) else "masked"
+
+
+def adapted_architecture(config: Mapping[str, Any]) -> Architecture:
+    """Only its sizes, which are all that defaults and limits need."""
+    with explaining_failure():
+        theirs = their_config(config).get_text_config()
+    hidden, heads = theirs.hidden_size, getattr(theirs, "num_attention_heads", 1)
+    counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", theirs.model_type)
+    return Architecture(
+        family=ADAPTER,
+        vocab_size=theirs.vocab_size,
+        max_positions=getattr(theirs, "max_position_embeddings", None) or 2048,
+        positions_after=theirs.pad_token_id if counts_from_pad else -1,
+        layers=theirs.num_hidden_layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        ffn=4 * hidden,
+        causal=language_kind(config) == "causal",
+        task=task_of(config),
+    )
+
+
+def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: float | None) -> dict[str, Any]:
+    """Architectures name these fields as they please, but recognisably."""
+    with explaining_failure():
+        full = their_config(config).to_dict()
+    for name, value in full.items():
+        wanted = attention if name.startswith(("attention", "attn")) else dropout
+        if wanted is not None and isinstance(value, float | int) and _DROPOUT_FIELD.fullmatch(name):
+            full[name] = wanted
+    return full
+
+
+def their_config(config: Mapping[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """And silencing the library's own reports, which ours replace."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (ValueError, KeyError, RuntimeError, OSError, ImportError, AttributeError) as error:
+        raise ModelError(
+            f"transformers cannot use this model: {str(error).strip().partition(chr(10))[0]}"
+        ) from None
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,89 @@
+"""What an objective is built from: its settings, its data, and ways to make its networks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from etude.config.fields import settled
+from etude.config.schema import Config
+from etude.data.corpus import Corpus
+from etude.data.data_files import Data
+from etude.data.order import Splits
+from etude.data.packing import Passage, passage_splits
+from etude.errors import ConfigError
+from etude.hub.families import FAMILIES
+from etude.hub.pretrained import Pretrained
+from etude.model.architecture import Architecture
+from etude.model.deferred import unfilled
+from etude.model.initialise import initialise
+from etude.model.networks import OwnNetwork
+from etude.model.task import Task
+from etude.objectives.restriction import restrict
+from etude.observer import Observer
+from etude.randomness import Stream
+
+NetworkT = TypeVar("NetworkT", bound=OwnNetwork)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The networks get their values only after the objective is built."""
+
+    config: Config
+    options: Any  # an instance of its `Options`
+    corpus: Data
+    architecture: Architecture
+    pretrained: Pretrained | None
+    open_model: Callable[[str], Pretrained]
+    phase: int
+    observer: Observer  # a real one only as a run begins
+
+    @property
+    def seq_len(self) -> int:
+        return settled(self.config.data.seq_len)
+
+    @property
+    def stream(self) -> Stream:
+        return Stream(self.config.seed)
+
+    @property
+    def order(self) -> Stream:
+        return self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order")
+
+    def passages(self, reserved: int = 0) -> Splits[Passage]:
+        """The text in pieces that leave `reserved` tokens of a sequence free."""
+        if self.seq_len <= reserved:
+            raise ConfigError(f"data.seq_len={self.seq_len} leaves no room beside {reserved} special tokens.")
+        length, packing = self.seq_len - reserved, self.config.data.packing
+        assert isinstance(self.corpus, Corpus)
+        splits = passage_splits(self.corpus, length, packing, self.order)
+        return replace(splits, tokens_per_example=splits.tokens_per_example + reserved)
+
+    def main_network(self, kind: type[OwnNetwork], task: Task | None = None) -> Any:
+        """A new one, or `model.pretrained`, which may come as an adapter instead."""
+        if self.pretrained is None:
+            return self.new_network(kind, architecture=replace(self.architecture, task=task))
+        network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
+        restrict(network, self.config, self.pretrained, self.stream.fork("init", "lora"))
+        return network
+
+    def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
+        """Another MODEL, such as one that the objective's options name."""
+        network = self.open_model(name).network(
+            kind.kind, self.corpus.tokenizer, self.stream.fork("init", name)
+        )
+        if not isinstance(network, kind):
+            raise ConfigError(f"{name} runs only through the adapter, which this objective cannot use.")
+        return network
+
+    def new_network(
+        self, kind: type[NetworkT], name: str = "model", architecture: Architecture | None = None
+    ) -> NetworkT:
+        architecture = architecture or self.architecture
+        if kind.kind not in FAMILIES[architecture.family].classes:
+            raise ConfigError(
+                f"model.family={architecture.family} has no {kind.kind} model, which the objective needs."
+            )
+        network = unfilled(kind, architecture)
+        initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
+        return network
