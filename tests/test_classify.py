@@ -38,7 +38,9 @@ def test_a_classifier_learns_and_works_in_a_pipeline(tune, model, settings, pair
     if paired:
         rows = [{"premise": row["text"], "hypothesis": "it sees", "label": row["label"]} for row in rows]
         texts = [{"text": text, "text_pair": "it sees"} for text in texts]
-    run = tune("classify", write_rows("rows.jsonl", rows), model, train__steps=250, **settings)
+    # Under AdamW so small an encoder merges two of the classes, in a plain loop over `transformers` too.
+    muon = {"optim__name": "muon", "optim__lr": 0.01, "optim__adamw_lr_ratio": 0.3, "train__steps": 120}
+    run = tune("classify", write_rows("rows.jsonl", rows), model, **muon, **settings)
     assert run.metrics["valid/accuracy"] > 0.9
     ours = etude.predict(run, write_rows("new.jsonl", rows[:9]), quiet=True)
     assert [{name: row[name] for name in rows[0]} for row in ours] == rows[:9]

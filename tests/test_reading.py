@@ -75,9 +75,9 @@ def test_folders_and_globs():
         ("a.txt", b"\0\1\2", "not a text file"),
         ("a.txt", b" \n", "holds no text"),
         ("a.txt.gz", gzip.compress(b"words " * 9999, mtime=0)[:-20], r"Cannot read .*a\.txt\.gz"),
-        ("a.csv", b"text\nword\n", "is a table"),
+        ("a.xlsx", b"PK", "Save it as CSV"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', r"a\.jsonl, line 2: not valid JSON"),
-        ("a.jsonl", b'["a"]\n', "line 1: not a JSON object"),
+        ("a.jsonl", b'{"text": "a"}\n["a"]\n', "line 2: not a JSON object"),
         ("a.jsonl", b'{"body": "a"}\n', r"line 1: no field 'text'; it has 'body'. Set data\.text_column"),
         ("a.jsonl", b'{"text": 3}\n', "should be a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: 'text' holds half of a surrogate pair"),
@@ -87,6 +87,11 @@ def test_folders_and_globs():
 def test_bad_files_are_named(name, content, message):
     with pytest.raises(etude.DataError, match=message):
         read(write(name, content))
+
+
+def test_a_table_gives_a_document_a_row():
+    rows = write("a.jsonl", '{"text": "one, two"}\n{"text": "three"}\n')
+    assert read(write("a.csv", 'id,Text\n1,"one, two"\n2,three\n')) == read(rows) == ["one, two", "three"]
 
 
 def test_a_mistyped_path_gets_a_suggestion():

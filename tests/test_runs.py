@@ -91,7 +91,7 @@ def test_the_stored_config_is_a_recipe_even_after_a_move(tiny, monkeypatch):
     assert None not in [
         v
         for key, v in stored["model"].items()
-        if not key.startswith(("size", "pretrained", "embedding_size", "vocab_multiple", "expert"))
+        if not key.startswith(("size", "pretrained", "embedding_size", "vocab_multiple", "expert", "freeze"))
     ] + [stored["optim"]["lr"]]
     Path("paused").rename("moved")
     assert_same_bytes(train({}, "moved/config.yaml"), whole)

@@ -28,7 +28,7 @@ def restrict(network: Network, config: Config, pretrained: Pretrained, stream: S
     base = settled(model.pretrained)
     lora = LoRA(
         rank=model.lora.rank,
-        alpha=model.lora.alpha or 2.0 * model.lora.rank,
+        alpha=settled(model.lora.alpha),
         dropout=model.lora.dropout,
         targets=model.lora.targets,
         first_block=frozen_blocks(model.freeze, len(network.blocks)),
