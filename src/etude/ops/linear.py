@@ -11,7 +11,11 @@ _BLOCK = 32
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a handful of rows the CPU's matrix library goes over the whole weight several times."""
     rows = x.shape[0]
-    if torch.is_grad_enabled() or not (_FEW <= rows <= _MANY and x.is_cpu and x.ndim == 2):
+    if torch.is_grad_enabled() or not (x.is_cpu and x.ndim == 2):
+        return F.linear(x, weight, bias)
+    if rows == 1 and bias is not None:
+        return torch.addmv(bias, weight, x[0])[None]
+    if not _FEW <= rows <= _MANY:
         return F.linear(x, weight, bias)
     if rows > _SOME:
         product = (weight @ x.T).T.contiguous()
