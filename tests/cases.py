@@ -20,7 +20,7 @@ CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
 CASES["lora"] = (
     "finetune",
-    {"base": "gpt2", "model.lora.rank": 6, "optim.lr": 0.02, "tokenizer.add_tokens": "otter"},
+    {"base": "gpt2", "model.lora.rank": 6, "optim.lr": 0.01, "tokenizer.add_tokens": "otter"},
 )
 # The classic start has no zero matrices, which would hide errors upstream of them.
 COMMON = {"model.init": "classic", "model.dropout": 0, "data.test": 0.05}

@@ -92,15 +92,19 @@ def test_16_bit_precision_follows_fp32(run, precision):
 
 
 @pytest.mark.slow
-def test_compiled_follows_eager_and_resumes(run):
+def test_compiled_follows_eager_and_resumes(run, request):
+    # Only batches of full rows are compiled, and a table's rows are full only if they are cut short.
+    of_rows = "table" in CASES[request.node.callspec.params["run"]][1]
+    batches = {"train.micro_batch_size": 1, "data.seq_len": 10} if of_rows else {"train.micro_batch_size": 3}
+
     def compiled(out, changes):
         torch._dynamo.reset()  # as in a new process
         torch._dynamo.utils.counters.clear()
-        result = run(out, {"train.compile": True, "train.micro_batch_size": 3} | changes)
+        result = run(out, {"train.compile": True} | batches | changes)
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
         return result
 
-    assert_same_figures(compiled("compiled", {}), run("eager"), 1e-3)
+    assert_same_figures(compiled("compiled", {}), run("eager", batches), 1e-3)
     compiled("paused", DROPOUT | {"train.stop_at": 3})
     assert_same_bytes(compiled("paused", DROPOUT), compiled("whole", DROPOUT))
 
