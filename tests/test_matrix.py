@@ -94,8 +94,9 @@ def test_16_bit_precision_follows_fp32(run, precision):
 @pytest.mark.slow
 def test_compiled_follows_eager_and_resumes(run, request):
     # Only batches of full rows are compiled, and a table's rows are full only if they are cut short.
-    of_rows = "table" in CASES[request.node.callspec.params["run"]][1]
-    batches = {"train.micro_batch_size": 1, "data.seq_len": 10} if of_rows else {"train.micro_batch_size": 3}
+    table = CASES[request.node.callspec.params["run"]][1].get("table")
+    short = {"train.micro_batch_size": 1, "data.seq_len": 6 if table == "instruct" else 10}
+    batches = short if table else {"train.micro_batch_size": 3}
 
     def compiled(out, changes):
         torch._dynamo.reset()  # as in a new process

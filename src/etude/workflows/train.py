@@ -11,6 +11,7 @@ from typing import Any
 from etude.config.fields import settled
 from etude.config.keys import build_config, settings_of
 from etude.config.recipes import Recipe
+from etude.data.row_files import Records
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.loop import Loop
 from etude.engine.metrics_file import MetricsFiles
@@ -181,12 +182,13 @@ def _introduction(job: Job, folder: RunFolder, world: World) -> str:
     layout = describe_layout(config.parallel, world.size)
     experts = f"{architecture.experts} experts, " if architecture.experts else ""
     trained = sum(parameter.numel() for parameter in job.objective.parameters() if parameter.requires_grad)
+    each = "rows of up to" if isinstance(corpus, Records) else "x"
     share = f", of which {trained:,} train" if trained < parameters else ""
     return (
         f"Run    {folder}\n"
         f"Data   {corpus.headline()}, vocabulary {corpus.tokenizer.vocab_size:,}\n"
         f"Model  {architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
         f"{experts}{parameters:,} parameters{share}\n"
-        f"Steps  of {config.train.batch_size} x {config.data.seq_len} tokens with {config.optim.name}, "
+        f"Steps  of {config.train.batch_size} {each} {config.data.seq_len} tokens with {config.optim.name}, "
         f"on {world.size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
     )
