@@ -13,7 +13,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = x.shape[0]
     if torch.is_grad_enabled() or not (x.is_cpu and x.ndim == 2):
         return F.linear(x, weight, bias)
-    if rows == 1 and bias is not None:
+    if rows == 1 and bias is not None and not torch.is_autocast_enabled("cpu"):  # which passes addmv by
         return torch.addmv(bias, weight, x[0])[None]
     if not _FEW <= rows <= _MANY:
         return F.linear(x, weight, bias)
