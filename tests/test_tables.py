@@ -62,7 +62,7 @@ def table(**columns):
         ("quoted.tsv", delimited("\t", quoting=csv.QUOTE_ALL)),
         ("titled.csv", "Survey of May,\n\n" + delimited()),
         ("gaps.csv", delimited().replace("label\n", " label ,\n,\n\n") + ",\n"),
-        ("packed.csv.gz", gzip.compress(delimited().encode())),
+        ("packed.csv.gz", gzip.compress(delimited().encode(), mtime=0)),
         ("lines.jsonl", "\n\n".join(map(json.dumps, ROWS))),
         ("array.json", json.dumps(ROWS, indent=2)),
     ],
