@@ -60,7 +60,7 @@ def generate(
 
     sampling, prompts = Sampling(**options), as_prompts(prompt)
     with display_for(quiet) as display, writer_of(os.fspath(model), sampling, tensor, display) as writer:
-        texts = list(writer.texts(prompts))
+        texts = [result["text"] for result in writer.results(prompts)]
     return texts if prompts is prompt or sampling.samples > 1 else texts[0]
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 RECORD_FILE = "etude-run.json"  # in a run folder, and copied into each checkpoint
 MANIFEST = "manifest.json"  # in a checkpoint
+PREDICTIONS = "predictions.jsonl"  # in a finished run, if its objective makes any
 CACHE_TAG = "CACHEDIR.TAG"  # a convention that backup tools follow too
 
 

@@ -66,11 +66,9 @@ def command(
 
 
 def _by_label(text: str) -> dict[str, str]:
-    """Words alone are for the labels 0, 1 and so on."""
-    parts = [part.rpartition("=") for part in text.split(",")]
-    words = {
-        label.strip() if equals else str(index): word for index, (label, equals, word) in enumerate(parts)
-    }
-    if len(words) < len(parts):
-        raise InputError(f"--label-words {text}: a label is given twice.")
-    return words
+    from etude.data.cloze_presets import words_by_label
+
+    try:
+        return words_by_label(text)
+    except ValueError as error:
+        raise InputError(f"--label-words {text}: {error}.") from None

@@ -29,7 +29,7 @@ def command(
     chat: Annotated[
         bool, typer.Option("--chat", help="A prompt is a user's message, for the chat template.")
     ] = False,
-    max_new_tokens: Annotated[int, typer.Option(help="The longest continuation.")] = 100,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest continuation, or fill.")] = 100,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.8,
     top_k: Annotated[int, typer.Option(help="Draw from this many of the likeliest tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Draw from the fewest whose probabilities reach this.")] = 1.0,
@@ -42,7 +42,7 @@ def command(
     tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
-    """Continue prompts with a language model."""
+    """Continue prompts with a language model, or fill their blanks with a GLM."""
     if (prompt is not None) + (file is not None) + interactive > 1:
         raise InputError("Give only one of --prompt, --input and --interactive.")
     if interactive and under_torchrun():
@@ -70,15 +70,16 @@ def command(
 def _show(writer: "Writer", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
     """Returns the last continuation. One that is alone is shown as it is made."""
     asked, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
-    openings = [prompt if isinstance(prompt, str) and not sampling.chat else "" for prompt in asked]
+    openings = [writer.opening(prompt) for prompt in asked]
     if len(asked) == 1 and not as_json:
         for piece in writer.pieces(asked[0]):
             _print(piece if text else openings[0] + piece)
             text += piece
         _print("\n" if text else openings[0] + "\n")
         return text
-    for text, prompt, opening in zip(writer.texts(prompts), asked, openings, strict=True):
-        _print(json.dumps({"prompt": prompt, "text": text}) + "\n" if as_json else f"{opening}{text}\n\n")
+    for result, prompt, opening in zip(writer.results(prompts), asked, openings, strict=True):
+        text = result["text"]
+        _print(json.dumps({"prompt": prompt, **result}) + "\n" if as_json else f"{opening}{text}\n\n")
     return text
 
 

@@ -7,6 +7,7 @@ from etude import api
 from etude.cli.arguments import Overrides, Recipe, settings_from
 from etude.cli.exits import status_of_pause
 from etude.files import shown
+from etude.markers import PREDICTIONS
 from etude.parallel.environment import speaks
 from etude.reporting.findings import detail_lines
 from etude.reporting.text import figure, printable
@@ -67,8 +68,11 @@ def _ending(result: "RunResult") -> str:
         }
         if found := detail_lines(details):
             lines += ["", f"{split}:", *(f"  {line}".rstrip() for line in found[not found[0] :])]
+    if (predictions := result.folder / PREDICTIONS).is_file():
+        split = "test" if "test/loss" in result.metrics else "validation"
+        lines += ["", f"Its predictions for the {split} rows are in {shown(predictions)}."]
     command = f"etude export {shlex.quote(folder)} my-model"
-    if result.objective in ("classify", "choice", "tag"):
+    if result.objective in ("classify", "choice", "tag", "cloze"):
         command = f"etude predict {shlex.quote(folder)} new-rows.csv --output predictions.csv"
     elif result.objective == "instruct":
         command = f"etude generate {shlex.quote(folder)} --interactive" + " --chat" * result.chats
@@ -77,6 +81,8 @@ def _ending(result: "RunResult") -> str:
         if not result.split:  # or it may not fit here
             sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
             lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
+    elif result.kind == "infilling":
+        command = f'etude generate {shlex.quote(folder)} --prompt "It was [MASK] when she came."'
     elif result.kind in ("masked", "pairs"):
         command = f'echo "It was a [MASK] day." > masks.txt && etude predict {shlex.quote(folder)} masks.txt'
     return "\n".join([*lines, "", "Next:", f"  {command}"])

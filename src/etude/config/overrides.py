@@ -27,6 +27,8 @@ def _parse_value(key: str, text: str) -> Any:
     """Scalars stay strings until the schema reads them, so `out=007` and `*.txt` mean what they say."""
     if text in ("null", "None"):
         return None
+    if key.endswith(".pattern"):  # which may well begin with a brace and end with a bracket
+        return text
     if not (text.startswith(("[", "{")) and text.endswith(("]", "}"))) or Path(text[:255]).exists():
         return text
     try:

@@ -78,12 +78,22 @@ def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:  # PyYAML would silently keep the last
+        for key, value in node.value:  # PyYAML would silently keep the last
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
                 seen.add(key.value)
+                if key.value.endswith("label_words") and not isinstance(value, yaml.ScalarNode):
+                    _keep_as_typed(value)
         return super().construct_mapping(node, deep)
+
+
+def _keep_as_typed(words: yaml.Node) -> None:
+    """YAML would read `Yes` as true and `01` as 1."""
+    for entry in words.value:
+        for node in entry if isinstance(entry, tuple) else [entry]:
+            if isinstance(node, yaml.ScalarNode):
+                node.tag = "tag:yaml.org,2002:str"
 
 
 def _read_settings(path: Path) -> Settings:

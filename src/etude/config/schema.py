@@ -113,7 +113,7 @@ class ModelConfig(Section):
     pretrained: ModelName | None = None
     """Start from this model's weights and tokenizer: a run, a checkpoint, a folder or a hub name."""
     family: str = "qwen3"
-    """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert or electra. With
+    """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert, electra, glm or xl. With
     model.pretrained it is that model's, unless `adapter` asks for transformers' own code."""
     size: str | None = None
     """A published shape (base, large) or a parameter count (30m, 1b). The keys below
@@ -148,6 +148,9 @@ class ModelConfig(Section):
     """Pad the tables to a multiple of this many rows, such as 8 or 64 for a GPU's tensor cores."""
     max_positions: Count | None = None
     """The longest sequence that the model will take. Default: data.seq_len, in its longest phase."""
+    memory: Natural | None = None
+    """For the xl family: the tokens before each sequence that every layer remembers, or 0 for none.
+    Default: a pretrained model's own; else half of data.seq_len."""
     dropout: Share | None = None
     """Dropout on the embeddings and on each residual branch. Default: a pretrained model's own;
     else 0, or 0.1 for a run that repeats its data more than four times."""
@@ -168,8 +171,8 @@ class ObjectiveConfig(Section):
     """An objective's own options are the fields of its subclass of this."""
 
     name: str = "causal"
-    """What the model learns: causal, masked, electra, classify, choice, tag, instruct, `own` (that of
-    model.pretrained) or `module:Class`."""
+    """What the model learns: causal, masked, electra, glm, classify, choice, tag, cloze, instruct, `own`
+    (that of model.pretrained) or `module:Class`."""
 
 
 class AnyObjectiveConfig(ObjectiveConfig):
@@ -228,8 +231,9 @@ class OptimConfig(Section):
     """The rate of untied embedding tables as a multiple of AdamW's. Default: by model.init."""
     warmup: NonNegative = 0.02
     """Warm-up, in steps, or as a fraction of the run if below 1."""
-    schedule: Literal["wsd", "linear", "cosine", "polynomial", "constant"] = "wsd"
-    """After warm-up: wsd (stable, then a linear decay), linear, cosine, polynomial or constant."""
+    schedule: Literal["wsd", "linear", "cosine", "polynomial", "constant", "switch_linear"] = "wsd"
+    """After warm-up: wsd (stable, then a linear decay), linear, cosine, polynomial or constant.
+    switch_linear, for train.branch_from: from the rate reached there, linearly to a tenth of it."""
     decay: NonNegative = 0.6
     """The decay of wsd, in steps, or as a fraction of the run if below 1."""
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0

@@ -29,6 +29,10 @@ _LABELS = (
 _SAMPLED_ROWS = 1000
 
 
+def names_of(columns: str | Names | None) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(columns or ())
+
+
 class Asked(NamedTuple):
     """What the user said about some columns, if anything, and the setting with which they can."""
 
@@ -37,7 +41,7 @@ class Asked(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return [self.columns] if isinstance(self.columns, str) else list(self.columns or ())
+        return names_of(self.columns)
 
     def or_else(self, columns: Names, row: Row) -> "Asked":
         """With a model's own columns, if the user named none and the table has them."""
@@ -47,8 +51,8 @@ class Asked(NamedTuple):
 def usual_columns(rows: Sequence[Row], asked: Asked, usual: Names, taken: Collection[str] = ()) -> list[str]:
     """Those asked for, or the first group of `usual` names that the table has, as the table spells them."""
     every = _names(rows)
-    for column in (column for column in asked.names if not spelled_in(every, column)):
-        rows[0].value(column, asked.key)
+    if absent := [column for column in asked.names if not spelled_in(every, column)]:
+        rows[0].value(absent[0], asked.key)  # raises
     if asked.names:
         return [spelled_in(every, column) or column for column in asked.names]
     names = [name for name in every if name not in taken]

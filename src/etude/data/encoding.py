@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
 from etude.data.tokenizer import Tokenizer
@@ -25,24 +24,18 @@ class Encoded(NamedTuple):
 
 def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[Encoded]:
     """As `transformers` does with truncation: the longer text of a pair loses its end first."""
-    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-    backend.encode_special_tokens = True
-    specials = backend.num_special_tokens_to_add(any(len(texts) > 1 for texts in rows))
+    specials = tokenizer.literal.num_special_tokens_to_add(any(len(texts) > 1 for texts in rows))
     if seq_len < specials + 2:
         raise ConfigError(f"data.seq_len={seq_len} leaves no room beside {specials} special tokens.")
     typed = "token_type_ids" in tokenizer.settings.get("model_input_names", ())
     encoded = []
     for first in range(0, len(rows), _BATCH):
-        batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in rows[first : first + _BATCH]]
-        backend.no_truncation()
-        whole = backend.encode_batch_fast(batch)
-        backend.enable_truncation(seq_len)
+        batch = rows[first : first + _BATCH]
+        whole = tokenizer.literal.encode_batch_fast(
+            [own[0] if len(own) == 1 else tuple(own) for own in batch]
+        )
         for texts, encoding in zip(batch, whole, strict=True):
-            kept = (
-                backend.encode(*[texts] if isinstance(texts, str) else texts)
-                if len(encoding) > seq_len
-                else encoding
-            )
+            kept = tokenizer.truncating(seq_len).encode(*texts) if len(encoding) > seq_len else encoding
             row = Encoded.of(kept.ids or [tokenizer.start_id])
             if typed:
                 row.types[: len(kept)] = kept.type_ids

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from statistics import fmean
 from typing import Generic, TypeVar
 
 from etude.randomness import Stream
@@ -36,6 +37,10 @@ class Shuffled(Feed[Example]):
         self._stream = stream
         self.epoch_size = len(examples(0))
 
+    @classmethod
+    def of(cls, examples: Sequence[Example], stream: Stream) -> "Shuffled[Example]":
+        return cls(lambda epoch: examples, stream)
+
     def __getitem__(self, position: int) -> Example:
         epoch, index = divmod(position, self.epoch_size)
         return self._examples(epoch)[self._stream.fork(epoch).permute(index, self.epoch_size)]
@@ -66,13 +71,50 @@ class Mixture(Feed[Example]):
         self.epoch_size = sum(feed.epoch_size for feed in feeds)
 
     def __getitem__(self, position: int) -> Example:
-        low, high = 0, len(self._feeds)
-        while high - low > 1:  # deal positions to two halves as a line is drawn on pixels
-            middle = (low + high) // 2
-            share = sum(self._weights[low:middle]) / sum(self._weights[low:high])
-            before, after = (int(share * n + Fraction(1, 2)) for n in (position, position + 1))
-            if after > before:
-                position, high = before, middle
-            else:
-                position, low = position - before, middle
-        return self._feeds[low][position]
+        feed, position = interleaved(self._weights, position)
+        return self._feeds[feed][position]
+
+
+class Interrupted(Feed[Example]):
+    """A `share` of the batches, evenly spread, come from another feed. The main one skips nothing."""
+
+    def __init__(self, main: Feed[Example], other: Feed[Example], share: float, rows: int) -> None:
+        self._feeds, self._weights, self._rows = (main, other), [1 - Fraction(share), Fraction(share)], rows
+        self.epoch_size = round(main.epoch_size / (1 - share))
+
+    def __getitem__(self, position: int) -> Example:
+        step, row = divmod(position, self._rows)
+        feed, step = interleaved(self._weights, step)
+        return self._feeds[feed][step * self._rows + row]
+
+
+class Derived(Feed[Example]):
+    """One whose examples are a function of their position."""
+
+    def __init__(self, epoch_size: int, example: Callable[[int], Example]) -> None:
+        self.epoch_size, self._example = epoch_size, example
+
+    def __getitem__(self, position: int) -> Example:
+        return self._example(position)
+
+
+def interleaved(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
+    """Whose turn it is, and how many turns that one has had."""
+    low, high = 0, len(weights)
+    while high - low > 1:  # deal positions to two halves as a line is drawn on pixels
+        middle = (low + high) // 2
+        share = sum(weights[low:middle]) / sum(weights[low:high])
+        before, after = (int(share * n + Fraction(1, 2)) for n in (position, position + 1))
+        if after > before:
+            position, high = before, middle
+        else:
+            position, low = position - before, middle
+    return low, position
+
+
+def mixed_by_tokens(
+    feeds: Sequence[Feed[Example]], sizes: Sequence[float], shares: Sequence[float] | None
+) -> tuple[Mixture[Example], float]:
+    """With the mean size of an example. `shares` are of tokens, so short examples are drawn more often."""
+    weights = shares and [share * (max(sizes) / size) for share, size in zip(shares, sizes, strict=True)]
+    return Mixture(feeds, weights), fmean(sizes, weights or [feed.epoch_size for feed in feeds])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.corpus import Corpus
-from etude.data.order import Example, Mixture, Shuffled, Splits
+from etude.data.order import Example, Shuffled, Splits, mixed_by_tokens
 from etude.data.store import Ids
 from etude.data.view import TokenView
 from etude.randomness import Stream
@@ -82,20 +82,18 @@ def passage_splits(corpus: Corpus, length: int, packing: bool, stream: Stream) -
             return Shuffled(
                 lambda epoch: packed(view, length, stream.fork("shift", epoch).below(len(view))), stream
             )
-        passages = by_document(view, length)
-        return Shuffled(lambda epoch: passages, stream)
+        return Shuffled.of(by_document(view, length), stream)
 
     views = list(corpus.train.values())
     feeds = [feed(view, stream.fork(index)) for index, view in enumerate(views)]
     sizes = [
         min(length, len(v)) if packing else len(v) / f.epoch_size for v, f in zip(views, feeds, strict=True)
     ]
-    # Weights are shares of tokens, so a source of short examples is drawn from more often.
-    weights = corpus.weights and [w * (length / size) for w, size in zip(corpus.weights, sizes, strict=True)]
+    train, mean_size = mixed_by_tokens(feeds, sizes, corpus.weights)
     cut = packed if packing else by_document
     return Splits(
-        train=Mixture(feeds, weights),
+        train=train,
         valid={name: cut(view, length) for name, view in corpus.valid.items()},
         test={name: cut(view, length) for name, view in corpus.test.items()},
-        tokens_per_example=float(np.average(sizes, weights=weights or [feed.epoch_size for feed in feeds])),
+        tokens_per_example=mean_size,
     )

@@ -31,11 +31,7 @@ class QuestionColumns:
 
     @classmethod
     def find(cls, rows: Sequence[Row], context: Asked, choices: Asked) -> "QuestionColumns":
-        options = usual_columns(rows, choices, _LISTS)
-        options = options or _numbered(
-            [name for name in rows[0].fields if _ONE_CHOICE.fullmatch(plain_name(name))]
-        )
-        if not options:
+        if not (options := choice_columns(rows, choices)):
             raise unclear(rows[0], "the choices", f"{choices.key} to a column of lists, or to one for each")
         if not (texts := usual_columns(rows, context, _CONTEXTS, options)):
             raise unclear(rows[0], "the question", context.key)
@@ -54,6 +50,12 @@ class QuestionColumns:
         if len(choices) < 2 or not all(choice.strip() for choice in choices):
             raise row.error("a question needs two choices or more, and none of them empty")
         return Question(" ".join(filter(None, map(row.text, self.context))), choices)
+
+
+def choice_columns(rows: Sequence[Row], asked: Asked) -> list[str]:
+    """None, if the table does not seem to have any."""
+    each = [name for name in rows[0].fields if _ONE_CHOICE.fullmatch(plain_name(name))]
+    return usual_columns(rows, asked, _LISTS) or _numbered(each)
 
 
 def answer_column(rows: Sequence[Row], asked: Asked) -> str:

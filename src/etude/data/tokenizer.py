@@ -30,6 +30,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        self._truncating: dict[int, Any] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -186,8 +187,12 @@ class Tokenizer:
     @cached_property
     def ends_sentence(self) -> NDArray[np.bool_]:
         """By id."""
-        texts = self.backend.decode_batch([[id_] for id_ in range(self.vocab_size)])
-        return np.array([text.rstrip("\"')”’ ").endswith(tuple(".?!。？！…")) for text in texts])
+        return np.array([text.rstrip("\"')”’ ").endswith(tuple(".?!。？！…")) for text in self.texts])
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """By id, each decoded alone."""
+        return self.backend.decode_batch([[id_] for id_ in range(self.vocab_size)])
 
     @cached_property
     def _byte_level(self) -> bool:
@@ -196,6 +201,16 @@ class Tokenizer:
     @cached_property
     def literal(self) -> Any:
         """A backend for which a special token that is spelled out stays text."""
+        return self._new_literal()
+
+    def truncating(self, length: int) -> Any:
+        """A literal backend that gives at most `length` tokens."""
+        if length not in self._truncating:
+            self._truncating[length] = self._new_literal()
+            self._truncating[length].enable_truncation(length)
+        return self._truncating[length]
+
+    def _new_literal(self) -> Any:
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.encode_special_tokens = True
         return backend

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 from etude.config.fields import settled
+from etude.data.table_output import write_table
 from etude.engine.checkpoint import Checkpoint, DamagedCheckpoint
 from etude.engine.length import Length
 from etude.engine.run_folder import RunFolder, Summary
@@ -239,14 +240,20 @@ class Loop:
         self.world.wait()
         with self.world.pulse.watching():
             test = self.stepper.evaluate(self.splits.test) if self.splits.test else Findings({})
+            answered = test if self.splits.test or not self.objective.predicts else self._whole_validation()
         if test.figures:
             self._record(progress.step, "test", test)
         if self.world.leads:
             self._export()
+            if answered.predictions:
+                write_table(self.folder.predictions_file, answered.predictions)
         figures = _under("valid", progress.best_metrics) | _under("test", test.figures)
         details = _under("valid", progress.best_details) | _under("test", test.details)
         reason = "patience" if progress.step < self.length.steps else None
         return self._end("finished", reason, Findings(figures, details))
+
+    def _whole_validation(self) -> Findings:
+        return self.stepper.evaluate(self.splits.valid) if self.splits.valid else Findings({})
 
     def _export(self) -> None:
         """Split weights are read back from their checkpoint, a tensor at a time, by the leader alone."""

@@ -25,7 +25,7 @@ from etude.files import (
     write_json,
     write_text,
 )
-from etude.markers import RECORD_FILE, holds_run
+from etude.markers import PREDICTIONS, RECORD_FILE, holds_run
 
 FORMAT = 1
 _LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
@@ -39,7 +39,7 @@ class RunRecord:
     typed: dict[str, Any]  # the user's own keys that affect the result
     data: dict[str, Any]  # fingerprints, by key
     settings: dict[str, Any]  # the resolved config it began with, which no edit to config.yaml changes
-    exports: list[str]  # the folders that its networks go to
+    exports: list[str]  # the folders that its networks go to, and its predictions
     saved_configs: dict[str, Any]  # of the models it started from, so that continuing needs none of them
     launchers: list[str] = field(default_factory=list)  # of the command that began it
     format: int = FORMAT
@@ -65,6 +65,7 @@ class RunFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.details_file = path / "details.jsonl"
         self.summary_file = path / "summary.json"
+        self.predictions_file = path / PREDICTIONS
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"
@@ -186,6 +187,6 @@ class RunFolder:
 
     def _own_paths(self, exports: list[str]) -> list[Path]:
         """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
-        models = [self.path / name for name in exports if name.isidentifier()]
+        models = [self.path / name for name in exports if name.isidentifier() or name == PREDICTIONS]
         state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer]
         return [*state, self.config_file, self.metrics_file, self.details_file, self.tensorboard]

@@ -1,5 +1,6 @@
 """One optimizer step, and one pass over held-out data."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from etude.config.fields import settled
 from etude.config.schema import Config
 from etude.data.order import Feed
+from etude.data.table_output import json_line
 from etude.engine.batching import Dealer, Pass, Share, default_micro_batch_size
 from etude.engine.carry import Carry
 from etude.engine.state import TrainState
@@ -113,15 +115,16 @@ class Stepper:
         """Figures over all the sources and, if there are several, for each as `source/figure`."""
         self._objective.eval()
         overall = Totals()
-        by_source: dict[str, float] = {}
+        by_source, answers = dict[str, float](), list[Mapping[str, Any]]()
         for name, examples in sources.items():
-            totals = self._score(examples, max_batches)
+            totals, own = self._score(examples, max_batches)
+            answers += self._in_order(own) if self._objective.predicts else []
             overall.merge(totals)
             by_source |= {f"{name}/{key}": value for key, value in totals.figures(self._objective).items()}
         self._placed.rest()
         self._objective.train()
         figures = overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
-        return Findings(figures, self._objective.details(overall.tallies))
+        return Findings(figures, self._objective.details(overall.tallies), answers)
 
     def _accumulate_gradients(self, share: Share) -> DeviceTotals:
         state, sums = self.state, DeviceTotals()
@@ -144,8 +147,9 @@ class Stepper:
         self._placed.end_passes()
         return sums
 
-    def _score(self, examples: Sequence[Any], max_batches: int | None) -> Totals:
-        batch_size, totals = self._dealer.batch_size, Totals()
+    def _score(self, examples: Sequence[Any], max_batches: int | None) -> tuple[Totals, dict[int, Any]]:
+        """And this process's answers, by example."""
+        batch_size, totals, answers = self._dealer.batch_size, Totals(), dict[int, Any]()
         carry = Carry(self._objective.initial_carry(), batch_size, self._world)
         for start in range(0, len(examples), batch_size)[:max_batches]:
             share = self._dealer.deal(
@@ -153,10 +157,17 @@ class Stepper:
             )
             sums = DeviceTotals()
             for part in share.passes:
-                self._forward(self._objective, part, carry, sums)
+                output = self._forward(self._objective, part, carry, sums)
+                answers.update(zip((start + row for row in part.rows), output.answers, strict=False))
             carry.end_step(good=True)
             totals.merge(sums.collect(self._world, share.counts)[0])
-        return totals
+        return totals, answers
+
+    def _in_order(self, answers: Mapping[int, Any]) -> list[Mapping[str, Any]]:
+        """Those of all the processes."""
+        lines = self._world.from_each([(index, json_line(answer)) for index, answer in answers.items()])
+        merged = {index: line for own in lines for index, line in own}
+        return [json.loads(merged[index]) for index in sorted(merged)]
 
     def _forward(self, module: torch.nn.Module, part: Pass, carry: Carry, sums: DeviceTotals) -> Output:
         device, dtype = self._world.device, self.state.dtype

@@ -27,7 +27,12 @@ class Totals:
 
     def figures(self, objective: Objective[Any, Any]) -> dict[str, float]:
         means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
-        return objective.figures(means, self.tallies)
+        absent = {name for name in means if not self.counts[name] and name != "loss"}  # which is not a zero
+        return {
+            name: value
+            for name, value in objective.figures(means, self.tallies).items()
+            if name not in absent
+        }
 
 
 class DeviceTotals:

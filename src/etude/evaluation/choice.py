@@ -13,9 +13,10 @@ from etude.evaluation.findings import Findings, with_error
 from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
 from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
+from etude.inference.cloze import cloze_answer, cloze_scores
 from etude.inference.label import choice_answer, choice_scores
 from etude.inference.model import Model
-from etude.inference.predict import question_columns
+from etude.inference.predict import cloze_task, question_columns
 from etude.model.labellers import Labeller
 from etude.model.task import CHOICE
 from etude.observer import Observer
@@ -25,6 +26,8 @@ _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 def choice(model: Model, data: str, options: Options, observer: Observer) -> Findings:
     network, sheet = model.network, Sheet.read(data, options, observer)
+    if network.cloze is not None and network.cloze.task.choice_columns:
+        return _by_own_pattern(model, sheet, options, observer)
     trained = network if isinstance(network, Labeller) and network.kind == CHOICE else None
     columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
     label = options.label.or_else(trained.task.label_columns if trained else (), sheet.rows[0])
@@ -53,6 +56,22 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
     return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
 
 
+def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
+    if options.shots or options.scoring != Options.scoring:
+        raise InputError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
+    task = cloze_task(model.network, sheet.rows, options.text, options.choices)
+    label = answer_column(sheet.rows, options.label.or_else([task.label_column], sheet.rows[0]))
+    every = task.answered(sheet.rows, label)
+    scored = sheet.labelled([question.answer for question in every])
+    questions = [every[index] for index in scored]
+    scores = cloze_scores(model.network, model.tokenizer, task, questions, observer)
+    answers = [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
+    figures = with_error(
+        "accuracy", [a["prediction"] == q.answer for a, q in zip(answers, questions, strict=True)]
+    )
+    return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
+
+
 def _by_likelihood(
     model: Model, questions: Sequence[Question], shots: Sequence[Question], scoring: str, observer: Observer
 ) -> list[dict[str, Any]]:
@@ -66,9 +85,7 @@ def _by_likelihood(
             for q in questions
         ]
     answers = []
-    for question, scores in zip(
-        questions, log_likelihoods(model.language_model, groups, observer), strict=True
-    ):
+    for question, scores in zip(questions, log_likelihoods(model, groups, observer), strict=True):
         sums = np.array([score.log_likelihood for score in scores])
         if scoring == "passage":
             losses = -sums / [len(score.hits) for score in scores]

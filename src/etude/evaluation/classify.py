@@ -8,15 +8,17 @@ from torch import Tensor
 
 from etude.data.columns import label_columns, text_columns, usual_columns
 from etude.data.labels import Labelling, Target, find_names, target_array
+from etude.data.patterns import Pattern
 from etude.errors import InputError
 from etude.evaluation.classes import class_details, class_figures, class_tallies, macro_f1, marked
 from etude.evaluation.findings import Findings, resampled_error, with_error
-from etude.evaluation.label_words import Pattern, word_scores
+from etude.evaluation.label_words import word_scores
 from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
+from etude.inference.cloze import cloze_scores
 from etude.inference.label import class_answer, encoded_for, scores_of
 from etude.inference.model import Model
-from etude.inference.predict import class_columns
+from etude.inference.predict import class_columns, cloze_task
 from etude.model.labellers import Labeller
 from etude.model.task import CLASSIFICATION, Task
 from etude.observer import Observer
@@ -24,6 +26,12 @@ from etude.observer import Observer
 
 def classify(model: Model, data: str, options: Options, observer: Observer) -> Findings:
     network, sheet = model.network, Sheet.read(data, options, observer)
+    if (
+        network.cloze is not None
+        and network.cloze.task.labels
+        and not (options.pattern or options.label_words)
+    ):
+        return _by_own_pattern(model, sheet, options, observer)
     if not (isinstance(network, Labeller) and network.kind == CLASSIFICATION):
         return _by_label_words(model, sheet, options, observer)
     if options.pattern or options.label_words or options.shots:
@@ -44,13 +52,26 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
     )
 
 
+def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
+    if options.shots:
+        raise InputError(f"{model.source} has its own pattern. Give --shots a --pattern too.")
+    task = cloze_task(model.network, sheet.rows, options.text, options.choices)
+    label = options.label.or_else([task.label_column], sheet.rows[0])
+    questions = task.answered(sheet.rows, label_columns(sheet.rows, label, task.pattern.columns)[0])
+    scored = sheet.labelled(targets := [question.answer for question in questions])
+    scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored], observer)
+    return _findings(torch.stack(scores), targets, Task(CLASSIFICATION, tuple(task.labels)), sheet, scored)
+
+
 def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
     rows, given = sheet.rows, options.label_words
     if options.pattern:
-        pattern = Pattern(options.pattern)
+        pattern = Pattern(options.pattern, "--pattern")
+        if pattern.prompts:
+            raise InputError("--pattern has a [PROMPT], whose vector only the cloze recipe can learn.")
     else:
         texts = text_columns(rows, options.text, usual_columns(rows, options.label, ["label"]))
-        pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:")
+        pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:", "--pattern")
     columns = label_columns(rows, options.label, pattern.columns)[:1]
     names = [str(label) for label in given] if given else find_names(rows, columns, "single_label")[0]
     words = [word.strip() for word in (given.values() if given else names)]

@@ -13,7 +13,7 @@ from etude.observer import Observer
 
 def lambada(model: Model, data: str, options: Options, observer: Observer) -> Findings:
     """A word is right only if each of its tokens is the likeliest. Perplexity is per word."""
-    network, sheet = model.language_model, Sheet.read(data, options, observer, read_table_or_lines)
+    sheet = Sheet.read(data, options, observer, read_table_or_lines)
     column, groups, words = text_columns(sheet.rows, options.text)[0], [], []
     texts = [row.text(column, options.text.key).rstrip() or None for row in sheet.rows]
     for index in (scored := sheet.labelled(texts)):
@@ -23,7 +23,7 @@ def lambada(model: Model, data: str, options: Options, observer: Observer) -> Fi
             raise sheet.rows[index].error("a passage needs a context before its last word")
         groups.append(requests_for(model.tokenizer, context, [space + word]))
         words.append(word)
-    scores = [score for (score,) in log_likelihoods(network, groups, observer)]
+    scores = [score for (score,) in log_likelihoods(model, groups, observer)]
     loss = with_error("loss", [-score.log_likelihood for score in scores])
     perplexity = {"perplexity": perplexity_of(loss["loss"])}
     if "loss_stderr" in loss:

@@ -1,4 +1,4 @@
-"""How likely a causal model finds the ends of sequences. What sequences share is computed once.
+"""How likely a language model finds the ends of sequences. What sequences share is computed once.
 
 The sequences of a group become one row, a tree in which each token sees its ancestors. What all groups
 begin with, such as a few worked examples, is read once beforehand.
@@ -12,9 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.data.infilling import Marks
 from etude.data.prefixes import common_length
 from etude.data.tokenizer import Tokenizer
+from etude.evaluation.passes import Piece, scored_pieces
 from etude.inference.batches import by_length
+from etude.inference.model import Model
 from etude.model.cache import SharedPrefix
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, TokenPredictor
@@ -43,16 +46,21 @@ def requests_for(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> 
 
 @torch.no_grad()
 def log_likelihoods(
-    network: TokenPredictor, groups: Sequence[Sequence[Request]], observer: Observer | None = None
+    model: Model, groups: Sequence[Sequence[Request]], observer: Observer | None = None
 ) -> list[list[Score]]:
     """A sequence that is too long for the model loses its beginning."""
-    longest = network.architecture.context + 1
+    network, architecture = model.language_model, model.network.architecture
+    longest = 1 + (model.longest if model.marks else architecture.reach)
     fitted = [[Request(r.tokens[-longest:], min(r.scored, longest - 1)) for r in group] for group in groups]
     requests = [request for group in fitted for request in group]
+    if marks := model.marks:
+        return _regrouped(_infilled(network, marks, requests), groups)
     cache, shared = None, 0
     if not isinstance(network, CausalLM):  # the adapter takes only plain rows
         fitted = [[request] for request in requests]
-    elif len(groups) > 1 and (shared := common_length([r.tokens[: -r.scored - 1] for r in requests])):
+    elif len(groups) > 1 and architecture.positions != "relative":
+        shared = common_length([request.tokens[: -request.scored - 1] for request in requests])
+    if shared and isinstance(network, CausalLM):
         cache, tokens = SharedPrefix(), torch.tensor(requests[0].tokens[:shared], device=network.device)
         network.transformer(
             tokens, Layout.of([shared], causal=True).to(network.device), cache, wanted=tokens[:0]
@@ -60,8 +68,17 @@ def log_likelihoods(
     trees, scores = [_Tree(group, shared) for group in fitted], dict[int, list[Score]]()
     for batch in by_length([len(tree.tokens) for tree in trees], network.device, observer):
         scores.update(zip(batch, _score(network, [trees[index] for index in batch], cache), strict=True))
-    in_order = (score for index in range(len(trees)) for score in scores[index])
-    return [[next(in_order) for _ in group] for group in groups]
+    return _regrouped((score for index in range(len(trees)) for score in scores[index]), groups)
+
+
+def _regrouped(scores: Iterator[Score], groups: Sequence[Sequence[Request]]) -> list[list[Score]]:
+    return [[next(scores) for _ in group] for group in groups]
+
+
+def _infilled(network: TokenPredictor, marks: Marks, requests: Sequence[Request]) -> Iterator[Score]:
+    pieces = [Piece(index, marks.continuing(*request), 0) for index, request in enumerate(requests)]
+    for _, losses, hits in sorted(scored_pieces(network, [pieces]), key=lambda scored: scored.note):
+        yield Score(-float(losses.sum(dtype=np.float64)), tuple(hits.tolist()))
 
 
 class _Tree:

@@ -1,25 +1,24 @@
 """How well a language model predicts a text: every token is scored once, each document on its own."""
 
 import math
-from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from etude.data.infilling import TokenRow
 from etude.data.store import Ids
 from etude.data.tokenizer import Tokenizer
 from etude.data.view import TokenView
 from etude.errors import DataError, InputError
 from etude.evaluation.findings import Findings
+from etude.evaluation.passes import Piece, scored_pieces
 from etude.evaluation.wikitext import detokenized, original_length
-from etude.inference.batches import by_length
 from etude.inference.model import Model
-from etude.model.layout import Layout
 from etude.observer import Observer
 
-_WINDOWS_SORTED = 4096  # at a time
 _WIKITEXT_STRIDE = 32
 
 
@@ -46,7 +45,9 @@ def perplexity(
     model: Model, text: TokenView, observer: Observer, context: int | None, stride: int | None
 ) -> Findings:
     """Windows of `context` tokens advance by `stride`."""
-    documents = [_Document(model.tokenizer.start_id, ids) for ids in _documents(text, model.tokenizer.end_id)]
+    documents = [
+        _Document(model.tokenizer.start_id, ids) for ids in documents_in(text, model.tokenizer.end_id)
+    ]
     return _score(model, documents, observer, context, stride)
 
 
@@ -55,7 +56,7 @@ def wikitext_perplexity(
 ) -> Findings:
     """The whole text is one document, whose first token is not scored. Words are the data set's tokens."""
     ids = np.array(model.tokenizer.encode_pieces([detokenized(text)], [True])[0] or [0])
-    stride = stride or min(_WIKITEXT_STRIDE, context or model.network.architecture.context)
+    stride = stride or min(_WIKITEXT_STRIDE, context or model.longest)
     return _score(model, [_Document(ids[0], ids[1:])], observer, context, stride, original_length(text) - 1)
 
 
@@ -68,7 +69,7 @@ def _score(
     stride: int | None,
     words: int | None = None,
 ) -> Findings:
-    network, longest = model.language_model, model.network.architecture.context
+    network, longest, marks = model.language_model, model.longest, model.marks
     context = min(longest, 2048) if context is None else context
     stride = context if stride is None else stride
     if not 1 <= stride <= context <= longest:
@@ -76,17 +77,21 @@ def _score(
     counts = np.array([len(document.tokens) for document in documents], dtype=np.int64)
     if not (tokens := int(counts.sum())):
         raise DataError("There is no text to score.")
+    # What windows would have in common, a model with memory remembers instead of reading it again.
+    memory = network.architecture.memory and network.architecture.memory + context - stride
+
+    def pieces(index: int) -> Iterator[Piece[_Window]]:
+        for window in _windows(index, documents[index], stride if memory else context, stride):
+            row = TokenRow(window.inputs, window.targets)
+            if marks:
+                row = marks.continuing([*window.inputs, window.targets[-1]], len(window.targets))
+            yield Piece(window, row, len(window.inputs))
+
     nats, done, size, words_seen = np.zeros(len(documents)), 0, 0, 0
-    for batch in _batches(_windows(documents, context, stride), network.device):
-        owners, rows, endings = zip(*batch, strict=True)
-        scored = np.concatenate([np.arange(len(x)) >= len(x) - len(y) for _, x, y in batch])
-        arrays = np.concatenate(rows), np.concatenate(endings), np.flatnonzero(scored)
-        inputs, targets, places = (torch.as_tensor(array, device=network.device) for array in arrays)
-        layout = Layout.of([len(row) for row in rows], causal=True).to(network.device)
-        each = network.loss(inputs, layout, targets, places).each.cpu().numpy()
-        np.add.at(nats, np.repeat(owners, [len(ending) for ending in endings]), each)
-        done, size = done + len(each), size + int(model.tokenizer.token_bytes[arrays[1]].sum())
-        words_seen += sum(_words_begun(model.tokenizer, window) for window in batch)
+    for window, losses, _ in scored_pieces(network, map(pieces, range(len(documents))), memory):
+        nats[window.document] += losses.sum(dtype=np.float64)
+        done, size = done + len(losses), size + int(model.tokenizer.token_bytes[window.targets].sum())
+        words_seen += _words_begun(model.tokenizer, window)
         observer.working("Scoring", done, tokens)
     total, words = float(nats.sum()), words_seen if words is None else words
     figures = {"loss": total / tokens, "perplexity": perplexity_of(total / tokens)}
@@ -100,6 +105,7 @@ def _score(
         "bits_per_byte": bits_per_byte(total, size),
     }
     figures |= {"tokens": tokens, "words": words, "bytes": size, "context": context, "stride": stride}
+    figures |= {"memory": memory} if memory else {}
     predictions = [
         {"document": index + 1, "tokens": count, "log_likelihood": -own}
         for index, (count, own) in enumerate(zip(counts.tolist(), nats.tolist(), strict=True))
@@ -115,26 +121,19 @@ def _words_begun(tokenizer: Tokenizer, window: _Window) -> int:
     )
 
 
-def _windows(documents: Iterable[_Document], context: int, stride: int) -> Iterator[_Window]:
-    for index, (before, tokens) in enumerate(documents):
-        scored = 0
-        while scored < len(tokens):
-            stop = min(len(tokens), scored + (stride if scored else context))
-            start = max(0, stop - context)
-            inputs = np.concatenate([[tokens[start - 1] if start else before], tokens[start : stop - 1]])
-            yield _Window(index, inputs.astype(np.int64), tokens[scored:stop].astype(np.int64))
-            scored = stop
+def _windows(index: int, document: _Document, context: int, stride: int) -> Iterator[_Window]:
+    (before, tokens), scored = document, 0
+    while scored < len(tokens):
+        stop = min(len(tokens), scored + (stride if scored else context))
+        start = max(0, stop - context)
+        inputs = np.concatenate([[tokens[start - 1] if start else before], tokens[start : stop - 1]])
+        yield _Window(index, inputs.astype(np.int64), tokens[scored:stop].astype(np.int64))
+        scored = stop
 
 
-def _documents(text: TokenView, end_id: int) -> Iterator[Ids]:
+def documents_in(text: TokenView, end_id: int) -> Iterator[Ids]:
     """Without the end token, which is the store's and not the text's."""
     for store, first, last in text.stretches:
         for start, stop in pairwise([first, *store.starts_between(first + 1, last), last]):
             if stop > start:
                 yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
-
-
-def _batches(windows: Iterator[_Window], device: torch.device) -> Iterator[list[_Window]]:
-    while pool := list(islice(windows, _WINDOWS_SORTED)):
-        for batch in by_length([len(window.inputs) for window in pool], device):
-            yield [pool[index] for index in batch]

@@ -33,8 +33,8 @@ class Sheet:
         reader: Callable[[Path], Iterator[Row]] = read_table,
     ) -> "Sheet":
         """Without a file of their own, the examples are drawn from the rows, and those are not scored."""
-        rows = _rows(data, "DATA", observer, reader)
-        pool = _rows(options.shots_from, "--shots-from", observer, reader) if options.shots_from else rows
+        rows = rows_of(data, "DATA", observer, reader)
+        pool = rows_of(options.shots_from, "--shots-from", observer, reader) if options.shots_from else rows
         if options.shots > len(pool) - (pool is rows):
             raise DataError(f"{pool[0].path} has too few rows for {options.shots} shots.")
         drawn = [
@@ -64,7 +64,9 @@ def files_of(data: str, called: str, observer: Observer) -> Sequence[Path]:
     return find_sources([SourceConfig(path=data)], called, Cache(), observer)[0].files
 
 
-def _rows(data: str, called: str, observer: Observer, reader: Callable[[Path], Iterator[Row]]) -> list[Row]:
+def rows_of(
+    data: str, called: str, observer: Observer, reader: Callable[[Path], Iterator[Row]] = read_table
+) -> list[Row]:
     if not (rows := [row for path in files_of(data, called, observer) for row in reader(path)]):
         raise DataError(f"{data} holds no rows.")
     return rows

@@ -13,6 +13,7 @@ from etude.hub.task_config import CLASS_ENDINGS
 from etude.model.inputs import Inputs
 from etude.model.labellers import Labeller
 from etude.model.layout import Layout, select
+from etude.model.memory import Memory
 from etude.model.networks import Network, OwnNetwork, TokenPredictor
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, TASK_KINDS
 from etude.ops.cross_entropy import TokenLoss
@@ -62,6 +63,10 @@ class Adapter(Network):
             next((module for module in self.model.modules() if isinstance(module, nn.ModuleList)), ())
         )
 
+    @property
+    def token_table(self) -> nn.Module:
+        return self.model.get_input_embeddings()
+
     def repeated_blocks(self) -> Iterable[nn.Module]:
         return self.blocks
 
@@ -100,8 +105,14 @@ class _AdaptedPredictor(Adapter, TokenPredictor):
         return select(layout.unpad(self.model(**self._padded(tokens, layout)).logits), scored)
 
     def loss(
-        self, tokens: Tensor, layout: Layout, targets: Tensor, scored: Tensor | None = None
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        targets: Tensor,
+        scored: Tensor | None = None,
+        memory: Memory | None = None,
     ) -> TokenLoss:
+        assert memory is None
         logits = self.logits(tokens, layout, scored).float()
         each = F.cross_entropy(logits, targets, reduction="none")
         return TokenLoss(each.sum(), each.detach(), None if each.requires_grad else logits.argmax(dim=1))

@@ -15,7 +15,7 @@ from etude.hub.families import FAMILIES, family_for, kind_of, why_adapted
 from etude.hub.task_config import task_of, with_task
 from etude.hub.tensor_files import LazyTensor
 from etude.model.deferred import Source, defer, unfilled
-from etude.model.folding import folded_sources
+from etude.model.folding import folded_sources, own_parameters
 from etude.model.labellers import NETWORKS
 from etude.model.networks import Network, OwnNetwork
 
@@ -149,7 +149,7 @@ def _one_of(read_stack: Callable[[Source], Tensor], source: Source, expert: int)
 def _linked_parameters(network: Network) -> Iterator[_Linked]:
     """A tied one comes once."""
     family = family_for(network.architecture)
-    unlinked: dict[str, Tensor] = {name: p for name, p in network.named_parameters() if ".lora." not in name}
+    unlinked = own_parameters(network)
     for theirs, ours, transposed in family.links(network.architecture, network.kind):
         for leaf in ("weight", "bias"):
             if f"{ours[0]}.{leaf}" in unlinked:

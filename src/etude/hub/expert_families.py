@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from etude.hub.decoder_families import LLAMA, QWEN3, decoder_classes
-from etude.hub.family import Family, Field, Link, link
+from etude.hub.family import OWN_PREFIX, Family, Field, Link, link
 
 _EVERY = Field("expert_every", "decoder_sparse_step", 1)
 
@@ -27,9 +27,9 @@ def with_experts(dense: Family) -> Family:
     """Under a name that `transformers` refuses, since it would load the dense class without its MLPs."""
     return replace(
         dense,
-        name=f"etude_{dense.name}_moe",
+        name=f"{OWN_PREFIX}{dense.name.removeprefix(OWN_PREFIX)}_moe",
         dense=dense.name,
-        classes={kind: f"EtudeMoe{name}" for kind, name in dense.classes.items()},
+        classes={kind: f"EtudeMoe{name.removeprefix('Etude')}" for kind, name in dense.classes.items()},
         fields=(*dense.fields, *_counts(None, 2), _EVERY),
         body=(*dense.body, *_links(*(f"experts.{{}}.{part}" for part in ("router", "gate", "up", "down")))),
         init=None,

@@ -1,6 +1,7 @@
 """The families that load into our own transformer, and what a config says of its model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from etude.hub.adapter_config import language_kind
@@ -8,10 +9,11 @@ from etude.hub.decoder_families import GPT2, LLAMA, QWEN2, QWEN3
 from etude.hub.encoder_families import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 from etude.hub.expert_families import MIXTRAL, QWEN3_MOE, with_experts
 from etude.hub.family import Family
+from etude.hub.own_families import GLM, GLM_XL, XL
 from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
 
-_DENSE = (GPT2, LLAMA, QWEN2, QWEN3, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)
+_DENSE = (GPT2, LLAMA, QWEN2, QWEN3, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA, GLM, GLM_XL, XL)
 _SPARSE = (QWEN3_MOE, MIXTRAL, *(with_experts(family) for family in _DENSE if family is not QWEN3))
 FAMILIES = {family.name: family for family in (*_DENSE, *_SPARSE)}
 
@@ -26,6 +28,14 @@ def family_for(architecture: Architecture) -> Family:
         if family.dense == architecture.family
         and all(getattr(architecture, option) == value for option, value in family.fixed.items())
     )
+
+
+def for_kind(architecture: Architecture, kind: str) -> Architecture | None:
+    """For a new network of this kind, if the family or a variant of it has one."""
+    family = FAMILIES[architecture.family]
+    if variant := family.variants.get(kind):
+        return replace(architecture, family=variant, **FAMILIES[variant].fixed)
+    return architecture if kind in family.classes else None
 
 
 def why_adapted(config: Mapping[str, Any]) -> str | None:

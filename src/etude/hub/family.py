@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from etude.model.architecture import Architecture
 from etude.model.layers import ACTIVATIONS
 
+OWN_PREFIX = "etude_"  # of the model types that only Etude loads
 _ALWAYS_ASSUMED: dict[str, Any] = {"pruned_heads": {}, "quantization_config": None, "is_causal": True}
 _GPT2_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
 
@@ -43,6 +44,7 @@ class Family:
     body: tuple[Link, ...]
     heads: Mapping[str, tuple[Link, ...]]  # by kind of network
     dense: str | None = None  # for a mixture of experts: the family that it is without them
+    variants: Mapping[str, str] = field(default_factory=dict)  # its relative, for each kind that it lacks
     older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
     init: str | None = "classic"  # for a new model; None if the family only starts from a saved one
     quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU

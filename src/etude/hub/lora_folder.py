@@ -11,6 +11,7 @@ from torch import Tensor
 from etude.data.tokenizer import Tokenizer
 from etude.files import to_json, write_files
 from etude.hub.adapter import Adapter
+from etude.hub.cloze_files import write_cloze
 from etude.hub.convert import export_tensors, their_layers
 from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.deferred import source_of
@@ -55,12 +56,13 @@ def write_lora(
         "inference_mode": True,
     }
     write_files(folder, {"adapter_config.json": to_json(config)} | tokenizer.files())
+    write_cloze(folder, network.cloze)
 
 
 def copy_lora(source: Path, folder: Path, dtype: torch.dtype) -> None:
     texts = {path.name: path.read_text(encoding="utf-8") for path in source.glob("*.json")}
-    tensors = open_tensors(source / _WEIGHTS)
-    write_tensors(folder / _WEIGHTS, {name: tensor._replace(dtype=dtype) for name, tensor in tensors.items()})
+    for path in source.glob("*.safetensors"):
+        write_tensors(folder / path.name, {n: t._replace(dtype=dtype) for n, t in open_tensors(path).items()})
     write_files(folder, texts)
 
 

@@ -10,6 +10,7 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.files import read_json, to_json, write_files
 from etude.hub.adapter import Adapter
+from etude.hub.cloze_files import read_cloze, write_cloze
 from etude.hub.convert import config_of, export_tensors, import_tensors, network_from_config
 from etude.hub.download import GENERATION_FILE, WEIGHT_FILES, shards_of
 from etude.hub.families import kind_of, why_adapted
@@ -45,6 +46,7 @@ def write_model(
         | {"dtype": str(dtype).removeprefix("torch."), "etude_format": FORMAT}
     )
     write_files(folder, {"config.json": to_json(config)} | tokenizer.limited_to(length).files())
+    write_cloze(folder, network.cloze)
     if network.kind == "causal":
         stops = {"eos_token_id": tokenizer.stop_ids} if len(tokenizer.stop_ids) > 1 else {}
         write_files(folder, {GENERATION_FILE: to_json(ids | stops)})
@@ -58,17 +60,19 @@ def check_format(config: Mapping[str, Any]) -> None:
 def read_network(folder: Path, headless: bool = False) -> Network:
     """Deferred, and whole: a weight that the folder lacks is an error."""
     config = read_json(folder / "config.json", ModelError)
+    network: Network
     try:
         check_format(config)
         kind = OwnNetwork.kind if headless else kind_of(config)
         if why_adapted(config):
-            adapter, missing = Adapter.from_folder(folder, config, kind)
+            network, missing = Adapter.from_folder(folder, config, kind)
             if missing := [name for name in missing if not (headless and name.startswith("pooler"))]:
                 raise ModelError(f"The weights lack {missing[0]}.")
-            return adapter
-        network = network_from_config(config, kind=kind)
-        assert isinstance(network, OwnNetwork)
-        import_tensors(network, open_weights(folder))
+        else:
+            network = network_from_config(config, kind=kind)
+            assert isinstance(network, OwnNetwork)
+            import_tensors(network, open_weights(folder))
+        network.cloze = None if headless else read_cloze(folder)
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from None
     return network

@@ -41,11 +41,15 @@ class Pretrained:
         return self.settings.family == ADAPTER or why_adapted(self.config) is not None
 
     def architecture(self, vocab_size: int = 0) -> Architecture:
-        """With the user's dropout and experts, and tables of at least `vocab_size` rows."""
+        """With the user's dropout, experts and memory, and tables of at least `vocab_size` rows."""
         if self.adapted and self.settings.experts:
             raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
         own = with_expert_options(self.saved_architecture, self.settings)
         changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
+        if (memory := self.settings.memory) is not None:
+            if memory and own.positions != "relative":
+                raise ConfigError("model.memory needs relative positions, which model.pretrained lacks.")
+            changes["memory"] = memory
         if (dropout := self.settings.dropout) is not None:
             changes |= dict.fromkeys(("embedding_dropout", "residual_dropout"), dropout)
             changes["head_dropout"] = None if own.head_dropout is None else dropout

@@ -19,7 +19,11 @@ class Continuation:
     tokenizer: Tokenizer
     stop_ids: Collection[int | None]
     stop_texts: Sequence[str]
+    limit: int  # the most new tokens
     start: int = 0  # the first token that the model still sees
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
 
     @property
     def visible(self) -> list[int]:
@@ -27,8 +31,10 @@ class Continuation:
 
     @property
     def ended(self) -> bool:
+        if len(self.tokens) - self.prompt_length >= self.limit or self.tokens[-1] in self.stop_ids:
+            return True
         text = self._decoded() if self.stop_texts else ""
-        return self.tokens[-1] in self.stop_ids or any(stop in text for stop in self.stop_texts)
+        return any(stop in text for stop in self.stop_texts)
 
     @property
     def text(self) -> str:

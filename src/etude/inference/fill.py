@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
+from etude.data.patterns import BLANK
 from etude.data.tokenizer import Tokenizer
-from etude.errors import DataError
+from etude.errors import DataError, InputError
+from etude.inference.filling import Filling, has_blanks
+from etude.inference.generate import begin, generate
+from etude.inference.sampling import Sampling
 from etude.model.layout import Layout
 from etude.model.networks import TokenPredictor
 
-ANY_MODELS_MASK = "[MASK]"
 _BATCH_SIZE = 32
 _CANDIDATES = 5
 
@@ -20,7 +23,7 @@ def fill_masks(
 ) -> Iterator[dict[str, Any]]:
     """For each text, its `prediction` and the likeliest tokens for each mask. `places` name the texts."""
     mask_id, mask = tokenizer.required_id("mask"), tokenizer.special_token("mask") or ""
-    texts = [text.replace(ANY_MODELS_MASK, mask) for text in texts]
+    texts = [text.replace(BLANK, mask) for text in texts]
     rows = [tokenizer.encode(text) for text in texts]
     for row, place in zip(rows, places, strict=True):
         if len(row) > (context := network.architecture.context):
@@ -45,3 +48,23 @@ def fill_masks(
                 )
                 filled += words[0] + rest
             yield {"prediction": filled, "masks": masks}
+
+
+def fill_blanks(
+    network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """The same from an infilling model, whose `fills` are of any length. Each token is its likeliest."""
+    greedy = Sampling(temperature=0)
+    for text, place in zip(texts, places, strict=True):
+        try:
+            begin(network, tokenizer, [text], greedy)
+        except InputError as error:
+            raise DataError(f"{place}: {error}") from None
+    rows = generate(network, tokenizer, [text for text in texts if has_blanks(text)], greedy)
+    for text in texts:
+        row = next(rows) if has_blanks(text) else None
+        yield (
+            {"prediction": row.text, "fills": row.fills}
+            if isinstance(row, Filling)
+            else {"prediction": text, "fills": []}
+        )

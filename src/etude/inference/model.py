@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from etude.data.columns import Asked
+from etude.data.infilling import Marks
 from etude.data.prompts import Prompt
 from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
@@ -16,10 +17,10 @@ from etude.errors import ModelError
 from etude.inference.embed import Vectors, embed
 from etude.inference.generate import generate, stream
 from etude.inference.label import Answer
-from etude.inference.predict import fill_rows, label_rows
+from etude.inference.predict import cloze_rows, fill_rows, label_rows
 from etude.inference.sampling import Sampling
 from etude.model.labellers import Labeller
-from etude.model.networks import Network, TokenPredictor
+from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.observer import Observer
 
 
@@ -31,11 +32,21 @@ class Model:
 
     @property
     def language_model(self) -> TokenPredictor:
-        return self._predictor(("causal",), "predict the next token")
+        return self._predictor(("causal", "infilling"), "predict the next token")
 
     @property
     def masked_model(self) -> TokenPredictor:
         return self._predictor(("masked", "pairs"), "fill masks or label rows")
+
+    @property
+    def marks(self) -> Marks | None:
+        """Of an infilling model, which reads text from left to right as one long blank."""
+        return Marks.of(self.tokenizer) if isinstance(self.network, InfillingLM) else None
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of text that it reads at once."""
+        return self.network.architecture.context - 2 * isinstance(self.network, InfillingLM)
 
     def _predictor(self, kinds: tuple[str, ...], task: str) -> TokenPredictor:
         if self.network.kind not in kinds or not isinstance(self.network, TokenPredictor):
@@ -46,6 +57,7 @@ class Model:
     def generate(self, prompt: Prompt | Sequence[Prompt] = "", **options: Any) -> Any:
         """The continuation of a text or a conversation; for a list of them, or several `samples`, a list.
 
+        From an infilling model, a prompt with masks comes back whole, with them filled.
         The options are those of `etude generate`. A temperature of 0 is greedy.
         """
         sampling, prompts = Sampling(**options), as_prompts(prompt)
@@ -71,7 +83,10 @@ class Model:
     def answer(self, rows: Sequence[Row], text: Asked, choices: Asked, observer: Observer) -> list[Answer]:
         if isinstance(self.network, Labeller):
             return label_rows(self.network, self.tokenizer, rows, text, choices, observer)
-        return fill_rows(self.masked_model, self.tokenizer, rows, text, observer)
+        if self.network.cloze is not None:
+            return cloze_rows(self.network, self.tokenizer, rows, text, choices, observer)
+        network = self.network if isinstance(self.network, InfillingLM) else self.masked_model
+        return fill_rows(network, self.tokenizer, rows, text, observer)
 
     def embed(self, texts: Sequence[str], **options: Any) -> Vectors | list[Vectors]:
         """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]."""

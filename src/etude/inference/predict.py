@@ -1,14 +1,18 @@
 """An answer for each row of a table, by the kind of the model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from etude.data.cloze import ClozeTask
 from etude.data.columns import Asked, text_columns
+from etude.data.patterns import renamed
 from etude.data.questions import QuestionColumns
 from etude.data.rows import Row
 from etude.data.tagged import TagColumns
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
-from etude.inference.fill import fill_masks
+from etude.inference.cloze import cloze_answer, cloze_scores
+from etude.inference.fill import fill_blanks, fill_masks
 from etude.inference.label import (
     Answer,
     choice_answer,
@@ -19,7 +23,7 @@ from etude.inference.label import (
     tag_answers,
 )
 from etude.model.labellers import Labeller
-from etude.model.networks import TokenPredictor
+from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.model.task import CHOICE, TAGGING, Task
 from etude.observer import Observer
 
@@ -46,16 +50,49 @@ def label_rows(
     return [class_answer(row[0], task) for row in scores]
 
 
+def cloze_rows(
+    network: Network,
+    tokenizer: Tokenizer,
+    rows: Sequence[Row],
+    text: Asked,
+    choices: Asked,
+    observer: Observer,
+) -> list[Answer]:
+    task = cloze_task(network, rows, text, choices)
+    questions = [task.question(row) for row in rows]
+    scores = cloze_scores(network, tokenizer, task, questions, observer)
+    return [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
+
+
+def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Asked) -> ClozeTask:
+    """The model's own, for a table that may call its columns otherwise."""
+    assert network.cloze is not None
+    task = network.cloze.task
+    own = task.pattern.columns
+    if task.choice_columns:
+        found = QuestionColumns.find(
+            rows, text.or_else(own, rows[0]), choices.or_else(task.choice_columns, rows[0])
+        )
+        columns, task = found.context, replace(task, choice_columns=found.choices)
+    elif len(own) > 2:
+        columns = text.names or own
+    else:
+        columns = text_columns(rows, text.or_else(own, rows[0]), [task.label_column])
+    _check_count(rows, own, columns, text)
+    return replace(task, text=renamed(task.text, dict(zip(own, columns, strict=True))))
+
+
 def fill_rows(
     network: TokenPredictor, tokenizer: Tokenizer, rows: Sequence[Row], text: Asked, observer: Observer
 ) -> list[Answer]:
     column, answers = text_columns(rows, text)[0], []
-    for answer in fill_masks(
+    fill = fill_blanks if isinstance(network, InfillingLM) else fill_masks
+    for answer in fill(
         network, tokenizer, [row.text(column, text.key) for row in rows], [r.place for r in rows]
     ):
         answers.append(answer)
         observer.working("Predicting", len(answers), len(rows))
-    if unmasked := sum(not answer["masks"] for answer in answers):
+    if unmasked := sum(not (answer.get("masks") or answer.get("fills")) for answer in answers):
         observer.warn(f"{unmasked} row(s) have no [MASK], and are returned as they are")
     return answers
 
@@ -63,12 +100,15 @@ def fill_rows(
 def class_columns(task: Task, rows: Sequence[Row], text: Asked) -> list[str]:
     """Those that the model was trained on, if the table has them."""
     columns = text_columns(rows, text.or_else(task.text_columns, rows[0]), task.label_columns)
-    if task.text_columns and len(columns) != len(task.text_columns):
-        raise DataError(
-            f"{rows[0].path}: the model reads {' and '.join(task.text_columns)}. "
-            f"Name {len(task.text_columns)} column(s) with {text.key}."
-        )
+    _check_count(rows, task.text_columns, columns, text)
     return columns
+
+
+def _check_count(rows: Sequence[Row], own: Sequence[str], found: Sequence[str], text: Asked) -> None:
+    if own and len(found) != len(own):
+        raise DataError(
+            f"{rows[0].path}: the model reads {' and '.join(own)}. Name {len(own)} column(s) with {text.key}."
+        )
 
 
 def question_columns(task: Task | None, rows: Sequence[Row], text: Asked, choices: Asked) -> QuestionColumns:

@@ -23,8 +23,10 @@ class Architecture:
     norm_first: bool = True  # before each branch and at the end; else after it, and on the embeddings
     norm_eps: float = 1e-5
     qk_norm: bool = False
-    positions: Literal["learned", "rotary"] = "learned"
+    positions: Literal["learned", "rotary", "relative"] = "learned"
     positions_after: int = -1  # RoBERTa counts them from after its pad id
+    span_positions: bool = False  # a second table, of places within the spans that fill blanks
+    memory: int = 0  # the tokens of earlier segments that each layer keeps
     token_types: int = 0
     embedding_size: int | None = None  # if the tables are narrower than `hidden`
     rope_theta: float = 10000.0
@@ -58,6 +60,11 @@ class Architecture:
         return self.max_positions - self.positions_after - 1
 
     @property
+    def reach(self) -> int:
+        """The most tokens in a segment and its memory."""
+        return self.context + self.memory
+
+    @property
     def table_width(self) -> int:
         return self.embedding_size or self.hidden
 
@@ -66,8 +73,9 @@ class Architecture:
 
     def parameter_count(self) -> int:
         """The matrices and tables, with one MLP a block; norms and biases add a fraction of a percent."""
-        attention = 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
+        heads = (3 if self.positions == "relative" else 2) * self.heads + 2 * self.kv_heads
+        attention = self.hidden * self.head_dim * heads
         mlp = (3 if self.gated_mlp else 2) * self.hidden * self.ffn
         rows = self.vocab_size * (1 if self.tie_embeddings else 2)
-        rows += self.max_positions if self.positions == "learned" else 0
+        rows += self.max_positions * ((self.positions == "learned") + self.span_positions)
         return self.layers * (attention + mlp) + rows * self.table_width

@@ -1,13 +1,16 @@
 """Self-attention over flat tokens."""
 
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
 from etude.model.cache import Cache
 from etude.model.layers import BranchOutput, Linear, make_norm
 from etude.model.layout import Layout, select
+from etude.model.relative import Distances, position_scores
 from etude.ops.attention import attend
 from etude.ops.rotary import Rotation, rotate
 
@@ -19,6 +22,7 @@ class Context(NamedTuple):
     bias: Tensor | None
     rotation: Rotation | None
     cache: Cache | None
+    distances: Distances | None = None
 
 
 class Attention(nn.Module):
@@ -32,21 +36,40 @@ class Attention(nn.Module):
         self.key = Linear(hidden, architecture.kv_heads * head_dim, bias)
         self.value = Linear(hidden, architecture.kv_heads * head_dim, bias)
         self.output = BranchOutput(architecture.heads * head_dim, hidden, architecture.attention_output_bias)
+        relative = architecture.positions == "relative"
+        self.distance = Linear(hidden, architecture.heads * head_dim, bias=False) if relative else None
         self.normalises = architecture.qk_norm
         self.query_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
         self.key_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
-        layout, heads = context.layout, (x.shape[0], -1, self.head_dim)
-        queries, keys, values = self.query(x).view(heads), self.key(x).view(heads), self.value(x).view(heads)
+        """x: the layout's tokens, then those of each row's memory, which give only keys and values."""
+        layout, bias, heads = context.layout, context.bias, (-1, self.head_dim)
+        own = len(layout.positions)
+        queries = self.query(x if len(x) == own else x[:own]).unflatten(1, heads)
+        keys, values = self.key(x).unflatten(1, heads), self.value(x).unflatten(1, heads)
         if self.normalises:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if context.rotation is not None:
             queries, keys = rotate(queries, context.rotation), rotate(keys, context.rotation)
-        queries, keys, values = layout.by_head(queries), layout.by_head(keys), layout.by_head(values)
+        by_head = layout.by_head if len(x) == own else partial(_after_memory, layout)
+        queries, keys, values = layout.by_head(queries), by_head(keys), by_head(values)
         if context.cache is not None:
             keys, values = context.cache.extend(self.layer, keys, values)
-        mixed = attend(
-            queries, keys, values, context.bias, layout.causal, self.dropout if self.training else 0
-        )
+        if (distances := context.distances) is not None and self.distance is not None:
+            for_content, for_position = self.of_own_heads(distances.query_biases).to(queries.dtype)
+            encoded = self.distance(distances.waves).unflatten(1, heads)
+            bias = position_scores(queries + for_position, encoded, distances.between, bias)
+            queries = queries + for_content
+        mixed = attend(queries, keys, values, bias, layout.causal, self.dropout if self.training else 0)
         return self.output(select(layout.heads_joined(mixed), wanted))
+
+    def of_own_heads(self, values: Tensor) -> Tensor:
+        """[any, heads, ...]. A layer that is split over processes has only some."""
+        return values
+
+
+def _after_memory(layout: Layout, x: Tensor) -> Tensor:
+    """[tokens + rows * memory, heads, head_dim] to [rows, heads, memory + width, head_dim]"""
+    own, earlier = x.split([len(layout.positions), len(x) - len(layout.positions)])
+    return torch.cat([earlier.unflatten(0, (layout.rows, -1)).transpose(1, 2), layout.by_head(own)], dim=2)

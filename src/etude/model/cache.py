@@ -1,12 +1,13 @@
 """The keys and values of the tokens read so far."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.model.layout import Layout
+from etude.model.layout import Layout, as_bias
 
 
 class Cache(Protocol):
@@ -76,3 +77,59 @@ class KeyValueCache:
         for layer, stored in self._layers.items():
             for own, fresh in zip(stored, other._layers[layer], strict=True):
                 own[rows] = fresh
+
+
+class History:
+    """For generation in which a token's slot is not its position: filling blanks, or with no end to the text.
+
+    Each pass adds as many tokens to every row. Rows are aligned at their ends.
+    """
+
+    def __init__(self, device: torch.device, window: int | None = None) -> None:
+        """With relative positions, `window` replaces the model's own limit on distances."""
+        self.window = window
+        self.places = torch.empty(1, 0, 2, dtype=torch.int64, device=device)  # [rows, slots, 2]
+        self._real = torch.empty(1, 0, dtype=torch.bool, device=device)  # [rows, slots]
+        self._layers: dict[int, Tensor] = {}  # [rows, slots, 2, kv_heads, head_dim]
+
+    def __len__(self) -> int:
+        return self.places.size(1)
+
+    def begin(self, layout: Layout) -> Tensor:
+        visible = torch.cat([self._real[:, None].expand(-1, layout.width, -1), layout.visible()], dim=2)
+        self.places = torch.cat([self.places, layout.places()], dim=1)
+        self._real = F.pad(self._real, (0, layout.width), value=True)
+        return as_bias(visible)
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        both = torch.stack([keys, values], dim=1).movedim(3, 1)
+        self._layers[layer] = both = torch.cat([self._layers.get(layer, both[:, :0]), both], dim=1)
+        return both[:, :, 0].transpose(1, 2), both[:, :, 1].transpose(1, 2)
+
+    def part(
+        self, rows: list[int] | slice = slice(None), slots: list[int] | slice = slice(None)
+    ) -> "History":
+        part = History(self.places.device, self.window)
+        part.places, part._real = self.places[rows][:, slots], self._real[rows][:, slots]
+        part._layers = {layer: both[rows][:, slots] for layer, both in self._layers.items()}
+        return part
+
+    def last(self, count: int) -> "History":
+        return self.part(slots=slice(max(0, len(self) - count), None))
+
+    def as_memory(self, slots: list[int]) -> "History":
+        """Those slots, as the tokens just before position 0."""
+        part = self.part(slots=slots)
+        part.places[:, :, 0] = torch.arange(-len(slots), 0, device=self.places.device)
+        return part
+
+    @staticmethod
+    def stacked(parts: Sequence["History"]) -> "History":
+        whole, slots = parts[0].part(), max(int(part._real.sum(dim=1).max()) for part in parts)
+
+        def aligned(tensors: list[Tensor]) -> Tensor:
+            return torch.cat([F.pad(x, (0, 0) * (x.ndim - 2) + (slots - x.size(1), 0)) for x in tensors])
+
+        whole.places, whole._real = aligned([p.places for p in parts]), aligned([p._real for p in parts])
+        whole._layers = {layer: aligned([part._layers[layer] for part in parts]) for layer in whole._layers}
+        return whole

@@ -11,13 +11,15 @@ from etude.model.lora import is_transposed
 from etude.model.networks import Network
 
 
+def own_parameters(network: Network) -> dict[str, Tensor]:
+    """All but those of LoRA and of prompts, for which no family has a place."""
+    parameters = network.named_parameters()
+    return {name: each for name, each in parameters if ".lora." not in name and not name.startswith("cloze.")}
+
+
 def folded_sources(network: Network) -> dict[Tensor, Source]:
-    """For each parameter but LoRA's own. The network stays as it is."""
-    sources: dict[Tensor, Source] = {
-        parameter: source_of(parameter)
-        for name, parameter in network.named_parameters()
-        if ".lora." not in name
-    }
+    """For each of its own parameters. The network stays as it is."""
+    sources = {parameter: source_of(parameter) for parameter in own_parameters(network).values()}
     layer: Any
     for layer in network.modules():
         if layer is not network and hasattr(layer, "lora"):

@@ -23,10 +23,6 @@ def freeze(network: Network, extent: int | str, keeps_tables: bool) -> None:
         parameter.requires_grad_(False)
     for table in network.vocabulary_tensors() if keeps_tables else ():
         table.requires_grad_(True)
-    if not any(parameter.requires_grad for parameter in network.parameters()):
-        raise ConfigError(
-            f"model.freeze={extent} leaves nothing to train: the head is tied to the embeddings."
-        )
 
 
 def frozen_blocks(extent: int | str | None, blocks: int) -> int:

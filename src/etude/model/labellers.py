@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from etude.model.architecture import Architecture
 from etude.model.inputs import Inputs
 from etude.model.layers import Dropout, Linear, OutputLayer
-from etude.model.networks import CausalLM, Discriminator, MaskedLM, MaskedPairLM, Network, OwnNetwork
+from etude.model.networks import (
+    CausalLM,
+    Discriminator,
+    InfillingLM,
+    MaskedLM,
+    MaskedPairLM,
+    Network,
+    OwnNetwork,
+)
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
 
 _POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -81,5 +89,5 @@ class Tagger(_OwnLabeller):
 
 NETWORKS: dict[str, type[OwnNetwork]] = {
     network.kind: network
-    for network in (CausalLM, MaskedLM, MaskedPairLM, Discriminator, Classifier, Chooser, Tagger)
+    for network in (CausalLM, InfillingLM, MaskedLM, MaskedPairLM, Discriminator, Classifier, Chooser, Tagger)
 }

@@ -24,6 +24,8 @@ class Layout(Movable):
     slots: Tensor | None = None  # [tokens]: places in the padded view; None if every row is full
     segments: Tensor | None = None  # [rows, width]: a token sees only its own; None if that is no limit
     reach: Tensor | None = None  # [rows, width], for rows that are trees: where each token's branch ends
+    prefixes: Tensor | None = None  # [rows]: how many of the first tokens see each other, though `causal`
+    span_positions: Tensor | None = None  # [tokens]: from 1 within a span that fills a blank, else 0
 
     @classmethod
     def of(cls, lengths: Sequence[int], *, causal: bool, opens: NDArray[np.bool_] | None = None) -> "Layout":
@@ -50,13 +52,26 @@ class Layout(Movable):
 
     def bias(self) -> Tensor | None:
         """[rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""
+        plain = self.segments is None and self.reach is None and self.prefixes is None
+        return None if plain else as_bias(self.visible())
+
+    def visible(self) -> Tensor:
+        """[rows, queries, keys]"""
+        keys = torch.arange(self.width, device=self.positions.device)
+        queries = keys[:, None]
+        seen = (queries >= keys) | (not self.causal)
+        if self.prefixes is not None:
+            seen = seen | (keys < self.prefixes[:, None, None])
         if self.reach is not None:
-            slots = torch.arange(self.width, device=self.reach.device)
-            return torch.where((slots[:, None] < self.reach[:, None, None, :]).tril_(), 0.0, -torch.inf)
-        if self.segments is None:
-            return None
-        visible = self.segments[:, None, :, None] == self.segments[:, None, None, :]
-        return torch.where(visible.tril_() if self.causal else visible, 0.0, -torch.inf)
+            seen = seen & (queries < self.reach[:, None, :])
+        if self.segments is not None:
+            seen = seen & (self.segments[:, :, None] == self.segments[:, None, :])
+        return seen.expand(self.rows, -1, -1)
+
+    def places(self) -> Tensor:
+        """[rows, width, 2]: each token's position, and its span position."""
+        within = torch.zeros_like(self.positions) if self.span_positions is None else self.span_positions
+        return self.pad(torch.stack([self.positions, within], dim=1))
 
     def pad(self, x: Tensor) -> Tensor:
         """[tokens, ...] to [rows, width, ...]"""
@@ -76,6 +91,11 @@ class Layout(Movable):
     def heads_joined(self, x: Tensor) -> Tensor:
         """[rows, heads, width, head_dim] to [tokens, heads * head_dim]"""
         return x.flatten(1) if self.width == 1 else self.unpad(x.transpose(1, 2).flatten(2))
+
+
+def as_bias(visible: Tensor) -> Tensor:
+    """[rows, queries, keys] to [rows, 1, queries, keys]"""
+    return torch.where(visible[:, None], 0.0, -torch.inf)
 
 
 def select(x: Tensor, wanted: Tensor | None) -> Tensor:

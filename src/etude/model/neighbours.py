@@ -32,8 +32,8 @@ def attend_to_neighbours(transformer: Transformer) -> None:
         positions.zero_()[:, : 2 * waves] = amplitude * torch.cat([angles.sin(), angles.cos()], dim=1)
 
     edit(embeddings.positions.weight, lay_waves)
-    if embeddings.types is not None:
-        edit(embeddings.types.weight, Tensor.zero_)
+    for table in filter(None, (embeddings.types, embeddings.spans)):
+        edit(table.weight, Tensor.zero_)
     if isinstance(embeddings.widen, torch.nn.Linear):
         edit(embeddings.widen.weight, torch.nn.init.eye_)
     # After the norm, the waves hold half of each vector's energy, however wide it is.

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
+from etude.model.cloze import ClozeHead
 from etude.model.inputs import Inputs
 from etude.model.layers import ACTIVATIONS, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
 from etude.model.lora import LoRA
+from etude.model.memory import Memory
 from etude.model.transformer import Transformer
 from etude.ops.cross_entropy import TokenLoss
 
@@ -18,6 +20,11 @@ class Network(nn.Module, ABC):
     kind: str
     architecture: Architecture
     lora: LoRA | None = None
+    cloze: ClozeHead | None  # the pattern that it was fine-tuned with
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cloze = None
 
     @property
     def device(self) -> torch.device:
@@ -31,6 +38,10 @@ class Network(nn.Module, ABC):
     @property
     @abstractmethod
     def blocks(self) -> list[nn.Module]: ...
+
+    @property
+    @abstractmethod
+    def token_table(self) -> nn.Module: ...
 
     @abstractmethod
     def vocabulary_tensors(self) -> list[Tensor]:
@@ -50,7 +61,12 @@ class TokenPredictor(Network, ABC):
 
     @abstractmethod
     def loss(
-        self, tokens: Tensor, layout: Layout, targets: Tensor, scored: Tensor | None = None
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        targets: Tensor,
+        scored: Tensor | None = None,
+        memory: Memory | None = None,
     ) -> TokenLoss: ...
 
 
@@ -71,6 +87,10 @@ class OwnNetwork(Network):
     @property
     def blocks(self) -> list[nn.Module]:
         return list(self.transformer.blocks)
+
+    @property
+    def token_table(self) -> nn.Module:
+        return self.transformer.embeddings.tokens
 
     def vocabulary_tensors(self) -> list[Tensor]:
         return [self.transformer.embeddings.tokens.weight]
@@ -96,13 +116,28 @@ class _LanguageModel(OwnNetwork, TokenPredictor):
         return self.head(self.head_input(self.transformer(tokens, layout, wanted=scored)))
 
     def loss(
-        self, tokens: Tensor, layout: Layout, targets: Tensor, scored: Tensor | None = None
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        targets: Tensor,
+        scored: Tensor | None = None,
+        memory: Memory | None = None,
     ) -> TokenLoss:
-        return self.head.loss(self.head_input(self.transformer(tokens, layout, wanted=scored)), targets)
+        hidden = self.transformer(tokens, layout, wanted=scored, memory=memory)
+        return self.head.loss(self.head_input(hidden), targets)
 
 
 class CausalLM(_LanguageModel):
     kind = "causal"
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, head_bias=False)
+
+
+class InfillingLM(_LanguageModel):
+    """GLM: it reads a text with blanks in both directions, and writes what fills each from left to right."""
+
+    kind = "infilling"
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture, head_bias=False)

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
 from etude.model.attention import Attention, Context
-from etude.model.cache import Cache
+from etude.model.cache import Cache, History
 from etude.model.experts import Routing, SparseMLP
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
-from etude.model.layout import Layout, select
+from etude.model.layout import Layout, as_bias, select
+from etude.model.memory import Memory
+from etude.model.relative import RelativePositions
 from etude.ops.rotary import rotation_at
 
 
@@ -22,18 +25,22 @@ class Embeddings(nn.Module):
         self.positions = (
             Embedding(architecture.max_positions, width) if architecture.positions == "learned" else None
         )
+        self.spans = Embedding(architecture.max_positions, width) if architecture.span_positions else None
         self.types = Embedding(types, width) if types else None
         self.norm = nn.Identity() if architecture.norm_first else make_norm(architecture, width)
         self.dropout = Dropout(architecture.embedding_dropout)
         self.widen = nn.Identity() if width == architecture.hidden else Linear(width, architecture.hidden)
 
-    def forward(self, tokens: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
+    def forward(self, tokens: Tensor, layout: Layout, types: Tensor | None) -> Tensor:
         x = self.tokens(tokens)
         if self.types is not None:
             one_type = types is None or self.types.num_embeddings == 1
             x = x + (self.types.weight[0] if one_type else self.types(types))
         if self.positions is not None:
-            x = x + self.positions(positions + self.first_position)
+            x = x + self.positions(layout.positions + self.first_position)
+        if self.spans is not None:
+            within = layout.span_positions
+            x = x + (self.spans.weight[0] if within is None else self.spans(within))
         return self.widen(self.dropout(self.norm(x)))
 
 
@@ -48,10 +55,13 @@ class Block(nn.Module):
         self.attention_dropout = Dropout(architecture.residual_dropout * architecture.drop_attention_output)
         self.mlp_dropout = Dropout(architecture.residual_dropout)
 
-    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Routing | None]:
+    def forward(
+        self, x: Tensor, context: Context, wanted: Tensor | None, remembered: Tensor | None = None
+    ) -> tuple[Tensor, Routing | None]:
         sparse = isinstance(mlp := self.mlp, SparseMLP)
         early, late = (None, wanted) if sparse else (wanted, None)  # balance is over whole sequences
-        attended = self.attention(self.attention_norm(x) if self.norm_first else x, context, early)
+        seen = x if remembered is None else torch.cat([x, remembered])
+        attended = self.attention(self.attention_norm(seen) if self.norm_first else seen, context, early)
         x = select(x, early) + (self.attention_dropout(attended) if self.training else attended)
         x = x if self.norm_first else self.attention_norm(x)
         inputs = self.mlp_norm(x) if self.norm_first else x
@@ -65,6 +75,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.embeddings = Embeddings(architecture)
+        self.relative = RelativePositions(architecture) if architecture.positions == "relative" else None
         self.blocks = nn.ModuleList(Block(architecture, layer) for layer in range(architecture.layers))
         self.final_norm = (
             make_norm(architecture, architecture.hidden) if architecture.norm_first else nn.Identity()
@@ -83,17 +94,33 @@ class Transformer(nn.Module):
         types: Tensor | None = None,
         wanted: Tensor | None = None,
         depth: int | None = None,
+        memory: Memory | None = None,
     ) -> Tensor:
         """[tokens] to [tokens, hidden], or to the `wanted` ones, for which alone the last block works."""
-        rotation = None
-        if self.architecture.positions == "rotary":
-            rotation = rotation_at(layout.positions, self.architecture.head_dim, self.architecture.rope_theta)
-        context = Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
-        x = self.embeddings(tokens, layout.positions, types)
+        context = self._context(layout, cache, memory)
+        x = self.embeddings(tokens, layout, types)
         for layer, block in enumerate(self.blocks):
             if layer == depth:
                 return select(x, wanted)
-            x, routing = block(x, context, wanted if layer + 1 == self.architecture.layers else None)
+            last = layer + 1 == self.architecture.layers
+            x, routing = block(x, context, wanted if last else None, memory and memory.exchange(layer, x))
             if routing is not None and self.routings is not None:
                 self.routings.append(routing)
         return self.final_norm(x)
+
+    def _context(self, layout: Layout, cache: Cache | None, memory: Memory | None) -> Context:
+        architecture, rotation = self.architecture, None
+        if architecture.positions == "rotary":
+            rotation = rotation_at(layout.positions, architecture.head_dim, architecture.rope_theta)
+        if self.relative is None:
+            return Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
+        window = architecture.context
+        if cache is not None:
+            assert isinstance(cache, History), "no other cache knows where its keys were"
+            bias, keys, window = cache.begin(layout), cache.places, cache.window or window
+        elif memory is not None:
+            bias, keys = memory.bias(layout), memory.places(layout)
+        else:
+            bias, keys = as_bias(layout.visible()), layout.places()
+        distances, near = self.relative(layout, keys, window)
+        return Context(layout, bias.masked_fill_(~near, -torch.inf), None, cache, distances)

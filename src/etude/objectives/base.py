@@ -19,6 +19,7 @@ from etude.config.schema import Config, ObjectiveConfig
 from etude.data.corpus import RawCorpus
 from etude.data.data_files import DataFiles
 from etude.data.order import Example, Splits
+from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
 from etude.evaluation.findings import Findings
 from etude.files import to_json
@@ -62,6 +63,7 @@ class Output(NamedTuple):
     terms: Tensors  # summed losses; the engine divides each by its count in the whole step
     tallies: Tensors = _NONE  # sums of any fixed shape, for `metrics`
     carried: Tensors = _NONE  # [rows, ...] for the next step, kept only if this one is good
+    answers: Sequence[Mapping[str, Any]] = ()  # if it `predicts` and is not training: one for each example
 
 
 class Objective(nn.Module, ABC, Generic[Example, BatchT]):
@@ -71,6 +73,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     frozen: ClassVar[tuple[str, ...]] = ()  # submodules that never change: not trained, not saved
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
+    predicts = False  # whether a finished run writes its answers for the held-out examples
     chats = False  # whether a prompt goes through the chat template
 
     def __init__(self, setup: Setup) -> None:
@@ -88,6 +91,16 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     @classmethod
     def open_data(cls, config: Config, observer: Observer) -> DataFiles:
         return RawCorpus(config.data, observer)
+
+    @classmethod
+    def other_files(cls, config: Config) -> dict[str, list[str]]:
+        """Those that its options name, by key. Like the data, their content is part of a run's identity."""
+        return {}
+
+    @classmethod
+    def fitted(cls, tokenizer: Tokenizer, config: Config) -> Tokenizer:
+        """The tokenizer of a new run, with any tokens that the objective needs."""
+        return tokenizer
 
     @abstractmethod
     def networks(self) -> dict[str, Network]:
@@ -138,6 +151,13 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         if name not in metrics:
             raise ConfigError(f"eval.best_by={name} is not a validation figure. {suggest(name, metrics)}")
         return metrics[name] * (1 if _COSTS.search(name) else -1) + 1e-9 * metrics["loss"]
+
+    def check(self) -> None:
+        """Once it is built, so that a fault shows before the run begins."""
+        if not any(parameter.requires_grad for parameter in self.parameters()):
+            raise ConfigError("model.freeze leaves nothing to train: the head is tied to the embeddings.")
+        if self.sampler:
+            self.sampler.check()
 
     @cached_property
     def sampler(self) -> Sampler | None:
@@ -190,6 +210,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
             "config": config_of(network, folded=False),
             "adapted": isinstance(network, Adapter),
             "lora": network.lora and asdict(network.lora),
+            "cloze": network.cloze and network.cloze.description(),
             "tensors": tensors,
         }
         return {MODEL_FILE: to_json(description), **self.setup.corpus.tokenizer.files()}

@@ -1,4 +1,4 @@
-"""Next-token prediction over packed documents."""
+"""Next-token prediction over packed documents, with memory if the model has any."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from etude.data.order import Splits
 from etude.data.packing import Passage
 from etude.evaluation.perplexity import bits_per_byte, perplexity_of
 from etude.model.layout import Layout
+from etude.model.memory import Segment
 from etude.model.networks import CausalLM, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.remembering import Streams, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
 from etude.randomness import Stream
 
@@ -23,6 +25,7 @@ class CausalBatch(Batch):
     inputs: Tensor  # [tokens]
     targets: Tensor  # [tokens]
     target_bytes: Tensor  # [tokens]
+    streams: Streams | None
 
 
 class Causal(Objective[Passage, CausalBatch]):
@@ -34,13 +37,18 @@ class Causal(Objective[Passage, CausalBatch]):
         return {"model": self.model}
 
     def splits(self) -> Splits[Passage]:
-        return self.setup.passages()
+        return self.setup.passages(streamed=True)
+
+    def initial_carry(self) -> Tensors:
+        return empty_memory(self.setup.architecture)
 
     def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> CausalBatch:
         windows = [passage.window(self.setup.corpus.tokenizer.start_id) for passage in examples]
         inputs, targets, opens = (np.concatenate(part) for part in zip(*windows, strict=True))
         lengths = [passage.length for passage in examples]
-        isolated = self.setup.config.data.isolate_documents
+        isolated, place = bool(self.setup.config.data.isolate_documents), None
+        if size := self.setup.architecture.memory:
+            place = Streams.of(examples, [Segment.left_to_right(w.opens & isolated) for w in windows], size)
         return CausalBatch(
             counts={"loss": len(targets)},
             tokens=len(inputs),
@@ -48,16 +56,18 @@ class Causal(Objective[Passage, CausalBatch]):
             inputs=torch.from_numpy(inputs),
             targets=torch.from_numpy(targets),
             target_bytes=torch.from_numpy(self.setup.corpus.tokenizer.token_bytes[targets]),
+            streams=place,
         )
 
     def forward(self, batch: CausalBatch, carried: Tensors) -> Output:
-        loss = self.model.loss(batch.inputs, batch.layout, batch.targets)
+        inputs = batch.inputs, batch.layout, batch.targets, None
+        loss, carried = loss_with_memory(self.model, inputs, batch.streams, carried)
         # The end of a document is learned, but it is not text.
         tallies = {
             "text_nats": (loss.each * (batch.target_bytes > 0)).sum(),
             "bytes": batch.target_bytes.sum(),
         }
-        return Output({"loss": loss.total}, tallies)
+        return Output({"loss": loss.total}, tallies, carried)
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from etude.config.keys import Settings
 from etude.config.schema import Columns, ObjectiveConfig
-from etude.data.columns import Asked
+from etude.data.columns import Asked, names_of
 from etude.data.encoding import Encoded, encode_texts
 from etude.data.questions import Question, QuestionColumns, answer_column, answered
 from etude.data.row_files import RowFiles
@@ -80,7 +80,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        columns = tuple(Asked(setup.options.choice_column, "").names)
+        columns = tuple(names_of(setup.options.choice_column))
         self.model = setup.main_network(Chooser, self.task(CHOICE, ["score"], choice_columns=columns))
 
     def examples(self, records: Sequence[Question], training: bool) -> list[Example]:

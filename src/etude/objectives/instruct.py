@@ -14,13 +14,15 @@ from etude.config.keys import Settings
 from etude.config.schema import ObjectiveConfig
 from etude.data.chat import Chat, Message, ready_for_chat
 from etude.data.dialogues import DialogueColumns, as_plain_prompt
+from etude.data.infilling import Marks
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row, listed
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.evaluation.perplexity import perplexity_of
+from etude.model.inputs import ScoredInputs
 from etude.model.layout import Layout
-from etude.model.networks import CausalLM
+from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
@@ -73,10 +75,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class InstructBatch(Batch):
-    layout: Layout
-    inputs: Tensor  # [tokens]
-    scored: Tensor  # [answer tokens], into the tokens
-    targets: Tensor  # [answer tokens]
+    inputs: ScoredInputs
     truncated: Tensor
 
 
@@ -94,10 +93,13 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.chats = setup.options.chat
-        self.model = setup.main_network(CausalLM)
+        self.marks = Marks.of(self.tokenizer) if setup.architecture.span_positions else None
+        if self.marks and self.chats:
+            raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
+        self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
 
     def examples(self, records: Sequence[Dialogue], training: bool) -> list[Example]:
-        examples, kept = [], self.setup.seq_len + 1
+        examples, kept = [], self.setup.seq_len + (0 if self.marks else 1)
         for record in records:
             ids, scored = self._encode(record)
             if any(scored[1:kept]):
@@ -106,7 +108,8 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
                 )
         if 0 < len(examples) < len(records):
             self.setup.observer.warn(
-                f"left out {len(records) - len(examples):,} row(s) whose prompt fills data.seq_len={kept - 1}"
+                f"left out {len(records) - len(examples):,} row(s) "
+                f"whose prompt fills data.seq_len={self.setup.seq_len}"
             )
         return examples
 
@@ -118,7 +121,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
                 raise DataError(f"{record.place}: {error}") from None
         # Apart, since that is how a prompt reaches the model afterwards.
         prompt, completion = as_plain_prompt(record.messages[:-1]), record.messages[-1]["content"]
-        head = self.tokenizer.encode(prompt) or [self.tokenizer.start_id]
+        head = self.tokenizer.encode(prompt)[: -1 if self.marks else None] or [self.tokenizer.start_id]
         tail = [*self.tokenizer.encode_pieces([completion], [False])[0], self.tokenizer.end_id]
         return head + tail, [False] * len(head) + [True] * len(tail)
 
@@ -127,22 +130,28 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
         return Chat(self.tokenizer)
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
-        scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
-        following = np.concatenate([example.ids[1:] for example in examples], dtype=np.int64)
+        inputs = self._inputs(examples)
         return InstructBatch(
-            counts={"loss": len(scored)},
-            tokens=len(following),
-            layout=Layout.of([example.tokens for example in examples], causal=True),
-            inputs=torch.from_numpy(
-                np.concatenate([example.ids[:-1] for example in examples], dtype=np.int64)
-            ),
-            scored=torch.from_numpy(scored),
-            targets=torch.from_numpy(following[scored]),
+            counts={"loss": len(inputs.targets)},
+            tokens=len(inputs.tokens),
+            inputs=inputs,
             truncated=torch.tensor(sum(example.truncated for example in examples)),
         )
 
+    def _inputs(self, examples: Sequence[Example]) -> ScoredInputs:
+        if self.marks:
+            return ScoredInputs.of(
+                [self.marks.continuing(each.ids.tolist(), int(each.scored.sum())) for each in examples]
+            )
+        scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
+        tokens = np.concatenate([example.ids[:-1] for example in examples], dtype=np.int64)
+        following = np.concatenate([example.ids[1:] for example in examples], dtype=np.int64)
+        layout = Layout.of([example.tokens for example in examples], causal=True)
+        return ScoredInputs(layout, *map(torch.from_numpy, (tokens, scored, following[scored])))
+
     def forward(self, batch: InstructBatch, carried: Tensors) -> Output:
-        loss = self.model.loss(batch.inputs, batch.layout, batch.targets, batch.scored)
+        inputs = batch.inputs
+        loss = self.model.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
         return Output({"loss": loss.total}, {"truncated": batch.truncated})
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:

@@ -11,12 +11,15 @@ BUILT_IN = {
     "causal": "etude.objectives.causal:Causal",
     "masked": "etude.objectives.masked:Masked",
     "electra": "etude.objectives.electra:Electra",
+    "glm": "etude.objectives.glm:Glm",
     "classify": "etude.objectives.classify:Classify",
     "choice": "etude.objectives.choice:Choice",
     "tag": "etude.objectives.tag:Tag",
+    "cloze": "etude.objectives.cloze:Cloze",
     "instruct": "etude.objectives.instruct:Instruct",
 }
-OWN_OBJECTIVES = {"causal": "causal", "masked": "masked", "pairs": "masked"}  # by kind of network
+# By kind of network.
+OWN_OBJECTIVES = {"causal": "causal", "masked": "masked", "pairs": "masked", "infilling": "glm"}
 
 
 def find_objective(name: str) -> type[Objective[Any, Any]]:

@@ -12,15 +12,16 @@ from etude.evaluation.findings import Findings
 from etude.evaluation.likelihood import Request, log_likelihoods
 from etude.evaluation.perplexity import perplexity_of
 from etude.inference.generate import begin, generate
+from etude.inference.model import Model
 from etude.inference.sampling import Sampling
-from etude.model.networks import Network, TokenPredictor
+from etude.model.networks import Network
 
 
 class Sampler:
     """The draws are the same each time, so samples change only as the model does."""
 
     def __init__(self, config: Config, network: Network, tokenizer: Tokenizer, chat: bool) -> None:
-        if network.kind != "causal" or not isinstance(network, TokenPredictor):
+        if network.kind != "causal":
             raise ConfigError(f"eval.samples.prompts is for a causal model, but this one is {network.kind}.")
         if config.data.valid == 0:
             raise ConfigError(
@@ -29,14 +30,17 @@ class Sampler:
         options = config.eval.samples.model_dump()
         self._prompts = read_prompts(Path(options.pop("prompts")))
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, chat=chat, **options)
-        self._network, self._tokenizer, self._seq_len = network, tokenizer, settled(config.data.seq_len)
-        begin(tokenizer, [prompt for _, prompt in self._prompts], self._sampling)  # a fault should show now
+        self._model, self._seq_len = Model(network, tokenizer, "the model"), settled(config.data.seq_len)
+
+    def check(self) -> None:
+        begin(self._model.network, self._model.tokenizer, [p for _, p in self._prompts], self._sampling)
 
     def __call__(self) -> Findings:
         """A sample's perplexity is that of its prompt and its continuation, under the model that made it."""
-        rows = list(generate(self._network, self._tokenizer, [p for _, p in self._prompts], self._sampling))
+        network, tokenizer = self._model.language_model, self._model.tokenizer
+        rows = list(generate(network, tokenizer, [prompt for _, prompt in self._prompts], self._sampling))
         sequences = [tuple(row.tokens[: self._seq_len]) for row in rows]
-        scores = log_likelihoods(self._network, [[Request(tokens, len(tokens) - 1)] for tokens in sequences])
+        scores = log_likelihoods(self._model, [[Request(tokens, len(tokens) - 1)] for tokens in sequences])
         losses = [-score.log_likelihood / len(score.hits) for (score,) in scores]
         prompts = [(*prompt, index) for prompt in self._prompts for index in range(self._sampling.samples)]
         samples = [

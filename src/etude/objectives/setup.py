@@ -10,13 +10,14 @@ from etude.data.corpus import Corpus
 from etude.data.data_files import Data
 from etude.data.order import Splits
 from etude.data.packing import Passage, passage_splits
+from etude.data.streams import stream_splits
 from etude.errors import ConfigError
-from etude.hub.families import FAMILIES
+from etude.hub.families import for_kind
 from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
 from etude.model.deferred import unfilled
 from etude.model.initialise import initialise
-from etude.model.networks import OwnNetwork
+from etude.model.networks import CausalLM, InfillingLM, MaskedLM, OwnNetwork
 from etude.model.task import Task
 from etude.objectives.restriction import restrict
 from etude.observer import Observer
@@ -43,6 +44,10 @@ class Setup:
         return settled(self.config.data.seq_len)
 
     @property
+    def batch_size(self) -> int:
+        return settled(self.config.train.batch_size)
+
+    @property
     def stream(self) -> Stream:
         return Stream(self.config.seed)
 
@@ -50,14 +55,31 @@ class Setup:
     def order(self) -> Stream:
         return self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order")
 
-    def passages(self, reserved: int = 0) -> Splits[Passage]:
-        """The text in pieces that leave `reserved` tokens of a sequence free."""
+    def passages(self, reserved: int = 0, streamed: bool = False) -> Splits[Passage]:
+        """The text in pieces that leave `reserved` tokens of a sequence free.
+
+        If `streamed`, each row of a model with memory goes on where it left off.
+        """
         if self.seq_len <= reserved:
             raise ConfigError(f"data.seq_len={self.seq_len} leaves no room beside {reserved} special tokens.")
         length, packing = self.seq_len - reserved, self.config.data.packing
         assert isinstance(self.corpus, Corpus)
-        splits = passage_splits(self.corpus, length, packing, self.order)
+        if not (streamed and self.architecture.memory):
+            splits = passage_splits(self.corpus, length, packing, self.order)
+        elif packing:
+            splits = stream_splits(self.corpus, length, self.batch_size)
+        else:
+            raise ConfigError(
+                "A model with memory reads documents end to end. Set model.memory=0 or pack them."
+            )
         return replace(splits, tokens_per_example=splits.tokens_per_example + reserved)
+
+    @property
+    def language_network(self) -> type[OwnNetwork]:
+        """The kind of language model that the architecture makes."""
+        if self.architecture.span_positions:
+            return InfillingLM
+        return CausalLM if self.architecture.causal else MaskedLM
 
     def main_network(self, kind: type[OwnNetwork], task: Task | None = None) -> Any:
         """A new one, or `model.pretrained`, which may come as an adapter instead."""
@@ -79,10 +101,9 @@ class Setup:
     def new_network(
         self, kind: type[NetworkT], name: str = "model", architecture: Architecture | None = None
     ) -> NetworkT:
-        architecture = architecture or self.architecture
-        if kind.kind not in FAMILIES[architecture.family].classes:
+        if not (architecture := for_kind(architecture or self.architecture, kind.kind)):
             raise ConfigError(
-                f"model.family={architecture.family} has no {kind.kind} model, which the objective needs."
+                f"model.family={self.config.model.family} has no {kind.kind} model for this objective."
             )
         network = unfilled(kind, architecture)
         initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))

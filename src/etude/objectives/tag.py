@@ -58,8 +58,8 @@ class TaggedFiles(RowFiles[Tagged]):
         labels = self._options["labels"] or labels
         known = set(map(type_of, labels))
         for row, record in zip(rows, records, strict=True):
-            for span in (span for span in record.spans if span.label not in known):
-                raise row.error(f"{span.label!r} is not among objective.labels")
+            if unknown := [span.label for span in record.spans if span.label not in known]:
+                raise row.error(f"{unknown[0]!r} is not among objective.labels")
         self._observer.note(f"Reading {columns.text!r} to predict {columns.label!r}: {listed(types)}")
         found = {
             "data.text_column": columns.text,

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from etude.config.schema import Config
-from etude.data.columns import Asked
-from etude.data.order import Mixture, Shuffled, Splits
+from etude.data.columns import names_of
+from etude.data.order import Shuffled, Splits, mixed_by_tokens
 from etude.data.row_files import Record, Records, RowFiles
 from etude.errors import DataError
 from etude.model.networks import Network
@@ -56,9 +56,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
 
     def task(self, kind: str, labels: Sequence[str], **details: Any) -> Task:
         data = self.setup.config.data
-        texts, answers = (
-            tuple(Asked(columns, "").names) for columns in (data.text_column, data.label_column)
-        )
+        texts, answers = tuple(names_of(data.text_column)), tuple(names_of(data.label_column))
         return Task(
             kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
         )
@@ -76,9 +74,9 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             for split, sources in self.records.splits.items()
         }
         for split, sources in splits.items():
-            for name in (name for name, examples in sources.items() if not examples):
+            if empty := [name for name, examples in sources.items() if not examples]:
                 raise DataError(
-                    f"No {_SPLIT_NAMES[split]} row of {name} is usable at data.seq_len={self.setup.seq_len}."
+                    f"No {_SPLIT_NAMES[split]} row of {empty[0]} fits data.seq_len={self.setup.seq_len}."
                 )
         self._report_truncation(
             {split: [e for part in parts.values() for e in part] for split, parts in splits.items()}
@@ -88,14 +86,10 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             for name, own in splits["valid"].items():
                 splits["valid"][name] = [own[order.permute(index, len(own))] for index in range(len(own))]
         train = list(splits["train"].values())
-        feeds = [_each_epoch(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
+        feeds = [Shuffled.of(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
         sizes = [fmean(example.tokens for example in own) for own in train]
-        # Weights are shares of tokens, so a source of short rows is drawn from more often.
-        weights = self.records.weights and [
-            w / size for w, size in zip(self.records.weights, sizes, strict=True)
-        ]
-        mean_size = fmean(sizes, weights or [len(own) for own in train])
-        return Splits(Mixture(feeds, weights), splits["valid"], splits["test"], mean_size)
+        mixture, mean_size = mixed_by_tokens(feeds, sizes, self.records.weights)
+        return Splits(mixture, splits["valid"], splits["test"], mean_size)
 
     def _report_truncation(self, splits: dict[str, list[Example]]) -> None:
         counts = {split: sum(example.truncated for example in examples) for split, examples in splits.items()}
@@ -108,7 +102,3 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             self.setup.observer.warn(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
         else:
             self.setup.observer.note("No row was truncated")
-
-
-def _each_epoch(examples: list[Example], stream: Stream) -> Shuffled[Example]:
-    return Shuffled(lambda epoch: examples, stream)

@@ -20,6 +20,8 @@ class Schedule:
 
     @property
     def warmup_end(self) -> int:
+        if self.config.schedule == "switch_linear":  # its parent has warmed up
+            return self.branched_at
         return self.start + in_steps(self.config.warmup, self.steps - self.start)
 
     @property

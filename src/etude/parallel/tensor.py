@@ -50,7 +50,7 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
         # A second network, such as a small generator, may have too few heads to divide.
         if type(module) is Attention and module.key.out_features // module.head_dim % size == 0:
             convert(module, _SomeHeads)
-            for layer in (module.query, module.key, module.value):
+            for layer in filter(None, (module.query, module.key, module.value, module.distance)):
                 cut_outputs(layer)
             cut_inputs(module.output)
             for norm in (module.query_norm, module.key_norm):
@@ -98,6 +98,10 @@ class _SomeHeads(Attention):
         with torch.random.fork_rng([x.device.index] if x.is_cuda else []):
             seed_generators(seed, x.device)
             return super().forward(x, *others)
+
+    def of_own_heads(self, values: Tensor) -> Tensor:
+        parts = shared_by(self.group, values).chunk(dist.get_world_size(self.group), dim=1)
+        return parts[dist.get_rank(self.group)]
 
 
 class _NormOfSomeHeads(RMSNorm):

@@ -81,7 +81,7 @@ class Materials:
             config, options, self.corpus, architecture, pretrained, open_model, phase, observer or Observer()
         )
         objective = kind(setup)
-        objective.sampler  # noqa: B018  # a fault in its prompts should show before the run begins
+        objective.check()
         return objective
 
 
@@ -98,6 +98,8 @@ def checked(config: Config) -> Config:
         raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")
     if config.tokenizer.lowercase and (config.tokenizer.kind != "wordpiece" or borrowed):
         raise ConfigError("tokenizer.lowercase is for a new tokenizer with tokenizer.kind=wordpiece.")
+    if config.optim.schedule == "switch_linear" and not config.train.branch_from:
+        raise ConfigError("optim.schedule=switch_linear goes on from a checkpoint. Set train.branch_from.")
     lora = config.model.lora
     if lora.rank is None and lora != LoraConfig():
         raise ConfigError("model.lora is off until model.lora.rank is set.")
@@ -154,7 +156,8 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
     if config.objective.name != OWN_OBJECTIVE:
         return config
     if (kind := pretrained.own_kind) not in OWN_OBJECTIVES:
-        other = "causal" if pretrained.saved_architecture.causal else "masked"
+        saved = pretrained.saved_architecture
+        other = "glm" if saved.span_positions else "causal" if saved.causal else "masked"
         raise ConfigError(
             f"model.pretrained is a {kind} model. objective.name={other} trains it with a new head."
         )
@@ -173,4 +176,5 @@ def _new_tokenizer(config: Config, raw: DataFiles, saved: SavedModel | None) -> 
         vocab_size = config.tokenizer.vocab_size or default_vocab_size(config, raw.train_bytes())
         config = updated(config, {"tokenizer.vocab_size": vocab_size})
         tokenizer = raw.train_tokenizer(config.tokenizer)
-    return config, raw.fitted(tokenizer.extended(config.tokenizer.add_tokens))
+    tokenizer = raw.fitted(tokenizer.extended(config.tokenizer.add_tokens))
+    return config, find_objective(config.objective.name).fitted(tokenizer, config)

@@ -19,6 +19,7 @@ from etude.observer import Observer
 from etude.optim.schedule import Schedule, in_steps
 
 _FIXED_BY_THE_WEIGHTS = ("model.", "tokenizer.", "optim.name", "objective.name")
+_SWITCHED_RATIO = 0.1
 
 
 def inherit(recipe: Recipe, parent: Config) -> Config:
@@ -65,6 +66,10 @@ class Parent:
     def schedule(self) -> Schedule:
         return Schedule(self.config.optim, self.checkpoint.values()["steps"], self.progress.branched_at)
 
+    @property
+    def _rate(self) -> float:
+        return settled(self.config.optim.lr) * self.schedule.factor(max(self.progress.step, 1))
+
     def config_for(self, recipe: Recipe) -> Config:
         """The branch's config. Its warm-up is the parent's, not a share of its own length."""
         config = inherit(recipe, self.config)
@@ -74,6 +79,9 @@ class Parent:
             raise ConfigError(
                 f"train.branch_from: that run's recipe is {self.run.record().recipe}, not {recipe.base}."
             )
+        if config.optim.schedule == "switch_linear":
+            defaults = {"optim.lr": self._rate, "optim.final_lr_ratio": _SWITCHED_RATIO}
+            config = updated(config, {k: v for k, v in defaults.items() if recipe.typed.get(k) is None})
         before, now = settings_of(self.config), settings_of(config)
         for key in now:
             if (
@@ -96,8 +104,7 @@ class Parent:
         return replace(progress, cursor=0, epochs_begun=0)
 
     def warn_of_jump(self, config: Config, steps: int, observer: Observer) -> None:
-        step, schedule = self.progress.step, self.schedule
-        before = settled(self.config.optim.lr) * schedule.factor(max(step, 1))
+        step, schedule, before = self.progress.step, self.schedule, self._rate
         after = settled(config.optim.lr) * Schedule(config.optim, steps, step).factor(step + 1)
         if step > schedule.warmup_end and after > 1.1 * before:
             observer.warn(f"the learning rate jumps from {before:.2g} to {after:.2g}; optim.lr sets it")

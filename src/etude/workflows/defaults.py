@@ -52,6 +52,8 @@ def resolve(config: Config, data: Data, pretrained: Pretrained | None) -> Config
         derived |= _model(config, architecture, epochs) | _rates(config, architecture)
     if architecture.experts:
         derived |= {f"model.{name}": getattr(architecture, name) for name in _EXPERT_OPTIONS}
+    if architecture.positions == "relative":
+        derived["model.memory"] = architecture.memory
     if config.model.lora.rank:
         derived["model.lora.alpha"] = 2.0 * config.model.lora.rank
     derived["data.isolate_documents"] = config.model.family != ADAPTER

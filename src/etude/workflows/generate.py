@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from etude.data.prompts import Prompt
+from etude.inference.filling import Filling, has_blanks
 from etude.inference.generate import generate
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
@@ -27,11 +28,19 @@ class Writer:
         self._shared, self._sampling, self._network = shared, sampling, shared.model.language_model
 
     @torch.inference_mode()
-    def texts(self, prompts: Sequence[Prompt]) -> Iterator[str]:
-        """Each prompt's samples in turn."""
+    def results(self, prompts: Sequence[Prompt]) -> Iterator[dict[str, Any]]:
+        """Each prompt's samples in turn: the `text`, and for one with blanks, their `fills`."""
         prompts, sampling = self._agree(prompts)
         for row in generate(self._network, self._shared.model.tokenizer, prompts, Sampling(**sampling)):
-            yield row.text
+            yield {"text": row.text} | (
+                {"fills": row.fills} if isinstance(row, Filling) and row.fills else {}
+            )
+
+    def opening(self, prompt: Prompt) -> str:
+        """What a reader would want to see before the text."""
+        if self._sampling.chat or not isinstance(prompt, str):
+            return ""
+        return "" if self._network.kind == "infilling" and has_blanks(prompt) else prompt
 
     def pieces(self, prompt: Prompt) -> Iterator[str]:
         (prompt,), sampling = self._agree([prompt])

@@ -8,12 +8,15 @@ from typing import Any
 
 from etude.config.keys import DATA_KEYS, FREE_KEYS, Settings, build_config, settings_of
 from etude.config.recipes import Recipe
-from etude.config.schema import Config
+from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
 from etude.data.cache import Cache
 from etude.data.data_files import DataFiles
+from etude.data.sources import find_sources
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
 from etude.files import shown, value_digest
+from etude.objectives.registry import find_objective
+from etude.observer import Observer
 
 RUNS = Path("runs")
 _PROMPTS = "eval.samples.prompts"
@@ -29,8 +32,13 @@ class Identity:
     def of(cls, recipe: Recipe, config: Config, raw: DataFiles) -> "Identity":
         settings = settings_of(config)
         data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
+        cache = Cache(config.data.cache)
         if prompts := config.eval.samples.prompts:  # they may choose the best model
-            data[_PROMPTS] = Cache(config.data.cache).digest(Path(prompts))
+            data[_PROMPTS] = cache.digest(Path(prompts))
+        if config.objective.name != OWN_OBJECTIVE:
+            for key, paths in find_objective(config.objective.name).other_files(config).items():
+                sources = find_sources([SourceConfig(path=path) for path in paths], key, cache, Observer())
+                data[key] = [source.digest for source in sources]
         return cls(recipe.base, typed_settings(recipe, config), data)
 
     def default_folder(self, recipe_name: str, data_name: str) -> Path:
@@ -50,11 +58,11 @@ class Identity:
         changes = []
         if self.recipe and record.recipe and self.recipe != record.recipe:
             changes.append(f"the recipe was {record.recipe}, and is now {self.recipe}")
-        for key in (*DATA_KEYS, _PROMPTS):
+        for key in {**self.data, **record.data}:
             if self.data.get(key) != record.data.get(key):
-                same_place = asked[key] == stored[key]
+                same_place = asked.get(key) == stored.get(key)
                 changes.append(
-                    f"{key}: the content of {_text(asked[key])} has changed"
+                    f"{key}: the content of {_text(asked.get(key))} has changed"
                     if same_place
                     else _change(key, stored, asked)
                 )

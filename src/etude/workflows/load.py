@@ -17,6 +17,7 @@ from etude.hub.saved import HubFormatModel, SavedModel
 from etude.hub.tensor_files import LazyTensor
 from etude.inference.model import Model
 from etude.markers import MANIFEST
+from etude.model.cloze import ClozeHead
 from etude.model.deferred import filled, supply
 from etude.model.freezing import adapt
 from etude.model.lora import LoRA
@@ -82,6 +83,8 @@ class _CheckpointModel(SavedModel):
         network = network_from_config(description["config"], description["adapted"])
         if lora := description.get("lora"):
             adapt(network, LoRA(**lora), Stream(0))
+        if cloze := description.get("cloze"):
+            network.cloze = ClozeHead.described(cloze)
         live = network.state_dict(keep_vars=True)
         for name, saved_as in description["tensors"].items():
             supply(live[name], weights[saved_as].read)

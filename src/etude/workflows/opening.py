@@ -16,6 +16,7 @@ from etude.engine.run_folder import RunFolder, RunRecord
 from etude.engine.state import Progress
 from etude.errors import ConfigError
 from etude.files import shown
+from etude.markers import PREDICTIONS
 from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.environment import is_restart
@@ -153,7 +154,7 @@ class Request:
             record = RunRecord(
                 **asdict(self._identity),
                 settings=settings_of(config),
-                exports=objective.exports(),
+                exports=objective.exports() + [PREDICTIONS] * objective.predicts,
                 saved_configs=materials.saved_configs,
                 launchers=self._launchers,
             )

@@ -8,7 +8,7 @@ from functools import cache
 from etude.config.schema import ModelConfig
 from etude.errors import ConfigError, suggest
 from etude.hub.families import FAMILIES
-from etude.hub.family import Family
+from etude.hub.family import OWN_PREFIX, Family
 from etude.model.architecture import Architecture
 from etude.model.expert_options import with_expert_options
 
@@ -17,12 +17,12 @@ _WIDTH_PER_LAYER = 64
 
 
 def family_of(model: ModelConfig) -> Family:
-    buildable = [name for name, family in FAMILIES.items() if family.init]
+    buildable = {name.removeprefix(OWN_PREFIX): family for name, family in FAMILIES.items() if family.init}
     if model.family not in buildable:
         raise ConfigError(
             f"model.family={model.family} is not one for a new model. {suggest(model.family, buildable)}"
         )
-    return FAMILIES[model.family]
+    return buildable[model.family]
 
 
 def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) -> Architecture:
@@ -45,10 +45,13 @@ def _build(
     family = family_of(model)
     heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
     gated = family.fixed.get("gated_mlp")
+    positions = model.max_positions or seq_len or _default_seq_len(hidden, family)
+    memory = positions // 2 if model.memory is None else model.memory
     return family.architecture(
         vocab_size=vocab_size + -vocab_size % (model.vocab_multiple or 1),
         embedding_size=model.embedding_size or (hidden if family.has("embedding_size") else None),
-        max_positions=model.max_positions or seq_len or _default_seq_len(hidden, family),
+        max_positions=positions,
+        memory=memory if family.has("memory") else None,
         layers=layers,
         hidden=hidden,
         heads=heads,
@@ -104,6 +107,10 @@ def _check(architecture: Architecture, model: ModelConfig) -> None:
         raise ConfigError(
             f"Rotary positions need model.hidden={hidden} to be a multiple of twice model.heads={heads}."
         )
+    if architecture.positions == "relative" and hidden % 2:
+        raise ConfigError(f"Relative positions need model.hidden={hidden} to be even.")
+    if model.memory and not family_of(model).has("memory"):
+        raise ConfigError("model.memory needs relative positions. Add model.family=xl.")
     if heads % kv_heads:
         raise ConfigError(f"model.heads={heads} should be a multiple of model.kv_heads={kv_heads}.")
     if model.tie_embeddings is False and not family_of(model).has("tie_embeddings"):

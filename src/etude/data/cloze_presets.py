@@ -1,0 +1,141 @@
+"""Finding a table's cloze task: what the user wrote, and for the rest a pattern that Etude ships."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from etude.config.fields import Section
+from etude.config.schema import Columns
+from etude.data.cloze import ClozeTask
+from etude.data.columns import Asked, label_columns, text_columns, usual_columns
+from etude.data.labels import find_names
+from etude.data.patterns import Pattern, columns_in, renamed
+from etude.data.questions import QuestionColumns, answer_column, choice_columns
+from etude.data.rows import Row, listed, plain_name
+from etude.errors import ConfigError
+
+Preset = Literal["sentiment", "entailment", "choice", "topic"]
+
+# By the number of texts. A number stands for one of their columns.
+_PATTERNS: dict[Preset, dict[int, str]] = {
+    "sentiment": {1: "{0} It was [MASK]."},
+    "entailment": {2: '"{1}"? [MASK], "{0}"'},
+    "choice": {1: "{0} [MASK]", 2: "{0} {1} [MASK]"},
+    "topic": {1: "{0} This is about [MASK].", 2: "{0} {1} This is about [MASK]."},
+}
+_COPA = "{0} The {1}: [MASK]"  # its question is `cause` or `effect`
+_USUAL_LABELS: dict[Preset, dict[str, str]] = {
+    "sentiment": {"terrible": "negative neg bad", "okay": "neutral neu mixed", "great": "positive pos good"},
+    "entailment": {
+        "Yes": "entailment entails true yes",
+        "Maybe": "neutral",
+        "No": "notentailment nonentailment contradiction false no",
+    },
+}
+_NUMBERED: dict[Preset, list[str]] = {  # in the labels' order: from the worst review, and as GLUE has them
+    "sentiment": ["terrible great", "terrible okay great", "terrible bad okay good great"],
+    "entailment": ["Yes No", "Yes Maybe No"],
+}
+
+
+def words_by_label(value: Any) -> Any:
+    """Also from a list, or from `0=terrible,1=great`. Words alone are for the labels 0, 1 and so on."""
+    if isinstance(value, str):
+        parts = [part.rpartition("=") for part in value.split(",")]
+        words = {label.strip() if equals else str(at): word for at, (label, equals, word) in enumerate(parts)}
+        if len(words) < len(parts):
+            raise ValueError("a label is given twice")
+        return words
+    pairs = (
+        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else None
+    )
+    return value if pairs is None else {str(label): word for label, word in pairs}
+
+
+class ClozeOptions(Section):
+    preset: Preset | None = None
+    """A ready pattern and label words: sentiment, entailment, choice or topic. Default: as the table
+    suggests."""
+    pattern: str | None = None
+    """Columns in braces and one [MASK], as in "{sentence} It was [MASK]." Default: the preset's."""
+    label_words: Annotated[dict[str, str], Field(min_length=2), BeforeValidator(words_by_label)] | None = None
+    """The word or words for each label, as in {negative: terrible, positive: great}. Default: the
+    preset's, or the labels themselves."""
+    choice_column: Columns | None = None
+    """In place of label words: the column with a row's list of choices, or a column for each."""
+
+
+def find_task(
+    rows: Sequence[Row], options: ClozeOptions, text: Asked, label: Asked, taken: Sequence[str] = ()
+) -> ClozeTask:
+    if options.label_words and (options.choice_column or options.preset == "choice"):
+        raise ConfigError("The blank is filled by objective.label_words or by a row's choices, not by both.")
+    asked = Asked(options.choice_column, "objective.choice_column")
+    if (
+        options.preset == "choice"
+        or asked.names
+        or (not (options.preset or options.label_words) and choice_columns(rows, asked))
+    ):
+        return _choice_task(rows, options, text, label, asked)
+    if options.pattern:
+        texts = Pattern(options.pattern, "objective.pattern").columns
+    else:
+        texts = text_columns(rows, text, [*usual_columns(rows, label, ["label", "labels"]), *taken])
+    named = [column for word in (options.label_words or {}).values() for column in columns_in(word)]
+    column, *others = label_columns(rows, label, [*texts, *named, *taken])
+    if others:
+        raise ConfigError(f"{label.key} names several columns, but a blank has one right answer.")
+    labels = list(options.label_words or find_names(rows, [column], "single_label")[0])
+    preset = options.preset or ("entailment" if len(texts) > 1 else "sentiment")
+    words = _usual_words(preset, labels, guessed=not options.preset)
+    if words is None and not options.preset:
+        preset = "topic"
+    if options.label_words:
+        words = list(options.label_words.values())
+    elif words is None:
+        if preset != "topic" or any(name.lstrip("-").isdecimal() for name in labels):
+            raise ConfigError(
+                f"Which word stands for each of the labels {listed(labels)}? "
+                f"Set objective.label_words={labels[0]}=WORD,{labels[1]}=WORD and so on."
+            )
+        words = [name.replace("_", " ") for name in labels]
+    return ClozeTask(options.pattern or _pattern(preset, texts), labels, words, [], column)
+
+
+def _choice_task(
+    rows: Sequence[Row], options: ClozeOptions, text: Asked, label: Asked, choices: Asked
+) -> ClozeTask:
+    if options.pattern:
+        text = Asked(Pattern(options.pattern, "objective.pattern").columns, "objective.pattern")
+    columns = QuestionColumns.find(rows, text, choices)
+    pattern = options.pattern or _pattern("choice", columns.context)
+    if (
+        not options.pattern
+        and len(columns.context) == 2
+        and rows[0].value(columns.context[1]) in ("cause", "effect")
+    ):
+        pattern = _with_columns(_COPA, columns.context)
+    return ClozeTask(pattern, [], [], columns.choices, answer_column(rows, label))
+
+
+def _usual_words(preset: Preset, labels: Sequence[str], guessed: bool) -> list[str] | None:
+    """Unless the user chose the preset, more than two numbered labels could mean anything."""
+    if all(name.lstrip("-").isdecimal() for name in labels):
+        fitting = [words.split() for words in _NUMBERED.get(preset, ()) if len(words.split()) == len(labels)]
+        return fitting[0] if fitting and (len(labels) == 2 or not guessed) else None
+    known = {name: word for word, names in _USUAL_LABELS.get(preset, {}).items() for name in names.split()}
+    words = [known.get(plain_name(name), "") for name in labels]
+    return words if all(words) and len(set(words)) == len(words) else None
+
+
+def _pattern(preset: Preset, columns: Sequence[str]) -> str:
+    if len(columns) not in _PATTERNS[preset]:
+        raise ConfigError(
+            f"The {preset} pattern cannot read {listed(columns)}. Set data.text_column, or objective.pattern."
+        )
+    return _with_columns(_PATTERNS[preset][len(columns)], columns)
+
+
+def _with_columns(pattern: str, columns: Sequence[str]) -> str:
+    return renamed(pattern, {str(index): column for index, column in enumerate(columns)})

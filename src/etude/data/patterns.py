@@ -1,0 +1,114 @@
+"""A pattern turns a row into a text with one blank. Its fields are looked up as columns, never evaluated."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from etude.data.rows import Row, is_blank
+from etude.data.tokenizer import Tokenizer
+from etude.errors import ConfigError
+
+BLANK, PROMPT = "[MASK]", "[PROMPT]"
+_FIELD = re.compile(r"\{([^{}]+)\}")
+_MARK = re.compile(f"({re.escape(BLANK)}|{re.escape(PROMPT)})")
+_PROMPTS = re.compile(r"\[PROMPT:([1-9]\d{0,3})\]")
+
+
+class Blank(NamedTuple):
+    """A row's tokens on either side of its blank, and each candidate's. The k-th prompt, from 1, is -k."""
+
+    before: list[int]
+    after: list[int]
+    candidates: list[list[int]]
+    truncated: bool = False
+
+    @property
+    def length(self) -> int:
+        """With its longest candidate."""
+        return len(self.before) + len(self.after) + max(map(len, self.candidates))
+
+
+class Pattern:
+    """Without a [MASK], the blank comes last. Each [PROMPT] stands for a learned vector."""
+
+    def __init__(self, text: str, key: str) -> None:
+        if text.count(BLANK) > 1 or not _FIELD.search(text):
+            raise ConfigError(f"{key} needs a column in braces and at most one {BLANK}: {text!r}.")
+        text = text if BLANK in text else text + " " * (not text[-1].isspace()) + BLANK
+        pieces = _MARK.split(_PROMPTS.sub(lambda match: PROMPT * int(match[1]), text))
+        self._runs, self._marks, self.key = pieces[::2], pieces[1::2], key
+        self._blank = self._marks.index(BLANK)
+        self.columns: list[str] = list(dict.fromkeys(_FIELD.findall(text)))
+        self.prompts = len(self._marks) - 1
+        self.prompts_after_blank = self._blank < self.prompts
+        self.ends_at_blank = not any(map(_FIELD.search, self._runs[self._blank + 1 :]))
+
+    def fields(self, row: Row) -> dict[str, str]:
+        return {column: field_text(row, column, self.key) for column in self.columns}
+
+    def around(self, row: Row) -> tuple[str, str]:
+        """The text before the blank and after it."""
+        runs = self._filled(self.fields(row))
+        return "".join(runs[: self._blank + 1]), "".join(runs[self._blank + 1 :])
+
+    def encoded(
+        self, tokenizer: Tokenizer, fields: Mapping[str, str], words: Sequence[str], opening: str = ""
+    ) -> Blank:
+        """The space before a mark belongs to what takes its place."""
+        runs = self._filled(fields)
+        runs[0] = opening + runs[0]
+        spaced = [" " * (runs[self._blank].endswith(" ") or word[:1] == " ") + word.strip() for word in words]
+        texts = [*(run.removesuffix(" ") for run in runs[:-1]), runs[-1], *spaced]
+        pieces = tokenizer.encode_pieces(texts, [True] + [False] * (len(texts) - 1))
+        before, after = pieces[0], list[int]()
+        for index, piece in enumerate(pieces[1 : len(runs)]):
+            side = before if index < self._blank else after
+            side += piece if index == self._blank else [-index - (index < self._blank), *piece]
+        return Blank(before, after, pieces[len(runs) :])
+
+    def fitted(
+        self, tokenizer: Tokenizer, fields: Mapping[str, str], words: Sequence[str], room: int
+    ) -> Blank | None:
+        """In `room` tokens, if it can be. The longest field loses its end first, and a candidate has half."""
+        fields, blank = dict(fields), self.encoded(tokenizer, fields, words)
+        while blank.length > room:
+            blank = blank._replace(candidates=[ids[: max(1, room // 2)] for ids in blank.candidates])
+            ends = {name: _token_ends(tokenizer, text) for name, text in fields.items()}
+            if blank.length > room and not any(ends.values()):
+                return None
+            for _ in range(blank.length - room):
+                if longest := max(ends.values(), key=len):
+                    longest.pop()
+            cut = {name: text[: max(ends[name], default=0)] for name, text in fields.items()}
+            fields = cut if cut != fields or blank.length <= room else {n: t[:-1] for n, t in cut.items()}
+            blank = self.encoded(tokenizer, fields, words)._replace(
+                candidates=blank.candidates, truncated=True
+            )
+        return blank
+
+    def _filled(self, fields: Mapping[str, str]) -> list[str]:
+        return [_FIELD.sub(lambda field: fields[field[1]], run) for run in self._runs]
+
+
+def filled_word(word: str, row: Row, key: str) -> str:
+    """A label's word may name columns too."""
+    return _FIELD.sub(lambda field: field_text(row, field[1], key), word)
+
+
+def renamed(pattern: str, columns: Mapping[str, str]) -> str:
+    return _FIELD.sub(lambda field: f"{{{columns[field[1]]}}}", pattern)
+
+
+def columns_in(word: str) -> list[str]:
+    return _FIELD.findall(word)
+
+
+def field_text(row: Row, column: str, key: str) -> str:
+    value = row.value(column, key)
+    if is_blank(value):
+        return ""
+    return str(value) if isinstance(value, int | float) else row.as_text(value, column).strip()
+
+
+def _token_ends(tokenizer: Tokenizer, text: str) -> list[int]:
+    return [end for _, end in tokenizer.literal.encode(text, add_special_tokens=False).offsets]

@@ -1,0 +1,71 @@
+"""The families that `transformers` has no class for. Their tensors keep our names."""
+
+from dataclasses import replace
+
+from etude.hub.family import OWN_PREFIX, Family, Field, link
+from etude.hub.task_config import task_classes
+from etude.model.task import TASK_KINDS
+
+_BLOCK_PARTS = (
+    "attention_norm",
+    *(f"attention.{part}" for part in ("query", "key", "value", "distance", "output")),
+    *("attention.query_norm", "attention.key_norm", "mlp_norm", "mlp.gate", "mlp.up", "mlp.down"),
+)
+_BODY = (
+    *("embeddings.tokens", "embeddings.positions", "embeddings.spans", "relative", "final_norm"),
+    *(f"blocks.{{}}.{part}" for part in _BLOCK_PARTS),
+)
+_BLOCKS = {
+    "norm": "rms",
+    "norm_eps": 1e-6,
+    "qk_norm": True,
+    "gated_mlp": True,
+    "activation": "silu",
+    **dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias"), False),
+}
+_INFILLING = {"causal": False, "span_positions": True}
+_FIELDS = (
+    Field("vocab_size", "vocab_size", 32768),
+    Field("max_positions", "max_position_embeddings", 512),
+    Field("layers", "num_hidden_layers", 12),
+    Field("hidden", "hidden_size", 768),
+    Field("heads", "num_attention_heads", 12),
+    Field("ffn", "intermediate_size"),
+    Field("tie_embeddings", "tie_word_embeddings", False),
+    Field("embedding_dropout", "embedding_dropout", 0.0),
+    Field("residual_dropout", "residual_dropout", 0.0),
+    Field("attention_dropout", "attention_dropout", 0.0),
+)
+_HEAD = link("head", "head")
+
+GLM = Family(
+    name=f"{OWN_PREFIX}glm",
+    classes={"infilling": "EtudeGlmForInfilling"} | task_classes("EtudeGlm"),
+    fixed=_BLOCKS | _INFILLING,
+    fields=_FIELDS,
+    assumed={},
+    prefix="transformer.",
+    body=tuple(link(name, name) for name in _BODY),
+    heads=dict.fromkeys(("causal", "infilling"), (_HEAD,))
+    | dict.fromkeys(TASK_KINDS, (link("pooler", "pooler"), link("classifier", "head"))),
+    init="scaled",
+    shapes={"base": (12, 768), "large": (24, 1024)},
+)
+
+GLM_XL = replace(
+    GLM,
+    name=f"{OWN_PREFIX}glm_xl",
+    classes={"infilling": "EtudeGlmXlForInfilling"} | task_classes("EtudeGlmXl"),
+    fixed=_BLOCKS | _INFILLING | {"positions": "relative"},
+    fields=(*_FIELDS, Field("kv_heads", "num_key_value_heads"), Field("memory", "memory_length", 0)),
+    init=None,
+)
+
+XL = replace(
+    GLM_XL,
+    name=f"{OWN_PREFIX}xl",
+    classes={"causal": "EtudeXlForCausalLM"} | task_classes("EtudeXl", causal=True),
+    fixed=_BLOCKS | {"positions": "relative"},
+    variants={"infilling": GLM_XL.name},
+    init="scaled",
+)

@@ -1,0 +1,164 @@
+"""GLM: autoregressive blank infilling, with supervised cloze tasks mixed in if asked for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from etude.config.fields import NonNegative, Share
+from etude.config.keys import build_options
+from etude.config.schema import Config, ObjectiveConfig
+from etude.data.blanks import Blanker
+from etude.data.infilling import MASKS, Mode, TokenRow, for_infilling, has_own_masks
+from etude.data.order import Derived, Feed, Interrupted, Splits
+from etude.data.packing import Lazy, Passage
+from etude.data.tokenizer import Tokenizer
+from etude.errors import ConfigError
+from etude.model.inputs import ScoredInputs
+from etude.model.memory import Segment
+from etude.model.networks import InfillingLM, Network
+from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.glm_tasks import TaskOptions, task_feed
+from etude.objectives.remembering import Streams, empty_memory, loss_with_memory
+from etude.objectives.setup import Setup
+from etude.randomness import Stream
+
+_KINDS = (*MASKS, "task")
+_HELD_OUT = Stream(0).fork("modes")
+
+Part = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Sample(NamedTuple):
+    passage: Passage
+    mode: Mode
+
+
+@dataclass(frozen=True)
+class GlmBatch(Batch):
+    inputs: ScoredInputs
+    kinds: Tensor  # [kinds, targets] of 0 and 1
+    streams: Streams | None
+
+
+class Glm(Objective[Sample | TokenRow, GlmBatch]):
+    class Options(ObjectiveConfig):
+        short_weight: NonNegative = 0.5
+        """The weight, among the batches, of those with short blanks."""
+        sentence_weight: NonNegative = 0.3
+        """The weight of those whose blanks are whole sentences."""
+        long_weight: NonNegative = 0.2
+        """The weight of those with one long blank, from which the model learns to continue a text."""
+        mask_probability: Part = 0.15
+        """The share of a sequence that short blanks cover."""
+        mean_span: Annotated[float, Field(gt=0, le=39)] = 3.0
+        """Their lengths follow a Poisson distribution with this mean, from 1 to 39 tokens."""
+        sentence_share: Part = 0.15
+        """The share of a sequence that sentence blanks cover."""
+        least_long_share: Part = 0.5
+        """A long blank covers at least this share."""
+        suffix_probability: Annotated[float, Field(ge=0, le=1)] = 0.5
+        """How often a long blank is the end of its sequence."""
+        own_masks: bool | None = None
+        """Mark sentences with [sMASK] and long blanks with [gMASK], instead of [MASK]. Default: as
+        model.pretrained does; else on."""
+        tasks: list[TaskOptions] = Field(default=[])
+        """Tables of labelled rows to learn from as well: each a {path, label_column, text_column},
+        with the preset, pattern, label_words or choice_column that the cloze recipe would take."""
+        task_ratio: Share = 0.1
+        """The share of the batches that come from objective.tasks."""
+
+    data_appetite = 2.0
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return {"data.isolate_documents": False}
+
+    @classmethod
+    def other_files(cls, config: Config) -> dict[str, list[str]]:
+        paths = [task.path for task in build_options(cls.Options, config).tasks]
+        return {"objective.tasks": paths} if paths else {}
+
+    @classmethod
+    def fitted(cls, tokenizer: Tokenizer, config: Config) -> Tokenizer:
+        asked = build_options(cls.Options, config).own_masks
+        return for_infilling(tokenizer, has_own_masks(tokenizer) if asked is None else asked)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.options: Glm.Options = setup.options
+        self.model = setup.main_network(InfillingLM)
+        shares = ("mask_probability", "mean_span", "sentence_share", "least_long_share", "suffix_probability")
+        self.blanker = Blanker(
+            setup.corpus.tokenizer, **{name: getattr(self.options, name) for name in shares}
+        )
+        self.weights = np.array([getattr(self.options, f"{mode}_weight") for mode in MASKS])
+        if not self.weights.any():
+            raise ConfigError("objective.short_weight, sentence_weight and long_weight are all 0.")
+        if setup.config.data.isolate_documents and setup.config.data.packing:
+            raise ConfigError("GLM cannot isolate packed documents. data.packing=false keeps them apart.")
+        self.tasks = task_feed(self.options.tasks, setup) if self.options.tasks else None
+
+    def networks(self) -> dict[str, Network]:
+        return {"model": self.model}
+
+    def initial_carry(self) -> Tensors:
+        return empty_memory(self.setup.architecture)
+
+    def splits(self) -> Splits[Sample | TokenRow]:
+        """A step has one mode. Held-out text has them all, the same each time."""
+        text, rows, modes = self.setup.passages(2, streamed=True), self.setup.batch_size, self.setup.order
+
+        def training(position: int) -> Sample:
+            return Sample(text.train[position], self._mode(modes.fork("mode", position // rows)))
+
+        def held_out(passages: Sequence[Passage], index: int) -> Sample:
+            return Sample(passages[index], self._mode(_HELD_OUT.fork(index)))
+
+        train: Feed[Any] = Derived(text.train.epoch_size, training)
+        if self.tasks:
+            train = Interrupted(train, self.tasks, self.options.task_ratio, rows)
+        valid, test = (
+            {name: Lazy[Any](len(own), partial(held_out, own)) for name, own in split.items()}
+            for split in (text.valid, text.test)
+        )
+        return Splits(train, valid, test, text.tokens_per_example)
+
+    def _mode(self, stream: Stream) -> Mode:
+        return list(MASKS)[stream.generator().choice(len(MASKS), p=self.weights / self.weights.sum())]
+
+    def collate(self, examples: Sequence[Sample | TokenRow], streams: Sequence[Stream]) -> GlmBatch:
+        rows, segments, kinds = list[TokenRow](), list[Segment](), list[int]()
+        for example, stream in zip(examples, streams, strict=True):
+            if isinstance(example, Sample):
+                text, opens = example.passage.read()
+                rows.append(self.blanker(text, example.mode, stream.generator()))
+                segments.append(Segment.with_blanks(rows[-1], opens))
+            else:
+                rows.append(example)
+                segments.append(Segment.aside(example))
+            kinds += [_KINDS.index(getattr(example, "mode", "task"))] * len(rows[-1].targets)
+        inputs, size = ScoredInputs.of(rows), self.setup.architecture.memory
+        passages = [example.passage if isinstance(example, Sample) else None for example in examples]
+        return GlmBatch(
+            counts={"loss": len(inputs.targets)},
+            tokens=len(inputs.tokens),
+            inputs=inputs,
+            kinds=torch.arange(len(_KINDS))[:, None] == torch.tensor(kinds),
+            streams=Streams.of(passages, segments, size) if size else None,
+        )
+
+    def forward(self, batch: GlmBatch, carried: Tensors) -> Output:
+        inputs = batch.inputs.tokens, batch.inputs.layout, batch.inputs.targets, batch.inputs.scored
+        loss, carried = loss_with_memory(self.model, inputs, batch.streams, carried)
+        tallies = {"nats": (batch.kinds * loss.each).sum(dim=1), "targets": batch.kinds.sum(dim=1)}
+        return Output({"loss": loss.total}, tallies, carried)
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        each = zip(_KINDS, tallies["nats"].tolist(), tallies["targets"].tolist(), strict=True)
+        return {f"{kind}_loss": nats / targets for kind, nats, targets in each if targets}
