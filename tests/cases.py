@@ -5,7 +5,7 @@ import pytest
 from etude.objectives.registry import BUILT_IN
 
 import task_rows
-from support import learning_record, saved, train
+from support import learning_record, saved, stories, train, write_rows
 
 TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
 CASES = {name.rpartition(":")[2]: ("gpt", {"objective.name": name}) for name in [*BUILT_IN, *TOYS]}
@@ -14,14 +14,28 @@ CASES["masked"] = ("bert", {"objective.mask_unit": "ngram", "objective.pairs": "
 CASES["electra"] = ("electra", {"objective.generator_width": 0.5, "objective.discriminator_weight": 2})
 CASES["experts"] = ("gpt", {"model.experts": 4, "model.expert_capacity": 0.75})
 # `table` names a function of task_rows. With `base`, the case starts from a model of that recipe.
+# `task` is a table to mix into GLM's text.
 CASES["classify"] = ("gpt", {"objective.name": "classify", "objective.loss": "focal", "table": "classify"})
 CASES["choice"] = ("gpt", {"objective.name": "choice", "table": "choice"})
 CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
+CASES["glm"] = ("glm", {})
+CASES["xl"] = ("xl", {"model.memory": 20})
+CASES["glm-xl"] = ("xl", {"objective.name": "glm", "objective.task_ratio": 0.3, "task": "classify"})
+CLOZE = {"objective.name": "cloze", "objective.infilling_ratio": 0.25}
+CASES["cloze"] = ("bert", CLOZE | {"table": "classify", "objective.pattern": "[PROMPT:2] {text} [MASK]"})
+CASES["cloze-causal"] = ("gpt", CLOZE | {"table": "choice", "objective.loss": "mix"})
+CASES["cloze-glm"] = (
+    "cloze",
+    CLOZE | {"table": "choice", "base": "glm", "optim.name": "muon", "optim.lr": 0.01},
+)
 CASES["lora"] = (
     "finetune",
     {"base": "gpt2", "model.lora.rank": 6, "optim.lr": 0.01, "tokenizer.add_tokens": "otter"},
 )
+# Variants that only `make test-full` runs.
+SLOW = ("glm-xl", "cloze-causal", "cloze-glm")
+QUICK_CASES = [name for name in CASES if name not in SLOW]
 # The classic start has no zero matrices, which would hide errors upstream of them.
 COMMON = {"model.init": "classic", "model.dropout": 0, "data.test": 0.05}
 DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
@@ -34,12 +48,17 @@ def runnable(settings):
     settings = dict(settings)
     if table := settings.pop("table", None):
         settings["data.train"] = task_rows.file_of(table, 140)
+    if task := settings.pop("task", None):
+        path = str(task_rows.file_of(task, 40))
+        settings["objective.tasks"] = [{"path": path, "pattern": "{text} [MASK]"}]
     if base := settings.pop("base", None):
         own = ("model.lora.rank", "model.dropout", "model.attention_dropout", "tokenizer.add_tokens")
         shape = [key for key in settings if key.startswith(("model.", "tokenizer.")) and key not in own]
         start = {key: settings.pop(key) for key in shape} | {
             key: settings[key] for key in ("data.train", "data.seq_len")
         }
+        if table:
+            start["data.train"] = write_rows("base.jsonl", stories(60))
         settings["model.pretrained"] = train(start | {"train.steps": 1, "optim.lr": 0}, base).folder
     return settings
 

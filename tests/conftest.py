@@ -56,6 +56,7 @@ def trained(stories, private_cache, tmp_path_factory):
         if recipe not in runs:
             longer = {"train.steps": 80, "data.seq_len": 48, "out": tmp_path_factory.mktemp("run") / recipe}
             grouped = {"model.kv_heads": 2} if recipe == "gpt" else {"optim.lr": 0.01}
+            longer["train.steps"] *= 3 if recipe == "glm" else 1  # it has more to learn
             runs[recipe] = support.train(support.tiny_settings(stories) | longer | grouped, recipe)
         return runs[recipe]
 
@@ -106,7 +107,7 @@ def tune(base):
         data = task_rows.file_of(data) if isinstance(data, str) and hasattr(task_rows, data) else data
         start = {
             "data.train": data,
-            "model.pretrained": base(model) if model in ("bert", "gpt", "gpt2") else model,
+            "model.pretrained": base(model) if model in ("bert", "gpt", "gpt2", "glm", "xl") else model,
         }
         quick = {
             "train.steps": 60,

@@ -221,3 +221,10 @@ def randomise(module, seed=0):
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(1 + 0.3 * noise if parameter.ndim == 1 else noise * parameter.size(-1) ** -0.5)
     return module
+
+
+def random_model(folder):
+    """The run's model with weights that hide nothing, and whose greedy text is not a constant."""
+    model = etude.load(folder, device="cpu", quiet=True)
+    randomise(model.network)
+    return model

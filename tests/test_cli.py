@@ -101,7 +101,8 @@ def test_eval_export_and_recipes(command, trained, stories):
     assert {"loss", "perplexity", "bits_per_byte", "tokens"} <= figures.keys()
     assert command("export", trained().folder, "copy").stdout == "copy\n"
     assert [line.split()[0] for line in command("recipes").stdout.splitlines()] == [
-        *("bert", "choice", "classify", "electra", "finetune", "gpt", "gpt2", "instruct", "tag"),
+        *("bert", "choice", "classify", "cloze", "electra", "finetune", "glm", "gpt", "gpt2", "instruct"),
+        *("tag", "xl"),
     ]
 
 

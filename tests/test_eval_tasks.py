@@ -16,6 +16,7 @@ import etude
 from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
 from etude.evaluation.wikitext import detokenized
 from etude.hub.adapter import Adapter
+from etude.inference.model import Model
 
 import support
 import task_rows
@@ -76,7 +77,7 @@ def test_shared_contexts_score_as_separate_sequences(reference, networks, prefix
     ]
     assert isinstance(networks[1], Adapter)
     for network in networks:
-        for group, scores in zip(groups, log_likelihoods(network, groups), strict=True):
+        for group, scores in zip(groups, log_likelihoods(Model(network, None, ""), groups), strict=True):
             for request, score in zip(group, scores, strict=True):
                 total, hits = reference.score(*request)
                 assert (score.log_likelihood, list(score.hits)) == (pytest.approx(total, abs=1e-3), hits)
@@ -89,7 +90,9 @@ def test_what_is_shared_is_computed_once(networks):
         network.head.register_forward_pre_hook(lambda _, inputs: heads.append(len(inputs[0]))),
     ]
     shots = tuple(range(10, 30))
-    log_likelihoods(network, [[Request((*shots, q, 7, 7, c, 9), 2) for c in (1, 2, 3)] for q in (4, 5)])
+    log_likelihoods(
+        Model(network, None, ""), [[Request((*shots, q, 7, 7, c, 9), 2) for c in (1, 2, 3)] for q in (4, 5)]
+    )
     for hook in hooks:
         hook.remove()
     assert (sum(read), sum(heads)) == (20 + 2 * (3 + 3), 2 * (1 + 3))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients, runnable
+from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, QUICK_CASES, assert_same_figures, gradients, runnable
 from support import assert_same_bytes, series, train, train_together, worst_relative_error
 
 SHARD, EXPERTS = {"parallel.shard": True}, {"model.experts": 4}
@@ -24,7 +24,9 @@ LAYOUTS = {
     "tensor-expert": (4, TENSOR | EXPERT),
     "shards-tensor-expert": (8, SHARD | TENSOR | EXPERT | {"model.experts": 6}),
 }
-QUICK = ["shards", "tensor", "expert"]
+AWKWARD_CASES = ["TwoNetworks", "SeveralPasses", "electra", "xl", "cloze", "experts"]
+QUICK = dict.fromkeys(["shards", "tensor"], QUICK_CASES)
+QUICK |= dict.fromkeys(["replicas", "expert", "shards-tensor"], AWKWARD_CASES)
 # Nothing divides the vocabulary or the batch, and one process runs filler.
 AWKWARD = {"tokenizer.vocab_size": 311, "train.batch_size": 7, "train.micro_batch_size": 3, "eval.every": 3}
 OPTIMIZERS = ("adamw", "muon", "lamb")
@@ -51,16 +53,16 @@ class Trial:
         return train(whole | {"out": f"{out}-alone", "train.micro_batch_size": None}, recipe)
 
 
-def in_layouts(quick):
-    return pytest.mark.parametrize(
-        "layout", [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in LAYOUTS]
-    )
-
-
-@in_layouts(quick=[*QUICK, "replicas", "shards-tensor"])
-def test_gradients_equal_one_process(layout, tiny):
+@pytest.mark.parametrize(
+    ("layout", "cases"),
+    [
+        *(pytest.param(layout, cases, id=f"{layout}-quick") for layout, cases in QUICK.items()),
+        *(pytest.param(layout, CASES, id=layout, marks=pytest.mark.slow) for layout in LAYOUTS),
+    ],
+)
+def test_gradients_equal_one_process(layout, cases, tiny):
     trial = Trial(layout, tiny)
-    runs = [trial.add(case, "gradient", ONE_GRADIENT) for case in CASES]
+    runs = [trial.add(case, "gradient", ONE_GRADIENT) for case in cases]
     trial.train()
     for run in runs:
         alone = trial.alone(run)

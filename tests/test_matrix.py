@@ -9,11 +9,11 @@ import etude
 from etude.model.attention import Attention
 
 import support
-from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients, runnable
+from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, SLOW, assert_same_figures, gradients, runnable
 from support import assert_same_bytes, saved, series, train, worst_relative_error
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in CASES])
 def run(request, tiny):
     recipe, settings = CASES[request.param]
     settings = tiny | COMMON | settings
@@ -76,10 +76,13 @@ def test_its_model_reloads(run):
     checkpoint = support.checkpoint_of(result)
     weights, names = saved(result, "weights"), json.loads((checkpoint / "model.json").read_text())["tensors"]
     exported, live = (etude.load(source, device="cpu", quiet=True).network for source in (result, checkpoint))
-    for loaded in (network.state_dict() for network in [live] + [exported] * (live.lora is None)):
+    folded = live.lora or (live.cloze and live.cloze.prompts)
+    for loaded in (network.state_dict() for network in [live] + [exported] * (not folded)):
         assert loaded.keys() == names.keys()
         assert all(torch.equal(loaded[name], weights[names[name]]) for name in names)
     assert worst_relative_error(support.as_exported(exported), support.as_exported(live)) == 0
+    if live.cloze and live.cloze.prompts:
+        torch.testing.assert_close(exported.cloze.prompts(), live.cloze.prompts())
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -94,9 +97,14 @@ def test_16_bit_precision_follows_fp32(run, precision):
 @pytest.mark.slow
 def test_compiled_follows_eager_and_resumes(run, request):
     # Only batches of full rows are compiled, and a table's rows are full only if they are cut short.
-    table = CASES[request.node.callspec.params["run"]][1].get("table")
+    # Of GLM's, only those whose end is a long blank are.
+    case = request.node.callspec.params["run"]
+    table = CASES[case][1].get("table")
     short = {"train.micro_batch_size": 1, "data.seq_len": 6 if table == "instruct" else 10}
     batches = short if table else {"train.micro_batch_size": 3}
+    batches |= (
+        {"objective.long_weight": 1, "objective.suffix_probability": 1} if case.startswith("glm") else {}
+    )
 
     def compiled(out, changes):
         torch._dynamo.reset()  # as in a new process

@@ -240,6 +240,17 @@ def test_impossible_branches(trained, change, message):
     assert not Path("runs").exists()
 
 
+def test_a_switch_to_linear_runs_from_the_rate_reached_to_a_tenth_of_it(tiny):
+    parent = train(tiny | {"optim.schedule": "cosine", "optim.warmup": 2, "train.stop_at": 6})
+    reached = series(parent, "train/lr")[6]
+    switch = {"optim.schedule": "switch_linear", "train.steps": 16, "log.every": 1}
+    rates = series(train({"train.branch_from": parent} | switch), "train/lr")
+    assert reached < 0.02
+    assert rates == pytest.approx({7 + t: reached * (1 - 0.9 * t / 10) for t in range(10)})
+    with pytest.raises(etude.ConfigError, match=r"Set train\.branch_from"):
+        train(tiny | switch)
+
+
 def test_a_branch_outlives_its_parent(tiny):
     parent = train(tiny)
     branch = {"train.branch_from": checkpoint_of(parent, 3), "train.steps": 10}

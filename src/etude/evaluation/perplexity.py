@@ -81,7 +81,7 @@ def _score(
     memory = network.architecture.memory and network.architecture.memory + context - stride
 
     def pieces(index: int) -> Iterator[Piece[_Window]]:
-        for window in _windows(index, documents[index], stride if memory else context, stride):
+        for window in _windows(index, documents[index], None if memory else context, stride):
             row = TokenRow(window.inputs, window.targets)
             if marks:
                 row = marks.continuing([*window.inputs, window.targets[-1]], len(window.targets))
@@ -121,11 +121,12 @@ def _words_begun(tokenizer: Tokenizer, window: _Window) -> int:
     )
 
 
-def _windows(index: int, document: _Document, context: int, stride: int) -> Iterator[_Window]:
+def _windows(index: int, document: _Document, context: int | None, stride: int) -> Iterator[_Window]:
+    """Without a `context`, they are segments that do not overlap."""
     (before, tokens), scored = document, 0
     while scored < len(tokens):
-        stop = min(len(tokens), scored + (stride if scored else context))
-        start = max(0, stop - context)
+        stop = min(len(tokens), scored + (stride if scored else context or stride))
+        start = max(0, stop - context) if context else scored
         inputs = np.concatenate([[tokens[start - 1] if start else before], tokens[start : stop - 1]])
         yield _Window(index, inputs.astype(np.int64), tokens[scored:stop].astype(np.int64))
         scored = stop

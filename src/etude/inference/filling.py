@@ -76,7 +76,7 @@ class Filling:
             if not last:
                 self._next_blank()
             return
-        no_room = self._written + 1 >= self._context
+        no_room = self._written + 2 >= self._context
         if fill.ended or (no_room and not self._goes_on):
             self._cut, self.ended = True, last
         elif no_room:
@@ -84,11 +84,11 @@ class Filling:
 
     @property
     def fills(self) -> list[str]:
-        return [] if self._continues else [fill.text.strip() for fill in self._fills]
+        return [] if self._continues else [fill.whole_characters.strip() for fill in self._fills]
 
     @property
     def text(self) -> str:
-        return self._joined(self._fills[-1].text)
+        return self._fills[-1].text if self._continues else self.whole_characters
 
     @property
     def settled_text(self) -> str:

@@ -26,6 +26,7 @@ class Architecture:
     positions: Literal["learned", "rotary", "relative"] = "learned"
     positions_after: int = -1  # RoBERTa counts them from after its pad id
     span_positions: bool = False  # a second table, of places within the spans that fill blanks
+    rotary_places: bool = False  # queries and keys also turn with both positions, which is learned far sooner
     memory: int = 0  # the tokens of earlier segments that each layer keeps
     token_types: int = 0
     embedding_size: int | None = None  # if the tables are narrower than `hidden`

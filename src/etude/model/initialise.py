@@ -20,6 +20,9 @@ def initialise(network: OwnNetwork, scheme: str, stream: Stream) -> None:
     """Give each parameter of an unfilled network its source, by the scheme that `model.init` names."""
     outputs = {id(module.weight) for module in network.modules() if isinstance(module, OutputLayer)}
     routers = {id(module.router.weight) for module in network.modules() if isinstance(module, SparseMLP)}
+    tables = network.transformer.embeddings
+    # Where rotation tells positions apart from the start, random tables would only be noise.
+    spare = (tables.positions, tables.spans) if network.architecture.rotary_places else ()
     for name, parameter in network.named_parameters():
         path, _, leaf = name.rpartition(".")
         module = network.get_submodule(path)
@@ -29,7 +32,11 @@ def initialise(network: OwnNetwork, scheme: str, stream: Stream) -> None:
         if id(parameter) in routers:
             std = _CLASSIC_STD
         elif scheme == "scaled":
-            std = _scaled_std(module, parameter.size(-1), is_output=id(parameter) in outputs)
+            std = (
+                0.0
+                if module in spare
+                else _scaled_std(module, parameter.size(-1), is_output=id(parameter) in outputs)
+            )
         else:
             depth = 2 * network.architecture.layers if isinstance(module, _BRANCH_OUTPUTS) else 1
             std = _CLASSIC_STD / depth**0.5

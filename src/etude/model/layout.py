@@ -70,8 +70,11 @@ class Layout(Movable):
 
     def places(self) -> Tensor:
         """[rows, width, 2]: each token's position, and its span position."""
-        within = torch.zeros_like(self.positions) if self.span_positions is None else self.span_positions
-        return self.pad(torch.stack([self.positions, within], dim=1))
+        return self.pad(torch.stack([self.positions, self.within_spans], dim=1))
+
+    @property
+    def within_spans(self) -> Tensor:
+        return torch.zeros_like(self.positions) if self.span_positions is None else self.span_positions
 
     def pad(self, x: Tensor) -> Tensor:
         """[tokens, ...] to [rows, width, ...]"""

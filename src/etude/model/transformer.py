@@ -13,7 +13,7 @@ from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
 from etude.model.layout import Layout, as_bias, select
 from etude.model.memory import Memory
 from etude.model.relative import RelativePositions
-from etude.ops.rotary import rotation_at
+from etude.ops.rotary import rotation_at, rotation_by_both
 
 
 class Embeddings(nn.Module):
@@ -39,8 +39,7 @@ class Embeddings(nn.Module):
         if self.positions is not None:
             x = x + self.positions(layout.positions + self.first_position)
         if self.spans is not None:
-            within = layout.span_positions
-            x = x + (self.spans.weight[0] if within is None else self.spans(within))
+            x = x + self.spans(layout.within_spans)
         return self.widen(self.dropout(self.norm(x)))
 
 
@@ -112,6 +111,10 @@ class Transformer(nn.Module):
         architecture, rotation = self.architecture, None
         if architecture.positions == "rotary":
             rotation = rotation_at(layout.positions, architecture.head_dim, architecture.rope_theta)
+        elif architecture.rotary_places:
+            rotation = rotation_by_both(
+                layout.positions, layout.within_spans, architecture.head_dim, architecture.rope_theta
+            )
         if self.relative is None:
             return Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
         window = architecture.context

@@ -14,8 +14,23 @@ class Rotation(NamedTuple):
 
 
 def rotation_at(positions: Tensor, head_dim: int, theta: float) -> Rotation:
-    exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim
-    angles = positions[:, None, None] * (1.0 / theta**exponents)
+    return _rotation(_angles(positions, head_dim // 2, theta))
+
+
+def rotation_by_both(first: Tensor, second: Tensor, head_dim: int, theta: float) -> Rotation:
+    """Half of the pairs of features turn with each of two positions."""
+    some = head_dim // 4
+    return _rotation(
+        torch.cat([_angles(first, head_dim // 2 - some, theta), _angles(second, some, theta)], -1)
+    )
+
+
+def _angles(positions: Tensor, pairs: int, theta: float) -> Tensor:
+    exponents = torch.arange(pairs, device=positions.device, dtype=torch.float32) / pairs
+    return positions[:, None, None] * (1.0 / theta**exponents)
+
+
+def _rotation(angles: Tensor) -> Rotation:
     cos, sin = angles.cos(), angles.sin()
     return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
 

@@ -103,7 +103,7 @@ def _check(architecture: Architecture, model: ModelConfig) -> None:
     hidden, heads, kv_heads = architecture.hidden, architecture.heads, architecture.kv_heads
     if hidden % heads:
         raise ConfigError(f"model.hidden={hidden} should be a multiple of model.heads={heads}.")
-    if architecture.positions == "rotary" and architecture.head_dim % 2:
+    if (architecture.positions == "rotary" or architecture.rotary_places) and architecture.head_dim % 2:
         raise ConfigError(
             f"Rotary positions need model.hidden={hidden} to be a multiple of twice model.heads={heads}."
         )
