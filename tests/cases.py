@@ -23,11 +23,11 @@ CASES["glm"] = ("glm", {})
 CASES["xl"] = ("xl", {"model.memory": 20})
 CASES["glm-xl"] = ("xl", {"objective.name": "glm", "objective.task_ratio": 0.3, "task": "classify"})
 CLOZE = {"objective.name": "cloze", "objective.infilling_ratio": 0.25}
-CASES["cloze"] = ("bert", CLOZE | {"table": "classify", "objective.pattern": "[PROMPT:2] {text} [MASK]"})
+CASES["cloze"] = ("bert", CLOZE | {"table": "choice", "objective.pattern": "[PROMPT:2] {context} [MASK]"})
 CASES["cloze-causal"] = ("gpt", CLOZE | {"table": "choice", "objective.loss": "mix"})
 CASES["cloze-glm"] = (
     "cloze",
-    CLOZE | {"table": "choice", "base": "glm", "optim.name": "muon", "optim.lr": 0.01},
+    CLOZE | {"table": "choice", "base": "glm", "optim.lr": 0.01},
 )
 CASES["lora"] = (
     "finetune",

@@ -118,6 +118,25 @@ def test_padding_changes_no_score_and_other_logits_no_prediction(base, recipe):
     torch.testing.assert_close(after.softmax(dim=1), before.softmax(dim=1))
 
 
+@pytest.mark.parametrize("penalty", [0, 1])
+@pytest.mark.parametrize("recipe", ["bert", "gpt"])
+def test_a_normaliser_that_cancels_gives_other_tokens_no_gradient(base, recipe, penalty):
+    model = random_model(base(recipe))
+
+    def gradient(blanks, only_compared):
+        scores = Candidates.of(blanks, model.network, model.tokenizer, True).scores(
+            model.network, penalty, only_compared
+        )
+        loss = cloze_losses(scores, torch.tensor([1] * len(blanks)), "cross_entropy").sum()
+        return torch.autograd.grad(
+            loss, model.network.head.bias if recipe == "bert" else model.network.head.weight
+        )[0]
+
+    torch.testing.assert_close(gradient(BLANKS, True), gradient(BLANKS, False))
+    touched = gradient([Blank([20, 21], [22], [[30], [31], [32]])], True).nonzero()[:, 0]
+    assert touched.unique().tolist() == [30, 31, 32]
+
+
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [

@@ -185,7 +185,7 @@ def model(trained, tmp_path_factory):
 def test_perplexity_reads_each_document_in_segments_with_memory(trained, stride):
     run, texts = trained("xl"), [" ".join(stories(count, count)) for count in (1, 9, 4)]
     model, nats = etude.load(run, quiet=True), []
-    model.network.architecture = replace(model.network.architecture, memory=24 + 48 - (stride or 48))
+    model.network.architecture = replace(model.network.architecture, memory=48 + 48 - (stride or 48))
     for ids in model.tokenizer.encode_pieces(texts, [True] * 3):
         tokens = torch.tensor([model.tokenizer.start_id, *ids])
         logits = model.network.head(in_segments(model.network, tokens[:-1], length=stride or 48)[0])
@@ -195,7 +195,7 @@ def test_perplexity_reads_each_document_in_segments_with_memory(trained, stride)
 
 
 def test_generation_sees_a_segment_and_a_memory(model):
-    wide = CausalLM(replace(model.network.architecture, max_positions=48 + 24)).eval()
+    wide = CausalLM(replace(model.network.architecture, max_positions=48 + 48)).eval()
     wide.load_state_dict(model.network.state_dict())
     prompts = ["The", " ".join(stories(12)), " ".join(stories(3))]
     model.network.head.weight.data[model.tokenizer.end_id] = wide.head.weight.data[model.tokenizer.end_id] = 0

@@ -44,6 +44,8 @@ class Candidates(Movable):
     read: Tensor  # [read], into the tokens
     picks: Tensor  # [3, scored]: for each token of a candidate, its place in `read`, its id, and its owner
     lengths: Tensor  # [questions, candidates], 0 where a question has fewer
+    common: Tensor  # [read]: whether all of a question's candidates have a token there
+    even: Tensor  # [read]: whether that question's are of one length
 
     @classmethod
     def of(
@@ -63,22 +65,35 @@ class Candidates(Movable):
                 start += row.length
         places_, ids_, owners = torch.tensor(picks).T
         read, within = places_.unique(return_inverse=True)
+        lengths = owners.bincount(minlength=len(blanks) * width).view(-1, width)
+        theirs = lengths[torch.zeros_like(read).scatter_(0, within, owners // width)]  # [read, candidates]
         return cls(
             _layout(rows, network),
             torch.tensor([token for row in rows for part in (row.tokens, *row.branches) for token in part]),
             read,
             torch.stack([within, ids_, owners]),
-            owners.bincount(minlength=len(blanks) * width).view(-1, width),
+            lengths,
+            within.bincount() == theirs.count_nonzero(dim=1),
+            ((theirs == theirs[:, :1]) | (theirs == 0)).all(dim=1),
         )
 
-    def scores(self, network: TokenPredictor, length_penalty: float) -> Tensor:
-        """[questions, candidates]: summed log-probabilities over a power of the length; -inf for none."""
+    def scores(self, network: TokenPredictor, length_penalty: float, only_compared: bool = False) -> Tensor:
+        """[questions, candidates]: summed log-probabilities over a power of the length; -inf for none.
+
+        If they are `only_compared`, a normaliser that all share cancels. It is given no gradient, since
+        what rounding left of one would be blown up by Adam into steps for the whole vocabulary.
+        """
         prompts = network.cloze and network.cloze.prompts
         hook = prompts and network.token_table.register_forward_hook(partial(self._prompted, prompts()))
         with hook or nullcontext():
             logits = network.logits(self.tokens.clamp_min(0), self.layout, self.read)
         within, ids, owners = self.picks
-        chances = logits.float().log_softmax(dim=1).flatten().index_select(0, within * logits.size(1) + ids)
+        totals = (logits := logits.float()).logsumexp(dim=1)
+        if only_compared:
+            totals = totals.detach().where(self.common & (self.even | (not length_penalty)), totals)
+        chances = logits.flatten().index_select(0, within * logits.size(1) + ids) - totals.index_select(
+            0, within
+        )
         sums = chances.new_zeros(self.lengths.numel()).index_add(0, owners, chances).view_as(self.lengths)
         return (sums / self.lengths.clamp_min(1) ** length_penalty).masked_fill(self.lengths == 0, -torch.inf)
 

@@ -157,7 +157,8 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             )
             return Output({"infilling_loss": loss.total})
         assert batch.candidates is not None
-        scores = batch.candidates.scores(self.model, self.options.length_penalty)
+        only_compared = self.options.loss in ("cross_entropy", "hinge")
+        scores = batch.candidates.scores(self.model, self.options.length_penalty, only_compared)
         if self.cloze.labels:
             tallies = class_tallies(scores, batch.answers, "single_label", confusion=not self.training)
         else:

@@ -46,7 +46,7 @@ def _build(
     heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
     gated = family.fixed.get("gated_mlp")
     positions = model.max_positions or seq_len or _default_seq_len(hidden, family)
-    memory = positions // 2 if model.memory is None else model.memory
+    memory = positions if model.memory is None else model.memory
     return family.architecture(
         vocab_size=vocab_size + -vocab_size % (model.vocab_multiple or 1),
         embedding_size=model.embedding_size or (hidden if family.has("embedding_size") else None),
@@ -70,7 +70,7 @@ def _default_heads(hidden: int, multiple_of: int) -> int:
 
 
 def _default_seq_len(hidden: int, family: Family) -> int:
-    if "masked" in family.classes:
+    if "masked" in family.classes or family.has("memory"):  # which makes up the rest
         return min(512, max(64, 2 ** round(math.log2(hidden / 2))))
     return min(2048, max(64, 2 ** round(math.log2(hidden))))
 
