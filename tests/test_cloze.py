@@ -21,7 +21,17 @@ from etude.model.inputs import ScoredInputs
 from etude.objectives.cloze import cloze_losses
 
 import task_rows
-from support import checkpoint_of, random_model, randomise, rows_of, saved, train_together, write, write_rows
+from support import (
+    checkpoint_of,
+    random_model,
+    randomise,
+    rows_of,
+    saved,
+    train,
+    train_together,
+    write,
+    write_rows,
+)
 
 BLANKS = [
     Blank([20, 21, 22], [23, 24], [[30], [31, 32, 33], [34], [35, 36]]),
@@ -336,6 +346,7 @@ def test_a_recipe_file_and_the_command_line_keep_words_as_typed(base, command):
         ("bert", {"objective__label_words": "bird=wren,pet=cat"}, r"line \d+: the label 'wild'"),
         ("bert", {"objective__label_words": "bird=cat,pet=cat,wild=toad"}, "the same tokens"),
         ("bert", {"objective__label_words": "bird=語,pet=cat,wild=toad"}, "cannot spell"),
+        ("bert", {"phases": [{"share": 1, "objective.pattern": "{text}"}]}, "cannot change from phase"),
         ("bert", {"data__seq_len": 3}, "leaves no room"),
         ("gpt", {"objective__pattern": "{text} [MASK] [PROMPT]"}, "cannot see it"),
         ("gpt", {"model__freeze": "all", "objective__infilling_ratio": 1}, "trains the backbone"),
@@ -344,3 +355,34 @@ def test_a_recipe_file_and_the_command_line_keep_words_as_typed(base, command):
 def test_refusals(tune, model, change, message):
     with pytest.raises(etude.InputError, match=message):
         tune("cloze", "classify", model, **WORDS | change)
+
+
+def test_a_pair_under_other_names_keeps_its_order(tune):
+    rows = [
+        {"premise": r["text"], "hypothesis": "it sees", "label": r["label"] == "pet"}
+        for r in task_rows.classify()
+    ]
+    run = tune("cloze", write_rows("pairs.jsonl", rows), "gpt", train__steps=1)
+    model, texts = random_model(run), ["The cat sees the barn.", "The dog wakes."]
+    own, renamed, swapped = (
+        model.predict([dict(zip(names, texts, strict=True))])[0]["probabilities"]
+        for names in (("premise", "hypothesis"), ("sentence1", "sentence2"), ("hypothesis", "premise"))
+    )
+    assert own == renamed != swapped
+    with pytest.raises(etude.InputError, match="give --pattern too"):
+        etude.eval(run, "classify", "pairs.jsonl", label_words={"true": "a", "false": "b"}, quiet=True)
+
+
+def test_a_branch_keeps_each_step_of_one_kind_and_its_pattern(tune):
+    settings = {"objective__infilling_ratio": 1, "train__steps": None, "train__epochs": 0.1, "log__every": 1}
+    parent = tune("cloze", "classify", **WORDS, **settings)
+    longer = {"train.branch_from": parent, "train.epochs": 0.3, "train.micro_batch_size": 1, "log.every": 1}
+    steps = [row for row in rows_of(train(longer, "cloze")) if "train/lr" in row]
+    assert {("train/cloze_loss" in row) + ("train/infilling_loss" in row) for row in steps} == {1}
+    with pytest.raises(etude.ConfigError, match=r"objective\.preset is None in train\.branch_from"):
+        train(longer | {"objective.preset": "topic"}, "cloze")
+
+
+def test_a_new_infilling_model_gets_its_marks(tiny):
+    run = train(tiny | {"data.train": task_rows.file_of("choice"), "model.family": "glm"}, "cloze")
+    assert etude.load(run, quiet=True).marks

@@ -151,7 +151,10 @@ def test_padding_changes_no_loss(model, blanker):
 def with_memory(stories, private_cache, tmp_path_factory):
     settings = {"data.train": stories, "data.seq_len": 48, "tokenizer.vocab_size": 320, "train.steps": 1}
     shape = {"model.layers": 2, "model.hidden": 32, "model.heads": 4, "objective.name": "glm"}
-    return train(settings | shape | {"out": tmp_path_factory.mktemp("run") / "glm-xl"}, "xl")
+    return train(
+        settings | shape | {"model.init": "classic"} | {"out": tmp_path_factory.mktemp("run") / "glm-xl"},
+        "xl",
+    )
 
 
 @pytest.mark.parametrize("relative", [False, True])
@@ -268,6 +271,33 @@ def test_each_step_has_one_mode_and_tasks_take_their_share(tiny):
     Path(task["path"]).write_text(Path(task["path"]).read_text().replace("pet", "tame"))
     with pytest.raises(etude.ConfigError, match=r"objective\.tasks: the content of"):
         train(settings | {"train.steps": 40, "out": "run"}, "glm")
+
+
+def test_fine_tuning_with_tasks_continues_from_its_config(trained, stories):
+    task = {"path": str(task_rows.file_of("classify", 30)), "pattern": "{text} [MASK]"}
+    settings = {"model.pretrained": trained("glm"), "data.train": stories, "objective.tasks": [task]}
+    run = train(settings | {"train.steps": 2, "train.stop_at": 1}, "finetune")
+    assert train({}, run.folder / "config.yaml").status == "finished"
+
+
+def test_a_document_does_not_see_the_one_before_it_at_any_stride(with_memory):
+    texts = ["The cat sees", "The dog wakes"] * 15  # more than run side by side
+    etude.eval(
+        with_memory, "perplexity", write_rows("rows.jsonl", texts), stride=1, output="out.jsonl", quiet=True
+    )
+    each = [json.loads(line)["log_likelihood"] for line in Path("out.jsonl").read_text().splitlines()]
+    assert each == pytest.approx(each[:2] * 15, abs=1e-6)
+
+
+def test_adjacent_fills_are_words_apart(base, tiny, monkeypatch):
+    run = train(
+        tiny | {"tokenizer.pretrained": base("bert"), "tokenizer.vocab_size": None, "train.steps": 1}, "glm"
+    )
+    model = etude.load(run, quiet=True)
+    monkeypatch.setattr(
+        "etude.inference.sampling.Sampling.choose", lambda *_: model.tokenizer.encode("the")[1:2]
+    )
+    assert model.generate("[MASK] [MASK] cat", max_new_tokens=1) == "the the cat"
 
 
 def test_without_own_masks_every_mode_has_the_same(tiny):

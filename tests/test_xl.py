@@ -213,5 +213,9 @@ def test_a_pretrained_models_memory_may_change(trained, stories):
     assert etude.load(run, quiet=True).network.architecture.memory == 5
     with pytest.raises(etude.ConfigError, match="needs relative positions"):
         train(start | {"model.pretrained": trained("gpt")}, "finetune")
+    with pytest.raises(etude.ConfigError, match="xl needs relative positions"):
+        train({"data.train": stories, "model.pretrained": trained("gpt")}, "xl")
+    with pytest.raises(etude.InputError, match="--context: a model with memory"):
+        etude.eval(run, "perplexity", stories, context=4, quiet=True)
     with pytest.raises(etude.ConfigError, match="end to end"):
         train(start | {"data.packing": False}, "xl")

@@ -150,7 +150,7 @@ class ModelConfig(Section):
     """The longest sequence that the model will take. Default: data.seq_len, in its longest phase."""
     memory: Natural | None = None
     """For the xl family: the tokens before each sequence that every layer remembers, or 0 for none.
-    Default: a pretrained model's own; else data.seq_len."""
+    Default: a pretrained model's own; else model.max_positions, or data.seq_len."""
     dropout: Share | None = None
     """Dropout on the embeddings and on each residual branch. Default: a pretrained model's own;
     else 0, or 0.1 for a run that repeats its data more than four times."""

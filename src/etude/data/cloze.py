@@ -29,6 +29,9 @@ class ClozeTask:
     words: Sequence[str]
     choice_columns: Sequence[str]
     label_column: str
+    text_columns: Sequence[
+        str
+    ]  # the pattern's, as a table would have them: the premise before the hypothesis
 
     @cached_property
     def pattern(self) -> Pattern:

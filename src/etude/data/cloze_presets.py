@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from etude.config.fields import Section
 from etude.config.schema import Columns
 from etude.data.cloze import ClozeTask
-from etude.data.columns import Asked, label_columns, text_columns, usual_columns
+from etude.data.columns import Asked, in_table_order, label_columns, text_columns, usual_columns
 from etude.data.labels import find_names
 from etude.data.patterns import Pattern, columns_in, renamed
 from etude.data.questions import QuestionColumns, answer_column, choice_columns
@@ -79,7 +79,7 @@ def find_task(
     ):
         return _choice_task(rows, options, text, label, asked)
     if options.pattern:
-        texts = Pattern(options.pattern, "objective.pattern").columns
+        texts = in_table_order(rows, Pattern(options.pattern, "objective.pattern").columns)
     else:
         texts = text_columns(rows, text, [*usual_columns(rows, label, ["label", "labels"]), *taken])
     named = [column for word in (options.label_words or {}).values() for column in columns_in(word)]
@@ -100,7 +100,7 @@ def find_task(
                 f"Set objective.label_words={labels[0]}=WORD,{labels[1]}=WORD and so on."
             )
         words = [name.replace("_", " ") for name in labels]
-    return ClozeTask(options.pattern or _pattern(preset, texts), labels, words, [], column)
+    return ClozeTask(options.pattern or _pattern(preset, texts), labels, words, [], column, texts)
 
 
 def _choice_task(
@@ -116,7 +116,8 @@ def _choice_task(
         and rows[0].value(columns.context[1]) in ("cause", "effect")
     ):
         pattern = _with_columns(_COPA, columns.context)
-    return ClozeTask(pattern, [], [], columns.choices, answer_column(rows, label))
+    texts = in_table_order(rows, Pattern(pattern, "objective.pattern").columns)
+    return ClozeTask(pattern, [], [], columns.choices, answer_column(rows, label), texts)
 
 
 def _usual_words(preset: Preset, labels: Sequence[str], guessed: bool) -> list[str] | None:

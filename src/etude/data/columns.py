@@ -74,6 +74,12 @@ def text_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str] = ())
     return found
 
 
+def in_table_order(rows: Sequence[Row], columns: Names) -> list[str]:
+    """A usual pair has its usual order."""
+    order = [plain_name(name) for name in (*usual_columns(rows, Asked(None, ""), _TEXTS), *_names(rows))]
+    return sorted(columns, key=lambda name: [*order, plain_name(name)].index(plain_name(name)))
+
+
 def label_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str]) -> list[str]:
     """Failing one usual name, the only column left whose values repeat."""
     if found := usual_columns(rows, asked, _LABELS[:2], taken):

@@ -16,6 +16,7 @@ class Feed(ABC, Generic[Example]):
     """Step after step takes the next `batch_size` positions, so a cursor is all a run has to store."""
 
     epoch_size: int
+    rows: int = 1  # if it is laid out in whole batches, their size: a step must begin at a multiple
 
     @abstractmethod
     def __getitem__(self, position: int) -> Example: ...
@@ -51,12 +52,12 @@ class Continuous(Feed[Example]):
 
     def __init__(self, examples: Sequence[Example], rows: int) -> None:
         self._examples = examples
-        self._rows = rows
+        self.rows = rows
         self.epoch_size = len(examples)
 
     def __getitem__(self, position: int) -> Example:
-        step, row = divmod(position, self._rows)
-        return self._examples[(step + row * max(1, self.epoch_size // self._rows)) % self.epoch_size]
+        step, row = divmod(position, self.rows)
+        return self._examples[(step + row * max(1, self.epoch_size // self.rows)) % self.epoch_size]
 
 
 class Mixture(Feed[Example]):
@@ -79,20 +80,20 @@ class Interrupted(Feed[Example]):
     """A `share` of the batches, evenly spread, come from another feed. The main one skips nothing."""
 
     def __init__(self, main: Feed[Example], other: Feed[Example], share: float, rows: int) -> None:
-        self._feeds, self._weights, self._rows = (main, other), [1 - Fraction(share), Fraction(share)], rows
+        self._feeds, self._weights, self.rows = (main, other), [1 - Fraction(share), Fraction(share)], rows
         self.epoch_size = round(main.epoch_size / (1 - share))
 
     def __getitem__(self, position: int) -> Example:
-        step, row = divmod(position, self._rows)
+        step, row = divmod(position, self.rows)
         feed, step = interleaved(self._weights, step)
-        return self._feeds[feed][step * self._rows + row]
+        return self._feeds[feed][step * self.rows + row]
 
 
 class Derived(Feed[Example]):
     """One whose examples are a function of their position."""
 
-    def __init__(self, epoch_size: int, example: Callable[[int], Example]) -> None:
-        self.epoch_size, self._example = epoch_size, example
+    def __init__(self, epoch_size: int, example: Callable[[int], Example], rows: int = 1) -> None:
+        self.epoch_size, self._example, self.rows = epoch_size, example, rows
 
     def __getitem__(self, position: int) -> Example:
         return self._example(position)

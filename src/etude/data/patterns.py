@@ -69,10 +69,11 @@ class Pattern:
     def fitted(
         self, tokenizer: Tokenizer, fields: Mapping[str, str], words: Sequence[str], room: int
     ) -> Blank | None:
-        """In `room` tokens, if it can be. The longest field loses its end first, and a candidate has half."""
+        """In `room` tokens, if it can be. The longest field loses its end first; a candidate keeps half."""
         fields, blank = dict(fields), self.encoded(tokenizer, fields, words)
         while blank.length > room:
-            blank = blank._replace(candidates=[ids[: max(1, room // 2)] for ids in blank.candidates])
+            most = max(1, room // 2, room - len(blank.before) - len(blank.after))
+            blank = blank._replace(candidates=[ids[:most] for ids in blank.candidates])
             ends = {name: _token_ends(tokenizer, text) for name, text in fields.items()}
             if blank.length > room and not any(ends.values()):
                 return None

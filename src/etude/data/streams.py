@@ -16,7 +16,7 @@ def stream_splits(corpus: Corpus, length: int, rows: int) -> Splits[Passage]:
     whole = TokenView(stretch for view in corpus.train.values() for stretch in view.stretches)
     train: Feed[Passage] = Continuous(packed(whole, length), rows)
     if corpus.weights:
-        train = Derived(train.epoch_size, _TakingTurns(corpus, whole, length, rows))
+        train = Derived(train.epoch_size, _TakingTurns(corpus, whole, length, rows), rows)
     valid, test = (
         {name: side_by_side(packed(view, length), rows) for name, view in views.items()}
         for views in (corpus.valid, corpus.test)

@@ -26,11 +26,7 @@ from etude.observer import Observer
 
 def classify(model: Model, data: str, options: Options, observer: Observer) -> Findings:
     network, sheet = model.network, Sheet.read(data, options, observer)
-    if (
-        network.cloze is not None
-        and network.cloze.task.labels
-        and not (options.pattern or options.label_words)
-    ):
+    if network.cloze is not None and network.cloze.task.labels and not options.pattern:
         return _by_own_pattern(model, sheet, options, observer)
     if not (isinstance(network, Labeller) and network.kind == CLASSIFICATION):
         return _by_label_words(model, sheet, options, observer)
@@ -53,8 +49,8 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
 
 
 def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
-    if options.shots:
-        raise InputError(f"{model.source} has its own pattern. Give --shots a --pattern too.")
+    if options.shots or options.label_words:
+        raise InputError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
     task = cloze_task(model.network, sheet.rows, options.text, options.choices)
     label = options.label.or_else([task.label_column], sheet.rows[0])
     questions = task.answered(sheet.rows, label_columns(sheet.rows, label, task.pattern.columns)[0])

@@ -70,6 +70,12 @@ def _score(
     words: int | None = None,
 ) -> Findings:
     network, longest, marks = model.language_model, model.longest, model.marks
+    if network.architecture.memory:
+        if context not in (None, longest):
+            raise InputError(
+                f"--context: a model with memory sees its own {longest}. --stride shortens segments."
+            )
+        context = longest
     context = min(longest, 2048) if context is None else context
     stride = context if stride is None else stride
     if not 1 <= stride <= context <= longest:

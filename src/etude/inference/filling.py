@@ -110,7 +110,9 @@ class Filling:
         return self._open_ended and len(self._masks) == 1
 
     def _next_blank(self) -> None:
-        before = self._text[: self._masks[len(self._fills)]]
+        done = len(self._fills)
+        before = self._text[self._masks[done - 1] + 1 if done else 0 : self._masks[done]]
+        before = self._fills[-1].tokens + before if done else before
         stops = {*self._blank.stop_ids, self.marks.span_end, self.marks.end}
         self._fills.append(replace(self._blank, tokens=before, prompt_length=len(before), stop_ids=stops))
         self._written, self._cut = 0, False

@@ -7,7 +7,7 @@ from etude.data.cloze import ClozeTask
 from etude.data.columns import Asked, text_columns
 from etude.data.patterns import renamed
 from etude.data.questions import QuestionColumns
-from etude.data.rows import Row
+from etude.data.rows import Row, plain_name
 from etude.data.tagged import TagColumns
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -68,7 +68,7 @@ def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Aske
     """The model's own, for a table that may call its columns otherwise."""
     assert network.cloze is not None
     task = network.cloze.task
-    own = task.pattern.columns
+    own = list(task.text_columns)
     if task.choice_columns:
         found = QuestionColumns.find(
             rows, text.or_else(own, rows[0]), choices.or_else(task.choice_columns, rows[0])
@@ -79,6 +79,8 @@ def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Aske
     else:
         columns = text_columns(rows, text.or_else(own, rows[0]), [task.label_column])
     _check_count(rows, own, columns, text)
+    if sorted(map(plain_name, columns)) == sorted(map(plain_name, own)):
+        return task
     return replace(task, text=renamed(task.text, dict(zip(own, columns, strict=True))))
 
 

@@ -20,7 +20,7 @@ class Segment(NamedTuple):
 
     looking: NDArray[np.bool_]  # for each input: whether it is of the document in memory
     text: NDArray[np.int64]  # the inputs to remember, in reading order
-    opens: NDArray[np.bool_]  # for each of those: whether it begins a document
+    opens: NDArray[np.bool_]  # for each token of the text: whether it begins a document
 
     @classmethod
     def left_to_right(cls, opens: NDArray[np.bool_]) -> "Segment":
@@ -30,8 +30,7 @@ class Segment(NamedTuple):
     def with_blanks(cls, row: TokenRow, opens: NDArray[np.bool_]) -> "Segment":
         """`opens` is of the text's tokens. They are remembered from Part A or Part B, and no mark is."""
         assert row.order is not None
-        text = row.order[1 : 1 + len(opens)]
-        return cls(np.full(len(row.inputs), not opens[:1].any()), text, opens[: len(text)])
+        return cls(np.full(len(row.inputs), not opens[:1].any()), row.order[1 : 1 + len(opens)], opens)
 
     @classmethod
     def aside(cls, row: TokenRow) -> "Segment":

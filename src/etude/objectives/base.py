@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from etude.config.schema import Config, ObjectiveConfig
 from etude.data.corpus import RawCorpus
 from etude.data.data_files import DataFiles
+from etude.data.infilling import for_infilling, has_own_masks
 from etude.data.order import Example, Splits
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
@@ -71,6 +72,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
 
     Options: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     frozen: ClassVar[tuple[str, ...]] = ()  # submodules that never change: not trained, not saved
+    fixed_options: ClassVar[tuple[str, ...]] = ()  # those that no phase or branch may change
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
     predicts = False  # whether a finished run writes its answers for the held-out examples
@@ -100,7 +102,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     @classmethod
     def fitted(cls, tokenizer: Tokenizer, config: Config) -> Tokenizer:
         """The tokenizer of a new run, with any tokens that the objective needs."""
-        return tokenizer
+        infills = config.model.family == "glm" and not config.model.pretrained
+        return for_infilling(tokenizer, has_own_masks(tokenizer)) if infills else tokenizer
 
     @abstractmethod
     def networks(self) -> dict[str, Network]:

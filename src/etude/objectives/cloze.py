@@ -13,9 +13,9 @@ from etude.config.keys import Settings
 from etude.config.schema import ObjectiveConfig
 from etude.data.cloze import ClozeRow, ClozeTask
 from etude.data.cloze_presets import ClozeOptions, find_task
-from etude.data.columns import names_of
+from etude.data.columns import in_table_order, names_of
 from etude.data.order import Derived, Interrupted, Shuffled, Splits
-from etude.data.patterns import Blank, columns_in
+from etude.data.patterns import Blank, Pattern, columns_in
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row
 from etude.data.table_output import joined
@@ -45,7 +45,7 @@ class ClozeFiles(RowFiles[ClozeRow]):
             "objective.pattern": task.text,
             "objective.label_words": dict(zip(task.labels, task.words, strict=True)) or None,
             "objective.choice_column": list(task.choice_columns) or None,
-            "data.text_column": [*task.pattern.columns, *(c for w in task.words for c in columns_in(w))],
+            "data.text_column": [*task.text_columns, *(c for w in task.words for c in columns_in(w))],
             "data.label_column": task.label_column,
         }
         questions = task.answered(rows)
@@ -82,6 +82,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     Files = ClozeFiles
     usual_batch_size = 16
     predicts = True
+    fixed_options = (*ClozeOptions.model_fields, "prompts", "prompt_encoder", "prompt_init")
 
     class Options(ClozeOptions, ObjectiveConfig):
         loss: Loss = "cross_entropy"
@@ -104,12 +105,14 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         super().__init__(setup)
         self.options: Cloze.Options = setup.options
         options, words = self.options, self.options.label_words or {}
+        pattern = f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or "")
         self.cloze = ClozeTask(
-            f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or ""),
+            pattern,
             list(words),
             list(words.values()),
             names_of(options.choice_column),
             names_of(setup.config.data.label_column)[0],
+            in_table_order([self.records.train[0].row], Pattern(pattern, "objective.pattern").columns),
         )
         self.cloze.check_words(self.tokenizer)
         self.best_by = "macro_f1" if words else "accuracy"

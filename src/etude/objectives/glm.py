@@ -74,6 +74,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         """The share of the batches that come from objective.tasks."""
 
     data_appetite = 2.0
+    fixed_options = ("own_masks",)
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
@@ -120,7 +121,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         def held_out(passages: Sequence[Passage], index: int) -> Sample:
             return Sample(passages[index], self._mode(_HELD_OUT.fork(index)))
 
-        train: Feed[Any] = Derived(text.train.epoch_size, training)
+        train: Feed[Any] = Derived(text.train.epoch_size, training, rows)
         if self.tasks:
             train = Interrupted(train, self.tasks, self.options.task_ratio, rows)
         valid, test = (

@@ -98,7 +98,8 @@ def checked(config: Config) -> Config:
         raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")
     if config.tokenizer.lowercase and (config.tokenizer.kind != "wordpiece" or borrowed):
         raise ConfigError("tokenizer.lowercase is for a new tokenizer with tokenizer.kind=wordpiece.")
-    if config.optim.schedule == "switch_linear" and not config.train.branch_from:
+    switches = any(phase.optim.schedule == "switch_linear" for phase in phase_configs(config))
+    if switches and not config.train.branch_from:
         raise ConfigError("optim.schedule=switch_linear goes on from a checkpoint. Set train.branch_from.")
     lora = config.model.lora
     if lora.rank is None and lora != LoraConfig():
@@ -118,7 +119,9 @@ def checked(config: Config) -> Config:
     kind = find_objective(config.objective.name)
     options = build_options(kind.Options, config).model_dump(mode="json")
     for phase in phase_configs(config):
-        build_options(kind.Options, phase)
+        own = build_options(kind.Options, phase).model_dump(mode="json")
+        if changed := [name for name in kind.fixed_options if own[name] != options[name]]:
+            raise ConfigError(f"objective.{changed[0]} cannot change from phase to phase.")
     return updated(config, {f"objective.{key}": value for key, value in options.items()})
 
 

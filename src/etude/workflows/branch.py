@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.fields import settled
-from etude.config.keys import FREE_KEYS, build_config, merge, settings_of, updated
+from etude.config.keys import FREE_KEYS, build_config, build_options, flatten, merge, settings_of, updated
 from etude.config.phases import phase_config
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
@@ -15,6 +15,7 @@ from etude.engine.state import Progress
 from etude.errors import ConfigError
 from etude.files import shown
 from etude.markers import MANIFEST
+from etude.objectives.registry import find_objective
 from etude.observer import Observer
 from etude.optim.schedule import Schedule, in_steps
 
@@ -82,13 +83,13 @@ class Parent:
         if config.optim.schedule == "switch_linear":
             defaults = {"optim.lr": self._rate, "optim.final_lr_ratio": _SWITCHED_RATIO}
             config = updated(config, {k: v for k, v in defaults.items() if recipe.typed.get(k) is None})
+        kind = find_objective(self.config.objective.name)
+        fixed = (*_FIXED_BY_THE_WEIGHTS, *(f"objective.{name}" for name in kind.fixed_options))
         before, now = settings_of(self.config), settings_of(config)
+        if config.objective.name == self.config.objective.name:  # as they are read, and not as typed
+            now |= flatten(build_options(kind.Options, config).model_dump(mode="json"), "objective.")
         for key in now:
-            if (
-                key.startswith(_FIXED_BY_THE_WEIGHTS)
-                and not key.endswith("dropout")
-                and now[key] != before.get(key)
-            ):
+            if key.startswith(fixed) and not key.endswith("dropout") and now[key] != before.get(key):
                 raise ConfigError(
                     f"{key} is {before.get(key)} in train.branch_from, and a branch cannot change it."
                 )

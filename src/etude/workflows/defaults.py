@@ -69,6 +69,10 @@ def filled(config: Config, defaults: Settings) -> Config:
 
 def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
     architecture = pretrained.architecture()
+    if config.model.family == "xl" and architecture.positions != "relative":
+        raise ConfigError(
+            "xl needs relative positions, which model.pretrained lacks. Use the finetune recipe."
+        )
     if pretrained.adapted and config.data.isolate_documents and config.data.packing:
         raise ConfigError("The adapter cannot isolate packed documents. data.packing=false keeps them apart.")
     return updated(config, {"model.family": architecture.family})

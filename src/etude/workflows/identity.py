@@ -15,7 +15,8 @@ from etude.data.sources import find_sources
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
 from etude.files import shown, value_digest
-from etude.objectives.registry import find_objective
+from etude.objectives.base import Objective
+from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.observer import Observer
 
 RUNS = Path("runs")
@@ -35,8 +36,8 @@ class Identity:
         cache = Cache(config.data.cache)
         if prompts := config.eval.samples.prompts:  # they may choose the best model
             data[_PROMPTS] = cache.digest(Path(prompts))
-        if config.objective.name != OWN_OBJECTIVE:
-            for key, paths in find_objective(config.objective.name).other_files(config).items():
+        for kind in _possible_objectives(config):
+            for key, paths in kind.other_files(config).items():
                 sources = find_sources([SourceConfig(path=path) for path in paths], key, cache, Observer())
                 data[key] = [source.digest for source in sources]
         return cls(recipe.base, typed_settings(recipe, config), data)
@@ -87,6 +88,16 @@ def continued(stored: Config, asked: Config) -> Config:
     """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
     now = settings_of(asked)
     return build_config(settings_of(stored) | {key: now[key] for key in (*FREE_KEYS, *DATA_KEYS)})
+
+
+def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:
+    """A model's own is not known without the model, which a run that continues may no longer have."""
+    if config.objective.name != OWN_OBJECTIVE:
+        return [find_objective(config.objective.name)]
+    kinds = map(find_objective, OWN_OBJECTIVES.values())
+    return [
+        kind for kind in kinds if config.objective.model_dump().keys() <= kind.Options.model_fields.keys()
+    ]
 
 
 def _portable(value: Any) -> Any:

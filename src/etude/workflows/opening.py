@@ -138,6 +138,7 @@ class Request:
                 )
             parent.checkpoint.check_fit("weights", objective.saved_tensors())
             progress = parent.starting_progress(config, self._identity.data)
+            progress.cursor += -progress.cursor % objective.splits().train.rows
         steps = Length.of(objective.setup.config.train, objective.splits(), progress).steps
         if steps <= progress.step:
             raise ConfigError(
