@@ -29,12 +29,28 @@ CASES["cloze-glm"] = (
     "cloze",
     CLOZE | {"table": "choice", "base": "glm", "optim.lr": 0.01},
 )
+# With `teacher`, the case learns from a model of that recipe. `distill` itself only chooses among these.
+del CASES["distill"]
+TAUGHT = {"objective.kl_weight": 0.05, "objective.temperature": 2}
+INNER = {"objective.hidden_weight": 0.02, "objective.attention_weight": 0.02}
+CASES["distill_causal"] = ("distill", TAUGHT | INNER | {"teacher": "gpt"})
+CASES["distill_masked"] = ("distill", TAUGHT | {"teacher": "bert", "objective.stored_logits": 300})
+CASES["distill_classify"] = (
+    "distill",
+    TAUGHT | INNER | {"teacher": "gpt", "table": "classify", "optim.name": "muon"},
+)
+CASES["supernet"] = ("supernet", {"objective.hidden": [24, 32]})
+CASES["supernet-taught"] = ("supernet", {"teacher": "bert", "objective.samples": 3})
+CASES["debias"] = (
+    "debias",
+    {"base": "bert", "words": True, "data.seq_len": 32, "optim.lr": 1e-3, "objective.keep_logits": True},
+)
 CASES["lora"] = (
     "finetune",
     {"base": "gpt2", "model.lora.rank": 6, "optim.lr": 0.01, "tokenizer.add_tokens": "otter"},
 )
 # Variants that only `make test-full` runs.
-SLOW = ("glm-xl", "cloze-causal", "cloze-glm")
+SLOW = ("glm-xl", "cloze-causal", "cloze-glm", "distill_masked", "distill_classify", "supernet-taught")
 QUICK_CASES = [name for name in CASES if name not in SLOW]
 # The classic start has no zero matrices, which would hide errors upstream of them.
 COMMON = {"model.init": "classic", "model.dropout": 0, "data.test": 0.05}
@@ -51,6 +67,17 @@ def runnable(settings):
     if task := settings.pop("task", None):
         path = str(task_rows.file_of(task, 40))
         settings["objective.tasks"] = [{"path": path, "pattern": "{text} [MASK]"}]
+    if settings.pop("words", None):
+        settings |= task_rows.word_lists()
+    if teacher := settings.pop("teacher", None):
+        start = {
+            key: value for key, value in settings.items() if key.startswith(("model.", "tokenizer.", "data."))
+        }
+        start |= {"train.steps": 1, "optim.lr": 0, "model.init": "classic", "seed": 1}
+        settings["objective.teacher"] = train(
+            start | ({"objective.name": "classify"} if table else {}), teacher
+        ).folder
+        del settings["tokenizer.vocab_size"]
     if base := settings.pop("base", None):
         own = ("model.lora.rank", "model.dropout", "model.attention_dropout", "tokenizer.add_tokens")
         shape = [key for key in settings if key.startswith(("model.", "tokenizer.")) and key not in own]
@@ -63,8 +90,18 @@ def runnable(settings):
     return settings
 
 
+def refuses(case, settings):
+    """A supernet's shape changes at every step."""
+    keys = ("parallel.tensor", "model.experts", "train.compile")
+    return case.startswith("supernet") and any(key in settings for key in keys)
+
+
 def gradients(result):
-    return {name: value for name, value in saved(result, "optimizer").items() if not name.endswith("square")}
+    moments = {
+        name: value for name, value in saved(result, "optimizer").items() if not name.endswith("square")
+    }
+    assert any(value.any() for value in moments.values())
+    return moments
 
 
 def assert_same_figures(actual, expected, tolerance):

@@ -2,7 +2,7 @@
 
 import random
 
-from support import ANIMALS, PLACES, VERBS, write_rows
+from support import ANIMALS, PLACES, VERBS, write, write_rows
 
 KINDS = dict(zip(ANIMALS, ["pet", "pet", "bird", "wild", "wild", "wild", "bird", "wild"], strict=True))
 
@@ -64,6 +64,13 @@ def chat(count=300, seed=0):
         }
         for row in instruct(count, seed)
     ]
+
+
+def word_lists():
+    """For debiasing the stories."""
+    lists = {"pets": "cat\ndog\n", "birds": "heron\nwren\n", "places": "\n".join(PLACES)}
+    *attributes, stereotypes = (str(write(f"{name}.txt", words)) for name, words in lists.items())
+    return {"objective.attributes": attributes, "objective.stereotypes": stereotypes, "data.valid": 0.2}
 
 
 def file_of(table, count=300, seed=0):

@@ -101,8 +101,21 @@ def test_eval_export_and_recipes(command, trained, stories):
     assert {"loss", "perplexity", "bits_per_byte", "tokens"} <= figures.keys()
     assert command("export", trained().folder, "copy").stdout == "copy\n"
     assert [line.split()[0] for line in command("recipes").stdout.splitlines()] == [
-        *("bert", "choice", "classify", "cloze", "electra", "finetune", "glm", "gpt", "gpt2", "instruct"),
-        *("tag", "xl"),
+        *(
+            "bert",
+            "choice",
+            "classify",
+            "cloze",
+            "debias",
+            "distill",
+            "electra",
+            "finetune",
+            "glm",
+            "gpt",
+            "gpt2",
+            "instruct",
+        ),
+        *("supernet", "tag", "xl"),
     ]
 
 

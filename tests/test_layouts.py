@@ -2,7 +2,17 @@
 
 import pytest
 
-from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, QUICK_CASES, assert_same_figures, gradients, runnable
+from cases import (
+    CASES,
+    COMMON,
+    DROPOUT,
+    ONE_GRADIENT,
+    QUICK_CASES,
+    assert_same_figures,
+    gradients,
+    refuses,
+    runnable,
+)
 from support import assert_same_bytes, series, train, train_together, worst_relative_error
 
 SHARD, EXPERTS = {"parallel.shard": True}, {"model.experts": 4}
@@ -36,12 +46,14 @@ class Trial:
     """Runs that wait to be trained together under one layout."""
 
     def __init__(self, layout, tiny):
-        self.processes, settings = LAYOUTS[layout]
-        self.settings, self.runs = tiny | COMMON | AWKWARD | settings, []
+        self.processes, self.layout = LAYOUTS[layout]
+        self.settings, self.runs = tiny | COMMON | AWKWARD | self.layout, []
 
     def add(self, case, name, changes):
         recipe, own = CASES[case]
-        self.runs.append((recipe, runnable(own | self.settings | changes | {"out": f"{case}-{name}"})))
+        self.runs.append(
+            (recipe, runnable(self.settings | own | self.layout | changes | {"out": f"{case}-{name}"}))
+        )
         return f"{case}-{name}"
 
     def train(self):
@@ -62,7 +74,7 @@ class Trial:
 )
 def test_gradients_equal_one_process(layout, cases, tiny):
     trial = Trial(layout, tiny)
-    runs = [trial.add(case, "gradient", ONE_GRADIENT) for case in cases]
+    runs = [trial.add(case, "gradient", ONE_GRADIENT) for case in cases if not refuses(case, trial.settings)]
     trial.train()
     for run in runs:
         alone = trial.alone(run)
@@ -74,6 +86,7 @@ def test_gradients_equal_one_process(layout, cases, tiny):
 
 def follows_and_resumes(trial, cases):
     """Twenty steps with each optimizer; and with dropout and recomputation, a pause."""
+    cases = {case: optimizers for case, optimizers in cases.items() if not refuses(case, trial.settings)}
     twenty = [
         trial.add(case, name, {"train.steps": 20, "optim.name": name, "optim.clip": 0.5, "eval.every": 10})
         for case, optimizers in cases.items()

@@ -9,7 +9,17 @@ import etude
 from etude.model.attention import Attention
 
 import support
-from cases import CASES, COMMON, DROPOUT, ONE_GRADIENT, SLOW, assert_same_figures, gradients, runnable
+from cases import (
+    CASES,
+    COMMON,
+    DROPOUT,
+    ONE_GRADIENT,
+    SLOW,
+    assert_same_figures,
+    gradients,
+    refuses,
+    runnable,
+)
 from support import assert_same_bytes, saved, series, train, worst_relative_error
 
 
@@ -99,8 +109,15 @@ def test_compiled_follows_eager_and_resumes(run, request):
     # Only batches of full rows are compiled, and a table's rows are full only if they are cut short.
     # Of GLM's, only those whose end is a long blank are.
     case = request.node.callspec.params["run"]
-    table = CASES[case][1].get("table")
-    short = {"train.micro_batch_size": 1, "data.seq_len": 6 if table == "instruct" else 10}
+    if refuses(case, ["train.compile"]):
+        with pytest.raises(etude.ConfigError, match=r"train\.compile"):
+            run("compiled", {"train.compile": True})
+        return
+    table = CASES[case][1].get("table") or CASES[case][1].get("words")
+    short = {
+        "train.micro_batch_size": 1,
+        "data.seq_len": 6 if table == "instruct" else 17 if case == "debias" else 10,
+    }
     batches = short if table else {"train.micro_batch_size": 3}
     batches |= (
         {"objective.long_weight": 1, "objective.suffix_probability": 1} if case.startswith("glm") else {}

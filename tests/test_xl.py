@@ -65,7 +65,7 @@ def test_attention_over_memory_and_its_gradients_equal_xlnets():
         theirs.r_w_bias.data, theirs.r_r_bias.data = ours.relative.bias.view(2, 4, 8).clone()
     earlier = torch.randn(1, 1, 5, 32, generator=torch.Generator().manual_seed(0))
     memory = Memory(earlier, torch.tensor([5]), Handover.of([Segment.left_to_right(np.zeros(8, bool))], 5))
-    attention.register_forward_hook(lambda _, inputs, output: found.append(output))
+    attention.register_forward_hook(lambda _, inputs, output: found.append(output[0]))
     ours(TOKENS[:8], Layout.of([8], causal=True), memory=memory)
     x, mems = (
         block.attention_norm(v).detach()[:, None] for v in (ours.embeddings.tokens(TOKENS[:8]), earlier[0, 0])

@@ -1,6 +1,6 @@
 """Etude trains transformers. The names here are its public Python interface."""
 
-from etude.api import embed, eval, export, generate, load, predict, prepare, recipes, train
+from etude.api import embed, eval, export, generate, load, predict, prepare, recipes, search, train
 from etude.errors import (
     ConfigError,
     DataError,
@@ -31,5 +31,6 @@ __all__ = [
     "predict",
     "prepare",
     "recipes",
+    "search",
     "train",
 ]

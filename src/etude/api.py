@@ -36,10 +36,14 @@ def train(
 def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Tokenize the data as `train` would. Gives each split's tokens and token stores, or rows, by source."""
     parsed = _recipe(recipe, settings)
+    from etude.objectives.registry import find_objective
     from etude.workflows.opening import Request
 
     with display_for(quiet) as display:
-        return Request(parsed, False, display).prepare().corpus.describe()
+        materials = Request(parsed, False, display).prepare()
+        if find_objective(materials.config.objective.name).prepares:
+            materials.objective(0, display).splits()
+        return materials.corpus.describe()
 
 
 def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Model":
@@ -124,14 +128,46 @@ def embed(
 
 
 def export(
-    model: PathLike, destination: PathLike, *, format: str = "hf", dtype: str = "fp32", quiet: bool = False
+    model: PathLike,
+    destination: PathLike,
+    *,
+    format: str = "hf",
+    dtype: str = "fp32",
+    shape: str | None = None,
+    quiet: bool = False,
 ) -> Path:
-    """Write a model and its tokenizer to a new folder, which `transformers` loads; or with
-    `format="peft"`, a LoRA run's adapter."""
+    """Write a model and its tokenizer to a new folder, which `transformers` loads; or with `format`, a LoRA
+    run's adapter for `peft` or an encoder for `onnx`.
+
+    A `shape` names a sub-model, as in `layers=3,hidden=128`.
+    """
     from etude.workflows.export import export
 
     with display_for(quiet) as display:
-        return export(os.fspath(model), Path(destination), format, dtype, display)
+        return export(os.fspath(model), Path(destination), format, dtype, shape, display)
+
+
+def search(
+    run: PathLike,
+    *,
+    task: PathLike | None = None,
+    fine_tuning: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """A supernet's best sub-model within a budget. The options are those of `etude search`.
+
+    `fine_tuning` has settings for scoring on `task`, by section or by dotted key.
+    """
+    from etude.config.keys import flatten
+    from etude.errors import InputError
+    from etude.workflows.search import Search, search
+
+    settings = flatten(fine_tuning or {}) | ({"data.train": os.fspath(task)} if task else {})
+    if settings and "data.train" not in settings:
+        raise InputError(f"{next(iter(settings))} is for fine-tuning on a table. Name one with --task.")
+    with display_for(quiet) as display:
+        return search(Path(run), Search(**options), settings, display)
 
 
 def recipes(name: PathLike | None = None) -> str:

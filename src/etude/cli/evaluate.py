@@ -15,7 +15,10 @@ from etude.reporting.text import printable
 def command(
     model: Model,
     task: Annotated[
-        str, typer.Argument(metavar="TASK", help="perplexity, masked, lambada, choice, classify or tag")
+        str,
+        typer.Argument(
+            metavar="TASK", help="perplexity, masked, lambada, choice, classify, tag, seat or crows"
+        ),
     ],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     limit: Annotated[int | None, typer.Option(help="Score only this many documents or rows.")] = None,

@@ -11,9 +11,16 @@ def command(
     model: Model,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
     format: Annotated[
-        str, typer.Option(help="hf: a folder that `transformers` loads. peft: the adapter of a LoRA run.")
+        str,
+        typer.Option(
+            help="hf: a folder that `transformers` loads. peft: the adapter of a LoRA run. "
+            "onnx: an encoder or a classifier."
+        ),
     ] = "hf",
     dtype: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
+    shape: Annotated[
+        str | None, typer.Option(help="A sub-model of a BERT, as in layers=3,hidden=128,ffn=512,qkv=192.")
+    ] = None,
 ) -> None:
     """Write a model that stands on its own."""
-    print(shown(api.export(model, destination, format=format, dtype=dtype)))
+    print(shown(api.export(model, destination, format=format, dtype=dtype, shape=shape)))

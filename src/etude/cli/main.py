@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from etude.cli import embed, evaluate, export, generate, predict, prepare, recipes, train
+from etude.cli import embed, evaluate, export, generate, predict, prepare, recipes, search, train
 from etude.cli.exits import INTERRUPTED, status_of_pause
 from etude.errors import EtudeError, PausedEarly
 from etude.parallel.environment import collect_garbage_rarely, speaks
@@ -27,6 +27,7 @@ app.command("generate")(generate.command)
 app.command("predict")(predict.command)
 app.command("embed")(embed.command)
 app.command("export")(export.command)
+app.command("search")(search.command)
 app.command("recipes")(recipes.command)
 
 

@@ -9,7 +9,7 @@ from etude.cli.exits import status_of_pause
 from etude.files import shown
 from etude.markers import PREDICTIONS
 from etude.parallel.environment import speaks
-from etude.reporting.findings import detail_lines
+from etude.reporting.findings import before_and_after, detail_lines
 from etude.reporting.text import figure, printable
 
 if TYPE_CHECKING:
@@ -60,7 +60,11 @@ def _ending(result: "RunResult") -> str:
     groups: dict[str, list[str]] = {}
     for key, value in result.metrics.items():
         group, _, name = key.rpartition("/")
-        groups.setdefault(group, []).append(figure(name, value))
+        if not (result.before and group == "valid"):
+            groups.setdefault(group, []).append(figure(name, value))
+    if result.before:
+        after = {key.removeprefix("valid/"): value for key, value in result.metrics.items()}
+        lines += [f"  {line}" for line in before_and_after(result.before, after)]
     lines += [f"  {group}: {', '.join(figures)}" for group, figures in groups.items()]
     for split in ("valid", "test"):
         details = {
@@ -72,8 +76,10 @@ def _ending(result: "RunResult") -> str:
         split = "test" if "test/loss" in result.metrics else "validation"
         lines += ["", f"Its predictions for the {split} rows are in {shown(predictions)}."]
     command = f"etude export {shlex.quote(folder)} my-model"
-    if result.objective in ("classify", "choice", "tag", "cloze"):
+    if result.objective in ("classify", "choice", "tag", "cloze", "distill_classify"):
         command = f"etude predict {shlex.quote(folder)} new-rows.csv --output predictions.csv"
+    elif result.objective == "supernet":
+        command = f"etude search {shlex.quote(folder)} --speedup 3"
     elif result.objective == "instruct":
         command = f"etude generate {shlex.quote(folder)} --interactive" + " --chat" * result.chats
     elif result.kind == "causal":

@@ -1,5 +1,6 @@
 """Configs as flat mappings from dotted keys to values: the form in which they are merged and compared."""
 
+import os
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -76,6 +77,8 @@ def build_config(settings: Mapping[str, Any]) -> Config:
     lengths = [key for key in LENGTH_KEYS if settings.get(key) is not None]
     if len(lengths) > 1:
         raise ConfigError(f"{' and '.join(lengths)} each set the length of the run. Give only one.")
+    # The objective's keys have no types yet, and a run's result would not survive as itself.
+    settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
     return _validate(Config, nest(settings), "", settings)
 
 

@@ -120,6 +120,8 @@ class ModelConfig(Section):
     override it. Default: a model small enough to train in minutes on a CPU."""
     layers: Count | None = None
     """Transformer blocks."""
+    keep_layers: Annotated[list[Natural], Field(min_length=1)] | None = None
+    """Of model.pretrained's blocks, counted from 0, take only these."""
     hidden: Count | None = None
     """The width of the residual stream."""
     heads: Count | None = None
@@ -171,8 +173,8 @@ class ObjectiveConfig(Section):
     """An objective's own options are the fields of its subclass of this."""
 
     name: str = "causal"
-    """What the model learns: causal, masked, electra, glm, classify, choice, tag, cloze, instruct, `own`
-    (that of model.pretrained) or `module:Class`."""
+    """What the model learns: causal, masked, electra, glm, classify, choice, tag, cloze, instruct, distill,
+    supernet, debias, `own` (that of model.pretrained) or `module:Class`."""
 
 
 class AnyObjectiveConfig(ObjectiveConfig):

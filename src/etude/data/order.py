@@ -28,6 +28,7 @@ class Splits(Generic[Example]):
     valid: Mapping[str, Sequence[Example]]  # by source
     test: Mapping[str, Sequence[Example]]
     tokens_per_example: float
+    sources: Sequence[Sequence[Example]] = ()  # of `train`, if that is a `Mixture`: each cut in one fixed way
 
 
 class Shuffled(Feed[Example]):
@@ -66,13 +67,15 @@ class Mixture(Feed[Example]):
     With no weights, each feed's share is its size, and an epoch holds each example once.
     """
 
-    def __init__(self, feeds: Sequence[Feed[Example]], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, feeds: Sequence[Feed[Example]], weights: Sequence[float | Fraction] | None = None
+    ) -> None:
         self._feeds = feeds
-        self._weights = [Fraction(weight) for weight in weights or [feed.epoch_size for feed in feeds]]
+        self.weights = [Fraction(weight) for weight in weights or [feed.epoch_size for feed in feeds]]
         self.epoch_size = sum(feed.epoch_size for feed in feeds)
 
     def __getitem__(self, position: int) -> Example:
-        feed, position = interleaved(self._weights, position)
+        feed, position = interleaved(self.weights, position)
         return self._feeds[feed][position]
 
 

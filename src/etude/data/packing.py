@@ -96,4 +96,5 @@ def passage_splits(corpus: Corpus, length: int, packing: bool, stream: Stream) -
         valid={name: cut(view, length) for name, view in corpus.valid.items()},
         test={name: cut(view, length) for name, view in corpus.test.items()},
         tokens_per_example=mean_size,
+        sources=Lazy(len(views), lambda index: cut(views[index], length)),
     )

@@ -91,6 +91,7 @@ class Loop:
     def _train(self) -> Pause | None:
         progress = self.progress
         if progress.step == progress.branched_at and self.splits.valid:
+            self.stepper.begin(self.splits.train, self.saver.wait_until_read)
             findings = self.stepper.validate(self.splits.valid, self.config.eval.max_batches)
             self._record(progress.step + 1, "initial", findings)
             self._check_score(findings)

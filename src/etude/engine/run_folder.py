@@ -1,5 +1,6 @@
 """A run folder: its files, and the lock that keeps it to one command at a time."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -106,6 +107,16 @@ class RunFolder:
         values = read_json(self.summary_file)
         metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
         return Summary(**{key: value for key, value in values.items() if "/" not in key}, metrics=metrics)
+
+    def initial_figures(self) -> dict[str, float]:
+        """Of the validation before the first step."""
+        with self.metrics_file.open(encoding="utf-8") as file:
+            first = json.loads(file.readline() or "{}")
+        return {
+            key.removeprefix("initial/"): v
+            for key, v in first.items()
+            if key.startswith("initial/") and v is not None
+        }
 
     @property
     def finished(self) -> bool:

@@ -65,6 +65,18 @@ class Stepper:
             "compile": config.train.compile,
         }
 
+    def begin(self, feed: Feed[Any], before_change: Callable[[], None]) -> None:
+        """The objective's work before the phase and the epoch of the next step, if it is yet to do."""
+        progress = self.state.progress
+        with torch.no_grad(), self._world.pulse.watching(False):
+            if progress.step == progress.phase_start and not progress.epochs_begun:
+                before_change()
+                self._objective.before_phase()
+            if (epoch := progress.cursor // feed.epoch_size) >= progress.epochs_begun:
+                progress.epochs_begun = epoch + 1
+                self._placed.call(self._objective.eval().before_epoch, epoch)
+                self._objective.train()
+
     def train(
         self, feed: Feed[Any], examples: int, lr_factor: float, before_change: Callable[[], None]
     ) -> StepResult:
@@ -74,11 +86,7 @@ class Stepper:
         """
         state, progress = self.state, self.state.progress
         with self._stopwatch.on_host("data"):
-            if progress.step == progress.phase_start:
-                before_change()
-                with torch.no_grad(), self._world.pulse.watching(False):
-                    self._objective.before_phase()
-            self._begin_epoch(progress.cursor // feed.epoch_size)
+            self.begin(feed, before_change)
             positions = range(progress.cursor, progress.cursor + examples)
             share = self._dealer.deal(feed, positions, self._stream, progress.step + 1)
         sums = self._accumulate_gradients(share)
@@ -177,10 +185,3 @@ class Stepper:
         carry.propose(part.rows, output.carried)
         sums.add(output, part.weight)
         return output
-
-    def _begin_epoch(self, epoch: int) -> None:
-        if epoch >= self.state.progress.epochs_begun:
-            self.state.progress.epochs_begun = epoch + 1
-            with torch.no_grad(), self._world.pulse.watching(False):
-                self._placed.call(self._objective.eval().before_epoch, epoch)
-            self._objective.train()

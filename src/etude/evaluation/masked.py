@@ -25,7 +25,7 @@ _BATCH_TOKENS = 4096
 Sums = Iterator[tuple[float, int, int]]  # nats, targets that were the likeliest, and targets
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def masked_loss(model: Model, text: TokenView, observer: Observer, context: int | None) -> dict[str, float]:
     longest = model.network.architecture.context
     context = min(longest, 512) if context is None else context

@@ -14,6 +14,8 @@ TASKS = {
     "choice": ("label_column", "choice_column", "scoring", *_SHOTS),
     "classify": ("label_column", "pattern", "label_words", *_SHOTS),
     "tag": ("label_column",),
+    "seat": (),
+    "crows": (),
 }
 _SCORINGS = ("sum", "normalised", "passage")
 

@@ -60,7 +60,7 @@ def wikitext_perplexity(
     return _score(model, [_Document(ids[0], ids[1:])], observer, context, stride, original_length(text) - 1)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def _score(
     model: Model,
     documents: list[_Document],

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.hub.adapter_config import adapted_architecture, explaining_failure, their_config
@@ -14,9 +13,10 @@ from etude.model.inputs import Inputs
 from etude.model.labellers import Labeller
 from etude.model.layout import Layout, select
 from etude.model.memory import Memory
-from etude.model.networks import Network, OwnNetwork, TokenPredictor
-from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, TASK_KINDS
-from etude.ops.cross_entropy import TokenLoss
+from etude.model.networks import Network, Outputs, OwnNetwork, TokenPredictor
+from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
+from etude.model.transformer import Trace
+from etude.ops.cross_entropy import TokenLoss, cross_entropy
 
 
 class Adapter(Network):
@@ -74,6 +74,34 @@ class Adapter(Network):
         arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
         return inputs.layout.unpad(self.body(**arguments, output_hidden_states=True).hidden_states[depth])
 
+    def traced(self, inputs: Inputs, trace: Trace) -> Trace:
+        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
+        trace.states += map(
+            inputs.layout.unpad, self.body(**arguments, output_hidden_states=True).hidden_states
+        )
+        return trace
+
+    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
+        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
+        result = self._run(arguments, output_hidden_states=trace is not None)
+        if trace:
+            trace.states += map(inputs.layout.unpad, result.hidden_states)
+        by_row = self.kind in (CLASSIFICATION, CHOICE)
+        return Outputs(result.logits if by_row else select(inputs.layout.unpad(result.logits), inputs.read))
+
+    def padded_outputs(self, **arguments: Tensor) -> Tensor:
+        """For a graph that serves it: a task's logits, or else the last hidden states."""
+        if not isinstance(self, Labeller):
+            return self.body(**arguments).last_hidden_state
+        return self._run(arguments).logits * self.task.scale + self.task.shift
+
+    def _run(self, arguments: Mapping[str, Any], **options: Any) -> Any:
+        if type(self.model).__name__.endswith(
+            CLASS_ENDINGS[CHOICE]
+        ):  # each row as a question with one choice
+            arguments = {name: v[:, None] if isinstance(v, Tensor) else v for name, v in arguments.items()}
+        return self.model(**arguments, **options)
+
     def grow(self, vocab_size: int) -> None:
         self.model.resize_token_embeddings(vocab_size, mean_resizing=False)
         self._describe()
@@ -113,9 +141,7 @@ class _AdaptedPredictor(Adapter, TokenPredictor):
         memory: Memory | None = None,
     ) -> TokenLoss:
         assert memory is None
-        logits = self.logits(tokens, layout, scored).float()
-        each = F.cross_entropy(logits, targets, reduction="none")
-        return TokenLoss(each.sum(), each.detach(), None if each.requires_grad else logits.argmax(dim=1))
+        return cross_entropy(self.logits(tokens, layout, scored), targets)
 
 
 class _AdaptedLabeller(Adapter, Labeller):
@@ -123,15 +149,6 @@ class _AdaptedLabeller(Adapter, Labeller):
     def output_layer(self) -> nn.Linear:
         layers = self.model.named_modules()
         return [layer for name, layer in layers if isinstance(layer, nn.Linear) and ".lora." not in name][-1]
-
-    def scores(self, inputs: Inputs) -> Tensor:
-        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
-        if type(self.model).__name__.endswith(
-            CLASS_ENDINGS[CHOICE]
-        ):  # each row as a question with one choice
-            arguments = {name: v[:, None] if isinstance(v, Tensor) else v for name, v in arguments.items()}
-        logits = self.model(**arguments).logits
-        return select(inputs.layout.unpad(logits), inputs.read) if self.kind == TAGGING else logits
 
 
 def _wrapped(model: Any, kind: str) -> Adapter:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from etude.errors import ModelError
 from etude.hub.adapter import Adapter
-from etude.hub.families import FAMILIES, family_for, kind_of, why_adapted
+from etude.hub.families import FAMILIES, family_for, is_bare, kind_of, why_adapted
 from etude.hub.task_config import task_of, with_task
 from etude.hub.tensor_files import LazyTensor
 from etude.model.deferred import Source, defer, unfilled
@@ -62,7 +62,8 @@ def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: 
     if adapted or why_adapted(config):
         return Adapter.from_config(config, kind or kind_of(config))
     architecture = replace(FAMILIES[config["model_type"]].read_config(config), task=task_of(config))
-    return unfilled(NETWORKS.get(kind or kind_of(config), OwnNetwork), architecture)
+    kind = kind or (OwnNetwork.kind if is_bare(config) else kind_of(config))
+    return unfilled(NETWORKS.get(kind, OwnNetwork), architecture)
 
 
 def export_tensors(network: Network, only_trained: bool = False) -> dict[str, LazyTensor]:

@@ -61,6 +61,7 @@ BERT = Family(
         "tie_word_embeddings": True,
     },
     prefix="bert.",
+    bare="BertModel",
     body=(
         *_EMBEDDINGS,
         link("embeddings_project", "embeddings.widen"),
@@ -98,6 +99,7 @@ ROBERTA = replace(
         Field("positions_after", "pad_token_id", 1),
     ),
     prefix="roberta.",
+    bare=None,
     heads={
         "masked": (
             link("lm_head.dense", "head_dense"),
@@ -122,6 +124,7 @@ ELECTRA = replace(
     assumed={**BERT.assumed, "summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"},
     fields=(*_FIELDS, *_widths(256, 4, 1024), Field("embedding_size", "embedding_size", 128)),
     prefix="electra.",
+    bare=None,
     heads={
         "masked": (
             link("generator_predictions.dense", "head_dense"),

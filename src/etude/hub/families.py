@@ -9,11 +9,25 @@ from etude.hub.decoder_families import GPT2, LLAMA, QWEN2, QWEN3
 from etude.hub.encoder_families import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 from etude.hub.expert_families import MIXTRAL, QWEN3_MOE, with_experts
 from etude.hub.family import Family
-from etude.hub.own_families import GLM, GLM_XL, XL
+from etude.hub.own_families import GLM, GLM_XL, SLICED_BERT, XL
 from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
 
-_DENSE = (GPT2, LLAMA, QWEN2, QWEN3, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA, GLM, GLM_XL, XL)
+_DENSE = (
+    GPT2,
+    LLAMA,
+    QWEN2,
+    QWEN3,
+    BERT,
+    ROBERTA,
+    XLM_ROBERTA,
+    DISTILBERT,
+    ELECTRA,
+    GLM,
+    GLM_XL,
+    XL,
+    SLICED_BERT,
+)
 _SPARSE = (QWEN3_MOE, MIXTRAL, *(with_experts(family) for family in _DENSE if family is not QWEN3))
 FAMILIES = {family.name: family for family in (*_DENSE, *_SPARSE)}
 
@@ -35,13 +49,19 @@ def for_kind(architecture: Architecture, kind: str) -> Architecture | None:
     family = FAMILIES[architecture.family]
     if variant := family.variants.get(kind):
         return replace(architecture, family=variant, **FAMILIES[variant].fixed)
-    return architecture if kind in family.classes else None
+    return architecture if kind in family.classes or (kind == "headless" and family.bare) else None
 
 
 def why_adapted(config: Mapping[str, Any]) -> str | None:
     """What keeps this model out of our transformer, if anything does."""
     family = FAMILIES.get(config.get("model_type", ""))
     return family.unsupported(config) if family else f"model_type={config.get('model_type')}"
+
+
+def is_bare(config: Mapping[str, Any]) -> bool:
+    """Whether it was saved without a head."""
+    family = FAMILIES.get(config.get("model_type", ""))
+    return family is not None and config.get("architectures") == [family.bare]
 
 
 def kind_of(config: Mapping[str, Any]) -> str:

@@ -43,6 +43,7 @@ class Family:
     prefix: str  # of their body's tensors; a bare body is saved without it
     body: tuple[Link, ...]
     heads: Mapping[str, tuple[Link, ...]]  # by kind of network
+    bare: str | None = None  # its class without a head, if one can be saved
     dense: str | None = None  # for a mixture of experts: the family that it is without them
     variants: Mapping[str, str] = field(default_factory=dict)  # its relative, for each kind that it lacks
     older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
@@ -84,7 +85,10 @@ class Family:
         return self.architecture(**options)
 
     def write_config(self, architecture: Architecture, kind: str) -> dict[str, Any]:
-        config: dict[str, Any] = {"model_type": self.name, "architectures": [self.classes[kind]]}
+        config: dict[str, Any] = {
+            "model_type": self.name,
+            "architectures": [self.classes.get(kind, self.bare)],
+        }
         values = dict(self.assumed) | {
             entry.theirs: getattr(architecture, entry.ours) for entry in self.fields
         }

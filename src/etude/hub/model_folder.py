@@ -13,7 +13,7 @@ from etude.hub.adapter import Adapter
 from etude.hub.cloze_files import read_cloze, write_cloze
 from etude.hub.convert import config_of, export_tensors, import_tensors, network_from_config
 from etude.hub.download import GENERATION_FILE, WEIGHT_FILES, shards_of
-from etude.hub.families import kind_of, why_adapted
+from etude.hub.families import is_bare, kind_of, why_adapted
 from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.folding import folded_sources
 from etude.model.labellers import Labeller
@@ -63,6 +63,7 @@ def read_network(folder: Path, headless: bool = False) -> Network:
     network: Network
     try:
         check_format(config)
+        headless = headless or is_bare(config)
         kind = OwnNetwork.kind if headless else kind_of(config)
         if why_adapted(config):
             network, missing = Adapter.from_folder(folder, config, kind)

@@ -1,7 +1,8 @@
-"""The families that `transformers` has no class for. Their tensors keep our names."""
+"""The families that `transformers` has no class for. Those with blocks of their own keep our names."""
 
 from dataclasses import replace
 
+from etude.hub.encoder_families import BERT
 from etude.hub.family import OWN_PREFIX, Family, Field, link
 from etude.hub.task_config import task_classes
 from etude.model.task import TASK_KINDS
@@ -68,4 +69,14 @@ XL = replace(
     fixed=_BLOCKS | {"positions": "relative"},
     variants={"infilling": GLM_XL.name},
     init="scaled",
+)
+
+# A BERT whose heads together are not as wide as it is.
+SLICED_BERT = replace(
+    BERT,
+    name=f"{OWN_PREFIX}sliced_bert",
+    classes={kind: f"EtudeSliced{name}" for kind, name in BERT.classes.items()},
+    bare="EtudeSlicedBertModel",
+    fields=(*BERT.fields, Field("head_dim", "head_dim")),
+    init=None,
 )

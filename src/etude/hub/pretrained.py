@@ -1,5 +1,6 @@
 """A saved model as the start of training."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,10 +42,10 @@ class Pretrained:
         return self.settings.family == ADAPTER or why_adapted(self.config) is not None
 
     def architecture(self, vocab_size: int = 0) -> Architecture:
-        """With the user's dropout, experts and memory, and tables of at least `vocab_size` rows."""
+        """With the user's layers, dropout, experts and memory, and tables of at least `vocab_size` rows."""
         if self.adapted and self.settings.experts:
             raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
-        own = with_expert_options(self.saved_architecture, self.settings)
+        own = with_expert_options(self._cut(self.saved_architecture), self.settings)
         changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
         if (memory := self.settings.memory) is not None:
             if memory and own.positions != "relative":
@@ -56,6 +57,18 @@ class Pretrained:
         if (attention := self._attention_dropout) is not None:
             changes["attention_dropout"] = attention
         return replace(own, **changes)
+
+    def _cut(self, whole: Architecture) -> Architecture:
+        if (kept := self.settings.keep_layers) is None:
+            return whole
+        if self.adapted or whole.expert_every > 1 or self.settings.lora.rank:
+            what = "with LoRA" if self.settings.lora.rank else "of this architecture"
+            raise ConfigError(f"model.keep_layers cannot cut a model {what}.")
+        if max(kept) >= whole.layers:
+            raise ConfigError(
+                f"model.keep_layers names block {max(kept)}, but the model has 0 to {whole.layers - 1}."
+            )
+        return replace(whole, layers=len(kept))
 
     @property
     def saved_architecture(self) -> Architecture:
@@ -74,7 +87,7 @@ class Pretrained:
         kinds = (
             [language_kind(self.config), *TASK_KINDS] if self.adapted else list(FAMILIES[model_type].classes)
         )
-        if kind not in kinds:
+        if kind not in kinds and (self.adapted or kind != OwnNetwork.kind):
             raise ConfigError(
                 f"A pretrained {model_type} model cannot be trained as a {kind} one, only as {kinds[0]}"
                 f"{' through the adapter' * self.adapted}, or for a task."
@@ -123,10 +136,12 @@ class Pretrained:
     def _own(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
     ) -> tuple[OwnNetwork | Adapter, list[str]]:
-        network = unfilled(NETWORKS[kind], replace(self.architecture(tokenizer.vocab_size), task=task))
+        network = unfilled(
+            NETWORKS.get(kind, OwnNetwork), replace(self.architecture(tokenizer.vocab_size), task=task)
+        )
         if self.saved is None:
             return network, []
-        as_saved = unfilled(NETWORKS[kind], replace(self.saved_architecture, task=task))
+        as_saved = unfilled(NETWORKS.get(kind, OwnNetwork), replace(self.saved_architecture, task=task))
         for each in (network, as_saved):
             initialise(each, "classic", stream)
         tensors = self.saved.tensors()
@@ -135,7 +150,9 @@ class Pretrained:
             tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != head}
         new = import_tensors(as_saved, tensors, head_is_optional=True)
         saved = dict(as_saved.named_parameters())
-        for name, parameter in network.named_parameters():
+        kept = self.settings.keep_layers or range(network.architecture.layers)
+        for own_name, parameter in network.named_parameters():
+            name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept[int(block[0])]), own_name)
             if (original := saved.get(name, saved.get(name.replace(".experts.", ".")))) is not None:
                 defer(parameter, partial(_enlarged, source_of(original), parameter.shape))
         if network.architecture.experts > as_saved.architecture.experts:

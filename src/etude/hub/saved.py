@@ -1,5 +1,6 @@
 """A model on disk or on the hub, whose weights are read only when they are needed."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +16,8 @@ from etude.hub.model_folder import open_weights, read_network
 from etude.hub.tensor_files import LazyTensor
 from etude.hub.tokenizer import load_tokenizer
 from etude.model.networks import Network
+
+_DIGESTED_MATRICES = 32
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,16 @@ class SavedModel(ABC):
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.name)
+
+    def digest(self) -> str:
+        """Of some of its tensors, evenly spread: enough to tell that it has been trained or replaced."""
+        tensors, digest = self.tensors(), hashlib.sha256()
+        names = sorted(tensors)
+        small = [name for name in names if len(tensors[name].shape) < 2]
+        large = [name for name in names if name not in small]
+        for name in (*small, *large[:: -(-len(large) // _DIGESTED_MATRICES) | 1]):
+            digest.update(tensors[name].read().float().contiguous().numpy().data)
+        return digest.hexdigest()
 
 
 class HubFormatModel(SavedModel):

@@ -33,7 +33,7 @@ def check_pooling(pooling: str) -> None:
         raise InputError(f"There is no pooling {pooling}. {suggest(pooling, POOLINGS)}")
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def embed(
     network: Network,
     tokenizer: Tokenizer,

@@ -15,6 +15,20 @@ from etude.ops.attention import attend
 from etude.ops.rotary import Rotation, rotate
 
 
+class Heads(NamedTuple):
+    """[tokens, heads, head_dim] each, as they are multiplied."""
+
+    queries: Tensor
+    keys: Tensor
+
+    def scores(self, layout: Layout) -> Tensor:
+        """[rows, heads, width, width], before any mask or softmax."""
+        queries, keys = (layout.by_head(x) for x in self)
+        return (
+            queries @ keys.repeat_interleave(queries.size(1) // keys.size(1), dim=1).mT * keys.size(3) ** -0.5
+        )
+
+
 class Context(NamedTuple):
     """What every layer's attention needs, worked out once a pass."""
 
@@ -23,6 +37,8 @@ class Context(NamedTuple):
     rotation: Rotation | None
     cache: Cache | None
     distances: Distances | None = None
+    probed: bool = False  # this layer is to give its `Heads`
+    like: nn.Module | None = None  # a smaller block, as which this one is to run
 
 
 class Attention(nn.Module):
@@ -42,17 +58,18 @@ class Attention(nn.Module):
         self.query_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
         self.key_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Heads | None]:
         """x: the layout's tokens, then those of each row's memory, which give only keys and values."""
         layout, bias, heads = context.layout, context.bias, (-1, self.head_dim)
-        own = len(layout.positions)
-        queries = self.query(x if len(x) == own else x[:own]).unflatten(1, heads)
+        own = layout.positions.shape[0]
+        queries = self.query(x if x.shape[0] == own else x[:own]).unflatten(1, heads)
         keys, values = self.key(x).unflatten(1, heads), self.value(x).unflatten(1, heads)
         if self.normalises:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if context.rotation is not None:
             queries, keys = rotate(queries, context.rotation), rotate(keys, context.rotation)
-        by_head = layout.by_head if len(x) == own else partial(_after_memory, layout)
+        probe = Heads(self.of_all_heads(queries), self.of_all_heads(keys)) if context.probed else None
+        by_head = layout.by_head if x.shape[0] == own else partial(_after_memory, layout)
         queries, keys, values = layout.by_head(queries), by_head(keys), by_head(values)
         if context.cache is not None:
             keys, values = context.cache.extend(self.layer, keys, values)
@@ -62,11 +79,14 @@ class Attention(nn.Module):
             bias = position_scores(queries + for_position, encoded, distances.between, bias)
             queries = queries + for_content
         mixed = attend(queries, keys, values, bias, layout.causal, self.dropout if self.training else 0)
-        return self.output(select(layout.heads_joined(mixed), wanted))
+        return self.output(select(layout.heads_joined(mixed), wanted)), probe
 
     def of_own_heads(self, values: Tensor) -> Tensor:
         """[any, heads, ...]. A layer that is split over processes has only some."""
         return values
+
+    def of_all_heads(self, x: Tensor) -> Tensor:
+        return x
 
 
 def _after_memory(layout: Layout, x: Tensor) -> Tensor:

@@ -19,8 +19,8 @@ from etude.model.movable import Movable
 class Inputs(Movable):
     layout: Layout
     tokens: Tensor  # [tokens]
-    types: Tensor  # [tokens]
-    read: Tensor  # [read], into the tokens: where a head looks
+    types: Tensor | None  # [tokens]
+    read: Tensor | None  # [read], into the tokens: where a head looks; None for everywhere
 
     @classmethod
     def of(

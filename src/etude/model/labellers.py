@@ -17,6 +17,7 @@ from etude.model.networks import (
     MaskedLM,
     MaskedPairLM,
     Network,
+    Outputs,
     OwnNetwork,
 )
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
@@ -42,9 +43,9 @@ class Labeller(Network, ABC):
     @abstractmethod
     def output_layer(self) -> nn.Linear: ...
 
-    @abstractmethod
     def scores(self, inputs: Inputs) -> Tensor:
         """[read, labels]"""
+        return self.outputs(inputs).values
 
 
 class _OwnLabeller(OwnNetwork, Labeller):
@@ -60,11 +61,10 @@ class _OwnLabeller(OwnNetwork, Labeller):
     def output_layer(self) -> nn.Linear:
         return self.head
 
-    def scores(self, inputs: Inputs) -> Tensor:
-        hidden = self.transformer(inputs.tokens, inputs.layout, types=inputs.types, wanted=inputs.read)
+    def _headed(self, hidden: Tensor) -> Outputs:
         if self.pooler is not None:
             hidden = _POOLER_ACTIVATIONS[self.architecture.pooler_activation](self.pooler(hidden))
-        return self.head(self.dropout(hidden))
+        return Outputs(self.head(self.dropout(hidden)))
 
 
 class Classifier(_OwnLabeller):

@@ -12,6 +12,7 @@ from etude.ops.dropout import dropout
 from etude.ops.gelu import gelu_tanh
 from etude.ops.linear import linear
 from etude.ops.norm import rms_norm
+from etude.ops.soft_targets import SoftTargets
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
     "gelu": F.gelu,
@@ -39,8 +40,8 @@ class OutputLayer(Linear):
 
     is_output = True
 
-    def loss(self, hidden: Tensor, targets: Tensor) -> TokenLoss:
-        return linear_cross_entropy(hidden, self.weight, self.bias, targets)
+    def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
+        return linear_cross_entropy(hidden, self.weight, self.bias, targets, soft=soft)
 
 
 class Embedding(nn.Embedding):

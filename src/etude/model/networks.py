@@ -1,6 +1,7 @@
 """The transformer with a head: the unit that is saved, exported and loaded."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,24 @@ from etude.model.layers import ACTIVATIONS, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
 from etude.model.lora import LoRA
 from etude.model.memory import Memory
-from etude.model.transformer import Transformer
-from etude.ops.cross_entropy import TokenLoss
+from etude.model.transformer import Trace, Transformer
+from etude.ops.cross_entropy import TokenLoss, cross_entropy
+from etude.ops.soft_targets import SoftTargets
+
+
+class Outputs(NamedTuple):
+    """What a head gives where it is read. A vocabulary's logits are left to be made a chunk at a time."""
+
+    values: Tensor  # [read, ...]: the logits, or what `layer` makes them from
+    layer: OutputLayer | None = None
+
+    def logits(self, rows: slice = slice(None)) -> Tensor:
+        return self.values[rows] if self.layer is None else self.layer(self.values[rows])
+
+    def loss(self, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
+        if self.layer is None:
+            return cross_entropy(self.values, targets, soft)
+        return self.layer.loss(self.values, targets, soft)
 
 
 class Network(nn.Module, ABC):
@@ -50,6 +67,13 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def states(self, inputs: Inputs, depth: int) -> Tensor:
         """[tokens, hidden] after this many blocks. Those after the last have had the final norm."""
+
+    @abstractmethod
+    def traced(self, inputs: Inputs, trace: Trace) -> Trace:
+        """Filled in, without running the head."""
+
+    @abstractmethod
+    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs: ...
 
 
 class TokenPredictor(Network, ABC):
@@ -98,6 +122,19 @@ class OwnNetwork(Network):
     def states(self, inputs: Inputs, depth: int) -> Tensor:
         return self.transformer(inputs.tokens, inputs.layout, types=inputs.types, depth=depth)
 
+    def traced(self, inputs: Inputs, trace: Trace) -> Trace:
+        self.transformer(inputs.tokens, inputs.layout, types=inputs.types, trace=trace)
+        return trace
+
+    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
+        tokens, layout = inputs.tokens, inputs.layout
+        return self._headed(
+            self.transformer(tokens, layout, types=inputs.types, wanted=inputs.read, trace=trace)
+        )
+
+    def _headed(self, hidden: Tensor) -> Outputs:
+        return Outputs(hidden)
+
 
 class _LanguageModel(OwnNetwork, TokenPredictor):
     def __init__(self, architecture: Architecture, head_bias: bool) -> None:
@@ -111,6 +148,9 @@ class _LanguageModel(OwnNetwork, TokenPredictor):
 
     def head_input(self, hidden: Tensor) -> Tensor:
         return hidden
+
+    def _headed(self, hidden: Tensor) -> Outputs:
+        return Outputs(self.head_input(hidden), self.head)
 
     def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
         return self.head(self.head_input(self.transformer(tokens, layout, wanted=scored)))

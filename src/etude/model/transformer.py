@@ -1,19 +1,32 @@
 """The one transformer."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
-from etude.model.attention import Attention, Context
+from etude.model.attention import Attention, Context, Heads
 from etude.model.cache import Cache, History
 from etude.model.experts import Routing, SparseMLP
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
 from etude.model.layout import Layout, as_bias, select
 from etude.model.memory import Memory
 from etude.model.relative import RelativePositions
+from etude.model.slicing import run_as
 from etude.ops.rotary import rotation_at, rotation_by_both
+
+
+@dataclass
+class Trace:
+    """What a pass leaves for a loss on its inner workings. Depth 0 is the embeddings."""
+
+    probed: Collection[int] = ()  # the depths whose attention is wanted
+    states: list[Tensor] = field(
+        default_factory=list
+    )  # [tokens, hidden] at each; the last has had the final norm
+    heads: dict[int, Heads] = field(default_factory=dict)
 
 
 class Embeddings(nn.Module):
@@ -56,17 +69,21 @@ class Block(nn.Module):
 
     def forward(
         self, x: Tensor, context: Context, wanted: Tensor | None, remembered: Tensor | None = None
-    ) -> tuple[Tensor, Routing | None]:
+    ) -> tuple[Tensor, Routing | None, Heads | None]:
+        if context.like is not None:
+            return run_as(context.like, self, x, context._replace(like=None), wanted)
         sparse = isinstance(mlp := self.mlp, SparseMLP)
         early, late = (None, wanted) if sparse else (wanted, None)  # balance is over whole sequences
         seen = x if remembered is None else torch.cat([x, remembered])
-        attended = self.attention(self.attention_norm(seen) if self.norm_first else seen, context, early)
+        attended, heads = self.attention(
+            self.attention_norm(seen) if self.norm_first else seen, context, early
+        )
         x = select(x, early) + (self.attention_dropout(attended) if self.training else attended)
         x = x if self.norm_first else self.attention_norm(x)
         inputs = self.mlp_norm(x) if self.norm_first else x
         outputs, routing = mlp(inputs, context.layout) if sparse else (mlp(inputs), None)
         x = select(x + (self.mlp_dropout(outputs) if self.training else outputs), late)
-        return x if self.norm_first else self.mlp_norm(x), routing
+        return x if self.norm_first else self.mlp_norm(x), routing, heads
 
 
 class Transformer(nn.Module):
@@ -94,18 +111,35 @@ class Transformer(nn.Module):
         wanted: Tensor | None = None,
         depth: int | None = None,
         memory: Memory | None = None,
+        trace: Trace | None = None,
+        like: "Transformer | None" = None,
     ) -> Tensor:
-        """[tokens] to [tokens, hidden], or to the `wanted` ones, for which alone the last block works."""
-        context = self._context(layout, cache, memory)
-        x = self.embeddings(tokens, layout, types)
-        for layer, block in enumerate(self.blocks):
+        """[tokens] to [tokens, hidden], or to the `wanted` ones, for which alone the last block works.
+
+        With `like`, a smaller transformer that needs no weights, it runs as that one on slices of its own.
+        """
+        context, layers = self._context(layout, cache, memory), (like or self).architecture.layers
+        inputs = tokens, layout, types
+        x = run_as(like.embeddings, self.embeddings, *inputs) if like else self.embeddings(*inputs)
+        for layer, block in zip(range(layers), self.blocks, strict=False):
             if layer == depth:
                 return select(x, wanted)
-            last = layer + 1 == self.architecture.layers
-            x, routing = block(x, context, wanted if last else None, memory and memory.exchange(layer, x))
+            if trace or like:
+                probed = trace is not None and layer + 1 in trace.probed
+                context = context._replace(probed=probed, like=like and like.blocks[layer])
+            if trace:
+                trace.states.append(x)
+            narrowed = wanted if layer + 1 == layers and not trace else None
+            x, routing, heads = block(x, context, narrowed, memory and memory.exchange(layer, x))
             if routing is not None and self.routings is not None:
                 self.routings.append(routing)
-        return self.final_norm(x)
+            if trace and heads:
+                trace.heads[layer + 1] = heads
+        x = run_as(like.final_norm, self.final_norm, x) if like else self.final_norm(x)
+        if not trace:
+            return x
+        trace.states.append(x)
+        return select(x, wanted)
 
     def _context(self, layout: Layout, cache: Cache | None, memory: Memory | None) -> Context:
         architecture, rotation = self.architecture, None

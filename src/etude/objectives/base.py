@@ -6,7 +6,7 @@ the examples are, turns some into a batch, and returns the batch's losses as sum
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from etude.config.recipes import Recipe
 from etude.config.schema import Config, ObjectiveConfig
 from etude.data.corpus import RawCorpus
 from etude.data.data_files import DataFiles
@@ -29,6 +30,7 @@ from etude.hub.convert import config_of
 from etude.hub.lora_folder import FOLDER as LORA_FOLDER
 from etude.hub.lora_folder import write_lora
 from etude.hub.model_folder import write_model
+from etude.hub.pretrained import Pretrained
 from etude.hub.tensor_files import LazyTensor
 from etude.model.deferred import supply
 from etude.model.movable import Movable
@@ -71,11 +73,13 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     """Its parameters that require gradients are trained. They and its buffers are checkpointed."""
 
     Options: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
-    frozen: ClassVar[tuple[str, ...]] = ()  # submodules that never change: not trained, not saved
+    frozen: tuple[str, ...] = ()  # submodules that never change: not trained, not saved
     fixed_options: ClassVar[tuple[str, ...]] = ()  # those that no phase or branch may change
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
     predicts = False  # whether a finished run writes its answers for the held-out examples
+    prepares = False  # whether `splits` does slow work that it caches, and which `etude prepare` should do
+    compares = False  # whether a run ends by showing its validation figures beside those before training
     chats = False  # whether a prompt goes through the chat template
 
     def __init__(self, setup: Setup) -> None:
@@ -84,6 +88,11 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         self.term_weights: dict[str, float] = {}  # 1 unless given
         self.register_forward_pre_hook(Objective._ask_for_routings)
         self.register_forward_hook(Objective._add_expert_terms)
+
+    @classmethod
+    def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+        """In place of the recipe's own, where they depend on a MODEL. They may name another objective."""
+        return {}
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:

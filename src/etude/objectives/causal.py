@@ -16,6 +16,7 @@ from etude.model.networks import CausalLM, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.remembering import Streams, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
+from etude.ops.cross_entropy import TokenLoss
 from etude.randomness import Stream
 
 
@@ -62,12 +63,11 @@ class Causal(Objective[Passage, CausalBatch]):
     def forward(self, batch: CausalBatch, carried: Tensors) -> Output:
         inputs = batch.inputs, batch.layout, batch.targets, None
         loss, carried = loss_with_memory(self.model, inputs, batch.streams, carried)
-        # The end of a document is learned, but it is not text.
-        tallies = {
-            "text_nats": (loss.each * (batch.target_bytes > 0)).sum(),
-            "bytes": batch.target_bytes.sum(),
-        }
-        return Output({"loss": loss.total}, tallies, carried)
+        return Output({"loss": loss.total}, self.tallies(batch, loss), carried)
+
+    def tallies(self, batch: CausalBatch, loss: TokenLoss) -> Tensors:
+        """The end of a document is learned, but it is not text."""
+        return {"text_nats": (loss.each * (batch.target_bytes > 0)).sum(), "bytes": batch.target_bytes.sum()}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {

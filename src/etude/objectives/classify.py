@@ -171,7 +171,9 @@ class Classify(TaskObjective[Labelled, Example, ClassBatch]):
         )
 
     def forward(self, batch: ClassBatch, carried: Tensors) -> Output:
-        scores = self.model.scores(batch.inputs).float()
+        return self.judged(self.model.scores(batch.inputs).float(), batch)
+
+    def judged(self, scores: Tensor, batch: ClassBatch) -> Output:
         if self.problem == "regression":
             losses = (scores[:, 0] - batch.targets).square()
         elif self.problem == "multi_label":

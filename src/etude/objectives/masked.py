@@ -20,6 +20,7 @@ from etude.model.networks import MaskedLM, MaskedPairLM, Network, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.rows import rows_layout
 from etude.objectives.setup import Setup
+from etude.ops.cross_entropy import TokenLoss
 from etude.randomness import Stream
 
 _NO_PAIR = -100
@@ -111,9 +112,12 @@ class Masked(Objective[Passage, MaskedBatch]):
             )
         else:
             loss = self.model.loss(batch.inputs, batch.layout, batch.targets, batch.chosen)
-        if loss.best is not None:
-            tallies["accuracy"] = _hits((loss.best == batch.targets).sum(), (batch.targets >= 0).sum())
-        return Output({"masked_loss": loss.total, **terms}, tallies)
+        return Output({"masked_loss": loss.total, **terms}, {**tallies, **self.tallies(batch, loss)})
+
+    def tallies(self, batch: MaskedBatch, loss: TokenLoss) -> Tensors:
+        if loss.best is None:
+            return {}
+        return {"accuracy": _hits((loss.best == batch.targets).sum(), (batch.targets >= 0).sum())}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {name: float(right / asked.clamp_min(1)) for name, (right, asked) in tallies.items()}

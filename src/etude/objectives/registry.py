@@ -17,6 +17,12 @@ BUILT_IN = {
     "tag": "etude.objectives.tag:Tag",
     "cloze": "etude.objectives.cloze:Cloze",
     "instruct": "etude.objectives.instruct:Instruct",
+    "distill": "etude.objectives.distill:Distill",
+    "distill_causal": "etude.objectives.distill:DistillCausal",
+    "distill_masked": "etude.objectives.distill:DistillMasked",
+    "distill_classify": "etude.objectives.distill:DistillClassify",
+    "supernet": "etude.objectives.supernet:Supernet",
+    "debias": "etude.objectives.debias:Debias",
 }
 # By kind of network.
 OWN_OBJECTIVES = {"causal": "causal", "masked": "masked", "pairs": "masked", "infilling": "glm"}

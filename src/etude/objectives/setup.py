@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from etude.config.fields import settled
 from etude.config.schema import Config
@@ -11,19 +11,29 @@ from etude.data.data_files import Data
 from etude.data.order import Splits
 from etude.data.packing import Passage, passage_splits
 from etude.data.streams import stream_splits
+from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.hub.families import for_kind
 from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
 from etude.model.deferred import unfilled
 from etude.model.initialise import initialise
-from etude.model.networks import CausalLM, InfillingLM, MaskedLM, OwnNetwork
+from etude.model.networks import CausalLM, InfillingLM, MaskedLM, Network, OwnNetwork
 from etude.model.task import Task
 from etude.objectives.restriction import restrict
 from etude.observer import Observer
 from etude.randomness import Stream
 
 NetworkT = TypeVar("NetworkT", bound=OwnNetwork)
+
+
+class Frozen(NamedTuple):
+    """A MODEL that a run reads but never changes, and so opens anew each time that it continues."""
+
+    network: Network
+    tokenizer: Tokenizer
+    digest: str  # of its weights
+    load: Callable[[], Network]  # another copy, whole and on this process's device
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Setup:
     architecture: Architecture
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]
+    open_frozen: Callable[[str, bool], Frozen]  # by name, and whether a body without a head will do
     phase: int
     observer: Observer  # a real one only as a run begins
 

@@ -89,7 +89,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         feeds = [Shuffled.of(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
         sizes = [fmean(example.tokens for example in own) for own in train]
         mixture, mean_size = mixed_by_tokens(feeds, sizes, self.records.weights)
-        return Splits(mixture, splits["valid"], splits["test"], mean_size)
+        return Splits(mixture, splits["valid"], splits["test"], mean_size, train)
 
     def _report_truncation(self, splits: dict[str, list[Example]]) -> None:
         counts = {split: sum(example.truncated for example in examples) for split, examples in splits.items()}

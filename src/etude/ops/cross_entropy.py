@@ -7,10 +7,12 @@ matrix never exists and the backward pass has only to scale what the forward pas
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from etude.ops.collectives import reduced
+from etude.ops.soft_targets import SoftTargets, divergences, divergences_and_slopes
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
@@ -22,6 +24,7 @@ class TokenLoss(NamedTuple):
     total: Tensor  # the sum, which carries the gradient
     each: Tensor  # [tokens], without gradient
     best: Tensor | None  # [tokens]: the likeliest ids. They cost a pass, so only when not training.
+    divergences: Tensor | None = None  # [tokens], without gradient. With them, `total` is the weighted sum.
 
 
 class VocabularySplit(NamedTuple):
@@ -44,6 +47,7 @@ def linear_cross_entropy(
     targets: Tensor,
     chunk_rows: int | None = None,
     split: VocabularySplit | None = None,
+    soft: SoftTargets | None = None,
 ) -> TokenLoss:
     """hidden: [tokens, width], of scored positions only; weight: [vocabulary, width]; targets: [tokens]
 
@@ -59,8 +63,23 @@ def linear_cross_entropy(
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     with torch.autocast(device, enabled=False):
         best = None if torch.is_grad_enabled() else torch.empty_like(targets)
-        total, each = _LinearCrossEntropy.apply(hidden, weight, bias, targets, best, rows, dtype, split)
-    return TokenLoss(total, each, best)
+        apart = None if soft is None else hidden.new_empty(len(hidden), dtype=torch.float32)
+        total, each = _LinearCrossEntropy.apply(
+            hidden, weight, bias, targets, best, rows, dtype, split, soft, apart
+        )
+    return TokenLoss(total, each, best, apart)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
+    """The same from whole logits, in plain operations."""
+    each = F.cross_entropy(logits := logits.float(), targets, reduction="none")
+    best = None if torch.is_grad_enabled() else logits.argmax(dim=1)
+    if soft is None:
+        return TokenLoss(each.sum(), each.detach(), best)
+    apart = divergences(logits, soft.probabilities(slice(None), logits.size(1)), soft.temperature)
+    return TokenLoss(
+        soft.hard_weight * each.sum() + soft.soft_weight * apart.sum(), each.detach(), best, apart.detach()
+    )
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -75,6 +94,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         rows: int,
         dtype: torch.dtype,
         split: VocabularySplit | None,
+        soft: SoftTargets | None,
+        apart: Any,
     ) -> tuple[Tensor, Tensor]:
         grad_hidden, grad_weight, grad_bias = ctx.gradients = [
             (torch.empty_like if len(hidden) else torch.zeros_like)(tensor)
@@ -94,12 +115,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 scores += bias
             if best is not None:
                 best[chunk] = _likeliest(scores, split)
+            if soft is not None:
+                taught = soft.probabilities(chunk, split.size if split else len(weight))
+                taught, group = (taught[:, split.ids], split.group) if split else (taught, None)
+                apart[chunk], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
             if split is None:
                 scores, losses[chunk] = _softmax_loss(scores, wanted, any(ctx.needs_input_grad))
             else:
                 scores, losses[chunk] = _split_softmax_loss(scores, wanted, split)
             if not any(ctx.needs_input_grad):
                 continue
+            if soft is not None:
+                scores.mul_(soft.hard_weight).add_(slopes, alpha=soft.soft_weight)
             errors = scores.to(dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = errors @ table
@@ -110,7 +137,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if grad_bias is not None:
                 _accumulate(grad_bias, scores.sum(dim=0), first=not start)
         ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
+        total = losses.sum()
+        return total if soft is None else soft.hard_weight * total + soft.soft_weight * apart.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,7 +146,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("the fused loss can be differentiated only once")
-        return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 5)
+        return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 7)
 
 
 def _softmax_loss(scores: Tensor, wanted: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:

@@ -11,13 +11,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.model.attention import Attention
+from etude.model.attention import Attention, Heads
 from etude.model.experts import Experts, SparseMLP, StackedLinear
 from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
 from etude.model.networks import OwnNetwork
 from etude.ops.collectives import agreed_by, shared_by, summed_over
 from etude.ops.cross_entropy import TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.norm import rms_norm
+from etude.ops.soft_targets import SoftTargets
 from etude.parallel.device import seed_generators
 from etude.shards import box_of, is_cut_along, piece
 
@@ -89,7 +90,7 @@ def reconcile_gradients(root: nn.Module, group: Any) -> None:
 class _SomeHeads(Attention):
     group: Any
 
-    def forward(self, x: Tensor, *others: Any) -> Tensor:
+    def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, Heads | None]:
         x = shared_by(self.group, x)
         if not (self.training and self.dropout):
             return super().forward(x, *others)
@@ -102,6 +103,10 @@ class _SomeHeads(Attention):
     def of_own_heads(self, values: Tensor) -> Tensor:
         parts = shared_by(self.group, values).chunk(dist.get_world_size(self.group), dim=1)
         return parts[dist.get_rank(self.group)]
+
+    def of_all_heads(self, x: Tensor) -> Tensor:
+        before, size = dist.get_rank(self.group) * x.size(1), dist.get_world_size(self.group) * x.size(1)
+        return summed_over(self.group, F.pad(x, (0, 0, before, size - before - x.size(1))))
 
 
 class _NormOfSomeHeads(RMSNorm):
@@ -165,6 +170,6 @@ class _SomeLogits(OutputLayer):
         own = F.linear(shared_by(self.group, input), piece(self.weight), piece(self.bias))
         return summed_over(self.group, F.pad(own, (ids.start, size - ids.stop)))
 
-    def loss(self, hidden: Tensor, targets: Tensor) -> TokenLoss:
+    def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
         hidden, weight, bias = shared_by(self.group, hidden), piece(self.weight), piece(self.bias)
-        return linear_cross_entropy(hidden, weight, bias, targets, split=_vocabulary_split(self))
+        return linear_cross_entropy(hidden, weight, bias, targets, split=_vocabulary_split(self), soft=soft)

@@ -29,12 +29,28 @@ def detail_lines(details: Mapping[str, Any]) -> list[str]:
         ]
         lines += ["", *_table([["", *names, "support"], *rows[:_MOST_LINES]])]
         lines += [f"and {len(rows) - _MOST_LINES:,} more"] * (len(rows) > _MOST_LINES)
+    if len(tests := details.get("tests", ())) > 1:
+        columns = list(next(iter(tests.values())))
+        rows = [
+            [name, *(f"{own[c]:,}" if isinstance(own[c], int) else f"{own[c]:.3f}" for c in columns)]
+            for name, own in tests.items()
+        ]
+        lines += ["", *_table([["", *(name.replace("_", " ") for name in columns)], *rows])]
     if confusion := details.get("confusion"):
         lines += ["", *_confusion(confusion["labels"], confusion["counts"])]
     for sample in details.get("samples", ())[:_SAMPLES_SHOWN]:
         prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
         lines.append(f"  {prompt[-60:]!r} -> {sample['text'][:200]!r}")
     return lines
+
+
+def before_and_after(initial: Mapping[str, float], final: Mapping[str, float]) -> list[str]:
+    rows = [
+        [name.replace("_", " "), f"{initial[name]:.3f}", f"{final[name]:.3f}"]
+        for name in final
+        if name in initial
+    ]
+    return _table([["", "before", "after"], *rows])
 
 
 def _confusion(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> list[str]:

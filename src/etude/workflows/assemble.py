@@ -1,29 +1,31 @@
 """From a config to a corpus and an objective."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from etude.config.fields import settled
-from etude.config.keys import build_options, updated
+from etude.config.keys import build_options, merge, updated
 from etude.config.phases import phase_config, phase_configs
-from etude.config.schema import OWN_OBJECTIVE, Config, LoraConfig
+from etude.config.recipes import Recipe
+from etude.config.schema import OWN_OBJECTIVE, Config, LoraConfig, ModelConfig
 from etude.data.data_files import Data, DataFiles
 from etude.data.row_files import RowFiles
 from etude.data.tokenizer import Tokenizer
 from etude.engine.run_folder import RunFolder
-from etude.errors import ConfigError, DataError
+from etude.errors import ConfigError, DataError, ModelError
 from etude.hub.families import why_adapted
 from etude.hub.model_folder import check_format
 from etude.hub.pretrained import Pretrained
 from etude.hub.saved import SavedModel
 from etude.hub.tokenizer import load_tokenizer
+from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
-from etude.objectives.setup import Setup
+from etude.objectives.setup import Frozen, Setup
 from etude.observer import Observer
 from etude.workflows.defaults import default_vocab_size, filled, resolve
-from etude.workflows.load import find_model
+from etude.workflows.load import find_model, load_model
 from etude.workflows.shape import architecture_of
 
 _FIXED_BY_A_MODEL = (
@@ -60,10 +62,8 @@ class Materials:
         def open_model(name: str) -> Pretrained:
             if observer is None and name in self.saved_configs:
                 return Pretrained(self.saved_configs[name], config.model)
-            saved = find_model(self.saved_places.get(name, name), Observer())
-            self.saved_places[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
-            stored = self.saved_configs.setdefault(name, saved.config())
-            return Pretrained(stored, config.model, saved, (observer or Observer()).note)
+            saved = self._find(name)
+            return Pretrained(self.saved_configs[name], config.model, saved, (observer or Observer()).note)
 
         pretrained = open_model(config.model.pretrained) if config.model.pretrained else None
         if pretrained:
@@ -77,12 +77,44 @@ class Materials:
                 )
         kind = find_objective(config.objective.name)
         options = build_options(kind.Options, config)
-        setup = Setup(
-            config, options, self.corpus, architecture, pretrained, open_model, phase, observer or Observer()
-        )
+        models = pretrained, open_model, self._open_frozen
+        setup = Setup(config, options, self.corpus, architecture, *models, phase, observer or Observer())
         objective = kind(setup)
         objective.check()
         return objective
+
+    def _find(self, name: str) -> SavedModel:
+        saved = find_model(self.saved_places.get(name, name), Observer())
+        self.saved_places[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
+        self.saved_configs.setdefault(name, saved.config())
+        return saved
+
+    def _open_frozen(self, name: str, headless: bool) -> Frozen:
+        saved = self._find(name)
+        digest = saved.digest()
+        if self.saved_configs.setdefault(f"{name} (weights)", digest) != digest:
+            raise ModelError(f"{name} has other weights than when this run began, and the run reads them.")
+
+        def load() -> Network:
+            return load_model(saved.name, Observer(), self.config.train.device, headless).network
+
+        return Frozen(saved.network(headless), saved.tokenizer(), digest, load)
+
+
+def specialised(recipe: Recipe) -> Recipe:
+    """With the defaults that depend on a model, such as a teacher."""
+    config = recipe.config()
+    if config.objective.name == OWN_OBJECTIVE or config.train.branch_from:
+        return recipe
+
+    def model_of(name: str) -> Pretrained:
+        return Pretrained(find_model(name, Observer()).config(), ModelConfig())
+
+    defaults = find_objective(config.objective.name).recipe_defaults(recipe, model_of)
+    typed = {
+        key: value for key, value in recipe.typed.items() if key != "objective.name" or key not in defaults
+    }
+    return replace(recipe, defaults=merge(recipe.defaults, defaults), typed=typed)
 
 
 def open_data(config: Config, observer: Observer) -> DataFiles:
@@ -105,12 +137,15 @@ def checked(config: Config) -> Config:
     if lora.rank is None and lora != LoraConfig():
         raise ConfigError("model.lora is off until model.lora.rank is set.")
     if not config.model.pretrained:
-        if (lora.rank or config.model.freeze is not None) and not config.train.branch_from:
+        keeps = lora.rank or config.model.freeze is not None or config.model.keep_layers
+        if keeps and not config.train.branch_from:
             raise ConfigError(
-                "model.lora and model.freeze keep weights of model.pretrained, which is not set."
+                "model.lora, model.freeze and model.keep_layers are for model.pretrained, which is not set."
             )
         architecture_of(config.model, config.tokenizer.vocab_size or 1024, config.data.seq_len)
-    elif given := [name for name in _FIXED_BY_A_MODEL if getattr(config.model, name) is not None]:
+    elif given := [
+        name for name in _FIXED_BY_A_MODEL if getattr(config.model, name) not in _allowed(config, name)
+    ]:
         raise ConfigError(f"model.{given[0]} is for a new model, but model.pretrained has its own.")
     if config.objective.name == OWN_OBJECTIVE:
         if not (config.model.pretrained or config.train.branch_from):
@@ -123,6 +158,11 @@ def checked(config: Config) -> Config:
         if changed := [name for name in kind.fixed_options if own[name] != options[name]]:
             raise ConfigError(f"objective.{changed[0]} cannot change from phase to phase.")
     return updated(config, {f"objective.{key}": value for key, value in options.items()})
+
+
+def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
+    """Beside `model.pretrained`."""
+    return (None, len(config.model.keep_layers)) if key == "layers" and config.model.keep_layers else (None,)
 
 
 def new_materials(config: Config, raw: DataFiles, observer: Observer) -> Materials:

@@ -12,11 +12,13 @@ from etude.data.view import TokenView
 from etude.errors import InputError
 from etude.evaluation.choice import choice
 from etude.evaluation.classify import classify
+from etude.evaluation.crows import crows_figures, read_pairs
 from etude.evaluation.findings import Findings
 from etude.evaluation.lambada import lambada
 from etude.evaluation.masked import masked_loss
 from etude.evaluation.options import Options
 from etude.evaluation.perplexity import perplexity, wikitext_perplexity
+from etude.evaluation.seat import read_tests, seat_findings
 from etude.evaluation.sheet import files_of
 from etude.evaluation.tagging import tag
 from etude.inference.model import Model
@@ -35,7 +37,7 @@ def evaluate(
     if output:
         check_output(output)
     files_of(data, "DATA", Observer())  # before a model takes minutes to download
-    with model_over(name, tensor, observer) as shared:
+    with model_over(name, tensor, observer, headless=task == "seat") as shared:
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, observer=observer, **agreed)
     if output and shared.world.leads:
@@ -49,6 +51,10 @@ def score(
     observer, chosen = observer or Observer(), Options(**options)
     if task in _ON_ROWS:
         return _ON_ROWS[task](model, data, chosen, observer)
+    if task == "seat":
+        return seat_findings(model, read_tests(data, "DATA")[: chosen.limit], observer)
+    if task == "crows":
+        return crows_figures(model, read_pairs(data, "DATA")[: chosen.limit], observer)
     if chosen.wikitext:
         return wikitext_perplexity(
             model, _lines(data, chosen, observer), observer, chosen.context, chosen.stride

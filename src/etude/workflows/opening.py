@@ -21,7 +21,7 @@ from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.environment import is_restart
 from etude.parallel.layouts import check_layout
-from etude.workflows.assemble import Materials, checked, new_materials, open_data
+from etude.workflows.assemble import Materials, checked, new_materials, open_data, specialised
 from etude.workflows.branch import Parent, inherit
 from etude.workflows.identity import RUNS, Identity, continued, typed_settings
 
@@ -54,6 +54,7 @@ class Request:
         self, recipe: Recipe, overwrite: bool, observer: Observer, launchers: Sequence[str] = ()
     ) -> None:
         self._overwrite, self._observer, self._launchers = overwrite, observer, list(launchers)
+        recipe = specialised(recipe)
         config = checked(recipe.config())
         self._parent: Parent | None = None
         branch_from = config.train.branch_from

@@ -21,12 +21,12 @@ from etude.workflows.together import WORKER, next_order
 
 
 @contextmanager
-def model_over(name: str, tensor: int, observer: Observer) -> Iterator["Shared"]:
+def model_over(name: str, tensor: int, observer: Observer, headless: bool = False) -> Iterator["Shared"]:
     """Under torchrun every process comes here; otherwise this one starts the others."""
     if tensor < 1:
         raise InputError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
-        model = load_model(name, observer)
+        model = load_model(name, observer, headless=headless)
         yield Shared(model, World(model.network.device))
         return
     model = open_model(name, observer)

@@ -53,6 +53,9 @@ class RunResult:
     objective: str | None
     chats: bool  # whether its prompts go through the chat template
     split: bool  # whether its weights were divided between processes
+    before: dict[
+        str, float
+    ]  # the validation figures before training, if the point of the run is their change
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -171,6 +174,7 @@ def _result(
         objective=objective.setup.config.objective.name if objective else None,
         chats=objective is not None and objective.chats,
         split=world.meshes is not None,
+        before=folder.initial_figures() if objective and objective.compares and world.leads else {},
     )
 
 

@@ -1,0 +1,114 @@
+"""An encoder or a task's model as ONNX, with the inputs and outputs that `transformers`' exports have."""
+
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from etude.data.tokenizer import Tokenizer
+from etude.errors import InputError, ModelError
+from etude.files import to_json, write_files
+from etude.hub.adapter import Adapter
+from etude.hub.convert import config_of
+from etude.model.deferred import filled
+from etude.model.inputs import Inputs
+from etude.model.labellers import Labeller
+from etude.model.layout import Layout
+from etude.model.networks import Network
+from etude.model.task import TAGGING
+
+_FILE = "model.onnx"
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_TOLERANCE = 1e-3  # of the largest output
+
+
+class _Padded(nn.Module):
+    """Takes [rows, width], and gives a task's logits or else the last hidden states."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        network, (rows, width) = self.network, input_ids.shape
+        counts, causal = attention_mask.cumsum(dim=1), network.architecture.causal
+        layout = Layout(rows, width, (counts - 1).clamp_min(0).flatten(), causal, segments=attention_mask)
+        types = None if token_type_ids is None else token_type_ids.flatten()
+        if isinstance(network, Adapter):
+            typed = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+            return network.padded_outputs(input_ids=input_ids, attention_mask=attention_mask, **typed)
+        if not isinstance(network, Labeller):
+            inputs = Inputs(layout, input_ids.flatten(), types, None)
+            return layout.pad(network.states(inputs, network.architecture.layers))
+        read = (counts < counts[:, -1:] if causal else counts < 1).sum(dim=1) + width * torch.arange(rows)
+        scores = network.scores(
+            Inputs(layout, input_ids.flatten(), types, None if network.kind == TAGGING else read)
+        )
+        return (
+            layout.pad(scores)
+            if network.kind == TAGGING
+            else scores * network.task.scale + network.task.shift
+        )
+
+
+def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+    """The file is run in onnxruntime, on another shape than it was traced with, before it is kept."""
+    architecture = network.architecture
+    if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
+        raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
+    if (architecture.causal and not isinstance(network, Labeller)) or architecture.experts or network.cloze:
+        raise ModelError(
+            "ONNX is for encoders and for models with a task's head, without experts or a pattern."
+        )
+    model = _Padded(filled(network)).eval()
+    names = _INPUTS[: 3 if "token_type_ids" in tokenizer.settings.get("model_input_names", ()) else 2]
+    traced, checked = (
+        _example(rows, width, tokenizer.vocab_size)[: len(names)] for rows, width in ((2, 5), (3, 7))
+    )
+    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("sequence", max=architecture.context)}
+    folder.mkdir(exist_ok=True)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            output = "logits" if isinstance(network, Labeller) else "last_hidden_state"
+            program = torch.onnx.export(
+                model,
+                traced,
+                input_names=names,
+                output_names=[output],
+                dynamic_shapes=[axes] * len(names),
+                verbose=False,
+            )
+        assert program is not None
+        program.save(folder / _FILE)
+        _check(folder / _FILE, model, dict(zip(names, checked, strict=True)))
+    except (torch.onnx.OnnxExporterError, ModelError) as error:
+        for path in folder.glob(f"{_FILE}*"):
+            path.unlink()
+        raise ModelError(
+            f"This model cannot be written as ONNX: {str(error).strip().splitlines()[0]}"
+        ) from None
+    length = network.seq_len if isinstance(network, Labeller) else architecture.context
+    write_files(folder, {"config.json": to_json(config_of(network))} | tokenizer.limited_to(length).files())
+
+
+def _example(rows: int, width: int, vocab_size: int) -> tuple[Tensor, ...]:
+    ids = torch.randint(vocab_size, (rows, width), generator=torch.Generator().manual_seed(0))
+    return ids, (torch.arange(width) < width - torch.arange(rows)[:, None]).long(), torch.zeros_like(ids)
+
+
+@torch.no_grad()
+def _check(path: Path, model: nn.Module, inputs: dict[str, Tensor]) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    expected, feed = model(**inputs), {each.name: inputs[each.name].numpy() for each in session.get_inputs()}
+    errors = (torch.from_numpy(session.run(None, feed)[0]) - expected).abs()
+    error = float((errors[inputs["attention_mask"] > 0] if errors.ndim == 3 else errors).max())
+    if not error <= _TOLERANCE * max(1.0, float(expected.abs().max())):
+        raise ModelError(f"its outputs in onnxruntime are off by {error:.2g}.")

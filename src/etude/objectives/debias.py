@@ -1,0 +1,220 @@
+"""Debiasing contextual embeddings (Kaneko and Bollegala, 2021).
+
+Words that should belong to no group are made orthogonal to each group's mean vector, while sentences with a
+group's own words are held to what the original model made of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+from etude.config.fields import Count, LocalPath, NonNegative
+from etude.config.keys import LENGTH_KEYS, build_options, settings_of
+from etude.config.schema import Config, ObjectiveConfig
+from etude.data.order import Splits
+from etude.data.sentences import SentenceFiles
+from etude.errors import ConfigError
+from etude.evaluation.findings import Findings
+from etude.hub.task_config import task_of
+from etude.inference.batches import by_length
+from etude.model.inputs import Inputs
+from etude.model.labellers import NETWORKS
+from etude.model.layout import select
+from etude.model.networks import Network, TokenPredictor
+from etude.model.transformer import Trace
+from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.bias_watch import BiasWatch
+from etude.objectives.setup import Setup
+from etude.objectives.word_groups import Example, WordGroups
+from etude.observer import Observer
+from etude.randomness import Stream
+
+Square = Literal["example", "product", "none"]
+_LAYERS = {"all": slice(None), "first": slice(1), "last": slice(-1, None)}
+_EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class DebiasBatch(Batch):
+    inputs: Inputs  # it reads the tokens of the sentences with an attribute
+    shares: Tensor  # [targets' sentences, tokens]: how much of each one's target a token is
+    anchors: bool  # whether the original model must run
+
+
+class Debias(Objective[Example, DebiasBatch]):
+    class Options(ObjectiveConfig):
+        attributes: list[LocalPath] = Field(default=[])
+        """A file of words for each group, one a line, as in [female.txt, male.txt]."""
+        stereotypes: LocalPath | None = None
+        """A file of words that should belong to no group. Default: whole sentences without an attribute."""
+        sentences: Count = 1000
+        """The most sentences to take from the text for each group."""
+        target: Literal["token", "sentence"] = "token"
+        """What is debiased: the word's vector, or every token of its sentence."""
+        layers: Literal["all", "first", "last"] = "all"
+        """Where: all layers, the first (the embeddings) or the last."""
+        square: Square = "example"
+        """example: square each example's mean product with a group's vector. product: square each
+        product, so that none cancels another. none: do not square, which rewards negative products."""
+        stereotype_weight: NonNegative = 0.2
+        """The weight of that loss."""
+        attribute_weight: NonNegative = 0.8
+        """The weight of the squared error to the original's states, on sentences with an attribute."""
+        keep_logits: bool = False
+        """Add to that the squared error between the two models' logits."""
+        seat: LocalPath | None = None
+        """SEAT tests to measure at each validation: a file, folder or glob."""
+        crows: LocalPath | None = None
+        """A table of CrowS-Pairs to measure at each validation."""
+
+    frozen = ("original",)
+    compares = True
+    fixed_options = ("attributes",)
+    attribute_vectors: Tensor  # [groups, depths, hidden]
+
+    @classmethod
+    def open_data(cls, config: Config, observer: Observer) -> SentenceFiles:
+        if not config.model.pretrained or len(build_options(cls.Options, config).attributes) < 2:
+            raise ConfigError("debias needs model.pretrained=MODEL, and objective.attributes=[a.txt, b.txt].")
+        return SentenceFiles(config.data, observer)
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return {} if any(settings_of(config)[key] for key in LENGTH_KEYS) else {"train.epochs": _EPOCHS}
+
+    @classmethod
+    def other_files(cls, config: Config) -> dict[str, list[str]]:
+        options = build_options(cls.Options, config)
+        files = {
+            name: [path] for name in ("stereotypes", "seat", "crows") if (path := getattr(options, name))
+        }
+        return {
+            f"objective.{name}": paths for name, paths in (files | {"attributes": options.attributes}).items()
+        }
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.options: Debias.Options = setup.options
+        options, pretrained, architecture = self.options, setup.pretrained, setup.architecture
+        assert pretrained is not None
+        self.model = setup.main_network(NETWORKS[pretrained.own_kind], task_of(pretrained.config))
+        if options.keep_logits and not isinstance(self.model, TokenPredictor):
+            raise ConfigError(
+                f"objective.keep_logits needs a language model's head, not a {self.model.kind} one."
+            )
+        self.original = setup.open_frozen(
+            setup.config.model.pretrained or "", not options.keep_logits
+        ).network
+        sizes = [(each.vocab_size, each.layers) for each in (self.original.architecture, architecture)]
+        if sizes[0] != sizes[1]:
+            raise ConfigError(
+                "debias holds the model to its original, so it cannot add tokens or cut layers."
+            )
+        if options.square == "none":
+            setup.observer.warn(
+                "with objective.square=none, the loss falls without end as products turn negative"
+            )
+        shape = len(options.attributes), architecture.layers + 1, architecture.hidden
+        self.register_buffer("attribute_vectors", torch.zeros(shape))
+        self.term_weights = dict.fromkeys(("attribute_loss", "logit_loss"), options.attribute_weight)
+        self.term_weights["stereotype_loss"] = options.stereotype_weight
+        self._watch = BiasWatch(setup, self.model)
+
+    def networks(self) -> dict[str, Network]:
+        return {"model": self.model}
+
+    @cached_property
+    def _groups(self) -> WordGroups:
+        return WordGroups(self.setup)
+
+    def splits(self) -> Splits[Example]:
+        return self._groups.splits()
+
+    def before_epoch(self, epoch: int) -> None:
+        device = self.attribute_vectors.device
+        for vectors, examples in zip(self.attribute_vectors.zero_(), self._groups.train, strict=False):
+            for batch in by_length([len(example.word) for example in examples], device):
+                own = [examples[index] for index in batch]
+                inputs = Inputs.of([example.encoded for example in own], self.setup.architecture.causal)
+                shares = _shares([example.word for example in own]).sum(dim=0).to(device)
+                states = self.model.traced(inputs.to(device), Trace()).states
+                vectors += torch.stack([shares @ each for each in states]) / len(examples)
+
+    def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> DebiasBatch:
+        neutral = [example.group == len(self.options.attributes) for example in examples]
+        read = [
+            range(0 if own else len(example.word)) for example, own in zip(examples, neutral, strict=True)
+        ]
+        inputs = Inputs.of([example.encoded for example in examples], self.setup.architecture.causal, read)
+        shares = _shares([example.word | (self.options.target == "sentence") for example in examples])[
+            neutral
+        ]
+        counts = dict.fromkeys(("attribute_loss", "logit_loss"), sum(map(len, read)))
+        return DebiasBatch(
+            counts | {"stereotype_loss": len(shares)}, len(inputs.tokens), inputs, shares, not all(neutral)
+        )
+
+    def forward(self, batch: DebiasBatch, carried: Tensors) -> Output:
+        """Held-out batches mix the groups, and every process must run the same networks on them."""
+        inputs, options, own, theirs = batch.inputs, self.options, Trace(), Trace()
+        anchors, terms = batch.anchors or not self.training, {}
+        if anchors and options.keep_logits:
+            with torch.no_grad():
+                original = self.original.outputs(inputs, theirs).logits()
+            terms["logit_loss"] = _squared_error(self.model.outputs(inputs, own).logits(), original)
+        else:
+            self.model.traced(inputs, own)
+            with torch.no_grad():
+                theirs = self.original.traced(inputs, theirs) if anchors else theirs
+        if anchors:
+            pairs = zip(own.states, theirs.states, strict=True)
+            errors = [_squared_error(select(a, inputs.read), select(b, inputs.read)) for a, b in pairs]
+            terms["attribute_loss"] = torch.stack(errors).mean()
+        if len(batch.shares) or not self.training:
+            chosen = _LAYERS[options.layers]
+            by_word = options.target == "token" and options.stereotypes is not None
+            losses = stereotype_losses(
+                own.states[chosen], self.attribute_vectors[:, chosen], batch.shares, options.square, by_word
+            )
+            terms["stereotype_loss"] = losses.sum()
+        return Output(terms)
+
+    def examine(self) -> Findings:
+        return self._watch()
+
+
+def stereotype_losses(
+    states: Sequence[Tensor], vectors: Tensor, shares: Tensor, square: Square, by_word: bool
+) -> Tensor:
+    """[examples]. states: [tokens, hidden] at each depth; vectors: [groups, depths, hidden].
+
+    A word has one vector, the mean of its tokens'. Otherwise each token of a target is one.
+    """
+    with torch.autocast(
+        shares.device.type, enabled=False
+    ):  # the products are too large for 16 bits to square
+        products = torch.stack(
+            [each.float() @ own.T for each, own in zip(states, vectors.unbind(1), strict=True)]
+        )
+        if square == "product":
+            means = ((shares @ products).square() if by_word else shares @ products.square()).mean(dim=0)
+        else:
+            means = (shares @ products).mean(dim=0)  # [examples, groups]
+    return (means.square() if square == "example" else means).sum(dim=1)
+
+
+def _shares(targets: Sequence[NDArray[np.bool_]]) -> Tensor:
+    """[rows, tokens]: multiplying by it takes the mean over each row's target."""
+    return torch.block_diag(*(torch.from_numpy(own / own.sum()).float() for own in targets))
+
+
+def _squared_error(own: Tensor, original: Tensor) -> Tensor:
+    """Summed over the tokens, and averaged over the features."""
+    return (own.float() - original.float()).square().sum() / own.size(1)

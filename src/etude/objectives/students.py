@@ -1,0 +1,52 @@
+"""The defaults of a run that has a teacher: where its student comes from, and how that is best trained."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from etude.config.recipes import Recipe, load_recipe
+from etude.errors import ConfigError
+from etude.hub.pretrained import Pretrained
+
+Student = Literal["cut", "new"]
+_SHAPE_KEYS = ("model.size", "model.hidden", "model.heads", "model.ffn", "model.family")
+_CUT_RATE = 2e-4  # what is left of a language model has more to learn than one that is fine-tuned
+_NEW_SEQ_LEN = 128
+
+
+def origin_of(recipe: Recipe) -> str:
+    """cut, new or pretrained."""
+    asked, typed = recipe.typed.get("objective.student"), recipe.typed
+    if typed.get("model.pretrained"):
+        if asked:
+            raise ConfigError(f"objective.student={asked}, but model.pretrained names the student.")
+        return "pretrained"
+    return asked or ("new" if any(typed.get(key) is not None for key in _SHAPE_KEYS) else "cut")
+
+
+def student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> dict[str, Any]:
+    """Those of the recipe that would train the student alone, and its start."""
+    config, origin, whole = recipe.config(), origin_of(recipe), teacher.saved_architecture
+    name, family = config.objective.model_dump()["teacher"], "gpt" if whole.causal else "bert"
+    alone = "classify" if for_a_task else family if origin == "new" else "finetune"
+    defaults = load_recipe(alone).defaults | {"model.memory": 0 if whole.memory else None}
+    if origin == "new":
+        defaults |= {
+            "tokenizer.pretrained": name,
+            "model.family": load_recipe(family).defaults["model.family"],
+        }
+        short = not (for_a_task or config.model.size)
+        return defaults | ({"data.seq_len": min(_NEW_SEQ_LEN, whole.context)} if short else {})
+    if origin == "pretrained":
+        return defaults
+    if teacher.adapted:
+        raise ConfigError(
+            f"{name} runs through the adapter, and cannot be cut. Name a student with model.pretrained, "
+            "or set objective.student=new."
+        )
+    layers = config.model.layers or max(1, whole.layers // 2)
+    if layers > whole.layers:
+        raise ConfigError(f"model.layers={layers}, but the teacher has only {whole.layers} to cut from.")
+    kept = np.linspace(0, whole.layers - 1, layers).round().astype(int).tolist()
+    defaults |= {"model.pretrained": name, "model.keep_layers": kept}
+    return defaults | ({} if for_a_task or "optim.name" in recipe.typed else {"optim.lr": _CUT_RATE})

@@ -1,0 +1,218 @@
+"""`search`: the best sub-model of a supernet within a budget of time."""
+
+import math
+import os
+import platform
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from etude.config.fields import settled
+from etude.config.keys import updated
+from etude.engine.run_folder import RunFolder
+from etude.errors import InputError, suggest
+from etude.evaluation.latency import Predictor, milliseconds, stand_in
+from etude.files import publishing, read_json, shown, value_digest, write_json
+from etude.hub.model_folder import write_model
+from etude.hub.sub_models import extracted
+from etude.model.networks import Network
+from etude.model.shapes import Shape
+from etude.objectives.supernet import Supernet
+from etude.observer import Observer
+from etude.ops.allocator import keep_freed_memory
+from etude.randomness import Stream
+from etude.reporting.frontier import draw_frontier
+from etude.workflows.assemble import open_data, stored_materials
+from etude.workflows.load import find_model, load_model
+from etude.workflows.search_methods import METHODS, Plan, explore, within_budget
+from etude.workflows.search_scores import FineTuned, HeldOutLoss
+
+FORMAT = 1
+_USUAL_SPEEDUP = 3.0
+_MEASURED_SHAPES = 100
+_GRID = 4, 8  # every fourth width and every eighth inner width: steps of 16 and 32
+_FINALISTS = 3
+_CONFIRMING_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Search:
+    speedup: float | None = None
+    milliseconds: float | None = None
+    method: str = "evolutionary"
+    candidates: int = 25
+    generations: int = 4
+    length: int = 128
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.speedup is not None and self.milliseconds is not None:
+            raise InputError("Give only one of --speedup and --milliseconds.")
+        if self.method not in METHODS:
+            raise InputError(f"There is no method {self.method}. {suggest(self.method, METHODS)}")
+        for name in ("speedup", "milliseconds", "candidates", "generations", "length"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"--{name} is {value}, but should be above 0.")
+
+    def budget(self, reference: float) -> float:
+        return self.milliseconds or reference / (self.speedup or _USUAL_SPEEDUP)
+
+
+class Journal:
+    """Every measurement and score, saved as it is made. A search that starts again replays them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._entries = read_json(path) if path.is_file() else {"format": FORMAT}
+        if self._entries.get("format") != FORMAT:
+            raise InputError(f"{shown(path)} was written by a later Etude. Upgrade to open it.")
+
+    def __call__(self, key: str, work: Callable[[], Any]) -> Any:
+        if key not in self._entries:
+            self._entries[key] = work()
+            write_json(self._path, self._entries)
+        return self._entries[key]
+
+
+def search(path: Path, asked: Search, task: Mapping[str, Any], observer: Observer) -> dict[str, Any]:
+    """`task` has the settings of a fine-tuning to score by, if any."""
+    supernet = _trained_supernet(run := RunFolder(path.expanduser().absolute()), observer)
+    score = FineTuned(supernet, task) if task else HeldOutLoss(supernet)
+    data = open_data(score.recipe.config(), observer).fingerprints() if isinstance(score, FineTuned) else None
+    machine = [platform.machine(), platform.processor(), platform.node(), os.cpu_count()]
+    key = value_digest(
+        [
+            find_model(str(run.model), Observer()).digest(),
+            asdict(asked),
+            {k: str(v) for k, v in task.items()},
+            data,
+            machine,
+        ]
+    )
+    folder = run.path / "search" / key[:8]
+    with run.locked():
+        if not (folder / "results.json").is_file():
+            observer.note(f"Searching in {shown(folder)}; the same command continues if this is stopped")
+            folder.mkdir(parents=True, exist_ok=True)
+            keep_freed_memory()
+            _Searcher(supernet, asked, folder, observer).run(score)
+    return read_json(folder / "results.json") | {"folder": str(folder), "model": str(folder / "model")}
+
+
+def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
+    if not run.exists or run.config().objective.name != "supernet":
+        raise InputError(f"{run} is not the folder of a run of the supernet recipe.")
+    if not run.finished:
+        raise InputError(
+            f"The run in {run} is not finished. `etude train {shown(run.config_file)}` continues it."
+        )
+    checkpoint = run.checkpoints.at(settled(settled(run.summary()).best_step)).verified()
+    materials = stored_materials(updated(run.config(), {"out": run.path}), {}, observer)
+    supernet = materials.objective(checkpoint.values()["progress"]["phase"])
+    assert isinstance(supernet, Supernet)
+    supernet.take_weights(checkpoint.tensors("weights"))
+    return supernet
+
+
+class _Searcher:
+    def __init__(self, supernet: Supernet, asked: Search, folder: Path, observer: Observer) -> None:
+        self._supernet, self._asked, self._folder, self._observer = supernet, asked, folder, observer
+        self._whole, self._journal = supernet.setup.architecture, Journal(folder / "journal.json")
+        self._reference = self._load_reference()
+        self._length = min(asked.length, self._whole.context, self._reference.architecture.context)
+
+    def run(self, score: HeldOutLoss | FineTuned) -> None:
+        asked, journal, space = self._asked, self._journal, self._supernet.space.coarse(*_GRID)
+        predictor, reference = self._measure_the_machine()
+        allowed = within_budget(space, predictor, asked.budget(reference), asked.method)
+        plan, scores = (
+            Plan(asked.method, asked.candidates, asked.generations, asked.seed),
+            dict[Shape, float](),
+        )
+        total = min(
+            len(allowed), asked.candidates * (asked.generations if asked.method == "evolutionary" else 1)
+        )
+
+        def fitness(shape: Shape) -> float:
+            scores[shape] = journal(f"score {shape}", lambda: score(shape))
+            self._observer.working("Scoring sub-models", len(scores), total)
+            return score.sign * scores[shape]
+
+        tried = explore(space, allowed, plan, fitness)
+        ranked = sorted(tried, key=lambda shape: -tried[shape])
+        rows = [
+            {
+                "shape": str(shape),
+                "score": scores[shape],
+                "predicted_milliseconds": float(predictor([shape])[0]),
+            }
+            for shape in ranked
+        ]
+        winner = self._confirm(ranked, rows)
+        results = {
+            "format": FORMAT,
+            **rows[winner],
+            "scored_by": score.name,
+            "reference": self._supernet.options.teacher or "the whole supernet",
+            "budget_milliseconds": asked.budget(reference),
+            "length": self._length,
+            "predictor_rmse": predictor.rmse,
+            "predictor_relative_error": predictor.relative_error,
+            "candidates": rows,
+        }
+        with publishing(self._folder / "model") as folder:
+            write_model(folder, extracted(self._supernet.model, ranked[winner]), self._supernet.tokenizer)
+        draw_frontier(self._folder / "frontier.png", results, more_is_better=score.sign > 0)
+        write_json(self._folder / "results.json", results)
+
+    def _measure_the_machine(self) -> tuple[Predictor, float]:
+        """Each shape is timed beside the reference, and counts as that share of its usual time."""
+        draws = (
+            self._supernet.space.drawn(Stream(0).fork("latency", index)) for index in range(_MEASURED_SHAPES)
+        )
+        shapes, times = list(dict.fromkeys(draws)), []
+        for shape in shapes:
+            times.append(self._timed(shape, "latency", rounds=1))
+            self._observer.working("Measuring latency", len(times), len(shapes))
+        reference = median(theirs for _, theirs in times)
+        predictor = Predictor.fitted(shapes, [own * reference / theirs for own, theirs in times])
+        self._observer.note(
+            f"The reference takes {reference:.3g} ms. "
+            f"Predictions are off by {predictor.relative_error:.1%} on held-out shapes"
+        )
+        return predictor, reference
+
+    def _confirm(self, ranked: list[Shape], rows: list[dict[str, Any]]) -> int:
+        """Measures the best ones until a few are truly within the budget, and gives the first of those."""
+        within = []
+        for index, (shape, row) in enumerate(zip(ranked, rows, strict=True)):
+            own, theirs = self._timed(shape, "finalist", _CONFIRMING_ROUNDS)
+            row |= {
+                "milliseconds": own,
+                "speedup": theirs / own,
+                "within_budget": own <= self._asked.budget(theirs),
+            }
+            within += [index] * row["within_budget"]
+            if len(within) == _FINALISTS:
+                break
+        if not within:
+            fastest = max(rows, key=lambda row: row["speedup"])
+            raise InputError(
+                f"No candidate was within the budget when measured. "
+                f"The fastest took {fastest['milliseconds']:.3g} ms, "
+                f"a speed-up of {fastest['speedup']:.3g}. Allow more time, or more --candidates."
+            )
+        return within[0]
+
+    def _timed(self, shape: Shape, purpose: str, rounds: int) -> list[float]:
+        def both() -> list[float]:
+            return milliseconds([stand_in(self._whole, shape), self._reference], self._length, rounds)
+
+        return self._journal(f"{purpose} {shape}", both)
+
+    def _load_reference(self) -> Network:
+        if teacher := self._supernet.options.teacher:
+            return load_model(teacher, Observer(), "cpu", headless=True).network
+        return stand_in(self._whole, Shape.of(self._whole))
