@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder of text")
     parser.add_argument("recipes", nargs="*", default=["glm", "xl"])
-    parser.add_argument("--steps", type=int, default=3800, help="of glm")
+    parser.add_argument("--steps", type=int, default=2600, help="of glm")
     parser.add_argument("--out", type=Path, help="keep the runs here")
     arguments = parser.parse_args()
     print(machine(), flush=True)

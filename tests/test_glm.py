@@ -273,6 +273,18 @@ def test_each_step_has_one_mode_and_tasks_take_their_share(tiny):
         train(settings | {"train.steps": 40, "out": "run"}, "glm")
 
 
+def test_some_steps_cut_their_samples_as_brief_as_prompts(tiny, monkeypatch):
+    batches, of = [], ScoredInputs.of
+    monkeypatch.setattr(ScoredInputs, "of", lambda rows: batches.append(rows) or of(rows))
+    only_short = {"objective.sentence_weight": 0, "objective.long_weight": 0, "data.valid": 0}
+    train(tiny | only_short | {"data.seq_len": 64, "train.steps": 20, "train.batch_size": 2}, "glm")
+    assert 2 <= sum(len(rows) > 2 for rows in batches) <= 12
+    texts = [
+        sum(len(row.order) - 2 for row in rows) for rows in batches
+    ]  # a piece may bring its own end token
+    assert all(2 * 62 - len(rows) <= size <= 2 * 62 for rows, size in zip(batches, texts, strict=True))
+
+
 def test_fine_tuning_with_tasks_continues_from_its_config(trained, stories):
     task = {"path": str(task_rows.file_of("classify", 30)), "pattern": "{text} [MASK]"}
     settings = {"model.pretrained": trained("glm"), "data.train": stories, "objective.tasks": [task]}

@@ -166,7 +166,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
 
     def check(self) -> None:
         """Once it is built, so that a fault shows before the run begins."""
-        if not any(parameter.requires_grad for parameter in self.parameters()):
+        if not any(parameter.requires_grad for parameter in self.saved_tensors().values()):
             raise ConfigError("model.freeze leaves nothing to train: the head is tied to the embeddings.")
         if self.sampler:
             self.sampler.check()

@@ -54,7 +54,7 @@ class Debias(Objective[Example, DebiasBatch]):
         """A file of words for each group, one a line, as in [female.txt, male.txt]."""
         stereotypes: LocalPath | None = None
         """A file of words that should belong to no group. Default: whole sentences without an attribute."""
-        sentences: Count = 1000
+        sentences: Count = 512
         """The most sentences to take from the text for each group."""
         target: Literal["token", "sentence"] = "token"
         """What is debiased: the word's vector, or every token of its sentence."""

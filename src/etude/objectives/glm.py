@@ -29,6 +29,7 @@ from etude.objectives.setup import Setup
 from etude.randomness import Stream
 
 _KINDS = (*MASKS, "task")
+_LEAST_PIECE = 8
 _HELD_OUT = Stream(0).fork("modes")
 
 Part = Annotated[float, Field(gt=0, lt=1)]
@@ -37,6 +38,7 @@ Part = Annotated[float, Field(gt=0, lt=1)]
 class Sample(NamedTuple):
     passage: Passage
     mode: Mode
+    piece: int | None = None  # the length of the samples to cut it into
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         """The share of a sequence that short blanks cover."""
         mean_span: Annotated[float, Field(gt=0, le=39)] = 3.0
         """Their lengths follow a Poisson distribution with this mean, from 1 to 39 tokens."""
+        piece_probability: Annotated[float, Field(ge=0, le=1)] = 0.3
+        """How often a batch with short blanks is cut into samples as brief as prompts. Not with memory."""
         sentence_share: Part = 0.15
         """The share of a sequence that sentence blanks cover."""
         least_long_share: Part = 0.5
@@ -116,7 +120,9 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         text, rows, modes = self.setup.passages(2, streamed=True), self.setup.batch_size, self.setup.order
 
         def training(position: int) -> Sample:
-            return Sample(text.train[position], self._mode(modes.fork("mode", position // rows)))
+            mode = self._mode(modes.fork("mode", position // rows))
+            piece = self._piece(modes.fork("piece", position // rows)) if mode == "short" else None
+            return Sample(text.train[position], mode, piece)
 
         def held_out(passages: Sequence[Passage], index: int) -> Sample:
             return Sample(passages[index], self._mode(_HELD_OUT.fork(index)))
@@ -133,17 +139,27 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
     def _mode(self, stream: Stream) -> Mode:
         return list(MASKS)[stream.generator().choice(len(MASKS), p=self.weights / self.weights.sum())]
 
+    def _piece(self, stream: Stream) -> int | None:
+        """If only long blanks ever left Part A short, a model would take every brief prompt for one."""
+        chosen, size = stream.generator().random(2)
+        if chosen >= self.options.piece_probability or self.setup.architecture.memory:
+            return None
+        return round(_LEAST_PIECE * max(1.0, self.setup.seq_len / 2 / _LEAST_PIECE) ** size)
+
     def collate(self, examples: Sequence[Sample | TokenRow], streams: Sequence[Stream]) -> GlmBatch:
         rows, segments, kinds = list[TokenRow](), list[Segment](), list[int]()
         for example, stream in zip(examples, streams, strict=True):
             if isinstance(example, Sample):
                 text, opens = example.passage.read()
-                rows.append(self.blanker(text, example.mode, stream.generator()))
-                segments.append(Segment.with_blanks(rows[-1], opens))
+                pieces = np.array_split(text, max(1, len(text) // (example.piece or len(text))))
+                random, kind = stream.generator(), _KINDS.index(example.mode)
+                own = [self.blanker(piece, example.mode, random) for piece in pieces]
+                segments.append(Segment.with_blanks(own[0], opens))
             else:
-                rows.append(example)
+                own, kind = [example], _KINDS.index("task")
                 segments.append(Segment.aside(example))
-            kinds += [_KINDS.index(getattr(example, "mode", "task"))] * len(rows[-1].targets)
+            rows += own
+            kinds += [kind] * sum(len(row.targets) for row in own)
         inputs, size = ScoredInputs.of(rows), self.setup.architecture.memory
         passages = [example.passage if isinstance(example, Sample) else None for example in examples]
         return GlmBatch(

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Parameter
+
 from etude.config.fields import settled
 from etude.config.keys import build_config, settings_of
 from etude.config.recipes import Recipe
@@ -181,11 +183,12 @@ def _result(
 def _introduction(job: Job, folder: RunFolder, world: World) -> str:
     config = job.objective.setup.config
     corpus, architecture = job.objective.setup.corpus, job.objective.setup.architecture
-    parameters = sum(parameter.numel() for parameter in job.objective.parameters())
+    own = [each for each in job.objective.saved_tensors().values() if isinstance(each, Parameter)]
+    parameters = sum(parameter.numel() for parameter in own)
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
     layout = describe_layout(config.parallel, world.size)
     experts = f"{architecture.experts} experts, " if architecture.experts else ""
-    trained = sum(parameter.numel() for parameter in job.objective.parameters() if parameter.requires_grad)
+    trained = sum(parameter.numel() for parameter in own if parameter.requires_grad)
     each = "rows of up to" if isinstance(corpus, Records) else "x"
     share = f", of which {trained:,} train" if trained < parameters else ""
     return (
