@@ -76,7 +76,8 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         for split, sources in splits.items():
             if empty := [name for name, examples in sources.items() if not examples]:
                 raise DataError(
-                    f"No {_SPLIT_NAMES[split]} row of {empty[0]} fits data.seq_len={self.setup.seq_len}."
+                    f"No {_SPLIT_NAMES[split]} row of {empty[0]} is usable "
+                    f"at data.seq_len={self.setup.seq_len}."
                 )
         self._report_truncation(
             {split: [e for part in parts.values() for e in part] for split, parts in splits.items()}
