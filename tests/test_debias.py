@@ -33,6 +33,7 @@ JOBS = WordList(["nurse", "pilot"])
         ("He saw that she was a nurse.", []),
         ("The pilot, the nurse and the other pilot.", [(2, "pilot"), (2, "nurse")]),
         ("The nursery shed here.", []),
+        ("_She_ was a nurse.", [(0, "She")]),
         ("Nurse!", []),
         ("nurse " * 129, []),
     ],
@@ -152,7 +153,7 @@ FAMILIES = {
         ("electra", {"objective__target": "sentence"}),
         ("albert", {"objective__keep_logits": True}),
         ("gpt2", {"objective__stereotypes": None}),
-        ("gpt1", {"objective__layers": "last"}),
+        ("gpt1", {"objective__layers": "last", "objective__keep_logits": True}),
     ],
 )
 def test_each_family_starts_at_its_original_and_loses_bias(trained, debias, family, options):
@@ -160,10 +161,14 @@ def test_each_family_starts_at_its_original_and_loses_bias(trained, debias, fami
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         trained("gpt" if "gpt" in family else "bert").folder / "model"
     )
+    if family == "gpt1":  # its own has no end token
+        letters = [f"{letter}{end}" for letter in "abcdefghijklmnopqrstuvwxyz." for end in ("", "</w>")]
+        vocabulary = {token: index for index, token in enumerate(["<unk>", *letters])}
+        tokenizer = transformers.OpenAIGPTTokenizer(vocab=vocabulary, merges=[])
     torch.manual_seed(0)
     kind(kind.config_class(vocab_size=len(tokenizer), **shape)).save_pretrained("start")
     tokenizer.save_pretrained("start")
-    run = debias("start", optim__lr=0.01, **options)
+    run = debias("start", optim__lr=0.003, **options)
     first = rows_of(run)[0]
     assert first["initial/attribute_loss"] == first.get("initial/logit_loss", 0) == 0
     assert run.metrics["valid/stereotype_loss"] < 0.8 * first["initial/stereotype_loss"]

@@ -11,7 +11,7 @@ import transformers
 import etude
 from etude.model.inputs import Inputs
 from etude.model.layout import Layout
-from etude.model.transformer import Trace
+from etude.model.transformer import Trace, Transformer
 from etude.objectives.imitation import Projection, attention_loss, hidden_loss, seen_pairs
 from etude.ops.cross_entropy import cross_entropy, linear_cross_entropy
 from etude.ops.soft_targets import SoftTargets
@@ -148,7 +148,7 @@ def test_stored_logits_are_the_teachers_and_are_made_once(trained, recipe, monke
     monkeypatch.setattr("etude.objectives.stored_teacher.write_top_logits", None)
     run = train(settings | {"seed": 4, "train.steps": None, "train.epochs": 2}, "distill")
     assert max(series(run, "train/kl_loss").values()) < 1e-4  # the student is the teacher
-    assert min(series(train(settings | {"model.layers": 1}, "distill"), "train/kl_loss").values()) > 1e-3
+    assert min(series(train(settings | {"model.hidden": 16}, "distill"), "train/kl_loss").values()) > 1e-3
     (store / "ids.bin").write_bytes(b"")
     with pytest.raises(etude.DataError, match="Delete that folder"):
         train(settings | {"seed": 5}, "distill")
@@ -180,6 +180,64 @@ def test_it_continues_only_with_the_same_teacher(trained, stories):
     shutil.copy(further.folder / "model" / "model.safetensors", teacher)
     with pytest.raises(etude.ModelError, match="has other weights"):
         train(settings | {"out": "paused"}, "distill")
+
+
+def test_a_project_that_has_moved_continues(trained, stories, monkeypatch):
+    etude.export(trained("bert"), "project/teacher", quiet=True)
+    monkeypatch.chdir("project")
+    shutil.copy(stories, "rows.jsonl")
+    shared = QUICK | {"data.train": "rows.jsonl", "data.seq_len": 32}
+    lists = task_rows.word_lists() | {
+        "objective.attributes": ["pets.txt", "birds.txt"],
+        "objective.stereotypes": "places.txt",
+    }
+    commands = {
+        "distill": {"objective.teacher": "teacher"},
+        "debias": lists | {"model.pretrained": "teacher"},
+    }
+    names = [
+        train(shared | own | {"train.stop_at": 2}, recipe).folder.name for recipe, own in commands.items()
+    ]
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("moved")))
+    assert [train(shared | own, recipe).folder.name for recipe, own in commands.items()] == names
+
+
+def test_a_branch_takes_its_parents_command(trained, stories):
+    settings = QUICK | {
+        "objective.teacher": trained("bert"),
+        "data.train": stories,
+        "objective.mask_probability": 0.3,
+    }
+    longer = settings | {"train.branch_from": train(settings, "distill"), "train.steps": 6}
+    assert train(longer, "distill").step == 6
+
+
+def test_the_teacher_reads_a_pairs_types_though_the_student_does_not(tune):
+    rows = [
+        {"premise": r["text"], "hypothesis": "it sees", "label": r["label"]} for r in task_rows.classify(60)
+    ]
+    teacher = tune("classify", write_rows("pairs.jsonl", rows), train__steps=2)
+    settings = etude.export(teacher, "student", quiet=True) / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace('"token_type_ids",', ""))
+    typed, forward = [], Transformer.forward
+
+    def watched(self, *inputs, types=None, **others):
+        typed.append((next(self.parameters()).requires_grad, types is not None and bool(types.any())))
+        return forward(self, *inputs, types=types, **others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Transformer, "forward", watched)
+        train(
+            QUICK
+            | {
+                "objective.teacher": teacher,
+                "model.pretrained": "student",
+                "data.train": "pairs.jsonl",
+                "data.seq_len": 64,
+            },
+            "distill",
+        )
+    assert set(typed) == {(False, True), (True, False)}
 
 
 def test_refusals(trained, base, stories):

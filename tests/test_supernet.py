@@ -152,6 +152,32 @@ def test_a_supernet_starts_as_its_teacher_and_its_sub_models_learn(supernets):
     )
 
 
+def test_it_continues_from_its_config(base, stories):
+    settings = {"objective.teacher": base("bert"), "objective.student": "cut", "data.train": stories}
+    run = train(settings | {"train.steps": 2, "train.stop_at": 1}, "supernet")
+    assert train({}, run.folder / "config.yaml").status == "finished"
+
+
+def test_a_sub_model_goes_on_learning_the_states_of_a_teacher_without_a_head(supernets, stories):
+    teacher = supernets["taught"]
+    settings = {"objective.teacher": teacher, "data.train": stories, "train.steps": 10, "optim.lr": 0.003}
+    settings["model.pretrained"] = etude.export(teacher, "small", shape="layers=1,hidden=16", quiet=True)
+    run = train(settings, "distill")
+    assert (
+        run.metrics["valid/loss"] == run.metrics["valid/hidden_loss"] < support.series(run, "initial/loss")[1]
+    )
+    with pytest.raises(etude.ConfigError, match="the teacher has no head"):
+        train(settings | {"objective.kl_weight": 1}, "distill")
+    lists = task_rows.word_lists() | {"model.pretrained": teacher, "data.train": stories, "train.steps": 1}
+    assert "valid/language_loss" not in train(lists, "debias").metrics
+
+
+def test_a_head_is_kept_though_the_config_does_not_name_it(base):
+    config = etude.export(base("bert"), "copy", quiet=True) / "config.json"
+    config.write_text(config.read_text().replace("BertForMaskedLM", "BertModel"))
+    assert etude.load("copy", quiet=True).network.kind == "masked"
+
+
 def test_the_teacher_runs_once_a_batch(base, tiny, monkeypatch):
     calls, traced = [], OwnNetwork.traced
     monkeypatch.setattr(
@@ -239,6 +265,7 @@ def test_refusals(supernets, trained, tiny, steady_machine):
     for call, message in [
         (lambda: etude.search(trained("bert"), quiet=True), "not the folder of a run of the supernet"),
         (lambda: etude.search(run, speedup=99, quiet=True), "the smallest sub-model takes"),
+        (lambda: etude.search(run, length=99, quiet=True), "read at most 32 tokens"),
         (lambda: etude.search(run, speedup=2, milliseconds=1), "only one of"),
         (lambda: etude.export(run, "a", shape="layers=9", quiet=True), "layers=9, but the model has 4"),
         (lambda: etude.export(run, "a", shape="width=9", quiet=True), "A shape is some of"),
@@ -246,7 +273,7 @@ def test_refusals(supernets, trained, tiny, steady_machine):
         (lambda: etude.export(trained(), "a", shape="layers=1", quiet=True), "Only a BERT"),
         (lambda: etude.export(trained(), "a", format="onnx", quiet=True), "ONNX is for encoders"),
         (lambda: train(tiny | {"objective.hidden": [8, 64]}, "supernet"), "at most the model's 32"),
-        (lambda: train(tiny | {"objective.qkv": [8, 32]}, "supernet"), r"objective\.heads sets it"),
+        (lambda: train(tiny | {"objective.qkv": [8, 32]}, "supernet"), r"for a supernet with a teacher"),
         (lambda: train(tiny | {"parallel.tensor": 2}, "supernet"), r"parallel\.shard=true works"),
     ]:
         with pytest.raises(etude.InputError, match=message):

@@ -27,7 +27,9 @@ def command(
     ] = None,
     candidates: Annotated[int, typer.Option(help="Sub-models to score, in each generation.")] = 25,
     generations: Annotated[int, typer.Option(help="Of the evolutionary method.")] = 4,
-    length: Annotated[int, typer.Option(help="Tokens in the sequence that is timed.")] = 128,
+    length: Annotated[
+        int | None, typer.Option(help="Tokens in the sequence that is timed. Default: up to 128.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Chooses the candidates.")] = 0,
     as_json: Json = False,
 ) -> None:
@@ -47,7 +49,7 @@ def command(
     model = shown(Path(found["model"]))
     lines = [
         f"Of {len(found['candidates'])} sub-models, the best within the budget is {found['shape']}.",
-        f"  It takes {found['milliseconds']:.3g} ms, "
+        f"  It takes {found['milliseconds']:.3g} ms for {found['length']} tokens, "
         f"{found['speedup']:.2f} times as fast as {found['reference']}.",
         f"  Its {found['scored_by']} is {found['score']:.4f}.",
         f"It is in {model}, with results.json and frontier.png beside it.",

@@ -27,7 +27,6 @@ def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: i
     specials = tokenizer.literal.num_special_tokens_to_add(any(len(texts) > 1 for texts in rows))
     if seq_len < specials + 2:
         raise ConfigError(f"data.seq_len={seq_len} leaves no room beside {specials} special tokens.")
-    typed = "token_type_ids" in tokenizer.settings.get("model_input_names", ())
     encoded = []
     for first in range(0, len(rows), _BATCH):
         batch = rows[first : first + _BATCH]
@@ -37,7 +36,7 @@ def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: i
         for texts, encoding in zip(batch, whole, strict=True):
             kept = tokenizer.truncating(seq_len).encode(*texts) if len(encoding) > seq_len else encoding
             row = Encoded.of(kept.ids or [tokenizer.start_id])
-            if typed:
+            if tokenizer.gives_types:
                 row.types[: len(kept)] = kept.type_ids
             encoded.append(row._replace(truncated=kept is not encoding))
     return encoded

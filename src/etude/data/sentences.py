@@ -18,7 +18,8 @@ from etude.errors import DataError
 _END = re.compile(
     r"""(?<!\bMr)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\bMrs)[.?!…]+["'”’)\]_]*(?=\s)|[。？！]|\n\s*\n"""
 )
-_WORD = re.compile(r"\w+")
+_LETTER = r"[^\W_]"  # plain text marks italics with underscores
+_WORD = re.compile(f"{_LETTER}+")
 _FEWEST_WORDS, _MOST_WORDS = 2, 128
 _LONGEST = 2**16  # characters; text with no end of sentence is not kept waiting for one
 
@@ -61,7 +62,9 @@ class WordList:
         for entry in dict.fromkeys(" ".join(entry.lower().replace("_", " ").split()) for entry in entries):
             if first := _WORD.search(entry):
                 spelled = re.escape(entry.replace("’", "'")).replace("'", "['’]")
-                self._by_first_word[first[0]].append(re.compile(rf"(?<!\w){spelled}(?!\w)", re.IGNORECASE))
+                self._by_first_word[first[0]].append(
+                    re.compile(f"(?<!{_LETTER}){spelled}(?!{_LETTER})", re.IGNORECASE)
+                )
 
     @classmethod
     def read(cls, path: Path) -> "WordList":

@@ -113,6 +113,11 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         return {id_: token.content for id_, token in added.items() if token.special}
 
+    @property
+    def gives_types(self) -> bool:
+        """Whether its model is told which text of a pair each token is from."""
+        return "token_type_ids" in self.settings.get("model_input_names", ())
+
     @cached_property
     def is_wordpiece(self) -> bool:
         return isinstance(self.backend.model, tokenizers.models.WordPiece)

@@ -59,10 +59,10 @@ def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
 
 def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: str | None = None) -> Network:
     """A network whose weights have yet to be filled."""
-    if adapted or why_adapted(config):
-        return Adapter.from_config(config, kind or kind_of(config))
-    architecture = replace(FAMILIES[config["model_type"]].read_config(config), task=task_of(config))
     kind = kind or (OwnNetwork.kind if is_bare(config) else kind_of(config))
+    if adapted or why_adapted(config):
+        return Adapter.from_config(config, kind)
+    architecture = replace(FAMILIES[config["model_type"]].read_config(config), task=task_of(config))
     return unfilled(NETWORKS.get(kind, OwnNetwork), architecture)
 
 

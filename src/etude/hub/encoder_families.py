@@ -99,7 +99,7 @@ ROBERTA = replace(
         Field("positions_after", "pad_token_id", 1),
     ),
     prefix="roberta.",
-    bare=None,
+    bare="RobertaModel",
     heads={
         "masked": (
             link("lm_head.dense", "head_dense"),
@@ -112,7 +112,10 @@ ROBERTA = replace(
 )
 
 XLM_ROBERTA = replace(
-    ROBERTA, name="xlm-roberta", classes={"masked": "XLMRobertaForMaskedLM"} | task_classes("XLMRoberta")
+    ROBERTA,
+    name="xlm-roberta",
+    bare="XLMRobertaModel",
+    classes={"masked": "XLMRobertaForMaskedLM"} | task_classes("XLMRoberta"),
 )
 
 ELECTRA = replace(
@@ -124,7 +127,7 @@ ELECTRA = replace(
     assumed={**BERT.assumed, "summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"},
     fields=(*_FIELDS, *_widths(256, 4, 1024), Field("embedding_size", "embedding_size", 128)),
     prefix="electra.",
-    bare=None,
+    bare="ElectraModel",
     heads={
         "masked": (
             link("generator_predictions.dense", "head_dense"),
@@ -159,6 +162,7 @@ DISTILBERT = Family(
     ),
     assumed={"sinusoidal_pos_embds": False, "tie_word_embeddings": True},
     prefix="distilbert.",
+    bare="DistilBertModel",
     body=(
         *_EMBEDDINGS,
         link("transformer.layer.{}.attention.q_lin", "blocks.{}.attention.query"),

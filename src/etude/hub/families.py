@@ -59,9 +59,9 @@ def why_adapted(config: Mapping[str, Any]) -> str | None:
 
 
 def is_bare(config: Mapping[str, Any]) -> bool:
-    """Whether it was saved without a head."""
-    family = FAMILIES.get(config.get("model_type", ""))
-    return family is not None and config.get("architectures") == [family.bare]
+    """Whether it is an encoder whose class has no head."""
+    name = "".join(config.get("architectures") or ())
+    return name.endswith("Model") and not name.endswith("HeadModel") and kind_of(config) == "masked"
 
 
 def kind_of(config: Mapping[str, Any]) -> str:

@@ -58,12 +58,13 @@ def check_format(config: Mapping[str, Any]) -> None:
 
 
 def read_network(folder: Path, headless: bool = False) -> Network:
-    """Deferred, and whole: a weight that the folder lacks is an error."""
+    """Deferred, and whole: a missing weight is an error, unless it is of a head that the class lacks."""
     config = read_json(folder / "config.json", ModelError)
     network: Network
+    bare = False
     try:
         check_format(config)
-        headless = headless or is_bare(config)
+        bare = not headless and is_bare(config)
         kind = OwnNetwork.kind if headless else kind_of(config)
         if why_adapted(config):
             network, missing = Adapter.from_folder(folder, config, kind)
@@ -75,6 +76,8 @@ def read_network(folder: Path, headless: bool = False) -> Network:
             import_tensors(network, open_weights(folder))
         network.cloze = None if headless else read_cloze(folder)
     except ModelError as error:
+        if bare:
+            return read_network(folder, headless=True)
         raise ModelError(f"{folder}: {error}") from None
     return network
 

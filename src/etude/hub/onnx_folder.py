@@ -66,7 +66,7 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."
         )
     model = _Padded(filled(network)).eval()
-    names = _INPUTS[: 3 if "token_type_ids" in tokenizer.settings.get("model_input_names", ()) else 2]
+    names = _INPUTS[: 3 if tokenizer.gives_types else 2]
     traced, checked = (
         _example(rows, width, tokenizer.vocab_size)[: len(names)] for rows, width in ((2, 5), (3, 7))
     )

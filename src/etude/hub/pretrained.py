@@ -87,7 +87,7 @@ class Pretrained:
         kinds = (
             [language_kind(self.config), *TASK_KINDS] if self.adapted else list(FAMILIES[model_type].classes)
         )
-        if kind not in kinds and (self.adapted or kind != OwnNetwork.kind):
+        if kind not in (*kinds, OwnNetwork.kind):
             raise ConfigError(
                 f"A pretrained {model_type} model cannot be trained as a {kind} one, only as {kinds[0]}"
                 f"{' through the adapter' * self.adapted}, or for a task."

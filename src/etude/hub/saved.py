@@ -17,7 +17,7 @@ from etude.hub.tensor_files import LazyTensor
 from etude.hub.tokenizer import load_tokenizer
 from etude.model.networks import Network
 
-_DIGESTED_MATRICES = 32
+_DIGESTED_VALUES = 1024
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,11 @@ class SavedModel(ABC):
         return load_tokenizer(self.name)
 
     def digest(self) -> str:
-        """Of some of its tensors, evenly spread: enough to tell that it has been trained or replaced."""
-        tensors, digest = self.tensors(), hashlib.sha256()
-        names = sorted(tensors)
-        small = [name for name in names if len(tensors[name].shape) < 2]
-        large = [name for name in names if name not in small]
-        for name in (*small, *large[:: -(-len(large) // _DIGESTED_MATRICES) | 1]):
-            digest.update(tensors[name].read().float().contiguous().numpy().data)
+        """Of values spread over every tensor: enough to tell that it has been trained or replaced."""
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.tensors().items()):
+            values = tensor.read().flatten()
+            digest.update(values[:: len(values) // _DIGESTED_VALUES | 1].float().contiguous().numpy().data)
         return digest.hexdigest()
 
 

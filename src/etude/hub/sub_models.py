@@ -37,8 +37,8 @@ def shaped(whole: Architecture, shape: Shape) -> Architecture:
 
 def extracted(network: Network, shape: Shape) -> OwnNetwork:
     """Deferred, with slices of the network's weights as they would be exported."""
-    if not (isinstance(network, OwnNetwork) and can_be_sliced(network.architecture)):
-        raise ModelError("Only a BERT without experts has sub-models.")
+    if not (isinstance(network, OwnNetwork) and can_be_sliced(network.architecture)) or network.cloze:
+        raise ModelError("Only a BERT without experts or a cloze pattern has sub-models.")
     small, sources = unfilled(type(network), shaped(network.architecture, shape)), folded_sources(network)
     head_dims = network.architecture.head_dim, small.architecture.head_dim
     for name, parameter in small.named_parameters():

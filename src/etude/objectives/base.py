@@ -75,6 +75,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     Options: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     frozen: tuple[str, ...] = ()  # submodules that never change: not trained, not saved
     fixed_options: ClassVar[tuple[str, ...]] = ()  # those that no phase or branch may change
+    movable_keys: ClassVar[tuple[str, ...]] = ()  # of its `other_files` and frozen models, known by content
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
     predicts = False  # whether a finished run writes its answers for the held-out examples

@@ -22,12 +22,13 @@ from etude.data.order import Splits
 from etude.data.sentences import SentenceFiles
 from etude.errors import ConfigError
 from etude.evaluation.findings import Findings
+from etude.hub.families import is_bare
 from etude.hub.task_config import task_of
 from etude.inference.batches import by_length
 from etude.model.inputs import Inputs
 from etude.model.labellers import NETWORKS
 from etude.model.layout import select
-from etude.model.networks import Network, TokenPredictor
+from etude.model.networks import Network, OwnNetwork, TokenPredictor
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.bias_watch import BiasWatch
@@ -38,6 +39,7 @@ from etude.randomness import Stream
 
 Square = Literal["example", "product", "none"]
 _LAYERS = {"all": slice(None), "first": slice(1), "last": slice(-1, None)}
+_FILES = ("stereotypes", "seat", "crows")
 _EPOCHS = 3
 
 
@@ -77,12 +79,17 @@ class Debias(Objective[Example, DebiasBatch]):
     frozen = ("original",)
     compares = True
     fixed_options = ("attributes",)
+    movable_keys = ("model.pretrained", *(f"objective.{name}" for name in ("attributes", *_FILES)))
     attribute_vectors: Tensor  # [groups, depths, hidden]
 
     @classmethod
     def open_data(cls, config: Config, observer: Observer) -> SentenceFiles:
         if not config.model.pretrained or len(build_options(cls.Options, config).attributes) < 2:
             raise ConfigError("debias needs model.pretrained=MODEL, and objective.attributes=[a.txt, b.txt].")
+        if any(source.weight for source in config.data.train or ()):
+            raise ConfigError(
+                "data.train has weights, but debias draws its sentences evenly from all the text."
+            )
         return SentenceFiles(config.data, observer)
 
     @classmethod
@@ -92,9 +99,7 @@ class Debias(Objective[Example, DebiasBatch]):
     @classmethod
     def other_files(cls, config: Config) -> dict[str, list[str]]:
         options = build_options(cls.Options, config)
-        files = {
-            name: [path] for name in ("stereotypes", "seat", "crows") if (path := getattr(options, name))
-        }
+        files = {name: [path] for name in _FILES if (path := getattr(options, name))}
         return {
             f"objective.{name}": paths for name, paths in (files | {"attributes": options.attributes}).items()
         }
@@ -104,14 +109,13 @@ class Debias(Objective[Example, DebiasBatch]):
         self.options: Debias.Options = setup.options
         options, pretrained, architecture = self.options, setup.pretrained, setup.architecture
         assert pretrained is not None
-        self.model = setup.main_network(NETWORKS[pretrained.own_kind], task_of(pretrained.config))
+        kind = OwnNetwork if is_bare(pretrained.config) else NETWORKS[pretrained.own_kind]
+        self.model = setup.main_network(kind, task_of(pretrained.config))
         if options.keep_logits and not isinstance(self.model, TokenPredictor):
             raise ConfigError(
                 f"objective.keep_logits needs a language model's head, not a {self.model.kind} one."
             )
-        self.original = setup.open_frozen(
-            setup.config.model.pretrained or "", not options.keep_logits
-        ).network
+        self.original = setup.open_frozen("model.pretrained", not options.keep_logits).network
         sizes = [(each.vocab_size, each.layers) for each in (self.original.architecture, architecture)]
         if sizes[0] != sizes[1]:
             raise ConfigError(

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,12 +16,14 @@ from etude.config.keys import FREE_KEYS, settings_of
 from etude.config.recipes import Recipe
 from etude.config.schema import ObjectiveConfig
 from etude.data.order import Splits
+from etude.data.tokenizer import Tokenizer
 from etude.data.top_logits import TopLogits
 from etude.errors import ConfigError
+from etude.hub.families import is_bare
 from etude.hub.pretrained import Pretrained
 from etude.hub.task_config import task_of
 from etude.model.inputs import Inputs
-from etude.model.networks import Network, Outputs
+from etude.model.networks import Network, Outputs, OwnNetwork
 from etude.model.task import CLASSIFICATION
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
@@ -40,10 +42,12 @@ from etude.objectives.setup import Setup
 from etude.objectives.stored_teacher import Numbered, StoredTeacher, spread
 from etude.objectives.students import Student, student_defaults
 from etude.observer import Observer
+from etude.ops.cross_entropy import TokenLoss
 from etude.ops.soft_targets import SoftTargets, divergences
 from etude.randomness import Stream
 
 _BY_TEACHER = {"causal": "causal", "masked": "masked", "pairs": "masked", CLASSIFICATION: "classify"}
+_WITHOUT_A_HEAD = {"objective.task_weight": 0, "objective.kl_weight": 0, "objective.hidden_weight": 1}
 _TERMS = ("task", "kl", "hidden", "attention")
 
 Logits = Callable[[slice], Tensor]
@@ -83,6 +87,7 @@ class Distill(Objective[Any, Any]):
         """Run the teacher once, and keep this many of its largest logits at each position in data.cache."""
 
     prepares = True
+    movable_keys = ("objective.teacher",)
     model: Any
 
     @classmethod
@@ -99,6 +104,7 @@ class Distill(Objective[Any, Any]):
         defaults = student_defaults(recipe, teacher, for_a_task=kind == CLASSIFICATION)
         if (task := task_of(teacher.config)) and task.problem != "regression":
             defaults["objective.labels"] = list(task.labels)
+        defaults |= _WITHOUT_A_HEAD if is_bare(teacher.config) else {}
         defaults |= {"objective.problem": task.problem} if task else {}
         return defaults | {"objective.name": f"distill_{_BY_TEACHER[kind]}"}
 
@@ -109,12 +115,22 @@ class Distill(Objective[Any, Any]):
         self.term_weights = {f"{term}_loss": getattr(options, f"{term}_weight") for term in _TERMS}
         self._check_options()
         self._opened = open_teacher(setup)
-        teacher = self._opened.network
-        if f"distill_{_BY_TEACHER.get(teacher.kind)}" != setup.config.objective.name:
+        teacher, self._teachers_tokenizer = self._opened.network, self._opened.tokenizer
+        headless = teacher.kind == OwnNetwork.kind
+        if headless and options.kl_weight:
+            raise ConfigError(
+                "objective.kl_weight must be 0, since the teacher has no head. Its states can be learned."
+            )
+        if (
+            f"distill_{'masked' if headless else _BY_TEACHER.get(teacher.kind)}"
+            != setup.config.objective.name
+        ):
             raise ConfigError(f"objective.teacher is a {teacher.kind} model. Set objective.name=distill.")
         if options.attention_weight:
             check_attention(self.model, teacher)
-        if not options.stored_logits:
+        if not options.stored_logits and (
+            options.kl_weight or options.hidden_weight or options.attention_weight
+        ):
             self.teacher, self.frozen = teacher, ("teacher",)
         if options.hidden_weight:
             widths = setup.architecture.hidden, teacher.architecture.hidden
@@ -122,7 +138,8 @@ class Distill(Objective[Any, Any]):
         own, theirs = setup.architecture.layers, teacher.architecture.layers
         self._depths = [(depth, -(-depth * theirs // own)) for depth in range(own + 1)]
         self._probed = self._depths[1:]
-        if (kept := setup.config.model.keep_layers) and setup.config.model.pretrained == options.teacher:
+        uncut = setup.pretrained.saved_architecture.layers if setup.pretrained else 0
+        if (kept := setup.config.model.keep_layers) and uncut == theirs:
             self._probed = [(depth, block + 1) for depth, block in enumerate(kept, start=1)]
         if options.matched == "last":
             self._depths, self._probed = self._depths[-1:], self._probed[-1:]
@@ -133,8 +150,12 @@ class Distill(Objective[Any, Any]):
         options = self.distilling
         if not any(self.term_weights.values()):
             raise ConfigError("objective.task_weight and the other three weights are all 0.")
-        if options.stored_logits and (options.hidden_weight or options.attention_weight):
-            raise ConfigError("objective.stored_logits keeps no hidden states or attention. Leave it out.")
+        if options.stored_logits and (
+            options.hidden_weight or options.attention_weight or not options.kl_weight
+        ):
+            raise ConfigError(
+                "objective.stored_logits is for the divergence, and keeps no hidden states or attention."
+            )
         if self.setup.architecture.memory or getattr(options, "pairs", "none") != "none":
             raise ConfigError("Distillation takes neither model.memory nor objective.pairs.")
 
@@ -146,8 +167,8 @@ class Distill(Objective[Any, Any]):
         """The teacher's logits, as the student's are to be."""
 
     @abstractmethod
-    def _compared(self, batch: Any, outputs: Outputs, taught: Logits) -> Output:
-        """With the terms `task_loss` and `kl_loss`."""
+    def _compared(self, batch: Any, outputs: Outputs, taught: Logits | None) -> Output:
+        """With the term `task_loss`, and if anything is `taught`, `kl_loss`."""
 
     @property
     @abstractmethod
@@ -168,14 +189,17 @@ class Distill(Objective[Any, Any]):
             self._opened.digest,
             self.setup.corpus.tokenizer.digest,
             reading,
-            bool(config.eval.max_batches),
+            isinstance(self, Classify)
+            and bool(config.eval.max_batches),  # which shuffles the validation rows
         ]
         logits = stored.open(
             key,
             min(self.distilling.stored_logits or 0, self._classes),
             self._opened.load,
             lambda examples: self._inputs(self._own_batch(examples, ())),
-            lambda teacher, inputs: self._taught(teacher.outputs(inputs), teacher),
+            lambda teacher, inputs: self._taught(
+                teacher.outputs(_as_read_by(self._teachers_tokenizer, inputs)), teacher
+            ),
         )
         return stored.splits, logits
 
@@ -195,17 +219,25 @@ class Distill(Objective[Any, Any]):
             logits, ids = torch.from_numpy(top[0]).float(), torch.from_numpy(top[1]).long()
         return DistillBatch(counts, own.tokens, own, inputs, logits, ids)
 
+    @torch.no_grad()
+    def _teach(self, batch: DistillBatch, trace: Trace | None) -> Logits | None:
+        """The teacher does only what some loss has a use for."""
+        if batch.top_logits is not None and batch.top_ids is not None:
+            return spread((batch.top_logits, batch.top_ids), self._classes)
+        inputs = _as_read_by(self._teachers_tokenizer, batch.inputs)
+        if self.distilling.kl_weight:
+            return self._taught(self.teacher.outputs(inputs, trace), self.teacher)
+        if trace:
+            self.teacher.traced(inputs, trace)
+        return None
+
     def forward(self, batch: Any, carried: Tensors) -> Output:
         options, own, theirs = self.distilling, None, None
         if options.hidden_weight or options.attention_weight:
             probed = self._probed if options.attention_weight else []
             own, theirs = (Trace([pair[side] for pair in probed]) for side in (0, 1))
-        if batch.top_logits is None:
-            with torch.no_grad():
-                taught = self._taught(self.teacher.outputs(batch.inputs, theirs), self.teacher)
-        else:
-            taught = spread((batch.top_logits, batch.top_ids), self._classes)
-        outputs = self.model.outputs(batch.inputs, own)
+        taught = self._teach(batch, theirs)
+        outputs = self.model.outputs(_as_read_by(self.setup.corpus.tokenizer, batch.inputs), own)
         with nullcontext() if options.task_weight or options.kl_weight else torch.no_grad():
             output = self._compared(batch.own, outputs, taught)
         terms = dict(output.terms)
@@ -216,8 +248,13 @@ class Distill(Objective[Any, Any]):
         return output._replace(terms=terms)
 
 
+def _as_read_by(tokenizer: Tokenizer, inputs: Inputs) -> Inputs:
+    return inputs if tokenizer.gives_types else replace(inputs, types=None)
+
+
 class _DistillTokens(Distill):
     best_by = "task_loss"
+    tallies: Callable[[Any, TokenLoss], Tensors]
 
     @property
     def _classes(self) -> int:
@@ -225,22 +262,25 @@ class _DistillTokens(Distill):
 
     def _taught(self, outputs: Outputs, teacher: Network) -> Logits:
         device = outputs.values.device.type
-        precision = {"dtype": torch.get_autocast_dtype(device), "enabled": torch.is_autocast_enabled(device)}
+        precision = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
         def logits(rows: slice) -> Tensor:
-            with torch.no_grad(), torch.autocast(device, **precision):  # type: ignore[arg-type]
+            with torch.no_grad(), torch.autocast(device, *precision):
                 return outputs.logits(rows)[:, : self._classes]  # a table may be padded
 
         return logits
 
-    def _compared(self, batch: Any, outputs: Outputs, taught: Logits) -> Output:
+    def _compared(self, batch: Any, outputs: Outputs, taught: Logits | None) -> Output:
         weights = self.distilling.task_weight, self.distilling.kl_weight
+        if taught is None:
+            loss = outputs.loss(batch.targets)
+            return Output({"task_loss": loss.total}, self.tallies(batch, loss))
         loss = outputs.loss(batch.targets, SoftTargets(taught, self.distilling.temperature, *weights))
         assert loss.divergences is not None
         # One pass found the gradient of their weighted sum. Each term has its own value, and a share of that.
-        slope = (loss.total - loss.total.detach()) / (sum(weights) or 1)
+        slope = (loss.total - loss.total.detach()) / sum(weights)
         terms = {"task_loss": loss.each.sum() + slope, "kl_loss": loss.divergences.sum() + slope}
-        return Output(terms, self.tallies(batch, loss))  # type: ignore[operator]
+        return Output(terms, self.tallies(batch, loss))
 
 
 class DistillCausal(_DistillTokens, Causal):
@@ -265,6 +305,8 @@ class DistillClassify(Distill, Classify):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        if self._teachers_tokenizer.gives_types:  # for the student they are left out, if it takes none
+            self.tokenizer = self.tokenizer.with_settings(model_input_names=["token_type_ids"])
         task, own = self._opened.network.architecture.task, self.model.task
         if task is None or task.problem != own.problem or len(task.labels) != len(own.labels):
             raise ConfigError(
@@ -289,8 +331,12 @@ class DistillClassify(Distill, Classify):
         assert task is not None
         return ((outputs.values.float() * task.scale + task.shift - self.shift) / self.scale).__getitem__
 
-    def _compared(self, batch: ClassBatch, outputs: Outputs, taught: Logits) -> Output:
-        scores, wanted, temperature = outputs.values.float(), taught(slice(None)), self.distilling.temperature
+    def _compared(self, batch: ClassBatch, outputs: Outputs, taught: Logits | None) -> Output:
+        scores, temperature = outputs.values.float(), self.distilling.temperature
+        output = self.judged(scores, batch)
+        if taught is None:
+            return output._replace(terms={"task_loss": output.terms["loss"]})
+        wanted = taught(slice(None))
         if self.problem == "regression":
             apart = (scores - wanted).square()
         elif self.problem == "multi_label":  # each label is a choice between yes and no
@@ -298,5 +344,4 @@ class DistillClassify(Distill, Classify):
             apart = divergences(own, (theirs / temperature).softmax(dim=1), temperature) / self._classes
         else:
             apart = divergences(scores, (wanted / temperature).softmax(dim=1), temperature)
-        output = self.judged(scores, batch)
         return output._replace(terms={"task_loss": output.terms["loss"], "kl_loss": apart.sum()})

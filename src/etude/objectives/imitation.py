@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etude.data.corpus import Corpus
 from etude.errors import ConfigError
 from etude.hub.adapter import Adapter
 from etude.model.layout import Layout
@@ -39,7 +40,7 @@ class Projection(nn.Linear):
 
 def open_teacher(setup: Setup, headless: bool = False) -> Frozen:
     name = setup.options.teacher
-    teacher, tokenizer = setup.open_frozen(name, headless), setup.corpus.tokenizer
+    teacher, tokenizer = setup.open_frozen("objective.teacher", headless), setup.corpus.tokenizer
     if not (tokenizer.includes(teacher.tokenizer) and teacher.tokenizer.includes(tokenizer)):
         raise ConfigError(
             f"The student's vocabulary, of {tokenizer.vocab_size:,} tokens, is not that of {name}, of "
@@ -52,6 +53,14 @@ def open_teacher(setup: Setup, headless: bool = False) -> Frozen:
         )
     if architecture.causal != setup.architecture.causal:
         raise ConfigError(f"One of the student and {name} is an encoder, and the other a decoder.")
+    data = setup.config.data
+    if (
+        isinstance(teacher.network, Adapter)
+        and isinstance(setup.corpus, Corpus)
+        and data.isolate_documents
+        and data.packing
+    ):
+        raise ConfigError(f"{name} runs through the adapter, which cannot keep to data.isolate_documents.")
     return teacher
 
 

@@ -46,7 +46,9 @@ class Setup:
     architecture: Architecture
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]
-    open_frozen: Callable[[str, bool], Frozen]  # by name, and whether a body without a head will do
+    open_frozen: Callable[
+        [str, bool], Frozen
+    ]  # by the key that names it, and whether a body without a head will do
     phase: int
     observer: Observer  # a real one only as a run begins
 

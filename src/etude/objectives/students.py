@@ -11,14 +11,14 @@ from etude.hub.pretrained import Pretrained
 Student = Literal["cut", "new"]
 _SHAPE_KEYS = ("model.size", "model.hidden", "model.heads", "model.ffn", "model.family")
 _CUT_RATE = 2e-4  # what is left of a language model has more to learn than one that is fine-tuned
-_NEW_SEQ_LEN = 128
+_SEQ_LEN = 128
 
 
 def origin_of(recipe: Recipe) -> str:
     """cut, new or pretrained."""
     asked, typed = recipe.typed.get("objective.student"), recipe.typed
     if typed.get("model.pretrained"):
-        if asked:
+        if asked == "new":
             raise ConfigError(f"objective.student={asked}, but model.pretrained names the student.")
         return "pretrained"
     return asked or ("new" if any(typed.get(key) is not None for key in _SHAPE_KEYS) else "cut")
@@ -30,15 +30,23 @@ def student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> d
     name, family = config.objective.model_dump()["teacher"], "gpt" if whole.causal else "bert"
     alone = "classify" if for_a_task else family if origin == "new" else "finetune"
     defaults = load_recipe(alone).defaults | {"model.memory": 0 if whole.memory else None}
+    defaults |= {"data.isolate_documents": False} if teacher.adapted else {}
+    # Stored logits are of sequences of one length, whichever student is to use them.
+    if not for_a_task and (
+        recipe.typed.get("objective.stored_logits") or (origin == "new" and not config.model.size)
+    ):
+        defaults["data.seq_len"] = min(_SEQ_LEN, whole.context)
     if origin == "new":
         defaults |= {
             "tokenizer.pretrained": name,
             "model.family": load_recipe(family).defaults["model.family"],
         }
-        short = not (for_a_task or config.model.size)
-        return defaults | ({"data.seq_len": min(_NEW_SEQ_LEN, whole.context)} if short else {})
-    if origin == "pretrained":
+    if origin != "cut":
         return defaults
+    if config.model.lora.rank:
+        raise ConfigError(
+            "model.lora is for a student that model.pretrained names. One that is cut trains whole."
+        )
     if teacher.adapted:
         raise ConfigError(
             f"{name} runs through the adapter, and cannot be cut. Name a student with model.pretrained, "

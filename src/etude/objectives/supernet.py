@@ -18,6 +18,7 @@ from etude.data.order import Splits
 from etude.data.packing import Passage
 from etude.data.pairs import single_row
 from etude.errors import ConfigError
+from etude.hub.adapter_config import ADAPTER
 from etude.hub.pretrained import Pretrained
 from etude.hub.sub_models import can_be_sliced, shaped
 from etude.model.deferred import unfilled
@@ -83,13 +84,15 @@ class Supernet(Objective[Passage, SupernetBatch]):
         """The weight of the squared error to its attention scores."""
 
     data_appetite = 2.0
+    movable_keys = ("objective.teacher",)
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
         options, origin = build_options(cls.Options, recipe.config()), origin_of(recipe)
         teacher = model_of(options.teacher).saved_architecture if options.teacher else None
+        packing = {"data.isolate_documents": False} if teacher and teacher.family == ADAPTER else {}
         if origin == "pretrained":
-            return _FROM_A_MODEL
+            return _FROM_A_MODEL | packing
         if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
             return _FROM_A_MODEL | {
                 "model.pretrained": options.teacher,
@@ -105,7 +108,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
             defaults = (
                 shape | defaults | {"tokenizer.pretrained": options.teacher, "model.heads": teacher.heads}
             )
-        return defaults
+        return defaults | packing
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -118,6 +121,12 @@ class Supernet(Objective[Passage, SupernetBatch]):
                 "A supernet has another shape at every step, so it takes neither train.compile nor "
                 "parallel.tensor. parallel.shard=true works."
             )
+        for name in (
+            ("heads", "mask_probability") if options.teacher else ("qkv", "hidden_weight", "attention_weight")
+        ):
+            if getattr(options, name) != self.Options.model_fields[name].default:
+                other = "without" if options.teacher else "with"
+                raise ConfigError(f"objective.{name} is for a supernet {other} a teacher.")
         self.model: Any = setup.main_network(OwnNetwork if options.teacher else MaskedLM)
         self.space = self._space()
         self.validated = {name: self.space.along(share) for name, share in _VALIDATED.items()}
@@ -135,13 +144,6 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     def _space(self) -> Space:
         options, whole = self.options, Shape.of(self.setup.architecture)
-        if getattr(options, fixed := "heads" if options.teacher else "qkv"):
-            varied = (
-                "a teacher's heads stay, and objective.qkv varies"
-                if options.teacher
-                else "objective.heads sets it"
-            )
-            raise ConfigError(f"objective.{fixed} does not apply: {varied}.")
 
         def sizes(name: str, least: int, step: int) -> Sequence[int]:
             least, most = getattr(options, name) or (least, getattr(whole, name))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.fields import settled
-from etude.config.keys import build_options, merge, updated
+from etude.config.keys import build_options, merge, settings_of, updated
 from etude.config.phases import phase_config, phase_configs
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, LoraConfig, ModelConfig
@@ -18,14 +18,18 @@ from etude.hub.families import why_adapted
 from etude.hub.model_folder import check_format
 from etude.hub.pretrained import Pretrained
 from etude.hub.saved import SavedModel
+from etude.hub.task_config import task_of
 from etude.hub.tokenizer import load_tokenizer
+from etude.model.deferred import filled as with_weights
 from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.objectives.setup import Frozen, Setup
 from etude.observer import Observer
+from etude.parallel.device import find_device
+from etude.randomness import Stream
 from etude.workflows.defaults import default_vocab_size, filled, resolve
-from etude.workflows.load import find_model, load_model
+from etude.workflows.load import find_model
 from etude.workflows.shape import architecture_of
 
 _FIXED_BY_A_MODEL = (
@@ -89,32 +93,53 @@ class Materials:
         self.saved_configs.setdefault(name, saved.config())
         return saved
 
-    def _open_frozen(self, name: str, headless: bool) -> Frozen:
-        saved = self._find(name)
-        digest = saved.digest()
-        if self.saved_configs.setdefault(f"{name} (weights)", digest) != digest:
-            raise ModelError(f"{name} has other weights than when this run began, and the run reads them.")
+    def _open_frozen(self, key: str, headless: bool) -> Frozen:
+        saved = self._find(settings_of(self.config)[key])
+        digest, own = saved.digest(), saved.tokenizer()
+        if self.saved_configs.setdefault(f"the weights of {key}", digest) != digest:
+            raise ModelError(f"{key}: {saved.name} has other weights than when this run began.")
+        tokenizer = own.extended()
 
-        def load() -> Network:
-            return load_model(saved.name, Observer(), self.config.train.device, headless).network
+        def network() -> Network:
+            if tokenizer is own:
+                return saved.network(headless)
+            model = Pretrained(saved.config(), ModelConfig(), saved, Observer().note)  # it lacks an end token
+            return model.network(model.own_kind, tokenizer, Stream(0), task_of(model.config))
 
-        return Frozen(saved.network(headless), saved.tokenizer(), digest, load)
+        return Frozen(
+            network(),
+            tokenizer,
+            digest,
+            lambda: with_weights(network(), find_device(self.config.train.device)).eval(),
+        )
 
 
 def specialised(recipe: Recipe) -> Recipe:
-    """With the defaults that depend on a model, such as a teacher."""
+    """With the defaults that depend on a model, such as a teacher. A branch takes only the objective."""
     config = recipe.config()
-    if config.objective.name == OWN_OBJECTIVE or config.train.branch_from:
+    if config.objective.name == OWN_OBJECTIVE:
         return recipe
 
     def model_of(name: str) -> Pretrained:
         return Pretrained(find_model(name, Observer()).config(), ModelConfig())
 
-    defaults = find_objective(config.objective.name).recipe_defaults(recipe, model_of)
+    kind, parent = find_objective(config.objective.name), config.train.branch_from
+    if parent is None:
+        defaults = kind.recipe_defaults(recipe, model_of)
+    elif (stored := _stored_objective(parent, config.out)) and issubclass(find_objective(stored), kind):
+        defaults = {"objective.name": stored}
+    else:
+        return recipe
     typed = {
         key: value for key, value in recipe.typed.items() if key != "objective.name" or key not in defaults
     }
     return replace(recipe, defaults=merge(recipe.defaults, defaults), typed=typed)
+
+
+def _stored_objective(*folders: str | None) -> str | None:
+    """Of the first that is a run or a checkpoint."""
+    runs = (RunFolder(Path(folder)) for folder in folders if folder)
+    return next((run.config().objective.name for run in runs if run.config_file.is_file()), None)
 
 
 def open_data(config: Config, observer: Observer) -> DataFiles:

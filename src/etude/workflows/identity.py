@@ -50,8 +50,9 @@ class Identity:
 
     def refuse_changes(self, config: Config, folder: RunFolder) -> None:
         record, stored, asked = folder.record(), settings_of(folder.config()), settings_of(config)
+        movable = _movable_keys(folder.config())
         for key, value in record.settings.items():
-            if key not in FREE_KEYS and key not in DATA_KEYS and stored.get(key) != value:
+            if key not in FREE_KEYS and key not in movable and stored.get(key) != value:
                 raise ConfigError(
                     f"{shown(folder.config_file)} was edited: {_change(key, record.settings, stored)}. "
                     "Put that back, and use train.branch_from to go on with other settings."
@@ -67,7 +68,7 @@ class Identity:
                     if same_place
                     else _change(key, stored, asked)
                 )
-        for key in sorted(self.typed.keys() | record.typed.keys()):
+        for key in sorted((self.typed.keys() | record.typed.keys()) - set(movable)):
             if self.typed.get(key) != record.typed.get(key) and asked.get(key) != stored.get(key):
                 changes.append(_change(key, stored, asked))
         if changes:
@@ -87,7 +88,12 @@ def typed_settings(recipe: Recipe, config: Config) -> Settings:
 def continued(stored: Config, asked: Config) -> Config:
     """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
     now = settings_of(asked)
-    return build_config(settings_of(stored) | {key: now[key] for key in (*FREE_KEYS, *DATA_KEYS)})
+    moved = {key: now[key] for key in _movable_keys(stored) if key in DATA_KEYS or now.get(key)}
+    return build_config(settings_of(stored) | {key: now[key] for key in FREE_KEYS} | moved)
+
+
+def _movable_keys(stored: Config) -> tuple[str, ...]:
+    return *DATA_KEYS, *find_objective(stored.objective.name).movable_keys
 
 
 def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:
@@ -102,6 +108,10 @@ def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:
 
 def _portable(value: Any) -> Any:
     """A path inside the project names the same thing after the project has moved."""
+    if isinstance(value, list):
+        return [_portable(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _portable(item) for key, item in value.items()}
     return shown(Path(value)) if isinstance(value, str) and Path(value).is_absolute() else value
 
 

@@ -31,6 +31,7 @@ from etude.workflows.search_scores import FineTuned, HeldOutLoss
 
 FORMAT = 1
 _USUAL_SPEEDUP = 3.0
+_USUAL_LENGTH = 128
 _MEASURED_SHAPES = 100
 _GRID = 4, 8  # every fourth width and every eighth inner width: steps of 16 and 32
 _FINALISTS = 3
@@ -44,7 +45,7 @@ class Search:
     method: str = "evolutionary"
     candidates: int = 25
     generations: int = 4
-    length: int = 128
+    length: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -121,7 +122,10 @@ class _Searcher:
         self._supernet, self._asked, self._folder, self._observer = supernet, asked, folder, observer
         self._whole, self._journal = supernet.setup.architecture, Journal(folder / "journal.json")
         self._reference = self._load_reference()
-        self._length = min(asked.length, self._whole.context, self._reference.architecture.context)
+        longest = min(self._whole.context, self._reference.architecture.context)
+        self._length = asked.length or min(_USUAL_LENGTH, longest)
+        if self._length > longest:
+            raise InputError(f"--length {asked.length}, but the models read at most {longest} tokens.")
 
     def run(self, score: HeldOutLoss | FineTuned) -> None:
         asked, journal, space = self._asked, self._journal, self._supernet.space.coarse(*_GRID)

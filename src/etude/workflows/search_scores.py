@@ -90,6 +90,6 @@ class FineTuned:
             write_model(model, extracted(self.supernet.model, shape), self.supernet.tokenizer)
             recipe = self.recipe.overridden({"model.pretrained": model, "out": Path(folder, "run")})
             metrics = train(recipe, False, Observer(), Signals()).metrics
-        if not metrics:
+        if (score := metrics.get("valid/accuracy", metrics.get("valid/pearson"))) is None:
             raise InputError("The task's score comes from its validation rows, and data.valid=0 has none.")
-        return metrics["valid/accuracy" if "valid/accuracy" in metrics else "valid/pearson"]
+        return score
