@@ -168,7 +168,8 @@ def test_each_family_starts_at_its_original_and_loses_bias(trained, debias, fami
     torch.manual_seed(0)
     kind(kind.config_class(vocab_size=len(tokenizer), **shape)).save_pretrained("start")
     tokenizer.save_pretrained("start")
-    run = debias("start", optim__lr=0.003, **options)
+    # The stories' groups share nearly all their words, so a full attribute loss would undo each step.
+    run = debias("start", optim__lr=5e-4, train__steps=30, objective__attribute_weight=0.01, **options)
     first = rows_of(run)[0]
     assert first["initial/attribute_loss"] == first.get("initial/logit_loss", 0) == 0
     assert run.metrics["valid/stereotype_loss"] < 0.8 * first["initial/stereotype_loss"]

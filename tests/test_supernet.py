@@ -254,7 +254,7 @@ def test_a_killed_search_goes_on_where_it_was(supernets):
     process.send_signal(signal.SIGKILL)
     support.finish(process)
     before = journal()
-    found = etude.search(run, milliseconds=1000.0, generations=2, seed=7, quiet=True)
+    found = etude.search(run, milliseconds=1000, generations=2, seed=7, quiet=True)
     after = json.loads(Path(found["folder"], "journal.json").read_text())
     assert 2 < len(before) < len(after) and before.items() <= after.items()  # times are never the same twice
     assert 0 < found["milliseconds"] <= 1000

@@ -18,9 +18,7 @@ def draw_frontier(path: Path, results: Mapping[str, Any], more_is_better: bool) 
     )
     times, scores = ([row[name] for row in rows] for name in ("predicted_milliseconds", "score"))
     axes.scatter(times, scores, s=14, color="tab:gray", label="candidate, at its predicted latency")
-    axes.step(
-        times, list(accumulate(scores, max if more_is_better else min)), where="post", label="best so fast"
-    )
+    axes.step(times, list(accumulate(scores, max if more_is_better else min)), where="post", label="frontier")
     measured = [row for row in rows if "milliseconds" in row]
     axes.scatter(
         *([row[name] for row in measured] for name in ("milliseconds", "score")),

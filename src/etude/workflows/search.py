@@ -56,6 +56,8 @@ class Search:
         for name in ("speedup", "milliseconds", "candidates", "generations", "length"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"--{name} is {value}, but should be above 0.")
+        for name in ("speedup", "milliseconds"):  # or 3 and 3.0 would be two searches
+            object.__setattr__(self, name, getattr(self, name) and float(getattr(self, name)))
 
     def budget(self, reference: float) -> float:
         return self.milliseconds or reference / (self.speedup or _USUAL_SPEEDUP)
@@ -154,12 +156,13 @@ class _Searcher:
             }
             for shape in ranked
         ]
-        winner = self._confirm(ranked, rows)
+        winner = self._confirm(ranked, rows, reference)
         results = {
             "format": FORMAT,
             **rows[winner],
             "scored_by": score.name,
             "reference": self._supernet.options.teacher or "the whole supernet",
+            "reference_milliseconds": reference,
             "budget_milliseconds": asked.budget(reference),
             "length": self._length,
             "predictor_rmse": predictor.rmse,
@@ -188,15 +191,17 @@ class _Searcher:
         )
         return predictor, reference
 
-    def _confirm(self, ranked: list[Shape], rows: list[dict[str, Any]]) -> int:
+    def _confirm(self, ranked: list[Shape], rows: list[dict[str, Any]], reference: float) -> int:
         """Measures the best ones until a few are truly within the budget, and gives the first of those."""
         within = []
         for index, (shape, row) in enumerate(zip(ranked, rows, strict=True)):
             own, theirs = self._timed(shape, "finalist", _CONFIRMING_ROUNDS)
+            # Under a speed-up only the ratio counts, so the time is put on the scale that the budget has.
+            scaled = own if self._asked.milliseconds else own * reference / theirs
             row |= {
-                "milliseconds": own,
+                "milliseconds": scaled,
                 "speedup": theirs / own,
-                "within_budget": own <= self._asked.budget(theirs),
+                "within_budget": scaled <= self._asked.budget(reference),
             }
             within += [index] * row["within_budget"]
             if len(within) == _FINALISTS:
