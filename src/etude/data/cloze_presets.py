@@ -47,10 +47,9 @@ def words_by_label(value: Any) -> Any:
         if len(words) < len(parts):
             raise ValueError("a label is given twice")
         return words
-    pairs = (
-        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else None
-    )
-    return value if pairs is None else {str(label): word for label, word in pairs}
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    return {str(label): word for label, word in value.items()} if isinstance(value, Mapping) else value
 
 
 class ClozeOptions(Section):

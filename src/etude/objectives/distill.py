@@ -1,14 +1,13 @@
 """Distillation: a student's own objective, with losses on how far it is from a frozen teacher."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from etude.config.fields import Count, ModelName, NonNegative, Positive
@@ -16,6 +15,7 @@ from etude.config.keys import FREE_KEYS, settings_of
 from etude.config.recipes import Recipe
 from etude.config.schema import ObjectiveConfig
 from etude.data.order import Splits
+from etude.data.row_files import Records
 from etude.data.tokenizer import Tokenizer
 from etude.data.top_logits import TopLogits
 from etude.errors import ConfigError
@@ -27,8 +27,6 @@ from etude.model.networks import Network, Outputs, OwnNetwork
 from etude.model.task import CLASSIFICATION
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.causal import Causal, CausalBatch
-from etude.objectives.classify import ClassBatch, Classify
 from etude.objectives.imitation import (
     Projection,
     attention_loss,
@@ -37,13 +35,10 @@ from etude.objectives.imitation import (
     open_teacher,
     seen_pairs,
 )
-from etude.objectives.masked import Masked, MaskedBatch
 from etude.objectives.setup import Setup
 from etude.objectives.stored_teacher import Numbered, StoredTeacher, spread
 from etude.objectives.students import Student, student_defaults
 from etude.observer import Observer
-from etude.ops.cross_entropy import TokenLoss
-from etude.ops.soft_targets import SoftTargets, divergences
 from etude.randomness import Stream
 
 _BY_TEACHER = {"causal": "causal", "masked": "masked", "pairs": "masked", CLASSIFICATION: "classify"}
@@ -87,6 +82,7 @@ class Distill(Objective[Any, Any]):
         """Run the teacher once, and keep this many of its largest logits at each position in data.cache."""
 
     prepares = True
+    fixed_options = ("teacher", "student", "stored_logits")
     movable_keys = ("objective.teacher",)
     model: Any
 
@@ -116,21 +112,8 @@ class Distill(Objective[Any, Any]):
         self._check_options()
         self._opened = open_teacher(setup)
         teacher, self._teachers_tokenizer = self._opened.network, self._opened.tokenizer
-        headless = teacher.kind == OwnNetwork.kind
-        if headless and options.kl_weight:
-            raise ConfigError(
-                "objective.kl_weight must be 0, since the teacher has no head. Its states can be learned."
-            )
-        if (
-            f"distill_{'masked' if headless else _BY_TEACHER.get(teacher.kind)}"
-            != setup.config.objective.name
-        ):
-            raise ConfigError(f"objective.teacher is a {teacher.kind} model. Set objective.name=distill.")
-        if options.attention_weight:
-            check_attention(self.model, teacher)
-        if not options.stored_logits and (
-            options.kl_weight or options.hidden_weight or options.attention_weight
-        ):
+        self._check_teacher(teacher)
+        if not options.stored_logits and (options.kl_weight or self._looks_inside):
             self.teacher, self.frozen = teacher, ("teacher",)
         if options.hidden_weight:
             widths = setup.architecture.hidden, teacher.architecture.hidden
@@ -146,13 +129,25 @@ class Distill(Objective[Any, Any]):
         if not (options.task_weight or options.kl_weight):  # nothing trains its head
             self.best_by = "loss"
 
+    @property
+    def _looks_inside(self) -> bool:
+        return bool(self.distilling.hidden_weight or self.distilling.attention_weight)
+
+    def _check_teacher(self, teacher: Network) -> None:
+        headless = teacher.kind == OwnNetwork.kind
+        if headless and self.distilling.kl_weight:
+            raise ConfigError("objective.kl_weight must be 0, since the teacher has no head.")
+        fitting = "masked" if headless else _BY_TEACHER.get(teacher.kind)
+        if self.setup.config.objective.name != f"distill_{fitting}":
+            raise ConfigError(f"objective.teacher is a {teacher.kind} model. Set objective.name=distill.")
+        if self.distilling.attention_weight:
+            check_attention(self.model, teacher)
+
     def _check_options(self) -> None:
         options = self.distilling
         if not any(self.term_weights.values()):
             raise ConfigError("objective.task_weight and the other three weights are all 0.")
-        if options.stored_logits and (
-            options.hidden_weight or options.attention_weight or not options.kl_weight
-        ):
+        if options.stored_logits and (self._looks_inside or not options.kl_weight):
             raise ConfigError(
                 "objective.stored_logits is for the divergence, and keeps no hidden states or attention."
             )
@@ -185,13 +180,9 @@ class Distill(Objective[Any, Any]):
         reading = {
             k: v for k, v in settings.items() if k.startswith(("data.", "objective.")) and k not in ignored
         }
-        key = [
-            self._opened.digest,
-            self.setup.corpus.tokenizer.digest,
-            reading,
-            isinstance(self, Classify)
-            and bool(config.eval.max_batches),  # which shuffles the validation rows
-        ]
+        # Validation rows are reordered when only some of them are scored.
+        reordered = bool(config.eval.max_batches) and isinstance(self.setup.corpus, Records)
+        key = [self._opened.digest, self.setup.corpus.tokenizer.digest, reading, reordered]
         logits = stored.open(
             key,
             min(self.distilling.stored_logits or 0, self._classes),
@@ -233,7 +224,7 @@ class Distill(Objective[Any, Any]):
 
     def forward(self, batch: Any, carried: Tensors) -> Output:
         options, own, theirs = self.distilling, None, None
-        if options.hidden_weight or options.attention_weight:
+        if self._looks_inside:
             probed = self._probed if options.attention_weight else []
             own, theirs = (Trace([pair[side] for pair in probed]) for side in (0, 1))
         taught = self._teach(batch, theirs)
@@ -250,98 +241,3 @@ class Distill(Objective[Any, Any]):
 
 def _as_read_by(tokenizer: Tokenizer, inputs: Inputs) -> Inputs:
     return inputs if tokenizer.gives_types else replace(inputs, types=None)
-
-
-class _DistillTokens(Distill):
-    best_by = "task_loss"
-    tallies: Callable[[Any, TokenLoss], Tensors]
-
-    @property
-    def _classes(self) -> int:
-        return self.setup.corpus.tokenizer.vocab_size
-
-    def _taught(self, outputs: Outputs, teacher: Network) -> Logits:
-        device = outputs.values.device.type
-        precision = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-
-        def logits(rows: slice) -> Tensor:
-            with torch.no_grad(), torch.autocast(device, *precision):
-                return outputs.logits(rows)[:, : self._classes]  # a table may be padded
-
-        return logits
-
-    def _compared(self, batch: Any, outputs: Outputs, taught: Logits | None) -> Output:
-        weights = self.distilling.task_weight, self.distilling.kl_weight
-        if taught is None:
-            loss = outputs.loss(batch.targets)
-            return Output({"task_loss": loss.total}, self.tallies(batch, loss))
-        loss = outputs.loss(batch.targets, SoftTargets(taught, self.distilling.temperature, *weights))
-        assert loss.divergences is not None
-        # One pass found the gradient of their weighted sum. Each term has its own value, and a share of that.
-        slope = (loss.total - loss.total.detach()) / sum(weights)
-        terms = {"task_loss": loss.each.sum() + slope, "kl_loss": loss.divergences.sum() + slope}
-        return Output(terms, self.tallies(batch, loss))
-
-
-class DistillCausal(_DistillTokens, Causal):
-    def _inputs(self, batch: CausalBatch) -> Inputs:
-        return Inputs(batch.layout, batch.inputs, None, None)
-
-    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return super().metrics({"loss": means["task_loss"]}, tallies)
-
-
-class DistillMasked(_DistillTokens, Masked):
-    class Options(Distill.Options, Masked.Options):
-        pass
-
-    def _inputs(self, batch: MaskedBatch) -> Inputs:
-        return Inputs(batch.layout, batch.inputs, None, batch.chosen)
-
-
-class DistillClassify(Distill, Classify):
-    class Options(Distill.Options, Classify.Options):
-        pass
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        if self._teachers_tokenizer.gives_types:  # for the student they are left out, if it takes none
-            self.tokenizer = self.tokenizer.with_settings(model_input_names=["token_type_ids"])
-        task, own = self._opened.network.architecture.task, self.model.task
-        if task is None or task.problem != own.problem or len(task.labels) != len(own.labels):
-            raise ConfigError(
-                "objective.labels and objective.problem must fit the teacher's. Leave them out."
-            )
-        if own.labels != task.labels and sorted(own.labels) == sorted(task.labels):
-            raise ConfigError("objective.labels has the teacher's labels in another order. Leave it out.")
-        if self.problem == "multi_label" and (setup.options.stored_logits or self._classes) < self._classes:
-            raise ConfigError(
-                f"With several labels a row, objective.stored_logits must keep all {self._classes}."
-            )
-
-    @property
-    def _classes(self) -> int:
-        return len(self.labels)
-
-    def _inputs(self, batch: ClassBatch) -> Inputs:
-        return batch.inputs
-
-    def _taught(self, outputs: Outputs, teacher: Network) -> Logits:
-        task = teacher.architecture.task
-        assert task is not None
-        return ((outputs.values.float() * task.scale + task.shift - self.shift) / self.scale).__getitem__
-
-    def _compared(self, batch: ClassBatch, outputs: Outputs, taught: Logits | None) -> Output:
-        scores, temperature = outputs.values.float(), self.distilling.temperature
-        output = self.judged(scores, batch)
-        if taught is None:
-            return output._replace(terms={"task_loss": output.terms["loss"]})
-        wanted = taught(slice(None))
-        if self.problem == "regression":
-            apart = (scores - wanted).square()
-        elif self.problem == "multi_label":  # each label is a choice between yes and no
-            own, theirs = (F.pad(logits.reshape(-1, 1), (0, 1)) for logits in (scores, wanted))
-            apart = divergences(own, (theirs / temperature).softmax(dim=1), temperature) / self._classes
-        else:
-            apart = divergences(scores, (wanted / temperature).softmax(dim=1), temperature)
-        return output._replace(terms={"task_loss": output.terms["loss"], "kl_loss": apart.sum()})

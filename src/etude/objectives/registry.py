@@ -18,9 +18,9 @@ BUILT_IN = {
     "cloze": "etude.objectives.cloze:Cloze",
     "instruct": "etude.objectives.instruct:Instruct",
     "distill": "etude.objectives.distill:Distill",
-    "distill_causal": "etude.objectives.distill:DistillCausal",
-    "distill_masked": "etude.objectives.distill:DistillMasked",
-    "distill_classify": "etude.objectives.distill:DistillClassify",
+    "distill_causal": "etude.objectives.distill_kinds:DistillCausal",
+    "distill_masked": "etude.objectives.distill_kinds:DistillMasked",
+    "distill_classify": "etude.objectives.distill_kinds:DistillClassify",
     "supernet": "etude.objectives.supernet:Supernet",
     "debias": "etude.objectives.debias:Debias",
 }

@@ -44,8 +44,11 @@ from etude.randomness import Stream
 
 Range = tuple[Count, Count]
 _VALIDATED = {"smallest": 0.0, "middle": 0.5, "largest": 1.0}
+_WITH_A_TEACHER = ("qkv", "hidden_weight", "attention_weight")
+_WITHOUT_A_TEACHER = ("heads", "mask_probability")
 _STEP = 4
-_FROM_A_MODEL = {"optim.lr": 2e-3, "optim.adamw_lr_ratio": 0.25, "model.dropout": 0.0, "eval.max_batches": 8}
+_FROM_A_MODEL = {"optim.adamw_lr_ratio": 0.25, "model.dropout": 0.0, "eval.max_batches": 8}
+_RATES_FROM_A_MODEL = {"muon": 2e-3, "adamw": 3e-4}
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
         """The weight of the squared error to its attention scores."""
 
     data_appetite = 2.0
+    fixed_options = ("teacher", "student")
     movable_keys = ("objective.teacher",)
 
     @classmethod
@@ -91,10 +95,11 @@ class Supernet(Objective[Passage, SupernetBatch]):
         options, origin = build_options(cls.Options, recipe.config()), origin_of(recipe)
         teacher = model_of(options.teacher).saved_architecture if options.teacher else None
         packing = {"data.isolate_documents": False} if teacher and teacher.family == ADAPTER else {}
+        from_a_model = _FROM_A_MODEL | {"optim.lr": _RATES_FROM_A_MODEL.get(recipe.config().optim.name)}
         if origin == "pretrained":
-            return _FROM_A_MODEL | packing
+            return from_a_model | packing
         if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
-            return _FROM_A_MODEL | {
+            return from_a_model | {
                 "model.pretrained": options.teacher,
                 "data.seq_len": min(64, teacher.context),
             }
@@ -121,9 +126,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
                 "A supernet has another shape at every step, so it takes neither train.compile nor "
                 "parallel.tensor. parallel.shard=true works."
             )
-        for name in (
-            ("heads", "mask_probability") if options.teacher else ("qkv", "hidden_weight", "attention_weight")
-        ):
+        for name in _WITHOUT_A_TEACHER if options.teacher else _WITH_A_TEACHER:
             if getattr(options, name) != self.Options.model_fields[name].default:
                 other = "without" if options.teacher else "with"
                 raise ConfigError(f"objective.{name} is for a supernet {other} a teacher.")
@@ -213,20 +216,16 @@ class Supernet(Objective[Passage, SupernetBatch]):
         if batch.targets is not None:
             hidden = whole.transformer(tokens, layout, wanted=batch.inputs.read, like=like)
             hidden = whole.head_activation(run_as(small.head_dense, whole.head_dense, hidden))
-            hidden, table = (
-                run_as(small.head_norm, whole.head_norm, hidden),
-                whole.head.weight[:, : shape.hidden],
-            )
+            hidden = run_as(small.head_norm, whole.head_norm, hidden)
+            table = whole.head.weight[:, : shape.hidden]
             return {"masked_loss": linear_cross_entropy(hidden, table, whole.head.bias, batch.targets).total}
-        probed, depths = (
-            bool(self.options.attention_weight),
-            [(shape.layers, self.teacher.architecture.layers)],
-        )
-        whole.transformer(tokens, layout, trace=(trace := Trace([shape.layers] * probed)), like=like)
+        trace = Trace([shape.layers] if self.options.attention_weight else [])
+        whole.transformer(tokens, layout, trace=trace, like=like)
+        depths = [(shape.layers, self.teacher.architecture.layers)]
         losses = {"hidden_loss": hidden_loss(trace, batch.taught[0], depths, self.projection)}
-        return losses | (
-            {"attention_loss": attention_loss(trace, batch.taught[0], depths, layout)} if probed else {}
-        )
+        if trace.probed:
+            losses["attention_loss"] = attention_loss(trace, batch.taught[0], depths, layout)
+        return losses
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         """Each validated shape's loss, from its share of each term."""

@@ -1,13 +1,12 @@
 """From a config to a corpus and an objective."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from etude.config.fields import settled
-from etude.config.keys import build_options, merge, settings_of, updated
+from etude.config.keys import build_options, settings_of, updated
 from etude.config.phases import phase_config, phase_configs
-from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, LoraConfig, ModelConfig
 from etude.data.data_files import Data, DataFiles
 from etude.data.row_files import RowFiles
@@ -53,9 +52,8 @@ class Materials:
 
     config: Config
     corpus: Data
-    saved_configs: dict[
-        str, Any
-    ]  # of the models that the run starts from, by name; filled as they are opened
+    # Of the models that the run reads, by name, and the digests of frozen ones. Filled as they are opened.
+    saved_configs: dict[str, Any]
     # Where they were found. Asked again, a run that is still training might give a later checkpoint.
     saved_places: dict[str, str] = field(default_factory=dict)
 
@@ -112,34 +110,6 @@ class Materials:
             digest,
             lambda: with_weights(network(), find_device(self.config.train.device)).eval(),
         )
-
-
-def specialised(recipe: Recipe) -> Recipe:
-    """With the defaults that depend on a model, such as a teacher. A branch takes only the objective."""
-    config = recipe.config()
-    if config.objective.name == OWN_OBJECTIVE:
-        return recipe
-
-    def model_of(name: str) -> Pretrained:
-        return Pretrained(find_model(name, Observer()).config(), ModelConfig())
-
-    kind, parent = find_objective(config.objective.name), config.train.branch_from
-    if parent is None:
-        defaults = kind.recipe_defaults(recipe, model_of)
-    elif (stored := _stored_objective(parent, config.out)) and issubclass(find_objective(stored), kind):
-        defaults = {"objective.name": stored}
-    else:
-        return recipe
-    typed = {
-        key: value for key, value in recipe.typed.items() if key != "objective.name" or key not in defaults
-    }
-    return replace(recipe, defaults=merge(recipe.defaults, defaults), typed=typed)
-
-
-def _stored_objective(*folders: str | None) -> str | None:
-    """Of the first that is a run or a checkpoint."""
-    runs = (RunFolder(Path(folder)) for folder in folders if folder)
-    return next((run.config().objective.name for run in runs if run.config_file.is_file()), None)
 
 
 def open_data(config: Config, observer: Observer) -> DataFiles:

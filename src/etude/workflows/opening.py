@@ -21,9 +21,10 @@ from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.environment import is_restart
 from etude.parallel.layouts import check_layout
-from etude.workflows.assemble import Materials, checked, new_materials, open_data, specialised
+from etude.workflows.assemble import Materials, checked, new_materials, open_data
 from etude.workflows.branch import Parent, inherit
 from etude.workflows.identity import RUNS, Identity, continued, typed_settings
+from etude.workflows.specialise import specialised
 
 
 @dataclass

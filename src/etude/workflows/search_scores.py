@@ -57,10 +57,8 @@ class HeldOutLoss:
         supernet, device = self.supernet, find_device("auto")
         filled(supernet, device).eval()
         splits = supernet.splits()
-        count, size = (
-            math.ceil(_SCORED_TOKENS / splits.tokens_per_example / len(splits.valid)),
-            rows_at_once(supernet.setup.seq_len, device),
-        )
+        count = math.ceil(_SCORED_TOKENS / splits.tokens_per_example / len(splits.valid))
+        size = rows_at_once(supernet.setup.seq_len, device)
         passages = [
             own[at] for own in splits.valid.values() for at in range(0, len(own), -(-len(own) // count))
         ]
