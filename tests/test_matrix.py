@@ -119,9 +119,9 @@ def test_compiled_follows_eager_and_resumes(run, request):
         "data.seq_len": 6 if table == "instruct" else 17 if case == "debias" else 10,
     }
     batches = short if table else {"train.micro_batch_size": 3}
-    batches |= (
-        {"objective.long_weight": 1, "objective.suffix_probability": 1} if case.startswith("glm") else {}
-    )
+    if case.startswith("glm"):
+        batches |= {"objective.short_weight": 0, "objective.sentence_weight": 0}
+        batches |= {"objective.suffix_probability": 1}
 
     def compiled(out, changes):
         torch._dynamo.reset()  # as in a new process

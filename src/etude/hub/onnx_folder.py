@@ -65,7 +65,8 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
         raise ModelError(
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."
         )
-    model = _Padded(filled(network)).eval()
+    # An attention bias that wants a gradient is traced with one kernel's strides, and lowered with another's.
+    model = _Padded(filled(network)).eval().requires_grad_(False)
     names = _INPUTS[: 3 if tokenizer.gives_types else 2]
     traced, checked = (
         _example(rows, width, tokenizer.vocab_size)[: len(names)] for rows, width in ((2, 5), (3, 7))
@@ -90,9 +91,8 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
     except (torch.onnx.OnnxExporterError, ModelError) as error:
         for path in folder.glob(f"{_FILE}*"):
             path.unlink()
-        raise ModelError(
-            f"This model cannot be written as ONNX: {str(error).strip().splitlines()[0]}"
-        ) from None
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ModelError(f"This model cannot be written as ONNX: {reason}") from None
     length = network.seq_len if isinstance(network, Labeller) else architecture.context
     write_files(folder, {"config.json": to_json(config_of(network))} | tokenizer.limited_to(length).files())
 
