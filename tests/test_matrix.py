@@ -116,7 +116,7 @@ def test_compiled_follows_eager_and_resumes(run, request):
     table = CASES[case][1].get("table") or CASES[case][1].get("words")
     short = {
         "train.micro_batch_size": 1,
-        "data.seq_len": 6 if table == "instruct" else 17 if case == "debias" else 10,
+        "data.seq_len": 6 if table == "instruct" else 11 if case == "debias" else 10,
     }
     batches = short if table else {"train.micro_batch_size": 3}
     if case.startswith("glm"):
