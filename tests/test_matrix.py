@@ -122,6 +122,8 @@ def test_compiled_follows_eager_and_resumes(run, request):
     if case.startswith("glm"):
         batches |= {"objective.short_weight": 0, "objective.sentence_weight": 0}
         batches |= {"objective.suffix_probability": 1}
+    if case == "cloze-glm":  # an answer follows the row, so only infilling gives full ones
+        batches |= {"objective.infilling_ratio": 2}
 
     def compiled(out, changes):
         torch._dynamo.reset()  # as in a new process
