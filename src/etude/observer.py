@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+Picture = Mapping[str, Any]  # panels by title, each an array of [time, height] on one scale
+
 
 class Observer:
     """Every method is optional. Only the first process of a run has observers."""
@@ -27,6 +29,9 @@ class Observer:
 
     def described(self, step: int, details: Mapping[str, Any]) -> None:
         """An evaluation found more than numbers: samples, say, or a confusion matrix."""
+
+    def pictured(self, step: int, pictures: Mapping[str, Picture]) -> None:
+        """An evaluation has something to look at."""
 
     def flush(self) -> None:
         """A checkpoint is about to be written: what was recorded must now be on disk."""
@@ -68,6 +73,10 @@ class Observers(Observer):
     def described(self, step: int, details: Mapping[str, Any]) -> None:
         for member in self.members:
             member.described(step, details)
+
+    def pictured(self, step: int, pictures: Mapping[str, Picture]) -> None:
+        for member in self.members:
+            member.pictured(step, pictures)
 
     def flush(self) -> None:
         for member in self.members:

@@ -211,6 +211,8 @@ class Loop:
         self.observer.recorded(step, _under(split, findings.figures))
         if findings.details:
             self.observer.described(step, _under(split, findings.details))
+        if findings.pictures:
+            self.observer.pictured(step, _under(split, findings.pictures))
 
     def _save(self) -> None:
         step = self.progress.step

@@ -116,7 +116,7 @@ class Stepper:
         self._objective.train()
         # All must choose the same best model, and one draw may fall differently on another machine.
         figures, details = self._world.from_leader([dict(more.figures), dict(more.details)])
-        return Findings({**findings.figures, **figures}, {**findings.details, **details})
+        return more._replace(figures={**findings.figures, **figures}, details={**findings.details, **details})
 
     @torch.no_grad()
     def evaluate(self, sources: Mapping[str, Sequence[Any]], max_batches: int | None = None) -> Findings:

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from etude.observer import Picture
+
 
 class Findings(NamedTuple):
     figures: Mapping[str, float]
     details: Mapping[str, Any] = MappingProxyType({})  # what is no single number, as JSON would hold it
     predictions: Sequence[Mapping[str, Any]] = ()  # one for each row
+    pictures: Mapping[str, Picture] = MappingProxyType({})
 
 
 def with_error(name: str, values: Sequence[float]) -> dict[str, float]:
