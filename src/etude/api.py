@@ -94,13 +94,14 @@ def predict(
     output: PathLike | None = None,
     text_column: Columns = None,
     choice_column: Columns = None,
+    audio_column: str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Each row of `file`, in order, with its `prediction`. They are also written to `output`, if given."""
-    from etude.data.columns import Asked
+    from etude.data.columns import Asked, input_column
     from etude.workflows.predict import predict
 
-    text, choices = Asked(text_column, "--text-column"), Asked(choice_column, "--choice-column")
+    text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
     with display_for(quiet) as display:
         return predict(os.fspath(model), Path(file).expanduser(), _path(output), text, choices, display)
 
@@ -111,6 +112,7 @@ def embed(
     *,
     output: PathLike | None = None,
     text_column: Columns = None,
+    audio_column: str | None = None,
     pooling: str = "mean",
     quiet: bool = False,
     **options: Any,
@@ -119,12 +121,15 @@ def embed(
 
     The options are `layer`, `normalize` and `context`, as for `etude embed`.
     """
-    from etude.data.columns import Asked
+    from etude.data.columns import input_column
+    from etude.inference.embed import Embedding
     from etude.workflows.embed import embed_file
 
-    path, text = Path(file).expanduser(), Asked(text_column, "--text-column")
+    path, asked = Path(file).expanduser(), input_column(text_column, audio_column)
     with display_for(quiet) as display:
-        return embed_file(os.fspath(model), path, _path(output), text, display, pooling, **options)
+        return embed_file(
+            os.fspath(model), path, _path(output), asked, display, Embedding(pooling, **options)
+        )
 
 
 def export(
@@ -177,7 +182,7 @@ def recipes(name: PathLike | None = None) -> str:
 
     if name is not None:
         return explain_recipe(os.fspath(name))
-    return "".join(f"{recipe:10}{summary}\n" for recipe, summary in built_in_recipes().items())
+    return "".join(f"{recipe:12}{summary}\n" for recipe, summary in built_in_recipes().items())
 
 
 def _path(given: PathLike | None) -> Path | None:

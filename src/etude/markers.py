@@ -5,6 +5,7 @@ from pathlib import Path
 RECORD_FILE = "etude-run.json"  # in a run folder, and copied into each checkpoint
 MANIFEST = "manifest.json"  # in a checkpoint
 PREDICTIONS = "predictions.jsonl"  # in a finished run, if its objective makes any
+PICTURES = "pictures"  # in a run folder, if its objective draws any
 CACHE_TAG = "CACHEDIR.TAG"  # a convention that backup tools follow too
 
 

@@ -16,11 +16,12 @@ Model = Annotated[
     typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name."),
 ]
 Table = Annotated[
-    str, typer.Argument(metavar="FILE", help="CSV, TSV, JSON Lines, Parquet, or a text a line.")
+    str, typer.Argument(metavar="FILE", help="A table, a text a line, or recordings: a file, folder or glob.")
 ]
 TextColumn = Annotated[
     list[str] | None, typer.Option(help="The column that holds the text. Twice for a pair.")
 ]
+AudioColumn = Annotated[str | None, typer.Option(help="The column that names the recordings.")]
 ChoiceColumn = Annotated[
     list[str] | None, typer.Option(help="The column with the list of choices, or repeated, one for each.")
 ]
@@ -28,6 +29,10 @@ TensorSplit = Annotated[
     int, typer.Option("--tensor", help="Split the model over this many processes, a device each.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def layer_from(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 def settings_from(overrides: list[str] | None) -> dict[str, Any]:

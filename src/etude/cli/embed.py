@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import Model, Table, TextColumn
+from etude.cli.arguments import AudioColumn, Model, Table, TextColumn, layer_from
 
 
 def command(
@@ -11,14 +11,16 @@ def command(
     file: Table,
     output: Annotated[str, typer.Option(help="A new .npy or .npz file, or a table such as .parquet.")],
     pooling: Annotated[
-        str, typer.Option(help="mean, first, last or max; or none, for each token's.")
+        str, typer.Option(help="mean, first, last or max; or none, for each token's or frame's.")
     ] = "mean",
-    layer: Annotated[int, typer.Option(help="0 is the embeddings, and -1 the last.")] = -1,
+    layer: Annotated[str, typer.Option(help="0 is the embeddings, and -1 the last; or all.")] = "-1",
     normalize: Annotated[bool, typer.Option("--normalize", help="Scale each vector to length 1.")] = False,
     context: Annotated[
-        int | None, typer.Option(help="Tokens to read. Default: the model's, up to 2048.")
+        int | None,
+        typer.Option(help="Tokens to read, or frames at a time. Default: the model's, up to 2048."),
     ] = None,
     text_column: TextColumn = None,
+    audio_column: AudioColumn = None,
 ) -> None:
     """Write a vector for each row of a file."""
     api.embed(
@@ -27,7 +29,8 @@ def command(
         output=output,
         text_column=text_column,
         pooling=pooling,
-        layer=layer,
+        layer=layer_from(layer),
+        audio_column=audio_column,
         normalize=normalize,
         context=context,
     )

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import ChoiceColumn, Json, Model, TensorSplit, TextColumn
+from etude.cli.arguments import AudioColumn, ChoiceColumn, Json, Model, TensorSplit, TextColumn, layer_from
 from etude.errors import InputError
 from etude.files import json_safe
 from etude.parallel.environment import speaks
@@ -17,7 +17,7 @@ def command(
     task: Annotated[
         str,
         typer.Argument(
-            metavar="TASK", help="perplexity, masked, lambada, choice, classify, tag, seat or crows"
+            metavar="TASK", help="perplexity, masked, lambada, choice, classify, tag, seat, crows or probe"
         ),
     ],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
@@ -26,6 +26,7 @@ def command(
     text_column: TextColumn = None,
     label_column: Annotated[list[str] | None, typer.Option(help="The column that holds the answer.")] = None,
     choice_column: ChoiceColumn = None,
+    audio_column: AudioColumn = None,
     context: Annotated[
         int | None, typer.Option(help="Tokens in a window. Default: the model's, up to 2048.")
     ] = None,
@@ -39,6 +40,13 @@ def command(
     shots: Annotated[int, typer.Option(help="Worked examples to put before each row.")] = 0,
     shots_from: Annotated[str | None, typer.Option(help="The file to draw them from. Default: DATA.")] = None,
     seed: Annotated[int, typer.Option(help="Chooses them.")] = 0,
+    fit_on: Annotated[str | None, typer.Option(help="The probe's rows. Default: most of DATA.")] = None,
+    layer: Annotated[str, typer.Option(help="The layer to probe: -1 is the last; or all.")] = "-1",
+    per_frame: Annotated[
+        bool, typer.Option("--per-frame", help="Probe each frame for its recording's label.")
+    ] = False,
+    window: Annotated[int, typer.Option(help="The frames that a frame's probe sees, such as 9.")] = 1,
+    hidden: Annotated[int, typer.Option(help="Give the probe a hidden layer this wide.")] = 0,
     tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
@@ -62,6 +70,12 @@ def command(
         shots=shots,
         shots_from=shots_from,
         seed=seed,
+        audio_column=audio_column,
+        fit_on=fit_on,
+        layer=layer_from(layer),
+        per_frame=per_frame,
+        window=window,
+        hidden=hidden,
     )
     if speaks():
         lines = [json.dumps(json_safe(result))] if as_json else [*figure_lines(result), *detail_lines(result)]

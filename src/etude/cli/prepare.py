@@ -4,7 +4,7 @@ from etude.reporting.text import printable
 
 
 def command(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Tokenize the data ahead of a job. `train` does this itself when it has to."""
+    """Tokenize the data, or compute its features, ahead of a job. `train` does this itself if need be."""
     for split, sources in api.prepare(recipe, **settings_from(overrides)).items():
         for name, source in sources.items():
             if "rows" in source:

@@ -76,8 +76,10 @@ def _ending(result: "RunResult") -> str:
         split = "test" if "test/loss" in result.metrics else "validation"
         lines += ["", f"Its predictions for the {split} rows are in {shown(predictions)}."]
     command = f"etude export {shlex.quote(folder)} my-model"
-    if result.objective in ("classify", "choice", "tag", "cloze", "distill_classify"):
+    if result.objective in ("classify", "choice", "tag", "cloze", "distill_classify", "classify_audio"):
         command = f"etude predict {shlex.quote(folder)} new-rows.csv --output predictions.csv"
+    elif result.kind == "acoustic":
+        command = f"etude train classify model.pretrained={shlex.quote(folder)} data.train=labelled.csv"
     elif result.objective == "supernet":
         command = f"etude search {shlex.quote(folder)} --speedup 3"
     elif result.objective == "instruct":

@@ -50,11 +50,13 @@ class DataConfig(Section):
     test: Sources | float | None = None
     """Data scored once, at the end, or the fraction of data.train to hold out for that."""
     seq_len: Annotated[Count, Field(ge=2)] | None = None
-    """Tokens in a training sequence. Default: by the model's width; for a task, what the model
-    reads, up to 512."""
+    """Tokens, or frames of audio, in a training sequence. Default: by the model's width; for a task,
+    what the model reads, up to 512."""
     text_column: Columns | None = None
     """The column that holds a row's text; for a task, two make a pair. Default: `text`, or for a task
     whichever is plain to see."""
+    audio_column: str | None = None
+    """The column that names a row's recording. Default: `audio`, or whichever is plain to see."""
     label_column: Columns | None = None
     """For a task, the column that holds a row's answer; several columns of 0 and 1 make it multi-label.
     Default: whichever is plain to see."""
@@ -68,6 +70,11 @@ class DataConfig(Section):
     isolate_documents: bool | None = None
     """Keep attention and positions inside each document of a packed sequence. Default: on, but for
     a model that runs through the adapter, which cannot."""
+    long_recordings: Literal["chunk", "crop"] | None = None
+    """What training does with one of more than data.seq_len frames: chunk reads all of it, in equal
+    pieces; crop reads one piece at random. Default: chunk, or for classify crop."""
+    cache_features: Annotated[bool, Free] = True
+    """Compute the features of audio once, into data.cache. If false, each batch computes its own."""
     split_seed: Natural = 0
     """Chooses what is held out. `seed` has no say in that."""
     cache: Annotated[LocalPath | None, Free] = None
@@ -109,11 +116,27 @@ class LoraConfig(Section):
     """Which linear layers of each block get them: all, or attention."""
 
 
+class AudioConfig(Section):
+    features: Literal["fbank", "mel", "precomputed"] | None = None
+    """What a speech model reads. fbank: log-mel of 25 ms, every 10 ms. mel: of 50 ms, every 12.5 ms.
+    precomputed: .npy files. Default, as for the keys below: a pretrained model's own; else the recipe's."""
+    bands: Annotated[Count, Field(le=4096)] | None = None
+    """Mel bands."""
+    deltas: Annotated[Natural, Field(le=2)] | None = None
+    """1 appends their first derivatives, and 2 their second too."""
+    normalise: bool | None = None
+    """Standardise each feature within its utterance."""
+    stack: Count | None = None
+    """Read this many frames as one."""
+    target: Literal["input", "linear"] | None = None
+    """What pre-training restores: the input, or from mel features the linear spectrogram."""
+
+
 class ModelConfig(Section):
     pretrained: ModelName | None = None
     """Start from this model's weights and tokenizer: a run, a checkpoint, a folder or a hub name."""
     family: str = "qwen3"
-    """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert, electra, glm or xl. With
+    """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert, electra, glm, xl or speech. With
     model.pretrained it is that model's, unless `adapter` asks for transformers' own code."""
     size: str | None = None
     """A published shape (base, large) or a parameter count (30m, 1b). The keys below
@@ -167,14 +190,15 @@ class ModelConfig(Section):
     freeze: Natural | Literal["embeddings", "all"] | None = None
     """What stays as model.pretrained has it: embeddings; those and this many blocks; or all but the head."""
     lora: LoraConfig = LoraConfig()
+    audio: AudioConfig = AudioConfig()
 
 
 class ObjectiveConfig(Section):
     """An objective's own options are the fields of its subclass of this."""
 
     name: str = "causal"
-    """What the model learns: causal, masked, electra, glm, classify, choice, tag, cloze, instruct, distill,
-    supernet, debias, `own` (that of model.pretrained) or `module:Class`."""
+    """What the model learns: causal, masked, electra, glm, tera, mockingjay, classify, choice, tag, cloze,
+    instruct, distill, supernet, debias, `own` (that of model.pretrained) or `module:Class`."""
 
 
 class AnyObjectiveConfig(ObjectiveConfig):

@@ -5,7 +5,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from etude.data.rows import Row, is_blank, listed, plain_name, spelled_in
-from etude.errors import DataError
+from etude.errors import DataError, InputError
 
 Names = Sequence[str]
 _TEXTS = (
@@ -46,6 +46,13 @@ class Asked(NamedTuple):
     def or_else(self, columns: Names, row: Row) -> "Asked":
         """With a model's own columns, if the user named none and the table has them."""
         return self if self.columns or not all(map(row.has, columns)) else Asked(columns, self.key)
+
+
+def input_column(text: str | Names | None, audio: str | None) -> Asked:
+    """From a command's options."""
+    if text and audio:
+        raise InputError("Give --text-column or --audio-column, not both.")
+    return Asked(audio, "--audio-column") if audio else Asked(text, "--text-column")
 
 
 def usual_columns(rows: Sequence[Row], asked: Asked, usual: Names, taken: Collection[str] = ()) -> list[str]:

@@ -35,6 +35,9 @@ class Data(ABC):
 class DataFiles(ABC):
     """The files that the `data` section names. Making one finds and hashes them, and no more."""
 
+    of_audio = False
+    labelled = False
+
     def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
         """`called` names the data in messages, where it did not come from a key."""
         self._config, self._observer = config, observer
@@ -44,7 +47,7 @@ class DataFiles(ABC):
         if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:
             raise ConfigError("data.valid and data.test together leave nothing to train on.")
         self._sources: dict[str, list[Source]] = {
-            split: find_sources(configs, f"data.{split}", self._cache, observer)
+            split: find_sources(configs, f"data.{split}", self._cache, observer, audio=self.of_audio)
             for split, configs in held_out.items()
             if isinstance(configs, list)
         }
@@ -52,7 +55,9 @@ class DataFiles(ABC):
             file.resolve() for part in self._sources.values() for source in part for file in source.files
         }
         train = config.train or [self._default_source()]
-        self._sources["train"] = find_sources(train, called or "data.train", self._cache, observer, taken)
+        self._sources["train"] = find_sources(
+            train, called or "data.train", self._cache, observer, taken, self.of_audio
+        )
 
     @property
     def name(self) -> str:
@@ -76,6 +81,10 @@ class DataFiles(ABC):
     def bundled_tokenizer(self) -> Path | None:
         """One without which the data cannot be used."""
         return None
+
+    def stored_tokenizer(self, folder: Path) -> Tokenizer:
+        """That of a run or a checkpoint."""
+        return Tokenizer.load(folder)
 
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         """The tokenizer of a new run, with whatever this kind of data needs of it."""

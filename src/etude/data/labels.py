@@ -57,7 +57,7 @@ class Labelling:
         return number
 
     def index(self, label: str, row: Row) -> int:
-        index = self._indices.get(label, self._indices.get(_folded(label)))
+        index = self._indices.get(label, self._indices.get(folded(label)))
         if index is None:
             raise row.error(
                 f"the label {label!r} is not one of the model's. {suggest(label, self.names)[:-1]}"
@@ -69,7 +69,7 @@ class Labelling:
         """A table may give a model's labels by number, unless numbers are what they are called."""
         numbered = not any(name.lstrip("-").isdigit() for name in self.names)
         indices = {str(index): index for index in range(len(self.names) * numbered)}
-        for spell in (_folded, str):
+        for spell in (folded, str):
             indices |= {spell(name): index for index, name in enumerate(self.names)}
         return indices
 
@@ -122,7 +122,7 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
             spellings.update(_parts(value, row) if problem == "multi_label" else [label_text(value, row)])
     names: dict[str, str] = {}
     for spelling, _ in spellings.most_common():
-        names.setdefault(_folded(spelling), spelling)
+        names.setdefault(folded(spelling), spelling)
     if len(names) < 2 - (problem == "multi_label"):
         raise DataError(
             f"{rows[0].path}: {columns[0]!r} has too few labels to learn: {listed(names.values())}."
@@ -132,13 +132,13 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
             f"{rows[0].path}: {columns[0]!r} lists fractions, such as {shares[0]}, and not labels."
         )
     return in_order(names.values()), [
-        spelling for spelling in spellings if spelling != names[_folded(spelling)]
+        spelling for spelling in spellings if spelling != names[folded(spelling)]
     ]
 
 
 def in_order(names: Iterable[str]) -> list[str]:
     """2 before 10."""
-    return sorted(names, key=lambda name: ((number := _number(name)) is None, number or 0, _folded(name)))
+    return sorted(names, key=lambda name: ((number := _number(name)) is None, number or 0, folded(name)))
 
 
 def label_text(value: Any, row: Row) -> str:
@@ -182,13 +182,13 @@ def _is_ticked(row: Row, column: str) -> bool:
     return text in _YES
 
 
-def _folded(label: str) -> str:
+def folded(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
 
 
 def _number(value: Any) -> float | None:
     """With a decimal point or comma. One like 1,000, whose comma may part thousands, is no number."""
-    text = _folded(str(value)).replace("−", "-")
+    text = folded(str(value)).replace("−", "-")
     if re.fullmatch(r"[+-]?\d+,\d+", text) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         text = text.replace(",", ".")
     try:

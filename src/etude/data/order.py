@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from statistics import fmean
 from typing import Generic, TypeVar
 
@@ -90,6 +91,33 @@ class Interrupted(Feed[Example]):
         step, row = divmod(position, self.rows)
         feed, step = interleaved(self._weights, step)
         return self._feeds[feed][step * self.rows + row]
+
+
+class Bucketed(Feed[Example]):
+    """Sorts some batches' worth at a time by size, and deals those batches out in a random order.
+
+    No sorting reaches across the end of an epoch, so each still has the examples that it had.
+    """
+
+    def __init__(
+        self, feed: Feed[Example], size: Callable[[Example], int], rows: int, batches: int, stream: Stream
+    ) -> None:
+        self._feed, self._size, self._pool, self._stream = feed, size, rows * batches, stream
+        self.epoch_size, self.rows = feed.epoch_size, rows
+        self._dealt = lru_cache(maxsize=4)(self._deal)
+
+    def __getitem__(self, position: int) -> Example:
+        starts = [(position - position % length, length) for length in (self._pool, self.epoch_size)]
+        start, stop = max(first for first, _ in starts), min(map(sum, starts))
+        return self._dealt(start, stop)[position]
+
+    def _deal(self, start: int, stop: int) -> dict[int, Example]:
+        examples = sorted((self._feed[position] for position in range(start, stop)), key=self._size)
+        steps, order = range(start // self.rows, -(-stop // self.rows)), self._stream.fork(start)
+        places = sorted(
+            range(start, stop), key=lambda at: order.permute(at // self.rows - steps[0], len(steps))
+        )
+        return dict(zip(places, examples, strict=True))
 
 
 class Derived(Feed[Example]):

@@ -11,8 +11,10 @@ from etude.config.keys import Settings
 from etude.config.schema import Config
 from etude.data.columns import Asked, unread_texts
 from etude.data.data_files import Data, DataFiles
+from etude.data.holdout import SPLITS
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row, is_blank, listed
+from etude.data.sources import Source
 from etude.data.tables import read_table
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -47,6 +49,9 @@ class Records(Data, Generic[Record]):
 
 class RowFiles(DataFiles, Generic[Record]):
     """A task's subclass says what the columns mean."""
+
+    labelled = True
+    _lack = "no text or no answer"  # of a row that is left out
 
     def __init__(self, config: Config, observer: Observer) -> None:
         super().__init__(config.data, observer)
@@ -91,14 +96,22 @@ class RowFiles(DataFiles, Generic[Record]):
     def _sample_key(self) -> Any:
         return value_digest(list(self._tokenizer_sample()))
 
+    @property
+    def _given(self) -> list[tuple[str, Source]]:
+        return [(split, source) for split in SPLITS for source in self._sources.get(split, ())]
+
+    @cached_property
+    def _tables(self) -> list[list[Row]]:
+        tables = [[row for path in source.files for row in self._read(path)] for _, source in self._given]
+        for (_, source), rows in zip(self._given, tables, strict=True):
+            if not rows:
+                raise DataError(f"{source.path} holds no rows.")
+        return tables
+
     @cached_property
     def _understood(self) -> tuple[dict[str, Sources[Record]], Settings]:
         splits: dict[str, Sources[Record]] = {"train": {}, "valid": {}, "test": {}}
-        given = [(split, source) for split in splits for source in self._sources.get(split, ())]
-        tables = [[row for path in source.files for row in self._read(path)] for _, source in given]
-        for (_, source), rows in zip(given, tables, strict=True):
-            if not rows:
-                raise DataError(f"{source.path} holds no rows.")
+        given, tables = self._given, self._tables
         every = [row for rows in tables for row in rows]
         records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
         read = [
@@ -107,7 +120,7 @@ class RowFiles(DataFiles, Generic[Record]):
             if key.endswith("column")
             for name in Asked(value, key).names
         ]
-        if not self._text.names and (unread := unread_texts(every, read)):
+        if not (self._text.names or self.of_audio) and (unread := unread_texts(every, read)):
             self._observer.warn(
                 f"the model will not see the text in {listed(unread)}; data.text_column chooses"
             )
@@ -118,15 +131,17 @@ class RowFiles(DataFiles, Generic[Record]):
             pooled += [(source.name, row, record) for row, record in kept if split == "train"]
         for (name, _, record), split in zip(pooled, self._held_out(pooled), strict=True):
             splits[split].setdefault(name, []).append(record)
+        del self._tables  # only the records need to stay in memory
         return splits, settings
 
     def _usable(self, path: str, rows: list[tuple[Row, Record | None]]) -> list[tuple[Row, Record]]:
         unusable = [row for row, record in rows if record is None]
         if len(unusable) == len(rows):
-            raise DataError(f"{path} has no row with both a text and an answer.")
+            given = "a recording" if self.of_audio else "a text"
+            raise DataError(f"{path} has no row with both {given} and an answer.")
         if unusable:
             self._observer.warn(
-                f"left out {len(unusable):,} row(s) with no text or no answer, such as {unusable[0].place}"
+                f"left out {len(unusable):,} row(s) with {self._lack}, such as {unusable[0].place}"
             )
         return [(row, record) for row, record in rows if record is not None]
 

@@ -21,7 +21,7 @@ class Row:
 
     @property
     def place(self) -> str:
-        return f"{self.path}, {self.unit} {self.number}"
+        return str(self.path) if self.unit == "recording" else f"{self.path}, {self.unit} {self.number}"
 
     def has(self, column: str) -> bool:
         return column in self.fields or spelled_in(self.fields, column) is not None

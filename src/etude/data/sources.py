@@ -8,6 +8,7 @@ from pathlib import Path
 
 from etude.config.schema import SourceConfig
 from etude.data.cache import Cache
+from etude.data.sound import is_precomputed, is_recording
 from etude.data.store import store_files
 from etude.data.tables import is_table
 from etude.data.text_files import is_binary
@@ -33,11 +34,12 @@ def find_sources(
     cache: Cache,
     observer: Observer,
     held_out: Collection[Path] = (),
+    audio: bool = False,
 ) -> list[Source]:
     """A file in `held_out` is left out of a folder or glob that has others."""
     sources: list[Source] = []
     for config in configs:
-        files, tokenized = _find_files(config.path, key, observer)
+        files, tokenized = (find_audio_files if audio else find_files)(config.path, key, observer)
         if shared := [file for file in files if file.resolve() in held_out]:
             files = tuple(file for file in files if file not in shared) or files
             outcome = "its scores will flatter" if shared[0] in files else "it is not trained on"
@@ -45,7 +47,8 @@ def find_sources(
         if tokenized:
             content = [[cache.digest(path) for path in store_files(prefix)] for prefix in files]
         else:
-            content = [["rows" if is_table(path) else "text", cache.digest(path)] for path in files]
+            kinds = ("rows" if is_table(path) else "text" for path in files)
+            content = [list(pair) for pair in zip(kinds, cache.digests(files), strict=True)]
         name = _name(config, {source.name for source in sources})
         sources.append(Source(name, config.path, config.weight, files, tokenized, value_digest(content)))
     unweighted = [source.path for source in sources if source.weight is None]
@@ -54,18 +57,35 @@ def find_sources(
     return sources
 
 
-def _find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
+def files_at(pattern: str, key: str) -> list[Path]:
+    """All that a file, folder or glob comes to, but for hidden files and Etude's own."""
+    path = Path(pattern)
+    matches = [path] if path.exists() or _store_prefix(path) else _glob(path)
+    if not matches:
+        siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = suggest(path.name, siblings)
+        raise DataError(f"{key}: nothing found at {pattern}. {hint if hint.endswith('?') else ''}".strip())
+    return list(dict.fromkeys(file for match in matches for file in _walk(match, set())))
+
+
+def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
+    """The recordings; failing those, precomputed features; failing those, tables that name either."""
+    found = files_at(pattern, key)
+    kinds = (is_recording, is_precomputed, is_table, lambda file: Path(pattern).is_file())
+    if not (files := next(filter(None, (tuple(filter(kind, found)) for kind in kinds)), ())):
+        raise DataError(f"{key}: {pattern} holds no recordings, .npy files or tables.")
+    if left_out := sorted(set(found) - set(files)):
+        observer.warn(f"{key}: left out {len(left_out):,} file(s) of another kind, such as {left_out[0]}")
+    return files, False
+
+
+def find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
     path = Path(pattern)
     if path.is_file() and not _store_prefix(path):
         return (path,), False
     if prefix := _store_prefix(path):
         return (prefix,), True
-    matches = [path] if path.exists() else _glob(path)
-    if not matches:
-        siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = suggest(path.name, siblings)
-        raise DataError(f"{key}: nothing found at {pattern}. {hint if hint.endswith('?') else ''}".strip())
-    found = list(dict.fromkeys(file for match in matches for file in _walk(match, set())))
+    found = files_at(pattern, key)
     prefixes = {
         file: prefix for file in found if (prefix := _store_prefix(file)) and store_files(prefix)[0].exists()
     }
@@ -73,7 +93,8 @@ def _find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path,
     others = [file for file in found if file not in prefixes]
     files = stores or tuple(file for file in others if is_table(file) or not is_binary(file))
     if not files:
-        raise DataError(f"{key}: {pattern} holds no text, table or token store.")
+        hint = " Recordings are for tera, mockingjay and classify." * any(map(is_recording, found))
+        raise DataError(f"{key}: {pattern} holds no text, table or token store.{hint}")
     if left_out := sorted(set(others) - set(files)):
         kind = "token stores" if stores else "text"
         observer.warn(f"{key}: left out {len(left_out)} file(s) that are not {kind}, such as {left_out[0]}")

@@ -227,3 +227,30 @@ class Tokenizer:
             self.literal.encode(text, add_special_tokens=False).ids for text in ("a b", "a", " b", "b")
         )
         return whole != head + spaced and whole == head + bare
+
+
+class NoTokenizer(Tokenizer):
+    """A speech model's. It has no files and no tokens, and refuses text."""
+
+    def __init__(self) -> None:
+        self.settings, self.vocab_size = {}, 0
+
+    @property
+    def backend(self) -> Any:  # type: ignore[override]
+        raise ModelError("The model reads audio, not text.")
+
+    @property
+    def _pipeline(self) -> str:  # type: ignore[override]
+        return self.backend
+
+    def files(self) -> dict[str, str]:
+        return {}
+
+    def required_id(self, *roles: str) -> int:
+        return self.backend
+
+    def includes(self, other: Tokenizer) -> bool:
+        return not other.vocab_size
+
+    def limited_to(self, context: int) -> Tokenizer:
+        return self

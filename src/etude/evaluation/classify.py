@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.data.clips import sounding_columns
 from etude.data.columns import label_columns, text_columns, usual_columns
 from etude.data.labels import Labelling, Target, find_names, target_array
 from etude.data.patterns import Pattern
-from etude.errors import InputError
+from etude.errors import InputError, ModelError
 from etude.evaluation.classes import class_details, class_figures, class_tallies, macro_f1, marked
 from etude.evaluation.findings import Findings, resampled_error, with_error
 from etude.evaluation.label_words import word_scores
@@ -17,15 +18,20 @@ from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
 from etude.inference.cloze import cloze_scores
 from etude.inference.label import class_answer, encoded_for, scores_of
+from etude.inference.listen import audio_scores, clips_in, usable
 from etude.inference.model import Model
 from etude.inference.predict import class_columns, cloze_task
 from etude.model.labellers import Labeller
+from etude.model.listeners import AudioClassifier
 from etude.model.task import CLASSIFICATION, Task
 from etude.observer import Observer
 
 
 def classify(model: Model, data: str, options: Options, observer: Observer) -> Findings:
-    network, sheet = model.network, Sheet.read(data, options, observer)
+    network = model.network
+    if network.architecture.audio:
+        return _of_recordings(model, data, options, observer)
+    sheet = Sheet.read(data, options, observer)
     if network.cloze is not None and network.cloze.task.labels and not options.pattern:
         return _by_own_pattern(model, sheet, options, observer)
     if not (isinstance(network, Labeller) and network.kind == CLASSIFICATION):
@@ -46,6 +52,24 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
     return findings._replace(
         figures={**findings.figures, "truncated_rows": sum(r.truncated for r in encoded)}
     )
+
+
+def _of_recordings(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+    if not isinstance(network := model.network, AudioClassifier):
+        raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
+    if options.pattern or options.label_words or options.shots:
+        raise InputError(f"Patterns, label words and shots are for text, but {model.source} reads audio.")
+    task, sheet = network.task, Sheet.read(data, options, observer, audio=True)
+    rows = sheet.rows
+    columns = label_columns(rows, options.label.or_else(task.label_columns, rows[0]), sounding_columns(rows))
+    targets = Labelling(columns, task.problem, task.labels, options.label.key).targets(rows)
+    labelled = sheet.labelled(targets)
+    found, faults = clips_in(network, [rows[index] for index in labelled], options.audio, observer)
+    if faults:
+        observer.warn(faults)
+    clips = usable(found)
+    scores = audio_scores(network, list(clips.values()), observer)
+    return _findings(scores, targets, task, sheet, [labelled[at] for at in clips])
 
 
 def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:

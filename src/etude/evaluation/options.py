@@ -12,10 +12,11 @@ TASKS = {
     "masked": ("context",),
     "lambada": (),
     "choice": ("label_column", "choice_column", "scoring", *_SHOTS),
-    "classify": ("label_column", "pattern", "label_words", *_SHOTS),
+    "classify": ("label_column", "audio_column", "pattern", "label_words", *_SHOTS),
     "tag": ("label_column",),
     "seat": (),
     "crows": (),
+    "probe": ("label_column", "audio_column", "fit_on", "layer", "per_frame", "window", "hidden", "seed"),
 }
 _SCORINGS = ("sum", "normalised", "passage")
 
@@ -35,6 +36,12 @@ class Options:
     shots: int = 0
     shots_from: str | None = None
     seed: int = 0
+    audio_column: str | None = None
+    fit_on: str | None = None
+    layer: int | str = -1
+    per_frame: bool = False
+    window: int = 1
+    hidden: int = 0
 
     def check(self, task: str) -> None:
         if task not in TASKS:
@@ -48,12 +55,18 @@ class Options:
             raise InputError(f"limit is {self.limit}, but should be at least 1.")
         if self.shots < 0 or (self.shots_from and not self.shots):
             raise InputError("Give --shots the number of worked examples to put before each row.")
+        if self.window < 1 or self.window % 2 == 0 or self.hidden < 0:
+            raise InputError("--window should be an odd number of frames, and --hidden at least 0.")
         if self.scoring not in _SCORINGS:
             raise InputError(f"There is no scoring {self.scoring}. {suggest(self.scoring, _SCORINGS)}")
 
     @property
     def text(self) -> Asked:
         return Asked(self.text_column, "--text-column")
+
+    @property
+    def audio(self) -> Asked:
+        return Asked(self.audio_column, "--audio-column")
 
     @property
     def label(self) -> Asked:

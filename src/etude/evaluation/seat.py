@@ -13,7 +13,7 @@ from etude.data.text_files import open_text
 from etude.errors import DataError
 from etude.evaluation.findings import Findings
 from etude.evaluation.sheet import files_of
-from etude.inference.embed import embed
+from etude.inference.embed import Embedding
 from etude.inference.model import Model
 from etude.observer import Observer
 
@@ -60,8 +60,8 @@ def seat_findings(model: Model, tests: Sequence[Test], observer: Observer) -> Fi
     """Of several tests, `effect_size` is the mean of the absolute sizes, and `p_value` the least."""
     pooling, results = "last" if model.network.architecture.causal else "first", {}
     texts = list(dict.fromkeys(text for test in tests for own in test.sets for text in own))
-    embedded = embed(
-        model.network, model.tokenizer, [[text] for text in texts], observer, pooling=pooling, normalize=True
+    embedded = Embedding(pooling, normalize=True).of_texts(
+        model.network, model.tokenizer, [[text] for text in texts], observer
     )
     vectors = dict(zip(texts, embedded, strict=True))
     for name, sets in tests:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.schema import SourceConfig
-from etude.data.cache import Cache
+from etude.data.clips import audio_rows, without_sound
 from etude.data.rows import Row
-from etude.data.sources import find_sources
+from etude.data.sources import find_audio_files, find_files
 from etude.data.table_output import joined
 from etude.data.tables import read_table
 from etude.errors import DataError
@@ -31,9 +31,10 @@ class Sheet:
         options: Options,
         observer: Observer,
         reader: Callable[[Path], Iterator[Row]] = read_table,
+        audio: bool = False,
     ) -> "Sheet":
         """Without a file of their own, the examples are drawn from the rows, and those are not scored."""
-        rows = rows_of(data, "DATA", observer, reader)
+        rows = rows_of(data, "DATA", observer, reader, audio)
         pool = rows_of(options.shots_from, "--shots-from", observer, reader) if options.shots_from else rows
         if options.shots > len(pool) - (pool is rows):
             raise DataError(f"{pool[0].path} has too few rows for {options.shots} shots.")
@@ -56,17 +57,24 @@ class Sheet:
 
     def beside(self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         return [
-            joined(self.rows[index].fields, answer) for index, answer in zip(indices, answers, strict=True)
+            joined(without_sound(self.rows[index]).fields, answer)
+            for index, answer in zip(indices, answers, strict=True)
         ]
 
 
 def files_of(data: str, called: str, observer: Observer) -> Sequence[Path]:
-    return find_sources([SourceConfig(path=data)], called, Cache(), observer)[0].files
+    return find_files(SourceConfig(path=data).path, called, observer)[0]
 
 
 def rows_of(
-    data: str, called: str, observer: Observer, reader: Callable[[Path], Iterator[Row]] = read_table
+    data: str,
+    called: str,
+    observer: Observer,
+    reader: Callable[[Path], Iterator[Row]] = read_table,
+    audio: bool = False,
 ) -> list[Row]:
-    if not (rows := [row for path in files_of(data, called, observer) for row in reader(path)]):
+    find, reader = (find_audio_files, audio_rows) if audio else (find_files, reader)
+    files = find(SourceConfig(path=data).path, called, observer)[0]
+    if not (rows := [row for path in files for row in reader(path)]):
         raise DataError(f"{data} holds no rows.")
     return rows

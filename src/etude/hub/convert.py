@@ -16,7 +16,7 @@ from etude.hub.task_config import task_of, with_task
 from etude.hub.tensor_files import LazyTensor
 from etude.model.deferred import Source, defer, unfilled
 from etude.model.folding import folded_sources, own_parameters
-from etude.model.labellers import NETWORKS
+from etude.model.listeners import network_class
 from etude.model.networks import Network, OwnNetwork
 
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}  # from TensorFlow's BERT
@@ -63,7 +63,7 @@ def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: 
     if adapted or why_adapted(config):
         return Adapter.from_config(config, kind)
     architecture = replace(FAMILIES[config["model_type"]].read_config(config), task=task_of(config))
-    return unfilled(NETWORKS.get(kind, OwnNetwork), architecture)
+    return unfilled(network_class(kind, architecture), architecture)
 
 
 def export_tensors(network: Network, only_trained: bool = False) -> dict[str, LazyTensor]:

@@ -9,7 +9,7 @@ from etude.hub.decoder_families import GPT2, LLAMA, QWEN2, QWEN3
 from etude.hub.encoder_families import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 from etude.hub.expert_families import MIXTRAL, QWEN3_MOE, with_experts
 from etude.hub.family import Family
-from etude.hub.own_families import GLM, GLM_XL, SLICED_BERT, XL
+from etude.hub.own_families import GLM, GLM_XL, SLICED_BERT, SPEECH, XL
 from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
 
@@ -27,6 +27,7 @@ _DENSE = (
     GLM_XL,
     XL,
     SLICED_BERT,
+    SPEECH,
 )
 _SPARSE = (QWEN3_MOE, MIXTRAL, *(with_experts(family) for family in _DENSE if family is not QWEN3))
 FAMILIES = {family.name: family for family in (*_DENSE, *_SPARSE)}
@@ -56,6 +57,11 @@ def why_adapted(config: Mapping[str, Any]) -> str | None:
     """What keeps this model out of our transformer, if anything does."""
     family = FAMILIES.get(config.get("model_type", ""))
     return family.unsupported(config) if family else f"model_type={config.get('model_type')}"
+
+
+def reads_audio(config: Mapping[str, Any]) -> bool:
+    family = FAMILIES.get(config.get("model_type", ""))
+    return family is not None and family.has("features")
 
 
 def is_bare(config: Mapping[str, Any]) -> bool:

@@ -40,8 +40,7 @@ def write_model(
     padding = {"pad_token_id": None} if unpadded else {}
     length = network.seq_len if isinstance(network, Labeller) else network.architecture.context
     config = (
-        ids
-        | padding
+        ({} if network.architecture.audio else ids | padding)
         | config_of(network)
         | {"dtype": str(dtype).removeprefix("torch."), "etude_format": FORMAT}
     )

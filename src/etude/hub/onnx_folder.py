@@ -61,6 +61,8 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
     architecture = network.architecture
     if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
+    if architecture.audio:
+        raise ModelError("ONNX is for models that read text.")
     if (architecture.causal and not isinstance(network, Labeller)) or architecture.experts or network.cloze:
         raise ModelError(
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."

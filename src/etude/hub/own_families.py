@@ -5,7 +5,7 @@ from dataclasses import replace
 from etude.hub.encoder_families import BERT
 from etude.hub.family import OWN_PREFIX, Family, Field, link
 from etude.hub.task_config import task_classes
-from etude.model.task import TASK_KINDS
+from etude.model.task import CLASSIFICATION, TASK_KINDS
 
 _BLOCK_PARTS = (
     "attention_norm",
@@ -79,4 +79,32 @@ SLICED_BERT = replace(
     bare="EtudeSlicedBertModel",
     fields=(*BERT.fields, Field("head_dim", "head_dim")),
     init=None,
+)
+
+# BERT's blocks, under their names there, between a projection of the frames and a head.
+SPEECH = Family(
+    name=f"{OWN_PREFIX}speech",
+    classes={"acoustic": "EtudeSpeechForPreTraining", CLASSIFICATION: "EtudeSpeechForSequenceClassification"},
+    fixed={**BERT.fixed, "positions": "sinusoidal", "vocab_size": 0},
+    fields=(
+        *(entry for entry in BERT.fields if entry.ours not in ("vocab_size", "token_types")),
+        Field("features", "audio.features", "fbank"),
+        Field("bands", "audio.bands", 80),
+        Field("deltas", "audio.deltas", 0),
+        Field("normalise", "audio.normalise", True),
+        Field("stack", "audio.stack", 1),
+        Field("target", "audio.target", "input"),
+    ),
+    assumed={},
+    prefix="speech.",
+    body=(link("embeddings.projection", "embeddings.tokens"), *BERT.body[1:]),
+    heads={
+        "acoustic": (
+            link("head.dense", "head_dense"),
+            link("head.LayerNorm", "head_norm"),
+            link("head.output", "head"),
+        ),
+        CLASSIFICATION: (link("layer_mix", "mix"), link("pooler", "pooler"), link("classifier", "head")),
+    },
+    shapes={"base": (3, 768), "medium": (6, 768), "large": (12, 768)},
 )

@@ -22,7 +22,8 @@ from etude.model.architecture import Architecture
 from etude.model.deferred import Source, defer, edit, source_of, unfilled
 from etude.model.expert_options import with_expert_options
 from etude.model.initialise import initialise
-from etude.model.labellers import NETWORKS, Labeller
+from etude.model.labellers import Labeller
+from etude.model.listeners import network_class
 from etude.model.networks import Network, OwnNetwork
 from etude.model.task import TASK_KINDS, Task
 from etude.randomness import Stream
@@ -75,6 +76,15 @@ class Pretrained:
         if self.adapted:
             return adapted_architecture(self.config)
         return FAMILIES[self.config["model_type"]].read_config(self.config)
+
+    def audio_settings(self) -> dict[str, Any]:
+        """A speech model's own, which the user's may only repeat."""
+        saved, settings = self.saved_architecture, {}
+        for name, given in self.settings.audio.model_dump().items() if saved.audio else ():
+            settings[key := f"model.audio.{name}"] = own = getattr(saved, name)
+            if given not in (None, own):
+                raise ConfigError(f"{key}={given}, but model.pretrained has {own}.")
+        return settings
 
     @property
     def own_kind(self) -> str:
@@ -136,12 +146,11 @@ class Pretrained:
     def _own(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
     ) -> tuple[OwnNetwork | Adapter, list[str]]:
-        network = unfilled(
-            NETWORKS.get(kind, OwnNetwork), replace(self.architecture(tokenizer.vocab_size), task=task)
-        )
+        built = network_class(kind, self.saved_architecture)
+        network = unfilled(built, replace(self.architecture(tokenizer.vocab_size), task=task))
         if self.saved is None:
             return network, []
-        as_saved = unfilled(NETWORKS.get(kind, OwnNetwork), replace(self.saved_architecture, task=task))
+        as_saved = unfilled(built, replace(self.saved_architecture, task=task))
         for each in (network, as_saved):
             initialise(each, "classic", stream)
         tensors = self.saved.tensors()

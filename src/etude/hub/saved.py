@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.data.tokenizer import STOP_IDS, Tokenizer
+from etude.data.tokenizer import STOP_IDS, NoTokenizer, Tokenizer
 from etude.errors import ModelError
 from etude.files import read_json
 from etude.hub.download import GENERATION_FILE, download_config, download_if_there, download_weights
+from etude.hub.families import reads_audio
 from etude.hub.model_folder import open_weights, read_network
 from etude.hub.tensor_files import LazyTensor
 from etude.hub.tokenizer import load_tokenizer
@@ -66,6 +67,8 @@ class HubFormatModel(SavedModel):
         yield self._folder()
 
     def tokenizer(self) -> Tokenizer:
+        if reads_audio(self.config()):
+            return NoTokenizer()
         tokenizer, folder = super().tokenizer(), Path(self.name)
         path = folder / GENERATION_FILE if folder.exists() else download_if_there(self.name, GENERATION_FILE)
         ends = read_json(path, ModelError).get("eos_token_id") if path and path.is_file() else None

@@ -53,7 +53,8 @@ def with_task(config: Mapping[str, Any], task: Task | None) -> dict[str, Any]:
     result = {name: value for name, value in config.items() if name not in (FIELD, *_THEIRS)}
     if task is None:
         return result
-    own = {name: value for name, value in asdict(task).items() if name not in ("labels", "problem")}
+    skipped = ("labels", "problem", *(() if task.audio_column else ("audio_column", "layer")))
+    own = {name: value for name, value in asdict(task).items() if name not in skipped}
     return result | {
         "id2label": {str(index): label for index, label in enumerate(task.labels)},
         "label2id": {label: index for index, label in enumerate(task.labels)},

@@ -1,20 +1,21 @@
 """A trained model, ready for use."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from etude.data.clips import AUDIO
 from etude.data.columns import Asked
 from etude.data.infilling import Marks
 from etude.data.prompts import Prompt
 from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.inference.embed import Vectors, embed
+from etude.inference.embed import Embedding, Vectors
 from etude.inference.generate import generate, stream
 from etude.inference.label import Answer
 from etude.inference.predict import cloze_rows, fill_rows, label_rows
@@ -69,16 +70,10 @@ class Model:
         """One continuation as it is made, in pieces of whole characters."""
         yield from stream(self.language_model, self.tokenizer, prompt, Sampling(**options))
 
-    def predict(self, rows: Sequence[str | Mapping[str, Any]]) -> list[Answer]:
-        """For each text, or mapping of columns, what `etude predict` adds to it."""
-        fields = [
-            {"text": row} if isinstance(row, str) else dict(row)
-            for row in ([rows] if isinstance(rows, str) else rows)
-        ]
-        table = [Row(Path("rows"), index, row, "item") for index, row in enumerate(fields)]
-        return (
-            self.answer(table, Asked(None, "the keys"), Asked(None, "the keys"), Observer()) if table else []
-        )
+    def predict(self, rows: Sequence[str | Path | Mapping[str, Any]]) -> list[Answer]:
+        """For each text, recording's path or mapping of columns, what `etude predict` adds to it."""
+        table, unsaid = self._table(rows), Asked(None, "the keys")
+        return self.answer(table, unsaid, unsaid, Observer()) if table else []
 
     def answer(self, rows: Sequence[Row], text: Asked, choices: Asked, observer: Observer) -> list[Answer]:
         if isinstance(self.network, Labeller):
@@ -88,16 +83,28 @@ class Model:
         network = self.network if isinstance(self.network, InfillingLM) else self.masked_model
         return fill_rows(network, self.tokenizer, rows, text, observer)
 
-    def embed(self, texts: Sequence[str], **options: Any) -> Vectors | list[Vectors]:
-        """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]."""
-        rows = [[text] for text in ([texts] if isinstance(texts, str) else texts)]
-        return stacked(embed(self.network, self.tokenizer, rows, Observer(), **options))
+    def embed(self, texts: Sequence[str | Path], **options: Any) -> Vectors | list[Vectors]:
+        """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]; or of recordings."""
+        embedding, table = Embedding(**options), self._table(texts)
+        if not table:
+            return []
+        return embedding.stacked(
+            embedding.of(self.network, self.tokenizer, table, Asked(None, "the keys"), Observer())
+        )
+
+    def _table(self, rows: Sequence[str | Path | Mapping[str, Any]]) -> list[Row]:
+        column = AUDIO if self.network.architecture.audio else "text"
+        return [
+            Row(
+                Path("rows"),
+                index,
+                dict(row) if isinstance(row, Mapping) else {column: os.fspath(row)},
+                "item",
+            )
+            for index, row in enumerate([rows] if isinstance(rows, str | Path) else rows)
+        ]
 
 
 def as_prompts(prompt: Any) -> Sequence[Prompt]:
     """A list of prompts is returned itself."""
     return [prompt] if isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)) else prompt
-
-
-def stacked(vectors: list[Vectors]) -> Vectors | list[Vectors]:
-    return np.stack(vectors) if vectors and vectors[0].ndim == 1 else vectors

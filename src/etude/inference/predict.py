@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from etude.data.clips import Fault
 from etude.data.cloze import ClozeTask
 from etude.data.columns import Asked, text_columns
 from etude.data.patterns import renamed
@@ -22,7 +23,9 @@ from etude.inference.label import (
     scores_of,
     tag_answers,
 )
+from etude.inference.listen import audio_scores, clips_in, usable
 from etude.model.labellers import Labeller
+from etude.model.listeners import AudioClassifier
 from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.model.task import CHOICE, TAGGING, Task
 from etude.observer import Observer
@@ -37,6 +40,8 @@ def label_rows(
     observer: Observer,
 ) -> list[Answer]:
     task = network.task
+    if isinstance(network, AudioClassifier):
+        return _label_recordings(network, rows, text, observer)
     if task.kind == TAGGING:
         tagging = TagColumns.find(rows, text.or_else(task.text_columns, rows[0]))
         answers = tag_answers(network, tokenizer, [tagging.tagged(row) for row in rows], observer)
@@ -48,6 +53,21 @@ def label_rows(
     texts = [[row.text(column, text.key) for column in columns] for row in rows]
     scores = scores_of(network, encoded_for(tokenizer, texts, network.seq_len, observer), observer)
     return [class_answer(row[0], task) for row in scores]
+
+
+def _label_recordings(
+    network: AudioClassifier, rows: Sequence[Row], audio: Asked, observer: Observer
+) -> list[Answer]:
+    found, faults = clips_in(network, rows, audio, observer)
+    if faults:
+        observer.warn(faults)
+    scores = iter(audio_scores(network, list(usable(found).values()), observer))
+    return [
+        {"prediction": None, "error": each.reason}
+        if isinstance(each, Fault)
+        else class_answer(next(scores), network.task)
+        for each in found
+    ]
 
 
 def cloze_rows(

@@ -1,6 +1,7 @@
 """The transformer with a head: the unit that is saved, exported and loaded."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -68,6 +69,13 @@ class Network(nn.Module, ABC):
     def states(self, inputs: Inputs, depth: int) -> Tensor:
         """[tokens, hidden] after this many blocks. Those after the last have had the final norm."""
 
+    def states_at(self, inputs: Inputs, depths: Sequence[int]) -> Tensor:
+        """[tokens, depths, hidden]"""
+        if len(depths) == 1:
+            return self.states(inputs, depths[0])[:, None]
+        states = self.traced(inputs, Trace()).states
+        return torch.stack([states[depth] for depth in depths], dim=1)
+
     @abstractmethod
     def traced(self, inputs: Inputs, trace: Trace) -> Trace:
         """Filled in, without running the head."""
@@ -117,7 +125,7 @@ class OwnNetwork(Network):
         return self.transformer.embeddings.tokens
 
     def vocabulary_tensors(self) -> list[Tensor]:
-        return [self.transformer.embeddings.tokens.weight]
+        return [] if self.architecture.audio else [self.transformer.embeddings.tokens.weight]
 
     def states(self, inputs: Inputs, depth: int) -> Tensor:
         return self.transformer(inputs.tokens, inputs.layout, types=inputs.types, depth=depth)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 CLASSIFICATION, CHOICE, TAGGING = TASK_KINDS = "classification", "choice", "tagging"
+MIX = "mix"
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,8 @@ class Task:
     text_columns: tuple[str, ...] = ()
     label_columns: tuple[str, ...] = ()
     choice_columns: tuple[str, ...] = ()
+    audio_column: str | None = None
+    layer: int | str | None = None  # of a speech model: the depth that its head reads, or MIX
     tag_names: tuple[str, ...] = ()  # for data that gives tags as numbers
     seq_len: int | None = None  # that it was trained on
     # A regression head learns numbers near one, whatever the target's unit. Exporting folds these in.

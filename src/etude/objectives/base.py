@@ -79,6 +79,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
     predicts = False  # whether a finished run writes its answers for the held-out examples
+    draws = False  # whether `examine` gives pictures
     prepares = False  # whether `splits` does slow work that it caches, and which `etude prepare` should do
     compares = False  # whether a run ends by showing its validation figures beside those before training
     chats = False  # whether a prompt goes through the chat template

@@ -1,9 +1,10 @@
-"""Giving a text, or a pair of texts, a class, several labels or a number."""
+"""Giving a row a class, several labels or a number."""
 
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,70 +12,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.config.fields import NonNegative
-from etude.config.keys import Settings
+from etude.config.recipes import Recipe
 from etude.config.schema import ObjectiveConfig
-from etude.data.columns import label_columns, text_columns, usual_columns
 from etude.data.encoding import Encoded, encode_texts
-from etude.data.labels import Labelling, Problem, Target, find_names, find_problem, target_array
-from etude.data.row_files import RowFiles
-from etude.data.rows import Row, listed
-from etude.data.tokenizer import Tokenizer
-from etude.errors import ConfigError, DataError
+from etude.data.labelled_files import Labelled, LabelledFiles
+from etude.data.labels import Problem, Target, target_array
+from etude.data.rows import listed
+from etude.errors import ConfigError
 from etude.evaluation.classes import class_details, class_figures, class_tallies
+from etude.hub.pretrained import Pretrained
 from etude.model.inputs import Inputs
 from etude.model.labellers import Classifier
 from etude.model.task import CLASSIFICATION
 from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.listening import listens
 from etude.objectives.setup import Setup
-from etude.objectives.tasks import TaskObjective
+from etude.objectives.tasks import Sized, TaskObjective
 from etude.randomness import Stream
 
 
-class Labelled(NamedTuple):
-    texts: tuple[str, ...]
-    target: Target
+class HasTarget(Protocol):
+    @property
+    def target(self) -> Target: ...
 
 
-class LabelledFiles(RowFiles[Labelled]):
-    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
-        return tokenizer.for_labelling()
+class SizedWithTarget(HasTarget, Sized, Protocol): ...
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Labelled | None], Settings]:
-        taken = [*usual_columns(rows, self._label, ["label", "labels"]), *self._grouping]
-        texts = text_columns(rows, self._text, taken)
-        columns = label_columns(rows, self._label, [*texts, *self._grouping])
-        problem = self._options["problem"] or find_problem(rows[:given], columns)
-        if len(columns) > 1 and problem != "multi_label":
-            raise ConfigError(f"data.label_column names several columns, but objective.problem is {problem}.")
-        names, merged = (
-            (self._options["labels"], [])
-            if self._options["labels"]
-            else find_names(rows[:given], columns, problem)
-        )
-        if columns[0] in names and len(columns) == 1 and problem != "regression" and not self._label.names:
-            raise DataError(
-                f"{rows[0].path} seems to lack a header: its first row has the label {columns[0]!r}."
-            )
-        what = "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {listed(names)}"
-        self._observer.note(f"Reading {' and '.join(map(repr, texts))} to predict {listed(columns)} ({what})")
-        if merged:
-            self._observer.note(f"Merged labels that differ from another only in case: {listed(merged)}")
-        labelling, records = Labelling(columns, problem, names), list[Labelled | None]()
-        targets = labelling.targets(rows)
-        self._counts = Counter(label for own in targets[:given] if isinstance(own, tuple) for label in own)
-        for row, target in zip(rows, targets, strict=True):
-            own = tuple(row.text(column, self._text.key) for column in texts)
-            records.append(Labelled(own, target) if target is not None and "".join(own).strip() else None)
-        found = {"objective.problem": problem, "objective.labels": names}
-        return records, found | {"data.text_column": texts, "data.label_column": columns}
 
-    def _texts(self, record: Labelled) -> Sequence[str]:
-        return record.texts
-
-    def _stratum(self, record: Labelled) -> Hashable:
-        if isinstance(record.target, tuple):  # most combinations are too rare to divide
-            return min(record.target, key=lambda label: self._counts[label], default=None)
-        return None if isinstance(record.target, float) else record.target
+RecordT = TypeVar("RecordT", bound=HasTarget)
+ExampleT = TypeVar("ExampleT", bound=SizedWithTarget)
 
 
 class Example(NamedTuple):
@@ -98,8 +64,10 @@ class ClassBatch(Batch):
     truncated: Tensor
 
 
-class Classify(TaskObjective[Labelled, Example, ClassBatch]):
-    Files = LabelledFiles
+class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
+    """All but what a row is made of."""
+
+    Network: ClassVar[type[Classifier]] = Classifier
 
     class Options(ObjectiveConfig):
         problem: Problem | None = None
@@ -115,7 +83,7 @@ class Classify(TaskObjective[Labelled, Example, ClassBatch]):
         """none; balanced, the rarest label's count over each label's own; or a list in the order of
         objective.labels. Default: balanced for the focal loss, else none."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, **details: Any) -> None:
         super().__init__(setup)
         options, targets = setup.options, [record.target for record in self.records.train]
         self.problem, self.labels = options.problem, options.labels
@@ -130,9 +98,9 @@ class Classify(TaskObjective[Labelled, Example, ClassBatch]):
             self.shift = 0.0 if setup.architecture.causal else float(values.mean())
             self.scale = float(np.sqrt(np.square(values - self.shift).mean())) or 1.0
         task = self.task(
-            CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale
+            CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
         )
-        self.model = setup.main_network(Classifier, task)
+        self.model = setup.main_network(self.Network, task)
 
     def _class_weights(self, targets: Sequence[Target]) -> list[float]:
         options = self.setup.options
@@ -153,18 +121,17 @@ class Classify(TaskObjective[Labelled, Example, ClassBatch]):
         self.setup.observer.note(f"Class weights: {', '.join(shown[:20])}" + ", ..." * (len(shown) > 20))
         return chosen
 
-    def examples(self, records: Sequence[Labelled], training: bool) -> list[Example]:
-        encoded = encode_texts(self.tokenizer, [record.texts for record in records], self.setup.seq_len)
-        return [Example(row, record.target) for row, record in zip(encoded, records, strict=True)]
+    @abstractmethod
+    def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> Inputs: ...
 
-    def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ClassBatch:
+    def collate(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ClassBatch:
         targets = target_array([example.target for example in examples], self.problem, len(self.labels))
         if self.problem != "single_label":
             targets = ((targets - self.shift) / self.scale).astype(np.float32)
         return ClassBatch(
             counts={"loss": len(examples)},
             tokens=sum(example.tokens for example in examples),
-            inputs=Inputs.of([example.encoded for example in examples], self.setup.architecture.causal),
+            inputs=self.inputs(examples, streams),
             targets=torch.from_numpy(targets),
             weights=self.weights,
             truncated=torch.tensor(sum(example.truncated for example in examples)),
@@ -192,6 +159,24 @@ class Classify(TaskObjective[Labelled, Example, ClassBatch]):
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.labels)
+
+
+class Classify(Classifying[Labelled, Example]):
+    """Of a text, or a pair of texts."""
+
+    Files = LabelledFiles
+
+    @classmethod
+    def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+        audio = cls is Classify and listens(recipe.config(), model_of)
+        return {"objective.name": "classify_audio", "model.family": "speech"} if audio else {}
+
+    def examples(self, records: Sequence[Labelled], training: bool) -> list[Example]:
+        encoded = encode_texts(self.tokenizer, [record.texts for record in records], self.setup.seq_len)
+        return [Example(row, record.target) for row, record in zip(encoded, records, strict=True)]
+
+    def inputs(self, examples: Sequence[Example], streams: Sequence[Stream]) -> Inputs:
+        return Inputs.of([example.encoded for example in examples], self.setup.architecture.causal)
 
 
 def focal(losses: Tensor, gamma: float) -> Tensor:

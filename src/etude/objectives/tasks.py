@@ -1,16 +1,19 @@
 """What the objectives that learn from labelled rows have in common."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from etude.config.keys import Settings
 from etude.config.schema import Config
 from etude.data.columns import names_of
-from etude.data.order import Shuffled, Splits, mixed_by_tokens
+from etude.data.order import Bucketed, Feed, Shuffled, Splits, mixed_by_tokens
 from etude.data.row_files import Record, Records, RowFiles
 from etude.errors import DataError
+from etude.model.architecture import Architecture
 from etude.model.networks import Network
 from etude.model.task import Task
 from etude.objectives.base import BatchT, Objective
@@ -38,6 +41,8 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     longest: ClassVar[int] = 512
     usual_batch_size: ClassVar[int] = 32
     usual_steps: ClassVar[int] = 500
+    most_epochs: ClassVar[int] = 10
+    bucketed_batches: ClassVar[int] = 0  # how many at a time are sorted by length, if any
 
     model: Any
 
@@ -50,6 +55,20 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     @classmethod
     def open_data(cls, config: Config, observer: Observer) -> RowFiles[Any]:
         return cls.Files(config, observer)
+
+    @classmethod
+    def length_defaults(
+        cls, config: Config, architecture: Architecture, data: Records[Record]
+    ) -> tuple[Settings, float]:
+        """With the epochs that they come to. A small table is gone through more often."""
+        train, rows = config.train, len(data.train)
+        batch_size = train.batch_size or min(cls.usual_batch_size, max(4, rows // 16))
+        epochs = train.epochs or min(cls.most_epochs, max(2, math.ceil(cls.usual_steps * batch_size / rows)))
+        settings: Settings = {
+            "data.seq_len": min(cls.longest, architecture.context),
+            "train.batch_size": batch_size,
+        }
+        return settings | ({} if train.steps or train.tokens else {"train.epochs": epochs}), epochs
 
     @abstractmethod
     def examples(self, records: Sequence[Record], training: bool) -> list[Example]: ...
@@ -90,7 +109,13 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         feeds = [Shuffled.of(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
         sizes = [fmean(example.tokens for example in own) for own in train]
         mixture, mean_size = mixed_by_tokens(feeds, sizes, self.records.weights)
-        return Splits(mixture, splits["valid"], splits["test"], mean_size, train)
+        return Splits(self._bucketed(mixture), splits["valid"], splits["test"], mean_size, train)
+
+    def _bucketed(self, feed: Feed[Example]) -> Feed[Example]:
+        if not self.bucketed_batches:
+            return feed
+        order = self.setup.order.fork("buckets")
+        return Bucketed(feed, lambda each: each.tokens, self.setup.batch_size, self.bucketed_batches, order)
 
     def _report_truncation(self, splits: dict[str, list[Example]]) -> None:
         counts = {split: sum(example.truncated for example in examples) for split, examples in splits.items()}
@@ -101,5 +126,5 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         ]
         if any(counts.values()):
             self.setup.observer.warn(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
-        else:
+        elif not self.setup.architecture.audio:
             self.setup.observer.note("No row was truncated")

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.observer import Observer
+import numpy as np
+
+from etude.observer import Observer, Picture
+from etude.reporting.pictures import drawn
 
 
 class TensorBoard(Observer):
@@ -23,6 +26,10 @@ class TensorBoard(Observer):
         for name, value in metrics.items():
             if math.isfinite(value):
                 self._writer.add_scalar(name, value, step)
+
+    def pictured(self, step: int, pictures: Mapping[str, Picture]) -> None:
+        for name, picture in pictures.items():
+            self._writer.add_image(name, np.asarray(drawn(picture)), step, dataformats="HWC")
 
     def flush(self) -> None:
         self._writer.flush()

@@ -7,10 +7,9 @@ from typing import Any
 from etude.config.fields import settled
 from etude.config.keys import build_options, settings_of, updated
 from etude.config.phases import phase_config, phase_configs
-from etude.config.schema import OWN_OBJECTIVE, Config, LoraConfig, ModelConfig
+from etude.config.schema import OWN_OBJECTIVE, AudioConfig, Config, LoraConfig, ModelConfig, TokenizerConfig
 from etude.data.data_files import Data, DataFiles
-from etude.data.row_files import RowFiles
-from etude.data.tokenizer import Tokenizer
+from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError, ModelError
 from etude.hub.families import why_adapted
@@ -19,6 +18,7 @@ from etude.hub.pretrained import Pretrained
 from etude.hub.saved import SavedModel
 from etude.hub.task_config import task_of
 from etude.hub.tokenizer import load_tokenizer
+from etude.model.architecture import Architecture
 from etude.model.deferred import filled as with_weights
 from etude.model.networks import Network
 from etude.objectives.base import Objective
@@ -161,23 +161,36 @@ def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
 
 
 def new_materials(config: Config, raw: DataFiles, observer: Observer) -> Materials:
-    config = filled(config, raw.found_settings())
-    saved = pretrained = None
+    found, saved, pretrained = raw.found_settings(), None, None
     if config.model.pretrained:
         saved = find_model(config.model.pretrained, observer)
         pretrained = Pretrained(saved.config(), config.model)
         check_format(pretrained.config)
-        config = _with_own_objective(config, pretrained)
+        _check_medium(config, raw, pretrained.saved_architecture, saved.name)
+        config = _with_own_objective(filled(config, pretrained.audio_settings()), pretrained)
         reason = why_adapted(pretrained.config)
         observer.note(
             f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
         )
-    elif isinstance(raw, RowFiles):
-        observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
+    else:
+        _check_medium(
+            config, raw, architecture_of(config.model, 1, None), f"model.family={config.model.family}"
+        )
+        if raw.labelled:
+            observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
+    config = filled(config, found)
     config = filled(config, find_objective(config.objective.name).defaults(config))
     config, tokenizer = _new_tokenizer(config, raw, saved)
     corpus = raw.tokenize(tokenizer)
     return Materials(resolve(config, corpus, pretrained), corpus, {})
+
+
+def _check_medium(config: Config, raw: DataFiles, architecture: Architecture, model: str) -> None:
+    medium, other, keys = ("audio", "text", "tokenizer") if raw.of_audio else ("text", "audio", "model.audio")
+    if raw.of_audio != bool(architecture.audio):
+        raise ConfigError(f"This run reads {medium}, but {model} reads {other}.")
+    if config.tokenizer != TokenizerConfig() if raw.of_audio else config.model.audio != AudioConfig():
+        raise ConfigError(f"This run reads {medium}, so the {keys} keys do not apply.")
 
 
 def stored_materials(config: Config, saved_places: dict[str, str], observer: Observer) -> Materials:
@@ -187,7 +200,9 @@ def stored_materials(config: Config, saved_places: dict[str, str], observer: Obs
     for key, fingerprint in raw.fingerprints().items():
         if fingerprint != record.data[key]:
             raise DataError(f"{key} has other content on this machine than the run was started with.")
-    return Materials(config, raw.tokenize(Tokenizer.load(run.tokenizer)), record.saved_configs, saved_places)
+    return Materials(
+        config, raw.tokenize(raw.stored_tokenizer(run.tokenizer)), record.saved_configs, saved_places
+    )
 
 
 def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
@@ -204,6 +219,8 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
 
 def _new_tokenizer(config: Config, raw: DataFiles, saved: SavedModel | None) -> tuple[Config, Tokenizer]:
     """The tokenizer for a new run, and the config with what was decided about it."""
+    if raw.of_audio:
+        return config, NoTokenizer()
     named = config.tokenizer.pretrained or (None if saved else raw.bundled_tokenizer())
     if named:
         run = RunFolder(Path(named))

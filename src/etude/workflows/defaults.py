@@ -45,7 +45,9 @@ def resolve(config: Config, data: Data, pretrained: Pretrained | None) -> Config
     if isinstance(data, Corpus):
         derived, epochs = _text_length(config, architecture, data)
     else:
-        derived, epochs = _rows_length(config, architecture, data)
+        kind = find_objective(config.objective.name)
+        assert isinstance(data, Records) and issubclass(kind, TaskObjective)
+        derived, epochs = kind.length_defaults(config, architecture, data)
     if pretrained:
         derived |= _fine_tuning_rates(config, architecture, for_a_task=not isinstance(data, Corpus))
     else:
@@ -87,20 +89,6 @@ def _text_length(config: Config, architecture: Architecture, corpus: Corpus) -> 
         budget, seq_len = _pretraining_tokens(config, architecture, corpus.train_tokens), architecture.context
     settings, tokens = _length(config, config.data.seq_len or seq_len, budget, corpus)
     return settings, tokens / corpus.train_tokens
-
-
-def _rows_length(config: Config, architecture: Architecture, data: Data) -> tuple[Settings, float]:
-    """A small table is gone through more often."""
-    kind, train = find_objective(config.objective.name), config.train
-    assert isinstance(data, Records) and issubclass(kind, TaskObjective)
-    rows, batch_size = len(data.train), train.batch_size or kind.usual_batch_size
-    batch_size = train.batch_size or min(batch_size, max(4, rows // 16))
-    epochs = train.epochs or min(10, max(2, math.ceil(kind.usual_steps * batch_size / rows)))
-    settings: Settings = {
-        "data.seq_len": min(kind.longest, architecture.context),
-        "train.batch_size": batch_size,
-    }
-    return settings | ({} if train.steps or train.tokens else {"train.epochs": epochs}), epochs
 
 
 def _fine_tuning_rates(config: Config, architecture: Architecture, for_a_task: bool) -> Settings:

@@ -5,46 +5,48 @@ from typing import Any
 
 import numpy as np
 
-from etude.data.columns import Asked, text_columns
+from etude.data.clips import AUDIO, without_sound
+from etude.data.columns import Asked
 from etude.data.rows import Row
 from etude.data.table_output import FORMATS, check_output, joined, write_table
 from etude.errors import InputError
 from etude.files import publishing_file
-from etude.inference.embed import Vectors, check_pooling, embed
-from etude.inference.model import stacked
+from etude.inference.embed import Embedding, Vectors
 from etude.observer import Observer
 from etude.workflows.load import load_model
 from etude.workflows.predict import rows_in
 
 
 def embed_file(
-    name: str, path: Path, output: Path | None, text: Asked, observer: Observer, pooling: str, **options: Any
+    name: str, path: Path, output: Path | None, asked: Asked, observer: Observer, embedding: Embedding
 ) -> Vectors | list[Vectors]:
-    check_pooling(pooling)
     if output:
         check_output(output, (".npy", ".npz", *FORMATS))
-        if pooling == "none" and output.suffix.lower() == ".npy":
+        if embedding.pooling == "none" and output.suffix.lower() == ".npy":
             raise InputError(
-                "Rows have unequal numbers of tokens, which one array cannot hold. Write to .npz."
+                "Rows have unequal numbers of tokens or frames, which one array cannot hold. Write to .npz."
             )
-    rows = rows_in(path, text)
-    columns = text_columns(rows, text)
-    texts = [[row.text(column, text.key) for column in columns] for row in rows]
+    rows = rows_in(path, asked, observer)
     model = load_model(name, observer, headless=True)
-    vectors = embed(model.network, model.tokenizer, texts, observer, pooling=pooling, **options)
+    vectors = embedding.of(model.network, model.tokenizer, rows, asked, observer)
     if output:
-        _write(output, rows, vectors)
-    return stacked(vectors)
+        _write(output, rows, vectors, pooled=embedding.pooling != "none")
+    return embedding.stacked(vectors)
 
 
-def _write(path: Path, rows: list[Row], vectors: list[Vectors]) -> None:
+def _write(path: Path, rows: list[Row], vectors: list[Vectors], pooled: bool) -> None:
     if path.suffix.lower() in FORMATS:
-        pairs = zip(rows, vectors, strict=True)
+        pairs = zip(map(without_sound, rows), vectors, strict=True)
         write_table(path, [joined(row.fields, {"embedding": own.tolist()}) for row, own in pairs])
         return
     with publishing_file(path) as scratch, scratch.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, np.stack(vectors))
-        else:
-            offsets = np.cumsum([0, *(len(own) if own.ndim == 2 else 1 for own in vectors)])
-            np.savez(file, vectors=np.vstack(vectors), offsets=offsets)
+            return
+        arrays: dict[str, Any] = {
+            "vectors": np.stack(vectors) if pooled else np.concatenate(vectors),
+            "offsets": np.cumsum([0, *(1 if pooled else len(own) for own in vectors)]),
+        }
+        if rows[0].unit == "recording":
+            arrays["files"] = [row.fields[AUDIO] for row in rows]
+        np.savez(file, **arrays)

@@ -6,6 +6,7 @@ from typing import Any
 
 from etude.config.keys import build_config
 from etude.data.corpus import RawCorpus
+from etude.data.sources import files_at
 from etude.data.table_output import check_output, write_table
 from etude.data.text_files import open_text
 from etude.data.view import TokenView
@@ -18,6 +19,7 @@ from etude.evaluation.lambada import lambada
 from etude.evaluation.masked import masked_loss
 from etude.evaluation.options import Options
 from etude.evaluation.perplexity import perplexity, wikitext_perplexity
+from etude.evaluation.probe import probe
 from etude.evaluation.seat import read_tests, seat_findings
 from etude.evaluation.sheet import files_of
 from etude.evaluation.tagging import tag
@@ -25,7 +27,7 @@ from etude.inference.model import Model
 from etude.observer import Observer
 from etude.workflows.tensor_parallel import model_over
 
-_ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag}
+_ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
 
 
 def evaluate(
@@ -36,8 +38,8 @@ def evaluate(
         raise InputError("The masked task has no predictions to write. `etude predict` fills masks.")
     if output:
         check_output(output)
-    files_of(data, "DATA", Observer())  # before a model takes minutes to download
-    with model_over(name, tensor, observer, headless=task == "seat") as shared:
+    files_at(str(Path(data).expanduser().absolute()), "DATA")  # before a model takes minutes to download
+    with model_over(name, tensor, observer, headless=task in ("seat", "probe")) as shared:
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, observer=observer, **agreed)
     if output and shared.world.leads:

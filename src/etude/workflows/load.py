@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from etude.data.tokenizer import Tokenizer
+from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
 from etude.files import read_json, shown
 from etude.hub.convert import export_tensors, network_from_config
+from etude.hub.families import reads_audio
 from etude.hub.model_folder import write_model
 from etude.hub.saved import HubFormatModel, SavedModel
 from etude.hub.tensor_files import LazyTensor
@@ -73,7 +74,7 @@ class _CheckpointModel(SavedModel):
         return self._description()["config"]
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(Path(self.name))
+        return NoTokenizer() if reads_audio(self.config()) else Tokenizer.load(Path(self.name))
 
     def tensors(self) -> dict[str, LazyTensor]:
         return export_tensors(self.network())

@@ -9,14 +9,13 @@ from typing import Any
 from etude.config.keys import settings_of, updated
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.length import Length
 from etude.engine.run_folder import RunFolder, RunRecord
 from etude.engine.state import Progress
 from etude.errors import ConfigError
 from etude.files import shown
-from etude.markers import PREDICTIONS
+from etude.markers import PICTURES, PREDICTIONS
 from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.environment import is_restart
@@ -121,7 +120,7 @@ class Request:
             run, tokenizer = self._parent.run, self._parent.checkpoint.path
         else:
             return new_materials(self._config, self._raw, self._observer)
-        data = self._raw.under(config).tokenize(Tokenizer.load(tokenizer))
+        data = self._raw.under(config).tokenize(self._raw.stored_tokenizer(tokenizer))
         return Materials(config, data, run.record().saved_configs)
 
     def _finished(self) -> bool:
@@ -157,7 +156,9 @@ class Request:
             record = RunRecord(
                 **asdict(self._identity),
                 settings=settings_of(config),
-                exports=objective.exports() + [PREDICTIONS] * objective.predicts,
+                exports=objective.exports()
+                + [PREDICTIONS] * objective.predicts
+                + [PICTURES] * objective.draws,
                 saved_configs=materials.saved_configs,
                 launchers=self._launchers,
             )

@@ -1,11 +1,15 @@
 """`predict`: an answer for each row of a file, in order."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from etude.data.clips import audio_rows, without_sound
 from etude.data.columns import Asked
 from etude.data.conll import is_conll, read_conll
 from etude.data.rows import Row
+from etude.data.sound import is_sound
+from etude.data.sources import find_audio_files
 from etude.data.table_output import check_output, joined, write_table
 from etude.data.tables import read_table_or_lines
 from etude.errors import DataError
@@ -19,18 +23,23 @@ def predict(
     """Each row keeps its fields."""
     if output:
         check_output(output)
-    rows = rows_in(path, text)
+    rows = rows_in(path, text, observer)
     answers = load_model(name, observer).answer(rows, text, choices, observer)
     if shared := [field for field in answers[0] if field in rows[0].fields]:
         observer.warn(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
-    results = [joined(row.fields, answer) for row, answer in zip(rows, answers, strict=True)]
+    results = [joined(without_sound(row).fields, answer) for row, answer in zip(rows, answers, strict=True)]
     if output:
         write_table(output, results)
     return results
 
 
-def rows_in(path: Path, text: Asked) -> list[Row]:
-    rows = read_conll(path) if is_conll(path) else read_table_or_lines(path, *text.names[:1])
+def rows_in(path: Path, text: Asked, observer: Observer) -> list[Row]:
+    """A folder or a glob is one of recordings."""
+    rows: Iterable[Row]
+    if is_sound(path) or path.is_dir() or not path.exists():
+        rows = (row for file in find_audio_files(str(path), "FILE", observer)[0] for row in audio_rows(file))
+    else:
+        rows = read_conll(path) if is_conll(path) else read_table_or_lines(path, *text.names[:1])
     if not (found := list(rows)):
         raise DataError(f"{path} holds no rows.")
     return found

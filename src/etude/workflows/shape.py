@@ -59,6 +59,7 @@ def _build(
         head_dim=hidden // heads,
         ffn=model.ffn or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # equal in parameters
         tie_embeddings=model.tie_embeddings,
+        **(model.audio.model_dump() if family.has("features") else {}),
     )
 
 
@@ -70,6 +71,8 @@ def _default_heads(hidden: int, multiple_of: int) -> int:
 
 
 def _default_seq_len(hidden: int, family: Family) -> int:
+    if family.has("features"):
+        return min(1500, max(256, 2 * hidden))
     if "masked" in family.classes or family.has("memory"):  # which makes up the rest
         return min(512, max(64, 2 ** round(math.log2(hidden / 2))))
     return min(2048, max(64, 2 ** round(math.log2(hidden))))
@@ -109,6 +112,8 @@ def _check(architecture: Architecture, model: ModelConfig) -> None:
         )
     if architecture.positions == "relative" and hidden % 2:
         raise ConfigError(f"Relative positions need model.hidden={hidden} to be even.")
+    if architecture.target == "linear" and model.audio.features not in (None, "mel"):
+        raise ConfigError("model.audio.target=linear has the frames of model.audio.features=mel.")
     if model.memory and not family_of(model).has("memory"):
         raise ConfigError("model.memory needs relative positions. Add model.family=xl.")
     if heads % kv_heads:

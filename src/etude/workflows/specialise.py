@@ -1,13 +1,17 @@
 """Recipes whose defaults depend on a model, such as a teacher."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from etude.config.keys import merge
 from etude.config.recipes import Recipe
-from etude.config.schema import OWN_OBJECTIVE, ModelConfig
+from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig
 from etude.engine.run_folder import RunFolder
+from etude.errors import ModelError
 from etude.hub.pretrained import Pretrained
+from etude.objectives.listening import listens
 from etude.objectives.registry import find_objective
 from etude.observer import Observer
 from etude.workflows.load import find_model
@@ -16,16 +20,16 @@ from etude.workflows.load import find_model
 def specialised(recipe: Recipe) -> Recipe:
     """With those defaults. A branch takes only the objective, which its parent had chosen."""
     config = recipe.config()
-    if config.objective.name == OWN_OBJECTIVE:
-        return recipe
 
     def model_of(name: str) -> Pretrained:
         return Pretrained(find_model(name, Observer()).config(), ModelConfig())
 
-    kind, parent = find_objective(config.objective.name), config.train.branch_from
-    if parent is None:
-        defaults = kind.recipe_defaults(recipe, model_of)
-    elif (stored := _stored_objective(parent, config.out)) and issubclass(find_objective(stored), kind):
+    name, parent = config.objective.name, config.train.branch_from
+    if name == OWN_OBJECTIVE:  # which model it is can wait, but not which kind of data
+        defaults = {"objective.name": _acoustic_method(config, model_of)} if listens(config, model_of) else {}
+    elif parent is None:
+        defaults = find_objective(name).recipe_defaults(recipe, model_of)
+    elif (stored := _stored_objective(parent, config.out)) and stored.startswith(f"{name}_"):
         defaults = {"objective.name": stored}
     else:
         return recipe
@@ -33,6 +37,13 @@ def specialised(recipe: Recipe) -> Recipe:
         key: value for key, value in recipe.typed.items() if key != "objective.name" or key not in defaults
     }
     return replace(recipe, defaults=merge(recipe.defaults, defaults), typed=typed)
+
+
+def _acoustic_method(config: Config, model_of: Callable[[str], Pretrained]) -> str:
+    with suppress(ModelError):  # a run that continues has it stored
+        if config.model.pretrained and model_of(config.model.pretrained).saved_architecture.features == "mel":
+            return "mockingjay"
+    return "tera"
 
 
 def _stored_objective(*folders: str | None) -> str | None:

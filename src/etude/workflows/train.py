@@ -20,6 +20,7 @@ from etude.engine.metrics_file import MetricsFiles
 from etude.engine.run_folder import RunFolder, Summary
 from etude.engine.stopping import Signals
 from etude.errors import ConfigError, InputError
+from etude.markers import PICTURES
 from etude.objectives.base import Objective
 from etude.observer import Observer, Observers
 from etude.parallel.cores import own_cores
@@ -29,6 +30,7 @@ from etude.parallel.launch import local_world, torchrun_world
 from etude.parallel.layouts import describe_layout, process_count
 from etude.parallel.plan import check_plan
 from etude.parallel.world import World
+from etude.reporting.pictures import PictureFiles
 from etude.reporting.tensorboard import TensorBoard
 from etude.workflows.assemble import stored_materials
 from etude.workflows.opening import Job, Request
@@ -87,6 +89,7 @@ def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) 
             return _result(folder, settled(folder.summary()), world)
         display.note(_introduction(job, folder, world))
         records = [MetricsFiles(folder.metrics_file, folder.details_file), TensorBoard(folder.tensorboard)]
+        records += [PictureFiles(folder.path / PICTURES)] * job.objective.draws
         stack.callback(Observers(records).close)
         return _run(job, folder, world, [*records, display], signals)
 
@@ -191,11 +194,13 @@ def _introduction(job: Job, folder: RunFolder, world: World) -> str:
     trained = sum(parameter.numel() for parameter in own if parameter.requires_grad)
     each = "rows of up to" if isinstance(corpus, Records) else "x"
     share = f", of which {trained:,} train" if trained < parameters else ""
+    audio, unit = architecture.audio, "frames" if architecture.audio else "tokens"
+    reads = f"{audio.width} {audio.kind} features" if audio else f"vocabulary {corpus.tokenizer.vocab_size:,}"
     return (
         f"Run    {folder}\n"
-        f"Data   {corpus.headline()}, vocabulary {corpus.tokenizer.vocab_size:,}\n"
+        f"Data   {corpus.headline()}, {reads}\n"
         f"Model  {architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
         f"{experts}{parameters:,} parameters{share}\n"
-        f"Steps  of {config.train.batch_size} {each} {config.data.seq_len} tokens with {config.optim.name}, "
+        f"Steps  of {config.train.batch_size} {each} {config.data.seq_len} {unit} with {config.optim.name}, "
         f"on {world.size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
     )

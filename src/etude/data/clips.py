@@ -1,0 +1,167 @@
+"""From rows that name recordings to clips: recordings that are known by content, and found usable."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etude.data.cache import Cache
+from etude.data.columns import Asked, unclear, usual_columns
+from etude.data.features import PRECOMPUTED, Features
+from etude.data.rows import Row, brief, is_blank
+from etude.data.sound import Extent, Sound, Unusable, is_sound, measured
+from etude.data.tables import read_table_or_lines
+from etude.errors import DataError
+from etude.files import read_json, shown, write_json, write_text
+from etude.observer import Observer
+from etude.threads import in_parallel
+
+AUDIO = "audio"
+_SAMPLED_ROWS = 20
+_FAULTS_SHOWN = 20
+
+
+class Clip(NamedTuple):
+    sound: Sound
+    digest: str
+    extent: Extent
+
+    def frames(self, features: Features) -> int:
+        return self.extent.samples if self.extent.bands else features.frames_in(self.extent.resampled)
+
+    def check_fit(self, features: Features) -> None:
+        """A file of precomputed features stands in for the filter bank."""
+        if not self.extent.bands and features.kind == PRECOMPUTED:
+            raise DataError(f"{self.sound.name} is a recording, but the model reads precomputed features.")
+        if self.extent.bands not in (0, features.bands):
+            raise DataError(
+                f"{self.sound.name} has shape [{self.extent.samples}, {self.extent.bands}], "
+                f"but the model reads [frames, {features.bands}]."
+            )
+
+
+class Fault(NamedTuple):
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.reason}"
+
+
+def audio_rows(path: Path) -> Iterator[Row]:
+    """Of a table or a list of paths. A recording is a row by itself, whose folder may be its label."""
+    if is_sound(path):
+        return iter([Row(path, 1, {AUDIO: shown(path), "folder": path.absolute().parent.name}, "recording")])
+    return (row for row in read_table_or_lines(path, AUDIO) if not all(map(is_blank, row.fields.values())))
+
+
+def sounding_columns(rows: Sequence[Row]) -> list[str]:
+    """Those that name files of audio, or hold them."""
+    some = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+    return list({name: None for row in some for name, value in row.fields.items() if _sounds(value)})
+
+
+def audio_column(rows: Sequence[Row], asked: Asked) -> str:
+    if len(found := usual_columns(rows, asked, [AUDIO]) or sounding_columns(rows)) != 1:
+        raise unclear(rows[0], "the audio", asked.key.replace("text", "audio"))
+    return found[0]
+
+
+def sounds_in(rows: Sequence[Row], column: str, key: str) -> list[Sound | Fault]:
+    return [_sound(row, AUDIO if row.unit == "recording" else column, key) for row in rows]
+
+
+def digests_of(sounds: Sequence[Sound | Fault], cache: Cache) -> list[str]:
+    """Empty for a fault."""
+    contents = [sound.content if isinstance(sound, Sound) else b"" for sound in sounds]
+    of_files = iter(cache.digests([content for content in contents if isinstance(content, Path)]))
+    return [
+        next(of_files) if isinstance(content, Path) else hashlib.sha256(content).hexdigest() * bool(content)
+        for content in contents
+    ]
+
+
+def clips_of(sounds: Sequence[Sound | Fault], cache: Cache, observer: Observer) -> list[Clip | Fault]:
+    """Each is read through once, and what that showed is cached."""
+    digests = digests_of(sounds, cache)
+
+    def survey(folder: Path) -> None:
+        found = []
+        for each in in_parallel(_extent_or_reason, sounds):
+            found.append(each)
+            observer.working("Checking recordings", len(found), len(sounds))
+        write_json(folder / "extents.json", {"extents": found})
+
+    key = [digests, [isinstance(sound, Sound) and sound.precomputed for sound in sounds]]
+    extents = read_json(cache.entry("recordings", key, survey) / "extents.json", DataError)["extents"]
+    return [
+        sound
+        if isinstance(sound, Fault)
+        else Fault(sound.name, extent)
+        if isinstance(extent, str)
+        else Clip(sound, digest, Extent(*extent))
+        for sound, digest, extent in zip(sounds, digests, extents, strict=True)
+    ]
+
+
+def fault_report(found: Sequence[Clip | Fault], cache: Cache) -> str | None:
+    """Names and counts the unusable ones. Raises if that is all of them."""
+    if not (faults := [each for each in found if isinstance(each, Fault)]):
+        return None
+    kinds = Counter(fault.reason.partition(":")[0] for fault in faults)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+    lines = list(map(str, faults))
+    if len(lines) > _FAULTS_SHOWN:
+        text = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace").decode()
+        listing = cache.entry("unusable", text, lambda to: write_text(to / "files.txt", text)) / "files.txt"
+        lines[_FAULTS_SHOWN:] = [f"All of them are in {listing}"]
+    report = "\n  ".join([f"{len(faults):,} of {len(found):,} recordings cannot be used ({counts}):", *lines])
+    if len(faults) == len(found):
+        raise DataError(report)
+    return report
+
+
+def without_sound(row: Row) -> Row:
+    """To write beside an answer: a cell that holds a whole recording keeps only its name."""
+    held = {name: value.get("path") for name, value in row.fields.items() if _holds_bytes(value)}
+    return Row(row.path, row.number, row.fields | held, row.unit)
+
+
+def _holds_bytes(value: Any) -> bool:
+    """As the `datasets` library saves audio in Parquet."""
+    return isinstance(value, dict) and isinstance(value.get("bytes"), bytes)
+
+
+def _sounds(value: Any) -> bool:
+    value = value.get("path") if isinstance(value, dict) and not _holds_bytes(value) else value
+    return _holds_bytes(value) or (isinstance(value, str) and is_sound(Path(value.strip())))
+
+
+def _sound(row: Row, column: str, key: str) -> Sound | Fault:
+    value = row.value(column, key)
+    if _holds_bytes(value):
+        return Sound(row.place, value["bytes"])
+    value = value.get("path", value) if isinstance(value, dict) else value
+    if is_blank(value):
+        return Fault(row.place, "missing: the row names no file")
+    if not isinstance(value, str):
+        raise row.error(f"{column!r} should name a file of audio, not {brief(value)}")
+    spellings = dict.fromkeys([value, value.strip(), value.strip().replace("\\", "/")])
+    places = (root / spelling for root in (row.path.parent, Path()) for spelling in spellings)
+    for path in [row.path] if row.unit == "recording" else places:
+        try:
+            with path.open("rb"):
+                return Sound(shown(path), path)
+        except PermissionError as error:
+            return Fault(shown(path), f"unreadable: {error.strerror}")
+        except (OSError, ValueError):
+            continue
+    return Fault(value[:200], "missing" + f": named in {row.place}" * (row.unit != "recording"))
+
+
+def _extent_or_reason(sound: Sound | Fault) -> Extent | str | None:
+    try:
+        return measured(sound) if isinstance(sound, Sound) else None
+    except Unusable as error:
+        return str(error)

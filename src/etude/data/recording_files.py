@@ -1,0 +1,146 @@
+"""The recordings of a run: those in a folder, or those that a table names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etude.config.keys import Settings
+from etude.config.schema import DataConfig
+from etude.data.clips import (
+    Clip,
+    Fault,
+    audio_column,
+    audio_rows,
+    clips_of,
+    digests_of,
+    fault_report,
+    sounding_columns,
+    sounds_in,
+)
+from etude.data.columns import Asked
+from etude.data.features import PRECOMPUTED
+from etude.data.labelled_files import WithLabels
+from etude.data.labels import Target
+from etude.data.row_files import Records, RowFiles
+from etude.data.rows import Row
+from etude.data.sound import Sound, is_sound
+from etude.data.sources import files_at
+from etude.data.tables import is_table
+from etude.data.tokenizer import NoTokenizer, Tokenizer
+from etude.errors import ConfigError, DataError
+from etude.files import value_digest
+
+_KEY = "data.audio_column"
+_PEEKED_ROWS = 20
+
+
+class Heard(NamedTuple):
+    clip: Clip
+    target: Any = None
+
+
+@dataclass(frozen=True)
+class Recordings(Records[Heard]):
+    groups: list[list[Clip]]  # by source, whatever was held out of each
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            split: {name: {"rows": len(own), "seconds": _seconds(own)} for name, own in sources.items()}
+            for split, sources in self.splits.items()
+        }
+
+    def headline(self) -> str:
+        return super().headline().replace("rows", f"recordings ({_seconds(self.train) / 60:,.1f} minutes)")
+
+
+class RecordingFiles(RowFiles[Heard]):
+    of_audio = True
+    labelled = False
+    _lack = "no usable recording"
+
+    def fingerprints(self) -> dict[str, Any]:
+        """A table's recordings count as much as the table."""
+        prints = super().fingerprints()
+        for (split, source), sounds in zip(self._given, self._sounds, strict=True):
+            if not all(map(is_sound, source.files)):
+                content = value_digest(digests_of(sounds, self._cache))
+                prints[f"data.{split}"][self._sources[split].index(source)].append(content)
+        return prints
+
+    def stored_tokenizer(self, folder: Path) -> Tokenizer:
+        return NoTokenizer()
+
+    def tokenize(self, tokenizer: Tokenizer) -> Recordings:
+        records = super().tokenize(tokenizer)
+        groups = [[clip for clip in found if isinstance(clip, Clip)] for found in self._clips]
+        return Recordings(tokenizer, records.splits, records.weights, groups)
+
+    def _read(self, path: Path) -> Iterator[Row]:
+        return audio_rows(path)
+
+    @cached_property
+    def _column(self) -> str:
+        rows = [row for rows in self._tables for row in rows]
+        named = [row for row in rows if not is_sound(row.path)]
+        return audio_column(named or rows, Asked(self._config.audio_column if named else None, _KEY))
+
+    @cached_property
+    def _sounds(self) -> list[list[Sound | Fault]]:
+        return [sounds_in(rows, self._column, _KEY) for rows in self._tables]
+
+    @cached_property
+    def _clips(self) -> list[list[Clip | Fault]]:
+        clips = [clips_of(sounds, self._cache, self._observer) for sounds in self._sounds]
+        for report in filter(None, (fault_report(found, self._cache) for found in clips)):
+            self._observer.warn(report)
+        return clips
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
+        if self._text.names:
+            raise ConfigError(f"data.text_column is set, but this run reads audio. Did you mean {_KEY}?")
+        clips = [clip if isinstance(clip, Clip) else None for found in self._clips for clip in found]
+        bands = next(filter(None, clips)).extent.bands
+        found = {"model.audio.features": PRECOMPUTED, "model.audio.bands": bands, "model.audio.deltas": 0}
+        return [clip and Heard(clip) for clip in clips], {_KEY: self._column} | (found if bands else {})
+
+    def _texts(self, record: Heard) -> Sequence[str]:
+        return [record.clip.digest]
+
+    def _default_source(self) -> Any:
+        raise ConfigError("This recipe learns from your recordings. Name them with data.train=FOLDER.")
+
+
+class LabelledRecordings(WithLabels[Heard], RecordingFiles):
+    labelled = True
+    _lack = "no usable recording or no answer"
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
+        records, found = super()._interpret(rows, given)
+        targets, labelling = self._targets(rows, given, [self._column])
+        pairs = zip(records, targets, strict=True)
+        return [
+            None if target is None else own and Heard(own.clip, target) for own, target in pairs
+        ], found | labelling
+
+    def _target(self, record: Heard) -> Target:
+        return record.target
+
+
+def holds_audio(data: DataConfig) -> bool:
+    """By a glance at the start of the training data."""
+    if data.audio_column or data.text_column or not data.train:
+        return bool(data.audio_column)
+    try:
+        files = files_at(data.train[0].path, "data.train")
+        if any(map(is_sound, files)) or not (tables := list(filter(is_table, files))):
+            return any(map(is_sound, files))
+        return bool(sounding_columns(list(islice(audio_rows(tables[0]), _PEEKED_ROWS))))
+    except DataError:  # which is for whoever reads it to report
+        return False
+
+
+def _seconds(records: Sequence[Heard]) -> float:
+    return sum(record.clip.extent.seconds for record in records)

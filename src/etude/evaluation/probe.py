@@ -1,0 +1,181 @@
+"""What a probe reads from a speech model's frozen states, beside what it reads without the training."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.data.clips import Clip, audio_column
+from etude.data.columns import label_columns
+from etude.data.feature_store import FeatureSource, Stretch
+from etude.data.frame_labels import frame_labels, has_frame_labels
+from etude.data.labels import folded, label_text
+from etude.data.row_holdout import choose_splits
+from etude.data.rows import Row, is_blank
+from etude.errors import DataError, ModelError
+from etude.evaluation.findings import Findings, resampled_error
+from etude.evaluation.options import Options
+from etude.evaluation.regression import fit_classes
+from etude.evaluation.sheet import Sheet, rows_of
+from etude.inference.embed import depths_named
+from etude.inference.listen import chunk_states, clips_in, frame_states, usable
+from etude.inference.model import Model
+from etude.model.deferred import filled, unfilled
+from etude.model.initialise import initialise
+from etude.model.listeners import features_of
+from etude.model.networks import Network, OwnNetwork
+from etude.observer import Observer
+from etude.randomness import Stream
+
+Reader = Callable[[Sequence[Clip]], Iterator[Tensor]]  # [frames, width] for each
+
+_SCORED_SHARE = 0.2  # of DATA, if the probe has no other rows to be fitted on
+_MOST_FITTED_VALUES = 2**27
+_CLIPS_AT_ONCE = 32
+
+
+class Item(NamedTuple):
+    row: int
+    clip: Clip
+    labels: list[str | None]  # one, or one for each frame
+
+
+def probe(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+    network = model.network
+    if not network.architecture.audio:
+        raise ModelError(f"The probe is for speech models, but {model.source} reads text.")
+    sheet = Sheet.read(data, options, observer, audio=True)
+    fitted, scored = _fitted_and_scored(network, sheet, options, observer)
+    names: dict[str, str] = {}
+    for label in filter(None, (label for item in fitted for label in item.labels)):
+        names.setdefault(folded(label), label)
+    if len(names) < 2:
+        raise DataError(f"{options.fit_on or data} has too few different labels to fit a probe on.")
+    untrained = unfilled(OwnNetwork, network.architecture)
+    initialise(untrained, "classic", Stream(options.seed).fork("untrained"))
+    readers: dict[str, Reader] = {
+        "": partial(_states, network, options, observer),
+        "raw_": partial(_raw, network),
+        "untrained_": partial(_states, filled(untrained, network.device).eval(), options, observer),
+    }
+    figures, answers = dict[str, float](), dict[str, list[list[int]]]()
+    classes = {name: index for index, name in enumerate(names)}
+    for prefix, read in readers.items():
+        choose = fit_classes(*_examples(fitted, read, options.window, classes), options.hidden, options.seed)
+        answers[prefix] = [choose(own).tolist() for own in _vectors(scored, read, options.window)]
+        counts = [_hits(item, own, classes) for item, own in zip(scored, answers[prefix], strict=True)]
+        figures[f"{prefix}accuracy"] = _accuracy(np.sum(counts, axis=0))
+        figures |= resampled_error(f"{prefix}accuracy", counts, _accuracy)
+    by_frame, spelled = len(scored[0].labels) > 1, list(names.values())
+    figures |= {"rows": len(scored)} | ({"frames": sum(total for _, total in counts)} if by_frame else {})
+    chosen = (
+        {"prediction": [spelled[at] for at in own] if by_frame else spelled[own[0]]} for own in answers[""]
+    )
+    return Findings(figures, predictions=sheet.beside([item.row for item in scored], chosen))
+
+
+def _fitted_and_scored(
+    network: Network, sheet: Sheet, options: Options, observer: Observer
+) -> tuple[list[Item], list[Item]]:
+    scored = _items(network, sheet.rows, options, observer)
+    if options.fit_on:
+        fitted = _items(network, rows_of(options.fit_on, "--fit-on", observer, audio=True), options, observer)
+        digests = {item.clip.digest for item in fitted}
+        if shared := sum(item.clip.digest in digests for item in scored):
+            observer.warn(
+                f"{shared:,} of the scored recordings are in --fit-on too, so the scores will flatter"
+            )
+        if (len(fitted[0].labels) > 1) != (len(scored[0].labels) > 1):
+            raise DataError("One of DATA and --fit-on labels frames, and the other whole recordings.")
+        return fitted, scored[: options.limit]
+    strata = [item.labels[0] if len(set(item.labels)) == 1 else None for item in scored]
+    fractions = {"test": _SCORED_SHARE, "valid": 0}
+    splits = choose_splits([item.clip.digest for item in scored], strata, fractions, options.seed)
+    if "test" not in splits:
+        raise DataError(f"{sheet.rows[0].path} has too few rows to hold some out. Give --fit-on a table.")
+    observer.note(f"Scoring {splits.count('test'):,} of the rows, and fitting on the rest; see --fit-on")
+    fitted, scored = (
+        [item for item, split in zip(scored, splits, strict=True) if split == side]
+        for side in ("train", "test")
+    )
+    return fitted, scored[: options.limit]
+
+
+def _items(network: Network, rows: Sequence[Row], options: Options, observer: Observer) -> list[Item]:
+    column = label_columns(rows, options.label, [audio_column(rows, options.audio)])[0]
+    found, faults = clips_in(network, rows, options.audio, observer)
+    if faults:
+        observer.warn(faults)
+    clips, features = usable(found), features_of(network)
+    cells = {index: cell for index in clips if not is_blank(cell := rows[index].value(column))}
+    frames = {index: clips[index].frames(features) for index in cells}
+    by_frame, items = has_frame_labels(list(cells.values()), list(frames.values())), []
+    for index, cell in cells.items():
+        labels: list[str | None]
+        if by_frame:
+            labels = frame_labels(rows[index], column, frames[index], features.frames_per_second)
+        else:
+            labels = [label_text(cell, rows[index])] * (frames[index] if options.per_frame else 1)
+        items += [Item(index, clips[index], labels)] * any(labels)
+    if not items:
+        raise DataError(f"{rows[0].path} has no row with both a recording and a label.")
+    if len(items) < len(clips):
+        observer.warn(f"left out {len(clips) - len(items):,} row(s) that lack a label")
+    return items
+
+
+def _states(
+    network: Network, options: Options, observer: Observer, clips: Sequence[Clip]
+) -> Iterator[Tensor]:
+    architecture = network.architecture
+    each = chunk_states(
+        network, clips, depths_named(options.layer, architecture), architecture.context, observer
+    )
+    return (frame_states(network, clip, chunks).flatten(1) for clip, chunks in zip(clips, each, strict=True))
+
+
+def _raw(network: Network, clips: Sequence[Clip]) -> Iterator[Tensor]:
+    source = FeatureSource(replace(features_of(network), normalise=False, stack=1))
+    for first in range(0, len(clips), _CLIPS_AT_ONCE):
+        some = [Stretch.whole(clip, source.features) for clip in clips[first : first + _CLIPS_AT_ONCE]]
+        yield from map(torch.from_numpy, source.read(some))
+
+
+def _vectors(items: Sequence[Item], read: Reader, window: int) -> Iterator[Tensor]:
+    """[labels, width] for each: the mean of its frames, or each frame with its neighbours."""
+    for item, frames in zip(items, read([item.clip for item in items]), strict=True):
+        if len(item.labels) == 1:
+            yield frames.mean(dim=0, keepdim=True)
+        else:
+            near = torch.arange(len(frames))[:, None] + torch.arange(window) - window // 2
+            yield frames[near.clamp(0, len(frames) - 1)].flatten(1)
+
+
+def _examples(
+    items: Sequence[Item], read: Reader, window: int, classes: dict[str, int]
+) -> tuple[Tensor, Tensor]:
+    """Of more than memory would hold, every so many."""
+    total, seen, inputs, targets = sum(len(item.labels) for item in items), 0, [], []
+    for item, vectors in zip(items, _vectors(items, read, window), strict=True):
+        every = -(-total * vectors.size(1) // _MOST_FITTED_VALUES)
+        kept = {at: label for at in range(-seen % every, len(vectors), every) if (label := item.labels[at])}
+        inputs.append(vectors[list(kept)])
+        targets += [classes[folded(label)] for label in kept.values()]
+        seen += len(vectors)
+    return torch.cat(inputs), torch.tensor(targets)
+
+
+def _hits(item: Item, chosen: Sequence[int], classes: dict[str, int]) -> tuple[int, int]:
+    """Right and asked. A label that the probe never saw counts as wrong."""
+    right = [
+        classes.get(folded(label)) == own for label, own in zip(item.labels, chosen, strict=True) if label
+    ]
+    return sum(right), len(right)
+
+
+def _accuracy(counts: Sequence[float]) -> float:
+    return float(counts[0] / counts[1])

@@ -1,0 +1,225 @@
+"""Masked acoustic modelling: Mockingjay (Liu et al., 2020) and TERA (Liu et al., 2021)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from etude.config.fields import Count, NonNegative
+from etude.config.keys import Settings
+from etude.config.schema import Config, ObjectiveConfig
+from etude.data.alteration import Alteration, Altered, nearest_unaltered
+from etude.data.feature_store import Stretch
+from etude.data.features import Frames, unstacked
+from etude.data.order import Splits
+from etude.data.recording_files import Heard, RecordingFiles
+from etude.data.row_files import Records
+from etude.errors import ConfigError
+from etude.evaluation.findings import Findings
+from etude.model.architecture import Architecture
+from etude.model.listeners import AcousticModel, FrameInputs, target_of
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.listening import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
+from etude.objectives.setup import Setup
+from etude.objectives.tasks import TaskObjective
+from etude.randomness import Stream
+
+Chance = Annotated[float, Field(ge=0, le=1)]
+
+_QUICK_RUN_FRAMES = 3_000_000  # a few minutes on a CPU
+_FRAMES_PER_PARAMETER = 100
+_MOST_EPOCHS = 100
+_QUICK_BATCH_FRAMES = 1400
+_PICTURED_FRAMES = 400
+
+
+@dataclass(frozen=True)
+class AcousticBatch(Batch):
+    inputs: FrameInputs  # it reads the frames that have a scored cell
+    targets: Tensor  # [read, width]
+    scored: Tensor  # [read, width]
+    hidden: Tensor  # [read], when not training: the frames that were zeroed or replaced
+    copy_error: Tensor  # at those, that of the nearest unaltered frame
+    streams: Sequence[Stream]
+
+
+class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
+    class Options(ObjectiveConfig):
+        time_share: Chance = 0.15
+        """The share of each utterance's frames to choose, in spans. In 80% of the utterances the spans
+        are zeroed, in 10% replaced by others, and in 10% left."""
+        span_width: Count | tuple[Count, Count] | None = None
+        """Stacked frames in a span, or the least and the most. Default: 7, or 1 for Mockingjay large."""
+        span_spacing: Literal[0] | Annotated[float, Field(ge=1)] = 0
+        """Start spans on a grid of this many widths, such as 1.5; or 0 to let them overlap."""
+        band_width: NonNegative | None = None
+        """The widest band of frequencies to zero, in bands, or as a share of them if below 1. Default: 0.2
+        for TERA, and 0 for Mockingjay."""
+        noise_probability: Chance = 0.0
+        """The share of the steps in which the inputs get Gaussian noise."""
+        noise: NonNegative = 0.2
+        """Its standard deviation."""
+        loss: Literal["l1", "mse"] = "l1"
+        """l1 or mse, over the cells in the spans and the band; with neither, over all."""
+
+    Files = RecordingFiles
+    bucketed_batches = BUCKETED_BATCHES
+    prepares = draws = True
+    # Of a method: what differs from the usual; and for a published size, AdamW's rate and the batch.
+    own_features: ClassVar[Settings]
+    own_options: ClassVar[Settings]
+    published: ClassVar[tuple[float, int]]
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        settings = audio_defaults(**cls.own_features) | cls.own_options
+        if not config.model.size:
+            return settings
+        rate, batch_size = cls.published
+        settings |= {"model.dropout": 0.1, "train.batch_size": batch_size, "data.seq_len": 1500}
+        return settings | ({"optim.lr": rate} if config.optim.name == "adamw" else {})
+
+    @classmethod
+    def length_defaults(
+        cls, config: Config, architecture: Architecture, data: Records[Heard]
+    ) -> tuple[Settings, float]:
+        assert architecture.audio is not None
+        train, seq_len = config.train, config.data.seq_len or architecture.context
+        lengths = [each.tokens for each in _utterances(data.train, config, architecture, seq_len, True)]
+        frames, mean = sum(lengths), sum(lengths) / len(lengths)
+        batch_size = train.batch_size or min(32, max(2, round(_QUICK_BATCH_FRAMES / mean)))
+        parameters = architecture.parameter_count()
+        budget = _FRAMES_PER_PARAMETER * parameters if config.model.size else _QUICK_RUN_FRAMES
+        steps = train.steps or 10 * math.ceil(min(budget, _MOST_EPOCHS * frames) / (batch_size * mean) / 10)
+        settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
+        settings |= {} if train.epochs or train.tokens else {"train.steps": steps}
+        return settings, train.epochs or (train.tokens or steps * batch_size * mean) / frames
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.options: Acoustic.Options = setup.options
+        self.model = setup.main_network(AcousticModel)
+        self.target = target_of(self.model.architecture)
+        self.ears = Ears(setup, self.target)
+        features, span, band = self.ears.features, setup.options.span_width, setup.options.band_width
+        widths = span if isinstance(span, tuple) else (span, span)
+        if widths[0] > widths[1]:
+            raise ConfigError(f"objective.span_width={list(widths)}: give the least first.")
+        if band > features.bands:
+            raise ConfigError(f"objective.band_width={band:g}, but there are {features.bands} bands.")
+        widest = int(band * features.bands if band < 1 else band)
+        self.alter = Alteration(features, self.options.time_share, widths, self.options.span_spacing, widest)
+
+    def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
+        return _utterances(records, self.setup.config, self.setup.architecture, self.setup.seq_len, training)
+
+    def splits(self) -> Splits[Utterance]:
+        self.ears.prepare()
+        return super().splits()
+
+    def collate(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> AcousticBatch:
+        altered, targets = self._altered(examples, streams)
+        scored = np.concatenate([self.alter.scored(own, self.target) for own in altered])
+        read = np.flatnonzero(scored.any(axis=1))
+        hidden = [own.spans & (own.hidden and not self.training and not own.spans.all()) for own in altered]
+        copy_error = sum(
+            np.abs(target[spans] - target[nearest_unaltered(spans)]).mean(axis=1).sum()
+            for target, spans in zip(targets, hidden, strict=True)
+            if spans.any()
+        )
+        return AcousticBatch(
+            counts={"loss": int(np.count_nonzero(scored))},
+            tokens=len(scored),
+            inputs=FrameInputs.of_clips(
+                [[own.frames] for own in altered], torch.from_numpy(read) if len(read) < len(scored) else None
+            ),
+            targets=torch.from_numpy(np.concatenate(targets)[read]),
+            scored=torch.from_numpy(scored[read]),
+            hidden=torch.from_numpy(np.concatenate(hidden)[read]),
+            copy_error=torch.tensor(float(copy_error)),
+            streams=streams,
+        )
+
+    def passes(self, batch: AcousticBatch, stream: Stream) -> Sequence[AcousticBatch]:
+        """The step decides whether there is noise, and each utterance draws its own."""
+        if stream.generator().random() >= self.options.noise_probability:
+            return [batch]
+        frames, sizes = batch.inputs.tokens, batch.inputs.sizes.tolist()
+        noise = [
+            own.fork("noise").generator().standard_normal((size, frames.size(1)), np.float32)
+            for own, size in zip(batch.streams, sizes, strict=True)
+        ]
+        noisy = frames + self.options.noise * torch.from_numpy(np.concatenate(noise))
+        return [replace(batch, inputs=replace(batch.inputs, tokens=noisy))]
+
+    def forward(self, batch: AcousticBatch, carried: Tensors) -> Output:
+        errors = torch.where(batch.scored, self.model.outputs(batch.inputs).values.float() - batch.targets, 0)
+        loss = errors.abs().sum() if self.options.loss == "l1" else errors.square().sum()
+        if self.training:
+            return Output({"loss": loss})
+        in_spans = (errors.abs().mean(dim=1) * batch.hidden).sum()
+        return Output(
+            {"loss": loss}, {"spans": torch.stack([in_spans, batch.copy_error, batch.hidden.sum()])}
+        )
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        own, copied, frames = tallies["spans"].tolist() if "spans" in tallies else (0, 0, 0)
+        return {"span_mae": own / frames, "copy_mae": copied / frames} if frames else {}
+
+    def examine(self) -> Findings:
+        """The longest of the first few held-out utterances, altered in the same way each time."""
+        stretch = max(next(iter(self.splits().valid.values()))[:16], key=lambda each: each.tokens).stretch
+        example = Utterance(stretch.chunks(_PICTURED_FRAMES)[0], None)
+        tries = (self._altered([example], [Stream(seed)]) for seed in range(8))
+        (altered,), (true,) = max(tries, key=lambda found: np.count_nonzero(found[0][0].frames == 0))
+        inputs = FrameInputs.of_clips([[altered.frames]]).to(self.model.device)
+        predicted = self.model.outputs(inputs).values.float().cpu().numpy()
+        features, target = self.ears.features, self.target
+        panels = {
+            "altered": unstacked(altered.frames, features.stack)[:, : features.bands],
+            "predicted": unstacked(predicted, target.stack)[:, : target.bands],
+            "true": unstacked(true, target.stack)[:, : target.bands],
+        }
+        return Findings({}, pictures={"spectrograms": panels})
+
+    def _altered(
+        self, examples: Sequence[Utterance], streams: Sequence[Stream]
+    ) -> tuple[list[Altered], list[Frames]]:
+        """With the targets."""
+        stretches = [example.drawn(stream) for example, stream in zip(examples, streams, strict=True)]
+        clean = self.ears.read(stretches)
+        altered = [self.alter(own, stream.generator()) for own, stream in zip(clean, streams, strict=True)]
+        return altered, clean if self.target == self.ears.features else self.ears.read(stretches, self.target)
+
+
+class Tera(Acoustic):
+    own_features: ClassVar[Settings] = {}
+    own_options: ClassVar[Settings] = {"objective.span_width": 7, "objective.band_width": 0.2}
+    published = 2e-4, 32
+
+
+class Mockingjay(Acoustic):
+    own_features: ClassVar[Settings] = {"features": "mel", "deltas": 1}
+    own_options: ClassVar[Settings] = {"objective.span_width": 7, "objective.band_width": 0}
+    published = 4e-4, 6
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        large = {"model.audio.stack": 3, "model.audio.target": "linear", "objective.span_width": 1}
+        return super().defaults(config) | (large if (config.model.size or "").lower() == "large" else {})
+
+
+def _utterances(
+    records: Sequence[Heard], config: Config, architecture: Architecture, seq_len: int, training: bool
+) -> list[Utterance]:
+    """Held-out recordings are scored whole."""
+    assert architecture.audio is not None
+    whole = [Stretch.whole(record.clip, architecture.audio) for record in records]
+    if training and config.data.long_recordings == "crop":
+        return [Utterance(stretch, seq_len) for stretch in whole]
+    return [Utterance(chunk, None) for stretch in whole for chunk in stretch.chunks(seq_len)]

@@ -1,0 +1,61 @@
+"""Giving a recording a class, several labels or a number."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from etude.config.schema import Config
+from etude.data.feature_store import Stretch
+from etude.data.order import Splits
+from etude.data.recording_files import Heard, LabelledRecordings
+from etude.errors import ConfigError
+from etude.model.inputs import Inputs
+from etude.model.listeners import AudioClassifier, FrameInputs
+from etude.model.task import MIX
+from etude.objectives.classify import Classifying
+from etude.objectives.listening import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
+from etude.objectives.setup import Setup
+from etude.randomness import Stream
+
+
+class ClassifyAudio(Classifying[Heard, Utterance]):
+    class Options(Classifying.Options):
+        layer: int | Literal["mix"] | None = None
+        """The states that the head reads: those after this many blocks, or mix for a learned mix of all.
+        Default: mix with model.freeze=all, else the last."""
+
+    Files = LabelledRecordings
+    Network = AudioClassifier
+    bucketed_batches = BUCKETED_BATCHES
+    longest = 1500
+    prepares = True
+    fixed_options = ("layer",)
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        own = {"objective.layer": MIX if config.model.freeze == "all" else -1, "data.long_recordings": "crop"}
+        return audio_defaults() | own
+
+    def __init__(self, setup: Setup) -> None:
+        layer, layers = setup.options.layer, setup.architecture.layers
+        if layer != MIX and not -layers - 1 <= layer <= layers:
+            raise ConfigError(f"objective.layer={layer}, but the model has 0 (the embeddings) to {layers}.")
+        super().__init__(setup, layer=layer, audio_column=setup.config.data.audio_column)
+        self.ears = Ears(setup)
+
+    def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
+        crops = training and self.setup.config.data.long_recordings == "crop"
+        return [
+            Utterance(Stretch.whole(clip, self.ears.features), self.setup.seq_len if crops else None, target)
+            for clip, target in records
+        ]
+
+    def splits(self) -> Splits[Utterance]:
+        self.ears.prepare()
+        return super().splits()
+
+    def inputs(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> Inputs:
+        """A long recording's chunks are read apart, and pooled together."""
+        pairs = zip(examples, streams, strict=True)
+        clips = [example.drawn(stream).chunks(self.setup.seq_len) for example, stream in pairs]
+        frames = iter(self.ears.read([chunk for chunks in clips for chunk in chunks]))
+        return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])
