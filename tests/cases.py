@@ -1,10 +1,13 @@
 """The objectives of the test matrix. A built-in one joins by being registered."""
 
+from pathlib import Path
+
 import pytest
 
 from etude.objectives.registry import BUILT_IN
 
 import task_rows
+import tones
 from support import learning_record, saved, stories, train, write_rows
 
 TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
@@ -49,6 +52,23 @@ CASES["lora"] = (
     "finetune",
     {"base": "gpt2", "model.lora.rank": 6, "optim.lr": 0.01, "tokenizer.add_tokens": "otter"},
 )
+# With `hums`, the case reads recordings.
+AUDIO = {"hums": True, "model.audio.bands": 12}
+CASES["tera"] = (
+    "tera",
+    AUDIO
+    | {
+        "objective.noise_probability": 0.5,
+        "objective.span_width": 2,
+        "data.long_recordings": "crop",
+        "data.seq_len": 32,
+    },
+)
+CASES["mockingjay"] = (
+    "mockingjay",
+    AUDIO | {"model.audio.stack": 2, "objective.span_width": [1, 3], "objective.loss": "mse"},
+)
+CASES["classify_audio"] = ("classify", AUDIO | {"objective.layer": "mix", "optim.lr": 0.01})
 # Variants that only `make test-full` runs.
 SLOW = ("glm-xl", "cloze-causal", "cloze-glm", "distill_masked", "distill_classify", "supernet-taught")
 QUICK_CASES = [name for name in CASES if name not in SLOW]
@@ -64,6 +84,11 @@ def runnable(settings):
     settings = dict(settings)
     if table := settings.pop("table", None):
         settings["data.train"] = task_rows.file_of(table, 140)
+    if settings.pop("hums", None):
+        settings["data.train"] = (
+            Path("hums.csv").absolute() if Path("hums.csv").exists() else tones.table(".")
+        )
+        del settings["tokenizer.vocab_size"]
     if task := settings.pop("task", None):
         path = str(task_rows.file_of(task, 40))
         settings["objective.tasks"] = [{"path": path, "pattern": "{text} [MASK]"}]

@@ -14,6 +14,7 @@ from etude.cli.main import main
 
 import support
 import task_rows
+import tones
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -39,6 +40,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def stories(tmp_path_factory):
     """JSON Lines of short documents of unequal length."""
     return support.write_rows(tmp_path_factory.mktemp("data") / "stories.jsonl", support.stories(120))
+
+
+@pytest.fixture(scope="session")
+def hums(tmp_path_factory):
+    """A table of short recordings, with their labels. Tests must not change it."""
+    return tones.table(tmp_path_factory.mktemp("hums"))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError, InputError, suggest
 from etude.inference.batches import by_length
 from etude.inference.label import encoded_for
-from etude.inference.listen import chunk_states, clips_in, frame_states, mean_state, usable
+from etude.inference.listen import check_text, chunk_states, clips_in, frame_states, mean_state, usable
 from etude.model.architecture import Architecture
 from etude.model.inputs import Inputs
 from etude.model.networks import Network
@@ -63,6 +63,7 @@ class Embedding:
     ) -> list[Vectors]:
         if network.architecture.audio:
             return self._of_audio(network, rows, asked, observer)
+        check_text(rows, asked)
         columns = text_columns(rows, asked)
         texts = [[row.text(column, asked.key) for column in columns] for row in rows]
         return self.of_texts(network, tokenizer, texts, observer)

@@ -11,6 +11,7 @@ from etude.data.clips import Clip, Fault, audio_column, clips_of, fault_report, 
 from etude.data.columns import Asked
 from etude.data.feature_store import FeatureSource, Stretch
 from etude.data.rows import Row
+from etude.errors import ModelError
 from etude.inference.batches import by_length
 from etude.model.listeners import AudioClassifier, FrameInputs, features_of
 from etude.model.networks import Network
@@ -31,6 +32,12 @@ def clips_in(
     for clip in usable(found).values():
         clip.check_fit(features_of(network))
     return found, fault_report(found, cache)
+
+
+def check_text(rows: Sequence[Row], asked: Asked) -> None:
+    """For a model that reads text, which would take the names of recordings for that."""
+    if rows[0].unit == "recording" or "audio" in asked.key:
+        raise ModelError(f"The model reads text, not audio such as that of {rows[0].path}.")
 
 
 def usable(found: Sequence[Clip | Fault]) -> dict[int, Clip]:

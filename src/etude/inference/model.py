@@ -18,6 +18,7 @@ from etude.errors import ModelError
 from etude.inference.embed import Embedding, Vectors
 from etude.inference.generate import generate, stream
 from etude.inference.label import Answer
+from etude.inference.listen import check_text
 from etude.inference.predict import cloze_rows, fill_rows, label_rows
 from etude.inference.sampling import Sampling
 from etude.model.labellers import Labeller
@@ -76,6 +77,8 @@ class Model:
         return self.answer(table, unsaid, unsaid, Observer()) if table else []
 
     def answer(self, rows: Sequence[Row], text: Asked, choices: Asked, observer: Observer) -> list[Answer]:
+        if not self.network.architecture.audio:
+            check_text(rows, text)
         if isinstance(self.network, Labeller):
             return label_rows(self.network, self.tokenizer, rows, text, choices, observer)
         if self.network.cloze is not None:
