@@ -85,7 +85,7 @@ def main() -> None:
                         measure("-m", "benchmarks.features", corpus, "--extract", kind).stdout
                     )
                     print(
-                        f"{title:26}{minutes:5.0f} min  {kind:16}{speed:7,.0f}x real time  {peak / 1e6:4.0f} MB",
+                        f"{title:26}{minutes:5.0f} min  {kind:16}{speed:7,.0f}x  {peak / 1e6:4.0f} MB",
                         flush=True,
                     )
 
