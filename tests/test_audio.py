@@ -104,6 +104,28 @@ def test_any_format_rate_depth_and_channels_whole_or_in_parts(name, rate, channe
     np.testing.assert_allclose(features_of(path, features), expected, atol=TOLERANCE)
 
 
+@pytest.mark.parametrize("form", ["headless.mp3", "streamed.flac", "gsm.wav"])
+def test_files_that_do_not_state_their_length_or_cannot_seek(form, monkeypatch):
+    wave = np.append(noisy(0.5) * 5, hum(300, 4) / 100)  # at the first frame's bit rate it would be short
+    path = write_wave(form, wave, subtype="GSM610" if form == "gsm.wav" else None)
+    content = bytearray(path.read_bytes())
+    if form == "headless.mp3":
+        content = content[content.index(content[:2], content.index(b"Xing") + 150) :]
+    elif form == "streamed.flac":
+        content[22:26] = bytes(4)
+    clip = clip_of(write(form, bytes(content)))
+    assert 4.5 <= clip.extent.seconds < 4.7 and clip.extent.piped == (form == "headless.mp3")
+    whole = features_of(path, FBANK)
+    monkeypatch.setattr(feature_store, "_LONGEST_PART_SECONDS", 1)
+    np.testing.assert_allclose(features_of(path, FBANK), whole, atol=TOLERANCE)
+
+
+def test_joined_mp3_files_are_not_taken_for_the_first():
+    one = write_wave("a.mp3", noisy(2)).read_bytes()
+    assert clip_of(write("tagged.mp3", one + b"TAG" + bytes(125))).extent.seconds == 2
+    assert "several MP3 files" in clip_of(write("two.mp3", one * 2)).reason
+
+
 def test_deltas_of_a_clip_shorter_than_their_window():
     time = np.arange(5, dtype=np.float32)[:, None]
     frames = Features("fbank", 2, 2).with_deltas(np.hstack([3 * time, time**2]))

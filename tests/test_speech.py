@@ -283,6 +283,22 @@ def test_the_model_decides_which_column_of_a_table_is_read(tuned, hums, base):
     settings = {"data__train": write_csv("both.csv", both), "train__steps": 1}
     assert tuned(**settings).objective == "classify_audio"
     assert tuned(**settings, model__pretrained=base()).objective == "classify"
+    assert tuned(**settings, model__pretrained=None).objective == "classify"
+
+
+def test_folders_are_labels_unless_a_metadata_table_has_them(tuned, hums):
+    shutil.copytree(hums.parent, "data")
+    settings = {"data__train": "data", "train__steps": 2, "out": "run"}
+    assert list(tuned(**settings).details["valid/classes"]) == ["high", "low", "middle"]
+    Path("data/clips/middle").rename("data/clips/mild")
+    with pytest.raises(etude.ConfigError, match="has changed"):
+        tuned(**settings)
+    Path("data/clips/mild").rename("data/clips/middle")
+    write(
+        "data/metadata.csv",
+        hums.read_text().replace("audio,label", "file_name,label").replace(",low,", ",deep,"),
+    )
+    assert list(tuned(**settings | {"out": "other"}).details["valid/classes"]) == ["deep", "high", "middle"]
 
 
 def test_the_probe_equals_scikit_learns():
@@ -354,9 +370,9 @@ def test_refusals(encoder, hums, stories, base, command):
         ("model.audio.features=mel", "train", "tera", audio, "model.audio.target=linear"),
         ("objective.band_width=90", "train", "tera", audio, "objective.band_width=90"),
         ("objective.layer=3", "train", "classify", audio, speech, "objective.layer=3"),
-        ("acoustic", "train", "distill", audio, f"objective.teacher={encoder.folder}"),
-        ("acoustic", "generate", encoder.folder),
-        ("acoustic", "predict", encoder.folder, hums),
+        ("speech", "train", "distill", audio, f"objective.teacher={encoder.folder}"),
+        ("speech", "generate", encoder.folder),
+        ("speech", "predict", encoder.folder, hums),
         ("reads audio", "eval", encoder.folder, "perplexity", stories),
         ("The probe task fits one", "eval", encoder.folder, "classify", hums),
         ("speech models", "eval", base(), "probe", hums),

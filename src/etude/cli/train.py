@@ -78,7 +78,7 @@ def _ending(result: "RunResult") -> str:
     command = f"etude export {shlex.quote(folder)} my-model"
     if result.objective in ("classify", "choice", "tag", "cloze", "distill_classify", "classify_audio"):
         command = f"etude predict {shlex.quote(folder)} new-rows.csv --output predictions.csv"
-    elif result.kind == "acoustic":
+    elif result.kind == "speech":
         command = f"etude train classify model.pretrained={shlex.quote(folder)} data.train=labelled.csv"
     elif result.objective == "supernet":
         command = f"etude search {shlex.quote(folder)} --speedup 3"

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from etude.data.cache import Cache
 from etude.data.columns import Asked, unclear, usual_columns
+from etude.data.decoding import Unusable
 from etude.data.features import PRECOMPUTED, Features
 from etude.data.rows import Row, brief, is_blank
-from etude.data.sound import Extent, Sound, Unusable, is_sound, measured
+from etude.data.sound import Extent, Sound, is_sound, measured
 from etude.data.tables import read_table_or_lines
 from etude.errors import DataError
 from etude.files import read_json, shown, write_json, write_text
@@ -59,7 +60,8 @@ def audio_rows(path: Path) -> Iterator[Row]:
 def sounding_columns(rows: Sequence[Row]) -> list[str]:
     """Those that name files of audio, or hold them."""
     some = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
-    return list({name: None for row in some for name, value in row.fields.items() if _sounds(value)})
+    counts = Counter(name for row in some for name, value in row.fields.items() if _sounds(value))
+    return [name for name, count in counts.items() if 2 * count > len(some)]
 
 
 def audio_column(rows: Sequence[Row], asked: Asked) -> str:

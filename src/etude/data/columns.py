@@ -105,6 +105,10 @@ def unread_texts(rows: Sequence[Row], read: Collection[str]) -> list[str]:
     return [name for name in _names(rows) if plain_name(name) not in read and _holds_sentences(rows, name)]
 
 
+def has_usual_text(rows: Sequence[Row], taken: Collection[str]) -> bool:
+    return bool(usual_columns(rows, Asked(None, ""), _TEXTS, taken) or unread_texts(rows, taken))
+
+
 def is_usual(name: str) -> bool:
     return plain_name(name) in (*_TEXTS, *_LABELS, "prompt")
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from etude.data.cache import Cache
 from etude.data.clips import Clip
+from etude.data.decoding import Unusable
 from etude.data.features import Features, Frames, stacked
-from etude.data.sound import Unusable, read_precomputed, read_wave
+from etude.data.sound import read_precomputed, read_wave
 from etude.errors import DataError
 from etude.observer import Observer
 from etude.threads import in_parallel

@@ -1,6 +1,7 @@
 """The recordings of a run: those in a folder, or those that a table names."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -20,7 +21,7 @@ from etude.data.clips import (
     sounding_columns,
     sounds_in,
 )
-from etude.data.columns import Asked
+from etude.data.columns import Asked, has_usual_text
 from etude.data.features import PRECOMPUTED
 from etude.data.labelled_files import WithLabels
 from etude.data.labels import Target
@@ -35,6 +36,7 @@ from etude.files import value_digest
 
 _KEY = "data.audio_column"
 _PEEKED_ROWS = 20
+_TIMES = ("start", "start_time", "begin_time", "offset")
 
 
 class Heard(NamedTuple):
@@ -62,12 +64,14 @@ class RecordingFiles(RowFiles[Heard]):
     _lack = "no usable recording"
 
     def fingerprints(self) -> dict[str, Any]:
-        """A table's recordings count as much as the table."""
+        """A table's recordings count as much as the table, and so do folders' names that serve as labels."""
         prints = super().fingerprints()
         for (split, source), sounds in zip(self._given, self._sounds, strict=True):
+            own = prints[f"data.{split}"][self._sources[split].index(source)]
             if not all(map(is_sound, source.files)):
-                content = value_digest(digests_of(sounds, self._cache))
-                prints[f"data.{split}"][self._sources[split].index(source)].append(content)
+                own.append(value_digest(digests_of(sounds, self._cache)))
+            elif self.labelled or self._grouping:
+                own.append(value_digest([path.parent.name for path in source.files]))
         return prints
 
     def stored_tokenizer(self, folder: Path) -> Tokenizer:
@@ -101,6 +105,8 @@ class RecordingFiles(RowFiles[Heard]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
         if self._text.names:
             raise ConfigError(f"data.text_column is set, but this run reads audio. Did you mean {_KEY}?")
+        if timed := [name for name in _TIMES if rows[0].has(name)]:
+            self._observer.warn(f"each recording is read whole, whatever {timed[0]!r} says")
         clips = [clip if isinstance(clip, Clip) else None for found in self._clips for clip in found]
         bands = next(filter(None, clips)).extent.bands
         found = {"model.audio.features": PRECOMPUTED, "model.audio.bands": bands, "model.audio.deltas": 0}
@@ -119,27 +125,32 @@ class LabelledRecordings(WithLabels[Heard], RecordingFiles):
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
         records, found = super()._interpret(rows, given)
-        targets, labelling = self._targets(rows, given, [self._column])
-        pairs = zip(records, targets, strict=True)
-        return [
-            None if target is None else own and Heard(own.clip, target) for own, target in pairs
-        ], found | labelling
+        kept = [index for index, record in enumerate(records) if record]  # the others may have any label
+        targets, labelling = self._targets(
+            [rows[index] for index in kept], sum(index < given for index in kept), [self._column]
+        )
+        for index, target in zip(kept, targets, strict=True):
+            record = records[index]
+            records[index] = None if target is None else record and Heard(record.clip, target)
+        return records, found | labelling
 
     def _target(self, record: Heard) -> Target:
         return record.target
 
 
-def holds_audio(data: DataConfig) -> bool:
-    """By a glance at the start of the training data."""
+def media_in(data: DataConfig) -> tuple[bool, bool]:
+    """Whether there is audio, and whether there is text, by a glance at the start of the training data."""
     if data.audio_column or data.text_column or not data.train:
-        return bool(data.audio_column)
-    try:
+        return bool(data.audio_column), not data.audio_column
+    with suppress(DataError):  # which is for whoever reads it to report
         files = files_at(data.train[0].path, "data.train")
-        if any(map(is_sound, files)) or not (tables := list(filter(is_table, files))):
-            return any(map(is_sound, files))
-        return bool(sounding_columns(list(islice(audio_rows(tables[0]), _PEEKED_ROWS))))
-    except DataError:  # which is for whoever reads it to report
-        return False
+        table = next(filter(is_table, files), None)
+        rows = list(islice(audio_rows(table), _PEEKED_ROWS)) if table else []
+        audio, sounding = any(map(is_sound, files)), sounding_columns(rows)
+        if table:
+            return audio or bool(sounding), has_usual_text(rows, sounding)
+        return audio, 2 * sum(map(is_sound, files)) < len(files)
+    return False, True
 
 
 def _seconds(records: Sequence[Heard]) -> float:

@@ -1,42 +1,19 @@
 """Decoding one recording, or reading one file of precomputed features."""
 
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from etude.data.decoding import BLOCK, UNDECODED, Unusable, library, mp3_states_its_length, opened, skip
 from etude.data.features import SAMPLE_RATE, Frames
-from etude.errors import DataError, InputError
 
-_SUFFIXES = (
-    ".wav",
-    ".wave",
-    ".flac",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".mp3",
-    ".aif",
-    ".aiff",
-    ".au",
-    ".caf",
-    ".sph",
-)
-_UNDECODED = (".m4a", ".mp4", ".aac", ".wma", ".webm", ".amr")  # named and counted, not passed over
+_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph")
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.05, 24 * 3600
 _RATES = range(1000, 768_001)
 _PRECOMPUTED_RATE = 100
 _LOUDEST = 1e9  # a float file may be scaled like integers; the powers of much more overflow
-_BLOCK = 2**16
-
-
-class Unusable(DataError):
-    """The message says why, without naming the file."""
 
 
 class Sound(NamedTuple):
@@ -52,6 +29,7 @@ class Extent(NamedTuple):
     samples: int  # or precomputed frames
     rate: int
     bands: int = 0  # of precomputed features
+    piped: bool = False  # whether it has to be, to be read whole
 
     @property
     def seconds(self) -> float:
@@ -63,7 +41,7 @@ class Extent(NamedTuple):
 
 
 def is_recording(path: Path) -> bool:
-    return path.suffix.lower() in (*_SUFFIXES, *_UNDECODED)
+    return path.suffix.lower() in (*_SUFFIXES, *UNDECODED)
 
 
 def is_precomputed(path: Path) -> bool:
@@ -80,17 +58,11 @@ def measured(sound: Sound) -> Extent:
         raise Unusable("empty")
     if sound.precomputed:
         frames = _precomputed(sound)
-        for start in range(0, len(frames), _BLOCK):
-            _check_values(frames[start : start + _BLOCK])
+        for start in range(0, len(frames), BLOCK):
+            _check_values(frames[start : start + BLOCK])
         extent = Extent(len(frames), _PRECOMPUTED_RATE, frames.shape[1])
     else:
-        with _opened(sound) as file:
-            if file.samplerate not in _RATES:
-                raise Unusable(f"unreadable: its sample rate is {file.samplerate:,} Hz")
-            extent = Extent(0, file.samplerate)
-            while extent.seconds <= _LONGEST_SECONDS and len(block := file.read(_BLOCK, "float32")):
-                _check_values(block)
-                extent = extent._replace(samples=extent.samples + len(block))
+        extent = _decoded_extent(sound.content)
     if extent.seconds < _SHORTEST_SECONDS:
         raise Unusable(f"too short: under {1000 * _SHORTEST_SECONDS:.0f} ms" if extent.samples else "empty")
     if extent.seconds > _LONGEST_SECONDS:
@@ -101,9 +73,8 @@ def measured(sound: Sound) -> Extent:
 def read_wave(sound: Sound, extent: Extent, seconds: range) -> NDArray[np.float32]:
     """Mono, at 16 kHz. It stops early at the recording's end."""
     first, last = (min(extent.samples, second * extent.rate) for second in (seconds.start, seconds.stop))
-    with _opened(sound) as file:
-        if first:
-            file.seek(first)
+    with opened(sound.content, extent.piped) as file:
+        skip(file, first)
         channels = file.read(last - first, "float32", always_2d=True)
     if len(channels) < last - first:
         raise Unusable("shorter than it was")
@@ -111,7 +82,7 @@ def read_wave(sound: Sound, extent: Extent, seconds: range) -> NDArray[np.float3
     if extent.rate == SAMPLE_RATE:
         return wave
     wave, length = (
-        _library("soxr").resample(wave, extent.rate, SAMPLE_RATE),
+        library("soxr").resample(wave, extent.rate, SAMPLE_RATE),
         Extent(len(wave), extent.rate).resampled,
     )
     return np.pad(wave[:length], (0, max(0, length - len(wave))))
@@ -120,6 +91,25 @@ def read_wave(sound: Sound, extent: Extent, seconds: range) -> NDArray[np.float3
 def read_precomputed(sound: Sound, seconds: range) -> Frames:
     frames = _precomputed(sound)[seconds.start * _PRECOMPUTED_RATE : seconds.stop * _PRECOMPUTED_RATE]
     return np.array(frames, np.float32, order="C")
+
+
+def _decoded_extent(content: Path | bytes) -> Extent:
+    with opened(content) as file:
+        rate, stated = file.samplerate, file.frames
+        if rate not in _RATES:
+            raise Unusable(f"unreadable: its sample rate is {rate:,} Hz")
+        if file.format != "MP3" or mp3_states_its_length(content):
+            return Extent(_samples_in(file), rate)
+    with opened(content, piped=True) as file:
+        return Extent(samples := _samples_in(file), rate, piped=samples > stated)
+
+
+def _samples_in(file: Any) -> int:
+    samples = 0
+    while samples <= _LONGEST_SECONDS * file.samplerate and len(block := file.read(BLOCK, "float32")):
+        _check_values(block)
+        samples += len(block)
+    return samples
 
 
 def _precomputed(sound: Sound) -> Any:
@@ -138,22 +128,3 @@ def _precomputed(sound: Sound) -> Any:
 def _check_values(values: NDArray[Any]) -> None:
     if not -_LOUDEST < float(values.min()) <= float(values.max()) < _LOUDEST:
         raise Unusable("unreadable: it has values that are not finite, or are far too large")
-
-
-@contextmanager
-def _opened(sound: Sound) -> Iterator[Any]:
-    soundfile, content = _library("soundfile"), sound.content
-    try:
-        with soundfile.SoundFile(io.BytesIO(content) if isinstance(content, bytes) else content) as file:
-            yield file
-    except soundfile.LibsndfileError as error:
-        if isinstance(content, Path) and content.suffix.lower() in _UNDECODED:
-            raise Unusable("unreadable: convert it to WAV, FLAC, OGG or MP3") from None
-        raise Unusable(f"unreadable: {error.error_string.rstrip('.')}") from None
-
-
-def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except (ImportError, OSError) as error:  # the second, if libsndfile is missing
-        raise InputError(f"Reading audio needs an extra: pip install 'etude[speech]' ({error}).") from None

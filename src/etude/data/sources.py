@@ -71,6 +71,8 @@ def files_at(pattern: str, key: str) -> list[Path]:
 def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
     """The recordings; failing those, precomputed features; failing those, tables that name either."""
     found = files_at(pattern, key)
+    if described := tuple(file for file in found if file.stem == "metadata" and is_table(file)):
+        return described, False  # as the `datasets` library lays a folder out
     kinds = (is_recording, is_precomputed, is_table, lambda file: Path(pattern).is_file())
     if not (files := next(filter(None, (tuple(filter(kind, found)) for kind in kinds)), ())):
         raise DataError(f"{key}: {pattern} holds no recordings, .npy files or tables.")

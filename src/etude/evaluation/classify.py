@@ -18,7 +18,7 @@ from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
 from etude.inference.cloze import cloze_scores
 from etude.inference.label import class_answer, encoded_for, scores_of
-from etude.inference.listen import audio_scores, clips_in, usable
+from etude.inference.listen import audio_scores, check_text, clips_in, usable
 from etude.inference.model import Model
 from etude.inference.predict import class_columns, cloze_task
 from etude.model.labellers import Labeller
@@ -32,6 +32,7 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
     if network.architecture.audio:
         return _of_recordings(model, data, options, observer)
     sheet = Sheet.read(data, options, observer)
+    check_text(sheet.rows, options.audio)
     if network.cloze is not None and network.cloze.task.labels and not options.pattern:
         return _by_own_pattern(model, sheet, options, observer)
     if not (isinstance(network, Labeller) and network.kind == CLASSIFICATION):

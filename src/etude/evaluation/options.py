@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from etude.data.columns import Asked
+from etude.data.columns import Asked, input_column
 from etude.errors import InputError, suggest
 
 _SHOTS = ("shots", "shots_from", "seed")
@@ -66,7 +66,7 @@ class Options:
 
     @property
     def audio(self) -> Asked:
-        return Asked(self.audio_column, "--audio-column")
+        return input_column(self.text_column, self.audio_column)
 
     @property
     def label(self) -> Asked:

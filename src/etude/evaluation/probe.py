@@ -16,7 +16,7 @@ from etude.data.frame_labels import frame_labels, has_frame_labels
 from etude.data.labels import folded, label_text
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row, is_blank
-from etude.errors import DataError, ModelError
+from etude.errors import DataError, InputError, ModelError
 from etude.evaluation.findings import Findings, resampled_error
 from etude.evaluation.options import Options
 from etude.evaluation.regression import fit_classes
@@ -36,6 +36,7 @@ Reader = Callable[[Sequence[Clip]], Iterator[Tensor]]  # [frames, width] for eac
 _SCORED_SHARE = 0.2  # of DATA, if the probe has no other rows to be fitted on
 _MOST_FITTED_VALUES = 2**27
 _CLIPS_AT_ONCE = 32
+_FEW_CLASSES = 10
 
 
 class Item(NamedTuple):
@@ -55,6 +56,12 @@ def probe(model: Model, data: str, options: Options, observer: Observer) -> Find
         names.setdefault(folded(label), label)
     if len(names) < 2:
         raise DataError(f"{options.fit_on or data} has too few different labels to fit a probe on.")
+    if len(scored[0].labels) == 1 and options.window > 1:
+        raise InputError("--window is for labels of frames. Add --per-frame.")
+    if len(names) > max(_FEW_CLASSES, sum(len(item.labels) for item in fitted) / 2):
+        raise DataError(
+            f"{options.fit_on or data}: most labels occur once. The probe predicts classes, not numbers."
+        )
     untrained = unfilled(OwnNetwork, network.architecture)
     initialise(untrained, "classic", Stream(options.seed).fork("untrained"))
     readers: dict[str, Reader] = {

@@ -84,7 +84,7 @@ SLICED_BERT = replace(
 # BERT's blocks, under their names there, between a projection of the frames and a head.
 SPEECH = Family(
     name=f"{OWN_PREFIX}speech",
-    classes={"acoustic": "EtudeSpeechForPreTraining", CLASSIFICATION: "EtudeSpeechForSequenceClassification"},
+    classes={"speech": "EtudeSpeechForPreTraining", CLASSIFICATION: "EtudeSpeechForSequenceClassification"},
     fixed={**BERT.fixed, "positions": "sinusoidal", "vocab_size": 0},
     fields=(
         *(entry for entry in BERT.fields if entry.ours not in ("vocab_size", "token_types")),
@@ -99,7 +99,7 @@ SPEECH = Family(
     prefix="speech.",
     body=(link("embeddings.projection", "embeddings.tokens"), *BERT.body[1:]),
     heads={
-        "acoustic": (
+        "speech": (
             link("head.dense", "head_dense"),
             link("head.LayerNorm", "head_norm"),
             link("head.output", "head"),

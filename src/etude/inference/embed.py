@@ -101,14 +101,15 @@ class Embedding:
         if faults:
             raise DataError(f"{faults}\nEvery row gets a vector, so mend these or leave them out.")
         clips, pool = list(usable(found).values()), POOLINGS[self.pooling]
-        return [
-            self._finished(
-                mean_state(chunks) if self.pooling == "mean" else pool(frame_states(network, clip, chunks))
-            )
-            for clip, chunks in zip(
-                clips, chunk_states(network, clips, depths, context, observer), strict=True
-            )
-        ]
+        vectors = []
+        for clip, chunks in zip(clips, chunk_states(network, clips, depths, context, observer), strict=True):
+            if self.pooling == "none":
+                vectors.append(frame_states(network, clip, chunks))
+            else:
+                vectors.append(
+                    mean_state(chunks) if self.pooling == "mean" else pool(torch.stack([*map(pool, chunks)]))
+                )
+        return list(map(self._finished, vectors))
 
     def _finished(self, pooled: Tensor) -> Vectors:
         pooled = pooled if self.layer == ALL else pooled.squeeze(-2)

@@ -101,7 +101,7 @@ class Model:
             Row(
                 Path("rows"),
                 index,
-                dict(row) if isinstance(row, Mapping) else {column: os.fspath(row)},
+                {column: os.fspath(row)} if isinstance(row, str | os.PathLike) else dict(row),
                 "item",
             )
             for index, row in enumerate([rows] if isinstance(rows, str | Path) else rows)

@@ -42,7 +42,7 @@ def target_of(architecture: Architecture) -> Features:
 class AcousticModel(OwnNetwork):
     """Restores a spectrogram."""
 
-    kind = "acoustic"
+    kind = "speech"
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
@@ -90,7 +90,7 @@ class AudioClassifier(Classifier):
 
 def network_class(kind: str, architecture: Architecture) -> type[OwnNetwork]:
     """For a kind that is none of ours, one without a head."""
-    listeners: dict[str, type[OwnNetwork]] = {"acoustic": AcousticModel, CLASSIFICATION: AudioClassifier}
+    listeners: dict[str, type[OwnNetwork]] = {"speech": AcousticModel, CLASSIFICATION: AudioClassifier}
     return (listeners if architecture.audio else NETWORKS).get(kind, OwnNetwork)
 
 

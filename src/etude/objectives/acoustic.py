@@ -54,7 +54,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         """The share of each utterance's frames to choose, in spans. In 80% of the utterances the spans
         are zeroed, in 10% replaced by others, and in 10% left."""
         span_width: Count | tuple[Count, Count] | None = None
-        """Stacked frames in a span, or the least and the most. Default: 7, or 1 for Mockingjay large."""
+        """Stacked frames in a span, or the least and the most. Default: 7; with stacks of 2, 3; else 1."""
         span_spacing: Literal[0] | Annotated[float, Field(ge=1)] = 0
         """Start spans on a grid of this many widths, such as 1.5; or 0 to let them overlap."""
         band_width: NonNegative | None = None
@@ -70,14 +70,18 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
     Files = RecordingFiles
     bucketed_batches = BUCKETED_BATCHES
     prepares = draws = True
-    # Of a method: what differs from the usual; and for a published size, AdamW's rate and the batch.
-    own_features: ClassVar[Settings]
-    own_options: ClassVar[Settings]
-    published: ClassVar[tuple[float, int]]
+    band_width: ClassVar[float]
+    published: ClassVar[tuple[float, int]]  # AdamW's rate and the batch, for a model.size
+
+    @classmethod
+    def own_features(cls, config: Config) -> Settings:
+        return {}
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        settings = audio_defaults(**cls.own_features) | cls.own_options
+        settings = audio_defaults(**cls.own_features(config)) | {"objective.band_width": cls.band_width}
+        stack = config.model.audio.stack or int(settings["model.audio.stack"])
+        settings["objective.span_width"] = {1: 7, 2: 3}.get(stack, 1)
         if not config.model.size:
             return settings
         rate, batch_size = cls.published
@@ -198,20 +202,18 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
 
 
 class Tera(Acoustic):
-    own_features: ClassVar[Settings] = {}
-    own_options: ClassVar[Settings] = {"objective.span_width": 7, "objective.band_width": 0.2}
+    band_width = 0.2
     published = 2e-4, 32
 
 
 class Mockingjay(Acoustic):
-    own_features: ClassVar[Settings] = {"features": "mel", "deltas": 1}
-    own_options: ClassVar[Settings] = {"objective.span_width": 7, "objective.band_width": 0}
+    band_width = 0
     published = 4e-4, 6
 
     @classmethod
-    def defaults(cls, config: Config) -> dict[str, Any]:
-        large = {"model.audio.stack": 3, "model.audio.target": "linear", "objective.span_width": 1}
-        return super().defaults(config) | (large if (config.model.size or "").lower() == "large" else {})
+    def own_features(cls, config: Config) -> Settings:
+        large = (config.model.size or "").lower() == "large"
+        return {"features": "mel", "deltas": 1} | ({"stack": 3, "target": "linear"} if large else {})
 
 
 def _utterances(

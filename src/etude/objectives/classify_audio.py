@@ -16,6 +16,8 @@ from etude.objectives.listening import BUCKETED_BATCHES, Ears, Utterance, audio_
 from etude.objectives.setup import Setup
 from etude.randomness import Stream
 
+_MOST_FRAMES = 2**14  # of one recording in a pass. A longer one gives evenly spaced chunks.
+
 
 class ClassifyAudio(Classifying[Heard, Utterance]):
     class Options(Classifying.Options):
@@ -57,5 +59,6 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         """A long recording's chunks are read apart, and pooled together."""
         pairs = zip(examples, streams, strict=True)
         clips = [example.drawn(stream).chunks(self.setup.seq_len) for example, stream in pairs]
+        clips = [chunks[:: -(-len(chunks) // max(1, _MOST_FRAMES // self.setup.seq_len))] for chunks in clips]
         frames = iter(self.ears.read([chunk for chunks in clips for chunk in chunks]))
         return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])

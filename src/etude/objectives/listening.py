@@ -1,13 +1,14 @@
 """What the objectives that read recordings have in common."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from etude.config.schema import Config
 from etude.data.cache import Cache
 from etude.data.feature_store import FeatureSource, FeatureStore, Stretch
 from etude.data.features import Features
-from etude.data.recording_files import Recordings, holds_audio
+from etude.data.recording_files import Recordings, media_in
 from etude.errors import ConfigError, ModelError
 from etude.hub.pretrained import Pretrained
 from etude.objectives.setup import Setup
@@ -40,12 +41,11 @@ def listens(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
     """Whether a recipe that takes text or audio is given audio. Of a table with both, the model decides."""
     if config.model.family == "speech" or config.data.audio_column:
         return True
-    if not ((audio := holds_audio(config.data)) and config.model.pretrained):
-        return audio
-    try:
-        return model_of(config.model.pretrained).saved_architecture.audio is not None
-    except ModelError:  # a run that continues no longer needs it
-        return True
+    audio, text = media_in(config.data)
+    if audio and config.model.pretrained:
+        with suppress(ModelError):  # a run that continues no longer needs it
+            return model_of(config.model.pretrained).saved_architecture.audio is not None
+    return audio and not text
 
 
 def audio_defaults(**own: Any) -> dict[str, Any]:
