@@ -77,6 +77,8 @@ class DataConfig(Section):
     """Compute the features of audio once, into data.cache. If false, each batch computes its own."""
     split_seed: Natural = 0
     """Chooses what is held out. `seed` has no say in that."""
+    confidential: bool = False
+    """Keep samples of the data, and of what the model writes, out of messages, logs and reports."""
     cache: Annotated[LocalPath | None, Free] = None
     """The folder for tokenized data. Default: $ETUDE_CACHE, or ~/.cache/etude."""
 
@@ -326,6 +328,9 @@ class CheckpointConfig(Section):
     keep: Annotated[Natural, Free] = 2
     """How many of the latest to keep, or 0 for all. The best one and the last before the decay
     are kept as well."""
+    mirror: Annotated[str | None, Free] = None
+    """Also keep the run at this address, such as s3://bucket/runs/first. A machine without the run
+    continues from there."""
 
 
 class ParallelConfig(Section):

@@ -30,6 +30,7 @@ from etude.parallel.launch import local_world, torchrun_world
 from etude.parallel.layouts import describe_layout, process_count
 from etude.parallel.plan import check_plan
 from etude.parallel.world import World
+from etude.privacy import confidential
 from etude.reporting.pictures import PictureFiles
 from etude.reporting.tensorboard import TensorBoard
 from etude.workflows.assemble import stored_materials
@@ -68,6 +69,7 @@ class RunResult:
 def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) -> RunResult:
     config = recipe.config()
     with ExitStack() as stack:
+        stack.enter_context(confidential(config.data.confidential))
         if under_torchrun():
             world = stack.enter_context(torchrun_world(config.train.device))
             world.pulse.timeout = 60 * config.parallel.timeout_minutes
