@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from etude.data.features import Features
 from etude.model.task import Task
 
 
@@ -23,7 +24,7 @@ class Architecture:
     norm_first: bool = True  # before each branch and at the end; else after it, and on the embeddings
     norm_eps: float = 1e-5
     qk_norm: bool = False
-    positions: Literal["learned", "rotary", "relative"] = "learned"
+    positions: Literal["learned", "sinusoidal", "rotary", "relative"] = "learned"
     positions_after: int = -1  # RoBERTa counts them from after its pad id
     span_positions: bool = False  # a second table, of places within the spans that fill blanks
     rotary_places: bool = False  # queries and keys also turn with both positions, which is learned far sooner
@@ -53,7 +54,21 @@ class Architecture:
     drop_attention_output: bool = True
     head_dropout: float | None = None  # before a task's head, if not `residual_dropout`
 
+    # A speech model's tokens are frames of these features, which it projects instead of looking them up.
+    features: str | None = None
+    bands: int = 0
+    deltas: int = 0
+    normalise: bool = False
+    stack: int = 1
+    target: Literal["input", "linear"] = "input"  # the features that its head predicts
+
     task: Task | None = None
+
+    @property
+    def audio(self) -> Features | None:
+        if self.features is None:
+            return None
+        return Features(self.features, self.bands, self.deltas, self.normalise, self.stack)
 
     @property
     def context(self) -> int:

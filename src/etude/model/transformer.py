@@ -14,6 +14,7 @@ from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
 from etude.model.layout import Layout, as_bias, select
 from etude.model.memory import Memory
 from etude.model.relative import RelativePositions
+from etude.model.sinusoids import sinusoids
 from etude.model.slicing import run_as
 from etude.ops.rotary import rotation_at, rotation_by_both
 
@@ -34,7 +35,11 @@ class Embeddings(nn.Module):
         super().__init__()
         width, types = architecture.table_width, architecture.token_types
         self.first_position = architecture.positions_after + 1
-        self.tokens = Embedding(architecture.vocab_size, width)
+        audio = architecture.audio
+        self.tokens = (
+            Linear(audio.width * audio.stack, width) if audio else Embedding(architecture.vocab_size, width)
+        )
+        self.sinusoidal = architecture.positions == "sinusoidal"
         self.positions = (
             Embedding(architecture.max_positions, width) if architecture.positions == "learned" else None
         )
@@ -51,6 +56,8 @@ class Embeddings(nn.Module):
             x = x + (self.types.weight[0] if one_type else self.types(types))
         if self.positions is not None:
             x = x + self.positions(layout.positions + self.first_position)
+        if self.sinusoidal:
+            x = x + sinusoids(layout.positions, layout.width, x.size(1))
         if self.spans is not None:
             x = x + self.spans(layout.within_spans)
         return self.widen(self.dropout(self.norm(x)))

@@ -1,0 +1,134 @@
+"""Spectrogram features, as librosa defines them by default."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+Frames = NDArray[np.float32]  # [frames, width]
+
+SAMPLE_RATE = 16000
+PRECOMPUTED = "precomputed"
+LINEAR_BINS = 1025
+_FRAMING = {"fbank": (400, 400, 160), "mel": (2048, 800, 200), "linear": (2048, 800, 200)}  # FFT, window, hop
+_PRE_EMPHASIS = 0.97
+_POWER_FLOOR = 1e-6
+_DELTA_WIDTH = 9
+_LEAST_SPREAD = 1e-3  # in silence, or above a telephone's band, only rounding noise is left to scale up
+_FRAMES_AT_ONCE = 256  # their spectra stay in the cache
+
+
+@dataclass(frozen=True)
+class Features:
+    kind: str  # fbank, mel, linear or precomputed
+    bands: int
+    deltas: int = 0
+    normalise: bool = True
+    stack: int = 1  # a model reads this many frames as one
+
+    @property
+    def width(self) -> int:
+        return self.bands * (1 + self.deltas)
+
+    @property
+    def frames_per_second(self) -> int:
+        """Precomputed features are taken to have the usual 100."""
+        return SAMPLE_RATE // _FRAMING.get(self.kind, _FRAMING["fbank"])[2]
+
+    @property
+    def linear(self) -> "Features":
+        return replace(self, kind="linear", bands=LINEAR_BINS, deltas=0)
+
+    def frames_in(self, samples: int) -> int:
+        return 1 + samples // _FRAMING[self.kind][2]
+
+    def bands_of(self, wave: NDArray[np.float32]) -> Frames:
+        """Of a mono wave at 16 kHz, before deltas and normalisation."""
+        size, length, hop = _FRAMING[self.kind]
+        if self.kind == "linear":
+            wave = np.append(wave[:1], wave[1:] - np.float32(_PRE_EMPHASIS) * wave[:-1])
+        windows = sliding_window_view(np.pad(wave, length // 2), length)[::hop]
+        result = np.empty((len(windows), self.bands), np.float32)
+        for start in range(0, len(windows), _FRAMES_AT_ONCE):
+            some = slice(start, start + _FRAMES_AT_ONCE)
+            # Where a window lies in the transform's length changes only the phases.
+            magnitudes = np.abs(np.fft.rfft(windows[some] * _hann(length), size))
+            result[some] = _decibels(magnitudes) if self.kind == "linear" else self._log_mel(magnitudes)
+        return result
+
+    def with_deltas(self, bands: Frames) -> Frames:
+        return np.hstack([bands, *(_delta(bands, order + 1) for order in range(self.deltas))])
+
+    def normalised(self, frames: Frames) -> Frames:
+        if not self.normalise:
+            return frames
+        centred = frames - frames.mean(axis=0, dtype=np.float64).astype(np.float32)
+        return centred / np.maximum(np.sqrt(np.square(centred).mean(axis=0)), np.float32(_LEAST_SPREAD))
+
+    def linear_bins(self, bands: slice) -> NDArray[np.bool_]:
+        """Those that these mel bands are made from."""
+        return np.asarray(mel_filters(_FRAMING[self.kind][0], self.bands)[bands].any(axis=0))
+
+    def _log_mel(self, magnitudes: NDArray[Any]) -> NDArray[Any]:
+        """No matrix product: a filter has few bins, and a product's last bits may depend on the threads."""
+        bins, weights, starts = _sparse_filters(_FRAMING[self.kind][0], self.bands)
+        return np.log(np.add.reduceat(np.square(magnitudes)[:, bins] * weights, starts, 1) + _POWER_FLOOR)
+
+
+def stacked(frames: Frames, stack: int) -> Frames:
+    """Each run of `stack` frames as one. What is left over is dropped."""
+    return frames[: len(frames) // stack * stack].reshape(-1, stack * frames.shape[1])
+
+
+def unstacked(frames: Frames, stack: int) -> Frames:
+    return frames.reshape(-1, frames.shape[1] // stack)
+
+
+@cache
+def mel_filters(size: int, bands: int) -> Frames:
+    """[bands, bins]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz."""
+    step = math.log(6.4) / 27
+    mels = np.linspace(0, 15 + math.log(SAMPLE_RATE / 2 / 1000) / step, bands + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))[:, None]
+    hertz, (low, peak, high) = np.fft.rfftfreq(size, 1 / SAMPLE_RATE), (edges[:-2], edges[1:-1], edges[2:])
+    triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(0)
+    return (triangles * 2 / (high - low)).astype(np.float32)
+
+
+@cache
+def _sparse_filters(size: int, bands: int) -> tuple[NDArray[np.intp], Frames, NDArray[np.intp]]:
+    """The bins and weights of one filter after another, and where each begins."""
+    filters = mel_filters(size, bands)
+    used = filters > 0
+    used[:, 0] |= ~used.any(axis=1)  # one that falls between two bins still needs a term
+    owners, bins = used.nonzero()
+    return bins, filters[used], np.searchsorted(owners, np.arange(bands))
+
+
+@cache
+def _hann(length: int) -> NDArray[np.float32]:
+    return np.hanning(length + 1)[:-1].astype(np.float32)
+
+
+def _decibels(magnitudes: NDArray[Any]) -> NDArray[Any]:
+    """From -80 to 20 dB, as 0 to 1."""
+    return ((20 * np.log10(np.maximum(magnitudes, 1e-5)) + 80) / 100).clip(0, 1)
+
+
+def _delta(frames: Frames, order: int) -> Frames:
+    """The derivative of a polynomial fitted to nine frames. Near an end, those are the nearest nine."""
+    width = min(_DELTA_WIDTH, len(frames))
+    places = len(frames) - width + 1
+    inner = sum(weight * frames[at : at + places] for at, weight in enumerate(_delta_weights(width, order)))
+    return np.pad(np.asarray(inner, np.float32), (((width - 1) // 2, width // 2), (0, 0)), mode="edge")
+
+
+@cache
+def _delta_weights(width: int, order: int) -> NDArray[np.float32]:
+    offsets = np.arange(width) - (width - 1) / 2
+    leading = offsets**order - np.mean(offsets**order)  # orthogonal to the lower powers, up to the second
+    return (math.factorial(order) * leading / np.square(leading).sum()).astype(np.float32)

@@ -1,0 +1,13 @@
+"""Fixed positions (Vaswani et al., 2017)."""
+
+import torch
+from torch import Tensor
+
+_SLOWEST_WAVE = 10000.0
+
+
+def sinusoids(positions: Tensor, length: int, width: int) -> Tensor:
+    """[positions, width], sines and cosines in turn. All the positions are below `length`."""
+    exponents = torch.arange(0, width, 2, device=positions.device) / width
+    angles = torch.arange(length, device=positions.device)[:, None] * _SLOWEST_WAVE**-exponents
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width].index_select(0, positions)
