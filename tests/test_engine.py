@@ -197,6 +197,21 @@ def test_a_step_reads_the_device_once(tiny, monkeypatch):
     assert reads == [1, 1, 1]
 
 
+def test_dealing_ahead_changes_nothing(tiny, monkeypatch):
+    """As for a GPU. No batch is made twice, or before its epoch has begun."""
+    settings = tiny | {"train.steps": None, "train.epochs": 2, "train.batch_size": 120, "data.valid": 0}
+    events, collate = [], Causal.collate
+    monkeypatch.setattr(Causal, "before_epoch", lambda _, epoch: events.append("epoch"))
+    monkeypatch.setattr(Causal, "collate", lambda *given: events.append("batch") or collate(*given))
+    monkeypatch.setattr(Causal, "metrics", lambda *_: events.append("step") or {})
+    plain, in_turn = train(settings), events.copy()
+    events.clear()
+    monkeypatch.setattr("etude.engine.step.runs_behind", lambda _: True)
+    support.assert_same_bytes(train(settings | {"out": "ahead"}), plain)
+    assert events[:4] == ["epoch", "batch", "batch", "step"]
+    assert [e for e in events if e != "step"] == [e for e in in_turn if e != "step"]
+
+
 def test_weights_cannot_be_set_before_they_exist(tiny, monkeypatch):
     build = Causal.__init__
 

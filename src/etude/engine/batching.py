@@ -13,16 +13,39 @@ from etude.parallel.world import World
 from etude.randomness import Stream
 
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
+_MOST_CUDA_TOKENS = 32768
+_BYTES_A_PARAMETER = 20  # the weight, its 16-bit copy, its gradient and the optimizer's state
+_BYTES_A_FEATURE = 5  # kept for the backward pass in 16-bit training, for each input and output of a matrix
 
 
-def default_micro_batch_size(objective: Objective[Any, Any], tokens_each: float, device: torch.device) -> int:
+def default_micro_batch_size(
+    objective: Objective[Any, Any], tokens_each: float, device: torch.device, dtype: torch.dtype
+) -> int:
     """Small ones save memory. But each pass goes over the tables' whole gradients several times, which
     on a CPU is much of the work of a model that is mostly tables."""
     sizes = {
         role: sum(p.numel() for p in group.values()) for role, group in parameters_by_role(objective).items()
     }
     mostly_tables = device.type == "cpu" and sum(sizes.values()) > 2 * sizes.get("matrix", 0)
-    return max(1, int(_MICRO_BATCH_TOKENS[device.type] * (2 if mostly_tables else 1) / tokens_each))
+    tokens = _MICRO_BATCH_TOKENS[device.type] * (2 if mostly_tables else 1)
+    # In fp32, or with relative positions, attention may also keep all of its scores.
+    if (
+        device.type == "cuda"
+        and dtype != torch.float32
+        and objective.setup.architecture.positions != "relative"
+    ):
+        while 2 * tokens <= min(_MOST_CUDA_TOKENS, _tokens_that_fit(objective, device)):
+            tokens *= 2  # a GPU finishes small passes sooner than the host can issue them
+    return max(1, int(tokens / tokens_each))
+
+
+def _tokens_that_fit(objective: Objective[Any, Any], device: torch.device) -> float:
+    """In half of what the parameters leave. Free memory has no say, so a resumed run chooses the same."""
+    parameters = list(objective.parameters())
+    room = torch.cuda.get_device_properties(device).total_memory
+    room -= _BYTES_A_PARAMETER * sum(parameter.numel() for parameter in parameters)
+    features = sum(p.numel() // p.size(-1) + p.numel() // p.size(-2) for p in parameters if p.ndim > 1)
+    return room / 2 / (_BYTES_A_FEATURE * max(1, features))
 
 
 class Pass(NamedTuple):

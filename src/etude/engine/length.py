@@ -29,9 +29,7 @@ class Length:
         steps = progress.step + math.ceil((examples - progress.cursor) / batch_size)
         return cls(steps, batch_size, None if config.epochs is None else examples)
 
-    def examples_from(self, cursor: int) -> int:
-        return (
-            self.batch_size
-            if self.last_position is None
-            else min(self.batch_size, self.last_position - cursor)
-        )
+    def positions_from(self, cursor: int) -> range:
+        """Of the batch that begins there."""
+        stop = cursor + self.batch_size
+        return range(cursor, stop if self.last_position is None else min(stop, self.last_position))

@@ -112,9 +112,7 @@ class Loop:
         config, progress = self.config, self.progress
         cursor, lr_factor = progress.cursor, self.schedule.factor(progress.step + 1)
         with self.stopwatch.on_host("step"):
-            result = self.stepper.train(
-                self.splits.train, self.length.examples_from(cursor), lr_factor, self.saver.wait_until_read
-            )
+            result = self.stepper.train(self.splits.train, self.length, lr_factor, self.saver.wait_until_read)
         self.observer.stepped(progress.step, result.figures["loss"], result.tokens)
 
         def due(every: int | Literal["epoch"]) -> bool:

@@ -13,12 +13,13 @@ from etude.data.order import Feed
 from etude.data.table_output import json_line
 from etude.engine.batching import Dealer, Pass, Share, default_micro_batch_size
 from etude.engine.carry import Carry
+from etude.engine.length import Length
 from etude.engine.state import TrainState
 from etude.engine.timing import Stopwatch
 from etude.engine.totals import DeviceTotals, Totals
 from etude.evaluation.findings import Findings
 from etude.objectives.base import Objective, Output
-from etude.parallel.device import seed_generators
+from etude.parallel.device import runs_behind, seed_generators
 from etude.parallel.layouts import describe_layout
 from etude.parallel.plan import Placed
 from etude.parallel.world import World
@@ -50,9 +51,10 @@ class Stepper:
         self._stream = Stream(config.seed)
         self.state = TrainState(objective, config, world)
         micro_batch_size = config.train.micro_batch_size or default_micro_batch_size(
-            objective, tokens_per_example, world.device
+            objective, tokens_per_example, world.device, self.state.dtype
         )
         self._dealer = Dealer(objective, world, settled(config.train.batch_size), micro_batch_size)
+        self._dealt_ahead: dict[range, Share] = {}
         self.environment = {  # what the last bits of a result depend on
             "etude": __version__,
             "torch": str(torch.__version__),
@@ -78,19 +80,24 @@ class Stepper:
                 self._objective.train()
 
     def train(
-        self, feed: Feed[Any], examples: int, lr_factor: float, before_change: Callable[[], None]
+        self, feed: Feed[Any], length: Length, lr_factor: float, before_change: Callable[[], None]
     ) -> StepResult:
-        """Learn from the next `examples`. All processes skip the update if it is not finite.
+        """Learn from the next batch. All processes skip the update if it is not finite.
 
         Nothing writes to the weights or the optimizer until `before_change` has returned.
         """
         state, progress = self.state, self.state.progress
+        positions = length.positions_from(progress.cursor)
         with self._stopwatch.on_host("data"):
             self.begin(feed, before_change)
-            positions = range(progress.cursor, progress.cursor + examples)
-            share = self._dealer.deal(feed, positions, self._stream, progress.step + 1)
+            share = self._dealt_ahead.pop(positions, None) or self._dealer.deal(
+                feed, positions, self._stream, progress.step + 1
+            )
         sums = self._accumulate_gradients(share)
-        totals, scaled_norm = sums.collect(self._world, share.counts, state.optimizer.gradient_norm())
+        norm = state.optimizer.gradient_norm()
+        if runs_behind(self._world.device) and progress.step + 1 < length.steps:
+            self._deal_ahead(feed, length.positions_from(positions.stop))
+        totals, scaled_norm = sums.collect(self._world, share.counts, norm)
         scale = state.loss_scale.value
         figures = totals.figures(self._objective) | {"grad_norm": scaled_norm / scale, "loss_scale": scale}
         good = math.isfinite(figures["loss"]) and math.isfinite(scaled_norm)
@@ -102,7 +109,7 @@ class Stepper:
         state.carry.end_step(good)
         state.loss_scale.update(good)
         progress.step += 1
-        progress.cursor += examples
+        progress.cursor = positions.stop
         progress.tokens += share.tokens
         progress.skipped_steps += not good
         progress.skipped_in_a_row = 0 if good else progress.skipped_in_a_row + 1
@@ -133,6 +140,15 @@ class Stepper:
         self._objective.train()
         figures = overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
         return Findings(figures, self._objective.details(overall.tallies), answers)
+
+    def _deal_ahead(self, feed: Feed[Any], positions: range) -> None:
+        """The next step's, while the device works on this one's. Not before its epoch has begun."""
+        progress = self.state.progress
+        if positions.start // feed.epoch_size < progress.epochs_begun:
+            share = self._dealer.deal(feed, positions, self._stream, progress.step + 2)
+            # Only the first pass has no other to hide its copy behind.
+            share.passes[0] = share.passes[0]._replace(batch=share.passes[0].batch.to(self._world.device))
+            self._dealt_ahead = {positions: share}
 
     def _accumulate_gradients(self, share: Share) -> DeviceTotals:
         state, sums = self.state, DeviceTotals()

@@ -59,6 +59,11 @@ def using(device: torch.device, config: TrainConfig, sharing: int, frugal: bool)
             torch.use_deterministic_algorithms(deterministic)
 
 
+def runs_behind(device: torch.device) -> bool:
+    """Whether the host only queues its work, and is free meanwhile."""
+    return device.type != "cpu"
+
+
 def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
     if device.type != "cpu":
