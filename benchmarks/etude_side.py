@@ -2,6 +2,7 @@
 
 import sys
 
+from benchmarks.runs import pace
 from benchmarks.turns import end_turn
 from etude.config.overrides import parse_overrides
 from etude.engine.stopping import Signals
@@ -11,12 +12,16 @@ from etude.workflows.train import train
 
 
 class TakingTurns(Observer):
+    def __init__(self, run_steps: int) -> None:
+        self._stepped = pace(run_steps)
+
     def started(self, step: int, steps: int) -> None:
         end_turn(0)
 
     def stepped(self, step: int, loss: float, tokens: int) -> None:
-        end_turn(tokens)
+        self._stepped(tokens)
 
 
 if __name__ == "__main__":
-    train(recipe_with(sys.argv[1], parse_overrides(sys.argv[2:])), True, TakingTurns(), Signals())
+    run_steps, recipe, *settings = sys.argv[1:]
+    train(recipe_with(recipe, parse_overrides(settings)), True, TakingTurns(int(run_steps)), Signals())

@@ -1,34 +1,22 @@
 """Tokens a second and peak memory, against Hugging Face Trainer: `make bench`."""
 
 import argparse
-import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from benchmarks.process import machine, measure
+import torch
+
+from benchmarks import gpu_speed
+from benchmarks.process import machine
 from benchmarks.turns import Side
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, Workload, write_rows, write_text
+from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, prepare
 
 
 def rate(side: Side) -> float:
     seconds, tokens = map(sum, zip(*side.turns[WARM_UP_STEPS:], strict=True))
     return tokens / seconds
-
-
-def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[str], str]:
-    """Etude's arguments, and the data for Trainer."""
-    data = (
-        (rows or write_rows(folder / "rows.jsonl")) if workload.of_rows else write_text(folder / "text.txt")
-    )
-    settings = workload.settings() | {"data.train": data, "data.cache": folder / "cache"}
-    words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
-    if workload.of_rows:
-        return words, str(data)
-    store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
-    tokenizer = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))
-    assert len(tokenizer["model"]["vocab"]) == workload.vocab_size, "the two sides would not do the same work"
-    return words, store
 
 
 def compare(name: str, rounds: int, steps: int, folder: Path, rows: Path | None) -> None:
@@ -38,8 +26,8 @@ def compare(name: str, rounds: int, steps: int, folder: Path, rows: Path | None)
     speeds, memories, shares, limits = [], [], [], []
     steps += WARM_UP_STEPS
     for _ in range(rounds):
-        ours = Side("benchmarks.etude_side", *words, f"train.steps={steps}", f"out={folder / 'etude'}")
-        theirs = Side("benchmarks.trainer_side", name, store, steps, folder / "trainer")
+        ours = Side("benchmarks.etude_side", 0, *words, f"train.steps={steps}", f"out={folder / 'etude'}")
+        theirs = Side("benchmarks.trainer_side", 0, workload.as_json(), store, steps, folder / "trainer")
         products = Side("benchmarks.matrix_rate", steps)
         for _ in range(steps):
             for side in (ours, theirs, products):
@@ -63,15 +51,29 @@ def compare(name: str, rounds: int, steps: int, folder: Path, rows: Path | None)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    usual = [name for name, workload in WORKLOADS.items() if workload.device == device]
+    parser.add_argument("workloads", nargs="*", default=usual, help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=12, help="timed steps in a round")
+    parser.add_argument("--steps", type=int, help="timed steps in a round; 12 on a CPU and 20 on a GPU")
     parser.add_argument("--rows", type=Path, help="for D: a table of text and label, instead of made-up rows")
+    parser.add_argument("--batch-size", type=int, help="for a GPU with less than 80 GB: a smaller one")
+    parser.add_argument("--peak", type=float, help="the GPU's dense bf16 TFLOP/s, if it is no H100 or H200")
     arguments = parser.parse_args()
+    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(WORKLOADS)}")
+    on_gpu = {name: WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].device == "cuda"}
+    if on_gpu and device != "cuda":
+        parser.error(f"{next(iter(on_gpu))} needs CUDA")
     print(machine())
-    for name in arguments.workloads:
+    for name in (name for name in arguments.workloads if name not in on_gpu):
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, arguments.rounds, arguments.steps, Path(folder), arguments.rows)
+            compare(name, arguments.rounds, arguments.steps or 12, Path(folder), arguments.rows)
+    if on_gpu:
+        sized = [
+            replace(each, batch_size=arguments.batch_size or each.batch_size) for each in on_gpu.values()
+        ]
+        gpu_speed.compare(sized, arguments.rounds, arguments.steps or 20, arguments.peak)
 
 
 if __name__ == "__main__":

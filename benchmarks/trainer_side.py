@@ -1,33 +1,35 @@
 """One workload under Hugging Face Trainer, with default arguments."""
 
+import json
+import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
 
+from benchmarks.runs import pace
 from benchmarks.turns import end_turn
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 from etude.data.tables import read_table
 
 
 class TakingTurns(transformers.TrainerCallback):
-    def __init__(self, model: Any) -> None:
-        self.tokens = 0
-        model.register_forward_pre_hook(self.count, with_kwargs=True)
+    def __init__(self, model: Any, workload: Workload, stepped: Callable[[int], None]) -> None:
+        self.tokens, self.stepped = workload.batch_size * workload.seq_len, stepped
+        if workload.of_rows:  # other batches are full, and counting would make a GPU's host wait
+            model.register_forward_pre_hook(self.count, with_kwargs=True)
 
     def count(self, model: Any, arguments: Any, batch: dict[str, Any]) -> None:
-        self.tokens += (
-            int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
-        )
+        self.tokens = int(batch["attention_mask"].sum())
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         end_turn(0)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        end_turn(self.tokens)
-        self.tokens = 0
+        self.stepped(self.tokens)
 
 
 def model_for(workload: Workload) -> Any:
@@ -68,20 +70,24 @@ def data_for(workload: Workload, store: str) -> tuple[list[Any], Any]:
     return [{"input_ids": block} for block in blocks], transformers.DataCollatorForLanguageModeling(tokenizer)
 
 
-def main(name: str, store: str, steps: int, out: Path) -> None:
-    workload = WORKLOADS[name]
+def main(run_steps: int, workload: Workload, store: str, steps: int, out: Path) -> None:
     model, (examples, collator) = model_for(workload), data_for(workload, store)
+    examples *= math.ceil(steps * workload.batch_size / len(examples))  # no epoch ends in a short batch
     arguments = transformers.TrainingArguments(
         out,
         max_steps=steps,
         per_device_train_batch_size=workload.batch_size,
         save_strategy="no",
-        use_cpu=True,
+        use_cpu=workload.device == "cpu",
+        bf16=workload.device == "cuda",
+        torch_compile=workload.compiled,
     )
+    turns = TakingTurns(model, workload, pace(run_steps))
     transformers.Trainer(
-        model, arguments, data_collator=collator, train_dataset=examples, callbacks=[TakingTurns(model)]
+        model, arguments, data_collator=collator, train_dataset=examples, callbacks=[turns]
     ).train()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
+    run_steps, described, store, steps, out = sys.argv[1:]
+    main(int(run_steps), Workload(**json.loads(described)), store, int(steps), Path(out))

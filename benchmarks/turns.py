@@ -28,22 +28,29 @@ class Turn(NamedTuple):
 class Side:
     """Timed from outside, in the same way for both: all that a side does between two steps counts."""
 
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: object, wait: bool = True) -> None:
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = [sys.executable, "-m", *map(str, arguments)]
-        started = time.perf_counter()
+        self._started = time.perf_counter()
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, text=True
         )
-        self.start_up_seconds = self._wait(started).seconds
+        self.start_up_seconds = self.wait().seconds if wait else None
         self.turns: list[Turn] = []
 
     def step(self) -> None:
-        assert self._process.stdin
         time.sleep(_SETTLE_SECONDS)
-        started = time.perf_counter()
+        self.turns.append(self.begin().wait())
+
+    def begin(self) -> "Side":
+        """Give it its turn."""
+        self._started = time.perf_counter()
         print(file=self._process.stdin, flush=True)
-        self.turns.append(self._wait(started))
+        return self
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
 
     def finish(self) -> int:
         """Let it run to its end, and return its peak memory."""
@@ -55,10 +62,10 @@ class Side:
             raise self._failure()
         return peak_bytes(usage.ru_maxrss)
 
-    def _wait(self, started: float) -> Turn:
+    def wait(self) -> Turn:
         for line in self._process.stdout or ():
             if line.startswith(_MARK):
-                return Turn(time.perf_counter() - started, json.loads(line.removeprefix(_MARK)))
+                return Turn(time.perf_counter() - self._started, json.loads(line.removeprefix(_MARK)))
         raise self._failure()
 
     def _failure(self) -> SystemExit:

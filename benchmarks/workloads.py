@@ -3,9 +3,11 @@
 import json
 import random
 import string
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from benchmarks.process import measure
 
 WARM_UP_STEPS = 3
 _MEAN_ROW, _ROW_SPREAD = 25, 11  # in tokens, as SST-2 has them
@@ -23,6 +25,8 @@ class Workload:
     seq_len: int
     dropout: float
     pretrained: str | None = None
+    device: str = "cpu"
+    compiled: bool = False  # for Trainer
 
     @property
     def masked(self) -> bool:
@@ -40,12 +44,17 @@ class Workload:
             "model.hidden": self.hidden,
             "model.heads": self.heads,
         }
-        return ({"model.pretrained": self.pretrained} if self.pretrained else shape) | {
+        on_gpu = {
+            "train.precision": "bf16",
+            "data.isolate_documents": False,  # Trainer has no such thing
+            "checkpoint.minutes": 0,
+        }
+        settings = ({"model.pretrained": self.pretrained} if self.pretrained else shape) | {
             "model.dropout": self.dropout,
             "data.seq_len": self.seq_len,
             "data.valid": 0,
             "train.batch_size": self.batch_size,
-            "train.device": "cpu",
+            "train.device": self.device,
             "optim.name": "adamw",
             "optim.lr": 5e-5,
             "optim.betas": "[0.9, 0.999]",
@@ -53,6 +62,10 @@ class Workload:
             "optim.warmup": 0,
             "optim.schedule": "linear",
         }
+        return settings | (on_gpu if self.device == "cuda" else {})
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
 
     def flops_per_token(self) -> float:
         """Of the matrix products that are needed, forward and backward.
@@ -115,14 +128,56 @@ WORKLOADS = {
         dropout=0.1,
         pretrained="sentence-transformers/all-MiniLM-L6-v2",
     ),
+    "gpt2": Workload(
+        "GPT-2 124M on rows of 1,024 tokens",
+        "gpt2",
+        layers=12,
+        hidden=768,
+        heads=12,
+        vocab_size=50257,
+        batch_size=32,
+        seq_len=1024,
+        dropout=0.0,
+        device="cuda",
+    ),
+    "bert": Workload(
+        "BERT-base masked LM on rows of 512 tokens",
+        "bert",
+        layers=12,
+        hidden=768,
+        heads=12,
+        vocab_size=30522,
+        batch_size=64,
+        seq_len=512,
+        dropout=0.1,
+        device="cuda",
+    ),
 }
 
 
-def write_text(path: Path) -> Path:
-    """Made-up words with Zipf's frequencies, varied enough to fill any of the vocabularies."""
+def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[str], str]:
+    """Etude's arguments, and the data for Trainer."""
+    if workload.of_rows:
+        data = rows or write_rows(folder / "rows.jsonl")
+    else:
+        data = write_text(folder / "text.txt", 2 if workload.device == "cuda" else 1)
+    settings = workload.settings() | {"data.train": data, "data.cache": folder / "cache"}
+    words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
+    if workload.of_rows:
+        return words, str(data)
+    store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
+    tokenizer = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))
+    assert len(tokenizer["model"]["vocab"]) == workload.vocab_size, "the two sides would not do the same work"
+    return words, store
+
+
+def write_text(path: Path, scale: int = 1) -> Path:
+    """Made-up words with Zipf's frequencies, varied enough to fill a vocabulary. GPT-2's takes `scale` 2."""
     draw = random.Random(0)
-    words = ["".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 9))) for _ in range(40_000)]
-    chosen = draw.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000)
+    words = [
+        "".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 9))) for _ in range(40_000 * scale)
+    ]
+    chosen = draw.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000 * scale)
     path.write_text(" ".join(chosen), encoding="utf-8")
     return path
 
