@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full lint bench soak
 
 demo: .venv/installed
 	$(BIN)/etude train gpt
@@ -21,6 +21,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python tests/soak.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Etude needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

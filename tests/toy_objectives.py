@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from etude.data.order import Continuous
+from etude.data.order import Continuous, Derived
 from etude.data.packing import packed
 from etude.model.layers import OutputLayer
 from etude.model.networks import CausalLM
@@ -206,3 +206,60 @@ class Stalling(Causal):
             if where == "raise":
                 raise ValueError("as it was asked to")
             time.sleep(seconds)
+
+
+class Hungry(CarriedState):
+    """Not in the matrix: from some example on, a pass of too many rows asks for more memory than there is."""
+
+    class Options(Causal.Options):
+        most_rows: int = 2
+        from_step: int = 1
+        rank: int = 0
+        where: str = "backward"
+
+    def collate(self, examples, streams):
+        size, first = self.setup.batch_size, self.setup.options.from_step - 1
+        early = {self.setup.stream.fork("example", position) for position in range(first * size)}
+        return PoisonedBatch(**vars(super().collate(examples, streams)), factor=not early & set(streams))
+
+    def forward(self, batch, carried):
+        output, options = super().forward(batch, carried), self.setup.options
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        if batch.factor and batch.layout.rows > options.most_rows and rank == options.rank:
+            if self.training and options.where == "backward":  # when the head has its gradient already
+                hook = self.model.transformer.final_norm.weight.register_hook(
+                    lambda grad: hook.remove() or torch.empty(2**60, dtype=torch.uint8, device=grad.device)
+                )
+            elif not self.training and options.where == "validation":
+                np.empty(2**60, np.uint8)
+        return output
+
+
+class Spiking(CarriedState):
+    """Not in the matrix: a batch with one of the chosen passages ruins the model for good."""
+
+    class Options(Causal.Options):
+        bad_passages: tuple[int, ...] = ()
+        damage: float = 50.0
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.register_buffer("ruined", torch.zeros(()))
+
+    def splits(self):
+        splits = super().splits()
+        return replace(splits, train=Derived(splits.train.epoch_size, lambda at: (at, splits.train[at])))
+
+    def collate(self, examples, streams):
+        numbered = [each if len(each) == 2 else (None, each) for each in examples]
+        if self.training:
+            with Path("read.txt").open("a") as file:
+                print(*(at for at, _ in numbered), file=file)
+        bad = any(at in self.setup.options.bad_passages for at, _ in numbered)
+        return PoisonedBatch(**vars(super().collate([each for _, each in numbered], streams)), factor=bad)
+
+    def forward(self, batch, carried):
+        output = super().forward(batch, carried)
+        self.ruined += batch.factor
+        damage = self.setup.options.damage or float("nan")
+        return output._replace(terms={"loss": output.terms["loss"] * (damage if self.ruined else 1)})

@@ -86,7 +86,7 @@ def _ending(result: "RunResult") -> str:
         command = f"etude generate {shlex.quote(folder)} --interactive" + " --chat" * result.chats
     elif result.kind == "causal":
         command = f'etude generate {shlex.quote(folder)} --prompt "The"'
-        if not result.split:  # or it may not fit here
+        if not (result.split or result.confidential):  # a split model may not fit here
             sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
             lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
     elif result.kind == "infilling":

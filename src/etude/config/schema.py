@@ -207,6 +207,18 @@ class AnyObjectiveConfig(ObjectiveConfig):
     model_config = ConfigDict(extra="allow")
 
 
+class RollbackConfig(Section):
+    ratio: Annotated[float, Field(gt=1)] | None = None
+    """Roll back, and skip the batches to blame, when the loss is this many times its recent mean, such
+    as 1.5, or is not finite. Default: never."""
+    patience: Count = 3
+    """The steps in a row that it must be so."""
+    steps: Natural = 20
+    """How many steps before those to blame as well."""
+    most: Count = 10
+    """Stop as diverged rather than roll back more often than this."""
+
+
 class TrainConfig(Section):
     steps: Count | None = None
     """The length of the run in optimizer steps. Give one of steps, epochs and tokens. Default: by
@@ -219,8 +231,9 @@ class TrainConfig(Section):
     """Finish early after this many validations in a row without a better model, or 0 for never."""
     batch_size: Count | None = None
     """Sequences in an optimizer step, over all processes. Default: by the tokens in the run."""
-    micro_batch_size: Annotated[Count | None, Free] = None
-    """Sequences that one process runs at a time. Default: by the device and data.seq_len."""
+    micro_batch_size: Annotated[Count | Literal["auto"] | None, Free] = None
+    """Sequences that one process runs at a time, or auto to measure what fits. It is halved if memory
+    runs out. Default: by the device and data.seq_len."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """fp32, bf16 or fp16; weights stay in fp32. auto: bf16 on CUDA (fp16 on cards without it),
     else fp32."""
@@ -246,6 +259,7 @@ class TrainConfig(Section):
     branch_from: LocalPath | None = None
     """Start from this checkpoint, with its optimizer, data position and settings. A run folder
     means its last checkpoint before the decay."""
+    rollback: RollbackConfig = RollbackConfig()
 
 
 class OptimConfig(Section):

@@ -10,6 +10,7 @@ from etude.data.data_files import Data, DataFiles
 from etude.data.demo import demo_text
 from etude.data.documents import Reading
 from etude.data.sources import Source
+from etude.data.store import store_files
 from etude.data.text_source import TextSource
 from etude.data.token_source import TokenSource
 from etude.data.tokenizer import PIPELINE_FILE, Tokenizer
@@ -37,6 +38,11 @@ class Corpus(Data):
     def headline(self) -> str:
         held_out = sum(len(view) for view in self.valid.values())
         return f"{self.train_tokens:,} tokens to train on, {held_out:,} for validation"
+
+    def read_in_place(self, config: DataConfig) -> list[Path]:
+        views = [*self.train.values(), *self.valid.values(), *self.test.values()]
+        prefixes = {part.store.prefix for view in views for part in view.stretches}
+        return [path for prefix in prefixes for path in store_files(prefix)]
 
     def describe(self) -> dict[str, Any]:
         return {

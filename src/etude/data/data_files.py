@@ -31,6 +31,10 @@ class Data(ABC):
     @abstractmethod
     def headline(self) -> str: ...
 
+    def read_in_place(self, config: DataConfig) -> list[Path]:
+        """The files that training goes on reading."""
+        return []
+
 
 class DataFiles(ABC):
     """The files that the `data` section names. Making one finds and hashes them, and no more."""

@@ -54,6 +54,10 @@ class Recordings(Records[Heard]):
             for split, sources in self.splits.items()
         }
 
+    def read_in_place(self, config: DataConfig) -> list[Path]:
+        contents = (clip.sound.content for group in self.groups for clip in group)
+        return [] if config.cache_features else [each for each in contents if isinstance(each, Path)]
+
     def headline(self) -> str:
         return super().headline().replace("rows", f"recordings ({_seconds(self.train) / 60:,.1f} minutes)")
 

@@ -68,22 +68,24 @@ class Share(NamedTuple):
 class Dealer:
     """Every process gets as many micro-batches as any other, with filler where it has no rows."""
 
-    def __init__(
-        self, objective: Objective[Any, Any], world: World, batch_size: int, micro_batch_size: int
-    ) -> None:
-        self._objective, self._world = objective, world
-        self.batch_size, self._micro_batch_size = batch_size, micro_batch_size
+    def __init__(self, objective: Objective[Any, Any], world: World, batch_size: int) -> None:
+        self._objective, self._world, self.batch_size = objective, world, batch_size
 
     def deal(
-        self, examples: Feed[Any] | Sequence[Any], positions: range, stream: Stream, step: int | None = None
+        self,
+        examples: Feed[Any] | Sequence[Any],
+        positions: range,
+        micro_batch_size: int,
+        stream: Stream,
+        step: int | None = None,
     ) -> Share:
         """The examples at `positions`, for training step `step` or else for evaluation."""
         mine = self._world.rows(self.batch_size)
         longest = min(-(-self.batch_size // self._world.replicas), len(positions))
         passes, tokens = [], 0
-        for offset in range(0, longest, self._micro_batch_size):
+        for offset in range(0, longest, micro_batch_size):
             start = mine.start + offset
-            rows = range(start, min(start + self._micro_batch_size, mine.stop, len(positions)))
+            rows = range(start, min(start + micro_batch_size, mine.stop, len(positions)))
             chosen = [positions[row] for row in rows or [0]]
             streams = [stream.fork("example", position) for position in chosen]
             batch = self._objective.collate([examples[position] for position in chosen], streams)

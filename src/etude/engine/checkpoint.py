@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.engine.own_files import clear
 from etude.errors import ModelError
-from etude.files import file_digest, publishing, read_json, remove, shown, sync, to_json, write_files
+from etude.files import file_digest, publishing, read_json, shown, sync, to_json, write_files
 from etude.hub.tensor_files import LazyTensor, open_tensors
 from etude.markers import MANIFEST
 from etude.observer import Observer
@@ -138,4 +139,4 @@ class Checkpoints:
         """Keep the last `keep`, or all for 0, and the steps in `also`."""
         for step in self.steps()[:-keep]:
             if step not in also:
-                remove(self.at(step).path)
+                clear(self.at(step).path)

@@ -10,6 +10,7 @@ from etude.config.fields import settled
 from etude.data.table_output import write_table
 from etude.engine.checkpoint import Checkpoint, DamagedCheckpoint
 from etude.engine.length import Length
+from etude.engine.rollback import Restart, Spike, SpikeWatch, last_intact, skipped_before, without
 from etude.engine.run_folder import RunFolder, Summary
 from etude.engine.saving import Saver
 from etude.engine.step import Stepper, StepResult
@@ -39,6 +40,7 @@ class Loop:
         world: World,
         observer: Observer,
         signals: Signals,
+        restart: Restart | None = None,
     ) -> None:
         self.config = config = objective.setup.config
         self.objective, self.rebuild, self.folder = objective, rebuild, folder
@@ -52,6 +54,8 @@ class Loop:
             self.stopwatch,
             self.splits.tokens_per_example,
             resumes=start is not None,
+            memory_file=folder.memory_file,
+            observer=observer,
         )
         self.saver = Saver(folder, world, config.checkpoint.keep)
         self.state = self.stepper.state
@@ -59,6 +63,10 @@ class Loop:
             self.state.restore(start)
             self._note_changes(start.values()["environment"])
         self.progress = self.state.progress = self.state.progress.entering(objective.setup.phase)
+        if restart and restart.skips:
+            self.progress.skips, self.progress.rollbacks = restart.skips, restart.rollbacks
+        self.feed = without(self.splits.train, self.progress.skips)
+        self.spikes = SpikeWatch(config.train.rollback, self.progress, settled(config.train.batch_size))
         self.length = Length.of(config.train, self.splits, self.progress)
         self.schedule = Schedule(
             config.optim, self.length.steps, self.progress.branched_at, self.progress.phase_start
@@ -67,8 +75,7 @@ class Loop:
         self.saved_at = time.monotonic()
         self.logged = replace(self.progress)
 
-    def run(self) -> Summary | None:
-        """None if the phase has ended in a checkpoint, from which the next is to start."""
+    def run(self) -> Summary | Restart:
         progress = self.progress
         if self.world.leads:
             self.folder.reopen(progress.step)
@@ -76,22 +83,27 @@ class Loop:
         self.world.wait()
         try:
             with self.world.pulse.watching():
-                pause = self._train()
+                stop = self._train()
         except Exception:
             self.saver.salvage()
             raise
-        if pause:
-            return self._end("paused", pause.value)
+        if isinstance(stop, Spike):
+            return self._roll_back(stop)
+        if stop:
+            return self._end("paused", stop.value)
         if progress.phase + 1 < len(self.config.phases or ()):
             self._save()
             self._finish_saving()
-            return None
+            return Restart(progress.step, progress.phase + 1)
         return self._finish()
 
-    def _train(self) -> Pause | None:
+    def _train(self) -> Pause | Spike | None:
         progress = self.progress
+        self.stepper.measure(self.feed)
+        if self.spikes.on:  # so that there is a checkpoint to go back to
+            self._save()
         if progress.step == progress.branched_at and self.splits.valid:
-            self.stepper.begin(self.splits.train, self.saver.wait_until_read)
+            self.stepper.begin(self.feed, self.saver.wait_until_read)
             findings = self.stepper.validate(self.splits.valid, self.config.eval.max_batches)
             self._record(progress.step + 1, "initial", findings)
             self._check_score(findings)
@@ -101,19 +113,22 @@ class Loop:
                 self._save()
             if pause:
                 return pause
-            self._step()
+            if spike := self._step():
+                return spike
         return None
 
     @property
     def _out_of_patience(self) -> bool:
         return 0 < self.config.train.patience <= self.progress.validations_since_best
 
-    def _step(self) -> None:
+    def _step(self) -> Spike | None:
         config, progress = self.config, self.progress
         cursor, lr_factor = progress.cursor, self.schedule.factor(progress.step + 1)
         with self.stopwatch.on_host("step"):
-            result = self.stepper.train(self.splits.train, self.length, lr_factor, self.saver.wait_until_read)
+            result = self.stepper.train(self.feed, self.length, lr_factor, self.saver.wait_until_read)
         self.observer.stepped(progress.step, result.figures["loss"], result.tokens)
+        if spike := self.spikes.after_step(result.figures["loss"], cursor):
+            return spike
 
         def due(every: int | Literal["epoch"]) -> bool:
             if progress.step == self.length.steps:
@@ -128,12 +143,29 @@ class Loop:
             self._log(result, lr_factor)
         if progress.skipped_in_a_row >= config.train.max_skipped_steps:
             self._diverge(f"the last {progress.skipped_in_a_row} steps were not finite")
-        if self.splits.valid and due(self._validation_interval()):
-            self._validate()
+        if self.splits.valid and due(self._validation_interval()) and not self._validate():
+            if self.spikes.on:
+                return self.spikes.blame(cursor)
+            self._diverge("the validation loss is not finite")
         # During a streak of bad steps, new checkpoints would push out the last good ones.
         routine = due(config.checkpoint.every) and not progress.skipped_in_a_row
         if routine or progress.step in (progress.best_step, self.schedule.last_stable_step):
             self._save()
+        return None
+
+    def _roll_back(self, spike: Spike) -> Restart:
+        self._finish_saving()
+        progress, news = self.progress, f"the loss spiked at step {self.progress.step:,}"
+        if progress.rollbacks >= self.config.train.rollback.most:
+            self._diverge(f"{news}, after {progress.rollbacks} rollbacks")
+        sound = last_intact(self.folder.checkpoints, spike.steps.start - 1) if self.world.leads else None
+        if (sound := self.world.from_leader(sound)) is None:
+            self._diverge(f"{news}, and no checkpoint from before that is left")
+        self.observer.warn(
+            f"{news}. Going back to step {sound:,}, to leave out the batches of steps "
+            f"{spike.steps.start:,} to {spike.steps[-1]:,}"
+        )
+        return Restart(sound, progress.phase, spike.skips, progress.rollbacks + 1)
 
     def _agree(self) -> tuple[Pause | None, bool]:
         """Whether to pause, and whether the clock calls for a save: yes for all if yes for one."""
@@ -168,7 +200,10 @@ class Loop:
             "tokens": progress.tokens,
             "epoch": progress.cursor / self.splits.train.epoch_size,
         }
+        if self.spikes.on:
+            figures["skipped_examples"] = skipped_before(progress.skips, progress.cursor)
         costs = {
+            "memory/micro_batch_size": self.stepper.micro_batch_size,
             "speed/tokens_per_second": tokens / seconds["step"],
             "speed/sequences_per_second": sequences / seconds["step"],
         }
@@ -184,17 +219,19 @@ class Loop:
             else every
         )
 
-    def _validate(self) -> None:
+    def _validate(self) -> bool:
+        """Whether the loss was finite."""
         progress = self.progress
         with self.stopwatch.on_host("validation"):
             findings = self.stepper.validate(self.splits.valid, self.config.eval.max_batches)
         self._record(progress.step, "valid", findings)
         if not math.isfinite(findings.figures["loss"]):
-            self._diverge("the validation loss is not finite")
+            return False
         score = self.objective.score
         progress.validations_since_best += 1
         if progress.best_step is None or score(findings.figures) < score(progress.best_metrics):
             progress.take_as_best(findings)
+        return True
 
     def _check_score(self, findings: Findings) -> None:
         """A figure that does not exist should not wait for the first validation to be missed."""
@@ -217,6 +254,8 @@ class Loop:
         if step == self.saved_step:
             return
         if not self.state.weights_are_finite():
+            if self.spikes.on and step < self.length.steps:  # the next steps' losses will roll it back
+                return
             self._diverge("the weights are not finite")
         with self.stopwatch.on_host("checkpoint"):
             self.saver.finish()
@@ -224,7 +263,8 @@ class Loop:
             notes = {"steps": self.length.steps, "environment": self.stepper.environment}
             contents = self.state.contents(self.saver.writes, **notes)
             if self.saver.writes:
-                self.saver.start(step, contents, (self.progress.best_step, self.schedule.last_stable_step))
+                kept = {self.progress.best_step, self.schedule.last_stable_step}
+                self.saver.start(step, contents, kept | self.spikes.needed(self.folder.checkpoints))
         self.saved_step, self.saved_at = step, time.monotonic()
 
     def _finish_saving(self) -> None:
@@ -246,7 +286,7 @@ class Loop:
             self._record(progress.step, "test", test)
         if self.world.leads:
             self._export()
-            if answered.predictions:
+            if answered.predictions and not self.config.data.confidential:
                 write_table(self.folder.predictions_file, answered.predictions)
         figures = _under("valid", progress.best_metrics) | _under("test", test.figures)
         details = _under("valid", progress.best_details) | _under("test", test.details)

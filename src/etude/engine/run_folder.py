@@ -14,12 +14,12 @@ from etude.config.recipes import config_yaml, read_config
 from etude.config.schema import Config
 from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoints
+from etude.engine.own_files import clear
 from etude.errors import InputError
 from etude.files import (
     json_safe,
     publishing,
     read_json,
-    remove,
     shown,
     sweep,
     write_files,
@@ -67,6 +67,7 @@ class RunFolder:
         self.details_file = path / "details.jsonl"
         self.summary_file = path / "summary.json"
         self.predictions_file = path / PREDICTIONS
+        self.memory_file = path / "etude-memory.json"
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"
@@ -137,7 +138,7 @@ class RunFolder:
         self._refuse_foreign_files(record.exports)
         if self.exists:
             for path in self._own_paths(self.record().exports):
-                remove(path)
+                clear(path)
         write_json(self.path / RECORD_FILE, asdict(record))
         self.write_config(config)
         with publishing(self.tokenizer) as folder:
@@ -171,7 +172,7 @@ class RunFolder:
         sweep(self.checkpoints.folder)
         for later in self.checkpoints.steps():
             if later > step:
-                remove(self.checkpoints.at(later).path)
+                clear(self.checkpoints.at(later).path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -200,4 +201,11 @@ class RunFolder:
         """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
         models = [self.path / name for name in exports if name.isidentifier() or name == PREDICTIONS]
         state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer]
-        return [*state, self.config_file, self.metrics_file, self.details_file, self.tensorboard]
+        return [
+            *state,
+            self.config_file,
+            self.metrics_file,
+            self.details_file,
+            self.memory_file,
+            self.tensorboard,
+        ]

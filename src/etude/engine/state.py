@@ -34,6 +34,10 @@ class Progress:
     best_metrics: dict[str, float] = field(default_factory=dict)
     best_details: dict[str, Any] = field(default_factory=dict)
     validations_since_best: int = 0
+    usual_loss: float | None = None  # these four are for rolling back
+    high_in_a_row: int = 0
+    rollbacks: int = 0
+    skips: list[list[int]] = field(default_factory=list)
 
     @property
     def updates(self) -> int:
@@ -43,7 +47,11 @@ class Progress:
         """Losses in one phase say nothing of those in another, so the best starts again too."""
         if phase == self.phase:
             return self
-        return replace(self.without_best(), phase=phase, phase_start=self.step, cursor=0, epochs_begun=0)
+        return replace(self.without_best().rewound(), phase=phase, phase_start=self.step)
+
+    def rewound(self) -> "Progress":
+        """At the start of other data."""
+        return replace(self, cursor=0, epochs_begun=0, usual_loss=None, high_in_a_row=0, skips=[])
 
     def without_best(self) -> "Progress":
         return replace(self, best_step=None, best_metrics={}, best_details={}, validations_since_best=0)

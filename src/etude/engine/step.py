@@ -3,9 +3,12 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from etude.config.fields import settled
 from etude.config.schema import Config
@@ -13,12 +16,15 @@ from etude.data.order import Feed
 from etude.data.table_output import json_line
 from etude.engine.batching import Dealer, Pass, Share, default_micro_batch_size
 from etude.engine.carry import Carry
+from etude.engine.fitting import Fitting
 from etude.engine.length import Length
+from etude.engine.memory import counting_activations
 from etude.engine.state import TrainState
 from etude.engine.timing import Stopwatch
 from etude.engine.totals import DeviceTotals, Totals
 from etude.evaluation.findings import Findings
 from etude.objectives.base import Objective, Output
+from etude.observer import Observer
 from etude.parallel.device import runs_behind, seed_generators
 from etude.parallel.layouts import describe_layout
 from etude.parallel.plan import Placed
@@ -43,6 +49,8 @@ class Stepper:
         stopwatch: Stopwatch,
         tokens_per_example: float,
         resumes: bool,
+        memory_file: Path,
+        observer: Observer,
     ) -> None:
         self._objective, self._world, self._stopwatch = objective.train(), world, stopwatch
         self._placed = Placed(
@@ -50,12 +58,21 @@ class Stepper:
         )
         self._stream = Stream(config.seed)
         self.state = TrainState(objective, config, world)
-        micro_batch_size = config.train.micro_batch_size or default_micro_batch_size(
-            objective, tokens_per_example, world.device, self.state.dtype
-        )
-        self._dealer = Dealer(objective, world, settled(config.train.batch_size), micro_batch_size)
-        self._dealt_ahead: dict[range, Share] = {}
-        self.environment = {  # what the last bits of a result depend on
+        usual = default_micro_batch_size(objective, tokens_per_example, world.device, self.state.dtype)
+        self._fitting = Fitting(objective, world, usual, memory_file, observer)
+        self._dealer = Dealer(objective, world, settled(config.train.batch_size))
+        self._dealt_ahead: dict[tuple[range, int], Share] = {}
+        self._config = config
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self._fitting.size_at(self.state.progress.step)
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """What the last bits of a result depend on."""
+        config, world = self._config, self._world
+        return {
             "etude": __version__,
             "torch": str(torch.__version__),
             "device": world.device.type,
@@ -63,9 +80,25 @@ class Stepper:
             "processes": world.size,
             "layout": describe_layout(config.parallel, world.size) or "whole",
             "exchange": config.parallel.exchange,
-            "micro-batch": min(micro_batch_size, -(-self._dealer.batch_size // world.replicas)),
+            "micro-batch": self.micro_batch_size,
             "compile": config.train.compile,
         }
+
+    def measure(self, feed: Feed[Any]) -> None:
+        """For `train.micro_batch_size=auto`, unless the run has done so before. It leaves no trace."""
+
+        def trial(copies: int) -> tuple[int, float]:
+            rows = copies * self._world.replicas
+            share = Dealer(self._objective, self._world, rows).deal(
+                [feed[0]] * rows, range(rows), copies, _HELD_OUT
+            )
+            with counting_activations(self._objective.parameters()) as kept:
+                self._accumulate_gradients(share, Carry(self._objective.initial_carry(), rows, self._world))
+            return sum(kept.values()), share.tokens / rows
+
+        if self._fitting.unmeasured:
+            self._fitting.measure(trial)
+            self._undo()
 
     def begin(self, feed: Feed[Any], before_change: Callable[[], None]) -> None:
         """The objective's work before the phase and the epoch of the next step, if it is yet to do."""
@@ -90,13 +123,8 @@ class Stepper:
         positions = length.positions_from(progress.cursor)
         with self._stopwatch.on_host("data"):
             self.begin(feed, before_change)
-            share = self._dealt_ahead.pop(positions, None) or self._dealer.deal(
-                feed, positions, self._stream, progress.step + 1
-            )
-        sums = self._accumulate_gradients(share)
-        norm = state.optimizer.gradient_norm()
-        if runs_behind(self._world.device) and progress.step + 1 < length.steps:
-            self._deal_ahead(feed, length.positions_from(positions.stop))
+        gradients = partial(self._find_gradients, feed, length, positions)
+        share, sums, norm = self._fitting.attempt(progress.step + 1, gradients, self._undo)
         totals, scaled_norm = sums.collect(self._world, share.counts, norm)
         scale = state.loss_scale.value
         figures = totals.figures(self._objective) | {"grad_norm": scaled_norm / scale, "loss_scale": scale}
@@ -132,7 +160,8 @@ class Stepper:
         overall = Totals()
         by_source, answers = dict[str, float](), list[Mapping[str, Any]]()
         for name, examples in sources.items():
-            totals, own = self._score(examples, max_batches)
+            score = partial(self._score, examples, max_batches)
+            totals, own = self._fitting.attempt(self.state.progress.step + 0.5, score, self._undo)
             answers += self._in_order(own) if self._objective.predicts else []
             overall.merge(totals)
             by_source |= {f"{name}/{key}": value for key, value in totals.figures(self._objective).items()}
@@ -141,16 +170,36 @@ class Stepper:
         figures = overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
         return Findings(figures, self._objective.details(overall.tallies), answers)
 
-    def _deal_ahead(self, feed: Feed[Any], positions: range) -> None:
+    def _find_gradients(
+        self, feed: Feed[Any], length: Length, positions: range, size: int
+    ) -> tuple[Share, DeviceTotals, Tensor]:
+        """And their norm."""
+        step = self.state.progress.step + 1
+        with self._stopwatch.on_host("data"):
+            share = self._dealt_ahead.pop((positions, size), None)
+            share = share or self._dealer.deal(feed, positions, size, self._stream, step)
+        sums = self._accumulate_gradients(share, self.state.carry)
+        norm = self.state.optimizer.gradient_norm()
+        if runs_behind(self._world.device) and step < length.steps:
+            self._deal_ahead(feed, length.positions_from(positions.stop), size)
+        return share, sums, norm
+
+    def _undo(self) -> None:
+        """Passes that are not to count."""
+        self.state.optimizer.clear_gradients()
+        self.state.carry.end_step(good=False)
+        self._dealt_ahead.clear()
+
+    def _deal_ahead(self, feed: Feed[Any], positions: range, size: int) -> None:
         """The next step's, while the device works on this one's. Not before its epoch has begun."""
         progress = self.state.progress
         if positions.start // feed.epoch_size < progress.epochs_begun:
-            share = self._dealer.deal(feed, positions, self._stream, progress.step + 2)
+            share = self._dealer.deal(feed, positions, size, self._stream, progress.step + 2)
             # Only the first pass has no other to hide its copy behind.
             share.passes[0] = share.passes[0]._replace(batch=share.passes[0].batch.to(self._world.device))
-            self._dealt_ahead = {positions: share}
+            self._dealt_ahead = {(positions, size): share}
 
-    def _accumulate_gradients(self, share: Share) -> DeviceTotals:
+    def _accumulate_gradients(self, share: Share, carry: Carry) -> DeviceTotals:
         state, sums = self.state, DeviceTotals()
         scale = state.loss_scale.value * self._placed.gradient_divisor
         for index, part in enumerate(share.passes):
@@ -159,7 +208,7 @@ class Stepper:
             seed_generators(noise.key, self._world.device)
             with self._placed.exchanging_gradients(index == len(share.passes) - 1):
                 with self._stopwatch.on_device("forward"):
-                    output = self._forward(self._placed.module, part, state.carry, sums)
+                    output = self._forward(self._placed.module, part, carry, sums)
                     factors = {
                         name: part.weight * scale * self._objective.weight_of(name) / (count or 1)
                         for name, count in share.counts.items()
@@ -171,13 +220,15 @@ class Stepper:
         self._placed.end_passes()
         return sums
 
-    def _score(self, examples: Sequence[Any], max_batches: int | None) -> tuple[Totals, dict[int, Any]]:
+    def _score(
+        self, examples: Sequence[Any], max_batches: int | None, size: int
+    ) -> tuple[Totals, dict[int, Any]]:
         """And this process's answers, by example."""
         batch_size, totals, answers = self._dealer.batch_size, Totals(), dict[int, Any]()
         carry = Carry(self._objective.initial_carry(), batch_size, self._world)
         for start in range(0, len(examples), batch_size)[:max_batches]:
             share = self._dealer.deal(
-                examples, range(start, min(start + batch_size, len(examples))), _HELD_OUT
+                examples, range(start, min(start + batch_size, len(examples))), size, _HELD_OUT
             )
             sums = DeviceTotals()
             for part in share.passes:

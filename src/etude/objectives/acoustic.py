@@ -177,6 +177,8 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
 
     def examine(self) -> Findings:
         """The longest of the first few held-out utterances, altered in the same way each time."""
+        if self.setup.config.data.confidential:
+            return Findings({})
         stretch = max(next(iter(self.splits().valid.values()))[:16], key=lambda each: each.tokens).stretch
         example = Utterance(stretch.chunks(_PICTURED_FRAMES)[0], None)
         tries = (self._altered([example], [Stream(seed)]) for seed in range(8))

@@ -27,6 +27,7 @@ class Sampler:
             raise ConfigError(
                 "eval.samples.prompts is sampled at each validation, and data.valid=0 has none."
             )
+        self._confidential = config.data.confidential
         options = config.eval.samples.model_dump()
         self._prompts = read_prompts(Path(options.pop("prompts")))
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, chat=chat, **options)
@@ -53,4 +54,5 @@ class Sampler:
             }
             for (id_, prompt, index), row, loss in zip(prompts, rows, losses, strict=True)
         ]
-        return Findings({"sample_perplexity": perplexity_of(fmean(losses))}, {"samples": samples})
+        details = {} if self._confidential else {"samples": samples}
+        return Findings({"sample_perplexity": perplexity_of(fmean(losses))}, details)

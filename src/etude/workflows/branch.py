@@ -99,10 +99,11 @@ class Parent:
         """Other data, or other cuts of it, are read from their beginning."""
         progress = self.progress.without_best()
         progress = replace(progress, phase_start=0, branched_at=progress.step, skipped_in_a_row=0)
+        progress = replace(progress, usual_loss=None, high_in_a_row=0, rollbacks=0)
         same_data = data["data.train"] == self.run.record().data["data.train"]
         if same_data and config.data.seq_len == self.config.data.seq_len:
             return progress
-        return replace(progress, cursor=0, epochs_begun=0)
+        return progress.rewound()
 
     def warn_of_jump(self, config: Config, steps: int, observer: Observer) -> None:
         step, schedule, before = self.progress.step, self.schedule, self._rate

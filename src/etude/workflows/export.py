@@ -1,12 +1,11 @@
 """`export`: a model or a part of one, as a folder that stands on its own, or as an adapter for its base."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 from etude.errors import InputError, ModelError, suggest
-from etude.files import publishing, shown
+from etude.files import filling, is_vacant, publishing, shown
 from etude.hub.lora_folder import FOLDER, copy_lora, write_lora
 from etude.hub.model_folder import write_model
 from etude.hub.onnx_folder import write_onnx
@@ -30,11 +29,11 @@ def export(
     if (shape and format == "peft") or (dtype != "fp32" and format == "onnx"):
         raise InputError(f"--format {format} takes no --{'shape' if format == 'peft' else 'dtype'}.")
     destination = destination.expanduser().resolve()
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+    if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
         raise InputError(f"{shown(destination)} exists already. Export to a new or empty folder.")
     write = _writer(name, format, shape, observer)
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
-    with nullcontext(destination) if destination.exists() else publishing(destination) as folder:
+    with filling(destination) if destination.exists() else publishing(destination) as folder:
         write(folder=folder, dtype=DTYPES[dtype])
     return destination
 

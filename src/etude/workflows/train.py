@@ -14,12 +14,14 @@ from etude.config.fields import settled
 from etude.config.keys import build_config, settings_of
 from etude.config.recipes import Recipe
 from etude.data.row_files import Records
+from etude.data.stamps import Stamps
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.loop import Loop
+from etude.engine.memory import HALVED, OutOfMemory, explaining_lack_of_memory
 from etude.engine.metrics_file import MetricsFiles
 from etude.engine.run_folder import RunFolder, Summary
 from etude.engine.stopping import Signals
-from etude.errors import ConfigError, InputError
+from etude.errors import ConfigError, InputError, ProcessError
 from etude.markers import PICTURES
 from etude.objectives.base import Objective
 from etude.observer import Observer, Observers
@@ -61,12 +63,28 @@ class RunResult:
     before: dict[
         str, float
     ]  # the validation figures before training, if the point of the run is their change
+    confidential: bool = False  # whether nothing of its data may be shown
 
     def __fspath__(self) -> str:
         return str(self.folder)
 
 
 def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) -> RunResult:
+    while True:
+        try:
+            return _attempt(recipe, overwrite, display, signals)
+        except (ProcessError, OutOfMemory) as error:
+            # Of another process's failure only the text arrives. torchrun restarts its processes itself.
+            if HALVED not in str(error) or under_torchrun():
+                raise
+            display.warn(
+                f"{str(error).partition('. ')[0].rstrip('.')}. Starting again from the last checkpoint"
+            )
+        overwrite = False
+        gc.collect()
+
+
+def _attempt(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) -> RunResult:
     config = recipe.config()
     with ExitStack() as stack:
         stack.enter_context(confidential(config.data.confidential))
@@ -93,7 +111,13 @@ def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) 
         records = [MetricsFiles(folder.metrics_file, folder.details_file), TensorBoard(folder.tensorboard)]
         records += [PictureFiles(folder.path / PICTURES)] * job.objective.draws
         stack.callback(Observers(records).close)
-        return _run(job, folder, world, [*records, display], signals)
+        return _run(
+            job,
+            folder,
+            world,
+            [Stamps(job.materials.corpus.read_in_place(job.config.data)), *records, display],
+            signals,
+        )
 
 
 def follow(order: Mapping[str, Any], world: World, signals: Signals) -> RunResult:
@@ -145,22 +169,23 @@ def _run(
     world = world.arranged(config.parallel)
     sharing = 1 if under_torchrun() else world.size
     with (
+        confidential(config.data.confidential),
+        explaining_lack_of_memory(),
         own_cores(world, config.train.threads),
         using(world.device, config.train, sharing, frugal=world.meshes is not None),
     ):
-        objective = job.take_objective()
+        objective, restart = job.take_objective(), None
         while True:
             phase = objective.setup.phase
             if config.phases:
                 observer.note(f"Phase {phase + 1} of {len(config.phases)}")
-            loop = Loop(
-                objective, partial(job.materials.objective, phase), start, folder, world, observer, signals
-            )
-            if summary := loop.run():
-                return _result(folder, summary, world, objective)
-            start, objective = folder.checkpoints.at(loop.progress.step), job.materials.objective(phase + 1)
-            del loop
-            gc.collect()  # the device may not hold two phases' networks
+            rebuild = partial(job.materials.objective, phase)
+            ending = Loop(objective, rebuild, start, folder, world, observer, signals, restart).run()
+            if isinstance(ending, Summary):
+                return _result(folder, ending, world, objective)
+            start, restart = folder.checkpoints.at(ending.step), ending
+            objective = job.materials.objective(ending.phase)
+            gc.collect()  # the device may not hold two loops' networks
 
 
 def _result(
@@ -181,6 +206,7 @@ def _result(
         objective=objective.setup.config.objective.name if objective else None,
         chats=objective is not None and objective.chats,
         split=world.meshes is not None,
+        confidential=objective is not None and objective.setup.config.data.confidential,
         before=folder.initial_figures() if objective and objective.compares and world.leads else {},
     )
 

@@ -1,0 +1,33 @@
+"""Noticing that a file has changed since it was hashed."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from etude.errors import DataError
+from etude.files import shown
+from etude.observer import Observer
+
+
+class Stamps(Observer):
+    """As an observer, it lets no checkpoint be written from changed data. A file that moved is fine."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._stamps = {path: _stamp(path) for path in paths}
+
+    def check(self) -> None:
+        for path, stamp in self._stamps.items():
+            if _stamp(path) not in (stamp, None):
+                raise DataError(
+                    f"{shown(path)} changed while it was being read. Put it back as it was to continue, "
+                    "or start another run."
+                )
+
+    def flush(self) -> None:
+        self.check()
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    return None
