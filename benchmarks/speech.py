@@ -34,7 +34,7 @@ def main() -> None:
                 shown = [f"{name} {value:.1%}" for name, value in found.items() if name.endswith("accuracy")]
                 print(f"  probe of {column}: {', '.join(shown)}", flush=True)
             starts = {"fine-tuned": {"pretrained": run}, "frozen": {"pretrained": run, "freeze": "all"}}
-            for title, model in (starts | ({"from scratch": {}} if recipe == "tera" else {})).items():
+            for title, model in starts.items():
                 tuned = (
                     etude.train(
                         "classify",

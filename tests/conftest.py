@@ -5,6 +5,8 @@ import sys
 
 # Two test processes share two cores. Tests of threading ask for more with train.threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Or each process that a test starts would compile all of the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import torch

@@ -91,7 +91,7 @@ def moment(out):
 
 
 def soak(recipe, settings, kills, draw):
-    """As many runs as it takes. A quarter of the kills are timed from the start, the rest from a first step."""
+    """As many runs as it takes. A quarter of the kills are timed from the start, the rest from a step."""
     started, twin = time.monotonic(), launch(recipe, settings | {"out": "twin", "data.cache": "twin-cache"})
     training = await_step(twin, "twin")
     assert twin.wait() == 0, Path("log.txt").read_text()[-3000:]

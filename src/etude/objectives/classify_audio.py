@@ -34,7 +34,12 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        own = {"objective.layer": MIX if config.model.freeze == "all" else -1, "data.long_recordings": "crop"}
+        own: dict[str, Any] = {
+            "objective.layer": MIX if config.model.freeze == "all" else -1,
+            "data.long_recordings": "crop",
+        }
+        if config.optim.name == "adamw" and not (config.model.pretrained or config.model.size):
+            own["optim.lr"] = 1e-3  # at the usual rate for its width it hardly learns
         return audio_defaults() | own
 
     def __init__(self, setup: Setup) -> None:
