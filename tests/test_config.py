@@ -1,12 +1,21 @@
+import json
 from pathlib import Path
 
+import hypothesis
 import pytest
+import yaml
+from hypothesis import example, given
+from hypothesis import strategies as st
+from pydantic import TypeAdapter, ValidationError
 
 import etude
-from etude.config.keys import FIELDS, build_config
+from etude.config import yaml_text
+from etude.config.keys import FIELDS, build_config, build_options, fields_of, merge, nest
 from etude.config.overrides import parse_overrides
-from etude.config.recipes import load_recipe
+from etude.config.phases import phase_configs
+from etude.config.recipes import config_yaml, load_recipe, read_config
 from etude.config.schema import ModelConfig
+from etude.objectives.registry import BUILT_IN, find_objective
 from etude.workflows.shape import architecture_of
 
 from support import train, write
@@ -31,6 +40,7 @@ def config_from(*words):
         ("data.train=", "should be a path"),
         ("data.train=[{path: a, wieght: 2}]", "wieght"),
         ("data.train=[{path: a, weight: -1}]", "weight: should be greater than 0"),
+        pytest.param("data.train=caf\udce9.txt", "is not UTF-8 text", id="undecodable"),
         ("my.txt", "Expected key=value"),
     ],
 )
@@ -78,11 +88,153 @@ def test_recipes_extend_each_other():
         ("seed: 1\nseed: 2", "line 2: not valid YAML: seed is given twice"),
         ("train: {steps: 3, epochs: 1}", "Give only one"),
         ("just words", "is not a recipe"),
+        ("train:\n\tsteps: 3", "mine.yaml, line 2: not valid YAML: it has a tab. Indent with spaces"),
+        (b"seed: 1\n# caf\xe9", "line 2: it is not UTF-8 text. Save it as UTF-8"),
+        ("seed: 1\nout: a\x1b", "line 2: not valid YAML: it has a character that is not text"),
+        ("data:\n  train: *txt", "line 2: .* Put a glob in quotes"),
+        ("seed: !!python/object:os.getcwd {}", "the tag .* has no meaning here"),
+        ("seed: !!int many", "line 1: 'many' is no int"),
+        ("extends: [gpt, gpt2]", "takes one recipe"),
+        ("extends: ~no-such-user/a.yaml", "neither a built-in recipe"),
+        pytest.param("extends: " + "a" * 5000, "neither a built-in recipe", id="long-name"),
     ],
 )
 def test_bad_recipe_files(text, message):
     with pytest.raises(etude.ConfigError, match=message.replace("?", r"\?")):
         load_recipe(write("mine.yaml", text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_recipe_is_the_same_however_it_was_saved(encoding, newline):
+    text = "extends: gpt2\nout: 2024-13-45\ndata:\n  train: été/数据.txt\noptim:\n  lr: 1e-4\n"
+    config = load_recipe(write("saved.yaml", text.replace("\n", newline).encode(encoding))).config()
+    assert config == load_recipe(write("plain.yaml", text)).config()
+    assert (Path(config.out).name, Path(config.data.train[0].path).name) == ("2024-13-45", "数据.txt")
+
+
+def test_a_number_may_have_an_exponent_anywhere():
+    text = """
+        extends: electra
+        train: {tokens: 2e6}
+        data: {valid: 1e-2, train: [{path: a, weight: 1e-1}]}
+        objective: {discriminator_weight: 5e1}
+        phases:
+          - {share: 25e-2, optim: {lr: 1e-4, betas: [9e-1, 0.95]}, objective.discriminator_weight: 1E-4}
+          - {train.steps: 1e3}
+    """
+    config = load_recipe(write("mine.yaml", text)).config()
+    first, second = phase_configs(config)
+    options = [build_options(find_objective("electra").Options, phase) for phase in (first, second)]
+    assert (config.data.valid, config.data.train[0].weight) == (0.01, 0.1)
+    assert (first.train.tokens, first.optim.lr, first.optim.betas[0]) == (500_000, 1e-4, 0.9)
+    assert (second.train.steps, [own.discriminator_weight for own in options]) == (1000, [1e-4, 50])
+
+
+def test_every_option_that_takes_a_fraction_takes_it_with_an_exponent():
+    checked = 0
+    for name in BUILT_IN:
+        for key, field in fields_of(find_objective(name).Options):
+            kind = TypeAdapter(field.rebuild_annotation())
+            try:
+                number = kind.validate_python(0.0001)
+            except ValidationError:
+                continue
+            assert kind.validate_python("1e-4") == number, (name, key)
+            checked += 1
+    assert checked > 30
+
+
+LAUGHS = ", ".join(["&a0 [x, x]", *(f"&a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12))])
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        pytest.param("[" * 50_000 + "]" * 50_000, "deeper than the limit of 32", id="nesting"),
+        pytest.param(
+            f"[&a0 [], {', '.join(f'&a{n + 1} [*a{n}]' for n in range(99))}]", "deeper than", id="chain"
+        ),
+        pytest.param(f"[{LAUGHS}]", "past the limit of 500,000 values", id="aliases"),
+        pytest.param(f"[&a {'x' * 50_000}{', *a' * 999}]", "or 16 MiB", id="long-aliases"),
+        pytest.param("[&a [*a]]", "names no complete anchor", id="cycle"),
+    ],
+)
+def test_yaml_past_a_limit_is_refused_in_a_file_and_in_a_word(value, message):
+    with pytest.raises(etude.ConfigError, match=rf"mine\.yaml, line 1: .*{message}"):
+        load_recipe(write("mine.yaml", f"phases: {value}"))
+    with pytest.raises(etude.ConfigError, match=f"phases=.*{message}") as error:
+        config_from(f"phases={value}")
+    assert len(str(error.value)) < 500
+
+
+def test_limits_on_size_extends_and_phases():
+    with pytest.raises(etude.ConfigError, match=r"big\.yaml: it is larger than 16 MiB"):
+        load_recipe(write("big.yaml", "#" * (yaml_text.MOST_BYTES + 1)))
+    for index in range(33):
+        write(f"{index}.yaml", f"extends: {index - 1}.yaml" if index else "extends: gpt")
+    assert load_recipe("31.yaml").base == "gpt"
+    with pytest.raises(etude.ConfigError, match=r"32\.yaml: extends leads through more than the limit of 32"):
+        load_recipe("32.yaml")
+    with pytest.raises(etude.ConfigError, match="257 entries, and the limit is 256"):
+        phase_configs(config_from(f"phases=[{'{train.steps: 1}, ' * 257}]"))
+
+
+def test_many_sources_and_ordinary_aliases_are_within_the_limits():
+    sources = "".join(f"  - {{<<: *first, path: part-{n}.txt}}\n" for n in range(1000))
+    path = write("mine.yaml", f"data:\n  train:\n  - &first {{path: a.txt, weight: 2}}\n{sources}")
+    assert [source.weight for source in load_recipe(path).config().data.train] == [2] * 1001
+
+
+WORDS = st.text("a0 é字😀\n\t\x1b\x85\u2028\ufeff#'\"[,", min_size=1, max_size=8) | st.sampled_from(
+    ["no", "null", "007", "1e-4", "*a", "2024-01-01", "a: b", "~"]
+)
+SETTINGS = st.fixed_dictionaries(
+    {},
+    optional={
+        "seed": st.integers(0, 2**64),
+        "optim.lr": st.floats(0, 10),
+        "optim.betas": st.lists(st.floats(0, 0.99), min_size=2, max_size=2),
+        "train.compile": st.booleans(),
+        "log.every": st.integers(0, 99) | st.just("epoch"),
+        "tokenizer.add_tokens": st.lists(WORDS, max_size=3),
+    },
+)
+
+
+@hypothesis.settings(max_examples=20)
+@given(settings=SETTINGS)
+@example(settings={"tokenizer.add_tokens": ["\x85"]})
+def test_words_a_file_and_the_stored_config_agree(tmp_path_factory, settings):
+    path, config = tmp_path_factory.getbasetemp() / "agreed.yaml", build_config(settings)
+    typed = {
+        key: yaml.safe_dump([value], default_flow_style=True).strip()[1:-1] for key, value in settings.items()
+    }
+    assert config_from(*(f"{key}={text}" for key, text in typed.items())) == config
+    assert load_recipe(write(path, yaml.safe_dump(nest(settings)))).config() == config
+    assert read_config(write(path, config_yaml(config))) == config
+
+
+@given(base=SETTINGS, changes=SETTINGS)
+def test_the_later_word_wins_and_changes_nothing_else(base, changes):
+    def words(settings):
+        return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+
+    together = parse_overrides(words(base := _plain(base)) + words(changes := _plain(changes)))
+    assert build_config(together) == build_config(merge(base, changes))
+
+
+def _plain(settings):
+    return {key: value for key, value in settings.items() if key not in ("log.every", "tokenizer.add_tokens")}
+
+
+@given(key=st.sampled_from(sorted(FIELDS)), text=st.text("[]{}:,&*!'\" \t-.e019a", max_size=12))
+def test_any_word_is_read_or_refused_by_its_key(key, text):
+    try:
+        assert list(parse_overrides([f"{key}={text}"])) == [key]
+        config_from(f"{key}={text}")
+    except etude.ConfigError as error:
+        assert key in str(error)
 
 
 @pytest.mark.parametrize("name", ["gpt", "gpt2", "finetune"])

@@ -2,10 +2,9 @@
 
 import textwrap
 
-import yaml
-
 from etude.config.keys import FIELDS, fields_of, nest, settings_of
 from etude.config.schema import Config, ObjectiveConfig
+from etude.config.yaml_text import to_yaml
 
 
 def explain(config: Config, options: ObjectiveConfig) -> str:
@@ -21,7 +20,7 @@ def explain(config: Config, options: ObjectiveConfig) -> str:
                 continue
             help_text = " ".join((fields[prefix + name].description or "").split())
             result += [f"{indent}# {line}" for line in textwrap.wrap(help_text, 96)]
-            inline = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=10**6)
+            inline = to_yaml([value], default_flow_style=True, width=10**6)
             result.append(f"{indent}{name}: {inline.strip()[1:-1]}")
         return result
 

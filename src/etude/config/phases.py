@@ -5,6 +5,7 @@ from etude.config.schema import Config
 from etude.errors import ConfigError
 
 _CHANGEABLE = ("data.seq_len", "train.batch_size", "optim.", "objective.", *LENGTH_KEYS)
+MOST_PHASES = 256
 
 
 def phase_configs(config: Config) -> list[Config]:
@@ -15,6 +16,12 @@ def phase_config(config: Config, index: int) -> Config:
     """A branch has no phases, but keeps the number of its parent's, which orders its data."""
     if not config.phases:
         return config
+    if len(config.phases) > MOST_PHASES:
+        raise ConfigError(f"phases has {len(config.phases):,} entries, and the limit is {MOST_PHASES}.")
+    if not 0 <= index < len(config.phases):
+        raise ConfigError(
+            f"The checkpoint's state.json is in phase {index + 1}, which the run does not have."
+        )
     changes = flatten(config.phases[index])
     try:
         share = changes.pop("share", None)
@@ -33,7 +40,7 @@ def phase_config(config: Config, index: int) -> Config:
                 part = whole * _fraction(share)
                 changes[key] = part if key == "train.epochs" else max(1, round(start + part) - round(start))
         return updated(config, changes)
-    except ConfigError as error:
+    except (ConfigError, OverflowError) as error:
         raise ConfigError(f"Phase {index + 1} in phases: {error}") from None
 
 
