@@ -94,6 +94,8 @@ def test_ids_outside_the_vocabulary_are_refused(tiny, trained):
         ("s.idx", lambda data: data[:-3], "size disagrees"),
         ("s.idx", lambda data: data[:34] + b"\1" + data[35:], "offsets disagree"),
         ("s.idx", lambda data: data[:-8] + struct.pack("<q", 9), "do not cover"),
+        ("s.idx", lambda data: data[:18] + struct.pack("<Q", 2**63) + data[26:], "size disagrees"),
+        ("s.idx", lambda data: data[:50] + b"\xff" * 8 + data[58:], "describes"),
         ("s.bin", lambda data: data[:-2], "describes 10 bytes"),
     ],
 )
@@ -101,6 +103,13 @@ def test_damage_is_refused(file, damage, message):
     write_store("s", [[5, 6, 7], [8, 9]])
     Path(file).write_bytes(damage(Path(file).read_bytes()))
     with pytest.raises(etude.DataError, match=message):
+        TokenStore(Path("s")).verify()
+
+
+def test_documents_whose_differences_overflow_are_refused():
+    write_store("s", [[5], [6], [7]])
+    Path("s.idx").write_bytes(Path("s.idx").read_bytes()[:-24] + struct.pack("<3q", 2**63 - 1, -2, 3))
+    with pytest.raises(etude.DataError, match=r"s\.idx: its documents do not cover"):
         TokenStore(Path("s")).verify()
 
 

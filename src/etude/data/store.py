@@ -125,7 +125,7 @@ class TokenStore:
                 raise self._damaged("its offsets disagree with its lengths")
             expected = int(ends[-1])
         first = self._first_sequences
-        if first[0] != 0 or first[-1] != len(self._lengths) or (np.diff(first) < 0).any():
+        if first[0] != 0 or first[-1] != len(self._lengths) or (first[1:] < first[:-1]).any():
             raise self._damaged("its documents do not cover its sequences in order")
         largest = 0
         for start in range(0, len(self), _SCAN):

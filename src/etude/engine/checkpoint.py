@@ -10,16 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.config.stored import Whole, conforming
 from etude.errors import ModelError
 from etude.files import file_digest, publishing, read_json, remove, shown, sync, to_json, write_files
 from etude.hub.tensor_files import LazyTensor, open_tensors
-from etude.markers import MANIFEST
+from etude.markers import MANIFEST, RECORD_FILE
 from etude.observer import Observer
 from etude.shards import box_of, piece
 
 FORMAT = 1
 _VALUES = "state.json"
-_OWN_NAME = re.compile(r"(\w+/)?\w[\w.-]*")
+_OWN_NAME = re.compile(r"(\w{1,200}/)?\w[\w.-]{0,200}")
+# Whatever is there under these names gets read, so it must be under a checksum.
+_READ = (
+    "*/*.safetensors",
+    *(f"{part}.safetensors" for part in ("weights", "optimizer", "carried")),
+    *(
+        "model.json",
+        "config.yaml",
+        RECORD_FILE,
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    ),
+)
 
 
 class DamagedCheckpoint(ModelError):
@@ -46,11 +60,27 @@ def write_manifest(
 
 
 @dataclass(frozen=True)
+class _Place:
+    step: Whole
+    phase: Whole = 0
+    phase_start: Whole = 0
+    cursor: Whole = 0
+    branched_at: Whole = 0
+    best_step: Whole | None = None
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     path: Path
 
     def values(self) -> dict[str, Any]:
         return read_json(self.path / _VALUES, DamagedCheckpoint)
+
+    def value(self, name: str, kind: Any) -> Any:
+        """One of its values, as a `kind`."""
+        return conforming(
+            kind, self.values().get(name), f"{shown(self.path / _VALUES)}: {name}", DamagedCheckpoint
+        )
 
     def tensors(self, part: str) -> dict[str, LazyTensor]:
         """Whole, however they were saved: a part is one file, or a folder of pieces."""
@@ -73,31 +103,50 @@ class Checkpoint:
         for name, tensor in live.items():
             piece(tensor).copy_(saved[name].read()[box_of(tensor)])
 
+    def rows_like(self, part: str, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A part that holds any number of rows, each shaped as in `row`."""
+        saved = self.tensors(part)
+        for name, tensor in row.items():
+            if name not in saved or not saved[name].shape or saved[name].shape[1:] != tensor.shape:
+                raise ModelError(f"{self.path} does not fit this run: its {part} differ at {name}.")
+        return {name: saved[name].read() for name in row}
+
     def copy_to(self, target: "Checkpoint", values: Mapping[str, Any], files: Mapping[str, str]) -> None:
         """With other values, and some files replaced."""
-        listed = read_json(self.path / MANIFEST)["sha256"]
-        same = {name: checksum for name, checksum in listed.items() if name not in (_VALUES, *files)}
+        same = {
+            name: checksum for name, checksum in self._checksums().items() if name not in (_VALUES, *files)
+        }
         with publishing(target.path) as folder:
             for name in same:
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self.path / name, folder / name)
             write_manifest(folder, values, files, same)
 
-    def verified(self) -> "Checkpoint":
+    def verified(self, step: int | None = None) -> "Checkpoint":
+        checksums = self._checksums()
+        for name, checksum in checksums.items():
+            if not (path := self.path / name).is_file() or file_digest(path) != checksum:
+                raise DamagedCheckpoint(f"{shown(path)} is missing or damaged.")
+        for path in (path for pattern in _READ for path in self.path.glob(pattern)):
+            if path.relative_to(self.path).as_posix() not in checksums:
+                raise DamagedCheckpoint(f"{shown(path)} is no part of its checkpoint.")
+        place = self.value("progress", _Place)
+        if step not in (None, place.step):
+            raise DamagedCheckpoint(f"{shown(self.path / _VALUES)} is from step {place.step}, not {step}.")
+        if max(place.phase_start, place.branched_at, place.best_step or 0) > place.step:
+            raise DamagedCheckpoint(f"{shown(self.path / _VALUES)} names a step later than its own.")
+        return self
+
+    def _checksums(self) -> dict[str, str]:
         manifest = read_json(self.path / MANIFEST, DamagedCheckpoint)
         version, checksums = manifest.get("format"), manifest.get("sha256")
         if isinstance(version, int) and version > FORMAT:
             raise ModelError(f"{shown(self.path)} was written by a later Etude. Upgrade to open it.")
         if version != FORMAT or not isinstance(checksums, dict) or _VALUES not in checksums:
             raise DamagedCheckpoint(f"{shown(self.path / MANIFEST)} is damaged.")
-        for name, checksum in checksums.items():
-            path = self.path / name
-            if not _OWN_NAME.fullmatch(name) or not path.is_file() or file_digest(path) != checksum:
-                raise DamagedCheckpoint(f"{shown(path)} is missing or damaged.")
-        for path in self.path.glob("*/*.safetensors"):  # it would be read with the others
-            if path.relative_to(self.path).as_posix() not in checksums:
-                raise DamagedCheckpoint(f"{shown(path)} is no part of its checkpoint.")
-        return self
+        if not all(map(_OWN_NAME.fullmatch, checksums)):
+            raise DamagedCheckpoint(f"{shown(self.path / MANIFEST)} names a file outside its checkpoint.")
+        return checksums
 
     def _shards(self, part: str) -> Any:
         if not (self.path / part).is_dir():
@@ -125,7 +174,7 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return self.at(step).verified()
+                return self.at(step).verified(step)
             except DamagedCheckpoint as damage:
                 if step == steps[0]:
                     raise ModelError(

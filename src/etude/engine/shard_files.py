@@ -5,12 +5,14 @@ layout can read them. This is slow to import.
 """
 
 import errno
+import math
 import warnings
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -81,5 +83,29 @@ class _Reader(dcp.HuggingFaceStorageReader):
 
     def read_metadata(self) -> Any:
         """Once, however many tensors are read one by one."""
-        self._metadata = self._metadata or super().read_metadata()
+        if self._metadata is None:
+            try:
+                metadata = super().read_metadata()
+            except Exception as error:  # it takes the offsets in each header on trust
+                raise ModelError(f"Cannot read the tensors in {self.path}: {error!r}") from None
+            for name, saved in metadata.state_dict_metadata.items():
+                assert isinstance(saved, dcp.TensorStorageMetadata)
+                if not _tile(tuple(saved.size), tuple((own.offsets, own.sizes) for own in saved.chunks)):
+                    raise ModelError(f"The pieces of {name} in {self.path} leave a gap, or overlap.")
+            self._metadata = metadata
         return self._metadata
+
+
+@lru_cache(maxsize=64)  # each layer is split like the last
+def _tile(shape: tuple[int, ...], pieces: tuple[tuple[torch.Size, torch.Size], ...]) -> bool:
+    """Whether the pieces hold each value once. A gap would be read as whatever was in memory."""
+    pieces = tuple((offsets, sizes) for offsets, sizes in pieces if math.prod(sizes))
+    if sum(math.prod(sizes) for _, sizes in pieces) != math.prod(shape):
+        return False
+    if any(not len(at) == len(sizes) == len(shape) or min(at, default=0) < 0 for at, sizes in pieces):
+        return False
+    starts, extents = (np.array([piece[part] for piece in pieces]) for part in (0, 1))
+    ends = starts + extents
+    return all(
+        ((starts < end) & (start < ends)).all(1).sum() == 1 for start, end in zip(starts, ends, strict=True)
+    )

@@ -1,5 +1,7 @@
 """Any other causal or masked `transformers` architecture, run padded and with its own head."""
 
+import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from etude.errors import ModelError
 from etude.hub.adapter_config import adapted_architecture, explaining_failure, their_config
 from etude.hub.task_config import CLASS_ENDINGS
+from etude.hub.tensor_files import LazyTensor, open_weights
 from etude.model.inputs import Inputs
 from etude.model.labellers import Labeller
 from etude.model.layout import Layout, select
@@ -17,6 +21,10 @@ from etude.model.networks import Network, Outputs, OwnNetwork, TokenPredictor
 from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 from etude.model.transformer import Trace
 from etude.ops.cross_entropy import TokenLoss, cross_entropy
+
+# What `transformers` may make beyond a folder's weights: a new head; masks and tables of positions.
+_SPARE_PARAMETERS = 2**24
+_SPARE_BUFFERS = 2**28
 
 
 class Adapter(Network):
@@ -36,6 +44,7 @@ class Adapter(Network):
     @staticmethod
     def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["Adapter", list[str]]:
         """With the names of the weights that the folder lacks, or has for other labels."""
+        check_size(config, kind, open_weights(folder))
         with explaining_failure():
             theirs = their_config(config)
             model, loading = _auto_class(kind, theirs).from_pretrained(
@@ -46,6 +55,7 @@ class Adapter(Network):
                 ignore_mismatched_sizes=kind in TASK_KINDS,
                 trust_remote_code=False,
             )
+        _check_depth(model, loading["unexpected_keys"])
         for parameter in model.parameters():
             # A view of the file is aligned otherwise, which changes rounding.
             parameter.data = parameter.data.clone()
@@ -149,6 +159,36 @@ class _AdaptedLabeller(Adapter, Labeller):
     def output_layer(self) -> nn.Linear:
         layers = self.model.named_modules()
         return [layer for name, layer in layers if isinstance(layer, nn.Linear) and ".lora." not in name][-1]
+
+
+def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
+    """`transformers` makes all that a config describes, and only then says what the weights lacked."""
+    with explaining_failure(), torch.device("meta"), torch.random.fork_rng([]):
+        theirs = their_config(config)
+        model = _auto_class(kind, theirs).from_config(theirs)
+    saved = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    parameters, buffers = (sum(map(Tensor.numel, own)) for own in (model.parameters(), model.buffers()))
+    # A language model's head may be as large as all the rest, and quantised weights lie several to a value.
+    factor = 32 if config.get("quantization_config") else 2
+    if parameters > factor * saved + _SPARE_PARAMETERS or buffers > saved + _SPARE_BUFFERS:
+        raise ModelError(
+            f"Its config implies {parameters + buffers:,} values, but the weights have {saved:,}."
+        )
+
+
+def _check_depth(model: Any, unused: Iterable[str]) -> None:
+    """A config with too few layers would silently give the lower part of the model."""
+    lists = {
+        name: len(own) for name, own in model.base_model.named_modules() if isinstance(own, nn.ModuleList)
+    }
+    for name in sorted(unused):
+        found = re.match(r"(.+?)\.(\d{1,9})\.", name.removeprefix(f"{model.base_model_prefix}."))
+        if found and found[1] in lists:
+            spare = getattr(model.config, "num_nextn_predict_layers", 0)  # which are never run
+            if int(found[2]) >= lists[found[1]] + (spare if isinstance(spare, int) else 0):
+                raise ModelError(
+                    f"The weights have {name}, but config.json gives only {lists[found[1]]} layers."
+                )
 
 
 def _wrapped(model: Any, kind: str) -> Adapter:

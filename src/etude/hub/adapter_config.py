@@ -3,9 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
-from etude.errors import ModelError
+from etude.config.stored import conforming
+from etude.errors import EtudeError, ModelError
+from etude.hub.limits import FINITE, option_from
 from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
 
@@ -27,22 +30,30 @@ def language_kind(config: Mapping[str, Any]) -> str:
 
 def adapted_architecture(config: Mapping[str, Any]) -> Architecture:
     """Only its sizes, which are all that defaults and limits need."""
+    causal = language_kind(config) == "causal"
     with explaining_failure():
         theirs = their_config(config).get_text_config()
-    hidden, heads = theirs.hidden_size, getattr(theirs, "num_attention_heads", 1)
-    counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", theirs.model_type)
+        vocab_size = option_from("vocab_size", theirs.vocab_size, "vocab_size")
+        layers = option_from("layers", theirs.num_hidden_layers, "num_hidden_layers")
+        hidden = option_from("hidden", theirs.hidden_size, "hidden_size")
+        heads = option_from("heads", getattr(theirs, "num_attention_heads", 1), "num_attention_heads")
+        positions = getattr(theirs, "max_position_embeddings", None) or 2048
+        counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", theirs.model_type)
+        pad_id = (
+            option_from("positions_after", theirs.pad_token_id, "pad_token_id") if counts_from_pad else -1
+        )
     return Architecture(
         family=ADAPTER,
-        vocab_size=theirs.vocab_size,
-        max_positions=getattr(theirs, "max_position_embeddings", None) or 2048,
-        positions_after=theirs.pad_token_id if counts_from_pad else -1,
-        layers=theirs.num_hidden_layers,
+        vocab_size=vocab_size,
+        max_positions=int(conforming(FINITE, positions, "max_position_embeddings")),
+        positions_after=pad_id,
+        layers=layers,
         hidden=hidden,
         heads=heads,
         kv_heads=heads,
         head_dim=hidden // heads,
         ffn=4 * hidden,
-        causal=language_kind(config) == "causal",
+        causal=causal,
         task=task_of(config),
     )
 
@@ -61,7 +72,12 @@ def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: fl
 def their_config(config: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
-    return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+    for name, value in config.items():
+        if name.endswith(("_implementation", "_implementation_internal")) and "/" in str(value):
+            raise ModelError(f"{name} names code on the hub, which is never run. Remove that field.")
+    # It may name any file as the weights.
+    kept = {name: value for name, value in config.items() if name != "transformers_weights"}
+    return CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(kept))
 
 
 @contextmanager
@@ -74,7 +90,9 @@ def explaining_failure() -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except (ValueError, KeyError, RuntimeError, OSError, ImportError, AttributeError) as error:
+    except EtudeError:
+        raise
+    except Exception as error:  # each architecture meets a wrong field in its own way
         raise ModelError(
             f"transformers cannot use this model: {str(error).strip().partition(chr(10))[0]}"
         ) from None

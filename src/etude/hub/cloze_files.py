@@ -1,17 +1,32 @@
 """A cloze model's pattern and prompts, in files beside a language model that stays as it is."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from etude.config.stored import Whole, conforming
+from etude.data.cloze import ClozeTask
 from etude.errors import ModelError
 from etude.files import read_json, to_json, write_files
+from etude.hub.blame import blaming
 from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.cloze import ClozeHead
+from etude.model.cloze import ClozeHead, Encoder
 from etude.model.deferred import settle
+from etude.model.networks import Network
 
 _DESCRIPTION = "etude_cloze.json"
 _PROMPTS = "etude_prompts.safetensors"
+
+
+@dataclass(frozen=True)
+class _Description:
+    task: ClozeTask
+    seq_len: Whole
+    length_penalty: float
+    width: int
+    encoder: Encoder
 
 
 def write_cloze(folder: Path, head: ClozeHead | None) -> None:
@@ -21,14 +36,34 @@ def write_cloze(folder: Path, head: ClozeHead | None) -> None:
             write_tensors(folder / _PROMPTS, {"vectors": LazyTensor.of(head.prompts.folded())})
 
 
-def read_cloze(folder: Path) -> ClozeHead | None:
+def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
     if not (folder / _DESCRIPTION).is_file():
         return None
-    try:
-        head = ClozeHead.described(read_json(folder / _DESCRIPTION, ModelError))
-        if head.prompts is not None:
-            vectors = open_tensors(folder / _PROMPTS)["vectors"].read().to(torch.float32, copy=True)
-            settle(head.prompts.vectors, vectors.view(head.prompts.vectors.shape))
-    except (KeyError, TypeError, RuntimeError):
-        raise ModelError(f"{_DESCRIPTION} or {_PROMPTS} is damaged.") from None
+    description = read_json(folder / _DESCRIPTION, ModelError)
+    with blaming(_DESCRIPTION):
+        head = described_cloze(description, network)
+        if head.prompts is not None and head.prompts.encoder != "none":
+            raise ModelError("encoder should be none, since a model folder holds the prompts themselves.")
+    if head.prompts is not None:
+        vectors, shape = open_tensors(folder / _PROMPTS).get("vectors"), head.prompts.vectors.shape
+        if vectors is None or vectors.shape != shape:
+            raise ModelError(f"{_PROMPTS} lacks the {list(shape)} vectors that {_DESCRIPTION} implies.")
+        settle(head.prompts.vectors, vectors.read().to(torch.float32, copy=True))
     return head
+
+
+def described_cloze(description: Any, network: Network) -> ClozeHead:
+    """One that fits the network, with its prompts yet to be filled."""
+    own: _Description = conforming(_Description, description, "cloze")
+    table: Any = network.token_table.weight
+    if (
+        network.architecture.task
+        or network.architecture.audio
+        or network.kind in ("headless", "discriminator")
+    ):
+        raise ModelError("A cloze pattern needs a language model.")
+    if own.width != table.size(1) or not 1 < own.seq_len <= network.architecture.context:
+        raise ModelError("The cloze pattern's width or seq_len does not fit the model.")
+    if len(own.task.labels) != len(own.task.words) or not (own.task.labels or own.task.choice_columns):
+        raise ModelError("The cloze pattern needs a word for each label, or columns of choices.")
+    return ClozeHead.described(asdict(own))

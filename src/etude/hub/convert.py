@@ -1,7 +1,7 @@
 """Networks to and from `transformers`' configs and tensors, by their family's table."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -113,11 +113,11 @@ def import_tensors(
         for name in linked.their_names:
             if (saved := found.get(name.removeprefix(prefix))) is None:
                 if not head_is_optional or linked.ours[0] in body:
-                    raise ModelError(f"The weights lack {name}.")
+                    raise ModelError(f"The weights lack {name}, which config.json implies.")
                 missing.append(name)
             elif saved.shape != (shape := linked.their_shape):
                 raise ModelError(
-                    f"{name} has shape {list(saved.shape)}, but the config implies {list(shape)}."
+                    f"{name} has shape {list(saved.shape)}, but config.json implies {list(shape)}."
                 )
             else:
                 reads.append(saved.read)
@@ -128,6 +128,16 @@ def import_tensors(
             else:
                 defer(parameter, partial(_part, reads[0], linked.transposed, sizes, index))
     return missing
+
+
+def check_depth(config: Mapping[str, Any], tensors: Iterable[str]) -> None:
+    """A config with too few layers would silently give the lower part of the model."""
+    family = FAMILIES[config["model_type"]]
+    layers = family.read_config(config).layers
+    spare = config.get("num_nextn_predict_layers")  # which follow the model's own, and are never run
+    for name in tensors:
+        if (family.layer_of(name) or 0) >= layers + (spare if isinstance(spare, int) and spare > 0 else 0):
+            raise ModelError(f"The weights have {name}, but config.json gives only {layers} layers.")
 
 
 def _joined(sources: Sequence[Source], transposed: bool) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from etude.config.stored import conforming
 from etude.errors import ModelError
 from etude.files import read_json
 
@@ -53,10 +54,16 @@ def download_weights(name: str) -> Path:
 def shards_of(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
-    names = sorted(set(read_json(path, ModelError).get("weight_map", {}).values()))
-    if any(Path(name).name != name for name in names):
+    places = conforming(dict[str, str], read_json(path, ModelError).get("weight_map"), f"{path}: weight_map")
+    names = sorted(set(places.values()))
+    if not all(map(is_own_name, names)):
         raise ModelError(f"{path} names a file outside its folder.")
     return [path.parent / name for name in names]
+
+
+def is_own_name(name: str) -> bool:
+    """Whether it names a file in the folder itself, on any system."""
+    return name.strip(". ") != "" and not re.search(r"[/\\:\0]", name)
 
 
 @contextmanager

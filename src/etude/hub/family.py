@@ -1,9 +1,12 @@
 """A family: one table from `transformers`' config fields and tensor names to ours, read both ways."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from etude.errors import ModelError
+from etude.hub.limits import check_together, option_from
 from etude.model.architecture import Architecture
 from etude.model.layers import ACTIVATIONS
 
@@ -78,11 +81,13 @@ class Family:
     def read_config(self, config: Mapping[str, Any]) -> Architecture:
         options = {}
         for entry in self.fields:
-            value = _lookup(config, entry.theirs)
-            options[entry.ours] = (
-                config.get(self.older_fields.get(entry.theirs, "")) if value is None else value
-            )
-        return self.architecture(**options)
+            name, value = entry.theirs, _lookup(config, entry.theirs)
+            if value is None and name in self.older_fields:
+                value = config.get(name := self.older_fields[name])
+            options[entry.ours] = None if value is None else option_from(entry.ours, value, name)
+        architecture = self.architecture(**options)
+        check_together(architecture)
+        return architecture
 
     def write_config(self, architecture: Architecture, kind: str) -> dict[str, Any]:
         config: dict[str, Any] = {
@@ -107,7 +112,16 @@ class Family:
                 yield Link(self.prefix + theirs.format(layer), names, transposed)
         yield from self.heads.get(kind, ())
 
+    def layer_of(self, tensor: str) -> int | None:
+        """The block that one of their tensors belongs to."""
+        stems = {re.escape(theirs.partition("{}")[0]) for theirs, _, _ in self.body if "{}" in theirs}
+        found = re.match(rf"(?:{'|'.join(sorted(stems))})(\d{{1,9}})\.", tensor.removeprefix(self.prefix))
+        return int(found[1]) if found else None
+
 
 def _lookup(config: Mapping[str, Any], name: str) -> Any:
     section, _, key = name.rpartition(".")
-    return ((config.get(section) or {}) if section else config).get(key)
+    values = (config.get(section) or {}) if section else config
+    if not isinstance(values, Mapping):
+        raise ModelError(f"{section} should be an object.")
+    return values.get(key)

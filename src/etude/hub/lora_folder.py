@@ -1,5 +1,6 @@
 """LoRA's weights as a folder that `peft` loads."""
 
+import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from etude.data.tokenizer import Tokenizer
-from etude.files import to_json, write_files
+from etude.errors import ModelError
+from etude.files import read_json, to_json, write_files
 from etude.hub.adapter import Adapter
 from etude.hub.cloze_files import write_cloze
 from etude.hub.convert import export_tensors, their_layers
@@ -21,6 +23,7 @@ from etude.model.task import CLASSIFICATION, TAGGING
 
 FOLDER = "adapter"  # in a run
 _WEIGHTS = "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
 _TASK_TYPES = {"causal": "CAUSAL_LM", CLASSIFICATION: "SEQ_CLS", TAGGING: "TOKEN_CLS"}
 
@@ -55,15 +58,22 @@ def write_lora(
         "fan_in_fan_out": transposed or lora.fused_attention,
         "inference_mode": True,
     }
-    write_files(folder, {"adapter_config.json": to_json(config)} | tokenizer.files())
+    write_files(folder, {_CONFIG: to_json(config)} | tokenizer.files())
     write_cloze(folder, network.cloze)
 
 
 def copy_lora(source: Path, folder: Path, dtype: torch.dtype) -> None:
-    texts = {path.name: path.read_text(encoding="utf-8") for path in source.glob("*.json")}
+    rank = read_json(source / _CONFIG, ModelError).get("r")
+    products = [(name, t.shape) for name, t in open_tensors(source / _WEIGHTS).items() if ".lora_" in name]
+    if not products or any(len(shape) != 2 or shape[".lora_B" in name] != rank for name, shape in products):
+        raise ModelError(f"The rank in {source / _CONFIG} is not that of {_WEIGHTS}.")
+    descriptions = list(source.glob("*.json"))
+    for path in descriptions:
+        read_json(path, ModelError)  # so that a damaged one leaves nothing half exported
     for path in source.glob("*.safetensors"):
         write_tensors(folder / path.name, {n: t._replace(dtype=dtype) for n, t in open_tensors(path).items()})
-    write_files(folder, texts)
+    for path in descriptions:
+        shutil.copyfile(path, folder / path.name)
 
 
 def _joined(parameters: Sequence[Tensor]) -> LazyTensor:

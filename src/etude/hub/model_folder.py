@@ -8,18 +8,19 @@ import torch
 
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.files import read_json, to_json, write_files
+from etude.files import shown, to_json, write_files
 from etude.hub.adapter import Adapter
+from etude.hub.blame import blaming
 from etude.hub.cloze_files import read_cloze, write_cloze
-from etude.hub.convert import config_of, export_tensors, import_tensors, network_from_config
-from etude.hub.download import GENERATION_FILE, WEIGHT_FILES, shards_of
+from etude.hub.convert import check_depth, config_of, export_tensors, import_tensors, network_from_config
+from etude.hub.download import GENERATION_FILE, WEIGHT_FILES
 from etude.hub.families import is_bare, kind_of, why_adapted
-from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
+from etude.hub.model_config import FORMAT, read_model_config
+from etude.hub.model_config import check_format as check_format
+from etude.hub.tensor_files import open_weights, write_tensors
 from etude.model.folding import folded_sources
 from etude.model.labellers import Labeller
 from etude.model.networks import Network, OwnNetwork
-
-FORMAT = 1
 
 
 def write_model(
@@ -51,39 +52,29 @@ def write_model(
         write_files(folder, {GENERATION_FILE: to_json(ids | stops)})
 
 
-def check_format(config: Mapping[str, Any]) -> None:
-    if config.get("etude_format", FORMAT) > FORMAT:
-        raise ModelError("The model was written by a later Etude. Upgrade to open it.")
-
-
 def read_network(folder: Path, headless: bool = False) -> Network:
     """Deferred, and whole: a missing weight is an error, unless it is of a head that the class lacks."""
-    config = read_json(folder / "config.json", ModelError)
-    network: Network
-    bare = False
+    config = read_model_config(folder)
     try:
-        check_format(config)
-        bare = not headless and is_bare(config)
-        kind = OwnNetwork.kind if headless else kind_of(config)
-        if why_adapted(config):
-            network, missing = Adapter.from_folder(folder, config, kind)
-            if missing := [name for name in missing if not (headless and name.startswith("pooler"))]:
-                raise ModelError(f"The weights lack {missing[0]}.")
-        else:
-            network = network_from_config(config, kind=kind)
-            assert isinstance(network, OwnNetwork)
-            import_tensors(network, open_weights(folder))
-        network.cloze = None if headless else read_cloze(folder)
-    except ModelError as error:
-        if bare:
+        with blaming(shown(folder)):
+            return _read_network(folder, config, headless)
+    except ModelError:
+        if not headless and is_bare(config):
             return read_network(folder, headless=True)
-        raise ModelError(f"{folder}: {error}") from None
+        raise
+
+
+def _read_network(folder: Path, config: Mapping[str, Any], headless: bool) -> Network:
+    network: Network
+    kind = OwnNetwork.kind if headless else kind_of(config)
+    if why_adapted(config):
+        network, missing = Adapter.from_folder(folder, config, kind)
+        if missing := [name for name in missing if not (headless and name.startswith("pooler"))]:
+            raise ModelError(f"The weights lack {missing[0]}, which config.json implies.")
+    else:
+        check_depth(config, tensors := open_weights(folder))
+        network = network_from_config(config, kind=kind)
+        assert isinstance(network, OwnNetwork)
+        import_tensors(network, tensors)
+    network.cloze = None if headless else read_cloze(folder, network)
     return network
-
-
-def open_weights(folder: Path) -> dict[str, LazyTensor]:
-    for name in WEIGHT_FILES:
-        if (folder / name).is_file():
-            shards = map(open_tensors, shards_of(folder / name))
-            return {key: value for shard in shards for key, value in shard.items()}
-    raise ModelError(f"There is no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]} in {folder}.")

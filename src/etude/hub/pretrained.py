@@ -14,10 +14,13 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hub.adapter import Adapter
 from etude.hub.adapter_config import ADAPTER, adapted_architecture, language_kind, with_dropout
+from etude.hub.blame import blaming
 from etude.hub.convert import import_tensors
 from etude.hub.families import FAMILIES, kind_of, why_adapted
+from etude.hub.model_config import check_config
 from etude.hub.saved import SavedModel
 from etude.hub.task_config import task_of, with_task
+from etude.markers import RECORD_FILE
 from etude.model.architecture import Architecture
 from etude.model.deferred import Source, defer, edit, source_of, unfilled
 from etude.model.expert_options import with_expert_options
@@ -37,6 +40,10 @@ class Pretrained:
     settings: ModelConfig
     saved: SavedModel | None = None
     report: Callable[[str], None] = print
+
+    def __post_init__(self) -> None:
+        if self.saved is None:  # then a run's record may be all that is left of it
+            check_config(self.config, f"{RECORD_FILE}: saved_configs")
 
     @property
     def adapted(self) -> bool:
@@ -157,7 +164,8 @@ class Pretrained:
         if task and task.rows_in(task_of(self.config)) is None:
             head = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
             tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != head}
-        new = import_tensors(as_saved, tensors, head_is_optional=True)
+        with blaming(self.saved.name):
+            new = import_tensors(as_saved, tensors, head_is_optional=True)
         saved = dict(as_saved.named_parameters())
         kept = self.settings.keep_layers or range(network.architecture.layers)
         for own_name, parameter in network.named_parameters():
@@ -177,8 +185,10 @@ class Pretrained:
         if self.saved is None:
             network, new = Adapter.from_config(config, kind), list[str]()
         else:
-            with self.saved.as_folder() as folder:
+            with self.saved.as_folder() as folder, blaming(self.saved.name):
                 network, new = Adapter.from_folder(folder, config, kind)
+                if lacking := [name for name in new if _in_blocks(network, name)]:
+                    raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
             if isinstance(network, Labeller) and network.task.rows_in(task_of(self.config)) is None:
                 head = set(network.output_layer.parameters())
                 for name, parameter in network.model.named_parameters():
@@ -188,6 +198,14 @@ class Pretrained:
         if tokenizer.vocab_size > network.architecture.vocab_size:
             network.grow(tokenizer.vocab_size)
         return network, new
+
+
+def _in_blocks(network: Adapter, name: str) -> bool:
+    """Only a head may start anew."""
+    blocks = set(network.blocks)
+    return any(
+        name.startswith(f"{own}.") for own, module in network.model.named_modules() if module in blocks
+    )
 
 
 def _enlarged(source: Source, shape: torch.Size) -> Tensor:

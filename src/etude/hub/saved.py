@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from etude.config.stored import conforming
 from etude.data.tokenizer import STOP_IDS, NoTokenizer, Tokenizer
 from etude.errors import ModelError
 from etude.files import read_json
+from etude.hub.blame import blaming
+from etude.hub.convert import check_depth
 from etude.hub.download import GENERATION_FILE, download_config, download_if_there, download_weights
-from etude.hub.families import reads_audio
-from etude.hub.model_folder import open_weights, read_network
-from etude.hub.tensor_files import LazyTensor
-from etude.hub.tokenizer import load_tokenizer
+from etude.hub.families import reads_audio, why_adapted
+from etude.hub.model_config import CONFIG_FILE, read_model_config
+from etude.hub.model_folder import read_network
+from etude.hub.tensor_files import LazyTensor, open_weights
+from etude.hub.tokenizer import STOP_IDS_KIND, load_tokenizer
 from etude.model.networks import Network
 
 _DIGESTED_VALUES = 1024
@@ -58,9 +62,9 @@ class HubFormatModel(SavedModel):
 
     def config(self) -> dict[str, Any]:
         folder = Path(self.name) if Path(self.name).exists() else download_config(self.name)
-        if not (folder / "config.json").is_file():
+        if not (folder / CONFIG_FILE).is_file():
             raise ModelError(f"{self.name} is not a run, a checkpoint, or a model folder with a config.json.")
-        return read_json(folder / "config.json", ModelError)
+        return read_model_config(folder)
 
     @contextmanager
     def as_folder(self) -> Iterator[Path]:
@@ -73,12 +77,17 @@ class HubFormatModel(SavedModel):
         path = folder / GENERATION_FILE if folder.exists() else download_if_there(self.name, GENERATION_FILE)
         ends = read_json(path, ModelError).get("eos_token_id") if path and path.is_file() else None
         ends = [id_ for id_ in (ends if isinstance(ends, list) else [ends]) if id_ is not None]
+        ends = conforming(STOP_IDS_KIND, ends, f"{path}: eos_token_id")
         return (
             tokenizer if set(ends) <= set(tokenizer.stop_ids) else tokenizer.with_settings(**{STOP_IDS: ends})
         )
 
     def tensors(self) -> dict[str, LazyTensor]:
-        return open_weights(self._folder())
+        tensors, config = open_weights(self._folder()), self.config()
+        if not why_adapted(config):
+            with blaming(self.name):
+                check_depth(config, tensors)
+        return tensors
 
     def network(self, headless: bool = False) -> Network:
         return read_network(self._folder(), headless)

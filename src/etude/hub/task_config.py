@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
+from etude.config.stored import conforming
 from etude.errors import ModelError
-from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
+from etude.hub.limits import FINITE, MOST_LABELS, MOST_POSITIONS, whole
+from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, Task
 
 FIELD = "etude_task"
 CLASS_ENDINGS = {
@@ -19,6 +21,14 @@ _PROBLEMS = {
     "regression": "regression",
 }
 _THEIRS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
+_LABEL_COUNT = whole(1, MOST_LABELS)
+_NARROWER: dict[str, Any] = {  # than their types in `Task`
+    "kind": Literal[tuple(CLASS_ENDINGS)],
+    "seq_len": whole(1, MOST_POSITIONS),
+    "layer": int | Literal[MIX],
+    "shift": FINITE,
+    "scale": FINITE,
+}
 
 
 def task_classes(stem: str, causal: bool = False) -> dict[str, str]:
@@ -28,24 +38,24 @@ def task_classes(stem: str, causal: bool = False) -> dict[str, str]:
 
 
 def task_of(config: Mapping[str, Any]) -> Task | None:
-    own = config.get(FIELD) or {}
+    own = conforming(dict[str, Any], config.get(FIELD) or {}, FIELD)
+    for name, narrower in _NARROWER.items():
+        if own.get(name) is not None:
+            conforming(narrower, own[name], f"{FIELD}: {name}")
     names = "".join(config.get("architectures") or ())
     kind = own.get("kind") or next((kind for kind, end in CLASS_ENDINGS.items() if names.endswith(end)), None)
     if kind is None:
         return None
     try:
         labels = {int(index): str(label) for index, label in (config.get("id2label") or {}).items()}
-        count = len(labels) or config.get("num_labels") or 2
+        count = len(labels) or conforming(_LABEL_COUNT, config.get("num_labels") or 2, "num_labels")
         ordered = tuple(labels[index] if labels else f"LABEL_{index}" for index in range(count))
         problem = {theirs: ours for ours, theirs in _PROBLEMS.items()}.get(config.get("problem_type") or "")
         problem = problem or ("regression" if kind == CLASSIFICATION and count == 1 else "single_label")
-        values: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value for name, value in own.items()
-        }
-        values |= {"kind": kind, "labels": ("score",) if kind == CHOICE else ordered, "problem": problem}
-        return Task(**values)
-    except (KeyError, TypeError, ValueError):
-        raise ModelError(f"The config's id2label or {FIELD} is damaged.") from None
+        values = own | {"kind": kind, "labels": ("score",) if kind == CHOICE else ordered, "problem": problem}
+        return conforming(Task, asdict(Task(**values)), FIELD)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ModelError(f"Its id2label, problem_type or {FIELD} is damaged.") from None
 
 
 def with_task(config: Mapping[str, Any], task: Task | None) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from etude.errors import ModelError
+from etude.hub.download import WEIGHT_FILES, shards_of
 
 _CODES = {
     torch.float64: "F64",
@@ -58,15 +59,33 @@ def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
             file.write(values.view(-1).view(torch.uint8).numpy().data)
 
 
+def open_weights(folder: Path) -> dict[str, LazyTensor]:
+    """Those of a model folder."""
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            shards = map(open_tensors, shards_of(folder / name))
+            return {key: value for shard in shards for key, value in shard.items()}
+    raise ModelError(f"There is no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]} in {folder}.")
+
+
 def open_tensors(path: Path) -> dict[str, LazyTensor]:
     with _explaining_failure(path):
+        if not path.is_file():  # a pipe would never answer
+            raise OSError("there is no such file.")
         if path.suffix != ".safetensors":
             loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            return {name: LazyTensor.of(value) for name, value in loaded.items() if isinstance(value, Tensor)}
+            return {str(name): LazyTensor.of(value) for name, value in loaded.items() if _is_stored(value)}
         with safe_open(path, "pt") as file:
             names = file.keys()
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
     return {name: LazyTensor(shape, partial(_read, path.absolute(), name)) for name, shape in shapes.items()}
+
+
+def _is_stored(value: Any) -> bool:
+    """A pickled tensor may claim any shape for one value, or for none."""
+    if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
+        return False
+    return value.nbytes <= value.untyped_storage().nbytes()
 
 
 def _read(path: Path, name: str) -> Tensor:
@@ -81,5 +100,5 @@ def _explaining_failure(path: Path) -> Iterator[None]:
         yield
     except pickle.UnpicklingError:
         raise ModelError(f"{path} holds more than tensors, and loading it could run code.") from None
-    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # a damaged pickle fails in any way
         raise ModelError(f"Cannot read the tensors in {path}: {error}") from None

@@ -9,6 +9,7 @@ from etude.config.keys import FREE_KEYS, build_config, build_options, flatten, m
 from etude.config.phases import phase_config
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
+from etude.config.stored import Whole
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.engine.state import Progress
@@ -44,14 +45,16 @@ class Parent:
             raise ConfigError(f"train.branch_from: {shown(path)} is not a checkpoint, or a run that has one.")
         stable = cls(latest).schedule.last_stable_step
         return cls(
-            run.checkpoints.at(stable).verified() if stable and stable in run.checkpoints.steps() else latest
+            run.checkpoints.at(stable).verified(stable)
+            if stable and stable in run.checkpoints.steps()
+            else latest
         )
 
     @property
     def config(self) -> Config:
         """Of the phase that the checkpoint is in, as a run of one phase that ends where that one does."""
         config, progress = phase_config(self.run.config(), self.progress.phase), self.progress
-        steps = self.checkpoint.values()["steps"]
+        steps = self._steps
         schedule = Schedule(config.optim, steps, start=progress.phase_start)
         changes: dict[str, Any] = {"optim.warmup": schedule.warmup_end}
         if config.phases:
@@ -61,11 +64,15 @@ class Parent:
 
     @property
     def progress(self) -> Progress:
-        return Progress(**self.checkpoint.values()["progress"])
+        return self.checkpoint.value("progress", Progress)
+
+    @property
+    def _steps(self) -> int:
+        return self.checkpoint.value("steps", Whole)
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.config.optim, self.checkpoint.values()["steps"], self.progress.branched_at)
+        return Schedule(self.config.optim, self._steps, self.progress.branched_at)
 
     @property
     def _rate(self) -> float:
@@ -99,7 +106,7 @@ class Parent:
         """Other data, or other cuts of it, are read from their beginning."""
         progress = self.progress.without_best()
         progress = replace(progress, phase_start=0, branched_at=progress.step, skipped_in_a_row=0)
-        same_data = data["data.train"] == self.run.record().data["data.train"]
+        same_data = data["data.train"] == self.run.record().data.get("data.train")
         if same_data and config.data.seq_len == self.config.data.seq_len:
             return progress
         return replace(progress, cursor=0, epochs_begun=0)

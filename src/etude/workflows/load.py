@@ -3,26 +3,34 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from etude.config.stored import conforming
 from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
 from etude.files import read_json, shown
+from etude.hub.adapter import check_size
+from etude.hub.blame import blaming
+from etude.hub.cloze_files import described_cloze
 from etude.hub.convert import export_tensors, network_from_config
-from etude.hub.families import reads_audio
+from etude.hub.families import is_bare, kind_of, reads_audio, why_adapted
+from etude.hub.limits import SHARE, WIDTH
+from etude.hub.model_config import check_config
 from etude.hub.model_folder import write_model
 from etude.hub.saved import HubFormatModel, SavedModel
 from etude.hub.tensor_files import LazyTensor
+from etude.hub.tokenizer import read_tokenizer
 from etude.inference.model import Model
 from etude.markers import MANIFEST
-from etude.model.cloze import ClozeHead
 from etude.model.deferred import filled, supply
 from etude.model.freezing import adapt
 from etude.model.lora import LoRA
-from etude.model.networks import Network
+from etude.model.networks import Network, OwnNetwork
 from etude.objectives.base import MODEL_FILE
 from etude.observer import Observer
 from etude.ops.allocator import keep_freed_memory
@@ -69,26 +77,45 @@ def _within_run(path: Path, observer: Observer) -> Path:
     return latest.path
 
 
+@dataclass(frozen=True)
+class _Description:
+    config: dict[str, Any]
+    adapted: bool
+    tensors: dict[str, str]  # the network's names, and the checkpoint's
+    lora: LoRA | None = None
+    cloze: dict[str, Any] | None = None
+
+
 class _CheckpointModel(SavedModel):
     def config(self) -> dict[str, Any]:
-        return self._description()["config"]
+        return self._description.config
 
     def tokenizer(self) -> Tokenizer:
-        return NoTokenizer() if reads_audio(self.config()) else Tokenizer.load(Path(self.name))
+        return NoTokenizer() if reads_audio(self.config()) else read_tokenizer(Path(self.name))
 
     def tensors(self) -> dict[str, LazyTensor]:
         return export_tensors(self.network())
 
     def network(self, headless: bool = False) -> Network:
-        description, weights = self._description(), Checkpoint(Path(self.name)).tensors("weights")
-        network = network_from_config(description["config"], description["adapted"])
-        if lora := description.get("lora"):
-            adapt(network, LoRA(**lora), Stream(0))
-        if cloze := description.get("cloze"):
-            network.cloze = ClozeHead.described(cloze)
-        live = network.state_dict(keep_vars=True)
-        for name, saved_as in description["tensors"].items():
-            supply(live[name], weights[saved_as].read)
+        description, weights = self._description, Checkpoint(Path(self.name)).tensors("weights")
+        config, names = description.config, description.tensors
+        with blaming(Path(self.name) / MODEL_FILE):
+            saved = {name: weights[own] for name, own in names.items() if own in weights}
+            if description.adapted or why_adapted(config):
+                check_size(config, OwnNetwork.kind if is_bare(config) else kind_of(config), saved)
+            network = network_from_config(config, description.adapted)
+            if lora := description.lora:
+                conforming(WIDTH, lora.rank, "lora: rank")
+                conforming(SHARE, lora.dropout, "lora: dropout")
+                adapt(network, lora, Stream(0))
+            _check_shapes(network, saved)  # before a prompt encoder of that width is made
+            if description.cloze:
+                network.cloze = described_cloze(description.cloze, network)
+            live = _check_shapes(network, saved)
+            if unused := sorted(names.keys() - live.keys()):
+                raise ModelError(f"It lists {unused[0]}, which its config has no place for.")
+        for name, tensor in live.items():
+            supply(tensor, saved[name].read)
         return network
 
     @contextmanager
@@ -97,5 +124,17 @@ class _CheckpointModel(SavedModel):
             write_model(Path(folder), self.network(), self.tokenizer())
             yield Path(folder)
 
-    def _description(self) -> dict[str, Any]:
-        return read_json(Path(self.name) / MODEL_FILE, ModelError)
+    @cached_property
+    def _description(self) -> _Description:
+        path = Path(self.name) / MODEL_FILE
+        description = conforming(_Description, read_json(path, ModelError), str(path))
+        check_config(description.config, str(path))
+        return description
+
+
+def _check_shapes(network: Network, saved: dict[str, LazyTensor]) -> dict[str, Any]:
+    live = network.state_dict(keep_vars=True)
+    for name, tensor in live.items():
+        if name not in saved or saved[name].shape != tensor.shape:
+            raise ModelError(f"It implies {name} of shape {list(tensor.shape)}, which the weights lack.")
+    return live
