@@ -5,6 +5,7 @@ import typer
 from etude import api
 from etude.cli.arguments import Model
 from etude.files import shown
+from etude.reporting.text import one_line
 
 
 def command(
@@ -23,4 +24,4 @@ def command(
     ] = None,
 ) -> None:
     """Write a model that stands on its own."""
-    print(shown(api.export(model, destination, format=format, dtype=dtype, shape=shape)))
+    print(one_line(shown(api.export(model, destination, format=format, dtype=dtype, shape=shape))))

@@ -2,8 +2,12 @@
 
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from etude.cli import embed, evaluate, export, generate, predict, prepare, recipes, search, train
 from etude.cli.exits import INTERRUPTED, status_of_pause
@@ -11,7 +15,31 @@ from etude.errors import EtudeError, PausedEarly
 from etude.parallel.environment import collect_garbage_rarely, speaks
 from etude.reporting.text import printable
 
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # their class is click's or typer's, by the version
+        if isinstance(message := getattr(error, "message", None), str):
+            vars(error)["message"] = printable(message)
+        raise
+
+
+class _Verbs(TyperGroup):
+    """A usage error quotes the arguments, and a glob may have made those from any file's name."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with _printable_usage_errors():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
 app = typer.Typer(
+    cls=_Verbs,
     name="etude",
     help="Train transformers: fast, exactly resumable, and at home with Hugging Face models.\n\n"
     "Start with: etude train gpt data.train=my.txt",

@@ -1,5 +1,4 @@
 import json
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 from etude import api
 from etude.cli.arguments import Json, settings_from
 from etude.files import json_safe, shown
-from etude.reporting.text import printable
+from etude.reporting.text import printable, shell_word
 
 
 def command(
@@ -55,6 +54,6 @@ def command(
         f"It is in {model}, with results.json and frontier.png beside it.",
         "",
         "Next:",
-        f"  etude train classify model.pretrained={shlex.quote(model)} data.train=rows.csv",
+        f"  etude train classify model.pretrained={shell_word(model)} data.train=rows.csv",
     ]
     print(json.dumps(json_safe(found)) if as_json else printable("\n".join(lines)))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from etude.reporting.text import figure
+from etude.reporting.text import figure, one_line
 
 _WIDEST_MATRIX = 16
 _MOST_LINES = 50
@@ -65,5 +65,6 @@ def _confusion(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> list[s
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [list(map(one_line, row)) for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from etude.observer import Observer
 from etude.reporting.findings import detail_lines
-from etude.reporting.text import duration, figure, printable
+from etude.reporting.text import duration, figure, one_line, printable
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 50
@@ -81,7 +81,7 @@ class Terminal(Observer):
         if not self._console.is_interactive:
             if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
                 self._last_line = time.monotonic()
-                self.note(f"{task}  {details}")
+                self.note(f"{one_line(task)}  {details}")
             return
         if self._live is None:
             texts = [
@@ -96,9 +96,7 @@ class Terminal(Observer):
                 refresh_per_second=4,
                 redirect_stdout=False,
             )
-            self._live = progress, progress.add_task(task, total=None, details=details)
+            self._live = progress, progress.add_task(one_line(task), total=None, details=details)
             progress.start()
         progress, bar = self._live
-        progress.update(
-            bar, description=printable(task), completed=done, total=total or None, details=details
-        )
+        progress.update(bar, description=one_line(task), completed=done, total=total or None, details=details)

@@ -1,13 +1,37 @@
 """Numbers and users' text, fit for a terminal."""
 
+import os
 import re
+import shlex
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Also what breaks a line or reorders it. The marks that right-to-left text needs do neither, and stay.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     """Control characters are spelled out, so that text cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(lambda match: _spelled(ord(match[0])), text)
+
+
+def _spelled(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+
+def one_line(text: str) -> str:
+    """For a label or a name, which could otherwise pass for further lines or columns."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def shell_word(path: str) -> str:
+    """For a suggested command, which has to work as it is shown."""
+    path = f"./{path}" if path.startswith("-") else path
+    if one_line(path) == path and not re.search(r"[\ud800-\udfff]", path):
+        return shlex.quote(path)
+    plain = (
+        chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}"
+        for byte in os.fsencode(path)
+    )
+    return f"$'{''.join(plain)}'"
 
 
 def duration(seconds: float) -> str:

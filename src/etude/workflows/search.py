@@ -24,6 +24,7 @@ from etude.observer import Observer
 from etude.ops.allocator import keep_freed_memory
 from etude.randomness import Stream
 from etude.reporting.frontier import draw_frontier
+from etude.reporting.text import shell_word
 from etude.workflows.assemble import open_data, stored_materials
 from etude.workflows.load import find_model, load_model
 from etude.workflows.search_methods import METHODS, Plan, explore, within_budget
@@ -108,10 +109,11 @@ def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
     if not run.exists or run.config().objective.name != "supernet":
         raise InputError(f"{run} is not the folder of a run of the supernet recipe.")
     if not run.finished:
-        raise InputError(
-            f"The run in {run} is not finished. `etude train {shown(run.config_file)}` continues it."
-        )
-    checkpoint = run.checkpoints.at(settled(settled(run.summary()).best_step)).verified()
+        command = f"etude train {shell_word(shown(run.config_file))}"
+        raise InputError(f"The run in {run} is not finished. `{command}` continues it.")
+    if (best := settled(run.summary()).best_step) is None:
+        raise InputError(f"{shown(run.summary_file)} names no best_step.")
+    checkpoint = run.checkpoints.at(best).verified(best)
     materials = stored_materials(updated(run.config(), {"out": run.path}), {}, observer)
     supernet = materials.objective(checkpoint.values()["progress"]["phase"])
     assert isinstance(supernet, Supernet)
