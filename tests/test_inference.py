@@ -85,7 +85,7 @@ def test_perplexity_against_transformers(trained, context, stride):
             losses.append(-logits.log_softmax(0)[ids[target]].item())
     path = support.write_rows("held.jsonl", texts)
     figures = etude.eval(trained(), "perplexity", path, context=context, stride=stride, quiet=True)
-    assert figures["tokens"] == len(losses)
+    assert (figures["tokens"], figures["context"], figures["stride"]) == (len(losses), context, stride)
     assert figures["perplexity"] == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
     assert figures["bits_per_byte"] == pytest.approx(
         sum(losses) / math.log(2) / len("".join(texts).encode()), rel=1e-4

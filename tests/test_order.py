@@ -1,15 +1,17 @@
 """Order, mixtures and packing."""
 
+import random
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.data.order import Continuous, Mixture, Shuffled
+from etude.data.order import Bucketed, Continuous, Interrupted, Mixture, Shuffled
 from etude.data.packing import Lazy, by_document, packed, passage_splits
-from etude.data.view import TokenView
+from etude.data.view import Stretch, TokenView
 from etude.randomness import Stream
 
 import support
@@ -110,3 +112,53 @@ def test_without_packing_a_long_document_is_divided_and_nothing_is_lost():
         [5, 6, 7],
         [8],
     ]
+
+
+LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=6)
+
+
+def numbered(folder, lengths):
+    """A store whose tokens are their own positions."""
+    return write_store(folder / "s", np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1]), 200)
+
+
+@given(lengths=LENGTHS, length=st.integers(1, 12))
+def test_unpacked_passages_fit_and_stay_in_their_document(tmp_path_factory, lengths, length):
+    view = TokenView.of(numbered(tmp_path_factory.mktemp("store"), lengths))
+    passages = [passage.read() for passage in by_document(view, length)]
+    assert np.concatenate([tokens for tokens, _ in passages]).tolist() == list(range(sum(lengths)))
+    assert len(passages) == sum(-(-size // length) for size in lengths)
+    assert all(0 < len(tokens) <= length and not opens[1:].any() for tokens, opens in passages)
+
+
+@given(lengths=LENGTHS, cuts=st.lists(st.integers(0, 120), max_size=4), start=st.integers(-200, 200))
+def test_a_view_reads_around_its_stretches_and_marks_each_start(tmp_path_factory, lengths, cuts, start):
+    store = numbered(tmp_path_factory.mktemp("store"), lengths)
+    edges = sorted({0, len(store), *(cut % len(store) for cut in cuts)})
+    kept = list(pairwise(edges))[::2]
+    view = TokenView(Stretch(store, *stretch) for stretch in kept)
+    flat = [position for stretch in kept for position in range(*stretch)]
+    tokens, opens = view.read(start, 50)
+    assert tokens.tolist() == [flat[(start + index) % len(flat)] for index in range(50)]
+    assert opens.tolist() == [token in {*np.cumsum(lengths), *edges} for token in tokens]
+    assert view.document_lengths().sum() == len(flat)
+
+
+@given(size=st.integers(1, 40), rows=st.integers(1, 6), batches=st.integers(1, 4), seed=st.integers(0, 99))
+def test_any_position_is_the_same_whatever_was_read_before(size, rows, batches, seed):
+    def feed():
+        mixture = Mixture([shuffled(range(size)), shuffled(range(100, 107), 1)], [2, 1])
+        return Bucketed(mixture, lambda example: example % 5, rows, batches, Stream(0))
+
+    straight, jumping, positions = feed(), feed(), random.Random(seed).sample(range(60), 8)
+    expected = [straight[position] for position in range(60)]
+    assert [jumping[position] for position in positions] == [expected[position] for position in positions]
+
+
+@given(share=st.floats(0.05, 0.95), rows=st.integers(1, 4))
+def test_interruptions_take_whole_batches_and_their_share(share, rows):
+    feed = Interrupted(Continuous(range(1, 999), 1), Continuous(range(-1, -999, -1), 1), share, rows)
+    batches = np.array([feed[position] for position in range(40 * rows)]).reshape(40, rows)
+    main = batches[batches[:, 0] > 0]
+    assert main.flatten().tolist() == list(range(1, main.size + 1))
+    assert abs(40 - len(main) - 40 * share) <= 1

@@ -72,6 +72,7 @@ def tuning(stories):
         ({"num_hidden_layers": 10**9}, r"config\.json: num_hidden_layers is past the limit"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..*config\.json gives only 1 layers"),
         ({"num_hidden_layers": 3}, r"lack model\.layers\.2.*config\.json"),
+        ({"model_type": "etude_xl", "max_position_embeddings": 2**30}, r"config\.json: .*relative positions"),
         ({"vocab_size": 2**70}, r"config\.json: vocab_size"),
         ({"vocab_size": 2**24}, r"config\.json implies \[16777216, 32\]"),
         ({"rms_norm_eps": float("nan")}, r"config\.json: rms_norm_eps"),
@@ -221,6 +222,13 @@ def test_a_cloze_pattern_must_fit_its_model(model, changes, message):
     assert network_in(model).cloze.prompts().shape == (2, 32)
     edit(description, changes)
     refused(model, rf"(?=.*etude_cloze\.json).*{message}")
+
+
+def test_a_cloze_pattern_must_name_its_own_columns(model):
+    task = CLOZE | {"text": "{text}", "text_columns": ["other"]}
+    write(model / "etude_cloze.json", json.dumps(CLOZE_HEAD | {"task": task}))
+    with pytest.raises(etude.ModelError, match=r"text_columns in the model's etude_cloze\.json"):
+        etude.load(model, device="cpu", quiet=True).predict(["The cat"])
 
 
 def test_an_adapter_whose_rank_is_misstated_is_not_exported(model, tuning):

@@ -14,6 +14,7 @@ MOST_EXPERTS = 2**16
 MOST_LABELS = 2**20
 MOST_TOKENS = 2**24
 MOST_POSITIONS = 2**31
+MOST_DISTANCES = 2**17  # with relative positions, whose table every pass computes and no weight bounds
 WIDEST = 2**20
 
 
@@ -37,7 +38,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(("hidden", "ffn", "expert_ffn", "embedding_size"), WIDTH),
     **dict.fromkeys(("heads", "kv_heads", "head_dim", "bands", "stack"), whole(1, 2**14)),
     "token_types": whole(0, WIDEST),
-    "memory": whole(0, 2**17),
+    "memory": whole(0, MOST_DISTANCES),
     "experts": whole(0, MOST_EXPERTS),
     "experts_per_token": whole(1, MOST_EXPERTS),
     "norm_eps": SHARE,
@@ -75,6 +76,10 @@ def check_together(sizes: Architecture) -> None:
         raise ModelError(f"{sizes.heads} heads do not fit its width, or its key and value heads.")
     if sizes.head_dim % 2 and (sizes.positions == "rotary" or sizes.rotary_places):
         raise ModelError(f"Rotary positions need heads of an even width, not {sizes.head_dim}.")
+    if sizes.positions == "relative" and sizes.max_positions > MOST_DISTANCES:
+        raise ModelError(
+            f"max_position_embeddings is past the limit of {MOST_DISTANCES:,} relative positions."
+        )
     if sizes.context < 1:
         raise ModelError("Its pad_token_id leaves it no positions.")
     if 0 < sizes.experts < sizes.experts_per_token:

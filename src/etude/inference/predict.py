@@ -11,7 +11,7 @@ from etude.data.questions import QuestionColumns
 from etude.data.rows import Row, plain_name
 from etude.data.tagged import TagColumns
 from etude.data.tokenizer import Tokenizer
-from etude.errors import DataError
+from etude.errors import DataError, ModelError
 from etude.inference.cloze import cloze_answer, cloze_scores
 from etude.inference.fill import fill_blanks, fill_masks
 from etude.inference.label import (
@@ -101,6 +101,10 @@ def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Aske
     _check_count(rows, own, columns, text)
     if sorted(map(plain_name, columns)) == sorted(map(plain_name, own)):
         return task
+    if not set(task.pattern.columns) <= set(own):
+        raise ModelError(
+            "The text_columns in the model's etude_cloze.json or model.json are not its pattern's."
+        )
     return replace(task, text=renamed(task.text, dict(zip(own, columns, strict=True))))
 
 
