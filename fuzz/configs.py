@@ -1,0 +1,91 @@
+"""Recipes, key=value words and cloze patterns. An input's first byte says which it is."""
+
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["etude.config", "etude.data.patterns", "yaml"]):
+    from etude.config.keys import FIELDS, build_config, build_options
+    from etude.config.overrides import parse_overrides
+    from etude.config.phases import phase_configs
+    from etude.config.recipes import built_in_recipes, config_yaml, load_recipe, read_config
+    from etude.config.schema import Config
+    from etude.data.patterns import Pattern
+
+import tokenizers
+
+from etude.data.tokenizer import Tokenizer
+from etude.errors import InputError
+from etude.objectives.registry import BUILT_IN, find_objective
+from fuzz import run
+
+_RECIPES = (
+    "extends: gpt\noptim: {lr: 1e-4, betas: [0.9, 0.95]}\nout: ~/a\nmodel: {pretrained: ~/b}\n",
+    "data:\n  train:\n  - &a {path: a, weight: 2}\n  - {<<: *a, path: b}\n  valid: 0.1\nseed: !!int 0x1f\n",
+    "train: {tokens: 1e6}\nphases:\n- {share: 0.5, data.seq_len: 8}\n- {share: .5, optim: {lr: 1}}\n",
+    "extends: cloze\nobjective:\n  pattern: '{text} [MASK]'\n  label_words: {0: No, 1: Yes}\n",
+    "extends: glm\nobjective:\n  tasks: [{path: a, pattern: '{a} [MASK]', label_words: '0=a,1=b'}]\n",
+)
+_WORDS = ("data.train=[{path: a, weight: 2}, '*.md']", "phases=[{share: 1}]\ntrain.steps=1e3", "out=~/a")
+_PATTERNS = ("{text} It was [MASK].", "[PROMPT:3] {a}? [PROMPT] [MASK], {b}")
+
+
+def recipe(content: bytes) -> None:
+    (path := Path("recipe.yaml")).write_bytes(content)
+    _use(load_recipe(path).config())
+
+
+def overrides(content: bytes) -> None:
+    words = content.decode(sys.getfilesystemencoding(), "surrogateescape")  # as arguments arrive
+    _use(build_config(parse_overrides(words.replace("\0", "").split("\n"))))
+
+
+def pattern(content: bytes) -> None:
+    parsed = Pattern(content.decode(errors="replace"), "objective.pattern")
+    blank = parsed.fitted(_tokenizer(), dict.fromkeys(parsed.columns, "some words"), ["yes", "no"], 40)
+    assert blank is None or blank.length <= 40
+
+
+def _use(config: Config) -> None:
+    for phase in phase_configs(config):
+        if phase.objective.name in BUILT_IN:  # any other name would be imported
+            build_options(find_objective(phase.objective.name).Options, phase)
+    stored = config_yaml(config)
+    (path := Path("stored.yaml")).write_text(stored, encoding="utf-8")
+    try:
+        again = read_config(path)
+    except InputError as error:
+        raise AssertionError(f"A stored config cannot be read: {error}") from None
+    assert again.model_dump(exclude={"objective", "phases"}) == config.model_dump(
+        exclude={"objective", "phases"}
+    )
+
+
+@cache
+def _tokenizer() -> Tokenizer:
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(["some words"], show_progress=False)
+    return Tokenizer(backend.to_str(), {})
+
+
+def seeds() -> Iterator[bytes]:
+    recipes = [*_RECIPES, *(f"extends: {name}\n" for name in built_in_recipes())]
+    words = [*_WORDS, *(f"{key}=1" for key in FIELDS)]
+    for name in BUILT_IN:
+        words += [
+            f"objective.name={name}\nobjective.{key}=1" for key in find_objective(name).Options.model_fields
+        ]
+    for kind, texts in enumerate((recipes, words, _PATTERNS)):
+        yield from (bytes([kind]) + text.encode() for text in texts)
+
+
+def target(content: bytes) -> None:
+    if content:
+        (recipe, overrides, pattern)[content[0] % 3](content[1:])
+
+
+if __name__ == "__main__":
+    run(seeds, target, "-max_len=512", "-len_control=0")
