@@ -285,6 +285,7 @@ def test_a_manifest_cannot_name_a_file_elsewhere_even_for_a_branch(checkpoint, n
     "changes",
     [
         {"progress": None},
+        {"progress": {"step": 80, "phase": 0}},
         {"progress.cursor": -1},
         {"progress.tokens": "many"},
         {"progress.best_step": 81},

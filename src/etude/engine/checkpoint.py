@@ -61,10 +61,12 @@ def write_manifest(
 
 @dataclass(frozen=True)
 class _Place:
+    """The part of a run's progress that is used to seek and to index."""
+
     step: Whole
-    phase: Whole = 0
+    phase: Whole
+    cursor: Whole
     phase_start: Whole = 0
-    cursor: Whole = 0
     branched_at: Whole = 0
     best_step: Whole | None = None
 
