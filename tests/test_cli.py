@@ -115,7 +115,7 @@ def test_eval_export_and_recipes(command, trained, stories):
             "gpt2",
             "instruct",
         ),
-        *("supernet", "tag", "xl"),
+        *("mockingjay", "supernet", "tag", "tera", "xl"),
     ]
 
 
