@@ -273,3 +273,16 @@ def test_sizes():
         assert architecture_of(ModelConfig(size=size), 4096, None).parameter_count() == pytest.approx(
             count, rel=0.1
         )
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/a", "a" * 5000], ids=["user", "long"])
+def test_a_name_that_the_system_cannot_look_up_stays_as_typed(name):
+    config = config_from(f"out={name}", f"model.pretrained={name}")
+    assert (config.out, config.model.pretrained) == (str(Path.cwd() / name), name)
+
+
+def test_an_objectives_option_may_be_a_mapping_under_its_dotted_key():
+    assert config_from("objective.label_words={0: No, 1: Yes}").objective.label_words == {
+        "0": "No",
+        "1": "Yes",
+    }

@@ -1,4 +1,4 @@
-"""Running out of memory, and spikes in the loss."""
+"""Going on after a lack of memory, a spike in the loss, or a million steps."""
 
 import json
 import resource
@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 import etude
+from etude.data import text_source
 from etude.engine import fitting
+from etude.engine.run_folder import RunFolder
 
 import support
 from cases import DROPOUT, assert_same_figures
@@ -124,6 +126,18 @@ def test_under_a_real_limit_on_memory(tiny, asked):
         resource.setrlimit(resource.RLIMIT_AS, limits)
     found = json.loads(Path("run/etude-memory.json").read_text())["sizes"]
     assert series(result, SIZE)[1] < 32 and (asked != "auto" or [each["step"] for each in found] == [0])
+
+
+def test_resuming_at_step_one_million_reads_no_earlier_example_and_no_text(tiny, monkeypatch):
+    settings = tiny | {"objective.name": SPIKING["objective.name"], "train.steps": 2 * 10**6, "out": "run"}
+    train(settings | {"train.stop_at": 1})
+    checkpoints = RunFolder(Path("run")).checkpoints
+    values = checkpoints.at(1).values()
+    values["progress"] |= {"step": 10**6, "cursor": 8 * 10**6}
+    checkpoints.at(1).copy_to(checkpoints.at(10**6), values, {})
+    monkeypatch.setattr(text_source, "read_pieces", None)
+    assert train(settings | {"train.stop_at": 10**6 + 2}).step == 10**6 + 2
+    assert last_batches(9) == [0, 10**6, 10**6 + 1]
 
 
 def last_batches(steps):

@@ -332,3 +332,44 @@ def test_pieces_must_make_up_their_tensor(offsets, message):
         return
     with pytest.raises(etude.ModelError, match=f"(?=.*/weights).*{message}"):
         Checkpoint(Path()).tensors("weights")
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("etude-run.json", {"format": "1"}),
+        ("etude-run.json", {"settings": []}),
+        ("etude-run.json", {"exports": [1]}),
+        ("etude-run.json", {"data": None}),
+        ("summary.json", {"status": "done"}),
+        ("summary.json", {"step": "80"}),
+        ("summary.json", {"valid/loss": "low"}),
+    ],
+    ids=str,
+)
+def test_a_damaged_record_or_summary_is_named(trained, file, changes):
+    edit(shutil.copytree(trained().folder, Path("run")) / file, changes)
+    with pytest.raises(etude.InputError, match=f"run/{file}: {next(iter(changes))}|run/{file}: metrics"):
+        train({}, "run/config.yaml")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"loss_scale": 1}, {"environment": []}, {"progress.tokens": "9"}], ids=str
+)
+def test_no_run_continues_from_a_damaged_state(tiny, changes):
+    checkpoint = support.checkpoint_of(train(tiny | {"train.stop_at": 1}))
+    edit(checkpoint / "state.json", changes)
+    reseal(checkpoint)
+    with pytest.raises(etude.ModelError, match=r"step-1/state\.json"):
+        train(tiny)
+
+
+def test_json_that_is_nested_without_end_is_refused(model):
+    write(model / "config.json", "[" * 100_000)
+    refused(model, r"config\.json is not valid JSON")
+
+
+def test_a_pattern_cannot_ask_for_endless_prompts(model):
+    task = CLOZE | {"text": "[PROMPT:9999]" * 2 + "{text}"}
+    write(model / "etude_cloze.json", json.dumps(CLOZE_HEAD | {"task": task}))
+    refused(model, "limit of 10,000 prompts")

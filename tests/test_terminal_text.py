@@ -136,3 +136,9 @@ def test_search_quotes_the_command_that_it_suggests(tiny):
     support.train(tiny | {"out": "my run", "train.stop_at": 1, "objective.hidden": [24, 32]}, "supernet")
     with pytest.raises(etude.InputError, match=r"`etude train 'my run/config\.yaml'`"):
         etude.search("my run", quiet=True)
+
+
+def test_a_changed_run_quotes_the_command_that_it_suggests(tiny):
+    support.train(tiny | {"out": "my run", "train.stop_at": 1})
+    with pytest.raises(etude.ConfigError, match=r"`etude train 'my run/config\.yaml'`"):
+        support.train(tiny | {"out": "my run", "seed": 1})

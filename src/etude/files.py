@@ -62,10 +62,12 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
 
 def read_json(path: Path, error: type[InputError] = InputError) -> dict[str, Any]:
     try:
+        if path.exists() and not path.is_file():  # a pipe or a device may never end
+            raise error(f"{path} is not a file.")
         value = json.loads(path.read_bytes())
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from None
-    except ValueError as cause:
+    except (ValueError, RecursionError) as cause:
         raise error(f"{path} is not valid JSON: {cause}.") from None
     if not isinstance(value, dict):
         raise error(f"{path} should hold a JSON object.")

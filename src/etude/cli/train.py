@@ -1,4 +1,3 @@
-import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +9,7 @@ from etude.files import shown
 from etude.markers import PREDICTIONS
 from etude.parallel.environment import speaks
 from etude.reporting.findings import before_and_after, detail_lines
-from etude.reporting.text import figure, printable
+from etude.reporting.text import figure, printable, shell_word
 
 if TYPE_CHECKING:
     from etude.workflows.train import RunResult
@@ -75,22 +74,22 @@ def _ending(result: "RunResult") -> str:
     if (predictions := result.folder / PREDICTIONS).is_file():
         split = "test" if "test/loss" in result.metrics else "validation"
         lines += ["", f"Its predictions for the {split} rows are in {shown(predictions)}."]
-    command = f"etude export {shlex.quote(folder)} my-model"
+    command = f"etude export {shell_word(folder)} my-model"
     if result.objective in ("classify", "choice", "tag", "cloze", "distill_classify", "classify_audio"):
-        command = f"etude predict {shlex.quote(folder)} new-rows.csv --output predictions.csv"
+        command = f"etude predict {shell_word(folder)} new-rows.csv --output predictions.csv"
     elif result.kind == "speech":
-        command = f"etude train classify model.pretrained={shlex.quote(folder)} data.train=labelled.csv"
+        command = f"etude train classify model.pretrained={shell_word(folder)} data.train=labelled.csv"
     elif result.objective == "supernet":
-        command = f"etude search {shlex.quote(folder)} --speedup 3"
+        command = f"etude search {shell_word(folder)} --speedup 3"
     elif result.objective == "instruct":
-        command = f"etude generate {shlex.quote(folder)} --interactive" + " --chat" * result.chats
+        command = f"etude generate {shell_word(folder)} --interactive" + " --chat" * result.chats
     elif result.kind == "causal":
-        command = f'etude generate {shlex.quote(folder)} --prompt "The"'
+        command = f'etude generate {shell_word(folder)} --prompt "The"'
         if not (result.split or result.confidential):  # a split model may not fit here
             sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
             lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
     elif result.kind == "infilling":
-        command = f'etude generate {shlex.quote(folder)} --prompt "It was [MASK] when she came."'
+        command = f'etude generate {shell_word(folder)} --prompt "It was [MASK] when she came."'
     elif result.kind in ("masked", "pairs"):
-        command = f'echo "It was a [MASK] day." > masks.txt && etude predict {shlex.quote(folder)} masks.txt'
+        command = f'echo "It was a [MASK] day." > masks.txt && etude predict {shell_word(folder)} masks.txt'
     return "\n".join([*lines, "", "Next:", f"  {command}"])

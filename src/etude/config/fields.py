@@ -40,12 +40,17 @@ def _absolute(value: Any) -> Any:
     value = _path_text(value)
     if value == "":
         raise ValueError("should be a path")
-    return str(Path(value).expanduser().absolute()) if isinstance(value, str) else value
+    return str(_expanded(value).absolute()) if isinstance(value, str) else value
 
 
 def _absolute_if_local(value: Any) -> Any:
     value = _path_text(value)
-    return _absolute(value) if isinstance(value, str) and Path(value).expanduser().exists() else value
+    there = isinstance(value, str) and os.path.exists(_expanded(value))  # noqa: PTH110  Path's raises if too long
+    return _absolute(value) if there else value
+
+
+def _expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  Path's raises for an unknown user
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]

@@ -36,7 +36,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in FIELDS and not prefix.startswith("objective."):
+        if isinstance(value, Mapping) and key not in FIELDS and not key.startswith("objective."):
             flat |= flatten(value, key + ".")
         elif not (key in _SECTIONS and value is None):  # a heading with nothing under it
             flat[key] = value

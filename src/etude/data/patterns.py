@@ -12,6 +12,7 @@ BLANK, PROMPT = "[MASK]", "[PROMPT]"
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _MARK = re.compile(f"({re.escape(BLANK)}|{re.escape(PROMPT)})")
 _PROMPTS = re.compile(r"\[PROMPT:([1-9]\d{0,3})\]")
+_MOST_PROMPTS = 10_000
 
 
 class Blank(NamedTuple):
@@ -34,6 +35,8 @@ class Pattern:
     def __init__(self, text: str, key: str) -> None:
         if text.count(BLANK) > 1 or not _FIELD.search(text):
             raise ConfigError(f"{key} needs a column in braces and at most one {BLANK}: {text!r}.")
+        if sum(map(int, _PROMPTS.findall(text))) > _MOST_PROMPTS:
+            raise ConfigError(f"{key} has more than the limit of {_MOST_PROMPTS:,} prompts.")
         text = text if BLANK in text else text + " " * (not text[-1].isspace()) + BLANK
         pieces = _MARK.split(_PROMPTS.sub(lambda match: PROMPT * int(match[1]), text))
         self._runs, self._marks, self.key = pieces[::2], pieces[1::2], key

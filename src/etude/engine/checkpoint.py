@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.engine.own_files import clear
 from etude.config.stored import Whole, conforming
+from etude.engine.own_files import clear
 from etude.errors import ModelError
 from etude.files import file_digest, publishing, read_json, shown, sync, to_json, write_files
 from etude.hub.tensor_files import LazyTensor, open_tensors

@@ -61,7 +61,7 @@ class Loop:
         self.state = self.stepper.state
         if start is not None:
             self.state.restore(start)
-            self._note_changes(start.values()["environment"])
+            self._note_changes(start.value("environment", dict[str, Any]))
         self.progress = self.state.progress = self.state.progress.entering(objective.setup.phase)
         if restart and restart.skips:
             self.progress.skips, self.progress.rollbacks = restart.skips, restart.rollbacks

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from etude.config.keys import build_config
 from etude.config.recipes import config_yaml, read_config
 from etude.config.schema import Config
+from etude.config.stored import conforming
 from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoints
 from etude.engine.own_files import clear
@@ -55,7 +56,7 @@ class Summary:
     best_step: int | None = None  # the step that `model/` is from
     tokens: int = 0
     skipped_steps: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, int | float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
 
 
@@ -87,12 +88,9 @@ class RunFolder:
 
     def record(self) -> RunRecord:
         values = read_json(self.path / RECORD_FILE)
-        if values.get("format", FORMAT) > FORMAT:
+        if isinstance(version := values.get("format"), int) and version > FORMAT:
             raise InputError(f"{self} was written by a later Etude. Upgrade to open it.")
-        try:
-            return RunRecord(**values)
-        except TypeError:
-            raise InputError(f"{shown(self.path / RECORD_FILE)} is damaged.") from None
+        return conforming(RunRecord, values, shown(self.path / RECORD_FILE), InputError)
 
     def config(self) -> Config:
         return (
@@ -107,7 +105,7 @@ class RunFolder:
             return None
         values = read_json(self.summary_file)
         metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
-        return Summary(**{key: value for key, value in values.items() if "/" not in key}, metrics=metrics)
+        return conforming(Summary, values | {"metrics": metrics}, shown(self.summary_file), InputError)
 
     def initial_figures(self) -> dict[str, float]:
         """Of the validation before the first step."""

@@ -31,7 +31,7 @@ class Progress:
     skipped_in_a_row: int = 0
     branched_at: int = 0
     best_step: int | None = None
-    best_metrics: dict[str, float] = field(default_factory=dict)
+    best_metrics: dict[str, int | float] = field(default_factory=dict)
     best_details: dict[str, Any] = field(default_factory=dict)
     validations_since_best: int = 0
     usual_loss: float | None = None  # these four are for rolling back
@@ -91,11 +91,13 @@ class TrainState:
     def restore(self, checkpoint: Checkpoint) -> None:
         self.restore_weights(checkpoint)
         checkpoint.load_into("optimizer", self.optimizer.state())
-        self.carry.restore({name: saved.read() for name, saved in checkpoint.tensors("carried").items()})
-        values = checkpoint.values()
-        self.progress = Progress(**values["progress"])
-        if self.loss_scale.dynamic and values["loss_scale"]["dynamic"]:
-            self.loss_scale = LossScale(**values["loss_scale"])
+        self.carry.restore(checkpoint.rows_like("carried", self.objective.initial_carry()))
+        self.progress, scale = (
+            checkpoint.value("progress", Progress),
+            checkpoint.value("loss_scale", LossScale),
+        )
+        if self.loss_scale.dynamic and scale.dynamic:
+            self.loss_scale = scale
 
     def restore_weights(self, checkpoint: Checkpoint) -> None:
         checkpoint.load_into("weights", self.objective.saved_tensors())

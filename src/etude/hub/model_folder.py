@@ -16,7 +16,6 @@ from etude.hub.convert import check_depth, config_of, export_tensors, import_ten
 from etude.hub.download import GENERATION_FILE, WEIGHT_FILES
 from etude.hub.families import is_bare, kind_of, why_adapted
 from etude.hub.model_config import FORMAT, read_model_config
-from etude.hub.model_config import check_format as check_format
 from etude.hub.tensor_files import open_weights, write_tensors
 from etude.model.folding import folded_sources
 from etude.model.labellers import Labeller

@@ -97,7 +97,9 @@ class Monitor:
         if self._failed.is_set() and not self._closed.wait(self._manner.grace):
             if self.speaks:
                 with suppress(OSError):
-                    print(f"Error: {self._pulse.failure}", file=sys.stderr, flush=True)
+                    # It may quote the data, which must not drive the terminal.
+                    lines = (repr(line)[1:-1] for line in f"Error: {self._pulse.failure}".split("\n"))
+                    print("\n".join(lines), file=sys.stderr, flush=True)
             os._exit(1)  # nothing else ends a wait for a process that will never answer
 
     def _beat(self, seconds: float) -> None:

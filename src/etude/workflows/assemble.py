@@ -13,7 +13,6 @@ from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError, ModelError
 from etude.hub.families import why_adapted
-from etude.hub.model_folder import check_format
 from etude.hub.pretrained import Pretrained
 from etude.hub.saved import SavedModel
 from etude.hub.task_config import task_of
@@ -165,7 +164,6 @@ def new_materials(config: Config, raw: DataFiles, observer: Observer) -> Materia
     if config.model.pretrained:
         saved = find_model(config.model.pretrained, observer)
         pretrained = Pretrained(saved.config(), config.model)
-        check_format(pretrained.config)
         _check_medium(config, raw, pretrained.saved_architecture, saved.name)
         config = _with_own_objective(filled(config, pretrained.audio_settings()), pretrained)
         reason = why_adapted(pretrained.config)
@@ -198,7 +196,7 @@ def stored_materials(config: Config, saved_places: dict[str, str], observer: Obs
     run, raw = RunFolder(Path(settled(config.out))), open_data(config, observer)
     record = run.record()
     for key, fingerprint in raw.fingerprints().items():
-        if fingerprint != record.data[key]:
+        if fingerprint != record.data.get(key):
             raise DataError(f"{key} has other content on this machine than the run was started with.")
     return Materials(
         config, raw.tokenize(raw.stored_tokenizer(run.tokenizer)), record.saved_configs, saved_places

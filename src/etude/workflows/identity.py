@@ -18,6 +18,7 @@ from etude.files import shown, value_digest
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.observer import Observer
+from etude.reporting.text import shell_word
 
 RUNS = Path("runs")
 _PROMPTS = "eval.samples.prompts"
@@ -74,8 +75,9 @@ class Identity:
         if changes:
             raise ConfigError(
                 f"{folder} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-                f"Continue it with `etude train {shown(folder.config_file)}`, go on from it differently with "
-                "train.branch_from and another out, or replace it with --overwrite."
+                f"Continue it with `etude train {shell_word(shown(folder.config_file))}`, "
+                "go on from it differently with train.branch_from and another out, "
+                "or replace it with --overwrite."
             )
 
 

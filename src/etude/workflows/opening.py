@@ -36,7 +36,7 @@ class Job:
     def starting_from(cls, start: Checkpoint | None, materials: Materials) -> "Job":
         if start is None:
             return cls(materials, materials.objective(0, Observer()), None)
-        return cls(materials, materials.objective(start.values()["progress"]["phase"]), start)
+        return cls(materials, materials.objective(start.value("progress", Progress).phase), start)
 
     @property
     def config(self) -> Config:
