@@ -103,7 +103,7 @@ def predict(
 
     text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
     with display_for(quiet) as display:
-        return predict(os.fspath(model), Path(file).expanduser(), _path(output), text, choices, display)
+        return predict(os.fspath(model), os.fspath(file), _path(output), text, choices, display)
 
 
 def embed(
@@ -125,7 +125,7 @@ def embed(
     from etude.inference.embed import Embedding
     from etude.workflows.embed import embed_file
 
-    path, asked = Path(file).expanduser(), input_column(text_column, audio_column)
+    path, asked = os.fspath(file), input_column(text_column, audio_column)
     with display_for(quiet) as display:
         return embed_file(
             os.fspath(model), path, _path(output), asked, display, Embedding(pooling, **options)
@@ -164,6 +164,7 @@ def search(
 
     `fine_tuning` has settings for scoring on `task`, by section or by dotted key.
     """
+    from etude.addresses import without_credentials
     from etude.config.keys import flatten
     from etude.errors import InputError
     from etude.workflows.search import Search, search
@@ -172,7 +173,7 @@ def search(
     if settings and "data.train" not in settings:
         raise InputError(f"{next(iter(settings))} is for fine-tuning on a table. Name one with --task.")
     with display_for(quiet) as display:
-        return search(Path(run), Search(**options), settings, display)
+        return search(Path(run), Search(**options), without_credentials(settings), display)
 
 
 def recipes(name: PathLike | None = None) -> str:
@@ -200,9 +201,11 @@ def _recipe(name: PathLike, settings: Mapping[str, Any]) -> Any:
 def display_for(quiet: bool) -> Iterator[Observer]:
     from etude.parallel.environment import speaks
     from etude.reporting.terminal import Terminal
+    from etude.workflows.addressing import addressing
 
     display = Terminal() if speaks() and not quiet else Observer()
     try:
-        yield display
+        with addressing(display) as observer:
+            yield observer
     finally:
         display.close()

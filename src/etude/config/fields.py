@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from etude.addresses import is_address, public
+
 T = TypeVar("T")
 
 
@@ -40,6 +42,9 @@ def _absolute(value: Any) -> Any:
     value = _path_text(value)
     if value == "":
         raise ValueError("should be a path")
+    if is_address(value) and not value.startswith("file://"):
+        return public(value)
+    value = value.removeprefix("file://") if isinstance(value, str) else value
     return str(Path(value).expanduser().absolute()) if isinstance(value, str) else value
 
 
@@ -54,7 +59,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Interval = Natural | Literal["epoch"]
-# Paths are made absolute, so that a stored config works from any directory.
+# Paths are made absolute, so that a stored config works from any directory. Addresses lose their credentials.
 LocalPath = Annotated[str, BeforeValidator(_absolute)]
 ModelName = Annotated[str, BeforeValidator(_absolute_if_local)]
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from etude.addresses import is_address, without_credentials
 from etude.config.fields import Free, Section
 from etude.config.schema import Config
 from etude.errors import ConfigError
@@ -17,6 +18,11 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 DATA_KEYS = ("data.train", "data.valid", "data.test")
+_ONLY_LOCAL = {
+    "out": "To keep the run there as well, use checkpoint.mirror.",
+    "data.cache": "Data from an address is fetched into it.",
+    "train.branch_from": "The command of a mirrored run brings it to this machine.",
+}
 
 
 def fields_of(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -79,6 +85,10 @@ def build_config(settings: Mapping[str, Any]) -> Config:
         raise ConfigError(f"{' and '.join(lengths)} each set the length of the run. Give only one.")
     # The objective's keys have no types yet, and a run's result would not survive as itself.
     settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
+    settings = without_credentials(settings)
+    for key, remedy in _ONLY_LOCAL.items():
+        if is_address(settings.get(key)):
+            raise ConfigError(f"{key}={settings[key]}: should be a folder on this machine. {remedy}")
     return _validate(Config, nest(settings), "", settings)
 
 

@@ -3,12 +3,15 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from etude.addresses import in_three, is_address, public
 from etude.data.cache import Cache
 from etude.data.columns import Asked, unclear, usual_columns
 from etude.data.decoding import Unusable
+from etude.data.downloads import NothingThere, address_beside, as_addresses, each_of, local
 from etude.data.features import PRECOMPUTED, Features
 from etude.data.rows import Row, brief, is_blank
 from etude.data.sound import Extent, Sound, is_sound, measured
@@ -53,7 +56,8 @@ class Fault(NamedTuple):
 def audio_rows(path: Path) -> Iterator[Row]:
     """Of a table or a list of paths. A recording is a row by itself, whose folder may be its label."""
     if is_sound(path):
-        return iter([Row(path, 1, {AUDIO: shown(path), "folder": path.absolute().parent.name}, "recording")])
+        fields = {AUDIO: as_addresses(shown(path)), "folder": path.absolute().parent.name}
+        return iter([Row(path, 1, fields, "recording")])
     return (row for row in read_table_or_lines(path, AUDIO) if not all(map(is_blank, row.fields.values())))
 
 
@@ -71,7 +75,13 @@ def audio_column(rows: Sequence[Row], asked: Asked) -> str:
 
 
 def sounds_in(rows: Sequence[Row], column: str, key: str) -> list[Sound | Fault]:
-    return [_sound(row, AUDIO if row.unit == "recording" else column, key) for row in rows]
+    def sound(row: Row) -> Sound | Fault:
+        return _sound(row, AUDIO if row.unit == "recording" else column, key)
+
+    some = (row for row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)] if row.unit != "recording")
+    if any(address_beside(row.path, "") or is_address(row.value(column, key)) for row in some):
+        return each_of(sound, rows, "Fetching recordings")
+    return list(map(sound, rows))
 
 
 def digests_of(sounds: Sequence[Sound | Fault], cache: Cache) -> list[str]:
@@ -137,6 +147,7 @@ def _holds_bytes(value: Any) -> bool:
 
 def _sounds(value: Any) -> bool:
     value = value.get("path") if isinstance(value, dict) and not _holds_bytes(value) else value
+    value = in_three(value)[1] if is_address(value) else value
     return _holds_bytes(value) or (isinstance(value, str) and is_sound(Path(value.strip())))
 
 
@@ -149,9 +160,7 @@ def _sound(row: Row, column: str, key: str) -> Sound | Fault:
         return Fault(row.place, "missing: the row names no file")
     if not isinstance(value, str):
         raise row.error(f"{column!r} should name a file of audio, not {brief(value)}")
-    spellings = dict.fromkeys([value, value.strip(), value.strip().replace("\\", "/")])
-    places = (root / spelling for root in (row.path.parent, Path()) for spelling in spellings)
-    for path in [row.path] if row.unit == "recording" else places:
+    for path in [row.path] if row.unit == "recording" else _places(row, value):
         try:
             with path.open("rb"):
                 return Sound(shown(path), path)
@@ -159,7 +168,19 @@ def _sound(row: Row, column: str, key: str) -> Sound | Fault:
             return Fault(shown(path), f"unreadable: {error.strerror}")
         except (OSError, ValueError):
             continue
-    return Fault(value[:200], "missing" + f": named in {row.place}" * (row.unit != "recording"))
+    name = public(value) if is_address(value) else value
+    return Fault(name[:200], "missing" + f": named in {row.place}" * (row.unit != "recording"))
+
+
+def _places(row: Row, name: str) -> Iterator[Path]:
+    """Beside the table, wherever that came from; then in the working directory."""
+    spellings = dict.fromkeys([name, name.strip(), name.strip().replace("\\", "/")])
+    yield from (row.path.parent / spelling for spelling in spellings)
+    for spelling in spellings:
+        if address := spelling if is_address(spelling) else address_beside(row.path, spelling):
+            with suppress(NothingThere):
+                yield local(address, row.place)
+    yield from map(Path, spellings)
 
 
 def _extent_or_reason(sound: Sound | Fault) -> Extent | str | None:

@@ -10,6 +10,7 @@ from etude.config.fields import settled
 from etude.config.keys import Settings
 from etude.config.schema import Config, DataConfig, SourceConfig, TokenizerConfig
 from etude.data.cache import Cache
+from etude.data.downloads import download_into
 from etude.data.new_tokenizers import train_byte_level_bpe, train_wordpiece
 from etude.data.sources import Source, find_sources
 from etude.data.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ class DataFiles(ABC):
         """`called` names the data in messages, where it did not come from a key."""
         self._config, self._observer = config, observer
         self._cache = Cache(config.cache)
+        download_into(self._cache)
         held_out = {"valid": config.valid, "test": config.test or 0.0}
         self._fractions = {split: 0.0 if isinstance(v, list) else v for split, v in held_out.items()}
         if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:

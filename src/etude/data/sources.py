@@ -8,6 +8,7 @@ from pathlib import Path
 
 from etude.config.schema import SourceConfig
 from etude.data.cache import Cache
+from etude.data.downloads import local
 from etude.data.sound import is_precomputed, is_recording
 from etude.data.store import store_files
 from etude.data.tables import is_table
@@ -58,8 +59,8 @@ def find_sources(
 
 
 def files_at(pattern: str, key: str) -> list[Path]:
-    """All that a file, folder or glob comes to, but for hidden files and Etude's own."""
-    path = Path(pattern)
+    """All that a file, folder, glob or address comes to, but for hidden files and Etude's own."""
+    path = local(pattern, key)
     matches = [path] if path.exists() or _store_prefix(path) else _glob(path)
     if not matches:
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -73,7 +74,7 @@ def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[
     found = files_at(pattern, key)
     if described := tuple(file for file in found if file.stem == "metadata" and is_table(file)):
         return described, False  # as the `datasets` library lays a folder out
-    kinds = (is_recording, is_precomputed, is_table, lambda file: Path(pattern).is_file())
+    kinds = (is_recording, is_precomputed, is_table, lambda file: local(pattern, key).is_file())
     if not (files := next(filter(None, (tuple(filter(kind, found)) for kind in kinds)), ())):
         raise DataError(f"{key}: {pattern} holds no recordings, .npy files or tables.")
     if left_out := sorted(set(found) - set(files)):
@@ -82,7 +83,7 @@ def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[
 
 
 def find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
-    path = Path(pattern)
+    path = local(pattern, key)
     if path.is_file() and not _store_prefix(path):
         return (path,), False
     if prefix := _store_prefix(path):

@@ -18,7 +18,7 @@ from etude.workflows.predict import rows_in
 
 
 def embed_file(
-    name: str, path: Path, output: Path | None, asked: Asked, observer: Observer, embedding: Embedding
+    name: str, file: str, output: Path | None, asked: Asked, observer: Observer, embedding: Embedding
 ) -> Vectors | list[Vectors]:
     if output:
         check_output(output, (".npy", ".npz", *FORMATS))
@@ -26,7 +26,7 @@ def embed_file(
             raise InputError(
                 "Rows have unequal numbers of tokens or frames, which one array cannot hold. Write to .npz."
             )
-    rows = rows_in(path, asked, observer)
+    rows = rows_in(file, asked, observer)
     model = load_model(name, observer, headless=True)
     vectors = embedding.of(model.network, model.tokenizer, rows, asked, observer)
     if output:

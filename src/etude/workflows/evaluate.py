@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.keys import build_config
+from etude.config.schema import SourceConfig
 from etude.data.corpus import RawCorpus
 from etude.data.sources import files_at
 from etude.data.table_output import check_output, write_table
@@ -38,7 +39,7 @@ def evaluate(
         raise InputError("The masked task has no predictions to write. `etude predict` fills masks.")
     if output:
         check_output(output)
-    files_at(str(Path(data).expanduser().absolute()), "DATA")  # before a model takes minutes to download
+    files_at(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
     with model_over(name, tensor, observer, headless=task in ("seat", "probe")) as shared:
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, observer=observer, **agreed)

@@ -11,6 +11,7 @@ from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
 from etude.data.cache import Cache
 from etude.data.data_files import DataFiles
+from etude.data.downloads import local
 from etude.data.sources import find_sources
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
@@ -35,7 +36,7 @@ class Identity:
         data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
         cache = Cache(config.data.cache)
         if prompts := config.eval.samples.prompts:  # they may choose the best model
-            data[_PROMPTS] = cache.digest(Path(prompts))
+            data[_PROMPTS] = cache.digest(local(prompts, _PROMPTS))
         for kind in _possible_objectives(config):
             for key, paths in kind.other_files(config).items():
                 sources = find_sources([SourceConfig(path=path) for path in paths], key, cache, Observer())

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from etude.config.keys import settings_of, updated
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
+from etude.data.cache import Cache
+from etude.data.downloads import download_into
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.length import Length
 from etude.engine.run_folder import RunFolder, RunRecord
@@ -23,6 +26,7 @@ from etude.parallel.layouts import check_layout
 from etude.workflows.assemble import Materials, checked, new_materials, open_data
 from etude.workflows.branch import Parent, inherit
 from etude.workflows.identity import RUNS, Identity, continued, typed_settings
+from etude.workflows.mirroring import Mirroring
 from etude.workflows.specialise import specialised
 
 
@@ -54,8 +58,11 @@ class Request:
         self, recipe: Recipe, overwrite: bool, observer: Observer, launchers: Sequence[str] = ()
     ) -> None:
         self._overwrite, self._observer, self._launchers = overwrite, observer, list(launchers)
+        download_into(Cache(recipe.config().data.cache), observer)
         recipe = specialised(recipe)
         config = checked(recipe.config())
+        mirror = config.checkpoint.mirror
+        self._mirror = Mirroring(mirror, overwrite, self._launchers, observer) if mirror else None
         self._parent: Parent | None = None
         branch_from = config.train.branch_from
         if not branch_from:
@@ -79,6 +86,11 @@ class Request:
                 self._locate(recipe, checked(inherit(recipe, run.config())))
                 if self.folder.path == path:
                     return True
+        if self._mirror and self._mirror.has_checkpoint:
+            with self._mirror.described() as mirrored:
+                if mirrored and mirrored.record().typed == typed_settings(recipe, config):
+                    self._locate(recipe, checked(inherit(recipe, mirrored.config())))
+                    return True
         return False
 
     @property
@@ -89,12 +101,19 @@ class Request:
         return is_restart(self.folder.record().launchers, self._launchers)
 
     def open(self, locks: ExitStack, processes: int) -> Job | None:
-        """Take the run folder until `locks` closes. None if the run is finished: nothing is touched."""
-        if self._finished():
+        """Take the run folder, and mirror it, until `locks` closes. None if the run is finished."""
+        if self._finished() and not self._mirror:
             return None
         locks.enter_context(self.folder.locked())
-        if self._finished():  # while we waited for the lock
-            return None
+        if self._mirror:
+            refuse_changes = partial(self._identity.refuse_changes, self._config)
+            self._mirror.consult(self.folder, self.continues, refuse_changes)
+        job = None if self._finished() else self._job(processes)  # it may have finished while we waited
+        if self._mirror:
+            self._mirror.attach(self.folder, locks)
+        return job
+
+    def _job(self, processes: int) -> Job:
         materials = self.prepare()
         start = self.folder.checkpoints.latest(self._observer) if self.continues else None
         if start is not None:

@@ -7,6 +7,7 @@ from typing import Any
 from etude.data.clips import audio_rows, without_sound
 from etude.data.columns import Asked
 from etude.data.conll import is_conll, read_conll
+from etude.data.downloads import local
 from etude.data.rows import Row
 from etude.data.sound import is_sound
 from etude.data.sources import find_audio_files
@@ -18,12 +19,12 @@ from etude.workflows.load import load_model
 
 
 def predict(
-    name: str, path: Path, output: Path | None, text: Asked, choices: Asked, observer: Observer
+    name: str, file: str, output: Path | None, text: Asked, choices: Asked, observer: Observer
 ) -> list[dict[str, Any]]:
     """Each row keeps its fields."""
     if output:
         check_output(output)
-    rows = rows_in(path, text, observer)
+    rows = rows_in(file, text, observer)
     answers = load_model(name, observer).answer(rows, text, choices, observer)
     if shared := [field for field in answers[0] if field in rows[0].fields]:
         observer.warn(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
@@ -33,11 +34,12 @@ def predict(
     return results
 
 
-def rows_in(path: Path, text: Asked, observer: Observer) -> list[Row]:
+def rows_in(file: str, text: Asked, observer: Observer) -> list[Row]:
     """A folder or a glob is one of recordings."""
+    path = local(file, "FILE").expanduser()
     rows: Iterable[Row]
     if is_sound(path) or path.is_dir() or not path.exists():
-        rows = (row for file in find_audio_files(str(path), "FILE", observer)[0] for row in audio_rows(file))
+        rows = (row for each in find_audio_files(str(path), "FILE", observer)[0] for row in audio_rows(each))
     else:
         rows = read_conll(path) if is_conll(path) else read_table_or_lines(path, *text.names[:1])
     if not (found := list(rows)):
