@@ -94,7 +94,8 @@ def _takes_objects(server, client):
     while server.poll() is None and time.monotonic() < deadline:
         with suppress(Exception):
             client.makedirs(BUCKET, exist_ok=True)
-            client.pipe_file(f"{BUCKET}/ready", b"ready")
+            for name in ("first", "second/in/a/folder"):  # a new server holds up an early write for seconds
+                client.pipe_file(f"{BUCKET}/{name}", b"ready")
             return True
         time.sleep(0.5)
     return False

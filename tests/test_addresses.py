@@ -85,6 +85,7 @@ def test_credentials_are_divided_from_an_address(typed, stored):
     kept = [config.data.train[0].path, config.checkpoint.mirror, config.phases[0]["data.train"]]
     assert kept == [stored or typed] * 3
     assert as_given(public(typed)) == typed
+    assert redacted(f"[{typed},{typed}]") == f"[{stored or typed},{stored or typed}]"
     assert redacted(f"Cannot get '{typed}'.") == f"Cannot get '{stored or typed}'."
 
 

@@ -12,7 +12,7 @@ from etude.errors import ConfigError
 
 _PROTOCOL = r"[A-Za-z][A-Za-z0-9+._-]+"
 _ADDRESS = re.compile(rf"({_PROTOCOL}::)*{_PROTOCOL}://")
-_IN_TEXT = re.compile(rf"{_PROTOCOL}://[^\s'\"]*[^\s'\".,:;)\]]")
+_IN_TEXT = re.compile(rf"{_PROTOCOL}://((?!,{_PROTOCOL}://)[^\s'\"])*[^\s'\".,:;)\]]")
 _LINK = re.compile(rf"::(?={_PROTOCOL}(?:://|::))")
 _LOGIN = re.compile(r"[^/:\[]*:(?!\d+/)[^@]*(@[^/@]*)*@")  # a password may hold a slash; a port is none
 _WEB = ("http", "https")
