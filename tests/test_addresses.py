@@ -219,6 +219,23 @@ def test_a_run_fetches_once_outlasts_an_outage_and_keeps_no_credentials(signed, 
         assert ended.returncode == 2 and f"http://{host}/a.jsonl cannot be reached" in ended.stderr
 
 
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_signed_table_of_recordings_outlasts_an_outage(processes):
+    table = tones.table("hums", count=12)
+    write(table, table.read_text() + "clips/lost.wav,low,s1\n")
+    files = {path.as_posix(): path.read_bytes() for path in Path("hums").rglob("*.*")}
+    with serving(Web(files, SECRET)) as web:
+        settings = {"model.layers": 1, "model.hidden": 32, "train.steps": 2, "train.device": "cpu"}
+        settings |= {"data.train": f"http://{HOST}:{web.port}/hums/hums.csv?sig={SECRET}"}
+        settings |= {"parallel.processes": processes}
+        paused = train(settings | {"train.stop_at": 1}, "tera")
+        assert sorted(web.downloads) == sorted(f"/{name}" for name in files)
+        web.down = True
+        finished = train(settings, "tera")
+    assert (finished.status, finished.folder) == ("finished", paused.folder)
+    assert holding(SECRET) == []
+
+
 @pytest.mark.parametrize("tags", [True, False])
 def test_a_changed_object_is_fetched_again(tags):
     with serving(Web({"in/a b.txt": b"first"}, tags=tags)) as web:

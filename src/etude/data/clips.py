@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from etude.addresses import in_three, is_address, public
 from etude.data.cache import Cache
 from etude.data.columns import Asked, unclear, usual_columns
 from etude.data.decoding import Unusable
-from etude.data.downloads import NothingThere, address_beside, as_addresses, each_of, local
+from etude.data.downloads import address_beside, as_addresses, each_of, local_if_there
 from etude.data.features import PRECOMPUTED, Features
 from etude.data.rows import Row, brief, is_blank
 from etude.data.sound import Extent, Sound, is_sound, measured
@@ -177,9 +176,9 @@ def _places(row: Row, name: str) -> Iterator[Path]:
     spellings = dict.fromkeys([name, name.strip(), name.strip().replace("\\", "/")])
     yield from (row.path.parent / spelling for spelling in spellings)
     for spelling in spellings:
-        if address := spelling if is_address(spelling) else address_beside(row.path, spelling):
-            with suppress(NothingThere):
-                yield local(address, row.place)
+        address = spelling if is_address(spelling) else address_beside(row.path, spelling)
+        if address and (copy := local_if_there(address, row.place)):
+            yield copy
     yield from map(Path, spellings)
 
 

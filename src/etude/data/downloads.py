@@ -31,7 +31,7 @@ _AT_ONCE = 8
 _ENTRY = re.compile(r"[0-9a-f]{32}")
 
 
-class NothingThere(DataError):
+class _NothingThere(DataError):
     """The store answered, and has no such object."""
 
 
@@ -78,6 +78,23 @@ def local(place: str, key: str) -> Path:
     return command.fetched[address]
 
 
+def local_if_there(address: str, key: str) -> Path | None:
+    """For what a run can do without. That it was missing is remembered, for when the store is down."""
+    lacking = (_commands[-1].cache or Cache()).folder / "missing" / value_digest(public(address))[:32]
+    try:
+        path = local(address, key)
+    except _NothingThere:
+        lacking.parent.mkdir(parents=True, exist_ok=True)
+        lacking.touch()
+    except DataError:
+        if not lacking.exists():
+            raise
+    else:
+        lacking.unlink(missing_ok=True)
+        return path
+    return None
+
+
 def address_beside(path: Path, name: str) -> str | None:
     """What `name` means in the file at `path`, if that was fetched."""
     if not (origin := next(filter(None, map(_origins.get, path.parts)), None)) or Path(name).is_absolute():
@@ -122,7 +139,7 @@ def _fetched(address: str, key: str, command: _Command) -> Path:
         store = _store(address, host, command)
         listing = listing_of(store)
     except Missing as error:
-        raise NothingThere(f"{key}: {error}") from None
+        raise _NothingThere(f"{key}: {error}") from None
     except StoreError as error:
         if isinstance(error, Unreachable):
             command.outages[host] = error
