@@ -178,6 +178,26 @@ def test_an_objectives_own_tables_are_known_by_content(bucket, tiny):
         train(settings, "glm")
 
 
+def test_prompts_and_word_lists_come_from_addresses(bucket, tiny):
+    prompts = put(bucket, write("prompts.txt", "The heron\n"))
+    run = train(tiny | {"train.steps": 2, "eval.samples.prompts": prompts})
+    assert run.details["valid/samples"][0]["prompt"] == "The heron"
+    here = task_rows.word_lists()
+    there = here | {
+        "objective.attributes": [put(bucket, path) for path in here["objective.attributes"]],
+        "objective.stereotypes": put(bucket, here["objective.stereotypes"]),
+    }
+    settings = {"model.pretrained": run, "data.train": tiny["data.train"], "train.steps": 3}
+    twin = train(settings | here | {"out": "twin"}, "debias")
+    assert_same_bytes(train(settings | there, "debias"), twin)
+
+
+def test_a_mistyped_command_shows_no_credentials(command):
+    for word in (f"s3://ann:{SECRET}@bucket/a.txt", f"data.train=[{{s3://ann:{SECRET}@bucket/a.txt]"):
+        ended = command("train", "gpt", word)
+        assert ended.returncode == 2 and "s3://bucket/a.txt" in ended.stderr and SECRET not in ended.stderr
+
+
 def test_messages_name_the_address(bucket, command):
     write("corpus/deep/bad.jsonl", '{"text": "fine"}\n{"text": \n')
     address = put(bucket, "corpus")

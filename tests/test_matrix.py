@@ -119,6 +119,8 @@ def test_compiled_follows_eager_and_resumes(run, request):
         "data.seq_len": 6 if table == "instruct" else 11 if case == "debias" else 10,
     }
     batches = short if table else {"train.micro_batch_size": 3}
+    if CASES[case][1].get("hums"):  # so that every recording is cropped
+        batches |= {"data.seq_len": 4, "data.long_recordings": "crop"}
     if case.startswith("glm"):
         batches |= {"objective.short_weight": 0, "objective.sentence_weight": 0}
         batches |= {"objective.suffix_probability": 1}

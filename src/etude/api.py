@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.observer import Observer
+from etude.privacy import confidential
 
 if TYPE_CHECKING:
     from etude.inference.model import Model
@@ -39,7 +40,7 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
     from etude.objectives.registry import find_objective
     from etude.workflows.opening import Request
 
-    with display_for(quiet) as display:
+    with display_for(quiet) as display, confidential(parsed.config().data.confidential):
         materials = Request(parsed, False, display).prepare()
         if find_objective(materials.config.objective.name).prepares:
             materials.objective(0, display).splits()

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from etude.addresses import redacted
 from etude.cli import embed, evaluate, export, generate, predict, prepare, recipes, search, train
 from etude.cli.exits import INTERRUPTED, status_of_pause
 from etude.errors import EtudeError, PausedEarly
@@ -78,5 +79,5 @@ def main() -> None:
 
 def _fail(message: str, status: int, everywhere: bool = False) -> None:
     if speaks() or everywhere:
-        print(printable(message), file=sys.stderr)
+        print(printable(redacted(message)), file=sys.stderr)
     sys.exit(status)

@@ -1,10 +1,10 @@
 """Continuing a file of prompts at each validation."""
 
-from pathlib import Path
 from statistics import fmean
 
 from etude.config.fields import settled
 from etude.config.schema import Config
+from etude.data.downloads import local
 from etude.data.prompts import read_prompts
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
@@ -29,7 +29,7 @@ class Sampler:
             )
         self._confidential = config.data.confidential
         options = config.eval.samples.model_dump()
-        self._prompts = read_prompts(Path(options.pop("prompts")))
+        self._prompts = read_prompts(local(options.pop("prompts"), "eval.samples.prompts"))
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, chat=chat, **options)
         self._model, self._seq_len = Model(network, tokenizer, "the model"), settled(config.data.seq_len)
 

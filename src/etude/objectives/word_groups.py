@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from etude.data.downloads import local
 from etude.data.encoding import Encoded
 from etude.data.order import Derived, Shuffled, Splits
 from etude.data.sentences import Sample, Sentence, SentenceCorpus, WordList, grouped
@@ -27,8 +28,12 @@ class WordGroups:
     def __init__(self, setup: Setup) -> None:
         options, corpus, self._setup = setup.options, setup.corpus, setup
         assert isinstance(corpus, SentenceCorpus)
-        attributes = [WordList.read(Path(path)) for path in options.attributes]
-        stereotypes = WordList.read(Path(options.stereotypes)) if options.stereotypes else None
+        attributes = [WordList.read(local(path, "objective.attributes")) for path in options.attributes]
+        stereotypes = (
+            WordList.read(local(options.stereotypes, "objective.stereotypes"))
+            if options.stereotypes
+            else None
+        )
         self._names = [*options.attributes, options.stereotypes or "none of the lists"]
         sizes = defaultdict[str, int](lambda: min(_HELD_OUT, options.sentences), train=options.sentences)
         samples: dict[tuple[str, int], Sample] = {}
