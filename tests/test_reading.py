@@ -71,7 +71,7 @@ def test_folders_and_globs():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"fine\n" * 30000 + b"caf\xe9\n", r"a\.txt, line 30001: not valid UTF-8"),
+        ("a.txt", "naïve\n".encode() * 30000 + b"caf\xe9\n", r"a\.txt, line 30001: not valid UTF-8"),
         ("a.txt", b"\0\1\2", "not a text file"),
         ("a.txt", b" \n", "holds no text"),
         ("a.txt.gz", gzip.compress(b"words " * 9999, mtime=0)[:-20], r"Cannot read .*a\.txt\.gz"),

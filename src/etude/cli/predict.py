@@ -11,7 +11,9 @@ def command(
     file: Table,
     output: Annotated[
         str | None,
-        typer.Option(help="A new .jsonl, .json, .csv, .tsv or .parquet file. Default: print JSON Lines."),
+        typer.Option(
+            help="A new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file. Default: print JSON Lines."
+        ),
     ] = None,
     text_column: TextColumn = None,
     choice_column: ChoiceColumn = None,

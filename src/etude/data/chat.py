@@ -9,6 +9,7 @@ from etude.data.prefixes import common_length
 from etude.data.spans import Extent
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
+from etude.privacy import quoted
 
 Message = Mapping[str, Any]  # `role` and `content`
 
@@ -102,7 +103,7 @@ class Chat:
                 list(messages), tokenize=False, add_generation_prompt=opened, strftime_now=_ANY_DAY.strftime
             )
         except Exception as error:  # a template may raise anything
-            raise DataError(f"the chat template refuses the conversation: {error}") from None
+            raise DataError(f"the chat template refuses the conversation: {quoted(str(error))}") from None
 
     @cached_property
     def _renderer(self) -> Any:

@@ -14,6 +14,7 @@ from etude.data.patterns import Pattern, columns_in, renamed
 from etude.data.questions import QuestionColumns, answer_column, choice_columns
 from etude.data.rows import Row, listed, plain_name
 from etude.errors import ConfigError
+from etude.privacy import quoted
 
 Preset = Literal["sentiment", "entailment", "choice", "topic"]
 
@@ -132,7 +133,8 @@ def _usual_words(preset: Preset, labels: Sequence[str], guessed: bool) -> list[s
 def _pattern(preset: Preset, columns: Sequence[str]) -> str:
     if len(columns) not in _PATTERNS[preset]:
         raise ConfigError(
-            f"The {preset} pattern cannot read {listed(columns)}. Set data.text_column, or objective.pattern."
+            f"The {preset} pattern cannot read {quoted(listed(columns))}. "
+            "Set data.text_column, or objective.pattern."
         )
     return _with_columns(_PATTERNS[preset][len(columns)], columns)
 

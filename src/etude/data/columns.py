@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from statistics import mean
 from typing import NamedTuple
 
-from etude.data.rows import Row, is_blank, listed, plain_name, spelled_in
+from etude.data.rows import Row, is_blank, plain_name, spelled_in
 from etude.errors import DataError, InputError
 
 Names = Sequence[str]
@@ -27,6 +27,7 @@ _LABELS = (
     "rating",
 )
 _SAMPLED_ROWS = 1000
+_LONGEST_NAME = 200
 
 
 def names_of(columns: str | Names | None) -> list[str]:
@@ -110,11 +111,11 @@ def has_usual_text(rows: Sequence[Row], taken: Collection[str]) -> bool:
 
 
 def is_usual(name: str) -> bool:
-    return plain_name(name) in (*_TEXTS, *_LABELS, "prompt")
+    return len(name) <= _LONGEST_NAME and plain_name(name) in (*_TEXTS, *_LABELS, "prompt")
 
 
 def unclear(row: Row, what: str, remedy: str) -> DataError:
-    return DataError(f"{row.path}: which column holds {what}? It has {listed(row.fields)}. Set {remedy}.")
+    return DataError(f"{row.path}: which column holds {what}? It has {row.named()}. Set {remedy}.")
 
 
 def _names(rows: Sequence[Row], taken: Collection[str] = ()) -> list[str]:

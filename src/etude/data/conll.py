@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
 
+from etude.data import limits
 from etude.data.rows import Row
-from etude.data.text_files import content_suffix, open_text
+from etude.data.text_files import content_suffix, numbered_lines, open_text
 from etude.errors import DataError
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
@@ -20,7 +21,7 @@ def is_conll(path: Path) -> bool:
     if content_suffix(path) not in (".txt", ".tsv", ""):
         return content_suffix(path) in _SUFFIXES
     with open_text(path) as file:
-        lines = [line for line in islice(file, 1, 50) if not line.isspace()]
+        lines = [line for _, line in islice(numbered_lines(file, path), 1, 50) if not line.isspace()]
     return len(lines) > 1 and all(_TAGGED_LINE.fullmatch(line) or _COMMENT.match(line) for line in lines)
 
 
@@ -30,8 +31,8 @@ def read_conll(path: Path, tag_column: int | None = None) -> Iterator[Row]:
     word_column, tag_column = (2, tag_column or 4) if universal else (1, tag_column)
     width = 0
     with open_text(path) as file:
-        for blank, group in groupby(enumerate(file, start=1), key=lambda line: line[1].isspace()):
-            sentence = []
+        for blank, group in groupby(numbered_lines(file, path), key=lambda line: line[1].isspace()):
+            sentence, size = list[tuple[int, list[str]]](), 0
             for number, line in () if blank else group:
                 cells = [
                     cell.strip() for cell in re.split(r"\t+" if "\t" in line else " +", line.strip(" \t\n"))
@@ -49,6 +50,11 @@ def read_conll(path: Path, tag_column: int | None = None) -> Iterator[Row]:
                         f"where {max(width, word_column, tag_column or 0)} are expected."
                     )
                 sentence.append((number, cells))
+                if (size := size + len(line)) > limits.RECORD:
+                    raise DataError(
+                        f"{path}, line {sentence[0][0]}: {limits.record_problem()}. "
+                        "Put a blank line after each sentence."
+                    )
             if sentence:
                 fields = {"tokens": [cells[word_column - 1] for _, cells in sentence]}
                 if width > 1:

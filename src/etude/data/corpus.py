@@ -9,12 +9,14 @@ from etude.config.schema import DataConfig, SourceConfig
 from etude.data.data_files import Data, DataFiles
 from etude.data.demo import demo_text
 from etude.data.documents import Reading
+from etude.data.overlap import HELD_OUT, Survey, count_repeats, overlap_warning
 from etude.data.sources import Source
 from etude.data.text_source import TextSource
 from etude.data.token_source import TokenSource
 from etude.data.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.data.view import TokenView
 from etude.errors import ConfigError, DataError
+from etude.files import read_json, write_json
 from etude.observer import Observer
 
 _TOKENIZER_SAMPLE_CHARS = 2**26
@@ -90,6 +92,7 @@ class RawCorpus(DataFiles):
                 if part.source.name not in views[given_as]:
                     raise DataError(f"{part.source.path} gives no tokens with this tokenizer.")
         self._check_held_out(views)
+        self._warn_of_repeats()
         weights = [part.source.weight for part in self._train if part.source.weight]
         return Corpus(tokenizer, views["train"], views["valid"], views["test"], weights or None)
 
@@ -127,6 +130,25 @@ class RawCorpus(DataFiles):
                         taken += len(span.text)
                         yield span.text
                     seen += len(span.text)
+
+    def _warn_of_repeats(self) -> None:
+        surveys = [
+            Survey(part.survey, given_as)
+            for given_as, parts in self._splits.items()
+            for part in parts
+            if isinstance(part, TextSource)
+        ]
+
+        def compare(folder: Path) -> None:
+            write_json(folder / "repeats.json", {split: count_repeats(surveys, split) for split in HELD_OUT})
+
+        if self._train_texts:
+            entry = self._cache.entry(
+                "repeats", [[own.folder.name, own.given_as] for own in surveys], compare
+            )
+            for split, (repeats, total) in read_json(entry / "repeats.json").items():
+                if repeats:
+                    self._observer.warn(overlap_warning(split, repeats, total, "documents"))
 
     def _check_held_out(self, views: Mapping[str, Mapping[str, TokenView]]) -> None:
         for split, fraction in self._fractions.items():

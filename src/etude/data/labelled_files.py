@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from etude.config.keys import Settings
 from etude.data.columns import label_columns, text_columns, usual_columns
-from etude.data.labels import Labelling, Target, find_names, find_problem
+from etude.data.labels import Labelling, Target, find_names, find_problem, merged_note
 from etude.data.row_files import Record, RowFiles
 from etude.data.rows import Row, listed
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
+from etude.privacy import quoted
 
 
 class WithLabels(RowFiles[Record]):
@@ -33,14 +34,16 @@ class WithLabels(RowFiles[Record]):
         )
         if columns[0] in names and len(columns) == 1 and problem != "regression" and not self._label.names:
             raise DataError(
-                f"{rows[0].path} seems to lack a header: its first row has the label {columns[0]!r}."
+                f"{rows[0].path} seems to lack a header: "
+                f"its first row has the label {quoted(repr(columns[0]))}."
             )
         what = "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {listed(names)}"
         self._observer.note(
-            f"Reading {' and '.join(map(repr, inputs))} to predict {listed(columns)} ({what})"
+            f"Reading {' and '.join(map(rows[0].named, inputs))} "
+            f"to predict {rows[0].named(*columns)} ({what})"
         )
         if merged:
-            self._observer.note(f"Merged labels that differ from another only in case: {listed(merged)}")
+            self._observer.note(merged_note(merged))
         targets = Labelling(columns, problem, names).targets(rows)
         self._counts = Counter(label for own in targets[:given] if isinstance(own, tuple) for label in own)
         return targets, {

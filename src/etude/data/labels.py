@@ -1,19 +1,22 @@
 """The labels of rows: classes, sets of them, or numbers."""
 
-import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from etude.data.numerals import decimal_mark, is_ambiguous, number_in
+from etude.data.remarks import remark
 from etude.data.rows import Row, as_list, brief, is_blank, listed
 from etude.errors import DataError, suggest
+from etude.privacy import quoted
 
 Problem = Literal["single_label", "multi_label", "regression"]
 Target = int | tuple[int, ...] | float
@@ -32,6 +35,8 @@ class Labelling:
 
     def targets(self, rows: Sequence[Row]) -> list[Target | None]:
         """None for a row that was left unlabelled."""
+        if self.problem == "regression" and len(self.columns) == 1:
+            return list(_numbers(rows, self.columns[0], self.key))
         if (
             self.problem == "multi_label"
             and len(self.columns) == 1
@@ -48,20 +53,13 @@ class Labelling:
         value = row.value(self.columns[0], self.key)
         if self.problem == "multi_label":
             return tuple(sorted({self.index(part, row) for part in _parts(value, row)}))
-        if is_blank(value):
-            return None
-        if self.problem == "single_label":
-            return self.index(label_text(value, row), row)
-        if (number := _number(value)) is None:
-            raise row.error(f"{self.columns[0]!r} should be a number, not {brief(value)}")
-        return number
+        return None if is_blank(value) else self.index(label_text(value, row), row)
 
     def index(self, label: str, row: Row) -> int:
         index = self._indices.get(label, self._indices.get(folded(label)))
         if index is None:
-            raise row.error(
-                f"the label {label!r} is not one of the model's. {suggest(label, self.names)[:-1]}"
-            )
+            hint = suggest(label[:200], self.names)[:-1]
+            raise row.error(f"the label {quoted(repr(label[:200]))} is not one of the model's. {hint}")
         return index
 
     @cached_property
@@ -91,11 +89,13 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     if len(columns) > 1 or any(as_list(value) is not None for _, value in values):
         return "multi_label"
     distinct = {label_text(value, row): row for row, value in reversed(values)}
-    numbers = [_number(text) for text in distinct]
+    mark = decimal_mark(value for _, value in values)
+    # With no mark, 1,234 counts as a number here, so that it is refused by its row and is not a class.
+    numbers = [number_in(text, mark or ("," if "," in text else None)) for text in distinct]
     whole = [number for number in numbers if number is not None and number.is_integer()]
     if len(whole) < len(numbers) - numbers.count(None) > len(numbers) / 2:
         if not all(map(_could_list_classes, distinct)) and not any(
-            re.fullmatch(r"\d+(,\d+){2,}", t) for t in distinct
+            re.fullmatch(r"\d+(,\d+){2,}", text) and number_in(text) is None for text in distinct
         ):
             return "regression"  # stray words are then refused by their rows
         if None not in numbers:
@@ -125,20 +125,32 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
         names.setdefault(folded(spelling), spelling)
     if len(names) < 2 - (problem == "multi_label"):
         raise DataError(
-            f"{rows[0].path}: {columns[0]!r} has too few labels to learn: {listed(names.values())}."
+            f"{rows[0].path}: {rows[0].named(*columns)} has too few labels to learn: "
+            f"{listed(names.values())}."
         )
     if problem == "multi_label" and (shares := [name for name in names if re.fullmatch(r"0\.\d+", name)]):
         raise DataError(
-            f"{rows[0].path}: {columns[0]!r} lists fractions, such as {shares[0]}, and not labels."
+            f"{rows[0].path}: {rows[0].named(*columns)} lists fractions, such as {quoted(shares[0])}, "
+            "and not labels."
         )
     return in_order(names.values()), [
         spelling for spelling in spellings if spelling != names[folded(spelling)]
     ]
 
 
+def merged_note(spellings: Iterable[str]) -> str:
+    return f"Merged labels that differ from another only in case: {listed(spellings)}"
+
+
+def other_spellings(rows: Sequence[Row], column: str, names: Sequence[str]) -> list[str]:
+    known = set(map(folded, names))
+    labels = (label_text(value, row) for row in rows if not is_blank(value := row.value(column)))
+    return [label for label in dict.fromkeys(labels) if label not in names and folded(label) in known]
+
+
 def in_order(names: Iterable[str]) -> list[str]:
     """2 before 10."""
-    return sorted(names, key=lambda name: ((number := _number(name)) is None, number or 0, folded(name)))
+    return sorted(names, key=lambda name: ((number := _rank(name)) is None, number or 0, folded(name)))
 
 
 def label_text(value: Any, row: Row) -> str:
@@ -169,7 +181,7 @@ def _flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
 def _could_list_classes(text: str) -> bool:
     """`2,7` could. With a decimal comma, some row would have `7,2` or `2,07`."""
     parts = text.split(",")
-    if not all(re.fullmatch(r"0|[1-9][0-9]*", part) for part in parts):
+    if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", part) for part in parts):
         return False
     return len(parts) != 2 or int(parts[0]) < int(parts[1])
 
@@ -178,7 +190,10 @@ def _is_ticked(row: Row, column: str) -> bool:
     value = row.value(column, "data.label_column")
     text = "" if is_blank(value) else label_text(value, row).lower()
     if text not in _YES + _NO:
-        raise row.error(f"{column!r} is one of several label columns, so it should be 0 or 1, not {text!r}")
+        raise row.error(
+            f"{column!r} is one of several label columns, "
+            f"so it should be 0 or 1, not {quoted(repr(text[:40]))}"
+        )
     return text in _YES
 
 
@@ -186,17 +201,30 @@ def folded(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
 
 
-def _number(value: Any) -> float | None:
-    """With a decimal point or comma. One like 1,000, whose comma may part thousands, is no number."""
-    text = folded(str(value)).replace("−", "-")
-    if re.fullmatch(r"[+-]?\d+,\d+", text) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
-        text = text.replace(",", ".")
-    try:
-        number = float(text)
-    except ValueError:
-        return None
-    return number if math.isfinite(number) and "_" not in text else None
+def _rank(name: str) -> float | None:
+    """A class such as `1 000` sorts as a word: its place is its id, which a stored run relies on."""
+    return number_in(name) if re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", folded(name)) else None
+
+
+def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | None]:
+    """Each file may have its own decimal mark. One that does not show it has that of the others."""
+    overall = decimal_mark(row.value(column, key) for row in rows)
+    for path, group in groupby(rows, key=lambda row: row.path):
+        cells = [(row, row.value(column, key)) for row in group]
+        mark = decimal_mark(value for _, value in cells) or overall
+        for row, value in cells:
+            number = None if is_blank(value) else number_in(value, mark)
+            if mark is None and is_ambiguous(value):
+                if number is None:
+                    raise row.error(
+                        f"in {brief(value)}, the comma could mark decimals or thousands, and no other row "
+                        "shows which. Write the numbers without thousands, and with a decimal point"
+                    )
+                remark(path, "read the point in numbers such as 1.234 as marking decimals, not thousands")
+            elif number is None and not is_blank(value):
+                raise row.error(f"{row.named(column)} should be a number, not {brief(value)}")
+            yield number
 
 
 def _ambiguous(row: Row, column: str, content: str, choices: str) -> DataError:
-    return DataError(f"{row.path}: {column!r} holds {content}. Set objective.problem to {choices}.")
+    return DataError(f"{row.path}: {row.named(column)} holds {content}. Set objective.problem to {choices}.")

@@ -7,7 +7,7 @@ from etude.data.chat import Message
 from etude.data.columns import Asked
 from etude.data.dialogues import DialogueColumns, as_plain_prompt
 from etude.data.tables import is_table, read_table
-from etude.data.text_files import open_text
+from etude.data.text_files import numbered_lines, open_text
 from etude.errors import DataError
 
 Prompt = str | list[Message]
@@ -36,7 +36,7 @@ def read_prompts(path: Path) -> list[NamedPrompt]:
             prompts.append(NamedPrompt(named[0] if named else number, prompt))
     else:
         with open_text(path) as file:
-            lines = [line.removesuffix("\n") for line in file if not line.isspace()]
+            lines = [line.removesuffix("\n") for _, line in numbered_lines(file, path) if not line.isspace()]
         prompts = [NamedPrompt(number, line) for number, line in enumerate(lines, start=1)]
     if not prompts:
         raise DataError(f"{path} holds no prompts.")

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from etude.data.columns import Asked, unclear, usual_columns
-from etude.data.labels import in_order, label_text
+from etude.data.labels import folded, in_order, label_text
 from etude.data.rows import Row, as_list, is_blank, plain_name
+from etude.privacy import quoted
 
 _CONTEXTS = (
     *("premise question", "context question", "passage question", "article question"),
@@ -65,7 +66,7 @@ def answer_column(rows: Sequence[Row], asked: Asked) -> str:
 
 
 def _counted_from(first: int) -> Callable[[str, Sequence[str]], int | None]:
-    return lambda label, choices: int(label) - first if label.isdecimal() else None
+    return lambda label, choices: int(label) - first if label.isdecimal() and len(label) < 10 else None
 
 
 _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
@@ -74,7 +75,10 @@ _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
     ),
     "a number from 0": _counted_from(0),
     "a number from 1": _counted_from(1),
-    "a letter": lambda label, choices: ord(label.upper()[0]) - ord("A") if len(label) == 1 else None,
+    "a letter": lambda label, choices: ord(folded(label)) - ord("a") if len(folded(label)) == 1 else None,
+    "the text of a choice, in any case": lambda label, choices: next(
+        (index for index, choice in enumerate(choices) if folded(choice) == folded(label)), None
+    ),
 }
 
 
@@ -96,7 +100,7 @@ def answered(rows: Sequence[Row], columns: QuestionColumns, column: str) -> tupl
             return [q._replace(answer=answer) for q, answer in zip(questions, answers, strict=True)], name
     name, (index, *_) = min(misfits.items(), key=lambda entry: len(entry[1]))
     raise rows[index].error(
-        f"{labels[index]!r} names none of its {len(questions[index].choices)} choices. "
+        f"{quoted(repr(labels[index][:200]))} names none of its {len(questions[index].choices)} choices. "
         f"Give the answer of every row in one way, such as {name}"
     )
 

@@ -12,8 +12,10 @@ from etude.config.schema import Config
 from etude.data.columns import Asked, unread_texts
 from etude.data.data_files import Data, DataFiles
 from etude.data.holdout import SPLITS
+from etude.data.overlap import HELD_OUT, overlap_warning
+from etude.data.remarks import remarks_to
 from etude.data.row_holdout import choose_splits
-from etude.data.rows import Row, is_blank, listed
+from etude.data.rows import Row, is_blank
 from etude.data.sources import Source
 from etude.data.tables import read_table
 from etude.data.tokenizer import Tokenizer
@@ -102,7 +104,8 @@ class RowFiles(DataFiles, Generic[Record]):
 
     @cached_property
     def _tables(self) -> list[list[Row]]:
-        tables = [[row for path in source.files for row in self._read(path)] for _, source in self._given]
+        with remarks_to(self._observer):
+            tables = [[row for path in source.files for row in self._read(path)] for _, source in self._given]
         for (_, source), rows in zip(self._given, tables, strict=True):
             if not rows:
                 raise DataError(f"{source.path} holds no rows.")
@@ -113,7 +116,8 @@ class RowFiles(DataFiles, Generic[Record]):
         splits: dict[str, Sources[Record]] = {"train": {}, "valid": {}, "test": {}}
         given, tables = self._given, self._tables
         every = [row for rows in tables for row in rows]
-        records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
+        with remarks_to(self._observer):
+            records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
         read = [
             name
             for key, value in settings.items()
@@ -122,17 +126,33 @@ class RowFiles(DataFiles, Generic[Record]):
         ]
         if not (self._text.names or self.of_audio) and (unread := unread_texts(every, read)):
             self._observer.warn(
-                f"the model will not see the text in {listed(unread)}; data.text_column chooses"
+                f"the model will not see the text in {every[0].named(*unread)}; data.text_column chooses"
             )
         remaining, pooled = iter(records), list[tuple[str, Row, Record]]()
+        placed: dict[str, list[tuple[Row, Record]]] = {split: [] for split in SPLITS}
         for (split, source), rows in zip(given, tables, strict=True):
             kept = self._usable(source.path, list(zip(rows, remaining, strict=False)))
             splits[split][source.name] = [] if split == "train" else [record for _, record in kept]
+            placed[split] += [] if split == "train" else kept
             pooled += [(source.name, row, record) for row, record in kept if split == "train"]
-        for (name, _, record), split in zip(pooled, self._held_out(pooled), strict=True):
+        for (name, row, record), split in zip(pooled, self._held_out(pooled), strict=True):
             splits[split].setdefault(name, []).append(record)
+            placed[split].append((row, record))
+        self._warn_of_repeats(placed)
         del self._tables  # only the records need to stay in memory
         return splits, settings
+
+    def _warn_of_repeats(self, placed: dict[str, list[tuple[Row, Record]]]) -> None:
+        def said(record: Record) -> tuple[str, ...]:
+            return tuple(text.strip() for text in self._texts(record))
+
+        trained = {said(record) for _, record in placed["train"]}
+        for split in HELD_OUT:
+            if repeats := [row for row, record in placed[split] if said(record) in trained]:
+                things = "recordings" if self.of_audio else "rows"
+                self._observer.warn(
+                    overlap_warning(split, len(repeats), len(placed[split]), things, repeats[0].place)
+                )
 
     def _usable(self, path: str, rows: list[tuple[Row, Record | None]]) -> list[tuple[Row, Record]]:
         unusable = [row for row, record in rows if record is None]

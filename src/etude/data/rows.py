@@ -3,13 +3,29 @@
 import ast
 import json
 import re
+import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from etude.data import limits
 from etude.errors import DataError
+from etude.privacy import quoted
+
+
+class Unreadable(str):
+    """A workbook's cell that has no value. It is a fault only in a column that is read."""
+
+    problem: str
+
+    @classmethod
+    def of(cls, text: str, problem: str) -> "Unreadable":
+        cell = cls(text)
+        cell.problem = problem
+        return cell
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,10 +34,16 @@ class Row:
     number: int
     fields: dict[str, Any]
     unit: str = "line"  # what `number` counts
+    headed: bool = True  # False if the names of the fields could be a first row of data
 
     @property
     def place(self) -> str:
         return str(self.path) if self.unit == "recording" else f"{self.path}, {self.unit} {self.number}"
+
+    def named(self, *columns: str) -> str:
+        """For a message: these columns, or all."""
+        names = listed(columns or self.fields)
+        return names if self.headed else quoted(names)
 
     def has(self, column: str) -> bool:
         return column in self.fields or spelled_in(self.fields, column) is not None
@@ -30,10 +52,10 @@ class Row:
         """`key` is the setting that chose the column."""
         name = column if column in self.fields else spelled_in(self.fields, column)
         if name is None:
-            raise self.error(
-                f"no field {column!r}; it has {listed(self.fields)}" + (f". Set {key}" if key else "")
-            )
-        return self.fields[name]
+            raise self.error(f"no field {column!r}; it has {self.named()}" + (f". Set {key}" if key else ""))
+        if isinstance(value := self.fields[name], Unreadable):
+            raise self.error(f"{self.named(name)} holds {value.problem}")
+        return value
 
     def text(self, column: str, key: str | None = None) -> str:
         """A null counts as no text."""
@@ -41,18 +63,23 @@ class Row:
 
     def as_text(self, value: Any, column: str) -> str:
         if not isinstance(value, str | None):
-            raise self.error(f"{column!r} should be a string, not {brief(value)}")
+            raise self.error(f"{self.named(column)} should be a string, not {brief(value)}")
         if value and not value.isascii():
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise self.error(f"{column!r} holds half of a surrogate pair") from None
+                raise self.error(f"{self.named(column)} holds half of a surrogate pair") from None
         return (value or "").replace("\r\n", "\n")
 
     def items(self, column: str, key: str | None = None) -> list[Any]:
         items = as_list(value := self.value(column, key))
         if items is None:
-            raise self.error(f"{column!r} should be a list, not {brief(value)}")
+            if isinstance(value, str) and len(value) > limits.PYTHON_LIST:
+                raise self.error(
+                    f"{self.named(column)} should be a list, and above {limits.PYTHON_LIST:,} characters "
+                    "it must be spelled as JSON"
+                )
+            raise self.error(f"{self.named(column)} should be a list, not {brief(value)}")
         return items
 
     def error(self, problem: str) -> DataError:
@@ -64,7 +91,8 @@ def as_list(value: Any) -> list[Any] | None:
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
         for parse in (json.loads, _python_list):
             try:
-                return list(parse(value.strip()))
+                items = list(parse(value.strip()))
+                return None if limits.is_too_deep(items) else items
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value if isinstance(value, list) else None
@@ -73,17 +101,22 @@ def as_list(value: Any) -> list[Any] | None:
 def _python_list(text: str) -> Any:
     if re.search(r"""(?<=[^\[(,:\s\\])['"]\s+['"]""", text):  # NumPy's, whose items Python would join
         raise ValueError
-    return ast.literal_eval(text)
+    if len(text) > limits.PYTHON_LIST:
+        raise ValueError
+    with warnings.catch_warnings(action="ignore"):  # about the escapes in it, quoting them
+        items = ast.literal_eval(text)
+    json.dumps(items)  # raises for sets, bytes and all else that no table means
+    return items
 
 
 def is_blank(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
-@cache
+@lru_cache(2**12)
 def plain_name(name: str) -> str:
     """`Sentence 1`, `sentence_1` and `sentence1` are one column."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def spelled_in(names: Iterable[str], wanted: str) -> str | None:
@@ -99,4 +132,5 @@ def listed(names: Iterable[str] | Mapping[str, Any], most: int = 12) -> str:
 
 
 def brief(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)[:40]
+    """A piece of the data, for a message."""
+    return quoted(json.dumps(value, ensure_ascii=False, default=str)[:40])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etude.data.corpus import Corpus, RawCorpus
-from etude.data.text_files import open_text
+from etude.data.text_files import numbered_lines, open_text
 from etude.data.text_source import TextSource
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -69,7 +69,7 @@ class WordList:
     @classmethod
     def read(cls, path: Path) -> "WordList":
         with open_text(path) as file:
-            words = cls(file)
+            words = cls(line for _, line in numbered_lines(file, path))
         if not words._by_first_word:
             raise DataError(f"{path} holds no words.")
         return words

@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from etude.data.workbook_output import write_workbook
 from etude.errors import InputError
 from etude.files import json_safe, publishing_file, shown
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)(\s*[=+\-@]|[\t\r])")
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+_FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)([\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r])")
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -42,6 +43,9 @@ def write_table(path: Path, rows: Rows) -> None:
     with publishing_file(path) as scratch:
         if suffix == ".parquet":
             _write_parquet(scratch, rows)
+        elif suffix == ".xlsx":
+            rows = [_spread(row) for row in rows]
+            write_workbook(scratch, path, _columns(rows), rows)
         elif suffix in (".csv", ".tsv"):
             _write_cells(scratch, rows, "," if suffix == ".csv" else "\t")
         elif suffix == ".json":

@@ -1,19 +1,21 @@
 """Rows to tag: lists of words with a tag each, or texts with spans of characters."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.data.columns import Asked, text_columns, unclear, usual_columns
 from etude.data.conll import read_conll
-from etude.data.labels import label_text
+from etude.data.labels import folded, label_text
 from etude.data.rows import Row, as_list, brief, is_blank, spelled_in
 from etude.data.spans import OUTSIDE, Extent, Span, spans_of
 from etude.data.tables import is_table, read_table
-from etude.data.text_files import content_suffix, open_text
+from etude.data.text_files import content_suffix, numbered_lines, open_text
+from etude.privacy import quoted
 
 _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "pos")
@@ -34,7 +36,7 @@ def read_tagged(path: Path, label: Asked) -> Iterator[Row]:
         if content_suffix(path) != ".tsv":
             return read_table(path)
         with open_text(path) as file:
-            if any("[" in line and "]" in line for line in (file.readline(), file.readline())):
+            if any("[" in line and "]" in line for _, line in islice(numbered_lines(file, path), 2)):
                 return read_table(path)
     numbers = [int(name) for name in label.names if name.isdecimal()]
     return read_conll(path, numbers[0] if numbers else None)
@@ -47,6 +49,7 @@ class TagColumns:
     label: str | None = None
     names: Sequence[str] | None = None  # for tags that are given as numbers
     untyped: bool = False  # its tags are B, I and O alone
+    respelled: Mapping[str, str] = field(default_factory=dict)  # entities' tags, as most rows spell them
 
     @classmethod
     def find(
@@ -64,7 +67,11 @@ class TagColumns:
         if len(found := usual_columns(rows, label, _TAGS if of_words else _SPANS, [column])) != 1:
             raise unclear(rows[0], "the tags" if of_words else "the spans", f"{label.key} to one")
         tags = {str(tag).strip() for row in rows if of_words for tag in row.items(found[0])}
-        return cls(column, of_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
+        columns = cls(column, of_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
+        if of_words:
+            return replace(columns, respelled=_respelled_tags(Counter(columns._tags(rows))))
+        labels = Counter(span.label for row in rows for span in columns.tagged(row).spans)
+        return replace(columns, respelled=_respelled(labels))
 
     def tagged(self, row: Row) -> Tagged:
         if not self.of_words:
@@ -76,10 +83,13 @@ class TagColumns:
         extents = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
         if self.label is None:
             return Tagged(" ".join(words), extents, [])
-        tags = [self._tag(tag, row) for tag in row.items(self.label)]
+        tags = [self.respelled.get(tag, tag) for tag in self._tags([row])]
         if len(tags) != len(words):
             raise row.error(f"{len(words)} words, but {len(tags)} tags")
         return Tagged(" ".join(words), extents, spans_of(tags, extents), tags)
+
+    def _tags(self, rows: Sequence[Row]) -> Iterator[str]:
+        return (self._tag(tag, row) for row in rows for tag in row.items(self.label or ""))
 
     def _tag(self, value: Any, row: Row) -> str:
         if is_blank(value):
@@ -90,20 +100,43 @@ class TagColumns:
                 if self.untyped and tag != OUTSIDE
                 else re.sub(r"^([BIES])_(?=.)", r"\1-", tag)
             )
-        if int(tag) >= len(self.names or ()):
+        if len(tag) > 9 or int(tag) >= len(self.names or ()):
             raise row.error(
-                f"the tag {tag} is a number. Name the tags in order: objective.tag_names=[O, B-PER, ...]"
+                f"the tag {quoted(tag[:40])} is a number. "
+                "Name the tags in order: objective.tag_names=[O, B-PER, ...]"
             )
         return (self.names or ())[int(tag)]
 
     def _spans(self, row: Row, text: str) -> list[Span]:
         if self.label is None or is_blank(row.value(self.label)):
             return []
-        spans = sorted({_span(item, row, text) for item in row.items(self.label)})
+        given = (_span(item, row, text) for item in row.items(self.label))
+        spans = sorted({span._replace(label=self.respelled.get(span.label, span.label)) for span in given})
         for first, second in pairwise(spans):
             if first.end > second.start:
-                raise row.error(f"the spans {list(first)} and {list(second)} overlap, and a word has one tag")
+                both = quoted(f"{list(first)} and {list(second)}")
+                raise row.error(f"the spans {both} overlap, and a word has one tag")
         return spans
+
+
+def _respelled(counts: Counter[str]) -> dict[str, str]:
+    usual: dict[str, str] = {}
+    return {
+        name: own for name, _ in counts.most_common() if (own := usual.setdefault(folded(name), name)) != name
+    }
+
+
+def _respelled_tags(counts: Counter[str]) -> dict[str, str]:
+    """Only those of entities: some sets of parts of speech tell `Ng` from `ng`."""
+    if not any(re.match("[BI]-.", tag) for tag in counts):
+        return {}
+    marked = {tag: count for tag, count in counts.items() if re.match("(?i)[BIESLU]-.", tag)}
+    types: Counter[str] = Counter()
+    for tag, count in marked.items():
+        types[tag[2:]] += count
+    usual = _respelled(types)
+    spelled = {tag: tag[:2].upper() + usual.get(tag[2:], tag[2:]) for tag in marked} | {"o": OUTSIDE}
+    return {tag: own for tag, own in spelled.items() if own != tag and tag in counts}
 
 
 def _span(item: Any, row: Row, text: str) -> Span:

@@ -7,12 +7,15 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from etude.data.cache import Cache
 from etude.data.documents import Reading, read_pieces
 from etude.data.holdout import SPLITS, Span, assign, choose_runs
+from etude.data.overlap import DIGESTS, RUNS, DigestWriter
+from etude.data.remarks import collecting, tell
 from etude.data.sources import Source
 from etude.data.store import StoreWriter, TokenStore
 from etude.data.tokenizer import Tokenizer
@@ -23,6 +26,7 @@ from etude.observer import Observer
 
 _BATCH_CHARS = 2**20  # encoding takes about a hundred times the text's size in memory
 _BATCH_SPANS = 2**13
+_SURVEY_FORMAT = 2  # its own, so that a survey can gain a file without every corpus being tokenized again
 
 
 class TextSource:
@@ -38,17 +42,22 @@ class TextSource:
         self.source = source
         self._reading, self._fractions, self._split_seed = reading, fractions, split_seed
         self._cache, self._observer = cache, observer
-        self.key = [source.digest, asdict(reading), dict(fractions), split_seed]
+        self._inputs = [source.digest, asdict(reading), dict(fractions), split_seed]
+
+    @cached_property
+    def key(self) -> list[Any]:
+        """Names the text and its split. A file that drew a remark may once have been read in another way."""
+        return [*self._inputs, self.size] if self._remarks else self._inputs
 
     @cached_property
     def size(self) -> dict[str, int]:
         """Counts of `bytes`, `characters`, `documents` and `empty_rows`."""
-        return read_json(self._survey / "size.json")
+        return read_json(self.survey / "size.json")
 
     def spans(self, task: str) -> Iterator[Span]:
         done = reported = 0
         total = self.size["characters"]
-        for span in assign(read_pieces(self.source.files, self._reading), np.load(self._survey / "runs.npy")):
+        for span in assign(read_pieces(self.source.files, self._reading), np.load(self.survey / RUNS)):
             done += len(span.text)
             if done - reported >= _BATCH_CHARS or done == total:
                 self._observer.working(f"{task} {self.source.name}", done, total)
@@ -59,6 +68,7 @@ class TextSource:
         folder = self._cache.entry(
             "tokens", [self.key, tokenizer.digest], lambda to: self._encode(tokenizer, to)
         )
+        tell(((self.source.files[index], text) for index, text in self._remarks), self._observer)
         if empty := self.size["empty_rows"]:
             self._observer.warn(f"{self.source.path}: left out {empty:,} row(s) with no text")
         try:
@@ -67,14 +77,25 @@ class TextSource:
             raise DataError(f"The cached tokens in {folder} are damaged. Delete that folder.") from None
 
     @cached_property
-    def _survey(self) -> Path:
-        return self._cache.entry("splits", self.key, self._measure)
+    def survey(self) -> Path:
+        return self._cache.entry("splits", [*self._inputs, _SURVEY_FORMAT], self._survey)
 
-    def _measure(self, folder: Path) -> None:
+    @cached_property
+    def _remarks(self) -> list[tuple[int, str]]:
+        return read_json(self.survey / "remarks.json")["remarks"]
+
+    def _survey(self, folder: Path) -> None:
         """One quick pass, which also finds any fault in the files before the slow work starts."""
+        with collecting() as remarks, (folder / DIGESTS).open("wb") as file:
+            self._measure(folder, DigestWriter(file))
+        indices = {path: index for index, path in enumerate(self.source.files)}  # the files may move
+        write_json(folder / "remarks.json", {"remarks": [(indices[path], text) for path, text in remarks]})
+
+    def _measure(self, folder: Path, digests: DigestWriter) -> None:
         lengths, groups = array("q"), array("Q")
         length = size = reported = empty = 0
         for piece in read_pieces(self.source.files, self._reading):
+            digests.add(piece)
             length += len(piece.text)
             size += len(piece.text.encode())
             empty += not piece.text
@@ -90,9 +111,7 @@ class TextSource:
         if not lengths:
             raise DataError(f"{self.source.path} holds no text.")
         labels = np.asarray(groups) if groups else None
-        np.save(
-            folder / "runs.npy", choose_runs(np.asarray(lengths), labels, self._fractions, self._split_seed)
-        )
+        np.save(folder / RUNS, choose_runs(np.asarray(lengths), labels, self._fractions, self._split_seed))
         counts = {"bytes": size, "characters": sum(lengths), "documents": len(lengths), "empty_rows": empty}
         write_json(folder / "size.json", counts)
 

@@ -14,6 +14,7 @@ from etude.config.schema import ObjectiveConfig
 from etude.data.cloze import ClozeRow, ClozeTask
 from etude.data.cloze_presets import ClozeOptions, find_task
 from etude.data.columns import in_table_order, names_of
+from etude.data.labels import merged_note, other_spellings
 from etude.data.order import Derived, Interrupted, Shuffled, Splits
 from etude.data.patterns import Blank, Pattern, columns_in
 from etude.data.row_files import RowFiles
@@ -30,6 +31,7 @@ from etude.objectives.own_text import OwnText
 from etude.objectives.prompting import add_cloze
 from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
+from etude.privacy import quoted
 from etude.randomness import Stream
 
 Loss = Literal["cross_entropy", "hinge", "generative", "mix"]
@@ -39,7 +41,10 @@ class ClozeFiles(RowFiles[ClozeRow]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ClozeRow | None], Settings]:
         options = ClozeOptions(**{name: self._options[name] for name in ClozeOptions.model_fields})
         task = find_task(rows[:given], options, self._text, self._label, self._grouping)
-        self._observer.note(f"Reading {task.summary}, to predict {task.label_column!r}")
+        summary = task.summary if rows[0].headed else quoted(task.summary)
+        self._observer.note(f"Reading {summary}, to predict {rows[0].named(task.label_column)}")
+        if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
+            self._observer.note(merged_note(merged))
         self._stratified = bool(task.labels)
         found = {
             "objective.pattern": task.text,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from etude.config.keys import Settings
 from etude.config.schema import ObjectiveConfig
+from etude.data.labels import merged_note
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row, listed
 from etude.data.spans import OUTSIDE, marks_entities, tags_of, type_of
@@ -27,6 +28,7 @@ from etude.model.task import TAGGING
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
+from etude.privacy import quoted
 from etude.randomness import Stream
 
 _UNTAGGED = -100
@@ -52,15 +54,19 @@ class TaggedFiles(RowFiles[Tagged]):
             row = next(
                 row for row, record in zip(rows, records, strict=True) if plain[0] in (record.tags or ())
             )
-            raise row.error(f"the tag {plain[0]!r} lacks the B- or I- that others have")
+            raise row.error(f"the tag {quoted(repr(plain[0]))} lacks the B- or I- that others have")
         else:
             labels = sorted(tags)
         labels = self._options["labels"] or labels
         known = set(map(type_of, labels))
         for row, record in zip(rows, records, strict=True):
             if unknown := [span.label for span in record.spans if span.label not in known]:
-                raise row.error(f"{unknown[0]!r} is not among objective.labels")
-        self._observer.note(f"Reading {columns.text!r} to predict {columns.label!r}: {listed(types)}")
+                raise row.error(f"{quoted(repr(unknown[0]))} is not among objective.labels")
+        self._observer.note(
+            f"Reading {rows[0].named(columns.text)} to predict {columns.label!r}: {listed(types)}"
+        )
+        if columns.respelled:
+            self._observer.note(merged_note(columns.respelled))
         found = {
             "data.text_column": columns.text,
             "data.label_column": columns.label,

@@ -1,0 +1,101 @@
+"""From a grid of cells, as a spreadsheet has them, to rows: its header, and what is around its data."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+from etude.data import limits
+from etude.data.columns import is_usual
+from etude.data.numerals import is_numeral
+from etude.data.remarks import remark
+from etude.data.rows import Row, Unreadable, plain_name
+from etude.errors import DataError
+from etude.privacy import quoted
+
+Record = tuple[int, list[str]]  # its line or row, and its cells
+SAMPLED_ROWS = 200
+_TITLE_ROWS = 6
+_PREAMBLE_ROWS = 20
+_TOTAL = re.compile(r"(grand)?totals?|sum|summe|gesamt|totale|totaal|итого|всего|合计|总计|合計")
+
+
+def grid_rows(path: Path, records: Iterator[Record], unit: str, remedy: str) -> Iterator[Row]:
+    """`remedy` is for a row that is wider than the header."""
+    if not (opening := list(islice(records, SAMPLED_ROWS))):
+        return
+    header = header_among([cells for _, cells in opening])
+    (number, heading), first = opening[header], opening[header + 1 :]
+    names = _names(f"{path}, {unit} {number}", heading)
+    if header:
+        remark(path, f"passed over {header} {unit}(s) above the header")
+    sure = any(map(is_usual, names)) and all(len(name) <= 40 and len(name.split()) <= 3 for name in names)
+    held, repeats = None, 0  # a row is held until another shows that it is not the last
+    for number, cells in chain(first, records):
+        if len(names) > 1 and cells[1:] == heading[1:] and cells[0].lstrip("\ufeff") == heading[0]:
+            repeats += 1
+            continue
+        if held:
+            yield held
+        fields = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+        held = Row(path, number, fields, unit, sure)
+        if len(cells) > len(names) and width(cells) > len(names):
+            raise held.error(f"{len(cells)} cells, but the header has {len(names)}. {remedy}")
+    if repeats:
+        remark(path, f"left out {repeats:,} {unit}(s) that repeat the header")
+    if held and _is_total(list(held.fields.values()), [cells for at, cells in first if at != held.number]):
+        remark(path, f"left out 1 closing row of totals, {unit} {held.number}")
+    elif held:
+        yield held
+
+
+def header_among(rows: Sequence[Sequence[str]]) -> int:
+    """Titles above it fill one cell. So does the header of a single column, which the rows below show."""
+    for index, cells in enumerate(rows[:_PREAMBLE_ROWS]):  # usual names also show it below wider notes
+        usual = {plain_name(cell) for cell in cells if is_usual(cell)}
+        if len(usual) > 1:
+            return index
+        if usual and (_filled(cells) > 1 or index == 0 == _filled(rows[-1][1:])):
+            break
+    if is_usual(rows[0][0]):
+        return 0
+    for index, cells in enumerate(rows[:_TITLE_ROWS]):
+        if _filled(cells) > 1:
+            below = rows[index:]
+            named = all(len(cell) <= 40 and not cell.rstrip().endswith((".", "?", "!")) for cell in cells)
+            alike = sum(len(other) == len(cells) for other in below) > 0.9 * len(below)
+            return index if named and alike else 0
+    alone = all(_filled(cells) <= 1 for cells in rows)
+    return next((index for index, cells in enumerate(rows[:_TITLE_ROWS]) if alone and cells[0] == "text"), 0)
+
+
+def width(cells: Sequence[str]) -> int:
+    """Up to the last that holds something."""
+    return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _names(place: str, cells: list[str]) -> list[str]:
+    if width(cells) > limits.COLUMNS:
+        raise DataError(f"{place}: more than the limit of {limits.COLUMNS:,} columns.")
+    names = [cell.strip() or f"column {index + 1}" for index, cell in enumerate(cells[: width(cells)])]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(
+            f"{place}: two columns are named {quoted(repr(repeated[0][:40]))}. Is the header missing?"
+        )
+    return names
+
+
+def _is_total(cells: list[str], others: list[list[str]]) -> bool:
+    """The word and then only numbers. If other rows have those too, they are more likely its labels."""
+    filled = [(index, cell) for index, cell in enumerate(cells) if cell.strip()]
+    if not (len(cells) > 1 and others and filled and _TOTAL.fullmatch(plain_name(filled[0][1]).rstrip(":"))):
+        return False
+    figures = filled[1:]
+    if not all(is_numeral(cell) or isinstance(cell, Unreadable) for _, cell in figures):
+        return False
+    return not figures or any([cell] not in (own[at : at + 1] for own in others) for at, cell in figures)

@@ -1,0 +1,42 @@
+"""How much a data file may ask of memory. docs/data.md states these."""
+
+from typing import Any
+
+RECORD = 2**28  # characters in a row of a table, or in a line that is read whole
+COLUMNS = 2**16
+NESTING = 100
+PYTHON_LIST = 2**22  # characters: Python's parser takes hundreds of bytes for each
+EXPANSION = 500
+ANY_EXPANSION_BYTES = 2**28
+WORKBOOK_BYTES = 2**32
+SHEET_ROWS = 2**20  # Excel's own
+
+
+def record_problem() -> str:
+    return f"longer than the limit of {RECORD:,} characters for one record"
+
+
+def nesting_problem() -> str:
+    return f"a value is nested too deeply; the limit is {NESTING} levels"
+
+
+def expansion_problem() -> str:
+    return f"it unpacks to more than the limit of {EXPANSION} times its size"
+
+
+def expands_too_far(packed: int, unpacked: int) -> bool:
+    return unpacked > max(ANY_EXPANSION_BYTES, EXPANSION * packed)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(NESTING):
+        level = [
+            item
+            for parent in level
+            for item in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(item, list | dict | tuple)
+        ]
+        if not level:
+            return False
+    return True

@@ -1,0 +1,65 @@
+"""Rows of Parquet."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etude.data import limits
+from etude.data.compression import open_seekable
+from etude.data.rows import Row
+from etude.errors import DataError
+from etude.privacy import quoted
+
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 2**30
+
+
+def parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    with open_seekable(path, b"PAR1") as stream:
+        try:
+            yield from _rows(pyarrow.parquet.ParquetFile(stream), path)
+        except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+            cause = quoted(str(error).partition("\n")[0])
+            raise DataError(f"Cannot read {path} as Parquet: {cause}") from None
+
+
+def _rows(file: Any, path: Path) -> Iterator[Row]:
+    """The sizes that a file declares leave out its repeats, so what comes out of it is counted too."""
+    size, groups = path.stat().st_size, map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    if limits.expands_too_far(size, sum(c.total_uncompressed_size + c.num_values for c in chunks)):
+        raise DataError(f"{path}: {limits.expansion_problem()}.")
+    if any(
+        file.schema.column(index).path.count(".") > 2 * limits.NESTING for index in range(len(file.schema))
+    ):
+        raise DataError(f"{path}: {limits.nesting_problem()}.")
+    repeated = max([1, *map(_dictionary_bytes, chunks)])  # every row of a batch could be this long
+    done = unpacked = 0
+    for batch in file.iter_batches(max(1, min(_BATCH_ROWS, _BATCH_BYTES // repeated))):
+        batch = _plain(batch)
+        for index in range(len(batch) if batch.nbytes > limits.RECORD else 0):
+            if batch.slice(index, 1).nbytes > limits.RECORD:
+                raise DataError(f"{path}, row {done + index + 1}: {limits.record_problem()}.")
+        if limits.expands_too_far(size, unpacked := unpacked + batch.nbytes):
+            raise DataError(f"{path}, row {done + len(batch)}: {limits.expansion_problem()}.")
+        yield from (Row(path, at, fields, "row") for at, fields in enumerate(batch.to_pylist(), done + 1))
+        done += len(batch)
+
+
+def _dictionary_bytes(chunk: Any) -> int:
+    if not chunk.has_dictionary_page or not chunk.dictionary_page_offset:
+        return 0
+    packed = chunk.data_page_offset - chunk.dictionary_page_offset
+    return packed * chunk.total_uncompressed_size // max(1, chunk.total_compressed_size)
+
+
+def _plain(batch: Any) -> Any:
+    """A data frame's categories, spelled out so that their size counts."""
+    import pyarrow
+
+    columns = [
+        own.dictionary_decode() if isinstance(own, pyarrow.DictionaryArray) else own for own in batch.columns
+    ]
+    return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)

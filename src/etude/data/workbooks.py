@@ -1,0 +1,174 @@
+"""Rows of an Excel workbook, each cell as the text that a CSV of it would hold."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from etude.data import limits
+from etude.data.columns import is_usual
+from etude.data.compression import open_seekable
+from etude.data.grids import SAMPLED_ROWS, Record, grid_rows, header_among, width
+from etude.data.numerals import Numeral
+from etude.data.remarks import remark
+from etude.data.rows import Row, Unreadable, listed
+from etude.errors import DataError
+from etude.privacy import quoted
+
+T = TypeVar("T")
+_ESCAPED = re.compile(r"_x([0-9A-Fa-f]{4})_")
+_UNCOMPUTED = "a formula with no stored value. Open the workbook in a spreadsheet program and save it"
+
+
+class _Glance(NamedTuple):
+    promise: tuple[int, bool]  # how many columns have a usual name, and whether there are several
+    rows: int
+    name: str
+
+
+def workbook_rows(path: Path) -> Iterator[Row]:
+    with open_seekable(path, b"PK") as file:
+        _guarded(path, partial(_check_size, file, path))
+        book = _Book(file, path)
+        if (name := _data_sheet(book, path)) is not None:
+            yield from grid_rows(path, book.records(name), "row", "Give every column a name")
+
+
+class _Book:
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file, self._path = file, path
+        self._values, self._formulas = self._load(values=True), None
+        self.hidden = {sheet.title: sheet.sheet_state != "visible" for sheet in self._values.worksheets}
+
+    def records(self, name: str) -> Iterator[Record]:
+        """All equally wide, as far as the first rows show, since that is how a header is found."""
+        records = self._records(name)
+        opening = list(islice(records, SAMPLED_ROWS))
+        widest = max((len(cells) for _, cells in opening), default=0)
+        for part in (opening, records):
+            yield from ((number, cells + [""] * (widest - len(cells))) for number, cells in part)
+
+    def _records(self, name: str) -> Iterator[Record]:
+        from openpyxl.cell.read_only import EMPTY_CELL
+
+        written = None
+        for number, row in self._rows(self._values, name):
+            cells = [_text(cell) for cell in row]
+            # Among the values, a formula that nothing has computed looks like an empty cell.
+            if empty := [
+                at
+                for at, c in enumerate(row)
+                if c is not EMPTY_CELL and (c.value, c.data_type) == (None, "n")
+            ]:
+                self._formulas = self._formulas or self._load(values=False)
+                written = written or self._rows(self._formulas, name)
+                twin = next(own for at, own in written if at == number)
+                for at in empty:
+                    cells[at] = Unreadable.of("=", _UNCOMPUTED) if twin[at].data_type == "f" else ""
+            if sum(map(len, cells)) > limits.RECORD:
+                raise DataError(f"{self._path}, row {number}: {limits.record_problem()}.")
+            if filled := width(cells):
+                yield number, cells[:filled]
+
+    def _rows(self, book: Any, name: str) -> Iterator[tuple[int, Sequence[Any]]]:
+        book[name].reset_dimensions()  # some programs state too small a range, which would lose rows
+        rows = enumerate(book[name].iter_rows(), start=1)
+        while some := _guarded(self._path, lambda: list(islice(rows, SAMPLED_ROWS))):
+            if some[-1][0] > limits.SHEET_ROWS:
+                raise DataError(f"{self._path}: a sheet has more than Excel's {limits.SHEET_ROWS:,} rows.")
+            yield from some
+
+    def _load(self, values: bool) -> Any:
+        from openpyxl import load_workbook
+
+        options = {"read_only": True, "data_only": values, "keep_links": False}
+        return _guarded(self._path, partial(load_workbook, self._file, **options))
+
+
+def _guarded(path: Path, read: Callable[[], T]) -> T:
+    with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+        try:
+            return read()
+        except DataError:
+            raise
+        except Exception as error:  # damaged XML makes openpyxl raise anything
+            cause = quoted(str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__)
+            raise DataError(
+                f"Cannot read {path} as a workbook: {cause}. Save it as CSV, or as .xlsx with no password."
+            ) from None
+
+
+def _check_size(file: IO[bytes], path: Path) -> None:
+    """`zipfile` gives no more of a part than its declared size."""
+    with zipfile.ZipFile(file) as archive:
+        unpacked = sum(part.file_size for part in archive.infolist())
+    if limits.expands_too_far(path.stat().st_size, unpacked):
+        raise DataError(f"{path}: {limits.expansion_problem()}. Save it as CSV.")
+    if unpacked > limits.WORKBOOK_BYTES:
+        raise DataError(
+            f"{path}: it unpacks to more than the limit of {limits.WORKBOOK_BYTES:,} bytes. Save it as CSV."
+        )
+
+
+def _data_sheet(book: _Book, path: Path) -> str | None:
+    """The one among covers and legends. Two tables could be training and test data, and are never joined."""
+    if len(book.hidden) == 1:
+        return next(iter(book.hidden))
+    filled = [glance for name in book.hidden if (glance := _glance(book, name))]
+    shown = [glance for glance in filled if not book.hidden[glance.name]] or filled
+    if not (tables := [glance for glance in shown if glance.rows] or shown):
+        return None
+    best = max(tables)
+    rivals = [
+        other.name
+        for other in tables
+        if other.promise == best.promise or (other.promise[1] and other.rows > best.rows)
+    ]
+    if len(rivals) > 1:
+        raise DataError(
+            f"{path} has tables on several sheets: {listed(rivals)}. "
+            "Hide the others, or save the one you mean as a file of its own."
+        )
+    if others := [glance.name for glance in filled if glance is not best]:
+        remark(path, f"read the sheet {best.name!r}, and not {listed(others)}")
+    return best.name
+
+
+def _glance(book: _Book, name: str) -> _Glance | None:
+    if not (rows := [cells for _, cells in islice(book.records(name), SAMPLED_ROWS)]):
+        return None
+    header = header_among(rows)
+    several = sum(bool(cell.strip()) for cell in rows[header]) > 1
+    return _Glance((sum(map(is_usual, rows[header])), several), len(rows) - header - 1, name)
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if cell.data_type == "e":
+        return Unreadable.of(str(value), "a spreadsheet's error, and no value")
+    if isinstance(value, str):
+        return _ESCAPED.sub(lambda code: chr(int(code[1], 16)), value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        if value % 1 or (abs(value) >= 1e16 and isinstance(value, float)):
+            return Numeral(value)
+        return Numeral(str(int(value)).zfill(_padding(cell)))
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return str(value)
+
+
+def _padding(cell: Any) -> int:
+    """The format `00` is how a sheet keeps a code such as 01."""
+    try:
+        return len(cell.number_format) if set(cell.number_format) == {"0"} else 0
+    except (IndexError, TypeError):  # a style that the workbook does not define
+        return 0
