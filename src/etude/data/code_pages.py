@@ -26,10 +26,17 @@ _ALPHABETS = [
 _LETTER = "[A-Za-zÀ-ÖØ-öø-ÿŠšŽžŒœŸƒ]"
 _ANOTHER_SCRIPT = re.compile(r"[À-ÖØ-öø-ÿ]{5}|\ufffd")
 _MISPLACED = re.compile(
-    rf"{_LETTER}[‚„¿¡£¥§¶¢¤¬¼½¾]|[”²³¹ª†‡‰¼½¾]{_LETTER}|º[a-zß-ÿ]|{_LETTER}[±÷©®µ]{_LETTER}|[ˆ˜¨¯¸¦]|â€"
-    r"|[a-zß-ÿ][À-ÖØ-ÞŠŽŒŸ]"
-    # Where Central European and Turkish code pages put their letters, and Western languages put none.
-    rf"|[ìù]{_LETTER}|õ(?!e)|(?<!{_LETTER})[èð]{_LETTER}{{3}}|þ(?!{_LETTER})|ý.*ý|ê(?!{_LETTER})(?<![cuvl]ê)"
+    "|".join(
+        [
+            # A sign, or a capital, where another code page has a letter.
+            f"{_LETTER}[‚„¿¡£¥§¶¢¤¬¼½¾]|[²³¹ª†‡‰¼½¾¥]{_LETTER}|{_LETTER}[”±÷©®µ]{_LETTER}|{_LETTER}{{2}}[³¹]",
+            "[ˆ˜¨¯¸¦]|º[a-zß-ÿ]|[a-zß-ÿ][À-ÖØ-ÞŠŽŒŸ]",
+            "â€",  # a quotation mark of UTF-8, cut short
+            # Central European, Baltic and Turkish letters, where no Western language has their stand-ins.
+            f"[ìù]{_LETTER}|õ(?!e)|(?<![hmç])ã(?![oe])|è[aiou]|æ[aiu]|iæ|ý.*ý|û(?![clmrt]|$)",
+            f"(?<!{_LETTER})ð|(þ|[ij]ê)(?!{_LETTER})",
+        ]
+    )
 )
 _UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 # A word's last letter and the punctuation after it can be UTF-8 by chance, as in „groß“.
@@ -56,7 +63,7 @@ def wide_encoding(head: bytes) -> str | None:
         return None  # a stray zero, which read in pairs would give Chinese
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         text = _as_text(head, encoding)
-        if len(text) > 1 and (text.isascii() or " " in text or "\n" in text):
+        if len(text) > 1 and (text.isascii() or re.search("[ \t\n\r]", text)):
             return encoding
     return None
 

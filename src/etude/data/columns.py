@@ -114,6 +114,12 @@ def is_usual(name: str) -> bool:
     return len(name) <= _LONGEST_NAME and plain_name(name) in (*_TEXTS, *_LABELS, "prompt")
 
 
+def names_text_and_label(names: Names) -> bool:
+    plain = set(map(plain_name, names))
+    texts = (set(map(plain_name, group.split())) for group in _TEXTS)
+    return not plain.isdisjoint(_LABELS) and any(map(plain.issuperset, texts))
+
+
 def unclear(row: Row, what: str, remedy: str) -> DataError:
     return DataError(f"{row.path}: which column holds {what}? It has {row.named()}. Set {remedy}.")
 

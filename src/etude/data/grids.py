@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from etude.data import limits
-from etude.data.columns import is_usual
+from etude.data.columns import is_usual, names_text_and_label
 from etude.data.numerals import is_numeral
 from etude.data.remarks import remark
 from etude.data.rows import Row, Unreadable, plain_name
@@ -52,27 +52,46 @@ def grid_rows(path: Path, records: Iterator[Record], unit: str, remedy: str) -> 
 
 def header_among(rows: Sequence[Sequence[str]]) -> int:
     """Titles above it fill one cell. So does the header of a single column, which the rows below show."""
-    for index, cells in enumerate(rows[:_PREAMBLE_ROWS]):  # usual names also show it below wider notes
-        usual = {plain_name(cell) for cell in cells if is_usual(cell)}
-        if len(usual) > 1:
+    for index, cells in enumerate(rows[:_PREAMBLE_ROWS]):
+        if _is_plainly_header(cells, rows[index + 1 :]):
             return index
-        if usual and (_filled(cells) > 1 or index == 0 == _filled(rows[-1][1:])):
+        if any(map(is_usual, cells)) and (_filled(cells) > 1 or _filled(rows[-1]) < 2):
             break
     if is_usual(rows[0][0]):
         return 0
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
         if _filled(cells) > 1:
             below = rows[index:]
-            named = all(len(cell) <= 40 and not cell.rstrip().endswith((".", "?", "!")) for cell in cells)
             alike = sum(len(other) == len(cells) for other in below) > 0.9 * len(below)
-            return index if named and alike else 0
+            return index if _could_be_names(cells) and alike else 0
     alone = all(_filled(cells) <= 1 for cells in rows)
-    return next((index for index, cells in enumerate(rows[:_TITLE_ROWS]) if alone and cells[0] == "text"), 0)
+    return next(
+        (
+            index
+            for index, cells in enumerate(rows[:_TITLE_ROWS])
+            if alone and plain_name(cells[0][:40]) == "text"
+        ),
+        0,
+    )
 
 
 def width(cells: Sequence[str]) -> int:
     """Up to the last that holds something."""
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
+
+
+def _could_be_names(cells: Sequence[str]) -> bool:
+    return all(len(cell) <= 40 and not cell.rstrip().endswith((".", "?", "!")) for cell in cells)
+
+
+def _is_plainly_header(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Even under notes of several cells. A row of data may say `question` too, but so will others."""
+    if not (_could_be_names(cells) and names_text_and_label(cells)) or any(map(is_numeral, cells)):
+        return False
+    others = (other for other in below if other != cells)
+    return not any(
+        is_usual(own) and own == cell for other in others for own, cell in zip(cells, other, strict=False)
+    )
 
 
 def _filled(cells: Sequence[str]) -> int:
