@@ -121,3 +121,13 @@ def test_a_download_that_was_cut_short_is_refused(suffix):
     content = PACKERS[suffix](as_lines([{"text": str(number**3)} for number in range(999)]).encode())
     with pytest.raises(DataError, match=rf"Cannot read .*a\.jsonl\{suffix}"):
         read(f"a.jsonl{suffix}", content[:-20])
+
+
+def test_any_damaged_byte_in_a_parquet_footer_is_survived():
+    content, refused = as_parquet([{"tags": [1, 2]}, {"tags": []}], store_schema=False), 0
+    for at in range(len(content) - int.from_bytes(content[-8:-4], "little"), len(content)):
+        try:
+            read("a.parquet", content[:at] + bytes([content[at] ^ 2]) + content[at + 1 :])
+        except DataError:
+            refused += 1
+    assert refused > 20

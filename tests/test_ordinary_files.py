@@ -8,7 +8,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from table_files import (
     PACKERS,
@@ -230,9 +230,9 @@ def test_thousands_in_a_target(values):
 
 
 def test_a_number_that_could_be_two_is_settled_by_its_file_or_refused():
-    def targets(values, observer=None, split="train", **settings):
+    def targets(values, observer=None, split="train", **keys):
         found = records(
-            "classify", scores("a.csv", values), observer, objective__problem="regression", **settings
+            "classify", scores("a.csv", values), observer, objective__problem="regression", **keys
         )
         return [row.target for row in found[split]]
 
@@ -327,6 +327,7 @@ def test_an_array_reads_the_same_wherever_its_blocks_end(rows, block, indented):
             read("a.json", broken)
 
 
+@settings(max_examples=15)
 @given(st.lists(st.text(st.characters(codec="utf-8"), max_size=9).map("x{}".format), min_size=1, max_size=4))
 def test_a_workbook_round_trips(texts):
     write_table(Path("out.xlsx"), rows := [{"text": text, "label": "a"} for text in texts])

@@ -10,7 +10,7 @@ from etude.data.rows import Row
 from etude.errors import DataError
 from etude.privacy import quoted
 
-_BATCH_ROWS = 1024
+_FEWEST_ROWS, _MOST_ROWS = 16, 1024  # in a batch
 _BATCH_BYTES = 2**30
 
 
@@ -27,17 +27,17 @@ def parquet_rows(path: Path) -> Iterator[Row]:
 
 def _rows(file: Any, path: Path) -> Iterator[Row]:
     """The sizes that a file declares leave out its repeats, so what comes out of it is counted too."""
-    size, groups = path.stat().st_size, map(file.metadata.row_group, range(file.num_row_groups))
-    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-    if limits.expands_too_far(size, sum(c.total_uncompressed_size + c.num_values for c in chunks)):
+    # Not the columns' own metadata: where that is damaged, asking pyarrow for it aborts the process.
+    size, groups = path.stat().st_size, list(map(file.metadata.row_group, range(file.num_row_groups)))
+    if limits.expands_too_far(size, sum(g.total_byte_size + g.num_rows * g.num_columns for g in groups)):
         raise DataError(f"{path}: {limits.expansion_problem()}.")
     if any(
         file.schema.column(index).path.count(".") > 2 * limits.NESTING for index in range(len(file.schema))
     ):
         raise DataError(f"{path}: {limits.nesting_problem()}.")
-    repeated = max([1, *map(_dictionary_bytes, chunks)])  # every row of a batch could be this long
+    longest = max([1, *(group.total_byte_size for group in groups)])  # a value that every row could repeat
     done = unpacked = 0
-    for batch in file.iter_batches(max(1, min(_BATCH_ROWS, _BATCH_BYTES // repeated))):
+    for batch in file.iter_batches(max(_FEWEST_ROWS, min(_MOST_ROWS, _BATCH_BYTES // longest))):
         batch = _plain(batch)
         for index in range(len(batch) if batch.nbytes > limits.RECORD else 0):
             if batch.slice(index, 1).nbytes > limits.RECORD:
@@ -46,13 +46,6 @@ def _rows(file: Any, path: Path) -> Iterator[Row]:
             raise DataError(f"{path}, row {done + len(batch)}: {limits.expansion_problem()}.")
         yield from (Row(path, at, fields, "row") for at, fields in enumerate(batch.to_pylist(), done + 1))
         done += len(batch)
-
-
-def _dictionary_bytes(chunk: Any) -> int:
-    if not chunk.has_dictionary_page or not chunk.dictionary_page_offset:
-        return 0
-    packed = chunk.data_page_offset - chunk.dictionary_page_offset
-    return packed * chunk.total_uncompressed_size // max(1, chunk.total_compressed_size)
 
 
 def _plain(batch: Any) -> Any:
