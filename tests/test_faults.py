@@ -13,6 +13,7 @@ import pytest
 import etude
 from etude import files
 from etude.objectives.causal import Causal
+from etude.observer import Observer
 
 import support
 from cases import DROPOUT
@@ -177,6 +178,19 @@ def test_a_token_store_may_move_under_a_run_but_not_change(tiny, trained, monkey
     with pytest.raises(etude.DataError, match=r"store\.bin changed while it was being read"):
         train(settings)
     assert support.checkpoint_steps("run")[-1] == 2
+
+
+def test_text_that_changes_while_it_is_prepared_is_not_cached_under_its_old_hash():
+    path = write("a.txt", "The cat sees the dog. " * 99)
+
+    class Meddling(Observer):
+        def working(self, task, done, total):
+            if task.startswith("Tokenizing"):
+                path.write_text("Other text.")
+
+    with pytest.raises(etude.DataError, match=r"a\.txt changed while it was being read"):
+        support.corpus_of(observer=Meddling(), train=path, cache="cache")
+    assert not list(Path("cache/tokens").glob("*/train.bin"))
 
 
 def test_confidential_data_stays_out_of_all_that_is_shown_or_logged(tiny, hums, command):

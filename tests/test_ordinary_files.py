@@ -92,7 +92,16 @@ def test_what_is_guessed_or_left_out_is_said(name, said):
         path = write(f"{place}/{name}", SAVED[name])
         corpus_of(train=path, valid=0, observer=(of_text := Messages()))
         records("classify", path, of_rows := Messages())
-        assert of_text.warnings == of_rows.warnings == [f"{path}: {text}" for text in said]
+        rows_in(path, Options().text, of_predict := Messages())
+        Sheet.read(str(path), Options(), of_eval := Messages())
+        for messages in (of_text, of_rows, of_predict, of_eval):
+            assert messages.warnings == [f"{path}: {text}" for text in said]
+
+
+def test_excels_lock_file_is_hidden():
+    write("rows/book.xlsx", as_workbook(Rows=CELLS))
+    write("rows/~$book.xlsx", b"\3Ann")
+    assert len(records("classify", "rows")["train"]) == 3
 
 
 def test_many_files_with_one_remark_are_counted():

@@ -200,13 +200,14 @@ def _recipe(name: PathLike, settings: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def display_for(quiet: bool) -> Iterator[Observer]:
+    from etude.data.remarks import remarks_to
     from etude.parallel.environment import speaks
     from etude.reporting.terminal import Terminal
     from etude.workflows.addressing import addressing
 
     display = Terminal() if speaks() and not quiet else Observer()
     try:
-        with addressing(display) as observer:
+        with addressing(display) as observer, remarks_to(observer):
             yield observer
     finally:
         display.close()

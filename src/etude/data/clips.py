@@ -18,6 +18,7 @@ from etude.data.tables import read_table_or_lines
 from etude.errors import DataError
 from etude.files import read_json, shown, write_json, write_text
 from etude.observer import Observer
+from etude.privacy import quoted
 from etude.threads import in_parallel
 
 AUDIO = "audio"
@@ -168,7 +169,7 @@ def _sound(row: Row, column: str, key: str) -> Sound | Fault:
         except (OSError, ValueError):
             continue
     name = public(value) if is_address(value) else value
-    return Fault(name[:200], "missing" + f": named in {row.place}" * (row.unit != "recording"))
+    return Fault(quoted(name[:200]), "missing" + f": named in {row.place}" * (row.unit != "recording"))
 
 
 def _places(row: Row, name: str) -> Iterator[Path]:

@@ -120,7 +120,7 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
     elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
         for entry in sorted(path.iterdir()):
-            if not entry.name.startswith(".") and not holds_output(entry):
+            if not entry.name.startswith((".", "~$")) and not holds_output(entry):
                 yield from _walk(entry, visited)
 
 

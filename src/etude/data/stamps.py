@@ -1,7 +1,7 @@
 """Noticing that a file has changed since it was hashed."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from etude.errors import DataError
@@ -22,6 +22,14 @@ class Stamps(Observer):
                     f"{shown(path)} changed while it was being read. Put it back as it was to continue, "
                     "or start another run."
                 )
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around work whose result is kept under the files' hashes. A change may also be why it failed."""
+        try:
+            yield
+        finally:
+            self.check()
 
     def flush(self) -> None:
         self.check()

@@ -17,6 +17,7 @@ from etude.data.holdout import SPLITS, Span, assign, choose_runs
 from etude.data.overlap import DIGESTS, RUNS, DigestWriter
 from etude.data.remarks import collecting, tell
 from etude.data.sources import Source
+from etude.data.stamps import Stamps
 from etude.data.store import StoreWriter, TokenStore
 from etude.data.tokenizer import Tokenizer
 from etude.data.view import TokenView
@@ -42,6 +43,7 @@ class TextSource:
         self.source = source
         self._reading, self._fractions, self._split_seed = reading, fractions, split_seed
         self._cache, self._observer = cache, observer
+        self._stamps = Stamps(source.files)
         self._inputs = [source.digest, asdict(reading), dict(fractions), split_seed]
 
     @cached_property
@@ -86,7 +88,7 @@ class TextSource:
 
     def _survey(self, folder: Path) -> None:
         """One quick pass, which also finds any fault in the files before the slow work starts."""
-        with collecting() as remarks, (folder / DIGESTS).open("wb") as file:
+        with self._stamps.unchanged(), collecting() as remarks, (folder / DIGESTS).open("wb") as file:
             self._measure(folder, DigestWriter(file))
         indices = {path: index for index, path in enumerate(self.source.files)}  # the files may move
         write_json(folder / "remarks.json", {"remarks": [(indices[path], text) for path, text in remarks]})
@@ -118,7 +120,7 @@ class TextSource:
     def _encode(self, tokenizer: Tokenizer, folder: Path) -> None:
         write_files(folder, tokenizer.files())  # so that the stores can be used on their own
         end = [tokenizer.end_id]
-        with ExitStack() as stack:
+        with self._stamps.unchanged(), ExitStack() as stack:
             writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
             for batch in _batches(self.spans("Tokenizing")):
                 encoded = tokenizer.encode_pieces(

@@ -7,6 +7,7 @@ from typing import Any
 
 from etude.config.schema import SourceConfig
 from etude.data.clips import audio_rows, without_sound
+from etude.data.remarks import remarks_to
 from etude.data.rows import Row
 from etude.data.sources import find_audio_files, find_files
 from etude.data.table_output import joined
@@ -75,6 +76,8 @@ def rows_of(
 ) -> list[Row]:
     find, reader = (find_audio_files, audio_rows) if audio else (find_files, reader)
     files = find(SourceConfig(path=data).path, called, observer)[0]
-    if not (rows := [row for path in files for row in reader(path)]):
+    with remarks_to(observer):
+        rows = [row for path in files for row in reader(path)]
+    if not rows:
         raise DataError(f"{data} holds no rows.")
     return rows

@@ -6,6 +6,7 @@ from dataclasses import replace
 from etude.data.infilling import MASKS, Marks
 from etude.errors import InputError
 from etude.inference.continuation import Continuation
+from etude.privacy import quoted
 
 _MASK = re.compile("({})".format("|".join(map(re.escape, MASKS.values()))))
 _MODES = {mask: mode for mode, mask in MASKS.items()}
@@ -40,7 +41,7 @@ class Filling:
         if self._masks[0] < self._first:
             raise InputError(
                 f"A prompt has {len(self._text) - self._masks[0]:,} tokens from its first mask on, "
-                f"but the model reads at most {self._context - 1}: {prompt[:40]!r}."
+                f"but the model reads at most {self._context - 1}: {quoted(repr(prompt[:40]))}."
             )
         self.tokens = list(self._text)  # and then the new ones
         self._fills: list[Continuation] = []

@@ -7,6 +7,7 @@ from typing import Any
 from etude.config.keys import build_config
 from etude.config.schema import SourceConfig
 from etude.data.corpus import RawCorpus
+from etude.data.remarks import remarks_to
 from etude.data.sources import files_at
 from etude.data.table_output import check_output, write_table
 from etude.data.text_files import open_text
@@ -44,7 +45,8 @@ def evaluate(
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, observer=observer, **agreed)
     if output and shared.world.leads:
-        write_table(output, findings.predictions)
+        with remarks_to(observer):
+            write_table(output, findings.predictions)
     return {**findings.figures, **findings.details}
 
 
@@ -53,7 +55,8 @@ def score(
 ) -> Findings:
     observer, chosen = observer or Observer(), Options(**options)
     if task in _ON_ROWS:
-        return _ON_ROWS[task](model, data, chosen, observer)
+        with remarks_to(observer):
+            return _ON_ROWS[task](model, data, chosen, observer)
     if task == "seat":
         return seat_findings(model, read_tests(data, "DATA")[: chosen.limit], observer)
     if task == "crows":

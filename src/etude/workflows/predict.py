@@ -8,6 +8,7 @@ from etude.data.clips import audio_rows, without_sound
 from etude.data.columns import Asked
 from etude.data.conll import is_conll, read_conll
 from etude.data.downloads import local
+from etude.data.remarks import remarks_to
 from etude.data.rows import Row
 from etude.data.sound import is_sound
 from etude.data.sources import find_audio_files
@@ -30,18 +31,21 @@ def predict(
         observer.warn(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
     results = [joined(without_sound(row).fields, answer) for row, answer in zip(rows, answers, strict=True)]
     if output:
-        write_table(output, results)
+        with remarks_to(observer):
+            write_table(output, results)
     return results
 
 
 def rows_in(file: str, text: Asked, observer: Observer) -> list[Row]:
     """A folder or a glob is one of recordings."""
     path = local(file, "FILE").expanduser()
-    rows: Iterable[Row]
-    if is_sound(path) or path.is_dir() or not path.exists():
-        rows = (row for each in find_audio_files(str(path), "FILE", observer)[0] for row in audio_rows(each))
-    else:
-        rows = read_conll(path) if is_conll(path) else read_table_or_lines(path, *text.names[:1])
-    if not (found := list(rows)):
-        raise DataError(f"{path} holds no rows.")
+    with remarks_to(observer):
+        if not (found := list(_rows(path, text, observer))):
+            raise DataError(f"{path} holds no rows.")
     return found
+
+
+def _rows(path: Path, text: Asked, observer: Observer) -> Iterable[Row]:
+    if is_sound(path) or path.is_dir() or not path.exists():
+        return (row for file in find_audio_files(str(path), "FILE", observer)[0] for row in audio_rows(file))
+    return read_conll(path) if is_conll(path) else read_table_or_lines(path, *text.names[:1])
