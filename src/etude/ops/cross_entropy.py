@@ -12,10 +12,13 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from etude.ops.collectives import reduced
+from etude.ops.dispatch import has_triton
 from etude.ops.soft_targets import SoftTargets, divergences, divergences_and_slopes
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
+_KERNEL_CHUNK_ELEMENTS = 2**29  # no copy in fp32 is made, so this takes no more memory
+_ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary of odd size
 _FEWEST_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
 _MOST_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
 
@@ -55,8 +58,13 @@ def linear_cross_entropy(
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    plain = split is None and soft is None and torch.is_grad_enabled()
+    by_kernel = plain and dtype.itemsize == 2 and has_triton(hidden.device)
     elements = _CPU_CHUNK_ELEMENTS if device == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
-    rows = chunk_rows or max(_FEWEST_ROWS, elements // (split.size if split else len(weight)))
+    rows = (_KERNEL_CHUNK_ELEMENTS if by_kernel else elements) // (split.size if split else len(weight))
+    if device == "cuda":
+        rows = 1 << (rows | 1).bit_length() - 1  # a power of two leaves no thin last chunk
+    rows = chunk_rows or max(_FEWEST_ROWS, rows)
     if dtype == torch.float16:
         rows = min(rows, _MOST_FP16_ROWS)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
@@ -65,7 +73,7 @@ def linear_cross_entropy(
         best = None if torch.is_grad_enabled() else torch.empty_like(targets)
         apart = None if soft is None else hidden.new_empty(len(hidden), dtype=torch.float32)
         total, each = _LinearCrossEntropy.apply(
-            hidden, weight, bias, targets, best, rows, dtype, split, soft, apart
+            hidden, weight, bias, targets, best, rows, dtype, split, soft, apart, by_kernel
         )
     return TokenLoss(total, each, best, apart)
 
@@ -96,6 +104,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         split: VocabularySplit | None,
         soft: SoftTargets | None,
         apart: Any,
+        by_kernel: bool,
     ) -> tuple[Tensor, Tensor]:
         grad_hidden, grad_weight, grad_bias = ctx.gradients = [
             (torch.empty_like if len(hidden) else torch.zeros_like)(tensor)
@@ -104,38 +113,45 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         exact = torch.promote_types(weight.dtype, torch.float32)
-        table = weight.to(dtype)
+        size, table = len(weight), _aligned(weight, dtype)
+        offsets = None if bias is None else _aligned(bias, exact)
         losses = hidden.new_empty(len(hidden), dtype=exact)
         buffer = table.new_empty(min(rows, len(hidden)), len(table))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             states, wanted = hidden[chunk].to(dtype), targets[chunk, None]
-            scores = torch.mm(states, table.T, out=buffer[: len(states)]).to(exact)
-            if bias is not None:
-                scores += bias
-            if best is not None:
-                best[chunk] = _likeliest(scores, split)
-            if soft is not None:
-                taught = soft.probabilities(chunk, split.size if split else len(weight))
-                taught, group = (taught[:, split.ids], split.group) if split else (taught, None)
-                apart[chunk], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
-            if split is None:
-                scores, losses[chunk] = _softmax_loss(scores, wanted, any(ctx.needs_input_grad))
+            errors = torch.mm(states, table.T, out=buffer[: len(states)])  # logits, until overwritten
+            if by_kernel:
+                from etude.ops.softmax_kernel import softmax_loss_
+
+                softmax_loss_(scores := errors, offsets, wanted, size, losses[chunk])
             else:
-                scores, losses[chunk] = _split_softmax_loss(scores, wanted, split)
-            if not any(ctx.needs_input_grad):
-                continue
-            if soft is not None:
-                scores.mul_(soft.hard_weight).add_(slopes, alpha=soft.soft_weight)
-            errors = scores.to(dtype)
+                scores = errors[:, :size].to(exact)
+                if bias is not None:
+                    scores += bias
+                if best is not None:
+                    best[chunk] = _likeliest(scores, split)
+                if soft is not None:
+                    taught = soft.probabilities(chunk, split.size if split else size)
+                    taught, group = (taught[:, split.ids], split.group) if split else (taught, None)
+                    apart[chunk], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
+                if split is None:
+                    scores, losses[chunk] = _softmax_loss(scores, wanted, any(ctx.needs_input_grad))
+                else:
+                    scores, losses[chunk] = _split_softmax_loss(scores, wanted, split)
+                if not any(ctx.needs_input_grad):
+                    continue
+                if soft is not None:
+                    scores.mul_(soft.hard_weight).add_(slopes, alpha=soft.soft_weight)
+                errors[:, :size].copy_(scores)  # no work if they are one
             if grad_hidden is not None:
                 grad_hidden[chunk] = errors @ table
             if grad_weight is not None and grad_weight.dtype == dtype:
-                grad_weight.addmm_(errors.T, states, beta=1 if start else 0)
+                grad_weight.addmm_(errors[:, :size].T, states, beta=1 if start else 0)
             elif grad_weight is not None:
-                _accumulate(grad_weight, errors.T @ states, first=not start)
+                _accumulate(grad_weight, (errors.T @ states)[:size], first=not start)
             if grad_bias is not None:
-                _accumulate(grad_bias, scores.sum(dim=0), first=not start)
+                _accumulate(grad_bias, scores.sum(dim=0, dtype=exact)[:size], first=not start)
         ctx.mark_non_differentiable(losses)
         total = losses.sum()
         return total if soft is None else soft.hard_weight * total + soft.soft_weight * apart.sum(), losses
@@ -146,7 +162,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("the fused loss can be differentiated only once")
-        return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 7)
+        return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 8)
+
+
+def _aligned(table: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`, and on CUDA with rows of zeros up to a round number."""
+    if not table.is_cuda or len(table) % _ALIGNMENT == 0:
+        return table.to(dtype)
+    longer = table.new_empty(len(table) + -len(table) % _ALIGNMENT, *table.shape[1:], dtype=dtype)
+    longer[: len(table)], longer[len(table) :] = table, 0
+    return longer
 
 
 def _softmax_loss(scores: Tensor, wanted: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
