@@ -1,6 +1,7 @@
 """Our transformer and its files, against `transformers`."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -73,6 +74,14 @@ def test_packed_documents_do_not_see_each_other(name):
     torch.testing.assert_close(packed, logits_of(network, tokens[3:]))
     assert torch.equal(packed, logits_of(network, torch.tensor([7, 8, 9, 4, 5]), layout)[3:])
     assert not torch.allclose(packed, logits_of(network, tokens)[3:])
+
+
+def test_the_runs_of_a_layout():
+    assert Layout.of([3, 3], causal=True).runs() is None
+    layout = Layout.of([3, 2], causal=True, opens=np.array([False, False, True, False, False]))
+    assert layout.runs().tolist() == [0, 2, 3, 5]
+    assert replace(layout, prefixes=torch.tensor([2, 2])).runs() is None
+    assert replace(layout, reach=torch.full((2, 3), 2)).runs() is None
 
 
 @pytest.mark.parametrize(("recipe", "stock"), [("gpt", "Qwen3ForCausalLM"), ("gpt2", "GPT2LMHeadModel")])

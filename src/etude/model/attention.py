@@ -12,6 +12,7 @@ from etude.model.layers import BranchOutput, Linear, make_norm
 from etude.model.layout import Layout, select
 from etude.model.relative import Distances, position_scores
 from etude.ops.attention import attend
+from etude.ops.flat_attention import attend_flat
 from etude.ops.rotary import Rotation, rotate
 
 
@@ -39,6 +40,7 @@ class Context(NamedTuple):
     distances: Distances | None = None
     probed: bool = False  # this layer is to give its `Heads`
     like: nn.Module | None = None  # a smaller block, as which this one is to run
+    runs: Tensor | None = None  # the layout's, in place of `bias`, if attention is to take flat tokens
 
 
 class Attention(nn.Module):
@@ -61,7 +63,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Heads | None]:
         """x: the layout's tokens, then those of each row's memory, which give only keys and values."""
         layout, bias, heads = context.layout, context.bias, (-1, self.head_dim)
-        own = layout.positions.shape[0]
+        own, dropout = layout.positions.shape[0], self.dropout if self.training else 0.0
+        if x.is_cuda and torch.is_autocast_enabled("cuda"):  # or each projection would cast and keep a copy
+            x = x.to(torch.get_autocast_dtype("cuda"))
         queries = self.query(x if x.shape[0] == own else x[:own]).unflatten(1, heads)
         keys, values = self.key(x).unflatten(1, heads), self.value(x).unflatten(1, heads)
         if self.normalises:
@@ -69,6 +73,9 @@ class Attention(nn.Module):
         if context.rotation is not None:
             queries, keys = rotate(queries, context.rotation), rotate(keys, context.rotation)
         probe = Heads(self.of_all_heads(queries), self.of_all_heads(keys)) if context.probed else None
+        if context.runs is not None:
+            mixed = attend_flat(queries, keys, values, context.runs, layout.width, layout.causal, dropout)
+            return self.output(select(mixed.flatten(1), wanted)), probe
         by_head = layout.by_head if x.shape[0] == own else partial(_after_memory, layout)
         queries, keys, values = layout.by_head(queries), by_head(keys), by_head(values)
         if context.cache is not None:
@@ -78,7 +85,7 @@ class Attention(nn.Module):
             encoded = self.distance(distances.waves).unflatten(1, heads)
             bias = position_scores(queries + for_position, encoded, distances.between, bias)
             queries = queries + for_content
-        mixed = attend(queries, keys, values, bias, layout.causal, self.dropout if self.training else 0)
+        mixed = attend(queries, keys, values, bias, layout.causal, dropout)
         return self.output(select(layout.heads_joined(mixed), wanted)), probe
 
     def of_own_heads(self, values: Tensor) -> Tensor:

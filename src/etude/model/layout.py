@@ -1,7 +1,7 @@
 """Where tokens sit, and who attends to whom.
 
 Tokens travel flat, as [tokens, ...], so padding costs no work in linear layers. Only attention
-takes the padded view, [rows, heads, width, head_dim].
+takes the padded view, [rows, heads, width, head_dim], where it has no kernel for flat tokens.
 """
 
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ class Layout(Movable):
     reach: Tensor | None = None  # [rows, width], for rows that are trees: where each token's branch ends
     prefixes: Tensor | None = None  # [rows]: how many of the first tokens see each other, though `causal`
     span_positions: Tensor | None = None  # [tokens]: from 1 within a span that fills a blank, else 0
+    bounds: Tensor | None = None  # [segments + 1] of int32, into the tokens; None if those are full rows
 
     @classmethod
     def of(cls, lengths: Sequence[int], *, causal: bool, opens: NDArray[np.bool_] | None = None) -> "Layout":
@@ -33,8 +34,8 @@ class Layout(Movable):
         rows, width = len(lengths), max(lengths)
         slots = np.flatnonzero(np.arange(width) < np.asarray(lengths)[:, None])
         starts = slots % width == 0 if opens is None else (slots % width == 0) | opens
-        segment = np.cumsum(starts) - 1
-        positions = np.arange(len(slots)) - np.flatnonzero(starts)[segment]
+        segment, bounds = np.cumsum(starts) - 1, np.flatnonzero(np.append(starts, True))
+        positions = np.arange(len(slots)) - bounds[segment]
         padded = len(slots) < rows * width
         segments = None
         if starts.sum() > rows or (padded and not causal):  # no causal token sees the padding after it
@@ -48,7 +49,12 @@ class Layout(Movable):
             causal,
             torch.from_numpy(slots) if padded else None,
             segments,
+            bounds=torch.from_numpy(bounds.astype(np.int32)) if padded or segments is not None else None,
         )
+
+    def runs(self) -> Tensor | None:
+        """The `bounds`, if with `causal` they say who sees whom."""
+        return self.bounds if self.reach is None and self.prefixes is None else None
 
     def bias(self) -> Tensor | None:
         """[rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""

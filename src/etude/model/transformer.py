@@ -16,6 +16,7 @@ from etude.model.memory import Memory
 from etude.model.relative import RelativePositions
 from etude.model.sinusoids import sinusoids
 from etude.model.slicing import run_as
+from etude.ops.flat_attention import attends_flat
 from etude.ops.rotary import rotation_at, rotation_by_both
 
 
@@ -157,6 +158,9 @@ class Transformer(nn.Module):
                 layout.positions, layout.within_spans, architecture.head_dim, architecture.rope_theta
             )
         if self.relative is None:
+            runs = layout.runs() if cache is None else None
+            if runs is not None and attends_flat(runs.device, architecture.head_dim):
+                return Context(layout, None, rotation, None, runs=runs)
             return Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
         window = architecture.context
         if cache is not None:
