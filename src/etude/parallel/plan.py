@@ -112,24 +112,35 @@ def _average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Fu
     return dist.all_reduce(narrow, async_op=True).get_future().then(lambda _: bucket.buffer().copy_(narrow))
 
 
-def _by_shape(compiled: Any, plain: Any, seq_len: int, x: Tensor, *others: Any, **named: Any) -> Any:
-    """Which kernels a batch gets must not depend on the batches before it, or a resumed run would differ.
-    So each shape has its own, and only full rows, which come in few shapes, have any."""
-    if others and isinstance(context := others[0], Context):
-        full = len(x) == context.layout.rows * seq_len and others[1] is None
-    else:
-        full = x.size(1) == seq_len
-    return (compiled if full else plain)(x, *others, **named)
+def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]:
+    """For an `exact` resume, which kernels a batch gets must not depend on the batches before it.
+    Then each shape has its own, and only full rows, which come in few shapes, have any."""
+    plain, sparse = block.forward, [part for part in block.modules() if isinstance(part, SparseMLP)]
+    for part in sparse:  # its shapes differ at every step
+        vars(part)["dispatch"] = torch.compiler.disable(part.dispatch)
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    for_one_shape = torch.compile(plain, dynamic=False)
+    for_flat_tokens = plain if exact or sparse else torch.compile(plain)
+
+    def forward(x: Tensor, *others: Any, **named: Any) -> Any:
+        if others and isinstance(context := others[0], Context):
+            full, flat = (
+                len(x) == context.layout.rows * seq_len and others[1] is None,
+                context.runs is not None,
+            )
+            if flat:  # only the attention kernel reads how many there are
+                torch._dynamo.maybe_mark_dynamic(context.runs, 0)
+        else:
+            full, flat = x.size(1) == seq_len, False
+        return (for_one_shape if full else for_flat_tokens if flat else plain)(x, *others, **named)
+
+    return forward
 
 
 def _wrap_block(block: nn.Module, config: TrainConfig, seq_len: int) -> None:
     plain = training = block.forward
     if config.compile:
-        for part in block.modules():
-            if isinstance(part, SparseMLP):  # its shapes differ at every step
-                vars(part)["dispatch"] = torch.compiler.disable(part.dispatch)
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-        training = partial(_by_shape, torch.compile(plain, dynamic=False), plain, seq_len)
+        training = _compiled(block, seq_len, config.deterministic)
     if config.activation_checkpointing:
         training = partial(checkpoint, training, use_reentrant=False)
 
