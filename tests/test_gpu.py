@@ -199,3 +199,23 @@ def test_generation_equals_the_cpus(trained, tensor):
     need(tensor)
     expected = etude.load(trained(), device="cpu", quiet=True).generate("The cat", temperature=0)
     assert etude.generate(trained(), "The cat", temperature=0, tensor=tensor, quiet=True) == expected
+
+
+@pytest.mark.parametrize("asked", [64, "auto"])
+def test_a_batch_too_large_for_the_card_is_divided(tiny, asked):
+    large = {
+        "model.hidden": 512,
+        "model.layers": 8,
+        "data.seq_len": 256,
+        "train.batch_size": 64,
+        "train.steps": 2,
+    }
+    settings = tiny | COMMON | CUDA | large | {"data.valid": 0, "train.micro_batch_size": asked}
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.5e9 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        divided = train(settings | {"out": "divided"})
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert series(divided, "memory/micro_batch_size")[2] < 64
+    assert series(divided, "train/loss") == pytest.approx(series(train(settings), "train/loss"), rel=0.01)

@@ -246,8 +246,8 @@ class TrainConfig(Section):
     threads: Annotated[Count | None, Free] = None
     """CPU threads in each process. Default: PyTorch's number, shared between the processes."""
     compile: Annotated[bool, Free] = False
-    """Compile each block with torch.compile, for batches whose rows all have data.seq_len tokens. On a
-    CPU this needs a C++ compiler."""
+    """Compile each block with torch.compile, for batches whose rows all have data.seq_len tokens, and
+    on a GPU in 16 bits for most others. On a CPU this needs a C++ compiler."""
     activation_checkpointing: Annotated[bool, Free] = False
     """Recompute each block in the backward pass, to save memory."""
     deterministic: Annotated[bool, Free] = False
