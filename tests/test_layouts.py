@@ -35,8 +35,8 @@ LAYOUTS = {
     "shards-tensor-expert": (8, SHARD | TENSOR | EXPERT | {"model.experts": 6}),
 }
 AWKWARD_CASES = ["TwoNetworks", "SeveralPasses", "electra", "xl", "cloze", "experts"]
-QUICK = dict.fromkeys(["shards", "tensor"], QUICK_CASES)
-QUICK |= dict.fromkeys(["replicas", "expert", "shards-tensor"], AWKWARD_CASES)
+QUICK = {"shards": QUICK_CASES, "tensor": [*AWKWARD_CASES, "distill_causal", "lora", "tera"]}
+QUICK |= dict.fromkeys(["replicas", "expert"], AWKWARD_CASES)
 # Nothing divides the vocabulary or the batch, and one process runs filler.
 AWKWARD = {"tokenizer.vocab_size": 311, "train.batch_size": 7, "train.micro_batch_size": 3, "eval.every": 3}
 OPTIMIZERS = ("adamw", "muon", "lamb")

@@ -50,7 +50,7 @@ def test_resumed_equals_uninterrupted(run):
     assert_same_bytes(run("paused", settings), whole)
 
 
-@pytest.mark.parametrize("micro_batch_size", [1, 3])
+@pytest.mark.parametrize("micro_batch_size", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_accumulated_equals_whole_batch(run, micro_batch_size):
     split = {"train.micro_batch_size": micro_batch_size}
     whole, parts = run("whole", ONE_GRADIENT), run("parts", ONE_GRADIENT | split)

@@ -66,6 +66,7 @@ def test_a_split_checkpoint_serves_one_process(tiny, stories, capsys):
     assert_same_figures(resumed, whole, 1e-4)
 
 
+@pytest.mark.slow
 def test_saved_models_load_piece_by_piece(trained, stories):
     """Fused and transposed tensors, added tokens, upcycling and the adapter; and other layout options."""
     tokenizer = trained().folder / "tokenizer"
