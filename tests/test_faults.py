@@ -134,7 +134,7 @@ def test_users_files_inside_a_run_are_never_deleted(tiny):
         "checkpoints/step-3/notes.txt",
         "checkpoints/copy/state.json",
         "model/README.md",
-        "tensorboard/a.png",
+        "tensorboard/config.json",
     ]
     for name in names:
         write(f"run/{name}", name)
@@ -146,6 +146,25 @@ def test_users_files_inside_a_run_are_never_deleted(tiny):
     train(settings | {"seed": 1}, overwrite=True)
     kept = {path.read_text() for path in Path("run").glob("*.kept*/**/*") if path.is_file()}
     assert kept == {*names, "second"}
+
+
+def test_users_files_are_neither_mirrored_nor_lost_in_catching_up(tiny):
+    settings = tiny | SAVING | {"checkpoint.mirror": "mirror"}
+    train(settings | {"out": "first", "train.stop_at": 2})
+    train(settings | {"out": "second"})
+    for run in ("first", "second"):
+        for folder in ("model", "tensorboard", "tokenizer"):
+            write(f"{run}/{folder}/notes.txt", "mine")
+        train(settings | {"out": run})
+        assert len(list(Path(run).rglob("notes.txt"))) == 3
+    assert not list(Path("mirror").rglob("notes.txt"))
+
+
+def test_a_branch_is_as_confidential_as_its_parent(tiny):
+    parent = train(tiny | {"data.confidential": True, "train.steps": 1})
+    bad = support.write_rows("bad.jsonl", [{"text": ["Zanzibar"]}])
+    with pytest.raises(etude.DataError, match=r"not \[withheld\]"):
+        train({"train.branch_from": parent.folder, "train.steps": 5, "data.train": bad})
 
 
 def test_a_file_that_appears_while_one_is_written_is_not_overwritten():

@@ -55,6 +55,22 @@ def test_out_of_memory_in_validation(tiny):
     assert_same_figures(halved, train(tiny | HUNGRY | {"objective.most_rows": 8}), 1e-4)
 
 
+def test_auto_when_just_one_sequence_fits(tiny):
+    settings = {
+        "objective.most_rows": 1,
+        "objective.from_step": 1,
+        "train.micro_batch_size": "auto",
+        "train.steps": 1,
+    }
+    assert series(train(tiny | HUNGRY | settings), SIZE) == {1: 1}
+
+
+def test_the_halved_size_goes_with_the_mirror(tiny):
+    settings = tiny | HUNGRY | {"objective.where": "validation", "checkpoint.mirror": "mirror"}
+    train(settings | {"out": "here", "train.stop_at": 4})
+    assert set(series(train(settings | {"out": "there"}), SIZE).values()) == {2}
+
+
 def test_when_not_even_one_sequence_fits(tiny, command):
     ended = command("train", "gpt", *words(tiny | HUNGRY), "objective.most_rows=0", "out=run")
     assert ended.returncode == 1 and "train.activation_checkpointing=true" in ended.stderr
@@ -191,14 +207,32 @@ def test_a_rollback_stays_within_its_phase(tiny):
     assert last_batches(6) == list(range(4, 10))
 
 
+def test_a_rollback_never_goes_into_the_phase_before(tiny):
+    settings = (
+        tiny | SPIKING | {"objective.bad_passages": [25], "phases": [{"train.steps": 2}, {"train.steps": 6}]}
+    )
+    settings |= {"out": "run", "checkpoint.every": 1, "checkpoint.keep": 0}
+    train(settings | {"train.stop_at": 4})
+    support.write("run/checkpoints/step-2/state.json", "")
+    with pytest.raises(etude.DivergedError, match="no checkpoint from before that is left"):
+        train(settings)
+
+
+@pytest.mark.parametrize(("passage", "patience"), [(235, 0), (155, 1)])
+def test_a_run_does_not_end_inside_a_spike(tiny, passage, patience):
+    result = train(tiny | SPIKING | {"objective.bad_passages": [passage], "train.patience": patience})
+    assert series(result, "train/skipped_examples")[result.step] == 40
+    assert max(series(result, "valid/loss").values()) < 6
+
+
 def test_spikes_without_end_are_divergence(tiny):
     settings = {
         "objective.bad_passages": list(range(80, 400)),
         "train.rollback.most": 2,
         "train.rollback.steps": 0,
     }
-    with pytest.raises(etude.DivergedError, match="spiked at step 12, after 2 rollbacks"):
-        train(tiny | SPIKING | settings)
+    with pytest.raises(etude.DivergedError, match=r"spiked at step 12, after 2 rollbacks.*step-10\."):
+        train(tiny | SPIKING | settings | {"checkpoint.every": 1})
 
 
 @pytest.mark.slow

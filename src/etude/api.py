@@ -39,8 +39,9 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
     parsed = _recipe(recipe, settings)
     from etude.objectives.registry import find_objective
     from etude.workflows.opening import Request
+    from etude.workflows.specialise import is_confidential
 
-    with display_for(quiet) as display, confidential(parsed.config().data.confidential):
+    with display_for(quiet) as display, confidential(is_confidential(parsed.config())):
         materials = Request(parsed, False, display).prepare()
         if find_objective(materials.config.objective.name).prepares:
             materials.objective(0, display).splits()

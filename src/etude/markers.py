@@ -6,6 +6,8 @@ RECORD_FILE = "etude-run.json"  # in a run folder, and copied into each checkpoi
 MANIFEST = "manifest.json"  # in a checkpoint
 PREDICTIONS = "predictions.jsonl"  # in a finished run, if its objective makes any
 PICTURES = "pictures"  # in a run folder, if its objective draws any
+PICTURE_NAME = r"(?:initial|valid)-\w+-step-(\d+)\.png"
+MEMORY_FILE = "etude-memory.json"  # in a run folder, once a micro-batch has been found to fit
 CACHE_TAG = "CACHEDIR.TAG"  # a convention that backup tools follow too
 
 

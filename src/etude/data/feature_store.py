@@ -102,7 +102,8 @@ class FeatureSource:
             else:
                 bands = features.bands_of(read_wave(clip.sound, clip.extent, seconds))
         except Unusable as error:
-            raise DataError(f"{clip.sound.name} is now {error}.") from None
+            remedy = "If it has only moved, the run continues with the new path."
+            raise DataError(f"{clip.sound.name} is now {error}. {remedy}") from None
         skipped = part.start - seconds.start * rate
         return features.normalised(features.with_deltas(bands)[skipped : skipped + len(part)])
 

@@ -10,7 +10,7 @@ from etude.observer import Observer
 
 
 class Stamps(Observer):
-    """As an observer, it lets no checkpoint be written from changed data. A file that moved is fine."""
+    """As an observer, it lets no checkpoint be written from changed data. A missing file is let be."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: _stamp(path) for path in paths}
@@ -19,8 +19,8 @@ class Stamps(Observer):
         for path, stamp in self._stamps.items():
             if _stamp(path) not in (stamp, None):
                 raise DataError(
-                    f"{shown(path)} changed while it was being read. Put it back as it was to continue, "
-                    "or start another run."
+                    f"{shown(path)} changed while it was being read. If its content is as it was, or is "
+                    "put back, the same command continues."
                 )
 
     @contextmanager

@@ -43,25 +43,31 @@ class Fitting:
     def size_at(self, step: float) -> int:
         return self._sizes.at(step, self._most)
 
-    def measure(self, trial: Callable[[int], tuple[int, float]]) -> None:
+    def measure(self, trial: Callable[[int], tuple[int, float]], undo: Callable[[], None]) -> None:
         """`trial` runs so many copies of an example, and gives the bytes kept and the tokens of each."""
         world, (one, tokens) = self._world, trial(1)
         room = free_memory(world.device, world.size) / _HEADROOM
         size = 1
         if self._most > 1 and not world.sum_numbers([room < 2 * one])[0]:
-            each = max(1, trial(2)[0] - one)  # without what does not grow with the rows
-            size = int(min(self._most, max(1, (room - one + each) / (each * max(1, self._seq_len / tokens)))))
+            two, _ = self.attempt(0, trial, undo, most=2)
+            each = max(1, two - one)  # without what does not grow with the rows
+            size = int(
+                min(self.size_at(0), max(1, (room - one + each) / (each * max(1, self._seq_len / tokens))))
+            )
         size, self.unmeasured = min(world.from_each(size)), False
+        undo()
         self._sizes.limit(0, size, writes=world.leads)
         self._observer.note(f"The micro-batch is {size} sequence(s), by the memory that one takes")
 
-    def attempt(self, step: float, work: Callable[[int], Result], undo: Callable[[], None]) -> Result:
+    def attempt(
+        self, step: float, work: Callable[[int], Result], undo: Callable[[], None], most: int | None = None
+    ) -> Result:
         """Do `work` at the size for `step`, and again at half of that for as long as memory runs out.
 
         Other processes may be waiting inside a collective, so then all have to start again.
         """
         while True:
-            size = self.size_at(step)
+            size = self._sizes.at(step, most or self._most)
             try:
                 return work(size)
             except (RuntimeError, MemoryError) as error:

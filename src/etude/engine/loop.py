@@ -147,6 +147,8 @@ class Loop:
             if self.spikes.on:
                 return self.spikes.blame(cursor)
             self._diverge("the validation loss is not finite")
+        if progress.high_in_a_row and (progress.step == self.length.steps or self._out_of_patience):
+            return self.spikes.blame(cursor)  # no step is left to show whether it would pass
         # During a streak of bad steps, new checkpoints would push out the last good ones.
         routine = due(config.checkpoint.every) and not progress.skipped_in_a_row
         if routine or progress.step in (progress.best_step, self.schedule.last_stable_step):
@@ -156,11 +158,13 @@ class Loop:
     def _roll_back(self, spike: Spike) -> Restart:
         self._finish_saving()
         progress, news = self.progress, f"the loss spiked at step {self.progress.step:,}"
+        before = range(progress.phase_start, spike.steps.start)
+        sound = last_intact(self.folder.checkpoints, before) if self.world.leads else None
+        self.saved_step = sound = self.world.from_leader(sound)  # the later ones are not good
+        if sound is None:
+            self._diverge(f"{news}, and no checkpoint from before that is left")
         if progress.rollbacks >= self.config.train.rollback.most:
             self._diverge(f"{news}, after {progress.rollbacks} rollbacks")
-        sound = last_intact(self.folder.checkpoints, spike.steps.start - 1) if self.world.leads else None
-        if (sound := self.world.from_leader(sound)) is None:
-            self._diverge(f"{news}, and no checkpoint from before that is left")
         self.observer.warn(
             f"{news}. Going back to step {sound:,}, to leave out the batches of steps "
             f"{spike.steps.start:,} to {spike.steps[-1]:,}"
@@ -328,7 +332,7 @@ class Loop:
     def _diverge(self, evidence: str) -> NoReturn:
         self._end("failed", evidence)
         self.world.part()
-        last = "There is no checkpoint yet."
+        last = "There is no good checkpoint."
         if self.saved_step is not None:
             last = f"The last good checkpoint is {shown(self.folder.checkpoints.at(self.saved_step).path)}."
         raise DivergedError(

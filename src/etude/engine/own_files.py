@@ -1,21 +1,35 @@
 """The names of the files that Etude writes in a run's folders. Any other file there is the user's."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from etude.files import remove_own
+from etude.markers import PICTURE_NAME, PICTURES
 
-_OWN = re.compile(
-    r"(step-\d+/)?("
-    r"(manifest|state|model|config|generation_config|adapter_config|etude-run|etude_cloze)\.json|config\.yaml"
-    r"|tokenizer(_config)?\.json|model\.safetensors\.index\.json"
-    r"|(weights|optimizer|carried|model(-\d+-of-\d+)?|adapter_model|etude_prompts)\.safetensors"
+_TOKENIZER = r"tokenizer(_config)?\.json"
+_CHECKPOINT = (
+    rf"{_TOKENIZER}|(manifest|state|model|etude-run)\.json|config\.yaml|(weights|optimizer|carried)\.safetensors"
     r"|(weights|optimizer)/(shard-\d+-)?model-\d+-of-\d+\.safetensors"
-    r"|events\.out\.tfevents\.[^/]+|[a-z]+-\w+-step-\d+\.png"
-    r")"
 )
+_MODEL = (
+    rf"{_TOKENIZER}|(config|generation_config|adapter_config|etude_cloze|model\.safetensors\.index)\.json"
+    r"|(model(-\d+-of-\d+)?|adapter_model|etude_prompts)\.safetensors"
+)
+_BY_FOLDER = {
+    "checkpoints": rf"step-\d+/({_CHECKPOINT})",
+    "tokenizer": _TOKENIZER,
+    "tensorboard": r"events\.out\.tfevents\.[^/]+",
+    PICTURES: PICTURE_NAME,
+}
+
+
+def is_own(folder: Path, name: str) -> bool:
+    """`folder` is a checkpoint, or is at the top of a run."""
+    pattern = _CHECKPOINT if re.fullmatch(r"step-\d+", folder.name) else _BY_FOLDER.get(folder.name, _MODEL)
+    return bool(re.fullmatch(pattern, name))
 
 
 def clear(path: Path) -> None:
     """Delete one of a run's files or folders, but for what the user has put inside."""
-    remove_own(path, lambda name: bool(_OWN.fullmatch(name)))
+    remove_own(path, partial(is_own, path))

@@ -30,10 +30,10 @@ def without(feed: Feed[Any], skips: Skips) -> Feed[Any]:
     return Derived(feed.epoch_size, lambda at: feed[at + skipped_before(skips, at + 1)], feed.rows)
 
 
-def last_intact(checkpoints: Checkpoints, latest: int) -> int | None:
+def last_intact(checkpoints: Checkpoints, steps: range) -> int | None:
     for step in reversed(checkpoints.steps()):
         with suppress(DamagedCheckpoint):
-            if step <= latest and checkpoints.at(step).verified():
+            if step in steps and checkpoints.at(step).verified():
                 return step
     return None
 

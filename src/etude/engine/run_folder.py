@@ -27,7 +27,7 @@ from etude.files import (
     write_json,
     write_text,
 )
-from etude.markers import PREDICTIONS, RECORD_FILE, holds_run
+from etude.markers import MEMORY_FILE, PREDICTIONS, RECORD_FILE, holds_run
 
 FORMAT = 1
 _LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
@@ -68,7 +68,7 @@ class RunFolder:
         self.details_file = path / "details.jsonl"
         self.summary_file = path / "summary.json"
         self.predictions_file = path / PREDICTIONS
-        self.memory_file = path / "etude-memory.json"
+        self.memory_file = path / MEMORY_FILE
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"

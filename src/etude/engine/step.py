@@ -97,8 +97,7 @@ class Stepper:
             return sum(kept.values()), share.tokens / rows
 
         if self._fitting.unmeasured:
-            self._fitting.measure(trial)
-            self._undo()
+            self._fitting.measure(trial, self._undo)
 
     def begin(self, feed: Feed[Any], before_change: Callable[[], None]) -> None:
         """The objective's work before the phase and the epoch of the next step, if it is yet to do."""

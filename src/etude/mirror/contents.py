@@ -14,14 +14,14 @@ from pathlib import Path
 from etude.engine.run_folder import RunRecord
 from etude.errors import InputError
 from etude.files import to_json, value_digest
-from etude.markers import MANIFEST, PICTURES, PREDICTIONS, RECORD_FILE
+from etude.markers import MANIFEST, MEMORY_FILE, PICTURES, PREDICTIONS, RECORD_FILE
 from etude.stores import Missing, Store, is_plain_name
 
 FORMAT = 1
 INDEX = "etude-mirror.json"
 CONFIG, SUMMARY = "config.yaml", "summary.json"
 SETTINGS = (RECORD_FILE, CONFIG, "tokenizer")
-_LOGS = ("metrics.jsonl", "details.jsonl", "tensorboard")
+_LOGS = ("metrics.jsonl", "details.jsonl", "tensorboard", MEMORY_FILE)
 IN_EVERY_RUN = (*SETTINGS, *_LOGS, "checkpoints", SUMMARY)
 _IN_CHECKPOINT = re.compile(r"checkpoints/step-(0|[1-9]\d{0,17})/")
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from etude.engine.checkpoint import Checkpoints, DamagedCheckpoint
+from etude.engine.own_files import clear
 from etude.engine.run_folder import RunFolder
 from etude.errors import InputError
-from etude.files import file_digest, remove, shown, sync
+from etude.files import file_digest, shown, sync
 from etude.markers import RECORD_FILE
 from etude.mirror.contents import (
     CONFIG,
@@ -68,7 +69,7 @@ class Receiver:
                 if (scratch / name).exists():
                     (folder.path / name).parent.mkdir(exist_ok=True)
                     if (scratch / name).is_dir():
-                        remove(folder.path / name)
+                        clear(folder.path / name)
                     (scratch / name).replace(folder.path / name)
         return steps[-1]
 

@@ -1,11 +1,13 @@
 """Bringing a mirror level with the run folder, in an order that can be cut off anywhere."""
 
 import shutil
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from etude.engine.checkpoint import Checkpoint, DamagedCheckpoint
+from etude.engine.own_files import is_own
 from etude.engine.run_folder import RunFolder
 from etude.files import file_digest, read_json
 from etude.markers import MANIFEST
@@ -126,11 +128,17 @@ class Sender:
             ended, steps = folder.summary_file.exists(), folder.checkpoints.steps()
             try:
                 for step in steps:
-                    _copy(folder.checkpoints.at(step).path, still.checkpoints.at(step).path, link=True)
+                    _copy(
+                        folder.checkpoints.at(step).path,
+                        still.checkpoints.at(step).path,
+                        link=True,
+                        before_ns=sys.maxsize,
+                    )
                 for name in (*SETTINGS, *logs_of(folder.record()), *[SUMMARY] * ended):
                     _copy(folder.path / name, still.path / name, link=False)
                 for name in results_of(folder.record()) if still.finished else ():
-                    _copy(folder.path / name, still.path / name, link=True)
+                    finished = folder.summary_file.stat().st_mtime_ns  # an objective may export any names
+                    _copy(folder.path / name, still.path / name, link=True, before_ns=finished)
                 if set(steps) <= set(folder.checkpoints.steps()):
                     return still
             except FileNotFoundError:
@@ -169,15 +177,20 @@ class Sender:
         self.step = max((step for step in contents.steps() if self._is_sound(contents, step)), default=None)
 
 
-def _copy(source: Path, target: Path, link: bool) -> None:
-    if source.is_dir():
-        for path in source.iterdir():
-            if not path.name.startswith("."):
-                _copy(path, target / path.name, link)
-    elif source.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # not every disk has links
-            if link:
-                target.hardlink_to(source)
-                return
-        shutil.copyfile(source, target)
+def _copy(source: Path, target: Path, link: bool, before_ns: int = 0) -> None:
+    """Of a folder, the files that have Etude's names, or were there at `before_ns`."""
+    for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
+        name = path.relative_to(source).as_posix()
+        if path.is_file() and (
+            path == source or is_own(source, name) or path.stat().st_mtime_ns <= before_ns
+        ):
+            _copy_file(path, target / name, link)
+
+
+def _copy_file(source: Path, target: Path, link: bool) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):  # not every disk has links
+        if link:
+            target.hardlink_to(source)
+            return
+    shutil.copyfile(source, target)

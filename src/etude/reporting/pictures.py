@@ -1,5 +1,6 @@
 """Pictures of arrays, as PNG files."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from etude.files import publishing_file, sweep
+from etude.markers import PICTURE_NAME
 from etude.observer import Observer, Picture
 
 _PANEL = 800, 160
@@ -19,8 +21,8 @@ class PictureFiles(Observer):
 
     def started(self, step: int, steps: int) -> None:
         """Drop what a killed process drew after its last checkpoint."""
-        for path in self._folder.glob("*-step-*.png"):
-            if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
+        for path in self._folder.glob("*.png"):
+            if (own := re.fullmatch(PICTURE_NAME, path.name)) and int(own[1]) > step:
                 path.unlink()
         sweep(self._folder)
 

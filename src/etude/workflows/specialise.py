@@ -29,8 +29,8 @@ def specialised(recipe: Recipe) -> Recipe:
         defaults = {"objective.name": _acoustic_method(config, model_of)} if listens(config, model_of) else {}
     elif parent is None:
         defaults = find_objective(name).recipe_defaults(recipe, model_of)
-    elif (stored := _stored_objective(parent, config.out)) and stored.startswith(f"{name}_"):
-        defaults = {"objective.name": stored}
+    elif (stored := _stored_config(parent, config.out)) and stored.objective.name.startswith(f"{name}_"):
+        defaults = {"objective.name": stored.objective.name}
     else:
         return recipe
     typed = {
@@ -46,7 +46,14 @@ def _acoustic_method(config: Config, model_of: Callable[[str], Pretrained]) -> s
     return "tera"
 
 
-def _stored_objective(*folders: str | None) -> str | None:
+def is_confidential(config: Config) -> bool:
+    """As typed, or as a branch inherits it."""
+    parent = config.train.branch_from
+    stored = _stored_config(parent, config.out) if parent else None
+    return config.data.confidential or (stored is not None and stored.data.confidential)
+
+
+def _stored_config(*folders: str | None) -> Config | None:
     """Of the first that is a run or a checkpoint."""
     runs = (RunFolder(Path(folder)) for folder in folders if folder)
-    return next((run.config().objective.name for run in runs if run.config_file.is_file()), None)
+    return next((run.config() for run in runs if run.config_file.is_file()), None)

@@ -37,6 +37,7 @@ from etude.reporting.pictures import PictureFiles
 from etude.reporting.tensorboard import TensorBoard
 from etude.workflows.assemble import stored_materials
 from etude.workflows.opening import Job, Request
+from etude.workflows.specialise import is_confidential
 from etude.workflows.together import WORKER, next_order, others_waiting
 
 
@@ -87,7 +88,7 @@ def train(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) 
 def _attempt(recipe: Recipe, overwrite: bool, display: Observer, signals: Signals) -> RunResult:
     config = recipe.config()
     with ExitStack() as stack:
-        stack.enter_context(confidential(config.data.confidential))
+        stack.enter_context(confidential(is_confidential(config)))
         if under_torchrun():
             world = stack.enter_context(torchrun_world(config.train.device))
             world.pulse.timeout = 60 * config.parallel.timeout_minutes
