@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from etude.ops import dispatch
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.ops.dropout import dropout
@@ -132,3 +133,11 @@ def test_a_linear_layer_on_few_rows(rows, outputs):
     x, weight, bias = torch.randn(rows, 9), torch.randn(outputs, 9), torch.randn(outputs)
     torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
     torch.testing.assert_close(linear(x, weight, None), x @ weight.T)
+
+
+def test_a_kernel_that_fails_or_is_wrong_is_not_used():
+    cpu = torch.device("cpu")
+    assert dispatch.agrees("It", cpu, lambda values: (values.half(), values))
+    for trial in (lambda values: (values * 1.1, values), lambda values: 1 / 0):
+        with pytest.warns(UserWarning, match="It does not work here"):
+            assert not dispatch.agrees("It", cpu, trial)

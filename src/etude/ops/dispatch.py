@@ -1,9 +1,11 @@
 """When a tuned kernel applies."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -12,17 +14,32 @@ def eager_on_cpu(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
+@torch.no_grad()
+def agrees(kernel: str, device: torch.device, trial: Callable[[Tensor], tuple[Tensor, Tensor]]) -> bool:
+    """Whether a kernel runs here and gives the plain result. `trial` gets 1,024 values, and returns both."""
+    try:
+        with torch.autocast(device.type, enabled=False):
+            values = (torch.arange(1024.0, device=device) ** 1.5).sin()  # a draw would disturb dropout
+            torch.testing.assert_close(*trial(values), atol=0.01, rtol=0.01, check_dtype=False)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        warnings.warn(f"{kernel} does not work here, so a slower way is taken: {error}", stacklevel=1)
+        return False
+    return True
+
+
 @cache
 def has_triton(device: torch.device) -> bool:
     """Found by trying: some builds of PyTorch lack it, and it needs a C compiler and Python's headers."""
-    if device.type != "cuda":
-        return False
-    logits, targets = torch.zeros(1, 64, device=device), torch.zeros(1, dtype=torch.long, device=device)
-    try:
-        from etude.ops.softmax_kernel import softmax_loss_
+    return device.type == "cuda" and agrees("The Triton kernel for the loss", device, _softmax_trial)
 
-        softmax_loss_(logits, None, targets, 64, logits.new_empty(1))
-    except Exception as error:
-        warnings.warn(f"Triton does not work here, so the loss takes a slower way: {error}", stacklevel=1)
-        return False
-    return True
+
+def _softmax_trial(values: Tensor) -> tuple[Tensor, Tensor]:
+    from etude.ops.softmax_kernel import softmax_loss_
+
+    logits, targets = 4 * values.view(16, 64), torch.arange(16, device=values.device)
+    plain, losses = logits[:, :60].log_softmax(dim=1), values.new_empty(16)
+    slopes = F.pad(plain.exp(), (0, 4)) - F.one_hot(targets, 64)
+    softmax_loss_(logits, None, targets, 60, losses)
+    return torch.column_stack([logits, losses]), torch.column_stack([slopes, -plain.diagonal()])

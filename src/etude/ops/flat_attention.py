@@ -1,8 +1,12 @@
 """Attention within runs of flat tokens, by FlashAttention's variable-length kernel. It needs no mask."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from etude.ops.dispatch import agrees
 
 _WIDEST_HEAD = 192  # beyond it, some cards have no backward pass
 _HEAD_MULTIPLE = 8
@@ -18,6 +22,7 @@ def attends_flat(device: torch.device, head_dim: int) -> bool:
         and torch.backends.cuda.is_flash_attention_available()
         and torch.backends.cuda.flash_sdp_enabled()
         and torch.cuda.get_device_capability(device) >= (8, 0)
+        and _works(device)
     )
 
 
@@ -36,3 +41,16 @@ def attend_flat(
         *parts, bounds, bounds, longest, longest, p, causal, False, scale=head_dim**-0.5
     )[0]
     return mixed[..., :head_dim] if spare else mixed
+
+
+@cache
+def _works(device: torch.device) -> bool:
+    """The kernel is not among PyTorch's public names, so a release may change it."""
+    return agrees("Variable-length attention", device, _trial)
+
+
+def _trial(values: Tensor) -> tuple[Tensor, Tensor]:
+    x, bounds = values.view(32, 2, 16), torch.tensor([0, 5, 32], dtype=torch.int32, device=values.device)
+    runs = (run.transpose(0, 1) for run in x.split([5, 27]))
+    plain = torch.cat([F.scaled_dot_product_attention(*[run] * 3, is_causal=True) for run in runs], dim=1)
+    return attend_flat(x.half(), x.half(), x.half(), bounds, 27, True, 0.0), plain.transpose(0, 1)
