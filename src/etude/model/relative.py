@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
 from etude.model.layout import Layout
-
-_SLOWEST_WAVE = 10000.0
+from etude.model.sinusoids import wave_angles
 
 
 class Distances(NamedTuple):
@@ -32,8 +31,7 @@ class RelativePositions(nn.Module):
         if layout.span_positions is not None:  # a span's tokens all stand where its mask does
             distances = torch.where(distances == 0, queries[..., 1] - keys[:, None, None, :, 1], distances)
         least = 0 if layout.causal and not architecture.span_positions else 1 - window
-        exponents = torch.arange(0, architecture.hidden, 2, device=keys.device) / architecture.hidden
-        angles = torch.arange(least, window, device=keys.device)[:, None] * _SLOWEST_WAVE**-exponents
+        angles = wave_angles(torch.arange(least, window, device=keys.device), architecture.hidden)
         waves = torch.cat([angles.sin(), angles.cos()], dim=1).to(self.bias.dtype)
         biases = self.bias.view(2, architecture.heads, 1, -1)
         return Distances(waves, distances.clamp(least, window - 1) - least, biases), distances < window
