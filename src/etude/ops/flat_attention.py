@@ -52,5 +52,5 @@ def _works(device: torch.device) -> bool:
 def _trial(values: Tensor) -> tuple[Tensor, Tensor]:
     x, bounds = values.view(32, 2, 16), torch.tensor([0, 5, 32], dtype=torch.int32, device=values.device)
     runs = (run.transpose(0, 1) for run in x.split([5, 27]))
-    plain = torch.cat([F.scaled_dot_product_attention(*[run] * 3, is_causal=True) for run in runs], dim=1)
+    plain = torch.cat([F.scaled_dot_product_attention(run, run, run, is_causal=True) for run in runs], dim=1)
     return attend_flat(x.half(), x.half(), x.half(), bounds, 27, True, 0.0), plain.transpose(0, 1)
