@@ -60,7 +60,12 @@ def test_accumulated_equals_whole_batch(run, micro_batch_size):
 
 def test_activation_checkpointing_changes_nothing(run, monkeypatch):
     calls, forward = [], Attention.forward
-    monkeypatch.setattr(Attention, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+
+    def counted(*arguments):
+        calls.extend([1] * torch.is_grad_enabled())  # a stored teacher runs only for the first of the two
+        return forward(*arguments)
+
+    monkeypatch.setattr(Attention, "forward", counted)
     kept = run("kept", DROPOUT)
     calls_when_kept = len(calls)
     assert_same_bytes(run("recomputed", DROPOUT | {"train.activation_checkpointing": True}), kept)
