@@ -99,9 +99,9 @@ def runnable(settings):
             key: value for key, value in settings.items() if key.startswith(("model.", "tokenizer.", "data."))
         }
         start |= {"train.steps": 1, "optim.lr": 0, "model.init": "classic", "seed": 1}
-        settings["objective.teacher"] = train(
-            start | ({"objective.name": "classify"} if table else {}), teacher
-        ).folder
+        if table:  # two untrained classifiers agree so well that their divergence is mostly rounding
+            start |= {"objective.name": "classify", "train.steps": 20, "optim.lr": None}
+        settings["objective.teacher"] = train(start, teacher).folder
         del settings["tokenizer.vocab_size"]
     if base := settings.pop("base", None):
         own = ("model.lora.rank", "model.dropout", "model.attention_dropout", "tokenizer.add_tokens")

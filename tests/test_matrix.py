@@ -62,14 +62,14 @@ def test_activation_checkpointing_changes_nothing(run, monkeypatch):
     calls, forward = [], Attention.forward
 
     def counted(*arguments):
-        calls.extend([1] * torch.is_grad_enabled())  # a stored teacher runs only for the first of the two
+        calls.extend([1] * (torch._C._current_graph_task_id() != -1))  # inside a backward pass
         return forward(*arguments)
 
     monkeypatch.setattr(Attention, "forward", counted)
     kept = run("kept", DROPOUT)
-    calls_when_kept = len(calls)
+    assert not calls
     assert_same_bytes(run("recomputed", DROPOUT | {"train.activation_checkpointing": True}), kept)
-    assert len(calls) > 2 * calls_when_kept
+    assert len(calls) >= kept.steps
 
 
 @pytest.mark.slow
