@@ -249,6 +249,12 @@ def test_a_switch_to_linear_runs_from_the_rate_reached_to_a_tenth_of_it(tiny):
         train(tiny | switch)
 
 
+def test_a_branch_takes_the_options_of_its_parents_own_objective(tiny):
+    parent = train(tiny | {"objective.name": "toy_objectives:TwoNetworks", "train.steps": 1})
+    branch = train({"train.branch_from": parent.folder, "train.steps": 2, "objective.spotting_weight": 3})
+    assert branch.objective == "toy_objectives:TwoNetworks"
+
+
 def test_a_branch_outlives_its_parent(tiny):
     parent = train(tiny)
     branch = {"train.branch_from": checkpoint_of(parent, 3), "train.steps": 10}

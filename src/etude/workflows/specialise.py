@@ -29,7 +29,7 @@ def specialised(recipe: Recipe) -> Recipe:
         defaults = {"objective.name": _acoustic_method(config, model_of)} if listens(config, model_of) else {}
     elif parent is None:
         defaults = find_objective(name).recipe_defaults(recipe, model_of)
-    elif (stored := _stored_config(parent, config.out)) and stored.objective.name.startswith(f"{name}_"):
+    elif (stored := _stored_config(parent, config.out)) and _is_kind_of(stored.objective.name, name):
         defaults = {"objective.name": stored.objective.name}
     else:
         return recipe
@@ -37,6 +37,11 @@ def specialised(recipe: Recipe) -> Recipe:
         key: value for key, value in recipe.typed.items() if key != "objective.name" or key not in defaults
     }
     return replace(recipe, defaults=merge(recipe.defaults, defaults), typed=typed)
+
+
+def _is_kind_of(stored: str, name: str) -> bool:
+    """A subclass; or a sibling that the recipe chose by its data, as classify_audio is of classify."""
+    return stored.startswith(f"{name}_") or issubclass(find_objective(stored), find_objective(name))
 
 
 def _acoustic_method(config: Config, model_of: Callable[[str], Pretrained]) -> str:
