@@ -12,7 +12,7 @@ from etude.data.columns import Asked, unclear, usual_columns
 from etude.data.decoding import Unusable
 from etude.data.downloads import address_beside, as_addresses, each_of, local_if_there
 from etude.data.features import PRECOMPUTED, Features
-from etude.data.rows import Row, brief, is_blank
+from etude.data.rows import RECORDING, Row, brief, is_blank
 from etude.data.sound import Extent, Sound, is_sound, measured
 from etude.data.tables import read_table_or_lines
 from etude.errors import DataError
@@ -57,7 +57,7 @@ def audio_rows(path: Path) -> Iterator[Row]:
     """Of a table or a list of paths. A recording is a row by itself, whose folder may be its label."""
     if is_sound(path):
         fields = {AUDIO: as_addresses(shown(path)), "folder": path.absolute().parent.name}
-        return iter([Row(path, 1, fields, "recording")])
+        return iter([Row(path, 1, fields, RECORDING)])
     return (row for row in read_table_or_lines(path, AUDIO) if not all(map(is_blank, row.fields.values())))
 
 
@@ -76,9 +76,9 @@ def audio_column(rows: Sequence[Row], asked: Asked) -> str:
 
 def sounds_in(rows: Sequence[Row], column: str, key: str) -> list[Sound | Fault]:
     def sound(row: Row) -> Sound | Fault:
-        return _sound(row, AUDIO if row.unit == "recording" else column, key)
+        return _sound(row, AUDIO if row.is_recording else column, key)
 
-    some = (row for row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)] if row.unit != "recording")
+    some = (row for row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)] if not row.is_recording)
     if any(address_beside(row.path, "") or is_address(row.value(column, key)) for row in some):
         return each_of(sound, rows, "Fetching recordings")
     return list(map(sound, rows))
@@ -160,7 +160,7 @@ def _sound(row: Row, column: str, key: str) -> Sound | Fault:
         return Fault(row.place, "missing: the row names no file")
     if not isinstance(value, str):
         raise row.error(f"{column!r} should name a file of audio, not {brief(value)}")
-    for path in [row.path] if row.unit == "recording" else _places(row, value):
+    for path in [row.path] if row.is_recording else _places(row, value):
         try:
             with path.open("rb"):
                 return Sound(shown(path), path)
@@ -169,7 +169,7 @@ def _sound(row: Row, column: str, key: str) -> Sound | Fault:
         except (OSError, ValueError):
             continue
     name = public(value) if is_address(value) else value
-    return Fault(quoted(name[:200]), "missing" + f": named in {row.place}" * (row.unit != "recording"))
+    return Fault(quoted(name[:200]), "missing" + f": named in {row.place}" * (not row.is_recording))
 
 
 def _places(row: Row, name: str) -> Iterator[Path]:

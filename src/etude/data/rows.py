@@ -28,6 +28,9 @@ class Unreadable(str):
         return cell
 
 
+RECORDING = "recording"
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     path: Path
@@ -37,8 +40,13 @@ class Row:
     headed: bool = True  # False if the names of the fields could be a first row of data
 
     @property
+    def is_recording(self) -> bool:
+        """Whether its path is the recording itself, and not a table that names one."""
+        return self.unit == RECORDING
+
+    @property
     def place(self) -> str:
-        return str(self.path) if self.unit == "recording" else f"{self.path}, {self.unit} {self.number}"
+        return str(self.path) if self.is_recording else f"{self.path}, {self.unit} {self.number}"
 
     def named(self, *columns: str) -> str:
         """For a message: these columns, or all."""

@@ -36,7 +36,7 @@ def clips_in(
 
 def check_text(rows: Sequence[Row], asked: Asked) -> None:
     """For a model that reads text, which would take the names of recordings for that."""
-    if rows[0].unit == "recording" or "audio" in asked.key:
+    if rows[0].is_recording or "audio" in asked.key:
         raise ModelError(f"The model reads text, not audio such as that of {rows[0].path}.")
 
 

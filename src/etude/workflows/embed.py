@@ -47,6 +47,6 @@ def _write(path: Path, rows: list[Row], vectors: list[Vectors], pooled: bool) ->
             "vectors": np.stack(vectors) if pooled else np.concatenate(vectors),
             "offsets": np.cumsum([0, *(1 if pooled else len(own) for own in vectors)]),
         }
-        if rows[0].unit == "recording":
+        if rows[0].is_recording:
             arrays["files"] = [row.fields[AUDIO] for row in rows]
         np.savez(file, **arrays)

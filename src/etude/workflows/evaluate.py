@@ -45,8 +45,7 @@ def evaluate(
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, observer=observer, **agreed)
     if output and shared.world.leads:
-        with remarks_to(observer):
-            write_table(output, findings.predictions)
+        write_table(output, findings.predictions)
     return {**findings.figures, **findings.details}
 
 
