@@ -5,15 +5,15 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import torch
 
+from benchmarks.made_up_data import prepare
 from benchmarks.runs import Run, run, steps_for
 from benchmarks.turns import Side
-from benchmarks.workloads import Workload, prepare
+from benchmarks.workloads import COMPILED, TRAINER, Workload
 
 _PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989}  # dense bf16, by the data sheets
 _COMPILED = ", compiled"
@@ -29,7 +29,13 @@ def start_sides(workload: Workload, rounds: int, run_steps: int, stack: ExitStac
             f"train.steps={steps}",
             f"out={folder / f'etude-{compiled}'}",
         )
-        theirs = replace(workload, compiled=compiled).as_json(), store, steps, folder / f"trainer-{compiled}"
+        theirs = (
+            COMPILED if compiled else TRAINER,
+            workload.as_json(),
+            store,
+            steps,
+            folder / f"trainer-{compiled}",
+        )
         for name, arguments in (("Etude", ours), ("Trainer", theirs)):
             side = Side(f"benchmarks.{name.lower()}_side", run_steps, *arguments, wait=False)
             stack.callback(side.stop)

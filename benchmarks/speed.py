@@ -1,4 +1,4 @@
-"""Tokens a second and peak memory, against Hugging Face Trainer: `make bench`."""
+"""Tokens a second and peak memory, against Hugging Face Trainer or a plain loop: `make bench`."""
 
 import argparse
 import tempfile
@@ -9,9 +9,13 @@ from statistics import median
 import torch
 
 from benchmarks import gpu_speed
+from benchmarks.made_up_data import prepare
 from benchmarks.process import machine
+from benchmarks.runs import Run
 from benchmarks.turns import Side
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, prepare
+from benchmarks.workloads import PLAIN, TRAINER, WARM_UP_STEPS, WORKLOADS, Workload
+
+_PRODUCTS = "Matrix products"
 
 
 def rate(side: Side) -> float:
@@ -19,34 +23,51 @@ def rate(side: Side) -> float:
     return tokens / seconds
 
 
-def compare(name: str, rounds: int, steps: int, folder: Path, rows: Path | None) -> None:
-    workload = WORKLOADS[name]
+def run_round(workload: Workload, words: list[str], store: str, steps: int, folder: Path) -> dict[str, Run]:
+    """Each side's rate and peak memory. The rate of `_PRODUCTS` is in FLOP/s."""
+    sides = {
+        "Etude": Side("benchmarks.etude_side", 0, *words, f"train.steps={steps}", f"out={folder / 'etude'}")
+    }
+    for peer in workload.peers:
+        if peer == PLAIN:
+            sides[peer] = Side("benchmarks.plain_side", workload.as_json(), store, steps)
+        else:
+            sides[peer] = Side(
+                "benchmarks.trainer_side", 0, peer, workload.as_json(), store, steps, folder / peer
+            )
+    if TRAINER in workload.peers:
+        sides[_PRODUCTS] = Side("benchmarks.matrix_rate", steps)
+    for _ in range(steps):
+        for side in sides.values():
+            side.step()
+    runs = {name: Run(rate(side), side.finish()) for name, side in sides.items()}
+    for name in ("Etude", *workload.peers):
+        start_up = sides[name].start_up_seconds + sum(
+            turn.seconds for turn in sides[name].turns[:WARM_UP_STEPS]
+        )
+        figures = f"{runs[name].tokens_per_second:6,.0f} tokens/s  {runs[name].peak_bytes / 1e9:.2f} GB"
+        print(f"  {name:19}{figures}  {start_up:4.1f} s to start and warm up", flush=True)
+    return runs
+
+
+def compare(name: str, workload: Workload, rounds: int, folder: Path, rows: Path | None) -> None:
     words, store = prepare(workload, folder, rows)
     print(f"\nWorkload {name}: {workload.title}", flush=True)
-    speeds, memories, shares, limits = [], [], [], []
-    steps += WARM_UP_STEPS
-    for _ in range(rounds):
-        ours = Side("benchmarks.etude_side", 0, *words, f"train.steps={steps}", f"out={folder / 'etude'}")
-        theirs = Side("benchmarks.trainer_side", 0, workload.as_json(), store, steps, folder / "trainer")
-        products = Side("benchmarks.matrix_rate", steps)
-        for _ in range(steps):
-            for side in (ours, theirs, products):
-                side.step()
-        our_peak, their_peak, _ = (side.finish() for side in (ours, theirs, products))
-        for label, side, peak in (("Etude", ours, our_peak), ("Trainer", theirs, their_peak)):
-            figures = (
-                f"{rate(side):6,.0f} tokens/s  {peak / 1e9:.2f} GB  {side.start_up_seconds:4.1f} s to start"
-            )
-            print(f"  {label:8}{figures}", flush=True)
-        speeds.append(rate(ours) / rate(theirs))
-        memories.append(our_peak / their_peak)
-        limits.append(rate(products))
-        shares.append(rate(ours) * workload.flops_per_token() / rate(products))
-    print(
-        f"  Median of {rounds}: {median(speeds):.2f}x Trainer's speed "
-        f"in {median(memories):.0%} of its memory, "
-        f"at {median(shares):.0%} of this machine's {median(limits) / 1e9:.0f} GFLOP/s"
-    )
+    results = [
+        run_round(workload, words, store, WARM_UP_STEPS + workload.steps, folder) for _ in range(rounds)
+    ]
+
+    def against(peer: str, figure: str) -> float:
+        return median(getattr(runs["Etude"], figure) / getattr(runs[peer], figure) for runs in results)
+
+    print(f"  Medians of {rounds}")
+    for peer in workload.peers:
+        speed, memory = against(peer, "tokens_per_second"), against(peer, "peak_bytes")
+        print(f"    {peer}: {speed:.2f}x its speed in {memory:.0%} of its memory")
+    if _PRODUCTS in results[0]:
+        share = against(_PRODUCTS, "tokens_per_second") * workload.flops_per_token()
+        limit = median(runs[_PRODUCTS].tokens_per_second for runs in results)
+        print(f"    {share:.0%} of this machine's {limit / 1e9:.0f} GFLOP/s in matrix products")
 
 
 def main() -> None:
@@ -55,7 +76,12 @@ def main() -> None:
     usual = [name for name, workload in WORKLOADS.items() if workload.device == device]
     parser.add_argument("workloads", nargs="*", default=usual, help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="timed steps in a round; 12 on a CPU and 20 on a GPU")
+    parser.add_argument(
+        "--steps", type=int, help="timed steps in a round; by the workload on a CPU, and 20 on a GPU"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="on a CPU, only the first of each workload's peers"
+    )
     parser.add_argument("--rows", type=Path, help="for D: a table of text and label, instead of made-up rows")
     parser.add_argument("--batch-size", type=int, help="for a GPU with less than 80 GB: a smaller one")
     parser.add_argument("--peak", type=float, help="the GPU's dense bf16 TFLOP/s, if it is no H100 or H200")
@@ -67,8 +93,16 @@ def main() -> None:
         parser.error(f"{next(iter(on_gpu))} needs CUDA")
     print(machine())
     for name in (name for name in arguments.workloads if name not in on_gpu):
+        workload = WORKLOADS[name]
+        peers, steps = workload.peers[: 1 if arguments.quick else None], arguments.steps or workload.steps
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, arguments.rounds, arguments.steps or 12, Path(folder), arguments.rows)
+            compare(
+                name,
+                replace(workload, peers=peers, steps=steps),
+                arguments.rounds,
+                Path(folder),
+                arguments.rows,
+            )
     if on_gpu:
         sized = [
             replace(each, batch_size=arguments.batch_size or each.batch_size) for each in on_gpu.values()

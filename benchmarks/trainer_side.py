@@ -1,4 +1,4 @@
-"""One workload under Hugging Face Trainer, with default arguments."""
+"""One workload under Hugging Face Trainer, with default arguments or one of its options for speed."""
 
 import json
 import math
@@ -7,23 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import transformers
 
+from benchmarks.made_up_data import read_blocks
 from benchmarks.runs import pace
 from benchmarks.turns import end_turn
-from benchmarks.workloads import Workload
+from benchmarks.workloads import COMPILED, GROUPED, Workload
 from etude.data.tables import read_table
 
 
 class TakingTurns(transformers.TrainerCallback):
-    def __init__(self, model: Any, workload: Workload, stepped: Callable[[int], None]) -> None:
+    def __init__(self, workload: Workload, stepped: Callable[[int], None]) -> None:
         self.tokens, self.stepped = workload.batch_size * workload.seq_len, stepped
-        if workload.of_rows:  # other batches are full, and counting would make a GPU's host wait
-            model.register_forward_pre_hook(self.count, with_kwargs=True)
-
-    def count(self, model: Any, arguments: Any, batch: dict[str, Any]) -> None:
-        self.tokens = int(batch["attention_mask"].sum())
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         end_turn(0)
@@ -62,15 +57,14 @@ def data_for(workload: Workload, store: str) -> tuple[list[Any], Any]:
         rows = (row.fields.values() for row in read_table(Path(store)))
         examples = [{**tokenizer(text), "label": int(label)} for text, label in rows]
         return examples, transformers.DataCollatorWithPadding(tokenizer)
-    tokens = np.fromfile(f"{store}.bin", dtype=np.uint16).astype(np.int64)
-    blocks = tokens[: len(tokens) // workload.seq_len * workload.seq_len].reshape(-1, workload.seq_len)
+    blocks = read_blocks(store, workload.seq_len)
     if not workload.masked:
         return [{"input_ids": block, "labels": block} for block in blocks], None
     tokenizer = transformers.AutoTokenizer.from_pretrained(Path(store).parent)
     return [{"input_ids": block} for block in blocks], transformers.DataCollatorForLanguageModeling(tokenizer)
 
 
-def main(run_steps: int, workload: Workload, store: str, steps: int, out: Path) -> None:
+def main(run_steps: int, peer: str, workload: Workload, store: str, steps: int, out: Path) -> None:
     model, (examples, collator) = model_for(workload), data_for(workload, store)
     examples *= math.ceil(steps * workload.batch_size / len(examples))  # no epoch ends in a short batch
     arguments = transformers.TrainingArguments(
@@ -80,14 +74,20 @@ def main(run_steps: int, workload: Workload, store: str, steps: int, out: Path) 
         save_strategy="no",
         use_cpu=workload.device == "cpu",
         bf16=workload.device == "cuda",
-        torch_compile=workload.compiled,
+        torch_compile=peer == COMPILED,
+        train_sampling_strategy="group_by_length" if peer == GROUPED else "random",
     )
-    turns = TakingTurns(model, workload, pace(run_steps))
-    transformers.Trainer(
-        model, arguments, data_collator=collator, train_dataset=examples, callbacks=[turns]
-    ).train()
+    turns = TakingTurns(workload, pace(run_steps))
+
+    class Counting(transformers.Trainer):
+        def training_step(self, model: Any, inputs: Any, *others: Any) -> Any:
+            if workload.of_rows:  # other batches are full, and counting would make a GPU's host wait
+                turns.tokens = int(inputs["attention_mask"].sum())
+            return super().training_step(model, inputs, *others)
+
+    Counting(model, arguments, data_collator=collator, train_dataset=examples, callbacks=[turns]).train()
 
 
 if __name__ == "__main__":
-    run_steps, described, store, steps, out = sys.argv[1:]
-    main(int(run_steps), Workload(**json.loads(described)), store, int(steps), Path(out))
+    run_steps, peer, described, store, steps, out = sys.argv[1:]
+    main(int(run_steps), peer, Workload(**json.loads(described)), store, int(steps), Path(out))

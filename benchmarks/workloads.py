@@ -1,16 +1,13 @@
 """The work that both sides do: the same architecture, batch, dropout, optimizer and text."""
 
 import json
-import random
-import string
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from benchmarks.process import measure
-
 WARM_UP_STEPS = 3
-_MEAN_ROW, _ROW_SPREAD = 25, 11  # in tokens, as SST-2 has them
+MEAN_ROW = 25  # in tokens, as SST-2 has it
+BANDS = 80
+TRAINER, COMPILED, GROUPED, PLAIN = "Trainer", "Trainer, compiled", "Trainer, grouped", "Plain loop"
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,9 @@ class Workload:
     dropout: float
     pretrained: str | None = None
     device: str = "cpu"
-    compiled: bool = False  # for Trainer
+    peers: tuple[str, ...] = (TRAINER, COMPILED)
+    steps: int = 8  # that a round times on a CPU
+    more: dict[str, Any] = field(default_factory=dict)  # of Etude's keys, which the plain loops read too
 
     @property
     def masked(self) -> bool:
@@ -49,7 +48,11 @@ class Workload:
             "data.isolate_documents": False,  # Trainer has no such thing
             "checkpoint.minutes": 0,
         }
-        settings = ({"model.pretrained": self.pretrained} if self.pretrained else shape) | {
+        if self.pretrained:
+            shape = {"objective.teacher" if self.recipe == "distill" else "model.pretrained": self.pretrained}
+        elif not self.vocab_size:
+            del shape["tokenizer.vocab_size"]
+        settings = shape | {
             "model.dropout": self.dropout,
             "data.seq_len": self.seq_len,
             "data.valid": 0,
@@ -62,7 +65,7 @@ class Workload:
             "optim.warmup": 0,
             "optim.schedule": "linear",
         }
-        return settings | (on_gpu if self.device == "cuda" else {})
+        return settings | self.more | (on_gpu if self.device == "cuda" else {})
 
     def as_json(self) -> str:
         return json.dumps(asdict(self))
@@ -74,7 +77,7 @@ class Workload:
         """
         blocks, attention = 12 * self.layers * self.hidden**2, 2 * self.layers * self.hidden * self.seq_len
         if self.of_rows:  # after its attention, the last block has one token a row
-            return 6 * (blocks - 9 * self.hidden**2 + attention * _MEAN_ROW / self.seq_len)
+            return 6 * (blocks - 9 * self.hidden**2 + attention * MEAN_ROW / self.seq_len)
         if self.masked:
             blocks -= 0.85 * 9 * self.hidden**2  # after its attention, the last block has only those too
             return 6 * (blocks + attention + 0.15 * self.hidden * (self.hidden + self.vocab_size))
@@ -127,6 +130,67 @@ WORKLOADS = {
         seq_len=128,
         dropout=0.1,
         pretrained="sentence-transformers/all-MiniLM-L6-v2",
+        peers=(TRAINER, COMPILED, GROUPED),
+        steps=50,  # Trainer sorts this many batches at a time, so fewer would have only the longest rows
+    ),
+    "electra": Workload(
+        "ELECTRA, 4 layers of width 256 and a generator of width 64, vocabulary 30,522, 32 x 128 tokens",
+        "electra",
+        layers=4,
+        hidden=256,
+        heads=4,
+        vocab_size=30522,
+        batch_size=32,
+        seq_len=128,
+        dropout=0.1,
+        peers=(PLAIN,),
+        more={"model.embedding_size": 128, "objective.generator_width": 0.25},
+    ),
+    "distill": Workload(
+        "distilgpt2 distilled into two of its layers, 4 x 128 tokens",
+        "distill",
+        layers=2,
+        hidden=768,
+        heads=12,
+        vocab_size=50257,
+        batch_size=4,
+        seq_len=128,
+        dropout=0.1,
+        pretrained="distilbert/distilgpt2",
+        peers=(PLAIN,),
+        more={
+            "model.layers": 2,
+            "objective.temperature": 2,
+            "objective.task_weight": 0.6,
+            "objective.kl_weight": 0.4,
+        },
+    ),
+    "speech": Workload(
+        "TERA, 3 layers of width 768, 4 utterances of 100 to 400 frames",
+        "tera",
+        layers=3,
+        hidden=768,
+        heads=12,
+        vocab_size=0,
+        batch_size=4,
+        seq_len=400,
+        dropout=0.1,
+        peers=(PLAIN,),
+        steps=12,
+        more={"model.audio.features": "precomputed", "model.audio.bands": BANDS, "model.audio.stack": 1},
+    ),
+    "llama": Workload(
+        "Llama architecture, 4 layers of width 256, 4 heads and 2 of keys, vocabulary 8,192, 16 x 256 tokens",
+        "gpt",
+        layers=4,
+        hidden=256,
+        heads=4,
+        vocab_size=8192,
+        batch_size=16,
+        seq_len=256,
+        dropout=0.0,
+        peers=(PLAIN,),
+        more={"model.family": "llama", "model.kv_heads": 2, "model.ffn": 704, "model.init": "classic"},
     ),
     "gpt2": Workload(
         "GPT-2 124M on rows of 1,024 tokens",
@@ -153,44 +217,3 @@ WORKLOADS = {
         device="cuda",
     ),
 }
-
-
-def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[str], str]:
-    """Etude's arguments, and the data for Trainer."""
-    if workload.of_rows:
-        data = rows or write_rows(folder / "rows.jsonl")
-    else:
-        data = write_text(folder / "text.txt", 2 if workload.device == "cuda" else 1)
-    settings = workload.settings() | {"data.train": data, "data.cache": folder / "cache"}
-    words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
-    if workload.of_rows:
-        return words, str(data)
-    store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
-    tokenizer = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))
-    assert len(tokenizer["model"]["vocab"]) == workload.vocab_size, "the two sides would not do the same work"
-    return words, store
-
-
-def write_text(path: Path, scale: int = 1) -> Path:
-    """Made-up words with Zipf's frequencies, varied enough to fill a vocabulary. GPT-2's takes `scale` 2."""
-    draw = random.Random(0)
-    words = [
-        "".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 9))) for _ in range(40_000 * scale)
-    ]
-    chosen = draw.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000 * scale)
-    path.write_text(" ".join(chosen), encoding="utf-8")
-    return path
-
-
-def write_rows(path: Path) -> Path:
-    """Sentences of words that are one token each, with two special tokens to come."""
-    draw, words = (
-        random.Random(0),
-        ["the", "film", "is", "not", "very", "good", "bad", "and", "long", "funny"],
-    )
-    lengths = (min(56, max(2, round(draw.gauss(_MEAN_ROW - 2, _ROW_SPREAD)))) for _ in range(4000))
-    rows = (
-        {"text": " ".join(draw.choices(words, k=length)), "label": draw.randrange(2)} for length in lengths
-    )
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return path

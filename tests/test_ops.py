@@ -1,11 +1,14 @@
 """Each tuned kernel against plain PyTorch."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from etude.ops import dispatch
+from etude.ops import dispatch, tiled_attention
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.ops.dropout import dropout
@@ -13,6 +16,8 @@ from etude.ops.gelu import gelu_tanh
 from etude.ops.linear import linear
 from etude.ops.norm import rms_norm
 from etude.ops.rotary import rotate, rotation_at
+from etude.ops.sampling import sample_tokens
+from etude.ops.soft_targets import SoftTargets
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +59,26 @@ def test_fused_loss(chunk_rows, with_bias):
     plain = F.cross_entropy(F.linear(hidden, weight, bias), targets, reduction="none")
     torch.testing.assert_close(loss.each, plain.detach())
     assert_same_function(loss.total, plain.sum(), inputs)
+
+
+@pytest.mark.parametrize("vocabulary", [2048, 3000])  # the first gets longer rows in the buffer
+@pytest.mark.parametrize("taught", [False, True])
+def test_fused_loss_in_several_chunks_of_several_strips(vocabulary, taught):
+    inputs = hidden, weight, bias = leaves((700, 4), (vocabulary, 4), (vocabulary,))
+    targets, teacher = torch.randint(vocabulary, (700,)), torch.randn(700, vocabulary)
+    soft = SoftTargets(teacher.__getitem__, 2.0, 0.3, 0.7) if taught else None
+    logits = F.linear(hidden, weight, bias)
+    plain = F.cross_entropy(logits, targets, reduction="sum")
+    if taught:
+        apart = F.kl_div((logits / 2).log_softmax(1), (teacher / 2).softmax(1).double(), reduction="sum")
+        plain = 0.3 * plain + 0.7 * 4 * apart
+    total = linear_cross_entropy(hidden, weight, bias, targets, 400, soft=soft).total
+    torch.testing.assert_close(total, plain, rtol=1e-6, atol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs) for each in (total, plain)), rtol=0, atol=1e-5
+    )
+    with torch.no_grad():
+        assert torch.equal(linear_cross_entropy(hidden, weight, bias, targets, 400).best, logits.argmax(1))
 
 
 def test_fused_loss_of_no_targets_is_zero():
@@ -110,6 +135,56 @@ def test_dropout_drops_independently_and_keeps_the_mean(p):
     assert not torch.equal(dropout(x, p), y)
 
 
+def test_dropout_onto_a_residual():
+    inputs = x, residual = leaves((9, 7), (9, 7))
+    torch.manual_seed(1)
+    tuned = dropout(x, 0.3, onto=residual)
+    torch.manual_seed(1)
+    assert_same_function(tuned, residual + x * dropout(torch.ones_like(x), 0.3), inputs)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.25])
+@pytest.mark.parametrize("seen", ["causal", "all", "documents", "prefixes", "learned", "never the last keys"])
+def test_attention_in_tiles(monkeypatch, seen, p):
+    monkeypatch.setattr(tiled_attention, "_TILE_ELEMENTS", 2**16)  # so that the rows come in groups
+    inputs = queries, keys, values = leaves((3, 4, 150, 8), (3, 2, 150, 8), (3, 2, 150, 8))
+    at = torch.arange(150)
+    visible = (at[:, None] >= at).repeat(3, 1, 1, 1)
+    if seen == "documents":
+        visible[1, :, 70:, :70] = False
+    elif seen == "prefixes":
+        visible[2, :, :, :100] = True
+    elif seen != "causal" and seen != "learned":
+        visible = (at < (150 if seen == "all" else 140)).expand_as(visible)
+    bias = torch.where(visible, 0.0, -torch.inf).double()
+    if seen == "learned":
+        inputs += leaves((4, 150, 150))
+        bias = bias + inputs[3]
+
+    def tuned(values):
+        torch.manual_seed(1)
+        return attend(queries, keys, values, None if seen in ("causal", "all") else bias, seen == "causal", p)
+
+    kept = tuned(torch.eye(150).double().expand(3, 2, -1, -1)).detach() > 0  # these values give the weights
+    assert kept[visible.expand_as(kept)].float().mean() == pytest.approx(1 - p, abs=0.01)
+    weights = (queries @ keys[:, [0, 0, 1, 1]].mT / 8**0.5 + bias).softmax(-1) * kept / (1 - p)
+    result, upstream = tuned(values), torch.randn_like(queries)
+    plain = weights @ values[:, [0, 0, 1, 1]]
+    torch.testing.assert_close(result, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(x, inputs, upstream, True) for x in (result, plain)))
+
+
+def test_causal_attention_leaves_out_the_keys_that_no_query_of_a_block_sees():
+    queries, keys, values = leaves(*[(1, 1, 256, 8)] * 3)
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.baddbmm_: count_product}) as counter:
+        attend(queries, keys, values, None, True, 0.0)
+    assert counter.get_total_flops() == 2 * 2 * 8 * 64 * (64 + 128 + 192 + 256)
+
+
+def count_product(result, left, right, **others):
+    return 2 * math.prod(left) * right[2]
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_attention_with_dropout(masked):
     queries, keys, values = leaves((2, 4, 5, 8), (2, 2, 5, 8), (2, 2, 5, 8))
@@ -133,6 +208,18 @@ def test_a_linear_layer_on_few_rows(rows, outputs):
     x, weight, bias = torch.randn(rows, 9), torch.randn(outputs, 9), torch.randn(outputs)
     torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
     torch.testing.assert_close(linear(x, weight, None), x @ weight.T)
+
+
+@pytest.mark.parametrize("choices", [5, 128, 1000])
+def test_sampling_inverts_the_cumulative_distribution(choices):
+    hidden, head, draws = torch.randn(500, 8), torch.nn.Linear(8, choices + 3), torch.rand(500)
+    draws[:2], excluded = torch.tensor([0, 1 - 2**-24]), torch.tensor([0, choices - 1]).repeat(250)
+    samples, best = sample_tokens(hidden, head, draws, choices, 0.5, excluded)
+    logits = head(hidden)[:, :choices].double()
+    assert torch.equal(best, logits.argmax(1))
+    weights = (logits.scatter(1, excluded[:, None], -torch.inf) / 0.5).softmax(1)
+    ends, own = (x.gather(1, samples[:, None])[:, 0] for x in (weights.cumsum(1), weights))
+    assert ((own > 0) & (ends - own - 1e-6 <= draws) & (draws <= ends + 1e-6)).all()
 
 
 def test_a_kernel_that_fails_or_is_wrong_is_not_used():

@@ -8,7 +8,7 @@ from etude.config.schema import OptimConfig
 from etude.model.layers import OutputLayer
 from etude.optim.loss_scale import LossScale
 from etude.optim.optimizer import Optimizer, parameters_by_role
-from etude.optim.rules import orthogonalise
+from etude.optim.orthogonal import orthogonalise
 from etude.optim.schedule import Schedule
 
 from support import randomise, worst_relative_error
@@ -70,6 +70,16 @@ def test_orthogonalising_a_batch_treats_each_matrix_alone():
     values = torch.linalg.svdvals(result[:2])
     assert values.min() > 0.6 and values.max() < 1.25
     assert not result[2].any()
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (48, 130), (130, 48)])
+def test_quick_orthogonalisation_against_the_singular_value_decomposition(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    matrix = left * torch.logspace(0, -1.8, min(shape)) @ right
+    result, nothing = orthogonalise(torch.stack([1e-4 * matrix, 0 * matrix]), quick=True)
+    assert torch.linalg.matrix_norm(result - left @ right, ord=2) < 0.29
+    assert not nothing.any()
 
 
 def test_a_tied_table_is_an_output_layer():

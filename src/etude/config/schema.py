@@ -294,6 +294,8 @@ class OptimConfig(Section):
     """Apply LAMB's trust ratio to norms and biases too."""
     momentum: Share = 0.9
     """Muon's momentum."""
+    orthogonalisation: Literal["classic", "quick"] = "classic"
+    """Muon's iteration. classic: the published five steps. quick: three that do nearly as much."""
     clip: NonNegative = 1.0
     """The largest global gradient norm, or 0 for no clipping."""
 

@@ -11,11 +11,11 @@ from etude.config.keys import Settings
 from etude.config.schema import Config, DataConfig, SourceConfig, TokenizerConfig
 from etude.data.cache import Cache
 from etude.data.downloads import download_into
-from etude.data.new_tokenizers import train_byte_level_bpe, train_wordpiece
+from etude.data.new_tokenizers import alphabet_size, train_byte_level_bpe, train_wordpiece
 from etude.data.sources import Source, find_sources
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.files import write_files
+from etude.files import read_json, write_files, write_json
 from etude.observer import Observer
 
 
@@ -95,6 +95,14 @@ class DataFiles(ABC):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         """The tokenizer of a new run, with whatever this kind of data needs of it."""
         return tokenizer
+
+    def alphabet_size(self, kind: str) -> int:
+        def count(folder: Path) -> None:
+            write_json(folder / "alphabet.json", {"size": alphabet_size(self._tokenizer_sample, kind)})
+
+        return read_json(self._cache.entry("alphabets", [kind, self._sample_key()], count) / "alphabet.json")[
+            "size"
+        ]
 
     def train_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
         def build(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Learning a tokenizer from text."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import tokenizers
@@ -11,6 +12,18 @@ from etude.errors import ConfigError
 
 Texts = Callable[[], Iterable[str]]
 _BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+_RARE = 3  # a character that occurs no more often is cheaper to spell in bytes
+
+
+def alphabet_size(texts: Texts, kind: str) -> int:
+    """About how many tokens the text's characters take, before any are left for words."""
+    counts = Counter[str]()
+    for text in texts():
+        counts.update(text)
+    if kind == "bpe":
+        return sum(count > _RARE for count in counts.values())
+    learner = _bert_pipeline(models.WordPiece(), lowercase=False)
+    return len(counts) + sum(_joins_words(learner, character) for character in counts)
 
 
 def train_byte_level_bpe(texts: Texts, vocab_size: int) -> Tokenizer:
@@ -77,5 +90,5 @@ def _bert_pipeline(model: models.WordPiece, lowercase: bool) -> tokenizers.Token
 
 
 def _joins_words(backend: tokenizers.Tokenizer, character: str) -> bool:
-    """Punctuation always stands alone."""
-    return len(backend.pre_tokenizer.pre_tokenize_str(f"a{character}")) == 1
+    """Punctuation and Chinese characters always stand alone."""
+    return len(backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(f"a{character}"))) == 1

@@ -11,6 +11,7 @@ from etude.model.cache import Cache
 from etude.model.layers import BranchOutput, Linear, make_norm
 from etude.model.layout import Layout, select
 from etude.model.relative import Distances, position_scores
+from etude.model.views import only_asking
 from etude.ops.attention import attend
 from etude.ops.flat_attention import attend_flat
 from etude.ops.rotary import Rotation, rotate
@@ -41,6 +42,12 @@ class Context(NamedTuple):
     probed: bool = False  # this layer is to give its `Heads`
     like: nn.Module | None = None  # a smaller block, as which this one is to run
     runs: Tensor | None = None  # the layout's, in place of `bias`, if attention is to take flat tokens
+    view: Layout | None = None  # the same tokens in fewer or shorter rows, which `bias` is for
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a query serves nothing but its own token's output."""
+        return self.cache is None and self.distances is None and self.runs is None and not self.probed
 
 
 class Attention(nn.Module):
@@ -62,22 +69,26 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Heads | None]:
         """x: the layout's tokens, then those of each row's memory, which give only keys and values."""
-        layout, bias, heads = context.layout, context.bias, (-1, self.head_dim)
+        layout, bias, heads = context.view or context.layout, context.bias, (-1, self.head_dim)
         own, dropout = layout.positions.shape[0], self.dropout if self.training else 0.0
         if x.is_cuda and torch.is_autocast_enabled("cuda"):  # or each projection would cast and keep a copy
             x = x.to(torch.get_autocast_dtype("cuda"))
-        queries = self.query(x if x.shape[0] == own else x[:own]).unflatten(1, heads)
+        asking, asked, rotation = layout, x if x.shape[0] == own else x[:own], context.rotation
+        if wanted is not None and context.is_plain and (few := only_asking(layout, bias, wanted)):
+            rotation = rotation and Rotation(*(part[wanted] for part in rotation))
+            (asking, bias), asked, wanted = few, select(x, wanted), None
+        queries = self.query(asked).unflatten(1, heads)
         keys, values = self.key(x).unflatten(1, heads), self.value(x).unflatten(1, heads)
         if self.normalises:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if context.rotation is not None:
-            queries, keys = rotate(queries, context.rotation), rotate(keys, context.rotation)
+        if rotation is not None and context.rotation is not None:
+            queries, keys = rotate(queries, rotation), rotate(keys, context.rotation)
         probe = Heads(self.of_all_heads(queries), self.of_all_heads(keys)) if context.probed else None
         if context.runs is not None:
             mixed = attend_flat(queries, keys, values, context.runs, layout.width, layout.causal, dropout)
             return self.output(select(mixed.flatten(1), wanted)), probe
         by_head = layout.by_head if x.shape[0] == own else partial(_after_memory, layout)
-        queries, keys, values = layout.by_head(queries), by_head(keys), by_head(values)
+        queries, keys, values = asking.by_head(queries), by_head(keys), by_head(values)
         if context.cache is not None:
             keys, values = context.cache.extend(self.layer, keys, values)
         if (distances := context.distances) is not None and self.distance is not None:
@@ -86,7 +97,7 @@ class Attention(nn.Module):
             bias = position_scores(queries + for_position, encoded, distances.between, bias)
             queries = queries + for_content
         mixed = attend(queries, keys, values, bias, layout.causal, dropout)
-        return self.output(select(layout.heads_joined(mixed), wanted)), probe
+        return self.output(select(asking.heads_joined(mixed), wanted)), probe
 
     def of_own_heads(self, values: Tensor) -> Tensor:
         """[any, heads, ...]. A layer that is split over processes has only some."""

@@ -1,6 +1,7 @@
 """The smallest parts. They start empty: `initialise` or a checkpoint fills them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
 from etude.ops.cross_entropy import TokenLoss, linear_cross_entropy
+from etude.ops.dispatch import eager_on_cpu
 from etude.ops.dropout import dropout
 from etude.ops.gelu import gelu_tanh
 from etude.ops.linear import linear
@@ -48,10 +50,20 @@ class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         pass
 
+    @contextmanager
+    def beside(self, head: nn.Linear) -> Iterator[None]:
+        """For look-ups that reach the loss only through `head`. If that is tied to this table, their
+        gradient is sparse, which on a CPU is added in place to the head's and spares a table of zeros."""
+        self.sparse = head.weight is self.weight and eager_on_cpu(self.weight)
+        try:
+            yield
+        finally:
+            self.sparse = False
+
 
 class Dropout(nn.Dropout):
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p) if self.training else input
+    def forward(self, input: Tensor, onto: Tensor | None = None) -> Tensor:
+        return dropout(input, self.p if self.training else 0.0, onto)
 
 
 class RMSNorm(nn.Module):

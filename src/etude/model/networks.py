@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from etude.model.architecture import Architecture
 from etude.model.cloze import ClozeHead
 from etude.model.inputs import Inputs
-from etude.model.layers import ACTIVATIONS, Linear, OutputLayer, make_norm
+from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
 from etude.model.lora import LoRA
 from etude.model.memory import Memory
@@ -171,7 +171,10 @@ class _LanguageModel(OwnNetwork, TokenPredictor):
         scored: Tensor | None = None,
         memory: Memory | None = None,
     ) -> TokenLoss:
-        hidden = self.transformer(tokens, layout, wanted=scored, memory=memory)
+        table = self.token_table
+        assert isinstance(table, Embedding)
+        with table.beside(self.head):
+            hidden = self.transformer(tokens, layout, wanted=scored, memory=memory)
         return self.head.loss(self.head_input(hidden), targets)
 
 

@@ -16,6 +16,7 @@ from etude.model.memory import Memory
 from etude.model.relative import RelativePositions
 from etude.model.sinusoids import sinusoids
 from etude.model.slicing import run_as
+from etude.model.views import tightened
 from etude.ops.flat_attention import attends_flat
 from etude.ops.rotary import rotation_at, rotation_by_both
 
@@ -86,11 +87,12 @@ class Block(nn.Module):
         attended, heads = self.attention(
             self.attention_norm(seen) if self.norm_first else seen, context, early
         )
-        x = select(x, early) + (self.attention_dropout(attended) if self.training else attended)
+        x = select(x, early)
+        x = self.attention_dropout(attended, x) if self.training else x + attended
         x = x if self.norm_first else self.attention_norm(x)
         inputs = self.mlp_norm(x) if self.norm_first else x
         outputs, routing = mlp(inputs, context.layout) if sparse else (mlp(inputs), None)
-        x = select(x + (self.mlp_dropout(outputs) if self.training else outputs), late)
+        x = select(self.mlp_dropout(outputs, x) if self.training else x + outputs, late)
         return x if self.norm_first else self.mlp_norm(x), routing, heads
 
 
@@ -161,7 +163,10 @@ class Transformer(nn.Module):
             runs = layout.runs() if cache is None else None
             if runs is not None and attends_flat(runs.device, architecture.head_dim):
                 return Context(layout, None, rotation, None, runs=runs)
-            return Context(layout, layout.bias() if cache is None else cache.begin(layout), rotation, cache)
+            if cache is not None:
+                return Context(layout, cache.begin(layout), rotation, cache)
+            view = tightened(layout)
+            return Context(layout, (view or layout).bias(), rotation, None, view=view)
         window = architecture.context
         if cache is not None:
             assert isinstance(cache, History), "no other cache knows where its keys were"

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from etude.ops.dispatch import eager_on_cpu
-from etude.ops.dropout import dropout
+from etude.ops.tiled_attention import attend_in_tiles, bands_of
 
+_MOST_KEYS_KEPT = 512  # beyond it the fused kernel skips blocks too, and the weights would fill memory
 _FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -24,19 +25,18 @@ def attend(
     groups = queries.size(1) // keys.size(1)
     if queries.is_cuda:
         return _attend_on_cuda(queries, keys, values, bias, causal, p)
-    if not (p and eager_on_cpu(queries)):
-        return F.scaled_dot_product_attention(
-            queries, keys, values, bias, dropout_p=p, is_causal=causal, enable_gqa=groups > 1
-        )
-    # With dropout PyTorch leaves its fused CPU kernel anyway, and then draws the mask slowly.
-    if groups > 1:
-        keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
-    scores = (queries * queries.size(-1) ** -0.5) @ keys.mT
-    if causal:
-        bias = torch.full(scores.shape[-2:], -torch.inf).triu_(1)
-    if bias is not None:
-        scores += bias
-    return dropout(scores.softmax(dim=-1), p) @ values
+    needed = p > 0 or (bias is not None and bias.requires_grad)  # PyTorch's fused kernel has neither
+    if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) <= _MOST_KEYS_KEPT)):
+        if bias is not None:
+            bias = bias[(None,) * (4 - bias.ndim)]
+        bands = bands_of(queries.size(2), keys.size(2), bias, causal)
+        if needed or len(bands) > 1:
+            if groups > 1:
+                keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
+            return attend_in_tiles(queries, keys, values, bias, bands, causal, p)
+    return F.scaled_dot_product_attention(
+        queries, keys, values, bias, dropout_p=p, is_causal=causal, enable_gqa=groups > 1
+    )
 
 
 def _attend_on_cuda(

@@ -15,7 +15,9 @@ from etude.ops.collectives import reduced
 from etude.ops.dispatch import has_triton
 from etude.ops.soft_targets import SoftTargets, divergences, divergences_and_slopes
 
-_CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
+_CPU_CHUNK_ELEMENTS = 2**22  # enough for efficient products, and within the last-level cache
+_STRIP_ELEMENTS = 2**18  # stay in the cores' own caches over the passes of the softmax
+_CACHE_LINE = 16  # values
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
 _KERNEL_CHUNK_ELEMENTS = 2**29  # no copy in fp32 is made, so this takes no more memory
 _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary of odd size
@@ -64,7 +66,10 @@ def linear_cross_entropy(
     rows = (_KERNEL_CHUNK_ELEMENTS if by_kernel else elements) // (split.size if split else len(weight))
     if device == "cuda":
         rows = 1 << (rows | 1).bit_length() - 1  # a power of two leaves no thin last chunk
-    rows = chunk_rows or max(_FEWEST_ROWS, rows)
+    rows = max(_FEWEST_ROWS, rows)
+    if device == "cpu":  # of equal sizes, since each goes over the weight and its gradient
+        rows = -(-len(hidden) // max(1, round(len(hidden) / max(rows, weight.size(1))))) or rows
+    rows = chunk_rows or rows
     if dtype == torch.float16:
         rows = min(rows, _MOST_FP16_ROWS)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
@@ -116,42 +121,59 @@ class _LinearCrossEntropy(torch.autograd.Function):
         size, table = len(weight), _aligned(weight, dtype)
         offsets = None if bias is None else _aligned(bias, exact)
         losses = hidden.new_empty(len(hidden), dtype=exact)
-        buffer = table.new_empty(min(rows, len(hidden)), len(table))
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            states, wanted = hidden[chunk].to(dtype), targets[chunk, None]
-            errors = torch.mm(states, table.T, out=buffer[: len(states)])  # logits, until overwritten
+        # On a CPU, rows that are a power of two apart compete for the same lines of the cache.
+        spare = _CACHE_LINE if table.is_cpu and dtype == exact and size % 1024 == 0 else 0
+        buffer = table.new_empty(min(rows, len(hidden)), len(table) + spare)
+        differentiate = any(ctx.needs_input_grad)
+        if grad_bias is not None:
+            grad_bias.zero_()
+
+        def score(whole: Tensor, tokens: slice, taught: Tensor | None) -> None:
+            """Turn some rows of the buffer from logits into the losses' gradient."""
+            wanted, scores = targets[tokens, None], whole[:, :size].to(exact)
+            if bias is not None:
+                scores += bias
+            if best is not None:
+                best[tokens] = _likeliest(scores, split)
+            if soft is not None and taught is not None:
+                taught = soft.softened(taught, split.size if split else size)
+                taught, group = (taught[:, split.ids], split.group) if split else (taught, None)
+                apart[tokens], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
+            if split is not None:
+                scores, losses[tokens] = _split_softmax_loss(scores, wanted, split)
+            elif spare:  # softmax works in place only on whole rows
+                whole[:, size:] = -torch.inf
+                losses[tokens] = _softmax_loss(whole, wanted, differentiate)[1]
+            else:
+                scores, losses[tokens] = _softmax_loss(scores, wanted, differentiate)
+            if differentiate and soft is not None:
+                scores.mul_(soft.hard_weight).add_(slopes, alpha=soft.soft_weight)
+            if differentiate:
+                whole[:, :size].copy_(scores)  # no work if they are one
+            if grad_bias is not None:
+                grad_bias.add_(scores.sum(dim=0))
+
+        for chunk in _slices(len(hidden), rows):
+            states = hidden[chunk].to(dtype)
+            errors = torch.mm(states, table.T, out=buffer[: len(states), : len(table)])  # logits at first
             if by_kernel:
                 from etude.ops.softmax_kernel import softmax_loss_
 
-                softmax_loss_(scores := errors, offsets, wanted, size, losses[chunk])
+                softmax_loss_(errors, offsets, targets[chunk, None], size, losses[chunk])
+                if grad_bias is not None:
+                    grad_bias += errors.sum(dim=0, dtype=exact)[:size]
             else:
-                scores = errors[:, :size].to(exact)
-                if bias is not None:
-                    scores += bias
-                if best is not None:
-                    best[chunk] = _likeliest(scores, split)
-                if soft is not None:
-                    taught = soft.probabilities(chunk, split.size if split else size)
-                    taught, group = (taught[:, split.ids], split.group) if split else (taught, None)
-                    apart[chunk], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
-                if split is None:
-                    scores, losses[chunk] = _softmax_loss(scores, wanted, any(ctx.needs_input_grad))
-                else:
-                    scores, losses[chunk] = _split_softmax_loss(scores, wanted, split)
-                if not any(ctx.needs_input_grad):
-                    continue
-                if soft is not None:
-                    scores.mul_(soft.hard_weight).add_(slopes, alpha=soft.soft_weight)
-                errors[:, :size].copy_(scores)  # no work if they are one
+                taught = soft.logits(chunk) if soft else None
+                height = max(2, _STRIP_ELEMENTS // size) if table.is_cpu and not split else rows
+                for strip in _slices(len(states), height):
+                    tokens = slice(chunk.start + strip.start, chunk.start + strip.stop)
+                    score(buffer[strip], tokens, None if taught is None else taught[strip])
             if grad_hidden is not None:
                 grad_hidden[chunk] = errors @ table
             if grad_weight is not None and grad_weight.dtype == dtype:
-                grad_weight.addmm_(errors[:, :size].T, states, beta=1 if start else 0)
+                grad_weight.addmm_(errors[:, :size].T, states, beta=1 if chunk.start else 0)
             elif grad_weight is not None:
-                _accumulate(grad_weight, (errors.T @ states)[:size], first=not start)
-            if grad_bias is not None:
-                _accumulate(grad_bias, scores.sum(dim=0, dtype=exact)[:size], first=not start)
+                _accumulate(grad_weight, (errors.T @ states)[:size], first=not chunk.start)
         ctx.mark_non_differentiable(losses)
         total = losses.sum()
         return total if soft is None else soft.hard_weight * total + soft.soft_weight * apart.sum(), losses
@@ -163,6 +185,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if gradients is None:
             raise RuntimeError("the fused loss can be differentiated only once")
         return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 8)
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def _aligned(table: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,8 +1,10 @@
-"""A linear layer on the few rows that generation has, where the cost is that of reading the weight."""
+"""A linear layer on a CPU. On the few rows that generation has, the cost is that of reading the weight."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from etude.ops.dispatch import eager_on_cpu
 
 _FEW, _SOME, _MANY = 4, 12, 48
 _BLOCK = 32
@@ -11,7 +13,11 @@ _BLOCK = 32
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a handful of rows the CPU's matrix library goes over the whole weight several times."""
     rows = x.shape[0]
-    if torch.is_grad_enabled() or not (x.is_cpu and x.ndim == 2):
+    if not (eager_on_cpu(x) and x.ndim == 2):
+        return F.linear(x, weight, bias)
+    if bias is not None and rows > _MANY and not torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight).add_(bias)  # the product hides the wait for fresh memory; a copy does not
+    if torch.is_grad_enabled():
         return F.linear(x, weight, bias)
     if rows == 1 and bias is not None and not torch.is_autocast_enabled("cpu"):  # which passes addmv by
         return torch.addmv(bias, weight, x[0])[None]

@@ -1,9 +1,11 @@
 """Sampling from a vocabulary projection, a chunk of tokens at a time."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 _CHUNK_ELEMENTS = 2**23
+_BLOCK = 128  # of ids. Finding a block first spares two slow scans of the whole vocabulary.
 
 
 @torch.no_grad()
@@ -19,14 +21,29 @@ def sample_tokens(
     rows = max(1, _CHUNK_ELEMENTS // choices)
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
-        logits = head(hidden[chunk])[:, :choices].float()
-        best[chunk] = logits.max(dim=1).indices
+        logits = F.pad(head(hidden[chunk])[:, :choices].float(), (0, -choices % _BLOCK), value=-torch.inf)
+        blocks = logits.view(len(logits), -1, _BLOCK)
+        block = blocks.amax(dim=2).argmax(dim=1)
+        best[chunk] = block * _BLOCK + _one_block(blocks, block).argmax(dim=1)
         if excluded is not None:
             logits.scatter_(1, excluded[chunk, None], -torch.inf)
-        cumulative = logits.div_(temperature).softmax(dim=1).cumsum_(dim=1)
-        # Just below the total, so that rounding cannot carry a draw past the last id that has any weight.
-        targets = draws[chunk, None] * (cumulative[:, -1:] * (1 - 2**-22))
-        samples[chunk] = (
-            torch.searchsorted(cumulative, targets, right=True).squeeze(1).clamp_max_(choices - 1)
-        )
-    return samples, best
+        if temperature != 1:
+            logits /= temperature
+        blocks = torch.softmax(logits, dim=1, out=logits if logits.is_cpu else None).view_as(blocks)
+        block, rest = _find(blocks.sum(dim=2), draws[chunk])
+        samples[chunk] = block * _BLOCK + _find(_one_block(blocks, block), rest)[0]
+    return samples.clamp_max_(choices - 1), best.clamp_max_(choices - 1)
+
+
+def _one_block(blocks: Tensor, chosen: Tensor) -> Tensor:
+    return blocks[torch.arange(len(blocks), device=blocks.device), chosen]
+
+
+def _find(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The column that each row's draw falls in, and how far into it, from 0 to 1."""
+    ends = weights.cumsum(dim=1)
+    # Just below the total, so that rounding cannot carry a draw past the last column that has any weight.
+    targets = draws[:, None] * (ends[:, -1:] * (1 - 2**-22))
+    found = torch.searchsorted(ends, targets, right=True).clamp_max_(weights.size(1) - 1)
+    into = 1 - (ends.gather(1, found) - targets) / weights.gather(1, found)
+    return found.squeeze(1), into.squeeze(1).clamp_(0, 1)

@@ -20,7 +20,10 @@ class SoftTargets(NamedTuple):
     soft_weight: float
 
     def probabilities(self, tokens: slice, vocabulary: int) -> Tensor:
-        softened = (self.logits(tokens).float() / self.temperature).softmax(dim=1)
+        return self.softened(self.logits(tokens), vocabulary)
+
+    def softened(self, logits: Tensor, vocabulary: int) -> Tensor:
+        softened = (logits.float() / self.temperature).softmax(dim=1)
         return (
             softened
             if softened.size(1) == vocabulary

@@ -24,17 +24,17 @@ class Optimizer:
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
         """As this process's pieces suggest it. The root mean square over the processes is the true one."""
-        norms = torch._foreach_norm(gradients(self.parameters))
+        grads = gradients(self.parameters)
+        # On a CPU, a norm takes one core and a dot product all of them.
+        norms = [_length(grad.flatten()) for grad in grads] if grads[0].is_cpu else torch._foreach_norm(grads)
         return torch.stack(torch._foreach_mul(norms, self._piece_weights)).norm()
 
     @torch.no_grad()
     def step(self, lr_factor: float, update: int, norm: float, loss_scale: float = 1.0) -> None:
         """Unscale, clip and apply the gradients, whose norm after unscaling is `norm`."""
         clipping = min(1.0, self.config.clip / (norm + 1e-6)) if self.config.clip else 1.0
-        if clipping != loss_scale:
-            torch._foreach_mul_(gradients(self.parameters), clipping / loss_scale)
         for rule in self.rules:
-            rule.apply(rule.lr * lr_factor, update)
+            rule.apply_scaled(clipping / loss_scale, rule.lr * lr_factor, update)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
@@ -48,6 +48,10 @@ class Optimizer:
             for slot, tensors in rule.state.items()
             for name, tensor in zip(rule.names, tensors, strict=True)
         }
+
+
+def _length(vector: Tensor) -> Tensor:
+    return vector.dot(vector).sqrt_()
 
 
 def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import OptimConfig
+from etude.optim.orthogonal import orthogonalise
 from etude.shards import box_of, piece, pieces, whole_matrices, whole_norms
 
-# The quintic of Jordan et al. (2024), which pushes singular values quickly to about 1.
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_STEPS = 5
 _STACK_ELEMENTS = 2**24  # bounds the scratch memory of one batch of matrices
 
 
@@ -37,13 +35,23 @@ class Rule(ABC):
     def apply(self, lr: float, update: int) -> None:
         """Take update number `update`, counted from 1. Gradients may be overwritten."""
 
+    def apply_scaled(self, scale: float, lr: float, update: int) -> None:
+        """The same, with the gradients multiplied by `scale`."""
+        if scale != 1:
+            torch._foreach_mul_(gradients(self.parameters), scale)
+        self.apply(lr, update)
+
 
 class AdamW(Rule):
     slots = ("mean", "mean_square")
 
     def apply(self, lr: float, update: int) -> None:
+        self.apply_scaled(1.0, lr, update)
+
+    def apply_scaled(self, scale: float, lr: float, update: int) -> None:
         weights = pieces(self.parameters)
-        count = torch.full((), _corrected_for(update, self.config), device=weights[0].device)
+        device = weights[0].device
+        count = torch.full((), _corrected_for(update, self.config), device=device)
         torch._fused_adamw_(
             weights,
             gradients(self.parameters),
@@ -58,6 +66,9 @@ class AdamW(Rule):
             eps=self.config.eps,
             amsgrad=False,
             maximize=False,
+            grad_scale=None
+            if scale == 1
+            else torch.full((), 1 / scale, device=device),  # which spares a pass
         )
 
 
@@ -110,22 +121,9 @@ class Muon(Rule):
                 whole = whole_matrices(
                     torch.stack(gradients(batch)), first
                 )  # [batch, (experts,) rows, columns]
-                steps = orthogonalise(whole.flatten(0, -3)).reshape(whole.shape)[..., own_rows, own_columns]
+                steps = orthogonalise(whole.flatten(0, -3), self.config.orthogonalisation == "quick")
+                steps = steps.reshape(whole.shape)[..., own_rows, own_columns]
                 torch._foreach_add_(pieces(batch), steps.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring the singular values of [batch, rows, columns] matrices near 1."""
-    tall = matrices.size(1) > matrices.size(2)
-    x = matrices.mT if tall else matrices  # the Gram matrix takes the short side
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype)
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:

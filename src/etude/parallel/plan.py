@@ -125,7 +125,7 @@ def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]
     def forward(x: Tensor, *others: Any, **named: Any) -> Any:
         if others and isinstance(context := others[0], Context):
             full, flat = (
-                len(x) == context.layout.rows * seq_len and others[1] is None,
+                len(x) == context.layout.rows * seq_len and others[1] is None and context.view is None,
                 context.runs is not None,
             )
             if flat:  # only the attention kernel reads how many there are

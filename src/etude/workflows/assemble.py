@@ -226,7 +226,9 @@ def _new_tokenizer(config: Config, raw: DataFiles, saved: SavedModel | None) -> 
     elif saved:
         tokenizer = saved.tokenizer()
     else:
-        vocab_size = config.tokenizer.vocab_size or default_vocab_size(config, raw.train_bytes())
+        vocab_size = config.tokenizer.vocab_size or default_vocab_size(
+            config, raw.train_bytes(), raw.alphabet_size(config.tokenizer.kind)
+        )
         config = updated(config, {"tokenizer.vocab_size": vocab_size})
         tokenizer = raw.train_tokenizer(config.tokenizer)
     tokenizer = raw.fitted(tokenizer.extended(config.tokenizer.add_tokens))

@@ -30,10 +30,10 @@ _EXPERT_OPTIONS = ("experts", "experts_per_token", "expert_every")
 _RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.01, 0.2, 0.1)}
 
 
-def default_vocab_size(config: Config, text_bytes: int) -> int:
-    """A small model would spend most of its time on a large vocabulary."""
+def default_vocab_size(config: Config, text_bytes: int, alphabet: int = 0) -> int:
+    """A small model would spend most of its time on a large vocabulary. But a large alphabet comes on top."""
     largest = 32768 if config.model.size or (config.model.hidden or 0) > 256 else 4096
-    return min(largest, max(512, 2 ** round(math.log2(text_bytes) / 2)))
+    return min(largest, max(512, 2 ** round(math.log2(text_bytes) / 2))) + 512 * round(alphabet / 512)
 
 
 def resolve(config: Config, data: Data, pretrained: Pretrained | None) -> Config:

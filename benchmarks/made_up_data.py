@@ -1,0 +1,71 @@
+"""Data for the speed benchmark, whose content does not matter."""
+
+import json
+import random
+import string
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.process import measure
+from benchmarks.workloads import BANDS, MEAN_ROW, Workload
+
+_ROW_SPREAD = 11  # in tokens, as SST-2 has it
+
+
+def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[str], str]:
+    """Etude's arguments, and the data for its peers."""
+    if workload.of_rows:
+        data = rows or write_rows(folder / "rows.jsonl")
+    elif workload.recipe == "tera":
+        data = write_utterances(folder / "utterances", workload.seq_len)
+    else:
+        data = write_text(folder / "text.txt", 2 if workload.device == "cuda" else 1)
+    settings = workload.settings() | {"data.train": data, "data.cache": folder / "cache"}
+    words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
+    if workload.of_rows or workload.recipe == "tera":
+        return words, str(data)
+    store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
+    tokenizer = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))
+    assert len(tokenizer["model"]["vocab"]) == workload.vocab_size, "the two sides would not do the same work"
+    return words, store
+
+
+def read_blocks(store: str, length: int) -> np.ndarray:
+    """[rows, length] of the tokens that Etude prepared."""
+    tokens = np.fromfile(f"{store}.bin", dtype=np.uint16).astype(np.int64)
+    return tokens[: len(tokens) // length * length].reshape(-1, length)
+
+
+def write_text(path: Path, scale: int = 1) -> Path:
+    """Made-up words with Zipf's frequencies, varied enough to fill a vocabulary. GPT-2's takes `scale` 2."""
+    draw = random.Random(0)
+    words = [
+        "".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 9))) for _ in range(40_000 * scale)
+    ]
+    chosen = draw.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000 * scale)
+    path.write_text(" ".join(chosen), encoding="utf-8")
+    return path
+
+
+def write_rows(path: Path) -> Path:
+    """Sentences of words that are one token each, with two special tokens to come."""
+    draw, words = (
+        random.Random(0),
+        ["the", "film", "is", "not", "very", "good", "bad", "and", "long", "funny"],
+    )
+    lengths = (min(56, max(2, round(draw.gauss(MEAN_ROW - 2, _ROW_SPREAD)))) for _ in range(4000))
+    rows = (
+        {"text": " ".join(draw.choices(words, k=length)), "label": draw.randrange(2)} for length in lengths
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def write_utterances(folder: Path, longest: int) -> Path:
+    """Features, as a quarter of `longest` frames to all of it."""
+    folder.mkdir()
+    draw = np.random.default_rng(0)
+    for index, frames in enumerate(draw.integers(longest // 4, longest, 200)):
+        np.save(folder / f"{index}.npy", draw.standard_normal((frames, BANDS), np.float32))
+    return folder
