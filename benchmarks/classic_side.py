@@ -22,6 +22,10 @@ def rate(step: int) -> float:
     return 1e-4 + 9e-4 * (1 + math.cos(math.pi * (step - WARM_UP) / (STEPS - WARM_UP))) / 2
 
 
+def text_in(folder: Path) -> str:
+    return "".join(path.read_text(encoding="utf-8") for path in sorted(folder.iterdir()))
+
+
 def main(train_text: str, test_text: str) -> None:
     torch.manual_seed(0)
     ids = {character: index for index, character in enumerate(sorted(set(train_text + test_text)))}
@@ -66,11 +70,11 @@ def main(train_text: str, test_text: str) -> None:
         optimizer.zero_grad()
     seconds = time.perf_counter() - started
     with torch.no_grad():
-        nats = sum(
-            float(losses(test[None, at : at + CONTEXT + 1]).sum()) for at in range(0, len(test) - 1, CONTEXT)
-        )
+        windows = test.unfold(0, CONTEXT + 1, CONTEXT)
+        rest = [test[None, len(windows) * CONTEXT :]] if (len(test) - 1) % CONTEXT else []
+        nats = sum(float(losses(batch).sum()) for batch in (*windows.split(64), *rest))
     print(json.dumps({"seconds": seconds, "bits_per_byte": nats / math.log(2) / len(test_text.encode())}))
 
 
 if __name__ == "__main__":
-    main(*(Path(name).read_text(encoding="utf-8") for name in sys.argv[1:3]))
+    main(*(text_in(Path(name)) for name in sys.argv[1:3]))

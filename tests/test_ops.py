@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from etude.ops import dispatch, tiled_attention
+from etude.ops import cross_entropy, dispatch, tiled_attention
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.ops.dropout import dropout
@@ -63,7 +63,8 @@ def test_fused_loss(chunk_rows, with_bias):
 
 @pytest.mark.parametrize("vocabulary", [2048, 3000])  # the first gets longer rows in the buffer
 @pytest.mark.parametrize("taught", [False, True])
-def test_fused_loss_in_several_chunks_of_several_strips(vocabulary, taught):
+def test_fused_loss_in_several_chunks_of_several_strips(monkeypatch, vocabulary, taught):
+    monkeypatch.setattr(cross_entropy, "_STRIP_ELEMENTS", 2**18)
     inputs = hidden, weight, bias = leaves((700, 4), (vocabulary, 4), (vocabulary,))
     targets, teacher = torch.randint(vocabulary, (700,)), torch.randn(700, vocabulary)
     soft = SoftTargets(teacher.__getitem__, 2.0, 0.3, 0.7) if taught else None
@@ -146,26 +147,26 @@ def test_dropout_onto_a_residual():
 @pytest.mark.parametrize("p", [0.0, 0.25])
 @pytest.mark.parametrize("seen", ["causal", "all", "documents", "prefixes", "learned", "never the last keys"])
 def test_attention_in_tiles(monkeypatch, seen, p):
-    monkeypatch.setattr(tiled_attention, "_TILE_ELEMENTS", 2**16)  # so that the rows come in groups
-    inputs = queries, keys, values = leaves((3, 4, 150, 8), (3, 2, 150, 8), (3, 2, 150, 8))
-    at = torch.arange(150)
+    monkeypatch.setattr(tiled_attention, "_TILE_ELEMENTS", 2**18)  # so that the rows come in groups
+    inputs = queries, keys, values = leaves((3, 4, 270, 8), (3, 2, 270, 8), (3, 2, 270, 8))
+    at = torch.arange(270)
     visible = (at[:, None] >= at).repeat(3, 1, 1, 1)
     if seen == "documents":
         visible[1, :, 70:, :70] = False
     elif seen == "prefixes":
         visible[2, :, :, :100] = True
     elif seen != "causal" and seen != "learned":
-        visible = (at < (150 if seen == "all" else 140)).expand_as(visible)
+        visible = (at < (270 if seen == "all" else 260)).expand_as(visible)
     bias = torch.where(visible, 0.0, -torch.inf).double()
     if seen == "learned":
-        inputs += leaves((4, 150, 150))
+        inputs += leaves((4, 270, 270))
         bias = bias + inputs[3]
 
     def tuned(values):
         torch.manual_seed(1)
         return attend(queries, keys, values, None if seen in ("causal", "all") else bias, seen == "causal", p)
 
-    kept = tuned(torch.eye(150).double().expand(3, 2, -1, -1)).detach() > 0  # these values give the weights
+    kept = tuned(torch.eye(270).double().expand(3, 2, -1, -1)).detach() > 0  # these values give the weights
     assert kept[visible.expand_as(kept)].float().mean() == pytest.approx(1 - p, abs=0.01)
     weights = (queries @ keys[:, [0, 0, 1, 1]].mT / 8**0.5 + bias).softmax(-1) * kept / (1 - p)
     result, upstream = tuned(values), torch.randn_like(queries)

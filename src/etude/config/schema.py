@@ -282,8 +282,9 @@ class OptimConfig(Section):
     """Where the decay ends, as a multiple of the peak rate."""
     power: Positive = 2.0
     """The exponent of the polynomial schedule."""
-    weight_decay: NonNegative = 0.0
-    """Decoupled weight decay. Norms and biases never decay."""
+    weight_decay: NonNegative | None = None
+    """Decoupled weight decay. Norms and biases never decay. Default: 0, or up to 0.1 when Muon
+    pre-trains on text that it repeats more than four times."""
     betas: tuple[Share, Share] = (0.9, 0.95)
     """AdamW's averaging of gradients and of their squares."""
     eps: Positive = 1e-8

@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from etude.ops.dispatch import eager_on_cpu
 from etude.ops.tiled_attention import attend_in_tiles, bands_of
 
-_MOST_KEYS_KEPT = 512  # beyond it the fused kernel skips blocks too, and the weights would fill memory
+# With fewer, tiles skip too little. With more, the fused kernel skips too, and the weights would fill memory.
+_KEYS_WORTH_TILES = range(256, 513)
 _FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -26,7 +27,7 @@ def attend(
     if queries.is_cuda:
         return _attend_on_cuda(queries, keys, values, bias, causal, p)
     needed = p > 0 or (bias is not None and bias.requires_grad)  # PyTorch's fused kernel has neither
-    if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) <= _MOST_KEYS_KEPT)):
+    if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) in _KEYS_WORTH_TILES)):
         if bias is not None:
             bias = bias[(None,) * (4 - bias.ndim)]
         bands = bands_of(queries.size(2), keys.size(2), bias, causal)

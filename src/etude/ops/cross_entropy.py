@@ -4,6 +4,7 @@ Logits, softmax and both gradients pass through one reused buffer, so the [token
 matrix never exists and the backward pass has only to scale what the forward pass found.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ from etude.ops.collectives import reduced
 from etude.ops.dispatch import has_triton
 from etude.ops.soft_targets import SoftTargets, divergences, divergences_and_slopes
 
-_CPU_CHUNK_ELEMENTS = 2**22  # enough for efficient products, and within the last-level cache
-_STRIP_ELEMENTS = 2**18  # stay in the cores' own caches over the passes of the softmax
+_CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
+_STRIP_ELEMENTS = 2**20  # stay in the cache over the passes of the softmax
 _CACHE_LINE = 16  # values
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
 _KERNEL_CHUNK_ELEMENTS = 2**29  # no copy in fp32 is made, so this takes no more memory
@@ -62,14 +63,7 @@ def linear_cross_entropy(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     plain = split is None and soft is None and torch.is_grad_enabled()
     by_kernel = plain and dtype.itemsize == 2 and has_triton(hidden.device)
-    elements = _CPU_CHUNK_ELEMENTS if device == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
-    rows = (_KERNEL_CHUNK_ELEMENTS if by_kernel else elements) // (split.size if split else len(weight))
-    if device == "cuda":
-        rows = 1 << (rows | 1).bit_length() - 1  # a power of two leaves no thin last chunk
-    rows = max(_FEWEST_ROWS, rows)
-    if device == "cpu":  # of equal sizes, since each goes over the weight and its gradient
-        rows = -(-len(hidden) // max(1, round(len(hidden) / max(rows, weight.size(1))))) or rows
-    rows = chunk_rows or rows
+    rows = chunk_rows or _chunk_rows(hidden, split.size if split else len(weight), by_kernel)
     if dtype == torch.float16:
         rows = min(rows, _MOST_FP16_ROWS)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
@@ -81,6 +75,16 @@ def linear_cross_entropy(
             hidden, weight, bias, targets, best, rows, dtype, split, soft, apart, by_kernel
         )
     return TokenLoss(total, each, best, apart)
+
+
+def _chunk_rows(hidden: Tensor, vocabulary: int, by_kernel: bool) -> int:
+    if hidden.is_cpu:  # few chunks of one size, since each goes over the weight and its gradient
+        most = max(_CPU_CHUNK_ELEMENTS // (vocabulary + _CACHE_LINE), 1.5 * max(_FEWEST_ROWS, hidden.size(1)))
+        return math.ceil(len(hidden) / math.ceil(len(hidden) / most)) if len(hidden) else 1
+    rows = (_KERNEL_CHUNK_ELEMENTS if by_kernel else _ACCELERATOR_CHUNK_ELEMENTS) // vocabulary
+    if hidden.is_cuda:
+        rows = 1 << (rows | 1).bit_length() - 1  # a power of two leaves no thin last chunk
+    return max(_FEWEST_ROWS, rows)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:

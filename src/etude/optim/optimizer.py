@@ -74,12 +74,11 @@ def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:
 
 
 def _rule(role: Role, parameters: dict[str, nn.Parameter], config: OptimConfig) -> Rule:
-    lr = settled(config.lr)
+    lr, weight_decay = settled(config.lr), 0.0 if role == "vector" else config.weight_decay or 0.0
     if config.name == "muon":
         if role == "matrix":
-            return Muon(parameters, config, lr, config.weight_decay)
+            return Muon(parameters, config, lr, weight_decay)
         lr *= settled(config.adamw_lr_ratio)
-    weight_decay = 0.0 if role == "vector" else config.weight_decay
     ratio = settled(config.embedding_lr_ratio) if role == "embedding" else 1.0
     # Decay is multiplied by the rate; a faster table should not also forget faster.
     return (Lamb if config.name == "lamb" else AdamW)(

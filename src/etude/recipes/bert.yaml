@@ -7,3 +7,4 @@ objective:
   name: masked
 optim:
   name: muon
+  orthogonalisation: quick

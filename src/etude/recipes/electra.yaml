@@ -7,3 +7,4 @@ objective:
   name: electra
 optim:
   name: muon
+  orthogonalisation: quick

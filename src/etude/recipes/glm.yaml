@@ -5,3 +5,4 @@ objective:
   name: glm
 optim:
   name: muon
+  orthogonalisation: quick

@@ -5,3 +5,4 @@ objective:
   name: causal
 optim:
   name: muon
+  orthogonalisation: quick

@@ -24,10 +24,10 @@ _QUICK_RUN_FLOPS = 2e13
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
 _HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023)
 _FEWEST_STEPS = 20
-_TUNED_WIDTH = 128
+_TUNED_WIDTH, _TUNED_VOCABULARY, _TUNED_STEPS = 128, 4096, 500
 _EXPERT_OPTIONS = ("experts", "experts_per_token", "expert_every")
 # By `model.init`: Muon's rate, AdamW's ratio to it, and the tables' ratio to that.
-_RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.01, 0.2, 0.1)}
+_RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.02, 0.13, 0.1)}
 
 
 def default_vocab_size(config: Config, text_bytes: int, alphabet: int = 0) -> int:
@@ -42,8 +42,12 @@ def resolve(config: Config, data: Data, pretrained: Pretrained | None) -> Config
         architecture = pretrained.architecture(data.tokenizer.vocab_size)
     else:
         architecture = architecture_of(config.model, data.tokenizer.vocab_size, config.data.seq_len)
+    steps = None  # of pre-training on text
     if isinstance(data, Corpus):
         derived, epochs = _text_length(config, architecture, data)
+        if not pretrained:
+            batch_tokens = derived["train.batch_size"] * derived["data.seq_len"]
+            steps = derived.get("train.steps") or epochs * data.train_tokens / batch_tokens
     else:
         kind = find_objective(config.objective.name)
         assert isinstance(data, Records) and issubclass(kind, TaskObjective)
@@ -51,7 +55,7 @@ def resolve(config: Config, data: Data, pretrained: Pretrained | None) -> Config
     if pretrained:
         derived |= _fine_tuning_rates(config, architecture, for_a_task=not isinstance(data, Corpus))
     else:
-        derived |= _model(config, architecture, epochs) | _rates(config, architecture)
+        derived |= _model(config, architecture, epochs) | _rates(config, architecture, steps)
     if architecture.experts:
         derived |= {f"model.{name}": getattr(architecture, name) for name in _EXPERT_OPTIONS}
     if architecture.positions == "relative":
@@ -60,6 +64,7 @@ def resolve(config: Config, data: Data, pretrained: Pretrained | None) -> Config
         derived["model.lora.alpha"] = 2.0 * config.model.lora.rank
     derived["data.isolate_documents"] = config.model.family != ADAPTER
     config = filled(config, derived)
+    config = filled(config, {"optim.weight_decay": _weight_decay(config, epochs, steps)})
     longest = max(settled(phase.data.seq_len) for phase in phase_configs(config))
     return config if pretrained else filled(config, {"model.max_positions": longest})
 
@@ -143,15 +148,27 @@ def _model(config: Config, architecture: Architecture, epochs: float) -> Setting
     }
 
 
+def _weight_decay(config: Config, epochs: float, steps: float | None) -> float:
+    """Pre-training that repeats its text forgets, at the peak rate, over about two epochs."""
+    if not (steps and config.optim.name == "muon" and config.optim.lr and round(epochs) > _HARMLESS_EPOCHS):
+        return 0.0
+    return float(f"{min(0.1, epochs / (2 * steps * config.optim.lr)):.2g}")
+
+
 def _init(config: Config) -> str | None:
     usual = family_of(config.model).init
     # LAMB moves a tensor in proportion to its norm, so one that starts at zero would hardly move.
     return config.model.init or ("classic" if usual == "scaled" and config.optim.name == "lamb" else usual)
 
 
-def _rates(config: Config, architecture: Architecture) -> Settings:
+def _rates(config: Config, architecture: Architecture, steps: float | None) -> Settings:
     narrowness = _TUNED_WIDTH / max(_TUNED_WIDTH, architecture.hidden)
     muon, adamw_ratio, embedding_ratio = _RATES[settled(_init(config))]
+    if steps and config.optim.name == "muon" and _init(config) == "scaled":
+        # Each row of a small head is trained often, and wants small steps, if there are enough of them
+        # to carry it from zero. The tables keep their rate.
+        share = min(1, math.sqrt(architecture.vocab_size / _TUNED_VOCABULARY) * max(1, _TUNED_STEPS / steps))
+        adamw_ratio, embedding_ratio = adamw_ratio * share, round(embedding_ratio / share, 1)
     return {
         "optim.lr": muon if config.optim.name == "muon" else float(f"{3e-3 * narrowness:.2g}"),
         "optim.adamw_lr_ratio": round(adamw_ratio * math.sqrt(narrowness), 3),
