@@ -54,7 +54,7 @@ def write_rows(path: Path) -> Path:
         random.Random(0),
         ["the", "film", "is", "not", "very", "good", "bad", "and", "long", "funny"],
     )
-    lengths = (min(56, max(2, round(draw.gauss(MEAN_ROW - 2, _ROW_SPREAD)))) for _ in range(4000))
+    lengths = (min(56, max(2, round(draw.gauss(MEAN_ROW - 2, _ROW_SPREAD)))) for _ in range(6920))
     rows = (
         {"text": " ".join(draw.choices(words, k=length)), "label": draw.randrange(2)} for length in lengths
     )

@@ -5,17 +5,22 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
 from benchmarks import gpu_speed
 from benchmarks.made_up_data import prepare
 from benchmarks.process import machine
-from benchmarks.runs import Run
 from benchmarks.turns import Side
 from benchmarks.workloads import PLAIN, TRAINER, WARM_UP_STEPS, WORKLOADS, Workload
 
 _PRODUCTS = "Matrix products"
+
+
+class Result(NamedTuple):
+    rate: float  # tokens a second; of `_PRODUCTS`, FLOP/s
+    peak_bytes: int
 
 
 def rate(side: Side) -> float:
@@ -23,8 +28,9 @@ def rate(side: Side) -> float:
     return tokens / seconds
 
 
-def run_round(workload: Workload, words: list[str], store: str, steps: int, folder: Path) -> dict[str, Run]:
-    """Each side's rate and peak memory. The rate of `_PRODUCTS` is in FLOP/s."""
+def run_round(
+    workload: Workload, words: list[str], store: str, steps: int, folder: Path
+) -> dict[str, Result]:
     sides = {
         "Etude": Side("benchmarks.etude_side", 0, *words, f"train.steps={steps}", f"out={folder / 'etude'}")
     }
@@ -40,12 +46,12 @@ def run_round(workload: Workload, words: list[str], store: str, steps: int, fold
     for _ in range(steps):
         for side in sides.values():
             side.step()
-    runs = {name: Run(rate(side), side.finish()) for name, side in sides.items()}
+    runs = {name: Result(rate(side), side.finish()) for name, side in sides.items()}
     for name in ("Etude", *workload.peers):
         start_up = sides[name].start_up_seconds + sum(
             turn.seconds for turn in sides[name].turns[:WARM_UP_STEPS]
         )
-        figures = f"{runs[name].tokens_per_second:6,.0f} tokens/s  {runs[name].peak_bytes / 1e9:.2f} GB"
+        figures = f"{runs[name].rate:6,.0f} tokens/s  {runs[name].peak_bytes / 1e9:.2f} GB"
         print(f"  {name:19}{figures}  {start_up:4.1f} s to start and warm up", flush=True)
     return runs
 
@@ -62,11 +68,11 @@ def compare(name: str, workload: Workload, rounds: int, folder: Path, rows: Path
 
     print(f"  Medians of {rounds}")
     for peer in workload.peers:
-        speed, memory = against(peer, "tokens_per_second"), against(peer, "peak_bytes")
+        speed, memory = against(peer, "rate"), against(peer, "peak_bytes")
         print(f"    {peer}: {speed:.2f}x its speed in {memory:.0%} of its memory")
     if _PRODUCTS in results[0]:
-        share = against(_PRODUCTS, "tokens_per_second") * workload.flops_per_token()
-        limit = median(runs[_PRODUCTS].tokens_per_second for runs in results)
+        share = against(_PRODUCTS, "rate") * workload.flops_per_token()
+        limit = median(runs[_PRODUCTS].rate for runs in results)
         print(f"    {share:.0%} of this machine's {limit / 1e9:.0f} GFLOP/s in matrix products")
 
 

@@ -76,11 +76,17 @@ class Workload:
         Causal attention needs half of its scores, and a masked head 15% of the tokens.
         """
         blocks, attention = 12 * self.layers * self.hidden**2, 2 * self.layers * self.hidden * self.seq_len
-        if self.of_rows:  # after its attention, the last block has one token a row
-            return 6 * (blocks - 9 * self.hidden**2 + attention * MEAN_ROW / self.seq_len)
+        if self.of_rows:
+            attention *= MEAN_ROW / self.seq_len
+        spared = 9 * self.hidden**2  # in the last block, for a token that the loss does not read
+        if self.device == "cpu":  # where its query is spared too
+            spared += self.hidden**2 + attention / self.layers
+        if self.of_rows:
+            return 6 * (blocks + attention - spared * (1 - 1 / MEAN_ROW))
         if self.masked:
-            blocks -= 0.85 * 9 * self.hidden**2  # after its attention, the last block has only those too
-            return 6 * (blocks + attention + 0.15 * self.hidden * (self.hidden + self.vocab_size))
+            return 6 * (
+                blocks + attention - 0.85 * spared + 0.15 * self.hidden * (self.hidden + self.vocab_size)
+            )
         return 6 * (blocks + attention / 2 + self.hidden * self.vocab_size)
 
 

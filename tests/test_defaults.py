@@ -33,6 +33,8 @@ def test_a_small_head_takes_smaller_steps_in_a_long_run_and_the_tables_do_not(ti
     assert short["adamw_lr_ratio"] == 0.4
     assert long["adamw_lr_ratio"] == pytest.approx(0.4 * (320 / 4096) ** 0.5, abs=0.001)
     assert long["adamw_lr_ratio"] * long["embedding_lr_ratio"] == pytest.approx(0.4 * 12, rel=0.01)
+    chosen = settled(tiny | {"train.steps": 2000, "optim.adamw_lr_ratio": 0.4})
+    assert chosen["optim"]["embedding_lr_ratio"] == 12
 
 
 def test_repeated_text_gets_dropout_and_weight_decay(tiny):

@@ -182,6 +182,12 @@ def test_causal_attention_leaves_out_the_keys_that_no_query_of_a_block_sees():
     assert counter.get_total_flops() == 2 * 2 * 8 * 64 * (64 + 128 + 192 + 256)
 
 
+def test_a_bias_that_is_not_a_number_reaches_the_result():
+    (x, bias) = leaves((2, 1, 100, 4), (2, 1, 100, 100))
+    mixed = attend(x, x, x, bias * torch.tensor([1, torch.nan])[:, None, None, None], False, 0.0)
+    assert mixed[0].isfinite().all() and mixed[1].isnan().all()
+
+
 def count_product(result, left, right, **others):
     return 2 * math.prod(left) * right[2]
 

@@ -100,9 +100,8 @@ class DataFiles(ABC):
         def count(folder: Path) -> None:
             write_json(folder / "alphabet.json", {"size": alphabet_size(self._tokenizer_sample, kind)})
 
-        return read_json(self._cache.entry("alphabets", [kind, self._sample_key()], count) / "alphabet.json")[
-            "size"
-        ]
+        entry = self._cache.entry("alphabets", [kind, self._sample_key()], count)
+        return read_json(entry / "alphabet.json")["size"]
 
     def train_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
         def build(folder: Path) -> None:

@@ -191,7 +191,8 @@ class Loop:
         if changes := [
             f"{name} {before.get(name)} to {now[name]}" for name in now if before.get(name) != now[name]
         ]:
-            self.observer.note(f"Changed {', '.join(changes)}: the same steps follow, up to float rounding")
+            outcome = "the same steps follow, up to float rounding and dropout's masks"
+            self.observer.note(f"Changed {', '.join(changes)}: {outcome}")
 
     def _log(self, result: StepResult, lr_factor: float) -> None:
         """The step's own losses, which no pause can change; speed and time since the last line."""

@@ -69,26 +69,26 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Heads | None]:
         """x: the layout's tokens, then those of each row's memory, which give only keys and values."""
-        layout, bias, heads = context.view or context.layout, context.bias, (-1, self.head_dim)
+        layout, heads = context.view or context.layout, (-1, self.head_dim)
         own, dropout = layout.positions.shape[0], self.dropout if self.training else 0.0
         if x.is_cuda and torch.is_autocast_enabled("cuda"):  # or each projection would cast and keep a copy
             x = x.to(torch.get_autocast_dtype("cuda"))
-        asking, asked, rotation = layout, x if x.shape[0] == own else x[:own], context.rotation
-        if wanted is not None and context.is_plain and (few := only_asking(layout, bias, wanted)):
-            rotation = rotation and Rotation(*(part[wanted] for part in rotation))
-            (asking, bias), asked, wanted = few, select(x, wanted), None
-        queries = self.query(asked).unflatten(1, heads)
+        asking = _asking(x if x.shape[0] == own else x[:own], context, wanted)
+        queries, bias = self.query(asking.inputs).unflatten(1, heads), asking.bias
         keys, values = self.key(x).unflatten(1, heads), self.value(x).unflatten(1, heads)
         if self.normalises:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if rotation is not None and context.rotation is not None:
-            queries, keys = rotate(queries, rotation), rotate(keys, context.rotation)
+        if context.rotation is not None:
+            queries, keys = (
+                rotate(queries, asking.rotation or context.rotation),
+                rotate(keys, context.rotation),
+            )
         probe = Heads(self.of_all_heads(queries), self.of_all_heads(keys)) if context.probed else None
         if context.runs is not None:
             mixed = attend_flat(queries, keys, values, context.runs, layout.width, layout.causal, dropout)
             return self.output(select(mixed.flatten(1), wanted)), probe
         by_head = layout.by_head if x.shape[0] == own else partial(_after_memory, layout)
-        queries, keys, values = asking.by_head(queries), by_head(keys), by_head(values)
+        queries, keys, values = asking.layout.by_head(queries), by_head(keys), by_head(values)
         if context.cache is not None:
             keys, values = context.cache.extend(self.layer, keys, values)
         if (distances := context.distances) is not None and self.distance is not None:
@@ -97,7 +97,7 @@ class Attention(nn.Module):
             bias = position_scores(queries + for_position, encoded, distances.between, bias)
             queries = queries + for_content
         mixed = attend(queries, keys, values, bias, layout.causal, dropout)
-        return self.output(select(asking.heads_joined(mixed), wanted)), probe
+        return self.output(select(asking.layout.heads_joined(mixed), asking.wanted)), probe
 
     def of_own_heads(self, values: Tensor) -> Tensor:
         """[any, heads, ...]. A layer that is split over processes has only some."""
@@ -105,6 +105,25 @@ class Attention(nn.Module):
 
     def of_all_heads(self, x: Tensor) -> Tensor:
         return x
+
+
+class _Asking(NamedTuple):
+    """The tokens that get queries."""
+
+    inputs: Tensor
+    layout: Layout
+    bias: Tensor | None
+    rotation: Rotation | None
+    wanted: Tensor | None  # of these
+
+
+def _asking(x: Tensor, context: Context, wanted: Tensor | None) -> _Asking:
+    layout, rotation = context.view or context.layout, context.rotation
+    if wanted is None or not context.is_plain or not (view := only_asking(layout, context.bias, wanted)):
+        return _Asking(x, layout, context.bias, rotation, wanted)
+    if rotation is not None:
+        rotation = Rotation(rotation.cos[wanted], rotation.sin[wanted])
+    return _Asking(select(x, wanted), *view, rotation, None)
 
 
 def _after_memory(layout: Layout, x: Tensor) -> Tensor:

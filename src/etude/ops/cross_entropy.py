@@ -145,7 +145,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 apart[tokens], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
             if split is not None:
                 scores, losses[tokens] = _split_softmax_loss(scores, wanted, split)
-            elif spare:  # softmax works in place only on whole rows
+            elif spare:  # `scores` is a view of these rows, and softmax works in place only on whole ones
                 whole[:, size:] = -torch.inf
                 losses[tokens] = _softmax_loss(whole, wanted, differentiate)[1]
             else:

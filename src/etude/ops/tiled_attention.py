@@ -26,7 +26,7 @@ class Band(NamedTuple):
 def bands_of(queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[Band]:
     starts = range(0, queries, BLOCK)
     if bias is not None and len(starts) > 1:
-        seen = (bias.detach().amax(dim=(0, 1)) > -torch.inf).expand(queries, keys)
+        seen = (bias.detach().amax(dim=(0, 1)) != -torch.inf).expand(queries, keys)  # a NaN must get through
         reach = (seen * torch.arange(1, keys + 1)).amax(dim=1).tolist()
         ends = [max(reach[start : start + BLOCK]) for start in starts]
     else:
@@ -74,15 +74,15 @@ class _Tiled(torch.autograd.Function):
         ctx.groups = [slice(start, start + at_once) for start in range(0, rows, at_once)]
         ctx.bands, ctx.sharpness, ctx.gain = bands, head_dim**-0.5, masks.scale if masks else 1.0
         ctx.shapes = queries.shape, keys.shape, values.shape, None if bias is None else bias.shape
-        later = torch.full((width, keys.size(2)), -torch.inf).triu_(1) if causal else None
+        future = torch.full((width, keys.size(2)), -torch.inf).triu_(1) if causal else None
         mixed, kept = _by_token(values, (rows, heads, width, values.size(3))), list[Any]()
         for group in ctx.groups:
             own_queries, own_keys, own_values = (x[group].flatten(0, 1) for x in (queries, keys, values))
             kept += own_queries, own_keys, own_values
             for asking, end in bands:
                 weights = _product(own_queries[:, asking], own_keys[:, :end].mT, ctx.sharpness)
-                if later is not None:
-                    weights[:, :, asking.start :] += later[asking, asking.start : end]
+                if future is not None:
+                    weights[:, :, asking.start :] += future[asking, asking.start : end]
                 if bias is not None:
                     weights.unflatten(0, (-1, heads)).add_(bias[group, :, asking, :end])
                 torch.softmax(weights, dim=2, out=weights)
@@ -91,7 +91,7 @@ class _Tiled(torch.autograd.Function):
                 if keep is not None:
                     weights = keep.to(weights.dtype).mul_(weights)
                 _put(mixed[group, :, asking], _product(weights, own_values[:, :end], ctx.gain))
-        ctx.save_for_backward(*kept)
+        ctx.save_for_backward(*kept)  # for each group its three inputs, then each band's weights and mask
         return mixed
 
     @staticmethod
@@ -104,15 +104,15 @@ class _Tiled(torch.autograd.Function):
             tiles = [(band, next(kept), next(kept)) for band in ctx.bands]
             tiles.sort(key=lambda tile: -tile[0].keys)  # the widest sets the keys' gradients, and others add
             grad_keys[group, :, tiles[0][0].keys :] = grad_values[group, :, tiles[0][0].keys :] = 0
-            for later, ((asking, end), weights, keep) in enumerate(tiles):
+            for index, ((asking, end), weights, keep) in enumerate(tiles):
                 slopes, used = torch.bmm(own_grad[:, asking], values[:, :end].mT), weights
                 if keep is not None:
                     slopes *= (used := keep.to(weights.dtype))
                     used *= weights
-                _put(grad_values[group, :, :end], _product(used.mT, own_grad[:, asking], ctx.gain), later)
+                _put(grad_values[group, :, :end], _product(used.mT, own_grad[:, asking], ctx.gain), index > 0)
                 torch.ops.aten._softmax_backward_data(slopes, weights, 2, slopes.dtype, grad_input=slopes)
                 _put(grad_queries[group, :, asking], _product(slopes, keys[:, :end], both))
-                _put(grad_keys[group, :, :end], _product(slopes.mT, queries[:, asking], both), later)
+                _put(grad_keys[group, :, :end], _product(slopes.mT, queries[:, asking], both), index > 0)
                 if grad_bias is not None:
                     part, by_row = grad_bias[group, :, asking, :end], slopes.unflatten(0, (-1, grad.size(1)))
                     part.add_(by_row.sum_to_size(part.shape), alpha=ctx.gain)
@@ -129,5 +129,5 @@ def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     return result.baddbmm_(left, right, beta=0, alpha=scale)
 
 
-def _put(place: Tensor, tile: Tensor, adding: int = False) -> None:
+def _put(place: Tensor, tile: Tensor, adding: bool = False) -> None:
     (place.add_ if adding else place.copy_)(tile.view(place.shape))

@@ -16,16 +16,27 @@ def orthogonalise(matrices: Tensor, quick: bool = False) -> Tensor:
     x = x / _norms(x)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.half() if quick else x.bfloat16()  # the steeper quintics need the finer rounding
-    for step, (a, b, c) in enumerate(_QUICK if quick else _CLASSIC):
+    x = _quick(x) if quick else _classic(x)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+def _classic(x: Tensor) -> Tensor:
+    for a, b, c in _CLASSIC:
         gram = x @ x.mT
-        if quick and not step:  # its norm is a closer bound on the largest value, which spares a step
-            bound = _norms(gram.to(matrices.dtype))
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _quick(x: Tensor) -> Tensor:
+    for step, (a, b, c) in enumerate(_QUICK):
+        gram = x @ x.mT
+        if step == 0:  # its norm is a closer bound on the largest value, which spares a step
+            bound = _norms(gram.float())
             x, gram = x.div_(bound.sqrt()), gram.div_(bound)
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        if quick:
-            factor.diagonal(dim1=1, dim2=2).add_(a)
-        x = factor @ x if quick else torch.baddbmm(x, factor, x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = factor @ x
+    return x
 
 
 def _norms(matrices: Tensor) -> Tensor:

@@ -51,6 +51,10 @@ class AdamW(Rule):
     def apply_scaled(self, scale: float, lr: float, update: int) -> None:
         weights = pieces(self.parameters)
         device = weights[0].device
+        if scale != 1 and device.type == "mps":  # whose kernel ignores `grad_scale` in older releases
+            super().apply_scaled(scale, lr, update)
+            return
+        divisor = None if scale == 1 else torch.full((), 1 / scale, device=device)  # which spares a pass
         count = torch.full((), _corrected_for(update, self.config), device=device)
         torch._fused_adamw_(
             weights,
@@ -66,9 +70,7 @@ class AdamW(Rule):
             eps=self.config.eps,
             amsgrad=False,
             maximize=False,
-            grad_scale=None
-            if scale == 1
-            else torch.full((), 1 / scale, device=device),  # which spares a pass
+            grad_scale=divisor,
         )
 
 

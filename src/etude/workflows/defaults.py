@@ -27,7 +27,7 @@ _FEWEST_STEPS = 20
 _TUNED_WIDTH, _TUNED_VOCABULARY, _TUNED_STEPS = 128, 4096, 500
 _EXPERT_OPTIONS = ("experts", "experts_per_token", "expert_every")
 # By `model.init`: Muon's rate, AdamW's ratio to it, and the tables' ratio to that.
-_RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.02, 0.13, 0.1)}
+_RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.01, 0.2, 0.1)}
 
 
 def default_vocab_size(config: Config, text_bytes: int, alphabet: int = 0) -> int:
@@ -164,7 +164,12 @@ def _init(config: Config) -> str | None:
 def _rates(config: Config, architecture: Architecture, steps: float | None) -> Settings:
     narrowness = _TUNED_WIDTH / max(_TUNED_WIDTH, architecture.hidden)
     muon, adamw_ratio, embedding_ratio = _RATES[settled(_init(config))]
-    if steps and config.optim.name == "muon" and _init(config) == "scaled":
+    if (
+        steps
+        and config.optim.name == "muon"
+        and _init(config) == "scaled"
+        and config.optim.adamw_lr_ratio is None
+    ):
         # Each row of a small head is trained often, and wants small steps, if there are enough of them
         # to carry it from zero. The tables keep their rate.
         share = min(1, math.sqrt(architecture.vocab_size / _TUNED_VOCABULARY) * max(1, _TUNED_STEPS / steps))
