@@ -10,7 +10,7 @@ model:
   layers: 1
   hidden: 64
 train:
-  steps: 60
+  steps: 150
 optim:
   # The head starts at zero, and has few steps in which to grow.
   adamw_lr_ratio: 0.7
