@@ -41,6 +41,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     longest: ClassVar[int] = 512
     usual_batch_size: ClassVar[int] = 32
     usual_steps: ClassVar[int] = 500
+    most_epochs: ClassVar[int] = 10
     bucketed_batches: ClassVar[int] = 0  # how many at a time are sorted by length, if any
 
     model: Any
@@ -62,7 +63,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         """With the epochs that they come to. A small table is gone through more often."""
         train, rows = config.train, len(data.train)
         batch_size = train.batch_size or min(cls.usual_batch_size, max(4, rows // 16))
-        epochs = train.epochs or min(10, max(2, math.ceil(cls.usual_steps * batch_size / rows)))
+        epochs = train.epochs or min(cls.most_epochs, max(2, math.ceil(cls.usual_steps * batch_size / rows)))
         settings: Settings = {
             "data.seq_len": min(cls.longest, architecture.context),
             "train.batch_size": batch_size,
