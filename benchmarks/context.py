@@ -14,7 +14,7 @@ from etude.config.schema import DataConfig
 from etude.data.corpus import RawCorpus
 from etude.data.infilling import Span, TokenRow
 from etude.evaluation.findings import with_error
-from etude.evaluation.passes import Piece, scored_pieces
+from etude.evaluation.passes import NotedRow, scored_pieces
 from etude.evaluation.perplexity import documents_in
 from etude.observer import Observer
 
@@ -42,7 +42,7 @@ def trained(recipe: str, data: Path, out: Path, **settings: Any) -> tuple[Any, l
 def losses(model: Any, documents: list[list[TokenRow]]) -> list[Any]:
     """Of each row's targets, in order."""
     pieces = [
-        [Piece((document, index), row, len(row.inputs)) for index, row in enumerate(rows)]
+        [NotedRow((document, index), row, len(row.inputs)) for index, row in enumerate(rows)]
         for document, rows in enumerate(documents)
     ]
     scored = scored_pieces(model.network, pieces, model.network.architecture.memory)

@@ -19,9 +19,9 @@ with atheris.instrument_imports(include=["etude.hub", "etude.engine", "etude.dat
     import etude
     from etude.data.store import StoreWriter, TokenStore
     from etude.data.view import TokenView
+    from etude.digests import file_digest
     from etude.engine.checkpoint import Checkpoint
     from etude.engine.run_folder import RunFolder
-    from etude.files import file_digest
     from etude.workflows.branch import Parent
     from etude.workflows.load import load_model
 

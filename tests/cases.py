@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
-import pytest
-
 from etude.objectives.registry import BUILT_IN
+from etude.testing.comparing import assert_same_figures, gradients
+from etude.testing.layouts import Case
+from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT
 
 import task_rows
 import tones
-from support import learning_record, saved, stories, train, write_rows
+from support import stories, train, write_rows
 
+__all__ = ["DROPOUT", "ONE_GRADIENT", "assert_same_figures", "gradients"]
 TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
 CASES = {name.rpartition(":")[2]: ("gpt", {"objective.name": name}) for name in [*BUILT_IN, *TOYS]}
 CASES["causal-gpt2"] = ("gpt2", {})
@@ -69,14 +71,14 @@ CASES["mockingjay"] = (
     AUDIO | {"model.audio.stack": 2, "objective.span_width": [1, 3], "objective.loss": "mse"},
 )
 CASES["classify_audio"] = ("classify", AUDIO | {"objective.layer": "mix", "optim.lr": 0.01})
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LOOK_AHEAD, GOOD_ENOUGH = f"{EXAMPLES}/look_ahead.py:LookAhead", f"{EXAMPLES}/good_enough.py:GoodEnough"
+CASES["examples"] = ("gpt", {"objective.name": LOOK_AHEAD, "callbacks": GOOD_ENOUGH})
 # Variants that only `make test-full` runs.
-SLOW = ("glm-xl", "cloze-causal", "cloze-glm", "distill_masked", "distill_classify", "supernet-taught")
-QUICK_CASES = [name for name in CASES if name not in SLOW]
-# The classic start has no zero matrices, which would hide errors upstream of them.
-COMMON = {"model.init": "classic", "model.dropout": 0, "data.test": 0.05}
-DROPOUT = {"model.dropout": 0.1, "model.attention_dropout": 0.1}
-# After one step at a rate of zero, AdamW's and Muon's first moments are a multiple of the gradient.
-ONE_GRADIENT = {"train.steps": 1, "optim.lr": 0, "optim.clip": 0}
+SLOW = ("causal-gpt2", "glm-xl", "cloze-causal", "cloze-glm", "mockingjay")
+SLOW += ("distill_masked", "distill_classify", "supernet-taught")
+# Those that ask the most of the engine.
+AWKWARD_CASES = ("SeveralPasses", "electra", "xl", "experts")
 
 
 def runnable(settings):
@@ -121,14 +123,23 @@ def refuses(case, settings):
     return case.startswith("supernet") and any(key in settings for key in keys)
 
 
-def gradients(result):
-    moments = {
-        name: value for name, value in saved(result, "optimizer").items() if not name.endswith("square")
-    }
-    assert any(value.any() for value in moments.values())
-    return moments
+def case_named(name, tiny):
+    recipe, own = CASES[name]
+    return Case(name, recipe, tiny | COMMON, own, runnable)
 
 
-def assert_same_figures(actual, expected, tolerance):
-    for got, wanted in zip(learning_record(actual), learning_record(expected), strict=True):
-        assert got == pytest.approx(wanted, rel=tolerance)
+def full_rows(name):
+    """Settings under which some batches are of full rows, the only ones that are compiled."""
+    own = CASES[name][1]
+    settings = {"train.micro_batch_size": 3}
+    if own.get("table") or own.get("words"):  # a table's rows are full only if they are cut short
+        length = 6 if own.get("table") == "instruct" else 11 if name == "debias" else 10
+        settings = {"train.micro_batch_size": 1, "data.seq_len": length}
+    if own.get("hums"):  # so that every recording is cropped
+        settings |= {"data.seq_len": 4, "data.long_recordings": "crop"}
+    if name.startswith("glm"):  # only rows whose end is a long blank are full
+        settings |= {"objective.short_weight": 0, "objective.sentence_weight": 0}
+        settings |= {"objective.suffix_probability": 1}
+    if name == "cloze-glm":  # an answer follows the row, so only infilling gives full ones
+        settings |= {"objective.infilling_ratio": 2}
+    return settings

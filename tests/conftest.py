@@ -1,5 +1,7 @@
+import gc
 import io
 import os
+import socket
 import subprocess
 import sys
 
@@ -23,6 +25,8 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or every full collection would scan all that has been imported
+    gc.set_threshold(100_000)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
@@ -130,3 +134,40 @@ def tune(base):
         )
 
     return run
+
+
+@pytest.fixture
+def offline_trackers(tmp_path):
+    """Every address that a tracker might call is a socket of this test's, and nothing may connect to it."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith(("WANDB_", "MLFLOW_", "DATABRICKS_", "KUBERNETES_"))
+        and not name.upper().endswith("_PROXY")
+    }
+    with socket.create_server(("127.0.0.1", 0)) as trap:
+        address = f"http://127.0.0.1:{trap.getsockname()[1]}"
+        before = dict(os.environ)
+        os.environ.clear()
+        os.environ.update(
+            environment,
+            **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "WANDB_BASE_URL"), address),
+            **{f"WANDB_{kind}_DIR": str(tmp_path / "home") for kind in ("CACHE", "CONFIG", "DATA")},
+            WANDB__STATS_COREWEAVE_METADATA_BASE_URL=address,
+            WANDB__DISABLE_STATS="true",
+            WANDB__SAVE_REQUIREMENTS="false",
+            WANDB_MODE="offline",
+            WANDB_ERROR_REPORTING="false",
+            WANDB_DIR=str(tmp_path),
+            MLFLOW_DISABLE_TELEMETRY="true",
+            MLFLOW_ALLOW_FILE_STORE="true",  # a database takes seconds to make
+            MLFLOW_TRACKING_URI=(tmp_path / "store").as_uri(),
+        )
+        yield
+        if wandb := sys.modules.get("wandb"):
+            wandb.teardown()
+        os.environ.clear()
+        os.environ.update(before)
+        trap.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            trap.accept()

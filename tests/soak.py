@@ -15,7 +15,6 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import psutil
-import torch.utils.tensorboard  # noqa: F401
 
 import etude.workflows.train  # noqa: F401
 from etude.cli.main import main as command

@@ -2,38 +2,52 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 import time
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
 import torch
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
 from etude.data.corpus import RawCorpus
 from etude.data.store import StoreWriter, TokenStore
-from etude.engine.checkpoint import Checkpoint
 from etude.hub.convert import export_tensors
 from etude.hub.model_folder import read_network
 from etude.model.deferred import filled
 from etude.observer import Observer
+from etude.testing.comparing import (
+    assert_same_bytes,
+    checkpoint_of,
+    checkpoint_steps,
+    learning_record,
+    rows_of,
+    saved,
+    series,
+    worst_relative_error,
+)
+from etude.testing.many_runs import train_together
+from etude.testing.tiny import ANIMALS, PLACES, VERBS, stories, tiny_settings
 
-ANIMALS = ["cat", "dog", "heron", "otter", "badger", "lynx", "wren", "toad"]
-VERBS = ["sees", "follows", "greets", "avoids", "wakes"]
-PLACES = ["river", "meadow", "barn", "café", "forest"]
-
-
-def stories(count, seed=0):
-    draw = random.Random(seed)
-
-    def sentence():
-        subject, thing = draw.sample(ANIMALS, 2)
-        return f"The {subject} {draw.choice(VERBS)} the {thing} near the {draw.choice(PLACES)}."
-
-    return [" ".join(sentence() for _ in range(draw.randint(1, 5))) for _ in range(count)]
+# Tests take these from here too, beside the rest.
+__all__ = [
+    "ANIMALS",
+    "PLACES",
+    "VERBS",
+    "assert_same_bytes",
+    "checkpoint_of",
+    "checkpoint_steps",
+    "learning_record",
+    "saved",
+    "series",
+    "stories",
+    "tiny_settings",
+    "train_together",
+    "worst_relative_error",
+]
 
 
 def write_rows(path, texts):
@@ -54,22 +68,6 @@ def write_store(prefix, documents, vocab_size=100):
             writer.extend(document)
             writer.end_document()
     return TokenStore(Path(prefix))
-
-
-def tiny_settings(data):
-    return {
-        "data.train": data,
-        "data.seq_len": 16,
-        "tokenizer.vocab_size": 320,
-        "model.layers": 2,
-        "model.hidden": 32,
-        "model.heads": 4,
-        "train.steps": 8,
-        "train.batch_size": 8,
-        "train.device": "cpu",
-        "log.every": 1,
-        "eval.every": 0,
-    }
 
 
 def train(settings, recipe="gpt", **options):
@@ -93,6 +91,13 @@ class Messages(Observer):
 
     def warn(self, message):
         self.warnings.append(message)
+
+
+def slow(*cases):
+    """Parameters that only `make test-full` runs."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow) for case in cases
+    ]
 
 
 def words(settings):
@@ -129,14 +134,6 @@ def torchrun(processes, *options):
     )
 
 
-def train_together(processes, runs):
-    """Each (recipe, settings) in turn, in one set of processes."""
-    ended = run(
-        write("runs.json", json.dumps(runs, default=str)), module="many_runs", launcher=torchrun(processes)
-    )
-    assert ended.returncode == 0, ended.stderr[:5000]
-
-
 def wait_for(condition, process=None, pause=0.005):
     deadline = time.monotonic() + 200
     while not condition():
@@ -145,39 +142,12 @@ def wait_for(condition, process=None, pause=0.005):
         time.sleep(pause)
 
 
-def rows_of(run):
-    text = (Path(run) / "metrics.jsonl").read_text(encoding="utf-8")
-    return [json.loads(line) for line in text.split("\n")[:-1]]
-
-
 def last_logged_step(run):
     return max((row["step"] for row in rows_of(run)), default=0) if Path(run, "metrics.jsonl").exists() else 0
 
 
-def series(run, key):
-    return {row["step"]: row[key] for row in rows_of(run) if key in row}
-
-
-def learning_record(run):
-    """All that was logged, in order, but for speed, time and memory."""
-    costs = ("speed/", "time/", "memory/")
-    return [{key: value for key, value in row.items() if not key.startswith(costs)} for row in rows_of(run)]
-
-
 def summary_of(run):
     return json.loads((Path(run) / "summary.json").read_text(encoding="utf-8"))
-
-
-def checkpoint_steps(run):
-    return sorted(int(path.name.removeprefix("step-")) for path in Path(run).glob("checkpoints/step-*"))
-
-
-def checkpoint_of(run, step=None):
-    return Path(run) / "checkpoints" / f"step-{checkpoint_steps(run)[-1] if step is None else step}"
-
-
-def saved(run, part, step=None):
-    return {name: lazy.read() for name, lazy in Checkpoint(checkpoint_of(run, step)).tensors(part).items()}
 
 
 def network_in(folder):
@@ -186,31 +156,6 @@ def network_in(folder):
 
 def as_exported(network):
     return {name: lazy.read() for name, lazy in export_tensors(network).items()}
-
-
-def assert_same_bytes(first, second):
-    """The exported networks, the last checkpoint's tensors, and all that was logged."""
-
-    def contents(run):
-        exports = {path.relative_to(run): path.read_bytes() for path in Path(run).glob("*/*.safetensors")}
-        assert exports
-        parts = {part: saved(run, part) for part in ("weights", "optimizer", "carried")}
-        return exports | {(part, n): t.numpy().tobytes() for part in parts for n, t in parts[part].items()}
-
-    ours, theirs = contents(first), contents(second)
-    assert [name for name in ours | theirs if ours.get(name) != theirs.get(name)] == []
-    assert learning_record(first) == learning_record(second)
-
-
-def worst_relative_error(actual, expected):
-    """Over tensors. One that is zero but for rounding, as a key bias's gradient is, is held to the others."""
-    assert actual.keys() == expected.keys()
-    floor = 1e-4 * max((float(tensor.double().norm()) for tensor in expected.values()), default=0) or 1e-30
-    errors = [
-        float((actual[name].double() - tensor.double()).norm()) / max(float(tensor.double().norm()), floor)
-        for name, tensor in expected.items()
-    ]
-    return float(torch.tensor([0.0, *errors]).max())  # unlike the built-in, this keeps a NaN
 
 
 def randomise(module, seed=0):

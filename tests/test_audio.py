@@ -2,9 +2,11 @@
 
 import sys
 from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 
 import librosa
+import numba
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -17,7 +19,7 @@ from etude.data import feature_store
 from etude.data.alteration import Alteration, nearest_unaltered
 from etude.data.cache import Cache
 from etude.data.clips import Clip, audio_rows, clips_of, fault_report, sounds_in
-from etude.data.feature_store import FeatureSource, FeatureStore, Stretch
+from etude.data.feature_store import ClipStretch, FeatureSource, FeatureStore
 from etude.data.features import Features, stacked, unstacked
 from etude.data.order import Bucketed, Shuffled
 from etude.data.sound import Sound
@@ -43,8 +45,25 @@ def clip_of(path):
     return clips_of([Sound(str(path), Path(path))], Cache(), Observer())[0]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def librosa_compiles_only_what_is_called():
+    """Or it would spend half a minute, as it loads, on functions that these tests never use."""
+
+    def put_off(compiler):
+        def decorate(types, options, function):
+            compiled = cache(lambda: compiler(*types, **options)(function))
+            return lambda *given, **named: compiled()(*given, **named)
+
+        return lambda *types, **options: partial(decorate, types, options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("vectorize", "guvectorize"):
+            patch.setattr(numba, name, put_off(getattr(numba, name)))
+        yield
+
+
 def features_of(path, features):
-    return FeatureSource(features).read([Stretch.whole(clip_of(path), features)])[0]
+    return FeatureSource(features).read([ClipStretch.whole(clip_of(path), features)])[0]
 
 
 def by_librosa(path, features):
@@ -143,7 +162,7 @@ def test_silence_is_zeros(features):
 def test_the_cache_gives_the_same_bits_and_decodes_once(features, monkeypatch):
     monkeypatch.setattr(feature_store, "_LONGEST_PART_SECONDS", 1)
     clips = [clip_of(write_wave(f"{seconds}.wav", noisy(seconds, 8000), 8000)) for seconds in (0.3, 3.2, 1)]
-    stretches = [chunk for clip in clips for chunk in Stretch.whole(clip, features).chunks(31)]
+    stretches = [chunk for clip in clips for chunk in ClipStretch.whole(clip, features).chunks(31)]
     expected = FeatureSource(features).read(stretches)
     assert [len(own) for own in expected] == [stretch.length for stretch in stretches]
     for _ in range(2):
@@ -210,7 +229,7 @@ def test_a_table_may_hold_its_recordings_or_spell_paths_as_windows_does():
     assert [clip[1:] for clip in clips] == [clip_of(path)[1:]] * 3
     assert isinstance(clips[0].sound.content, bytes) and isinstance(clips[0], Clip)
     np.testing.assert_array_equal(
-        FeatureSource(FBANK).read([Stretch.whole(clips[0], FBANK)])[0], features_of(path, FBANK)
+        FeatureSource(FBANK).read([ClipStretch.whole(clips[0], FBANK)])[0], features_of(path, FBANK)
     )
 
 
@@ -308,7 +327,7 @@ def test_batches_are_of_one_length_and_in_no_order():
 
 
 def test_long_recordings_are_chunked_evenly_or_cropped_anywhere():
-    whole = Stretch(None, 0, 25)
+    whole = ClipStretch(None, 0, 25)
     assert [chunk[1:] for chunk in whole.chunks(12)] == [(0, 8), (8, 16), (16, 25)]
     crops = {whole.cropped(22, np.random.default_rng(seed))[1:] for seed in range(40)}
     assert crops == {(0, 22), (1, 23), (2, 24), (3, 25)}

@@ -18,7 +18,7 @@ from etude.objectives.classify import focal
 
 import support
 import task_rows
-from support import series, summary_of, write, write_rows
+from support import series, slow, summary_of, write, write_rows
 
 ADAPTED = {"model__family": "adapter"}
 
@@ -30,8 +30,14 @@ def pipeline_scores(run, texts, **options):
     return [{entry["label"]: entry["score"] for entry in answer} for answer in answers]
 
 
-@pytest.mark.parametrize(("model", "settings"), [("bert", {}), ("gpt2", {}), ("gpt", {}), ("gpt2", ADAPTED)])
-@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize(
+    ("model", "settings", "paired"),
+    [
+        pytest.param(*start, paired, marks=[pytest.mark.slow] * (paired == index % 2))
+        for index, start in enumerate([("bert", {}), ("gpt2", {}), ("gpt", {}), ("gpt2", ADAPTED)])
+        for paired in (False, True)
+    ],
+)
 def test_a_classifier_learns_and_works_in_a_pipeline(tune, model, settings, paired):
     rows = task_rows.classify()
     texts = [row["text"] for row in rows[:9]]
@@ -99,7 +105,7 @@ def test_several_labels(tune, spread):
     assert 0.6 < figures["micro_f1"] == pytest.approx(metrics.f1_score(true, chosen, average="micro"))
 
 
-@pytest.mark.parametrize(("model", "settings"), [("bert", {}), ("gpt", {}), ("bert", ADAPTED)])
+@pytest.mark.parametrize(("model", "settings"), [("gpt", {}), *slow(("bert", {}), ("bert", ADAPTED))])
 def test_regression_predicts_in_the_targets_unit(tune, model, settings):
     rows, test = task_rows.regression(40, seed=1), task_rows.file_of("regression", 40, seed=1)
     run = tune("classify", "regression", model, data__test=test, train__steps=120, **settings)
@@ -258,7 +264,7 @@ def test_faults_are_named(tune, recipe, rows, settings, message):
         tune(recipe, write_rows("rows.jsonl", rows), **settings)
 
 
-@pytest.mark.parametrize(("model", "settings"), [("bert", {}), ("gpt", {}), ("bert", ADAPTED)])
+@pytest.mark.parametrize(("model", "settings"), [("bert", {}), *slow(("gpt", {}), ("bert", ADAPTED))])
 def test_choice_with_any_number_of_options(tune, model, settings):
     test, rows = task_rows.file_of("choice", 30, seed=1), task_rows.choice(30, seed=1)
     run = tune("choice", model=model, data__test=test, **settings)

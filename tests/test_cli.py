@@ -21,6 +21,13 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "transformers", "numpy", "pydantic", "tokenizers", "rich"}
 
 
+def test_a_verbs_help_reads_as_it_is_typed(command):
+    lines = command("embed", "--help").stdout.splitlines()
+    assert lines[0] == "Usage: etude embed MODEL FILE --output FILE [OPTIONS]"
+    assert any(line.startswith("  --context N ") for line in lines)
+    assert "..." not in command("--help").stdout.partition("Commands:")[2]
+
+
 def test_with_no_data_it_trains_on_pythons_reference_in_any_locale():
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     ended = support.run("train", "gpt", "train.steps=2", launcher=("-X", "importtime"), environment=plain)

@@ -311,6 +311,7 @@ def test_infilling_batches_take_the_place_of_cloze_ones(tune, model):
     )
 
 
+@pytest.mark.slow
 def test_predictions_from_two_processes_come_once_and_in_order(base):
     test = task_rows.file_of("classify", 21, seed=1)
     settings = {

@@ -77,17 +77,16 @@ def test_a_failure_in_one_process_is_told_by_the_others(tiny):
     assert "Error: Process 1 failed: as it was asked to." in ended.stderr
 
 
-@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
 def test_preparation_may_outlast_the_timeout(tiny, rank):
     settings = tiny | IMPATIENT | stalling("preparation", rank) | {"out": "run"}
     ended = support.run("train", "gpt", *words(settings), launcher=torchrun(2))
     assert (ended.returncode, support.summary_of("run")["status"]) == (0, "finished"), ended.stderr
 
 
-@pytest.mark.parametrize(
-    ("victim", "per_node"),
-    [(1, 1), pytest.param(0, 1, marks=pytest.mark.slow), pytest.param(3, 2, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "per_node"), [(1, 1), (0, 1), (3, 2)])
 def test_two_nodes_finish_after_a_worker_is_killed(tiny, victim, per_node):
     settings = tiny | {"train.steps": 40, "checkpoint.every": 4, "model.dropout": 0.1, "parallel.shard": True}
     meeting = ("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1")

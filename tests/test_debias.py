@@ -12,7 +12,8 @@ import transformers
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
-from etude.data.sentences import Sample, Sentence, SentenceFiles, WordList, grouped
+from etude.data.sentences import Sentence, SentenceFiles, SentenceSample
+from etude.data.word_lists import WordList, grouped
 from etude.evaluation.seat import effect_size, p_value
 from etude.objectives.debias import stereotype_losses
 from etude.observer import Observer
@@ -55,7 +56,10 @@ def test_sentences_are_found_across_lines_and_pieces():
 
 
 def test_a_sample_ignores_order_and_repeats():
-    sentences, samples = [Sentence(str(index), None) for index in range(50)], [Sample(5, 0), Sample(5, 0)]
+    sentences, samples = (
+        [Sentence(str(index), None) for index in range(50)],
+        [SentenceSample(5, 0), SentenceSample(5, 0)],
+    )
     for sample, added in zip(samples, (sentences, sentences[::-1] * 2), strict=True):
         for sentence in added:
             sample.add(sentence)

@@ -18,7 +18,7 @@ from etude.ops.soft_targets import SoftTargets
 from etude.randomness import Stream
 
 import task_rows
-from support import assert_same_bytes, random_model, rows_of, series, stories, train, write_rows
+from support import assert_same_bytes, random_model, rows_of, series, slow, stories, train, write_rows
 
 QUICK = {"train.steps": 4, "train.batch_size": 8, "data.seq_len": 16, "train.device": "cpu", "log.every": 1}
 
@@ -41,6 +41,15 @@ def test_identical_logits_do_not_diverge():
         hidden, weight, torch.arange(7), SoftTargets((hidden @ weight.T).__getitem__, 2.0, 0, 1)
     ):
         assert loss.divergences.abs().max() < 1e-5
+
+
+def test_a_small_divergence_is_not_lost_in_rounding():
+    torch.manual_seed(0)
+    own, taught = 0.14 * torch.randn(2, 64, 320)
+    soft = SoftTargets(taught.__getitem__, 2.0, 0, 1)
+    loss = linear_cross_entropy(own, torch.eye(320), None, torch.arange(64), soft=soft)
+    exact = F.kl_div((own.double() / 2).log_softmax(1), (taught.double() / 2).softmax(1), reduction="none")
+    torch.testing.assert_close(loss.divergences.double(), 4 * exact.sum(1), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 3.0])
@@ -154,7 +163,7 @@ def test_stored_logits_are_the_teachers_and_are_made_once(trained, recipe, monke
         train(settings | {"seed": 5}, "distill")
 
 
-@pytest.mark.parametrize("table", ["classify", "several_labels", "regression"])
+@pytest.mark.parametrize("table", ["classify", *slow("several_labels", "regression")])
 def test_a_classifier_is_distilled_live_or_stored(tune, table):
     teacher = tune("classify", table, "gpt", train__steps=80)
     settings = {

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import etude
 from etude.engine.step import Stepper
+from etude.figures import less_is_better
 from etude.objectives.causal import Causal
 
 import support
@@ -115,13 +116,11 @@ def test_the_best_model_is_kept_tested_and_exported(tiny):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_step_that_is_not_finite_changes_nothing(tiny, processes):
     """With two processes, only the second has the bad row."""
-    keep_all = {
-        "checkpoint.every": 1,
-        "checkpoint.keep": 0,
-        "parallel.processes": processes,
-        "optim.decay": 5,
-    }
-    result = train(tiny | POISONED | keep_all | {"objective.bad_steps": [3, 6]})
+    keep_all = {"checkpoint.every": 1, "checkpoint.keep": 0, "optim.decay": 5}
+    settings = tiny | POISONED | keep_all | {"objective.bad_steps": [3, 6], "out": "run"}
+    if processes > 1:
+        support.train_together(processes, [("gpt", settings)])
+    result = train(settings)  # which only returns the result of a finished run
     for part in ("weights", "optimizer", "carried"):
         torch.testing.assert_close(saved(result, part, 3), saved(result, part, 2), rtol=0, atol=0)
     assert [step for step, loss in series(result, "train/loss").items() if loss is None] == [3, 6]
@@ -165,7 +164,8 @@ def test_a_dynamic_loss_scale_backs_off_and_resumes(tiny):
 def test_fewer_examples_than_processes(tiny):
     short = support.write("short.txt", "The cat.")
     settings = tiny | {"train.batch_size": 1, "data.valid": short, "data.test": 0.1}
-    two, one = train(settings | {"parallel.processes": 2, "out": "two"}), train(settings)
+    support.train_together(2, [("gpt", settings | {"out": "two"})])
+    two, one = train(settings | {"out": "two"}), train(settings)
     assert two.metrics == pytest.approx(one.metrics, rel=1e-5)
 
 
@@ -222,3 +222,8 @@ def test_weights_cannot_be_set_before_they_exist(tiny, monkeypatch):
     monkeypatch.setattr(Causal, "__init__", zeroing)
     with pytest.raises(etude.ConfigError, match="Do that in before_phase"):
         train(tiny)
+
+
+def test_which_way_a_figure_gets_better():
+    names = ["valid/loss", "logloss", "gloss_accuracy", "glossary/f1", "glossary/tokens"]
+    assert [less_is_better(name) for name in names] == [True, True, False, False, None]

@@ -232,6 +232,7 @@ def test_faults_are_named(trained, task, options, message):
         )
 
 
+@pytest.mark.slow
 def test_rows_are_scored_tensor_parallel_and_a_fault_is_told_once(trained):
     questions = task_rows.choice(9)
     _, alone = scored(trained(), "choice", questions, shots=1)

@@ -42,13 +42,7 @@ def kill_in_a_save(process):
 
 @pytest.mark.parametrize(
     ("kills", "processes", "shard"),
-    [
-        (2, 1, False),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(20, 1, False), (6, 2, False), (6, 2, True)]
-        ),
-    ],
+    [(2, 1, False), *support.slow((20, 1, False), (6, 2, False), (6, 2, True))],
 )
 def test_killed_at_random_moments_it_ends_with_the_same_bytes(tiny, kills, processes, shard):
     settings = tiny | {"model.dropout": 0.1, "model.attention_dropout": 0.1, "train.steps": 30 * kills}
@@ -118,9 +112,9 @@ def test_a_signal_during_start_up_is_a_pause_too(tiny):
     assert not Path("run").exists()
 
 
-def test_a_second_process_is_refused(tiny):
+def test_a_second_process_is_refused(tiny, command):
     process = training(tiny | ENDLESS)
-    second = support.run("train", "gpt", *words(tiny | ENDLESS), "--overwrite")
+    second = command("train", "gpt", *words(tiny | ENDLESS), "--overwrite")
     process.terminate()
     assert (second.returncode, finish(process).returncode) == (2, 75)
     assert "Another process is training in run" in second.stderr
@@ -129,10 +123,12 @@ def test_a_second_process_is_refused(tiny):
 def test_a_signal_to_any_process_pauses_all(tiny):
     process = training(tiny | ENDLESS | {"parallel.processes": 2})
     psutil.Process(process.pid).children()[0].send_signal(signal.SIGUSR1)
-    assert finish(process).returncode == 75
+    ended = finish(process)
+    assert (ended.returncode, "Warning" in ended.stderr) == (75, False)
     assert support.checkpoint_steps("run")[-1] == last_logged_step("run")
 
 
+@pytest.mark.slow
 def test_under_torchrun(tiny):
     settings = tiny | {"out": "run", "train.steps": 150, "model.dropout": 0.1}
     process = training(settings, launcher=TORCHRUN)

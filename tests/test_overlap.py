@@ -11,7 +11,7 @@ from etude.config.schema import DataConfig, TokenizerConfig
 from etude.data import documents, overlap, text_source
 from etude.data.cache import Cache
 from etude.data.corpus import RawCorpus
-from etude.files import write_json
+from etude.json_files import write_json
 
 import support
 import tones

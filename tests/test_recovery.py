@@ -1,7 +1,9 @@
 """Going on after a lack of memory, a spike in the loss, or a million steps."""
 
 import json
+import multiprocessing
 import resource
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -77,13 +79,9 @@ def test_when_not_even_one_sequence_fits(tiny, command):
     assert checkpoint_steps("run")[-1] == 3
 
 
-@pytest.mark.parametrize(
-    ("rank", "shard"),
-    [
-        (1, False),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(0, False), (1, True), (0, True)]),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("shard", [False, True])
 def test_when_one_process_runs_out_of_memory_all_halve(tiny, rank, shard):
     settings = tiny | HUNGRY | {"objective.rank": rank, "parallel.processes": 2, "parallel.shard": shard}
     halved = train(settings, overwrite=True)
@@ -122,6 +120,13 @@ def test_auto_takes_what_fits_and_keeps_to_it(tiny, monkeypatch, layout):
     assert_same_bytes(train(auto, "xl"), train(settings | {"train.micro_batch_size": sizes[1]}, "xl"))
 
 
+def train_within(room, settings):
+    train(settings | {"train.batch_size": 1, "out": "warm"})
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, hard_limit))
+    train(settings)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("asked", [256, "auto"])
 def test_under_a_real_limit_on_memory(tiny, asked):
@@ -133,15 +138,11 @@ def test_under_a_real_limit_on_memory(tiny, asked):
         "train.steps": 1,
     }
     settings = tiny | large | {"data.valid": 0, "train.micro_batch_size": asked, "out": "run"}
-    train(settings | {"train.batch_size": 1, "out": "warm"})
-    limits = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 500 * 2**20, limits[1]))
-    try:
-        result = train(settings)
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
+    # In a new process: this one's heap keeps what earlier tests freed, and a limit does not take that away.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(train_within, 500 * 2**20, settings).result()
     found = json.loads(Path("run/etude-memory.json").read_text())["sizes"]
-    assert series(result, SIZE)[1] < 32 and (asked != "auto" or [each["step"] for each in found] == [0])
+    assert series("run", SIZE)[1] < 32 and (asked != "auto" or [each["step"] for each in found] == [0])
 
 
 def test_resuming_at_step_one_million_reads_no_earlier_example_and_no_text(tiny, monkeypatch):

@@ -45,7 +45,7 @@ def test_a_split_checkpoint_serves_one_process(tiny, stories, capsys):
         "checkpoint.keep": 0,
     }
     train(settings | {"out": "run", "train.stop_at": 2})
-    train(settings | {"out": "run", "train.stop_at": 5, "parallel.tensor": 2})
+    train_together(2, [("gpt", settings | {"out": "run", "train.stop_at": 5, "parallel.tensor": 2})])
     whole = train(settings | {"out": "whole"})
     split, plain = support.checkpoint_of("run"), support.checkpoint_of(whole, 5)
     assert {path.suffix for path in split.rglob("*.*")} == {".json", ".yaml", ".safetensors"}
@@ -115,7 +115,7 @@ def test_what_the_processes_must_agree_on(tiny):
     for name in layouts:
         assert series(name, "valid/examples") == {8: 21}
         assert series(name, "valid/loss") == pytest.approx(series(alone, "valid/loss"), rel=1e-4)
-    first, second = (json.loads(Path(f"watched-{rank}.json").read_text()) for rank in (0, 1))
+    first, second = (json.loads(Path(f"dropout-{rank}.json").read_text()) for rank in (0, 1))
     assert first["states"] == second["states"]
     assert first["attention_draws"] != second["attention_draws"]
     if len(os.sched_getaffinity(0)) > 1:
@@ -124,6 +124,15 @@ def test_what_the_processes_must_agree_on(tiny):
     assert worst_relative_error(saved("skipped", "weights"), saved(train(poisoned), "weights")) < 1e-4
 
 
+def test_a_sweep_does_not_keep_the_sockets_of_its_earlier_runs(tiny):
+    settings = tiny | SHARD | {"objective.name": "toy_objectives:Watching", "train.steps": 1}
+    widths = (32, 48, 64)
+    train_together(2, [("gpt", settings | {"model.hidden": width, "out": f"w{width}"}) for width in widths])
+    first, *later = (json.loads(Path(f"w{width}-1.json").read_text())["sockets"] for width in widths)
+    assert max(later) <= first
+
+
+@pytest.mark.slow
 def test_a_model_evaluates_and_generates_tensor_parallel(trained, stories):
     prompts = support.write("prompts.txt", "The cat\nThe heron greets the\n")
     ended = support.run("generate", trained().folder, "--input", prompts, "--seed=1", "--json", "--tensor=2")
@@ -176,6 +185,7 @@ def test_the_adapter_is_not_split_by_tensor(trained, stories):
         train(settings | {"parallel.tensor": 2}, "finetune")
 
 
+@pytest.mark.slow
 def test_one_key_starts_the_processes_it_needs(tiny):
     ended = support.run("train", "gpt", *words(tiny), "parallel.tensor=2")
     assert (ended.returncode, "on 2 x cpu in float32 (tensors split 2 ways)" in ended.stderr) == (0, True)
@@ -183,11 +193,11 @@ def test_one_key_starts_the_processes_it_needs(tiny):
 
 
 def test_one_process_may_offload(tiny):
-    before = psutil.Process().cpu_affinity()
+    before = psutil.Process().cpu_affinity(), os.sched_getscheduler(0)
     assert_same_figures(
         train(tiny | SHARD | {"parallel.offload": True, "out": "offloaded"}), train(tiny), 1e-5
     )
-    assert psutil.Process().cpu_affinity() == before
+    assert (psutil.Process().cpu_affinity(), os.sched_getscheduler(0)) == before
 
 
 @pytest.mark.slow

@@ -61,6 +61,7 @@ def test_it_beats_copying_and_draws_what_it_restores(encoder):
     assert encoder.metrics["valid/span_mae"] < 0.9 * encoder.metrics["valid/copy_mae"]
     assert series(encoder, "initial/span_mae")[1] > series(encoder, "initial/copy_mae")[1]
     picture = np.asarray(Image.open(encoder.folder / "pictures" / "valid-spectrograms-step-300.png"))
+    assert "data:image/png;base64," in encoder.report.read_text(encoding="utf-8")
     altered, predicted, true = picture.reshape(3, -1, *picture.shape[1:])[:, 20:].astype(float)
     assert np.median(np.abs(altered - true)) == 0 < np.abs(altered - true).mean()
     assert np.abs(predicted - true).mean() < true.std(axis=(0, 1)).mean()

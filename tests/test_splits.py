@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etude
-from etude.data.documents import Piece
+from etude.data.documents import TextPiece
 from etude.data.holdout import SPLITS, assign, choose_runs
 
 import support
@@ -74,7 +74,7 @@ def test_the_tokenizer_never_sees_held_out_text():
 def test_every_character_goes_to_one_split(documents, valid, seed):
     runs = choose_runs(np.array([len(text) for text in documents]), None, {"valid": valid, "test": 0.1}, seed)
     pieces = [
-        Piece(text[at : at + 70], at + 70 >= len(text))
+        TextPiece(text[at : at + 70], at + 70 >= len(text))
         for text in documents
         for at in range(0, len(text), 70)
     ]

@@ -11,8 +11,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import etude
+from etude.digests import file_digest
 from etude.engine.checkpoint import Checkpoint, Checkpoints
-from etude.files import file_digest
 from etude.hub.tokenizer import load_tokenizer
 
 import support

@@ -22,7 +22,7 @@ from etude.model.networks import MaskedLM, OwnNetwork
 from etude.model.shapes import Shape, Space
 from etude.model.transformer import Transformer
 from etude.randomness import Stream
-from etude.workflows.search_methods import Plan, explore, within_budget
+from etude.workflows.search_methods import Strategy, explore, within_budget
 
 import support
 import task_rows
@@ -105,7 +105,7 @@ def test_the_predictor_finds_the_cost_under_the_noise_and_reports_the_noise(pred
 @pytest.mark.parametrize(("method", "count"), [("random", 25), ("fast", 25), ("evolutionary", 100)])
 def test_candidates_meet_the_budget_and_never_repeat(predictor, method, count):
     asked, allowed = [], within_budget(SPACE, predictor, 5.0, method)
-    explore(SPACE, allowed, Plan(method, 25, 4, 0), lambda shape: asked.append(shape) or shape.hidden)
+    explore(SPACE, allowed, Strategy(method, 25, 4, 0), lambda shape: asked.append(shape) or shape.hidden)
     assert len(asked) == len(set(asked)) == count
     assert predictor(asked).min() >= 0.85 * 5 and predictor(asked).max() <= 1.1 * 5
     assert all(1.6 <= s.ffn / s.hidden <= 1.9 and 0.7 <= s.qkv / s.hidden <= 1 for s in asked) == (
@@ -122,7 +122,7 @@ def test_evolution_beats_as_many_random_draws(predictor):
 
         return np.mean(
             [
-                max(explore(SPACE, allowed, Plan(method, candidates, 8, seed), fitness).values())
+                max(explore(SPACE, allowed, Strategy(method, candidates, 8, seed), fitness).values())
                 for seed in range(8)
             ]
         )
@@ -229,6 +229,8 @@ def test_the_winner_is_the_best_that_is_measured_within_the_budget(supernets, st
     model = etude.load(found["model"], quiet=True)
     assert str(Shape.of(model.network.architecture)) == found["shape"]
     assert Path(found["folder"], "frontier.png").read_bytes().startswith(b"\x89PNG")
+    assert found["shape"] in Path(found["model"], "README.md").read_text(encoding="utf-8")
+    assert found["shape"] in supernets["masked"].report.read_text(encoding="utf-8")
     text = support.write_rows("text.jsonl", [row["text"] for row in task_rows.classify(seed=2)])
     assert etude.eval(found["model"], "masked", text, quiet=True)["loss"] == pytest.approx(
         found["score"], rel=0.25
@@ -241,6 +243,7 @@ def test_a_search_scores_by_fine_tuning(supernets, steady_machine):
     assert found["scored_by"] == "score after fine-tuning" and 0 < found["score"] <= 1
 
 
+@pytest.mark.slow
 def test_a_killed_search_goes_on_where_it_was(supernets):
     run = supernets["taught"].folder
     words = "search", run, "--milliseconds", 1000, "--generations", 2, "--seed", 7, "--json"
@@ -284,16 +287,13 @@ def test_refusals(supernets, trained, tiny, steady_machine):
     ("recipe", "model", "settings"),
     [
         ("classify", "bert", {"model__lora__rank": 2}),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("sliced", "bert", {}),
-                ("regression", "gpt", {}),
-                ("tag", "bert", {}),
-                ("classify", "glm", {}),
-                ("classify", "xl", {}),
-                ("classify", "bert", {"model__family": "adapter"}),
-            ]
+        *support.slow(
+            ("sliced", "bert", {}),
+            ("regression", "gpt", {}),
+            ("tag", "bert", {}),
+            ("classify", "glm", {}),
+            ("classify", "xl", {}),
+            ("classify", "bert", {"model__family": "adapter"}),
         ),
     ],
 )

@@ -61,6 +61,7 @@ def table(**columns):
         ("tabs.csv", delimited("\t").encode("utf-16")),
         ("quoted.tsv", delimited("\t", quoting=csv.QUOTE_ALL)),
         ("titled.csv", "Survey of May,\n\n" + delimited()),
+        ("fenced.csv", "```csv\n" + delimited() + "```\n"),
         ("gaps.csv", delimited().replace("label\n", " label ,\n,\n\n") + ",\n"),
         ("packed.csv.gz", gzip.compress(delimited().encode(), mtime=0)),
         ("lines.jsonl", "\n\n".join(map(json.dumps, ROWS))),

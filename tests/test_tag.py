@@ -16,7 +16,7 @@ from etude.data.tagged import Tagged
 from etude.data.windows import windowed
 
 import task_rows
-from support import ANIMALS, write, write_rows
+from support import ANIMALS, slow, write, write_rows
 
 
 def sentences(count, seed=0):
@@ -62,7 +62,7 @@ def test_f1_equals_seqevals_and_spans_the_pipelines(tune, steps):
         )
 
 
-@pytest.mark.parametrize("model", ["bert", "gpt"])
+@pytest.mark.parametrize("model", ["bert", *slow("gpt")])
 def test_long_texts_are_windowed_and_keep_their_offsets(tune, model):
     def long_rows(count, seed):
         for first in range(count):

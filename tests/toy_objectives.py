@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 
@@ -175,8 +176,9 @@ class Watching(Causal):
                 "states": hidden.tolist(),
                 "attention_draws": draws,
                 "cores": list(os.sched_getaffinity(0)),
+                "sockets": len(psutil.Process().net_connections()),
             }
-            Path(f"watched-{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
+            Path(f"{self.setup.config.out}-{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
         return super().forward(batch, carried)
 
 

@@ -1,6 +1,23 @@
-"""Etude trains transformers. The names here are its public Python interface."""
+"""Etude trains transformers. The names here, in `etude.extend` and in `etude.testing` are its public
+Python interface."""
 
-from etude.api import embed, eval, export, generate, load, predict, prepare, recipes, search, train
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from etude.api import (
+    embed,
+    eval,
+    export,
+    generate,
+    load,
+    plan,
+    predict,
+    prepare,
+    recipes,
+    report,
+    search,
+    train,
+)
 from etude.errors import (
     ConfigError,
     DataError,
@@ -8,10 +25,16 @@ from etude.errors import (
     EtudeError,
     InputError,
     ModelError,
+    OutOfMemoryError,
     PausedEarly,
     ProcessError,
 )
 from etude.version import __version__
+
+if TYPE_CHECKING:
+    from etude.inference.model import Model
+    from etude.workflows.plan import Plan
+    from etude.workflows.result import RunResult
 
 __all__ = [
     "ConfigError",
@@ -19,18 +42,32 @@ __all__ = [
     "DivergedError",
     "EtudeError",
     "InputError",
+    "Model",
     "ModelError",
+    "OutOfMemoryError",
     "PausedEarly",
+    "Plan",
     "ProcessError",
+    "RunResult",
     "__version__",
     "embed",
     "eval",
     "export",
     "generate",
     "load",
+    "plan",
     "predict",
     "prepare",
     "recipes",
+    "report",
     "search",
     "train",
 ]
+_WITH_TORCH = {"Model": "inference.model", "Plan": "workflows.plan", "RunResult": "workflows.result"}
+
+
+def __getattr__(name: str) -> Any:
+    """Importing PyTorch takes seconds, which `etude --help` should not."""
+    if name not in _WITH_TORCH:
+        raise AttributeError(f"module 'etude' has no attribute {name!r}")
+    return getattr(import_module(f"etude.{_WITH_TORCH[name]}"), name)

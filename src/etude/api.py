@@ -1,22 +1,27 @@
-"""The verbs, for Python. Each imports what it needs when it is called."""
+"""The verbs, for Python. Each imports what it needs when it is called.
+
+Where a verb takes data, it takes a path or the data itself: texts, rows, a data frame or a `Dataset`.
+"""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from etude.config.arguments import Columns, PathLike, checked, conformed, expanded, options_as
+from etude.errors import ConfigError
 from etude.observer import Observer
-from etude.privacy import confidential
 
 if TYPE_CHECKING:
+    from etude.config.recipes import Recipe
     from etude.inference.model import Model
-    from etude.workflows.train import RunResult
+    from etude.workflows.addressing import Rewording
+    from etude.workflows.plan import Plan
+    from etude.workflows.result import RunResult
 
-PathLike = str | os.PathLike[str]
-Columns = str | Sequence[str] | None
 
-
+@checked
 def train(
     recipe: PathLike = "gpt", *, overwrite: bool = False, quiet: bool = False, **settings: Any
 ) -> "RunResult":
@@ -27,53 +32,80 @@ def train(
     """
     from etude.engine.stopping import Signals
 
-    with Signals() as signals, display_for(quiet) as display:
-        parsed = _recipe(recipe, settings)
+    with (
+        Signals() as signals,
+        display_for(quiet) as display,
+        _recipe(recipe, settings, display, signals) as parsed,
+    ):
+        from etude.engine.callbacks import objects_among
         from etude.workflows.train import train
 
-        return train(parsed, overwrite, display, signals)
+        return train(parsed, overwrite, display, signals, objects_among(settings.get("callbacks")))
 
 
+@checked
+def plan(
+    recipe: PathLike = "gpt", *, overwrite: bool = False, quiet: bool = False, **settings: Any
+) -> "Plan":
+    """What `train` would do with these settings, and what it would cost. Printed, it is `etude plan`.
+
+    The options of `etude plan` go in a section of their own: `machine={"memory": "80GB", "devices": 8}`.
+    """
+    machine = conformed("machine", settings.pop("machine", None) or {}, Mapping[str, Any])
+    with display_for(quiet) as display, _recipe(recipe, settings, display) as parsed:
+        from etude.workflows.plan import plan
+
+        return plan(parsed, machine, overwrite, display)
+
+
+@checked
+def report(*runs: PathLike, output: PathLike | None = None, quiet: bool = False) -> Path:
+    """Write one run's page, or a comparison of several; with none, of all in `runs/`. Gives its path."""
+    from etude.workflows.report import report
+
+    with display_for(quiet) as display:
+        return report(list(map(expanded, runs)), _path(output), display)
+
+
+@checked
 def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Tokenize the data as `train` would. Gives each split's tokens and token stores, or rows, by source."""
-    parsed = _recipe(recipe, settings)
-    from etude.objectives.registry import find_objective
-    from etude.workflows.opening import Request
-    from etude.workflows.specialise import is_confidential
+    with display_for(quiet) as display, _recipe(recipe, settings, display) as parsed:
+        from etude.workflows.prepare import prepare
 
-    with display_for(quiet) as display, confidential(is_confidential(parsed.config())):
-        materials = Request(parsed, False, display).prepare()
-        if find_objective(materials.config.objective.name).prepares:
-            materials.objective(0, display).splits()
-        return materials.corpus.describe()
+        return prepare(parsed, display)
 
 
+@checked
 def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Model":
     """Load a run folder, a checkpoint, a Hugging Face folder or a hub name."""
+    from etude.config.keys import build_config
     from etude.workflows.load import load_model
 
+    device = build_config({"train.device": device}).train.device
     with display_for(quiet) as display:
         return load_model(os.fspath(model), display, device)
 
 
+@checked
 def generate(
-    model: PathLike, prompt: str | Sequence[Any] = "", *, tensor: int = 1, quiet: bool = False, **options: Any
+    model: PathLike, prompt: Any = "", *, tensor: int = 1, quiet: bool = False, **options: Any
 ) -> Any:
     """As `load(model).generate(prompt, **options)`, with the model split over `tensor` processes."""
-    from etude.inference.model import as_prompts
+    from etude.inference.prompts import Prompts
     from etude.inference.sampling import Sampling
     from etude.workflows.generate import writer_of
 
-    sampling, prompts = Sampling(**options), as_prompts(prompt)
+    sampling, prompts = options_as(Sampling, options, generate), Prompts.of(prompt)
     with display_for(quiet) as display, writer_of(os.fspath(model), sampling, tensor, display) as writer:
-        texts = [result["text"] for result in writer.results(prompts)]
-    return texts if prompts is prompt or sampling.samples > 1 else texts[0]
+        return prompts.answered_by([result["text"] for result in writer.results(prompts.each)])
 
 
+@checked
 def eval(
     model: PathLike,
     task: str,
-    data: PathLike,
+    data: Any,
     *,
     output: PathLike | None = None,
     tensor: int = 1,
@@ -82,16 +114,18 @@ def eval(
 ) -> dict[str, Any]:
     """A model's figures on `data`. The options are those of `etude eval`, with `label_words` a mapping."""
     from etude.evaluation.options import Options
-    from etude.workflows.evaluate import evaluate
+    from etude.workflows.evaluate import evaluate, on_files
 
-    chosen = Options(**{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()})
-    with display_for(quiet) as display:
-        return evaluate(os.fspath(model), task, os.fspath(data), chosen, _path(output), tensor, display)
+    tables = {name: options.pop(name, None) for name in ("shots_from", "fit_on")}
+    chosen = options_as(Options, options, eval)
+    with display_for(quiet) as display, on_files(data, chosen, tables, display) as (path, chosen):
+        return evaluate(os.fspath(model), task, path, chosen, _path(output), tensor, display)
 
 
+@checked
 def predict(
     model: PathLike,
-    file: PathLike,
+    file: Any,
     *,
     output: PathLike | None = None,
     text_column: Columns = None,
@@ -105,12 +139,13 @@ def predict(
 
     text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
     with display_for(quiet) as display:
-        return predict(os.fspath(model), os.fspath(file), _path(output), text, choices, display)
+        return predict(os.fspath(model), file, _path(output), text, choices, display)
 
 
+@checked
 def embed(
     model: PathLike,
-    file: PathLike,
+    file: Any,
     *,
     output: PathLike | None = None,
     text_column: Columns = None,
@@ -127,13 +162,13 @@ def embed(
     from etude.inference.embed import Embedding
     from etude.workflows.embed import embed_file
 
-    path, asked = os.fspath(file), input_column(text_column, audio_column)
+    asked = input_column(text_column, audio_column)
+    embedding = options_as(Embedding, {"pooling": pooling, **options}, embed)
     with display_for(quiet) as display:
-        return embed_file(
-            os.fspath(model), path, _path(output), asked, display, Embedding(pooling, **options)
-        )
+        return embed_file(os.fspath(model), file, _path(output), asked, display, embedding)
 
 
+@checked
 def export(
     model: PathLike,
     destination: PathLike,
@@ -151,13 +186,14 @@ def export(
     from etude.workflows.export import export
 
     with display_for(quiet) as display:
-        return export(os.fspath(model), Path(destination), format, dtype, shape, display)
+        return export(os.fspath(model), expanded(destination), format, dtype, shape, display)
 
 
+@checked
 def search(
     run: PathLike,
     *,
-    task: PathLike | None = None,
+    task: Any = None,
     fine_tuning: Mapping[str, Any] | None = None,
     quiet: bool = False,
     **options: Any,
@@ -168,16 +204,21 @@ def search(
     """
     from etude.addresses import without_credentials
     from etude.config.keys import flatten
-    from etude.errors import InputError
-    from etude.workflows.search import Search, search
+    from etude.workflows.python_data import naming_files
+    from etude.workflows.search import Search
+    from etude.workflows.search import search as search_in
 
-    settings = flatten(fine_tuning or {}) | ({"data.train": os.fspath(task)} if task else {})
-    if settings and "data.train" not in settings:
-        raise InputError(f"{next(iter(settings))} is for fine-tuning on a table. Name one with --task.")
-    with display_for(quiet) as display:
-        return search(Path(run), Search(**options), without_credentials(settings), display)
+    asked = options_as(Search, options, search)
+    task = os.fspath(task) if isinstance(task, os.PathLike) else task
+    unset = task is None or (isinstance(task, str) and not task)
+    given = flatten(fine_tuning or {}) | ({} if unset else {"data.train": task})
+    if given and "data.train" not in given:
+        raise ConfigError(f"{next(iter(given))} is for fine-tuning on a table. Name one with --task.")
+    with display_for(quiet) as display, naming_files("classify", given, display) as settings:
+        return search_in(Path(run), asked, without_credentials(settings), display)
 
 
+@checked
 def recipes(name: PathLike | None = None) -> str:
     """The list of the built-in recipes, or one recipe as YAML with every key explained."""
     from etude.config.recipes import built_in_recipes
@@ -189,18 +230,22 @@ def recipes(name: PathLike | None = None) -> str:
 
 
 def _path(given: PathLike | None) -> Path | None:
-    return Path(given).expanduser() if given else None
-
-
-def _recipe(name: PathLike, settings: Mapping[str, Any]) -> Any:
-    from etude.config.keys import flatten
-    from etude.workflows.recipes import recipe_with
-
-    return recipe_with(os.fspath(name), flatten(settings))
+    return expanded(given) if given else None
 
 
 @contextmanager
-def display_for(quiet: bool) -> Iterator[Observer]:
+def _recipe(
+    name: PathLike, given: Mapping[str, Any], display: "Rewording", *others: Observer
+) -> Iterator["Recipe"]:
+    from etude.workflows.python_data import naming_files
+    from etude.workflows.recipes import recipe_with
+
+    with naming_files(os.fspath(name), given, display, *others) as settings:
+        yield recipe_with(os.fspath(name), settings)
+
+
+@contextmanager
+def display_for(quiet: bool) -> Iterator["Rewording"]:
     from etude.data.remarks import remarks_to
     from etude.parallel.environment import speaks
     from etude.reporting.terminal import Terminal

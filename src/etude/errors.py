@@ -39,6 +39,12 @@ class ProcessError(EtudeError):
     local = True
 
 
+class OutOfMemoryError(EtudeError):
+    """Training does not fit, and no smaller micro-batch can be tried in this process."""
+
+    local = True
+
+
 class PausedEarly(EtudeError):
     """A signal came while the data was being prepared, when there was nothing to save."""
 

@@ -1,19 +1,18 @@
 """Writing files so that a kill at any instant leaves either the old state or the new one."""
 
-import hashlib
-import json
-import math
+import errno
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
-
-from etude.errors import InputError
 
 _SCRATCH_SUFFIX = ".etude-partial"
+_IN_USE = (5, 32)  # Windows' codes for a file that is open, and for a folder that holds one
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 3)  # seconds
+_CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 
 @contextmanager
@@ -25,8 +24,8 @@ def publishing_file(path: Path, writer: str = "") -> Iterator[Path]:
         yield scratch
         sync(scratch)
         if path.exists() and not (was_there or writer):
-            path.rename(_aside(path))
-        scratch.replace(path)
+            set_aside(path)
+        replace(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -37,41 +36,10 @@ def write_text(path: Path, text: str, writer: str = "") -> None:
         scratch.write_bytes(text.encode())
 
 
-def write_json(path: Path, value: Any, writer: str = "") -> None:
-    write_text(path, to_json(value), writer)
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
-
-
-def json_safe(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: json_safe(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [json_safe(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def write_files(folder: Path, files: Mapping[str, str]) -> None:
     """Fill a folder that `publishing` has yet to publish."""
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())
-
-
-def read_json(path: Path, error: type[InputError] = InputError) -> dict[str, Any]:
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device may never end
-            raise error(f"{path} is not a file.")
-        value = json.loads(path.read_bytes())
-    except OSError as cause:
-        raise error(f"Cannot read {path}: {cause.strerror}.") from None
-    except (ValueError, RecursionError) as cause:
-        raise error(f"{path} is not valid JSON: {cause}.") from None
-    if not isinstance(value, dict):
-        raise error(f"{path} should hold a JSON object.")
-    return value
 
 
 @contextmanager
@@ -88,7 +56,7 @@ def publishing(folder: Path) -> Iterator[Path]:
         for path in [*scratch.rglob("*"), scratch]:
             sync(path)
         remove_own(folder, lambda name: (scratch / name).exists())
-        scratch.rename(folder)
+        _patiently(scratch.rename, folder)
         sync(folder.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -104,11 +72,11 @@ def filling(folder: Path) -> Iterator[Path]:
     try:
         yield scratch
         paths = sorted(scratch.iterdir(), key=lambda path: path.name == "config.json")
-        listing.write_text("\n".join(path.name for path in paths), encoding="utf-8")
+        listing.write_bytes("\n".join(path.name for path in paths).encode())
         for path in (*paths, listing):
             sync(path)
         for path in paths:
-            path.rename(folder / path.name)
+            _patiently(path.rename, folder / path.name)
         sync(folder)
         listing.unlink()
     finally:
@@ -141,8 +109,13 @@ def remove_own(path: Path, is_own: Callable[[str], bool]) -> None:
     for name in names:
         if not (is_own(name) or _SCRATCH_SUFFIX in name):
             (kept / name).parent.mkdir(parents=True, exist_ok=True)
-            (path / name).rename(kept / name)
+            _patiently((path / name).rename, kept / name)
     remove(path)
+
+
+def set_aside(path: Path) -> None:
+    """Move a user's file out of the way, to NAME.kept."""
+    _patiently(path.rename, _aside(path))
 
 
 def _aside(path: Path) -> Path:
@@ -153,12 +126,30 @@ def _aside(path: Path) -> Path:
 def remove(path: Path) -> None:
     """Delete a file or folder. A folder is renamed first, so none is ever seen half deleted."""
     if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            _patiently(path.unlink)
         return
     doomed = path.with_name(f".{path.name}.old{_SCRATCH_SUFFIX}")
     shutil.rmtree(doomed, ignore_errors=True)
-    path.rename(doomed)
-    shutil.rmtree(doomed)
+    _patiently(path.rename, doomed)
+    _patiently(shutil.rmtree, doomed)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Move a file or folder. A file that is in its way goes at the same instant."""
+    _patiently(source.replace, target)
+
+
+def _patiently(change: Callable[..., object], *paths: Path) -> None:
+    """Windows neither moves nor deletes what another program is reading, as a virus scanner reads all."""
+    for pause in (*_PAUSES, None):
+        try:
+            change(*paths)
+            return
+        except PermissionError as error:
+            if pause is None or getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            time.sleep(pause)
 
 
 def sweep(folder: Path) -> None:
@@ -168,15 +159,6 @@ def sweep(folder: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def value_digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def shown(path: Path) -> str:
@@ -190,10 +172,13 @@ def _scratch_for(path: Path, writer: str = "") -> Path:
 
 
 def sync(path: Path) -> None:
-    # Some systems cannot open a folder, or sync what is open for reading. A full disk still raises.
-    with suppress(PermissionError):
+    """Windows opens no folder and syncs only what is open for writing, and some disks sync nothing."""
+    try:
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise

@@ -1,7 +1,10 @@
 """How work in progress is told to whoever is watching."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from etude.summary import Summary
 
 Picture = Mapping[str, Any]  # panels by title, each an array of [time, height] on one scale
 
@@ -14,6 +17,10 @@ class Observer:
 
     def warn(self, message: str) -> None:
         """Something the user may need to act on."""
+
+    def reworded(self, message: str) -> str:
+        """As it would be shown, for a record that should say the same."""
+        return message
 
     def working(self, task: str, done: int, total: int) -> None:
         """A task outside the training steps, such as tokenizing, has advanced."""
@@ -35,6 +42,12 @@ class Observer:
 
     def flush(self) -> None:
         """A checkpoint is about to be written: what was recorded must now be on disk."""
+
+    def exported(self, name: str, folder: Path, summary: Summary) -> None:
+        """`folder` is about to become the run's `model`, or another of its exports. Files may be added."""
+
+    def ended(self, summary: Summary) -> None:
+        """The run has finished, paused or failed. Its `summary.json` is written next."""
 
     def close(self) -> None:
         """Nothing more will be reported."""
@@ -82,6 +95,24 @@ class Observers(Observer):
         for member in self.members:
             member.flush()
 
+    def exported(self, name: str, folder: Path, summary: Summary) -> None:
+        for member in self.members:
+            member.exported(name, folder, summary)
+
+    def ended(self, summary: Summary) -> None:
+        for member in self.members:
+            member.ended(summary)
+
     def close(self) -> None:
         for member in self.members:
             member.close()
+
+
+class Warnings(Observer):
+    """Keeps them, for an observer that does not exist yet."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.messages.append(message)

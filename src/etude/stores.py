@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from etude.addresses import as_given, in_three, login_of, redacted
 from etude.errors import ConfigError, EtudeError, InputError
-from etude.files import sync
+from etude.files import replace, sync
 
 T = TypeVar("T")
 Info = dict[str, Any]
@@ -96,7 +96,9 @@ class Store:
             self._fs.put_file(str(source), _partial(path))
             if self.protocol == "file":
                 sync(Path(_partial(path)))
-            self._fs.mv(_partial(path), path)
+                replace(Path(_partial(path)), Path(path))  # on Windows, `mv` would copy over the old one
+            else:
+                self._fs.mv(_partial(path), path)
 
     def delete(self, path: str) -> None:
         for each in [path] if self.protocol in _WHOLE_OR_NOTHING else [path, _partial(path)]:

@@ -8,7 +8,8 @@ Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in recipe
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...", help="Settings such as data.train=my.txt. `etude recipes gpt` lists them."
+        metavar="[KEY=VALUE]...",
+        help="Settings such as data.train=my.txt. `etude recipes RECIPE` lists them.",
     ),
 ]
 Model = Annotated[
@@ -19,11 +20,16 @@ Table = Annotated[
     str, typer.Argument(metavar="FILE", help="A table, a text a line, or recordings: a file, folder or glob.")
 ]
 TextColumn = Annotated[
-    list[str] | None, typer.Option(help="The column that holds the text. Twice for a pair.")
+    list[str] | None, typer.Option(metavar="COLUMN", help="The column that holds the text. Twice for a pair.")
 ]
-AudioColumn = Annotated[str | None, typer.Option(help="The column that names the recordings.")]
+AudioColumn = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The column that names the recordings.")
+]
 ChoiceColumn = Annotated[
-    list[str] | None, typer.Option(help="The column with the list of choices, or repeated, one for each.")
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN", help="The column with a row's list of choices; or repeat it, for a column each."
+    ),
 ]
 TensorSplit = Annotated[
     int, typer.Option("--tensor", help="Split the model over this many processes, a device each.")

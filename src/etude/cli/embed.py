@@ -9,11 +9,20 @@ from etude.cli.arguments import AudioColumn, Model, Table, TextColumn, layer_fro
 def command(
     model: Model,
     file: Table,
-    output: Annotated[str, typer.Option(help="A new .npy or .npz file, or a table such as .parquet.")],
+    output: Annotated[
+        str, typer.Option(metavar="FILE", help="A new .npy or .npz file, or a table such as .parquet.")
+    ],
     pooling: Annotated[
-        str, typer.Option(help="mean, first, last or max; or none, for each token's or frame's.")
+        str,
+        typer.Option(
+            metavar="mean|first|last|max|none",
+            help="How the tokens' or frames' vectors become one. none keeps them all.",
+        ),
     ] = "mean",
-    layer: Annotated[str, typer.Option(help="0 is the embeddings, and -1 the last; or all.")] = "-1",
+    layer: Annotated[
+        str,
+        typer.Option(metavar="N", help="The layer to read: 0 is the embeddings, and -1 the last; or all."),
+    ] = "-1",
     normalize: Annotated[bool, typer.Option("--normalize", help="Scale each vector to length 1.")] = False,
     context: Annotated[
         int | None,

@@ -5,8 +5,8 @@ import typer
 
 from etude import api
 from etude.cli.arguments import AudioColumn, ChoiceColumn, Json, Model, TensorSplit, TextColumn, layer_from
-from etude.errors import InputError
-from etude.files import json_safe
+from etude.errors import ConfigError
+from etude.json_files import json_safe
 from etude.parallel.environment import speaks
 from etude.reporting.findings import detail_lines, figure_lines
 from etude.reporting.text import printable
@@ -17,36 +17,63 @@ def command(
     task: Annotated[
         str,
         typer.Argument(
-            metavar="TASK", help="perplexity, masked, lambada, choice, classify, tag, seat, crows or probe"
+            metavar="TASK", help="perplexity, masked, lambada, choice, classify, tag, seat, crows or probe."
         ),
     ],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     limit: Annotated[int | None, typer.Option(help="Score only this many documents or rows.")] = None,
-    output: Annotated[str | None, typer.Option(help="Write the predictions to this new table.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the predictions to this new table.")
+    ] = None,
     text_column: TextColumn = None,
-    label_column: Annotated[list[str] | None, typer.Option(help="The column that holds the answer.")] = None,
+    label_column: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="The column that holds the answer.")
+    ] = None,
     choice_column: ChoiceColumn = None,
     audio_column: AudioColumn = None,
     context: Annotated[
-        int | None, typer.Option(help="Tokens in a window. Default: the model's, up to 2048.")
+        int | None,
+        typer.Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048."),
     ] = None,
-    stride: Annotated[int | None, typer.Option(help="Tokens between windows. Default: the context.")] = None,
+    stride: Annotated[
+        int | None, typer.Option(help="perplexity: tokens between windows. Default: the context.")
+    ] = None,
     wikitext: Annotated[
-        bool, typer.Option("--wikitext", help="Follow the WikiText protocol, with a default stride of 32.")
+        bool,
+        typer.Option(
+            "--wikitext", help="perplexity: follow the WikiText protocol, with a default stride of 32."
+        ),
     ] = False,
-    scoring: Annotated[str, typer.Option(help="For choices: sum, normalised or passage.")] = "sum",
-    pattern: Annotated[str | None, typer.Option(help="For label words: '{text} It was [MASK].'")] = None,
-    label_words: Annotated[str | None, typer.Option(help="A word for each label: 0=terrible,1=great")] = None,
-    shots: Annotated[int, typer.Option(help="Worked examples to put before each row.")] = 0,
-    shots_from: Annotated[str | None, typer.Option(help="The file to draw them from. Default: DATA.")] = None,
-    seed: Annotated[int, typer.Option(help="Chooses them.")] = 0,
-    fit_on: Annotated[str | None, typer.Option(help="The probe's rows. Default: most of DATA.")] = None,
-    layer: Annotated[str, typer.Option(help="The layer to probe: -1 is the last; or all.")] = "-1",
+    scoring: Annotated[
+        str, typer.Option(metavar="sum|normalised|passage", help="choice: how a language model scores each.")
+    ] = "sum",
+    pattern: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="classify: what a language model fills, as in '{text} It was [MASK].'"
+        ),
+    ] = None,
+    label_words: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="classify: the word for each label, as in 0=terrible,1=great."),
+    ] = None,
+    shots: Annotated[int, typer.Option(help="choice, classify: worked examples to put before each row.")] = 0,
+    shots_from: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The file to draw the worked examples from. Default: DATA."),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the worked examples, or the probe.")] = 0,
+    fit_on: Annotated[
+        str | None, typer.Option(metavar="FILE", help="probe: the rows to fit it on. Default: most of DATA.")
+    ] = None,
+    layer: Annotated[
+        str, typer.Option(metavar="N", help="probe: the layer to read, where -1 is the last; or all.")
+    ] = "-1",
     per_frame: Annotated[
-        bool, typer.Option("--per-frame", help="Probe each frame for its recording's label.")
+        bool, typer.Option("--per-frame", help="probe: ask each frame for its recording's label.")
     ] = False,
-    window: Annotated[int, typer.Option(help="The frames that a frame's probe sees, such as 9.")] = 1,
-    hidden: Annotated[int, typer.Option(help="Give the probe a hidden layer this wide.")] = 0,
+    window: Annotated[int, typer.Option(help="probe: the frames that it sees around each, such as 9.")] = 1,
+    hidden: Annotated[int, typer.Option(help="probe: give it a hidden layer this wide, or 0 for none.")] = 0,
     tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
@@ -88,4 +115,4 @@ def _by_label(text: str) -> dict[str, str]:
     try:
         return words_by_label(text)
     except ValueError as error:
-        raise InputError(f"--label-words {text}: {error}.") from None
+        raise ConfigError(f"--label-words {text}: {error}.") from None

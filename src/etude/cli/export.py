@@ -14,13 +14,19 @@ def command(
     format: Annotated[
         str,
         typer.Option(
+            metavar="hf|peft|onnx",
             help="hf: a folder that `transformers` loads. peft: the adapter of a LoRA run. "
-            "onnx: an encoder or a classifier."
+            "onnx: an encoder or a classifier.",
         ),
     ] = "hf",
-    dtype: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
+    dtype: Annotated[
+        str, typer.Option(metavar="fp32|bf16|fp16", help="The precision of the weights.")
+    ] = "fp32",
     shape: Annotated[
-        str | None, typer.Option(help="A sub-model of a BERT, as in layers=3,hidden=128,ffn=512,qkv=192.")
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="A sub-model of a BERT, as in layers=3,hidden=128,ffn=512,qkv=192."
+        ),
     ] = None,
 ) -> None:
     """Write a model that stands on its own."""

@@ -8,7 +8,7 @@ import typer
 
 from etude import api
 from etude.cli.arguments import Json, Model, TensorSplit
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.parallel.environment import speaks, under_torchrun
 from etude.reporting.text import printable
 
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 def command(
     model: Model,
-    prompt: Annotated[str | None, typer.Option(help="The text to continue. Default: a new document.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to continue. Default: a new document.")
+    ] = None,
     file: Annotated[
         Path | None,
         typer.Option("--input", help="Prompts, one a line, or a table with `prompt` or `messages`."),
@@ -30,13 +32,17 @@ def command(
         bool, typer.Option("--chat", help="A prompt is a user's message, for the chat template.")
     ] = False,
     max_new_tokens: Annotated[int, typer.Option(help="The longest continuation, or fill.")] = 100,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.8,
+    temperature: Annotated[float, typer.Option(help="Higher is more varied, and 0 is greedy.")] = 0.8,
     top_k: Annotated[int, typer.Option(help="Draw from this many of the likeliest tokens; 0 is all.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Draw from the fewest whose probabilities reach this.")] = 1.0,
+    top_p: Annotated[
+        float, typer.Option(help="Draw from the fewest tokens whose probabilities reach this.")
+    ] = 1.0,
     repetition_penalty: Annotated[
         float, typer.Option(help="Above 1, tokens that occurred are less likely.")
     ] = 1.0,
-    stop: Annotated[list[str] | None, typer.Option(help="End at this string. May be repeated.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End at this string. May be repeated.")
+    ] = None,
     samples: Annotated[int, typer.Option(help="Continuations of each prompt.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     tensor: TensorSplit = 1,
@@ -44,9 +50,9 @@ def command(
 ) -> None:
     """Continue prompts with a language model, or fill their blanks with a GLM."""
     if (prompt is not None) + (file is not None) + interactive > 1:
-        raise InputError("Give only one of --prompt, --input and --interactive.")
+        raise ConfigError("Give only one of --prompt, --input and --interactive.")
     if interactive and under_torchrun():
-        raise InputError(
+        raise ConfigError(
             "--interactive cannot read the terminal under torchrun. --tensor alone starts processes."
         )
     from etude.data.prompts import read_prompts

@@ -4,17 +4,47 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+from typer.main import get_command
 
 from etude.addresses import redacted
-from etude.cli import embed, evaluate, export, generate, predict, prepare, recipes, search, train
+from etude.cli import (
+    completion,
+    embed,
+    evaluate,
+    export,
+    generate,
+    plan,
+    predict,
+    prepare,
+    recipes,
+    report,
+    search,
+    train,
+)
 from etude.cli.exits import INTERRUPTED, status_of_pause
+from etude.cli.usage import Verb
 from etude.errors import EtudeError, PausedEarly
 from etude.parallel.environment import collect_garbage_rarely, speaks
 from etude.reporting.text import printable
+from etude.version import __version__
+
+_VERBS = {
+    "train": train,
+    "plan": plan,
+    "prepare": prepare,
+    "eval": evaluate,
+    "generate": generate,
+    "predict": predict,
+    "embed": embed,
+    "export": export,
+    "search": search,
+    "report": report,
+    "recipes": recipes,
+}
 
 
 @contextmanager
@@ -45,19 +75,42 @@ app = typer.Typer(
     help="Train transformers: fast, exactly resumable, and at home with Hugging Face models.\n\n"
     "Start with: etude train gpt data.train=my.txt",
     no_args_is_help=True,
-    add_completion=False,
+    add_completion=False,  # typer's own cannot complete after the sign in key=value
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich would double the time to --help
 )
-app.command("train")(train.command)
-app.command("prepare")(prepare.command)
-app.command("eval")(evaluate.command)
-app.command("generate")(generate.command)
-app.command("predict")(predict.command)
-app.command("embed")(embed.command)
-app.command("export")(export.command)
-app.command("search")(search.command)
-app.command("recipes")(recipes.command)
+for name, module in _VERBS.items():
+    app.command(name, cls=Verb)(module.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"etude {__version__}")
+        raise typer.Exit
+
+
+def _print_completion(shell: str | None) -> None:
+    if shell is not None:
+        print(completion.script_for(shell), end="")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+    shell: Annotated[
+        str | None,
+        typer.Option(
+            "--completion",
+            metavar="|".join(completion.SHELLS),
+            callback=_print_completion,
+            help="Print the script with which that shell completes commands and keys.",
+        ),
+    ] = None,
+) -> None:
+    """Their callbacks do the work, since no verb follows them."""
 
 
 def main() -> None:
@@ -65,6 +118,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if sys.argv[1:2] == ["--complete"]:  # at each Tab, where typer's parsing would double the wait
+        print(completion.answer(get_command(app), sys.argv[-1]))
+        sys.exit(0)
     try:
         app(prog_name="etude")
     except PausedEarly as pause:

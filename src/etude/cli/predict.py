@@ -12,7 +12,8 @@ def command(
     output: Annotated[
         str | None,
         typer.Option(
-            help="A new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file. Default: print JSON Lines."
+            metavar="FILE",
+            help="A new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file. Default: print JSON Lines.",
         ),
     ] = None,
     text_column: TextColumn = None,

@@ -6,7 +6,8 @@ import typer
 
 from etude import api
 from etude.cli.arguments import Json, settings_from
-from etude.files import json_safe, shown
+from etude.files import shown
+from etude.json_files import json_safe
 from etude.reporting.text import printable, shell_word
 
 
@@ -20,16 +21,21 @@ def command(
         typer.Option(help="How much faster than the teacher, or the whole supernet. Default: 3."),
     ] = None,
     milliseconds: Annotated[float | None, typer.Option(help="The budget as a time instead.")] = None,
-    method: Annotated[str, typer.Option(help="random, fast or evolutionary.")] = "evolutionary",
+    method: Annotated[
+        str, typer.Option(metavar="random|fast|evolutionary", help="How the candidates are chosen.")
+    ] = "evolutionary",
     task: Annotated[
-        str | None, typer.Option(help="Score by a short fine-tuning on this table. Default: held-out loss.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Score by a short fine-tuning on this table. Default: held-out loss."
+        ),
     ] = None,
     candidates: Annotated[int, typer.Option(help="Sub-models to score, in each generation.")] = 25,
-    generations: Annotated[int, typer.Option(help="Of the evolutionary method.")] = 4,
+    generations: Annotated[int, typer.Option(help="Rounds of the evolutionary method.")] = 4,
     length: Annotated[
         int | None, typer.Option(help="Tokens in the sequence that is timed. Default: up to 128.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Chooses the candidates.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seeds the candidates.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Find a supernet's best sub-model within a budget of time on this machine."""

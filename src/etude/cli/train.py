@@ -1,3 +1,4 @@
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,17 +9,35 @@ from etude.cli.exits import status_of_pause
 from etude.files import shown
 from etude.markers import PREDICTIONS
 from etude.parallel.environment import speaks
-from etude.reporting.findings import before_and_after, detail_lines
-from etude.reporting.text import figure, printable, shell_word
+from etude.reporting.findings import EARLY_ENDS, before_and_after, detail_lines
+from etude.reporting.text import counted, figure, printable, shell_word
 
 if TYPE_CHECKING:
-    from etude.workflows.train import RunResult
+    from etude.workflows.result import RunResult
 
 _PAUSES = {
     "interrupt": "by Ctrl-C",
     "signal": "by a signal",
     "max_minutes": "by train.max_minutes",
     "stop_at": "by train.stop_at",
+}
+_EXPORT = "etude export {run} my-model"
+_NEXT_BY_OBJECTIVE = {
+    **dict.fromkeys(
+        ("classify", "choice", "tag", "cloze", "distill_classify"),
+        "etude predict {run} new-rows.csv --output predictions.csv",
+    ),
+    "classify_audio": "etude predict {run} new-recordings/ --output predictions.csv",
+    "supernet": "etude search {run} --speedup 3",
+    "instruct": "etude generate {run} --interactive",
+}
+_NEXT_BY_KIND = {
+    "causal": 'etude generate {run} --prompt "The"',
+    "infilling": 'etude generate {run} --prompt "It was [MASK] when she came."',
+    **dict.fromkeys(
+        ("masked", "pairs"), 'echo "It was a [MASK] day." > masks.txt && etude predict {run} masks.txt'
+    ),
+    "speech": "etude train classify model.pretrained={run} data.train=labelled.csv",
 }
 
 
@@ -46,50 +65,75 @@ def _pause(result: "RunResult", overwrite: bool) -> str:
 
 
 def _ending(result: "RunResult") -> str:
-    folder = shown(result.folder)
-    lines = [f"Finished {result.step:,} steps. The model is in {shown(result.folder / 'model')}."]
-    if result.reason == "patience":
-        lines[0] = f"Stopped early, since validation had ceased to improve. {lines[0]}"
-    if result.best_step not in (None, result.step):
-        lines[0] += f" It is the best one, from step {result.best_step:,}."
+    paragraphs = [
+        [_outcome(result), *_scores(result)],
+        _details(result, "valid"),
+        _details(result, "test"),
+        _sample(result),
+        _files(result),
+        ["Next:", f"  {_next_command(result)}"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def _outcome(result: "RunResult") -> str:
+    steps = counted(result.step, "step")
     if not result.trained:
-        lines = [
-            f"The run in {folder} is already finished, after {result.step:,} steps. Nothing was changed."
-        ]
+        folder = shown(result.folder)
+        return f"The run in {folder} is already finished, after {steps}. Nothing was changed."
+    early = f"Stopped early, {EARLY_ENDS[result.reason]}. " if result.reason else ""
+    best = (
+        f" It is the best one, from step {result.best_step:,}."
+        if result.best_step not in (None, result.step)
+        else ""
+    )
+    return f"{early}Finished {steps}. The model is in {shown(result.folder / 'model')}.{best}"
+
+
+def _scores(result: "RunResult") -> list[str]:
     groups: dict[str, list[str]] = {}
     for key, value in result.metrics.items():
         group, _, name = key.rpartition("/")
-        if not (result.before and group == "valid"):
-            groups.setdefault(group, []).append(figure(name, value))
+        groups.setdefault(group, []).append(figure(name, value, result.stderrs.get(key)))
+    lines = []
     if result.before:
+        groups.pop("valid", None)
         after = {key.removeprefix("valid/"): value for key, value in result.metrics.items()}
-        lines += [f"  {line}" for line in before_and_after(result.before, after)]
-    lines += [f"  {group}: {', '.join(figures)}" for group, figures in groups.items()]
-    for split in ("valid", "test"):
-        details = {
-            key.partition("/")[2]: value for key, value in result.details.items() if key.startswith(split)
-        }
-        if found := detail_lines(details):
-            lines += ["", f"{split}:", *(f"  {line}".rstrip() for line in found[not found[0] :])]
+        lines = before_and_after(result.before, after)
+    lines += [f"{group}: {', '.join(figures)}" for group, figures in groups.items()]
+    return [f"  {line}" for line in lines]
+
+
+def _details(result: "RunResult", split: str) -> list[str]:
+    details = {key.partition("/")[2]: value for key, value in result.details.items() if key.startswith(split)}
+    lines = [f"  {line}".rstrip() for line in dropwhile(lambda line: not line, detail_lines(details))]
+    return [f"{split}:", *lines] if lines else []
+
+
+def _sample(result: "RunResult") -> list[str]:
+    # A split model may not fit here.
+    if (
+        result.kind != "causal"
+        or result.objective in _NEXT_BY_OBJECTIVE
+        or result.split
+        or result.confidential
+    ):
+        return []
+    sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
+    return ["Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
+
+
+def _files(result: "RunResult") -> list[str]:
+    lines = []
     if (predictions := result.folder / PREDICTIONS).is_file():
         split = "test" if "test/loss" in result.metrics else "validation"
-        lines += ["", f"Its predictions for the {split} rows are in {shown(predictions)}."]
-    command = f"etude export {shell_word(folder)} my-model"
-    if result.objective in ("classify", "choice", "tag", "cloze", "distill_classify", "classify_audio"):
-        command = f"etude predict {shell_word(folder)} new-rows.csv --output predictions.csv"
-    elif result.kind == "speech":
-        command = f"etude train classify model.pretrained={shell_word(folder)} data.train=labelled.csv"
-    elif result.objective == "supernet":
-        command = f"etude search {shell_word(folder)} --speedup 3"
-    elif result.objective == "instruct":
-        command = f"etude generate {shell_word(folder)} --interactive" + " --chat" * result.chats
-    elif result.kind == "causal":
-        command = f'etude generate {shell_word(folder)} --prompt "The"'
-        if not (result.split or result.confidential):  # a split model may not fit here
-            sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
-            lines += ["", "Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
-    elif result.kind == "infilling":
-        command = f'etude generate {shell_word(folder)} --prompt "It was [MASK] when she came."'
-    elif result.kind in ("masked", "pairs"):
-        command = f'echo "It was a [MASK] day." > masks.txt && etude predict {shell_word(folder)} masks.txt'
-    return "\n".join([*lines, "", "Next:", f"  {command}"])
+        lines.append(f"Its predictions for the {split} rows are in {shown(predictions)}.")
+    if result.report.is_file():
+        return [*lines, f"The report is {shown(result.report)}."]
+    return [*lines, f"`etude report {shell_word(shown(result.folder))}` writes its report."]
+
+
+def _next_command(result: "RunResult") -> str:
+    command = _NEXT_BY_OBJECTIVE.get(result.objective or "") or _NEXT_BY_KIND.get(result.kind or "", _EXPORT)
+    chat = " --chat" if result.objective == "instruct" and result.chats else ""
+    return command.format(run=shell_word(shown(result.folder))) + chat

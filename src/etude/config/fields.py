@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from etude.addresses import is_address, public
+from etude.config import code
 
 T = TypeVar("T")
 
@@ -63,10 +64,14 @@ Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+Part = Annotated[float, Field(gt=0, lt=1)]  # neither none nor all
 Interval = Natural | Literal["epoch"]
+_PATH, _MODEL = (WithJsonSchema({"type": "string", "format": name}) for name in ("path", "model"))
 # Paths are made absolute, so that a stored config works from any directory. Addresses lose their credentials.
-LocalPath = Annotated[str, BeforeValidator(_absolute)]
-ModelName = Annotated[str, BeforeValidator(_absolute_if_local)]
+LocalPath = Annotated[str, BeforeValidator(_absolute), _PATH]
+ClassName = Annotated[str, BeforeValidator(code.absolute)]
+ModelName = Annotated[str, BeforeValidator(_absolute_if_local), _MODEL]
 
 
 def settled(value: T | None) -> T:

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from etude.addresses import is_address, without_credentials
 from etude.config.fields import Free, Section
 from etude.config.schema import Config
-from etude.errors import ConfigError
+from etude.errors import ConfigError, suggest
 
 Settings = dict[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
@@ -101,6 +101,15 @@ def build_options(options: type[SectionT], config: Config) -> SectionT:
     return _validate(options, values, "objective.", flatten(values, "objective."))
 
 
+def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: str) -> SectionT:
+    """Options that are no keys of the config, such as a callback's."""
+    for name in values:
+        if name not in section.model_fields:
+            hint = suggest(name, section.model_fields) if section.model_fields else "It has none."
+            raise ConfigError(f"{prefix}{name} is not an option. {hint}")
+    return _validate(section, values, prefix, {prefix + name: value for name, value in values.items()})
+
+
 def updated(config: Config, changes: Mapping[str, Any]) -> Config:
     return build_config(merge(settings_of(config), changes))
 
@@ -130,7 +139,7 @@ def _unknown_key(key: str, valid: Mapping[str, FieldInfo]) -> ConfigError:
     leaf = key.rpartition(".")[2]
     misplaced = [name for name in valid if name.rpartition(".")[2] == leaf]
     nearest = get_close_matches(key, misplaced or valid, n=1, cutoff=0)[0]
-    return ConfigError(f"Unknown key {key}. Did you mean {nearest}? `etude recipes gpt` lists every key.")
+    return ConfigError(f"Unknown key {key}. Did you mean {nearest}? `etude recipes RECIPE` lists every key.")
 
 
 def _shortest_form(sources: list[dict[str, Any]]) -> Any:

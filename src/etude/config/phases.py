@@ -8,6 +8,10 @@ _CHANGEABLE = ("data.seq_len", "train.batch_size", "optim.", "objective.", *LENG
 MOST_PHASES = 256
 
 
+def differs_by_phase(key: str) -> bool:
+    return key.startswith(_CHANGEABLE) and not key.endswith(".name")
+
+
 def phase_configs(config: Config) -> list[Config]:
     return [phase_config(config, index) for index in range(len(config.phases or ()) or 1)]
 
@@ -26,7 +30,7 @@ def phase_config(config: Config, index: int) -> Config:
     try:
         share = changes.pop("share", None)
         for key in changes:
-            if not key.startswith(_CHANGEABLE) or key.endswith(".name"):
+            if not differs_by_phase(key):
                 raise ConfigError(
                     f"{key} cannot change. Lengths, batch size, rates and the objective's options can."
                 )

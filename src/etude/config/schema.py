@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from etude.config.fields import (
+    ClassName,
     Count,
     Free,
     Interval,
@@ -109,23 +110,24 @@ class TokenizerConfig(Section):
 
 class LoraConfig(Section):
     rank: Count | None = None
-    """Train matrices of this rank beside those of model.pretrained, which stay as they are."""
+    """LoRA: train matrices of this rank beside those of model.pretrained, which stay as they are."""
     alpha: Positive | None = None
-    """Their product is scaled by alpha over the rank. Default: twice the rank."""
+    """LoRA's update is scaled by alpha over the rank. Default: twice the rank."""
     dropout: Share = 0.0
-    """Dropout on their input."""
+    """Dropout on the input of LoRA's matrices."""
     targets: Literal["all", "attention"] = "all"
-    """Which linear layers of each block get them: all, or attention."""
+    """Which linear layers of each block get LoRA's matrices: all, or attention."""
 
 
 class AudioConfig(Section):
     features: Literal["fbank", "mel", "precomputed"] | None = None
     """What a speech model reads. fbank: log-mel of 25 ms, every 10 ms. mel: of 50 ms, every 12.5 ms.
-    precomputed: .npy files. Default, as for the keys below: a pretrained model's own; else the recipe's."""
+    precomputed: .npy files. Default, as for all of model.audio: a pretrained model's own; else the
+    recipe's."""
     bands: Annotated[Count, Field(le=4096)] | None = None
     """Mel bands."""
     deltas: Annotated[Natural, Field(le=2)] | None = None
-    """1 appends their first derivatives, and 2 their second too."""
+    """1 appends the bands' first derivatives, and 2 their second too."""
     normalise: bool | None = None
     """Standardise each feature within its utterance."""
     stack: Count | None = None
@@ -141,20 +143,20 @@ class ModelConfig(Section):
     """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert, electra, glm, xl or speech. With
     model.pretrained it is that model's, unless `adapter` asks for transformers' own code."""
     size: str | None = None
-    """A published shape (base, large) or a parameter count (30m, 1b). The keys below
-    override it. Default: a model small enough to train in minutes on a CPU."""
+    """A published shape (base, large) or a parameter count (30m, 1b). model.layers, model.hidden and the
+    like override it. Default: a model small enough to train in minutes on a CPU."""
     layers: Count | None = None
-    """Transformer blocks."""
+    """Transformer blocks. Default: by model.size."""
     keep_layers: Annotated[list[Natural], Field(min_length=1)] | None = None
     """Of model.pretrained's blocks, counted from 0, take only these."""
     hidden: Count | None = None
-    """The width of the residual stream."""
+    """The width of the residual stream. Default: by model.size."""
     heads: Count | None = None
-    """Attention heads."""
+    """Attention heads. Default: one for each 64 of model.hidden, or for each 32 up to a width of 128."""
     kv_heads: Count | None = None
-    """Key and value heads. Fewer than model.heads gives grouped-query attention."""
+    """Key and value heads. Fewer than model.heads gives grouped-query attention. Default: as many."""
     ffn: Count | None = None
-    """The inner width of the MLP."""
+    """The inner width of the MLP. Default: four times model.hidden, or about 8/3 times if it is gated."""
     experts: Natural | None = None
     """Replace MLPs by mixtures of this many experts. Those of a dense model.pretrained start as
     copies of its MLPs."""
@@ -186,8 +188,8 @@ class ModelConfig(Section):
     tie_embeddings: bool | None = None
     """Share one table between input and output. Default: as the family does."""
     init: Literal["scaled", "classic", "neighbours"] | None = None
-    """scaled: unit-variance embeddings, and zeros for the head and the end of each branch.
-    classic: a standard deviation of 0.02, as GPT-2. neighbours: classic, with attention
+    """How a new model's weights start. scaled: unit-variance embeddings, and zeros for the head and the end
+    of each branch. classic: a standard deviation of 0.02, as GPT-2. neighbours: classic, with attention
     started on adjacent tokens. Default: by the family."""
     freeze: Natural | Literal["embeddings", "all"] | None = None
     """What stays as model.pretrained has it: embeddings; those and this many blocks; or all but the head."""
@@ -198,13 +200,26 @@ class ModelConfig(Section):
 class ObjectiveConfig(Section):
     """An objective's own options are the fields of its subclass of this."""
 
-    name: str = "causal"
+    name: ClassName = "causal"
     """What the model learns: causal, masked, electra, glm, tera, mockingjay, classify, choice, tag, cloze,
-    instruct, distill, supernet, debias, `own` (that of model.pretrained) or `module:Class`."""
+    instruct, distill, supernet, debias, `own` (that of model.pretrained), or your own as `file.py:Class`
+    or `module:Class`."""
 
 
 class AnyObjectiveConfig(ObjectiveConfig):
     model_config = ConfigDict(extra="allow")
+
+
+class CallbackConfig(Section):
+    """Its other keys are the callback's options."""
+
+    model_config = ConfigDict(extra="allow")
+    name: ClassName
+
+
+def _as_callbacks(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
 
 
 class RollbackConfig(Section):
@@ -212,9 +227,9 @@ class RollbackConfig(Section):
     """Roll back, and skip the batches to blame, when the loss is this many times its recent mean, such
     as 1.5, or is not finite. Default: never."""
     patience: Count = 3
-    """The steps in a row that it must be so."""
+    """The steps in a row for which the loss must be past train.rollback.ratio."""
     steps: Natural = 20
-    """How many steps before those to blame as well."""
+    """A rollback also skips the batches of this many steps before the spike."""
     most: Count = 10
     """Stop as diverged rather than roll back more often than this."""
 
@@ -235,14 +250,14 @@ class TrainConfig(Section):
     """Sequences that one process runs at a time, or auto to measure what fits. It is halved if memory
     runs out. Default: by the device and data.seq_len."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """fp32, bf16 or fp16; weights stay in fp32. auto: bf16 on CUDA (fp16 on cards without it),
-    else fp32."""
+    """The arithmetic: fp32, bf16 or fp16; weights stay in fp32. auto: bf16 on CUDA (fp16 on cards
+    without it), else fp32."""
     loss_scale: Positive | Literal["dynamic"] = "dynamic"
-    """For fp16: dynamic, or a fixed number."""
+    """For fp16, what the loss is multiplied by: dynamic, or a fixed number."""
     max_skipped_steps: Annotated[Count, Free] = 20
     """Stop as diverged after this many non-finite steps in a row."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Free] = "auto"
-    """cpu, cuda or mps. auto takes the best that is there."""
+    """Where to train: cpu, cuda or mps. auto takes the best that is there."""
     threads: Annotated[Count | None, Free] = None
     """CPU threads in each process. Default: PyTorch's number, shared between the processes."""
     compile: Annotated[bool, Free] = False
@@ -268,7 +283,7 @@ class OptimConfig(Section):
     lr: NonNegative | None = None
     """The peak learning rate. Default: by the optimizer and the model's width."""
     adamw_lr_ratio: NonNegative | None = None
-    """Under Muon, AdamW's rate as a multiple of optim.lr."""
+    """Under Muon, AdamW's rate as a multiple of optim.lr. Default: by model.init and the model's size."""
     embedding_lr_ratio: NonNegative | None = None
     """The rate of untied embedding tables as a multiple of AdamW's. Default: by model.init."""
     warmup: NonNegative = 0.02
@@ -304,6 +319,10 @@ class OptimConfig(Section):
 class LogConfig(Section):
     every: Annotated[Interval, Free] = 10
     """Steps between lines of metrics, `epoch`, or 0 for only at the end."""
+    trackers: Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(_as_list), Free] = Field(default=[])
+    """Also send the metrics to wandb, mlflow or both. Their own environment variables say where."""
+    project: Annotated[str | None, Free] = None
+    """The trackers' project or experiment. Default: as their environment variables say, else `etude`."""
 
 
 class SamplesConfig(Section):
@@ -314,7 +333,7 @@ class SamplesConfig(Section):
     max_new_tokens: Count = 20
     """The longest continuation."""
     temperature: NonNegative = 1.0
-    """0 is greedy."""
+    """Higher is more varied, and 0 is greedy."""
     top_k: Natural = 0
     """Draw from this many of the likeliest tokens, or 0 for all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
@@ -343,8 +362,8 @@ class CheckpointConfig(Section):
     minutes: Annotated[NonNegative, Free] = 10.0
     """Also save when this long has passed since the last checkpoint, or 0 for never."""
     keep: Annotated[Natural, Free] = 2
-    """How many of the latest to keep, or 0 for all. The best one and the last before the decay
-    are kept as well."""
+    """How many of the latest checkpoints to keep, or 0 for all. The best one and the last before the
+    decay are kept as well."""
     mirror: Annotated[str | None, Free] = None
     """Also keep the run at this address, such as s3://bucket/runs/first. A machine without the run
     continues from there."""
@@ -353,7 +372,7 @@ class CheckpointConfig(Section):
 class ParallelConfig(Section):
     processes: Annotated[Count | None, Free] = None
     """Processes to start on this machine. Default: as many as torchrun started; else as many as
-    the keys below need, and with parallel.shard one for each GPU."""
+    parallel.tensor and parallel.expert need, and with parallel.shard one for each GPU."""
     shard: Annotated[bool, Free] = False
     """Divide the weights, gradients and optimizer state between the data-parallel processes."""
     offload: Annotated[bool, Free] = False
@@ -381,6 +400,9 @@ class Config(Section):
     phases: list[dict[str, Any]] | None = None
     """Train in phases, each a mapping of the keys that differ in it, with its length or its `share`
     of the run's. Weights and optimizer go on; the schedule and the data start again."""
+    callbacks: Annotated[list[CallbackConfig], BeforeValidator(_as_callbacks), Free] = Field(default=[])
+    """Your own code to call after each step and validation: `file.py:Class`, or a mapping of that `name`
+    and its options; or a list of those."""
     data: DataConfig = DataConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()

@@ -1,15 +1,21 @@
 """A folder of derived data, each entry named after everything it was derived from."""
 
 import os
+import platform
+import secrets
+import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from etude.config.arguments import expanded
+from etude.digests import file_digest, value_digest
 from etude.errors import ConfigError, DataError
-from etude.files import file_digest, publishing, value_digest, write_text
+from etude.files import publishing, write_text
 from etude.markers import CACHE_TAG
 from etude.threads import in_parallel
 
@@ -22,8 +28,9 @@ _CLOCK_TICK_NS = 2 * 10**9  # the coarsest time stamps among common file systems
 
 class Cache:
     def __init__(self, folder: str | None = None) -> None:
-        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.folder = Path(folder or os.environ.get("ETUDE_CACHE") or user_cache / "etude").absolute()
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "etude")
+        place = folder or os.environ.get("ETUDE_CACHE") or usual
+        self.folder = expanded(place).absolute()
 
     def entry(self, kind: str, inputs: Any, build: Callable[[Path], None]) -> Path:
         """The folder for `inputs`. Of all the processes that ask, one builds it while the rest wait."""
@@ -37,6 +44,26 @@ class Cache:
                     with publishing(folder) as scratch:
                         build(scratch)
         return folder
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A private folder, from which files can be moved into an entry. What killed processes left goes now.
+
+        Each host has its own, since on some file systems a lock is not seen from the others.
+        """
+        parent = self.entry("scratch", platform.node(), lambda _: None)
+        for left in filter(Path.is_dir, parent.iterdir()):
+            with suppress(OSError):  # the Timeout of one that is in use
+                with FileLock(left.with_suffix(".lock"), timeout=0):
+                    pass
+                _discard(left)
+        folder = parent / secrets.token_hex(8)
+        try:
+            with FileLock(folder.with_suffix(".lock")):
+                folder.mkdir(mode=0o700)
+                yield folder
+        finally:
+            _discard(folder)
 
     def digest(self, path: Path) -> str:
         """A file's SHA-256."""
@@ -59,7 +86,10 @@ class Cache:
         return [digests[path] for path in paths]
 
     def _remembered(self, paths: Sequence[Path], stamps: Sequence[tuple[str, int, int, int]]) -> list[str]:
-        just_written = any(time.time_ns() - changed < _CLOCK_TICK_NS for *_, changed in stamps)
+        now = time.time_ns()  # on Windows the second stamp is of the file's creation
+        just_written = any(
+            min(abs(now - written), now - changed) < _CLOCK_TICK_NS for *_, written, changed in stamps
+        )
         if sum(stamp[1] for stamp in stamps) < _ALWAYS_HASHED_BYTES or just_written:
             return list(map(file_digest, paths))
         entry = self.entry(
@@ -75,6 +105,12 @@ class Cache:
                 f"Cannot write the cache in {self.folder}: {error.strerror}. "
                 "Set data.cache to another folder."
             ) from None
+
+
+def _discard(scratch: Path) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    with suppress(OSError):
+        scratch.with_suffix(".lock").unlink()
 
 
 def _stamp(path: Path) -> tuple[str, int, int, int]:

@@ -86,9 +86,8 @@ class Chat:
             is_text = id_ in specials and any(first <= start and end <= last for first, last in spelled)
             pieces = tokenizer.encode_pieces([specials[id_]], [False])[0] if is_text else [id_]
             ids += pieces
-            scored += [any(first < max(end, start + 1) and start < last for first, last in answers)] * len(
-                pieces
-            )
+            in_answer = any(first < max(end, start + 1) and start < last for first, last in answers)
+            scored += [in_answer] * len(pieces)
         return ids, scored
 
     def _extent(self, messages: Sequence[Message], index: int, text: str, opened: bool) -> Extent:

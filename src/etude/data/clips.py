@@ -16,7 +16,8 @@ from etude.data.rows import RECORDING, Row, brief, is_blank
 from etude.data.sound import Extent, Sound, is_sound, measured
 from etude.data.tables import read_table_or_lines
 from etude.errors import DataError
-from etude.files import read_json, shown, write_json, write_text
+from etude.files import shown, write_text
+from etude.json_files import read_json, write_json
 from etude.observer import Observer
 from etude.privacy import quoted
 from etude.threads import in_parallel
@@ -107,14 +108,7 @@ def clips_of(sounds: Sequence[Sound | Fault], cache: Cache, observer: Observer) 
 
     key = [digests, [isinstance(sound, Sound) and sound.precomputed for sound in sounds]]
     extents = read_json(cache.entry("recordings", key, survey) / "extents.json", DataError)["extents"]
-    return [
-        sound
-        if isinstance(sound, Fault)
-        else Fault(sound.name, extent)
-        if isinstance(extent, str)
-        else Clip(sound, digest, Extent(*extent))
-        for sound, digest, extent in zip(sounds, digests, extents, strict=True)
-    ]
+    return list(map(_clip, sounds, digests, extents))
 
 
 def fault_report(found: Sequence[Clip | Fault], cache: Cache) -> str | None:
@@ -181,6 +175,12 @@ def _places(row: Row, name: str) -> Iterator[Path]:
         if address and (copy := local_if_there(address, row.place)):
             yield copy
     yield from map(Path, spellings)
+
+
+def _clip(sound: Sound | Fault, digest: str, extent: Any) -> Clip | Fault:
+    if isinstance(sound, Fault):
+        return sound
+    return Fault(sound.name, extent) if isinstance(extent, str) else Clip(sound, digest, Extent(*extent))
 
 
 def _extent_or_reason(sound: Sound | Fault) -> Extent | str | None:

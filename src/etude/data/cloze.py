@@ -29,9 +29,7 @@ class ClozeTask:
     words: Sequence[str]
     choice_columns: Sequence[str]
     label_column: str
-    text_columns: Sequence[
-        str
-    ]  # the pattern's, as a table would have them: the premise before the hypothesis
+    text_columns: Sequence[str]  # the pattern's, in a table's order: the premise before the hypothesis
 
     @cached_property
     def pattern(self) -> Pattern:

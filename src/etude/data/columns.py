@@ -5,7 +5,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from etude.data.rows import Row, is_blank, plain_name, spelled_in
-from etude.errors import DataError, InputError
+from etude.errors import ConfigError, DataError
 
 Names = Sequence[str]
 _TEXTS = (
@@ -49,11 +49,13 @@ class Asked(NamedTuple):
         return self if self.columns or not all(map(row.has, columns)) else Asked(columns, self.key)
 
 
-def input_column(text: str | Names | None, audio: str | None) -> Asked:
-    """From a command's options."""
+def input_column(
+    text: str | Names | None, audio: str | None, keys: tuple[str, str] = ("--text-column", "--audio-column")
+) -> Asked:
+    """From a command's options, or the arguments that `keys` name."""
     if text and audio:
-        raise InputError("Give --text-column or --audio-column, not both.")
-    return Asked(audio, "--audio-column") if audio else Asked(text, "--text-column")
+        raise ConfigError(f"Give {' or '.join(keys)}, not both.")
+    return Asked(audio, keys[1]) if audio else Asked(text, keys[0])
 
 
 def usual_columns(rows: Sequence[Row], asked: Asked, usual: Names, taken: Collection[str] = ()) -> list[str]:

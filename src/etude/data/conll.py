@@ -6,8 +6,9 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from etude.data import limits
+from etude.data.compression import content_suffix
 from etude.data.rows import Row
-from etude.data.text_files import content_suffix, numbered_lines, open_text
+from etude.data.text_files import numbered_lines, open_text
 from etude.errors import DataError
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")

@@ -17,7 +17,7 @@ from etude.data.token_source import TokenSource
 from etude.data.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.data.view import TokenView
 from etude.errors import ConfigError, DataError
-from etude.files import read_json, write_json
+from etude.json_files import read_json, write_json
 from etude.observer import Observer
 
 _TOKENIZER_SAMPLE_CHARS = 2**26

@@ -15,7 +15,8 @@ from etude.data.new_tokenizers import alphabet_size, train_byte_level_bpe, train
 from etude.data.sources import Source, find_sources
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.files import read_json, write_files, write_json
+from etude.files import write_files
+from etude.json_files import read_json, write_json
 from etude.observer import Observer
 
 

@@ -93,7 +93,8 @@ def _pipe_from(content: Path | bytes) -> int:
     source, (reading, writing) = _bytes_of(content), os.pipe()
 
     def feed() -> None:
-        with suppress(BrokenPipeError), source, os.fdopen(writing, "wb") as pipe:
+        # Once nobody reads, writing fails: as a broken pipe, or on Windows as an invalid argument.
+        with suppress(OSError), source, os.fdopen(writing, "wb") as pipe:
             shutil.copyfileobj(source, pipe)
 
     threading.Thread(target=feed, daemon=True).start()

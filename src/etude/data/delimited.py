@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from etude.data import limits
+from etude.data.compression import content_suffix
 from etude.data.grids import SAMPLED_ROWS, Record, grid_rows, header_among, width
 from etude.data.rows import Row
-from etude.data.text_files import content_suffix, numbered_lines, open_text
+from etude.data.text_files import numbered_lines, open_text
 from etude.errors import DataError
 
 _ANY_CELL = 2**31 - 1  # the record's limit comes first, and names the line

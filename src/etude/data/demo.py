@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 from etude.data.cache import Cache
-from etude.files import value_digest, write_text
+from etude.digests import value_digest
+from etude.files import write_text
 
 _FILE = "python-reference.jsonl"
 _SHORTEST_REPEAT = 40  # shorter paragraphs, such as headings, recur by nature

@@ -24,13 +24,13 @@ class Reading:
     documents: str = "file"
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str  # empty only for a row without text, which callers count
     last: bool  # of its document
     group: str | None = None
 
 
-def read_pieces(paths: Iterable[Path], reading: Reading) -> Iterator[Piece]:
+def read_pieces(paths: Iterable[Path], reading: Reading) -> Iterator[TextPiece]:
     for path in paths:
         if is_table(path):
             yield from _row_pieces(path, reading)
@@ -49,7 +49,7 @@ def seam_after(text: str, start: int, reach: int) -> int:
     return start
 
 
-def _row_pieces(path: Path, reading: Reading) -> Iterator[Piece]:
+def _row_pieces(path: Path, reading: Reading) -> Iterator[TextPiece]:
     for row in read_table(path):
         text = row.text(reading.text_column, "data.text_column")
         group = None
@@ -59,8 +59,8 @@ def _row_pieces(path: Path, reading: Reading) -> Iterator[Piece]:
             group = str(value)
         *pieces, rest = _cut("" if text.isspace() else text)
         for piece in pieces:
-            yield Piece(piece, False, group)
-        yield Piece(rest, True, group)
+            yield TextPiece(piece, False, group)
+        yield TextPiece(rest, True, group)
 
 
 def _fragments(file: TextIO, documents: str) -> Iterator[str | None]:
@@ -82,18 +82,18 @@ def _fragments(file: TextIO, documents: str) -> Iterator[str | None]:
     yield None
 
 
-def _join(fragments: Iterable[str | None]) -> Iterator[Piece]:
+def _join(fragments: Iterable[str | None]) -> Iterator[TextPiece]:
     pending, begun = "", False
     for fragment in fragments:
         if fragment is None:
             if begun or pending.strip():
-                yield Piece(pending, True)
+                yield TextPiece(pending, True)
             pending, begun = "", False
         else:
             *pieces, pending = _cut(pending + fragment)
             for piece in pieces:
                 begun = True
-                yield Piece(piece, False)
+                yield TextPiece(piece, False)
 
 
 def _cut(text: str) -> list[str]:

@@ -6,21 +6,23 @@ Each version of an object is fetched once. A folder, a glob or a token store is 
 import os
 import posixpath
 import re
-import tempfile
+import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 from urllib.parse import quote
 
 from etude.addresses import as_given, in_three, is_address, public
 from etude.data.cache import Cache
 from etude.data.remote_listing import Listing, Object, listing_of
+from etude.digests import file_digest, value_digest
 from etude.errors import DataError
-from etude.files import file_digest, read_json, shown, value_digest, write_json
+from etude.files import shown
+from etude.json_files import read_json, write_json
 from etude.observer import Observer
 from etude.stores import Missing, Store, StoreError, Unreachable, is_plain_name
 
@@ -156,7 +158,7 @@ def _fetched(address: str, key: str, command: _Command) -> Path:
             raise DataError(f"{key}: {error}") from None
         if _last_copy(last, cache) != (folder, rest):
             last.parent.mkdir(exist_ok=True)
-            with suppress(FileNotFoundError):  # another process is writing the same
+            with suppress(FileNotFoundError, PermissionError):  # another process is writing the same
                 write_json(last, {"folder": folder.relative_to(cache.folder).as_posix(), "rest": rest})
     _origins[folder.parent.name] = folder, head + _folder_of(path, rest) + tail
     return folder / rest
@@ -180,7 +182,7 @@ def _last_copy(record: Path, cache: Cache) -> tuple[Path, str] | None:
 
 def _folder_of(path: str, rest: str) -> str:
     parts = path.rstrip("/").split("/")
-    return "/".join(parts[: len(parts) - len(Path(rest).parts)])
+    return "/".join(parts[: len(parts) - len(PurePosixPath(rest).parts)])
 
 
 def _tree(store: Store, listing: Listing, cache: Cache) -> Path:
@@ -189,7 +191,9 @@ def _tree(store: Store, listing: Listing, cache: Cache) -> Path:
     folder = _folder_of(path, listing.rest)
 
     def copy(name: str) -> Path:
-        return _copy(store, listing.objects[name], (head, f"{folder}/{name}", tail), Path(name).name, cache)
+        return _copy(
+            store, listing.objects[name], (head, f"{folder}/{name}", tail), posixpath.basename(name), cache
+        )
 
     names = sorted(listing.objects)
     copies = dict(zip(names, each_of(copy, names, f"Fetching {store.address}"), strict=True))
@@ -199,13 +203,21 @@ def _tree(store: Store, listing: Listing, cache: Cache) -> Path:
     def link(entry: Path) -> None:
         for name, original in copies.items():
             (place := entry / _last_name(folder) / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                place.symlink_to(os.path.relpath(original, place.parent))
-            except OSError:  # as on Windows, without the privilege
-                place.hardlink_to(original)
+            _link(place, original)
 
     versions = {name: original.parents[1].name for name, original in copies.items()}
     return cache.entry("folders", [head, folder, versions], link) / _last_name(folder)
+
+
+def _link(place: Path, original: Path) -> None:
+    """Windows wants a privilege for the first kind, and some file systems have neither."""
+    try:
+        place.symlink_to(os.path.relpath(original, place.parent))
+    except OSError:
+        try:
+            place.hardlink_to(original)
+        except OSError:
+            shutil.copyfile(original, place)
 
 
 def _copy(store: Store, wanted: Object, address: tuple[str, str, str], name: str, cache: Cache) -> Path:
@@ -219,8 +231,8 @@ def _copy(store: Store, wanted: Object, address: tuple[str, str, str], name: str
     if wanted.version is not None:
         return cache.entry("objects", [address, wanted.size, wanted.version], fetch) / inner
     # Only its content can tell whether it has changed.
-    with tempfile.TemporaryDirectory(dir=cache.entry("objects", "scratch", lambda _: None)) as scratch:
-        fetch(Path(scratch))
+    with cache.scratch() as scratch:
+        fetch(scratch)
         digest, folder = file_digest(scratch / inner), scratch / inner.parent
 
         def keep(entry: Path) -> None:

@@ -24,7 +24,7 @@ _LONGEST_PART_SECONDS = 40  # longer than any utterance in LibriSpeech, so those
 _FILE = "frames.f32"
 
 
-class Stretch(NamedTuple):
+class ClipStretch(NamedTuple):
     """Of a clip, in stacked frames."""
 
     clip: Clip
@@ -32,22 +32,22 @@ class Stretch(NamedTuple):
     stop: int
 
     @classmethod
-    def whole(cls, clip: Clip, features: Features) -> "Stretch":
+    def whole(cls, clip: Clip, features: Features) -> "ClipStretch":
         return cls(clip, 0, max(1, clip.frames(features) // features.stack))
 
     @property
     def length(self) -> int:
         return self.stop - self.start
 
-    def chunks(self, longest: int) -> list["Stretch"]:
+    def chunks(self, longest: int) -> list["ClipStretch"]:
         """As few as will do, of equal length."""
         count = -(-self.length // longest)
         cuts = [self.start + self.length * index // count for index in range(count + 1)]
-        return [Stretch(self.clip, start, stop) for start, stop in pairwise(cuts)]
+        return [ClipStretch(self.clip, start, stop) for start, stop in pairwise(cuts)]
 
-    def cropped(self, longest: int, random: np.random.Generator) -> "Stretch":
+    def cropped(self, longest: int, random: np.random.Generator) -> "ClipStretch":
         start = self.start + int(random.integers(max(0, self.length - longest) + 1))
-        return Stretch(self.clip, start, min(self.stop, start + longest))
+        return ClipStretch(self.clip, start, min(self.stop, start + longest))
 
 
 class FeatureSource:
@@ -56,7 +56,7 @@ class FeatureSource:
     def __init__(self, features: Features) -> None:
         self.features = features
 
-    def read(self, stretches: Sequence[Stretch]) -> list[Frames]:
+    def read(self, stretches: Sequence[ClipStretch]) -> list[Frames]:
         """[length, stack * width] for each."""
         wanted = [self._frames_of(stretch) for stretch in stretches]
         stack = self.features.stack
@@ -65,7 +65,7 @@ class FeatureSource:
             for own in self._frames(wanted)
         ]
 
-    def _frames_of(self, stretch: Stretch) -> tuple[Clip, range]:
+    def _frames_of(self, stretch: ClipStretch) -> tuple[Clip, range]:
         stack, frames = self.features.stack, stretch.clip.frames(self.features)
         return stretch.clip, range(stretch.start * stack, min(frames, stretch.stop * stack))
 

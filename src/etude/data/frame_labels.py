@@ -14,9 +14,8 @@ def has_frame_labels(cells: Sequence[Any], frames: Sequence[int]) -> bool:
     if any(as_list(cell) is not None for cell in cells):
         return True
     counts = (len(str(cell).split()) for cell in cells)
-    return 2 * sum(count > max(_SLACK, own / 4) for count, own in zip(counts, frames, strict=True)) > len(
-        cells
-    )
+    wordy = sum(count > max(_SLACK, own / 4) for count, own in zip(counts, frames, strict=True))
+    return 2 * wordy > len(cells)
 
 
 def frame_labels(row: Row, column: str, frames: int, rate: int) -> list[str | None]:

@@ -18,6 +18,7 @@ Record = tuple[int, list[str]]  # its line or row, and its cells
 SAMPLED_ROWS = 200
 _TITLE_ROWS = 6
 _PREAMBLE_ROWS = 20
+_FENCE = "```"
 _TOTAL = re.compile(r"(grand)?totals?|sum|summe|gesamt|totale|totaal|итого|всего|合计|总计|合計")
 
 
@@ -44,7 +45,9 @@ def grid_rows(path: Path, records: Iterator[Record], unit: str, remedy: str) -> 
             raise held.error(f"{len(cells)} cells, but the header has {len(names)}. {remedy}")
     if repeats:
         remark(path, f"left out {repeats:,} {unit}(s) that repeat the header")
-    if held and _is_total(list(held.fields.values()), [cells for at, cells in first if at != held.number]):
+    if held and header and opening[header - 1][1][0].startswith(_FENCE) and cells == [_FENCE]:
+        remark(path, f"left out the Markdown fence that closes it, {unit} {held.number}")
+    elif held and _is_total(list(held.fields.values()), [cells for at, cells in first if at != held.number]):
         remark(path, f"left out 1 closing row of totals, {unit} {held.number}")
     elif held:
         yield held

@@ -4,6 +4,7 @@ A source is seen as its documents laid end to end, measured in characters or tok
 depends on their lengths, their groups and the split seed, and so not on the tokenizer.
 """
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -11,23 +12,28 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.documents import Piece, seam_after
+from etude.data.documents import TextPiece, seam_after
 from etude.randomness import Stream
 
 SPLITS = ("train", "valid", "test")
+RUNS = "runs.npy"  # what `choose_runs` gave, in the cache
 _PASSAGES_HELD_OUT = 8  # by default
 _SEAM_REACH = 32
 
 Runs = NDArray[np.int64]  # [runs, 2]: where each stretch of one split ends, and that split's index
 
 
-class Span(NamedTuple):
+class SplitText(NamedTuple):
     """Text for one split."""
 
     split: str
     text: str
     opens: bool  # nothing comes before it in its document, or what does is in another split
     closes: bool  # its document ends here
+
+
+def group_label(group: str) -> int:
+    return int.from_bytes(hashlib.blake2b(group.encode(errors="replace"), digest_size=8).digest())
 
 
 def choose_runs(
@@ -66,7 +72,7 @@ def choose_runs(
     return np.stack([np.cumsum(sizes)[run_ends], splits[run_ends]], axis=1)
 
 
-def assign(pieces: Iterable[Piece], runs: Runs) -> Iterator[Span]:
+def assign(pieces: Iterable[TextPiece], runs: Runs) -> Iterator[SplitText]:
     """Deal the text out to its splits, moving a cut inside a word on to the word's end."""
     ends, run, offset = runs[:, 0].tolist(), 0, 0
     previous: str | None = None  # the split of the text just before, in this document
@@ -82,7 +88,7 @@ def assign(pieces: Iterable[Piece], runs: Runs) -> Iterator[Span]:
                 else seam_after(piece.text, stop, min(_SEAM_REACH, ends[run + 1] - ends[run]))
             )
             split = SPLITS[runs[run, 1]]
-            yield Span(split, piece.text[start:stop], split != previous, piece.last and stop == size)
+            yield SplitText(split, piece.text[start:stop], split != previous, piece.last and stop == size)
             start, previous = stop, split
         offset += size
         if piece.last:

@@ -14,7 +14,7 @@ _NGRAM_ODDS = np.array([6, 3, 2]) / 11  # of one, two and three words
 _MASKED_SHARE, _KEPT_SHARE = 0.8, 0.1  # the rest turn into random tokens
 
 
-class Masked(NamedTuple):
+class MaskedTokens(NamedTuple):
     inputs: Ids
     chosen: Ids  # positions, in order
 
@@ -25,13 +25,13 @@ class Masker:
     probability: float
     unit: Unit
 
-    def __call__(self, tokens: Ids, random: np.random.Generator) -> Masked:
+    def __call__(self, tokens: Ids, random: np.random.Generator) -> MaskedTokens:
         chosen = self.choose(tokens, random)
         inputs, draws, ordinary = tokens.copy(), random.random(len(chosen)), self.tokenizer.ordinary_ids
         inputs[chosen[draws < _MASKED_SHARE]] = self.tokenizer.required_id("mask")
         swapped = chosen[draws >= _MASKED_SHARE + _KEPT_SHARE]
         inputs[swapped] = ordinary[random.integers(len(ordinary), size=len(swapped))]
-        return Masked(inputs, chosen)
+        return MaskedTokens(inputs, chosen)
 
     def choose(self, tokens: Ids, random: np.random.Generator) -> Ids:
         """At most the budget, and never a special token."""

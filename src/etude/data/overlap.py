@@ -10,10 +10,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.documents import Piece
-from etude.data.holdout import SPLITS
+from etude.data.documents import TextPiece
+from etude.data.holdout import RUNS, SPLITS
 
-DIGESTS, RUNS = "documents.bin", "runs.npy"
+DIGESTS = "documents.bin"
 HELD_OUT = {"valid": "validation", "test": "test"}
 _RECORD = np.dtype([("digest", "<u8"), ("length", "<i8")])
 _READ_AT_ONCE = 2**20
@@ -34,7 +34,7 @@ class DigestWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._hash, self._length = file, hashlib.blake2b(digest_size=8), 0
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: TextPiece) -> None:
         text = piece.text if self._length else piece.text.lstrip()
         self._hash.update((text.rstrip() if piece.last else text).encode())
         self._length += len(piece.text)

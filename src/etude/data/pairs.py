@@ -14,25 +14,27 @@ _ATTEMPTS = 10
 _READ_AHEAD = 4  # lengths of the passage, in which to find where its sentences end
 
 
-class Row(NamedTuple):
+class EncoderRow(NamedTuple):
     tokens: Ids
     first_length: int  # through the first separator: these tokens have type 0
     label: int | None  # 1 if the second part does not follow the first; None without one
 
 
-def single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -> Row:
+def single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -> EncoderRow:
     """If `isolated`, each document packed in the row gets a start token, as it would have alone."""
     tokens, _ = passage.read()
     if len(tokens) > 1 and tokens[-1] == tokenizer.end_id:
         tokens = tokens[:-1]
     if isolated:
         tokens = np.insert(tokens, np.flatnonzero(tokens[:-1] == tokenizer.end_id) + 1, tokenizer.start_id)
-    return Row(np.concatenate([[tokenizer.start_id], tokens, [tokenizer.end_id]]), len(tokens) + 2, None)
+    return EncoderRow(
+        np.concatenate([[tokenizer.start_id], tokens, [tokenizer.end_id]]), len(tokens) + 2, None
+    )
 
 
 def pair_row(
     passage: Passage, room: int, tokenizer: Tokenizer, pairing: Pairing, random: np.random.Generator
-) -> Row:
+) -> EncoderRow:
     """Consecutive sentences of one document, divided at a sentence's end if they have one.
 
     Both parts are whole sentences until the label is drawn, or a broken end would give it away.
@@ -54,7 +56,9 @@ def pair_row(
         longer = int(len(parts[1]) > len(parts[0]))
         parts[longer] = parts[longer][1:] if random.random() < 0.5 else parts[longer][:-1]
     end = [tokenizer.end_id]
-    return Row(np.concatenate([[tokenizer.start_id], parts[0], end, parts[1], end]), len(parts[0]) + 2, label)
+    return EncoderRow(
+        np.concatenate([[tokenizer.start_id], parts[0], end, parts[1], end]), len(parts[0]) + 2, label
+    )
 
 
 def _sentences(passage: Passage, tokenizer: Tokenizer, wanted: int, at_least: int) -> Ids:

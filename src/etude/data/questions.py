@@ -87,7 +87,9 @@ def answered(rows: Sequence[Row], columns: QuestionColumns, column: str) -> tupl
     questions = [columns.question(row) for row in rows]
     labels = ["" if is_blank(value := row.value(column)) else label_text(value, row) for row in rows]
     misfits: dict[str, list[int]] = {}
-    for name, read in _READINGS.items():
+    places = {plain_name(name): index for index, name in enumerate(columns.choices)}
+    by_column = {"the name of its column": lambda label, choices: places.get(plain_name(label))}
+    for name, read in (_READINGS | by_column).items():
         answers = [
             read(label, q.choices) if label else None for label, q in zip(labels, questions, strict=True)
         ]

@@ -31,8 +31,8 @@ from etude.data.sound import Sound, is_sound
 from etude.data.sources import files_at
 from etude.data.tables import is_table
 from etude.data.tokenizer import NoTokenizer, Tokenizer
+from etude.digests import value_digest
 from etude.errors import ConfigError, DataError
-from etude.files import value_digest
 
 _KEY = "data.audio_column"
 _PEEKED_ROWS = 20

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from etude.config.keys import Settings
 from etude.config.schema import Config
-from etude.data.columns import Asked, unread_texts
+from etude.data.columns import Asked, names_of, unread_texts
 from etude.data.data_files import Data, DataFiles
 from etude.data.holdout import SPLITS
 from etude.data.overlap import HELD_OUT, overlap_warning
@@ -19,8 +19,8 @@ from etude.data.rows import Row, is_blank
 from etude.data.sources import Source
 from etude.data.tables import read_table
 from etude.data.tokenizer import Tokenizer
+from etude.digests import value_digest
 from etude.errors import DataError
-from etude.files import value_digest
 from etude.observer import Observer
 
 Record = TypeVar("Record")
@@ -44,9 +44,8 @@ class Records(Data, Generic[Record]):
 
     def headline(self) -> str:
         train, valid, test = (sum(map(len, sources.values())) for sources in self.splits.values())
-        return f"{train:,} rows to train on, {valid:,} for validation" + f", {test:,} for the test" * bool(
-            test
-        )
+        tested = f", {test:,} for the test" if test else ""
+        return f"{train:,} rows to train on, {valid:,} for validation{tested}"
 
 
 class RowFiles(DataFiles, Generic[Record]):
@@ -118,12 +117,7 @@ class RowFiles(DataFiles, Generic[Record]):
         every = [row for rows in tables for row in rows]
         with remarks_to(self._observer):
             records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
-        read = [
-            name
-            for key, value in settings.items()
-            if key.endswith("column")
-            for name in Asked(value, key).names
-        ]
+        read = [name for key, value in settings.items() if key.endswith("column") for name in names_of(value)]
         if not (self._text.names or self.of_audio) and (unread := unread_texts(every, read)):
             self._observer.warn(
                 f"the model will not see the text in {every[0].named(*unread)}; data.text_column chooses"

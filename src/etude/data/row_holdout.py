@@ -1,6 +1,5 @@
 """Choosing the validation and test rows. The choice depends on what rows say, not on their order."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -8,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from etude.data.holdout import group_label
 from etude.randomness import Stream
 
 _DEFAULT_SHARE = 0.1
@@ -25,8 +25,7 @@ def choose_splits(
     for index, group in enumerate(groups):
         members[group].append(index)
     units = list(members.values())
-    digests = (hashlib.blake2b(group.encode(errors="replace"), digest_size=8).digest() for group in members)
-    labels = np.array([int.from_bytes(digest) for digest in digests], dtype=np.uint64)
+    labels = np.array(list(map(group_label, members)), dtype=np.uint64)
     by_stratum: dict[str, list[list[int]]] = defaultdict(list)
     for at in Stream(seed).fork("split").shuffled(labels):
         by_stratum[min(repr(strata[index]) for index in units[at])].append(units[at])

@@ -15,6 +15,8 @@ from etude.data import limits
 from etude.errors import DataError
 from etude.privacy import quoted
 
+RECORDING = "recording"  # the unit of a row that is a whole file
+
 
 class Unreadable(str):
     """A workbook's cell that has no value. It is a fault only in a column that is read."""
@@ -26,9 +28,6 @@ class Unreadable(str):
         cell = cls(text)
         cell.problem = problem
         return cell
-
-
-RECORDING = "recording"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,13 @@
-"""A corpus as sentences, sorted into groups by the words that they have."""
+"""A corpus as sentences, and a sample of them."""
 
 import hashlib
 import heapq
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from etude.data.corpus import Corpus, RawCorpus
-from etude.data.text_files import numbered_lines, open_text
 from etude.data.text_source import TextSource
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -18,9 +15,6 @@ from etude.errors import DataError
 _END = re.compile(
     r"""(?<!\bMr)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\bMrs)[.?!…]+["'”’)\]_]*(?=\s)|[。？！]|\n\s*\n"""
 )
-_LETTER = r"[^\W_]"  # plain text marks italics with underscores
-_WORD = re.compile(f"{_LETTER}+")
-_FEWEST_WORDS, _MOST_WORDS = 2, 128
 _LONGEST = 2**16  # characters; text with no end of sentence is not kept waiting for one
 
 
@@ -54,50 +48,7 @@ class SentenceFiles(RawCorpus):
                     pending = "" if span.closes else text[start:][-_LONGEST:]
 
 
-class WordList:
-    """Matches whole words, whatever their case. An entry may be a phrase, with spaces or underscores."""
-
-    def __init__(self, entries: Iterable[str]) -> None:
-        self._by_first_word: dict[str, list[re.Pattern[str]]] = defaultdict(list)
-        for entry in dict.fromkeys(" ".join(entry.lower().replace("_", " ").split()) for entry in entries):
-            if first := _WORD.search(entry):
-                spelled = re.escape(entry.replace("’", "'")).replace("'", "['’]")
-                self._by_first_word[first[0]].append(
-                    re.compile(f"(?<!{_LETTER}){spelled}(?!{_LETTER})", re.IGNORECASE)
-                )
-
-    @classmethod
-    def read(cls, path: Path) -> "WordList":
-        with open_text(path) as file:
-            words = cls(line for _, line in numbered_lines(file, path))
-        if not words._by_first_word:
-            raise DataError(f"{path} holds no words.")
-        return words
-
-    def places(self, text: str, words: set[str]) -> list[tuple[int, int]]:
-        """Where each entry first occurs, in order. `words` are the text's, in lower case."""
-        patterns = (p for word in words & self._by_first_word.keys() for p in self._by_first_word[word])
-        return sorted({match.span() for pattern in patterns if (match := pattern.search(text))})
-
-
-def grouped(
-    text: str, attributes: Sequence[WordList], stereotypes: WordList | None
-) -> list[tuple[int, Sentence]]:
-    """Each with its group: that of its one attribute list, or with none, the one after the last."""
-    text = " ".join(text.split())
-    if not _FEWEST_WORDS <= len(words := _WORD.findall(text.lower())) <= _MOST_WORDS:
-        return []
-    present = set(words)
-    found = [
-        (group, places[0]) for group, own in enumerate(attributes) if (places := own.places(text, present))
-    ]
-    if found:
-        return [(group, Sentence(text, place)) for group, place in found if len(found) == 1]
-    targets = stereotypes.places(text, present) if stereotypes else [None]
-    return [(len(attributes), Sentence(text, place)) for place in targets]
-
-
-class Sample:
+class SentenceSample:
     """At most `size` of the sentences added, the same ones in any order, and none twice."""
 
     def __init__(self, size: int, seed: int) -> None:

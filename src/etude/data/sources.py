@@ -1,20 +1,23 @@
 """From the paths a user typed to named lists of files, identified by their content."""
 
 import glob
+import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from etude.config.arguments import can_be_path
 from etude.config.schema import SourceConfig
 from etude.data.cache import Cache
 from etude.data.downloads import local
+from etude.data.row_copies import is_copy
 from etude.data.sound import is_precomputed, is_recording
 from etude.data.store import store_files
 from etude.data.tables import is_table
 from etude.data.text_files import is_binary
+from etude.digests import value_digest
 from etude.errors import DataError, suggest
-from etude.files import value_digest
 from etude.markers import holds_output
 from etude.observer import Observer
 
@@ -58,9 +61,17 @@ def find_sources(
     return sources
 
 
+def place_named(given: str | os.PathLike[str], key: str) -> str:
+    if not can_be_path(place := os.fsdecode(given)):
+        raise DataError(f"{key} should be a path, but no file can have such a name. A text goes in a list.")
+    return place
+
+
 def files_at(pattern: str, key: str) -> list[Path]:
     """All that a file, folder, glob or address comes to, but for hidden files and Etude's own."""
-    path = local(pattern, key)
+    path = local(place_named(pattern, key), key)
+    if is_copy(path) and not path.exists():
+        raise DataError(f"{key} was given from Python, and the cache has no copy of it now. Give it again.")
     matches = [path] if path.exists() or _store_prefix(path) else _glob(path)
     if not matches:
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -83,7 +94,7 @@ def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[
 
 
 def find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
-    path = local(pattern, key)
+    path = local(place_named(pattern, key), key)
     if path.is_file() and not _store_prefix(path):
         return (path,), False
     if prefix := _store_prefix(path):
@@ -106,12 +117,18 @@ def find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, 
 
 def _glob(path: Path) -> list[Path]:
     # The part that exists is taken literally: the working directory may have brackets in its name.
-    root = next(parent for parent in path.parents if parent.exists())
+    if (root := next(filter(Path.exists, path.parents), None)) is None:  # a drive that is not there
+        return []
     matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     paths = (Path(match) for match in matches)
-    return sorted(
+    return _in_order(
         root / p for p in paths if not any(holds_output(root / part) for part in (p, *p.parents[:-1]))
     )
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """Windows' own ignores case, which would make one folder other data there."""
+    return sorted(paths, key=lambda path: path.parts)
 
 
 def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
@@ -119,7 +136,11 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
         yield path
     elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
-        for entry in sorted(path.iterdir()):
+        try:
+            entries = _in_order(path.iterdir())
+        except PermissionError as error:
+            raise DataError(f"Cannot read the folder {path}: {error.strerror}.") from None
+        for entry in entries:
             if not entry.name.startswith((".", "~$")) and not holds_output(entry):
                 yield from _walk(entry, visited)
 

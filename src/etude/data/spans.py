@@ -10,7 +10,7 @@ _PREFIXED = re.compile(r"([BIESLU])-(.+)")
 Extent = tuple[int, int]  # characters, the end excluded
 
 
-class Span(NamedTuple):
+class Entity(NamedTuple):
     start: int
     end: int
     label: str
@@ -25,9 +25,9 @@ def type_of(tag: str) -> str:
     return match[2] if (match := _PREFIXED.fullmatch(tag)) else tag
 
 
-def runs_of(tags: Sequence[str]) -> list[Span]:
+def runs_of(tags: Sequence[str]) -> list[Entity]:
     """Counted in words. As in the CoNLL scorer, an inside tag that continues nothing opens an entity."""
-    runs: list[Span] = []
+    runs: list[Entity] = []
     is_open = False
     for index, tag in enumerate(tags):
         match = _PREFIXED.fullmatch(tag)
@@ -35,16 +35,16 @@ def runs_of(tags: Sequence[str]) -> list[Span]:
         if is_open and place in "IEL" and runs[-1].label == label:
             runs[-1] = runs[-1]._replace(end=index + 1)
         elif tag != OUTSIDE:
-            runs.append(Span(index, index + 1, label))
+            runs.append(Entity(index, index + 1, label))
         is_open = place in "BI"
     return runs
 
 
-def spans_of(tags: Sequence[str], words: Sequence[Extent]) -> list[Span]:
-    return [Span(words[first][0], words[last - 1][1], label) for first, last, label in runs_of(tags)]
+def spans_of(tags: Sequence[str], words: Sequence[Extent]) -> list[Entity]:
+    return [Entity(words[first][0], words[last - 1][1], label) for first, last, label in runs_of(tags)]
 
 
-def tags_of(spans: Sequence[Span], extents: Sequence[Extent], entities: bool) -> list[str]:
+def tags_of(spans: Sequence[Entity], extents: Sequence[Extent], entities: bool) -> list[str]:
     """For each of some extents in order, the tag of the first span that it touches."""
     tags, index, begun = [], 0, -1
     for start, end in extents:

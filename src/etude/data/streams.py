@@ -50,7 +50,6 @@ class _TakingTurns:
         source, turn = interleaved(self._weights, round_ * self._rows + row)
         segments = self._segments[source]
         laps, index = divmod(turn * _SEGMENTS_IN_A_TURN, len(segments))
-        own = segments[
-            (index + laps + within) % len(segments)
-        ]  # or a short source's turns might all be alike
+        # Each lap starts one further on, or a short source's turns might all be alike.
+        own = segments[(index + laps + within) % len(segments)]
         return Passage(self._whole, sum(self._sizes[:source]) + own.start, own.length)

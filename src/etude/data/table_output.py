@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from etude.data.workbook_output import write_workbook
-from etude.errors import InputError
-from etude.files import json_safe, publishing_file, shown
+from etude.errors import ConfigError
+from etude.files import publishing_file, shown
+from etude.json_files import json_safe
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 _FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)([\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r])")
@@ -20,11 +21,11 @@ Rows = Sequence[Mapping[str, Any]]
 def check_output(path: Path, formats: Collection[str] = FORMATS) -> None:
     """Before the work, so that none is lost."""
     if path.suffix.lower() not in formats:
-        raise InputError(f"Cannot write {shown(path)}: its name should end in one of {', '.join(formats)}.")
+        raise ConfigError(f"Cannot write {shown(path)}: its name should end in one of {', '.join(formats)}.")
     if not path.parent.is_dir():
-        raise InputError(f"Cannot write {shown(path)}: there is no folder {shown(path.parent)}.")
+        raise ConfigError(f"Cannot write {shown(path)}: there is no folder {shown(path.parent)}.")
     if path.exists():
-        raise InputError(f"{shown(path)} exists already. Give the output a new name.")
+        raise ConfigError(f"{shown(path)} exists already. Give the output a new name.")
 
 
 def joined(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,9 +50,9 @@ def write_table(path: Path, rows: Rows) -> None:
         elif suffix in (".csv", ".tsv"):
             _write_cells(scratch, rows, "," if suffix == ".csv" else "\t")
         elif suffix == ".json":
-            scratch.write_text("[" + ",\n".join(map(json_line, rows)) + "]\n", encoding="utf-8")
+            scratch.write_bytes(("[" + ",\n".join(map(json_line, rows)) + "]\n").encode())
         else:
-            scratch.write_text("".join(json_line(row) + "\n" for row in rows), encoding="utf-8")
+            scratch.write_bytes("".join(json_line(row) + "\n" for row in rows).encode())
 
 
 def json_line(row: Mapping[str, Any]) -> str:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from etude.data.compression import content_suffix
 from etude.data.delimited import delimited_rows
 from etude.data.json_rows import json_rows
 from etude.data.parquet_rows import parquet_rows
 from etude.data.rows import Row
-from etude.data.text_files import content_suffix, numbered_lines, open_text
+from etude.data.text_files import numbered_lines, open_text
 from etude.data.workbooks import workbook_rows
 from etude.errors import DataError
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.data.columns import Asked, text_columns, unclear, usual_columns
+from etude.data.compression import content_suffix
 from etude.data.conll import read_conll
 from etude.data.labels import folded, label_text
 from etude.data.rows import Row, as_list, brief, is_blank, spelled_in
-from etude.data.spans import OUTSIDE, Extent, Span, spans_of
+from etude.data.spans import OUTSIDE, Entity, Extent, spans_of
 from etude.data.tables import is_table, read_table
-from etude.data.text_files import content_suffix, numbered_lines, open_text
+from etude.data.text_files import numbered_lines, open_text
 from etude.privacy import quoted
 
 _WORDS = ("tokens", "words")
@@ -26,7 +27,7 @@ _SPAN_FIELDS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("lab
 class Tagged(NamedTuple):
     text: str
     words: list[Extent] | None  # if the row came as words
-    spans: list[Span]  # in order
+    spans: list[Entity]  # in order
     tags: list[str] | None = None  # as the row gave them
 
 
@@ -107,7 +108,7 @@ class TagColumns:
             )
         return (self.names or ())[int(tag)]
 
-    def _spans(self, row: Row, text: str) -> list[Span]:
+    def _spans(self, row: Row, text: str) -> list[Entity]:
         if self.label is None or is_blank(row.value(self.label)):
             return []
         given = (_span(item, row, text) for item in row.items(self.label))
@@ -139,7 +140,7 @@ def _respelled_tags(counts: Counter[str]) -> dict[str, str]:
     return {tag: own for tag, own in spelled.items() if own != tag and tag in counts}
 
 
-def _span(item: Any, row: Row, text: str) -> Span:
+def _span(item: Any, row: Row, text: str) -> Entity:
     parts = item
     if isinstance(item, dict):
         keys = [next(filter(None, (spelled_in(item, name) for name in names)), "") for names in _SPAN_FIELDS]
@@ -152,4 +153,4 @@ def _span(item: Any, row: Row, text: str) -> Span:
     if not (words := text[start:end].strip()):
         raise row.error(f"the span {brief(item)} holds only spaces")
     start = text.index(words, start)
-    return Span(start, start + len(words), label_text(label, row))
+    return Entity(start, start + len(words), label_text(label, row))

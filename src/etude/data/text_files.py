@@ -12,7 +12,6 @@ from typing import Any, TextIO
 from etude.data import limits
 from etude.data.code_pages import is_windows_1252, wide_encoding
 from etude.data.compression import BLOCK_BYTES, blocks_of
-from etude.data.compression import content_suffix as content_suffix
 from etude.data.remarks import remark
 from etude.errors import DataError
 

@@ -1,6 +1,5 @@
 """One source of raw text on its way to token stores: measured, split, then tokenized."""
 
-import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -13,8 +12,8 @@ import numpy as np
 
 from etude.data.cache import Cache
 from etude.data.documents import Reading, read_pieces
-from etude.data.holdout import SPLITS, Span, assign, choose_runs
-from etude.data.overlap import DIGESTS, RUNS, DigestWriter
+from etude.data.holdout import RUNS, SPLITS, SplitText, assign, choose_runs, group_label
+from etude.data.overlap import DIGESTS, DigestWriter
 from etude.data.remarks import collecting, tell
 from etude.data.sources import Source
 from etude.data.stamps import Stamps
@@ -22,7 +21,8 @@ from etude.data.store import StoreWriter, TokenStore
 from etude.data.tokenizer import Tokenizer
 from etude.data.view import TokenView
 from etude.errors import DataError
-from etude.files import read_json, write_files, write_json
+from etude.files import write_files
+from etude.json_files import read_json, write_json
 from etude.observer import Observer
 
 _BATCH_CHARS = 2**20  # encoding takes about a hundred times the text's size in memory
@@ -56,7 +56,7 @@ class TextSource:
         """Counts of `bytes`, `characters`, `documents` and `empty_rows`."""
         return read_json(self.survey / "size.json")
 
-    def spans(self, task: str) -> Iterator[Span]:
+    def spans(self, task: str) -> Iterator[SplitText]:
         done = reported = 0
         total = self.size["characters"]
         for span in assign(read_pieces(self.source.files, self._reading), np.load(self.survey / RUNS)):
@@ -105,8 +105,7 @@ class TextSource:
                 lengths.append(length)
                 length = 0
                 if piece.group is not None:
-                    label = hashlib.blake2b(piece.group.encode(errors="replace"), digest_size=8)
-                    groups.append(int.from_bytes(label.digest()))
+                    groups.append(group_label(piece.group))
             if size - reported >= _BATCH_CHARS:
                 self._observer.working(f"Reading {self.source.name}", size, 0)
                 reported = size
@@ -132,8 +131,8 @@ class TextSource:
                     writers[span.split].extend(ids + end if span.closes else ids)
 
 
-def _batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
-    batch: list[Span] = []
+def _batches(spans: Iterable[SplitText]) -> Iterator[list[SplitText]]:
+    batch: list[SplitText] = []
     size = 0
     for span in spans:
         batch.append(span)

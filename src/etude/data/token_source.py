@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from etude.data.cache import Cache
-from etude.data.holdout import SPLITS, choose_runs
+from etude.data.holdout import RUNS, SPLITS, choose_runs
 from etude.data.sources import Source
 from etude.data.store import TokenStore
 from etude.data.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.data.view import Stretch, TokenView
 from etude.errors import DataError
-from etude.files import read_json, write_json
+from etude.json_files import read_json, write_json
 
 
 class TokenSource:
@@ -36,7 +36,7 @@ class TokenSource:
         whole = TokenView.of(*stores)
         stretches: dict[str, list[Stretch]] = {split: [] for split in SPLITS}
         start = 0
-        for stop, split in np.load(survey / "runs.npy").tolist():
+        for stop, split in np.load(survey / RUNS).tolist():
             stretches[SPLITS[split]] += whole.part(start, stop)
             start = stop
         return {split: TokenView(parts) for split, parts in stretches.items()}
@@ -51,4 +51,4 @@ class TokenSource:
         lengths = np.concatenate([store.document_lengths() for store in stores])
         if not lengths.sum():
             raise DataError(f"{self.source.path} holds no tokens.")
-        np.save(folder / "runs.npy", choose_runs(lengths, None, self._fractions, self._split_seed))
+        np.save(folder / RUNS, choose_runs(lengths, None, self._fractions, self._split_seed))

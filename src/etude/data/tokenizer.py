@@ -11,8 +11,9 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from etude.digests import value_digest
 from etude.errors import ModelError
-from etude.files import read_json, to_json, value_digest
+from etude.json_files import read_json, to_json
 
 END_OF_TEXT = "<|endoftext|>"
 PIPELINE_FILE = "tokenizer.json"

@@ -19,7 +19,7 @@ def write_top_logits(folder: Path, batches: Iterable[tuple[Sequence[int], Top]])
             counts += own
             logits.write(values.tobytes())
             ids.write(places.tobytes())
-    np.save(folder / "offsets.npy", np.cumsum(counts))
+    np.save(folder / "offsets.npy", np.cumsum(counts, dtype=np.int64))
 
 
 class TopLogits:

@@ -71,10 +71,19 @@ class Dealer:
     def __init__(self, objective: Objective[Any, Any], world: World, batch_size: int) -> None:
         self._objective, self._world, self.batch_size = objective, world, batch_size
 
+    def held_out(self, count: int, most: int | None, stream: Stream) -> list[Sequence[int]]:
+        """The positions in each batch. A table's rows are mixed: a score's spread is found between batches,
+        and would be far too wide if they were sorted by label."""
+        size, order = self.batch_size, range(count)[: most and most * self.batch_size]
+        positions: Sequence[int] = order
+        if self._objective.independent_rows:
+            positions = [stream.permute(index, len(order)) for index in order]
+        return [positions[start : start + size] for start in order[::size]]
+
     def deal(
         self,
         examples: Feed[Any] | Sequence[Any],
-        positions: range,
+        positions: Sequence[int],
         micro_batch_size: int,
         stream: Stream,
         step: int | None = None,

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from etude.config.stored import Whole, conforming
+from etude.digests import file_digest
 from etude.engine.own_files import clear
 from etude.errors import ModelError
-from etude.files import file_digest, publishing, read_json, shown, sync, to_json, write_files
+from etude.files import publishing, shown, sync, write_files
 from etude.hub.tensor_files import LazyTensor, open_tensors
+from etude.json_files import read_json, to_json
 from etude.markers import MANIFEST, RECORD_FILE
 from etude.observer import Observer
 from etude.shards import box_of, piece
@@ -190,4 +193,5 @@ class Checkpoints:
         """Keep the last `keep`, or all for 0, and the steps in `also`."""
         for step in self.steps()[:-keep]:
             if step not in also:
-                clear(self.at(step).path)
+                with suppress(PermissionError):  # on Windows, while it is read; the next save tries again
+                    clear(self.at(step).path)

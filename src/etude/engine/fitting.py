@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from etude.config.fields import settled
-from etude.engine.memory import HALVED, MicroBatches, OutOfMemory, free_memory, is_out_of_memory, total_memory
+from etude.engine.headroom import free_memory, total_memory
+from etude.engine.memory import MicroBatches, MicroBatchHalved, is_out_of_memory
 from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.layouts import describe_layout
@@ -62,10 +63,7 @@ class Fitting:
     def attempt(
         self, step: float, work: Callable[[int], Result], undo: Callable[[], None], most: int | None = None
     ) -> Result:
-        """Do `work` at the size for `step`, and again at half of that for as long as memory runs out.
-
-        Other processes may be waiting inside a collective, so then all have to start again.
-        """
+        """Do `work` at the size for `step`, and again at half of that for as long as memory runs out."""
         while True:
             size = self._sizes.at(step, most or self._most)
             try:
@@ -78,7 +76,8 @@ class Fitting:
             gc.collect()
             torch.cuda.empty_cache()
             self._sizes.limit(step, half := -(-size // 2))
-            news = f"out of memory at step {int(step):,} with {size} sequences at a time, {HALVED} {half}"
+            news = f"out of memory at step {int(step):,} with {size} sequences at a time"
+            news += f", so the micro-batch is now {half}"
             if self._world.group is not None:
-                raise OutOfMemory(f"It ran {news}.")
+                raise MicroBatchHalved(f"It ran {news}.")
             self._observer.warn(news)

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from etude.config.fields import settled
-from etude.config.schema import TrainConfig
+from etude.config.schema import EvalConfig, TrainConfig
 from etude.data.order import Splits
 from etude.engine.state import Progress
+
+_VALIDATIONS, _MOST_STEPS_BETWEEN_VALIDATIONS = 5, 1000  # by default
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Length:
             examples = math.ceil(settled(config.tokens) / splits.tokens_per_example)
         steps = progress.step + math.ceil((examples - progress.cursor) / batch_size)
         return cls(steps, batch_size, None if config.epochs is None else examples)
+
+    def validation_interval(self, config: EvalConfig, progress: Progress) -> int | Literal["epoch"]:
+        if config.every is not None:
+            return config.every
+        steps = self.steps - progress.phase_start
+        return min(math.ceil(steps / _VALIDATIONS), _MOST_STEPS_BETWEEN_VALIDATIONS)
 
     def positions_from(self, cursor: int) -> range:
         """Of the batch that begins there."""

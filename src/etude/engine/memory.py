@@ -1,28 +1,22 @@
 """Running out of memory, and the micro-batch that a run has found to fit."""
 
-import math
 import operator
-import os
 import re
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from etude.errors import EtudeError, InputError
-from etude.files import read_json, write_json
+from etude.errors import InputError, OutOfMemoryError
+from etude.json_files import read_json, write_json
+from etude.parallel.pulse import Recoverable
 
 FORMAT = 1
-HALVED = "so the micro-batch is now"
 _SIGNS = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
 
 
-class OutOfMemory(EtudeError):
-    local = True
+class MicroBatchHalved(OutOfMemoryError, Recoverable):
+    """Other processes may be waiting inside a collective, so the smaller size needs a new start."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -40,7 +34,7 @@ def explaining_lack_of_memory() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise OutOfMemory(
+        raise OutOfMemoryError(
             "Out of memory, and no smaller micro-batch would help. Try train.activation_checkpointing=true, "
             "parallel.shard=true, or a lower data.seq_len."
         ) from None
@@ -73,49 +67,3 @@ class MicroBatches:
                 sizes = stored["sizes"]
                 return [e for e in sizes if e["under"] and e["step"] >= 0 and operator.index(e["size"]) > 0]
         return []
-
-
-@contextmanager
-def counting_activations(weights: Iterable[Tensor]) -> Iterator[dict[int, int]]:
-    """The bytes that a forward pass keeps for the backward one, by address."""
-    kept, skipped = dict[int, int](), set(map(id, weights))
-
-    def count(tensor: Tensor) -> Tensor:
-        if type(tensor) is Tensor and id(tensor._base) not in skipped:
-            storage = tensor.untyped_storage()
-            kept[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()  # an output that held itself would never be freed
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        yield kept
-
-
-def total_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-
-
-def free_memory(device: torch.device, sharing: int) -> float:
-    """What this process may still take. `sharing` processes divide a machine's."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    if sys.platform != "linux":
-        return math.inf
-    import resource
-
-    group, limit = "/sys/fs/cgroup/memory", resource.getrlimit(resource.RLIMIT_AS)[0]
-    of_machine = 1024 * _number("/proc/meminfo", "MemAvailable:", math.inf)
-    of_group = _number(f"{group}.max", "", math.inf) - _number(f"{group}.stat", "anon ", 0)
-    of_process = (
-        limit - _number("/proc/self/statm", "", 0) * os.sysconf("SC_PAGE_SIZE") if limit > 0 else math.inf
-    )
-    return min(of_machine / sharing, of_group / sharing, of_process)
-
-
-def _number(path: str, label: str, otherwise: float) -> float:
-    with suppress(OSError):
-        if found := re.search(rf"(?m)^{label}\s*(\d+)", Path(path).read_text(encoding="ascii")):
-            return int(found[1])
-    return otherwise

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.files import json_safe
+from etude.json_files import json_lines, json_safe
 from etude.observer import Observer
 
 
@@ -45,8 +45,12 @@ class MetricsFiles(Observer):
         return [path for path in (self._metrics, self._details) if path.exists()]
 
 
+def last_step(path: Path) -> int:
+    return max((row["step"] for row in json_lines(path) if isinstance(row.get("step"), int)), default=0)
+
+
 def _append(path: Path, step: int, values: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with path.open("a", encoding="utf-8", newline="") as file:
         file.write(json.dumps({"step": step, **json_safe(values)}) + "\n")
 
 

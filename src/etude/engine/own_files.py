@@ -4,8 +4,8 @@ import re
 from functools import partial
 from pathlib import Path
 
-from etude.files import remove_own
-from etude.markers import PICTURE_NAME, PICTURES
+from etude.files import remove_own, set_aside
+from etude.markers import MODEL_CARD, PICTURE_NAME, PICTURES, REPORT, is_sealed
 
 _TOKENIZER = r"tokenizer(_config)?\.json"
 _CHECKPOINT = (
@@ -26,10 +26,14 @@ _BY_FOLDER = {
 
 def is_own(folder: Path, name: str) -> bool:
     """`folder` is a checkpoint, or is at the top of a run."""
+    if name == MODEL_CARD:
+        return is_sealed(folder / name)
     pattern = _CHECKPOINT if re.fullmatch(r"step-\d+", folder.name) else _BY_FOLDER.get(folder.name, _MODEL)
     return bool(re.fullmatch(pattern, name))
 
 
 def clear(path: Path) -> None:
     """Delete one of a run's files or folders, but for what the user has put inside."""
+    if path.name == REPORT and path.exists() and not is_sealed(path):
+        set_aside(path)
     remove_own(path, partial(is_own, path))

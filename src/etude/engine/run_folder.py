@@ -3,70 +3,42 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from etude.config.keys import build_config
+from etude.config.keys import build_config, updated
+from etude.config.moving import data_moved_with
 from etude.config.recipes import config_yaml, read_config
 from etude.config.schema import Config
-from etude.config.stored import conforming
 from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoints
 from etude.engine.own_files import clear
+from etude.engine.run_record import LOCK_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord, record_in, summary_in
 from etude.errors import InputError
-from etude.files import (
-    json_safe,
-    publishing,
-    read_json,
-    shown,
-    sweep,
-    write_files,
-    write_json,
-    write_text,
-)
-from etude.markers import MEMORY_FILE, PREDICTIONS, RECORD_FILE, holds_run
+from etude.files import publishing, shown, sweep, write_files, write_text
+from etude.json_files import json_safe, write_json
+from etude.markers import HISTORY_FILE, MANIFEST, MEMORY_FILE, PREDICTIONS, RECORD_FILE, REPORT, holds_run
+from etude.summary import Summary
 
-FORMAT = 1
 _LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
 
 
-@dataclass(frozen=True)
-class RunRecord:
-    """What identifies a run, beside its config."""
-
-    recipe: str | None
-    typed: dict[str, Any]  # the user's own keys that affect the result
-    data: dict[str, Any]  # fingerprints, by key
-    settings: dict[str, Any]  # the resolved config it began with, which no edit to config.yaml changes
-    exports: list[str]  # the folders that its networks go to, and its predictions
-    saved_configs: dict[str, Any]  # of the models it started from, so that continuing needs none of them
-    launchers: list[str] = field(default_factory=list)  # of the command that began it
-    format: int = FORMAT
-
-
-@dataclass(frozen=True)
-class Summary:
-    status: Literal["finished", "paused", "failed"]
-    step: int
-    steps: int
-    reason: str | None = None  # why it paused, failed or finished early
-    best_step: int | None = None  # the step that `model/` is from
-    tokens: int = 0
-    skipped_steps: int = 0
-    metrics: dict[str, int | float] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
+def is_export(name: str) -> bool:
+    """Whether a record's entry is one that Etude could have made. It may come from anywhere."""
+    return name.isidentifier() or name == PREDICTIONS
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
-        self.metrics_file = path / "metrics.jsonl"
+        self.metrics_file = path / METRICS_FILE
         self.details_file = path / "details.jsonl"
-        self.summary_file = path / "summary.json"
+        self.history_file = path / HISTORY_FILE
+        self.report_file = path / REPORT
+        self.summary_file = path / SUMMARY_FILE
         self.predictions_file = path / PREDICTIONS
         self.memory_file = path / MEMORY_FILE
         self.tensorboard = path / "tensorboard"
@@ -87,25 +59,18 @@ class RunFolder:
         return self.exists and (self.tokenizer.is_dir() or self.checkpoints.folder.is_dir())
 
     def record(self) -> RunRecord:
-        values = read_json(self.path / RECORD_FILE)
-        if isinstance(version := values.get("format"), int) and version > FORMAT:
-            raise InputError(f"{self} was written by a later Etude. Upgrade to open it.")
-        return conforming(RunRecord, values, shown(self.path / RECORD_FILE), InputError)
+        return record_in(self.path)
 
     def config(self) -> Config:
-        return (
-            read_config(self.config_file)
-            if self.config_file.is_file()
-            else build_config(self.record().settings)
-        )
+        """With the data where it is now, if it has moved together with the run."""
+        stored = self.config_file
+        config = read_config(stored) if stored.is_file() else build_config(self.record().settings)
+        run = self.path.absolute()
+        moved = data_moved_with(config, run.parents[1] if (run / MANIFEST).exists() else run)
+        return updated(config, moved) if moved else config
 
     def summary(self) -> Summary | None:
-        """None while the run is going on, or after it was killed."""
-        if not self.summary_file.is_file():
-            return None
-        values = read_json(self.summary_file)
-        metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
-        return conforming(Summary, values | {"metrics": metrics}, shown(self.summary_file), InputError)
+        return summary_in(self.path)
 
     def initial_figures(self) -> dict[str, float]:
         """Of the validation before the first step."""
@@ -123,8 +88,8 @@ class RunFolder:
 
     def write_summary(self, summary: Summary) -> None:
         values = asdict(summary)
-        metrics, details = values.pop("metrics"), values.pop("details")
-        write_json(self.summary_file, json_safe(values | metrics | ({"details": details} if details else {})))
+        metrics, more = values.pop("metrics"), {name: values.pop(name) for name in ("spreads", "details")}
+        write_json(self.summary_file, json_safe(values | metrics | {k: v for k, v in more.items() if v}))
 
     def write_config(self, config: Config) -> None:
         # A stored pause would stop every later run of this file at the same place.
@@ -145,7 +110,7 @@ class RunFolder:
     def _refuse_foreign_files(self, exports: list[str]) -> None:
         ours = self._own_paths(self.record().exports) if self.exists else []
         for path in self._own_paths(exports):
-            if path.exists() and path not in ours:
+            if path.exists() and path not in ours and path != self.report_file:  # that one moves aside
                 raise InputError(
                     f"{shown(path)} is in the way, and Etude did not write it. Choose another out."
                 )
@@ -175,7 +140,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = FileLock(self.path / ".etude-lock")
+        lock = FileLock(self.path / LOCK_FILE)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=_LOCK_SECONDS)
@@ -197,13 +162,15 @@ class RunFolder:
 
     def _own_paths(self, exports: list[str]) -> list[Path]:
         """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
-        models = [self.path / name for name in exports if name.isidentifier() or name == PREDICTIONS]
+        models = [self.path / name for name in exports if is_export(name)]
         state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer]
         return [
             *state,
             self.config_file,
             self.metrics_file,
             self.details_file,
+            self.history_file,
+            self.report_file,
             self.memory_file,
             self.tensorboard,
         ]

@@ -17,6 +17,7 @@ from etude.optim.optimizer import Optimizer
 from etude.parallel.device import compute_dtype
 from etude.parallel.world import World
 from etude.shards import pieces
+from etude.summary import Spread
 
 
 @dataclass
@@ -33,7 +34,10 @@ class Progress:
     best_step: int | None = None
     best_metrics: dict[str, int | float] = field(default_factory=dict)
     best_details: dict[str, Any] = field(default_factory=dict)
+    best_spreads: dict[str, Spread] = field(default_factory=dict)
     validations_since_best: int = 0
+    cut_short: bool = False  # by a callback
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the state of each
     usual_loss: float | None = None  # these four are for rolling back
     high_in_a_row: int = 0
     rollbacks: int = 0
@@ -54,11 +58,21 @@ class Progress:
         return replace(self, cursor=0, epochs_begun=0, usual_loss=None, high_in_a_row=0, skips=[])
 
     def without_best(self) -> "Progress":
-        return replace(self, best_step=None, best_metrics={}, best_details={}, validations_since_best=0)
+        """And so with no reason to end early."""
+        return replace(
+            self,
+            best_step=None,
+            best_metrics={},
+            best_details={},
+            best_spreads={},
+            validations_since_best=0,
+            cut_short=False,
+        )
 
     def take_as_best(self, findings: Findings) -> None:
         self.best_step, self.validations_since_best = self.step, 0
         self.best_metrics, self.best_details = dict(findings.figures), dict(findings.details)
+        self.best_spreads = dict(findings.spreads)
 
 
 class TrainState:

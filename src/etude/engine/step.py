@@ -17,11 +17,11 @@ from etude.data.table_output import json_line
 from etude.engine.batching import Dealer, Pass, Share, default_micro_batch_size
 from etude.engine.carry import Carry
 from etude.engine.fitting import Fitting
+from etude.engine.headroom import counting_activations
 from etude.engine.length import Length
-from etude.engine.memory import counting_activations
 from etude.engine.state import TrainState
 from etude.engine.timing import Stopwatch
-from etude.engine.totals import DeviceTotals, Totals
+from etude.engine.totals import DeviceTotals, Jackknife
 from etude.evaluation.findings import Findings
 from etude.objectives.base import Objective, Output
 from etude.observer import Observer
@@ -62,7 +62,7 @@ class Stepper:
         self._fitting = Fitting(objective, world, usual, memory_file, observer)
         self._dealer = Dealer(objective, world, settled(config.train.batch_size))
         self._dealt_ahead: dict[tuple[range, int], Share] = {}
-        self._config = config
+        self._config, self._observer = config, observer
 
     @property
     def micro_batch_size(self) -> int:
@@ -150,24 +150,28 @@ class Stepper:
         self._objective.train()
         # All must choose the same best model, and one draw may fall differently on another machine.
         figures, details = self._world.from_leader([dict(more.figures), dict(more.details)])
-        return more._replace(figures={**findings.figures, **figures}, details={**findings.details, **details})
+        figures, details = {**findings.figures, **figures}, {**findings.details, **details}
+        return more._replace(figures=figures, details=details, spreads=findings.spreads)
 
     @torch.no_grad()
     def evaluate(self, sources: Mapping[str, Sequence[Any]], max_batches: int | None = None) -> Findings:
         """Figures over all the sources and, if there are several, for each as `source/figure`."""
         self._objective.eval()
-        overall = Totals()
+        overall = Jackknife()
         by_source, answers = dict[str, float](), list[Mapping[str, Any]]()
         for name, examples in sources.items():
             score = partial(self._score, examples, max_batches)
             totals, own = self._fitting.attempt(self.state.progress.step + 0.5, score, self._undo)
             answers += self._in_order(own) if self._objective.predicts else []
             overall.merge(totals)
-            by_source |= {f"{name}/{key}": value for key, value in totals.figures(self._objective).items()}
+            by_source |= {
+                f"{name}/{key}": value for key, value in totals.whole.figures(self._objective).items()
+            }
         self._placed.rest()
         self._objective.train()
-        figures = overall.figures(self._objective) | (by_source if len(sources) > 1 else {})
-        return Findings(figures, self._objective.details(overall.tallies), answers)
+        figures = overall.whole.figures(self._objective) | (by_source if len(sources) > 1 else {})
+        details, spreads = self._objective.details(overall.whole.tallies), overall.spreads(self._objective)
+        return Findings(figures, details, answers, spreads=spreads)
 
     def _find_gradients(
         self, feed: Feed[Any], length: Length, positions: range, size: int
@@ -180,7 +184,8 @@ class Stepper:
         sums = self._accumulate_gradients(share, self.state.carry)
         norm = self.state.optimizer.gradient_norm()
         if runs_behind(self._world.device) and step < length.steps:
-            self._deal_ahead(feed, length.positions_from(positions.stop), size)
+            with self._stopwatch.on_device("data"):  # so only what the device has to wait for
+                self._deal_ahead(feed, length.positions_from(positions.stop), size)
         return share, sums, norm
 
     def _undo(self) -> None:
@@ -221,20 +226,20 @@ class Stepper:
 
     def _score(
         self, examples: Sequence[Any], max_batches: int | None, size: int
-    ) -> tuple[Totals, dict[int, Any]]:
+    ) -> tuple[Jackknife, dict[int, Any]]:
         """And this process's answers, by example."""
-        batch_size, totals, answers = self._dealer.batch_size, Totals(), dict[int, Any]()
+        batch_size, totals, answers = self._dealer.batch_size, Jackknife(), dict[int, Any]()
         carry = Carry(self._objective.initial_carry(), batch_size, self._world)
-        for start in range(0, len(examples), batch_size)[:max_batches]:
-            share = self._dealer.deal(
-                examples, range(start, min(start + batch_size, len(examples))), size, _HELD_OUT
-            )
+        batches = self._dealer.held_out(len(examples), max_batches, _HELD_OUT.fork("order"))
+        for done, positions in enumerate(batches, 1):
+            share = self._dealer.deal(examples, positions, size, _HELD_OUT)
             sums = DeviceTotals()
             for part in share.passes:
                 output = self._forward(self._objective, part, carry, sums)
-                answers.update(zip((start + row for row in part.rows), output.answers, strict=False))
+                answers.update(zip((positions[row] for row in part.rows), output.answers, strict=False))
             carry.end_step(good=True)
-            totals.merge(sums.collect(self._world, share.counts)[0])
+            totals.add(sums.collect(self._world, share.counts)[0])
+            self._observer.working("Evaluating", done, len(batches))
         return totals, answers
 
     def _in_order(self, answers: Mapping[int, Any]) -> list[Mapping[str, Any]]:

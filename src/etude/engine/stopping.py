@@ -11,7 +11,7 @@ from typing import Any
 from etude.errors import PausedEarly
 from etude.observer import Observer
 
-_PAUSING_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
+_PAUSING_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")  # those of them that the system has
 
 
 class Pause(Enum):

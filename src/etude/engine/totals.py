@@ -1,7 +1,9 @@
 """Sums over micro-batches, passes and processes."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,9 @@ from torch import Tensor
 
 from etude.objectives.base import Objective, Output
 from etude.parallel.world import World
+from etude.summary import Spread
+
+_FEWEST_PARTS, _MOST_PARTS = 3, 20
 
 
 @dataclass
@@ -25,6 +30,13 @@ class Totals:
         _add(self.tallies, other.tallies)
         self.counts.update(other.counts)
 
+    def without(self, part: "Totals") -> "Totals":
+        terms, tallies = (
+            {name: total - own.get(name, 0) for name, total in sums.items()}
+            for sums, own in ((self.terms, part.terms), (self.tallies, part.tallies))
+        )
+        return Totals(terms, tallies, self.counts - part.counts)
+
     def figures(self, objective: Objective[Any, Any]) -> dict[str, float]:
         means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
         absent = {name for name in means if not self.counts[name] and name != "loss"}  # which is not a zero
@@ -33,6 +45,46 @@ class Totals:
             for name, value in objective.figures(means, self.tallies).items()
             if name not in absent
         }
+
+
+class Jackknife:
+    """Totals of held-out batches, whole and in parts. How a figure moves when each part is left out in turn
+    gives its spread."""
+
+    def __init__(self) -> None:
+        self.whole = Totals()
+        self._parts: list[Totals] = []
+        self._dealt = 0
+
+    def add(self, batch: Totals) -> None:
+        self.whole.merge(batch)
+        self._deal(batch)
+
+    def merge(self, other: "Jackknife") -> None:
+        self.whole.merge(other.whole)
+        for part in other._parts:
+            self._deal(part)
+
+    def _deal(self, totals: Totals) -> None:
+        """To each part in turn, since neighbouring batches are alike."""
+        if self._dealt < _MOST_PARTS:
+            self._parts.append(Totals())
+        self._parts[self._dealt % _MOST_PARTS].merge(totals)
+        self._dealt += 1
+
+    def spreads(self, objective: Objective[Any, Any]) -> dict[str, Spread]:
+        count, spreads = len(self._parts), dict[str, Spread]()
+        if count < _FEWEST_PARTS:
+            return spreads
+        with suppress(ArithmeticError):  # a figure may not exist without one of them
+            rests = [self.whole.without(part).figures(objective) for part in self._parts]
+            for name in rests[0]:
+                values = [rest.get(name, math.nan) for rest in rests]
+                mean = sum(values) / count
+                stderr = math.sqrt(sum((value - mean) ** 2 for value in values) * (count - 1) / count)
+                if isinstance(values[0], float) and math.isfinite(stderr):
+                    spreads[name] = Spread(stderr, count)
+        return spreads
 
 
 class DeviceTotals:

@@ -1,14 +1,15 @@
 """Multiple choice: by a model trained for it, or by how likely a language model finds each choice."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from etude.data.cloze import ClozeRow
 from etude.data.questions import Question, answer_column, answered
 from etude.data.tokenizer import Tokenizer
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.evaluation.findings import Findings, with_error
 from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
 from etude.evaluation.options import Options
@@ -41,24 +42,18 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
     if trained is None:
         answers = _by_likelihood(model, questions, shots, options.scoring, observer)
     elif options.shots or options.scoring != Options.scoring:
-        raise InputError(
+        raise ConfigError(
             f"--shots and --scoring are for a language model, but {model.source} has its own head."
         )
     else:
         scores = choice_scores(trained, model.tokenizer, questions, observer)
         answers = list(map(choice_answer, scores, questions))
-    figures: dict[str, float] = {}
-    for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
-        if field in answers[0]:
-            figures |= with_error(
-                name, [a[field] == q.answer for a, q in zip(answers, questions, strict=True)]
-            )
-    return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
+    return _findings(questions, answers, sheet, scored)
 
 
 def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
     if options.shots or options.scoring != Options.scoring:
-        raise InputError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
+        raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
     task = cloze_task(model.network, sheet.rows, options.text, options.choices)
     label = answer_column(sheet.rows, options.label.or_else([task.label_column], sheet.rows[0]))
     every = task.answered(sheet.rows, label)
@@ -66,9 +61,21 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Obse
     questions = [every[index] for index in scored]
     scores = cloze_scores(model.network, model.tokenizer, task, questions, observer)
     answers = [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
-    figures = with_error(
-        "accuracy", [a["prediction"] == q.answer for a, q in zip(answers, questions, strict=True)]
-    )
+    return _findings(questions, answers, sheet, scored)
+
+
+def _findings(
+    questions: Sequence[Question | ClozeRow],
+    answers: Sequence[Mapping[str, Any]],
+    sheet: Sheet,
+    scored: list[int],
+) -> Findings:
+    figures: dict[str, float] = {}
+    for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
+        if field in answers[0]:
+            figures |= with_error(
+                name, [a[field] == q.answer for a, q in zip(answers, questions, strict=True)]
+            )
     return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
 
 

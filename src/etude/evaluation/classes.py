@@ -19,7 +19,7 @@ def class_tallies(scores: Tensor, targets: Tensor, problem: str, confusion: bool
     right = (chosen == true).all(dim=1)
     tallies = {
         "counts": torch.stack([chosen & true, chosen, true], dim=2).sum(dim=0),
-        "right": torch.stack([right, torch.ones_like(right)]).sum(dim=1),
+        "right": right_and_asked(right),
     }
     if confusion and problem == "single_label":
         cells = targets * labels + scores.argmax(dim=1)
@@ -27,6 +27,11 @@ def class_tallies(scores: Tensor, targets: Tensor, problem: str, confusion: bool
             cells.new_zeros(labels**2).index_add_(0, cells, torch.ones_like(cells)).view(labels, -1)
         )
     return tallies
+
+
+def right_and_asked(right: Tensor) -> Tensor:
+    """[2], from whether each answer was right."""
+    return torch.stack([right, torch.ones_like(right)]).sum(dim=1)
 
 
 def marked(scores: Tensor, targets: Tensor, problem: str) -> tuple[Tensor, Tensor]:
@@ -40,9 +45,8 @@ def marked(scores: Tensor, targets: Tensor, problem: str) -> tuple[Tensor, Tenso
 def class_figures(tallies: Mapping[str, Tensor], problem: str, scale: float = 1.0) -> dict[str, float]:
     """`scale` is the unit of a regression's tallies. With several labels a row is right only if all are."""
     if problem == "regression":
-        _, x, y, xx, yy, xy, squared, absolute = (
-            tallies["moments"] / tallies["moments"][0].clamp_min(1)
-        ).tolist()
+        means = tallies["moments"] / tallies["moments"][0].clamp_min(1)
+        _, x, y, xx, yy, xy, squared, absolute = means.tolist()
         spread = max(0.0, xx - x * x) * max(0.0, yy - y * y)
         return {
             "rmse": scale * math.sqrt(squared),

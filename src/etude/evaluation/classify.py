@@ -10,7 +10,7 @@ from etude.data.clips import sounding_columns
 from etude.data.columns import label_columns, text_columns, usual_columns
 from etude.data.labels import Labelling, Target, find_names, target_array
 from etude.data.patterns import Pattern
-from etude.errors import InputError, ModelError
+from etude.errors import ConfigError, ModelError
 from etude.evaluation.classes import class_details, class_figures, class_tallies, macro_f1, marked
 from etude.evaluation.findings import Findings, resampled_error, with_error
 from etude.evaluation.label_words import word_scores
@@ -38,7 +38,7 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
     if not (isinstance(network, Labeller) and network.kind == CLASSIFICATION):
         return _by_label_words(model, sheet, options, observer)
     if options.pattern or options.label_words or options.shots:
-        raise InputError(
+        raise ConfigError(
             f"Patterns, label words and shots are for a language model, but {model.source} has a head."
         )
     task, rows = network.task, sheet.rows
@@ -59,7 +59,7 @@ def _of_recordings(model: Model, data: str, options: Options, observer: Observer
     if not isinstance(network := model.network, AudioClassifier):
         raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
     if options.pattern or options.label_words or options.shots:
-        raise InputError(f"Patterns, label words and shots are for text, but {model.source} reads audio.")
+        raise ConfigError(f"Patterns, label words and shots are for text, but {model.source} reads audio.")
     task, sheet = network.task, Sheet.read(data, options, observer, audio=True)
     rows = sheet.rows
     columns = label_columns(rows, options.label.or_else(task.label_columns, rows[0]), sounding_columns(rows))
@@ -75,7 +75,7 @@ def _of_recordings(model: Model, data: str, options: Options, observer: Observer
 
 def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
     if options.shots or options.label_words:
-        raise InputError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
+        raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
     task = cloze_task(model.network, sheet.rows, options.text, options.choices)
     label = options.label.or_else([task.label_column], sheet.rows[0])
     questions = task.answered(sheet.rows, label_columns(sheet.rows, label, task.pattern.columns)[0])
@@ -89,7 +89,7 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Obse
     if options.pattern:
         pattern = Pattern(options.pattern, "--pattern")
         if pattern.prompts:
-            raise InputError("--pattern has a [PROMPT], whose vector only the cloze recipe can learn.")
+            raise ConfigError("--pattern has a [PROMPT], whose vector only the cloze recipe can learn.")
     else:
         texts = text_columns(rows, options.text, usual_columns(rows, options.label, ["label"]))
         pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:", "--pattern")
@@ -97,7 +97,7 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Obse
     names = [str(label) for label in given] if given else find_names(rows, columns, "single_label")[0]
     words = [word.strip() for word in (given.values() if given else names)]
     if len(set(words)) < max(2, len(words)) or not all(words):
-        raise InputError("Give each label a word of its own, as in --label-words 0=terrible,1=great.")
+        raise ConfigError("Give each label a word of its own, as in --label-words 0=terrible,1=great.")
     if not given and all(word.isdecimal() for word in words):
         observer.warn("the labels are numbers, which mean little to a model; see --label-words")
     labelling = Labelling(columns, "single_label", names, options.label.key)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from etude.data.masking import Masked
+from etude.data.masking import MaskedTokens
 from etude.data.rows import Row
 from etude.data.table_output import joined
 from etude.evaluation.findings import Findings, with_error
@@ -89,7 +89,7 @@ def _shared_tokens(
     for batch in by_length([len(row) for _, _, row, _ in asked], network.device, observer):
         owners, own_sides, texts, places = zip(*(asked[at] for at in batch), strict=True)
         masked = [
-            Masked(np.where(np.arange(len(r)) == at, mask, r), np.array([at]))
+            MaskedTokens(np.where(np.arange(len(r)) == at, mask, r), np.array([at]))
             for r, at in zip(texts, places, strict=True)
         ]
         inputs = ScoredInputs.masked(texts, masked).to(network.device)

@@ -27,6 +27,11 @@ def entity_tallies(
     return {"counts": torch.tensor(counts), "right": torch.tensor([right, len(words)])}
 
 
+def by_row(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The rows' tallies, as [rows, ...]."""
+    return {name: torch.stack([tallies[name] for tallies in each]) for name in each[0]}
+
+
 def entity_figures(tallies: Mapping[str, Tensor]) -> dict[str, float]:
     """`accuracy` is that of the words' tags."""
     right, chosen, true = tallies["counts"].sum(dim=0).tolist()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from etude.observer import Picture
+from etude.summary import Spread
 
 
 class Findings(NamedTuple):
@@ -15,6 +16,7 @@ class Findings(NamedTuple):
     details: Mapping[str, Any] = MappingProxyType({})  # what is no single number, as JSON would hold it
     predictions: Sequence[Mapping[str, Any]] = ()  # one for each row
     pictures: Mapping[str, Picture] = MappingProxyType({})
+    spreads: Mapping[str, Spread] = MappingProxyType({})  # of the figures
 
 
 def with_error(name: str, values: Sequence[float]) -> dict[str, float]:

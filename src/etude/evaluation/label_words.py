@@ -30,10 +30,8 @@ def word_scores(
         ]
         scores = log_likelihoods(model, groups, observer)
         return torch.tensor([[score.log_likelihood for score in row] for row in scores], dtype=torch.float64)
-    network, context = (
-        model.language_model if model.marks else model.masked_model,
-        model.network.architecture.context,
-    )
+    network = model.language_model if model.marks else model.masked_model
+    context = network.architecture.context
     blanks = [pattern.encoded(model.tokenizer, pattern.fields(row), words, examples) for row in rows]
     for row, blank in zip(rows, blanks, strict=True):
         if blank.length + sum(map(len, model.tokenizer.frame)) > context:

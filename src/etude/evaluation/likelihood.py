@@ -15,7 +15,7 @@ from torch import Tensor
 from etude.data.infilling import Marks
 from etude.data.prefixes import common_length
 from etude.data.tokenizer import Tokenizer
-from etude.evaluation.passes import Piece, scored_pieces
+from etude.evaluation.passes import NotedRow, scored_pieces
 from etude.inference.batches import by_length
 from etude.inference.model import Model
 from etude.model.cache import SharedPrefix
@@ -76,7 +76,7 @@ def _regrouped(scores: Iterator[Score], groups: Sequence[Sequence[Request]]) -> 
 
 
 def _infilled(network: TokenPredictor, marks: Marks, requests: Sequence[Request]) -> Iterator[Score]:
-    pieces = [Piece(index, marks.continuing(*request), 0) for index, request in enumerate(requests)]
+    pieces = [NotedRow(index, marks.continuing(*request), 0) for index, request in enumerate(requests)]
     for _, losses, hits in sorted(scored_pieces(network, [pieces]), key=lambda scored: scored.note):
         yield Score(-float(losses.sum(dtype=np.float64)), tuple(hits.tolist()))
 
@@ -115,11 +115,8 @@ def _score(
     targets = torch.tensor([t for tree in trees for r in tree.requests for t in r.tokens[-r.scored :]])
     tokens = torch.tensor([token for tree in trees for token in tree.tokens], device=device)
     scored, rows = nodes.unique(return_inverse=True)
-    chances, hits, first = (
-        torch.empty(len(nodes), dtype=torch.float64),
-        torch.empty(len(nodes), dtype=torch.bool),
-        0,
-    )
+    chances, hits = (torch.empty(len(nodes), dtype=dtype) for dtype in (torch.float64, torch.bool))
+    first = 0
     for logits in _logits(network, tokens, layout.to(device), scored.to(device), cache):
         here = (rows >= first) & (rows < first + len(logits))
         own, wanted = (rows[here] - first).to(device), targets[here].to(device)

@@ -11,8 +11,8 @@ from etude.data.packing import by_document
 from etude.data.pairs import single_row
 from etude.data.store import Ids
 from etude.data.view import TokenView
-from etude.errors import DataError, InputError
-from etude.evaluation.passes import Piece, scored_pieces
+from etude.errors import ConfigError, DataError
+from etude.evaluation.passes import NotedRow, scored_pieces
 from etude.evaluation.perplexity import documents_in, perplexity_of
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
@@ -30,7 +30,7 @@ def masked_loss(model: Model, text: TokenView, observer: Observer, context: int 
     longest = model.network.architecture.context
     context = min(longest, 512) if context is None else context
     if not 3 <= context <= longest:
-        raise InputError(f"Expected 3 <= context ({context}) <= the model's {longest}.")
+        raise ConfigError(f"Expected 3 <= context ({context}) <= the model's {longest}.")
     parts = list((_short_blanks if model.marks else _masks)(model, text, context, observer))
     nats, right, tokens = (sum(part[index] for part in parts) for index in range(3))
     if not tokens:
@@ -56,10 +56,12 @@ def _short_blanks(model: Model, text: TokenView, context: int, observer: Observe
     """The mark that ends each span is a target too."""
     blanker, done = Blanker(model.tokenizer), 0
 
-    def pieces(index: int, document: Ids) -> Iterator[Piece[int]]:
+    def pieces(index: int, document: Ids) -> Iterator[NotedRow[int]]:
         for start in range(0, len(document), context - 2):
             own = document[start : start + context - 2].astype(np.int64)
-            yield Piece(len(own), blanker(own, "short", Stream(0).fork(index, start).generator()), len(own))
+            yield NotedRow(
+                len(own), blanker(own, "short", Stream(0).fork(index, start).generator()), len(own)
+            )
 
     documents = (pieces(*each) for each in enumerate(documents_in(text, model.tokenizer.end_id)))
     for size, losses, hits in scored_pieces(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from etude.data.columns import Asked, input_column
-from etude.errors import InputError, suggest
+from etude.errors import ConfigError, suggest
 
 _SHOTS = ("shots", "shots_from", "seed")
 TASKS = {
@@ -45,20 +45,20 @@ class Options:
 
     def check(self, task: str) -> None:
         if task not in TASKS:
-            raise InputError(f"There is no task {task}. {suggest(task, TASKS)}")
+            raise ConfigError(f"There is no task {task}. {suggest(task, TASKS)}")
         for field in fields(self):
             given = getattr(self, field.name) != field.default
             if given and field.name not in ("limit", "text_column", *TASKS[task]):
                 owners = " and ".join(name for name, own in TASKS.items() if field.name in own)
-                raise InputError(f"--{field.name.replace('_', '-')} is for {owners}, not for {task}.")
+                raise ConfigError(f"--{field.name.replace('_', '-')} is for {owners}, not for {task}.")
         if self.limit is not None and self.limit < 1:
-            raise InputError(f"limit is {self.limit}, but should be at least 1.")
+            raise ConfigError(f"limit is {self.limit}, but should be at least 1.")
         if self.shots < 0 or (self.shots_from and not self.shots):
-            raise InputError("Give --shots the number of worked examples to put before each row.")
+            raise ConfigError("Give --shots the number of worked examples to put before each row.")
         if self.window < 1 or self.window % 2 == 0 or self.hidden < 0:
-            raise InputError("--window should be an odd number of frames, and --hidden at least 0.")
+            raise ConfigError("--window should be an odd number of frames, and --hidden at least 0.")
         if self.scoring not in _SCORINGS:
-            raise InputError(f"There is no scoring {self.scoring}. {suggest(self.scoring, _SCORINGS)}")
+            raise ConfigError(f"There is no scoring {self.scoring}. {suggest(self.scoring, _SCORINGS)}")
 
     @property
     def text(self) -> Asked:

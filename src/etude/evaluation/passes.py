@@ -19,7 +19,7 @@ _ROWS_SORTED = 4096  # at a time
 Note = TypeVar("Note")
 
 
-class Piece(NamedTuple, Generic[Note]):
+class NotedRow(NamedTuple, Generic[Note]):
     note: Note  # whatever the caller wants to know it by
     row: TokenRow
     text: int  # how many tokens of the document it adds to a memory
@@ -32,7 +32,7 @@ class Scored(NamedTuple, Generic[Note]):
 
 
 def scored_pieces(
-    network: TokenPredictor, documents: Iterable[Iterable[Piece[Note]]], memory: int = 0
+    network: TokenPredictor, documents: Iterable[Iterable[NotedRow[Note]]], memory: int = 0
 ) -> Iterator[Scored[Note]]:
     """In any order. With a `memory`, the pieces of a document are consecutive segments."""
     if memory:
@@ -45,17 +45,16 @@ def scored_pieces(
 
 
 def _in_streams(
-    network: TokenPredictor, documents: Iterator[Iterator[Piece[Note]]], size: int
+    network: TokenPredictor, documents: Iterator[Iterator[NotedRow[Note]]], size: int
 ) -> Iterator[Scored[Note]]:
     """Each row of a batch reads one document to its end, and then takes the next."""
     architecture, device = network.architecture, network.device
-    lanes: list[Iterator[Piece[Note]]] = [iter(())] * rows_at_once(architecture.reach, device)
-    states = torch.zeros(1, architecture.layers, size, architecture.hidden, device=device).expand(
-        len(lanes), -1, -1, -1
-    )
+    lanes: list[Iterator[NotedRow[Note]]] = [iter(())] * rows_at_once(architecture.reach, device)
+    empty = torch.zeros(1, architecture.layers, size, architecture.hidden, device=device)
+    states = empty.expand(len(lanes), -1, -1, -1)
     lengths = torch.zeros(len(lanes), dtype=torch.int64, device=device)
     while True:
-        busy, pieces, segments = list[int](), list[Piece[Note]](), list[Segment]()
+        busy, pieces, segments = list[int](), list[NotedRow[Note]](), list[Segment]()
         for index, lane in enumerate(lanes):
             piece, fresh = next(lane, None), False
             while piece is None and (document := next(documents, None)) is not None:
@@ -76,7 +75,7 @@ def _in_streams(
 
 @torch.no_grad()
 def _score(
-    network: TokenPredictor, pieces: Sequence[Piece[Note]], memory: Memory | None
+    network: TokenPredictor, pieces: Sequence[NotedRow[Note]], memory: Memory | None
 ) -> list[Scored[Note]]:
     inputs = ScoredInputs.of([piece.row for piece in pieces]).to(network.device)
     loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored, memory)

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from etude.data.infilling import TokenRow
 from etude.data.store import Ids
 from etude.data.tokenizer import Tokenizer
 from etude.data.view import TokenView
-from etude.errors import DataError, InputError
+from etude.errors import ConfigError, DataError
 from etude.evaluation.findings import Findings
-from etude.evaluation.passes import Piece, scored_pieces
+from etude.evaluation.passes import NotedRow, scored_pieces
 from etude.evaluation.wikitext import detokenized, original_length
 from etude.inference.model import Model
 from etude.observer import Observer
@@ -69,29 +70,20 @@ def _score(
     stride: int | None,
     words: int | None = None,
 ) -> Findings:
-    network, longest, marks = model.language_model, model.longest, model.marks
-    if network.architecture.memory:
-        if context not in (None, longest):
-            raise InputError(
-                f"--context: a model with memory sees its own {longest}. --stride shortens segments."
-            )
-        context = longest
-    context = min(longest, 2048) if context is None else context
-    stride = context if stride is None else stride
-    if not 1 <= stride <= context <= longest:
-        raise InputError(f"Expected 1 <= stride ({stride}) <= context ({context}) <= the model's {longest}.")
+    network, marks = model.language_model, model.marks
+    context, stride = _window_sizes(model, context, stride)
     counts = np.array([len(document.tokens) for document in documents], dtype=np.int64)
     if not (tokens := int(counts.sum())):
         raise DataError("There is no text to score.")
     # What windows would have in common, a model with memory remembers instead of reading it again.
     memory = network.architecture.memory and network.architecture.memory + context - stride
 
-    def pieces(index: int) -> Iterator[Piece[_Window]]:
+    def pieces(index: int) -> Iterator[NotedRow[_Window]]:
         for window in _windows(index, documents[index], None if memory else context, stride):
             row = TokenRow(window.inputs, window.targets)
             if marks:
                 row = marks.continuing([*window.inputs, window.targets[-1]], len(window.targets))
-            yield Piece(window, row, len(window.inputs))
+            yield NotedRow(window, row, len(window.inputs))
 
     nats, done, size, words_seen = np.zeros(len(documents)), 0, 0, 0
     for window, losses, _ in scored_pieces(network, map(pieces, range(len(documents))), memory):
@@ -100,12 +92,7 @@ def _score(
         words_seen += _words_begun(model.tokenizer, window)
         observer.working("Scoring", done, tokens)
     total, words = float(nats.sum()), words_seen if words is None else words
-    figures = {"loss": total / tokens, "perplexity": perplexity_of(total / tokens)}
-    if len(documents) > 1:  # the tokens of one document are not independent
-        spread = np.sum((nats - figures["loss"] * counts) ** 2) * len(documents) / (len(documents) - 1)
-        figures["loss_stderr"] = math.sqrt(spread) / tokens
-        figures["perplexity_stderr"] = figures["perplexity"] * figures["loss_stderr"]
-    figures |= {
+    figures = _per_token(nats, counts) | {
         "word_perplexity": perplexity_of(total / words) if words else math.nan,
         "byte_perplexity": 2 ** bits_per_byte(total, size),
         "bits_per_byte": bits_per_byte(total, size),
@@ -119,12 +106,38 @@ def _score(
     return Findings(figures, predictions=predictions)
 
 
+def _window_sizes(model: Model, context: int | None, stride: int | None) -> tuple[int, int]:
+    longest = model.longest
+    if model.network.architecture.memory:
+        if context not in (None, longest):
+            raise ConfigError(
+                f"--context: a model with memory sees its own {longest}. --stride shortens segments."
+            )
+        context = longest
+    context = min(longest, 2048) if context is None else context
+    stride = context if stride is None else stride
+    if not 1 <= stride <= context <= longest:
+        raise ConfigError(f"Expected 1 <= stride ({stride}) <= context ({context}) <= the model's {longest}.")
+    return context, stride
+
+
+def _per_token(nats: NDArray[np.float64], counts: NDArray[np.int64]) -> dict[str, float]:
+    """From each document's sums. Errors are over documents, since the tokens of one are not independent."""
+    loss = float(nats.sum()) / (tokens := int(counts.sum()))
+    figures = {"loss": loss, "perplexity": perplexity_of(loss)}
+    if len(nats) > 1:
+        error = math.sqrt(np.sum((nats - loss * counts) ** 2) * len(nats) / (len(nats) - 1)) / tokens
+        figures |= {"loss_stderr": error, "perplexity_stderr": figures["perplexity"] * error}
+    return figures
+
+
 def _words_begun(tokenizer: Tokenizer, window: _Window) -> int:
     """Runs of anything but white space. The token before the targets may have begun the first."""
     before = [int(window.inputs[-len(window.targets)])]
-    return len(tokenizer.decode(before + window.targets.tolist()).split()) - len(
-        tokenizer.decode(before).split()
+    with_them, without = (
+        len(tokenizer.decode(ids).split()) for ids in (before + window.targets.tolist(), before)
     )
+    return with_them - without
 
 
 def _windows(index: int, document: _Document, context: int | None, stride: int) -> Iterator[_Window]:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from etude.data.clips import Clip, audio_column
 from etude.data.columns import label_columns
-from etude.data.feature_store import FeatureSource, Stretch
+from etude.data.feature_store import ClipStretch, FeatureSource
 from etude.data.frame_labels import frame_labels, has_frame_labels
 from etude.data.labels import folded, label_text
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row, is_blank
-from etude.errors import DataError, InputError, ModelError
+from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.findings import Findings, resampled_error
 from etude.evaluation.options import Options
 from etude.evaluation.regression import fit_classes
@@ -57,7 +57,7 @@ def probe(model: Model, data: str, options: Options, observer: Observer) -> Find
     if len(names) < 2:
         raise DataError(f"{options.fit_on or data} has too few different labels to fit a probe on.")
     if len(scored[0].labels) == 1 and options.window > 1:
-        raise InputError("--window is for labels of frames. Add --per-frame.")
+        raise ConfigError("--window is for labels of frames. Add --per-frame.")
     if len(names) > max(_FEW_CLASSES, sum(len(item.labels) for item in fitted) / 2):
         raise DataError(
             f"{options.fit_on or data}: most labels occur once. The probe predicts classes, not numbers."
@@ -148,7 +148,7 @@ def _states(
 def _raw(network: Network, clips: Sequence[Clip]) -> Iterator[Tensor]:
     source = FeatureSource(replace(features_of(network), normalise=False, stack=1))
     for first in range(0, len(clips), _CLIPS_AT_ONCE):
-        some = [Stretch.whole(clip, source.features) for clip in clips[first : first + _CLIPS_AT_ONCE]]
+        some = [ClipStretch.whole(clip, source.features) for clip in clips[first : first + _CLIPS_AT_ONCE]]
         yield from map(torch.from_numpy, source.read(some))
 
 

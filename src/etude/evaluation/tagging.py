@@ -2,13 +2,11 @@
 
 from functools import partial
 
-import torch
-
 from etude.data.spans import OUTSIDE, type_of
 from etude.data.tagged import TagColumns, read_tagged
 from etude.errors import ModelError
 from etude.evaluation.classes import class_details, micro_f1
-from etude.evaluation.entities import entity_figures, entity_tallies
+from etude.evaluation.entities import by_row, entity_figures, entity_tallies
 from etude.evaluation.findings import Findings, resampled_error
 from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
@@ -26,11 +24,8 @@ def tag(model: Model, data: str, options: Options, observer: Observer) -> Findin
     task = network.task
     numbered = options.label._replace(columns=options.label_column or task.label_columns)
     sheet = Sheet.read(data, options, observer, partial(read_tagged, label=numbered))
-    first = sheet.rows[0]
-    text, label = (
-        options.text.or_else(task.text_columns, first),
-        options.label.or_else(task.label_columns, first),
-    )
+    text = options.text.or_else(task.text_columns, sheet.rows[0])
+    label = options.label.or_else(task.label_columns, sheet.rows[0])
     columns = TagColumns.find(sheet.rows, text, label, task.tag_names)
     rows = [columns.tagged(sheet.rows[index]) for index in sheet.scored]
     known = {type_of(label) for label in task.labels} - {OUTSIDE}
@@ -38,13 +33,14 @@ def tag(model: Model, data: str, options: Options, observer: Observer) -> Findin
     if unknown := [name for name in types if name not in known]:
         observer.warn(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
     answers = tag_answers(network, model.tokenizer, rows, observer)
-    each = [
-        entity_tallies(row, text.words, answer["predicted_tags"], types)
-        for row, (text, answer) in zip(rows, answers, strict=True)
-    ]
-    by_row = {name: torch.stack([tallies[name] for tallies in each]) for name in each[0]}
-    totals = {name: tallies.sum(dim=0) for name, tallies in by_row.items()}
-    error = resampled_error("f1", by_row["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
+    each = by_row(
+        [
+            entity_tallies(row, text.words, answer["predicted_tags"], types)
+            for row, (text, answer) in zip(rows, answers, strict=True)
+        ]
+    )
+    totals = {name: tallies.sum(dim=0) for name, tallies in each.items()}
+    error = resampled_error("f1", each["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
     kept = [answer if columns.of_words else {"prediction": answer["prediction"]} for _, answer in answers]
     figures = entity_figures(totals) | error | {"rows": len(rows)}
     return Findings(figures, class_details(totals, types), sheet.beside(sheet.scored, kept))

@@ -81,14 +81,10 @@ class Adapter(Network):
         return self.blocks
 
     def states(self, inputs: Inputs, depth: int) -> Tensor:
-        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
-        return inputs.layout.unpad(self.body(**arguments, output_hidden_states=True).hidden_states[depth])
+        return inputs.layout.unpad(self._padded_states(inputs)[depth])
 
     def traced(self, inputs: Inputs, trace: Trace) -> Trace:
-        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
-        trace.states += map(
-            inputs.layout.unpad, self.body(**arguments, output_hidden_states=True).hidden_states
-        )
+        trace.states += map(inputs.layout.unpad, self._padded_states(inputs))
         return trace
 
     def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
@@ -105,10 +101,13 @@ class Adapter(Network):
             return self.body(**arguments).last_hidden_state
         return self._run(arguments).logits * self.task.scale + self.task.shift
 
+    def _padded_states(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
+        return self.body(**arguments, output_hidden_states=True).hidden_states
+
     def _run(self, arguments: Mapping[str, Any], **options: Any) -> Any:
-        if type(self.model).__name__.endswith(
-            CLASS_ENDINGS[CHOICE]
-        ):  # each row as a question with one choice
+        if type(self.model).__name__.endswith(CLASS_ENDINGS[CHOICE]):
+            # Each row as a question with one choice.
             arguments = {name: v[:, None] if isinstance(v, Tensor) else v for name, v in arguments.items()}
         return self.model(**arguments, **options)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from etude.config.stored import conforming
 from etude.errors import EtudeError, ModelError
+from etude.hub.blame import first_line
 from etude.hub.limits import FINITE, option_from
 from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
@@ -93,9 +94,7 @@ def explaining_failure() -> Iterator[None]:
     except EtudeError:
         raise
     except Exception as error:  # each architecture meets a wrong field in its own way
-        raise ModelError(
-            f"transformers cannot use this model: {str(error).strip().partition(chr(10))[0]}"
-        ) from None
+        raise ModelError(f"transformers cannot use this model: {first_line(error)}") from None
     finally:
         logging.set_verbosity(level)
         if bars:

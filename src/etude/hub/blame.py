@@ -1,4 +1,4 @@
-"""Naming the file that a fault was found in."""
+"""Telling of a fault: the file that it was found in, and what a library said of it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,3 +12,8 @@ def blaming(place: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise ModelError(str(error) if str(error).startswith(str(place)) else f"{place}: {error}") from None
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries go on for pages."""
+    return str(error).strip().partition("\n")[0]

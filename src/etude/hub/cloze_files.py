@@ -9,9 +9,10 @@ import torch
 from etude.config.stored import Whole, conforming
 from etude.data.cloze import ClozeTask
 from etude.errors import ModelError
-from etude.files import read_json, to_json, write_files
+from etude.files import write_files
 from etude.hub.blame import blaming
 from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
+from etude.json_files import read_json, to_json
 from etude.model.cloze import ClozeHead, Encoder
 from etude.model.deferred import settle
 from etude.model.networks import Network

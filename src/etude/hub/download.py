@@ -7,7 +7,8 @@ from pathlib import Path
 
 from etude.config.stored import conforming
 from etude.errors import ModelError
-from etude.files import read_json
+from etude.hub.blame import first_line
+from etude.json_files import read_json
 
 # In order of preference. An index lists the shards of a large model.
 WEIGHT_FILES = (
@@ -73,5 +74,5 @@ def _reporting_failure(name: str) -> Iterator[None]:
     except ModelError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise ModelError(f"{name} is not a folder here, and the hub did not give it: {reason}") from None

@@ -9,8 +9,9 @@ _EVERY = Field("expert_every", "decoder_sparse_step", 1)
 
 
 def _counts(experts: int | None, per_token: int) -> tuple[Field, ...]:
-    return Field("experts", "num_local_experts", experts), Field(
-        "experts_per_token", "num_experts_per_tok", per_token
+    return (
+        Field("experts", "num_local_experts", experts),
+        Field("experts_per_token", "num_experts_per_tok", per_token),
     )
 
 

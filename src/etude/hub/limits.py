@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from etude.config.stored import conforming
-from etude.errors import ModelError
+from etude.errors import ConfigError, ModelError
 from etude.model.architecture import Architecture
 
 MOST_LAYERS = 2**12
@@ -51,6 +51,12 @@ _KINDS: dict[str, Any] = {
     "deltas": whole(0, 2),
     "target": Literal["input", "linear"],
 }
+_KEYS = {  # that set an option, if not `model.` and its name
+    "vocab_size": "tokenizer.vocab_size",
+    "max_positions": "model.max_positions, or else data.seq_len,",
+    "head_dim": "model.hidden over model.heads",
+    "stack": "model.audio.stack",
+}
 _COUNTS = {"layer": MOST_LAYERS, "layers": MOST_LAYERS, "experts": MOST_EXPERTS, "labels": MOST_LABELS}
 _MOST_VALUES = 2**58  # in one tensor, whose size in bytes must fit 64 bits
 
@@ -58,6 +64,15 @@ _MOST_VALUES = 2**58  # in one tensor, whose size in bytes must fit 64 bits
 def option_from(option: str, value: Any, field: str) -> Any:
     """The value of their `field`, as our `option`."""
     return conforming(_KINDS[option], value, field)
+
+
+def check_loadable(architecture: Architecture) -> None:
+    """Of a model that is about to be trained, which would otherwise be refused only once it was saved."""
+    for option, kind in _KINDS.items():
+        if value := getattr(architecture, option):
+            conforming(kind, value, _KEYS.get(option, f"model.{option}"), ConfigError)
+    if architecture.positions == "relative":
+        conforming(_KINDS["memory"], architecture.max_positions, _KEYS["max_positions"], ConfigError)
 
 
 def check_counts(config: Mapping[str, Any]) -> None:

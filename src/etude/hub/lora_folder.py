@@ -11,11 +11,12 @@ from torch import Tensor
 
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.files import read_json, to_json, write_files
+from etude.files import write_files
 from etude.hub.adapter import Adapter
 from etude.hub.cloze_files import write_cloze
 from etude.hub.convert import export_tensors, their_layers
 from etude.hub.tensor_files import LazyTensor, open_tensors, write_tensors
+from etude.json_files import read_json, to_json
 from etude.model.deferred import source_of
 from etude.model.lora import is_transposed
 from etude.model.networks import Network

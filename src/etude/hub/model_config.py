@@ -6,12 +6,13 @@ from typing import Any
 
 from etude.config.stored import conforming
 from etude.errors import ModelError
-from etude.files import read_json, shown
+from etude.files import shown
 from etude.hub.adapter_config import adapted_architecture
 from etude.hub.blame import blaming
 from etude.hub.families import FAMILIES, why_adapted
 from etude.hub.limits import check_counts
 from etude.hub.task_config import task_of
+from etude.json_files import read_json
 
 FORMAT = 1
 CONFIG_FILE = "config.json"

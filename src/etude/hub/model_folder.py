@@ -8,17 +8,17 @@ import torch
 
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.files import shown, to_json, write_files
+from etude.files import shown, write_files
 from etude.hub.adapter import Adapter
 from etude.hub.blame import blaming
 from etude.hub.cloze_files import read_cloze, write_cloze
 from etude.hub.convert import check_depth, config_of, export_tensors, import_tensors, network_from_config
 from etude.hub.download import GENERATION_FILE, WEIGHT_FILES
 from etude.hub.families import is_bare, kind_of, why_adapted
-from etude.hub.model_config import FORMAT, read_model_config
+from etude.hub.model_config import CONFIG_FILE, FORMAT, read_model_config
 from etude.hub.tensor_files import open_weights, write_tensors
+from etude.json_files import to_json
 from etude.model.folding import folded_sources
-from etude.model.labellers import Labeller
 from etude.model.networks import Network, OwnNetwork
 
 
@@ -38,13 +38,12 @@ def write_model(
     # decoder's classifier finds the end of each row by that id.
     unpadded = ids["pad_token_id"] == ids["eos_token_id"] and network.architecture.task is None
     padding = {"pad_token_id": None} if unpadded else {}
-    length = network.seq_len if isinstance(network, Labeller) else network.architecture.context
     config = (
         ({} if network.architecture.audio else ids | padding)
         | config_of(network)
         | {"dtype": str(dtype).removeprefix("torch."), "etude_format": FORMAT}
     )
-    write_files(folder, {"config.json": to_json(config)} | tokenizer.limited_to(length).files())
+    write_files(folder, {CONFIG_FILE: to_json(config)} | tokenizer.limited_to(network.seq_len).files())
     write_cloze(folder, network.cloze)
     if network.kind == "causal":
         stops = {"eos_token_id": tokenizer.stop_ids} if len(tokenizer.stop_ids) > 1 else {}

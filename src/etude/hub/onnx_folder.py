@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from etude.data.tokenizer import Tokenizer
 from etude.errors import InputError, ModelError
-from etude.files import to_json, write_files
+from etude.files import write_files
 from etude.hub.adapter import Adapter
+from etude.hub.blame import first_line
 from etude.hub.convert import config_of
+from etude.json_files import to_json
 from etude.model.deferred import filled
 from etude.model.inputs import Inputs
 from etude.model.labellers import Labeller
@@ -22,6 +24,7 @@ from etude.model.task import TAGGING
 
 _FILE = "model.onnx"
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_REFUSAL = "This model cannot be written as ONNX"
 _TOLERANCE = 1e-3  # of the largest output
 
 
@@ -57,7 +60,7 @@ class _Padded(nn.Module):
 
 
 def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
-    """The file is run in onnxruntime, on another shape than it was traced with, before it is kept."""
+    """Into a folder yet to be published. It is tried in onnxruntime, on a shape it was not traced with."""
     architecture = network.architecture
     if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
@@ -71,37 +74,43 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
     model = _Padded(filled(network)).eval().requires_grad_(False)
     names = _INPUTS[: 3 if tokenizer.gives_types else 2]
     traced, checked = (
-        _example(rows, width, tokenizer.vocab_size)[: len(names)] for rows, width in ((2, 5), (3, 7))
+        dict(zip(names, _example(rows, width, tokenizer.vocab_size), strict=False))
+        for rows, width in ((2, 5), (3, 7))
     )
-    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("sequence", max=architecture.context)}
+    output = "logits" if isinstance(network, Labeller) else "last_hidden_state"
     folder.mkdir(exist_ok=True)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            output = "logits" if isinstance(network, Labeller) else "last_hidden_state"
-            program = torch.onnx.export(
-                model,
-                traced,
-                input_names=names,
-                output_names=[output],
-                dynamic_shapes=[axes] * len(names),
-                verbose=False,
-            )
-        assert program is not None
-        program.save(folder / _FILE)
-        _check(folder / _FILE, model, dict(zip(names, checked, strict=True)))
-    except (torch.onnx.OnnxExporterError, ModelError) as error:
-        for path in folder.glob(f"{_FILE}*"):
-            path.unlink()
-        reason = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ModelError(f"This model cannot be written as ONNX: {reason}") from None
-    length = network.seq_len if isinstance(network, Labeller) else architecture.context
-    write_files(folder, {"config.json": to_json(config_of(network))} | tokenizer.limited_to(length).files())
+    _export(folder / _FILE, model, traced, output)
+    _check(folder / _FILE, model, checked)
+    write_files(
+        folder, {"config.json": to_json(config_of(network))} | tokenizer.limited_to(network.seq_len).files()
+    )
 
 
 def _example(rows: int, width: int, vocab_size: int) -> tuple[Tensor, ...]:
     ids = torch.randint(vocab_size, (rows, width), generator=torch.Generator().manual_seed(0))
     return ids, (torch.arange(width) < width - torch.arange(rows)[:, None]).long(), torch.zeros_like(ids)
+
+
+def _export(path: Path, model: _Padded, inputs: dict[str, Tensor], output: str) -> None:
+    axes = {
+        0: torch.export.Dim("batch"),
+        1: torch.export.Dim("sequence", max=model.network.architecture.context),
+    }
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                model,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=[output],
+                dynamic_shapes=[axes] * len(inputs),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise ModelError(f"{_REFUSAL}: {first_line(error.__cause__ or error)}") from None
+    assert program is not None
+    program.save(path)
 
 
 @torch.no_grad()
@@ -113,4 +122,4 @@ def _check(path: Path, model: nn.Module, inputs: dict[str, Tensor]) -> None:
     errors = (torch.from_numpy(session.run(None, feed)[0]) - expected).abs()
     error = float((errors[inputs["attention_mask"] > 0] if errors.ndim == 3 else errors).max())
     if not error <= _TOLERANCE * max(1.0, float(expected.abs().max())):
-        raise ModelError(f"its outputs in onnxruntime are off by {error:.2g}.")
+        raise ModelError(f"{_REFUSAL}: its outputs in onnxruntime are off by {error:.2g}.")

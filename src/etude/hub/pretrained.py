@@ -17,6 +17,7 @@ from etude.hub.adapter_config import ADAPTER, adapted_architecture, language_kin
 from etude.hub.blame import blaming
 from etude.hub.convert import import_tensors
 from etude.hub.families import FAMILIES, kind_of, why_adapted
+from etude.hub.limits import check_loadable
 from etude.hub.model_config import check_config
 from etude.hub.saved import SavedModel
 from etude.hub.task_config import task_of, with_task
@@ -64,7 +65,10 @@ class Pretrained:
             changes["head_dropout"] = None if own.head_dropout is None else dropout
         if (attention := self._attention_dropout) is not None:
             changes["attention_dropout"] = attention
-        return replace(own, **changes)
+        own = replace(own, **changes)
+        if not self.adapted:
+            check_loadable(own)
+        return own
 
     def _cut(self, whole: Architecture) -> Architecture:
         if (kept := self.settings.keep_layers) is None:

@@ -11,7 +11,6 @@ from typing import Any
 from etude.config.stored import conforming
 from etude.data.tokenizer import STOP_IDS, NoTokenizer, Tokenizer
 from etude.errors import ModelError
-from etude.files import read_json
 from etude.hub.blame import blaming
 from etude.hub.convert import check_depth
 from etude.hub.download import GENERATION_FILE, download_config, download_if_there, download_weights
@@ -20,6 +19,7 @@ from etude.hub.model_config import CONFIG_FILE, read_model_config
 from etude.hub.model_folder import read_network
 from etude.hub.tensor_files import LazyTensor, open_weights
 from etude.hub.tokenizer import STOP_IDS_KIND, load_tokenizer
+from etude.json_files import read_json
 from etude.model.networks import Network
 
 _DIGESTED_VALUES = 1024

@@ -6,7 +6,7 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch import Tensor
 from etude.errors import ModelError
 from etude.hub.download import WEIGHT_FILES, shards_of
 
+_SMALL_BYTES = 2**22  # for which opening the file for each tensor costs more than keeping them all
 _CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -78,7 +79,10 @@ def open_tensors(path: Path) -> dict[str, LazyTensor]:
         with safe_open(path, "pt") as file:
             names = file.keys()
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    return {name: LazyTensor(shape, partial(_read, path.absolute(), name)) for name, shape in shapes.items()}
+        read = partial(_read, path.absolute())
+        if path.stat().st_size <= _SMALL_BYTES:
+            read = partial(_copy_from, cache(partial(_read_all, path.absolute())))
+    return {name: LazyTensor(shape, partial(read, name)) for name, shape in shapes.items()}
 
 
 def _is_stored(value: Any) -> bool:
@@ -92,6 +96,16 @@ def _read(path: Path, name: str) -> Tensor:
     """A mapping of the file stays resident until it is dropped, so each tensor gets its own."""
     with _explaining_failure(path), safe_open(path, "pt") as file:
         return file.get_tensor(name)
+
+
+def _read_all(path: Path) -> dict[str, Tensor]:
+    with _explaining_failure(path), safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name).clone() for name in names}  # a mapping would hold the file
+
+
+def _copy_from(tensors: Callable[[], dict[str, Tensor]], name: str) -> Tensor:
+    return tensors()[name].clone()
 
 
 @contextmanager

@@ -10,11 +10,11 @@ from pydantic import Field
 from etude.config.stored import conforming
 from etude.data.tokenizer import END_OF_TEXT, GENERIC_CLASS, PIPELINE_FILE, SETTINGS_FILE, STOP_IDS, Tokenizer
 from etude.errors import ModelError
-from etude.files import read_json
-from etude.hub.blame import blaming
+from etude.hub.blame import blaming, first_line
 from etude.hub.download import download_config, download_if_there, is_own_name
 from etude.hub.limits import MOST_TOKENS, check_counts
 from etude.hub.model_config import CONFIG_FILE
+from etude.json_files import read_json
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _LOADING_LEFTOVERS = ("backend", "is_local", "local_files_only", "auto_map", "name_or_path")
@@ -97,8 +97,7 @@ def _through_transformers(name: str) -> Tokenizer:
         theirs = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **unset)
         pipeline = theirs.backend_tokenizer.to_str()
     except Exception as error:  # anything from a missing file to a missing package
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"Cannot load a tokenizer from {name}: {reason}") from None
+        raise ModelError(f"Cannot load a tokenizer from {name}: {first_line(error)}") from None
     if len(theirs) <= len(theirs.all_special_ids):  # what it builds from a config alone
         raise ModelError(f"{name} has no tokenizer files.")
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,7 @@ from torch import Tensor
 from etude.data.columns import Asked, text_columns
 from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
-from etude.errors import DataError, InputError, suggest
+from etude.errors import ConfigError, DataError, suggest
 from etude.inference.batches import by_length
 from etude.inference.label import encoded_for
 from etude.inference.listen import check_text, chunk_states, clips_in, frame_states, mean_state, usable
@@ -40,7 +40,7 @@ def depths_named(layer: int | str, architecture: Architecture) -> list[int]:
     if layer == ALL:
         return list(range(count))
     if isinstance(layer, str) or not -count <= layer < count:
-        raise InputError(f"layer is {layer}, but the model has 0 (the embeddings) to {architecture.layers}.")
+        raise ConfigError(f"layer is {layer}, but the model has 0 (the embeddings) to {architecture.layers}.")
     return [layer % count]
 
 
@@ -56,7 +56,7 @@ class Embedding:
 
     def __post_init__(self) -> None:
         if self.pooling not in POOLINGS:
-            raise InputError(f"There is no pooling {self.pooling}. {suggest(self.pooling, POOLINGS)}")
+            raise ConfigError(f"There is no pooling {self.pooling}. {suggest(self.pooling, POOLINGS)}")
 
     def of(
         self, network: Network, tokenizer: Tokenizer, rows: Sequence[Row], asked: Asked, observer: Observer
@@ -88,7 +88,7 @@ class Embedding:
 
     def _context(self, architecture: Architecture) -> int:
         if self.context is not None and not 1 <= self.context <= architecture.context:
-            raise InputError(
+            raise ConfigError(
                 f"context is {self.context}, but the model reads at most {architecture.context}."
             )
         return self.context or min(architecture.context, _LONGEST_BY_DEFAULT)

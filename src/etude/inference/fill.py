@@ -7,7 +7,7 @@ import torch
 
 from etude.data.patterns import BLANK
 from etude.data.tokenizer import Tokenizer
-from etude.errors import DataError, InputError
+from etude.errors import DataError
 from etude.inference.filling import Filling, has_blanks
 from etude.inference.generate import begin, generate
 from etude.inference.sampling import Sampling
@@ -58,7 +58,7 @@ def fill_blanks(
     for text, place in zip(texts, places, strict=True):
         try:
             begin(network, tokenizer, [text], greedy)
-        except InputError as error:
+        except DataError as error:
             raise DataError(f"{place}: {error}") from None
     rows = generate(network, tokenizer, [text for text in texts if has_blanks(text)], greedy)
     for text in texts:

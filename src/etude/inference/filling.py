@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from etude.data.infilling import MASKS, Marks
-from etude.errors import InputError
+from etude.errors import DataError
 from etude.inference.continuation import Continuation
 from etude.privacy import quoted
 
@@ -39,7 +39,7 @@ class Filling:
         self._text = text[: self._masks[-1] + 1] if self._open_ended else [*text, self.marks.end]
         self._first = max(0, len(self._text) + 1 - self._context)  # the first token of Part A
         if self._masks[0] < self._first:
-            raise InputError(
+            raise DataError(
                 f"A prompt has {len(self._text) - self._masks[0]:,} tokens from its first mask on, "
                 f"but the model reads at most {self._context - 1}: {quoted(repr(prompt[:40]))}."
             )

@@ -8,7 +8,7 @@ import torch
 from etude.data.chat import Chat
 from etude.data.prompts import Prompt
 from etude.data.tokenizer import Tokenizer
-from etude.errors import InputError
+from etude.errors import ModelError
 from etude.inference.continuation import Continuation
 from etude.inference.filling import Filling
 from etude.inference.readers import reader_for
@@ -33,12 +33,11 @@ def generate(
         yield from batch
 
 
+@torch.inference_mode()
 def stream(
     network: TokenPredictor, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
 ) -> Iterator[str]:
     """One continuation, a piece at a time."""
-    if sampling.samples > 1:
-        raise InputError("Only one sample can be streamed.")
     (row,), shown = begin(network, tokenizer, [prompt], sampling), ""
     for _ in _extend(network, [row], sampling):
         if (text := row.settled_text).startswith(shown) and text != shown:
@@ -58,7 +57,7 @@ def begin(
         if isinstance(prompt, str) and not sampling.chat:
             tokens = [] if infills else tokenizer.encode(prompt) or [tokenizer.start_id]
         elif infills:
-            raise InputError("An infilling model takes plain prompts, and cannot chat.")
+            raise ModelError("An infilling model takes plain prompts, and cannot chat.")
         else:
             chat = chat or Chat(tokenizer)
             tokens = chat.prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from etude.data.encoding import Encoded, encode_texts
 from etude.data.questions import Question
-from etude.data.spans import OUTSIDE, Span, runs_of
+from etude.data.spans import OUTSIDE, Entity, runs_of
 from etude.data.tagged import Tagged
 from etude.data.tokenizer import Tokenizer
 from etude.data.windows import TagWindow, Windowed, windowed
@@ -98,7 +98,7 @@ def tag_answers(
         )
         spans = []
         for first, last, label in runs_of(tags):
-            span = Span(text.words[first][0], text.words[last - 1][1], label)
+            span = Entity(text.words[first][0], text.words[last - 1][1], label)
             chance = sum(chances[token or 0] for token in text.first_tokens[first:last]) / (last - first)
             spans.append(span._asdict() | {"text": row.text[span.start : span.end], "probability": chance})
         answers.append((text, {"prediction": spans, "predicted_tags": tags}))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from etude.data.cache import Cache
-from etude.data.clips import Clip, Fault, audio_column, clips_of, fault_report, sounds_in
+from etude.data.clips import AUDIO, Clip, Fault, audio_column, clips_of, fault_report, sounds_in
 from etude.data.columns import Asked
-from etude.data.feature_store import FeatureSource, Stretch
+from etude.data.feature_store import ClipStretch, FeatureSource
 from etude.data.rows import Row
 from etude.errors import ModelError
 from etude.inference.batches import by_length
@@ -36,7 +36,7 @@ def clips_in(
 
 def check_text(rows: Sequence[Row], asked: Asked) -> None:
     """For a model that reads text, which would take the names of recordings for that."""
-    if rows[0].is_recording or "audio" in asked.key:
+    if rows[0].is_recording or "audio" in asked.key or list(rows[0].fields) == [AUDIO]:
         raise ModelError(f"The model reads text, not audio such as that of {rows[0].path}.")
 
 
@@ -52,7 +52,7 @@ def chunk_states(
 
     They are made as they are taken, so memory does not grow with the audio. Take all of one clip's first.
     """
-    chunks = [Stretch.whole(clip, features_of(network)).chunks(context) for clip in clips]
+    chunks = [ClipStretch.whole(clip, features_of(network)).chunks(context) for clip in clips]
     states = _states(network, [chunk for own in chunks for chunk in own], depths, observer)
     return (islice(states, len(own)) for own in chunks)
 
@@ -80,7 +80,7 @@ def audio_scores(network: AudioClassifier, clips: Sequence[Clip], observer: Obse
 
 @torch.no_grad()
 def _states(
-    network: Network, chunks: Sequence[Stretch], depths: Sequence[int], observer: Observer
+    network: Network, chunks: Sequence[ClipStretch], depths: Sequence[int], observer: Observer
 ) -> Iterator[Tensor]:
     source, device = FeatureSource(features_of(network)), network.device
     at_once = max(1, _FRAMES_AT_ONCE * len(chunks) // sum(chunk.length for chunk in chunks) // len(depths))

@@ -1,25 +1,26 @@
 """A trained model, ready for use."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from etude.config.arguments import Columns, checked, options_as
 from etude.data.clips import AUDIO
-from etude.data.columns import Asked
+from etude.data.columns import Asked, input_column
 from etude.data.infilling import Marks
-from etude.data.prompts import Prompt
+from etude.data.python_rows import python_rows
 from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
-from etude.errors import ModelError
+from etude.errors import ConfigError, ModelError
 from etude.inference.embed import Embedding, Vectors
 from etude.inference.generate import generate, stream
 from etude.inference.label import Answer
 from etude.inference.listen import check_text
 from etude.inference.predict import cloze_rows, fill_rows, label_rows
+from etude.inference.prompts import Prompts
 from etude.inference.sampling import Sampling
 from etude.model.labellers import Labeller
 from etude.model.networks import InfillingLM, Network, TokenPredictor
@@ -28,8 +29,10 @@ from etude.observer import Observer
 
 @dataclass(frozen=True)
 class Model:
-    network: Network
-    tokenizer: Tokenizer
+    """Its public names are its three fields, `generate`, `stream`, `predict` and `embed`."""
+
+    network: Network = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
     source: str  # where it was loaded from
 
     @property
@@ -55,26 +58,51 @@ class Model:
             raise ModelError(f"{self.source} is a {self.network.kind} model, and does not {task}.")
         return self.network
 
+    @checked
     @torch.inference_mode()
-    def generate(self, prompt: Prompt | Sequence[Prompt] = "", **options: Any) -> Any:
+    def generate(self, prompt: Any = "", **options: Any) -> Any:
         """The continuation of a text or a conversation; for a list of them, or several `samples`, a list.
 
         From an infilling model, a prompt with masks comes back whole, with them filled.
         The options are those of `etude generate`. A temperature of 0 is greedy.
         """
-        sampling, prompts = Sampling(**options), as_prompts(prompt)
-        texts = [row.text for row in generate(self.language_model, self.tokenizer, prompts, sampling)]
-        return texts if prompts is prompt or sampling.samples > 1 else texts[0]
+        sampling, prompts = options_as(Sampling, options, self.generate), Prompts.of(prompt)
+        rows = generate(self.language_model, self.tokenizer, prompts.each, sampling)
+        return prompts.answered_by([row.text for row in rows])
 
-    @torch.inference_mode()
-    def stream(self, prompt: Prompt = "", **options: Any) -> Iterator[str]:
+    @checked
+    def stream(self, prompt: Any = "", **options: Any) -> Iterator[str]:
         """One continuation as it is made, in pieces of whole characters."""
-        yield from stream(self.language_model, self.tokenizer, prompt, Sampling(**options))
+        sampling, prompts = options_as(Sampling, options, self.stream), Prompts.of(prompt)
+        if prompts.listed or sampling.samples > 1:
+            raise ConfigError("Only one sample can be streamed, of one prompt.")
+        return stream(self.language_model, self.tokenizer, prompts.each[0], sampling)
 
-    def predict(self, rows: Sequence[str | Path | Mapping[str, Any]]) -> list[Answer]:
-        """For each text, recording's path or mapping of columns, what `etude predict` adds to it."""
-        table, unsaid = self._table(rows), Asked(None, "the keys")
-        return self.answer(table, unsaid, unsaid, Observer()) if table else []
+    @checked
+    def predict(
+        self,
+        rows: Any,
+        *,
+        text_column: Columns = None,
+        choice_column: Columns = None,
+        audio_column: str | None = None,
+    ) -> list[Answer]:
+        """For each text, recording's path or row of a table, what `etude predict` adds to it."""
+        table, text = self._read(rows, "rows", text_column, audio_column)
+        return self.answer(table, text, Asked(choice_column, "choice_column"), Observer()) if table else []
+
+    @checked
+    def embed(
+        self, texts: Any, *, text_column: Columns = None, audio_column: str | None = None, **options: Any
+    ) -> Vectors | list[Vectors]:
+        """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]; or of recordings."""
+        embedding = options_as(Embedding, options, self.embed)
+        table, asked = self._read(texts, "texts", text_column, audio_column)
+        return (
+            embedding.stacked(embedding.of(self.network, self.tokenizer, table, asked, Observer()))
+            if table
+            else []
+        )
 
     def answer(self, rows: Sequence[Row], text: Asked, choices: Asked, observer: Observer) -> list[Answer]:
         if not self.network.architecture.audio:
@@ -86,28 +114,9 @@ class Model:
         network = self.network if isinstance(self.network, InfillingLM) else self.masked_model
         return fill_rows(network, self.tokenizer, rows, text, observer)
 
-    def embed(self, texts: Sequence[str | Path], **options: Any) -> Vectors | list[Vectors]:
-        """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]; or of recordings."""
-        embedding, table = Embedding(**options), self._table(texts)
-        if not table:
-            return []
-        return embedding.stacked(
-            embedding.of(self.network, self.tokenizer, table, Asked(None, "the keys"), Observer())
-        )
-
-    def _table(self, rows: Sequence[str | Path | Mapping[str, Any]]) -> list[Row]:
-        column = AUDIO if self.network.architecture.audio else "text"
-        return [
-            Row(
-                Path("rows"),
-                index,
-                {column: os.fspath(row)} if isinstance(row, str | os.PathLike) else dict(row),
-                "item",
-            )
-            for index, row in enumerate([rows] if isinstance(rows, str | Path) else rows)
-        ]
-
-
-def as_prompts(prompt: Any) -> Sequence[Prompt]:
-    """A list of prompts is returned itself."""
-    return [prompt] if isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)) else prompt
+    def _read(self, data: Any, called: str, text: Columns, audio: str | None) -> tuple[list[Row], Asked]:
+        asked = input_column(text, audio, ("text_column", "audio_column"))
+        column = (*asked.names, AUDIO if self.network.architecture.audio else "text")[0]
+        return list(
+            python_rows([data] if isinstance(data, str | os.PathLike) else data, called, column)
+        ), asked

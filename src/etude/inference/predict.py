@@ -90,9 +90,7 @@ def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Aske
     task = network.cloze.task
     own = list(task.text_columns)
     if task.choice_columns:
-        found = QuestionColumns.find(
-            rows, text.or_else(own, rows[0]), choices.or_else(task.choice_columns, rows[0])
-        )
+        found = question_columns(task, rows, text, choices)
         columns, task = found.context, replace(task, choice_columns=found.choices)
     elif len(own) > 2:
         columns = text.names or own
@@ -137,10 +135,10 @@ def _check_count(rows: Sequence[Row], own: Sequence[str], found: Sequence[str], 
         )
 
 
-def question_columns(task: Task | None, rows: Sequence[Row], text: Asked, choices: Asked) -> QuestionColumns:
+def question_columns(
+    task: Task | ClozeTask | None, rows: Sequence[Row], text: Asked, choices: Asked
+) -> QuestionColumns:
     if task:
-        text, choices = (
-            text.or_else(task.text_columns, rows[0]),
-            choices.or_else(task.choice_columns, rows[0]),
-        )
+        text = text.or_else(task.text_columns, rows[0])
+        choices = choices.or_else(task.choice_columns, rows[0])
     return QuestionColumns.find(rows, text, choices)

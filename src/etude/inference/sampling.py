@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from etude.errors import InputError
+from etude.errors import ConfigError
 
 _USUAL_NUCLEUS = 512  # sorting the whole vocabulary can take as long as the model does
 
@@ -36,7 +36,7 @@ class Sampling:
             ("samples", self.samples >= 1, "at least 1"),
         ):
             if not sound:
-                raise InputError(
+                raise ConfigError(
                     f"{name.replace('_', '-')} is {getattr(self, name)}, but should be {should}."
                 )
 

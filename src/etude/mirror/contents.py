@@ -11,17 +11,20 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from etude.engine.run_folder import RunRecord
+from etude.digests import value_digest
+from etude.engine.run_folder import is_export
+from etude.engine.run_record import RunRecord
 from etude.errors import InputError
-from etude.files import to_json, value_digest
-from etude.markers import MANIFEST, MEMORY_FILE, PICTURES, PREDICTIONS, RECORD_FILE
+from etude.files import write_files
+from etude.json_files import to_json
+from etude.markers import HISTORY_FILE, MANIFEST, MEMORY_FILE, PICTURES, RECORD_FILE, REPORT
 from etude.stores import Missing, Store, is_plain_name
 
 FORMAT = 1
 INDEX = "etude-mirror.json"
 CONFIG, SUMMARY = "config.yaml", "summary.json"
 SETTINGS = (RECORD_FILE, CONFIG, "tokenizer")
-_LOGS = ("metrics.jsonl", "details.jsonl", "tensorboard", MEMORY_FILE)
+_LOGS = ("metrics.jsonl", "details.jsonl", "tensorboard", HISTORY_FILE, REPORT, MEMORY_FILE)
 IN_EVERY_RUN = (*SETTINGS, *_LOGS, "checkpoints", SUMMARY)
 _IN_CHECKPOINT = re.compile(r"checkpoints/step-(0|[1-9]\d{0,17})/")
 
@@ -52,8 +55,7 @@ def top_of(name: str) -> str:
 
 def results_of(record: RunRecord) -> list[str]:
     """What only a finished run has, beside its summary."""
-    own = (name for name in record.exports if name.isidentifier() or name == PREDICTIONS)
-    return [name for name in own if name not in (*IN_EVERY_RUN, PICTURES)]
+    return [name for name in filter(is_export, record.exports) if name not in (*IN_EVERY_RUN, PICTURES)]
 
 
 def logs_of(record: RunRecord) -> list[str]:
@@ -130,7 +132,7 @@ class Contents:
     def save(self) -> None:
         index = {"format": FORMAT, "run": self.run, "writer": self.writer, "finished": self.finished}
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
-            Path(folder, INDEX).write_text(to_json(index | {"objects": self.own}), encoding="utf-8")
+            write_files(Path(folder), {INDEX: to_json(index | {"objects": self.own})})
             self._store.upload(Path(folder, INDEX), self._path(INDEX))
 
     def _refuse(self, names: Iterable[str]) -> None:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from etude.digests import file_digest
 from etude.engine.checkpoint import Checkpoints, DamagedCheckpoint
 from etude.engine.own_files import clear
 from etude.engine.run_folder import RunFolder
 from etude.errors import InputError
-from etude.files import file_digest, shown, sync
+from etude.files import replace, shown, sync
 from etude.markers import RECORD_FILE
 from etude.mirror.contents import (
     CONFIG,
@@ -70,7 +71,7 @@ class Receiver:
                     (folder.path / name).parent.mkdir(exist_ok=True)
                     if (scratch / name).is_dir():
                         clear(folder.path / name)
-                    (scratch / name).replace(folder.path / name)
+                    replace(scratch / name, folder.path / name)
         return steps[-1]
 
     def _checkpoint(self, step: int, into: Checkpoints) -> bool:

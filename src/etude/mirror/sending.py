@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from etude.digests import file_digest
 from etude.engine.checkpoint import Checkpoint, DamagedCheckpoint
 from etude.engine.own_files import is_own
 from etude.engine.run_folder import RunFolder
-from etude.files import file_digest, read_json
+from etude.json_files import read_json
 from etude.markers import MANIFEST
 from etude.mirror.contents import (
     SETTINGS,

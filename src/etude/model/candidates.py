@@ -91,16 +91,13 @@ class Candidates(Movable):
         totals = (logits := logits.float()).logsumexp(dim=1)
         if only_compared:
             totals = totals.detach().where(self.common & (self.even | (not length_penalty)), totals)
-        chances = logits.flatten().index_select(0, within * logits.size(1) + ids) - totals.index_select(
-            0, within
-        )
+        picked = logits.flatten().index_select(0, within * logits.size(1) + ids)
+        chances = picked - totals.index_select(0, within)
         sums = chances.new_zeros(self.lengths.numel()).index_add(0, owners, chances).view_as(self.lengths)
         return (sums / self.lengths.clamp_min(1) ** length_penalty).masked_fill(self.lengths == 0, -torch.inf)
 
     def _prompted(self, vectors: Tensor, table: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        tokens = (
-            self.tokens if embedded.ndim == 2 else self.layout.pad(self.tokens)
-        )  # as the adapter has them
+        tokens = self.tokens if embedded.ndim == 2 else self.layout.pad(self.tokens)  # as the adapter's are
         return torch.where(tokens[..., None] < 0, F.embedding((-1 - tokens).clamp_min(0), vectors), embedded)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from etude.data.encoding import Encoded
 from etude.data.infilling import TokenRow
-from etude.data.masking import Masked
+from etude.data.masking import MaskedTokens
 from etude.data.store import Ids
 from etude.model.layout import Layout
 from etude.model.movable import Movable
@@ -69,7 +69,7 @@ class ScoredInputs(Movable):
         )
 
     @classmethod
-    def masked(cls, rows: Sequence[Ids], masked: Sequence[Masked]) -> "ScoredInputs":
+    def masked(cls, rows: Sequence[Ids], masked: Sequence[MaskedTokens]) -> "ScoredInputs":
         lengths = [len(row) for row in rows]
         starts = np.cumsum(lengths) - lengths
         chosen = np.concatenate([start + own.chosen for start, own in zip(starts, masked, strict=True)])

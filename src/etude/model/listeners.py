@@ -61,7 +61,9 @@ class LayerMix(nn.Module):
         self.bias = nn.Parameter(torch.zeros(depths))
 
     def forward(self, states: Tensor) -> Tensor:
-        return (states * self.bias.softmax(dim=0)[:, None]).sum(dim=1)
+        # What the layers share would cancel in the weights' gradient, and leave only its rounding.
+        shared = states.mean(dim=1).detach()
+        return shared + ((states - shared[:, None]) * self.bias.softmax(dim=0)[:, None]).sum(dim=1)
 
 
 class AudioClassifier(Classifier):

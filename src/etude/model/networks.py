@@ -49,6 +49,11 @@ class Network(nn.Module, ABC):
         return next(self.parameters()).device
 
     @property
+    def seq_len(self) -> int:
+        """What its input is cut to."""
+        return self.architecture.context
+
+    @property
     @abstractmethod
     def body(self) -> nn.Module:
         """All but the head."""
@@ -99,7 +104,8 @@ class TokenPredictor(Network, ABC):
         targets: Tensor,
         scored: Tensor | None = None,
         memory: Memory | None = None,
-    ) -> TokenLoss: ...
+    ) -> TokenLoss:
+        """`memory` is for one whose `architecture.memory` is not 0, which the adapter's never is."""
 
 
 class OwnNetwork(Network):
@@ -145,9 +151,11 @@ class OwnNetwork(Network):
 
 
 class _LanguageModel(OwnNetwork, TokenPredictor):
-    def __init__(self, architecture: Architecture, head_bias: bool) -> None:
+    head_bias = False
+
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
-        self.head = OutputLayer(architecture.table_width, architecture.vocab_size, head_bias)
+        self.head = OutputLayer(architecture.table_width, architecture.vocab_size, self.head_bias)
         if architecture.tie_embeddings:
             self.head.weight = self.transformer.embeddings.tokens.weight
 
@@ -181,24 +189,19 @@ class _LanguageModel(OwnNetwork, TokenPredictor):
 class CausalLM(_LanguageModel):
     kind = "causal"
 
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture, head_bias=False)
-
 
 class InfillingLM(_LanguageModel):
     """GLM: it reads a text with blanks in both directions, and writes what fills each from left to right."""
 
     kind = "infilling"
 
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture, head_bias=False)
-
 
 class MaskedLM(_LanguageModel):
     kind = "masked"
+    head_bias = True
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture, head_bias=True)
+        super().__init__(architecture)
         self.head_dense = Linear(architecture.hidden, architecture.table_width)
         self.head_norm = make_norm(architecture, architecture.table_width)
         self.head_activation = ACTIVATIONS[architecture.head_activation or architecture.activation]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.model.architecture import Architecture
 from etude.randomness import Stream
 
@@ -32,13 +32,13 @@ class Shape(NamedTuple):
         pairs = [part.strip().partition("=") for part in name.split(",")]
         sizes = {key.strip(): int(value) for key, _, value in pairs if value.strip().isdecimal()}
         if len(sizes) < len(pairs) or not sizes.keys() <= set(cls._fields) or not all(sizes.values()):
-            raise InputError(f"A shape is some of {'=N,'.join(cls._fields)}=N, each once; not {name!r}.")
+            raise ConfigError(f"A shape is some of {'=N,'.join(cls._fields)}=N, each once; not {name!r}.")
         shape = cls.of(whole)._replace(**{"qkv": sizes.get("heads", whole.heads) * whole.head_dim} | sizes)
         for key, size, most in zip(cls._fields, shape, cls.of(whole), strict=True):
             if size > most:
-                raise InputError(f"The shape has {key}={size}, but the model has {most}.")
+                raise ConfigError(f"The shape has {key}={size}, but the model has {most}.")
         if shape.qkv % shape.heads or shape.qkv > shape.heads * whole.head_dim:
-            raise InputError(
+            raise ConfigError(
                 f"The shape's qkv={shape.qkv} should be its heads times a size up to {whole.head_dim}."
             )
         return shape

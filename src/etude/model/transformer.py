@@ -26,9 +26,8 @@ class Trace:
     """What a pass leaves for a loss on its inner workings. Depth 0 is the embeddings."""
 
     probed: Collection[int] = ()  # the depths whose attention is wanted
-    states: list[Tensor] = field(
-        default_factory=list
-    )  # [tokens, hidden] at each; the last has had the final norm
+    # [tokens, hidden] at each; the last has had the final norm
+    states: list[Tensor] = field(default_factory=list)
     heads: dict[int, Heads] = field(default_factory=dict)
 
 

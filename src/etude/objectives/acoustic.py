@@ -1,6 +1,11 @@
-"""Masked acoustic modelling: Mockingjay (Liu et al., 2020) and TERA (Liu et al., 2021)."""
+"""Masked acoustic modelling: a spectrogram is altered, and the model restores it.
 
-import math
+The loss is the mean absolute error over the cells that were chosen. Mockingjay alters spans of time:
+Liu et al. (2020), "Mockingjay: Unsupervised Speech Representation Learning with Deep Bidirectional
+Transformer Encoders". TERA also zeroes a band of frequencies, and may add noise: Liu et al. (2021), "TERA:
+Self-Supervised Learning of Transformer Encoder Representation for Speech".
+"""
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -10,31 +15,26 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from etude.config.fields import Count, NonNegative
+from etude.config.fields import Chance, Count, NonNegative
 from etude.config.keys import Settings
 from etude.config.schema import Config, ObjectiveConfig
-from etude.data.alteration import Alteration, Altered, nearest_unaltered
-from etude.data.feature_store import Stretch
-from etude.data.features import Frames, unstacked
+from etude.data.alteration import Altered
+from etude.data.features import Frames
 from etude.data.order import Splits
 from etude.data.recording_files import Heard, RecordingFiles
 from etude.data.row_files import Records
-from etude.errors import ConfigError
 from etude.evaluation.findings import Findings
 from etude.model.architecture import Architecture
 from etude.model.listeners import AcousticModel, FrameInputs, target_of
+from etude.objectives.acoustic_settings import alteration_of, length_by_frames, utterances
 from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.illustration import Illustration
 from etude.objectives.listening import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
 from etude.objectives.setup import Setup
+from etude.objectives.spectrograms import copy_error, frame_pieces, panels
 from etude.objectives.tasks import TaskObjective
 from etude.randomness import Stream
 
-Chance = Annotated[float, Field(ge=0, le=1)]
-
-_QUICK_RUN_FRAMES = 3_000_000  # a few minutes on a CPU
-_FRAMES_PER_PARAMETER = 100
-_MOST_EPOCHS = 100
-_QUICK_BATCH_FRAMES = 1400
 _PICTURED_FRAMES = 400
 
 
@@ -67,6 +67,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         loss: Literal["l1", "mse"] = "l1"
         """l1 or mse, over the cells in the spans and the band; with neither, over all."""
 
+    options: Options
     Files = RecordingFiles
     bucketed_batches = BUCKETED_BATCHES
     prepares = draws = True
@@ -92,35 +93,17 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
     def length_defaults(
         cls, config: Config, architecture: Architecture, data: Records[Heard]
     ) -> tuple[Settings, float]:
-        assert architecture.audio is not None
-        train, seq_len = config.train, config.data.seq_len or architecture.context
-        lengths = [each.tokens for each in _utterances(data.train, config, architecture, seq_len, True)]
-        frames, mean = sum(lengths), sum(lengths) / len(lengths)
-        batch_size = train.batch_size or min(32, max(2, round(_QUICK_BATCH_FRAMES / mean)))
-        parameters = architecture.parameter_count()
-        budget = _FRAMES_PER_PARAMETER * parameters if config.model.size else _QUICK_RUN_FRAMES
-        steps = train.steps or 10 * math.ceil(min(budget, _MOST_EPOCHS * frames) / (batch_size * mean) / 10)
-        settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
-        settings |= {} if train.epochs or train.tokens else {"train.steps": steps}
-        return settings, train.epochs or (train.tokens or steps * batch_size * mean) / frames
+        return length_by_frames(config, architecture, data)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.options: Acoustic.Options = setup.options
         self.model = setup.main_network(AcousticModel)
         self.target = target_of(self.model.architecture)
         self.ears = Ears(setup, self.target)
-        features, span, band = self.ears.features, setup.options.span_width, setup.options.band_width
-        widths = span if isinstance(span, tuple) else (span, span)
-        if widths[0] > widths[1]:
-            raise ConfigError(f"objective.span_width={list(widths)}: give the least first.")
-        if band > features.bands:
-            raise ConfigError(f"objective.band_width={band:g}, but there are {features.bands} bands.")
-        widest = int(band * features.bands if band < 1 else band)
-        self.alter = Alteration(features, self.options.time_share, widths, self.options.span_spacing, widest)
+        self.alter = alteration_of(self.ears.features, self.options)
 
     def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
-        return _utterances(records, self.setup.config, self.setup.architecture, self.setup.seq_len, training)
+        return utterances(records, self.setup.config, self.setup.architecture, self.setup.seq_len, training)
 
     def splits(self) -> Splits[Utterance]:
         self.ears.prepare()
@@ -131,11 +114,6 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         scored = np.concatenate([self.alter.scored(own, self.target) for own in altered])
         read = np.flatnonzero(scored.any(axis=1))
         hidden = [own.spans & (own.hidden and not self.training and not own.spans.all()) for own in altered]
-        copy_error = sum(
-            np.abs(target[spans] - target[nearest_unaltered(spans)]).mean(axis=1).sum()
-            for target, spans in zip(targets, hidden, strict=True)
-            if spans.any()
-        )
         return AcousticBatch(
             counts={"loss": int(np.count_nonzero(scored))},
             tokens=len(scored),
@@ -145,7 +123,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
             targets=torch.from_numpy(np.concatenate(targets)[read]),
             scored=torch.from_numpy(scored[read]),
             hidden=torch.from_numpy(np.concatenate(hidden)[read]),
-            copy_error=torch.tensor(float(copy_error)),
+            copy_error=torch.tensor(copy_error(targets, hidden)),
             streams=streams,
         )
 
@@ -167,9 +145,8 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         if self.training:
             return Output({"loss": loss})
         in_spans = (errors.abs().mean(dim=1) * batch.hidden).sum()
-        return Output(
-            {"loss": loss}, {"spans": torch.stack([in_spans, batch.copy_error, batch.hidden.sum()])}
-        )
+        spans = torch.stack([in_spans, batch.copy_error, batch.hidden.sum()])
+        return Output({"loss": loss}, {"spans": spans})
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         own, copied, frames = tallies["spans"].tolist() if "spans" in tallies else (0, 0, 0)
@@ -185,13 +162,15 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         (altered,), (true,) = max(tries, key=lambda found: np.count_nonzero(found[0][0].frames == 0))
         inputs = FrameInputs.of_clips([[altered.frames]]).to(self.model.device)
         predicted = self.model.outputs(inputs).values.float().cpu().numpy()
-        features, target = self.ears.features, self.target
-        panels = {
-            "altered": unstacked(altered.frames, features.stack)[:, : features.bands],
-            "predicted": unstacked(predicted, target.stack)[:, : target.bands],
-            "true": unstacked(true, target.stack)[:, : target.bands],
-        }
-        return Findings({}, pictures={"spectrograms": panels})
+        picture = panels(altered, predicted, true, self.ears.features, self.target)
+        return Findings({}, pictures={"spectrograms": picture})
+
+    def illustrate(self, example: Utterance, stream: Stream) -> Illustration:
+        (altered,), _ = self._altered([example], [stream])
+        cells = np.count_nonzero(self.alter.scored(altered, self.target))
+        name = example.stretch.clip.sound.name
+        caption = f"The model restores the {cells:,} marked values in the spectrogram of {name}."
+        return Illustration(frame_pieces(altered, self.alter), caption)
 
     def _altered(
         self, examples: Sequence[Utterance], streams: Sequence[Stream]
@@ -216,14 +195,3 @@ class Mockingjay(Acoustic):
     def own_features(cls, config: Config) -> Settings:
         large = (config.model.size or "").lower() == "large"
         return {"features": "mel", "deltas": 1} | ({"stack": 3, "target": "linear"} if large else {})
-
-
-def _utterances(
-    records: Sequence[Heard], config: Config, architecture: Architecture, seq_len: int, training: bool
-) -> list[Utterance]:
-    """Held-out recordings are scored whole."""
-    assert architecture.audio is not None
-    whole = [Stretch.whole(record.clip, architecture.audio) for record in records]
-    if training and config.data.long_recordings == "crop":
-        return [Utterance(stretch, seq_len) for stretch in whole]
-    return [Utterance(chunk, None) for stretch in whole for chunk in stretch.chunks(seq_len)]

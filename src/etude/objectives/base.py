@@ -4,10 +4,9 @@ The engine owns the loop, the layout, the backward pass and the checkpoints. An 
 the examples are, turns some into a batch, and returns the batch's losses as sums.
 """
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -24,19 +23,16 @@ from etude.data.order import Example, Splits
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
 from etude.evaluation.findings import Findings
-from etude.files import to_json
-from etude.hub.adapter import Adapter
-from etude.hub.convert import config_of
-from etude.hub.lora_folder import FOLDER as LORA_FOLDER
-from etude.hub.lora_folder import write_lora
-from etude.hub.model_folder import write_model
+from etude.figures import less_is_better
 from etude.hub.pretrained import Pretrained
 from etude.hub.tensor_files import LazyTensor
+from etude.json_files import to_json
 from etude.model.deferred import supply
 from etude.model.movable import Movable
 from etude.model.networks import Network
-from etude.model.transformer import Transformer
-from etude.objectives.expert_terms import LOAD, expert_terms, expert_weights, load_figures
+from etude.objectives.expert_terms import LOAD, ExpertTerms, load_figures
+from etude.objectives.exporting import described, export_names, write_export
+from etude.objectives.illustration import Illustration, next_tokens
 from etude.objectives.samples import Sampler
 from etude.objectives.setup import Setup
 from etude.observer import Observer
@@ -45,7 +41,6 @@ from etude.randomness import Stream
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
 
 Tensors = Mapping[str, Tensor]
-_COSTS = re.compile("loss|perplexity|bits_per|rmse|mae")  # figures for which less is better
 _NONE: Tensors = MappingProxyType({})
 
 
@@ -78,11 +73,13 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     movable_keys: ClassVar[tuple[str, ...]] = ()  # of its `other_files` and frozen models, known by content
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
+    independent_rows = False  # whether held-out examples are mixed into batches; not with a carry
     predicts = False  # whether a finished run writes its answers for the held-out examples
     draws = False  # whether `examine` gives pictures
     prepares = False  # whether `splits` does slow work that it caches, and which `etude prepare` should do
     compares = False  # whether a run ends by showing its validation figures beside those before training
     chats = False  # whether a prompt goes through the chat template
+    model: Any  # the main network, unless `networks` names another
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -90,6 +87,17 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         self.term_weights: dict[str, float] = {}  # 1 unless given
         self.register_forward_pre_hook(Objective._ask_for_routings)
         self.register_forward_hook(Objective._add_expert_terms)
+
+    @cached_property
+    def options(self) -> Any:
+        """An instance of its `Options`."""
+        return self.setup.options
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.setup.corpus.tokenizer
+
+    # Asked before it is built.
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
@@ -116,9 +124,11 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         infills = config.model.family == "glm" and not config.model.pretrained
         return for_infilling(tokenizer, has_own_masks(tokenizer)) if infills else tokenizer
 
-    @abstractmethod
+    # What it learns.
+
     def networks(self) -> dict[str, Network]:
         """What the run exports, by folder. The one named `model` is the run's model."""
+        return {"model": self.model} if hasattr(self, "model") else {}
 
     @abstractmethod
     def splits(self) -> Splits[Example]: ...
@@ -147,6 +157,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     def before_epoch(self, epoch: int) -> None:
         """Runs in every process, without gradients or dropout. Keep what it finds in buffers."""
 
+    # What it reports.
+
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         """More figures, from each term's mean and the tallies of a step or a whole split."""
         return {}
@@ -159,15 +171,31 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """Runs in every process at each validation, without gradients or dropout, to add to its findings."""
         return self.sampler() if self.sampler else Findings({})
 
+    def illustrate(self, example: Example, stream: Stream) -> Illustration | None:
+        """For `etude plan`: what `collate` makes of this example. The networks have no weights yet.
+
+        By default there is one only if the batch has `targets` that are the next tokens of its `inputs`.
+        """
+        batch = self.collate([example], [stream])
+        inputs, targets = getattr(batch, "inputs", None), getattr(batch, "targets", None)
+        return next_tokens(self.setup.corpus.tokenizer, inputs, targets)
+
     def score(self, metrics: Mapping[str, float]) -> float:
         """The best model is the one with the lowest score on validation. The loss breaks a tie."""
         name = (self.setup.config.eval.best_by or self.best_by).removeprefix("valid/")
         if name not in metrics:
             raise ConfigError(f"eval.best_by={name} is not a validation figure. {suggest(name, metrics)}")
-        return metrics[name] * (1 if _COSTS.search(name) else -1) + 1e-9 * metrics["loss"]
+        return metrics[name] * (1 if less_is_better(name) else -1) + 1e-9 * metrics["loss"]
+
+    # What the engine asks of every objective alike.
 
     def check(self) -> None:
         """Once it is built, so that a fault shows before the run begins."""
+        if "model" not in self.networks():
+            raise ConfigError(
+                f"objective.name={self.setup.config.objective.name} has no model. "
+                "Keep its network as self.model, or name one `model` in `networks`."
+            )
         if not any(parameter.requires_grad for parameter in self.saved_tensors().values()):
             raise ConfigError("model.freeze leaves nothing to train: the head is tied to the embeddings.")
         if self.sampler:
@@ -175,23 +203,22 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
 
     @cached_property
     def sampler(self) -> Sampler | None:
-        config, tokenizer = self.setup.config, self.setup.corpus.tokenizer
-        return (
-            Sampler(config, self.networks()["model"], tokenizer, self.chats)
-            if config.eval.samples.prompts
-            else None
-        )
+        if not (config := self.setup.config).eval.samples.prompts:
+            return None
+        return Sampler(config, self.networks()["model"], self.setup.corpus.tokenizer, self.chats)
 
     def counts(self, batch: BatchT) -> Mapping[str, float]:
-        return {**batch.counts, **dict.fromkeys(self._expert_weights, batch.tokens)}
+        return {**batch.counts, **dict.fromkeys(self._expert_terms.weights, batch.tokens)}
 
     def weight_of(self, term: str) -> float:
-        return self.term_weights.get(term, self._expert_weights.get(term, 1.0))
+        return self.term_weights.get(term, self._expert_terms.weights.get(term, 1.0))
 
     def figures(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         """`loss` leaves out the experts' terms, so that it compares with a dense model's."""
         loss = sum(
-            self.weight_of(name) * mean for name, mean in means.items() if name not in self._expert_weights
+            self.weight_of(name) * mean
+            for name, mean in means.items()
+            if name not in self._expert_terms.weights
         )
         own = self.metrics(means, {name: tally for name, tally in tallies.items() if name != LOAD})
         return {**means, "loss": loss, **own, **(load_figures(tallies[LOAD]) if LOAD in tallies else {})}
@@ -211,55 +238,42 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
                 unique.setdefault(id(tensor), (name, tensor))
         return dict(unique.values())
 
+    def parameter_counts(self) -> dict[str, int]:
+        """`total` leaves out the frozen networks."""
+        own = [each for each in self.saved_tensors().values() if isinstance(each, nn.Parameter)]
+        return {
+            "total": sum(parameter.numel() for parameter in own),
+            "trained": sum(parameter.numel() for parameter in own if parameter.requires_grad),
+        }
+
     def take_weights(self, saved: Mapping[str, LazyTensor]) -> None:
         for name, tensor in self.saved_tensors().items():
             supply(tensor, saved[name].read)
 
     def checkpoint_files(self) -> dict[str, str]:
         """What makes a checkpoint usable as a model without this class."""
-        network = self.networks()["model"]
-        saved_as = {id(tensor): name for name, tensor in self.saved_tensors().items()}
-        tensors = {name: saved_as[id(tensor)] for name, tensor in network.state_dict(keep_vars=True).items()}
-        description = {
-            "config": config_of(network, folded=False),
-            "adapted": isinstance(network, Adapter),
-            "lora": network.lora and asdict(network.lora),
-            "cloze": network.cloze and network.cloze.description(),
-            "tensors": tensors,
-        }
+        description = described(self.networks()["model"], self.saved_tensors())
         return {MODEL_FILE: to_json(description), **self.setup.corpus.tokenizer.files()}
 
     def exports(self) -> list[str]:
         """The folders that a finished run has for its models."""
-        return [LORA_FOLDER] * (self.networks()["model"].lora is not None) + list(self.networks())
+        return export_names(self.networks())
 
     def export(self, name: str, folder: Path) -> None:
-        if name == LORA_FOLDER:
-            write_lora(folder, self.networks()["model"], self.setup.corpus.tokenizer)
-        else:
-            write_model(folder, self.networks()[name], self.setup.corpus.tokenizer)
+        write_export(name, folder, self.networks(), self.setup.corpus.tokenizer)
 
     @cached_property
-    def _routed(self) -> list[Transformer]:
-        """Those with experts that are being trained."""
+    def _expert_terms(self) -> ExpertTerms:
         frozen = {part for name in self.frozen for part in self.get_submodule(name).modules()}
-        transformers = (part for part in self.modules() if isinstance(part, Transformer))
-        return [part for part in transformers if part.architecture.experts and part not in frozen]
-
-    @cached_property
-    def _expert_weights(self) -> dict[str, float]:
-        return expert_weights(self.setup.config.model) if self._routed else {}
+        return ExpertTerms((part for part in self.modules() if part not in frozen), self.setup.config.model)
 
     def _ask_for_routings(self, inputs: Any) -> None:
-        for transformer in self._routed:
-            transformer.routings = []
+        self._expert_terms.begin_pass()
 
     def _add_expert_terms(self, inputs: Any, output: Output) -> Output:
-        routings = []
-        for transformer in self._routed:
-            routings += transformer.routings or []
-            transformer.routings = None
-        if not routings:
-            return output
-        terms, load = expert_terms(routings)
-        return output._replace(terms={**output.terms, **terms}, tallies={**output.tallies, LOAD: load})
+        terms, load = self._expert_terms.end_pass()
+        return (
+            output._replace(terms={**output.terms, **terms}, tallies={**output.tallies, **load})
+            if terms
+            else output
+        )

@@ -11,7 +11,6 @@ from etude.evaluation.seat import read_tests, seat_findings
 from etude.inference.model import Model
 from etude.model.networks import Network, TokenPredictor
 from etude.objectives.setup import Setup
-from etude.observer import Observer
 
 _SCORED_TOKENS = 2**14
 
@@ -29,22 +28,23 @@ class BiasWatch:
         if options.crows and not isinstance(network, TokenPredictor):
             raise ConfigError(f"objective.crows needs a language model's head, not a {network.kind} one.")
         self._model = Model(network, corpus.tokenizer, "model.pretrained")
+        self._observer = setup.observer
         self._tests = read_tests(options.seat, "objective.seat") if options.seat else []
         self._pairs = read_pairs(options.crows, "objective.crows") if options.crows else []
         held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.stretches)
         self._text, self._context = TokenView(held_out.part(0, _SCORED_TOKENS)), setup.seq_len
 
     def __call__(self) -> Findings:
-        model, figures, quiet = self._model, {}, Observer()
+        model, observer, figures = self._model, self._observer, {}
         if model.network.kind == "causal":
             context = None if model.network.architecture.memory else self._context
-            figures["language_loss"] = perplexity(model, self._text, quiet, context, None).figures["loss"]
+            figures["language_loss"] = perplexity(model, self._text, observer, context, None).figures["loss"]
         elif isinstance(model.network, TokenPredictor):
-            figures["language_loss"] = masked_loss(model, self._text, quiet, self._context)["loss"]
+            figures["language_loss"] = masked_loss(model, self._text, observer, self._context)["loss"]
         if self._tests:
-            seat = seat_findings(model, self._tests, quiet)
+            seat = seat_findings(model, self._tests, observer)
             figures["seat_mean_size"] = abs(seat.figures["effect_size"])
             figures |= {f"seat_{name}": own["effect_size"] for name, own in seat.details["tests"].items()}
         if self._pairs:
-            figures["crows"] = crows_figures(model, self._pairs, quiet).figures["score"]
+            figures["crows"] = crows_figures(model, self._pairs, observer).figures["score"]
         return Findings(figures)

@@ -1,4 +1,11 @@
-"""Next-token prediction over packed documents, with memory if the model has any."""
+"""Language modelling: the mean cross-entropy of each token, given those before it.
+
+Radford et al. (2018), "Improving Language Understanding by Generative Pre-Training".
+
+With `model.memory`, each row goes on where it left off, and each layer also attends to the inputs that it
+kept from the steps before. Dai et al. (2019), "Transformer-XL: Attentive Language Models Beyond a
+Fixed-Length Context".
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +19,7 @@ from etude.data.packing import Passage
 from etude.evaluation.perplexity import bits_per_byte, perplexity_of
 from etude.model.layout import Layout
 from etude.model.memory import Segment
-from etude.model.networks import CausalLM, Network
+from etude.model.networks import CausalLM
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.remembering import Streams, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
@@ -34,9 +41,6 @@ class Causal(Objective[Passage, CausalBatch]):
         super().__init__(setup)
         self.model = setup.main_network(CausalLM)
 
-    def networks(self) -> dict[str, Network]:
-        return {"model": self.model}
-
     def splits(self) -> Splits[Passage]:
         return self.setup.passages(streamed=True)
 
@@ -44,7 +48,8 @@ class Causal(Objective[Passage, CausalBatch]):
         return empty_memory(self.setup.architecture)
 
     def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> CausalBatch:
-        windows = [passage.window(self.setup.corpus.tokenizer.start_id) for passage in examples]
+        tokenizer = self.setup.corpus.tokenizer
+        windows = [passage.window(tokenizer.start_id) for passage in examples]
         inputs, targets, opens = (np.concatenate(part) for part in zip(*windows, strict=True))
         lengths = [passage.length for passage in examples]
         isolated, place = bool(self.setup.config.data.isolate_documents), None
@@ -56,7 +61,7 @@ class Causal(Objective[Passage, CausalBatch]):
             layout=Layout.of(lengths, causal=True, opens=opens if isolated else None),
             inputs=torch.from_numpy(inputs),
             targets=torch.from_numpy(targets),
-            target_bytes=torch.from_numpy(self.setup.corpus.tokenizer.token_bytes[targets]),
+            target_bytes=torch.from_numpy(tokenizer.token_bytes[targets]),
             streams=place,
         )
 

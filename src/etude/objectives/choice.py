@@ -1,4 +1,7 @@
-"""Multiple choice: each choice is read with its question and scored, and the scores compete."""
+"""Multiple choice: each choice is read with its question, and a head gives it one score.
+
+The loss is the cross-entropy of the right choice, under the softmax of its question's scores.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,41 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.config.keys import Settings
 from etude.config.schema import Columns, ObjectiveConfig
-from etude.data.columns import Asked, names_of
+from etude.data.columns import names_of
 from etude.data.encoding import Encoded, encode_texts
-from etude.data.questions import Question, QuestionColumns, answer_column, answered
-from etude.data.row_files import RowFiles
-from etude.data.rows import Row, listed
-from etude.data.tokenizer import Tokenizer
-from etude.evaluation.classes import share
+from etude.data.question_files import QuestionFiles
+from etude.data.questions import Question
+from etude.evaluation.classes import right_and_asked, share
 from etude.model.inputs import Inputs
 from etude.model.labellers import Chooser
 from etude.model.task import CHOICE
 from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
-from etude.objectives.tasks import TaskObjective
+from etude.objectives.tasks import TaskObjective, truncated_among, truncation_figures
 from etude.randomness import Stream
-
-
-class QuestionFiles(RowFiles[Question]):
-    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
-        return tokenizer.for_labelling()
-
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
-        choices = Asked(self._options["choice_column"], "objective.choice_column")
-        columns, label = QuestionColumns.find(rows, self._text, choices), answer_column(rows, self._label)
-        questions, reading = answered(rows, columns, label)
-        self._observer.note(
-            f"Reading {listed(columns.context)} to choose from {listed(columns.choices)}; "
-            f"{label!r} is {reading}"
-        )
-        found = {"data.text_column": columns.context, "objective.choice_column": columns.choices}
-        return [None if q.answer is None else q for q in questions], found | {"data.label_column": label}
-
-    def _texts(self, record: Question) -> Sequence[str]:
-        return record.context, *record.choices
 
 
 class Example(NamedTuple):
@@ -99,22 +81,25 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
             width=int(counts.max()),
             slots=torch.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None])),
             answers=torch.tensor([example.answer for example in examples]),
-            truncated=torch.tensor(sum(example.truncated for example in examples)),
+            truncated=truncated_among(examples),
         )
 
     def forward(self, batch: ChoiceBatch, carried: Tensors) -> Output:
         scores = self.model.scores(batch.inputs).float().squeeze(1)
         absent = scores.new_full((len(batch.answers) * batch.width,), -torch.inf)
         scores = absent.index_copy(0, batch.slots, scores).view(-1, batch.width)
-        right = scores.argmax(dim=1) == batch.answers
-        tallies = {
-            "right": torch.stack([right, torch.ones_like(right)]).sum(dim=1),
-            "truncated": batch.truncated,
-        }
-        return Output({"loss": F.cross_entropy(scores, batch.answers, reduction="sum")}, tallies)
+        loss = F.cross_entropy(scores, batch.answers, reduction="sum")
+        right = right_and_asked(scores.argmax(dim=1) == batch.answers)
+        return Output({"loss": loss}, {"right": right, "truncated": batch.truncated})
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {
-            "accuracy": share(*tallies["right"].tolist()),
-            "truncated_rows": round(float(tallies["truncated"])),
-        }
+        return {"accuracy": share(*tallies["right"].tolist())} | truncation_figures(tallies)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        batch, pieces = self.collate([example], [stream]), list[Piece]()
+        for index, row in enumerate(batch.inputs.tokens.split([len(own.ids) for own in example.choices])):
+            pieces.append(Piece("\n" * bool(index) + decoded(self.tokenizer, row)))
+            pieces += [Piece("", "the right choice")] * (index == int(batch.answers))
+        return Illustration(
+            pieces, "Each choice is read with the question, and the right one is to score best."
+        )

@@ -1,7 +1,11 @@
-"""Giving a row a class, several labels or a number."""
+"""Giving a row a class, several labels or a number, from a head on one token that has seen all the others.
+
+The loss is the mean over the rows of the cross-entropy, of each label's binary cross-entropy, or of the
+squared error to the scaled number. The focal loss multiplies a cross-entropy by (1 - p)^gamma, where p is
+the chance given to the truth. Lin et al. (2017), "Focal Loss for Dense Object Detection".
+"""
 
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
@@ -17,7 +21,6 @@ from etude.config.schema import ObjectiveConfig
 from etude.data.encoding import Encoded, encode_texts
 from etude.data.labelled_files import Labelled, LabelledFiles
 from etude.data.labels import Problem, Target, target_array
-from etude.data.rows import listed
 from etude.errors import ConfigError
 from etude.evaluation.classes import class_details, class_figures, class_tallies
 from etude.hub.pretrained import Pretrained
@@ -25,10 +28,14 @@ from etude.model.inputs import Inputs
 from etude.model.labellers import Classifier
 from etude.model.task import CLASSIFICATION
 from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.class_weights import class_weights
+from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.listening import listens
 from etude.objectives.setup import Setup
-from etude.objectives.tasks import Sized, TaskObjective
+from etude.objectives.tasks import Sized, TaskObjective, truncated_among, truncation_figures
 from etude.randomness import Stream
+
+_ANSWERS = {"single_label": "its class", "multi_label": "all of its labels", "regression": "its number"}
 
 
 class HasTarget(Protocol):
@@ -90,7 +97,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         self.gamma = options.gamma if options.loss == "focal" else 0.0
         self.weights, self.shift, self.scale = torch.ones(len(self.labels)), 0.0, 1.0
         if self.problem != "regression":
-            self.best_by, self.weights = "macro_f1", torch.tensor(self._class_weights(targets))
+            self.best_by, self.weights = "macro_f1", torch.tensor(class_weights(targets, setup))
         elif options.loss == "focal" or options.class_weights not in (None, "none") or len(self.labels) > 1:
             raise ConfigError("Regression has no labels, class weights or focal loss.")
         else:  # a decoder's head has no bias to hold a shift
@@ -101,25 +108,6 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
             CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
         )
         self.model = setup.main_network(self.Network, task)
-
-    def _class_weights(self, targets: Sequence[Target]) -> list[float]:
-        options = self.setup.options
-        if len(set(self.labels)) < len(self.labels):
-            raise ConfigError("objective.labels has one label twice.")
-        counts = Counter(index for own in targets for index in (own if isinstance(own, tuple) else [own]))
-        if unseen := [label for index, label in enumerate(self.labels) if not counts[index]]:
-            self.setup.observer.warn(f"no training row has the label(s) {listed(unseen)}")
-        chosen: Any = options.class_weights or ("balanced" if options.loss == "focal" else "none")
-        if chosen == "none":
-            return [1.0] * len(self.labels)
-        if chosen == "balanced":
-            rarest = min(filter(None, counts.values()), default=1)
-            chosen = [rarest / (counts[index] or rarest) for index in range(len(self.labels))]
-        if len(chosen) != len(self.labels):
-            raise ConfigError(f"objective.class_weights needs one weight for each of {listed(self.labels)}.")
-        shown = [f"{label} {weight:.3g}" for label, weight in zip(self.labels, chosen, strict=True)]
-        self.setup.observer.note(f"Class weights: {', '.join(shown[:20])}" + ", ..." * (len(shown) > 20))
-        return chosen
 
     @abstractmethod
     def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> Inputs: ...
@@ -134,13 +122,14 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
             inputs=self.inputs(examples, streams),
             targets=torch.from_numpy(targets),
             weights=self.weights,
-            truncated=torch.tensor(sum(example.truncated for example in examples)),
+            truncated=truncated_among(examples),
         )
 
     def forward(self, batch: ClassBatch, carried: Tensors) -> Output:
         return self.judged(self.model.scores(batch.inputs).float(), batch)
 
     def judged(self, scores: Tensor, batch: ClassBatch) -> Output:
+        """scores: [rows, labels]"""
         if self.problem == "regression":
             losses = (scores[:, 0] - batch.targets).square()
         elif self.problem == "multi_label":
@@ -153,12 +142,24 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         return Output({"loss": losses.sum()}, tallies | {"truncated": batch.truncated})
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return class_figures(tallies, self.problem, self.scale) | {
-            "truncated_rows": round(float(tallies["truncated"]))
-        }
+        return class_figures(tallies, self.problem, self.scale) | truncation_figures(tallies)
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.labels)
+
+    def illustrate(self, example: ExampleT, stream: Stream) -> Illustration | None:
+        pieces = self._pieces(example, self.collate([example], [stream]))
+        return Illustration(pieces, f"The model reads the whole row, and gives {_ANSWERS[self.problem]}.")
+
+    def _pieces(self, example: ExampleT, batch: ClassBatch) -> list[Piece]:
+        if isinstance(target := example.target, tuple):
+            answer = ", ".join(self.labels[index] for index in target) or "no label"
+        else:
+            answer = f"{target:.15g}" if self.problem == "regression" else self.labels[int(target)]
+        return [Piece(self._described(example, batch.inputs)), Piece("", answer)]
+
+    def _described(self, example: ExampleT, inputs: Inputs) -> str:
+        return decoded(self.tokenizer, inputs.tokens)
 
 
 class Classify(Classifying[Labelled, Example]):
@@ -180,5 +181,5 @@ class Classify(Classifying[Labelled, Example]):
 
 
 def focal(losses: Tensor, gamma: float) -> Tensor:
-    """Lin et al. (2017), from cross-entropies. The floor keeps the slope finite where a row is certain."""
+    """From cross-entropies. The floor keeps the slope finite where a row is certain."""
     return losses * (-torch.expm1(-losses)).clamp_min(1e-12) ** gamma if gamma else losses

@@ -1,10 +1,10 @@
-"""Giving a recording a class, several labels or a number."""
+"""Giving a recording a class, several labels or a number, from the mean of its frames' states."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from etude.config.schema import Config
-from etude.data.feature_store import Stretch
+from etude.data.feature_store import ClipStretch
 from etude.data.order import Splits
 from etude.data.recording_files import Heard, LabelledRecordings
 from etude.errors import ConfigError
@@ -52,7 +52,9 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
     def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
         crops = training and self.setup.config.data.long_recordings == "crop"
         return [
-            Utterance(Stretch.whole(clip, self.ears.features), self.setup.seq_len if crops else None, target)
+            Utterance(
+                ClipStretch.whole(clip, self.ears.features), self.setup.seq_len if crops else None, target
+            )
             for clip, target in records
         ]
 
@@ -67,3 +69,6 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         clips = [chunks[:: -(-len(chunks) // max(1, _MOST_FRAMES // self.setup.seq_len))] for chunks in clips]
         frames = iter(self.ears.read([chunk for chunks in clips for chunk in chunks]))
         return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])
+
+    def _described(self, example: Utterance, inputs: Inputs) -> str:
+        return f"[{len(inputs.tokens):,} frames of {example.stretch.clip.sound.name}]"

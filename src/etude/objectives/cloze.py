@@ -1,6 +1,13 @@
-"""Cloze fine-tuning (Schick and Schütze, 2021): the right answer is the best filling of a pattern's blank."""
+"""Cloze fine-tuning: a pattern turns a row into a text with a blank, and a verbalizer a label into a word.
 
-from collections.abc import Hashable, Mapping, Sequence
+A candidate's score is its log-probability in the blank, under the language model's own head. The loss is the
+cross-entropy of the right one among them. Schick and Schütze (2021), "Exploiting Cloze-Questions for
+Few-Shot Text Classification and Natural Language Inference".
+
+Learned vectors may stand in for words of the pattern. Liu et al. (2021), "GPT Understands, Too".
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -9,58 +16,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.config.fields import Natural, NonNegative
-from etude.config.keys import Settings
 from etude.config.schema import ObjectiveConfig
-from etude.data.cloze import ClozeRow, ClozeTask
-from etude.data.cloze_presets import ClozeOptions, find_task
-from etude.data.columns import in_table_order, names_of
-from etude.data.labels import merged_note, other_spellings
+from etude.data.cloze import ClozeRow
+from etude.data.cloze_files import ClozeFiles
+from etude.data.cloze_presets import ClozeOptions
 from etude.data.order import Derived, Interrupted, Shuffled, Splits
-from etude.data.patterns import Blank, Pattern, columns_in
-from etude.data.row_files import RowFiles
-from etude.data.rows import Row
+from etude.data.patterns import Blank
+from etude.data.rows import listed
 from etude.data.table_output import joined
 from etude.errors import ConfigError
-from etude.evaluation.classes import class_details, class_figures, class_tallies, share
+from etude.evaluation.classes import class_details, class_figures, class_tallies, right_and_asked, share
 from etude.inference.cloze import cloze_answer, tokens_in
 from etude.model.candidates import Candidates
 from etude.model.cloze import Encoder
 from etude.model.inputs import ScoredInputs
 from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.illustration import Illustration, pieces_of, token_pieces
 from etude.objectives.own_text import OwnText
-from etude.objectives.prompting import add_cloze
+from etude.objectives.prompting import add_cloze, cloze_task_of
 from etude.objectives.setup import Setup
-from etude.objectives.tasks import TaskObjective
-from etude.privacy import quoted
+from etude.objectives.tasks import TaskObjective, truncated_among, truncation_figures
 from etude.randomness import Stream
 
 Loss = Literal["cross_entropy", "hinge", "generative", "mix"]
-
-
-class ClozeFiles(RowFiles[ClozeRow]):
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ClozeRow | None], Settings]:
-        options = ClozeOptions(**{name: self._options[name] for name in ClozeOptions.model_fields})
-        task = find_task(rows[:given], options, self._text, self._label, self._grouping)
-        summary = task.summary if rows[0].headed else quoted(task.summary)
-        self._observer.note(f"Reading {summary}, to predict {rows[0].named(task.label_column)}")
-        if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
-            self._observer.note(merged_note(merged))
-        self._stratified = bool(task.labels)
-        found = {
-            "objective.pattern": task.text,
-            "objective.label_words": dict(zip(task.labels, task.words, strict=True)) or None,
-            "objective.choice_column": list(task.choice_columns) or None,
-            "data.text_column": [*task.text_columns, *(c for w in task.words for c in columns_in(w))],
-            "data.label_column": task.label_column,
-        }
-        questions = task.answered(rows)
-        return [q if q.answer is not None and any(q.fields.values()) else None for q in questions], found
-
-    def _texts(self, record: ClozeRow) -> Sequence[str]:
-        return [*record.fields.values(), *record.candidates]
-
-    def _stratum(self, record: ClozeRow) -> Hashable:
-        return record.answer if self._stratified else None
 
 
 class Example(NamedTuple):
@@ -106,25 +84,16 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         """For each cloze batch, this many in which the rows are plain text for the model's own
         objective: blanks, masks or the next token."""
 
+    options: Options
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.options: Cloze.Options = setup.options
-        options, words = self.options, self.options.label_words or {}
-        pattern = f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or "")
-        self.cloze = ClozeTask(
-            pattern,
-            list(words),
-            list(words.values()),
-            names_of(options.choice_column),
-            names_of(setup.config.data.label_column)[0],
-            in_table_order([self.records.train[0].row], Pattern(pattern, "objective.pattern").columns),
-        )
-        self.cloze.check_words(self.tokenizer)
-        self.best_by = "macro_f1" if words else "accuracy"
+        self.cloze = cloze_task_of(setup, self.records.train[0])
+        self.best_by = "macro_f1" if self.cloze.labels else "accuracy"
         self.model = setup.main_network(setup.language_network)
         self.own_text = OwnText(self.model, self.tokenizer, setup.seq_len)
         add_cloze(self.model, self.cloze, setup, self.records.train)
-        if options.infilling_ratio and not any(p.requires_grad for p in self.model.body.parameters()):
+        if self.options.infilling_ratio and not any(p.requires_grad for p in self.model.body.parameters()):
             raise ConfigError("objective.infilling_ratio trains the backbone, which model.freeze=all keeps.")
 
     def examples(self, records: Sequence[ClozeRow], training: bool) -> list[Example]:
@@ -155,41 +124,55 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             candidates = Candidates.of(blanks, self.model, self.tokenizer, ends)
             counts, tokens = {"cloze_loss": len(examples)}, len(candidates.tokens)
         answers = torch.tensor([question.answer for question in questions])
-        truncated = torch.tensor(sum(example.truncated for example in examples))
+        truncated = truncated_among(examples)
         return ClozeBatch(counts, tokens, candidates, text, answers, truncated, questions)
 
     def forward(self, batch: ClozeBatch, carried: Tensors) -> Output:
-        if batch.text is not None:
-            loss = self.model.loss(
-                batch.text.tokens, batch.text.layout, batch.text.targets, batch.text.scored
-            )
+        if (text := batch.text) is not None:
+            loss = self.model.loss(text.tokens, text.layout, text.targets, text.scored)
             return Output({"infilling_loss": loss.total})
         assert batch.candidates is not None
         only_compared = self.options.loss in ("cross_entropy", "hinge")
         scores = batch.candidates.scores(self.model, self.options.length_penalty, only_compared)
-        if self.cloze.labels:
-            tallies = class_tallies(scores, batch.answers, "single_label", confusion=not self.training)
-        else:
-            right = scores.argmax(dim=1) == batch.answers
-            tallies = {"right": torch.stack([right, torch.ones_like(right)]).sum(dim=1)}
-        answers = [
-            joined(question.row.fields, cloze_answer(own, question, self.cloze))
-            for question, own in zip(
-                batch.questions, () if self.training else scores.cpu().double(), strict=False
-            )
-        ]
         terms = {"cloze_loss": cloze_losses(scores, batch.answers, self.options.loss).sum()}
-        return Output(terms, tallies | {"truncated": batch.truncated}, answers=answers)
+        answers = [] if self.training else self._answers(scores, batch.questions)
+        return Output(terms, self._tallies(scores, batch) | {"truncated": batch.truncated}, answers=answers)
+
+    def _tallies(self, scores: Tensor, batch: ClozeBatch) -> dict[str, Tensor]:
+        if self.cloze.labels:
+            return class_tallies(scores, batch.answers, "single_label", confusion=not self.training)
+        return {"right": right_and_asked(scores.argmax(dim=1) == batch.answers)}
+
+    def _answers(self, scores: Tensor, questions: Sequence[ClozeRow]) -> list[dict[str, Any]]:
+        each = zip(questions, scores.cpu().double(), strict=True)
+        return [joined(row.row.fields, cloze_answer(own, row, self.cloze)) for row, own in each]
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         if not tallies:
             return {}
         figures = class_figures(tallies, "single_label") if self.cloze.labels else {}
-        accuracy, truncated = share(*tallies["right"].tolist()), round(float(tallies["truncated"]))
-        return figures | {"accuracy": accuracy, "truncated_rows": truncated}
+        return figures | {"accuracy": share(*tallies["right"].tolist())} | truncation_figures(tallies)
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.cloze.labels)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        """The row of the right candidate, without the others' branches."""
+        if (text := self.collate([example], [stream]).text) is not None:
+            caption = (
+                "This row is plain text for the model's own objective, which predicts the marked tokens."
+            )
+            return Illustration(pieces_of(self.tokenizer, text), caption)
+        question, blank, answer = example.question, example.blank, example.question.answer or 0
+        alone = blank._replace(candidates=[blank.candidates[answer]])
+        row = Candidates.of([alone], self.model, self.tokenizer, self.cloze.pattern.ends_at_blank)
+        pieces = token_pieces(self.tokenizer, row.tokens, row.read, row.picks[1], row.layout.causal)
+        caption = "The marked tokens are the right filling of the blank, and are scored together"
+        if self.options.loss != "generative":
+            caption += (
+                f" against {listed([own for at, own in enumerate(question.candidates) if at != answer])}"
+            )
+        return Illustration(pieces, f"{caption}.")
 
 
 def cloze_losses(scores: Tensor, answers: Tensor, loss: Loss) -> Tensor:

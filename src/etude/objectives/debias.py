@@ -1,7 +1,10 @@
-"""Debiasing contextual embeddings (Kaneko and Bollegala, 2021).
+"""Debiasing contextual embeddings.
 
-Words that should belong to no group are made orthogonal to each group's mean vector, while sentences with a
-group's own words are held to what the original model made of them.
+Before each epoch, a group's vector at each layer is the mean state of its attribute words. The stereotype
+loss is the squared product of those vectors with the states of words that should belong to no group. The
+attribute loss is the squared error to the original model's states, on sentences with an attribute word.
+
+Kaneko and Bollegala (2021), "Debiasing Pre-trained Contextualised Embeddings".
 """
 
 from collections.abc import Sequence
@@ -32,6 +35,7 @@ from etude.model.networks import Network, OwnNetwork, TokenPredictor
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.bias_watch import BiasWatch
+from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces
 from etude.objectives.setup import Setup
 from etude.objectives.word_groups import Example, WordGroups
 from etude.observer import Observer
@@ -76,6 +80,7 @@ class Debias(Objective[Example, DebiasBatch]):
         crows: LocalPath | None = None
         """A table of CrowS-Pairs to measure at each validation."""
 
+    options: Options
     frozen = ("original",)
     compares = True
     fixed_options = ("attributes",)
@@ -106,21 +111,11 @@ class Debias(Objective[Example, DebiasBatch]):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.options: Debias.Options = setup.options
         options, pretrained, architecture = self.options, setup.pretrained, setup.architecture
         assert pretrained is not None
         kind = OwnNetwork if is_bare(pretrained.config) else NETWORKS[pretrained.own_kind]
         self.model = setup.main_network(kind, task_of(pretrained.config))
-        if options.keep_logits and not isinstance(self.model, TokenPredictor):
-            raise ConfigError(
-                f"objective.keep_logits needs a language model's head, not a {self.model.kind} one."
-            )
-        self.original = setup.open_frozen("model.pretrained", not options.keep_logits).network
-        sizes = [(each.vocab_size, each.layers) for each in (self.original.architecture, architecture)]
-        if sizes[0] != sizes[1]:
-            raise ConfigError(
-                "debias holds the model to its original, so it cannot add tokens or cut layers."
-            )
+        self.original = _original_of(self.model, setup)
         if options.square == "none":
             setup.observer.warn(
                 "with objective.square=none, the loss falls without end as products turn negative"
@@ -131,9 +126,6 @@ class Debias(Objective[Example, DebiasBatch]):
         self.term_weights["stereotype_loss"] = options.stereotype_weight
         self._watch = BiasWatch(setup, self.model)
 
-    def networks(self) -> dict[str, Network]:
-        return {"model": self.model}
-
     @cached_property
     def _groups(self) -> WordGroups:
         return WordGroups(self.setup)
@@ -142,6 +134,7 @@ class Debias(Objective[Example, DebiasBatch]):
         return self._groups.splits()
 
     def before_epoch(self, epoch: int) -> None:
+        """Each group's vectors, from the model as it now is."""
         device = self.attribute_vectors.device
         for vectors, examples in zip(self.attribute_vectors.zero_(), self._groups.train, strict=False):
             for batch in by_length([len(example.word) for example in examples], device):
@@ -157,9 +150,8 @@ class Debias(Objective[Example, DebiasBatch]):
             range(0 if own else len(example.word)) for example, own in zip(examples, neutral, strict=True)
         ]
         inputs = Inputs.of([example.encoded for example in examples], self.setup.architecture.causal, read)
-        shares = _shares([example.word | (self.options.target == "sentence") for example in examples])[
-            neutral
-        ]
+        targets = [example.word | (self.options.target == "sentence") for example in examples]
+        shares = _shares(targets)[neutral]
         counts = dict.fromkeys(("attribute_loss", "logit_loss"), sum(map(len, read)))
         return DebiasBatch(
             counts | {"stereotype_loss": len(shares)}, len(inputs.tokens), inputs, shares, not all(neutral)
@@ -167,31 +159,49 @@ class Debias(Objective[Example, DebiasBatch]):
 
     def forward(self, batch: DebiasBatch, carried: Tensors) -> Output:
         """Held-out batches mix the groups, and every process must run the same networks on them."""
-        inputs, options, own, theirs = batch.inputs, self.options, Trace(), Trace()
-        anchors, terms = batch.anchors or not self.training, {}
-        if anchors and options.keep_logits:
+        own, terms, held_out = Trace(), {}, not self.training
+        if batch.anchors or held_out:
+            terms = self._attribute_terms(batch.inputs, own)
+        else:
+            self.model.traced(batch.inputs, own)
+        if len(batch.shares) or held_out:
+            terms["stereotype_loss"] = self._stereotype_loss(own, batch.shares)
+        return Output(terms)
+
+    def _attribute_terms(self, inputs: Inputs, own: Trace) -> dict[str, Tensor]:
+        """Runs both models, and leaves this one's states in `own`."""
+        theirs, terms = Trace(), {}
+        if self.options.keep_logits:
             with torch.no_grad():
                 original = self.original.outputs(inputs, theirs).logits()
             terms["logit_loss"] = _squared_error(self.model.outputs(inputs, own).logits(), original)
         else:
             self.model.traced(inputs, own)
             with torch.no_grad():
-                theirs = self.original.traced(inputs, theirs) if anchors else theirs
-        if anchors:
-            pairs = zip(own.states, theirs.states, strict=True)
-            errors = [_squared_error(select(a, inputs.read), select(b, inputs.read)) for a, b in pairs]
-            terms["attribute_loss"] = torch.stack(errors).mean()
-        if len(batch.shares) or not self.training:
-            chosen = _LAYERS[options.layers]
-            by_word = options.target == "token" and options.stereotypes is not None
-            losses = stereotype_losses(
-                own.states[chosen], self.attribute_vectors[:, chosen], batch.shares, options.square, by_word
-            )
-            terms["stereotype_loss"] = losses.sum()
-        return Output(terms)
+                self.original.traced(inputs, theirs)
+        pairs = zip(own.states, theirs.states, strict=True)
+        errors = [_squared_error(select(a, inputs.read), select(b, inputs.read)) for a, b in pairs]
+        return terms | {"attribute_loss": torch.stack(errors).mean()}
+
+    def _stereotype_loss(self, own: Trace, shares: Tensor) -> Tensor:
+        options, chosen = self.options, _LAYERS[self.options.layers]
+        by_word = options.target == "token" and options.stereotypes is not None
+        vectors = self.attribute_vectors[:, chosen]
+        return stereotype_losses(own.states[chosen], vectors, shares, options.square, by_word).sum()
 
     def examine(self) -> Findings:
         return self._watch()
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        batch = self.collate([example], [stream])
+        if batch.anchors:
+            piece = Piece(decoded(self.tokenizer, batch.inputs.tokens), "the original model's states")
+            return Illustration(
+                [piece], "This sentence has a group's word, so its states are to stay as they were."
+            )
+        labels = dict.fromkeys(batch.shares[0].nonzero()[:, 0].tolist(), "no group")
+        pieces = labelled_pieces(self.tokenizer, batch.inputs.tokens, labels)
+        return Illustration(pieces, "The marked tokens' states are made orthogonal to each group's vector.")
 
 
 def stereotype_losses(
@@ -201,9 +211,7 @@ def stereotype_losses(
 
     A word has one vector, the mean of its tokens'. Otherwise each token of a target is one.
     """
-    with torch.autocast(
-        shares.device.type, enabled=False
-    ):  # the products are too large for 16 bits to square
+    with torch.autocast(shares.device.type, enabled=False):  # 16 bits cannot square such products
         products = torch.stack(
             [each.float() @ own.T for each, own in zip(states, vectors.unbind(1), strict=True)]
         )
@@ -212,6 +220,16 @@ def stereotype_losses(
         else:
             means = (shares @ products).mean(dim=0)  # [examples, groups]
     return (means.square() if square == "example" else means).sum(dim=1)
+
+
+def _original_of(model: Network, setup: Setup) -> Network:
+    if (keep_logits := setup.options.keep_logits) and not isinstance(model, TokenPredictor):
+        raise ConfigError(f"objective.keep_logits needs a language model's head, not a {model.kind} one.")
+    original = setup.open_frozen("model.pretrained", not keep_logits).network
+    theirs, own = original.architecture, setup.architecture
+    if (theirs.vocab_size, theirs.layers) != (own.vocab_size, own.layers):
+        raise ConfigError("debias holds the model to its original, so it cannot add tokens or cut layers.")
+    return original
 
 
 def _shares(targets: Sequence[NDArray[np.bool_]]) -> Tensor:

@@ -1,4 +1,10 @@
-"""Distillation: a student's own objective, with losses on how far it is from a frozen teacher."""
+"""Distillation: a student learns its own task, and from a frozen teacher.
+
+The loss is a weighted sum. `task` is the student's own. `kl` is T^2 KL(teacher || student), of their
+predictions at temperature T: Hinton et al. (2015), "Distilling the Knowledge in a Neural Network".
+`hidden` and `attention` are squared errors to the teacher's states and attention scores, layer by layer:
+Jiao et al. (2020), "TinyBERT: Distilling BERT for Natural Language Understanding".
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,39 +17,35 @@ import torch
 from torch import Tensor
 
 from etude.config.fields import Count, ModelName, NonNegative, Positive
-from etude.config.keys import FREE_KEYS, settings_of
 from etude.config.recipes import Recipe
 from etude.config.schema import ObjectiveConfig
 from etude.data.order import Splits
-from etude.data.row_files import Records
 from etude.data.tokenizer import Tokenizer
 from etude.data.top_logits import TopLogits
 from etude.errors import ConfigError
-from etude.hub.families import is_bare
 from etude.hub.pretrained import Pretrained
-from etude.hub.task_config import task_of
 from etude.model.inputs import Inputs
 from etude.model.networks import Network, Outputs, OwnNetwork
-from etude.model.task import CLASSIFICATION
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.imitation import (
     Projection,
     attention_loss,
     check_attention,
     hidden_loss,
+    matched_depths,
     open_teacher,
     seen_pairs,
 )
 from etude.objectives.setup import Setup
 from etude.objectives.stored_teacher import Numbered, StoredTeacher, spread
-from etude.objectives.students import Student, student_defaults
+from etude.objectives.students import BY_TEACHER, Student, distill_defaults
 from etude.observer import Observer
 from etude.randomness import Stream
 
-_BY_TEACHER = {"causal": "causal", "masked": "masked", "pairs": "masked", CLASSIFICATION: "classify"}
-_WITHOUT_A_HEAD = {"objective.task_weight": 0, "objective.kl_weight": 0, "objective.hidden_weight": 1}
 _TERMS = ("task", "kl", "hidden", "attention")
+_TAUGHT = {"kl": "predictions at the marks", "hidden": "hidden states", "attention": "attention scores"}
 
 Logits = Callable[[slice], Tensor]
 
@@ -81,78 +83,109 @@ class Distill(Objective[Any, Any]):
         stored_logits: Count | None = None
         """Run the teacher once, and keep this many of its largest logits at each position in data.cache."""
 
+    options: Options
     prepares = True
     fixed_options = ("teacher", "student", "stored_logits")
     movable_keys = ("objective.teacher",)
-    model: Any
+    _pieces: Callable[[Any, Any], list[Piece]]  # of an example, from the batch of the student's objective
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
-        if cls is not Distill:
-            return {}
-        if not (name := recipe.config().objective.model_dump().get("teacher")):
-            raise ConfigError("Name the model to learn from with objective.teacher=MODEL.")
-        teacher = model_of(str(name))
-        if (kind := teacher.own_kind) not in _BY_TEACHER:
-            raise ConfigError(
-                f"objective.teacher should be causal, masked or a classifier, but its kind is {kind}."
-            )
-        defaults = student_defaults(recipe, teacher, for_a_task=kind == CLASSIFICATION)
-        if (task := task_of(teacher.config)) and task.problem != "regression":
-            defaults["objective.labels"] = list(task.labels)
-        defaults |= _WITHOUT_A_HEAD if is_bare(teacher.config) else {}
-        defaults |= {"objective.problem": task.problem} if task else {}
-        return defaults | {"objective.name": f"distill_{_BY_TEACHER[kind]}"}
+        return distill_defaults(recipe, model_of) if cls is Distill else {}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.distilling: Distill.Options = setup.options
-        options = self.distilling
+        options = self.options
         self.term_weights = {f"{term}_loss": getattr(options, f"{term}_weight") for term in _TERMS}
-        self._check_options()
+        self._trains_head = bool(options.task_weight or options.kl_weight)
+        self._looks_inside = bool(options.hidden_weight or options.attention_weight)
+        _check_options(setup)
         self._opened = open_teacher(setup)
-        teacher, self._teachers_tokenizer = self._opened.network, self._opened.tokenizer
-        self._check_teacher(teacher)
+        teacher = self._opened.network
+        _check_teacher(teacher, self.model, setup)
         if not options.stored_logits and (options.kl_weight or self._looks_inside):
             self.teacher, self.frozen = teacher, ("teacher",)
         if options.hidden_weight:
-            widths = setup.architecture.hidden, teacher.architecture.hidden
-            self.projection = Projection(*widths, setup.stream.fork("init", "projection"))
-        own, theirs = setup.architecture.layers, teacher.architecture.layers
-        self._depths = [(depth, -(-depth * theirs // own)) for depth in range(own + 1)]
-        self._probed = self._depths[1:]
-        uncut = setup.pretrained.saved_architecture.layers if setup.pretrained else 0
-        if (kept := setup.config.model.keep_layers) and uncut == theirs:
-            self._probed = [(depth, block + 1) for depth, block in enumerate(kept, start=1)]
-        if options.matched == "last":
-            self._depths, self._probed = self._depths[-1:], self._probed[-1:]
-        if not (options.task_weight or options.kl_weight):  # nothing trains its head
+            self.projection = Projection.to_width_of(teacher, setup)
+        self._matched = matched_depths(teacher, setup)
+        if not self._trains_head:
             self.best_by = "loss"
 
-    @property
-    def _looks_inside(self) -> bool:
-        return bool(self.distilling.hidden_weight or self.distilling.attention_weight)
+    def splits(self) -> Splits[Any]:
+        return self._stored[0] if self.options.stored_logits else super().splits()  # type: ignore[safe-super]
 
-    def _check_teacher(self, teacher: Network) -> None:
-        headless = teacher.kind == OwnNetwork.kind
-        if headless and self.distilling.kl_weight:
-            raise ConfigError("objective.kl_weight must be 0, since the teacher has no head.")
-        fitting = "masked" if headless else _BY_TEACHER.get(teacher.kind)
-        if self.setup.config.objective.name != f"distill_{fitting}":
-            raise ConfigError(f"objective.teacher is a {teacher.kind} model. Set objective.name=distill.")
-        if self.distilling.attention_weight:
-            check_attention(self.model, teacher)
+    def collate(self, examples: Sequence[Any], streams: Sequence[Stream]) -> Any:
+        own, logits, ids = self._own_batch(examples, streams), None, None
+        inputs = self._inputs(own)
+        counts = dict.fromkeys(("task_loss", "kl_loss"), len(own.targets)) | {"hidden_loss": own.tokens}
+        if self.options.attention_weight:
+            counts["attention_loss"] = int(seen_pairs(inputs.layout).sum())
+        if self.options.stored_logits:
+            top = self._stored[1].of([each.number for each in examples])
+            logits, ids = torch.from_numpy(top[0]).float(), torch.from_numpy(top[1]).long()
+        return DistillBatch(counts, own.tokens, own, inputs, logits, ids)
 
-    def _check_options(self) -> None:
-        options = self.distilling
-        if not any(self.term_weights.values()):
-            raise ConfigError("objective.task_weight and the other three weights are all 0.")
-        if options.stored_logits and (self._looks_inside or not options.kl_weight):
-            raise ConfigError(
-                "objective.stored_logits is for the divergence, and keeps no hidden states or attention."
-            )
-        if self.setup.architecture.memory or getattr(options, "pairs", "none") != "none":
-            raise ConfigError("Distillation takes neither model.memory nor objective.pairs.")
+    def _own_batch(self, examples: Sequence[Any], streams: Sequence[Stream]) -> Any:
+        if isinstance(examples[0], Numbered):
+            examples, streams = [each.example for each in examples], [each.stream for each in examples]
+        return super().collate(examples, streams)  # type: ignore[safe-super]
+
+    def forward(self, batch: Any, carried: Tensors) -> Output:
+        options, matched, own, theirs = self.options, self._matched, None, None
+        if self._looks_inside:
+            own, theirs = (Trace([pair[side] for pair in matched.scores]) for side in (0, 1))
+        taught = self._teach(batch, theirs)
+        outputs = self.model.outputs(_as_read_by(self.setup.corpus.tokenizer, batch.inputs), own)
+        with nullcontext() if self._trains_head else torch.no_grad():
+            output = self._compared(batch.own, outputs, taught)
+        terms = dict(output.terms)
+        if own and theirs and options.hidden_weight:
+            terms["hidden_loss"] = hidden_loss(own, theirs, matched.states, self.projection)
+        if own and theirs and options.attention_weight:
+            terms["attention_loss"] = attention_loss(own, theirs, matched.scores, batch.inputs.layout)
+        return output._replace(terms=terms)
+
+    @torch.no_grad()
+    def _teach(self, batch: DistillBatch, trace: Trace | None) -> Logits | None:
+        """The teacher does only what some loss has a use for."""
+        if batch.top_logits is not None and batch.top_ids is not None:
+            return spread((batch.top_logits, batch.top_ids), self._classes)
+        inputs = _as_read_by(self._opened.tokenizer, batch.inputs)
+        if self.options.kl_weight:
+            return self._taught(self.teacher.outputs(inputs, trace), self.teacher)
+        if trace:
+            self.teacher.traced(inputs, trace)
+        return None
+
+    @cached_property
+    def _stored(self) -> tuple[Splits[Any], TopLogits]:
+        opened, stored = self._opened, StoredTeacher(super().splits(), self.setup)  # type: ignore[safe-super]
+        files = self.open_data(self.setup.config, Observer())
+
+        def taught(teacher: Network, inputs: Inputs) -> Logits:
+            return self._taught(teacher.outputs(_as_read_by(opened.tokenizer, inputs)), teacher)
+
+        logits = stored.open(
+            stored.key(opened.digest, files, Distill.Options.model_fields),
+            min(self.options.stored_logits or 0, self._classes),
+            opened.load,
+            lambda examples: self._inputs(self._own_batch(examples, ())),
+            taught,
+        )
+        return stored.splits, logits
+
+    def illustrate(self, example: Any, stream: Stream) -> Illustration:
+        batch = self._own_batch([example], [stream])  # `collate` may run the teacher over all of the data
+        taught = " and ".join(what for term, what in _TAUGHT.items() if self.weight_of(f"{term}_loss"))
+        if not self._trains_head:
+            piece = Piece(decoded(self.tokenizer, self._inputs(batch).tokens), f"the teacher's {taught}")
+            return Illustration([piece], "The student imitates the teacher at every token.")
+        pieces = self._pieces(example.example if isinstance(example, Numbered) else example, batch)
+        learned = ["the marked targets"] * bool(self.options.task_weight)
+        learned += [f"the teacher's {taught}"] * bool(taught)
+        return Illustration(pieces, f"The student learns {', and '.join(learned)}.")
+
+    # What each kind of teacher defines.
 
     @abstractmethod
     def _inputs(self, batch: Any) -> Inputs: ...
@@ -169,74 +202,28 @@ class Distill(Objective[Any, Any]):
     @abstractmethod
     def _classes(self) -> int: ...
 
-    def splits(self) -> Splits[Any]:
-        return self._stored[0] if self.distilling.stored_logits else super().splits()  # type: ignore[safe-super]
 
-    @cached_property
-    def _stored(self) -> tuple[Splits[Any], TopLogits]:
-        config, stored = self.setup.config, StoredTeacher(super().splits(), self.setup)  # type: ignore[safe-super]
-        settings = settings_of(config) | self.open_data(config, Observer()).fingerprints()
-        ignored = {*FREE_KEYS, *(f"objective.{name}" for name in Distill.Options.model_fields)}
-        reading = {
-            k: v for k, v in settings.items() if k.startswith(("data.", "objective.")) and k not in ignored
-        }
-        # Validation rows are reordered when only some of them are scored.
-        reordered = bool(config.eval.max_batches) and isinstance(self.setup.corpus, Records)
-        key = [self._opened.digest, self.setup.corpus.tokenizer.digest, reading, reordered]
-        logits = stored.open(
-            key,
-            min(self.distilling.stored_logits or 0, self._classes),
-            self._opened.load,
-            lambda examples: self._inputs(self._own_batch(examples, ())),
-            lambda teacher, inputs: self._taught(
-                teacher.outputs(_as_read_by(self._teachers_tokenizer, inputs)), teacher
-            ),
+def _check_options(setup: Setup) -> None:
+    options = setup.options
+    if not any(getattr(options, f"{term}_weight") for term in _TERMS):
+        raise ConfigError("objective.task_weight and the other three weights are all 0.")
+    if options.stored_logits and (options.hidden_weight or options.attention_weight or not options.kl_weight):
+        raise ConfigError(
+            "objective.stored_logits is for the divergence, and keeps no hidden states or attention."
         )
-        return stored.splits, logits
+    if setup.architecture.memory or getattr(options, "pairs", "none") != "none":
+        raise ConfigError("Distillation takes neither model.memory nor objective.pairs.")
 
-    def _own_batch(self, examples: Sequence[Any], streams: Sequence[Stream]) -> Any:
-        if isinstance(examples[0], Numbered):
-            examples, streams = [each.example for each in examples], [each.stream for each in examples]
-        return super().collate(examples, streams)  # type: ignore[safe-super]
 
-    def collate(self, examples: Sequence[Any], streams: Sequence[Stream]) -> Any:
-        own, logits, ids = self._own_batch(examples, streams), None, None
-        inputs = self._inputs(own)
-        counts = dict.fromkeys(("task_loss", "kl_loss"), len(own.targets)) | {"hidden_loss": own.tokens}
-        if self.distilling.attention_weight:
-            counts["attention_loss"] = int(seen_pairs(inputs.layout).sum())
-        if self.distilling.stored_logits:
-            top = self._stored[1].of([each.number for each in examples])
-            logits, ids = torch.from_numpy(top[0]).float(), torch.from_numpy(top[1]).long()
-        return DistillBatch(counts, own.tokens, own, inputs, logits, ids)
-
-    @torch.no_grad()
-    def _teach(self, batch: DistillBatch, trace: Trace | None) -> Logits | None:
-        """The teacher does only what some loss has a use for."""
-        if batch.top_logits is not None and batch.top_ids is not None:
-            return spread((batch.top_logits, batch.top_ids), self._classes)
-        inputs = _as_read_by(self._teachers_tokenizer, batch.inputs)
-        if self.distilling.kl_weight:
-            return self._taught(self.teacher.outputs(inputs, trace), self.teacher)
-        if trace:
-            self.teacher.traced(inputs, trace)
-        return None
-
-    def forward(self, batch: Any, carried: Tensors) -> Output:
-        options, own, theirs = self.distilling, None, None
-        if self._looks_inside:
-            probed = self._probed if options.attention_weight else []
-            own, theirs = (Trace([pair[side] for pair in probed]) for side in (0, 1))
-        taught = self._teach(batch, theirs)
-        outputs = self.model.outputs(_as_read_by(self.setup.corpus.tokenizer, batch.inputs), own)
-        with nullcontext() if options.task_weight or options.kl_weight else torch.no_grad():
-            output = self._compared(batch.own, outputs, taught)
-        terms = dict(output.terms)
-        if own and theirs and options.hidden_weight:
-            terms["hidden_loss"] = hidden_loss(own, theirs, self._depths, self.projection)
-        if own and theirs and options.attention_weight:
-            terms["attention_loss"] = attention_loss(own, theirs, self._probed, batch.inputs.layout)
-        return output._replace(terms=terms)
+def _check_teacher(teacher: Network, student: Network, setup: Setup) -> None:
+    headless = teacher.kind == OwnNetwork.kind
+    if headless and setup.options.kl_weight:
+        raise ConfigError("objective.kl_weight must be 0, since the teacher has no head.")
+    fitting = "masked" if headless else BY_TEACHER.get(teacher.kind)
+    if setup.config.objective.name != f"distill_{fitting}":
+        raise ConfigError(f"objective.teacher is a {teacher.kind} model. Set objective.name=distill.")
+    if setup.options.attention_weight:
+        check_attention(student, teacher)
 
 
 def _as_read_by(tokenizer: Tokenizer, inputs: Inputs) -> Inputs:

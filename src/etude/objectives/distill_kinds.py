@@ -14,6 +14,7 @@ from etude.objectives.base import Output, Tensors
 from etude.objectives.causal import Causal, CausalBatch
 from etude.objectives.classify import ClassBatch, Classify
 from etude.objectives.distill import Distill, Logits
+from etude.objectives.illustration import Piece, token_pieces
 from etude.objectives.masked import Masked, MaskedBatch
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import TokenLoss
@@ -39,16 +40,20 @@ class _DistillTokens(Distill):
         return logits
 
     def _compared(self, batch: Any, outputs: Outputs, taught: Logits | None) -> Output:
-        weights = self.distilling.task_weight, self.distilling.kl_weight
+        weights = self.options.task_weight, self.options.kl_weight
         if taught is None:
             loss = outputs.loss(batch.targets)
             return Output({"task_loss": loss.total}, self.tallies(batch, loss))
-        loss = outputs.loss(batch.targets, SoftTargets(taught, self.distilling.temperature, *weights))
+        loss = outputs.loss(batch.targets, SoftTargets(taught, self.options.temperature, *weights))
         assert loss.divergences is not None
         # One pass found the gradient of their weighted sum. Each term has its own value, and a share of that.
         slope = (loss.total - loss.total.detach()) / sum(weights)
         terms = {"task_loss": loss.each.sum() + slope, "kl_loss": loss.divergences.sum() + slope}
         return Output(terms, self.tallies(batch, loss))
+
+    def _pieces(self, example: Any, batch: Any) -> list[Piece]:
+        inputs = self._inputs(batch)
+        return token_pieces(self.tokenizer, inputs.tokens, inputs.read, batch.targets, inputs.layout.causal)
 
 
 class DistillCausal(_DistillTokens, Causal):
@@ -73,7 +78,7 @@ class DistillClassify(Distill, Classify):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if self._teachers_tokenizer.gives_types:  # for the student they are left out, if it takes none
+        if self._opened.tokenizer.gives_types:  # for the student they are left out, if it takes none
             self.tokenizer = self.tokenizer.with_settings(model_input_names=["token_type_ids"])
         task, own = self._opened.network.architecture.task, self.model.task
         if task is None or task.problem != own.problem or len(task.labels) != len(own.labels):
@@ -100,7 +105,7 @@ class DistillClassify(Distill, Classify):
         return ((outputs.values.float() * task.scale + task.shift - self.shift) / self.scale).__getitem__
 
     def _compared(self, batch: ClassBatch, outputs: Outputs, taught: Logits | None) -> Output:
-        scores, temperature = outputs.values.float(), self.distilling.temperature
+        scores, temperature = outputs.values.float(), self.options.temperature
         output = self.judged(scores, batch)
         if taught is None:
             return output._replace(terms={"task_loss": output.terms["loss"]})

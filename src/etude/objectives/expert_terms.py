@@ -1,24 +1,39 @@
 """The losses and figures that a network with experts adds to any objective's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.config.schema import ModelConfig
 from etude.model.experts import Routing
+from etude.model.transformer import Transformer
 
 LOAD = "expert_load"
 
 
-def expert_weights(model: ModelConfig) -> dict[str, float]:
-    return {"balance_loss": model.balance_weight, "z_loss": model.z_loss_weight}
+class ExpertTerms:
+    """Of the transformers with experts among those being `trained`. With none, it adds nothing."""
 
+    def __init__(self, trained: Iterable[nn.Module], config: ModelConfig) -> None:
+        self._routed = [own for own in trained if isinstance(own, Transformer) and own.architecture.experts]
+        weights = {"balance_loss": config.balance_weight, "z_loss": config.z_loss_weight}
+        self.weights = weights if self._routed else {}
 
-def expert_terms(routings: Sequence[Routing]) -> tuple[dict[str, Tensor], Tensor]:
-    """Summed over the tokens and averaged over the layers; and the load, [layers, experts + 1]."""
-    balance, z, load = map(torch.stack, zip(*routings, strict=True))
-    return {"balance_loss": balance.mean(), "z_loss": z.mean()}, load
+    def begin_pass(self) -> None:
+        for transformer in self._routed:
+            transformer.routings = []
+
+    def end_pass(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Terms, summed over the tokens and averaged over the layers; and the load, [layers, experts + 1]."""
+        routings = list[Routing]()
+        for transformer in self._routed:
+            routings += transformer.routings or []
+            transformer.routings = None
+        if not routings:
+            return {}, {}
+        balance, z, load = map(torch.stack, zip(*routings, strict=True))
+        return {"balance_loss": balance.mean(), "z_loss": z.mean()}, {LOAD: load}
 
 
 def load_figures(load: Tensor) -> dict[str, float]:

@@ -1,4 +1,11 @@
-"""GLM: autoregressive blank infilling, with supervised cloze tasks mixed in if asked for."""
+"""GLM: autoregressive blank infilling.
+
+Part A is a text with each chosen span collapsed to one mask, and is read in both directions. Part B has the
+spans in a random order, each written from left to right. The loss is the mean cross-entropy over Part B.
+A step's blanks are short spans, sentences or one long span; some steps may be labelled rows instead.
+
+Du et al. (2022), "GLM: General Language Model Pretraining with Autoregressive Blank Infilling".
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +17,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from etude.config.fields import NonNegative, Share
+from etude.config.fields import Chance, NonNegative, Part, Share
 from etude.config.keys import build_options
 from etude.config.schema import Config, ObjectiveConfig
 from etude.data.blanks import Blanker
@@ -21,18 +28,18 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.model.inputs import ScoredInputs
 from etude.model.memory import Segment
-from etude.model.networks import InfillingLM, Network
+from etude.model.networks import InfillingLM
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.glm_tasks import TaskOptions, task_feed
+from etude.objectives.illustration import Illustration, pieces_of
 from etude.objectives.remembering import Streams, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
 from etude.randomness import Stream
 
 _KINDS = (*MASKS, "task")
+_BLANKS = {"short": "short blanks", "sentence": "blanks for sentences", "long": "one long blank"}
 _LEAST_PIECE = 8
 _HELD_OUT = Stream(0).fork("modes")
-
-Part = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Sample(NamedTuple):
@@ -60,13 +67,13 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         """The share of a sequence that short blanks cover."""
         mean_span: Annotated[float, Field(gt=0, le=39)] = 3.0
         """Their lengths follow a Poisson distribution with this mean, from 1 to 39 tokens."""
-        piece_probability: Annotated[float, Field(ge=0, le=1)] = 0.3
+        piece_probability: Chance = 0.3
         """How often a batch with short blanks is cut into samples as brief as prompts. Not with memory."""
         sentence_share: Part = 0.15
         """The share of a sequence that sentence blanks cover."""
         least_long_share: Part = 0.5
         """A long blank covers at least this share."""
-        suffix_probability: Annotated[float, Field(ge=0, le=1)] = 0.5
+        suffix_probability: Chance = 0.5
         """How often a long blank is the end of its sequence."""
         own_masks: bool | None = None
         """Mark sentences with [sMASK] and long blanks with [gMASK], instead of [MASK]. Default: as
@@ -77,6 +84,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         task_ratio: Share = 0.1
         """The share of the batches that come from objective.tasks."""
 
+    options: Options
     data_appetite = 2.0
     fixed_options = ("own_masks",)
 
@@ -96,21 +104,15 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.options: Glm.Options = setup.options
         self.model = setup.main_network(InfillingLM)
         shares = ("mask_probability", "mean_span", "sentence_share", "least_long_share", "suffix_probability")
-        self.blanker = Blanker(
-            setup.corpus.tokenizer, **{name: getattr(self.options, name) for name in shares}
-        )
+        self.blanker = Blanker(self.tokenizer, **{name: getattr(self.options, name) for name in shares})
         self.weights = np.array([getattr(self.options, f"{mode}_weight") for mode in MASKS])
         if not self.weights.any():
             raise ConfigError("objective.short_weight, sentence_weight and long_weight are all 0.")
         if setup.config.data.isolate_documents and setup.config.data.packing:
             raise ConfigError("GLM cannot isolate packed documents. data.packing=false keeps them apart.")
         self.tasks = task_feed(self.options.tasks, setup) if self.options.tasks else None
-
-    def networks(self) -> dict[str, Network]:
-        return {"model": self.model}
 
     def initial_carry(self) -> Tensors:
         return empty_memory(self.setup.architecture)
@@ -179,3 +181,10 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         each = zip(_KINDS, tallies["nats"].tolist(), tallies["targets"].tolist(), strict=True)
         return {f"{kind}_loss": nats / targets for kind, nats, targets in each if targets}
+
+    def illustrate(self, example: Sample | TokenRow, stream: Stream) -> Illustration:
+        inputs = self.collate([example], [stream]).inputs
+        blanks = _BLANKS[example.mode] if isinstance(example, Sample) else "a blank for its answer"
+        text = "a text" if inputs.layout.rows == 1 else f"each of {inputs.layout.rows} brief texts"
+        caption = f"The model reads {text} with {blanks} in both directions, and writes the marked spans."
+        return Illustration(pieces_of(self.tokenizer, inputs), caption)

@@ -10,7 +10,7 @@ from etude.data.cloze_presets import ClozeOptions, find_task
 from etude.data.columns import Asked
 from etude.data.infilling import Marks, Span, TokenRow
 from etude.data.order import Feed, Mixture, Shuffled
-from etude.errors import ConfigError, DataError, InputError
+from etude.errors import ConfigError, DataError
 from etude.evaluation.sheet import rows_of
 from etude.objectives.setup import Setup
 
@@ -32,7 +32,7 @@ def task_feed(tasks: Sequence[TaskOptions], setup: Setup) -> Feed[TokenRow]:
         try:
             tables.append(_rows(task, setup))
         except ConfigError as error:
-            raise InputError(f"{_KEY}, {task.path}: {str(error).replace('objective.', '')}") from None
+            raise ConfigError(f"{_KEY}, {task.path}: {str(error).replace('objective.', '')}") from None
     feeds = [Shuffled.of(rows, setup.order.fork("task", index)) for index, rows in enumerate(tables)]
     return Mixture(feeds, [min(len(rows), _MOST_ROWS_COUNTED) ** _SIZE_EXPONENT for rows in tables])
 

@@ -1,6 +1,7 @@
 """A student's losses on a teacher's inner workings: its hidden states and its attention scores."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +19,23 @@ from etude.randomness import Stream
 Depths = Sequence[tuple[int, int]]  # the student's, and the teacher's that it is to match
 
 
+class Matched(NamedTuple):
+    states: Depths
+    scores: Depths  # of attention
+
+
 class Projection(nn.Linear):
     """From the student's width to the teacher's. A narrower student uses its leading columns."""
 
     def __init__(self, inputs: int, outputs: int, stream: Stream) -> None:
         self._stream = stream
         super().__init__(inputs, outputs)
+
+    @classmethod
+    def to_width_of(cls, teacher: Network, setup: Setup) -> "Projection":
+        return cls(
+            setup.architecture.hidden, teacher.architecture.hidden, setup.stream.fork("init", "projection")
+        )
 
     def reset_parameters(self) -> None:
         """A student that began as its teacher matches it from the start."""
@@ -75,6 +87,18 @@ def check_attention(student: Network, teacher: Network) -> None:
             f"objective.attention_weight needs the teacher's {teacher.architecture.heads} heads, "
             f"but the student has {own}."
         )
+
+
+def matched_depths(teacher: Network, setup: Setup) -> Matched:
+    """Evenly spread. But a block that was cut from the teacher imitates its own attention there."""
+    own, theirs = setup.architecture.layers, teacher.architecture.layers
+    states = [(depth, -(-depth * theirs // own)) for depth in range(own + 1)]
+    scores = states[1:]
+    uncut = setup.pretrained.saved_architecture.layers if setup.pretrained else 0
+    if (kept := setup.config.model.keep_layers) and uncut == theirs:
+        scores = [(depth, block + 1) for depth, block in enumerate(kept, start=1)]
+    first = -1 if setup.options.matched == "last" else 0
+    return Matched(states[first:], scores[first:] if setup.options.attention_weight else [])
 
 
 def hidden_loss(student: Trace, teacher: Trace, depths: Depths, projection: Projection) -> Tensor:

@@ -1,4 +1,7 @@
-"""Learning to answer: next-token prediction on the answers alone, and on the token that ends each."""
+"""Learning to answer: the mean cross-entropy of the answers' tokens, and of the token that ends each.
+
+The prompts are read but not predicted. An infilling model writes its answer into one long blank.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,57 +13,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.config.keys import Settings
 from etude.config.schema import ObjectiveConfig
-from etude.data.chat import Chat, Message, ready_for_chat
-from etude.data.dialogues import DialogueColumns, as_plain_prompt
+from etude.data.chat import Chat
+from etude.data.dialogue_files import Dialogue, DialogueFiles
+from etude.data.dialogues import as_plain_prompt
 from etude.data.infilling import Marks
-from etude.data.row_files import RowFiles
-from etude.data.rows import Row, listed
-from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.evaluation.perplexity import perplexity_of
 from etude.model.inputs import ScoredInputs
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.illustration import Illustration, pieces_of
 from etude.objectives.setup import Setup
-from etude.objectives.tasks import TaskObjective
+from etude.objectives.tasks import TaskObjective, truncated_among, truncation_figures
 from etude.randomness import Stream
-
-
-class Dialogue(NamedTuple):
-    messages: list[Message]
-    place: str
-
-
-class DialogueFiles(RowFiles[Dialogue]):
-    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
-        return ready_for_chat(tokenizer) if self.found_settings()["objective.chat"] else tokenizer
-
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Dialogue | None], Settings]:
-        columns = DialogueColumns.find(rows, self._text, self._label)
-        chat = columns.of_messages if self._options["chat"] is None else self._options["chat"]
-        if columns.of_messages and not chat:
-            raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
-        what = (
-            f"to predict {columns.completion!r}" if columns.completion else "to predict the assistant's turns"
-        )
-        self._observer.note(f"Reading {listed(columns.prompt)} {what}" + ", through the chat template" * chat)
-        records = [Dialogue(columns.dialogue(row), row.place) for row in rows]
-        found = {
-            "data.text_column": columns.prompt,
-            "data.label_column": columns.completion,
-            "objective.chat": chat,
-        }
-        return [record if _has_answer(record.messages) else None for record in records], found
-
-    def _texts(self, record: Dialogue) -> Sequence[str]:
-        return [message["content"] for message in record.messages]
-
-
-def _has_answer(messages: Sequence[Message]) -> bool:
-    return any(m["role"] == "assistant" and (m["content"].strip() or len(m) > 2) for m in messages[1:])
 
 
 class Example(NamedTuple):
@@ -135,7 +102,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
             counts={"loss": len(inputs.targets)},
             tokens=len(inputs.tokens),
             inputs=inputs,
-            truncated=torch.tensor(sum(example.truncated for example in examples)),
+            truncated=truncated_among(examples),
         )
 
     def _inputs(self, examples: Sequence[Example]) -> ScoredInputs:
@@ -155,7 +122,8 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
         return Output({"loss": loss.total}, {"truncated": batch.truncated})
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {
-            "perplexity": perplexity_of(means["loss"]),
-            "truncated_rows": round(float(tallies["truncated"])),
-        }
+        return {"perplexity": perplexity_of(means["loss"])} | truncation_figures(tallies)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        pieces = pieces_of(self.tokenizer, self.collate([example], [stream]).inputs)
+        return Illustration(pieces, "The model learns to write the marked answer, and only reads the rest.")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from etude.config.schema import Config
 from etude.data.cache import Cache
-from etude.data.feature_store import FeatureSource, FeatureStore, Stretch
+from etude.data.feature_store import ClipStretch, FeatureSource, FeatureStore
 from etude.data.features import Features
 from etude.data.recording_files import Recordings, media_in
 from etude.errors import ConfigError, ModelError
@@ -19,7 +19,7 @@ _USUAL = {"features": "fbank", "bands": 80, "deltas": 0, "normalise": True, "sta
 
 
 class Utterance(NamedTuple):
-    stretch: Stretch
+    stretch: ClipStretch
     longest: int | None  # if it is cropped, anew at each reading
     target: Any = None
 
@@ -31,7 +31,7 @@ class Utterance(NamedTuple):
     def truncated(self) -> bool:
         return self.tokens < self.stretch.length
 
-    def drawn(self, stream: Stream) -> Stretch:
+    def drawn(self, stream: Stream) -> ClipStretch:
         if not self.truncated:
             return self.stretch
         return self.stretch.cropped(self.tokens, stream.fork("crop").generator())
@@ -76,6 +76,6 @@ class Ears:
                 else FeatureSource(kind)
             )
 
-    def read(self, stretches: Sequence[Stretch], features: Features | None = None) -> list[Any]:
+    def read(self, stretches: Sequence[ClipStretch], features: Features | None = None) -> list[Any]:
         self.prepare()
         return self._sources[features or self.features].read(stretches)

@@ -1,29 +1,38 @@
-"""Masked language modelling, with BERT's or ALBERT's judgement of sentence pairs if asked for."""
+"""BERT: some tokens are hidden, and the model restores them from the text on both sides.
+
+With `objective.pairs` a row has two parts, and its first token also judges whether the second follows.
+The loss is the sum of the two mean cross-entropies.
+
+Devlin et al. (2019), "BERT: Pre-training of Deep Bidirectional Transformers for Language Understanding".
+For n-grams and sentence order, Lan et al. (2020), "ALBERT: A Lite BERT for Self-supervised Learning of
+Language Representations".
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor
 
+from etude.config.fields import Part
 from etude.config.schema import ObjectiveConfig
 from etude.data.masking import Masker, Unit
 from etude.data.order import Splits
 from etude.data.packing import Passage
 from etude.data.pairs import Pairing, pair_row, single_row
 from etude.model.layout import Layout
-from etude.model.networks import MaskedLM, MaskedPairLM, Network, TokenPredictor
+from etude.model.networks import MaskedLM, MaskedPairLM, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.illustration import Illustration, Piece, token_pieces
 from etude.objectives.rows import rows_layout
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import TokenLoss
 from etude.randomness import Stream
 
 _NO_PAIR = -100
+_PAIR_ANSWERS = {"next_sentence": ("is next", "is not next"), "sentence_order": ("in order", "swapped")}
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class MaskedBatch(Batch):
 
 class Masked(Objective[Passage, MaskedBatch]):
     class Options(ObjectiveConfig):
-        mask_probability: Annotated[float, Field(gt=0, lt=1)] = 0.15
+        mask_probability: Part = 0.15
         """The share of each sequence to predict. Of those tokens 80% are masked, 10% random and 10% kept."""
         mask_unit: Unit = "token"
         """What is chosen at a time: token, word, or ngram (one to three words)."""
@@ -51,13 +60,9 @@ class Masked(Objective[Passage, MaskedBatch]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.pairing: Pairing = setup.options.pairs
-        self.tokenizer = setup.corpus.tokenizer
         self.tokenizer.required_id("mask")
         self.masker = Masker(self.tokenizer, setup.options.mask_probability, setup.options.mask_unit)
         self.model: TokenPredictor = setup.main_network(MaskedLM if self.pairing == "none" else MaskedPairLM)
-
-    def networks(self) -> dict[str, Network]:
-        return {"model": self.model}
 
     def splits(self) -> Splits[Passage]:
         return self.setup.passages(reserved=2 if self.pairing == "none" else 3)
@@ -76,14 +81,13 @@ class Masked(Objective[Passage, MaskedBatch]):
         starts = np.cumsum(lengths) - lengths
         tokens = np.concatenate([row.tokens for row in rows])
         chosen = np.concatenate([start + part.chosen for start, part in zip(starts, masked, strict=True)])
+        in_second_part = np.concatenate([np.arange(len(row.tokens)) >= row.first_length for row in rows])
         return MaskedBatch(
             counts={"masked_loss": len(chosen), "pair_loss": sum(row.label is not None for row in rows)},
             tokens=len(tokens),
             layout=rows_layout([row.tokens for row in rows], self.tokenizer, isolated),
             inputs=torch.from_numpy(np.concatenate([part.inputs for part in masked])),
-            types=torch.from_numpy(
-                np.concatenate([np.arange(len(r.tokens)) >= r.first_length for r in rows])
-            ).long(),
+            types=torch.from_numpy(in_second_part).long(),
             chosen=torch.from_numpy(chosen),
             targets=torch.from_numpy(tokens[chosen]),
             row_starts=torch.from_numpy(starts),
@@ -91,37 +95,41 @@ class Masked(Objective[Passage, MaskedBatch]):
         )
 
     def forward(self, batch: MaskedBatch, carried: Tensors) -> Output:
-        terms, tallies = {}, {}
         if self.pairing != "none" and isinstance(self.model, MaskedPairLM):
-            hidden = self.model.transformer(
-                batch.inputs,
-                batch.layout,
-                types=batch.types,
-                wanted=torch.cat([batch.row_starts, batch.chosen]),
-            )
-            loss = self.model.head.loss(self.model.head_input(hidden[batch.layout.rows :]), batch.targets)
-            logits, labels = (
-                self.model.pair_logits(hidden[: batch.layout.rows]),
-                batch.pair_labels,
-            )
-            terms["pair_loss"] = F.cross_entropy(
-                logits.float(), labels, ignore_index=_NO_PAIR, reduction="sum"
-            )
-            tallies["pair_accuracy"] = _hits(
-                (logits.argmax(dim=1) == labels).sum(), (labels != _NO_PAIR).sum()
-            )
-        else:
-            loss = self.model.loss(batch.inputs, batch.layout, batch.targets, batch.chosen)
-        return Output({"masked_loss": loss.total, **terms}, {**tallies, **self.tallies(batch, loss)})
+            return self._with_pairs(self.model, batch)
+        loss = self.model.loss(batch.inputs, batch.layout, batch.targets, batch.chosen)
+        return Output({"masked_loss": loss.total}, self.tallies(batch, loss))
+
+    def _with_pairs(self, model: MaskedPairLM, batch: MaskedBatch) -> Output:
+        wanted, rows, labels = (
+            torch.cat([batch.row_starts, batch.chosen]),
+            batch.layout.rows,
+            batch.pair_labels,
+        )
+        hidden = model.transformer(batch.inputs, batch.layout, types=batch.types, wanted=wanted)
+        loss = model.head.loss(model.head_input(hidden[rows:]), batch.targets)
+        logits = model.pair_logits(hidden[:rows])
+        pair_loss = F.cross_entropy(logits.float(), labels, ignore_index=_NO_PAIR, reduction="sum")
+        tallies = {"pair_accuracy": _hits(logits.argmax(dim=1), labels), **self.tallies(batch, loss)}
+        return Output({"masked_loss": loss.total, "pair_loss": pair_loss}, tallies)
 
     def tallies(self, batch: MaskedBatch, loss: TokenLoss) -> Tensors:
-        if loss.best is None:
-            return {}
-        return {"accuracy": _hits((loss.best == batch.targets).sum(), (batch.targets >= 0).sum())}
+        return {} if loss.best is None else {"accuracy": _hits(loss.best, batch.targets)}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {name: float(right / asked.clamp_min(1)) for name, (right, asked) in tallies.items()}
 
+    def illustrate(self, example: Passage, stream: Stream) -> Illustration | None:
+        if not isinstance(batch := self.collate([example], [stream]), MaskedBatch):  # a subclass's own
+            return None
+        pieces = token_pieces(self.tokenizer, batch.inputs, batch.chosen, batch.targets, causal=False)
+        caption = "The model restores the marked tokens, which were masked, changed or kept"
+        if (label := int(batch.pair_labels)) == _NO_PAIR:
+            return Illustration(pieces, f"{caption}.")
+        answer = Piece("", _PAIR_ANSWERS[self.pairing][label])
+        return Illustration([*pieces, answer], f"{caption}, and says whether the second part follows.")
 
-def _hits(right: Tensor, asked: Tensor) -> Tensor:
-    return torch.stack([right, asked])
+
+def _hits(chosen: Tensor, targets: Tensor) -> Tensor:
+    """How many were right, and how many asked. A negative target asks nothing."""
+    return torch.stack([(chosen == targets).sum(), (targets >= 0).sum()])

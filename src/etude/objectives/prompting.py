@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from etude.data.cloze import ClozeRow, ClozeTask
+from etude.data.columns import in_table_order, names_of
+from etude.data.patterns import Pattern
 from etude.errors import ConfigError
 from etude.model.cloze import ClozeHead
 from etude.model.deferred import defer, source_of
@@ -17,6 +19,22 @@ from etude.randomness import Stream
 
 _COMMON_IDS = 5000
 _ROWS_FOR_WORDS = 100  # where each has candidates of its own
+
+
+def cloze_task_of(setup: Setup, first: ClozeRow) -> ClozeTask:
+    """As the options have it. The `first` row shows the order of the table's columns."""
+    options, words = setup.options, setup.options.label_words or {}
+    pattern = f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or "")
+    task = ClozeTask(
+        pattern,
+        list(words),
+        list(words.values()),
+        names_of(options.choice_column),
+        names_of(setup.config.data.label_column)[0],
+        in_table_order([first.row], Pattern(pattern, "objective.pattern").columns),
+    )
+    task.check_words(setup.corpus.tokenizer)
+    return task
 
 
 def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[ClozeRow]) -> None:

@@ -1,8 +1,9 @@
 """Objectives by name."""
 
-from importlib import import_module
 from typing import Any
 
+from etude.config.code import find_class
+from etude.config.schema import OWN_OBJECTIVE
 from etude.errors import ConfigError, suggest
 from etude.objectives.base import Objective
 
@@ -32,14 +33,14 @@ OWN_OBJECTIVES = {"causal": "causal", "masked": "masked", "pairs": "masked", "in
 
 
 def find_objective(name: str) -> type[Objective[Any, Any]]:
-    """A built-in objective, or one of the user's own as `module:Class`."""
-    module, colon, attribute = BUILT_IN.get(name, name).partition(":")
-    if not colon:
+    """A built-in objective, or one of the user's own as `file.py:Class` or `module:Class`."""
+    if ":" not in (place := BUILT_IN.get(name, name)):
         raise ConfigError(f"objective.name={name}: there is no such objective. {suggest(name, BUILT_IN)}")
-    try:
-        found = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"objective.name={name}: {error}.") from None
-    if not (isinstance(found, type) and issubclass(found, Objective)):
-        raise ConfigError(f"objective.name={name}: that is not a subclass of Objective.")
-    return found
+    return find_class("objective.name", place, Objective)
+
+
+def variants_of(name: str) -> list[str]:
+    """The built-in objectives that a recipe which names this one may come to, by its models and its data."""
+    if name == OWN_OBJECTIVE:
+        return [*dict.fromkeys(OWN_OBJECTIVES.values()), "tera", "mockingjay"]
+    return [own for own in BUILT_IN if own == name or own.startswith(f"{name}_")]

@@ -46,9 +46,8 @@ class Setup:
     architecture: Architecture
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]
-    open_frozen: Callable[
-        [str, bool], Frozen
-    ]  # by the key that names it, and whether a body without a head will do
+    # By the key that names it, and whether a body without a head will do.
+    open_frozen: Callable[[str, bool], Frozen]
     phase: int
     observer: Observer  # a real one only as a run begins
 

@@ -1,6 +1,6 @@
 """Running a teacher over the data once, so that any number of runs can learn from what it said."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.config.keys import FREE_KEYS, settings_of
 from etude.data.cache import Cache
+from etude.data.data_files import DataFiles
 from etude.data.order import Mixture, Shuffled, Splits
 from etude.data.packing import Lazy
+from etude.data.row_files import Records
 from etude.data.top_logits import Top, TopLogits, write_top_logits
 from etude.inference.batches import rows_at_once
 from etude.model.inputs import Inputs
@@ -46,6 +49,19 @@ class StoredTeacher:
         )
         self.splits = Splits(Mixture(feeds, splits.train.weights), valid, test, splits.tokens_per_example)
 
+    def key(self, teacher_digest: str, files: DataFiles, ignored_options: Iterable[str]) -> Any:
+        """All that the logits depend on. The `ignored_options` have no say in what the teacher reads."""
+        config, corpus = self._setup.config, self._setup.corpus
+        ignored = {*FREE_KEYS, *(f"objective.{name}" for name in ignored_options)}
+        reading = {
+            key: value
+            for key, value in (settings_of(config) | files.fingerprints()).items()
+            if key.startswith(("data.", "objective.")) and key not in ignored
+        }
+        # Validation rows are reordered when only some of them are scored.
+        reordered = bool(config.eval.max_batches) and isinstance(corpus, Records)
+        return [teacher_digest, corpus.tokenizer.digest, reading, reordered]
+
     def open(
         self,
         key: Any,
@@ -54,7 +70,7 @@ class StoredTeacher:
         inputs_of: Callable[[Sequence[Numbered]], Inputs],
         logits_of: Callable[[Network, Inputs], Callable[[slice], Tensor]],
     ) -> TopLogits:
-        """`key` has all that the logits depend on. The teacher is loaded only if they are not cached."""
+        """The teacher is loaded only if the logits are not cached."""
 
         @torch.no_grad()
         def batches() -> Iterator[tuple[list[int], Top]]:
@@ -99,6 +115,5 @@ def _top(logits: Callable[[slice], Tensor], count: int, k: int, teacher: Network
     size = max(1, _LOGITS_AT_ONCE // teacher.architecture.vocab_size)
     parts = [logits(slice(at, at + size)).float().topk(k) for at in range(0, max(1, count), size)]
     values, ids = (torch.cat(own).cpu().numpy() for own in zip(*parts, strict=True))
-    return (values if teacher.architecture.task else values - values[:, :1]).astype(np.float16), ids.astype(
-        np.int32
-    )
+    shifted = values if teacher.architecture.task else values - values[:, :1]
+    return shifted.astype(np.float16), ids.astype(np.int32)

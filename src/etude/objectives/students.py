@@ -1,14 +1,20 @@
 """The defaults of a run that has a teacher: where its student comes from, and how that is best trained."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from etude.config.recipes import Recipe, load_recipe
 from etude.errors import ConfigError
+from etude.hub.families import is_bare
 from etude.hub.pretrained import Pretrained
+from etude.hub.task_config import task_of
+from etude.model.task import CLASSIFICATION
 
 Student = Literal["cut", "new"]
+BY_TEACHER = {"causal": "causal", "masked": "masked", "pairs": "masked", CLASSIFICATION: "classify"}
+_WITHOUT_A_HEAD = {"objective.task_weight": 0, "objective.kl_weight": 0, "objective.hidden_weight": 1}
 _SHAPE_KEYS = ("model.size", "model.hidden", "model.heads", "model.ffn", "model.family")
 _CUT_RATE = 2e-4  # what is left of a language model has more to learn than one that is fine-tuned
 _SEQ_LEN = 128
@@ -24,7 +30,24 @@ def origin_of(recipe: Recipe) -> str:
     return asked or ("new" if any(typed.get(key) is not None for key in _SHAPE_KEYS) else "cut")
 
 
-def student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> dict[str, Any]:
+def distill_defaults(recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+    """They name the objective for the teacher's kind."""
+    if not (name := recipe.config().objective.model_dump().get("teacher")):
+        raise ConfigError("Name the model to learn from with objective.teacher=MODEL.")
+    teacher = model_of(str(name))
+    if (kind := teacher.own_kind) not in BY_TEACHER:
+        raise ConfigError(
+            f"objective.teacher should be causal, masked or a classifier, but its kind is {kind}."
+        )
+    defaults = _student_defaults(recipe, teacher, for_a_task=kind == CLASSIFICATION)
+    if (task := task_of(teacher.config)) and task.problem != "regression":
+        defaults["objective.labels"] = list(task.labels)
+    defaults |= _WITHOUT_A_HEAD if is_bare(teacher.config) else {}
+    defaults |= {"objective.problem": task.problem} if task else {}
+    return defaults | {"objective.name": f"distill_{BY_TEACHER[kind]}"}
+
+
+def _student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> dict[str, Any]:
     """Those of the recipe that would train the student alone, and its start."""
     config, origin, whole = recipe.config(), origin_of(recipe), teacher.saved_architecture
     name, family = config.objective.model_dump()["teacher"], "gpt" if whole.causal else "bert"

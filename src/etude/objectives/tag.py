@@ -1,81 +1,35 @@
-"""Tagging words: entities, or parts of speech. Every token learns its word's tag, and the first decides."""
+"""Tagging words: entities, or parts of speech.
 
-from collections.abc import Iterator, Mapping, Sequence
+The loss is the mean cross-entropy of each token's tag, which is its word's. A word's first token decides
+what is predicted for it. A long text is read in windows that overlap.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.config.keys import Settings
 from etude.config.schema import ObjectiveConfig
-from etude.data.labels import merged_note
-from etude.data.row_files import RowFiles
-from etude.data.rows import Row, listed
 from etude.data.spans import OUTSIDE, marks_entities, tags_of, type_of
-from etude.data.tagged import TagColumns, Tagged, read_tagged
-from etude.data.tokenizer import Tokenizer
+from etude.data.tagged import Tagged
+from etude.data.tagged_files import TaggedFiles
 from etude.data.windows import TagWindow, Windowed, windowed
-from etude.errors import DataError
 from etude.evaluation.classes import class_details
-from etude.evaluation.entities import entity_figures, entity_tallies
+from etude.evaluation.entities import by_row, entity_figures, entity_tallies
 from etude.inference.label import window_rows, word_tags
 from etude.model.inputs import Inputs
 from etude.model.labellers import Tagger
 from etude.model.task import TAGGING
 from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.illustration import Illustration, labelled_pieces
 from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective
-from etude.privacy import quoted
 from etude.randomness import Stream
 
 _UNTAGGED = -100
-
-
-class TaggedFiles(RowFiles[Tagged]):
-    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
-        return tokenizer.for_labelling()
-
-    def _read(self, path: Path) -> Iterator[Row]:
-        return read_tagged(path, self._label)
-
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Tagged | None], Settings]:
-        columns = TagColumns.find(rows, self._text, self._label, self._options["tag_names"])
-        records = [columns.tagged(row) for row in rows]
-        tags = {tag for record in records for tag in record.tags or ()}
-        types = sorted({span.label for record in records for span in record.spans})
-        if not types:
-            raise DataError(f"{rows[0].path}: nothing in {columns.label!r} is tagged.")
-        if marks_entities(tags):
-            labels = [OUTSIDE, *(f"{place}-{name}" for name in types for place in "BI")]
-        elif len(plain := sorted(tag for tag in tags if not marks_entities([tag]))) < len(tags - {OUTSIDE}):
-            row = next(
-                row for row, record in zip(rows, records, strict=True) if plain[0] in (record.tags or ())
-            )
-            raise row.error(f"the tag {quoted(repr(plain[0]))} lacks the B- or I- that others have")
-        else:
-            labels = sorted(tags)
-        labels = self._options["labels"] or labels
-        known = set(map(type_of, labels))
-        for row, record in zip(rows, records, strict=True):
-            if unknown := [span.label for span in record.spans if span.label not in known]:
-                raise row.error(f"{quoted(repr(unknown[0]))} is not among objective.labels")
-        self._observer.note(
-            f"Reading {rows[0].named(columns.text)} to predict {columns.label!r}: {listed(types)}"
-        )
-        if columns.respelled:
-            self._observer.note(merged_note(columns.respelled))
-        found = {
-            "data.text_column": columns.text,
-            "data.label_column": columns.label,
-            "objective.labels": labels,
-        }
-        return [record if record.text.strip() else None for record in records], found
-
-    def _texts(self, record: Tagged) -> Sequence[str]:
-        return [record.text]
 
 
 class Example(NamedTuple):
@@ -150,21 +104,26 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
 
     def forward(self, batch: TagBatch, carried: Tensors) -> Output:
         scores = self.model.scores(batch.inputs).float()
-        terms = {"loss": F.cross_entropy(scores, batch.targets, ignore_index=_UNTAGGED, reduction="sum")}
-        if self.training:
-            return Output(terms)
-        chosen, each = (
-            scores.argmax(dim=1).cpu().split([len(example.labels) for example in batch.examples]),
-            [],
-        )
-        for example, labels in zip(batch.examples, chosen, strict=True):
+        loss = F.cross_entropy(scores, batch.targets, ignore_index=_UNTAGGED, reduction="sum")
+        return Output({"loss": loss}, {} if self.training else self._tallies(scores, batch.examples))
+
+    def _tallies(self, scores: Tensor, examples: Sequence[Example]) -> Tensors:
+        chosen, each = scores.argmax(dim=1).cpu().split([len(example.labels) for example in examples]), []
+        for example, labels in zip(examples, chosen, strict=True):
             tags = word_tags(example.text, labels.tolist(), self.labels)
             each.append(entity_tallies(example.row, example.text.words, tags, self.types))
-        sums = {name: torch.stack([tallies[name] for tallies in each]).sum(dim=0) for name in each[0]}
-        return Output(terms, {name: total.to(scores.device) for name, total in sums.items()})
+        return {name: rows.sum(dim=0).to(scores.device) for name, rows in by_row(each).items()}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return entity_figures(tallies) if tallies else {}
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.types)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        batch = self.collate([example], [stream])
+        assert batch.inputs.read is not None
+        targets = zip(batch.inputs.read.tolist(), batch.targets.tolist(), strict=True)
+        tags = {place: self.labels[target] for place, target in targets if target != _UNTAGGED}
+        pieces = labelled_pieces(self.tokenizer, batch.inputs.tokens, tags)
+        return Illustration(pieces, "The model gives each marked token its tag.")

@@ -7,6 +7,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+import torch
+from torch import Tensor
+
 from etude.config.keys import Settings
 from etude.config.schema import Config
 from etude.data.columns import names_of
@@ -14,9 +17,8 @@ from etude.data.order import Bucketed, Feed, Shuffled, Splits, mixed_by_tokens
 from etude.data.row_files import Record, Records, RowFiles
 from etude.errors import DataError
 from etude.model.architecture import Architecture
-from etude.model.networks import Network
 from etude.model.task import Task
-from etude.objectives.base import BatchT, Objective
+from etude.objectives.base import BatchT, Objective, Tensors
 from etude.objectives.setup import Setup
 from etude.observer import Observer
 from etude.randomness import Stream
@@ -36,7 +38,10 @@ Example = TypeVar("Example", bound=Sized)
 
 
 class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]):
+    """Its `Files` read each row as a record, and `examples` encodes those once, before the run."""
+
     Files: ClassVar[type[RowFiles[Any]]]
+    independent_rows = True
     # For defaults: the longest row, the rows in a step, and about how many steps a small table needs.
     longest: ClassVar[int] = 512
     usual_batch_size: ClassVar[int] = 32
@@ -44,13 +49,10 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     most_epochs: ClassVar[int] = 10
     bucketed_batches: ClassVar[int] = 0  # how many at a time are sorted by length, if any
 
-    model: Any
-
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         assert isinstance(setup.corpus, Records)
         self.records: Records[Record] = setup.corpus
-        self.tokenizer = setup.corpus.tokenizer
 
     @classmethod
     def open_data(cls, config: Config, observer: Observer) -> RowFiles[Any]:
@@ -79,9 +81,6 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         return Task(
             kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
         )
-
-    def networks(self) -> dict[str, Network]:
-        return {"model": self.model}
 
     def splits(self) -> Splits[Example]:
         return self._splits
@@ -128,3 +127,12 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             self.setup.observer.warn(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
         elif not self.setup.architecture.audio:
             self.setup.observer.note("No row was truncated")
+
+
+def truncated_among(examples: Sequence[Sized]) -> Tensor:
+    """For the tally `truncated`."""
+    return torch.tensor(sum(example.truncated for example in examples))
+
+
+def truncation_figures(tallies: Tensors) -> dict[str, float]:
+    return {"truncated_rows": round(float(tallies["truncated"]))}

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from etude.data.downloads import local
 from etude.data.encoding import Encoded
 from etude.data.order import Derived, Shuffled, Splits
-from etude.data.sentences import Sample, Sentence, SentenceCorpus, WordList, grouped
+from etude.data.sentences import Sentence, SentenceCorpus, SentenceSample
+from etude.data.word_lists import WordList, grouped
 from etude.errors import DataError
 from etude.objectives.setup import Setup
 
@@ -36,11 +37,11 @@ class WordGroups:
         )
         self._names = [*options.attributes, options.stereotypes or "none of the lists"]
         sizes = defaultdict[str, int](lambda: min(_HELD_OUT, options.sentences), train=options.sentences)
-        samples: dict[tuple[str, int], Sample] = {}
+        samples: dict[tuple[str, int], SentenceSample] = {}
         for split, text in corpus.sentences():
             for group, sentence in grouped(text, attributes, stereotypes):
                 if (split, group) not in samples:
-                    samples[split, group] = Sample(sizes[split], setup.config.data.split_seed)
+                    samples[split, group] = SentenceSample(sizes[split], setup.config.data.split_seed)
                 samples[split, group].add(sentence)
         self._too_long = 0
         self._examples = {key: self._encoded(sample.sentences(), key[1]) for key, sample in samples.items()}

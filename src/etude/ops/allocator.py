@@ -1,7 +1,8 @@
 """What glibc does with large blocks of freed memory. Either choice lasts until the process ends."""
 
 import ctypes
-import platform
+import sys
+from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
@@ -17,7 +18,8 @@ def return_freed_memory() -> None:
 
 
 def _configure(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        for option, value in options.items():
-            libc.mallopt(option, value)
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # another C library, such as musl
+            mallopt = ctypes.CDLL(None).mallopt
+            for option, value in options.items():
+                mallopt(option, value)

@@ -1,10 +1,12 @@
 """Exchanges between processes that gradients flow through."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Reduction = Literal["SUM", "MAX", "MIN"]  # by name, since some builds of PyTorch have no `ReduceOp`
 
 
 def shared_by(group: Any, x: Tensor) -> Tensor:
@@ -14,12 +16,12 @@ def shared_by(group: Any, x: Tensor) -> Tensor:
 
 def summed_over(group: Any, x: Tensor) -> Tensor:
     """The sum of each process's `x`, with which all will do the same work."""
-    return _ReduceForward.apply(x, group, dist.ReduceOp.SUM)
+    return _ReduceForward.apply(x, group, "SUM")
 
 
 def agreed_by(group: Any, x: Tensor) -> Tensor:
     """Exactly one value of an `x` that the processes may have rounded differently."""
-    return _ReduceForward.apply(x, group, dist.ReduceOp.MAX)
+    return _ReduceForward.apply(x, group, "MAX")
 
 
 def exchanged(group: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -27,10 +29,10 @@ def exchanged(group: Any, x: Tensor, sent: list[int], received: list[int]) -> Te
     return _AllToAll.apply(x, group, sent, received)
 
 
-def reduced(group: Any, x: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+def reduced(group: Any, x: Tensor, operation: Reduction = "SUM") -> Tensor:
     """A new tensor, without gradient."""
     x = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(x, operation, group)
+    dist.all_reduce(x, getattr(dist.ReduceOp, operation), group)
     return x
 
 
@@ -47,7 +49,7 @@ class _SumBackward(torch.autograd.Function):
 
 class _ReduceForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, operation: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: Any, operation: Reduction) -> Tensor:
         return reduced(group, x, operation)
 
     @staticmethod

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from etude.ops.collectives import reduced
 from etude.ops.dispatch import has_triton
@@ -68,13 +67,10 @@ def linear_cross_entropy(
         rows = min(rows, _MOST_FP16_ROWS)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
+    scorer = _Scorer(hidden, weight, bias, targets, split, soft)
     with torch.autocast(device, enabled=False):
-        best = None if torch.is_grad_enabled() else torch.empty_like(targets)
-        apart = None if soft is None else hidden.new_empty(len(hidden), dtype=torch.float32)
-        total, each = _LinearCrossEntropy.apply(
-            hidden, weight, bias, targets, best, rows, dtype, split, soft, apart, by_kernel
-        )
-    return TokenLoss(total, each, best, apart)
+        total = _LinearCrossEntropy.apply(hidden, weight, bias, scorer, rows, dtype, by_kernel)
+    return TokenLoss(total, scorer.losses, scorer.best, scorer.divergences)
 
 
 def _chunk_rows(hidden: Tensor, vocabulary: int, by_kernel: bool) -> int:
@@ -99,6 +95,57 @@ def cross_entropy(logits: Tensor, targets: Tensor, soft: SoftTargets | None = No
     )
 
 
+class _Scorer:
+    """Takes the logits of some tokens at a time, and keeps what they come to for each token."""
+
+    def __init__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        split: VocabularySplit | None,
+        soft: SoftTargets | None,
+    ) -> None:
+        self.size, self.bias, self.targets, self.split, self.soft = len(weight), bias, targets, split, soft
+        self.differentiates = any(each is not None and each.requires_grad for each in (hidden, weight, bias))
+        self.losses = hidden.new_empty(len(hidden), dtype=torch.promote_types(weight.dtype, torch.float32))
+        self.best = None if torch.is_grad_enabled() else torch.empty_like(targets)
+        self.divergences: Any = None if soft is None else torch.empty_like(self.losses, dtype=torch.float32)
+
+    def score(self, logits: Tensor, tokens: slice, taught: Tensor | None) -> Tensor:
+        """Overwrite `logits`, whose columns from `size` on are padding, with the losses' gradient.
+
+        `taught` is the teacher's logits. The gradient is also returned, unpadded and unrounded.
+        """
+        size, split, soft = self.size, self.split, self.soft
+        wanted, scores = self.targets[tokens, None], logits[:, :size].to(self.losses.dtype)
+        if self.bias is not None:
+            scores += self.bias
+        if self.best is not None:
+            self.best[tokens] = _likeliest(scores, split)
+        if soft is not None and taught is not None:
+            taught = soft.softened(taught, split.size if split else size)
+            taught, group = (taught[:, split.ids], split.group) if split else (taught, None)
+            self.divergences[tokens], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
+        if split is not None:
+            scores, self.losses[tokens] = _split_softmax_loss(scores, wanted, split)
+        elif logits.is_cpu and logits.size(1) > size:
+            logits[:, size:] = -torch.inf  # `scores` is a view, and softmax works in place only on whole rows
+            self.losses[tokens] = _softmax_loss(logits, wanted, self.differentiates)[1]
+        else:
+            scores, self.losses[tokens] = _softmax_loss(scores, wanted, self.differentiates)
+        if self.differentiates:
+            if soft is not None:
+                scores.mul_(soft.hard_weight).add_(slopes, alpha=soft.soft_weight)
+            logits[:, :size].copy_(scores)  # no work if they are one
+        return scores
+
+    def total(self) -> Tensor:
+        soft, hard = self.soft, self.losses.sum()
+        return hard if soft is None else soft.hard_weight * hard + soft.soft_weight * self.divergences.sum()
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -106,56 +153,25 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
-        best: Tensor | None,
+        scorer: _Scorer,
         rows: int,
         dtype: torch.dtype,
-        split: VocabularySplit | None,
-        soft: SoftTargets | None,
-        apart: Any,
         by_kernel: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Tensor:
         grad_hidden, grad_weight, grad_bias = ctx.gradients = [
             (torch.empty_like if len(hidden) else torch.zeros_like)(tensor)
             if tensor is not None and needed
             else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        exact = torch.promote_types(weight.dtype, torch.float32)
-        size, table = len(weight), _aligned(weight, dtype)
+        if grad_bias is not None:
+            grad_bias.zero_()
+        size, table, exact = len(weight), _aligned(weight, dtype), scorer.losses.dtype
         offsets = None if bias is None else _aligned(bias, exact)
-        losses = hidden.new_empty(len(hidden), dtype=exact)
         # On a CPU, rows that are a power of two apart compete for the same lines of the cache.
         spare = _CACHE_LINE if table.is_cpu and dtype == exact and size % 1024 == 0 else 0
         buffer = table.new_empty(min(rows, len(hidden)), len(table) + spare)
-        differentiate = any(ctx.needs_input_grad)
-        if grad_bias is not None:
-            grad_bias.zero_()
-
-        def score(whole: Tensor, tokens: slice, taught: Tensor | None) -> None:
-            """Turn some rows of the buffer from logits into the losses' gradient."""
-            wanted, scores = targets[tokens, None], whole[:, :size].to(exact)
-            if bias is not None:
-                scores += bias
-            if best is not None:
-                best[tokens] = _likeliest(scores, split)
-            if soft is not None and taught is not None:
-                taught = soft.softened(taught, split.size if split else size)
-                taught, group = (taught[:, split.ids], split.group) if split else (taught, None)
-                apart[tokens], slopes = divergences_and_slopes(scores, taught, soft.temperature, group)
-            if split is not None:
-                scores, losses[tokens] = _split_softmax_loss(scores, wanted, split)
-            elif spare:  # `scores` is a view of these rows, and softmax works in place only on whole ones
-                whole[:, size:] = -torch.inf
-                losses[tokens] = _softmax_loss(whole, wanted, differentiate)[1]
-            else:
-                scores, losses[tokens] = _softmax_loss(scores, wanted, differentiate)
-            if differentiate and soft is not None:
-                scores.mul_(soft.hard_weight).add_(slopes, alpha=soft.soft_weight)
-            if differentiate:
-                whole[:, :size].copy_(scores)  # no work if they are one
-            if grad_bias is not None:
-                grad_bias.add_(scores.sum(dim=0))
+        height = max(2, _STRIP_ELEMENTS // size) if table.is_cpu and not scorer.split else rows
 
         for chunk in _slices(len(hidden), rows):
             states = hidden[chunk].to(dtype)
@@ -163,32 +179,32 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if by_kernel:
                 from etude.ops.softmax_kernel import softmax_loss_
 
-                softmax_loss_(errors, offsets, targets[chunk, None], size, losses[chunk])
+                softmax_loss_(errors, offsets, scorer.targets[chunk, None], size, scorer.losses[chunk])
                 if grad_bias is not None:
                     grad_bias += errors.sum(dim=0, dtype=exact)[:size]
             else:
-                taught = soft.logits(chunk) if soft else None
-                height = max(2, _STRIP_ELEMENTS // size) if table.is_cpu and not split else rows
+                taught = scorer.soft.logits(chunk) if scorer.soft else None
                 for strip in _slices(len(states), height):
                     tokens = slice(chunk.start + strip.start, chunk.start + strip.stop)
-                    score(buffer[strip], tokens, None if taught is None else taught[strip])
+                    slopes = scorer.score(buffer[strip], tokens, None if taught is None else taught[strip])
+                    if grad_bias is not None:
+                        grad_bias += slopes.sum(dim=0)
+                    del slopes  # on a device, a copy of the whole chunk
             if grad_hidden is not None:
                 grad_hidden[chunk] = errors @ table
             if grad_weight is not None and grad_weight.dtype == dtype:
                 grad_weight.addmm_(errors[:, :size].T, states, beta=1 if chunk.start else 0)
             elif grad_weight is not None:
                 _accumulate(grad_weight, (errors.T @ states)[:size], first=not chunk.start)
-        ctx.mark_non_differentiable(losses)
-        total = losses.sum()
-        return total if soft is None else soft.hard_weight * total + soft.soft_weight * apart.sum(), losses
+        return scorer.total()
 
     @staticmethod
-    def backward(ctx: Any, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
         # Giving up our references lets autograd keep these tensors instead of copying them.
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("the fused loss can be differentiated only once")
-        return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 8)
+        return (*(None if grad is None else grad.mul_(grad_total) for grad in gradients), *[None] * 4)
 
 
 def _slices(count: int, size: int) -> list[slice]:
@@ -215,7 +231,7 @@ def _softmax_loss(scores: Tensor, wanted: Tensor, differentiate: bool) -> tuple[
 
 def _split_softmax_loss(scores: Tensor, wanted: Tensor, split: VocabularySplit) -> tuple[Tensor, Tensor]:
     rows, here = split.locate(wanted)
-    scores -= reduced(split.group, scores.amax(dim=1, keepdim=True), ReduceOp.MAX)
+    scores -= reduced(split.group, scores.amax(dim=1, keepdim=True), "MAX")
     own = torch.where(here, scores.gather(1, rows), 0)
     picked, total = reduced(split.group, torch.stack([own, scores.exp_().sum(dim=1, keepdim=True)]))
     return scores.div_(total).scatter_add_(1, rows, -here.to(scores.dtype)), (total.log() - picked).squeeze(1)
@@ -225,8 +241,8 @@ def _likeliest(scores: Tensor, split: VocabularySplit | None) -> Tensor:
     peaks, ids = scores.max(dim=1)
     if split is None:
         return ids
-    wins = peaks == reduced(split.group, peaks, ReduceOp.MAX)
-    return reduced(split.group, torch.where(wins, ids + split.ids.start, split.size), ReduceOp.MIN)
+    wins = peaks == reduced(split.group, peaks, "MAX")
+    return reduced(split.group, torch.where(wins, ids + split.ids.start, split.size), "MIN")
 
 
 def _accumulate(total: Tensor, part: Tensor, first: bool) -> None:

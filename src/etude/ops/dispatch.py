@@ -11,7 +11,7 @@ from torch import Tensor
 
 def eager_on_cpu(x: Tensor) -> bool:
     """Accelerators have fused kernels of their own, and the compiler does best with plain operations."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from etude.ops.collectives import reduced
 
@@ -45,10 +44,12 @@ def divergences_and_slopes(
     if group is None:
         own = torch.log_softmax(own, dim=1, out=own if own.is_cpu else None)
     else:
-        own -= reduced(group, own.amax(dim=1, keepdim=True), ReduceOp.MAX)
+        own -= reduced(group, own.amax(dim=1, keepdim=True), "MAX")
         own -= reduced(group, own.exp().sum(dim=1, keepdim=True)).log()
     each = (
         probabilities.clamp_min(torch.finfo(own.dtype).tiny).log_().sub_(own).mul_(probabilities).sum(dim=1)
     )
+    apart = own.exp_().sub_(probabilities)
+    each += apart.sum(dim=1)  # zero but for the rounding of the two softmaxes, which it takes out again
     each = each if group is None else reduced(group, each)
-    return temperature**2 * each, own.exp_().sub_(probabilities).mul_(temperature)
+    return temperature**2 * each, apart.mul_(temperature)

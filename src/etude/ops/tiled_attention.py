@@ -24,19 +24,23 @@ class Band(NamedTuple):
 
 
 def bands_of(queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[Band]:
-    starts = range(0, queries, BLOCK)
-    if bias is not None and len(starts) > 1:
-        seen = (bias.detach().amax(dim=(0, 1)) != -torch.inf).expand(queries, keys)  # a NaN must get through
-        reach = (seen * torch.arange(1, keys + 1)).amax(dim=1).tolist()
-        ends = [max(reach[start : start + BLOCK]) for start in starts]
-    else:
-        ends = [min(start + BLOCK, queries, keys) if causal else keys for start in starts]
+    """Blocks of queries, with neighbours joined where they need the same keys."""
     bands, start = [], 0
-    for end, alike in groupby(ends):
-        stop = start + BLOCK * len(list(alike))
-        bands.append(Band(slice(start, stop), end))
+    for needed, blocks in groupby(_keys_needed(queries, keys, bias, causal)):
+        stop = start + BLOCK * len(list(blocks))
+        bands.append(Band(slice(start, stop), needed))
         start = stop
     return bands
+
+
+def _keys_needed(queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[int]:
+    """For each block of queries: the count up to the last key that one of them sees, in any row or head."""
+    starts = range(0, queries, BLOCK)
+    if bias is None or len(starts) == 1:
+        return [min(start + BLOCK, queries, keys) if causal else keys for start in starts]
+    seen = (bias.detach().amax(dim=(0, 1)) != -torch.inf).expand(queries, keys)  # a NaN must get through
+    by_query = (seen * torch.arange(1, keys + 1)).amax(dim=1).tolist()
+    return [max(by_query[start : start + BLOCK]) for start in starts]
 
 
 def attend_in_tiles(

@@ -34,7 +34,7 @@ class Optimizer:
         """Unscale, clip and apply the gradients, whose norm after unscaling is `norm`."""
         clipping = min(1.0, self.config.clip / (norm + 1e-6)) if self.config.clip else 1.0
         for rule in self.rules:
-            rule.apply_scaled(clipping / loss_scale, rule.lr * lr_factor, update)
+            rule.apply(clipping / loss_scale, rule.lr * lr_factor, update)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

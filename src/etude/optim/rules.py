@@ -32,33 +32,29 @@ class Rule(ABC):
         self.state = {slot: [torch.zeros_like(p) for p in self.parameters] for slot in self.slots}
 
     @abstractmethod
-    def apply(self, lr: float, update: int) -> None:
-        """Take update number `update`, counted from 1. Gradients may be overwritten."""
+    def apply(self, scale: float, lr: float, update: int) -> None:
+        """Take update number `update`, from 1, with the gradients times `scale`. They may be overwritten."""
 
-    def apply_scaled(self, scale: float, lr: float, update: int) -> None:
-        """The same, with the gradients multiplied by `scale`."""
+    def _scaled_gradients(self, scale: float) -> list[Tensor]:
+        grads = gradients(self.parameters)
         if scale != 1:
-            torch._foreach_mul_(gradients(self.parameters), scale)
-        self.apply(lr, update)
+            torch._foreach_mul_(grads, scale)
+        return grads
 
 
 class AdamW(Rule):
     slots = ("mean", "mean_square")
 
-    def apply(self, lr: float, update: int) -> None:
-        self.apply_scaled(1.0, lr, update)
-
-    def apply_scaled(self, scale: float, lr: float, update: int) -> None:
+    def apply(self, scale: float, lr: float, update: int) -> None:
         weights = pieces(self.parameters)
         device = weights[0].device
-        if scale != 1 and device.type == "mps":  # whose kernel ignores `grad_scale` in older releases
-            super().apply_scaled(scale, lr, update)
-            return
-        divisor = None if scale == 1 else torch.full((), 1 / scale, device=device)  # which spares a pass
+        # Scaling in the kernel spares a pass. That of MPS ignores `grad_scale` in older releases.
+        in_kernel = scale != 1 and device.type != "mps"
+        divisor = torch.full((), 1 / scale, device=device) if in_kernel else None
         count = torch.full((), _corrected_for(update, self.config), device=device)
         torch._fused_adamw_(
             weights,
-            gradients(self.parameters),
+            self._scaled_gradients(1 if in_kernel else scale),
             pieces(self.state["mean"]),
             pieces(self.state["mean_square"]),
             [],
@@ -79,9 +75,9 @@ class Lamb(Rule):
 
     slots = AdamW.slots
 
-    def apply(self, lr: float, update: int) -> None:
+    def apply(self, scale: float, lr: float, update: int) -> None:
         (beta1, beta2), count = self.config.betas, _corrected_for(update, self.config)
-        weights, steps = pieces(self.parameters), gradients(self.parameters)
+        weights, steps = pieces(self.parameters), self._scaled_gradients(scale)
         states = (pieces(self.state[slot]) for slot in self.slots)
         for weight, grad, mean, square in zip(weights, steps, *states, strict=True):
             mean.lerp_(grad, 1 - beta1)
@@ -105,8 +101,8 @@ class Muon(Rule):
 
     slots = ("momentum",)
 
-    def apply(self, lr: float, update: int) -> None:
-        directions, momenta = gradients(self.parameters), pieces(self.state["momentum"])
+    def apply(self, scale: float, lr: float, update: int) -> None:
+        directions, momenta = self._scaled_gradients(scale), pieces(self.state["momentum"])
         torch._foreach_lerp_(momenta, directions, 1 - self.config.momentum)
         torch._foreach_lerp_(directions, momenta, self.config.momentum)
         if self.weight_decay:
@@ -120,9 +116,8 @@ class Muon(Rule):
             at_once = max(1, _STACK_ELEMENTS // first.numel())
             for start in range(0, len(matrices), at_once):
                 batch = matrices[start : start + at_once]
-                whole = whole_matrices(
-                    torch.stack(gradients(batch)), first
-                )  # [batch, (experts,) rows, columns]
+                # [batch, (experts,) rows, columns]
+                whole = whole_matrices(torch.stack(gradients(batch)), first)
                 steps = orthogonalise(whole.flatten(0, -3), self.config.orthogonalisation == "quick")
                 steps = steps.reshape(whole.shape)[..., own_rows, own_columns]
                 torch._foreach_add_(pieces(batch), steps.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)

@@ -1,11 +1,15 @@
 """Choosing the device and the precision, and measuring memory."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from etude.config.schema import TrainConfig
 from etude.errors import ConfigError
@@ -15,6 +19,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def find_device(name: str = "auto", local_rank: int = 0, local_size: int = 1) -> torch.device:
+    if local_size > 1:
+        check_distributed()
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":  # MPS has no collectives
         name = next(kind for kind in present if present[kind] and (kind != "mps" or local_size == 1))
@@ -24,6 +30,14 @@ def find_device(name: str = "auto", local_rank: int = 0, local_size: int = 1) ->
     if local_size > devices:
         raise ConfigError(f"{local_size} processes need a {name} device each, but there are {devices}.")
     return torch.device("cuda", local_rank) if name == "cuda" else torch.device(name)
+
+
+def check_distributed() -> None:
+    if not (dist.is_available() and dist.is_gloo_available()):
+        raise ConfigError(
+            "This build of PyTorch lacks torch.distributed with gloo, so it runs in one process only. "
+            "Leave out the parallel keys, or --tensor."
+        )
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -76,8 +90,11 @@ def peak_memory(device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
-    if sys.platform == "win32":
-        return 0
-    import resource
-
+    with suppress(OSError):  # Linux's `ru_maxrss` begins at the size of the program that started this one
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return 1024 * int(found[1])
+    try:
+        resource = import_module("resource")
+    except ImportError:  # on Windows
+        return getattr(import_module("psutil").Process().memory_info(), "peak_wset", 0)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -5,9 +5,11 @@ import gc
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 THIS_PROCESS = f"process {os.urandom(8).hex()}"
 _PARENT_POLL_SECONDS = 0.2
@@ -52,8 +54,18 @@ def die_with_parent(parent: int) -> None:
     """Or a killed launcher would leave its workers holding their devices and the run's lock."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_PARENT_POLL_SECONDS)
+        _wait_for_end_of(parent)
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+
+
+def _wait_for_end_of(parent: int) -> None:
+    if sys.platform == "win32":  # an orphan keeps its parent's id, and a venv puts a process between them
+        import psutil
+
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL_SECONDS)

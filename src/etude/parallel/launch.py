@@ -15,13 +15,15 @@ import torch
 import torch.distributed as dist
 
 from etude.errors import InputError, ProcessError
-from etude.parallel.device import find_device
+from etude.parallel.cores import taking_turns
+from etude.parallel.device import check_distributed, find_device
 from etude.parallel.environment import die_with_parent
 from etude.parallel.meeting import LOOPBACK, Meeting, attend, host
 from etude.parallel.monitor import BEAT_SECONDS, Manner, Monitor
 from etude.parallel.pulse import Pulse
 from etude.parallel.world import NO_TIME_LIMIT, World
 
+_LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}  # or gloo would go by the host's name
 _EXIT_SECONDS = 2
 _LEADERS_GRACE_SECONDS = 20  # it may be the user's own program, which should get an exception instead
 
@@ -46,8 +48,9 @@ def local_world(size: int, device_name: str, worker_module: str, grouped: bool =
     if size == 1 and not grouped:
         yield World(device)
         return
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    check_distributed()
+    if interface := _LOOPBACK_INTERFACES.get(sys.platform):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find a user's objective
     workers: dict[int, subprocess.Popen[bytes]] = {}
 
@@ -56,14 +59,17 @@ def local_world(size: int, device_name: str, worker_module: str, grouped: bool =
             if worker.poll() is not None:
                 raise ProcessError(f"Process {rank} {_ending(worker)} as it started.")
 
-    with tempfile.TemporaryDirectory(prefix="etude-") as folder:
+    with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
         path = str(Path(folder) / "store")
         try:
             for rank in range(1, size):
                 place = json.dumps({"rank": rank, "size": size, "device": device.type, "store": path})
                 command = [sys.executable, "-P", "-m", worker_module, str(os.getpid()), place]
-                # In their own session, workers leave Ctrl-C to the leader.
-                workers[rank] = subprocess.Popen(command, env=environment, start_new_session=True)
+                # In their own session, or on Windows their own group, workers leave Ctrl-C to the leader.
+                group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+                workers[rank] = subprocess.Popen(
+                    command, env=environment, start_new_session=True, creationflags=group
+                )
             manner = Manner(
                 grace=_LEADERS_GRACE_SECONDS,
                 names_host=False,
@@ -103,19 +109,20 @@ def _joined(device: torch.device, rank: int, size: int, meeting: Meeting, manner
     monitor = Monitor(rank, meeting.links, pulse, manner)
     try:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, store=meeting.store, rank=rank, world_size=size, timeout=NO_TIME_LIMIT
-        )
-        world = World(device, rank, size, dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse)
-        yield world
-        world.part()
+        with taking_turns():
+            dist.init_process_group(
+                backend, store=meeting.store, rank=rank, world_size=size, timeout=NO_TIME_LIMIT
+            )
+            world = World(device, rank, size, dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse)
+            yield world
+            world.part()
     except BaseException as error:
         if pulse.parted:
             raise
         # A collective reports a lost peer as a RuntimeError, a moment before the monitor knows which.
         failure = monitor.failure(patience=4 * BEAT_SECONDS * isinstance(error, RuntimeError))
         if failure and not isinstance(error, InputError):
-            named = ProcessError(failure)
+            named = pulse.error()
             named.local = monitor.speaks
             raise named from None
         monitor.confess(error)

@@ -53,6 +53,16 @@ def check_tensor(tensor: int, architecture: Architecture) -> None:
         )
 
 
+def splits_that_work(processes: int, architecture: Architecture, most_tensor: int) -> list[tuple[int, int]]:
+    """Each `parallel.tensor` with each `parallel.expert`, the smallest first."""
+    return [
+        (tensor, expert)
+        for tensor in range(1, most_tensor + 1)
+        for expert in range(1, max(1, architecture.experts) + 1)
+        if not _fault(_Sizes(processes, tensor, expert), architecture)
+    ]
+
+
 def describe_layout(parallel: ParallelConfig, processes: int) -> str:
     replicas = processes // parallel.tensor
     parts = {

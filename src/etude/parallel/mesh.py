@@ -1,10 +1,12 @@
 """The processes as a grid. Neighbouring ranks, which share a machine, split the tensors."""
 
+import gc
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from etude.config.schema import ParallelConfig
 from etude.parallel.world import NO_TIME_LIMIT, World
@@ -31,7 +33,14 @@ def build_meshes(world: World, parallel: ParallelConfig) -> Meshes:
             groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard", *inner)
         )
 
+    _release_earlier_meshes()
     dense = mesh(tensor=parallel.tensor)
     return Meshes(
         dense, mesh(expert=parallel.expert, tensor=parallel.tensor) if parallel.expert > 1 else dense
     )
+
+
+def _release_earlier_meshes() -> None:
+    """PyTorch's cache would keep those of every run of this process, with their threads and sockets."""
+    _clear_sharding_prop_cache()
+    gc.collect()

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from etude.parallel.pulse import Pulse
+from etude.parallel.pulse import Pulse, Recoverable
 
 BEAT_SECONDS = 0.5
 
@@ -70,7 +70,7 @@ class Monitor:
     def confess(self, error: BaseException) -> None:
         """Tell the others why this process is leaving."""
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        self._fail(f"{self._own} failed: {reason or type(error).__name__}.")
+        self._fail(f"{self._own} failed: {reason or type(error).__name__}.", isinstance(error, Recoverable))
 
     def close(self) -> None:
         self._closed.set()
@@ -91,6 +91,9 @@ class Monitor:
                 if (now := time.monotonic()) - last_beat >= BEAT_SECONDS:
                     self._beat(min(now - last_beat, 4 * BEAT_SECONDS))  # all may have been suspended
                     last_beat = now
+                if not self._peers:  # Windows refuses to select among no sockets
+                    self._closed.wait(BEAT_SECONDS)
+                    continue
                 ready = {key.fileobj for key, _ in selector.select(BEAT_SECONDS)}
                 for link in filter(ready.__contains__, self._peers):
                     self._listen(link)
@@ -148,13 +151,14 @@ class Monitor:
                     peer.hear(message)
                 elif not self._failed.is_set():
                     self.speaks = self._manner.repeats_others
-                    self._fail(message["failure"])
+                    self._fail(message["failure"], message["recoverable"])
 
-    def _fail(self, failure: str) -> None:
+    def _fail(self, failure: str, recoverable: bool = False) -> None:
         if not self._failed.is_set():
+            self._pulse.recoverable = recoverable  # first, since the work watches for the other
             self._pulse.failure = failure + self._pulse.remedy
             self._failed.set()
-            self._send({"failure": failure})
+            self._send({"failure": failure, "recoverable": recoverable})
             self._manner.stop_others()
 
     def _send(self, message: Mapping[str, Any]) -> None:

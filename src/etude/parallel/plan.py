@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -20,15 +21,23 @@ from etude.model.attention import Context
 from etude.model.deferred import filled, settle
 from etude.model.experts import SparseMLP
 from etude.parallel.device import DTYPES, find_device
+from etude.parallel.replicas import replicated
 from etude.parallel.tensor import reconcile_gradients
 from etude.parallel.world import World
+
+_COMPILERS = {"darwin": "clang++", "win32": "cl"}  # the only ones that PyTorch looks for
 
 
 def check_plan(config: TrainConfig) -> None:
     device = find_device(config.device).type
-    compilers = (os.environ.get("CXX", "g++"), "clang++", "cl")
-    if config.compile and device == "cpu" and not any(map(shutil.which, compilers)):
-        raise ConfigError("train.compile needs a C++ compiler on a CPU. Install g++, or leave the key out.")
+    compiler = os.environ.get("CXX", _COMPILERS.get(sys.platform, "g++"))
+    if config.compile and device == "cpu" and not shutil.which(compiler):
+        raise ConfigError(
+            f"train.compile needs a C++ compiler on a CPU. Install {compiler}, name another in the "
+            "environment's CXX, or leave the key out."
+        )
+    if config.compile and device == "cuda" and not find_spec("triton"):
+        raise ConfigError("train.compile needs Triton on a GPU, which this PyTorch lacks. Leave the key out.")
     if config.activation_checkpointing and device == "mps":  # PyTorch does not replay its dropout masks
         raise ConfigError(
             "train.activation_checkpointing is not supported on MPS. Lower train.micro_batch_size."
@@ -61,7 +70,7 @@ class Placed:
             _wrap_block(block, config.train, settled(config.data.seq_len))
         self._sharded = hasattr(module, "reshard")
         if world.meshes is None and world.size > 1:
-            self.module = _replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
+            self.module = replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
             self.gradient_divisor = world.size  # replicas average their gradients
 
     def exchanging_gradients(self, last: bool) -> AbstractContextManager[Any]:
@@ -93,23 +102,6 @@ class Placed:
         """After passes with no backward, which leave the tables gathered."""
         if self._sharded:
             self.module.reshard()
-
-
-def _replicated(module: nn.Module, exchange: torch.dtype, synchronise: bool) -> DistributedDataParallel:
-    # Looking for unused weights also stops DDP from regrouping its buckets after the first
-    # step, which would make a resumed run add gradients in another order.
-    replica = DistributedDataParallel(
-        module, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=synchronise
-    )
-    if exchange != torch.float32:
-        replica.register_comm_hook(exchange, _average_in)
-    return replica
-
-
-def _average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """PyTorch's own hook for bf16 refuses gloo."""
-    narrow = bucket.buffer().div_(dist.get_world_size()).to(dtype)
-    return dist.all_reduce(narrow, async_op=True).get_future().then(lambda _: bucket.buffer().copy_(narrow))
 
 
 def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]:

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from etude.errors import ProcessError
+from etude.errors import EtudeError, ProcessError
+
+
+class Recoverable(EtudeError):
+    """Its cause has been removed, so all the processes may start again from the last checkpoint."""
+
+
+class _RecoverableProcessError(ProcessError, Recoverable):
+    """The same, as another process hears of it."""
 
 
 @dataclass
@@ -15,11 +23,15 @@ class Pulse:
     watched: bool = False  # whether the next tick is due within the timeout
     parted: bool = False
     failure: str | None = None
+    recoverable: bool = False  # whether that failure is
 
     def tick(self) -> None:
         if self.failure:
-            raise ProcessError(self.failure)
+            raise self.error()
         self.ticks += 1
+
+    def error(self) -> ProcessError:
+        return (_RecoverableProcessError if self.recoverable else ProcessError)(self.failure)
 
     @contextmanager
     def watching(self, watched: bool = True) -> Iterator[None]:

@@ -1,4 +1,4 @@
-# Pick one of any number of choices
+# Fine-tune model.pretrained to pick one of any number of choices
 objective:
   name: choice
 train:

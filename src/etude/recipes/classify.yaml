@@ -1,4 +1,4 @@
-# Sort texts or pairs into classes, give them several labels, or predict a number
+# Sort texts, pairs or recordings into classes, give them several labels, or predict a number
 objective:
   name: classify
 train:

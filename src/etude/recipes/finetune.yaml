@@ -1,4 +1,4 @@
-# Go on training model.pretrained, causal or masked, on your own text
+# Go on training model.pretrained by its own objective, on your text or recordings
 objective:
   name: own
 optim:

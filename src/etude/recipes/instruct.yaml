@@ -1,4 +1,4 @@
-# Answer prompts, or chat
+# Fine-tune model.pretrained to answer prompts, or to chat
 objective:
   name: instruct
 train:

@@ -1,4 +1,4 @@
-# Tag entities or parts of speech
+# Fine-tune model.pretrained to tag entities or parts of speech
 objective:
   name: tag
 train:

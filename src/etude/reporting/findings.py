@@ -1,10 +1,11 @@
 """What an evaluation found, as lines for a terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from etude.reporting.text import figure, one_line
+from etude.reporting.text import figure, number, one_line
 
+EARLY_ENDS = {"patience": "since validation had ceased to improve", "callback": "as a callback asked"}
 _WIDEST_MATRIX = 16
 _MOST_LINES = 50
 _SAMPLES_SHOWN = 3
@@ -13,35 +14,23 @@ _SAMPLES_SHOWN = 3
 def figure_lines(result: Mapping[str, Any]) -> list[str]:
     """Each with its standard error, if it has one."""
     return [
-        figure(name, value) + (f" ± {result[f'{name}_stderr']:.3f}" if f"{name}_stderr" in result else "")
+        figure(name, value, result.get(f"{name}_stderr"))
         for name, value in result.items()
         if isinstance(value, int | float) and not name.endswith("_stderr")
     ]
 
 
 def detail_lines(details: Mapping[str, Any]) -> list[str]:
+    """A blank line comes before each table."""
     lines = []
-    if classes := details.get("classes"):
-        names = ("precision", "recall", "f1")
-        rows = [
-            [label, *(f"{own[n]:.3f}" for n in names), f"{own['support']:,}"]
-            for label, own in classes.items()
-        ]
-        lines += ["", *_table([["", *names, "support"], *rows[:_MOST_LINES]])]
-        lines += [f"and {len(rows) - _MOST_LINES:,} more"] * (len(rows) > _MOST_LINES)
-    if len(tests := details.get("tests", ())) > 1:
-        columns = list(next(iter(tests.values())))
-        rows = [
-            [name, *(f"{own[c]:,}" if isinstance(own[c], int) else f"{own[c]:.3f}" for c in columns)]
-            for name, own in tests.items()
-        ]
-        lines += ["", *_table([["", *(name.replace("_", " ") for name in columns)], *rows])]
-    if confusion := details.get("confusion"):
-        lines += ["", *_confusion(confusion["labels"], confusion["counts"])]
-    for sample in details.get("samples", ())[:_SAMPLES_SHOWN]:
-        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
-        lines.append(f"  {prompt[-60:]!r} -> {sample['text'][:200]!r}")
-    return lines
+    for name, lines_of in {"classes": _classes, "tests": _tests, "confusion": _confusion}.items():
+        if table := _if_usual(lines_of, details.get(name)):
+            lines += ["", *table]
+    return lines + sample_lines(details.get("samples", ()))
+
+
+def sample_lines(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+    return _if_usual(_samples, samples)
 
 
 def before_and_after(initial: Mapping[str, float], final: Mapping[str, float]) -> list[str]:
@@ -53,15 +42,50 @@ def before_and_after(initial: Mapping[str, float], final: Mapping[str, float]) -
     return _table([["", "before", "after"], *rows])
 
 
-def _confusion(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> list[str]:
+def mistakes_in(counts: Sequence[Sequence[int]]) -> list[tuple[int, int, int]]:
+    """Of a confusion matrix, the commonest first: how often, the true class, and the one that was chosen."""
+    cells = ((count, true, chosen) for true, row in enumerate(counts) for chosen, count in enumerate(row))
+    return sorted((cell for cell in cells if cell[0] and cell[1] != cell[2]), reverse=True)
+
+
+def _if_usual(lines_of: Callable[[Any], list[str]], detail: Any) -> list[str]:
+    """A user's objective may keep anything under one of our names. Only the report shows that."""
+    try:
+        return lines_of(detail) if detail else []
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return []
+
+
+def _samples(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = []
+    for sample in samples[:_SAMPLES_SHOWN]:
+        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
+        lines.append(f"  {prompt[-60:]!r} -> {sample['text'][:200]!r}")
+    return lines
+
+
+def _classes(classes: Mapping[str, Mapping[str, float]]) -> list[str]:
+    names = ("precision", "recall", "f1")
+    rows = [
+        [label, *(f"{own[n]:.3f}" for n in names), f"{own['support']:,}"] for label, own in classes.items()
+    ]
+    rest = [f"and {len(rows) - _MOST_LINES:,} more"] if len(rows) > _MOST_LINES else []
+    return _table([["", *names, "support"], *rows[:_MOST_LINES]]) + rest
+
+
+def _tests(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
+    columns = list(next(iter(tests.values())))
+    rows = [[name, *(number(own[column]) for column in columns)] for name, own in tests.items()]
+    return _table([["", *(name.replace("_", " ") for name in columns)], *rows]) if len(rows) > 1 else []
+
+
+def _confusion(confusion: Mapping[str, Any]) -> list[str]:
+    labels, counts = confusion["labels"], confusion["counts"]
     if len(labels) <= _WIDEST_MATRIX:
         rows = [[label, *map(str, row)] for label, row in zip(labels, counts, strict=True)]
         return _table([["true \\ predicted", *(label[:10] for label in labels)], *rows])
-    cells = ((count, true, chosen) for true, row in enumerate(counts) for chosen, count in enumerate(row))
-    mistakes = sorted((cell for cell in cells if cell[0] and cell[1] != cell[2]), reverse=True)[:10]
-    return _table(
-        [["most confused", "taken for", "rows"], *([labels[t], labels[c], str(n)] for n, t, c in mistakes)]
-    )
+    worst = ([labels[true], labels[chosen], str(count)] for count, true, chosen in mistakes_in(counts)[:10])
+    return _table([["most confused", "taken for", "rows"], *worst])
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,63 +1,72 @@
-"""Progress on standard error: a live line on a terminal, and a line now and then in a log file."""
+"""What a command says of its work. `screens.py` has the places that it goes to."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from etude.observer import Observer
-from etude.reporting.findings import detail_lines
+from etude.reporting.findings import sample_lines
+from etude.reporting.screens import Status, screen_for
 from etude.reporting.text import duration, figure, one_line, printable
 
-_SECONDS_BETWEEN_LINES = 10
-_STEPS_AVERAGED = 50
+_STEPS_FOR_SPEED, _STEPS_FOR_LOSS = 50, 10
+_BRIEF_SECONDS = 3  # a shorter task between two steps does not take their line
 _HELD_OUT = {"initial": "before training", "valid": "validation"}
 
 
-class _LastingConsole(Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends a `tee` after us. Exiting, as rich would, would skip the save."""
-        self.quiet = True
+class _Step(NamedTuple):
+    number: int
+    ended: float
+    tokens: int  # since the first one's end
 
 
 class Terminal(Observer):
     def __init__(self, console: Console | None = None) -> None:
-        self._console = console or _LastingConsole(
-            stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True
-        )
-        self._live: tuple[Progress, TaskID] | None = None
-        self._last_line = time.monotonic()
+        self._screen = screen_for(console)
         self._steps = 0
-        self._recent: deque[tuple[float, float, int]] = deque(maxlen=_STEPS_AVERAGED)  # time, loss, tokens
+        self._training: Status | None = None  # which comes back when another task is done
+        self._advanced = -math.inf  # when it last changed
+        self._first: _Step | None = None  # the clock starts at its end, since it may have had to compile
+        self._recent: deque[_Step] = deque(maxlen=_STEPS_FOR_SPEED)
+        self._losses: deque[float] = deque(maxlen=_STEPS_FOR_LOSS)
 
     def note(self, message: str) -> None:
-        self._console.print(printable(message))
+        self._screen.say(printable(message))
 
     def warn(self, message: str) -> None:
-        self._console.print(printable(f"Warning: {message}"), style="yellow")
+        self._screen.say(printable(f"Warning: {message}"), is_warning=True)
 
     def working(self, task: str, done: int, total: int) -> None:
-        self._show(task, done, total, f"{done / total:.0%}" if total else f"{done:,}")
+        is_brief = time.monotonic() - self._advanced < _BRIEF_SECONDS
+        if self._training and (is_brief or 0 < total <= done):
+            self._screen.show(self._training._replace(is_milestone=False))
+        else:
+            share = f"{done / total:.0%}" if total else f"{done:,}"
+            self._screen.show(Status(one_line(task), done, total, [share]))
 
     def started(self, step: int, steps: int) -> None:
-        self._steps = steps
+        self._steps, self._first = steps, None
         self._recent.clear()
-        self._show(f"step {step:,}/{steps:,}", step, steps, "")
+        self._losses.clear()
+        self._show_step(step, [], is_milestone=True)
 
     def stepped(self, step: int, loss: float, tokens: int) -> None:
-        now, recent = time.monotonic(), self._recent
-        recent.append((now, loss, tokens))
-        losses = [value for _, value, _ in list(recent)[-10:] if math.isfinite(value)] or [loss]
-        details = f"loss {sum(losses) / len(losses):.3f}"
-        if seconds := now - recent[0][0]:
-            speed = sum(count for _, _, count in list(recent)[1:]) / seconds
-            left = (self._steps - step) * seconds / (len(recent) - 1)
-            details += f"  {speed:,.0f} tokens/s  {duration(left)} left"
-        self._show(f"step {step:,}/{self._steps:,}", step, self._steps, details)
+        now = _Step(step, time.monotonic(), self._recent[-1].tokens + tokens if self._recent else 0)
+        self._recent.append(now)
+        self._losses.append(loss)
+        self._first = first = self._first or now
+        losses = list(filter(math.isfinite, self._losses)) or [loss]
+        figures = [f"loss {sum(losses) / len(losses):.3f}"]
+        if seconds := now.ended - self._recent[0].ended:
+            speed = (now.tokens - self._recent[0].tokens) / seconds
+            # Over all the steps so far, so that it allows for validations and checkpoints.
+            left = (self._steps - step) * (now.ended - first.ended) / (step - first.number)
+            figures += [f"{speed:,.0f} tokens/s", f"{duration(left)} left"]
+        self._show_step(step, figures, is_milestone=step == self._steps)
 
     def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
         if not math.isfinite(metrics.get("train/loss", 0) + metrics.get("train/grad_norm", 0)):
@@ -69,34 +78,13 @@ class Terminal(Observer):
                 self.note(f"{label}{when}: {', '.join(figures)}")
 
     def described(self, step: int, details: Mapping[str, Any]) -> None:
-        for line in detail_lines({"samples": details.get("valid/samples", ())}):
+        for line in sample_lines(details.get("valid/samples", ())):
             self.note(line)
 
     def close(self) -> None:
-        if self._live:
-            self._live[0].stop()
-            self._live = None
+        self._screen.close()
 
-    def _show(self, task: str, done: int, total: int, details: str) -> None:
-        if not self._console.is_interactive:
-            if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-                self._last_line = time.monotonic()
-                self.note(f"{one_line(task)}  {details}")
-            return
-        if self._live is None:
-            texts = [
-                TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[details]}")
-            ]
-            progress = Progress(
-                texts[0],
-                BarColumn(20),
-                texts[1],
-                console=self._console,
-                transient=True,
-                refresh_per_second=4,
-                redirect_stdout=False,
-            )
-            self._live = progress, progress.add_task(one_line(task), total=None, details=details)
-            progress.start()
-        progress, bar = self._live
-        progress.update(bar, description=one_line(task), completed=done, total=total or None, details=details)
+    def _show_step(self, step: int, figures: list[str], is_milestone: bool) -> None:
+        self._training = Status(f"step {step:,}/{self._steps:,}", step, self._steps, figures, is_milestone)
+        self._advanced = time.monotonic()
+        self._screen.show(self._training)

@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+import subprocess
+import sys
 
 # Also what breaks a line or reorders it. The marks that right-to-left text needs do neither, and stay.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -25,6 +27,8 @@ def one_line(text: str) -> str:
 def shell_word(path: str) -> str:
     """For a suggested command, which has to work as it is shown."""
     path = f"./{path}" if path.startswith("-") else path
+    if sys.platform == "win32":  # whose prompt takes no single quotes
+        return subprocess.list2cmdline([one_line(path)])
     if one_line(path) == path and not re.search(r"[\ud800-\udfff]", path):
         return shlex.quote(path)
     plain = (
@@ -34,14 +38,22 @@ def shell_word(path: str) -> str:
     return f"$'{''.join(plain)}'"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
-def figure(name: str, value: float) -> str:
+def number(value: float, stderr: float | None = None) -> str:
+    """`2.213 ± 0.012`"""
+    text = f"{value:,}" if isinstance(value, int) else f"{value:{'.3f' if abs(value) < 1e6 else '.3g'}}"
+    return text if stderr is None else f"{text} ± {number(float(stderr))}"
+
+
+def figure(name: str, value: float, stderr: float | None = None) -> str:
     """`bits per byte 2.213`"""
-    if isinstance(value, int):
-        return f"{name.replace('_', ' ')} {value:,}"
-    return f"{name.replace('_', ' ')} {value:{'.3f' if abs(value) < 1e6 else '.3g'}}"
+    return f"{name.replace('_', ' ')} {number(value, stderr)}"

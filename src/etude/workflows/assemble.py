@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from etude.config.fields import settled
 from etude.config.keys import build_options, settings_of, updated
 from etude.config.phases import phase_config, phase_configs
 from etude.config.schema import OWN_OBJECTIVE, AudioConfig, Config, LoraConfig, ModelConfig, TokenizerConfig
 from etude.data.data_files import Data, DataFiles
 from etude.data.tokenizer import NoTokenizer, Tokenizer
+from etude.engine.callbacks import callbacks_of
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError, ModelError
 from etude.hub.families import why_adapted
@@ -77,10 +80,14 @@ class Materials:
                     f"data.seq_len={length}, but the model reads at most {architecture.context}."
                 )
         kind = find_objective(config.objective.name)
+        if missing := ", ".join(sorted(kind.__abstractmethods__)):
+            raise ConfigError(f"objective.name={config.objective.name}: it has yet to define {missing}.")
         options = build_options(kind.Options, config)
         models = pretrained, open_model, self._open_frozen
         setup = Setup(config, options, self.corpus, architecture, *models, phase, observer or Observer())
-        objective = kind(setup)
+        with torch.random.fork_rng(devices=[]):  # PyTorch's own layers draw their first weights from it
+            torch.default_generator.manual_seed(setup.stream.fork("init", "own").key)
+            objective = kind(setup)
         objective.check()
         return objective
 
@@ -119,6 +126,7 @@ def open_data(config: Config, observer: Observer) -> DataFiles:
 
 def checked(config: Config) -> Config:
     """With the objective's options filled in. Finds the mistakes that need no data to be seen."""
+    callbacks_of(config)
     borrowed = config.tokenizer.pretrained or config.model.pretrained
     if config.tokenizer.vocab_size and borrowed:
         raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")

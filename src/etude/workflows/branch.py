@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from etude.config import code
 from etude.config.fields import settled
 from etude.config.keys import FREE_KEYS, build_config, build_options, flatten, merge, settings_of, updated
 from etude.config.phases import phase_config
@@ -28,6 +29,8 @@ def inherit(recipe: Recipe, parent: Config) -> Config:
     """The parent's settings, under the user's. Layout, logging and pauses are not inherited."""
     own = {key: value for key, value in settings_of(recipe.config()).items() if key in FREE_KEYS}
     typed = {key: value for key, value in recipe.typed.items() if value is not None}
+    if code.portable(recipe.config().objective.name) == code.portable(parent.objective.name):
+        typed.pop("objective.name", None)  # its file may have moved
     return build_config(merge(settings_of(parent) | own, typed))
 
 

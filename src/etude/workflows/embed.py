@@ -9,7 +9,7 @@ from etude.data.clips import AUDIO, without_sound
 from etude.data.columns import Asked
 from etude.data.rows import Row
 from etude.data.table_output import FORMATS, check_output, joined, write_table
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.files import publishing_file
 from etude.inference.embed import Embedding, Vectors
 from etude.observer import Observer
@@ -18,12 +18,12 @@ from etude.workflows.predict import rows_in
 
 
 def embed_file(
-    name: str, file: str, output: Path | None, asked: Asked, observer: Observer, embedding: Embedding
+    name: str, file: Any, output: Path | None, asked: Asked, observer: Observer, embedding: Embedding
 ) -> Vectors | list[Vectors]:
     if output:
         check_output(output, (".npy", ".npz", *FORMATS))
         if embedding.pooling == "none" and output.suffix.lower() == ".npy":
-            raise InputError(
+            raise ConfigError(
                 "Rows have unequal numbers of tokens or frames, which one array cannot hold. Write to .npz."
             )
     rows = rows_in(file, asked, observer)

@@ -1,18 +1,20 @@
 """`eval`: a model's figures on a task."""
 
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from etude.config.keys import build_config
-from etude.config.schema import SourceConfig
+from etude.config.schema import DataConfig, SourceConfig
 from etude.data.corpus import RawCorpus
 from etude.data.remarks import remarks_to
 from etude.data.sources import files_at
 from etude.data.table_output import check_output, write_table
 from etude.data.text_files import open_text
 from etude.data.view import TokenView
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.evaluation.choice import choice
 from etude.evaluation.classify import classify
 from etude.evaluation.crows import crows_figures, read_pairs
@@ -27,9 +29,24 @@ from etude.evaluation.sheet import files_of
 from etude.evaluation.tagging import tag
 from etude.inference.model import Model
 from etude.observer import Observer
+from etude.workflows.addressing import Rewording
+from etude.workflows.python_data import Copies
 from etude.workflows.tensor_parallel import model_over
 
 _ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
+
+
+@contextmanager
+def on_files(
+    data: Any, options: Options, tables: Mapping[str, Any], display: Rewording
+) -> Iterator[tuple[str, Options]]:
+    """`data`, and the options with these `tables`, as paths: other processes may have to read them too."""
+    column = next(iter(options.text.names), None)
+    with Copies(DataConfig(text_column=column), display) as copies:
+        paths: dict[str, Any] = {
+            name: copies.one(own, name) for name, own in tables.items() if own is not None
+        }
+        yield copies.one(data, "data"), replace(options, **paths)
 
 
 def evaluate(
@@ -37,7 +54,7 @@ def evaluate(
 ) -> dict[str, Any]:
     options.check(task)
     if output and task == "masked":
-        raise InputError("The masked task has no predictions to write. `etude predict` fills masks.")
+        raise ConfigError("The masked task has no predictions to write. `etude predict` fills masks.")
     if output:
         check_output(output)
     files_at(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download

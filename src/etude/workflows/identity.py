@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from etude.config import code
 from etude.config.keys import DATA_KEYS, FREE_KEYS, Settings, build_config, settings_of
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
@@ -13,9 +14,10 @@ from etude.data.cache import Cache
 from etude.data.data_files import DataFiles
 from etude.data.downloads import local
 from etude.data.sources import find_sources
+from etude.digests import value_digest
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
-from etude.files import shown, value_digest
+from etude.files import shown
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.observer import Observer
@@ -115,7 +117,9 @@ def _portable(value: Any) -> Any:
         return [_portable(item) for item in value]
     if isinstance(value, dict):
         return {key: _portable(item) for key, item in value.items()}
-    return shown(Path(value)) if isinstance(value, str) and Path(value).is_absolute() else value
+    if isinstance(value, str) and Path(value := code.portable(value)).is_absolute():
+        return Path(shown(Path(value))).as_posix()
+    return value
 
 
 def _change(key: str, before: Settings, now: Settings) -> str:

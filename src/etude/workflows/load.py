@@ -13,7 +13,7 @@ from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
-from etude.files import read_json, shown
+from etude.files import shown
 from etude.hub.adapter import check_size
 from etude.hub.blame import blaming
 from etude.hub.cloze_files import described_cloze
@@ -26,6 +26,7 @@ from etude.hub.saved import HubFormatModel, SavedModel
 from etude.hub.tensor_files import LazyTensor
 from etude.hub.tokenizer import read_tokenizer
 from etude.inference.model import Model
+from etude.json_files import read_json
 from etude.markers import MANIFEST
 from etude.model.deferred import filled, supply
 from etude.model.freezing import adapt
@@ -120,7 +121,7 @@ class _CheckpointModel(SavedModel):
 
     @contextmanager
     def as_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="etude-") as folder:
+        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
             write_model(Path(folder), self.network(), self.tokenizer())
             yield Path(folder)
 

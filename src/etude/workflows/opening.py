@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etude.config.keys import settings_of, updated
 from etude.config.recipes import Recipe
@@ -14,7 +14,8 @@ from etude.data.cache import Cache
 from etude.data.downloads import download_into
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.length import Length
-from etude.engine.run_folder import RunFolder, RunRecord
+from etude.engine.run_folder import RunFolder
+from etude.engine.run_record import RunRecord
 from etude.engine.state import Progress
 from etude.errors import ConfigError
 from etude.files import shown
@@ -49,6 +50,14 @@ class Job:
     def take_objective(self) -> Objective[Any, Any]:
         """The job lets go of it, so that its memory is free when its phase ends."""
         return vars(self).pop("objective")
+
+
+class Outset(NamedTuple):
+    """Where a command would begin, once nothing is left to refuse."""
+
+    job: Job  # with a `start` only if the run has a checkpoint of its own
+    progress: Progress
+    parent: Parent | None = None
 
 
 class Request:
@@ -114,20 +123,20 @@ class Request:
         return job
 
     def _job(self, processes: int) -> Job:
-        materials = self.prepare()
-        start = self.folder.checkpoints.latest(self._observer) if self.continues else None
-        if start is not None:
-            job = Job.starting_from(start, materials)
-            check_layout(job.config.parallel, processes, job.objective.setup.architecture)
-            self.folder.write_config(materials.config)
-            self._observer.note(f"Continuing from {shown(start.path)}")
+        job, progress, parent = self.outset(self.prepare(), processes)
+        if self.continues:
+            self.folder.write_config(job.config)
+        else:
+            self.folder.create(self._record(job), job.config, job.materials.corpus.tokenizer)
+        if job.start:
+            self._observer.note(f"Continuing from {shown(job.start.path)}")
+        if parent is None:
             return job
-        objective = materials.objective(0, None if materials.config.train.branch_from else self._observer)
-        check_layout(materials.config.parallel, processes, objective.setup.architecture)
-        for later in range(1, len(materials.config.phases or ())):  # a fault in one should not wait for it
-            _check_same_tensors(objective, materials.objective(later))
-        start = self._begin(materials, objective)
-        return Job.starting_from(start, materials) if start else Job(materials, objective, None)
+        steps = _steps(job.objective, progress)
+        parent.copy_into(self.folder, progress, steps)
+        self._observer.note(f"Branching from {shown(parent.checkpoint.path)}")
+        parent.warn_of_jump(job.config, steps, self._observer)
+        return Job.starting_from(self.folder.checkpoints.at(progress.step), job.materials)
 
     def prepare(self) -> Materials:
         if self.continues:
@@ -147,47 +156,56 @@ class Request:
             self._identity.refuse_changes(self._config, self.folder)
         return self.continues and self.folder.finished
 
-    def _begin(self, materials: Materials, objective: Objective[Any, Any]) -> Checkpoint | None:
+    def outset(self, materials: Materials, processes: int) -> Outset:
         """Every check comes before the folder is written, since that may replace an earlier run."""
-        config, parent, progress = materials.config, None, Progress()
+        config = materials.config
+        if start := self.folder.checkpoints.latest(self._observer) if self.continues else None:
+            job = Job.starting_from(start, materials)
+            check_layout(config.parallel, processes, job.objective.setup.architecture)
+            return Outset(job, start.value("progress", Progress))
+        objective = materials.objective(0, None if config.train.branch_from else self._observer)
+        check_layout(config.parallel, processes, objective.setup.architecture)
+        for later in range(1, len(config.phases or ())):  # a fault in one should not wait for it
+            _check_same_tensors(objective, materials.objective(later))
+        outset = Outset(Job(materials, objective, None), Progress())
         if config.train.branch_from:
-            parent = Parent.at(Path(config.train.branch_from), self._observer)
-            if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
-                raise ConfigError(
-                    f"train.branch_from is inside out={self.folder}. Give the branch another out."
-                )
-            parent.checkpoint.check_fit("weights", objective.saved_tensors())
-            progress = parent.starting_progress(config, self._identity.data)
-            progress.cursor += -progress.cursor % objective.splits().train.rows
-        steps = Length.of(objective.setup.config.train, objective.splits(), progress).steps
-        if steps <= progress.step:
-            raise ConfigError(
-                f"train.branch_from is at step {progress.step}. Give train.steps a number above that."
-            )
-        if self.continues:
-            self.folder.write_config(config)
-        else:
-            for name in () if parent else materials.saved_configs:
+            outset = self._branching(outset.job, Path(config.train.branch_from))
+        if _steps(objective, outset.progress) <= (step := outset.progress.step):
+            raise ConfigError(f"train.branch_from is at step {step}. Give train.steps a number above that.")
+        if not self.continues:
+            for name in () if outset.parent else materials.saved_configs:
                 if self.folder.would_replace(Path(name)):
                     raise ConfigError(
                         f"The run starts from {name}, which it would replace. Give it another out."
                     )
-            record = RunRecord(
-                **asdict(self._identity),
-                settings=settings_of(config),
-                exports=objective.exports()
-                + [PREDICTIONS] * objective.predicts
-                + [PICTURES] * objective.draws,
-                saved_configs=materials.saved_configs,
-                launchers=self._launchers,
-            )
-            self.folder.create(record, config, objective.setup.corpus.tokenizer)
-        if parent is None:
-            return None
-        parent.copy_into(self.folder, progress, steps)
-        self._observer.note(f"Branching from {shown(parent.checkpoint.path)}")
-        parent.warn_of_jump(config, steps, self._observer)
-        return self.folder.checkpoints.at(progress.step)
+            self.folder._refuse_foreign_files(_exports(objective))
+        return outset
+
+    def _branching(self, job: Job, path: Path) -> Outset:
+        parent = Parent.at(path, self._observer)
+        if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
+            raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
+        parent.checkpoint.check_fit("weights", job.objective.saved_tensors())
+        progress = parent.starting_progress(job.config, self._identity.data)
+        progress.cursor += -progress.cursor % job.objective.splits().train.rows
+        return Outset(job, progress, parent)
+
+    def _record(self, job: Job) -> RunRecord:
+        return RunRecord(
+            **asdict(self._identity),
+            settings=settings_of(job.config),
+            exports=_exports(job.objective),
+            saved_configs=job.materials.saved_configs,
+            launchers=self._launchers,
+        )
+
+
+def _steps(objective: Objective[Any, Any], progress: Progress) -> int:
+    return Length.of(objective.setup.config.train, objective.splits(), progress).steps
+
+
+def _exports(objective: Objective[Any, Any]) -> list[str]:
+    return objective.exports() + [PREDICTIONS] * objective.predicts + [PICTURES] * objective.draws
 
 
 def _check_same_tensors(first: Objective[Any, Any], later: Objective[Any, Any]) -> None:

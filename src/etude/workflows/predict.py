@@ -1,17 +1,20 @@
 """`predict`: an answer for each row of a file, in order."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from etude.config.arguments import expanded
 from etude.data.clips import audio_rows, without_sound
 from etude.data.columns import Asked
 from etude.data.conll import is_conll, read_conll
 from etude.data.downloads import local
+from etude.data.python_rows import python_rows
 from etude.data.remarks import remarks_to
 from etude.data.rows import Row
 from etude.data.sound import is_sound
-from etude.data.sources import find_audio_files
+from etude.data.sources import find_audio_files, place_named
 from etude.data.table_output import check_output, joined, write_table
 from etude.data.tables import read_table_or_lines
 from etude.errors import DataError
@@ -20,7 +23,7 @@ from etude.workflows.load import load_model
 
 
 def predict(
-    name: str, file: str, output: Path | None, text: Asked, choices: Asked, observer: Observer
+    name: str, file: Any, output: Path | None, text: Asked, choices: Asked, observer: Observer
 ) -> list[dict[str, Any]]:
     """Each row keeps its fields."""
     if output:
@@ -36,12 +39,17 @@ def predict(
     return results
 
 
-def rows_in(file: str, text: Asked, observer: Observer) -> list[Row]:
-    """A folder or a glob is one of recordings."""
-    path = local(file, "FILE").expanduser()
-    with remarks_to(observer):
-        if not (found := list(_rows(path, text, observer))):
-            raise DataError(f"{path} holds no rows.")
+def rows_in(file: Any, text: Asked, observer: Observer) -> list[Row]:
+    """Of a path, or of data in memory. A folder or a glob is one of recordings."""
+    called: Path | str = "file"
+    if isinstance(file, str | os.PathLike):
+        called = expanded(local(place_named(file, "FILE"), "FILE"))
+        with remarks_to(observer):
+            found = list(_rows(called, text, observer))
+    else:
+        found = list(python_rows(file, str(called), *text.names[:1]))
+    if not found:
+        raise DataError(f"{called} holds no rows.")
     return found
 
 

@@ -4,11 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from etude.config import code
 from etude.config.explain import explain
+from etude.config.fields import Section
 from etude.config.keys import build_options
+from etude.config.moving import data_moved_with
 from etude.config.recipes import Recipe, load_recipe
-from etude.config.schema import OWN_OBJECTIVE, ObjectiveConfig
+from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
 from etude.markers import holds_run
+
+_CODE_KEYS = ("objective.name", "callbacks")
 
 
 def recipe_with(name: str, settings: Mapping[str, Any]) -> Recipe:
@@ -16,16 +21,32 @@ def recipe_with(name: str, settings: Mapping[str, Any]) -> Recipe:
     recipe = load_recipe(name)
     path = Path(name)
     if path.name == "config.yaml" and holds_run(path.parent):
-        recipe = recipe.overridden({"out": path.parent})  # the run may have moved
-    recipe = recipe.overridden(settings)
-    recipe.config()
+        recipe = recipe.overridden({"out": path.parent} | data_moved_with(recipe.config(), path.parent))
+    recipe = recipe.overridden({key: _by_name(v) if key in _CODE_KEYS else v for key, v in settings.items()})
+    _allow_code(recipe.config())
     return recipe
+
+
+def _by_name(value: Any) -> Any:
+    """Python may give the classes themselves, or callbacks that are made already."""
+    if isinstance(value, list | tuple):
+        return [_by_name(entry) for entry in value]
+    if isinstance(value, Mapping):
+        return {key: _by_name(item) if key == "name" else item for key, item in value.items()}
+    if isinstance(value, Section):
+        return {"name": code.name_of(type(value)), **value.model_dump(mode="json")}
+    return code.name_of(value) if isinstance(value, type) else value
+
+
+def _allow_code(config: Config) -> None:
+    code.allow([config.objective.name, *(entry.name for entry in config.callbacks)])
 
 
 def explain_recipe(name: str) -> str:
     from etude.objectives.registry import find_objective
 
     config = load_recipe(name).config()
+    _allow_code(config)
     if config.objective.name == OWN_OBJECTIVE:  # its options depend on the model
         return explain(config, ObjectiveConfig(name=OWN_OBJECTIVE))
     return explain(config, build_options(find_objective(config.objective.name).Options, config))

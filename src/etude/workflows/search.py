@@ -11,12 +11,14 @@ from typing import Any
 
 from etude.config.fields import settled
 from etude.config.keys import updated
+from etude.digests import value_digest
 from etude.engine.run_folder import RunFolder
-from etude.errors import InputError, suggest
+from etude.errors import ConfigError, InputError, suggest
 from etude.evaluation.latency import Predictor, milliseconds, stand_in
-from etude.files import publishing, read_json, shown, value_digest, write_json
+from etude.files import publishing, shown
 from etude.hub.model_folder import write_model
 from etude.hub.sub_models import extracted
+from etude.json_files import read_json, write_json
 from etude.model.networks import Network
 from etude.model.shapes import Shape
 from etude.objectives.supernet import Supernet
@@ -24,10 +26,14 @@ from etude.observer import Observer
 from etude.ops.allocator import keep_freed_memory
 from etude.randomness import Stream
 from etude.reporting.frontier import draw_frontier
+from etude.reporting.model_card import keep_users_card, write_card
+from etude.reporting.model_card.origin import Origin
+from etude.reporting.page.file import refresh
+from etude.reporting.page.searches import SEARCHES, run_digest
 from etude.reporting.text import shell_word
 from etude.workflows.assemble import open_data, stored_materials
 from etude.workflows.load import find_model, load_model
-from etude.workflows.search_methods import METHODS, Plan, explore, within_budget
+from etude.workflows.search_methods import METHODS, Strategy, explore, within_budget
 from etude.workflows.search_scores import FineTuned, HeldOutLoss
 
 FORMAT = 1
@@ -51,12 +57,12 @@ class Search:
 
     def __post_init__(self) -> None:
         if self.speedup is not None and self.milliseconds is not None:
-            raise InputError("Give only one of --speedup and --milliseconds.")
+            raise ConfigError("Give only one of --speedup and --milliseconds.")
         if self.method not in METHODS:
-            raise InputError(f"There is no method {self.method}. {suggest(self.method, METHODS)}")
+            raise ConfigError(f"There is no method {self.method}. {suggest(self.method, METHODS)}")
         for name in ("speedup", "milliseconds", "candidates", "generations", "length"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise InputError(f"--{name} is {value}, but should be above 0.")
+                raise ConfigError(f"--{name} is {value}, but should be above 0.")
         for name in ("speedup", "milliseconds"):  # or 3 and 3.0 would be two searches
             object.__setattr__(self, name, getattr(self, name) and float(getattr(self, name)))
 
@@ -95,13 +101,14 @@ def search(path: Path, asked: Search, task: Mapping[str, Any], observer: Observe
             machine,
         ]
     )
-    folder = run.path / "search" / key[:8]
+    folder = run.path / SEARCHES / key[:8]
     with run.locked():
         if not (folder / "results.json").is_file():
             observer.note(f"Searching in {shown(folder)}; the same command continues if this is stopped")
             folder.mkdir(parents=True, exist_ok=True)
             keep_freed_memory()
-            _Searcher(supernet, asked, folder, observer).run(score)
+            _Searcher(supernet, asked, folder, observer).run(score, run_digest(run.path))
+        refresh(run.path, observer)
     return read_json(folder / "results.json") | {"folder": str(folder), "model": str(folder / "model")}
 
 
@@ -129,14 +136,14 @@ class _Searcher:
         longest = min(self._whole.context, self._reference.architecture.context)
         self._length = asked.length or min(_USUAL_LENGTH, longest)
         if self._length > longest:
-            raise InputError(f"--length {asked.length}, but the models read at most {longest} tokens.")
+            raise ConfigError(f"--length {asked.length}, but the models read at most {longest} tokens.")
 
-    def run(self, score: HeldOutLoss | FineTuned) -> None:
+    def run(self, score: HeldOutLoss | FineTuned, of_run: str) -> None:
         asked, journal, space = self._asked, self._journal, self._supernet.space.coarse(*_GRID)
         predictor, reference = self._measure_the_machine()
         allowed = within_budget(space, predictor, asked.budget(reference), asked.method)
         plan, scores = (
-            Plan(asked.method, asked.candidates, asked.generations, asked.seed),
+            Strategy(asked.method, asked.candidates, asked.generations, asked.seed),
             dict[Shape, float](),
         )
         total = min(
@@ -161,6 +168,7 @@ class _Searcher:
         winner = self._confirm(ranked, rows, reference)
         results = {
             "format": FORMAT,
+            "run": of_run,
             **rows[winner],
             "scored_by": score.name,
             "reference": self._supernet.options.teacher or "the whole supernet",
@@ -173,6 +181,9 @@ class _Searcher:
         }
         with publishing(self._folder / "model") as folder:
             write_model(folder, extracted(self._supernet.model, ranked[winner]), self._supernet.tokenizer)
+            supernet = RunFolder(self._folder.parents[1]).model
+            write_card(folder, Origin.of_saved(str(supernet)).cut_to(ranked[winner]))
+            keep_users_card(self._folder / "model", folder)
         draw_frontier(self._folder / "frontier.png", results, more_is_better=score.sign > 0)
         write_json(self._folder / "results.json", results)
 
@@ -210,7 +221,7 @@ class _Searcher:
                 break
         if not within:
             fastest = max(rows, key=lambda row: row["speedup"])
-            raise InputError(
+            raise ConfigError(
                 f"No candidate was within the budget when measured. "
                 f"The fastest took {fastest['milliseconds']:.3g} ms, "
                 f"a speed-up of {fastest['speedup']:.3g}. Allow more time, or more --candidates."

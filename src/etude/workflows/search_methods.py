@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.evaluation.latency import Predictor
 from etude.model.shapes import Shape, Space
 from etude.randomness import Stream
@@ -18,7 +18,7 @@ _TRIES = 100
 
 
 @dataclass(frozen=True)
-class Plan:
+class Strategy:
     method: str
     candidates: int  # in a generation
     generations: int
@@ -30,7 +30,7 @@ def within_budget(space: Space, predictor: Predictor, budget: float, method: str
     shapes = space.every()
     times = predictor(shapes)
     if times.min() > _WINDOW[1] * budget:
-        raise InputError(
+        raise ConfigError(
             f"The budget is {budget:.3g} ms, but the smallest sub-model takes about {times.min():.3g}."
         )
     allowed = times <= _WINDOW[1] * budget
@@ -40,7 +40,7 @@ def within_budget(space: Space, predictor: Predictor, budget: float, method: str
                 shapes[:, column] <= most * shapes[:, 1]
             )
         if not allowed.any():
-            raise InputError(
+            raise ConfigError(
                 "No sub-model within the budget has the fast method's proportions. Try another method."
             )
     allowed &= times >= _WINDOW[0] * min(budget, times[allowed].max())
@@ -48,7 +48,7 @@ def within_budget(space: Space, predictor: Predictor, budget: float, method: str
 
 
 def explore(
-    space: Space, allowed: list[Shape], plan: Plan, fitness: Callable[[Shape], float]
+    space: Space, allowed: list[Shape], plan: Strategy, fitness: Callable[[Shape], float]
 ) -> dict[Shape, float]:
     """Each shape that was tried, once, with its fitness. More is better."""
     random, tried, unseen = Stream(plan.seed).fork("search").generator(), dict[Shape, float](), set(allowed)

@@ -13,7 +13,7 @@ import torch
 from etude.config.keys import merge
 from etude.config.recipes import Recipe, load_recipe
 from etude.engine.stopping import Signals
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.hub.model_folder import write_model
 from etude.hub.sub_models import extracted
 from etude.inference.batches import rows_at_once
@@ -39,7 +39,7 @@ class HeldOutLoss:
 
     def __post_init__(self) -> None:
         if not self.supernet.splits().valid:
-            raise InputError("The run has no validation text to score sub-models on. Give --task a table.")
+            raise ConfigError("The run has no validation text to score sub-models on. Give --task a table.")
 
     @torch.no_grad()
     def __call__(self, shape: Shape) -> float:
@@ -89,5 +89,5 @@ class FineTuned:
             recipe = self.recipe.overridden({"model.pretrained": model, "out": Path(folder, "run")})
             metrics = train(recipe, False, Observer(), Signals()).metrics
         if (score := metrics.get("valid/accuracy", metrics.get("valid/pearson"))) is None:
-            raise InputError("The task's score comes from its validation rows, and data.valid=0 has none.")
+            raise ConfigError("The task's score comes from its validation rows, and data.valid=0 has none.")
         return score

@@ -9,6 +9,7 @@ from etude.config.schema import ModelConfig
 from etude.errors import ConfigError, suggest
 from etude.hub.families import FAMILIES
 from etude.hub.family import OWN_PREFIX, Family
+from etude.hub.limits import check_loadable
 from etude.model.architecture import Architecture
 from etude.model.expert_options import with_expert_options
 
@@ -30,9 +31,10 @@ def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) ->
     layers, hidden = _shape_of_size(model, vocab_size, seq_len)
     architecture = _build(model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len)
     _check(architecture, model)
+    check_loadable(architecture := with_expert_options(architecture, model))
     dropout = model.dropout or 0.0
     return replace(
-        with_expert_options(architecture, model),
+        architecture,
         embedding_dropout=dropout,
         residual_dropout=dropout,
         attention_dropout=model.attention_dropout or 0.0,

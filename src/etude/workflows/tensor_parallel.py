@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etude.config.schema import ParallelConfig, TrainConfig
-from etude.errors import InputError
+from etude.errors import ConfigError
 from etude.inference.model import Model
 from etude.observer import Observer
 from etude.parallel.cores import own_cores
@@ -24,7 +24,7 @@ from etude.workflows.together import WORKER, next_order
 def model_over(name: str, tensor: int, observer: Observer, headless: bool = False) -> Iterator["Shared"]:
     """Under torchrun every process comes here; otherwise this one starts the others."""
     if tensor < 1:
-        raise InputError(f"tensor is {tensor}, but should be at least 1.")
+        raise ConfigError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
         model = load_model(name, observer, headless=headless)
         yield Shared(model, World(model.network.device))
@@ -37,7 +37,7 @@ def model_over(name: str, tensor: int, observer: Observer, headless: bool = Fals
         )
         if world.size != tensor:
             world.part()
-            raise InputError(f"--tensor {tensor}, but torchrun started {world.size} processes.")
+            raise ConfigError(f"--tensor {tensor}, but torchrun started {world.size} processes.")
         source = world.from_leader({"verb": "serve", "model": model.source})["model"]
         if source != model.source:  # the run has saved again since the leader looked
             model = open_model(source, observer)

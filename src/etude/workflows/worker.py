@@ -16,13 +16,13 @@ def main() -> None:
         from etude.workflows.generate import follow_generation
         from etude.workflows.tensor_parallel import serve
         from etude.workflows.together import next_order
-        from etude.workflows.train import follow
+        from etude.workflows.train import Call, follow
 
         try:
             with worker_world(sys.argv[2]) as world:
                 order = next_order(world)
                 if order["verb"] == "train":
-                    follow(order, world, signals)
+                    follow(order, world, Call(signals))
                 else:
                     serve(order["model"], world, {"eval": score, "generate": follow_generation})
         except EtudeError as error:  # the leader has been told, and reports it unless it is the cause

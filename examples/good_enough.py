@@ -1,0 +1,27 @@
+"""Follow the smoothed loss and the size of the weights, and finish early: a callback in a file of your own.
+
+etude train gpt data.train=my.txt 'callbacks=[{name: examples/good_enough.py:GoodEnough, loss: 3.5}]'
+"""
+
+import math
+
+from etude.extend import Callback
+
+
+class GoodEnough(Callback):
+    loss: float = 0.0
+    """Finish once the smoothed training loss is below this."""
+    smoothing: float = 0.9
+
+    def after_step(self, run, figures):
+        if math.isfinite(figures["loss"]):
+            before = self.state.get("smoothed", figures["loss"])
+            self.state["smoothed"] = smoothed = (
+                self.smoothing * before + (1 - self.smoothing) * figures["loss"]
+            )
+            run.log(smoothed_loss=smoothed)
+            if smoothed < self.loss:
+                run.finish()
+
+    def after_validation(self, run, figures):
+        run.log(weight_norm=math.hypot(*run.weight_norms().values()))

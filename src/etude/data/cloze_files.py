@@ -1,0 +1,38 @@
+"""Tables whose rows a pattern turns into texts with a blank."""
+
+from collections.abc import Hashable, Sequence
+
+from etude.config.keys import Settings
+from etude.data.cloze import ClozeRow
+from etude.data.cloze_presets import ClozeOptions, find_task
+from etude.data.labels import merged_note, other_spellings
+from etude.data.patterns import columns_in
+from etude.data.row_files import RowFiles
+from etude.data.rows import Row
+from etude.privacy import quoted
+
+
+class ClozeFiles(RowFiles[ClozeRow]):
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ClozeRow | None], Settings]:
+        options = ClozeOptions(**{name: self._options[name] for name in ClozeOptions.model_fields})
+        task = find_task(rows[:given], options, self._text, self._label, self._grouping)
+        summary = task.summary if rows[0].headed else quoted(task.summary)
+        self._observer.note(f"Reading {summary}, to predict {rows[0].named(task.label_column)}")
+        if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
+            self._observer.note(merged_note(merged))
+        self._stratified = bool(task.labels)
+        found = {
+            "objective.pattern": task.text,
+            "objective.label_words": dict(zip(task.labels, task.words, strict=True)) or None,
+            "objective.choice_column": list(task.choice_columns) or None,
+            "data.text_column": [*task.text_columns, *(c for w in task.words for c in columns_in(w))],
+            "data.label_column": task.label_column,
+        }
+        questions = task.answered(rows)
+        return [q if q.answer is not None and any(q.fields.values()) else None for q in questions], found
+
+    def _texts(self, record: ClozeRow) -> Sequence[str]:
+        return [*record.fields.values(), *record.candidates]
+
+    def _stratum(self, record: ClozeRow) -> Hashable:
+        return record.answer if self._stratified else None

@@ -1,0 +1,121 @@
+"""What a run tells its observers and writes down. Every process makes the calls; only the leader writes."""
+
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal
+
+from etude.config.fields import settled
+from etude.engine.history import FORMAT, History
+from etude.engine.rollback import skipped_before
+from etude.engine.step import StepResult
+from etude.engine.training import Training
+from etude.evaluation.findings import Findings
+from etude.parallel.device import peak_memory
+from etude.summary import Summary
+
+Status = Literal["finished", "paused", "failed"]
+
+
+class Records:
+    def __init__(self, training: Training) -> None:
+        around = training.around
+        self._training, self._progress = training, training.progress
+        self._folder, self._world, self._observer = around.folder, around.world, around.observer
+        self._history, self._logged = History(around.folder.history_file), replace(training.progress)
+        self._open = False
+
+    def begin(self) -> None:
+        training, progress = self._training, self._progress
+        environment = training.stepper.environment
+        if training.start is not None:
+            self._note_changes(training.start.value("environment", dict[str, Any]), environment)
+        if self._world.leads:
+            self._folder.reopen(progress.step)
+            self._history.notice_kill(self._folder.metrics_file)
+            self._history.add(
+                "started",
+                format=FORMAT,
+                step=progress.step,
+                steps=training.length.steps,
+                phase=progress.phase,
+                environment=environment | {"python": platform.python_version(), "system": platform.system()},
+                precision=str(training.state.dtype).removeprefix("torch."),
+                parameters=training.objective.parameter_counts(),
+            )
+            self._open = True
+        self._observer.started(progress.step, training.length.steps)
+        self._world.wait()
+
+    def step(self, result: StepResult, lr_factor: float) -> None:
+        """The step's own losses, which no pause can change; speed and time since the last line."""
+        training, progress, seconds = self._training, self._progress, self._training.stopwatch.take()
+        steps, tokens = progress.step - self._logged.step, progress.tokens - self._logged.tokens
+        sequences, self._logged = progress.cursor - self._logged.cursor, replace(progress)
+        figures = result.figures | {
+            "lr": settled(training.config.optim.lr) * lr_factor,
+            "skipped_steps": progress.skipped_steps,
+            "tokens": progress.tokens,
+            "epoch": progress.cursor / training.splits.train.epoch_size,
+        }
+        if training.spikes.on:
+            figures["skipped_examples"] = skipped_before(progress.skips, progress.cursor)
+        costs = {
+            "memory/micro_batch_size": training.stepper.micro_batch_size,
+            "speed/tokens_per_second": tokens / seconds["step"],
+            "speed/sequences_per_second": sequences / seconds["step"],
+        }
+        costs |= {f"time/{phase}": total / steps for phase, total in seconds.items()}
+        costs |= {"memory/peak_bytes": max(self._world.from_each(peak_memory(self._world.device)))}
+        self._observer.recorded(progress.step, under("train", figures) | costs)
+
+    def findings(self, step: int, split: str, findings: Findings) -> None:
+        self._observer.recorded(step, under(split, findings.figures))
+        if findings.details:
+            self._observer.described(step, under(split, findings.details))
+        if findings.pictures:
+            self._observer.pictured(step, under(split, findings.pictures))
+
+    def stopped(self, event: str, **values: Any) -> None:
+        if self._open:
+            self._open = False
+            self._history.add(event, step=self._progress.step, **values)
+
+    def crashed(self, error: Exception) -> None:
+        """Only its kind, since its message may quote the data."""
+        with suppress(OSError):  # it may be that the disk is full
+            self.stopped("crashed", reason=type(error).__name__)
+
+    def summary(self, status: Status, reason: str | None = None) -> Summary:
+        progress = self._progress
+        return Summary(
+            status=status,
+            step=progress.step,
+            steps=self._training.length.steps,
+            reason=reason,
+            best_step=progress.best_step,
+            tokens=progress.tokens,
+            skipped_steps=progress.skipped_steps,
+        )
+
+    def end(self, summary: Summary) -> Summary:
+        """The summary's file comes last, since it is what makes a run count as finished."""
+        if self._world.leads:
+            self._observer.flush()
+            self.stopped(summary.status, reason=summary.reason)
+            self._observer.ended(summary)
+            self._folder.write_summary(summary)
+        self._world.wait()
+        return summary
+
+    def _note_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        changed = [name for name in now if before.get(name) != now[name]]
+        if changes := ", ".join(f"{name} {before.get(name)} to {now[name]}" for name in changed):
+            self._observer.note(
+                f"Changed {changes}: the same steps follow, up to float rounding and dropout's masks"
+            )
+
+
+def under(prefix: str, figures: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in figures.items()}

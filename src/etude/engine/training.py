@@ -1,0 +1,80 @@
+"""One phase of a run, made ready for the loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etude.config.fields import settled
+from etude.engine.callbacks import Callback, Callbacks, Run
+from etude.engine.checkpoint import Checkpoint
+from etude.engine.length import Length
+from etude.engine.rollback import Restart, SpikeWatch, without
+from etude.engine.run_folder import RunFolder
+from etude.engine.step import Stepper
+from etude.engine.timing import Stopwatch
+from etude.evaluation.findings import Findings
+from etude.objectives.base import Objective
+from etude.observer import Observer
+from etude.optim.schedule import Schedule
+from etude.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What stays the same from phase to phase."""
+
+    folder: RunFolder
+    world: World
+    observer: Observer
+    callbacks: Sequence[Callback]
+    build_objective: Callable[[int], Objective[Any, Any]]  # for a phase, with no weights yet
+
+
+class Training:
+    def __init__(
+        self,
+        objective: Objective[Any, Any],
+        start: Checkpoint | None,
+        around: Surroundings,
+        restart: Restart | None = None,
+    ) -> None:
+        self.objective, self.start, self.around = objective, start, around
+        self.config = config = objective.setup.config
+        self.splits = objective.splits()
+        self.stopwatch = Stopwatch(around.world.device)
+        self.stepper = Stepper(
+            objective,
+            config,
+            around.world,
+            self.stopwatch,
+            self.splits.tokens_per_example,
+            resumes=start is not None,
+            memory_file=around.folder.memory_file,
+            observer=around.observer,
+        )
+        self.state = state = self.stepper.state
+        if start is not None:
+            state.restore(start)
+        self.progress = progress = state.progress = state.progress.entering(objective.setup.phase)
+        if restart and restart.skips:
+            progress.skips, progress.rollbacks = restart.skips, restart.rollbacks
+        self.feed = without(self.splits.train, progress.skips)
+        self.spikes = SpikeWatch(config.train.rollback, progress, settled(config.train.batch_size))
+        self.length = Length.of(config.train, self.splits, progress)
+        self.schedule = Schedule(config.optim, self.length.steps, progress.branched_at, progress.phase_start)
+        run = Run(state, self.length.steps, around.folder.path, around.world, around.observer)
+        self.callbacks = Callbacks(around.callbacks, run, around.world)
+
+    @property
+    def early_end(self) -> str | None:
+        """Why no further step is to be taken, though the schedule may have more."""
+        if 0 < self.config.train.patience <= self.progress.validations_since_best:
+            return "patience"
+        return "callback" if self.progress.cut_short else None
+
+    @property
+    def is_over(self) -> bool:
+        return self.progress.step >= self.length.steps or self.early_end is not None
+
+    def validate(self) -> Findings:
+        return self.stepper.validate(self.splits.valid, self.config.eval.max_batches)

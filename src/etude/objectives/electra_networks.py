@@ -1,0 +1,102 @@
+"""ELECTRA's two networks: their sizes, and the tables that they share."""
+
+from dataclasses import replace
+from typing import Any
+
+from etude.config.schema import Config
+from etude.errors import ConfigError
+from etude.model.architecture import Architecture
+from etude.model.networks import Discriminator, MaskedLM, OwnNetwork
+from etude.objectives.setup import Setup
+
+_TABLE_SIZES = ("vocab_size", "embedding_size", "max_positions", "token_types")
+_PUBLISHED_KEYS = (
+    "model.embedding_size",
+    "objective.generator_width",
+    "objective.mask_probability",
+    "data.seq_len",
+    "train.batch_size",
+)
+_PUBLISHED = {
+    "small": (128, 1 / 4, 0.15, 128, 128),
+    "base": (768, 1 / 3, 0.15, 512, 256),
+    "large": (1024, 1 / 4, 0.25, 512, 2048),
+}
+_PUBLISHED_RATES = {"small": 5e-4, "base": 2e-4, "large": 2e-4}  # for AdamW
+# A discriminator that starts from nothing stays near chance for longer than a short run lasts.
+_QUICK_PHASES = [
+    {"share": 0.6, "objective.discriminator_weight": 0},
+    {"share": 0.4, "objective.start_from_generator": True},
+]
+
+
+def electra_defaults(config: Config) -> dict[str, Any]:
+    size, options = (config.model.size or "").lower(), config.objective.model_dump()
+    settings: dict[str, Any] = {"objective.mask_probability": 0.15, "objective.generator_width": 0.25}
+    if options["generator"] and not config.model.pretrained:
+        settings["tokenizer.pretrained"] = options["generator"]
+    if size in _PUBLISHED:
+        settings |= {"model.dropout": 0.1, **dict(zip(_PUBLISHED_KEYS, _PUBLISHED[size], strict=True))}
+        return settings | ({"optim.lr": _PUBLISHED_RATES[size]} if config.optim.name == "adamw" else {})
+    chosen = options["generator"] or options["uniform_generator"] or options["generator_width"]
+    if size or chosen or config.model.pretrained or options["generator_depth"] != 1:
+        return settings
+    return settings | {"objective.generator_width": 1.0, "phases": _QUICK_PHASES}
+
+
+def electra_networks(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
+    """The discriminator, and the generator unless it is uniform."""
+    discriminator, generator = _made(setup)
+    if generator is None and not setup.options.discriminator_weight:
+        raise ConfigError("objective.uniform_generator with no discriminator_weight leaves nothing to train.")
+    if setup.options.start_from_generator and _shapes(generator) != _shapes(discriminator):
+        raise ConfigError("objective.start_from_generator needs a generator of the discriminator's shape.")
+    return discriminator, generator
+
+
+def _made(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
+    """Shared tables are the discriminator's, unless only the generator has been trained."""
+    options = setup.options
+    if options.uniform_generator:
+        return setup.main_network(Discriminator), None
+    generator = setup.saved_network(options.generator, MaskedLM) if options.generator else None
+    if generator and options.shared_embeddings and not setup.pretrained:
+        tables = {size: getattr(generator.architecture, size) for size in _TABLE_SIZES}
+        discriminator = setup.new_network(Discriminator, "model", replace(setup.architecture, **tables))
+        _share_tables(generator, discriminator)
+        return discriminator, generator
+    discriminator = setup.main_network(Discriminator)
+    generator = generator or setup.new_network(
+        MaskedLM, "generator", _scaled(discriminator.architecture, options)
+    )
+    if options.shared_embeddings:
+        _share_tables(discriminator, generator)
+        generator.head.weight = discriminator.transformer.embeddings.tokens.weight
+    return discriminator, generator
+
+
+def _scaled(full: Architecture, options: Any) -> Architecture:
+    scale = options.generator_width or 1
+    hidden = max(1, round(full.hidden * scale))
+    heads = max(count for count in range(1, max(1, round(full.heads * scale)) + 1) if hidden % count == 0)
+    return replace(
+        full,
+        layers=max(1, round(full.layers * options.generator_depth)),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        ffn=max(1, round(full.ffn * scale)),
+        embedding_size=full.table_width if options.shared_embeddings else hidden,
+    )
+
+
+def _share_tables(owner: OwnNetwork, other: OwnNetwork) -> None:
+    if any(getattr(owner.architecture, size) != getattr(other.architecture, size) for size in _TABLE_SIZES):
+        raise ConfigError("The two networks' tables differ in shape. Set objective.shared_embeddings=false.")
+    for table in ("tokens", "positions", "types", "norm"):
+        setattr(other.transformer.embeddings, table, getattr(owner.transformer.embeddings, table))
+
+
+def _shapes(network: OwnNetwork | None) -> Any:
+    return network and {name: value.shape for name, value in network.transformer.named_parameters()}

@@ -1,0 +1,39 @@
+"""An objective's networks as models that open without it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from etude.data.tokenizer import Tokenizer
+from etude.hub.adapter import Adapter
+from etude.hub.convert import config_of
+from etude.hub.lora_folder import FOLDER as LORA_FOLDER
+from etude.hub.lora_folder import write_lora
+from etude.hub.model_folder import write_model
+from etude.model.networks import Network
+
+
+def described(network: Network, saved: Mapping[str, Tensor]) -> dict[str, Any]:
+    """How to build it again, and the names that its tensors have among those `saved`."""
+    saved_as = {id(tensor): name for name, tensor in saved.items()}
+    return {
+        "config": config_of(network, folded=False),
+        "adapted": isinstance(network, Adapter),
+        "lora": network.lora and asdict(network.lora),
+        "cloze": network.cloze and network.cloze.description(),
+        "tensors": {name: saved_as[id(own)] for name, own in network.state_dict(keep_vars=True).items()},
+    }
+
+
+def export_names(networks: Mapping[str, Network]) -> list[str]:
+    return [LORA_FOLDER] * (networks["model"].lora is not None) + list(networks)
+
+
+def write_export(name: str, folder: Path, networks: Mapping[str, Network], tokenizer: Tokenizer) -> None:
+    if name == LORA_FOLDER:
+        write_lora(folder, networks["model"], tokenizer)
+    else:
+        write_model(folder, networks[name], tokenizer)

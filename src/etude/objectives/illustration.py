@@ -1,0 +1,96 @@
+"""One training example as a person can read it, with its targets marked."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from etude.data.spelling import spelled, text_of, whole_characters
+from etude.data.tokenizer import Tokenizer
+from etude.model.inputs import ScoredInputs
+
+
+class Piece(NamedTuple):
+    """With a `target`, the loss is taken here: the model reads `text` and is to give `target`.
+
+    The two are equal for text that it learns to write. `text` is empty for an answer to the whole example.
+    """
+
+    text: str
+    target: str | None = None
+
+
+class Illustration(NamedTuple):
+    pieces: Sequence[Piece]
+    caption: str  # one sentence on what the targets are
+
+
+def decoded(tokenizer: Tokenizer, tokens: Tensor) -> str:
+    """With the special tokens."""
+    return text_of(spelled(tokenizer, tokens.tolist()))
+
+
+def token_pieces(
+    tokenizer: Tokenizer, tokens: Tensor, scored: Tensor | None, targets: Tensor, causal: bool
+) -> list[Piece]:
+    """A piece for each target, which is predicted at a `scored` token; None stands for all.
+
+    A `causal` target follows its token, and any other takes its place. Tokens of one character share a piece.
+    """
+    places = range(len(tokens)) if scored is None else scored.tolist()
+    read, wanted = tokens.tolist(), dict(zip(places, targets.tolist(), strict=True))
+    if causal:
+        read, wanted = _written(read, wanted)
+    given = spelled(tokenizer, read)
+    true = spelled(tokenizer, [wanted.get(at, id_) for at, id_ in enumerate(read)])
+    marked = [at in wanted for at in range(len(read))]
+    return _joined(
+        Piece(text_of(given[run]), text_of(true[run]) if any(marked[run]) else None)
+        for run in whole_characters(true)
+    )
+
+
+def pieces_of(tokenizer: Tokenizer, inputs: ScoredInputs) -> list[Piece]:
+    return token_pieces(tokenizer, inputs.tokens, inputs.scored, inputs.targets, inputs.layout.causal)
+
+
+def labelled_pieces(tokenizer: Tokenizer, tokens: Tensor, labels: Mapping[int, str]) -> list[Piece]:
+    """A piece for each token that `labels` has the place of. Tokens of one character share a piece."""
+    spellings, each = spelled(tokenizer, tokens.tolist()), [labels.get(at) for at in range(len(tokens))]
+    return _joined(
+        Piece(text_of(spellings[run]), next(filter(None, each[run]), None))
+        for run in whole_characters(spellings)
+    )
+
+
+def next_tokens(tokenizer: Tokenizer, inputs: object, targets: object) -> Illustration | None:
+    """None unless each input but the first is the target before it, or starts a document."""
+    if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor) and tokenizer.vocab_size):
+        return None
+    if inputs.ndim != 1 or inputs.shape != targets.shape or inputs.is_floating_point():
+        return None
+    if not ((inputs[1:] == targets[:-1]) | (inputs[1:] == tokenizer.start_id)).all():
+        return None
+    pieces = token_pieces(tokenizer, inputs, None, targets, causal=True)
+    return Illustration(pieces, "Each marked token is predicted from those before it.")
+
+
+def _written(read: list[int], wanted: dict[int, int]) -> tuple[list[int], dict[int, int]]:
+    """As one text, in which a target that the model goes on to read stands only once."""
+    text, written = list[int](), dict[int, int]()
+    for at, id_ in enumerate(read):
+        if id_ != wanted.get(at - 1):
+            text.append(id_)
+        if at in wanted:
+            written[len(text)] = wanted[at]
+            text.append(wanted[at])
+    return text, written
+
+
+def _joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """Each stretch without a target as one."""
+    joined = list[Piece]()
+    for piece in pieces:
+        continues = joined and joined[-1].target is piece.target is None
+        joined.append(Piece(joined.pop().text + piece.text) if continues else piece)
+    return joined

@@ -1,0 +1,27 @@
+"""`log.trackers`: a run's settings and metrics in Weights & Biases or MLflow."""
+
+import os
+from importlib.util import find_spec
+
+from etude.config.schema import Config, LogConfig
+from etude.engine.run_folder import RunFolder
+from etude.errors import ConfigError
+from etude.observer import Observer
+from etude.reporting.trackers.mlflow_run import MlflowRun
+from etude.reporting.trackers.tracker import TrackedRun, Tracker
+from etude.reporting.trackers.wandb_run import WandbRun
+
+_RUNS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
+
+
+def check_trackers(config: LogConfig) -> None:
+    for name in config.trackers:
+        packages: dict[str, str] = {name: "mlflow-skinny" if name == "mlflow" else name}  # by module
+        if name == "mlflow" and (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite").startswith("sqlite"):
+            packages |= {"sqlalchemy": "sqlalchemy", "alembic": "alembic"}
+        if missing := [package for module, package in packages.items() if not find_spec(module)]:
+            raise ConfigError(f"log.trackers={name} needs more packages: pip install {' '.join(missing)}")
+
+
+def trackers_for(config: Config, folder: RunFolder, troubles: Observer) -> list[Observer]:
+    return [Tracker(name, _RUNS[name], folder, troubles) for name in dict.fromkeys(config.log.trackers)]

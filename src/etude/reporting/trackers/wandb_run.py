@@ -1,0 +1,69 @@
+"""A run in Weights & Biases."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from etude.config.keys import nest
+from etude.observer import Observer
+from etude.reporting.credentials import argument_without_secrets
+from etude.reporting.trackers.tracker import DEFAULT_PROJECT, WAIT_SECONDS, Introduction, Row, TrackedRun
+
+# The charts' axis. W&B's own step can never go back, as ours does in a rollback.
+_STEP = "train/step"
+
+
+class WandbRun(TrackedRun):
+    def __init__(self, introduction: Introduction) -> None:
+        import wandb
+
+        super().__init__(introduction)
+        self._is_users = wandb.run is not None
+        self._run = wandb.run or _started(wandb, introduction)  # here, since it may ask for a login
+        self._sections: set[str] = set()
+
+    def open(self, observer: Observer) -> int | None:
+        run, own = self._run, self.introduction
+        run.config.update(nest(own.settings), allow_val_change=True)
+        reached = run.summary.get(_STEP, 0) if run.summary.get("etude/id") == own.id else 0
+        run.summary.update({"etude/id": own.id, "etude/status": "running"})
+        return None if run.offline and not self._is_users else reached
+
+    def send(self, rows: Sequence[Row]) -> None:
+        for step, metrics in rows:
+            for section in sorted({key.partition("/")[0] for key in metrics} - self._sections):
+                self._sections.add(section)
+                self._run.define_metric(f"{section}/*", step_metric=_STEP)
+            self._run.log({_STEP: step, **metrics})
+
+    def end(self, status: str, reason: str | None, final: Row) -> None:
+        self._run.summary.update({"etude/status": status, "etude/reason": reason, **final.metrics})
+        if not self._is_users:
+            self._run.finish(exit_code=0 if status in ("finished", "paused") else 1)
+
+
+def _started(wandb: Any, own: Introduction) -> Any:
+    defaults = {
+        "project": DEFAULT_PROJECT,
+        "run_id": own.id,
+        "resume": "allow",
+        "console": "off",  # or it would upload every frame of the live line
+        "finish_timeout": WAIT_SECONDS / 2,  # or an outage would keep the process from ending
+    }
+    settings = {
+        name: value
+        for name, value in defaults.items()
+        if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ
+    }
+    settings["run_name"] = os.environ.get("WANDB_NAME", own.name)
+    if own.project:
+        settings["project"] = own.project
+    if own.confidential:  # a script or a notebook may quote the data
+        settings |= {"save_code": False, "console": "off"}
+    # It records the command line, which may have credentials.
+    typed, sys.argv = sys.argv, list(map(argument_without_secrets, sys.argv))
+    try:
+        return wandb.init(settings=wandb.Settings(**settings))
+    finally:
+        sys.argv = typed

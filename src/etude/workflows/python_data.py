@@ -1,0 +1,150 @@
+"""Arguments and settings that hold data, turned into ones that name files."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
+from itertools import chain, islice
+from numbers import Number
+from typing import Any
+
+from etude.config.keys import DATA_KEYS, Settings, flatten
+from etude.config.schema import DataConfig, SourceConfig
+from etude.data.cache import Cache
+from etude.data.paths_or_texts import JUDGED, are_texts, plainly_paths
+from etude.data.python_rows import is_missing, python_rows
+from etude.data.python_tables import has_columns, has_splits, holds_data, is_unlabelled, items_of
+from etude.data.row_copies import copy_of
+from etude.data.rows import listed
+from etude.data.sources import files_at, place_named
+from etude.errors import DataError
+from etude.observer import Observer, Observers
+from etude.privacy import confidential, quoted
+from etude.workflows.addressing import Rewording
+from etude.workflows.recipes import recipe_with
+
+_SPLITS = {
+    "data.valid": ("validation", "valid", "val", "dev"),
+    "data.test": ("test",),
+}
+_AS_TEXTS = 'If {} holds texts, and not paths, give it as {{"text": texts}}.'
+
+
+@contextmanager
+def naming_files(
+    recipe: str, given: Mapping[str, Any], display: Rewording, *others: Observer
+) -> Iterator[Settings]:
+    """The settings by dotted key, with the path of a copy for each table in memory."""
+    settings = _by_split(given, display)
+    if not (held := [key for key in DATA_KEYS if holds_data(settings.get(key))]):
+        yield settings
+        return
+    config = recipe_with(recipe, {key: value for key, value in settings.items() if key not in held}).config()
+    from etude.workflows.specialise import is_confidential  # which imports PyTorch
+
+    secret = is_confidential(config)
+    with Copies(config.data, display, others, kept=not secret) as copies:
+        with confidential(secret):
+            named = {key: copies.sources(settings[key], key) for key in held}
+        yield settings | named
+
+
+class Copies(ExitStack):
+    """Those that are not `kept` last until it closes."""
+
+    def __init__(
+        self, config: DataConfig, display: Rewording, others: tuple[Observer, ...] = (), kept: bool = False
+    ) -> None:
+        super().__init__()
+        self._cache, self._kept = Cache(config.cache), kept
+        self._column = config.text_column if isinstance(config.text_column, str) else "text"
+        self._display, self._observer = display, Observers([display, *others])
+
+    def sources(self, value: Any, called: str) -> Any:
+        """For a key such as `data.train`. What is neither data nor paths is left for the config to refuse."""
+        if _is_source(value):
+            return {name: self.sources(own, called) if name == "path" else own for name, own in value.items()}
+        if isinstance(value, SourceConfig) or not holds_data(value):
+            return value
+        head, value = _peeked(value, called)
+        if head is not None and _lists_sources(head):
+            _check_meant_as_paths(head, called)
+            return [
+                entry if isinstance(entry, str) else self.sources(entry, f"{called}[{index}]")
+                for index, entry in enumerate(value)
+            ]
+        return self._copy(value, called)
+
+    def one(self, value: Any, called: str) -> str:
+        """For an argument that takes a single path."""
+        if isinstance(value, str | os.PathLike):
+            return place_named(value, called)
+        head, value = _peeked(value, called)
+        if head and _lists_sources(head):
+            raise DataError(
+                f"{called} takes one file, folder, glob or table, but looks like a list of them.\n"
+                + _AS_TEXTS.format(called)
+            )
+        return self._copy(value, called)
+
+    def _copy(self, data: Any, called: str) -> str:
+        rows = python_rows(data, called, self._column)
+        path = self.enter_context(copy_of(rows, called, self._cache, self._observer, self._kept))
+        self._display.copies.setdefault(path, called)
+        return str(path)
+
+
+def _by_split(given: Mapping[str, Any], observer: Observer) -> Settings:
+    """A table may stand for the whole `data` section. A `DatasetDict` fills the keys that were left out."""
+    section = given.get("data")
+    if has_splits(section) or (holds_data(section) and not isinstance(section, Mapping)):
+        given = {**given, "data": {"train": section}}
+    settings = flatten(given)
+    splits: Any = settings.get("data.train")
+    if not has_splits(splits):
+        return settings
+    if "train" not in splits:
+        raise DataError(f"data.train has no split 'train', but {listed(list(map(str, splits)))}. Give one.")
+    settings["data.train"], used = splits["train"], ["train"]
+    for key, names in _SPLITS.items():
+        usable = [name for name in names if name in splits and not is_unlabelled(splits[name])]
+        if usable and key not in settings:
+            settings[key] = splits[usable[0]]
+            used.append(usable[0])
+    if unused := [str(name) for name in splits if name not in used]:
+        observer.note(f"Taking the splits {listed(used)}, and not {listed(unused)}")
+    return settings
+
+
+def _peeked(value: Any, called: str) -> tuple[list[Any] | None, Any]:
+    """The first entries, unless it is a table; and all of it still, though it may be a generator."""
+    if has_columns(value) or isinstance(value, Mapping):
+        return None, value
+    head = list(islice(entries := items_of(value, called), JUDGED))
+    return head, chain(head, entries)
+
+
+def _is_source(value: Any) -> bool:
+    """`{path, weight, name}`, even with a key mistyped, as against a row or a mapping of columns."""
+    if not isinstance(value, Mapping):
+        return False
+    meant = [get_close_matches(str(key), SourceConfig.model_fields, n=1, cutoff=0.75) for key in value]
+    return all(meant) and (["path"] in meant or ["weight"] in meant)
+
+
+def _lists_sources(head: list[Any]) -> bool:
+    if any(isinstance(e, os.PathLike | SourceConfig) or _is_source(e) or has_columns(e) for e in head):
+        return True
+    entries = [entry for entry in head if not is_missing(entry)]
+    if not all(isinstance(entry, str | Number) for entry in entries):
+        return False
+    return not head or (bool(entries) and not are_texts(list(map(str, entries))))
+
+
+def _check_meant_as_paths(head: list[Any], called: str) -> None:
+    names = [str(entry) for entry in head if isinstance(entry, str | Number) and not is_missing(entry)]
+    if names and len(names) == sum(not is_missing(entry) for entry in head) and not plainly_paths(names):
+        try:
+            files_at(SourceConfig(path=place_named(names[0], called) or ".").path, called)
+        except DataError as error:
+            raise DataError(f"{quoted(str(error))}\n{_AS_TEXTS.format(called)}") from None

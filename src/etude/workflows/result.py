@@ -1,0 +1,110 @@
+"""What `train` returns."""
+
+import html
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from etude.engine.run_folder import RunFolder
+from etude.files import shown
+from etude.inference.model import Model
+from etude.json_files import json_lines
+from etude.objectives.base import Objective
+from etude.observer import Observer
+from etude.parallel.world import World
+from etude.reporting.text import number, one_line
+from etude.summary import Summary
+from etude.workflows.load import load_model
+
+_FIGURES_IN_REPR = 4
+
+
+@dataclass(frozen=True, repr=False)
+class RunResult:
+    """How a call to `train` ended. It can be passed wherever a MODEL is expected."""
+
+    folder: Path
+    status: str  # finished or paused
+    step: int
+    steps: int
+    # For a pause: stop_at, max_minutes, signal or interrupt. For an early finish: patience or callback.
+    reason: str | None
+    best_step: int | None
+    metrics: dict[str, float]  # the `valid/` and `test/` figures of the run's model
+    details: dict[str, Any]  # and what is no single number, such as `valid/confusion`
+    device: str  # cpu, cuda or mps
+    trained: bool  # False if the run was finished already
+    kind: str | None  # of the model that was trained: causal, masked and so on
+    objective: str | None
+    chats: bool  # whether its prompts go through the chat template
+    split: bool  # whether its weights were divided between processes
+    before: dict[str, float]  # the validation figures before training, if their change is the run's point
+    confidential: bool = False  # whether nothing of its data may be shown
+    stderrs: dict[str, float] = field(default_factory=dict)  # of the metrics, where there was enough data
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        figures = [f"{key} {number(value)}" for key, value in self.metrics.items()]
+        figures[_FIGURES_IN_REPR:] = ["..."] if len(figures) > _FIGURES_IN_REPR else []
+        return one_line(f"<RunResult {', '.join([f'{shown(self.folder)}: {self._outcome}', *figures])}>")
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        heading = f"<code>{html.escape(one_line(shown(self.folder)))}</code>: {html.escape(self._outcome)}"
+        if self.report.is_file():
+            heading += f' (<a href="{quote(Path(shown(self.report)).as_posix())}" target="_blank">report</a>)'
+        rows = "".join(
+            f"<tr><th>{html.escape(one_line(key))}</th><td>{number(value, self.stderrs.get(key))}</td></tr>"
+            for key, value in self.metrics.items()
+        )
+        return f"<p>{heading}</p>" + (f"<table>{rows}</table>" if rows else "")
+
+    @cached_property
+    def model(self) -> Model:
+        """The best one, or of a paused run the latest. It is loaded at its first use."""
+        return load_model(str(self.folder), Observer(), self.device)
+
+    @property
+    def report(self) -> Path:
+        return RunFolder(self.folder).report_file
+
+    def curve(self, key: str) -> dict[int, float | None]:
+        """A logged figure, such as `train/loss`, by step. None stands for one that was not finite."""
+        return {
+            row["step"]: row[key] for row in json_lines(RunFolder(self.folder).metrics_file) if key in row
+        }
+
+    @property
+    def _outcome(self) -> str:
+        reason = f" ({self.reason})" if self.reason else ""
+        best = f", best at {self.best_step:,}" if self.best_step not in (None, self.step) else ""
+        return f"{self.status}{reason} at step {self.step:,} of {self.steps:,}{best}"
+
+
+def result_of(
+    folder: RunFolder, summary: Summary, world: World, objective: Objective[Any, Any] | None = None
+) -> RunResult:
+    """There is no objective if the run was finished already."""
+    return RunResult(
+        folder.path,
+        summary.status,
+        summary.step,
+        summary.steps,
+        summary.reason,
+        summary.best_step,
+        summary.metrics,
+        summary.details,
+        world.device.type,
+        trained=objective is not None,
+        kind=objective.networks()["model"].kind if objective else None,
+        objective=objective.setup.config.objective.name if objective else None,
+        chats=objective is not None and objective.chats,
+        split=world.meshes is not None,
+        confidential=objective is not None and objective.setup.config.data.confidential,
+        before=folder.initial_figures() if objective and objective.compares and world.leads else {},
+        stderrs={key: spread.stderr for key, spread in summary.spreads.items()},
+    )
