@@ -1,0 +1,1 @@
+"""What `make docs` and `make check-wheel` run."""

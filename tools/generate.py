@@ -1,0 +1,42 @@
+"""Write the files that follow from the code. `make docs` runs this, and a test fails until it has."""
+
+import json
+from pathlib import Path
+
+from etude.cli.completion import WORDS_FILE, Word
+from etude.cli.usage import first_sentence
+from etude.config.recipes import built_in_recipes, load_recipe
+from etude.config.value_schemas import Schema, alternatives, kind_of
+from etude.evaluation.options import TASKS
+from etude.workflows.recipe_schema import OBJECTIVES, key_schemas, option_schemas
+from tools.reference import reference
+
+REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference.md"
+
+
+def generated() -> dict[Path, str]:
+    return {REFERENCE_FILE: reference(), WORDS_FILE: "".join(json.dumps(word) + "\n" for word in _words())}
+
+
+def _words() -> list[Word]:
+    words = [
+        Word("RECIPE", name, summary, [load_recipe(name).config().objective.name])
+        for name, summary in built_in_recipes().items()
+    ]
+    words += [Word("TASK", task) for task in TASKS]
+    for group, keys in {"KEY": key_schemas(), **{name: option_schemas(name) for name in OBJECTIVES}}.items():
+        words += [_key(group, key, schema) for key, schema in keys.items()]
+    return words
+
+
+def _key(group: str, key: str, schema: Schema) -> Word:
+    forms = list(alternatives(schema))
+    values = [str(value) for form in forms for value in form.get("enum", ())]
+    values += ["true", "false"] * any(kind_of(form) == "boolean" for form in forms)
+    paths = any("format" in form for form in forms)
+    return Word(group, key, first_sentence(schema["description"]), list(dict.fromkeys(values)), paths)
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_bytes(text.encode())
