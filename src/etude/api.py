@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etude.config.arguments import Columns, PathLike, checked, conformed, expanded, options_as
+from etude.config.arguments import Columns, PathLike, checked, conformed, options_as
 from etude.errors import ConfigError
+from etude.files import expanded
 from etude.observer import Observer
 
 if TYPE_CHECKING:

@@ -161,6 +161,10 @@ def sweep(folder: Path) -> None:
             path.unlink()
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  Path's raises for an unknown user
+
+
 def shown(path: Path) -> str:
     """The path as a user would type it from the working directory."""
     path = path.absolute()

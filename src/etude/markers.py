@@ -29,7 +29,11 @@ def sealed(text: str) -> str:
     return f"{text}\n<!-- etude {hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
 
 
+def unsealed(text: str) -> str:
+    return text.rpartition("\n<!-- etude ")[0]
+
+
 def is_sealed(path: Path) -> bool:
     """Whether Etude wrote it, and nobody has edited it since."""
     text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
-    return text == sealed(text.rpartition("\n<!-- etude ")[0])
+    return text == sealed(unsealed(text))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import wraps
 from numbers import Number
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, ParamSpec, TypeVar, get_args, get_origin
 
@@ -118,10 +117,6 @@ def _path(name: str, value: Any) -> str:
     if not can_be_path(path := os.fsdecode(value)):
         raise error(f"{name} should be a path, but no file can have such a name.")
     return path
-
-
-def expanded(path: PathLike) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  Path's raises for an unknown user
 
 
 def can_be_path(text: str) -> bool:

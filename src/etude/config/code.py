@@ -4,7 +4,6 @@ A file runs only if the command's own recipe names it, and never because a store
 names are matched without their folder, so a project may move.
 """
 
-import os
 import re
 import sys
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ from typing import Any
 
 from etude.digests import file_digest
 from etude.errors import ConfigError, suggest
-from etude.files import shown
+from etude.files import expanded, shown
 
 _IN_A_FILE = re.compile(r"(.+\.py):(\w+)", re.DOTALL)
 _allowed: dict[str, str] = {}  # whole names, by their portable form
@@ -26,7 +25,7 @@ _running: list[Path] = []
 
 def absolute(name: Any) -> Any:
     found = _IN_A_FILE.fullmatch(name) if isinstance(name, str) else None
-    return f"{Path(os.path.expanduser(found[1])).absolute()}:{found[2]}" if found else name  # noqa: PTH111
+    return f"{expanded(found[1]).absolute()}:{found[2]}" if found else name
 
 
 def portable(name: str) -> str:

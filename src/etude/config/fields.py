@@ -1,13 +1,13 @@
 """The building blocks of the schema: sections, kinds of value, and keys that may change in a run."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from etude.addresses import is_address, public
 from etude.config import code
+from etude.files import expanded
 
 T = TypeVar("T")
 
@@ -46,17 +46,13 @@ def _absolute(value: Any) -> Any:
     if is_address(value) and not value.startswith("file://"):
         return public(value)
     value = value.removeprefix("file://") if isinstance(value, str) else value
-    return str(_expanded(value).absolute()) if isinstance(value, str) else value
+    return str(expanded(value).absolute()) if isinstance(value, str) else value
 
 
 def _absolute_if_local(value: Any) -> Any:
     value = _path_text(value)
-    there = isinstance(value, str) and os.path.exists(_expanded(value))  # noqa: PTH110  Path's raises if too long
+    there = isinstance(value, str) and os.path.exists(expanded(value))  # noqa: PTH110  Path's raises if too long
     return _absolute(value) if there else value
-
-
-def _expanded(path: str) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  Path's raises for an unknown user
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]

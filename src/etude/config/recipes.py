@@ -10,6 +10,7 @@ from etude.config.keys import Settings, build_config, flatten, merge, nest, sett
 from etude.config.schema import Config
 from etude.config.yaml_text import read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
+from etude.files import expanded
 
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 LONGEST_CHAIN = 32  # of files that extend each other
@@ -57,8 +58,8 @@ def config_yaml(config: Config) -> str:
 def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
     if name in built_in_recipes():
         return Recipe(name, name, _read_settings(_BUILT_IN / f"{name}.yaml"), {})
-    path = folder / os.path.expanduser(name)  # noqa: PTH111  Path's own raises for an unknown user
-    if not os.path.isfile(path):  # noqa: PTH113  and for a name that is too long
+    path = folder / expanded(name)
+    if not os.path.isfile(path):  # noqa: PTH113  Path's raises for a name that is too long
         where = f"{extending[-1]}: " if extending else ""
         hint = suggest(name, built_in_recipes())
         raise ConfigError(f"{where}{name} is neither a built-in recipe nor a YAML file. {hint}")

@@ -12,10 +12,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from etude.config.arguments import expanded
 from etude.digests import file_digest, value_digest
 from etude.errors import ConfigError, DataError
-from etude.files import publishing, write_text
+from etude.files import expanded, publishing, write_text
 from etude.markers import CACHE_TAG
 from etude.threads import in_parallel
 

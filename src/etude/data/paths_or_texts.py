@@ -8,7 +8,8 @@ import re
 from collections.abc import Sequence
 
 from etude.addresses import is_address
-from etude.config.arguments import can_be_path, expanded
+from etude.config.arguments import can_be_path
+from etude.files import expanded
 
 JUDGED = 100  # entries, from the start
 _FEWEST_CHARACTERS = 200

@@ -85,7 +85,10 @@ def _wav(array: Any, rate: Any) -> bytes:
     try:
         wave = np.asarray(array)
         wave = wave.astype("<f4") / (2**15 if wave.dtype == np.int16 else 1)
-        (_,) = (wave := wave.mean(axis=int(np.argmin(wave.shape))) if wave.ndim == 2 else wave).shape
+        if wave.ndim == 2:  # the shorter axis is the channels
+            wave = wave.mean(axis=int(np.argmin(wave.shape)))
+        if wave.ndim != 1:
+            raise _BadSamples
         form = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, int(rate), 4 * int(rate), 4, 32)
         body = b"WAVE" + form + struct.pack("<4sI", b"data", wave.nbytes) + wave.tobytes()
         return struct.pack("<4sI", b"RIFF", len(body)) + body

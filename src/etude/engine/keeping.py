@@ -36,10 +36,8 @@ class Keeper:
         if step == self._saved_step:
             return
         if not training.state.weights_are_finite():
-            if (
-                training.spikes.on and step < training.length.steps
-            ):  # the next steps' losses will roll it back
-                return
+            if training.spikes.on and step < training.length.steps:
+                return  # the next steps' losses will roll it back
             raise Divergence("the weights are not finite")
         with training.stopwatch.on_host("checkpoint"):
             saver.finish()

@@ -8,14 +8,24 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from etude.config.keys import build_config, updated
+from etude.config.keys import updated
 from etude.config.moving import data_moved_with
-from etude.config.recipes import config_yaml, read_config
+from etude.config.recipes import config_yaml
 from etude.config.schema import Config
 from etude.data.tokenizer import Tokenizer
 from etude.engine.checkpoint import Checkpoints
 from etude.engine.own_files import clear
-from etude.engine.run_record import LOCK_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord, record_in, summary_in
+from etude.engine.run_record import (
+    CONFIG_FILE,
+    DETAILS_FILE,
+    LOCK_FILE,
+    METRICS_FILE,
+    SUMMARY_FILE,
+    RunRecord,
+    config_in,
+    record_in,
+    summary_in,
+)
 from etude.errors import InputError
 from etude.files import publishing, shown, sweep, write_files, write_text
 from etude.json_files import json_safe, write_json
@@ -33,9 +43,9 @@ def is_export(name: str) -> bool:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config_file = path / "config.yaml"
+        self.config_file = path / CONFIG_FILE
         self.metrics_file = path / METRICS_FILE
-        self.details_file = path / "details.jsonl"
+        self.details_file = path / DETAILS_FILE
         self.history_file = path / HISTORY_FILE
         self.report_file = path / REPORT
         self.summary_file = path / SUMMARY_FILE
@@ -63,9 +73,7 @@ class RunFolder:
 
     def config(self) -> Config:
         """With the data where it is now, if it has moved together with the run."""
-        stored = self.config_file
-        config = read_config(stored) if stored.is_file() else build_config(self.record().settings)
-        run = self.path.absolute()
+        config, run = config_in(self.path), self.path.absolute()
         moved = data_moved_with(config, run.parents[1] if (run / MANIFEST).exists() else run)
         return updated(config, moved) if moved else config
 
@@ -98,7 +106,7 @@ class RunFolder:
 
     def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
         """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
-        self._refuse_foreign_files(record.exports)
+        self.refuse_foreign_files(record.exports)
         if self.exists:
             for path in self._own_paths(self.record().exports):
                 clear(path)
@@ -107,7 +115,7 @@ class RunFolder:
         with publishing(self.tokenizer) as folder:
             write_files(folder, tokenizer.files())
 
-    def _refuse_foreign_files(self, exports: list[str]) -> None:
+    def refuse_foreign_files(self, exports: list[str]) -> None:
         ours = self._own_paths(self.record().exports) if self.exists else []
         for path in self._own_paths(exports):
             if path.exists() and path not in ours and path != self.report_file:  # that one moves aside

@@ -6,6 +6,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from etude.config.keys import build_config
+from etude.config.recipes import read_config
+from etude.config.schema import Config
 from etude.config.stored import conforming
 from etude.errors import InputError
 from etude.files import shown
@@ -14,7 +17,8 @@ from etude.markers import RECORD_FILE
 from etude.summary import Summary
 
 FORMAT = 1
-LOCK_FILE, METRICS_FILE, SUMMARY_FILE = ".etude-lock", "metrics.jsonl", "summary.json"
+CONFIG_FILE, SUMMARY_FILE, LOCK_FILE = "config.yaml", "summary.json", ".etude-lock"
+METRICS_FILE, DETAILS_FILE = "metrics.jsonl", "details.jsonl"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,11 @@ def record_in(path: Path) -> RunRecord:
     if isinstance(version := values.get("format"), int) and version > FORMAT:
         raise InputError(f"{shown(path)} was written by a later Etude. Upgrade to open it.")
     return conforming(RunRecord, values, shown(path / RECORD_FILE), InputError)
+
+
+def config_in(path: Path) -> Config:
+    file = path / CONFIG_FILE
+    return read_config(file) if file.is_file() else build_config(record_in(path).settings)
 
 
 def summary_in(path: Path) -> Summary | None:

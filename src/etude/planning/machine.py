@@ -102,11 +102,5 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
-def spare_bytes(device: torch.device) -> float:
-    """What this process could take now."""
-    host = psutil.virtual_memory().available if device.type == "cpu" else math.inf
-    return min(host, free_memory(device, 1))
-
-
 def _memory_here(device: torch.device) -> int:
-    return total_memory(device) or int(spare_bytes(device)) + resident_bytes() * (device.type == "cpu")
+    return total_memory(device) or int(free_memory(device, 1)) + resident_bytes() * (device.type == "cpu")

@@ -9,8 +9,9 @@ from statistics import median
 
 import torch
 
+from etude.engine.headroom import free_memory
 from etude.parallel.device import DTYPES, find_device
-from etude.planning.machine import Machine, spare_bytes
+from etude.planning.machine import Machine
 from etude.planning.rehearsal import Rehearsal
 from etude.planning.stage import Arrangement
 
@@ -54,7 +55,7 @@ def time_of(rehearsals: Sequence[Rehearsal], arrangement: Arrangement, machine: 
         and arrangement.processes == 1
         and not (arrangement.offload or first.failure)
         and training / steps / rate <= _LONGEST_TIMED_STEP
-        and 2 * memory <= spare_bytes(find_device(machine.device))
+        and 2 * memory <= free_memory(find_device(machine.device), 1)
     ):
         rates = _measured_rates(first, arrangement, machine, most=steps // 20)
         return Time(operations / median(rates), training / steps / median(rates), operations, len(rates))

@@ -30,7 +30,8 @@ _IMPORTED_ONCE = [
     "etude.parallel.splitting",
     "etude.engine.shard_files",
     "torch._dynamo",
-    "torch.utils.tensorboard",
+    "tensorboard.compat.proto.event_pb2",
+    "tensorboard.summary.writer.record_writer",
 ]
 
 

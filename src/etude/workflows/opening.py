@@ -178,7 +178,7 @@ class Request:
                     raise ConfigError(
                         f"The run starts from {name}, which it would replace. Give it another out."
                     )
-            self.folder._refuse_foreign_files(_exports(objective))
+            self.folder.refuse_foreign_files(_exports(objective))
         return outset
 
     def _branching(self, job: Job, path: Path) -> Outset:

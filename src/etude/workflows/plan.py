@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from etude.config import code
 from etude.config.keys import updated
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
@@ -36,6 +35,7 @@ from etude.workflows.introduction import describe_data, describe_model
 from etude.workflows.load import find_model
 from etude.workflows.opening import Outset, Request
 from etude.workflows.plan_result import Phase, Plan
+from etude.workflows.recipes import check_code_reachable
 from etude.workflows.recorders import check_recorders
 from etude.workflows.specialise import is_confidential
 
@@ -136,9 +136,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool, observer: Observer)
 def _check_command(config: Config, machine: Machine) -> None:
     """What `train` checks before it looks for its run, but for the devices' being here."""
     if machine.processes > 1:
-        code.check_reachable("objective.name", config.objective.name)
-        for entry in config.callbacks:
-            code.check_reachable("callbacks", entry.name)
+        check_code_reachable(config)
     if machine.is_here:
         check_plan(config.train)
     check_recorders(config)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from etude.config.arguments import expanded
 from etude.data.clips import audio_rows, without_sound
 from etude.data.columns import Asked
 from etude.data.conll import is_conll, read_conll
@@ -18,6 +17,7 @@ from etude.data.sources import find_audio_files, place_named
 from etude.data.table_output import check_output, joined, write_table
 from etude.data.tables import read_table_or_lines
 from etude.errors import DataError
+from etude.files import expanded
 from etude.observer import Observer
 from etude.workflows.load import load_model
 

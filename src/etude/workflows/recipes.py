@@ -38,8 +38,20 @@ def _by_name(value: Any) -> Any:
     return code.name_of(value) if isinstance(value, type) else value
 
 
+def check_code_reachable(config: Config) -> None:
+    """Before other processes are started."""
+    for key, name in _code_in(config):
+        code.check_reachable(key, name)
+
+
 def _allow_code(config: Config) -> None:
-    code.allow([config.objective.name, *(entry.name for entry in config.callbacks)])
+    code.allow(name for _, name in _code_in(config))
+
+
+def _code_in(config: Config) -> list[tuple[str, str]]:
+    """Each class's name, after the key that gives it."""
+    callbacks = [("callbacks", entry.name) for entry in config.callbacks]
+    return [("objective.name", config.objective.name), *callbacks]
 
 
 def explain_recipe(name: str) -> str:

@@ -35,6 +35,7 @@ from etude.summary import Summary
 from etude.workflows.assemble import stored_materials
 from etude.workflows.introduction import introduction
 from etude.workflows.opening import Job, Request
+from etude.workflows.recipes import check_code_reachable
 from etude.workflows.recorders import check_recorders, recorders
 from etude.workflows.result import RunResult, result_of
 from etude.workflows.specialise import is_confidential
@@ -120,9 +121,7 @@ def _local_processes(config: Config) -> int:
     processes = process_count(config.parallel, device)
     find_device(config.train.device, 0, processes)
     if processes > 1:
-        code.check_reachable("objective.name", config.objective.name)
-        for entry in config.callbacks:
-            code.check_reachable("callbacks", entry.name)
+        check_code_reachable(config)
     return processes
 
 

@@ -1,16 +1,15 @@
 """A card is for publishing, so it names files without saying where they were."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from etude.addresses import is_address, redacted
+from etude.files import expanded
 
-_HOLDS_TEXT = re.compile(
-    r"(\b(pattern|add_tokens|labels|label_words|stop)|_column)$"
-)  # which may look like a path
+# Keys whose text may look like a path.
+_HOLDS_TEXT = re.compile(r"(\b(pattern|add_tokens|labels|label_words|stop)|_column)$")
 _SAYS_LITTLE = re.compile(r"model|generator|checkpoints|step-\d+|.*[*?].*")
 
 
@@ -50,7 +49,7 @@ class Names:
 
 def without_home(name: str) -> str:
     """That folder is named after its user."""
-    return "home" if name == Path(os.path.expanduser("~")).name else name  # noqa: PTH111  Path's may raise
+    return "home" if name == expanded("~").name else name
 
 
 def _without_unset(entry: Any) -> Any:

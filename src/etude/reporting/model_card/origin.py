@@ -19,7 +19,7 @@ from etude.engine.run_folder import RunFolder
 from etude.engine.run_record import RunRecord
 from etude.engine.state import Progress
 from etude.errors import InputError
-from etude.markers import MANIFEST, MODEL_CARD, RECORD_FILE, is_sealed
+from etude.markers import MANIFEST, MODEL_CARD, RECORD_FILE, is_sealed, unsealed
 from etude.objectives.registry import BUILT_IN
 from etude.reporting.credentials import without_secrets
 from etude.reporting.findings import EARLY_ENDS
@@ -108,7 +108,7 @@ class Origin:
     @classmethod
     def _of_card(cls, text: str) -> "Origin":
         """No line of a card begins with a user's text, so none can pass for a heading."""
-        top, *sections = text.rpartition("\n<!-- etude ")[0].split("\n## ")
+        top, *sections = unsealed(text).split("\n## ")
         base = re.search(rf"^base_model: '?({_HUB_NAME})'?$", top, re.MULTILINE)
         parts = (section.partition("\n") for section in sections)
         return cls({title: body.strip() for title, _, body in parts}, base[1] if base else None)

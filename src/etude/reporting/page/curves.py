@@ -129,10 +129,10 @@ class Curves:
         run = self._run
         resumed = [
             later.step
-            for earlier, later in pairwise(event for event in run.events if event.event != "warning")
+            for earlier, later in pairwise(run.starts_and_stops)
             if later.event == "started" and earlier.event not in ("phase_ended", "rolled_back")
         ]
-        best = run.summary.best_step if run.summary and run.summary.status == "finished" else None
+        best = run.kept_step
         return [
             *self._phases,
             *(Mark("resumed", step, "resumed") for step in resumed),

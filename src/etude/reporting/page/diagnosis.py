@@ -159,7 +159,7 @@ def _overfitting(run: StoredRun) -> Finding | None:
     else:
         return None
     evidence += f" It has read the data {epochs:,.1f} times." * (epochs > 1)
-    if run.summary and run.status == "finished" and (kept := run.summary.best_step) and kept < run.step:
+    if (kept := run.kept_step) and kept < run.step:
         evidence += f" The model that was kept is the one from step {kept:,}."
     length = next((key for key in ("train.epochs", "train.tokens") if run.settings[key]), "train.steps")
     remedy = (

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from etude.config.stored import Whole, conforming
+from etude.engine.run_record import DETAILS_FILE
 from etude.errors import InputError
 from etude.json_files import json_lines
 from etude.markers import PICTURE_NAME, PICTURES
@@ -103,7 +104,7 @@ def _as(kind: Any, value: Any) -> Any:
 def _details(run: StoredRun) -> tuple[dict[str, Any], list[tuple[str, list[tuple[str, str]]]]]:
     """Those of the model that was kept, or else the latest; and samples from throughout the run."""
     latest, written = dict[str, Any](), deque[tuple[str, Any]]()
-    for row in json_lines(run.path / "details.jsonl"):
+    for row in json_lines(run.path / DETAILS_FILE):
         step = row.pop("step", None)
         for key, value in row.items():
             if key.endswith("/samples") and isinstance(step, int) and isinstance(value, list):
@@ -166,9 +167,8 @@ def _heat_map(title: str, matrix: list[list[float]]) -> HeatMap:
 
 def _pictures(run: StoredRun) -> list[tuple[str, str]]:
     """Of each kind, that before training, and that of the model that was kept or else the latest."""
-    kept = run.summary.best_step if run.summary and run.status == "finished" else None
     named = (re.fullmatch(PICTURE_NAME, path.name) for path in (run.path / PICTURES).glob("*.png"))
-    order = sorted(filter(None, named), key=lambda name: (int(name[1]) == kept, int(name[1])))
+    order = sorted(filter(None, named), key=lambda name: (int(name[1]) == run.kept_step, int(name[1])))
     chosen = {name[0].rpartition("-step-")[0]: name for name in order}
     pictures = []
     for kind, name in sorted(chosen.items(), key=lambda item: item[0].split("-")[::-1]):

@@ -53,9 +53,8 @@ class ReportFile(Observer):
         if (start := time.monotonic()) >= self._due:
             self._write(None, running=True)
             now = time.monotonic()
-            cost = (
-                now - start if self._warm else 0
-            )  # the first also compiles the templates, and reads all so far
+            # The first also compiles the templates, and reads all so far.
+            cost = now - start if self._warm else 0
             self._due = now + max(min(now - self._began, USUAL_SECONDS), cost / SHARE_OF_TIME)
             self._warm = True
 

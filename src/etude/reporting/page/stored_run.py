@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from etude.config.keys import Settings, build_config, settings_of
-from etude.config.recipes import read_config
+from etude.config.keys import Settings, settings_of
 from etude.config.stored import Whole, conforming
 from etude.engine.history import History
-from etude.engine.run_record import METRICS_FILE, RunRecord, is_locked, record_in, summary_in
+from etude.engine.run_record import METRICS_FILE, RunRecord, config_in, is_locked, record_in, summary_in
 from etude.errors import InputError
 from etude.json_files import read_json
 from etude.markers import HISTORY_FILE
@@ -57,8 +56,7 @@ class StoredRun:
 
     @classmethod
     def of(cls, path: Path, log: MetricsLog, summary: Summary | None, running: bool) -> "StoredRun":
-        record, file, events = record_in(path), path / "config.yaml", []
-        config = read_config(file) if file.is_file() else build_config(record.settings)
+        record, config, events = record_in(path), config_in(path), []
         for row in History(path / HISTORY_FILE).events():
             with suppress(InputError):
                 events.append(conforming(Event, row, HISTORY_FILE))
@@ -78,6 +76,10 @@ class StoredRun:
         return Series(np.append(before.steps - 1, later.steps), np.append(before.values, later.values))
 
     @cached_property
+    def starts_and_stops(self) -> list[Event]:
+        return [event for event in self.events if event.event != "warning"]
+
+    @cached_property
     def starts(self) -> list[Event]:
         return [event for event in self.events if event.event == "started"]
 
@@ -87,8 +89,13 @@ class StoredRun:
             return self.summary.status
         if self.running:
             return "running"
-        last = next((event.event for event in reversed(self.events) if event.event != "warning"), None)
-        return "crashed" if last == "crashed" else "interrupted"
+        events = self.starts_and_stops
+        return "crashed" if events and events[-1].event == "crashed" else "interrupted"
+
+    @property
+    def kept_step(self) -> int | None:
+        """That of `model/`, once there is one."""
+        return self.summary.best_step if self.summary and self.status == "finished" else None
 
     @cached_property
     def step(self) -> int:

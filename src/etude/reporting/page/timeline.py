@@ -62,7 +62,7 @@ def entries(run: StoredRun) -> list[Entry]:
 
 def _seconds_by_the_clock(run: StoredRun) -> float:
     """A start that has no end yet counts for what has been logged since."""
-    events = [event for event in run.events if event.event != "warning"]
+    events = run.starts_and_stops
     ended = [(start, end) for start, end in pairwise(events) if start.event == "started" != end.event]
     seconds = sum(max(0, end.time - start.time) for start, end in ended)
     if events and events[-1].event == "started":
