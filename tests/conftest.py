@@ -1,6 +1,7 @@
 import gc
 import io
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import sys
 os.environ["OMP_NUM_THREADS"] = "1"
 # Or each process that a test starts would compile all of the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Tests import onnxruntime themselves, and it would report to its makers.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
@@ -136,6 +139,10 @@ def tune(base):
     return run
 
 
+def waiting(link):
+    return bool(select.select([link], [], [], 0)[0])
+
+
 @pytest.fixture
 def offline_trackers(tmp_path):
     """Every address that a tracker might call is a socket of this test's, and nothing may connect to it."""
@@ -168,6 +175,6 @@ def offline_trackers(tmp_path):
             wandb.teardown()
         os.environ.clear()
         os.environ.update(before)
-        trap.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            trap.accept()
+        if waiting(trap):
+            with trap.accept()[0] as caller:
+                pytest.fail(f"Something called out: {caller.recv(200) if waiting(caller) else b''!r}")

@@ -321,3 +321,14 @@ def test_onnx_serves_what_etude_predicts(base, tune, recipe, model, settings):
             np.testing.assert_allclose(
                 own[mask] if own.ndim == 2 else own[None], expected.detach(), rtol=1e-4, atol=1e-4
             )
+
+
+@pytest.mark.slow
+def test_an_onnx_export_starts_no_telemetry(base, offline_trackers, monkeypatch, tmp_path):
+    """The upload comes seconds later, if the process lives; the device's identifier is stored at once."""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    (home := tmp_path / "user").mkdir()
+    environment = {"HOME": str(home), "XDG_CACHE_HOME": str(home)}
+    ended = support.run("export", base("bert"), "served", "--format", "onnx", environment=environment)
+    assert ended.returncode == 0, ended.stderr
+    assert list(home.rglob("*onnxruntime*")) == []

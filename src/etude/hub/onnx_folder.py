@@ -1,6 +1,7 @@
 """An encoder or a task's model as ONNX, with the inputs and outputs that `transformers`' exports have."""
 
 import logging
+import os
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -78,6 +79,8 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
         for rows, width in ((2, 5), (3, 7))
     )
     output = "logits" if isinstance(network, Labeller) else "last_hidden_state"
+    # Or checking a file would report to Microsoft. It is read once, when onnxruntime is first imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     folder.mkdir(exist_ok=True)
     _export(folder / _FILE, model, traced, output)
     _check(folder / _FILE, model, checked)
