@@ -13,7 +13,7 @@ from pathlib import Path
 
 from etude.digests import value_digest
 from etude.engine.run_folder import is_export
-from etude.engine.run_record import RunRecord
+from etude.engine.run_record import CONFIG_FILE, DETAILS_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord
 from etude.errors import InputError
 from etude.files import write_files
 from etude.json_files import to_json
@@ -22,10 +22,9 @@ from etude.stores import Missing, Store, is_plain_name
 
 FORMAT = 1
 INDEX = "etude-mirror.json"
-CONFIG, SUMMARY = "config.yaml", "summary.json"
-SETTINGS = (RECORD_FILE, CONFIG, "tokenizer")
-_LOGS = ("metrics.jsonl", "details.jsonl", "tensorboard", HISTORY_FILE, REPORT, MEMORY_FILE)
-IN_EVERY_RUN = (*SETTINGS, *_LOGS, "checkpoints", SUMMARY)
+SETTINGS = (RECORD_FILE, CONFIG_FILE, "tokenizer")
+_LOGS = (METRICS_FILE, DETAILS_FILE, "tensorboard", HISTORY_FILE, REPORT, MEMORY_FILE)
+IN_EVERY_RUN = (*SETTINGS, *_LOGS, "checkpoints", SUMMARY_FILE)
 _IN_CHECKPOINT = re.compile(r"checkpoints/step-(0|[1-9]\d{0,17})/")
 
 
@@ -121,7 +120,7 @@ class Contents:
         if not names:
             return
         self.claim(names)
-        for name in sorted(names, key=lambda name: (not name.endswith((MANIFEST, SUMMARY)), name)):
+        for name in sorted(names, key=lambda name: (not name.endswith((MANIFEST, SUMMARY_FILE)), name)):
             self._store.delete(self._path(name))
             del self.own[name]
             self.sizes.pop(name, None)

@@ -6,13 +6,12 @@ from etude.digests import file_digest
 from etude.engine.checkpoint import Checkpoints, DamagedCheckpoint
 from etude.engine.own_files import clear
 from etude.engine.run_folder import RunFolder
+from etude.engine.run_record import CONFIG_FILE, SUMMARY_FILE
 from etude.errors import InputError
 from etude.files import replace, shown, sync
 from etude.markers import RECORD_FILE
 from etude.mirror.contents import (
-    CONFIG,
     SETTINGS,
-    SUMMARY,
     Contents,
     MirrorError,
     all_of,
@@ -32,9 +31,9 @@ class Receiver:
 
     def description(self, scratch: Path) -> RunFolder | None:
         """Enough of the mirror's run to tell which it is. None if it did not get that far."""
-        if not {RECORD_FILE, CONFIG} <= self._contents.own.keys() & self._contents.sizes.keys():
+        if not {RECORD_FILE, CONFIG_FILE} <= self._contents.own.keys() & self._contents.sizes.keys():
             return None
-        self._require([RECORD_FILE, CONFIG], scratch)
+        self._require([RECORD_FILE, CONFIG_FILE], scratch)
         return RunFolder(scratch)
 
     def restore(self, folder: RunFolder, after: int) -> int | None:
@@ -45,7 +44,7 @@ class Receiver:
             arrived = RunFolder(scratch)
             arrived.tokenizer.mkdir(exist_ok=True)  # that of a speech model is empty
             record, own = arrived.record(), all_of(folder.record()) if folder.exists else []
-            logs, results = logs_of(record), [*results_of(record), SUMMARY]
+            logs, results = logs_of(record), [*results_of(record), SUMMARY_FILE]
             for name in all_of(record):
                 if name not in own and (folder.path / name).exists():
                     raise InputError(

@@ -10,11 +10,11 @@ from etude.digests import file_digest
 from etude.engine.checkpoint import Checkpoint, DamagedCheckpoint
 from etude.engine.own_files import is_own
 from etude.engine.run_folder import RunFolder
+from etude.engine.run_record import SUMMARY_FILE
 from etude.json_files import read_json
 from etude.markers import MANIFEST
 from etude.mirror.contents import (
     SETTINGS,
-    SUMMARY,
     Contents,
     MirrorError,
     all_of,
@@ -93,7 +93,7 @@ class Sender:
             for step in steps:
                 with suppress(DamagedCheckpoint):  # it must not take a sound one's place
                     self._send_checkpoint(contents, still.checkpoints.at(step), step, send)
-            send(checksums_under(*results_of(still.record()), SUMMARY))
+            send(checksums_under(*results_of(still.record()), SUMMARY_FILE))
             if still.finished != contents.finished:
                 contents.finished = still.finished
                 contents.save()
@@ -135,7 +135,7 @@ class Sender:
                         link=True,
                         before_ns=sys.maxsize,
                     )
-                for name in (*SETTINGS, *logs_of(folder.record()), *[SUMMARY] * ended):
+                for name in (*SETTINGS, *logs_of(folder.record()), *[SUMMARY_FILE] * ended):
                     _copy(folder.path / name, still.path / name, link=False)
                 for name in results_of(folder.record()) if still.finished else ():
                     finished = folder.summary_file.stat().st_mtime_ns  # an objective may export any names
