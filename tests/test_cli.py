@@ -147,3 +147,11 @@ def test_the_live_display():
         display.stepped(step, 3.25, 1000)
     display.close()
     assert all(part in console.file.getvalue() for part in ("step 2/50", "loss 3.250", "tokens/s", "left"))
+
+
+@pytest.mark.parametrize("arguments", [("export", "~nosuchuser/m", "out"), ("search", "~nosuchuser/m")])
+def test_an_unknown_users_home_is_a_path_that_is_not_there(command, arguments):
+    ended = command(*arguments)
+    assert ended.returncode != 0
+    assert ended.stderr.startswith("Error:")
+    assert "~nosuchuser/m" in ended.stderr

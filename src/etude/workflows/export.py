@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, ModelError, suggest
-from etude.files import filling, is_vacant, publishing, shown
+from etude.files import expanded, filling, is_vacant, publishing, shown
 from etude.hub.convert import config_of
 from etude.hub.lora_folder import FOLDER, copy_lora, write_lora
 from etude.hub.model_config import read_model_config
@@ -33,7 +33,7 @@ def export(
         raise ConfigError(f"There is no dtype {dtype}. Choose from: {', '.join(DTYPES)}.")
     if (shape and format == "peft") or (dtype != "fp32" and format == "onnx"):
         raise ConfigError(f"--format {format} takes no --{'shape' if format == 'peft' else 'dtype'}.")
-    destination = destination.expanduser().resolve()
+    destination = expanded(destination).resolve()
     if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
         raise ConfigError(f"{shown(destination)} exists already. Export to a new or empty folder.")
     source = _source(name, format, shape, observer)
@@ -56,7 +56,7 @@ class _Source(NamedTuple):
 
 
 def _source(name: str, format: str, shape: str | None, observer: Observer) -> _Source:
-    run = RunFolder(Path(name).expanduser())
+    run = RunFolder(expanded(name))
     if format == "peft" and run.exists and (adapter := run.path / FOLDER).is_dir():
         observer.note(f"Using {shown(adapter)}")
         merged = read_model_config(run.model) if run.model.is_dir() else None

@@ -13,7 +13,7 @@ from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
-from etude.files import shown
+from etude.files import expanded, shown
 from etude.hub.adapter import check_size
 from etude.hub.blame import blaming
 from etude.hub.cloze_files import described_cloze
@@ -40,7 +40,7 @@ from etude.randomness import Stream
 
 
 def find_model(name: str, observer: Observer) -> SavedModel:
-    path = _within_run(Path(name).expanduser(), observer)
+    path = _within_run(expanded(name), observer)
     if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
         return _CheckpointModel(shown(Checkpoint(path).verified().path))
     return HubFormatModel(shown(path) if path.exists() else name)

@@ -10,6 +10,7 @@ from pathlib import Path
 from etude.addresses import is_address
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, ModelError
+from etude.files import expanded
 from etude.mirror.contents import IN_EVERY_RUN, Contents, MirrorError, all_of, run_id
 from etude.mirror.receiving import Receiver
 from etude.mirror.sending import Sender
@@ -24,7 +25,7 @@ WAIT_SECONDS = 600.0  # for the last upload
 class Mirroring:
     def __init__(self, place: str, overwrite: bool, launchers: Sequence[str], observer: Observer) -> None:
         place = place.removeprefix("file://")
-        self._address = place if is_address(place) else str(Path(place).expanduser().absolute())
+        self._address = place if is_address(place) else str(expanded(place).absolute())
         self._overwrite, self._launchers, self._observer = overwrite, launchers, observer
         self._outage, self._damaged, self._claims = "", set[str](), False
 

@@ -15,7 +15,7 @@ from etude.digests import value_digest
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, InputError, suggest
 from etude.evaluation.latency import Predictor, milliseconds, stand_in
-from etude.files import publishing, shown
+from etude.files import expanded, publishing, shown
 from etude.hub.model_folder import write_model
 from etude.hub.sub_models import extracted
 from etude.json_files import read_json, write_json
@@ -88,7 +88,7 @@ class Journal:
 
 def search(path: Path, asked: Search, task: Mapping[str, Any], observer: Observer) -> dict[str, Any]:
     """`task` has the settings of a fine-tuning to score by, if any."""
-    supernet = _trained_supernet(run := RunFolder(path.expanduser().absolute()), observer)
+    supernet = _trained_supernet(run := RunFolder(expanded(path).absolute()), observer)
     score = FineTuned(supernet, task) if task else HeldOutLoss(supernet)
     data = open_data(score.recipe.config(), observer).fingerprints() if isinstance(score, FineTuned) else None
     machine = [platform.machine(), platform.processor(), platform.node(), os.cpu_count()]
