@@ -1,9 +1,10 @@
 """The building blocks of the schema: sections, kinds of value, and keys that may change in a run."""
 
+import codecs
 import os
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from etude.addresses import is_address, public
 from etude.config import code
@@ -55,6 +56,15 @@ def _absolute_if_local(value: Any) -> Any:
     return _absolute(value) if there else value
 
 
+def _text_encoding(name: str) -> str:
+    """Python's own name for the encoding, so that two spellings of it make the same run."""
+    try:
+        "a".encode(name)  # which also refuses codecs that are not for text, such as base64
+    except (LookupError, ValueError):
+        raise ValueError("should be the name of an encoding, such as cp1252 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
@@ -66,6 +76,7 @@ Interval = Natural | Literal["epoch"]
 _PATH, _MODEL = (WithJsonSchema({"type": "string", "format": name}) for name in ("path", "model"))
 # Paths are made absolute, so that a stored config works from any directory. Addresses lose their credentials.
 LocalPath = Annotated[str, BeforeValidator(_absolute), _PATH]
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
 ClassName = Annotated[str, BeforeValidator(code.absolute)]
 ModelName = Annotated[str, BeforeValidator(_absolute_if_local), _MODEL]
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 from etude.config.fields import (
     ClassName,
     Count,
+    Encoding,
     Free,
     Interval,
     LocalPath,
@@ -53,6 +54,9 @@ class DataConfig(Section):
     seq_len: Annotated[Count, Field(ge=2)] | None = None
     """Tokens, or frames of audio, in a training sequence. Default: by the model's width; for a task,
     what the model reads, up to 512."""
+    encoding: Encoding | None = None
+    """The encoding of text files that are not UTF-8 and have no byte-order mark, such as cp1252 for a CSV
+    from Excel in Western Europe."""
     text_column: Columns | None = None
     """The column that holds a row's text; for a task, two make a pair. Default: `text`, or for a task
     whichever is plain to see."""
