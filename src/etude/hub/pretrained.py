@@ -21,6 +21,7 @@ from etude.hub.limits import check_loadable
 from etude.hub.model_config import check_config
 from etude.hub.saved import SavedModel
 from etude.hub.task_config import task_of, with_task
+from etude.hub.task_heads import keep_head
 from etude.markers import RECORD_FILE
 from etude.model.architecture import Architecture
 from etude.model.deferred import Source, defer, edit, source_of, unfilled
@@ -117,13 +118,6 @@ class Pretrained:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
             network, new = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
-        if (
-            self.saved
-            and isinstance(network, Labeller)
-            and (rows := network.task.rows_in(task_of(self.config)))
-        ):
-            for parameter in network.output_layer.parameters():
-                edit(parameter, lambda values: values.copy_(values[rows]))
         if new:
             self.report(f"Newly initialised, since the model has none: {', '.join(new)}")
         if wanted > known:
@@ -161,13 +155,18 @@ class Pretrained:
         network = unfilled(built, replace(self.architecture(tokenizer.vocab_size), task=task))
         if self.saved is None:
             return network, []
+        saved_task = task_of(self.config)
+        rows = task.rows_in(saved_task) if task else None
+        if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
+            built = network_class(saved_task.kind, self.saved_architecture)
+            task = replace(task, kind=saved_task.kind, labels=saved_task.labels)
         as_saved = unfilled(built, replace(self.saved_architecture, task=task))
         for each in (network, as_saved):
             initialise(each, "classic", stream)
         tensors = self.saved.tensors()
-        if task and task.rows_in(task_of(self.config)) is None:
-            head = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
-            tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != head}
+        if task and not rows:
+            output = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
+            tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != output}
         with blaming(self.saved.name):
             new = import_tensors(as_saved, tensors, head_is_optional=True)
         saved = dict(as_saved.named_parameters())
@@ -176,6 +175,9 @@ class Pretrained:
             name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept[int(block[0])]), own_name)
             if (original := saved.get(name, saved.get(name.replace(".experts.", ".")))) is not None:
                 defer(parameter, partial(_enlarged, source_of(original), parameter.shape))
+        if rows and isinstance(network, Labeller) and isinstance(as_saved, Labeller):
+            head = as_saved.output_layer.named_parameters()
+            keep_head(network, {name: source_of(parameter) for name, parameter in head}, rows)
         if network.architecture.experts > as_saved.architecture.experts:
             self.report(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
         return network, new
@@ -193,15 +195,25 @@ class Pretrained:
                 network, new = Adapter.from_folder(folder, config, kind)
                 if lacking := [name for name in new if _in_blocks(network, name)]:
                     raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
-            if isinstance(network, Labeller) and network.task.rows_in(task_of(self.config)) is None:
-                head = set(network.output_layer.parameters())
-                for name, parameter in network.model.named_parameters():
-                    if parameter in head and name not in new:  # of the right shape, but for other labels
-                        parameter.detach().normal_(0, 0.02 * (parameter.ndim - 1))
-                        new.append(name)
+            if isinstance(network, Labeller):
+                new = self._adapted_head(network, self.saved, new)
         if tokenizer.vocab_size > network.architecture.vocab_size:
             network.grow(tokenizer.vocab_size)
         return network, new
+
+    def _adapted_head(self, network: Labeller, saved: SavedModel, new: list[str]) -> list[str]:
+        """Keep the saved output layer or draw another. Returns `new`, the weights not loaded, corrected."""
+        layer = network.output_layer
+        place = next(name for name, module in network.named_modules() if module is layer)
+        names = {leaf: f"{place.removeprefix('model.')}.{leaf}" for leaf, _ in layer.named_parameters()}
+        rows = network.task.rows_in(task_of(self.config))
+        if rows and (tensors := saved.tensors()).keys() >= set(names.values()):
+            keep_head(network, {leaf: tensors[name].read for leaf, name in names.items()}, rows)
+            return [name for name in new if name not in names.values()]
+        for leaf, parameter in layer.named_parameters():
+            if names[leaf] not in new:  # of the right shape, but for other labels
+                parameter.detach().normal_(0, 0.02 * (parameter.ndim - 1))
+        return sorted({*new, *names.values()})
 
 
 def _in_blocks(network: Adapter, name: str) -> bool:
