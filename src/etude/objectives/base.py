@@ -4,8 +4,9 @@ The engine owns the loop, the layout, the backward pass and the checkpoints. An 
 the examples are, turns some into a batch, and returns the batch's losses as sums.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,14 +24,14 @@ from etude.data.order import Example, Splits
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
 from etude.evaluation.findings import Findings
-from etude.figures import less_is_better
+from etude.figures import Direction, as_cost, direction_of
 from etude.hub.pretrained import Pretrained
 from etude.hub.tensor_files import LazyTensor
 from etude.json_files import to_json
 from etude.model.deferred import supply
 from etude.model.movable import Movable
 from etude.model.networks import Network
-from etude.objectives.expert_terms import LOAD, ExpertTerms, load_figures
+from etude.objectives.expert_terms import EXPERT_DIRECTIONS, LOAD, ExpertTerms, load_figures
 from etude.objectives.exporting import described, export_names, write_export
 from etude.objectives.illustration import Illustration, next_tokens
 from etude.objectives.samples import Sampler
@@ -73,6 +74,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     movable_keys: ClassVar[tuple[str, ...]] = ()  # of its `other_files` and frozen models, known by content
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
+    baseline_name = "a trivial baseline"  # what `baseline_output` does, to follow "no better than"
     independent_rows = False  # whether held-out examples are mixed into batches; not with a carry
     predicts = False  # whether a finished run writes its answers for the held-out examples
     draws = False  # whether `examine` gives pictures
@@ -163,6 +165,22 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """More figures, from each term's mean and the tallies of a step or a whole split."""
         return {}
 
+    def metric_directions(self) -> dict[str, Direction]:
+        """Which way each metric gets better. A subclass adds to those of its base.
+
+        One that is left out has a direction only if its name is a standard one, such as `top_accuracy`.
+        """
+        return {"loss": "lower", "sample_perplexity": "lower"}
+
+    def baseline_output(self, batch: BatchT) -> Output | None:
+        """What `forward` would return for this held-out batch from a predictor that ignores its input.
+
+        Such a predictor gives the commonest class, say, or the mean, as found in the training data. It runs
+        no network. The engine sums these outputs as it does the model's and hands them to `metrics`, so both
+        are scored on the same examples, masks and weights. Leave out a term that has no trivial value.
+        """
+        return None
+
     def details(self, tallies: Tensors) -> dict[str, Any]:
         """What a whole split's tallies show that is no single number, as JSON would hold it."""
         return {}
@@ -181,13 +199,55 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         return next_tokens(self.setup.corpus.tokenizer, inputs, targets)
 
     def score(self, metrics: Mapping[str, float]) -> float:
-        """The best model is the one with the lowest score on validation. The loss breaks a tie."""
-        name = (self.setup.config.eval.best_by or self.best_by).removeprefix("valid/")
+        """The best model is the one with the lowest score on validation.
+
+        The loss breaks a tie. A metric that is not a number is worse than any that is.
+        """
+        name = self.deciding_metric
         if name not in metrics:
             raise ConfigError(f"eval.best_by={name} is not a validation figure. {suggest(name, metrics)}")
-        return metrics[name] * (1 if less_is_better(name) else -1) + 1e-9 * metrics["loss"]
+        direction = self.directions_of(metrics).get(name)
+        if direction is None:
+            raise ConfigError(
+                f"eval.best_by={name} cannot choose the best model: {type(self).__name__} does not say which "
+                f"way it gets better. Give the class a method metric_directions(self) that returns "
+                f'{{"{name.rpartition("/")[2]}": "lower"}}, or "higher".'
+            )
+        if direction == "neither":
+            raise ConfigError(f"eval.best_by={name} describes a run, and is neither better high nor low.")
+        cost = as_cost(metrics[name], direction) + 1e-9 * metrics["loss"]
+        return math.inf if math.isnan(cost) else cost
 
     # What the engine asks of every objective alike.
+
+    @property
+    def deciding_metric(self) -> str:
+        """The validation metric that chooses the best model: the user's, or else the objective's."""
+        return (self.setup.config.eval.best_by or self.best_by).removeprefix("valid/")
+
+    def directions_of(self, keys: Iterable[str]) -> dict[str, Direction]:
+        """The direction of each of these metrics, but for those whose direction is unknown."""
+        declared = EXPERT_DIRECTIONS | self.metric_directions()
+        for name, direction in declared.items():
+            if direction not in ("lower", "higher", "neither") and not isinstance(direction, int | float):
+                raise ConfigError(
+                    f"{type(self).__name__}.metric_directions gives {name} the direction {direction!r}. "
+                    'Give "lower", "higher", "neither", or the number that it should come nearest to.'
+                )
+        found = {key: direction_of(key, declared) for key in keys}
+        return {key: direction for key, direction in found.items() if direction is not None}
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether `baseline_output` belongs to this `forward`.
+
+        A subclass with a `forward` of its own may have other terms and tallies than its base's baseline
+        gives, so it has no baseline unless it defines one too.
+        """
+        for owner in type(self).__mro__:
+            if "baseline_output" in vars(owner) or "forward" in vars(owner):
+                return "baseline_output" in vars(owner) and owner is not Objective
+        return False
 
     def check(self) -> None:
         """Once it is built, so that a fault shows before the run begins."""

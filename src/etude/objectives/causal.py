@@ -9,6 +9,7 @@ Fixed-Length Context".
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,12 +18,14 @@ from torch import Tensor
 from etude.data.order import Splits
 from etude.data.packing import Passage
 from etude.evaluation.perplexity import bits_per_byte, perplexity_of
+from etude.figures import Direction
 from etude.model.layout import Layout
 from etude.model.memory import Segment
 from etude.model.networks import CausalLM
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.remembering import Streams, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.randomness import Stream
 
@@ -37,6 +40,8 @@ class CausalBatch(Batch):
 
 
 class Causal(Objective[Passage, CausalBatch]):
+    baseline_name = Unigram.description
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.model = setup.main_network(CausalLM)
@@ -69,6 +74,17 @@ class Causal(Objective[Passage, CausalBatch]):
         inputs = batch.inputs, batch.layout, batch.targets, None
         loss, carried = loss_with_memory(self.model, inputs, batch.streams, carried)
         return Output({"loss": loss.total}, self.tallies(batch, loss), carried)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {"perplexity": "lower", "bits_per_byte": "lower"}
+
+    def baseline_output(self, batch: CausalBatch) -> Output | None:
+        loss = self._unigram.loss(batch.targets)
+        return Output({"loss": loss.total}, self.tallies(batch, loss))
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        return Unigram.of_corpus(self.setup.corpus)
 
     def tallies(self, batch: CausalBatch, loss: TokenLoss) -> Tensors:
         """The end of a document is learned, but it is not text."""

@@ -6,10 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import ModelConfig
+from etude.figures import Direction
 from etude.model.experts import Routing
 from etude.model.transformer import Transformer
 
 LOAD = "expert_load"
+EXPERT_DIRECTIONS: dict[str, Direction] = {
+    "balance_loss": "lower",
+    "z_loss": "lower",
+    f"{LOAD}_max": "lower",
+    f"{LOAD}_min": "higher",
+    "expert_dropped": "lower",
+}
 
 
 class ExpertTerms:
