@@ -3,7 +3,7 @@
 from etude.data.columns import text_columns
 from etude.data.tables import read_table_or_lines
 from etude.evaluation.findings import Findings, with_error
-from etude.evaluation.likelihood import log_likelihoods, requests_for
+from etude.evaluation.likelihood import count_cut_rows, log_likelihoods, requests_for
 from etude.evaluation.options import Options
 from etude.evaluation.perplexity import perplexity_of
 from etude.evaluation.sheet import Sheet
@@ -23,13 +23,15 @@ def lambada(model: Model, data: str, options: Options, observer: Observer) -> Fi
             raise sheet.rows[index].error("a passage needs a context before its last word")
         groups.append(requests_for(model.tokenizer, context, [space + word]))
         words.append(word)
-    scores = [score for (score,) in log_likelihoods(model, groups, observer)]
+    by_row = log_likelihoods(model, groups, observer)
+    scores = [score for (score,) in by_row]
     loss = with_error("loss", [-score.log_likelihood for score in scores])
     perplexity = {"perplexity": perplexity_of(loss["loss"])}
     if "loss_stderr" in loss:
         perplexity["perplexity_stderr"] = perplexity["perplexity"] * loss["loss_stderr"]
     figures = with_error("accuracy", [all(score.hits) for score in scores]) | perplexity
     figures |= with_error("last_token_accuracy", [score.hits[-1] for score in scores]) | {"rows": len(scores)}
+    figures |= count_cut_rows(model, by_row, observer)
     answers = (
         {"word": word, "correct": all(score.hits), "log_likelihood": score.log_likelihood}
         for word, score in zip(words, scores, strict=True)

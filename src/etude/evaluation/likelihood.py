@@ -19,7 +19,7 @@ from etude.evaluation.passes import NotedRow, scored_pieces
 from etude.inference.batches import by_length
 from etude.inference.model import Model
 from etude.model.cache import SharedPrefix
-from etude.model.layout import Layout
+from etude.model.layout import WIDEST_WHOLE_MASK, Layout
 from etude.model.networks import CausalLM, TokenPredictor
 from etude.observer import Observer
 
@@ -34,6 +34,7 @@ class Request(NamedTuple):
 class Score(NamedTuple):
     log_likelihood: float
     hits: tuple[bool, ...]  # whether each scored token was the likeliest
+    cut_tokens: int = 0  # how many tokens the sequence lost at its beginning, to fit the model's context
 
 
 def requests_for(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> list[Request]:
@@ -48,31 +49,58 @@ def requests_for(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> 
 def log_likelihoods(
     model: Model, groups: Sequence[Sequence[Request]], observer: Observer | None = None
 ) -> list[list[Score]]:
-    """A sequence that is too long for the model loses its beginning."""
-    network, architecture = model.language_model, model.network.architecture
-    longest = 1 + (model.longest if model.marks else architecture.reach)
+    """Score every request. One that is too long for the model loses its beginning: see `count_cut_rows`."""
+    longest = 1 + _context_of(model)  # the last token is only a target
     fitted = [[Request(r.tokens[-longest:], min(r.scored, longest - 1)) for r in group] for group in groups]
-    requests = [request for group in fitted for request in group]
+    scores = _scores_in_order(model, fitted, observer)
+    return [
+        [next(scores)._replace(cut_tokens=max(0, len(request.tokens) - longest)) for request in group]
+        for group in groups
+    ]
+
+
+def count_cut_rows(model: Model, scores: Sequence[Sequence[Score]], observer: Observer) -> dict[str, float]:
+    """Warn of the groups that were cut to fit the context, and return their number as `cut_rows`, if any."""
+    lost = [max(score.cut_tokens for score in group) for group in scores]
+    cut_rows = sum(tokens > 0 for tokens in lost)
+    if not cut_rows:
+        return {}
+    observer.warn(
+        f"{cut_rows:,} of {len(scores):,} row(s) are longer than the model's context of "
+        f"{_context_of(model):,} tokens, and were scored without their beginning (up to {max(lost):,} "
+        "tokens). Use shorter prompts, fewer worked examples, or a model with a longer context."
+    )
+    return {"cut_rows": cut_rows}
+
+
+def _context_of(model: Model) -> int:
+    return model.longest if model.marks else model.network.architecture.reach
+
+
+def _scores_in_order(
+    model: Model, groups: Sequence[Sequence[Request]], observer: Observer | None
+) -> Iterator[Score]:
+    """Of requests that all fit the model's context, group after group."""
+    network = model.language_model
+    requests = [request for group in groups for request in group]
     if marks := model.marks:
-        return _regrouped(_infilled(network, marks, requests), groups)
+        return _infilled(network, marks, requests)
     cache, shared = None, 0
     if not isinstance(network, CausalLM):  # the adapter takes only plain rows
-        fitted = [[request] for request in requests]
-    elif len(groups) > 1 and architecture.positions != "relative":
+        groups = [[request] for request in requests]
+    elif len(groups) > 1 and network.architecture.positions != "relative":
         shared = common_length([request.tokens[: -request.scored - 1] for request in requests])
+        if max(len(request.tokens) for request in requests) - shared > WIDEST_WHOLE_MASK:
+            shared = 0  # rows that follow a cache get their mask whole, which is quadratic in their length
     if shared and isinstance(network, CausalLM):
         cache, tokens = SharedPrefix(), torch.tensor(requests[0].tokens[:shared], device=network.device)
         network.transformer(
             tokens, Layout.of([shared], causal=True).to(network.device), cache, wanted=tokens[:0]
         )
-    trees, scores = [_Tree(group, shared) for group in fitted], dict[int, list[Score]]()
+    trees, scores = [_Tree(group, shared) for group in groups], dict[int, list[Score]]()
     for batch in by_length([len(tree.tokens) for tree in trees], network.device, observer):
         scores.update(zip(batch, _score(network, [trees[index] for index in batch], cache), strict=True))
-    return _regrouped((score for index in range(len(trees)) for score in scores[index]), groups)
-
-
-def _regrouped(scores: Iterator[Score], groups: Sequence[Sequence[Request]]) -> list[list[Score]]:
-    return [[next(scores) for _ in group] for group in groups]
+    return (score for index in range(len(trees)) for score in scores[index])
 
 
 def _infilled(network: TokenPredictor, marks: Marks, requests: Sequence[Request]) -> Iterator[Score]:

@@ -14,6 +14,7 @@ from etude.data.view import TokenView
 from etude.errors import ConfigError, DataError
 from etude.evaluation.passes import NotedRow, scored_pieces
 from etude.evaluation.perplexity import documents_in, perplexity_of
+from etude.evaluation.unknown_tokens import unknown_in_text
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
 from etude.observer import Observer
@@ -36,7 +37,8 @@ def masked_loss(model: Model, text: TokenView, observer: Observer, context: int 
     if not tokens:
         raise DataError("There is no text to score.")
     loss = nats / tokens
-    return {"loss": loss, "perplexity": perplexity_of(loss), "accuracy": right / tokens, "tokens": tokens}
+    metrics = {"loss": loss, "perplexity": perplexity_of(loss), "accuracy": right / tokens, "tokens": tokens}
+    return metrics | unknown_in_text(model, documents_in(text, model.tokenizer.end_id), observer)
 
 
 def _masks(model: Model, text: TokenView, context: int, observer: Observer) -> Sums:

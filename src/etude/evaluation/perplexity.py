@@ -16,6 +16,7 @@ from etude.data.view import TokenView
 from etude.errors import ConfigError, DataError
 from etude.evaluation.findings import Findings
 from etude.evaluation.passes import NotedRow, scored_pieces
+from etude.evaluation.unknown_tokens import unknown_in_text
 from etude.evaluation.wikitext import detokenized, original_length
 from etude.inference.model import Model
 from etude.observer import Observer
@@ -99,6 +100,7 @@ def _score(
     }
     figures |= {"tokens": tokens, "words": words, "bytes": size, "context": context, "stride": stride}
     figures |= {"memory": memory} if memory else {}
+    figures |= unknown_in_text(model, (document.tokens for document in documents), observer)
     predictions = [
         {"document": index + 1, "tokens": count, "log_likelihood": -own}
         for index, (count, own) in enumerate(zip(counts.tolist(), nats.tolist(), strict=True))

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from etude.model.architecture import Architecture
 from etude.model.cache import Cache
 from etude.model.layers import BranchOutput, Linear, make_norm
-from etude.model.layout import Layout, select
+from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias, select
 from etude.model.relative import Distances, position_scores
-from etude.model.views import only_asking
+from etude.model.views import only_asking, tightened
 from etude.ops.attention import attend
 from etude.ops.flat_attention import attend_flat
 from etude.ops.rotary import Rotation, rotate
@@ -43,11 +43,22 @@ class Context(NamedTuple):
     like: nn.Module | None = None  # a smaller block, as which this one is to run
     runs: Tensor | None = None  # the layout's, in place of `bias`, if attention is to take flat tokens
     view: Layout | None = None  # the same tokens in fewer or shorter rows, which `bias` is for
+    blockwise: bool = False  # in place of `bias`, attention makes the mask for a block of queries at a time
+
+    @classmethod
+    def padded(cls, layout: Layout, rotation: Rotation | None) -> "Context":
+        """For attention over the smallest padded view of the tokens, with no cache and no memory."""
+        view = tightened(layout)
+        attended = view or layout
+        if attended.needs_mask and attended.too_wide_for_whole_mask:
+            return cls(layout, None, rotation, None, view=view, blockwise=True)
+        return cls(layout, attended.bias(), rotation, None, view=view)
 
     @property
     def is_plain(self) -> bool:
-        """Whether a query serves nothing but its own token's output."""
-        return self.cache is None and self.distances is None and self.runs is None and not self.probed
+        """Whether a query serves nothing but its own token's output, and `bias` says whom it sees."""
+        special = self.probed or self.blockwise
+        return self.cache is None and self.distances is None and self.runs is None and not special
 
 
 class Attention(nn.Module):
@@ -96,7 +107,10 @@ class Attention(nn.Module):
             encoded = self.distance(distances.waves).unflatten(1, heads)
             bias = position_scores(queries + for_position, encoded, distances.between, bias)
             queries = queries + for_content
-        mixed = attend(queries, keys, values, bias, layout.causal, dropout)
+        if context.blockwise:
+            mixed = _attend_blockwise(queries, keys, values, layout, dropout)
+        else:
+            mixed = attend(queries, keys, values, bias, layout.causal, dropout)
         return self.output(select(asking.layout.heads_joined(mixed), asking.wanted)), probe
 
     def of_own_heads(self, values: Tensor) -> Tensor:
@@ -124,6 +138,26 @@ def _asking(x: Tensor, context: Context, wanted: Tensor | None) -> _Asking:
     if rotation is not None:
         rotation = Rotation(rotation.cos[wanted], rotation.sin[wanted])
     return _Asking(select(x, wanted), *view, rotation, None)
+
+
+def _attend_blockwise(
+    queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, dropout: float
+) -> Tensor:
+    """Masked attention in memory linear in the width. All are [rows, heads, width, head_dim]."""
+    columns = torch.arange(layout.width, device=queries.device).expand(layout.rows, -1)
+    # No query sees beyond itself or the longest prefix, so the keys after both are left out.
+    seen_by_all = 0 if layout.causal else layout.width
+    if layout.prefixes is not None:
+        seen_by_all = max(seen_by_all, int(layout.prefixes.max()))
+    blocks = []
+    for start in range(0, layout.width, QUERIES_IN_A_BLOCK):
+        block = slice(start, start + QUERIES_IN_A_BLOCK)
+        seen = slice(max(block.stop, seen_by_all))
+        bias = as_bias(layout.visible(columns[:, block])[:, :, seen])
+        blocks.append(
+            attend(queries[:, :, block], keys[:, :, seen], values[:, :, seen], bias, False, dropout)
+        )
+    return torch.cat(blocks, dim=2)
 
 
 def _after_memory(layout: Layout, x: Tensor) -> Tensor:

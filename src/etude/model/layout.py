@@ -14,6 +14,10 @@ from torch import Tensor
 
 from etude.model.movable import Movable
 
+# Beyond this width, a pass with no gradient makes its attention mask for one block of queries at a time.
+WIDEST_WHOLE_MASK = 2048
+QUERIES_IN_A_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Layout(Movable):
@@ -56,22 +60,32 @@ class Layout(Movable):
         """The `bounds`, if with `causal` they say who sees whom."""
         return self.bounds if self.reach is None and self.prefixes is None else None
 
+    @property
+    def needs_mask(self) -> bool:
+        """Whether it takes more than `causal` to say who sees whom."""
+        return self.segments is not None or self.reach is not None or self.prefixes is not None
+
+    @property
+    def too_wide_for_whole_mask(self) -> bool:
+        """Whether to avoid a [width, width] mask. A backward pass keeps every part of one in any case."""
+        return not torch.is_grad_enabled() and self.width > WIDEST_WHOLE_MASK
+
     def bias(self) -> Tensor | None:
         """[rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""
-        plain = self.segments is None and self.reach is None and self.prefixes is None
-        return None if plain else as_bias(self.visible())
+        return as_bias(self.visible()) if self.needs_mask else None
 
-    def visible(self) -> Tensor:
-        """[rows, queries, keys]"""
+    def visible(self, columns: Tensor | None = None) -> Tensor:
+        """[rows, queries, keys], for the queries in these `columns` [rows, queries], or for all."""
         keys = torch.arange(self.width, device=self.positions.device)
-        queries = keys[:, None]
+        queries = keys[:, None] if columns is None else columns[:, :, None]
         seen = (queries >= keys) | (not self.causal)
         if self.prefixes is not None:
             seen = seen | (keys < self.prefixes[:, None, None])
         if self.reach is not None:
             seen = seen & (queries < self.reach[:, None, :])
         if self.segments is not None:
-            seen = seen & (self.segments[:, :, None] == self.segments[:, None, :])
+            own = self.segments if columns is None else self.segments.gather(1, columns)
+            seen = seen & (own[:, :, None] == self.segments[:, None, :])
         return seen.expand(self.rows, -1, -1)
 
     def places(self) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.model.layout import Layout, as_bias
+from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias
 from etude.ops.dispatch import eager_on_cpu
 
 _WORTHWHILE = 0.7  # the share of the scores that are left
@@ -65,6 +65,9 @@ def only_asking(layout: Layout, bias: Tensor | None, wanted: Tensor) -> tuple[La
     view = Layout(layout.rows, width, layout.positions[wanted], layout.causal, slots)
     if bias is None and not layout.causal:
         return view, None
-    bias = as_bias(layout.visible()) if bias is None else bias
+    if width > QUERIES_IN_A_BLOCK and layout.too_wide_for_whole_mask:
+        return None  # their part of the mask would be quadratic too
     columns = view.pad(places % layout.width)  # padding asks as the first token of its row does
+    if bias is None:
+        return view, as_bias(layout.visible(columns))
     return view, bias[torch.arange(layout.rows)[:, None], 0, columns][:, None]
