@@ -35,9 +35,26 @@ def attend(
             if groups > 1:
                 keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
             return attend_in_tiles(queries, keys, values, bias, bands, causal, p)
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (queries, keys, values))
+    if p > 0 and not queries.is_cpu and not needs_gradient:
+        # As in a frozen block. PyTorch would take MPS's kernel for inference, which refuses dropout.
+        return _attend_unfused(queries, keys, values, bias, causal, p)
     return F.scaled_dot_product_attention(
         queries, keys, values, bias, dropout_p=p, is_causal=causal, enable_gqa=groups > 1
     )
+
+
+def _attend_unfused(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, p: float
+) -> Tensor:
+    """Attention by plain operations, which every device has."""
+    groups = queries.size(1) // keys.size(1)
+    keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
+    scores = (queries * queries.size(3) ** -0.5) @ keys.mT  # [rows, heads, queries, keys]
+    if causal:
+        bias = torch.full(scores.shape[2:], -torch.inf, device=scores.device).triu(1)
+    weights = (scores if bias is None else scores + bias).softmax(dim=3, dtype=torch.float32)
+    return F.dropout(weights, p).to(values.dtype) @ values
 
 
 def _attend_on_cuda(
