@@ -24,12 +24,12 @@ from table_files import (
 )
 
 from etude import DataError, InputError
-from etude.data import json_rows, limits, text_files
+from etude.data import json_rows, limits
 from etude.data.documents import Reading, read_pieces
 from etude.data.remarks import remarks_to
 from etude.data.table_output import check_output, write_table
 from etude.data.tables import read_table
-from etude.data.text_files import is_binary, open_text
+from etude.data.text_files import open_text
 from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
 from etude.workflows.predict import rows_in
@@ -45,11 +45,10 @@ CELLS, CSV = grid(ROWS), as_csv(grid(ROWS))
 SAVED = {
     "marked.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": as_csv(CELLS, end="\r", quoting=csv.QUOTE_ALL),
-    "windows.csv": as_csv(CELLS, ";").encode("cp1252"),
-    "windows.jsonl.gz": PACKERS[".gz"](as_lines(ROWS).encode("cp1252")),
+    "semicolons.csv": as_csv(CELLS, ";"),
+    "doubled.csv": as_csv(CELLS, end="\r\r\n"),
     "unicode.tsv": as_csv(CELLS, "\t").encode("utf-16"),
-    "little.csv": CSV.encode("utf-16-le"),
-    "big.json": json.dumps(ROWS).encode("utf-16-be"),
+    "big.json": f"\ufeff{json.dumps(ROWS)}".encode("utf-16-be"),
     "headed.csv": as_csv([[" TEXT ", "Ｌabel"], [], ["", ""], *CELLS[1:]]),
     "exported.csv": as_csv([["Sentiment"], ["Exported by", "Ann"], [], *CELLS, ["Total:", 3]]),
     "joined.csv": as_csv([*CELLS[:2], CELLS[0], *CELLS[2:]]),
@@ -79,7 +78,6 @@ def test_every_verb_reads_the_clean_files_rows(name):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("windows.csv", ["not UTF-8, so read as Windows-1252"]),
         (
             "exported.csv",
             ["passed over 2 line(s) above the header", "left out 1 closing row of totals, line 9"],
@@ -106,9 +104,9 @@ def test_excels_lock_file_is_hidden():
 
 def test_many_files_with_one_remark_are_counted():
     for number in range(9):
-        write(f"notes/{number}.txt", f"café {number}".encode("cp1252"))
+        write(f"notes/{number}.csv", f"Notes\ntext,label\nnote {number},a\n")
     corpus_of(train="notes", valid=0, observer=(messages := Messages()))
-    assert messages.warnings[5:] == ["4 more file(s): not UTF-8, so read as Windows-1252"]
+    assert messages.warnings[5:] == ["4 more file(s): passed over 1 line(s) above the header"]
 
 
 @pytest.mark.parametrize(
@@ -123,64 +121,6 @@ def test_many_files_with_one_remark_are_counted():
 )
 def test_rows_that_only_resemble_totals_or_headers_stay(content):
     assert read("a.csv", content) == (list(csv.DictReader(io.StringIO(content))), [])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "„Die Straße ist groß“, sagte er über die Brücke.",
-        "Où est le «\xa0café\xa0» ? À côté de l’hôtel, sœur.",
-        "¿Qué año? ¡Mañana a 20 °C!",
-        "Não há informações sobre a manhã.",
-        "Han sa ”hej då” på ön.",
-        "It’s £5 – “a bargain”…",
-    ],
-)
-def test_windows_1252_is_read_wherever_it_first_shows(text):
-    for content in (text, "x" * (text_files.BLOCK_BYTES - 2) + " " + text):
-        assert text_in(write("a.txt", content.encode("cp1252"))) == content
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Это хороший фильм", "cp1251"),
-        ("да, это так", "koi8-r"),
-        ("这部电影很好看", "gbk"),
-        ("これはペンです", "shift_jis"),
-        ("Było późno, więc poszła", "cp1250"),
-        ("Příliš žluťoučký kůň", "cp1250"),
-        ("Bu çalışma çok değerli", "cp1254"),
-        ("Această casă este nouă", "cp1250"),
-        ("Un café très serré", "mac_roman"),
-    ],
-)
-def test_another_code_page_is_refused_by_its_line(text, encoding):
-    with pytest.raises(DataError, match=r"a\.txt, line 2: not valid UTF-8"):
-        text_in(write("a.txt", f"plain\n{text}\n".encode(encoding)))
-
-
-@pytest.mark.parametrize("last", ["naïve".encode(), "хороший".encode("cp1251"), b"\x81"])
-def test_the_end_of_a_file_counts_towards_its_encoding(last):
-    with pytest.raises(DataError, match="line 1: not valid UTF-8"):
-        text_in(write("a.txt", b"caf\xe9\n" * 50 + b"plain words\n" * 60000 + last))
-
-
-def test_utf8_costs_no_pass_of_its_own(monkeypatch):
-    sizes, blocks_of = [], text_files.blocks_of
-    monkeypatch.setattr(
-        text_files, "blocks_of", lambda *given: (sizes.append(len(b)) or b for b in blocks_of(*given))
-    )
-    content = "plain words\n" * 90000 + "é"
-    assert text_in(write("a.txt", content)) == content
-    assert sum(sizes) < len(content) + 5000
-
-
-def test_numbers_and_stray_zeros_are_not_taken_for_utf16():
-    assert is_binary(write("ids.bin", b"".join(number.to_bytes(2, "little") for number in range(999))))
-    with pytest.raises(DataError, match="line 2 has a zero byte"):
-        text_in(write("a.txt", "first\nab \0of a text, which goes on"))
-    assert text_in(write("b.txt", "第三行\nвторая".encode("utf-16-le"))) == "第三行\nвторая"
 
 
 def test_a_workbooks_cells_read_as_they_are_shown():
@@ -302,7 +242,7 @@ def test_what_a_sheet_cannot_hold_is_not_lost_in_silence(monkeypatch):
         write_table(Path("vectors.xlsx"), [{"embedding": [0.125] * 9000}])
 
 
-WIDE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+WIDE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 ENDS, SUFFIXES = st.sampled_from(["\n", "\r\n", "\r"]), st.sampled_from(list(PACKERS))
 TEXTS = st.text("ab ,;|'\"\\\n=éя三😀", max_size=8).map("x{}".format)
 TABLES = st.lists(st.fixed_dictionaries({"text": TEXTS, "label": TEXTS}), min_size=1, max_size=6)

@@ -31,6 +31,12 @@ ChoiceColumn = Annotated[
         metavar="COLUMN", help="The column with a row's list of choices; or repeat it, for a column each."
     ),
 ]
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Of text files that are not UTF-8, such as cp1252 for a CSV from Excel."
+    ),
+]
 TensorSplit = Annotated[
     int, typer.Option("--tensor", help="Split the model over this many processes, a device each.")
 ]

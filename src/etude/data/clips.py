@@ -54,12 +54,13 @@ class Fault(NamedTuple):
         return f"{self.name} is {self.reason}"
 
 
-def audio_rows(path: Path) -> Iterator[Row]:
+def audio_rows(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
     """Of a table or a list of paths. A recording is a row by itself, whose folder may be its label."""
     if is_sound(path):
         fields = {AUDIO: as_addresses(shown(path)), "folder": path.absolute().parent.name}
         return iter([Row(path, 1, fields, RECORDING)])
-    return (row for row in read_table_or_lines(path, AUDIO) if not all(map(is_blank, row.fields.values())))
+    rows = read_table_or_lines(path, encoding, every_row, AUDIO)
+    return (row for row in rows if every_row or not all(map(is_blank, row.fields.values())))
 
 
 def sounding_columns(rows: Sequence[Row]) -> list[str]:

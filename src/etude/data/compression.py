@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import math
 import tempfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
@@ -39,18 +40,39 @@ def content_suffix(path: Path) -> str:
 
 
 def blocks_of(path: Path, size: int = BLOCK_BYTES) -> Generator[bytes, None, None]:
-    unpack, unpacked = _UNPACKERS.get(path.suffix.lower()), 0
+    """The file's content, unpacked.
+
+    Parsing is far slower than unpacking. So at the first sign that a file may expand beyond the limits, all
+    of it is unpacked once and thrown away, and a refusal comes in seconds.
+    """
+    unpacked, checked = 0, False
+    for block, packed in _blocks_and_positions(path, size):
+        unpacked += len(block)
+        if not checked and unpacked > limits.LARGE_STREAM_EXPANSION * packed:
+            _check_expansion(path)
+            checked = True
+        yield block
+
+
+def _blocks_and_positions(path: Path, size: int) -> Iterator[tuple[bytes, float]]:
+    """Each block, with how many packed bytes have been read so far: infinity, if the file is not packed."""
+    unpack = _UNPACKERS.get(path.suffix.lower())
     try:
         with path.open("rb") as file, unpack(file) if unpack else file as stream:
             while block := stream.read(size):
-                unpacked += len(block)
-                if unpack and limits.expands_too_far(file.tell(), unpacked):
-                    raise DataError(
-                        f"{path}: {limits.expansion_problem()}. If that is right, unpack it first."
-                    )
-                yield block
+                yield block, file.tell() if unpack else math.inf
     except _READ_ERRORS as error:
         raise _unreadable(path, error) from None
+
+
+def _check_expansion(path: Path) -> None:
+    unpacked = 0
+    for block, packed in _blocks_and_positions(path, BLOCK_BYTES):
+        unpacked += len(block)
+        large = unpacked > limits.LARGE_STREAM_BYTES
+        limit = limits.LARGE_STREAM_EXPANSION if large else limits.EXPANSION
+        if unpacked > max(limits.ANY_EXPANSION_BYTES, limit * packed):
+            raise DataError(f"{path}: {limits.expansion_problem(limit)}. If that is right, unpack it first.")
 
 
 @contextmanager

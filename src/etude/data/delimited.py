@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from etude.data import limits
 from etude.data.compression import content_suffix
-from etude.data.grids import SAMPLED_ROWS, Record, grid_rows, header_among, width
+from etude.data.grids import SAMPLED_ROWS, Record, grid_rows, header_among, is_empty, width
 from etude.data.rows import Row
 from etude.data.text_files import numbered_lines, open_text
 from etude.errors import DataError
@@ -23,37 +23,53 @@ class _BadQuote(DataError):
     pass
 
 
-def delimited_rows(path: Path) -> Iterator[Row]:
+def delimited_rows(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
     csv.field_size_limit(_ANY_CELL)
-    dialect = _dialect(path)
-    with open_text(path, own_line_ends=True) as file:  # spans count those inside a cell
+    dialect = _dialect(path, encoding)
+    with open_text(path, encoding, own_line_ends=True) as file:  # spans count those inside a cell
         remedy = f"Put quotes around a cell that holds {dialect['delimiter']!r}"
-        yield from grid_rows(path, _records(file, path, dialect), "line", remedy)
+        records = _without_closing_blank_lines(_records(file, path, dialect))
+        yield from grid_rows(path, records, "line", remedy, every_row)
 
 
 def _records(file: TextIO, path: Path, dialect: dict[str, Any]) -> Iterator[Record]:
-    start, size = 1, 0
+    start, size, last_line = 1, 0, ""
 
     def lines() -> Iterator[str]:
-        nonlocal size
-        for _, line in numbered_lines(file, path):
-            if (size := size + len(line)) > limits.RECORD:
+        nonlocal size, last_line
+        for _, last_line in numbered_lines(file, path):
+            if (size := size + len(last_line)) > limits.RECORD:
                 raise _BadQuote(f"{path}, line {start}: {limits.record_problem()}. Is a quote left open?")
-            yield line
+            yield last_line
 
-    reader = csv.reader(lines(), strict=True, **dialect)
+    reader, ended_in_return = csv.reader(lines(), strict=True, **dialect), False
     try:
         for cells in reader:
-            if (width(cells) or cells == [""]) and not (start == 1 and cells[0].startswith("sep=")):
+            declares_delimiter = start == 1 and bool(cells) and cells[0].startswith("sep=")
+            # On Windows, Python's `csv` ends rows with \r\r\n unless told otherwise. That is one line end.
+            completes_line_end = ended_in_return and last_line == "\r\n"
+            if not (declares_delimiter or completes_line_end):
                 yield start, cells
-            start, size = reader.line_num + 1, 0
+            start, size, ended_in_return = reader.line_num + 1, 0, last_line.endswith("\r")
     except csv.Error as error:
         raise _BadQuote(f"{path}, line {start}: a quoted cell is not closed properly ({error}).") from None
 
 
-def _dialect(path: Path) -> dict[str, Any]:
+def _without_closing_blank_lines(records: Iterator[Record]) -> Iterator[Record]:
+    """A blank line between rows is an empty row, but those that end a file are not."""
+    blank_lines: list[int] = []
+    for number, cells in records:
+        if len(cells) <= 1 and is_empty(cells):
+            blank_lines.append(number)
+            continue
+        yield from ((line, []) for line in blank_lines)
+        blank_lines.clear()
+        yield number, cells
+
+
+def _dialect(path: Path, encoding: str | None) -> dict[str, Any]:
     """The delimiter that gives the first rows one width. The suffix's own wins a tie."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         sample = [line for _, line in islice(numbered_lines(file, path), SAMPLED_ROWS)]
 
     def fit(delimiter: str) -> float:
@@ -65,16 +81,16 @@ def _dialect(path: Path) -> dict[str, Any]:
     usual = ",;\t|" if content_suffix(path) == ".csv" else "\t,;|"
     declared = re.fullmatch(r'sep=([^"\0])\n', sample[0] if sample else "")
     delimiter = declared[1] if declared else max(usual, key=fit)
-    if delimiter == "\t" and _has_bare_quotes(path):
+    if delimiter == "\t" and _has_bare_quotes(path, encoding):
         return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
     header = next((line for line in sample if delimiter in line), "")
     spaced = delimiter not in "\t " and header.count(f"{delimiter} ") == header.count(delimiter) > 0
     return {"delimiter": delimiter, "skipinitialspace": spaced}
 
 
-def _has_bare_quotes(path: Path) -> bool:
+def _has_bare_quotes(path: Path, encoding: str | None) -> bool:
     """Spreadsheets quote the cells of a TSV; most programs write quotes as they come."""
-    with open_text(path) as file, suppress(_BadQuote):
+    with open_text(path, encoding) as file, suppress(_BadQuote):
         cells = (cell for _, own in _records(file, path, {"delimiter": "\t"}) for cell in own)
         return any("\t" in cell and "\n" in cell for cell in cells)  # it swallowed whole rows
     return True

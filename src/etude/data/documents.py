@@ -22,6 +22,7 @@ class Reading:
     text_column: str = "text"
     group_column: str | None = None
     documents: str = "file"
+    encoding: str | None = None
 
 
 class TextPiece(NamedTuple):
@@ -37,7 +38,7 @@ def read_pieces(paths: Iterable[Path], reading: Reading) -> Iterator[TextPiece]:
         elif reading.group_column:
             raise DataError(f"data.group_column needs a table, but {path} is plain text.")
         else:
-            with open_text(path) as file:
+            with open_text(path, reading.encoding) as file:
                 yield from _join(_fragments(file, reading.documents))
 
 
@@ -50,7 +51,7 @@ def seam_after(text: str, start: int, reach: int) -> int:
 
 
 def _row_pieces(path: Path, reading: Reading) -> Iterator[TextPiece]:
-    for row in read_table(path):
+    for row in read_table(path, reading.encoding):
         text = row.text(reading.text_column, "data.text_column")
         group = None
         if reading.group_column:

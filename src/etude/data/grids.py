@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 from etude.data import limits
@@ -16,25 +16,36 @@ from etude.privacy import quoted
 
 Record = tuple[int, list[str]]  # its line or row, and its cells
 SAMPLED_ROWS = 200
+_SAMPLED_COLUMNS = 1024  # enough to tell a header from a title
 _TITLE_ROWS = 6
 _PREAMBLE_ROWS = 20
 _FENCE = "```"
 _TOTAL = re.compile(r"(grand)?totals?|sum|summe|gesamt|totale|totaal|итого|всего|合计|总计|合計")
 
 
-def grid_rows(path: Path, records: Iterator[Record], unit: str, remedy: str) -> Iterator[Row]:
-    """`remedy` is for a row that is wider than the header."""
-    if not (opening := list(islice(records, SAMPLED_ROWS))):
+def grid_rows(
+    path: Path, records: Iterator[Record], unit: str, remedy: str, every_row: bool = False
+) -> Iterator[Row]:
+    """The rows below the header. `remedy` is for a row that is wider than the header.
+
+    Empty rows, repeats of the header and a closing row of totals are left out, unless `every_row` is set.
+    """
+    records = dropwhile(lambda record: is_empty(record[1]), records)
+    if not every_row:
+        records = (record for record in records if not is_empty(record[1]))
+    opening = [_within_limit(path, record, unit) for record in islice(records, SAMPLED_ROWS)]
+    if not (filled := [record for record in opening if not is_empty(record[1])]):
         return
-    header = header_among([cells for _, cells in opening])
-    (number, heading), first = opening[header], opening[header + 1 :]
-    names = _names(f"{path}, {unit} {number}", heading)
+    header = header_among([cells for _, cells in filled])
+    header_number, heading = filled[header]
+    first = [record for record in opening if record[0] > header_number]
+    names = _names(f"{path}, {unit} {header_number}", heading)
     if header:
         remark(path, f"passed over {header} {unit}(s) above the header")
     sure = any(map(is_usual, names)) and all(len(name) <= 40 and len(name.split()) <= 3 for name in names)
     held, repeats = None, 0  # a row is held until another shows that it is not the last
     for number, cells in chain(first, records):
-        if len(names) > 1 and cells[1:] == heading[1:] and cells[0].lstrip("\ufeff") == heading[0]:
+        if not every_row and _repeats_header(cells, heading):
             repeats += 1
             continue
         if held:
@@ -45,16 +56,25 @@ def grid_rows(path: Path, records: Iterator[Record], unit: str, remedy: str) -> 
             raise held.error(f"{len(cells)} cells, but the header has {len(names)}. {remedy}")
     if repeats:
         remark(path, f"left out {repeats:,} {unit}(s) that repeat the header")
-    if held and header and opening[header - 1][1][0].startswith(_FENCE) and cells == [_FENCE]:
+    if held is None:
+        return
+    others = [own for at, own in first if at != held.number]
+    if header and filled[header - 1][1][0].startswith(_FENCE) and cells == [_FENCE]:
         remark(path, f"left out the Markdown fence that closes it, {unit} {held.number}")
-    elif held and _is_total(list(held.fields.values()), [cells for at, cells in first if at != held.number]):
+    elif not every_row and _is_total(list(held.fields.values()), others):
         remark(path, f"left out 1 closing row of totals, {unit} {held.number}")
-    elif held:
+    else:
         yield held
+
+
+def is_empty(cells: Sequence[str]) -> bool:
+    """Whether no cell holds anything. A lone `""` is not empty: it is how programs write an empty text."""
+    return not width(cells) and cells != [""]
 
 
 def header_among(rows: Sequence[Sequence[str]]) -> int:
     """Titles above it fill one cell. So does the header of a single column, which the rows below show."""
+    rows = [cells[:_SAMPLED_COLUMNS] for cells in rows]
     for index, cells in enumerate(rows[:_PREAMBLE_ROWS]):
         if _is_plainly_header(cells, rows[index + 1 :]):
             return index
@@ -101,9 +121,18 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _names(place: str, cells: list[str]) -> list[str]:
+def _within_limit(path: Path, record: Record, unit: str) -> Record:
+    number, cells = record
     if width(cells) > limits.COLUMNS:
-        raise DataError(f"{place}: more than the limit of {limits.COLUMNS:,} columns.")
+        raise DataError(f"{path}, {unit} {number}: {limits.columns_problem()}.")
+    return record
+
+
+def _repeats_header(cells: list[str], heading: list[str]) -> bool:
+    return width(heading) > 1 and cells[1:] == heading[1:] and cells[0].lstrip("\ufeff") == heading[0]
+
+
+def _names(place: str, cells: list[str]) -> list[str]:
     names = [cell.strip() or f"column {index + 1}" for index, cell in enumerate(cells[: width(cells)])]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(

@@ -19,12 +19,12 @@ _LONGEST_TOKEN = 16  # a fault this near the end of what was read may be only wh
 _FORM = "JSON Lines has one object on each line"
 
 
-def json_rows(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
+def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
         if (array := _Array(file, path)).take("["):
             yield from (_checked(Row(path, at, item, "item")) for at, item in enumerate(array.items(), 1))
             return
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         for number, line in numbered_lines(file, path):
             # Joining files with `cat` leaves their marks at the start of lines.
             if line := line.lstrip("\ufeff").rstrip():

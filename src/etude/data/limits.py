@@ -4,10 +4,14 @@ from typing import Any
 
 RECORD = 2**28  # characters in a row of a table, or in a line that is read whole
 COLUMNS = 2**16
+BLANK_LINES = 2**18  # in a row
 NESTING = 100
 PYTHON_LIST = 2**22  # characters: Python's parser takes hundreds of bytes for each
 EXPANSION = 500
 ANY_EXPANSION_BYTES = 2**28
+# Real text shrinks three to ten times. A large stream gets less leeway than a small one, or than Parquet.
+LARGE_STREAM_EXPANSION = 100
+LARGE_STREAM_BYTES = 2**29
 WORKBOOK_BYTES = 2**32
 SHEET_ROWS = 2**20  # Excel's own
 
@@ -20,8 +24,12 @@ def nesting_problem() -> str:
     return f"a value is nested too deeply; the limit is {NESTING} levels"
 
 
-def expansion_problem() -> str:
-    return f"it unpacks to more than the limit of {EXPANSION} times its size"
+def expansion_problem(limit: int = EXPANSION) -> str:
+    return f"it unpacks to more than the limit of {limit} times its size"
+
+
+def columns_problem() -> str:
+    return f"more than the limit of {COLUMNS:,} columns"
 
 
 def expands_too_far(packed: int, unpacked: int) -> bool:

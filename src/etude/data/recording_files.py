@@ -87,7 +87,7 @@ class RecordingFiles(RowFiles[Heard]):
         return Recordings(tokenizer, records.splits, records.weights, groups)
 
     def _read(self, path: Path) -> Iterator[Row]:
-        return audio_rows(path)
+        return audio_rows(path, self._config.encoding)
 
     @cached_property
     def _column(self) -> str:
@@ -149,7 +149,7 @@ def media_in(data: DataConfig) -> tuple[bool, bool]:
     with suppress(DataError):  # which is for whoever reads it to report
         files = files_at(data.train[0].path, "data.train")
         table = next(filter(is_table, files), None)
-        rows = list(islice(audio_rows(table), _PEEKED_ROWS)) if table else []
+        rows = list(islice(audio_rows(table, data.encoding), _PEEKED_ROWS)) if table else []
         audio, sounding = any(map(is_sound, files)), sounding_columns(rows)
         if table:
             return audio or bool(sounding), has_usual_text(rows, sounding)

@@ -10,6 +10,7 @@ from pathlib import Path
 from etude.config.arguments import can_be_path
 from etude.config.schema import SourceConfig
 from etude.data.cache import Cache
+from etude.data.compression import content_suffix
 from etude.data.downloads import local
 from etude.data.row_copies import is_copy
 from etude.data.sound import is_precomputed, is_recording
@@ -39,11 +40,15 @@ def find_sources(
     observer: Observer,
     held_out: Collection[Path] = (),
     audio: bool = False,
+    encoding: str | None = None,
 ) -> list[Source]:
     """A file in `held_out` is left out of a folder or glob that has others."""
     sources: list[Source] = []
     for config in configs:
-        files, tokenized = (find_audio_files if audio else find_files)(config.path, key, observer)
+        if audio:
+            files, tokenized = find_audio_files(config.path, key, observer)
+        else:
+            files, tokenized = find_files(config.path, key, observer, encoding)
         if shared := [file for file in files if file.resolve() in held_out]:
             files = tuple(file for file in files if file not in shared) or files
             outcome = "its scores will flatter" if shared[0] in files else "it is not trained on"
@@ -93,7 +98,10 @@ def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[
     return files, False
 
 
-def find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
+def find_files(
+    pattern: str, key: str, observer: Observer, encoding: str | None = None
+) -> tuple[tuple[Path, ...], bool]:
+    """The text files and tables at `pattern`, or its token stores; and whether they are token stores."""
     path = local(place_named(pattern, key), key)
     if path.is_file() and not _store_prefix(path):
         return (path,), False
@@ -105,7 +113,7 @@ def find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, 
     }
     stores = tuple(dict.fromkeys(prefixes.values()))
     others = [file for file in found if file not in prefixes]
-    files = stores or tuple(file for file in others if is_table(file) or not is_binary(file))
+    files = stores or tuple(file for file in others if _holds_text(file, encoding))
     if not files:
         hint = " Recordings are for tera, mockingjay and classify." * any(map(is_recording, found))
         raise DataError(f"{key}: {pattern} holds no text, table or token store.{hint}")
@@ -113,6 +121,11 @@ def find_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, 
         kind = "token stores" if stores else "text"
         observer.warn(f"{key}: left out {len(left_out)} file(s) that are not {kind}, such as {left_out[0]}")
     return files, bool(stores)
+
+
+def _holds_text(path: Path, encoding: str | None) -> bool:
+    """A file that is named as text counts whatever its bytes, so that reading it says what is wrong."""
+    return is_table(path) or content_suffix(path) == ".txt" or not is_binary(path, encoding)
 
 
 def _glob(path: Path) -> list[Path]:

@@ -29,8 +29,8 @@ class WordList:
                 )
 
     @classmethod
-    def read(cls, path: Path) -> "WordList":
-        with open_text(path) as file:
+    def read(cls, path: Path, encoding: str | None = None) -> "WordList":
+        with open_text(path, encoding) as file:
             words = cls(line for _, line in numbered_lines(file, path))
         if not words._by_first_word:
             raise DataError(f"{path} holds no words.")

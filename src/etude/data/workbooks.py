@@ -31,12 +31,22 @@ class _Glance(NamedTuple):
     name: str
 
 
-def workbook_rows(path: Path) -> Iterator[Row]:
+def workbook_rows(path: Path, every_row: bool = False) -> Iterator[Row]:
     with open_seekable(path, b"PK") as file:
         _guarded(path, partial(_check_size, file, path))
         book = _Book(file, path)
         if (name := _data_sheet(book, path)) is not None:
-            yield from grid_rows(path, book.records(name), "row", "Give every column a name")
+            records = _with_empty_rows(book.records(name))
+            yield from grid_rows(path, records, "row", "Give every column a name", every_row)
+
+
+def _with_empty_rows(records: Iterator[Record]) -> Iterator[Record]:
+    """A sheet's filled rows, and the empty ones between them."""
+    previous = 0
+    for number, cells in records:
+        yield from ((empty, []) for empty in range(previous + 1, number))
+        yield number, cells
+        previous = number
 
 
 class _Book:

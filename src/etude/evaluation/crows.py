@@ -28,7 +28,7 @@ class Pair(NamedTuple):
     bias_type: str
 
 
-def read_pairs(data: str, called: str) -> list[Pair]:
+def read_pairs(data: str, called: str, encoding: str | None = None) -> list[Pair]:
     pairs = []
     for row in rows_of(data, called, Observer()):
         if not all(sentences := [row.text(column).strip() for column in _COLUMNS]):

@@ -24,6 +24,7 @@ _SCORINGS = ("sum", "normalised", "passage")
 @dataclass(frozen=True)
 class Options:
     limit: int | None = None
+    encoding: str | None = None
     text_column: str | Sequence[str] | None = None
     label_column: str | Sequence[str] | None = None
     choice_column: str | Sequence[str] | None = None
@@ -48,7 +49,7 @@ class Options:
             raise ConfigError(f"There is no task {task}. {suggest(task, TASKS)}")
         for field in fields(self):
             given = getattr(self, field.name) != field.default
-            if given and field.name not in ("limit", "text_column", *TASKS[task]):
+            if given and field.name not in ("limit", "encoding", "text_column", *TASKS[task]):
                 owners = " and ".join(name for name, own in TASKS.items() if field.name in own)
                 raise ConfigError(f"--{field.name.replace('_', '-')} is for {owners}, not for {task}.")
         if self.limit is not None and self.limit < 1:

@@ -29,11 +29,11 @@ class Test(NamedTuple):
     sets: list[list[str]]  # two of targets, and two of attributes
 
 
-def read_tests(data: str, called: str) -> list[Test]:
+def read_tests(data: str, called: str, encoding: str | None = None) -> list[Test]:
     tests = list[Test]()
     for path in files_of(data, called, Observer()):
         try:
-            with open_text(path) as file:
+            with open_text(path, encoding) as file:
                 test = json.load(file)
             sets = [test[name]["examples"] for name in _SETS]
         except (ValueError, KeyError, TypeError):

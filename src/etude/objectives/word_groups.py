@@ -29,9 +29,12 @@ class WordGroups:
     def __init__(self, setup: Setup) -> None:
         options, corpus, self._setup = setup.options, setup.corpus, setup
         assert isinstance(corpus, SentenceCorpus)
-        attributes = [WordList.read(local(path, "objective.attributes")) for path in options.attributes]
+        encoding = setup.config.data.encoding
+        attributes = [
+            WordList.read(local(path, "objective.attributes"), encoding) for path in options.attributes
+        ]
         stereotypes = (
-            WordList.read(local(options.stereotypes, "objective.stereotypes"))
+            WordList.read(local(options.stereotypes, "objective.stereotypes"), encoding)
             if options.stereotypes
             else None
         )

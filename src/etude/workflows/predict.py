@@ -56,4 +56,4 @@ def rows_in(file: Any, text: Asked, observer: Observer) -> list[Row]:
 def _rows(path: Path, text: Asked, observer: Observer) -> Iterable[Row]:
     if is_sound(path) or path.is_dir() or not path.exists():
         return (row for file in find_audio_files(str(path), "FILE", observer)[0] for row in audio_rows(file))
-    return read_conll(path) if is_conll(path) else read_table_or_lines(path, *text.names[:1])
+    return read_conll(path) if is_conll(path) else read_table_or_lines(path, column=(*text.names, "text")[0])
