@@ -1,8 +1,9 @@
 """A trained model, ready for use."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class Model:
     network: Network = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
     source: str  # where it was loaded from
+    # Finds a file that was saved with it, by its name within the model's folder.
+    companion_file: Callable[[str], Path | None] = field(default=lambda name: None, repr=False)
 
     @property
     def language_model(self) -> TokenPredictor:
