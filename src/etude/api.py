@@ -6,6 +6,7 @@ Where a verb takes data, it takes a path or the data itself: texts, rows, a data
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -119,6 +120,7 @@ def eval(
 
     tables = {name: options.pop(name, None) for name in ("shots_from", "fit_on")}
     chosen = options_as(Options, options, eval)
+    chosen = replace(chosen, encoding=_encoding(chosen.encoding))
     with display_for(quiet) as display, on_files(data, chosen, tables, display) as (path, chosen):
         return evaluate(os.fspath(model), task, path, chosen, _path(output), tensor, display)
 
@@ -228,6 +230,13 @@ def recipes(name: PathLike | None = None) -> str:
     if name is not None:
         return explain_recipe(os.fspath(name))
     return "".join(f"{recipe:12}{summary}\n" for recipe, summary in built_in_recipes().items())
+
+
+def _encoding(name: str | None) -> str | None:
+    """Checked, and spelled, as `data.encoding` is."""
+    from etude.config.keys import build_config
+
+    return build_config({"data.encoding": name}).data.encoding
 
 
 def _path(given: PathLike | None) -> Path | None:

@@ -4,7 +4,16 @@ from typing import Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import AudioColumn, ChoiceColumn, Json, Model, TensorSplit, TextColumn, layer_from
+from etude.cli.arguments import (
+    AudioColumn,
+    ChoiceColumn,
+    Encoding,
+    Json,
+    Model,
+    TensorSplit,
+    TextColumn,
+    layer_from,
+)
 from etude.errors import ConfigError
 from etude.json_files import json_safe
 from etude.parallel.environment import speaks
@@ -30,7 +39,12 @@ def command(
         list[str] | None, typer.Option(metavar="COLUMN", help="The column that holds the answer.")
     ] = None,
     choice_column: ChoiceColumn = None,
+    answers_from: Annotated[
+        int | None,
+        typer.Option(metavar="0|1", help="choice: where numbered answers start, if the rows do not show it."),
+    ] = None,
     audio_column: AudioColumn = None,
+    encoding: Encoding = None,
     context: Annotated[
         int | None,
         typer.Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048."),
@@ -55,7 +69,10 @@ def command(
     ] = None,
     label_words: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="classify: the word for each label, as in 0=terrible,1=great."),
+        typer.Option(
+            metavar="TEXT",
+            help="classify: each label's word, or its name in the model's head, as in 0=real,1=fake.",
+        ),
     ] = None,
     shots: Annotated[int, typer.Option(help="choice, classify: worked examples to put before each row.")] = 0,
     shots_from: Annotated[
@@ -88,6 +105,8 @@ def command(
         text_column=text_column,
         label_column=label_column,
         choice_column=choice_column,
+        answers_from=answers_from,
+        encoding=encoding,
         context=context,
         stride=stride,
         wikitext=wikitext,

@@ -18,6 +18,10 @@ _FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)([\s\x00-\x1f]*[=+
 Rows = Sequence[Mapping[str, Any]]
 
 
+class Ranking(dict[str, float]):
+    """The likeliest few of many labels. Rows differ in which they have, so a table holds it as JSON."""
+
+
 def check_output(path: Path, formats: Collection[str] = FORMATS) -> None:
     """Before the work, so that none is lost."""
     if path.suffix.lower() not in formats:
@@ -74,7 +78,7 @@ def _write_cells(path: Path, rows: Rows, delimiter: str) -> None:
 
 def _spread(row: Mapping[str, Any]) -> dict[str, Any]:
     """A spreadsheet gets a column for each label's probability."""
-    if not isinstance(chances := row.get("probabilities"), dict):
+    if not isinstance(chances := row.get("probabilities"), dict) or isinstance(chances, Ranking):
         return dict(row)
     rest = {name: value for name, value in row.items() if name != "probabilities"}
     return {**rest, **{f"probability_{label}": chance for label, chance in chances.items()}, **rest}
@@ -91,6 +95,7 @@ def _write_parquet(path: Path, rows: Rows) -> None:
 
     def column(name: str) -> Any:
         values = [row.get(name) for row in rows]
+        values = [json.dumps(value) if isinstance(value, Ranking) else value for value in values]
         try:
             array = pyarrow.array(values)
             pyarrow.parquet.write_table(pyarrow.table({name: array[:0]}), pyarrow.BufferOutputStream())

@@ -11,7 +11,7 @@ TASKS = {
     "perplexity": ("context", "stride", "wikitext"),
     "masked": ("context",),
     "lambada": (),
-    "choice": ("label_column", "choice_column", "scoring", *_SHOTS),
+    "choice": ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS),
     "classify": ("label_column", "audio_column", "pattern", "label_words", *_SHOTS),
     "tag": ("label_column",),
     "seat": (),
@@ -28,6 +28,7 @@ class Options:
     text_column: str | Sequence[str] | None = None
     label_column: str | Sequence[str] | None = None
     choice_column: str | Sequence[str] | None = None
+    answers_from: int | None = None
     context: int | None = None
     stride: int | None = None
     wikitext: bool = False
@@ -58,6 +59,8 @@ class Options:
             raise ConfigError("Give --shots the number of worked examples to put before each row.")
         if self.window < 1 or self.window % 2 == 0 or self.hidden < 0:
             raise ConfigError("--window should be an odd number of frames, and --hidden at least 0.")
+        if self.answers_from not in (None, 0, 1):
+            raise ConfigError(f"--answers-from is {self.answers_from}, but answers count from 0 or from 1.")
         if self.scoring not in _SCORINGS:
             raise ConfigError(f"There is no scoring {self.scoring}. {suggest(self.scoring, _SCORINGS)}")
 

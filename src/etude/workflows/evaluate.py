@@ -27,6 +27,7 @@ from etude.evaluation.probe import probe
 from etude.evaluation.seat import read_tests, seat_findings
 from etude.evaluation.sheet import files_of
 from etude.evaluation.tagging import tag
+from etude.evaluation.unknown_tokens import unknown_in_inputs
 from etude.inference.model import Model
 from etude.observer import Observer
 from etude.workflows.addressing import Rewording
@@ -70,13 +71,10 @@ def score(
     model: Model, task: str, data: str, options: dict[str, Any], observer: Observer | None = None
 ) -> Findings:
     observer, chosen = observer or Observer(), Options(**options)
-    if task in _ON_ROWS:
-        with remarks_to(observer):
-            return _ON_ROWS[task](model, data, chosen, observer)
-    if task == "seat":
-        return seat_findings(model, read_tests(data, "DATA")[: chosen.limit], observer)
-    if task == "crows":
-        return crows_figures(model, read_pairs(data, "DATA")[: chosen.limit], observer)
+    if task not in ("perplexity", "masked"):  # which count the unknown tokens of their text themselves
+        with remarks_to(observer), unknown_in_inputs(model, observer) as unknown:
+            findings = _score_rows(model, task, data, chosen, observer)
+        return findings._replace(figures={**findings.figures, **unknown})
     if chosen.wikitext:
         return wikitext_perplexity(
             model, _lines(data, chosen, observer), observer, chosen.context, chosen.stride
@@ -87,9 +85,19 @@ def score(
     return perplexity(model, text, observer, chosen.context, chosen.stride)
 
 
+def _score_rows(model: Model, task: str, data: str, options: Options, observer: Observer) -> Findings:
+    if task == "seat":
+        return seat_findings(model, read_tests(data, "DATA", options.encoding)[: options.limit], observer)
+    if task == "crows":
+        return crows_figures(model, read_pairs(data, "DATA", options.encoding)[: options.limit], observer)
+    return _ON_ROWS[task](model, data, options, observer)
+
+
 def _tokens(model: Model, data: str, options: Options, observer: Observer) -> TokenView:
     column = options.text.names[0] if len(options.text.names) == 1 else options.text.names or None
-    config = build_config({"data.train": data, "data.valid": 0, "data.text_column": column})
+    config = build_config(
+        {"data.train": data, "data.valid": 0, "data.text_column": column, "data.encoding": options.encoding}
+    )
     views = RawCorpus(config.data, observer, called="DATA").tokenize(model.tokenizer).train.values()
     text = TokenView(stretch for view in views for stretch in view.stretches)
     if options.limit is None:
@@ -100,6 +108,6 @@ def _tokens(model: Model, data: str, options: Options, observer: Observer) -> To
 def _lines(data: str, options: Options, observer: Observer) -> str:
     lines: list[str] = []
     for path in files_of(data, "DATA", observer):
-        with open_text(path) as file:
+        with open_text(path, options.encoding) as file:
             lines += file
     return "".join(lines[: options.limit])
