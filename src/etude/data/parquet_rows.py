@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.data import limits
+from etude.data.class_names import named, parquet_features
 from etude.data.compression import open_seekable
 from etude.data.rows import Row
 from etude.errors import DataError
@@ -36,6 +37,7 @@ def _rows(file: Any, path: Path) -> Iterator[Row]:
     ):
         raise DataError(f"{path}: {limits.nesting_problem()}.")
     longest = max([1, *(group.total_byte_size for group in groups)])  # a value that every row could repeat
+    classes = parquet_features(file.schema_arrow.metadata)
     done = unpacked = 0
     for batch in file.iter_batches(max(_FEWEST_ROWS, min(_MOST_ROWS, _BATCH_BYTES // longest))):
         batch = _plain(batch)
@@ -44,7 +46,11 @@ def _rows(file: Any, path: Path) -> Iterator[Row]:
                 raise DataError(f"{path}, row {done + index + 1}: {limits.record_problem()}.")
         if limits.expands_too_far(size, unpacked := unpacked + batch.nbytes):
             raise DataError(f"{path}, row {done + len(batch)}: {limits.expansion_problem()}.")
-        yield from (Row(path, at, fields, "row") for at, fields in enumerate(batch.to_pylist(), done + 1))
+        for number, fields in enumerate(batch.to_pylist(), done + 1):
+            names = {
+                name: named(fields[name], feature) for name, feature in classes.items() if name in fields
+            }
+            yield Row(path, number, fields | names, "row")
         done += len(batch)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from etude.config.arguments import described
 from etude.data import limits
+from etude.data.class_names import ClassName
 from etude.data.clips import AUDIO
 from etude.data.python_tables import items_of
 from etude.data.rows import Row
@@ -55,6 +56,8 @@ def _plain(value: Any) -> Any:
     """What has no counterpart in JSON, such as a date, stays as it is."""
     if type(value) in _PLAIN:
         return value
+    if isinstance(value, ClassName):
+        return value if value.id >= 0 else None
     if isinstance(value, Mapping):
         if "array" in value and "sampling_rate" in value:  # as `datasets` gives decoded audio
             return {"bytes": _wav(value["array"], value["sampling_rate"]), "path": _plain(value.get("path"))}

@@ -11,6 +11,7 @@ from itertools import chain, repeat
 from typing import Any
 
 from etude.config.arguments import described
+from etude.data.class_names import class_features, named
 from etude.data.rows import listed
 from etude.errors import DataError
 from etude.privacy import quoted
@@ -139,20 +140,7 @@ def _dataset_rows(dataset: Any, called: str) -> Iterator[dict[str, Any]]:
             if _is(feature, "datasets", "Audio", "Image", "Video", "Pdf"):
                 (encoded := copy.copy(feature)).decode = False
                 dataset = dataset.cast_column(name, encoded)
-    labelled = [name for name, feature in features.items() if "ClassLabel" in repr(feature)]
+    labelled = class_features(features.to_dict() if features else {})
     for batch in dataset.iter(_BATCH_ROWS):
-        named = {name: _named(batch[name], features[name]) for name in labelled if name in batch}
-        yield from _rows(batch, {**batch, **named}.values(), called)
-
-
-def _named(value: Any, feature: Any) -> Any:
-    """With the name of each class for its id, however deep it lies. A negative id is no label."""
-    while hasattr(feature, "feature"):  # a list
-        feature = feature.feature
-    if isinstance(value, list):
-        return [_named(item, feature[0] if isinstance(feature, list) else feature) for item in value]
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {name: _named(item, feature.get(name)) for name, item in value.items()}
-    if isinstance(value, int) and _is(feature, "datasets", "ClassLabel") and value < len(feature.names):
-        return feature.names[value] if value >= 0 else None
-    return value
+        names = {name: named(batch[name], feature) for name, feature in labelled.items() if name in batch}
+        yield from _rows(batch, {**batch, **names}.values(), called)

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from etude.data.cache import Cache
+from etude.data.class_names import CLASSES_FILE, declared_names
 from etude.data.rows import Row
 from etude.errors import DataError
 from etude.files import shown
+from etude.json_files import write_json
 from etude.observer import Observer
 
 _FOLDER, _FILE, _RECORDINGS = "from-python", "rows.jsonl", "recordings"
@@ -55,11 +57,14 @@ def as_called(message: str, copy: Path, called: str) -> str:
 
 
 def _write(rows: Iterable[Row], folder: Path, called: str, observer: Observer) -> str:
-    digest, count = hashlib.sha256(), 0
+    digest, count, classes = hashlib.sha256(), 0, dict[str, list[str]]()
     encode = json.JSONEncoder(ensure_ascii=False, default=_stand_in).encode
     with (folder / _FILE).open("wb") as file:
         for count, row in enumerate(rows, start=1):
             fields = {name: _beside(cell, row, folder) for name, cell in row.fields.items()}
+            for column in fields.keys() - classes.keys():
+                if names := declared_names([fields[column]]):
+                    classes[column] = names
             try:
                 # Half of a surrogate pair becomes JSON's escape, and is refused only if its column is read.
                 line = f"{encode(fields)}\n".encode(errors="backslashreplace")
@@ -71,6 +76,9 @@ def _write(rows: Iterable[Row], folder: Path, called: str, observer: Observer) -
                 observer.working(f"Reading {called}", count, 0)
     if not count:
         raise DataError(f"{called} holds no rows.")
+    if classes:
+        write_json(folder / CLASSES_FILE, classes)
+        digest.update(json.dumps(classes, sort_keys=True).encode())
     observer.note(f"Read {count:,} row(s) from {called}")
     return digest.hexdigest()
 

@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from etude.config.stored import conforming
+from etude.data.heads import Head
+from etude.data.labels import in_order
 from etude.errors import ModelError
 from etude.hub.limits import FINITE, MOST_LABELS, MOST_POSITIONS, whole
 from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, Task
@@ -28,7 +32,11 @@ _NARROWER: dict[str, Any] = {  # than their types in `Task`
     "layer": int | Literal[MIX],
     "shift": FINITE,
     "scale": FINITE,
+    "thresholds": tuple[Annotated[float, Field(ge=0, le=1)], ...],
+    "answers_from": Literal[0, 1],
 }
+# Left out while they have their default values, which are right for most tasks.
+_RARE = ("one_logit", "thresholds", "answers_from")
 
 
 def task_classes(stem: str, causal: bool = False) -> dict[str, str]:
@@ -53,9 +61,21 @@ def task_of(config: Mapping[str, Any]) -> Task | None:
         problem = {theirs: ours for ours, theirs in _PROBLEMS.items()}.get(config.get("problem_type") or "")
         problem = problem or ("regression" if kind == CLASSIFICATION and count == 1 else "single_label")
         values = own | {"kind": kind, "labels": ("score",) if kind == CHOICE else ordered, "problem": problem}
-        return conforming(Task, asdict(Task(**values)), FIELD)
+        if own.get("one_logit"):
+            values |= {"labels": own["labels"], "problem": "single_label"}
+        elif own and "numbered" not in own:  # any order but the sorted one was given by its user
+            values["numbered"] = kind != CLASSIFICATION or list(ordered) != in_order(ordered)
+        task: Task = conforming(Task, asdict(Task(**values)), FIELD)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ModelError(f"Its id2label, problem_type or {FIELD} is damaged.") from None
+    if len(task.thresholds) not in (0, count) or (task.one_logit and (count, len(task.labels)) != (1, 2)):
+        raise ModelError(f"The thresholds or labels in its {FIELD} do not fit its id2label.")
+    return task
+
+
+def head_of(config: Mapping[str, Any]) -> Head | None:
+    task = task_of(config)
+    return task.head if task else None
 
 
 def with_task(config: Mapping[str, Any], task: Task | None) -> dict[str, Any]:
@@ -63,11 +83,15 @@ def with_task(config: Mapping[str, Any], task: Task | None) -> dict[str, Any]:
     result = {name: value for name, value in config.items() if name not in (FIELD, *_THEIRS)}
     if task is None:
         return result
-    skipped = ("labels", "problem", *(() if task.audio_column else ("audio_column", "layer")))
+    skipped = ["problem", *(name for name in _RARE if not getattr(task, name))]
+    skipped += [] if task.audio_column else ["audio_column", "layer"]
+    skipped += [] if task.one_logit else ["labels"]
     own = {name: value for name, value in asdict(task).items() if name not in skipped}
+    # `transformers` reads a lone logit through a sigmoid only as one of several labels.
+    problem = "multi_label" if task.one_logit else task.problem
     return result | {
-        "id2label": {str(index): label for index, label in enumerate(task.labels)},
-        "label2id": {label: index for index, label in enumerate(task.labels)},
-        "problem_type": _PROBLEMS[task.problem] if task.kind == CLASSIFICATION else None,
+        "id2label": {str(index): label for index, label in enumerate(task.outputs)},
+        "label2id": {label: index for index, label in enumerate(task.outputs)},
+        "problem_type": _PROBLEMS[problem] if task.kind == CLASSIFICATION else None,
         FIELD: own,
     }

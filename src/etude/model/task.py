@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
+from etude.data.heads import Head
+
 CLASSIFICATION, CHOICE, TAGGING = TASK_KINDS = "classification", "choice", "tagging"
 MIX = "mix"
+# A head from elsewhere scores on a scale of a few units, which is no start for a target on another.
+_USUAL_SCORES = 0.1, 10.0
 
 
 @dataclass(frozen=True)
 class Task:
     kind: str
-    labels: tuple[str, ...]  # one for each output
+    labels: tuple[str, ...]  # one for each output, unless it has `one_logit`
     problem: str = "single_label"
     text_columns: tuple[str, ...] = ()
     label_columns: tuple[str, ...] = ()
@@ -21,10 +25,47 @@ class Task:
     # A regression head learns numbers near one, whatever the target's unit. Exporting folds these in.
     shift: float = 0.0
     scale: float = 1.0
+    numbered: bool = True  # False if the order of the labels comes from sorting their names
+    one_logit: bool = False  # whether its two classes share one output: the log-odds of the second
+    thresholds: tuple[float, ...] = ()  # the probability above which each of several labels is chosen
+    answers_from: int = 0  # the number that its training data gave to a question's first choice
 
-    def rows_in(self, saved: "Task | None") -> list[int] | None:
-        """Where a saved head has each of these labels, if it was trained for the same task."""
-        if saved is None or self.problem == "regression" or saved.kind != self.kind:
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The name of each row of the head."""
+        return self.labels[1:] if self.one_logit else self.labels
+
+    @property
+    def head(self) -> Head:
+        from_elsewhere = not self.label_columns
+        yes_or_no = (
+            self.one_logit
+            or self.kind == CHOICE
+            or (self.problem == "regression" and from_elsewhere and len(self.labels) == 1)
+        )
+        return Head(self.labels, self.problem, self.kind == TAGGING, self.numbered, yes_or_no)
+
+    def rows_in(self, saved: "Task | None") -> list[int | None] | None:
+        """For each row of this task's head, the row of the saved head to start from, or None for a new row.
+
+        The result is None altogether if the saved head was trained for something else.
+        """
+        if saved is None or (saved.kind == TAGGING) != (self.kind == TAGGING):
             return None
-        same = saved.problem == self.problem and sorted(saved.labels) == sorted(self.labels)
-        return [saved.labels.index(label) for label in self.labels] if same else None
+        if self.problem == "regression":
+            return list(range(len(self.labels))) if self._has_target_of(saved) else None
+        if self.one_logit or self.kind == CHOICE:
+            return [0] if saved.head.yes_or_no else None
+        if saved.problem == "regression" or saved.kind == CHOICE:
+            return None
+        rows = saved.head.rows_for(self.labels, self.numbered and self.kind != TAGGING)
+        if rows and saved.one_logit:  # the first class had a logit of zero, as a new row has
+            return [0 if row == 1 else None for row in rows]
+        return rows
+
+    def _has_target_of(self, saved: "Task") -> bool:
+        """Whether a saved head's numbers are in the unit of this regression's, as far as can be known."""
+        if saved.problem == "regression" and saved.labels == self.labels:
+            return True
+        least, most = _USUAL_SCORES
+        return saved.head.yes_or_no and self.scale >= least and abs(self.shift) + self.scale <= most

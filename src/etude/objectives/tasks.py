@@ -16,6 +16,8 @@ from etude.data.columns import names_of
 from etude.data.order import Bucketed, Feed, Shuffled, Splits, mixed_by_tokens
 from etude.data.row_files import Record, Records, RowFiles
 from etude.errors import DataError
+from etude.figures import Direction
+from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
 from etude.model.task import Task
 from etude.objectives.base import BatchT, Objective, Tensors
@@ -71,6 +73,14 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             "train.batch_size": batch_size,
         }
         return settings | ({} if train.steps or train.tokens else {"train.epochs": epochs}), epochs
+
+    @classmethod
+    def rate_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
+        """Defaults that follow from the learning rate, which `config` has by now."""
+        return {}
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {"truncated_rows": "neither"}
 
     @abstractmethod
     def examples(self, records: Sequence[Record], training: bool) -> list[Example]: ...
