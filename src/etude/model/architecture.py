@@ -53,6 +53,7 @@ class Architecture:
     attention_dropout: float = 0.0
     drop_attention_output: bool = True
     head_dropout: float | None = None  # before a task's head, if not `residual_dropout`
+    task_dropouts: tuple[float, float] | None = None  # `head_dropouts`, where a saved model's class sets them
 
     # A speech model's tokens are frames of these features, which it projects instead of looking them up.
     features: str | None = None
@@ -79,6 +80,12 @@ class Architecture:
     def reach(self) -> int:
         """The most tokens in a segment and its memory."""
         return self.context + self.memory
+
+    @property
+    def head_dropouts(self) -> tuple[float, float]:
+        """The dropout of a task's head before its pooler, and before its output layer."""
+        usual = self.residual_dropout if self.head_dropout is None else self.head_dropout
+        return self.task_dropouts or (0.0, usual)
 
     @property
     def table_width(self) -> int:

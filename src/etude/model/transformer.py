@@ -16,7 +16,6 @@ from etude.model.memory import Memory
 from etude.model.relative import RelativePositions
 from etude.model.sinusoids import sinusoids
 from etude.model.slicing import run_as
-from etude.model.views import tightened
 from etude.ops.flat_attention import attends_flat
 from etude.ops.rotary import rotation_at, rotation_by_both
 
@@ -164,8 +163,7 @@ class Transformer(nn.Module):
                 return Context(layout, None, rotation, None, runs=runs)
             if cache is not None:
                 return Context(layout, cache.begin(layout), rotation, cache)
-            view = tightened(layout)
-            return Context(layout, (view or layout).bias(), rotation, None, view=view)
+            return Context.padded(layout, rotation)
         window = architecture.context
         if cache is not None:
             assert isinstance(cache, History), "no other cache knows where its keys were"
