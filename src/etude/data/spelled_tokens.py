@@ -1,0 +1,89 @@
+"""Text that spells out special tokens, as text does that a chat template has already written."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from etude.data.tokenizer import Tokenizer
+
+_CONTEXT_CHARS = 100  # far more than any token spans
+_ANCHORS = ("\n", "0", ".", "a")  # one of these merges with nothing that follows it
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of these tokens, and nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+class SpelledTokens:
+    """Tells text that a template wrote, whose special tokens are meant as such, from text that quotes one.
+
+    A template's text begins or ends with a special token. Text that only mentions one has it in the middle.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._in_written_document = tokenizer, False
+        # These two stand for words, unless they also end a text, as GPT-2's unknown token does.
+        words = {tokenizer.special_token("unk"), tokenizer.special_token("mask")}
+        words.discard(tokenizer.special_token("eos"))
+        self._tokens = tuple(token for token in tokenizer.special_tokens.values() if token not in words)
+
+    def begins(self, text: str) -> bool:
+        return text.lstrip().startswith(self._tokens)
+
+    def ends(self, text: str) -> bool:
+        return text.rstrip().endswith(self._tokens)
+
+    def occur_in(self, text: str) -> bool:
+        return self._pattern.search(text) is not None
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        """As `transformers` encodes a prompt, but with no second start token if it spells out the first."""
+        ids, opening = self._tokenizer.encode(prompt), self._tokenizer.frame[0]
+        doubled = ids[len(opening) : 2 * len(opening)] == opening
+        return ids[len(opening) :] if doubled else ids
+
+    def encode_documents(
+        self, texts: Sequence[str], opens: Sequence[bool], closes: Sequence[bool]
+    ) -> list[list[int]]:
+        """As `Tokenizer.encode_pieces`, for the consecutive pieces of a corpus, in one call or several.
+
+        A document that a template wrote keeps its special tokens, all but the start and end tokens, which
+        training puts around every document.
+        """
+        tokenizer = self._tokenizer
+        encoded = tokenizer.encode_pieces(texts, opens)
+        for index, (text, first, last) in enumerate(zip(texts, opens, closes, strict=True)):
+            if first:
+                self._in_written_document = self.begins(text)
+            if not (self._in_written_document or (last and self.ends(text))):
+                continue
+            text = text.lstrip() if first and self.begins(text) else text
+            text = text.rstrip() if last and self.ends(text) else text
+            ids = tokens_after(tokenizer.backend, "" if first else "a", text)
+            if first and len(ids) > 1 and ids[0] == tokenizer.start_id:
+                del ids[0]
+            if last and len(ids) > 1 and ids[-1] == tokenizer.end_id:
+                del ids[-1]
+            encoded[index] = ids
+        return encoded
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        return any_of(self._tokens)
+
+
+def tokens_after(backend: Any, before: str, text: str) -> list[int]:
+    """The tokens that continue those of `before` with exactly `text`, under a `tokenizers` pipeline.
+
+    Encoding `text` alone would put a space before it under SentencePiece. Encoding the two together may merge
+    a token across the seam, which a model that was given the tokens of `before` can never write.
+    """
+    for context in (before[-_CONTEXT_CHARS:], *_ANCHORS):
+        head, whole = (
+            backend.encode(each, add_special_tokens=False).ids for each in (context, context + text)
+        )
+        if whole[: len(head)] == head:
+            return whole[len(head) :]
+    return backend.encode(text, add_special_tokens=False).ids
