@@ -151,8 +151,85 @@ def test_either_network_starts_from_saved_weights(tiny, stories):
         assert (second / name / "model.safetensors").read_bytes() == (
             first / name / "model.safetensors"
         ).read_bytes()
-    with pytest.raises(etude.ConfigError, match="is a discriminator"):
-        support.train(again | {"model.pretrained": first}, "finetune")
+
+
+@pytest.fixture(scope="module")
+def earlier(stories, tmp_path_factory):
+    """Runs to go on from, by name, each with a generator of another make."""
+    folder, small = tmp_path_factory.mktemp("earlier"), support.tiny_settings(stories) | {"train.steps": 3}
+    halved = {"objective.generator_width": 0.5}
+    kinds = {
+        "finished": halved,
+        "paused": halved | {"train.stop_at": 2},
+        "apart": halved | {"objective.shared_embeddings": False, "objective.generator_depth": 0.5},
+    }
+    return {
+        name: support.train(small | own | {"out": folder / name}, "electra") for name, own in kinds.items()
+    }
+
+
+def going_on(start, stories):
+    return {
+        "model.pretrained": start,
+        "data.train": stories,
+        "data.seq_len": 16,
+        "train.steps": 2,
+        "optim.lr": 0,
+        "train.device": "cpu",
+    }
+
+
+@pytest.mark.parametrize(
+    ("recipe", "run", "part"),
+    [
+        ("electra", "finished", "."),
+        ("electra", "finished", "model"),
+        ("electra", "paused", "."),
+        ("electra", "apart", "checkpoints/step-3"),
+        ("finetune", "finished", "."),
+    ],
+)
+def test_a_run_goes_on_with_its_own_generator(earlier, stories, recipe, run, part):
+    later = support.train(going_on(earlier[run].folder / part, stories), recipe)
+    torch.testing.assert_close(
+        support.saved(later, "weights"), support.saved(earlier[run], "weights"), rtol=0, atol=0
+    )
+
+
+def test_a_generator_passes_through_a_chain_of_runs_that_then_need_no_parent(earlier, stories):
+    shutil.copytree(earlier["paused"].folder, "first")
+    support.train(going_on("first", stories) | {"train.stop_at": 1, "out": "second"}, "electra")
+    shutil.rmtree("first")
+    third = support.train(going_on("second", stories), "electra")
+    for run in (third, support.train({}, "second/config.yaml")):
+        torch.testing.assert_close(support.saved(run, "weights"), support.saved(earlier["paused"], "weights"))
+
+
+@pytest.mark.parametrize("lacks", ["any generator", "one of that width"])
+def test_a_new_generator_beside_a_trained_discriminator_is_told(earlier, stories, capsys, lacks):
+    if lacks == "any generator":
+        settings = going_on(shutil.copytree(earlier["finished"].folder / "model", "alone"), stories)
+    else:
+        settings = going_on(earlier["finished"].folder, stories) | {"objective.generator_width": 1}
+    etude.train("electra", **settings)
+    assert capsys.readouterr().err.count("the generator starts from random weights") == 1
+
+
+@torch.no_grad()
+def test_the_baseline_guesses_tokens_by_their_frequency(built):
+    objective, batch = built()
+    view = next(iter(objective.setup.corpus.train.values()))
+    counts = torch.from_numpy(view.read(0, len(view))[0].astype("int64")).bincount()
+    targets = batch.originals[batch.chosen]
+    output = objective.baseline_output(batch)
+    expected = -(counts[targets] / counts.sum()).log().sum()
+    assert float(output.terms["generator_loss"]) == pytest.approx(float(expected), rel=0.02)
+    metrics = objective.metrics({}, output.tallies)
+    assert metrics["generator_accuracy"] == pytest.approx(float((targets == counts.argmax()).float().mean()))
+    assert metrics["discriminator_auc"] == 0.5
+    trained = objective(batch, {})
+    names = {*trained.terms, *objective.metrics({}, trained.tallies)}
+    assert names <= objective.metric_directions().keys()
 
 
 def test_a_saved_generator_alone_keeps_its_tables_and_tokenizer(tiny):

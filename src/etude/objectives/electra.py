@@ -10,6 +10,7 @@ Clark et al. (2020), "ELECTRA: Pre-training Text Encoders as Discriminators Rath
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,15 @@ from etude.data.order import Splits
 from etude.data.packing import Passage
 from etude.data.store import Ids
 from etude.evaluation.binary import binary_figures, score_histogram
+from etude.figures import Direction
 from etude.model.layout import Layout
 from etude.model.networks import Discriminator, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.electra_networks import electra_defaults, electra_networks
+from etude.objectives.electra_networks import GENERATOR, electra_defaults, electra_networks
 from etude.objectives.illustration import Illustration, labelled_pieces, token_pieces
 from etude.objectives.rows import encoder_rows
 from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.ops.sampling import sample_tokens
 from etude.randomness import Stream
 
@@ -52,15 +55,15 @@ class Electra(Objective[Passage, ElectraBatch]):
         mask_probability: Part | None = None
         """The share of each sequence that the generator fills. Default: 0.15, or 0.25 for large."""
         generator: ModelName | None = None
-        """Start the generator from this ELECTRA model. model.pretrained starts the discriminator."""
+        """Start the generator from this ELECTRA model. Default: that of model.pretrained's run."""
         generator_width: Positive | None = None
         """The generator's width as a multiple of the discriminator's. Default: by model.size."""
         generator_depth: Positive = 1.0
         """The generator's depth as a multiple of the discriminator's."""
-        shared_embeddings: bool = True
-        """Both networks use the same token, position and type tables, and their norm."""
-        uniform_generator: bool = False
-        """Replace tokens at random, with no generator network."""
+        shared_embeddings: bool | None = None
+        """Both networks use the same embeddings. Default: as in model.pretrained's run, or true."""
+        uniform_generator: bool | None = None
+        """Replace tokens at random, with no generator. Default: as in model.pretrained's run, or false."""
         temperature: Positive = 1.0
         """Divides the generator's logits before sampling."""
         disallow_correct: bool = False
@@ -75,6 +78,7 @@ class Electra(Objective[Passage, ElectraBatch]):
     options: Options
     model: Discriminator
     data_appetite = 2.5
+    baseline_name = f"{Unigram.description}, and replacements by chance"
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
@@ -90,7 +94,7 @@ class Electra(Objective[Passage, ElectraBatch]):
         }
 
     def networks(self) -> dict[str, Network]:
-        return {"model": self.model} | ({} if self.generator is None else {"generator": self.generator})
+        return {"model": self.model} | ({} if self.generator is None else {GENERATOR: self.generator})
 
     def splits(self) -> Splits[Passage]:
         return self.setup.passages(reserved=2)
@@ -159,6 +163,31 @@ class Electra(Objective[Passage, ElectraBatch]):
         )
         return self.generator.head.loss(hidden, targets).total, samples, best
 
+    def baseline_output(self, batch: ElectraBatch) -> Output | None:
+        """It has no discriminator loss, since how many tokens are replaced depends on the generator."""
+        targets = batch.originals[batch.chosen]
+        if self.generator is None:
+            total, samples, best = self.fill(batch, targets)
+            sampled_right = (samples == targets).sum()
+        else:
+            total, each, likeliest, _ = self._unigram.loss(targets)
+            assert likeliest is not None
+            best = likeliest
+            sampled_right = each.new_zeros(()) if self.options.disallow_correct else (-each).exp().sum()
+        right = [(best == targets).sum(), sampled_right, torch.ones_like(targets).sum()]
+        return Output({"generator_loss": total}, {"right": torch.stack([count.float() for count in right])})
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        return Unigram.of_corpus(self.setup.corpus)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        losses = ("generator_loss", "discriminator_loss", "discriminator_loss_by_sequence")
+        scores = [f"discriminator_{name}" for name in ("accuracy", "precision", "recall", "auc")]
+        directions: dict[str, Direction] = dict.fromkeys(losses, "lower")
+        directions |= dict.fromkeys(("generator_accuracy", "sampled_accuracy", *scores), "higher")
+        return super().metric_directions() | directions
+
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         best, sampled, chosen = tallies["right"].tolist()
         figures = {"generator_accuracy": best / max(1, chosen), "sampled_accuracy": sampled / max(1, chosen)}
@@ -167,6 +196,8 @@ class Electra(Objective[Passage, ElectraBatch]):
                 f"discriminator_{name}": value for name, value in binary_figures(tallies["scores"]).items()
             }
             figures["discriminator_loss_by_sequence"] = float(tallies["by_row"][0] / tallies["by_row"][1])
+        elif self.options.discriminator_weight:  # the baseline's tallies
+            figures["discriminator_auc"] = 0.5  # of any score that ignores the tokens
         return figures
 
     def illustrate(self, example: Passage, stream: Stream) -> Illustration:

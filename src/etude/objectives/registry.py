@@ -29,7 +29,13 @@ BUILT_IN = {
     "debias": "etude.objectives.debias:Debias",
 }
 # By kind of network.
-OWN_OBJECTIVES = {"causal": "causal", "masked": "masked", "pairs": "masked", "infilling": "glm"}
+OWN_OBJECTIVES = {
+    "causal": "causal",
+    "masked": "masked",
+    "pairs": "masked",
+    "infilling": "glm",
+    "discriminator": "electra",
+}
 
 
 def find_objective(name: str) -> type[Objective[Any, Any]]:
