@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 RECORD_FILE = "etude-run.json"  # in a run folder, and copied into each checkpoint
+SPLIT_FILE = "etude-split.safetensors"  # in a run folder
 MANIFEST = "manifest.json"  # in a checkpoint
 PREDICTIONS = "predictions.jsonl"  # in a finished run, if its objective makes any
 PICTURES = "pictures"  # in a run folder, if its objective draws any

@@ -8,6 +8,7 @@ from typing import Any
 
 from etude.config.keys import Settings, build_config, flatten, merge, nest, settings_of
 from etude.config.schema import Config
+from etude.config.upgrades import upgraded
 from etude.config.yaml_text import read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
 from etude.files import expanded
@@ -48,7 +49,8 @@ def load_recipe(name: str | Path) -> Recipe:
 
 
 def read_config(path: Path) -> Config:
-    return _config_in(path, _read_settings(path))
+    """Read the config that a run or a checkpoint stored."""
+    return _config_in(path, upgraded(_read_settings(path)))
 
 
 def config_yaml(config: Config) -> str:

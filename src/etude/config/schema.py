@@ -62,6 +62,9 @@ class DataConfig(Section):
     whichever is plain to see."""
     audio_column: str | None = None
     """The column that names a row's recording. Default: `audio`, or whichever is plain to see."""
+    segment_columns: Annotated[list[str], Field(max_length=2), BeforeValidator(_as_list)] | None = None
+    """The columns that give a segment's start, and its end or duration, in seconds; [] reads recordings
+    whole. Default: found by their names, such as start and end."""
     label_column: Columns | None = None
     """For a task, the column that holds a row's answer; several columns of 0 and 1 make it multi-label.
     Default: whichever is plain to see."""
@@ -69,12 +72,14 @@ class DataConfig(Section):
     """Rows with the same value in this field stay on one side of every split."""
     documents: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a plain text file: file, paragraph or line."""
+    special_tokens: Literal["auto", "text"] = "auto"
+    """auto: a document that begins or ends with a special token, such as <s>, was written by a template,
+    and its special tokens are read as such. text: spelled out, they are always plain text."""
     packing: bool = True
     """Lay documents end to end in full sequences. If false, each is a sequence of its own; with
     data.documents=line, that trains line by line."""
     isolate_documents: bool | None = None
-    """Keep attention and positions inside each document of a packed sequence. Default: on, but for
-    a model that runs through the adapter, which cannot."""
+    """Keep attention and positions inside each document of a packed sequence. Default: on."""
     long_recordings: Literal["chunk", "crop"] | None = None
     """What training does with one of more than data.seq_len frames: chunk reads all of it, in equal
     pieces; crop reads one piece at random. Default: chunk, or for classify crop."""
@@ -197,6 +202,9 @@ class ModelConfig(Section):
     started on adjacent tokens. Default: by the family."""
     freeze: Natural | Literal["embeddings", "all"] | None = None
     """What stays as model.pretrained has it: embeddings; those and this many blocks; or all but the head."""
+    train_tokens: Texts | None = None
+    """Tokens whose rows of the embedding and the output layer train even under model.lora or model.freeze.
+    Default: those that model.pretrained never learned, such as a base model's chat turn markers."""
     lora: LoraConfig = LoraConfig()
     audio: AudioConfig = AudioConfig()
 
@@ -290,6 +298,9 @@ class OptimConfig(Section):
     """Under Muon, AdamW's rate as a multiple of optim.lr. Default: by model.init and the model's size."""
     embedding_lr_ratio: NonNegative | None = None
     """The rate of untied embedding tables as a multiple of AdamW's. Default: by model.init."""
+    head_lr_ratio: NonNegative | None = None
+    """The rate of the output layer's weights as a multiple of AdamW's. Default: 1, but more for several
+    labels a row."""
     warmup: NonNegative = 0.02
     """Warm-up, in steps, or as a fraction of the run if below 1."""
     schedule: Literal["wsd", "linear", "cosine", "polynomial", "constant", "switch_linear"] = "wsd"

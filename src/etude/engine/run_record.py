@@ -10,6 +10,7 @@ from etude.config.keys import build_config
 from etude.config.recipes import read_config
 from etude.config.schema import Config
 from etude.config.stored import conforming
+from etude.config.upgrades import upgraded
 from etude.errors import InputError
 from etude.files import shown
 from etude.json_files import read_json
@@ -32,6 +33,7 @@ class RunRecord:
     exports: list[str]  # the folders that its networks go to, and its predictions
     saved_configs: dict[str, Any]  # of the models it started from, so that continuing needs none of them
     launchers: list[str] = field(default_factory=list)  # of the command that began it
+    split: str | None = None  # the digest of its `SPLIT_FILE`, which a run of format 1 does not have
     format: int = FORMAT
 
 
@@ -44,7 +46,7 @@ def record_in(path: Path) -> RunRecord:
 
 def config_in(path: Path) -> Config:
     file = path / CONFIG_FILE
-    return read_config(file) if file.is_file() else build_config(record_in(path).settings)
+    return read_config(file) if file.is_file() else build_config(upgraded(record_in(path).settings))
 
 
 def summary_in(path: Path) -> Summary | None:
