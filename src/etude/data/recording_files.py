@@ -84,7 +84,7 @@ class RecordingFiles(RowFiles[Heard]):
     def tokenize(self, tokenizer: Tokenizer) -> Recordings:
         records = super().tokenize(tokenizer)
         groups = [[clip for clip in found if isinstance(clip, Clip)] for found in self._clips]
-        return Recordings(tokenizer, records.splits, records.weights, groups)
+        return Recordings(**vars(records), groups=groups)
 
     def _read(self, path: Path) -> Iterator[Row]:
         return audio_rows(path, self._config.encoding)

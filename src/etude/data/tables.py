@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from etude.data.class_names import with_class_names
 from etude.data.compression import content_suffix
 from etude.data.delimited import delimited_rows
 from etude.data.json_rows import json_rows
@@ -31,9 +32,9 @@ def read_table(path: Path, encoding: str | None = None, every_row: bool = False)
     if suffix in _UNREAD:
         raise DataError(f"Cannot read {path}. Save it as CSV, JSON Lines, Parquet or .xlsx.")
     if suffix in _JSON:
-        return json_rows(path, encoding)
+        return with_class_names(json_rows(path, encoding), path)
     if suffix == ".parquet":
-        return parquet_rows(path)
+        return with_class_names(parquet_rows(path), path)
     if suffix == ".xlsx":
         return workbook_rows(path, every_row)
     return delimited_rows(path, encoding, every_row)
