@@ -172,4 +172,8 @@ class _SomeLogits(OutputLayer):
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
         hidden, weight, bias = shared_by(self.group, hidden), piece(self.weight), piece(self.bias)
-        return linear_cross_entropy(hidden, weight, bias, targets, split=_vocabulary_split(self), soft=soft)
+        split = _vocabulary_split(self)
+        rows = getattr(self, "lora", None)
+        if rows is not None:  # the rows of some tokens train while the table is frozen
+            weight = rows.added_to(weight, split.ids.start, shared_by(self.group, rows.update))
+        return linear_cross_entropy(hidden, weight, bias, targets, split=split, soft=soft)
