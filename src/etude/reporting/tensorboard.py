@@ -5,24 +5,51 @@ wherever that is installed.
 """
 
 import math
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
+from etude.files import publishing_file, remove, sweep
 from etude.observer import Observer
+
+_OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d{9})")
+# A record is an event's length and then the event, each followed by a checksum.
+_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+
+
+class _Record(NamedTuple):
+    step: int
+    is_test: bool  # the test comes after the last checkpoint, though at the same step
+    content: bytes  # as the file has it
 
 
 class TensorBoard(Observer):
     def __init__(self, folder: Path) -> None:
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # files are read in the order of their names
-        self._path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+        self._folder, self._path = folder, folder / _new_file_name([])
 
     def started(self, step: int, steps: int) -> None:
-        """TensorBoard drops what it has read from the step of a START on."""
-        self._path.parent.mkdir(exist_ok=True)
-        self._add(step + 1, file_version="brain.Event:2")
-        self._add(step + 1, session_log={"status": "START"})
+        """Remove what was recorded after `step`, which a kill or a rollback has undone.
+
+        TensorBoard's default loader ignores START events, and drops a point only when the same metric comes
+        again at that step or an earlier one. So the events that stand are written anew, to a file of another
+        name, which a server that is already running reads as such a repetition.
+        """
+        self._folder.mkdir(exist_ok=True)
+        sweep(self._folder)
+        earlier = sorted(path for path in self._folder.iterdir() if _OWN_FILE.fullmatch(path.name))
+        standing, any_undone = _records_up_to(step, earlier)
+        self._path = self._folder / _new_file_name(earlier)
+        with publishing_file(self._path) as scratch, scratch.open("wb") as file:
+            _write_event(file, 0, file_version="brain.Event:2")
+            # The loader in Python drops what it has read from the step of a START on.
+            _write_event(file, 0 if any_undone else step + 1, session_log={"status": "START"})
+            if any_undone:
+                file.writelines(record.content for record in standing)
+        if any_undone:
+            for path in earlier:
+                remove(path)
 
     def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [
@@ -35,8 +62,59 @@ class TensorBoard(Observer):
         self._add(step, summary={"value": [{"tag": name, "image": image}]})
 
     def _add(self, step: int, **content: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
-        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
-
         with self._path.open("ab") as file:
-            RecordWriter(file).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+            _write_event(file, step, **content)
+
+
+def _new_file_name(earlier: Sequence[Path]) -> str:
+    """Files are read in the order of their names, so it follows the `earlier` ones on any clock."""
+    latest = max((int("".join(path.name.split(".")[-2:])) for path in earlier), default=0)
+    seconds, nanoseconds = divmod(max(time.time_ns(), latest + 1), 10**9)
+    return f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+
+
+def _write_event(file: BinaryIO, step: int, **content: Any) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+    from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
+
+    RecordWriter(file).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+
+def _records_up_to(step: int, paths: Sequence[Path]) -> tuple[list[_Record], bool]:
+    """The metrics and pictures in these files that stand at `step`, and whether there were any others."""
+    records: list[_Record] = []
+    total = 0
+    for path in paths:
+        for event, content in _events_in(path):
+            if event.HasField("session_log"):  # an earlier restart, which undid the steps from its own on
+                while records and records[-1].step >= event.step:
+                    records.pop()
+            elif event.HasField("summary"):
+                is_test = any(value.tag.startswith("test/") for value in event.summary.value)
+                records.append(_Record(event.step, is_test, content))
+                total += 1
+    standing = [record for record in records if record.step <= step and not record.is_test]
+    return standing, len(standing) < total
+
+
+def _events_in(path: Path) -> Iterator[tuple[Any, bytes]]:
+    """Each with its whole record, up to one that a kill has cut short.
+
+    TensorBoard's own reader would compute every checksum in Python, or import TensorFlow.
+    """
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    content, start = path.read_bytes(), 0
+    while start < len(content):
+        first = start + _LENGTH_BYTES + _CHECKSUM_BYTES
+        last = first + int.from_bytes(content[start : start + _LENGTH_BYTES], "little")
+        end = last + _CHECKSUM_BYTES
+        if end > len(content):
+            return
+        try:
+            event = Event.FromString(content[first:last])
+        except DecodeError:
+            return
+        yield event, content[start:end]
+        start = end
