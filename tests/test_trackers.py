@@ -4,10 +4,14 @@ import json
 import os
 import random
 import signal
+import socket
 import struct
+import subprocess
 import sys
 import threading
+import uuid
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -195,6 +199,45 @@ def test_both_leave_training_as_it_is_and_hear_nothing_of_the_text(wandb, mlflow
     for store in ("wandb", "store"):
         stored = b"".join(path.read_bytes() for path in Path(store).rglob("*") if path.is_file())
         assert b"secret.jsonl" in stored and b"anzibar" not in stored
+
+
+def test_mlflows_draws_leave_the_global_generator_alone(mlflow, tiny, monkeypatch):
+    """Its file store draws a digit for each zero that a new experiment's id begins with, 1 time in 10."""
+    ids = SimpleNamespace(uuid4=lambda: uuid.UUID(int=10**18 + 12345))
+    monkeypatch.setattr("mlflow.utils.name_utils.uuid", ids)
+    monkeypatch.setattr("mlflow.utils.name_utils.random", random)  # as before any run of this process
+    state = random.getstate()
+    train(tiny | MLFLOW | {"train.steps": 1})
+    (run,) = mlflow_runs(mlflow)
+    assert run.info.experiment_id.startswith("12345") and len(run.info.experiment_id) == 18
+    assert random.getstate() == state
+
+
+def test_the_first_display_of_a_process_leaves_the_global_generator_alone():
+    """Importing `rich` draws from it."""
+    program = (
+        "import random; from etude.api import display_for; state = random.getstate()\n"
+        "with display_for(quiet=False): assert random.getstate() == state"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_neither_hears_of_the_machine_or_its_folders(wandb, mlflow, tiny, tmp_path, monkeypatch):
+    del os.environ["WANDB__DISABLE_STATS"], os.environ["WANDB__SAVE_REQUIREMENTS"]
+    monkeypatch.setenv("SLURM_JOB_ACCOUNT", "the-budget-code")
+    monkeypatch.setattr(socket, "gethostname", lambda: "the-machine")
+    monkeypatch.setattr(sys, "argv", [sys.executable, "train", "gpt", f"out={tmp_path / 'run'}"])
+    train(tiny | {"train.steps": 1, "out": "run", "log.trackers": ["wandb", "mlflow"]})
+    (folder,) = Path("wandb").glob("offline-run-*")  # what a sync uploads is its records and its files
+    records = list(records_in(next(folder.glob("*.wandb"))))
+    assert not {"environment", "stats", "files"} & {record.WhichOneof("record_type") for record in records}
+    assert not list((folder / "files").iterdir())
+    (run,) = mlflow_runs(mlflow)
+    for sent in (str(records), str([run.data.params, run.data.tags, run.info.user_id])):
+        assert "stories.jsonl" in sent
+        for private in ("the-machine", "the-budget-code", str(tmp_path.parent), sys.prefix):
+            assert private not in sent
+    assert "train gpt out=run" in offline_runs()[0]["summary"]["etude/command"]
 
 
 @pytest.mark.parametrize(

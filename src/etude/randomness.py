@@ -1,6 +1,9 @@
 """Randomness as a function of a name, so that nothing has to be carried from step to step."""
 
 import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +49,19 @@ class Stream:
     def shuffled(self, labels: NDArray[np.uint64]) -> NDArray[np.intp]:
         """An order of `labels` in which the rank of one against another ignores all the rest."""
         return np.argsort(_mix(labels ^ np.uint64(self.key)), kind="stable")
+
+
+@contextmanager
+def global_random_kept() -> Iterator[None]:
+    """Undo a library's draws from Python's global generator, which is the user's to seed and draw from.
+
+    Only for work in the user's own thread. From any other, it would undo the user's draws too.
+    """
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def _mix(word: Any) -> Any:

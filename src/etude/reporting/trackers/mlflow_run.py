@@ -2,9 +2,12 @@
 
 import json
 import os
+import random
 import re
+import sys
 import time
 from collections.abc import Sequence
+from importlib.util import module_from_spec
 from typing import Any
 
 from etude.addresses import redacted
@@ -14,6 +17,7 @@ from etude.reporting.trackers.tracker import DEFAULT_PROJECT, Introduction, Row,
 _ID, _STEP = "etude.id", "etude.step"  # tags
 _STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
 _ROWS_IN_A_BATCH = 20
+_DRAWING_MODULES = ("mlflow.", "urllib3.util.retry")
 
 
 class MlflowRun(TrackedRun):
@@ -21,6 +25,7 @@ class MlflowRun(TrackedRun):
         import mlflow
 
         super().__init__(introduction)
+        _separate_generator()
         # Standard output is for results.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         active = mlflow.active_run()  # here, since each thread has its own
@@ -30,6 +35,7 @@ class MlflowRun(TrackedRun):
 
     def open(self, observer: Observer) -> int | None:
         own, self._client = self.introduction, self._mlflow.MlflowClient()
+        _separate_generator()  # the client has only just imported its store
         run = self._client.get_run(self._run_id) if self._run_id else self._found_or_made()
         self._run_id = run.info.run_id
         self._client.update_run(self._run_id, status="RUNNING")
@@ -84,6 +90,21 @@ class MlflowRun(TrackedRun):
         ]
         labels = [entities.RunTag(name, str(value)) for name, value in tags.items()]
         self._client.log_batch(self._run_id, metrics, params, labels, synchronous=True)
+
+
+def _separate_generator() -> None:
+    """Give MLflow's loaded modules a copy of `random`, with a generator of its own.
+
+    They draw from the global one for the id of an experiment, and for the pause before a retry. That happens
+    in the sending thread at any moment, so it would shift the draws of a user's objective or callback, and
+    saving and restoring the state there would undo some of those draws.
+    """
+    assert random.__spec__ is not None and random.__spec__.loader is not None
+    separate = module_from_spec(random.__spec__)
+    random.__spec__.loader.exec_module(separate)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_DRAWING_MODULES) and getattr(module, "__dict__", {}).get("random") is random:
+            vars(module)["random"] = separate
 
 
 def _allowed(name: str) -> str:

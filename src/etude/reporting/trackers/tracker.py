@@ -1,6 +1,7 @@
 """What is sent to a tracker, and when. A thread sends it, so training never waits for a server."""
 
 import math
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,12 +19,15 @@ from etude.engine.history import History
 from etude.engine.run_folder import RunFolder
 from etude.json_files import json_lines
 from etude.observer import Observer
+from etude.randomness import global_random_kept
 from etude.reporting.credentials import without_secrets
+from etude.reporting.model_card.names import Names
 from etude.summary import Summary
 
 WAIT_SECONDS = 60.0  # at the end, for what has yet to be sent
 DEFAULT_PROJECT = "etude"
 _QUOTED_CHARACTERS = 300
+_LOCAL_PATH = re.compile(r"(?:^|(?<=[\s=,(\['\"]))(?:file://|~)?/[^\s,)\]}'\"]+")
 
 
 class Row(NamedTuple):
@@ -80,7 +84,8 @@ class Tracker(Observer):
         elif not self._has_failed:
             with self._giving_up_on_failure():
                 earlier = list(json_lines(self._folder.metrics_file))
-                self._run = self._kind(_introduce(self._folder))
+                with global_random_kept():  # it imports the tracker's library, and may log in
+                    self._run = self._kind(_introduce(self._folder))
                 rows = _by_step(earlier)
                 self._unsent = rows.pop() if rows else self._unsent
                 self._put(partial(self._open, rows, step))
@@ -121,7 +126,7 @@ class Tracker(Observer):
     def _end(self, status: str, reason: str | None, final: Row) -> None:
         self._has_ended = True
         if self._run is not None:
-            self._put(partial(self._run.end, status, reason, final))
+            self._put(partial(self._run.end, status, reason and without_paths(reason), final))
 
     def _put(self, item: Row | Callable[[], None]) -> None:
         if not self._has_failed:
@@ -169,14 +174,20 @@ class Tracker(Observer):
             )
 
 
+def without_paths(text: str) -> str:
+    """A message or an argument, with each absolute path cut down to its name."""
+    return _LOCAL_PATH.sub(lambda path: Names().of(path[0]), text)
+
+
 def _introduce(folder: RunFolder) -> Introduction:
     config, events = folder.config(), History(folder.history_file).events()
     began = next(event["time"] for event in events if event["event"] == "started")
+    settings = {key: value for key, value in settings_of(config).items() if value is not None}
     return Introduction(
         id=value_digest([folder.record().launchers, began])[:16],
         name=folder.path.name,
         project=config.log.project,
-        settings=without_secrets({k: v for k, v in settings_of(config).items() if v is not None}),
+        settings=Names().within(without_secrets(settings)),
         confidential=config.data.confidential,
     )
 

@@ -1,6 +1,7 @@
 """A run in Weights & Biases."""
 
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +9,30 @@ from typing import Any
 from etude.config.keys import nest
 from etude.observer import Observer
 from etude.reporting.credentials import argument_without_secrets
-from etude.reporting.trackers.tracker import DEFAULT_PROJECT, WAIT_SECONDS, Introduction, Row, TrackedRun
+from etude.reporting.trackers.tracker import (
+    DEFAULT_PROJECT,
+    WAIT_SECONDS,
+    Introduction,
+    Row,
+    TrackedRun,
+    without_paths,
+)
 
 # The charts' axis. W&B's own step can never go back, as ours does in a rollback.
 _STEP = "train/step"
+# Left alone, W&B would describe the machine: its name, hardware and load, the installed packages, the working
+# directory, the Git remote, the container, SLURM's variables and the script.
+_NOTHING_OF_THE_MACHINE = {
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "save_code": False,
+    "host": "",
+    "docker": "",
+    "program": "etude",
+}
 
 
 class WandbRun(TrackedRun):
@@ -22,12 +43,13 @@ class WandbRun(TrackedRun):
         self._is_users = wandb.run is not None
         self._run = wandb.run or _started(wandb, introduction)  # here, since it may ask for a login
         self._sections: set[str] = set()
+        self._command = shlex.join(_arguments_to_share())
 
     def open(self, observer: Observer) -> int | None:
         run, own = self._run, self.introduction
         run.config.update(nest(own.settings), allow_val_change=True)
         reached = run.summary.get(_STEP, 0) if run.summary.get("etude/id") == own.id else 0
-        run.summary.update({"etude/id": own.id, "etude/status": "running"})
+        run.summary.update({"etude/id": own.id, "etude/status": "running", "etude/command": self._command})
         return None if run.offline and not self._is_users else reached
 
     def send(self, rows: Sequence[Row]) -> None:
@@ -43,8 +65,18 @@ class WandbRun(TrackedRun):
             self._run.finish(exit_code=0 if status in ("finished", "paused") else 1)
 
 
+def _arguments_to_share() -> list[str]:
+    return [without_paths(argument_without_secrets(word)) for word in sys.argv]
+
+
+def _set_by_user(setting: str) -> bool:
+    """W&B reads `x_disable_stats` from WANDB_X_DISABLE_STATS or WANDB__DISABLE_STATS."""
+    names = {setting, setting.removeprefix("x")}
+    return any(f"WANDB_{name.upper()}" in os.environ for name in names)
+
+
 def _started(wandb: Any, own: Introduction) -> Any:
-    defaults = {
+    defaults = _NOTHING_OF_THE_MACHINE | {
         "project": DEFAULT_PROJECT,
         "run_id": own.id,
         "resume": "allow",
@@ -54,15 +86,14 @@ def _started(wandb: Any, own: Introduction) -> Any:
     settings = {
         name: value
         for name, value in defaults.items()
-        if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ
+        if name in wandb.Settings.model_fields and not _set_by_user(name)
     }
     settings["run_name"] = os.environ.get("WANDB_NAME", own.name)
     if own.project:
         settings["project"] = own.project
     if own.confidential:  # a script or a notebook may quote the data
         settings |= {"save_code": False, "console": "off"}
-    # It records the command line, which may have credentials.
-    typed, sys.argv = sys.argv, list(map(argument_without_secrets, sys.argv))
+    typed, sys.argv = sys.argv, _arguments_to_share()  # it writes them to its logs
     try:
         return wandb.init(settings=wandb.Settings(**settings))
     finally:
