@@ -256,9 +256,12 @@ def _recipe(
 
 @contextmanager
 def display_for(quiet: bool) -> Iterator["Rewording"]:
+    from etude.randomness import global_random_kept
+
+    with global_random_kept():  # importing rich draws from it
+        from etude.reporting.terminal import Terminal
     from etude.data.remarks import remarks_to
     from etude.parallel.environment import speaks
-    from etude.reporting.terminal import Terminal
     from etude.workflows.addressing import addressing
 
     display = Terminal() if speaks() and not quiet else Observer()
