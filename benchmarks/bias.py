@@ -38,8 +38,8 @@ def main() -> None:
             "debias", model={"pretrained": MODEL}, data=text, objective=words, out=folder / "run", quiet=True
         )
         seat(f"debiased in {run.step} steps", run, tests)
-        if run.before:
-            losses = run.before["language_loss"], run.metrics["valid/language_loss"]
+        if run.verdict:
+            losses = run.verdict.start["valid/language_loss"], run.metrics["valid/language_loss"]
             print("Held-out masked loss {:.3f}, then {:.3f}".format(*losses))
         rows = {"train": data / "sst2" / "train.tsv", "test": data / "sst2" / "dev.tsv"}
         for name, model in (("debiased", run), ("original", MODEL)):

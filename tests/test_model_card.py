@@ -18,8 +18,8 @@ from etude.engine.run_folder import RunFolder
 from etude.markers import is_sealed
 from etude.reporting.credentials import argument_without_secrets, without_secrets
 from etude.reporting.model_card.markdown import literal, table
-from etude.reporting.model_card.names import Names
 from etude.reporting.model_card.origin import Origin
+from etude.reporting.names import Names
 from etude.reporting.trackers.tracker import _introduce
 
 import support

@@ -14,6 +14,7 @@ import torch
 
 import etude
 from etude import files
+from etude.data import held_rows
 from etude.engine import headroom
 from etude.parallel import environment
 
@@ -140,6 +141,6 @@ def test_on_windows_a_worker_lives_as_long_as_a_leader_that_is_not_its_parent():
 
 
 def test_free_memory_is_known_on_any_system(monkeypatch):
-    monkeypatch.setattr(headroom, "sys", type("System", (), {"platform": "darwin"}))
-    monkeypatch.setattr(headroom, "_number", lambda path, label, otherwise: otherwise)
+    monkeypatch.setattr(held_rows, "sys", type("System", (), {"platform": "darwin"}))
+    monkeypatch.setattr(held_rows, "_number", lambda path, label, otherwise: otherwise)
     assert 2**20 < headroom.free_memory(torch.device("cpu"), 1) < 2**50

@@ -18,6 +18,14 @@ class Observer:
     def warn(self, message: str) -> None:
         """Something the user may need to act on."""
 
+    def counted(self, warning: str, count: int, total: int) -> None:
+        """`count` of `total` things call for a warning, which has the fields `{count}` and `{total}`.
+
+        An observer of work that is done in chunks adds these up, and warns once.
+        """
+        if count:
+            self.warn(warning.format(count=count, total=total))
+
     def reworded(self, message: str) -> str:
         """As it would be shown, for a record that should say the same."""
         return message

@@ -9,7 +9,7 @@ from etude.cli.exits import status_of_pause
 from etude.files import shown
 from etude.markers import PREDICTIONS
 from etude.parallel.environment import speaks
-from etude.reporting.findings import EARLY_ENDS, before_and_after, detail_lines
+from etude.reporting.findings import EARLY_ENDS, detail_lines
 from etude.reporting.text import counted, figure, printable, shell_word
 
 if TYPE_CHECKING:
@@ -95,12 +95,7 @@ def _scores(result: "RunResult") -> list[str]:
     for key, value in result.metrics.items():
         group, _, name = key.rpartition("/")
         groups.setdefault(group, []).append(figure(name, value, result.stderrs.get(key)))
-    lines = []
-    if result.before:
-        groups.pop("valid", None)
-        after = {key.removeprefix("valid/"): value for key, value in result.metrics.items()}
-        lines = before_and_after(result.before, after)
-    lines += [f"{group}: {', '.join(figures)}" for group, figures in groups.items()]
+    lines = [f"{group}: {', '.join(figures)}" for group, figures in groups.items()]
     return [f"  {line}" for line in lines]
 
 
@@ -135,5 +130,4 @@ def _files(result: "RunResult") -> list[str]:
 
 def _next_command(result: "RunResult") -> str:
     command = _NEXT_BY_OBJECTIVE.get(result.objective or "") or _NEXT_BY_KIND.get(result.kind or "", _EXPORT)
-    chat = " --chat" if result.objective == "instruct" and result.chats else ""
-    return command.format(run=shell_word(shown(result.folder))) + chat
+    return command.format(run=shell_word(shown(result.folder)))

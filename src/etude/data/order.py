@@ -18,6 +18,7 @@ class Feed(ABC, Generic[Example]):
 
     epoch_size: int
     rows: int = 1  # if it is laid out in whole batches, their size: a step must begin at a multiple
+    source_epochs: Sequence[float] = (1.0,)  # how many times one of its epochs reads each source of the data
 
     @abstractmethod
     def __getitem__(self, position: int) -> Example: ...
@@ -74,6 +75,8 @@ class Mixture(Feed[Example]):
         self._feeds = feeds
         self.weights = [Fraction(weight) for weight in weights or [feed.epoch_size for feed in feeds]]
         self.epoch_size = sum(feed.epoch_size for feed in feeds)
+        draws = [self.epoch_size * weight / sum(self.weights) for weight in self.weights]
+        self.source_epochs = [float(own / feed.epoch_size) for own, feed in zip(draws, feeds, strict=True)]
 
     def __getitem__(self, position: int) -> Example:
         feed, position = interleaved(self.weights, position)
@@ -85,7 +88,7 @@ class Interrupted(Feed[Example]):
 
     def __init__(self, main: Feed[Example], other: Feed[Example], share: float, rows: int) -> None:
         self._feeds, self._weights, self.rows = (main, other), [1 - Fraction(share), Fraction(share)], rows
-        self.epoch_size = round(main.epoch_size / (1 - share))
+        self.epoch_size, self.source_epochs = round(main.epoch_size / (1 - share)), main.source_epochs
 
     def __getitem__(self, position: int) -> Example:
         step, row = divmod(position, self.rows)
@@ -103,7 +106,7 @@ class Bucketed(Feed[Example]):
         self, feed: Feed[Example], size: Callable[[Example], int], rows: int, batches: int, stream: Stream
     ) -> None:
         self._feed, self._size, self._pool, self._stream = feed, size, rows * batches, stream
-        self.epoch_size, self.rows = feed.epoch_size, rows
+        self.epoch_size, self.source_epochs, self.rows = feed.epoch_size, feed.source_epochs, rows
         self._dealt = lru_cache(maxsize=4)(self._deal)
 
     def __getitem__(self, position: int) -> Example:

@@ -17,6 +17,11 @@ def stream_splits(corpus: Corpus, length: int, rows: int) -> Splits[Passage]:
     train: Feed[Passage] = Continuous(packed(whole, length), rows)
     if corpus.weights:
         train = Derived(train.epoch_size, _TakingTurns(corpus, whole, length, rows), rows)
+    sizes = [len(view) for view in corpus.train.values()]
+    weights = corpus.weights or sizes
+    train.source_epochs = [
+        weight / sum(weights) * len(whole) / size for weight, size in zip(weights, sizes, strict=True)
+    ]
     valid, test = (
         {name: side_by_side(packed(view, length), rows) for name, view in views.items()}
         for views in (corpus.valid, corpus.test)

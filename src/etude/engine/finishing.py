@@ -1,15 +1,19 @@
 """After the last step: back to the best weights, the test, and the exported models."""
 
-from dataclasses import replace
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 
 from etude.config.fields import settled
+from etude.config.stored import conforming
 from etude.data.table_output import write_table
 from etude.engine.checkpoint import DamagedCheckpoint
 from etude.engine.records import Records, under
+from etude.engine.step import HeldOut
 from etude.engine.training import Training
 from etude.evaluation.findings import Findings
 from etude.files import publishing
-from etude.summary import Summary
+from etude.summary import Summary, Verdict
 
 
 def finish(training: Training, records: Records) -> Summary:
@@ -26,6 +30,7 @@ def finish(training: Training, records: Records) -> Summary:
         details=under("valid", progress.best_details) | under("test", test.details),
         spreads=under("valid", progress.best_spreads) | under("test", test.spreads),
     )
+    summary = replace(summary, verdict=_verdict(training, summary))
     if world.leads:
         _export(training, summary)
         if answered.predictions and not training.config.data.confidential:
@@ -57,9 +62,35 @@ def _score(training: Training) -> tuple[Findings, Findings]:
     """On the test data; and on that whose predictions are written, for want of it the whole validation."""
     splits, nothing = training.splits, Findings({})
     if splits.test:
-        return (test := training.stepper.evaluate(splits.test)), test
+        return (test := training.stepper.evaluate(training.held_out("test"))), test
     wanted = splits.valid and training.objective.predicts
-    return nothing, training.stepper.evaluate(splits.valid) if wanted else nothing
+    return nothing, training.stepper.evaluate(HeldOut(splits.valid)) if wanted else nothing
+
+
+def _verdict(training: Training, summary: Summary) -> Verdict:
+    """Every process helps to score the baseline. The leader, which has the run's files, judges for all."""
+    objective, progress, around = training.objective, training.progress, training.around
+    baseline = dict[str, float]()
+    with around.world.pulse.watching():
+        for split in ("valid", "test"):
+            scored = [key.removeprefix(f"{split}/") for key in summary.metrics if key.startswith(f"{split}/")]
+            baseline |= under(split, training.stepper.evaluate_baseline(training.held_out(split), scored))
+    verdict = Verdict(
+        metric=objective.deciding_metric,
+        directions=objective.directions_of(key.rpartition("/")[2] for key in summary.metrics),
+        start=_finite(under("test", progress.start_test_metrics)),
+        last_phase_start=_finite(under("valid", progress.phase_start_metrics)),
+        baseline=_finite({key: value for key, value in baseline.items() if key in summary.metrics}),
+        baseline_name=objective.baseline_name if baseline else None,
+        sources=training.sources_at(progress.cursor),
+    )
+    if around.world.leads and around.judge:
+        verdict = around.judge(around.folder, replace(summary, verdict=verdict))
+    return conforming(Verdict, around.world.from_leader(asdict(verdict)), "the verdict")
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if math.isfinite(value)}
 
 
 def _export(training: Training, summary: Summary) -> None:

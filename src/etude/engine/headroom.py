@@ -1,14 +1,12 @@
 """How much memory a device has left, and how much a pass keeps."""
 
-import math
-import re
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from etude.data.held_rows import free_host_memory
 
 
 @contextmanager
@@ -37,17 +35,4 @@ def free_memory(device: torch.device, sharing: int) -> float:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    import psutil
-
-    group, process = "/sys/fs/cgroup/memory", psutil.Process()
-    of_group = _number(f"{group}.max", "", math.inf) - _number(f"{group}.stat", "anon ", 0)
-    limit = process.rlimit(psutil.RLIMIT_AS)[0] if sys.platform == "linux" else 0
-    of_process = limit - process.memory_info().vms if limit > 0 else math.inf
-    return min(psutil.virtual_memory().available / sharing, of_group / sharing, of_process)
-
-
-def _number(path: str, label: str, otherwise: float) -> float:
-    with suppress(OSError):
-        if found := re.search(rf"(?m)^{label}\s*(\d+)", Path(path).read_text(encoding="ascii")):
-            return int(found[1])
-    return otherwise
+    return free_host_memory(sharing)

@@ -45,8 +45,11 @@ class Loop:
         training.stepper.measure(training.feed)
         if training.spikes.on:  # so that there is a checkpoint to go back to
             self.keeper.save()
-        if progress.step == progress.branched_at and training.splits.valid:
-            self._validate_before_training()
+        if progress.step == progress.branched_at:
+            self._score_before_training()
+        elif progress.step == progress.phase_start and training.is_last_phase and training.splits.valid:
+            training.stepper.begin(training.feed, self.keeper.saver.wait_until_read)
+            progress.phase_start_metrics = dict(training.validate().figures)
         while not training.is_over:
             pause, save_is_overdue = self._agree()
             if pause or (save_is_overdue and not progress.skipped_in_a_row):
@@ -70,6 +73,7 @@ class Loop:
             return spike
         training.callbacks.call("after_step", result.figures)
 
+        self.records.accumulate(result)
         if self._is_due(config.log.every, cursor) or progress.skipped_in_a_row:
             self.records.step(result, lr_factor)
         if progress.skipped_in_a_row >= config.train.max_skipped_steps:
@@ -99,7 +103,7 @@ class Loop:
         if stop:
             self.keeper.settle()
             return self.records.end(self.records.summary("paused", stop.value))
-        last_phase = progress.phase + 1 >= len(self.config.phases or ())
+        last_phase = self.training.is_last_phase
         if last_phase and progress.skipped_in_a_row >= max(2, (progress.step - progress.branched_at) // 2):
             raise Divergence(f"the last {progress.skipped_in_a_row} steps were not finite")
         self.keeper.save()
@@ -144,9 +148,19 @@ class Loop:
         training.callbacks.call("after_validation", findings.figures)
         return True
 
+    def _score_before_training(self) -> None:
+        """The starting model's scores, for the verdict. Scoring draws nothing that training would draw."""
+        training, progress = self.training, self.progress
+        progress.weighs_sources, progress.start_test_metrics = True, {}
+        if training.splits.valid or training.splits.test:
+            training.stepper.begin(training.feed, self.keeper.saver.wait_until_read)
+        if training.splits.valid:
+            self._validate_before_training()
+        if training.splits.test:
+            progress.start_test_metrics = dict(training.stepper.evaluate(training.held_out("test")).figures)
+
     def _validate_before_training(self) -> None:
         training = self.training
-        training.stepper.begin(training.feed, self.keeper.saver.wait_until_read)
         findings = training.validate()
         self.records.findings(self.progress.step + 1, "initial", findings)
         try:  # a figure that does not exist should not wait for the first validation to be missed

@@ -43,22 +43,44 @@ class Records:
                 environment=environment | {"python": platform.python_version(), "system": platform.system()},
                 precision=str(training.state.dtype).removeprefix("torch."),
                 parameters=training.objective.parameter_counts(),
+                best_by=training.objective.deciding_metric,
+                directions=training.objective.declared_directions,
             )
             self._open = True
         self._observer.started(progress.step, training.length.steps)
         self._world.wait()
 
+    def accumulate(self, result: StepResult) -> None:
+        """Add a good step's metrics to the sums for the next line. Checkpoints hold those sums, so neither a
+        pause nor a rollback changes a mean."""
+        progress = self._progress
+        if progress.skipped_in_a_row:
+            return
+        for name, value in result.figures.items():
+            total, steps = progress.unlogged.get(name, (0.0, 0))
+            progress.unlogged[name] = total + value, steps + 1
+
     def step(self, result: StepResult, lr_factor: float) -> None:
-        """The step's own losses, which no pause can change; speed and time since the last line."""
+        """Log the training metrics, the speed and the time, each as its mean since the last line.
+
+        A skipped step's line has that step's own metrics, and leaves the good steps before it to the next.
+        """
         training, progress, seconds = self._training, self._progress, self._training.stopwatch.take()
         steps, tokens = progress.step - self._logged.step, progress.tokens - self._logged.tokens
         sequences, self._logged = progress.cursor - self._logged.cursor, replace(progress)
-        figures = result.figures | {
+        figures = dict(result.figures)
+        if not progress.skipped_in_a_row:
+            figures = {name: total / count for name, (total, count) in progress.unlogged.items()}
+            progress.unlogged = {}
+        figures |= {
+            "loss_scale": result.figures["loss_scale"],
             "lr": settled(training.config.optim.lr) * lr_factor,
             "skipped_steps": progress.skipped_steps,
             "tokens": progress.tokens,
             "epoch": progress.cursor / training.splits.train.epoch_size,
         }
+        if len(sources := training.sources_at(progress.cursor)) > 1:
+            figures |= {f"{name}/epoch": source.epochs for name, source in sources.items()}
         if training.spikes.on:
             figures["skipped_examples"] = skipped_before(progress.skips, progress.cursor)
         costs = {

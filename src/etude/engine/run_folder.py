@@ -1,6 +1,6 @@
 """A run folder: its files, and the lock that keeps it to one command at a time."""
 
-import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -27,9 +27,18 @@ from etude.engine.run_record import (
     summary_in,
 )
 from etude.errors import InputError
-from etude.files import publishing, shown, sweep, write_files, write_text
+from etude.files import publishing, publishing_file, shown, sweep, write_files, write_text
 from etude.json_files import json_safe, write_json
-from etude.markers import HISTORY_FILE, MANIFEST, MEMORY_FILE, PREDICTIONS, RECORD_FILE, REPORT, holds_run
+from etude.markers import (
+    HISTORY_FILE,
+    MANIFEST,
+    MEMORY_FILE,
+    PREDICTIONS,
+    RECORD_FILE,
+    REPORT,
+    SPLIT_FILE,
+    holds_run,
+)
 from etude.summary import Summary
 
 _LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
@@ -51,6 +60,7 @@ class RunFolder:
         self.summary_file = path / SUMMARY_FILE
         self.predictions_file = path / PREDICTIONS
         self.memory_file = path / MEMORY_FILE
+        self.split_file = path / SPLIT_FILE
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"
@@ -80,23 +90,16 @@ class RunFolder:
     def summary(self) -> Summary | None:
         return summary_in(self.path)
 
-    def initial_figures(self) -> dict[str, float]:
-        """Of the validation before the first step."""
-        with self.metrics_file.open(encoding="utf-8") as file:
-            first = json.loads(file.readline() or "{}")
-        return {
-            key.removeprefix("initial/"): v
-            for key, v in first.items()
-            if key.startswith("initial/") and v is not None
-        }
-
     @property
     def finished(self) -> bool:
         return self.begun and (summary := self.summary()) is not None and summary.status == "finished"
 
     def write_summary(self, summary: Summary) -> None:
         values = asdict(summary)
-        metrics, more = values.pop("metrics"), {name: values.pop(name) for name in ("spreads", "details")}
+        metrics, more = (
+            values.pop("metrics"),
+            {name: values.pop(name) for name in ("verdict", "spreads", "details")},
+        )
         write_json(self.summary_file, json_safe(values | metrics | {k: v for k, v in more.items() if v}))
 
     def write_config(self, config: Config) -> None:
@@ -104,7 +107,9 @@ class RunFolder:
         train = config.train.model_copy(update={"stop_at": None, "max_minutes": None})
         write_text(self.config_file, config_yaml(config.model_copy(update={"train": train})))
 
-    def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer) -> None:
+    def create(
+        self, record: RunRecord, config: Config, tokenizer: Tokenizer, split: Path | None = None
+    ) -> None:
         """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
         self.refuse_foreign_files(record.exports)
         if self.exists:
@@ -112,6 +117,9 @@ class RunFolder:
                 clear(path)
         write_json(self.path / RECORD_FILE, asdict(record))
         self.write_config(config)
+        if split:
+            with publishing_file(self.split_file) as scratch:
+                shutil.copyfile(split, scratch)
         with publishing(self.tokenizer) as folder:
             write_files(folder, tokenizer.files())
 
@@ -171,7 +179,7 @@ class RunFolder:
     def _own_paths(self, exports: list[str]) -> list[Path]:
         """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
         models = [self.path / name for name in exports if is_export(name)]
-        state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer]
+        state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer, self.split_file]
         return [
             *state,
             self.config_file,

@@ -42,6 +42,12 @@ class Progress:
     high_in_a_row: int = 0
     rollbacks: int = 0
     skips: list[list[int]] = field(default_factory=list)
+    # Each training metric's sum over the good steps since the last logged line, and their number.
+    unlogged: dict[str, tuple[float, int]] = field(default_factory=dict)
+    # Set as a run is first scored. One that began without weights goes on so, to keep its scores comparable.
+    weighs_sources: bool = False
+    start_test_metrics: dict[str, int | float] = field(default_factory=dict)  # of the model before training
+    phase_start_metrics: dict[str, int | float] = field(default_factory=dict)  # of the last of several phases
 
     @property
     def updates(self) -> int:
@@ -58,7 +64,7 @@ class Progress:
         return replace(self, cursor=0, epochs_begun=0, usual_loss=None, high_in_a_row=0, skips=[])
 
     def without_best(self) -> "Progress":
-        """And so with no reason to end early."""
+        """And so with no reason to end early, and with no training metrics left over to log."""
         return replace(
             self,
             best_step=None,
@@ -67,6 +73,8 @@ class Progress:
             best_spreads={},
             validations_since_best=0,
             cut_short=False,
+            unlogged={},
+            phase_start_metrics={},
         )
 
     def take_as_best(self, findings: Findings) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +22,9 @@ from etude.engine.headroom import counting_activations
 from etude.engine.length import Length
 from etude.engine.state import TrainState
 from etude.engine.timing import Stopwatch
-from etude.engine.totals import DeviceTotals, Jackknife
+from etude.engine.totals import DeviceTotals, Jackknife, findings_of
 from etude.evaluation.findings import Findings
-from etude.objectives.base import Objective, Output
+from etude.objectives.base import Objective, Output, Tensors
 from etude.observer import Observer
 from etude.parallel.device import runs_behind, seed_generators
 from etude.parallel.layouts import describe_layout
@@ -33,6 +34,17 @@ from etude.randomness import Stream
 from etude.version import __version__
 
 _HELD_OUT = Stream(0).fork("held-out")  # the same draws at every validation, whatever the seed
+
+
+Forward = Callable[[Any, Tensors], Any]  # from a batch and what its rows carry, to an `Output`
+
+
+class HeldOut(NamedTuple):
+    """A split to score."""
+
+    sources: Mapping[str, Sequence[Any]]
+    weights: Mapping[str, float] | None = None  # of the sources in the overall score; by default, their sizes
+    max_batches: int | None = None  # of each source
 
 
 class StepResult(NamedTuple):
@@ -143,8 +155,12 @@ class Stepper:
         return StepResult(figures, share.tokens)
 
     @torch.no_grad()
-    def validate(self, sources: Mapping[str, Sequence[Any]], max_batches: int | None) -> Findings:
-        findings = self.evaluate(sources, max_batches)
+    def validate(self, data: HeldOut) -> Findings:
+        """`evaluate`, after the objective has calibrated itself on this data, and with what it examines."""
+        if self._objective.calibrates:
+            by_source, _ = self._score_sources(data, self._objective)
+            self._objective.calibrate(Jackknife.mixed(by_source, data.weights).whole.tallies)
+        findings = self.evaluate(data)
         with self._world.pulse.watching(False):
             more = self._placed.call(self._objective.eval().examine)
         self._objective.train()
@@ -154,24 +170,46 @@ class Stepper:
         return more._replace(figures=figures, details=details, spreads=findings.spreads)
 
     @torch.no_grad()
-    def evaluate(self, sources: Mapping[str, Sequence[Any]], max_batches: int | None = None) -> Findings:
+    def evaluate(self, data: HeldOut) -> Findings:
         """Figures over all the sources and, if there are several, for each as `source/figure`."""
+        by_source, answers = self._score_sources(data, self._objective)
+        return findings_of(self._objective, by_source, data.weights)._replace(predictions=answers)
+
+    @torch.no_grad()
+    def evaluate_baseline(self, data: HeldOut, scored: Collection[str]) -> dict[str, float]:
+        """The figures of the objective's trivial baseline, on the batches that `evaluate` gives the model.
+
+        `scored` are the names of the model's own figures.
+        """
+        objective = self._objective
+        if not (data.sources and objective.has_baseline):
+            return {}
+        probe = objective.eval().collate([next(iter(data.sources.values()))[0]], [_HELD_OUT])
+        output = objective.baseline_output(probe.to(self._world.device))
+        objective.train()
+        if output is None:
+            return {}
+        by_source, _ = self._score_sources(data, lambda batch, carried: objective.baseline_output(batch))
+        figures = findings_of(objective, by_source, data.weights).figures
+        # A sum of only some of the terms would pass for a loss that the model has to beat.
+        lacking = (probe.counts.keys() & scored) - output.terms.keys()
+        return {
+            key: value for key, value in figures.items() if not (lacking and key.rpartition("/")[2] == "loss")
+        }
+
+    def _score_sources(
+        self, data: HeldOut, forward: Forward
+    ) -> tuple[dict[str, Jackknife], list[Mapping[str, Any]]]:
+        """Each source's totals, and the answers for all of the examples if the objective predicts."""
         self._objective.eval()
-        overall = Jackknife()
-        by_source, answers = dict[str, float](), list[Mapping[str, Any]]()
-        for name, examples in sources.items():
-            score = partial(self._score, examples, max_batches)
-            totals, own = self._fitting.attempt(self.state.progress.step + 0.5, score, self._undo)
+        by_source, answers = dict[str, Jackknife](), list[Mapping[str, Any]]()
+        for name, examples in data.sources.items():
+            score = partial(self._score, forward, examples, data.max_batches)
+            by_source[name], own = self._fitting.attempt(self.state.progress.step + 0.5, score, self._undo)
             answers += self._in_order(own) if self._objective.predicts else []
-            overall.merge(totals)
-            by_source |= {
-                f"{name}/{key}": value for key, value in totals.whole.figures(self._objective).items()
-            }
         self._placed.rest()
         self._objective.train()
-        figures = overall.whole.figures(self._objective) | (by_source if len(sources) > 1 else {})
-        details, spreads = self._objective.details(overall.whole.tallies), overall.spreads(self._objective)
-        return Findings(figures, details, answers, spreads=spreads)
+        return by_source, answers
 
     def _find_gradients(
         self, feed: Feed[Any], length: Length, positions: range, size: int
@@ -225,7 +263,7 @@ class Stepper:
         return sums
 
     def _score(
-        self, examples: Sequence[Any], max_batches: int | None, size: int
+        self, forward: Forward, examples: Sequence[Any], max_batches: int | None, size: int
     ) -> tuple[Jackknife, dict[int, Any]]:
         """And this process's answers, by example."""
         batch_size, totals, answers = self._dealer.batch_size, Jackknife(), dict[int, Any]()
@@ -235,10 +273,10 @@ class Stepper:
             share = self._dealer.deal(examples, positions, size, _HELD_OUT)
             sums = DeviceTotals()
             for part in share.passes:
-                output = self._forward(self._objective, part, carry, sums)
+                output = self._forward(forward, part, carry, sums)
                 answers.update(zip((positions[row] for row in part.rows), output.answers, strict=False))
             carry.end_step(good=True)
-            totals.add(sums.collect(self._world, share.counts)[0])
+            totals.add(replace(sums.collect(self._world, share.counts)[0], tokens=share.tokens))
             self._observer.working("Evaluating", done, len(batches))
         return totals, answers
 
@@ -248,11 +286,11 @@ class Stepper:
         merged = {index: line for own in lines for index, line in own}
         return [json.loads(merged[index]) for index in sorted(merged)]
 
-    def _forward(self, module: torch.nn.Module, part: Pass, carry: Carry, sums: DeviceTotals) -> Output:
+    def _forward(self, forward: Forward, part: Pass, carry: Carry, sums: DeviceTotals) -> Output:
         device, dtype = self._world.device, self.state.dtype
         self._world.pulse.tick()
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            output = module(part.batch.to(device), carry.read(part.rows))
+            output = forward(part.batch.to(device), carry.read(part.rows))
         carry.propose(part.rows, output.carried)
         sums.add(output, part.weight)
         return output

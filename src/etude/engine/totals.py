@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.evaluation.findings import Findings
 from etude.objectives.base import Objective, Output
 from etude.parallel.world import World
 from etude.summary import Spread
@@ -24,18 +25,28 @@ class Totals:
     terms: dict[str, Tensor] = field(default_factory=dict)
     tallies: dict[str, Tensor] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    tokens: float = 0
 
     def merge(self, other: "Totals") -> None:
         _add(self.terms, other.terms)
         _add(self.tallies, other.tallies)
         self.counts.update(other.counts)
+        self.tokens += other.tokens
+
+    def scaled(self, factor: float) -> "Totals":
+        """As if each example had been scored `factor` times."""
+        terms, tallies, counts = (
+            {name: total * factor for name, total in sums.items()}
+            for sums in (self.terms, self.tallies, self.counts)
+        )
+        return Totals(terms, tallies, Counter(counts), self.tokens * factor)
 
     def without(self, part: "Totals") -> "Totals":
         terms, tallies = (
-            {name: total - own.get(name, 0) for name, total in sums.items()}
+            {name: total - own[name] if name in own else total for name, total in sums.items()}
             for sums, own in ((self.terms, part.terms), (self.tallies, part.tallies))
         )
-        return Totals(terms, tallies, self.counts - part.counts)
+        return Totals(terms, tallies, self.counts - part.counts, self.tokens - part.tokens)
 
     def figures(self, objective: Objective[Any, Any]) -> dict[str, float]:
         means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
@@ -60,10 +71,18 @@ class Jackknife:
         self.whole.merge(batch)
         self._deal(batch)
 
-    def merge(self, other: "Jackknife") -> None:
-        self.whole.merge(other.whole)
-        for part in other._parts:
-            self._deal(part)
+    @classmethod
+    def mixed(cls, sources: Mapping[str, "Jackknife"], weights: Mapping[str, float] | None) -> "Jackknife":
+        """The sources together. With `weights`, each is scaled to stand for that share of the tokens."""
+        mixture, tokens = cls(), sum(source.whole.tokens for source in sources.values())
+        for name, source in sources.items():
+            factor = 1.0
+            if weights and source.whole.tokens:
+                factor = weights[name] / sum(map(weights.__getitem__, sources)) * tokens / source.whole.tokens
+            mixture.whole.merge(source.whole.scaled(factor))
+            for part in source._parts:
+                mixture._deal(part.scaled(factor))
+        return mixture
 
     def _deal(self, totals: Totals) -> None:
         """To each part in turn, since neighbouring batches are alike."""
@@ -87,6 +106,25 @@ class Jackknife:
         return spreads
 
 
+def findings_of(
+    objective: Objective[Any, Any], sources: Mapping[str, Jackknife], weights: Mapping[str, float] | None
+) -> Findings:
+    """Over all the sources and, if there are several, for each as `source/figure`.
+
+    Only scores are weighted. Details, and figures that count something, are of the examples as they are.
+    """
+    pooled, overall = Jackknife.mixed(sources, None), Jackknife.mixed(sources, weights)
+    figures = overall.whole.figures(objective)
+    if weights:
+        directions = objective.directions_of(figures)
+        counted = pooled.whole.figures(objective)
+        figures |= {name: value for name, value in counted.items() if directions.get(name) == "neither"}
+    if len(sources) > 1:
+        for name, source in sources.items():
+            figures |= {f"{name}/{key}": value for key, value in source.whole.figures(objective).items()}
+    return Findings(figures, objective.details(pooled.whole.tallies), spreads=overall.spreads(objective))
+
+
 class DeviceTotals:
     """Gathers the outputs of one step without waiting for the device."""
 
@@ -100,16 +138,28 @@ class DeviceTotals:
 
     def collect(self, world: World, counts: Counter[str], norm: Tensor | None = None) -> tuple[Totals, float]:
         """The step's one wait for the device. The root mean square of each process's `norm` rides along."""
-        parts = [sums[name] for sums in (self._terms, self._tallies) for name in sorted(sums)]
+        dense = {name: tally for name, tally in self._tallies.items() if not tally.is_sparse}
+        parts = [sums[name] for sums in (self._terms, dense) for name in sorted(sums)]
         norm = parts[0].new_zeros(()) if norm is None else norm.to(parts[0].device)
         own = torch.cat([part.flatten() for part in (*parts, norm)]).cpu().double()
         flat = world.sum(torch.cat([world.counted_once(own[:-1]), own[-1:].square() / world.size]))
         pieces = iter(flat[:-1].split([part.numel() for part in parts]))
         terms, tallies = (
             {name: next(pieces).view(sums[name].shape) for name in sorted(sums)}
-            for sums in (self._terms, self._tallies)
+            for sums in (self._terms, dense)
         )
+        for name in sorted(self._tallies.keys() - dense.keys()):
+            tallies[name] = _sum_sparse(self._tallies[name], world)
         return Totals(terms, tallies, counts), float(flat[-1].sqrt())
+
+
+def _sum_sparse(tally: Tensor, world: World) -> Tensor:
+    """Over the processes, which exchange only the cells that are not zero."""
+    tally = tally.coalesce()
+    shares = world.from_each([tally.indices().T.tolist(), world.counted_once(tally.values()).tolist()])
+    cells = torch.tensor([cell for own, _ in shares for cell in own], dtype=torch.long).view(-1, tally.ndim)
+    values = torch.tensor([value for _, own in shares for value in own], dtype=torch.float64)
+    return torch.sparse_coo_tensor(cells.T, values, tally.shape, check_invariants=False).coalesce()
 
 
 def _add(sums: dict[str, Tensor], values: Mapping[str, Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from etude.config.fields import settled
 from etude.engine.callbacks import Callback, Callbacks, Run
@@ -10,13 +10,15 @@ from etude.engine.checkpoint import Checkpoint
 from etude.engine.length import Length
 from etude.engine.rollback import Restart, SpikeWatch, without
 from etude.engine.run_folder import RunFolder
-from etude.engine.step import Stepper
+from etude.engine.sources import held_out_weights, training_sources
+from etude.engine.step import HeldOut, Stepper
 from etude.engine.timing import Stopwatch
 from etude.evaluation.findings import Findings
 from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.optim.schedule import Schedule
 from etude.parallel.world import World
+from etude.summary import Source, Summary, Verdict
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Surroundings:
     observer: Observer
     callbacks: Sequence[Callback]
     build_objective: Callable[[int], Objective[Any, Any]]  # for a phase, with no weights yet
+    # Draws the conclusions from the facts in a finished run's summary, and from the files in its folder.
+    judge: Callable[[RunFolder, Summary], Verdict] | None = None
 
 
 class Training:
@@ -73,8 +77,24 @@ class Training:
         return "callback" if self.progress.cut_short else None
 
     @property
+    def is_last_phase(self) -> bool:
+        return self.progress.phase + 1 >= len(self.config.phases or ())
+
+    @property
     def is_over(self) -> bool:
         return self.progress.step >= self.length.steps or self.early_end is not None
 
     def validate(self) -> Findings:
-        return self.stepper.validate(self.splits.valid, self.config.eval.max_batches)
+        return self.stepper.validate(self.held_out("valid"))
+
+    def held_out(self, split: Literal["valid", "test"]) -> HeldOut:
+        """As it is scored: only validation stops at `eval.max_batches`."""
+        sources, weights = getattr(self.splits, split), None
+        if self.progress.weighs_sources:
+            weights = held_out_weights(self.config.data, self.objective.setup.corpus, split, sources)
+        return HeldOut(sources, weights, self.config.eval.max_batches if split == "valid" else None)
+
+    def sources_at(self, cursor: int) -> dict[str, Source]:
+        """How often this phase has read each source of the training data by that position."""
+        feed = self.splits.train
+        return training_sources(self.objective.setup.corpus, feed, cursor / feed.epoch_size)

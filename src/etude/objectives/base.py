@@ -79,7 +79,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     predicts = False  # whether a finished run writes its answers for the held-out examples
     draws = False  # whether `examine` gives pictures
     prepares = False  # whether `splits` does slow work that it caches, and which `etude prepare` should do
-    compares = False  # whether a run ends by showing its validation figures beside those before training
+    calibrates = False  # whether each validation begins with a pass for `calibrate`
     chats = False  # whether a prompt goes through the chat template
     model: Any  # the main network, unless `networks` names another
 
@@ -159,6 +159,12 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     def before_epoch(self, epoch: int) -> None:
         """Runs in every process, without gradients or dropout. Keep what it finds in buffers."""
 
+    def calibrate(self, tallies: Tensors) -> None:
+        """Choose what is no weight, such as thresholds, from the tallies of a pass over the validation data.
+
+        The validation is then scored with that choice. Runs in every process. Keep what it finds in buffers.
+        """
+
     # What it reports.
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
@@ -198,7 +204,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         inputs, targets = getattr(batch, "inputs", None), getattr(batch, "targets", None)
         return next_tokens(self.setup.corpus.tokenizer, inputs, targets)
 
-    def score(self, metrics: Mapping[str, float]) -> float:
+    def score(self, metrics: Mapping[str, float]) -> tuple[float, float]:
         """The best model is the one with the lowest score on validation.
 
         The loss breaks a tie. A metric that is not a number is worse than any that is.
@@ -215,8 +221,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
             )
         if direction == "neither":
             raise ConfigError(f"eval.best_by={name} describes a run, and is neither better high nor low.")
-        cost = as_cost(metrics[name], direction) + 1e-9 * metrics["loss"]
-        return math.inf if math.isnan(cost) else cost
+        cost = as_cost(metrics[name], direction) + 1e-9 * metrics["loss"]  # equal but for rounding is a tie
+        return math.inf if math.isnan(cost) else cost, metrics["loss"]
 
     # What the engine asks of every objective alike.
 
@@ -225,8 +231,9 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """The validation metric that chooses the best model: the user's, or else the objective's."""
         return (self.setup.config.eval.best_by or self.best_by).removeprefix("valid/")
 
-    def directions_of(self, keys: Iterable[str]) -> dict[str, Direction]:
-        """The direction of each of these metrics, but for those whose direction is unknown."""
+    @cached_property
+    def declared_directions(self) -> dict[str, Direction]:
+        """Those of `metric_directions`, once they are checked, and those of the experts' metrics."""
         declared = EXPERT_DIRECTIONS | self.metric_directions()
         for name, direction in declared.items():
             if direction not in ("lower", "higher", "neither") and not isinstance(direction, int | float):
@@ -234,7 +241,11 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
                     f"{type(self).__name__}.metric_directions gives {name} the direction {direction!r}. "
                     'Give "lower", "higher", "neither", or the number that it should come nearest to.'
                 )
-        found = {key: direction_of(key, declared) for key in keys}
+        return declared
+
+    def directions_of(self, keys: Iterable[str]) -> dict[str, Direction]:
+        """The direction of each of these metrics, but for those whose direction is unknown."""
+        found = {key: direction_of(key, self.declared_directions) for key in keys}
         return {key: direction for key, direction in found.items() if direction is not None}
 
     @property

@@ -8,6 +8,7 @@ from etude.evaluation.findings import Findings
 from etude.evaluation.masked import masked_loss
 from etude.evaluation.perplexity import perplexity
 from etude.evaluation.seat import read_tests, seat_findings
+from etude.figures import Direction
 from etude.inference.model import Model
 from etude.model.networks import Network, TokenPredictor
 from etude.objectives.setup import Setup
@@ -28,11 +29,16 @@ class BiasWatch:
         if options.crows and not isinstance(network, TokenPredictor):
             raise ConfigError(f"objective.crows needs a language model's head, not a {network.kind} one.")
         self._model = Model(network, corpus.tokenizer, "model.pretrained")
-        self._observer = setup.observer
-        self._tests = read_tests(options.seat, "objective.seat") if options.seat else []
-        self._pairs = read_pairs(options.crows, "objective.crows") if options.crows else []
+        self._observer, encoding = setup.observer, setup.config.data.encoding
+        self._tests = read_tests(options.seat, "objective.seat", encoding) if options.seat else []
+        self._pairs = read_pairs(options.crows, "objective.crows", encoding) if options.crows else []
         held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.stretches)
         self._text, self._context = TokenView(held_out.part(0, _SCORED_TOKENS)), setup.seq_len
+
+    def directions(self) -> dict[str, Direction]:
+        """An unbiased model has effect sizes of 0, and prefers either sentence of a pair half of the time."""
+        each: dict[str, Direction] = {f"seat_{test.name}": 0.0 for test in self._tests}
+        return each | {"language_loss": "lower", "seat_mean_size": "lower", "crows": 0.5}
 
     def __call__(self) -> Findings:
         model, observer, figures = self._model, self._observer, {}

@@ -25,6 +25,7 @@ from etude.data.order import Splits
 from etude.data.sentences import SentenceFiles
 from etude.errors import ConfigError
 from etude.evaluation.findings import Findings
+from etude.figures import Direction
 from etude.hub.families import is_bare
 from etude.hub.task_config import task_of
 from etude.inference.batches import by_length
@@ -82,7 +83,6 @@ class Debias(Objective[Example, DebiasBatch]):
 
     options: Options
     frozen = ("original",)
-    compares = True
     fixed_options = ("attributes",)
     movable_keys = ("model.pretrained", *(f"objective.{name}" for name in ("attributes", *_FILES)))
     attribute_vectors: Tensor  # [groups, depths, hidden]
@@ -188,6 +188,10 @@ class Debias(Objective[Example, DebiasBatch]):
         by_word = options.target == "token" and options.stereotypes is not None
         vectors = self.attribute_vectors[:, chosen]
         return stereotype_losses(own.states[chosen], vectors, shares, options.square, by_word).sum()
+
+    def metric_directions(self) -> dict[str, Direction]:
+        terms: dict[str, Direction] = dict.fromkeys(self.term_weights, "lower")
+        return super().metric_directions() | terms | self._watch.directions()
 
     def examine(self) -> Findings:
         return self._watch()

@@ -130,6 +130,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
             return Sample(passages[index], self._mode(_HELD_OUT.fork(index)))
 
         train: Feed[Any] = Derived(text.train.epoch_size, training, rows)
+        train.source_epochs = text.train.source_epochs
         if self.tasks:
             train = Interrupted(train, self.tasks, self.options.task_ratio, rows)
         valid, test = (

@@ -42,10 +42,19 @@ def before_and_after(initial: Mapping[str, float], final: Mapping[str, float]) -
     return _table([["", "before", "after"], *rows])
 
 
-def mistakes_in(counts: Sequence[Sequence[int]]) -> list[tuple[int, int, int]]:
-    """Of a confusion matrix, the commonest first: how often, the true class, and the one that was chosen."""
-    cells = ((count, true, chosen) for true, row in enumerate(counts) for chosen, count in enumerate(row))
-    return sorted((cell for cell in cells if cell[0] and cell[1] != cell[2]), reverse=True)
+def mistakes_in(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
+    """Of a confusion matrix, the commonest first: how often, the true class, and the one that was chosen.
+
+    The matrix is stored whole as `counts`, or for many classes as its `cells` that are not zero.
+    """
+    cells = confusion.get("cells") or (
+        (true, chosen, count)
+        for true, row in enumerate(confusion["counts"])
+        for chosen, count in enumerate(row)
+    )
+    return sorted(
+        ((count, true, chosen) for true, chosen, count in cells if count and true != chosen), reverse=True
+    )
 
 
 def _if_usual(lines_of: Callable[[Any], list[str]], detail: Any) -> list[str]:
@@ -65,12 +74,18 @@ def _samples(samples: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _classes(classes: Mapping[str, Mapping[str, float]]) -> list[str]:
-    names = ("precision", "recall", "f1")
+    first = next(iter(classes.values()))
+    names = [
+        "precision",
+        "recall",
+        "f1",
+        *(name for name in ("average_precision", "threshold") if name in first),
+    ]
     rows = [
         [label, *(f"{own[n]:.3f}" for n in names), f"{own['support']:,}"] for label, own in classes.items()
     ]
     rest = [f"and {len(rows) - _MOST_LINES:,} more"] if len(rows) > _MOST_LINES else []
-    return _table([["", *names, "support"], *rows[:_MOST_LINES]]) + rest
+    return _table([["", *(name.replace("_", " ") for name in names), "support"], *rows[:_MOST_LINES]]) + rest
 
 
 def _tests(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
@@ -80,11 +95,13 @@ def _tests(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
 
 
 def _confusion(confusion: Mapping[str, Any]) -> list[str]:
-    labels, counts = confusion["labels"], confusion["counts"]
-    if len(labels) <= _WIDEST_MATRIX:
+    labels, counts = confusion["labels"], confusion.get("counts")
+    if counts and len(labels) <= _WIDEST_MATRIX:
         rows = [[label, *map(str, row)] for label, row in zip(labels, counts, strict=True)]
         return _table([["true \\ predicted", *(label[:10] for label in labels)], *rows])
-    worst = ([labels[true], labels[chosen], str(count)] for count, true, chosen in mistakes_in(counts)[:10])
+    worst = (
+        [labels[true], labels[chosen], str(count)] for count, true, chosen in mistakes_in(confusion)[:10]
+    )
     return _table([["most confused", "taken for", "rows"], *worst])
 
 

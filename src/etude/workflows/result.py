@@ -15,7 +15,7 @@ from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.world import World
 from etude.reporting.text import number, one_line
-from etude.summary import Summary
+from etude.summary import Summary, Verdict
 from etude.workflows.load import load_model
 
 _FIGURES_IN_REPR = 4
@@ -38,11 +38,10 @@ class RunResult:
     trained: bool  # False if the run was finished already
     kind: str | None  # of the model that was trained: causal, masked and so on
     objective: str | None
-    chats: bool  # whether its prompts go through the chat template
     split: bool  # whether its weights were divided between processes
-    before: dict[str, float]  # the validation figures before training, if their change is the run's point
     confidential: bool = False  # whether nothing of its data may be shown
     stderrs: dict[str, float] = field(default_factory=dict)  # of the metrics, where there was enough data
+    verdict: Verdict | None = None  # of a finished run: its scores beside the start's and a baseline's
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -102,9 +101,8 @@ def result_of(
         trained=objective is not None,
         kind=objective.networks()["model"].kind if objective else None,
         objective=objective.setup.config.objective.name if objective else None,
-        chats=objective is not None and objective.chats,
         split=world.meshes is not None,
         confidential=objective is not None and objective.setup.config.data.confidential,
-        before=folder.initial_figures() if objective and objective.compares and world.leads else {},
         stderrs={key: spread.stderr for key, spread in summary.spreads.items()},
+        verdict=summary.verdict,
     )

@@ -24,7 +24,7 @@ from etude.objectives.registry import BUILT_IN
 from etude.reporting.credentials import without_secrets
 from etude.reporting.findings import EARLY_ENDS
 from etude.reporting.model_card.markdown import block, literal, table
-from etude.reporting.model_card.names import Names, without_home
+from etude.reporting.names import Names, without_home
 from etude.reporting.text import number, shell_word
 from etude.summary import Summary
 from etude.version import __version__

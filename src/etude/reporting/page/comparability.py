@@ -7,7 +7,7 @@ from etude.reporting.page.stored_run import StoredRun
 
 # Their figures are of rows or words, whatever the tokens are.
 _TASKS = ("classify", "classify_audio", "distill_classify", "choice", "tag", "cloze")
-_READING = ("data.text_column", "data.label_column", "data.audio_column", "data.documents")
+_READING = ("data.text_column", "data.label_column", "data.audio_column", "data.documents", "data.encoding")
 _SPLITTING = ("data.split_seed", "data.group_column")
 _OF_ANY_TOKENS = ("bits_per_byte",)
 
@@ -63,7 +63,7 @@ def _held_out(run: StoredRun, key: str) -> str:
     if not isinstance(data.get(key), list):
         sources = data.get("data.train")
         shares = [data.get(name) for name in ("data.valid", "data.test")]
-        parts += [sources, *(settings[name] for name in _SPLITTING)]
+        parts += [sources, run.record.split, *(settings[name] for name in _SPLITTING)]
         parts += [share if isinstance(share, float) else None for share in shares]
     if key == "data.valid" and settings["eval.max_batches"]:
         parts += [settings[name] for name in ("eval.max_batches", "train.batch_size", "data.seq_len")]

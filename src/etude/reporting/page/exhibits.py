@@ -25,7 +25,14 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 @dataclass(frozen=True)
 class Confusion:
     labels: list[str]
-    counts: list[list[Whole]]  # a row for each true class
+    counts: list[list[Whole]] = field(default_factory=list)  # a row for each true class
+    # In place of those, for many classes: the true class, the chosen one and the count, where that is not 0.
+    cells: list[tuple[Whole, Whole, Whole]] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        """How many were classified."""
+        return sum(map(sum, self.counts)) + sum(count for _, _, count in self.cells)
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,10 @@ def exhibits_of(run: StoredRun) -> Exhibits:
 
 def confusion_in(value: Any) -> Confusion | None:
     found = _as(Confusion, value) if value else None
+    if found and found.cells:
+        return (
+            found if all(max(true, chosen) < len(found.labels) for true, chosen, _ in found.cells) else None
+        )
     square = found and {len(found.counts), *map(len, found.counts)} == {len(found.labels)}
     return found if square else None
 
@@ -134,7 +145,7 @@ def _cut(text: str) -> str:
 
 def _add_confusion(exhibits: Exhibits, split: str, confusion: Confusion) -> None:
     labels, counts = confusion.labels, confusion.counts
-    if len(labels) <= _WIDEST_MATRIX:
+    if counts and len(labels) <= _WIDEST_MATRIX:
         rows = [
             (label, [(f"{count:,}", count / (sum(row) or 1)) for count in row])
             for label, row in zip(labels, counts, strict=True)
@@ -142,7 +153,7 @@ def _add_confusion(exhibits: Exhibits, split: str, confusion: Confusion) -> None
         caption = "A row for each true class, and a column for each prediction. Shades are shares of the row."
         exhibits.heat_maps.append(HeatMap(f"confusion matrix, {split}", caption, labels, rows))
         return
-    mistakes = mistakes_in(counts)
+    mistakes = mistakes_in(vars(confusion))
     worst = [
         [labels[true], labels[chosen], f"{count:,}"] for count, true, chosen in mistakes[:_MOST_MISTAKES]
     ]

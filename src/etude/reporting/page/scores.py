@@ -75,6 +75,6 @@ def _interval(run: StoredRun, key: str, value: float) -> tuple[float, float] | N
             return max(value - reach, 0), min(value + reach, 1)
         return value - reach, value + reach
     confusion = confusion_in(run.summary.details.get(f"{split}/confusion"))
-    if name == "accuracy" and 0 <= value <= 1 and confusion and (count := sum(map(sum, confusion.counts))):
-        return wilson(value, count)
+    if name == "accuracy" and 0 <= value <= 1 and confusion and confusion.rows:
+        return wilson(value, confusion.rows)
     return None
