@@ -20,8 +20,13 @@ def command(
         ),
     ] = "hf",
     dtype: Annotated[
-        str, typer.Option(metavar="fp32|bf16|fp16", help="The precision of the weights.")
-    ] = "fp32",
+        str | None,
+        typer.Option(
+            metavar="fp32|bf16|fp16",
+            help="The precision of the weights. By default that of the model, or of the base that it was "
+            "trained from; for peft and onnx, fp32.",
+        ),
+    ] = None,
     shape: Annotated[
         str | None,
         typer.Option(

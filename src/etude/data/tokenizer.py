@@ -18,7 +18,7 @@ from etude.json_files import read_json, to_json
 END_OF_TEXT = "<|endoftext|>"
 PIPELINE_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
-_TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FILE = "chat_template.jinja"
 STOP_IDS = "etude_stop_ids"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
 
@@ -36,8 +36,8 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         settings = read_json(folder / SETTINGS_FILE, ModelError)
-        if (folder / _TEMPLATE_FILE).is_file():
-            settings["chat_template"] = (folder / _TEMPLATE_FILE).read_text(encoding="utf-8-sig")
+        if (folder / TEMPLATE_FILE).is_file():
+            settings["chat_template"] = (folder / TEMPLATE_FILE).read_text(encoding="utf-8-sig")
         return cls.from_file(folder / PIPELINE_FILE, settings)
 
     @classmethod

@@ -1,18 +1,17 @@
 """Any other causal or masked `transformers` architecture, run padded and with its own head."""
 
-import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from etude.errors import ModelError
-from etude.hub.adapter_config import adapted_architecture, explaining_failure, their_config
+from etude.hub.adapter_config import adapted_architecture, explaining_failure
+from etude.hub.adapter_loading import Loading, new_model, saved_model
+from etude.hub.segment_groups import groups_of, in_batch_order
 from etude.hub.task_config import CLASS_ENDINGS
-from etude.hub.tensor_files import LazyTensor, open_weights
 from etude.model.inputs import Inputs
 from etude.model.labellers import Labeller
 from etude.model.layout import Layout, select
@@ -22,13 +21,12 @@ from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 from etude.model.transformer import Trace
 from etude.ops.cross_entropy import TokenLoss, cross_entropy
 
-# What `transformers` may make beyond a folder's weights: a new head; masks and tables of positions.
-_SPARE_PARAMETERS = 2**24
-_SPARE_BUFFERS = 2**28
+# From the padded arguments of a `transformers` model to some of its results, each [rows, width, ...].
+_Pass = Callable[[dict[str, Any]], Sequence[Tensor]]
 
 
 class Adapter(Network):
-    """It cannot keep packed documents apart, and has no key-value cache."""
+    """It gives each packed document a row of its own, and has no key-value cache."""
 
     def __init__(self, model: Any, kind: str) -> None:
         super().__init__()
@@ -37,41 +35,32 @@ class Adapter(Network):
 
     @staticmethod
     def from_config(config: Mapping[str, Any], kind: str) -> "Adapter":
+        model = new_model(config, kind)
         with explaining_failure():
-            theirs = their_config(config)
-            return _wrapped(_auto_class(kind, theirs).from_config(theirs, dtype=torch.float32), kind)
+            return _wrapped(model, kind)
 
     @staticmethod
-    def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["Adapter", list[str]]:
-        """With the names of the weights that the folder lacks, or has for other labels."""
-        check_size(config, kind, open_weights(folder))
-        with explaining_failure():
-            theirs = their_config(config)
-            model, loading = _auto_class(kind, theirs).from_pretrained(
-                folder,
-                config=theirs,
-                dtype=torch.float32,
-                output_loading_info=True,
-                ignore_mismatched_sizes=kind in TASK_KINDS,
-                trust_remote_code=False,
-            )
-        _check_depth(model, loading["unexpected_keys"])
-        for parameter in model.parameters():
-            # A view of the file is aligned otherwise, which changes rounding.
-            parameter.data = parameter.data.clone()
-        return _wrapped(model, kind), sorted(
-            [*loading["missing_keys"], *(m[0] for m in loading["mismatched_keys"])]
-        )
+    def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["Adapter", Loading]:
+        model, loading = saved_model(folder, config, kind)
+        return _wrapped(model, kind), loading
 
     @property
     def body(self) -> nn.Module:
         return self.model.base_model
 
     @property
+    def text_model(self) -> nn.Module:
+        """The body without its parts for images or sound: the innermost model that has the token table."""
+        from transformers import PreTrainedModel
+
+        if self.model.config.get_text_config() is self.model.config:
+            return self.body
+        models = [module for module in self.model.modules() if isinstance(module, PreTrainedModel)]
+        return [model for model in models if self.token_table in model.modules()][-1]
+
+    @property
     def blocks(self) -> list[nn.Module]:
-        return list(
-            next((module for module in self.model.modules() if isinstance(module, nn.ModuleList)), ())
-        )
+        return list(next((each for each in self.text_model.modules() if isinstance(each, nn.ModuleList)), ()))
 
     @property
     def token_table(self) -> nn.Module:
@@ -80,20 +69,38 @@ class Adapter(Network):
     def repeated_blocks(self) -> Iterable[nn.Module]:
         return self.blocks
 
+    def freeze_other_modalities(self) -> None:
+        """Text gives no gradient to a vision or audio tower, and weight decay alone would wear it away."""
+        if (text := self.text_model) is not self.body:
+            head = self._output_layer()
+            trained = {*text.parameters(), *(head.parameters() if head else ())}
+            for parameter in set(self.model.parameters()) - trained:
+                parameter.requires_grad_(False)
+
     def states(self, inputs: Inputs, depth: int) -> Tensor:
-        return inputs.layout.unpad(self._padded_states(inputs)[depth])
+        def run(arguments: dict[str, Any]) -> list[Tensor]:
+            return [self._hidden_states(arguments)[depth]]
+
+        return self._by_token(run, inputs.tokens, inputs.layout, inputs.types)[0]
 
     def traced(self, inputs: Inputs, trace: Trace) -> Trace:
-        trace.states += map(inputs.layout.unpad, self._padded_states(inputs))
+        trace.states += self._by_token(self._hidden_states, inputs.tokens, inputs.layout, inputs.types)
         return trace
 
     def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
-        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
-        result = self._run(arguments, output_hidden_states=trace is not None)
+        def run(arguments: dict[str, Any]) -> list[Tensor]:
+            result = self._run(arguments, output_hidden_states=trace is not None)
+            return [result.logits, *(result.hidden_states if trace else ())]
+
+        if self.kind in (CLASSIFICATION, CHOICE):  # a row is one example, with one result
+            logits, *padded = run(self._padded(inputs.tokens, inputs.layout, inputs.types))
+            states = list(map(inputs.layout.unpad, padded))
+        else:
+            logits, *states = self._by_token(run, inputs.tokens, inputs.layout, inputs.types)
+            logits = select(logits, inputs.read)
         if trace:
-            trace.states += map(inputs.layout.unpad, result.hidden_states)
-        by_row = self.kind in (CLASSIFICATION, CHOICE)
-        return Outputs(result.logits if by_row else select(inputs.layout.unpad(result.logits), inputs.read))
+            trace.states += states
+        return Outputs(logits)
 
     def padded_outputs(self, **arguments: Tensor) -> Tensor:
         """For a graph that serves it: a task's logits, or else the last hidden states."""
@@ -101,9 +108,33 @@ class Adapter(Network):
             return self.body(**arguments).last_hidden_state
         return self._run(arguments).logits * self.task.scale + self.task.shift
 
-    def _padded_states(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        arguments = self._padded(inputs.tokens, inputs.layout, inputs.types)
+    def _hidden_states(self, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
         return self.body(**arguments, output_hidden_states=True).hidden_states
+
+    def _by_token(self, run: _Pass, tokens: Tensor, layout: Layout, types: Tensor | None) -> list[Tensor]:
+        """Each result of `run` as [tokens, ...], with no document seeing another."""
+        groups, results = groups_of(layout), []
+        for rows, places in groups:
+            arguments = self._padded(
+                select(tokens, places), rows, None if types is None else select(types, places)
+            )
+            results.append([rows.unpad(result) for result in run(arguments)])
+        joined = [in_batch_order(groups, list(parts)) for parts in zip(*results, strict=True)]
+        for _ in range(self._most_passes(len(groups), tokens.device) - len(groups)):
+            # It adds nothing, but takes part in the forward and backward collectives of the others' pass.
+            idle = run(
+                {name: each[:1] if isinstance(each, Tensor) else each for name, each in arguments.items()}
+            )
+            joined = [real + result[:0].sum() for real, result in zip(joined, idle, strict=True)]
+        return joined
+
+    def _most_passes(self, passes: int, device: torch.device) -> int:
+        """Sharded blocks gather their weights in each pass, so every rank must make as many as any does."""
+        if not (dist.is_initialized() and any(hasattr(block, "reshard") for block in self.blocks[:1])):
+            return passes
+        most = torch.tensor(passes, device=device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        return int(most)
 
     def _run(self, arguments: Mapping[str, Any], **options: Any) -> Any:
         if type(self.model).__name__.endswith(CLASS_ENDINGS[CHOICE]):
@@ -125,11 +156,14 @@ class Adapter(Network):
 
     def _describe(self) -> None:
         self.architecture = adapted_architecture(self.model.config.to_dict())
-        if output := self.output_layer if isinstance(self, Labeller) else self.model.get_output_embeddings():
+        if output := self._output_layer():
             output.is_output = True
 
+    def _output_layer(self) -> Any:
+        return self.output_layer if isinstance(self, Labeller) else self.model.get_output_embeddings()
+
     def _padded(self, tokens: Tensor, layout: Layout, types: Tensor | None = None) -> dict[str, Any]:
-        config, real = self.model.config, layout.pad(torch.ones_like(tokens))
+        config, real = self.model.config.get_text_config(), layout.pad(torch.ones_like(tokens))
         padded = layout.pad(tokens).masked_fill(real == 0, getattr(config, "pad_token_id", 0) or 0)
         arguments: dict[str, Any] = {"input_ids": padded, "attention_mask": real}
         if types is not None and getattr(config, "type_vocab_size", 0) > 1:
@@ -139,7 +173,8 @@ class Adapter(Network):
 
 class _AdaptedPredictor(Adapter, TokenPredictor):
     def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
-        return select(layout.unpad(self.model(**self._padded(tokens, layout)).logits), scored)
+        [logits] = self._by_token(lambda arguments: [self.model(**arguments).logits], tokens, layout, None)
+        return select(logits, scored)
 
     def loss(
         self,
@@ -160,46 +195,7 @@ class _AdaptedLabeller(Adapter, Labeller):
         return [layer for name, layer in layers if isinstance(layer, nn.Linear) and ".lora." not in name][-1]
 
 
-def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
-    """`transformers` makes all that a config describes, and only then says what the weights lacked."""
-    with explaining_failure(), torch.device("meta"), torch.random.fork_rng([]):
-        theirs = their_config(config)
-        model = _auto_class(kind, theirs).from_config(theirs)
-    saved = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    parameters, buffers = (sum(map(Tensor.numel, own)) for own in (model.parameters(), model.buffers()))
-    # A language model's head may be as large as all the rest, and quantised weights lie several to a value.
-    factor = 32 if config.get("quantization_config") else 2
-    if parameters > factor * saved + _SPARE_PARAMETERS or buffers > saved + _SPARE_BUFFERS:
-        raise ModelError(
-            f"Its config implies {parameters + buffers:,} values, but the weights have {saved:,}."
-        )
-
-
-def _check_depth(model: Any, unused: Iterable[str]) -> None:
-    """A config with too few layers would silently give the lower part of the model."""
-    lists = {
-        name: len(own) for name, own in model.base_model.named_modules() if isinstance(own, nn.ModuleList)
-    }
-    for name in sorted(unused):
-        found = re.match(r"(.+?)\.(\d{1,9})\.", name.removeprefix(f"{model.base_model_prefix}."))
-        if found and found[1] in lists:
-            spare = getattr(model.config, "num_nextn_predict_layers", 0)  # which are never run
-            if int(found[2]) >= lists[found[1]] + (spare if isinstance(spare, int) else 0):
-                raise ModelError(
-                    f"The weights have {name}, but config.json gives only {lists[found[1]]} layers."
-                )
-
-
 def _wrapped(model: Any, kind: str) -> Adapter:
     if kind == OwnNetwork.kind:
         return Adapter(model, kind)
     return _AdaptedLabeller(model, kind) if kind in TASK_KINDS else _AdaptedPredictor(model, kind)
-
-
-def _auto_class(kind: str, config: Any) -> Any:
-    import transformers
-
-    if kind == CHOICE and type(config) not in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING:
-        kind = CLASSIFICATION
-    endings = {"causal": "ForCausalLM", OwnNetwork.kind: "", **CLASS_ENDINGS}
-    return getattr(transformers, "AutoModel" + endings.get(kind, "ForMaskedLM"))

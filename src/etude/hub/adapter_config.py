@@ -14,6 +14,7 @@ from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
 
 ADAPTER = "adapter"
+INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's
 _DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
 
 
@@ -24,9 +25,20 @@ def language_kind(config: Mapping[str, Any]) -> str:
     classes, model_type = config.get("architectures") or (), config.get("model_type")
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
     masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(model_type)
+    if is_multimodal(config):
+        return "causal"
     if config.get("is_encoder_decoder") or not (causal or masked):
         raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
     return "causal" if causal and (not masked or causal in classes or config.get("is_decoder")) else "masked"
+
+
+def is_multimodal(config: Mapping[str, Any]) -> bool:
+    """Whether it was saved as a causal language model that also reads images."""
+    if "text_config" not in config or config.get("is_encoder_decoder"):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as classes
+
+    return config.get("architectures") == [classes.get(config.get("model_type"))]
 
 
 def adapted_architecture(config: Mapping[str, Any]) -> Architecture:
@@ -63,10 +75,11 @@ def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: fl
     """Architectures name these fields as they please, but recognisably."""
     with explaining_failure():
         full = their_config(config).to_dict()
-    for name, value in full.items():
+    text = full.get("text_config") or full  # only that part of a multimodal model trains
+    for name, value in text.items():
         wanted = attention if name.startswith(("attention", "attn")) else dropout
         if wanted is not None and isinstance(value, float | int) and _DROPOUT_FIELD.fullmatch(name):
-            full[name] = wanted
+            text[name] = wanted
     return full
 
 
@@ -76,8 +89,13 @@ def their_config(config: Mapping[str, Any]) -> Any:
     for name, value in config.items():
         if name.endswith(("_implementation", "_implementation_internal")) and "/" in str(value):
             raise ModelError(f"{name} names code on the hub, which is never run. Remove that field.")
-    # It may name any file as the weights.
-    kept = {name: value for name, value in config.items() if name != "transformers_weights"}
+    kept = {
+        name: value
+        for name, value in config.items()
+        if name not in (INHERITANCE, "transformers_weights")  # the last may name any file as the weights
+        # For another implementation, such as flash attention, it fetches a kernel that is not installed.
+        and (not name.endswith("_implementation") or value in ("eager", "sdpa"))
+    }
     return CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(kept))
 
 

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from etude.errors import ModelError
 from etude.hub.adapter import Adapter
+from etude.hub.adapter_loading import Loading
 from etude.hub.families import FAMILIES, family_for, is_bare, kind_of, why_adapted
+from etude.hub.family import Family
 from etude.hub.task_config import task_of, with_task
 from etude.hub.tensor_files import LazyTensor
+from etude.hub.unused_tensors import learned
 from etude.model.deferred import Source, defer, unfilled
 from etude.model.folding import folded_sources, own_parameters
 from etude.model.listeners import network_class
@@ -53,7 +56,9 @@ def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
         config["architectures"] = [type(network.model).__name__]
     else:
         architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
-        config = family_for(architecture).write_config(architecture, network.kind)
+        family = family_for(architecture)
+        config = family.unmodelled(network.inheritance.config) if network.inheritance else {}
+        config |= family.write_config(architecture, network.kind)
     return with_task(config, replace(task, shift=0.0, scale=1.0) if task and folded else task)
 
 
@@ -62,7 +67,10 @@ def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: 
     kind = kind or (OwnNetwork.kind if is_bare(config) else kind_of(config))
     if adapted or why_adapted(config):
         return Adapter.from_config(config, kind)
-    architecture = replace(FAMILIES[config["model_type"]].read_config(config), task=task_of(config))
+    family = FAMILIES[config["model_type"]]
+    architecture = replace(
+        family.read_config(config), task=task_of(config), task_dropouts=family.task_dropouts(config, kind)
+    )
     return unfilled(network_class(kind, architecture), architecture)
 
 
@@ -100,34 +108,50 @@ def their_layers(network: Network) -> dict[str, list[Any]]:
 
 def import_tensors(
     network: OwnNetwork, tensors: Mapping[str, LazyTensor], head_is_optional: bool = False
-) -> list[str]:
-    """Make them the sources of an unfilled network's weights. Returns the names of those that are absent."""
-    prefix = family_for(network.architecture).prefix
-    found = {}
-    for name, tensor in tensors.items():
-        module, _, leaf = name.removeprefix(prefix).rpartition(".")
-        found[f"{module}.{_OLD_LEAVES.get(leaf, leaf)}"] = tensor
-    body, missing = set(network.transformer.parameters()), []
+) -> Loading:
+    """Make them the sources of an unfilled network's weights."""
+    family = family_for(network.architecture)
+    found = canonical_names(family, tensors)
+    table, *output = family.tied_names()
+    if network.architecture.tie_embeddings and output and output[0] in found:
+        found.setdefault(table, found[output[0]])  # a file may hold a tied pair under either name
+    body, missing, used = set(network.transformer.parameters()), [], set[str]()
     for linked in _linked_parameters(network):
         reads = []
         for name in linked.their_names:
-            if (saved := found.get(name.removeprefix(prefix))) is None:
+            if (saved_as := found.get(name.removeprefix(family.prefix))) is None:
                 if not head_is_optional or linked.ours[0] in body:
                     raise ModelError(f"The weights lack {name}, which config.json implies.")
                 missing.append(name)
-            elif saved.shape != (shape := linked.their_shape):
+            elif (saved := tensors[saved_as]).shape != (shape := linked.their_shape):
                 raise ModelError(
                     f"{name} has shape {list(saved.shape)}, but config.json implies {list(shape)}."
                 )
             else:
                 reads.append(saved.read)
+                used.add(saved_as)
         sizes = [len(parameter) for parameter in linked.ours]
         for index, parameter in enumerate(linked.ours if reads else ()):
             if linked.stacked:
                 defer(parameter, partial(_stacked, reads))
             else:
                 defer(parameter, partial(_part, reads[0], linked.transposed, sizes, index))
-    return missing
+    if network.architecture.tie_embeddings:  # then one of the two is a copy of the other
+        used |= {found[name] for name in family.tied_names() if name in found}
+    # A masked head's bias may be saved under two names.
+    used |= {name for name in tensors if found.get(_canonical(family, name)) in used}
+    return Loading(missing, learned(tensors.keys() - used))
+
+
+def canonical_names(family: Family, tensors: Iterable[str]) -> dict[str, str]:
+    """From the name that the family's table gives each tensor, without the body's prefix, to its own."""
+    # Of a masked head's two biases, `transformers` computes with its decoder's.
+    return {_canonical(family, name): name for name in sorted(tensors, key=lambda name: ".decoder." in name)}
+
+
+def _canonical(family: Family, tensor: str) -> str:
+    module, _, leaf = tensor.removeprefix(family.prefix).rpartition(".")
+    return f"{module.removesuffix('.decoder')}.{_OLD_LEAVES.get(leaf, leaf)}"
 
 
 def check_depth(config: Mapping[str, Any], tensors: Iterable[str]) -> None:

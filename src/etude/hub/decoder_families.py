@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from etude.hub.family import Family, Field, Link, link
+from etude.hub.family import Family, Field, Link, Rate, link
 from etude.hub.task_config import task_classes
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
 
@@ -15,6 +15,8 @@ def _heads(tagging: str) -> dict[str, tuple[Link, ...]]:
     names = {"causal": "lm_head", CLASSIFICATION: "score", CHOICE: "score", TAGGING: tagging}
     return {kind: (link(name, "head"),) for kind, name in names.items()}
 
+
+_HEAD_DROPOUTS = {TAGGING: (Rate(), Rate(("classifier_dropout", "hidden_dropout"), 0.1))}
 
 GPT2 = Family(
     name="gpt2",
@@ -34,6 +36,12 @@ GPT2 = Family(
         Field("residual_dropout", "resid_pdrop", 0.1),
         Field("attention_dropout", "attn_pdrop", 0.1),
     ),
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
     assumed={
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
@@ -58,6 +66,7 @@ GPT2 = Family(
         link("ln_f", "final_norm"),
     ),
     heads=_heads("classifier"),
+    head_dropouts=_HEAD_DROPOUTS,
 )
 
 QWEN3 = Family(
@@ -100,6 +109,7 @@ QWEN3 = Family(
         link("norm", "final_norm"),
     ),
     heads=_heads("score"),
+    head_dropouts=_HEAD_DROPOUTS,
     init="scaled",
 )
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from etude.config.stored import conforming
@@ -31,24 +31,44 @@ def download_config(name: str) -> Path:
 
 
 def download_if_there(name: str, file: str) -> Path | None:
+    """None only if the model has no such file. Where the hub cannot be asked, that is an error, unless
+    the cache remembers its answer, or the user has set HF_HUB_OFFLINE and so vouches for the cache."""
     import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-    with _reporting_failure(name), suppress(EntryNotFoundError):
-        return Path(huggingface_hub.hf_hub_download(name, file))
-    return None
+    with _reporting_failure(name):
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, file))
+        except RemoteEntryNotFoundError:
+            return None
+        except LocalEntryNotFoundError:
+            known_absent = huggingface_hub.try_to_load_from_cache(name, file) is not None
+            if known_absent or huggingface_hub.constants.HF_HUB_OFFLINE:
+                return None
+            raise ModelError(
+                f"The hub cannot be reached, and the cache does not have {file} of {name}, or say that "
+                "there is none. Try again, or set HF_HUB_OFFLINE=1 if the cache holds the whole model."
+            ) from None
 
 
 def download_weights(name: str) -> Path:
     """The same folder, with one format of the weights as well."""
     import huggingface_hub
 
-    for file in WEIGHT_FILES:
+    # With the format that is in the cache first, the hub need not say that it lacks the others.
+    cached = [
+        file for file in WEIGHT_FILES if isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
+    ]
+    for file in dict.fromkeys((*cached, *WEIGHT_FILES)):
         if path := download_if_there(name, file):
             with _reporting_failure(name):
                 for shard in shards_of(path):
                     huggingface_hub.hf_hub_download(name, shard.name)
             return path.parent
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        raise ModelError(
+            f"The cache lacks the weights of {name}, and HF_HUB_OFFLINE keeps the hub out of reach."
+        )
     raise ModelError(f"{name} has no PyTorch weights on the hub.")
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from etude.hub.family import Family, Field, Link, link
+from etude.hub.family import Family, Field, Link, Rate, link
 from etude.hub.task_config import task_classes
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
 
@@ -19,6 +19,7 @@ _FIELDS = (
     Field("attention_dropout", "attention_probs_dropout_prob", 0.1),
     Field("head_dropout", "classifier_dropout"),
 )
+_CLASSIFIER_RATE = Rate(("classifier_dropout", "hidden_dropout_prob"), 0.1)
 
 
 def _widths(hidden: int, heads: int, ffn: int) -> tuple[Field, ...]:
@@ -108,6 +109,10 @@ ROBERTA = replace(
         ),
         **_task_heads("roberta.pooler.dense", two_layers=True),
     },
+    head_dropouts={
+        CLASSIFICATION: (_CLASSIFIER_RATE, _CLASSIFIER_RATE),
+        CHOICE: (Rate(), Rate(("hidden_dropout_prob",), 0.1)),
+    },
     init=None,
 )
 
@@ -140,6 +145,10 @@ ELECTRA = replace(
         ),
         **_task_heads("sequence_summary.summary", two_layers=True),
     },
+    head_dropouts={
+        CLASSIFICATION: (_CLASSIFIER_RATE, _CLASSIFIER_RATE),
+        CHOICE: (Rate(("summary_first_dropout",)), Rate(("summary_last_dropout",), 0.1)),
+    },
     shapes={"small": (12, 256), "base": (12, 768), "large": (24, 1024)},
 )
 
@@ -160,6 +169,8 @@ DISTILBERT = Family(
         Field("attention_dropout", "attention_dropout", 0.1),
         Field("head_dropout", "seq_classif_dropout", 0.2),
     ),
+    aliases={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
+    head_dropouts={TAGGING: (Rate(), Rate(("dropout",), 0.1))},
     assumed={"sinusoidal_pos_embds": False, "tie_word_embeddings": True},
     prefix="distilbert.",
     bare="DistilBertModel",

@@ -83,6 +83,7 @@ MIXTRAL = replace(
         Field("rope_theta", "rope_parameters.rope_theta", 1e6),
         *_counts(8, 2),
     ),
+    aliases={"num_experts": "num_local_experts"},
     assumed={**LLAMA.assumed, "sliding_window": None, "router_jitter_noise": 0.0},
     body=(
         *LLAMA.body,

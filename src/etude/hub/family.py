@@ -5,13 +5,28 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from etude.config.stored import conforming
 from etude.errors import ModelError
 from etude.hub.limits import check_together, option_from
 from etude.model.architecture import Architecture
 from etude.model.layers import ACTIVATIONS
 
 OWN_PREFIX = "etude_"  # of the model types that only Etude loads
-_ALWAYS_ASSUMED: dict[str, Any] = {"pruned_heads": {}, "quantization_config": None, "is_causal": True}
+_ALWAYS_ASSUMED: dict[str, Any] = {
+    "pruned_heads": {},
+    "quantization_config": None,
+    "per_layer_config": {},
+    "partial_rotary_factor": 1,
+    "rope_parameters.partial_rotary_factor": 1,
+    "rope_parameters.type": "default",  # an older name for `rope_type`
+    "rope_parameters.full_attention": None,  # settings by the layer's type
+    "token_classification_bias": True,
+}
+# Fields that describe a model's files and not the model, or that `transformers` derives from the others.
+_NOT_HANDED_DOWN = (
+    *("_name_or_path", "transformers_version", "transformers_weights", "auto_map", "custom_pipelines"),
+    *("dtype", "torch_dtype", "etude_format", "layer_types"),
+)
 _GPT2_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
 
 
@@ -32,6 +47,13 @@ class Link(NamedTuple):
     transposed: bool = False
 
 
+class Rate(NamedTuple):
+    """A dropout rate: the first of these fields that a config sets, or else the default."""
+
+    fields: tuple[str, ...] = ()
+    default: float = 0.0
+
+
 def link(theirs: str, *ours: str, transposed: bool = False) -> Link:
     return Link(theirs, ours, transposed)
 
@@ -50,6 +72,9 @@ class Family:
     dense: str | None = None  # for a mixture of experts: the family that it is without them
     variants: Mapping[str, str] = field(default_factory=dict)  # its relative, for each kind that it lacks
     older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names, which win over the field's own
+    # By kind of task: a field for each of `Architecture.head_dropouts`, where their class is unlike BERT's.
+    head_dropouts: Mapping[str, tuple[Rate, Rate]] = field(default_factory=dict)
     init: str | None = "classic"  # for a new model; None if the family only starts from a saved one
     quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU
     shapes: Mapping[str, tuple[int, int]] = field(default_factory=lambda: _GPT2_SHAPES)  # layers, width
@@ -72,9 +97,13 @@ class Family:
 
     def unsupported(self, config: Mapping[str, Any]) -> str | None:
         """A field that changes the mathematics in a way our transformer cannot follow."""
-        for name, value in {**_ALWAYS_ASSUMED, **self.assumed}.items():
+        causal = {"is_causal": self.fixed.get("causal", True)}
+        for name, value in {**_ALWAYS_ASSUMED, **causal, **self.assumed}.items():
             if (found := _lookup(config, name)) not in (None, value):
                 return f"{name}={found}"
+        for kind in conforming(list[str], config.get("layer_types") or [], "layer_types"):
+            if kind != "full_attention":
+                return f"layer_types with {kind}"
         activation = self.read_config(config).activation
         return None if activation in ACTIVATIONS else f"the activation {activation}"
 
@@ -88,6 +117,33 @@ class Family:
         architecture = self.architecture(**options)
         check_together(architecture)
         return architecture
+
+    def without_aliases(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """With each value under the name that this table reads."""
+        plain = {name: value for name, value in config.items() if name not in self.aliases}
+        return plain | {name: config[alias] for alias, name in self.aliases.items() if alias in config}
+
+    def task_dropouts(self, config: Mapping[str, Any], kind: str) -> tuple[float, float] | None:
+        """Those of their class for this kind of task, unless they are the architecture's usual ones."""
+
+        def read(rate: Rate) -> float:
+            name = next((name for name in rate.fields if config.get(name) is not None), None)
+            return rate.default if name is None else option_from("head_dropout", config[name], name)
+
+        rates = self.head_dropouts.get(kind)
+        return (read(rates[0]), read(rates[1])) if rates else None
+
+    def unmodelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of a base model's config that `write_config` has no say in, and an export keeps."""
+        own = [*(entry.theirs for entry in self.fields), *self.assumed, *self.older_fields.values()]
+        skipped = {*(name.partition(".")[0] for name in own), *self.aliases, *_NOT_HANDED_DOWN}
+        return {name: value for name, value in config.items() if name not in skipped}
+
+    def tied_names(self) -> list[str]:
+        """Their token table and the output layer that may be tied to it, without the body's prefix."""
+        table = [theirs for theirs, ours, _ in self.body if ours == ("embeddings.tokens",)]
+        heads = [self.heads[kind] for kind in ("causal", "masked", "infilling") if kind in self.heads]
+        return [f"{name}.weight" for name in (*table, *(links[-1].theirs for links in heads[:1]))]
 
     def write_config(self, architecture: Architecture, kind: str) -> dict[str, Any]:
         config: dict[str, Any] = {

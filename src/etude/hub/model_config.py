@@ -7,9 +7,10 @@ from typing import Any
 from etude.config.stored import conforming
 from etude.errors import ModelError
 from etude.files import shown
-from etude.hub.adapter_config import adapted_architecture
+from etude.hub.adapter_config import INHERITANCE, adapted_architecture
 from etude.hub.blame import blaming
 from etude.hub.families import FAMILIES, why_adapted
+from etude.hub.inherited_files import inherited_in
 from etude.hub.limits import check_counts
 from etude.hub.task_config import task_of
 from etude.json_files import read_json
@@ -20,6 +21,9 @@ CONFIG_FILE = "config.json"
 
 def read_model_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG_FILE, ModelError)
+    config.pop(INHERITANCE, None)
+    if family := FAMILIES.get(str(config.get("model_type"))):
+        config = family.without_aliases(config)
     check_config(config, shown(folder / CONFIG_FILE))
     return config
 
@@ -31,6 +35,7 @@ def check_config(config: Mapping[str, Any], file: str) -> None:
         conforming(str, config.get("model_type"), "model_type")
         conforming(list[str] | None, config.get("architectures"), "architectures")
         check_counts(config)
+        inherited_in(config)
         task = task_of(config)
         if why_adapted(config):
             adapted_architecture(config)

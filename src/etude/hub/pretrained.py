@@ -14,18 +14,23 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hub.adapter import Adapter
 from etude.hub.adapter_config import ADAPTER, adapted_architecture, language_kind, with_dropout
+from etude.hub.adapter_loading import Loading
 from etude.hub.blame import blaming
 from etude.hub.convert import import_tensors
+from etude.hub.download import WEIGHT_FILES
 from etude.hub.families import FAMILIES, kind_of, why_adapted
+from etude.hub.inherited_files import inherited_in, with_inherited
 from etude.hub.limits import check_loadable
 from etude.hub.model_config import check_config
 from etude.hub.saved import SavedModel
 from etude.hub.task_config import task_of, with_task
 from etude.hub.task_heads import keep_head
+from etude.hub.unused_tensors import is_in_a_block, listed, stray_warning
 from etude.markers import RECORD_FILE
 from etude.model.architecture import Architecture
 from etude.model.deferred import Source, defer, edit, source_of, unfilled
 from etude.model.expert_options import with_expert_options
+from etude.model.inheritance import Inheritance
 from etude.model.initialise import initialise
 from etude.model.labellers import Labeller
 from etude.model.listeners import network_class
@@ -42,6 +47,7 @@ class Pretrained:
     settings: ModelConfig
     saved: SavedModel | None = None
     report: Callable[[str], None] = print
+    warn: Callable[[str], None] = print
 
     def __post_init__(self) -> None:
         if self.saved is None:  # then a run's record may be all that is left of it
@@ -117,14 +123,40 @@ class Pretrained:
         known, wanted = self._tokens_known(tokenizer), tokenizer.vocab_size
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
-            network, new = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
-        if new:
-            self.report(f"Newly initialised, since the model has none: {', '.join(new)}")
+            network, loading = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
+        network.inheritance = self._inheritance(kind)
+        if loading.new:
+            self.report(f"Newly initialised, since the model has none: {', '.join(loading.new)}")
+        carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
+        unused = [name for name in loading.unused if name not in carried]
+        if heads := [name for name in unused if not is_in_a_block(name)]:
+            self.report(f"Left out, since this run's model has no place for them: {listed(heads)}")
+        strays = [name for name in unused if is_in_a_block(name)]
+        if strays and self.saved:
+            self.warn(stray_warning(self.saved.name, strays))
         if wanted > known:
             for tensor in set(network.vocabulary_tensors()):
                 edit(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
             self.report(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
         return network
+
+    def _inheritance(self, kind: str) -> Inheritance | None:
+        if (inherited := inherited_in(self.config)) is None:
+            return None
+        # Layers that guess later tokens go on from the last block of a causal model, and fit no other.
+        follows = kind == "causal" and self.settings.keep_layers is None
+        companions = tuple(each for each in inherited.companions if follows or each.file != WEIGHT_FILES[0])
+        read = self.saved.read_companion if self.saved else None
+        return Inheritance(with_inherited(self.config, None), replace(inherited, companions=companions), read)
+
+    def _task_dropouts(self, kind: str) -> tuple[float, float] | None:
+        """As in its class for this task in `transformers`, or at `model.dropout` in the same places."""
+        if inherited_in(self.config) is None:  # a run that began with BERT's for every family keeps them
+            return None
+        rates = FAMILIES[self.config["model_type"]].task_dropouts(self.config, kind)
+        if rates is None or (dropout := self.settings.dropout) is None:
+            return rates
+        return dropout if rates[0] else 0.0, dropout
 
     def _tokens_known(self, tokenizer: Tokenizer) -> int:
         """How many of them the saved weights were trained on. Its tables may be padded beyond that."""
@@ -150,11 +182,12 @@ class Pretrained:
 
     def _own(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
-    ) -> tuple[OwnNetwork | Adapter, list[str]]:
+    ) -> tuple[OwnNetwork | Adapter, Loading]:
         built = network_class(kind, self.saved_architecture)
-        network = unfilled(built, replace(self.architecture(tokenizer.vocab_size), task=task))
+        architecture = self.architecture(tokenizer.vocab_size)
+        network = unfilled(built, replace(architecture, task=task, task_dropouts=self._task_dropouts(kind)))
         if self.saved is None:
-            return network, []
+            return network, Loading([], [])
         saved_task = task_of(self.config)
         rows = task.rows_in(saved_task) if task else None
         if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
@@ -168,7 +201,7 @@ class Pretrained:
             output = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
             tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != output}
         with blaming(self.saved.name):
-            new = import_tensors(as_saved, tensors, head_is_optional=True)
+            loading = import_tensors(as_saved, tensors, head_is_optional=True)
         saved = dict(as_saved.named_parameters())
         kept = self.settings.keep_layers or range(network.architecture.layers)
         for own_name, parameter in network.named_parameters():
@@ -180,26 +213,29 @@ class Pretrained:
             keep_head(network, {name: source_of(parameter) for name, parameter in head}, rows)
         if network.architecture.experts > as_saved.architecture.experts:
             self.report(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
-        return network, new
+        return network, loading
 
     def _adapter(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
-    ) -> tuple[OwnNetwork | Adapter, list[str]]:
+    ) -> tuple[OwnNetwork | Adapter, Loading]:
         config = with_task(with_dropout(self.config, self.settings.dropout, self._attention_dropout), task)
-        if task and config.get("pad_token_id") is None:
-            config["pad_token_id"] = tokenizer.special_id("pad")
+        text = config.get("text_config") or config
+        if task and text.get("pad_token_id") is None:
+            text["pad_token_id"] = tokenizer.special_id("pad")
         if self.saved is None:
-            network, new = Adapter.from_config(config, kind), list[str]()
+            network, loading = Adapter.from_config(config, kind), Loading([], [])
         else:
             with self.saved.as_folder() as folder, blaming(self.saved.name):
-                network, new = Adapter.from_folder(folder, config, kind)
-                if lacking := [name for name in new if _in_blocks(network, name)]:
+                network, loading = Adapter.from_folder(folder, config, kind)
+                if lacking := [name for name in loading.new if _in_body(network, name)]:
                     raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
             if isinstance(network, Labeller):
-                new = self._adapted_head(network, self.saved, new)
+                loading = loading._replace(new=self._adapted_head(network, self.saved, loading.new))
         if tokenizer.vocab_size > network.architecture.vocab_size:
             network.grow(tokenizer.vocab_size)
-        return network, new
+        if inherited_in(self.config):  # the optimizer of a run without it has a state for every weight
+            network.freeze_other_modalities()
+        return network, loading
 
     def _adapted_head(self, network: Labeller, saved: SavedModel, new: list[str]) -> list[str]:
         """Keep the saved output layer or draw another. Returns `new`, the weights not loaded, corrected."""
@@ -216,12 +252,10 @@ class Pretrained:
         return sorted({*new, *names.values()})
 
 
-def _in_blocks(network: Adapter, name: str) -> bool:
+def _in_body(network: Adapter, name: str) -> bool:
     """Only a head may start anew."""
-    blocks = set(network.blocks)
-    return any(
-        name.startswith(f"{own}.") for own, module in network.model.named_modules() if module in blocks
-    )
+    parts = {*network.blocks, network.token_table}
+    return any(name.startswith(f"{own}.") for own, module in network.model.named_modules() if module in parts)
 
 
 def _enlarged(source: Source, shape: torch.Size) -> Tensor:

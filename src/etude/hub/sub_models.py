@@ -7,6 +7,7 @@ from torch import Size, Tensor
 
 from etude.errors import ModelError
 from etude.hub.encoder_families import BERT
+from etude.hub.inherited_files import for_sub_model
 from etude.hub.own_families import SLICED_BERT
 from etude.model.architecture import Architecture
 from etude.model.deferred import Source, defer, unfilled
@@ -45,6 +46,8 @@ def extracted(network: Network, shape: Shape) -> OwnNetwork:
         defer(
             parameter, partial(_slice, name, sources[network.get_parameter(name)], parameter.shape, head_dims)
         )
+    if network.inheritance:
+        small.inheritance = for_sub_model(network.inheritance, shape.hidden == network.architecture.hidden)
     return small
 
 

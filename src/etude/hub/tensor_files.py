@@ -35,7 +35,7 @@ _CODES = {
 class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
-    dtype: torch.dtype = torch.float32  # to write it as
+    dtype: torch.dtype = torch.float32  # that it is stored in, or is to be written as
 
     @classmethod
     def of(cls, tensor: Tensor) -> "LazyTensor":
@@ -78,11 +78,16 @@ def open_tensors(path: Path) -> dict[str, LazyTensor]:
             return {str(name): LazyTensor.of(value) for name, value in loaded.items() if _is_stored(value)}
         with safe_open(path, "pt") as file:
             names = file.keys()
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            slices = {name: file.get_slice(name) for name in names}
+            forms = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
         read = partial(_read, path.absolute())
         if path.stat().st_size <= _SMALL_BYTES:
             read = partial(_copy_from, cache(partial(_read_all, path.absolute())))
-    return {name: LazyTensor(shape, partial(read, name)) for name, shape in shapes.items()}
+    dtypes = {code: dtype for dtype, code in _CODES.items()}
+    return {
+        name: LazyTensor(shape, partial(read, name), dtypes.get(code, torch.bfloat16))  # which holds any fp8
+        for name, (shape, code) in forms.items()
+    }
 
 
 def _is_stored(value: Any) -> bool:

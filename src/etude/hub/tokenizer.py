@@ -18,10 +18,12 @@ from etude.json_files import read_json
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _LOADING_LEFTOVERS = ("backend", "is_local", "local_files_only", "auto_map", "name_or_path")
+_AS_BUILT = "etude_as_built"  # a setting: tokenizer.json is what the class builds, and can be read without it
 _MOST_UNUSED_IDS = 2**20
 STOP_IDS_KIND = list[Annotated[int, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]]
 _SETTINGS: dict[str, Any] = {
     STOP_IDS: STOP_IDS_KIND,
+    "etude_chat": bool,
     "model_input_names": list[str],
     "model_max_length": float | None,
     "chat_template": str | list[Any] | dict[str, Any] | None,
@@ -38,7 +40,8 @@ def load_tokenizer(name: str) -> Tokenizer:
         download_config(name)  # fails quickly and clearly if there is no such model
     elif (path / PIPELINE_FILE).is_file():
         if (path / SETTINGS_FILE).is_file():
-            if read_json(path / SETTINGS_FILE, ModelError).get("tokenizer_class") == GENERIC_CLASS:
+            settings = read_json(path / SETTINGS_FILE, ModelError)
+            if settings.get("tokenizer_class") == GENERIC_CLASS or settings.get(_AS_BUILT):
                 return read_tokenizer(path)
         elif not (path / CONFIG_FILE).is_file():
             return _bare_pipeline(path / PIPELINE_FILE)
@@ -85,7 +88,7 @@ def _bare_pipeline(path: Path) -> Tokenizer:
 
 def _through_transformers(name: str) -> Tokenizer:
     """Its classes hold the special tokens and conversions that older folders leave unsaid."""
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if path := _file_of(name, PIPELINE_FILE):
         _checked(Tokenizer.from_file(path, {}), path)
@@ -104,7 +107,10 @@ def _through_transformers(name: str) -> Tokenizer:
         theirs.save_pretrained(folder)
         settings = read_json(Path(folder) / SETTINGS_FILE)
     settings = {key: value for key, value in settings.items() if key not in _LOADING_LEFTOVERS}
-    settings |= {"tokenizer_class": GENERIC_CLASS, "model_input_names": theirs.model_input_names}
+    # Options such as `add_prefix_space` and `do_lower_case` are the class's, so an export names the same one.
+    generic = type(theirs) is PreTrainedTokenizerFast
+    settings |= {"tokenizer_class": GENERIC_CLASS} if generic else {_AS_BUILT: True}
+    settings["model_input_names"] = theirs.model_input_names
     if theirs.chat_template:
         settings["chat_template"] = theirs.chat_template
     return Tokenizer(pipeline, settings)

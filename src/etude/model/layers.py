@@ -43,7 +43,9 @@ class OutputLayer(Linear):
     is_output = True
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
-        return linear_cross_entropy(hidden, self.weight, self.bias, targets, soft=soft)
+        rows = getattr(self, "lora", None)  # the rows of some tokens may train while the table is frozen
+        weight = self.weight if rows is None else rows.added_to(self.weight)
+        return linear_cross_entropy(hidden, weight, self.bias, targets, soft=soft)
 
 
 class Embedding(nn.Embedding):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from etude.model.architecture import Architecture
 from etude.model.cloze import ClozeHead
+from etude.model.inheritance import Inheritance
 from etude.model.inputs import Inputs
 from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
@@ -38,11 +39,13 @@ class Network(nn.Module, ABC):
     kind: str
     architecture: Architecture
     lora: LoRA | None = None
+    unused_tensors: Sequence[str] = ()  # those of the files it was read from that it has no place for
     cloze: ClozeHead | None  # the pattern that it was fine-tuned with
+    inheritance: Inheritance | None  # from the saved model that it was made of
 
     def __init__(self) -> None:
         super().__init__()
-        self.cloze = None
+        self.cloze, self.inheritance = None, None
 
     @property
     def device(self) -> torch.device:

@@ -10,6 +10,7 @@ from torch import Tensor
 from etude.data.tokenizer import Tokenizer
 from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of
+from etude.hub.inherited_files import with_inherited
 from etude.hub.lora_folder import FOLDER as LORA_FOLDER
 from etude.hub.lora_folder import write_lora
 from etude.hub.model_folder import write_model
@@ -19,8 +20,9 @@ from etude.model.networks import Network
 def described(network: Network, saved: Mapping[str, Tensor]) -> dict[str, Any]:
     """How to build it again, and the names that its tensors have among those `saved`."""
     saved_as = {id(tensor): name for name, tensor in saved.items()}
+    inherited = network.inheritance.inherited if network.inheritance else None
     return {
-        "config": config_of(network, folded=False),
+        "config": with_inherited(config_of(network, folded=False), inherited),
         "adapted": isinstance(network, Adapter),
         "lora": network.lora and asdict(network.lora),
         "cloze": network.cloze and network.cloze.description(),

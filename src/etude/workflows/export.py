@@ -1,10 +1,15 @@
 """`export`: a model or a part of one, as a folder that stands on its own, or as an adapter for its base."""
 
+import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from etude.config.fields import settled
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, ModelError, suggest
 from etude.files import expanded, filling, is_vacant, publishing, shown
@@ -13,36 +18,47 @@ from etude.hub.lora_folder import FOLDER, copy_lora, write_lora
 from etude.hub.model_config import read_model_config
 from etude.hub.model_folder import write_model
 from etude.hub.onnx_folder import write_onnx
+from etude.hub.saved import SavedModel
 from etude.hub.sub_models import extracted
 from etude.model.shapes import Shape
 from etude.observer import Observer
 from etude.parallel.device import DTYPES
 from etude.reporting.model_card import copy_users_card, write_card
 from etude.reporting.model_card.origin import Origin
-from etude.workflows.load import open_model
+from etude.workflows.load import find_model, opened
 
+_URL = re.compile(
+    r"(?:[\w+.-]+::)*([A-Za-z][\w+.-]+):[/\\]"
+)  # a `Path` keeps one of an address's two slashes
 _WRITERS: dict[str, Callable[..., None]] = {"hf": write_model, "peft": write_lora, "onnx": write_onnx}
 
 
 def export(
-    name: str, destination: Path, format: str, dtype: str, shape: str | None, observer: Observer
+    name: str, destination: str | Path, format: str, dtype: str | None, shape: str | None, observer: Observer
 ) -> Path:
+    """Without a `dtype`, a model is written in that of its base, and an adapter or a graph in fp32."""
     if format not in _WRITERS:
         raise ConfigError(f"There is no export format {format}. {suggest(format, _WRITERS)}")
-    if dtype not in DTYPES:
+    if dtype is not None and dtype not in DTYPES:
         raise ConfigError(f"There is no dtype {dtype}. Choose from: {', '.join(DTYPES)}.")
-    if (shape and format == "peft") or (dtype != "fp32" and format == "onnx"):
+    if (shape and format == "peft") or (dtype not in (None, "fp32") and format == "onnx"):
         raise ConfigError(f"--format {format} takes no --{'shape' if format == 'peft' else 'dtype'}.")
+    if scheme := _URL.match(os.fspath(destination)):
+        raise ConfigError(
+            f"The destination is a {scheme[1]}:// address, and an export goes only to a folder. Export to "
+            "one, and upload that with a tool such as `hf upload`."
+        )
     destination = expanded(destination).resolve()
     if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
         raise ConfigError(f"{shown(destination)} exists already. Export to a new or empty folder.")
-    source = _source(name, format, shape, observer)
+    source = _source(name, format, dtype, shape, observer)
     origin = source.origin
-    if (format, dtype) not in (("hf", "fp32"), ("peft", "fp32")):
-        origin = origin.changed(f"Converted by `etude export --format {format} --dtype {dtype}`.")
+    if format == "onnx" or dtype not in (None, source.dtype):
+        origin = origin.changed(f"Converted by `etude export --format {format} --dtype {dtype or 'fp32'}`.")
+    options = {"dtype": DTYPES[dtype or "fp32"]} if dtype or format != "hf" else {}
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
     with filling(destination) if destination.exists() else publishing(destination) as folder:
-        source.write(folder=folder, dtype=DTYPES[dtype])
+        source.write(folder=folder, **options)
         copy_users_card(source.folder, folder)
         write_card(folder, origin, source.merged)
     return destination
@@ -53,16 +69,21 @@ class _Source(NamedTuple):
     folder: Path  # which does not exist, for a hub name
     origin: Origin
     merged: Mapping[str, Any] | None  # for an adapter: the config of the model with it merged in
+    dtype: str = "fp32"  # that it is written in by default
 
 
-def _source(name: str, format: str, shape: str | None, observer: Observer) -> _Source:
+def _source(name: str, format: str, dtype: str | None, shape: str | None, observer: Observer) -> _Source:
     run = RunFolder(expanded(name))
     if format == "peft" and run.exists and (adapter := run.path / FOLDER).is_dir():
         observer.note(f"Using {shown(adapter)}")
         merged = read_model_config(run.model) if run.model.is_dir() else None
         return _Source(partial(copy_lora, adapter), adapter, Origin.of_saved(str(adapter)), merged)
-    model = open_model(name, observer)
-    network, origin = model.network, Origin.of_saved(model.source)
+    saved = find_model(name, observer)
+    origin, folder = Origin.of_saved(saved.name), Path(saved.name)
+    if format == "onnx" or (dtype and format == "hf"):
+        saved = _unrounded(saved, run, DTYPES[dtype or "fp32"], observer)
+    model = opened(saved, saved.whole_network() if format == "hf" else saved.network(), observer)
+    network = model.network
     if format == "peft" and network.lora is None:
         raise ModelError(
             f"{model.source} has no adapter. Name a run with model.lora.rank, or a checkpoint of one."
@@ -70,5 +91,18 @@ def _source(name: str, format: str, shape: str | None, observer: Observer) -> _S
     if shape:
         part = Shape.named(shape, network.architecture)
         network, origin = extracted(network, part), origin.cut_to(part)
+    inherited = network.inheritance.inherited.dtype if network.inheritance and format == "hf" else "float32"
+    own = next(name for name, each in DTYPES.items() if each == getattr(torch, inherited))
     write = partial(_WRITERS[format], network=network, tokenizer=model.tokenizer)
-    return _Source(write, Path(model.source), origin, config_of(network) if format == "peft" else None)
+    return _Source(write, folder, origin, config_of(network) if format == "peft" else None, own)
+
+
+def _unrounded(saved: SavedModel, run: RunFolder, dtype: torch.dtype, observer: Observer) -> SavedModel:
+    """A finished run's model may be rounded to 16 bits. For another type, its checkpoint has more to give."""
+    summary = run.summary() if run.exists and run.model.is_dir() else None
+    if summary is None or saved.config().get("dtype") in ("float32", str(dtype).removeprefix("torch.")):
+        return saved
+    if summary.best_step not in run.checkpoints.steps():
+        observer.warn(f"the run no longer has the checkpoint of {saved.name}, so the weights stay rounded")
+        return saved
+    return find_model(str(run.checkpoints.at(settled(summary.best_step)).path), observer)

@@ -1,6 +1,8 @@
 """MODEL: a run folder, a checkpoint, a Hugging Face folder or a hub name."""
 
+import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,28 +10,34 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from etude.config.stored import conforming
 from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
 from etude.files import expanded, shown
-from etude.hub.adapter import check_size
+from etude.hub.adapter_loading import check_size
 from etude.hub.blame import blaming
 from etude.hub.cloze_files import described_cloze
 from etude.hub.convert import export_tensors, network_from_config
 from etude.hub.families import is_bare, kind_of, reads_audio, why_adapted
+from etude.hub.inherited_files import inherited_in, with_inherited
 from etude.hub.limits import SHARE, WIDTH
 from etude.hub.model_config import check_config
-from etude.hub.model_folder import write_model
+from etude.hub.model_folder import write_inherited_files, write_model
 from etude.hub.saved import HubFormatModel, SavedModel
 from etude.hub.tensor_files import LazyTensor
 from etude.hub.tokenizer import read_tokenizer
+from etude.hub.unused_tensors import is_in_a_block, listed, predicts_ahead, stray_warning
 from etude.inference.model import Model
 from etude.json_files import read_json
 from etude.markers import MANIFEST
 from etude.model.deferred import filled, supply
 from etude.model.freezing import adapt
+from etude.model.inheritance import Companion, Inheritance, Inherited
 from etude.model.lora import LoRA
 from etude.model.networks import Network, OwnNetwork
 from etude.objectives.base import MODEL_FILE
@@ -37,10 +45,13 @@ from etude.observer import Observer
 from etude.ops.allocator import keep_freed_memory
 from etude.parallel.device import find_device
 from etude.randomness import Stream
+from etude.workflows.saved_generator import generator_in_checkpoint
 
 
 def find_model(name: str, observer: Observer) -> SavedModel:
     path = _within_run(expanded(name), observer)
+    if generator := generator_in_checkpoint(path, observer):
+        return generator
     if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
         return _CheckpointModel(shown(Checkpoint(path).verified().path))
     return HubFormatModel(shown(path) if path.exists() else name)
@@ -56,12 +67,24 @@ def load_model(name: str, observer: Observer, device: str = "auto", headless: bo
 def open_model(name: str, observer: Observer, headless: bool = False) -> Model:
     """Its weights are deferred, unless it runs through the adapter."""
     saved = find_model(name, observer)
-    network, tokenizer = saved.network(headless), saved.tokenizer()
+    return opened(saved, saved.network(headless), observer)
+
+
+def opened(saved: SavedModel, network: Network, observer: Observer) -> Model:
+    """A network of the saved model with its tokenizer, once the user is told which and how much of it."""
+    tokenizer = saved.tokenizer()
     if tokenizer.vocab_size > network.architecture.vocab_size:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
         raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
     observer.note(f"Using {saved.name}")
-    return Model(network.eval(), tokenizer, saved.name)
+    unused = [name for name in network.unused_tensors if not predicts_ahead(name, saved.config())]
+    if strays := [name for name in unused if is_in_a_block(name)]:
+        observer.warn(stray_warning(saved.name, strays))
+    # Only the body is wanted of a headless network, and a pooler serves nothing but a task's head.
+    heads = [name for name in unused if not is_in_a_block(name) and "pooler" not in name]
+    if heads and network.kind != OwnNetwork.kind:
+        observer.note(f"A {network.kind} model has no use for {listed(heads)}")
+    return Model(network.eval(), tokenizer, saved.name, saved.companion_file)
 
 
 def _within_run(path: Path, observer: Observer) -> Path:
@@ -105,6 +128,7 @@ class _CheckpointModel(SavedModel):
             if description.adapted or why_adapted(config):
                 check_size(config, OwnNetwork.kind if is_bare(config) else kind_of(config), saved)
             network = network_from_config(config, description.adapted)
+            network.inheritance = self._inheritance if inherited_in(config) else None
             if lora := description.lora:
                 conforming(WIDTH, lora.rank, "lora: rank")
                 conforming(SHARE, lora.dropout, "lora: dropout")
@@ -119,11 +143,38 @@ class _CheckpointModel(SavedModel):
             supply(tensor, saved[name].read)
         return network
 
+    def companion_file(self, name: str) -> Path | None:
+        if inherited_in(self.config()) is None:
+            return None
+        path = self._inherited_files / name
+        return path if path.is_file() else None
+
+    def read_companion(self, companion: Companion) -> Tensor:
+        return self._inheritance.tensors()[companion.file][companion.name]
+
     @contextmanager
     def as_folder(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
-            write_model(Path(folder), self.network(), self.tokenizer())
+            write_model(Path(folder), self.network(), self.tokenizer(), torch.float32)
             yield Path(folder)
+
+    @cached_property
+    def _inheritance(self) -> Inheritance:
+        """By itself, since building the whole network may take long."""
+        config, weights = self.config(), Checkpoint(Path(self.name)).tensors("weights")
+        inherited = inherited_in(config) or Inherited()
+        saved = {name: weights[own] for name, own in self._description.tensors.items() if own in weights}
+        with blaming(Path(self.name) / MODEL_FILE):
+            tensors = dict(zip(inherited.companions, _saved_companions(inherited, saved), strict=True))
+        return Inheritance(with_inherited(config, None), inherited, lambda each: tensors[each].read())
+
+    @cached_property
+    def _inherited_files(self) -> Path:
+        """As an export would have them. The folder goes when this model does."""
+        folder = Path(tempfile.mkdtemp(prefix="etude-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        write_inherited_files(folder, self._inheritance)
+        return folder
 
     @cached_property
     def _description(self) -> _Description:
@@ -131,6 +182,18 @@ class _CheckpointModel(SavedModel):
         description = conforming(_Description, read_json(path, ModelError), str(path))
         check_config(description.config, str(path))
         return description
+
+
+def _saved_companions(inherited: Inherited, saved: dict[str, LazyTensor]) -> list[LazyTensor]:
+    tensors = []
+    for index, companion in enumerate(inherited.companions):
+        tensor = saved.get(f"inheritance.companion_{index}")
+        if tensor is None or tensor.shape != companion.shape:
+            raise ModelError(
+                f"It lists {companion.name} of shape {list(companion.shape)}, which the weights lack."
+            )
+        tensors.append(tensor)
+    return tensors
 
 
 def _check_shapes(network: Network, saved: dict[str, LazyTensor]) -> dict[str, Any]:

@@ -1,0 +1,160 @@
+"""Having `transformers` build a model, with or without its weights."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from etude.errors import ModelError
+from etude.hub.adapter_config import explaining_failure, is_multimodal, language_kind, their_config
+from etude.hub.task_config import CLASS_ENDINGS
+from etude.hub.tensor_files import LazyTensor, open_weights
+from etude.hub.unused_tensors import learned, predicts_ahead
+from etude.model.networks import OwnNetwork
+from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
+
+# What `transformers` may make beyond a folder's weights: a new head; masks and tables of positions.
+_SPARE_PARAMETERS = 2**24
+_SPARE_BUFFERS = 2**28
+
+
+class Loading(NamedTuple):
+    """Where a network and the tensors of a model's files do not match, by their names in `transformers`."""
+
+    new: list[str]  # what the files lack, or have for other labels
+    unused: list[str]
+
+
+def new_model(config: Mapping[str, Any], kind: str) -> Any:
+    with explaining_failure(), _without_hub_kernels():
+        theirs = their_config(config)
+        return _auto_class(kind, config, theirs).from_config(theirs, dtype=torch.float32)
+
+
+def saved_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any, Loading]:
+    from transformers import GenerationConfig
+
+    check_size(config, kind, tensors := open_weights(folder))
+    with explaining_failure(), _without_hub_kernels():
+        theirs = their_config(config)
+        model, loading = _auto_class(kind, config, theirs).from_pretrained(
+            folder,
+            config=theirs,
+            generation_config=GenerationConfig(),  # it loads some that it then refuses to save
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=kind in TASK_KINDS,
+            trust_remote_code=False,
+            use_kernels=False,
+        )
+    _check_depth(model, loading["unexpected_keys"])
+    for parameter in model.parameters():
+        # A view of the file is aligned otherwise, which changes rounding.
+        parameter.data = parameter.data.clone()
+    body = set(model.base_model.parameters())
+    for name, saved, implied in sorted(loading["mismatched_keys"]):
+        if model.get_parameter_or_buffer(name) in body:
+            raise ModelError(f"{name} has shape {list(saved)}, but config.json implies {list(implied)}.")
+    new = {*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])}
+    # Each class also has patterns for tensors that it drops without reporting them.
+    hushed = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    unused = {*loading["unexpected_keys"], *(name for name in tensors if predicts_ahead(name, config))}
+    own = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
+    for name in tensors:
+        if name.removeprefix(f"{model.base_model_prefix}.") not in own and any(
+            re.search(pattern, name) for pattern in hushed
+        ):
+            unused.add(name)
+    return model, Loading(sorted(new - _copy_tied_biases(model, new)), learned(unused))
+
+
+def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
+    """`transformers` makes all that a config describes, and only then says what the weights lacked."""
+    model = _outline(config, kind)
+    saved = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    parameters, buffers = (sum(map(Tensor.numel, own)) for own in (model.parameters(), model.buffers()))
+    # A language model's head may be as large as all the rest, and quantised weights lie several to a value.
+    factor = 32 if config.get("quantization_config") else 2
+    if parameters > factor * saved + _SPARE_PARAMETERS or buffers > saved + _SPARE_BUFFERS:
+        raise ModelError(
+            f"Its config implies {parameters + buffers:,} values, but the weights have {saved:,}."
+        )
+
+
+def tied_names(config: Mapping[str, Any]) -> list[tuple[str, tuple[int, ...]]]:
+    """The last two parts of the names of the token table and the output layer, each with its shape.
+    None, unless the config ties them."""
+    model = _outline(config, language_kind(config))
+    table, output = model.get_input_embeddings(), model.get_output_embeddings()
+    if output is None or output.weight is not getattr(table, "weight", None):
+        return []
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in (table, output)]
+    return [(f"{name}.weight", tuple(table.weight.shape)) for name in names]
+
+
+def _outline(config: Mapping[str, Any], kind: str) -> Any:
+    """The model with no memory for its weights."""
+    with torch.device("meta"), torch.random.fork_rng([]):
+        return new_model(config, kind)
+
+
+def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
+    """A masked head's bias has two names, and a file may have one, though the config unties the tables.
+    Returns the names that it filled."""
+    pairs = (getattr(model, "_tied_weights_keys", None) or {}).items()
+    copies = {
+        target: source
+        for pair in pairs
+        for target, source in (pair, pair[::-1])
+        if target.endswith(".bias") and target in missing and source not in missing
+    }
+    for target, source in copies.items():
+        model.get_parameter(target).detach().copy_(model.get_parameter(source))
+    return set(copies)
+
+
+def _check_depth(model: Any, unused: Iterable[str]) -> None:
+    """A config with too few layers would silently give the lower part of the model."""
+    lists = {
+        name: len(own) for name, own in model.base_model.named_modules() if isinstance(own, nn.ModuleList)
+    }
+    for name in sorted(unused):
+        found = re.match(r"(.+?)\.(\d{1,9})\.", name.removeprefix(f"{model.base_model_prefix}."))
+        if found and found[1] in lists:
+            spare = getattr(model.config, "num_nextn_predict_layers", 0)  # which are never run
+            if int(found[2]) >= lists[found[1]] + (spare if isinstance(spare, int) else 0):
+                raise ModelError(
+                    f"The weights have {name}, but config.json gives only {lists[found[1]]} layers."
+                )
+
+
+def _auto_class(kind: str, config: Mapping[str, Any], theirs: Any) -> Any:
+    import transformers
+
+    if kind == "causal" and is_multimodal(config):  # its causal class may be the text model alone
+        return transformers.AutoModelForImageTextToText
+    if kind == CHOICE and type(theirs) not in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING:
+        kind = CLASSIFICATION
+    endings = {"causal": "ForCausalLM", OwnNetwork.kind: "", **CLASS_ENDINGS}
+    return getattr(transformers, "AutoModel" + endings.get(kind, "ForMaskedLM"))
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Some architectures, such as RWKV, fetch native code as they are built, whatever `use_kernels` says.
+    They fall back on plain PyTorch where there is none."""
+    from transformers.integrations import hub_kernels
+
+    def refuse(name: str, *arguments: Any, **options: Any) -> None:
+        raise FileNotFoundError(f"{name} is code on the hub, which Etude never runs.")
+
+    fetch, hub_kernels.get_kernel = hub_kernels.get_kernel, refuse
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel = fetch
