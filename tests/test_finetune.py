@@ -113,8 +113,8 @@ def test_every_process_gets_the_pretrained_weights(saved_as, tuning, kind):
     )
 
 
-def test_the_adapter_generates_and_refuses_what_it_cannot_do(saved_as, tuning):
-    start = saved_as(hf.GPTNeoXForCausalLM, "gpt", eos_token_id=0)
+def test_the_adapter_generates(saved_as):
+    saved_as(hf.GPTNeoXForCausalLM, "gpt", eos_token_id=0)
     prompts, expected = (
         ["The cat", "The heron wakes the"],
         hf.pipeline("text-generation", "start", device="cpu"),
@@ -128,8 +128,6 @@ def test_the_adapter_generates_and_refuses_what_it_cannot_do(saved_as, tuning):
                 "generated_text"
             ]
         )
-    with pytest.raises(etude.ConfigError, match="cannot isolate packed documents"):
-        train(tuning | start | {"data.isolate_documents": True}, "finetune")
 
 
 @pytest.mark.parametrize(

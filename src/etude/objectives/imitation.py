@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.data.corpus import Corpus
 from etude.errors import ConfigError
 from etude.hub.adapter import Adapter
 from etude.model.layout import Layout
@@ -65,14 +64,6 @@ def open_teacher(setup: Setup, headless: bool = False) -> Frozen:
         )
     if architecture.causal != setup.architecture.causal:
         raise ConfigError(f"One of the student and {name} is an encoder, and the other a decoder.")
-    data = setup.config.data
-    if (
-        isinstance(teacher.network, Adapter)
-        and isinstance(setup.corpus, Corpus)
-        and data.isolate_documents
-        and data.packing
-    ):
-        raise ConfigError(f"{name} runs through the adapter, which cannot keep to data.isolate_documents.")
     return teacher
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from etude.config.fields import settled
+from etude.config.pretraining import PRETRAINING, Pretraining
 from etude.config.schema import Config
 from etude.data.corpus import Corpus
 from etude.data.data_files import Data
@@ -17,6 +18,7 @@ from etude.hub.families import for_kind
 from etude.hub.pretrained import Pretrained
 from etude.model.architecture import Architecture
 from etude.model.deferred import unfilled
+from etude.model.inheritance import Inheritance, Inherited
 from etude.model.initialise import initialise
 from etude.model.networks import CausalLM, InfillingLM, MaskedLM, Network, OwnNetwork
 from etude.model.task import Task
@@ -119,4 +121,7 @@ class Setup:
             )
         network = unfilled(kind, architecture)
         initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
+        if self.pretrained is None:  # a run that goes on from it takes its rates from these
+            how = {PRETRAINING: Pretraining.of(self.config).model_dump(mode="json")}
+            network.inheritance = Inheritance(how, Inherited())
         return network

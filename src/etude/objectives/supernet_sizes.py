@@ -5,7 +5,6 @@ from typing import Any
 
 from etude.config.recipes import Recipe
 from etude.errors import ConfigError
-from etude.hub.adapter_config import ADAPTER
 from etude.hub.pretrained import Pretrained
 from etude.hub.sub_models import can_be_sliced
 from etude.model.shapes import Shape, Space
@@ -21,10 +20,9 @@ def supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pr
     """It is as large as its model or teacher, or else as the largest sub-model that was asked for."""
     origin = origin_of(recipe)
     teacher = model_of(options.teacher).saved_architecture if options.teacher else None
-    packing = {"data.isolate_documents": False} if teacher and teacher.family == ADAPTER else {}
     from_a_model = _FROM_A_MODEL | {"optim.lr": _RATES_FROM_A_MODEL.get(recipe.config().optim.name)}
     if origin == "pretrained":
-        return from_a_model | packing
+        return from_a_model
     if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
         return from_a_model | {
             "model.pretrained": options.teacher,
@@ -38,7 +36,7 @@ def supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pr
         shape = {"model.layers": min(4, teacher.layers), "model.hidden": 16 * teacher.heads}
         shape = {} if recipe.typed.get("model.size") else shape
         defaults = shape | defaults | {"tokenizer.pretrained": options.teacher, "model.heads": teacher.heads}
-    return defaults | packing
+    return defaults
 
 
 def sub_models_of(setup: Setup) -> Space:
