@@ -7,6 +7,7 @@
 #
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@300
@@ -15,10 +16,13 @@ run=$1
 shift
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
+# The time that the processes get to save after a signal. PyTorch 2.11 ignores this, and gives them 30 seconds;
+# it would refuse the flag that says the same.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
 srun torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${PROCESSES_PER_NODE:-gpu}" \
     --rdzv-backend=c10d --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" --rdzv-id="$SLURM_JOB_ID" \
-    --max-restarts=3 --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout=240 \
+    --max-restarts=3 --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 \
     -m etude train "$@" out="$run" &
 step=$!
 

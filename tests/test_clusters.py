@@ -16,6 +16,12 @@ from support import assert_same_bytes, finish, last_logged_step, start, torchrun
 TWO = {"out": "run", "parallel.processes": 2}
 IMPATIENT = {"parallel.timeout_minutes": 0.1}
 SCRIPT = Path(__file__).parents[1] / "examples" / "train.sbatch"
+# Of those that `torchrun --help` lists in PyTorch 2.11, the ones that a job script might use.
+TORCHRUN_2_11_FLAGS = {
+    *("--nnodes", "--nproc-per-node", "--node-rank", "--master-addr", "--master-port", "--local-addr"),
+    *("--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf"),
+    *("--max-restarts", "--monitor-interval", "--signals-to-handle", "--log-dir", "--redirects", "--tee"),
+}
 
 
 def free_port():
@@ -122,6 +128,19 @@ def test_overwrite_is_for_the_user_and_not_for_a_restart(tiny, monkeypatch):
     assert stop_at(5, "typed again in the same job") == 5
     assert stop_at(4, "requeued", SLURM_RESTART_COUNT="1") == 5
     assert stop_at(4, "another job, which began nothing before it was requeued", SLURM_JOB_ID="2") == 4
+
+
+def test_the_slurm_script_takes_all_memory_and_no_flag_that_pytorch_2_11_lacks():
+    lines = SCRIPT.read_text().splitlines()
+    assert {"#SBATCH --exclusive", "#SBATCH --mem=0"} <= set(lines[: lines.index("set -u")])
+    for name, body in {"srun": 'printf "%s\\n" "$@" > launched', "scontrol": "echo first"}.items():
+        support.write(f"bin/{name}", f"#!/bin/sh\n{body}\n").chmod(0o755)
+    environment = {"PATH": os.pathsep.join([str(Path("bin").absolute()), os.environ["PATH"]])}
+    environment |= {"SLURM_JOB_ID": "4711", "SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1"}
+    subprocess.run(["bash", SCRIPT, "run", "gpt"], env=environment, check=True)
+    launched = Path("launched").read_text().split()
+    flags = {word.partition("=")[0] for word in launched[1 : launched.index("-m")]}
+    assert "--nnodes" in flags and flags <= TORCHRUN_2_11_FLAGS
 
 
 @pytest.mark.slow
