@@ -17,10 +17,12 @@ from torch.utils.checkpoint import checkpoint
 from etude.config.fields import settled
 from etude.config.schema import Config, TrainConfig
 from etude.errors import ConfigError
+from etude.hub.adapter import Adapter
 from etude.model.attention import Context
 from etude.model.deferred import filled, settle
 from etude.model.experts import SparseMLP
-from etude.parallel.device import DTYPES, find_device
+from etude.parallel.device import DTYPES, compute_dtype, find_device
+from etude.parallel.mixed_precision import gather_dtype
 from etude.parallel.replicas import replicated
 from etude.parallel.tensor import reconcile_gradients
 from etude.parallel.world import World
@@ -57,10 +59,14 @@ class Placed:
         self.module: Any = module
         self.gradient_divisor = 1
         self._tensor_group = world.meshes.dense.get_group("tensor") if world.tensor > 1 else None
+        gathered = None
         if world.meshes is not None:
             from etude.parallel.splitting import Splitter
 
-            Splitter(module, config.parallel, world.meshes, world.device).split(blocks, unread)
+            gathered = gather_dtype(
+                config.parallel.shard, compute_dtype(config.train.precision, world.device)
+            )
+            Splitter(module, config.parallel, world.meshes, world.device, gathered).split(blocks, unread)
         else:
             for parameter in module.parameters():
                 if parameter.is_meta and parameter in unread:
@@ -68,6 +74,10 @@ class Placed:
             filled(module, world.device)
         for block in blocks:
             _wrap_block(block, config.train, settled(config.data.seq_len))
+            if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
+                block.forward = torch.autocast(world.device.type, gathered)(block.forward)
+        if world.device.type == "mps":
+            _attend_unfused_where_frozen(module)
         self._sharded = hasattr(module, "reshard")
         if world.meshes is None and world.size > 1:
             self.module = replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
@@ -102,6 +112,16 @@ class Placed:
         """After passes with no backward, which leave the tables gathered."""
         if self._sharded:
             self.module.reshard()
+
+
+def _attend_unfused_where_frozen(root: nn.Module) -> None:
+    """For models of the transformers backend, as `ops.attention` does for ours.
+
+    On MPS, PyTorch's attention refuses dropout if no input needs a gradient, as in a frozen block.
+    """
+    for network in root.modules():
+        if isinstance(network, Adapter) and not all(weight.requires_grad for weight in network.parameters()):
+            network.model.set_attn_implementation("eager")
 
 
 def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]:

@@ -14,14 +14,22 @@ from etude.model.deferred import source_of
 from etude.parallel.device import DTYPES
 from etude.parallel.experts import spread_experts
 from etude.parallel.mesh import Meshes
+from etude.parallel.mixed_precision import fp32_layers
 from etude.parallel.tensor import split_layers
 from etude.shards import box_under, piece
 
 
 class Splitter:
     def __init__(
-        self, root: nn.Module, parallel: ParallelConfig, meshes: Meshes, device: torch.device
+        self,
+        root: nn.Module,
+        parallel: ParallelConfig,
+        meshes: Meshes,
+        device: torch.device,
+        gather_dtype: torch.dtype | None = None,
     ) -> None:
+        """With a `gather_dtype`, the blocks' matrices are gathered in it: see `mixed_precision`."""
+        self._gather_dtype = gather_dtype
         self._root, self._parallel, self._meshes, self._device = root, parallel, meshes, device
         self._cuts = split_layers(root, meshes.dense.get_group("tensor")) if parallel.tensor > 1 else {}
         self._experts = spread_experts(root, meshes.sparse.get_group("expert")) if parallel.expert > 1 else []
@@ -34,19 +42,37 @@ class Splitter:
     def split(self, blocks: Iterable[nn.Module], unread: Collection[Tensor] = ()) -> None:
         """Parameters among `unread` get memory but no values, since a checkpoint will fill them."""
         for experts in self._experts:
-            self._place(experts, self._meshes.sparse, unread)
-        for unit in (*blocks, self._root):
-            self._place(unit, self._meshes.dense, unread)
+            self._place(experts, self._meshes.sparse, unread, self._gather_dtype)
+        left_to_root = nn.ModuleList()
+        for block in blocks:
+            unrounded = fp32_layers(block) if self._gather_dtype else []
+            self._place(block, self._meshes.dense, unread, self._gather_dtype, unrounded)
+            left_to_root.extend(unrounded)
+        # FSDP does not look for the root's parameters inside a sharded block, so for as long as it looks,
+        # those layers are children of the root too.
+        self._root.add_module("_left_to_root", left_to_root)
+        self._place(self._root, self._meshes.dense, unread, None)
+        del self._root._left_to_root
         for module in self._root.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device))
 
-    def _place(self, unit: nn.Module, mesh: DeviceMesh, unread: Collection[Tensor]) -> None:
+    def _place(
+        self,
+        unit: nn.Module,
+        mesh: DeviceMesh,
+        unread: Collection[Tensor],
+        dtype: torch.dtype | None,
+        ignored: Iterable[nn.Module] = (),
+    ) -> None:
+        """Cut the unit's weights, and shard all but the `ignored` layers', to be gathered in `dtype`."""
         for parameter in list(unit.parameters()):
             if parameter in self._owners:
                 self._cut(parameter, mesh, read=parameter not in unread)
         if self._data_parallel:
-            self._shard(unit, mesh)
+            self._shard(
+                unit, mesh, dtype, {parameter for layer in ignored for parameter in layer.parameters()}
+            )
 
     def _cut(self, parameter: nn.Parameter, mesh: DeviceMesh, read: bool) -> None:
         axes: dict[str, Placement] = {"expert": Shard(0)} if mesh is not self._meshes.dense else {}
@@ -68,7 +94,9 @@ class Splitter:
         for module, name in self._owners.pop(parameter):
             setattr(module, name, placed)
 
-    def _shard(self, unit: nn.Module, mesh: DeviceMesh) -> None:
+    def _shard(
+        self, unit: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None, ignored: set[nn.Parameter]
+    ) -> None:
         """Replicas are the case of one shard."""
         parallel, shards = self._parallel, mesh["shard"].size()
 
@@ -81,7 +109,12 @@ class Splitter:
             unit,
             mesh=mesh["shard"] if parallel.shard else mesh["replicate", "shard"],
             shard_placement_fn=dimension,
-            mp_policy=MixedPrecisionPolicy(reduce_dtype=DTYPES[parallel.exchange]),
+            mp_policy=MixedPrecisionPolicy(
+                param_dtype=dtype,
+                reduce_dtype=DTYPES[parallel.exchange],
+                cast_forward_inputs=False,  # the residual stream stays in fp32
+            ),
+            ignored_params=ignored or None,
             offload_policy=CPUOffloadPolicy(self._device.type == "cuda")
             if parallel.offload
             else OffloadPolicy(),

@@ -16,6 +16,8 @@ from etude.model.attention import Attention
 from etude.model.experts import Experts, StackedBranchOutput
 from etude.model.layers import MLP, BranchOutput
 from etude.model.networks import OwnNetwork
+from etude.parallel.mixed_precision import fp32_layers
+from etude.parallel.plan import repeated_blocks
 from etude.planning.hollow import tensors_in
 
 _aten = torch.ops.aten
@@ -42,6 +44,7 @@ class Weight(NamedTuple):
     cut: Cut = Cut.NONE
     widens: bool = False  # each process gets some of the outputs
     narrows: bool = False  # each has some of the inputs
+    in_block: bool = False  # it is among a block's matrices, which shards gather in the precision of a pass
 
 
 def weights_of(root: nn.Module) -> dict[Tensor, Weight]:
@@ -54,6 +57,10 @@ def weights_of(root: nn.Module) -> dict[Tensor, Weight]:
             if (matrix := getattr(layer, "weight", None)) is not None and matrix.ndim > 1:
                 ends = isinstance(layer, BranchOutput | StackedBranchOutput)
                 weights[matrix] = Weight(Cut.EXPERT if matrix.ndim == 3 else Cut.TENSOR, not ends, ends)
+    for block in repeated_blocks(root):
+        unrounded = {parameter for layer in fp32_layers(block) for parameter in layer.parameters()}
+        for parameter in set(block.parameters()) - unrounded:
+            weights[parameter] = weights[parameter]._replace(in_block=True)
     return weights
 
 
@@ -63,10 +70,12 @@ class Timeline(NamedTuple):
     changes: NDArray[np.int64]
     cuts: NDArray[np.int64]
     of_gradients: NDArray[np.bool_]
+    of_copies: NDArray[np.bool_]  # autocast's, of the blocks' matrices
 
-    def peak(self, tensor: int = 1, expert: int = 1, gradients: bool = True) -> float:
+    def peak(self, tensor: int = 1, expert: int = 1, gradients: bool = True, copies: bool = True) -> float:
         own = self.changes / np.array([1, tensor, tensor * expert])[self.cuts]
-        return float((own if gradients else own * ~self.of_gradients).cumsum().max(initial=0))
+        counted = (gradients | ~self.of_gradients) & (copies | ~self.of_copies)
+        return float(own[counted].cumsum().max(initial=0))
 
 
 @dataclass(slots=True)
@@ -140,9 +149,12 @@ class Ledger:
         input.register_hook(end)
 
     def timeline(self) -> Timeline:
-        rows = [(count * block.size, block.cut, block.is_gradient) for block, count in list(self._events)]
-        changes, cuts, of_gradients = np.array(rows, np.int64).reshape(-1, 3).T
-        return Timeline(changes, cuts, of_gradients > 0)
+        rows = [
+            (count * block.size, block.cut, block.is_gradient, bool(block.weight and block.weight.in_block))
+            for block, count in list(self._events)
+        ]
+        changes, cuts, of_gradients, of_copies = np.array(rows, np.int64).reshape(-1, 4).T
+        return Timeline(changes, cuts, of_gradients > 0, of_copies > 0)
 
     def _descent(self, operation: Any, args: Sequence[Any], result: Tensor) -> tuple[Cut, Weight | None]:
         """How a result is cut; and the weight, if it is a copy of one."""

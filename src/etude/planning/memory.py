@@ -5,6 +5,8 @@ from dataclasses import astuple, dataclass
 
 from torch import Tensor
 
+from etude.parallel.device import DTYPES
+from etude.parallel.mixed_precision import gather_dtype
 from etude.parallel.plan import repeated_blocks
 from etude.planning.machine import Machine
 from etude.planning.rehearsal import Rehearsal
@@ -40,7 +42,7 @@ def memory_of(
     """At a micro-batch of `size`, or else the arrangement's. With 0, no pass is counted."""
     stage, update, on_cpu = rehearsal.stage, rehearsal.update, machine.device == "cpu"
     size = stage.micro_batch_size(arrangement, machine) if size is None else size
-    process, offloads = _Process(rehearsal, arrangement, size), arrangement.offload and not on_cpu
+    process, offloads = _Process(rehearsal, arrangement, machine, size), arrangement.offload and not on_cpu
     state = process.weights, process.gradients, process.optimizer
 
     activations = max(process.passing(), 0 if offloads else update.scratch)
@@ -68,7 +70,8 @@ def memory_of(
 class _Process:
     """Its part of what the rehearsal held whole."""
 
-    def __init__(self, rehearsal: Rehearsal, arrangement: Arrangement, size: int) -> None:
+    def __init__(self, rehearsal: Rehearsal, arrangement: Arrangement, machine: Machine, size: int) -> None:
+        self._gather_dtype = gather_dtype(arrangement.shard, DTYPES[machine.precision])
         self._rehearsal, self._arrangement, self._size = rehearsal, arrangement, size
         self._trained = rehearsal.update.state.keys()
         self._accumulates = 0 < size < rehearsal.stage.rows(arrangement)
@@ -89,7 +92,8 @@ class _Process:
         if not (self._accumulates or own.replicas > 1 or own.shard):  # gradients come as activations go
             return timeline.peak(own.tensor, own.expert) - self.gradients
         yet_to_add = 0 if self.splits else max(parameter.nbytes for parameter in self._trained)
-        return timeline.peak(own.tensor, own.expert, gradients=False) + yet_to_add
+        copies = self._gather_dtype is None  # or the blocks arrive in 16 bits, as `exchange` counts them
+        return timeline.peak(own.tensor, own.expert, gradients=False, copies=copies) + yet_to_add
 
     def exchange(self) -> float:
         if self._arrangement.replicas == 1 and not self._arrangement.shard:
@@ -100,10 +104,13 @@ class _Process:
         if not self._arrangement.shard:  # until a step's last pass, each gradient is there twice
             return self.gradients * self._accumulates + leaving * self.splits
         # The tables stay gathered. One block is gathered as another's gradients leave, each through a copy.
-        largest = max(
-            (self._gathered(own) + self._gathered(own & self._trained) for own in blocks), default=0
+        # Only the gradients' copy, which is for the reduction, is in fp32 whatever the precision.
+        share = self._gather_dtype.itemsize / 4 if self._gather_dtype else 1
+        in_transit = (
+            2 * share * self._gathered(own) + (share + 1) * self._gathered(own & self._trained)
+            for own in blocks
         )
-        return self._gathered(rest) + 2 * leaving + 2 * largest
+        return self._gathered(rest) + 2 * leaving + max(in_transit, default=0)
 
     def _gathered(self, parameters: Iterable[Tensor]) -> float:
         return sum(each.nbytes / self._pieces[self._rehearsal.weights[each].cut] for each in parameters)
