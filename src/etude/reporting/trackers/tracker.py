@@ -21,7 +21,7 @@ from etude.json_files import json_lines
 from etude.observer import Observer
 from etude.randomness import global_random_kept
 from etude.reporting.credentials import without_secrets
-from etude.reporting.model_card.names import Names
+from etude.reporting.names import Names
 from etude.summary import Summary
 
 WAIT_SECONDS = 60.0  # at the end, for what has yet to be sent
