@@ -55,6 +55,11 @@ def write_rows(path, texts):
     return write(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
+def prose(name, words):
+    """Text in which no word occurs twice, or in the text of another name."""
+    return " ".join(f"{name}_{number}" for number in range(words))
+
+
 def write(path, text):
     path = Path(path).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)

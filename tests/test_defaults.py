@@ -7,9 +7,13 @@ import pytest
 import yaml
 
 import etude
+from etude.observer import Observer
+from etude.workflows import defaults
+from etude.workflows.opening import Request
+from etude.workflows.recipes import recipe_with
 
 import support
-from support import write
+from support import write, write_rows
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 
@@ -51,3 +55,48 @@ def test_the_benchmarks_recipes_take_their_data_from_the_command(stories, name):
     data = {"train": stories, "test": 0.1}
     run = etude.train(BENCHMARKS / f"shakespeare-{name}.yaml", data=data, train={"steps": 4}, quiet=True)
     assert 0 < run.metrics["test/bits_per_byte"] < 8
+
+
+def test_a_shape_gets_the_defaults_of_its_size(tiny):
+    text = write("long.txt", support.prose("word", 60_000))
+    common = {"data.train": text, "train.steps": 600_000, "tokenizer.vocab_size": 300}
+    planned = [
+        Request(recipe_with("gpt", common | model), False, Observer()).prepare().config
+        for model in ({"model.size": "base"}, {"model.layers": 12, "model.hidden": 768})
+    ]
+    assert planned[1].model_dump(exclude={"out"}) == planned[0].model_dump(exclude={"out"})
+
+
+def test_a_shape_of_no_published_size_is_not_given_the_demos_length(monkeypatch):
+    monkeypatch.setattr(defaults, "_QUICK_RUN_TOKENS", 1000)
+    common = {"data.train": write("long.txt", support.prose("word", 20_000)), "tokenizer.vocab_size": 300}
+    materials = Request(recipe_with("gpt", common | {"model.layers": 5}), False, Observer()).prepare()
+    train, data = materials.config.train, materials.config.data
+    assert train.steps * train.batch_size * data.seq_len == pytest.approx(
+        4 * materials.corpus.train_tokens, rel=0.05
+    )
+
+
+def test_fine_tuning_reads_all_of_the_text_however_large_the_model(trained, monkeypatch):
+    monkeypatch.setattr(defaults, "_QUICK_RUN_FLOPS", 1e6)
+    text = write("long.txt", " ".join(support.stories(700, seed=1)))
+    run = support.train({"model.pretrained": trained().folder, "data.train": text}, "finetune")
+    assert max(support.series(run, "train/epoch").values()) == 1
+
+
+@pytest.mark.parametrize("start", ["run", "export"])
+def test_fine_tuning_a_small_run_is_no_worse_than_a_branch(trained, start):
+    parent = trained().folder
+    sums = write_rows("sums.jsonl", [f"{a} plus {b} is {a + b}." for a in range(25) for b in range(25)])
+    common = {"data.train": sums, "train.batch_size": 8, "eval.every": 0, "log.every": 0}
+    branch = support.train(common | {"train.branch_from": parent / "checkpoints/step-80", "train.steps": 120})
+    model = parent if start == "run" else etude.export(parent, "exported", quiet=True)
+    tuned = support.train(common | {"model.pretrained": model, "train.steps": 40}, "finetune")
+    assert tuned.metrics["valid/loss"] < 1.05 * branch.metrics["valid/loss"]
+
+
+def test_an_optimizer_that_is_asked_for_does_not_get_anothers_rate(trained, stories):
+    common = {"model.pretrained": trained().folder, "data.train": stories}
+    own, asked = (settled(common | keys, "finetune")["optim"] for keys in ({}, {"optim.name": "adamw"}))
+    assert (own["name"], own["lr"]) == ("muon", 0.02)
+    assert (asked["name"], asked["lr"]) == ("adamw", 1e-3)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import etude
 from etude.data.documents import TextPiece
-from etude.data.holdout import SPLITS, assign, choose_runs
+from etude.data.holdout import SPLITS, assign, draw_units
 
 import support
 from support import corpus_of, documents_in, write, write_rows
@@ -72,7 +72,8 @@ def test_the_tokenizer_never_sees_held_out_text():
     seed=st.integers(0, 99),
 )
 def test_every_character_goes_to_one_split(documents, valid, seed):
-    runs = choose_runs(np.array([len(text) for text in documents]), None, {"valid": valid, "test": 0.1}, seed)
+    lengths = np.array([len(text) for text in documents])
+    runs = draw_units(lengths, None, {"valid": valid, "test": 0.1}, seed).runs()
     pieces = [
         TextPiece(text[at : at + 70], at + 70 >= len(text))
         for text in documents
@@ -86,7 +87,7 @@ def test_every_character_goes_to_one_split(documents, valid, seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_one_huge_group_stays_in_training(seed):
     lengths = np.array([900_000] + [10_000] * 10)
-    runs = choose_runs(lengths, np.arange(11, dtype=np.uint64), {"valid": 0.03, "test": 0.0}, seed)
+    runs = draw_units(lengths, np.arange(11, dtype=np.uint64), {"valid": 0.03, "test": 0.0}, seed).runs()
     assert np.diff(runs[:, 0], prepend=0)[runs[:, 1] == SPLITS.index("valid")].sum() == 30_000
 
 

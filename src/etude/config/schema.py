@@ -217,6 +217,14 @@ class ObjectiveConfig(Section):
     instruct, distill, supernet, debias, `own` (that of model.pretrained), or your own as `file.py:Class`
     or `module:Class`."""
 
+    def unused(self) -> dict[str, str]:
+        """Name the options that the others leave without effect, each with what it is for.
+
+        A new run refuses one that the user has set, as in "objective.gamma=3 would have no effect: it is
+        for the focal loss".
+        """
+        return {}
+
 
 class AnyObjectiveConfig(ObjectiveConfig):
     model_config = ConfigDict(extra="allow")

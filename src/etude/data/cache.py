@@ -31,7 +31,7 @@ class Cache:
         place = folder or os.environ.get("ETUDE_CACHE") or usual
         self.folder = expanded(place).absolute()
 
-    def entry(self, kind: str, inputs: Any, build: Callable[[Path], None]) -> Path:
+    def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
         """The folder for `inputs`. Of all the processes that ask, one builds it while the rest wait."""
         folder = self.folder / kind / value_digest([FORMAT, inputs])[:32]
         if not folder.is_dir():

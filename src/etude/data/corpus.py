@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from etude.config.schema import DataConfig, SourceConfig
+import numpy as np
+
+from etude.config.schema import Config, DataConfig, SourceConfig
 from etude.data.data_files import Data, DataFiles
 from etude.data.demo import demo_text
+from etude.data.document_split import DocumentSplitter
 from etude.data.documents import Reading
-from etude.data.overlap import HELD_OUT, Survey, count_repeats, overlap_warning
+from etude.data.held_out_copies import Copies
+from etude.data.holdout import TRAIN, Runs, SplitText, group_label
 from etude.data.sources import Source
+from etude.data.split_record import SplitFile
 from etude.data.store import store_files
 from etude.data.text_source import TextSource
 from etude.data.token_source import TokenSource
@@ -18,10 +24,11 @@ from etude.data.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.data.view import TokenView
 from etude.errors import ConfigError, DataError
 from etude.json_files import read_json, write_json
+from etude.markers import SPLIT_FILE
 from etude.observer import Observer
 
 _TOKENIZER_SAMPLE_CHARS = 2**26
-_NOTHING_HELD_OUT = {"valid": 0.0, "test": 0.0}
+_MOST_REPEATED = 0.25  # of held-out passages, beyond which a file is taken to repeat itself
 
 
 @dataclass(frozen=True)
@@ -62,15 +69,22 @@ class Corpus(Data):
 class RawCorpus(DataFiles):
     def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
         super().__init__(config, observer, called)
-        self._splits = {
-            split: [self._open(source, split) for source in sources]
-            for split, sources in self._sources.items()
-        }
-        self._train = self._splits["train"]
-        if config.group_column and len(self._train) > 1:
-            observer.warn(
-                "each source is split on its own, so a group that spans sources may be on both sides"
-            )
+        self._open_sources()
+
+    def under(self, config: Config) -> "RawCorpus":
+        self._config = config.data
+        self._open_sources()
+        return self
+
+    @cached_property
+    def split(self) -> SplitFile:
+        return SplitFile(self._split_folder / SPLIT_FILE, self._split_facts["digest"])
+
+    @property
+    def text_files(self) -> list[Path]:
+        """The files of every split that are not token stores."""
+        sources = (source for own in self._sources.values() for source in own)
+        return [path for source in sources if not source.tokenized for path in source.files]
 
     def bundled_tokenizer(self) -> Path | None:
         """The tokenizer saved beside tokenized training data, which cannot be used without one."""
@@ -92,7 +106,7 @@ class RawCorpus(DataFiles):
         views: dict[str, dict[str, TokenView]] = {"train": {}, "valid": {}, "test": {}}
         for given_as, parts in self._splits.items():
             for part in parts:
-                for split, view in part.views(tokenizer).items():
+                for split, view in part.views(self._runs(part), tokenizer).items():
                     if len(view):
                         views[split if given_as == "train" else given_as][part.source.name] = view
                 if part.source.name not in views[given_as]:
@@ -100,29 +114,81 @@ class RawCorpus(DataFiles):
         self._check_held_out(views)
         self._warn_of_repeats()
         weights = [part.source.weight for part in self._train if part.source.weight]
-        return Corpus(tokenizer, views["train"], views["valid"], views["test"], weights or None)
+        return Corpus(
+            tokenizer, views["train"], views["valid"], views["test"], weights or None, split=self.split
+        )
 
     @property
     def _train_texts(self) -> list[TextSource]:
         return [part for part in self._train if isinstance(part, TextSource)]
 
+    def _open_sources(self) -> None:
+        self._splits = {
+            split: [self._open(source, split) for source in sources]
+            for split, sources in self._sources.items()
+        }
+        self._train = self._splits["train"]
+
     def _open(self, source: Source, split: str) -> TextSource | TokenSource:
         config = self._config
-        fractions = self._fractions if split == "train" else _NOTHING_HELD_OUT
         if source.tokenized:
-            return TokenSource(source, fractions, config.split_seed, self._cache)
+            if config.group_column and split == "train":
+                raise ConfigError(f"data.group_column needs a table, but {source.path} is a token store.")
+            return TokenSource(source, self._cache)
         if isinstance(config.text_column, list):
             raise ConfigError("data.text_column names several columns, but this recipe reads one text a row.")
         reading = Reading(
-            config.text_column or "text", config.group_column if split == "train" else None, config.documents
+            config.text_column or "text",
+            config.group_column if split == "train" else None,
+            config.documents,
+            None if split == "train" and not config.train else config.encoding,  # the demo text is UTF-8
         )
-        return TextSource(source, reading, fractions, config.split_seed, self._cache, self._observer)
+        return TextSource(source, reading, config.special_tokens, self._cache, self._observer)
+
+    @cached_property
+    def _split_folder(self) -> Path:
+        """The cache's entry with the record of the split, and the runs of each training source."""
+        surveys = {split: [part.survey.name for part in parts] for split, parts in self._splits.items()}
+        earlier = self._earlier and self._earlier.digest
+        inputs = [surveys, self._fractions, self._config.split_seed, earlier, self._by_position]
+        return self._cache.entry("records", inputs, self._split_into)
+
+    def _split_into(self, folder: Path) -> None:
+        column = self._config.group_column
+        splitter = DocumentSplitter(
+            self._fractions,
+            self._config.split_seed,
+            group_label(column) if column else None,
+            self._earlier_record(),
+            self._by_position,
+        )
+        split = splitter.split(self._train, self._splits)
+        for index, runs in enumerate(split.runs):
+            np.save(folder / f"runs-{index}.npy", runs)
+        (folder / SPLIT_FILE).write_bytes(split.record.to_bytes())
+        digest = SplitFile.at(folder / SPLIT_FILE).digest
+        write_json(
+            folder / "split.json", {"digest": digest, "copies": split.copies, "repeated": split.repeated}
+        )
+
+    @cached_property
+    def _split_facts(self) -> dict[str, Any]:
+        return read_json(self._split_folder / "split.json")
+
+    def _runs(self, part: TextSource | TokenSource) -> Runs:
+        """A source that is given as held-out data is one run, which is stored under the name `train`."""
+        if part not in self._train:
+            return np.array([[part.length, TRAIN]])
+        return np.load(self._split_folder / f"runs-{self._train.index(part)}.npy")
+
+    def _spans(self, part: TextSource, task: str) -> Iterator[SplitText]:
+        return part.spans(self._runs(part), task)
 
     def _default_source(self) -> SourceConfig:
         return SourceConfig(path=str(demo_text(self._cache)))
 
     def _sample_key(self) -> Any:
-        return [[part.key, part.source.weight] for part in self._train_texts]
+        return [[part.key(self._runs(part)), part.source.weight] for part in self._train_texts]
 
     def _tokenizer_sample(self) -> Iterator[str]:
         """Training text only, spread evenly over each source, up to that source's share of the limit."""
@@ -130,7 +196,7 @@ class RawCorpus(DataFiles):
         for part, share in zip(self._train_texts, shares, strict=True):
             rate = _TOKENIZER_SAMPLE_CHARS * share / sum(shares) / part.size["characters"]
             seen = taken = 0
-            for span in part.spans("Learning tokens from"):
+            for span in self._spans(part, "Learning tokens from"):
                 if span.split == "train":
                     if taken <= rate * seen:
                         taken += len(span.text)
@@ -138,29 +204,18 @@ class RawCorpus(DataFiles):
                     seen += len(span.text)
 
     def _warn_of_repeats(self) -> None:
-        surveys = [
-            Survey(part.survey, given_as)
-            for given_as, parts in self._splits.items()
-            for part in parts
-            if isinstance(part, TextSource)
-        ]
-
-        def compare(folder: Path) -> None:
-            write_json(folder / "repeats.json", {split: count_repeats(surveys, split) for split in HELD_OUT})
-
-        if self._train_texts:
-            entry = self._cache.entry(
-                "repeats", [[own.folder.name, own.given_as] for own in surveys], compare
-            )
-            for split, (repeats, total) in read_json(entry / "repeats.json").items():
-                if repeats:
-                    self._observer.warn(overlap_warning(split, repeats, total, "documents"))
+        Copies(*self._split_facts["copies"]).warn(self._observer, "documents")
+        for part, share in zip(self._train, self._split_facts["repeated"], strict=True):
+            if share > _MOST_REPEATED:
+                self._observer.warn(
+                    f"{part.source.name} repeats itself: about {share:.0%} of the passages held out of it "
+                    "are in its training text too, so the scores will flatter the model. If it is a list of "
+                    "texts, data.documents=line or paragraph keeps equal ones on one side"
+                )
 
     def _check_held_out(self, views: Mapping[str, Mapping[str, TokenView]]) -> None:
         for split, fraction in self._fractions.items():
             if fraction != 0 and not views[split]:
-                lack = "few groups" if self._config.group_column else "little text"
-                raise DataError(
-                    f"data.train has too {lack} to hold some out. Give data.{split} files of "
-                    f"its own, or set data.{split}=0."
+                raise self._nothing_held_out(
+                    split, "few groups" if self._config.group_column else "little text"
                 )

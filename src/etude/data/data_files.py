@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ from etude.config.keys import Settings
 from etude.config.schema import Config, DataConfig, SourceConfig, TokenizerConfig
 from etude.data.cache import Cache
 from etude.data.downloads import download_into
+from etude.data.holdout import SPLITS
 from etude.data.new_tokenizers import alphabet_size, train_byte_level_bpe, train_wordpiece
 from etude.data.sources import Source, find_sources
+from etude.data.split_record import SplitFile, SplitRecord
 from etude.data.tokenizer import Tokenizer
-from etude.errors import ConfigError
+from etude.errors import ConfigError, DataError
 from etude.files import write_files
 from etude.json_files import read_json, write_json
 from etude.observer import Observer
@@ -25,6 +27,7 @@ class Data(ABC):
     """Split, and ready for an objective."""
 
     tokenizer: Tokenizer
+    split: SplitFile = field(kw_only=True)
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -53,8 +56,12 @@ class DataFiles(ABC):
         self._fractions = {split: 0.0 if isinstance(v, list) else v for split, v in held_out.items()}
         if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:
             raise ConfigError("data.valid and data.test together leave nothing to train on.")
+        self._earlier: SplitFile | None = None
+        self._by_position = False
         self._sources: dict[str, list[Source]] = {
-            split: find_sources(configs, f"data.{split}", self._cache, observer, audio=self.of_audio)
+            split: find_sources(
+                configs, f"data.{split}", self._cache, observer, (), self.of_audio, config.encoding
+            )
             for split, configs in held_out.items()
             if isinstance(configs, list)
         }
@@ -63,7 +70,7 @@ class DataFiles(ABC):
         }
         train = config.train or [self._default_source()]
         self._sources["train"] = find_sources(
-            train, called or "data.train", self._cache, observer, taken, self.of_audio
+            train, called or "data.train", self._cache, observer, taken, self.of_audio, config.encoding
         )
 
     @property
@@ -77,9 +84,27 @@ class DataFiles(ABC):
             for split, sources in self._sources.items()
         }
 
+    @abstractmethod
     def under(self, config: Config) -> "DataFiles":
         """The same files, read as a run's stored settings say."""
-        return self
+
+    @property
+    def draws_held_out_data(self) -> bool:
+        """Whether any validation or test data is taken out of `data.train`."""
+        return any(fraction != 0 for fraction in self._fractions.values())
+
+    def keep_split(self, earlier: SplitFile | None) -> None:
+        """Keep the data on this record on its side, and draw only for the rest. Call it before reading."""
+        self._earlier = earlier
+
+    def split_by_position(self) -> None:
+        """Split as a run of format 1 did, which has no record: equal documents may fall on both sides."""
+        self._by_position = True
+
+    @property
+    @abstractmethod
+    def split(self) -> SplitFile:
+        """The record of this data's split, with all that was on the earlier record too."""
 
     def found_settings(self) -> Settings:
         """What the files show about keys that the user left out. A new run stores these."""
@@ -131,6 +156,19 @@ class DataFiles(ABC):
     @abstractmethod
     def _sample_key(self) -> Any:
         """All that the sample depends on."""
+
+    def _earlier_record(self) -> SplitRecord:
+        record = self._earlier.read() if self._earlier else SplitRecord()
+        return record.training_on([SPLITS.index(split) for split, own in self._fractions.items() if own == 0])
+
+    def _nothing_held_out(self, split: str, lack: str) -> DataError:
+        """`lack` says what the data has too little of."""
+        cause = f"data.train has too {lack}"
+        if self._earlier:
+            cause += " that the model has not been trained on"
+        return DataError(
+            f"{cause} to hold some out. Give data.{split} a file of its own, or set data.{split}=0."
+        )
 
     def _default_source(self) -> SourceConfig:
         raise ConfigError("This recipe learns from your rows. Name them with data.train=FILE.")

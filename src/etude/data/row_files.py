@@ -1,26 +1,33 @@
 """The rows of a run: read, understood by a task, and split. They are held in memory."""
 
+import hashlib
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from etude.config.keys import Settings
 from etude.config.schema import Config
 from etude.data.columns import Asked, names_of, unread_texts
 from etude.data.data_files import Data, DataFiles
-from etude.data.holdout import SPLITS
-from etude.data.overlap import HELD_OUT, overlap_warning
+from etude.data.heads import Head
+from etude.data.held_out_copies import HELD_OUT, Copies, can_spare
+from etude.data.held_rows import hold_rows
+from etude.data.holdout import LEFT_OUT, SPLITS, UNSEEN, group_label
 from etude.data.remarks import remarks_to
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row, is_blank
 from etude.data.sources import Source
+from etude.data.split_record import Keys, SplitFile, SplitIds, SplitRecord
 from etude.data.tables import read_table
 from etude.data.tokenizer import Tokenizer
 from etude.digests import value_digest
 from etude.errors import DataError
+from etude.markers import SPLIT_FILE
 from etude.observer import Observer
 
 Record = TypeVar("Record")
@@ -60,6 +67,11 @@ class RowFiles(DataFiles, Generic[Record]):
         self._text = Asked(config.data.text_column, "data.text_column")
         self._label = Asked(config.data.label_column, "data.label_column")
         self._grouping = [config.data.group_column] if config.data.group_column else []
+        self._head: Head | None = None
+
+    def start_from(self, head: Head | None) -> None:
+        """Read the labels as those of the starting model's head, where they are. Call it before reading."""
+        self._head = head
 
     @abstractmethod
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[Sequence[Record | None], Settings]:
@@ -74,7 +86,7 @@ class RowFiles(DataFiles, Generic[Record]):
         return None
 
     def _read(self, path: Path) -> Iterator[Row]:
-        return read_table(path)
+        return read_table(path, self._config.encoding)
 
     def under(self, config: Config) -> "RowFiles[Record]":
         return type(self)(config, self._observer)
@@ -87,7 +99,15 @@ class RowFiles(DataFiles, Generic[Record]):
 
     def tokenize(self, tokenizer: Tokenizer) -> Records[Record]:
         weights = [source.weight for source in self._sources["train"] if source.weight]
-        return Records(tokenizer, self._understood[0], weights or None)
+        return Records(tokenizer, self._understood[0], weights or None, split=self.split)
+
+    @cached_property
+    def split(self) -> SplitFile:
+        stored = self._understood[2].to_bytes()
+        folder = self._cache.entry(
+            "records", hashlib.sha256(stored).hexdigest(), lambda to: (to / SPLIT_FILE).write_bytes(stored)
+        )
+        return SplitFile.at(folder / SPLIT_FILE)
 
     def _tokenizer_sample(self) -> Iterator[str]:
         return (
@@ -104,14 +124,17 @@ class RowFiles(DataFiles, Generic[Record]):
     @cached_property
     def _tables(self) -> list[list[Row]]:
         with remarks_to(self._observer):
-            tables = [[row for path in source.files for row in self._read(path)] for _, source in self._given]
+            tables = [
+                hold_rows(row for path in source.files for row in self._read(path))
+                for _, source in self._given
+            ]
         for (_, source), rows in zip(self._given, tables, strict=True):
             if not rows:
                 raise DataError(f"{source.path} holds no rows.")
         return tables
 
     @cached_property
-    def _understood(self) -> tuple[dict[str, Sources[Record]], Settings]:
+    def _understood(self) -> tuple[dict[str, Sources[Record]], Settings, SplitRecord]:
         splits: dict[str, Sources[Record]] = {"train": {}, "valid": {}, "test": {}}
         given, tables = self._given, self._tables
         every = [row for rows in tables for row in rows]
@@ -129,24 +152,26 @@ class RowFiles(DataFiles, Generic[Record]):
             splits[split][source.name] = [] if split == "train" else [record for _, record in kept]
             placed[split] += [] if split == "train" else kept
             pooled += [(source.name, row, record) for row, record in kept if split == "train"]
-        for (name, row, record), split in zip(pooled, self._held_out(pooled), strict=True):
-            splits[split].setdefault(name, []).append(record)
-            placed[split].append((row, record))
-        self._warn_of_repeats(placed)
+        given_keys = self._text_keys([record for split in HELD_OUT for _, record in placed[split]])
+        sides, split_record = self._split_rows(pooled, given_keys)
+        for (name, row, record), side in zip(pooled, sides, strict=True):
+            if side != LEFT_OUT:
+                splits[SPLITS[side]].setdefault(name, []).append(record)
+                placed[SPLITS[side]].append((row, record))
+        self._warn_of_copies(placed, split_record, int((sides == LEFT_OUT).sum()))
         del self._tables  # only the records need to stay in memory
-        return splits, settings
+        return splits, settings, split_record
 
-    def _warn_of_repeats(self, placed: dict[str, list[tuple[Row, Record]]]) -> None:
-        def said(record: Record) -> tuple[str, ...]:
-            return tuple(text.strip() for text in self._texts(record))
-
-        trained = {said(record) for _, record in placed["train"]}
+    def _warn_of_copies(
+        self, placed: dict[str, list[tuple[Row, Record]]], split_record: SplitRecord, left_out: int
+    ) -> None:
+        counts, examples = {}, {}
         for split in HELD_OUT:
-            if repeats := [row for row, record in placed[split] if said(record) in trained]:
-                things = "recordings" if self.of_audio else "rows"
-                self._observer.warn(
-                    overlap_warning(split, len(repeats), len(placed[split]), things, repeats[0].place)
-                )
+            trained = split_record.trained_on(self._text_keys([record for _, record in placed[split]]))
+            counts[split] = int(trained.sum()), len(trained)
+            if trained.any():
+                examples[split] = placed[split][int(trained.argmax())][0].place
+        Copies(left_out, counts).warn(self._observer, "recordings" if self.of_audio else "rows", examples)
 
     def _usable(self, path: str, rows: list[tuple[Row, Record | None]]) -> list[tuple[Row, Record]]:
         unusable = [row for row, record in rows if record is None]
@@ -159,19 +184,49 @@ class RowFiles(DataFiles, Generic[Record]):
             )
         return [(row, record) for row, record in rows if record is not None]
 
-    def _held_out(self, rows: list[tuple[str, Row, Record]]) -> list[str]:
-        """Without a group column, rows with the same text are a group: a repeat would flatter the scores."""
-        column = self._config.group_column
-        groups = [_group(row, column) if column else "\0".join(self._texts(r)) for _, row, r in rows]
-        strata = [(name, None if column else self._stratum(record)) for name, _, record in rows]
-        splits = choose_splits(groups, strata, self._fractions, self._config.split_seed)
+    def _split_rows(self, rows: list[tuple[str, Row, Record]], given: Keys) -> tuple[SplitIds, SplitRecord]:
+        """Return the side of each row of `data.train`, and the record of that.
+
+        Without a group column, rows with the same text are a group: a repeat would flatter the scores.
+        `given` are the keys of the rows that `data.valid` and `data.test` name.
+        """
+        column, record = self._config.group_column, self._earlier_record()
+        texts = self._text_keys([own for _, _, own in rows])
+        if column:
+            groups = [_group(row, column) for _, row, _ in rows]
+            keys = _keys(f"{column}\0{group}" for group in groups)
+            # A group that is not on record follows its rows: the earlier run may have had no such column.
+            follows = (record.splits_of(keys) == UNSEEN) & (record.splits_of(texts) != UNSEEN)
+            record = record.adding(keys[follows], record.splits_of(texts[follows]))
+        else:
+            said = self._said if not self._by_position else lambda own: "\0".join(self._texts(own))
+            groups, keys = [said(own) for _, _, own in rows], texts
+        spared = np.isin(texts, given) & (not self._by_position)
+        names = np.array([name for name, _, _ in rows])
+        for own in (names == source.name for source in self._sources["train"]):
+            spared[own] &= can_spare(spared[own].sum(), own.sum())
+        sides = np.where(spared, LEFT_OUT, record.splits_of(keys)).astype(np.int8)
+        if len(new := np.flatnonzero(sides == UNSEEN)):
+            strata = [(rows[at][0], None if column else self._stratum(rows[at][2])) for at in new]
+            drawn = choose_splits(
+                [groups[at] for at in new], strata, self._fractions, self._config.split_seed, len(rows)
+            )
+            sides[new] = [SPLITS.index(split) for split in drawn]
         for split, fraction in self._fractions.items():
-            if fraction != 0 and split not in splits:
-                raise DataError(
-                    f"data.train has too few {'groups' if column else 'different rows'} to hold some out. "
-                    f"Give data.{split} a file of its own, or set data.{split}=0."
-                )
-        return splits
+            if fraction != 0 and SPLITS.index(split) not in sides:
+                raise self._nothing_held_out(split, "few groups" if column else "few different rows")
+        return sides, record.adding(np.append(keys[~spared], texts[~spared]), np.tile(sides[~spared], 2))
+
+    def _said(self, record: Record) -> str:
+        """The row's text, equal for rows that differ only in the spaces around it."""
+        return "\0".join(text.strip() for text in self._texts(record))
+
+    def _text_keys(self, records: Sequence[Record]) -> Keys:
+        return _keys(map(self._said, records))
+
+
+def _keys(texts: Iterable[str]) -> Keys:
+    return np.fromiter(map(group_label, texts), np.uint64)
 
 
 def _group(row: Row, column: str) -> str:

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from statistics import median
 
 import numpy as np
 
-from etude.data.holdout import group_label
+from etude.data.holdout import Fractions, group_label
 from etude.randomness import Stream
 
 _DEFAULT_SHARE = 0.1
@@ -15,11 +15,12 @@ _MOST_BY_DEFAULT = 5000
 
 
 def choose_splits(
-    groups: Sequence[str], strata: Sequence[Hashable], fractions: Mapping[str, float | None], seed: int
+    groups: Sequence[str], strata: Sequence[Hashable], fractions: Fractions, seed: int, total: int
 ) -> list[str]:
     """The split of each row. A group stays whole, and each stratum gives up the same share of itself.
 
-    A stratum always keeps something for training, so a split may come out empty.
+    A stratum always keeps something for training, so a split may come out empty. `total` counts these rows
+    and those that have their sides already.
     """
     members: dict[str, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
@@ -33,7 +34,7 @@ def choose_splits(
     splits, usual = ["train"] * len(groups), median(map(len, units))
     for split in ("test", "valid"):  # in this order, the test data ignores data.valid
         fraction = fractions[split]
-        fraction = min(_DEFAULT_SHARE, _MOST_BY_DEFAULT / len(groups)) if fraction is None else fraction
+        fraction = min(_DEFAULT_SHARE, _MOST_BY_DEFAULT / total) if fraction is None else fraction
         owed, taken = 0.0, 0
         for stratum in sorted(by_stratum, key=lambda stratum: (sizes[stratum], stratum)):
             free = by_stratum[stratum]

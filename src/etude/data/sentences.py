@@ -40,7 +40,7 @@ class SentenceFiles(RawCorpus):
                         f"{part.source.path} is tokenized already, but this recipe looks for words."
                     )
                 pending = ""
-                for span in part.spans("Finding sentences in"):
+                for span in self._spans(part, "Finding sentences in"):
                     text, start = pending + span.text + "\n\n" * span.closes, 0
                     for end in _END.finditer(text):
                         yield span.split if given_as == "train" else given_as, text[start : end.end()]

@@ -1,21 +1,24 @@
 """One source of raw text on its way to token stores: measured, split, then tokenized."""
 
-from array import array
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from etude.data.cache import Cache
+from etude.data.document_split import DOCUMENTS
 from etude.data.documents import Reading, read_pieces
-from etude.data.holdout import RUNS, SPLITS, SplitText, assign, choose_runs, group_label
-from etude.data.overlap import DIGESTS, DigestWriter
+from etude.data.holdout import SPLITS, Runs, SplitText, assign, group_label, runs_digest
 from etude.data.remarks import collecting, tell
 from etude.data.sources import Source
+from etude.data.spelled_tokens import SpelledTokens
 from etude.data.stamps import Stamps
 from etude.data.store import StoreWriter, TokenStore
 from etude.data.tokenizer import Tokenizer
@@ -27,50 +30,53 @@ from etude.observer import Observer
 
 _BATCH_CHARS = 2**20  # encoding takes about a hundred times the text's size in memory
 _BATCH_SPANS = 2**13
-_SURVEY_FORMAT = 2  # its own, so that a survey can gain a file without every corpus being tokenized again
 
 
 class TextSource:
     def __init__(
-        self,
-        source: Source,
-        reading: Reading,
-        fractions: Mapping[str, float | None],
-        split_seed: int,
-        cache: Cache,
-        observer: Observer,
+        self, source: Source, reading: Reading, special_tokens: str, cache: Cache, observer: Observer
     ) -> None:
-        self.source = source
-        self._reading, self._fractions, self._split_seed = reading, fractions, split_seed
-        self._cache, self._observer = cache, observer
+        self.source, self._special_tokens = source, special_tokens
+        self._reading, self._cache, self._observer = reading, cache, observer
         self._stamps = Stamps(source.files)
-        self._inputs = [source.digest, asdict(reading), dict(fractions), split_seed]
 
-    @cached_property
-    def key(self) -> list[Any]:
-        """Names the text and its split. A file that drew a remark may once have been read in another way."""
-        return [*self._inputs, self.size] if self._remarks else self._inputs
+    def key(self, runs: Runs) -> list[Any]:
+        """Name the text and its split, for whatever is cached from them."""
+        return [self.survey.name, runs_digest(runs)]
 
     @cached_property
     def size(self) -> dict[str, int]:
         """Counts of `bytes`, `characters`, `documents` and `empty_rows`."""
         return read_json(self.survey / "size.json")
 
-    def spans(self, task: str) -> Iterator[SplitText]:
+    @property
+    def length(self) -> int:
+        return self.size["characters"]
+
+    @cached_property
+    def survey(self) -> Path:
+        return self._cache.entry("surveys", [self.source.digest, asdict(self._reading)], self._survey)
+
+    def blocks(self) -> Iterator[NDArray[np.uint32]]:
+        with self._stamps.unchanged():
+            for piece in read_pieces(self.source.files, self._reading):
+                yield np.frombuffer(piece.text.encode("utf-32-le"), "<u4")
+
+    def spans(self, runs: Runs, task: str) -> Iterator[SplitText]:
         done = reported = 0
-        total = self.size["characters"]
-        for span in assign(read_pieces(self.source.files, self._reading), np.load(self.survey / RUNS)):
+        for span in assign(read_pieces(self.source.files, self._reading), runs):
             done += len(span.text)
-            if done - reported >= _BATCH_CHARS or done == total:
-                self._observer.working(f"{task} {self.source.name}", done, total)
+            if done - reported >= _BATCH_CHARS:
+                self._observer.working(f"{task} {self.source.name}", done, self.length)
                 reported = done
             yield span
+        self._observer.working(f"{task} {self.source.name}", self.length, self.length)
 
-    def views(self, tokenizer: Tokenizer) -> dict[str, TokenView]:
-        folder = self._cache.entry(
-            "tokens", [self.key, tokenizer.digest], lambda to: self._encode(tokenizer, to)
-        )
-        tell(((self.source.files[index], text) for index, text in self._remarks), self._observer)
+    def views(self, runs: Runs, tokenizer: Tokenizer) -> dict[str, TokenView]:
+        inputs = [self.key(runs), tokenizer.digest, self._special_tokens]
+        folder = self._cache.entry("tokens", inputs, lambda to: self._encode(runs, tokenizer, to))
+        remarks = read_json(self.survey / "remarks.json")["remarks"]
+        tell(((self.source.files[index], text) for index, text in remarks), self._observer)
         if empty := self.size["empty_rows"]:
             self._observer.warn(f"{self.source.path}: left out {empty:,} row(s) with no text")
         try:
@@ -78,53 +84,46 @@ class TextSource:
         except DataError:
             raise DataError(f"The cached tokens in {folder} are damaged. Delete that folder.") from None
 
-    @cached_property
-    def survey(self) -> Path:
-        return self._cache.entry("splits", [*self._inputs, _SURVEY_FORMAT], self._survey)
-
-    @cached_property
-    def _remarks(self) -> list[tuple[int, str]]:
-        return read_json(self.survey / "remarks.json")["remarks"]
-
     def _survey(self, folder: Path) -> None:
         """One quick pass, which also finds any fault in the files before the slow work starts."""
-        with self._stamps.unchanged(), collecting() as remarks, (folder / DIGESTS).open("wb") as file:
-            self._measure(folder, DigestWriter(file))
+        with self._stamps.unchanged(), collecting() as remarks, (folder / DOCUMENTS).open("wb") as file:
+            write_json(folder / "size.json", self._list_documents(file))
         indices = {path: index for index, path in enumerate(self.source.files)}  # the files may move
         write_json(folder / "remarks.json", {"remarks": [(indices[path], text) for path, text in remarks]})
 
-    def _measure(self, folder: Path, digests: DigestWriter) -> None:
-        lengths, groups = array("q"), array("Q")
-        length = size = reported = empty = 0
+    def _list_documents(self, file: BinaryIO) -> dict[str, int]:
+        """Write each document's digest, length and group. A digest ignores the spaces around the text."""
+        characters = size = documents = empty = length = reported = 0
+        digest = hashlib.blake2b(digest_size=8)
         for piece in read_pieces(self.source.files, self._reading):
-            digests.add(piece)
+            text = piece.text if length else piece.text.lstrip()
+            digest.update((text.rstrip() if piece.last else text).encode())
             length += len(piece.text)
             size += len(piece.text.encode())
             empty += not piece.text
             if piece.last and length:
-                lengths.append(length)
-                length = 0
-                if piece.group is not None:
-                    groups.append(group_label(piece.group))
+                group = 0 if piece.group is None else group_label(piece.group)
+                file.write(digest.digest() + struct.pack("<qQ", length, group))
+                characters, documents = characters + length, documents + 1
+                digest, length = hashlib.blake2b(digest_size=8), 0
             if size - reported >= _BATCH_CHARS:
                 self._observer.working(f"Reading {self.source.name}", size, 0)
                 reported = size
-        if not lengths:
+        if not documents:
             raise DataError(f"{self.source.path} holds no text.")
-        labels = np.asarray(groups) if groups else None
-        np.save(folder / RUNS, choose_runs(np.asarray(lengths), labels, self._fractions, self._split_seed))
-        counts = {"bytes": size, "characters": sum(lengths), "documents": len(lengths), "empty_rows": empty}
-        write_json(folder / "size.json", counts)
+        return {"bytes": size, "characters": characters, "documents": documents, "empty_rows": empty}
 
-    def _encode(self, tokenizer: Tokenizer, folder: Path) -> None:
+    def _encode(self, runs: Runs, tokenizer: Tokenizer, folder: Path) -> None:
         write_files(folder, tokenizer.files())  # so that the stores can be used on their own
-        end = [tokenizer.end_id]
+        end, spelled = [tokenizer.end_id], SpelledTokens(tokenizer)
         with self._stamps.unchanged(), ExitStack() as stack:
             writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
-            for batch in _batches(self.spans("Tokenizing")):
-                encoded = tokenizer.encode_pieces(
-                    [span.text for span in batch], [span.opens for span in batch]
-                )
+            for batch in _batches(self.spans(runs, "Tokenizing")):
+                texts, opens = [span.text for span in batch], [span.opens for span in batch]
+                if self._special_tokens == "text":
+                    encoded = tokenizer.encode_pieces(texts, opens)
+                else:
+                    encoded = spelled.encode_documents(texts, opens, [span.closes for span in batch])
                 for span, ids in zip(batch, encoded, strict=True):
                     if span.opens:
                         writers[span.split].end_document()

@@ -17,12 +17,12 @@ from etude.engine.run_record import CONFIG_FILE, DETAILS_FILE, METRICS_FILE, SUM
 from etude.errors import InputError
 from etude.files import write_files
 from etude.json_files import to_json
-from etude.markers import HISTORY_FILE, MANIFEST, MEMORY_FILE, PICTURES, RECORD_FILE, REPORT
+from etude.markers import HISTORY_FILE, MANIFEST, MEMORY_FILE, PICTURES, RECORD_FILE, REPORT, SPLIT_FILE
 from etude.stores import Missing, Store, is_plain_name
 
 FORMAT = 1
 INDEX = "etude-mirror.json"
-SETTINGS = (RECORD_FILE, CONFIG_FILE, "tokenizer")
+SETTINGS = (RECORD_FILE, CONFIG_FILE, SPLIT_FILE, "tokenizer")
 _LOGS = (METRICS_FILE, DETAILS_FILE, "tensorboard", HISTORY_FILE, REPORT, MEMORY_FILE)
 IN_EVERY_RUN = (*SETTINGS, *_LOGS, "checkpoints", SUMMARY_FILE)
 _IN_CHECKPOINT = re.compile(r"checkpoints/step-(0|[1-9]\d{0,17})/")

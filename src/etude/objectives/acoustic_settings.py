@@ -12,6 +12,7 @@ from etude.data.features import Features
 from etude.data.recording_files import Heard
 from etude.data.row_files import Records
 from etude.errors import ConfigError
+from etude.hub.new_models import has_chosen_size
 from etude.model.architecture import Architecture
 from etude.objectives.listening import Utterance
 
@@ -41,7 +42,10 @@ def length_by_frames(
     frames, mean = sum(lengths), sum(lengths) / len(lengths)
     batch_size = train.batch_size or min(32, max(2, round(_QUICK_BATCH_FRAMES / mean)))
     parameters = architecture.parameter_count()
-    budget = _FRAMES_PER_PARAMETER * parameters if config.model.size else _QUICK_RUN_FRAMES
+    if config.model.pretrained:  # fine-tuning reads all of the audio at least once
+        budget = max(frames, _QUICK_RUN_FRAMES)
+    else:
+        budget = _FRAMES_PER_PARAMETER * parameters if has_chosen_size(config.model) else _QUICK_RUN_FRAMES
     steps = train.steps or 10 * math.ceil(min(budget, _MOST_EPOCHS * frames) / (batch_size * mean) / 10)
     settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
     settings |= {} if train.epochs or train.tokens else {"train.steps": steps}

@@ -60,7 +60,14 @@ class StoredTeacher:
         }
         # Validation rows are reordered when only some of them are scored.
         reordered = bool(config.eval.max_batches) and isinstance(corpus, Records)
-        return [teacher_digest, corpus.tokenizer.digest, reading, reordered]
+        return [
+            teacher_digest,
+            corpus.tokenizer.digest,
+            reading,
+            reordered,
+            corpus.split.digest,
+            corpus.headline(),
+        ]
 
     def open(
         self,

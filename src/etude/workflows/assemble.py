@@ -9,16 +9,20 @@ import torch
 from etude.config.fields import settled
 from etude.config.keys import build_options, settings_of, updated
 from etude.config.phases import phase_config, phase_configs
+from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, AudioConfig, Config, LoraConfig, ModelConfig, TokenizerConfig
 from etude.data.data_files import Data, DataFiles
+from etude.data.row_files import RowFiles
 from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.callbacks import callbacks_of
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError, ModelError
+from etude.hub.earlier_runs import as_first_read
 from etude.hub.families import why_adapted
+from etude.hub.new_models import published_size
 from etude.hub.pretrained import Pretrained
 from etude.hub.saved import SavedModel
-from etude.hub.task_config import task_of
+from etude.hub.task_config import head_of, task_of
 from etude.hub.tokenizer import load_tokenizer
 from etude.model.architecture import Architecture
 from etude.model.deferred import filled as with_weights
@@ -30,8 +34,12 @@ from etude.observer import Observer
 from etude.parallel.device import find_device
 from etude.randomness import Stream
 from etude.workflows.defaults import default_vocab_size, filled, resolve
+from etude.workflows.identity import typed_settings
 from etude.workflows.load import find_model
+from etude.workflows.rates import pretraining_of, with_its_optimizer
 from etude.workflows.shape import architecture_of
+from etude.workflows.splits import keep_models_split, keep_own_split
+from etude.workflows.unused_keys import chosen_settings, refuse_unused_keys
 
 _FIXED_BY_A_MODEL = (
     "size",
@@ -67,7 +75,8 @@ class Materials:
             if observer is None and name in self.saved_configs:
                 return Pretrained(self.saved_configs[name], config.model)
             saved = self._find(name)
-            return Pretrained(self.saved_configs[name], config.model, saved, (observer or Observer()).note)
+            told = observer or Observer()
+            return Pretrained(self.saved_configs[name], config.model, saved, told.note, told.warn)
 
         pretrained = open_model(config.model.pretrained) if config.model.pretrained else None
         if pretrained:
@@ -94,7 +103,8 @@ class Materials:
     def _find(self, name: str) -> SavedModel:
         saved = find_model(self.saved_places.get(name, name), Observer())
         self.saved_places[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
-        self.saved_configs.setdefault(name, saved.config())
+        if name not in self.saved_configs:  # the config of a start is read from its weights too
+            self.saved_configs[name] = saved.starting_config()
         return saved
 
     def _open_frozen(self, key: str, headless: bool) -> Frozen:
@@ -107,7 +117,8 @@ class Materials:
         def network() -> Network:
             if tokenizer is own:
                 return saved.network(headless)
-            model = Pretrained(saved.config(), ModelConfig(), saved, Observer().note)  # it lacks an end token
+            # It lacks an end token.
+            model = Pretrained(saved.starting_config(), ModelConfig(), saved, Observer().note)
             return model.network(model.own_kind, tokenizer, Stream(0), task_of(model.config))
 
         return Frozen(
@@ -167,28 +178,37 @@ def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
     return (None, len(config.model.keep_layers)) if key == "layers" and config.model.keep_layers else (None,)
 
 
-def new_materials(config: Config, raw: DataFiles, observer: Observer) -> Materials:
-    found, saved, pretrained = raw.found_settings(), None, None
+def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Observer) -> Materials:
+    """Resolve the config of a new run, and prepare its data."""
+    saved, pretrained, pretraining = None, None, None
     if config.model.pretrained:
         saved = find_model(config.model.pretrained, observer)
         pretrained = Pretrained(saved.config(), config.model)
         _check_medium(config, raw, pretrained.saved_architecture, saved.name)
         config = _with_own_objective(filled(config, pretrained.audio_settings()), pretrained)
+        pretraining = pretraining_of(saved.name, pretrained.config)
+        config = with_its_optimizer(config, typed_settings(recipe, config), pretraining)
+        keep_models_split(raw, config, saved.name, observer)
+        if isinstance(raw, RowFiles):
+            raw.start_from(head_of(pretrained.config))
         reason = why_adapted(pretrained.config)
         observer.note(
             f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
         )
     else:
+        config = filled(config, {"model.size": published_size(config.model)})
         _check_medium(
             config, raw, architecture_of(config.model, 1, None), f"model.family={config.model.family}"
         )
         if raw.labelled:
             observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
-    config = filled(config, found)
+    config = filled(config, raw.found_settings())
     config = filled(config, find_objective(config.objective.name).defaults(config))
+    shape = pretrained.architecture() if pretrained else architecture_of(config.model, 1, None)
+    refuse_unused_keys(chosen_settings(recipe), config, raw, shape)
     config, tokenizer = _new_tokenizer(config, raw, saved)
     corpus = raw.tokenize(tokenizer)
-    return Materials(resolve(config, corpus, pretrained), corpus, {})
+    return Materials(resolve(config, corpus, pretrained, pretraining), corpus, {})
 
 
 def _check_medium(config: Config, raw: DataFiles, architecture: Architecture, model: str) -> None:
@@ -206,9 +226,9 @@ def stored_materials(config: Config, saved_places: dict[str, str], observer: Obs
     for key, fingerprint in raw.fingerprints().items():
         if fingerprint != record.data.get(key):
             raise DataError(f"{key} has other content on this machine than the run was started with.")
-    return Materials(
-        config, raw.tokenize(raw.stored_tokenizer(run.tokenizer)), record.saved_configs, saved_places
-    )
+    keep_own_split(raw, run, config)
+    data = raw.tokenize(raw.stored_tokenizer(run.tokenizer))
+    return Materials(config, data, as_first_read(record.saved_configs, config.model), saved_places)
 
 
 def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:

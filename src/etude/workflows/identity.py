@@ -42,7 +42,8 @@ class Identity:
             data[_PROMPTS] = cache.digest(local(prompts, _PROMPTS))
         for kind in _possible_objectives(config):
             for key, paths in kind.other_files(config).items():
-                sources = find_sources([SourceConfig(path=path) for path in paths], key, cache, Observer())
+                configs = [SourceConfig(path=path) for path in paths]
+                sources = find_sources(configs, key, cache, Observer(), encoding=config.data.encoding)
                 data[key] = [source.digest for source in sources]
         return cls(recipe.base, typed_settings(recipe, config), data)
 
@@ -54,7 +55,7 @@ class Identity:
 
     def refuse_changes(self, config: Config, folder: RunFolder) -> None:
         record, stored, asked = folder.record(), settings_of(folder.config()), settings_of(config)
-        movable = _movable_keys(folder.config())
+        movable = _movable_keys(folder)
         for key, value in record.settings.items():
             if key not in FREE_KEYS and key not in movable and stored.get(key) != value:
                 raise ConfigError(
@@ -90,15 +91,17 @@ def typed_settings(recipe: Recipe, config: Config) -> Settings:
     return {key: _portable(settings[key]) for key in keys if settings.get(key) is not None}
 
 
-def continued(stored: Config, asked: Config) -> Config:
+def continued(folder: RunFolder, asked: Config) -> Config:
     """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
-    now = settings_of(asked)
-    moved = {key: now[key] for key in _movable_keys(stored) if key in DATA_KEYS or now.get(key)}
+    stored, now = folder.config(), settings_of(asked)
+    moved = {key: now[key] for key in _movable_keys(folder) if key in DATA_KEYS or now.get(key)}
     return build_config(settings_of(stored) | {key: now[key] for key in FREE_KEYS} | moved)
 
 
-def _movable_keys(stored: Config) -> tuple[str, ...]:
-    return *DATA_KEYS, *find_objective(stored.objective.name).movable_keys
+def _movable_keys(folder: RunFolder) -> tuple[str, ...]:
+    keys = *DATA_KEYS, *find_objective(folder.config().objective.name).movable_keys
+    # A run of format 1 guessed the encoding of its files, and has to be told it in order to go on.
+    return keys if "data.encoding" in folder.record().settings else (*keys, "data.encoding")
 
 
 def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:

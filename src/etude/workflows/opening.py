@@ -19,6 +19,7 @@ from etude.engine.run_record import RunRecord
 from etude.engine.state import Progress
 from etude.errors import ConfigError
 from etude.files import shown
+from etude.hub.earlier_runs import as_first_read
 from etude.markers import PICTURES, PREDICTIONS
 from etude.objectives.base import Objective
 from etude.observer import Observer
@@ -29,6 +30,8 @@ from etude.workflows.branch import Parent, inherit
 from etude.workflows.identity import RUNS, Identity, continued, typed_settings
 from etude.workflows.mirroring import Mirroring
 from etude.workflows.specialise import specialised
+from etude.workflows.splits import keep_own_split, keep_parents_split
+from etude.workflows.unused_keys import chosen_settings, refuse_unused_keys
 
 
 @dataclass
@@ -69,7 +72,7 @@ class Request:
         self._overwrite, self._observer, self._launchers = overwrite, observer, list(launchers)
         download_into(Cache(recipe.config().data.cache), observer)
         recipe = specialised(recipe)
-        config = checked(recipe.config())
+        self._recipe, config = recipe, checked(recipe.config())
         mirror = config.checkpoint.mirror
         self._mirror = Mirroring(mirror, overwrite, self._launchers, observer) if mirror else None
         self._parent: Parent | None = None
@@ -127,7 +130,8 @@ class Request:
         if self.continues:
             self.folder.write_config(job.config)
         else:
-            self.folder.create(self._record(job), job.config, job.materials.corpus.tokenizer)
+            data = job.materials.corpus
+            self.folder.create(self._record(job), job.config, data.tokenizer, data.split.path)
         if job.start:
             self._observer.note(f"Continuing from {shown(job.start.path)}")
         if parent is None:
@@ -141,15 +145,17 @@ class Request:
     def prepare(self) -> Materials:
         if self.continues:
             self._identity.refuse_changes(self._config, self.folder)
-            config = continued(self.folder.config(), self._config)
-            run, tokenizer = self.folder, self.folder.tokenizer
+            config = continued(self.folder, self._config)
+            run, tokenizer, raw = self.folder, self.folder.tokenizer, self._raw.under(config)
+            keep_own_split(raw, run, config)
         elif self._parent:
             config = updated(self._config, {"train.branch_from": self._parent.checkpoint.path})
-            run, tokenizer = self._parent.run, self._parent.checkpoint.path
+            run, tokenizer, raw = self._parent.run, self._parent.checkpoint.path, self._raw.under(config)
+            keep_parents_split(raw, config, run)
         else:
-            return new_materials(self._config, self._raw, self._observer)
-        data = self._raw.under(config).tokenize(self._raw.stored_tokenizer(tokenizer))
-        return Materials(config, data, run.record().saved_configs)
+            return new_materials(self._config, self._recipe, self._raw, self._observer)
+        data = raw.tokenize(raw.stored_tokenizer(tokenizer))
+        return Materials(config, data, as_first_read(run.record().saved_configs, config.model))
 
     def _finished(self) -> bool:
         if self.continues:
@@ -183,6 +189,8 @@ class Request:
 
     def _branching(self, job: Job, path: Path) -> Outset:
         parent = Parent.at(path, self._observer)
+        chosen = chosen_settings(self._recipe, parent.config)
+        refuse_unused_keys(chosen, job.config, self._raw, job.objective.setup.architecture)
         if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
             raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
         parent.checkpoint.check_fit("weights", job.objective.saved_tensors())
@@ -197,6 +205,7 @@ class Request:
             exports=_exports(job.objective),
             saved_configs=job.materials.saved_configs,
             launchers=self._launchers,
+            split=job.materials.corpus.split.digest,
         )
 
 

@@ -6,24 +6,15 @@ from dataclasses import replace
 from functools import cache
 
 from etude.config.schema import ModelConfig
-from etude.errors import ConfigError, suggest
-from etude.hub.families import FAMILIES
-from etude.hub.family import OWN_PREFIX, Family
+from etude.errors import ConfigError
+from etude.hub.family import Family
 from etude.hub.limits import check_loadable
+from etude.hub.new_models import family_of
 from etude.model.architecture import Architecture
 from etude.model.expert_options import with_expert_options
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 _WIDTH_PER_LAYER = 64
-
-
-def family_of(model: ModelConfig) -> Family:
-    buildable = {name.removeprefix(OWN_PREFIX): family for name, family in FAMILIES.items() if family.init}
-    if model.family not in buildable:
-        raise ConfigError(
-            f"model.family={model.family} is not one for a new model. {suggest(model.family, buildable)}"
-        )
-    return buildable[model.family]
 
 
 def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) -> Architecture:

@@ -1,0 +1,255 @@
+"""Splitting a corpus so that equal documents are on one side, in this run and in those that it goes on from.
+
+The sources are taken in turn. What a source has that is on record keeps its side, and `draw_units` divides
+the rest, seeing each distinct document once. The outcome joins the record before the next source is split.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.data import window_hashes
+from etude.data.held_out_copies import HELD_OUT, Copies, can_spare
+from etude.data.holdout import (
+    DIVIDED,
+    LEFT_OUT,
+    SPLITS,
+    TRAIN,
+    UNSEEN,
+    Fractions,
+    Runs,
+    Units,
+    draw_units,
+)
+from etude.data.split_record import PASSAGE, Keys, SplitIds, SplitRecord
+
+DOCUMENTS = "documents.bin"  # in a survey: a `DOCUMENT` for each one that is not empty
+DOCUMENT = np.dtype([("digest", "<u8"), ("length", "<i8"), ("group", "<u8")])
+_OPENING = 200  # the characters or tokens by which a passage is known
+_PHRASE = 64  # so many in a row seldom recur by chance
+_PHRASES_SOUGHT = 2000
+
+
+class Surveyed(Protocol):
+    @property
+    def survey(self) -> Path:
+        """The folder that lists its documents."""
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """Yield its documents end to end, as code points or token ids."""
+
+
+class CorpusSplit(NamedTuple):
+    runs: list[Runs]  # for each training source
+    record: SplitRecord
+    copies: Copies
+    repeated: list[float]  # for each training source, the share of its held-out passages that it repeats
+
+
+@dataclass
+class DocumentSplitter:
+    fractions: Fractions
+    seed: int
+    group_key: int | None  # tells apart the groups of different columns; None without a column
+    record: SplitRecord
+    by_position: bool  # see `DataFiles.split_by_position`
+
+    def split(self, train: Sequence[Surveyed], given: Mapping[str, Sequence[Surveyed]]) -> CorpusSplit:
+        """Split the training sources. `given` has the sources that `data.valid` and `data.test` name."""
+        earlier = self.record.passages
+        held = {split: [_documents(part)["digest"] for part in given.get(split, ())] for split in HELD_OUT}
+        in_files = np.concatenate([np.empty(0, np.uint64), *(own for each in held.values() for own in each)])
+        runs, repeated, left_out = list[Runs](), list[float](), 0
+        for source in train:
+            documents = _documents(source)
+            spared = np.isin(documents["digest"], in_files)
+            if self.by_position or not can_spare(
+                documents["length"][spared].sum(), documents["length"].sum()
+            ):
+                spared[:] = False
+            known_passages = len(self.record.passages)
+            units = self._split_source(source, documents, spared, earlier)
+            runs.append(units.runs())
+            newly_cut = len(self.record.passages) > known_passages
+            repeated.append(_repeated_share(source, units) if newly_cut else 0.0)
+            left_out += int(spared.sum())
+            whole = np.bincount(units.documents)[units.documents] == 1
+            for split in HELD_OUT:
+                drawn = units.documents[whole & (units.splits == SPLITS.index(split))]
+                held[split].append(documents["digest"][drawn])
+        trained = {split: self.record.trained_on(np.concatenate(held[split])) for split in HELD_OUT}
+        counts = {split: (int(flags.sum()), len(flags)) for split, flags in trained.items()}
+        return CorpusSplit(runs, self.record, Copies(left_out, counts), repeated)
+
+    def _split_source(
+        self,
+        source: Surveyed,
+        documents: NDArray[np.void],
+        spared: NDArray[np.bool_],
+        earlier: NDArray[np.void],
+    ) -> Units:
+        if self.by_position:
+            groups = None if self.group_key is None else documents["group"]
+            units = draw_units(documents["length"], groups, self.fractions, self.seed)
+            self._enter(source, documents, np.arange(len(documents)), units)
+            return units
+        if self.group_key is None:
+            self._enter_edited(source, documents, self._unseen(documents, spared), earlier)
+            self._draw_documents(source, documents, self._unseen(documents, spared))
+            splits = self.record.splits_of(documents["digest"])
+        else:
+            splits = self._draw_groups(documents, spared)
+        return self._units(documents, np.where(spared, LEFT_OUT, splits).astype(np.int8))
+
+    def _unseen(self, documents: NDArray[np.void], spared: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """Return the index of the first copy of each document that has no side yet."""
+        first = np.sort(np.unique(documents["digest"], return_index=True)[1])
+        return first[(self.record.splits_of(documents["digest"][first]) == UNSEEN) & ~spared[first]]
+
+    def _draw_documents(self, source: Surveyed, documents: NDArray[np.void], new: NDArray[np.int64]) -> None:
+        if not len(new):
+            return
+        _, first, which, copies = np.unique(
+            documents["digest"], return_index=True, return_inverse=True, return_counts=True
+        )
+        lengths, total = documents["length"][new], int(documents["length"][first].sum())
+        units = draw_units(lengths, None, self.fractions, self.seed, copies[which[new]], total)
+        self._enter(source, documents, new, units)
+
+    def _draw_groups(self, documents: NDArray[np.void], spared: NDArray[np.bool_]) -> SplitIds:
+        """Return each document's side, which is its group's. Groups may share a text, as in later use."""
+        keys = self._group_keys(documents)
+        # A group that is not on record follows its documents: the earlier run may have had no such column.
+        unseen, by_text = self.record.splits_of(keys) == UNSEEN, self.record.splits_of(documents["digest"])
+        follows = unseen & (by_text != UNSEEN)
+        self.record = self.record.adding(keys[follows], np.where(by_text == DIVIDED, TRAIN, by_text)[follows])
+        if (new := (self.record.splits_of(keys) == UNSEEN) & ~spared).any():
+            lengths, total = documents["length"][new], int(documents["length"].sum())
+            units = draw_units(lengths, documents["group"][new], self.fractions, self.seed, total=total)
+            self.record = self.record.adding(keys[new], units.splits)
+        splits = self.record.splits_of(keys)
+        self.record = self.record.adding(documents["digest"][~spared], splits[~spared])
+        return splits
+
+    def _group_keys(self, documents: NDArray[np.void]) -> Keys:
+        return documents["group"] ^ np.uint64(self.group_key or 0)
+
+    def _enter(
+        self, source: Surveyed, documents: NDArray[np.void], chosen: NDArray[np.int64], units: Units
+    ) -> None:
+        """Put on record the units that were drawn from the `chosen` documents."""
+        digests, indices = documents["digest"][chosen], chosen[units.documents]
+        parts = np.bincount(units.documents)
+        # Copies that were cut by position have each given up other passages, so all of it is trained on.
+        _, which, copies = np.unique(digests, return_inverse=True, return_counts=True)
+        divided = (parts > 1) & (copies[which] == 1) & (self.record.splits_of(digests) == UNSEEN)
+        splits = np.where(divided, DIVIDED, np.where(parts > 1, TRAIN, units.splits[np.cumsum(parts) - 1]))
+        starts = _starts(units.sizes) - _starts(documents["length"][chosen])[units.documents]
+        cut = divided[units.documents]
+        passages = _passages(
+            source, documents, indices[cut], starts[cut], units.sizes[cut], units.splits[cut]
+        )
+        self.record = self.record.adding(digests, splits, passages)
+        if self.group_key is not None:
+            self.record = self.record.adding(self._group_keys(documents)[indices], units.splits)
+
+    def _enter_edited(
+        self, source: Surveyed, documents: NDArray[np.void], new: NDArray[np.int64], earlier: NDArray[np.void]
+    ) -> None:
+        """Put on record each new document that has passages of an earlier run's: a book edited, or added to.
+
+        Those passages keep their sides. What lies between them may have been trained on, so it trains.
+        """
+        if not len(earlier) or not len(new := new[documents["length"][new] >= earlier["length"].min()]):
+            return
+        earlier = earlier[np.lexsort((earlier["split"], earlier["opening"]))]  # of equal ones, training first
+        found = list(window_hashes.find(source.blocks(), earlier["opening"], _OPENING))
+        if not found:
+            return
+        positions, openings = (np.concatenate(column) for column in zip(*found, strict=True))
+        offsets = _starts(documents["length"])
+        owners = np.searchsorted(offsets, positions, side="right") - 1
+        kept = np.isin(owners, new)
+        matches, positions, owners = (
+            earlier[np.searchsorted(earlier["opening"], openings[kept])],
+            positions[kept],
+            owners[kept],
+        )
+        if not len(edited := np.unique(owners)):
+            return
+        limits = np.append(positions[1:], np.iinfo(np.int64).max)
+        ends = np.minimum.reduce(
+            [positions + matches["length"], limits, (offsets + documents["length"])[owners]]
+        )
+        cuts = np.unique(np.concatenate([positions, ends, offsets[edited]]))
+        indices = np.searchsorted(offsets, cuts, side="right") - 1
+        inside = np.isin(indices, edited) & (cuts < documents["length"].sum())
+        cuts, indices = cuts[inside], indices[inside]
+        stops = np.minimum(
+            np.append(cuts[1:], np.iinfo(np.int64).max), (offsets + documents["length"])[indices]
+        )
+        splits = np.full(len(cuts), TRAIN, np.int8)
+        splits[np.searchsorted(cuts, positions)] = matches["split"]
+        self._enter(source, documents, edited, Units(np.searchsorted(edited, indices), stops - cuts, splits))
+
+    def _units(self, documents: NDArray[np.void], splits: SplitIds) -> Units:
+        """Lay out documents whose sides are known, the divided ones as their passages."""
+        divided = np.flatnonzero(splits == DIVIDED)
+        passages = [self.record.passages_of(digest) for digest in documents["digest"][divided]]
+        parts = np.ones(len(documents), np.int64)
+        parts[divided] = [len(own) for own in passages]
+        indices = np.repeat(np.arange(len(documents)), parts)
+        sizes, splits = documents["length"][indices], splits[indices]
+        for index, first, own in zip(divided, _starts(parts)[divided], passages, strict=True):
+            length = documents["length"][index]  # a copy may have more or fewer spaces around it
+            sizes[first : first + len(own)] = np.diff(np.minimum(own["start"], length), append=length)
+            splits[first : first + len(own)] = own["split"]
+        return Units(indices[sizes > 0], sizes[sizes > 0], splits[sizes > 0])
+
+
+def _documents(source: Surveyed) -> NDArray[np.void]:
+    return np.fromfile(source.survey / DOCUMENTS, DOCUMENT)
+
+
+def _starts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.cumsum(sizes) - sizes
+
+
+def _passages(
+    source: Surveyed,
+    documents: NDArray[np.void],
+    indices: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+    splits: SplitIds,
+) -> NDArray[np.void]:
+    passages = np.empty(len(indices), PASSAGE)
+    if len(indices):
+        positions = _starts(documents["length"])[indices] + starts
+        passages["document"], passages["start"] = documents["digest"][indices], starts
+        passages["length"], passages["split"] = sizes, splits
+        passages["opening"] = window_hashes.hashes_at(source.blocks(), positions, _OPENING)
+    return passages
+
+
+def _repeated_share(source: Surveyed, units: Units) -> float:
+    """Estimate how much of the held-out text the training text has too, from phrases sampled evenly.
+
+    A file of many short texts is one document by default, so its repeats are not seen as equal documents.
+    """
+    held = np.isin(units.splits, [SPLITS.index(split) for split in HELD_OUT]) & (units.sizes >= _PHRASE)
+    if not held.any():
+        return 0.0
+    room = units.sizes[held] - _PHRASE + 1
+    spots = np.arange(0, room.sum(), max(1, room.sum() // _PHRASES_SOUGHT))
+    which = np.searchsorted(np.cumsum(room), spots, side="right")
+    positions = _starts(units.sizes)[held][which] + spots - _starts(room)[which]
+    phrases, ends = window_hashes.hashes_at(source.blocks(), positions, _PHRASE), np.cumsum(units.sizes)
+    trained: set[int] = set()
+    for starts, hashes in window_hashes.find(source.blocks(), phrases, _PHRASE):
+        trained.update(hashes[units.splits[np.searchsorted(ends, starts, side="right")] == TRAIN].tolist())
+    return float(np.isin(phrases, np.fromiter(trained, np.uint64)).mean())
