@@ -5,6 +5,7 @@ from table_files import Everything, as_lines, records
 
 from etude import DataError
 from etude.data.chat import Chat
+from etude.data.chat_messages import asked
 from etude.privacy import WITHHELD, confidential
 
 from support import corpus_of, write
@@ -65,4 +66,4 @@ def test_a_chat_templates_complaint_is_withheld():
     template = "{{ raise_exception(messages[0].content) }}"
     tokenizer = corpus_of(train=write("a.txt", "words"), valid=0).tokenizer
     with confidential(True), pytest.raises(DataError, match=r"conversation: \[withheld\]$"):
-        Chat(tokenizer.with_settings(chat_template=template)).prompt([{"role": "user", "content": "secret"}])
+        Chat(tokenizer.with_settings(chat_template=template)).prompt(asked("secret"))

@@ -10,6 +10,7 @@ import transformers as hf
 
 import etude
 from etude.data.chat import Chat, ready_for_chat
+from etude.data.chat_messages import Conversation
 from etude.data.tokenizer import Tokenizer
 
 import support
@@ -27,6 +28,11 @@ TALK = [
         ["system", *["user", "assistant"] * 2], ["Be brief", "a", "a", "The cat?", "a pet "], strict=True
     )
 ]
+
+
+def example(tokenizer, messages):
+    (sequence,) = Chat(tokenizer).encode(Conversation(messages), limit=1000).sequences
+    return sequence
 
 
 def loaded(run):
@@ -61,17 +67,18 @@ def test_loss_is_on_the_answer_and_its_end_token_though_that_pads(tune):
 
 
 def test_answers_are_where_transformers_marks_them(chatml):
-    chat = Chat(ready_for_chat(Tokenizer.load(Path("chatml"))))
+    ours = ready_for_chat(Tokenizer.load(Path("chatml")))
     theirs = chatml.apply_chat_template(TALK, return_dict=True, return_assistant_tokens_mask=True)
-    assert chat.example(TALK) == (theirs.input_ids[:-1], list(map(bool, theirs.assistant_masks[:-1])))
+    assert example(ours, TALK) == (theirs.input_ids[:-1], list(map(bool, theirs.assistant_masks[:-1])))
     assert (
-        chat.prompt(TALK[:-1]) == chatml.apply_chat_template(TALK[:-1], add_generation_prompt=True).input_ids
+        Chat(ours).prompt(Conversation(TALK[:-1]))
+        == chatml.apply_chat_template(TALK[:-1], add_generation_prompt=True).input_ids
     )
 
 
 def test_a_special_token_in_a_message_stays_text(chatml):
     talk = [{"role": "user", "content": "say <|stop|> now"}, {"role": "assistant", "content": "<|stop|>"}]
-    ids, scored = Chat(Tokenizer.load(Path("chatml"))).example(talk)
+    ids, scored = example(Tokenizer.load(Path("chatml")), talk)
     assert ids.count(chatml.convert_tokens_to_ids("<|stop|>")) == 2
     assert chatml.decode([id_ for id_, counts in zip(ids, scored, strict=True) if counts]) == "<|stop|>" * 2
 
@@ -80,7 +87,7 @@ def test_a_template_that_rewrites_earlier_turns_scores_only_answers(base):
     template = "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
     template += "{{ m.content }}]{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
     tokenizer = Tokenizer.load(base("gpt") / "model").with_settings(chat_template=template)
-    ids, scored = Chat(tokenizer).example([TALK[0], *TALK[3:]])
+    ids, scored = example(tokenizer, [TALK[0], *TALK[3:]])
     assert tokenizer.decode([id_ for id_, counts in zip(ids, scored, strict=True) if counts]) == "a pet "
 
 
@@ -88,7 +95,7 @@ def test_a_template_with_no_stop_token_learns_the_end_token(base):
     template = "{% for m in messages %}{{ m.role + ':\n' + m.content + '\n' }}{% endfor %}"
     template += "{% if add_generation_prompt %}{{ 'assistant:\n' }}{% endif %}"
     tokenizer = Tokenizer.load(base("gpt") / "model").with_settings(chat_template=template)
-    ids, scored = Chat(tokenizer).example(TALK[:3])
+    ids, scored = example(tokenizer, TALK[:3])
     assert [id_ for id_, counts in zip(ids, scored, strict=True) if counts] == [
         *tokenizer.encode("a"),
         tokenizer.end_id,
@@ -104,9 +111,7 @@ def test_a_chat_model_stops_by_itself_here_and_in_transformers(tune, chatml, com
     assert pipeline([question], do_sample=False, max_new_tokens=20)[0]["generated_text"][-1] == answer
     assert pipeline.tokenizer.eos_token == ("<|stop|>" if own else "<|endoftext|>")
     assert etude.generate(run, [question], temperature=0, quiet=True) == answer["content"]
-    ended = command(
-        "generate", run.folder, "--chat", "--interactive", "--temperature=0", stdin=question["content"]
-    )
+    ended = command("generate", run.folder, "--interactive", "--temperature=0", stdin=question["content"])
     assert ended.stdout == answer["content"] + "\n"
 
 
@@ -176,7 +181,7 @@ def test_samples_under_split_layouts(tiny):
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_template(name):
     ours, theirs = etude.hub.tokenizer.load_tokenizer(name), hf.AutoTokenizer.from_pretrained(name)
-    ids, scored = Chat(ours).example(TALK)
+    ids, scored = example(ours, TALK)
     assert ids == theirs.apply_chat_template(TALK).input_ids[:-1]
     answers = [id_ for id_, counts in zip(ids, scored, strict=True) if counts]
     assert theirs.decode(answers) == "a<|im_end|>a pet <|im_end|>"

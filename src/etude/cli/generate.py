@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import Json, Model, TensorSplit
+from etude.cli.arguments import Encoding, Json, Model, TensorSplit
 from etude.errors import ConfigError
 from etude.parallel.environment import speaks, under_torchrun
 from etude.reporting.text import printable
@@ -29,8 +29,12 @@ def command(
     ] = None,
     interactive: Annotated[bool, typer.Option("--interactive", help="Ask for prompts until Ctrl-D.")] = False,
     chat: Annotated[
-        bool, typer.Option("--chat", help="A prompt is a user's message, for the chat template.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--chat/--no-chat",
+            help="A prompt is a user's message, for the chat template. Default: on for a chat model.",
+        ),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The longest continuation, or fill.")] = 100,
     temperature: Annotated[float, typer.Option(help="Higher is more varied, and 0 is greedy.")] = 0.8,
     top_k: Annotated[int, typer.Option(help="Draw from this many of the likeliest tokens; 0 is all.")] = 0,
@@ -45,6 +49,7 @@ def command(
     ] = None,
     samples: Annotated[int, typer.Option(help="Continuations of each prompt.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    encoding: Encoding = None,
     tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
@@ -55,6 +60,7 @@ def command(
         raise ConfigError(
             "--interactive cannot read the terminal under torchrun. --tensor alone starts processes."
         )
+    from etude.config.keys import build_config
     from etude.data.prompts import read_prompts
     from etude.inference.sampling import Sampling
     from etude.workflows.generate import writer_of
@@ -62,21 +68,34 @@ def command(
     sampling = Sampling(
         max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat
     )
-    prompts = [named.prompt for named in read_prompts(file)] if file else [prompt or ""]
+    encoding = build_config({"data.encoding": encoding}).data.encoding  # which checks the name
+    prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
     with api.display_for(quiet=False) as display, writer_of(model, sampling, tensor, display) as writer:
-        if not interactive:
+        if interactive:
+            _converse(writer, sampling, as_json)
+        else:
             _show(writer, prompts, sampling, as_json)
-        history: list[dict[str, str]] = []
-        for line in _typed_lines() if interactive else ():
-            history.append({"role": "user", "content": line})
-            answer = _show(writer, [list(history) if chat else line], sampling, as_json)
-            history.append({"role": "assistant", "content": answer})
+
+
+def _converse(writer: "Writer", sampling: "Sampling", as_json: bool) -> None:
+    """Through a chat template, each line goes on from the lines and answers before it."""
+    from etude.data.chat_messages import Conversation
+
+    history = Conversation([])
+    for line in _typed_lines():
+        if not writer.chats([line]):
+            _show(writer, [line], sampling, as_json)
+            continue
+        history = history.then({"role": "user", "content": line})
+        history = history.then({"role": "assistant", "content": _show(writer, [history], sampling, as_json)})
 
 
 def _show(writer: "Writer", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
     """Returns the last continuation. One that is alone is shown as it is made."""
+    from etude.data.prompts import shown_prompt
+
     asked, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
-    openings = [writer.opening(prompt) for prompt in asked]
+    openings = writer.openings(asked)
     if len(asked) == 1 and not as_json:
         for piece in writer.pieces(asked[0]):
             _print(piece if text else openings[0] + piece)
@@ -85,7 +104,8 @@ def _show(writer: "Writer", prompts: Sequence["Prompt"], sampling: "Sampling", a
         return text
     for result, prompt, opening in zip(writer.results(prompts), asked, openings, strict=True):
         text = result["text"]
-        _print(json.dumps({"prompt": prompt, **result}) + "\n" if as_json else f"{opening}{text}\n\n")
+        line = json.dumps({"prompt": shown_prompt(prompt), **result}) if as_json else f"{opening}{text}\n"
+        _print(line + "\n")
     return text
 
 

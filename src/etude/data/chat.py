@@ -1,125 +1,157 @@
-"""Conversations as tokens, through a tokenizer's chat template."""
+"""Conversations as tokens, through a tokenizer's chat template.
 
-from collections.abc import Mapping, Sequence
-from datetime import date
-from functools import cached_property
-from typing import Any
+Each answer is learned exactly as it follows the tokens that inference gives as its prompt. Consecutive turns
+share a sequence for as long as each prompt begins with the sequence so far.
+"""
 
-from etude.data.prefixes import common_length
-from etude.data.spans import Extent
-from etude.data.tokenizer import Tokenizer
-from etude.errors import DataError, ModelError
-from etude.privacy import quoted
+import re
+from functools import cached_property, partial
+from typing import NamedTuple
 
-Message = Mapping[str, Any]  # `role` and `content`
+from etude.data.chat_check import PartsCheck, check_answer
+from etude.data.chat_messages import Conversation
+from etude.data.chat_template import ChatTemplate
+from etude.data.chat_turns import Answer, answer_text
+from etude.data.spelled_tokens import any_of, tokens_after
+from etude.data.tokenizer import STOP_IDS, Tokenizer
 
-# It needs no new token, so it can be learned with the tables frozen.
+TUNED_ON_CHAT = "etude_chat"  # among a tokenizer's settings: whether `instruct` used the template
+# It needs no new token, so it can be learned with the embeddings frozen.
 _OWN_TEMPLATE = (
-    "{% for message in messages %}{{ '### ' + message['role'] | capitalize + '\n' + message['content'] }}"
+    "{% if tools %}{{ '### Tools\n' + tools | map('tojson') | join('\n') + '\n\n' }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ '### ' + message['role'] | capitalize + '\n' + (message['content'] or '') }}"
+    "{% for call in message['tool_calls'] or [] %}"
+    "{{ '<tool_call>' + call['function'] | tojson + '</tool_call>' }}{% endfor %}"
     "{{ eos_token + '\n' if message['role'] == 'assistant' else '\n\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '### Assistant\n' }}{% endif %}"
 )
-_STAND_IN = "An answer"
-_ANY_DAY = date(2025, 1, 1)  # a template that prints today's would change a run that continues tomorrow
+_QUOTE = "EtudeQuotes"  # stands before a special token that a message spells out, while the template renders
+
+
+def is_chat_model(tokenizer: Tokenizer) -> bool:
+    """Whether its model was tuned on its template. A base model that ships one does not stop at its turns."""
+    if not tokenizer.settings.get("chat_template"):
+        return False
+    if TUNED_ON_CHAT in tokenizer.settings:
+        return bool(tokenizer.settings[TUNED_ON_CHAT])
+    end = ChatTemplate(tokenizer).turn_end
+    return end is None or tokenizer.backend.token_to_id(end) in tokenizer.stop_ids
 
 
 def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
-    """With a template, and with the token that ends an answer as its end token."""
+    """With a template, and with the tokens that end an answer as its end tokens."""
     if not tokenizer.settings.get("chat_template"):
         opening = "{{ bos_token }}" if tokenizer.frame[0] else ""
-        return tokenizer.with_settings(chat_template=opening + _OWN_TEMPLATE)
-    stop = Chat(tokenizer).stop_token
-    return tokenizer.with_settings(eos_token=stop) if stop else tokenizer
+        return tokenizer.with_settings(chat_template=opening + _OWN_TEMPLATE, **{TUNED_ON_CHAT: True})
+    template = ChatTemplate(tokenizer)
+    return stopping_at(tokenizer, template.turn_end, template.call_end, **{TUNED_ON_CHAT: True})
+
+
+def stopping_at(
+    tokenizer: Tokenizer, end: str | None, also: str | None = None, **settings: object
+) -> Tokenizer:
+    """With `end` as its end token. Generation also stops at `also`, and wherever it did before."""
+    ids = [tokenizer.backend.token_to_id(token) for token in (end, also) if token]
+    if len(stops := list(dict.fromkeys([*ids, *tokenizer.stop_ids]))) > 1:
+        settings[STOP_IDS] = stops
+    return tokenizer.with_settings(**settings | ({"eos_token": end} if end else {}))
+
+
+class TokenSequence(NamedTuple):
+    ids: list[int]
+    scored: list[bool]  # whether each is part of an answer, or the token that ends one
+
+
+class Encoded(NamedTuple):
+    sequences: list[TokenSequence]
+    answers: int  # those that are in the sequences, whole or in part
 
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        if not tokenizer.settings.get("chat_template"):
-            raise ModelError("The tokenizer has no chat template. `etude train instruct` gives a model one.")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
+        self._parts = PartsCheck(self._turn_text)
+        self._prompt_parts = PartsCheck(partial(self._template.render, opened=True))
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """Up to where the next answer begins."""
-        return self._encode(messages, self._render(messages, opened=True), [], opened=True)[0]
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """Up to where the next answer begins. Raises `DataError` if the template leaves out what is asked."""
+        conversation = self._quoted(conversation)
+        answered = [index for index, each in enumerate(conversation.messages) if each["role"] == "assistant"]
+        self._prompt_parts.check(conversation, max(answered, default=-1) + 1)
+        text = self._template.render(conversation, opened=True)
+        return self._encode(text) or [self._tokenizer.start_id]
 
-    def example(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
-        """The tokens, and whether each is part of an answer or the token that ends one."""
-        stop = self.stop_token or self._tokenizer.special_token("eos") or ""
-        text, answers = self._render(messages), []
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant" and index:
-                prompt = self._render(messages[:index], opened=True)
-                # A template may write earlier turns differently once others follow.
-                start = (
-                    len(prompt) if text.startswith(prompt) else self._extent(messages, index, text, False)[0]
-                )
-                end = _after(text, message["content"].strip(), start)
-                if not self.stop_token:  # a template that only starts the next turn
-                    text = text[:end] + stop if index == len(messages) - 1 else text
-                answers.append((start, _after(text, stop, end) if self.stop_token else end))
-        if answers and not self.stop_token:
-            answers[-1] = answers[-1][0], len(text)
-        ids, scored = self._encode(messages, text, answers)
-        length = max((index + 1 for index, counts in enumerate(scored) if counts), default=0)
-        return ids[:length], scored[:length]
+    def encode(self, conversation: Conversation, limit: int) -> Encoded:
+        """The sequences that teach every answer whose prompt is shorter than `limit` tokens.
+
+        Raises `DataError` if the template cannot express a part of those turns.
+        """
+        conversation = self._quoted(conversation)
+        sequences, answers, first = list[TokenSequence](), 0, 0
+        for index in conversation.answers:
+            before = conversation.until(index)
+            prompt = self._template.render(before, opened=True)
+            prompt_ids = self._encode(prompt) or [self._tokenizer.start_id]
+            if len(prompt_ids) >= limit:
+                # After a tool's result a later prompt may be shorter, as the template cuts the reasoning.
+                if before.messages[-1]["role"] == "user":
+                    break
+                continue
+            self._parts.check(conversation.until(index + 1), first)
+            answer = Answer.of(conversation.messages[index], self._template)
+            text = self._answer_text(before, prompt, answer)
+            check_answer(text, answer.message["content"], answer.reasoning)
+            answer_ids = self._encode(text, after=prompt)
+            scored: list[bool] = []
+            if sequences and prompt_ids[: len(sequences[-1].ids)] == sequences[-1].ids:
+                scored = sequences.pop().scored
+            scored += [False] * (len(prompt_ids) - len(scored)) + [True] * len(answer_ids)
+            sequences.append(TokenSequence(prompt_ids + answer_ids, scored))
+            answers, first = answers + 1, index + 1
+        return Encoded(sequences, answers)
 
     @cached_property
-    def stop_token(self) -> str | None:
-        """The special token that the template puts after an answer."""
-        text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}])
-        rest = text.rpartition(_STAND_IN)[2].lstrip()
-        specials = self._tokenizer.special_tokens.values()
-        return max((token for token in specials if rest.startswith(token)), key=len, default=None)
+    def stop_ids(self) -> list[int]:
+        """The tokens that end an answer or a tool call."""
+        ends = filter(None, (self._template.turn_end, self._template.call_end))
+        return [*self._tokenizer.stop_ids, *map(self._tokenizer.backend.token_to_id, ends)]
 
-    def _encode(
-        self, messages: Sequence[Message], text: str, answers: Sequence[Extent], opened: bool = False
-    ) -> tuple[list[int], list[bool]]:
+    def _turn_text(self, conversation: Conversation) -> str:
+        before, answer = conversation.until(-1), Answer.of(conversation.messages[-1], self._template)
+        prompt = self._template.render(before, opened=True)
+        return prompt + self._answer_text(before, prompt, answer)
+
+    def _answer_text(self, before: Conversation, prompt: str, answer: Answer) -> str:
+        """Up to the first token at which generation stops, which is added if the template has none."""
+        text = answer_text(self._template, before, prompt, answer)
+        if stop := self._stop_pattern.search(text):
+            return text[: stop.end()]
+        after = self._template.after_answer
+        end = self._template.next_turn_stop("tool_calls" in answer.message)
+        text = text.removesuffix(after[len(after.rstrip()) :])
+        return text + (end or self._tokenizer.backend.id_to_token(self._tokenizer.end_id))
+
+    def _quoted(self, conversation: Conversation) -> Conversation:
+        return conversation.with_strings(lambda text: self._quotable.sub(rf"{_QUOTE}\g<0>", text))
+
+    def _encode(self, text: str, after: str = "") -> list[int]:
         """The template's special tokens are recognised. One that a message spells out stays text."""
-        tokenizer, specials = self._tokenizer, self._tokenizer.special_tokens
-        spelled = [
-            self._extent(messages, index, text, opened)
-            for index, message in enumerate(messages)
-            if any(token in message["content"] for token in specials.values())
-        ]
-        encoding, ids, scored = tokenizer.backend.encode(text, add_special_tokens=False), [], []
-        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            is_text = id_ in specials and any(first <= start and end <= last for first, last in spelled)
-            pieces = tokenizer.encode_pieces([specials[id_]], [False])[0] if is_text else [id_]
-            ids += pieces
-            in_answer = any(first < max(end, start + 1) and start < last for first, last in answers)
-            scored += [in_answer] * len(pieces)
-        return ids, scored
-
-    def _extent(self, messages: Sequence[Message], index: int, text: str, opened: bool) -> Extent:
-        """Where a message's content is: what changes in the text when that does."""
-        changed = [*messages[:index], {**messages[index], "content": "\0"}, *messages[index + 1 :]]
-        other = self._render(changed, opened)
-        return common_length([text, other]), len(text) - common_length([text[::-1], other[::-1]])
-
-    def _render(self, messages: Sequence[Message], opened: bool = False) -> str:
-        try:
-            return self._renderer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=opened, strftime_now=_ANY_DAY.strftime
-            )
-        except Exception as error:  # a template may raise anything
-            raise DataError(f"the chat template refuses the conversation: {quoted(str(error))}") from None
+        backend, (head, *quoting) = self._tokenizer.backend, text.split(_QUOTE)
+        ids = tokens_after(backend, after, head)
+        for part in quoting:
+            token = self._quotable.match(part)
+            length = token.end() if token else 0
+            # "0" stands for any text before them, so that neither gains a leading space.
+            ids += tokens_after(self._tokenizer.literal, "0", part[:length])
+            ids += tokens_after(backend, "0", part[length:])
+        return ids
 
     @cached_property
-    def _renderer(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
+    def _quotable(self) -> re.Pattern[str]:
+        return any_of(set(self._tokenizer.special_tokens.values()) - {"<think>", "</think>"})
 
-        tokens = {
-            f"{role}_token": self._tokenizer.special_token(role) for role in ("bos", "eos", "pad", "unk")
-        }
-        template = self._tokenizer.settings["chat_template"]
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}
-        return PreTrainedTokenizerFast(
-            tokenizer_object=self._tokenizer.backend, chat_template=template, **tokens
-        )
-
-
-def _after(text: str, part: str, start: int) -> int:
-    """A template may rewrite a message, dropping its reasoning, say."""
-    found = text.find(part, start)
-    return start if found < 0 else found + len(part)
+    @cached_property
+    def _stop_pattern(self) -> re.Pattern[str]:
+        tokens = (self._tokenizer.backend.id_to_token(id_) for id_ in self.stop_ids if id_ >= 0)
+        return re.compile(f"(?<!{_QUOTE})(?:{any_of(filter(None, tokens)).pattern})")

@@ -1,12 +1,13 @@
 """Rows of instructions: a prompt and its completion, or the messages of a chat."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from etude.data.chat import Message
+from etude.data.chat_messages import REASONING_FIELDS, Conversation, Message, parsed, read_message
 from etude.data.columns import Asked, unclear, usual_columns
-from etude.data.rows import Row, as_list, brief, plain_name, spelled_in
+from etude.data.rows import Row, as_list, brief, is_blank, listed, plain_name, spelled_in
+from etude.errors import ConfigError
 
 _SYSTEM = ("system", "system_prompt")
 _MESSAGES = ("messages", "conversations", "conversation")
@@ -15,7 +16,11 @@ _PROMPTS = (
     *("input", "query"),
 )
 _COMPLETIONS = ("completion", "response", "output", "answer", "target")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_TOOLS = ("tools", "functions")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_EXTRAS = (*_SYSTEM, "system_message", "history", *_TOOLS, "documents", "chat_template_kwargs")
+_EXTRAS += (*REASONING_FIELDS, *_MEDIA)
+EXTRA_KEY = "objective.extra_column"
 
 
 @dataclass(frozen=True)
@@ -23,15 +28,20 @@ class DialogueColumns:
     prompt: list[str]  # joined by blank lines; or the one with all of the messages
     completion: str | None
     of_messages: bool
+    extras: list[str]  # the others that belong to the conversation, each known by its name
 
     @classmethod
-    def find(cls, rows: Sequence[Row], prompt: Asked, completion: Asked) -> "DialogueColumns":
+    def find(cls, rows: Sequence[Row], prompt: Asked, completion: Asked, extras: Asked) -> "DialogueColumns":
         columns = cls.of_prompts(rows, prompt)
-        whole = plain_name(columns.prompt[0]) in _MESSAGES
+        whole = plain_name(columns.prompt[0]) in _MESSAGES and any(map(columns._has_answer, rows))
         answers = usual_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
         if len(answers) > 1 or not (answers or columns.of_messages):
             raise unclear(rows[0], "the completion", f"{completion.key} to one")
-        return replace(columns, completion=answers[0] if answers else None)
+        chosen = columns.extras if extras.columns is None else usual_columns(rows, extras, ())
+        if unknown := [name for name in chosen if not spelled_in(_EXTRAS, name)]:
+            raise ConfigError(f"{extras.key} knows {listed(_EXTRAS, 20)}, but not {unknown[0]!r}.")
+        chosen = [name for name in chosen if name not in answers]
+        return replace(columns, completion=answers[0] if answers else None, extras=chosen)
 
     @classmethod
     def of_prompts(cls, rows: Sequence[Row], prompt: Asked, also: Sequence[str] = ()) -> "DialogueColumns":
@@ -40,43 +50,120 @@ class DialogueColumns:
         items = as_list(rows[0].value(found[0])) if rows[0].has(found[0]) else None
         of_messages = plain_name(found[0]) in _MESSAGES or bool(items and isinstance(items[0], dict))
         system = [] if prompt.names or of_messages else usual_columns(rows, prompt, _SYSTEM)
-        return cls([*system, *found], None, of_messages)
+        names = dict.fromkeys(name for row in rows for name in row.fields)
+        extras = [name for name in names if spelled_in(_EXTRAS, name) and name not in (*system, *found)]
+        return cls([*system, *found], None, of_messages, extras)
 
-    def dialogue(self, row: Row) -> list[Message]:
+    def conversation(self, row: Row) -> Conversation:
+        prompt, completion = self._prompt(row), self._completion(row)
+        if self.of_messages and completion:  # only the completion is asked for
+            prompt = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in prompt]
+        conversation = Conversation(prompt + completion, plain=not self.of_messages and len(completion) < 2)
+        for name in self.extras:
+            if row.has(name) and not _is_empty(row.value(name)):
+                conversation = _with_extra(conversation, row, name)
+        return conversation
+
+    def texts(self, row: Row) -> list[str]:
+        """What the prompt and the completion say, as the file has it. Equal rows stay in one split."""
+        if not self.of_messages:
+            return [message["content"] for message in self._prompt(row) + self._completion(row)]
+        items = row.items(self.prompt[0])
+        if self.completion:
+            items = items + (as_list(row.value(self.completion)) or self._completion(row))
+        contents = (item.get("content", item.get("value")) for item in items)
+        return [
+            row.as_text(each, "content") if isinstance(each, str | None) else str(each) for each in contents
+        ]
+
+    def _prompt(self, row: Row) -> list[Message]:
         if self.of_messages:
-            messages = messages_in(row, self.prompt[0])
-        else:
-            present = [name for name in self.prompt if row.has(name)] or self.prompt
-            system = [row.text(name) for name in present if spelled_in(_SYSTEM, name) and row.text(name)]
-            parts = [row.text(name) for name in present if not spelled_in(_SYSTEM, name)]
-            messages = [{"role": "system", "content": text} for text in system]
-            messages.append({"role": "user", "content": "\n\n".join(filter(None, parts))})
+            return messages_in(row, self.prompt[0])
+        present = [name for name in self.prompt if row.has(name)] or self.prompt
+        system = [row.text(name) for name in present if spelled_in(_SYSTEM, name) and row.text(name)]
+        parts = [row.text(name) for name in present if not spelled_in(_SYSTEM, name)]
+        messages: list[Message] = [{"role": "system", "content": text} for text in system]
+        return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+    def _completion(self, row: Row) -> list[Message]:
         if self.completion is None:
-            return messages
+            return []
         value = row.value(self.completion)
-        if self.of_messages and as_list(value) is not None:
-            return messages + messages_in(row, self.completion)
+        items = as_list(value) if self.of_messages else None
+        if items and all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items):
+            return messages_in(row, self.completion)
         text = str(value) if isinstance(value, int | float) else row.text(self.completion)
-        return [*messages, {"role": "assistant", "content": text}]
+        return [{"role": "assistant", "content": text}]
 
-
-def as_plain_prompt(messages: Sequence[Message]) -> str:
-    return "\n\n".join(message["content"] for message in messages)
+    def _has_answer(self, row: Row) -> bool:
+        return any(message["role"] == "assistant" for message in self._prompt(row))
 
 
 def messages_in(row: Row, column: str) -> list[Message]:
     if not (items := row.items(column)):
         raise row.error(f"{column!r} has no messages")
-    return [_message(item, row) for item in items]
+    return [read_message(item, row) for item in items]
 
 
-def _message(item: Any, row: Row) -> Message:
-    """As OpenAI or ShareGPT writes one."""
-    role = item.get("role", item.get("from")) if isinstance(item, dict) else None
-    if not isinstance(role, str) or not {"content", "value"} & item.keys():
-        raise row.error(f"a message has a role and a content, unlike {brief(item)}")
-    role, content = role.strip().lower(), row.as_text(item.get("content", item.get("value")), "content")
-    others = {
-        name: value for name, value in item.items() if value is not None and name not in ("from", "value")
-    }
-    return others | {"role": _ROLES.get(role, role), "content": content}
+def _is_empty(value: Any) -> bool:
+    return is_blank(value) or value in ([], {}, "[]", "{}")
+
+
+def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversation:
+    kind, messages = spelled_in(_EXTRAS, column), conversation.messages
+    if kind in _MEDIA:
+        raise row.error(
+            f"{column!r} is not text, and the model reads only text. Remove it, or train with {EXTRA_KEY}=[]"
+        )
+    if kind in (*_SYSTEM, "system_message"):
+        system = {"role": "system", "content": row.text(column)}
+        return conversation if messages[0] == system else replace(conversation, messages=[system, *messages])
+    conversation = replace(conversation, plain=False)
+    if kind == "history":
+        start = next(
+            (index for index, each in enumerate(messages) if each["role"] != "system"), len(messages)
+        )
+        return replace(conversation, messages=[*messages[:start], *_history(row, column), *messages[start:]])
+    if kind in REASONING_FIELDS:
+        if messages[-1]["role"] != "assistant":  # a prompt alone, which stops before the reasoning
+            return conversation
+        return conversation.until(-1).then({**messages[-1], "reasoning_content": row.text(column)})
+    if kind in _TOOLS:
+        return replace(conversation, tools=conversation.tools + _tools(row, column))
+    value = parsed(row.value(column), repr(column), row)
+    options = {"documents": _documents(value, row)} if kind == "documents" else value
+    if not isinstance(options, Mapping):
+        raise row.error(f"{column!r} should be a JSON object, not {brief(value)}")
+    return replace(conversation, options={**conversation.options, **options})
+
+
+def _history(row: Row, column: str) -> list[Message]:
+    """Alpaca's pairs of a question and its answer, or messages."""
+    messages: list[Message] = []
+    for item in row.items(column):
+        if isinstance(item, list | tuple) and len(item) == 2:
+            texts = (row.as_text(text, column) for text in item)
+            messages += [
+                {"role": r, "content": text} for r, text in zip(("user", "assistant"), texts, strict=True)
+            ]
+        else:
+            messages.append(read_message(item, row))
+    return messages
+
+
+def _tools(row: Row, column: str) -> list[Any]:
+    value = row.value(column)
+    value = parsed(as_list(value) or value, repr(column), row)
+    tools = [parsed(tool, "a tool", row) for tool in (value if isinstance(value, list) else [value])]
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+            raise row.error(f"a tool is a JSON schema with a name, unlike {brief(tool)}")
+    return tools
+
+
+def _documents(value: Any, row: Row) -> list[Any]:
+    documents = [{"text": each} if isinstance(each, str) else each for each in as_list(value) or [value]]
+    if not all(isinstance(each, Mapping) and isinstance(each.get("text"), str) for each in documents):
+        raise row.error(f"each of the documents has a text, unlike {brief(value)}")
+    return documents

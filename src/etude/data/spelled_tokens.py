@@ -35,6 +35,10 @@ class SpelledTokens:
     def ends(self, text: str) -> bool:
         return text.rstrip().endswith(self._tokens)
 
+    def ending(self, text: str) -> str | None:
+        """The special token that a text ends with."""
+        return self._pattern.findall(text)[-1] if self.ends(text) else None
+
     def occur_in(self, text: str) -> bool:
         return self._pattern.search(text) is not None
 

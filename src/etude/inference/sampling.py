@@ -22,7 +22,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: Sequence[str] = ()
     samples: int = 1
-    chat: bool = False  # a prompt is a user's message, for the chat template
+    chat: bool | None = None  # whether a text is a user's message; None for yes if the model is tuned on chat
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from etude.model.deferred import Source, source_of
 from etude.model.labellers import Labeller
-from etude.model.lora import is_transposed
+from etude.model.lora import LowRank, is_transposed
 from etude.model.networks import Network
+from etude.model.token_rows import TokenRows
 
 
 def own_parameters(network: Network) -> dict[str, Tensor]:
@@ -22,8 +23,11 @@ def folded_sources(network: Network) -> dict[Tensor, Source]:
     sources = {parameter: source_of(parameter) for parameter in own_parameters(network).values()}
     layer: Any
     for layer in network.modules():
-        if layer is not network and hasattr(layer, "lora"):
+        added = getattr(layer, "lora", None)
+        if isinstance(added, LowRank):
             sources[layer.weight] = partial(_merged, sources[layer.weight], layer)
+        elif isinstance(added, TokenRows):  # from the table's own values, since tied layers both come here
+            sources[layer.weight] = partial(_with_rows, source_of(layer.weight), added)
     if isinstance(network, Labeller) and network.task.problem == "regression":
         task, head = network.task, network.output_layer
         sources[head.weight] = partial(_rescaled, sources[head.weight], task.scale, 0.0)
@@ -35,6 +39,10 @@ def folded_sources(network: Network) -> dict[Tensor, Source]:
 def _merged(weight: Source, layer: Any) -> Tensor:
     product = layer.lora.scale * source_of(layer.lora.up.weight)() @ source_of(layer.lora.down.weight)()
     return weight() + (product.T if is_transposed(layer) else product)
+
+
+def _with_rows(table: Source, rows: TokenRows) -> Tensor:
+    return rows.added_to(table().float(), update=source_of(rows.update)())
 
 
 def _rescaled(source: Source, scale: float, shift: float) -> Tensor:

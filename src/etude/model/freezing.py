@@ -4,9 +4,10 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from etude.errors import ConfigError
+from etude.errors import ConfigError, ModelError
 from etude.model.lora import LoRA, add_lora
 from etude.model.networks import Network
+from etude.model.token_rows import add_token_rows
 from etude.randomness import Stream
 
 
@@ -30,11 +31,15 @@ def frozen_blocks(extent: int | str | None, blocks: int) -> int:
 
 
 def adapt(network: Network, lora: LoRA, stream: Stream) -> None:
-    """What trains is the products, a task's head, and the tables if they have new rows."""
+    """What trains is the products, a task's head, and the tables if they grew, or else some tokens' rows."""
     for parameter in _body_parameters(network):
         parameter.requires_grad_(False)
     for table in network.vocabulary_tensors():
         table.requires_grad_(lora.trains_tables)
+    if lora.token_ids:
+        if not all(0 <= id_ < network.architecture.vocab_size for id_ in lora.token_ids):
+            raise ModelError("LoRA trains a token that the vocabulary lacks.")
+        add_token_rows(network, network.vocabulary_tensors(), lora.token_ids)
     if lora.first_block >= len(network.blocks):
         raise ConfigError("model.freeze leaves no block for model.lora to adapt.")
     for index, block in enumerate(network.blocks):

@@ -25,6 +25,7 @@ class LoRA:
     trains_tables: bool  # as they must, to learn added tokens
     fused_attention: bool  # the family has one matrix for queries, keys and values, and so one product
     base: str  # the model that it adapts
+    token_ids: tuple[int, ...] = ()  # those whose rows train, in tables that are otherwise frozen
 
 
 class LowRank(nn.Module):

@@ -3,9 +3,12 @@
 The prompts are read but not predicted. An infilling model writes its answer into one long blank.
 """
 
+import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from heapq import nlargest
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +16,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.config.schema import ObjectiveConfig
-from etude.data.chat import Chat
+from etude.config.keys import Settings
+from etude.config.schema import Config, ObjectiveConfig
+from etude.data.chat import TUNED_ON_CHAT, Chat, Encoded, TokenSequence
+from etude.data.chat_messages import Conversation
 from etude.data.dialogue_files import Dialogue, DialogueFiles
-from etude.data.dialogues import as_plain_prompt
 from etude.data.infilling import Marks
+from etude.data.order import Splits
+from etude.data.row_files import Records
+from etude.data.spelled_tokens import SpelledTokens, tokens_after
 from etude.errors import ConfigError, DataError
 from etude.evaluation.perplexity import perplexity_of
+from etude.figures import Direction
+from etude.model.architecture import Architecture
 from etude.model.inputs import ScoredInputs
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
@@ -27,7 +36,13 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.illustration import Illustration, pieces_of
 from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective, truncated_among, truncation_figures
+from etude.objectives.unigram import Unigram
 from etude.randomness import Stream
+
+_LONGEST_BY_DEFAULT = 16384  # beyond this, one stray row could decide how much memory a run needs
+_MEASURED_ROWS = 16
+_TEMPLATE_TOKENS = 512  # about the most that a template adds of its own, such as a default system message
+_ROWS_PER_REPORT = 256
 
 
 class Example(NamedTuple):
@@ -51,50 +66,110 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
     longest = 2048
     usual_batch_size = 8
     usual_steps = 100
+    prepares = True  # so that `etude prepare` checks the rows against the template
+    baseline_name = Unigram.description
 
     class Options(ObjectiveConfig):
         chat: bool | None = None
-        """Write rows with the tokenizer's chat template. Default: on for messages; off for a prompt
-        and a completion, which are joined as they are."""
+        """Write rows with the tokenizer's chat template. Default: on for messages, and for a prompt and a
+        completion if the model is tuned on chat. If off, the two are joined as they are."""
+        extra_column: list[str] | None = None
+        """The other columns that belong to a row's conversation. Default: whichever the table has of system,
+        history, tools, documents, reasoning and chat_template_kwargs."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.chats = setup.options.chat
+        self.chats = bool(setup.options.chat)
         self.marks = Marks.of(self.tokenizer) if setup.architecture.span_positions else None
         if self.marks and self.chats:
             raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
         self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
+        self._encoded = Counter[str]()  # what `examples` has met, over all the splits
+
+    @classmethod
+    def length_defaults(
+        cls, config: Config, architecture: Architecture, data: Records[Dialogue]
+    ) -> tuple[Settings, float]:
+        """A sequence is as long as the rows need, since an answer that is cut never learns to end."""
+        settings, epochs = super().length_defaults(config, architecture, data)
+        needed = 1 << (_longest_row(data) - 1).bit_length()
+        longest = min(max(cls.longest, needed), _LONGEST_BY_DEFAULT, architecture.context)
+        chat = bool(data.tokenizer.settings.get(TUNED_ON_CHAT))  # as `DialogueFiles.fitted` decided
+        return settings | {"data.seq_len": longest, "objective.chat": chat}, epochs
+
+    def splits(self) -> Splits[Example]:
+        return self._checked_splits
+
+    @cached_property
+    def _checked_splits(self) -> Splits[Example]:
+        splits, counts, observer = super().splits(), self._encoded, self.setup.observer
+        fills = f"whose prompt fills data.seq_len={self.setup.seq_len}"
+        if counts["rows left out"]:
+            observer.warn(f"left out {counts['rows left out']:,} row(s) {fills}")
+        if counts["answers left out"]:
+            observer.warn(f"left out {counts['answers left out']:,} later answer(s) {fills}")
+        if counts["unknown"]:
+            observer.warn(
+                f"{counts['unknown']:,} row(s) have characters that the tokenizer lacks, which the model "
+                f"reads and learns as {self.tokenizer.special_token('unk')}"
+            )
+        if self.chats:
+            observer.note(
+                f"Checked {counts['rows']:,} rows against the chat template: it leaves out no part of them, "
+                f"and each of {counts['answers']:,} answers follows its inference prompt token for token, "
+                f"in {counts['sequences']:,} sequences"
+            )
+        return splits
 
     def examples(self, records: Sequence[Dialogue], training: bool) -> list[Example]:
+        """A row is one example, or several if one sequence cannot hold all of its turns."""
         examples, kept = [], self.setup.seq_len + (0 if self.marks else 1)
-        for record in records:
-            ids, scored = self._encode(record)
-            if any(scored[1:kept]):
-                examples.append(
-                    Example(np.array(ids[:kept], np.int32), np.array(scored[:kept]), len(ids) > kept)
-                )
-        if 0 < len(examples) < len(records):
-            self.setup.observer.warn(
-                f"left out {len(records) - len(examples):,} row(s) "
-                f"whose prompt fills data.seq_len={self.setup.seq_len}"
+        unknown = self.tokenizer.special_id("unk")
+        unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.frame[0] else unknown
+        for done, record in enumerate(records, start=1):
+            try:
+                sequences, answers = self._encode(record.conversation, kept)
+            except DataError as error:
+                raise DataError(f"{record.place}: {str(error).rstrip('.')}.") from None
+            left_out = len(record.conversation.answers) - answers
+            for ids, scored in sequences:
+                cut = len(ids) > kept or (left_out > 0 and ids is sequences[-1].ids)
+                examples.append(Example(np.array(ids[:kept], np.int32), np.array(scored[:kept]), cut))
+            self._encoded.update(
+                {"rows": 1, "answers": answers, "sequences": len(sequences), "answers left out": left_out}
+                if sequences
+                else {"rows left out": 1}
             )
+            self._encoded["unknown"] += unknown is not None and any(unknown in ids for ids, _ in sequences)
+            if done % _ROWS_PER_REPORT == 0 or done == len(records) > _ROWS_PER_REPORT:
+                self.setup.observer.working("Checking rows", done, len(records))
         return examples
 
-    def _encode(self, record: Dialogue) -> tuple[list[int], list[bool]]:
+    def _encode(self, conversation: Conversation, limit: int) -> Encoded:
         if self.chats:
-            try:
-                return self._chat.example(record.messages)
-            except DataError as error:
-                raise DataError(f"{record.place}: {error}") from None
-        # Apart, since that is how a prompt reaches the model afterwards.
-        prompt, completion = as_plain_prompt(record.messages[:-1]), record.messages[-1]["content"]
-        head = self.tokenizer.encode(prompt)[: -1 if self.marks else None] or [self.tokenizer.start_id]
-        tail = [*self.tokenizer.encode_pieces([completion], [False])[0], self.tokenizer.end_id]
-        return head + tail, [False] * len(head) + [True] * len(tail)
+            return self._chat.encode(conversation, limit)
+        tokenizer, spelled = self.tokenizer, self._spelled
+        prompt, completion = conversation.until(-1).text, conversation.messages[-1]["content"]
+        head = spelled.encode_prompt(prompt)[: -1 if self.marks else None] or [tokenizer.start_id]
+        if len(head) >= limit:
+            return Encoded([], 0)
+        if spelled.ends(completion):
+            tail = tokens_after(tokenizer.backend, prompt, completion.rstrip())
+        else:  # unless a template wrote the row, a special token in it is only quoted
+            tail = tokens_after(
+                tokenizer.backend if spelled.begins(prompt) else tokenizer.literal, prompt, completion
+            )
+        if not (tail and tail[-1] in (tokenizer.end_id, *tokenizer.stop_ids)):
+            tail.append(tokenizer.end_id)
+        return Encoded([TokenSequence(head + tail, [False] * len(head) + [True] * len(tail))], 1)
 
     @cached_property
     def _chat(self) -> Chat:
         return Chat(self.tokenizer)
+
+    @cached_property
+    def _spelled(self) -> SpelledTokens:
+        return SpelledTokens(self.tokenizer)
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
         inputs = self._inputs(examples)
@@ -121,9 +196,30 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
         loss = self.model.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
         return Output({"loss": loss.total}, {"truncated": batch.truncated})
 
+    def baseline_output(self, batch: InstructBatch) -> Output | None:
+        return Output(
+            {"loss": self._unigram.loss(batch.inputs.targets).total}, {"truncated": batch.truncated}
+        )
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        examples = (example for source in self.splits().sources for example in source)
+        return Unigram.of_tokens((each.ids[each.scored] for each in examples), self.tokenizer.vocab_size)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {"perplexity": "lower"}
+
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {"perplexity": perplexity_of(means["loss"])} | truncation_figures(tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         pieces = pieces_of(self.tokenizer, self.collate([example], [stream]).inputs)
         return Illustration(pieces, "The model learns to write the marked answer, and only reads the rest.")
+
+
+def _longest_row(data: Records[Dialogue]) -> int:
+    """A generous estimate of its tokens. The keys of a row's JSON stand in for the template's markers."""
+    records = (record for sources in data.splits.values() for own in sources.values() for record in own)
+    texts = (json.dumps(vars(record.conversation), ensure_ascii=False, default=str) for record in records)
+    longest = [text[: 16 * _LONGEST_BY_DEFAULT] for text in nlargest(_MEASURED_ROWS, texts, key=len)]
+    return max(map(len, data.tokenizer.encode_pieces(longest, [True] * len(longest)))) + _TEMPLATE_TOKENS

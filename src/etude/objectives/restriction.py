@@ -1,9 +1,11 @@
 """`model.freeze` and `model.lora`, applied to a pretrained network."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from etude.config.fields import settled
 from etude.config.schema import Config
+from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.hub.adapter import Adapter
 from etude.hub.convert import their_layers
@@ -15,13 +17,20 @@ from etude.model.networks import Network
 from etude.randomness import Stream
 
 
-def restrict(network: Network, config: Config, pretrained: Pretrained, stream: Stream) -> None:
-    """Tables with new rows train whatever else is frozen."""
+def restrict(
+    network: Network,
+    config: Config,
+    pretrained: Pretrained,
+    stream: Stream,
+    tokenizer: Tokenizer | None = None,
+) -> None:
+    """Tables with new rows train whatever else is frozen, and so do the rows of `model.train_tokens`."""
     model, saved = config.model, pretrained.saved_architecture
     grown = bool(config.tokenizer.add_tokens) or network.architecture.vocab_size > saved.vocab_size
+    token_ids = _ids_of(model.train_tokens or (), tokenizer) if tokenizer else ()
     if model.lora.rank is None:
         if model.freeze is not None:
-            freeze(network, model.freeze, keeps_tables=grown)
+            freeze(network, model.freeze, keeps_tables=grown or bool(token_ids))
         return
     if network.architecture.experts != saved.experts:
         raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")
@@ -36,5 +45,12 @@ def restrict(network: Network, config: Config, pretrained: Pretrained, stream: S
         fused_attention=not isinstance(network, Adapter)
         and max(map(len, their_layers(network).values())) > 1,
         base=str(Path(base) / "model") if holds_run(Path(base)) else base,
+        token_ids=() if grown else token_ids,
     )
     adapt(network, lora, stream)
+
+
+def _ids_of(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
+    if unknown := [token for token in tokens if tokenizer.backend.token_to_id(token) is None]:
+        raise ConfigError(f"model.train_tokens has {unknown[0]!r}, which is not one token of the tokenizer.")
+    return tuple(sorted({tokenizer.backend.token_to_id(token) for token in tokens}))

@@ -5,7 +5,7 @@ from statistics import fmean
 from etude.config.fields import settled
 from etude.config.schema import Config
 from etude.data.downloads import local
-from etude.data.prompts import read_prompts
+from etude.data.prompts import read_prompts, shown_prompt
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.findings import Findings
@@ -15,6 +15,7 @@ from etude.inference.generate import begin, generate
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
 from etude.model.networks import Network
+from etude.observer import Observer
 
 
 class Sampler:
@@ -29,12 +30,15 @@ class Sampler:
             )
         self._confidential = config.data.confidential
         options = config.eval.samples.model_dump()
-        self._prompts = read_prompts(local(options.pop("prompts"), "eval.samples.prompts"))
+        self._prompts = read_prompts(
+            local(options.pop("prompts"), "eval.samples.prompts"), config.data.encoding
+        )
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, chat=chat, **options)
         self._model, self._seq_len = Model(network, tokenizer, "the model"), settled(config.data.seq_len)
 
-    def check(self) -> None:
-        begin(self._model.network, self._model.tokenizer, [p for _, p in self._prompts], self._sampling)
+    def check(self, observer: Observer | None = None) -> None:
+        prompts = [prompt for _, prompt in self._prompts]
+        begin(self._model.network, self._model.tokenizer, prompts, self._sampling, observer)
 
     def __call__(self) -> Findings:
         """A sample's perplexity is that of its prompt and its continuation, under the model that made it."""
@@ -48,7 +52,7 @@ class Sampler:
             {
                 "id": id_,
                 "sample": index,
-                "prompt": prompt,
+                "prompt": shown_prompt(prompt),
                 "text": row.text,
                 "perplexity": perplexity_of(loss),
             }

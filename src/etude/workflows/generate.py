@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from etude.data.chat_messages import Conversation
 from etude.data.prompts import Prompt
 from etude.inference.filling import Filling, has_blanks
-from etude.inference.generate import generate
+from etude.inference.generate import generate, plain_texts, stream, unread_tokens
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
 from etude.observer import Observer
@@ -20,38 +21,58 @@ from etude.workflows.tensor_parallel import Shared, model_over
 @contextmanager
 def writer_of(name: str, sampling: Sampling, tensor: int, observer: Observer) -> Iterator["Writer"]:
     with model_over(name, tensor, observer) as shared:
-        yield Writer(shared, sampling)
+        yield Writer(shared, sampling, observer)
 
 
 class Writer:
-    def __init__(self, shared: Shared, sampling: Sampling) -> None:
-        self._shared, self._sampling, self._network = shared, sampling, shared.model.language_model
+    def __init__(self, shared: Shared, sampling: Sampling, observer: Observer) -> None:
+        self._shared, self._sampling, self._observer = shared, sampling, observer
+        self._network, self._tokenizer = shared.model.language_model, shared.model.tokenizer
+        self._told_of_template = sampling.chat is not None
 
     @torch.inference_mode()
     def results(self, prompts: Sequence[Prompt]) -> Iterator[dict[str, Any]]:
-        """Each prompt's samples in turn: the `text`, and for one with blanks, their `fills`."""
+        """Each prompt's samples in turn: the `text`, and any `fills` of blanks or `cut_tokens`."""
         prompts, sampling = self._agree(prompts)
-        for row in generate(self._network, self._shared.model.tokenizer, prompts, Sampling(**sampling)):
-            yield {"text": row.text} | (
-                {"fills": row.fills} if isinstance(row, Filling) and row.fills else {}
-            )
-
-    def opening(self, prompt: Prompt) -> str:
-        """What a reader would want to see before the text."""
-        if self._sampling.chat or not isinstance(prompt, str):
-            return ""
-        return "" if self._network.kind == "infilling" and has_blanks(prompt) else prompt
+        for row in generate(self._network, self._tokenizer, prompts, sampling, self._observer):
+            fills = row.fills if isinstance(row, Filling) else None
+            extras = {"fills": fills, "cut_tokens": unread_tokens(self._network, row)}
+            yield {"text": row.text} | {name: value for name, value in extras.items() if value}
 
     def pieces(self, prompt: Prompt) -> Iterator[str]:
         (prompt,), sampling = self._agree([prompt])
-        return self._shared.model.stream(prompt, **sampling)
+        return stream(self._network, self._tokenizer, prompt, sampling, self._observer)
 
-    def _agree(self, prompts: Sequence[Prompt]) -> tuple[list[Prompt], dict[str, Any]]:
+    def openings(self, prompts: Sequence[Prompt]) -> list[str]:
+        """What a reader would want to see before the text of each."""
+        fills = self._network.kind == "infilling"
+        texts = plain_texts(self._tokenizer, prompts, self._sampling)
+        return ["" if text is None or (fills and has_blanks(text)) else text for text in texts]
+
+    def chats(self, prompts: Sequence[Prompt]) -> bool:
+        """Whether any of these goes through the chat template."""
+        return None in plain_texts(self._tokenizer, prompts, self._sampling)
+
+    def _agree(self, prompts: Sequence[Prompt]) -> tuple[list[Prompt], Sampling]:
+        """The leader's prompts and settings, which travel to the other ranks as JSON."""
+        texts = [prompt for prompt in prompts if isinstance(prompt, str) or prompt.plain]
+        if not self._told_of_template and texts and self.chats(texts):
+            self._observer.note("Using the model's chat template; --no-chat continues the text as it is")
+            self._told_of_template = True
         seed = secrets.randbits(63) if self._sampling.seed is None else self._sampling.seed
-        sampling = asdict(replace(self._sampling, seed=seed))
-        agreed = self._shared.agree("generate", prompts=list(prompts), sampling=sampling)
-        return agreed["prompts"], agreed["sampling"]
+        agreed = self._shared.agree(
+            "generate",
+            prompts=[prompt if isinstance(prompt, str) else asdict(prompt) for prompt in prompts],
+            sampling=asdict(replace(self._sampling, seed=seed)),
+        )
+        return _from_json(agreed["prompts"]), Sampling(**agreed["sampling"])
 
 
-def follow_generation(model: Model, prompts: list[Prompt], sampling: dict[str, Any]) -> None:
-    model.generate(prompts, **sampling)
+@torch.inference_mode()
+def follow_generation(model: Model, prompts: list[Any], sampling: dict[str, Any]) -> None:
+    for _ in generate(model.language_model, model.tokenizer, _from_json(prompts), Sampling(**sampling)):
+        pass
+
+
+def _from_json(prompts: Sequence[Any]) -> list[Prompt]:
+    return [prompt if isinstance(prompt, str) else Conversation(**prompt) for prompt in prompts]
