@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 import etude
 from etude.engine.step import Stepper
-from etude.figures import less_is_better
 from etude.objectives.causal import Causal
 
 import support
@@ -222,8 +221,3 @@ def test_weights_cannot_be_set_before_they_exist(tiny, monkeypatch):
     monkeypatch.setattr(Causal, "__init__", zeroing)
     with pytest.raises(etude.ConfigError, match="Do that in before_phase"):
         train(tiny)
-
-
-def test_which_way_a_figure_gets_better():
-    names = ["valid/loss", "logloss", "gloss_accuracy", "glossary/f1", "glossary/tokens"]
-    assert [less_is_better(name) for name in names] == [True, True, False, False, None]

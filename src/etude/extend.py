@@ -14,6 +14,7 @@ from etude.objectives.classify import ClassBatch, Classify
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces, token_pieces
 from etude.objectives.masked import Masked, MaskedBatch
 from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.randomness import Stream
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "Splits",
     "Stream",
     "Tensors",
+    "Unigram",
     "decoded",
     "labelled_pieces",
     "token_pieces",

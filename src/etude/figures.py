@@ -39,7 +39,3 @@ def as_cost(value: float, direction: Direction) -> float:
     if direction == "higher":
         return -value
     return value if isinstance(direction, str) else abs(value - direction)
-
-
-def less_is_better(key: str) -> bool | None:
-    return {"lower": True, "higher": False}.get(str(direction_of(key, {})))

@@ -43,8 +43,8 @@ class Verdict:
     baseline: dict[str, int | float] = field(default_factory=dict)
     baseline_name: str | None = None
     sources: dict[str, Source] = field(default_factory=dict)
-    # The rest follows from the fields above and from the run's metrics.
     epochs: float | None = None
+    # The rest follows from the fields above and from the run's metrics.
     data_read: float | None = None  # the share of the training data that was read at least once
     beat_start: bool | None = None  # None where there was nothing to compare
     beat_baseline: bool | None = None

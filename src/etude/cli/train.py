@@ -10,7 +10,8 @@ from etude.files import shown
 from etude.markers import PREDICTIONS
 from etude.parallel.environment import speaks
 from etude.reporting.findings import EARLY_ENDS, detail_lines
-from etude.reporting.text import counted, figure, printable, shell_word
+from etude.reporting.text import counted, printable, shell_word
+from etude.summary import Verdict
 
 if TYPE_CHECKING:
     from etude.workflows.result import RunResult
@@ -65,11 +66,14 @@ def _pause(result: "RunResult", overwrite: bool) -> str:
 
 
 def _ending(result: "RunResult") -> str:
+    from etude.reporting.verdict import verdict_lines
+
     paragraphs = [
         [_outcome(result), *_scores(result)],
         _details(result, "valid"),
         _details(result, "test"),
         _sample(result),
+        verdict_lines(result.verdict) if result.verdict else [],
         _files(result),
         ["Next:", f"  {_next_command(result)}"],
     ]
@@ -82,21 +86,15 @@ def _outcome(result: "RunResult") -> str:
         folder = shown(result.folder)
         return f"The run in {folder} is already finished, after {steps}. Nothing was changed."
     early = f"Stopped early, {EARLY_ENDS[result.reason]}. " if result.reason else ""
-    best = (
-        f" It is the best one, from step {result.best_step:,}."
-        if result.best_step not in (None, result.step)
-        else ""
-    )
+    best = f" It is from step {result.best_step:,}." if result.best_step not in (None, result.step) else ""
     return f"{early}Finished {steps}. The model is in {shown(result.folder / 'model')}.{best}"
 
 
 def _scores(result: "RunResult") -> list[str]:
-    groups: dict[str, list[str]] = {}
-    for key, value in result.metrics.items():
-        group, _, name = key.rpartition("/")
-        groups.setdefault(group, []).append(figure(name, value, result.stderrs.get(key)))
-    lines = [f"{group}: {', '.join(figures)}" for group, figures in groups.items()]
-    return [f"  {line}" for line in lines]
+    from etude.reporting.verdict import score_lines
+
+    lines = score_lines(result.metrics, result.stderrs, result.verdict or Verdict("loss"))
+    return [f"  {line}".rstrip() for line in lines]
 
 
 def _details(result: "RunResult", split: str) -> list[str]:

@@ -82,6 +82,7 @@ def _verdict(training: Training, summary: Summary) -> Verdict:
         last_phase_start=_finite(under("valid", progress.phase_start_metrics)),
         baseline=_finite({key: value for key, value in baseline.items() if key in summary.metrics}),
         baseline_name=objective.baseline_name if baseline else None,
+        epochs=progress.cursor / training.splits.train.epoch_size,
         sources=training.sources_at(progress.cursor),
     )
     if around.world.leads and around.judge:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from etude.config.fields import settled
 from etude.engine.history import FORMAT, History
+from etude.engine.reading import reading_summary, repeated_sources, share_read, times
 from etude.engine.rollback import skipped_before
 from etude.engine.step import StepResult
 from etude.engine.training import Training
@@ -47,6 +48,8 @@ class Records:
                 directions=training.objective.declared_directions,
             )
             self._open = True
+        if progress.step == max(progress.branched_at, progress.phase_start) and not progress.rollbacks:
+            self._announce_reading()
         self._observer.started(progress.step, training.length.steps)
         self._world.wait()
 
@@ -130,6 +133,20 @@ class Records:
             self._folder.write_summary(summary)
         self._world.wait()
         return summary
+
+    def _announce_reading(self) -> None:
+        """Before the first step of a run or a phase, while it costs nothing to stop and change that."""
+        training, progress, length = self._training, self._progress, self._training.length
+        end = length.last_position or progress.cursor + (length.steps - progress.step) * length.batch_size
+        sources, epochs = training.sources_at(end), end / training.splits.train.epoch_size
+        share = share_read(sources) if sources else min(1.0, epochs)
+        who = "This phase" if training.config.phases else "With its parent, it" if progress.cursor else "It"
+        self._observer.note(f"{who} will read {reading_summary(share, epochs, sources)}")
+        for name in repeated_sources(sources, epochs):
+            self._observer.warn(
+                f"{name} will be read {times(sources[name].epochs)}, far more often than the other sources, "
+                "and the model may overfit it. Its weight in data.train sets that"
+            )
 
     def _note_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         changed = [name for name in now if before.get(name) != now[name]]

@@ -8,6 +8,7 @@ Self-Supervised Learning of Transformer Encoder Representation for Speech".
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -24,6 +25,7 @@ from etude.data.order import Splits
 from etude.data.recording_files import Heard, RecordingFiles
 from etude.data.row_files import Records
 from etude.evaluation.findings import Findings
+from etude.figures import Direction
 from etude.model.architecture import Architecture
 from etude.model.listeners import AcousticModel, FrameInputs, target_of
 from etude.objectives.acoustic_settings import alteration_of, length_by_frames, utterances
@@ -36,6 +38,7 @@ from etude.objectives.tasks import TaskObjective
 from etude.randomness import Stream
 
 _PICTURED_FRAMES = 400
+_AVERAGED_UTTERANCES = 64
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
     Files = RecordingFiles
     bucketed_batches = BUCKETED_BATCHES
     prepares = draws = True
+    baseline_name = "giving every frame the mean of the training frames"
     band_width: ClassVar[float]
     published: ClassVar[tuple[float, int]]  # AdamW's rate and the batch, for a model.size
 
@@ -140,13 +144,31 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         return [replace(batch, inputs=replace(batch.inputs, tokens=noisy))]
 
     def forward(self, batch: AcousticBatch, carried: Tensors) -> Output:
-        errors = torch.where(batch.scored, self.model.outputs(batch.inputs).values.float() - batch.targets, 0)
+        return self._judged(self.model.outputs(batch.inputs).values.float(), batch)
+
+    def baseline_output(self, batch: AcousticBatch) -> Output | None:
+        return self._judged(self._mean_frame.to(batch.targets.device), batch)
+
+    @cached_property
+    def _mean_frame(self) -> Tensor:
+        """[width], over the first few training utterances."""
+        train = self.splits().train
+        examples = [train[at] for at in range(min(train.epoch_size, _AVERAGED_UTTERANCES))]
+        _, targets = self._altered(examples, [Stream(at) for at in range(len(examples))])
+        return torch.from_numpy(np.concatenate(targets).mean(axis=0))
+
+    def _judged(self, predicted: Tensor, batch: AcousticBatch) -> Output:
+        errors = torch.where(batch.scored, predicted - batch.targets, 0)
         loss = errors.abs().sum() if self.options.loss == "l1" else errors.square().sum()
         if self.training:
             return Output({"loss": loss})
         in_spans = (errors.abs().mean(dim=1) * batch.hidden).sum()
         spans = torch.stack([in_spans, batch.copy_error, batch.hidden.sum()])
         return Output({"loss": loss}, {"spans": spans})
+
+    def metric_directions(self) -> dict[str, Direction]:
+        """`copy_mae` is the error of copying a neighbouring frame, which no model has a part in."""
+        return super().metric_directions() | {"span_mae": "lower", "copy_mae": "neither"}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         own, copied, frames = tallies["spans"].tolist() if "spans" in tallies else (0, 0, 0)

@@ -23,6 +23,7 @@ from etude.data.order import Splits
 from etude.data.tokenizer import Tokenizer
 from etude.data.top_logits import TopLogits
 from etude.errors import ConfigError
+from etude.figures import Direction
 from etude.hub.pretrained import Pretrained
 from etude.model.inputs import Inputs
 from etude.model.networks import Network, Outputs, OwnNetwork
@@ -144,6 +145,17 @@ class Distill(Objective[Any, Any]):
         if own and theirs and options.attention_weight:
             terms["attention_loss"] = attention_loss(own, theirs, matched.scores, batch.inputs.layout)
         return output._replace(terms=terms)
+
+    def baseline_output(self, batch: Any) -> Output | None:
+        """That of the student's own task. Imitating a teacher has no trivial baseline."""
+        output = super().baseline_output(batch.own) if self._trains_head else None
+        if output is None:
+            return None
+        (loss,) = output.terms.values()
+        return output._replace(terms={"task_loss": loss})
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | dict.fromkeys((f"{term}_loss" for term in _TERMS), "lower")
 
     @torch.no_grad()
     def _teach(self, batch: DistillBatch, trace: Trace | None) -> Logits | None:

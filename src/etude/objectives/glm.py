@@ -7,9 +7,10 @@ A step's blanks are short spans, sentences or one long span; some steps may be l
 Du et al. (2022), "GLM: General Language Model Pretraining with Autoregressive Blank Infilling".
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from etude.data.order import Derived, Feed, Interrupted, Splits
 from etude.data.packing import Lazy, Passage
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
+from etude.figures import Direction
 from etude.model.inputs import ScoredInputs
 from etude.model.memory import Segment
 from etude.model.networks import InfillingLM
@@ -34,11 +36,14 @@ from etude.objectives.glm_tasks import TaskOptions, task_feed
 from etude.objectives.illustration import Illustration, pieces_of
 from etude.objectives.remembering import Streams, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
+from etude.ops.cross_entropy import TokenLoss
 from etude.randomness import Stream
 
 _KINDS = (*MASKS, "task")
 _BLANKS = {"short": "short blanks", "sentence": "blanks for sentences", "long": "one long blank"}
 _LEAST_PIECE = 8
+_UNIGRAM_TOKENS = 2**17  # of text, whose blanks the baseline is counted from
 _HELD_OUT = Stream(0).fork("modes")
 
 
@@ -86,6 +91,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
 
     options: Options
     data_appetite = 2.0
+    baseline_name = Unigram.description
     fixed_options = ("own_masks",)
 
     @classmethod
@@ -176,8 +182,23 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
     def forward(self, batch: GlmBatch, carried: Tensors) -> Output:
         inputs = batch.inputs.tokens, batch.inputs.layout, batch.inputs.targets, batch.inputs.scored
         loss, carried = loss_with_memory(self.model, inputs, batch.streams, carried)
-        tallies = {"nats": (batch.kinds * loss.each).sum(dim=1), "targets": batch.kinds.sum(dim=1)}
-        return Output({"loss": loss.total}, tallies, carried)
+        return _output(batch, loss)._replace(carried=carried)
+
+    def baseline_output(self, batch: GlmBatch) -> Output | None:
+        return _output(batch, self._unigram.loss(batch.inputs.targets))
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        """Of training targets and not of the text, since the token that ends each blank is the commonest."""
+        train, stream = self.splits().train, Stream(0).fork("unigram")
+        positions = range(min(train.epoch_size, math.ceil(_UNIGRAM_TOKENS / self.setup.seq_len)))
+        batches = (self.collate([train[at]], [stream.fork(at)]) for at in positions)
+        return Unigram.of_tokens(
+            (batch.inputs.targets.numpy() for batch in batches), self.tokenizer.vocab_size
+        )
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | dict.fromkeys((f"{kind}_loss" for kind in _KINDS), "lower")
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         each = zip(_KINDS, tallies["nats"].tolist(), tallies["targets"].tolist(), strict=True)
@@ -189,3 +210,8 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         text = "a text" if inputs.layout.rows == 1 else f"each of {inputs.layout.rows} brief texts"
         caption = f"The model reads {text} with {blanks} in both directions, and writes the marked spans."
         return Illustration(pieces_of(self.tokenizer, inputs), caption)
+
+
+def _output(batch: GlmBatch, loss: TokenLoss) -> Output:
+    tallies = {"nats": (batch.kinds * loss.each).sum(dim=1), "targets": batch.kinds.sum(dim=1)}
+    return Output({"loss": loss.total}, tallies)

@@ -8,8 +8,10 @@ For n-grams and sentence order, Lan et al. (2020), "ALBERT: A Lite BERT for Self
 Language Representations".
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,12 +24,14 @@ from etude.data.masking import Masker, Unit
 from etude.data.order import Splits
 from etude.data.packing import Passage
 from etude.data.pairs import Pairing, pair_row, single_row
+from etude.figures import Direction
 from etude.model.layout import Layout
 from etude.model.networks import MaskedLM, MaskedPairLM, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, token_pieces
 from etude.objectives.rows import rows_layout
 from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.randomness import Stream
 
@@ -56,6 +60,7 @@ class Masked(Objective[Passage, MaskedBatch]):
         """A second task, for BERT models: none, next_sentence or sentence_order."""
 
     data_appetite = 4.0  # it learns from few of the tokens that it reads
+    baseline_name = Unigram.description
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -112,6 +117,30 @@ class Masked(Objective[Passage, MaskedBatch]):
         pair_loss = F.cross_entropy(logits.float(), labels, ignore_index=_NO_PAIR, reduction="sum")
         tallies = {"pair_accuracy": _hits(logits.argmax(dim=1), labels), **self.tallies(batch, loss)}
         return Output({"masked_loss": loss.total, "pair_loss": pair_loss}, tallies)
+
+    def baseline_output(self, batch: MaskedBatch) -> Output | None:
+        """For a pair it tosses a coin."""
+        loss = self._unigram.loss(batch.targets)
+        terms, tallies = {"masked_loss": loss.total}, dict(self.tallies(batch, loss))
+        if self.pairing != "none":
+            pairs = (batch.pair_labels != _NO_PAIR).sum().float()
+            terms["pair_loss"], tallies["pair_accuracy"] = (
+                pairs * math.log(2),
+                torch.stack([pairs / 2, pairs]),
+            )
+        return Output(terms, tallies)
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        return Unigram.of_corpus(self.setup.corpus)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {
+            "masked_loss": "lower",
+            "pair_loss": "lower",
+            "accuracy": "higher",
+            "pair_accuracy": "higher",
+        }
 
     def tallies(self, batch: MaskedBatch, loss: TokenLoss) -> Tensors:
         return {} if loss.best is None else {"accuracy": _hits(loss.best, batch.targets)}

@@ -10,6 +10,7 @@ Models".
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from etude.data.masking import Masker
 from etude.data.order import Splits
 from etude.data.packing import Passage
 from etude.errors import ConfigError
+from etude.figures import Direction
 from etude.hub.pretrained import Pretrained
 from etude.hub.sub_models import can_be_sliced, shaped
 from etude.model.deferred import unfilled
@@ -46,6 +48,7 @@ from etude.objectives.rows import encoder_rows
 from etude.objectives.setup import Setup
 from etude.objectives.students import Student
 from etude.objectives.supernet_sizes import sub_models_of, supernet_defaults
+from etude.objectives.unigram import Unigram
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.randomness import Stream
 
@@ -92,6 +95,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     options: Options
     data_appetite = 2.0
+    baseline_name = Unigram.description
     fixed_options = ("teacher", "student")
     movable_keys = ("objective.teacher",)
 
@@ -174,6 +178,21 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     def _trace(self, network: Network) -> Trace:
         return Trace([network.architecture.layers] if self.options.attention_weight else [])
+
+    def baseline_output(self, batch: SupernetBatch) -> Output | None:
+        """Imitating a teacher's states has no trivial baseline."""
+        if batch.targets is None:
+            return None
+        total = self._unigram.loss(batch.targets).total
+        return Output({"masked_loss": total}, {"masked_loss": total.expand(len(batch.shapes))})
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        return Unigram.of_corpus(self.setup.corpus)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        losses = (f"{name}_loss" for name in ("masked", "hidden", "attention", *_VALIDATED))
+        return super().metric_directions() | dict.fromkeys(losses, "lower")
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         """Each validated shape's loss, from its share of each term."""

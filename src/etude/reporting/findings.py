@@ -33,15 +33,6 @@ def sample_lines(samples: Sequence[Mapping[str, Any]]) -> list[str]:
     return _if_usual(_samples, samples)
 
 
-def before_and_after(initial: Mapping[str, float], final: Mapping[str, float]) -> list[str]:
-    rows = [
-        [name.replace("_", " "), f"{initial[name]:.3f}", f"{final[name]:.3f}"]
-        for name in final
-        if name in initial
-    ]
-    return _table([["", "before", "after"], *rows])
-
-
 def mistakes_in(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
     """Of a confusion matrix, the commonest first: how often, the true class, and the one that was chosen.
 
@@ -85,27 +76,30 @@ def _classes(classes: Mapping[str, Mapping[str, float]]) -> list[str]:
         [label, *(f"{own[n]:.3f}" for n in names), f"{own['support']:,}"] for label, own in classes.items()
     ]
     rest = [f"and {len(rows) - _MOST_LINES:,} more"] if len(rows) > _MOST_LINES else []
-    return _table([["", *(name.replace("_", " ") for name in names), "support"], *rows[:_MOST_LINES]]) + rest
+    return (
+        table_lines([["", *(name.replace("_", " ") for name in names), "support"], *rows[:_MOST_LINES]])
+        + rest
+    )
 
 
 def _tests(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
     columns = list(next(iter(tests.values())))
     rows = [[name, *(number(own[column]) for column in columns)] for name, own in tests.items()]
-    return _table([["", *(name.replace("_", " ") for name in columns)], *rows]) if len(rows) > 1 else []
+    return table_lines([["", *(name.replace("_", " ") for name in columns)], *rows]) if len(rows) > 1 else []
 
 
 def _confusion(confusion: Mapping[str, Any]) -> list[str]:
     labels, counts = confusion["labels"], confusion.get("counts")
     if counts and len(labels) <= _WIDEST_MATRIX:
         rows = [[label, *map(str, row)] for label, row in zip(labels, counts, strict=True)]
-        return _table([["true \\ predicted", *(label[:10] for label in labels)], *rows])
+        return table_lines([["true \\ predicted", *(label[:10] for label in labels)], *rows])
     worst = (
         [labels[true], labels[chosen], str(count)] for count, true, chosen in mistakes_in(confusion)[:10]
     )
-    return _table([["most confused", "taken for", "rows"], *worst])
+    return table_lines([["most confused", "taken for", "rows"], *worst])
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     rows = [list(map(one_line, row)) for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

@@ -1,4 +1,4 @@
-"""A card is for publishing, so it names files without saying where they were."""
+"""A model card or a report is for sharing, so it names files without saying where they were."""
 
 import re
 from collections.abc import Mapping

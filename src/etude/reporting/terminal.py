@@ -12,6 +12,7 @@ from etude.observer import Observer
 from etude.reporting.findings import sample_lines
 from etude.reporting.screens import Status, screen_for
 from etude.reporting.text import duration, figure, one_line, printable
+from etude.summary import Summary
 
 _STEPS_FOR_SPEED, _STEPS_FOR_LOSS = 50, 10
 _BRIEF_SECONDS = 3  # a shorter task between two steps does not take their line
@@ -80,6 +81,12 @@ class Terminal(Observer):
     def described(self, step: int, details: Mapping[str, Any]) -> None:
         for line in sample_lines(details.get("valid/samples", ())):
             self.note(line)
+
+    def ended(self, summary: Summary) -> None:
+        """A Python program prints no ending of its own, and must still be seen to have gone wrong."""
+        findings = summary.verdict.findings if summary.verdict else []
+        if titles := [finding.title for finding in findings if finding.level != "note"]:
+            self.note(one_line(f"Verdict: {'. '.join(titles)}."))
 
     def close(self) -> None:
         self._screen.close()

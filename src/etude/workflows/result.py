@@ -15,7 +15,7 @@ from etude.objectives.base import Objective
 from etude.observer import Observer
 from etude.parallel.world import World
 from etude.reporting.text import number, one_line
-from etude.summary import Summary, Verdict
+from etude.summary import Finding, Summary, Verdict
 from etude.workflows.load import load_model
 
 _FIGURES_IN_REPR = 4
@@ -49,6 +49,7 @@ class RunResult:
     def __repr__(self) -> str:
         figures = [f"{key} {number(value)}" for key, value in self.metrics.items()]
         figures[_FIGURES_IN_REPR:] = ["..."] if len(figures) > _FIGURES_IN_REPR else []
+        figures += [each.title for each in self._findings if each.level != "note"]
         return one_line(f"<RunResult {', '.join([f'{shown(self.folder)}: {self._outcome}', *figures])}>")
 
     def _repr_html_(self) -> str:
@@ -56,11 +57,18 @@ class RunResult:
         heading = f"<code>{html.escape(one_line(shown(self.folder)))}</code>: {html.escape(self._outcome)}"
         if self.report.is_file():
             heading += f' (<a href="{quote(Path(shown(self.report)).as_posix())}" target="_blank">report</a>)'
-        rows = "".join(
-            f"<tr><th>{html.escape(one_line(key))}</th><td>{number(value, self.stderrs.get(key))}</td></tr>"
-            for key, value in self.metrics.items()
+        verdict, rows = self.verdict or Verdict("loss"), ""
+        for key, value in self.metrics.items():
+            others = [number(own[key]) if key in own else "" for own in (verdict.baseline, verdict.start)]
+            cells = "".join(f"<td>{cell}</td>" for cell in (*others, number(value, self.stderrs.get(key))))
+            rows += f"<tr><th>{html.escape(one_line(key))}</th>{cells}</tr>"
+        header = "<tr><td></td><th>baseline</th><th>start</th><th>model</th></tr>"
+        findings = "".join(
+            f"<p><b>{html.escape(one_line(each.title))}.</b> "
+            f"{html.escape(one_line(f'{each.evidence} {each.remedy}'))}</p>"
+            for each in self._findings
         )
-        return f"<p>{heading}</p>" + (f"<table>{rows}</table>" if rows else "")
+        return f"<p>{heading}</p>" + (f"<table>{header}{rows}</table>" if rows else "") + findings
 
     @cached_property
     def model(self) -> Model:
@@ -76,6 +84,10 @@ class RunResult:
         return {
             row["step"]: row[key] for row in json_lines(RunFolder(self.folder).metrics_file) if key in row
         }
+
+    @property
+    def _findings(self) -> list[Finding]:
+        return self.verdict.findings if self.verdict else []
 
     @property
     def _outcome(self) -> str:

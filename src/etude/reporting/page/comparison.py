@@ -1,7 +1,6 @@
 """The page that compares runs."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from etude.config.keys import FREE_KEYS
-from etude.figures import less_is_better
+from etude.figures import Direction, as_cost
+from etude.reporting.names import without_home
 from etude.reporting.page.comparability import CAVEATS, Basis
 from etude.reporting.page.curves import COLOURS, MOST_CALLBACK_CURVES, NOISY, dotted, figure_names, views_of
-from etude.reporting.page.diagnosis import Finding, diagnose
+from etude.reporting.page.diagnosis import diagnose
+from etude.reporting.page.page_names import PageNames
 from etude.reporting.page.plots import Axis, Chart, Line, Plot, plot
 from etude.reporting.page.rendering import rendered
-from etude.reporting.page.scores import Score, is_leading, rank_of, scores_of
+from etude.reporting.page.scores import Score, is_leading, is_score, rank_of, scores_of
 from etude.reporting.page.series import Series
 from etude.reporting.page.stored_run import StoredRun
 from etude.reporting.page.timeline import spent, time_shares
 from etude.reporting.page.wording import MISSING, WHEN, setting, title_of
+from etude.summary import Finding
 
 _SPEED = "speed/tokens_per_second"
 _ALWAYS = {"learning rate": "train/lr", "gradient norm": "train/grad_norm", "tokens a second": _SPEED}
@@ -75,8 +77,16 @@ class Difference(NamedTuple):
 
 
 def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> str:
+    names = PageNames(runs)
     entrants = [
-        Entrant(name, run, scores_of(run), Basis.of(run), diagnose(run), sum(time_shares(run).values()))
+        Entrant(
+            name,
+            run,
+            scores_of(run),
+            Basis.of(run),
+            names.findings(diagnose(run)),
+            sum(time_shares(run).values()),
+        )
         for name, run in zip(_names([run.path for run in runs]), runs, strict=True)
     ]
     rankings = {key: _rankings(entrants, key) for key in sorted(_shown_scores(entrants), key=rank_of)}
@@ -85,15 +95,15 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
     if lead and len(entrants) > COLOURS:  # the best come first, and so get the colours
         ranked = (bar.entrant for ranking in rankings[lead] for bar in ranking.bars)
         entrants = list(dict.fromkeys([*ranked, *entrants]))
-    settings = _differences({own: _settings(own.run) for own in entrants})
+    settings = _differences({own: _settings(own.run, names) for own in entrants})
     for number, entrant in enumerate(entrants, 1):
         entrant.number, entrant.hint = number, _hint(entrant, settings)
-    scores = {key: (_title(key), less_is_better(key), own) for key, own in rankings.items()}
+    scores = {key: (_title(key), _better(_direction(entrants, key)), own) for key, own in rankings.items()}
     main, others = _curves(entrants)
     return rendered(
         "comparison.html",
         entrants=entrants,
-        left_out=left_out,
+        left_out=list(map(names.in_text, left_out)),
         caveats=_caveats(entrants),
         lead=lead and (_title(lead), lead),
         scores=[scores[key] for key in leading],
@@ -108,10 +118,23 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
 
 def _names(paths: Sequence[Path]) -> list[str]:
     """As much of each path as tells them apart."""
-    for parts in range(1, max(len(path.parts) for path in paths)):
-        if len(set(names := ["/".join(path.parts[-parts:]) for path in paths])) == len(paths):
-            return names
-    return list(map(os.fspath, paths))
+    folders = [list(map(without_home, path.parts[1:])) for path in paths]  # without the root
+    for count in range(1, max(map(len, folders)) + 1):
+        names = ["/".join(parts[-count:]) for parts in folders]
+        if len(set(names)) == len(paths):
+            break
+    return names
+
+
+def _direction(entrants: Sequence[Entrant], key: str) -> Direction | None:
+    """None unless the runs that know agree."""
+    known = {own.run.direction(key) for own in entrants if key in own.scores} - {None, "neither"}
+    return known.pop() if len(known) == 1 else None
+
+
+def _better(direction: Direction | None) -> str | None:
+    """`lower`, as in "lower is better"."""
+    return direction if direction is None or isinstance(direction, str) else f"nearer to {direction:g}"
 
 
 def _title(key: str) -> str:
@@ -137,7 +160,9 @@ def _caveats(entrants: Sequence[Entrant]) -> list[tuple[str, list[list[Entrant]]
 
 
 def _shown_scores(entrants: Sequence[Entrant]) -> list[str]:
-    found = (key for own in entrants for key, score in own.scores.items() if score.value or is_leading(key))
+    found = (
+        key for own in entrants for key, score in own.scores.items() if score.value or is_score(own.run, key)
+    )
     return list(dict.fromkeys(found))
 
 
@@ -148,10 +173,10 @@ def _leading(rankings: Mapping[str, list[Ranking]]) -> list[str]:
 
 
 def _rankings(entrants: Sequence[Entrant], key: str) -> list[Ranking]:
-    rankings, less = [], less_is_better(key)
+    rankings, direction = [], _direction(entrants, key)
     for group in _grouped((own for own in entrants if key in own.scores), lambda own: own.basis.under(key)):
-        if less is not None:
-            group.sort(key=lambda own: own.scores[key].value, reverse=not less)
+        if direction is not None:
+            group.sort(key=lambda own: as_cost(own.scores[key].value, direction))
         scores = [own.scores[key] for own in group]
         ends = [(score.value, *(score.interval or ())) for score in scores]
         sound = [own for own, entrant in zip(ends, group, strict=True) if not entrant.diverged] or ends
@@ -161,7 +186,7 @@ def _rankings(entrants: Sequence[Entrant], key: str) -> list[Ranking]:
             for own in ends
         ]
         bars = list(map(Bar, group, scores, places))
-        rankings.append(Ranking(axis.ticks(), bars, "" if less is None else _verdict(bars)))
+        rankings.append(Ranking(axis.ticks(), bars, "" if direction is None else _verdict(bars)))
     return rankings
 
 
@@ -172,8 +197,8 @@ def _verdict(bars: Sequence[Bar]) -> str:
     return f"The intervals of the best two {'overlap' if overlap else 'are apart'}."
 
 
-def _settings(run: StoredRun) -> dict[str, str]:
-    return {key: setting(key, value) for key, value in run.settings.items() if key != "out"}
+def _settings(run: StoredRun, names: PageNames) -> dict[str, str]:
+    return {key: setting(key, value) for key, value in names.settings(run).items() if key != "out"}
 
 
 def _differences(values: Mapping[Entrant, Mapping[str, str]]) -> list[Difference]:

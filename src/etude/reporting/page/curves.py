@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 from etude.reporting.page.plots import Chart, Line, Mark, Plot, plot
+from etude.reporting.page.scores import is_score
 from etude.reporting.page.series import Series
 from etude.reporting.page.stored_run import StoredRun
 from etude.reporting.page.wording import title_of
@@ -28,13 +29,14 @@ MOST_CALLBACK_CURVES = 48
 
 
 def figure_names(run: StoredRun) -> list[str]:
-    """All that the objective logs, the losses first. One that is zero throughout tells nothing."""
+    """All that the objective logs, the losses first. A count that is zero throughout tells nothing."""
     names = [
         name
         for name in run.names("train", "valid")
         if not _is_of_one_source(run, name)
         and name not in _COUNTERS
-        and ("loss" in name or run[f"train/{name}"].values.any() or run[f"valid/{name}"].values.any())
+        and not name.endswith("/epoch")
+        and (is_score(run, name) or run[f"train/{name}"].values.any() or run[f"valid/{name}"].values.any())
     ]
     return sorted(names, key=lambda name: (name != "loss", "loss" not in name))
 
@@ -76,12 +78,9 @@ class Curves:
     def objective(self) -> list[Chart]:
         run = self._run
         names = [name for name in figure_names(run) if name not in ("loss", *_OF_EXPERTS)]
-        sources = [
-            name for name in run.names("valid") if name.endswith("/loss") and _is_of_one_source(run, name)
-        ]
         by_source = [
-            self._validated(name, name.removesuffix("/loss"), f"c{index % COLOURS}")
-            for index, name in enumerate(sources)
+            self._validated(f"{source}/loss", source, f"c{index % COLOURS}")
+            for index, source in enumerate(run.validated_sources)
         ]
         return _present(
             self._of("validation loss by source", by_source),

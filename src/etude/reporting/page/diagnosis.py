@@ -1,36 +1,111 @@
 """What is wrong with a run, in plain words: the evidence, and the keys to change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import Literal, NamedTuple
 
 import numpy as np
 
+from etude.config.keys import flatten
+from etude.figures import as_cost
+from etude.reporting.page.data_findings import (
+    nothing_held_out,
+    overfitted_sources,
+    partial_reading,
+    with_reading,
+)
+from etude.reporting.page.score_findings import (
+    Scores,
+    against_baseline,
+    against_start,
+    compared_with_baseline,
+    harmed_sources,
+    last_phase_harm,
+    loss_above_baseline,
+    missed_classes,
+    no_right_answers,
+    undefined_metric,
+)
 from etude.reporting.page.series import Series
 from etude.reporting.page.stored_run import StoredRun
 from etude.reporting.page.timeline import spent
 from etude.reporting.page.wording import length_of_time, number, some_of
 from etude.reporting.text import counted
+from etude.summary import Finding, Verdict
 
 _BLOCK = 10  # logged losses, whose median is the usual one there
 _WAITING = 0.3  # of the time in steps
 _SHORT_WAIT, _LONG_WAIT = 0.25, 5.0  # seconds: less may be an accident; more is none, even in a few steps
 
 
-class Finding(NamedTuple):
-    level: Literal["problem", "warning", "note"]
-    title: str
-    evidence: str
-    remedy: str  # with keys between backticks
-
-
 def diagnose(run: StoredRun) -> list[Finding]:
+    """All that the report tells: what the run learned, and then what went wrong on its way."""
+    learning = verdict_of(run).findings if run.status == "finished" else _curve_findings(run)
+    return _gravest_first([*learning, _rollbacks(run), _waiting_on_data(run)])
+
+
+def verdict_of(run: StoredRun) -> Verdict:
+    """Of a finished run, from the facts in its summary and from its metrics. Clocks and interruptions have no
+    say. A run whose summary has no such facts is judged against its start alone."""
+    assert run.summary
+    verdict = with_reading(run, _with_start(run, run.summary.verdict or Verdict(run.deciding_metric)))
+    scores = Scores(run, verdict)
+    start, baseline, curves = against_start(scores), against_baseline(scores), _curve_findings(run)
+    failures = list(filter(None, [start, baseline, no_right_answers(scores)]))
+    if curves and curves[0].level == "problem":  # which explains them
+        found = [_with_evidence(curves[0], failures), *curves[1:]]
+    elif failures:
+        found = [_with_evidence(failures[0], failures[1:]), *curves]
+    elif scores.values:
+        others = (last_phase_harm, harmed_sources, loss_above_baseline, missed_classes)
+        found = [*filter(None, (rule(scores) for rule in others)), *curves]
+    else:
+        found = [nothing_held_out(run), *curves]
+    return replace(
+        verdict,
+        beat_start=None if scores.gain(scores.key, verdict.start) is None else not start,
+        beat_baseline=not baseline if compared_with_baseline(scores) else None,
+        findings=_gravest_first(
+            [
+                *found,
+                undefined_metric(scores),
+                *overfitted_sources(run, verdict),
+                _still_improving(run),
+                partial_reading(run, verdict),
+            ]
+        ),
+    )
+
+
+def _with_start(run: StoredRun, verdict: Verdict) -> Verdict:
+    """The scores before training; or before the last phase, if the first one measured something else."""
+    if run.phase_starts and not _phases_compare(run):
+        return replace(verdict, start=verdict.last_phase_start, start_step=run.phase_starts[-1])
+    logged = {name: run[f"initial/{name}"].finite() for name in run.names("initial")}
+    start: dict[str, float] = {f"valid/{name}": own.last() for name, own in logged.items() if own}
+    return replace(verdict, start=start | verdict.start, start_step=run.origin)
+
+
+def _phases_compare(run: StoredRun) -> bool:
+    """Other options of the objective give other losses, and a shorter context gives higher ones."""
+    first, last = (run.settings | flatten(run.settings["phases"][index]) for index in (0, -1))
+    same_task = all(first.get(key) == last.get(key) for key in first | last if key.startswith("objective."))
+    return same_task and (last["data.seq_len"] or 0) >= (first["data.seq_len"] or 0)
+
+
+def _curve_findings(run: StoredRun) -> list[Finding]:
     """A run that failed or diverged is not also said to overfit, or to have spikes."""
     fatal = _failure(run) or _divergence(run)
-    learning = (
-        [fatal] if fatal else [_overfitting(run) or _no_gain(run) or _still_improving(run), _spikes(run)]
-    )
-    found = [*learning, _rollbacks(run), _skipped_steps(run), _waiting_on_data(run), _idle_experts(run)]
+    learning = [fatal] if fatal else [_overfitting(run), _spikes(run)]
+    return _gravest_first([*learning, _skipped_steps(run), _idle_experts(run)])
+
+
+def _with_evidence(finding: Finding, others: Sequence[Finding]) -> Finding:
+    """Signs of one failure are told as one, under the first one's title and remedy."""
+    return replace(finding, evidence=" ".join(each.evidence for each in (finding, *others)))
+
+
+def _gravest_first(found: Iterable[Finding | None]) -> list[Finding]:
     return sorted(filter(None, found), key=lambda each: ("problem", "warning", "note").index(each.level))
 
 
@@ -63,7 +138,7 @@ def _divergence(run: StoredRun) -> Finding | None:
     size = min(_BLOCK, -(-len(losses) // 4))
     usual, end = _medians(losses, size), float(np.median(losses.values[-size:]))
     lows = [(float(usual.values.min()), float(usual.steps[usual.values.argmin()]))]
-    if risen := len(valid) > 1 and _has_risen(valid):  # it may have blown up before anything was logged
+    if risen := len(valid) > 1 and valid.has_risen():  # it may have blown up before anything was logged
         lows.append((float(valid.values[0]), float(valid.steps[0])))
     low, step = min(lows)
     limit = low + max(0.5 * abs(low), 0.25 * abs(_start(run, losses)), 4 * _noise(losses.between(-1, step)))
@@ -140,11 +215,13 @@ def _overfitting(run: StoredRun) -> Finding | None:
     valid, losses = _validations(run), run.in_last_phase(run["train/loss"]).finite()
     if not valid or not (losses := losses.between(-1, valid.steps[-1])):
         return None
+    if _deciding_metric_holds(run):
+        return None
     size, best = min(_BLOCK, -(-len(losses) // 8)), int(valid.values.argmin())
     now, epochs = float(losses.values[-size:].mean()), run["train/epoch"].last(0)
     before = losses.between(-1, valid.steps[best]).values[-size:]
     then = float(before.mean() if len(before) else losses.values[0])
-    if _has_risen(valid) and now < then:
+    if valid.has_risen() and now < then:
         evidence = (
             f"The validation loss was lowest at step {valid.steps[best]:,.0f}, "
             f"at {number(valid.values[best])}, and rose to {number(valid.last())} "
@@ -169,24 +246,11 @@ def _overfitting(run: StoredRun) -> Finding | None:
     return Finding("warning", "Overfitting", evidence, remedy)
 
 
-def _no_gain(run: StoredRun) -> Finding | None:
-    before, valid = run["initial/loss"].finite(), run["valid/loss"].finite()
-    if run.status != "finished" or run.phase_starts or not before or not valid:
-        return None
-    if valid.values.min() < before.last():
-        return None
-    evidence = (
-        f"The validation loss was {number(before.last())} before training, "
-        f"and {number(valid.values.min())} at its lowest since."
-    )
-    return Finding("warning", "Validation did not improve", evidence, "Try another `optim.lr`.")
-
-
 def _still_improving(run: StoredRun) -> Finding | None:
     valid = run.in_last_phase(run["valid/loss"]).finite()
     start = max(run.phase_starts, default=run.origin)
     late = valid.between(start + 0.6 * (run.step - start), start + 0.85 * (run.step - start))
-    if run.status != "finished" or not late:
+    if not late:
         return None
     gain, first = late.last() - valid.last(), _validations(run).values[0]
     if gain <= max(0.03 * abs(valid.last()), 0.02 * abs(first)) or valid.last() > valid.values.min():
@@ -239,10 +303,15 @@ def _validations(run: StoredRun) -> Series:
     return run.in_last_phase(run.validated("loss")).finite()
 
 
-def _has_risen(valid: Series) -> bool:
-    """Near zero, a large share of a loss is still nothing."""
-    low = valid.values.min()
-    return bool(valid.last() - low > max(0.02 * abs(low), 0.01 * abs(valid.values[0])))
+def _deciding_metric_holds(run: StoredRun) -> bool:
+    """A classifier's loss rises as it grows surer, while its answers may still improve. That is no fault."""
+    name = run.deciding_metric
+    direction, scores = run.direction(name), run.in_last_phase(run[f"valid/{name}"]).finite()
+    if direction is None or direction == "neither" or name.endswith("loss") or not scores:
+        return False
+    costs = [as_cost(value, direction) for value in scores.values.tolist()]
+    spread = run.summary.spreads.get(f"valid/{name}") if run.summary else None
+    return costs[-1] - min(costs) <= max(0.05 * abs(min(costs)), 2 * spread.stderr if spread else 0)
 
 
 def _start(run: StoredRun, losses: Series) -> float:

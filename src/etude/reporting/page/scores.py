@@ -28,7 +28,7 @@ def scores_of(run: StoredRun) -> dict[str, Score]:
         found = {f"valid/{name}": Score(run[f"valid/{name}"].last()) for name in run.names("valid")}
     else:
         found = {key: Score(value, _interval(run, key, value)) for key, value in run.summary.metrics.items()}
-    chosen = (run.settings["eval.best_by"] or "").removeprefix("valid/")
+    chosen = run.deciding_metric if run.deciding_metric != "loss" else None  # bits per byte say more
     order = sorted(found, key=lambda key: (key.partition("/")[2] != chosen, rank_of(key)))
     return {key: found[key] for key in order if math.isfinite(found[key].value)}
 
@@ -42,6 +42,11 @@ def scored_at(run: StoredRun) -> int | None:
 def rank_of(key: str) -> tuple[int, bool, bool]:
     name = key.partition("/")[2]
     return _LEADING.index(name) if name in _LEADING else len(_LEADING), "/" in name, key.startswith("test/")
+
+
+def is_score(run: StoredRun, key: str) -> bool:
+    """Whether it judges the model, so that a zero is news. A count of zero is not."""
+    return run.direction(key) != "neither" and not key.endswith(("truncated_rows", "expert_dropped"))
 
 
 def is_leading(key: str) -> bool:

@@ -38,6 +38,11 @@ class Series:
     def last(self, default: float = math.nan) -> float:
         return float(self.values[-1]) if len(self) else default
 
+    def has_risen(self) -> bool:
+        """Whether a loss ends well above its lowest. Near zero, a large share of a loss is still nothing."""
+        low = self.values.min()
+        return bool(self.last() - low > max(0.02 * abs(low), 0.01 * abs(self.values[0])))
+
     def outline(self, parts: int) -> Points:
         """Of a long one, the ends and each part's lowest and highest, so that no spike is lost."""
         if len(self) <= 2 * parts:

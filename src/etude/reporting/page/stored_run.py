@@ -14,6 +14,7 @@ from etude.config.stored import Whole, conforming
 from etude.engine.history import History
 from etude.engine.run_record import METRICS_FILE, RunRecord, config_in, is_locked, record_in, summary_in
 from etude.errors import InputError
+from etude.figures import Direction, direction_of
 from etude.json_files import read_json
 from etude.markers import HISTORY_FILE
 from etude.reporting.page.series import NOTHING, MetricsLog, Series
@@ -36,6 +37,8 @@ class Event:
     precision: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     parameters: dict[str, Whole] = field(default_factory=dict)
+    best_by: str | None = None
+    directions: dict[str, Direction] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,30 @@ class StoredRun:
         """From its value before training on, which is logged at the first step."""
         before, later = self[f"initial/{name}"], self[f"valid/{name}"]
         return Series(np.append(before.steps - 1, later.steps), np.append(before.values, later.values))
+
+    @cached_property
+    def validated_sources(self) -> list[str]:
+        """Those with scores of their own. Only validation has those, and a loss term may have a slash too."""
+        names = [name for name in self.names("valid") if name.endswith("/loss") and not self[f"train/{name}"]]
+        return [name.removesuffix("/loss") for name in names]
+
+    def direction(self, key: str) -> Direction | None:
+        """Which way a metric gets better, as the objective declared it."""
+        if self.summary and self.summary.verdict and self.summary.verdict.directions:
+            return direction_of(key, self.summary.verdict.directions)
+        return direction_of(key, self.starts[-1].directions if self.starts else {})
+
+    @cached_property
+    def deciding_metric(self) -> str:
+        """The one that chooses the best model. Older runs did not record it, but their metrics tell."""
+        if self.summary and self.summary.verdict:
+            return self.summary.verdict.metric
+        named = self.settings["eval.best_by"] or (self.starts and self.starts[-1].best_by)
+        if named:
+            return named.removeprefix("valid/")
+        if self.settings["objective.name"] in ("choice", "cloze") and not self["valid/macro_f1"]:
+            return "accuracy"
+        return next((name for name in ("macro_f1", "f1") if self[f"valid/{name}"]), "loss")
 
     @cached_property
     def starts_and_stops(self) -> list[Event]:

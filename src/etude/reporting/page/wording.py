@@ -58,6 +58,14 @@ def some_of(steps: Sequence[int], most: int = 6) -> str:
     return f"step{'s' * (len(steps) > 1)} {listed}"
 
 
+def some_names(names: Sequence[str], most: int = 6) -> str:
+    """`a, b and 3 more`"""
+    words = list(names[:most])
+    if len(names) > most:
+        words.append(f"{len(names) - most:,} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
 def title_of(name: str) -> str:
     return re.sub(r"\b(f1|auc|rmse|mae|r2|kl|seat)\b", lambda word: word[0].upper(), name.replace("_", " "))
 

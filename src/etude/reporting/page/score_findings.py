@@ -1,0 +1,218 @@
+"""What a finished run's scores show beside those of the starting model and of a trivial baseline."""
+
+import math
+import re
+from collections.abc import Mapping
+
+from etude.figures import Direction, as_cost
+from etude.reporting.page.stored_run import StoredRun
+from etude.reporting.page.wording import WHEN, number, some_names, title_of
+from etude.summary import Finding, Verdict
+
+_LEAST_GAIN = 1e-3  # as a share of the score. Less may be the rounding of another layout.
+_STANDARD_ERRORS = 2  # a difference within this many may be the luck of the held-out data
+_NOISE_WITHOUT_SPREAD = 0.01  # as a share of the score
+_COUNTS_RIGHT_ANSWERS = re.compile(r"(^|_)(f1|recall)$")
+_MUCH_OF_THE_DATA = 0.1
+
+
+class Scores:
+    """The held-out scores of the model that a run kept, to compare with others under the same keys."""
+
+    def __init__(self, run: StoredRun, verdict: Verdict) -> None:
+        assert run.summary
+        self.run, self.verdict, self._summary = run, verdict, run.summary
+        self.values = {key: value for key, value in run.summary.metrics.items() if math.isfinite(value)}
+        # Validation chose the model, so it is judged there if it can be.
+        self.split = "valid" if "valid/loss" in self.values else "test"
+        self.metric = verdict.metric if f"{self.split}/{verdict.metric}" in self.values else "loss"
+        self.key = f"{self.split}/{self.metric}"
+
+    def gain(self, key: str, others: Mapping[str, float]) -> float | None:
+        """How much better the model is than `others`, or None if that cannot be said."""
+        direction: Direction | None = self.run.direction(key)
+        if key not in self.values or key not in others or direction in (None, "neither"):
+            return None
+        assert direction is not None
+        return as_cost(others[key], direction) - as_cost(self.values[key], direction)
+
+    def beats(self, key: str, others: Mapping[str, float], by: float = 0.0) -> bool | None:
+        gain = self.gain(key, others)
+        return None if gain is None else gain > max(by, _LEAST_GAIN * abs(others[key]))
+
+    def is_clearly_worse(self, key: str, others: Mapping[str, float]) -> bool:
+        gain = self.gain(key, others)
+        return gain is not None and -gain > max(self.noise(key), _LEAST_GAIN * abs(others[key]))
+
+    def noise(self, key: str) -> float:
+        """How far the score may be off by the choice of held-out data alone."""
+        value, spread = self.values.get(key, 0.0), self._summary.spreads.get(key)
+        if spread:
+            return _STANDARD_ERRORS * spread.stderr
+        rows = sum(support for support, _ in self.classes(key.partition("/")[0]).values())
+        if rows and self.run.direction(key) == "higher" and 0 <= value <= 1:
+            return _STANDARD_ERRORS * math.sqrt(value * (1 - value) / rows)
+        return _NOISE_WITHOUT_SPREAD * abs(value)
+
+    def classes(self, split: str) -> dict[str, tuple[float, float]]:
+        """The support and the recall of each class that the split has, if the model is a classifier."""
+        try:
+            classes = self._summary.details[f"{split}/classes"].items()
+            return {name: (own["support"], own["recall"]) for name, own in classes if own["support"] > 0}
+        except (AttributeError, LookupError, TypeError):  # a user's objective may keep anything there
+            return {}
+
+    def overall_keys(self) -> list[str]:
+        """Those of the split that it is judged on, but for the scores of single sources."""
+        return [key for key in self.values if key.rpartition("/")[0] == self.split]
+
+    def stated(self, key: str) -> str:
+        """`validation macro F1 is 0.7050`"""
+        split, _, name = key.partition("/")
+        source, _, name = name.rpartition("/")
+        on_source = f" on {source}" if source else ""
+        return f"{WHEN[split]} {title_of(name)}{on_source} is {number(self.values[key])}"
+
+
+def against_start(scores: Scores) -> Finding | None:
+    start, key, run = scores.verdict.start, scores.key, scores.run
+    if scores.beats(key, start) is not False:
+        key = f"test/{scores.metric}"
+        if not scores.is_clearly_worse(key, start):
+            return None
+    is_late = scores.verdict.start_step > run.origin
+    when = "before the last phase" if is_late else "before training"
+    evidence = (
+        f"Nothing beat the start: the kept model's {scores.stated(key)}, "
+        f"and it was {number(start[key])} {when}."
+    )
+    if not scores.is_clearly_worse(key, start):
+        title = "Validation did not improve" if scores.split == "valid" else "The test score did not improve"
+        return Finding("warning", title, evidence, "Try another `optim.lr`, a longer run, or more data.")
+    remedy = "Look in `data.train` for wrong answers or data unlike the held-out data, and lower `optim.lr`."
+    if not is_late and (run.settings["model.pretrained"] or run.settings["train.branch_from"]):
+        remedy = f"The starting model is the better one to use. {remedy}"
+    return Finding("warning", "Training made the model worse", evidence, remedy)
+
+
+def against_baseline(scores: Scores) -> Finding | None:
+    """By the deciding metric. A baseline that lacks it is compared by each metric that it has."""
+    baseline, name = scores.verdict.baseline, scores.verdict.baseline_name
+    keys = [scores.key] if scores.key in baseline else scores.overall_keys()
+    unbeaten = [key for key in keys if scores.beats(key, baseline) is False]
+    if scores.is_clearly_worse(test_key := f"test/{scores.metric}", baseline) and not unbeaten:
+        unbeaten = [test_key]
+    if scores.key not in baseline and len(unbeaten) < len(compared_with_baseline(scores)):
+        # Some part has learned, so a tie in one that the baseline merely shares is no failure.
+        unbeaten = [key for key in unbeaten if scores.values[key] != baseline[key] or key.endswith("auc")]
+    remedy = (
+        "Check that the input can tell the answer, and that the right columns are read. Then train for "
+        "longer with `train.epochs`, try another `optim.lr`, or start from a better `model.pretrained`."
+    )
+    if unbeaten:
+        key = unbeaten[0]
+        evidence = f"Its {scores.stated(key)}, and {name} gives {number(baseline[key])}."
+        return Finding("warning", "No better than a trivial baseline", evidence, remedy)
+    loss = f"{scores.split}/loss"
+    clear = [scores.beats(key, baseline, by=scores.noise(key)) for key in (scores.key, loss)]
+    if clear[0] is False and not clear[1]:
+        evidence = (
+            f"Its {scores.stated(scores.key)}, and {name} gives {number(baseline[scores.key])}. "
+            "The held-out data cannot tell so small a difference from luck."
+        )
+        return Finding("warning", "Not clearly better than a trivial baseline", evidence, remedy)
+    return None
+
+
+def compared_with_baseline(scores: Scores) -> list[str]:
+    return [key for key in scores.overall_keys() if scores.gain(key, scores.verdict.baseline) is not None]
+
+
+def loss_above_baseline(scores: Scores) -> Finding | None:
+    """For a model that passes by its deciding metric."""
+    baseline = scores.verdict.baseline
+    losses = [key for key in scores.overall_keys() if key.endswith("loss")]
+    key = next((key for key in losses if scores.is_clearly_worse(key, baseline)), None)
+    if key is None:
+        return None
+    evidence = (
+        f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {number(baseline[key])}. "
+        "Where it is wrong it is too sure, so do not rely on its probabilities."
+    )
+    remedy = "More data or a lower `optim.lr` helps, and `eval.best_by=loss` chooses the model by its loss."
+    return Finding("warning", "A loss is worse than a trivial baseline's", evidence, remedy)
+
+
+def last_phase_harm(scores: Scores) -> Finding | None:
+    """The best model is chosen within the last phase, which may have undone the others' work."""
+    before = scores.verdict.last_phase_start
+    if not scores.is_clearly_worse(scores.key, before):
+        return None
+    evidence = (
+        f"The kept model's {scores.stated(scores.key)}, and it was {number(before[scores.key])} "
+        "before the last phase."
+    )
+    remedy = "Give that phase a lower `optim.lr`, or more steps."
+    return Finding("warning", "The last phase made the model worse", evidence, remedy)
+
+
+def harmed_sources(scores: Scores) -> Finding | None:
+    """A mixture's score may improve while that of one source gets worse."""
+    start, metric = scores.verdict.start, scores.metric.rpartition("/")[2]
+    keys = [f"{scores.split}/{source}/{metric}" for source in scores.run.validated_sources]
+    # A source has no spread of its own, and is noisier than the whole.
+    noise = math.sqrt(len(keys)) * scores.noise(scores.key)
+    worse = [
+        key for key in keys if -(scores.gain(key, start) or 0) > max(noise, 0.02 * abs(start.get(key, 0)))
+    ]
+    if not worse:
+        return None
+    evidence = " ".join(
+        f"The kept model's {scores.stated(key)}, and it was {number(start[key])} at the start."
+        for key in worse
+    )
+    sources = some_names([key.partition("/")[2].rpartition("/")[0] for key in worse])
+    remedy = (
+        "Give such a source more weight in `data.train` if it was seldom read, or less if it was repeated."
+    )
+    return Finding("warning", f"Worse than the start on {sources}", evidence, remedy)
+
+
+def no_right_answers(scores: Scores) -> Finding | None:
+    """This needs no baseline, so it holds for a user's objective too."""
+    zeros = [
+        key
+        for key in scores.overall_keys()
+        if scores.values[key] == 0 and _COUNTS_RIGHT_ANSWERS.search(key.partition("/")[2])
+    ]
+    if not zeros:
+        return None
+    evidence = f"Its {scores.stated(zeros[0])}: it found none of what it is to find."
+    remedy = (
+        "It has learned only which answer is the commonest. Train for longer with `train.epochs`, "
+        "or raise `optim.lr`."
+    )
+    return Finding("warning", "The model finds nothing", evidence, remedy)
+
+
+def missed_classes(scores: Scores) -> Finding | None:
+    classes = scores.classes(scores.split)
+    missed = {name: support for name, (support, recall) in classes.items() if recall == 0}
+    if not missed:
+        return None
+    share = sum(missed.values()) / sum(support for support, _ in classes.values())
+    evidence = (
+        f"The {WHEN[scores.split]} recall is 0 for {some_names(list(missed))}: "
+        f"{len(missed):,} of {len(classes):,} classes, with {share:.1%} of the answers."
+    )
+    remedy = "Give those classes more rows in `data.train`, or train for longer with `train.epochs`."
+    is_grave = share >= _MUCH_OF_THE_DATA or 2 * len(missed) >= len(classes)
+    return Finding("warning" if is_grave else "note", "Some classes are never found", evidence, remedy)
+
+
+def undefined_metric(scores: Scores) -> Finding | None:
+    if scores.split != "valid" or scores.metric == scores.verdict.metric:
+        return None
+    evidence = f"No validation gave a finite {title_of(scores.verdict.metric)}, so the loss chose the model."
+    remedy = "Name another metric with `eval.best_by`, or give `data.valid` the data that this one needs."
+    return Finding("warning", "The deciding metric is not a number", evidence, remedy)
