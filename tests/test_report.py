@@ -271,7 +271,7 @@ def test_waiting_on_data(tiny, monkeypatch):
     monkeypatch.setattr(Causal, "collate", slow)
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(waited))
     run = train(tiny | {"train.steps": 4})
-    assert troubles_of(run) == ["Waiting on data"]
+    assert troubles_of(run) == ["No better than a trivial baseline", "Waiting on data"]  # after four steps
     assert " 3 min 0 s of 3 min " in findings_of(run)["Waiting on data"].evidence
 
 
