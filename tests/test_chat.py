@@ -81,6 +81,11 @@ ROWS = {
         {"instruction": "Sure?", "output": "Yes.", "history": [["High water?", "At two."]]},
         TWO_TURNS,
     ),
+    "an answer with its end token": (
+        "qwen2_5",
+        {"messages": [QUESTION, ANSWER | {"content": f"At two.{END}"}, AGAIN, YES]},
+        TWO_TURNS,
+    ),
     "weight": ("qwen2_5", {"messages": [QUESTION, ANSWER | {"weight": 0}, AGAIN, YES]}, TWO_TURNS[1:]),
     "answer in a prompt": (
         "qwen2_5",

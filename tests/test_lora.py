@@ -1,9 +1,13 @@
 """LoRA and frozen layers. `peft` is the reference."""
 
+import json
+from pathlib import Path
+
 import peft
 import pytest
 import torch
 import transformers as hf
+from chat_models import published, saved_model, tokenizer_for
 
 import etude
 
@@ -105,3 +109,75 @@ def test_what_cannot_work_is_refused(tune, settings, message):
 def test_a_model_without_lora_has_no_adapter(base):
     with pytest.raises(etude.ModelError, match="has no adapter"):
         etude.export(base(), "out", format="peft", quiet=True)
+
+
+MARKERS = ["<|im_start|>", "<|im_end|>"]
+TALK = [{"role": "system", "content": "-"}, {"role": "user", "content": "Hi"}]
+
+
+def chatting(base, **settings):
+    rows = support.write_rows(
+        "talk.jsonl", [{"messages": [*TALK, {"role": "assistant", "content": "Yes"}]}] * 2
+    )
+    start = {"model.pretrained": str(Path(base).absolute()), "data.train": rows, "data.valid": 0}
+    tuning = {"model.lora.rank": 4, "train.steps": 40, "train.batch_size": 2, "optim.lr": 0.02}
+    return start | tuning | {"train.device": "cpu"} | {k.replace("__", "."): v for k, v in settings.items()}
+
+
+def changed_rows(base, run):
+    """By table, the ids of the rows that differ."""
+    before, after = (hf.AutoModelForCausalLM.from_pretrained(each) for each in (base, run.folder / "model"))
+    pairs = ((each.get_input_embeddings(), each.get_output_embeddings()) for each in (before, after))
+    return [
+        (old.weight != new.weight).any(dim=1).nonzero().flatten().tolist()
+        for old, new in zip(*pairs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("eos", "model"),
+    [
+        ("</s>", {"tie_word_embeddings": True}),
+        ("<|im_end|>", {"tie_word_embeddings": False}),  # only its weights show that it never learned to stop
+        ("</s>", {"kind": hf.GemmaConfig, "head_dim": 16}),  # scaled embeddings, in the transformers backend
+    ],
+)
+def test_turn_markers_that_the_base_never_learned_train_and_answers_stop(eos, model):
+    tokenizer = tokenizer_for(published("smollm2"), eos)
+    base = saved_model(tokenizer, blank=MARKERS, **model)
+    support.train(chatting(base, train__stop_at=20, out="run"), "instruct")
+    run = support.train(chatting(base, out="run"), "instruct")
+    assert changed_rows(base, run) == [tokenizer.convert_tokens_to_ids(MARKERS)] * 2
+    for each in (run, support.checkpoint_of(run)):
+        assert etude.generate(each, TALK, temperature=0, max_new_tokens=9, quiet=True) == "Yes"
+    ids = tokenizer.apply_chat_template(TALK, return_tensors="pt").input_ids
+    merged = hf.AutoModelForCausalLM.from_pretrained(run.folder / "model")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run.folder / "adapter")
+    torch.testing.assert_close(adapted(input_ids=ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
+    whole = support.train(chatting(base, out="whole"), "instruct")
+    assert support.series(whole, "train/loss") == support.series(run, "train/loss")
+
+
+def test_the_tables_of_a_chat_model_stay_frozen_and_its_adapter_names_no_absolute_path():
+    base = saved_model(tokenizer_for(published("smollm2"), "<|im_end|>"), "models/base")
+    run = support.train(chatting(base, train__steps=2), "instruct")
+    assert changed_rows(base, run) == [[], []]
+    sources = {"from-run": run, "from-checkpoint": support.checkpoint_of(run)}
+    exports = [etude.export(source, name, format="peft", quiet=True) for name, source in sources.items()]
+    for folder in (run.folder / "adapter", *exports):
+        config = json.loads((folder / "adapter_config.json").read_text())
+        assert config["base_model_name_or_path"] == "models/base"
+    assert isinstance(peft.AutoPeftModelForCausalLM.from_pretrained(folder), peft.PeftModel)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_token_rows_train_alike_under_every_layout(tied):
+    base = saved_model(tokenizer_for(published("smollm2")), blank=MARKERS, tie_word_embeddings=tied)
+    settings = chatting(base, train__steps=4, model__train_tokens=["Y", *MARKERS])  # in both shards
+    layouts = {"replicas": {}, "shards": {"parallel.shard": True}, "tensor": {"parallel.tensor": 2}}
+    support.train_together(2, [("instruct", settings | own | {"out": out}) for out, own in layouts.items()])
+    alone = hf.AutoModelForCausalLM.from_pretrained(support.train(settings, "instruct").folder / "model")
+    for out in layouts:
+        split = hf.AutoModelForCausalLM.from_pretrained(f"{out}/model")
+        torch.testing.assert_close(split.state_dict(), alone.state_dict(), atol=1e-4, rtol=0)

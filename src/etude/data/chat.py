@@ -5,11 +5,12 @@ share a sequence for as long as each prompt begins with the sequence so far.
 """
 
 import re
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from etude.data.chat_check import PartsCheck, check_answer
-from etude.data.chat_messages import Conversation
+from etude.data.chat_messages import Conversation, Message
 from etude.data.chat_template import ChatTemplate
 from etude.data.chat_turns import Answer, answer_text
 from etude.data.spelled_tokens import any_of, tokens_after
@@ -133,7 +134,22 @@ class Chat:
         return text + (end or self._tokenizer.backend.id_to_token(self._tokenizer.end_id))
 
     def _quoted(self, conversation: Conversation) -> Conversation:
-        return conversation.with_strings(lambda text: self._quotable.sub(rf"{_QUOTE}\g<0>", text))
+        """With a mark before each special token that it spells out."""
+        ended = replace(conversation, messages=list(map(self._without_end, conversation.messages)))
+        return ended.with_strings(lambda text: self._quotable.sub(rf"{_QUOTE}\g<0>", text))
+
+    def _without_end(self, message: Message) -> Message:
+        """An answer copied from a model's output may keep its end token, which the template is to add.
+
+        After a word and a space, or beside another special token, it is being spoken of, and stays.
+        """
+        content = message["content"].rstrip()
+        stop = self._stop_pattern.search(content) if message["role"] == "assistant" else None
+        if not stop or stop.end() < len(content):
+            return message
+        text = content[: stop.start()]
+        is_mention = not text or re.search(r"[\w:,] $", text[-2:]) or self._quotable.search(text)
+        return message if is_mention else {**message, "content": text}
 
     def _encode(self, text: str, after: str = "") -> list[int]:
         """The template's special tokens are recognised. One that a message spells out stays text."""

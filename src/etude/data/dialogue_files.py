@@ -30,10 +30,14 @@ class DialogueFiles(RowFiles[Dialogue]):
         """It also records whether the run uses the template, which for plain rows depends on the model."""
         chat, spelled = self.found_settings().get("objective.chat"), SpelledTokens(tokenizer)
         plain = [dialogue for dialogue in self._dialogues if dialogue.conversation.plain]
-        written = [dialogue for dialogue in plain if spelled.begins(dialogue.conversation.text)]
+        # A template wrote the rows already if most begin with a special token. A few only quote one.
+        opened = [dialogue for dialogue in plain if spelled.begins(dialogue.conversation.text)]
+        ends = Counter(spelled.ending(dialogue.conversation.messages[-1]["content"]) for dialogue in plain)
+        end = max(ends, key=ends.__getitem__, default=None)
+        written = len(opened) > len(self._dialogues) / 2
         if chat and written:
             raise DataError(
-                f"{written[0].place}: the prompt begins with a special token, so a template has written it "
+                f"{opened[0].place}: the prompt begins with a special token, so a template has written it "
                 "already. Set objective.chat=false."
             )
         if chat is None and not written and is_chat_model(tokenizer):
@@ -44,10 +48,7 @@ class DialogueFiles(RowFiles[Dialogue]):
             chat = True
         if chat:
             return self._allowing_reasoning(ready_for_chat(tokenizer))
-        # Completions that a template wrote end with its token, which must then stop generation.
-        ends = Counter(spelled.ending(dialogue.conversation.messages[-1]["content"]) for dialogue in plain)
-        end = ends.most_common(1)[0][0]
-        if end or tokenizer.settings.get("chat_template"):
+        if end or tokenizer.settings.get("chat_template"):  # the completions' own end must stop generation
             return stopping_at(tokenizer, end, **{TUNED_ON_CHAT: False})
         return tokenizer
 

@@ -33,7 +33,8 @@ class Sampler:
         self._prompts = read_prompts(
             local(options.pop("prompts"), "eval.samples.prompts"), config.data.encoding
         )
-        self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, chat=chat, **options)
+        options["chat"] = None if chat else False  # by default, a prompt that a template wrote is left alone
+        self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, **options)
         self._model, self._seq_len = Model(network, tokenizer, "the model"), settled(config.data.seq_len)
 
     def check(self, observer: Observer | None = None) -> None:
