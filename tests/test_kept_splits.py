@@ -73,7 +73,7 @@ def test_a_file_is_added_to_the_corpus(tiny, kind):
 def test_a_book_is_edited_and_added_to(tiny):
     write("book.txt", book := " " + prose("a", 6000))
     before = words_by_side(train(tiny | QUICK | {"data.train": "book.txt", "out": "parent"}))
-    write("book.txt", f"{prose('preface', 300)} {book} {prose('sequel', 2000)}")
+    write("book.txt", f"{prose('preface', 300)}{book} {prose('sequel', 2000)}")
     assert_kept(before, words_by_side(branch("parent")))
 
 

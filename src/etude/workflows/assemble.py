@@ -30,6 +30,7 @@ from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.objectives.setup import Frozen, Setup
+from etude.objectives.untrained_tokens import token_defaults
 from etude.observer import Observer
 from etude.parallel.device import find_device
 from etude.randomness import Stream
@@ -207,6 +208,8 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
     shape = pretrained.architecture() if pretrained else architecture_of(config.model, 1, None)
     refuse_unused_keys(chosen_settings(recipe), config, raw, shape)
     config, tokenizer = _new_tokenizer(config, raw, saved)
+    if saved and not raw.of_audio:
+        config = filled(config, token_defaults(config, tokenizer, saved))
     corpus = raw.tokenize(tokenizer)
     return Materials(resolve(config, corpus, pretrained, pretraining), corpus, {})
 

@@ -65,8 +65,10 @@ def fine_tuning_rates(
         lr = min(5e-4, max(1e-5, 1e-4 * (384 / architecture.hidden) ** 1.5))
     else:  # and this near those of GPT-2 and of models with billions of parameters
         lr = min(1e-3, max(1e-5, 5e-5 * (768 / architecture.hidden) ** 1.5))
+    if pretraining and pretraining.name == "muon" and pretraining.embedding_lr_ratio > 1:
+        lr = 3e-3 * min(1, _TUNED_WIDTH / architecture.hidden) ** 1.5  # model.init=scaled has larger weights
     if config.model.lora.rank:
-        lr = min(1e-3, max(2e-4, 10 * lr))
+        lr = max(lr, min(1e-3, max(2e-4, 10 * lr)))
     elif config.model.freeze == "all":
         lr = 3e-3
     return {
