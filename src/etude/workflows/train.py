@@ -31,6 +31,7 @@ from etude.parallel.plan import check_plan
 from etude.parallel.pulse import Recoverable
 from etude.parallel.world import World
 from etude.privacy import confidential
+from etude.reporting.verdict import judge_finished_run
 from etude.summary import Summary
 from etude.workflows.assemble import stored_materials
 from etude.workflows.introduction import introduction
@@ -157,7 +158,7 @@ def _run(job: Job, folder: RunFolder, world: World, observer: Observer, call: Ca
     world.pulse.remedy = " The same command continues from the last checkpoint."
     world = world.arranged(config.parallel)
     callbacks = callbacks_of(config, call.callbacks)
-    around = Surroundings(folder, world, observer, callbacks, job.materials.objective)
+    around = Surroundings(folder, world, observer, callbacks, job.materials.objective, judge_finished_run)
     sharing = 1 if under_torchrun() else world.size
     with (
         confidential(config.data.confidential),
