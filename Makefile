@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 install = $(BIN)/uv pip install --quiet --python .venv --excludes constraints.txt $(2) --editable $(1) \
 	|| $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable $(1)
 
-.PHONY: demo test test-full lint docs wheel check-wheel bench soak
+.PHONY: demo test test-full lint docs wheel check-wheel bench soak gpu-check
 
 demo: .venv/installed
 	$(BIN)/etude train gpt
@@ -43,6 +43,10 @@ bench: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/python tests/soak.py $(ARGS)
+
+# It installs nothing, since a GPU machine may have no network. Without a .venv it takes $(PYTHON) as it is.
+gpu-check:
+	$(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON)) -m tools.gpu_check $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Etude needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -10,7 +10,7 @@ from etude.config.schema import ModelConfig
 from etude.model import attention, transformer
 from etude.model.layout import Layout
 from etude.ops import cross_entropy, dispatch
-from etude.ops.flat_attention import attend_flat
+from etude.ops.flat_attention import attend_flat, attends_flat
 from etude.workflows.shape import architecture_of
 
 from cases import COMMON, DROPOUT
@@ -21,6 +21,7 @@ CUDA = {"train.device": "cuda", "train.loss_scale": 128}
 SHARD = {"parallel.shard": True}
 LAYOUTS = {
     "offload": SHARD | {"parallel.offload": True, "parallel.processes": 1},
+    "one-shard": SHARD | {"parallel.processes": 1},
     "replicas": {"parallel.processes": 2, "parallel.exchange": "bf16"},
     "shards": SHARD | {"parallel.processes": 2},
     "tensor": {"parallel.tensor": 2, "parallel.processes": 2},
@@ -61,6 +62,16 @@ def plain_weights(queries, keys, bounds, causal):
     keys = keys.double().repeat_interleave(queries.size(1) // keys.size(1), dim=1)
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * queries.size(2) ** -0.5
     return scores.masked_fill(~seen, -torch.inf).softmax(dim=2)
+
+
+def test_the_tuned_kernels_pass_their_trials():
+    """Or training would take a slower way, and every comparison with the CPU would hold all the same."""
+    device = torch.device("cuda", 0)
+    assert dispatch.has_triton(device)
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        pytest.skip("variable-length attention needs a card from Ampere on")
+    with torch.autocast("cuda", torch.bfloat16):
+        assert attends_flat(device, 64)
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)

@@ -7,15 +7,17 @@ import etude
 from etude.testing.comparing import (
     assert_same_bytes,
     assert_same_figures,
+    gradients,
     saved,
     series,
     worst_relative_error,
 )
 from etude.testing.matrix import OneProcess
-from etude.testing.tiny import DROPOUT
+from etude.testing.tiny import DROPOUT, ONE_GRADIENT
 
 from cases import AWKWARD_CASES, CASES, SLOW, case_named, full_rows, refuses
 
+CUDA = {"train.device": "cuda", "train.loss_scale": 128}
 # What these test lies in the engine and the transformer, more than in an objective.
 SAME_FOR_MOST = (
     OneProcess.test_activation_checkpointing_changes_nothing,
@@ -65,11 +67,19 @@ class TestEveryObjective(OneProcess):
         assert_same_bytes(compiled("paused", DROPOUT), compiled("whole", DROPOUT))
 
     @pytest.mark.gpu
+    def test_cuda_gradients_equal_the_cpus(self, run):
+        cuda = run("cuda", ONE_GRADIENT | CUDA | {"train.precision": "fp32"})
+        assert worst_relative_error(gradients(cuda), gradients(run("cpu", ONE_GRADIENT))) < 1e-3
+
+    @pytest.mark.gpu
     @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-    def test_cuda_follows_the_cpu_and_resumes(self, run, precision):
-        cuda = {"train.device": "cuda", "train.precision": precision, "train.loss_scale": 128}
-        losses = series(run("cuda", cuda), "train/loss")
+    def test_cuda_follows_the_cpu(self, run, precision):
+        losses = series(run("cuda", CUDA | {"train.precision": precision}), "train/loss")
         assert losses == pytest.approx(series(run("cpu"), "train/loss"), rel=0.05)
-        exact = cuda | DROPOUT | {"train.deterministic": True}
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+    def test_cuda_resumes_exactly(self, run, precision):
+        exact = CUDA | DROPOUT | {"train.precision": precision, "train.deterministic": True}
         run("paused", exact | {"train.stop_at": 3})
         assert_same_bytes(run("paused", exact), run("whole", exact))

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
-import soundfile
+import pytest
 
 PITCHES = {"low": 180, "middle": 520, "high": 1500}
 
@@ -20,7 +20,7 @@ def hum(pitch, seconds, rate=16000, seed=0):
 def write_wave(path, wave, rate=16000, **options):
     path = Path(path).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
-    soundfile.write(path, wave, rate, **options)
+    pytest.importorskip("soundfile").write(path, wave, rate, **options)
     return path
 
 
