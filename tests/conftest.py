@@ -5,6 +5,7 @@ import select
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 # Two test processes share two cores. Tests of threading ask for more with train.threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -15,7 +16,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
-from hypothesis import settings
 
 from etude.cli.main import main
 
@@ -23,8 +23,11 @@ import support
 import task_rows
 import tones
 
-settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # `make gpu-check` does not need it, and its machine may lack it
+    from hypothesis import settings
+
+    settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+    settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
