@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import etude
 from etude.hub.adapter import Adapter
+from etude.hub.families import FAMILIES
 from etude.hub.model_folder import write_model
 from etude.model.layout import Layout
 
@@ -29,6 +30,7 @@ SPARSE = ROTARY | {"num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8, "rope_theta": 100.0}
 OWN = {
+    "gpt2": (hf.GPT2LMHeadModel, {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4}),
     "llama": (hf.LlamaForCausalLM, ROTARY | {"tie_word_embeddings": True, "rope_theta": 100.0}),
     "llama-biases": (
         hf.LlamaForCausalLM,
@@ -140,6 +142,44 @@ def test_a_config_as_transformers_4_wrote_it():
     theirs = save("llama")
     config = json.loads(Path("theirs/config.json").read_text())
     Path("theirs/config.json").write_text(json.dumps(config | {"rope_parameters": None, "rope_theta": 100.0}))
+    torch.testing.assert_close(our_logits(network_in("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
+
+
+LINEAR_ROPE = {"type": "linear", "factor": 4.0, "rope_theta": 100.0}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("llama", {"rope_parameters": LINEAR_ROPE}),
+        ("llama", {"rope_scaling": LINEAR_ROPE}),
+        ("llama", {"is_causal": False}),
+        ("bert", {"is_causal": True}),
+        ("gpt2", {"num_attention_heads": 2}),
+        ("distilbert", {"num_attention_heads": 2}),
+    ],
+)
+def test_a_config_is_read_as_transformers_reads_it(name, fields):
+    kind = type(save(name))
+    config = json.loads(Path("theirs/config.json").read_text())
+    Path("theirs/config.json").write_text(json.dumps(config | fields))
+    expected = kind.from_pretrained("theirs")(TOKENS[:1]).logits[0]
+    torch.testing.assert_close(our_logits(network_in("theirs"), TOKENS[0], [9]), expected, atol=1e-4, rtol=0)
+
+
+def test_every_alias_that_transformers_has_is_read():
+    for name in FAMILIES.keys() & hf.CONFIG_MAPPING.keys():
+        family = FAMILIES[name]
+        known = {*family.aliases.items(), *((older, new) for new, older in family.older_fields.items())}
+        assert hf.CONFIG_MAPPING[name].attribute_map.items() <= known
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_a_tied_pair_may_be_saved_under_the_name_of_the_head(name):
+    theirs = save(name)
+    weights = {key: value.clone() for key, value in theirs.state_dict().items()}
+    kept = {key: value for key, value in weights.items() if key not in theirs._tied_weights_keys.values()}
+    save_file(kept, "theirs/model.safetensors", {"format": "pt"})
     torch.testing.assert_close(our_logits(network_in("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
 
 

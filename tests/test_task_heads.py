@@ -1,10 +1,12 @@
 """Each family's classifier, chooser and tagger, and the adapter's, against `transformers`."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
+from bases import byte_level, saved, small, tuning
 from test_families import ADAPTED, LENGTHS, OWN, REAL, TOKENS
 
 import etude
@@ -12,12 +14,13 @@ from etude.data.encoding import Encoded
 from etude.hub.adapter import Adapter
 from etude.hub.model_folder import write_model
 from etude.model.inputs import Inputs
+from etude.model.layers import Dropout
 
-from support import network_in, randomise
+import task_rows
+from support import network_in, randomise, train
 
-GPT2 = (hf.GPT2LMHeadModel, {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4})
 FAMILIES = {name: OWN[name] for name in ("bert", "roberta", "xlm-roberta", "distilbert", "electra-generator")}
-FAMILIES |= {name: OWN[name] for name in ("llama", "qwen2", "qwen3-moe", "mixtral")} | {"gpt2": GPT2}
+FAMILIES |= {name: OWN[name] for name in ("llama", "qwen2", "qwen3-moe", "mixtral", "gpt2")}
 FAMILIES |= {name: ADAPTED[name] for name in ("albert", "gpt-neox")}
 HEADS = {
     "classification": hf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -60,3 +63,39 @@ def test_scores_and_export(name, kind, base):
     again, loading = type(theirs).from_pretrained("exported", output_loading_info=True)
     assert not any(loading.values())
     torch.testing.assert_close(their_scores(again), their_scores(theirs))
+
+
+def dropouts_after(body, network, run):
+    """The rate and the width of each dropout that `run` passes through outside the network's `body`."""
+    met = []
+    for module in set(network.modules()) - set(body.modules()):
+        if isinstance(module, torch.nn.Dropout) and module.p:
+            module.register_forward_hook(lambda own, _, output: met.append((own.p, output.size(-1))))
+    run()
+    return met
+
+
+RATES = {"hidden_dropout_prob": 0.15, "classifier_dropout": 0.3, "summary_last_dropout": 0.4, "dropout": 0.05}
+
+
+@pytest.mark.parametrize("rates", [{}, RATES], ids=["usual", "set"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "electra-generator", "distilbert", "llama", "gpt2"])
+def test_a_head_drops_out_where_and_as_much_as_in_transformers(name, rates):
+    model, options = FAMILIES[name]
+    config = model.config_class(**options, **rates, pad_token_id=1)
+    for kind in (kind for kind in HEADS if type(config) in HEADS[kind]):
+        theirs = HEADS[kind][type(config)](config)
+        theirs.save_pretrained(kind)
+        ours, tokens = network_in(kind), TOKENS[None, :1] if kind == "choice" else TOKENS[:1]
+        rows = [Encoded(TOKENS[0].numpy(), None)]
+        inputs = Inputs.of(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
+        expected = dropouts_after(theirs.base_model, theirs, partial(theirs, tokens))
+        assert dropouts_after(ours.body, ours, partial(ours.scores, inputs)) == expected, kind
+
+
+def test_a_run_takes_the_dropout_of_its_head_from_the_base(monkeypatch):
+    saved(small(hf.LlamaForCausalLM), byte_level())
+    rates, forward = set(), Dropout.forward
+    monkeypatch.setattr(Dropout, "forward", lambda own, *given: rates.add(own.p) or forward(own, *given))
+    train(tuning(task_rows.file_of("tag")), "tag")
+    assert rates == {0.0, 0.1}
