@@ -15,7 +15,7 @@ NAME, COMMIT = "owner/tiny", "0" * 40
 
 @pytest.fixture
 def cache(monkeypatch, tmp_path):
-    """The hub's cache with one model in it. Its client has only that to answer from, as when the hub is down."""
+    """A cache with one model, which is all that the client answers from, as when the hub is down."""
     repository = tmp_path / "cache" / "models--owner--tiny"
     saved(small(hf.LlamaForCausalLM), folder=repository / "snapshots" / COMMIT)
     (repository / "refs").mkdir()
