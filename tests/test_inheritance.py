@@ -43,14 +43,14 @@ def every_export(settings, recipe="finetune"):
     yield etude.export("gone", "converted", quiet=True)
 
 
-@pytest.mark.parametrize("family", [None, "adapter"])
-def test_settings_and_type_outlive_the_base(stories, family):
+@pytest.mark.parametrize("backend", [{}, {"model.family": "adapter"}], ids=["own", "adapter"])
+def test_settings_and_type_outlive_the_base(stories, backend):
     saved(small(hf.MixtralForCausalLM, **SPARSE, eos_token_id=[2, 4]), dtype=torch.bfloat16)
     edit_json("start/generation_config.json", **SAMPLING, eos_token_id=[4, 2, 3])
     edit_json("start/config.json", house_style="plain", _name_or_path="/home/someone/start")
     ahead = torch.randn(3, 5).bfloat16()
     edit_weights("start", {"mtp.fc.weight": ahead})
-    for folder in every_export(tuning(stories, model__family=family)):
+    for folder in every_export(tuning(stories) | backend):
         generation, config = (
             hf.GenerationConfig.from_pretrained(folder),
             hf.AutoConfig.from_pretrained(folder),

@@ -87,7 +87,7 @@ def test_a_head_drops_out_where_and_as_much_as_in_transformers(name, rates):
         theirs = HEADS[kind][type(config)](config)
         theirs.save_pretrained(kind)
         ours, tokens = network_in(kind), TOKENS[None, :1] if kind == "choice" else TOKENS[:1]
-        rows = [Encoded(TOKENS[0].numpy(), None)]
+        rows = [Encoded(TOKENS[0].numpy(), 0 * TOKENS[0].numpy())]
         inputs = Inputs.of(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
         expected = dropouts_after(theirs.base_model, theirs, partial(theirs, tokens))
         assert dropouts_after(ours.body, ours, partial(ours.scores, inputs)) == expected, kind

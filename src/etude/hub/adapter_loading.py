@@ -14,7 +14,7 @@ from etude.errors import ModelError
 from etude.hub.adapter_config import explaining_failure, is_multimodal, language_kind, their_config
 from etude.hub.task_config import CLASS_ENDINGS
 from etude.hub.tensor_files import LazyTensor, open_weights
-from etude.hub.unused_tensors import learned, predicts_ahead
+from etude.hub.tensor_names import ending_of, is_in_a_block, learned, predicts_ahead
 from etude.model.networks import OwnNetwork
 from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 
@@ -86,15 +86,22 @@ def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyT
         )
 
 
-def tied_names(config: Mapping[str, Any]) -> list[tuple[str, tuple[int, ...]]]:
-    """The last two parts of the names of the token table and the output layer, each with its shape.
-    None, unless the config ties them."""
+def tied_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> list[LazyTensor]:
+    """Those saved for the token table and the output layer, if the config ties the two.
+
+    `transformers` renames tensors as it loads them, so they are known by their shape: outside the blocks,
+    and not named as one of the model's other weights is.
+    """
     model = _outline(config, language_kind(config))
-    table, output = model.get_input_embeddings(), model.get_output_embeddings()
-    if output is None or output.weight is not getattr(table, "weight", None):
+    table, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
+    if output is None or output.weight is not table:
         return []
-    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in (table, output)]
-    return [(f"{name}.weight", tuple(table.weight.shape)) for name in names]
+    others = {ending_of(name) for name, weight in model.named_parameters() if weight is not table}
+    return [
+        tensor
+        for name, tensor in tensors.items()
+        if tensor.shape == output.weight.shape and not is_in_a_block(name) and ending_of(name) not in others
+    ]
 
 
 def _outline(config: Mapping[str, Any], kind: str) -> Any:

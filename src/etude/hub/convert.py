@@ -13,10 +13,10 @@ from etude.errors import ModelError
 from etude.hub.adapter import Adapter
 from etude.hub.adapter_loading import Loading
 from etude.hub.families import FAMILIES, family_for, is_bare, kind_of, why_adapted
-from etude.hub.family import Family
+from etude.hub.family import OF_THE_FOLDER, Family
 from etude.hub.task_config import task_of, with_task
 from etude.hub.tensor_files import LazyTensor
-from etude.hub.unused_tensors import learned
+from etude.hub.tensor_names import learned
 from etude.model.deferred import Source, defer, unfilled
 from etude.model.folding import folded_sources, own_parameters
 from etude.model.listeners import network_class
@@ -52,7 +52,7 @@ def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
     """`folded`: for the weights that `export_tensors` gives, and not for the network's own."""
     architecture, task = network.architecture, network.architecture.task
     if isinstance(network, Adapter):
-        config = json.loads(network.model.config.to_json_string(use_diff=False))
+        config = json.loads(network.model.config.to_json_string(use_diff=False), object_hook=_portable)
         config["architectures"] = [type(network.model).__name__]
     else:
         architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
@@ -162,6 +162,10 @@ def check_depth(config: Mapping[str, Any], tensors: Iterable[str]) -> None:
     for name in tensors:
         if (family.layer_of(name) or 0) >= layers + (spare if isinstance(spare, int) and spare > 0 else 0):
             raise ModelError(f"The weights have {name}, but config.json gives only {layers} layers.")
+
+
+def _portable(section: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in section.items() if name not in OF_THE_FOLDER}
 
 
 def _joined(sources: Sequence[Source], transposed: bool) -> Tensor:

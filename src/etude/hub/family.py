@@ -22,10 +22,16 @@ _ALWAYS_ASSUMED: dict[str, Any] = {
     "rope_parameters.full_attention": None,  # settings by the layer's type
     "token_classification_bias": True,
 }
-# Fields that describe a model's files and not the model, or that `transformers` derives from the others.
+# Fields that name where a model was, or files of it that an export does not have.
+OF_THE_FOLDER = ("_name_or_path", "transformers_weights", "auto_map", "custom_pipelines")
+# These say how it was saved, or follow from the other fields.
 _NOT_HANDED_DOWN = (
-    *("_name_or_path", "transformers_version", "transformers_weights", "auto_map", "custom_pipelines"),
-    *("dtype", "torch_dtype", "etude_format", "layer_types"),
+    *OF_THE_FOLDER,
+    "transformers_version",
+    "dtype",
+    "torch_dtype",
+    "etude_format",
+    "layer_types",
 )
 _GPT2_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
 

@@ -16,7 +16,7 @@ from etude.errors import ModelError
 from etude.hub.adapter_config import INHERITANCE
 from etude.hub.download import GENERATION_FILE, WEIGHT_FILES, is_own_name
 from etude.hub.tensor_files import LazyTensor, open_tensors
-from etude.hub.unused_tensors import predicts_ahead
+from etude.hub.tensor_names import ending_of, predicts_ahead
 from etude.model.inheritance import Companion, Inheritance, Inherited
 
 FindFile = Callable[[str], Path | None]
@@ -78,11 +78,6 @@ def companions_of(file: str, tensors: Mapping[str, LazyTensor]) -> tuple[Compani
         Companion(file, name, tensor.shape, _DTYPE_NAMES.get(tensor.dtype, "float32"))
         for name, tensor in sorted(tensors.items())
     )
-
-
-def ending_of(tensor: str) -> str:
-    """The part of a tensor's name that is the same in every layer, and under any prefix."""
-    return ".".join(tensor.split(".")[-2:])
 
 
 def with_inherited(config: Mapping[str, Any], inherited: Inherited | None) -> dict[str, Any]:

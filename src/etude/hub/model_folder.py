@@ -16,9 +16,10 @@ from etude.hub.convert import check_depth, export_tensors, import_tensors, netwo
 from etude.hub.download import GENERATION_FILE, WEIGHT_FILES
 from etude.hub.exported_config import exported_config, exported_generation_config
 from etude.hub.families import is_bare, kind_of, why_adapted
-from etude.hub.inherited_files import PROCESSOR_FILES, ending_of
+from etude.hub.inherited_files import PROCESSOR_FILES
 from etude.hub.model_config import CONFIG_FILE, FORMAT, read_model_config
 from etude.hub.tensor_files import LazyTensor, open_weights, write_tensors
+from etude.hub.tensor_names import ending_of
 from etude.hub.tying import tied_as_saved
 from etude.json_files import to_json
 from etude.model.folding import folded_sources

@@ -25,7 +25,7 @@ from etude.hub.model_config import check_config
 from etude.hub.saved import SavedModel
 from etude.hub.task_config import task_of, with_task
 from etude.hub.task_heads import keep_head
-from etude.hub.unused_tensors import is_in_a_block, listed, stray_warning
+from etude.hub.tensor_names import is_in_a_block, listed, stray_warning
 from etude.markers import RECORD_FILE
 from etude.model.architecture import Architecture
 from etude.model.deferred import Source, defer, edit, source_of, unfilled

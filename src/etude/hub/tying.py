@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from etude.hub.adapter_loading import tied_names
+from etude.hub.adapter_loading import tied_pair
 from etude.hub.convert import canonical_names
 from etude.hub.families import FAMILIES, why_adapted
 from etude.hub.tensor_files import LazyTensor
@@ -13,7 +13,7 @@ from etude.hub.tensor_files import LazyTensor
 
 def tied_as_saved(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
     """The config, untied if the weights are. `transformers` too believes the weights."""
-    pair = _adapted_pair(config, tensors) if why_adapted(config) else _own_pair(config, tensors)
+    pair = tied_pair(config, tensors) if why_adapted(config) else _own_pair(config, tensors)
     if len(pair) != 2 or torch.equal(*(tensor.read().float() for tensor in pair)):
         return dict(config)
     untied = {"tie_word_embeddings": False}
@@ -27,12 +27,3 @@ def _own_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> l
         return []
     saved = canonical_names(family, tensors)
     return [tensors[saved[name]] for name in family.tied_names() if name in saved]
-
-
-def _adapted_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> list[LazyTensor]:
-    """`transformers` moves modules under other prefixes as it loads them, so only the names' ends count."""
-    pair = []
-    for ending, shape in tied_names(config):
-        named = (tensor for name, tensor in tensors.items() if f".{name}".endswith(f".{ending}"))
-        pair += [tensor for tensor in named if tensor.shape == shape][:1]
-    return pair

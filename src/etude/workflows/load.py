@@ -30,8 +30,8 @@ from etude.hub.model_config import check_config
 from etude.hub.model_folder import write_inherited_files, write_model
 from etude.hub.saved import HubFormatModel, SavedModel
 from etude.hub.tensor_files import LazyTensor
+from etude.hub.tensor_names import is_in_a_block, listed, predicts_ahead, stray_warning
 from etude.hub.tokenizer import read_tokenizer
-from etude.hub.unused_tensors import is_in_a_block, listed, predicts_ahead, stray_warning
 from etude.inference.model import Model
 from etude.json_files import read_json
 from etude.markers import MANIFEST

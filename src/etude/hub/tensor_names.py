@@ -1,4 +1,4 @@
-"""Tensors of a model's files that a network has no place for."""
+"""What the name of a saved tensor says of it, above all of one that a network has no place for."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -28,6 +28,11 @@ def learned(tensors: Iterable[str]) -> list[str]:
 def is_in_a_block(tensor: str) -> bool:
     """As against one of a head, which another task has no use for."""
     return bool(re.search(r"\.\d+\.", tensor))
+
+
+def ending_of(tensor: str) -> str:
+    """The part of a tensor's name that is the same in every layer, and under any prefix."""
+    return ".".join(tensor.split(".")[-2:])
 
 
 def stray_warning(model: str, tensors: list[str]) -> str:
