@@ -100,7 +100,9 @@ class Setup:
         if self.pretrained is None:
             return self.new_network(kind, architecture=replace(self.architecture, task=task))
         network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
-        restrict(network, self.config, self.pretrained, self.stream.fork("init", "lora"))
+        restrict(
+            network, self.config, self.pretrained, self.stream.fork("init", "lora"), self.corpus.tokenizer
+        )
         return network
 
     def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
