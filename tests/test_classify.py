@@ -55,6 +55,10 @@ def test_a_classifier_learns_and_works_in_a_pipeline(tune, model, settings, pair
         assert row["prediction"] == max(theirs, key=theirs.get)
 
 
+def macro_f1(true, chosen):
+    return metrics.f1_score(true, chosen, average="macro")
+
+
 def test_figures_equal_scikit_learns_in_training_and_in_eval(tune):
     test = task_rows.file_of("classify", 101, seed=1)
     run = tune("classify", data__test=test, train__steps=14, data__seq_len=12)
@@ -76,7 +80,9 @@ def test_figures_equal_scikit_learns_in_training_and_in_eval(tune):
             assert list(each.values()) == pytest.approx(list(report[label].values()))
         assert found["truncated_rows"] == sum(len(tokenizer(row["text"]).input_ids) > 12 for row in rows) > 0
     assert figures["accuracy_stderr"] == pytest.approx(stats.sem(np.equal(true, chosen)))
-    assert 0.3 < figures["macro_f1_stderr"] / figures["accuracy_stderr"] < 2
+    encoded = [np.searchsorted(sorted(set(true)), labels) for labels in (true, chosen)]
+    resampled = stats.bootstrap(encoded, macro_f1, paired=True, n_resamples=200, method="basic", rng=0)
+    assert figures["macro_f1_stderr"] == pytest.approx(resampled.standard_error, rel=0.2)
 
 
 @pytest.mark.parametrize("spread", [False, True])

@@ -1,13 +1,13 @@
 """A task as a cloze test: a pattern, and the candidates for its blank."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from etude.data.labels import Labelling
+from etude.data.labels import Labelling, in_order
 from etude.data.patterns import Blank, Pattern, columns_in, filled_word
-from etude.data.questions import Question, QuestionColumns, answered
+from etude.data.questions import QuestionColumns, answered
 from etude.data.rows import Row, listed
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
@@ -18,6 +18,7 @@ class ClozeRow(NamedTuple):
     fields: dict[str, str]
     candidates: tuple[str, ...]
     answer: int | None = None
+    answers_from: int = 0  # the number that its file gives to the first choice
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class ClozeTask:
     choice_columns: Sequence[str]
     label_column: str
     text_columns: Sequence[str]  # the pattern's, in a table's order: the premise before the hypothesis
+    answers_from: int = 0  # the number that its training data gave to a row's first choice
+    # Whether a table may give a label by its place. If unknown, it may unless the labels are in sorted order.
+    numbered: bool | None = None
 
     @cached_property
     def pattern(self) -> Pattern:
@@ -44,22 +48,40 @@ class ClozeTask:
 
     def question(self, row: Row) -> ClozeRow:
         if self.choice_columns:
-            return ClozeRow(row, self.pattern.fields(row), self._choices.question(row).choices)
+            return ClozeRow(
+                row, self.pattern.fields(row), self._choices.question(row).choices, None, self.answers_from
+            )
         words = tuple(filled_word(word, row, "objective.label_words") for word in self.words)
         if not all(word.strip() for word in words):
             raise row.error("a column that objective.label_words names is empty")
         return ClozeRow(row, self.pattern.fields(row), words)
 
-    def answered(self, rows: Sequence[Row], column: str | None = None) -> list[ClozeRow]:
-        """A row without an answer keeps None."""
+    def answered(
+        self,
+        rows: Sequence[Row],
+        column: str | None = None,
+        answers_from: int | None = None,
+        key: str | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> list[ClozeRow]:
+        """A row without an answer keeps None.
+
+        `key` is the setting that gives `answers_from`. `aliases` are the rows' own names for the labels.
+        """
         column = column or self.label_column
         if self.choice_columns:
-            questions: Sequence[Question] = answered(rows, self._choices, column)[0]
-            answers = [question.answer for question in questions]
-        else:
-            targets = Labelling([column], "single_label", self.labels).targets(rows)
-            answers = [target if isinstance(target, int) else None for target in targets]
-        return [self.question(row)._replace(answer=own) for row, own in zip(rows, answers, strict=True)]
+            questions = answered(rows, self._choices, column, answers_from, key)[0]
+            return [
+                self.question(row)._replace(answer=own.answer, answers_from=own.answers_from)
+                for row, own in zip(rows, questions, strict=True)
+            ]
+        numbered = list(self.labels) != in_order(self.labels) if self.numbered is None else self.numbered
+        labelling = Labelling([column], "single_label", self.labels, key or "", numbered, aliases or {})
+        targets = labelling.targets(rows)
+        return [
+            self.question(row)._replace(answer=target if isinstance(target, int) else None)
+            for row, target in zip(rows, targets, strict=True)
+        ]
 
     def blank(self, question: ClozeRow, tokenizer: Tokenizer, seq_len: int) -> Blank:
         room = seq_len - sum(map(len, tokenizer.frame))

@@ -7,8 +7,10 @@ from etude.data.cloze import ClozeRow
 from etude.data.cloze_presets import ClozeOptions, find_task
 from etude.data.labels import merged_note, other_spellings
 from etude.data.patterns import columns_in
+from etude.data.questions import answers_from_in
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row
+from etude.data.summary_rows import refuse_summary_rows
 from etude.privacy import quoted
 
 
@@ -16,6 +18,8 @@ class ClozeFiles(RowFiles[ClozeRow]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ClozeRow | None], Settings]:
         options = ClozeOptions(**{name: self._options[name] for name in ClozeOptions.model_fields})
         task = find_task(rows[:given], options, self._text, self._label, self._grouping)
+        if task.labels and not options.label_words:  # else a total would be refused as an unknown label
+            refuse_summary_rows(rows, task.text_columns, task.label_column, "Delete it")
         summary = task.summary if rows[0].headed else quoted(task.summary)
         self._observer.note(f"Reading {summary}, to predict {rows[0].named(task.label_column)}")
         if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
@@ -28,7 +32,7 @@ class ClozeFiles(RowFiles[ClozeRow]):
             "data.text_column": [*task.text_columns, *(c for w in task.words for c in columns_in(w))],
             "data.label_column": task.label_column,
         }
-        questions = task.answered(rows)
+        questions = task.answered(rows, None, answers_from_in(self._options), "objective.answers_from")
         return [q if q.answer is not None and any(q.fields.values()) else None for q in questions], found
 
     def _texts(self, record: ClozeRow) -> Sequence[str]:

@@ -100,7 +100,15 @@ def find_task(
                 f"Set objective.label_words={labels[0]}=WORD,{labels[1]}=WORD and so on."
             )
         words = [name.replace("_", " ") for name in labels]
-    return ClozeTask(options.pattern or _pattern(preset, texts), labels, words, [], column, texts)
+    return ClozeTask(
+        options.pattern or _pattern(preset, texts),
+        labels,
+        words,
+        [],
+        column,
+        texts,
+        numbered=bool(options.label_words),
+    )
 
 
 def _choice_task(

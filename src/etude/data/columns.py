@@ -26,6 +26,7 @@ _LABELS = (
     "score",
     "rating",
 )
+_TIMES = ("start", "end", "starttime", "endtime", "offset", "duration")  # of a segment of a recording
 _SAMPLED_ROWS = 1000
 _LONGEST_NAME = 200
 
@@ -96,7 +97,7 @@ def label_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str]) -> 
         return found
     names = _names(rows, taken)
     found = [name for usual in _LABELS if (name := spelled_in(names, usual))]
-    found = found or [name for name in names if _repeats(rows, name)]
+    found = found or [name for name in names if _repeats(rows, name) and plain_name(name) not in _TIMES]
     if len(found) != 1:
         raise unclear(rows[0], "the label", asked.key)
     return found

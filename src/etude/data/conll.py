@@ -1,8 +1,8 @@
 """CoNLL files: a word a line, and a blank line after each sentence."""
 
 import re
-from collections.abc import Iterator
-from itertools import groupby, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from etude.data import limits
@@ -12,52 +12,109 @@ from etude.data.text_files import numbered_lines, open_text
 from etude.errors import DataError
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2")
-_COMMENT = re.compile(r"# ?[\w .-]+ = |# new(doc|par)|-DOCSTART-")
-_HEADER = re.compile(r"(word|token)s?\s.*\b(tag|label|ner|pos)s?\s*", re.IGNORECASE)
-_TAGGED_LINE = re.compile(r"\S+(\s+\S+){0,3}\s+(O|[BIES]-\S+)\s*")
+_COMMENT = re.compile(r"# ?[\w .-]+ = |# new(doc|par)|-DOCSTART-|#(begin|end) document")
+_WORD_TITLE = re.compile(r"(word|token)s?|form", re.IGNORECASE)
+_TAG_TITLE = re.compile(r"(.*[\W_])?(tag|label|ner|u?pos)s?", re.IGNORECASE)
+_ENTITY_TAG = re.compile(r"O|[BIESLU][-_]\S+")
+_TAGGED_LINE = re.compile(r"\S+(\s+\S+){0,3}\s+(O|[BIES]-\S+)\s*|(O|[BIES]-\S+)\s+\S+\s*")
+_ID = re.compile(r"[A-Za-z]{0,8}[\d\W_]*\d[\d\W_]*|[_-]")  # 7, 2-14, w12, or a placeholder
+_SAMPLED_SENTENCES = 200
+
+Sentence = tuple[int, list[list[str]]]  # the number of its first line, and the cells of each line
 
 
-def is_conll(path: Path) -> bool:
-    """By its name, or by first lines that each end in an entity's tag."""
+def is_conll(path: Path, encoding: str | None = None) -> bool:
+    """By its name, or by first lines that each have an entity's tag."""
     if content_suffix(path) not in (".txt", ".tsv", ""):
         return content_suffix(path) in _SUFFIXES
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         lines = [line for _, line in islice(numbered_lines(file, path), 1, 50) if not line.isspace()]
     return len(lines) > 1 and all(_TAGGED_LINE.fullmatch(line) or _COMMENT.match(line) for line in lines)
 
 
-def read_conll(path: Path, tag_column: int | None = None) -> Iterator[Row]:
-    """Rows of `tokens` and `tags`. Columns count from 1; the tags are the last, or CoNLL-U's UPOS."""
-    universal = content_suffix(path) == ".conllu"
-    word_column, tag_column = (2, tag_column or 4) if universal else (1, tag_column)
-    width = 0
-    with open_text(path) as file:
+def read_conll(
+    path: Path, tag_column: int | None = None, word_column: int | None = None, encoding: str | None = None
+) -> Iterator[Row]:
+    """Rows of `tokens` and `tags`. Columns count from 1, and are found by their content unless given."""
+    if content_suffix(path) == ".conllu":
+        word_column, tag_column = word_column or 2, tag_column or 4
+    sentences = _sentences(path, encoding, max(word_column or 0, tag_column or 0))
+    if not (sample := list(islice(sentences, _SAMPLED_SENTENCES))):
+        return
+    word_column, tag_column = _find_columns([lines for _, lines in sample], word_column, tag_column)
+    for number, lines in chain(sample, sentences):
+        fields = {"tokens": [cells[word_column - 1] for cells in lines]}
+        if tag_column:
+            fields["tags"] = [cells[tag_column - 1] for cells in lines]
+        yield Row(path, number, fields)
+
+
+def _sentences(path: Path, encoding: str | None, least_width: int) -> Iterator[Sentence]:
+    universal, width = content_suffix(path) == ".conllu", 0
+    with open_text(path, encoding) as file:
         for blank, group in groupby(numbered_lines(file, path), key=lambda line: line[1].isspace()):
-            sentence, size = list[tuple[int, list[str]]](), 0
+            first, lines, size = 0, list[list[str]](), 0
             for number, line in () if blank else group:
                 cells = [
                     cell.strip() for cell in re.split(r"\t+" if "\t" in line else " +", line.strip(" \t\n"))
                 ]
                 if (
                     _COMMENT.match(line)
-                    or (number == 1 and _HEADER.fullmatch(line))
+                    or (number == 1 and _is_header(cells))
                     or (universal and not cells[0].isdecimal())
                 ):
                     continue
                 width = width or len(cells)
-                if len(cells) != width or width < max(word_column, tag_column or 0):
+                if len(cells) != width or width < least_width:
                     raise DataError(
                         f"{path}, line {number}: {len(cells)} column(s), "
-                        f"where {max(width, word_column, tag_column or 0)} are expected."
+                        f"where {max(width, least_width)} are expected."
                     )
-                sentence.append((number, cells))
-                if (size := size + len(line)) > limits.RECORD:
+                first, size = first or number, size + len(line)
+                lines.append(cells)
+                if size > limits.RECORD:
                     raise DataError(
-                        f"{path}, line {sentence[0][0]}: {limits.record_problem()}. "
+                        f"{path}, line {first}: {limits.record_problem()}. "
                         "Put a blank line after each sentence."
                     )
-            if sentence:
-                fields = {"tokens": [cells[word_column - 1] for _, cells in sentence]}
-                if width > 1:
-                    fields["tags"] = [cells[(tag_column or width) - 1] for _, cells in sentence]
-                yield Row(path, sentence[0][0], fields)
+            if lines:
+                yield first, lines
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    return any(map(_WORD_TITLE.fullmatch, cells)) and any(map(_TAG_TITLE.fullmatch, cells))
+
+
+def _find_columns(
+    sentences: Sequence[Sequence[Sequence[str]]], words: int | None, tags: int | None
+) -> tuple[int, int | None]:
+    """The columns of the words and of the tags, where they were not given.
+
+    The words are in the first column that is about as varied as any, leaving aside entities' tags, ids, and
+    the names of documents. So they are preferred to lemmas that follow them, and to tags that precede them.
+    The tags are in the last of the other columns that holds no ids.
+    """
+    columns = dict(enumerate(zip(*chain(*sentences), strict=True), start=1))
+    content = [
+        number
+        for number, cells in columns.items()
+        if not all(map(_ID.fullmatch, cells)) and not _names_documents(number, sentences)
+    ]
+    if words is None:
+        variety = {
+            number: len(set(columns[number]))
+            for number in content
+            if number != tags and not all(map(_ENTITY_TAG.fullmatch, columns[number]))
+        }
+        words = next((number for number in variety if 2 * variety[number] >= max(variety.values())), 1)
+    # Tags may be numbers too, so a last column that follows the words is passed over only if it is blank.
+    after = [n for n in columns if n > words and not set(columns[n]) <= {"_", "-"}]
+    others = after or [number for number in content if number != words]
+    return words, tags or (others[-1] if others else None)
+
+
+def _names_documents(column: int, sentences: Sequence[Sequence[Sequence[str]]]) -> bool:
+    """Whether a column that is no tag stays the same throughout each sentence, though others vary."""
+    cells = [{cells[column - 1] for cells in lines} for lines in sentences]
+    constant = all(len(own) == 1 for own in cells) and any(len(lines) > 2 for lines in sentences)
+    return constant and not all(map(_ENTITY_TAG.fullmatch, chain(*cells)))

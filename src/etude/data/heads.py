@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from etude.data.labels import folded, in_order
 from etude.data.spans import OUTSIDE
 
+_MOST_SHORTENED = 20  # labels in a head, for abbreviations of them to be looked for
+
 
 @dataclass(frozen=True)
 class Head:
@@ -31,6 +33,9 @@ class Head:
             return rows
         if self.numbered and (places := self.places_of(labels)):
             return list(places)
+        shortened = [self._row_shortened_to(label) for label in labels]
+        if None not in shortened and len(set(shortened)) == len(self.labels) > 1:  # neg and pos, say
+            return shortened
         nameless = all(name in (str(row), f"LABEL_{row}") for row, name in enumerate(self.labels))
         if nameless and numbered and len(labels) == len(self.labels):
             return list(range(len(labels)))
@@ -63,6 +68,12 @@ class Head:
         own = [spelled.get(row, name) for row, name in enumerate(own)]
         together = list(dict.fromkeys([*labels, *own] if keep_order else [*own, *labels]))
         return in_order(together) if all(map(str.isdecimal, together)) and not keep_order else together
+
+    def _row_shortened_to(self, label: str) -> int | None:
+        if len(self.labels) > _MOST_SHORTENED or len(label) < 3:
+            return None
+        rows = [row for row, name in enumerate(self.labels) if folded(name).startswith(folded(label))]
+        return rows[0] if len(rows) == 1 else None
 
     def _is_common(self, label: str) -> bool:
         """Whether any head of this kind has the label, so that it shows nothing about the task."""

@@ -6,13 +6,27 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from etude.config.keys import Settings
+from etude.data.class_names import declared_names
 from etude.data.columns import label_columns, text_columns, usual_columns
-from etude.data.labels import Labelling, Target, find_names, find_problem, merged_note
+from etude.data.labels import (
+    Labelling,
+    Problem,
+    Target,
+    are_flags,
+    find_names,
+    find_problem,
+    folded,
+    merged_note,
+)
+from etude.data.numerals import is_numeral
 from etude.data.row_files import Record, RowFiles
-from etude.data.rows import Row, listed
+from etude.data.rows import Row, is_blank, listed
+from etude.data.summary_rows import refuse_summary_rows
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.privacy import quoted
+
+_NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
 
 
 class WithLabels(RowFiles[Record]):
@@ -24,14 +38,13 @@ class WithLabels(RowFiles[Record]):
     ) -> tuple[list[Target | None], Settings]:
         """To be predicted from the columns `inputs`."""
         columns = label_columns(rows, self._label, [*inputs, *self._grouping])
-        problem = self._options["problem"] or find_problem(rows[:given], columns)
+        if len(columns) == 1 and not self.of_audio and self._options.get("summary_rows") == "refuse":
+            remedy = "Delete it, or set objective.summary_rows=keep"
+            refuse_summary_rows(rows, inputs, columns[0], remedy)
+        problem = self._options["problem"] or self._problem(rows[:given], columns)
         if len(columns) > 1 and problem != "multi_label":
             raise ConfigError(f"data.label_column names several columns, but objective.problem is {problem}.")
-        names, merged = (
-            (self._options["labels"], [])
-            if self._options["labels"]
-            else find_names(rows[:given], columns, problem)
-        )
+        names, numbered, merged = self._labels(rows[:given], columns, problem)
         if columns[0] in names and len(columns) == 1 and problem != "regression" and not self._label.names:
             raise DataError(
                 f"{rows[0].path} seems to lack a header: "
@@ -44,13 +57,60 @@ class WithLabels(RowFiles[Record]):
         )
         if merged:
             self._observer.note(merged_note(merged))
-        targets = Labelling(columns, problem, names).targets(rows)
+        targets = Labelling(columns, problem, names, numbered=numbered).targets(rows)
         self._counts = Counter(label for own in targets[:given] if isinstance(own, tuple) for label in own)
         return targets, {
             "objective.problem": problem,
             "objective.labels": names,
+            "objective.numbered": numbered,
+            "objective.one_logit": self._shares_one_logit(names, problem, numbered),
             "data.label_column": columns,
         }
+
+    def _problem(self, rows: Sequence[Row], columns: Sequence[str]) -> Problem:
+        """As the labels show, unless they only look like classes and are what the model already predicts."""
+        head = self._head
+        same_target = head and head.problem == "regression" and list(head.labels) == list(columns)
+        values = (row.value(columns[0]) for row in rows)
+        if same_target and all(is_numeral(value) or is_blank(value) for value in values):
+            return "regression"
+        problem = find_problem(rows, columns)
+        if head and head.problem == "multi_label" and problem == "single_label":
+            known = set(map(folded, head.labels))
+            if all(folded(name) in known for name in find_names(rows, columns, "multi_label")[0]):
+                return "multi_label"
+        return problem
+
+    def _labels(
+        self, rows: Sequence[Row], columns: Sequence[str], problem: Problem
+    ) -> tuple[list[str], bool, list[str]]:
+        """The model's labels, whether their order was given, and the spellings that were merged into them."""
+        if self._options["labels"]:
+            return self._options["labels"], self._options.get("numbered") is not False, []
+        names, merged = find_names(rows, columns, problem)
+        declared = declared_names(row.value(columns[0]) for row in rows) is not None
+        numbered = declared or len(columns) > 1 or all(map(is_numeral, names))
+        head = self._head
+        if head is None or head.tags or "regression" in (problem, head.problem) or len(columns) > 1:
+            return names, numbered, merged
+        if not head.numbered and head.places_of(names):
+            raise DataError(
+                f"{rows[0].path}: {rows[0].named(*columns)} holds numbers, but model.pretrained knows "
+                f"{listed(head.labels)} by name only, so which number is which is unknown. Set "
+                "objective.labels to its labels in the order of their numbers, "
+                "or to the numbers themselves for a new head."
+            )
+        if problem == "multi_label" and are_flags(rows, columns[0]):  # which have a place for every label
+            return names, numbered, merged
+        extended = head.extended(names, keep_order=declared)
+        has_ids_of_head = head.numbered and head.rows_for(extended) == list(range(len(head.labels)))
+        return extended, numbered or has_ids_of_head, merged
+
+    def _shares_one_logit(self, names: Sequence[str], problem: Problem, numbered: bool) -> bool:
+        """Whether the classes are a no and a yes, for a starting model that scores with one logit."""
+        if not (self._head and self._head.yes_or_no and problem == "single_label" and len(names) == 2):
+            return False
+        return numbered or tuple(map(folded, names)) in (*_NO_AND_YES, tuple(map(folded, self._head.labels)))
 
     def _stratum(self, record: Record) -> Hashable:
         if isinstance(target := self._target(record), tuple):  # most combinations are too rare to divide
@@ -70,10 +130,16 @@ class LabelledFiles(WithLabels[Labelled]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Labelled | None], Settings]:
         taken = [*usual_columns(rows, self._label, ["label", "labels"]), *self._grouping]
         texts = text_columns(rows, self._text, taken)
-        (targets, found), records = self._targets(rows, given, texts), list[Labelled | None]()
-        for row, target in zip(rows, targets, strict=True):
-            own = tuple(row.text(column, self._text.key) for column in texts)
-            records.append(Labelled(own, target) if target is not None and "".join(own).strip() else None)
+        inputs = [tuple(row.text(column, self._text.key) for column in texts) for row in rows]
+        # A row with no text, such as a total under a column, has no say in what the labels are.
+        kept = [index for index, own in enumerate(inputs) if "".join(own).strip()]
+        training = sum(index < given for index in kept)
+        if not training:
+            raise DataError(f"{rows[0].path} has no row with both a text and an answer.")
+        targets, found = self._targets([rows[index] for index in kept], training, texts)
+        records: list[Labelled | None] = [None] * len(rows)
+        for index, target in zip(kept, targets, strict=True):
+            records[index] = None if target is None else Labelled(inputs[index], target)
         return records, found | {"data.text_column": texts}
 
     def _texts(self, record: Labelled) -> Sequence[str]:

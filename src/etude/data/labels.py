@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal
@@ -12,17 +12,18 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from etude.data.class_names import ClassName, declared_names
 from etude.data.numerals import decimal_mark, is_ambiguous, number_in
 from etude.data.remarks import remark
 from etude.data.rows import Row, as_list, brief, is_blank, listed
-from etude.errors import DataError, suggest
+from etude.errors import ConfigError, DataError, suggest
 from etude.privacy import quoted
 
 Problem = Literal["single_label", "multi_label", "regression"]
 Target = int | tuple[int, ...] | float
 
 _FEW_CLASSES = 20
-_SEPARATORS = re.compile(r"[|;,]")
+_SEPARATORS = "|;,"  # from the one that is least likely to be part of a name
 _YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
 
@@ -32,6 +33,9 @@ class Labelling:
     problem: str
     names: Sequence[str]
     key: str = "data.label_column"
+    numbered: bool = True  # whether a number in a table may stand for the label in that place
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for labels, as a table has them
+    _by_id: dict[int, bool] = field(default_factory=dict, init=False)  # for each list of declared classes
 
     def targets(self, rows: Sequence[Row]) -> list[Target | None]:
         """None for a row that was left unlabelled."""
@@ -44,7 +48,13 @@ class Labelling:
         ):
             if len(flags[0]) != len(self.names):
                 raise rows[0].error(f"{len(flags[0])} values of 0 or 1, for {len(self.names)} labels")
-            return [tuple(index for index, flag in enumerate(own) if flag == "1") for own in flags]
+            places = list(range(len(self.names)))
+            if self.aliases or not self.numbered:
+                places = [self.index(str(place), rows[0]) for place in places]
+            return [
+                tuple(sorted(at for at, flag in zip(places, own, strict=True) if flag == "1"))
+                for own in flags
+            ]
         return [self._target(row) for row in rows]
 
     def _target(self, row: Row) -> Target | None:
@@ -52,24 +62,60 @@ class Labelling:
             return tuple(self.index(column, row) for column in self.columns if _is_ticked(row, column))
         value = row.value(self.columns[0], self.key)
         if self.problem == "multi_label":
-            return tuple(sorted({self.index(part, row) for part in _parts(value, row)}))
+            items = [self._as_known(item) for item in as_list(value) or ()]
+            parts = _parts(items or self._as_known(value), row, _SEPARATORS, self._indices)
+            return tuple(sorted({self.index(part, row) for part in parts}))
+        value = self._as_known(value)
         return None if is_blank(value) else self.index(label_text(value, row), row)
+
+    def _as_known(self, value: Any) -> Any:
+        """A declared class by its name, or by its id if the model has other names for the same ids."""
+        if not isinstance(value, ClassName):
+            return value
+        if value.id < 0:
+            return "-1" if "-1" in self.names else None
+        if id(value.names) not in self._by_id:
+            known = [folded(name) in self._indices for name in value.names]
+            are_ids = set(self.names) <= set(map(str, range(-1, len(known))))
+            renamed = self.numbered and len(known) == len(self.names) and not any(known)
+            self._by_id[id(value.names)] = not all(known) and (are_ids or renamed)
+        return str(value.id) if self._by_id[id(value.names)] else value
 
     def index(self, label: str, row: Row) -> int:
         index = self._indices.get(label, self._indices.get(folded(label)))
-        if index is None:
-            hint = suggest(label[:200], self.names)[:-1]
-            raise row.error(f"the label {quoted(repr(label[:200]))} is not one of the model's. {hint}")
-        return index
+        if index is not None:
+            return index
+        if label.isdecimal() and not self.numbered and not _has_numbers(self.names):
+            remedy = (
+                "Say which is which with --label-words 0=LABEL,1=LABEL and so on"
+                if self.key.startswith("--")
+                else "Give it by name, or set objective.labels (for cloze, label_words) in the numbers' order"
+            )
+            raise row.error(
+                f"the label is a number, but the model knows {listed(self.names)} by name only, "
+                f"so which one it stands for is unknown. {remedy}"
+            )
+        hint = suggest(label[:200], self.names)[:-1]
+        raise row.error(f"the label {quoted(repr(label[:200]))} is not one of the model's. {hint}")
 
     @cached_property
     def _indices(self) -> dict[str, int]:
         """A table may give a model's labels by number, unless numbers are what they are called."""
-        numbered = not any(name.lstrip("-").isdigit() for name in self.names)
-        indices = {str(index): index for index in range(len(self.names) * numbered)}
+        indices: dict[str, int] = {}
+        if self.numbered and not _has_numbers(self.names):
+            indices = {str(index): index for index in range(len(self.names))}
         for spell in (folded, str):
             indices |= {spell(name): index for index, name in enumerate(self.names)}
-        return indices
+        if unknown := [name for name in self.aliases.values() if folded(name) not in indices]:
+            raise ConfigError(
+                f"--label-words: {unknown[0]!r} is not one of the model's labels. "
+                + suggest(unknown[0], self.names)
+            )
+        return indices | {folded(alias): indices[folded(name)] for alias, name in self.aliases.items()}
+
+
+def _has_numbers(names: Iterable[str]) -> bool:
+    return any(name.lstrip("-").isdigit() for name in names)
 
 
 def target_array(targets: Sequence[Any], problem: str, labels: int) -> NDArray[Any]:
@@ -88,7 +134,11 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     ]
     if len(columns) > 1 or any(as_list(value) is not None for _, value in values):
         return "multi_label"
+    if any(isinstance(value, ClassName) for _, value in values):
+        return "single_label"
     distinct = {label_text(value, row): row for row, value in reversed(values)}
+    if any("|" in text for text in distinct):
+        return "multi_label"
     mark = decimal_mark(value for _, value in values)
     # With no mark, 1,234 counts as a number here, so that it is refused by its row and is not a class.
     numbers = [number_in(text, mark or ("," if "," in text else None)) for text in distinct]
@@ -106,8 +156,24 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
         return "single_label"
     if len(whole) > _FEW_CLASSES and not all(map(_could_list_classes, distinct)):
         raise _ambiguous(rows[0], columns[0], "both numbers and words", "regression or single_label")
-    parts = {part for text, row in distinct.items() for part in _parts(text, row)}
-    return "multi_label" if len(parts) < len(distinct) else "single_label"
+    return "multi_label" if _are_joined(distinct, columns[0]) else "single_label"
+
+
+def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
+    """Whether labels with commas or semicolons are lists, unlike `Portland, OR`. Lists share their items."""
+    lists = {folded(text): set(map(folded, _parts(text, row))) for text, row in distinct.items()}
+    uses = Counter(part for parts in lists.values() for part in parts)
+    if len(uses) < len(lists):
+        return True
+    sharing = [
+        text for text, parts in lists.items() if len(parts) > 1 and max(map(uses.__getitem__, parts)) > 1
+    ]
+    if any(";" in text or re.search(r"\D,\S", text) for text in sharing):
+        return True
+    if any(part in lists for text in sharing for part in lists[text]):  # `Yes` and `Yes, but`
+        row = next(iter(distinct.values()))
+        raise _ambiguous(row, column, "names with commas, or else lists", "single_label or multi_label")
+    return False
 
 
 def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) -> tuple[list[str], list[str]]:
@@ -116,10 +182,15 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
         return list(columns), []
     if problem == "multi_label" and (flags := _flags(rows, columns[0])):
         return [str(index) for index in range(len(flags[0]))], []
-    spellings: Counter[str] = Counter()
-    for row in rows:
-        if not is_blank(value := row.value(columns[0], "data.label_column")):
-            spellings.update(_parts(value, row) if problem == "multi_label" else [label_text(value, row)])
+    cells = [(row, row.value(columns[0], "data.label_column")) for row in rows]
+    if declared := declared_names(value for _, value in cells):
+        # A table beside the data set may have further labels, which follow those that it declares.
+        known = [label_text(name, rows[0]) for name in declared]
+        spelled = set(map(folded, known))
+        plain = [(row, value) for row, value in cells if not declared_names([value])]
+        more = {folded(n): n for n in _spellings(plain, problem) if folded(n) not in spelled}
+        return [*known, *in_order(more.values())], []
+    spellings = _spellings(cells, problem)
     names: dict[str, str] = {}
     for spelling, _ in spellings.most_common():
         names.setdefault(folded(spelling), spelling)
@@ -138,14 +209,28 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
     ]
 
 
+def _spellings(cells: Sequence[tuple[Row, Any]], problem: Problem) -> Counter[str]:
+    """How often each label occurs, as it is spelled."""
+    cells = [(row, value) for row, value in cells if not is_blank(value)]
+    if problem != "multi_label":
+        return Counter(label_text(value, row) for row, value in cells)
+    # Where a bar joins labels, `Food, drink` is one label, unless `Food` or `drink` also stands by itself.
+    whole: set[str] = set()
+    if any(isinstance(value, str) and "|" in value for _, value in cells):
+        pieces = {piece: row for row, value in cells for piece in _parts(value, row, "|")}
+        alone = set(map(folded, pieces))
+        whole = {p for p, row in pieces.items() if alone.isdisjoint(map(folded, _parts(p, row)))}
+    return Counter(part for row, value in cells for part in _parts(value, row, _SEPARATORS, whole))
+
+
 def merged_note(spellings: Iterable[str]) -> str:
     return f"Merged labels that differ from another only in case: {listed(spellings)}"
 
 
 def other_spellings(rows: Sequence[Row], column: str, names: Sequence[str]) -> list[str]:
-    known = set(map(folded, names))
+    spelled, known = set(names), set(map(folded, names))
     labels = (label_text(value, row) for row in rows if not is_blank(value := row.value(column)))
-    return [label for label in dict.fromkeys(labels) if label not in names and folded(label) in known]
+    return [label for label in dict.fromkeys(labels) if label not in spelled and folded(label) in known]
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -161,17 +246,27 @@ def label_text(value: Any, row: Row) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", row.as_text(text, "the label"))
 
 
-def _parts(value: Any, row: Row) -> list[str]:
+def _parts(value: Any, row: Row, separators: str = _SEPARATORS, whole: Container[str] = ()) -> list[str]:
+    """A cell's labels: a list's items, or a text split at each separator in turn. `whole` ones stay."""
     items = as_list(value)
-    if items is None:
-        items = _SEPARATORS.split(value) if isinstance(value, str) else [value]
-    return [label_text(item, row) for item in items if not is_blank(item)]
+    if items is None and isinstance(value, str) and separators:
+        text = label_text(value, row)
+        if text not in whole and folded(text) not in whole:
+            pieces = text.split(separators[0])
+            return [part for piece in pieces for part in _parts(piece, row, separators[1:], whole)]
+    return [label_text(item, row) for item in ([value] if items is None else items) if not is_blank(item)]
+
+
+def are_flags(rows: Sequence[Row], column: str) -> bool:
+    return _flags(rows, column) is not None
 
 
 def _flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
     """If every row has a list with a 0 or a 1 for each label."""
     flags = []
     for row in rows:
+        if declared_names([row.value(column)]):
+            return None
         flags.append([label_text(item, row) for item in (as_list(row.value(column)) or ())])
         if not 1 < len(flags[-1]) == len(flags[0]) or not set(flags[-1]) <= {"0", "1"}:
             return None
@@ -213,6 +308,8 @@ def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | Non
         cells = [(row, row.value(column, key)) for row in group]
         mark = decimal_mark(value for _, value in cells) or overall
         for row, value in cells:
+            if isinstance(value, ClassName) and value and number_in(value) is None:
+                value = value.id
             number = None if is_blank(value) else number_in(value, mark)
             if mark is None and is_ambiguous(value):
                 if number is None:

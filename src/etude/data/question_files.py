@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from etude.config.keys import Settings
 from etude.data.columns import Asked
-from etude.data.questions import Question, QuestionColumns, answer_column, answered
+from etude.data.questions import Question, QuestionColumns, answer_column, answered, answers_from_in
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row, listed
 from etude.data.tokenizer import Tokenizer
@@ -17,7 +17,9 @@ class QuestionFiles(RowFiles[Question]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
         choices = Asked(self._options["choice_column"], "objective.choice_column")
         columns, label = QuestionColumns.find(rows, self._text, choices), answer_column(rows, self._label)
-        questions, reading = answered(rows, columns, label)
+        questions, reading = answered(
+            rows, columns, label, answers_from_in(self._options), "objective.answers_from"
+        )
         self._observer.note(
             f"Reading {listed(columns.context)} to choose from {listed(columns.choices)}; "
             f"{label!r} is {reading}"

@@ -1,13 +1,16 @@
 """Rows of multiple choice."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from etude.data.class_names import ClassName
 from etude.data.columns import Asked, unclear, usual_columns
 from etude.data.labels import folded, in_order, label_text
 from etude.data.rows import Row, as_list, is_blank, plain_name
+from etude.errors import DataError
 from etude.privacy import quoted
 
 _CONTEXTS = (
@@ -17,18 +20,21 @@ _CONTEXTS = (
 _LISTS = ("choices", "options", "endings", "candidates", "answers")
 _ANSWERS = ("label", "answer", "answer_key", "correct", "gold", "target")
 _ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol|candidate)(\d+|[a-z])|[a-j]")
+FIRST_THAT_FITS = -1  # for `answers_from`: from 0, unless some answer is too high for that
 
 
 class Question(NamedTuple):
     context: str
     choices: tuple[str, ...]
-    answer: int | None = None
+    answer: int | None = None  # counted from 0
+    answers_from: int = 0  # the number that its file gives to the first choice
 
 
 @dataclass(frozen=True)
 class QuestionColumns:
     context: list[str]  # joined by spaces
     choices: list[str]  # one with a list, or one for each
+    answers_from: int = 0
 
     @classmethod
     def find(cls, rows: Sequence[Row], context: Asked, choices: Asked) -> "QuestionColumns":
@@ -50,7 +56,20 @@ class QuestionColumns:
         choices = tuple(str(v) if isinstance(v, int | float) else row.as_text(v, "a choice") for v in values)
         if len(choices) < 2 or not all(choice.strip() for choice in choices):
             raise row.error("a question needs two choices or more, and none of them empty")
-        return Question(" ".join(filter(None, map(row.text, self.context))), choices)
+        return Question(" ".join(filter(None, map(row.text, self.context))), choices, None, self.answers_from)
+
+    def counting_like(self, rows: Sequence[Row], answers: Sequence[str], otherwise: int) -> "QuestionColumns":
+        """Numbering the choices as the rows' own answers do, or from `otherwise` if they do not show how.
+
+        `answers` is the column in which a model's training data had them.
+        """
+        found = usual_columns(rows, Asked(None, ""), [*answers, *_ANSWERS], self.choices)
+        labelled = [row for row in rows if found and row.has(found[0])]
+        with suppress(DataError):
+            questions, reading = answered(labelled, self, found[0]) if labelled else ([], "")
+            if reading in _COUNTED and any(question.answer is not None for question in questions):
+                return replace(self, answers_from=questions[0].answers_from)
+        return replace(self, answers_from=otherwise)
 
 
 def choice_columns(rows: Sequence[Row], asked: Asked) -> list[str]:
@@ -69,12 +88,12 @@ def _counted_from(first: int) -> Callable[[str, Sequence[str]], int | None]:
     return lambda label, choices: int(label) - first if label.isdecimal() and len(label) < 10 else None
 
 
+_COUNTED = {"a number from 0": 0, "a number from 1": 1}
 _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
     "the text of a choice": lambda label, choices: next(
         (index for index, choice in enumerate(choices) if " ".join(choice.split()) == label), None
     ),
-    "a number from 0": _counted_from(0),
-    "a number from 1": _counted_from(1),
+    **{name: _counted_from(first) for name, first in _COUNTED.items()},
     "a letter": lambda label, choices: ord(folded(label)) - ord("a") if len(folded(label)) == 1 else None,
     "the text of a choice, in any case": lambda label, choices: next(
         (index for index, choice in enumerate(choices) if folded(choice) == folded(label)), None
@@ -82,29 +101,64 @@ _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
 }
 
 
-def answered(rows: Sequence[Row], columns: QuestionColumns, column: str) -> tuple[list[Question], str]:
-    """With the first way to read the answers that fits every row. A row without one keeps None."""
-    questions = [columns.question(row) for row in rows]
-    labels = ["" if is_blank(value := row.value(column)) else label_text(value, row) for row in rows]
-    misfits: dict[str, list[int]] = {}
+def answered(
+    rows: Sequence[Row],
+    columns: QuestionColumns,
+    column: str,
+    answers_from: int | None = None,
+    key: str | None = None,
+) -> tuple[list[Question], str]:
+    """The questions with their answers, and the way of giving answers that fits every row.
+
+    A row without an answer keeps None. Numbers that could count from 0 or from 1 are refused, unless
+    `answers_from` says which. `key` is the setting with which the user can say so.
+    """
+    questions, values = [columns.question(row) for row in rows], [row.value(column) for row in rows]
+    labels = [
+        "" if is_blank(value) else label_text(value, row) for row, value in zip(rows, values, strict=True)
+    ]
     places = {plain_name(name): index for index, name in enumerate(columns.choices)}
-    by_column = {"the name of its column": lambda label, choices: places.get(plain_name(label))}
-    for name, read in (_READINGS | by_column).items():
-        answers = [
+    ids = {
+        label: value.id for label, value in zip(labels, values, strict=True) if isinstance(value, ClassName)
+    }
+    readings = _READINGS | {
+        "the name of its column": lambda label, choices: places.get(plain_name(label)),
+        "the id of its class": lambda label, choices: ids.get(label),
+    }
+    answers, misfits = dict[str, list[int | None]](), dict[str, list[int]]()
+    for name, read in readings.items():
+        if answers_from in (0, 1) and _COUNTED.get(name, answers_from) != answers_from:
+            continue
+        answers[name] = [
             read(label, q.choices) if label else None for label, q in zip(labels, questions, strict=True)
         ]
         misfits[name] = [
             index
             for index, (label, question) in enumerate(zip(labels, questions, strict=True))
-            if label and answers[index] not in range(len(question.choices))
+            if label and answers[name][index] not in range(len(question.choices))
         ]
-        if not misfits[name]:
-            return [q._replace(answer=answer) for q, answer in zip(questions, answers, strict=True)], name
+    if fitting := [name for name in misfits if not misfits[name]]:
+        if fitting[:2] == list(_COUNTED) and any(labels) and answers_from != FIRST_THAT_FITS:
+            remedy = f"Set {key} to 0 or 1" if key else "Give them as letters, or as the choices' texts"
+            raise DataError(
+                f"{rows[0].path}: the answers in {rows[0].named(column)} could count from 0 or from 1, since "
+                f"none is 0 and none is as high as its number of choices. {remedy}."
+            )
+        first = _COUNTED.get(fitting[0], 0)
+        pairs = zip(questions, answers[fitting[0]], strict=True)
+        return [q._replace(answer=answer, answers_from=first) for q, answer in pairs], fitting[0]
     name, (index, *_) = min(misfits.items(), key=lambda entry: len(entry[1]))
     raise rows[index].error(
         f"{quoted(repr(labels[index][:200]))} names none of its {len(questions[index].choices)} choices. "
         f"Give the answer of every row in one way, such as {name}"
     )
+
+
+def answers_from_in(options: Mapping[str, Any]) -> int | None:
+    """objective.answers_from, for `answered`."""
+    if "answers_from" not in options:  # a run that began without the option took the first way that fitted
+        return FIRST_THAT_FITS
+    return None if options["answers_from"] == "auto" else int(options["answers_from"])
 
 
 def _numbered(names: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from etude.data.class_names import ClassName
 from etude.data.columns import Asked, text_columns, unclear, usual_columns
 from etude.data.compression import content_suffix
 from etude.data.conll import read_conll
@@ -22,6 +23,7 @@ _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "pos")
 _SPANS = ("spans", "entities", "labels", "label", "annotations")
 _SPAN_FIELDS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("label", "type", "entity_group"))
+_ANY = Asked(None, "")
 
 
 class Tagged(NamedTuple):
@@ -31,16 +33,25 @@ class Tagged(NamedTuple):
     tags: list[str] | None = None  # as the row gave them
 
 
-def read_tagged(path: Path, label: Asked) -> Iterator[Row]:
-    """A table, or else CoNLL, for which `label` may be the number of the tags' column."""
+def read_tagged(path: Path, label: Asked, text: Asked = _ANY, encoding: str | None = None) -> Iterator[Row]:
+    """A table, or else CoNLL, for which `text` and `label` may be the numbers of columns."""
     if is_table(path):
         if content_suffix(path) != ".tsv":
-            return read_table(path)
-        with open_text(path) as file:
+            return read_table(path, encoding)
+        with open_text(path, encoding) as file:
             if any("[" in line and "]" in line for _, line in islice(numbered_lines(file, path), 2)):
-                return read_table(path)
-    numbers = [int(name) for name in label.names if name.isdecimal()]
-    return read_conll(path, numbers[0] if numbers else None)
+                return read_table(path, encoding)
+    return read_conll(path, _column_number(label), _column_number(text), encoding)
+
+
+def _column_number(asked: Asked) -> int | None:
+    """Of a CoNLL file, if the column was asked for by its number."""
+    return next((int(name) for name in asked.names if name.isdecimal()), None)
+
+
+def _by_name(asked: Asked, row: Row) -> Asked:
+    """A number has done its work when the CoNLL file was read."""
+    return Asked(None, asked.key) if all(n.isdecimal() and not row.has(n) for n in asked.names) else asked
 
 
 @dataclass(frozen=True)
@@ -57,14 +68,14 @@ class TagColumns:
         cls, rows: Sequence[Row], text: Asked, label: Asked | None = None, names: Sequence[str] | None = None
     ) -> "TagColumns":
         """Without `label`, for rows whose tags are yet to be predicted."""
+        text = _by_name(text, rows[0])
         column, *others = usual_columns(rows, text, _WORDS) or text_columns(rows, text)
         if others:
             raise unclear(rows[0], "the text", f"{text.key} to one")
         of_words = as_list(rows[0].value(column)) is not None
         if label is None:
             return cls(column, of_words)
-        if all(name.isdecimal() and not rows[0].has(name) for name in label.names):
-            label = Asked(None, label.key)
+        label = _by_name(label, rows[0])
         if len(found := usual_columns(rows, label, _TAGS if of_words else _SPANS, [column])) != 1:
             raise unclear(rows[0], "the tags" if of_words else "the spans", f"{label.key} to one")
         tags = {str(tag).strip() for row in rows if of_words for tag in row.items(found[0])}
@@ -95,6 +106,8 @@ class TagColumns:
     def _tag(self, value: Any, row: Row) -> str:
         if is_blank(value):
             raise row.error("a word has no tag")
+        if isinstance(value, ClassName) and self.names:
+            value = value.id
         if not (tag := label_text(value, row)).isdecimal():
             return (
                 f"{tag}-ENTITY"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from etude.config.keys import Settings
+from etude.data.class_names import declared_names
 from etude.data.labels import merged_note
 from etude.data.row_files import RowFiles
 from etude.data.rows import Row, listed
@@ -19,7 +20,7 @@ class TaggedFiles(RowFiles[Tagged]):
         return tokenizer.for_labelling()
 
     def _read(self, path: Path) -> Iterator[Row]:
-        return read_tagged(path, self._label)
+        return read_tagged(path, self._label, self._text, self._config.encoding)
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Tagged | None], Settings]:
         columns = TagColumns.find(rows, self._text, self._label, self._options["tag_names"])
@@ -28,7 +29,7 @@ class TaggedFiles(RowFiles[Tagged]):
         if not types:
             raise DataError(f"{rows[0].path}: nothing in {columns.label!r} is tagged.")
         used = _labels_used(rows, records, types)
-        labels = self._options["labels"] or used
+        labels = self._options["labels"] or self._in_known_order(used, rows, columns)
         known = set(map(type_of, labels))
         for row, record in zip(rows, records, strict=True):
             if unknown := [span.label for span in record.spans if span.label not in known]:
@@ -44,6 +45,13 @@ class TaggedFiles(RowFiles[Tagged]):
             "objective.labels": labels,
         }
         return [record if record.text.strip() else None for record in records], found
+
+    def _in_known_order(self, used: list[str], rows: Sequence[Row], columns: TagColumns) -> list[str]:
+        """The tags as the data set declares them, if it does, together with the starting model's."""
+        declared = declared_names(row.value(columns.label or "") for row in rows) or []
+        keep_order = set(used) <= set(declared)
+        labels = declared if keep_order else used
+        return self._head.extended(labels, keep_order) if self._head and self._head.tags else labels
 
     def _texts(self, record: Tagged) -> Sequence[str]:
         return [record.text]

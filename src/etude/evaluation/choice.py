@@ -11,7 +11,7 @@ from etude.data.questions import Question, answer_column, answered
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.findings import Findings, with_error
-from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
+from etude.evaluation.likelihood import Request, count_cut_rows, log_likelihoods, requests_for
 from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
 from etude.inference.cloze import cloze_answer, cloze_scores
@@ -22,6 +22,7 @@ from etude.model.labellers import Labeller
 from etude.model.task import CHOICE
 from etude.observer import Observer
 
+_KEY = "--answers-from"
 _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 
@@ -32,15 +33,17 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
     trained = network if isinstance(network, Labeller) and network.kind == CHOICE else None
     columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
     label = options.label.or_else(trained.task.label_columns if trained else (), sheet.rows[0])
-    every, reading = answered([*sheet.rows, *sheet.shots], columns, answer_column(sheet.rows, label))
+    column = answer_column(sheet.rows, label)
+    every, reading = answered([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
     observer.note(f"Reading the answer as {reading}")
     scored = sheet.labelled([question.answer for question in every])
     questions, shots = [every[index] for index in scored], every[len(sheet.rows) :]
     for row, shot in zip(sheet.shots, shots, strict=True):
         if shot.answer is None:
             raise row.error("it was drawn as an example, but has no answer")
+    cut: dict[str, float] = {}
     if trained is None:
-        answers = _by_likelihood(model, questions, shots, options.scoring, observer)
+        answers, cut = _by_likelihood(model, questions, shots, options.scoring, observer)
     elif options.shots or options.scoring != Options.scoring:
         raise ConfigError(
             f"--shots and --scoring are for a language model, but {model.source} has its own head."
@@ -48,7 +51,8 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
     else:
         scores = choice_scores(trained, model.tokenizer, questions, observer)
         answers = list(map(choice_answer, scores, questions))
-    return _findings(questions, answers, sheet, scored)
+    findings = _findings(questions, answers, sheet, scored)
+    return findings._replace(figures={**findings.figures, **cut})
 
 
 def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
@@ -56,7 +60,7 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Obse
         raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
     task = cloze_task(model.network, sheet.rows, options.text, options.choices)
     label = answer_column(sheet.rows, options.label.or_else([task.label_column], sheet.rows[0]))
-    every = task.answered(sheet.rows, label)
+    every = task.answered(sheet.rows, label, options.answers_from, _KEY)
     scored = sheet.labelled([question.answer for question in every])
     questions = [every[index] for index in scored]
     scores = cloze_scores(model.network, model.tokenizer, task, questions, observer)
@@ -74,14 +78,15 @@ def _findings(
     for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
         if field in answers[0]:
             figures |= with_error(
-                name, [a[field] == q.answer for a, q in zip(answers, questions, strict=True)]
+                name, [a[field] - q.answers_from == q.answer for a, q in zip(answers, questions, strict=True)]
             )
     return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
 
 
 def _by_likelihood(
     model: Model, questions: Sequence[Question], shots: Sequence[Question], scoring: str, observer: Observer
-) -> list[dict[str, Any]]:
+) -> tuple[list[dict[str, Any]], dict[str, float]]:
+    """The answers, and the count of the rows that were too long for the model."""
     write = _passage if scoring == "passage" else "{} {}".format
     examples = "".join(write(shot.context, shot.choices[shot.answer or 0]) + "\n\n" for shot in shots)
     if scoring == "passage":
@@ -91,19 +96,20 @@ def _by_likelihood(
             requests_for(model.tokenizer, examples + q.context, [f" {choice}" for choice in q.choices])
             for q in questions
         ]
-    answers = []
-    for question, scores in zip(questions, log_likelihoods(model, groups, observer), strict=True):
+    answers, every = [], log_likelihoods(model, groups, observer)
+    for question, scores in zip(questions, every, strict=True):
+        first = question.answers_from
         sums = np.array([score.log_likelihood for score in scores])
         if scoring == "passage":
             losses = -sums / [len(score.hits) for score in scores]
-            answers.append({"prediction": int(losses.argmin()), "losses": losses.tolist()})
+            answers.append({"prediction": first + int(losses.argmin()), "losses": losses.tolist()})
         else:
-            by_length = int((sums / [len(choice) for choice in question.choices]).argmax())
-            best = by_length if scoring == "normalised" else int(sums.argmax())
+            by_length = first + int((sums / [len(choice) for choice in question.choices]).argmax())
+            best = by_length if scoring == "normalised" else first + int(sums.argmax())
             answers.append(
                 {"prediction": best, "prediction_norm": by_length, "log_likelihoods": sums.tolist()}
             )
-    return answers
+    return answers, count_cut_rows(model, every, observer)
 
 
 def _passage(context: str, choice: str) -> str:

@@ -7,25 +7,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.evaluation.thresholds import average_precisions, label_histograms
+from etude.figures import Direction
 
-def class_tallies(scores: Tensor, targets: Tensor, problem: str, confusion: bool) -> dict[str, Tensor]:
-    """scores: [rows, labels]; targets: [rows] of classes or numbers, or [rows, labels] of 0 and 1."""
+_WIDEST_DENSE_MATRIX = (
+    24  # above this many classes, a stored confusion matrix lists its cells that are not zero
+)
+CLASS_DIRECTIONS: dict[str, Direction] = {
+    **dict.fromkeys(("accuracy", "macro_f1", "micro_f1", "average_precision", "pearson", "r2"), "higher"),
+    **dict.fromkeys(("rmse", "mae"), "lower"),
+}
+
+
+def class_tallies(
+    scores: Tensor, targets: Tensor, problem: str, held_out: bool, thresholds: Tensor | float = 0.0
+) -> dict[str, Tensor]:
+    """scores: [rows, labels]; targets: [rows] of classes or numbers, or [rows, labels] of 0 and 1.
+
+    `held_out` adds those that cost too much for every training step. `thresholds` are logits.
+    """
     scores, labels = scores.detach(), scores.size(1)
     if problem == "regression":
         x, y = scores[:, 0], targets
         parts = [torch.ones_like(x), x, y, x * x, y * y, x * y, (x - y).square(), (x - y).abs()]
         return {"moments": torch.stack(parts).sum(dim=1)}
-    chosen, true = marked(scores, targets, problem)
+    chosen, true = marked(scores, targets, problem, thresholds)
     right = (chosen == true).all(dim=1)
     tallies = {
         "counts": torch.stack([chosen & true, chosen, true], dim=2).sum(dim=0),
         "right": right_and_asked(right),
     }
-    if confusion and problem == "single_label":
-        cells = targets * labels + scores.argmax(dim=1)
-        tallies["confusion"] = (
-            cells.new_zeros(labels**2).index_add_(0, cells, torch.ones_like(cells)).view(labels, -1)
-        )
+    if held_out and problem == "multi_label":
+        tallies["histograms"] = label_histograms(scores, true)
+    elif held_out:  # sparse, so that its size is that of the rows and not the square of the classes
+        cells = torch.stack([targets, scores.argmax(dim=1)]).cpu()
+        ones = torch.ones(len(targets))
+        tallies["confusion"] = torch.sparse_coo_tensor(cells, ones, (labels, labels), check_invariants=False)
+    return tallies
+
+
+def baseline_tallies(priors: Tensor, targets: Tensor, problem: str) -> dict[str, Tensor]:
+    """The tallies of the best guesses that ignore the row, from `priors`, which are [labels] of logits.
+
+    Accuracy is best with the commonest answer. F1 is better with every label of several, and for classes
+    with guesses at their frequencies, which are counted at their expected value.
+    """
+    tallies = class_tallies(priors.expand(len(targets), -1), targets, problem, held_out=True)
+    if problem != "regression":
+        chances = priors.softmax(dim=0) if problem == "single_label" else torch.ones_like(priors)
+        true = tallies["counts"][:, 2]
+        tallies["counts"] = torch.stack([chances * true, chances * len(targets), true], dim=1)
     return tallies
 
 
@@ -34,10 +65,17 @@ def right_and_asked(right: Tensor) -> Tensor:
     return torch.stack([right, torch.ones_like(right)]).sum(dim=1)
 
 
-def marked(scores: Tensor, targets: Tensor, problem: str) -> tuple[Tensor, Tensor]:
+def guessed(choices: Tensor) -> Tensor:
+    """What `right_and_asked` comes to on average for guesses, from each question's number of choices."""
+    return torch.stack([1 / choices, torch.ones_like(choices)]).sum(dim=1)
+
+
+def marked(
+    scores: Tensor, targets: Tensor, problem: str, thresholds: Tensor | float = 0.0
+) -> tuple[Tensor, Tensor]:
     """[rows, labels] each: those that were chosen, and the true ones."""
     if problem == "multi_label":
-        return scores > 0, targets > 0
+        return scores > thresholds, targets > 0
     labels = torch.arange(scores.size(1), device=scores.device)
     return scores.argmax(dim=1, keepdim=True) == labels, targets[:, None] == labels
 
@@ -55,11 +93,17 @@ def class_figures(tallies: Mapping[str, Tensor], problem: str, scale: float = 1.
             "r2": 1 - squared / (yy - y * y) if yy > y * y else 0.0,
         }
     figures = {"accuracy": share(*tallies["right"].tolist()), "macro_f1": macro_f1(tallies["counts"])}
-    return figures | ({"micro_f1": micro_f1(tallies["counts"])} if problem == "multi_label" else {})
+    if problem == "multi_label":
+        figures["micro_f1"] = micro_f1(tallies["counts"])
+    if "histograms" in tallies:
+        figures["average_precision"] = float(average_precisions(tallies["histograms"]).nanmean().nan_to_num())
+    return figures
 
 
-def class_details(tallies: Mapping[str, Tensor], labels: Sequence[str]) -> dict[str, Any]:
-    """The confusion matrix has a row for each true class."""
+def class_details(
+    tallies: Mapping[str, Tensor], labels: Sequence[str], thresholds: Sequence[float] = ()
+) -> dict[str, Any]:
+    """Each label's metrics, and the confusion matrix. `thresholds` are probabilities."""
     details: dict[str, Any] = {}
     if "counts" in tallies:
         details["classes"] = {
@@ -71,18 +115,29 @@ def class_details(tallies: Mapping[str, Tensor], labels: Sequence[str]) -> dict[
             }
             for label, (right, chosen, true) in zip(labels, tallies["counts"].tolist(), strict=True)
         }
+    if "histograms" in tallies:
+        precisions = average_precisions(tallies["histograms"]).nan_to_num().tolist()
+        for index, label in enumerate(labels):
+            threshold = thresholds[index] if thresholds else 0.5
+            details["classes"][label] |= {"average_precision": precisions[index], "threshold": threshold}
     if "confusion" in tallies:
-        details["confusion"] = {
-            "labels": list(labels),
-            "counts": tallies["confusion"].round().long().tolist(),
-        }
+        details["confusion"] = {"labels": list(labels), **_stored_matrix(tallies["confusion"].coalesce())}
     return details
+
+
+def _stored_matrix(confusion: Tensor) -> dict[str, list[list[int]]]:
+    """`counts`, with a row for each true class; or for many classes `cells` of true, predicted and count."""
+    if len(confusion) <= _WIDEST_DENSE_MATRIX:
+        return {"counts": confusion.to_dense().round().long().tolist()}
+    cells = torch.cat([confusion.indices(), confusion.values().round().long()[None]]).T
+    return {"cells": cells[cells[:, 2] > 0].tolist()}
 
 
 def macro_f1(counts: Any) -> float:
     """counts: [labels, 3] of right, chosen and true. A label that is neither true nor chosen has no say."""
-    each = [2 * right / (chosen + true) for right, chosen, true in counts.tolist() if chosen + true]
-    return share(sum(each), len(each))
+    right, chosen, true = torch.as_tensor(counts).double().T
+    seen = chosen + true > 0
+    return share(float((2 * right[seen] / (chosen + true)[seen]).sum()), int(seen.sum()))
 
 
 def micro_f1(counts: Any) -> float:

@@ -1,6 +1,6 @@
 """Scoring a classifier or a regressor, or a language model by label words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from etude.data.clips import sounding_columns
 from etude.data.columns import label_columns, text_columns, usual_columns
 from etude.data.labels import Labelling, Target, find_names, target_array
 from etude.data.patterns import Pattern
+from etude.data.summary_rows import refuse_summary_rows
 from etude.errors import ConfigError, ModelError
 from etude.evaluation.classes import class_details, class_figures, class_tallies, macro_f1, marked
-from etude.evaluation.findings import Findings, resampled_error, with_error
+from etude.evaluation.findings import Findings, with_error
 from etude.evaluation.label_words import word_scores
 from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
 from etude.inference.cloze import cloze_scores
-from etude.inference.label import class_answer, encoded_for, scores_of
+from etude.inference.label import Answer, class_answer, encoded_for, scores_of, threshold_logits
 from etude.inference.listen import audio_scores, check_text, clips_in, usable
 from etude.inference.model import Model
 from etude.inference.predict import class_columns, cloze_task
@@ -25,6 +26,9 @@ from etude.model.labellers import Labeller
 from etude.model.listeners import AudioClassifier
 from etude.model.task import CLASSIFICATION, Task
 from etude.observer import Observer
+
+_MOST_SCORES = 2**22  # of rows times labels, in memory at once
+_DRAWS = 1000
 
 
 def classify(model: Model, data: str, options: Options, observer: Observer) -> Findings:
@@ -37,51 +41,63 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
         return _by_own_pattern(model, sheet, options, observer)
     if not (isinstance(network, Labeller) and network.kind == CLASSIFICATION):
         return _by_label_words(model, sheet, options, observer)
-    if options.pattern or options.label_words or options.shots:
-        raise ConfigError(
-            f"Patterns, label words and shots are for a language model, but {model.source} has a head."
-        )
+    if options.pattern or options.shots:
+        raise ConfigError(f"Patterns and shots are for a language model, but {model.source} has a head.")
     task, rows = network.task, sheet.rows
     texts = class_columns(task, rows, options.text)
     columns = label_columns(rows, options.label.or_else(task.label_columns, rows[0]), texts)
-    labelling = Labelling(columns, task.problem, task.labels, options.label.key)
-    targets = labelling.targets(rows)
+    if len(columns) == 1:
+        refuse_summary_rows(rows, texts, columns[0], "Delete it")
+    targets = _labelling(task, columns, options).targets(rows)
     scored = sheet.labelled(targets)
     pairs = [[rows[index].text(column, options.text.key) for column in texts] for index in scored]
     encoded = encoded_for(model.tokenizer, pairs, network.seq_len, observer)
-    findings = _findings(torch.cat(scores_of(network, encoded, observer)), targets, task, sheet, scored)
+    size = max(1, _MOST_SCORES // len(task.labels))
+    parts = (encoded[start : start + size] for start in range(0, len(encoded), size))
+    scores = (torch.cat(scores_of(network, part, observer)) for part in parts)
+    findings = _findings(scores, targets, task, sheet, scored)
     return findings._replace(
         figures={**findings.figures, "truncated_rows": sum(r.truncated for r in encoded)}
     )
 
 
+def _labelling(task: Task, columns: Sequence[str], options: Options) -> Labelling:
+    """For a model with a head, --label-words gives the model's name for each of the file's labels."""
+    return Labelling(columns, task.problem, task.labels, options.label.key, task.numbered, _aliases(options))
+
+
+def _aliases(options: Options) -> dict[str, str]:
+    return {str(label): name.strip() for label, name in (options.label_words or {}).items()}
+
+
 def _of_recordings(model: Model, data: str, options: Options, observer: Observer) -> Findings:
     if not isinstance(network := model.network, AudioClassifier):
         raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
-    if options.pattern or options.label_words or options.shots:
-        raise ConfigError(f"Patterns, label words and shots are for text, but {model.source} reads audio.")
+    if options.pattern or options.shots:
+        raise ConfigError(f"Patterns and shots are for text, but {model.source} reads audio.")
     task, sheet = network.task, Sheet.read(data, options, observer, audio=True)
     rows = sheet.rows
     columns = label_columns(rows, options.label.or_else(task.label_columns, rows[0]), sounding_columns(rows))
-    targets = Labelling(columns, task.problem, task.labels, options.label.key).targets(rows)
+    targets = _labelling(task, columns, options).targets(rows)
     labelled = sheet.labelled(targets)
     found, faults = clips_in(network, [rows[index] for index in labelled], options.audio, observer)
     if faults:
         observer.warn(faults)
     clips = usable(found)
     scores = audio_scores(network, list(clips.values()), observer)
-    return _findings(scores, targets, task, sheet, [labelled[at] for at in clips])
+    return _findings([scores], targets, task, sheet, [labelled[at] for at in clips])
 
 
 def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
-    if options.shots or options.label_words:
+    task, aliases = cloze_task(model.network, sheet.rows, options.text, options.choices), _aliases(options)
+    if options.shots or not set(aliases.values()) <= set(task.labels):
         raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
-    task = cloze_task(model.network, sheet.rows, options.text, options.choices)
     label = options.label.or_else([task.label_column], sheet.rows[0])
-    questions = task.answered(sheet.rows, label_columns(sheet.rows, label, task.pattern.columns)[0])
+    column = label_columns(sheet.rows, label, task.pattern.columns)[0]
+    questions = task.answered(sheet.rows, column, key=label.key, aliases=aliases)
     scored = sheet.labelled(targets := [question.answer for question in questions])
     scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored], observer)
-    return _findings(torch.stack(scores), targets, Task(CLASSIFICATION, tuple(task.labels)), sheet, scored)
+    return _findings([torch.stack(scores)], targets, Task(CLASSIFICATION, tuple(task.labels)), sheet, scored)
 
 
 def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
@@ -94,43 +110,70 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Obse
         texts = text_columns(rows, options.text, usual_columns(rows, options.label, ["label"]))
         pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:", "--pattern")
     columns = label_columns(rows, options.label, pattern.columns)[:1]
+    refuse_summary_rows(rows, pattern.columns, columns[0], "Delete it")
     names = [str(label) for label in given] if given else find_names(rows, columns, "single_label")[0]
     words = [word.strip() for word in (given.values() if given else names)]
     if len(set(words)) < max(2, len(words)) or not all(words):
         raise ConfigError("Give each label a word of its own, as in --label-words 0=terrible,1=great.")
     if not given and all(word.isdecimal() for word in words):
         observer.warn("the labels are numbers, which mean little to a model; see --label-words")
-    labelling = Labelling(columns, "single_label", names, options.label.key)
+    labelling = Labelling(columns, "single_label", names, options.label.key, numbered=bool(given))
     targets, shots = labelling.targets(rows), []
     for row, target in zip(sheet.shots, labelling.targets(sheet.shots), strict=True):
         if not isinstance(target, int):
             raise row.error("it was drawn as an example, but has no label")
         shots.append((row, words[target]))
     scored = sheet.labelled(targets)
-    scores = word_scores(model, pattern, [rows[index] for index in scored], words, shots, observer)
-    return _findings(scores, targets, Task(CLASSIFICATION, tuple(names)), sheet, scored)
+    scores, cut = word_scores(model, pattern, [rows[index] for index in scored], words, shots, observer)
+    findings = _findings([scores], targets, Task(CLASSIFICATION, tuple(names)), sheet, scored)
+    return findings._replace(figures={**findings.figures, **cut})
 
 
 def _findings(
+    parts: Iterable[Tensor], targets: Sequence[Target | None], task: Task, sheet: Sheet, scored: list[int]
+) -> Findings:
+    """`parts` are the scores of the `scored` rows, [rows, labels] each, and are held one at a time."""
+    if task.problem == "regression":
+        return _of_numbers(torch.cat(list(parts)), [targets[index] for index in scored], task, sheet, scored)
+    tallies, answers, exact, cells = dict[str, Tensor](), list[Answer](), list[bool](), list[Tensor]()
+    thresholds = threshold_logits(task)
+    for scores in parts:
+        own = [targets[index] for index in scored[len(answers) : len(answers) + len(scores)]]
+        true = torch.from_numpy(target_array(own, task.problem, len(task.labels)))
+        for name, tally in class_tallies(scores, true, task.problem, True, thresholds).items():
+            tallies[name] = tallies[name] + tally if name in tallies else tally
+        chosen, wanted = marked(scores, true, task.problem, thresholds)
+        exact += (chosen == wanted).all(dim=1).tolist()
+        marks = torch.stack([chosen & wanted, chosen, wanted], dim=2).flatten(1).nonzero()
+        cells.append(marks + torch.tensor([len(answers), 0]))
+        answers += [class_answer(row, task) for row in scores]
+    figures = class_figures(tallies, task.problem) | with_error("accuracy", exact)
+    figures |= _macro_f1_error(torch.cat(cells), len(scored), len(task.labels))
+    details = class_details(tallies, task.labels, task.thresholds)
+    return Findings(figures | {"rows": len(scored)}, details, sheet.beside(scored, answers))
+
+
+def _macro_f1_error(cells: Tensor, rows: int, labels: int) -> dict[str, float]:
+    """The bootstrap's standard error. A cell is a row and a place in the flattened [labels, 3] counts."""
+    if rows < 2:
+        return {}
+    random, (owners, places), values = np.random.default_rng(0), cells.numpy().T, []
+    for _ in range(_DRAWS):
+        copies = np.bincount(random.integers(rows, size=rows), minlength=rows)
+        values.append(macro_f1(np.bincount(places, copies[owners], 3 * labels).reshape(labels, 3)))
+    return {"macro_f1_stderr": float(np.std(values, ddof=1))}
+
+
+def _of_numbers(
     scores: Tensor, targets: Sequence[Target | None], task: Task, sheet: Sheet, scored: list[int]
 ) -> Findings:
-    true = torch.from_numpy(
-        target_array([targets[index] for index in scored], task.problem, len(task.labels))
-    )
-    tallies = class_tallies(scores, true, task.problem, confusion=True)
-    figures = class_figures(tallies, task.problem)
-    if task.problem == "regression":
-        ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, confusion=False)
-        figures["spearman"] = class_figures(ranks, task.problem)["pearson"]
-        figures |= with_error("mae", (scores[:, 0] - true).abs().tolist())
-    else:
-        chosen, wanted = marked(scores, true, task.problem)
-        figures |= with_error("accuracy", (chosen == wanted).all(dim=1).tolist())
-        figures |= resampled_error(
-            "macro_f1", torch.stack([chosen & wanted, chosen, wanted], dim=2).numpy(), macro_f1
-        )
+    true = torch.from_numpy(target_array(targets, task.problem, 1))
+    figures = class_figures(class_tallies(scores, true, task.problem, held_out=True), task.problem)
+    ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, held_out=True)
+    figures["spearman"] = class_figures(ranks, task.problem)["pearson"]
+    figures |= with_error("mae", (scores[:, 0] - true).abs().tolist())
     predictions = sheet.beside(scored, (class_answer(row, task) for row in scores))
-    return Findings(figures | {"rows": len(scored)}, class_details(tallies, task.labels), predictions)
+    return Findings(figures | {"rows": len(scored)}, {}, predictions)
 
 
 def _ranks(values: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 from etude.config.schema import SourceConfig
 from etude.data.clips import audio_rows, without_sound
+from etude.data.held_rows import hold_rows
 from etude.data.remarks import remarks_to
 from etude.data.rows import Row
 from etude.data.sources import find_audio_files, find_files
@@ -16,6 +17,8 @@ from etude.errors import DataError
 from etude.evaluation.options import Options
 from etude.observer import Observer
 from etude.randomness import Stream
+
+Reader = Callable[[Path, str | None], Iterator[Row]]  # of a file in an encoding
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,14 @@ class Sheet:
         data: str,
         options: Options,
         observer: Observer,
-        reader: Callable[[Path], Iterator[Row]] = read_table,
+        reader: Reader = read_table,
         audio: bool = False,
     ) -> "Sheet":
         """Without a file of their own, the examples are drawn from the rows, and those are not scored."""
-        rows = rows_of(data, "DATA", observer, reader, audio)
-        pool = rows_of(options.shots_from, "--shots-from", observer, reader) if options.shots_from else rows
+        rows = rows_of(data, "DATA", observer, reader, audio, options.encoding)
+        pool = rows
+        if options.shots_from:
+            pool = rows_of(options.shots_from, "--shots-from", observer, reader, encoding=options.encoding)
         if options.shots > len(pool) - (pool is rows):
             raise DataError(f"{pool[0].path} has too few rows for {options.shots} shots.")
         drawn = [
@@ -63,21 +68,25 @@ class Sheet:
         ]
 
 
-def files_of(data: str, called: str, observer: Observer) -> Sequence[Path]:
-    return find_files(SourceConfig(path=data).path, called, observer)[0]
+def files_of(data: str, called: str, observer: Observer, encoding: str | None = None) -> Sequence[Path]:
+    return find_files(SourceConfig(path=data).path, called, observer, encoding)[0]
 
 
 def rows_of(
     data: str,
     called: str,
     observer: Observer,
-    reader: Callable[[Path], Iterator[Row]] = read_table,
+    reader: Reader = read_table,
     audio: bool = False,
+    encoding: str | None = None,
 ) -> list[Row]:
-    find, reader = (find_audio_files, audio_rows) if audio else (find_files, reader)
-    files = find(SourceConfig(path=data).path, called, observer)[0]
+    files: Sequence[Path]
+    if audio:
+        files, reader = find_audio_files(SourceConfig(path=data).path, called, observer)[0], audio_rows
+    else:
+        files = files_of(data, called, observer, encoding)
     with remarks_to(observer):
-        rows = [row for path in files for row in reader(path)]
+        rows = hold_rows(row for path in files for row in reader(path, encoding))
     if not rows:
         raise DataError(f"{data} holds no rows.")
     return rows

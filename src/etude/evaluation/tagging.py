@@ -1,7 +1,5 @@
 """Scoring a tagger."""
 
-from functools import partial
-
 from etude.data.spans import OUTSIDE, type_of
 from etude.data.tagged import TagColumns, read_tagged
 from etude.errors import ModelError
@@ -23,7 +21,9 @@ def tag(model: Model, data: str, options: Options, observer: Observer) -> Findin
         raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
     task = network.task
     numbered = options.label._replace(columns=options.label_column or task.label_columns)
-    sheet = Sheet.read(data, options, observer, partial(read_tagged, label=numbered))
+    sheet = Sheet.read(
+        data, options, observer, lambda path, encoding: read_tagged(path, numbered, options.text, encoding)
+    )
     text = options.text.or_else(task.text_columns, sheet.rows[0])
     label = options.label.or_else(task.label_columns, sheet.rows[0])
     columns = TagColumns.find(sheet.rows, text, label, task.tag_names)

@@ -48,12 +48,14 @@ def cloze_scores(
     head = network.cloze
     assert isinstance(network, TokenPredictor) and head is not None
     blanks = [task.blank(question, tokenizer, head.seq_len) for question in questions]
-    if truncated := sum(blank.truncated for blank in blanks):
-        observer.warn(f"{truncated:,} of {len(blanks):,} rows were truncated to {head.seq_len:,} tokens")
+    warning = f"{{count:,}} of {{total:,}} rows were truncated to {head.seq_len:,} tokens"
+    observer.counted(warning, sum(blank.truncated for blank in blanks), len(blanks))
     return blank_scores(network, tokenizer, blanks, observer, head.length_penalty, task.pattern.ends_at_blank)
 
 
 def cloze_answer(scores: Tensor, question: ClozeRow, task: ClozeTask) -> Answer:
     if task.labels:
         return class_answer(scores, Task(CLASSIFICATION, tuple(task.labels)))
-    return choice_answer(scores[: len(question.candidates)], Question("", question.candidates))
+    return choice_answer(
+        scores[: len(question.candidates)], Question("", question.candidates, None, question.answers_from)
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 from etude.data.encoding import Encoded, encode_texts
 from etude.data.questions import Question
 from etude.data.spans import OUTSIDE, Entity, runs_of
+from etude.data.table_output import Ranking
 from etude.data.tagged import Tagged
 from etude.data.tokenizer import Tokenizer
 from etude.data.windows import TagWindow, Windowed, windowed
@@ -19,14 +20,15 @@ from etude.model.task import Task
 from etude.observer import Observer
 
 Answer = dict[str, Any]
+_MOST_LISTED, _TOP_FEW = 32, 5  # with more labels than the first, an answer lists only the likeliest
 
 
 def encoded_for(
     tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int, observer: Observer
 ) -> list[Encoded]:
     encoded = encode_texts(tokenizer, rows, seq_len)
-    if truncated := sum(row.truncated for row in encoded):
-        observer.warn(f"{truncated:,} of {len(rows):,} texts were truncated to {seq_len:,} tokens")
+    warning = f"{{count:,}} of {{total:,}} texts were truncated to {seq_len:,} tokens"
+    observer.counted(warning, sum(row.truncated for row in encoded), len(rows))
     return encoded
 
 
@@ -52,11 +54,22 @@ def class_answer(scores: Tensor, task: Task) -> Answer:
     if task.problem == "regression":
         return {"prediction": float(scores[0]) if len(scores) == 1 else scores.tolist()}
     several = task.problem == "multi_label"
-    chances = dict(
-        zip(task.labels, (scores.sigmoid() if several else scores.softmax(0)).tolist(), strict=True)
-    )
-    chosen = [label for label, chance in chances.items() if chance > 0.5]
-    return {"prediction": chosen if several else task.labels[int(scores.argmax())], "probabilities": chances}
+    chances = scores.sigmoid() if several else scores.softmax(0)
+    chosen = (scores > threshold_logits(task)).nonzero()[:, 0].tolist() if several else [int(scores.argmax())]
+    prediction = [task.labels[index] for index in chosen] if several else task.labels[chosen[0]]
+    if len(chances) <= _MOST_LISTED:
+        return {
+            "prediction": prediction,
+            "probabilities": dict(zip(task.labels, chances.tolist(), strict=True)),
+        }
+    shown = {index: float(chances[index]) for index in [*chances.topk(_TOP_FEW).indices.tolist(), *chosen]}
+    ranked = sorted(shown, key=lambda index: -shown[index])
+    return {"prediction": prediction, "probabilities": Ranking({task.labels[at]: shown[at] for at in ranked})}
+
+
+def threshold_logits(task: Task) -> Tensor:
+    """[labels], or [1] for all: the logit above which each of several labels is chosen."""
+    return torch.tensor(task.thresholds or [0.5], dtype=torch.float64).logit()
 
 
 def choice_scores(
@@ -69,8 +82,13 @@ def choice_scores(
 
 
 def choice_answer(scores: Tensor, question: Question) -> Answer:
+    """The prediction is the choice's number, counted as the question's file counts."""
     best = int(scores.argmax())
-    return {"prediction": best, "choice": question.choices[best], "probabilities": scores.softmax(0).tolist()}
+    return {
+        "prediction": best + question.answers_from,
+        "choice": question.choices[best],
+        "probabilities": scores.softmax(0).tolist(),
+    }
 
 
 def window_rows(windows: Sequence[TagWindow]) -> tuple[list[Encoded], list[range]]:

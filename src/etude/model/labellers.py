@@ -45,17 +45,35 @@ class Labeller(Network, ABC):
 
     def scores(self, inputs: Inputs) -> Tensor:
         """[read, labels]"""
-        return self.outputs(inputs).values
+        return label_scores(self.outputs(inputs).values, self.task)
+
+    def output_parameters(self) -> list[nn.Parameter]:
+        """Those that train at optim.head_lr_ratio."""
+        return list(self.output_layer.parameters())
+
+    def poolers(self) -> list[nn.Linear]:
+        """The head's square layers before its output. `transformers` may keep one in the body."""
+        body = {module for name, module in self.body.named_modules() if not name.startswith("pooler")}
+        layers = (each for each in self.modules() if isinstance(each, nn.Linear) and each not in body)
+        return [
+            each for each in layers if each is not self.output_layer and each.in_features == each.out_features
+        ]
+
+
+def label_scores(outputs: Tensor, task: Task) -> Tensor:
+    """[rows, labels] from a head's [rows, outputs]. Beside a lone logit, the first class gets zero."""
+    return F.pad(outputs, (1, 0)) if task.one_logit else outputs
 
 
 class _OwnLabeller(OwnNetwork, Labeller):
     def __init__(self, architecture: Architecture, pools: bool, plain: bool) -> None:
         """A `plain` head has no dropout and no bias."""
         super().__init__(architecture)
-        hidden, dropout = architecture.hidden, architecture.head_dropout
+        hidden, (before_pooler, before_head) = architecture.hidden, architecture.head_dropouts
+        self.pooler_dropout = Dropout(before_pooler)
         self.pooler = Linear(hidden, hidden) if pools else None
-        self.dropout = Dropout(0 if plain else architecture.residual_dropout if dropout is None else dropout)
-        self.head = OutputLayer(hidden, len(self.task.labels), bias=not plain)
+        self.dropout = Dropout(0 if plain else before_head)
+        self.head = OutputLayer(hidden, len(self.task.outputs), bias=not plain)
 
     @property
     def output_layer(self) -> nn.Linear:
@@ -63,7 +81,8 @@ class _OwnLabeller(OwnNetwork, Labeller):
 
     def _headed(self, hidden: Tensor) -> Outputs:
         if self.pooler is not None:
-            hidden = _POOLER_ACTIVATIONS[self.architecture.pooler_activation](self.pooler(hidden))
+            activation = _POOLER_ACTIVATIONS[self.architecture.pooler_activation]
+            hidden = activation(self.pooler(self.pooler_dropout(hidden)))
         return Outputs(self.head(self.dropout(hidden)))
 
 

@@ -33,7 +33,7 @@ class Task:
     @property
     def outputs(self) -> tuple[str, ...]:
         """The name of each row of the head."""
-        return self.labels[1:] if self.one_logit else self.labels
+        return self.labels[-1:] if self.one_logit else self.labels
 
     @property
     def head(self) -> Head:

@@ -5,7 +5,7 @@ The loss is the cross-entropy of the right choice, under the softmax of its ques
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from etude.data.columns import names_of
 from etude.data.encoding import Encoded, encode_texts
 from etude.data.question_files import QuestionFiles
 from etude.data.questions import Question
-from etude.evaluation.classes import right_and_asked, share
+from etude.evaluation.classes import guessed, right_and_asked, share
+from etude.figures import Direction
 from etude.model.inputs import Inputs
 from etude.model.labellers import Chooser
 from etude.model.task import CHOICE
@@ -54,16 +55,21 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
     Files = QuestionFiles
     usual_batch_size = 16
     best_by = "accuracy"
+    baseline_name = "guessing"
 
     class Options(ObjectiveConfig):
         choice_column: Columns | None = None
         """The column that holds a row's list of choices, or a column for each. Default: whichever is
         plain to see."""
+        answers_from: Literal["auto", 0, 1] = "auto"
+        """The number of the first choice, where answers are numbers. auto: as the rows show."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         columns = tuple(names_of(setup.options.choice_column))
-        self.model = setup.main_network(Chooser, self.task(CHOICE, ["score"], choice_columns=columns))
+        first = self.records.train[0].answers_from
+        task = self.task(CHOICE, ["score"], choice_columns=columns, answers_from=first)
+        self.model = setup.main_network(Chooser, task)
 
     def examples(self, records: Sequence[Question], training: bool) -> list[Example]:
         pairs = [(record.context, choice) for record in records for choice in record.choices]
@@ -91,6 +97,15 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
         loss = F.cross_entropy(scores, batch.answers, reduction="sum")
         right = right_and_asked(scores.argmax(dim=1) == batch.answers)
         return Output({"loss": loss}, {"right": right, "truncated": batch.truncated})
+
+    def baseline_output(self, batch: ChoiceBatch) -> Output:
+        choices = torch.bincount(batch.slots // batch.width).float()
+        return Output(
+            {"loss": choices.log().sum()}, {"right": guessed(choices), "truncated": batch.truncated}
+        )
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {"accuracy": "higher"}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {"accuracy": share(*tallies["right"].tolist())} | truncation_figures(tallies)

@@ -10,11 +10,16 @@ from etude.errors import ConfigError
 from etude.objectives.setup import Setup
 
 
+def label_counts(targets: Sequence[Target]) -> Counter[float]:
+    """How many rows have each label, by its index."""
+    return Counter(index for own in targets for index in (own if isinstance(own, tuple) else [own]))
+
+
 def class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
     options, labels = setup.options, setup.options.labels
     if len(set(labels)) < len(labels):
         raise ConfigError("objective.labels has one label twice.")
-    counts = Counter(index for own in targets for index in (own if isinstance(own, tuple) else [own]))
+    counts = label_counts(targets)
     if unseen := [label for index, label in enumerate(labels) if not counts[index]]:
         setup.observer.warn(f"no training row has the label(s) {listed(unseen)}")
     chosen: Any = options.class_weights or ("balanced" if options.loss == "focal" else "none")

@@ -7,7 +7,8 @@ the chance given to the truth. Lin et al. (2017), "Focal Loss for Dense Object D
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -15,27 +16,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.config.fields import NonNegative
+from etude.config.fields import NonNegative, Share
+from etude.config.keys import Settings
 from etude.config.recipes import Recipe
-from etude.config.schema import ObjectiveConfig
+from etude.config.schema import Config, ObjectiveConfig
 from etude.data.encoding import Encoded, encode_texts
 from etude.data.labelled_files import Labelled, LabelledFiles
-from etude.data.labels import Problem, Target, target_array
+from etude.data.labels import Problem, Target, in_order, target_array
 from etude.errors import ConfigError
-from etude.evaluation.classes import class_details, class_figures, class_tallies
+from etude.evaluation.classes import (
+    CLASS_DIRECTIONS,
+    baseline_tallies,
+    class_details,
+    class_figures,
+    class_tallies,
+)
+from etude.evaluation.thresholds import choose_thresholds
+from etude.figures import Direction
 from etude.hub.pretrained import Pretrained
 from etude.model.inputs import Inputs
 from etude.model.labellers import Classifier
-from etude.model.task import CLASSIFICATION
+from etude.model.task import CLASSIFICATION, Task
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.class_weights import class_weights
+from etude.objectives.class_weights import class_weights, label_counts
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.listening import listens
+from etude.objectives.new_heads import has_sparse_targets, head_rate_defaults, start_head, starting_thresholds
 from etude.objectives.setup import Setup
 from etude.objectives.tasks import Sized, TaskObjective, truncated_among, truncation_figures
 from etude.randomness import Stream
 
 _ANSWERS = {"single_label": "its class", "multi_label": "all of its labels", "regression": "its number"}
+_STEPS_FOR_A_LABEL, _MOST_SPARSE_EPOCHS = 20, 30  # where each label is rare
 
 
 class HasTarget(Protocol):
@@ -75,13 +87,25 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
     """All but what a row is made of."""
 
     Network: ClassVar[type[Classifier]] = Classifier
+    fixed_options: ClassVar[tuple[str, ...]] = ("one_logit",)
 
     class Options(ObjectiveConfig):
         problem: Problem | None = None
         """single_label, multi_label or regression. Default: as the labels show."""
         labels: list[str] | None = None
         """The labels in order, which also names those that the data gives as 0, 1 and so on. Default:
-        those in the data, sorted."""
+        the starting model's and the data's, as a data set declares them or else sorted."""
+        numbered: bool | None = None
+        """Whether a file may give a label by its place among the labels. Default: unless that comes from
+        sorting their names."""
+        one_logit: bool | None = None
+        """Score two classes with one output, the log-odds of the second. Default: if the starting model
+        does, as a reranker does."""
+        threshold: Literal["tuned"] | Share | None = None
+        """For several labels a row, the probability above which one is chosen. Default: tuned, for each
+        label on the validation rows."""
+        summary_rows: Literal["refuse", "keep"] = "refuse"
+        """What to do with a row that looks like a total or an average of the others."""
         loss: Literal["plain", "focal"] = "plain"
         """plain: cross-entropy, or for regression the squared error. focal: easy rows count for less."""
         gamma: NonNegative = 2.0
@@ -89,6 +113,31 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         class_weights: Literal["none", "balanced"] | list[NonNegative] | None = None
         """none; balanced, the rarest label's count over each label's own; or a list in the order of
         objective.labels. Default: balanced for the focal loss, else none."""
+
+        def unused(self) -> dict[str, str]:
+            unused = super().unused()
+            if self.loss != "focal":
+                unused["gamma"] = f"for the focal loss, and objective.loss is {self.loss}"
+            if self.problem != "multi_label":
+                unused["threshold"] = f"for several labels a row, and objective.problem is {self.problem}"
+            return unused
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        several = config.objective.model_dump()["problem"] == "multi_label"
+        return {"objective.threshold": "tuned"} if several else {}
+
+    @classmethod
+    def wanted_steps(cls, config: Config) -> tuple[int, int]:
+        steps, most_epochs = super().wanted_steps(config)
+        if not has_sparse_targets(config):
+            return steps, most_epochs
+        labels = config.objective.model_dump()["labels"]
+        return max(steps, _STEPS_FOR_A_LABEL * len(labels)), _MOST_SPARSE_EPOCHS
+
+    @classmethod
+    def rate_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
+        return head_rate_defaults(config, pretrained)
 
     def __init__(self, setup: Setup, **details: Any) -> None:
         super().__init__(setup)
@@ -104,10 +153,29 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
             values = target_array(targets, self.problem, 1)
             self.shift = 0.0 if setup.architecture.causal else float(values.mean())
             self.scale = float(np.sqrt(np.square(values - self.shift).mean())) or 1.0
+        if options.one_logit and (self.problem, len(self.labels)) != ("single_label", 2):
+            raise ConfigError("objective.one_logit is for two classes.")
+        numbered = self.labels != in_order(self.labels) if options.numbered is None else options.numbered
+        details |= {"numbered": numbered, "one_logit": bool(options.one_logit)}
         task = self.task(
             CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
         )
         self.model = setup.main_network(self.Network, task)
+        regression = self.problem == "regression"
+        self.baseline_name = (
+            "always giving the mean" if regression else "guessing from the labels' frequencies"
+        )
+        self.priors = _prior_scores(targets, task)
+        if has_sparse_targets(setup.config):
+            start_head(self.model, self.priors, setup)
+        # Thresholds that are tuned belong to the weights that they were tuned for, and are saved with them.
+        self.calibrates = options.threshold == "tuned" and self.problem == "multi_label"
+        self.thresholds: Tensor  # [labels] of logits
+        if isinstance(options.threshold, float):
+            thresholds = torch.tensor([options.threshold] * len(self.labels)).logit()
+        else:
+            thresholds = starting_thresholds(task, setup)
+        self.register_buffer("thresholds", thresholds, persistent=self.calibrates)
 
     @abstractmethod
     def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> Inputs: ...
@@ -138,14 +206,44 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         else:
             each = F.cross_entropy(scores, batch.targets, reduction="none")
             losses = focal(each, self.gamma) * batch.weights[batch.targets]
-        tallies = class_tallies(scores, batch.targets, self.problem, confusion=not self.training)
+        tallies = class_tallies(scores, batch.targets, self.problem, not self.training, self.thresholds)
         return Output({"loss": losses.sum()}, tallies | {"truncated": batch.truncated})
+
+    def baseline_output(self, batch: ClassBatch) -> Output:
+        priors = self.priors.to(batch.targets.device)
+        output = self.judged(priors.expand(len(batch.targets), -1), batch)
+        return output._replace(
+            tallies={**output.tallies, **baseline_tallies(priors, batch.targets, self.problem)}
+        )
+
+    def calibrate(self, tallies: Tensors) -> None:
+        self.thresholds.copy_(choose_thresholds(tallies["histograms"]))
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return class_figures(tallies, self.problem, self.scale) | truncation_figures(tallies)
 
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | CLASS_DIRECTIONS
+
     def details(self, tallies: Tensors) -> dict[str, Any]:
-        return class_details(tallies, self.labels)
+        return class_details(tallies, self.labels, self._threshold_chances())
+
+    def checkpoint_files(self) -> dict[str, str]:
+        self._give_model_its_thresholds()
+        return super().checkpoint_files()
+
+    def export(self, name: str, folder: Path) -> None:
+        self._give_model_its_thresholds()
+        super().export(name, folder)
+
+    def _threshold_chances(self) -> tuple[float, ...]:
+        if self.problem != "multi_label":
+            return ()
+        return tuple(self.thresholds.cpu().double().sigmoid().tolist())
+
+    def _give_model_its_thresholds(self) -> None:
+        task = replace(self.model.task, thresholds=self._threshold_chances())
+        self.model.architecture = replace(self.model.architecture, task=task)
 
     def illustrate(self, example: ExampleT, stream: Stream) -> Illustration | None:
         pieces = self._pieces(example, self.collate([example], [stream]))
@@ -178,6 +276,16 @@ class Classify(Classifying[Labelled, Example]):
 
     def inputs(self, examples: Sequence[Example], streams: Sequence[Stream]) -> Inputs:
         return Inputs.of([example.encoded for example in examples], self.setup.architecture.causal)
+
+
+def _prior_scores(targets: Sequence[Target], task: Task) -> Tensor:
+    """[labels]: the best scores that ignore the row, from the training rows' `targets`."""
+    if task.problem == "regression":
+        return torch.tensor([(np.mean(targets) - task.shift) / task.scale], dtype=torch.float32)
+    counts = label_counts(targets)
+    # Half a row each way keeps the logit finite for a label that no row has, or that every row has.
+    shares = torch.tensor([counts[index] + 0.5 for index in range(len(task.labels))]) / (len(targets) + 1)
+    return shares.logit() if task.problem == "multi_label" else shares.log()
 
 
 def focal(losses: Tensor, gamma: float) -> Tensor:

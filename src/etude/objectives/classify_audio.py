@@ -30,7 +30,7 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
     bucketed_batches = BUCKETED_BATCHES
     longest = 1500
     prepares = True
-    fixed_options = ("layer",)
+    fixed_options = (*Classifying.fixed_options, "layer")
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         }
         if config.optim.name == "adamw" and not (config.model.pretrained or config.model.size):
             own["optim.lr"] = 1e-3  # at the usual rate for its width it hardly learns
-        return audio_defaults() | own
+        return super().defaults(config) | audio_defaults() | own
 
     def __init__(self, setup: Setup) -> None:
         layer, layers = setup.options.layer, setup.architecture.layers

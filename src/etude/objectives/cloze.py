@@ -9,6 +9,7 @@ Learned vectors may stand in for words of the pattern. Liu et al. (2021), "GPT U
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -25,7 +26,17 @@ from etude.data.patterns import Blank
 from etude.data.rows import listed
 from etude.data.table_output import joined
 from etude.errors import ConfigError
-from etude.evaluation.classes import class_details, class_figures, class_tallies, right_and_asked, share
+from etude.evaluation.classes import (
+    CLASS_DIRECTIONS,
+    baseline_tallies,
+    class_details,
+    class_figures,
+    class_tallies,
+    guessed,
+    right_and_asked,
+    share,
+)
+from etude.figures import Direction
 from etude.inference.cloze import cloze_answer, tokens_in
 from etude.model.candidates import Candidates
 from etude.model.cloze import Encoder
@@ -68,6 +79,8 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     fixed_options = (*ClozeOptions.model_fields, "prompts", "prompt_encoder", "prompt_init")
 
     class Options(ClozeOptions, ObjectiveConfig):
+        answers_from: Literal["auto", 0, 1] = "auto"
+        """The number of a row's first choice, where answers are numbers. auto: as the rows show."""
         loss: Loss = "cross_entropy"
         """Over the candidates' scores: cross_entropy; hinge; generative, the right one's negative
         score; or mix, the first and the third together."""
@@ -84,12 +97,22 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         """For each cloze batch, this many in which the rows are plain text for the model's own
         objective: blanks, masks or the next token."""
 
+        def unused(self) -> dict[str, str]:
+            unused = super().unused()
+            if not (self.prompts or "[PROMPT" in (self.pattern or "")):
+                purpose = "for learned prompts, which objective.prompts turns on"
+                unused |= dict.fromkeys(("prompt_encoder", "prompt_init"), purpose)
+            if self.label_words:
+                unused["answers_from"] = "for rows with choices of their own, and these have labels"
+            return unused
+
     options: Options
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.cloze = cloze_task_of(setup, self.records.train[0])
         self.best_by = "macro_f1" if self.cloze.labels else "accuracy"
+        self.baseline_name = "guessing from the labels' frequencies" if self.cloze.labels else "guessing"
         self.model = setup.main_network(setup.language_network)
         self.own_text = OwnText(self.model, self.tokenizer, setup.seq_len)
         add_cloze(self.model, self.cloze, setup, self.records.train)
@@ -138,9 +161,33 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         answers = [] if self.training else self._answers(scores, batch.questions)
         return Output(terms, self._tallies(scores, batch) | {"truncated": batch.truncated}, answers=answers)
 
+    def baseline_output(self, batch: ClozeBatch) -> Output:
+        """Only the cross-entropy has a trivial value, since the other losses depend on the scores' scale."""
+        device, tallies = batch.answers.device, {"truncated": batch.truncated}
+        if self.cloze.labels:
+            priors = self._log_priors.to(device)
+            loss = -priors.log_softmax(dim=0)[batch.answers].sum()
+            tallies |= baseline_tallies(priors, batch.answers, "single_label")
+        else:
+            choices = torch.tensor([float(len(row.candidates)) for row in batch.questions], device=device)
+            loss, tallies["right"] = choices.log().sum(), guessed(choices)
+        return Output({"cloze_loss": loss} if self.options.loss == "cross_entropy" else {}, tallies)
+
+    @cached_property
+    def _log_priors(self) -> Tensor:
+        answers = torch.tensor([record.answer for record in self.records.train])
+        return (torch.bincount(answers, minlength=len(self.cloze.labels)) + 0.5).log()
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return (
+            super().metric_directions()
+            | CLASS_DIRECTIONS
+            | {"cloze_loss": "lower", "infilling_loss": "lower"}
+        )
+
     def _tallies(self, scores: Tensor, batch: ClozeBatch) -> dict[str, Tensor]:
         if self.cloze.labels:
-            return class_tallies(scores, batch.answers, "single_label", confusion=not self.training)
+            return class_tallies(scores, batch.answers, "single_label", held_out=not self.training)
         return {"right": right_and_asked(scores.argmax(dim=1) == batch.answers)}
 
     def _answers(self, scores: Tensor, questions: Sequence[ClozeRow]) -> list[dict[str, Any]]:

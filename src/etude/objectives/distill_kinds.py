@@ -9,6 +9,7 @@ from torch import Tensor
 
 from etude.errors import ConfigError
 from etude.model.inputs import Inputs
+from etude.model.labellers import label_scores
 from etude.model.networks import Network, Outputs
 from etude.objectives.base import Output, Tensors
 from etude.objectives.causal import Causal, CausalBatch
@@ -102,10 +103,11 @@ class DistillClassify(Distill, Classify):
     def _taught(self, outputs: Outputs, teacher: Network) -> Logits:
         task = teacher.architecture.task
         assert task is not None
-        return ((outputs.values.float() * task.scale + task.shift - self.shift) / self.scale).__getitem__
+        scores = label_scores(outputs.values.float(), task)
+        return ((scores * task.scale + task.shift - self.shift) / self.scale).__getitem__
 
     def _compared(self, batch: ClassBatch, outputs: Outputs, taught: Logits | None) -> Output:
-        scores, temperature = outputs.values.float(), self.options.temperature
+        scores, temperature = label_scores(outputs.values.float(), self.model.task), self.options.temperature
         output = self.judged(scores, batch)
         if taught is None:
             return output._replace(terms={"task_loss": output.terms["loss"]})

@@ -38,7 +38,10 @@ def task_feed(tasks: Sequence[TaskOptions], setup: Setup) -> Feed[TokenRow]:
 
 
 def _rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
-    tokenizer, table = setup.corpus.tokenizer, rows_of(options.path, _KEY, setup.observer)
+    tokenizer, table = (
+        setup.corpus.tokenizer,
+        rows_of(options.path, _KEY, setup.observer, encoding=setup.config.data.encoding),
+    )
     text, label = (
         Asked(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
     )

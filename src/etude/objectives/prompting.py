@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.data.class_names import ClassName
 from etude.data.cloze import ClozeRow, ClozeTask
 from etude.data.columns import in_table_order, names_of
+from etude.data.labels import in_order
+from etude.data.numerals import is_numeral
 from etude.data.patterns import Pattern
 from etude.errors import ConfigError
 from etude.model.cloze import ClozeHead
@@ -25,13 +28,17 @@ def cloze_task_of(setup: Setup, first: ClozeRow) -> ClozeTask:
     """As the options have it. The `first` row shows the order of the table's columns."""
     options, words = setup.options, setup.options.label_words or {}
     pattern = f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or "")
+    label_column = names_of(setup.config.data.label_column)[0]
+    label = first.row.value(label_column)
     task = ClozeTask(
         pattern,
         list(words),
         list(words.values()),
         names_of(options.choice_column),
-        names_of(setup.config.data.label_column)[0],
+        label_column,
         in_table_order([first.row], Pattern(pattern, "objective.pattern").columns),
+        first.answers_from,
+        numbered=isinstance(label, ClassName) or is_numeral(label) or list(words) != in_order(words),
     )
     task.check_words(setup.corpus.tokenizer)
     return task

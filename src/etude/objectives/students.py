@@ -42,6 +42,7 @@ def distill_defaults(recipe: Recipe, model_of: Callable[[str], Pretrained]) -> d
     defaults = _student_defaults(recipe, teacher, for_a_task=kind == CLASSIFICATION)
     if (task := task_of(teacher.config)) and task.problem != "regression":
         defaults["objective.labels"] = list(task.labels)
+        defaults["objective.numbered"] = task.numbered
     defaults |= _WITHOUT_A_HEAD if is_bare(teacher.config) else {}
     defaults |= {"objective.problem": task.problem} if task else {}
     return defaults | {"objective.name": f"distill_{BY_TEACHER[kind]}"}
@@ -53,7 +54,6 @@ def _student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> 
     name, family = config.objective.model_dump()["teacher"], "gpt" if whole.causal else "bert"
     alone = "classify" if for_a_task else family if origin == "new" else "finetune"
     defaults = load_recipe(alone).defaults | {"model.memory": 0 if whole.memory else None}
-    defaults |= {"data.isolate_documents": False} if teacher.adapted else {}
     # Stored logits are of sequences of one length, whichever student is to use them.
     if not for_a_task and (
         recipe.typed.get("objective.stored_logits") or (origin == "new" and not config.model.size)

@@ -4,8 +4,10 @@ The loss is the mean cross-entropy of each token's tag, which is its word's. A w
 what is predicted for it. A long text is read in windows that overlap.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from etude.data.tagged_files import TaggedFiles
 from etude.data.windows import TagWindow, Windowed, windowed
 from etude.evaluation.classes import class_details
 from etude.evaluation.entities import by_row, entity_figures, entity_tallies
+from etude.figures import Direction
 from etude.inference.label import window_rows, word_tags
 from etude.model.inputs import Inputs
 from etude.model.labellers import Tagger
@@ -58,10 +61,12 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
     usual_batch_size = 16
     usual_steps = 1000
     best_by = "f1"
+    baseline_name = "always giving the commonest tag"
 
     class Options(ObjectiveConfig):
         labels: list[str] | None = None
-        """The model's tags in order. Default: those of the data; for entities, O, B- and I-."""
+        """The model's tags in order. Default: the starting model's and the data's; for
+        entities, O, B- and I-."""
         tag_names: list[str] | None = None
         """For data that gives tags as numbers: the tag that each stands for, from 0."""
 
@@ -103,7 +108,27 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
         )
 
     def forward(self, batch: TagBatch, carried: Tensors) -> Output:
-        scores = self.model.scores(batch.inputs).float()
+        return self._judged(self.model.scores(batch.inputs).float(), batch)
+
+    def baseline_output(self, batch: TagBatch) -> Output:
+        return self._judged(self._log_priors.to(batch.targets.device).expand(len(batch.targets), -1), batch)
+
+    @cached_property
+    def _log_priors(self) -> Tensor:
+        counts = Counter(
+            example.labels[token]
+            for examples in self.splits().sources
+            for example in examples
+            for token in example.windows[0].own
+        )
+        return torch.tensor([counts[index] + 0.5 for index in range(len(self.labels))]).log()
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | dict.fromkeys(
+            ("f1", "precision", "recall", "accuracy"), "higher"
+        )
+
+    def _judged(self, scores: Tensor, batch: TagBatch) -> Output:
         loss = F.cross_entropy(scores, batch.targets, ignore_index=_UNTAGGED, reduction="sum")
         return Output({"loss": loss}, {} if self.training else self._tallies(scores, batch.examples))
 

@@ -15,9 +15,11 @@ from etude.config.schema import Config
 from etude.data.columns import names_of
 from etude.data.order import Bucketed, Feed, Shuffled, Splits, mixed_by_tokens
 from etude.data.row_files import Record, Records, RowFiles
+from etude.data.rows import listed
 from etude.errors import DataError
 from etude.figures import Direction
 from etude.hub.pretrained import Pretrained
+from etude.hub.task_config import task_of
 from etude.model.architecture import Architecture
 from etude.model.task import Task
 from etude.objectives.base import BatchT, Objective, Tensors
@@ -67,12 +69,18 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         """With the epochs that they come to. A small table is gone through more often."""
         train, rows = config.train, len(data.train)
         batch_size = train.batch_size or min(cls.usual_batch_size, max(4, rows // 16))
-        epochs = train.epochs or min(cls.most_epochs, max(2, math.ceil(cls.usual_steps * batch_size / rows)))
+        steps, most_epochs = cls.wanted_steps(config)
+        epochs = train.epochs or min(most_epochs, max(2, math.ceil(steps * batch_size / rows)))
         settings: Settings = {
             "data.seq_len": min(cls.longest, architecture.context),
             "train.batch_size": batch_size,
         }
         return settings | ({} if train.steps or train.tokens else {"train.epochs": epochs}), epochs
+
+    @classmethod
+    def wanted_steps(cls, config: Config) -> tuple[int, int]:
+        """About how many steps a run needs, and the most epochs that it may take to reach them."""
+        return cls.usual_steps, cls.most_epochs
 
     @classmethod
     def rate_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
@@ -88,9 +96,12 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     def task(self, kind: str, labels: Sequence[str], **details: Any) -> Task:
         data = self.setup.config.data
         texts, answers = tuple(names_of(data.text_column)), tuple(names_of(data.label_column))
-        return Task(
+        task = Task(
             kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
         )
+        if self.setup.pretrained and (saved := task_of(self.setup.pretrained.config)):
+            self.setup.observer.note(_fate_of_head(saved, task))
+        return task
 
     def splits(self) -> Splits[Example]:
         return self._splits
@@ -137,6 +148,20 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             self.setup.observer.warn(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
         elif not self.setup.architecture.audio:
             self.setup.observer.note("No row was truncated")
+
+
+def _fate_of_head(saved: Task, task: Task) -> str:
+    """Tell the user whether the starting model's head is kept, and how the data's labels map to its own."""
+    rows = task.rows_in(saved)
+    if rows is None:
+        return f"Starting a new head, since the model's is for another task: {listed(saved.labels)}"
+    news, pairs = ["Keeping the model's head"], list(zip(task.outputs, rows, strict=True))
+    kept = [(label, saved.outputs[row]) for label, row in pairs if row is not None and len(rows) > 1]
+    if renamed := [f"{label} as {own}" for label, own in kept if label != own]:
+        news.append(f"reading {listed(renamed)}")
+    if new := [label for label, row in pairs if row is None]:
+        news.append(f"grown for {listed(new)}")
+    return ", ".join(news)
 
 
 def truncated_among(examples: Sequence[Sized]) -> Tensor:

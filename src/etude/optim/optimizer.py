@@ -17,7 +17,13 @@ Role = Literal["matrix", "embedding", "output", "vector"]
 class Optimizer:
     def __init__(self, module: nn.Module, config: OptimConfig) -> None:
         self.config = config
-        self.rules = [_rule(role, group, config) for role, group in parameters_by_role(module).items()]
+        heads = _head_parameters(module) if config.head_lr_ratio not in (None, 1) else set()
+        self.rules = [
+            _rule(role, part, config, in_head)
+            for role, group in parameters_by_role(module).items()
+            for in_head in (False, True)
+            if (part := {name: each for name, each in group.items() if (each in heads) == in_head})
+        ]
         self.parameters = [parameter for rule in self.rules for parameter in rule.parameters]
         self._piece_weights = [piece_count(parameter) ** 0.5 for parameter in self.parameters]
 
@@ -73,14 +79,21 @@ def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:
     return groups
 
 
-def _rule(role: Role, parameters: dict[str, nn.Parameter], config: OptimConfig) -> Rule:
+def _head_parameters(root: nn.Module) -> set[nn.Parameter]:
+    """A network with a task's head lists its output layer's parameters with a method, `output_parameters`."""
+    listers = (getattr(module, "output_parameters", list) for module in root.modules())
+    return {parameter for lister in listers for parameter in lister()}
+
+
+def _rule(role: Role, parameters: dict[str, nn.Parameter], config: OptimConfig, in_head: bool) -> Rule:
     lr, weight_decay = settled(config.lr), 0.0 if role == "vector" else config.weight_decay or 0.0
     if config.name == "muon":
         if role == "matrix":
             return Muon(parameters, config, lr, weight_decay)
         lr *= settled(config.adamw_lr_ratio)
     ratio = settled(config.embedding_lr_ratio) if role == "embedding" else 1.0
-    # Decay is multiplied by the rate; a faster table should not also forget faster.
+    ratio *= settled(config.head_lr_ratio) if in_head else 1.0
+    # Decay is multiplied by the rate; a faster table or head should not also forget faster.
     return (Lamb if config.name == "lamb" else AdamW)(
         parameters, config, lr * ratio, weight_decay / max(ratio, 1.0)
     )

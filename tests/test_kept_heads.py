@@ -1,0 +1,142 @@
+"""A model that has a head goes on from that head. `transformers` says what the head predicts."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+
+import etude
+from etude.errors import DataError
+
+import task_rows
+from support import summary_of, write_rows
+
+UNTRAINED = {"optim__lr": 0, "train__steps": 1}
+TEXTS = [row["text"] for row in task_rows.classify(6, seed=5)]
+
+
+@pytest.fixture
+def stock(base):
+    """Saves a model of `transformers` with a random head for these labels, as a model from the hub has."""
+
+    def save(labels, kind=hf.AutoModelForSequenceClassification):
+        folder = base("bert") / "model"
+        torch.manual_seed(0)
+        model = kind.from_pretrained(folder, id2label=dict(enumerate(labels))).eval()
+        torch.nn.init.normal_(model.classifier.weight, std=2.0)
+        model.save_pretrained("stock")
+        hf.AutoTokenizer.from_pretrained(folder).save_pretrained("stock")
+        return Path("stock").absolute()
+
+    return save
+
+
+def logits_of(folder, kind=hf.AutoModelForSequenceClassification):
+    """By label."""
+    model = kind.from_pretrained(folder).eval()
+    inputs = hf.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        logits = model(**inputs).logits
+    return {label: logits[..., index] for index, label in model.config.id2label.items()}
+
+
+def table(labels, name="rows.jsonl"):
+    rows = task_rows.classify(40)
+    return write_rows(name, [row | {"label": labels[at % len(labels)]} for at, row in enumerate(rows)])
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "expected"),
+    [
+        (["NEGATIVE", "POSITIVE"], [1, 0], {"0": "NEGATIVE", "1": "POSITIVE"}),
+        (
+            ["POSITIVE", "NEGATIVE"],
+            ["negative", "positive"],
+            {"positive": "POSITIVE", "negative": "NEGATIVE"},
+        ),
+        (["NEGATIVE", "POSITIVE"], ["pos", "neg"], {"neg": "NEGATIVE", "pos": "POSITIVE"}),
+        (["sad", "joy", "fear"], ["fear", "sad"], {"sad": "sad", "joy": "joy", "fear": "fear"}),
+        (["sad", "joy"], ["anger", "joy", "sad"], {"sad": "sad", "joy": "joy", "anger": None}),
+    ],
+)
+def test_a_classifiers_head_is_kept(tune, stock, saved, given, expected):
+    start = stock(saved)
+    run = tune("classify", table(given), start, **UNTRAINED)
+    before, after = logits_of(start), logits_of(run.folder / "model")
+    assert list(after) == list(expected)
+    for label, own in expected.items():
+        if own:
+            torch.testing.assert_close(after[label], before[own])
+
+
+def test_a_head_for_other_labels_is_not_kept(tune, stock):
+    run = tune("classify", table(["ham", "spam"]), stock(["NEGATIVE", "POSITIVE"]), **UNTRAINED)
+    after = logits_of(run.folder / "model")
+    assert list(after) == ["ham", "spam"]
+    assert after["ham"].abs().max() < 0.2
+
+
+def test_a_reranker_keeps_its_one_logit(tune, stock):
+    start = stock(["LABEL_0"])
+    run = tune("classify", table([0, 1]), start, **UNTRAINED)
+    (before,), (after,) = logits_of(start).values(), logits_of(run.folder / "model").values()
+    torch.testing.assert_close(after, before)
+    answers = etude.predict(run, TEXTS, quiet=True)
+    assert [row["probabilities"]["1"] for row in answers] == pytest.approx(
+        before.sigmoid().tolist(), abs=1e-5
+    )
+    assert [row["prediction"] for row in answers] == [str(int(logit > 0)) for logit in before]
+    again = tune("classify", table([False, True], "more.jsonl"), run.folder, **UNTRAINED)
+    torch.testing.assert_close(logits_of(again.folder / "model")["true"], before)
+
+
+def test_a_regressions_head_is_kept(tune):
+    first = tune("classify", "regression", train__steps=5)
+    second = tune("classify", task_rows.file_of("regression", 40, seed=2), first.folder, **UNTRAINED)
+    torch.testing.assert_close(logits_of(second.folder / "model"), logits_of(first.folder / "model"))
+
+
+def test_a_taggers_head_is_kept_and_grown(tune, stock):
+    kind = hf.AutoModelForTokenClassification
+    start = stock(["O", "B-PLACE", "I-PLACE", "B-TIME", "I-TIME"], kind)
+    run = tune("tag", task_rows.file_of("tag", 30), start, **UNTRAINED)
+    before, after = logits_of(start, kind), logits_of(run.folder / "model", kind)
+    assert list(after) == [*before, "B-ANIMAL", "I-ANIMAL"]
+    torch.testing.assert_close({label: after[label] for label in before}, before)
+
+
+def test_a_reranker_scores_choices_with_its_head(tune, stock):
+    start = stock(["LABEL_0"])
+    run = tune("choice", task_rows.file_of("choice", 30), start, **UNTRAINED)
+    ours = hf.AutoModelForMultipleChoice.from_pretrained(run.folder / "model")
+    theirs = hf.AutoModelForSequenceClassification.from_pretrained(start)
+    torch.testing.assert_close(ours.classifier.state_dict(), theirs.classifier.state_dict())
+
+
+def test_numbers_are_refused_for_labels_that_were_sorted(tune):
+    run = tune("classify", table(["fake", "real"]), **UNTRAINED)
+    numbers = table([1, 0], "numbers.jsonl")
+    with pytest.raises(DataError, match=r"line 1: the label is a number.*--label-words"):
+        etude.eval(run, "classify", numbers, quiet=True)
+    by_name = etude.eval(run, "classify", "rows.jsonl", quiet=True)
+    mapped = etude.eval(run, "classify", numbers, label_words={"1": "fake", "0": "real"}, quiet=True)
+    assert mapped["confusion"] == by_name["confusion"]
+    with pytest.raises(DataError, match=r"which number is which.*objective\.labels"):
+        tune("classify", numbers, run.folder, **UNTRAINED)
+    with pytest.raises(DataError, match=r"numbers\.jsonl, line 1: the label is a number"):
+        tune("classify", "rows.jsonl", data__test=numbers, **UNTRAINED)
+
+
+def test_numbers_are_read_for_labels_whose_order_was_given(tune):
+    numbers = table([0, 0, 0, 1])
+    run = tune("classify", numbers, objective__labels=["fake", "real"], **UNTRAINED)
+    assert etude.eval(run, "classify", numbers, quiet=True)["classes"]["fake"]["support"] == 30
+    assert summary_of(run)["details"]["valid/confusion"]["labels"] == ["fake", "real"]
+    # A model that does not say how it got its order shows it only by an order that is not the sorted one.
+    path = run.folder / "model" / "config.json"
+    config = json.loads(path.read_text())
+    config["etude_task"].pop("numbered", None)
+    path.write_text(json.dumps(config | {"id2label": {0: "real", 1: "fake"}}))
+    assert etude.eval(path.parent, "classify", numbers, quiet=True)["classes"]["real"]["support"] == 30
