@@ -197,6 +197,12 @@ def test_a_folder_with_only_a_sentencepiece_model(tuning):
     expected = sentencepiece.SentencePieceProcessor("start/tokenizer.model").encode("The otter wakes")
     assert tokenizer.encode_pieces(["The otter wakes"], [True]) == [expected]
 
+    support.write("start/tokenizer_config.json", '{"tokenizer_class": "LlamaTokenizer", "legacy": true}')
+    copy, text = etude.export("start", "copy", quiet=True), "The otter</s>wakes"
+    for options in ({}, {"legacy": False}):
+        before, after = (hf.AutoTokenizer.from_pretrained(each, **options) for each in ("start", copy))
+        assert after(text).input_ids == before(text).input_ids
+
 
 @pytest.mark.parametrize(
     ("change", "message"),

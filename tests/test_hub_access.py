@@ -1,6 +1,7 @@
 """What Etude asks of the hub, and what it concludes when the hub does not answer."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -65,6 +66,23 @@ def test_a_cached_model_needs_no_hub(cache, monkeypatch):
     (cache / "model.safetensors").unlink()
     with pytest.raises(etude.ModelError, match="cache lacks the weights"):
         etude.load(NAME, quiet=True)
+
+
+def test_a_mirrors_plain_404_means_absent_and_is_remembered(cache, monkeypatch):
+    (cache / "generation_config.json").unlink()
+    while_down = huggingface_hub.hf_hub_download
+
+    def from_a_mirror(name, file):
+        answer = OSError()
+        answer.response = SimpleNamespace(status_code=404)
+        try:
+            return while_down(name, file)
+        except LocalEntryNotFoundError as error:
+            raise error from answer
+
+    for download, copy in ((from_a_mirror, "first"), (while_down, "second")):
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        assert (etude.export(NAME, copy, quiet=True) / "model.safetensors").is_file()
 
 
 def test_the_transformers_backend_takes_no_kernels_from_the_hub():

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 
 from etude.config.stored import conforming
@@ -41,7 +42,14 @@ def download_if_there(name: str, file: str) -> Path | None:
             return Path(huggingface_hub.hf_hub_download(name, file))
         except RemoteEntryNotFoundError:
             return None
-        except LocalEntryNotFoundError:
+        except LocalEntryNotFoundError as error:
+            # A mirror of the hub may answer 404 without the header that the client knows absence by.
+            if (
+                getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                == HTTPStatus.NOT_FOUND
+            ):
+                _remember_absence(name, file)
+                return None
             known_absent = huggingface_hub.try_to_load_from_cache(name, file) is not None
             if known_absent or huggingface_hub.constants.HF_HUB_OFFLINE:
                 return None
@@ -49,6 +57,18 @@ def download_if_there(name: str, file: str) -> Path | None:
                 f"The hub cannot be reached, and the cache does not have {file} of {name}, or say that "
                 "there is none. Try again, or set HF_HUB_OFFLINE=1 if the cache holds the whole model."
             ) from None
+
+
+def _remember_absence(name: str, file: str) -> None:
+    """In the cache, where and as the client notes the hub's own answer."""
+    import huggingface_hub
+
+    if isinstance(config := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+        snapshot = Path(config).parent
+        mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
+        with suppress(OSError):  # the cache may be read-only
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
 
 def download_weights(name: str) -> Path:

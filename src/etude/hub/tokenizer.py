@@ -14,7 +14,7 @@ from etude.hub.blame import blaming, first_line
 from etude.hub.download import download_config, download_if_there, is_own_name
 from etude.hub.limits import MOST_TOKENS, check_counts
 from etude.hub.model_config import CONFIG_FILE
-from etude.json_files import read_json
+from etude.json_files import read_json, write_json
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _LOADING_LEFTOVERS = ("backend", "is_local", "local_files_only", "auto_map", "name_or_path")
@@ -90,8 +90,8 @@ def _through_transformers(name: str) -> Tokenizer:
     """Its classes hold the special tokens and conversions that older folders leave unsaid."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if path := _file_of(name, PIPELINE_FILE):
-        _checked(Tokenizer.from_file(path, {}), path)
+    if built := _file_of(name, PIPELINE_FILE):
+        _checked(Tokenizer.from_file(built, {}), built)
     if path := _file_of(name, CONFIG_FILE):  # which it reads to choose a class
         with blaming(path):
             check_counts(read_json(path, ModelError))
@@ -103,17 +103,28 @@ def _through_transformers(name: str) -> Tokenizer:
         raise ModelError(f"Cannot load a tokenizer from {name}: {first_line(error)}") from None
     if len(theirs) <= len(theirs.all_special_ids):  # what it builds from a config alone
         raise ModelError(f"{name} has no tokenizer files.")
+    # `save_pretrained` forgets some switches that the class reads, such as Llama's `legacy`.
+    given = read_json(path, ModelError) if path else {}
+    switches = {key: value for key, value in given.items() if isinstance(value, bool)}
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
-        settings = read_json(Path(folder) / SETTINGS_FILE)
+        settings = switches | read_json(Path(folder) / SETTINGS_FILE)
+        write_json(Path(folder) / SETTINGS_FILE, settings)
+        # Options such as `add_prefix_space` and `do_lower_case` are the class's, so an export names the
+        # same one, unless that would make another pipeline of tokenizer.json than it made of older files.
+        keeps_class = type(theirs) is not PreTrainedTokenizerFast and (built or _reloads(theirs, folder))
     settings = {key: value for key, value in settings.items() if key not in _LOADING_LEFTOVERS}
-    # Options such as `add_prefix_space` and `do_lower_case` are the class's, so an export names the same one.
-    generic = type(theirs) is PreTrainedTokenizerFast
-    settings |= {"tokenizer_class": GENERIC_CLASS} if generic else {_AS_BUILT: True}
+    settings |= {_AS_BUILT: True} if keeps_class else {"tokenizer_class": GENERIC_CLASS}
     settings["model_input_names"] = theirs.model_input_names
     if theirs.chat_template:
         settings["chat_template"] = theirs.chat_template
     return Tokenizer(pipeline, settings)
+
+
+def _reloads(theirs: Any, folder: str) -> bool:
+    """Whether its class, from the files in the folder, encodes an awkward text as it does."""
+    text = f" Two  Wörds,\n\n12345 中文{'x'.join(theirs.all_special_tokens)}and more"
+    return bool(type(theirs).from_pretrained(folder)(text, text) == theirs(text, text))
 
 
 def _file_of(name: str, file: str) -> Path | None:
