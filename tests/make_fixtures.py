@@ -21,6 +21,9 @@ TINY |= {"data.train": "text.txt", "log.every": 1, "eval.every": 0, "checkpoint.
 PAUSED = {
     "gpt": ("gpt", TINY),
     "xl": ("xl", TINY | {"model.memory": 8, "optim.name": "adamw"}),
+    # Their data has copies, so that how these were split shows in the losses.
+    "documents": ("gpt", TINY | {"data.train": "copies.csv", "data.valid": 0.2}),
+    "rows": ("classify", TINY | {"data.train": "copies.csv", "data.valid": 0.2, "data.test": "few.csv"}),
 }
 WHILE_PAUSING = {
     "gpt": {"checkpoint.mirror": "mirror"},
@@ -40,11 +43,13 @@ def losses(run):
 def make():
     rows = [(f"{a} and {b} make {a + b}.", ["even", "odd"][(a + b) % 2]) for a in range(8) for b in range(8)]
     Path("text.txt").write_text("\n".join(text for text, _ in rows), encoding="utf-8")
-    with Path("rows.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("text", "label"), *rows])
+    copies = rows + rows + [(f"{text} ", label) for text, label in rows]
+    for name, own in {"rows.csv": rows, "copies.csv": copies, "few.csv": rows[:8]}.items():
+        with Path(name).open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([("text", "label"), *own])
     expected = {"paused": {}}
     for name, (recipe, settings) in PAUSED.items():
-        etude.train(recipe, out=name, **settings, **WHILE_PAUSING[name], **{"train.stop_at": 3})
+        etude.train(recipe, out=name, **settings, **WHILE_PAUSING.get(name, {}), **{"train.stop_at": 3})
         whole = etude.train(recipe, out=f"whole-{name}", **settings)
         expected["paused"][name] = {"recipe": recipe, "settings": settings, "losses": losses(whole)}
         shutil.rmtree(whole.folder)

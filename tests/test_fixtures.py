@@ -45,6 +45,16 @@ def test_a_paused_run_goes_on_as_the_release_would_have(expected, name, place):
     assert before.items() < series(result, "speed/tokens_per_second").items()  # so it did not start again
 
 
+@pytest.mark.parametrize("name", ["documents", "rows"])
+@pytest.mark.parametrize("release", [release for release in RELEASES if release != "0.1.0"])
+def test_a_paused_run_keeps_its_split_of_data_that_has_copies(release, name):
+    shutil.copytree(FIXTURES / release, ".", dirs_exist_ok=True)
+    paused = (json.loads(path.read_bytes())["paused"] for path in Path().glob("expected*.json"))
+    run = next(own[name] for own in paused if name in own)
+    result = train(run["settings"] | {"out": name}, run["recipe"])
+    assert list(series(result, "train/loss").values()) == pytest.approx(run["losses"], rel=1e-4)
+
+
 def test_a_finished_run_is_a_model_and_a_parent(expected):
     for model in ("classify", "classify/model", "classify/checkpoints/step-8"):
         vectors = etude.embed(model, "rows.csv", quiet=True)[:3]

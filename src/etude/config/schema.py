@@ -307,8 +307,8 @@ class OptimConfig(Section):
     embedding_lr_ratio: NonNegative | None = None
     """The rate of untied embedding tables as a multiple of AdamW's. Default: by model.init."""
     head_lr_ratio: NonNegative | None = None
-    """The rate of the output layer's weights as a multiple of AdamW's. Default: 1, but more for several
-    labels a row."""
+    """The rate of a task's output layer as a multiple of AdamW's. Default: 1, but more for a new head with
+    several labels a row or many classes."""
     warmup: NonNegative = 0.02
     """Warm-up, in steps, or as a fraction of the run if below 1."""
     schedule: Literal["wsd", "linear", "cosine", "polynomial", "constant", "switch_linear"] = "wsd"

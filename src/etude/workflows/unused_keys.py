@@ -76,7 +76,9 @@ def _of_the_data(config: Config, raw: DataFiles) -> Unused:
         keys = "data.audio_column", "data.segment_columns", "data.long_recordings", "data.cache_features"
         yield from _each("for recordings, and this run reads text", *keys)
     if not raw.labelled:
-        yield "data.label_column", "for a task, and this recipe reads no labels"
+        yield from _each(
+            "for a task, and this recipe reads no labels", "data.label_column", "optim.head_lr_ratio"
+        )
     if not isinstance(raw, RawCorpus):
         keys = "data.documents", "data.packing", "data.isolate_documents", "data.special_tokens"
         yield from _each("for a corpus of text, and this recipe reads rows", *keys)
