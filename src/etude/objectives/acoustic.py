@@ -70,6 +70,16 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         loss: Literal["l1", "mse"] = "l1"
         """l1 or mse, over the cells in the spans and the band; with neither, over all."""
 
+        def unused(self) -> dict[str, str]:
+            unused = super().unused()
+            if not self.noise_probability:
+                unused["noise"] = "for the noise that objective.noise_probability turns on"
+            if not self.time_share:
+                unused |= dict.fromkeys(
+                    ("span_width", "span_spacing"), "for spans, and objective.time_share is 0"
+                )
+            return unused
+
     options: Options
     Files = RecordingFiles
     bucketed_batches = BUCKETED_BATCHES

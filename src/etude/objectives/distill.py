@@ -84,6 +84,14 @@ class Distill(Objective[Any, Any]):
         stored_logits: Count | None = None
         """Run the teacher once, and keep this many of its largest logits at each position in data.cache."""
 
+        def unused(self) -> dict[str, str]:
+            unused = super().unused()
+            if not self.kl_weight:
+                unused["temperature"] = "for the divergence, and objective.kl_weight is 0"
+            if not (self.hidden_weight or self.attention_weight):
+                unused["matched"] = "for objective.hidden_weight and objective.attention_weight, which are 0"
+            return unused
+
     options: Options
     prepares = True
     fixed_options = ("teacher", "student", "stored_logits")

@@ -89,6 +89,20 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         task_ratio: Share = 0.1
         """The share of the batches that come from objective.tasks."""
 
+        def unused(self) -> dict[str, str]:
+            by_weight = {
+                "short_weight": ("mask_probability", "mean_span", "piece_probability"),
+                "sentence_weight": ("sentence_share",),
+                "long_weight": ("least_long_share", "suffix_probability"),
+            }
+            unused = super().unused()
+            for weight, names in by_weight.items():
+                if not getattr(self, weight):
+                    unused |= dict.fromkeys(names, f"for blanks that objective.{weight}=0 turns off")
+            if not self.tasks:
+                unused["task_ratio"] = "for objective.tasks, which names no table"
+            return unused
+
     options: Options
     data_appetite = 2.0
     baseline_name = Unigram.description
