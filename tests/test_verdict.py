@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 from collections import Counter
 from html import unescape
@@ -94,7 +95,8 @@ def test_a_run_that_beats_its_start_but_not_the_baseline(tiny):
 
 
 def test_tuning_a_good_classifier_on_wrong_labels(tune, command):
-    good, valid = tune("classify"), task_rows.file_of("classify", 60, seed=1)
+    good = tune("classify", optim__name="muon", optim__lr=0.01, optim__adamw_lr_ratio=0.3)
+    valid = task_rows.file_of("classify", 60, seed=1)
     wrong = {"pet": "bird", "bird": "wild", "wild": "pet"}
     rows = write_rows("wrong.jsonl", [row | {"label": wrong[row["label"]]} for row in task_rows.classify()])
     settings = {"model.pretrained": good.folder, "data.train": rows, "data.valid": valid, "out": "run"}
@@ -102,8 +104,8 @@ def test_tuning_a_good_classifier_on_wrong_labels(tune, command):
     before, after = series("run", "initial/macro_f1")[1], summary_of("run")["valid/macro_f1"]
     told = " ".join(ended.stdout.split())
     assert before > 0.9 > after and "best one" not in told
-    assert f"Nothing beat the start: the kept model's validation macro F1 is {after:#.4g}"[:66] in told
-    assert f"it was {before:#.4g} before training" in told
+    scores = re.search(r"Nothing beat the start: .*? macro F1 is (\S+), and it was (\S+) before", told)
+    assert list(map(float, scores.groups())) == pytest.approx([after, before], abs=1e-3)
     assert troubles_of("run")[0] == "Training made the model worse"
 
 
@@ -198,7 +200,7 @@ def test_a_run_says_what_share_of_its_data_it_reads(tiny, command):
     tokens = etude.prepare("gpt", quiet=True, **tiny)["train"]["stories"]["tokens"]
     share = 3 * 8 / math.ceil(tokens / 16)
     ended = command("train", "gpt", *words(tiny | {"train.steps": 3, "out": "run"}))
-    said = f"read {share:.0%} of the training data"
+    said = f"read {share:.1%} of the training data"
     assert said in ended.stderr.partition("before training")[0]
     assert said in ended.stdout and said in report_of("run") and "train.epochs=1" in ended.stdout
     assert summary_of("run")["verdict"]["data_read"] == pytest.approx(share)

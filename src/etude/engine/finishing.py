@@ -85,7 +85,7 @@ def _verdict(training: Training, summary: Summary) -> Verdict:
         epochs=progress.cursor / training.splits.train.epoch_size,
         sources=training.sources_at(progress.cursor),
     )
-    if around.world.leads and around.judge:
+    if around.world.leads:
         verdict = around.judge(around.folder, replace(summary, verdict=verdict))
     return conforming(Verdict, around.world.from_leader(asdict(verdict)), "the verdict")
 

@@ -107,9 +107,7 @@ class RunFolder:
         train = config.train.model_copy(update={"stop_at": None, "max_minutes": None})
         write_text(self.config_file, config_yaml(config.model_copy(update={"train": train})))
 
-    def create(
-        self, record: RunRecord, config: Config, tokenizer: Tokenizer, split: Path | None = None
-    ) -> None:
+    def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer, split: Path) -> None:
         """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
         self.refuse_foreign_files(record.exports)
         if self.exists:
@@ -117,9 +115,8 @@ class RunFolder:
                 clear(path)
         write_json(self.path / RECORD_FILE, asdict(record))
         self.write_config(config)
-        if split:
-            with publishing_file(self.split_file) as scratch:
-                shutil.copyfile(split, scratch)
+        with publishing_file(self.split_file) as scratch:
+            shutil.copyfile(split, scratch)
         with publishing(self.tokenizer) as folder:
             write_files(folder, tokenizer.files())
 

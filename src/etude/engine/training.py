@@ -31,7 +31,7 @@ class Surroundings:
     callbacks: Sequence[Callback]
     build_objective: Callable[[int], Objective[Any, Any]]  # for a phase, with no weights yet
     # Draws the conclusions from the facts in a finished run's summary, and from the files in its folder.
-    judge: Callable[[RunFolder, Summary], Verdict] | None = None
+    judge: Callable[[RunFolder, Summary], Verdict]
 
 
 class Training:

@@ -92,7 +92,13 @@ def _labels(model: _Model) -> list[str]:
         return []
     rest = f", and {len(task.labels) - _MOST_LABELS:,} more" if len(task.labels) > _MOST_LABELS else ""
     several = ", of which a row may have several" if task.problem == "multi_label" else ""
-    return [f"Its labels{several}: {', '.join(map(literal, task.labels[:_MOST_LABELS]))}{rest}."]
+    paragraphs = [f"Its labels{several}: {', '.join(map(literal, task.labels[:_MOST_LABELS]))}{rest}."]
+    if task.thresholds:
+        paragraphs.append(
+            "A label is chosen where its probability is above its own threshold, which was chosen on the "
+            "validation data. `config.json` lists them in the labels' order, as `etude_task.thresholds`."
+        )
+    return paragraphs
 
 
 def _form(folder: Path, model: _Model, is_adapter: bool) -> tuple[str, str, list[str]]:
@@ -143,7 +149,7 @@ def _with_transformers(model: _Model) -> str:
 def _with_peft(model: _Model) -> str:
     name, head = model.stock_class, ""
     if task := model.task:
-        head = f", num_labels={len(task.labels)}, ignore_mismatched_sizes=True"
+        head = f", num_labels={len(task.outputs)}, ignore_mismatched_sizes=True"
     lines = [
         "from peft import PeftConfig, PeftModel",
         f"from transformers import AutoTokenizer, {name}",
