@@ -140,3 +140,11 @@ def test_numbers_are_read_for_labels_whose_order_was_given(tune):
     config["etude_task"].pop("numbered", None)
     path.write_text(json.dumps(config | {"id2label": {0: "real", 1: "fake"}}))
     assert etude.eval(path.parent, "classify", numbers, quiet=True)["classes"]["real"]["support"] == 30
+
+
+def test_a_tagger_is_scored_on_its_own_tags_in_any_case(tune):
+    rows = task_rows.tag(30)
+    run = tune("tag", write_rows("upper.jsonl", rows), train__steps=10)
+    lower = [row | {"spans": [[*span[:2], span[2].lower()] for span in row["spans"]]} for row in rows]
+    expected = etude.eval(run, "tag", "upper.jsonl", quiet=True)["f1"]
+    assert etude.eval(run, "tag", write_rows("lower.jsonl", lower), quiet=True)["f1"] == expected > 0

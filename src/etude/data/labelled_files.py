@@ -21,7 +21,7 @@ from etude.data.labels import (
 from etude.data.numerals import is_numeral
 from etude.data.row_files import Record, RowFiles
 from etude.data.rows import Row, is_blank, listed
-from etude.data.summary_rows import refuse_summary_rows
+from etude.data.summary_rows import refuse_summary_rows, without_stray_number
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.privacy import quoted
@@ -41,6 +41,7 @@ class WithLabels(RowFiles[Record]):
         if len(columns) == 1 and not self.of_audio and self._options.get("summary_rows") == "refuse":
             remedy = "Delete it, or set objective.summary_rows=keep"
             refuse_summary_rows(rows, inputs, columns[0], remedy)
+            rows = [without_stray_number(row, inputs, columns[0]) for row in rows]
         problem = self._options["problem"] or self._problem(rows[:given], columns)
         if len(columns) > 1 and problem != "multi_label":
             raise ConfigError(f"data.label_column names several columns, but objective.problem is {problem}.")
@@ -130,16 +131,10 @@ class LabelledFiles(WithLabels[Labelled]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Labelled | None], Settings]:
         taken = [*usual_columns(rows, self._label, ["label", "labels"]), *self._grouping]
         texts = text_columns(rows, self._text, taken)
-        inputs = [tuple(row.text(column, self._text.key) for column in texts) for row in rows]
-        # A row with no text, such as a total under a column, has no say in what the labels are.
-        kept = [index for index, own in enumerate(inputs) if "".join(own).strip()]
-        training = sum(index < given for index in kept)
-        if not training:
-            raise DataError(f"{rows[0].path} has no row with both a text and an answer.")
-        targets, found = self._targets([rows[index] for index in kept], training, texts)
-        records: list[Labelled | None] = [None] * len(rows)
-        for index, target in zip(kept, targets, strict=True):
-            records[index] = None if target is None else Labelled(inputs[index], target)
+        (targets, found), records = self._targets(rows, given, texts), list[Labelled | None]()
+        for row, target in zip(rows, targets, strict=True):
+            own = tuple(row.text(column, self._text.key) for column in texts)
+            records.append(Labelled(own, target) if target is not None and "".join(own).strip() else None)
         return records, found | {"data.text_column": texts}
 
     def _texts(self, record: Labelled) -> Sequence[str]:

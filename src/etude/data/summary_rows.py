@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from etude.data.labels import folded
-from etude.data.numerals import decimal_mark, number_in
-from etude.data.rows import Row, as_list, is_blank
+from etude.data.numerals import decimal_mark, is_numeral, number_in
+from etude.data.rows import Row, as_list, is_blank, spelled_in
 
 _TITLE = (
     r"(grand |overall |sub-?)?"
@@ -33,6 +34,14 @@ def refuse_summary_rows(rows: Sequence[Row], texts: Sequence[str], label: str, r
                 f"its text and its {labelled[index].named(label)} look like a summary of the other rows, "
                 f"such as a total or an average, and not like an example. {remedy}"
             )
+
+
+def without_stray_number(row: Row, texts: Sequence[str], label: str) -> Row:
+    """The row, unlabelled if it has a number and no text, so that a total under a column makes no class."""
+    if any(row.has(column) and not is_blank(row.value(column)) for column in texts):
+        return row
+    name = spelled_in(row.fields, label)
+    return replace(row, fields=row.fields | {name: None}) if name and is_numeral(row.value(name)) else row
 
 
 def _title(row: Row, texts: Sequence[str]) -> str | None:

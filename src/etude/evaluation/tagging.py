@@ -1,7 +1,10 @@
 """Scoring a tagger."""
 
+from collections.abc import Mapping
+
+from etude.data.labels import folded
 from etude.data.spans import OUTSIDE, type_of
-from etude.data.tagged import TagColumns, read_tagged
+from etude.data.tagged import TagColumns, Tagged, read_tagged
 from etude.errors import ModelError
 from etude.evaluation.classes import class_details, micro_f1
 from etude.evaluation.entities import by_row, entity_figures, entity_tallies
@@ -27,8 +30,9 @@ def tag(model: Model, data: str, options: Options, observer: Observer) -> Findin
     text = options.text.or_else(task.text_columns, sheet.rows[0])
     label = options.label.or_else(task.label_columns, sheet.rows[0])
     columns = TagColumns.find(sheet.rows, text, label, task.tag_names)
-    rows = [columns.tagged(sheet.rows[index]) for index in sheet.scored]
     known = {type_of(label) for label in task.labels} - {OUTSIDE}
+    spellings = {spell(name): name for spell in (folded, str) for name in sorted(known)}
+    rows = [_respelled(columns.tagged(sheet.rows[index]), spellings) for index in sheet.scored]
     types = sorted(known | {span.label for row in rows for span in row.spans})
     if unknown := [name for name in types if name not in known]:
         observer.warn(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
@@ -44,3 +48,10 @@ def tag(model: Model, data: str, options: Options, observer: Observer) -> Findin
     kept = [answer if columns.of_words else {"prediction": answer["prediction"]} for _, answer in answers]
     figures = entity_figures(totals) | error | {"rows": len(rows)}
     return Findings(figures, class_details(totals, types), sheet.beside(sheet.scored, kept))
+
+
+def _respelled(row: Tagged, spellings: Mapping[str, str]) -> Tagged:
+    """With its entities' types as the model spells them, where they differ only in case."""
+    names = [spellings.get(span.label) or spellings.get(folded(span.label), span.label) for span in row.spans]
+    spans = [span._replace(label=name) for span, name in zip(row.spans, names, strict=True)]
+    return row._replace(spans=spans)

@@ -87,7 +87,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
     """All but what a row is made of."""
 
     Network: ClassVar[type[Classifier]] = Classifier
-    fixed_options: ClassVar[tuple[str, ...]] = ("one_logit",)
+    fixed_options: ClassVar[tuple[str, ...]] = ("one_logit", "threshold")
 
     class Options(ObjectiveConfig):
         problem: Problem | None = None
