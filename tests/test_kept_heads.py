@@ -148,3 +148,18 @@ def test_a_tagger_is_scored_on_its_own_tags_in_any_case(tune):
     lower = [row | {"spans": [[*span[:2], span[2].lower()] for span in row["spans"]]} for row in rows]
     expected = etude.eval(run, "tag", "upper.jsonl", quiet=True)["f1"]
     assert etude.eval(run, "tag", write_rows("lower.jsonl", lower), quiet=True)["f1"] == expected > 0
+
+
+def test_a_cloze_models_pattern_words_and_prompts_are_kept(tune):
+    own = {
+        "objective__pattern": "{text} The [MASK].",
+        "objective__label_words": {"pet": "cat", "wild": "fox", "bird": "wren"},
+        "objective__prompts": 2,
+    }
+    first = tune("cloze", "classify", train__steps=2, **own)
+    rows = [{"review": row["text"], "label": row["label"]} for row in task_rows.classify(40, seed=3)]
+    second = tune("cloze", write_rows("renamed.jsonl", rows), first.folder, **UNTRAINED)
+    for before, after in zip(
+        *(etude.predict(run, TEXTS, quiet=True) for run in (first, second)), strict=True
+    ):
+        assert after["probabilities"] == pytest.approx(before["probabilities"], abs=1e-5)

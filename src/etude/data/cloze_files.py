@@ -1,10 +1,11 @@
 """Tables whose rows a pattern turns into texts with a blank."""
 
+import re
 from collections.abc import Hashable, Sequence
 
 from etude.config.keys import Settings
-from etude.data.cloze import ClozeRow
-from etude.data.cloze_presets import ClozeOptions, find_task
+from etude.data.cloze import ClozeRow, ClozeTask
+from etude.data.cloze_presets import ClozeOptions, find_task, options_like
 from etude.data.labels import merged_note, other_spellings
 from etude.data.patterns import columns_in
 from etude.data.questions import answers_from_in
@@ -15,8 +16,27 @@ from etude.privacy import quoted
 
 
 class ClozeFiles(RowFiles[ClozeRow]):
+    _earlier: tuple[ClozeTask, float] | None = None
+
+    def go_on_from(self, task: ClozeTask, length_penalty: float) -> None:
+        """Keep a starting model's pattern and words, if the rows are for its task and the user gave none."""
+        self._earlier = task, length_penalty
+
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ClozeRow | None], Settings]:
         options = ClozeOptions(**{name: self._options[name] for name in ClozeOptions.model_fields})
+        kept: Settings = {}
+        if self._earlier and options == ClozeOptions():
+            earlier, length_penalty = self._earlier
+            if own := options_like(earlier, rows[:given], self._text, self._label, self._grouping):
+                # Its pattern begins with the prompts that objective.prompts would put there again.
+                pattern = (
+                    re.sub(r"^\[PROMPT:\d+\]", "", own.pattern or "")
+                    if self._options["prompts"]
+                    else own.pattern
+                )
+                options = own.model_copy(update={"pattern": pattern})
+                kept = {"objective.length_penalty": length_penalty}
+                kept |= {"objective.prompt_encoder": "none"} if earlier.pattern.prompts else {}
         task = find_task(rows[:given], options, self._text, self._label, self._grouping)
         if task.labels and not options.label_words:  # else a total would be refused as an unknown label
             refuse_summary_rows(rows, task.text_columns, task.label_column, "Delete it")
@@ -33,7 +53,9 @@ class ClozeFiles(RowFiles[ClozeRow]):
             "data.label_column": task.label_column,
         }
         questions = task.answered(rows, None, answers_from_in(self._options), "objective.answers_from")
-        return [q if q.answer is not None and any(q.fields.values()) else None for q in questions], found
+        return [
+            q if q.answer is not None and any(q.fields.values()) else None for q in questions
+        ], found | kept
 
     def _texts(self, record: ClozeRow) -> Sequence[str]:
         return [*record.fields.values(), *record.candidates]

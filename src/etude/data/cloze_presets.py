@@ -9,7 +9,7 @@ from etude.config.fields import Section
 from etude.config.schema import Columns
 from etude.data.cloze import ClozeTask
 from etude.data.columns import Asked, in_table_order, label_columns, text_columns, usual_columns
-from etude.data.labels import find_names
+from etude.data.labels import find_names, folded
 from etude.data.patterns import Pattern, columns_in, renamed
 from etude.data.questions import QuestionColumns, answer_column, choice_columns
 from etude.data.rows import Row, listed, plain_name
@@ -109,6 +109,29 @@ def find_task(
         texts,
         numbered=bool(options.label_words),
     )
+
+
+def options_like(
+    task: ClozeTask, rows: Sequence[Row], text: Asked, label: Asked, taken: Sequence[str]
+) -> ClozeOptions | None:
+    """A saved task's pattern and words, under these rows' column names. None if they are for another."""
+    columns, own = list(task.text_columns), Asked(None, "objective.choice_column")
+    if bool(task.choice_columns) != bool(choice_columns(rows, own)):
+        return None
+    if text.names or not all(map(rows[0].has, columns)):
+        if task.choice_columns:
+            columns = QuestionColumns.find(rows, text, own).context
+        else:
+            columns = text_columns(rows, text, [*usual_columns(rows, label, ["label", "labels"]), *taken])
+    if len(columns) != len(task.text_columns) or not set(task.pattern.columns) <= set(task.text_columns):
+        return None
+    pattern = renamed(task.text, dict(zip(task.text_columns, columns, strict=True)))
+    if task.choice_columns:
+        return ClozeOptions(pattern=pattern)
+    column = label_columns(rows, label.or_else([task.label_column], rows[0]), [*columns, *taken])[:1]
+    if not set(map(folded, find_names(rows, column, "single_label")[0])) <= set(map(folded, task.labels)):
+        return None
+    return ClozeOptions(pattern=pattern, label_words=dict(zip(task.labels, task.words, strict=True)))
 
 
 def _choice_task(

@@ -17,7 +17,7 @@ from etude.model.cloze import ClozeHead, Encoder
 from etude.model.deferred import settle
 from etude.model.networks import Network
 
-_DESCRIPTION = "etude_cloze.json"
+CLOZE_FILE = "etude_cloze.json"
 _PROMPTS = "etude_prompts.safetensors"
 
 
@@ -32,23 +32,23 @@ class _Description:
 
 def write_cloze(folder: Path, head: ClozeHead | None) -> None:
     if head is not None:
-        write_files(folder, {_DESCRIPTION: to_json(head.description(folded=True))})
+        write_files(folder, {CLOZE_FILE: to_json(head.description(folded=True))})
         if head.prompts is not None:
             write_tensors(folder / _PROMPTS, {"vectors": LazyTensor.of(head.prompts.folded())})
 
 
 def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
-    if not (folder / _DESCRIPTION).is_file():
+    if not (folder / CLOZE_FILE).is_file():
         return None
-    description = read_json(folder / _DESCRIPTION, ModelError)
-    with blaming(_DESCRIPTION):
+    description = read_json(folder / CLOZE_FILE, ModelError)
+    with blaming(CLOZE_FILE):
         head = described_cloze(description, network)
         if head.prompts is not None and head.prompts.encoder != "none":
             raise ModelError("encoder should be none, since a model folder holds the prompts themselves.")
     if head.prompts is not None:
         vectors, shape = open_tensors(folder / _PROMPTS).get("vectors"), head.prompts.vectors.shape
         if vectors is None or vectors.shape != shape:
-            raise ModelError(f"{_PROMPTS} lacks the {list(shape)} vectors that {_DESCRIPTION} implies.")
+            raise ModelError(f"{_PROMPTS} lacks the {list(shape)} vectors that {CLOZE_FILE} implies.")
         settle(head.prompts.vectors, vectors.read().to(torch.float32, copy=True))
     return head
 

@@ -16,13 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.config.fields import Natural, NonNegative
-from etude.config.schema import ObjectiveConfig
+from etude.config.fields import Natural, NonNegative, settled
+from etude.config.schema import Config, ObjectiveConfig
 from etude.data.cloze import ClozeRow
 from etude.data.cloze_files import ClozeFiles
 from etude.data.cloze_presets import ClozeOptions
 from etude.data.order import Derived, Interrupted, Shuffled, Splits
 from etude.data.patterns import Blank
+from etude.data.row_files import RowFiles
 from etude.data.rows import listed
 from etude.data.table_output import joined
 from etude.errors import ConfigError
@@ -37,6 +38,7 @@ from etude.evaluation.classes import (
     share,
 )
 from etude.figures import Direction
+from etude.hub.saved import SavedModel
 from etude.inference.cloze import cloze_answer, tokens_in
 from etude.model.candidates import Candidates
 from etude.model.cloze import Encoder
@@ -44,7 +46,7 @@ from etude.model.inputs import ScoredInputs
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.illustration import Illustration, pieces_of, token_pieces
 from etude.objectives.own_text import OwnText
-from etude.objectives.prompting import add_cloze, cloze_task_of
+from etude.objectives.prompting import add_cloze, cloze_task_of, saved_cloze
 from etude.objectives.setup import Setup
 from etude.objectives.tasks import TaskObjective, truncated_among, truncation_figures
 from etude.randomness import Stream
@@ -84,12 +86,14 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         loss: Loss = "cross_entropy"
         """Over the candidates' scores: cross_entropy; hinge; generative, the right one's negative
         score; or mix, the first and the third together."""
-        length_penalty: NonNegative = 0.0
-        """A candidate's log-probability is divided by this power of its length in tokens."""
+        length_penalty: NonNegative | None = None
+        """A candidate's log-probability is divided by this power of its length in tokens. Default: 0, or
+        the starting model's."""
         prompts: Natural = 0
         """Learned vectors to put before the pattern. [PROMPT] or [PROMPT:3] in it places others."""
-        prompt_encoder: Encoder = "lstm"
-        """What the vectors pass through in training: lstm, mlp or none."""
+        prompt_encoder: Encoder | None = None
+        """What the vectors pass through in training: lstm, mlp or none. Default: lstm, but none for vectors
+        that go on from the starting model's."""
         prompt_init: Literal["label_words", "random"] = "label_words"
         """label_words: each starts between a label word's embedding and a common token's. random:
         from a normal distribution."""
@@ -107,6 +111,16 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             return unused
 
     options: Options
+
+    @classmethod
+    def read_like(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
+        assert isinstance(files, ClozeFiles)
+        if head := saved_cloze(saved):
+            files.go_on_from(head.task, head.length_penalty)
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return {"objective.length_penalty": 0.0, "objective.prompt_encoder": "lstm"}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -156,7 +170,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             return Output({"infilling_loss": loss.total})
         assert batch.candidates is not None
         only_compared = self.options.loss in ("cross_entropy", "hinge")
-        scores = batch.candidates.scores(self.model, self.options.length_penalty, only_compared)
+        scores = batch.candidates.scores(self.model, settled(self.options.length_penalty), only_compared)
         terms = {"cloze_loss": cloze_losses(scores, batch.answers, self.options.loss).sum()}
         answers = [] if self.training else self._answers(scores, batch.questions)
         return Output(terms, self._tallies(scores, batch) | {"truncated": batch.truncated}, answers=answers)

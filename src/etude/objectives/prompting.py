@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from etude.config.fields import settled
 from etude.data.class_names import ClassName
 from etude.data.cloze import ClozeRow, ClozeTask
 from etude.data.columns import in_table_order, names_of
@@ -14,9 +16,12 @@ from etude.data.labels import in_order
 from etude.data.numerals import is_numeral
 from etude.data.patterns import Pattern
 from etude.errors import ConfigError
+from etude.hub.cloze_files import CLOZE_FILE
+from etude.hub.saved import SavedModel
 from etude.model.cloze import ClozeHead
 from etude.model.deferred import defer, source_of
 from etude.model.networks import Network
+from etude.objectives.base import MODEL_FILE
 from etude.objectives.setup import Setup
 from etude.randomness import Stream
 
@@ -44,6 +49,13 @@ def cloze_task_of(setup: Setup, first: ClozeRow) -> ClozeTask:
     return task
 
 
+def saved_cloze(saved: SavedModel | None) -> ClozeHead | None:
+    """The pattern and prompts of a model or a checkpoint that was fine-tuned with them."""
+    if saved and (saved.companion_file(CLOZE_FILE) or Path(saved.name, MODEL_FILE).is_file()):
+        return saved.network().cloze
+    return None
+
+
 def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[ClozeRow]) -> None:
     """With prompts to train, `model.freeze=all` keeps the head too."""
     config, options, tokenizer = setup.config, setup.options, setup.corpus.tokenizer
@@ -57,8 +69,12 @@ def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[Cl
     stream = setup.stream.fork("init", "prompts")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(stream.key)
-        head = ClozeHead(task, setup.seq_len, options.length_penalty, table.size(1), options.prompt_encoder)
-    if head.prompts is not None:
+        head = ClozeHead(task, setup.seq_len, settled(options.length_penalty), table.size(1), settled(options.prompt_encoder))
+    earlier = saved_cloze(setup.pretrained.saved) if setup.pretrained and head.prompts else None
+    kept = earlier.prompts if earlier and options.prompt_encoder == "none" else None
+    if head.prompts and kept and len(kept.vectors) == len(head.prompts.vectors):
+        defer(head.prompts.vectors, kept.folded)
+    elif head.prompts is not None:
         blanks = [task.blank(row, tokenizer, setup.seq_len) for row in rows[:_ROWS_FOR_WORDS]]
         words = sorted({id_ for blank in blanks for ids in blank.candidates for id_ in ids})
         common = min(_COMMON_IDS, tokenizer.vocab_size)

@@ -19,7 +19,8 @@ from etude.data.rows import listed
 from etude.errors import DataError
 from etude.figures import Direction
 from etude.hub.pretrained import Pretrained
-from etude.hub.task_config import task_of
+from etude.hub.saved import SavedModel
+from etude.hub.task_config import head_of, task_of
 from etude.model.architecture import Architecture
 from etude.model.task import Task
 from etude.objectives.base import BatchT, Objective, Tensors
@@ -61,6 +62,11 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     @classmethod
     def open_data(cls, config: Config, observer: Observer) -> RowFiles[Any]:
         return cls.Files(config, observer)
+
+    @classmethod
+    def read_like(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
+        """Before a new run reads its rows: have them read as the model that it starts from was trained."""
+        files.start_from(head_of(saved.config()))
 
     @classmethod
     def length_defaults(
