@@ -6,12 +6,12 @@ from datetime import datetime
 import pytest
 import torch
 import transformers as hf
-from chat_models import published, saved_model, sentencepiece_tokenizer, tokenizer_for
 from transformers.utils import chat_template_utils
 
 import etude
 
 import support
+from chat_models import published, saved_model, sentencepiece_tokenizer, tokenizer_for
 from support import write_rows
 
 END = "<|im_end|>"
@@ -294,3 +294,15 @@ def test_by_default_a_sequence_is_long_enough_for_the_longest_answer():
     base, answer = saved_model(tokenizer_for(None), context=8192), "tide " * 450
     run = support.train(settings_for(base, [{"prompt": "Go:", "completion": answer}]), "instruct")
     assert run.metrics["test/truncated_rows"] == 0
+
+
+def test_generate_follows_the_sampling_settings_of_the_model():
+    base, theirs = saved_model(tokenizer_for(None)), tokenizer_for(None)
+    hf.GenerationConfig(
+        do_sample=False, repetition_penalty=5.0, eos_token_id=theirs.eos_token_id
+    ).save_pretrained(base)
+    model, prompt = hf.AutoModelForCausalLM.from_pretrained(base), "".join(map(chr, range(33, 127)))
+    ids = model.generate(torch.tensor([theirs.encode(prompt)]), max_new_tokens=12)[0, len(prompt) :]
+    expected = theirs.decode(ids, skip_special_tokens=True)
+    assert etude.generate(base, prompt, max_new_tokens=12, quiet=True) == expected
+    assert etude.generate(base, prompt, max_new_tokens=12, repetition_penalty=1, quiet=True) != expected

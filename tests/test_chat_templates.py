@@ -10,7 +10,6 @@ from itertools import groupby, product
 from pathlib import Path
 
 import pytest
-from chat_models import PUBLISHED, tokenizer_for
 from transformers.utils import chat_template_utils
 
 from etude.data.chat import Chat, ready_for_chat
@@ -19,6 +18,8 @@ from etude.data.prompts import prompt_in
 from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
+
+from chat_models import PUBLISHED, tokenizer_for
 
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A port"}}}
 TOOL = {

@@ -7,11 +7,11 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from chat_models import published, saved_model, tokenizer_for
 
 import etude
 
 import support
+from chat_models import published, saved_model, tokenizer_for
 from support import as_exported, network_in
 
 IDS = torch.randint(5, 100, (2, 7), generator=torch.Generator().manual_seed(0))

@@ -33,10 +33,10 @@ def test_the_distribution_is_that_of_transformers(options):
     seen = [*logits[0].topk(3).indices.tolist(), 1, 1]
     theirs = logits
     for step in (
-        hf.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
-        hf.TemperatureLogitsWarper(sampling.temperature),
-        hf.TopKLogitsWarper(sampling.top_k or 700),
-        hf.TopPLogitsWarper(sampling.top_p),
+        hf.RepetitionPenaltyLogitsProcessor(options.get("repetition_penalty", 1.0)),
+        hf.TemperatureLogitsWarper(options.get("temperature", 0.8)),
+        hf.TopKLogitsWarper(options.get("top_k", 700)),
+        hf.TopPLogitsWarper(options.get("top_p", 1.0)),
     ):
         theirs = step(torch.tensor([seen]), theirs)
     draws = [(index + 0.5) / 5000 for index in range(5000)]
@@ -80,6 +80,7 @@ def test_streaming_never_shows_half_a_character_or_of_a_stop(tiny):
     text = "日本語 🙂 é fine end"
     settings = {
         "data.train": write_rows("same.jsonl", [text] * 60),
+        "data.valid": 0,  # equal documents cannot be split
         "tokenizer.vocab_size": 257,
         "data.seq_len": 32,
     }

@@ -36,14 +36,26 @@ def command(
         ),
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The longest continuation, or fill.")] = 100,
-    temperature: Annotated[float, typer.Option(help="Higher is more varied, and 0 is greedy.")] = 0.8,
-    top_k: Annotated[int, typer.Option(help="Draw from this many of the likeliest tokens; 0 is all.")] = 0,
+    temperature: Annotated[
+        float | None,
+        typer.Option(help="Higher is more varied, and 0 is greedy. Default: the model's, or 0.8."),
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(
+            help="Draw from this many of the likeliest tokens; 0 is all. Default: the model's, or 0."
+        ),
+    ] = None,
     top_p: Annotated[
-        float, typer.Option(help="Draw from the fewest tokens whose probabilities reach this.")
-    ] = 1.0,
+        float | None,
+        typer.Option(
+            help="Draw from the fewest tokens whose probabilities reach this. Default: the model's, or 1."
+        ),
+    ] = None,
     repetition_penalty: Annotated[
-        float, typer.Option(help="Above 1, tokens that occurred are less likely.")
-    ] = 1.0,
+        float | None,
+        typer.Option(help="Above 1, tokens that occurred are less likely. Default: the model's, or 1."),
+    ] = None,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End at this string. May be repeated.")
     ] = None,

@@ -2,36 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from etude.errors import ConfigError
+from etude.config.stored import conforming
+from etude.errors import ConfigError, ModelError
+from etude.json_files import read_json
 
 _USUAL_NUCLEUS = 512  # sorting the whole vocabulary can take as long as the model does
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int = 100
+class _Draw(NamedTuple):
+    """With the usual values."""
+
     temperature: float = 0.8
-    seed: int | None = None  # None for another sample each time
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Of the settings that shape the draw, one left as None is the model's own, or else the usual one."""
+
+    max_new_tokens: int = 100
+    temperature: float | None = None
+    seed: int | None = None  # None for another sample each time
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
     stop: Sequence[str] = ()
     samples: int = 1
     chat: bool | None = None  # whether a text is a user's message; None for yes if the model is tuned on chat
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        temperature, top_k, top_p, penalty = self._draw
         for name, sound, should in (
             ("max_new_tokens", self.max_new_tokens >= 1, "at least 1"),
-            ("temperature", 0 <= self.temperature < math.inf, "0 (greedy) or more"),
-            ("top_k", self.top_k >= 0, "0 (off) or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
+            ("temperature", 0 <= temperature < math.inf, "0 (greedy) or more"),
+            ("top_k", top_k >= 0, "0 (off) or more"),
+            ("top_p", 0 < top_p <= 1, "above 0 and at most 1"),
+            ("repetition_penalty", 0 < penalty < math.inf, "above 0"),
             ("stop", all(self.stop), "text"),
             ("samples", self.samples >= 1, "at least 1"),
         ):
@@ -40,30 +57,54 @@ class Sampling:
                     f"{name.replace('_', '-')} is {getattr(self, name)}, but should be {should}."
                 )
 
+    def for_model(self, generation_file: Path | None) -> "Sampling":
+        """With what a model's `generation_config.json` sets, wherever the caller set nothing."""
+        if generation_file is None:
+            return self
+        saved = read_json(generation_file, ModelError)
+        if saved.get("do_sample") is False and self.samples == 1:  # several greedy samples would be the same
+            saved["temperature"] = 0.0
+        own: dict[str, Any] = {
+            name: conforming(type(usual), saved[name], f"{generation_file}: {name}")
+            for name, usual in _Draw()._asdict().items()
+            if getattr(self, name) is None and saved.get(name) is not None
+        }
+        if own.get("top_k", 0) < 0:  # as vLLM turns it off
+            own["top_k"] = 0
+        try:
+            return replace(self, **own)
+        except ConfigError as error:
+            raise ModelError(f"{generation_file}: {error} Give that option yourself.") from None
+
+    @cached_property
+    def _draw(self) -> _Draw:
+        given = {name: getattr(self, name) for name in _Draw._fields}
+        return _Draw(**{name: value for name, value in given.items() if value is not None})
+
     def choose(self, logits: Tensor, seen: Sequence[Sequence[int]], draws: Sequence[float]) -> list[int]:
         """For each row of `logits`, given its tokens so far and a number in [0, 1)."""
-        if self.repetition_penalty != 1:
+        temperature, _, _, penalty = self._draw
+        if penalty != 1:
             logits = logits.clone()
             for row, tokens in zip(logits, seen, strict=True):
                 used = torch.tensor(list(set(tokens)), device=row.device)
                 old = row[used]
-                row[used] = torch.where(old > 0, old / self.repetition_penalty, old * self.repetition_penalty)
-        if self.temperature == 0:
+                row[used] = torch.where(old > 0, old / penalty, old * penalty)
+        if temperature == 0:
             return logits.numpy().argmax(axis=1).tolist() if logits.is_cpu else logits.argmax(dim=1).tolist()
         logits = logits.cpu().double()
-        weights, ids = self._candidates(
-            ((logits - logits.amax(dim=1, keepdim=True)) / self.temperature).exp()
-        )
+        weights, ids = self._candidates(((logits - logits.amax(dim=1, keepdim=True)) / temperature).exp())
         cumulative = weights.cumsum(dim=1)
         places = torch.searchsorted(cumulative, cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:])
         return (places if ids is None else ids.gather(1, places)).squeeze(1).tolist()
 
     def _candidates(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         """What top-k and then top-p leave, and the ids of those, unless they are all."""
-        if not self.top_k and self.top_p == 1:
+        _, top_k, top_p, _ = self._draw
+        if not top_k and top_p == 1:
             return weights, None
-        best, ids = weights.topk(min(self.top_k or _USUAL_NUCLEUS, weights.size(1)))
-        wanted = self.top_p * (best if self.top_k else weights).sum(dim=1, keepdim=True)
-        if not self.top_k and (best.sum(dim=1, keepdim=True) < wanted).any():
+        best, ids = weights.topk(min(top_k or _USUAL_NUCLEUS, weights.size(1)))
+        wanted = top_p * (best if top_k else weights).sum(dim=1, keepdim=True)
+        if not top_k and (best.sum(dim=1, keepdim=True) < wanted).any():
             best, ids = weights.sort(descending=True)
         return best * (best.cumsum(dim=1) - best < wanted), ids

@@ -22,12 +22,12 @@ def restrict(
     config: Config,
     pretrained: Pretrained,
     stream: Stream,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: Tokenizer,
 ) -> None:
     """Tables with new rows train whatever else is frozen, and so do the rows of `model.train_tokens`."""
     model, saved = config.model, pretrained.saved_architecture
     grown = bool(config.tokenizer.add_tokens) or network.architecture.vocab_size > saved.vocab_size
-    token_ids = _ids_of(model.train_tokens or (), tokenizer) if tokenizer else ()
+    token_ids = _ids_of(model.train_tokens or (), tokenizer)
     if model.lora.rank is None:
         if model.freeze is not None:
             freeze(network, model.freeze, keeps_tables=grown or bool(token_ids))

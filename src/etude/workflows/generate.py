@@ -10,6 +10,7 @@ import torch
 
 from etude.data.chat_messages import Conversation
 from etude.data.prompts import Prompt
+from etude.hub.download import GENERATION_FILE
 from etude.inference.filling import Filling, has_blanks
 from etude.inference.generate import generate, plain_texts, stream, unread_tokens
 from etude.inference.model import Model
@@ -26,7 +27,8 @@ def writer_of(name: str, sampling: Sampling, tensor: int, observer: Observer) ->
 
 class Writer:
     def __init__(self, shared: Shared, sampling: Sampling, observer: Observer) -> None:
-        self._shared, self._sampling, self._observer = shared, sampling, observer
+        self._shared, self._observer = shared, observer
+        self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE))
         self._network, self._tokenizer = shared.model.language_model, shared.model.tokenizer
         self._told_of_template = sampling.chat is not None
 
