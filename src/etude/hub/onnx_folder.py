@@ -15,6 +15,7 @@ from etude.files import write_files
 from etude.hub.adapter import Adapter
 from etude.hub.blame import first_line
 from etude.hub.convert import config_of
+from etude.hub.model_folder import write_inherited_files
 from etude.json_files import to_json
 from etude.model.deferred import filled
 from etude.model.inputs import Inputs
@@ -84,6 +85,8 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
     folder.mkdir(exist_ok=True)
     _export(folder / _FILE, model, traced, output)
     _check(folder / _FILE, model, checked)
+    if network.inheritance:
+        write_inherited_files(folder, network.inheritance)
     write_files(
         folder, {"config.json": to_json(config_of(network))} | tokenizer.limited_to(network.seq_len).files()
     )

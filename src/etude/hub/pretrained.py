@@ -192,7 +192,7 @@ class Pretrained:
         rows = task.rows_in(saved_task) if task else None
         if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
             built = network_class(saved_task.kind, self.saved_architecture)
-            task = replace(task, kind=saved_task.kind, labels=saved_task.labels)
+            task = replace(task, kind=saved_task.kind, labels=saved_task.outputs, one_logit=False)
         as_saved = unfilled(built, replace(self.saved_architecture, task=task))
         for each in (network, as_saved):
             initialise(each, "classic", stream)

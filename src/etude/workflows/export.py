@@ -82,7 +82,7 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None, observ
     origin, folder = Origin.of_saved(saved.name), Path(saved.name)
     if format == "onnx" or (dtype and format == "hf"):
         saved = _unrounded(saved, run, DTYPES[dtype or "fp32"], observer)
-    model = opened(saved, saved.whole_network() if format == "hf" else saved.network(), observer)
+    model = opened(saved, saved.network() if format == "peft" else saved.whole_network(), observer)
     network = model.network
     if format == "peft" and network.lora is None:
         raise ModelError(
