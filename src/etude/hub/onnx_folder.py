@@ -51,9 +51,8 @@ class _Padded(nn.Module):
             inputs = Inputs(layout, input_ids.flatten(), types, None)
             return layout.pad(network.states(inputs, network.architecture.layers))
         read = (counts < counts[:, -1:] if causal else counts < 1).sum(dim=1) + width * torch.arange(rows)
-        scores = network.scores(
-            Inputs(layout, input_ids.flatten(), types, None if network.kind == TAGGING else read)
-        )
+        inputs = Inputs(layout, input_ids.flatten(), types, None if network.kind == TAGGING else read)
+        scores = network.outputs(inputs).values  # with one logit for two classes, as its stock class has
         return (
             layout.pad(scores)
             if network.kind == TAGGING
