@@ -22,7 +22,7 @@ from etude.hub.families import why_adapted
 from etude.hub.new_models import published_size
 from etude.hub.pretrained import Pretrained
 from etude.hub.saved import SavedModel
-from etude.hub.task_config import head_of, task_of
+from etude.hub.task_config import task_of
 from etude.hub.tokenizer import load_tokenizer
 from etude.model.architecture import Architecture
 from etude.model.deferred import filled as with_weights
@@ -30,6 +30,7 @@ from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.objectives.setup import Frozen, Setup
+from etude.objectives.tasks import TaskObjective
 from etude.objectives.untrained_tokens import token_defaults
 from etude.observer import Observer
 from etude.parallel.device import find_device
@@ -190,8 +191,9 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
         pretraining = pretraining_of(saved.name, pretrained.config)
         config = with_its_optimizer(config, typed_settings(recipe, config), pretraining)
         keep_models_split(raw, config, saved.name, observer)
-        if isinstance(raw, RowFiles):
-            raw.start_from(head_of(pretrained.config))
+        kind = find_objective(config.objective.name)
+        if isinstance(raw, RowFiles) and issubclass(kind, TaskObjective):
+            kind.read_like(saved, raw)
         reason = why_adapted(pretrained.config)
         observer.note(
             f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")

@@ -68,7 +68,7 @@ def resolve(
     config = filled(config, derived)
     if issubclass(kind := find_objective(config.objective.name), TaskObjective):
         config = filled(config, kind.rate_defaults(config, pretrained))
-    config = filled(config, {"optim.weight_decay": _weight_decay(config, epochs, steps)})
+    config = filled(config, {"optim.weight_decay": _weight_decay(config, epochs, steps), "train.patience": 0})
     longest = max(settled(phase.data.seq_len) for phase in phase_configs(config))
     return config if pretrained else filled(config, {"model.max_positions": longest})
 
