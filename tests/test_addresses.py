@@ -1,8 +1,10 @@
 """Data at addresses, and the credentials in those."""
 
 import base64
+import errno
 import gzip
 import json
+import os
 import shutil
 import sys
 import threading
@@ -12,6 +14,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import etude
 from etude import stores
@@ -337,3 +340,35 @@ def test_data_sets_come_from_the_hub():
     assert f"nothing found at {addresses[3]}" in lost and f"nothing found at {addresses[4]}" in other
     assert len([path for path in hub.downloads if "/resolve/" in path]) == 2
     assert holding(SECRET) == []
+
+
+@pytest.mark.parametrize("pattern", ["*/*.jsonl", "**/*.jsonl", "*/a.jsonl", ""])
+@pytest.mark.parametrize("remote", [True, False])
+def test_a_folder_that_cannot_be_listed_is_an_error(remote, pattern, monkeypatch):
+    top = f"memory://{uuid.uuid4().hex}" if remote else str(Path("data").absolute())
+    for year in ("2023", "2024"):
+        with fsspec.open(f"{top}/{year}/a.jsonl", "w") as file:
+            file.write('{"text": "a"}\n')
+
+    def locked(call):
+        def refusing(path=".", *arguments, **options):
+            inside = call.__name__.endswith("stat")
+            if not isinstance(path, int) and (Path(path).parent if inside else Path(path)).name == "2024":
+                raise PermissionError(errno.EACCES, "Permission denied", os.fspath(path))
+            return call(path, *arguments, **options)
+
+        return refusing
+
+    def failing(store, path, *arguments, listing=MemoryFileSystem.ls, **options):
+        if path.endswith("2024"):
+            raise OSError("Please reduce your request rate")
+        return listing(store, path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "ls", failing)
+        for name in ("scandir", "listdir", "stat", "lstat"):  # as chmod 0 would, for any user
+            patch.setattr(os, name, locked(getattr(os, name)))
+        with downloading(Observer()), pytest.raises(DataError, match=r"folder .*2024"):
+            files_at(f"{top}/{pattern}", "data.train")
+        with downloading(Observer()):
+            assert len(files_at(f"{top}/*3/*.jsonl", "data.train")) == 1

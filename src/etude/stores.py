@@ -20,6 +20,7 @@ ANSWER_SECONDS = 30.0
 _S3 = ("s3", "s3a")
 _WEB = ("http", "https")
 _WHOLE_OR_NOTHING = (*_S3, "gs", "gcs", "az", "abfs", "abfss", "hf", "memory")
+_LISTED_AT_ONCE = (*_S3, "gs", "gcs", "hf")  # one request, or one series of pages, covers a whole tree
 _REMEDIES = dict.fromkeys(_S3, "pip install 'etude[s3]'") | dict.fromkeys(_WEB, "pip install aiohttp")
 
 
@@ -64,22 +65,39 @@ class Store:
         self._fs.invalidate_cache()
         return self._soon(lambda: self._fs.cat_file(path))
 
-    def below(self, folder: str, depth: int | None = None) -> dict[str, Info]:
-        """Objects by their names within `folder`; and with a `depth`, the folders down to there too."""
-        from fsspec import AbstractFileSystem
+    def below(self, folder: str) -> dict[str, Info]:
+        """All the objects in `folder`, however deep, by their names within it.
 
-        # The general implementation would take a folder that it cannot read for an empty one.
-        general = type(self._fs).find is AbstractFileSystem.find and not self._fs.async_impl
-        options = {"on_error": "raise"} if general else {}
+        A folder that cannot be listed is an error. fsspec's general `find` would take it for an empty one.
+        """
+        if self.protocol in _LISTED_AT_ONCE:
+            with self._explaining():
+                self._fs.invalidate_cache()
+                found = self._fs.find(folder, detail=True)
+            return _within(folder, {path: info for path, info in found.items() if not path.endswith("/")})
+        found = self.walk(folder, lambda name: True)
+        return {name: info for name, info in found.items() if info["type"] != "directory"}
+
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> dict[str, Info]:
+        """The objects and folders in `folder` by their names within it, and in each folder to `enter`."""
+        self._fs.invalidate_cache()
+        found = self._entries(folder)
+        waiting = list(found)
+        for name in waiting:
+            if found[name]["type"] == "directory" and enter(name):
+                inner = f"{folder.rstrip('/')}/{name}" if folder else name
+                try:
+                    entries = {f"{name}/{own}": info for own, info in self._entries(inner).items()}
+                except StoreError as error:
+                    kind = Refused if isinstance(error, Refused) else Unreachable
+                    raise kind(f"the folder {name} could not be listed: {error}") from None
+                waiting += [own for own in entries if own not in found]
+                found |= entries
+        return dict(sorted(found.items()))
+
+    def _entries(self, folder: str) -> dict[str, Info]:
         with self._explaining():
-            self._fs.invalidate_cache()
-            found = self._fs.find(folder, maxdepth=depth, withdirs=bool(depth), detail=True, **options)
-        start = folder.rstrip("/") + "/" if folder else ""
-        return {
-            name.removeprefix(start).rstrip("/"): info
-            for name, info in found.items()
-            if name.startswith(start) and name != start and (depth or not name.endswith("/"))
-        }
+            return _within(folder, {info["name"]: info for info in self._fs.ls(folder, detail=True)})
 
     def download(self, path: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -198,6 +216,15 @@ def is_plain_name(name: str) -> bool:
     """Whether a name from a store stays inside the folder that it is joined to, on any system."""
     parts = name.replace("\\", "/").split("/")
     return not {"", ".", ".."} & set(parts) and "\0" not in name and not Path(name).anchor
+
+
+def _within(folder: str, found: dict[str, Info]) -> dict[str, Info]:
+    """A listing by names within `folder`. It may hold the folder itself, or on the web, links elsewhere."""
+    start = folder.rstrip("/") + "/" if folder else ""
+    named = {
+        path.removeprefix(start).rstrip("/"): info for path, info in found.items() if path.startswith(start)
+    }
+    return {name: info for name, info in named.items() if name}
 
 
 def _partial(path: str) -> str:

@@ -60,8 +60,13 @@ def _matching(store: Store, path: str) -> Listing:
 
     folder = _MAGIC.split(path)[0].rpartition("/")[0]
     pattern = path.removeprefix(folder).strip("/")
-    depth = None if "**" in pattern else pattern.count("/") + 1
-    found, matches = store.below(folder, depth), re.compile(glob_translate(pattern)).match
+    parts, matches = pattern.split("/"), re.compile(glob_translate(pattern)).match
+
+    def leads_to_matches(name: str) -> bool:
+        depth = name.count("/") + 1
+        return depth < len(parts) and bool(re.match(glob_translate("/".join(parts[:depth])), name))
+
+    found = store.below(folder) if "**" in pattern else store.walk(folder, leads_to_matches)
     for name in [name for name, info in found.items() if info["type"] == "directory" and matches(name)]:
         found |= {f"{name}/{inner}": info for inner, info in store.below(_joined(folder, name)).items()}
     chosen = {

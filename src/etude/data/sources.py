@@ -1,6 +1,6 @@
 """From the paths a user typed to named lists of files, identified by their content."""
 
-import glob
+import fnmatch
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -77,12 +77,18 @@ def files_at(pattern: str, key: str) -> list[Path]:
     path = local(place_named(pattern, key), key)
     if is_copy(path) and not path.exists():
         raise DataError(f"{key} was given from Python, and the cache has no copy of it now. Give it again.")
-    matches = [path] if path.exists() or _store_prefix(path) else _glob(path)
+    try:
+        matches = [path] if path.exists() or _store_prefix(path) else _glob(path)
+        files = [file for match in matches for file in _walk(match, set())]
+    except OSError as error:
+        failed = Path(error.filename or path)
+        folder = failed if os.path.isdir(failed) else failed.parent  # noqa: PTH112  Path's would raise again
+        raise DataError(f"{key}: cannot read the folder {folder}: {error.strerror}.") from None
     if not matches:
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, siblings)
         raise DataError(f"{key}: nothing found at {pattern}. {hint if hint.endswith('?') else ''}".strip())
-    return list(dict.fromkeys(file for match in matches for file in _walk(match, set())))
+    return list(dict.fromkeys(files))
 
 
 def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
@@ -132,11 +138,34 @@ def _glob(path: Path) -> list[Path]:
     # The part that exists is taken literally: the working directory may have brackets in its name.
     if (root := next(filter(Path.exists, path.parents), None)) is None:  # a drive that is not there
         return []
-    matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    paths = (Path(match) for match in matches)
-    return _in_order(
-        root / p for p in paths if not any(holds_output(root / part) for part in (p, *p.parents[:-1]))
-    )
+    return _in_order(_matches(root, path.relative_to(root).parts, ()))
+
+
+def _matches(folder: Path, parts: Sequence[str], entered: tuple[Path, ...]) -> Iterator[Path]:
+    """As `glob.glob`, which would take a folder that it cannot read for an empty one.
+
+    `entered` has the folders that `**` has gone through, since links may form a loop.
+    """
+    if not parts:
+        yield folder
+    elif folder.is_dir() and parts[0] == "**":
+        if folder.resolve() not in entered:
+            yield from _matches(folder, parts[1:], ())
+            for entry in _named(folder, "*"):
+                yield from _matches(entry, parts, (*entered, folder.resolve()))
+    elif folder.is_dir():
+        for entry in _named(folder, parts[0]):
+            yield from _matches(entry, parts[1:], ())
+
+
+def _named(folder: Path, pattern: str) -> list[Path]:
+    """The entries that one part of a glob matches. Only one that starts with a dot matches hidden ones."""
+    if re.search(r"[*?\[]", pattern):
+        names = fnmatch.filter((entry.name for entry in folder.iterdir()), pattern)
+        entries = [folder / name for name in names if pattern.startswith(".") or not name.startswith(".")]
+    else:
+        entries = [folder / pattern] if (folder / pattern).exists() else []
+    return [entry for entry in entries if not holds_output(entry)]
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:
@@ -149,11 +178,7 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
         yield path
     elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
-        try:
-            entries = _in_order(path.iterdir())
-        except PermissionError as error:
-            raise DataError(f"Cannot read the folder {path}: {error.strerror}.") from None
-        for entry in entries:
+        for entry in _in_order(path.iterdir()):
             if not entry.name.startswith((".", "~$")) and not holds_output(entry):
                 yield from _walk(entry, visited)
 
