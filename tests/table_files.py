@@ -11,6 +11,7 @@ import zipfile
 import openpyxl
 import pyarrow
 import pyarrow.parquet
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from etude.data.remarks import remarks_to
 from etude.data.tables import read_table
@@ -74,6 +75,20 @@ def with_xml(workbook, old, new):
         assert old in given.read(sheet)
         for name in given.namelist():
             made.writestr(name, given.read(name).replace(old, new) if name == sheet else given.read(name))
+    return file.getvalue()
+
+
+def with_shared_text(text):
+    """A workbook whose one cell under `text` is in the table of shared strings, where Excel keeps texts."""
+    cell = b'<c r="A2" t="n"><v>0</v>'
+    workbook = with_xml(as_workbook(Rows=[["text"], [0]]), cell, cell.replace(b'"n"', b'"s"'))
+    strings = f'<sst xmlns="{SHEET_MAIN_NS}"><si><t>{text}</t></si></sst>'
+    part = f'<Override PartName="/xl/texts.xml" ContentType="{SHARED_STRINGS}"/><Override'.encode()
+    file = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(workbook)) as given, zipfile.ZipFile(file, "w") as made:
+        for name in given.namelist():
+            made.writestr(name, given.read(name).replace(b"<Override", part, 1))
+        made.writestr("xl/texts.xml", strings)
     return file.getvalue()
 
 

@@ -21,7 +21,9 @@ from etude.errors import DataError
 from etude.privacy import quoted
 
 T = TypeVar("T")
-_ESCAPED = re.compile(r"_x([0-9A-Fa-f]{4})_")
+# What XML cannot hold, and the underscore that guards a text such as `_x0020_`. No program escapes anything
+# else, and some write that text with no guard, so any other code is what the user typed.
+_ESCAPED = re.compile(r"_x((?i:00[0189][0-9A-F]|005F|007F|D[89A-F][0-9A-F]{2}|FFF[EF]))_")
 _UNCOMPUTED = "a formula with no stored value. Open the workbook in a spreadsheet program and save it"
 
 
@@ -94,10 +96,29 @@ class _Book:
             yield from some
 
     def _load(self, values: bool) -> Any:
-        from openpyxl import load_workbook
+        return _guarded(self._path, partial(_load_workbook, self._file, values))
 
-        options = {"read_only": True, "data_only": values, "keep_links": False}
-        return _guarded(self._path, partial(load_workbook, self._file, **options))
+
+def _load_workbook(file: IO[bytes], values: bool) -> Any:
+    """With its texts as they are stored. openpyxl undoes one kind of escape in them, and not the others."""
+    from openpyxl.cell.text import Text
+    from openpyxl.reader.excel import ExcelReader
+    from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
+    from openpyxl.xml.functions import iterparse
+
+    class Reader(ExcelReader):  # type: ignore[misc]
+        def read_strings(self) -> None:
+            if (part := self.package.find(SHARED_STRINGS)) is None:
+                return
+            with self.archive.open(part.PartName.removeprefix("/")) as xml:
+                for _, element in iterparse(xml):
+                    if element.tag == f"{{{SHEET_MAIN_NS}}}si":
+                        self.shared_strings.append(Text.from_tree(element).content)
+                        element.clear()
+
+    reader = Reader(file, read_only=True, data_only=values, keep_links=False)
+    reader.read()
+    return reader.wb
 
 
 def _guarded(path: Path, read: Callable[[], T]) -> T:
