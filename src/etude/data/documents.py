@@ -58,7 +58,7 @@ def _row_pieces(path: Path, reading: Reading) -> Iterator[TextPiece]:
             if (value := row.value(reading.group_column, "data.group_column")) is None:
                 raise row.error(f"{reading.group_column!r} is null, so the row belongs to no group")
             group = str(value)
-        *pieces, rest = _cut("" if text.isspace() else text)
+        *pieces, rest = cut_at_seams("" if text.isspace() else text)
         for piece in pieces:
             yield TextPiece(piece, False, group)
         yield TextPiece(rest, True, group)
@@ -91,13 +91,14 @@ def _join(fragments: Iterable[str | None]) -> Iterator[TextPiece]:
                 yield TextPiece(pending, True)
             pending, begun = "", False
         else:
-            *pieces, pending = _cut(pending + fragment)
+            *pieces, pending = cut_at_seams(pending + fragment)
             for piece in pieces:
                 begun = True
                 yield TextPiece(piece, False)
 
 
-def _cut(text: str) -> list[str]:
+def cut_at_seams(text: str) -> list[str]:
+    """Pieces of bounded length, which together have the tokens of the whole."""
     pieces, start = [], 0
     while len(text) - start > 2 * PIECE_CHARS:
         seam = seam_after(text, start + PIECE_CHARS, PIECE_CHARS)

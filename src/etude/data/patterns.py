@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from etude.data.encoding import leading_text
 from etude.data.rows import Row, is_blank
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
@@ -73,7 +74,8 @@ class Pattern:
         self, tokenizer: Tokenizer, fields: Mapping[str, str], words: Sequence[str], room: int
     ) -> Blank | None:
         """In `room` tokens, if it can be. The longest field loses its end first; a candidate keeps half."""
-        fields, blank = dict(fields), self.encoded(tokenizer, fields, words)
+        fields = {name: leading_text(tokenizer, text, room) for name, text in fields.items()}
+        blank = self.encoded(tokenizer, fields, words)
         while blank.length > room:
             most = max(1, room // 2, room - len(blank.before) - len(blank.after))
             blank = blank._replace(candidates=[ids[:most] for ids in blank.candidates])

@@ -3,12 +3,14 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
+from etude.data.documents import cut_at_seams
 from etude.data.spans import Extent
 from etude.data.tagged import Tagged
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError
 
 _FIRST_IDEOGRAPH = "\u2e80"
+_CONTEXT_CHARACTERS = 256
 
 
 class TagWindow(NamedTuple):
@@ -26,9 +28,7 @@ class Windowed(NamedTuple):
 
 def windowed(row: Tagged, tokenizer: Tokenizer, seq_len: int) -> Windowed:
     """Each token belongs to one window, in which it has context on both sides."""
-    encoding = tokenizer.literal.encode(row.text, add_special_tokens=False)
-    ids, before, after = encoding.ids, *tokenizer.frame
-    tokens = [_trimmed(row.text, extent) for extent in encoding.offsets]
+    (ids, tokens), (before, after) = _tokenized(row.text, tokenizer), tokenizer.frame
     room = seq_len - len(before) - len(after)
     if room < 1:
         raise ConfigError(f"data.seq_len={seq_len} leaves no room beside the special tokens.")
@@ -48,6 +48,25 @@ def windowed(row: Tagged, tokenizer: Tokenizer, seq_len: int) -> Windowed:
         for at, (_, end) in zip(firsts, words, strict=True)
     ]
     return Windowed(tokens, words, inside, windows)
+
+
+def _tokenized(text: str, tokenizer: Tokenizer) -> tuple[list[int], list[Extent]]:
+    """The tokens' ids and places. A long text goes in pieces, since the tokenizer takes much memory.
+
+    Each piece is read with some of the text around it, so that its edges are not taken for the text's own.
+    """
+    ids, extents, start = list[int](), list[Extent](), 0
+    for piece in cut_at_seams(text):
+        first, stop = max(0, start - _CONTEXT_CHARACTERS), start + len(piece)
+        encoding = tokenizer.literal.encode(
+            text[first : stop + _CONTEXT_CHARACTERS], add_special_tokens=False
+        )
+        for id_, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if start <= first + begin and (first + begin < stop or stop == len(text)):
+                ids.append(id_)
+                extents.append(_trimmed(text, (first + begin, first + end)))
+        start = stop
+    return ids, extents
 
 
 def _trimmed(text: str, extent: Extent) -> Extent:

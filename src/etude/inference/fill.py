@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from etude.data.encoding import leading_text
 from etude.data.patterns import BLANK
 from etude.data.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -24,11 +25,15 @@ def fill_masks(
     """For each text, its `prediction` and the likeliest tokens for each mask. `places` name the texts."""
     mask_id, mask = tokenizer.required_id("mask"), tokenizer.special_token("mask") or ""
     texts = [text.replace(BLANK, mask) for text in texts]
-    rows = [tokenizer.encode(text) for text in texts]
-    for row, place in zip(rows, places, strict=True):
-        if len(row) > (context := network.architecture.context):
+    context, rows = network.architecture.context, []
+    for text, place in zip(texts, places, strict=True):
+        # A spelled-out mask counts as several tokens in the cut, so that leaves room for a text of masks.
+        start = leading_text(tokenizer, text, context * len(mask))
+        rows.append(tokenizer.encode(start))
+        if len(rows[-1]) > context or start != text:
+            count = f"{len(rows[-1])} tokens" if start == text else f"{len(text):,} characters"
             raise DataError(
-                f"{place}: {len(row)} tokens, but the model reads at most {context}. Shorten the text."
+                f"{place}: {count}, but the model reads at most {context} tokens. Shorten the text."
             )
     for first in range(0, len(rows), _BATCH_SIZE):
         batch = rows[first : first + _BATCH_SIZE]
