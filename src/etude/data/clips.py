@@ -29,8 +29,13 @@ _FAULTS_SHOWN = 20
 
 class Clip(NamedTuple):
     sound: Sound
-    digest: str
+    digest: str  # of the recording, and for a segment also of where it lies
     extent: Extent
+
+    @property
+    def recording(self) -> str:
+        """The digest of the whole recording."""
+        return self.digest.partition(":")[0]
 
     def frames(self, features: Features) -> int:
         return self.extent.samples if self.extent.bands else features.frames_in(self.extent.resampled)
@@ -101,19 +106,21 @@ def clips_of(sounds: Sequence[Sound | Fault], cache: Cache, observer: Observer) 
     digests = digests_of(sounds, cache)
 
     def survey(folder: Path) -> None:
-        found = []
-        for each in in_parallel(_extent_or_reason, sounds):
-            found.append(each)
-            observer.working("Checking recordings", len(found), len(sounds))
-        write_json(folder / "extents.json", {"extents": found})
+        distinct = dict(zip(contents, sounds, strict=True))  # many segments may share one recording
+        found = {}
+        for content, each in zip(distinct, in_parallel(_extent_or_reason, distinct.values()), strict=True):
+            found[content] = each
+            observer.working("Checking recordings", len(found), len(distinct))
+        write_json(folder / "extents.json", {"extents": [found[content] for content in contents]})
 
-    key = [digests, [isinstance(sound, Sound) and sound.precomputed for sound in sounds]]
+    precomputed = [isinstance(sound, Sound) and sound.precomputed for sound in sounds]
+    contents, key = list(zip(digests, precomputed, strict=True)), [digests, precomputed]
     extents = read_json(cache.entry("recordings", key, survey) / "extents.json", DataError)["extents"]
     return list(map(_clip, sounds, digests, extents))
 
 
-def fault_report(found: Sequence[Clip | Fault], cache: Cache) -> str | None:
-    """Names and counts the unusable ones. Raises if that is all of them."""
+def fault_report(found: Sequence[Clip | Fault], cache: Cache, others_usable: bool = False) -> str | None:
+    """Names and counts the unusable ones. Raises if that is all of them, and there are no others."""
     if not (faults := [each for each in found if isinstance(each, Fault)]):
         return None
     kinds = Counter(fault.reason.partition(":")[0] for fault in faults)
@@ -124,7 +131,7 @@ def fault_report(found: Sequence[Clip | Fault], cache: Cache) -> str | None:
         listing = cache.entry("unusable", text, lambda to: write_text(to / "files.txt", text)) / "files.txt"
         lines[_FAULTS_SHOWN:] = [f"All of them are in {listing}"]
     report = "\n  ".join([f"{len(faults):,} of {len(found):,} recordings cannot be used ({counts}):", *lines])
-    if len(faults) == len(found):
+    if len(faults) == len(found) and not others_usable:
         raise DataError(report)
     return report
 

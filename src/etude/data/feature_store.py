@@ -98,7 +98,7 @@ class FeatureSource:
         seconds = range(max(0, part.start // rate - 1), part.stop // rate + 2)
         try:
             if clip.extent.bands:
-                bands = read_precomputed(clip.sound, seconds)
+                bands = read_precomputed(clip.sound, clip.extent, seconds)
             else:
                 bands = features.bands_of(read_wave(clip.sound, clip.extent, seconds))
         except Unusable as error:

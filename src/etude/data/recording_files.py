@@ -1,11 +1,13 @@
 """The recordings of a run: those in a folder, or those that a table names."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from etude.config.keys import Settings
@@ -27,6 +29,7 @@ from etude.data.labelled_files import WithLabels
 from etude.data.labels import Target
 from etude.data.row_files import Records, RowFiles
 from etude.data.rows import Row
+from etude.data.segments import segments_of, time_columns
 from etude.data.sound import Sound, is_sound
 from etude.data.sources import files_at
 from etude.data.tables import is_table
@@ -36,7 +39,7 @@ from etude.errors import ConfigError, DataError
 
 _KEY = "data.audio_column"
 _PEEKED_ROWS = 20
-_TIMES = ("start", "start_time", "begin_time", "offset")
+_FEWEST_RECORDINGS, _FEWEST_OF_A_CLASS = 10, 3  # for a table of segments to hold out whole recordings
 
 
 class Heard(NamedTuple):
@@ -66,6 +69,7 @@ class RecordingFiles(RowFiles[Heard]):
     of_audio = True
     labelled = False
     _lack = "no usable recording"
+    _by_recording = False
 
     def fingerprints(self) -> dict[str, Any]:
         """A table's recordings count as much as the table, and so do folders' names that serve as labels."""
@@ -101,7 +105,10 @@ class RecordingFiles(RowFiles[Heard]):
 
     @cached_property
     def _clips(self) -> list[list[Clip | Fault]]:
-        clips = [clips_of(sounds, self._cache, self._observer) for sounds in self._sounds]
+        clips = [
+            segments_of(clips_of(sounds, self._cache, self._observer), rows, self._config.segment_columns)
+            for sounds, rows in zip(self._sounds, self._tables, strict=True)
+        ]
         for report in filter(None, (fault_report(found, self._cache) for found in clips)):
             self._observer.warn(report)
         return clips
@@ -109,15 +116,29 @@ class RecordingFiles(RowFiles[Heard]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
         if self._text.names:
             raise ConfigError(f"data.text_column is set, but this run reads audio. Did you mean {_KEY}?")
-        if timed := [name for name in _TIMES if rows[0].has(name)]:
-            self._observer.warn(f"each recording is read whole, whatever {timed[0]!r} says")
         clips = [clip if isinstance(clip, Clip) else None for found in self._clips for clip in found]
         bands = next(filter(None, clips)).extent.bands
         found = {"model.audio.features": PRECOMPUTED, "model.audio.bands": bands, "model.audio.deltas": 0}
-        return [clip and Heard(clip) for clip in clips], {_KEY: self._column} | (found if bands else {})
+        records = [clip and Heard(clip) for clip in clips]
+        self._choose_grouping(records[:given])
+        return records, {_KEY: self._column} | (found if bands else {})
+
+    def _choose_grouping(self, records: Sequence[Heard | None]) -> None:
+        """Segments of one recording share its voice and its room, so they stay on one side of a split.
+
+        With only a few recordings, that would hold out a whole class or nothing, and segments are split.
+        """
+        by_class: dict[Hashable, set[str]] = defaultdict(set)
+        for record in filter(None, records):
+            by_class[self._stratum(record)].add(record.clip.recording)
+        recordings = set[str]().union(*by_class.values())
+        self._by_recording = (
+            len(recordings) >= _FEWEST_RECORDINGS
+            and median(map(len, by_class.values())) >= _FEWEST_OF_A_CLASS
+        )
 
     def _texts(self, record: Heard) -> Sequence[str]:
-        return [record.clip.digest]
+        return [record.clip.recording if self._by_recording else record.clip.digest]
 
     def _default_source(self) -> Any:
         raise ConfigError("This recipe learns from your recordings. Name them with data.train=FOLDER.")
@@ -130,12 +151,14 @@ class LabelledRecordings(WithLabels[Heard], RecordingFiles):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
         records, found = super()._interpret(rows, given)
         kept = [index for index, record in enumerate(records) if record]  # the others may have any label
+        times = time_columns(rows[0], self._config.segment_columns) or ()
         targets, labelling = self._targets(
-            [rows[index] for index in kept], sum(index < given for index in kept), [self._column]
+            [rows[index] for index in kept], sum(index < given for index in kept), [self._column, *times]
         )
         for index, target in zip(kept, targets, strict=True):
             record = records[index]
             records[index] = None if target is None else record and Heard(record.clip, target)
+        self._choose_grouping(records[:given])
         return records, found | labelling
 
     def _target(self, record: Heard) -> Target:

@@ -30,6 +30,7 @@ class Extent(NamedTuple):
     rate: int
     bands: int = 0  # of precomputed features
     piped: bool = False  # whether it has to be, to be read whole
+    skipped: int = 0  # the samples before a segment
 
     @property
     def seconds(self) -> float:
@@ -63,18 +64,22 @@ def measured(sound: Sound) -> Extent:
         extent = Extent(len(frames), _PRECOMPUTED_RATE, frames.shape[1])
     else:
         extent = _decoded_extent(sound.content)
+    check_length(extent)
+    return extent
+
+
+def check_length(extent: Extent) -> None:
     if extent.seconds < _SHORTEST_SECONDS:
         raise Unusable(f"too short: under {1000 * _SHORTEST_SECONDS:.0f} ms" if extent.samples else "empty")
     if extent.seconds > _LONGEST_SECONDS:
         raise Unusable(f"too long: over {_LONGEST_SECONDS // 3600} hours")
-    return extent
 
 
 def read_wave(sound: Sound, extent: Extent, seconds: range) -> NDArray[np.float32]:
     """Mono, at 16 kHz. It stops early at the recording's end."""
     first, last = (min(extent.samples, second * extent.rate) for second in (seconds.start, seconds.stop))
     with opened(sound.content, extent.piped) as file:
-        skip(file, first)
+        skip(file, extent.skipped + first)
         channels = file.read(last - first, "float32", always_2d=True)
     if len(channels) < last - first:
         raise Unusable("shorter than it was")
@@ -88,8 +93,9 @@ def read_wave(sound: Sound, extent: Extent, seconds: range) -> NDArray[np.float3
     return np.pad(wave[:length], (0, max(0, length - len(wave))))
 
 
-def read_precomputed(sound: Sound, seconds: range) -> Frames:
-    frames = _precomputed(sound)[seconds.start * _PRECOMPUTED_RATE : seconds.stop * _PRECOMPUTED_RATE]
+def read_precomputed(sound: Sound, extent: Extent, seconds: range) -> Frames:
+    frames = _precomputed(sound)[extent.skipped : extent.skipped + extent.samples]
+    frames = frames[seconds.start * _PRECOMPUTED_RATE : seconds.stop * _PRECOMPUTED_RATE]
     return np.array(frames, np.float32, order="C")
 
 

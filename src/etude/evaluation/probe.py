@@ -16,6 +16,7 @@ from etude.data.frame_labels import frame_labels, has_frame_labels
 from etude.data.labels import folded, label_text
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row, is_blank
+from etude.data.segments import time_columns
 from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.findings import Findings, resampled_error
 from etude.evaluation.options import Options
@@ -113,7 +114,8 @@ def _fitted_and_scored(
 
 
 def _items(network: Network, rows: Sequence[Row], options: Options, observer: Observer) -> list[Item]:
-    column = label_columns(rows, options.label, [audio_column(rows, options.audio)])[0]
+    inputs = [audio_column(rows, options.audio), *(time_columns(rows[0]) or ())]
+    column = label_columns(rows, options.label, inputs)[0]
     found, faults = clips_in(network, rows, options.audio, observer)
     if faults:
         observer.warn(faults)
