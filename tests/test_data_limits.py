@@ -1,9 +1,11 @@
 """What a data file may ask of memory."""
 
+import gzip
 import json
+import time
 
 import pytest
-from table_files import PACKERS, as_csv, as_lines, as_parquet, as_workbook, grid, read, with_xml
+from table_files import PACKERS, as_csv, as_lines, as_parquet, as_workbook, grid, read, records, with_xml
 
 from etude import DataError
 from etude.data import limits
@@ -131,3 +133,33 @@ def test_any_damaged_byte_in_a_parquet_footer_is_survived():
         except DataError:
             refused += 1
     assert refused > 20
+
+
+def refused_within(seconds, name, content, problem):
+    path, start = write(name, content), time.process_time()
+    with pytest.raises(DataError, match=f"{name}.*{problem}"):
+        for _ in read_table(path):
+            assert time.process_time() - start < seconds
+    assert time.process_time() - start < seconds
+
+
+def test_a_table_of_too_many_columns_is_refused_at_once():
+    names = ",".join(f"column{index}" for index in range(70_000))
+    refused_within(2, "wide.csv", f"{names}\n" * 100, "limit of 65,536 columns")
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.jsonl.gz"])
+def test_gigabytes_of_packed_newlines_are_refused_at_once(name):
+    refused_within(4, name, gzip.compress(b"\n" * 2**24) * 180, "more than the limit")
+
+
+def test_megabytes_that_unpack_to_gigabytes_of_rows_are_refused_at_once():
+    member = gzip.compress(b'{"text": "the same row again", "label": "a"}\n' * 2**18)
+    assert len(gzip.decompress(member)) < limits.EXPANSION * len(member)
+    refused_within(4, "a.jsonl.gz", member * 250, "more than the limit of 100 times")
+
+
+def test_rows_that_would_not_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("etude.data.held_rows.free_host_memory", lambda: -(2**40))
+    with pytest.raises(DataError, match=r"a\.jsonl, line 1: .*half of the free memory"):
+        records("classify", write_rows("a.jsonl", LONG))

@@ -20,6 +20,7 @@ from table_files import (
     grid,
     read,
     records,
+    with_shared_text,
     with_xml,
 )
 
@@ -32,7 +33,7 @@ from etude.data.tables import read_table
 from etude.data.text_files import open_text
 from etude.evaluation.options import Options
 from etude.evaluation.sheet import Sheet
-from etude.workflows.predict import rows_in
+from etude.workflows.input_rows import InputRows
 
 from support import Messages, corpus_of, write, write_rows
 
@@ -71,8 +72,15 @@ def test_every_verb_reads_the_clean_files_rows(name):
     path, texts = write(name, SAVED[name]), [row["text"] for row in ROWS]
     assert [piece.text for piece in read_pieces([path], Reading())] == texts
     assert records("classify", path)["train"] == list(zip(zip(texts), [1, 0, 2], strict=True))
-    for rows in rows_in(path, Options().text, Messages()), Sheet.read(str(path), Options(), Messages()).rows:
-        assert [{key: row.text(key) for key in ("text", "label")} for row in rows] == ROWS
+    scored, predicted = (
+        [{key: row.text(key) for key in ("text", "label")} for row in rows]
+        for rows in (
+            Sheet.read(str(path), Options(), Messages()).rows,
+            InputRows(path, Options().text, Messages()),
+        )
+    )
+    assert scored == ROWS
+    assert [row for row in predicted if row["text"] not in ("", "text", "Total", "Total:")] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -90,9 +98,8 @@ def test_what_is_guessed_or_left_out_is_said(name, said):
         path = write(f"{place}/{name}", SAVED[name])
         corpus_of(train=path, valid=0, observer=(of_text := Messages()))
         records("classify", path, of_rows := Messages())
-        rows_in(path, Options().text, of_predict := Messages())
         Sheet.read(str(path), Options(), of_eval := Messages())
-        for messages in (of_text, of_rows, of_predict, of_eval):
+        for messages in (of_text, of_rows, of_eval):
             assert messages.warnings == [f"{path}: {text}" for text in said]
 
 
@@ -132,6 +139,19 @@ def test_a_workbooks_cells_read_as_they_are_shown():
     content = with_xml(as_workbook(pad, Rows=grid([cells])), b"<v>1984</v>", b"<v>1984.0</v>")
     [row], _ = read("a.xlsx", content)
     assert list(row.values()) == ["1984", "01", "2.5", "2024-03-09", "2024-03-09 08:00:00", "TRUE", "x\r\ny"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed"),
+    [
+        ("First_x005F_x0020_Name", "First_x0020_Name"),  # as Excel guards it
+        ("First_x0020_Name", "First_x0020_Name"),  # as openpyxl and pandas write it
+        ("a_x005F_x000D_b_x000D_", "a_x000D_b\r"),
+        ("0x005F_1", "0x005F_1"),
+    ],
+)
+def test_a_workbooks_text_is_as_it_was_typed(stored, typed):
+    assert read("a.xlsx", with_shared_text(stored))[0] == [{"text": typed}]
 
 
 def test_a_workbook_that_understates_its_range_loses_no_row():

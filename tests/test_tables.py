@@ -17,7 +17,7 @@ from etude.data.columns import Asked, label_columns, text_columns
 from etude.data.conll import read_conll
 from etude.data.dialogues import DialogueColumns
 from etude.data.labels import Labelling, find_names, find_problem
-from etude.data.prompts import read_prompts
+from etude.data.prompts import read_prompts, shown_prompt
 from etude.data.questions import QuestionColumns, answered
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row
@@ -226,11 +226,15 @@ def test_other_spellings_of_entity_tags(first, second, label):
 def test_prompts_are_read_as_training_reads_them():
     talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     rows = [{"system": "s", "instruction": "i", "input": "x"}, {"Messages": talk}, {"prompt": talk[:1]}]
-    assert [p for _, p in read_prompts(write_rows("p.jsonl", rows))] == ["s\n\ni\n\nx", talk[:1], talk[:1]]
+    assert [shown_prompt(p) for _, p in read_prompts(write_rows("p.jsonl", rows))] == [
+        "s\n\ni\n\nx",
+        talk[:1],
+        talk[:1],
+    ]
     rows = [{"instruction": "i", "output": "o"}, {"instruction": "i", "input": "x", "output": "o"}]
     rows = list(read_table(write_rows("alpaca.jsonl", rows)))
-    columns = DialogueColumns.find(rows, NOTHING, NOTHING)
-    assert [columns.dialogue(row)[0]["content"] for row in rows] == ["i", "i\n\nx"]
+    columns = DialogueColumns.find(rows, NOTHING, NOTHING, NOTHING)
+    assert [columns.conversation(row).messages[0]["content"] for row in rows] == ["i", "i\n\nx"]
 
 
 def test_parquet_takes_what_json_can_hold():

@@ -66,7 +66,7 @@ def report(*runs: PathLike, output: PathLike | None = None, quiet: bool = False)
     from etude.workflows.report import report
 
     with display_for(quiet) as display:
-        return report(list(map(expanded, runs)), _path(output), display)
+        return report(list(map(expanded, runs)), output_path(output), display)
 
 
 @checked
@@ -86,7 +86,16 @@ def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Mode
 
     device = build_config({"train.device": device}).train.device
     with display_for(quiet) as display:
-        return load_model(os.fspath(model), display, device)
+        loaded = load_model(os.fspath(model), display, device)
+    return loaded if quiet else replace(loaded, observer=_PrintedWarnings())
+
+
+class _PrintedWarnings(Observer):
+    """A loaded model's methods are called again and again, so they show warnings but no progress."""
+
+    def warn(self, message: str) -> None:
+        with display_for(quiet=False) as display:
+            display.warn(message)
 
 
 @checked
@@ -120,9 +129,9 @@ def eval(
 
     tables = {name: options.pop(name, None) for name in ("shots_from", "fit_on")}
     chosen = options_as(Options, options, eval)
-    chosen = replace(chosen, encoding=_encoding(chosen.encoding))
+    chosen = replace(chosen, encoding=encoding_named(chosen.encoding))
     with display_for(quiet) as display, on_files(data, chosen, tables, display) as (path, chosen):
-        return evaluate(os.fspath(model), task, path, chosen, _path(output), tensor, display)
+        return evaluate(os.fspath(model), task, path, chosen, output_path(output), tensor, display)
 
 
 @checked
@@ -134,6 +143,7 @@ def predict(
     text_column: Columns = None,
     choice_column: Columns = None,
     audio_column: str | None = None,
+    encoding: str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Each row of `file`, in order, with its `prediction`. They are also written to `output`, if given."""
@@ -141,8 +151,19 @@ def predict(
     from etude.workflows.predict import predict
 
     text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
+    results: list[dict[str, Any]] = []
     with display_for(quiet) as display:
-        return predict(os.fspath(model), file, _path(output), text, choices, display)
+        predict(
+            os.fspath(model),
+            file,
+            output_path(output),
+            text,
+            choices,
+            encoding_named(encoding),
+            display,
+            results.append,
+        )
+    return results
 
 
 @checked
@@ -153,12 +174,14 @@ def embed(
     output: PathLike | None = None,
     text_column: Columns = None,
     audio_column: str | None = None,
-    pooling: str = "mean",
+    pooling: str | None = None,
+    encoding: str | None = None,
     quiet: bool = False,
     **options: Any,
 ) -> Any:
     """An array with a vector for each row of `file`; or with `pooling="none"`, an array for each row.
 
+    A sentence-transformers model gives its own vector, unless `pooling` or `layer` asks for another.
     The options are `layer`, `normalize` and `context`, as for `etude embed`.
     """
     from etude.data.columns import input_column
@@ -167,8 +190,19 @@ def embed(
 
     asked = input_column(text_column, audio_column)
     embedding = options_as(Embedding, {"pooling": pooling, **options}, embed)
+    vectors: list[Any] = []
     with display_for(quiet) as display:
-        return embed_file(os.fspath(model), file, _path(output), asked, display, embedding)
+        embed_file(
+            os.fspath(model),
+            file,
+            output_path(output),
+            asked,
+            embedding,
+            encoding_named(encoding),
+            display,
+            vectors.append,
+        )
+    return embedding.stacked(vectors)
 
 
 @checked
@@ -177,19 +211,20 @@ def export(
     destination: PathLike,
     *,
     format: str = "hf",
-    dtype: str = "fp32",
+    dtype: str | None = None,
     shape: str | None = None,
     quiet: bool = False,
 ) -> Path:
     """Write a model and its tokenizer to a new folder, which `transformers` loads; or with `format`, a LoRA
     run's adapter for `peft` or an encoder for `onnx`.
 
+    `dtype` is by default that of the model's own weights, or of the base that it was trained from.
     A `shape` names a sub-model, as in `layers=3,hidden=128`.
     """
     from etude.workflows.export import export
 
     with display_for(quiet) as display:
-        return export(os.fspath(model), expanded(destination), format, dtype, shape, display)
+        return export(os.fspath(model), os.fspath(destination), format, dtype, shape, display)
 
 
 @checked
@@ -232,14 +267,18 @@ def recipes(name: PathLike | None = None) -> str:
     return "".join(f"{recipe:12}{summary}\n" for recipe, summary in built_in_recipes().items())
 
 
-def _encoding(name: str | None) -> str | None:
+def encoding_named(name: str | None) -> str | None:
     """Checked, and spelled, as `data.encoding` is."""
     from etude.config.keys import build_config
 
     return build_config({"data.encoding": name}).data.encoding
 
 
-def _path(given: PathLike | None) -> Path | None:
+def output_path(given: PathLike | None) -> Path | None:
+    from etude.addresses import is_address, public
+
+    if given and is_address(place := os.fspath(given)):
+        raise ConfigError(f"Cannot write to {public(place)}: the output has to be a file on this machine.")
     return expanded(given) if given else None
 
 

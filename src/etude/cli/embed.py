@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import AudioColumn, Model, Table, TextColumn, layer_from
+from etude.cli.arguments import AudioColumn, Encoding, Model, Table, TextColumn, layer_from
 
 
 def command(
@@ -13,12 +13,13 @@ def command(
         str, typer.Option(metavar="FILE", help="A new .npy or .npz file, or a table such as .parquet.")
     ],
     pooling: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="mean|first|last|max|none",
-            help="How the tokens' or frames' vectors become one. none keeps them all.",
+            help="How the tokens' or frames' vectors become one. none keeps them all. "
+            "Default: a sentence-transformers model's own way, or else mean.",
         ),
-    ] = "mean",
+    ] = None,
     layer: Annotated[
         str,
         typer.Option(metavar="N", help="The layer to read: 0 is the embeddings, and -1 the last; or all."),
@@ -30,16 +31,15 @@ def command(
     ] = None,
     text_column: TextColumn = None,
     audio_column: AudioColumn = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write a vector for each row of a file."""
-    api.embed(
-        model,
-        file,
-        output=output,
-        text_column=text_column,
-        pooling=pooling,
-        layer=layer_from(layer),
-        audio_column=audio_column,
-        normalize=normalize,
-        context=context,
-    )
+    from etude.data.columns import input_column
+    from etude.inference.embed import Embedding
+    from etude.workflows.embed import embed_file
+
+    # Not through `api.embed`, which keeps every vector in order to return them.
+    asked, path = input_column(text_column, audio_column), api.output_path(output)
+    embedding = Embedding(pooling, layer_from(layer), normalize, context)
+    with api.display_for(quiet=False) as display:
+        embed_file(model, file, path, asked, embedding, api.encoding_named(encoding), display)

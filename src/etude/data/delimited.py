@@ -17,6 +17,7 @@ from etude.data.text_files import numbered_lines, open_text
 from etude.errors import DataError
 
 _ANY_CELL = 2**31 - 1  # the record's limit comes first, and names the line
+_SAMPLED_CELLS = 2**19  # each is parsed once for every delimiter
 
 
 class _BadQuote(DataError):
@@ -69,8 +70,13 @@ def _without_closing_blank_lines(records: Iterator[Record]) -> Iterator[Record]:
 
 def _dialect(path: Path, encoding: str | None) -> dict[str, Any]:
     """The delimiter that gives the first rows one width. The suffix's own wins a tie."""
+    sample, cells_seen = [], 0
     with open_text(path, encoding) as file:
-        sample = [line for _, line in islice(numbered_lines(file, path), SAMPLED_ROWS)]
+        for _, line in islice(numbered_lines(file, path), SAMPLED_ROWS):
+            sample.append(line)
+            cells_seen += max(map(line.count, ",;\t|"))
+            if cells_seen > _SAMPLED_CELLS:
+                break
 
     def fit(delimiter: str) -> float:
         rows = [cells for cells in csv.reader(sample, delimiter=delimiter) if width(cells)]

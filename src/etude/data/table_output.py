@@ -3,11 +3,15 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etude.data.workbook_output import write_workbook
+from etude.data.parquet_output import write_parquet
+from etude.data.workbook_output import workbook_value, write_workbook
 from etude.errors import ConfigError
 from etude.files import publishing_file, shown
 from etude.json_files import json_safe
@@ -15,7 +19,7 @@ from etude.json_files import json_safe
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 _FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)([\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r])")
 
-Rows = Sequence[Mapping[str, Any]]
+Fields = Mapping[str, Any]
 
 
 class Ranking(dict[str, float]):
@@ -43,66 +47,77 @@ def joined(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, An
     return result | dict(answer)
 
 
-def write_table(path: Path, rows: Rows) -> None:
+def write_table(path: Path, rows: Iterable[Fields]) -> None:
+    """Take the rows one by one, in bounded memory. The file appears once it is complete."""
     suffix = path.suffix.lower()
     with publishing_file(path) as scratch:
         if suffix == ".parquet":
-            _write_parquet(scratch, rows)
+            write_parquet(scratch, map(_ranking_as_json, rows))
         elif suffix == ".xlsx":
-            rows = [_spread(row) for row in rows]
-            write_workbook(scratch, path, _columns(rows), rows)
+            with _as_grid(rows, scratch.parent, partial(workbook_value, path=path)) as (names, grid):
+                write_workbook(scratch, path, names, grid)
         elif suffix in (".csv", ".tsv"):
-            _write_cells(scratch, rows, "," if suffix == ".csv" else "\t")
-        elif suffix == ".json":
-            scratch.write_bytes(("[" + ",\n".join(map(json_line, rows)) + "]\n").encode())
+            _write_delimited(scratch, rows, "," if suffix == ".csv" else "\t")
         else:
-            scratch.write_bytes("".join(json_line(row) + "\n" for row in rows).encode())
+            _write_json(scratch, rows, as_array=suffix == ".json")
 
 
-def json_line(row: Mapping[str, Any]) -> str:
+def json_line(row: Fields) -> str:
     return json.dumps(json_safe(row), default=str)
 
 
-def _columns(rows: Rows) -> list[str]:
-    return list({name: None for row in rows for name in row})
+def _write_json(path: Path, rows: Iterable[Fields], as_array: bool) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if as_array:
+            file.write("[")
+            file.writelines((",\n" if index else "") + json_line(row) for index, row in enumerate(rows))
+            file.write("]\n")
+        else:
+            file.writelines(json_line(row) + "\n" for row in rows)
 
 
-def _write_cells(path: Path, rows: Rows, delimiter: str) -> None:
-    rows = [_spread(row) for row in rows]
-    names = _columns(rows)
-    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+def _write_delimited(path: Path, rows: Iterable[Fields], delimiter: str) -> None:
+    with (
+        _as_grid(rows, path.parent, _cell) as (names, grid),
+        path.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(map(_cell, names))
-        writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+        writer.writerows(grid)
 
 
-def _spread(row: Mapping[str, Any]) -> dict[str, Any]:
+@contextmanager
+def _as_grid(
+    rows: Iterable[Fields], folder: Path, cell: Callable[[Any], Any]
+) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
+    """The names of the columns, and each row's cells under them.
+
+    The last row may bring a new column, so the rows wait in a temporary file in `folder` until then.
+    """
+    names: dict[str, None] = {}
+    with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder) as waiting:
+        for row in map(_spread, rows):
+            names |= dict.fromkeys(row)
+            # A row's cells are in the order of the names so far, so an early row may be short.
+            waiting.write(json.dumps([cell(row.get(name)) for name in names], default=str) + "\n")
+        waiting.seek(0)
+        yield list(names), (cells + [None] * (len(names) - len(cells)) for cells in map(json.loads, waiting))
+
+
+def _spread(row: Fields) -> dict[str, Any]:
     """A spreadsheet gets a column for each label's probability."""
-    if not isinstance(chances := row.get("probabilities"), dict) or isinstance(chances, Ranking):
+    chances = row.get("probabilities")
+    if not isinstance(chances, dict | None) or isinstance(chances, Ranking):
         return dict(row)
     rest = {name: value for name, value in row.items() if name != "probabilities"}
-    return {**rest, **{f"probability_{label}": chance for label, chance in chances.items()}, **rest}
+    return {**rest, **{f"probability_{label}": chance for label, chance in (chances or {}).items()}, **rest}
+
+
+def _ranking_as_json(row: Fields) -> dict[str, Any]:
+    return {name: json.dumps(value) if isinstance(value, Ranking) else value for name, value in row.items()}
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
-
-
-def _write_parquet(path: Path, rows: Rows) -> None:
-    import pyarrow.parquet
-
-    def column(name: str) -> Any:
-        values = [row.get(name) for row in rows]
-        values = [json.dumps(value) if isinstance(value, Ranking) else value for value in values]
-        try:
-            array = pyarrow.array(values)
-            pyarrow.parquet.write_table(pyarrow.table({name: array[:0]}), pyarrow.BufferOutputStream())
-            return array
-        except (pyarrow.ArrowException, OverflowError):  # JSON has mixed types and empty objects
-            return pyarrow.array(
-                [v if isinstance(v, str | None) else json.dumps(v, default=str) for v in values]
-            )
-
-    pyarrow.parquet.write_table(pyarrow.table({name: column(name) for name in _columns(rows)}), path)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +21,35 @@ _CUT = " [cut]"
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
 
-def write_workbook(
-    scratch: Path, path: Path, names: Sequence[str], rows: Sequence[Mapping[str, Any]]
-) -> None:
-    """`path` is what `scratch` will be called. Rows that one sheet cannot hold go on in the next."""
+def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterable[Sequence[Any]]) -> None:
+    """Write rows of `workbook_value`s to `scratch`, which will be called `path`.
+
+    Rows that one sheet cannot hold go on in the next.
+    """
     from openpyxl import Workbook
 
-    values = [[_value(row.get(name), path) for name in names] for row in rows]
     if len(names) > _COLUMNS:
         raise _too_large(path, f"more than {_COLUMNS:,} columns")
-    book, per_sheet = Workbook(write_only=True), limits.SHEET_ROWS - 1
-    for first in range(0, max(1, len(values)), per_sheet):
+    book, header, cut = Workbook(write_only=True), [workbook_value(name, path) for name in names], 0
+
+    def new_sheet() -> Any:
         sheet = book.create_sheet()
-        for own in [[_value(name, path) for name in names], *values[first : first + per_sheet]]:
-            sheet.append([_text_cell(sheet, value) if isinstance(value, str) else value for value in own])
+        _append(sheet, header)
+        return sheet
+
+    sheet = new_sheet()
+    for index, values in enumerate(grid):
+        if index and index % (limits.SHEET_ROWS - 1) == 0:
+            sheet = new_sheet()
+        _append(sheet, values)
+        cut += sum(map(_was_cut, values))
     book.save(scratch)
-    if cut := sum(isinstance(value, _Cut) for own in values for value in own):
+    if cut:
         remark(path, f"cut {cut:,} text(s) short, since a cell holds {_CELL_CHARS:,} characters")
 
 
-class _Cut(str):
-    __slots__ = ()
-
-
-def _value(value: Any, path: Path) -> Any:
+def workbook_value(value: Any, path: Path) -> Any:
+    """A value as a cell can hold it: a number, a text or None. `path` names the workbook in an error."""
     if isinstance(value, Numeral) and not re.match(r"-?0\d|.*inf|nan", value):
         value = json.loads(value)  # it came from a workbook as a number
     if isinstance(value, float):
@@ -58,7 +63,15 @@ def _value(value: Any, path: Path) -> Any:
         return text
     if structured:
         raise _too_large(path, f"a list of more than {_CELL_CHARS:,} characters")
-    return _Cut(units[: 2 * (_CELL_CHARS - len(_CUT))].decode("utf-16-le", errors="ignore") + _CUT)
+    return units[: 2 * (_CELL_CHARS - len(_CUT))].decode("utf-16-le", errors="ignore") + _CUT
+
+
+def _was_cut(value: Any) -> bool:
+    return isinstance(value, str) and value.endswith(_CUT) and 2 * len(value) >= _CELL_CHARS
+
+
+def _append(sheet: Any, values: Sequence[Any]) -> None:
+    sheet.append([_text_cell(sheet, value) if isinstance(value, str) else value for value in values])
 
 
 def _text_cell(sheet: Any, text: str) -> Any:

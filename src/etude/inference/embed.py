@@ -1,7 +1,8 @@
 """Texts and recordings as vectors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,13 +10,19 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from etude.data.chunks import MOST_ROWS
+from etude.data.clips import Clip
 from etude.data.columns import Asked, text_columns
+from etude.data.encoding import Encoded
 from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
 from etude.inference.batches import by_length
 from etude.inference.label import encoded_for
-from etude.inference.listen import check_text, chunk_states, clips_in, frame_states, mean_state, usable
+from etude.inference.listen import ClipFinder, check_text, chunk_states, frame_states, mean_state, usable
+from etude.inference.pooling import POOLINGS
+from etude.inference.sentence_modules import SentenceModules
+from etude.inference.streaming import RowModel
 from etude.model.architecture import Architecture
 from etude.model.inputs import Inputs
 from etude.model.networks import Network
@@ -23,15 +30,10 @@ from etude.observer import Observer
 
 Vectors = NDArray[np.float32]
 
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda states: states.mean(dim=0),
-    "first": lambda states: states[0].clone(),
-    "last": lambda states: states[-1].clone(),
-    "max": lambda states: states.amax(dim=0),
-    "none": lambda states: states,
-}
 ALL = "all"
 _LONGEST_BY_DEFAULT = 2048
+_UNPOOLED_ROWS = 32  # at a time: each has a vector for every token
+_NO_VECTOR = "so they get no vector: NaN in an array, and null in a table"
 
 
 def depths_named(layer: int | str, architecture: Architecture) -> list[int]:
@@ -46,71 +48,141 @@ def depths_named(layer: int | str, architecture: Architecture) -> list[int]:
 
 @dataclass(frozen=True)
 class Embedding:
-    """A row's vectors are [hidden]; unpooled [tokens, hidden]; of all layers [layers + 1, hidden], or
-    unpooled [tokens, layers + 1, hidden]."""
+    """The options of `embed`.
 
-    pooling: str = "mean"
+    A row's vectors are [hidden]; unpooled [tokens, hidden]; of all layers [layers + 1, hidden], or
+    unpooled [tokens, layers + 1, hidden]. Those of an empty row are NaN, or unpooled have no tokens.
+    """
+
+    pooling: str | None = None  # by default a sentence-transformers model's own, and otherwise the mean
     layer: int | str = -1
     normalize: bool = False
     context: int | None = None
 
     def __post_init__(self) -> None:
-        if self.pooling not in POOLINGS:
+        if self.pooling is not None and self.pooling not in POOLINGS:
             raise ConfigError(f"There is no pooling {self.pooling}. {suggest(self.pooling, POOLINGS)}")
 
-    def of(
-        self, network: Network, tokenizer: Tokenizer, rows: Sequence[Row], asked: Asked, observer: Observer
-    ) -> list[Vectors]:
-        if network.architecture.audio:
-            return self._of_audio(network, rows, asked, observer)
-        check_text(rows, asked)
-        columns = text_columns(rows, asked)
-        texts = [[row.text(column, asked.key) for column in columns] for row in rows]
-        return self.of_texts(network, tokenizer, texts, observer)
+    def leaves_it_to_the_model(self, architecture: Architecture) -> bool:
+        """Whether these options ask for the model's own vector, and not for some pooling of some layer."""
+        return self.pooling is None and depths_named(self.layer, architecture) == [architecture.layers]
 
-    @torch.no_grad()
+    def embedder(
+        self,
+        network: Network,
+        tokenizer: Tokenizer,
+        sample: Sequence[Row],
+        asked: Asked,
+        modules: SentenceModules | None = None,
+    ) -> RowModel[Vectors]:
+        """A network set to embed tables like the one that `sample` is from, by its `modules` if given."""
+        if network.architecture.audio:
+            return self._audio_embedder(network, sample, asked)
+        check_text(sample, asked)
+        columns = text_columns(sample, asked)
+        embed: Callable[[Sequence[Sequence[str]], Observer], list[Vectors]]
+        if modules:
+            embed = _SentenceEncoder(network, tokenizer, modules, self)
+            nothing = np.full_like(embed([["a"]], Observer())[0], np.nan)
+        else:
+            embed, nothing = partial(self.of_texts, network, tokenizer), self._nothing(network.architecture)
+
+        def run(rows: Sequence[Row], observer: Observer) -> list[Vectors]:
+            return embed([[row.text(column, asked.key) for column in columns] for row in rows], observer)
+
+        at_once = _UNPOOLED_ROWS if self.pooling == "none" else MOST_ROWS
+        return RowModel(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once)
+
     def of_texts(
         self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]], observer: Observer
     ) -> list[Vectors]:
         """For each text or pair."""
-        architecture, depths = network.architecture, depths_named(self.layer, network.architecture)
-        encoded = encoded_for(tokenizer, rows, self._context(architecture), observer)
-        lengths, vectors = [len(row.ids) for row in encoded], {}
-        for batch in by_length(lengths, network.device, observer):
-            inputs = Inputs.of([encoded[index] for index in batch], architecture.causal).to(network.device)
-            states = network.states_at(inputs, depths).float().cpu()
-            for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):
-                vectors[index] = self._finished(POOLINGS[self.pooling](own))
-        return [vectors[index] for index in range(len(rows))]
+        depths, pool = depths_named(self.layer, network.architecture), POOLINGS[self.pooling or "mean"]
+        encoded = encoded_for(tokenizer, rows, self.context_of(network.architecture), observer)
+        return _vectors(network, encoded, depths, lambda states: self._finished(pool(states)), observer)
 
     def stacked(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
         return np.stack(vectors) if vectors and self.pooling != "none" else vectors
 
-    def _context(self, architecture: Architecture) -> int:
+    def context_of(self, architecture: Architecture, default: int = _LONGEST_BY_DEFAULT) -> int:
         if self.context is not None and not 1 <= self.context <= architecture.context:
             raise ConfigError(
                 f"context is {self.context}, but the model reads at most {architecture.context}."
             )
-        return self.context or min(architecture.context, _LONGEST_BY_DEFAULT)
+        return self.context or min(architecture.context, default)
 
-    def _of_audio(
-        self, network: Network, rows: Sequence[Row], asked: Asked, observer: Observer
-    ) -> list[Vectors]:
-        depths, context = depths_named(self.layer, network.architecture), self._context(network.architecture)
-        found, faults = clips_in(network, rows, asked, observer)
-        if faults:
-            raise DataError(f"{faults}\nEvery row gets a vector, so mend these or leave them out.")
-        clips, pool = list(usable(found).values()), POOLINGS[self.pooling]
-        vectors = []
-        for clip, chunks in zip(clips, chunk_states(network, clips, depths, context, observer), strict=True):
-            if self.pooling == "none":
-                vectors.append(frame_states(network, clip, chunks))
-            else:
-                vectors.append(
-                    mean_state(chunks) if self.pooling == "mean" else pool(torch.stack([*map(pool, chunks)]))
-                )
-        return list(map(self._finished, vectors))
+    def _audio_embedder(self, network: Network, sample: Sequence[Row], asked: Asked) -> RowModel[Vectors]:
+        depths, context = (
+            depths_named(self.layer, network.architecture),
+            self.context_of(network.architecture),
+        )
+        finder, pooling = ClipFinder(network, sample, asked), self.pooling or "mean"
+
+        def pooled(clip: Clip, chunks: Iterator[Tensor]) -> Tensor:
+            if pooling == "none":
+                return frame_states(network, clip, chunks)
+            if pooling == "mean":
+                return mean_state(chunks)
+            return POOLINGS[pooling](torch.stack([POOLINGS[pooling](chunk) for chunk in chunks]))
+
+        def run(rows: Sequence[Row], observer: Observer) -> Iterator[Vectors]:
+            found, faults = finder.clips(rows, observer)
+            if faults:
+                raise DataError(f"{faults}\nEvery row gets a vector, so mend these or leave them out.")
+            clips = list(usable(found).values())
+            states = chunk_states(network, clips, depths, context, observer)
+            return (self._finished(pooled(*each)) for each in zip(clips, states, strict=True))
+
+        nothing = self._nothing(network.architecture)
+        return RowModel([finder.column], run, nothing, f"no recording, {_NO_VECTOR}")
+
+    def _nothing(self, architecture: Architecture) -> Vectors:
+        tokens = [0] if self.pooling == "none" else []
+        layers = [architecture.layers + 1] if self.layer == ALL else []
+        return np.full([*tokens, *layers, architecture.hidden], np.nan, np.float32)
 
     def _finished(self, pooled: Tensor) -> Vectors:
         pooled = pooled if self.layer == ALL else pooled.squeeze(-2)
         return (F.normalize(pooled, dim=-1) if self.normalize else pooled).numpy()
+
+
+class _SentenceEncoder:
+    """Gives the vectors of `SentenceTransformer.encode`."""
+
+    def __init__(
+        self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: Embedding
+    ) -> None:
+        own_length = modules.max_length or tokenizer.settings.get("model_max_length")
+        self._length = options.context_of(
+            network.architecture, int(own_length or network.architecture.context)
+        )
+        self._network, self._modules, self._normalize = network, modules, options.normalize
+        self._tokenizer = modules.tokenizer_from(tokenizer, self._length)
+        self._unpooled = modules.unpooled_tokens(self._tokenizer)
+
+    def __call__(self, rows: Sequence[Sequence[str]], observer: Observer) -> list[Vectors]:
+        prompted = [[self._modules.prompt + first, *rest] for first, *rest in rows]
+        encoded = encoded_for(self._tokenizer, prompted, self._length, observer)
+        return _vectors(self._network, encoded, [self._network.architecture.layers], self._vector, observer)
+
+    def _vector(self, states: Tensor) -> Vectors:
+        vector = self._modules.vector(states[:, 0], self._unpooled)
+        return (F.normalize(vector, dim=-1) if self._normalize else vector).numpy()
+
+
+@torch.no_grad()
+def _vectors(
+    network: Network,
+    encoded: Sequence[Encoded],
+    depths: Sequence[int],
+    finish: Callable[[Tensor], Vectors],
+    observer: Observer,
+) -> list[Vectors]:
+    """Run the rows in batches, and `finish` each one's states, [tokens, depths, hidden]."""
+    lengths, vectors = [len(row.ids) for row in encoded], {}
+    for batch in by_length(lengths, network.device, observer):
+        inputs = Inputs.of([encoded[index] for index in batch], network.architecture.causal)
+        states = network.states_at(inputs.to(network.device), depths).float().cpu()
+        for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):
+            vectors[index] = finish(own)
+    return [vectors[index] for index in range(len(encoded))]

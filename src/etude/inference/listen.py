@@ -11,8 +11,10 @@ from etude.data.clips import AUDIO, Clip, Fault, audio_column, clips_of, fault_r
 from etude.data.columns import Asked
 from etude.data.feature_store import ClipStretch, FeatureSource
 from etude.data.rows import Row
+from etude.data.segments import segments_of
 from etude.errors import ModelError
 from etude.inference.batches import by_length
+from etude.model.labellers import label_scores
 from etude.model.listeners import AudioClassifier, FrameInputs, features_of
 from etude.model.networks import Network
 from etude.observer import Observer
@@ -20,18 +22,31 @@ from etude.observer import Observer
 _FRAMES_AT_ONCE = 2**15  # read together, and sorted by length
 
 
+class ClipFinder:
+    """Finds the recordings, or segments of them, that a table like `sample` names for a network."""
+
+    def __init__(self, network: Network, sample: Sequence[Row], asked: Asked) -> None:
+        task = network.architecture.task
+        if task and task.audio_column:
+            asked = asked.or_else([task.audio_column], sample[0])
+        self.column = audio_column(sample, asked)
+        self._key, self._features, self._cache = asked.key, features_of(network), Cache()
+        self._any_usable = False
+
+    def clips(self, rows: Sequence[Row], observer: Observer) -> tuple[list[Clip | Fault], str | None]:
+        """One for each row, and a report of the faults. That is an error while no row has been usable."""
+        found = segments_of(clips_of(sounds_in(rows, self.column, self._key), self._cache, observer), rows)
+        for clip in usable(found).values():
+            clip.check_fit(self._features)
+            self._any_usable = True
+        return found, fault_report(found, self._cache, others_usable=self._any_usable)
+
+
 def clips_in(
     network: Network, rows: Sequence[Row], asked: Asked, observer: Observer
 ) -> tuple[list[Clip | Fault], str | None]:
-    """One for each row, and a report of the faults among them."""
-    task, cache = network.architecture.task, Cache()
-    column = audio_column(
-        rows, asked.or_else([task.audio_column], rows[0]) if task and task.audio_column else asked
-    )
-    found = clips_of(sounds_in(rows, column, asked.key), cache, observer)
-    for clip in usable(found).values():
-        clip.check_fit(features_of(network))
-    return found, fault_report(found, cache)
+    """One for each row of a whole table, and a report of the faults among them."""
+    return ClipFinder(network, rows, asked).clips(rows, observer)
 
 
 def check_text(rows: Sequence[Row], asked: Asked) -> None:
@@ -75,7 +90,7 @@ def audio_scores(network: AudioClassifier, clips: Sequence[Clip], observer: Obse
         network.from_means(mean_state(chunks)[None].to(network.device)).values.cpu()
         for chunks in chunk_states(network, clips, network.depths, network.seq_len, observer)
     ]
-    return torch.cat(scores).double() * network.task.scale + network.task.shift
+    return label_scores(torch.cat(scores), network.task).double() * network.task.scale + network.task.shift
 
 
 @torch.no_grad()

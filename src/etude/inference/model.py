@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,16 @@ from etude.data.python_rows import python_rows
 from etude.data.rows import Row
 from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
+from etude.hub.download import GENERATION_FILE
 from etude.inference.embed import Embedding, Vectors
 from etude.inference.generate import generate, stream
 from etude.inference.label import Answer
 from etude.inference.listen import check_text
-from etude.inference.predict import cloze_rows, fill_rows, label_rows
+from etude.inference.predict import answering_cloze, filling, labelling
 from etude.inference.prompts import Prompts
 from etude.inference.sampling import Sampling
+from etude.inference.sentence_modules import SentenceModules
+from etude.inference.streaming import RowModel, results_for, sample_of
 from etude.model.labellers import Labeller
 from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.observer import Observer
@@ -30,13 +34,14 @@ from etude.observer import Observer
 
 @dataclass(frozen=True)
 class Model:
-    """Its public names are its three fields, `generate`, `stream`, `predict` and `embed`."""
+    """Its public names are `network`, `tokenizer`, `source`, `generate`, `stream`, `predict` and `embed`."""
 
     network: Network = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
     source: str  # where it was loaded from
     # Finds a file that was saved with it, by its name within the model's folder.
     companion_file: Callable[[str], Path | None] = field(default=lambda name: None, repr=False)
+    observer: Observer = field(default_factory=Observer, repr=False)  # hears its methods' warnings
 
     @property
     def language_model(self) -> TokenPredictor:
@@ -66,20 +71,21 @@ class Model:
     def generate(self, prompt: Any = "", **options: Any) -> Any:
         """The continuation of a text or a conversation; for a list of them, or several `samples`, a list.
 
+        A conversation is a list of messages, or a mapping with `messages` and `tools`.
         From an infilling model, a prompt with masks comes back whole, with them filled.
         The options are those of `etude generate`. A temperature of 0 is greedy.
         """
-        sampling, prompts = options_as(Sampling, options, self.generate), Prompts.of(prompt)
-        rows = generate(self.language_model, self.tokenizer, prompts.each, sampling)
+        sampling, prompts = self._sampling(options, self.generate), Prompts.of(prompt)
+        rows = generate(self.language_model, self.tokenizer, prompts.each, sampling, self.observer)
         return prompts.answered_by([row.text for row in rows])
 
     @checked
     def stream(self, prompt: Any = "", **options: Any) -> Iterator[str]:
         """One continuation as it is made, in pieces of whole characters."""
-        sampling, prompts = options_as(Sampling, options, self.stream), Prompts.of(prompt)
+        sampling, prompts = self._sampling(options, self.stream), Prompts.of(prompt)
         if prompts.listed or sampling.samples > 1:
             raise ConfigError("Only one sample can be streamed, of one prompt.")
-        return stream(self.language_model, self.tokenizer, prompts.each[0], sampling)
+        return stream(self.language_model, self.tokenizer, prompts.each[0], sampling, self.observer)
 
     @checked
     def predict(
@@ -92,7 +98,10 @@ class Model:
     ) -> list[Answer]:
         """For each text, recording's path or row of a table, what `etude predict` adds to it."""
         table, text = self._read(rows, "rows", text_column, audio_column)
-        return self.answer(table, text, Asked(choice_column, "choice_column"), Observer()) if table else []
+        if not table:
+            return []
+        predictor = self.predictor(sample_of(table), text, Asked(choice_column, "choice_column"))
+        return [answer for _, answer in results_for(predictor, table, len(table), self.observer)]
 
     @checked
     def embed(
@@ -101,21 +110,35 @@ class Model:
         """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]; or of recordings."""
         embedding = options_as(Embedding, options, self.embed)
         table, asked = self._read(texts, "texts", text_column, audio_column)
-        return (
-            embedding.stacked(embedding.of(self.network, self.tokenizer, table, asked, Observer()))
-            if table
-            else []
-        )
+        if not table:
+            return []
+        embedder = self.embedder(sample_of(table), asked, embedding)
+        return embedding.stacked([own for _, own in results_for(embedder, table, len(table), self.observer)])
 
-    def answer(self, rows: Sequence[Row], text: Asked, choices: Asked, observer: Observer) -> list[Answer]:
+    def predictor(self, sample: Sequence[Row], text: Asked, choices: Asked) -> RowModel[Answer]:
+        """What answers for the rows of a table, of which `sample` shows the columns."""
         if not self.network.architecture.audio:
-            check_text(rows, text)
+            check_text(sample, text)
         if isinstance(self.network, Labeller):
-            return label_rows(self.network, self.tokenizer, rows, text, choices, observer)
+            return labelling(self.network, self.tokenizer, sample, text, choices)
         if self.network.cloze is not None:
-            return cloze_rows(self.network, self.tokenizer, rows, text, choices, observer)
+            return answering_cloze(self.network, self.tokenizer, sample, text, choices)
         network = self.network if isinstance(self.network, InfillingLM) else self.masked_model
-        return fill_rows(network, self.tokenizer, rows, text, observer)
+        return filling(network, self.tokenizer, sample, text)
+
+    def embedder(self, sample: Sequence[Row], asked: Asked, embedding: Embedding) -> RowModel[Vectors]:
+        """What makes vectors for the rows of a table, of which `sample` shows the columns."""
+        modules = (
+            self._sentence_modules if embedding.leaves_it_to_the_model(self.network.architecture) else None
+        )
+        return embedding.embedder(self.network, self.tokenizer, sample, asked, modules)
+
+    @cached_property
+    def _sentence_modules(self) -> SentenceModules | None:
+        return SentenceModules.read(self.companion_file, self.source)
+
+    def _sampling(self, options: dict[str, Any], method: Callable[..., Any]) -> Sampling:
+        return options_as(Sampling, options, method).for_model(self.companion_file(GENERATION_FILE))
 
     def _read(self, data: Any, called: str, text: Columns, audio: str | None) -> tuple[list[Row], Asked]:
         asked = input_column(text, audio, ("text_column", "audio_column"))

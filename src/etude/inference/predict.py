@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from etude.data.chunks import MOST_ROWS
 from etude.data.clips import Fault
 from etude.data.cloze import ClozeTask
 from etude.data.columns import Asked, text_columns
@@ -23,65 +24,108 @@ from etude.inference.label import (
     scores_of,
     tag_answers,
 )
-from etude.inference.listen import audio_scores, clips_in, usable
+from etude.inference.listen import ClipFinder, audio_scores, usable
+from etude.inference.streaming import RowModel
 from etude.model.labellers import Labeller
 from etude.model.listeners import AudioClassifier
 from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.model.task import CHOICE, TAGGING, Task
 from etude.observer import Observer
 
+_MOST_SCORES = 2**22  # held at a time: a chunk's rows times the labels
+_NO_TEXT = "no text, so their prediction is null"
+_NO_CHOICE: Answer = dict.fromkeys(["prediction", "choice", "probabilities"])
 
-def label_rows(
-    network: Labeller,
-    tokenizer: Tokenizer,
-    rows: Sequence[Row],
-    text: Asked,
-    choices: Asked,
-    observer: Observer,
-) -> list[Answer]:
-    task = network.task
+
+def labelling(
+    network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+) -> RowModel[Answer]:
+    """A model with a task's head, set to read tables like the one that `sample` is from."""
     if isinstance(network, AudioClassifier):
-        return _label_recordings(network, rows, text, observer)
-    if task.kind == TAGGING:
-        tagging = TagColumns.find(rows, text.or_else(task.text_columns, rows[0]))
-        answers = tag_answers(network, tokenizer, [tagging.tagged(row) for row in rows], observer)
-        return [answer if tagging.of_words else {"prediction": answer["prediction"]} for _, answer in answers]
-    if task.kind == CHOICE:
-        questions = list(map(question_columns(task, rows, text, choices).question, rows))
+        return _labelling_recordings(network, sample, text)
+    if network.task.kind == TAGGING:
+        return _tagging(network, tokenizer, sample, text)
+    if network.task.kind == CHOICE:
+        return _choosing(network, tokenizer, sample, text, choices)
+    columns = class_columns(network.task, sample, text)
+
+    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+        texts = [[row.text(column, text.key) for column in columns] for row in rows]
+        scores = scores_of(network, encoded_for(tokenizer, texts, network.seq_len, observer), observer)
+        return [class_answer(row[0], network.task) for row in scores]
+
+    at_once = max(1, min(MOST_ROWS, _MOST_SCORES // max(1, len(network.task.labels))))
+    return RowModel(columns, run, _no_class(network.task), _NO_TEXT, at_once)
+
+
+def _tagging(network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked) -> RowModel[Answer]:
+    columns = TagColumns.find(sample, text.or_else(network.task.text_columns, sample[0]))
+    fields = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
+
+    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+        answers = tag_answers(network, tokenizer, [columns.tagged(row) for row in rows], observer)
+        return [{name: answer[name] for name in fields} for _, answer in answers]
+
+    return RowModel([columns.text], run, dict.fromkeys(fields), _NO_TEXT)
+
+
+def _choosing(
+    network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+) -> RowModel[Answer]:
+    task = network.task
+    columns = question_columns(task, sample, text, choices)
+    columns = columns.counting_like(sample, task.label_columns, task.answers_from)
+
+    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+        questions = [columns.question(row) for row in rows]
         return list(map(choice_answer, choice_scores(network, tokenizer, questions, observer), questions))
-    columns = class_columns(task, rows, text)
-    texts = [[row.text(column, text.key) for column in columns] for row in rows]
-    scores = scores_of(network, encoded_for(tokenizer, texts, network.seq_len, observer), observer)
-    return [class_answer(row[0], task) for row in scores]
+
+    return RowModel([*columns.context, *columns.choices], run, _NO_CHOICE, _NO_TEXT)
 
 
-def _label_recordings(
-    network: AudioClassifier, rows: Sequence[Row], audio: Asked, observer: Observer
-) -> list[Answer]:
-    found, faults = clips_in(network, rows, audio, observer)
-    if faults:
-        observer.warn(faults)
-    scores = iter(audio_scores(network, list(usable(found).values()), observer))
-    return [
-        {"prediction": None, "error": each.reason}
-        if isinstance(each, Fault)
-        else class_answer(next(scores), network.task)
-        for each in found
-    ]
+def _labelling_recordings(network: AudioClassifier, sample: Sequence[Row], audio: Asked) -> RowModel[Answer]:
+    finder, no_class = ClipFinder(network, sample, audio), _no_class(network.task)
+
+    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+        found, faults = finder.clips(rows, observer)
+        if faults:
+            observer.warn(faults)
+        clips = list(usable(found).values())
+        scores = iter(audio_scores(network, clips, observer) if clips else ())
+        return [
+            {"prediction": None, "error": each.reason}
+            if isinstance(each, Fault)
+            else class_answer(next(scores), network.task)
+            for each in found
+        ]
+
+    return RowModel([finder.column], run, no_class, "no recording, so their prediction is null")
 
 
-def cloze_rows(
-    network: Network,
-    tokenizer: Tokenizer,
-    rows: Sequence[Row],
-    text: Asked,
-    choices: Asked,
-    observer: Observer,
-) -> list[Answer]:
-    task = cloze_task(network, rows, text, choices)
-    questions = [task.question(row) for row in rows]
-    scores = cloze_scores(network, tokenizer, task, questions, observer)
-    return [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
+def _no_class(task: Task) -> Answer:
+    return dict.fromkeys(["prediction"] if task.problem == "regression" else ["prediction", "probabilities"])
+
+
+def answering_cloze(
+    network: Network, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+) -> RowModel[Answer]:
+    """A language model that was fine-tuned to answer in a pattern's blank."""
+    task = cloze_task(network, sample, text, choices)
+    if task.choice_columns:
+        columns = QuestionColumns([], list(task.choice_columns))
+        counting = columns.counting_like(sample, [task.label_column], task.answers_from)
+        task = replace(task, answers_from=counting.answers_from)
+
+    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+        questions = [task.question(row) for row in rows]
+        scores = cloze_scores(network, tokenizer, task, questions, observer)
+        return [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
+
+    for column in task.pattern.columns:
+        if not any(row.has(column) for row in sample):
+            sample[0].value(column, text.key)  # which raises: or else every row would pass for empty
+    nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else _NO_CHOICE
+    return RowModel([*task.pattern.columns, *task.choice_columns], run, nothing, _NO_TEXT)
 
 
 def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Asked) -> ClozeTask:
@@ -106,19 +150,23 @@ def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Aske
     return replace(task, text=renamed(task.text, dict(zip(own, columns, strict=True))))
 
 
-def fill_rows(
-    network: TokenPredictor, tokenizer: Tokenizer, rows: Sequence[Row], text: Asked, observer: Observer
-) -> list[Answer]:
-    column, answers = text_columns(rows, text)[0], []
-    fill = fill_blanks if isinstance(network, InfillingLM) else fill_masks
-    for answer in fill(
-        network, tokenizer, [row.text(column, text.key) for row in rows], [r.place for r in rows]
-    ):
-        answers.append(answer)
-        observer.working("Predicting", len(answers), len(rows))
-    if unmasked := sum(not (answer.get("masks") or answer.get("fills")) for answer in answers):
-        observer.warn(f"{unmasked} row(s) have no [MASK], and are returned as they are")
-    return answers
+def filling(
+    network: TokenPredictor, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked
+) -> RowModel[Answer]:
+    """A masked or an infilling language model, which fills each `[MASK]` of a text."""
+    column = text_columns(sample, text)[0]
+    fill, field = (fill_blanks, "fills") if isinstance(network, InfillingLM) else (fill_masks, "masks")
+
+    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+        texts, answers = [row.text(column, text.key) for row in rows], []
+        for answer in fill(network, tokenizer, texts, [row.place for row in rows]):
+            answers.append(answer)
+            observer.working("Predicting", len(answers), len(rows))
+        unmasked = sum(not answer[field] for answer in answers)
+        observer.counted("{count:,} row(s) have no [MASK], and are returned as they are", unmasked, len(rows))
+        return answers
+
+    return RowModel([column], run, dict.fromkeys(["prediction", field]), _NO_TEXT)
 
 
 def class_columns(task: Task, rows: Sequence[Row], text: Asked) -> list[str]:

@@ -1,0 +1,77 @@
+"""Running a model over a stream of rows, a chunk at a time, with one result for every row."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from typing import Generic, NamedTuple, TypeVar
+
+from etude.data.chunks import MOST_ROWS, in_chunks
+from etude.data.rows import Row, is_blank
+from etude.observer import Observer, Observers
+
+Result = TypeVar("Result")
+
+
+class RowModel(NamedTuple, Generic[Result]):
+    """A model whose columns are settled, so that it reads every chunk of a table in the same way."""
+
+    columns: Sequence[str]  # a row that has nothing in any of these is empty, and the model does not see it
+    run: Callable[[Sequence[Row], Observer], Iterable[Result]]
+    nothing: Result  # stands for the result of an empty row
+    lack: str  # what an empty row lacks and what it gets, as in "no text, so their prediction is null"
+    rows_at_once: int = MOST_ROWS
+
+
+def sample_of(rows: Iterable[Row]) -> list[Row]:
+    """The first rows that hold anything, or else the first of all. They show what the columns mean."""
+    first: list[Row] = []
+    for chunk in in_chunks(rows, lambda row: row.fields):
+        if filled := [row for row in chunk if not all(map(is_blank, row.fields.values()))]:
+            return filled
+        first = first or chunk
+    return first
+
+
+def results_for(
+    model: RowModel[Result], rows: Iterable[Row], total: int, observer: Observer
+) -> Iterator[tuple[Row, Result]]:
+    """Each of the `total` rows, in order, with its result. Warnings that count rows come at the end."""
+    overall, empty, first_empty = _Overall(observer, total), 0, None
+    for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
+        overall.begin_chunk(len(chunk))
+        filled = [_has_input(row, model.columns) for row in chunk]
+        inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]
+        results = iter(model.run(inputs, overall) if inputs else ())
+        for row, has_input in zip(chunk, filled, strict=True):
+            if not has_input:
+                empty, first_empty = empty + 1, first_empty or row.place
+            yield row, next(results) if has_input else copy(model.nothing)
+    overall.warn_of_counts()
+    if empty:
+        observer.warn(f"{empty:,} of {total:,} rows have {model.lack}. The first is {first_empty}")
+
+
+def _has_input(row: Row, columns: Sequence[str]) -> bool:
+    return row.is_recording or any(row.has(name) and not is_blank(row.value(name)) for name in columns)
+
+
+class _Overall(Observers):
+    """Turns what is said of each chunk into one task's progress, and one warning of each kind."""
+
+    def __init__(self, observer: Observer, total: int) -> None:
+        super().__init__([observer])
+        self._total, self._done, self._chunk = total, 0, 0
+        self._counts: dict[str, tuple[int, int]] = {}
+
+    def begin_chunk(self, rows: int) -> None:
+        self._done, self._chunk = self._done + self._chunk, rows
+
+    def working(self, task: str, done: int, total: int) -> None:
+        super().working(task, self._done + self._chunk * done // max(1, total), self._total)
+
+    def counted(self, warning: str, count: int, total: int) -> None:
+        earlier_count, earlier_total = self._counts.get(warning, (0, 0))
+        self._counts[warning] = earlier_count + count, earlier_total + total
+
+    def warn_of_counts(self) -> None:
+        for warning, (count, total) in self._counts.items():
+            super().counted(warning, count, total)
