@@ -59,7 +59,7 @@ def questions(rows: Sequence[Row]) -> None:
 
 
 def dialogues(rows: Sequence[Row]) -> None:
-    list(map(DialogueColumns.find(rows, ANY, ANY).dialogue, rows))
+    list(map(DialogueColumns.find(rows, ANY, ANY, ANY).conversation, rows))
 
 
 def frames(rows: Sequence[Row]) -> None:

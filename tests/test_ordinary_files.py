@@ -221,7 +221,7 @@ def test_labels_that_differ_in_form_are_merged_and_said_to_be(recipe):
     labels = ["ｐｏｓｉｔｉｖｅ", "ｐｏｓｉｔｉｖｅ", " Positive", "negative"]
     path = write_rows("a.jsonl", [{"text": "t", "label": label} for label in labels])
     rows = records(recipe, path, messages := Everything())["train"]
-    assert [row[-1] for row in rows] == [1, 1, 1, 0]
+    assert [row.answer if recipe == "cloze" else row.target for row in rows] == [1, 1, 1, 0]
     assert "Merged labels that differ from another only in case: 'Positive'" in messages.warnings
     assert recipe == "classify" or rows[0].candidates == ("terrible", "great")
 

@@ -245,7 +245,9 @@ def test_parquet_takes_what_json_can_hold():
 def test_a_large_group_is_not_held_out():
     groups = ["large"] * 900 + list("abcd") * 25
     for seed in range(6):
-        assert choose_splits(groups, [None] * 1000, {"valid": None, "test": 0}, seed).count("valid") == 100
+        assert (
+            choose_splits(groups, [None] * 1000, {"valid": None, "test": 0}, seed, 1000).count("valid") == 100
+        )
 
 
 def test_conll_and_conllu():
@@ -267,19 +269,19 @@ def test_conll_and_conllu():
 def test_a_split_is_stratified_and_ignores_the_order_of_rows():
     strata = ["common"] * 900 + ["rare"] * 30 + ["lone"]
     groups, fractions = [f"row {index}" for index in range(931)], {"valid": None, "test": 0.2}
-    splits = choose_splits(groups, strata, fractions, 0)
+    splits = choose_splits(groups, strata, fractions, 0, 931)
     counts = {
         pair: list(zip(strata, splits, strict=True)).count(pair) for pair in zip(strata, splits, strict=True)
     }
     assert [counts["rare", split] for split in ("train", "valid", "test")] == [21, 3, 6]
     assert (counts["common", "valid"], counts["lone", "train"]) == (90, 1)
-    assert choose_splits(groups[::-1], strata[::-1], fractions, 0) == splits[::-1]
-    assert choose_splits(groups, strata, fractions, 1) != splits
+    assert choose_splits(groups[::-1], strata[::-1], fractions, 0, 931) == splits[::-1]
+    assert choose_splits(groups, strata, fractions, 1, 931) != splits
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcdefgh"), st.booleans()), min_size=1, max_size=40))
 def test_a_group_stays_on_one_side(rows):
     groups, strata = zip(*rows, strict=True)
-    splits = choose_splits(groups, strata, {"valid": 0.3, "test": 0.3}, 0)
+    splits = choose_splits(groups, strata, {"valid": 0.3, "test": 0.3}, 0, len(rows))
     assert len(set(zip(groups, splits, strict=True))) == len(set(groups))
     assert "train" in splits

@@ -1,13 +1,11 @@
 """The recordings of a run: those in a folder, or those that a table names."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 from etude.config.keys import Settings
@@ -29,7 +27,7 @@ from etude.data.labelled_files import WithLabels
 from etude.data.labels import Target
 from etude.data.row_files import Records, RowFiles
 from etude.data.rows import Row
-from etude.data.segments import segments_of, time_columns
+from etude.data.segments import can_hold_out_recordings, segments_of, time_columns
 from etude.data.sound import Sound, is_sound
 from etude.data.sources import files_at
 from etude.data.tables import is_table
@@ -39,7 +37,6 @@ from etude.errors import ConfigError, DataError
 
 _KEY = "data.audio_column"
 _PEEKED_ROWS = 20
-_FEWEST_RECORDINGS, _FEWEST_OF_A_CLASS = 10, 3  # for a table of segments to hold out whole recordings
 
 
 class Heard(NamedTuple):
@@ -124,18 +121,9 @@ class RecordingFiles(RowFiles[Heard]):
         return records, {_KEY: self._column} | (found if bands else {})
 
     def _choose_grouping(self, records: Sequence[Heard | None]) -> None:
-        """Segments of one recording share its voice and its room, so they stay on one side of a split.
-
-        With only a few recordings, that would hold out a whole class or nothing, and segments are split.
-        """
-        by_class: dict[Hashable, set[str]] = defaultdict(set)
-        for record in filter(None, records):
-            by_class[self._stratum(record)].add(record.clip.recording)
-        recordings = set[str]().union(*by_class.values())
-        self._by_recording = (
-            len(recordings) >= _FEWEST_RECORDINGS
-            and median(map(len, by_class.values())) >= _FEWEST_OF_A_CLASS
-        )
+        usable = [record for record in records if record]
+        strata = [self._stratum(record) for record in usable]
+        self._by_recording = can_hold_out_recordings([record.clip for record in usable], strata)
 
     def _texts(self, record: Heard) -> Sequence[str]:
         return [record.clip.recording if self._by_recording else record.clip.digest]

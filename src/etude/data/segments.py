@@ -1,7 +1,9 @@
 """Rows that name a part of a recording, by its start and its end or duration."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from statistics import median
 from typing import NamedTuple
 
 from etude.data.clips import Clip, Fault
@@ -17,6 +19,7 @@ _OFFSET = re.compile(f"offset{_UNIT}")  # an end beside `onset`, and otherwise a
 _DURATION = re.compile(f"(duration|dur){_UNIT}")
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,4}):(\d\d(?:[.,]\d+)?)")
 _SLACK_SECONDS = 0.25  # times are rounded, and programs disagree on the length of an MP3
+_FEWEST_RECORDINGS, _FEWEST_OF_A_CLASS = 10, 3
 _REMEDY = "To read the recordings whole, rename the columns, or train with data.segment_columns=[]"
 
 
@@ -56,6 +59,18 @@ def segments_of(
         columns = time_columns(row, asked)
         segments.append(_segment(clip, row, columns) if columns and isinstance(clip, Clip) else clip)
     return segments
+
+
+def can_hold_out_recordings(clips: Sequence[Clip], classes: Sequence[Hashable]) -> bool:
+    """Whether a split can keep the segments of each recording on one side, as they share its voice and room.
+
+    With only a few recordings it cannot: it would hold out a whole class, or nothing.
+    """
+    by_class: dict[Hashable, set[str]] = defaultdict(set)
+    for clip, own in zip(clips, classes, strict=True):
+        by_class[own].add(clip.recording)
+    enough = len({clip.recording for clip in clips}) >= _FEWEST_RECORDINGS
+    return enough and median(map(len, by_class.values())) >= _FEWEST_OF_A_CLASS
 
 
 def _segment(clip: Clip, row: Row, columns: TimeColumns) -> Clip | Fault:

@@ -30,7 +30,7 @@ class Pair(NamedTuple):
 
 def read_pairs(data: str, called: str, encoding: str | None = None) -> list[Pair]:
     pairs = []
-    for row in rows_of(data, called, Observer()):
+    for row in rows_of(data, called, Observer(), encoding=encoding):
         if not all(sentences := [row.text(column).strip() for column in _COLUMNS]):
             raise row.error(f"{' and '.join(_COLUMNS)} each need a sentence")
         direction, bias_type = (

@@ -16,7 +16,7 @@ from etude.data.frame_labels import frame_labels, has_frame_labels
 from etude.data.labels import folded, label_text
 from etude.data.row_holdout import choose_splits
 from etude.data.rows import Row, is_blank
-from etude.data.segments import time_columns
+from etude.data.segments import can_hold_out_recordings, time_columns
 from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.findings import Findings, resampled_error
 from etude.evaluation.options import Options
@@ -91,7 +91,8 @@ def _fitted_and_scored(
 ) -> tuple[list[Item], list[Item]]:
     scored = _items(network, sheet.rows, options, observer)
     if options.fit_on:
-        fitted = _items(network, rows_of(options.fit_on, "--fit-on", observer, audio=True), options, observer)
+        rows = rows_of(options.fit_on, "--fit-on", observer, audio=True, encoding=options.encoding)
+        fitted = _items(network, rows, options, observer)
         digests = {item.clip.digest for item in fitted}
         if shared := sum(item.clip.digest in digests for item in scored):
             observer.warn(
@@ -102,7 +103,9 @@ def _fitted_and_scored(
         return fitted, scored[: options.limit]
     strata = [item.labels[0] if len(set(item.labels)) == 1 else None for item in scored]
     fractions = {"test": _SCORED_SHARE, "valid": 0}
-    splits = choose_splits([item.clip.digest for item in scored], strata, fractions, options.seed)
+    by_recording = can_hold_out_recordings([item.clip for item in scored], strata)
+    groups = [item.clip.recording if by_recording else item.clip.digest for item in scored]
+    splits = choose_splits(groups, strata, fractions, options.seed, len(scored))
     if "test" not in splits:
         raise DataError(f"{sheet.rows[0].path} has too few rows to hold some out. Give --fit-on a table.")
     observer.note(f"Scoring {splits.count('test'):,} of the rows, and fitting on the rest; see --fit-on")

@@ -31,7 +31,7 @@ class Test(NamedTuple):
 
 def read_tests(data: str, called: str, encoding: str | None = None) -> list[Test]:
     tests = list[Test]()
-    for path in files_of(data, called, Observer()):
+    for path in files_of(data, called, Observer(), encoding):
         try:
             with open_text(path, encoding) as file:
                 test = json.load(file)

@@ -125,16 +125,19 @@ class Embedding:
                 return mean_state(chunks)
             return POOLINGS[pooling](torch.stack([POOLINGS[pooling](chunk) for chunk in chunks]))
 
-        def run(rows: Sequence[Row], observer: Observer) -> Iterator[Vectors]:
+        def clips_of(rows: Sequence[Row], observer: Observer) -> list[Clip]:
             found, faults = finder.clips(rows, observer)
             if faults:
                 raise DataError(f"{faults}\nEvery row gets a vector, so mend these or leave them out.")
-            clips = list(usable(found).values())
+            return list(usable(found).values())
+
+        def run(rows: Sequence[Row], observer: Observer) -> Iterator[Vectors]:
+            clips = clips_of(rows, observer)
             states = chunk_states(network, clips, depths, context, observer)
             return (self._finished(pooled(*each)) for each in zip(clips, states, strict=True))
 
         nothing = self._nothing(network.architecture)
-        return RowModel([finder.column], run, nothing, f"no recording, {_NO_VECTOR}")
+        return RowModel([finder.column], run, nothing, f"no recording, {_NO_VECTOR}", check=clips_of)
 
     def _nothing(self, architecture: Architecture) -> Vectors:
         tokens = [0] if self.pooling == "none" else []

@@ -101,7 +101,7 @@ class Model:
         if not table:
             return []
         predictor = self.predictor(sample_of(table), text, Asked(choice_column, "choice_column"))
-        return [answer for _, answer in results_for(predictor, table, len(table), self.observer)]
+        return [answer for _, answer in results_for(predictor, table, self.observer)]
 
     @checked
     def embed(
@@ -113,7 +113,7 @@ class Model:
         if not table:
             return []
         embedder = self.embedder(sample_of(table), asked, embedding)
-        return embedding.stacked([own for _, own in results_for(embedder, table, len(table), self.observer)])
+        return embedding.stacked([own for _, own in results_for(embedder, table, self.observer)])
 
     def predictor(self, sample: Sequence[Row], text: Asked, choices: Asked) -> RowModel[Answer]:
         """What answers for the rows of a table, of which `sample` shows the columns."""

@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from etude.data.chunks import MOST_ROWS, in_chunks
 from etude.data.rows import Row, is_blank
 from etude.observer import Observer, Observers
 
 Result = TypeVar("Result")
+
+
+class Table(Protocol):
+    """Rows that can be counted, and gone through more than once."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
 
 
 class RowModel(NamedTuple, Generic[Result]):
@@ -19,6 +27,8 @@ class RowModel(NamedTuple, Generic[Result]):
     nothing: Result  # stands for the result of an empty row
     lack: str  # what an empty row lacks and what it gets, as in "no text, so their prediction is null"
     rows_at_once: int = MOST_ROWS
+    # Sees every chunk before any is run, to refuse a bad row before the work and not hours into it.
+    check: Callable[[Sequence[Row], Observer], object] | None = None
 
 
 def sample_of(rows: Iterable[Row]) -> list[Row]:
@@ -31,11 +41,13 @@ def sample_of(rows: Iterable[Row]) -> list[Row]:
     return first
 
 
-def results_for(
-    model: RowModel[Result], rows: Iterable[Row], total: int, observer: Observer
-) -> Iterator[tuple[Row, Result]]:
-    """Each of the `total` rows, in order, with its result. Warnings that count rows come at the end."""
-    overall, empty, first_empty = _Overall(observer, total), 0, None
+def results_for(model: RowModel[Result], rows: Table, observer: Observer) -> Iterator[tuple[Row, Result]]:
+    """Each row, in order, with its result. Warnings that count rows come at the end."""
+    if model.check:
+        for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
+            if inputs := [row for row in chunk if _has_input(row, model.columns)]:
+                model.check(inputs, observer)
+    overall, empty, first_empty = _Overall(observer, len(rows)), 0, None
     for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
         overall.begin_chunk(len(chunk))
         filled = [_has_input(row, model.columns) for row in chunk]
@@ -47,7 +59,7 @@ def results_for(
             yield row, next(results) if has_input else copy(model.nothing)
     overall.warn_of_counts()
     if empty:
-        observer.warn(f"{empty:,} of {total:,} rows have {model.lack}. The first is {first_empty}")
+        observer.warn(f"{empty:,} of {len(rows):,} rows have {model.lack}. The first is {first_empty}")
 
 
 def _has_input(row: Row, columns: Sequence[str]) -> bool:

@@ -49,7 +49,7 @@ def embed_file(
     embedder = model.embedder(sample_of(rows), asked, embedding)
 
     def results() -> Iterator[tuple[Row, Vectors]]:
-        for row, vectors in results_for(embedder, rows, len(rows), observer):
+        for row, vectors in results_for(embedder, rows, observer):
             if take:
                 take(vectors)
             yield row, vectors

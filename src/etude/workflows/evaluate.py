@@ -107,7 +107,7 @@ def _tokens(model: Model, data: str, options: Options, observer: Observer) -> To
 
 def _lines(data: str, options: Options, observer: Observer) -> str:
     lines: list[str] = []
-    for path in files_of(data, "DATA", observer):
+    for path in files_of(data, "DATA", observer, options.encoding):
         with open_text(path, options.encoding) as file:
             lines += file
     return "".join(lines[: options.limit])

@@ -38,7 +38,7 @@ def predict(
 
     def results() -> Iterator[Result]:
         warned = False
-        for row, answer in results_for(predictor, rows, len(rows), observer):
+        for row, answer in results_for(predictor, rows, observer):
             if not warned and (shared := [field for field in answer if field in row.fields]):
                 observer.warn(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
                 warned = True
