@@ -23,6 +23,7 @@ from etude.config.schema import Config, ObjectiveConfig
 from etude.data.encoding import Encoded, encode_texts
 from etude.data.labelled_files import Labelled, LabelledFiles
 from etude.data.labels import Problem, Target, in_order, target_array
+from etude.data.row_files import Records
 from etude.errors import ConfigError
 from etude.evaluation.classes import (
     CLASS_DIRECTIONS,
@@ -34,6 +35,7 @@ from etude.evaluation.classes import (
 from etude.evaluation.thresholds import choose_thresholds
 from etude.figures import Direction
 from etude.hub.pretrained import Pretrained
+from etude.model.architecture import Architecture
 from etude.model.inputs import Inputs
 from etude.model.labellers import Classifier
 from etude.model.task import CLASSIFICATION, Task
@@ -134,6 +136,14 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
             return steps, most_epochs
         labels = config.objective.model_dump()["labels"]
         return max(steps, _STEPS_FOR_A_LABEL * len(labels)), _MOST_SPARSE_EPOCHS
+
+    @classmethod
+    def length_defaults(
+        cls, config: Config, architecture: Architecture, data: Records[RecordT]
+    ) -> tuple[Settings, float]:
+        """A small table's epochs are so short that three may pass before a new head begins to learn."""
+        settings, epochs = super().length_defaults(config, architecture, data)
+        return settings | {"train.patience": max(3, int(epochs) // 3)}, epochs
 
     @classmethod
     def rate_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:

@@ -1,8 +1,6 @@
 # Sort texts, pairs or recordings into classes, give them several labels, or predict a number
 objective:
   name: classify
-train:
-  patience: 3
 optim:
   name: adamw
   warmup: 0.06
