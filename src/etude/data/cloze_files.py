@@ -16,17 +16,17 @@ from etude.privacy import quoted
 
 
 class ClozeFiles(RowFiles[ClozeRow]):
-    _earlier: tuple[ClozeTask, float] | None = None
+    _saved_task: tuple[ClozeTask, float] | None = None
 
     def go_on_from(self, task: ClozeTask, length_penalty: float) -> None:
         """Keep a starting model's pattern and words, if the rows are for its task and the user gave none."""
-        self._earlier = task, length_penalty
+        self._saved_task = task, length_penalty
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ClozeRow | None], Settings]:
         options = ClozeOptions(**{name: self._options[name] for name in ClozeOptions.model_fields})
         kept: Settings = {}
-        if self._earlier and options == ClozeOptions():
-            earlier, length_penalty = self._earlier
+        if self._saved_task and options == ClozeOptions():
+            earlier, length_penalty = self._saved_task
             if own := options_like(earlier, rows[:given], self._text, self._label, self._grouping):
                 # Its pattern begins with the prompts that objective.prompts would put there again.
                 pattern = (
