@@ -95,7 +95,8 @@ def test_a_run_that_beats_its_start_but_not_the_baseline(tiny):
 
 
 def test_tuning_a_good_classifier_on_wrong_labels(tune, command):
-    good = tune("classify", optim__name="muon", optim__lr=0.01, optim__adamw_lr_ratio=0.3)
+    good = tune("classify", model="gpt", train__steps=100)
+    assert good.metrics["valid/macro_f1"] > 0.9
     valid = task_rows.file_of("classify", 60, seed=1)
     wrong = {"pet": "bird", "bird": "wild", "wild": "pet"}
     rows = write_rows("wrong.jsonl", [row | {"label": wrong[row["label"]]} for row in task_rows.classify()])

@@ -50,7 +50,12 @@ def verdict_of(run: StoredRun) -> Verdict:
     assert run.summary
     verdict = with_reading(run, _with_start(run, run.summary.verdict or Verdict(run.deciding_metric)))
     scores = Scores(run, verdict)
-    start, baseline, curves = against_start(scores), against_baseline(scores), _curve_findings(run)
+    start, baseline, sources = (
+        against_start(scores),
+        against_baseline(scores),
+        overfitted_sources(run, verdict),
+    )
+    curves = _curve_findings(run, blames_a_source=any(each.level != "note" for each in sources))
     failures = list(filter(None, [start, baseline, no_right_answers(scores)]))
     if curves and curves[0].level == "problem":  # which explains them
         found = [_with_evidence(curves[0], failures), *curves[1:]]
@@ -69,7 +74,7 @@ def verdict_of(run: StoredRun) -> Verdict:
             [
                 *found,
                 undefined_metric(scores),
-                *overfitted_sources(run, verdict),
+                *sources,
                 _still_improving(run),
                 partial_reading(run, verdict),
             ]
@@ -93,10 +98,11 @@ def _phases_compare(run: StoredRun) -> bool:
     return same_task and (last["data.seq_len"] or 0) >= (first["data.seq_len"] or 0)
 
 
-def _curve_findings(run: StoredRun) -> list[Finding]:
-    """A run that failed or diverged is not also said to overfit, or to have spikes."""
+def _curve_findings(run: StoredRun, blames_a_source: bool = False) -> list[Finding]:
+    """A run that failed or diverged is not also said to overfit, or to have spikes. Nor is a whole mixture
+    said to overfit when one of its sources is to blame."""
     fatal = _failure(run) or _divergence(run)
-    learning = [fatal] if fatal else [_overfitting(run), _spikes(run)]
+    learning = [fatal] if fatal else [None if blames_a_source else _overfitting(run), _spikes(run)]
     return _gravest_first([*learning, _skipped_steps(run), _idle_experts(run)])
 
 
@@ -138,7 +144,8 @@ def _divergence(run: StoredRun) -> Finding | None:
     size = min(_BLOCK, -(-len(losses) // 4))
     usual, end = _medians(losses, size), float(np.median(losses.values[-size:]))
     lows = [(float(usual.values.min()), float(usual.steps[usual.values.argmin()]))]
-    if risen := len(valid) > 1 and valid.has_risen():  # it may have blown up before anything was logged
+    risen = len(valid) > 1 and valid.has_risen()
+    if risen and _is_beyond_hard_data(run, end):  # it may have blown up before anything was logged
         lows.append((float(valid.values[0]), float(valid.steps[0])))
     low, step = min(lows)
     limit = low + max(0.5 * abs(low), 0.25 * abs(_start(run, losses)), 4 * _noise(losses.between(-1, step)))
@@ -150,6 +157,15 @@ def _divergence(run: StoredRun) -> Finding | None:
         f"at step {losses.steps[-1]:,.0f}, and has not come back."
     )
     return Finding("problem", "The loss diverged", evidence, _lower_rate(run))
+
+
+def _is_beyond_hard_data(run: StoredRun, loss: float) -> bool:
+    """Noisy labels or a new domain also leave the training loss above the validation loss of the start. But
+    they do not leave it far above a trivial baseline's."""
+    baseline = run.summary.verdict.baseline if run.summary and run.summary.verdict else {}
+    if "valid/loss" in baseline:
+        return loss > 1.5 * baseline["valid/loss"]
+    return run.deciding_metric == "loss"
 
 
 def _spikes(run: StoredRun) -> Finding | None:
