@@ -95,7 +95,7 @@ def test_a_card_says_how_the_model_was_made(tiny, command):
 def test_labels_and_file_names_stay_text(tune):
     rows = [{"text": f"the cat {n}", "label": HOSTILE[n % len(HOSTILE)]} for n in range(36)]
     data = write_rows("<b>`my` | rows.jsonl", rows)
-    run = tune("classify", data, train__steps=1)
+    run = tune("classify", data, train__steps=1, objective__problem="single_label")
     labels = json.loads((run.folder / "model/config.json").read_text())["id2label"].values()
     tokens = MARKDOWN.parse(ModelCard(text_of(run.folder / "model")).text)
     inline = [child for token in tokens for child in token.children or ()]

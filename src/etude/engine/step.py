@@ -277,7 +277,8 @@ class Stepper:
                 answers.update(zip((positions[row] for row in part.rows), output.answers, strict=False))
             carry.end_step(good=True)
             totals.add(replace(sums.collect(self._world, share.counts)[0], tokens=share.tokens))
-            self._observer.working("Evaluating", done, len(batches))
+            if forward is self._objective:  # a baseline runs no network, and is soon done
+                self._observer.working("Evaluating", done, len(batches))
         return totals, answers
 
     def _in_order(self, answers: Mapping[int, Any]) -> list[Mapping[str, Any]]:

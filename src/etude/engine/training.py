@@ -72,7 +72,7 @@ class Training:
     @property
     def early_end(self) -> str | None:
         """Why no further step is to be taken, though the schedule may have more."""
-        if 0 < self.config.train.patience <= self.progress.validations_since_best:
+        if 0 < (self.config.train.patience or 0) <= self.progress.validations_since_best:
             return "patience"
         return "callback" if self.progress.cut_short else None
 

@@ -64,7 +64,7 @@ class RunResult:
             rows += f"<tr><th>{html.escape(one_line(key))}</th>{cells}</tr>"
         header = "<tr><td></td><th>baseline</th><th>start</th><th>model</th></tr>"
         findings = "".join(
-            f"<p><b>{html.escape(one_line(each.title))}.</b> "
+            f"<p><strong>{html.escape(one_line(each.title))}.</strong> "
             f"{html.escape(one_line(f'{each.evidence} {each.remedy}'))}</p>"
             for each in self._findings
         )

@@ -26,7 +26,7 @@ from etude.reporting.findings import EARLY_ENDS
 from etude.reporting.model_card.markdown import block, literal, table
 from etude.reporting.names import Names, without_home
 from etude.reporting.text import number, shell_word
-from etude.summary import Summary
+from etude.summary import Summary, Verdict
 from etude.version import __version__
 
 _SCORES, _CHANGES = "Scores", "Changes since training"
@@ -206,7 +206,10 @@ def _scores(settings: Settings, summary: Summary) -> str:
         return ""
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[literal(name), *(column.get(name, "") for column in columns.values())] for name in names]
-    notes = ["They were measured by the training run, before any export."]
+    notes = [
+        "They were measured by the training run, before any export, and so before any rounding to 16 bits."
+    ]
+    notes += _comparisons(summary.verdict) if summary.verdict else []
     if summary.spreads:
         notes.append(
             "After ± is the standard error over held-out data, which leaves out the effect of the seed."
@@ -214,6 +217,18 @@ def _scores(settings: Settings, summary: Summary) -> str:
     if "Validation" in columns and isinstance(batches := settings.get("eval.max_batches"), int):
         notes.append(f"Validation read at most {batches:,} batches of each source.")
     return f"{table(['Figure', *columns], rows)}\n\n{' '.join(notes)}"
+
+
+def _comparisons(verdict: Verdict) -> list[str]:
+    """A score says little to a reader who does not know what the run began with, or what a guess gets."""
+    key = f"valid/{verdict.metric}"
+    name, sentences = literal(without_home(verdict.metric)), []
+    if key in verdict.start:
+        when = f"At step {verdict.start_step:,}" if verdict.start_step else "Before training"
+        sentences.append(f"{when}, the validation {name} was {number(verdict.start[key])}.")
+    if key in verdict.baseline:
+        sentences.append(f"A trivial baseline's validation {name} is {number(verdict.baseline[key])}.")
+    return sentences
 
 
 def _remaking(record: RunRecord, settings: Settings, summary: Summary, versions: Mapping[str, Any]) -> str:
