@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from etude.config.keys import DATA_KEYS, settings_of, updated
-from etude.config.schema import Config
+from etude.config.schema import OWN_OBJECTIVE, Config
 from etude.data.cache import Cache
 from etude.data.data_files import DataFiles
 from etude.data.split_record import SplitFile
@@ -11,7 +11,7 @@ from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError, InputError
 from etude.files import shown
 from etude.markers import MANIFEST, SPLIT_FILE
-from etude.objectives.registry import find_objective
+from etude.objectives.registry import find_objective, variants_of
 from etude.observer import Observer
 from etude.workflows.origins import run_that_made
 
@@ -56,6 +56,8 @@ def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Obse
     earlier = run_that_made(Path(model))
     if earlier is None or not raw.draws_held_out_data:
         return
+    if raw.labelled and earlier.config().objective.name in variants_of(OWN_OBJECTIVE):
+        return  # pre-training has seen no labels, so it gives away no answer
     if key := _key_against_keeping(raw, config, earlier):
         observer.warn(
             f"model.pretrained was trained on this data with another {key}, so part of what is held out now "
@@ -74,7 +76,7 @@ def _key_against_keeping(raw: DataFiles, config: Config, earlier: RunFolder) -> 
     keys = ["data.documents"]
     if sources[0] <= sources[1]:  # else these apply to the new data
         drawn = [key for key in ("data.valid", "data.test") if isinstance(now[key], float) and now[key]]
-        keys += ["data.split_seed", *drawn, *(["data.valid"] if now["data.valid"] is None else [])]
+        keys += ["data.split_seed", "data.group_column", *drawn, *(["data.valid"] if now["data.valid"] is None else [])]
     return next((key for key in keys if now[key] != before[key]), None)
 
 
