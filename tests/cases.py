@@ -21,6 +21,7 @@ CASES["experts"] = ("gpt", {"model.experts": 4, "model.expert_capacity": 0.75})
 # `table` names a function of task_rows. With `base`, the case starts from a model of that recipe.
 # `task` is a table to mix into GLM's text.
 CASES["classify"] = ("gpt", {"objective.name": "classify", "objective.loss": "focal", "table": "classify"})
+CASES["multi-label"] = ("bert", {"objective.name": "classify", "table": "several_labels"})
 CASES["choice"] = ("gpt", {"objective.name": "choice", "table": "choice"})
 CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
@@ -76,7 +77,7 @@ LOOK_AHEAD, GOOD_ENOUGH = f"{EXAMPLES}/look_ahead.py:LookAhead", f"{EXAMPLES}/go
 CASES["examples"] = ("gpt", {"objective.name": LOOK_AHEAD, "callbacks": GOOD_ENOUGH})
 # Variants that only `make test-full` runs.
 SLOW = ("causal-gpt2", "glm-xl", "cloze-causal", "cloze-glm", "mockingjay")
-SLOW += ("distill_masked", "distill_classify", "supernet-taught")
+SLOW += ("distill_masked", "distill_classify", "supernet-taught", "multi-label")
 # Those that ask the most of the engine.
 AWKWARD_CASES = ("SeveralPasses", "electra", "xl", "experts")
 

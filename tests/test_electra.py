@@ -215,6 +215,14 @@ def test_a_new_generator_beside_a_trained_discriminator_is_told(earlier, stories
     assert capsys.readouterr().err.count("the generator starts from random weights") == 1
 
 
+@pytest.mark.parametrize("other", ["objective.uniform_generator", "objective.generator"])
+def test_a_width_that_no_new_generator_would_have_is_refused(earlier, tiny, other):
+    value = earlier["finished"].folder / "generator" if other == "objective.generator" else True
+    settings = {key: own for key, own in tiny.items() if key != "tokenizer.vocab_size"}
+    with pytest.raises(etude.ConfigError, match=r"objective\.generator_width"):
+        support.train(settings | {other: value, "objective.generator_width": 0.75}, "electra")
+
+
 @torch.no_grad()
 def test_the_baseline_guesses_tokens_by_their_frequency(built):
     objective, batch = built()

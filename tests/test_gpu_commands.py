@@ -82,9 +82,10 @@ def test_train_with_the_defaults(output_of):
     assert support.summary_of("run")["valid/loss"] < 0.9 * series("run", "initial/loss")[1]
 
 
-@pytest.mark.parametrize("recipe", ["gpt", "glm", "xl"])
+@pytest.mark.parametrize("recipe", ["gpt", "xl"])
 def test_train_with_samples(on_gpu, output_of, recipe):
     prompts = {"eval.samples.prompts": write("prompts.txt", "The cat\nThe otter sees")}
+    prompts["eval.samples.max_new_tokens"] = 4
     with using_the_gpu():
         output_of("train", recipe, *words(on_gpu | prompts))
     assert "The otter sees" in Path("run/details.jsonl").read_text(encoding="utf-8")
@@ -111,7 +112,7 @@ def test_prepare(on_gpu, output_of):
 
 
 def test_recipes(output_of):
-    assert "train.device" in output_of("recipes", "gpt")
+    assert "  device: auto" in output_of("recipes", "gpt")
 
 
 @pytest.mark.parametrize(

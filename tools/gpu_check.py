@@ -28,9 +28,10 @@ ROOT = Path(__file__).resolve().parents[1]
 FAILURES = ("failed", "crashed", "timed out")
 EXIT_STATUSES = {"passed": 0, "failed": 1, "incomplete": 3}
 _NEEDS_MORE_GPUS = re.compile(r"needs \d+ GPUs")
+_STACK_DUMP = re.compile(r"Fatal Python error|Timeout \(")
 _MOST_WORKERS = 12  # each has a CUDA context, and they share one card
 _POLL_SECONDS = 0.1
-_LOG_CHARACTERS = 6000
+_LOG_CHARACTERS = 12_000
 
 
 @dataclass
@@ -158,7 +159,9 @@ class Worker:
         """The test that it was running; or its start, if it has reported nothing."""
         name = self._test if self._events_read else "starting pytest"
         if name is not None:
-            log = self._log.read_text(encoding="utf-8", errors="replace")[-_LOG_CHARACTERS:]
+            log = self._log.read_text(encoding="utf-8", errors="replace")
+            stacks = _STACK_DUMP.search(log)  # which begin with the innermost calls
+            log = log[stacks.start() :][:_LOG_CHARACTERS] if stacks else log[-_LOG_CHARACTERS:]
             seconds = round(time.monotonic() - self._last_event, 1)
             results.checks[name] = Check(status, seconds, f"{cause}\n{log}")
             results.write()
@@ -175,7 +178,8 @@ class Worker:
 def run_checks(options: argparse.Namespace, results: Results, scratch: Path) -> None:
     """Keep workers going until the tests or the time run out, or a signal comes."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: setattr(results, "ended", signal.Signals(number).name))
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: setattr(results, "ended", signal.Signals(number).name))
     arguments = [*map(str, options.tests or _files_with_gpu_tests()), *options.pytest_arguments]
     claims = scratch / "claims"
     claims.mkdir()

@@ -29,7 +29,7 @@ from etude.figures import Direction
 from etude.model.layout import Layout
 from etude.model.networks import Discriminator, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.electra_networks import GENERATOR, electra_defaults, electra_networks
+from etude.objectives.electra_networks import GENERATOR, USUAL_OPTIONS, electra_defaults, electra_networks
 from etude.objectives.illustration import Illustration, labelled_pieces, token_pieces
 from etude.objectives.rows import encoder_rows
 from etude.objectives.setup import Setup
@@ -74,6 +74,15 @@ class Electra(Objective[Passage, ElectraBatch]):
         """The weight of the discriminator's loss. At 0 it is not run."""
         start_from_generator: bool = False
         """At the start of the run or phase, copy the generator's blocks into the discriminator."""
+
+        def unused(self) -> dict[str, str]:
+            if not self.uniform_generator:
+                return {}
+            # A stored config spells out the usual values, so only others are a choice.
+            usual = USUAL_OPTIONS | {"generator": None, "temperature": 1.0}
+            names = "generator", "generator_width", "generator_depth", "shared_embeddings", "temperature"
+            chosen = [name for name in names if getattr(self, name) not in (None, usual[name])]
+            return dict.fromkeys(chosen, "for a generator network, and this run replaces tokens at random")
 
     options: Options
     model: Discriminator

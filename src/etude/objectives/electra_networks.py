@@ -15,8 +15,14 @@ from etude.model.networks import Discriminator, MaskedLM, OwnNetwork
 from etude.objectives.setup import Setup
 
 GENERATOR = "generator"  # its name among the networks, and so its folder in a run
-# What a run that goes on from another takes from that one, unless the user says otherwise.
-_INHERITED = ("mask_probability", "generator_width", "shared_embeddings", "uniform_generator")
+# A run that goes on from another has that one's in their place.
+USUAL_OPTIONS: dict[str, Any] = {
+    "mask_probability": 0.15,
+    "generator_width": 0.25,
+    "generator_depth": 1.0,
+    "shared_embeddings": True,
+    "uniform_generator": False,
+}
 _TABLE_SIZES = ("vocab_size", "embedding_size", "max_positions", "token_types")
 _PUBLISHED_KEYS = (
     "model.embedding_size",
@@ -40,14 +46,16 @@ _QUICK_PHASES = [
 
 def electra_defaults(config: Config) -> dict[str, Any]:
     size, options = (config.model.size or "").lower(), config.objective.model_dump()
-    settings: dict[str, Any] = {
-        "objective.mask_probability": 0.15,
-        "objective.generator_width": 0.25,
-        "objective.shared_embeddings": True,
-        "objective.uniform_generator": False,
-    }
+    settings = {f"objective.{name}": value for name, value in USUAL_OPTIONS.items()}
     if config.model.pretrained:
-        return settings | _from_earlier_run(Path(config.model.pretrained), options)
+        settings |= _from_earlier_run(Path(config.model.pretrained), options)
+    for name in ("generator_width", "generator_depth") if options["generator"] else ():
+        if options[name] not in (None, USUAL_OPTIONS[name], settings[f"objective.{name}"]):
+            raise ConfigError(
+                f"objective.{name} is for a new generator, but objective.generator has its own."
+            )
+    if config.model.pretrained:
+        return settings
     if options["generator"]:
         settings["tokenizer.pretrained"] = options["generator"]
     if size in _PUBLISHED:
@@ -70,7 +78,7 @@ def _from_earlier_run(start: Path, options: Mapping[str, Any]) -> dict[str, Any]
     earlier = {key.removeprefix("objective."): value for key, value in record["settings"].items()}
     if "uniform_generator" not in earlier:  # another objective's
         return {}
-    settings = {f"objective.{name}": earlier[name] for name in _INHERITED}
+    settings = {f"objective.{name}": earlier[name] for name in USUAL_OPTIONS}
     # An exported model may be of an earlier step than the checkpoints, whose generators are not its own.
     is_saved = GENERATOR in record["exports"] and (owner / GENERATOR).is_dir() == (owner / "model").is_dir()
     same_width = options["generator_width"] in (None, earlier["generator_width"])
