@@ -15,6 +15,10 @@ _CHECKPOINT = (
 _MODEL = (
     rf"{_TOKENIZER}|(config|generation_config|adapter_config|etude_cloze|model\.safetensors\.index)\.json"
     r"|(model(-\d+-of-\d+)?|adapter_model|etude_prompts)\.safetensors"
+    # What a base model hands down: a multimodal one's processors, and sentence-transformers' modules.
+    r"|((video_)?preprocessor_config|processor_config|chat_template)\.json"
+    r"|(modules|sentence_bert_config|config_sentence_transformers)\.json"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
 )
 _BY_FOLDER = {
     "checkpoints": rf"step-\d+/({_CHECKPOINT})",

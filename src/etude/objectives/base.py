@@ -270,7 +270,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         if not any(parameter.requires_grad for parameter in self.saved_tensors().values()):
             raise ConfigError("model.freeze leaves nothing to train: the head is tied to the embeddings.")
         if self.sampler:
-            self.sampler.check()
+            self.sampler.check(self.setup.observer)
 
     @cached_property
     def sampler(self) -> Sampler | None:
