@@ -27,19 +27,42 @@ def rare_labels(count, seed):
     return [{"text": f"The {first} {second}.", "labels": [first, second]} for first, second in pairs]
 
 
-@pytest.fixture(scope="module")
-def run(base, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rare")
+def on_rare_labels(model, folder, **settings):
     files = {
         f"data.{split}": write_rows(folder / f"{split}.jsonl", rare_labels(count, seed))
         for seed, (split, count) in enumerate({"train": 160, "valid": 80, "test": 80}.items())
     }
-    return support.train(files | {"model.pretrained": base("bert"), "out": folder / "run"}, "classify")
+    return support.train(files | {"model.pretrained": model, "out": folder / "run"} | settings, "classify")
 
 
-def test_the_defaults_learn_rare_labels_from_few_rows(run):
+@pytest.fixture(scope="module")
+def run(base, tmp_path_factory):
+    brief = {"train.steps": 60, "train.batch_size": 32, "optim.lr": 3e-3, "eval.every": 30}
+    return on_rare_labels(base("bert"), tmp_path_factory.mktemp("rare"), **brief)
+
+
+@pytest.mark.slow
+def test_the_defaults_learn_rare_labels_from_few_rows(base, tmp_path):
+    run = on_rare_labels(base("bert"), tmp_path)
     assert run.metrics["test/micro_f1"] > 0.5
     assert run.metrics["test/macro_f1"] > 0.5
+
+
+def test_rare_labels_are_predicted_after_few_steps(run):
+    """Giving every label to every row scores 0.2."""
+    assert run.metrics["test/micro_f1"] > 0.3
+
+
+def test_only_the_output_layer_has_the_heads_rate(tune):
+    """Adam's first step moves each weight by its rate."""
+    runs = [
+        tune("classify", "several_labels", data__valid=0, train__steps=1, optim__schedule="constant", **rates)
+        for rates in ({"optim__lr": 0}, {"optim__lr": 1e-4})
+    ]
+    before, after = (dict(support.network_in(run.folder / "model").named_parameters()) for run in runs)
+    moved = {name: float((after[name] - before[name]).abs().max().detach()) for name in before}
+    assert moved["head.weight"] == pytest.approx(1e-2, rel=0.05)
+    assert moved["pooler.weight"] == pytest.approx(1e-4, rel=0.05)
 
 
 def test_thresholds_are_exported_and_used_everywhere(run):
