@@ -33,7 +33,7 @@ import tones
 
 TEXTS = support.stories(120)
 ROWS = task_rows.classify(60)
-KINDS = ["wild", "pet", "bird"]  # not in the order that Etude gives them
+KINDS = ["wild", "pet", "bird"]  # not in sorted order
 SECRET = "Zebulon owes 4711 crowns."
 
 
@@ -207,7 +207,7 @@ def test_a_run_whose_copy_is_gone_asks_for_the_rows_again(tiny):
 
 def test_a_dataset_trains_as_its_file_does(classifier, base):
     settings = {"model.pretrained": base(), "train.steps": 2, "data.train": task_rows.file_of("classify", 60)}
-    twin = support.train(settings, "classify")
+    twin = support.train(settings | {"objective.labels": KINDS}, "classify")
     weights = [Path(run, "model", "model.safetensors").read_bytes() for run in (classifier, twin)]
     assert weights[0] == weights[1] and classifier.metrics == twin.metrics
 
@@ -219,7 +219,8 @@ def test_a_mixture_takes_tables_beside_paths(prepare):
         {"path": path, "weight": 1},
         {"path": ROWS, "weight": 1},
     ]
-    prepared = prepare({"train": weighted, "valid": with_ids(ROWS[:7]), "test": iter(ROWS[:5])})
+    others = [row | {"text": f"So: {row['text']}"} for row in ROWS]
+    prepared = prepare({"train": weighted, "valid": with_ids(others[:7]), "test": iter(others[7:12])})
     assert sizes(prepared) == {"train": [20, 30, 60], "valid": [7], "test": [5]}
     assert list(prepared["train"]) == ["own", path.stem, "rows"]
     assert sizes(prepare({"train": [frame, str(path)], "valid": 0}))["train"] == [20, 30]
