@@ -203,6 +203,8 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
         _check_medium(
             config, raw, architecture_of(config.model, 1, None), f"model.family={config.model.family}"
         )
+        if teacher := config.objective.model_dump().get("teacher"):  # it hands on what it was trained on
+            keep_models_split(raw, config, find_model(teacher, Observer()).name, observer)
         if raw.labelled:
             observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
     config = filled(config, raw.found_settings())

@@ -52,7 +52,7 @@ def keep_parents_split(raw: DataFiles, config: Config, parent: RunFolder) -> Non
 
 
 def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Observer) -> None:
-    """Where `model.pretrained` is a run's model or checkpoint, hold out none of what that run trained on."""
+    """Where a starting model or a teacher is a run's model or checkpoint, hold out none of what that run trained on."""
     earlier = run_that_made(Path(model))
     if earlier is None or not raw.draws_held_out_data:
         return
@@ -60,7 +60,7 @@ def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Obse
         return  # pre-training has seen no labels, so it gives away no answer
     if key := _key_against_keeping(raw, config, earlier):
         observer.warn(
-            f"model.pretrained was trained on this data with another {key}, so part of what is held out now "
+            f"{model} was trained on this data with another {key}, so part of what is held out now "
             "is known to it, and the scores will flatter the model"
         )
     else:
