@@ -86,6 +86,11 @@ ROWS = {
         {"messages": [QUESTION, ANSWER | {"content": f"At two.{END}"}, AGAIN, YES]},
         TWO_TURNS,
     ),
+    "a column that only says whether there is reasoning": (
+        "qwen2_5",
+        {"prompt": [QUESTION], "completion": "[1, 2]", "reasoning": "off"},
+        [([QUESTION], f"[1, 2]{END}")],
+    ),
     "weight": ("qwen2_5", {"messages": [QUESTION, ANSWER | {"weight": 0}, AGAIN, YES]}, TWO_TURNS[1:]),
     "answer in a prompt": (
         "qwen2_5",

@@ -46,17 +46,26 @@ def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
         opening = "{{ bos_token }}" if tokenizer.frame[0] else ""
         return tokenizer.with_settings(chat_template=opening + _OWN_TEMPLATE, **{TUNED_ON_CHAT: True})
     template = ChatTemplate(tokenizer)
-    return stopping_at(tokenizer, template.turn_end, template.call_end, **{TUNED_ON_CHAT: True})
+    return stopping_at(tokenizer, template.turn_end, template.call_end, chat=True)
 
 
-def stopping_at(
-    tokenizer: Tokenizer, end: str | None, also: str | None = None, **settings: object
-) -> Tokenizer:
-    """With `end` as its end token. Generation also stops at `also`, and wherever it did before."""
-    ids = [tokenizer.backend.token_to_id(token) for token in (end, also) if token]
-    if len(stops := list(dict.fromkeys([*ids, *tokenizer.stop_ids]))) > 1:
+def stopping_at(tokenizer: Tokenizer, end: str | None, also: str | None = None, *, chat: bool) -> Tokenizer:
+    """With `end` as its end token, for a run that uses the chat template or not.
+
+    Generation also stops at `also`, and wherever it did before.
+    """
+    settings: dict[str, object] = {TUNED_ON_CHAT: chat}
+    if end:
+        settings["eos_token"] = end
+    stops = _stop_ids(tokenizer, end, also)
+    if len(stops) > 1:
         settings[STOP_IDS] = stops
-    return tokenizer.with_settings(**settings | ({"eos_token": end} if end else {}))
+    return tokenizer.with_settings(**settings)
+
+
+def _stop_ids(tokenizer: Tokenizer, *ends: str | None) -> list[int]:
+    ids = [tokenizer.backend.token_to_id(token) for token in ends if token]
+    return list(dict.fromkeys(id_ for id_ in (*ids, *tokenizer.stop_ids) if id_ is not None))
 
 
 class TokenSequence(NamedTuple):
@@ -115,8 +124,7 @@ class Chat:
     @cached_property
     def stop_ids(self) -> list[int]:
         """The tokens that end an answer or a tool call."""
-        ends = filter(None, (self._template.turn_end, self._template.call_end))
-        return [*self._tokenizer.stop_ids, *map(self._tokenizer.backend.token_to_id, ends)]
+        return _stop_ids(self._tokenizer, self._template.turn_end, self._template.call_end)
 
     def _turn_text(self, conversation: Conversation) -> str:
         before, answer = conversation.until(-1), Answer.of(conversation.messages[-1], self._template)
@@ -131,7 +139,7 @@ class Chat:
         after = self._template.after_answer
         end = self._template.next_turn_stop("tool_calls" in answer.message)
         text = text.removesuffix(after[len(after.rstrip()) :])
-        return text + (end or self._tokenizer.backend.id_to_token(self._tokenizer.end_id))
+        return text + (end or str(self._tokenizer.backend.id_to_token(self._tokenizer.end_id)))
 
     def _quoted(self, conversation: Conversation) -> Conversation:
         """With a mark before each special token that it spells out."""

@@ -138,7 +138,7 @@ def _text_and_reasoning(content: Any, role: str, row: Row) -> tuple[str, list[st
         return json.dumps(content, ensure_ascii=False, default=str), []
     if not is_parts:
         return row.as_text(content, "content"), []
-    texts, reasoning = [], []
+    texts, reasoning = list[str](), list[str]()
     for part in content:
         kind = part["type"]
         if kind not in (*_TEXT_PARTS, "thinking", "reasoning"):

@@ -214,7 +214,8 @@ class ChatTemplate:
 
     @cached_property
     def _stops(self) -> list[str]:
-        return [self._tokenizer.backend.id_to_token(id_) for id_ in self._tokenizer.stop_ids if id_ >= 0]
+        tokens = (self._tokenizer.backend.id_to_token(id_) for id_ in self._tokenizer.stop_ids if id_ >= 0)
+        return [token for token in tokens if token]
 
     def _added_tokens(self, text: str) -> list[str]:
         return self._added_pattern.findall(text)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from etude.config.keys import Settings
-from etude.data.chat import TUNED_ON_CHAT, is_chat_model, ready_for_chat, stopping_at
+from etude.data.chat import is_chat_model, ready_for_chat, stopping_at
 from etude.data.chat_messages import Conversation, has_reasoning
 from etude.data.chat_template import ChatTemplate
 from etude.data.columns import Asked
@@ -49,7 +49,7 @@ class DialogueFiles(RowFiles[Dialogue]):
         if chat:
             return self._allowing_reasoning(ready_for_chat(tokenizer))
         if end or tokenizer.settings.get("chat_template"):  # the completions' own end must stop generation
-            return stopping_at(tokenizer, end, **{TUNED_ON_CHAT: False})
+            return stopping_at(tokenizer, end, chat=False)
         return tokenizer
 
     def _allowing_reasoning(self, tokenizer: Tokenizer) -> Tokenizer:

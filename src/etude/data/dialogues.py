@@ -4,10 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from etude.data.chat_messages import REASONING_FIELDS, Conversation, Message, parsed, read_message
+from etude.data.chat_messages import (
+    REASONING_FIELDS,
+    Conversation,
+    Message,
+    has_reasoning,
+    parsed,
+    read_message,
+)
 from etude.data.columns import Asked, unclear, usual_columns
 from etude.data.rows import Row, as_list, brief, is_blank, listed, plain_name, spelled_in
-from etude.errors import ConfigError
+from etude.errors import ConfigError, DataError
 
 _SYSTEM = ("system", "system_prompt")
 _MESSAGES = ("messages", "conversations", "conversation")
@@ -18,8 +25,11 @@ _PROMPTS = (
 _COMPLETIONS = ("completion", "response", "output", "answer", "target")
 _TOOLS = ("tools", "functions")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_EXTRAS = (*_SYSTEM, "system_message", "history", *_TOOLS, "documents", "chat_template_kwargs")
-_EXTRAS += (*REASONING_FIELDS, *_MEDIA)
+_EXTRAS = (
+    *(*_SYSTEM, "system_message", "history", *_TOOLS, "documents", "chat_template_kwargs"),
+    *(*REASONING_FIELDS, *_MEDIA),
+)
+_SWITCH_WORDS = ("", "on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 EXTRA_KEY = "objective.extra_column"
 
 
@@ -52,6 +62,7 @@ class DialogueColumns:
         system = [] if prompt.names or of_messages else usual_columns(rows, prompt, _SYSTEM)
         names = dict.fromkeys(name for row in rows for name in row.fields)
         extras = [name for name in names if spelled_in(_EXTRAS, name) and name not in (*system, *found)]
+        extras = [name for name in extras if not _is_switch(rows, name)]
         return cls([*system, *found], None, of_messages, extras)
 
     def conversation(self, row: Row) -> Conversation:
@@ -61,7 +72,12 @@ class DialogueColumns:
         conversation = Conversation(prompt + completion, plain=not self.of_messages and len(completion) < 2)
         for name in self.extras:
             if row.has(name) and not _is_empty(row.value(name)):
-                conversation = _with_extra(conversation, row, name)
+                try:
+                    conversation = _with_extra(conversation, row, name)
+                except DataError as error:
+                    raise DataError(
+                        f"{error} Remove that column, or train with an {EXTRA_KEY} that omits it."
+                    ) from None
         return conversation
 
     def texts(self, row: Row) -> list[str]:
@@ -69,9 +85,7 @@ class DialogueColumns:
         if not self.of_messages:
             return [message["content"] for message in self._prompt(row) + self._completion(row)]
         items = row.items(self.prompt[0])
-        if self.completion:
-            items = items + (as_list(row.value(self.completion)) or self._completion(row))
-        contents = (item.get("content", item.get("value")) for item in items)
+        contents = (item.get("content", item.get("value")) for item in items + self._completion(row))
         return [
             row.as_text(each, "content") if isinstance(each, str | None) else str(each) for each in contents
         ]
@@ -105,6 +119,14 @@ def messages_in(row: Row, column: str) -> list[Message]:
     return [read_message(item, row) for item in items]
 
 
+def _is_switch(rows: Sequence[Row], column: str) -> bool:
+    """Whether a column that is named for reasoning only says whether there is any, or how much."""
+    values = (row.fields.get(column) for row in rows)
+    return bool(spelled_in(REASONING_FIELDS, column)) and not any(
+        isinstance(value, str) and value.strip().lower() not in _SWITCH_WORDS for value in values
+    )
+
+
 def _is_empty(value: Any) -> bool:
     return is_blank(value) or value in ([], {}, "[]", "{}")
 
@@ -112,9 +134,7 @@ def _is_empty(value: Any) -> bool:
 def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversation:
     kind, messages = spelled_in(_EXTRAS, column), conversation.messages
     if kind in _MEDIA:
-        raise row.error(
-            f"{column!r} is not text, and the model reads only text. Remove it, or train with {EXTRA_KEY}=[]"
-        )
+        raise row.error(f"{column!r} is not text, and the model reads only text")
     if kind in (*_SYSTEM, "system_message"):
         system = {"role": "system", "content": row.text(column)}
         return conversation if messages[0] == system else replace(conversation, messages=[system, *messages])
@@ -127,7 +147,12 @@ def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversati
     if kind in REASONING_FIELDS:
         if messages[-1]["role"] != "assistant":  # a prompt alone, which stops before the reasoning
             return conversation
-        return conversation.until(-1).then({**messages[-1], "reasoning_content": row.text(column)})
+        answer, reasoning = messages[-1], row.text(column)
+        if has_reasoning(answer):
+            if reasoning.strip() in answer.get("reasoning_content", answer["content"]):
+                return conversation
+            raise row.error(f"the answer has reasoning of its own, and {column!r} has another")
+        return conversation.until(-1).then({**answer, "reasoning_content": reasoning})
     if kind in _TOOLS:
         return replace(conversation, tools=conversation.tools + _tools(row, column))
     value = parsed(row.value(column), repr(column), row)

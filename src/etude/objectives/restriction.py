@@ -51,6 +51,9 @@ def restrict(
 
 
 def _ids_of(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
-    if unknown := [token for token in tokens if tokenizer.backend.token_to_id(token) is None]:
-        raise ConfigError(f"model.train_tokens has {unknown[0]!r}, which is not one token of the tokenizer.")
-    return tuple(sorted({tokenizer.backend.token_to_id(token) for token in tokens}))
+    ids = set[int]()
+    for token in tokens:
+        if (id_ := tokenizer.backend.token_to_id(token)) is None:
+            raise ConfigError(f"model.train_tokens has {token!r}, which is not one token of the tokenizer.")
+        ids.add(id_)
+    return tuple(sorted(ids))
