@@ -311,3 +311,11 @@ def test_generate_follows_the_sampling_settings_of_the_model():
     expected = theirs.decode(ids, skip_special_tokens=True)
     assert etude.generate(base, prompt, max_new_tokens=12, quiet=True) == expected
     assert etude.generate(base, prompt, max_new_tokens=12, repetition_penalty=1, quiet=True) != expected
+
+
+@pytest.mark.slow
+def test_a_prompt_of_megabytes_is_encoded_in_pieces_with_the_same_tokens(command):
+    theirs, prompt = sentencepiece_tokenizer(), "a cat sat " * 110_000
+    base, prompts = saved_model(theirs, context=16), support.write("prompts.txt", prompt)
+    ended = command("generate", base, "--input", prompts, "--max-new-tokens=1", "--json")
+    assert json.loads(ended.stdout)["cut_tokens"] == len(theirs.encode(prompt)) - 16

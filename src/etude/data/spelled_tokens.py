@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
+from etude.data.documents import cut_at_seams
 from etude.data.tokenizer import Tokenizer
 
 _CONTEXT_CHARS = 100  # far more than any token spans
+_LONGEST_AT_ONCE = 2**20  # characters; a tokenizer needs about a hundred times the size of its text
 _ANCHORS = ("\n", "0", ".", "a")  # one of these merges with nothing that follows it
 
 
@@ -44,9 +47,8 @@ class SpelledTokens:
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """As `transformers` encodes a prompt, but with no second start token if it spells out the first."""
-        ids, opening = self._tokenizer.encode(prompt), self._tokenizer.frame[0]
-        doubled = ids[len(opening) : 2 * len(opening)] == opening
-        return ids[len(opening) :] if doubled else ids
+        ids, (opening, closing) = tokens_after(self._tokenizer.backend, "", prompt), self._tokenizer.frame
+        return (ids if ids[: len(opening)] == opening else opening + ids) + closing
 
     def encode_documents(
         self, texts: Sequence[str], opens: Sequence[bool], closes: Sequence[bool]
@@ -84,6 +86,9 @@ def tokens_after(backend: Any, before: str, text: str) -> list[int]:
     Encoding `text` alone would put a space before it under SentencePiece. Encoding the two together may merge
     a token across the seam, which a model that was given the tokens of `before` can never write.
     """
+    if len(text) > _LONGEST_AT_ONCE:
+        pieces = pairwise([before, *cut_at_seams(text)])
+        return [id_ for earlier, piece in pieces for id_ in tokens_after(backend, earlier, piece)]
     for context in (before[-_CONTEXT_CHARS:], *_ANCHORS):
         head, whole = (
             backend.encode(each, add_special_tokens=False).ids for each in (context, context + text)
