@@ -124,6 +124,12 @@ def refuses(case, settings):
     return case.startswith("supernet") and any(key in settings for key in keys)
 
 
+def on_cuda(precision):
+    """fp16 starts at a loss scale that skips no step, so that its losses compare with the CPU's."""
+    scale = {"train.loss_scale": 128} if precision == "fp16" else {}
+    return {"train.device": "cuda", "train.precision": precision} | scale
+
+
 def case_named(name, tiny):
     recipe, own = CASES[name]
     return Case(name, recipe, tiny | COMMON, own, runnable)

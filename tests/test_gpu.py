@@ -13,11 +13,11 @@ from etude.ops import cross_entropy, dispatch
 from etude.ops.flat_attention import attend_flat, attends_flat
 from etude.workflows.shape import architecture_of
 
-from cases import COMMON, DROPOUT
+from cases import COMMON, DROPOUT, on_cuda
 from support import assert_same_bytes, randomise, series, stories, train, worst_relative_error, write_rows
 
 pytestmark = pytest.mark.gpu
-CUDA = {"train.device": "cuda", "train.loss_scale": 128}
+CUDA = {"train.device": "cuda"}
 SHARD = {"parallel.shard": True}
 LAYOUTS = {
     "offload": SHARD | {"parallel.offload": True, "parallel.processes": 1},
@@ -184,7 +184,7 @@ def test_rows_of_any_length_share_their_compiled_blocks(tiny, recipe):
 def test_a_layout_follows_the_cpu_and_resumes(tiny, name, precision):
     need(LAYOUTS[name]["parallel.processes"])
     settings = tiny | COMMON | {"model.experts": 2}
-    cuda = settings | CUDA | LAYOUTS[name] | {"train.precision": precision}
+    cuda = settings | on_cuda(precision) | LAYOUTS[name]
     losses = series(train(cuda | {"out": "cuda"}), "train/loss")
     assert losses == pytest.approx(series(train(settings), "train/loss"), rel=0.05)
     exact = cuda | DROPOUT | {"train.deterministic": True, "checkpoint.every": 1}
@@ -195,7 +195,7 @@ def test_a_layout_follows_the_cpu_and_resumes(tiny, name, precision):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("recipe", ["gpt", "bert"])
 def test_compiled_follows_eager(tiny, recipe, precision):
-    settings = tiny | COMMON | CUDA | {"train.precision": precision}
+    settings = tiny | COMMON | on_cuda(precision)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     compiled = train(settings | {"train.compile": True, "out": "compiled"}, recipe)

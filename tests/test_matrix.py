@@ -15,9 +15,8 @@ from etude.testing.comparing import (
 from etude.testing.matrix import OneProcess
 from etude.testing.tiny import DROPOUT, ONE_GRADIENT
 
-from cases import AWKWARD_CASES, CASES, SLOW, case_named, full_rows, refuses
+from cases import AWKWARD_CASES, CASES, SLOW, case_named, full_rows, on_cuda, refuses
 
-CUDA = {"train.device": "cuda", "train.loss_scale": 128}
 # What these test lies in the engine and the transformer, more than in an objective.
 SAME_FOR_MOST = (
     OneProcess.test_activation_checkpointing_changes_nothing,
@@ -68,18 +67,18 @@ class TestEveryObjective(OneProcess):
 
     @pytest.mark.gpu
     def test_cuda_gradients_equal_the_cpus(self, run):
-        cuda = run("cuda", ONE_GRADIENT | CUDA | {"train.precision": "fp32"})
+        cuda = run("cuda", ONE_GRADIENT | on_cuda("fp32"))
         assert worst_relative_error(gradients(cuda), gradients(run("cpu", ONE_GRADIENT))) < 1e-3
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
     def test_cuda_follows_the_cpu(self, run, precision):
-        losses = series(run("cuda", CUDA | {"train.precision": precision}), "train/loss")
+        losses = series(run("cuda", on_cuda(precision)), "train/loss")
         assert losses == pytest.approx(series(run("cpu"), "train/loss"), rel=0.05)
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
     def test_cuda_resumes_exactly(self, run, precision):
-        exact = CUDA | DROPOUT | {"train.precision": precision, "train.deterministic": True}
+        exact = on_cuda(precision) | DROPOUT | {"train.deterministic": True}
         run("paused", exact | {"train.stop_at": 3})
         assert_same_bytes(run("paused", exact), run("whole", exact))

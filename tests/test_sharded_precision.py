@@ -95,8 +95,13 @@ def test_the_plan_counts_no_copy_of_the_whole_model(stories):
 def test_awkward_objectives_and_layouts_in_16_bits(tiny, tmp_path):
     cases = [(name, {}) for name in ("debias", "supernet", "distill_causal", "lora", "xl", "electra", "glm")]
     cases += [("causal", {"parallel.tensor": 2}), ("experts", {"parallel.expert": 2})]
-    cases += [("masked", {"train.activation_checkpointing": True, "train.precision": "fp16"})]
-    short = BF16 | {"train.steps": 3, "train.loss_scale": 128}
+    cases += [
+        (
+            "masked",
+            {"train.activation_checkpointing": True, "train.precision": "fp16", "train.loss_scale": 128},
+        )
+    ]
+    short = BF16 | {"train.steps": 3}
     runs = []
     for name, changes in cases:
         case = case_named(name, tiny)
