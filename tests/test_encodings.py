@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from table_files import PACKERS, as_csv, as_lines, grid, records
+from table_files import PACKERS, as_csv, as_lines, grid, read, records, with_shared_text
 
 import etude
 from etude import DataError
@@ -105,3 +105,16 @@ def test_data_from_python_is_not_read_in_the_files_encoding(tiny):
     assert [own["tokens"] for own in found["train"].values()] == [
         own["tokens"] for own in expected["train"].values()
     ]
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed"),
+    [
+        ("First_x005F_x0020_Name", "First_x0020_Name"),  # as Excel guards it
+        ("First_x0020_Name", "First_x0020_Name"),  # as openpyxl and pandas write it
+        ("a_x005F_x000D_b_x000D_", "a_x000D_b\r"),
+        ("0x005F_1", "0x005F_1"),
+    ],
+)
+def test_a_workbooks_text_is_as_it_was_typed(stored, typed):
+    assert read("a.xlsx", with_shared_text(stored))[0] == [{"text": typed}]

@@ -20,7 +20,6 @@ from table_files import (
     grid,
     read,
     records,
-    with_shared_text,
     with_xml,
 )
 
@@ -139,19 +138,6 @@ def test_a_workbooks_cells_read_as_they_are_shown():
     content = with_xml(as_workbook(pad, Rows=grid([cells])), b"<v>1984</v>", b"<v>1984.0</v>")
     [row], _ = read("a.xlsx", content)
     assert list(row.values()) == ["1984", "01", "2.5", "2024-03-09", "2024-03-09 08:00:00", "TRUE", "x\r\ny"]
-
-
-@pytest.mark.parametrize(
-    ("stored", "typed"),
-    [
-        ("First_x005F_x0020_Name", "First_x0020_Name"),  # as Excel guards it
-        ("First_x0020_Name", "First_x0020_Name"),  # as openpyxl and pandas write it
-        ("a_x005F_x000D_b_x000D_", "a_x000D_b\r"),
-        ("0x005F_1", "0x005F_1"),
-    ],
-)
-def test_a_workbooks_text_is_as_it_was_typed(stored, typed):
-    assert read("a.xlsx", with_shared_text(stored))[0] == [{"text": typed}]
 
 
 def test_a_workbook_that_understates_its_range_loses_no_row():

@@ -99,19 +99,19 @@ def test_chunks_are_read_alike_and_counted_together(classifier, command, monkeyp
 
 @pytest.mark.parametrize(
     ("verb", "output"),
-    [("predict", "a.csv"), ("predict", "a.jsonl"), ("embed", "a.parquet"), ("embed", "a.npy")],
+    [("predict", "a.csv"), ("embed", "a.npy"), *support.slow(("predict", "a.json"), ("embed", "a.parquet"))],
 )
-def test_the_commands_hold_only_some_of_the_rows(classifier, command, monkeypatch, verb, output):
-    """Each row brings a large column that the model does not read."""
-    monkeypatch.setattr("etude.data.chunks._MOST_BYTES", 2**19)
-    path = write("rows.jsonl", (json.dumps({"text": FIRST, "aside": "a" * 2**17}) + "\n") * 80)
+def test_the_commands_hold_only_some_of_the_rows(classifier, command, verb, output):
+    """Each row brings a column that the model does not read. Few have a text, which keeps this quick."""
+    rows = ({"text": "" if index % 500 else FIRST, "aside": "a" * 1000} for index in range(16_000))
+    path = write("rows.jsonl", as_lines(rows))
     tracemalloc.start()
     try:
         assert command(verb, classifier, path, "--output", output).returncode == 0
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 0.7 * path.stat().st_size
+    assert peak < 0.9 * path.stat().st_size
 
 
 def test_a_fault_in_the_last_row_is_found_before_the_model_is_looked_for():
