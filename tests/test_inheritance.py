@@ -63,6 +63,14 @@ def test_settings_and_type_outlive_the_base(stories, backend):
         assert "someone" not in (folder / "config.json").read_text()
 
 
+def test_a_checkpoint_generates_with_the_settings_of_its_base(stories):
+    saved(small(hf.LlamaForCausalLM))
+    edit_json("start/generation_config.json", do_sample=True, top_k=1)
+    paused = train(tuning(stories, train__stop_at=1), "finetune")
+    greedy = etude.generate(paused, "The", temperature=0, max_new_tokens=8, quiet=True)
+    assert etude.generate(paused, "The", max_new_tokens=8, quiet=True) == greedy
+
+
 def test_sampling_settings_in_an_older_config_go_to_the_generation_config(stories):
     saved(small(hf.LlamaForCausalLM))
     Path("start/generation_config.json").unlink()
@@ -101,6 +109,8 @@ def test_a_sentence_transformer_stays_one(stories):
     base.save("start", create_model_card=False)
     texts = ["The otter wakes the heron.", "The cat"]
     expected = base.encode(texts, prompt_name="query")
+    paused = train(tuning(stories, optim__lr=0, train__stop_at=1, out="other"), "finetune")
+    assert etude.embed(paused, texts, quiet=True) == pytest.approx(base.encode(texts), abs=1e-5)
     for folder in every_export(tuning(stories, optim__lr=0)):
         vectors = SentenceTransformer(str(folder), device="cpu").encode(texts, prompt_name="query")
         assert vectors == pytest.approx(expected, abs=1e-5)
@@ -206,3 +216,15 @@ def test_an_address_is_no_destination(command, destination):
     assert "secret" not in str(refusal.value)
     assert command("export", "start", destination).returncode != 0
     assert [path.name for path in Path().iterdir()] == ["start"]
+
+
+def test_a_run_whose_record_has_no_inheritance_goes_on_as_it_began(stories):
+    """Such a run took no notice of a rotary `type`, and its checkpoints hold Etude's own transformer."""
+    saved(small(hf.LlamaForCausalLM))
+    whole = train(tuning(stories, out="whole"), "finetune")
+    train(tuning(stories, train__stop_at=1), "finetune")
+    config = json_in("start/config.json")
+    config["rope_parameters"] |= {"type": "linear", "factor": 4.0}
+    edit_json("run/etude-run.json", saved_configs={"start": config})
+    resumed = train(tuning(stories), "finetune")
+    torch.testing.assert_close(weights_in(resumed.folder / "model"), weights_in(whole.folder / "model"))

@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from etude.data.documents import cut_at_seams
 from etude.digests import value_digest
 from etude.errors import ModelError
 from etude.json_files import read_json, to_json
@@ -21,6 +22,7 @@ SETTINGS_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 STOP_IDS = "etude_stop_ids"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
+_LONGEST_AT_ONCE = 2**20  # characters; tokenizing takes about a hundred times a text's size in memory
 
 
 class Tokenizer:
@@ -144,6 +146,18 @@ class Tokenizer:
 
     def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
         """Corpus text, in parallel. A special token that it spells out stays text."""
+        if any(len(text) > _LONGEST_AT_ONCE for text in texts):
+            return [self._encode_in_pieces(text, first) for text, first in zip(texts, opens, strict=True)]
+        return self._encode_at_once(texts, opens)
+
+    def _encode_in_pieces(self, text: str, opens: bool) -> list[int]:
+        """Cut where a corpus would be, and encoded one piece at a time."""
+        ids = []
+        for index, piece in enumerate(cut_at_seams(text)):
+            ids += self._encode_at_once([piece], [opens and index == 0])[0]
+        return ids
+
+    def _encode_at_once(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
         if self._adds_leading_space:
             texts = [
                 text if first else text.removeprefix(" ") for text, first in zip(texts, opens, strict=True)

@@ -114,13 +114,14 @@ class Adapter(Network):
     def _by_token(self, run: _Pass, tokens: Tensor, layout: Layout, types: Tensor | None) -> list[Tensor]:
         """Each result of `run` as [tokens, ...], with no document seeing another."""
         groups, results = groups_of(layout), []
+        idle_passes = self._most_passes(len(groups), tokens.device) - len(groups)
         for rows, places in groups:
             arguments = self._padded(
                 select(tokens, places), rows, None if types is None else select(types, places)
             )
             results.append([rows.unpad(result) for result in run(arguments)])
         joined = [in_batch_order(groups, list(parts)) for parts in zip(*results, strict=True)]
-        for _ in range(self._most_passes(len(groups), tokens.device) - len(groups)):
+        for _ in range(idle_passes):
             # It adds nothing, but takes part in the forward and backward collectives of the others' pass.
             idle = run(
                 {name: each[:1] if isinstance(each, Tensor) else each for name, each in arguments.items()}

@@ -18,11 +18,12 @@ from etude.data.tokenizer import NoTokenizer, Tokenizer
 from etude.engine.checkpoint import Checkpoint
 from etude.engine.run_folder import RunFolder
 from etude.errors import ModelError
-from etude.files import expanded, shown
+from etude.files import expanded, shown, write_files
 from etude.hub.adapter_loading import check_size
 from etude.hub.blame import blaming
 from etude.hub.cloze_files import described_cloze
 from etude.hub.convert import export_tensors, network_from_config
+from etude.hub.download import GENERATION_FILE
 from etude.hub.families import is_bare, kind_of, reads_audio, why_adapted
 from etude.hub.inherited_files import inherited_in, with_inherited
 from etude.hub.limits import SHARE, WIDTH
@@ -33,7 +34,7 @@ from etude.hub.tensor_files import LazyTensor
 from etude.hub.tensor_names import is_in_a_block, listed, predicts_ahead, stray_warning
 from etude.hub.tokenizer import read_tokenizer
 from etude.inference.model import Model
-from etude.json_files import read_json
+from etude.json_files import read_json, to_json
 from etude.markers import MANIFEST
 from etude.model.deferred import filled, supply
 from etude.model.freezing import adapt
@@ -174,6 +175,8 @@ class _CheckpointModel(SavedModel):
         folder = Path(tempfile.mkdtemp(prefix="etude-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         write_inherited_files(folder, self._inheritance)
+        if generation := self._inheritance.inherited.files.get(GENERATION_FILE):
+            write_files(folder, {GENERATION_FILE: to_json(generation)})
         return folder
 
     @cached_property
