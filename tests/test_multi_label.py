@@ -137,3 +137,14 @@ def test_many_classes_take_room_in_proportion(tune):
     ):
         matrix = metrics.confusion_matrix(true, chosen, labels=confusion["labels"])
         assert confusion["cells"] == [[*cell, matrix[*cell]] for cell in np.argwhere(matrix).tolist()]
+
+
+@pytest.mark.slow
+def test_thresholds_and_confusion_are_the_same_when_sharded(tune):
+    sharded = {"parallel__processes": 2, "parallel__shard": True}
+    short = {"train__steps": 4, "model__dropout": 0}
+    runs = [tune("classify", "several_labels", out=f"a{len(own)}", **short, **own) for own in ({}, sharded)]
+    whole, split = (json.loads((run.folder / "model" / "config.json").read_text()) for run in runs)
+    assert split["etude_task"]["thresholds"] == pytest.approx(whole["etude_task"]["thresholds"], abs=0.01)
+    runs = [tune("classify", out=f"b{len(own)}", **short, **own) for own in ({}, sharded)]
+    assert runs[0].details["valid/confusion"] == runs[1].details["valid/confusion"]

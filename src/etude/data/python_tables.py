@@ -140,7 +140,7 @@ def _dataset_rows(dataset: Any, called: str) -> Iterator[dict[str, Any]]:
             if _is(feature, "datasets", "Audio", "Image", "Video", "Pdf"):
                 (encoded := copy.copy(feature)).decode = False
                 dataset = dataset.cast_column(name, encoded)
-    labelled = class_features(features.to_dict() if features else {})
+    labelled = class_features(dataset.features.to_dict() if features else {})
     for batch in dataset.iter(_BATCH_ROWS):
         names = {name: named(batch[name], feature) for name, feature in labelled.items() if name in batch}
         yield from _rows(batch, {**batch, **names}.values(), called)

@@ -219,7 +219,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         tallies = class_tallies(scores, batch.targets, self.problem, not self.training, self.thresholds)
         return Output({"loss": losses.sum()}, tallies | {"truncated": batch.truncated})
 
-    def baseline_output(self, batch: ClassBatch) -> Output:
+    def baseline_output(self, batch: ClassBatch) -> Output | None:
         priors = self.priors.to(batch.targets.device)
         output = self.judged(priors.expand(len(batch.targets), -1), batch)
         return output._replace(

@@ -1,7 +1,7 @@
 """Distillation for each kind of teacher: how its predictions and the student's are compared."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -74,6 +74,8 @@ class DistillMasked(_DistillTokens, Masked):
 
 
 class DistillClassify(Distill, Classify):
+    fixed_options: ClassVar[tuple[str, ...]] = (*Distill.fixed_options, *Classify.fixed_options)
+
     class Options(Distill.Options, Classify.Options):
         pass
 

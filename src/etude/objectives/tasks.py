@@ -163,8 +163,8 @@ def _fate_of_head(saved: Task, task: Task) -> str:
         return f"Starting a new head, since the model's is for another task: {listed(saved.labels)}"
     news, pairs = ["Keeping the model's head"], list(zip(task.outputs, rows, strict=True))
     kept = [(label, saved.outputs[row]) for label, row in pairs if row is not None and len(rows) > 1]
-    if renamed := [f"{label} as {own}" for label, own in kept if label != own]:
-        news.append(f"reading {listed(renamed)}")
+    if renamed := [f"{label!r} as {own!r}" for label, own in kept if label != own]:
+        news.append(f"reading {', '.join(renamed[:3])}" + (" and so on" if renamed[3:] else ""))
     if new := [label for label, row in pairs if row is None]:
         news.append(f"grown for {listed(new)}")
     return ", ".join(news)
