@@ -264,7 +264,7 @@ class TrainConfig(Section):
     """The length of the run in tokens."""
     patience: Natural | None = None
     """Finish early after this many validations in a row without a better model, or 0 for never. Default:
-    for a task, a third of its epochs and at least 3; else 0."""
+    for classify, a third of its epochs and at least 3; else the recipe's, or 0."""
     batch_size: Count | None = None
     """Sequences in an optimizer step, over all processes. Default: by the tokens in the run."""
     micro_batch_size: Annotated[Count | Literal["auto"] | None, Free] = None
