@@ -77,8 +77,12 @@ def test_an_empty_row_in_each_kind_of_output(classifier, command):
 @pytest.mark.parametrize("recipe", ["choice", "tag", "cloze", "masked"])
 def test_no_kind_of_model_answers_for_an_empty_row(tune, base, recipe):
     table = recipe if recipe in ("choice", "tag") else "classify"
+    animals = {"bird": "wren", "pet": "cat", "wild": "lynx"}
+    words = {"objective__label_words": animals} if recipe == "cloze" else {}
     model = (
-        base() if recipe == "masked" else tune(recipe, task_rows.file_of(table, 30), train__steps=1).folder
+        base()
+        if recipe == "masked"
+        else tune(recipe, task_rows.file_of(table, 30), train__steps=1, **words).folder
     )
     row = getattr(task_rows, table)(1)[0]
     answers = etude.load(model, quiet=True).predict([dict.fromkeys(row), row])
@@ -117,6 +121,19 @@ def test_the_commands_hold_only_some_of_the_rows(classifier, command, verb, outp
 def test_a_fault_in_the_last_row_is_found_before_the_model_is_looked_for():
     with pytest.raises(DataError, match="line 3001: not valid JSON"):
         etude.predict("no/such/model", write("a.jsonl", as_lines([{"text": "a"}] * 3000) + "{"), quiet=True)
+
+
+def test_a_cell_that_is_no_text_is_refused_before_any_result_is_printed(classifier, command):
+    done = command("predict", classifier, write("a.jsonl", as_lines([{"text": "a"}] * 3000 + [{"text": 7}])))
+    assert (done.stdout, "line 3001: 'text' should be a string" in done.stderr) == ("", True)
+
+
+@pytest.mark.parametrize("verb", [etude.predict, etude.embed])
+def test_the_first_row_is_not_taken_for_a_header(classifier, verb):
+    path = write("a.csv", f"{FIRST}\n{LAST}\n")
+    with pytest.raises(DataError, match=r"seems to lack a header.*--text-column"):
+        verb(classifier, path, quiet=True)
+    assert len(verb(classifier, path, text_column=FIRST, quiet=True)) == 1
 
 
 def test_a_late_row_may_add_a_column_or_widen_its_type():
@@ -162,7 +179,9 @@ def test_a_16_mb_line_is_cut_before_it_is_tokenized(classifier, monkeypatch, fil
     assert lengths
 
 
-@pytest.mark.parametrize(("recipe", "seq_len"), [("bert", 128), ("gpt", 255)])  # a pair has an odd room
+@pytest.mark.parametrize(
+    ("recipe", "seq_len"), [("bert", 128), *support.slow(("gpt", 255))]
+)  # a pair has an odd room
 def test_cut_texts_have_the_tokens_that_transformers_gives_the_whole(base, recipe, seq_len):
     folder, draw = base(recipe) / "model", random.Random(0)
     texts = [" ".join(draw.choices(support.ANIMALS, k=count)) for count in (2, 100, 400, 800, 801)]

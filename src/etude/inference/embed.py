@@ -22,7 +22,7 @@ from etude.inference.label import encoded_for
 from etude.inference.listen import ClipFinder, check_text, chunk_states, frame_states, mean_state, usable
 from etude.inference.pooling import POOLINGS
 from etude.inference.sentence_modules import SentenceModules
-from etude.inference.streaming import RowModel
+from etude.inference.streaming import RowModel, check_header, row_by_row
 from etude.model.architecture import Architecture
 from etude.model.inputs import Inputs
 from etude.model.networks import Network
@@ -79,7 +79,8 @@ class Embedding:
         if network.architecture.audio:
             return self._audio_embedder(network, sample, asked)
         check_text(sample, asked)
-        columns = text_columns(sample, asked)
+        columns, task = text_columns(sample, asked), network.architecture.task
+        check_header(sample, columns, [*asked.names, *(task.text_columns if task else ())], asked.key)
         embed: Callable[[Sequence[Sequence[str]], Observer], list[Vectors]]
         if modules:
             embed = _SentenceEncoder(network, tokenizer, modules, self)
@@ -87,11 +88,14 @@ class Embedding:
         else:
             embed, nothing = partial(self.of_texts, network, tokenizer), self._nothing(network.architecture)
 
+        def texts(row: Row) -> list[str]:
+            return [row.text(column, asked.key) for column in columns]
+
         def run(rows: Sequence[Row], observer: Observer) -> list[Vectors]:
-            return embed([[row.text(column, asked.key) for column in columns] for row in rows], observer)
+            return embed(list(map(texts, rows)), observer)
 
         at_once = _UNPOOLED_ROWS if self.pooling == "none" else MOST_ROWS
-        return RowModel(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once)
+        return RowModel(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, row_by_row(texts))
 
     def of_texts(
         self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]], observer: Observer

@@ -25,7 +25,7 @@ from etude.inference.label import (
     tag_answers,
 )
 from etude.inference.listen import ClipFinder, audio_scores, usable
-from etude.inference.streaming import RowModel
+from etude.inference.streaming import RowModel, check_header, row_by_row
 from etude.model.labellers import Labeller
 from etude.model.listeners import AudioClassifier
 from etude.model.networks import InfillingLM, Network, TokenPredictor
@@ -48,25 +48,30 @@ def labelling(
     if network.task.kind == CHOICE:
         return _choosing(network, tokenizer, sample, text, choices)
     columns = class_columns(network.task, sample, text)
+    check_header(sample, columns, [*text.names, *network.task.text_columns], text.key)
+
+    def texts(row: Row) -> list[str]:
+        return [row.text(column, text.key) for column in columns]
 
     def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
-        texts = [[row.text(column, text.key) for column in columns] for row in rows]
-        scores = scores_of(network, encoded_for(tokenizer, texts, network.seq_len, observer), observer)
+        encoded = encoded_for(tokenizer, list(map(texts, rows)), network.seq_len, observer)
+        scores = scores_of(network, encoded, observer)
         return [class_answer(row[0], network.task) for row in scores]
 
     at_once = max(1, min(MOST_ROWS, _MOST_SCORES // max(1, len(network.task.labels))))
-    return RowModel(columns, run, _no_class(network.task), _NO_TEXT, at_once)
+    return RowModel(columns, run, _no_class(network.task), _NO_TEXT, at_once, row_by_row(texts))
 
 
 def _tagging(network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked) -> RowModel[Answer]:
     columns = TagColumns.find(sample, text.or_else(network.task.text_columns, sample[0]))
+    check_header(sample, [columns.text], [*text.names, *network.task.text_columns], text.key)
     fields = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
 
     def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
         answers = tag_answers(network, tokenizer, [columns.tagged(row) for row in rows], observer)
         return [{name: answer[name] for name in fields} for _, answer in answers]
 
-    return RowModel([columns.text], run, dict.fromkeys(fields), _NO_TEXT)
+    return RowModel([columns.text], run, dict.fromkeys(fields), _NO_TEXT, check=row_by_row(columns.tagged))
 
 
 def _choosing(
@@ -80,7 +85,9 @@ def _choosing(
         questions = [columns.question(row) for row in rows]
         return list(map(choice_answer, choice_scores(network, tokenizer, questions, observer), questions))
 
-    return RowModel([*columns.context, *columns.choices], run, _NO_CHOICE, _NO_TEXT)
+    return RowModel(
+        [*columns.context, *columns.choices], run, _NO_CHOICE, _NO_TEXT, check=row_by_row(columns.question)
+    )
 
 
 def _labelling_recordings(network: AudioClassifier, sample: Sequence[Row], audio: Asked) -> RowModel[Answer]:
@@ -125,7 +132,9 @@ def answering_cloze(
         if not any(row.has(column) for row in sample):
             sample[0].value(column, text.key)  # which raises: or else every row would pass for empty
     nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else _NO_CHOICE
-    return RowModel([*task.pattern.columns, *task.choice_columns], run, nothing, _NO_TEXT)
+    return RowModel(
+        [*task.pattern.columns, *task.choice_columns], run, nothing, _NO_TEXT, check=row_by_row(task.question)
+    )
 
 
 def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Asked) -> ClozeTask:
@@ -155,6 +164,7 @@ def filling(
 ) -> RowModel[Answer]:
     """A masked or an infilling language model, which fills each `[MASK]` of a text."""
     column = text_columns(sample, text)[0]
+    check_header(sample, [column], text.names, text.key)
     fill, field = (fill_blanks, "fills") if isinstance(network, InfillingLM) else (fill_masks, "masks")
 
     def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:

@@ -1,14 +1,16 @@
 """Running a model over a stream of rows, a chunk at a time, with one result for every row."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from etude.data.chunks import MOST_ROWS, in_chunks
-from etude.data.rows import Row, is_blank
+from etude.data.rows import Row, is_blank, spelled_in
+from etude.errors import DataError
 from etude.observer import Observer, Observers
 
 Result = TypeVar("Result")
+_MOST_WORDS_IN_A_NAME = 3
 
 
 class Table(Protocol):
@@ -31,6 +33,11 @@ class RowModel(NamedTuple, Generic[Result]):
     check: Callable[[Sequence[Row], Observer], object] | None = None
 
 
+def row_by_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row], Observer], object]:
+    """A `RowModel.check` that reads each row's input as the model will."""
+    return lambda rows, _: list(map(read, rows))
+
+
 def sample_of(rows: Iterable[Row]) -> list[Row]:
     """The first rows that hold anything, or else the first of all. They show what the columns mean."""
     first: list[Row] = []
@@ -41,9 +48,23 @@ def sample_of(rows: Iterable[Row]) -> list[Row]:
     return first
 
 
+def check_header(sample: Sequence[Row], columns: Sequence[str], known: Collection[str], key: str) -> None:
+    """Refuse a table whose header may be its first row, which would get no result and shift the others.
+
+    `known` has the names that the user gave with `key`, and those that the model was trained on.
+    """
+    for column in columns:
+        is_sentence = len(column.split()) > _MOST_WORDS_IN_A_NAME or column.endswith((".", "!", "?", "。"))
+        if is_sentence and not sample[0].headed and spelled_in(known, column) is None:
+            raise DataError(
+                f"{sample[0].path} seems to lack a header: it starts with {sample[0].named(column)}. "
+                f"Add one, or if that is the column's name, give it as {key}."
+            )
+
+
 def results_for(model: RowModel[Result], rows: Table, observer: Observer) -> Iterator[tuple[Row, Result]]:
     """Each row, in order, with its result. Warnings that count rows come at the end."""
-    if model.check:
+    if model.check and len(rows) > model.rows_at_once:
         for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
             if inputs := [row for row in chunk if _has_input(row, model.columns)]:
                 model.check(inputs, observer)
