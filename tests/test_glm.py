@@ -232,7 +232,10 @@ def test_it_is_scored_by_every_task(trained):
     assert etude.eval(run, "perplexity", file, quiet=True)["loss"] == pytest.approx(np.mean(nats), rel=1e-4)
     assert etude.eval(run, "masked", file, quiet=True)["loss"] < 0.5 * math.log(model.tokenizer.vocab_size)
     rows = [{"context": "The cat sees the dog near the", "choices": ["sees sees", "river."], "label": 1}]
-    assert etude.eval(run, "choice", write_rows("choice.jsonl", rows), quiet=True)["accuracy"] == 1
+    assert (
+        etude.eval(run, "choice", write_rows("choice.jsonl", rows), answers_from=0, quiet=True)["accuracy"]
+        == 1
+    )
     assert etude.eval(run, "lambada", write_rows("last.jsonl", texts), quiet=True)["perplexity"] < 1000
     rows = write_rows("labels.jsonl", [{"text": "The cat sees the dog", "label": "near"}])
     words = {"pattern": "{text} [MASK] the river.", "label_words": {"The": "The", "near": "near"}}

@@ -177,7 +177,7 @@ def test_an_export_has_a_card_of_what_it_wrote(base):
     assert loaded_by_its_card(half)["model"].dtype == torch.bfloat16
     part = etude.export(half, "part", shape="layers=1,hidden=16,qkv=8,ffn=32", quiet=True)
     network = loaded_by_its_card(part)["model"].network
-    assert f"{sum(each.numel() for each in network.parameters()):,} parameters, in float32" in text_of(part)
+    assert f"{sum(each.numel() for each in network.parameters()):,} parameters, in bfloat16" in text_of(part)
     assert "1 layer of width 16" in text_of(part) and "## Scores" not in text_of(part)
     assert re.search(r"--dtype bf16`\.\n- Cut down to the sub-model `layers=1", text_of(part))
     assert code_in(part, "sh") == code_in(base() / "model", "sh")

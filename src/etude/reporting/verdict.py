@@ -9,6 +9,7 @@ from etude.reporting.findings import table_lines
 from etude.reporting.page.diagnosis import verdict_of
 from etude.reporting.page.series import MetricsLog
 from etude.reporting.page.stored_run import StoredRun
+from etude.reporting.page.wording import title_of
 from etude.reporting.text import number, one_line
 from etude.summary import Summary, Verdict
 
@@ -61,7 +62,7 @@ def verdict_lines(verdict: Verdict) -> list[str]:
     beaten = {"the start": verdict.beat_start, "the baseline": verdict.beat_baseline}
     if any(beaten.values()) and False not in beaten.values():
         names = " and ".join(name for name, beat in beaten.items() if beat)
-        lines.append(f"Its {one_line(verdict.metric).replace('_', ' ')} is better than that of {names}.")
+        lines.append(f"Its {one_line(title_of(verdict.metric))} is better than that of {names}.")
     for finding in verdict.findings:
         lines += ["", one_line(f"{_LEVELS[finding.level]}: {finding.title}")]
         for text in (finding.evidence, finding.remedy.replace("`", "")):

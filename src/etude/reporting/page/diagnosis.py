@@ -1,6 +1,6 @@
 """What is wrong with a run, in plain words: the evidence, and the keys to change."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -49,6 +49,9 @@ def verdict_of(run: StoredRun) -> Verdict:
     say. A run whose summary has no such facts is judged against its start alone."""
     assert run.summary
     verdict = with_reading(run, _with_start(run, run.summary.verdict or Verdict(run.deciding_metric)))
+    verdict = replace(
+        verdict, start=_only_scores(run, verdict.start), baseline=_only_scores(run, verdict.baseline)
+    )
     scores = Scores(run, verdict)
     start, baseline, sources = (
         against_start(scores),
@@ -89,6 +92,11 @@ def _with_start(run: StoredRun, verdict: Verdict) -> Verdict:
     logged = {name: run[f"initial/{name}"].finite() for name in run.names("initial")}
     start: dict[str, float] = {f"valid/{name}": own.last() for name, own in logged.items() if own}
     return replace(verdict, start=start | verdict.start, start_step=run.origin)
+
+
+def _only_scores(run: StoredRun, metrics: Mapping[str, float]) -> dict[str, float]:
+    """A count, such as that of the truncated rows, is the same for every model."""
+    return {key: value for key, value in metrics.items() if run.direction(key) != "neither"}
 
 
 def _phases_compare(run: StoredRun) -> bool:
@@ -326,8 +334,8 @@ def _deciding_metric_holds(run: StoredRun) -> bool:
     if direction is None or direction == "neither" or name.endswith("loss") or not scores:
         return False
     costs = [as_cost(value, direction) for value in scores.values.tolist()]
-    spread = run.summary.spreads.get(f"valid/{name}") if run.summary else None
-    return costs[-1] - min(costs) <= max(0.05 * abs(min(costs)), 2 * spread.stderr if spread else 0)
+    noise = Scores(run, Verdict(name)).noise(f"valid/{name}") if run.summary else 0
+    return costs[-1] - min(costs) <= max(0.05 * abs(min(costs)), noise)
 
 
 def _start(run: StoredRun, losses: Series) -> float:

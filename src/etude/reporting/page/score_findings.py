@@ -14,6 +14,7 @@ _STANDARD_ERRORS = 2  # a difference within this many may be the luck of the hel
 _NOISE_WITHOUT_SPREAD = 0.01  # as a share of the score
 _COUNTS_RIGHT_ANSWERS = re.compile(r"(^|_)(f1|recall)$")
 _MUCH_OF_THE_DATA = 0.1
+_FAR_ABOVE = 1.25  # times the baseline's loss
 
 
 class Scores:
@@ -140,7 +141,10 @@ def loss_above_baseline(scores: Scores) -> Finding | None:
         "Where it is wrong it is too sure, so do not rely on its probabilities."
     )
     remedy = "More data or a lower `optim.lr` helps, and `eval.best_by=loss` chooses the model by its loss."
-    return Finding("warning", "A loss is worse than a trivial baseline's", evidence, remedy)
+    is_grave = scores.values[key] > _FAR_ABOVE * baseline[key]
+    return Finding(
+        "warning" if is_grave else "note", "A loss is worse than a trivial baseline's", evidence, remedy
+    )
 
 
 def last_phase_harm(scores: Scores) -> Finding | None:
