@@ -328,6 +328,7 @@ def test_an_unknown_direction_is_refused_before_training(tiny, metric):
 
 def test_a_score_that_is_not_a_number_is_never_the_best(tiny):
     assert scripted(tiny, Scripted, "accuracy", values=["0", "nan", "0.2", "0.1"]).best_step == 2
+    scripted(tiny | {"train.stop_at": 1}, Scripted, "accuracy", values=["nan"] * 4)
     never = scripted(tiny, Scripted, "accuracy", values=["nan"] * 4)
     assert never.best_step == 3 and "The deciding metric is not a number" in troubles_of(never)
 

@@ -44,6 +44,7 @@ class Verdict:
     baseline_name: str | None = None
     sources: dict[str, Source] = field(default_factory=dict)
     epochs: float | None = None
+    data_name: str = "the training data"  # what an epoch reads
     # The rest follows from the fields above and from the run's metrics.
     data_read: float | None = None  # the share of the training data that was read at least once
     beat_start: bool | None = None  # None where there was nothing to compare

@@ -83,6 +83,7 @@ def _verdict(training: Training, summary: Summary) -> Verdict:
         baseline=_finite({key: value for key, value in baseline.items() if key in summary.metrics}),
         baseline_name=objective.baseline_name if baseline else None,
         epochs=progress.cursor / training.splits.train.epoch_size,
+        data_name=objective.training_data_name,
         sources=training.sources_at(progress.cursor),
     )
     if around.world.leads:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from etude.summary import Source
+from etude.summary import Source, Verdict
 
 _HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023), "Scaling Data-Constrained Language Models"
 _MOST_NAMED = 8
@@ -33,7 +33,7 @@ def times(epochs: float) -> str:
     return f"{epochs:.0%}" if epochs >= 0.095 else f"{100 * epochs:.2g}%"
 
 
-def reading_summary(share: float, epochs: float, sources: Mapping[str, Source]) -> str:
+def reading_summary(share: float, data_name: str, epochs: float, sources: Mapping[str, Source]) -> str:
     """`12% of the training data (0.12 epochs)`, with the epochs by source if there are several."""
     detail = _epochs(epochs)
     if len(sources) > 1:
@@ -43,8 +43,15 @@ def reading_summary(share: float, epochs: float, sources: Mapping[str, Source]) 
         )
         if len(sources) > _MOST_NAMED:
             detail += f", and no more of {len(sources) - _MOST_NAMED:,} other sources"
-    return f"{times(share) if share < 0.995 else '100%'} of the training data ({detail})"
+    return f"{times(share) if share < 0.995 else '100%'} of {data_name} ({detail})"
 
 
 def _epochs(epochs: float) -> str:
     return f"{epochs:,.2f} epochs" if epochs >= 0.01 else f"{epochs:.2g} epochs"
+
+
+def what_was_read(verdict: Verdict) -> str | None:
+    """The `reading_summary` of a finished run, if that is known."""
+    if verdict.data_read is None or verdict.epochs is None:
+        return None
+    return reading_summary(verdict.data_read, verdict.data_name, verdict.epochs, verdict.sources)

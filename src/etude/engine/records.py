@@ -141,7 +141,8 @@ class Records:
         sources, epochs = training.sources_at(end), end / training.splits.train.epoch_size
         share = share_read(sources) if sources else min(1.0, epochs)
         who = "This phase" if training.config.phases else "With its parent, it" if progress.cursor else "It"
-        self._observer.note(f"{who} will read {reading_summary(share, epochs, sources)}")
+        reading = reading_summary(share, training.objective.training_data_name, epochs, sources)
+        self._observer.note(f"{who} will read {reading}")
         for name in repeated_sources(sources, epochs):
             self._observer.warn(
                 f"{name} will be read {times(sources[name].epochs)}, far more often than the other sources, "

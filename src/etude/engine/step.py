@@ -185,11 +185,13 @@ class Stepper:
         if not (data.sources and objective.has_baseline):
             return {}
         probe = objective.eval().collate([next(iter(data.sources.values()))[0]], [_HELD_OUT])
-        output = objective.baseline_output(probe.to(self._world.device))
+        # Called as `forward` is, since a user's loss may use weights of its own, and those may be sharded.
+        baseline = partial(self._placed.call, objective.baseline_output)
+        output = baseline(probe.to(self._world.device))
         objective.train()
         if output is None:
             return {}
-        by_source, _ = self._score_sources(data, lambda batch, carried: objective.baseline_output(batch))
+        by_source, _ = self._score_sources(data, lambda batch, carried: baseline(batch))
         figures = findings_of(objective, by_source, data.weights).figures
         # A sum of only some of the terms would pass for a loss that the model has to beat.
         lacking = (probe.counts.keys() & scored) - output.terms.keys()

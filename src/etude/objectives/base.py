@@ -75,6 +75,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
     baseline_name = "a trivial baseline"  # what `baseline_output` does, to follow "no better than"
+    training_data_name = "the training data"  # what an epoch reads, if that is only a sample of it
     independent_rows = False  # whether held-out examples are mixed into batches; not with a carry
     predicts = False  # whether a finished run writes its answers for the held-out examples
     draws = False  # whether `examine` gives pictures

@@ -83,6 +83,7 @@ class Debias(Objective[Example, DebiasBatch]):
 
     options: Options
     frozen = ("original",)
+    training_data_name = "the sentences chosen from the training data"
     fixed_options = ("attributes",)
     movable_keys = ("model.pretrained", *(f"objective.{name}" for name in ("attributes", *_FILES)))
     attribute_vectors: Tensor  # [groups, depths, hidden]

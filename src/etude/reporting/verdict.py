@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from etude.engine.reading import reading_summary
+from etude.engine.reading import what_was_read
 from etude.reporting.findings import table_lines
 from etude.reporting.page.diagnosis import verdict_of
 from etude.reporting.page.series import MetricsLog
@@ -55,10 +55,8 @@ def verdict_lines(verdict: Verdict) -> list[str]:
         lines.append(f"The baseline is {one_line(verdict.baseline_name or '')}.")
     if verdict.start and verdict.start_step:
         lines.append(f"The start is the model at step {verdict.start_step:,}.")
-    if verdict.data_read is not None and verdict.epochs is not None:
-        lines.append(
-            one_line(f"It read {reading_summary(verdict.data_read, verdict.epochs, verdict.sources)}.")
-        )
+    if reading := what_was_read(verdict):
+        lines.append(one_line(f"It read {reading}."))
     beaten = {"the start": verdict.beat_start, "the baseline": verdict.beat_baseline}
     if any(beaten.values()) and False not in beaten.values():
         names = " and ".join(name for name, beat in beaten.items() if beat)

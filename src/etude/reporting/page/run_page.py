@@ -3,7 +3,7 @@
 import math
 
 from etude.config.keys import DATA_KEYS, Settings
-from etude.engine.reading import reading_summary
+from etude.engine.reading import what_was_read
 from etude.reporting.names import without_home
 from etude.reporting.page.curves import NOISY, Curves
 from etude.reporting.page.diagnosis import diagnose, verdict_of
@@ -37,7 +37,7 @@ def run_page(run: StoredRun) -> str:
         headlines=_headlines(scores, verdict),
         findings=names.findings(diagnose(run)),
         verdict=verdict,
-        reading=_reading(verdict),
+        reading=verdict and what_was_read(verdict),
         noisy=NOISY,
         loss=curves.loss(),
         curves=curves.objective() + curves.optimizer(),
@@ -112,12 +112,6 @@ def _score_columns(rows: dict[str, dict[str, Score]]) -> dict[str, list[tuple[st
         for split in ("valid", "test")
     }
     return {split: own for split, own in columns.items() if own}
-
-
-def _reading(verdict: Verdict | None) -> str | None:
-    if not verdict or verdict.data_read is None or verdict.epochs is None:
-        return None
-    return reading_summary(verdict.data_read, verdict.epochs, verdict.sources)
 
 
 def _typed(run: StoredRun, settings: Settings) -> dict[str, str]:
