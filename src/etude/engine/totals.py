@@ -35,10 +35,10 @@ class Totals:
 
     def scaled(self, factor: float) -> "Totals":
         """As if each example had been scored `factor` times."""
-        terms, tallies, counts = (
-            {name: total * factor for name, total in sums.items()}
-            for sums in (self.terms, self.tallies, self.counts)
+        terms, tallies = (
+            {name: total * factor for name, total in sums.items()} for sums in (self.terms, self.tallies)
         )
+        counts = {name: count * factor for name, count in self.counts.items()}
         return Totals(terms, tallies, Counter(counts), self.tokens * factor)
 
     def without(self, part: "Totals") -> "Totals":

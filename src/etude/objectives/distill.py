@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -94,7 +94,7 @@ class Distill(Objective[Any, Any]):
 
     options: Options
     prepares = True
-    fixed_options = ("teacher", "student", "stored_logits")
+    fixed_options: ClassVar[tuple[str, ...]] = ("teacher", "student", "stored_logits")
     movable_keys = ("objective.teacher",)
     _pieces: Callable[[Any, Any], list[Piece]]  # of an example, from the batch of the student's objective
 

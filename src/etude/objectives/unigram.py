@@ -25,7 +25,7 @@ class Unigram:
     description = "guessing tokens by their frequency"
 
     def __init__(self, counts: NDArray[Any]) -> None:
-        smoothed = counts + max(1, np.count_nonzero(counts)) / len(counts)
+        smoothed = counts + max(1, int(np.count_nonzero(counts))) / len(counts)
         self._nats = torch.from_numpy(-np.log(smoothed / smoothed.sum())).float()
 
     @classmethod
