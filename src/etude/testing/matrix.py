@@ -89,10 +89,10 @@ class OneProcess:
         assert sum(recomputations) >= kept.steps
 
     def test_16_bit_precision_follows_fp32(self, run: Train) -> None:
-        short = {"train.steps": 3, "train.loss_scale": 128}
+        short: Settings = {"train.steps": 3}
         full = run("full", short)
-        for precision in ("bf16", "fp16"):
-            half = run(precision, short | {"train.precision": precision})
+        for precision, scale in (("bf16", {}), ("fp16", {"train.loss_scale": 128})):
+            half = run(precision, short | scale | {"train.precision": precision})
             assert series(half, "train/loss") != series(full, "train/loss")
             assert series(half, "train/loss") == pytest.approx(series(full, "train/loss"), rel=0.02)
             norm = series(half, "train/grad_norm")[1]
