@@ -155,9 +155,10 @@ def test_a_multimodal_model_trains_its_text_model_and_carries_the_rest(stories, 
     shutil.rmtree("start")
     resumed = train(settings, "finetune")
     for folder in (whole.folder / "model", etude.export(resumed, "again", quiet=True)):
+        # Checked first, since this class would fill a text-only config with a tower of its full size.
+        assert json_in(folder / "config.json")["architectures"] == [type(base).__name__]
         model, loading = type(base).from_pretrained(folder, output_loading_info=True)
         assert not any(loading.values())
-        assert model.config.architectures == [type(base).__name__]
         assert json_in(folder / "preprocessor_config.json") == {"do_resize": False}
         changed = [
             key for key, value in model.state_dict().items() if not value.equal(base.state_dict()[key])
