@@ -77,7 +77,8 @@ def test_losses_and_gradients_equal_transformers_two_networks(built):
 
 @pytest.mark.parametrize("uniform", [False, True])
 def test_disallowing_the_correct_token_replaces_every_chosen_one(built, uniform):
-    objective, batch = built(disallow_correct=True, uniform_generator=uniform, temperature=0.01)
+    generator = {"uniform_generator": True, "generator_width": None} if uniform else {"temperature": 0.01}
+    objective, batch = built(disallow_correct=True, **generator)
     batch = replace(batch, originals=torch.full_like(batch.originals, 9))
     if uniform:  # every draw would be the correct token
         batch.draws.fill_(9.5 / objective.tokenizer.vocab_size)

@@ -66,7 +66,8 @@ class TestEveryObjective(OneProcess):
         assert_same_bytes(compiled("paused", DROPOUT), compiled("whole", DROPOUT))
 
     @pytest.mark.gpu
-    def test_cuda_gradients_equal_the_cpus(self, run):
+    def test_cuda_gradients_equal_the_cpus(self, run, monkeypatch):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which rounds a prompt encoder's LSTM
         cuda = run("cuda", ONE_GRADIENT | on_cuda("fp32"))
         assert worst_relative_error(gradients(cuda), gradients(run("cpu", ONE_GRADIENT))) < 1e-3
 
