@@ -149,15 +149,15 @@ def _attend_blockwise(
     seen_by_all = 0 if layout.causal else layout.width
     if layout.prefixes is not None:
         seen_by_all = max(seen_by_all, int(layout.prefixes.max()))
-    blocks = []
-    for start in range(0, layout.width, QUERIES_IN_A_BLOCK):
+    mixed = values.new_empty(queries.shape)
+    # The largest mask comes first, so that each later one fits in the memory that was just freed.
+    for start in reversed(range(0, layout.width, QUERIES_IN_A_BLOCK)):
         block = slice(start, start + QUERIES_IN_A_BLOCK)
         seen = slice(max(block.stop, seen_by_all))
         bias = as_bias(layout.visible(columns[:, block])[:, :, seen])
-        blocks.append(
-            attend(queries[:, :, block], keys[:, :, seen], values[:, :, seen], bias, False, dropout)
-        )
-    return torch.cat(blocks, dim=2)
+        inputs = queries[:, :, block], keys[:, :, seen], values[:, :, seen]
+        mixed[:, :, block] = attend(*inputs, bias, False, dropout)
+    return mixed
 
 
 def _after_memory(layout: Layout, x: Tensor) -> Tensor:
