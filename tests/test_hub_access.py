@@ -85,10 +85,11 @@ def test_a_mirrors_plain_404_means_absent_and_is_remembered(cache, monkeypatch):
         assert (etude.export(NAME, copy, quiet=True) / "model.safetensors").is_file()
 
 
-def test_the_transformers_backend_takes_no_kernels_from_the_hub():
+@pytest.mark.parametrize("fields", [{}, {"attn_implementation": "flash_attention_2"}])
+def test_the_transformers_backend_takes_no_kernels_from_the_hub(fields):
     """A model that is marked for them fetches them when it first trains on a GPU."""
     saved(small(hf.GPTNeoXForCausalLM))
-    edit_json("start/config.json", attn_implementation="flash_attention_2")
+    edit_json("start/config.json", **fields)
     model = etude.load("start", quiet=True).network.model
     assert not model.use_kernels
     assert model.config._attn_implementation == "sdpa"

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from bases import (
+    SMALL,
     VOCABULARY,
     byte_level,
     edit_json,
@@ -166,6 +167,21 @@ def test_a_multimodal_model_trains_its_text_model_and_carries_the_rest(stories, 
         assert changed
         assert all("language_model" in key or key == "lm_head.weight" for key in changed)
     assert_same_bytes(resumed, whole)
+
+
+def test_a_model_that_needs_an_image_is_refused():
+    vision = SMALL | {"image_size": 8, "patch_size": 4}
+    text = SMALL | {"vocab_size": VOCABULARY, "encoder_hidden_size": 32}
+    saved(hf.BlipForConditionalGeneration(hf.BlipConfig(text_config=text, vision_config=vision)))
+    with pytest.raises(etude.ModelError, match="without an image"):
+        etude.load("start", quiet=True)
+
+
+def test_ids_of_tokens_that_do_not_exist_are_not_handed_down():
+    saved(hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=VOCABULARY, n_embd=32, n_layer=1, n_head=4)))
+    folder = etude.export("start", "copy", quiet=True)
+    for file in ("config.json", "generation_config.json"):
+        assert [json_in(folder / file)[f"{role}_token_id"] for role in ("bos", "eos")] == [0, 2]
 
 
 def test_a_multimodal_model_classifies_batches_in_transformers():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from etude.errors import ModelError
 from etude.hub.adapter_config import explaining_failure, is_multimodal, language_kind, their_config
+from etude.hub.blame import first_line
 from etude.hub.task_config import CLASS_ENDINGS
 from etude.hub.tensor_files import LazyTensor, open_weights
 from etude.hub.tensor_names import ending_of, is_in_a_block, learned, predicts_ahead
@@ -56,6 +57,8 @@ def saved_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any
     for parameter in model.parameters():
         # A view of the file is aligned otherwise, which changes rounding.
         parameter.data = parameter.data.clone()
+    if is_multimodal(config):
+        _check_reads_text_alone(model)
     body = set(model.base_model.parameters())
     for name, saved, implied in sorted(loading["mismatched_keys"]):
         if model.get_parameter_or_buffer(name) in body:
@@ -94,13 +97,13 @@ def tied_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> l
     """
     model = _outline(config, language_kind(config))
     table, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
-    if output is None or output.weight is not table:
+    if table is None or output is None or output.weight is not table:
         return []
     others = {ending_of(name) for name, weight in model.named_parameters() if weight is not table}
     return [
         tensor
         for name, tensor in tensors.items()
-        if tensor.shape == output.weight.shape and not is_in_a_block(name) and ending_of(name) not in others
+        if tensor.shape == table.shape and not is_in_a_block(name) and ending_of(name) not in others
     ]
 
 
@@ -123,6 +126,15 @@ def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
     for target, source in copies.items():
         model.get_parameter(target).detach().copy_(model.get_parameter(source))
     return set(copies)
+
+
+def _check_reads_text_alone(model: Any) -> None:
+    """A captioning model, such as BLIP, needs an image with every text."""
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long))
+    except Exception as error:  # each fails in its own way
+        raise ModelError(f"It does not read text without an image: {first_line(error)}") from None
 
 
 def _check_depth(model: Any, unused: Iterable[str]) -> None:

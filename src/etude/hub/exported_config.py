@@ -1,6 +1,6 @@
 """The config and the generation config of an export: the base model's, but for what training changed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etude.data.tokenizer import Tokenizer
@@ -20,26 +20,39 @@ def exported_config(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
     if ids["pad_token_id"] == ids["eos_token_id"] and network.architecture.task is None:
         ids["pad_token_id"] = None
     text = config.get("text_config") or config  # a multimodal model keeps its token ids there
-    text |= {name: id_ for name, id_ in ids.items() if text.get(name) is None}
+    own = _within(text, network.architecture.vocab_size)
+    text |= {name: id_ for name, id_ in ids.items() if own.get(name) is None}
     if finds_ends and ids["pad_token_id"] is not None:
         text["pad_token_id"] = ids["pad_token_id"]
-    if network.kind == "causal":
-        text["eos_token_id"] = _with_ends(text["eos_token_id"], [ids["eos_token_id"]])
+    if network.kind == "causal" and (end := ids["eos_token_id"]) is not None:
+        several = isinstance(text["eos_token_id"], list)
+        text["eos_token_id"] = _with_ends(text["eos_token_id"], [end]) if several else end
     return config
 
 
 def exported_generation_config(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
     """With every token that ends an answer, whether the base model or the training made it one."""
     inherited: Any = network.inheritance.inherited.files.get(GENERATION_FILE) if network.inheritance else None
-    given = {name: value for name, value in (inherited or {}).items() if value is not None}
+    given = _within(inherited or {}, network.architecture.vocab_size)
     # That mark lets `transformers` rebuild the file from config.json, which lacks the added end tokens.
     given.pop("_from_model_config", None)
-    ends = _with_ends(given.get("eos_token_id"), tokenizer.stop_ids)
+    stops = [id_ for id_ in tokenizer.stop_ids if id_ < network.architecture.vocab_size]
+    ends = _with_ends(given.get("eos_token_id"), stops)
     return _token_ids(tokenizer) | given | {"eos_token_id": ends}
 
 
 def _token_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
     return {f"{role}_token_id": tokenizer.special_id(role) for role in ("bos", "eos", "pad")}
+
+
+def _within(fields: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Those that are set, but for the ids of tokens that do not exist, which a class's defaults can be."""
+    return {
+        name: value
+        for name, value in fields.items()
+        if value is not None
+        and not (name.endswith("_token_id") and isinstance(value, int) and value >= vocab_size)
+    }
 
 
 def _with_ends(field: Any, ends: Sequence[int | None]) -> Any:
