@@ -148,6 +148,7 @@ def test_a_last_phase_that_undoes_the_first(tiny):
     assert troubles_of(run) == ["The last phase made the model worse"]
 
 
+@pytest.mark.slow
 def test_phases_with_other_losses_are_not_compared(tiny):
     phases = [
         {"train.steps": 20, "objective.ahead_weight": 0},
@@ -333,6 +334,7 @@ def test_a_score_that_is_not_a_number_is_never_the_best(tiny):
     assert never.best_step == 3 and "The deciding metric is not a number" in troubles_of(never)
 
 
+@pytest.mark.slow
 def test_runs_are_ranked_by_a_declared_direction(tiny):
     for name, value in {"a": "0.3", "b": "0.2"}.items():
         scripted(tiny | {"out": f"runs/{name}"}, Declared, "misses", values=[value] * 4)
