@@ -279,7 +279,7 @@ def test_waiting_on_data(tiny, monkeypatch):
 def test_a_run_that_learns_nothing_and_one_that_is_not_done_learning(tiny):
     assert troubles_of(train(tiny | {"optim.lr": 0, "train.steps": 1})) == ["Validation did not improve"]
     run = train(tiny | {"train.steps": 10, "eval.every": 4, "optim.schedule": "constant"})
-    assert list(findings_of(run)) == ["Still improving at the end"]
+    assert list(findings_of(run)) == ["Still improving at the end", "It read 29% of its training data"]
 
 
 def test_training_data_that_is_harder_than_the_validations_is_no_divergence(trained):
