@@ -20,13 +20,13 @@ etude.ProcessError: exit_status
 etude.RunResult: best_step confidential curve details device folder metrics model objective reason report status
   step steps
 etude.RunResult.curve(): 0:key !key
-etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet **
+etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding
 etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet **
 etude.export(): 0:model !model 1:destination !destination format dtype shape quiet
 etude.generate(): 0:model !model 1:prompt tensor quiet **
 etude.load(): 0:model !model device quiet
 etude.plan(): 0:recipe quiet ** overwrite
-etude.predict(): 0:model !model 1:file !file output text_column choice_column audio_column quiet
+etude.predict(): 0:model !model 1:file !file output text_column choice_column audio_column quiet encoding
 etude.prepare(): 0:recipe quiet **
 etude.recipes(): 0:name
 etude.report(): '* output quiet'
@@ -34,7 +34,7 @@ etude.search(): 0:run !run task fine_tuning quiet **
 etude.train(): 0:recipe overwrite quiet **
 etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed Findings
   Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker Network Objective Output Passage Piece Run
-  Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces
+  Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Unigram
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
 etude.extend.Batch: counts tokens
 etude.extend.Callback: after_finish after_step after_validation state
@@ -69,9 +69,12 @@ etude.extend.Network.outputs(): 0:inputs !inputs 1:trace
 etude.extend.Network.traced(): 0:inputs !inputs 1:trace !trace
 etude.extend.Objective: Options before_epoch before_phase best_by collate counts defaults details draws examine
   export figures fitted forward frozen illustrate initial_carry metrics model networks options other_files passes
-  predicts recipe_defaults splits tokenizer train independent_rows
+  predicts recipe_defaults splits tokenizer train independent_rows baseline_name baseline_output calibrate calibrates
+  metric_directions
+etude.extend.Objective.baseline_output(): 0:batch !batch
 etude.extend.Objective.before_epoch(): 0:epoch !epoch
 etude.extend.Objective.before_phase(): ''
+etude.extend.Objective.calibrate(): 0:tallies !tallies
 etude.extend.Objective.collate(): 0:examples !examples 1:streams !streams
 etude.extend.Objective.counts(): 0:batch !batch
 etude.extend.Objective.details(): 0:tallies !tallies
@@ -81,6 +84,7 @@ etude.extend.Objective.figures(): 0:means !means 1:tallies !tallies
 etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
 etude.extend.Objective.illustrate(): 0:example !example 1:stream !stream
 etude.extend.Objective.initial_carry(): ''
+etude.extend.Objective.metric_directions(): ''
 etude.extend.Objective.metrics(): 0:means !means 1:tallies !tallies
 etude.extend.Objective.networks(): ''
 etude.extend.Objective.passes(): 0:batch !batch 1:stream !stream
@@ -102,6 +106,8 @@ etude.extend.Setup.passages(): 0:reserved 1:streamed
 etude.extend.Shuffled(): 0:examples !examples 1:stream !stream
 etude.extend.Splits(): 0:train !train 1:valid !valid 2:test !test 3:tokens_per_example !tokens_per_example 4:sources
 etude.extend.Splits: test train valid
+etude.extend.Unigram: loss
+etude.extend.Unigram.loss(): 0:targets !targets
 etude.extend.decoded(): 0:tokenizer !tokenizer 1:tokens !tokens
 etude.extend.labelled_pieces(): 0:tokenizer !tokenizer 1:tokens !tokens 2:labels !labels
 etude.extend.token_pieces(): 0:tokenizer !tokenizer 1:tokens !tokens 2:scored !scored 3:targets !targets 4:causal
@@ -117,11 +123,11 @@ etude plan: --devices --memory --device --tflops --json --overwrite
 etude prepare: ''
 etude eval: --limit --output --text-column --label-column --choice-column --audio-column --context --stride --wikitext
   --scoring --pattern --label-words --shots --shots-from --seed --fit-on --layer --per-frame --window --hidden --tensor
-  --json
+  --json --answers-from --encoding
 etude generate: --prompt --input --interactive --chat --max-new-tokens --temperature --top-k --top-p --repetition-penalty
-  --stop --samples --seed --tensor --json
-etude predict: --output --text-column --choice-column --audio-column
-etude embed: --output --pooling --layer --normalize --context --text-column --audio-column
+  --stop --samples --seed --tensor --json --encoding
+etude predict: --output --text-column --choice-column --audio-column --encoding
+etude embed: --output --pooling --layer --normalize --context --text-column --audio-column --encoding
 etude export: --format --dtype --shape
 etude search: --speedup --milliseconds --method --task --candidates --generations --length --seed --json
 etude report: --output
@@ -146,7 +152,8 @@ keys: out seed phases callbacks data.train data.valid data.test data.seq_len dat
   eval.max_batches eval.best_by eval.samples.prompts eval.samples.count eval.samples.max_new_tokens eval.samples.temperature
   eval.samples.top_k eval.samples.top_p eval.samples.repetition_penalty eval.samples.stop checkpoint.every checkpoint.minutes
   checkpoint.keep checkpoint.mirror parallel.processes parallel.shard parallel.offload parallel.tensor parallel.expert
-  parallel.exchange parallel.timeout_minutes
+  parallel.exchange parallel.timeout_minutes data.encoding data.segment_columns data.special_tokens model.train_tokens
+  optim.head_lr_ratio
 objective causal: ''
 objective masked: objective.mask_probability objective.mask_unit objective.pairs
 objective electra: objective.mask_probability objective.generator objective.generator_width objective.generator_depth
@@ -160,16 +167,19 @@ objective tera: objective.time_share objective.span_width objective.span_spacing
 objective mockingjay: objective.time_share objective.span_width objective.span_spacing objective.band_width objective.noise_probability
   objective.noise objective.loss
 objective classify: objective.problem objective.labels objective.loss objective.gamma objective.class_weights objective.layer
+  objective.numbered objective.one_logit objective.threshold objective.summary_rows
 objective classify_audio: objective.problem objective.labels objective.loss objective.gamma objective.class_weights
-  objective.layer
-objective choice: objective.choice_column
+  objective.layer objective.numbered objective.one_logit objective.threshold objective.summary_rows
+objective choice: objective.choice_column objective.answers_from
 objective tag: objective.labels objective.tag_names
 objective cloze: objective.preset objective.pattern objective.label_words objective.choice_column objective.loss
   objective.length_penalty objective.prompts objective.prompt_encoder objective.prompt_init objective.infilling_ratio
-objective instruct: objective.chat
+  objective.answers_from
+objective instruct: objective.chat objective.extra_column
 objective distill: objective.teacher objective.student objective.task_weight objective.kl_weight objective.temperature
   objective.hidden_weight objective.attention_weight objective.matched objective.stored_logits objective.mask_probability
   objective.mask_unit objective.pairs objective.problem objective.labels objective.loss objective.gamma objective.class_weights
+  objective.numbered objective.one_logit objective.threshold objective.summary_rows
 objective distill_causal: objective.teacher objective.student objective.task_weight objective.kl_weight objective.temperature
   objective.hidden_weight objective.attention_weight objective.matched objective.stored_logits
 objective distill_masked: objective.mask_probability objective.mask_unit objective.pairs objective.teacher objective.student
@@ -177,7 +187,8 @@ objective distill_masked: objective.mask_probability objective.mask_unit objecti
   objective.matched objective.stored_logits
 objective distill_classify: objective.problem objective.labels objective.loss objective.gamma objective.class_weights
   objective.teacher objective.student objective.task_weight objective.kl_weight objective.temperature objective.hidden_weight
-  objective.attention_weight objective.matched objective.stored_logits
+  objective.attention_weight objective.matched objective.stored_logits objective.numbered objective.one_logit objective.threshold
+  objective.summary_rows
 objective supernet: objective.teacher objective.student objective.layers objective.hidden objective.ffn objective.heads
   objective.qkv objective.samples objective.mask_probability objective.hidden_weight objective.attention_weight
 objective debias: objective.attributes objective.stereotypes objective.sentences objective.target objective.layers
