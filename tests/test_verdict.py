@@ -124,6 +124,12 @@ def test_a_tagger_that_finds_nothing_has_its_zeros_in_the_report(tune):
     assert troubles_of(run) and "found none" in run.verdict.findings[0].evidence
 
 
+def test_a_discriminator_that_is_no_better_than_chance(tiny):
+    run = train(tiny | {"optim.lr": 0, "train.steps": 2, "objective.uniform_generator": True}, "electra")
+    assert "looks wrong" not in report_of(run) and "discriminator AUC is 0." in report_of(run)
+    assert run.verdict.beat_baseline is False
+
+
 def test_without_validation_the_test_or_the_training_loss_decides(tiny):
     still = tiny | {"data.valid": 0, "optim.lr": 0}
     assert troubles_of(train(still | {"data.test": 0.1})) == ["The test score did not improve"]

@@ -97,32 +97,35 @@ def against_start(scores: Scores) -> Finding | None:
 
 
 def against_baseline(scores: Scores) -> Finding | None:
-    """By the deciding metric. A baseline that lacks it is compared by each metric that it has."""
-    baseline, name = scores.verdict.baseline, scores.verdict.baseline_name
-    keys = [scores.key] if scores.key in baseline else scores.overall_keys()
+    baseline, keys = scores.verdict.baseline, _judged_against_baseline(scores)
     unbeaten = [key for key in keys if scores.beats(key, baseline) is False]
-    if scores.is_clearly_worse(test_key := f"test/{scores.metric}", baseline) and not unbeaten:
-        unbeaten = [test_key]
-    if scores.key not in baseline and len(unbeaten) < len(compared_with_baseline(scores)):
-        # Some part has learned, so a tie in one that the baseline merely shares is no failure.
-        unbeaten = [key for key in unbeaten if scores.values[key] != baseline[key] or key.endswith("auc")]
+    if scores.is_clearly_worse(f"test/{scores.metric}", baseline):
+        unbeaten.append(f"test/{scores.metric}")
+    unclear = [key for key in keys if scores.beats(key, baseline, by=scores.noise(key)) is False]
+    loss = f"{scores.split}/loss"
+    if scores.beats(loss, baseline, by=scores.noise(loss)):  # which is less noisy than a count of answers
+        unclear = []
+    if not unbeaten and not unclear:
+        return None
+    key = (unbeaten or unclear)[0]
+    evidence = f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {number(baseline[key])}."
     remedy = (
         "Check that the input can tell the answer, and that the right columns are read. Then train for "
         "longer with `train.epochs`, try another `optim.lr`, or start from a better `model.pretrained`."
     )
     if unbeaten:
-        key = unbeaten[0]
-        evidence = f"Its {scores.stated(key)}, and {name} gives {number(baseline[key])}."
         return Finding("warning", "No better than a trivial baseline", evidence, remedy)
-    loss = f"{scores.split}/loss"
-    clear = [scores.beats(key, baseline, by=scores.noise(key)) for key in (scores.key, loss)]
-    if clear[0] is False and not clear[1]:
-        evidence = (
-            f"Its {scores.stated(scores.key)}, and {name} gives {number(baseline[scores.key])}. "
-            "The held-out data cannot tell so small a difference from luck."
-        )
-        return Finding("warning", "Not clearly better than a trivial baseline", evidence, remedy)
-    return None
+    evidence += " The held-out data cannot tell so small a difference from luck."
+    return Finding("warning", "Not clearly better than a trivial baseline", evidence, remedy)
+
+
+def _judged_against_baseline(scores: Scores) -> list[str]:
+    """The deciding metric. A baseline that has only some of the loss terms lacks it, and then an AUC stands
+    in, since chance gives that 0.5 on any data; or failing one, each metric that the baseline has."""
+    if scores.key in scores.verdict.baseline:
+        return [scores.key]
+    compared = compared_with_baseline(scores)
+    return [key for key in compared if key.endswith("auc")] or compared
 
 
 def compared_with_baseline(scores: Scores) -> list[str]:
