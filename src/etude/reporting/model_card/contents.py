@@ -12,6 +12,7 @@ from etude.hub.family import OWN_PREFIX
 from etude.hub.model_config import read_model_config
 from etude.hub.task_config import task_of
 from etude.hub.tensor_files import LazyTensor, open_tensors, open_weights
+from etude.json_files import read_json
 from etude.model.architecture import Architecture
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
 from etude.reporting.model_card.markdown import block, literal
@@ -111,7 +112,9 @@ def _form(folder: Path, model: _Model, is_adapter: bool) -> tuple[str, str, list
     tensors = open_tensors(folder / "adapter_model.safetensors") if is_adapter else open_weights(folder)
     weights = _weights(tensors.values())
     if is_adapter:
-        loading = [_with_peft(model)] if is_stock else ["`peft` has no class for it: use the merged model."]
+        loading = (
+            [_with_peft(model, folder)] if is_stock else ["`peft` has no class for it: use the merged model."]
+        )
         loading += ["Only Etude applies its cloze pattern, and only in the merged model."] * has_pattern
         return "peft" if is_stock else "etude", f"This folder has only what LoRA trained: {weights}", loading
     if is_stock and not has_pattern:
@@ -146,16 +149,26 @@ def _with_transformers(model: _Model) -> str:
     return block("python", lines)
 
 
-def _with_peft(model: _Model) -> str:
+def _with_peft(model: _Model, folder: Path) -> str:
     name, head = model.stock_class, ""
     if task := model.task:
         head = f", num_labels={len(task.outputs)}, ignore_mismatched_sizes=True"
+    imports, finding = [], []
+    if Path(str(read_json(folder / "adapter_config.json").get("base_model_name_or_path"))).is_dir():
+        imports = ["from pathlib import Path", ""]
+        finding = [
+            "# That path starts where the adapter was written, which is usually a folder above this one.",
+            "places = (above / base for above in Path(folder).resolve().parents)",
+            "base = next((str(place) for place in places if place.is_dir()), base)",
+        ]
     lines = [
+        *imports,
         "from peft import PeftConfig, PeftModel",
         f"from transformers import AutoTokenizer, {name}",
         "",
         _FOLDER,
         "base = PeftConfig.from_pretrained(folder).base_model_name_or_path  # or where that is now",
+        *finding,
         _TOKENIZER,
         f"model = {name}.from_pretrained(base{head})",
         *["model.config.pad_token_id = tokenizer.pad_token_id"] * bool(task),
