@@ -71,6 +71,14 @@ def _as_written(generated: Schema, definitions: Schema) -> Schema:
         elif word not in ("$ref", "$defs", "title"):
             schema[word] = value
     schema |= {bound: schema.pop(word) for word, bound in _BOUNDS.items() if word in schema}
+    if "enum" in schema and "type" not in schema:  # of words and numbers, such as auto, 0 and 1
+        values = schema.pop("enum")
+        kinds = {"string": str, "integer": int}
+        options = [
+            {"type": name, "enum": [value for value in values if isinstance(value, kind)]}
+            for name, kind in kinds.items()
+        ]
+        return schema | {"anyOf": options}
     if schema.pop("abbreviated", False):
         notes = {word: schema.pop(word) for word in ("description", "default") if word in schema}
         return notes | {"anyOf": _abbreviations(schema)}

@@ -59,6 +59,7 @@ def _chunks(blocks: Iterable[NDArray[Any]], width: int) -> Iterator[tuple[int, N
 @cache
 def _powers(width: int) -> tuple[Hashes, Hashes]:
     """The base's powers from the first, and its inverse's from the zeroth, as far as a chunk reaches."""
-    powers = np.cumprod(np.full(_CHUNK + width, _BASE, np.uint64))
-    inverses = np.cumprod(np.full(_CHUNK + width, pow(_BASE, -1, 2**64), np.uint64))
-    return powers, inverses * np.uint64(_BASE)
+    powers = np.cumprod(np.full(_CHUNK + width, _BASE, np.uint64), dtype=np.uint64)
+    inverses = np.cumprod(np.full(_CHUNK + width, pow(_BASE, -1, 2**64), np.uint64), dtype=np.uint64)
+    inverses *= np.uint64(_BASE)
+    return powers, inverses
