@@ -1,5 +1,6 @@
 """Whatever a starting model has comes out again in every export."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from safetensors.torch import load_file
 import etude
 
 import task_rows
-from support import assert_same_bytes, train
+from support import assert_same_bytes, train, words, write_rows
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
 TOKENS = torch.tensor([[0, 7, 8, 9, 200]])
@@ -98,6 +99,40 @@ def test_fp32_comes_from_the_checkpoint_and_not_from_the_rounded_model(stories):
     assert torch.equal(rounded["lm_head.weight"], trained.bfloat16())
     assert rounded["lm_head.weight"].dtype == torch.bfloat16
     assert rounded[wide].dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_run_says_that_its_scores_are_of_the_weights_before_rounding(stories, command, dtype):
+    saved(small(hf.LlamaForCausalLM), dtype=dtype)
+    edit_weights(
+        "start", {name: each.float() for name, each in weights_in("start").items() if "norm" in name}
+    )
+    ended = command("train", "finetune", *words(tuning(stories)))
+    report, card = (Path("run", name).read_text("utf-8") for name in ("report.html", "model/README.md"))
+    for text in (ended.stdout, report, card):
+        for phrase in ("rounded to bfloat16", "etude export RUN DEST --dtype fp32"):
+            assert (phrase in text) == (dtype == torch.bfloat16)
+    assert f"parameters, in {str(dtype).removeprefix('torch.')}." in card
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mean", "spread", "written"),
+    [
+        (torch.bfloat16, 1995, 2, torch.float32),
+        (torch.float16, 300_000, 50_000, torch.float32),
+        (torch.bfloat16, 2.5, 1, torch.bfloat16),
+    ],
+    ids=["years", "prices", "stars"],
+)
+def test_a_regression_is_not_rounded_to_a_type_that_cannot_hold_its_outputs(dtype, mean, spread, written):
+    saved(small(hf.BertModel), word_pieces(), dtype=dtype)
+    labelled = task_rows.classify(60)
+    rows = [{"text": row["text"], "score": mean + spread * math.sin(at)} for at, row in enumerate(labelled)]
+    run = train(tuning(write_rows("rows.jsonl", rows)), "classify")
+    exact = etude.export(run, "exact", dtype="fp32", quiet=True)
+    ours, scored = (etude.predict(model, ["The cat"], quiet=True)[0]["prediction"] for model in (run, exact))
+    assert ours == pytest.approx(scored, abs=spread / 20)
+    assert {each.dtype for each in weights_in("run/model").values()} == {written}
 
 
 def test_a_sentence_transformer_stays_one(stories):

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import random
 import re
 import shutil
+import signal
 from collections import Counter
 from html import unescape
 from pathlib import Path
@@ -13,7 +15,7 @@ from statistics import fmean
 import pytest
 
 import etude
-from etude.extend import Causal, Findings
+from etude.extend import Callback, Causal, Findings
 
 import cases
 import support
@@ -175,6 +177,30 @@ def test_pauses_change_neither_the_verdict_nor_the_means(mixture):
     assert summary_of(paused) == summary_of(whole) and paused.verdict == whole.verdict
     assert train(settings | {"out": "paused"}).verdict == whole.verdict  # as read from the summary
     assert whole.verdict.start["test/loss"] and whole.verdict.baseline["test/small/loss"]
+
+
+class Killed(Callback):
+    """Kills its process after step 7, while the file `armed` exists."""
+
+    def after_step(self, run, figures):
+        if run.step == 7 and Path("armed").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_kill_changes_neither_the_verdict_nor_the_means(mixture):
+    """The checkpoint of step 3 or 6 falls between two logged lines, and so holds sums that are yet to log."""
+    settings = mixture | {"data.test": 0.15, "log.every": 5, "eval.every": 4, "train.steps": 12}
+    settings |= {"checkpoint.every": 3, "callbacks": [{"name": "test_verdict:Killed"}]}
+    whole, armed = train(settings | {"out": "whole"}), write("armed", "")
+    typed = {key: json.dumps(value) if isinstance(value, list) else value for key, value in settings.items()}
+    assert support.run("train", "gpt", *words(typed), "out=killed").returncode == -signal.SIGKILL
+    assert support.checkpoint_steps("killed")
+    armed.unlink()
+    resumed = train(settings | {"out": "killed"})
+    assert summary_of(resumed) == summary_of(whole)
+    assert resumed.curve("train/loss") == whole.curve("train/loss")
+    assert troubles_of(resumed) == troubles_of(whole) and whole.verdict.start["test/loss"]
 
 
 @pytest.mark.slow

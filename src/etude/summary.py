@@ -45,6 +45,7 @@ class Verdict:
     sources: dict[str, Source] = field(default_factory=dict)
     epochs: float | None = None
     data_name: str = "the training data"  # what an epoch reads
+    rounded_to: str | None = None  # the 16-bit type of `model/`, if its weights were scored in fp32
     # The rest follows from the fields above and from the run's metrics.
     data_read: float | None = None  # the share of the training data that was read at least once
     beat_start: bool | None = None  # None where there was nothing to compare

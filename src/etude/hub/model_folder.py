@@ -26,15 +26,33 @@ from etude.model.folding import folded_sources
 from etude.model.inheritance import Inheritance, Inherited
 from etude.model.networks import Network, OwnNetwork
 
+_UNIT_STEPS = 20  # the fewest values that a regression's outputs must be able to take within one deviation
+_FARTHEST_OUTPUT = 10  # in deviations from the mean
+
+
+def export_dtype(network: Network) -> torch.dtype:
+    """The type that it is written in by default: that of the model which it was made from.
+
+    A regression's unit is folded into its head, so one whose outputs that type cannot hold stays in fp32.
+    In bf16 a year such as 1995 is a multiple of 8, and in fp16 a price of 70,000 is infinite.
+    """
+    inherited = network.inheritance.inherited if network.inheritance else Inherited()
+    dtype: torch.dtype = getattr(torch, inherited.dtype)
+    if task := network.architecture.task:
+        limits, mean = torch.finfo(dtype), abs(task.shift)
+        if _UNIT_STEPS * limits.eps * mean > task.scale or mean + _FARTHEST_OUTPUT * task.scale > limits.max:
+            return torch.float32
+    return dtype
+
 
 def write_model(
     folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype | None = None
 ) -> None:
-    """With all that it inherited. Without a `dtype`, the weights take that of the model it was made from."""
+    """With all that it inherited. Without a `dtype`, the weights take its `export_dtype`."""
     folder.mkdir(exist_ok=True)
     inheritance = network.inheritance or Inheritance({}, Inherited())
     wide = () if dtype else inheritance.inherited.kept_in_fp32
-    dtype = dtype or getattr(torch, inheritance.inherited.dtype)
+    dtype = dtype or export_dtype(network)
 
     def dtype_of(name: str) -> torch.dtype:
         return torch.float32 if ending_of(name) in wide else dtype

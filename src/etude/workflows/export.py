@@ -16,7 +16,7 @@ from etude.files import expanded, filling, is_vacant, publishing, shown
 from etude.hub.convert import config_of
 from etude.hub.lora_folder import FOLDER, copy_lora, write_lora
 from etude.hub.model_config import read_model_config
-from etude.hub.model_folder import write_model
+from etude.hub.model_folder import export_dtype, write_model
 from etude.hub.onnx_folder import write_onnx
 from etude.hub.saved import SavedModel
 from etude.hub.sub_models import extracted
@@ -27,9 +27,8 @@ from etude.reporting.model_card import copy_users_card, write_card
 from etude.reporting.model_card.origin import Origin
 from etude.workflows.load import find_model, opened
 
-_URL = re.compile(
-    r"(?:[\w+.-]+::)*([A-Za-z][\w+.-]+):[/\\]"
-)  # a `Path` keeps one of an address's two slashes
+# A `Path` keeps only one of an address's two slashes.
+_URL = re.compile(r"(?:[\w+.-]+::)*([A-Za-z][\w+.-]+):[/\\]")
 _WRITERS: dict[str, Callable[..., None]] = {"hf": write_model, "peft": write_lora, "onnx": write_onnx}
 
 
@@ -53,7 +52,7 @@ def export(
         raise ConfigError(f"{shown(destination)} exists already. Export to a new or empty folder.")
     source = _source(name, format, dtype, shape, observer)
     origin = source.origin
-    if format == "onnx" or dtype not in (None, source.dtype):
+    if format == "onnx" or (dtype and DTYPES[dtype] != source.dtype):
         origin = origin.changed(f"Converted by `etude export --format {format} --dtype {dtype or 'fp32'}`.")
     options = {"dtype": DTYPES[dtype or "fp32"]} if dtype or format != "hf" else {}
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
@@ -69,7 +68,7 @@ class _Source(NamedTuple):
     folder: Path  # which does not exist, for a hub name
     origin: Origin
     merged: Mapping[str, Any] | None  # for an adapter: the config of the model with it merged in
-    dtype: str = "fp32"  # that it is written in by default
+    dtype: torch.dtype = torch.float32  # that it is written in by default
 
 
 def _source(name: str, format: str, dtype: str | None, shape: str | None, observer: Observer) -> _Source:
@@ -91,8 +90,7 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None, observ
     if shape:
         part = Shape.named(shape, network.architecture)
         network, origin = extracted(network, part), origin.cut_to(part)
-    inherited = network.inheritance.inherited.dtype if network.inheritance and format == "hf" else "float32"
-    own = next(name for name, each in DTYPES.items() if each == getattr(torch, inherited))
+    own = export_dtype(network) if format == "hf" else torch.float32
     write = partial(_WRITERS[format], network=network, tokenizer=model.tokenizer)
     return _Source(write, folder, origin, config_of(network) if format == "peft" else None, own)
 

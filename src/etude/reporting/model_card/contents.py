@@ -125,9 +125,10 @@ def _form(folder: Path, model: _Model, is_adapter: bool) -> tuple[str, str, list
 
 
 def _weights(tensors: Collection[LazyTensor]) -> str:
-    by_size = sorted(tensors, key=lambda tensor: math.prod(tensor.shape))
-    dtypes = (tensor.read().dtype for tensor in by_size)  # an export has one, so the smallest will tell
-    dtype = str(next((each for each in dtypes if each.is_floating_point), "integers")).removeprefix("torch.")
+    """With the type of the largest, since a 16-bit model may keep its norms in fp32."""
+    floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point]
+    largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
+    dtype = str(largest.dtype).removeprefix("torch.") if largest else "integers"
     return f"{sum(math.prod(tensor.shape) for tensor in tensors):,} parameters, in {dtype}."
 
 

@@ -206,9 +206,12 @@ def _scores(settings: Settings, summary: Summary) -> str:
         return ""
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[literal(name), *(column.get(name, "") for column in columns.values())] for name in names]
-    notes = [
-        "They were measured by the training run, before any export, and so before any rounding to 16 bits."
-    ]
+    notes = ["They were measured by the training run, before any export or rounding."]
+    if summary.verdict and (dtype := summary.verdict.rounded_to):
+        notes.append(
+            f"They are of the weights in float32, which the run's `model/` has rounded to {dtype}. "
+            "`etude export RUN DEST --dtype fp32` gives the weights that were scored."
+        )
     notes += _comparisons(summary.verdict) if summary.verdict else []
     if summary.spreads:
         notes.append(

@@ -24,6 +24,7 @@ from etude.reporting.page.score_findings import (
     loss_above_baseline,
     missed_classes,
     no_right_answers,
+    rounded_model,
     undefined_metric,
 )
 from etude.reporting.page.series import Series
@@ -80,6 +81,7 @@ def verdict_of(run: StoredRun) -> Verdict:
                 *sources,
                 _still_improving(run),
                 partial_reading(run, verdict),
+                rounded_model(scores),
             ]
         ),
     )

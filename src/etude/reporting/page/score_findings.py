@@ -223,3 +223,15 @@ def undefined_metric(scores: Scores) -> Finding | None:
     evidence = f"No validation gave a finite {title_of(scores.verdict.metric)}, so the loss chose the model."
     remedy = "Name another metric with `eval.best_by`, or give `data.valid` the data that this one needs."
     return Finding("warning", "The deciding metric is not a number", evidence, remedy)
+
+
+def rounded_model(scores: Scores) -> Finding | None:
+    """The scores stand for `model/`, but were measured before its weights were rounded."""
+    if not scores.values or not (dtype := scores.verdict.rounded_to):
+        return None
+    evidence = (
+        f"The scores are of the weights in float32. In model/ they are rounded to {dtype}, as the starting "
+        "model's were, which can undo part of a short run's gain."
+    )
+    remedy = "`etude export RUN DEST --dtype fp32` gives the weights that were scored."
+    return Finding("note", f"The model is rounded to {dtype}", evidence, remedy)
