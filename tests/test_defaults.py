@@ -100,3 +100,4 @@ def test_an_optimizer_that_is_asked_for_does_not_get_anothers_rate(trained, stor
     own, asked = (settled(common | keys, "finetune")["optim"] for keys in ({}, {"optim.name": "adamw"}))
     assert (own["name"], own["lr"]) == ("muon", 0.02)
     assert (asked["name"], asked["lr"]) == ("adamw", 3e-3)
+    assert settled(common | {"optim.lr": 1e-4}, "finetune")["optim"]["name"] == "adamw"

@@ -77,6 +77,19 @@ def test_a_book_is_edited_and_added_to(tiny):
     assert_kept(before, words_by_side(branch("parent")))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_another_book_with_the_same_licence_is_new_but_for_that(tiny, seed):
+    licence = prose("licence", 500)
+    old, new = (write(f"{name}.txt", f"{prose(name, 5000)} {licence}") for name in "ab")
+    before = words_by_side(
+        train(tiny | QUICK | {"data.train": old, "out": "parent", "data.split_seed": seed})
+    )
+    after = words_by_side(branch("parent", data__train=new))
+    assert sum(word.startswith("b_") for word in after["valid"]) == pytest.approx(1000, rel=0.25)
+    # The passage in which the licence begins opens with the first book's own words, and is not found.
+    assert len(after["valid"] & before["train"]) < 60
+
+
 def test_a_branch_of_a_branch_remembers_text_that_its_parent_did_not_read(tiny):
     first, second = (write_rows(f"{name}.jsonl", short_documents(name)) for name in "ab")
     before = words_by_side(train(tiny | QUICK | {"data.train": first, "out": "parent"}))

@@ -110,6 +110,8 @@ class RawCorpus(DataFiles):
                     if len(view):
                         views[split if given_as == "train" else given_as][part.source.name] = view
                 if part.source.name not in views[given_as]:
+                    if (self._runs(part)[:, 1] != TRAIN).all():
+                        raise self._all_held_out(part.source)
                     raise DataError(f"{part.source.path} gives no tokens with this tokenizer.")
         self._check_held_out(views)
         self._warn_of_repeats()

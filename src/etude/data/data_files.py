@@ -170,5 +170,11 @@ class DataFiles(ABC):
             f"{cause} to hold some out. Give data.{split} a file of its own, or set data.{split}=0."
         )
 
+    def _all_held_out(self, source: Source) -> DataError:
+        return DataError(
+            f"All of {source.path} is held out already, so none of it is left to train on. "
+            "Take it out of data.train."
+        )
+
     def _default_source(self) -> SourceConfig:
         raise ConfigError("This recipe learns from your rows. Name them with data.train=FILE.")

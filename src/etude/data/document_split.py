@@ -25,11 +25,11 @@ from etude.data.holdout import (
     Units,
     draw_units,
 )
+from etude.data.known_passages import OPENING, KnownPassages
 from etude.data.split_record import PASSAGE, Keys, SplitIds, SplitRecord
 
 DOCUMENTS = "documents.bin"  # in a survey: a `DOCUMENT` for each one that is not empty
 DOCUMENT = np.dtype([("digest", "<u8"), ("length", "<i8"), ("group", "<u8")])
-_OPENING = 200  # the characters or tokens by which a passage is known
 _PHRASE = 64  # so many in a row seldom recur by chance
 _PHRASES_SOUGHT = 2000
 
@@ -98,8 +98,11 @@ class DocumentSplitter:
             self._enter(source, documents, np.arange(len(documents)), units)
             return units
         if self.group_key is None:
-            self._enter_edited(source, documents, self._unseen(documents, spared), earlier)
-            self._draw_documents(source, documents, self._unseen(documents, spared))
+            lengths, new = documents["length"], self._unseen(documents, spared)
+            known = KnownPassages.find(source.blocks(), lengths, new, earlier)
+            if len(edited := known.edited(lengths, earlier)):
+                self._enter(source, documents, edited, known.units(lengths, edited))
+            self._draw_documents(source, documents, np.setdiff1d(new, edited), known)
             splits = self.record.splits_of(documents["digest"])
         else:
             splits = self._draw_groups(documents, spared)
@@ -110,7 +113,9 @@ class DocumentSplitter:
         first = np.sort(np.unique(documents["digest"], return_index=True)[1])
         return first[(self.record.splits_of(documents["digest"][first]) == UNSEEN) & ~spared[first]]
 
-    def _draw_documents(self, source: Surveyed, documents: NDArray[np.void], new: NDArray[np.int64]) -> None:
+    def _draw_documents(
+        self, source: Surveyed, documents: NDArray[np.void], new: NDArray[np.int64], known: KnownPassages
+    ) -> None:
         if not len(new):
             return
         _, first, which, copies = np.unique(
@@ -118,6 +123,10 @@ class DocumentSplitter:
         )
         lengths, total = documents["length"][new], int(documents["length"][first].sum())
         units = draw_units(lengths, None, self.fractions, self.seed, copies[which[new]], total)
+        starts = (
+            _starts(units.sizes) + (_starts(documents["length"])[new] - _starts(lengths))[units.documents]
+        )
+        units.splits[known.trained_within(starts, starts + units.sizes)] = TRAIN
         self._enter(source, documents, new, units)
 
     def _draw_groups(self, documents: NDArray[np.void], spared: NDArray[np.bool_]) -> SplitIds:
@@ -157,45 +166,6 @@ class DocumentSplitter:
         if self.group_key is not None:
             self.record = self.record.adding(self._group_keys(documents)[indices], units.splits)
 
-    def _enter_edited(
-        self, source: Surveyed, documents: NDArray[np.void], new: NDArray[np.int64], earlier: NDArray[np.void]
-    ) -> None:
-        """Put on record each new document that has passages of an earlier run's: a book edited, or added to.
-
-        Those passages keep their sides. What lies between them may have been trained on, so it trains.
-        """
-        if not len(earlier) or not len(new := new[documents["length"][new] >= earlier["length"].min()]):
-            return
-        earlier = earlier[np.lexsort((earlier["split"], earlier["opening"]))]  # of equal ones, training first
-        found = list(window_hashes.find(source.blocks(), earlier["opening"], _OPENING))
-        if not found:
-            return
-        positions, openings = (np.concatenate(column) for column in zip(*found, strict=True))
-        offsets = _starts(documents["length"])
-        owners = np.searchsorted(offsets, positions, side="right") - 1
-        kept = np.isin(owners, new)
-        matches, positions, owners = (
-            earlier[np.searchsorted(earlier["opening"], openings[kept])],
-            positions[kept],
-            owners[kept],
-        )
-        if not len(edited := np.unique(owners)):
-            return
-        limits = np.append(positions[1:], np.iinfo(np.int64).max)
-        ends = np.minimum.reduce(
-            [positions + matches["length"], limits, (offsets + documents["length"])[owners]]
-        )
-        cuts = np.unique(np.concatenate([positions, ends, offsets[edited]]))
-        indices = np.searchsorted(offsets, cuts, side="right") - 1
-        inside = np.isin(indices, edited) & (cuts < documents["length"].sum())
-        cuts, indices = cuts[inside], indices[inside]
-        stops = np.minimum(
-            np.append(cuts[1:], np.iinfo(np.int64).max), (offsets + documents["length"])[indices]
-        )
-        splits = np.full(len(cuts), TRAIN, np.int8)
-        splits[np.searchsorted(cuts, positions)] = matches["split"]
-        self._enter(source, documents, edited, Units(np.searchsorted(edited, indices), stops - cuts, splits))
-
     def _units(self, documents: NDArray[np.void], splits: SplitIds) -> Units:
         """Lay out documents whose sides are known, the divided ones as their passages."""
         divided = np.flatnonzero(splits == DIVIDED)
@@ -232,7 +202,7 @@ def _passages(
         positions = _starts(documents["length"])[indices] + starts
         passages["document"], passages["start"] = documents["digest"][indices], starts
         passages["length"], passages["split"] = sizes, splits
-        passages["opening"] = window_hashes.hashes_at(source.blocks(), positions, _OPENING)
+        passages["opening"] = window_hashes.hashes_at(source.blocks(), positions, OPENING)
     return passages
 
 

@@ -158,6 +158,9 @@ class RowFiles(DataFiles, Generic[Record]):
             if side != LEFT_OUT:
                 splits[SPLITS[side]].setdefault(name, []).append(record)
                 placed[SPLITS[side]].append((row, record))
+        for source in self._sources["train"]:
+            if not splits["train"][source.name]:
+                raise self._all_held_out(source)
         self._warn_of_copies(placed, split_record, int((sides == LEFT_OUT).sum()))
         del self._tables  # only the records need to stay in memory
         return splits, settings, split_record

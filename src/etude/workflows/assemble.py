@@ -183,6 +183,8 @@ def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
 def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Observer) -> Materials:
     """Resolve the config of a new run, and prepare its data."""
     saved, pretrained, pretraining = None, None, None
+    if teacher := config.objective.model_dump().get("teacher"):  # it hands on what it was trained on
+        keep_models_split(raw, config, find_model(teacher, Observer()).name, observer)
     if config.model.pretrained:
         saved = find_model(config.model.pretrained, observer)
         pretrained = Pretrained(saved.config(), config.model)
@@ -190,7 +192,8 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
         config = _with_own_objective(filled(config, pretrained.audio_settings()), pretrained)
         pretraining = pretraining_of(saved.name, pretrained.config)
         config = with_its_optimizer(config, typed_settings(recipe, config), pretraining)
-        keep_models_split(raw, config, saved.name, observer)
+        if config.model.pretrained != teacher:
+            keep_models_split(raw, config, saved.name, observer)
         kind = find_objective(config.objective.name)
         if isinstance(raw, RowFiles) and issubclass(kind, TaskObjective):
             kind.read_like(saved, raw)
@@ -203,8 +206,6 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
         _check_medium(
             config, raw, architecture_of(config.model, 1, None), f"model.family={config.model.family}"
         )
-        if teacher := config.objective.model_dump().get("teacher"):  # it hands on what it was trained on
-            keep_models_split(raw, config, find_model(teacher, Observer()).name, observer)
         if raw.labelled:
             observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
     config = filled(config, raw.found_settings())

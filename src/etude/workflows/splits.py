@@ -52,7 +52,7 @@ def keep_parents_split(raw: DataFiles, config: Config, parent: RunFolder) -> Non
 
 
 def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Observer) -> None:
-    """Where a starting model or a teacher is a run's model or checkpoint, hold out none of what that run trained on."""
+    """Where a starting model or a teacher comes from a run, hold out none of what that run trained on."""
     earlier = run_that_made(Path(model))
     if earlier is None or not raw.draws_held_out_data:
         return
@@ -63,8 +63,8 @@ def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Obse
             f"{model} was trained on this data with another {key}, so part of what is held out now "
             "is known to it, and the scores will flatter the model"
         )
-    else:
-        raw.keep_split(_split_of(earlier, raw, config))
+    elif split := _split_of(earlier, raw, config):
+        raw.keep_split(split)
 
 
 def _key_against_keeping(raw: DataFiles, config: Config, earlier: RunFolder) -> str | None:
@@ -76,7 +76,12 @@ def _key_against_keeping(raw: DataFiles, config: Config, earlier: RunFolder) -> 
     keys = ["data.documents"]
     if sources[0] <= sources[1]:  # else these apply to the new data
         drawn = [key for key in ("data.valid", "data.test") if isinstance(now[key], float) and now[key]]
-        keys += ["data.split_seed", "data.group_column", *drawn, *(["data.valid"] if now["data.valid"] is None else [])]
+        keys += [
+            "data.split_seed",
+            "data.group_column",
+            *drawn,
+            *(["data.valid"] if now["data.valid"] is None else []),
+        ]
     return next((key for key in keys if now[key] != before[key]), None)
 
 
