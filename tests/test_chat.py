@@ -221,6 +221,20 @@ def test_a_completion_continues_its_prompt_with_one_start_and_one_end(row, promp
     assert_learns(run, [(ids, theirs.convert_tokens_to_ids(answer))])
 
 
+def test_a_prompt_with_the_templates_markers_as_plain_text_is_not_templated_again():
+    theirs, options = sentencepiece_tokenizer(), {"temperature": 0, "max_new_tokens": 8, "quiet": True}
+    theirs.chat_template = (
+        "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + eos_token + '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+    )
+    base = saved_model(theirs)
+    prompt = theirs.apply_chat_template([QUESTION], add_generation_prompt=True, tokenize=False)
+    run = support.train(settings_for(base, [{"prompt": prompt, "completion": "cat"}]), "instruct")
+    assert_learns(run, [(theirs.encode(prompt), theirs.convert_tokens_to_ids(["c", "at", "</s>"]))])
+    plain, chat = (etude.generate(base, prompt, chat=each, **options) for each in (False, True))
+    assert etude.generate(base, prompt, **options) == plain != chat
+
+
 def test_text_that_a_template_wrote_has_one_start_and_one_end():
     theirs, text = sentencepiece_tokenizer(), "<s>When? At two.</s>Sure? Yes.</s>"
     run = support.train(settings_for(saved_model(theirs), [{"text": text}]), "finetune")

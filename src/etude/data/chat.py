@@ -5,6 +5,7 @@ share a sequence for as long as each prompt begins with the sequence so far.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from etude.data.chat_check import PartsCheck, check_answer
 from etude.data.chat_messages import Conversation, Message
 from etude.data.chat_template import ChatTemplate
 from etude.data.chat_turns import Answer, answer_text
-from etude.data.spelled_tokens import any_of, tokens_after
+from etude.data.spelled_tokens import SpelledTokens, any_of, tokens_after
 from etude.data.tokenizer import STOP_IDS, Tokenizer
 
 TUNED_ON_CHAT = "etude_chat"  # among a tokenizer's settings: whether `instruct` used the template
@@ -38,6 +39,17 @@ def is_chat_model(tokenizer: Tokenizer) -> bool:
         return bool(tokenizer.settings[TUNED_ON_CHAT])
     end = ChatTemplate(tokenizer).turn_end
     return end is None or tokenizer.backend.token_to_id(end) in tokenizer.stop_ids
+
+
+def already_templated(tokenizer: Tokenizer, prompts: Iterable[str]) -> list[bool]:
+    """Whether a template has written each prompt.
+
+    Such a prompt begins with a special token, or else ends as the prompts of the tokenizer's own template do:
+    the markers of Zephyr's and of Llama 2's are ordinary text.
+    """
+    spelled = SpelledTokens(tokenizer)
+    ending = ChatTemplate(tokenizer).prompt_ending if tokenizer.settings.get("chat_template") else ""
+    return [spelled.begins(text) or (ending != "" and text.rstrip().endswith(ending)) for text in prompts]
 
 
 def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:

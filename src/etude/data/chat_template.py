@@ -67,6 +67,12 @@ class ChatTemplate:
         tools = [self._schema(tool) for tool in conversation.tools]
         return self._apply([self._in_own_terms(m) for m in messages], opened, tools, conversation.options)
 
+    @cached_property
+    def prompt_ending(self) -> str:
+        """What it writes between a user's last words and the answer, without the white space around it."""
+        _, found, rest = self._trial([_QUESTION], opened=True).rpartition("TrialQuestion")
+        return rest.strip() if found else ""
+
     # How it ends an answer.
 
     @cached_property

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from etude.config.keys import Settings
-from etude.data.chat import is_chat_model, ready_for_chat, stopping_at
+from etude.data.chat import already_templated, is_chat_model, ready_for_chat, stopping_at
 from etude.data.chat_messages import Conversation, has_reasoning
 from etude.data.chat_template import ChatTemplate
 from etude.data.columns import Asked
@@ -30,14 +31,15 @@ class DialogueFiles(RowFiles[Dialogue]):
         """It also records whether the run uses the template, which for plain rows depends on the model."""
         chat, spelled = self.found_settings().get("objective.chat"), SpelledTokens(tokenizer)
         plain = [dialogue for dialogue in self._dialogues if dialogue.conversation.plain]
-        # A template wrote the rows already if most begin with a special token. A few only quote one.
-        opened = [dialogue for dialogue in plain if spelled.begins(dialogue.conversation.text)]
+        # A template wrote the rows already if most look so. A few only quote its markers.
+        prompts = (dialogue.conversation.until(-1).text for dialogue in plain)
+        opened = list(compress(plain, already_templated(tokenizer, prompts)))
         ends = Counter(spelled.ending(dialogue.conversation.messages[-1]["content"]) for dialogue in plain)
         end = max(ends, key=ends.__getitem__, default=None)
         written = len(opened) > len(self._dialogues) / 2
         if chat and written:
             raise DataError(
-                f"{opened[0].place}: the prompt begins with a special token, so a template has written it "
+                f"{opened[0].place}: the prompt has a chat template's markers, so a template has written it "
                 "already. Set objective.chat=false."
             )
         if chat is None and not written and is_chat_model(tokenizer):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from etude.data.chat import Chat, is_chat_model
+from etude.data.chat import Chat, already_templated, is_chat_model
 from etude.data.chat_messages import asked
 from etude.data.prompts import Prompt
 from etude.data.spelled_tokens import SpelledTokens
@@ -104,8 +104,10 @@ def plain_texts(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampl
     """
     texts = [each if isinstance(each, str) else each.text if each.plain else None for each in prompts]
     if sampling.chat is None and is_chat_model(tokenizer):
-        spelled = SpelledTokens(tokenizer)
-        return [text if not text or spelled.begins(text) else None for text in texts]
+        written = already_templated(tokenizer, (text or "" for text in texts))
+        return [
+            text if not text or is_written else None for text, is_written in zip(texts, written, strict=True)
+        ]
     return [None] * len(texts) if sampling.chat else texts
 
 
