@@ -78,6 +78,34 @@ def test_a_head_for_other_labels_is_not_kept(tune, stock):
     assert after["ham"].abs().max() < 0.2
 
 
+@pytest.mark.parametrize("saved", [list("abcdef"), list("012345")])
+def test_two_numbered_classes_are_not_taken_for_part_of_a_much_larger_head(tune, stock, saved):
+    run = tune("classify", table([0, 1]), stock(saved), **UNTRAINED)
+    after = logits_of(run.folder / "model")
+    assert list(after) == ["0", "1"]
+    assert after["0"].abs().max() < 0.2
+
+
+def test_ratings_that_lack_the_highest_keep_their_stars(tune, stock):
+    start = stock(["1 star", "2 stars", "3 stars"])
+    run = tune("classify", table([1, 2]), start, **UNTRAINED)
+    torch.testing.assert_close(logits_of(run.folder / "model")["1"], logits_of(start)["1 star"])
+
+
+def test_a_column_of_the_same_name_need_not_be_the_regressions_target(tune):
+    prices = tune("classify", table([120_000.5, 480_000.5, 950_000.5]), **UNTRAINED)
+    shares = tune("classify", table([0.1, 0.5, 0.9], "shares.jsonl"), prices.folder, **UNTRAINED)
+    assert shares.metrics["valid/rmse"] < 1
+    classes = tune("classify", table([0, 1, 2], "classes.jsonl"), shares.folder, **UNTRAINED)
+    assert list(logits_of(classes.folder / "model")) == ["0", "1", "2"]
+
+
+def test_a_regression_on_whole_numbers_goes_on_as_one(tune):
+    first = tune("classify", table([1, 2, 3, 4, 5]), objective__problem="regression", train__steps=5)
+    second = tune("classify", table([2, 3, 4], "more.jsonl"), first.folder, **UNTRAINED)
+    torch.testing.assert_close(logits_of(second.folder / "model"), logits_of(first.folder / "model"))
+
+
 def test_a_reranker_keeps_its_one_logit(tune, stock):
     start = stock(["LABEL_0"])
     run = tune("classify", table([0, 1]), start, **UNTRAINED)

@@ -18,6 +18,7 @@ class Head:
     tags: bool = False  # whether it labels words, and not rows
     numbered: bool = True  # whether data that gives a label as a number means the label in that place
     yes_or_no: bool = False  # whether it has one logit, which is high for a yes, as a reranker's is
+    whole_targets: bool = False  # whether it is a regression that was trained on whole numbers alone
 
     def rows_for(self, labels: Sequence[str], numbered: bool = False) -> list[int | None] | None:
         """For each label, the head's row, or None for a new label. None altogether if no label is known.
@@ -25,6 +26,8 @@ class Head:
         Labels are matched by name, in any case. If one side has only numbers for names they are matched by
         place, provided that the other side's order was given and not made by sorting.
         """
+        if self._counts_other_classes(labels):
+            return None
         by_name = {spell(name): row for spell in (folded, str) for row, name in enumerate(self.labels)}
         rows = [by_name.get(label, by_name.get(folded(label))) for label in labels]
         if any(
@@ -45,7 +48,9 @@ class Head:
         """The rows that the labels would mean, if they are numbers and the head's own labels are words."""
         if self.tags or any(name.lstrip("-").isdecimal() for name in self.labels):
             return None
-        for first in (0, 1):
+        if self._counts_other_classes(labels):
+            return None
+        for first in (1, 0) if self.labels[0].startswith("1 ") else (0, 1):  # as in `1 star`
             places = {str(first + row): row for row in range(len(self.labels))}
             if all(label in places for label in labels):
                 return [places[label] for label in labels]
@@ -68,6 +73,14 @@ class Head:
         own = [spelled.get(row, name) for row, name in enumerate(own)]
         together = list(dict.fromkeys([*labels, *own] if keep_order else [*own, *labels]))
         return in_order(together) if all(map(str.isdecimal, together)) and not keep_order else together
+
+    def _counts_other_classes(self, labels: Sequence[str]) -> bool:
+        """Whether the labels count from 0 or 1 without a gap, and stop short of half of the head's.
+
+        Any task's classes may be called 0 and 1, so these are no sign of the task of a much larger head.
+        """
+        counts = ({str(first + place) for place in range(len(labels))} for first in (0, 1))
+        return 2 * len(labels) < len(self.labels) and set(labels) in counts
 
     def _row_shortened_to(self, label: str) -> int | None:
         if len(self.labels) > _MOST_SHORTENED or len(label) < 3:

@@ -71,14 +71,14 @@ class WithLabels(RowFiles[Record]):
     def _problem(self, rows: Sequence[Row], columns: Sequence[str]) -> Problem:
         """As the labels show, unless they only look like classes and are what the model already predicts."""
         head = self._head
-        same_target = head and head.problem == "regression" and list(head.labels) == list(columns)
-        values = (row.value(columns[0]) for row in rows)
-        if same_target and all(is_numeral(value) or is_blank(value) for value in values):
-            return "regression"
+        if head and head.whole_targets and list(head.labels) == list(columns):
+            values = [value for row in rows if not is_blank(value := row.value(columns[0]))]
+            if all(map(is_numeral, values)) and len(set(values)) > 2:  # two values are a no and a yes
+                return "regression"
         problem = find_problem(rows, columns)
         if head and head.problem == "multi_label" and problem == "single_label":
-            known = set(map(folded, head.labels))
-            if all(folded(name) in known for name in find_names(rows, columns, "multi_label")[0]):
+            known, names = set(map(folded, head.labels)), find_names(rows, columns, "multi_label")[0]
+            if known.issuperset(map(folded, names)) and head.rows_for(names):
                 return "multi_label"
         return problem
 

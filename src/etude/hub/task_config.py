@@ -32,11 +32,12 @@ _NARROWER: dict[str, Any] = {  # than their types in `Task`
     "layer": int | Literal[MIX],
     "shift": FINITE,
     "scale": FINITE,
+    "target_range": tuple[()] | tuple[FINITE, FINITE],
     "thresholds": tuple[Annotated[float, Field(ge=0, le=1)], ...],
     "answers_from": Literal[0, 1],
 }
 # Left out while they have their default values, which are right for most tasks.
-_RARE = ("one_logit", "thresholds", "answers_from")
+_RARE = ("one_logit", "thresholds", "answers_from", "target_range", "whole_targets")
 
 
 def task_classes(stem: str, causal: bool = False) -> dict[str, str]:

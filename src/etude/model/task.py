@@ -8,6 +8,7 @@ CLASSIFICATION, CHOICE, TAGGING = TASK_KINDS = "classification", "choice", "tagg
 MIX = "mix"
 # A head from elsewhere scores on a scale of a few units, which is no start for a target on another.
 _USUAL_SCORES = 0.1, 10.0
+_MOST_WIDTH_RATIO = 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Task:
     # A regression head learns numbers near one, whatever the target's unit. Exporting folds these in.
     shift: float = 0.0
     scale: float = 1.0
+    # These two show a later run whether its numbers are of the same kind as a regression's.
+    target_range: tuple[float, ...] = ()  # the 5th and the 95th percentile
+    whole_targets: bool = False
     numbered: bool = True  # False if the order of the labels comes from sorting their names
     one_logit: bool = False  # whether its two classes share one output: the log-odds of the second
     thresholds: tuple[float, ...] = ()  # the probability above which each of several labels is chosen
@@ -43,7 +47,9 @@ class Task:
             or self.kind == CHOICE
             or (self.problem == "regression" and from_elsewhere and len(self.labels) == 1)
         )
-        return Head(self.labels, self.problem, self.kind == TAGGING, self.numbered, yes_or_no)
+        return Head(
+            self.labels, self.problem, self.kind == TAGGING, self.numbered, yes_or_no, self.whole_targets
+        )
 
     def rows_in(self, saved: "Task | None") -> list[int | None] | None:
         """For each row of this task's head, the row of the saved head to start from, or None for a new row.
@@ -66,6 +72,16 @@ class Task:
     def _has_target_of(self, saved: "Task") -> bool:
         """Whether a saved head's numbers are in the unit of this regression's, as far as can be known."""
         if saved.problem == "regression" and saved.labels == self.labels:
-            return True
+            # A column's name alone shows little, since many are called `label` or `score`.
+            return not (saved.target_range and self.target_range) or _alike(
+                saved.target_range, self.target_range
+            )
         least, most = _USUAL_SCORES
         return saved.head.yes_or_no and self.scale >= least and abs(self.shift) + self.scale <= most
+
+
+def _alike(*ranges: tuple[float, ...]) -> bool:
+    """Whether ranges of numbers overlap, and have widths of the same order."""
+    lows, highs = zip(*ranges, strict=True)
+    widths = [high - low for low, high in ranges]
+    return max(lows) <= min(highs) and max(widths) <= _MOST_WIDTH_RATIO * min(widths)

@@ -163,6 +163,8 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
             values = target_array(targets, self.problem, 1)
             self.shift = 0.0 if setup.architecture.causal else float(values.mean())
             self.scale = float(np.sqrt(np.square(values - self.shift).mean())) or 1.0
+            details["target_range"] = tuple(np.percentile(values, (5, 95)).tolist())
+            details["whole_targets"] = bool((values == values.round()).all())
         if options.one_logit and (self.problem, len(self.labels)) != ("single_label", 2):
             raise ConfigError("objective.one_logit is for two classes.")
         numbered = self.labels != in_order(self.labels) if options.numbered is None else options.numbered
