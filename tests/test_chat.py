@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ import transformers as hf
 from transformers.utils import chat_template_utils
 
 import etude
+from etude.config.keys import build_config
+from etude.data.corpus import RawCorpus
+from etude.data.tokenizer import Tokenizer
+from etude.observer import Observer
 
 import support
 from chat_models import published, saved_model, sentencepiece_tokenizer, tokenizer_for
@@ -240,6 +245,21 @@ def test_text_that_a_template_wrote_has_one_start_and_one_end():
     run = support.train(settings_for(saved_model(theirs), [{"text": text}]), "finetune")
     ids = theirs.encode(text, add_special_tokens=False)
     assert_learns(run, [(ids[:1], ids[1:])])
+
+
+@pytest.mark.parametrize("text", ["<s>When? At {}.</s> ", "When? At {}.</s>\n", "At {}.\n</s>\n"])
+def test_a_file_of_many_written_texts_keeps_its_end_tokens_in_every_passage(text):
+    theirs = sentencepiece_tokenizer()
+    theirs.save_pretrained("tokenizer")
+    file = support.write("chats.txt", "".join(map(text.format, range(3000))))
+    raw = RawCorpus(build_config({"data.train": str(file)}).data, Observer())
+    corpus = raw.tokenize(Tokenizer.load(Path("tokenizer")))
+    stores = [
+        part.store for view in (*corpus.train.values(), *corpus.valid.values()) for part in view.stretches
+    ]
+    ids = [id_ for store in stores for id_ in store.tokens.tolist()]
+    assert theirs.convert_tokens_to_ids("/") not in ids
+    assert ids.count(theirs.eos_token_id) >= 3000
 
 
 @pytest.mark.parametrize("tuned", [True, False])

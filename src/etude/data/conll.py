@@ -92,7 +92,8 @@ def _find_columns(
 
     The words are in the first column that is about as varied as any, leaving aside entities' tags, ids, and
     the names of documents. So they are preferred to lemmas that follow them, and to tags that precede them.
-    The tags are in the last of the other columns that holds no ids.
+    The tags are in the last column after the words that is not blank, or else in the last before them that
+    holds no ids.
     """
     columns = dict(enumerate(zip(*chain(*sentences), strict=True), start=1))
     content = [

@@ -22,11 +22,12 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 class SpelledTokens:
     """Tells text that a template wrote, whose special tokens are meant as such, from text that quotes one.
 
-    A template's text begins or ends with a special token. Text that only mentions one has it in the middle.
+    A template's text begins or ends with a special token, and a file of many such texts has the end token
+    at the ends of lines. Text that only mentions one has it in the middle.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._in_written_document = tokenizer, False
+        self._tokenizer, self._in_written_document, self._between_documents = tokenizer, False, True
         # These two stand for words, unless they also end a text, as GPT-2's unknown token does.
         words = {tokenizer.special_token("unk"), tokenizer.special_token("mask")}
         words.discard(tokenizer.special_token("eos"))
@@ -61,8 +62,10 @@ class SpelledTokens:
         tokenizer = self._tokenizer
         encoded = tokenizer.encode_pieces(texts, opens)
         for index, (text, first, last) in enumerate(zip(texts, opens, closes, strict=True)):
-            if first:
+            if self._between_documents:  # a held-out passage opens too, but in the middle of its document
                 self._in_written_document = self.begins(text)
+            self._between_documents = last
+            self._in_written_document |= self._end_of_line.search(text) is not None
             if not (self._in_written_document or (last and self.ends(text))):
                 continue
             text = text.lstrip() if first and self.begins(text) else text
@@ -74,6 +77,12 @@ class SpelledTokens:
                 del ids[-1]
             encoded[index] = ids
         return encoded
+
+    @cached_property
+    def _end_of_line(self) -> re.Pattern[str]:
+        """The end token closing a line. After a word and a space, it is being spoken of."""
+        end = re.escape(str(self._tokenizer.backend.id_to_token(self._tokenizer.end_id)))
+        return re.compile(rf"{end}(?<![\w:,] {end})\n")
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
