@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import time
+from pathlib import Path
 
 import pytest
 from table_files import PACKERS, as_csv, as_lines, as_parquet, as_workbook, grid, read, records, with_xml
@@ -163,3 +165,10 @@ def test_rows_that_would_not_fit_in_memory_are_refused(monkeypatch):
     monkeypatch.setattr("etude.data.held_rows.free_host_memory", lambda: -(2**40))
     with pytest.raises(DataError, match=r"a\.jsonl, line 1: .*half of the free memory"):
         records("classify", write_rows("a.jsonl", LONG))
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Windows has no named pipes in folders")
+def test_a_pipe_is_refused_since_its_first_rows_would_be_lost():
+    os.mkfifo("rows.csv")
+    with pytest.raises(DataError, match=r"rows\.csv is a pipe.*Save it to a file"):
+        list(read_table(Path("rows.csv")))

@@ -58,6 +58,10 @@ def _blocks_and_positions(path: Path, size: int) -> Iterator[tuple[bytes, float]
     """Each block, with how many packed bytes have been read so far: infinity, if the file is not packed."""
     unpack = _UNPACKERS.get(path.suffix.lower())
     try:
+        if path.is_fifo() or path.is_char_device():
+            raise DataError(
+                f"{path} is a pipe or a device, but data is read twice or more. Save it to a file."
+            )
         with path.open("rb") as file, unpack(file) if unpack else file as stream:
             while block := stream.read(size):
                 yield block, file.tell() if unpack else math.inf
