@@ -30,6 +30,7 @@ from support import assert_same_bytes, train, words, write_rows
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
 TOKENS = torch.tensor([[0, 7, 8, 9, 200]])
+ROWS = task_rows.classify(60)
 SPARSE = {"num_key_value_heads": 2, "num_local_experts": 2, "router_aux_loss_coef": 0.02}
 
 
@@ -126,8 +127,7 @@ def test_a_run_says_that_its_scores_are_of_the_weights_before_rounding(stories, 
 )
 def test_a_regression_is_not_rounded_to_a_type_that_cannot_hold_its_outputs(dtype, mean, spread, written):
     saved(small(hf.BertModel), word_pieces(), dtype=dtype)
-    labelled = task_rows.classify(60)
-    rows = [{"text": row["text"], "score": mean + spread * math.sin(at)} for at, row in enumerate(labelled)]
+    rows = [{"text": row["text"], "score": mean + spread * math.sin(at)} for at, row in enumerate(ROWS)]
     run = train(tuning(write_rows("rows.jsonl", rows)), "classify")
     exact = etude.export(run, "exact", dtype="fp32", quiet=True)
     ours, scored = (etude.predict(model, ["The cat"], quiet=True)[0]["prediction"] for model in (run, exact))
@@ -179,6 +179,17 @@ def test_the_tokenizer_takes_the_options_of_its_class(stories, kind, tokenizer, 
         assert dict(after(text, text)) == dict(before(text, text))
         assert after.convert_tokens_to_ids("<note>") == len(before)
     assert etude.load(folder, quiet=True).tokenizer.encode(text) == tokenizer()(text).input_ids
+
+
+def test_a_decoder_that_reads_pairs_gets_them_from_transformers_as_in_training():
+    saved(small(hf.GPTNeoXForCausalLM), byte_level(hf.GPTNeoXTokenizer))
+    rows = [{"premise": row["text"], "hypothesis": "The cat", "label": row["label"]} for row in ROWS]
+    run = train(tuning(write_rows("pairs.jsonl", rows), model__lora__rank=2), "classify")
+    base = hf.AutoTokenizer.from_pretrained("start")
+    expected = [*base.encode("The cat"), base.eos_token_id, *base.encode("The dog")]
+    of_checkpoint = etude.export("run/checkpoints/step-2", "copy", quiet=True)
+    for folder in (run.folder / "model", run.folder / "adapter", of_checkpoint):
+        assert hf.AutoTokenizer.from_pretrained(folder)("The cat", "The dog").input_ids == expected
 
 
 @pytest.mark.parametrize(("name", "rank"), [("qwen3_5", None), ("gemma3", 2)])

@@ -1,12 +1,13 @@
-"""The config and the generation config of an export: the base model's, but for what training changed."""
+"""An export's config, generation config and tokenizer: the base model's, but for what training changed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from etude.data.tokenizer import Tokenizer
+from etude.data.tokenizer import GENERIC_CLASS, Tokenizer
 from etude.hub.convert import config_of
 from etude.hub.download import GENERATION_FILE
 from etude.model.networks import Network
+from etude.model.task import CHOICE
 
 
 def exported_config(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -39,6 +40,18 @@ def exported_generation_config(network: Network, tokenizer: Tokenizer) -> dict[s
     stops = [id_ for id_ in tokenizer.stop_ids if id_ < network.architecture.vocab_size]
     ends = _with_ends(given.get("eos_token_id"), stops)
     return _token_ids(tokenizer) | given | {"eos_token_id": ends}
+
+
+def exported_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
+    """It names its base's class, unless the model reads pairs that the run parted with an end token.
+
+    Some classes, such as GPT-NeoX's, build their own rule for pairs as they load, and would drop that token.
+    """
+    task = network.architecture.task
+    reads_pairs = task is not None and (task.kind == CHOICE or len(task.text_columns) > 1)
+    if reads_pairs and tokenizer.frame == ([], []):
+        return tokenizer.with_settings(tokenizer_class=GENERIC_CLASS)
+    return tokenizer
 
 
 def _token_ids(tokenizer: Tokenizer) -> dict[str, int | None]:

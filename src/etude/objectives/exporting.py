@@ -11,6 +11,7 @@ from torch import Tensor
 from etude.data.tokenizer import Tokenizer
 from etude.hub.adapter import Adapter
 from etude.hub.convert import config_of
+from etude.hub.exported_config import exported_tokenizer
 from etude.hub.inherited_files import with_inherited
 from etude.hub.lora_folder import FOLDER as LORA_FOLDER
 from etude.hub.lora_folder import write_lora
@@ -42,6 +43,7 @@ def rounded_to(network: Network) -> str | None:
 
 
 def write_export(name: str, folder: Path, networks: Mapping[str, Network], tokenizer: Tokenizer) -> None:
+    tokenizer = exported_tokenizer(networks["model"], tokenizer)
     if name == LORA_FOLDER:
         write_lora(folder, networks["model"], tokenizer)
     else:

@@ -14,6 +14,7 @@ from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, ModelError, suggest
 from etude.files import expanded, filling, is_vacant, publishing, shown
 from etude.hub.convert import config_of
+from etude.hub.exported_config import exported_tokenizer
 from etude.hub.lora_folder import FOLDER, copy_lora, write_lora
 from etude.hub.model_config import read_model_config
 from etude.hub.model_folder import export_dtype, write_model
@@ -91,7 +92,7 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None, observ
         part = Shape.named(shape, network.architecture)
         network, origin = extracted(network, part), origin.cut_to(part)
     own = export_dtype(network) if format == "hf" else torch.float32
-    write = partial(_WRITERS[format], network=network, tokenizer=model.tokenizer)
+    write = partial(_WRITERS[format], network=network, tokenizer=exported_tokenizer(network, model.tokenizer))
     return _Source(write, folder, origin, config_of(network) if format == "peft" else None, own)
 
 
