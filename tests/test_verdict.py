@@ -252,6 +252,17 @@ def test_a_small_source_that_is_overfitted_is_named(mixture, command):
         assert source["epochs"] == pytest.approx(epochs) == series("run", f"train/{name}/epoch")[60]
 
 
+def test_a_source_that_is_overfitted_is_named_though_no_weight_repeats_it(tiny):
+    """Its held-out text is unlike its training text, and too short to move the mixture's loss."""
+    for split, size, few in (("train", 30, noise(8)), ("valid", 80, ["QZX JVK"])):
+        write_rows(f"{split}/large.jsonl", support.stories(size, seed=size))
+        write_rows(f"{split}/small.jsonl", few)
+    data = {f"data.{split}": [f"{split}/large.jsonl", f"{split}/small.jsonl"] for split in ("train", "valid")}
+    run = train(tiny | data | {"model.layers": 1, "train.steps": 40, "eval.every": 10})
+    assert run.best_step == 40 and run.verdict.epochs > 1
+    assert "Overfitting on small" in troubles_of(run)
+
+
 @pytest.mark.parametrize("recipe", ["gpt", *support.slow("xl", "glm")])
 def test_validation_is_weighted_as_training_is(mixture, recipe):
     mixture["data.train"][0]["weight"] = 3

@@ -51,11 +51,16 @@ def partial_reading(run: StoredRun, verdict: Verdict) -> Finding | None:
 
 
 def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
-    """A small source with a large weight is read many times while the mixture is read once."""
+    """A small source with a large weight is read many times while the mixture is read once. And where all
+    are read equally often, the gains on the large ones can hide that a small one is being memorised."""
     found = []
     repeated = repeated_sources(verdict.sources, verdict.epochs or 0)
+    # A rise of the whole is told as the whole's overfitting. A classifier's loss may rise with no harm.
+    whole = run.in_last_phase(run.validated("loss")).finite()
+    may_hide = verdict.metric == "loss" and len(whole) > 1 and not whole.has_risen()
     for name, source in verdict.sources.items():
-        if len(verdict.sources) < 2 or source.epochs <= max(1.0, 1.1 * (verdict.epochs or 0)):
+        is_favoured = source.epochs > 1.1 * (verdict.epochs or 0)
+        if len(verdict.sources) < 2 or source.epochs <= 1 or not (is_favoured or may_hide):
             continue
         evidence = f"It read {name} {times(source.epochs)}."
         remedy = f"Give {name} a lower weight in `data.train`, or more data."
