@@ -152,6 +152,19 @@ def test_a_sentence_transformer_stays_one(stories):
         assert vectors == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_cross_encoders_activation_goes_with_its_head(classes):
+    """With two classes, the reranker's one logit is kept."""
+    from sentence_transformers import CrossEncoder
+
+    saved(small(hf.BertForSequenceClassification, num_labels=1), word_pieces(), "body")
+    CrossEncoder("body", activation_fn=torch.nn.Tanh(), device="cpu").save("start")
+    rows = [{"query": row["text"], "text": "The cat", "label": at % classes} for at, row in enumerate(ROWS)]
+    settings = tuning(write_rows("pairs.jsonl", rows), data__text_column=["query", "text"])
+    activation = CrossEncoder(str(train(settings, "classify").folder / "model"), device="cpu").activation_fn
+    assert isinstance(activation, torch.nn.Tanh if classes == 2 else torch.nn.Identity)
+
+
 def test_a_conversion_keeps_the_tensors_that_it_does_not_run():
     base = saved(small(hf.BertModel), word_pieces())
     again, loading = hf.BertModel.from_pretrained(

@@ -28,7 +28,10 @@ PROCESSOR_FILES = (
     "chat_template.json",
 )
 _MODULES_FILE = "modules.json"
-_EMBEDDER_FILES = (_MODULES_FILE, "sentence_bert_config.json", "config_sentence_transformers.json")
+_OVERALL_FILE = "config_sentence_transformers.json"
+_EMBEDDER_FILES = (_MODULES_FILE, "sentence_bert_config.json", _OVERALL_FILE)
+# Where sentence-transformers' earlier releases keep the activation of a cross-encoder's scores.
+_ACTIVATION_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_function")
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _DTYPE_NAMES: dict[torch.dtype, Any] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # Older models have no generation_config.json, and keep these in their config.
@@ -101,6 +104,15 @@ def for_sub_model(inheritance: Inheritance, same_width: bool) -> Inheritance:
     if same_width:
         return inheritance
     return Inheritance(inheritance.config, replace(inheritance.inherited, files={}, companions=()))
+
+
+def for_another_head(config: Mapping[str, Any], inherited: Inherited) -> tuple[dict[str, Any], Inherited]:
+    """Without a cross-encoder's settings, which would put the old head's sigmoid on a new head's logits."""
+    overall = inherited.files.get(_OVERALL_FILE)
+    if isinstance(overall, Mapping) and overall.get("model_type") == "CrossEncoder":
+        files = {name: value for name, value in inherited.files.items() if name not in _EMBEDDER_FILES}
+        inherited = replace(inherited, files=files)
+    return {name: value for name, value in config.items() if name not in _ACTIVATION_FIELDS}, inherited
 
 
 def _embedder_folders(find: FindFile) -> list[str] | None:

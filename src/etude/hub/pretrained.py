@@ -19,7 +19,7 @@ from etude.hub.blame import blaming
 from etude.hub.convert import import_tensors
 from etude.hub.download import WEIGHT_FILES
 from etude.hub.families import FAMILIES, kind_of, why_adapted
-from etude.hub.inherited_files import inherited_in, with_inherited
+from etude.hub.inherited_files import for_another_head, inherited_in, with_inherited
 from etude.hub.limits import check_loadable
 from etude.hub.model_config import check_config
 from etude.hub.saved import SavedModel
@@ -124,7 +124,7 @@ class Pretrained:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
             network, loading = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
-        network.inheritance = self._inheritance(kind)
+        network.inheritance = self._inheritance(kind, task)
         if loading.new:
             self.report(f"Newly initialised, since the model has none: {', '.join(loading.new)}")
         carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
@@ -140,14 +140,17 @@ class Pretrained:
             self.report(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
         return network
 
-    def _inheritance(self, kind: str) -> Inheritance | None:
+    def _inheritance(self, kind: str, task: Task | None) -> Inheritance | None:
         if (inherited := inherited_in(self.config)) is None:
             return None
+        config, saved_task = with_inherited(self.config, None), task_of(self.config)
+        if saved_task and (task is None or len(task.outputs) != len(saved_task.outputs)):
+            config, inherited = for_another_head(config, inherited)
         # Layers that guess later tokens go on from the last block of a causal model, and fit no other.
         follows = kind == "causal" and self.settings.keep_layers is None
         companions = tuple(each for each in inherited.companions if follows or each.file != WEIGHT_FILES[0])
         read = self.saved.read_companion if self.saved else None
-        return Inheritance(with_inherited(self.config, None), replace(inherited, companions=companions), read)
+        return Inheritance(config, replace(inherited, companions=companions), read)
 
     def _task_dropouts(self, kind: str) -> tuple[float, float] | None:
         """As in its class for this task in `transformers`, or at `model.dropout` in the same places."""
