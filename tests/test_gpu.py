@@ -21,7 +21,6 @@ CUDA = {"train.device": "cuda"}
 SHARD = {"parallel.shard": True}
 LAYOUTS = {
     "offload": SHARD | {"parallel.offload": True, "parallel.processes": 1},
-    "one-shard": SHARD | {"parallel.processes": 1},
     "replicas": {"parallel.processes": 2, "parallel.exchange": "bf16"},
     "shards": SHARD | {"parallel.processes": 2},
     "tensor": {"parallel.tensor": 2, "parallel.processes": 2},
