@@ -57,6 +57,12 @@ def batch_of(objective, examples):
     return objective.collate(examples, [Stream(example.stretch.length) for example in examples])
 
 
+def test_the_verdict_raises_no_alarm_on_runs_that_learn(encoder, tuned):
+    for verdict in (encoder.verdict, tuned().verdict):
+        assert verdict.beat_start and verdict.beat_baseline
+        assert [finding.title for finding in verdict.findings if finding.level != "note"] == []
+
+
 def test_it_beats_copying_and_draws_what_it_restores(encoder):
     assert encoder.metrics["valid/span_mae"] < 0.9 * encoder.metrics["valid/copy_mae"]
     assert series(encoder, "initial/span_mae")[1] > series(encoder, "initial/copy_mae")[1]
