@@ -13,7 +13,6 @@ from etude.engine.step import HeldOut
 from etude.engine.training import Training
 from etude.evaluation.findings import Findings
 from etude.files import publishing
-from etude.objectives.exporting import rounded_to
 from etude.summary import Summary, Verdict
 
 
@@ -86,7 +85,7 @@ def _verdict(training: Training, summary: Summary) -> Verdict:
         epochs=progress.cursor / training.splits.train.epoch_size,
         data_name=objective.training_data_name,
         sources=training.sources_at(progress.cursor),
-        rounded_to=rounded_to(objective.networks()["model"]),
+        rounded_to=objective.rounded_to,
     )
     if around.world.leads:
         verdict = around.judge(around.folder, replace(summary, verdict=verdict))

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from etude.config.recipes import Recipe
@@ -25,6 +26,7 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
 from etude.evaluation.findings import Findings
 from etude.figures import Direction, as_cost, direction_of
+from etude.hub.model_folder import export_dtype
 from etude.hub.pretrained import Pretrained
 from etude.hub.tensor_files import LazyTensor
 from etude.json_files import to_json
@@ -260,6 +262,12 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
             if "baseline_output" in vars(owner) or "forward" in vars(owner):
                 return "baseline_output" in vars(owner) and owner is not Objective
         return False
+
+    @property
+    def rounded_to(self) -> str | None:
+        """The name of the 16-bit type that exporting rounds the main network to, if it does."""
+        dtype = export_dtype(self.networks()["model"])
+        return None if dtype == torch.float32 else str(dtype).removeprefix("torch.")
 
     def check(self) -> None:
         """Once it is built, so that a fault shows before the run begins."""

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from etude.data.tokenizer import Tokenizer
@@ -15,7 +14,7 @@ from etude.hub.exported_config import exported_tokenizer
 from etude.hub.inherited_files import with_inherited
 from etude.hub.lora_folder import FOLDER as LORA_FOLDER
 from etude.hub.lora_folder import write_lora
-from etude.hub.model_folder import export_dtype, write_model
+from etude.hub.model_folder import write_model
 from etude.model.networks import Network
 
 
@@ -34,12 +33,6 @@ def described(network: Network, saved: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def export_names(networks: Mapping[str, Network]) -> list[str]:
     return [LORA_FOLDER] * (networks["model"].lora is not None) + list(networks)
-
-
-def rounded_to(network: Network) -> str | None:
-    """The name of the 16-bit type that exporting rounds its weights to, or None if they stay as they are."""
-    dtype = export_dtype(network)
-    return None if dtype == torch.float32 else str(dtype).removeprefix("torch.")
 
 
 def write_export(name: str, folder: Path, networks: Mapping[str, Network], tokenizer: Tokenizer) -> None:
