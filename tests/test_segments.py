@@ -93,3 +93,17 @@ def test_recordings_are_held_out_whole_if_there_are_enough(count, hums_in_each, 
     trained, held_out = ({row.clip.sound.name for row in splits[name]} for name in ("train", "valid"))
     assert held_out and bool(trained & held_out) == shared
     assert {row.clip.extent.seconds for row in splits["train"]} == {0.5}
+
+
+def test_a_classifier_keeps_the_columns_that_it_was_trained_with(encoder):
+    segments, cut = sessions(1)
+    rows = [
+        {"audio": row["audio"], "from": row["start"], "to": row["end"], "label": row["label"]}
+        for row in segments
+    ]
+    data = {"data.train": write_csv("a.csv", rows), "data.valid": 0, "data.segment_columns": ["from", "to"]}
+    run = support.train(SHORT | data | {"model.pretrained": encoder}, "classify")
+    of_segments, of_cut = (
+        etude.predict(run, path, quiet=True) for path in ("a.csv", write_csv("b.csv", cut))
+    )
+    assert [row["probabilities"] for row in of_segments] == [row["probabilities"] for row in of_cut]

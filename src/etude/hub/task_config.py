@@ -85,7 +85,7 @@ def with_task(config: Mapping[str, Any], task: Task | None) -> dict[str, Any]:
     if task is None:
         return result
     skipped = ["problem", *(name for name in _RARE if not getattr(task, name))]
-    skipped += [] if task.audio_column else ["audio_column", "layer"]
+    skipped += [] if task.audio_column else ["audio_column", "segment_columns", "layer"]
     skipped += [] if task.one_logit else ["labels"]
     own = {name: value for name, value in asdict(task).items() if name not in skipped}
     # `transformers` reads a lone logit through a sigmoid only as one of several labels.

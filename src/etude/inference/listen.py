@@ -31,11 +31,14 @@ class ClipFinder:
             asked = asked.or_else([task.audio_column], sample[0])
         self.column = audio_column(sample, asked)
         self._key, self._features, self._cache = asked.key, features_of(network), Cache()
+        times = task.segment_columns if task else None
+        self._times = times if times is not None and all(map(sample[0].has, times)) else None
         self._any_usable = False
 
     def clips(self, rows: Sequence[Row], observer: Observer) -> tuple[list[Clip | Fault], str | None]:
         """One for each row, and a report of the faults. That is an error while no row has been usable."""
-        found = segments_of(clips_of(sounds_in(rows, self.column, self._key), self._cache, observer), rows)
+        recordings = clips_of(sounds_in(rows, self.column, self._key), self._cache, observer)
+        found = segments_of(recordings, rows, self._times)
         for clip in usable(found).values():
             clip.check_fit(self._features)
             self._any_usable = True

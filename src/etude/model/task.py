@@ -33,6 +33,7 @@ class Task:
     one_logit: bool = False  # whether its two classes share one output: the log-odds of the second
     thresholds: tuple[float, ...] = ()  # the probability above which each of several labels is chosen
     answers_from: int = 0  # the number that its training data gave to a question's first choice
+    segment_columns: tuple[str, ...] | None = None  # of a speech model: as data.segment_columns gave them
 
     @property
     def outputs(self) -> tuple[str, ...]:

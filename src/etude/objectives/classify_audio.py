@@ -46,7 +46,9 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         layer, layers = setup.options.layer, setup.architecture.layers
         if layer != MIX and not -layers - 1 <= layer <= layers:
             raise ConfigError(f"objective.layer={layer}, but the model has 0 (the embeddings) to {layers}.")
-        super().__init__(setup, layer=layer, audio_column=setup.config.data.audio_column)
+        data = setup.config.data
+        times = None if data.segment_columns is None else tuple(data.segment_columns)
+        super().__init__(setup, layer=layer, audio_column=data.audio_column, segment_columns=times)
         self.ears = Ears(setup)
 
     def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
