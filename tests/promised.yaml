@@ -18,7 +18,7 @@ etude.Plan: confidential data folder machine memory micro_batch_size model statu
 etude.Plan.text(): 0:highlight
 etude.ProcessError: exit_status
 etude.RunResult: best_step confidential curve details device folder metrics model objective reason report status
-  step steps
+  step steps verdict
 etude.RunResult.curve(): 0:key !key
 etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding
 etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet **

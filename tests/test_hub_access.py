@@ -22,6 +22,7 @@ def cache(monkeypatch, tmp_path):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
 
     def download(name, file):
         if isinstance(path := huggingface_hub.try_to_load_from_cache(name, file), str):

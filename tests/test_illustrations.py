@@ -106,6 +106,7 @@ def cat(**fields):
     return {"text": "the cat"} | fields
 
 
+FROM_0 = {"objective.answers_from": 0}  # which one row cannot show
 QUESTION = {"context": "the cat", "choices": ["dog", "the barn"], "label": 1}
 CHAT = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog"}]
 CLOZE = {"objective.pattern": "[PROMPT] {context} [MASK] near"}
@@ -133,7 +134,7 @@ WORKED = {
         "the cat<=a, c>",
     ),
     "choice": (
-        *("bert", "choice", [QUESTION], {}),
+        *("bert", "choice", [QUESTION], FROM_0),
         "[CLS] the cat [SEP] dog [SEP]\n[CLS] the cat [SEP] the barn [SEP]<=the right choice>",
     ),
     "tag": (
@@ -141,11 +142,11 @@ WORKED = {
         "[CLS]< near=O>< the=B-PET>< cat=I-PET> [SEP]",
     ),
     "cloze": (
-        *("bert", "cloze", [QUESTION], CLOZE),
+        *("bert", "cloze", [QUESTION], CLOZE | FROM_0),
         "[CLS][PROMPT] the cat< [MASK]= the>< [MASK]= barn> near [SEP]",
     ),
     "cloze-glm": (
-        *("glm", "cloze", [QUESTION], CLOZE),
+        *("glm", "cloze", [QUESTION], CLOZE | FROM_0),
         f"[CLS][PROMPT] the cat[MASK] near{END}[sop]< the>< barn>",
     ),
 }

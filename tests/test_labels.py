@@ -5,6 +5,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+from table_files import records
 
 import etude
 from etude.data.conll import read_conll
@@ -13,7 +14,7 @@ from etude.data.rows import Row
 from etude.errors import DataError
 
 import task_rows
-from support import write, write_rows
+from support import Messages, write, write_rows
 
 TEXTS = [row["text"] for row in task_rows.classify(40)]
 ONE_STEP = {"train__steps": 1}
@@ -100,6 +101,11 @@ def rows_with(labels):
         (["bug", "bug,urgent", "feature,ui"], [["bug"], ["bug", "urgent"], ["feature", "ui"]]),
         (["Food, drink|Travel", "Food, drink"], [["Food, drink", "Travel"], ["Food, drink"]]),
         (["a|b", "a,c"], [["a", "b"], ["a", "c"]]),
+        (["['a' 'b, c']", "['a']", "[]"], [["a", "b, c"], ["a"], []]),
+        (["[ 3 12]", "[3]"], [["3", "12"], ["3"]]),
+        (["('a', 'b')", "('b',)"], [["a", "b"], ["b"]]),
+        (["{'a', 'b'}", "{'c'}"], [["a", "b"], ["c"]]),
+        (["[a, b]", "[c]"], [["a", "b"], ["c"]]),
     ],
 )
 def test_joined_labels_are_several(labels, expected):
@@ -108,6 +114,34 @@ def test_joined_labels_are_several(labels, expected):
     names = find_names(rows, ["label"], "multi_label")[0]
     targets = Labelling(["label"], "multi_label", names).targets(rows)
     assert [[names[index] for index in own] for own in targets] == expected
+
+
+@pytest.mark.parametrize(
+    "labels", [["[deleted]", "[kept]"], ["(1)", "(2)"], ["(0, 5)", "(6, 9)"], ["(0, 5]", "(6, 9]"]]
+)
+def test_brackets_may_belong_to_a_name(labels):
+    assert find_problem(rows_with(labels), ["label"]) == "single_label"
+
+
+@pytest.mark.parametrize("labels", [["0", "1", "nan"], ["pos", "neg", "#N/A"]])
+def test_a_mark_for_a_missing_label_is_no_class(labels):
+    with pytest.raises(DataError, match=f"line 4: the label '{labels[2]}' marks a missing value"):
+        find_names(rows_with(labels), ["label"], "single_label")
+    assert "nan" in find_names(rows_with(["eng", "nan"]), ["label"], "single_label")[0]  # a language
+
+
+@pytest.mark.parametrize("form", ["{}.5%", "${}.99", "{},50 €"])
+def test_formatted_numbers_are_not_taken_for_classes(form):
+    with pytest.raises(DataError, match="numbers with a unit"):
+        find_problem(rows_with([form.format(number) for number in range(30)]), ["label"])
+    assert find_problem(rows_with(["0%", "50%", "100%"]), ["label"]) == "single_label"
+
+
+def test_a_row_for_each_of_a_texts_labels_is_told():
+    path = write_rows("long.jsonl", [{"text": f"text {n // 2}", "label": "abc"[n % 3]} for n in range(40)])
+    records("classify", path, messages := Messages())
+    [warning] = messages.warnings
+    assert warning.startswith("20 of 20 texts have different labels in different rows")
 
 
 def test_a_comma_may_belong_to_a_name():

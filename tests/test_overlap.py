@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from table_files import records
 
+import etude
 from etude.config.schema import DataConfig
 from etude.data import document_split, documents, text_source
 from etude.data.corpus import RawCorpus
@@ -51,6 +52,15 @@ def test_documents_that_occur_three_times_stay_on_one_side():
     assert sorted(text for own in sides.values() for text in own) == sorted(thrice)
     assert len(sides["valid"]) == pytest.approx(120, abs=25)
     assert warnings == []
+
+
+def test_copies_of_one_document_train_whole_and_without_validation():
+    path = write_rows("a.jsonl", ["the cat sat down"] * 60)
+    sides, [warning] = sides_and_warnings(train=path)
+    assert sides == {"train": ["the cat sat down"] * 60, "valid": [], "test": []}
+    assert warning.startswith("there is no validation")
+    with pytest.raises(etude.DataError, match="too little text"):
+        corpus_of(train=path, valid=0.1)
 
 
 def test_equal_documents_in_two_sources():

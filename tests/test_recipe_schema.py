@@ -93,7 +93,7 @@ def test_it_rejects_mistakes(validator, text):
 
 NUMBERS = (-1, 0.5, 1.5, 2, 300, 5000, [2, 3])
 OTHERS = (None, "some/path", "epoch", ["a", "b"], [], {"a": "b"})
-CHECKED_AFTER_LOADING = ("model.size", "objective.name", "objective.label_words")
+CHECKED_AFTER_LOADING = ("data.encoding", "model.size", "objective.name", "objective.label_words")
 
 
 def loads(section, key, value):

@@ -11,7 +11,7 @@ import yaml
 
 import etude
 from etude.engine import saving
-from etude.workflows import defaults
+from etude.workflows import rates
 
 import support
 from support import assert_same_bytes, checkpoint_of, checkpoint_steps, saved, series, train, write
@@ -89,6 +89,7 @@ def test_the_stored_config_is_a_recipe_even_after_a_move(tiny, monkeypatch):
     train(tiny | {"out": "paused", "train.stop_at": 3})
     stored = yaml.safe_load(Path("paused/config.yaml").read_text(encoding="utf-8"))
     off = ("size", "pretrained", "embedding_size", "vocab_multiple", "expert", "freeze", "memory", "keep")
+    off += ("train_tokens",)
     assert None not in [v for key, v in stored["model"].items() if not key.startswith(off)]
     assert stored["optim"]["lr"] is not None
     Path("paused").rename("moved")
@@ -100,7 +101,7 @@ def test_the_stored_config_is_a_recipe_even_after_a_move(tiny, monkeypatch):
 def test_a_run_keeps_its_defaults_and_its_tokenizer(tiny, monkeypatch):
     whole = train(tiny | {"out": "whole"})
     train(tiny | {"out": "paused", "train.stop_at": 3})
-    monkeypatch.setattr(defaults, "_TUNED_WIDTH", 8)
+    monkeypatch.setattr(rates, "_TUNED_WIDTH", 8)
     assert series(train(tiny), "train/loss") != series(whole, "train/loss")
     assert_same_bytes(train(tiny | {"out": "paused", "data.cache": "empty"}), whole)
     assert not Path("empty/tokenizers").exists()

@@ -217,7 +217,14 @@ class RawCorpus(DataFiles):
 
     def _check_held_out(self, views: Mapping[str, Mapping[str, TokenView]]) -> None:
         for split, fraction in self._fractions.items():
-            if fraction != 0 and not views[split]:
+            if fraction == 0 or views[split]:
+                continue
+            if fraction is None and not self._config.group_column and self._train[0].length > 1:
+                self._observer.warn(
+                    "there is no validation, since every document of data.train is equal to one that is "
+                    "trained on. data.valid can name a file of other text"
+                )
+            else:
                 raise self._nothing_held_out(
                     split, "few groups" if self._config.group_column else "little text"
                 )

@@ -118,10 +118,8 @@ class DocumentSplitter:
     ) -> None:
         if not len(new):
             return
-        _, first, which, copies = np.unique(
-            documents["digest"], return_index=True, return_inverse=True, return_counts=True
-        )
-        lengths, total = documents["length"][new], int(documents["length"][first].sum())
+        _, which, copies = np.unique(documents["digest"], return_inverse=True, return_counts=True)
+        lengths, total = documents["length"][new], int(documents["length"].sum())
         units = draw_units(lengths, None, self.fractions, self.seed, copies[which[new]], total)
         starts = (
             _starts(units.sizes) + (_starts(documents["length"])[new] - _starts(lengths))[units.documents]

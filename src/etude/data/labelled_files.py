@@ -26,6 +26,7 @@ from etude.data.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.privacy import quoted
 
+_FEW_CONFLICTS = 10
 _NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
 
 
@@ -135,7 +136,19 @@ class LabelledFiles(WithLabels[Labelled]):
         for row, target in zip(rows, targets, strict=True):
             own = tuple(row.text(column, self._text.key) for column in texts)
             records.append(Labelled(own, target) if target is not None and "".join(own).strip() else None)
+        if found["objective.problem"] == "single_label":
+            self._warn_of_conflicts([record for record in records[:given] if record])
         return records, found | {"data.text_column": texts}
+
+    def _warn_of_conflicts(self, records: Sequence[Labelled]) -> None:
+        """A few are noise. Many suggest a table with a row for each of a text's labels, or for each rater."""
+        labels = Counter(texts for texts, _ in set(records))
+        conflicts = sum(count > 1 for count in labels.values())
+        if conflicts > max(_FEW_CONFLICTS, len(labels) / 10):
+            self._observer.warn(
+                f"{conflicts:,} of {len(labels):,} texts have different labels in different rows, and the "
+                "model learns to give one. If a text has all of them, join its labels by | in one row"
+            )
 
     def _texts(self, record: Labelled) -> Sequence[str]:
         return record.texts

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from etude.data.class_names import ClassName, declared_names
 from etude.data.numerals import decimal_mark, is_ambiguous, number_in
+from etude.data.printed_lists import printed_list
 from etude.data.remarks import remark
 from etude.data.rows import Row, as_list, brief, is_blank, listed
 from etude.errors import ConfigError, DataError, suggest
@@ -24,6 +25,9 @@ Target = int | tuple[int, ...] | float
 
 _FEW_CLASSES = 20
 _SEPARATORS = "|;,"  # from the one that is least likely to be part of a name
+_MISSING = ("nan", "na", "n/a", "<na>", "null")
+_WITH_UNIT = re.compile(r"-?[$€£¥₹] ?-?[\d.,' ]+|-?\d[\d.,' ]*(%|[$€£¥₹]|[^\W\d_]{1,3})")
+_CELL_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!)")
 _YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
 
@@ -137,8 +141,14 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     if any(isinstance(value, ClassName) for _, value in values):
         return "single_label"
     distinct = {label_text(value, row): row for row, value in reversed(values)}
-    if any("|" in text for text in distinct):
+    if any("|" in text for text in distinct) or _are_printed_lists(distinct):
         return "multi_label"
+    with_unit = [text for text in distinct if _WITH_UNIT.fullmatch(text)]
+    if len(with_unit) > max(_FEW_CLASSES, len(distinct) / 2):
+        raise distinct[with_unit[0]].error(
+            f"{rows[0].named(columns[0])} holds numbers with a unit, such as {brief(with_unit[0])}. Save them as "
+            "plain numbers to predict one, or set objective.problem=single_label if they are classes"
+        )
     mark = decimal_mark(value for _, value in values)
     # With no mark, 1,234 counts as a number here, so that it is refused by its row and is not a class.
     numbers = [number_in(text, mark or ("," if "," in text else None)) for text in distinct]
@@ -157,6 +167,15 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     if len(whole) > _FEW_CLASSES and not all(map(_could_list_classes, distinct)):
         raise _ambiguous(rows[0], columns[0], "both numbers and words", "regression or single_label")
     return "multi_label" if _are_joined(distinct, columns[0]) else "single_label"
+
+
+def _are_printed_lists(texts: Collection[str]) -> bool:
+    """Whether all are lists, and not all of two numbers in round brackets, as the bins `(0, 5)` are."""
+    if all(re.fullmatch(r"\([-\d.]+, ?[-\d.]+\)", text) for text in texts):
+        return False
+    return any(printed_list(text) is not None for text in texts) and all(
+        printed_list(text, lone_names=True) is not None for text in texts
+    )
 
 
 def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
@@ -194,6 +213,7 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
     names: dict[str, str] = {}
     for spelling, _ in spellings.most_common():
         names.setdefault(folded(spelling), spelling)
+    _refuse_missing_marks(names.values(), cells)
     if len(names) < 2 - (problem == "multi_label"):
         raise DataError(
             f"{rows[0].path}: {rows[0].named(*columns)} has too few labels to learn: "
@@ -207,6 +227,19 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
     return in_order(names.values()), [
         spelling for spelling in spellings if spelling != names[folded(spelling)]
     ]
+
+
+def _refuse_missing_marks(names: Collection[str], cells: Sequence[tuple[Row, Any]]) -> None:
+    """A spreadsheet's error is no class, and nor is a word for a missing value among numbered classes."""
+    words = [name for name in names if number_in(name) is None or folded(name) in _MISSING]
+    numbered = len(words) < len(names) and all(folded(word) in _MISSING for word in words)
+    for word in words:
+        if numbered or _CELL_ERROR.fullmatch(word):
+            row = next(row for row, value in cells if word in " ".join(str(value).split()))
+            raise row.error(
+                f"the label {word!r} marks a missing value. Empty the cell to leave the row out, "
+                "or list it in objective.labels if it is a class"
+            )
 
 
 def _spellings(cells: Sequence[tuple[Row, Any]], problem: Problem) -> Counter[str]:
@@ -252,6 +285,8 @@ def _parts(value: Any, row: Row, separators: str = _SEPARATORS, whole: Container
     if items is None and isinstance(value, str) and separators:
         text = label_text(value, row)
         if text not in whole and folded(text) not in whole:
+            if (printed := printed_list(text, lone_names=True)) is not None:
+                return [label_text(item, row) for item in printed if item.strip()]
             pieces = text.split(separators[0])
             return [part for piece in pieces for part in _parts(piece, row, separators[1:], whole)]
     return [label_text(item, row) for item in ([value] if items is None else items) if not is_blank(item)]

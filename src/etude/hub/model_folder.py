@@ -76,7 +76,9 @@ def write_model(
     for name, section in config.items():  # the parts of a multimodal model
         if name.endswith("_config") and isinstance(section, dict) and "dtype" in section:
             section["dtype"] = config["dtype"]
-    files = {CONFIG_FILE: to_json(config)} | tokenizer.limited_to(network.seq_len).files()
+    files = {CONFIG_FILE: to_json(dict(sorted(config.items())))} | tokenizer.limited_to(
+        network.seq_len
+    ).files()
     if network.kind == "causal":
         files[GENERATION_FILE] = to_json(exported_generation_config(network, tokenizer))
     write_inherited_files(folder, inheritance)

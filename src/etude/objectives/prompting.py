@@ -69,7 +69,13 @@ def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[Cl
     stream = setup.stream.fork("init", "prompts")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(stream.key)
-        head = ClozeHead(task, setup.seq_len, settled(options.length_penalty), table.size(1), settled(options.prompt_encoder))
+        head = ClozeHead(
+            task,
+            setup.seq_len,
+            settled(options.length_penalty),
+            table.size(1),
+            settled(options.prompt_encoder),
+        )
     earlier = saved_cloze(setup.pretrained.saved) if setup.pretrained and head.prompts else None
     kept = earlier.prompts if earlier and options.prompt_encoder == "none" else None
     if head.prompts and kept and len(kept.vectors) == len(head.prompts.vectors):

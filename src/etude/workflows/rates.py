@@ -38,8 +38,9 @@ def with_its_optimizer(config: Config, typed: Collection[str], pretraining: Pret
     """
     if pretraining is None or not _goes_on_pretraining(config):
         return config
-    # A rate is chosen for an optimizer, and without one it is for the recipe's.
-    if config.optim.name != pretraining.name and ("optim.name" in typed or "optim.lr" in typed):
+    if "optim.name" in typed and config.optim.name != pretraining.name:
+        return config
+    if "optim.lr" in typed and "optim.name" not in typed:  # then the rate is for the recipe's optimizer
         return config
     own = pretraining.model_dump(include={"name", "orthogonalisation", "betas"}) | {"schedule": "wsd"}
     return updated(config, {key: value for key, value in flatten(own, "optim.").items() if key not in typed})
