@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from table_files import records
 from transformers.utils import chat_template_utils
 
 import etude
@@ -200,6 +201,22 @@ def test_what_a_template_cannot_express_is_refused_by_prepare(command, template,
     ended = command("prepare", "instruct", f"model.pretrained={base}", f"data.train={rows}", "data.valid=0")
     assert ended.returncode == 2
     assert "rows.jsonl, line 2: " in ended.stderr and cause in " ".join(ended.stderr.split())
+
+
+def test_an_answer_is_found_in_a_column_beside_the_messages_and_in_a_refusal():
+    beside = write_rows("a.jsonl", [{"messages": [QUESTION, ANSWER, AGAIN], "response": "Yes."}])
+    refusal = {"role": "assistant", "content": None, "refusal": "Yes."}
+    for path in (beside, write_rows("b.jsonl", [{"messages": [QUESTION, refusal]}])):
+        [row] = records("instruct", path)["train"]
+        assert [row.conversation.messages[index]["content"] for index in row.conversation.answers] == ["Yes."]
+
+
+def test_an_answer_that_is_marked_as_bad_is_not_learned():
+    rows = [{"prompt": "When?", "completion": text, "label": text == "Now."} for text in ("Now.", "Go away.")]
+    with pytest.raises(etude.DataError, match="line 2: 'label' is false"):
+        records("instruct", write_rows("a.jsonl", rows))
+    classed = [row | {"label": "time"} for row in rows]
+    assert len(records("instruct", write_rows("b.jsonl", classed))["train"]) == 2
 
 
 def test_plan_says_what_was_checked(command):

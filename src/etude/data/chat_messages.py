@@ -22,7 +22,7 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")
 _BODY_FIELDS = ("content", "value", "tool_calls", "function_call", *REASONING_FIELDS)
 _SCORING_FIELDS = ("weight", "train", "training")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHT = re.compile(r"\s*(?P<opening><think>)?(?P<reasoning>.*?)</think>\s*", re.DOTALL)
 
 
@@ -88,6 +88,7 @@ def read_message(item: Any, row: Row) -> Message:
     if not isinstance(role, str) or fields.keys().isdisjoint(_BODY_FIELDS):
         raise row.error(f"a message has a role and a content, unlike {brief(item)}")
     role, content = role.strip().lower(), given.pop("content", given.pop("value", None))
+    content = content or given.pop("refusal", content)  # OpenAI's logs keep the text of a refusal apart
     calls = given.pop("tool_calls", given.pop("function_call", None))
     if role in _CALLING_ROLES:
         thought = inline_reasoning(content) if isinstance(content, str) else None
@@ -142,7 +143,7 @@ def _text_and_reasoning(content: Any, role: str, row: Row) -> tuple[str, list[st
     for part in content:
         kind = part["type"]
         if kind not in (*_TEXT_PARTS, "thinking", "reasoning"):
-            raise row.error(f"a message has a part of type {brief(kind)}, but the model reads only text")
+            raise row.error(f"a message has a part of type {brief(kind)}, but Etude reads only text there")
         text = next((part[name] for name in ("text", kind, "content") if part.get(name) is not None), None)
         (texts if kind in _TEXT_PARTS else reasoning).append(row.as_text(text, "content"))
     return "".join(texts), reasoning

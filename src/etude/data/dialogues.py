@@ -25,9 +25,10 @@ _PROMPTS = (
 _COMPLETIONS = ("completion", "response", "output", "answer", "target")
 _TOOLS = ("tools", "functions")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_DESIRABLE = "label"  # true or false, in preference data that has one answer a row
 _EXTRAS = (
     *(*_SYSTEM, "system_message", "history", *_TOOLS, "documents", "chat_template_kwargs"),
-    *(*REASONING_FIELDS, *_MEDIA),
+    *(*REASONING_FIELDS, *_MEDIA, _DESIRABLE),
 )
 _SWITCH_WORDS = ("", "on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 EXTRA_KEY = "objective.extra_column"
@@ -43,7 +44,7 @@ class DialogueColumns:
     @classmethod
     def find(cls, rows: Sequence[Row], prompt: Asked, completion: Asked, extras: Asked) -> "DialogueColumns":
         columns = cls.of_prompts(rows, prompt)
-        whole = plain_name(columns.prompt[0]) in _MESSAGES and any(map(columns._has_answer, rows))
+        whole = plain_name(columns.prompt[0]) in _MESSAGES and any(map(columns._ends_with_answer, rows))
         answers = usual_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
         if len(answers) > 1 or not (answers or columns.of_messages):
             raise unclear(rows[0], "the completion", f"{completion.key} to one")
@@ -62,7 +63,7 @@ class DialogueColumns:
         system = [] if prompt.names or of_messages else usual_columns(rows, prompt, _SYSTEM)
         names = dict.fromkeys(name for row in rows for name in row.fields)
         extras = [name for name in names if spelled_in(_EXTRAS, name) and name not in (*system, *found)]
-        extras = [name for name in extras if not _is_switch(rows, name)]
+        extras = [name for name in extras if not _is_namesake(rows, name)]
         return cls([*system, *found], None, of_messages, extras)
 
     def conversation(self, row: Row) -> Conversation:
@@ -109,8 +110,8 @@ class DialogueColumns:
         text = str(value) if isinstance(value, int | float) else row.text(self.completion)
         return [{"role": "assistant", "content": text}]
 
-    def _has_answer(self, row: Row) -> bool:
-        return any(message["role"] == "assistant" for message in self._prompt(row))
+    def _ends_with_answer(self, row: Row) -> bool:
+        return self._prompt(row)[-1]["role"] == "assistant"
 
 
 def messages_in(row: Row, column: str) -> list[Message]:
@@ -119,9 +120,11 @@ def messages_in(row: Row, column: str) -> list[Message]:
     return [read_message(item, row) for item in items]
 
 
-def _is_switch(rows: Sequence[Row], column: str) -> bool:
-    """Whether a column that is named for reasoning only says whether there is any, or how much."""
+def _is_namesake(rows: Sequence[Row], column: str) -> bool:
+    """Whether a column has only the name of a part: a `reasoning` that says how much, or a row's class."""
     values = (row.fields.get(column) for row in rows)
+    if plain_name(column) == _DESIRABLE:
+        return not all(str(value).lower() in ("true", "false") for value in values)
     return bool(spelled_in(REASONING_FIELDS, column)) and not any(
         isinstance(value, str) and value.strip().lower() not in _SWITCH_WORDS for value in values
     )
@@ -135,6 +138,10 @@ def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversati
     kind, messages = spelled_in(_EXTRAS, column), conversation.messages
     if kind in _MEDIA:
         raise row.error(f"{column!r} is not text, and the model reads only text")
+    if kind == _DESIRABLE:
+        if messages[-1]["role"] == "assistant" and str(row.value(column)).lower() == "false":
+            raise row.error(f"{column!r} is false, which marks an answer to avoid. Leave such rows out")
+        return conversation
     if kind in (*_SYSTEM, "system_message"):
         system = {"role": "system", "content": row.text(column)}
         return conversation if messages[0] == system else replace(conversation, messages=[system, *messages])

@@ -26,7 +26,7 @@ Target = int | tuple[int, ...] | float
 _FEW_CLASSES = 20
 _SEPARATORS = "|;,"  # from the one that is least likely to be part of a name
 _MISSING = ("nan", "na", "n/a", "<na>", "null")
-_WITH_UNIT = re.compile(r"-?[$€£¥₹] ?-?[\d.,' ]+|-?\d[\d.,' ]*(%|[$€£¥₹]|[^\W\d_]{1,3})")
+_WITH_UNIT = re.compile(r"-?[$€£¥₹] ?-?[\d.,' ]+|-?\d[\d.,' ]*[%$€£¥₹]")
 _CELL_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!)")
 _YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
@@ -146,8 +146,8 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     with_unit = [text for text in distinct if _WITH_UNIT.fullmatch(text)]
     if len(with_unit) > max(_FEW_CLASSES, len(distinct) / 2):
         raise distinct[with_unit[0]].error(
-            f"{rows[0].named(columns[0])} holds numbers with a unit, such as {brief(with_unit[0])}. Save them as "
-            "plain numbers to predict one, or set objective.problem=single_label if they are classes"
+            f"{rows[0].named(columns[0])} holds numbers with a unit, such as {brief(with_unit[0])}. Save "
+            "them as plain numbers to predict one, or set objective.problem=single_label if they are classes"
         )
     mark = decimal_mark(value for _, value in values)
     # With no mark, 1,234 counts as a number here, so that it is refused by its row and is not a class.
