@@ -57,6 +57,11 @@ def table(labels, name="rows.jsonl"):
             {"positive": "POSITIVE", "negative": "NEGATIVE"},
         ),
         (["NEGATIVE", "POSITIVE"], ["pos", "neg"], {"neg": "NEGATIVE", "pos": "POSITIVE"}),
+        (
+            ["negative", "neutral", "positive"],
+            [1, -1, 0],
+            {"-1": "negative", "0": "neutral", "1": "positive"},
+        ),
         (["sad", "joy", "fear"], ["fear", "sad"], {"sad": "sad", "joy": "joy", "fear": "fear"}),
         (["sad", "joy"], ["anger", "joy", "sad"], {"sad": "sad", "joy": "joy", "anger": None}),
     ],
@@ -84,6 +89,14 @@ def test_two_numbered_classes_are_not_taken_for_part_of_a_much_larger_head(tune,
     after = logits_of(run.folder / "model")
     assert list(after) == ["0", "1"]
     assert after["0"].abs().max() < 0.2
+
+
+@pytest.mark.parametrize("given", [[0, 1], [1, 2]])
+def test_two_numbers_are_not_the_first_two_of_three_sentiments(tune, stock, given):
+    run = tune("classify", table(given), stock(["negative", "neutral", "positive"]), **UNTRAINED)
+    after = logits_of(run.folder / "model")
+    assert list(after) == list(map(str, given))
+    assert after["1"].abs().max() < 0.2
 
 
 def test_ratings_that_lack_the_highest_keep_their_stars(tune, stock):

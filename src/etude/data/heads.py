@@ -50,7 +50,10 @@ class Head:
             return None
         if self._counts_other_classes(labels):
             return None
-        for first in (1, 0) if self.labels[0].startswith("1 ") else (0, 1):  # as in `1 star`
+        firsts = [1, 0] if self._counts_from_one else [0, 1]
+        if [folded(name)[:3] for name in self.labels] == ["neg", "neu", "pos"]:
+            firsts.append(-1)
+        for first in firsts:
             places = {str(first + row): row for row in range(len(self.labels))}
             if all(label in places for label in labels):
                 return [places[label] for label in labels]
@@ -77,10 +80,17 @@ class Head:
     def _counts_other_classes(self, labels: Sequence[str]) -> bool:
         """Whether the labels count from 0 or 1 without a gap, and stop short of half of the head's.
 
-        Any task's classes may be called 0 and 1, so these are no sign of the task of a much larger head.
+        Any task's classes may be called 0 and 1, so these are no sign of the task of a much larger head. Nor
+        are two numbers the first two of more named classes: 1 is seldom `neutral`.
         """
         counts = ({str(first + place) for place in range(len(labels))} for first in (0, 1))
-        return 2 * len(labels) < len(self.labels) and set(labels) in counts
+        named = not self._counts_from_one and not any(name[-1:].isdecimal() for name in self.labels)
+        too_few = 2 * len(labels) < len(self.labels) or (named and len(labels) == 2 < len(self.labels))
+        return too_few and set(labels) in counts
+
+    @property
+    def _counts_from_one(self) -> bool:
+        return self.labels[0].startswith("1 ")  # as in `1 star`
 
     def _row_shortened_to(self, label: str) -> int | None:
         if len(self.labels) > _MOST_SHORTENED or len(label) < 3:

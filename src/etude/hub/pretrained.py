@@ -126,7 +126,8 @@ class Pretrained:
             network, loading = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
         network.inheritance = self._inheritance(kind, task)
         if loading.new:
-            self.report(f"Newly initialised, since the model has none: {', '.join(loading.new)}")
+            cause = "" if task_of(self.config) else ", since the model has none"
+            self.report(f"Newly initialised{cause}: {', '.join(loading.new)}")
         carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
         unused = [name for name in loading.unused if name not in carried]
         if heads := [name for name in unused if not is_in_a_block(name)]:
