@@ -140,7 +140,8 @@ def test_a_run_with_no_intact_checkpoint_is_not_restarted_silently(tiny):
 @pytest.mark.parametrize("file", ["etude-run.json", "checkpoints/step-2/manifest.json"])
 def test_a_later_format_is_refused_and_kept(tiny, file):
     path = train(tiny | {"train.stop_at": 2}).folder / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"format": stored["format"] + 1}))
     with pytest.raises(etude.InputError, match="later Etude"):
         train(tiny)
     assert path.exists()

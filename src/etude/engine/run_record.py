@@ -17,7 +17,7 @@ from etude.json_files import read_json
 from etude.markers import RECORD_FILE
 from etude.summary import Summary
 
-FORMAT = 1
+FORMAT = 2
 CONFIG_FILE, SUMMARY_FILE, LOCK_FILE = "config.yaml", "summary.json", ".etude-lock"
 METRICS_FILE, DETAILS_FILE = "metrics.jsonl", "details.jsonl"
 
