@@ -122,6 +122,38 @@ def test_fine_tuning_a_run_keeps_its_split_too(tiny):
     )
 
 
+def labelled(name):
+    return [{"text": text, "label": "xy"[n % 2]} for n, text in enumerate(short_documents(name))]
+
+
+@pytest.mark.parametrize(("first", "second"), [("gpt", "finetune"), ("classify", "classify")])
+@pytest.mark.parametrize("held_out", ["drawn", "files"])
+def test_a_run_from_a_model_trains_on_none_of_its_held_out_data(tiny, first, second, held_out):
+    rows = labelled("a")
+    data = {"data.train": write_rows("all.jsonl", rows), "train.steps": 2}
+    files = {
+        "data.valid": write_rows("valid.jsonl", rows[:20]),
+        "data.test": write_rows("test.jsonl", rows[20:40]),
+    }
+    own = files if held_out == "files" else {"data.test": 0.1}
+    before = words_by_side(train(tiny | data | own | {"out": "parent"}, first))
+    later = data | {"model.pretrained": "parent"}
+    after = words_by_side(train(later, second))
+    assert before["valid"] and before["valid"] <= after["valid"]
+    assert before["test"] and before["test"] == after["test"]
+    assert not (before["valid"] | before["test"]) & after["train"]
+    assert before["test"] <= words_by_side(train(later | {"data.test": 0}, second))["train"]
+
+
+def test_validating_on_what_the_starting_model_trained_on_is_told(tiny, capsys):
+    texts = short_documents("a")
+    data = {"data.train": write_rows("all.jsonl", texts), "train.steps": 2}
+    train(tiny | data | {"out": "parent"})
+    known = {"data.valid": write_rows("valid.jsonl", texts[:30]), "model.pretrained": "parent"}
+    etude.train("finetune", **data | known)
+    assert "scores will flatter the model" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("change", [{"data__valid": 0.4}, {"data__split_seed": 1}])
 def test_a_branch_cannot_split_the_same_data_anew(tiny, change):
     train(tiny | QUICK | {"out": "parent"})

@@ -151,7 +151,7 @@ class RawCorpus(DataFiles):
     def _split_folder(self) -> Path:
         """The cache's entry with the record of the split, and the runs of each training source."""
         surveys = {split: [part.survey.name for part in parts] for split, parts in self._splits.items()}
-        earlier = self._earlier and self._earlier.digest
+        earlier = self._earlier and [self._earlier.digest, self._released, self._kept_splits]
         inputs = [surveys, self._fractions, self._config.split_seed, earlier, self._by_position]
         return self._cache.entry("records", inputs, self._split_into)
 
@@ -162,6 +162,7 @@ class RawCorpus(DataFiles):
             self._config.split_seed,
             group_label(column) if column else None,
             self._earlier_record(),
+            self._released,
             self._by_position,
         )
         split = splitter.split(self._train, self._splits)

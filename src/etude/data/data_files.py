@@ -57,6 +57,7 @@ class DataFiles(ABC):
         if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:
             raise ConfigError("data.valid and data.test together leave nothing to train on.")
         self._earlier: SplitFile | None = None
+        self._kept_splits: list[int] | None = None
         self._by_position = False
         self._sources: dict[str, list[Source]] = {
             split: find_sources(
@@ -93,9 +94,12 @@ class DataFiles(ABC):
         """Whether any validation or test data is taken out of `data.train`."""
         return any(fraction != 0 for fraction in self._fractions.values())
 
-    def keep_split(self, earlier: SplitFile | None) -> None:
-        """Keep the data on this record on its side, and draw only for the rest. Call it before reading."""
-        self._earlier = earlier
+    def keep_split(self, earlier: SplitFile | None, only: list[int] | None = None) -> None:
+        """Keep the data on this record on its side, and draw only for the rest. Call it before reading.
+
+        `only` names the splits to keep, where the others are to be drawn again.
+        """
+        self._earlier, self._kept_splits = earlier, only
 
     def split_by_position(self) -> None:
         """Split as a run of format 1 did, which has no record: equal documents may fall on both sides."""
@@ -159,7 +163,15 @@ class DataFiles(ABC):
 
     def _earlier_record(self) -> SplitRecord:
         record = self._earlier.read() if self._earlier else SplitRecord()
-        return record.training_on([SPLITS.index(split) for split, own in self._fractions.items() if own == 0])
+        return record if self._kept_splits is None else record.only(self._kept_splits)
+
+    @property
+    def _released(self) -> list[int]:
+        """The splits whose earlier data goes back to training, since the user set them to 0 or to files."""
+        unset = ["test"] if self._config.test is None else []
+        return [
+            SPLITS.index(split) for split, own in self._fractions.items() if own == 0 and split not in unset
+        ]
 
     def _nothing_held_out(self, split: str, lack: str) -> DataError:
         """`lack` says what the data has too little of."""

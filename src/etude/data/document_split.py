@@ -56,13 +56,22 @@ class DocumentSplitter:
     seed: int
     group_key: int | None  # tells apart the groups of different columns; None without a column
     record: SplitRecord
+    released: Sequence[int]  # the splits whose data on record goes back to training
     by_position: bool  # see `DataFiles.split_by_position`
 
     def split(self, train: Sequence[Surveyed], given: Mapping[str, Sequence[Surveyed]]) -> CorpusSplit:
         """Split the training sources. `given` has the sources that `data.valid` and `data.test` name."""
+        none = np.empty(0, np.uint64)
+        self.record = self.record.training_on(self.released, none)  # its passages, before any is looked for
         earlier = self.record.passages
-        held = {split: [_documents(part)["digest"] for part in given.get(split, ())] for split in HELD_OUT}
-        in_files = np.concatenate([np.empty(0, np.uint64), *(own for each in held.values() for own in each)])
+        in_file = {
+            split: np.concatenate([none, *(_documents(part)["digest"] for part in given.get(split, ()))])
+            for split in HELD_OUT
+        }
+        in_files, held = (
+            np.concatenate(list(in_file.values())),
+            {split: [in_file[split]] for split in HELD_OUT},
+        )
         runs, repeated, left_out = list[Runs](), list[float](), 0
         for source in train:
             documents = _documents(source)
@@ -71,6 +80,8 @@ class DocumentSplitter:
                 documents["length"][spared].sum(), documents["length"].sum()
             ):
                 spared[:] = False
+            keys = np.append(documents["digest"][~spared], self._group_keys(documents)[~spared])
+            self.record = self.record.training_on(self.released, keys)
             known_passages = len(self.record.passages)
             units = self._split_source(source, documents, spared, earlier)
             runs.append(units.runs())
@@ -83,7 +94,7 @@ class DocumentSplitter:
                 held[split].append(documents["digest"][drawn])
         trained = {split: self.record.trained_on(np.concatenate(held[split])) for split in HELD_OUT}
         counts = {split: (int(flags.sum()), len(flags)) for split, flags in trained.items()}
-        return CorpusSplit(runs, self.record, Copies(left_out, counts), repeated)
+        return CorpusSplit(runs, self.record.holding_out(in_file), Copies(left_out, counts), repeated)
 
     def _split_source(
         self,

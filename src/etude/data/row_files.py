@@ -152,8 +152,8 @@ class RowFiles(DataFiles, Generic[Record]):
             splits[split][source.name] = [] if split == "train" else [record for _, record in kept]
             placed[split] += [] if split == "train" else kept
             pooled += [(source.name, row, record) for row, record in kept if split == "train"]
-        given_keys = self._text_keys([record for split in HELD_OUT for _, record in placed[split]])
-        sides, split_record = self._split_rows(pooled, given_keys)
+        in_file = {split: self._text_keys([record for _, record in placed[split]]) for split in HELD_OUT}
+        sides, split_record = self._split_rows(pooled, np.concatenate(list(in_file.values())))
         for (name, row, record), side in zip(pooled, sides, strict=True):
             if side != LEFT_OUT:
                 splits[SPLITS[side]].setdefault(name, []).append(record)
@@ -163,7 +163,7 @@ class RowFiles(DataFiles, Generic[Record]):
                 raise self._all_held_out(source)
         self._warn_of_copies(placed, split_record, int((sides == LEFT_OUT).sum()))
         del self._tables  # only the records need to stay in memory
-        return splits, settings, split_record
+        return splits, settings, split_record.holding_out(in_file)
 
     def _warn_of_copies(
         self, placed: dict[str, list[tuple[Row, Record]]], split_record: SplitRecord, left_out: int
@@ -208,6 +208,7 @@ class RowFiles(DataFiles, Generic[Record]):
         names = np.array([name for name, _, _ in rows])
         for own in (names == source.name for source in self._sources["train"]):
             spared[own] &= can_spare(spared[own].sum(), own.sum())
+        record = record.training_on(self._released, np.append(keys[~spared], texts[~spared]))
         sides = np.where(spared, LEFT_OUT, record.splits_of(keys)).astype(np.int8)
         if len(new := np.flatnonzero(sides == UNSEEN)):
             strata = [(rows[at][0], None if column else self._stratum(rows[at][2])) for at in new]

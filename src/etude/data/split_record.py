@@ -5,7 +5,7 @@ their data up in it, and draw a split only for what it does not list. So held-ou
 data that was trained on is never held out, however files are added, removed or reordered.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from etude.data.holdout import DIVIDED, TRAIN, UNSEEN
+from etude.data.holdout import DIVIDED, SPLITS, TRAIN, UNSEEN
 from etude.digests import file_digest
 
 Keys = NDArray[np.uint64]
@@ -54,12 +54,25 @@ class SplitRecord:
         joined = joined[np.lexsort((joined["start"], joined["document"]))]
         return SplitRecord(keys, splits[order[first]].astype(np.int8), joined)
 
-    def training_on(self, released: Collection[int]) -> "SplitRecord":
-        """Return the record of a run that draws none of these splits, and so trains on what they held."""
+    def training_on(self, released: Collection[int], keys: Keys) -> "SplitRecord":
+        """Return the record of a run that gives up these splits, and so trains on their share of `keys`."""
         passages = self.passages.copy()
         passages["split"][np.isin(passages["split"], list(released))] = TRAIN
-        splits = np.where(np.isin(self.splits, list(released)), TRAIN, self.splits).astype(np.int8)
-        return replace(self, splits=splits, passages=passages)
+        trained = np.isin(self.splits, list(released)) & np.isin(self.keys, keys)
+        return replace(self, splits=np.where(trained, TRAIN, self.splits).astype(np.int8), passages=passages)
+
+    def only(self, splits: Collection[int]) -> "SplitRecord":
+        """Return a record of these splits alone, so that everything else is drawn again."""
+        kept = np.isin(self.splits, list(splits))
+        return SplitRecord(self.keys[kept], self.splits[kept])
+
+    def holding_out(self, given: Mapping[str, Keys]) -> "SplitRecord":
+        """Return a record with the contents of the held-out files too, so that later runs keep them out."""
+        record = self
+        for split, keys in given.items():
+            new = keys[record.splits_of(keys) == UNSEEN]
+            record = record.adding(new, np.full(len(new), SPLITS.index(split), np.int8))
+        return record
 
     def trained_on(self, keys: Keys) -> NDArray[np.bool_]:
         """Whether all or part of each has been training data."""

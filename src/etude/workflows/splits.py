@@ -6,6 +6,7 @@ from etude.config.keys import DATA_KEYS, settings_of, updated
 from etude.config.schema import OWN_OBJECTIVE, Config
 from etude.data.cache import Cache
 from etude.data.data_files import DataFiles
+from etude.data.holdout import TEST, VALID
 from etude.data.split_record import SplitFile
 from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError, DataError, InputError
@@ -52,19 +53,26 @@ def keep_parents_split(raw: DataFiles, config: Config, parent: RunFolder) -> Non
 
 
 def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Observer) -> None:
-    """Where a starting model or a teacher comes from a run, hold out none of what that run trained on."""
+    """Where a starting model or a teacher comes from a run, keep that run's data on its side."""
     earlier = run_that_made(Path(model))
-    if earlier is None or not raw.draws_held_out_data:
+    if earlier is None:
         return
     if raw.labelled and earlier.config().objective.name in variants_of(OWN_OBJECTIVE):
         return  # pre-training has seen no labels, so it gives away no answer
-    if key := _key_against_keeping(raw, config, earlier):
+    key = _key_against_keeping(raw, config, earlier) if raw.draws_held_out_data else None
+    if key:
         observer.warn(
             f"{model} was trained on this data with another {key}, so part of what is held out now "
             "is known to it, and the scores will flatter the model"
         )
-    elif split := _split_of(earlier, raw, config):
-        raw.keep_split(split)
+    redrawn = _drawn_splits(config) & _drawn_splits(earlier.config())
+    raw.keep_split(_split_of(earlier, raw, config), sorted({VALID, TEST} - redrawn) if key else None)
+
+
+def _drawn_splits(config: Config) -> set[int]:
+    """The splits that a run takes out of `data.train`. Validation is one of them by default."""
+    shares = {VALID: 1.0 if config.data.valid is None else config.data.valid, TEST: config.data.test}
+    return {split for split, share in shares.items() if isinstance(share, float) and share}
 
 
 def _key_against_keeping(raw: DataFiles, config: Config, earlier: RunFolder) -> str | None:
