@@ -140,6 +140,13 @@ def test_without_validation_the_test_or_the_training_loss_decides(tiny):
     assert troubles_of(learned) == [] and learned.verdict.findings[0].title == "No data was held out"
 
 
+@pytest.mark.parametrize("steps", [10, 60])
+def test_a_model_that_is_ruined_without_validation_is_a_problem(trained, stories, steps):
+    ruinous = {"model.pretrained": trained(), "data.train": stories, "data.valid": 0, "optim.lr": 3}
+    verdict = train(ruinous | {"train.steps": steps, "train.batch_size": 4}, "finetune").verdict
+    assert (verdict.findings[0].level, verdict.findings[0].title) == ("problem", "The loss diverged")
+
+
 def test_a_branch_is_judged_against_its_parent(trained):
     parent = support.checkpoint_of(trained())
     harsh = {"optim.schedule": "constant", "optim.lr": 0.3, "log.every": 2}

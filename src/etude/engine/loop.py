@@ -74,7 +74,9 @@ class Loop:
         training.callbacks.call("after_step", result.figures)
 
         self.records.accumulate(result)
-        if self._is_due(config.log.every, cursor) or progress.skipped_in_a_row:
+        # Without validation, the first step's loss is all that shows where the model started.
+        is_start = progress.step == 1 and not training.splits.valid
+        if self._is_due(config.log.every, cursor) or progress.skipped_in_a_row or is_start:
             self.records.step(result, lr_factor)
         if progress.skipped_in_a_row >= config.train.max_skipped_steps:
             raise Divergence(f"the last {progress.skipped_in_a_row} steps were not finite")

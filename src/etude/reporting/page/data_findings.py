@@ -90,6 +90,9 @@ def nothing_held_out(run: StoredRun) -> Finding:
     """The training loss is then all that there is to judge by."""
     remedy = "Set `data.valid` or `data.test`, to score the model beside the start and a baseline."
     losses = run.in_last_phase(run["train/loss"]).finite().values
+    if len(losses) > 1 and losses[-1] > max(2 * losses[0], losses[0] + 1):  # far beyond the noise of a batch
+        evidence = f"The training loss rose from {number(losses[0])} to {number(losses[-1])}."
+        return Finding("problem", "The loss diverged", evidence, f"Lower `optim.lr`. {remedy}")
     if len(losses) >= _FEWEST_LOSSES:
         third = len(losses) // 3
         first, last = float(losses[:third].mean()), float(losses[-third:].mean())
