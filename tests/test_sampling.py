@@ -66,6 +66,12 @@ def test_every_end_token_of_the_generation_config_stops(trained):
     assert len(hf.GenerationConfig.from_pretrained(again).eos_token_id) == 2
 
 
+def test_generation_settings_that_are_not_followed_are_named(trained, command):
+    folder = etude.export(trained(), "model", quiet=True)
+    write(folder / "generation_config.json", json.dumps({"num_beams": 4, "no_repeat_ngram_size": 0}))
+    assert "does not follow num_beams in" in command("generate", folder, "--max-new-tokens", 2).stderr
+
+
 def test_stop_strings_and_several_samples(trained):
     model, options = etude.load(trained(), quiet=True), {"samples": 3, "seed": 1, "max_new_tokens": 30}
     whole = model.generate(["The", "The cat"], **options)

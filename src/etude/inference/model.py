@@ -138,7 +138,8 @@ class Model:
         return SentenceModules.read(self.companion_file, self.source)
 
     def _sampling(self, options: dict[str, Any], method: Callable[..., Any]) -> Sampling:
-        return options_as(Sampling, options, method).for_model(self.companion_file(GENERATION_FILE))
+        sampling = options_as(Sampling, options, method)
+        return sampling.for_model(self.companion_file(GENERATION_FILE), self.observer)
 
     def _read(self, data: Any, called: str, text: Columns, audio: str | None) -> tuple[list[Row], Asked]:
         asked = input_column(text, audio, ("text_column", "audio_column"))

@@ -13,8 +13,26 @@ from torch import Tensor
 from etude.config.stored import conforming
 from etude.errors import ConfigError, ModelError
 from etude.json_files import read_json
+from etude.observer import Observer
 
 _USUAL_NUCLEUS = 512  # sorting the whole vocabulary can take as long as the model does
+# The fields of a generation config that change the text and that Etude lacks, each with its value for off.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "min_p": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "penalty_alpha": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+}
 
 
 class _Draw(NamedTuple):
@@ -57,11 +75,16 @@ class Sampling:
                     f"{name.replace('_', '-')} is {getattr(self, name)}, but should be {should}."
                 )
 
-    def for_model(self, generation_file: Path | None) -> "Sampling":
+    def for_model(self, generation_file: Path | None, observer: Observer) -> "Sampling":
         """With what a model's `generation_config.json` sets, wherever the caller set nothing."""
         if generation_file is None:
             return self
         saved = read_json(generation_file, ModelError)
+        if unsupported := [name for name, off in _UNSUPPORTED.items() if saved.get(name) not in (None, off)]:
+            observer.warn(
+                f"Etude does not follow {', '.join(unsupported)} in the model's {generation_file.name}, "
+                "so transformers may give other text"
+            )
         if saved.get("do_sample") is False and self.samples == 1:  # several greedy samples would be the same
             saved["temperature"] = 0.0
         own: dict[str, Any] = {

@@ -28,7 +28,7 @@ def writer_of(name: str, sampling: Sampling, tensor: int, observer: Observer) ->
 class Writer:
     def __init__(self, shared: Shared, sampling: Sampling, observer: Observer) -> None:
         self._shared, self._observer = shared, observer
-        self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE))
+        self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE), observer)
         self._network, self._tokenizer = shared.model.language_model, shared.model.tokenizer
         self._told_of_template = sampling.chat is not None
 
