@@ -100,10 +100,10 @@ def supernet(data: Path, folder: Path) -> None:
 
 def randomised(model: Path, folder: Path) -> Path:
     """The same shape and tokenizer, with BERT's starting weights."""
-    from etude.hub.convert import network_from_config
-    from etude.hub.model_folder import write_model
-    from etude.model.initialise import initialise
-    from etude.randomness import Stream
+    from etude.hf.convert import network_from_config
+    from etude.hf.model_folder import write_model
+    from etude.model.initialize import initialise
+    from etude.utils.rng import Stream
 
     network: Any = network_from_config(json.loads((model / "config.json").read_text(encoding="utf-8")))
     initialise(network, "classic", Stream(0))

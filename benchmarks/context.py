@@ -11,12 +11,12 @@ import numpy as np
 import etude
 from benchmarks.process import machine
 from etude.config.schema import DataConfig
-from etude.data.corpus import RawCorpus
-from etude.data.infilling import Span, TokenRow
-from etude.evaluation.findings import with_error
-from etude.evaluation.passes import NotedRow, scored_pieces
+from etude.data.text.corpus import RawCorpus
+from etude.data.text.masking import Span, TokenRow
+from etude.evaluation.likelihood import NotedRow, scored_pieces
+from etude.evaluation.options import with_error
 from etude.evaluation.perplexity import documents_in
-from etude.observer import Observer
+from etude.utils.observer import Observer
 
 _TEST_SHARE = 0.02
 _BLOCK = 1024  # tokens; the losses of neighbours are not independent

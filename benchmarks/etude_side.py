@@ -4,9 +4,9 @@ import sys
 
 from benchmarks.runs import pace
 from benchmarks.turns import end_turn
-from etude.config.overrides import parse_overrides
-from etude.engine.stopping import Signals
-from etude.observer import Observer
+from etude.config.recipes import parse_overrides
+from etude.training.signals import Signals
+from etude.utils.observer import Observer
 from etude.workflows.recipes import recipe_with
 from etude.workflows.train import train
 

@@ -15,13 +15,13 @@ import soundfile
 import soxr
 
 from benchmarks.process import machine, measure, peak_bytes
-from etude.config.keys import build_config
-from etude.data.cache import Cache
-from etude.data.feature_store import FeatureStore
-from etude.data.features import Features
-from etude.data.recording_files import RecordingFiles
-from etude.data.tokenizer import NoTokenizer
-from etude.observer import Observer
+from etude.config.settings import build_config
+from etude.data.audio.dataset import RecordingFiles
+from etude.data.audio.feature_store import FeatureStore
+from etude.data.audio.features import Features
+from etude.data.io.cache import Cache
+from etude.data.text.tokenizer import NoTokenizer
+from etude.utils.observer import Observer
 
 _MEL = Features("mel", 80, deltas=1)
 _KINDS = {"fbank": [Features("fbank", 80)], "mel and linear": [_MEL, _MEL.linear]}

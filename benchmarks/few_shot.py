@@ -9,8 +9,8 @@ from statistics import mean
 
 import etude
 from benchmarks.process import machine
-from etude.data.table_output import write_table
-from etude.data.tables import read_table
+from etude.data.io.tables import read_table
+from etude.data.io.writers import write_table
 
 _ROWS_OF_A_CLASS = 16
 _RATES = (1e-5, 3e-5)

@@ -15,7 +15,7 @@ from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 from benchmarks.made_up_data import read_blocks
 from benchmarks.turns import end_turn
 from benchmarks.workloads import BANDS, Workload
-from etude.model.sinusoids import sinusoids
+from etude.model.layers import sinusoids
 
 Step = Callable[[], tuple[Tensor, int]]  # the loss of a new batch, and its tokens
 _CHOSEN, _SPAN = 0.15, 7

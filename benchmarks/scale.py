@@ -17,7 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.process import machine, peak_bytes
-from etude.engine.run_folder import RunFolder
+from etude.runs.run_folder import RunFolder
 
 _FAR_STEP, _NEAR_STEP, _BATCH = 1_000_000, 10, 8
 _ROUNDS = 3

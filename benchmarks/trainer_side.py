@@ -13,7 +13,7 @@ from benchmarks.made_up_data import read_blocks
 from benchmarks.runs import pace
 from benchmarks.turns import end_turn
 from benchmarks.workloads import COMPILED, GROUPED, Workload
-from etude.data.tables import read_table
+from etude.data.io.tables import read_table
 
 
 class TakingTurns(transformers.TrainerCallback):

@@ -7,17 +7,15 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["etude.config", "etude.data.patterns", "yaml"]):
-    from etude.config.keys import FIELDS, build_config, build_options
-    from etude.config.overrides import parse_overrides
-    from etude.config.phases import phase_configs
-    from etude.config.recipes import built_in_recipes, config_yaml, load_recipe, read_config
+with atheris.instrument_imports(include=["etude.config", "etude.data.labelled.cloze", "yaml"]):
+    from etude.config.recipes import built_in_recipes, config_yaml, load_recipe, parse_overrides, read_config
     from etude.config.schema import Config
-    from etude.data.patterns import Pattern
+    from etude.config.settings import FIELDS, build_config, build_options, phase_configs
+    from etude.data.labelled.cloze import Pattern
 
 import tokenizers
 
-from etude.data.tokenizer import Tokenizer
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import InputError
 from etude.objectives.registry import BUILT_IN, find_objective
 from fuzz import run

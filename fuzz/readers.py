@@ -12,18 +12,17 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["etude.data"]):
-    from etude.data.columns import Asked, label_columns, text_columns
-    from etude.data.conll import is_conll
-    from etude.data.dialogues import DialogueColumns
-    from etude.data.documents import Reading, read_pieces
-    from etude.data.frame_labels import frame_labels
-    from etude.data.labels import Labelling, find_names, find_problem
-    from etude.data.prompts import read_prompts
-    from etude.data.questions import QuestionColumns, answer_column, answered
-    from etude.data.rows import Row
-    from etude.data.table_output import json_line
-    from etude.data.tables import read_table_or_lines
-    from etude.data.tagged import TagColumns, read_tagged
+    from etude.data.audio.dataset import frame_labels
+    from etude.data.chat.dataset import DialogueColumns, read_prompts
+    from etude.data.io.columns import Asked, label_columns, text_columns
+    from etude.data.io.rows import Row
+    from etude.data.io.tables import read_table_or_lines
+    from etude.data.io.writers import json_line
+    from etude.data.labelled.choices import QuestionColumns, answer_column, answered
+    from etude.data.labelled.conll import is_conll
+    from etude.data.labelled.labels import Labelling, find_names, find_problem
+    from etude.data.labelled.tagging import TagColumns, read_tagged
+    from etude.data.text.documents import Reading, read_pieces
     from etude.errors import InputError
 
 ANY = Asked(None, "KEY")

@@ -15,17 +15,18 @@ import atheris
 import torch
 from safetensors.torch import save_file
 
-with atheris.instrument_imports(include=["etude.hub", "etude.engine", "etude.data.store", "etude.workflows"]):
+with atheris.instrument_imports(
+    include=["etude.hub", "etude.engine", "etude.data.text.token_store", "etude.workflows"]
+):
     import etude
-    from etude.data.store import StoreWriter, TokenStore
-    from etude.data.view import TokenView
-    from etude.digests import file_digest
-    from etude.engine.checkpoint import Checkpoint
-    from etude.engine.run_folder import RunFolder
-    from etude.workflows.branch import Parent
-    from etude.workflows.load import load_model
+    from etude.assembly.branch import Parent
+    from etude.assembly.load_model import load_model
+    from etude.data.text.token_store import StoreWriter, TokenStore, TokenView
+    from etude.runs.checkpoint import Checkpoint
+    from etude.runs.run_folder import RunFolder
+    from etude.utils.files import file_digest
 
-from etude.observer import Observer
+from etude.utils.observer import Observer
 from fuzz import run
 
 _VALUES = (

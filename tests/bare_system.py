@@ -121,7 +121,7 @@ if __name__ == "__main__":
     commands, endings = json.loads(sys.argv[1]), []
     strip()
     from etude.cli.main import main
-    from etude.hub import tensor_files
+    from etude.hf import tensor_files
 
     tensor_files._SMALL_BYTES = 0  # so that files are mapped, as those of real models are
     for arguments in commands:

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from etude.objectives.registry import BUILT_IN
-from etude.testing.comparing import assert_same_figures, gradients
+from etude.testing.comparing import COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients
 from etude.testing.layouts import Case
-from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT
 
 import task_rows
 import tones

@@ -13,13 +13,15 @@ import torch
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
-from etude.data.corpus import RawCorpus
-from etude.data.store import StoreWriter, TokenStore
-from etude.hub.convert import export_tensors
-from etude.hub.model_folder import read_network
-from etude.model.deferred import filled
-from etude.observer import Observer
+from etude.data.text.corpus import RawCorpus
+from etude.data.text.token_store import StoreWriter, TokenStore
+from etude.hf.convert import export_tensors
+from etude.hf.model_folder import read_network
+from etude.model.lazy_weights import filled
 from etude.testing.comparing import (
+    ANIMALS,
+    PLACES,
+    VERBS,
     assert_same_bytes,
     checkpoint_of,
     checkpoint_steps,
@@ -27,10 +29,14 @@ from etude.testing.comparing import (
     rows_of,
     saved,
     series,
+    stories,
+    tiny_settings,
     worst_relative_error,
 )
-from etude.testing.many_runs import train_together
-from etude.testing.tiny import ANIMALS, PLACES, VERBS, stories, tiny_settings
+from etude.testing.layouts import train_together
+from etude.utils.observer import Observer
+
+ROOT = Path(__file__).parents[1]
 
 # Tests take these from here too, beside the rest.
 __all__ = [

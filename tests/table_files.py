@@ -13,10 +13,10 @@ import pyarrow
 import pyarrow.parquet
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
-from etude.data.remarks import remarks_to
-from etude.data.tables import read_table
-from etude.data.tokenizer import NoTokenizer
-from etude.workflows.assemble import checked, open_data
+from etude.assembly.build import checked, open_data
+from etude.data.io.rows import remarks_to
+from etude.data.io.tables import read_table
+from etude.data.text.tokenizer import NoTokenizer
 from etude.workflows.recipes import recipe_with
 
 from support import Messages, write

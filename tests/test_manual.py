@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import etude
-from etude.config.keys import LENGTH_KEYS
+from etude.config.settings import LENGTH_KEYS
 from etude.workflows import recipes
 
 import manual_project

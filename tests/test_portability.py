@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import etude
-from etude import files
-from etude.data import held_rows
-from etude.engine import headroom
-from etude.parallel import environment
+from etude.data.io import tables as held_rows
+from etude.distributed import environment
+from etude.training import microbatch as headroom
+from etude.utils import files
 
 import support
 import task_rows

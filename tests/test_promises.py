@@ -16,14 +16,14 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import etude
+from etude.assembly.open_run import Request
 from etude.config.recipes import load_recipe
+from etude.distributed.device import compute_dtype
 from etude.model import layers
 from etude.model.layout import Layout
-from etude.objectives.causal import Causal
-from etude.observer import Observer
-from etude.parallel.device import compute_dtype
-from etude.randomness import Stream
-from etude.workflows.opening import Request
+from etude.objectives.pretrain.causal import Causal
+from etude.utils.observer import Observer
+from etude.utils.rng import Stream
 
 import support
 import task_rows
@@ -159,7 +159,7 @@ class PeakBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize("verb", ["eval", "train"])
 def test_tenfold_held_out_data_takes_no_more_tensor_memory(tiny, trained, verb, monkeypatch):
-    monkeypatch.setattr("etude.inference.batches._TOKENS", {"cpu": 128})
+    monkeypatch.setattr("etude.inference.batching._TOKENS", {"cpu": 128})
     run, peaks = trained(), []
     for copies in (1, 10):
         held_out = support.write_rows(f"{copies}.jsonl", [" ".join(support.stories(5, seed=1))] * copies)

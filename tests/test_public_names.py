@@ -12,8 +12,8 @@ from typer.main import get_command
 import etude
 import etude.extend
 import etude.testing
+from etude.cli.arguments import parameters_of
 from etude.cli.main import app
-from etude.cli.usage import parameters_of
 from etude.config.recipes import built_in_recipes
 from etude.evaluation.options import TASKS
 from etude.workflows.recipe_schema import OBJECTIVES, key_schemas, option_schemas

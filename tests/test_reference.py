@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from etude.config.keys import FIELDS, build_config, build_options, fields_of
-from etude.config.overrides import parse_overrides
+from etude.config.recipes import parse_overrides
+from etude.config.settings import FIELDS, build_config, build_options, fields_of
 from etude.objectives.registry import BUILT_IN, find_objective
 from tools.generate import REFERENCE_FILE, generated
 

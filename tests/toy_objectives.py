@@ -11,12 +11,12 @@ import psutil
 import torch
 import torch.nn.functional as F
 
-from etude.data.order import Continuous, Derived
-from etude.data.packing import packed
+from etude.data.sampler import Continuous, Derived
+from etude.data.text.packing import packed
 from etude.model.layers import OutputLayer
 from etude.model.networks import CausalLM
 from etude.objectives.base import Output
-from etude.objectives.causal import Causal, CausalBatch
+from etude.objectives.pretrain.causal import Causal, CausalBatch
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,18 @@
 import json
 from pathlib import Path
 
+from etude.cli.arguments import first_sentence
 from etude.cli.completion import WORDS_FILE, Word
-from etude.cli.usage import first_sentence
 from etude.config.recipes import built_in_recipes, load_recipe
-from etude.config.value_schemas import Schema, alternatives, kind_of
 from etude.evaluation.options import TASKS
-from etude.workflows.recipe_schema import OBJECTIVES, key_schemas, option_schemas
+from etude.workflows.recipe_schema import (
+    OBJECTIVES,
+    Schema,
+    alternatives,
+    key_schemas,
+    kind_of,
+    option_schemas,
+)
 from tools.reference import reference
 
 REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference.md"

@@ -209,7 +209,9 @@ def run_checks(options: argparse.Namespace, results: Results, scratch: Path) -> 
 def _files_with_gpu_tests() -> list[Path]:
     """Collecting the others would take time, and they import packages that a GPU machine may lack."""
     marked = re.compile(r"^\s*(@|pytestmark = )pytest\.mark\.gpu", re.MULTILINE)
-    return [path for path in sorted(ROOT.glob("tests/test_*.py")) if marked.search(path.read_text("utf-8"))]
+    return [
+        path for path in sorted(ROOT.glob("tests/**/test_*.py")) if marked.search(path.read_text("utf-8"))
+    ]
 
 
 def _worker_environment() -> dict[str, str]:

@@ -7,13 +7,12 @@ from typing import Any
 
 from typer.main import get_command
 
+from etude.cli.arguments import parameters_of, usage_of
 from etude.cli.main import app
-from etude.cli.usage import parameters_of, usage_of
-from etude.config.keys import DATA_KEYS, FREE_KEYS
 from etude.config.recipes import built_in_recipes, load_recipe
-from etude.config.value_schemas import Schema, alternatives, kind_of, value_schemas
+from etude.config.settings import DATA_KEYS, FREE_KEYS
 from etude.objectives.registry import BUILT_IN, find_objective, variants_of
-from etude.workflows.recipe_schema import key_schemas
+from etude.workflows.recipe_schema import Schema, alternatives, key_schemas, kind_of, value_schemas
 
 _INTRODUCTION = """\
 <!-- Written by `make docs` from the code. Change the docstrings there, not this page. -->

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from etude.config.arguments import Columns, PathLike, checked, conformed, options_as
 from etude.errors import ConfigError
-from etude.files import expanded
-from etude.observer import Observer
+from etude.utils.files import expanded
+from etude.utils.observer import Observer
 
 if TYPE_CHECKING:
     from etude.config.recipes import Recipe
     from etude.inference.model import Model
-    from etude.workflows.addressing import Rewording
     from etude.workflows.plan import Plan
+    from etude.workflows.python_data import Rewording
     from etude.workflows.result import RunResult
 
 
@@ -32,14 +32,14 @@ def train(
     Settings are given by section: `train("gpt", data={"train": "my.txt"}, seed=1)`. A signal pauses
     the run, which the result reports; one that comes before there is a run raises `PausedEarly`.
     """
-    from etude.engine.stopping import Signals
+    from etude.training.signals import Signals
 
     with (
         Signals() as signals,
         display_for(quiet) as display,
         _recipe(recipe, settings, display, signals) as parsed,
     ):
-        from etude.engine.callbacks import objects_among
+        from etude.training.callbacks import objects_among
         from etude.workflows.train import train
 
         return train(parsed, overwrite, display, signals, objects_among(settings.get("callbacks")))
@@ -81,8 +81,8 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
 @checked
 def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Model":
     """Load a run folder, a checkpoint, a Hugging Face folder or a hub name."""
-    from etude.config.keys import build_config
-    from etude.workflows.load import load_model
+    from etude.assembly.load_model import load_model
+    from etude.config.settings import build_config
 
     device = build_config({"train.device": device}).train.device
     with display_for(quiet) as display:
@@ -103,7 +103,7 @@ def generate(
     model: PathLike, prompt: Any = "", *, tensor: int = 1, quiet: bool = False, **options: Any
 ) -> Any:
     """As `load(model).generate(prompt, **options)`, with the model split over `tensor` processes."""
-    from etude.inference.prompts import Prompts
+    from etude.inference.generate import Prompts
     from etude.inference.sampling import Sampling
     from etude.workflows.generate import writer_of
 
@@ -147,7 +147,7 @@ def predict(
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Each row of `file`, in order, with its `prediction`. They are also written to `output`, if given."""
-    from etude.data.columns import Asked, input_column
+    from etude.data.io.columns import Asked, input_column
     from etude.workflows.predict import predict
 
     text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
@@ -184,7 +184,7 @@ def embed(
     A sentence-transformers model gives its own vector, unless `pooling` or `layer` asks for another.
     The options are `layer`, `normalize` and `context`, as for `etude embed`.
     """
-    from etude.data.columns import input_column
+    from etude.data.io.columns import input_column
     from etude.inference.embed import Embedding
     from etude.workflows.embed import embed_file
 
@@ -240,8 +240,8 @@ def search(
 
     `fine_tuning` has settings for scoring on `task`, by section or by dotted key.
     """
-    from etude.addresses import without_credentials
-    from etude.config.keys import flatten
+    from etude.config.settings import flatten
+    from etude.utils.urls import without_credentials
     from etude.workflows.python_data import naming_files
     from etude.workflows.search import Search
     from etude.workflows.search import search as search_in
@@ -269,13 +269,13 @@ def recipes(name: PathLike | None = None) -> str:
 
 def encoding_named(name: str | None) -> str | None:
     """Checked, and spelled, as `data.encoding` is."""
-    from etude.config.keys import build_config
+    from etude.config.settings import build_config
 
     return build_config({"data.encoding": name}).data.encoding
 
 
 def output_path(given: PathLike | None) -> Path | None:
-    from etude.addresses import is_address, public
+    from etude.utils.urls import is_address, public
 
     if given and is_address(place := os.fspath(given)):
         raise ConfigError(f"Cannot write to {public(place)}: the output has to be a file on this machine.")
@@ -295,13 +295,13 @@ def _recipe(
 
 @contextmanager
 def display_for(quiet: bool) -> Iterator["Rewording"]:
-    from etude.randomness import global_random_kept
+    from etude.utils.rng import global_random_kept
 
     with global_random_kept():  # importing rich draws from it
         from etude.reporting.terminal import Terminal
-    from etude.data.remarks import remarks_to
-    from etude.parallel.environment import speaks
-    from etude.workflows.addressing import addressing
+    from etude.data.io.rows import remarks_to
+    from etude.distributed.environment import speaks
+    from etude.workflows.python_data import addressing
 
     display = Terminal() if speaks() and not quiet else Observer()
     try:

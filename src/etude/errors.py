@@ -1,6 +1,10 @@
-"""The failures a user can act on. The command line prints them without a traceback."""
+"""The failures a user can act on. The command line prints them without a traceback.
 
-from collections.abc import Iterable
+Telling of a fault: the file that it was found in, and what a library said of it.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -58,3 +62,16 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = get_close_matches(word, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+@contextmanager
+def blaming(place: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise ModelError(str(error) if str(error).startswith(str(place)) else f"{place}: {error}") from None
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries go on for pages."""
+    return str(error).strip().partition("\n")[0]

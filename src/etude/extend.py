@@ -1,21 +1,21 @@
 """What an objective or a callback of your own is written with. These names are public."""
 
 from etude.config.schema import Config
-from etude.data.masking import Masker
-from etude.data.order import Continuous, Derived, Feed, Interrupted, Shuffled, Splits
-from etude.data.packing import Passage
-from etude.engine.callbacks import Callback, Run
-from etude.evaluation.findings import Findings
+from etude.data.sampler import Continuous, Derived, Feed, Interrupted, Shuffled, Splits
+from etude.data.text.masking import Masker
+from etude.data.text.packing import Passage
+from etude.evaluation.options import Findings
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, MaskedLM, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.causal import Causal, CausalBatch
-from etude.objectives.classify import ClassBatch, Classify
+from etude.objectives.baselines import Unigram
+from etude.objectives.finetune.classify import ClassBatch, Classify
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces, token_pieces
-from etude.objectives.masked import Masked, MaskedBatch
+from etude.objectives.pretrain.causal import Causal, CausalBatch
+from etude.objectives.pretrain.masked import Masked, MaskedBatch
 from etude.objectives.setup import Setup
-from etude.objectives.unigram import Unigram
-from etude.randomness import Stream
+from etude.training.callbacks import Callback, Run
+from etude.utils.rng import Stream
 
 __all__ = [
     "Batch",

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etude.cli.usage import HELP, Parameter, parameters_of
+from etude.cli.arguments import HELP, Parameter, parameters_of
 from etude.errors import ConfigError, suggest
 
 SHELLS = ("bash", "zsh", "fish")

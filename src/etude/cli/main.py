@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -10,40 +10,26 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from etude.addresses import redacted
-from etude.cli import (
-    completion,
-    embed,
-    evaluate,
-    export,
-    generate,
-    plan,
-    predict,
-    prepare,
-    recipes,
-    report,
-    search,
-    train,
-)
-from etude.cli.exits import INTERRUPTED, status_of_pause
-from etude.cli.usage import Verb
+from etude.cli import completion, model_commands, run_commands
+from etude.cli.arguments import INTERRUPTED, Verb, status_of_pause
+from etude.distributed.environment import collect_garbage_rarely, speaks
 from etude.errors import EtudeError, PausedEarly
-from etude.parallel.environment import collect_garbage_rarely, speaks
-from etude.reporting.text import printable
+from etude.utils.formatting import printable
+from etude.utils.urls import redacted
 from etude.version import __version__
 
-_VERBS = {
-    "train": train,
-    "plan": plan,
-    "prepare": prepare,
-    "eval": evaluate,
-    "generate": generate,
-    "predict": predict,
-    "embed": embed,
-    "export": export,
-    "search": search,
-    "report": report,
-    "recipes": recipes,
+_VERBS: dict[str, Callable[..., None]] = {
+    "train": run_commands.train_command,
+    "plan": run_commands.plan_command,
+    "prepare": run_commands.prepare_command,
+    "eval": model_commands.eval_command,
+    "generate": model_commands.generate_command,
+    "predict": model_commands.predict_command,
+    "embed": model_commands.embed_command,
+    "export": model_commands.export_command,
+    "search": run_commands.search_command,
+    "report": run_commands.report_command,
+    "recipes": run_commands.recipes_command,
 }
 
 
@@ -79,8 +65,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich would double the time to --help
 )
-for name, module in _VERBS.items():
-    app.command(name, cls=Verb)(module.command)
+for name, command in _VERBS.items():
+    app.command(name, cls=Verb)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -11,8 +11,8 @@ from numbers import Number
 from types import NoneType, UnionType
 from typing import Any, ParamSpec, TypeVar, get_args, get_origin
 
-from etude.addresses import is_address
 from etude.errors import ConfigError, InputError, ModelError, suggest
+from etude.utils.urls import is_address
 
 P = ParamSpec("P")
 T = TypeVar("T")

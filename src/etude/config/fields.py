@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
-from etude.addresses import is_address, public
-from etude.config import code
-from etude.files import expanded
+from etude.config import user_code
+from etude.utils.files import expanded
+from etude.utils.urls import is_address, public
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ _PATH, _MODEL = (WithJsonSchema({"type": "string", "format": name}) for name in 
 # Paths are made absolute, so that a stored config works from any directory. Addresses lose their credentials.
 LocalPath = Annotated[str, BeforeValidator(_absolute), _PATH]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
-ClassName = Annotated[str, BeforeValidator(code.absolute)]
+ClassName = Annotated[str, BeforeValidator(user_code.absolute)]
 ModelName = Annotated[str, BeforeValidator(_absolute_if_local), _MODEL]
 
 

@@ -1,17 +1,25 @@
-"""Recipes: built-in ones by name, and users' YAML files."""
+"""Recipes: built-in ones by name, and users' YAML files.
+
+`key=value` words from the command line.
+
+A stored config names whole paths, and its project may since have moved.
+"""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from glob import iglob
 from pathlib import Path
 from typing import Any
 
-from etude.config.keys import Settings, build_config, flatten, merge, nest, settings_of
 from etude.config.schema import Config
-from etude.config.upgrades import upgraded
-from etude.config.yaml_text import read_yaml, to_yaml
+from etude.config.settings import DATA_KEYS, Settings, build_config, flatten, merge, nest, settings_of
+from etude.config.stored import upgraded
+from etude.config.yaml_io import YamlError, parse_yaml, read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
-from etude.files import expanded
+from etude.utils.files import expanded
+from etude.utils.urls import is_address
 
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 LONGEST_CHAIN = 32  # of files that extend each other
@@ -94,3 +102,66 @@ def _read_settings(path: Path) -> Settings:
     if not isinstance(tree, dict | None):
         raise ConfigError(f"{path} is not a recipe: it should hold keys, such as `extends: gpt`.")
     return flatten(tree or {})
+
+
+_QUOTED_CHARACTERS = 200
+
+
+def parse_overrides(words: Iterable[str]) -> Settings:
+    settings: Settings = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or not key:
+            raise ConfigError(
+                f"Expected key=value but got {word!r}. Data is given as data.train=PATH; "
+                "quote a glob, or a value with spaces."
+            )
+        if re.search(r"[\ud800-\udfff]", word):  # how Python passes on bytes that it cannot decode
+            raise ConfigError(f"{word!a} is not UTF-8 text. Rename the file, or use a UTF-8 locale.")
+        settings |= flatten({key.strip(): _parse_value(key, text)})
+    return settings
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Scalars stay strings until the schema reads them, so `out=007` and `*.txt` mean what they say."""
+    if text in ("null", "None"):
+        return None
+    if key.endswith(".pattern"):  # which may well begin with a brace and end with a bracket
+        return text
+    if not (text.startswith(("[", "{")) and text.endswith(("]", "}"))):
+        return text
+    if os.path.exists(text):  # noqa: PTH110  Path's own raises for a name that is too long
+        return text
+    try:
+        return parse_yaml(text, as_typed=True)
+    except YamlError as error:
+        typed = text[:_QUOTED_CHARACTERS] + "..." * (len(text) > _QUOTED_CHARACTERS)
+        raise ConfigError(
+            f"{key}={typed}: not a valid list: {error}. Write it like [a.txt, '*.md'] or "
+            "[{path: a.txt, weight: 2}, {path: b.txt, weight: 1}]."
+        ) from None
+
+
+def data_moved_with(config: Config, run: Path) -> Settings:
+    """The data keys whose files are gone from their place, and lie beside `run` as they did beside `out`."""
+
+    def followed(path: str) -> str:
+        if not config.out or is_address(path) or _is_there(path):
+            return path
+        try:
+            beside = os.path.normpath(run.absolute() / os.path.relpath(path, config.out))
+        except ValueError:  # they were on two drives
+            return path
+        return beside if _is_there(beside) else path
+
+    moved: Settings = {}
+    for key in DATA_KEYS:
+        if isinstance(sources := getattr(config.data, key.removeprefix("data.")), list):
+            now = [source.model_copy(update={"path": followed(source.path)}) for source in sources]
+            moved |= {key: [source.model_dump() for source in now]} if now != sources else {}
+    return moved
+
+
+def _is_there(path: str) -> bool:
+    """As a file, a folder, a token store or a glob."""
+    return Path(path).exists() or Path(f"{path}.idx").exists() or any(iglob(path, recursive=True))  # noqa: PTH207

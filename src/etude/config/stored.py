@@ -1,11 +1,19 @@
-"""Values from a stored file, checked against the types that the code takes them for."""
+"""Values from a stored file, checked against the types that the code takes them for.
+
+Reading the settings of a run that began before some keys existed.
+
+How a model that Etude made from scratch was optimized. Its `config.json` says so, for later runs.
+"""
 
 import json
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from etude.config.fields import Count, NonNegative, Section, Share, settled
+from etude.config.schema import Config
+from etude.config.settings import Settings
 from etude.errors import InputError, ModelError
 
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
@@ -31,3 +39,36 @@ def conforming(kind: Any, value: Any, where: str, error: type[InputError] = Mode
 def _brief(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text[:_QUOTED_CHARACTERS] + "..." * (len(text) > _QUOTED_CHARACTERS)
+
+
+# What a run of format 1 did, where the default of the key says otherwise.
+_FORMAT_1: Settings = {"data.segment_columns": [], "data.special_tokens": "text"}
+
+
+def upgraded(stored: Settings) -> Settings:
+    """Fill in the keys that stored settings lack, so that the run goes on as it began.
+
+    A run stores every key that it knows of, so one that is absent came later.
+    """
+    return _FORMAT_1 | stored
+
+
+PRETRAINING = "etude_pretraining"  # the field of `config.json`
+
+
+class Pretraining(Section):
+    """The keys of `optim` that belong with the model's weights, and the batch that they were chosen for."""
+
+    name: Literal["adamw", "muon", "lamb"]
+    lr: NonNegative
+    adamw_lr_ratio: NonNegative
+    embedding_lr_ratio: NonNegative
+    orthogonalisation: Literal["classic", "quick"]
+    betas: tuple[Share, Share]
+    batch_tokens: Count
+
+    @classmethod
+    def of(cls, config: Config) -> "Pretraining":
+        """From the resolved config of a run that has no `model.pretrained`."""
+        batch_tokens = settled(config.train.batch_size) * settled(config.data.seq_len)
+        return cls(**config.optim.model_dump(include=set(cls.model_fields)), batch_tokens=batch_tokens)

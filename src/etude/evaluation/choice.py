@@ -6,21 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from etude.data.cloze import ClozeRow
-from etude.data.questions import Question, answer_column, answered
-from etude.data.tokenizer import Tokenizer
+from etude.data.labelled.choices import Question, answer_column, answered
+from etude.data.labelled.cloze import ClozeRow
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.evaluation.findings import Findings, with_error
 from etude.evaluation.likelihood import Request, count_cut_rows, log_likelihoods, requests_for
-from etude.evaluation.options import Options
-from etude.evaluation.sheet import Sheet
+from etude.evaluation.options import Findings, Options, with_error
+from etude.evaluation.rows import Sheet
+from etude.inference.classify import choice_answer, choice_scores
 from etude.inference.cloze import cloze_answer, cloze_scores
-from etude.inference.label import choice_answer, choice_scores
 from etude.inference.model import Model
 from etude.inference.predict import cloze_task, question_columns
-from etude.model.labellers import Labeller
+from etude.model.heads import Labeller
 from etude.model.task import CHOICE
-from etude.observer import Observer
+from etude.utils.observer import Observer
 
 _KEY = "--answers-from"
 _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")

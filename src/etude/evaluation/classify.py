@@ -1,31 +1,87 @@
-"""Scoring a classifier or a regressor, or a language model by label words."""
+"""Scoring a classifier or a regressor, or a language model by label words.
 
-from collections.abc import Iterable, Sequence
+Classifying with a language model that was never trained to: which label's word fits the pattern best?
+
+Scoring a tagger.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from etude.data.clips import sounding_columns
-from etude.data.columns import label_columns, text_columns, usual_columns
-from etude.data.labels import Labelling, Target, find_names, target_array
-from etude.data.patterns import Pattern
-from etude.data.summary_rows import refuse_summary_rows
+from etude.data.audio.clips import sounding_columns
+from etude.data.io.columns import label_columns, text_columns, usual_columns
+from etude.data.io.rows import Row
+from etude.data.labelled.classification import refuse_summary_rows
+from etude.data.labelled.cloze import Pattern
+from etude.data.labelled.conll import OUTSIDE, type_of
+from etude.data.labelled.labels import Labelling, Target, find_names, folded, target_array
+from etude.data.labelled.tagging import TagColumns, Tagged, read_tagged
 from etude.errors import ConfigError, ModelError
-from etude.evaluation.classes import class_details, class_figures, class_tallies, macro_f1, marked
-from etude.evaluation.findings import Findings, with_error
-from etude.evaluation.label_words import word_scores
-from etude.evaluation.options import Options
-from etude.evaluation.sheet import Sheet
-from etude.inference.cloze import cloze_scores
-from etude.inference.label import Answer, class_answer, encoded_for, scores_of, threshold_logits
-from etude.inference.listen import audio_scores, check_text, clips_in, usable
+from etude.evaluation.likelihood import count_cut_rows, log_likelihoods, requests_for
+from etude.evaluation.metrics import (
+    by_row,
+    class_details,
+    class_figures,
+    class_tallies,
+    entity_figures,
+    entity_tallies,
+    macro_f1,
+    marked,
+    micro_f1,
+)
+from etude.evaluation.options import Findings, Options, resampled_error, with_error
+from etude.evaluation.rows import Sheet
+from etude.inference.classify import (
+    Answer,
+    audio_scores,
+    check_text,
+    class_answer,
+    clips_in,
+    encoded_for,
+    scores_of,
+    tag_answers,
+    threshold_logits,
+    usable,
+)
+from etude.inference.cloze import blank_scores, cloze_scores
 from etude.inference.model import Model
 from etude.inference.predict import class_columns, cloze_task
-from etude.model.labellers import Labeller
-from etude.model.listeners import AudioClassifier
-from etude.model.task import CLASSIFICATION, Task
-from etude.observer import Observer
+from etude.model.heads import AudioClassifier, Labeller
+from etude.model.task import CLASSIFICATION, TAGGING, Task
+from etude.utils.observer import Observer
+
+
+def word_scores(
+    model: Model,
+    pattern: Pattern,
+    rows: Sequence[Row],
+    words: Sequence[str],
+    shots: Sequence[tuple[Row, str]],
+    observer: Observer,
+) -> tuple[Tensor, dict[str, float]]:
+    """[rows, words] of log-likelihoods, and the count of the rows that were too long for the model."""
+    examples = "".join(word.join(pattern.around(row)) + "\n\n" for row, word in shots)
+    if model.network.kind == "causal":
+        halves = map(pattern.around, rows)
+        groups = [
+            requests_for(model.tokenizer, examples + head, [w + tail for w in words]) for head, tail in halves
+        ]
+        scores = log_likelihoods(model, groups, observer)
+        sums = [[score.log_likelihood for score in row] for row in scores]
+        return torch.tensor(sums, dtype=torch.float64), count_cut_rows(model, scores, observer)
+    network = model.language_model if model.marks else model.masked_model
+    context = network.architecture.context
+    blanks = [pattern.encoded(model.tokenizer, pattern.fields(row), words, examples) for row in rows]
+    for row, blank in zip(rows, blanks, strict=True):
+        if blank.length + sum(map(len, model.tokenizer.frame)) > context:
+            raise row.error(f"with its pattern it is over the model's {context} tokens")
+    # A masked model predicts a word's tokens apart, so their sum is no likelihood, and the mean is used.
+    length_penalty = 0.0 if model.marks else 1.0
+    return torch.stack(blank_scores(network, model.tokenizer, blanks, observer, length_penalty)), {}
+
 
 _MOST_SCORES = 2**22  # of rows times labels, in memory at once
 _DRAWS = 1000
@@ -180,3 +236,42 @@ def _ranks(values: Tensor) -> Tensor:
     """Equal values share the mean of their ranks."""
     _, places, counts = np.unique(values.numpy(), return_inverse=True, return_counts=True)
     return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[places])
+
+
+def tag(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+    network = model.network
+    if not (isinstance(network, Labeller) and network.kind == TAGGING):
+        raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
+    task = network.task
+    numbered = options.label._replace(columns=options.label_column or task.label_columns)
+    sheet = Sheet.read(
+        data, options, observer, lambda path, encoding: read_tagged(path, numbered, options.text, encoding)
+    )
+    text = options.text.or_else(task.text_columns, sheet.rows[0])
+    label = options.label.or_else(task.label_columns, sheet.rows[0])
+    columns = TagColumns.find(sheet.rows, text, label, task.tag_names)
+    known = {type_of(label) for label in task.labels} - {OUTSIDE}
+    spellings = {spell(name): name for spell in (folded, str) for name in sorted(known)}
+    rows = [_respelled(columns.tagged(sheet.rows[index]), spellings) for index in sheet.scored]
+    types = sorted(known | {span.label for row in rows for span in row.spans})
+    if unknown := [name for name in types if name not in known]:
+        observer.warn(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
+    answers = tag_answers(network, model.tokenizer, rows, observer)
+    each = by_row(
+        [
+            entity_tallies(row, text.words, answer["predicted_tags"], types)
+            for row, (text, answer) in zip(rows, answers, strict=True)
+        ]
+    )
+    totals = {name: tallies.sum(dim=0) for name, tallies in each.items()}
+    error = resampled_error("f1", each["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
+    kept = [answer if columns.of_words else {"prediction": answer["prediction"]} for _, answer in answers]
+    figures = entity_figures(totals) | error | {"rows": len(rows)}
+    return Findings(figures, class_details(totals, types), sheet.beside(sheet.scored, kept))
+
+
+def _respelled(row: Tagged, spellings: Mapping[str, str]) -> Tagged:
+    """With its entities' types as the model spells them, where they differ only in case."""
+    names = [spellings.get(span.label) or spellings.get(folded(span.label), span.label) for span in row.spans]
+    spans = [span._replace(label=name) for span, name in zip(row.spans, names, strict=True)]
+    return row._replace(spans=spans)

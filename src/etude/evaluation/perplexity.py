@@ -1,6 +1,14 @@
-"""How well a language model predicts a text: every token is scored once, each document on its own."""
+"""How well a language model predicts a text: every token is scored once, each document on its own.
+
+Undoing WikiText's tokenization, as GPT-2's and Megatron-LM's published figures do.
+
+LAMBADA (Paperno et al., 2016): predict the last word of a passage.
+
+How well a masked or an infilling model restores a text, with the same masks each time.
+"""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,17 +17,49 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from etude.data.infilling import TokenRow
-from etude.data.store import Ids
-from etude.data.tokenizer import Tokenizer
-from etude.data.view import TokenView
+from etude.data.io.columns import text_columns
+from etude.data.io.tables import read_table_or_lines
+from etude.data.text.masking import Blanker, Masker, TokenRow
+from etude.data.text.packing import by_document, single_row
+from etude.data.text.token_store import Ids, TokenView
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
-from etude.evaluation.findings import Findings
-from etude.evaluation.passes import NotedRow, scored_pieces
-from etude.evaluation.unknown_tokens import unknown_in_text
-from etude.evaluation.wikitext import detokenized, original_length
+from etude.evaluation.likelihood import NotedRow, count_cut_rows, log_likelihoods, requests_for, scored_pieces
+from etude.evaluation.options import Findings, Options, with_error
+from etude.evaluation.rows import Sheet, unknown_in_text
 from etude.inference.model import Model
-from etude.observer import Observer
+from etude.model.inputs import ScoredInputs
+from etude.utils.observer import Observer
+from etude.utils.rng import Stream
+
+_STEPS = (
+    (r"s '", "s'"),
+    (r" @([-,.])@ ", r"\1"),
+    *((re.escape(f" {mark} "), f"{mark} ") for mark in ":;.!?,"),
+    (r"\(\s*([^)]*?)\s*\)", r"(\1)"),
+    (r"\[\s*([^\]]*?)\s*\]", r"[\1]"),
+    (r"\{\s*([^}]*?)\s*\}", r"{\1}"),
+    (r'"\s*([^"]*?)\s*"', r'"\1"'),
+    (r"'\s*([^']*?)\s*'", r"'\1'"),
+    *((" ".join("=" * count), "=" * count) for count in (4, 3, 2)),
+    (" ° ", "°"),
+    (" \n", "\n"),
+    ("\n ", "\n"),
+    (" N ", " 1 "),
+    (" 's", "'s"),
+)
+
+
+def detokenized(text: str) -> str:
+    for pattern, replacement in _STEPS:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def original_length(text: str) -> int:
+    """In the data set's own tokens, of which a line end is one."""
+    return len(text.strip().split(" "))
+
 
 _WIKITEXT_STRIDE = 32
 
@@ -159,3 +199,84 @@ def documents_in(text: TokenView, end_id: int) -> Iterator[Ids]:
         for start, stop in pairwise([first, *store.starts_between(first + 1, last), last]):
             if stop > start:
                 yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
+
+
+def lambada(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+    """A word is right only if each of its tokens is the likeliest. Perplexity is per word."""
+    sheet = Sheet.read(data, options, observer, read_table_or_lines)
+    column, groups, words = text_columns(sheet.rows, options.text)[0], [], []
+    texts = [row.text(column, options.text.key).rstrip() or None for row in sheet.rows]
+    for index in (scored := sheet.labelled(texts)):
+        text = texts[index] or ""
+        context, space, word = text.rpartition(" ")
+        if not space:
+            raise sheet.rows[index].error("a passage needs a context before its last word")
+        groups.append(requests_for(model.tokenizer, context, [space + word]))
+        words.append(word)
+    by_row = log_likelihoods(model, groups, observer)
+    scores = [score for (score,) in by_row]
+    loss = with_error("loss", [-score.log_likelihood for score in scores])
+    perplexity = {"perplexity": perplexity_of(loss["loss"])}
+    if "loss_stderr" in loss:
+        perplexity["perplexity_stderr"] = perplexity["perplexity"] * loss["loss_stderr"]
+    figures = with_error("accuracy", [all(score.hits) for score in scores]) | perplexity
+    figures |= with_error("last_token_accuracy", [score.hits[-1] for score in scores]) | {"rows": len(scores)}
+    figures |= count_cut_rows(model, by_row, observer)
+    answers = (
+        {"word": word, "correct": all(score.hits), "log_likelihood": score.log_likelihood}
+        for word, score in zip(words, scores, strict=True)
+    )
+    return Findings(figures, predictions=sheet.beside(scored, answers))
+
+
+_PROBABILITY = 0.15
+_BATCH_TOKENS = 4096
+
+Sums = Iterator[tuple[float, int, int]]  # nats, targets that were the likeliest, and targets
+
+
+@torch.no_grad()
+def masked_loss(model: Model, text: TokenView, observer: Observer, context: int | None) -> dict[str, float]:
+    longest = model.network.architecture.context
+    context = min(longest, 512) if context is None else context
+    if not 3 <= context <= longest:
+        raise ConfigError(f"Expected 3 <= context ({context}) <= the model's {longest}.")
+    parts = list((_short_blanks if model.marks else _masks)(model, text, context, observer))
+    nats, right, tokens = (sum(part[index] for part in parts) for index in range(3))
+    if not tokens:
+        raise DataError("There is no text to score.")
+    loss = nats / tokens
+    metrics = {"loss": loss, "perplexity": perplexity_of(loss), "accuracy": right / tokens, "tokens": tokens}
+    return metrics | unknown_in_text(model, documents_in(text, model.tokenizer.end_id), observer)
+
+
+def _masks(model: Model, text: TokenView, context: int, observer: Observer) -> Sums:
+    network, size = model.masked_model, max(1, _BATCH_TOKENS // context)
+    passages, masker = by_document(text, context - 2), Masker(model.tokenizer, _PROBABILITY, "token")
+    for first in range(0, len(passages), size):
+        rows = [single_row(passage, model.tokenizer).tokens for passage in passages[first : first + size]]
+        masked = [masker(row, Stream(0).fork(at).generator()) for at, row in enumerate(rows, start=first)]
+        inputs = ScoredInputs.masked(rows, masked).to(network.device)
+        loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
+        assert loss.best is not None  # nothing is being trained
+        yield float(loss.total), int(inputs.targets.eq(loss.best).sum()), len(inputs.targets)
+        observer.working("Scoring", first + len(rows), len(passages))
+
+
+def _short_blanks(model: Model, text: TokenView, context: int, observer: Observer) -> Sums:
+    """The mark that ends each span is a target too."""
+    blanker, done = Blanker(model.tokenizer), 0
+
+    def pieces(index: int, document: Ids) -> Iterator[NotedRow[int]]:
+        for start in range(0, len(document), context - 2):
+            own = document[start : start + context - 2].astype(np.int64)
+            yield NotedRow(
+                len(own), blanker(own, "short", Stream(0).fork(index, start).generator()), len(own)
+            )
+
+    documents = (pieces(*each) for each in enumerate(documents_in(text, model.tokenizer.end_id)))
+    for size, losses, hits in scored_pieces(
+        model.language_model, documents, model.network.architecture.memory
+    ):
+        yield float(losses.sum()), int(hits.sum()), len(losses)
+        observer.working("Scoring", done := done + size, len(text))

@@ -1,4 +1,7 @@
-"""What a probe reads from a speech model's frozen states, beside what it reads without the training."""
+"""What a probe reads from a speech model's frozen states, beside what it reads without the training.
+
+Logistic regression on standardised inputs, with or without a hidden layer.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,30 +10,58 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from etude.data.clips import Clip, audio_column
-from etude.data.columns import label_columns
-from etude.data.feature_store import ClipStretch, FeatureSource
-from etude.data.frame_labels import frame_labels, has_frame_labels
-from etude.data.labels import folded, label_text
-from etude.data.row_holdout import choose_splits
-from etude.data.rows import Row, is_blank
-from etude.data.segments import can_hold_out_recordings, time_columns
+from etude.data.audio.clips import Clip, audio_column, can_hold_out_recordings, time_columns
+from etude.data.audio.dataset import frame_labels, has_frame_labels
+from etude.data.audio.feature_store import ClipStretch, FeatureSource
+from etude.data.io.columns import label_columns
+from etude.data.io.rows import Row, is_blank
+from etude.data.labelled.labels import folded, label_text
+from etude.data.splits import choose_splits
 from etude.errors import ConfigError, DataError, ModelError
-from etude.evaluation.findings import Findings, resampled_error
-from etude.evaluation.options import Options
-from etude.evaluation.regression import fit_classes
-from etude.evaluation.sheet import Sheet, rows_of
+from etude.evaluation.options import Findings, Options, resampled_error
+from etude.evaluation.rows import Sheet, rows_of
+from etude.inference.classify import chunk_states, clips_in, frame_states, usable
 from etude.inference.embed import depths_named
-from etude.inference.listen import chunk_states, clips_in, frame_states, usable
 from etude.inference.model import Model
-from etude.model.deferred import filled, unfilled
-from etude.model.initialise import initialise
-from etude.model.listeners import features_of
+from etude.model.heads import features_of
+from etude.model.initialize import initialise
+from etude.model.lazy_weights import filled, unfilled
 from etude.model.networks import Network, OwnNetwork
-from etude.observer import Observer
-from etude.randomness import Stream
+from etude.utils.observer import Observer
+from etude.utils.rng import Stream
+
+_MOST_ITERATIONS = 500
+_LEAST_SPREAD = 1e-3
+
+
+def fit_classes(inputs: Tensor, targets: Tensor, hidden: int, seed: int) -> Callable[[Tensor], Tensor]:
+    """A function from [rows, width] to classes. The penalty is half the squared weights against the summed
+    loss, as in scikit-learn by default, and nothing is tuned."""
+    mean, spread = inputs.mean(dim=0), inputs.std(dim=0, correction=0).clamp_min(_LEAST_SPREAD)
+    inputs, classes = (inputs - mean).div_(spread), int(targets.max()) + 1
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        first = [nn.Linear(inputs.size(1), hidden), nn.GELU()] if hidden else []
+        model = nn.Sequential(*first, last := nn.Linear(hidden or inputs.size(1), classes))
+    nn.init.zeros_(last.weight)
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), max_iter=_MOST_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        penalty = sum(weight.square().sum() for weight in model.parameters() if weight.ndim == 2)
+        total = F.cross_entropy(model(inputs), targets) + penalty / (2 * len(inputs))
+        total.backward()
+        return total.detach()
+
+    optimizer.step(loss)
+    model.requires_grad_(False)
+    return lambda rows: model((rows - mean) / spread).argmax(dim=1)
+
 
 Reader = Callable[[Sequence[Clip]], Iterator[Tensor]]  # [frames, width] for each
 

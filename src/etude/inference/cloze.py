@@ -1,20 +1,153 @@
-"""What a language model puts in the blank of a pattern."""
+"""What a language model puts in the blank of a pattern.
+
+Scoring the candidates for a blank, with a masked, an infilling or a causal model.
+"""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from etude.data.cloze import ClozeRow, ClozeTask
-from etude.data.patterns import Blank
-from etude.data.questions import Question
-from etude.data.tokenizer import Tokenizer
-from etude.inference.batches import by_length
-from etude.inference.label import Answer, choice_answer, class_answer
-from etude.model.candidates import Candidates
-from etude.model.networks import Network, TokenPredictor
+from etude.data.labelled.choices import Question
+from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask
+from etude.data.text.tokenizer import Tokenizer
+from etude.inference.batching import by_length
+from etude.inference.classify import Answer, choice_answer, class_answer
+from etude.model.layout import Layout, Movable
+from etude.model.networks import CausalLM, InfillingLM, Network, TokenPredictor
 from etude.model.task import CLASSIFICATION, Task
-from etude.observer import Observer
+from etude.utils.observer import Observer
+
+
+@dataclass
+class _Row:
+    """A trunk, and branches that see it but not each other."""
+
+    tokens: list[int]
+    blank: int = 0  # where an infilling model's mask is
+    branches: list[list[int]] = field(default_factory=list)
+    reads: dict[int, list[int]] = field(default_factory=dict)  # where each candidate's tokens are predicted
+
+    def grow(self, index: int, candidate: list[int]) -> None:
+        if (inputs := candidate[:-1]) not in self.branches:
+            self.branches.append(inputs)
+        first = len(self.tokens) + sum(map(len, self.branches[: self.branches.index(inputs)]))
+        self.reads[index] = [len(self.tokens) - 1, *range(first, first + len(inputs))]
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + sum(map(len, self.branches))
+
+
+@dataclass(frozen=True)
+class Candidates(Movable):
+    layout: Layout
+    tokens: Tensor  # [tokens]; a prompt's is negative
+    read: Tensor  # [read], into the tokens
+    picks: Tensor  # [3, scored]: for each token of a candidate, its place in `read`, its id, and its owner
+    lengths: Tensor  # [questions, candidates], 0 where a question has fewer
+    common: Tensor  # [read]: whether all of a question's candidates have a token there
+    even: Tensor  # [read]: whether that question's are of one length
+
+    @classmethod
+    def of(
+        cls, blanks: Sequence[Blank], network: TokenPredictor, tokenizer: Tokenizer, ends_at_blank: bool
+    ) -> "Candidates":
+        """Unless the pattern `ends_at_blank`, a causal model scores what follows with each candidate."""
+        if network.architecture.causal and not ends_at_blank:
+            blanks = [b._replace(candidates=[ids + b.after for ids in b.candidates]) for b in blanks]
+        width = max(len(blank.candidates) for blank in blanks)
+        rows, picks, start = list[_Row](), list[tuple[int, int, int]](), 0
+        for question, blank in enumerate(blanks):
+            for row in _rows(blank, network, tokenizer):
+                for index, places in row.reads.items():
+                    ids, owner = blank.candidates[index], question * width + index
+                    picks += [(start + place, id_, owner) for place, id_ in zip(places, ids, strict=True)]
+                rows.append(row)
+                start += row.length
+        places_, ids_, owners = torch.tensor(picks).T
+        read, within = places_.unique(return_inverse=True)
+        lengths = owners.bincount(minlength=len(blanks) * width).view(-1, width)
+        theirs = lengths[torch.zeros_like(read).scatter_(0, within, owners // width)]  # [read, candidates]
+        return cls(
+            _layout(rows, network),
+            torch.tensor([token for row in rows for part in (row.tokens, *row.branches) for token in part]),
+            read,
+            torch.stack([within, ids_, owners]),
+            lengths,
+            within.bincount() == theirs.count_nonzero(dim=1),
+            ((theirs == theirs[:, :1]) | (theirs == 0)).all(dim=1),
+        )
+
+    def scores(self, network: TokenPredictor, length_penalty: float, only_compared: bool = False) -> Tensor:
+        """[questions, candidates]: summed log-probabilities over a power of the length; -inf for none.
+
+        If they are `only_compared`, a normaliser that all share cancels. It is given no gradient, since
+        what rounding left of one would be blown up by Adam into steps for the whole vocabulary.
+        """
+        prompts = network.cloze and network.cloze.prompts
+        hook = prompts and network.token_table.register_forward_hook(partial(self._prompted, prompts()))
+        with hook or nullcontext():
+            logits = network.logits(self.tokens.clamp_min(0), self.layout, self.read)
+        within, ids, owners = self.picks
+        totals = (logits := logits.float()).logsumexp(dim=1)
+        if only_compared:
+            totals = totals.detach().where(self.common & (self.even | (not length_penalty)), totals)
+        picked = logits.flatten().index_select(0, within * logits.size(1) + ids)
+        chances = picked - totals.index_select(0, within)
+        sums = chances.new_zeros(self.lengths.numel()).index_add(0, owners, chances).view_as(self.lengths)
+        return (sums / self.lengths.clamp_min(1) ** length_penalty).masked_fill(self.lengths == 0, -torch.inf)
+
+    def _prompted(self, vectors: Tensor, table: Any, inputs: Any, embedded: Tensor) -> Tensor:
+        tokens = self.tokens if embedded.ndim == 2 else self.layout.pad(self.tokens)  # as the adapter's are
+        return torch.where(tokens[..., None] < 0, F.embedding((-1 - tokens).clamp_min(0), vectors), embedded)
+
+
+def _rows(blank: Blank, network: TokenPredictor, tokenizer: Tokenizer) -> list[_Row]:
+    opening, closing = tokenizer.frame
+    before, after = opening + blank.before, blank.after + closing
+    rows: dict[int, _Row] = {}
+    for index, ids in enumerate(blank.candidates):
+        if isinstance(network, InfillingLM):
+            trunk = [*before, tokenizer.required_id("mask"), *after, tokenizer.required_id("span_start")]
+            rows.setdefault(0, _Row(trunk, len(before))).grow(index, ids)
+        elif network.architecture.causal:  # the adapter takes only one branch a row
+            own = 0 if isinstance(network, CausalLM) or len(ids) == 1 else 1 + index
+            rows.setdefault(own, _Row(before or [tokenizer.start_id])).grow(index, ids)
+        else:  # a mask for each token
+            masked = _Row([*before, *[tokenizer.required_id("mask")] * len(ids), *after])
+            rows.setdefault(len(ids), masked).reads[index] = list(range(len(before), len(before) + len(ids)))
+    return list(rows.values())
+
+
+def _layout(rows: Sequence[_Row], network: TokenPredictor) -> Layout:
+    infills = isinstance(network, InfillingLM)
+    layout = Layout.of([row.length for row in rows], causal=infills or network.architecture.causal)
+    if not (infills or any(len(row.branches) > 1 for row in rows)):
+        return layout
+    positions, within, reach = list[int](), list[int](), list[list[int]]()
+    for row in rows:
+        trunk = len(row.tokens)
+        depths = [depth for branch in row.branches for depth in range(len(branch))]
+        if infills:
+            positions += [*range(trunk - 1), *[row.blank] * (1 + len(depths))]
+            within += [*[0] * (trunk - 1), 1, *(2 + depth for depth in depths)]
+        else:
+            positions += [*range(trunk), *(trunk + depth for depth in depths)]
+        ends = [layout.width] * trunk
+        for branch in row.branches:
+            ends += [len(ends) + len(branch)] * len(branch)
+        reach.append([*ends, *[layout.width] * (layout.width - len(ends))])
+    layout = replace(layout, positions=torch.tensor(positions), reach=torch.tensor(reach))
+    if not infills:
+        return layout
+    prefixes = torch.tensor([len(row.tokens) - 1 for row in rows])
+    return replace(layout, span_positions=torch.tensor(within), prefixes=prefixes)
 
 
 @torch.inference_mode()

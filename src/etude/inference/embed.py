@@ -10,23 +10,27 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.data.chunks import MOST_ROWS
-from etude.data.clips import Clip
-from etude.data.columns import Asked, text_columns
-from etude.data.encoding import Encoded
-from etude.data.rows import Row
-from etude.data.tokenizer import Tokenizer
+from etude.data.audio.clips import Clip
+from etude.data.io.columns import Asked, text_columns
+from etude.data.io.rows import MOST_ROWS, Row
+from etude.data.text.encode import Encoded
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
-from etude.inference.batches import by_length
-from etude.inference.label import encoded_for
-from etude.inference.listen import ClipFinder, check_text, chunk_states, frame_states, mean_state, usable
-from etude.inference.pooling import POOLINGS
-from etude.inference.sentence_modules import SentenceModules
-from etude.inference.streaming import RowModel, check_header, row_by_row
-from etude.model.architecture import Architecture
+from etude.inference.batching import RowModel, by_length, check_header, row_by_row
+from etude.inference.classify import (
+    ClipFinder,
+    check_text,
+    chunk_states,
+    encoded_for,
+    frame_states,
+    mean_state,
+    usable,
+)
+from etude.inference.sentence_transformers import POOLINGS, SentenceModules
+from etude.model.config import Architecture
 from etude.model.inputs import Inputs
 from etude.model.networks import Network
-from etude.observer import Observer
+from etude.utils.observer import Observer
 
 Vectors = NDArray[np.float32]
 

@@ -1,23 +1,33 @@
-"""Continuing prompts, or filling their blanks, in batches."""
+"""Continuing prompts, or filling their blanks, in batches.
+
+The prompts of a call from Python.
+
+Filling the masks in a text.
+"""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from etude.data.chat import Chat, already_templated, is_chat_model
-from etude.data.chat_messages import asked
-from etude.data.prompts import Prompt
-from etude.data.spelled_tokens import SpelledTokens
-from etude.data.tokenizer import Tokenizer
-from etude.errors import ModelError
-from etude.inference.continuation import Continuation
-from etude.inference.filling import Filling
-from etude.inference.readers import reader_for
+from etude.config.arguments import described
+from etude.data.chat.dataset import Prompt, prompt_in
+from etude.data.chat.encode import Chat, already_templated, is_chat_model
+from etude.data.chat.messages import Conversation, asked, read_message
+from etude.data.io.python_data import has_columns, holds_data, items_of
+from etude.data.io.rows import Row
+from etude.data.labelled.cloze import BLANK
+from etude.data.text.encode import SpelledTokens, leading_text
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import DataError, ModelError
+from etude.inference.decoding import Continuation, Filling, has_blanks, reader_for
 from etude.inference.sampling import Sampling
+from etude.model.layout import Layout
 from etude.model.networks import InfillingLM, Network, TokenPredictor
-from etude.observer import Observer
-from etude.randomness import Stream
+from etude.utils.observer import Observer
+from etude.utils.rng import Stream
 
 _BATCH_SIZE = 32
 
@@ -135,3 +145,105 @@ def _extend(network: TokenPredictor, rows: list[Written], sampling: Sampling) ->
             return
         logits = reader.advance(rows, going_on)
         rows = [rows[index] for index in going_on]
+
+
+class Prompts(NamedTuple):
+    each: list[Prompt]
+    listed: bool  # False for a text or a conversation that came alone
+
+    @classmethod
+    def of(cls, given: Any) -> "Prompts":
+        if isinstance(given, str) or _is_row(given):
+            return cls([_checked(given, 0)], listed=False)
+        if not _is_list(given):
+            raise DataError(
+                f"prompt should be a text, a conversation or a list of them, not {described(given)}."
+            )
+        entries = list(items_of(given, "prompt"))
+        if entries and isinstance(entries[0], Mapping) and not _is_row(entries[0]):
+            return cls([_checked(entries, 0)], listed=False)
+        return cls([_checked(entry, index) for index, entry in enumerate(entries)], listed=True)
+
+    def answered_by(self, texts: list[str]) -> Any:
+        return texts if self.listed or len(texts) > 1 else texts[0]
+
+
+def _is_list(value: Any) -> bool:
+    return holds_data(value) and not (has_columns(value) or isinstance(value, Mapping))
+
+
+def _is_row(value: Any) -> bool:
+    """A conversation with what else its template reads, such as `tools`."""
+    return isinstance(value, Mapping) and "messages" in value
+
+
+def _checked(prompt: Any, index: int) -> Prompt:
+    row = Row(Path("prompt"), index, dict(prompt) if _is_row(prompt) else {}, "row")
+    if isinstance(prompt, str):
+        row.as_text(prompt, "text")
+        return str(prompt)
+    if _is_row(prompt):
+        return prompt_in(row)
+    if not (_is_list(prompt) and (messages := list(prompt))):
+        raise row.error(f"should be a text or a list of messages, not {described(prompt)}")
+    return Conversation([read_message(message, row) for message in messages])
+
+
+_FILL_BATCH_SIZE = 32
+_CANDIDATES = 5
+
+
+def fill_masks(
+    network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """For each text, its `prediction` and the likeliest tokens for each mask. `places` name the texts."""
+    mask_id, mask = tokenizer.required_id("mask"), tokenizer.special_token("mask") or ""
+    texts = [text.replace(BLANK, mask) for text in texts]
+    context, rows = network.architecture.context, []
+    for text, place in zip(texts, places, strict=True):
+        # A spelled-out mask counts as several tokens in the cut, so that leaves room for a text of masks.
+        start = leading_text(tokenizer, text, context * len(mask))
+        rows.append(tokenizer.encode(start))
+        if len(rows[-1]) > context or start != text:
+            count = f"{len(rows[-1])} tokens" if start == text else f"{len(text):,} characters"
+            raise DataError(
+                f"{place}: {count}, but the model reads at most {context} tokens. Shorten the text."
+            )
+    for first in range(0, len(rows), _FILL_BATCH_SIZE):
+        batch = rows[first : first + _FILL_BATCH_SIZE]
+        tokens = torch.tensor([token for row in batch for token in row], device=network.device)
+        layout = Layout.of([len(row) for row in batch], causal=False).to(network.device)
+        with torch.inference_mode():
+            logits = network.logits(tokens, layout, (tokens == mask_id).nonzero().squeeze(1))
+        best = logits.softmax(dim=1)[:, : tokenizer.vocab_size].topk(_CANDIDATES)
+        answers = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        for text in texts[first : first + _FILL_BATCH_SIZE]:
+            filled, *rests = text.split(mask)
+            masks = []
+            for rest, (ids, probabilities) in zip(rests, answers, strict=False):
+                words = [tokenizer.piece(id_) for id_ in ids]
+                masks.append(
+                    [{"token": w, "probability": p} for w, p in zip(words, probabilities, strict=True)]
+                )
+                filled += words[0] + rest
+            yield {"prediction": filled, "masks": masks}
+
+
+def fill_blanks(
+    network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """The same from an infilling model, whose `fills` are of any length. Each token is its likeliest."""
+    greedy = Sampling(temperature=0)
+    for text, place in zip(texts, places, strict=True):
+        try:
+            begin(network, tokenizer, [text], greedy)
+        except DataError as error:
+            raise DataError(f"{place}: {error}") from None
+    rows = generate(network, tokenizer, [text for text in texts if has_blanks(text)], greedy)
+    for text in texts:
+        row = next(rows) if has_blanks(text) else None
+        yield (
+            {"prediction": row.text, "fills": row.fills}
+            if isinstance(row, Filling)
+            else {"prediction": text, "fills": []}
+        )

@@ -10,26 +10,24 @@ from typing import Any
 import torch
 
 from etude.config.arguments import Columns, checked, options_as
-from etude.data.clips import AUDIO
-from etude.data.columns import Asked, input_column
-from etude.data.infilling import Marks
-from etude.data.python_rows import python_rows
-from etude.data.rows import Row
-from etude.data.tokenizer import Tokenizer
+from etude.data.audio.clips import AUDIO
+from etude.data.io.columns import Asked, input_column
+from etude.data.io.python_data import python_rows
+from etude.data.io.rows import Row
+from etude.data.text.masking import Marks
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
-from etude.hub.download import GENERATION_FILE
+from etude.hf.download import GENERATION_FILE
+from etude.inference.batching import RowModel, results_for, sample_of
+from etude.inference.classify import Answer, check_text
 from etude.inference.embed import Embedding, Vectors
-from etude.inference.generate import generate, stream
-from etude.inference.label import Answer
-from etude.inference.listen import check_text
+from etude.inference.generate import Prompts, generate, stream
 from etude.inference.predict import answering_cloze, filling, labelling
-from etude.inference.prompts import Prompts
 from etude.inference.sampling import Sampling
-from etude.inference.sentence_modules import SentenceModules
-from etude.inference.streaming import RowModel, results_for, sample_of
-from etude.model.labellers import Labeller
+from etude.inference.sentence_transformers import SentenceModules
+from etude.model.heads import Labeller
 from etude.model.networks import InfillingLM, Network, TokenPredictor
-from etude.observer import Observer
+from etude.utils.observer import Observer
 
 
 @dataclass(frozen=True)

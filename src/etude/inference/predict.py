@@ -3,34 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from etude.data.chunks import MOST_ROWS
-from etude.data.clips import Fault
-from etude.data.cloze import ClozeTask
-from etude.data.columns import Asked, text_columns
-from etude.data.patterns import renamed
-from etude.data.questions import QuestionColumns
-from etude.data.rows import Row, plain_name
-from etude.data.tagged import TagColumns
-from etude.data.tokenizer import Tokenizer
+from etude.data.audio.clips import Fault
+from etude.data.io.columns import Asked, text_columns
+from etude.data.io.rows import MOST_ROWS, Row, plain_name
+from etude.data.labelled.choices import QuestionColumns
+from etude.data.labelled.cloze import ClozeTask, renamed
+from etude.data.labelled.tagging import TagColumns
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
-from etude.inference.cloze import cloze_answer, cloze_scores
-from etude.inference.fill import fill_blanks, fill_masks
-from etude.inference.label import (
+from etude.inference.batching import RowModel, check_header, row_by_row
+from etude.inference.classify import (
     Answer,
+    ClipFinder,
+    audio_scores,
     choice_answer,
     choice_scores,
     class_answer,
     encoded_for,
     scores_of,
     tag_answers,
+    usable,
 )
-from etude.inference.listen import ClipFinder, audio_scores, usable
-from etude.inference.streaming import RowModel, check_header, row_by_row
-from etude.model.labellers import Labeller
-from etude.model.listeners import AudioClassifier
+from etude.inference.cloze import cloze_answer, cloze_scores
+from etude.inference.generate import fill_blanks, fill_masks
+from etude.model.heads import AudioClassifier, Labeller
 from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.model.task import CHOICE, TAGGING, Task
-from etude.observer import Observer
+from etude.utils.observer import Observer
 
 _MOST_SCORES = 2**22  # held at a time: a chunk's rows times the labels
 _NO_TEXT = "no text, so their prediction is null"

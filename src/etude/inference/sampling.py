@@ -12,8 +12,8 @@ from torch import Tensor
 
 from etude.config.stored import conforming
 from etude.errors import ConfigError, ModelError
-from etude.json_files import read_json
-from etude.observer import Observer
+from etude.utils.files import read_json
+from etude.utils.observer import Observer
 
 _USUAL_NUCLEUS = 512  # sorting the whole vocabulary can take as long as the model does
 # The fields of a generation config that change the text and that Etude lacks, each with its value for off.

@@ -1,20 +1,122 @@
-"""Self-attention over flat tokens."""
+"""Self-attention over flat tokens.
 
+Smaller padded views for attention on a CPU, which has no kernel for flat tokens. Each is chosen from
+its batch alone. On an accelerator, that would make the host wait.
+
+Transformer-XL's relative positions (Dai et al., 2019).
+"""
+
+from bisect import bisect_right
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from etude.model.architecture import Architecture
 from etude.model.cache import Cache
-from etude.model.layers import BranchOutput, Linear, make_norm
+from etude.model.config import Architecture
+from etude.model.layers import BranchOutput, Linear, make_norm, wave_angles
 from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias, select
-from etude.model.relative import Distances, position_scores
-from etude.model.views import only_asking, tightened
-from etude.ops.attention import attend
-from etude.ops.flat_attention import attend_flat
-from etude.ops.rotary import Rotation, rotate
+from etude.ops.attention import attend, attend_flat
+from etude.ops.dispatch import eager_on_cpu
+from etude.ops.layers import Rotation, rotate
+
+_WORTHWHILE = 0.7  # the share of the scores that are left
+
+
+def tightened(layout: Layout) -> Layout | None:
+    """Its runs of tokens, packed into rows as wide as the longest. None if that would save little."""
+    if (bounds := layout.runs()) is None or not eager_on_cpu(bounds):
+        return None
+    lengths = np.diff(bounds.numpy())
+    width, starts = int(lengths.max()), _packed(lengths)
+    rows = int(starts.max()) // width + 1
+    if rows * width**2 > _WORTHWHILE * layout.rows * layout.width**2:
+        return None
+    run = np.repeat(np.arange(len(lengths)), lengths)
+    slots = np.arange(len(run)) + (starts - bounds.numpy()[:-1])[run]
+    segments = np.full(rows * width, -1)
+    segments[slots] = run
+    return replace(
+        layout,
+        rows=rows,
+        width=width,
+        slots=torch.from_numpy(slots),
+        segments=torch.from_numpy(segments.reshape(rows, width)),
+    )
+
+
+def _packed(lengths: NDArray[np.int32]) -> NDArray[np.int64]:
+    """Where each starts, when each row in turn takes the longest runs that still fit."""
+    waiting, starts = np.argsort(lengths, kind="stable").tolist(), np.empty(len(lengths), np.int64)
+    sizes: list[int] = lengths[waiting].tolist()
+    width, at = sizes[-1], 0
+    while sizes:
+        if fitting := bisect_right(sizes, room := width - at % width):
+            starts[waiting.pop(fitting - 1)] = at
+            at += sizes.pop(fitting - 1)
+        else:
+            at += room
+    return starts
+
+
+def only_asking(layout: Layout, bias: Tensor | None, wanted: Tensor) -> tuple[Layout, Tensor | None] | None:
+    """A view of the `wanted` tokens as queries, and their part of the bias. None if that saves little."""
+    if not (eager_on_cpu(wanted) and len(wanted)):
+        return None
+    places = wanted if layout.slots is None else layout.slots[wanted]
+    rows, order = (places // layout.width).sort(stable=True)
+    ranks = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
+    width = max(2, int(ranks.max()) + 1)  # a layout of width 1 has a token in every row
+    if width > _WORTHWHILE * layout.width:
+        return None
+    slots = torch.empty_like(places).index_copy_(0, order, rows * width + ranks)
+    view = Layout(layout.rows, width, layout.positions[wanted], layout.causal, slots)
+    if bias is None and not layout.causal:
+        return view, None
+    if width > QUERIES_IN_A_BLOCK and layout.too_wide_for_whole_mask:
+        return None  # their part of the mask would be quadratic too
+    columns = view.pad(places % layout.width)  # padding asks as the first token of its row does
+    if bias is None:
+        return view, as_bias(layout.visible(columns))
+    return view, bias[torch.arange(layout.rows)[:, None], 0, columns][:, None]
+
+
+class Distances(NamedTuple):
+    waves: Tensor  # [distances, hidden]
+    between: Tensor  # [rows, 1, queries, keys], into the distances
+    query_biases: Tensor  # [2, heads, 1, head_dim]: for scoring content, and for scoring distance
+
+
+class RelativePositions(nn.Module):
+    """What all the layers share."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.bias = nn.Parameter(torch.zeros(2 * architecture.heads * architecture.head_dim))
+
+    def forward(self, layout: Layout, keys: Tensor, window: int) -> tuple[Distances, Tensor]:
+        """keys: [rows, keys, 2] of places. Also gives [rows, 1, queries, keys]: which are near enough."""
+        architecture, queries = self.architecture, layout.places()[:, None, :, None]
+        distances = queries[..., 0] - keys[:, None, None, :, 0]
+        if layout.span_positions is not None:  # a span's tokens all stand where its mask does
+            distances = torch.where(distances == 0, queries[..., 1] - keys[:, None, None, :, 1], distances)
+        least = 0 if layout.causal and not architecture.span_positions else 1 - window
+        angles = wave_angles(torch.arange(least, window, device=keys.device), architecture.hidden)
+        waves = torch.cat([angles.sin(), angles.cos()], dim=1).to(self.bias.dtype)
+        biases = self.bias.view(2, architecture.heads, 1, -1)
+        return Distances(waves, distances.clamp(least, window - 1) - least, biases), distances < window
+
+
+def position_scores(queries: Tensor, encoded: Tensor, between: Tensor, bias: Tensor | None) -> Tensor:
+    """queries: [rows, heads, width, head_dim]; encoded: [distances, heads, head_dim]. Added to `bias`."""
+    by_distance = queries @ (encoded * queries.size(-1) ** -0.5).permute(1, 2, 0)
+    scores = by_distance.gather(3, between.expand(-1, queries.size(1), -1, -1))
+    return scores if bias is None else scores.add_(bias)
 
 
 class Heads(NamedTuple):

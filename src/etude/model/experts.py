@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.model.architecture import Architecture
+from etude.model.config import Architecture
 from etude.model.layers import ACTIVATIONS, OutputLayer
 from etude.model.layout import Layout
-from etude.shards import piece
+from etude.utils.dtensor import piece
 
 _LEAST_CAPACITY = 4
 

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.data.encoding import Encoded
-from etude.data.infilling import TokenRow
-from etude.data.masking import MaskedTokens
-from etude.data.store import Ids
-from etude.model.layout import Layout
-from etude.model.movable import Movable
+from etude.data.text.encode import Encoded
+from etude.data.text.masking import MaskedTokens, TokenRow
+from etude.data.text.token_store import Ids
+from etude.model.layout import Layout, Movable
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The smallest parts. They start empty: `initialise` or a checkpoint fills them."""
+"""The smallest parts. They start empty: `initialise` or a checkpoint fills them.
+
+Fixed positions (Vaswani et al., 2017).
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,14 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.model.architecture import Architecture
-from etude.ops.cross_entropy import TokenLoss, linear_cross_entropy
+from etude.model.config import Architecture
+from etude.ops.cross_entropy import SoftTargets, TokenLoss, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
-from etude.ops.dropout import dropout
-from etude.ops.gelu import gelu_tanh
-from etude.ops.linear import linear
-from etude.ops.norm import rms_norm
-from etude.ops.soft_targets import SoftTargets
+from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
     "gelu": F.gelu,
@@ -96,3 +95,17 @@ class MLP(nn.Module):
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
         return self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+_SLOWEST_WAVE = 10000.0
+
+
+def wave_angles(places: Tensor, width: int) -> Tensor:
+    """[places, width / 2]"""
+    return places[:, None] * _SLOWEST_WAVE ** -(torch.arange(0, width, 2, device=places.device) / width)
+
+
+def sinusoids(positions: Tensor, length: int, width: int) -> Tensor:
+    """[positions, width], sines and cosines in turn. All the positions are below `length`."""
+    angles = wave_angles(torch.arange(length, device=positions.device), width)
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width].index_select(0, positions)

@@ -2,17 +2,35 @@
 
 Tokens travel flat, as [tokens, ...], so padding costs no work in linear layers. Only attention
 takes the padded view, [rows, heads, width, head_dim], where it has no kernel for flat tokens.
+
+Moving a dataclass of tensors to a device.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.model.movable import Movable
+
+@dataclass(frozen=True)
+class Movable:
+    def to(self, device: torch.device) -> Self:
+        if device.type == "cpu":
+            return self
+        return replace(
+            self, **{field.name: _move(getattr(self, field.name), device) for field in fields(self)}
+        )
+
+
+def _move(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor) and device.type == "cuda" and value.device.type == "cpu":
+        return value.pin_memory().to(device, non_blocking=True)  # a pageable copy would wait for the GPU
+    return value.to(device) if isinstance(value, Tensor | Movable) else value
+
 
 # Beyond this width, a pass with no gradient makes its attention mask for one block of queries at a time.
 WIDEST_WHOLE_MASK = 2048

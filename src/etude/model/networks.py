@@ -1,23 +1,121 @@
-"""The transformer with a head: the unit that is saved, exported and loaded."""
+"""The transformer with a head: the unit that is saved, exported and loaded.
+
+What a model has beside the weights that train, and hands down to each model that is made from it.
+
+What cloze fine-tuning adds to a language model: its task, and any continuous prompts.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from etude.model.architecture import Architecture
-from etude.model.cloze import ClozeHead
-from etude.model.inheritance import Inheritance
+from etude.data.labelled.cloze import ClozeTask
+from etude.model.config import Architecture
 from etude.model.inputs import Inputs
 from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
+from etude.model.lazy_weights import source_of
 from etude.model.lora import LoRA
-from etude.model.memory import Memory
 from etude.model.transformer import Trace, Transformer
-from etude.ops.cross_entropy import TokenLoss, cross_entropy
-from etude.ops.soft_targets import SoftTargets
+from etude.model.xl_memory import Memory
+from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A tensor that no pass uses, such as one of a layer for speculative decoding."""
+
+    file: str  # within the model's folder
+    name: str
+    shape: tuple[int, ...]
+    dtype: Literal["float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """The part of an inheritance that is stored as JSON, in a run's record and in its checkpoints."""
+
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of most of the weights
+    kept_in_fp32: tuple[str, ...] = ()  # how the names of the others end
+    files: Mapping[str, Mapping[str, Any] | list[Any]] = field(default_factory=dict)  # of JSON, by name
+    companions: tuple[Companion, ...] = ()
+
+
+class Inheritance(nn.Module):
+    """A network's link to the model that it came from: that model's config, type and companion files."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        inherited: Inherited,
+        read: Callable[[Companion], Tensor] | None = None,
+    ) -> None:
+        """`read` gives the values of the companions. Without it they are left for a checkpoint to fill."""
+        super().__init__()
+        self.config, self.inherited = config, inherited
+        for index, each in enumerate(inherited.companions):
+            dtype = getattr(torch, each.dtype)
+            values = read(each).to(dtype, copy=True) if read else torch.empty(each.shape, dtype=dtype)
+            self.register_buffer(f"companion_{index}", values)  # so that checkpoints hold it
+
+    def tensors(self) -> dict[str, dict[str, Tensor]]:
+        """The companions' values, by file and by name."""
+        files: dict[str, dict[str, Tensor]] = {}
+        for each, values in zip(self.inherited.companions, self.buffers(), strict=True):
+            files.setdefault(each.file, {})[each.name] = values
+        return files
+
+
+Encoder = Literal["none", "mlp", "lstm"]
+
+
+class Prompts(nn.Module):
+    """Learned vectors that stand in for word embeddings (Liu et al., 2021). They start deferred."""
+
+    def __init__(self, count: int, width: int, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.vectors = nn.Parameter(torch.empty(count, width, device="meta"))
+        self.lstm = nn.LSTM(width, width, num_layers=2, bidirectional=True) if encoder == "lstm" else None
+        self.mlp: nn.Module = nn.Identity()
+        if encoder != "none":
+            self.mlp = nn.Sequential(
+                nn.Linear(2 * width if self.lstm else width, width), nn.ReLU(), nn.Linear(width, width)
+            )
+
+    def forward(self) -> Tensor:
+        """[count, width]"""
+        with torch.autocast(self.vectors.device.type, enabled=False):
+            return self.mlp(self.lstm(self.vectors)[0] if self.lstm else self.vectors)
+
+    @torch.no_grad()
+    def folded(self) -> Tensor:
+        """What the encoder gives. Once training is over, that is all there is to keep."""
+        weights = {name: source_of(parameter)().cpu() for name, parameter in self.named_parameters()}
+        return torch.func.functional_call(self, weights)
+
+
+class ClozeHead(nn.Module):
+    def __init__(
+        self, task: ClozeTask, seq_len: int, length_penalty: float, width: int, encoder: Encoder
+    ) -> None:
+        super().__init__()
+        self.task, self.seq_len, self.length_penalty = task, seq_len, length_penalty
+        self.prompts = Prompts(task.pattern.prompts, width, encoder) if task.pattern.prompts else None
+        self._sizes = {"seq_len": seq_len, "length_penalty": length_penalty, "width": width}
+
+    @classmethod
+    def described(cls, description: Mapping[str, Any]) -> "ClozeHead":
+        with torch.random.fork_rng([]):
+            return cls(**{**description, "task": ClozeTask(**description["task"])})
+
+    def description(self, folded: bool = False) -> dict[str, Any]:
+        encoder = "none" if folded or self.prompts is None else self.prompts.encoder
+        return {"task": asdict(self.task), **self._sizes, "encoder": encoder}
 
 
 class Outputs(NamedTuple):

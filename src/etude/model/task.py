@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from etude.data.heads import Head
+from etude.data.labelled.heads import Head
 
 CLASSIFICATION, CHOICE, TAGGING = TASK_KINDS = "classification", "choice", "tagging"
 MIX = "mix"

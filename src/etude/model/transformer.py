@@ -6,18 +6,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from etude.model.architecture import Architecture
-from etude.model.attention import Attention, Context, Heads
+from etude.model.attention import Attention, Context, Heads, RelativePositions
 from etude.model.cache import Cache, History
+from etude.model.config import Architecture
 from etude.model.experts import Routing, SparseMLP
-from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm
+from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm, sinusoids
 from etude.model.layout import Layout, as_bias, select
-from etude.model.memory import Memory
-from etude.model.relative import RelativePositions
-from etude.model.sinusoids import sinusoids
-from etude.model.slicing import run_as
-from etude.ops.flat_attention import attends_flat
-from etude.ops.rotary import rotation_at, rotation_by_both
+from etude.model.supernet import run_as
+from etude.model.xl_memory import Memory
+from etude.ops.attention import attends_flat
+from etude.ops.layers import rotation_at, rotation_by_both
 
 
 @dataclass

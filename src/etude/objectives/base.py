@@ -18,28 +18,28 @@ from torch import Tensor, nn
 
 from etude.config.recipes import Recipe
 from etude.config.schema import Config, ObjectiveConfig
-from etude.data.corpus import RawCorpus
-from etude.data.data_files import DataFiles
-from etude.data.infilling import for_infilling, has_own_masks
-from etude.data.order import Example, Splits
-from etude.data.tokenizer import Tokenizer
+from etude.data.dataset import DataFiles
+from etude.data.sampler import Example, Splits
+from etude.data.text.corpus import RawCorpus
+from etude.data.text.masking import for_infilling, has_own_masks
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
-from etude.evaluation.findings import Findings
-from etude.figures import Direction, as_cost, direction_of
-from etude.hub.model_folder import export_dtype
-from etude.hub.pretrained import Pretrained
-from etude.hub.tensor_files import LazyTensor
-from etude.json_files import to_json
-from etude.model.deferred import supply
-from etude.model.movable import Movable
+from etude.evaluation.options import Findings
+from etude.hf.model_folder import export_dtype
+from etude.hf.pretrained import Pretrained
+from etude.hf.tensor_files import LazyTensor
+from etude.model.layout import Movable
+from etude.model.lazy_weights import supply
 from etude.model.networks import Network
 from etude.objectives.expert_terms import EXPERT_DIRECTIONS, LOAD, ExpertTerms, load_figures
 from etude.objectives.exporting import described, export_names, write_export
 from etude.objectives.illustration import Illustration, next_tokens
 from etude.objectives.samples import Sampler
 from etude.objectives.setup import Setup
-from etude.observer import Observer
-from etude.randomness import Stream
+from etude.utils.files import to_json
+from etude.utils.metrics import Direction, as_cost, direction_of
+from etude.utils.observer import Observer
+from etude.utils.rng import Stream
 
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import ModelConfig
-from etude.figures import Direction
 from etude.model.experts import Routing
 from etude.model.transformer import Transformer
+from etude.utils.metrics import Direction
 
 LOAD = "expert_load"
 EXPERT_DIRECTIONS: dict[str, Direction] = {

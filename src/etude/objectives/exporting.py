@@ -7,14 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from etude.data.tokenizer import Tokenizer
-from etude.hub.adapter import Adapter
-from etude.hub.convert import config_of
-from etude.hub.exported_config import exported_tokenizer
-from etude.hub.inherited_files import with_inherited
-from etude.hub.lora_folder import FOLDER as LORA_FOLDER
-from etude.hub.lora_folder import write_lora
-from etude.hub.model_folder import write_model
+from etude.data.text.tokenizer import Tokenizer
+from etude.hf.backend import Adapter
+from etude.hf.convert import config_of
+from etude.hf.inheritance import with_inherited
+from etude.hf.model_folder import exported_tokenizer, write_model
+from etude.hf.peft import FOLDER as LORA_FOLDER
+from etude.hf.peft import write_lora
 from etude.model.networks import Network
 
 

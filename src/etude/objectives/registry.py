@@ -2,31 +2,31 @@
 
 from typing import Any
 
-from etude.config.code import find_class
 from etude.config.schema import OWN_OBJECTIVE
+from etude.config.user_code import find_class
 from etude.errors import ConfigError, suggest
 from etude.objectives.base import Objective
 
 # An objective listed here joins the test matrix.
 BUILT_IN = {
-    "causal": "etude.objectives.causal:Causal",
-    "masked": "etude.objectives.masked:Masked",
-    "electra": "etude.objectives.electra:Electra",
-    "glm": "etude.objectives.glm:Glm",
-    "tera": "etude.objectives.acoustic:Tera",
-    "mockingjay": "etude.objectives.acoustic:Mockingjay",
-    "classify": "etude.objectives.classify:Classify",
-    "classify_audio": "etude.objectives.classify_audio:ClassifyAudio",
-    "choice": "etude.objectives.choice:Choice",
-    "tag": "etude.objectives.tag:Tag",
-    "cloze": "etude.objectives.cloze:Cloze",
-    "instruct": "etude.objectives.instruct:Instruct",
-    "distill": "etude.objectives.distill:Distill",
-    "distill_causal": "etude.objectives.distill_kinds:DistillCausal",
-    "distill_masked": "etude.objectives.distill_kinds:DistillMasked",
-    "distill_classify": "etude.objectives.distill_kinds:DistillClassify",
-    "supernet": "etude.objectives.supernet:Supernet",
-    "debias": "etude.objectives.debias:Debias",
+    "causal": "etude.objectives.pretrain.causal:Causal",
+    "masked": "etude.objectives.pretrain.masked:Masked",
+    "electra": "etude.objectives.pretrain.electra:Electra",
+    "glm": "etude.objectives.pretrain.glm:Glm",
+    "tera": "etude.objectives.pretrain.speech:Tera",
+    "mockingjay": "etude.objectives.pretrain.speech:Mockingjay",
+    "classify": "etude.objectives.finetune.classify:Classify",
+    "classify_audio": "etude.objectives.finetune.classify_audio:ClassifyAudio",
+    "choice": "etude.objectives.finetune.choice:Choice",
+    "tag": "etude.objectives.finetune.tag:Tag",
+    "cloze": "etude.objectives.finetune.cloze:Cloze",
+    "instruct": "etude.objectives.finetune.instruct:Instruct",
+    "distill": "etude.objectives.compress.distill:Distill",
+    "distill_causal": "etude.objectives.compress.distill:DistillCausal",
+    "distill_masked": "etude.objectives.compress.distill:DistillMasked",
+    "distill_classify": "etude.objectives.compress.distill:DistillClassify",
+    "supernet": "etude.objectives.compress.supernet:Supernet",
+    "debias": "etude.objectives.finetune.debias:Debias",
 }
 # By kind of network.
 OWN_OBJECTIVES = {

@@ -4,18 +4,18 @@ from statistics import fmean
 
 from etude.config.fields import settled
 from etude.config.schema import Config
-from etude.data.downloads import local
-from etude.data.prompts import read_prompts, shown_prompt
-from etude.data.tokenizer import Tokenizer
+from etude.data.chat.dataset import read_prompts, shown_prompt
+from etude.data.io.downloads import local
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.evaluation.findings import Findings
 from etude.evaluation.likelihood import Request, log_likelihoods
+from etude.evaluation.options import Findings
 from etude.evaluation.perplexity import perplexity_of
 from etude.inference.generate import begin, generate
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
 from etude.model.networks import Network
-from etude.observer import Observer
+from etude.utils.observer import Observer
 
 
 class Sampler:

@@ -1,30 +1,79 @@
-"""What an objective is built from: its settings, its data, and ways to make its networks."""
+"""What an objective is built from: its settings, its data, and ways to make its networks.
 
-from collections.abc import Callable
+`model.freeze` and `model.lora`, applied to a pretrained network.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from etude.config.fields import settled
-from etude.config.pretraining import PRETRAINING, Pretraining
 from etude.config.schema import Config
-from etude.data.corpus import Corpus
-from etude.data.data_files import Data
-from etude.data.order import Splits
-from etude.data.packing import Passage, passage_splits
-from etude.data.streams import stream_splits
-from etude.data.tokenizer import Tokenizer
+from etude.config.stored import PRETRAINING, Pretraining
+from etude.data.dataset import Data
+from etude.data.sampler import Splits
+from etude.data.text.corpus import Corpus
+from etude.data.text.packing import Passage, passage_splits, stream_splits
+from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.hub.families import for_kind
-from etude.hub.pretrained import Pretrained
-from etude.model.architecture import Architecture
-from etude.model.deferred import unfilled
-from etude.model.inheritance import Inheritance, Inherited
-from etude.model.initialise import initialise
-from etude.model.networks import CausalLM, InfillingLM, MaskedLM, Network, OwnNetwork
+from etude.hf.backend import Adapter
+from etude.hf.convert import their_layers
+from etude.hf.families.registry import for_kind
+from etude.hf.pretrained import Pretrained
+from etude.model.config import Architecture
+from etude.model.freezing import adapt, freeze, frozen_blocks
+from etude.model.initialize import initialise
+from etude.model.lazy_weights import unfilled
+from etude.model.lora import LoRA
+from etude.model.networks import CausalLM, InfillingLM, Inheritance, Inherited, MaskedLM, Network, OwnNetwork
 from etude.model.task import Task
-from etude.objectives.restriction import restrict
-from etude.observer import Observer
-from etude.randomness import Stream
+from etude.utils.files import holds_run
+from etude.utils.observer import Observer
+from etude.utils.rng import Stream
+
+
+def restrict(
+    network: Network,
+    config: Config,
+    pretrained: Pretrained,
+    stream: Stream,
+    tokenizer: Tokenizer,
+) -> None:
+    """Tables with new rows train whatever else is frozen, and so do the rows of `model.train_tokens`."""
+    model, saved = config.model, pretrained.saved_architecture
+    grown = bool(config.tokenizer.add_tokens) or network.architecture.vocab_size > saved.vocab_size
+    token_ids = _ids_of(model.train_tokens or (), tokenizer)
+    if model.lora.rank is None:
+        if model.freeze is not None:
+            freeze(network, model.freeze, keeps_tables=grown or bool(token_ids))
+        return
+    if network.architecture.experts != saved.experts:
+        raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")
+    base = settled(model.pretrained)
+    lora = LoRA(
+        rank=model.lora.rank,
+        alpha=settled(model.lora.alpha),
+        dropout=model.lora.dropout,
+        targets=model.lora.targets,
+        first_block=frozen_blocks(model.freeze, len(network.blocks)),
+        trains_tables=grown,
+        fused_attention=not isinstance(network, Adapter)
+        and max(map(len, their_layers(network).values())) > 1,
+        base=str(Path(base) / "model") if holds_run(Path(base)) else base,
+        token_ids=() if grown else token_ids,
+    )
+    adapt(network, lora, stream)
+
+
+def _ids_of(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
+    ids = set[int]()
+    for token in tokens:
+        if (id_ := tokenizer.backend.token_to_id(token)) is None:
+            raise ConfigError(f"model.train_tokens has {token!r}, which is not one token of the tokenizer.")
+        ids.add(id_)
+    return tuple(sorted(ids))
+
 
 NetworkT = TypeVar("NetworkT", bound=OwnNetwork)
 

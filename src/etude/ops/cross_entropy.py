@@ -2,18 +2,68 @@
 
 Logits, softmax and both gradients pass through one reused buffer, so the [tokens, vocabulary]
 matrix never exists and the backward pass has only to scale what the forward pass found.
+
+A teacher's distribution as a second target, beside the true token (Hinton et al., 2015).
+
+Sampling from a vocabulary projection, a chunk of tokens at a time.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.ops.collectives import reduced
 from etude.ops.dispatch import has_triton
-from etude.ops.soft_targets import SoftTargets, divergences, divergences_and_slopes
+
+
+class SoftTargets(NamedTuple):
+    """The loss is `hard_weight` times the cross-entropy, and `soft_weight` times the divergence."""
+
+    logits: Callable[[slice], Tensor]  # the teacher's, for some of the tokens; ids beyond them are impossible
+    temperature: float
+    hard_weight: float
+    soft_weight: float
+
+    def probabilities(self, tokens: slice, vocabulary: int) -> Tensor:
+        return self.softened(self.logits(tokens), vocabulary)
+
+    def softened(self, logits: Tensor, vocabulary: int) -> Tensor:
+        softened = (logits.float() / self.temperature).softmax(dim=1)
+        return (
+            softened
+            if softened.size(1) == vocabulary
+            else F.pad(softened, (0, vocabulary - softened.size(1)))
+        )
+
+
+def divergences(logits: Tensor, probabilities: Tensor, temperature: float) -> Tensor:
+    """[rows]: KL(teacher ‖ student), times the temperature squared so that its gradient keeps its size."""
+    own = (logits / temperature).log_softmax(dim=1)
+    return temperature**2 * F.kl_div(own, probabilities, reduction="none").sum(dim=1)
+
+
+def divergences_and_slopes(
+    logits: Tensor, probabilities: Tensor, temperature: float, group: Any = None
+) -> tuple[Tensor, Tensor]:
+    """And their gradient. In a `group`, each process has some of the columns."""
+    own = logits / temperature
+    if group is None:
+        own = torch.log_softmax(own, dim=1, out=own if own.is_cpu else None)
+    else:
+        own -= reduced(group, own.amax(dim=1, keepdim=True), "MAX")
+        own -= reduced(group, own.exp().sum(dim=1, keepdim=True)).log()
+    each = (
+        probabilities.clamp_min(torch.finfo(own.dtype).tiny).log_().sub_(own).mul_(probabilities).sum(dim=1)
+    )
+    apart = own.exp_().sub_(probabilities)
+    each += apart.sum(dim=1)  # zero but for the rounding of the two softmaxes, which it takes out again
+    each = each if group is None else reduced(group, each)
+    return temperature**2 * each, apart.mul_(temperature)
+
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _STRIP_ELEMENTS = 2**20  # stay in the cache over the passes of the softmax
@@ -248,3 +298,48 @@ def _likeliest(scores: Tensor, split: VocabularySplit | None) -> Tensor:
 def _accumulate(total: Tensor, part: Tensor, first: bool) -> None:
     """The first chunk overwrites, which spares filling a vocabulary-sized tensor with zeros."""
     (total.copy_ if first else total.add_)(part)
+
+
+_CHUNK_ELEMENTS = 2**23
+_BLOCK = 128  # of ids. Finding a block first spares two slow scans of the whole vocabulary.
+
+
+@torch.no_grad()
+def sample_tokens(
+    hidden: Tensor, head: nn.Linear, draws: Tensor, choices: int, temperature: float, excluded: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A sample and the likeliest id, among the first `choices`, for each row of `hidden`.
+
+    `draws` are uniform in [0, 1), so a row's sample depends on nothing but that row. No row samples
+    its `excluded` id.
+    """
+    samples, best = (torch.empty(len(hidden), dtype=torch.long, device=hidden.device) for _ in range(2))
+    rows = max(1, _CHUNK_ELEMENTS // choices)
+    for start in range(0, len(hidden), rows):
+        chunk = slice(start, start + rows)
+        logits = F.pad(head(hidden[chunk])[:, :choices].float(), (0, -choices % _BLOCK), value=-torch.inf)
+        blocks = logits.view(len(logits), -1, _BLOCK)
+        block = blocks.amax(dim=2).argmax(dim=1)
+        best[chunk] = block * _BLOCK + _one_block(blocks, block).argmax(dim=1)
+        if excluded is not None:
+            logits.scatter_(1, excluded[chunk, None], -torch.inf)
+        if temperature != 1:
+            logits /= temperature
+        blocks = torch.softmax(logits, dim=1, out=logits if logits.is_cpu else None).view_as(blocks)
+        block, rest = _find(blocks.sum(dim=2), draws[chunk])
+        samples[chunk] = block * _BLOCK + _find(_one_block(blocks, block), rest)[0]
+    return samples.clamp_max_(choices - 1), best.clamp_max_(choices - 1)
+
+
+def _one_block(blocks: Tensor, chosen: Tensor) -> Tensor:
+    return blocks[torch.arange(len(blocks), device=blocks.device), chosen]
+
+
+def _find(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The column that each row's draw falls in, and how far into it, from 0 to 1."""
+    ends = weights.cumsum(dim=1)
+    # Just below the total, so that rounding cannot carry a draw past the last column that has any weight.
+    targets = draws[:, None] * (ends[:, -1:] * (1 - 2**-22))
+    found = torch.searchsorted(ends, targets, right=True).clamp_max_(weights.size(1) - 1)
+    into = 1 - (ends.gather(1, found) - targets) / weights.gather(1, found)
+    return found.squeeze(1), into.squeeze(1).clamp_(0, 1)

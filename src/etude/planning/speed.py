@@ -9,11 +9,11 @@ from statistics import median
 
 import torch
 
-from etude.engine.headroom import free_memory
-from etude.parallel.device import DTYPES, find_device
+from etude.distributed.device import DTYPES, find_device
+from etude.planning.dry_run import Rehearsal
 from etude.planning.machine import Machine
-from etude.planning.rehearsal import Rehearsal
-from etude.planning.stage import Arrangement
+from etude.planning.phase import Arrangement
+from etude.training.microbatch import free_memory
 
 _CPU_UTILISATION, _ACCELERATOR_UTILISATION = 0.6, 0.4
 _LONGEST_TIMED_STEP = 5.0  # seconds, as its operations suggest

@@ -5,7 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from etude.files import publishing_file
+from etude.utils.files import publishing_file
 
 
 def draw_frontier(path: Path, results: Mapping[str, Any], more_is_better: bool) -> None:

@@ -1,18 +1,202 @@
-"""What a command says of its work. `screens.py` has the places that it goes to."""
+"""What a command says of its work. `screens.py` has the places that it goes to.
 
+Three places for progress: a terminal, a log file and a notebook's cell. Text comes here printable.
+"""
+
+import html
+import io
+import locale
 import math
+import sys
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions
+from rich.live import Live
+from rich.text import Text
 
-from etude.observer import Observer
-from etude.reporting.findings import sample_lines
-from etude.reporting.screens import Status, screen_for
-from etude.reporting.text import duration, figure, one_line, printable
-from etude.summary import Summary
+from etude.reporting.wording import sample_lines
+from etude.utils.formatting import duration, figure, one_line, printable
+from etude.utils.observer import Observer
+from etude.utils.summary import Summary
+
+_NARROWEST_BAR, _WIDEST_BAR = 6, 30
+_LEAST_LOG_SECONDS, _MOST_LOG_SECONDS = 10, 60  # between lines of progress
+_CELL_SECONDS = 0.5  # between updates
+_CELL_LINES, _OPENING_LINES = 30, 10
+
+
+class Status(NamedTuple):
+    task: str
+    done: int
+    total: int  # 0 if it is not known
+    figures: Sequence[str]
+    is_milestone: bool = False  # the start or the end of training, which no screen passes over
+
+    def __str__(self) -> str:
+        return "  ".join([self.task, *self.figures])
+
+
+class Screen(ABC):
+    @abstractmethod
+    def say(self, message: str, is_warning: bool = False) -> None:
+        """Any thread may call this."""
+
+    @abstractmethod
+    def show(self, status: Status) -> None:
+        """In place of the last one. This may be called thousands of times a second."""
+
+    def close(self) -> None:  # noqa: B027  a log file has nothing to close
+        """No more will come."""
+
+
+def screen_for(console: Console | None) -> Screen:
+    if console is None:
+        stream = _ForgivingStream(sys.stderr or io.StringIO())
+        # Left to itself, rich would take a file for a terminal wherever FORCE_COLOR is set.
+        console = Console(file=cast(Any, stream), force_terminal=stream.isatty())
+    if console.is_jupyter:
+        return NotebookCell()
+    return LiveLine(console) if console.is_interactive else LogFile(console.file)
+
+
+class _ForgivingStream:
+    """A `tee` that Ctrl-C has ended, a closed window or a strict encoding must not cost a run its save."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        with suppress(OSError):
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+class LiveLine(Screen):
+    """One line under the messages, which never wraps, and is gone at the end."""
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._status = console, Status("", 0, 0, ())
+        self._live = Live(self, console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
+        # The command always writes UTF-8, so only the locale tells what the terminal reads.
+        is_unicode = all(name.lower().startswith("utf") for name in (console.encoding, locale.getencoding()))
+        self._filled, self._empty = "━─" if is_unicode else "#-"
+
+    def say(self, message: str, is_warning: bool = False) -> None:
+        self._console.print(Text(message, "yellow" if is_warning else ""), soft_wrap=True)
+
+    def show(self, status: Status) -> None:
+        self._status = status
+        self._live.start()
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        """For want of room the bar goes first, and then the figures, from the second on."""
+        status, width = self._status, options.max_width - 1  # some terminals wrap at the last column
+        while status.figures and cell_len(str(status)) > width:
+            first, *others = status.figures
+            status = status._replace(figures=[first, *others[1:]] if others else [])
+        line, cells = Text(status.task), min(width - cell_len(str(status)) - 2, _WIDEST_BAR)
+        if status.total and cells >= _NARROWEST_BAR:
+            filled = cells * min(status.done, status.total) // status.total
+            line.append(f"  {self._filled * filled}", "green").append(self._empty * (cells - filled), "dim")
+        line.append("".join(f"  {figure}" for figure in status.figures)).truncate(width, overflow="crop")
+        yield line
+
+
+class LogFile(Screen):
+    """Whole lines, each flushed. Progress has the time in front, and so has all that follows it."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._is_timed = file, False
+        self._opened = self._last_shown = time.monotonic()
+
+    def say(self, message: str, is_warning: bool = False) -> None:
+        self._file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S  ') if self._is_timed else ''}{message}\n")
+        self._file.flush()
+
+    def show(self, status: Status) -> None:
+        now = time.monotonic()
+        interval = min(max((now - self._opened) / 10, _LEAST_LOG_SECONDS), _MOST_LOG_SECONDS)
+        if status.is_milestone or now - self._last_shown >= interval:
+            self._last_shown, self._is_timed = now, True
+            self.say(str(status))
+
+
+class _Line(NamedTuple):
+    text: str
+    is_warning: bool
+
+
+class NotebookCell(Screen):
+    """One output of plain HTML, which is replaced as the work goes on. It needs no widgets."""
+
+    def __init__(self) -> None:
+        self._lines: list[_Line] = []
+        self._left_out = 0
+        self._status: Status | None = None
+        self._output: Any = None
+        self._last_drawn, self._lock = -math.inf, threading.Lock()
+
+    def say(self, message: str, is_warning: bool = False) -> None:
+        with self._lock:
+            self._lines.append(_Line(message, is_warning))
+            if len(self._lines) > _CELL_LINES:  # the oldest goes, but a warning only if all are warnings
+                later = range(_OPENING_LINES, len(self._lines) - 1)
+                del self._lines[min(later, key=lambda index: self._lines[index].is_warning)]
+                self._left_out += 1
+            self._draw(at_once=not self._left_out)
+
+    def show(self, status: Status) -> None:
+        with self._lock:
+            self._status = status
+            self._draw(at_once=status.is_milestone)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._output is not None:
+                self._draw(at_once=True)
+
+    def _draw(self, at_once: bool) -> None:
+        from IPython.display import display
+
+        if not at_once and time.monotonic() - self._last_drawn < _CELL_SECONDS:
+            return
+        self._last_drawn = time.monotonic()
+        if self._output is None:
+            self._output = display(self._contents(), raw=True, display_id=True)
+        else:
+            self._output.update(self._contents(), raw=True)
+
+    def _contents(self) -> dict[str, str]:
+        lines = list(self._lines)
+        if self._left_out:
+            lines.insert(_OPENING_LINES, _Line(f"({self._left_out:,} earlier lines are left out)", False))
+        plain = [line.text for line in lines]
+        marked = [f"<b>{html.escape(text)}</b>" if bold else html.escape(text) for text, bold in lines]
+        if status := self._status:
+            bar = f'<progress value="{status.done}" max="{status.total}"></progress>  ' * bool(status.total)
+            plain.append(str(status))
+            marked.append(bar + html.escape(str(status)))
+        # The class keeps MathJax from taking a text's dollar signs for formulas.
+        opening = '<pre class="tex2jax_ignore mathjax_ignore" style="white-space: pre-wrap">'
+        return {"text/plain": "\n".join(plain), "text/html": opening + "\n".join(marked) + "</pre>"}
+
 
 _STEPS_FOR_SPEED, _STEPS_FOR_LOSS = 50, 10
 _BRIEF_SECONDS = 3  # a shorter task between two steps does not take their line

@@ -1,22 +1,88 @@
-"""Training under a layout, on real processes, beside one process alone."""
+"""Training under a layout, on real processes, beside one process alone.
 
-from collections.abc import Callable, Mapping
+Training in several processes that stand as torchrun's would.
+
+Importing PyTorch takes each new process longer than its tiny runs do. So on Linux they are forked from
+one that has imported everything, and that serves for as long as the tests last.
+"""
+
+import gc
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 
 from etude import api
-from etude.config.keys import Settings
+from etude.config.settings import Settings
+from etude.distributed.environment import collect_garbage_rarely
+from etude.distributed.launch import LOOPBACK
 from etude.testing.comparing import (
+    DROPOUT,
+    ONE_GRADIENT,
     assert_same_bytes,
     assert_same_figures,
     gradients,
     series,
     worst_relative_error,
 )
-from etude.testing.many_runs import train_together
-from etude.testing.tiny import DROPOUT, ONE_GRADIENT
+from etude.workflows.recipes import recipe_with
+
+Runs = Sequence[tuple[str, Settings]]
+
+_MOST_SECONDS = 1800
+_IMPORTED_ONCE = [
+    __name__,
+    "etude.workflows.train",
+    "etude.distributed.fsdp",
+    "etude.runs.sharded_checkpoint",
+    "torch._dynamo",
+    "tensorboard.compat.proto.event_pb2",
+    "tensorboard.summary.writer.record_writer",
+]
+
+
+def train_together(processes: int, runs: Runs) -> None:
+    """Each recipe with its settings in turn, in one set of processes."""
+    by_name = [(recipe, recipe_with(recipe, settings).typed) for recipe, settings in runs]
+    store = dist.TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
+    environment = os.environ | {
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(processes),
+        "LOCAL_WORLD_SIZE": str(processes),
+    }
+    if forks := sys.platform == "linux":
+        multiprocessing.set_forkserver_preload(_IMPORTED_ONCE)
+    started = start_processes(
+        _train, (environment, by_name), processes, join=False, start_method="forkserver" if forks else "spawn"
+    )
+    deadline = time.monotonic() + _MOST_SECONDS
+    try:
+        while not started.join(_MOST_SECONDS, grace_period=1):
+            assert time.monotonic() < deadline, "the processes did not finish"
+    finally:
+        for process in started.processes:
+            process.kill()
+
+
+def _train(rank: int, environment: Mapping[str, str], runs: Runs) -> None:
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    collect_garbage_rarely()
+    gc.freeze()  # or each collection would scan, and so copy, all that was imported before the fork
+    torch.set_num_threads(1)
+    for recipe, settings in runs:
+        api.train(recipe, quiet=True, **settings)
+
 
 _SHARD: Settings = {"parallel.shard": True}
 _TENSOR: Settings = {"parallel.tensor": 2}

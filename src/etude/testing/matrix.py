@@ -9,21 +9,25 @@ import pytest
 import torch
 
 from etude import api
-from etude.config.keys import Settings, flatten
-from etude.hub.convert import export_tensors
+from etude.config.settings import Settings, flatten
+from etude.hf.convert import export_tensors
 from etude.model.attention import Attention
 from etude.objectives.base import MODEL_FILE
 from etude.testing.comparing import (
+    COMMON,
+    DROPOUT,
+    ONE_GRADIENT,
     assert_same_bytes,
     assert_same_figures,
     checkpoint_of,
     gradients,
     saved,
     series,
+    stories,
+    tiny_settings,
     worst_relative_error,
 )
 from etude.testing.layouts import Case, Trial
-from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, stories, tiny_settings
 from etude.workflows.result import RunResult
 
 Train = Callable[..., RunResult]

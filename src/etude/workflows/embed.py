@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from etude.data import array_output, table_output
-from etude.data.clips import AUDIO, without_sound
-from etude.data.columns import Asked
-from etude.data.rows import Row
+from etude.assembly.load_model import load_model
+from etude.data.audio.clips import AUDIO, without_sound
+from etude.data.io import writers
+from etude.data.io.columns import Asked
+from etude.data.io.rows import Row
 from etude.errors import ConfigError
-from etude.evaluation.unknown_tokens import unknown_in_inputs
-from etude.files import expanded
-from etude.hub.saved import HubFormatModel
+from etude.evaluation.rows import unknown_in_inputs
+from etude.hf.saved_model import HubFormatModel
+from etude.inference.batching import results_for, sample_of
 from etude.inference.embed import Embedding, Vectors
 from etude.inference.model import Model
-from etude.inference.sentence_modules import body_folder
-from etude.inference.streaming import results_for, sample_of
-from etude.observer import Observer
-from etude.workflows.input_rows import InputRows
-from etude.workflows.load import load_model
+from etude.inference.sentence_transformers import body_folder
+from etude.utils.files import expanded
+from etude.utils.observer import Observer
+from etude.workflows.predict import InputRows
 
 
 def embed_file(
@@ -39,7 +39,7 @@ def embed_file(
     No more than a chunk of the rows is in memory at a time.
     """
     if output:
-        table_output.check_output(output, (*array_output.FORMATS, *table_output.FORMATS))
+        writers.check_output(output, (*writers.ARRAY_FORMATS, *writers.TABLE_FORMATS))
         if embedding.pooling == "none" and output.suffix.lower() == ".npy":
             raise ConfigError(
                 "Rows have unequal numbers of tokens or frames, which one array cannot hold. Write to .npz."
@@ -58,10 +58,10 @@ def embed_file(
         if not output:
             for _ in results():
                 pass
-        elif output.suffix.lower() in array_output.FORMATS:
+        elif output.suffix.lower() in writers.ARRAY_FORMATS:
             _write_arrays(output, results(), pooled=embedding.pooling != "none")
         else:
-            table_output.write_table(output, (_with_embedding(*result) for result in results()))
+            writers.write_table(output, (_with_embedding(*result) for result in results()))
 
 
 def _load_body(name: str, observer: Observer) -> Model:
@@ -75,7 +75,7 @@ def _load_body(name: str, observer: Observer) -> Model:
 
 def _with_embedding(row: Row, vectors: Vectors) -> dict[str, Any]:
     values = None if np.isnan(vectors).all() else vectors.tolist()
-    return table_output.joined(without_sound(row).fields, {"embedding": values})
+    return writers.joined(without_sound(row).fields, {"embedding": values})
 
 
 def _write_arrays(path: Path, results: Iterable[tuple[Row, Vectors]], pooled: bool) -> None:
@@ -87,4 +87,4 @@ def _write_arrays(path: Path, results: Iterable[tuple[Row, Vectors]], pooled: bo
                 extras.setdefault("files", []).append(row.fields[AUDIO])
             yield vectors[None] if pooled else vectors
 
-    array_output.write_arrays(path, blocks(), extras)
+    writers.write_arrays(path, blocks(), extras)

@@ -6,33 +6,26 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from etude.config.keys import build_config
 from etude.config.schema import DataConfig, SourceConfig
-from etude.data.corpus import RawCorpus
-from etude.data.remarks import remarks_to
-from etude.data.sources import files_at
-from etude.data.table_output import check_output, write_table
-from etude.data.text_files import open_text
-from etude.data.view import TokenView
+from etude.config.settings import build_config
+from etude.data.io.rows import remarks_to
+from etude.data.io.sources import files_at
+from etude.data.io.text_files import open_text
+from etude.data.io.writers import check_output, write_table
+from etude.data.text.corpus import RawCorpus
+from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError
+from etude.evaluation.bias import crows_figures, read_pairs, read_tests, seat_findings
 from etude.evaluation.choice import choice
-from etude.evaluation.classify import classify
-from etude.evaluation.crows import crows_figures, read_pairs
-from etude.evaluation.findings import Findings
-from etude.evaluation.lambada import lambada
-from etude.evaluation.masked import masked_loss
-from etude.evaluation.options import Options
-from etude.evaluation.perplexity import perplexity, wikitext_perplexity
+from etude.evaluation.classify import classify, tag
+from etude.evaluation.options import Findings, Options
+from etude.evaluation.perplexity import lambada, masked_loss, perplexity, wikitext_perplexity
 from etude.evaluation.probe import probe
-from etude.evaluation.seat import read_tests, seat_findings
-from etude.evaluation.sheet import files_of
-from etude.evaluation.tagging import tag
-from etude.evaluation.unknown_tokens import unknown_in_inputs
+from etude.evaluation.rows import files_of, unknown_in_inputs
 from etude.inference.model import Model
-from etude.observer import Observer
-from etude.workflows.addressing import Rewording
-from etude.workflows.python_data import Copies
-from etude.workflows.tensor_parallel import model_over
+from etude.utils.observer import Observer
+from etude.workflows.multiprocess import model_over
+from etude.workflows.python_data import Copies, Rewording
 
 _ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
 

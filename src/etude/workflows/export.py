@@ -9,24 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from etude.assembly.load_model import find_model, opened
 from etude.config.fields import settled
-from etude.engine.run_folder import RunFolder
+from etude.distributed.device import DTYPES
 from etude.errors import ConfigError, ModelError, suggest
-from etude.files import expanded, filling, is_vacant, publishing, shown
-from etude.hub.convert import config_of
-from etude.hub.exported_config import exported_tokenizer
-from etude.hub.lora_folder import FOLDER, copy_lora, write_lora
-from etude.hub.model_config import read_model_config
-from etude.hub.model_folder import export_dtype, write_model
-from etude.hub.onnx_folder import write_onnx
-from etude.hub.saved import SavedModel
-from etude.hub.sub_models import extracted
-from etude.model.shapes import Shape
-from etude.observer import Observer
-from etude.parallel.device import DTYPES
+from etude.hf.convert import config_of, extracted
+from etude.hf.model_config import read_model_config
+from etude.hf.model_folder import export_dtype, exported_tokenizer, write_model
+from etude.hf.onnx import write_onnx
+from etude.hf.peft import FOLDER, copy_lora, write_lora
+from etude.hf.saved_model import SavedModel
+from etude.model.supernet import Shape
 from etude.reporting.model_card import copy_users_card, write_card
-from etude.reporting.model_card.origin import Origin
-from etude.workflows.load import find_model, opened
+from etude.reporting.provenance import Origin
+from etude.runs.run_folder import RunFolder
+from etude.utils.files import expanded, filling, is_vacant, publishing, shown
+from etude.utils.observer import Observer
 
 # A `Path` keeps only one of an address's two slashes.
 _URL = re.compile(r"(?:[\w+.-]+::)*([A-Za-z][\w+.-]+):[/\\]")

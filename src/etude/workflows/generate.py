@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from etude.data.chat_messages import Conversation
-from etude.data.prompts import Prompt
-from etude.hub.download import GENERATION_FILE
-from etude.inference.filling import Filling, has_blanks
+from etude.data.chat.dataset import Prompt
+from etude.data.chat.messages import Conversation
+from etude.hf.download import GENERATION_FILE
+from etude.inference.decoding import Filling, has_blanks
 from etude.inference.generate import generate, plain_texts, stream, unread_tokens
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
-from etude.observer import Observer
-from etude.workflows.tensor_parallel import Shared, model_over
+from etude.utils.observer import Observer
+from etude.workflows.multiprocess import Shared, model_over
 
 
 @contextmanager

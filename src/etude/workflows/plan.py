@@ -11,33 +11,30 @@ from typing import Any
 
 import torch
 
-from etude.config.keys import updated
+from etude.assembly.build import Materials
+from etude.assembly.load_model import find_model
+from etude.assembly.open_run import Outset, Request
+from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.engine.run_folder import RunFolder
+from etude.config.settings import updated
+from etude.distributed.layouts import describe_layout
+from etude.distributed.parallelize import check_plan
 from etude.errors import ConfigError, InputError
-from etude.hub.adapter_config import ADAPTER
+from etude.hf.backend_loading import ADAPTER
 from etude.objectives.base import Objective
 from etude.objectives.setup import Frozen
-from etude.observer import Observer
-from etude.parallel.layouts import describe_layout
-from etude.parallel.plan import check_plan
-from etude.planning.advice import Estimates, suggest
-from etude.planning.disk import disk_of, nearest_existing
-from etude.planning.hollow import Hollow
+from etude.planning.dry_run import Rehearsal
+from etude.planning.fake_tensors import Hollow
 from etude.planning.machine import Described, Machine, is_here, resident_bytes
-from etude.planning.rehearsal import Rehearsal
+from etude.planning.memory import Estimates, disk_of, nearest_existing, suggest
+from etude.planning.phase import Arrangement, Stage
+from etude.planning.result import Phase, Plan
 from etude.planning.speed import time_of
-from etude.planning.stage import Arrangement, Stage
-from etude.privacy import confidential
-from etude.workflows.assemble import Materials
-from etude.workflows.introduction import describe_data, describe_model
-from etude.workflows.load import find_model
-from etude.workflows.opening import Outset, Request
-from etude.workflows.plan_result import Phase, Plan
+from etude.runs.run_folder import RunFolder
+from etude.utils.observer import Observer, confidential
 from etude.workflows.recipes import check_code_reachable
-from etude.workflows.recorders import check_recorders
-from etude.workflows.specialise import is_confidential
+from etude.workflows.train import check_recorders, describe_data, describe_model
 
 __all__ = ["Plan", "plan"]
 

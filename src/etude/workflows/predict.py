@@ -1,17 +1,74 @@
-"""`predict`: an answer for each row of a file, in order."""
+"""`predict`: an answer for each row of a file, in order.
 
+The rows that `predict` and `embed` are given: a file's, a folder's recordings, or data in memory.
+"""
+
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from etude.data.clips import without_sound
-from etude.data.columns import Asked
-from etude.data.table_output import check_output, joined, write_table
-from etude.evaluation.unknown_tokens import unknown_in_inputs
-from etude.inference.streaming import results_for, sample_of
-from etude.observer import Observer
-from etude.workflows.input_rows import InputRows
-from etude.workflows.load import load_model
+from etude.assembly.load_model import load_model
+from etude.data.audio.clips import audio_rows, without_sound
+from etude.data.audio.decoding import is_sound
+from etude.data.io.columns import Asked
+from etude.data.io.downloads import local
+from etude.data.io.python_data import python_rows
+from etude.data.io.rows import Row, remarks_to
+from etude.data.io.sources import find_audio_files, place_named
+from etude.data.io.tables import read_table_or_lines
+from etude.data.io.writers import check_output, joined, write_table
+from etude.data.labelled.conll import is_conll, read_conll
+from etude.errors import DataError
+from etude.evaluation.rows import unknown_in_inputs
+from etude.inference.batching import results_for, sample_of
+from etude.utils.files import expanded
+from etude.utils.observer import Observer
+
+_REPORTED_ROWS = 4096
+
+
+class InputRows:
+    """Every row, the empty ones too. A file is read anew for each iteration, and is never held whole.
+
+    Making one reads all the rows once. That counts them, and finds a fault in the last row before the model
+    has spent hours on the others.
+    """
+
+    def __init__(self, file: Any, asked: Asked, observer: Observer, encoding: str | None = None) -> None:
+        self._column, self._encoding = (*asked.names, "text")[0], encoding
+        self._in_memory: list[Row] | None = None
+        self._audio_files: tuple[Path, ...] = ()
+        if isinstance(file, str | os.PathLike):
+            self._path = expanded(local(place_named(file, "FILE"), "FILE"))
+            if is_sound(self._path) or self._path.is_dir() or not self._path.exists():  # a glob, the last
+                self._audio_files = find_audio_files(str(self._path), "FILE", observer)[0]
+        else:
+            self._path = Path("file")
+            self._in_memory = list(python_rows(file, "file", self._column))
+        self._count = 0
+        with remarks_to(observer):
+            for _ in self:
+                self._count += 1
+                if self._count % _REPORTED_ROWS == 0:
+                    observer.working("Reading the rows", self._count, 0)
+        if not self._count:
+            raise DataError(f"{self._path} holds no rows.")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Row]:
+        if self._in_memory is not None:
+            return iter(self._in_memory)
+        if self._audio_files:
+            tables = (audio_rows(file, self._encoding, every_row=True) for file in self._audio_files)
+            return (row for rows in tables for row in rows)
+        if is_conll(self._path, self._encoding):
+            word_column = int(self._column) if self._column.isdecimal() else None
+            return read_conll(self._path, word_column=word_column, encoding=self._encoding)
+        return read_table_or_lines(self._path, self._encoding, every_row=True, column=self._column)
+
 
 Result = dict[str, Any]
 

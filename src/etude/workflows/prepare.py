@@ -2,12 +2,11 @@
 
 from typing import Any
 
+from etude.assembly.open_run import Request
+from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe
 from etude.objectives.registry import find_objective
-from etude.observer import Observer
-from etude.privacy import confidential
-from etude.workflows.opening import Request
-from etude.workflows.specialise import is_confidential
+from etude.utils.observer import Observer, confidential
 
 
 def prepare(recipe: Recipe, observer: Observer) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Arguments and settings that hold data, turned into ones that name files."""
+"""Arguments and settings that hold data, turned into ones that name files.
+
+A command's messages call data what the user calls it, not its copy in the cache, and hide credentials.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,22 +9,60 @@ from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from itertools import chain, islice
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
-from etude.config.keys import DATA_KEYS, Settings, flatten
 from etude.config.schema import DataConfig, SourceConfig
-from etude.data.cache import Cache
-from etude.data.paths_or_texts import JUDGED, are_texts, plainly_paths
-from etude.data.python_rows import is_missing, python_rows
-from etude.data.python_tables import has_columns, has_splits, holds_data, is_unlabelled, items_of
-from etude.data.row_copies import copy_of
-from etude.data.rows import listed
-from etude.data.sources import files_at, place_named
-from etude.errors import DataError
-from etude.observer import Observer, Observers
-from etude.privacy import confidential, quoted
-from etude.workflows.addressing import Rewording
+from etude.config.settings import DATA_KEYS, Settings, flatten
+from etude.data.io.cache import Cache, as_called, copy_of
+from etude.data.io.downloads import as_addresses, downloading
+from etude.data.io.python_data import (
+    JUDGED,
+    are_texts,
+    has_columns,
+    has_splits,
+    holds_data,
+    is_missing,
+    is_unlabelled,
+    items_of,
+    plainly_paths,
+    python_rows,
+)
+from etude.data.io.rows import listed
+from etude.data.io.sources import files_at, place_named
+from etude.errors import DataError, EtudeError
+from etude.utils.observer import Observer, Observers, confidential, quoted
+from etude.utils.urls import redacted
 from etude.workflows.recipes import recipe_with
+
+
+class Rewording(Observers):
+    def __init__(self, display: Observer) -> None:
+        super().__init__([display])
+        self.copies: dict[Path, str] = {}  # of data in memory, each with its argument's name
+
+    def note(self, message: str) -> None:
+        super().note(self.reworded(message))
+
+    def warn(self, message: str) -> None:
+        super().warn(self.reworded(message))
+
+    def reworded(self, message: str) -> str:
+        for path, called in self.copies.items():
+            message = as_called(message.replace(f"is now {path}", "is now other rows"), path, called)
+        return redacted(as_addresses(message))
+
+
+@contextmanager
+def addressing(display: Observer) -> Iterator[Rewording]:
+    observer = Rewording(display)
+    try:
+        with downloading(observer):
+            yield observer
+    except EtudeError as error:
+        error.args = (observer.reworded(str(error)),)
+        raise
+
 
 _SPLITS = {
     "data.valid": ("validation", "valid", "val", "dev"),
@@ -40,7 +81,7 @@ def naming_files(
         yield settings
         return
     config = recipe_with(recipe, {key: value for key, value in settings.items() if key not in held}).config()
-    from etude.workflows.specialise import is_confidential  # which imports PyTorch
+    from etude.assembly.resolve import is_confidential  # which imports PyTorch
 
     secret = is_confidential(config)
     with Copies(config.data, display, others, kept=not secret) as copies:

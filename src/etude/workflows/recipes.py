@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.config import code
-from etude.config.explain import explain
+from etude.config import user_code
 from etude.config.fields import Section
-from etude.config.keys import build_options
-from etude.config.moving import data_moved_with
-from etude.config.recipes import Recipe, load_recipe
+from etude.config.recipes import Recipe, data_moved_with, load_recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
-from etude.markers import holds_run
+from etude.config.settings import build_options
+from etude.config.yaml_io import explain
+from etude.utils.files import holds_run
 
 _CODE_KEYS = ("objective.name", "callbacks")
 
@@ -34,18 +33,18 @@ def _by_name(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _by_name(item) if key == "name" else item for key, item in value.items()}
     if isinstance(value, Section):
-        return {"name": code.name_of(type(value)), **value.model_dump(mode="json")}
-    return code.name_of(value) if isinstance(value, type) else value
+        return {"name": user_code.name_of(type(value)), **value.model_dump(mode="json")}
+    return user_code.name_of(value) if isinstance(value, type) else value
 
 
 def check_code_reachable(config: Config) -> None:
     """Before other processes are started."""
     for key, name in _code_in(config):
-        code.check_reachable(key, name)
+        user_code.check_reachable(key, name)
 
 
 def _allow_code(config: Config) -> None:
-    code.allow(name for _, name in _code_in(config))
+    user_code.allow(name for _, name in _code_in(config))
 
 
 def _code_in(config: Config) -> list[tuple[str, str]]:

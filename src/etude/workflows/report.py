@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from etude.errors import InputError
-from etude.files import shown
-from etude.markers import REPORT, holds_output, holds_run, is_sealed
-from etude.observer import Observer
-from etude.reporting.page.comparison import comparison_page
-from etude.reporting.page.file import is_foreign, publish
-from etude.reporting.page.run_page import run_page
-from etude.reporting.page.stored_run import StoredRun
+from etude.reporting.html.comparison import comparison_page
+from etude.reporting.html.run_page import is_foreign, publish, run_page
+from etude.reporting.stored_run import StoredRun
+from etude.utils.files import REPORT, holds_output, holds_run, is_sealed, shown
+from etude.utils.observer import Observer
 
 _RUNS = Path("runs")
 _COMPARISON = "comparison.html"

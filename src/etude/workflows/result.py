@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from etude.engine.run_folder import RunFolder
-from etude.files import shown
+from etude.assembly.load_model import load_model
+from etude.distributed.context import World
 from etude.inference.model import Model
-from etude.json_files import json_lines
 from etude.objectives.base import Objective
-from etude.observer import Observer
-from etude.parallel.world import World
-from etude.reporting.text import number, one_line
-from etude.summary import Finding, Summary, Verdict
-from etude.workflows.load import load_model
+from etude.runs.run_folder import RunFolder
+from etude.utils.files import json_lines, shown
+from etude.utils.formatting import number, one_line
+from etude.utils.observer import Observer
+from etude.utils.summary import Finding, Summary, Verdict
 
 _FIGURES_IN_REPR = 4
 

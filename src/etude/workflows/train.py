@@ -1,4 +1,9 @@
-"""`train`: the leader opens the run, tells the other processes about it, and all enter the loop."""
+"""`train`: the leader opens the run, tells the other processes about it, and all enter the loop.
+
+A run in a few lines, before it starts.
+
+The observers that keep a run's files, and those that tell other programs of it.
+"""
 
 import gc
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,40 +12,94 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from etude.config import code
+from etude.assembly.build import stored_materials
+from etude.assembly.open_run import Job, Request
+from etude.assembly.resolve import is_confidential
+from etude.config import user_code
 from etude.config.fields import settled
-from etude.config.keys import build_config, settings_of
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.data.stamps import Stamps
-from etude.engine.callbacks import Callback, callbacks_of
-from etude.engine.checkpoint import Checkpoint
-from etude.engine.loop import Loop
-from etude.engine.memory import explaining_lack_of_memory
-from etude.engine.run_folder import RunFolder
-from etude.engine.stopping import Signals
-from etude.engine.training import Surroundings, Training
+from etude.config.settings import build_config, settings_of
+from etude.data.io.cache import Stamps
+from etude.data.labelled.dataset import Records
+from etude.distributed.context import World
+from etude.distributed.device import compute_dtype, find_device, own_cores, using
+from etude.distributed.environment import THIS_PROCESS, launchers, under_torchrun
+from etude.distributed.launch import local_world, torchrun_world
+from etude.distributed.layouts import describe_layout, process_count
+from etude.distributed.parallelize import check_plan
+from etude.distributed.watchdog import Recoverable
 from etude.errors import ConfigError, InputError
-from etude.observer import Observer, Observers, Warnings
-from etude.parallel.cores import own_cores
-from etude.parallel.device import find_device, using
-from etude.parallel.environment import THIS_PROCESS, launchers, under_torchrun
-from etude.parallel.launch import local_world, torchrun_world
-from etude.parallel.layouts import process_count
-from etude.parallel.plan import check_plan
-from etude.parallel.pulse import Recoverable
-from etude.parallel.world import World
-from etude.privacy import confidential
+from etude.objectives.base import Objective
+from etude.reporting.html import ReportFile
+from etude.reporting.model_card import ModelCard
+from etude.reporting.tensorboard import Pictures, TensorBoard
+from etude.reporting.trackers import check_trackers, trackers_for
 from etude.reporting.verdict import judge_finished_run
-from etude.summary import Summary
-from etude.workflows.assemble import stored_materials
-from etude.workflows.introduction import introduction
-from etude.workflows.opening import Job, Request
+from etude.runs.checkpoint import Checkpoint
+from etude.runs.logs import History, MetricsFiles
+from etude.runs.run_folder import RunFolder
+from etude.training.callbacks import Callback, callbacks_of
+from etude.training.microbatch import explaining_lack_of_memory
+from etude.training.phase import Surroundings, Training
+from etude.training.signals import Signals
+from etude.training.trainer import Loop
+from etude.utils.files import PICTURES
+from etude.utils.observer import Observer, Observers, Warnings, confidential
+from etude.utils.summary import Summary
+from etude.workflows.multiprocess import WORKER, next_order, others_waiting
 from etude.workflows.recipes import check_code_reachable
-from etude.workflows.recorders import check_recorders, recorders
 from etude.workflows.result import RunResult, result_of
-from etude.workflows.specialise import is_confidential
-from etude.workflows.together import WORKER, next_order, others_waiting
+
+
+def introduction(objective: Objective[Any, Any], folder: RunFolder, world: World) -> str:
+    config, architecture = objective.setup.config, objective.setup.architecture
+    dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
+    layout = describe_layout(config.parallel, world.size)
+    each = "rows of up to" if isinstance(objective.setup.corpus, Records) else "x"
+    unit = "frames" if architecture.audio else "tokens"
+    return (
+        f"Run    {folder}\n"
+        f"Data   {describe_data(objective)}\n"
+        f"Model  {describe_model(objective)}\n"
+        f"Steps  of {config.train.batch_size} {each} {config.data.seq_len} {unit} with {config.optim.name}, "
+        f"on {world.size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
+    )
+
+
+def describe_data(objective: Objective[Any, Any]) -> str:
+    corpus, audio = objective.setup.corpus, objective.setup.architecture.audio
+    reads = f"{audio.width} {audio.kind} features" if audio else f"vocabulary {corpus.tokenizer.vocab_size:,}"
+    return f"{corpus.headline()}, {reads}"
+
+
+def describe_model(objective: Objective[Any, Any]) -> str:
+    architecture, counts = objective.setup.architecture, objective.parameter_counts()
+    experts = f"{architecture.experts} experts, " if architecture.experts else ""
+    share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
+    return (
+        f"{architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
+        f"{experts}{counts['total']:,} parameters{share}"
+    )
+
+
+def check_recorders(config: Config) -> None:
+    """Before any work is done."""
+    check_trackers(config.log)
+
+
+def recorders(objective: Objective[Any, Any], folder: RunFolder, display: Observer) -> list[Observer]:
+    """The trackers and the report read what those before them write. `display` hears of their troubles."""
+    history, board = History(folder.history_file), TensorBoard(folder.tensorboard)
+    return [
+        MetricsFiles(folder.metrics_file, folder.details_file),
+        history,
+        board,
+        Pictures(folder.path / PICTURES if objective.draws else None, board),
+        ModelCard(folder, objective),
+        *trackers_for(objective.setup.config, folder, Observers([history, display])),
+        ReportFile(folder, display),
+    ]
 
 
 @dataclass(frozen=True)
@@ -107,7 +166,7 @@ def follow(order: Mapping[str, Any], world: World, call: Call) -> RunResult:
         return result_of(folder, settled(folder.summary()), world)
     config, start = build_config(order["job"]["settings"]), order["job"]["start"]
     try:
-        code.allow(order["job"]["code"])
+        user_code.allow(order["job"]["code"])
         job = Job.starting_from(
             start and Checkpoint(Path(start)), stored_materials(config, order["job"]["places"], Observer())
         )
@@ -148,7 +207,7 @@ def _describe(job: Job) -> dict[str, Any]:
         "settings": settings_of(job.config),
         "start": job.start and str(job.start.path),
         "places": job.materials.saved_places,
-        "code": code.allowed(),
+        "code": user_code.allowed(),
     }
 
 

@@ -2,20 +2,19 @@
 
 import sys
 
-from etude.engine.stopping import Signals
+from etude.distributed.environment import collect_garbage_rarely, die_with_parent
 from etude.errors import EtudeError, ProcessError
-from etude.parallel.environment import collect_garbage_rarely, die_with_parent
+from etude.training.signals import Signals
 
 
 def main() -> None:
     collect_garbage_rarely()
     die_with_parent(int(sys.argv[1]))
     with Signals() as signals:  # before the slow imports, during which a signal would be fatal
-        from etude.parallel.launch import worker_world
+        from etude.distributed.launch import worker_world
         from etude.workflows.evaluate import score
         from etude.workflows.generate import follow_generation
-        from etude.workflows.tensor_parallel import serve
-        from etude.workflows.together import next_order
+        from etude.workflows.multiprocess import next_order, serve
         from etude.workflows.train import Call, follow
 
         try:

@@ -4,12 +4,12 @@ import os
 from importlib.util import find_spec
 
 from etude.config.schema import Config, LogConfig
-from etude.engine.run_folder import RunFolder
 from etude.errors import ConfigError
-from etude.observer import Observer
-from etude.reporting.trackers.mlflow_run import MlflowRun
-from etude.reporting.trackers.tracker import TrackedRun, Tracker
-from etude.reporting.trackers.wandb_run import WandbRun
+from etude.reporting.trackers.base import TrackedRun, Tracker
+from etude.reporting.trackers.mlflow import MlflowRun
+from etude.reporting.trackers.wandb import WandbRun
+from etude.runs.run_folder import RunFolder
+from etude.utils.observer import Observer
 
 _RUNS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
 

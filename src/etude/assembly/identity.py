@@ -1,0 +1,134 @@
+"""Which run a command means, and whether a stored run is that one."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.config import user_code
+from etude.config.recipes import Recipe
+from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
+from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings, build_config, settings_of
+from etude.data.dataset import DataFiles
+from etude.data.io.cache import Cache
+from etude.data.io.downloads import local
+from etude.data.io.sources import find_sources
+from etude.errors import ConfigError
+from etude.objectives.base import Objective
+from etude.objectives.registry import OWN_OBJECTIVES, find_objective
+from etude.runs.run_folder import RunFolder
+from etude.utils.files import shown, value_digest
+from etude.utils.formatting import shell_word
+from etude.utils.observer import Observer
+
+RUNS = Path("runs")
+_PROMPTS = "eval.samples.prompts"
+
+
+@dataclass(frozen=True)
+class Identity:
+    recipe: str | None
+    typed: Settings  # the user's own keys that affect the result, in canonical form
+    data: dict[str, Any]  # for each split, its content or the fraction held out
+
+    @classmethod
+    def of(cls, recipe: Recipe, config: Config, raw: DataFiles) -> "Identity":
+        settings = settings_of(config)
+        data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
+        cache = Cache(config.data.cache)
+        if prompts := config.eval.samples.prompts:  # they may choose the best model
+            data[_PROMPTS] = cache.digest(local(prompts, _PROMPTS))
+        for kind in _possible_objectives(config):
+            for key, paths in kind.other_files(config).items():
+                configs = [SourceConfig(path=path) for path in paths]
+                sources = find_sources(configs, key, cache, Observer(), encoding=config.data.encoding)
+                data[key] = [source.digest for source in sources]
+        return cls(recipe.base, typed_settings(recipe, config), data)
+
+    def default_folder(self, recipe_name: str, data_name: str) -> Path:
+        digest = value_digest([self.recipe, self.typed, self.data])[:8]
+        name = re.sub(r"[^\w-]+", "-", f"{recipe_name}-{data_name}-{digest}")
+        under_any_name = [path for path in sorted(RUNS.glob(f"*-{digest}")) if RunFolder(path).exists]
+        return (RUNS / name if (RUNS / name).exists() or not under_any_name else under_any_name[0]).absolute()
+
+    def refuse_changes(self, config: Config, folder: RunFolder) -> None:
+        record, stored, asked = folder.record(), settings_of(folder.config()), settings_of(config)
+        movable = _movable_keys(folder)
+        for key, value in record.settings.items():
+            if key not in FREE_KEYS and key not in movable and stored.get(key) != value:
+                raise ConfigError(
+                    f"{shown(folder.config_file)} was edited: {_change(key, record.settings, stored)}. "
+                    "Put that back, and use train.branch_from to go on with other settings."
+                )
+        changes = []
+        if self.recipe and record.recipe and self.recipe != record.recipe:
+            changes.append(f"the recipe was {record.recipe}, and is now {self.recipe}")
+        for key in {**self.data, **record.data}:
+            if self.data.get(key) != record.data.get(key):
+                same_place = asked.get(key) == stored.get(key)
+                changes.append(
+                    f"{key}: the content of {_text(asked.get(key))} has changed"
+                    if same_place
+                    else _change(key, stored, asked)
+                )
+        for key in sorted((self.typed.keys() | record.typed.keys()) - set(movable)):
+            if self.typed.get(key) != record.typed.get(key) and asked.get(key) != stored.get(key):
+                changes.append(_change(key, stored, asked))
+        if changes:
+            raise ConfigError(
+                f"{folder} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+                f"Continue it with `etude train {shell_word(shown(folder.config_file))}`, "
+                "go on from it differently with train.branch_from and another out, "
+                "or replace it with --overwrite."
+            )
+
+
+def typed_settings(recipe: Recipe, config: Config) -> Settings:
+    settings = settings_of(config)
+    keys = [key for key in recipe.typed if key not in FREE_KEYS and key not in DATA_KEYS]
+    return {key: _portable(settings[key]) for key in keys if settings.get(key) is not None}
+
+
+def continued(folder: RunFolder, asked: Config) -> Config:
+    """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
+    stored, now = folder.config(), settings_of(asked)
+    moved = {key: now[key] for key in _movable_keys(folder) if key in DATA_KEYS or now.get(key)}
+    return build_config(settings_of(stored) | {key: now[key] for key in FREE_KEYS} | moved)
+
+
+def _movable_keys(folder: RunFolder) -> tuple[str, ...]:
+    keys = *DATA_KEYS, *find_objective(folder.config().objective.name).movable_keys
+    # A run of format 1 guessed the encoding of its files, and has to be told it in order to go on.
+    return keys if "data.encoding" in folder.record().settings else (*keys, "data.encoding")
+
+
+def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:
+    """A model's own is not known without the model, which a run that continues may no longer have."""
+    if config.objective.name != OWN_OBJECTIVE:
+        return [find_objective(config.objective.name)]
+    kinds = map(find_objective, OWN_OBJECTIVES.values())
+    return [
+        kind for kind in kinds if config.objective.model_dump().keys() <= kind.Options.model_fields.keys()
+    ]
+
+
+def _portable(value: Any) -> Any:
+    """A path inside the project names the same thing after the project has moved."""
+    if isinstance(value, list):
+        return [_portable(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _portable(item) for key, item in value.items()}
+    if isinstance(value, str) and Path(value := user_code.portable(value)).is_absolute():
+        return Path(shown(Path(value))).as_posix()
+    return value
+
+
+def _change(key: str, before: Settings, now: Settings) -> str:
+    return f"{key} was {_text(before.get(key))}, and is now {_text(now.get(key))}"
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return "the default"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,268 @@
+"""MODEL: a run folder, a checkpoint, a Hugging Face folder or a hub name.
+
+ELECTRA's generator as a MODEL while it is still inside a checkpoint: `CHECKPOINT/generator`.
+"""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.config.schema import ModelConfig
+from etude.config.stored import conforming
+from etude.data.text.tokenizer import NoTokenizer, Tokenizer
+from etude.distributed.device import find_device
+from etude.errors import ModelError, blaming
+from etude.hf.backend_loading import check_size
+from etude.hf.cloze_files import described_cloze
+from etude.hf.convert import config_of, export_tensors, network_from_config
+from etude.hf.download import GENERATION_FILE
+from etude.hf.families.registry import is_bare, kind_of, reads_audio, why_adapted
+from etude.hf.inheritance import inherited_in, with_inherited
+from etude.hf.limits import SHARE, WIDTH
+from etude.hf.model_config import check_config
+from etude.hf.model_folder import write_inherited_files, write_model
+from etude.hf.pretrained import Pretrained
+from etude.hf.saved_model import HubFormatModel, SavedModel
+from etude.hf.tensor_files import LazyTensor, is_in_a_block, listed, predicts_ahead, stray_warning
+from etude.hf.tokenizer import read_tokenizer
+from etude.inference.model import Model
+from etude.model.config import Architecture
+from etude.model.freezing import adapt
+from etude.model.lazy_weights import filled, supply, unfilled
+from etude.model.lora import LoRA
+from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, Network, OwnNetwork
+from etude.objectives.base import MODEL_FILE
+from etude.objectives.pretrain.electra import GENERATOR, scaled_generator
+from etude.ops.dispatch import keep_freed_memory
+from etude.runs.checkpoint import Checkpoint
+from etude.runs.run_folder import RunFolder
+from etude.utils.files import MANIFEST, expanded, holds_run, read_json, shown, to_json, write_files
+from etude.utils.observer import Observer
+from etude.utils.rng import Stream
+
+_TOKEN_TABLE = "transformer.embeddings.tokens.weight"
+
+
+def generator_in_checkpoint(path: Path, observer: Observer) -> SavedModel | None:
+    """What `path` names, if that is the generator of a checkpoint, or of a run yet to export one."""
+    owner = path.parent
+    if path.name != GENERATOR or path.exists():
+        return None
+    if (owner / MANIFEST).is_file():
+        checkpoint: Checkpoint | None = Checkpoint(owner).verified()
+    elif holds_run(owner):
+        checkpoint = RunFolder(owner).checkpoints.latest(observer)
+    else:
+        return None
+    if checkpoint is None or GENERATOR not in RunFolder(owner).record().exports:
+        raise ModelError(f"{shown(owner)} has no saved generator.")
+    return _CheckpointGenerator(shown(checkpoint.path / GENERATOR), checkpoint)
+
+
+@dataclass(frozen=True)
+class _CheckpointGenerator(SavedModel):
+    checkpoint: Checkpoint
+
+    def config(self) -> dict[str, Any]:
+        return config_of(unfilled(MaskedLM, self._architecture()))
+
+    def tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.checkpoint.path)
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return export_tensors(self.network())
+
+    def network(self, headless: bool = False) -> Network:
+        network, weights = unfilled(MaskedLM, self._architecture()), self.checkpoint.tensors("weights")
+        for name, parameter in network.named_parameters():
+            # A shared table is saved once, under its name in the discriminator. The head may be tied to it.
+            shared = _TOKEN_TABLE if name == "head.weight" else name
+            saved = weights.get(f"{GENERATOR}.{name}") or weights.get(f"model.{shared}")
+            if saved is None or saved.shape != parameter.shape:
+                raise ModelError(f"{self.name}: the weights lack {name} of shape {list(parameter.shape)}.")
+            supply(parameter, saved.read)
+        return network
+
+    @contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
+            write_model(Path(folder), self.network(), self.tokenizer())
+            yield Path(folder)
+
+    def _architecture(self) -> Architecture:
+        """As the run built it. A checkpoint describes only its main network, but has the settings."""
+        run = RunFolder(self.checkpoint.path)
+        config = run.config()
+        options = config.objective.model_dump()
+        if start := options["generator"]:
+            started_from = Pretrained(run.record().saved_configs[start], config.model)
+            return started_from.architecture(self.tokenizer().vocab_size)
+        discriminator = read_json(self.checkpoint.path / MODEL_FILE, ModelError)["config"]
+        return scaled_generator(Pretrained(discriminator, ModelConfig()).saved_architecture, options)
+
+
+def find_model(name: str, observer: Observer) -> SavedModel:
+    path = _within_run(expanded(name), observer)
+    if generator := generator_in_checkpoint(path, observer):
+        return generator
+    if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
+        return _CheckpointModel(shown(Checkpoint(path).verified().path))
+    return HubFormatModel(shown(path) if path.exists() else name)
+
+
+def load_model(name: str, observer: Observer, device: str = "auto", headless: bool = False) -> Model:
+    model = open_model(name, observer, headless)
+    if filled(model.network, find_device(device)).device.type == "cpu":
+        keep_freed_memory()
+    return model
+
+
+def open_model(name: str, observer: Observer, headless: bool = False) -> Model:
+    """Its weights are deferred, unless it runs through the adapter."""
+    saved = find_model(name, observer)
+    return opened(saved, saved.network(headless), observer)
+
+
+def opened(saved: SavedModel, network: Network, observer: Observer) -> Model:
+    """A network of the saved model with its tokenizer, once the user is told which and how much of it."""
+    tokenizer = saved.tokenizer()
+    if tokenizer.vocab_size > network.architecture.vocab_size:
+        sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
+        raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
+    observer.note(f"Using {saved.name}")
+    unused = [name for name in network.unused_tensors if not predicts_ahead(name, saved.config())]
+    if strays := [name for name in unused if is_in_a_block(name)]:
+        observer.warn(stray_warning(saved.name, strays))
+    # Only the body is wanted of a headless network, and a pooler serves nothing but a task's head.
+    heads = [name for name in unused if not is_in_a_block(name) and "pooler" not in name]
+    if heads and network.kind != OwnNetwork.kind:
+        observer.note(f"A {network.kind} model has no use for {listed(heads)}")
+    return Model(network.eval(), tokenizer, saved.name, saved.companion_file)
+
+
+def _within_run(path: Path, observer: Observer) -> Path:
+    run = RunFolder(path)
+    if not run.exists:
+        return path
+    run.record()
+    if run.model.is_dir():
+        return run.model
+    latest = run.checkpoints.latest(observer)
+    if latest is None:
+        raise ModelError(f"The run in {run} has no checkpoint yet.")
+    observer.note(f"The run in {run} is not finished; taking its latest checkpoint")
+    return latest.path
+
+
+@dataclass(frozen=True)
+class _Description:
+    config: dict[str, Any]
+    adapted: bool
+    tensors: dict[str, str]  # the network's names, and the checkpoint's
+    lora: LoRA | None = None
+    cloze: dict[str, Any] | None = None
+
+
+class _CheckpointModel(SavedModel):
+    def config(self) -> dict[str, Any]:
+        return self._description.config
+
+    def tokenizer(self) -> Tokenizer:
+        return NoTokenizer() if reads_audio(self.config()) else read_tokenizer(Path(self.name))
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return export_tensors(self.network())
+
+    def network(self, headless: bool = False) -> Network:
+        description, weights = self._description, Checkpoint(Path(self.name)).tensors("weights")
+        config, names = description.config, description.tensors
+        with blaming(Path(self.name) / MODEL_FILE):
+            saved = {name: weights[own] for name, own in names.items() if own in weights}
+            if description.adapted or why_adapted(config):
+                check_size(config, OwnNetwork.kind if is_bare(config) else kind_of(config), saved)
+            network = network_from_config(config, description.adapted)
+            network.inheritance = self._inheritance if inherited_in(config) else None
+            if lora := description.lora:
+                conforming(WIDTH, lora.rank, "lora: rank")
+                conforming(SHARE, lora.dropout, "lora: dropout")
+                adapt(network, lora, Stream(0))
+            _check_shapes(network, saved)  # before a prompt encoder of that width is made
+            if description.cloze:
+                network.cloze = described_cloze(description.cloze, network)
+            live = _check_shapes(network, saved)
+            if unused := sorted(names.keys() - live.keys()):
+                raise ModelError(f"It lists {unused[0]}, which its config has no place for.")
+        for name, tensor in live.items():
+            supply(tensor, saved[name].read)
+        return network
+
+    def companion_file(self, name: str) -> Path | None:
+        if inherited_in(self.config()) is None:
+            return None
+        path = self._inherited_files / name
+        return path if path.is_file() else None
+
+    def read_companion(self, companion: Companion) -> Tensor:
+        return self._inheritance.tensors()[companion.file][companion.name]
+
+    @contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
+            write_model(Path(folder), self.network(), self.tokenizer(), torch.float32)
+            yield Path(folder)
+
+    @cached_property
+    def _inheritance(self) -> Inheritance:
+        """By itself, since building the whole network may take long."""
+        config, weights = self.config(), Checkpoint(Path(self.name)).tensors("weights")
+        inherited = inherited_in(config) or Inherited()
+        saved = {name: weights[own] for name, own in self._description.tensors.items() if own in weights}
+        with blaming(Path(self.name) / MODEL_FILE):
+            tensors = dict(zip(inherited.companions, _saved_companions(inherited, saved), strict=True))
+        return Inheritance(with_inherited(config, None), inherited, lambda each: tensors[each].read())
+
+    @cached_property
+    def _inherited_files(self) -> Path:
+        """As an export would have them. The folder goes when this model does."""
+        folder = Path(tempfile.mkdtemp(prefix="etude-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        write_inherited_files(folder, self._inheritance)
+        if generation := self._inheritance.inherited.files.get(GENERATION_FILE):
+            write_files(folder, {GENERATION_FILE: to_json(generation)})
+        return folder
+
+    @cached_property
+    def _description(self) -> _Description:
+        path = Path(self.name) / MODEL_FILE
+        description = conforming(_Description, read_json(path, ModelError), str(path))
+        check_config(description.config, str(path))
+        return description
+
+
+def _saved_companions(inherited: Inherited, saved: dict[str, LazyTensor]) -> list[LazyTensor]:
+    tensors = []
+    for index, companion in enumerate(inherited.companions):
+        tensor = saved.get(f"inheritance.companion_{index}")
+        if tensor is None or tensor.shape != companion.shape:
+            raise ModelError(
+                f"It lists {companion.name} of shape {list(companion.shape)}, which the weights lack."
+            )
+        tensors.append(tensor)
+    return tensors
+
+
+def _check_shapes(network: Network, saved: dict[str, LazyTensor]) -> dict[str, Any]:
+    live = network.state_dict(keep_vars=True)
+    for name, tensor in live.items():
+        if name not in saved or saved[name].shape != tensor.shape:
+            raise ModelError(f"It implies {name} of shape {list(tensor.shape)}, which the weights lack.")
+    return live

@@ -1,0 +1,122 @@
+"""From the `model` keys to an architecture."""
+
+import math
+import re
+from dataclasses import replace
+from functools import cache
+
+from etude.config.schema import ModelConfig
+from etude.errors import ConfigError
+from etude.hf.families.base import Family
+from etude.hf.families.registry import family_of
+from etude.hf.limits import check_loadable
+from etude.model.config import Architecture, with_expert_options
+
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+_WIDTH_PER_LAYER = 64
+
+
+def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) -> Architecture:
+    """Keys that are not set are derived from those that are."""
+    layers, hidden = _shape_of_size(model, vocab_size, seq_len)
+    architecture = _build(model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len)
+    _check(architecture, model)
+    check_loadable(architecture := with_expert_options(architecture, model))
+    dropout = model.dropout or 0.0
+    return replace(
+        architecture,
+        embedding_dropout=dropout,
+        residual_dropout=dropout,
+        attention_dropout=model.attention_dropout or 0.0,
+    )
+
+
+def _build(
+    model: ModelConfig, layers: int, hidden: int, vocab_size: int, seq_len: int | None
+) -> Architecture:
+    family = family_of(model)
+    heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
+    gated = family.fixed.get("gated_mlp")
+    positions = model.max_positions or seq_len or _default_seq_len(hidden, family)
+    memory = positions if model.memory is None else model.memory
+    return family.architecture(
+        vocab_size=vocab_size + -vocab_size % (model.vocab_multiple or 1),
+        embedding_size=model.embedding_size or (hidden if family.has("embedding_size") else None),
+        max_positions=positions,
+        memory=memory if family.has("memory") else None,
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=model.kv_heads or heads,
+        head_dim=hidden // heads,
+        ffn=model.ffn or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # equal in parameters
+        tie_embeddings=model.tie_embeddings,
+        **(model.audio.model_dump() if family.has("features") else {}),
+    )
+
+
+@cache
+def _default_heads(hidden: int, multiple_of: int) -> int:
+    wanted = hidden / (32 if hidden <= 128 else 64)
+    fitting = [heads for heads in range(multiple_of, hidden + 1, multiple_of) if hidden % (2 * heads) == 0]
+    return min(fitting, key=lambda heads: abs(heads - wanted), default=multiple_of)
+
+
+def _default_seq_len(hidden: int, family: Family) -> int:
+    if family.has("features"):
+        return min(1500, max(256, 2 * hidden))
+    if "masked" in family.classes or family.has("memory"):  # which makes up the rest
+        return min(512, max(64, 2 ** round(math.log2(hidden / 2))))
+    return min(2048, max(64, 2 ** round(math.log2(hidden))))
+
+
+def _shape_of_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
+    if model.size is None:
+        return family_of(model).quick_shape
+    if model.size.lower() in family_of(model).shapes:
+        return family_of(model).shapes[model.size.lower()]
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmb]?)", model.size.lower())
+    if not match or not float(match[1]):
+        names = ", ".join(family_of(model).shapes)
+        raise ConfigError(
+            f"model.size={model.size}: give a parameter count such as 30m or 1b, or one of {names}."
+        )
+    wanted = float(match[1]) * _UNITS[match[2]]
+
+    def misfit(shape: tuple[int, int]) -> float:
+        count = _build(model, *shape, vocab_size, seq_len).parameter_count()
+        return 8 * abs(math.log(count / wanted)) + abs(math.log(shape[1] / shape[0] / _WIDTH_PER_LAYER))
+
+    widths = [model.hidden] if model.hidden else [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
+    heads = 2 * (model.heads or model.kv_heads or 1)
+    widths = [model.hidden or heads * math.ceil(width / heads) for width in widths]
+    depths = [model.layers] if model.layers else range(1, 129)
+    return min(((layers, hidden) for hidden in widths for layers in depths), key=misfit)
+
+
+def _check(architecture: Architecture, model: ModelConfig) -> None:
+    hidden, heads, kv_heads = architecture.hidden, architecture.heads, architecture.kv_heads
+    if hidden % heads:
+        raise ConfigError(f"model.hidden={hidden} should be a multiple of model.heads={heads}.")
+    if (architecture.positions == "rotary" or architecture.rotary_places) and architecture.head_dim % 2:
+        raise ConfigError(
+            f"Rotary positions need model.hidden={hidden} to be a multiple of twice model.heads={heads}."
+        )
+    if architecture.positions == "relative" and hidden % 2:
+        raise ConfigError(f"Relative positions need model.hidden={hidden} to be even.")
+    if architecture.target == "linear" and model.audio.features not in (None, "mel"):
+        raise ConfigError("model.audio.target=linear has the frames of model.audio.features=mel.")
+    if model.memory and not family_of(model).has("memory"):
+        raise ConfigError("model.memory needs relative positions. Add model.family=xl.")
+    if heads % kv_heads:
+        raise ConfigError(f"model.heads={heads} should be a multiple of model.kv_heads={kv_heads}.")
+    if model.tie_embeddings is False and not family_of(model).has("tie_embeddings"):
+        raise ConfigError(f"model.tie_embeddings=false: the {model.family} family always ties them.")
+    if model.embedding_size and not family_of(model).has("embedding_size"):
+        raise ConfigError(
+            f"model.embedding_size: the tables of the {model.family} family are as wide as the model."
+        )
+    if kv_heads != heads and not family_of(model).has("kv_heads"):
+        raise ConfigError(
+            f"model.kv_heads={kv_heads}: the {model.family} family has no grouped-query attention."
+        )

@@ -1,0 +1,223 @@
+"""Finding the run that a command means, and starting it or making it ready to continue."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etude.assembly.branch import Parent, inherit
+from etude.assembly.build import Materials, checked, new_materials, open_data
+from etude.assembly.identity import RUNS, Identity, continued, typed_settings
+from etude.assembly.mirror import Mirroring
+from etude.assembly.resolve import specialised
+from etude.assembly.splits import keep_own_split, keep_parents_split
+from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
+from etude.config.recipes import Recipe
+from etude.config.schema import Config
+from etude.config.settings import settings_of, updated
+from etude.data.io.cache import Cache
+from etude.data.io.downloads import download_into
+from etude.distributed.environment import is_restart
+from etude.distributed.layouts import check_layout
+from etude.errors import ConfigError
+from etude.hf.pretrained import as_first_read
+from etude.objectives.base import Objective
+from etude.runs.checkpoint import Checkpoint
+from etude.runs.record import RunRecord
+from etude.runs.run_folder import RunFolder
+from etude.training.state import Length, Progress
+from etude.utils.files import PICTURES, PREDICTIONS, shown
+from etude.utils.observer import Observer
+
+
+@dataclass
+class Job:
+    materials: Materials
+    objective: Objective[Any, Any]  # for the phase that the run is in
+    start: Checkpoint | None
+
+    @classmethod
+    def starting_from(cls, start: Checkpoint | None, materials: Materials) -> "Job":
+        if start is None:
+            return cls(materials, materials.objective(0, Observer()), None)
+        return cls(materials, materials.objective(start.value("progress", Progress).phase), start)
+
+    @property
+    def config(self) -> Config:
+        return self.materials.config
+
+    def take_objective(self) -> Objective[Any, Any]:
+        """The job lets go of it, so that its memory is free when its phase ends."""
+        return vars(self).pop("objective")
+
+
+class Outset(NamedTuple):
+    """Where a command would begin, once nothing is left to refuse."""
+
+    job: Job  # with a `start` only if the run has a checkpoint of its own
+    progress: Progress
+    parent: Parent | None = None
+
+
+class Request:
+    """What a command asks for. Making one reads files and changes no run."""
+
+    def __init__(
+        self, recipe: Recipe, overwrite: bool, observer: Observer, launchers: Sequence[str] = ()
+    ) -> None:
+        self._overwrite, self._observer, self._launchers = overwrite, observer, list(launchers)
+        download_into(Cache(recipe.config().data.cache), observer)
+        recipe = specialised(recipe)
+        self._recipe, config = recipe, checked(recipe.config())
+        mirror = config.checkpoint.mirror
+        self._mirror = Mirroring(mirror, overwrite, self._launchers, observer) if mirror else None
+        self._parent: Parent | None = None
+        branch_from = config.train.branch_from
+        if not branch_from:
+            self._locate(recipe, config)
+        elif overwrite or not self._find_branch(recipe, config):
+            self._parent = Parent.at(Path(branch_from), observer)
+            self._locate(recipe, checked(self._parent.config_for(recipe)))
+
+    def _locate(self, recipe: Recipe, config: Config) -> None:
+        self._raw = open_data(config, self._observer)
+        self._identity = Identity.of(recipe, config, self._raw)
+        path = Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._raw.name)
+        self.folder = RunFolder(path)
+        self._config = updated(config, {"out": path})
+
+    def _find_branch(self, recipe: Recipe, config: Config) -> bool:
+        """A branch that has begun is found without its parent, which may have been pruned since."""
+        for path in [Path(config.out)] if config.out else sorted(RUNS.absolute().glob("*")):
+            run = RunFolder(path)
+            if run.begun and (config.out or run.record().typed == typed_settings(recipe, config)):
+                self._locate(recipe, checked(inherit(recipe, run.config())))
+                if self.folder.path == path:
+                    return True
+        if self._mirror and self._mirror.has_checkpoint:
+            with self._mirror.described() as mirrored:
+                if mirrored and mirrored.record().typed == typed_settings(recipe, config):
+                    self._locate(recipe, checked(inherit(recipe, mirrored.config())))
+                    return True
+        return False
+
+    @property
+    def continues(self) -> bool:
+        """A restart must not throw away the run that it is there to continue."""
+        if not self.folder.begun or not self._overwrite:
+            return self.folder.begun
+        return is_restart(self.folder.record().launchers, self._launchers)
+
+    def open(self, locks: ExitStack, processes: int) -> Job | None:
+        """Take the run folder, and mirror it, until `locks` closes. None if the run is finished."""
+        if self._finished() and not self._mirror:
+            return None
+        locks.enter_context(self.folder.locked())
+        if self._mirror:
+            refuse_changes = partial(self._identity.refuse_changes, self._config)
+            self._mirror.consult(self.folder, self.continues, refuse_changes)
+        job = None if self._finished() else self._job(processes)  # it may have finished while we waited
+        if self._mirror:
+            self._mirror.attach(self.folder, locks)
+        return job
+
+    def _job(self, processes: int) -> Job:
+        job, progress, parent = self.outset(self.prepare(), processes)
+        if self.continues:
+            self.folder.write_config(job.config)
+        else:
+            data = job.materials.corpus
+            self.folder.create(self._record(job), job.config, data.tokenizer, data.split.path)
+        if job.start:
+            self._observer.note(f"Continuing from {shown(job.start.path)}")
+        if parent is None:
+            return job
+        steps = _steps(job.objective, progress)
+        parent.copy_into(self.folder, progress, steps)
+        self._observer.note(f"Branching from {shown(parent.checkpoint.path)}")
+        parent.warn_of_jump(job.config, steps, self._observer)
+        return Job.starting_from(self.folder.checkpoints.at(progress.step), job.materials)
+
+    def prepare(self) -> Materials:
+        if self.continues:
+            self._identity.refuse_changes(self._config, self.folder)
+            config = continued(self.folder, self._config)
+            run, tokenizer, raw = self.folder, self.folder.tokenizer, self._raw.under(config)
+            keep_own_split(raw, run, config)
+        elif self._parent:
+            config = updated(self._config, {"train.branch_from": self._parent.checkpoint.path})
+            run, tokenizer, raw = self._parent.run, self._parent.checkpoint.path, self._raw.under(config)
+            keep_parents_split(raw, config, run)
+        else:
+            return new_materials(self._config, self._recipe, self._raw, self._observer)
+        data = raw.tokenize(raw.stored_tokenizer(tokenizer))
+        return Materials(config, data, as_first_read(run.record().saved_configs, config.model))
+
+    def _finished(self) -> bool:
+        if self.continues:
+            self._identity.refuse_changes(self._config, self.folder)
+        return self.continues and self.folder.finished
+
+    def outset(self, materials: Materials, processes: int) -> Outset:
+        """Every check comes before the folder is written, since that may replace an earlier run."""
+        config = materials.config
+        if start := self.folder.checkpoints.latest(self._observer) if self.continues else None:
+            job = Job.starting_from(start, materials)
+            check_layout(config.parallel, processes, job.objective.setup.architecture)
+            return Outset(job, start.value("progress", Progress))
+        objective = materials.objective(0, None if config.train.branch_from else self._observer)
+        check_layout(config.parallel, processes, objective.setup.architecture)
+        for later in range(1, len(config.phases or ())):  # a fault in one should not wait for it
+            _check_same_tensors(objective, materials.objective(later))
+        outset = Outset(Job(materials, objective, None), Progress())
+        if config.train.branch_from:
+            outset = self._branching(outset.job, Path(config.train.branch_from))
+        if _steps(objective, outset.progress) <= (step := outset.progress.step):
+            raise ConfigError(f"train.branch_from is at step {step}. Give train.steps a number above that.")
+        if not self.continues:
+            for name in () if outset.parent else materials.saved_configs:
+                if self.folder.would_replace(Path(name)):
+                    raise ConfigError(
+                        f"The run starts from {name}, which it would replace. Give it another out."
+                    )
+            self.folder.refuse_foreign_files(_exports(objective))
+        return outset
+
+    def _branching(self, job: Job, path: Path) -> Outset:
+        parent = Parent.at(path, self._observer)
+        chosen = chosen_settings(self._recipe, parent.config)
+        refuse_unused_keys(chosen, job.config, self._raw, job.objective.setup.architecture)
+        if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
+            raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
+        parent.checkpoint.check_fit("weights", job.objective.saved_tensors())
+        progress = parent.starting_progress(job.config, self._identity.data)
+        progress.cursor += -progress.cursor % job.objective.splits().train.rows
+        return Outset(job, progress, parent)
+
+    def _record(self, job: Job) -> RunRecord:
+        return RunRecord(
+            **asdict(self._identity),
+            settings=settings_of(job.config),
+            exports=_exports(job.objective),
+            saved_configs=job.materials.saved_configs,
+            launchers=self._launchers,
+            split=job.materials.corpus.split.digest,
+        )
+
+
+def _steps(objective: Objective[Any, Any], progress: Progress) -> int:
+    return Length.of(objective.setup.config.train, objective.splits(), progress).steps
+
+
+def _exports(objective: Objective[Any, Any]) -> list[str]:
+    return objective.exports() + [PREDICTIONS] * objective.predicts + [PICTURES] * objective.draws
+
+
+def _check_same_tensors(first: Objective[Any, Any], later: Objective[Any, Any]) -> None:
+    before, after = (
+        {name: tensor.shape for name, tensor in each.saved_tensors().items()} for each in (first, later)
+    )
+    if before != after:
+        raise ConfigError(f"Phase {later.setup.phase + 1} in phases changes the shape of the networks.")

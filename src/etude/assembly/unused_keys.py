@@ -1,0 +1,145 @@
+"""Refusing a key that would have no effect on a new run, rather than ignoring it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etude.config.recipes import Recipe, built_in_recipes, load_recipe
+from etude.config.schema import Config, SamplesConfig
+from etude.config.settings import (
+    Settings,
+    build_config,
+    build_options,
+    fields_of,
+    flatten,
+    phase_configs,
+    settings_of,
+)
+from etude.data.dataset import DataFiles
+from etude.data.io.tables import is_table
+from etude.data.text.corpus import RawCorpus
+from etude.errors import ConfigError
+from etude.model.config import Architecture
+from etude.objectives.registry import find_objective
+
+Unused = Iterator[tuple[str, str]]  # keys, each with a sentence's end that says what it is for
+
+# A stored config has a value for these whether or not its run used them.
+_ALWAYS_STORED = (
+    "data.isolate_documents",
+    "data.segment_columns",
+    "data.special_tokens",
+    "model.family",
+    "optim.adamw_lr_ratio",
+    "optim.embedding_lr_ratio",
+)
+
+
+def chosen_settings(recipe: Recipe, inherited: Config | None = None) -> Settings:
+    """Return the keys that the user set to something other than what the run would have had anyway.
+
+    A file that extends no recipe may be a copy of a run's `config.yaml`, which spells out the defaults of
+    whichever recipe made it. Those are not the user's choice.
+    """
+    typed = settings_of(recipe.config())
+    usual = [settings_of(inherited or build_config(recipe.defaults))]
+    if recipe.base is None:
+        usual += [settings_of(load_recipe(name).config()) for name in built_in_recipes()]
+    chosen = {
+        key: typed[key]
+        for key in recipe.typed
+        if typed.get(key) is not None
+        and all(typed[key] != own.get(key) for own in usual)
+        and (recipe.base or key not in _ALWAYS_STORED)
+    }
+    for phase in recipe.config().phases or ():
+        chosen |= flatten(phase)
+    return chosen
+
+
+def refuse_unused_keys(
+    chosen: Mapping[str, Any], config: Config, raw: DataFiles, architecture: Architecture
+) -> None:
+    """Raise for the first of the `chosen` keys that no phase of the run would use."""
+    by_phase = [
+        {
+            **dict(_of_the_data(phase, raw)),
+            **dict(_of_the_model(phase, architecture)),
+            **dict(_of_training(phase)),
+            **dict(_of_the_objective(phase, chosen)),
+        }
+        for phase in phase_configs(config)
+    ]
+    for key, value in chosen.items():
+        if all(key in unused for unused in by_phase):
+            raise ConfigError(f"{key}={value} would have no effect: it is {by_phase[0][key]}. Leave it out.")
+
+
+def _each(purpose: str, *keys: str) -> Unused:
+    return ((key, purpose) for key in keys)
+
+
+def _of_the_data(config: Config, raw: DataFiles) -> Unused:
+    if not raw.of_audio:
+        keys = "data.audio_column", "data.segment_columns", "data.long_recordings", "data.cache_features"
+        yield from _each("for recordings, and this run reads text", *keys)
+    if not raw.labelled:
+        yield from _each(
+            "for a task, and this recipe reads no labels", "data.label_column", "optim.head_lr_ratio"
+        )
+    if not isinstance(raw, RawCorpus):
+        keys = "data.documents", "data.packing", "data.isolate_documents", "data.special_tokens"
+        yield from _each("for a corpus of text, and this recipe reads rows", *keys)
+        return
+    texts = raw.text_files
+    if not any(map(is_table, texts)):
+        yield "data.text_column", "for tables, and the data has none"
+    if all(map(is_table, texts)):
+        yield "data.documents", "for plain text files, and the data has none"
+
+
+def _of_the_model(config: Config, architecture: Architecture) -> Unused:
+    if not architecture.experts:
+        keys = "model.balance_weight", "model.z_loss_weight"
+        yield from _each("for the router of a mixture of experts, and this model is dense", *keys)
+    if config.model.pretrained and config.model.family not in (architecture.family, "adapter"):
+        yield "model.family", f"for a new model, and model.pretrained is a {architecture.family} one"
+    if not (config.model.lora.rank or config.model.freeze is not None):
+        yield "model.train_tokens", "for model.lora and model.freeze, without which every token trains"
+    if config.model.pretrained or config.tokenizer.pretrained:
+        yield "tokenizer.kind", "for a new tokenizer, and this run takes a pretrained one"
+
+
+def _of_training(config: Config) -> Unused:
+    optim, train = config.optim, config.train
+    if optim.name != "muon":
+        keys = "optim.momentum", "optim.orthogonalisation", "optim.adamw_lr_ratio"
+        yield from _each(f"for Muon, and optim.name is {optim.name}", *keys)
+    if optim.name != "lamb":
+        yield "optim.adapt_vectors", f"for LAMB, and optim.name is {optim.name}"
+    schedule = f"and optim.schedule is {optim.schedule}"
+    if optim.schedule != "wsd":
+        yield "optim.decay", f"for the wsd schedule, {schedule}"
+    if optim.schedule != "polynomial":
+        yield "optim.power", f"for the polynomial schedule, {schedule}"
+    if optim.schedule == "constant":
+        yield "optim.final_lr_ratio", f"for a schedule that decays, {schedule}"
+    if optim.schedule == "switch_linear":
+        yield "optim.warmup", f"for a schedule that starts from zero, {schedule}"
+    if train.precision in ("fp32", "bf16"):
+        yield "train.loss_scale", f"for fp16, and train.precision is {train.precision}"
+    if train.rollback.ratio is None:
+        keys = "train.rollback.patience", "train.rollback.steps", "train.rollback.most"
+        yield from _each("for rolling back, which train.rollback.ratio turns on", *keys)
+    if config.eval.samples.prompts is None:
+        sampling = (key for key, _ in fields_of(SamplesConfig, "eval.samples."))
+        yield from _each("for sampling, which eval.samples.prompts turns on", *sampling)
+    if config.data.valid == 0:
+        yield "eval.max_batches", "for validation, and data.valid is 0"
+
+
+def _of_the_objective(config: Config, chosen: Mapping[str, Any]) -> Unused:
+    options = build_options(find_objective(config.objective.name).Options, config)
+    defaults = {name: field.default for name, field in type(options).model_fields.items()}
+    for name, purpose in options.unused().items():
+        if chosen.get(f"objective.{name}") != defaults[name]:
+            yield f"objective.{name}", purpose

@@ -1,0 +1,358 @@
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from etude import api
+from etude.cli.arguments import (
+    AudioColumn,
+    ChoiceColumn,
+    Encoding,
+    Json,
+    Model,
+    Table,
+    TensorSplit,
+    TextColumn,
+    layer_from,
+)
+from etude.distributed.environment import speaks, under_torchrun
+from etude.errors import ConfigError
+from etude.reporting.wording import detail_lines, figure_lines
+from etude.utils.files import json_safe, shown
+from etude.utils.formatting import one_line, printable
+
+if TYPE_CHECKING:
+    from etude.data.chat.dataset import Prompt
+    from etude.inference.sampling import Sampling
+    from etude.workflows.generate import Writer
+
+
+def generate_command(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to continue. Default: a new document.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--input", help="Prompts, one a line, or a table with `prompt` or `messages`."),
+    ] = None,
+    interactive: Annotated[bool, typer.Option("--interactive", help="Ask for prompts until Ctrl-D.")] = False,
+    chat: Annotated[
+        bool | None,
+        typer.Option(
+            "--chat/--no-chat",
+            help="A prompt is a user's message, for the chat template. Default: on for a chat model.",
+        ),
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest continuation, or fill.")] = 100,
+    temperature: Annotated[
+        float | None,
+        typer.Option(help="Higher is more varied, and 0 is greedy. Default: the model's, or 0.8."),
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(
+            help="Draw from this many of the likeliest tokens; 0 is all. Default: the model's, or 0."
+        ),
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(
+            help="Draw from the fewest tokens whose probabilities reach this. Default: the model's, or 1."
+        ),
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None,
+        typer.Option(help="Above 1, tokens that occurred are less likely. Default: the model's, or 1."),
+    ] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End at this string. May be repeated.")
+    ] = None,
+    samples: Annotated[int, typer.Option(help="Continuations of each prompt.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    encoding: Encoding = None,
+    tensor: TensorSplit = 1,
+    as_json: Json = False,
+) -> None:
+    """Continue prompts with a language model, or fill their blanks with a GLM."""
+    if (prompt is not None) + (file is not None) + interactive > 1:
+        raise ConfigError("Give only one of --prompt, --input and --interactive.")
+    if interactive and under_torchrun():
+        raise ConfigError(
+            "--interactive cannot read the terminal under torchrun. --tensor alone starts processes."
+        )
+    from etude.config.settings import build_config
+    from etude.data.chat.dataset import read_prompts
+    from etude.inference.sampling import Sampling
+    from etude.workflows.generate import writer_of
+
+    sampling = Sampling(
+        max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat
+    )
+    encoding = build_config({"data.encoding": encoding}).data.encoding  # which checks the name
+    prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
+    with api.display_for(quiet=False) as display, writer_of(model, sampling, tensor, display) as writer:
+        if interactive:
+            _converse(writer, sampling, as_json)
+        else:
+            _show(writer, prompts, sampling, as_json)
+
+
+def _converse(writer: "Writer", sampling: "Sampling", as_json: bool) -> None:
+    """Through a chat template, each line goes on from the lines and answers before it."""
+    from etude.data.chat.messages import Conversation
+
+    history = Conversation([])
+    for line in _typed_lines():
+        if not writer.chats([line]):
+            _show(writer, [line], sampling, as_json)
+            continue
+        history = history.then({"role": "user", "content": line})
+        history = history.then({"role": "assistant", "content": _show(writer, [history], sampling, as_json)})
+
+
+def _show(writer: "Writer", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
+    """Returns the last continuation. One that is alone is shown as it is made."""
+    from etude.data.chat.dataset import shown_prompt
+
+    asked, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
+    openings = writer.openings(asked)
+    if len(asked) == 1 and not as_json:
+        for piece in writer.pieces(asked[0]):
+            _print(piece if text else openings[0] + piece)
+            text += piece
+        _print("\n" if text else openings[0] + "\n")
+        return text
+    for result, prompt, opening in zip(writer.results(prompts), asked, openings, strict=True):
+        text = result["text"]
+        line = json.dumps({"prompt": shown_prompt(prompt), **result}) if as_json else f"{opening}{text}\n"
+        _print(line + "\n")
+    return text
+
+
+def _print(text: str) -> None:
+    if speaks():
+        print(printable(text), end="", flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line.rstrip("\r\n")
+
+
+def predict_command(
+    model: Model,
+    file: Table,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="A new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file. Default: print JSON Lines.",
+        ),
+    ] = None,
+    text_column: TextColumn = None,
+    choice_column: ChoiceColumn = None,
+    audio_column: AudioColumn = None,
+    encoding: Encoding = None,
+) -> None:
+    """Give each row of a file its label, entities, choice or filled masks."""
+    from etude.data.io.columns import Asked, input_column
+    from etude.data.io.writers import json_line
+    from etude.workflows.predict import predict
+
+    # Not through `api.predict`, which keeps every result in order to return them.
+    text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
+    path, show = api.output_path(output), None if output else lambda row: print(json_line(row))
+    with api.display_for(quiet=False) as display:
+        predict(model, file, path, text, choices, api.encoding_named(encoding), display, show)
+
+
+def embed_command(
+    model: Model,
+    file: Table,
+    output: Annotated[
+        str, typer.Option(metavar="FILE", help="A new .npy or .npz file, or a table such as .parquet.")
+    ],
+    pooling: Annotated[
+        str | None,
+        typer.Option(
+            metavar="mean|first|last|max|none",
+            help="How the tokens' or frames' vectors become one. none keeps them all. "
+            "Default: a sentence-transformers model's own way, or else mean.",
+        ),
+    ] = None,
+    layer: Annotated[
+        str,
+        typer.Option(metavar="N", help="The layer to read: 0 is the embeddings, and -1 the last; or all."),
+    ] = "-1",
+    normalize: Annotated[bool, typer.Option("--normalize", help="Scale each vector to length 1.")] = False,
+    context: Annotated[
+        int | None,
+        typer.Option(help="Tokens to read, or frames at a time. Default: the model's, up to 2048."),
+    ] = None,
+    text_column: TextColumn = None,
+    audio_column: AudioColumn = None,
+    encoding: Encoding = None,
+) -> None:
+    """Write a vector for each row of a file."""
+    from etude.data.io.columns import input_column
+    from etude.inference.embed import Embedding
+    from etude.workflows.embed import embed_file
+
+    # Not through `api.embed`, which keeps every vector in order to return them.
+    asked, path = input_column(text_column, audio_column), api.output_path(output)
+    embedding = Embedding(pooling, layer_from(layer), normalize, context)
+    with api.display_for(quiet=False) as display:
+        embed_file(model, file, path, asked, embedding, api.encoding_named(encoding), display)
+
+
+def eval_command(
+    model: Model,
+    task: Annotated[
+        str,
+        typer.Argument(
+            metavar="TASK", help="perplexity, masked, lambada, choice, classify, tag, seat, crows or probe."
+        ),
+    ],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
+    limit: Annotated[int | None, typer.Option(help="Score only this many documents or rows.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the predictions to this new table.")
+    ] = None,
+    text_column: TextColumn = None,
+    label_column: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="The column that holds the answer.")
+    ] = None,
+    choice_column: ChoiceColumn = None,
+    answers_from: Annotated[
+        int | None,
+        typer.Option(metavar="0|1", help="choice: where numbered answers start, if the rows do not show it."),
+    ] = None,
+    audio_column: AudioColumn = None,
+    encoding: Encoding = None,
+    context: Annotated[
+        int | None,
+        typer.Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048."),
+    ] = None,
+    stride: Annotated[
+        int | None, typer.Option(help="perplexity: tokens between windows. Default: the context.")
+    ] = None,
+    wikitext: Annotated[
+        bool,
+        typer.Option(
+            "--wikitext", help="perplexity: follow the WikiText protocol, with a default stride of 32."
+        ),
+    ] = False,
+    scoring: Annotated[
+        str, typer.Option(metavar="sum|normalised|passage", help="choice: how a language model scores each.")
+    ] = "sum",
+    pattern: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="classify: what a language model fills, as in '{text} It was [MASK].'"
+        ),
+    ] = None,
+    label_words: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="classify: each label's word, or its name in the model's head, as in 0=real,1=fake.",
+        ),
+    ] = None,
+    shots: Annotated[int, typer.Option(help="choice, classify: worked examples to put before each row.")] = 0,
+    shots_from: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The file to draw the worked examples from. Default: DATA."),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the worked examples, or the probe.")] = 0,
+    fit_on: Annotated[
+        str | None, typer.Option(metavar="FILE", help="probe: the rows to fit it on. Default: most of DATA.")
+    ] = None,
+    layer: Annotated[
+        str, typer.Option(metavar="N", help="probe: the layer to read, where -1 is the last; or all.")
+    ] = "-1",
+    per_frame: Annotated[
+        bool, typer.Option("--per-frame", help="probe: ask each frame for its recording's label.")
+    ] = False,
+    window: Annotated[int, typer.Option(help="probe: the frames that it sees around each, such as 9.")] = 1,
+    hidden: Annotated[int, typer.Option(help="probe: give it a hidden layer this wide, or 0 for none.")] = 0,
+    tensor: TensorSplit = 1,
+    as_json: Json = False,
+) -> None:
+    """Score a model on held-out data."""
+    result = api.eval(
+        model,
+        task,
+        data,
+        output=output,
+        tensor=tensor,
+        limit=limit,
+        text_column=text_column,
+        label_column=label_column,
+        choice_column=choice_column,
+        answers_from=answers_from,
+        encoding=encoding,
+        context=context,
+        stride=stride,
+        wikitext=wikitext,
+        scoring=scoring,
+        pattern=pattern,
+        label_words=_by_label(label_words) if label_words else None,
+        shots=shots,
+        shots_from=shots_from,
+        seed=seed,
+        audio_column=audio_column,
+        fit_on=fit_on,
+        layer=layer_from(layer),
+        per_frame=per_frame,
+        window=window,
+        hidden=hidden,
+    )
+    if speaks():
+        lines = [json.dumps(json_safe(result))] if as_json else [*figure_lines(result), *detail_lines(result)]
+        print(printable("\n".join(lines)))
+
+
+def _by_label(text: str) -> dict[str, str]:
+    from etude.data.labelled.cloze_presets import words_by_label
+
+    try:
+        return words_by_label(text)
+    except ValueError as error:
+        raise ConfigError(f"--label-words {text}: {error}.") from None
+
+
+def export_command(
+    model: Model,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    format: Annotated[
+        str,
+        typer.Option(
+            metavar="hf|peft|onnx",
+            help="hf: a folder that `transformers` loads. peft: the adapter of a LoRA run. "
+            "onnx: an encoder or a classifier.",
+        ),
+    ] = "hf",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="fp32|bf16|fp16",
+            help="The precision of the weights. By default that of the model, or of the base that it was "
+            "trained from; for peft and onnx, fp32.",
+        ),
+    ] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="A sub-model of a BERT, as in layers=3,hidden=128,ffn=512,qkv=192."
+        ),
+    ] = None,
+) -> None:
+    """Write a model that stands on its own."""
+    print(one_line(shown(api.export(model, destination, format=format, dtype=dtype, shape=shape))))

@@ -1,0 +1,267 @@
+import json
+import os
+import re
+from functools import partial
+from itertools import dropwhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from etude import api
+from etude.cli.arguments import Json, Overrides, Recipe, settings_from, status_of_pause
+from etude.distributed.environment import speaks
+from etude.errors import ConfigError
+from etude.reporting.wording import EARLY_ENDS, detail_lines
+from etude.utils.files import PREDICTIONS, json_safe, shown
+from etude.utils.formatting import counted, one_line, printable, shell_word
+from etude.utils.summary import Verdict
+
+if TYPE_CHECKING:
+    from etude.workflows.result import RunResult
+
+_PAUSES = {
+    "interrupt": "by Ctrl-C",
+    "signal": "by a signal",
+    "max_minutes": "by train.max_minutes",
+    "stop_at": "by train.stop_at",
+}
+_EXPORT = "etude export {run} my-model"
+_NEXT_BY_OBJECTIVE = {
+    **dict.fromkeys(
+        ("classify", "choice", "tag", "cloze", "distill_classify"),
+        "etude predict {run} new-rows.csv --output predictions.csv",
+    ),
+    "classify_audio": "etude predict {run} new-recordings/ --output predictions.csv",
+    "supernet": "etude search {run} --speedup 3",
+    "instruct": "etude generate {run} --interactive",
+}
+_NEXT_BY_KIND = {
+    "causal": 'etude generate {run} --prompt "The"',
+    "infilling": 'etude generate {run} --prompt "It was [MASK] when she came."',
+    **dict.fromkeys(
+        ("masked", "pairs"), 'echo "It was a [MASK] day." > masks.txt && etude predict {run} masks.txt'
+    ),
+    "speech": "etude train classify model.pretrained={run} data.train=labelled.csv",
+}
+
+
+def train_command(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run in the run folder.")
+    ] = False,
+) -> None:
+    """Train a model. The same command continues a run that was stopped."""
+    result = api.train(recipe, overwrite=overwrite, **settings_from(overrides))
+    if speaks():
+        print(printable(_ending(result) if result.status == "finished" else _pause(result, overwrite)))
+    raise typer.Exit(status_of_pause(result.reason))
+
+
+def _pause(result: "RunResult", overwrite: bool) -> str:
+    once = ["train.stop_at"] * (result.reason == "stop_at") + ["--overwrite"] * overwrite
+    without = f" without {' and '.join(once)}" if once else ""
+    return (
+        f"Paused {_PAUSES[result.reason or '']} at step {result.step:,} of {result.steps:,}, and saved in "
+        f"{shown(result.folder)}.\nRun the same command{without} to continue."
+    )
+
+
+def _ending(result: "RunResult") -> str:
+    from etude.reporting.verdict import verdict_lines
+
+    paragraphs = [
+        [_outcome(result), *_scores(result)],
+        _details(result, "valid"),
+        _details(result, "test"),
+        _sample(result),
+        verdict_lines(result.verdict) if result.verdict else [],
+        _files(result),
+        ["Next:", f"  {_next_command(result)}"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def _outcome(result: "RunResult") -> str:
+    steps = counted(result.step, "step")
+    if not result.trained:
+        folder = shown(result.folder)
+        return f"The run in {folder} is already finished, after {steps}. Nothing was changed."
+    early = f"Stopped early, {EARLY_ENDS[result.reason]}. " if result.reason else ""
+    best = f" It is from step {result.best_step:,}." if result.best_step not in (None, result.step) else ""
+    return f"{early}Finished {steps}. The model is in {shown(result.folder / 'model')}.{best}"
+
+
+def _scores(result: "RunResult") -> list[str]:
+    from etude.reporting.verdict import score_lines
+
+    lines = score_lines(result.metrics, result.stderrs, result.verdict or Verdict("loss"))
+    return [f"  {line}".rstrip() for line in lines]
+
+
+def _details(result: "RunResult", split: str) -> list[str]:
+    details = {key.partition("/")[2]: value for key, value in result.details.items() if key.startswith(split)}
+    lines = [f"  {line}".rstrip() for line in dropwhile(lambda line: not line, detail_lines(details))]
+    return [f"{split}:", *lines] if lines else []
+
+
+def _sample(result: "RunResult") -> list[str]:
+    # A split model may not fit here.
+    if (
+        result.kind != "causal"
+        or result.objective in _NEXT_BY_OBJECTIVE
+        or result.split
+        or result.confidential
+    ):
+        return []
+    sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
+    return ["Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
+
+
+def _files(result: "RunResult") -> list[str]:
+    lines = []
+    if (predictions := result.folder / PREDICTIONS).is_file():
+        split = "test" if "test/loss" in result.metrics else "validation"
+        lines.append(f"Its predictions for the {split} rows are in {shown(predictions)}.")
+    if result.report.is_file():
+        return [*lines, f"The report is {shown(result.report)}."]
+    return [*lines, f"`etude report {shell_word(shown(result.folder))}` writes its report."]
+
+
+def _next_command(result: "RunResult") -> str:
+    command = _NEXT_BY_OBJECTIVE.get(result.objective or "") or _NEXT_BY_KIND.get(result.kind or "", _EXPORT)
+    return command.format(run=shell_word(shown(result.folder)))
+
+
+def plan_command(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    devices: Annotated[
+        int | None, typer.Option(help="Plan for this many devices, with a process on each.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory of each, such as 80GB.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda|mps", help="Their kind. It need not be here.")
+    ] = None,
+    tflops: Annotated[float | None, typer.Option(help="The peak TFLOP/s of each.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Plan a run that would replace the one there.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """What train would do: parameters, tokens, steps, memory, disk, time and an example. Trains nothing."""
+    machine = {"devices": devices, "memory": memory, "device": device, "tflops": tflops}
+    try:
+        plan = api.plan(recipe, overwrite=overwrite, machine=machine, **settings_from(overrides))
+    except ConfigError as error:
+        error.args = (re.sub(r"(?m)^machine\.(\w+)=", r"--\1 ", str(error)),)
+        raise
+    if as_json:
+        print(json.dumps(plan.as_dict()))
+    else:  # which leaves the colour out of a file
+        typer.echo(plan.text(str if os.environ.get("NO_COLOR") else partial(typer.style, fg="green")))
+
+
+def prepare_command(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Tokenize the data, or compute its features, ahead of a job. `train` does this itself if need be."""
+    for split, sources in api.prepare(recipe, **settings_from(overrides)).items():
+        for name, source in sources.items():
+            if "rows" in source:
+                print(printable(f"{split}/{name}: {source['rows']:,} rows"))
+            else:
+                print(
+                    printable(f"{split}/{name}: {source['tokens']:,} tokens in {' '.join(source['stores'])}")
+                )
+
+
+def recipes_command(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="A built-in recipe, or a YAML file, to print.")
+    ] = None,
+    schema: Annotated[
+        bool, typer.Option("--schema", help="Print a JSON Schema of recipe files, for an editor.")
+    ] = False,
+) -> None:
+    """List the recipes, or print one with every key explained."""
+    if not schema:
+        print(api.recipes(name), end="")
+        return
+    if name is not None:
+        raise ConfigError(f"One schema serves every recipe. Leave out {name}.")
+    from etude.workflows.recipe_schema import recipe_schema
+
+    print(json.dumps(recipe_schema(), indent=1))
+
+
+def report_command(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN]...", help="Run folders, or folders of them. Default: all in runs/."),
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            help="The file to write. Default: a run's report.html, or comparison.html beside the runs."
+        ),
+    ] = None,
+) -> None:
+    """Write a run's page, or one that compares runs, and print its path."""
+    print(one_line(shown(api.report(*runs or (), output=output))))
+
+
+def search_command(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A finished run of the supernet recipe.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings for --task's fine-tuning.")
+    ] = None,
+    speedup: Annotated[
+        float | None,
+        typer.Option(help="How much faster than the teacher, or the whole supernet. Default: 3."),
+    ] = None,
+    milliseconds: Annotated[float | None, typer.Option(help="The budget as a time instead.")] = None,
+    method: Annotated[
+        str, typer.Option(metavar="random|fast|evolutionary", help="How the candidates are chosen.")
+    ] = "evolutionary",
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Score by a short fine-tuning on this table. Default: held-out loss."
+        ),
+    ] = None,
+    candidates: Annotated[int, typer.Option(help="Sub-models to score, in each generation.")] = 25,
+    generations: Annotated[int, typer.Option(help="Rounds of the evolutionary method.")] = 4,
+    length: Annotated[
+        int | None, typer.Option(help="Tokens in the sequence that is timed. Default: up to 128.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the candidates.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Find a supernet's best sub-model within a budget of time on this machine."""
+    found = api.search(
+        run,
+        task=task,
+        fine_tuning=settings_from(overrides),
+        speedup=speedup,
+        milliseconds=milliseconds,
+        method=method,
+        candidates=candidates,
+        generations=generations,
+        length=length,
+        seed=seed,
+    )
+    model = shown(Path(found["model"]))
+    lines = [
+        f"Of {len(found['candidates'])} sub-models, the best within the budget is {found['shape']}.",
+        f"  It takes {found['milliseconds']:.3g} ms for {found['length']} tokens, "
+        f"{found['speedup']:.2f} times as fast as {found['reference']}.",
+        f"  Its {found['scored_by']} is {found['score']:.4f}.",
+        f"It is in {model}, with results.json and frontier.png beside it.",
+        "",
+        "Next:",
+        f"  etude train classify model.pretrained={shell_word(model)} data.train=rows.csv",
+    ]
+    print(json.dumps(json_safe(found)) if as_json else printable("\n".join(lines)))

@@ -1,0 +1,204 @@
+"""Configs as flat mappings from dotted keys to values: the form in which they are merged and compared.
+
+Runs in several phases. Each is the run's config with a few keys changed.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from etude.config.fields import Free, Section
+from etude.config.schema import Config
+from etude.errors import ConfigError, suggest
+from etude.utils.urls import is_address, without_credentials
+
+Settings = dict[str, Any]
+SectionT = TypeVar("SectionT", bound=Section)
+
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
+DATA_KEYS = ("data.train", "data.valid", "data.test")
+_ONLY_LOCAL = {
+    "out": "To keep the run there as well, use checkpoint.mirror.",
+    "data.cache": "Data from an address is fetched into it.",
+    "train.branch_from": "The command of a mirrored run brings it to this machine.",
+}
+
+
+def fields_of(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from fields_of(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(fields_of(Config))
+FREE_KEYS = frozenset(key for key, field in FIELDS.items() if Free in field.metadata)
+_SECTIONS = frozenset(key.rpartition(".")[0] for key in FIELDS if "." in key)
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key not in FIELDS and not key.startswith("objective."):
+            flat |= flatten(value, key + ".")
+        elif not (key in _SECTIONS and value is None):  # a heading with nothing under it
+            flat[key] = value
+    return flat
+
+
+def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
+    """`changes` over `base`. A new length replaces the old one, whatever the unit of either."""
+    if any(changes.get(key) is not None for key in LENGTH_KEYS):
+        base = {key: value for key, value in base.items() if key not in LENGTH_KEYS}
+    return {**base, **changes}
+
+
+def settings_of(config: Config) -> Settings:
+    settings = flatten(config.model_dump(mode="json"))
+    for key in DATA_KEYS:
+        if isinstance(settings[key], list):
+            settings[key] = _shortest_form(settings[key])
+    return settings
+
+
+def build_config(settings: Mapping[str, Any]) -> Config:
+    """Check every key but the objective's own, which only the objective knows."""
+    for key in settings:
+        if key not in FIELDS and not (key.startswith("objective.") and key.count(".") == 1):
+            raise _unknown_key(key, FIELDS)
+    lengths = [key for key in LENGTH_KEYS if settings.get(key) is not None]
+    if len(lengths) > 1:
+        raise ConfigError(f"{' and '.join(lengths)} each set the length of the run. Give only one.")
+    # The objective's keys have no types yet, and a run's result would not survive as itself.
+    settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
+    settings = without_credentials(settings)
+    for key, remedy in _ONLY_LOCAL.items():
+        if is_address(settings.get(key)):
+            raise ConfigError(f"{key}={settings[key]}: should be a folder on this machine. {remedy}")
+    return _validate(Config, nest(settings), "", settings)
+
+
+def build_options(options: type[SectionT], config: Config) -> SectionT:
+    """The `objective` section, checked against that objective's options."""
+    values = config.objective.model_dump()
+    for name in values:
+        if name not in options.model_fields:
+            raise _unknown_key(f"objective.{name}", FIELDS | dict(fields_of(options, "objective.")))
+    return _validate(options, values, "objective.", flatten(values, "objective."))
+
+
+def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: str) -> SectionT:
+    """Options that are no keys of the config, such as a callback's."""
+    for name in values:
+        if name not in section.model_fields:
+            hint = suggest(name, section.model_fields) if section.model_fields else "It has none."
+            raise ConfigError(f"{prefix}{name} is not an option. {hint}")
+    return _validate(section, values, prefix, {prefix + name: value for name, value in values.items()})
+
+
+def updated(config: Config, changes: Mapping[str, Any]) -> Config:
+    return build_config(merge(settings_of(config), changes))
+
+
+def _validate(section: type[SectionT], tree: Any, prefix: str, settings: Mapping[str, Any]) -> SectionT:
+    try:
+        return section.model_validate(tree)
+    except ValidationError as error:
+        reasons: dict[str, list[str]] = {}
+        for problem in error.errors():
+            place = prefix + ".".join(str(part) for part in problem["loc"])
+            key = next((key for key in settings if f"{place}.".startswith(f"{key}.")), place)
+            reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if key in DATA_KEYS and isinstance(problem["loc"][-1], str) and place != key:
+                if problem["loc"][-1] == "float":  # the other half of the union
+                    continue
+                reason = f"{problem['loc'][-1]}: {reason}"
+            reasons.setdefault(key, []).append(reason)
+        lines = [f"{key}={settings.get(key)}: {', or '.join(why)}." for key, why in reasons.items()]
+        raise ConfigError("\n".join(lines)) from None
+
+
+def _unknown_key(key: str, valid: Mapping[str, FieldInfo]) -> ConfigError:
+    if key in _SECTIONS:
+        inside = ", ".join(name for name in valid if name.startswith(f"{key}."))
+        return ConfigError(f"{key} is a section. Set one of its keys: {inside}.")
+    leaf = key.rpartition(".")[2]
+    misplaced = [name for name in valid if name.rpartition(".")[2] == leaf]
+    nearest = get_close_matches(key, misplaced or valid, n=1, cutoff=0)[0]
+    return ConfigError(f"Unknown key {key}. Did you mean {nearest}? `etude recipes RECIPE` lists every key.")
+
+
+def _shortest_form(sources: list[dict[str, Any]]) -> Any:
+    given = [{name: value for name, value in source.items() if value is not None} for source in sources]
+    entries = [source["path"] if len(source) == 1 else source for source in given]
+    return entries[0] if len(entries) == 1 and isinstance(entries[0], str) else entries
+
+
+_CHANGEABLE = ("data.seq_len", "train.batch_size", "optim.", "objective.", *LENGTH_KEYS)
+MOST_PHASES = 256
+
+
+def differs_by_phase(key: str) -> bool:
+    return key.startswith(_CHANGEABLE) and not key.endswith(".name")
+
+
+def phase_configs(config: Config) -> list[Config]:
+    return [phase_config(config, index) for index in range(len(config.phases or ()) or 1)]
+
+
+def phase_config(config: Config, index: int) -> Config:
+    """A branch has no phases, but keeps the number of its parent's, which orders its data."""
+    if not config.phases:
+        return config
+    if len(config.phases) > MOST_PHASES:
+        raise ConfigError(f"phases has {len(config.phases):,} entries, and the limit is {MOST_PHASES}.")
+    if not 0 <= index < len(config.phases):
+        raise ConfigError(
+            f"The checkpoint's state.json is in phase {index + 1}, which the run does not have."
+        )
+    changes = flatten(config.phases[index])
+    try:
+        share = changes.pop("share", None)
+        for key in changes:
+            if not differs_by_phase(key):
+                raise ConfigError(
+                    f"{key} cannot change. Lengths, batch size, rates and the objective's options can."
+                )
+        if (share is None) != any(key in changes for key in LENGTH_KEYS):
+            raise ConfigError("give its length as one of share, train.steps, train.epochs and train.tokens.")
+        for key, whole in settings_of(config).items():
+            if share is not None and key in LENGTH_KEYS and whole is not None:
+                start = whole * sum(
+                    _fraction(other["share"]) for other in config.phases[:index] if "share" in other
+                )
+                part = whole * _fraction(share)
+                changes[key] = part if key == "train.epochs" else max(1, round(start + part) - round(start))
+        return updated(config, changes)
+    except (ConfigError, OverflowError) as error:
+        raise ConfigError(f"Phase {index + 1} in phases: {error}") from None
+
+
+def _fraction(share: float | str) -> float:
+    try:
+        if 0 < float(share) <= 1:
+            return float(share)
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(f"share={share} should be above 0 and at most 1.")

@@ -1,0 +1,222 @@
+"""The recordings of a run: those in a folder, or those that a table names.
+
+A cell that labels each frame of a recording.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etude.config.schema import DataConfig
+from etude.config.settings import Settings
+from etude.data.audio.clips import (
+    Clip,
+    Fault,
+    audio_column,
+    audio_rows,
+    can_hold_out_recordings,
+    clips_of,
+    digests_of,
+    fault_report,
+    segments_of,
+    sounding_columns,
+    sounds_in,
+    time_columns,
+)
+from etude.data.audio.decoding import Sound, is_sound
+from etude.data.audio.features import PRECOMPUTED
+from etude.data.io.columns import Asked, has_usual_text
+from etude.data.io.rows import Row, as_list, brief, is_blank
+from etude.data.io.sources import files_at
+from etude.data.io.tables import is_table
+from etude.data.labelled.classification import WithLabels
+from etude.data.labelled.dataset import Records, RowFiles
+from etude.data.labelled.labels import Target, label_text
+from etude.data.text.tokenizer import NoTokenizer, Tokenizer
+from etude.errors import ConfigError, DataError
+from etude.utils.files import value_digest
+
+_KEY = "data.audio_column"
+_PEEKED_ROWS = 20
+
+
+class Heard(NamedTuple):
+    clip: Clip
+    target: Any = None
+
+
+@dataclass(frozen=True)
+class Recordings(Records[Heard]):
+    groups: list[list[Clip]]  # by source, whatever was held out of each
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            split: {name: {"rows": len(own), "seconds": _seconds(own)} for name, own in sources.items()}
+            for split, sources in self.splits.items()
+        }
+
+    def read_in_place(self, config: DataConfig) -> list[Path]:
+        contents = (clip.sound.content for group in self.groups for clip in group)
+        return [] if config.cache_features else [each for each in contents if isinstance(each, Path)]
+
+    def headline(self) -> str:
+        return super().headline().replace("rows", f"recordings ({_seconds(self.train) / 60:,.1f} minutes)")
+
+
+class RecordingFiles(RowFiles[Heard]):
+    of_audio = True
+    labelled = False
+    _lack = "no usable recording"
+    _by_recording = False
+
+    def fingerprints(self) -> dict[str, Any]:
+        """A table's recordings count as much as the table, and so do folders' names that serve as labels."""
+        prints = super().fingerprints()
+        for (split, source), sounds in zip(self._given, self._sounds, strict=True):
+            own = prints[f"data.{split}"][self._sources[split].index(source)]
+            if not all(map(is_sound, source.files)):
+                own.append(value_digest(digests_of(sounds, self._cache)))
+            elif self.labelled or self._grouping:
+                own.append(value_digest([path.parent.name for path in source.files]))
+        return prints
+
+    def stored_tokenizer(self, folder: Path) -> Tokenizer:
+        return NoTokenizer()
+
+    def tokenize(self, tokenizer: Tokenizer) -> Recordings:
+        records = super().tokenize(tokenizer)
+        groups = [[clip for clip in found if isinstance(clip, Clip)] for found in self._clips]
+        return Recordings(**vars(records), groups=groups)
+
+    def _read(self, path: Path) -> Iterator[Row]:
+        return audio_rows(path, self._config.encoding)
+
+    @cached_property
+    def _column(self) -> str:
+        rows = [row for rows in self._tables for row in rows]
+        named = [row for row in rows if not is_sound(row.path)]
+        return audio_column(named or rows, Asked(self._config.audio_column if named else None, _KEY))
+
+    @cached_property
+    def _sounds(self) -> list[list[Sound | Fault]]:
+        return [sounds_in(rows, self._column, _KEY) for rows in self._tables]
+
+    @cached_property
+    def _clips(self) -> list[list[Clip | Fault]]:
+        clips = [
+            segments_of(clips_of(sounds, self._cache, self._observer), rows, self._config.segment_columns)
+            for sounds, rows in zip(self._sounds, self._tables, strict=True)
+        ]
+        for report in filter(None, (fault_report(found, self._cache) for found in clips)):
+            self._observer.warn(report)
+        return clips
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
+        if self._text.names:
+            raise ConfigError(f"data.text_column is set, but this run reads audio. Did you mean {_KEY}?")
+        clips = [clip if isinstance(clip, Clip) else None for found in self._clips for clip in found]
+        bands = next(filter(None, clips)).extent.bands
+        found = {"model.audio.features": PRECOMPUTED, "model.audio.bands": bands, "model.audio.deltas": 0}
+        records = [clip and Heard(clip) for clip in clips]
+        self._choose_grouping(records[:given])
+        return records, {_KEY: self._column} | (found if bands else {})
+
+    def _choose_grouping(self, records: Sequence[Heard | None]) -> None:
+        usable = [record for record in records if record]
+        strata = [self._stratum(record) for record in usable]
+        self._by_recording = can_hold_out_recordings([record.clip for record in usable], strata)
+
+    def _texts(self, record: Heard) -> Sequence[str]:
+        return [record.clip.recording if self._by_recording else record.clip.digest]
+
+    def _default_source(self) -> Any:
+        raise ConfigError("This recipe learns from your recordings. Name them with data.train=FOLDER.")
+
+
+class LabelledRecordings(WithLabels[Heard], RecordingFiles):
+    labelled = True
+    _lack = "no usable recording or no answer"
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
+        records, found = super()._interpret(rows, given)
+        kept = [index for index, record in enumerate(records) if record]  # the others may have any label
+        times = time_columns(rows[0], self._config.segment_columns) or ()
+        targets, labelling = self._targets(
+            [rows[index] for index in kept], sum(index < given for index in kept), [self._column, *times]
+        )
+        for index, target in zip(kept, targets, strict=True):
+            record = records[index]
+            records[index] = None if target is None else record and Heard(record.clip, target)
+        self._choose_grouping(records[:given])
+        return records, found | labelling
+
+    def _target(self, record: Heard) -> Target:
+        return record.target
+
+
+def media_in(data: DataConfig) -> tuple[bool, bool]:
+    """Whether there is audio, and whether there is text, by a glance at the start of the training data."""
+    if data.audio_column or data.text_column or not data.train:
+        return bool(data.audio_column), not data.audio_column
+    with suppress(DataError):  # which is for whoever reads it to report
+        files = files_at(data.train[0].path, "data.train")
+        table = next(filter(is_table, files), None)
+        rows = list(islice(audio_rows(table, data.encoding), _PEEKED_ROWS)) if table else []
+        audio, sounding = any(map(is_sound, files)), sounding_columns(rows)
+        if table:
+            return audio or bool(sounding), has_usual_text(rows, sounding)
+        return audio, 2 * sum(map(is_sound, files)) < len(files)
+    return False, True
+
+
+def _seconds(records: Sequence[Heard]) -> float:
+    return sum(record.clip.extent.seconds for record in records)
+
+
+_SLACK = 3  # aligners that keep only whole windows give two or three frames fewer
+
+
+def has_frame_labels(cells: Sequence[Any], frames: Sequence[int]) -> bool:
+    """Whether they are lists; or for the most part words, about as many as the frames."""
+    if any(as_list(cell) is not None for cell in cells):
+        return True
+    counts = (len(str(cell).split()) for cell in cells)
+    wordy = sum(count > max(_SLACK, own / 4) for count, own in zip(counts, frames, strict=True))
+    return 2 * wordy > len(cells)
+
+
+def frame_labels(row: Row, column: str, frames: int, rate: int) -> list[str | None]:
+    """From a label for each frame, or from spans of [start, end, label] in seconds. None is unlabelled."""
+    items = as_list(cell := row.value(column))
+    items = str(cell).split() if items is None else items
+    if all(isinstance(item, list | tuple | dict) for item in items):
+        return _from_spans(row, items, frames, rate)
+    if abs(missing := frames - len(items)) > _SLACK:
+        raise row.error(
+            f"{column!r} has {len(items):,} labels, but the recording has {frames:,} frames, {rate} a "
+            "second. Give one for each, or spans of [start, end, label] in seconds"
+        )
+    labels = [None if is_blank(item) else label_text(item, row) for item in items]
+    return [*[None] * (missing // 2), *labels, *[None] * missing][:frames]
+
+
+def _from_spans(row: Row, spans: Sequence[Any], frames: int, rate: int) -> list[str | None]:
+    labels: list[str | None] = [None] * frames
+    for span in spans:
+        try:
+            start, end, label = (
+                (span[key] for key in ("start", "end", "label")) if isinstance(span, dict) else span
+            )
+            first, last = (round(float(seconds) * rate) for seconds in (start, end))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise row.error(f"{brief(span)} is not a span of [start, end, label]") from None
+        if not 0 <= first <= last <= frames + _SLACK:
+            raise row.error(
+                f"the span {brief(span)} is not within the recording's {frames / rate:.2f} seconds"
+            )
+        labels[first:last] = [label_text(label, row)] * len(labels[first:last])
+    return labels

@@ -1,0 +1,142 @@
+"""The features of clips: computed when they are asked for, or once into a memory-mapped cache.
+
+Both give the same bits. A long recording is taken in parts, so that neither has to hold all of one.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from etude.data.audio.clips import Clip
+from etude.data.audio.decoding import Unusable, read_precomputed, read_wave
+from etude.data.audio.features import Features, Frames, stacked
+from etude.data.io.cache import Cache, in_parallel
+from etude.errors import DataError
+from etude.utils.observer import Observer
+
+_LONGEST_PART_SECONDS = 40  # longer than any utterance in LibriSpeech, so those are normalised whole
+_FILE = "frames.f32"
+
+
+class ClipStretch(NamedTuple):
+    """Of a clip, in stacked frames."""
+
+    clip: Clip
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, clip: Clip, features: Features) -> "ClipStretch":
+        return cls(clip, 0, max(1, clip.frames(features) // features.stack))
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def chunks(self, longest: int) -> list["ClipStretch"]:
+        """As few as will do, of equal length."""
+        count = -(-self.length // longest)
+        cuts = [self.start + self.length * index // count for index in range(count + 1)]
+        return [ClipStretch(self.clip, start, stop) for start, stop in pairwise(cuts)]
+
+    def cropped(self, longest: int, random: np.random.Generator) -> "ClipStretch":
+        start = self.start + int(random.integers(max(0, self.length - longest) + 1))
+        return ClipStretch(self.clip, start, min(self.stop, start + longest))
+
+
+class FeatureSource:
+    """Decodes and computes at each reading."""
+
+    def __init__(self, features: Features) -> None:
+        self.features = features
+
+    def read(self, stretches: Sequence[ClipStretch]) -> list[Frames]:
+        """[length, stack * width] for each."""
+        wanted = [self._frames_of(stretch) for stretch in stretches]
+        stack = self.features.stack
+        return [
+            stacked(np.pad(own, ((0, stack - len(own)), (0, 0)), "edge") if len(own) < stack else own, stack)
+            for own in self._frames(wanted)
+        ]
+
+    def _frames_of(self, stretch: ClipStretch) -> tuple[Clip, range]:
+        stack, frames = self.features.stack, stretch.clip.frames(self.features)
+        return stretch.clip, range(stretch.start * stack, min(frames, stretch.stop * stack))
+
+    def _frames(self, wanted: Sequence[tuple[Clip, range]]) -> Iterator[Frames]:
+        needed = [
+            [part for part in self._parts(clip) if part.start < frames.stop and frames.start < part.stop]
+            for clip, frames in wanted
+        ]
+        jobs = {
+            (clip.digest, p): (clip, p) for (clip, _), own in zip(wanted, needed, strict=True) for p in own
+        }
+        done = dict(zip(jobs, in_parallel(self._computed, jobs.values()), strict=True))
+        for (clip, frames), parts in zip(wanted, needed, strict=True):
+            joined = np.concatenate([done[clip.digest, part] for part in parts])
+            yield joined[frames.start - parts[0].start : frames.stop - parts[0].start]
+
+    def _parts(self, clip: Clip) -> list[range]:
+        """They begin at whole seconds, where a frame and a sample at any rate fall together."""
+        seconds, rate = int(clip.extent.seconds), self._rate(clip)
+        count = max(1, -(-seconds // _LONGEST_PART_SECONDS))
+        cuts = [rate * (seconds * index // count) for index in range(count)]
+        return [range(start, stop) for start, stop in pairwise([*cuts, clip.frames(self.features)])]
+
+    def _rate(self, clip: Clip) -> int:
+        return clip.extent.rate if clip.extent.bands else self.features.frames_per_second
+
+    def _computed(self, job: tuple[Clip, range]) -> Frames:
+        """With a second to spare on each side, no filter notices the cut. Only normalisation does."""
+        (clip, part), features, rate = job, self.features, self._rate(job[0])
+        seconds = range(max(0, part.start // rate - 1), part.stop // rate + 2)
+        try:
+            if clip.extent.bands:
+                bands = read_precomputed(clip.sound, clip.extent, seconds)
+            else:
+                bands = features.bands_of(read_wave(clip.sound, clip.extent, seconds))
+        except Unusable as error:
+            remedy = "If it has only moved, the run continues with the new path."
+            raise DataError(f"{clip.sound.name} is now {error}. {remedy}") from None
+        skipped = part.start - seconds.start * rate
+        return features.normalised(features.with_deltas(bands)[skipped : skipped + len(part)])
+
+
+class FeatureStore(FeatureSource):
+    """An entry in the cache for each group of clips, such as those of one table."""
+
+    def __init__(
+        self, features: Features, groups: Iterable[Sequence[Clip]], cache: Cache, observer: Observer
+    ) -> None:
+        super().__init__(features)
+        self._places: dict[str, tuple[Frames, int]] = {}
+        for group in groups:
+            self._open(sorted({c.digest: c for c in group}.values(), key=lambda c: c.digest), cache, observer)
+
+    def _open(self, clips: Sequence[Clip], cache: Cache, observer: Observer) -> None:
+        *starts, total = accumulate((clip.frames(self.features) for clip in clips), initial=0)
+
+        def build(folder: Path) -> None:
+            jobs, done = ((clip, part) for clip in clips for part in self._parts(clip)), 0
+            with (folder / _FILE).open("wb") as file:
+                for frames in in_parallel(self._computed, jobs):
+                    file.write(np.ascontiguousarray(frames, "<f4").data)
+                    observer.working(
+                        f"Computing {self.features.kind} features", done := done + len(frames), total
+                    )
+
+        key = [asdict(replace(self.features, stack=1)), [clip.digest for clip in clips]]
+        path = cache.entry("features", key, build) / _FILE
+        if not path.is_file() or path.stat().st_size != 4 * total * self.features.width:
+            raise DataError(f"The cached features in {path.parent} are damaged. Delete that folder.")
+        mapped = np.asarray(np.memmap(path, "<f4", "r", shape=(total, self.features.width)))
+        self._places |= {clip.digest: (mapped, start) for clip, start in zip(clips, starts, strict=True)}
+
+    def _frames(self, wanted: Sequence[tuple[Clip, range]]) -> Iterator[Frames]:
+        for clip, frames in wanted:
+            mapped, start = self._places[clip.digest]
+            yield mapped[start + frames.start : start + frames.stop]

@@ -1,0 +1,1 @@
+"""Turning conversations into tokens, through a model's chat template."""

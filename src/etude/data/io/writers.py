@@ -1,0 +1,164 @@
+"""Writing rows to a new file, in the format that its suffix names.
+
+Writing a stream of vectors as NumPy's .npy or .npz.
+"""
+
+import csv
+import json
+import re
+import shutil
+import tempfile
+import zipfile
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.data.io.excel import workbook_value, write_workbook
+from etude.data.io.parquet import write_parquet
+from etude.errors import ConfigError
+from etude.utils.files import json_safe, publishing_file, shown
+
+TABLE_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+_FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)([\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r])")
+
+Fields = Mapping[str, Any]
+
+
+class Ranking(dict[str, float]):
+    """The likeliest few of many labels. Rows differ in which they have, so a table holds it as JSON."""
+
+
+def check_output(path: Path, formats: Collection[str] = TABLE_FORMATS) -> None:
+    """Before the work, so that none is lost."""
+    if path.suffix.lower() not in formats:
+        raise ConfigError(f"Cannot write {shown(path)}: its name should end in one of {', '.join(formats)}.")
+    if not path.parent.is_dir():
+        raise ConfigError(f"Cannot write {shown(path)}: there is no folder {shown(path.parent)}.")
+    if path.exists():
+        raise ConfigError(f"{shown(path)} exists already. Give the output a new name.")
+
+
+def joined(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's own fields and then the answer's. One of its own with the same name gains `input_`."""
+    result = {}
+    for name, value in fields.items():
+        moved = name
+        while moved in answer or (moved != name and moved in fields):
+            moved = f"input_{moved}"
+        result[moved] = value
+    return result | dict(answer)
+
+
+def write_table(path: Path, rows: Iterable[Fields]) -> None:
+    """Take the rows one by one, in bounded memory. The file appears once it is complete."""
+    suffix = path.suffix.lower()
+    with publishing_file(path) as scratch:
+        if suffix == ".parquet":
+            write_parquet(scratch, map(_ranking_as_json, rows))
+        elif suffix == ".xlsx":
+            with _as_grid(rows, scratch.parent, partial(workbook_value, path=path)) as (names, grid):
+                write_workbook(scratch, path, names, grid)
+        elif suffix in (".csv", ".tsv"):
+            _write_delimited(scratch, rows, "," if suffix == ".csv" else "\t")
+        else:
+            _write_json(scratch, rows, as_array=suffix == ".json")
+
+
+def json_line(row: Fields) -> str:
+    return json.dumps(json_safe(row), default=str)
+
+
+def _write_json(path: Path, rows: Iterable[Fields], as_array: bool) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if as_array:
+            file.write("[")
+            file.writelines((",\n" if index else "") + json_line(row) for index, row in enumerate(rows))
+            file.write("]\n")
+        else:
+            file.writelines(json_line(row) + "\n" for row in rows)
+
+
+def _write_delimited(path: Path, rows: Iterable[Fields], delimiter: str) -> None:
+    with (
+        _as_grid(rows, path.parent, _cell) as (names, grid),
+        path.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerow(map(_cell, names))
+        writer.writerows(grid)
+
+
+@contextmanager
+def _as_grid(
+    rows: Iterable[Fields], folder: Path, cell: Callable[[Any], Any]
+) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
+    """The names of the columns, and each row's cells under them.
+
+    The last row may bring a new column, so the rows wait in a temporary file in `folder` until then.
+    """
+    names: dict[str, None] = {}
+    with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder) as waiting:
+        for row in map(_spread, rows):
+            names |= dict.fromkeys(row)
+            # A row's cells are in the order of the names so far, so an early row may be short.
+            waiting.write(json.dumps([cell(row.get(name)) for name in names], default=str) + "\n")
+        waiting.seek(0)
+        yield list(names), (cells + [None] * (len(names) - len(cells)) for cells in map(json.loads, waiting))
+
+
+def _spread(row: Fields) -> dict[str, Any]:
+    """A spreadsheet gets a column for each label's probability."""
+    chances = row.get("probabilities")
+    if not isinstance(chances, dict | None) or isinstance(chances, Ranking):
+        return dict(row)
+    rest = {name: value for name, value in row.items() if name != "probabilities"}
+    return {**rest, **{f"probability_{label}": chance for label, chance in (chances or {}).items()}, **rest}
+
+
+def _ranking_as_json(row: Fields) -> dict[str, Any]:
+    return {name: json.dumps(value) if isinstance(value, Ranking) else value for name, value in row.items()}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+ARRAY_FORMATS = (".npy", ".npz")
+
+
+def write_arrays(path: Path, blocks: Iterable[NDArray[np.float32]], extras: Mapping[str, Any]) -> None:
+    """Join the blocks along their first axis, in bounded memory.
+
+    A .npz file gets them as `vectors`, where each starts as `offsets`, and the `extras` as they are once
+    the blocks have run out.
+    """
+    offsets, shape = array("q", [0]), tuple[int, ...]()
+    with publishing_file(path) as scratch, tempfile.TemporaryFile(dir=scratch.parent) as waiting:
+        for block in blocks:  # the header comes first in the file, and needs their total length
+            waiting.write(np.ascontiguousarray(block, "<f4").tobytes())
+            offsets.append(offsets[-1] + len(block))
+            shape = (offsets[-1], *block.shape[1:])
+        if path.suffix.lower() == ".npy":
+            with scratch.open("wb") as file:
+                _copy_as_npy(waiting, shape, file)
+            return
+        with zipfile.ZipFile(scratch, "w") as archive:
+            with archive.open("vectors.npy", "w", force_zip64=True) as member:
+                _copy_as_npy(waiting, shape, member)
+            for name, values in {"offsets": offsets, **extras}.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, np.asarray(values))
+
+
+def _copy_as_npy(values: IO[bytes], shape: tuple[int, ...], file: IO[bytes]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    values.seek(0)
+    shutil.copyfileobj(values, file)

@@ -1,0 +1,1 @@
+"""Rows with labels: classes, choices, tags and cloze patterns."""

@@ -1,0 +1,192 @@
+"""Rows of multiple choice.
+
+Tables in which each row is a question, with its choices and its answer.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from etude.config.settings import Settings
+from etude.data.io.columns import Asked, ClassName, unclear, usual_columns
+from etude.data.io.rows import Row, as_list, is_blank, listed, plain_name
+from etude.data.labelled.dataset import RowFiles
+from etude.data.labelled.labels import folded, in_order, label_text
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import DataError
+from etude.utils.observer import quoted
+
+_CONTEXTS = (
+    *("premise question", "context question", "passage question", "article question"),
+    *("context", "question", "question_stem", "premise", "goal", "ctx", "prompt", "text", "sentence"),
+)
+_LISTS = ("choices", "options", "endings", "candidates", "answers")
+_ANSWERS = ("label", "answer", "answer_key", "correct", "gold", "target")
+_ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol|candidate)(\d+|[a-z])|[a-j]")
+FIRST_THAT_FITS = -1  # for `answers_from`: from 0, unless some answer is too high for that
+
+
+class Question(NamedTuple):
+    context: str
+    choices: tuple[str, ...]
+    answer: int | None = None  # counted from 0
+    answers_from: int = 0  # the number that its file gives to the first choice
+
+
+@dataclass(frozen=True)
+class QuestionColumns:
+    context: list[str]  # joined by spaces
+    choices: list[str]  # one with a list, or one for each
+    answers_from: int = 0
+
+    @classmethod
+    def find(cls, rows: Sequence[Row], context: Asked, choices: Asked) -> "QuestionColumns":
+        if not (options := choice_columns(rows, choices)):
+            raise unclear(rows[0], "the choices", f"{choices.key} to a column of lists, or to one for each")
+        if not (texts := usual_columns(rows, context, _CONTEXTS, options)):
+            raise unclear(rows[0], "the question", context.key)
+        return cls(texts, options)
+
+    def question(self, row: Row) -> Question:
+        if len(self.choices) > 1:
+            values = [row.value(column) if row.has(column) else None for column in self.choices]
+            while values and is_blank(values[-1]):
+                values.pop()
+        else:
+            value = row.value(self.choices[0])
+            listed = as_list(value.get("text")) if isinstance(value, dict) else None  # as ARC has them
+            values = listed or row.items(self.choices[0])
+        choices = tuple(str(v) if isinstance(v, int | float) else row.as_text(v, "a choice") for v in values)
+        if len(choices) < 2 or not all(choice.strip() for choice in choices):
+            raise row.error("a question needs two choices or more, and none of them empty")
+        return Question(" ".join(filter(None, map(row.text, self.context))), choices, None, self.answers_from)
+
+    def counting_like(self, rows: Sequence[Row], answers: Sequence[str], otherwise: int) -> "QuestionColumns":
+        """Numbering the choices as the rows' own answers do, or from `otherwise` if they do not show how.
+
+        `answers` is the column in which a model's training data had them.
+        """
+        found = usual_columns(rows, Asked(None, ""), [*answers, *_ANSWERS], self.choices)
+        labelled = [row for row in rows if found and row.has(found[0])]
+        with suppress(DataError):
+            questions, reading = answered(labelled, self, found[0]) if labelled else ([], "")
+            if reading in _COUNTED and any(question.answer is not None for question in questions):
+                return replace(self, answers_from=questions[0].answers_from)
+        return replace(self, answers_from=otherwise)
+
+
+def choice_columns(rows: Sequence[Row], asked: Asked) -> list[str]:
+    """None, if the table does not seem to have any."""
+    each = [name for name in rows[0].fields if _ONE_CHOICE.fullmatch(plain_name(name))]
+    return usual_columns(rows, asked, _LISTS) or _numbered(each)
+
+
+def answer_column(rows: Sequence[Row], asked: Asked) -> str:
+    if len(found := usual_columns(rows, asked, _ANSWERS)) != 1:
+        raise unclear(rows[0], "the right answer", f"{asked.key} to one")
+    return found[0]
+
+
+def _counted_from(first: int) -> Callable[[str, Sequence[str]], int | None]:
+    return lambda label, choices: int(label) - first if label.isdecimal() and len(label) < 10 else None
+
+
+_COUNTED = {"a number from 0": 0, "a number from 1": 1}
+_READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
+    "the text of a choice": lambda label, choices: next(
+        (index for index, choice in enumerate(choices) if " ".join(choice.split()) == label), None
+    ),
+    **{name: _counted_from(first) for name, first in _COUNTED.items()},
+    "a letter": lambda label, choices: ord(folded(label)) - ord("a") if len(folded(label)) == 1 else None,
+    "the text of a choice, in any case": lambda label, choices: next(
+        (index for index, choice in enumerate(choices) if folded(choice) == folded(label)), None
+    ),
+}
+
+
+def answered(
+    rows: Sequence[Row],
+    columns: QuestionColumns,
+    column: str,
+    answers_from: int | None = None,
+    key: str | None = None,
+) -> tuple[list[Question], str]:
+    """The questions with their answers, and the way of giving answers that fits every row.
+
+    A row without an answer keeps None. Numbers that could count from 0 or from 1 are refused, unless
+    `answers_from` says which. `key` is the setting with which the user can say so.
+    """
+    questions, values = [columns.question(row) for row in rows], [row.value(column) for row in rows]
+    labels = [
+        "" if is_blank(value) else label_text(value, row) for row, value in zip(rows, values, strict=True)
+    ]
+    places = {plain_name(name): index for index, name in enumerate(columns.choices)}
+    ids = {
+        label: value.id for label, value in zip(labels, values, strict=True) if isinstance(value, ClassName)
+    }
+    readings = _READINGS | {
+        "the name of its column": lambda label, choices: places.get(plain_name(label)),
+        "the id of its class": lambda label, choices: ids.get(label),
+    }
+    answers, misfits = dict[str, list[int | None]](), dict[str, list[int]]()
+    for name, read in readings.items():
+        if answers_from in (0, 1) and _COUNTED.get(name, answers_from) != answers_from:
+            continue
+        answers[name] = [
+            read(label, q.choices) if label else None for label, q in zip(labels, questions, strict=True)
+        ]
+        misfits[name] = [
+            index
+            for index, (label, question) in enumerate(zip(labels, questions, strict=True))
+            if label and answers[name][index] not in range(len(question.choices))
+        ]
+    if fitting := [name for name in misfits if not misfits[name]]:
+        if fitting[:2] == list(_COUNTED) and any(labels) and answers_from != FIRST_THAT_FITS:
+            remedy = f"Set {key} to 0 or 1" if key else "Give them as letters, or as the choices' texts"
+            raise DataError(
+                f"{rows[0].path}: the answers in {rows[0].named(column)} could count from 0 or from 1, since "
+                f"none is 0 and none is as high as its number of choices. {remedy}."
+            )
+        first = _COUNTED.get(fitting[0], 0)
+        pairs = zip(questions, answers[fitting[0]], strict=True)
+        return [q._replace(answer=answer, answers_from=first) for q, answer in pairs], fitting[0]
+    name, (index, *_) = min(misfits.items(), key=lambda entry: len(entry[1]))
+    raise rows[index].error(
+        f"{quoted(repr(labels[index][:200]))} names none of its {len(questions[index].choices)} choices. "
+        f"Give the answer of every row in one way, such as {name}"
+    )
+
+
+def answers_from_in(options: Mapping[str, Any]) -> int | None:
+    """objective.answers_from, for `answered`."""
+    if "answers_from" not in options:  # a run that began without the option took the first way that fitted
+        return FIRST_THAT_FITS
+    return None if options["answers_from"] == "auto" else int(options["answers_from"])
+
+
+def _numbered(names: list[str]) -> list[str]:
+    ends = {re.sub(r"^\D+(?=\d)", "", plain_name(name)): name for name in names}
+    return [ends[end] for end in in_order(ends)] if len(names) > 1 else []
+
+
+class QuestionFiles(RowFiles[Question]):
+    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer.for_labelling()
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
+        choices = Asked(self._options["choice_column"], "objective.choice_column")
+        columns, label = QuestionColumns.find(rows, self._text, choices), answer_column(rows, self._label)
+        questions, reading = answered(
+            rows, columns, label, answers_from_in(self._options), "objective.answers_from"
+        )
+        self._observer.note(
+            f"Reading {listed(columns.context)} to choose from {listed(columns.choices)}; "
+            f"{label!r} is {reading}"
+        )
+        found = {"data.text_column": columns.context, "objective.choice_column": columns.choices}
+        return [None if q.answer is None else q for q in questions], found | {"data.label_column": label}
+
+    def _texts(self, record: Question) -> Sequence[str]:
+        return record.context, *record.choices

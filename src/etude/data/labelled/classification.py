@@ -1,0 +1,246 @@
+"""Tables in which each row has a class, several labels or a number.
+
+Finding the rows that a spreadsheet has under its data: totals, averages and the like.
+"""
+
+import math
+import re
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from etude.config.settings import Settings
+from etude.data.io.columns import declared_names, label_columns, text_columns, usual_columns
+from etude.data.io.rows import Row, as_list, decimal_mark, is_blank, is_numeral, listed, number_in, spelled_in
+from etude.data.labelled.dataset import Record, RowFiles
+from etude.data.labelled.labels import (
+    Labelling,
+    Problem,
+    Target,
+    are_flags,
+    find_names,
+    find_problem,
+    folded,
+    merged_note,
+)
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import ConfigError, DataError
+from etude.utils.observer import quoted
+
+_TITLE = (
+    r"(grand |overall |sub-?)?"
+    r"(totals?|sum|summary|average|avg|mean|median|count|min(imum)?|max(imum)?|std ?(dev)?|stdev|overall"
+    r"|standard deviation|summe|gesamt\w*|durchschnitt|mittelwert|moyenne|somme|promedio|suma|m[eé]dia"
+    r"|totale|totaal|gemiddelde|итого|всего|среднее|合计|总计|合計|平均|합계|평균)"
+)
+_ONLY_A_TITLE = re.compile(rf"\W*{_TITLE}\W*")
+_WITH_A_TITLE = re.compile(rf"(\S+ )?{_TITLE}\W*( \S+){{0,3}}")  # as in `Average score` or `North total`
+_FEWEST_ROWS = 10  # above a row that is judged by its number alone
+_MOST_WORDS = 3  # in its text
+
+
+def refuse_summary_rows(rows: Sequence[Row], texts: Sequence[str], label: str, remedy: str) -> None:
+    """Raise for the first row that sums up others of its file. `texts` and `label` name its columns."""
+    for _, group in groupby(rows, key=lambda row: row.path):
+        labelled = [row for row in group if row.has(label) and not is_blank(row.value(label))]
+        titles = [_title(row, texts) for row in labelled]
+        index = _first_summary(titles, [row.value(label) for row in labelled])
+        if index is not None:
+            raise labelled[index].error(
+                f"its text and its {labelled[index].named(label)} look like a summary of the other rows, "
+                f"such as a total or an average, and not like an example. {remedy}"
+            )
+
+
+def without_stray_number(row: Row, texts: Sequence[str], label: str) -> Row:
+    """The row, unlabelled if it has a number and no text, so that a total under a column makes no class."""
+    if any(row.has(column) and not is_blank(row.value(column)) for column in texts):
+        return row
+    name = spelled_in(row.fields, label)
+    return replace(row, fields=row.fields | {name: None}) if name and is_numeral(row.value(name)) else row
+
+
+def _title(row: Row, texts: Sequence[str]) -> str | None:
+    """The row's text, if it is short enough to be a title."""
+    cells = [row.value(column) for column in texts if row.has(column)]
+    text = " ".join(cell for cell in cells if isinstance(cell, str))
+    return folded(text) if len(text) < 60 and text.strip() else None
+
+
+def _first_summary(titles: Sequence[str | None], labels: Sequence[Any]) -> int | None:
+    """A text such as `Average` may be a review, so a title alone is not enough: its label must be odd too."""
+    titled = {index for index, title in enumerate(titles) if title and _WITH_A_TITLE.fullmatch(title)}
+    last = len(labels) - 1
+    could_be_titled = last >= _FEWEST_ROWS and 0 < len((titles[last] or "").split()) <= _MOST_WORDS
+    suspects = titled | ({last} if could_be_titled else set())
+    body = [label for index, label in enumerate(labels) if index not in suspects]
+    if not (suspects and body):
+        return None
+    mark, seen = decimal_mark(labels), set(map(str, body))
+    numbers = [number for number in (number_in(label, mark) for label in body) if number is not None]
+    of_words, whole = 2 * len(numbers) < len(body), all(number.is_integer() for number in numbers)
+    low, high = min(numbers, default=0.0), max(numbers, default=0.0)
+    end = max(set(range(len(labels))) - suspects)  # of the rows that are plainly examples
+    for index in sorted(suspects):
+        label, number = labels[index], number_in(labels[index], mark)
+        closing = index > end and bool(_ONLY_A_TITLE.fullmatch(titles[index] or ""))
+        if as_list(label) is not None or (str(label) in seen and (whole or not closing)):
+            continue
+        if number is None:
+            odd = closing and bool(re.match(r"\W*\d", str(label)))  # as in `87%` or `500 rows`
+        elif index not in titled:
+            odd = number == last if of_words else _sums_up(number, numbers)
+        elif of_words or (whole and not number.is_integer()):
+            odd = True
+        elif closing:
+            odd = not whole or not low <= number <= high + 1 or _sums_up(number, numbers)
+        else:
+            odd = number > high + max(1.0, high - low) / 2
+        if odd:
+            return index
+    return None
+
+
+def _sums_up(number: float, numbers: Sequence[float]) -> bool:
+    """Whether it is their sum, their mean where they are whole and it is not, or far beyond them all."""
+    low, high, total = min(numbers), max(numbers), math.fsum(numbers)
+    whole = all(each.is_integer() for each in numbers)
+    if whole and not number.is_integer() and abs(number - total / len(numbers)) <= 0.05:
+        return True
+    return number > high + 1 and (
+        math.isclose(number, total, rel_tol=1e-3) or number > high + 10 * (high - low)
+    )
+
+
+_FEW_CONFLICTS = 10
+_NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
+
+
+class WithLabels(RowFiles[Record]):
+    @abstractmethod
+    def _target(self, record: Record) -> Target: ...
+
+    def _targets(
+        self, rows: Sequence[Row], given: int, inputs: Sequence[str]
+    ) -> tuple[list[Target | None], Settings]:
+        """To be predicted from the columns `inputs`."""
+        columns = label_columns(rows, self._label, [*inputs, *self._grouping])
+        if len(columns) == 1 and not self.of_audio and self._options.get("summary_rows") == "refuse":
+            remedy = "Delete it, or set objective.summary_rows=keep"
+            refuse_summary_rows(rows, inputs, columns[0], remedy)
+            rows = [without_stray_number(row, inputs, columns[0]) for row in rows]
+        problem = self._options["problem"] or self._problem(rows[:given], columns)
+        if len(columns) > 1 and problem != "multi_label":
+            raise ConfigError(f"data.label_column names several columns, but objective.problem is {problem}.")
+        names, numbered, merged = self._labels(rows[:given], columns, problem)
+        if columns[0] in names and len(columns) == 1 and problem != "regression" and not self._label.names:
+            raise DataError(
+                f"{rows[0].path} seems to lack a header: "
+                f"its first row has the label {quoted(repr(columns[0]))}."
+            )
+        what = "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {listed(names)}"
+        self._observer.note(
+            f"Reading {' and '.join(map(rows[0].named, inputs))} "
+            f"to predict {rows[0].named(*columns)} ({what})"
+        )
+        if merged:
+            self._observer.note(merged_note(merged))
+        targets = Labelling(columns, problem, names, numbered=numbered).targets(rows)
+        self._counts = Counter(label for own in targets[:given] if isinstance(own, tuple) for label in own)
+        return targets, {
+            "objective.problem": problem,
+            "objective.labels": names,
+            "objective.numbered": numbered,
+            "objective.one_logit": self._shares_one_logit(names, problem, numbered),
+            "data.label_column": columns,
+        }
+
+    def _problem(self, rows: Sequence[Row], columns: Sequence[str]) -> Problem:
+        """As the labels show, unless they only look like classes and are what the model already predicts."""
+        head = self._head
+        if head and head.whole_targets and list(head.labels) == list(columns):
+            values = [value for row in rows if not is_blank(value := row.value(columns[0]))]
+            if all(map(is_numeral, values)) and len(set(values)) > 2:  # two values are a no and a yes
+                return "regression"
+        problem = find_problem(rows, columns)
+        if head and head.problem == "multi_label" and problem == "single_label":
+            known, names = set(map(folded, head.labels)), find_names(rows, columns, "multi_label")[0]
+            if known.issuperset(map(folded, names)) and head.rows_for(names):
+                return "multi_label"
+        return problem
+
+    def _labels(
+        self, rows: Sequence[Row], columns: Sequence[str], problem: Problem
+    ) -> tuple[list[str], bool, list[str]]:
+        """The model's labels, whether their order was given, and the spellings that were merged into them."""
+        if self._options["labels"]:
+            return self._options["labels"], self._options.get("numbered") is not False, []
+        names, merged = find_names(rows, columns, problem)
+        declared = declared_names(row.value(columns[0]) for row in rows) is not None
+        numbered = declared or len(columns) > 1 or all(map(is_numeral, names))
+        head = self._head
+        if head is None or head.tags or "regression" in (problem, head.problem) or len(columns) > 1:
+            return names, numbered, merged
+        if not head.numbered and head.places_of(names):
+            raise DataError(
+                f"{rows[0].path}: {rows[0].named(*columns)} holds numbers, but model.pretrained knows "
+                f"{listed(head.labels)} by name only, so which number is which is unknown. Set "
+                "objective.labels to its labels in the order of their numbers, "
+                "or to the numbers themselves for a new head."
+            )
+        if problem == "multi_label" and are_flags(rows, columns[0]):  # which have a place for every label
+            return names, numbered, merged
+        extended = head.extended(names, keep_order=declared)
+        has_ids_of_head = head.numbered and head.rows_for(extended) == list(range(len(head.labels)))
+        return extended, numbered or has_ids_of_head, merged
+
+    def _shares_one_logit(self, names: Sequence[str], problem: Problem, numbered: bool) -> bool:
+        """Whether the classes are a no and a yes, for a starting model that scores with one logit."""
+        if not (self._head and self._head.yes_or_no and problem == "single_label" and len(names) == 2):
+            return False
+        return numbered or tuple(map(folded, names)) in (*_NO_AND_YES, tuple(map(folded, self._head.labels)))
+
+    def _stratum(self, record: Record) -> Hashable:
+        if isinstance(target := self._target(record), tuple):  # most combinations are too rare to divide
+            return min(target, key=lambda label: self._counts[label], default=None)
+        return None if isinstance(target, float) else target
+
+
+class Labelled(NamedTuple):
+    texts: tuple[str, ...]
+    target: Target
+
+
+class LabelledFiles(WithLabels[Labelled]):
+    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer.for_labelling()
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Labelled | None], Settings]:
+        taken = [*usual_columns(rows, self._label, ["label", "labels"]), *self._grouping]
+        texts = text_columns(rows, self._text, taken)
+        (targets, found), records = self._targets(rows, given, texts), list[Labelled | None]()
+        for row, target in zip(rows, targets, strict=True):
+            own = tuple(row.text(column, self._text.key) for column in texts)
+            records.append(Labelled(own, target) if target is not None and "".join(own).strip() else None)
+        if found["objective.problem"] == "single_label":
+            self._warn_of_conflicts([record for record in records[:given] if record])
+        return records, found | {"data.text_column": texts}
+
+    def _warn_of_conflicts(self, records: Sequence[Labelled]) -> None:
+        """A few are noise. Many suggest a table with a row for each of a text's labels, or for each rater."""
+        labels = Counter(texts for texts, _ in set(records))
+        conflicts = sum(count > 1 for count in labels.values())
+        if conflicts > max(_FEW_CONFLICTS, len(labels) / 10):
+            self._observer.warn(
+                f"{conflicts:,} of {len(labels):,} texts have different labels in different rows, and the "
+                "model learns to give one. If a text has all of them, join its labels by | in one row"
+            )
+
+    def _texts(self, record: Labelled) -> Sequence[str]:
+        return record.texts
+
+    def _target(self, record: Labelled) -> Target:
+        return record.target

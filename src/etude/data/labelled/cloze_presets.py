@@ -1,0 +1,229 @@
+"""Finding a table's cloze task: what the user wrote, and for the rest a pattern that Etude ships.
+
+Tables whose rows a pattern turns into texts with a blank.
+"""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from etude.config.fields import Section
+from etude.config.schema import Columns
+from etude.config.settings import Settings
+from etude.data.io.columns import Asked, in_table_order, label_columns, text_columns, usual_columns
+from etude.data.io.rows import Row, listed, plain_name
+from etude.data.labelled.choices import QuestionColumns, answer_column, answers_from_in, choice_columns
+from etude.data.labelled.classification import refuse_summary_rows
+from etude.data.labelled.cloze import ClozeRow, ClozeTask, Pattern, columns_in, renamed
+from etude.data.labelled.dataset import RowFiles
+from etude.data.labelled.labels import find_names, folded, merged_note, other_spellings
+from etude.errors import ConfigError
+from etude.utils.observer import quoted
+
+Preset = Literal["sentiment", "entailment", "choice", "topic"]
+
+# By the number of texts. A number stands for one of their columns.
+_PATTERNS: dict[Preset, dict[int, str]] = {
+    "sentiment": {1: "{0} It was [MASK]."},
+    "entailment": {2: '"{1}"? [MASK], "{0}"'},
+    "choice": {1: "{0} [MASK]", 2: "{0} {1} [MASK]"},
+    "topic": {1: "{0} This is about [MASK].", 2: "{0} {1} This is about [MASK]."},
+}
+_COPA = "{0} The {1}: [MASK]"  # its question is `cause` or `effect`
+_USUAL_LABELS: dict[Preset, dict[str, str]] = {
+    "sentiment": {"terrible": "negative neg bad", "okay": "neutral neu mixed", "great": "positive pos good"},
+    "entailment": {
+        "Yes": "entailment entails true yes",
+        "Maybe": "neutral",
+        "No": "notentailment nonentailment contradiction false no",
+    },
+}
+_NUMBERED: dict[Preset, list[str]] = {  # in the labels' order: from the worst review, and as GLUE has them
+    "sentiment": ["terrible great", "terrible okay great", "terrible bad okay good great"],
+    "entailment": ["Yes No", "Yes Maybe No"],
+}
+
+
+def words_by_label(value: Any) -> Any:
+    """Also from a list, or from `0=terrible,1=great`. Words alone are for the labels 0, 1 and so on."""
+    if isinstance(value, str):
+        parts = [part.rpartition("=") for part in value.split(",")]
+        words = {label.strip() if equals else str(at): word for at, (label, equals, word) in enumerate(parts)}
+        if len(words) < len(parts):
+            raise ValueError("a label is given twice")
+        return words
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    return {str(label): word for label, word in value.items()} if isinstance(value, Mapping) else value
+
+
+class ClozeOptions(Section):
+    preset: Preset | None = None
+    """A ready pattern and label words: sentiment, entailment, choice or topic. Default: as the table
+    suggests."""
+    pattern: str | None = None
+    """Columns in braces and one [MASK], as in "{sentence} It was [MASK]." Default: the preset's."""
+    label_words: Annotated[dict[str, str], Field(min_length=2), BeforeValidator(words_by_label)] | None = None
+    """The word or words for each label, as in {negative: terrible, positive: great}. Default: the
+    preset's, or the labels themselves."""
+    choice_column: Columns | None = None
+    """In place of label words: the column with a row's list of choices, or a column for each."""
+
+
+def find_task(
+    rows: Sequence[Row], options: ClozeOptions, text: Asked, label: Asked, taken: Sequence[str] = ()
+) -> ClozeTask:
+    if options.label_words and (options.choice_column or options.preset == "choice"):
+        raise ConfigError("The blank is filled by objective.label_words or by a row's choices, not by both.")
+    asked = Asked(options.choice_column, "objective.choice_column")
+    if (
+        options.preset == "choice"
+        or asked.names
+        or (not (options.preset or options.label_words) and choice_columns(rows, asked))
+    ):
+        return _choice_task(rows, options, text, label, asked)
+    if options.pattern:
+        texts = in_table_order(rows, Pattern(options.pattern, "objective.pattern").columns)
+    else:
+        texts = text_columns(rows, text, [*usual_columns(rows, label, ["label", "labels"]), *taken])
+    named = [column for word in (options.label_words or {}).values() for column in columns_in(word)]
+    column, *others = label_columns(rows, label, [*texts, *named, *taken])
+    if others:
+        raise ConfigError(f"{label.key} names several columns, but a blank has one right answer.")
+    labels = list(options.label_words or find_names(rows, [column], "single_label")[0])
+    preset = options.preset or ("entailment" if len(texts) > 1 else "sentiment")
+    words = _usual_words(preset, labels, guessed=not options.preset)
+    if words is None and not options.preset:
+        preset = "topic"
+    if options.label_words:
+        words = list(options.label_words.values())
+    elif words is None:
+        if preset != "topic" or any(name.lstrip("-").isdecimal() for name in labels):
+            raise ConfigError(
+                f"Which word stands for each of the labels {listed(labels)}? "
+                f"Set objective.label_words={labels[0]}=WORD,{labels[1]}=WORD and so on."
+            )
+        words = [name.replace("_", " ") for name in labels]
+    return ClozeTask(
+        options.pattern or _pattern(preset, texts),
+        labels,
+        words,
+        [],
+        column,
+        texts,
+        numbered=bool(options.label_words),
+    )
+
+
+def options_like(
+    task: ClozeTask, rows: Sequence[Row], text: Asked, label: Asked, taken: Sequence[str]
+) -> ClozeOptions | None:
+    """A saved task's pattern and words, under these rows' column names. None if they are for another."""
+    columns, own = list(task.text_columns), Asked(None, "objective.choice_column")
+    if bool(task.choice_columns) != bool(choice_columns(rows, own)):
+        return None
+    if text.names or not all(map(rows[0].has, columns)):
+        if task.choice_columns:
+            columns = QuestionColumns.find(rows, text, own).context
+        else:
+            columns = text_columns(rows, text, [*usual_columns(rows, label, ["label", "labels"]), *taken])
+    if len(columns) != len(task.text_columns) or not set(task.pattern.columns) <= set(task.text_columns):
+        return None
+    pattern = renamed(task.text, dict(zip(task.text_columns, columns, strict=True)))
+    if task.choice_columns:
+        return ClozeOptions(pattern=pattern)
+    column = label_columns(rows, label.or_else([task.label_column], rows[0]), [*columns, *taken])[:1]
+    if not set(map(folded, find_names(rows, column, "single_label")[0])) <= set(map(folded, task.labels)):
+        return None
+    return ClozeOptions(pattern=pattern, label_words=dict(zip(task.labels, task.words, strict=True)))
+
+
+def _choice_task(
+    rows: Sequence[Row], options: ClozeOptions, text: Asked, label: Asked, choices: Asked
+) -> ClozeTask:
+    if options.pattern:
+        text = Asked(Pattern(options.pattern, "objective.pattern").columns, "objective.pattern")
+    columns = QuestionColumns.find(rows, text, choices)
+    pattern = options.pattern or _pattern("choice", columns.context)
+    if (
+        not options.pattern
+        and len(columns.context) == 2
+        and rows[0].value(columns.context[1]) in ("cause", "effect")
+    ):
+        pattern = _with_columns(_COPA, columns.context)
+    texts = in_table_order(rows, Pattern(pattern, "objective.pattern").columns)
+    return ClozeTask(pattern, [], [], columns.choices, answer_column(rows, label), texts)
+
+
+def _usual_words(preset: Preset, labels: Sequence[str], guessed: bool) -> list[str] | None:
+    """Unless the user chose the preset, more than two numbered labels could mean anything."""
+    if all(name.lstrip("-").isdecimal() for name in labels):
+        fitting = [words.split() for words in _NUMBERED.get(preset, ()) if len(words.split()) == len(labels)]
+        return fitting[0] if fitting and (len(labels) == 2 or not guessed) else None
+    known = {name: word for word, names in _USUAL_LABELS.get(preset, {}).items() for name in names.split()}
+    words = [known.get(plain_name(name), "") for name in labels]
+    return words if all(words) and len(set(words)) == len(words) else None
+
+
+def _pattern(preset: Preset, columns: Sequence[str]) -> str:
+    if len(columns) not in _PATTERNS[preset]:
+        raise ConfigError(
+            f"The {preset} pattern cannot read {quoted(listed(columns))}. "
+            "Set data.text_column, or objective.pattern."
+        )
+    return _with_columns(_PATTERNS[preset][len(columns)], columns)
+
+
+def _with_columns(pattern: str, columns: Sequence[str]) -> str:
+    return renamed(pattern, {str(index): column for index, column in enumerate(columns)})
+
+
+class ClozeFiles(RowFiles[ClozeRow]):
+    _saved_task: tuple[ClozeTask, float] | None = None
+
+    def go_on_from(self, task: ClozeTask, length_penalty: float) -> None:
+        """Keep a starting model's pattern and words, if the rows are for its task and the user gave none."""
+        self._saved_task = task, length_penalty
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ClozeRow | None], Settings]:
+        options = ClozeOptions(**{name: self._options[name] for name in ClozeOptions.model_fields})
+        kept: Settings = {}
+        if self._saved_task and options == ClozeOptions():
+            earlier, length_penalty = self._saved_task
+            if own := options_like(earlier, rows[:given], self._text, self._label, self._grouping):
+                # Its pattern begins with the prompts that objective.prompts would put there again.
+                pattern = (
+                    re.sub(r"^\[PROMPT:\d+\]", "", own.pattern or "")
+                    if self._options["prompts"]
+                    else own.pattern
+                )
+                options = own.model_copy(update={"pattern": pattern})
+                kept = {"objective.length_penalty": length_penalty}
+                kept |= {"objective.prompt_encoder": "none"} if earlier.pattern.prompts else {}
+        task = find_task(rows[:given], options, self._text, self._label, self._grouping)
+        if task.labels and not options.label_words:  # else a total would be refused as an unknown label
+            refuse_summary_rows(rows, task.text_columns, task.label_column, "Delete it")
+        summary = task.summary if rows[0].headed else quoted(task.summary)
+        self._observer.note(f"Reading {summary}, to predict {rows[0].named(task.label_column)}")
+        if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
+            self._observer.note(merged_note(merged))
+        self._stratified = bool(task.labels)
+        found = {
+            "objective.pattern": task.text,
+            "objective.label_words": dict(zip(task.labels, task.words, strict=True)) or None,
+            "objective.choice_column": list(task.choice_columns) or None,
+            "data.text_column": [*task.text_columns, *(c for w in task.words for c in columns_in(w))],
+            "data.label_column": task.label_column,
+        }
+        questions = task.answered(rows, None, answers_from_in(self._options), "objective.answers_from")
+        return [
+            q if q.answer is not None and any(q.fields.values()) else None for q in questions
+        ], found | kept
+
+    def _texts(self, record: ClozeRow) -> Sequence[str]:
+        return [*record.fields.values(), *record.candidates]
+
+    def _stratum(self, record: ClozeRow) -> Hashable:
+        return record.answer if self._stratified else None

@@ -1,0 +1,370 @@
+"""The labels of rows: classes, sets of them, or numbers."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.data.io.columns import ClassName, declared_names
+from etude.data.io.rows import (
+    Row,
+    as_list,
+    brief,
+    decimal_mark,
+    is_ambiguous,
+    is_blank,
+    listed,
+    number_in,
+    printed_list,
+    remark,
+)
+from etude.errors import ConfigError, DataError, suggest
+from etude.utils.observer import quoted
+
+Problem = Literal["single_label", "multi_label", "regression"]
+Target = int | tuple[int, ...] | float
+
+_FEW_CLASSES = 20
+_SEPARATORS = "|;,"  # from the one that is least likely to be part of a name
+_MISSING = ("nan", "na", "n/a", "<na>", "null")
+_WITH_UNIT = re.compile(r"-?[$€£¥₹] ?-?[\d.,' ]+|-?\d[\d.,' ]*[%$€£¥₹]")
+_CELL_ERROR = re.compile(r"#(N/A|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!)")
+_YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
+
+
+@dataclass(frozen=True)
+class Labelling:
+    columns: Sequence[str]
+    problem: str
+    names: Sequence[str]
+    key: str = "data.label_column"
+    numbered: bool = True  # whether a number in a table may stand for the label in that place
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for labels, as a table has them
+    _by_id: dict[int, bool] = field(default_factory=dict, init=False)  # for each list of declared classes
+
+    def targets(self, rows: Sequence[Row]) -> list[Target | None]:
+        """None for a row that was left unlabelled."""
+        if self.problem == "regression" and len(self.columns) == 1:
+            return list(_numbers(rows, self.columns[0], self.key))
+        if (
+            self.problem == "multi_label"
+            and len(self.columns) == 1
+            and (flags := _flags(rows, self.columns[0]))
+        ):
+            if len(flags[0]) != len(self.names):
+                raise rows[0].error(f"{len(flags[0])} values of 0 or 1, for {len(self.names)} labels")
+            places = list(range(len(self.names)))
+            if self.aliases or not self.numbered:
+                places = [self.index(str(place), rows[0]) for place in places]
+            return [
+                tuple(sorted(at for at, flag in zip(places, own, strict=True) if flag == "1"))
+                for own in flags
+            ]
+        return [self._target(row) for row in rows]
+
+    def _target(self, row: Row) -> Target | None:
+        if len(self.columns) > 1:
+            return tuple(self.index(column, row) for column in self.columns if _is_ticked(row, column))
+        value = row.value(self.columns[0], self.key)
+        if self.problem == "multi_label":
+            items = [self._as_known(item) for item in as_list(value) or ()]
+            parts = _parts(items or self._as_known(value), row, _SEPARATORS, self._indices)
+            return tuple(sorted({self.index(part, row) for part in parts}))
+        value = self._as_known(value)
+        return None if is_blank(value) else self.index(label_text(value, row), row)
+
+    def _as_known(self, value: Any) -> Any:
+        """A declared class by its name, or by its id if the model has other names for the same ids."""
+        if not isinstance(value, ClassName):
+            return value
+        if value.id < 0:
+            return "-1" if "-1" in self.names else None
+        if id(value.names) not in self._by_id:
+            known = [folded(name) in self._indices for name in value.names]
+            are_ids = set(self.names) <= set(map(str, range(-1, len(known))))
+            renamed = self.numbered and len(known) == len(self.names) and not any(known)
+            self._by_id[id(value.names)] = not all(known) and (are_ids or renamed)
+        return str(value.id) if self._by_id[id(value.names)] else value
+
+    def index(self, label: str, row: Row) -> int:
+        index = self._indices.get(label, self._indices.get(folded(label)))
+        if index is not None:
+            return index
+        if label.isdecimal() and not self.numbered and not _has_numbers(self.names):
+            remedy = (
+                "Say which is which with --label-words 0=LABEL,1=LABEL and so on"
+                if self.key.startswith("--")
+                else "Give it by name, or set objective.labels (for cloze, label_words) in the numbers' order"
+            )
+            raise row.error(
+                f"the label is a number, but the model knows {listed(self.names)} by name only, "
+                f"so which one it stands for is unknown. {remedy}"
+            )
+        hint = suggest(label[:200], self.names)[:-1]
+        raise row.error(f"the label {quoted(repr(label[:200]))} is not one of the model's. {hint}")
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        """A table may give a model's labels by number, unless numbers are what they are called."""
+        indices: dict[str, int] = {}
+        if self.numbered and not _has_numbers(self.names):
+            indices = {str(index): index for index in range(len(self.names))}
+        for spell in (folded, str):
+            indices |= {spell(name): index for index, name in enumerate(self.names)}
+        if unknown := [name for name in self.aliases.values() if folded(name) not in indices]:
+            raise ConfigError(
+                f"--label-words: {unknown[0]!r} is not one of the model's labels. "
+                + suggest(unknown[0], self.names)
+            )
+        return indices | {folded(alias): indices[folded(name)] for alias, name in self.aliases.items()}
+
+
+def _has_numbers(names: Iterable[str]) -> bool:
+    return any(name.lstrip("-").isdigit() for name in names)
+
+
+def target_array(targets: Sequence[Any], problem: str, labels: int) -> NDArray[Any]:
+    """[rows] of classes or numbers, or for several labels [rows, labels] of 0 and 1."""
+    if problem != "multi_label":
+        return np.array(targets, dtype=np.float64 if problem == "regression" else np.int64)
+    array = np.zeros((len(targets), labels))
+    for row, own in zip(array, targets, strict=True):
+        row[list(own)] = 1
+    return array
+
+
+def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
+    values = [
+        (row, value) for row in rows if not is_blank(value := row.value(columns[0], "data.label_column"))
+    ]
+    if len(columns) > 1 or any(as_list(value) is not None for _, value in values):
+        return "multi_label"
+    if any(isinstance(value, ClassName) for _, value in values):
+        return "single_label"
+    distinct = {label_text(value, row): row for row, value in reversed(values)}
+    if any("|" in text for text in distinct) or _are_printed_lists(distinct):
+        return "multi_label"
+    with_unit = [text for text in distinct if _WITH_UNIT.fullmatch(text)]
+    if len(with_unit) > max(_FEW_CLASSES, len(distinct) / 2):
+        raise distinct[with_unit[0]].error(
+            f"{rows[0].named(columns[0])} holds numbers with a unit, such as {brief(with_unit[0])}. Save "
+            "them as plain numbers to predict one, or set objective.problem=single_label if they are classes"
+        )
+    mark = decimal_mark(value for _, value in values)
+    # With no mark, 1,234 counts as a number here, so that it is refused by its row and is not a class.
+    numbers = [number_in(text, mark or ("," if "," in text else None)) for text in distinct]
+    whole = [number for number in numbers if number is not None and number.is_integer()]
+    if len(whole) < len(numbers) - numbers.count(None) > len(numbers) / 2:
+        if not all(map(_could_list_classes, distinct)) and not any(
+            re.fullmatch(r"\d+(,\d+){2,}", text) and number_in(text) is None for text in distinct
+        ):
+            return "regression"  # stray words are then refused by their rows
+        if None not in numbers:
+            raise _ambiguous(rows[0], columns[0], "numbers with commas", "regression or multi_label")
+    if None not in numbers and len(whole) > _FEW_CLASSES:
+        if min(whole) not in (0, 1) or max(whole) > len(whole) or len(values) < 4 * len(whole):
+            raise _ambiguous(rows[0], columns[0], f"{len(whole)} whole numbers", "regression or single_label")
+        return "single_label"
+    if len(whole) > _FEW_CLASSES and not all(map(_could_list_classes, distinct)):
+        raise _ambiguous(rows[0], columns[0], "both numbers and words", "regression or single_label")
+    return "multi_label" if _are_joined(distinct, columns[0]) else "single_label"
+
+
+def _are_printed_lists(texts: Collection[str]) -> bool:
+    """Whether all are lists, and not all of two numbers in round brackets, as the bins `(0, 5)` are."""
+    if all(re.fullmatch(r"\([-\d.]+, ?[-\d.]+\)", text) for text in texts):
+        return False
+    return any(printed_list(text) is not None for text in texts) and all(
+        printed_list(text, lone_names=True) is not None for text in texts
+    )
+
+
+def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
+    """Whether labels with commas or semicolons are lists, unlike `Portland, OR`. Lists share their items."""
+    lists = {folded(text): set(map(folded, _parts(text, row))) for text, row in distinct.items()}
+    uses = Counter(part for parts in lists.values() for part in parts)
+    if len(uses) < len(lists):
+        return True
+    sharing = [
+        text for text, parts in lists.items() if len(parts) > 1 and max(map(uses.__getitem__, parts)) > 1
+    ]
+    if any(";" in text or re.search(r"\D,\S", text) for text in sharing):
+        return True
+    if any(part in lists for text in sharing for part in lists[text]):  # `Yes` and `Yes, but`
+        row = next(iter(distinct.values()))
+        raise _ambiguous(row, column, "names with commas, or else lists", "single_label or multi_label")
+    return False
+
+
+def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) -> tuple[list[str], list[str]]:
+    """In order, each as it is most often spelled; and the other spellings that were merged."""
+    if len(columns) > 1 or problem == "regression":
+        return list(columns), []
+    if problem == "multi_label" and (flags := _flags(rows, columns[0])):
+        return [str(index) for index in range(len(flags[0]))], []
+    cells = [(row, row.value(columns[0], "data.label_column")) for row in rows]
+    if declared := declared_names(value for _, value in cells):
+        # A table beside the data set may have further labels, which follow those that it declares.
+        known = [label_text(name, rows[0]) for name in declared]
+        spelled = set(map(folded, known))
+        plain = [(row, value) for row, value in cells if not declared_names([value])]
+        more = {folded(n): n for n in _spellings(plain, problem) if folded(n) not in spelled}
+        return [*known, *in_order(more.values())], []
+    spellings = _spellings(cells, problem)
+    names: dict[str, str] = {}
+    for spelling, _ in spellings.most_common():
+        names.setdefault(folded(spelling), spelling)
+    _refuse_missing_marks(names.values(), cells)
+    if len(names) < 2 - (problem == "multi_label"):
+        raise DataError(
+            f"{rows[0].path}: {rows[0].named(*columns)} has too few labels to learn: "
+            f"{listed(names.values())}."
+        )
+    if problem == "multi_label" and (shares := [name for name in names if re.fullmatch(r"0\.\d+", name)]):
+        raise DataError(
+            f"{rows[0].path}: {rows[0].named(*columns)} lists fractions, such as {quoted(shares[0])}, "
+            "and not labels."
+        )
+    return in_order(names.values()), [
+        spelling for spelling in spellings if spelling != names[folded(spelling)]
+    ]
+
+
+def _refuse_missing_marks(names: Collection[str], cells: Sequence[tuple[Row, Any]]) -> None:
+    """A spreadsheet's error is no class, and nor is a word for a missing value among numbered classes."""
+    words = [name for name in names if number_in(name) is None or folded(name) in _MISSING]
+    numbered = len(words) < len(names) and all(folded(word) in _MISSING for word in words)
+    for word in words:
+        if numbered or _CELL_ERROR.fullmatch(word):
+            row = next(row for row, value in cells if word in " ".join(str(value).split()))
+            raise row.error(
+                f"the label {word!r} marks a missing value. Empty the cell to leave the row out, "
+                "or list it in objective.labels if it is a class"
+            )
+
+
+def _spellings(cells: Sequence[tuple[Row, Any]], problem: Problem) -> Counter[str]:
+    """How often each label occurs, as it is spelled."""
+    cells = [(row, value) for row, value in cells if not is_blank(value)]
+    if problem != "multi_label":
+        return Counter(label_text(value, row) for row, value in cells)
+    # Where a bar joins labels, `Food, drink` is one label, unless `Food` or `drink` also stands by itself.
+    whole: set[str] = set()
+    if any(isinstance(value, str) and "|" in value for _, value in cells):
+        pieces = {piece: row for row, value in cells for piece in _parts(value, row, "|")}
+        alone = set(map(folded, pieces))
+        whole = {p for p, row in pieces.items() if alone.isdisjoint(map(folded, _parts(p, row)))}
+    return Counter(part for row, value in cells for part in _parts(value, row, _SEPARATORS, whole))
+
+
+def merged_note(spellings: Iterable[str]) -> str:
+    return f"Merged labels that differ from another only in case: {listed(spellings)}"
+
+
+def other_spellings(rows: Sequence[Row], column: str, names: Sequence[str]) -> list[str]:
+    spelled, known = set(names), set(map(folded, names))
+    labels = (label_text(value, row) for row in rows if not is_blank(value := row.value(column)))
+    return [label for label in dict.fromkeys(labels) if label not in spelled and folded(label) in known]
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """2 before 10."""
+    return sorted(names, key=lambda name: ((number := _rank(name)) is None, number or 0, folded(name)))
+
+
+def label_text(value: Any, row: Row) -> str:
+    """As typed, but for the `.0` that a data frame adds to whole numbers."""
+    if isinstance(value, list | dict):
+        raise row.error(f"{brief(value)} is not a single label")
+    text = str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", row.as_text(text, "the label"))
+
+
+def _parts(value: Any, row: Row, separators: str = _SEPARATORS, whole: Container[str] = ()) -> list[str]:
+    """A cell's labels: a list's items, or a text split at each separator in turn. `whole` ones stay."""
+    items = as_list(value)
+    if items is None and isinstance(value, str) and separators:
+        text = label_text(value, row)
+        if text not in whole and folded(text) not in whole:
+            if (printed := printed_list(text, lone_names=True)) is not None:
+                return [label_text(item, row) for item in printed if item.strip()]
+            pieces = text.split(separators[0])
+            return [part for piece in pieces for part in _parts(piece, row, separators[1:], whole)]
+    return [label_text(item, row) for item in ([value] if items is None else items) if not is_blank(item)]
+
+
+def are_flags(rows: Sequence[Row], column: str) -> bool:
+    return _flags(rows, column) is not None
+
+
+def _flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
+    """If every row has a list with a 0 or a 1 for each label."""
+    flags = []
+    for row in rows:
+        if declared_names([row.value(column)]):
+            return None
+        flags.append([label_text(item, row) for item in (as_list(row.value(column)) or ())])
+        if not 1 < len(flags[-1]) == len(flags[0]) or not set(flags[-1]) <= {"0", "1"}:
+            return None
+    return flags
+
+
+def _could_list_classes(text: str) -> bool:
+    """`2,7` could. With a decimal comma, some row would have `7,2` or `2,07`."""
+    parts = text.split(",")
+    if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", part) for part in parts):
+        return False
+    return len(parts) != 2 or int(parts[0]) < int(parts[1])
+
+
+def _is_ticked(row: Row, column: str) -> bool:
+    value = row.value(column, "data.label_column")
+    text = "" if is_blank(value) else label_text(value, row).lower()
+    if text not in _YES + _NO:
+        raise row.error(
+            f"{column!r} is one of several label columns, "
+            f"so it should be 0 or 1, not {quoted(repr(text[:40]))}"
+        )
+    return text in _YES
+
+
+def folded(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
+
+
+def _rank(name: str) -> float | None:
+    """A class such as `1 000` sorts as a word: its place is its id, which a stored run relies on."""
+    return number_in(name) if re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", folded(name)) else None
+
+
+def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | None]:
+    """Each file may have its own decimal mark. One that does not show it has that of the others."""
+    overall = decimal_mark(row.value(column, key) for row in rows)
+    for path, group in groupby(rows, key=lambda row: row.path):
+        cells = [(row, row.value(column, key)) for row in group]
+        mark = decimal_mark(value for _, value in cells) or overall
+        for row, value in cells:
+            if isinstance(value, ClassName) and value and number_in(value) is None:
+                value = value.id
+            number = None if is_blank(value) else number_in(value, mark)
+            if mark is None and is_ambiguous(value):
+                if number is None:
+                    raise row.error(
+                        f"in {brief(value)}, the comma could mark decimals or thousands, and no other row "
+                        "shows which. Write the numbers without thousands, and with a decimal point"
+                    )
+                remark(path, "read the point in numbers such as 1.234 as marking decimals, not thousands")
+            elif number is None and not is_blank(value):
+                raise row.error(f"{row.named(column)} should be a number, not {brief(value)}")
+            yield number
+
+
+def _ambiguous(row: Row, column: str, content: str, choices: str) -> DataError:
+    return DataError(f"{row.path}: {row.named(column)} holds {content}. Set objective.problem to {choices}.")

@@ -1,0 +1,313 @@
+"""Rows to tag: lists of words with a tag each, or texts with spans of characters.
+
+Files in which each row is a text, with tags for its words or spans.
+
+A text to tag, as windows of tokens that overlap.
+"""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etude.config.settings import Settings
+from etude.data.io.columns import Asked, ClassName, declared_names, text_columns, unclear, usual_columns
+from etude.data.io.rows import Row, as_list, brief, is_blank, listed, spelled_in
+from etude.data.io.tables import is_table, read_table
+from etude.data.io.text_files import content_suffix, numbered_lines, open_text
+from etude.data.labelled.conll import OUTSIDE, Entity, Extent, marks_entities, read_conll, spans_of, type_of
+from etude.data.labelled.dataset import RowFiles
+from etude.data.labelled.labels import folded, label_text, merged_note
+from etude.data.text.documents import cut_at_seams
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import ConfigError, DataError
+from etude.utils.observer import quoted
+
+_WORDS = ("tokens", "words")
+_TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "pos")
+_SPANS = ("spans", "entities", "labels", "label", "annotations")
+_SPAN_FIELDS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("label", "type", "entity_group"))
+_ANY = Asked(None, "")
+
+
+class Tagged(NamedTuple):
+    text: str
+    words: list[Extent] | None  # if the row came as words
+    spans: list[Entity]  # in order
+    tags: list[str] | None = None  # as the row gave them
+
+
+def read_tagged(path: Path, label: Asked, text: Asked = _ANY, encoding: str | None = None) -> Iterator[Row]:
+    """A table, or else CoNLL, for which `text` and `label` may be the numbers of columns."""
+    if is_table(path):
+        if content_suffix(path) != ".tsv":
+            return read_table(path, encoding)
+        with open_text(path, encoding) as file:
+            if any("[" in line and "]" in line for _, line in islice(numbered_lines(file, path), 2)):
+                return read_table(path, encoding)
+    return read_conll(path, _column_number(label), _column_number(text), encoding)
+
+
+def _column_number(asked: Asked) -> int | None:
+    """Of a CoNLL file, if the column was asked for by its number."""
+    return next((int(name) for name in asked.names if name.isdecimal()), None)
+
+
+def _by_name(asked: Asked, row: Row) -> Asked:
+    """A number has done its work when the CoNLL file was read."""
+    return Asked(None, asked.key) if all(n.isdecimal() and not row.has(n) for n in asked.names) else asked
+
+
+@dataclass(frozen=True)
+class TagColumns:
+    text: str
+    of_words: bool
+    label: str | None = None
+    names: Sequence[str] | None = None  # for tags that are given as numbers
+    untyped: bool = False  # its tags are B, I and O alone
+    respelled: Mapping[str, str] = field(default_factory=dict)  # entities' tags, as most rows spell them
+
+    @classmethod
+    def find(
+        cls, rows: Sequence[Row], text: Asked, label: Asked | None = None, names: Sequence[str] | None = None
+    ) -> "TagColumns":
+        """Without `label`, for rows whose tags are yet to be predicted."""
+        text = _by_name(text, rows[0])
+        column, *others = usual_columns(rows, text, _WORDS) or text_columns(rows, text)
+        if others:
+            raise unclear(rows[0], "the text", f"{text.key} to one")
+        of_words = as_list(rows[0].value(column)) is not None
+        if label is None:
+            return cls(column, of_words)
+        label = _by_name(label, rows[0])
+        if len(found := usual_columns(rows, label, _TAGS if of_words else _SPANS, [column])) != 1:
+            raise unclear(rows[0], "the tags" if of_words else "the spans", f"{label.key} to one")
+        tags = {str(tag).strip() for row in rows if of_words for tag in row.items(found[0])}
+        columns = cls(column, of_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
+        if of_words:
+            return replace(columns, respelled=_respelled_tags(Counter(columns._tags(rows))))
+        labels = Counter(span.label for row in rows for span in columns.tagged(row).spans)
+        return replace(columns, respelled=_respelled(labels))
+
+    def tagged(self, row: Row) -> Tagged:
+        if not self.of_words:
+            row.text(self.text)
+            text = row.value(self.text) or ""  # with its own line ends, which the offsets count
+            return Tagged(text, None, self._spans(row, text))
+        words = [row.as_text(str(word), self.text) for word in row.items(self.text)]
+        starts = accumulate((len(word) + 1 for word in words), initial=0)
+        extents = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
+        if self.label is None:
+            return Tagged(" ".join(words), extents, [])
+        tags = [self.respelled.get(tag, tag) for tag in self._tags([row])]
+        if len(tags) != len(words):
+            raise row.error(f"{len(words)} words, but {len(tags)} tags")
+        return Tagged(" ".join(words), extents, spans_of(tags, extents), tags)
+
+    def _tags(self, rows: Sequence[Row]) -> Iterator[str]:
+        return (self._tag(tag, row) for row in rows for tag in row.items(self.label or ""))
+
+    def _tag(self, value: Any, row: Row) -> str:
+        if is_blank(value):
+            raise row.error("a word has no tag")
+        if isinstance(value, ClassName) and self.names:
+            value = value.id
+        if not (tag := label_text(value, row)).isdecimal():
+            return (
+                f"{tag}-ENTITY"
+                if self.untyped and tag != OUTSIDE
+                else re.sub(r"^([BIES])_(?=.)", r"\1-", tag)
+            )
+        if len(tag) > 9 or int(tag) >= len(self.names or ()):
+            raise row.error(
+                f"the tag {quoted(tag[:40])} is a number. "
+                "Name the tags in order: objective.tag_names=[O, B-PER, ...]"
+            )
+        return (self.names or ())[int(tag)]
+
+    def _spans(self, row: Row, text: str) -> list[Entity]:
+        if self.label is None or is_blank(row.value(self.label)):
+            return []
+        given = (_span(item, row, text) for item in row.items(self.label))
+        spans = sorted({span._replace(label=self.respelled.get(span.label, span.label)) for span in given})
+        for first, second in pairwise(spans):
+            if first.end > second.start:
+                both = quoted(f"{list(first)} and {list(second)}")
+                raise row.error(f"the spans {both} overlap, and a word has one tag")
+        return spans
+
+
+def _respelled(counts: Counter[str]) -> dict[str, str]:
+    usual: dict[str, str] = {}
+    return {
+        name: own for name, _ in counts.most_common() if (own := usual.setdefault(folded(name), name)) != name
+    }
+
+
+def _respelled_tags(counts: Counter[str]) -> dict[str, str]:
+    """Only those of entities: some sets of parts of speech tell `Ng` from `ng`."""
+    if not any(re.match("[BI]-.", tag) for tag in counts):
+        return {}
+    marked = {tag: count for tag, count in counts.items() if re.match("(?i)[BIESLU]-.", tag)}
+    types: Counter[str] = Counter()
+    for tag, count in marked.items():
+        types[tag[2:]] += count
+    usual = _respelled(types)
+    spelled = {tag: tag[:2].upper() + usual.get(tag[2:], tag[2:]) for tag in marked} | {"o": OUTSIDE}
+    return {tag: own for tag, own in spelled.items() if own != tag and tag in counts}
+
+
+def _span(item: Any, row: Row, text: str) -> Entity:
+    parts = item
+    if isinstance(item, dict):
+        keys = [next(filter(None, (spelled_in(item, name) for name in names)), "") for names in _SPAN_FIELDS]
+        parts = [item.get(key) for key in keys]
+    if not (isinstance(parts, list | tuple) and len(parts) == 3) or is_blank(parts[2]):
+        raise row.error(f"a span has a start, an end and a label, unlike {brief(item)}")
+    start, end, label = parts
+    if not (isinstance(start, int) and isinstance(end, int) and 0 <= start < end <= len(text)):
+        raise row.error(f"the span {brief(item)} is not within the text's {len(text)} characters")
+    if not (words := text[start:end].strip()):
+        raise row.error(f"the span {brief(item)} holds only spaces")
+    start = text.index(words, start)
+    return Entity(start, start + len(words), label_text(label, row))
+
+
+class TaggedFiles(RowFiles[Tagged]):
+    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer.for_labelling()
+
+    def _read(self, path: Path) -> Iterator[Row]:
+        return read_tagged(path, self._label, self._text, self._config.encoding)
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Tagged | None], Settings]:
+        columns = TagColumns.find(rows, self._text, self._label, self._options["tag_names"])
+        records = [columns.tagged(row) for row in rows]
+        types = sorted({span.label for record in records for span in record.spans})
+        if not types:
+            raise DataError(f"{rows[0].path}: nothing in {columns.label!r} is tagged.")
+        used = _labels_used(rows, records, types)
+        labels = self._options["labels"] or self._in_known_order(used, rows, columns)
+        known = set(map(type_of, labels))
+        for row, record in zip(rows, records, strict=True):
+            if unknown := [span.label for span in record.spans if span.label not in known]:
+                raise row.error(f"{quoted(repr(unknown[0]))} is not among objective.labels")
+        self._observer.note(
+            f"Reading {rows[0].named(columns.text)} to predict {columns.label!r}: {listed(types)}"
+        )
+        if columns.respelled:
+            self._observer.note(merged_note(columns.respelled))
+        found = {
+            "data.text_column": columns.text,
+            "data.label_column": columns.label,
+            "objective.labels": labels,
+        }
+        return [record if record.text.strip() else None for record in records], found
+
+    def _in_known_order(self, used: list[str], rows: Sequence[Row], columns: TagColumns) -> list[str]:
+        """The tags as the data set declares them, if it does, together with the starting model's."""
+        declared = declared_names(row.value(columns.label or "") for row in rows) or []
+        keep_order = set(used) <= set(declared)
+        labels = declared if keep_order else used
+        return self._head.extended(labels, keep_order) if self._head and self._head.tags else labels
+
+    def _texts(self, record: Tagged) -> Sequence[str]:
+        return [record.text]
+
+
+def _labels_used(rows: Sequence[Row], records: Sequence[Tagged], types: Sequence[str]) -> list[str]:
+    """Entities get O, B- and I-, whichever scheme marked them."""
+    tags = {tag for record in records for tag in record.tags or ()}
+    if marks_entities(tags):
+        return [OUTSIDE, *(f"{place}-{name}" for name in types for place in "BI")]
+    if len(plain := sorted(tag for tag in tags if not marks_entities([tag]))) < len(tags - {OUTSIDE}):
+        row = next(row for row, record in zip(rows, records, strict=True) if plain[0] in (record.tags or ()))
+        raise row.error(f"the tag {quoted(repr(plain[0]))} lacks the B- or I- that others have")
+    return sorted(tags)
+
+
+_FIRST_IDEOGRAPH = "\u2e80"
+_CONTEXT_CHARACTERS = 256
+
+
+class TagWindow(NamedTuple):
+    ids: list[int]  # with the special tokens around them
+    own: range  # the text's tokens that this window answers for
+    shift: int  # from a token's place in the text to its place in `ids`
+
+
+class Windowed(NamedTuple):
+    tokens: list[Extent]
+    words: list[Extent]
+    first_tokens: list[int | None]  # of each word, whose tag is theirs. A word may vanish in tokenizing.
+    windows: list[TagWindow]
+
+
+def windowed(row: Tagged, tokenizer: Tokenizer, seq_len: int) -> Windowed:
+    """Each token belongs to one window, in which it has context on both sides."""
+    (ids, tokens), (before, after) = _tokenized(row.text, tokenizer), tokenizer.frame
+    room = seq_len - len(before) - len(after)
+    if room < 1:
+        raise ConfigError(f"data.seq_len={seq_len} leaves no room beside the special tokens.")
+    windows, done, margin = [], 0, room // 8
+    while done < len(ids):
+        start = max(0, min(done - margin, len(ids) - room))
+        stop = len(ids) if start + room >= len(ids) else start + room - margin
+        windows.append(
+            TagWindow([*before, *ids[start : start + room], *after], range(done, stop), len(before) - start)
+        )
+        done = stop
+    words = _words(row.text, ids, tokens, tokenizer) if row.words is None else row.words
+    ends = [end for _, end in tokens]
+    firsts = [bisect_right(ends, start) for start, _ in words]
+    inside = [
+        at if at < len(ids) and tokens[at][0] < end else None
+        for at, (_, end) in zip(firsts, words, strict=True)
+    ]
+    return Windowed(tokens, words, inside, windows)
+
+
+def _tokenized(text: str, tokenizer: Tokenizer) -> tuple[list[int], list[Extent]]:
+    """The tokens' ids and places. A long text goes in pieces, since the tokenizer takes much memory.
+
+    Each piece is read with some of the text around it, so that its edges are not taken for the text's own.
+    """
+    ids, extents, start = list[int](), list[Extent](), 0
+    for piece in cut_at_seams(text):
+        first, stop = max(0, start - _CONTEXT_CHARACTERS), start + len(piece)
+        encoding = tokenizer.literal.encode(
+            text[first : stop + _CONTEXT_CHARACTERS], add_special_tokens=False
+        )
+        for id_, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if start <= first + begin and (first + begin < stop or stop == len(text)):
+                ids.append(id_)
+                extents.append(_trimmed(text, (first + begin, first + end)))
+        start = stop
+    return ids, extents
+
+
+def _trimmed(text: str, extent: Extent) -> Extent:
+    """Many tokenizers count the space before a word as part of it."""
+    start, end = extent
+    return end - len(text[start:end].lstrip()), end
+
+
+def _words(text: str, ids: list[int], tokens: list[Extent], tokenizer: Tokenizer) -> list[Extent]:
+    words: list[Extent] = []
+    for id_, (start, end) in zip(ids, tokens, strict=True):
+        if start == end:
+            continue
+        if tokenizer.is_wordpiece:
+            continues = not tokenizer.starts_word[id_]
+        else:
+            seam = text[max(0, start - 1) : start + 1]
+            continues = seam.isalnum() and max(seam) < _FIRST_IDEOGRAPH
+        if words and (continues or start < words[-1][1]):  # one character may take several tokens
+            words[-1] = words[-1][0], end
+        else:
+            words.append((start, end))
+    return words

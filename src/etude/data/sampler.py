@@ -1,0 +1,155 @@
+"""The order of the training data: an endless sequence in which any position is found at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from statistics import fmean
+from typing import Generic, TypeVar
+
+from etude.utils.rng import Stream
+
+Example = TypeVar("Example")
+
+
+class Feed(ABC, Generic[Example]):
+    """Step after step takes the next `batch_size` positions, so a cursor is all a run has to store."""
+
+    epoch_size: int
+    rows: int = 1  # if it is laid out in whole batches, their size: a step must begin at a multiple
+    source_epochs: Sequence[float] = (1.0,)  # how many times one of its epochs reads each source of the data
+
+    @abstractmethod
+    def __getitem__(self, position: int) -> Example: ...
+
+
+@dataclass(frozen=True)
+class Splits(Generic[Example]):
+    train: Feed[Example]
+    valid: Mapping[str, Sequence[Example]]  # by source
+    test: Mapping[str, Sequence[Example]]
+    tokens_per_example: float
+    sources: Sequence[Sequence[Example]] = ()  # of `train`, if that is a `Mixture`: each cut in one fixed way
+
+
+class Shuffled(Feed[Example]):
+    """Each example once an epoch. `examples` gives an epoch's, and so may cut them anew each time."""
+
+    def __init__(self, examples: Callable[[int], Sequence[Example]], stream: Stream) -> None:
+        self._examples = examples
+        self._stream = stream
+        self.epoch_size = len(examples(0))
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], stream: Stream) -> "Shuffled[Example]":
+        return cls(lambda epoch: examples, stream)
+
+    def __getitem__(self, position: int) -> Example:
+        epoch, index = divmod(position, self.epoch_size)
+        return self._examples(epoch)[self._stream.fork(epoch).permute(index, self.epoch_size)]
+
+
+class Continuous(Feed[Example]):
+    """For objectives that carry state: each row of a batch goes on where it left off."""
+
+    def __init__(self, examples: Sequence[Example], rows: int) -> None:
+        self._examples = examples
+        self.rows = rows
+        self.epoch_size = len(examples)
+
+    def __getitem__(self, position: int) -> Example:
+        step, row = divmod(position, self.rows)
+        return self._examples[(step + row * max(1, self.epoch_size // self.rows)) % self.epoch_size]
+
+
+class Mixture(Feed[Example]):
+    """Interleaves feeds so evenly that every stretch of positions is close to the weights.
+
+    With no weights, each feed's share is its size, and an epoch holds each example once.
+    """
+
+    def __init__(
+        self, feeds: Sequence[Feed[Example]], weights: Sequence[float | Fraction] | None = None
+    ) -> None:
+        self._feeds = feeds
+        self.weights = [Fraction(weight) for weight in weights or [feed.epoch_size for feed in feeds]]
+        self.epoch_size = sum(feed.epoch_size for feed in feeds)
+        draws = [self.epoch_size * weight / sum(self.weights) for weight in self.weights]
+        self.source_epochs = [float(own / feed.epoch_size) for own, feed in zip(draws, feeds, strict=True)]
+
+    def __getitem__(self, position: int) -> Example:
+        feed, position = interleaved(self.weights, position)
+        return self._feeds[feed][position]
+
+
+class Interrupted(Feed[Example]):
+    """A `share` of the batches, evenly spread, come from another feed. The main one skips nothing."""
+
+    def __init__(self, main: Feed[Example], other: Feed[Example], share: float, rows: int) -> None:
+        self._feeds, self._weights, self.rows = (main, other), [1 - Fraction(share), Fraction(share)], rows
+        self.epoch_size, self.source_epochs = round(main.epoch_size / (1 - share)), main.source_epochs
+
+    def __getitem__(self, position: int) -> Example:
+        step, row = divmod(position, self.rows)
+        feed, step = interleaved(self._weights, step)
+        return self._feeds[feed][step * self.rows + row]
+
+
+class Bucketed(Feed[Example]):
+    """Sorts some batches' worth at a time by size, and deals those batches out in a random order.
+
+    No sorting reaches across the end of an epoch, so each still has the examples that it had.
+    """
+
+    def __init__(
+        self, feed: Feed[Example], size: Callable[[Example], int], rows: int, batches: int, stream: Stream
+    ) -> None:
+        self._feed, self._size, self._pool, self._stream = feed, size, rows * batches, stream
+        self.epoch_size, self.source_epochs, self.rows = feed.epoch_size, feed.source_epochs, rows
+        self._dealt = lru_cache(maxsize=4)(self._deal)
+
+    def __getitem__(self, position: int) -> Example:
+        starts = [(position - position % length, length) for length in (self._pool, self.epoch_size)]
+        start, stop = max(first for first, _ in starts), min(map(sum, starts))
+        return self._dealt(start, stop)[position]
+
+    def _deal(self, start: int, stop: int) -> dict[int, Example]:
+        examples = sorted((self._feed[position] for position in range(start, stop)), key=self._size)
+        steps, order = range(start // self.rows, -(-stop // self.rows)), self._stream.fork(start)
+        places = sorted(
+            range(start, stop), key=lambda at: order.permute(at // self.rows - steps[0], len(steps))
+        )
+        return dict(zip(places, examples, strict=True))
+
+
+class Derived(Feed[Example]):
+    """One whose examples are a function of their position."""
+
+    def __init__(self, epoch_size: int, example: Callable[[int], Example], rows: int = 1) -> None:
+        self.epoch_size, self._example, self.rows = epoch_size, example, rows
+
+    def __getitem__(self, position: int) -> Example:
+        return self._example(position)
+
+
+def interleaved(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
+    """Whose turn it is, and how many turns that one has had."""
+    low, high = 0, len(weights)
+    while high - low > 1:  # deal positions to two halves as a line is drawn on pixels
+        middle = (low + high) // 2
+        share = sum(weights[low:middle]) / sum(weights[low:high])
+        before, after = (int(share * n + Fraction(1, 2)) for n in (position, position + 1))
+        if after > before:
+            position, high = before, middle
+        else:
+            position, low = position - before, middle
+    return low, position
+
+
+def mixed_by_tokens(
+    feeds: Sequence[Feed[Example]], sizes: Sequence[float], shares: Sequence[float] | None
+) -> tuple[Mixture[Example], float]:
+    """With the mean size of an example. `shares` are of tokens, so short examples are drawn more often."""
+    weights = shares and [share * (max(sizes) / size) for share, size in zip(shares, sizes, strict=True)]
+    return Mixture(feeds, weights), fmean(sizes, weights or [feed.epoch_size for feed in feeds])

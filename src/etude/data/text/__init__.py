@@ -1,0 +1,1 @@
+"""Turning a corpus of text into tokens and training examples."""

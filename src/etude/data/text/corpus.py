@@ -1,0 +1,250 @@
+"""All the text of a run: found, split, tokenized and cached.
+
+The text to train on when none is given: the language reference that ships with Python.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from etude.config.schema import Config, DataConfig, SourceConfig
+from etude.data.dataset import Data, DataFiles
+from etude.data.io.cache import Cache
+from etude.data.io.sources import Source
+from etude.data.splits import TRAIN, Copies, Runs, SplitFile, SplitText, group_label
+from etude.data.text.documents import Reading
+from etude.data.text.sources import TextSource, TokenSource
+from etude.data.text.split import DocumentSplitter
+from etude.data.text.token_store import TokenView, store_files
+from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
+from etude.errors import ConfigError, DataError
+from etude.utils.files import SPLIT_FILE, read_json, value_digest, write_json, write_text
+from etude.utils.observer import Observer
+
+_FILE = "python-reference.jsonl"
+_SHORTEST_REPEAT = 40  # shorter paragraphs, such as headings, recur by nature
+
+
+def demo_text(cache: Cache) -> Path:
+    from pydoc_data.topics import topics
+
+    # Topics quote each other at length, which would put training text into the validation split.
+    seen: set[str] = set()
+    rows = []
+    for topic in sorted(topics.values(), key=len):
+        paragraphs = [paragraph for paragraph in topic.split("\n\n") if paragraph.strip() not in seen]
+        long = {paragraph.strip() for paragraph in paragraphs if len(paragraph) >= _SHORTEST_REPEAT}
+        if long:
+            rows.append(json.dumps({"text": "\n\n".join(paragraphs)}) + "\n")
+        seen |= long
+    text = "".join(rows)
+    return cache.entry("demo", value_digest(text), lambda folder: write_text(folder / _FILE, text)) / _FILE
+
+
+_TOKENIZER_SAMPLE_CHARS = 2**26
+_MOST_REPEATED = 0.25  # of held-out passages, beyond which a file is taken to repeat itself
+
+
+@dataclass(frozen=True)
+class Corpus(Data):
+    """Each split by source. A source with nothing in a split is absent from it."""
+
+    train: dict[str, TokenView]
+    valid: dict[str, TokenView]
+    test: dict[str, TokenView]
+    weights: list[float] | None  # of the training sources
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(len(view) for view in self.train.values())
+
+    def headline(self) -> str:
+        held_out = sum(len(view) for view in self.valid.values())
+        return f"{self.train_tokens:,} tokens to train on, {held_out:,} for validation"
+
+    def read_in_place(self, config: DataConfig) -> list[Path]:
+        views = [*self.train.values(), *self.valid.values(), *self.test.values()]
+        prefixes = {part.store.prefix for view in views for part in view.stretches}
+        return [path for prefix in prefixes for path in store_files(prefix)]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            split: {
+                name: {
+                    "tokens": len(view),
+                    "stores": sorted({str(part.store.prefix) for part in view.stretches}),
+                }
+                for name, view in views.items()
+            }
+            for split, views in (("train", self.train), ("valid", self.valid), ("test", self.test))
+        }
+
+
+class RawCorpus(DataFiles):
+    def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
+        super().__init__(config, observer, called)
+        self._open_sources()
+
+    def under(self, config: Config) -> "RawCorpus":
+        self._config = config.data
+        self._open_sources()
+        return self
+
+    @cached_property
+    def split(self) -> SplitFile:
+        return SplitFile(self._split_folder / SPLIT_FILE, self._split_facts["digest"])
+
+    @property
+    def text_files(self) -> list[Path]:
+        """The files of every split that are not token stores."""
+        sources = (source for own in self._sources.values() for source in own)
+        return [path for source in sources if not source.tokenized for path in source.files]
+
+    def bundled_tokenizer(self) -> Path | None:
+        """The tokenizer saved beside tokenized training data, which cannot be used without one."""
+        for part in self._train:
+            if isinstance(part, TokenSource):
+                folder = part.source.files[0].parent
+                if not (folder / PIPELINE_FILE).is_file():
+                    raise ConfigError(
+                        f"{part.source.path} is tokenized already. Set tokenizer.pretrained to the "
+                        "tokenizer that made it."
+                    )
+                return folder
+        return None
+
+    def train_bytes(self) -> int:
+        return sum(part.size["bytes"] for part in self._train_texts)
+
+    def tokenize(self, tokenizer: Tokenizer) -> Corpus:
+        views: dict[str, dict[str, TokenView]] = {"train": {}, "valid": {}, "test": {}}
+        for given_as, parts in self._splits.items():
+            for part in parts:
+                for split, view in part.views(self._runs(part), tokenizer).items():
+                    if len(view):
+                        views[split if given_as == "train" else given_as][part.source.name] = view
+                if part.source.name not in views[given_as]:
+                    if (self._runs(part)[:, 1] != TRAIN).all():
+                        raise self._all_held_out(part.source)
+                    raise DataError(f"{part.source.path} gives no tokens with this tokenizer.")
+        self._check_held_out(views)
+        self._warn_of_repeats()
+        weights = [part.source.weight for part in self._train if part.source.weight]
+        return Corpus(
+            tokenizer, views["train"], views["valid"], views["test"], weights or None, split=self.split
+        )
+
+    @property
+    def _train_texts(self) -> list[TextSource]:
+        return [part for part in self._train if isinstance(part, TextSource)]
+
+    def _open_sources(self) -> None:
+        self._splits = {
+            split: [self._open(source, split) for source in sources]
+            for split, sources in self._sources.items()
+        }
+        self._train = self._splits["train"]
+
+    def _open(self, source: Source, split: str) -> TextSource | TokenSource:
+        config = self._config
+        if source.tokenized:
+            if config.group_column and split == "train":
+                raise ConfigError(f"data.group_column needs a table, but {source.path} is a token store.")
+            return TokenSource(source, self._cache)
+        if isinstance(config.text_column, list):
+            raise ConfigError("data.text_column names several columns, but this recipe reads one text a row.")
+        reading = Reading(
+            config.text_column or "text",
+            config.group_column if split == "train" else None,
+            config.documents,
+            None if split == "train" and not config.train else config.encoding,  # the demo text is UTF-8
+        )
+        return TextSource(source, reading, config.special_tokens, self._cache, self._observer)
+
+    @cached_property
+    def _split_folder(self) -> Path:
+        """The cache's entry with the record of the split, and the runs of each training source."""
+        surveys = {split: [part.survey.name for part in parts] for split, parts in self._splits.items()}
+        earlier = self._earlier and [self._earlier.digest, self._released, self._kept_splits]
+        inputs = [surveys, self._fractions, self._config.split_seed, earlier, self._by_position]
+        return self._cache.entry("records", inputs, self._split_into)
+
+    def _split_into(self, folder: Path) -> None:
+        column = self._config.group_column
+        splitter = DocumentSplitter(
+            self._fractions,
+            self._config.split_seed,
+            group_label(column) if column else None,
+            self._earlier_record(),
+            self._released,
+            self._by_position,
+        )
+        split = splitter.split(self._train, self._splits)
+        for index, runs in enumerate(split.runs):
+            np.save(folder / f"runs-{index}.npy", runs)
+        (folder / SPLIT_FILE).write_bytes(split.record.to_bytes())
+        digest = SplitFile.at(folder / SPLIT_FILE).digest
+        write_json(
+            folder / "split.json", {"digest": digest, "copies": split.copies, "repeated": split.repeated}
+        )
+
+    @cached_property
+    def _split_facts(self) -> dict[str, Any]:
+        return read_json(self._split_folder / "split.json")
+
+    def _runs(self, part: TextSource | TokenSource) -> Runs:
+        """A source that is given as held-out data is one run, which is stored under the name `train`."""
+        if part not in self._train:
+            return np.array([[part.length, TRAIN]])
+        return np.load(self._split_folder / f"runs-{self._train.index(part)}.npy")
+
+    def _spans(self, part: TextSource, task: str) -> Iterator[SplitText]:
+        return part.spans(self._runs(part), task)
+
+    def _default_source(self) -> SourceConfig:
+        return SourceConfig(path=str(demo_text(self._cache)))
+
+    def _sample_key(self) -> Any:
+        return [[part.key(self._runs(part)), part.source.weight] for part in self._train_texts]
+
+    def _tokenizer_sample(self) -> Iterator[str]:
+        """Training text only, spread evenly over each source, up to that source's share of the limit."""
+        shares = [part.source.weight or part.size["characters"] for part in self._train_texts]
+        for part, share in zip(self._train_texts, shares, strict=True):
+            rate = _TOKENIZER_SAMPLE_CHARS * share / sum(shares) / part.size["characters"]
+            seen = taken = 0
+            for span in self._spans(part, "Learning tokens from"):
+                if span.split == "train":
+                    if taken <= rate * seen:
+                        taken += len(span.text)
+                        yield span.text
+                    seen += len(span.text)
+
+    def _warn_of_repeats(self) -> None:
+        Copies(*self._split_facts["copies"]).warn(self._observer, "documents")
+        for part, share in zip(self._train, self._split_facts["repeated"], strict=True):
+            if share > _MOST_REPEATED:
+                self._observer.warn(
+                    f"{part.source.name} repeats itself: about {share:.0%} of the passages held out of it "
+                    "are in its training text too, so the scores will flatter the model. If it is a list of "
+                    "texts, data.documents=line or paragraph keeps equal ones on one side"
+                )
+
+    def _check_held_out(self, views: Mapping[str, Mapping[str, TokenView]]) -> None:
+        for split, fraction in self._fractions.items():
+            if fraction == 0 or views[split]:
+                continue
+            if fraction is None and not self._config.group_column and self._train[0].length > 1:
+                self._observer.warn(
+                    "there is no validation, since every document of data.train is equal to one that is "
+                    "trained on. data.valid can name a file of other text"
+                )
+            else:
+                raise self._nothing_held_out(
+                    split, "few groups" if self._config.group_column else "little text"
+                )

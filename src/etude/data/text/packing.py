@@ -1,0 +1,243 @@
+"""Cutting tokenized text into examples: packed end to end, or a document at a time.
+
+Text in the order that a model with memory reads it: each row of a batch goes on where it left off.
+
+An encoder's rows: one passage, or two whose relation is to be judged.
+"""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.data.sampler import (
+    Continuous,
+    Derived,
+    Example,
+    Feed,
+    Shuffled,
+    Splits,
+    interleaved,
+    mixed_by_tokens,
+)
+from etude.data.text.corpus import Corpus
+from etude.data.text.token_store import Ids, TokenView
+from etude.data.text.tokenizer import Tokenizer
+from etude.utils.rng import Stream
+
+
+class Window(NamedTuple):
+    """Each target with the token before it, which for a document's first is the start token."""
+
+    inputs: Ids
+    targets: Ids
+    opens: NDArray[np.bool_]  # the target is the first of its document
+
+
+class Passage(NamedTuple):
+    view: TokenView
+    start: int
+    length: int
+
+    def read(self) -> tuple[Ids, NDArray[np.bool_]]:
+        return self.view.read(self.start, self.length)
+
+    def window(self, start_id: int) -> Window:
+        tokens, opens = self.view.read(self.start - 1, self.length + 1)
+        return Window(np.where(opens[1:], start_id, tokens[:-1]), tokens[1:], opens[1:])
+
+
+class Lazy(Sequence[Example]):
+    """A sequence whose items are made when they are asked for."""
+
+    def __init__(self, size: int, item: Callable[[int], Example]) -> None:
+        self._size, self._item = size, item
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(self._size)[index]
+        return [self._item(i) for i in chosen] if isinstance(chosen, range) else self._item(chosen)
+
+
+def packed(view: TokenView, length: int, shift: int | None = None) -> Sequence[Passage]:
+    """Passages that hold every token once, the last of them short.
+
+    With a `shift` they begin there instead, and the last is filled by wrapping around.
+    """
+
+    def passage(index: int) -> Passage:
+        size = min(length, len(view) - (index * length if shift is None else 0))
+        return Passage(view, index * length + (shift or 0), size)
+
+    return Lazy(-(-len(view) // length), passage)
+
+
+def by_document(view: TokenView, length: int) -> Sequence[Passage]:
+    """A passage for each document, or several of about one size if it is too long for one."""
+    sizes = view.document_lengths()
+    parts = -(-sizes // length)
+    starts, first_parts = np.cumsum(sizes) - sizes, np.cumsum(parts) - parts
+
+    def passage(index: int) -> Passage:
+        document = np.searchsorted(first_parts, index, side="right") - 1
+        part = index - first_parts[document]
+        start, stop = (int(sizes[document] * at // parts[document]) for at in (part, part + 1))
+        return Passage(view, int(starts[document]) + start, stop - start)
+
+    return Lazy(int(parts.sum()), passage)
+
+
+def passage_splits(corpus: Corpus, length: int, packing: bool, stream: Stream) -> Splits[Passage]:
+    def feed(view: TokenView, stream: Stream) -> Shuffled[Passage]:
+        if packing:  # other cuts in each epoch show repeated text in new contexts
+            return Shuffled(
+                lambda epoch: packed(view, length, stream.fork("shift", epoch).below(len(view))), stream
+            )
+        return Shuffled.of(by_document(view, length), stream)
+
+    views = list(corpus.train.values())
+    feeds = [feed(view, stream.fork(index)) for index, view in enumerate(views)]
+    sizes = [
+        min(length, len(v)) if packing else len(v) / f.epoch_size for v, f in zip(views, feeds, strict=True)
+    ]
+    train, mean_size = mixed_by_tokens(feeds, sizes, corpus.weights)
+    cut = packed if packing else by_document
+    return Splits(
+        train=train,
+        valid={name: cut(view, length) for name, view in corpus.valid.items()},
+        test={name: cut(view, length) for name, view in corpus.test.items()},
+        tokens_per_example=mean_size,
+        sources=Lazy(len(views), lambda index: cut(views[index], length)),
+    )
+
+
+_SEGMENTS_IN_A_TURN = 32  # long enough that few segments lack a memory
+
+
+def stream_splits(corpus: Corpus, length: int, rows: int) -> Splits[Passage]:
+    # One view of all the sources, so that a passage's start alone says whether it follows another.
+    whole = TokenView(stretch for view in corpus.train.values() for stretch in view.stretches)
+    train: Feed[Passage] = Continuous(packed(whole, length), rows)
+    if corpus.weights:
+        train = Derived(train.epoch_size, _TakingTurns(corpus, whole, length, rows), rows)
+    sizes = [len(view) for view in corpus.train.values()]
+    weights = corpus.weights or sizes
+    train.source_epochs = [
+        weight / sum(weights) * len(whole) / size for weight, size in zip(weights, sizes, strict=True)
+    ]
+    valid, test = (
+        {name: side_by_side(packed(view, length), rows) for name, view in views.items()}
+        for views in (corpus.valid, corpus.test)
+    )
+    return Splits(train, valid, test, min(length, len(whole)))
+
+
+def side_by_side(segments: Sequence[Passage], rows: int) -> Sequence[Passage]:
+    """Each once, ordered so that batch after batch, a row has consecutive ones."""
+    steps, longer = divmod(len(segments), rows)
+
+    def segment(index: int) -> Passage:
+        step, row = divmod(index, rows)
+        return segments[row * steps + min(row, longer) + step]
+
+    return Lazy(len(segments), segment)
+
+
+class _TakingTurns:
+    """For sources with weights: a row reads a run of one source's segments, and then is dealt another."""
+
+    def __init__(self, corpus: Corpus, whole: TokenView, length: int, rows: int) -> None:
+        self._whole, self._rows = whole, rows
+        self._weights = [Fraction(weight) for weight in corpus.weights or ()]
+        self._sizes = [len(view) for view in corpus.train.values()]
+        self._segments = [packed(view, length) for view in corpus.train.values()]
+
+    def __call__(self, position: int) -> Passage:
+        step, row = divmod(position, self._rows)
+        round_, within = divmod(step, _SEGMENTS_IN_A_TURN)
+        source, turn = interleaved(self._weights, round_ * self._rows + row)
+        segments = self._segments[source]
+        laps, index = divmod(turn * _SEGMENTS_IN_A_TURN, len(segments))
+        # Each lap starts one further on, or a short source's turns might all be alike.
+        own = segments[(index + laps + within) % len(segments)]
+        return Passage(self._whole, sum(self._sizes[:source]) + own.start, own.length)
+
+
+Pairing = Literal["none", "next_sentence", "sentence_order"]
+_SHORT_SHARE = 0.1  # of pairs, so that the model also meets short inputs
+_ATTEMPTS = 10
+_READ_AHEAD = 4  # lengths of the passage, in which to find where its sentences end
+
+
+class EncoderRow(NamedTuple):
+    tokens: Ids
+    first_length: int  # through the first separator: these tokens have type 0
+    label: int | None  # 1 if the second part does not follow the first; None without one
+
+
+def single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -> EncoderRow:
+    """If `isolated`, each document packed in the row gets a start token, as it would have alone."""
+    tokens, _ = passage.read()
+    if len(tokens) > 1 and tokens[-1] == tokenizer.end_id:
+        tokens = tokens[:-1]
+    if isolated:
+        tokens = np.insert(tokens, np.flatnonzero(tokens[:-1] == tokenizer.end_id) + 1, tokenizer.start_id)
+    return EncoderRow(
+        np.concatenate([[tokenizer.start_id], tokens, [tokenizer.end_id]]), len(tokens) + 2, None
+    )
+
+
+def pair_row(
+    passage: Passage, room: int, tokenizer: Tokenizer, pairing: Pairing, random: np.random.Generator
+) -> EncoderRow:
+    """Consecutive sentences of one document, divided at a sentence's end if they have one.
+
+    Both parts are whole sentences until the label is drawn, or a broken end would give it away.
+    They are trimmed only if they exceed the `room` in a sequence.
+    """
+    longest = max(2, passage.length)
+    wanted = int(random.integers(2, longest + 1)) if random.random() < _SHORT_SHARE else longest
+    text = _sentences(passage, tokenizer, wanted, at_least=2)
+    if len(text) < 2 or passage.length < 2:
+        return single_row(passage._replace(length=1), tokenizer)
+    ends = np.flatnonzero(tokenizer.ends_sentence[text[:-1]]) + 1
+    cut = random.choice(ends) if len(ends) else random.integers(1, len(text))
+    parts, label = [text[:cut], text[cut:]], int(random.random() < 0.5)
+    if label and pairing == "sentence_order":
+        parts.reverse()
+    elif label:
+        parts[1] = _sentences(_elsewhere(passage, random), tokenizer, wanted - len(parts[0]), at_least=1)
+    while len(parts[0]) + len(parts[1]) > room:
+        longer = int(len(parts[1]) > len(parts[0]))
+        parts[longer] = parts[longer][1:] if random.random() < 0.5 else parts[longer][:-1]
+    end = [tokenizer.end_id]
+    return EncoderRow(
+        np.concatenate([[tokenizer.start_id], parts[0], end, parts[1], end]), len(parts[0]) + 2, label
+    )
+
+
+def _sentences(passage: Passage, tokenizer: Tokenizer, wanted: int, at_least: int) -> Ids:
+    """Whole sentences that come to `wanted` tokens, of the document that fills most of the passage."""
+    tokens, opens = passage.view.read(passage.start, _READ_AHEAD * passage.length)
+    bounds = np.append(np.flatnonzero(np.append(True, opens[1:])), len(tokens))
+    document = int(np.argmax(np.diff(np.minimum(bounds, passage.length))))
+    text = tokens[bounds[document] : bounds[document + 1]]
+    text = text[text != tokenizer.end_id]
+    ends = np.append(np.flatnonzero(tokenizer.ends_sentence[text[:-1]]) + 1, len(text))
+    if not opens[bounds[document]] and len(ends) > at_least:  # the passage began inside a sentence
+        text, ends = text[ends[0] :], ends[1:] - ends[0]
+    return text[: ends[min(len(ends) - 1, max(at_least - 1, int(np.searchsorted(ends, wanted))))]]
+
+
+def _elsewhere(passage: Passage, random: np.random.Generator) -> Passage:
+    """In another document, or anywhere else if the text seems to have only one."""
+    view = passage.view
+    here = {view.document_at(passage.start), view.document_at(passage.start + passage.length - 1)}
+    for start in random.integers(len(view), size=_ATTEMPTS).tolist():
+        if not here & {view.document_at(start), view.document_at(start + passage.length - 1)}:
+            break
+    return passage._replace(start=start)

@@ -1,0 +1,205 @@
+"""One source of raw text on its way to token stores: measured, split, then tokenized.
+
+One source that is tokenized already. It is read in place, and split by views.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.data.io.cache import Cache, Stamps
+from etude.data.io.rows import collecting, tell
+from etude.data.io.sources import Source
+from etude.data.splits import LEFT_OUT, SPLITS, Runs, SplitText, assign, group_label, runs_digest
+from etude.data.text.documents import Reading, read_pieces
+from etude.data.text.encode import SpelledTokens
+from etude.data.text.split import DOCUMENT, DOCUMENTS
+from etude.data.text.token_store import StoreWriter, Stretch, TokenStore, TokenView
+from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
+from etude.errors import DataError
+from etude.utils.files import read_json, write_files, write_json
+from etude.utils.observer import Observer
+
+_BATCH_CHARS = 2**20  # encoding takes about a hundred times the text's size in memory
+_BATCH_SPANS = 2**13
+
+
+class TextSource:
+    def __init__(
+        self, source: Source, reading: Reading, special_tokens: str, cache: Cache, observer: Observer
+    ) -> None:
+        self.source, self._special_tokens = source, special_tokens
+        self._reading, self._cache, self._observer = reading, cache, observer
+        self._stamps = Stamps(source.files)
+
+    def key(self, runs: Runs) -> list[Any]:
+        """Name the text and its split, for whatever is cached from them."""
+        return [self.survey.name, runs_digest(runs)]
+
+    @cached_property
+    def size(self) -> dict[str, int]:
+        """Counts of `bytes`, `characters`, `documents` and `empty_rows`."""
+        return read_json(self.survey / "size.json")
+
+    @property
+    def length(self) -> int:
+        return self.size["characters"]
+
+    @cached_property
+    def survey(self) -> Path:
+        return self._cache.entry("surveys", [self.source.digest, asdict(self._reading)], self._survey)
+
+    def blocks(self) -> Iterator[NDArray[np.uint32]]:
+        with self._stamps.unchanged():
+            for piece in read_pieces(self.source.files, self._reading):
+                yield np.frombuffer(piece.text.encode("utf-32-le"), "<u4")
+
+    def spans(self, runs: Runs, task: str) -> Iterator[SplitText]:
+        done = reported = 0
+        for span in assign(read_pieces(self.source.files, self._reading), runs):
+            done += len(span.text)
+            if done - reported >= _BATCH_CHARS:
+                self._observer.working(f"{task} {self.source.name}", done, self.length)
+                reported = done
+            yield span
+        self._observer.working(f"{task} {self.source.name}", self.length, self.length)
+
+    def views(self, runs: Runs, tokenizer: Tokenizer) -> dict[str, TokenView]:
+        inputs = [self.key(runs), tokenizer.digest, self._special_tokens]
+        folder = self._cache.entry("tokens", inputs, lambda to: self._encode(runs, tokenizer, to))
+        remarks = read_json(self.survey / "remarks.json")["remarks"]
+        tell(((self.source.files[index], text) for index, text in remarks), self._observer)
+        if empty := self.size["empty_rows"]:
+            self._observer.warn(f"{self.source.path}: left out {empty:,} row(s) with no text")
+        try:
+            return {split: TokenView.of(TokenStore(folder / split)) for split in SPLITS}
+        except DataError:
+            raise DataError(f"The cached tokens in {folder} are damaged. Delete that folder.") from None
+
+    def _survey(self, folder: Path) -> None:
+        """One quick pass, which also finds any fault in the files before the slow work starts."""
+        with self._stamps.unchanged(), collecting() as remarks, (folder / DOCUMENTS).open("wb") as file:
+            write_json(folder / "size.json", self._list_documents(file))
+        indices = {path: index for index, path in enumerate(self.source.files)}  # the files may move
+        write_json(folder / "remarks.json", {"remarks": [(indices[path], text) for path, text in remarks]})
+
+    def _list_documents(self, file: BinaryIO) -> dict[str, int]:
+        """Write each document's digest, length and group. A digest ignores the spaces around the text."""
+        characters = size = documents = empty = length = reported = 0
+        digest = hashlib.blake2b(digest_size=8)
+        for piece in read_pieces(self.source.files, self._reading):
+            text = piece.text if length else piece.text.lstrip()
+            digest.update((text.rstrip() if piece.last else text).encode())
+            length += len(piece.text)
+            size += len(piece.text.encode())
+            empty += not piece.text
+            if piece.last and length:
+                group = 0 if piece.group is None else group_label(piece.group)
+                file.write(digest.digest() + struct.pack("<qQ", length, group))
+                characters, documents = characters + length, documents + 1
+                digest, length = hashlib.blake2b(digest_size=8), 0
+            if size - reported >= _BATCH_CHARS:
+                self._observer.working(f"Reading {self.source.name}", size, 0)
+                reported = size
+        if not documents:
+            raise DataError(f"{self.source.path} holds no text.")
+        return {"bytes": size, "characters": characters, "documents": documents, "empty_rows": empty}
+
+    def _encode(self, runs: Runs, tokenizer: Tokenizer, folder: Path) -> None:
+        write_files(folder, tokenizer.files())  # so that the stores can be used on their own
+        end, spelled = [tokenizer.end_id], SpelledTokens(tokenizer)
+        with self._stamps.unchanged(), ExitStack() as stack:
+            writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
+            for batch in _batches(self.spans(runs, "Tokenizing")):
+                texts, opens = [span.text for span in batch], [span.opens for span in batch]
+                if self._special_tokens == "text":
+                    encoded = tokenizer.encode_pieces(texts, opens)
+                else:
+                    encoded = spelled.encode_documents(texts, opens, [span.closes for span in batch])
+                for span, ids in zip(batch, encoded, strict=True):
+                    if span.opens:
+                        writers[span.split].end_document()
+                    writers[span.split].extend(ids + end if span.closes else ids)
+
+
+def _batches(spans: Iterable[SplitText]) -> Iterator[list[SplitText]]:
+    batch: list[SplitText] = []
+    size = 0
+    for span in spans:
+        batch.append(span)
+        size += len(span.text)
+        if size >= _BATCH_CHARS or len(batch) >= _BATCH_SPANS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class TokenSource:
+    def __init__(self, source: Source, cache: Cache) -> None:
+        self.source, self._cache = source, cache
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self._stores))
+
+    @cached_property
+    def survey(self) -> Path:
+        return self._cache.entry("surveys", [self.source.digest], self._survey)
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        return (store.tokens for store in self._stores)
+
+    def views(self, runs: Runs, tokenizer: Tokenizer) -> dict[str, TokenView]:
+        self._check_made_by(tokenizer)
+        stores = self._stores
+        for store, largest in zip(stores, read_json(self.survey / "size.json")["largest_ids"], strict=True):
+            if largest >= tokenizer.vocab_size:
+                raise DataError(
+                    f"{store.prefix}.bin holds token id {largest:,}, but the tokenizer has only "
+                    f"{tokenizer.vocab_size:,} tokens. Set tokenizer.pretrained to the one that made it."
+                )
+        whole = TokenView.of(*stores)
+        stretches: dict[str, list[Stretch]] = {split: [] for split in SPLITS}
+        start = 0
+        for stop, split in runs.tolist():
+            if split != LEFT_OUT:
+                stretches[SPLITS[split]] += whole.part(start, stop)
+            start = stop
+        return {split: TokenView(parts) for split, parts in stretches.items()}
+
+    def _check_made_by(self, tokenizer: Tokenizer) -> None:
+        for path in {prefix.parent / PIPELINE_FILE for prefix in self.source.files}:
+            if path.is_file() and not tokenizer.includes(Tokenizer.from_file(path, {})):
+                raise DataError(f"{self.source.path} was made by {path}, which is not the tokenizer in use.")
+
+    @cached_property
+    def _stores(self) -> list[TokenStore]:
+        return [TokenStore(prefix) for prefix in self.source.files]
+
+    def _survey(self, folder: Path) -> None:
+        write_json(folder / "size.json", {"largest_ids": [store.verify() for store in self._stores]})
+        if not self.length:
+            raise DataError(f"{self.source.path} holds no tokens.")
+        with (folder / DOCUMENTS).open("wb") as file:
+            for store in self._stores:
+                _documents_of(store).tofile(file)
+
+
+def _documents_of(store: TokenStore) -> NDArray[np.void]:
+    lengths = store.document_lengths()
+    lengths = lengths[lengths > 0]
+    digests = bytearray()
+    for stop, length in zip(np.cumsum(lengths), lengths, strict=True):
+        digests += hashlib.blake2b(store.tokens[stop - length : stop].data, digest_size=8).digest()
+    documents = np.zeros(len(lengths), DOCUMENT)
+    documents["digest"], documents["length"] = np.frombuffer(digests, "<u8"), lengths
+    return documents

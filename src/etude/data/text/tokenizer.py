@@ -1,0 +1,359 @@
+"""A `tokenizers` pipeline together with the settings that `transformers` needs to load it.
+
+Learning a tokenizer from text.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from etude.data.text.documents import cut_at_seams
+from etude.errors import ConfigError, ModelError
+from etude.utils.files import read_json, to_json, value_digest
+
+END_OF_TEXT = "<|endoftext|>"
+PIPELINE_FILE = "tokenizer.json"
+SETTINGS_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+STOP_IDS = "etude_stop_ids"
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
+_LONGEST_AT_ONCE = 2**20  # characters; tokenizing takes about a hundred times a text's size in memory
+
+
+class Tokenizer:
+    def __init__(self, pipeline: str, settings: dict[str, Any]) -> None:
+        self._pipeline = pipeline
+        self.settings = settings
+        self.backend = tokenizers.Tokenizer.from_str(pipeline)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        self._truncating: dict[int, Any] = {}
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        settings = read_json(folder / SETTINGS_FILE, ModelError)
+        if (folder / TEMPLATE_FILE).is_file():
+            settings["chat_template"] = (folder / TEMPLATE_FILE).read_text(encoding="utf-8-sig")
+        return cls.from_file(folder / PIPELINE_FILE, settings)
+
+    @classmethod
+    def from_file(cls, path: Path, settings: dict[str, Any]) -> "Tokenizer":
+        try:
+            return cls(path.read_text(encoding="utf-8-sig"), settings)
+        except Exception as error:  # the library raises nothing more specific
+            raise ModelError(f"Cannot read the tokenizer in {path}: {error}.") from None
+
+    def files(self) -> dict[str, str]:
+        return {PIPELINE_FILE: self._pipeline, SETTINGS_FILE: to_json(self.settings)}
+
+    @cached_property
+    def digest(self) -> str:
+        return value_digest([self._pipeline, self.special_id("eos", "sep")])
+
+    def special_token(self, role: str) -> str | None:
+        """The token for a role such as `bos`, `eos`, `pad` or `mask`, if there is one."""
+        token = self.settings.get(f"{role}_token")
+        return token.get("content") if isinstance(token, dict) else token
+
+    def special_id(self, *roles: str) -> int | None:
+        """Of the first of these roles that has a token."""
+        token = next(filter(None, map(self.special_token, roles)), None)
+        return None if token is None else self.backend.token_to_id(token)
+
+    def required_id(self, *roles: str) -> int:
+        if (id_ := self.special_id(*roles)) is None:
+            raise ModelError(f"The tokenizer has no {roles[0]} token, which this needs.")
+        return id_
+
+    @property
+    def end_id(self) -> int:
+        """What follows each document."""
+        return self.required_id("eos", "sep")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """What ends generation: the end token, and any others that a model's own settings name."""
+        ids = [self.special_id("eos"), *self.settings.get(STOP_IDS, ())]
+        return list(dict.fromkeys(id_ for id_ in ids if id_ is not None))
+
+    @property
+    def start_id(self) -> int:
+        """What the model sees before the first token of a document."""
+        return self.required_id("bos", "cls", "eos", "sep")
+
+    def limited_to(self, context: int) -> "Tokenizer":
+        """With the length at which `transformers` truncates when asked to."""
+        limit = min(context, self.settings.get("model_max_length") or context)
+        return self.with_settings(model_max_length=limit)
+
+    def with_settings(self, **settings: Any) -> "Tokenizer":
+        return Tokenizer(self._pipeline, self.settings | settings)
+
+    def for_labelling(self) -> "Tokenizer":
+        """A decoder's may have no token to pad with, and put nothing between the texts of a pair."""
+        backend, end = tokenizers.Tokenizer.from_str(self._pipeline), self.backend.id_to_token(self.end_id)
+        if backend.num_special_tokens_to_add(True) == backend.num_special_tokens_to_add(False) == 0:
+            processors = tokenizers.processors
+            parting = processors.TemplateProcessing("$A", ["$A", end, "$B"], [(end, self.end_id)])
+            backend.post_processor = processors.Sequence([*filter(None, [backend.post_processor]), parting])
+        return Tokenizer(backend.to_str(), self.settings | {"pad_token": self.special_token("pad") or end})
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a single text."""
+        encoding = self.backend.encode("a")
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {id_: token.content for id_, token in added.items() if token.special}
+
+    @property
+    def gives_types(self) -> bool:
+        """Whether its model is told which text of a pair each token is from."""
+        return "token_type_ids" in self.settings.get("model_input_names", ())
+
+    @cached_property
+    def is_wordpiece(self) -> bool:
+        return isinstance(self.backend.model, tokenizers.models.WordPiece)
+
+    def includes(self, other: "Tokenizer") -> bool:
+        """Whether each id of `other` means the same here."""
+        return other.backend.get_vocab().items() <= self.backend.get_vocab().items()
+
+    def extended(self, tokens: Sequence[str] = ()) -> "Tokenizer":
+        """This tokenizer with more tokens, and with an end-of-text token if it had none."""
+        if not tokens and self.special_id("eos", "sep") is not None:
+            return self
+        backend, settings = tokenizers.Tokenizer.from_str(self._pipeline), dict(self.settings)
+        if self.special_id("eos", "sep") is None:
+            backend.add_special_tokens([END_OF_TEXT])
+            settings["eos_token"] = END_OF_TEXT
+        backend.add_tokens(list(tokens))
+        return Tokenizer(backend.to_str(), settings)
+
+    def encode(self, text: str) -> list[int]:
+        """As `transformers` encodes a prompt: special tokens are added, and recognised if spelled out."""
+        return self.backend.encode(text).ids
+
+    def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
+        """Corpus text, in parallel. A special token that it spells out stays text."""
+        if any(len(text) > _LONGEST_AT_ONCE for text in texts):
+            return [self._encode_in_pieces(text, first) for text, first in zip(texts, opens, strict=True)]
+        return self._encode_at_once(texts, opens)
+
+    def _encode_in_pieces(self, text: str, opens: bool) -> list[int]:
+        """Cut where a corpus would be, and encoded one piece at a time."""
+        ids = []
+        for index, piece in enumerate(cut_at_seams(text)):
+            ids += self._encode_at_once([piece], [opens and index == 0])[0]
+        return ids
+
+    def _encode_at_once(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
+        if self._adds_leading_space:
+            texts = [
+                text if first else text.removeprefix(" ") for text, first in zip(texts, opens, strict=True)
+            ]
+        return [encoding.ids for encoding in self.literal.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=True)
+
+    @cached_property
+    def token_bytes(self) -> NDArray[np.int64]:
+        """The UTF-8 bytes of text that each id stands for; none for special tokens."""
+        sizes = np.zeros(self.vocab_size, dtype=np.int64)
+        vocabulary = self.backend.get_vocab(with_added_tokens=False)
+        if self._byte_level:
+            for token, id_ in vocabulary.items():
+                sizes[id_] = len(token)  # one character a byte
+        else:
+            # Decoding after another token keeps the space that a word-initial token implies.
+            anchor = self.literal.encode("a", add_special_tokens=False).ids
+            texts = self.backend.decode_batch([[*anchor, id_] for id_ in vocabulary.values()], False)
+            base = len(self.backend.decode(anchor, False).encode())
+            for (token, id_), text in zip(vocabulary.items(), texts, strict=True):
+                sizes[id_] = 1 if re.fullmatch(r"<0x\w\w>", token) else len(text.encode()) - base
+        for id_, added in self.backend.get_added_tokens_decoder().items():
+            stands_for_text = not added.special or id_ == self.special_id("unk") != self.special_id("eos")
+            sizes[id_] = len(added.content.encode()) if stands_for_text else 0
+        return sizes
+
+    def piece(self, id_: int) -> str:
+        """One token as text, without the marks of its place in a word."""
+        return self.backend.decode([id_], skip_special_tokens=False).strip().removeprefix("##")
+
+    @cached_property
+    def ordinary_ids(self) -> NDArray[np.int64]:
+        return np.flatnonzero(self.token_bytes)
+
+    @cached_property
+    def starts_word(self) -> NDArray[np.bool_]:
+        """By id. WordPiece marks the pieces that continue a word, and the others those that start one."""
+        starts = np.ones(self.vocab_size, dtype=np.bool_)
+        for token, id_ in self.backend.get_vocab(with_added_tokens=False).items():
+            marked = token[0] in "ĠĊĉ▁" or (token[0].isascii() and not token[0].isalnum())
+            starts[id_] = not token.startswith("##") if self.is_wordpiece else marked
+        return starts
+
+    @cached_property
+    def ends_sentence(self) -> NDArray[np.bool_]:
+        """By id."""
+        return np.array([text.rstrip("\"')”’ ").endswith(tuple(".?!。？！…")) for text in self.texts])
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """By id, each decoded alone."""
+        return self.backend.decode_batch([[id_] for id_ in range(self.vocab_size)])
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return '"ByteLevel"' in json.dumps(json.loads(self._pipeline)["decoder"])
+
+    @cached_property
+    def literal(self) -> Any:
+        """A backend for which a special token that is spelled out stays text."""
+        return self._new_literal()
+
+    def truncating(self, length: int) -> Any:
+        """A literal backend that gives at most `length` tokens."""
+        if length not in self._truncating:
+            self._truncating[length] = self._new_literal()
+            self._truncating[length].enable_truncation(length)
+        return self._truncating[length]
+
+    def _new_literal(self) -> Any:
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
+
+    @cached_property
+    def _adds_leading_space(self) -> bool:
+        """SentencePiece-style tokenizers do, which would double the space at the head of a later piece."""
+        whole, head, spaced, bare = (
+            self.literal.encode(text, add_special_tokens=False).ids for text in ("a b", "a", " b", "b")
+        )
+        return whole != head + spaced and whole == head + bare
+
+
+class NoTokenizer(Tokenizer):
+    """A speech model's. It has no files and no tokens, and refuses text."""
+
+    def __init__(self) -> None:
+        self.settings, self.vocab_size = {}, 0
+
+    @property
+    def backend(self) -> Any:  # type: ignore[override]
+        raise ModelError("The model reads audio, not text.")
+
+    @property
+    def _pipeline(self) -> str:  # type: ignore[override]
+        return self.backend
+
+    def files(self) -> dict[str, str]:
+        return {}
+
+    def required_id(self, *roles: str) -> int:
+        return self.backend
+
+    def includes(self, other: Tokenizer) -> bool:
+        return not other.vocab_size
+
+    def limited_to(self, context: int) -> Tokenizer:
+        return self
+
+
+Texts = Callable[[], Iterable[str]]
+_BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+_RARE = 3  # a character that occurs no more often is cheaper to spell in bytes
+
+
+def alphabet_size(texts: Texts, kind: str) -> int:
+    """About how many tokens the text's characters take, before any are left for words."""
+    counts = Counter[str]()
+    for text in texts():
+        counts.update(text)
+    if kind == "bpe":
+        return sum(count > _RARE for count in counts.values())
+    learner = _bert_pipeline(models.WordPiece(), lowercase=False)
+    return len(counts) + sum(_joins_words(learner, character) for character in counts)
+
+
+def train_byte_level_bpe(texts: Texts, vocab_size: int) -> Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts(), trainer)
+    settings = {
+        "tokenizer_class": GENERIC_CLASS,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    return Tokenizer(
+        backend.to_str(), settings | {f"{role}_token": END_OF_TEXT for role in ("bos", "eos", "pad")}
+    )
+
+
+def train_wordpiece(texts: Texts, vocab_size: int, lowercase: bool) -> Tokenizer:
+    learner = _bert_pipeline(models.WordPiece(), lowercase)
+    # The library numbers continuing characters in the order of a hash table, and breaks ties between
+    # merges by those numbers. Entering them first, sorted, makes it reproducible.
+    inner: set[str] = set()
+    for text in texts():
+        inner.update(re.findall(r"(?<=\S)\S", learner.normalizer.normalize_str(text)))
+    continuing = [f"##{character}" for character in sorted(inner) if _joins_words(learner, character)]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=[*_BERT_TOKENS.values(), *continuing],
+        show_progress=False,
+    )
+    learner.train_from_iterator(texts(), trainer)
+    vocabulary = learner.get_vocab()
+    if len(vocabulary) > vocab_size:
+        raise ConfigError(f"The text's characters alone need tokenizer.vocab_size={len(vocabulary)} or more.")
+    backend = _bert_pipeline(models.WordPiece(vocabulary, unk_token=_BERT_TOKENS["unk"]), lowercase)
+    backend.add_special_tokens(list(_BERT_TOKENS.values()))
+    backend.post_processor = processors.BertProcessing(
+        ("[SEP]", vocabulary["[SEP]"]), ("[CLS]", vocabulary["[CLS]"])
+    )
+    settings = {
+        "tokenizer_class": GENERIC_CLASS,
+        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+        "do_lower_case": lowercase,
+    }
+    return Tokenizer(
+        backend.to_str(), settings | {f"{role}_token": token for role, token in _BERT_TOKENS.items()}
+    )
+
+
+def _bert_pipeline(model: models.WordPiece, lowercase: bool) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def _joins_words(backend: tokenizers.Tokenizer, character: str) -> bool:
+    """Punctuation and Chinese characters always stand alone."""
+    return len(backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(f"a{character}"))) == 1

@@ -1,0 +1,1 @@
+"""Starting ranks, and dividing a model and its batches among them."""

@@ -1,0 +1,160 @@
+"""Choosing the device and the precision, and measuring memory.
+
+How the processes of a machine share its cores.
+"""
+
+import os
+import re
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from etude.config.schema import TrainConfig
+from etude.distributed.context import World
+from etude.errors import ConfigError
+from etude.ops.dispatch import keep_freed_memory, return_freed_memory
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def find_device(name: str = "auto", local_rank: int = 0, local_size: int = 1) -> torch.device:
+    if local_size > 1:
+        check_distributed()
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":  # MPS has no collectives
+        name = next(kind for kind in present if present[kind] and (kind != "mps" or local_size == 1))
+    if not present[name]:
+        raise ConfigError(f"train.device={name}, but PyTorch finds no such device here. Use auto or cpu.")
+    devices = {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": local_size}[name]
+    if local_size > devices:
+        raise ConfigError(f"{local_size} processes need a {name} device each, but there are {devices}.")
+    return torch.device("cuda", local_rank) if name == "cuda" else torch.device(name)
+
+
+def check_distributed() -> None:
+    if not (dist.is_available() and dist.is_gloo_available()):
+        raise ConfigError(
+            "This build of PyTorch lacks torch.distributed with gloo, so it runs in one process only. "
+            "Leave out the parallel keys, or --tensor."
+        )
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+@contextmanager
+def using(device: torch.device, config: TrainConfig, sharing: int, frugal: bool) -> Iterator[None]:
+    """Set PyTorch up for a run whose threads `sharing` processes divide, and put it back afterwards.
+
+    If `frugal`, host memory counts for more than speed.
+    """
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(config.threads or max(1, threads // sharing))
+    switch_kernels = config.deterministic and device.type != "cpu"
+    if switch_kernels:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if frugal:
+        return_freed_memory()
+    elif device.type == "cpu":
+        keep_freed_memory()
+    try:
+        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        if switch_kernels:
+            torch.use_deterministic_algorithms(deterministic)
+
+
+def runs_behind(device: torch.device) -> bool:
+    """Whether the host only queues its work, and is free meanwhile."""
+    return device.type != "cpu"
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
+    if device.type != "cpu":
+        getattr(torch, device.type).manual_seed(seed)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes of device memory, or on a CPU of the process's resident size. 0 if it cannot be known."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    with suppress(OSError):  # Linux's `ru_maxrss` begins at the size of the program that started this one
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return 1024 * int(found[1])
+    try:
+        resource = import_module("resource")
+    except ImportError:  # on Windows
+        return getattr(import_module("psutil").Process().memory_info(), "peak_wset", 0)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def own_cores(world: World, threads: int | None) -> Iterator[None]:
+    """Only processes that may all use the same cores divide them, so a scheduler's binding stands.
+
+    They do not if that would leave a process fewer cores than the `threads` that the user asked for.
+    """
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    place = [socket.gethostname(), sorted(allowed)]
+    sharing = [rank for rank, other in enumerate(world.from_each(place)) if other == place]
+    each = len(allowed) // len(sharing)
+    if len(sharing) == 1 or each < (threads or 1):
+        yield
+        return
+    first = sharing.index(world.rank) * each
+    _confine(set(sorted(allowed, key=_position)[first : first + each]))
+    try:
+        yield
+    finally:
+        _confine(allowed)
+
+
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """Threads started in here do not seize the core of the one that wakes them.
+
+    Gloo's would, and then spin on a lock which that one holds, until the kernel takes the core back.
+    """
+    changed = False
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            if changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        if sys.platform == "linux" and changed:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _position(core: int) -> list[int]:
+    """So that a process gets both threads of a physical core, and cores of one socket."""
+    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    with suppress(OSError, ValueError):
+        return [*(int((topology / name).read_bytes()) for name in ("physical_package_id", "core_id")), core]
+    return [core]
+
+
+def _confine(cores: set[int]) -> None:
+    if sys.platform == "linux":
+        for thread in Path("/proc/self/task").glob("*"):
+            with suppress(OSError):  # it has just ended
+                os.sched_setaffinity(int(thread.name), cores)

@@ -1,0 +1,124 @@
+"""Giving each process its piece of the weights, a block at a time. This is slow to import."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from etude.config.schema import ParallelConfig
+from etude.distributed.context import Meshes
+from etude.distributed.device import DTYPES
+from etude.distributed.expert_parallel import spread_experts
+from etude.distributed.layouts import fp32_layers
+from etude.distributed.tensor_parallel import split_layers
+from etude.model.lazy_weights import source_of
+from etude.utils.dtensor import box_under, piece
+
+
+class Splitter:
+    def __init__(
+        self,
+        root: nn.Module,
+        parallel: ParallelConfig,
+        meshes: Meshes,
+        device: torch.device,
+        gather_dtype: torch.dtype | None = None,
+    ) -> None:
+        """With a `gather_dtype`, the blocks' matrices are gathered in it: see `mixed_precision`."""
+        self._gather_dtype = gather_dtype
+        self._root, self._parallel, self._meshes, self._device = root, parallel, meshes, device
+        self._cuts = split_layers(root, meshes.dense.get_group("tensor")) if parallel.tensor > 1 else {}
+        self._experts = spread_experts(root, meshes.sparse.get_group("expert")) if parallel.expert > 1 else []
+        self._owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)  # several, if tied
+        for module in root.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                self._owners[parameter].append((module, name))
+        self._data_parallel = parallel.shard or meshes.dense.size() > parallel.tensor
+
+    def split(self, blocks: Iterable[nn.Module], unread: Collection[Tensor] = ()) -> None:
+        """Parameters among `unread` get memory but no values, since a checkpoint will fill them."""
+        for experts in self._experts:
+            self._place(experts, self._meshes.sparse, unread, self._gather_dtype)
+        left_to_root = nn.ModuleList()
+        for block in blocks:
+            unrounded = fp32_layers(block) if self._gather_dtype else []
+            self._place(block, self._meshes.dense, unread, self._gather_dtype, unrounded)
+            left_to_root.extend(unrounded)
+        # FSDP does not look for the root's parameters inside a sharded block, so for as long as it looks,
+        # those layers are children of the root too.
+        self._root.add_module("_left_to_root", left_to_root)
+        self._place(self._root, self._meshes.dense, unread, None)
+        del self._root._left_to_root
+        for module in self._root.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._device))
+
+    def _place(
+        self,
+        unit: nn.Module,
+        mesh: DeviceMesh,
+        unread: Collection[Tensor],
+        dtype: torch.dtype | None,
+        ignored: Iterable[nn.Module] = (),
+    ) -> None:
+        """Cut the unit's weights, and shard all but the `ignored` layers', to be gathered in `dtype`."""
+        for parameter in list(unit.parameters()):
+            if parameter in self._owners:
+                self._cut(parameter, mesh, read=parameter not in unread)
+        if self._data_parallel:
+            self._shard(
+                unit, mesh, dtype, {parameter for layer in ignored for parameter in layer.parameters()}
+            )
+
+    def _cut(self, parameter: nn.Parameter, mesh: DeviceMesh, read: bool) -> None:
+        axes: dict[str, Placement] = {"expert": Shard(0)} if mesh is not self._meshes.dense else {}
+        if parameter in self._cuts:
+            axes["tensor"] = Shard(self._cuts[parameter])
+        elif axes and self._parallel.tensor > 1:
+            axes["tensor"] = Replicate()
+        shape, placements = parameter.shape, list(axes.values())
+        inner = mesh[tuple(axes)] if axes else None
+        box = box_under(shape, inner, placements)
+        own = torch.empty(
+            [span.stop - span.start for span in box], dtype=parameter.dtype, device=self._device
+        )
+        if read:
+            own.copy_(source_of(parameter)()[box])
+        if inner is not None:
+            own = DTensor.from_local(own, inner, placements, shape=shape, stride=parameter.stride())
+        placed = nn.Parameter(own, parameter.requires_grad)
+        for module, name in self._owners.pop(parameter):
+            setattr(module, name, placed)
+
+    def _shard(
+        self, unit: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None, ignored: set[nn.Parameter]
+    ) -> None:
+        """Replicas are the case of one shard."""
+        parallel, shards = self._parallel, mesh["shard"].size()
+
+        def dimension(parameter: nn.Parameter) -> Shard:
+            """A stack may have fewer experts than there are shards. All processes must choose alike."""
+            few_experts = parameter.ndim == 3 and len(piece(parameter)) % shards
+            return Shard(1 if few_experts and parameter.size(1) % (shards * parallel.tensor) == 0 else 0)
+
+        sharded = fully_shard(
+            unit,
+            mesh=mesh["shard"] if parallel.shard else mesh["replicate", "shard"],
+            shard_placement_fn=dimension,
+            mp_policy=MixedPrecisionPolicy(
+                param_dtype=dtype,
+                reduce_dtype=DTYPES[parallel.exchange],
+                cast_forward_inputs=False,  # the residual stream stays in fp32
+            ),
+            ignored_params=ignored or None,
+            offload_policy=CPUOffloadPolicy(self._device.type == "cuda")
+            if parallel.offload
+            else OffloadPolicy(),
+        )
+        # The loss is divided already. gloo has only plain sums.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)

@@ -1,0 +1,204 @@
+"""Applying a layout to a built module: its weights, recomputation, compilation and replication.
+
+A whole copy of the model in each process, whose gradients are averaged.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from etude.config.fields import settled
+from etude.config.schema import Config, TrainConfig
+from etude.distributed.context import World
+from etude.distributed.device import DTYPES, compute_dtype, find_device
+from etude.distributed.layouts import gather_dtype
+from etude.distributed.tensor_parallel import reconcile_gradients
+from etude.errors import ConfigError
+from etude.hf.backend import Adapter
+from etude.model.attention import Context
+from etude.model.experts import SparseMLP
+from etude.model.lazy_weights import filled, settle
+
+_STDERR = 2
+
+
+def replicated(module: nn.Module, exchange: torch.dtype, synchronise: bool) -> DistributedDataParallel:
+    def average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """PyTorch's own hook for bf16 refuses gloo."""
+        narrow = bucket.buffer().div_(dist.get_world_size()).to(dtype)
+        summed = dist.all_reduce(narrow, async_op=True).get_future()
+        return summed.then(lambda _: bucket.buffer().copy_(narrow))
+
+    _use_up_the_warning()
+    # Looking for unused weights also stops DDP from regrouping its buckets after the first
+    # step, which would make a resumed run add gradients in another order.
+    replica = DistributedDataParallel(
+        module, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=synchronise
+    )
+    if exchange != torch.float32:
+        replica.register_comm_hook(exchange, average_in)
+    return replica
+
+
+@cache
+def _use_up_the_warning() -> None:
+    """DDP's C++ says once, past Python's filters, that it found no unused weights and need not look."""
+    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        shown = os.dup(_STDERR)
+        os.dup2(nowhere.fileno(), _STDERR)
+        try:
+            with torch.enable_grad():
+                trial = DistributedDataParallel(nn.PReLU(), find_unused_parameters=True, init_sync=False)
+                trial(torch.zeros(1))
+        finally:
+            os.dup2(shown, _STDERR)
+            os.close(shown)
+
+
+_COMPILERS = {"darwin": "clang++", "win32": "cl"}  # the only ones that PyTorch looks for
+
+
+def check_plan(config: TrainConfig) -> None:
+    device = find_device(config.device).type
+    compiler = os.environ.get("CXX", _COMPILERS.get(sys.platform, "g++"))
+    if config.compile and device == "cpu" and not shutil.which(compiler):
+        raise ConfigError(
+            f"train.compile needs a C++ compiler on a CPU. Install {compiler}, name another in the "
+            "environment's CXX, or leave the key out."
+        )
+    if config.compile and device == "cuda" and not find_spec("triton"):
+        raise ConfigError("train.compile needs Triton on a GPU, which this PyTorch lacks. Leave the key out.")
+    if config.activation_checkpointing and device == "mps":  # PyTorch does not replay its dropout masks
+        raise ConfigError(
+            "train.activation_checkpointing is not supported on MPS. Lower train.micro_batch_size."
+        )
+
+
+def repeated_blocks(root: nn.Module) -> list[nn.Module]:
+    return [block for part in root.modules() for block in getattr(part, "repeated_blocks", list)()]
+
+
+class Placed:
+    """A module ready to train. Its tensors keep their names, so checkpoints know no layout."""
+
+    def __init__(self, module: nn.Module, config: Config, world: World, unread: Collection[Tensor]) -> None:
+        """Parameters among `unread` get no values, since a checkpoint will fill them."""
+        self._parallel, blocks = config.parallel, repeated_blocks(module)
+        self.module: Any = module
+        self.gradient_divisor = 1
+        self._tensor_group = world.meshes.dense.get_group("tensor") if world.tensor > 1 else None
+        gathered = None
+        if world.meshes is not None:
+            from etude.distributed.fsdp import Splitter
+
+            gathered = gather_dtype(
+                config.parallel.shard, compute_dtype(config.train.precision, world.device)
+            )
+            Splitter(module, config.parallel, world.meshes, world.device, gathered).split(blocks, unread)
+        else:
+            for parameter in module.parameters():
+                if parameter.is_meta and parameter in unread:
+                    settle(parameter, torch.empty(parameter.shape, device=world.device))
+            filled(module, world.device)
+        for block in blocks:
+            _wrap_block(block, config.train, settled(config.data.seq_len))
+            if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
+                block.forward = torch.autocast(world.device.type, gathered)(block.forward)
+        if world.device.type == "mps":
+            _attend_unfused_where_frozen(module)
+        self._sharded = hasattr(module, "reshard")
+        if world.meshes is None and world.size > 1:
+            self.module = replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
+            self.gradient_divisor = world.size  # replicas average their gradients
+
+    def exchanging_gradients(self, last: bool) -> AbstractContextManager[Any]:
+        """Around a forward and backward pass. Replicas exchange only in the last of a step."""
+        if isinstance(self.module, DistributedDataParallel) and not last:
+            return self.module.no_sync()
+        if self._sharded:  # shards always do, or each would hold whole gradients
+            self.module.set_requires_gradient_sync(last or self._parallel.shard)
+        return nullcontext()
+
+    def end_passes(self) -> None:
+        """After the last backward pass of a step."""
+        if self._tensor_group is not None:
+            reconcile_gradients(self.module, self._tensor_group)
+
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """A method of the module that runs its layers, as `forward` does."""
+        if self._sharded:
+            from torch.distributed.fsdp import register_fsdp_forward_method
+
+            if method.__name__ not in vars(self.module):
+                register_fsdp_forward_method(self.module, method.__name__)
+            method = getattr(self.module, method.__name__)
+        result = method(*arguments)
+        self.rest()
+        return result
+
+    def rest(self) -> None:
+        """After passes with no backward, which leave the tables gathered."""
+        if self._sharded:
+            self.module.reshard()
+
+
+def _attend_unfused_where_frozen(root: nn.Module) -> None:
+    """For models of the transformers backend, as `ops.attention` does for ours.
+
+    On MPS, PyTorch's attention refuses dropout if no input needs a gradient, as in a frozen block.
+    """
+    for network in root.modules():
+        if isinstance(network, Adapter) and not all(weight.requires_grad for weight in network.parameters()):
+            network.model.set_attn_implementation("eager")
+
+
+def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]:
+    """For an `exact` resume, which kernels a batch gets must not depend on the batches before it.
+    Then each shape has its own, and only full rows, which come in few shapes, have any."""
+    plain, sparse = block.forward, [part for part in block.modules() if isinstance(part, SparseMLP)]
+    for part in sparse:  # its shapes differ at every step
+        vars(part)["dispatch"] = torch.compiler.disable(part.dispatch)
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    for_one_shape = torch.compile(plain, dynamic=False)
+    for_flat_tokens = plain if exact or sparse else torch.compile(plain)
+
+    def forward(x: Tensor, *others: Any, **named: Any) -> Any:
+        if others and isinstance(context := others[0], Context):
+            full, flat = (
+                len(x) == context.layout.rows * seq_len and others[1] is None and context.view is None,
+                context.runs is not None,
+            )
+            if flat:  # only the attention kernel reads how many there are
+                torch._dynamo.maybe_mark_dynamic(context.runs, 0)
+        else:
+            full, flat = x.size(1) == seq_len, False
+        return (for_one_shape if full else for_flat_tokens if flat else plain)(x, *others, **named)
+
+    return forward
+
+
+def _wrap_block(block: nn.Module, config: TrainConfig, seq_len: int) -> None:
+    plain = training = block.forward
+    if config.compile:
+        training = _compiled(block, seq_len, config.deterministic)
+    if config.activation_checkpointing:
+        training = partial(checkpoint, training, use_reentrant=False)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        # Validation stays eager, so its shapes cannot change which kernels training gets.
+        return (training if torch.is_grad_enabled() else plain)(*args, **kwargs)
+
+    if training is not plain:
+        block.forward = forward

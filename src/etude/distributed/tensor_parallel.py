@@ -1,0 +1,178 @@
+"""Tensor parallelism: each process has some heads, some of each MLP and some of the vocabulary.
+
+The weights are DTensors, but the layers compute on plain pieces, so the tuned kernels still apply.
+Between blocks every process has the whole state.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.distributed.device import seed_generators
+from etude.model.attention import Attention, Heads
+from etude.model.experts import Experts, SparseMLP, StackedLinear
+from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
+from etude.model.networks import OwnNetwork
+from etude.ops.collectives import agreed_by, shared_by, summed_over
+from etude.ops.cross_entropy import SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
+from etude.ops.layers import rms_norm
+from etude.utils.dtensor import box_of, is_cut_along, piece
+
+
+def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
+    """Make the layers work on pieces. Returns the dimension to cut each of their weights on."""
+    cuts: dict[Tensor, int] = {}
+    size = dist.get_world_size(group)
+
+    def convert(module: nn.Module, kind: type[nn.Module], **dims: int) -> None:
+        module.__class__, module.group = kind, group
+        cuts.update(
+            {getattr(module, name): dim for name, dim in dims.items() if getattr(module, name) is not None}
+        )
+
+    def cut_outputs(layer: Any) -> None:
+        convert(layer, _SomeOutputs, weight=0, bias=0)
+        if hasattr(layer, "lora"):
+            convert(layer.lora.down, _ForSomeOutputs)
+            cut_outputs(layer.lora.up)
+
+    def cut_inputs(layer: Any) -> None:
+        convert(layer, _SomeInputs, weight=1)
+        if hasattr(layer, "lora"):
+            cut_inputs(layer.lora.down)
+
+    networks = [module for module in root.modules() if isinstance(module, OwnNetwork)]
+    tables = {tensor for network in networks for tensor in network.vocabulary_tensors()}
+    for module in root.modules():
+        # A second network, such as a small generator, may have too few heads to divide.
+        if type(module) is Attention and module.key.out_features // module.head_dim % size == 0:
+            convert(module, _SomeHeads)
+            for layer in filter(None, (module.query, module.key, module.value, module.distance)):
+                cut_outputs(layer)
+            cut_inputs(module.output)
+            for norm in (module.query_norm, module.key_norm):
+                if isinstance(norm, RMSNorm):
+                    convert(norm, _NormOfSomeHeads)
+        elif isinstance(module, MLP):
+            module.register_forward_pre_hook(lambda _, inputs: (shared_by(group, inputs[0]),))
+            for layer in filter(None, (module.gate, module.up)):
+                cut_outputs(layer)
+            cut_inputs(module.down)
+        elif isinstance(module, SparseMLP):  # one other choice would add different tokens' outputs together
+            module.router.register_forward_hook(lambda _, inputs, logits: agreed_by(group, logits))
+        elif isinstance(module, Experts):
+            module.register_forward_pre_hook(lambda _, inputs: (shared_by(group, inputs[0]), inputs[1]))
+            cuts |= {
+                tensor: 1 for stack in filter(None, (module.gate, module.up)) for tensor in stack.parameters()
+            }
+            convert(module.down, _SomeStackedInputs, weight=2)
+        elif isinstance(module, Embedding) and module.weight in tables:
+            convert(module, _SomeTokens, weight=0)
+        elif isinstance(module, OutputLayer) and module.weight in tables:
+            convert(module, _SomeLogits, weight=0, bias=0)
+    return cuts
+
+
+@torch.no_grad()
+def reconcile_gradients(root: nn.Module, group: Any) -> None:
+    """Of the weights that all hold whole. On GPUs their last bits may differ, and the copies would drift."""
+    whole = (parameter for parameter in root.parameters() if not is_cut_along("tensor", parameter))
+    if grads := [piece(parameter.grad) for parameter in whole if parameter.grad is not None]:
+        flat = agreed_by(group, torch.cat([grad.flatten() for grad in grads]))
+        for grad, values in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(values.view_as(grad))
+
+
+class _SomeHeads(Attention):
+    group: Any
+
+    def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, Heads | None]:
+        x = shared_by(self.group, x)
+        if not (self.training and self.dropout):
+            return super().forward(x, *others)
+        # Other heads need other masks, while all later dropout must stay the same in every process.
+        seed = int(torch.randint(2**62, ())) + dist.get_rank(self.group)
+        with torch.random.fork_rng([x.device.index] if x.is_cuda else []):
+            seed_generators(seed, x.device)
+            return super().forward(x, *others)
+
+    def of_own_heads(self, values: Tensor) -> Tensor:
+        parts = shared_by(self.group, values).chunk(dist.get_world_size(self.group), dim=1)
+        return parts[dist.get_rank(self.group)]
+
+    def of_all_heads(self, x: Tensor) -> Tensor:
+        before, size = dist.get_rank(self.group) * x.size(1), dist.get_world_size(self.group) * x.size(1)
+        return summed_over(self.group, F.pad(x, (0, 0, before, size - before - x.size(1))))
+
+
+class _NormOfSomeHeads(RMSNorm):
+    group: Any
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, shared_by(self.group, self.weight), self.eps)
+
+
+class _SomeOutputs(Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, piece(self.weight), piece(self.bias))
+
+
+class _ForSomeOutputs(Linear):
+    """Whole in every process, each of which sees part of its gradient."""
+
+    group: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, shared_by(self.group, self.weight))
+
+
+class _SomeInputs(Linear):
+    group: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        total = summed_over(self.group, F.linear(input, piece(self.weight)))
+        return total if self.bias is None else total + self.bias.to(total.dtype)
+
+
+class _SomeStackedInputs(StackedLinear):
+    group: Any
+
+    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
+        total = summed_over(self.group, self.project(x, counts, None))
+        if self.bias is None:
+            return total
+        biases = piece(self.bias).to(total.dtype).unbind()
+        return torch.cat(list(map(torch.add, total.split(counts), biases)))
+
+
+def _vocabulary_split(layer: Any) -> VocabularySplit:
+    return VocabularySplit(layer.group, box_of(layer.weight)[0], len(layer.weight))
+
+
+class _SomeTokens(Embedding):
+    group: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows, here = _vocabulary_split(self).locate(input)
+        return summed_over(self.group, F.embedding(rows, piece(self.weight)) * here[..., None])
+
+
+class _SomeLogits(OutputLayer):
+    group: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        """All of the logits, for sampling."""
+        _, ids, size = _vocabulary_split(self)
+        own = F.linear(shared_by(self.group, input), piece(self.weight), piece(self.bias))
+        return summed_over(self.group, F.pad(own, (ids.start, size - ids.stop)))
+
+    def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
+        hidden, weight, bias = shared_by(self.group, hidden), piece(self.weight), piece(self.bias)
+        split = _vocabulary_split(self)
+        rows = getattr(self, "lora", None)
+        if rows is not None:  # the rows of some tokens train while the table is frozen
+            weight = rows.added_to(weight, split.ids.start, shared_by(self.group, rows.update))
+        return linear_cross_entropy(hidden, weight, bias, targets, split=split, soft=soft)

@@ -1,1 +1,0 @@
-"""The one loop, its checkpoints and its run folder."""

@@ -1,0 +1,272 @@
+"""Figures of classifiers and regressors, from tallies that can be summed over batches and processes.
+
+Figures of a yes-or-no classifier, from a histogram that can be summed over batches and processes.
+
+Figures of a tagger. An entity is right if its type and both of its ends are.
+
+For several labels a row: average precision, and the threshold above which each label is chosen.
+
+Both come from histograms of the logits, which can be summed over batches and processes.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.data.labelled.conll import Extent, marks_entities, spans_of, tags_of, type_of
+from etude.data.labelled.tagging import Tagged
+from etude.utils.metrics import Direction
+
+_LARGEST_LOGIT = 16.0
+_FEWEST_BINS, _MOST_BINS = 64, 4096
+_MOST_CELLS = 2**18  # of labels times bins, unless that leaves too few bins
+# A label with this many true rows gets a threshold halfway between its own best and the one for all labels.
+_SHRINKAGE_ROWS = 10
+
+
+def label_histograms(logits: Tensor, true: Tensor) -> Tensor:
+    """[labels, 2, bins]: how many false and true rows had each logit. Both arguments are [rows, labels]."""
+    labels = logits.size(1)
+    bins = min(_MOST_BINS, max(_FEWEST_BINS, 2 ** (_MOST_CELLS // labels).bit_length() // 2))
+    scaled = logits.detach().float().nan_to_num() * (bins / 2 / _LARGEST_LOGIT)
+    places = (scaled.ceil() + (bins // 2 - 1)).clamp(0, bins - 1).long()
+    places += bins * (true.long() + 2 * torch.arange(labels, device=logits.device))
+    counts = scaled.new_zeros(labels * 2 * bins)
+    return counts.index_add_(0, places.flatten(), torch.ones_like(scaled).flatten()).view(labels, 2, bins)
+
+
+def average_precisions(histograms: Tensor) -> Tensor:
+    """[labels]: the mean of the precision at each true row's logit. NaN for a label with no true row."""
+    right, chosen = _at_or_above(histograms)
+    return (histograms[:, 1] * right / chosen.clamp_min(1)).sum(dim=1) / right[:, 0]
+
+
+def choose_thresholds(histograms: Tensor) -> Tensor:
+    """[labels] of logits, for the best F1 on rows like those of the histograms.
+
+    The best threshold for a label with few true rows is mostly chance. So each label's is drawn towards the
+    one threshold that gives the best micro F1, the more so the fewer its true rows are.
+    """
+    true_rows = histograms[:, 1].sum(dim=1).double()
+    if not true_rows.any():
+        return torch.zeros(len(histograms))
+    shared = _best_thresholds(histograms.sum(dim=0, keepdim=True))
+    return torch.lerp(shared, _best_thresholds(histograms), true_rows / (true_rows + _SHRINKAGE_ROWS)).float()
+
+
+def _best_thresholds(histograms: Tensor) -> Tensor:
+    """[labels]: the logit with the best F1, in the middle of the first stretch of such logits."""
+    right, chosen = _at_or_above(histograms)
+    f1 = 2 * right / (chosen + right[:, :1]).clamp_min(1)
+    first = f1.argmax(dim=1, keepdim=True)
+    width = (chosen == chosen.gather(1, first)).sum(dim=1)  # no row lies between these thresholds
+    bins = histograms.size(2)
+    # Below the lowest row the stretch has no lower end, so the threshold stays just under that row.
+    middle = torch.where(first[:, 0] == 0, width - 1, first[:, 0] + (width - 1) / 2)
+    return (middle.double() - bins // 2) * (2 * _LARGEST_LOGIT / bins)
+
+
+def _at_or_above(histograms: Tensor) -> tuple[Tensor, Tensor]:
+    """[labels, bins] each: the true rows, and all the rows, in that bin or a higher one."""
+    above = histograms.double().flip(2).cumsum(dim=2).flip(2)
+    return above[:, 1], above.sum(dim=1)
+
+
+_WIDEST_DENSE_MATRIX = (
+    24  # above this many classes, a stored confusion matrix lists its cells that are not zero
+)
+CLASS_DIRECTIONS: dict[str, Direction] = {
+    **dict.fromkeys(("accuracy", "macro_f1", "micro_f1", "average_precision", "pearson", "r2"), "higher"),
+    **dict.fromkeys(("rmse", "mae"), "lower"),
+}
+
+
+def class_tallies(
+    scores: Tensor, targets: Tensor, problem: str, held_out: bool, thresholds: Tensor | float = 0.0
+) -> dict[str, Tensor]:
+    """scores: [rows, labels]; targets: [rows] of classes or numbers, or [rows, labels] of 0 and 1.
+
+    `held_out` adds those that cost too much for every training step. `thresholds` are logits.
+    """
+    scores, labels = scores.detach(), scores.size(1)
+    if problem == "regression":
+        x, y = scores[:, 0], targets
+        parts = [torch.ones_like(x), x, y, x * x, y * y, x * y, (x - y).square(), (x - y).abs()]
+        return {"moments": torch.stack(parts).sum(dim=1)}
+    chosen, true = marked(scores, targets, problem, thresholds)
+    right = (chosen == true).all(dim=1)
+    tallies = {
+        "counts": torch.stack([chosen & true, chosen, true], dim=2).sum(dim=0),
+        "right": right_and_asked(right),
+    }
+    if held_out and problem == "multi_label":
+        tallies["histograms"] = label_histograms(scores, true)
+    elif held_out:  # sparse, so that its size is that of the rows and not the square of the classes
+        cells = torch.stack([targets, scores.argmax(dim=1)]).cpu()
+        ones = torch.ones(len(targets))
+        tallies["confusion"] = torch.sparse_coo_tensor(cells, ones, (labels, labels), check_invariants=False)
+    return tallies
+
+
+def baseline_tallies(priors: Tensor, targets: Tensor, problem: str) -> dict[str, Tensor]:
+    """The tallies of the best guesses that ignore the row, from `priors`, which are [labels] of logits.
+
+    Accuracy is best with the commonest answer. F1 is better with every label of several, and for classes
+    with guesses at their frequencies, which are counted at their expected value.
+    """
+    tallies = class_tallies(priors.expand(len(targets), -1), targets, problem, held_out=True)
+    if problem != "regression":
+        chances = priors.softmax(dim=0) if problem == "single_label" else torch.ones_like(priors)
+        true = tallies["counts"][:, 2]
+        tallies["counts"] = torch.stack([chances * true, chances * len(targets), true], dim=1)
+    return tallies
+
+
+def right_and_asked(right: Tensor) -> Tensor:
+    """[2], from whether each answer was right."""
+    return torch.stack([right, torch.ones_like(right)]).sum(dim=1)
+
+
+def guessed(choices: Tensor) -> Tensor:
+    """What `right_and_asked` comes to on average for guesses, from each question's number of choices."""
+    return torch.stack([1 / choices, torch.ones_like(choices)]).sum(dim=1)
+
+
+def marked(
+    scores: Tensor, targets: Tensor, problem: str, thresholds: Tensor | float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """[rows, labels] each: those that were chosen, and the true ones."""
+    if problem == "multi_label":
+        return scores > thresholds, targets > 0
+    labels = torch.arange(scores.size(1), device=scores.device)
+    return scores.argmax(dim=1, keepdim=True) == labels, targets[:, None] == labels
+
+
+def class_figures(tallies: Mapping[str, Tensor], problem: str, scale: float = 1.0) -> dict[str, float]:
+    """`scale` is the unit of a regression's tallies. With several labels a row is right only if all are."""
+    if problem == "regression":
+        means = tallies["moments"] / tallies["moments"][0].clamp_min(1)
+        _, x, y, xx, yy, xy, squared, absolute = means.tolist()
+        spread = max(0.0, xx - x * x) * max(0.0, yy - y * y)
+        return {
+            "rmse": scale * math.sqrt(squared),
+            "mae": scale * absolute,
+            "pearson": (xy - x * y) / math.sqrt(spread) if spread else 0.0,
+            "r2": 1 - squared / (yy - y * y) if yy > y * y else 0.0,
+        }
+    figures = {"accuracy": share(*tallies["right"].tolist()), "macro_f1": macro_f1(tallies["counts"])}
+    if problem == "multi_label":
+        figures["micro_f1"] = micro_f1(tallies["counts"])
+    if "histograms" in tallies:
+        figures["average_precision"] = float(average_precisions(tallies["histograms"]).nanmean().nan_to_num())
+    return figures
+
+
+def class_details(
+    tallies: Mapping[str, Tensor], labels: Sequence[str], thresholds: Sequence[float] = ()
+) -> dict[str, Any]:
+    """Each label's metrics, and the confusion matrix. `thresholds` are probabilities."""
+    details: dict[str, Any] = {}
+    if "counts" in tallies:
+        details["classes"] = {
+            label: {
+                "precision": share(right, chosen),
+                "recall": share(right, true),
+                "f1": share(2 * right, chosen + true),
+                "support": round(true),
+            }
+            for label, (right, chosen, true) in zip(labels, tallies["counts"].tolist(), strict=True)
+        }
+    if "histograms" in tallies:
+        precisions = average_precisions(tallies["histograms"]).nan_to_num().tolist()
+        for index, label in enumerate(labels):
+            threshold = thresholds[index] if thresholds else 0.5
+            details["classes"][label] |= {"average_precision": precisions[index], "threshold": threshold}
+    if "confusion" in tallies:
+        details["confusion"] = {"labels": list(labels), **_stored_matrix(tallies["confusion"].coalesce())}
+    return details
+
+
+def _stored_matrix(confusion: Tensor) -> dict[str, list[list[int]]]:
+    """`counts`, with a row for each true class; or for many classes `cells` of true, predicted and count."""
+    if len(confusion) <= _WIDEST_DENSE_MATRIX:
+        return {"counts": confusion.to_dense().round().long().tolist()}
+    cells = torch.cat([confusion.indices(), confusion.values().round().long()[None]]).T
+    return {"cells": cells[cells[:, 2] > 0].tolist()}
+
+
+def macro_f1(counts: Any) -> float:
+    """counts: [labels, 3] of right, chosen and true. A label that is neither true nor chosen has no say."""
+    right, chosen, true = torch.as_tensor(counts).double().T
+    seen = chosen + true > 0
+    return share(float((2 * right[seen] / (chosen + true)[seen]).sum()), int(seen.sum()))
+
+
+def micro_f1(counts: Any) -> float:
+    right, chosen, true = counts.sum(0).tolist()
+    return share(2 * right, chosen + true)
+
+
+def share(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+_BINS = 4096
+_LARGEST_BINARY_LOGIT = 16.0
+
+
+def score_histogram(logits: Tensor, labels: Tensor) -> Tensor:
+    """[2, bins]: how many negatives and positives had each score. The upper half is above zero."""
+    scaled = logits.detach().float().nan_to_num() * (_BINS / 2 / _LARGEST_BINARY_LOGIT)
+    bins = (scaled.ceil() + (_BINS // 2 - 1)).clamp(0, _BINS - 1).long() + _BINS * labels
+    return scaled.new_zeros(2 * _BINS).index_add_(0, bins, torch.ones_like(scaled)).view(2, _BINS)
+
+
+def binary_figures(histogram: Tensor) -> dict[str, float]:
+    negatives, positives = histogram
+    (true_no, false_yes), (false_no, true_yes) = histogram.view(2, 2, -1).sum(dim=2).tolist()
+    # The chance that a positive outscores a negative, a tie counting half.
+    wins = float((positives * (negatives.cumsum(0) - negatives / 2)).sum())
+    pairs = (true_no + false_yes) * (false_no + true_yes)
+    return {
+        "accuracy": (true_yes + true_no) / max(1, float(histogram.sum())),
+        "precision": true_yes / max(1, true_yes + false_yes),
+        "recall": true_yes / max(1, true_yes + false_no),
+        "auc": wins / pairs if pairs else 0.5,
+    }
+
+
+def entity_tallies(
+    row: Tagged, words: Sequence[Extent], tags: Sequence[str], types: Sequence[str]
+) -> dict[str, Tensor]:
+    """Of one row, for which `tags` were predicted."""
+    chosen, true = set(spans_of(tags, words)), set(row.spans)
+    counts = [[0, 0, 0] for _ in types]
+    for column, spans in enumerate((chosen & true, chosen, true)):
+        for span in spans:
+            counts[types.index(span.label)][column] += 1
+    entities = marks_entities(row.tags or ())
+    given = tags_of(row.spans, words, entities)
+    right = sum(
+        tag == wanted if entities else type_of(tag) == wanted for tag, wanted in zip(tags, given, strict=True)
+    )
+    return {"counts": torch.tensor(counts), "right": torch.tensor([right, len(words)])}
+
+
+def by_row(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The rows' tallies, as [rows, ...]."""
+    return {name: torch.stack([tallies[name] for tallies in each]) for name in each[0]}
+
+
+def entity_figures(tallies: Mapping[str, Tensor]) -> dict[str, float]:
+    """`accuracy` is that of the words' tags."""
+    right, chosen, true = tallies["counts"].sum(dim=0).tolist()
+    return {
+        "f1": micro_f1(tallies["counts"]),
+        "precision": share(right, chosen),
+        "recall": share(right, true),
+        "accuracy": share(*tallies["right"].tolist()),
+    }

@@ -1,0 +1,1 @@
+"""Reading and writing models and tokenizers in Hugging Face's formats."""

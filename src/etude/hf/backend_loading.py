@@ -1,0 +1,289 @@
+"""Having `transformers` build a model, with or without its weights.
+
+What the config of an architecture that has no table here says about it.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from etude.config.stored import conforming
+from etude.errors import EtudeError, ModelError, first_line
+from etude.hf.limits import FINITE, option_from
+from etude.hf.task_config import CLASS_ENDINGS, task_of
+from etude.hf.tensor_files import LazyTensor, ending_of, is_in_a_block, learned, open_weights, predicts_ahead
+from etude.model.config import Architecture
+from etude.model.networks import OwnNetwork
+from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
+
+ADAPTER = "adapter"
+INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's
+_DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
+
+
+def language_kind(config: Mapping[str, Any]) -> str:
+    """Whether the architecture is a causal or a masked one."""
+    from transformers.models.auto import modeling_auto
+
+    classes, model_type = config.get("architectures") or (), config.get("model_type")
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(model_type)
+    if is_multimodal(config):
+        return "causal"
+    if config.get("is_encoder_decoder") or not (causal or masked):
+        raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
+    return "causal" if causal and (not masked or causal in classes or config.get("is_decoder")) else "masked"
+
+
+def is_multimodal(config: Mapping[str, Any]) -> bool:
+    """Whether it was saved as a causal language model that also reads images."""
+    if "text_config" not in config or config.get("is_encoder_decoder"):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as classes
+
+    return config.get("architectures") == [classes.get(config.get("model_type"))]
+
+
+def adapted_architecture(config: Mapping[str, Any]) -> Architecture:
+    """Only its sizes, which are all that defaults and limits need."""
+    causal = language_kind(config) == "causal"
+    with explaining_failure():
+        theirs = their_config(config).get_text_config()
+        vocab_size = option_from("vocab_size", theirs.vocab_size, "vocab_size")
+        layers = option_from("layers", theirs.num_hidden_layers, "num_hidden_layers")
+        hidden = option_from("hidden", theirs.hidden_size, "hidden_size")
+        heads = option_from("heads", getattr(theirs, "num_attention_heads", 1), "num_attention_heads")
+        positions = getattr(theirs, "max_position_embeddings", None) or 2048
+        counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", theirs.model_type)
+        pad_id = (
+            option_from("positions_after", theirs.pad_token_id, "pad_token_id") if counts_from_pad else -1
+        )
+    return Architecture(
+        family=ADAPTER,
+        vocab_size=vocab_size,
+        max_positions=int(conforming(FINITE, positions, "max_position_embeddings")),
+        positions_after=pad_id,
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        ffn=4 * hidden,
+        causal=causal,
+        task=task_of(config),
+    )
+
+
+def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: float | None) -> dict[str, Any]:
+    """Architectures name these fields as they please, but recognisably."""
+    with explaining_failure():
+        full = their_config(config).to_dict()
+    text = full.get("text_config") or full  # only that part of a multimodal model trains
+    for name, value in text.items():
+        wanted = attention if name.startswith(("attention", "attn")) else dropout
+        if wanted is not None and isinstance(value, float | int) and _DROPOUT_FIELD.fullmatch(name):
+            text[name] = wanted
+    return full
+
+
+def their_config(config: Mapping[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    for name, value in config.items():
+        if name.endswith(("_implementation", "_implementation_internal")) and "/" in str(value):
+            raise ModelError(f"{name} names code on the hub, which is never run. Remove that field.")
+    kept = {
+        name: value
+        for name, value in config.items()
+        if name not in (INHERITANCE, "transformers_weights")  # the last may name any file as the weights
+        # For another implementation, such as flash attention, it fetches a kernel that is not installed.
+        and (not name.endswith("_implementation") or value in ("eager", "sdpa"))
+    }
+    return CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(kept))
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """And silencing the library's own reports, which ours replace."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except EtudeError:
+        raise
+    except Exception as error:  # each architecture meets a wrong field in its own way
+        raise ModelError(f"transformers cannot use this model: {first_line(error)}") from None
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+# What `transformers` may make beyond a folder's weights: a new head; masks and tables of positions.
+_SPARE_PARAMETERS = 2**24
+_SPARE_BUFFERS = 2**28
+
+
+class Loading(NamedTuple):
+    """Where a network and the tensors of a model's files do not match, by their names in `transformers`."""
+
+    new: list[str]  # what the files lack, or have for other labels
+    unused: list[str]
+
+
+def new_model(config: Mapping[str, Any], kind: str) -> Any:
+    with explaining_failure(), _without_hub_kernels():
+        theirs = their_config(config)
+        return _auto_class(kind, config, theirs).from_config(theirs, dtype=torch.float32)
+
+
+def saved_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any, Loading]:
+    from transformers import GenerationConfig
+
+    check_size(config, kind, tensors := open_weights(folder))
+    with explaining_failure(), _without_hub_kernels():
+        theirs = their_config(config)
+        model, loading = _auto_class(kind, config, theirs).from_pretrained(
+            folder,
+            config=theirs,
+            generation_config=GenerationConfig(),  # it loads some that it then refuses to save
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=kind in TASK_KINDS,
+            trust_remote_code=False,
+            use_kernels=False,
+        )
+    _check_depth(model, loading["unexpected_keys"])
+    for parameter in model.parameters():
+        # A view of the file is aligned otherwise, which changes rounding.
+        parameter.data = parameter.data.clone()
+    if is_multimodal(config):
+        _check_reads_text_alone(model)
+    body = set(model.base_model.parameters())
+    for name, saved, implied in sorted(loading["mismatched_keys"]):
+        if model.get_parameter_or_buffer(name) in body:
+            raise ModelError(f"{name} has shape {list(saved)}, but config.json implies {list(implied)}.")
+    new = {*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])}
+    # Each class also has patterns for tensors that it drops without reporting them.
+    hushed = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    unused = {*loading["unexpected_keys"], *(name for name in tensors if predicts_ahead(name, config))}
+    own = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
+    for name in tensors:
+        if name.removeprefix(f"{model.base_model_prefix}.") not in own and any(
+            re.search(pattern, name) for pattern in hushed
+        ):
+            unused.add(name)
+    return model, Loading(sorted(new - _copy_tied_biases(model, new)), learned(unused))
+
+
+def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
+    """`transformers` makes all that a config describes, and only then says what the weights lacked."""
+    model = _outline(config, kind)
+    saved = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    parameters, buffers = (sum(map(Tensor.numel, own)) for own in (model.parameters(), model.buffers()))
+    # A language model's head may be as large as all the rest, and quantised weights lie several to a value.
+    factor = 32 if config.get("quantization_config") else 2
+    if parameters > factor * saved + _SPARE_PARAMETERS or buffers > saved + _SPARE_BUFFERS:
+        raise ModelError(
+            f"Its config implies {parameters + buffers:,} values, but the weights have {saved:,}."
+        )
+
+
+def tied_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> list[LazyTensor]:
+    """Those saved for the token table and the output layer, if the config ties the two.
+
+    `transformers` renames tensors as it loads them, so they are known by their shape: outside the blocks,
+    and not named as one of the model's other weights is.
+    """
+    model = _outline(config, language_kind(config))
+    table, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
+    if table is None or output is None or output.weight is not table:
+        return []
+    others = {ending_of(name) for name, weight in model.named_parameters() if weight is not table}
+    return [
+        tensor
+        for name, tensor in tensors.items()
+        if tensor.shape == table.shape and not is_in_a_block(name) and ending_of(name) not in others
+    ]
+
+
+def _outline(config: Mapping[str, Any], kind: str) -> Any:
+    """The model with no memory for its weights."""
+    with torch.device("meta"), torch.random.fork_rng([]):
+        return new_model(config, kind)
+
+
+def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
+    """A masked head's bias has two names, and a file may have one, though the config unties the tables.
+    Returns the names that it filled."""
+    pairs = (getattr(model, "_tied_weights_keys", None) or {}).items()
+    copies = {
+        target: source
+        for pair in pairs
+        for target, source in (pair, pair[::-1])
+        if target.endswith(".bias") and target in missing and source not in missing
+    }
+    for target, source in copies.items():
+        model.get_parameter(target).detach().copy_(model.get_parameter(source))
+    return set(copies)
+
+
+def _check_reads_text_alone(model: Any) -> None:
+    """A captioning model, such as BLIP, needs an image with every text."""
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long))
+    except Exception as error:  # each fails in its own way
+        raise ModelError(f"It does not read text without an image: {first_line(error)}") from None
+
+
+def _check_depth(model: Any, unused: Iterable[str]) -> None:
+    """A config with too few layers would silently give the lower part of the model."""
+    lists = {
+        name: len(own) for name, own in model.base_model.named_modules() if isinstance(own, nn.ModuleList)
+    }
+    for name in sorted(unused):
+        found = re.match(r"(.+?)\.(\d{1,9})\.", name.removeprefix(f"{model.base_model_prefix}."))
+        if found and found[1] in lists:
+            spare = getattr(model.config, "num_nextn_predict_layers", 0)  # which are never run
+            if int(found[2]) >= lists[found[1]] + (spare if isinstance(spare, int) else 0):
+                raise ModelError(
+                    f"The weights have {name}, but config.json gives only {lists[found[1]]} layers."
+                )
+
+
+def _auto_class(kind: str, config: Mapping[str, Any], theirs: Any) -> Any:
+    import transformers
+
+    if kind == "causal" and is_multimodal(config):  # its causal class may be the text model alone
+        return transformers.AutoModelForImageTextToText
+    if kind == CHOICE and type(theirs) not in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING:
+        kind = CLASSIFICATION
+    endings = {"causal": "ForCausalLM", OwnNetwork.kind: "", **CLASS_ENDINGS}
+    return getattr(transformers, "AutoModel" + endings.get(kind, "ForMaskedLM"))
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Some architectures, such as RWKV, fetch native code as they are built, whatever `use_kernels` says.
+    They fall back on plain PyTorch where there is none."""
+    from transformers.integrations import hub_kernels
+
+    def refuse(name: str, *arguments: Any, **options: Any) -> None:
+        raise FileNotFoundError(f"{name} is code on the hub, which Etude never runs.")
+
+    fetch, hub_kernels.get_kernel = hub_kernels.get_kernel, refuse
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel = fetch

@@ -1,0 +1,51 @@
+"""A model's config, checked before anything is built from it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etude.config.stored import conforming
+from etude.errors import ModelError, blaming
+from etude.hf.backend_loading import INHERITANCE, adapted_architecture
+from etude.hf.families.registry import FAMILIES, why_adapted
+from etude.hf.inheritance import inherited_in
+from etude.hf.limits import check_counts
+from etude.hf.task_config import task_of
+from etude.utils.files import read_json, shown
+
+FORMAT = 1
+CONFIG_FILE = "config.json"
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / CONFIG_FILE, ModelError)
+    config.pop(INHERITANCE, None)
+    if family := FAMILIES.get(str(config.get("model_type"))):
+        config = family.without_aliases(config)
+    check_config(config, shown(folder / CONFIG_FILE))
+    return config
+
+
+def check_config(config: Mapping[str, Any], file: str) -> None:
+    conforming(dict[str, Any], config, file)
+    with blaming(file):
+        check_format(config)
+        conforming(str, config.get("model_type"), "model_type")
+        conforming(list[str] | None, config.get("architectures"), "architectures")
+        check_counts(config)
+        inherited_in(config)
+        task = task_of(config)
+        if why_adapted(config):
+            adapted_architecture(config)
+            return
+        family = FAMILIES[config["model_type"]]
+        layers = family.read_config(config).layers
+        if task and task.kind not in family.classes:
+            raise ModelError(f"A {family.name} model has no head for {task.kind}.")
+        if task and isinstance(task.layer, int) and not -layers - 1 <= task.layer <= layers:
+            raise ModelError(f"Its head reads layer {task.layer}, but it has {layers}.")
+
+
+def check_format(config: Mapping[str, Any]) -> None:
+    if conforming(int, config.get("etude_format", FORMAT), "etude_format") > FORMAT:
+        raise ModelError("The model was written by a later Etude. Upgrade to open it.")

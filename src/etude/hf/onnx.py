@@ -1,0 +1,128 @@
+"""An encoder or a task's model as ONNX, with the inputs and outputs that `transformers`' exports have."""
+
+import logging
+import os
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import InputError, ModelError, first_line
+from etude.hf.backend import Adapter
+from etude.hf.convert import config_of
+from etude.hf.model_folder import write_inherited_files
+from etude.model.heads import Labeller
+from etude.model.inputs import Inputs
+from etude.model.layout import Layout
+from etude.model.lazy_weights import filled
+from etude.model.networks import Network
+from etude.model.task import TAGGING
+from etude.utils.files import to_json, write_files
+
+_FILE = "model.onnx"
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_REFUSAL = "This model cannot be written as ONNX"
+_TOLERANCE = 1e-3  # of the largest output
+
+
+class _Padded(nn.Module):
+    """Takes [rows, width], and gives a task's logits or else the last hidden states."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        network, (rows, width) = self.network, input_ids.shape
+        counts, causal = attention_mask.cumsum(dim=1), network.architecture.causal
+        layout = Layout(rows, width, (counts - 1).clamp_min(0).flatten(), causal, segments=attention_mask)
+        types = None if token_type_ids is None else token_type_ids.flatten()
+        if isinstance(network, Adapter):
+            typed = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+            return network.padded_outputs(input_ids=input_ids, attention_mask=attention_mask, **typed)
+        if not isinstance(network, Labeller):
+            inputs = Inputs(layout, input_ids.flatten(), types, None)
+            return layout.pad(network.states(inputs, network.architecture.layers))
+        read = (counts < counts[:, -1:] if causal else counts < 1).sum(dim=1) + width * torch.arange(rows)
+        inputs = Inputs(layout, input_ids.flatten(), types, None if network.kind == TAGGING else read)
+        scores = network.outputs(inputs).values  # with one logit for two classes, as its stock class has
+        return (
+            layout.pad(scores)
+            if network.kind == TAGGING
+            else scores * network.task.scale + network.task.shift
+        )
+
+
+def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+    """Into a folder yet to be published. It is tried in onnxruntime, on a shape it was not traced with."""
+    architecture = network.architecture
+    if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
+        raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
+    if architecture.audio:
+        raise ModelError("ONNX is for models that read text.")
+    if (architecture.causal and not isinstance(network, Labeller)) or architecture.experts or network.cloze:
+        raise ModelError(
+            "ONNX is for encoders and for models with a task's head, without experts or a pattern."
+        )
+    # An attention bias that wants a gradient is traced with one kernel's strides, and lowered with another's.
+    model = _Padded(filled(network)).eval().requires_grad_(False)
+    names = _INPUTS[: 3 if tokenizer.gives_types else 2]
+    traced, checked = (
+        dict(zip(names, _example(rows, width, tokenizer.vocab_size), strict=False))
+        for rows, width in ((2, 5), (3, 7))
+    )
+    output = "logits" if isinstance(network, Labeller) else "last_hidden_state"
+    # Or checking a file would report to Microsoft. It is read once, when onnxruntime is first imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    folder.mkdir(exist_ok=True)
+    _export(folder / _FILE, model, traced, output)
+    _check(folder / _FILE, model, checked)
+    if network.inheritance:
+        write_inherited_files(folder, network.inheritance)
+    write_files(
+        folder, {"config.json": to_json(config_of(network))} | tokenizer.limited_to(network.seq_len).files()
+    )
+
+
+def _example(rows: int, width: int, vocab_size: int) -> tuple[Tensor, ...]:
+    ids = torch.randint(vocab_size, (rows, width), generator=torch.Generator().manual_seed(0))
+    return ids, (torch.arange(width) < width - torch.arange(rows)[:, None]).long(), torch.zeros_like(ids)
+
+
+def _export(path: Path, model: _Padded, inputs: dict[str, Tensor], output: str) -> None:
+    axes = {
+        0: torch.export.Dim("batch"),
+        1: torch.export.Dim("sequence", max=model.network.architecture.context),
+    }
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                model,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=[output],
+                dynamic_shapes=[axes] * len(inputs),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise ModelError(f"{_REFUSAL}: {first_line(error.__cause__ or error)}") from None
+    assert program is not None
+    program.save(path)
+
+
+@torch.no_grad()
+def _check(path: Path, model: nn.Module, inputs: dict[str, Tensor]) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    expected, feed = model(**inputs), {each.name: inputs[each.name].numpy() for each in session.get_inputs()}
+    errors = (torch.from_numpy(session.run(None, feed)[0]) - expected).abs()
+    error = float((errors[inputs["attention_mask"] > 0] if errors.ndim == 3 else errors).max())
+    if not error <= _TOLERANCE * max(1.0, float(expected.abs().max())):
+        raise ModelError(f"{_REFUSAL}: its outputs in onnxruntime are off by {error:.2g}.")

@@ -1,0 +1,320 @@
+"""A saved model as the start of training.
+
+The output layer of a task's head, made from the one that a saved model has.
+
+Runs whose record has no inheritance, which began when Etude read fewer of a config's fields.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.config.schema import ModelConfig
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import ConfigError, ModelError, blaming
+from etude.hf.backend import Adapter
+from etude.hf.backend_loading import (
+    ADAPTER,
+    INHERITANCE,
+    Loading,
+    adapted_architecture,
+    is_multimodal,
+    language_kind,
+    with_dropout,
+)
+from etude.hf.convert import import_tensors
+from etude.hf.download import WEIGHT_FILES
+from etude.hf.families.registry import FAMILIES, kind_of, why_adapted
+from etude.hf.inheritance import for_another_head, inherited_in, with_inherited
+from etude.hf.limits import check_loadable
+from etude.hf.model_config import check_config
+from etude.hf.saved_model import SavedModel
+from etude.hf.task_config import task_of, with_task
+from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
+from etude.model.config import Architecture, with_expert_options
+from etude.model.heads import Labeller, network_class
+from etude.model.initialize import initialise
+from etude.model.lazy_weights import Source, defer, edit, source_of, supply, unfilled
+from etude.model.networks import Inheritance, Network, OwnNetwork
+from etude.model.task import TASK_KINDS, Task
+from etude.utils.files import RECORD_FILE
+from etude.utils.rng import Stream
+
+
+def keep_head(network: Labeller, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
+    """Give each label its row of the `saved` layer's `weight` and `bias`, as `Task.rows_in` maps them."""
+    task = network.task
+    for name, parameter in network.output_layer.named_parameters():
+        # A saved regression head predicts in the target's unit, and one that trains in standardised units.
+        shift = task.shift if name == "bias" else 0.0
+        supply(parameter, partial(_rearranged, saved[name], rows, shift, task.scale))
+
+
+def _rearranged(source: Source, rows: Sequence[int | None], shift: float, scale: float) -> Tensor:
+    """A new label starts at the mean of the saved ones, so that it changes no prediction before training.
+
+    Beside a lone logit it starts at zero, since a softmax over zero and that logit is the logit's sigmoid.
+    """
+    saved = source().float()
+    new = saved.mean(dim=0) if len(saved) > 1 else torch.zeros_like(saved[0])
+    return (torch.stack([new if row is None else saved[row] for row in rows]) - shift) / scale
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Without `saved`, a network is left for a checkpoint to fill."""
+
+    config: Mapping[str, Any]  # as `transformers` writes it
+    settings: ModelConfig
+    saved: SavedModel | None = None
+    report: Callable[[str], None] = print
+    warn: Callable[[str], None] = print
+
+    def __post_init__(self) -> None:
+        if self.saved is None:  # then a run's record may be all that is left of it
+            check_config(self.config, f"{RECORD_FILE}: saved_configs")
+
+    @property
+    def adapted(self) -> bool:
+        return self.settings.family == ADAPTER or why_adapted(self.config) is not None
+
+    def architecture(self, vocab_size: int = 0) -> Architecture:
+        """With the user's layers, dropout, experts and memory, and tables of at least `vocab_size` rows."""
+        if self.adapted and self.settings.experts:
+            raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
+        own = with_expert_options(self._cut(self.saved_architecture), self.settings)
+        changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
+        if (memory := self.settings.memory) is not None:
+            if memory and own.positions != "relative":
+                raise ConfigError("model.memory needs relative positions, which model.pretrained lacks.")
+            changes["memory"] = memory
+        if (dropout := self.settings.dropout) is not None:
+            changes |= dict.fromkeys(("embedding_dropout", "residual_dropout"), dropout)
+            changes["head_dropout"] = None if own.head_dropout is None else dropout
+        if (attention := self._attention_dropout) is not None:
+            changes["attention_dropout"] = attention
+        own = replace(own, **changes)
+        if not self.adapted:
+            check_loadable(own)
+        return own
+
+    def _cut(self, whole: Architecture) -> Architecture:
+        if (kept := self.settings.keep_layers) is None:
+            return whole
+        if self.adapted or whole.expert_every > 1 or self.settings.lora.rank:
+            what = "with LoRA" if self.settings.lora.rank else "of this architecture"
+            raise ConfigError(f"model.keep_layers cannot cut a model {what}.")
+        if max(kept) >= whole.layers:
+            raise ConfigError(
+                f"model.keep_layers names block {max(kept)}, but the model has 0 to {whole.layers - 1}."
+            )
+        return replace(whole, layers=len(kept))
+
+    @property
+    def saved_architecture(self) -> Architecture:
+        if self.adapted:
+            return adapted_architecture(self.config)
+        return FAMILIES[self.config["model_type"]].read_config(self.config)
+
+    def audio_settings(self) -> dict[str, Any]:
+        """A speech model's own, which the user's may only repeat."""
+        saved, settings = self.saved_architecture, {}
+        for name, given in self.settings.audio.model_dump().items() if saved.audio else ():
+            settings[key := f"model.audio.{name}"] = own = getattr(saved, name)
+            if given not in (None, own):
+                raise ConfigError(f"{key}={given}, but model.pretrained has {own}.")
+        return settings
+
+    @property
+    def own_kind(self) -> str:
+        kind = kind_of(self.config)
+        return "masked" if self.adapted and kind not in ("causal", *TASK_KINDS) else kind
+
+    def network(self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None = None) -> Network:
+        """With a row in its tables for each of the tokenizer's tokens. A head for the same task is kept."""
+        model_type = self.config["model_type"]
+        kinds = (
+            [language_kind(self.config), *TASK_KINDS] if self.adapted else list(FAMILIES[model_type].classes)
+        )
+        if kind not in (*kinds, OwnNetwork.kind):
+            raise ConfigError(
+                f"A pretrained {model_type} model cannot be trained as a {kind} one, only as {kinds[0]}"
+                f"{' through the adapter' * self.adapted}, or for a task."
+            )
+        known, wanted = self._tokens_known(tokenizer), tokenizer.vocab_size
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
+            network, loading = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
+        network.inheritance = self._inheritance(kind, task)
+        if loading.new:
+            cause = "" if task_of(self.config) else ", since the model has none"
+            self.report(f"Newly initialised{cause}: {', '.join(loading.new)}")
+        carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
+        unused = [name for name in loading.unused if name not in carried]
+        if heads := [name for name in unused if not is_in_a_block(name)]:
+            self.report(f"Left out, since this run's model has no place for them: {listed(heads)}")
+        strays = [name for name in unused if is_in_a_block(name)]
+        if strays and self.saved:
+            self.warn(stray_warning(self.saved.name, strays))
+        if wanted > known:
+            for tensor in set(network.vocabulary_tensors()):
+                edit(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
+            self.report(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
+        return network
+
+    def _inheritance(self, kind: str, task: Task | None) -> Inheritance | None:
+        if (inherited := inherited_in(self.config)) is None:
+            return None
+        config, saved_task = with_inherited(self.config, None), task_of(self.config)
+        if saved_task and (task is None or len(task.outputs) != len(saved_task.outputs)):
+            config, inherited = for_another_head(config, inherited)
+        # Layers that guess later tokens go on from the last block of a causal model, and fit no other.
+        follows = kind == "causal" and self.settings.keep_layers is None
+        companions = tuple(each for each in inherited.companions if follows or each.file != WEIGHT_FILES[0])
+        read = self.saved.read_companion if self.saved else None
+        return Inheritance(config, replace(inherited, companions=companions), read)
+
+    def _task_dropouts(self, kind: str) -> tuple[float, float] | None:
+        """As in its class for this task in `transformers`, or at `model.dropout` in the same places."""
+        if inherited_in(self.config) is None:  # a run that began with BERT's for every family keeps them
+            return None
+        rates = FAMILIES[self.config["model_type"]].task_dropouts(self.config, kind)
+        if rates is None or (dropout := self.settings.dropout) is None:
+            return rates
+        return dropout if rates[0] else 0.0, dropout
+
+    def _tokens_known(self, tokenizer: Tokenizer) -> int:
+        """How many of them the saved weights were trained on. Its tables may be padded beyond that."""
+        if self.saved is None:
+            return tokenizer.vocab_size
+        rows = self.architecture().vocab_size
+        try:
+            own = self.saved.tokenizer()
+        except ModelError:  # a folder of weights alone
+            own = None
+        if not (tokenizer.includes(own) if own else tokenizer.vocab_size >= rows):
+            raise ConfigError(
+                f"The run's tokenizer lacks or renumbers tokens of {self.saved.name}. A model's vocabulary "
+                "can grow, with tokenizer.add_tokens, but cannot shrink or change."
+            )
+        return min(rows, own.vocab_size) if own else rows
+
+    @property
+    def _attention_dropout(self) -> float | None:
+        family = FAMILIES.get(self.config["model_type"])
+        follows = self.settings.attention_dropout is None and (not family or family.has("residual_dropout"))
+        return self.settings.dropout if follows else self.settings.attention_dropout
+
+    def _own(
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
+    ) -> tuple[OwnNetwork | Adapter, Loading]:
+        built = network_class(kind, self.saved_architecture)
+        architecture = self.architecture(tokenizer.vocab_size)
+        network = unfilled(built, replace(architecture, task=task, task_dropouts=self._task_dropouts(kind)))
+        if self.saved is None:
+            return network, Loading([], [])
+        saved_task = task_of(self.config)
+        rows = task.rows_in(saved_task) if task else None
+        if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
+            built = network_class(saved_task.kind, self.saved_architecture)
+            task = replace(task, kind=saved_task.kind, labels=saved_task.outputs, one_logit=False)
+        as_saved = unfilled(built, replace(self.saved_architecture, task=task))
+        for each in (network, as_saved):
+            initialise(each, "classic", stream)
+        tensors = self.saved.tensors()
+        if task and not rows:
+            output = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
+            tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != output}
+        with blaming(self.saved.name):
+            loading = import_tensors(as_saved, tensors, head_is_optional=True)
+        saved = dict(as_saved.named_parameters())
+        kept = self.settings.keep_layers or range(network.architecture.layers)
+        for own_name, parameter in network.named_parameters():
+            name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept[int(block[0])]), own_name)
+            if (original := saved.get(name, saved.get(name.replace(".experts.", ".")))) is not None:
+                defer(parameter, partial(_enlarged, source_of(original), parameter.shape))
+        if rows and isinstance(network, Labeller) and isinstance(as_saved, Labeller):
+            head = as_saved.output_layer.named_parameters()
+            keep_head(network, {name: source_of(parameter) for name, parameter in head}, rows)
+        if network.architecture.experts > as_saved.architecture.experts:
+            self.report(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
+        return network, loading
+
+    def _adapter(
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
+    ) -> tuple[OwnNetwork | Adapter, Loading]:
+        config = with_task(with_dropout(self.config, self.settings.dropout, self._attention_dropout), task)
+        text = config.get("text_config") or config
+        if task and text.get("pad_token_id") is None:
+            text["pad_token_id"] = tokenizer.special_id("pad")
+        if self.saved is None:
+            network, loading = Adapter.from_config(config, kind), Loading([], [])
+        else:
+            with self.saved.as_folder() as folder, blaming(self.saved.name):
+                network, loading = Adapter.from_folder(folder, config, kind)
+                if lacking := [name for name in loading.new if _in_body(network, name)]:
+                    raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
+            if isinstance(network, Labeller):
+                loading = loading._replace(new=self._adapted_head(network, self.saved, loading.new))
+        if tokenizer.vocab_size > network.architecture.vocab_size:
+            network.grow(tokenizer.vocab_size)
+        if inherited_in(self.config):  # the optimizer of a run without it has a state for every weight
+            network.freeze_other_modalities()
+        return network, loading
+
+    def _adapted_head(self, network: Labeller, saved: SavedModel, new: list[str]) -> list[str]:
+        """Keep the saved output layer or draw another. Returns `new`, the weights not loaded, corrected."""
+        layer = network.output_layer
+        place = next(name for name, module in network.named_modules() if module is layer)
+        names = {leaf: f"{place.removeprefix('model.')}.{leaf}" for leaf, _ in layer.named_parameters()}
+        rows = network.task.rows_in(task_of(self.config))
+        if rows and (tensors := saved.tensors()).keys() >= set(names.values()):
+            keep_head(network, {leaf: tensors[name].read for leaf, name in names.items()}, rows)
+            return [name for name in new if name not in names.values()]
+        for leaf, parameter in layer.named_parameters():
+            if names[leaf] not in new:  # of the right shape, but for other labels
+                parameter.detach().normal_(0, 0.02 * (parameter.ndim - 1))
+        return sorted({*new, *names.values()})
+
+
+def _in_body(network: Adapter, name: str) -> bool:
+    """Only a head may start anew."""
+    parts = {*network.blocks, network.token_table}
+    return any(name.startswith(f"{own}.") for own, module in network.model.named_modules() if module in parts)
+
+
+def _enlarged(source: Source, shape: torch.Size) -> Tensor:
+    """A dense layer, once for each expert; or a table, with rows for new tokens."""
+    values = source()
+    if values.ndim < len(shape) or values.shape == shape:
+        return values.expand(shape)
+    return torch.cat([values, values.new_zeros(shape[0] - len(values), *shape[1:])])
+
+
+_UNREAD = (
+    "is_causal",
+    "layer_types",
+    "per_layer_config",
+    "partial_rotary_factor",
+    "token_classification_bias",
+)
+
+
+def as_first_read(saved_configs: Mapping[str, Any], model: ModelConfig) -> dict[str, Any]:
+    """A record's `saved_configs`, with that of `model.pretrained` describing what the checkpoints hold."""
+    name = model.pretrained or ""
+    config = saved_configs.get(name)
+    if not isinstance(config, dict) or INHERITANCE in config or not isinstance(config.get("model_type"), str):
+        return dict(saved_configs)
+    if model.family != ADAPTER and config["model_type"] in FAMILIES:
+        config = {field: value for field, value in config.items() if field not in _UNREAD}
+        if isinstance(rope := config.get("rope_parameters"), dict):
+            config["rope_parameters"] = {key: rope[key] for key in ("rope_type", "rope_theta") if key in rope}
+    elif is_multimodal(config):  # it was built as its type's causal class, which may be the text model alone
+        config = config | {"architectures": None}
+    return {**saved_configs, name: config}

@@ -1,0 +1,170 @@
+"""Files of tensors, read and written one tensor at a time. Reading one never runs code.
+
+What the name of a saved tensor says of it, above all of one that a network has no place for.
+"""
+
+import json
+import math
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from etude.errors import ModelError
+from etude.hf.download import WEIGHT_FILES, shards_of
+
+_SMALL_BYTES = 2**22  # for which opening the file for each tensor costs more than keeping them all
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class LazyTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+    dtype: torch.dtype = torch.float32  # that it is stored in, or is to be written as
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return cls(tuple(tensor.shape), tensor.detach, tensor.dtype)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
+    """As safetensors. The library's own writer needs them all in memory at once."""
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # which keeps each aligned
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        shape, _, dtype = tensors[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            values = tensors[name].read().to("cpu", tensors[name].dtype).contiguous()
+            file.write(values.view(-1).view(torch.uint8).numpy().data)
+
+
+def open_weights(folder: Path) -> dict[str, LazyTensor]:
+    """Those of a model folder."""
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            shards = map(open_tensors, shards_of(folder / name))
+            return {key: value for shard in shards for key, value in shard.items()}
+    raise ModelError(f"There is no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]} in {folder}.")
+
+
+def open_tensors(path: Path) -> dict[str, LazyTensor]:
+    with _explaining_failure(path):
+        if not path.is_file():  # a pipe would never answer
+            raise OSError("there is no such file.")
+        if path.suffix != ".safetensors":
+            loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            return {str(name): LazyTensor.of(value) for name, value in loaded.items() if _is_stored(value)}
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            slices = {name: file.get_slice(name) for name in names}
+            forms = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
+        read = partial(_read, path.absolute())
+        if path.stat().st_size <= _SMALL_BYTES:
+            read = partial(_copy_from, cache(partial(_read_all, path.absolute())))
+    dtypes = {code: dtype for dtype, code in _CODES.items()}
+    return {
+        name: LazyTensor(shape, partial(read, name), dtypes.get(code, torch.bfloat16))  # which holds any fp8
+        for name, (shape, code) in forms.items()
+    }
+
+
+def _is_stored(value: Any) -> bool:
+    """A pickled tensor may claim any shape for one value, or for none."""
+    if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
+        return False
+    return value.nbytes <= value.untyped_storage().nbytes()
+
+
+def _read(path: Path, name: str) -> Tensor:
+    """A mapping of the file stays resident until it is dropped, so each tensor gets its own."""
+    with _explaining_failure(path), safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _read_all(path: Path) -> dict[str, Tensor]:
+    with _explaining_failure(path), safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name).clone() for name in names}  # a mapping would hold the file
+
+
+def _copy_from(tensors: Callable[[], dict[str, Tensor]], name: str) -> Tensor:
+    return tensors()[name].clone()
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise ModelError(f"{path} holds more than tensors, and loading it could run code.") from None
+    except Exception as error:  # a damaged pickle fails in any way
+        raise ModelError(f"Cannot read the tensors in {path}: {error}") from None
+
+
+# Older versions of `transformers` saved these constants with the weights.
+_CONSTANT = re.compile(
+    r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|(attn|attention)\.bias)$"
+)
+_MOST_NAMED = 6
+
+
+def predicts_ahead(tensor: str, config: Mapping[str, Any]) -> bool:
+    """Whether it is of the layers that guess later tokens, which only serving engines run."""
+    if re.match(r"(model\.)?mtp[._]", tensor):
+        return True
+    layers, layer = config.get("num_hidden_layers"), re.match(r"(?:model\.)?layers\.(\d{1,9})\.", tensor)
+    spare = config.get("num_nextn_predict_layers")
+    return bool(spare and layer and isinstance(layers, int) and int(layer[1]) >= layers)
+
+
+def learned(tensors: Iterable[str]) -> list[str]:
+    """Those that hold something which the model learned, in order."""
+    return sorted(name for name in tensors if not _CONSTANT.search(name))
+
+
+def is_in_a_block(tensor: str) -> bool:
+    """As against one of a head, which another task has no use for."""
+    return bool(re.search(r"\.\d+\.", tensor))
+
+
+def ending_of(tensor: str) -> str:
+    """The part of a tensor's name that is the same in every layer, and under any prefix."""
+    return ".".join(tensor.split(".")[-2:])
+
+
+def stray_warning(model: str, tensors: list[str]) -> str:
+    return (
+        f"the weights of {model} have tensors that its config.json has no place for, and that go unused here "
+        f"as in transformers: {listed(tensors)}. If the model was trained with them, correct its config."
+    )
+
+
+def listed(tensors: list[str]) -> str:
+    more = len(tensors) - _MOST_NAMED
+    return ", ".join(tensors[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,1 +1,0 @@
-"""Models and tokenizers in Hugging Face's formats."""

@@ -1,0 +1,135 @@
+"""Batches of rows of about one length.
+
+Running a model over a stream of rows, a chunk at a time, with one result for every row.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from copy import copy
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from etude.data.io.rows import MOST_ROWS, Row, in_chunks, is_blank, spelled_in
+from etude.errors import DataError
+from etude.utils.observer import Observer, Observers
+
+_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
+
+
+def rows_at_once(length: int, device: torch.device) -> int:
+    return max(1, _TOKENS[device.type] // length)
+
+
+def by_length(
+    lengths: Sequence[int], device: torch.device, observer: Observer | None = None
+) -> Iterator[list[int]]:
+    """The rows' indices, longest first, so that a lack of memory shows at once."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    first, done, total = 0, 0, sum(lengths)
+    while first < len(order):
+        batch = order[first : first + rows_at_once(lengths[order[first]], device)]
+        yield batch
+        first, done = first + len(batch), done + sum(lengths[index] for index in batch)
+        if observer:
+            observer.working("Running the model", done, total)
+
+
+Result = TypeVar("Result")
+_MOST_WORDS_IN_A_NAME = 3
+
+
+class Table(Protocol):
+    """Rows that can be counted, and gone through more than once."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
+
+
+class RowModel(NamedTuple, Generic[Result]):
+    """A model whose columns are settled, so that it reads every chunk of a table in the same way."""
+
+    columns: Sequence[str]  # a row that has nothing in any of these is empty, and the model does not see it
+    run: Callable[[Sequence[Row], Observer], Iterable[Result]]
+    nothing: Result  # stands for the result of an empty row
+    lack: str  # what an empty row lacks and what it gets, as in "no text, so their prediction is null"
+    rows_at_once: int = MOST_ROWS
+    # Sees every chunk before any is run, to refuse a bad row before the work and not hours into it.
+    check: Callable[[Sequence[Row], Observer], object] | None = None
+
+
+def row_by_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row], Observer], object]:
+    """A `RowModel.check` that reads each row's input as the model will."""
+    return lambda rows, _: list(map(read, rows))
+
+
+def sample_of(rows: Iterable[Row]) -> list[Row]:
+    """The first rows that hold anything, or else the first of all. They show what the columns mean."""
+    first: list[Row] = []
+    for chunk in in_chunks(rows, lambda row: row.fields):
+        if filled := [row for row in chunk if not all(map(is_blank, row.fields.values()))]:
+            return filled
+        first = first or chunk
+    return first
+
+
+def check_header(sample: Sequence[Row], columns: Sequence[str], known: Collection[str], key: str) -> None:
+    """Refuse a table whose header may be its first row, which would get no result and shift the others.
+
+    `known` has the names that the user gave with `key`, and those that the model was trained on.
+    """
+    for column in columns:
+        is_sentence = len(column.split()) > _MOST_WORDS_IN_A_NAME or column.endswith((".", "!", "?", "。"))
+        if is_sentence and not sample[0].headed and spelled_in(known, column) is None:
+            raise DataError(
+                f"{sample[0].path} seems to lack a header: it starts with {sample[0].named(column)}. "
+                f"Add one, or if that is the column's name, give it as {key}."
+            )
+
+
+def results_for(model: RowModel[Result], rows: Table, observer: Observer) -> Iterator[tuple[Row, Result]]:
+    """Each row, in order, with its result. Warnings that count rows come at the end."""
+    if model.check and len(rows) > model.rows_at_once:
+        for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
+            if inputs := [row for row in chunk if _has_input(row, model.columns)]:
+                model.check(inputs, observer)
+    overall, empty, first_empty = _Overall(observer, len(rows)), 0, None
+    for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
+        overall.begin_chunk(len(chunk))
+        filled = [_has_input(row, model.columns) for row in chunk]
+        inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]
+        results = iter(model.run(inputs, overall) if inputs else ())
+        for row, has_input in zip(chunk, filled, strict=True):
+            if not has_input:
+                empty, first_empty = empty + 1, first_empty or row.place
+            yield row, next(results) if has_input else copy(model.nothing)
+    overall.warn_of_counts()
+    if empty:
+        observer.warn(f"{empty:,} of {len(rows):,} rows have {model.lack}. The first is {first_empty}")
+
+
+def _has_input(row: Row, columns: Sequence[str]) -> bool:
+    return row.is_recording or any(row.has(name) and not is_blank(row.value(name)) for name in columns)
+
+
+class _Overall(Observers):
+    """Turns what is said of each chunk into one task's progress, and one warning of each kind."""
+
+    def __init__(self, observer: Observer, total: int) -> None:
+        super().__init__([observer])
+        self._total, self._done, self._chunk = total, 0, 0
+        self._counts: dict[str, tuple[int, int]] = {}
+
+    def begin_chunk(self, rows: int) -> None:
+        self._done, self._chunk = self._done + self._chunk, rows
+
+    def working(self, task: str, done: int, total: int) -> None:
+        super().working(task, self._done + self._chunk * done // max(1, total), self._total)
+
+    def counted(self, warning: str, count: int, total: int) -> None:
+        earlier_count, earlier_total = self._counts.get(warning, (0, 0))
+        self._counts[warning] = earlier_count + count, earlier_total + total
+
+    def warn_of_counts(self) -> None:
+        for warning, (count, total) in self._counts.items():
+            super().counted(warning, count, total)

@@ -1,0 +1,257 @@
+"""The steps by which a sentence-transformers model makes a text's vector, as its own files list them.
+
+They are followed without that library, and no code that the files name is run.
+
+Ways to make one vector of a row's states, whose first axis is its tokens or frames.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import tokenizers
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.config.stored import conforming
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import ModelError
+from etude.hf.tensor_files import open_tensors
+from etude.utils.files import read_json
+from etude.utils.remote_fs import is_plain_name
+
+POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda states: states.mean(dim=0),
+    "first": lambda states: states[0].clone(),
+    "last": lambda states: states[-1].clone(),
+    "max": lambda states: states.amax(dim=0),
+    "none": lambda states: states,
+}
+
+
+def _weighted_by_position(states: Tensor, first: int) -> Tensor:
+    weights = torch.arange(first + 1, len(states) + 1, dtype=states.dtype)
+    return weights @ states[first:] / weights.sum()
+
+
+# By their names in sentence-transformers. Each pools [tokens, hidden] from the token `first` on.
+SENTENCE_POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "cls": lambda states, first: states[first],
+    "max": lambda states, first: states[first:].amax(dim=0),
+    "mean": lambda states, first: states[first:].mean(dim=0),
+    "mean_sqrt_len_tokens": lambda states, first: states[first:].sum(dim=0) / math.sqrt(len(states) - first),
+    "weightedmean": _weighted_by_position,
+    "lasttoken": lambda states, first: states[-1],
+}
+
+
+FindFile = Callable[[str], Path | None]
+Step = Callable[[Tensor], Tensor]
+
+_MODULES_FILE = "modules.json"
+_MODEL_FILE = "config_sentence_transformers.json"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# Early releases named the body's settings after its family.
+_BODIES = ("Transformer", "BERT", "RoBERTa", "DistilBERT", "CamemBERT", "ALBERT", "XLMRoBERTa", "XLNet")
+_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_POOLING_FLAGS = {  # as older releases give the modes, in the order in which their vectors are joined
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU", "Mish", "Softplus")
+# Settings of the body that change how it is loaded or called.
+_UNFOLLOWED = (
+    *("model_args", "model_kwargs", "config_args", "config_kwargs"),
+    *("tokenizer_args", "processor_kwargs", "processing_kwargs", "tokenizer_name_or_path"),
+)
+
+
+@dataclass(frozen=True)
+class _Module:
+    """An entry of modules.json."""
+
+    type: str
+    path: str
+
+    @property
+    def kind(self) -> str:
+        """The library's own classes have moved between its packages, so they go by their names alone."""
+        return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
+
+    def file(self, name: str) -> str:
+        return str(PurePosixPath(self.path, name))
+
+
+@dataclass(frozen=True)
+class SentenceModules:
+    max_length: int | None  # None leaves it to the tokenizer
+    lower_case: bool
+    prompt: str  # goes before every text
+    pools_prompt: bool
+    poolings: tuple[str, ...]
+    steps: tuple[Step, ...]  # from the pooled vector to the final one
+
+    @classmethod
+    def read(cls, find: FindFile, source: str) -> "SentenceModules | None":
+        """Those of the model called `source`, or None if it is no sentence-transformers model."""
+        files = _Files(find, source)
+        if not (modules := files.modules()):
+            return None
+        overall = files.settings(_MODEL_FILE)
+        if overall.get("model_type") == "CrossEncoder":  # which scores pairs, and has no vector of its own
+            return None
+        body, *rest = modules
+        if body.kind not in _BODIES:
+            raise files.unfollowed(f"its first module is {body.type}")
+        if not rest or rest[0].kind != "Pooling":
+            raise files.unfollowed(f"its transformer is followed by {rest[0].type if rest else 'no pooling'}")
+        settings, pooling = _body_settings(files, body), files.settings(rest[0].file("config.json"), True)
+        steps = [_step(files, module) for module in rest[1:] if module.kind != "Dropout"]
+        if width := files.checked(int | None, overall, "truncate_dim"):
+            steps.append(lambda vectors: vectors[..., :width])
+        prompts = files.checked(dict[str, str | None] | None, overall, "prompts") or {}
+        return cls(
+            files.checked(int | None, settings, "max_seq_length"),
+            bool(settings.get("do_lower_case")),
+            prompts.get(files.checked(str | None, overall, "default_prompt_name")) or "",
+            bool(pooling.get("include_prompt", True)),
+            _poolings(files, pooling),
+            tuple(steps),
+        )
+
+    def tokenizer_from(self, tokenizer: Tokenizer, length: int) -> Tokenizer:
+        """A copy that reads texts of up to `length` tokens as the library does."""
+        own = tokenizer.with_settings()
+        if self.lower_case:
+            steps = [tokenizers.normalizers.Lowercase(), *filter(None, [own.backend.normalizer])]
+            own.backend.normalizer = tokenizers.normalizers.Sequence(steps)
+        # There, a special token that a text spells out is that token, and prompts rely on it.
+        own.literal.encode_special_tokens = own.truncating(length).encode_special_tokens = False
+        return own
+
+    def unpooled_tokens(self, tokenizer: Tokenizer) -> int:
+        """How many of a text's first tokens the pooling leaves out, because they are the prompt's."""
+        if self.pools_prompt or not self.prompt:
+            return 0
+        ids = tokenizer.encode(self.prompt)
+        return len(ids) - 1 if ids and ids[-1] in tokenizer.special_tokens else len(ids)
+
+    def vector(self, states: Tensor, unpooled: int) -> Tensor:
+        """From the last layer's states of one text, [tokens, hidden]."""
+        first = min(unpooled, len(states) - 1)
+        vector = torch.cat([SENTENCE_POOLINGS[name](states, first) for name in self.poolings], dim=-1)
+        for step in self.steps:
+            vector = step(vector)
+        return vector
+
+
+def body_folder(find: FindFile, source: str) -> str:
+    """Where the transformer is within a model's folder. Early releases gave it a folder such as `0_BERT`."""
+    modules = _Files(find, source).modules()
+    return modules[0].path if modules and modules[0].kind in _BODIES else ""
+
+
+@dataclass(frozen=True)
+class _Files:
+    find: FindFile
+    source: str
+
+    def modules(self) -> list[_Module]:
+        if not (path := self.find(_MODULES_FILE)):
+            return []
+        try:
+            listed = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise ModelError(f"Cannot read {path}: {error}.") from None
+        modules: list[_Module] = conforming(list[_Module], listed, str(path))
+        if any(module.path and not is_plain_name(module.path) for module in modules):
+            raise ModelError(f"{path} names a folder outside its own.")
+        return modules
+
+    def settings(self, name: str, required: bool = False) -> dict[str, Any]:
+        path = self.find(name)
+        if required and not path:
+            raise self.unfollowed(f"it lacks {name}")
+        return read_json(path, ModelError) if path else {}
+
+    def checked(self, kind: Any, settings: dict[str, Any], key: str) -> Any:
+        return conforming(kind, settings.get(key), f"{self.source}: {key}")
+
+    def weights(self, module: _Module, *required: str) -> dict[str, Tensor]:
+        path = next(filter(None, (self.find(module.file(name)) for name in _WEIGHT_FILES)), None)
+        weights = {name: tensor.read().float() for name, tensor in open_tensors(path).items()} if path else {}
+        if missing := [name for name in required if name not in weights]:
+            raise self.unfollowed(f"{module.path} lacks the weights of {missing[0]}")
+        return weights
+
+    def unfollowed(self, reason: str) -> ModelError:
+        return ModelError(
+            f"Cannot make the vectors of {self.source} as sentence-transformers does: {reason}. "
+            "Use that library, or choose a --pooling to get the transformer's own states."
+        )
+
+
+def _body_settings(files: _Files, body: _Module) -> dict[str, Any]:
+    found = (files.settings(body.file(f"sentence_{family}_config.json")) for family in _FAMILIES)
+    settings: dict[str, Any] = next(filter(None, found), {})
+    if special := [key for key in _UNFOLLOWED if settings.get(key)]:
+        raise files.unfollowed(f"it sets {special[0]}")
+    if (task := settings.get("transformer_task", "feature-extraction")) != "feature-extraction":
+        raise files.unfollowed(f"its transformer's task is {task}")
+    modalities = files.checked(dict[str, dict[str, Any]] | None, settings, "modality_config") or {}
+    if "message" in modalities:
+        raise files.unfollowed("it reads a text through its chat template")
+    if (output := modalities.get("text", {}).get("method_output_name")) not in (None, "last_hidden_state"):
+        raise files.unfollowed(f"it pools the transformer's {output}")
+    return settings
+
+
+def _poolings(files: _Files, settings: dict[str, Any]) -> tuple[str, ...]:
+    named = files.checked(str | list[str] | None, settings, "pooling_mode")
+    flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag)]
+    modes = [named] if isinstance(named, str) else named or flagged or ["mean"]
+    if unknown := [mode for mode in modes if mode not in SENTENCE_POOLINGS]:
+        raise files.unfollowed(f"its pooling is {unknown[0]}")
+    return tuple(modes)
+
+
+def _step(files: _Files, module: _Module) -> Step:
+    settings = files.settings(module.file("config.json"), required=module.kind == "Dense")
+    for key in ("module_input_name", "module_output_name"):
+        if settings.get(key) not in (None, "sentence_embedding"):
+            raise files.unfollowed(f"{module.path} works on {settings[key]}")
+    if module.kind == "Normalize":
+        return partial(F.normalize, dim=-1)
+    if module.kind == "LayerNorm":
+        weights = files.weights(module, "norm.weight", "norm.bias")
+        scale, shift = weights["norm.weight"], weights["norm.bias"]
+        return partial(F.layer_norm, normalized_shape=scale.shape, weight=scale, bias=shift)
+    if module.kind == "Dense":
+        return _dense(files, module, settings)
+    raise files.unfollowed(f"it has a module of the type {module.type}")
+
+
+def _dense(files: _Files, module: _Module, settings: dict[str, Any]) -> Step:
+    weights = files.weights(module, "linear.weight")
+    named = files.checked(str | None, settings, "activation_function") or "torch.nn.Tanh"
+    name = named.rpartition(".")[2]
+    if not named.startswith("torch.nn.") or name not in _ACTIVATIONS:
+        raise files.unfollowed(f"{module.path} has the activation {named}")
+    activation, residual = getattr(nn, name)(), weights.get("residual.weight")
+
+    def dense(vectors: Tensor) -> Tensor:
+        result: Tensor = activation(F.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))
+        if not settings.get("use_residual"):
+            return result
+        return result + (vectors if residual is None else F.linear(vectors, residual))
+
+    return dense

@@ -1,0 +1,138 @@
+"""The options of the one transformer.
+
+From the `model` keys about experts to an architecture.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from etude.config.schema import ModelConfig
+from etude.data.audio.features import Features
+from etude.errors import ConfigError
+from etude.model.task import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    family: str
+    vocab_size: int
+    max_positions: int
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+
+    causal: bool = True
+    norm: Literal["layer", "rms"] = "layer"
+    norm_first: bool = True  # before each branch and at the end; else after it, and on the embeddings
+    norm_eps: float = 1e-5
+    qk_norm: bool = False
+    positions: Literal["learned", "sinusoidal", "rotary", "relative"] = "learned"
+    positions_after: int = -1  # RoBERTa counts them from after its pad id
+    span_positions: bool = False  # a second table, of places within the spans that fill blanks
+    rotary_places: bool = False  # queries and keys also turn with both positions, which is learned far sooner
+    memory: int = 0  # the tokens of earlier segments that each layer keeps
+    token_types: int = 0
+    embedding_size: int | None = None  # if the tables are narrower than `hidden`
+    rope_theta: float = 10000.0
+    activation: str = "gelu"
+    head_activation: str | None = None  # of a masked head, if it has its own
+    pooler_activation: str = "tanh"
+    gated_mlp: bool = False
+    qkv_bias: bool = True
+    attention_output_bias: bool = True
+    mlp_bias: bool = True
+    tie_embeddings: bool = True
+
+    experts: int = 0
+    experts_per_token: int = 2
+    expert_every: int = 1  # the last block of each run of this many has experts
+    expert_ffn: int | None = None  # if not `ffn`
+    normalise_gates: bool = True
+    expert_capacity: float = 0.0  # in training, as a multiple of an even share; 0 for no limit
+
+    embedding_dropout: float = 0.0
+    residual_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    drop_attention_output: bool = True
+    head_dropout: float | None = None  # before a task's head, if not `residual_dropout`
+    task_dropouts: tuple[float, float] | None = None  # `head_dropouts`, where a saved model's class sets them
+
+    # A speech model's tokens are frames of these features, which it projects instead of looking them up.
+    features: str | None = None
+    bands: int = 0
+    deltas: int = 0
+    normalise: bool = False
+    stack: int = 1
+    target: Literal["input", "linear"] = "input"  # the features that its head predicts
+
+    task: Task | None = None
+
+    @property
+    def audio(self) -> Features | None:
+        if self.features is None:
+            return None
+        return Features(self.features, self.bands, self.deltas, self.normalise, self.stack)
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a sequence."""
+        return self.max_positions - self.positions_after - 1
+
+    @property
+    def reach(self) -> int:
+        """The most tokens in a segment and its memory."""
+        return self.context + self.memory
+
+    @property
+    def head_dropouts(self) -> tuple[float, float]:
+        """The dropout of a task's head before its pooler, and before its output layer."""
+        usual = self.residual_dropout if self.head_dropout is None else self.head_dropout
+        return self.task_dropouts or (0.0, usual)
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_size or self.hidden
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts > 0 and (layer + 1) % self.expert_every == 0
+
+    def parameter_count(self) -> int:
+        """The matrices and tables, with one MLP a block; norms and biases add a fraction of a percent."""
+        heads = (3 if self.positions == "relative" else 2) * self.heads + 2 * self.kv_heads
+        attention = self.hidden * self.head_dim * heads
+        mlp = (3 if self.gated_mlp else 2) * self.hidden * self.ffn
+        rows = self.vocab_size * (1 if self.tie_embeddings else 2)
+        rows += self.max_positions * ((self.positions == "learned") + self.span_positions)
+        return self.layers * (attention + mlp) + rows * self.table_width
+
+
+def with_expert_options(architecture: Architecture, model: ModelConfig) -> Architecture:
+    """A model that has experts already keeps them as they are, but for how many a token goes to."""
+    if architecture.experts:
+        for option in ("experts", "expert_every"):
+            if (asked := getattr(model, option)) not in (None, own := getattr(architecture, option)):
+                raise ConfigError(
+                    f"model.{option}={asked}, but model.pretrained has {own}. Leave the key out."
+                )
+    experts = architecture.experts or model.experts
+    if not experts:
+        for option in ("experts_per_token", "expert_every", "expert_capacity"):
+            if getattr(model, option):
+                raise ConfigError(f"model.{option} is for a mixture of experts. Set model.experts too.")
+        return architecture
+    per_token = model.experts_per_token or min(experts, architecture.experts_per_token)
+    every = model.expert_every or architecture.expert_every
+    if per_token > experts:
+        raise ConfigError(f"model.experts_per_token={per_token}, but there are only {experts} experts.")
+    if every > architecture.layers:
+        raise ConfigError(f"model.expert_every={every}, but the model has only {architecture.layers} layers.")
+    return replace(
+        architecture,
+        experts=experts,
+        experts_per_token=per_token,
+        expert_every=every,
+        expert_capacity=model.expert_capacity or 0.0,
+    )

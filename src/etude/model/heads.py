@@ -1,0 +1,203 @@
+"""Networks that give labels to rows or to tokens.
+
+Networks that read audio.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.data.audio.features import Features, Frames
+from etude.model.config import Architecture
+from etude.model.inputs import Inputs
+from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
+from etude.model.layout import Layout
+from etude.model.networks import (
+    CausalLM,
+    Discriminator,
+    InfillingLM,
+    MaskedLM,
+    MaskedPairLM,
+    Network,
+    Outputs,
+    OwnNetwork,
+)
+from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, Task
+from etude.model.transformer import Trace
+
+_POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
+
+
+class Labeller(Network, ABC):
+    @property
+    def task(self) -> Task:
+        assert self.architecture.task is not None
+        return self.architecture.task
+
+    @property
+    def seq_len(self) -> int:
+        return self.task.seq_len or min(self.architecture.context, 2048)
+
+    @property
+    @abstractmethod
+    def output_layer(self) -> nn.Linear: ...
+
+    def scores(self, inputs: Inputs) -> Tensor:
+        """[read, labels]"""
+        return label_scores(self.outputs(inputs).values, self.task)
+
+    def output_parameters(self) -> list[nn.Parameter]:
+        """Those that train at optim.head_lr_ratio."""
+        return list(self.output_layer.parameters())
+
+    def poolers(self) -> list[nn.Linear]:
+        """The head's square layers before its output. `transformers` may keep one in the body."""
+        body = {module for name, module in self.body.named_modules() if not name.startswith("pooler")}
+        layers = (each for each in self.modules() if isinstance(each, nn.Linear) and each not in body)
+        return [
+            each for each in layers if each is not self.output_layer and each.in_features == each.out_features
+        ]
+
+
+def label_scores(outputs: Tensor, task: Task) -> Tensor:
+    """[rows, labels] from a head's [rows, outputs]. Beside a lone logit, the first class gets zero."""
+    return F.pad(outputs, (1, 0)) if task.one_logit else outputs
+
+
+class _OwnLabeller(OwnNetwork, Labeller):
+    def __init__(self, architecture: Architecture, pools: bool, plain: bool) -> None:
+        """A `plain` head has no dropout and no bias."""
+        super().__init__(architecture)
+        hidden, (before_pooler, before_head) = architecture.hidden, architecture.head_dropouts
+        self.pooler_dropout = Dropout(before_pooler)
+        self.pooler = Linear(hidden, hidden) if pools else None
+        self.dropout = Dropout(0 if plain else before_head)
+        self.head = OutputLayer(hidden, len(self.task.outputs), bias=not plain)
+
+    @property
+    def output_layer(self) -> nn.Linear:
+        return self.head
+
+    def _headed(self, hidden: Tensor) -> Outputs:
+        if self.pooler is not None:
+            activation = _POOLER_ACTIVATIONS[self.architecture.pooler_activation]
+            hidden = activation(self.pooler(self.pooler_dropout(hidden)))
+        return Outputs(self.head(self.dropout(hidden)))
+
+
+class Classifier(_OwnLabeller):
+    kind = CLASSIFICATION
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, pools=not architecture.causal, plain=architecture.causal)
+
+
+class Chooser(Classifier):
+    """Gives one score to a question together with one of its choices."""
+
+    kind = CHOICE
+
+
+class Tagger(_OwnLabeller):
+    kind = TAGGING
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, pools=False, plain=False)
+
+
+NETWORKS: dict[str, type[OwnNetwork]] = {
+    network.kind: network
+    for network in (CausalLM, InfillingLM, MaskedLM, MaskedPairLM, Discriminator, Classifier, Chooser, Tagger)
+}
+
+
+@dataclass(frozen=True)
+class FrameInputs(Inputs):
+    """Its tokens are [frames, width]. A row of the layout is a clip, or a chunk of one."""
+
+    owners: Tensor  # [frames], into the clips
+    sizes: Tensor  # [clips], in frames
+
+    @classmethod
+    def of_clips(cls, clips: Sequence[Sequence[Frames]], read: Tensor | None = None) -> "FrameInputs":
+        rows, sizes = [row for clip in clips for row in clip], [sum(map(len, clip)) for clip in clips]
+        layout = Layout.of([len(row) for row in rows], causal=False)
+        owners = torch.from_numpy(np.repeat(np.arange(len(clips)), sizes))
+        return cls(layout, torch.from_numpy(np.concatenate(rows)), None, read, owners, torch.tensor(sizes))
+
+
+def target_of(architecture: Architecture) -> Features:
+    """What an acoustic model predicts."""
+    assert architecture.audio is not None
+    return architecture.audio.linear if architecture.target == "linear" else architecture.audio
+
+
+class AcousticModel(OwnNetwork):
+    """Restores a spectrogram."""
+
+    kind = "speech"
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.head_dense = Linear(architecture.hidden, architecture.hidden)
+        self.head_activation = ACTIVATIONS[architecture.activation]
+        self.head_norm = make_norm(architecture, architecture.hidden)
+        self.head = OutputLayer(architecture.hidden, target_of(architecture).width * architecture.stack)
+
+    def _headed(self, hidden: Tensor) -> Outputs:
+        return Outputs(self.head(self.head_norm(self.head_activation(self.head_dense(hidden)))))
+
+
+class LayerMix(nn.Module):
+    def __init__(self, depths: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(depths))
+
+    def forward(self, states: Tensor) -> Tensor:
+        # What the layers share would cancel in the weights' gradient, and leave only its rounding.
+        shared = states.mean(dim=1).detach()
+        return shared + ((states - shared[:, None]) * self.bias.softmax(dim=0)[:, None]).sum(dim=1)
+
+
+class AudioClassifier(Classifier):
+    """Reads the mean over a clip's frames."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.mix = LayerMix(architecture.layers + 1) if self.task.layer == MIX else None
+
+    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
+        assert isinstance(inputs, FrameInputs)
+        states = self.states_at(inputs, self.depths).float()
+        sums = states.new_zeros(len(inputs.sizes), *states.shape[1:]).index_add(0, inputs.owners, states)
+        return self.from_means(sums / inputs.sizes[:, None, None])
+
+    @property
+    def depths(self) -> list[int]:
+        """Those whose states it reads."""
+        every, layer = list(range(self.architecture.layers + 1)), self.task.layer
+        return every if layer == MIX else [every[layer if isinstance(layer, int) else -1]]
+
+    def from_means(self, means: Tensor) -> Outputs:
+        """[clips, depths, hidden]"""
+        return self._headed(means[:, 0] if self.mix is None else self.mix(means))
+
+
+def network_class(kind: str, architecture: Architecture) -> type[OwnNetwork]:
+    """For a kind that is none of ours, one without a head."""
+    listeners: dict[str, type[OwnNetwork]] = {"speech": AcousticModel, CLASSIFICATION: AudioClassifier}
+    return (listeners if architecture.audio else NETWORKS).get(kind, OwnNetwork)
+
+
+def features_of(network: Network) -> Features:
+    assert network.architecture.audio is not None
+    return network.architecture.audio

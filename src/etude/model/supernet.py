@@ -1,0 +1,111 @@
+"""The shapes of a supernet's sub-models, and the space that they are drawn from.
+
+A smaller transformer within a larger one: its first layers, and the leading features of each.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from etude.errors import ConfigError
+from etude.model.config import Architecture
+from etude.utils.rng import Stream
+
+
+class Shape(NamedTuple):
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    qkv: int  # the width of all the heads together
+
+    @classmethod
+    def of(cls, architecture: Architecture) -> "Shape":
+        heads = architecture.heads
+        return cls(
+            architecture.layers, architecture.hidden, architecture.ffn, heads, heads * architecture.head_dim
+        )
+
+    @classmethod
+    def named(cls, name: str, whole: Architecture) -> "Shape":
+        """Such as `layers=3,hidden=128`. The rest is as in the whole, and fewer heads keep their size."""
+        pairs = [part.strip().partition("=") for part in name.split(",")]
+        sizes = {key.strip(): int(value) for key, _, value in pairs if value.strip().isdecimal()}
+        if len(sizes) < len(pairs) or not sizes.keys() <= set(cls._fields) or not all(sizes.values()):
+            raise ConfigError(f"A shape is some of {'=N,'.join(cls._fields)}=N, each once; not {name!r}.")
+        shape = cls.of(whole)._replace(**{"qkv": sizes.get("heads", whole.heads) * whole.head_dim} | sizes)
+        for key, size, most in zip(cls._fields, shape, cls.of(whole), strict=True):
+            if size > most:
+                raise ConfigError(f"The shape has {key}={size}, but the model has {most}.")
+        if shape.qkv % shape.heads or shape.qkv > shape.heads * whole.head_dim:
+            raise ConfigError(
+                f"The shape's qkv={shape.qkv} should be its heads times a size up to {whole.head_dim}."
+            )
+        return shape
+
+    def __str__(self) -> str:
+        return ",".join(f"{key}={size}" for key, size in self._asdict().items())
+
+
+@dataclass(frozen=True)
+class Space:
+    layers: Sequence[int]
+    hidden: Sequence[int]
+    ffn: Sequence[int]
+    attention: Sequence[tuple[int, int]]  # heads and qkv
+
+    @property
+    def axes(self) -> tuple[Sequence[object], ...]:
+        return self.layers, self.hidden, self.ffn, self.attention
+
+    def at(self, place: Sequence[int]) -> Shape:
+        """`place` has an index into each axis."""
+        layers, hidden, ffn, attention = place
+        return Shape(self.layers[layers], self.hidden[hidden], self.ffn[ffn], *self.attention[attention])
+
+    def place_of(self, shape: Shape) -> list[int]:
+        return [axis.index(value) for axis, value in zip(self.axes, (*shape[:3], shape[3:]), strict=True)]
+
+    def drawn(self, stream: Stream) -> Shape:
+        return self.at([stream.fork(index).below(len(axis)) for index, axis in enumerate(self.axes)])
+
+    def along(self, share: float) -> Shape:
+        """From the smallest at 0 to the largest at 1."""
+        return self.at([round(share * (len(axis) - 1)) for axis in self.axes])
+
+    def coarse(self, hidden: int, ffn: int) -> "Space":
+        """With every so many of those sizes, from the largest."""
+        return replace(self, hidden=self.hidden[::-hidden][::-1], ffn=self.ffn[::-ffn][::-1])
+
+    def every(self) -> NDArray[np.int64]:
+        """[shapes, 5]"""
+        places = np.indices([len(axis) for axis in self.axes]).reshape(len(self.axes), -1)
+        return np.column_stack([np.array(axis)[own] for axis, own in zip(self.axes, places, strict=True)])
+
+
+_BY_HEAD = re.compile(r"attention\.(?:(?:query|key|value)\.\w+|(output)\.weight)$")
+
+
+def sliced(name: str, values: Tensor, shape: torch.Size, head_dims: tuple[int, int]) -> Tensor:
+    """The part of a parameter that has `shape`. Of each head, it has the leading features."""
+    whole, narrow = head_dims
+    if narrow < whole and (match := _BY_HEAD.search(name)):
+        axis = 1 if match[1] else 0
+        values = values.unflatten(axis, (-1, whole)).narrow(axis + 1, 0, narrow).flatten(axis, axis + 1)
+    return values if values.shape == shape else values[tuple(slice(size) for size in shape)]
+
+
+def run_as(small: nn.Module, large: nn.Module, *inputs: Any) -> Any:
+    """Call `small` with slices of the weights of `large`, to which the gradients go."""
+    whole, narrow = (getattr(getattr(module, "attention", None), "head_dim", 0) for module in (large, small))
+    weights = {
+        name: sliced(name, large.get_parameter(name), own.shape, (whole, narrow))
+        for name, own in small.named_parameters()
+    }
+    return torch.func.functional_call(small.train(large.training), weights, inputs)

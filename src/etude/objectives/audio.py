@@ -1,0 +1,81 @@
+"""What the objectives that read recordings have in common."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from etude.config.schema import Config
+from etude.data.audio.dataset import Recordings, media_in
+from etude.data.audio.feature_store import ClipStretch, FeatureSource, FeatureStore
+from etude.data.audio.features import Features
+from etude.data.io.cache import Cache
+from etude.errors import ConfigError, ModelError
+from etude.hf.pretrained import Pretrained
+from etude.objectives.setup import Setup
+from etude.utils.rng import Stream
+
+BUCKETED_BATCHES = 16
+_USUAL = {"features": "fbank", "bands": 80, "deltas": 0, "normalise": True, "stack": 1, "target": "input"}
+
+
+class Utterance(NamedTuple):
+    stretch: ClipStretch
+    longest: int | None  # if it is cropped, anew at each reading
+    target: Any = None
+
+    @property
+    def tokens(self) -> int:
+        return min(self.stretch.length, self.longest or self.stretch.length)
+
+    @property
+    def truncated(self) -> bool:
+        return self.tokens < self.stretch.length
+
+    def drawn(self, stream: Stream) -> ClipStretch:
+        if not self.truncated:
+            return self.stretch
+        return self.stretch.cropped(self.tokens, stream.fork("crop").generator())
+
+
+def listens(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
+    """Whether a recipe that takes text or audio is given audio. Of a table with both, the model decides."""
+    if config.model.family == "speech" or config.data.audio_column:
+        return True
+    audio, text = media_in(config.data)
+    if audio and config.model.pretrained:
+        with suppress(ModelError):  # a run that continues no longer needs it
+            return model_of(config.model.pretrained).saved_architecture.audio is not None
+    return audio and not text
+
+
+def audio_defaults(**own: Any) -> dict[str, Any]:
+    return {f"model.audio.{name}": value for name, value in (_USUAL | own).items()}
+
+
+class Ears:
+    """The features of a run's recordings. They are computed when they are first needed."""
+
+    def __init__(self, setup: Setup, *others: Features) -> None:
+        assert isinstance(setup.corpus, Recordings) and setup.architecture.audio
+        self._setup, self._groups = setup, setup.corpus.groups
+        self.features = setup.architecture.audio
+        self._kinds, self._sources = dict.fromkeys([self.features, *others]), dict[Features, FeatureSource]()
+        for clip in (clip for group in self._groups for clip in group):
+            if clip.extent.bands and len(self._kinds) > 1:
+                raise ConfigError(
+                    f"model.audio.target=linear needs recordings, but {clip.sound.name} is none."
+                )
+            clip.check_fit(self.features)
+
+    def prepare(self) -> None:
+        data, observer = self._setup.config.data, self._setup.observer
+        for kind in self._kinds.keys() - self._sources.keys():
+            self._sources[kind] = (
+                FeatureStore(kind, self._groups, Cache(data.cache), observer)
+                if data.cache_features
+                else FeatureSource(kind)
+            )
+
+    def read(self, stretches: Sequence[ClipStretch], features: Features | None = None) -> list[Any]:
+        self.prepare()
+        return self._sources[features or self.features].read(stretches)

@@ -1,0 +1,1 @@
+"""Objectives that make a model smaller: distillation and supernets."""

@@ -1,0 +1,281 @@
+"""A supernet: one BERT, trained so that every smaller one inside it works too.
+
+A sub-model is the first layers, and the leading rows and columns of each weight. Each step draws a few, and
+they share its gradient. Their loss is the masked cross-entropy; or with a teacher, the squared errors to its
+last hidden states and attention scores.
+
+Yin et al. (2021), "AutoTinyBERT: Automatic Hyper-parameter Optimization for Efficient Pre-trained Language
+Models".
+
+The size of a supernet, and the sizes of its sub-models.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.config.fields import Count, ModelName, NonNegative, Part
+from etude.config.recipes import Recipe
+from etude.config.schema import ObjectiveConfig
+from etude.config.settings import build_options
+from etude.data.sampler import Splits
+from etude.data.text.masking import Masker
+from etude.data.text.packing import Passage
+from etude.errors import ConfigError
+from etude.hf.convert import can_be_sliced, shaped
+from etude.hf.pretrained import Pretrained
+from etude.model.inputs import Inputs, ScoredInputs
+from etude.model.lazy_weights import unfilled
+from etude.model.networks import MaskedLM, Network, OwnNetwork
+from etude.model.supernet import Shape, Space, run_as
+from etude.model.transformer import Trace
+from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.baselines import Unigram
+from etude.objectives.compress.student import Student, origin_of
+from etude.objectives.compress.teacher import (
+    Projection,
+    attention_loss,
+    check_attention,
+    hidden_loss,
+    open_teacher,
+    seen_pairs,
+)
+from etude.objectives.illustration import Illustration, Piece, decoded, token_pieces
+from etude.objectives.pretrain.masked import encoder_rows
+from etude.objectives.setup import Setup
+from etude.ops.cross_entropy import linear_cross_entropy
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+_STEP = 4
+_FROM_A_MODEL = {"optim.adamw_lr_ratio": 0.25, "model.dropout": 0.0, "eval.max_batches": 8}
+_RATES_FROM_A_MODEL = {"muon": 2e-3, "adamw": 3e-4}
+
+
+def supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+    """It is as large as its model or teacher, or else as the largest sub-model that was asked for."""
+    origin = origin_of(recipe)
+    teacher = model_of(options.teacher).saved_architecture if options.teacher else None
+    from_a_model = _FROM_A_MODEL | {"optim.lr": _RATES_FROM_A_MODEL.get(recipe.config().optim.name)}
+    if origin == "pretrained":
+        return from_a_model
+    if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
+        return from_a_model | {
+            "model.pretrained": options.teacher,
+            "data.seq_len": min(64, teacher.context),
+        }
+    if options.student == "cut":
+        raise ConfigError("objective.student=cut needs a teacher that is a BERT, and takes its shape.")
+    most = {name: getattr(options, name) for name in ("layers", "hidden", "ffn", "heads")}
+    defaults: dict[str, Any] = {f"model.{name}": bounds[1] for name, bounds in most.items() if bounds}
+    if teacher:
+        shape = {"model.layers": min(4, teacher.layers), "model.hidden": 16 * teacher.heads}
+        shape = {} if recipe.typed.get("model.size") else shape
+        defaults = shape | defaults | {"tokenizer.pretrained": options.teacher, "model.heads": teacher.heads}
+    return defaults
+
+
+def sub_models_of(setup: Setup) -> Space:
+    options, whole = setup.options, Shape.of(setup.architecture)
+
+    def sizes(name: str, least: int, step: int) -> Sequence[int]:
+        least, most = getattr(options, name) or (least, getattr(whole, name))
+        if not least <= most <= getattr(whole, name) or (name == "qkv" and most % step):
+            raise ConfigError(
+                f"objective.{name}=[{least}, {most}] should rise "
+                f"to at most the model's {getattr(whole, name)}"
+                + f", and to a multiple of its {step} heads" * (name == "qkv")
+                + "."
+            )
+        return range(most, max(1, least) - 1, -step)[::-1]
+
+    if options.teacher:
+        attention = [(whole.heads, qkv) for qkv in sizes("qkv", whole.qkv // 3, whole.heads)]
+    else:
+        attention = [(heads, heads * whole.qkv // whole.heads) for heads in sizes("heads", 1, 1)]
+    return Space(
+        sizes("layers", 1, 1),
+        sizes("hidden", whole.hidden // 3, _STEP),
+        sizes("ffn", whole.ffn // 6, _STEP),
+        attention,
+    )
+
+
+Range = tuple[Count, Count]
+_VALIDATED = {"smallest": 0.0, "middle": 0.5, "largest": 1.0}
+_WITH_A_TEACHER = ("qkv", "hidden_weight", "attention_weight")
+_WITHOUT_A_TEACHER = ("heads", "mask_probability")
+
+
+@dataclass(frozen=True)
+class SupernetBatch(Batch):
+    inputs: Inputs
+    targets: Tensor | None  # [masked], without a teacher
+    shapes: Sequence[Shape]
+    taught: list[Trace]  # shared by a batch's passes, so that the teacher runs once
+    last: bool = True  # of those passes
+
+
+class Supernet(Objective[Passage, SupernetBatch]):
+    class Options(ObjectiveConfig):
+        teacher: ModelName | None = None
+        """Learn this encoder's last hidden states and attention scores. Default: masked LM."""
+        student: Student | None = None
+        """cut: start from the teacher's weights, if it is a BERT. new: from nothing. Default:
+        model.pretrained; else new if a width or size is set; else cut."""
+        layers: Range | None = None
+        """The fewest and the most, as in [1, 6]. Default: from 1 to the model's."""
+        hidden: Range | None = None
+        """The widths, in steps of 4. Default: from a third of the model's."""
+        ffn: Range | None = None
+        """The inner widths of the MLP, in steps of 4. Default: from a sixth of the model's."""
+        heads: Range | None = None
+        """Without a teacher: how many of the heads. Default: from 1."""
+        qkv: Range | None = None
+        """With a teacher, whose heads it keeps: their width together. Default: from a third."""
+        samples: Count = 2
+        """The sub-models that each batch trains."""
+        mask_probability: Part = 0.15
+        """Without a teacher: the share of each sequence to predict."""
+        hidden_weight: NonNegative = 1.0
+        """The weight of the squared error to the teacher's states."""
+        attention_weight: NonNegative = 1.0
+        """The weight of the squared error to its attention scores."""
+
+    options: Options
+    data_appetite = 2.0
+    baseline_name = Unigram.description
+    fixed_options = ("teacher", "student")
+    movable_keys = ("objective.teacher",)
+
+    @classmethod
+    def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+        return supernet_defaults(recipe, build_options(cls.Options, recipe.config()), model_of)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        options = self.options
+        _check_options(setup)
+        self.model = setup.main_network(OwnNetwork if options.teacher else MaskedLM)
+        self.space = sub_models_of(setup)
+        self.validated = {name: self.space.along(share) for name, share in _VALIDATED.items()}
+        if not options.teacher:
+            self.masker = Masker(self.tokenizer, options.mask_probability, "token")
+            return
+        self.teacher, self.frozen = open_teacher(setup, headless=True).network, ("teacher",)
+        self.term_weights = {"hidden_loss": options.hidden_weight, "attention_loss": options.attention_weight}
+        if options.attention_weight:
+            check_attention(self.model, self.teacher)
+        elif not options.hidden_weight:
+            raise ConfigError("objective.hidden_weight and objective.attention_weight are both 0.")
+        self.projection = Projection.to_width_of(self.teacher, setup)
+
+    def splits(self) -> Splits[Passage]:
+        return self.setup.passages(reserved=2)
+
+    def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> SupernetBatch:
+        rows, layout = encoder_rows(examples, self.setup)
+        if self.options.teacher:
+            inputs, targets = Inputs(layout, torch.from_numpy(np.concatenate(rows)), None, None), None
+            counts = {"hidden_loss": len(inputs.tokens), "attention_loss": int(seen_pairs(layout).sum())}
+        else:
+            masked = ScoredInputs.masked(
+                rows, [self.masker(r, s.generator()) for r, s in zip(rows, streams, strict=True)]
+            )
+            inputs, targets = Inputs(layout, masked.tokens, None, masked.scored), masked.targets
+            counts = {"masked_loss": len(targets)}
+        return SupernetBatch(counts, len(inputs.tokens), inputs, targets, list(self.validated.values()), [])
+
+    def passes(self, batch: SupernetBatch, stream: Stream) -> Sequence[SupernetBatch]:
+        turns = range(self.options.samples)
+        return [replace(batch, shapes=[self.space.drawn(stream.fork(t))], last=t == turns[-1]) for t in turns]
+
+    def forward(self, batch: SupernetBatch, carried: Tensors) -> Output:
+        """The mean over its shapes: one that was drawn, or those that are validated."""
+        losses_of = self._imitation_losses if self.options.teacher else self._masked_losses
+        if self.options.teacher and not batch.taught:
+            with torch.no_grad():
+                batch.taught.append(self.teacher.traced(batch.inputs, self._trace(self.teacher)))
+        each = [losses_of(self._sub_model(shape), batch) for shape in batch.shapes]
+        if batch.last:
+            batch.taught.clear()
+        losses = {name: torch.stack([own[name] for own in each]) for name in each[0]}
+        terms = {name: values.mean() for name, values in losses.items()}
+        return Output(terms, {} if self.training else losses)
+
+    def _sub_model(self, shape: Shape) -> Any:
+        """It has no weights, and only says which of the supernet's to use."""
+        return unfilled(type(self.model), shaped(self.setup.architecture, shape))
+
+    def _masked_losses(self, small: MaskedLM, batch: SupernetBatch) -> dict[str, Tensor]:
+        assert batch.targets is not None
+        whole, inputs = self.model, batch.inputs
+        hidden = whole.transformer(inputs.tokens, inputs.layout, wanted=inputs.read, like=small.transformer)
+        hidden = whole.head_activation(run_as(small.head_dense, whole.head_dense, hidden))
+        hidden = run_as(small.head_norm, whole.head_norm, hidden)
+        table = whole.head.weight[:, : small.architecture.hidden]
+        return {"masked_loss": linear_cross_entropy(hidden, table, whole.head.bias, batch.targets).total}
+
+    def _imitation_losses(self, small: OwnNetwork, batch: SupernetBatch) -> dict[str, Tensor]:
+        own, (theirs,), layout = self._trace(small), batch.taught, batch.inputs.layout
+        self.model.transformer(batch.inputs.tokens, layout, trace=own, like=small.transformer)
+        last = [(small.architecture.layers, self.teacher.architecture.layers)]
+        losses = {"hidden_loss": hidden_loss(own, theirs, last, self.projection)}
+        if own.probed:
+            losses["attention_loss"] = attention_loss(own, theirs, last, layout)
+        return losses
+
+    def _trace(self, network: Network) -> Trace:
+        return Trace([network.architecture.layers] if self.options.attention_weight else [])
+
+    def baseline_output(self, batch: SupernetBatch) -> Output | None:
+        """Imitating a teacher's states has no trivial baseline."""
+        if batch.targets is None:
+            return None
+        total = self._unigram.loss(batch.targets).total
+        return Output({"masked_loss": total}, {"masked_loss": total.expand(len(batch.shapes))})
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        return Unigram.of_corpus(self.setup.corpus)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        losses = (f"{name}_loss" for name in ("masked", "hidden", "attention", *_VALIDATED))
+        return super().metric_directions() | dict.fromkeys(losses, "lower")
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        """Each validated shape's loss, from its share of each term."""
+        shares = [
+            self.weight_of(name) * means[name] * own / (own.mean() or 1) for name, own in tallies.items()
+        ]
+        losses = torch.stack(shares).sum(dim=0).tolist() if shares else []
+        return {f"{name}_loss": loss for name, loss in zip(self.validated, losses, strict=False)}
+
+    def illustrate(self, example: Passage, stream: Stream) -> Illustration:
+        batch, each = self.collate([example], [stream]), "Each sub-model that a step draws"
+        tokens = batch.inputs.tokens
+        if batch.targets is None:
+            piece = Piece(decoded(self.tokenizer, tokens), "the teacher's last layer")
+            return Illustration([piece], f"{each} imitates the teacher at every token.")
+        pieces = token_pieces(self.tokenizer, tokens, batch.inputs.read, batch.targets, causal=False)
+        return Illustration(pieces, f"{each} restores the marked tokens, which were masked, changed or kept.")
+
+
+def _check_options(setup: Setup) -> None:
+    options = setup.options
+    if not can_be_sliced(setup.architecture) or setup.config.model.lora.rank:
+        raise ConfigError("A supernet is a BERT, with no experts and no LoRA.")
+    if setup.config.train.compile or setup.config.parallel.tensor > 1:
+        raise ConfigError(
+            "A supernet has another shape at every step, so it takes neither train.compile nor "
+            "parallel.tensor. parallel.shard=true works."
+        )
+    for name in _WITHOUT_A_TEACHER if options.teacher else _WITH_A_TEACHER:
+        if getattr(options, name) != Supernet.Options.model_fields[name].default:
+            other = "without" if options.teacher else "with"
+            raise ConfigError(f"objective.{name} is for a supernet {other} a teacher.")

@@ -1,0 +1,1 @@
+"""Objectives that adapt a trained model to a task."""

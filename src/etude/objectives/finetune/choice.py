@@ -1,0 +1,119 @@
+"""Multiple choice: each choice is read with its question, and a head gives it one score.
+
+The loss is the cross-entropy of the right choice, under the softmax of its question's scores.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etude.config.schema import Columns, ObjectiveConfig
+from etude.data.io.columns import names_of
+from etude.data.labelled.choices import Question, QuestionFiles
+from etude.data.text.encode import Encoded, encode_texts
+from etude.evaluation.metrics import guessed, right_and_asked, share
+from etude.model.heads import Chooser
+from etude.model.inputs import Inputs
+from etude.model.task import CHOICE
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
+from etude.objectives.illustration import Illustration, Piece, decoded
+from etude.objectives.setup import Setup
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+
+class Example(NamedTuple):
+    choices: list[Encoded]
+    answer: int | None
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(choice.ids) for choice in self.choices)
+
+    @property
+    def truncated(self) -> bool:
+        return any(choice.truncated for choice in self.choices)
+
+
+@dataclass(frozen=True)
+class ChoiceBatch(Batch):
+    inputs: Inputs  # a row for each choice
+    width: int  # the most choices in a question
+    slots: Tensor  # [choices], into [questions, width]
+    answers: Tensor  # [questions]
+    truncated: Tensor
+
+
+class Choice(TaskObjective[Question, Example, ChoiceBatch]):
+    Files = QuestionFiles
+    usual_batch_size = 16
+    best_by = "accuracy"
+    baseline_name = "guessing"
+
+    class Options(ObjectiveConfig):
+        choice_column: Columns | None = None
+        """The column that holds a row's list of choices, or a column for each. Default: whichever is
+        plain to see."""
+        answers_from: Literal["auto", 0, 1] = "auto"
+        """The number of the first choice, where answers are numbers. auto: as the rows show."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        columns = tuple(names_of(setup.options.choice_column))
+        first = self.records.train[0].answers_from
+        task = self.task(CHOICE, ["score"], choice_columns=columns, answers_from=first)
+        self.model = setup.main_network(Chooser, task)
+
+    def examples(self, records: Sequence[Question], training: bool) -> list[Example]:
+        pairs = [(record.context, choice) for record in records for choice in record.choices]
+        encoded = iter(encode_texts(self.tokenizer, pairs, self.setup.seq_len))
+        return [Example([next(encoded) for _ in record.choices], record.answer) for record in records]
+
+    def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ChoiceBatch:
+        counts = np.array([len(example.choices) for example in examples])
+        return ChoiceBatch(
+            counts={"loss": len(examples)},
+            tokens=sum(example.tokens for example in examples),
+            inputs=Inputs.of(
+                [row for each in examples for row in each.choices], self.setup.architecture.causal
+            ),
+            width=int(counts.max()),
+            slots=torch.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None])),
+            answers=torch.tensor([example.answer for example in examples]),
+            truncated=truncated_among(examples),
+        )
+
+    def forward(self, batch: ChoiceBatch, carried: Tensors) -> Output:
+        scores = self.model.scores(batch.inputs).float().squeeze(1)
+        absent = scores.new_full((len(batch.answers) * batch.width,), -torch.inf)
+        scores = absent.index_copy(0, batch.slots, scores).view(-1, batch.width)
+        loss = F.cross_entropy(scores, batch.answers, reduction="sum")
+        right = right_and_asked(scores.argmax(dim=1) == batch.answers)
+        return Output({"loss": loss}, {"right": right, "truncated": batch.truncated})
+
+    def baseline_output(self, batch: ChoiceBatch) -> Output:
+        choices = torch.bincount(batch.slots // batch.width).float()
+        return Output(
+            {"loss": choices.log().sum()}, {"right": guessed(choices), "truncated": batch.truncated}
+        )
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {"accuracy": "higher"}
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        return {"accuracy": share(*tallies["right"].tolist())} | truncation_figures(tallies)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        batch, pieces = self.collate([example], [stream]), list[Piece]()
+        for index, row in enumerate(batch.inputs.tokens.split([len(own.ids) for own in example.choices])):
+            pieces.append(Piece("\n" * bool(index) + decoded(self.tokenizer, row)))
+            pieces += [Piece("", "the right choice")] * (index == int(batch.answers))
+        return Illustration(
+            pieces, "Each choice is read with the question, and the right one is to score best."
+        )

@@ -1,0 +1,403 @@
+"""Giving a row a class, several labels or a number, from a head on one token that has seen all the others.
+
+The loss is the mean over the rows of the cross-entropy, of each label's binary cross-entropy, or of the
+squared error to the scaled number. The focal loss multiplies a cross-entropy by (1 - p)^gamma, where p is
+the chance given to the truth. Lin et al. (2017), "Focal Loss for Dense Object Detection".
+
+How much each label counts for in a classifier's loss.
+
+How a classifier's head starts and how fast it learns, where each of its outputs is rarely true.
+
+That is so with several labels a row, and with many classes. At the rate that suits a pretrained body, such a
+head takes thousands of steps to tell its labels apart.
+"""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etude.config.fields import NonNegative, Share
+from etude.config.recipes import Recipe
+from etude.config.schema import Config, ObjectiveConfig
+from etude.config.settings import Settings
+from etude.data.io.rows import listed
+from etude.data.labelled.classification import Labelled, LabelledFiles
+from etude.data.labelled.dataset import Records
+from etude.data.labelled.labels import Problem, Target, in_order, target_array
+from etude.data.text.encode import Encoded, encode_texts
+from etude.errors import ConfigError
+from etude.evaluation.metrics import (
+    CLASS_DIRECTIONS,
+    baseline_tallies,
+    choose_thresholds,
+    class_details,
+    class_figures,
+    class_tallies,
+)
+from etude.hf.pretrained import Pretrained
+from etude.hf.task_config import head_of, task_of
+from etude.model.config import Architecture
+from etude.model.heads import Classifier, Labeller
+from etude.model.inputs import Inputs
+from etude.model.lazy_weights import edit, supply
+from etude.model.task import CLASSIFICATION, Task
+from etude.objectives.audio import listens
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.finetune.base import Sized, TaskObjective, truncated_among, truncation_figures
+from etude.objectives.illustration import Illustration, Piece, decoded
+from etude.objectives.setup import Setup
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+
+def label_counts(targets: Sequence[Target]) -> Counter[float]:
+    """How many rows have each label, by its index."""
+    return Counter(index for own in targets for index in (own if isinstance(own, tuple) else [own]))
+
+
+def class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
+    options, labels = setup.options, setup.options.labels
+    if len(set(labels)) < len(labels):
+        raise ConfigError("objective.labels has one label twice.")
+    counts = label_counts(targets)
+    if unseen := [label for index, label in enumerate(labels) if not counts[index]]:
+        setup.observer.warn(f"no training row has the label(s) {listed(unseen)}")
+    chosen: Any = options.class_weights or ("balanced" if options.loss == "focal" else "none")
+    if chosen == "none":
+        return [1.0] * len(labels)
+    if chosen == "balanced":
+        rarest = min(filter(None, counts.values()), default=1)
+        chosen = [rarest / (counts[index] or rarest) for index in range(len(labels))]
+    if len(chosen) != len(labels):
+        raise ConfigError(f"objective.class_weights needs one weight for each of {listed(labels)}.")
+    shown = [f"{label} {weight:.3g}" for label, weight in zip(labels, chosen, strict=True)]
+    setup.observer.note(f"Class weights: {', '.join(shown[:20])}" + ", ..." * (len(shown) > 20))
+    return chosen
+
+
+_MANY_CLASSES = 16
+_HEAD_RATE, _TUNED_WIDTH = 1e-2, 384
+_MOST_RATIO = 500.0
+_SMALLEST_CHANCE = 1e-7
+
+
+def has_sparse_targets(config: Config) -> bool:
+    options = config.objective.model_dump()
+    return options["problem"] == "multi_label" or len(options["labels"] or ()) >= _MANY_CLASSES
+
+
+def head_rate_defaults(config: Config, pretrained: Pretrained | None) -> Settings:
+    """optim.head_lr_ratio, if the head has new labels to learn.
+
+    Adam moves a logit by about the rate times the summed sizes of the head's inputs, so a wider model gets a
+    lower rate. A decoder's states pass through no pooler to bound them, and are several times larger.
+    """
+    if not (pretrained and config.optim.lr and config.optim.name == "adamw" and has_sparse_targets(config)):
+        return {}
+    head, architecture = head_of(pretrained.config), pretrained.saved_architecture
+    rows = head.rows_for(config.objective.model_dump()["labels"]) if head else None
+    if rows and None not in rows:
+        return {}
+    rate = _HEAD_RATE * min(1.0, _TUNED_WIDTH / architecture.hidden) ** 1.5
+    ratio = rate / config.optim.lr / (10 if architecture.causal else 1)
+    return {"optim.head_lr_ratio": float(f"{min(_MOST_RATIO, max(1.0, ratio)):.2g}")}
+
+
+def start_head(network: Labeller, priors: Tensor, setup: Setup) -> None:
+    """Start each new label's bias at its logit among `priors`, and a new head's pooler as the identity.
+
+    Without the bias, the first steps bend the whole body to say that labels are rare. A pooler that was not
+    trained with the head only distorts the states: all-MiniLM-L6-v2's shrinks them to a sixth.
+    """
+    if setup.pretrained and setup.pretrained.saved is None:  # a checkpoint will fill the network
+        return
+    rows, bias = network.task.rows_in(_saved_task(setup)), network.output_layer.bias
+    # Classes compete, so a new one's bias has to stay on the scale of those that were kept.
+    if bias is not None and (rows is None or network.task.problem == "multi_label"):
+        new = torch.tensor([row is None for row in rows or [None] * len(priors)])
+        edit(bias, lambda values: values.copy_(torch.where(new, priors, values)))
+    if rows is None and setup.pretrained:
+        for pooler in network.poolers():
+            supply(pooler.weight, partial(torch.eye, pooler.in_features))
+            if pooler.bias is not None:
+                supply(pooler.bias, partial(torch.zeros, pooler.in_features))
+
+
+def starting_thresholds(task: Task, setup: Setup) -> Tensor:
+    """[labels] of logits: the starting model's, where it has them, and otherwise a probability of a half."""
+    saved = _saved_task(setup)
+    rows = task.rows_in(saved)
+    if not (saved and saved.thresholds and rows):
+        return torch.zeros(len(task.labels))
+    chances = [0.5 if row is None else saved.thresholds[row] for row in rows]
+    return torch.tensor(chances, dtype=torch.float64).logit(_SMALLEST_CHANCE).float()
+
+
+def _saved_task(setup: Setup) -> Task | None:
+    return task_of(setup.pretrained.config) if setup.pretrained else None
+
+
+_ANSWERS = {"single_label": "its class", "multi_label": "all of its labels", "regression": "its number"}
+_STEPS_FOR_A_LABEL, _MOST_SPARSE_EPOCHS = 20, 30  # where each label is rare
+
+
+class HasTarget(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+
+class SizedWithTarget(HasTarget, Sized, Protocol): ...
+
+
+RecordT = TypeVar("RecordT", bound=HasTarget)
+ExampleT = TypeVar("ExampleT", bound=SizedWithTarget)
+
+
+class Example(NamedTuple):
+    encoded: Encoded
+    target: Target
+
+    @property
+    def tokens(self) -> int:
+        return len(self.encoded.ids)
+
+    @property
+    def truncated(self) -> bool:
+        return self.encoded.truncated
+
+
+@dataclass(frozen=True)
+class ClassBatch(Batch):
+    inputs: Inputs
+    targets: Tensor  # [rows], or for several labels [rows, labels]
+    weights: Tensor  # [labels]
+    truncated: Tensor
+
+
+class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
+    """All but what a row is made of."""
+
+    Network: ClassVar[type[Classifier]] = Classifier
+    fixed_options: ClassVar[tuple[str, ...]] = ("one_logit", "threshold")
+
+    class Options(ObjectiveConfig):
+        problem: Problem | None = None
+        """single_label, multi_label or regression. Default: as the labels show."""
+        labels: list[str] | None = None
+        """The labels in order, which also names those that the data gives as 0, 1 and so on. Default:
+        the starting model's and the data's, as a data set declares them or else sorted."""
+        numbered: bool | None = None
+        """Whether a file may give a label by its place among the labels. Default: unless that comes from
+        sorting their names."""
+        one_logit: bool | None = None
+        """Score two classes with one output, the log-odds of the second. Default: if the starting model
+        does, as a reranker does."""
+        threshold: Literal["tuned"] | Share | None = None
+        """For several labels a row, the probability above which one is chosen. Default: tuned, for each
+        label on the validation rows."""
+        summary_rows: Literal["refuse", "keep"] = "refuse"
+        """What to do with a row that looks like a total or an average of the others."""
+        loss: Literal["plain", "focal"] = "plain"
+        """plain: cross-entropy, or for regression the squared error. focal: easy rows count for less."""
+        gamma: NonNegative = 2.0
+        """The exponent of the focal loss."""
+        class_weights: Literal["none", "balanced"] | list[NonNegative] | None = None
+        """none; balanced, the rarest label's count over each label's own; or a list in the order of
+        objective.labels. Default: balanced for the focal loss, else none."""
+
+        def unused(self) -> dict[str, str]:
+            unused = super().unused()
+            if self.loss != "focal":
+                unused["gamma"] = f"for the focal loss, and objective.loss is {self.loss}"
+            if self.problem != "multi_label":
+                unused["threshold"] = f"for several labels a row, and objective.problem is {self.problem}"
+            return unused
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        several = config.objective.model_dump()["problem"] == "multi_label"
+        return {"objective.threshold": "tuned"} if several else {}
+
+    @classmethod
+    def wanted_steps(cls, config: Config) -> tuple[int, int]:
+        steps, most_epochs = super().wanted_steps(config)
+        if not has_sparse_targets(config):
+            return steps, most_epochs
+        labels = config.objective.model_dump()["labels"]
+        return max(steps, _STEPS_FOR_A_LABEL * len(labels)), _MOST_SPARSE_EPOCHS
+
+    @classmethod
+    def length_defaults(
+        cls, config: Config, architecture: Architecture, data: Records[RecordT]
+    ) -> tuple[Settings, float]:
+        """A small table's epochs are so short that three may pass before a new head begins to learn."""
+        settings, epochs = super().length_defaults(config, architecture, data)
+        return settings | {"train.patience": max(3, int(epochs) // 3)}, epochs
+
+    @classmethod
+    def rate_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
+        return head_rate_defaults(config, pretrained)
+
+    def __init__(self, setup: Setup, **details: Any) -> None:
+        super().__init__(setup)
+        options, targets = setup.options, [record.target for record in self.records.train]
+        self.problem, self.labels = options.problem, options.labels
+        self.gamma = options.gamma if options.loss == "focal" else 0.0
+        self.weights, self.shift, self.scale = torch.ones(len(self.labels)), 0.0, 1.0
+        if self.problem != "regression":
+            self.best_by, self.weights = "macro_f1", torch.tensor(class_weights(targets, setup))
+        elif options.loss == "focal" or options.class_weights not in (None, "none") or len(self.labels) > 1:
+            raise ConfigError("Regression has no labels, class weights or focal loss.")
+        else:  # a decoder's head has no bias to hold a shift
+            values = target_array(targets, self.problem, 1)
+            self.shift = 0.0 if setup.architecture.causal else float(values.mean())
+            self.scale = float(np.sqrt(np.square(values - self.shift).mean())) or 1.0
+            details["target_range"] = tuple(np.percentile(values, (5, 95)).tolist())
+            details["whole_targets"] = bool((values == values.round()).all())
+        if options.one_logit and (self.problem, len(self.labels)) != ("single_label", 2):
+            raise ConfigError("objective.one_logit is for two classes.")
+        numbered = self.labels != in_order(self.labels) if options.numbered is None else options.numbered
+        details |= {"numbered": numbered, "one_logit": bool(options.one_logit)}
+        task = self.task(
+            CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
+        )
+        self.model = setup.main_network(self.Network, task)
+        regression = self.problem == "regression"
+        self.baseline_name = (
+            "always giving the mean" if regression else "guessing from the labels' frequencies"
+        )
+        self.priors = _prior_scores(targets, task)
+        if has_sparse_targets(setup.config):
+            start_head(self.model, self.priors, setup)
+        # Thresholds that are tuned belong to the weights that they were tuned for, and are saved with them.
+        self.calibrates = options.threshold == "tuned" and self.problem == "multi_label"
+        self.thresholds: Tensor  # [labels] of logits
+        if isinstance(options.threshold, float):
+            thresholds = torch.tensor([options.threshold] * len(self.labels)).logit()
+        else:
+            thresholds = starting_thresholds(task, setup)
+        self.register_buffer("thresholds", thresholds, persistent=self.calibrates)
+
+    @abstractmethod
+    def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> Inputs: ...
+
+    def collate(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ClassBatch:
+        targets = target_array([example.target for example in examples], self.problem, len(self.labels))
+        if self.problem != "single_label":
+            targets = ((targets - self.shift) / self.scale).astype(np.float32)
+        return ClassBatch(
+            counts={"loss": len(examples)},
+            tokens=sum(example.tokens for example in examples),
+            inputs=self.inputs(examples, streams),
+            targets=torch.from_numpy(targets),
+            weights=self.weights,
+            truncated=truncated_among(examples),
+        )
+
+    def forward(self, batch: ClassBatch, carried: Tensors) -> Output:
+        return self.judged(self.model.scores(batch.inputs).float(), batch)
+
+    def judged(self, scores: Tensor, batch: ClassBatch) -> Output:
+        """scores: [rows, labels]"""
+        if self.problem == "regression":
+            losses = (scores[:, 0] - batch.targets).square()
+        elif self.problem == "multi_label":
+            each = F.binary_cross_entropy_with_logits(scores, batch.targets, reduction="none")
+            losses = (focal(each, self.gamma) * batch.weights).mean(dim=1)
+        else:
+            each = F.cross_entropy(scores, batch.targets, reduction="none")
+            losses = focal(each, self.gamma) * batch.weights[batch.targets]
+        tallies = class_tallies(scores, batch.targets, self.problem, not self.training, self.thresholds)
+        return Output({"loss": losses.sum()}, tallies | {"truncated": batch.truncated})
+
+    def baseline_output(self, batch: ClassBatch) -> Output | None:
+        priors = self.priors.to(batch.targets.device)
+        output = self.judged(priors.expand(len(batch.targets), -1), batch)
+        return output._replace(
+            tallies={**output.tallies, **baseline_tallies(priors, batch.targets, self.problem)}
+        )
+
+    def calibrate(self, tallies: Tensors) -> None:
+        self.thresholds.copy_(choose_thresholds(tallies["histograms"]))
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        return class_figures(tallies, self.problem, self.scale) | truncation_figures(tallies)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | CLASS_DIRECTIONS
+
+    def details(self, tallies: Tensors) -> dict[str, Any]:
+        return class_details(tallies, self.labels, self._threshold_chances())
+
+    def checkpoint_files(self) -> dict[str, str]:
+        self._give_model_its_thresholds()
+        return super().checkpoint_files()
+
+    def export(self, name: str, folder: Path) -> None:
+        self._give_model_its_thresholds()
+        super().export(name, folder)
+
+    def _threshold_chances(self) -> tuple[float, ...]:
+        if self.problem != "multi_label":
+            return ()
+        return tuple(self.thresholds.cpu().double().sigmoid().tolist())
+
+    def _give_model_its_thresholds(self) -> None:
+        task = replace(self.model.task, thresholds=self._threshold_chances())
+        self.model.architecture = replace(self.model.architecture, task=task)
+
+    def illustrate(self, example: ExampleT, stream: Stream) -> Illustration | None:
+        pieces = self._pieces(example, self.collate([example], [stream]))
+        return Illustration(pieces, f"The model reads the whole row, and gives {_ANSWERS[self.problem]}.")
+
+    def _pieces(self, example: ExampleT, batch: ClassBatch) -> list[Piece]:
+        if isinstance(target := example.target, tuple):
+            answer = ", ".join(self.labels[index] for index in target) or "no label"
+        else:
+            answer = f"{target:.15g}" if self.problem == "regression" else self.labels[int(target)]
+        return [Piece(self._described(example, batch.inputs)), Piece("", answer)]
+
+    def _described(self, example: ExampleT, inputs: Inputs) -> str:
+        return decoded(self.tokenizer, inputs.tokens)
+
+
+class Classify(Classifying[Labelled, Example]):
+    """Of a text, or a pair of texts."""
+
+    Files = LabelledFiles
+
+    @classmethod
+    def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+        audio = cls is Classify and listens(recipe.config(), model_of)
+        return {"objective.name": "classify_audio", "model.family": "speech"} if audio else {}
+
+    def examples(self, records: Sequence[Labelled], training: bool) -> list[Example]:
+        encoded = encode_texts(self.tokenizer, [record.texts for record in records], self.setup.seq_len)
+        return [Example(row, record.target) for row, record in zip(encoded, records, strict=True)]
+
+    def inputs(self, examples: Sequence[Example], streams: Sequence[Stream]) -> Inputs:
+        return Inputs.of([example.encoded for example in examples], self.setup.architecture.causal)
+
+
+def _prior_scores(targets: Sequence[Target], task: Task) -> Tensor:
+    """[labels]: the best scores that ignore the row, from the training rows' `targets`."""
+    if task.problem == "regression":
+        return torch.tensor([(np.mean(targets) - task.shift) / task.scale], dtype=torch.float32)
+    counts = label_counts(targets)
+    # Half a row each way keeps the logit finite for a label that no row has, or that every row has.
+    shares = torch.tensor([counts[index] + 0.5 for index in range(len(task.labels))]) / (len(targets) + 1)
+    return shares.logit() if task.problem == "multi_label" else shares.log()
+
+
+def focal(losses: Tensor, gamma: float) -> Tensor:
+    """From cross-entropies. The floor keeps the slope finite where a row is certain."""
+    return losses * (-torch.expm1(-losses)).clamp_min(1e-12) ** gamma if gamma else losses

@@ -1,0 +1,76 @@
+"""Giving a recording a class, several labels or a number, from the mean of its frames' states."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from etude.config.schema import Config
+from etude.data.audio.dataset import Heard, LabelledRecordings
+from etude.data.audio.feature_store import ClipStretch
+from etude.data.sampler import Splits
+from etude.errors import ConfigError
+from etude.model.heads import AudioClassifier, FrameInputs
+from etude.model.inputs import Inputs
+from etude.model.task import MIX
+from etude.objectives.audio import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
+from etude.objectives.finetune.classify import Classifying
+from etude.objectives.setup import Setup
+from etude.utils.rng import Stream
+
+_MOST_FRAMES = 2**14  # of one recording in a pass. A longer one gives evenly spaced chunks.
+
+
+class ClassifyAudio(Classifying[Heard, Utterance]):
+    class Options(Classifying.Options):
+        layer: int | Literal["mix"] | None = None
+        """The states that the head reads: those after this many blocks, or mix for a learned mix of all.
+        Default: mix with model.freeze=all, else the last."""
+
+    Files = LabelledRecordings
+    Network = AudioClassifier
+    bucketed_batches = BUCKETED_BATCHES
+    longest = 1500
+    prepares = True
+    fixed_options = (*Classifying.fixed_options, "layer")
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        own: dict[str, Any] = {
+            "objective.layer": MIX if config.model.freeze == "all" else -1,
+            "data.long_recordings": "crop",
+        }
+        if config.optim.name == "adamw" and not (config.model.pretrained or config.model.size):
+            own["optim.lr"] = 1e-3  # at the usual rate for its width it hardly learns
+        return super().defaults(config) | audio_defaults() | own
+
+    def __init__(self, setup: Setup) -> None:
+        layer, layers = setup.options.layer, setup.architecture.layers
+        if layer != MIX and not -layers - 1 <= layer <= layers:
+            raise ConfigError(f"objective.layer={layer}, but the model has 0 (the embeddings) to {layers}.")
+        data = setup.config.data
+        times = None if data.segment_columns is None else tuple(data.segment_columns)
+        super().__init__(setup, layer=layer, audio_column=data.audio_column, segment_columns=times)
+        self.ears = Ears(setup)
+
+    def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
+        crops = training and self.setup.config.data.long_recordings == "crop"
+        return [
+            Utterance(
+                ClipStretch.whole(clip, self.ears.features), self.setup.seq_len if crops else None, target
+            )
+            for clip, target in records
+        ]
+
+    def splits(self) -> Splits[Utterance]:
+        self.ears.prepare()
+        return super().splits()
+
+    def inputs(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> Inputs:
+        """A long recording's chunks are read apart, and pooled together."""
+        pairs = zip(examples, streams, strict=True)
+        clips = [example.drawn(stream).chunks(self.setup.seq_len) for example, stream in pairs]
+        clips = [chunks[:: -(-len(chunks) // max(1, _MOST_FRAMES // self.setup.seq_len))] for chunks in clips]
+        frames = iter(self.ears.read([chunk for chunks in clips for chunk in chunks]))
+        return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])
+
+    def _described(self, example: Utterance, inputs: Inputs) -> str:
+        return f"[{len(inputs.tokens):,} frames of {example.stretch.clip.sound.name}]"

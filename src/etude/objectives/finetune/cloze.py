@@ -1,0 +1,359 @@
+"""Cloze fine-tuning: a pattern turns a row into a text with a blank, and a verbalizer a label into a word.
+
+A candidate's score is its log-probability in the blank, under the language model's own head. The loss is the
+cross-entropy of the right one among them. Schick and Schütze (2021), "Exploiting Cloze-Questions for
+Few-Shot Text Classification and Natural Language Inference".
+
+Learned vectors may stand in for words of the pattern. Liu et al. (2021), "GPT Understands, Too".
+
+Giving a language model a cloze task, and starting its continuous prompts.
+
+Short texts under the objective that a language model was pre-trained with.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etude.config.fields import Natural, NonNegative, settled
+from etude.config.schema import Config, ObjectiveConfig
+from etude.data.io.columns import ClassName, in_table_order, names_of
+from etude.data.io.rows import is_numeral, listed
+from etude.data.io.writers import joined
+from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask, Pattern
+from etude.data.labelled.cloze_presets import ClozeFiles, ClozeOptions
+from etude.data.labelled.dataset import RowFiles
+from etude.data.labelled.labels import in_order
+from etude.data.sampler import Derived, Interrupted, Shuffled, Splits
+from etude.data.text.masking import Blanker, Masker, TokenRow
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import ConfigError
+from etude.evaluation.metrics import (
+    CLASS_DIRECTIONS,
+    baseline_tallies,
+    class_details,
+    class_figures,
+    class_tallies,
+    guessed,
+    right_and_asked,
+    share,
+)
+from etude.hf.cloze_files import CLOZE_FILE
+from etude.hf.saved_model import SavedModel
+from etude.inference.cloze import Candidates, cloze_answer, tokens_in
+from etude.model.inputs import ScoredInputs
+from etude.model.lazy_weights import defer, source_of
+from etude.model.networks import ClozeHead, Encoder, InfillingLM, Network
+from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
+from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
+from etude.objectives.illustration import Illustration, pieces_of, token_pieces
+from etude.objectives.setup import Setup
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+_COMMON_IDS = 5000
+_ROWS_FOR_WORDS = 100  # where each has candidates of its own
+
+
+def cloze_task_of(setup: Setup, first: ClozeRow) -> ClozeTask:
+    """As the options have it. The `first` row shows the order of the table's columns."""
+    options, words = setup.options, setup.options.label_words or {}
+    pattern = f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or "")
+    label_column = names_of(setup.config.data.label_column)[0]
+    label = first.row.value(label_column)
+    task = ClozeTask(
+        pattern,
+        list(words),
+        list(words.values()),
+        names_of(options.choice_column),
+        label_column,
+        in_table_order([first.row], Pattern(pattern, "objective.pattern").columns),
+        first.answers_from,
+        numbered=isinstance(label, ClassName) or is_numeral(label) or list(words) != in_order(words),
+    )
+    task.check_words(setup.corpus.tokenizer)
+    return task
+
+
+def saved_cloze(saved: SavedModel | None) -> ClozeHead | None:
+    """The pattern and prompts of a model or a checkpoint that was fine-tuned with them."""
+    if saved and (saved.companion_file(CLOZE_FILE) or Path(saved.name, MODEL_FILE).is_file()):
+        return saved.network().cloze
+    return None
+
+
+def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[ClozeRow]) -> None:
+    """With prompts to train, `model.freeze=all` keeps the head too."""
+    config, options, tokenizer = setup.config, setup.options, setup.corpus.tokenizer
+    if task.pattern.prompts_after_blank and network.architecture.causal:
+        raise ConfigError(
+            "objective.pattern has a [PROMPT] after its blank, where a causal model cannot see it."
+        )
+    if task.pattern.prompts and config.model.freeze == "all" and not config.tokenizer.add_tokens:
+        network.requires_grad_(False)
+    table: Any = network.token_table.weight
+    stream = setup.stream.fork("init", "prompts")
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(stream.key)
+        head = ClozeHead(
+            task,
+            setup.seq_len,
+            settled(options.length_penalty),
+            table.size(1),
+            settled(options.prompt_encoder),
+        )
+    earlier = saved_cloze(setup.pretrained.saved) if setup.pretrained and head.prompts else None
+    kept = earlier.prompts if earlier and options.prompt_encoder == "none" else None
+    if head.prompts and kept and len(kept.vectors) == len(head.prompts.vectors):
+        defer(head.prompts.vectors, kept.folded)
+    elif head.prompts is not None:
+        blanks = [task.blank(row, tokenizer, setup.seq_len) for row in rows[:_ROWS_FOR_WORDS]]
+        words = sorted({id_ for blank in blanks for ids in blank.candidates for id_ in ids})
+        common = min(_COMMON_IDS, tokenizer.vocab_size)
+        start = partial(_between, words, common) if options.prompt_init == "label_words" else _normal
+        defer(head.prompts.vectors, partial(start, table, task.pattern.prompts, stream))
+    network.cloze = head
+
+
+def _between(words: list[int], common: int, table: Tensor, count: int, stream: Stream) -> Tensor:
+    random, embeddings = stream.generator(), source_of(table)().float().cpu()
+    shares = torch.from_numpy(random.random((count, 1))).float()
+    ids, label_ids = random.integers(common, size=count).tolist(), random.choice(words, count).tolist()
+    return shares * embeddings[ids] + (1 - shares) * embeddings[label_ids]
+
+
+def _normal(table: Tensor, count: int, stream: Stream) -> Tensor:
+    """As large as the embeddings are."""
+    draws = torch.from_numpy(stream.generator().standard_normal((count, table.size(1))))
+    return draws.float() * float(source_of(table)().float().std())
+
+
+_MASK_PROBABILITY = 0.15
+
+
+@dataclass(frozen=True)
+class OwnText:
+    network: Network
+    tokenizer: Tokenizer
+    seq_len: int
+
+    def inputs(self, texts: Sequence[str], streams: Sequence[Stream]) -> ScoredInputs:
+        start, end = self.tokenizer.start_id, self.tokenizer.end_id
+        encoded = self.tokenizer.encode_pieces(texts, [True] * len(texts))
+        rows = [np.array([start, *ids[: self.seq_len - 2], end]) for ids in encoded]
+        randoms = [stream.generator() for stream in streams]
+        if isinstance(self.network, InfillingLM):
+            return ScoredInputs.of(
+                [self._blanker(r[1:], "short", g) for r, g in zip(rows, randoms, strict=True)]
+            )
+        if self.network.architecture.causal:
+            return ScoredInputs.of([TokenRow(row[:-1], row[1:]) for row in rows])
+        masked = list(map(Masker(self.tokenizer, _MASK_PROBABILITY, "token"), rows, randoms))
+        return ScoredInputs.masked(rows, masked)
+
+    @cached_property
+    def _blanker(self) -> Blanker:
+        return Blanker(self.tokenizer)
+
+
+Loss = Literal["cross_entropy", "hinge", "generative", "mix"]
+
+
+class Example(NamedTuple):
+    question: ClozeRow
+    blank: Blank
+    tokens: int
+    as_text: bool = False  # to be learned as plain text, with the model's own objective
+
+    @property
+    def truncated(self) -> bool:
+        return self.blank.truncated
+
+
+@dataclass(frozen=True)
+class ClozeBatch(Batch):
+    candidates: Candidates | None
+    text: ScoredInputs | None  # in their place, in a batch of infilling
+    answers: Tensor  # [questions]
+    truncated: Tensor
+    questions: Sequence[ClozeRow]
+
+
+class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
+    Files = ClozeFiles
+    usual_batch_size = 16
+    predicts = True
+    fixed_options = (*ClozeOptions.model_fields, "prompts", "prompt_encoder", "prompt_init")
+
+    class Options(ClozeOptions, ObjectiveConfig):
+        answers_from: Literal["auto", 0, 1] = "auto"
+        """The number of a row's first choice, where answers are numbers. auto: as the rows show."""
+        loss: Loss = "cross_entropy"
+        """Over the candidates' scores: cross_entropy; hinge; generative, the right one's negative
+        score; or mix, the first and the third together."""
+        length_penalty: NonNegative | None = None
+        """A candidate's log-probability is divided by this power of its length in tokens. Default: 0, or
+        the starting model's."""
+        prompts: Natural = 0
+        """Learned vectors to put before the pattern. [PROMPT] or [PROMPT:3] in it places others."""
+        prompt_encoder: Encoder | None = None
+        """What the vectors pass through in training: lstm, mlp or none. Default: lstm, but none for vectors
+        that go on from the starting model's."""
+        prompt_init: Literal["label_words", "random"] = "label_words"
+        """label_words: each starts between a label word's embedding and a common token's. random:
+        from a normal distribution."""
+        infilling_ratio: NonNegative = 0.0
+        """For each cloze batch, this many in which the rows are plain text for the model's own
+        objective: blanks, masks or the next token."""
+
+        def unused(self) -> dict[str, str]:
+            unused = super().unused()
+            if not (self.prompts or "[PROMPT" in (self.pattern or "")):
+                purpose = "for learned prompts, which objective.prompts turns on"
+                unused |= dict.fromkeys(("prompt_encoder", "prompt_init"), purpose)
+            if self.label_words:
+                unused["answers_from"] = "for rows with choices of their own, and these have labels"
+            return unused
+
+    options: Options
+
+    @classmethod
+    def read_like(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
+        assert isinstance(files, ClozeFiles)
+        if head := saved_cloze(saved):
+            files.go_on_from(head.task, head.length_penalty)
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return {"objective.length_penalty": 0.0, "objective.prompt_encoder": "lstm"}
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.cloze = cloze_task_of(setup, self.records.train[0])
+        self.best_by = "macro_f1" if self.cloze.labels else "accuracy"
+        self.baseline_name = "guessing from the labels' frequencies" if self.cloze.labels else "guessing"
+        self.model = setup.main_network(setup.language_network)
+        self.own_text = OwnText(self.model, self.tokenizer, setup.seq_len)
+        add_cloze(self.model, self.cloze, setup, self.records.train)
+        if self.options.infilling_ratio and not any(p.requires_grad for p in self.model.body.parameters()):
+            raise ConfigError("objective.infilling_ratio trains the backbone, which model.freeze=all keeps.")
+
+    def examples(self, records: Sequence[ClozeRow], training: bool) -> list[Example]:
+        blanks = (self.cloze.blank(record, self.tokenizer, self.setup.seq_len) for record in records)
+        ends = self.cloze.pattern.ends_at_blank or not self.setup.architecture.causal
+        return [Example(r, blank, tokens_in(blank, ends)) for r, blank in zip(records, blanks, strict=True)]
+
+    def splits(self) -> Splits[Example]:
+        splits, ratio = super().splits(), self.options.infilling_ratio
+        if not ratio:
+            return splits
+        size = splits.train.epoch_size
+        order = Shuffled.of(range(size), self.setup.order.fork("infilling"))
+        texts = Derived(size, lambda position: splits.train[order[position]]._replace(as_text=True))
+        return replace(
+            splits, train=Interrupted(splits.train, texts, ratio / (1 + ratio), self.setup.batch_size)
+        )
+
+    def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ClozeBatch:
+        questions, candidates, text = [example.question for example in examples], None, None
+        if examples[0].as_text:
+            text = self.own_text.inputs(
+                [" ".join(question.fields.values()) for question in questions], streams
+            )
+            counts, tokens = {"infilling_loss": len(text.targets)}, len(text.tokens)
+        else:
+            blanks, ends = [example.blank for example in examples], self.cloze.pattern.ends_at_blank
+            candidates = Candidates.of(blanks, self.model, self.tokenizer, ends)
+            counts, tokens = {"cloze_loss": len(examples)}, len(candidates.tokens)
+        answers = torch.tensor([question.answer for question in questions])
+        truncated = truncated_among(examples)
+        return ClozeBatch(counts, tokens, candidates, text, answers, truncated, questions)
+
+    def forward(self, batch: ClozeBatch, carried: Tensors) -> Output:
+        if (text := batch.text) is not None:
+            loss = self.model.loss(text.tokens, text.layout, text.targets, text.scored)
+            return Output({"infilling_loss": loss.total})
+        assert batch.candidates is not None
+        only_compared = self.options.loss in ("cross_entropy", "hinge")
+        scores = batch.candidates.scores(self.model, settled(self.options.length_penalty), only_compared)
+        terms = {"cloze_loss": cloze_losses(scores, batch.answers, self.options.loss).sum()}
+        answers = [] if self.training else self._answers(scores, batch.questions)
+        return Output(terms, self._tallies(scores, batch) | {"truncated": batch.truncated}, answers=answers)
+
+    def baseline_output(self, batch: ClozeBatch) -> Output:
+        """Only the cross-entropy has a trivial value, since the other losses depend on the scores' scale."""
+        device, tallies = batch.answers.device, {"truncated": batch.truncated}
+        if self.cloze.labels:
+            priors = self._log_priors.to(device)
+            loss = -priors.log_softmax(dim=0)[batch.answers].sum()
+            tallies |= baseline_tallies(priors, batch.answers, "single_label")
+        else:
+            choices = torch.tensor([float(len(row.candidates)) for row in batch.questions], device=device)
+            loss, tallies["right"] = choices.log().sum(), guessed(choices)
+        return Output({"cloze_loss": loss} if self.options.loss == "cross_entropy" else {}, tallies)
+
+    @cached_property
+    def _log_priors(self) -> Tensor:
+        answers = torch.tensor([record.answer for record in self.records.train])
+        return (torch.bincount(answers, minlength=len(self.cloze.labels)) + 0.5).log()
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return (
+            super().metric_directions()
+            | CLASS_DIRECTIONS
+            | {"cloze_loss": "lower", "infilling_loss": "lower"}
+        )
+
+    def _tallies(self, scores: Tensor, batch: ClozeBatch) -> dict[str, Tensor]:
+        if self.cloze.labels:
+            return class_tallies(scores, batch.answers, "single_label", held_out=not self.training)
+        return {"right": right_and_asked(scores.argmax(dim=1) == batch.answers)}
+
+    def _answers(self, scores: Tensor, questions: Sequence[ClozeRow]) -> list[dict[str, Any]]:
+        each = zip(questions, scores.cpu().double(), strict=True)
+        return [joined(row.row.fields, cloze_answer(own, row, self.cloze)) for row, own in each]
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        if not tallies:
+            return {}
+        figures = class_figures(tallies, "single_label") if self.cloze.labels else {}
+        return figures | {"accuracy": share(*tallies["right"].tolist())} | truncation_figures(tallies)
+
+    def details(self, tallies: Tensors) -> dict[str, Any]:
+        return class_details(tallies, self.cloze.labels)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        """The row of the right candidate, without the others' branches."""
+        if (text := self.collate([example], [stream]).text) is not None:
+            caption = (
+                "This row is plain text for the model's own objective, which predicts the marked tokens."
+            )
+            return Illustration(pieces_of(self.tokenizer, text), caption)
+        question, blank, answer = example.question, example.blank, example.question.answer or 0
+        alone = blank._replace(candidates=[blank.candidates[answer]])
+        row = Candidates.of([alone], self.model, self.tokenizer, self.cloze.pattern.ends_at_blank)
+        pieces = token_pieces(self.tokenizer, row.tokens, row.read, row.picks[1], row.layout.causal)
+        caption = "The marked tokens are the right filling of the blank, and are scored together"
+        if self.options.loss != "generative":
+            caption += (
+                f" against {listed([own for at, own in enumerate(question.candidates) if at != answer])}"
+            )
+        return Illustration(pieces, f"{caption}.")
+
+
+def cloze_losses(scores: Tensor, answers: Tensor, loss: Loss) -> Tensor:
+    """[questions], from scores of [questions, candidates]."""
+    right = scores.gather(1, answers[:, None])
+    if loss == "hinge":
+        return F.relu(1 + scores - right).scatter(1, answers[:, None], 0.0).sum(dim=1)
+    if loss == "generative":
+        return -right[:, 0]
+    competing = F.cross_entropy(scores, answers, reduction="none")
+    return competing - right[:, 0] if loss == "mix" else competing

@@ -1,0 +1,278 @@
+"""Learning to answer: the mean cross-entropy of the answers' tokens, and of the token that ends each.
+
+The prompts are read but not predicted. An infilling model writes its answer into one long blank.
+
+The tokens that a run needs and its starting model never learned.
+
+With the embeddings frozen, a model cannot learn to write such a token. If it ends a turn, no answer stops.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from heapq import nlargest
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.config.schema import Config, ObjectiveConfig
+from etude.config.settings import Settings
+from etude.data.chat.dataset import Dialogue, DialogueFiles
+from etude.data.chat.encode import TUNED_ON_CHAT, Chat, Encoded, TokenSequence
+from etude.data.chat.messages import Conversation
+from etude.data.chat.template import ChatTemplate
+from etude.data.labelled.dataset import Records
+from etude.data.sampler import Splits
+from etude.data.text.encode import SpelledTokens, tokens_after
+from etude.data.text.masking import Marks
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import ConfigError, DataError, ModelError
+from etude.evaluation.perplexity import perplexity_of
+from etude.hf.pretrained import Pretrained
+from etude.hf.saved_model import SavedModel
+from etude.model.config import Architecture
+from etude.model.inputs import ScoredInputs
+from etude.model.layout import Layout
+from etude.model.networks import CausalLM, InfillingLM
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.baselines import Unigram
+from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
+from etude.objectives.illustration import Illustration, pieces_of
+from etude.objectives.setup import Setup
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+_LONGEST_BY_DEFAULT = 16384  # beyond this, one stray row could decide how much memory a run needs
+_MEASURED_ROWS = 16
+_TEMPLATE_TOKENS = 512  # about the most that a template adds of its own, such as a default system message
+_ROWS_PER_REPORT = 256
+
+
+class Example(NamedTuple):
+    ids: NDArray[np.int32]
+    scored: NDArray[np.bool_]
+    truncated: bool
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) - 1
+
+
+@dataclass(frozen=True)
+class InstructBatch(Batch):
+    inputs: ScoredInputs
+    truncated: Tensor
+
+
+class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
+    Files = DialogueFiles
+    longest = 2048
+    usual_batch_size = 8
+    usual_steps = 100
+    prepares = True  # so that `etude prepare` checks the rows against the template
+    baseline_name = Unigram.description
+
+    class Options(ObjectiveConfig):
+        chat: bool | None = None
+        """Write rows with the tokenizer's chat template. Default: on for messages, and for a prompt and a
+        completion if the model is tuned on chat. If off, the two are joined as they are."""
+        extra_column: list[str] | None = None
+        """The other columns that belong to a row's conversation. Default: whichever the table has of system,
+        history, tools, documents, reasoning and chat_template_kwargs."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.chats = bool(setup.options.chat)
+        self.marks = Marks.of(self.tokenizer) if setup.architecture.span_positions else None
+        if self.marks and self.chats:
+            raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
+        self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
+        self._encoded = Counter[str]()  # what `examples` has met, over all the splits
+
+    @classmethod
+    def length_defaults(
+        cls, config: Config, architecture: Architecture, data: Records[Dialogue]
+    ) -> tuple[Settings, float]:
+        """A sequence is as long as the rows need, since an answer that is cut never learns to end."""
+        settings, epochs = super().length_defaults(config, architecture, data)
+        needed = 1 << (_longest_row(data) - 1).bit_length()
+        longest = min(max(cls.longest, needed), _LONGEST_BY_DEFAULT, architecture.context)
+        chat = bool(data.tokenizer.settings.get(TUNED_ON_CHAT))  # as `DialogueFiles.fitted` decided
+        return settings | {"data.seq_len": longest, "objective.chat": chat}, epochs
+
+    def splits(self) -> Splits[Example]:
+        return self._checked_splits
+
+    @cached_property
+    def _checked_splits(self) -> Splits[Example]:
+        splits, counts, observer = super().splits(), self._encoded, self.setup.observer
+        fills = f"whose prompt fills data.seq_len={self.setup.seq_len}"
+        if counts["rows left out"]:
+            observer.warn(f"left out {counts['rows left out']:,} row(s) {fills}")
+        if counts["answers left out"]:
+            observer.warn(f"left out {counts['answers left out']:,} later answer(s) {fills}")
+        if counts["unknown"]:
+            observer.warn(
+                f"{counts['unknown']:,} row(s) have characters that the tokenizer lacks, which the model "
+                f"reads and learns as {self.tokenizer.special_token('unk')}"
+            )
+        if self.chats:
+            observer.note(
+                f"Checked {counts['rows']:,} rows against the chat template: it leaves out no part of them, "
+                f"and each of {counts['answers']:,} answers follows its inference prompt token for token, "
+                f"in {counts['sequences']:,} sequences"
+            )
+        return splits
+
+    def examples(self, records: Sequence[Dialogue], training: bool) -> list[Example]:
+        """A row is one example, or several if one sequence cannot hold all of its turns."""
+        examples, kept = [], self.setup.seq_len + (0 if self.marks else 1)
+        unknown = self.tokenizer.special_id("unk")
+        unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.frame[0] else unknown
+        for done, record in enumerate(records, start=1):
+            try:
+                sequences, answers = self._encode(record.conversation, kept)
+            except DataError as error:
+                raise DataError(f"{record.place}: {str(error).rstrip('.')}.") from None
+            left_out = len(record.conversation.answers) - answers
+            for ids, scored in sequences:
+                cut = len(ids) > kept or (left_out > 0 and ids is sequences[-1].ids)
+                examples.append(Example(np.array(ids[:kept], np.int32), np.array(scored[:kept]), cut))
+            self._encoded.update(
+                {"rows": 1, "answers": answers, "sequences": len(sequences), "answers left out": left_out}
+                if sequences
+                else {"rows left out": 1}
+            )
+            self._encoded["unknown"] += unknown is not None and any(unknown in ids for ids, _ in sequences)
+            if done % _ROWS_PER_REPORT == 0 or done == len(records) > _ROWS_PER_REPORT:
+                self.setup.observer.working("Checking rows", done, len(records))
+        return examples
+
+    def _encode(self, conversation: Conversation, limit: int) -> Encoded:
+        if self.chats:
+            return self._chat.encode(conversation, limit)
+        tokenizer, spelled = self.tokenizer, self._spelled
+        prompt, completion = conversation.until(-1).text, conversation.messages[-1]["content"]
+        head = spelled.encode_prompt(prompt)[: -1 if self.marks else None] or [tokenizer.start_id]
+        if len(head) >= limit:
+            return Encoded([], 0)
+        if spelled.ends(completion):
+            tail = tokens_after(tokenizer.backend, prompt, completion.rstrip())
+        else:  # unless a template wrote the row, a special token in it is only quoted
+            tail = tokens_after(
+                tokenizer.backend if spelled.begins(prompt) else tokenizer.literal, prompt, completion
+            )
+        if not (tail and tail[-1] in (tokenizer.end_id, *tokenizer.stop_ids)):
+            tail.append(tokenizer.end_id)
+        return Encoded([TokenSequence(head + tail, [False] * len(head) + [True] * len(tail))], 1)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    @cached_property
+    def _spelled(self) -> SpelledTokens:
+        return SpelledTokens(self.tokenizer)
+
+    def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
+        inputs = self._inputs(examples)
+        return InstructBatch(
+            counts={"loss": len(inputs.targets)},
+            tokens=len(inputs.tokens),
+            inputs=inputs,
+            truncated=truncated_among(examples),
+        )
+
+    def _inputs(self, examples: Sequence[Example]) -> ScoredInputs:
+        if self.marks:
+            return ScoredInputs.of(
+                [self.marks.continuing(each.ids.tolist(), int(each.scored.sum())) for each in examples]
+            )
+        scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
+        tokens = np.concatenate([example.ids[:-1] for example in examples], dtype=np.int64)
+        following = np.concatenate([example.ids[1:] for example in examples], dtype=np.int64)
+        layout = Layout.of([example.tokens for example in examples], causal=True)
+        return ScoredInputs(layout, *map(torch.from_numpy, (tokens, scored, following[scored])))
+
+    def forward(self, batch: InstructBatch, carried: Tensors) -> Output:
+        inputs = batch.inputs
+        loss = self.model.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
+        return Output({"loss": loss.total}, {"truncated": batch.truncated})
+
+    def baseline_output(self, batch: InstructBatch) -> Output | None:
+        return Output(
+            {"loss": self._unigram.loss(batch.inputs.targets).total}, {"truncated": batch.truncated}
+        )
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        examples = (example for source in self.splits().sources for example in source)
+        return Unigram.of_tokens((each.ids[each.scored] for each in examples), self.tokenizer.vocab_size)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {"perplexity": "lower"}
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        return {"perplexity": perplexity_of(means["loss"])} | truncation_figures(tallies)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        pieces = pieces_of(self.tokenizer, self.collate([example], [stream]).inputs)
+        return Illustration(pieces, "The model learns to write the marked answer, and only reads the rest.")
+
+
+def _longest_row(data: Records[Dialogue]) -> int:
+    """A generous estimate of its tokens. The keys of a row's JSON stand in for the template's markers."""
+    records = (record for sources in data.splits.values() for own in sources.values() for record in own)
+    texts = (json.dumps(vars(record.conversation), ensure_ascii=False, default=str) for record in records)
+    longest = [text[: 16 * _LONGEST_BY_DEFAULT] for text in nlargest(_MEASURED_ROWS, texts, key=len)]
+    return max(map(len, data.tokenizer.encode_pieces(longest, [True] * len(longest)))) + _TEMPLATE_TOKENS
+
+
+_NEGLIGIBLE = 0.05  # of a row's usual length
+_ROWS_AT_ONCE = 4096
+
+
+def token_defaults(config: Config, tokenizer: Tokenizer, saved: SavedModel) -> Settings:
+    """`model.train_tokens` for a new run. It is stored, since a run that continues does not open its base."""
+    model = config.model
+    if (model.lora.rank is None and model.freeze is None) or model.train_tokens is not None:
+        return {}
+    rows = Pretrained(saved.config(), model).saved_architecture.vocab_size
+    if config.tokenizer.add_tokens or tokenizer.vocab_size > rows:
+        return {}  # the tables grow, and train whole
+    try:
+        own = saved.tokenizer()
+    except ModelError:  # a folder of weights alone
+        own = tokenizer
+    # Another tokenizer may have more tokens, which fit in rows that only padded the tables.
+    tokens = [tokenizer.backend.id_to_token(id_) for id_ in range(own.vocab_size, tokenizer.vocab_size)]
+    if TUNED_ON_CHAT in tokenizer.settings and not _can_end(tokenizer.end_id, own, saved, rows):
+        tokens.append(tokenizer.backend.id_to_token(tokenizer.end_id))
+        if tokenizer.settings[TUNED_ON_CHAT]:
+            tokens += ChatTemplate(tokenizer).control_tokens
+    return {"model.train_tokens": list(dict.fromkeys(filter(None, tokens)))} if tokens else {}
+
+
+def _can_end(end_id: int, own: Tokenizer, saved: SavedModel, rows: int) -> bool:
+    """Whether the saved model stops at this token by its settings, and by its weights has learned it."""
+    if end_id not in own.stop_ids:
+        return False
+    tables = (
+        tensor for tensor in saved.tensors().values() if len(tensor.shape) == 2 and tensor.shape[0] == rows
+    )
+    return not any(_is_untrained(table.read(), end_id) for table in tables)
+
+
+def _is_untrained(table: Tensor, id_: int) -> bool:
+    """Rows that no text reached decay to zero, or all get the same gradient and so end up alike."""
+    row, lengths, distances = table[id_].float(), [], []
+    for part in table.split(_ROWS_AT_ONCE):
+        lengths.append(part.float().norm(dim=1))
+        distances.append((part.float() - row).norm(dim=1))
+    nearest_other = torch.cat(distances).kthvalue(2).values
+    return bool(torch.minimum(row.norm(), nearest_other) <= _NEGLIGIBLE * torch.cat(lengths).median())

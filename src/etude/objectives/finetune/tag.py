@@ -1,0 +1,151 @@
+"""Tagging words: entities, or parts of speech.
+
+The loss is the mean cross-entropy of each token's tag, which is its word's. A word's first token decides
+what is predicted for it. A long text is read in windows that overlap.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etude.config.schema import ObjectiveConfig
+from etude.data.labelled.conll import OUTSIDE, marks_entities, tags_of, type_of
+from etude.data.labelled.tagging import Tagged, TaggedFiles, TagWindow, Windowed, windowed
+from etude.evaluation.metrics import by_row, class_details, entity_figures, entity_tallies
+from etude.inference.classify import window_rows, word_tags
+from etude.model.heads import Tagger
+from etude.model.inputs import Inputs
+from etude.model.task import TAGGING
+from etude.objectives.base import Batch, Output, Tensors
+from etude.objectives.finetune.base import TaskObjective
+from etude.objectives.illustration import Illustration, labelled_pieces
+from etude.objectives.setup import Setup
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+_UNTAGGED = -100
+
+
+class Example(NamedTuple):
+    """To train on, one window. To be scored, all of a text's, since an entity may cross them."""
+
+    windows: list[TagWindow]
+    labels: list[int]  # of all the text's tokens
+    row: Tagged
+    text: Windowed
+    truncated: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(window.ids) for window in self.windows)
+
+
+@dataclass(frozen=True)
+class TagBatch(Batch):
+    inputs: Inputs
+    targets: Tensor  # [read]
+    examples: Sequence[Example]
+
+
+class Tag(TaskObjective[Tagged, Example, TagBatch]):
+    Files = TaggedFiles
+    usual_batch_size = 16
+    usual_steps = 1000
+    best_by = "f1"
+    baseline_name = "always giving the commonest tag"
+
+    class Options(ObjectiveConfig):
+        labels: list[str] | None = None
+        """The model's tags in order. Default: the starting model's and the data's; for
+        entities, O, B- and I-."""
+        tag_names: list[str] | None = None
+        """For data that gives tags as numbers: the tag that each stands for, from 0."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.labels: list[str] = setup.options.labels
+        self.types = sorted(set(map(type_of, self.labels)) - {OUTSIDE})
+        task = self.task(TAGGING, self.labels, tag_names=tuple(setup.options.tag_names or ()))
+        self.model = setup.main_network(Tagger, task)
+
+    def examples(self, records: Sequence[Tagged], training: bool) -> list[Example]:
+        indices, entities = {tag: index for index, tag in enumerate(self.labels)}, marks_entities(self.labels)
+        examples, split, misaligned = [], 0, 0
+        for row in records:
+            text = windowed(row, self.tokenizer, self.setup.seq_len)
+            labels = [indices.get(tag, _UNTAGGED) for tag in tags_of(row.spans, text.tokens, entities)]
+            parts = [[window] for window in text.windows] if training else [text.windows]
+            examples += [Example(windows, labels, row, text) for windows in parts if windows]
+            starts, ends = {start for start, _ in text.words}, {end for _, end in text.words}
+            misaligned += sum(span.start not in starts or span.end not in ends for span in row.spans)
+            split += len(text.windows) > 1
+        if training and split:
+            self.setup.observer.note(f"{split:,} long training text(s) are read in windows that overlap")
+        if misaligned:
+            self.setup.observer.warn(
+                f"{misaligned:,} span(s) begin or end inside a word, and cannot be predicted exactly"
+            )
+        return examples
+
+    def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> TagBatch:
+        rows, read = window_rows([window for example in examples for window in example.windows])
+        targets = [each.labels[token] for each in examples for window in each.windows for token in window.own]
+        return TagBatch(
+            counts={"loss": len(targets) - targets.count(_UNTAGGED)},
+            tokens=sum(example.tokens for example in examples),
+            inputs=Inputs.of(rows, self.setup.architecture.causal, read),
+            targets=torch.tensor(targets),
+            examples=examples,
+        )
+
+    def forward(self, batch: TagBatch, carried: Tensors) -> Output:
+        return self._judged(self.model.scores(batch.inputs).float(), batch)
+
+    def baseline_output(self, batch: TagBatch) -> Output:
+        return self._judged(self._log_priors.to(batch.targets.device).expand(len(batch.targets), -1), batch)
+
+    @cached_property
+    def _log_priors(self) -> Tensor:
+        counts = Counter(
+            example.labels[token]
+            for examples in self.splits().sources
+            for example in examples
+            for token in example.windows[0].own
+        )
+        return torch.tensor([counts[index] + 0.5 for index in range(len(self.labels))]).log()
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | dict.fromkeys(
+            ("f1", "precision", "recall", "accuracy"), "higher"
+        )
+
+    def _judged(self, scores: Tensor, batch: TagBatch) -> Output:
+        loss = F.cross_entropy(scores, batch.targets, ignore_index=_UNTAGGED, reduction="sum")
+        return Output({"loss": loss}, {} if self.training else self._tallies(scores, batch.examples))
+
+    def _tallies(self, scores: Tensor, examples: Sequence[Example]) -> Tensors:
+        chosen, each = scores.argmax(dim=1).cpu().split([len(example.labels) for example in examples]), []
+        for example, labels in zip(examples, chosen, strict=True):
+            tags = word_tags(example.text, labels.tolist(), self.labels)
+            each.append(entity_tallies(example.row, example.text.words, tags, self.types))
+        return {name: rows.sum(dim=0).to(scores.device) for name, rows in by_row(each).items()}
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        return entity_figures(tallies) if tallies else {}
+
+    def details(self, tallies: Tensors) -> dict[str, Any]:
+        return class_details(tallies, self.types)
+
+    def illustrate(self, example: Example, stream: Stream) -> Illustration:
+        batch = self.collate([example], [stream])
+        assert batch.inputs.read is not None
+        targets = zip(batch.inputs.read.tolist(), batch.targets.tolist(), strict=True)
+        tags = {place: self.labels[target] for place, target in targets if target != _UNTAGGED}
+        pieces = labelled_pieces(self.tokenizer, batch.inputs.tokens, tags)
+        return Illustration(pieces, "The model gives each marked token its tag.")

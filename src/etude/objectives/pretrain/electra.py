@@ -1,0 +1,379 @@
+"""ELECTRA: replaced token detection.
+
+A small generator restores masked tokens. Its samples take their places, and a discriminator says of every
+token whether it is the original. No gradient passes through the samples. The loss is the generator's mean
+cross-entropy plus 50 times the discriminator's, and the discriminator is the run's model.
+
+Clark et al. (2020), "ELECTRA: Pre-training Text Encoders as Discriminators Rather Than Generators".
+
+ELECTRA's two networks: their sizes, where they start from, and the tables that they share.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.config.fields import ModelName, NonNegative, Part, Positive
+from etude.config.schema import Config, ObjectiveConfig
+from etude.data.sampler import Splits
+from etude.data.text.packing import Passage
+from etude.data.text.token_store import Ids
+from etude.errors import ConfigError
+from etude.evaluation.metrics import binary_figures, score_histogram
+from etude.model.config import Architecture
+from etude.model.layout import Layout
+from etude.model.networks import Discriminator, MaskedLM, Network, OwnNetwork
+from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.baselines import Unigram
+from etude.objectives.illustration import Illustration, labelled_pieces, token_pieces
+from etude.objectives.pretrain.masked import encoder_rows
+from etude.objectives.setup import Setup
+from etude.ops.cross_entropy import sample_tokens
+from etude.utils.files import RECORD_FILE, holds_run, read_json, shown
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+GENERATOR = "generator"  # its name among the networks, and so its folder in a run
+# A run that goes on from another has that one's in their place.
+USUAL_OPTIONS: dict[str, Any] = {
+    "mask_probability": 0.15,
+    "generator_width": 0.25,
+    "generator_depth": 1.0,
+    "shared_embeddings": True,
+    "uniform_generator": False,
+}
+_TABLE_SIZES = ("vocab_size", "embedding_size", "max_positions", "token_types")
+_PUBLISHED_KEYS = (
+    "model.embedding_size",
+    "objective.generator_width",
+    "objective.mask_probability",
+    "data.seq_len",
+    "train.batch_size",
+)
+_PUBLISHED = {
+    "small": (128, 1 / 4, 0.15, 128, 128),
+    "base": (768, 1 / 3, 0.15, 512, 256),
+    "large": (1024, 1 / 4, 0.25, 512, 2048),
+}
+_PUBLISHED_RATES = {"small": 5e-4, "base": 2e-4, "large": 2e-4}  # for AdamW
+# A discriminator that starts from nothing stays near chance for longer than a short run lasts.
+_QUICK_PHASES = [
+    {"share": 0.6, "objective.discriminator_weight": 0},
+    {"share": 0.4, "objective.start_from_generator": True},
+]
+
+
+def electra_defaults(config: Config) -> dict[str, Any]:
+    size, options = (config.model.size or "").lower(), config.objective.model_dump()
+    settings = {f"objective.{name}": value for name, value in USUAL_OPTIONS.items()}
+    if config.model.pretrained:
+        settings |= _from_earlier_run(Path(config.model.pretrained), options)
+    for name in ("generator_width", "generator_depth") if options["generator"] else ():
+        if options[name] not in (None, USUAL_OPTIONS[name], settings[f"objective.{name}"]):
+            raise ConfigError(
+                f"objective.{name} is for a new generator, but objective.generator has its own."
+            )
+    if config.model.pretrained:
+        return settings
+    if options["generator"]:
+        settings["tokenizer.pretrained"] = options["generator"]
+    if size in _PUBLISHED:
+        settings |= {"model.dropout": 0.1, **dict(zip(_PUBLISHED_KEYS, _PUBLISHED[size], strict=True))}
+        return settings | ({"optim.lr": _PUBLISHED_RATES[size]} if config.optim.name == "adamw" else {})
+    chosen = options["generator"] or options["uniform_generator"] or options["generator_width"]
+    if size or chosen or options["generator_depth"] != 1:
+        return settings
+    return settings | {"objective.generator_width": 1.0, "phases": _QUICK_PHASES}
+
+
+def _from_earlier_run(start: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The generator and options of the ELECTRA run whose folder, model or checkpoint `start` is."""
+    owner = start.resolve()
+    if owner.name == "model" and holds_run(owner.parent):
+        owner = owner.parent
+    if not (owner / RECORD_FILE).is_file():
+        return {}
+    record = read_json(owner / RECORD_FILE)
+    earlier = {key.removeprefix("objective."): value for key, value in record["settings"].items()}
+    if "uniform_generator" not in earlier:  # another objective's
+        return {}
+    settings = {f"objective.{name}": earlier[name] for name in USUAL_OPTIONS}
+    # An exported model may be of an earlier step than the checkpoints, whose generators are not its own.
+    is_saved = GENERATOR in record["exports"] and (owner / GENERATOR).is_dir() == (owner / "model").is_dir()
+    same_width = options["generator_width"] in (None, earlier["generator_width"])
+    same_depth = options["generator_depth"] in (1, earlier["generator_depth"])
+    if is_saved and same_width and same_depth and not options["uniform_generator"]:
+        settings["objective.generator"] = str(owner / GENERATOR)
+    return settings
+
+
+def electra_networks(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
+    """The discriminator, and the generator unless it is uniform."""
+    discriminator, generator = _made(setup)
+    if generator is None and not setup.options.discriminator_weight:
+        raise ConfigError("objective.uniform_generator with no discriminator_weight leaves nothing to train.")
+    if setup.options.start_from_generator and _shapes(generator) != _shapes(discriminator):
+        raise ConfigError("objective.start_from_generator needs a generator of the discriminator's shape.")
+    return discriminator, generator
+
+
+def _made(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
+    """Shared tables are the discriminator's, unless only the generator has been trained."""
+    options = setup.options
+    if options.uniform_generator:
+        return setup.main_network(Discriminator), None
+    generator = setup.saved_network(options.generator, MaskedLM) if options.generator else None
+    if generator and options.shared_embeddings and not setup.pretrained:
+        tables = {size: getattr(generator.architecture, size) for size in _TABLE_SIZES}
+        discriminator = setup.new_network(Discriminator, "model", replace(setup.architecture, **tables))
+        _share_tables(generator, discriminator)
+        return discriminator, generator
+    discriminator = setup.main_network(Discriminator)
+    if generator is None:
+        _warn_of_new_generator(setup)
+        architecture = scaled_generator(discriminator.architecture, options.model_dump())
+        generator = setup.new_network(MaskedLM, GENERATOR, architecture)
+    else:
+        setup.observer.note(f"The generator starts from {shown(Path(options.generator))}")
+    if options.shared_embeddings:
+        _share_tables(discriminator, generator)
+        generator.head.weight = discriminator.transformer.embeddings.tokens.weight
+    return discriminator, generator
+
+
+def _warn_of_new_generator(setup: Setup) -> None:
+    if setup.pretrained and setup.pretrained.own_kind == Discriminator.kind:
+        setup.observer.warn(
+            "the discriminator is trained, but the generator starts from random weights: model.pretrained "
+            "comes with none, or with none of the shape asked for. Random replacements are easy to spot, so "
+            "the discriminator's scores will leap without its having learned anything, and fall as the "
+            "generator learns. Name the generator that it was trained with in objective.generator."
+        )
+
+
+def scaled_generator(full: Architecture, options: Mapping[str, Any]) -> Architecture:
+    """The shape of a new generator for a discriminator of the `full` shape."""
+    scale = options["generator_width"] or 1
+    hidden = max(1, round(full.hidden * scale))
+    heads = max(count for count in range(1, max(1, round(full.heads * scale)) + 1) if hidden % count == 0)
+    return replace(
+        full,
+        layers=max(1, round(full.layers * options["generator_depth"])),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        ffn=max(1, round(full.ffn * scale)),
+        embedding_size=full.table_width if options["shared_embeddings"] else hidden,
+    )
+
+
+def _share_tables(owner: OwnNetwork, other: OwnNetwork) -> None:
+    if any(getattr(owner.architecture, size) != getattr(other.architecture, size) for size in _TABLE_SIZES):
+        raise ConfigError("The two networks' tables differ in shape. Set objective.shared_embeddings=false.")
+    for table in ("tokens", "positions", "types", "norm"):
+        setattr(other.transformer.embeddings, table, getattr(owner.transformer.embeddings, table))
+
+
+def _shapes(network: OwnNetwork | None) -> Any:
+    return network and {name: value.shape for name, value in network.transformer.named_parameters()}
+
+
+_MASKED_SHARE = 0.85  # of the chosen tokens; the rest stay as they are
+
+
+@dataclass(frozen=True)
+class ElectraBatch(Batch):
+    layout: Layout
+    originals: Tensor  # [tokens]
+    masked: Tensor  # [tokens]
+    row_weights: Tensor  # [tokens]: one over the length of each token's row
+    chosen: Tensor  # [chosen], into the tokens
+    draws: Tensor  # [chosen], uniform
+
+
+class Electra(Objective[Passage, ElectraBatch]):
+    class Options(ObjectiveConfig):
+        mask_probability: Part | None = None
+        """The share of each sequence that the generator fills. Default: 0.15, or 0.25 for large."""
+        generator: ModelName | None = None
+        """Start the generator from this ELECTRA model. Default: that of model.pretrained's run."""
+        generator_width: Positive | None = None
+        """The generator's width as a multiple of the discriminator's. Default: by model.size."""
+        generator_depth: Positive = 1.0
+        """The generator's depth as a multiple of the discriminator's."""
+        shared_embeddings: bool | None = None
+        """Both networks use the same embeddings. Default: as in model.pretrained's run, or true."""
+        uniform_generator: bool | None = None
+        """Replace tokens at random, with no generator. Default: as in model.pretrained's run, or false."""
+        temperature: Positive = 1.0
+        """Divides the generator's logits before sampling."""
+        disallow_correct: bool = False
+        """Never sample the original token."""
+        generator_weight: NonNegative = 1.0
+        """The weight of the generator's loss."""
+        discriminator_weight: NonNegative = 50.0
+        """The weight of the discriminator's loss. At 0 it is not run."""
+        start_from_generator: bool = False
+        """At the start of the run or phase, copy the generator's blocks into the discriminator."""
+
+        def unused(self) -> dict[str, str]:
+            if not self.uniform_generator:
+                return {}
+            # A stored config spells out the usual values, so only others are a choice.
+            usual = USUAL_OPTIONS | {"generator": None, "temperature": 1.0}
+            names = "generator", "generator_width", "generator_depth", "shared_embeddings", "temperature"
+            chosen = [name for name in names if getattr(self, name) not in (None, usual[name])]
+            return dict.fromkeys(chosen, "for a generator network, and this run replaces tokens at random")
+
+    options: Options
+    model: Discriminator
+    data_appetite = 2.5
+    baseline_name = f"{Unigram.description}, and replacements by chance"
+
+    @classmethod
+    def defaults(cls, config: Config) -> dict[str, Any]:
+        return electra_defaults(config)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.mask_id = self.tokenizer.required_id("mask")
+        self.model, self.generator = electra_networks(setup)
+        self.term_weights = {
+            "generator_loss": self.options.generator_weight,
+            "discriminator_loss": self.options.discriminator_weight,
+        }
+
+    def networks(self) -> dict[str, Network]:
+        return {"model": self.model} | ({} if self.generator is None else {GENERATOR: self.generator})
+
+    def splits(self) -> Splits[Passage]:
+        return self.setup.passages(reserved=2)
+
+    def before_phase(self) -> None:
+        if self.options.start_from_generator and self.generator is not None:
+            self.model.transformer.load_state_dict(self.generator.transformer.state_dict())
+
+    def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> ElectraBatch:
+        rows, layout = encoder_rows(examples, self.setup)
+        lengths = np.array([len(row) for row in rows])
+        picks, uniforms = zip(*map(self._choose, rows, streams), strict=True)
+        chosen = np.concatenate(
+            [start + own for start, own in zip(lengths.cumsum() - lengths, picks, strict=True)]
+        )
+        originals, (masking, sampling) = np.concatenate(rows), np.concatenate(uniforms).T
+        masked = originals.copy()
+        masked[chosen[masking < _MASKED_SHARE]] = self.mask_id
+        return ElectraBatch(
+            counts={"generator_loss": len(chosen), "discriminator_loss": len(originals)},
+            tokens=len(originals),
+            layout=layout,
+            originals=torch.from_numpy(originals),
+            masked=torch.from_numpy(masked),
+            row_weights=torch.from_numpy(np.repeat(1 / lengths, lengths)).float(),
+            chosen=torch.from_numpy(chosen),
+            draws=torch.from_numpy(sampling.copy()),
+        )
+
+    def _choose(self, row: Ids, stream: Stream) -> tuple[Ids, NDArray[np.float32]]:
+        """Places in the row, and two draws for each: whether it is masked, and what is sampled there."""
+        probability, random = self.options.mask_probability or 0, stream.generator()
+        most = math.floor((probability + 0.005) * self.setup.seq_len)
+        count = max(1, min(most, round(probability * len(row))))
+        chosen = random.permutation(np.flatnonzero(self.tokenizer.token_bytes[row]))[:count]
+        return chosen, random.random((len(chosen), 2), dtype=np.float32)
+
+    def forward(self, batch: ElectraBatch, carried: Tensors) -> Output:
+        targets = batch.originals[batch.chosen]
+        generator_loss, samples, best = self.fill(batch, targets)
+        terms = {"generator_loss": generator_loss}
+        tallies = {"right": torch.stack([(ids == targets).sum() for ids in (best, samples, targets)])}
+        if self.options.discriminator_weight:
+            corrupted = batch.originals.index_copy(0, batch.chosen, samples)
+            replaced = corrupted != batch.originals  # a sample that is right counts as original
+            logits = self.model(corrupted, batch.layout).float()
+            losses = F.binary_cross_entropy_with_logits(logits, replaced.float(), reduction="none")
+            terms["discriminator_loss"] = losses.sum()
+            tallies["scores"] = score_histogram(logits, replaced)
+            tallies["by_row"] = torch.stack([(losses * batch.row_weights).sum(), batch.row_weights.sum()])
+        return Output(terms, tallies)
+
+    def fill(self, batch: ElectraBatch, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The generator's summed loss, its samples and its likeliest tokens."""
+        options, choices = self.options, self.tokenizer.vocab_size  # never a padded table's extra ids
+        if self.generator is None:
+            samples = (batch.draws * (choices - options.disallow_correct)).long()
+            samples += (samples >= targets) & options.disallow_correct
+            return batch.draws.new_tensor(len(targets) * math.log(choices)), samples, samples
+        hidden = self.generator.head_input(
+            self.generator.transformer(batch.masked, batch.layout, wanted=batch.chosen)
+        )
+        excluded = targets if options.disallow_correct else None
+        samples, best = sample_tokens(
+            hidden, self.generator.head, batch.draws, choices, options.temperature, excluded
+        )
+        return self.generator.head.loss(hidden, targets).total, samples, best
+
+    def baseline_output(self, batch: ElectraBatch) -> Output | None:
+        """It has no discriminator loss, since how many tokens are replaced depends on the generator."""
+        targets = batch.originals[batch.chosen]
+        if self.generator is None:
+            total, samples, best = self.fill(batch, targets)
+            sampled_right = (samples == targets).sum()
+        else:
+            total, each, likeliest, _ = self._unigram.loss(targets)
+            assert likeliest is not None
+            best = likeliest
+            sampled_right = each.new_zeros(()) if self.options.disallow_correct else (-each).exp().sum()
+        right = [(best == targets).sum(), sampled_right, torch.ones_like(targets).sum()]
+        return Output({"generator_loss": total}, {"right": torch.stack([count.float() for count in right])})
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        return Unigram.of_corpus(self.setup.corpus)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        losses = ("generator_loss", "discriminator_loss", "discriminator_loss_by_sequence")
+        scores = [f"discriminator_{name}" for name in ("accuracy", "precision", "recall", "auc")]
+        directions: dict[str, Direction] = dict.fromkeys(losses, "lower")
+        directions |= dict.fromkeys(("generator_accuracy", "sampled_accuracy", *scores), "higher")
+        return super().metric_directions() | directions
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        best, sampled, chosen = tallies["right"].tolist()
+        figures = {"generator_accuracy": best / max(1, chosen), "sampled_accuracy": sampled / max(1, chosen)}
+        if "scores" in tallies:
+            figures |= {
+                f"discriminator_{name}": value for name, value in binary_figures(tallies["scores"]).items()
+            }
+            figures["discriminator_loss_by_sequence"] = float(tallies["by_row"][0] / tallies["by_row"][1])
+        elif self.options.discriminator_weight:  # the baseline's tallies
+            figures["discriminator_auc"] = 0.5  # of any score that ignores the tokens
+        return figures
+
+    def illustrate(self, example: Passage, stream: Stream) -> Illustration:
+        """A generator's samples would take its weights, so the example stops at what it reads."""
+        batch = self.collate([example], [stream])
+        targets = batch.originals[batch.chosen]
+        if self.generator is None:
+            corrupted = batch.originals.index_copy(0, batch.chosen, self.fill(batch, targets)[1])
+            labels = ["replaced" if own else "original" for own in corrupted != batch.originals]
+            pieces = labelled_pieces(self.tokenizer, corrupted, dict(enumerate(labels)))
+            return Illustration(pieces, "The discriminator says of each token whether it was replaced.")
+        caption = "The generator restores the marked tokens"
+        if self.options.discriminator_weight:
+            caption += (
+                "; then its samples take their places, and the discriminator says "
+                f"of each of the {batch.tokens:,} tokens whether it was replaced"
+            )
+        pieces = token_pieces(self.tokenizer, batch.masked, batch.chosen, targets, causal=False)
+        return Illustration(pieces, f"{caption}.")

@@ -1,0 +1,180 @@
+"""BERT: some tokens are hidden, and the model restores them from the text on both sides.
+
+With `objective.pairs` a row has two parts, and its first token also judges whether the second follows.
+The loss is the sum of the two mean cross-entropies.
+
+Devlin et al. (2019), "BERT: Pre-training of Deep Bidirectional Transformers for Language Understanding".
+For n-grams and sentence order, Lan et al. (2020), "ALBERT: A Lite BERT for Self-supervised Learning of
+Language Representations".
+
+An encoder's rows, and their layout.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etude.config.fields import Part
+from etude.config.schema import ObjectiveConfig
+from etude.data.sampler import Splits
+from etude.data.text.masking import Masker, Unit
+from etude.data.text.packing import Pairing, Passage, pair_row, single_row
+from etude.data.text.token_store import Ids
+from etude.data.text.tokenizer import Tokenizer
+from etude.model.layout import Layout
+from etude.model.networks import MaskedLM, MaskedPairLM, TokenPredictor
+from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.baselines import Unigram
+from etude.objectives.illustration import Illustration, Piece, token_pieces
+from etude.objectives.setup import Setup
+from etude.ops.cross_entropy import TokenLoss
+from etude.utils.metrics import Direction
+from etude.utils.rng import Stream
+
+
+def encoder_rows(passages: Sequence[Passage], setup: Setup) -> tuple[list[Ids], Layout]:
+    tokenizer, isolated = setup.corpus.tokenizer, bool(setup.config.data.isolate_documents)
+    rows = [single_row(passage, tokenizer, isolated).tokens for passage in passages]
+    return rows, rows_layout(rows, tokenizer, isolated)
+
+
+def rows_layout(rows: Sequence[Ids], tokenizer: Tokenizer, isolated: bool) -> Layout:
+    """If `isolated`, what follows a separator starts afresh. Text never encodes to a separator."""
+    separators = np.concatenate(rows) == tokenizer.end_id
+    opens = np.append(False, separators[:-1] & ~separators[1:])
+    return Layout.of([len(row) for row in rows], causal=False, opens=opens if isolated else None)
+
+
+_NO_PAIR = -100
+_PAIR_ANSWERS = {"next_sentence": ("is next", "is not next"), "sentence_order": ("in order", "swapped")}
+
+
+@dataclass(frozen=True)
+class MaskedBatch(Batch):
+    layout: Layout
+    inputs: Tensor  # [tokens]
+    types: Tensor  # [tokens]
+    chosen: Tensor  # [masked], into the tokens
+    targets: Tensor  # [masked]
+    row_starts: Tensor  # [rows], into the tokens
+    pair_labels: Tensor  # [rows]
+
+
+class Masked(Objective[Passage, MaskedBatch]):
+    class Options(ObjectiveConfig):
+        mask_probability: Part = 0.15
+        """The share of each sequence to predict. Of those tokens 80% are masked, 10% random and 10% kept."""
+        mask_unit: Unit = "token"
+        """What is chosen at a time: token, word, or ngram (one to three words)."""
+        pairs: Pairing = "none"
+        """A second task, for BERT models: none, next_sentence or sentence_order."""
+
+    data_appetite = 4.0  # it learns from few of the tokens that it reads
+    baseline_name = Unigram.description
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.pairing: Pairing = setup.options.pairs
+        self.tokenizer.required_id("mask")
+        self.masker = Masker(self.tokenizer, setup.options.mask_probability, setup.options.mask_unit)
+        self.model: TokenPredictor = setup.main_network(MaskedLM if self.pairing == "none" else MaskedPairLM)
+
+    def splits(self) -> Splits[Passage]:
+        return self.setup.passages(reserved=2 if self.pairing == "none" else 3)
+
+    def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> MaskedBatch:
+        isolated = bool(self.setup.config.data.isolate_documents) and self.pairing == "none"
+        rows, masked = [], []
+        for passage, stream in zip(examples, streams, strict=True):
+            random = stream.generator()
+            if self.pairing == "none":
+                rows.append(single_row(passage, self.tokenizer, isolated))
+            else:
+                rows.append(pair_row(passage, self.setup.seq_len - 3, self.tokenizer, self.pairing, random))
+            masked.append(self.masker(rows[-1].tokens, random))
+        lengths = [len(row.tokens) for row in rows]
+        starts = np.cumsum(lengths) - lengths
+        tokens = np.concatenate([row.tokens for row in rows])
+        chosen = np.concatenate([start + part.chosen for start, part in zip(starts, masked, strict=True)])
+        in_second_part = np.concatenate([np.arange(len(row.tokens)) >= row.first_length for row in rows])
+        return MaskedBatch(
+            counts={"masked_loss": len(chosen), "pair_loss": sum(row.label is not None for row in rows)},
+            tokens=len(tokens),
+            layout=rows_layout([row.tokens for row in rows], self.tokenizer, isolated),
+            inputs=torch.from_numpy(np.concatenate([part.inputs for part in masked])),
+            types=torch.from_numpy(in_second_part).long(),
+            chosen=torch.from_numpy(chosen),
+            targets=torch.from_numpy(tokens[chosen]),
+            row_starts=torch.from_numpy(starts),
+            pair_labels=torch.tensor([_NO_PAIR if row.label is None else row.label for row in rows]),
+        )
+
+    def forward(self, batch: MaskedBatch, carried: Tensors) -> Output:
+        if self.pairing != "none" and isinstance(self.model, MaskedPairLM):
+            return self._with_pairs(self.model, batch)
+        loss = self.model.loss(batch.inputs, batch.layout, batch.targets, batch.chosen)
+        return Output({"masked_loss": loss.total}, self.tallies(batch, loss))
+
+    def _with_pairs(self, model: MaskedPairLM, batch: MaskedBatch) -> Output:
+        wanted, rows, labels = (
+            torch.cat([batch.row_starts, batch.chosen]),
+            batch.layout.rows,
+            batch.pair_labels,
+        )
+        hidden = model.transformer(batch.inputs, batch.layout, types=batch.types, wanted=wanted)
+        loss = model.head.loss(model.head_input(hidden[rows:]), batch.targets)
+        logits = model.pair_logits(hidden[:rows])
+        pair_loss = F.cross_entropy(logits.float(), labels, ignore_index=_NO_PAIR, reduction="sum")
+        tallies = {"pair_accuracy": _hits(logits.argmax(dim=1), labels), **self.tallies(batch, loss)}
+        return Output({"masked_loss": loss.total, "pair_loss": pair_loss}, tallies)
+
+    def baseline_output(self, batch: MaskedBatch) -> Output | None:
+        """For a pair it tosses a coin."""
+        loss = self._unigram.loss(batch.targets)
+        terms, tallies = {"masked_loss": loss.total}, dict(self.tallies(batch, loss))
+        if self.pairing != "none":
+            pairs = (batch.pair_labels != _NO_PAIR).sum().float()
+            terms["pair_loss"], tallies["pair_accuracy"] = (
+                pairs * math.log(2),
+                torch.stack([pairs / 2, pairs]),
+            )
+        return Output(terms, tallies)
+
+    @cached_property
+    def _unigram(self) -> Unigram:
+        return Unigram.of_corpus(self.setup.corpus)
+
+    def metric_directions(self) -> dict[str, Direction]:
+        return super().metric_directions() | {
+            "masked_loss": "lower",
+            "pair_loss": "lower",
+            "accuracy": "higher",
+            "pair_accuracy": "higher",
+        }
+
+    def tallies(self, batch: MaskedBatch, loss: TokenLoss) -> Tensors:
+        return {} if loss.best is None else {"accuracy": _hits(loss.best, batch.targets)}
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        return {name: float(right / asked.clamp_min(1)) for name, (right, asked) in tallies.items()}
+
+    def illustrate(self, example: Passage, stream: Stream) -> Illustration | None:
+        if not isinstance(batch := self.collate([example], [stream]), MaskedBatch):  # a subclass's own
+            return None
+        pieces = token_pieces(self.tokenizer, batch.inputs, batch.chosen, batch.targets, causal=False)
+        caption = "The model restores the marked tokens, which were masked, changed or kept"
+        if (label := int(batch.pair_labels)) == _NO_PAIR:
+            return Illustration(pieces, f"{caption}.")
+        answer = Piece("", _PAIR_ANSWERS[self.pairing][label])
+        return Illustration([*pieces, answer], f"{caption}, and says whether the second part follows.")
+
+
+def _hits(chosen: Tensor, targets: Tensor) -> Tensor:
+    """How many were right, and how many asked. A negative target asks nothing."""
+    return torch.stack([(chosen == targets).sum(), (targets >= 0).sum()])

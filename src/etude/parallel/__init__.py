@@ -1,1 +1,0 @@
-"""Processes, and how they share a step."""

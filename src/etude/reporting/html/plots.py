@@ -1,0 +1,319 @@
+"""Where lines, ticks and marks go in a plot. Places are shares of its width and height, so that it takes any
+size while its text keeps one: hundredths for ticks, and thousandths in paths.
+
+Which curves a run has, and how each is drawn.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from etude.reporting.html.exhibits import is_score
+from etude.reporting.stored_run import Points, Series, StoredRun
+from etude.reporting.wording import compact, title_of
+
+_MARGIN = 0.05  # of the range, above and below
+_WILD = 8  # times the usual value: a linear scale would flatten the rest
+
+
+class Line(NamedTuple):
+    name: str  # one without is left out of the legend
+    points: Points  # a y of NaN breaks the line
+    style: str  # CSS classes. With `dots` its points show, and with `loose` nothing joins them.
+    notes: Sequence[str] = ()  # what the pointer shows at each point, in place of its numbers
+
+
+class Mark(NamedTuple):
+    """A rule across the plot: upright at an x, or `level` at a y."""
+
+    name: str
+    at: float
+    style: str
+    level: bool = False
+
+
+class Trace(NamedTuple):
+    name: str
+    style: str
+    path: str
+    dots: str
+    readings: str  # for each point of the path, its x and y, or its note
+
+
+class Plot(NamedTuple):
+    x_title: str
+    log: bool
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    traces: list[Trace]
+    rules: dict[str, str]  # paths, by style
+    legend: dict[str, str]  # styles, by name
+
+
+class Chart(NamedTuple):
+    title: str
+    views: dict[str, Plot]  # the first is shown, and the reader may choose another
+    caption: str = ""
+
+    @property
+    def legend(self) -> dict[str, str]:
+        return next(iter(self.views.values())).legend
+
+
+def plot(
+    lines: Sequence[Line],
+    marks: Sequence[Mark] = (),
+    x_title: str = "step",
+    span: Sequence[float] = (),
+    log: bool | None = None,
+    from_zero: bool = False,
+) -> Plot | None:
+    """None if there is nothing to draw, or it cannot be on a `log` scale. The x axis covers `span` too."""
+    ys = [y for line in lines for _, y in line.points if not math.isnan(y)]
+    if not ys or (log and min(ys) <= 0):
+        return None
+    low, high = min(ys), max(ys)
+    if log is None:
+        log = not from_zero and low > 0 and high > _WILD * median(ys)
+    xs = [*span, *(x for line in lines for x, _ in line.points)]
+    across = Axis(min(xs), max(xs), whole=x_title in ("step", "tokens"))
+    up = Axis(min(low, 0) if from_zero else low, high, _MARGIN, log)
+    lines = [line for line in lines if line.points]
+    legend, rules = {line.name: line.style for line in lines if line.name}, dict[str, set[str]]()
+    for mark in marks:
+        if (up if mark.level else across).holds(mark.at):
+            rule = (
+                f"M0,{1000 - up.place(mark.at):.0f}h1000"
+                if mark.level
+                else f"M{across.place(mark.at):.0f},0v1000"
+            )
+            rules.setdefault(mark.style, set()).add(rule)
+            legend[mark.name] = f"rule {mark.style}" + " level" * mark.level
+    return Plot(
+        x_title,
+        log,
+        across.ticks(),
+        [(round(100 - place, 2), label) for place, label in up.ticks()],
+        [_trace(line, across, up) for line in lines],
+        {style: "".join(sorted(own)) for style, own in rules.items()},
+        legend,
+    )
+
+
+class Axis:
+    def __init__(
+        self, low: float, high: float, margin: float = 0, log: bool = False, whole: bool = False
+    ) -> None:
+        self._log, self._whole = log, whole
+        start, end = (math.log10(low), math.log10(high)) if log else (low, high)
+        if end - start <= max(1e-6 * abs(end), 1e-100):  # one value, but for rounding
+            room = 1 if whole or not end else max(0.1 * abs(end), 1e-100)
+        else:
+            room = margin * (end - start)
+        self._start, self._end = start - (0 if low == 0 and not log else room), end + room
+
+    def place(self, value: float) -> float:
+        return 1000 * ((math.log10(value) if self._log else value) - self._start) / (self._end - self._start)
+
+    def holds(self, value: float) -> bool:
+        return (value > 0 or not self._log) and 0 <= self.place(value) <= 1000
+
+    def ticks(self) -> list[tuple[float, str]]:
+        start, end = self._start, self._end
+        if not self._log:
+            values = _round_numbers(start, end, self._whole)
+        elif end - start < 0.9:
+            values = _round_numbers(10**start, 10**end, self._whole)
+        else:
+            powers = range(math.floor(start), math.ceil(end) + 1, math.ceil((end - start) / 6))
+            firsts = (1, 2, 5) if end - start < 2 else (1, 3) if end - start < 3 else (1,)
+            values = [first * 10.0**power for power in powers for first in firsts]
+        return [
+            (round(self.place(value) / 10, 2), compact(value, 8)) for value in values if self.holds(value)
+        ]
+
+
+def _round_numbers(low: float, high: float, whole: bool) -> list[float]:
+    least = max((high - low) / 5.5, whole)
+    power = 10.0 ** math.floor(math.log10(least))
+    gap = next(first * power for first in (1, 2, 5, 10) if first * power >= least)
+    return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]
+
+
+def _trace(line: Line, across: Axis, up: Axis) -> Trace:
+    path, places, readings, broken = [], [], [], True
+    for x, y in line.points:
+        if math.isnan(y):
+            broken = True
+            continue
+        place = f"{across.place(x):.1f},{1000 - up.place(y):.0f}"
+        path.append(f"M{place}h0L{place}" if broken else place)  # so that a point alone shows
+        places.append(place)
+        readings.append(f"{x:.10g};{y:.5g}")
+        broken = False
+    dots = "".join(f"M{place}h0" for place in places) if "dots" in line.style or len(places) == 1 else ""
+    return Trace(line.name, line.style, " ".join(path), dots, "|".join(line.notes or readings))
+
+
+NOISY = 60  # with more values than this, a trend is drawn
+COLOURS = 8
+_COUNTERS = {
+    "lr",
+    "grad_norm",
+    "loss_scale",
+    "tokens",
+    "epoch",
+    "skipped_steps",
+    "skipped_examples",
+    "truncated_rows",
+}
+_LOADS = {"expert_load_max": "busiest", "expert_load_min": "idlest"}
+_OF_EXPERTS = (*_LOADS, "expert_dropped")
+_PARTS, _WIDE_PARTS, _MOST_DOTS = 120, 360, 40
+MOST_CALLBACK_CURVES = 48
+
+
+def figure_names(run: StoredRun) -> list[str]:
+    """All that the objective logs, the losses first. A count that is zero throughout tells nothing."""
+    names = [
+        name
+        for name in run.names("train", "valid")
+        if not _is_of_one_source(run, name)
+        and name not in _COUNTERS
+        and not name.endswith("/epoch")
+        and (is_score(run, name) or run[f"train/{name}"].values.any() or run[f"valid/{name}"].values.any())
+    ]
+    return sorted(names, key=lambda name: (name != "loss", "loss" not in name))
+
+
+def _is_of_one_source(run: StoredRun, name: str) -> bool:
+    """Only validation has those, and an objective's own names may have a slash too."""
+    return "/" in name and not run[f"train/{name}"]
+
+
+def views_of(draw: Callable[[float, bool | None], Plot | None], middle: float) -> dict[str, Plot]:
+    """`draw` takes the step to start after, and whether the scale is logarithmic."""
+    if (whole := draw(-1, None)) is None:
+        return {}
+    other = "linear scale" if whole.log else "log scale"
+    views = {"whole": whole, other: draw(-1, not whole.log), "second half": draw(middle, None)}
+    return {name: view for name, view in views.items() if view}
+
+
+def dotted(series: Series) -> str:
+    return " dots" * (len(series) <= _MOST_DOTS)
+
+
+class Curves:
+    def __init__(self, run: StoredRun) -> None:
+        self._run, self._span = run, (run.origin, run.step)
+        self._phases = [Mark("new phase", step, "phase") for step in run.phase_starts]
+
+    def loss(self) -> Chart | None:
+        run, marks = self._run, self._events()
+
+        def draw(after: float, log: bool | None) -> Plot | None:
+            lines = self._both("loss", _WIDE_PARTS, after)
+            return plot(lines, marks, span=(max(after, run.origin), run.step), log=log)
+
+        if len(run["train/loss"]) > NOISY // 3:
+            return _chart("loss", views_of(draw, sum(self._span) / 2))
+        return _chart("loss", {"": draw(-1, None)})
+
+    def objective(self) -> list[Chart]:
+        run = self._run
+        names = [name for name in figure_names(run) if name not in ("loss", *_OF_EXPERTS)]
+        by_source = [
+            self._validated(f"{source}/loss", source, f"c{index % COLOURS}")
+            for index, source in enumerate(run.validated_sources)
+        ]
+        return _present(
+            self._of("validation loss by source", by_source),
+            *(self._of(title_of(name), self._both(name)) for name in names),
+        )
+
+    def experts(self) -> list[Chart]:
+        run = self._run
+        if not run["train/expert_load_max"]:
+            return []
+        loads = [
+            line
+            for index, (name, title) in enumerate(_LOADS.items())
+            for line in self._logged(run[f"train/{name}"], title, f"c{2 + index}")
+        ]
+        even, dropped = Mark("even share", 1, "limit", level=True), run["train/expert_dropped"]
+        return _present(
+            self._of("expert load in training", loads, even, from_zero=True),
+            self._one("share of choices dropped", dropped, from_zero=True) if dropped.values.any() else None,
+        )
+
+    def optimizer(self) -> list[Chart]:
+        run, clip = self._run, self._run.settings["optim.clip"]
+        rate, scale = run["train/lr"], run["train/loss_scale"]
+        clipping = [Mark("clipped above", clip, "limit", level=True)] if clip else []
+        return _present(
+            self._of("learning rate", [Line("", rate.outline(_PARTS), "c0")], from_zero=True),
+            self._of("gradient norm", self._logged(run["train/grad_norm"]), *clipping),
+            self._of("loss scale", [Line("", scale.outline(_PARTS), "c0")] * bool((scale.values != 1).any())),
+        )
+
+    def callbacks(self) -> list[Chart]:
+        names = self._run.names("callbacks")[:MOST_CALLBACK_CURVES]
+        return _present(*(self._one(title_of(name), self._run[f"callbacks/{name}"]) for name in names))
+
+    def costs(self) -> list[Chart]:
+        run, memory = self._run, self._run["memory/peak_bytes"]
+        gigabytes = Series(memory.steps, memory.values / 1e9).outline(_PARTS)
+        return _present(
+            self._one("tokens a second", run["speed/tokens_per_second"], from_zero=True),
+            self._of("peak memory of a process, GB", [Line("", gigabytes, "c0")], from_zero=True),
+        )
+
+    def _events(self) -> list[Mark]:
+        run = self._run
+        resumed = [
+            later.step
+            for earlier, later in pairwise(run.starts_and_stops)
+            if later.event == "started" and earlier.event not in ("phase_ended", "rolled_back")
+        ]
+        best = run.kept_step
+        return [
+            *self._phases,
+            *(Mark("resumed", step, "resumed") for step in resumed),
+            *(Mark("rolled back to", e.to, "rollback") for e in run.events if e.event == "rolled_back"),
+            *(Mark("skipped", step, "skipped") for step in run.skipped),
+            *([Mark("model kept", best, "best")] if best is not None and best < run.step else []),
+        ]
+
+    def _both(self, name: str, parts: int = _PARTS, after: float = -1) -> list[Line]:
+        trained = self._run[f"train/{name}"].between(after)
+        return [*self._logged(trained, "training", "c0", parts), self._validated(name, after=after)]
+
+    def _validated(self, name: str, title: str = "validation", style: str = "c1", after: float = -1) -> Line:
+        series = self._run.validated(name).between(after)
+        return Line(title, series.outline(_PARTS), style + dotted(series))
+
+    def _logged(self, series: Series, title: str = "", style: str = "c0", parts: int = _PARTS) -> list[Line]:
+        if len(series) <= NOISY:
+            return [Line(title, series.outline(parts), style)]
+        ends, each = pairwise([-1, *self._run.phase_starts, math.inf]), min(parts / 2 / len(series), 0.5)
+        phases = (series.between(after, last) for after, last in ends)
+        trend = [point for own in phases for point in own.trend(math.ceil(each * len(own)))]
+        return [Line(title, series.outline(parts), f"{style} raw"), Line(title, trend, f"{style} trend")]
+
+    def _one(self, title: str, series: Series, from_zero: bool = False) -> Chart | None:
+        return self._of(title, self._logged(series), from_zero=from_zero)
+
+    def _of(self, title: str, lines: Sequence[Line], *marks: Mark, from_zero: bool = False) -> Chart | None:
+        return _chart(title, {"": plot(lines, [*self._phases, *marks], span=self._span, from_zero=from_zero)})
+
+
+def _chart(title: str, views: Mapping[str, Plot | None]) -> Chart | None:
+    drawn = {name: view for name, view in views.items() if view}
+    return Chart(title, drawn) if drawn else None
+
+
+def _present(*charts: Chart | None) -> list[Chart]:
+    return [chart for chart in charts if chart]

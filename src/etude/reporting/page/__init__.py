@@ -1,5 +1,0 @@
-"""`report.html`: one page for a run, or for several. It is made from their files, without PyTorch."""
-
-from etude.reporting.page.file import ReportFile
-
-__all__ = ["ReportFile"]

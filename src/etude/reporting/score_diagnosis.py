@@ -1,0 +1,343 @@
+"""What a finished run's scores show beside those of the starting model and of a trivial baseline.
+
+How much of its training data a finished run read, and which source it read too often.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from etude.reporting.stored_run import StoredRun
+from etude.reporting.wording import WHEN, decimal, some_names, title_of
+from etude.runs.record import repeated_sources, share_read, times
+from etude.utils.metrics import Direction, as_cost
+from etude.utils.summary import Finding, Source, Verdict
+
+_LEAST_GAIN = 1e-3  # as a share of the score. Less may be the rounding of another layout.
+_STANDARD_ERRORS = 2  # a difference within this many may be the luck of the held-out data
+_NOISE_WITHOUT_SPREAD = 0.01  # as a share of the score
+_COUNTS_RIGHT_ANSWERS = re.compile(r"(^|_)(f1|recall)$")
+_MUCH_OF_THE_DATA = 0.1
+_FAR_ABOVE = 1.25  # times the baseline's loss
+
+
+class Scores:
+    """The held-out scores of the model that a run kept, to compare with others under the same keys."""
+
+    def __init__(self, run: StoredRun, verdict: Verdict) -> None:
+        assert run.summary
+        self.run, self.verdict, self._summary = run, verdict, run.summary
+        self.values = {key: value for key, value in run.summary.metrics.items() if math.isfinite(value)}
+        # Validation chose the model, so it is judged there if it can be.
+        self.split = "valid" if "valid/loss" in self.values else "test"
+        self.metric = verdict.metric if f"{self.split}/{verdict.metric}" in self.values else "loss"
+        self.key = f"{self.split}/{self.metric}"
+
+    def gain(self, key: str, others: Mapping[str, float]) -> float | None:
+        """How much better the model is than `others`, or None if that cannot be said."""
+        direction: Direction | None = self.run.direction(key)
+        if key not in self.values or key not in others or direction in (None, "neither"):
+            return None
+        assert direction is not None
+        return as_cost(others[key], direction) - as_cost(self.values[key], direction)
+
+    def beats(self, key: str, others: Mapping[str, float], by: float = 0.0) -> bool | None:
+        gain = self.gain(key, others)
+        return None if gain is None else gain > max(by, _LEAST_GAIN * abs(others[key]))
+
+    def is_clearly_worse(self, key: str, others: Mapping[str, float]) -> bool:
+        gain = self.gain(key, others)
+        return gain is not None and -gain > max(self.noise(key), _LEAST_GAIN * abs(others[key]))
+
+    def noise(self, key: str) -> float:
+        """How far the score may be off by the choice of held-out data alone."""
+        value, spread = self.values.get(key, 0.0), self._summary.spreads.get(key)
+        if spread:
+            return _STANDARD_ERRORS * spread.stderr
+        rows = sum(support for support, _ in self.classes(key.partition("/")[0]).values())
+        if rows and self.run.direction(key) == "higher" and 0 <= value <= 1:
+            return _STANDARD_ERRORS * math.sqrt(value * (1 - value) / rows)
+        return _NOISE_WITHOUT_SPREAD * abs(value)
+
+    def classes(self, split: str) -> dict[str, tuple[float, float]]:
+        """The support and the recall of each class that the split has, if the model is a classifier."""
+        try:
+            classes = self._summary.details[f"{split}/classes"].items()
+            return {name: (own["support"], own["recall"]) for name, own in classes if own["support"] > 0}
+        except (AttributeError, LookupError, TypeError):  # a user's objective may keep anything there
+            return {}
+
+    def overall_keys(self) -> list[str]:
+        """Those of the split that it is judged on, but for the scores of single sources."""
+        return [key for key in self.values if key.rpartition("/")[0] == self.split]
+
+    def stated(self, key: str) -> str:
+        """`validation macro F1 is 0.7050`"""
+        split, _, name = key.partition("/")
+        source, _, name = name.rpartition("/")
+        on_source = f" on {source}" if source else ""
+        return f"{WHEN[split]} {title_of(name)}{on_source} is {decimal(self.values[key])}"
+
+
+def against_start(scores: Scores) -> Finding | None:
+    start, key, run = scores.verdict.start, scores.key, scores.run
+    if scores.beats(key, start) is not False:
+        key = f"test/{scores.metric}"
+        if not scores.is_clearly_worse(key, start):
+            return None
+    is_late = scores.verdict.start_step > run.origin
+    when = "before the last phase" if is_late else "before training"
+    evidence = (
+        f"Nothing beat the start: the kept model's {scores.stated(key)}, "
+        f"and it was {decimal(start[key])} {when}."
+    )
+    if not scores.is_clearly_worse(key, start):
+        title = "Validation did not improve" if scores.split == "valid" else "The test score did not improve"
+        return Finding("warning", title, evidence, "Try another `optim.lr`, a longer run, or more data.")
+    remedy = "Look in `data.train` for wrong answers or data unlike the held-out data, and lower `optim.lr`."
+    if not is_late and (run.settings["model.pretrained"] or run.settings["train.branch_from"]):
+        remedy = f"The starting model is the better one to use. {remedy}"
+    return Finding("warning", "Training made the model worse", evidence, remedy)
+
+
+def against_baseline(scores: Scores) -> Finding | None:
+    baseline, keys = scores.verdict.baseline, _judged_against_baseline(scores)
+    unbeaten = [key for key in keys if scores.beats(key, baseline) is False]
+    if scores.is_clearly_worse(f"test/{scores.metric}", baseline):
+        unbeaten.append(f"test/{scores.metric}")
+    unclear = [key for key in keys if scores.beats(key, baseline, by=scores.noise(key)) is False]
+    loss = f"{scores.split}/loss"
+    if scores.beats(loss, baseline, by=scores.noise(loss)):  # which is less noisy than a count of answers
+        unclear = []
+    if not unbeaten and not unclear:
+        return None
+    key = (unbeaten or unclear)[0]
+    evidence = f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {decimal(baseline[key])}."
+    remedy = (
+        "Check that the input can tell the answer, and that the right columns are read. Then train for "
+        "longer with `train.epochs`, try another `optim.lr`, or start from a better `model.pretrained`."
+    )
+    if unbeaten:
+        return Finding("warning", "No better than a trivial baseline", evidence, remedy)
+    evidence += " The held-out data cannot tell so small a difference from luck."
+    return Finding("warning", "Not clearly better than a trivial baseline", evidence, remedy)
+
+
+def _judged_against_baseline(scores: Scores) -> list[str]:
+    """The deciding metric. A baseline that has only some of the loss terms lacks it, and then an AUC stands
+    in, since chance gives that 0.5 on any data; or failing one, each metric that the baseline has."""
+    if scores.key in scores.verdict.baseline:
+        return [scores.key]
+    compared = compared_with_baseline(scores)
+    return [key for key in compared if key.endswith("auc")] or compared
+
+
+def compared_with_baseline(scores: Scores) -> list[str]:
+    return [key for key in scores.overall_keys() if scores.gain(key, scores.verdict.baseline) is not None]
+
+
+def loss_above_baseline(scores: Scores) -> Finding | None:
+    """For a model that passes by its deciding metric."""
+    baseline = scores.verdict.baseline
+    losses = [key for key in scores.overall_keys() if key.endswith("loss")]
+    key = next((key for key in losses if scores.is_clearly_worse(key, baseline)), None)
+    if key is None:
+        return None
+    evidence = (
+        f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {decimal(baseline[key])}. "
+        "Where it is wrong it is too sure, so do not rely on its probabilities."
+    )
+    remedy = "More data or a lower `optim.lr` helps, and `eval.best_by=loss` chooses the model by its loss."
+    is_grave = scores.values[key] > _FAR_ABOVE * baseline[key]
+    return Finding(
+        "warning" if is_grave else "note", "A loss is worse than a trivial baseline's", evidence, remedy
+    )
+
+
+def last_phase_harm(scores: Scores) -> Finding | None:
+    """The best model is chosen within the last phase, which may have undone the others' work."""
+    before = scores.verdict.last_phase_start
+    if not scores.is_clearly_worse(scores.key, before):
+        return None
+    evidence = (
+        f"The kept model's {scores.stated(scores.key)}, and it was {decimal(before[scores.key])} "
+        "before the last phase."
+    )
+    remedy = "Give that phase a lower `optim.lr`, or more steps."
+    return Finding("warning", "The last phase made the model worse", evidence, remedy)
+
+
+def harmed_sources(scores: Scores) -> Finding | None:
+    """A mixture's score may improve while that of one source gets worse."""
+    start, metric = scores.verdict.start, scores.metric.rpartition("/")[2]
+    keys = [f"{scores.split}/{source}/{metric}" for source in scores.run.validated_sources]
+    # A source has no spread of its own, and is noisier than the whole.
+    noise = math.sqrt(len(keys)) * scores.noise(scores.key)
+    worse = [
+        key for key in keys if -(scores.gain(key, start) or 0) > max(noise, 0.02 * abs(start.get(key, 0)))
+    ]
+    if not worse:
+        return None
+    evidence = " ".join(
+        f"The kept model's {scores.stated(key)}, and it was {decimal(start[key])} at the start."
+        for key in worse
+    )
+    sources = some_names([key.partition("/")[2].rpartition("/")[0] for key in worse])
+    remedy = (
+        "Give such a source more weight in `data.train` if it was seldom read, or less if it was repeated."
+    )
+    return Finding("warning", f"Worse than the start on {sources}", evidence, remedy)
+
+
+def no_right_answers(scores: Scores) -> Finding | None:
+    """This needs no baseline, so it holds for a user's objective too."""
+    zeros = [
+        key
+        for key in scores.overall_keys()
+        if scores.values[key] == 0 and _COUNTS_RIGHT_ANSWERS.search(key.partition("/")[2])
+    ]
+    if not zeros:
+        return None
+    evidence = f"Its {scores.stated(zeros[0])}: it found none of what it is to find."
+    remedy = (
+        "It has learned only which answer is the commonest. Train for longer with `train.epochs`, "
+        "or raise `optim.lr`."
+    )
+    return Finding("warning", "The model finds nothing", evidence, remedy)
+
+
+def missed_classes(scores: Scores) -> Finding | None:
+    classes = scores.classes(scores.split)
+    missed = {name: support for name, (support, recall) in classes.items() if recall == 0}
+    if not missed:
+        return None
+    share = sum(missed.values()) / sum(support for support, _ in classes.values())
+    evidence = (
+        f"The {WHEN[scores.split]} recall is 0 for {some_names(list(missed))}: "
+        f"{len(missed):,} of {len(classes):,} classes, with {share:.1%} of the answers."
+    )
+    remedy = "Give those classes more rows in `data.train`, or train for longer with `train.epochs`."
+    is_grave = share >= _MUCH_OF_THE_DATA or 2 * len(missed) >= len(classes)
+    return Finding("warning" if is_grave else "note", "Some classes are never found", evidence, remedy)
+
+
+def undefined_metric(scores: Scores) -> Finding | None:
+    if scores.split != "valid" or scores.metric == scores.verdict.metric:
+        return None
+    evidence = f"No validation gave a finite {title_of(scores.verdict.metric)}, so the loss chose the model."
+    remedy = "Name another metric with `eval.best_by`, or give `data.valid` the data that this one needs."
+    return Finding("warning", "The deciding metric is not a number", evidence, remedy)
+
+
+def rounded_model(scores: Scores) -> Finding | None:
+    """The scores stand for `model/`, but were measured before its weights were rounded."""
+    if not scores.values or not (dtype := scores.verdict.rounded_to):
+        return None
+    evidence = (
+        f"The scores are of the weights in float32. In model/ they are rounded to {dtype}, as the starting "
+        "model's were, which can undo part of a short run's gain."
+    )
+    remedy = "`etude export RUN DEST --dtype fp32` gives the weights that were scored."
+    return Finding("note", f"The model is rounded to {dtype}", evidence, remedy)
+
+
+_NEARLY_ALL = 0.95
+_FEWEST_LOSSES = 6
+
+
+def with_reading(run: StoredRun, verdict: Verdict) -> Verdict:
+    """With the epochs of all the phases, of which the engine gave only the last one's."""
+    logged = run["train/epoch"].finite()
+    if not logged:
+        return verdict
+    phases = [logged.between(-1, end).last(0) for end in (*run.phase_starts, run.step)]
+    # How many times an epoch of the whole reads each source.
+    rates = {
+        name: replace(source, epochs=source.epochs / verdict.epochs)
+        for name, source in verdict.sources.items()
+        if verdict.epochs
+    }
+    return replace(
+        verdict,
+        epochs=sum(phases),
+        sources={name: Source(own.share, own.epochs * sum(phases)) for name, own in rates.items()},
+        data_read=share_read(rates, phases),
+    )
+
+
+def partial_reading(run: StoredRun, verdict: Verdict) -> Finding | None:
+    """A note, since reading part of a large corpus is often the plan."""
+    if verdict.data_read is None or verdict.data_read >= _NEARLY_ALL:
+        return None
+    evidence = f"It never saw the other {1 - verdict.data_read:.0%}."
+    remedy = "`train.epochs=1` reads all of it."
+    sources = verdict.sources
+    if len({round(own.epochs, 6) for own in sources.values()}) > 1:
+        partly = [f"{name} ({times(own.epochs)})" for name, own in sources.items() if own.epochs < 1]
+        evidence = f"It read only a part of {some_names(partly)}."
+        remedy = "A longer run reads more, and so does more weight for those sources in `data.train`."
+    elif run.summary and run.summary.reason:
+        remedy = "It ended early, by `train.patience` or a callback, and without that it would read more."
+    return Finding("note", f"It read {times(verdict.data_read)} of its training data", evidence, remedy)
+
+
+def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
+    """A small source with a large weight is read many times while the mixture is read once. And where all
+    are read equally often, the gains on the large ones can hide that a small one is being memorised."""
+    found = []
+    repeated = repeated_sources(verdict.sources, verdict.epochs or 0)
+    # A rise of the whole is told as the whole's overfitting. A classifier's loss may rise with no harm.
+    whole = run.in_last_phase(run.validated("loss")).finite()
+    may_hide = verdict.metric == "loss" and len(whole) > 1 and not whole.has_risen()
+    for name, source in verdict.sources.items():
+        is_favoured = source.epochs > 1.1 * (verdict.epochs or 0)
+        if len(verdict.sources) < 2 or source.epochs <= 1 or not (is_favoured or may_hide):
+            continue
+        evidence = f"It read {name} {times(source.epochs)}."
+        remedy = f"Give {name} a lower weight in `data.train`, or more data."
+        losses = run.in_last_phase(run.validated(f"{name}/loss")).finite()
+        if len(losses) > 1 and losses.has_risen():
+            best = int(losses.values.argmin())
+            evidence += (
+                f" The validation loss on it was lowest at step {losses.steps[best]:,.0f}, at "
+                f"{decimal(losses.values[best])}, and rose to {decimal(losses.last())} by step "
+                f"{losses.steps[-1]:,.0f}."
+            )
+            found.append(Finding("warning", f"Overfitting on {name}", evidence, remedy))
+        elif name in repeated:
+            is_watched = len(losses) > 2  # the start and two validations, between which a rise would show
+            evidence += (
+                " The validation loss on it has not risen."
+                if is_watched
+                else " There were too few validations on it to show whether the model overfits it."
+            )
+            found.append(
+                Finding("note" if is_watched else "warning", f"{name} is repeated", evidence, remedy)
+            )
+    return found
+
+
+def nothing_held_out(run: StoredRun) -> Finding:
+    """The training loss is then all that there is to judge by."""
+    remedy = "Set `data.valid` or `data.test`, to score the model beside the start and a baseline."
+    losses = run.in_last_phase(run["train/loss"]).finite().values
+    if len(losses) > 1 and losses[-1] > max(2 * losses[0], losses[0] + 1):  # far beyond the noise of a batch
+        evidence = f"The training loss rose from {decimal(losses[0])} to {decimal(losses[-1])}."
+        return Finding("problem", "The loss diverged", evidence, f"Lower `optim.lr`. {remedy}")
+    if len(losses) >= _FEWEST_LOSSES:
+        third = len(losses) // 3
+        first, last = float(losses[:third].mean()), float(losses[-third:].mean())
+        # The differences between neighbours show the noise of the batches, and hardly the trend.
+        stderr = 1.5 * float(np.median(abs(np.diff(losses)))) / math.sqrt(third)
+        if first - last <= max(2 * stderr, 1e-3 * abs(first)):
+            evidence = (
+                f"It was {decimal(first)} over the first third of the run and {decimal(last)} over the last, "
+                "and no data was held out to judge by."
+            )
+            return Finding(
+                "warning", "The training loss did not fall", evidence, f"Try another `optim.lr`. {remedy}"
+            )
+    return Finding("note", "No data was held out", "Nothing shows how the model does on new data.", remedy)

@@ -1,0 +1,408 @@
+"""What a run folder tells of its run, whether that is going, ended or was killed, and of whatever age.
+
+The figures of `metrics.jsonl`, each by step.
+
+Where a run's time went, and when it stopped and started.
+"""
+
+import math
+from array import array
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
+
+from etude.config.settings import Settings, settings_of
+from etude.config.stored import Whole, conforming
+from etude.errors import InputError
+from etude.reporting.wording import EARLY_ENDS, setting
+from etude.runs.logs import History
+from etude.runs.record import METRICS_FILE, RunRecord, config_in, is_locked, record_in, summary_in
+from etude.utils.files import HISTORY_FILE, read_json
+from etude.utils.formatting import counted
+from etude.utils.metrics import Direction, direction_of
+from etude.utils.summary import Summary
+
+Numbers = NDArray[np.float64]
+Points = list[tuple[float, float]]
+
+_LARGEST = 1e100  # beyond it a value counts as not finite, so that sums and squares stay so
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: Numbers
+    values: Numbers  # NaN for one that was not finite
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def finite(self) -> "Series":
+        return self._where(~np.isnan(self.values))
+
+    def failures(self) -> list[int]:
+        """The steps whose value was not finite."""
+        return self.steps[np.isnan(self.values)].astype(int).tolist()
+
+    def between(self, after: float, last: float = math.inf) -> "Series":
+        return self._where(slice(*self.steps.searchsorted((after, last), side="right")))
+
+    def last(self, default: float = math.nan) -> float:
+        return float(self.values[-1]) if len(self) else default
+
+    def has_risen(self) -> bool:
+        """Whether a loss ends well above its lowest. Near zero, a large share of a loss is still nothing."""
+        low = self.values.min()
+        return bool(self.last() - low > max(0.02 * abs(low), 0.01 * abs(self.values[0])))
+
+    def outline(self, parts: int) -> Points:
+        """Of a long one, the ends and each part's lowest and highest, so that no spike is lost."""
+        if len(self) <= 2 * parts:
+            return self._points()
+        own = self.finite()
+        if len(own) <= 2 * parts:
+            return own._points()
+        size = -(-len(own) // parts)
+        rows = np.pad(own.values, (0, -len(own) % size), "edge").reshape(-1, size)
+        starts = size * np.arange(len(rows))
+        chosen = np.concatenate([[0, len(own) - 1], starts + rows.argmin(1), starts + rows.argmax(1)])
+        return own._where(np.unique(chosen))._points()
+
+    def trend(self, parts: int) -> Points:
+        """The means of neighbouring values: of few at first, where a curve is steepest."""
+        own = self.finite()
+        starts = np.unique((len(own) * np.linspace(0, 1, parts, endpoint=False) ** 1.4).astype(int))
+        if len(own) <= len(starts):
+            return own._points()
+        counts = np.diff(starts, append=len(own))
+        steps, values = (np.add.reduceat(each, starts) / counts for each in (own.steps, own.values))
+        return Series(_blurred(steps).round(int(own.steps[-1] < 1000)), _blurred(values))._points()
+
+    def _points(self) -> Points:
+        return list(zip(self.steps.tolist(), self.values.tolist(), strict=True))
+
+    def _where(self, chosen: slice | NDArray[np.bool_] | NDArray[np.intp]) -> "Series":
+        return Series(self.steps[chosen], self.values[chosen])
+
+
+NOTHING = Series(np.empty(0), np.empty(0))
+
+
+class MetricsLog:
+    """Reads each line once, however often it is asked. The file may only grow meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._read = path, 0
+        self._tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))  # rows, by keys
+
+    def series(self) -> dict[str, Series]:
+        self._catch_up()
+        found: dict[str, Series] = {}
+        for keys, table in self._tables.items():
+            columns = np.frombuffer(table).reshape(-1, len(keys)).T.copy()
+            columns[~((columns < _LARGEST) & (columns > -_LARGEST))] = np.nan
+            steps = columns[keys.index("step")]
+            for key, values in zip(keys, columns, strict=True):
+                own = Series(steps, values)
+                found[key] = _merged(found[key], own) if key in found else own
+        return found
+
+    def _catch_up(self) -> None:
+        if not self._path.is_file():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            for line in file:
+                if not line.endswith(b"\n"):  # it is being written, or a kill cut it short
+                    break
+                self._read += len(line)
+                with suppress(ValueError, OverflowError):
+                    self._add(from_json(line))
+
+    def _add(self, row: object) -> None:
+        if isinstance(row, dict) and isinstance(row.get("step"), int) and 0 <= row["step"] < 2**53:
+            table, values = self._tables[tuple(row)], list(row.values())
+            try:
+                table.fromlist(values)
+            except TypeError:
+                table.fromlist([value if isinstance(value, int | float) else math.nan for value in values])
+
+
+def _blurred(values: Numbers) -> Numbers:
+    return np.convolve(np.pad(values, 2, "edge"), np.array([1, 4, 6, 4, 1]) / 16, "valid")
+
+
+def _merged(first: Series, second: Series) -> Series:
+    steps, values = np.concatenate([first.steps, second.steps]), np.concatenate([first.values, second.values])
+    order = steps.argsort(kind="stable")
+    return Series(steps[order], values[order])
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line of the history."""
+
+    event: str
+    time: float
+    step: Whole = 0
+    steps: Whole | None = None
+    phase: Whole = 0
+    to: Whole = 0
+    reason: str | None = None
+    text: str = ""
+    precision: str | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    parameters: dict[str, Whole] = field(default_factory=dict)
+    best_by: str | None = None
+    directions: dict[str, Direction] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    record: RunRecord
+    settings: Settings
+    figures: dict[str, Series]
+    events: list[Event]  # none from before there was a history
+    summary: Summary | None
+    running: bool
+
+    @classmethod
+    def read(cls, path: Path) -> "StoredRun":
+        """From outside the process that trains it."""
+        summary = summary_in(path)
+        return cls.of(path, MetricsLog(path / METRICS_FILE), summary, not summary and is_locked(path))
+
+    @classmethod
+    def of(cls, path: Path, log: MetricsLog, summary: Summary | None, running: bool) -> "StoredRun":
+        record, config, events = record_in(path), config_in(path), []
+        for row in History(path / HISTORY_FILE).events():
+            with suppress(InputError):
+                events.append(conforming(Event, row, HISTORY_FILE))
+        return cls(path, record, settings_of(config), log.series(), events, summary, running)
+
+    def __getitem__(self, key: str) -> Series:
+        return self.figures.get(key, NOTHING)
+
+    def names(self, *prefixes: str) -> list[str]:
+        """Of the figures under any of these, as they first appear."""
+        parts = (key.partition("/") for key in self.figures)
+        return list(dict.fromkeys(name for prefix, _, name in parts if prefix in prefixes))
+
+    def validated(self, name: str) -> Series:
+        """From its value before training on, which is logged at the first step."""
+        before, later = self[f"initial/{name}"], self[f"valid/{name}"]
+        return Series(np.append(before.steps - 1, later.steps), np.append(before.values, later.values))
+
+    @cached_property
+    def validated_sources(self) -> list[str]:
+        """Those with scores of their own. Only validation has those, and a loss term may have a slash too."""
+        names = [name for name in self.names("valid") if name.endswith("/loss") and not self[f"train/{name}"]]
+        return [name.removesuffix("/loss") for name in names]
+
+    def direction(self, key: str) -> Direction | None:
+        """Which way a metric gets better, as the objective declared it."""
+        if self.summary and self.summary.verdict and self.summary.verdict.directions:
+            return direction_of(key, self.summary.verdict.directions)
+        return direction_of(key, self.starts[-1].directions if self.starts else {})
+
+    @cached_property
+    def deciding_metric(self) -> str:
+        """The one that chooses the best model. Older runs did not record it, but their metrics tell."""
+        if self.summary and self.summary.verdict:
+            return self.summary.verdict.metric
+        named = self.settings["eval.best_by"] or (self.starts and self.starts[-1].best_by)
+        if named:
+            return named.removeprefix("valid/")
+        if self.settings["objective.name"] in ("choice", "cloze") and not self["valid/macro_f1"]:
+            return "accuracy"
+        return next((name for name in ("macro_f1", "f1") if self[f"valid/{name}"]), "loss")
+
+    @cached_property
+    def starts_and_stops(self) -> list[Event]:
+        return [event for event in self.events if event.event != "warning"]
+
+    @cached_property
+    def starts(self) -> list[Event]:
+        return [event for event in self.events if event.event == "started"]
+
+    @cached_property
+    def status(self) -> str:
+        if self.summary:
+            return self.summary.status
+        if self.running:
+            return "running"
+        events = self.starts_and_stops
+        return "crashed" if events and events[-1].event == "crashed" else "interrupted"
+
+    @property
+    def kept_step(self) -> int | None:
+        """That of `model/`, once there is one."""
+        return self.summary.best_step if self.summary and self.status == "finished" else None
+
+    @cached_property
+    def step(self) -> int:
+        if self.summary:
+            return self.summary.step
+        logged = [int(series.steps[-1]) for series in (self["train/loss"], self["valid/loss"]) if series]
+        return max([*logged, *(event.step for event in self.starts[-1:])], default=0)
+
+    @property
+    def steps(self) -> int | None:
+        """With phases, the end of the present one."""
+        if self.summary:
+            return self.summary.steps
+        return self.starts[-1].steps if self.starts else self.settings["train.steps"]
+
+    @cached_property
+    def origin(self) -> int:
+        """The step that a branch began after."""
+        if not self.settings["train.branch_from"]:
+            return 0
+        if self.starts and not self["initial/loss"]:
+            return self.starts[0].step
+        return int(min((series.steps[0] for series in self.figures.values() if series), default=1)) - 1
+
+    @cached_property
+    def phase_starts(self) -> list[int]:
+        """The steps after which a later phase began. Without a history: where the data began again."""
+        if not self.settings["phases"]:
+            return []
+        if ended := sorted({event.step for event in self.events if event.event == "phase_ended"}):
+            return [step for step in ended if step < self.step]
+        epochs = self["train/epoch"]
+        return epochs.steps[:-1][np.diff(epochs.values) < 0].astype(int).tolist()
+
+    def in_last_phase(self, series: Series) -> Series:
+        return series.between(max(self.phase_starts, default=-1))
+
+    @cached_property
+    def skipped(self) -> list[int]:
+        """Each is logged, whatever `log.every` is."""
+        return sorted({*self["train/loss"].failures(), *self["train/grad_norm"].failures()})
+
+    @property
+    def tokens(self) -> float:
+        return self.summary.tokens if self.summary else self["train/tokens"].last(0)
+
+    @property
+    def parameters(self) -> dict[str, int]:
+        return self.starts[-1].parameters if self.starts else {}
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """With each value that it has had, if the run went on elsewhere."""
+        found: dict[str, dict[str, None]] = {}
+        each = [start.environment | {"precision": start.precision} for start in self.starts]
+        for environment in each or [self._last_environment()]:
+            for name, value in environment.items():
+                found.setdefault(name, {})[setting(name, value)] = None
+        return {name: ", then ".join(values) for name, values in found.items()}
+
+    def _last_environment(self) -> dict[str, Any]:
+        """Without a history, only the checkpoints know."""
+        states = self.path.glob("checkpoints/step-*/state.json")
+        if last := max(states, key=lambda state: (len(state.parent.name), state.parent.name), default=None):
+            with suppress(InputError):
+                return conforming(dict[str, Any], read_json(last).get("environment"), last.name)
+        return {}
+
+    @cached_property
+    def speed(self) -> float:
+        """The usual tokens a second."""
+        speeds = self["speed/tokens_per_second"].finite()
+        return float(np.median(speeds.values)) if speeds else math.nan
+
+
+_IN_A_STEP = {
+    "data": "reading data",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer",
+}
+_BETWEEN_STEPS = {"validation": "validation", "checkpoint": "checkpoints"}
+REASONS = {
+    "stop_at": "at train.stop_at",
+    "max_minutes": "at train.max_minutes",
+    "signal": "by a signal",
+    "interrupt": "by Ctrl-C",
+    **{reason: f"early, {why}" for reason, why in EARLY_ENDS.items()},
+}
+
+
+class Entry(NamedTuple):
+    time: float
+    kind: str
+    text: str
+
+
+def spent(run: StoredRun, phase: str) -> Series:
+    """Seconds in the steps that each line of the metrics stands for."""
+    each, lines = run[f"time/{phase}"].finite(), np.append(run.origin, run["time/step"].steps)
+    before = lines[np.maximum(lines.searchsorted(each.steps) - 1, 0)]
+    return Series(each.steps, each.values * (each.steps - before))
+
+
+def time_shares(run: StoredRun) -> dict[str, float]:
+    """Seconds by what they went to."""
+    seconds = {
+        phase: float(spent(run, phase).values.sum()) for phase in ("step", *_IN_A_STEP, *_BETWEEN_STEPS)
+    }
+    shares = {title: seconds[phase] for phase, title in _IN_A_STEP.items()}
+    shares["rest of the step"] = max(0, seconds["step"] - sum(shares.values()))
+    shares |= {title: seconds[phase] for phase, title in _BETWEEN_STEPS.items()}
+    shares["other"] = max(0, _seconds_by_the_clock(run) - sum(shares.values()))
+    return shares
+
+
+def entries(run: StoredRun) -> list[Entry]:
+    found, previous = [], None
+    for event in run.events:
+        if text := _told(event, previous):
+            found.append(Entry(event.time, event.event, text))
+        previous = previous if event.event == "warning" else event
+    return found
+
+
+def _seconds_by_the_clock(run: StoredRun) -> float:
+    """A start that has no end yet counts for what has been logged since."""
+    events = run.starts_and_stops
+    ended = [(start, end) for start, end in pairwise(events) if start.event == "started" != end.event]
+    seconds = sum(max(0, end.time - start.time) for start, end in ended)
+    if events and events[-1].event == "started":
+        seconds += sum(
+            spent(run, phase).between(events[-1].step).values.sum() for phase in ("step", *_BETWEEN_STEPS)
+        )
+    return seconds
+
+
+def _told(event: Event, previous: Event | None) -> str | None:
+    at, reason = f"step {event.step:,}", event.reason or ""
+    match event.event:
+        case "warning":
+            return f"Warning: {event.text}"
+        case "started" if previous is None:
+            return f"Started from {at}" if event.step else "Started"
+        case "started" if previous and previous.event == "phase_ended":
+            return f"Began phase {event.phase + 1} after {at}"
+        case "started" if previous and previous.event != "rolled_back":
+            lost = previous.step - event.step
+            return f"Resumed from {at}" + f", taking {counted(lost, 'step')} again" * (lost > 0)
+        case "finished" | "paused":
+            return f"{event.event.capitalize()} after {at}" + f", {REASONS.get(reason, reason)}" * bool(
+                reason
+            )
+        case "failed" | "crashed":
+            return f"{event.event.capitalize()} at {at}: {reason}"
+        case "killed":
+            return f"Killed; the last that it logged was {at}"
+        case "rolled_back":
+            return f"Rolled back from {at} to step {event.to:,}"
+    return None

@@ -1,0 +1,201 @@
+"""What is sent to a tracker, and when. A thread sends it, so training never waits for a server."""
+
+import math
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from etude.config.settings import Settings, settings_of
+from etude.reporting.redaction import Names, without_secrets
+from etude.runs.logs import History
+from etude.runs.run_folder import RunFolder
+from etude.utils.files import json_lines, value_digest
+from etude.utils.observer import Observer
+from etude.utils.rng import global_random_kept
+from etude.utils.summary import Summary
+from etude.utils.urls import redacted
+
+WAIT_SECONDS = 60.0  # at the end, for what has yet to be sent
+DEFAULT_PROJECT = "etude"
+_QUOTED_CHARACTERS = 300
+_LOCAL_PATH = re.compile(r"(?:^|(?<=[\s=,(\['\"]))(?:file://|~)?/[^\s,)\]}'\"]+")
+
+
+class Row(NamedTuple):
+    """All that was logged at one step."""
+
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Introduction:
+    id: str  # the same each time that the run continues, and another after --overwrite
+    name: str
+    project: str | None
+    settings: Settings
+    confidential: bool
+
+
+class TrackedRun(ABC):
+    """A run as one tracker has it. It is made in the caller's thread, and used in another."""
+
+    def __init__(self, introduction: Introduction) -> None:
+        self.introduction = introduction
+
+    @abstractmethod
+    def open(self, observer: Observer) -> int | None:
+        """The last step that it has of this run: 0 if it has none, and None if it cannot tell."""
+
+    @abstractmethod
+    def send(self, rows: Sequence[Row]) -> None: ...
+
+    @abstractmethod
+    def end(self, status: str, reason: str | None, final: Row) -> None: ...
+
+
+class Tracker(Observer):
+    """No tracker can take back a step. So after a kill, the steps that it has are not sent again, since
+    they come out the same; after a rollback they are; and those that it lacks come from `metrics.jsonl`."""
+
+    def __init__(self, name: str, kind: type[TrackedRun], folder: RunFolder, troubles: Observer) -> None:
+        self._name, self._kind, self._folder, self._troubles = name, kind, folder, troubles
+        self._queue: SimpleQueue[Row | Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._run: TrackedRun | None = None
+        self._unsent = Row(0, {})  # the latest, to which a validation or a callback may yet add
+        self._step, self._has_ended, self._has_failed = 0, False, False
+        self._reached = 0  # the sending thread's
+
+    def started(self, step: int, steps: int) -> None:
+        if self._run is not None:  # another phase, or a rollback
+            self._complete(step)
+            self._unsent = Row(0, {})
+            self._put(partial(self._rewind, step))
+        elif not self._has_failed:
+            with self._giving_up_on_failure():
+                earlier = list(json_lines(self._folder.metrics_file))
+                with global_random_kept():  # it imports the tracker's library, and may log in
+                    self._run = self._kind(_introduce(self._folder))
+                rows = _by_step(earlier)
+                self._unsent = rows.pop() if rows else self._unsent
+                self._put(partial(self._open, rows, step))
+                self._thread.start()
+        self._step = step
+
+    def stepped(self, step: int, loss: float, tokens: int) -> None:
+        self._step = step
+        self._complete(step - 1)
+
+    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._complete(step - 1)
+        self._unsent = Row(step, self._unsent.metrics | _finite(metrics))
+
+    def ended(self, summary: Summary) -> None:
+        self._complete(summary.step)
+        figures = summary.metrics | {f"{key}_stderr": own.stderr for key, own in summary.spreads.items()}
+        figures |= (
+            {"best_step": summary.best_step} if summary.status == "finished" and summary.best_step else {}
+        )
+        final = {f"final/{key}": value for key, value in _finite(figures).items()}
+        self._end(summary.status, summary.reason, Row(summary.step, final))
+
+    def close(self) -> None:
+        if not self._has_ended:
+            self._end("crashed", None, Row(self._step, {}))
+        if self._thread.is_alive():
+            self._queue.put(None)
+            self._thread.join(WAIT_SECONDS)
+        if self._thread.is_alive():
+            self._give_up(f"it had not taken everything after {WAIT_SECONDS:.0f} seconds")
+
+    def _complete(self, step: int) -> None:
+        if self._unsent.metrics and self._unsent.step <= step:
+            self._put(self._unsent)
+            self._unsent = Row(0, {})
+
+    def _end(self, status: str, reason: str | None, final: Row) -> None:
+        self._has_ended = True
+        if self._run is not None:
+            self._put(partial(self._run.end, status, reason and without_paths(reason), final))
+
+    def _put(self, item: Row | Callable[[], None]) -> None:
+        if not self._has_failed:
+            self._queue.put(item)
+
+    def _work(self) -> None:
+        """Rows that have piled up go together."""
+        with self._giving_up_on_failure():
+            while not self._has_failed:
+                items = [self._queue.get()]
+                while isinstance(items[-1], Row) and not self._queue.empty():
+                    items.append(self._queue.get())
+                self._send([item for item in items if isinstance(item, Row)])
+                if items[-1] is None:
+                    return
+                if callable(items[-1]):
+                    items[-1]()
+
+    def _open(self, earlier: Sequence[Row], step: int) -> None:
+        assert self._run is not None
+        reached = self._run.open(self._troubles)
+        self._reached = step if reached is None else reached
+        self._send(earlier)
+
+    def _send(self, rows: Sequence[Row]) -> None:
+        if self._run is not None and (rows := [row for row in rows if row.step > self._reached]):
+            self._run.send(rows)
+
+    def _rewind(self, step: int) -> None:
+        self._reached = min(self._reached, step)
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            text = " ".join(redacted(str(error)).split())[:_QUOTED_CHARACTERS]
+            self._give_up(f"{type(error).__name__}: {text}")
+
+    def _give_up(self, reason: str) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._troubles.warn(
+                f"nothing more goes to {self._name}, but metrics.jsonl has every figure. The cause: {reason}"
+            )
+
+
+def without_paths(text: str) -> str:
+    """A message or an argument, with each absolute path cut down to its name."""
+    return _LOCAL_PATH.sub(lambda path: Names().of(path[0]), text)
+
+
+def _introduce(folder: RunFolder) -> Introduction:
+    config, events = folder.config(), History(folder.history_file).events()
+    began = next(event["time"] for event in events if event["event"] == "started")
+    settings = {key: value for key, value in settings_of(config).items() if value is not None}
+    return Introduction(
+        id=value_digest([folder.record().launchers, began])[:16],
+        name=folder.path.name,
+        project=config.log.project,
+        settings=Names().within(without_secrets(settings)),
+        confidential=config.data.confidential,
+    )
+
+
+def _by_step(lines: Sequence[Mapping[str, Any]]) -> list[Row]:
+    return [
+        Row(step, _finite({key: value for line in own for key, value in line.items() if key != "step"}))
+        for step, own in groupby(lines, lambda line: line["step"])
+    ]
+
+
+def _finite(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}

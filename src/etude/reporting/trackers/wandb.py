@@ -1,0 +1,100 @@
+"""A run in Weights & Biases."""
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from etude.config.settings import nest
+from etude.reporting.redaction import argument_without_secrets
+from etude.reporting.trackers.base import (
+    DEFAULT_PROJECT,
+    WAIT_SECONDS,
+    Introduction,
+    Row,
+    TrackedRun,
+    without_paths,
+)
+from etude.utils.observer import Observer
+
+# The charts' axis. W&B's own step can never go back, as ours does in a rollback.
+_STEP = "train/step"
+# Left alone, W&B would describe the machine: its name, hardware and load, the installed packages, the working
+# directory, the Git remote, the container, SLURM's variables and the script.
+_NOTHING_OF_THE_MACHINE = {
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "save_code": False,
+    "host": "",
+    "docker": "",
+    "program": "etude",
+}
+
+
+class WandbRun(TrackedRun):
+    def __init__(self, introduction: Introduction) -> None:
+        import wandb
+
+        super().__init__(introduction)
+        self._is_users = wandb.run is not None
+        self._run = wandb.run or _started(wandb, introduction)  # here, since it may ask for a login
+        self._sections: set[str] = set()
+        self._command = shlex.join(_arguments_to_share())
+
+    def open(self, observer: Observer) -> int | None:
+        run, own = self._run, self.introduction
+        run.config.update(nest(own.settings), allow_val_change=True)
+        reached = run.summary.get(_STEP, 0) if run.summary.get("etude/id") == own.id else 0
+        run.summary.update({"etude/id": own.id, "etude/status": "running", "etude/command": self._command})
+        return None if run.offline and not self._is_users else reached
+
+    def send(self, rows: Sequence[Row]) -> None:
+        for step, metrics in rows:
+            for section in sorted({key.partition("/")[0] for key in metrics} - self._sections):
+                self._sections.add(section)
+                self._run.define_metric(f"{section}/*", step_metric=_STEP)
+            self._run.log({_STEP: step, **metrics})
+
+    def end(self, status: str, reason: str | None, final: Row) -> None:
+        self._run.summary.update({"etude/status": status, "etude/reason": reason, **final.metrics})
+        if not self._is_users:
+            self._run.finish(exit_code=0 if status in ("finished", "paused") else 1)
+
+
+def _arguments_to_share() -> list[str]:
+    return [without_paths(argument_without_secrets(word)) for word in sys.argv]
+
+
+def _set_by_user(setting: str) -> bool:
+    """W&B reads `x_disable_stats` from WANDB_X_DISABLE_STATS or WANDB__DISABLE_STATS."""
+    names = {setting, setting.removeprefix("x")}
+    return any(f"WANDB_{name.upper()}" in os.environ for name in names)
+
+
+def _started(wandb: Any, own: Introduction) -> Any:
+    defaults = _NOTHING_OF_THE_MACHINE | {
+        "project": DEFAULT_PROJECT,
+        "run_id": own.id,
+        "resume": "allow",
+        "console": "off",  # or it would upload every frame of the live line
+        "finish_timeout": WAIT_SECONDS / 2,  # or an outage would keep the process from ending
+    }
+    settings = {
+        name: value
+        for name, value in defaults.items()
+        if name in wandb.Settings.model_fields and not _set_by_user(name)
+    }
+    settings["run_name"] = os.environ.get("WANDB_NAME", own.name)
+    if own.project:
+        settings["project"] = own.project
+    if own.confidential:  # a script or a notebook may quote the data
+        settings |= {"save_code": False, "console": "off"}
+    typed, sys.argv = sys.argv, _arguments_to_share()  # it writes them to its logs
+    try:
+        return wandb.init(settings=wandb.Settings(**settings))
+    finally:
+        sys.argv = typed

@@ -1,0 +1,186 @@
+"""Numbers, names and settings as the page writes them.
+
+What an evaluation found, as lines for a terminal.
+"""
+
+import json
+import math
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from etude.reporting.redaction import without_secrets
+from etude.utils.formatting import figure, number, one_line
+
+MISSING = "–"
+WHEN = {"initial": "before training", "train": "training", "valid": "validation", "test": "test"}
+_UNITS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+
+
+def decimal(value: float | None) -> str:
+    """Four digits."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    if isinstance(value, int) or 1e3 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return _short_exponent(f"{value:#.4g}" if 1e-3 <= abs(value) < 1e3 else f"{value:.3g}")
+
+
+def compact(value: float | None, digits: int = 3) -> str:
+    """`1.2M`"""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    value = float(f"{value:.{digits}g}")
+    size, unit = next((each for each in _UNITS if each[0] <= abs(value) < 1e15), (1, ""))
+    return _short_exponent(f"{value / size:.{digits}g}") + unit
+
+
+def length_of_time(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return MISSING
+    if seconds < 59.5:
+        return f"{seconds:.1f} s" if seconds >= 0.9995 else f"{1000 * seconds:.0f} ms"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+
+
+def moment(seconds: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+    except (OverflowError, OSError, ValueError):
+        return MISSING
+
+
+def some_of(steps: Sequence[int], most: int = 6) -> str:
+    """`steps 3, 7 to 9 and 12`"""
+    streaks = [[step for _, step in own] for _, own in groupby(enumerate(steps), lambda at: at[1] - at[0])]
+    words = [f"{own[0]:,}" + f" to {own[-1]:,}" * (len(own) > 1) for own in streaks[:most]]
+    words += [f"{sum(map(len, streaks[most:])):,} more"] * (len(streaks) > most)
+    listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return f"step{'s' * (len(steps) > 1)} {listed}"
+
+
+def some_names(names: Sequence[str], most: int = 6) -> str:
+    """`a, b and 3 more`"""
+    words = list(names[:most])
+    if len(names) > most:
+        words.append(f"{len(names) - most:,} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def title_of(name: str) -> str:
+    return re.sub(r"\b(f1|auc|rmse|mae|r2|kl|seat)\b", lambda word: word[0].upper(), name.replace("_", " "))
+
+
+def setting(key: str, value: Any) -> str:
+    """As it would be typed."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    value = without_secrets(value, key)
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+
+
+def _short_exponent(text: str) -> str:
+    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").rstrip(".")
+
+
+EARLY_ENDS = {"patience": "since validation had ceased to improve", "callback": "as a callback asked"}
+_WIDEST_MATRIX = 16
+_MOST_LINES = 50
+_SAMPLES_SHOWN = 3
+
+
+def figure_lines(result: Mapping[str, Any]) -> list[str]:
+    """Each with its standard error, if it has one."""
+    return [
+        figure(name, value, result.get(f"{name}_stderr"))
+        for name, value in result.items()
+        if isinstance(value, int | float) and not name.endswith("_stderr")
+    ]
+
+
+def detail_lines(details: Mapping[str, Any]) -> list[str]:
+    """A blank line comes before each table."""
+    lines = []
+    for name, lines_of in {"classes": _classes, "tests": _tests, "confusion": _confusion}.items():
+        if table := _if_usual(lines_of, details.get(name)):
+            lines += ["", *table]
+    return lines + sample_lines(details.get("samples", ()))
+
+
+def sample_lines(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+    return _if_usual(_samples, samples)
+
+
+def mistakes_in(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
+    """Of a confusion matrix, the commonest first: how often, the true class, and the one that was chosen.
+
+    The matrix is stored whole as `counts`, or for many classes as its `cells` that are not zero.
+    """
+    cells = confusion.get("cells") or (
+        (true, chosen, count)
+        for true, row in enumerate(confusion["counts"])
+        for chosen, count in enumerate(row)
+    )
+    return sorted(
+        ((count, true, chosen) for true, chosen, count in cells if count and true != chosen), reverse=True
+    )
+
+
+def _if_usual(lines_of: Callable[[Any], list[str]], detail: Any) -> list[str]:
+    """A user's objective may keep anything under one of our names. Only the report shows that."""
+    try:
+        return lines_of(detail) if detail else []
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return []
+
+
+def _samples(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = []
+    for sample in samples[:_SAMPLES_SHOWN]:
+        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
+        lines.append(f"  {prompt[-60:]!r} -> {sample['text'][:200]!r}")
+    return lines
+
+
+def _classes(classes: Mapping[str, Mapping[str, float]]) -> list[str]:
+    first = next(iter(classes.values()))
+    names = [
+        "precision",
+        "recall",
+        "f1",
+        *(name for name in ("average_precision", "threshold") if name in first),
+    ]
+    rows = [
+        [label, *(f"{own[n]:.3f}" for n in names), f"{own['support']:,}"] for label, own in classes.items()
+    ]
+    rest = [f"and {len(rows) - _MOST_LINES:,} more"] if len(rows) > _MOST_LINES else []
+    return (
+        table_lines([["", *(name.replace("_", " ") for name in names), "support"], *rows[:_MOST_LINES]])
+        + rest
+    )
+
+
+def _tests(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
+    columns = list(next(iter(tests.values())))
+    rows = [[name, *(number(own[column]) for column in columns)] for name, own in tests.items()]
+    return table_lines([["", *(name.replace("_", " ") for name in columns)], *rows]) if len(rows) > 1 else []
+
+
+def _confusion(confusion: Mapping[str, Any]) -> list[str]:
+    labels, counts = confusion["labels"], confusion.get("counts")
+    if counts and len(labels) <= _WIDEST_MATRIX:
+        rows = [[label, *map(str, row)] for label, row in zip(labels, counts, strict=True)]
+        return table_lines([["true \\ predicted", *(label[:10] for label in labels)], *rows])
+    worst = (
+        [labels[true], labels[chosen], str(count)] for count, true, chosen in mistakes_in(confusion)[:10]
+    )
+    return table_lines([["most confused", "taken for", "rows"], *worst])
+
+
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [list(map(one_line, row)) for row in rows]
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

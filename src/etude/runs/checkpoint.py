@@ -1,0 +1,204 @@
+"""Checkpoints: safetensors and JSON under a manifest of checksums, published whole or not at all."""
+
+import re
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.config.stored import Whole, conforming
+from etude.errors import ModelError
+from etude.hf.tensor_files import LazyTensor, open_tensors
+from etude.runs.record import clear
+from etude.utils.dtensor import box_of, piece
+from etude.utils.files import (
+    MANIFEST,
+    RECORD_FILE,
+    file_digest,
+    publishing,
+    read_json,
+    shown,
+    sync,
+    to_json,
+    write_files,
+)
+from etude.utils.observer import Observer
+
+FORMAT = 1
+_VALUES = "state.json"
+_OWN_NAME = re.compile(r"(\w{1,200}/)?\w[\w.-]{0,200}")
+# Whatever is there under these names gets read, so it must be under a checksum.
+_READ = (
+    "*/*.safetensors",
+    *(f"{part}.safetensors" for part in ("weights", "optimizer", "carried")),
+    *(
+        "model.json",
+        "config.yaml",
+        RECORD_FILE,
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    ),
+)
+
+
+class DamagedCheckpoint(ModelError):
+    """A file is missing, or is not as it was written."""
+
+
+def checksums_of(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+    """Of files that this process has written into a checkpoint's folder. They are on disk afterwards."""
+    checksums = {}
+    for path in paths:
+        checksums[path.relative_to(folder).as_posix()] = file_digest(path)
+        sync(path)
+    return checksums
+
+
+def write_manifest(
+    folder: Path, values: Mapping[str, Any], files: Mapping[str, str], tensor_checksums: Mapping[str, str]
+) -> None:
+    """And the small files, which complete a checkpoint whose tensors are there."""
+    files = {_VALUES: to_json(values), **files}
+    write_files(folder, files)
+    checksums = {name: file_digest(folder / name) for name in files} | dict(tensor_checksums)
+    write_files(folder, {MANIFEST: to_json({"format": FORMAT, "sha256": dict(sorted(checksums.items()))})})
+
+
+@dataclass(frozen=True)
+class _Place:
+    """The part of a run's progress that is used to seek and to index."""
+
+    step: Whole
+    phase: Whole
+    cursor: Whole
+    phase_start: Whole = 0
+    branched_at: Whole = 0
+    best_step: Whole | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    def values(self) -> dict[str, Any]:
+        return read_json(self.path / _VALUES, DamagedCheckpoint)
+
+    def value(self, name: str, kind: Any) -> Any:
+        """One of its values, as a `kind`."""
+        return conforming(
+            kind, self.values().get(name), f"{shown(self.path / _VALUES)}: {name}", DamagedCheckpoint
+        )
+
+    def tensors(self, part: str) -> dict[str, LazyTensor]:
+        """Whole, however they were saved: a part is one file, or a folder of pieces."""
+        shards = self._shards(part)
+        return shards.tensors() if shards else open_tensors(self.path / f"{part}.safetensors")
+
+    def check_fit(self, part: str, live: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
+        saved = self.tensors(part)
+        for name in sorted(live.keys() | saved.keys()):
+            if name not in saved or name not in live or saved[name].shape != live[name].shape:
+                raise ModelError(f"{self.path} does not fit this run: its {part} differ at {name}.")
+        return saved
+
+    @torch.no_grad()
+    def load_into(self, part: str, live: Mapping[str, Tensor]) -> None:
+        saved = self.check_fit(part, live)
+        if shards := self._shards(part):
+            shards.load_into(live)
+            return
+        for name, tensor in live.items():
+            piece(tensor).copy_(saved[name].read()[box_of(tensor)])
+
+    def rows_like(self, part: str, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A part that holds any number of rows, each shaped as in `row`."""
+        saved = self.tensors(part)
+        for name, tensor in row.items():
+            if name not in saved or not saved[name].shape or saved[name].shape[1:] != tensor.shape:
+                raise ModelError(f"{self.path} does not fit this run: its {part} differ at {name}.")
+        return {name: saved[name].read() for name in row}
+
+    def copy_to(self, target: "Checkpoint", values: Mapping[str, Any], files: Mapping[str, str]) -> None:
+        """With other values, and some files replaced."""
+        same = {
+            name: checksum for name, checksum in self._checksums().items() if name not in (_VALUES, *files)
+        }
+        with publishing(target.path) as folder:
+            for name in same:
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(self.path / name, folder / name)
+            write_manifest(folder, values, files, same)
+
+    def verified(self, step: int | None = None) -> "Checkpoint":
+        checksums = self._checksums()
+        for name, checksum in checksums.items():
+            if not (path := self.path / name).is_file() or file_digest(path) != checksum:
+                raise DamagedCheckpoint(f"{shown(path)} is missing or damaged.")
+        for path in (path for pattern in _READ for path in self.path.glob(pattern)):
+            if path.relative_to(self.path).as_posix() not in checksums:
+                raise DamagedCheckpoint(f"{shown(path)} is no part of its checkpoint.")
+        place = self.value("progress", _Place)
+        if step not in (None, place.step):
+            raise DamagedCheckpoint(f"{shown(self.path / _VALUES)} is from step {place.step}, not {step}.")
+        if max(place.phase_start, place.branched_at, place.best_step or 0) > place.step:
+            raise DamagedCheckpoint(f"{shown(self.path / _VALUES)} names a step later than its own.")
+        return self
+
+    def _checksums(self) -> dict[str, str]:
+        manifest = read_json(self.path / MANIFEST, DamagedCheckpoint)
+        version, checksums = manifest.get("format"), manifest.get("sha256")
+        if isinstance(version, int) and version > FORMAT:
+            raise ModelError(f"{shown(self.path)} was written by a later Etude. Upgrade to open it.")
+        if version != FORMAT or not isinstance(checksums, dict) or _VALUES not in checksums:
+            raise DamagedCheckpoint(f"{shown(self.path / MANIFEST)} is damaged.")
+        if not all(map(_OWN_NAME.fullmatch, checksums)):
+            raise DamagedCheckpoint(f"{shown(self.path / MANIFEST)} names a file outside its checkpoint.")
+        return checksums
+
+    def _shards(self, part: str) -> Any:
+        if not (self.path / part).is_dir():
+            return None
+        from etude.runs.sharded_checkpoint import Shards
+
+        return Shards(self.path / part)
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The `checkpoints` folder of a run."""
+
+    folder: Path
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / f"step-{step}")
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest(self, observer: Observer) -> Checkpoint | None:
+        """The last intact one, or None if there never was any."""
+        steps = self.steps()
+        for step in reversed(steps):
+            try:
+                return self.at(step).verified(step)
+            except DamagedCheckpoint as damage:
+                if step == steps[0]:
+                    raise ModelError(
+                        f"{damage} No earlier checkpoint is left; --overwrite starts again."
+                    ) from None
+                observer.warn(f"{damage} Going back to an earlier checkpoint.")
+        return None
+
+    def prune(self, keep: int, also: Collection[int | None]) -> None:
+        """Keep the last `keep`, or all for 0, and the steps in `also`."""
+        for step in self.steps()[:-keep]:
+            if step not in also:
+                with suppress(PermissionError):  # on Windows, while it is read; the next save tries again
+                    clear(self.at(step).path)

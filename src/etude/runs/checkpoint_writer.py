@@ -1,0 +1,107 @@
+"""Writing a checkpoint in the background."""
+
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from etude.distributed.context import World
+from etude.hf.tensor_files import LazyTensor, write_tensors
+from etude.runs.checkpoint import checksums_of, write_manifest
+from etude.runs.run_folder import RunFolder
+from etude.utils.dtensor import is_split
+from etude.utils.files import publishing
+
+_SALVAGE_SECONDS = 1
+
+
+class Contents(NamedTuple):
+    """Its tensors are in host memory."""
+
+    values: Mapping[str, Any]
+    tensors: Mapping[str, Mapping[str, Tensor]]  # by part
+    files: Mapping[str, str]
+    live: bool  # they are the run's own tensors, not copies
+
+
+class Saver:
+    """One save at a time. Split weights are written by all processes, and whole ones by the leader.
+
+    Weights that are in host memory anyway are not copied, which would nearly double it. They are read
+    during the next step's passes, and only its update waits; checksums and the disk hold up nothing.
+    """
+
+    def __init__(self, folder: RunFolder, world: World, keep: int) -> None:
+        self._folder, self._pulse, self._keep = folder, world.pulse, keep
+        self._split = world.meshes is not None
+        self._writers = world.for_another_thread() if self._split else World(world.device)
+        self.writes = world.leads or self._split
+        self._thread: threading.Thread | None = None
+        self._read = threading.Event()
+        self._read.set()
+        self._error: Exception | None = None
+
+    def start(self, step: int, contents: Contents, kept: Collection[int | None]) -> None:
+        """After `finish`. Older checkpoints go once this one is whole, but for the steps in `kept`."""
+        if contents.live:
+            self._read.clear()
+        self._thread = threading.Thread(
+            target=self._run, args=([contents], step, kept), name="save", daemon=True
+        )
+        self._thread.start()
+
+    def wait_until_read(self) -> None:
+        with self._waiting():
+            self._read.wait()
+
+    def finish(self) -> None:
+        with self._waiting():
+            if self._thread:
+                self._thread.join()
+
+    def salvage(self) -> None:
+        """The run has failed, but not its checkpoint. A split one needs processes that may be gone."""
+        if self._thread:
+            self._thread.join(_SALVAGE_SECONDS if self._split else None)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        with self._pulse.watching(False):
+            yield
+        if self._error:
+            raise self._error
+
+    def _run(self, handed: list[Contents], step: int, kept: Collection[int | None]) -> None:
+        writers, checkpoints = self._writers, self._folder.checkpoints
+        try:
+            with ExitStack() as stack:
+                scratch = stack.enter_context(publishing(checkpoints.at(step).path)) if writers.leads else ""
+                folder = Path(writers.from_leader(str(scratch)))
+                values, tensors, files, _ = handed.pop()
+                paths = [path for part in tensors for path in self._write(folder / part, tensors[part])]
+                del tensors  # a copy of a device's is large
+                self._read.set()
+                checksums = writers.from_each(checksums_of(folder, paths))
+                if writers.leads:
+                    merged = {name: checksum for own in checksums for name, checksum in own.items()}
+                    write_manifest(folder, values, {**files, **self._folder.own_files()}, merged)
+            if writers.leads:
+                checkpoints.prune(self._keep, also=kept)
+        except Exception as error:
+            self._error = error
+        finally:
+            self._read.set()
+
+    def _write(self, stem: Path, tensors: Mapping[str, Tensor]) -> list[Path]:
+        if any(map(is_split, tensors.values())):
+            from etude.runs.sharded_checkpoint import write_shards
+
+            return write_shards(stem, tensors, self._writers.group)
+        if not self._writers.leads:
+            return []
+        path = stem.with_suffix(".safetensors")
+        write_tensors(path, {name: LazyTensor.of(tensor) for name, tensor in tensors.items()})
+        return [path]

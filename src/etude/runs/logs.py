@@ -1,0 +1,105 @@
+"""`metrics.jsonl` and `details.jsonl`: one object a line, in the order of the steps.
+
+`etude-history.jsonl`: when a run started and stopped, and what it warned of.
+
+Unlike the metrics it is never cut back, so it also tells of work that was lost.
+"""
+
+import json
+import mmap
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etude.utils.files import json_lines, json_safe
+from etude.utils.observer import Observer
+from etude.utils.urls import redacted
+
+
+class MetricsFiles(Observer):
+    def __init__(self, metrics: Path, details: Path) -> None:
+        self._metrics, self._details = metrics, details
+
+    def started(self, step: int, steps: int) -> None:
+        """Drop what a killed process logged after its last checkpoint."""
+        self._metrics.touch()
+        for path in self._existing:
+            with path.open("ab+") as file:
+                if file.tell():
+                    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                        end = text.rfind(b"\n") + 1
+                        while end and _is_void(
+                            text[(start := text.rfind(b"\n", 0, end - 1) + 1) : end], step
+                        ):
+                            end = start
+                    file.truncate(end)
+
+    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+        _append(self._metrics, step, metrics)
+
+    def described(self, step: int, details: Mapping[str, Any]) -> None:
+        _append(self._details, step, details)
+
+    def flush(self) -> None:
+        for path in self._existing:
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    @property
+    def _existing(self) -> list[Path]:
+        return [path for path in (self._metrics, self._details) if path.exists()]
+
+
+def last_step(path: Path) -> int:
+    return max((row["step"] for row in json_lines(path) if isinstance(row.get("step"), int)), default=0)
+
+
+def _append(path: Path, step: int, values: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8", newline="") as file:
+        file.write(json.dumps({"step": step, **json_safe(values)}) + "\n")
+
+
+def _is_void(line: bytes, step: int) -> bool:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return True
+    # The test comes after the last checkpoint, though at the same step.
+    return row["step"] > step or any(key.startswith("test/") for key in row)
+
+
+FORMAT = 1  # in each `started`, for the lines up to the next
+
+
+class History(Observer):
+    """Each line has an `event` and its `time`, in seconds since 1970.
+
+    `started` is followed by one of `finished`, `paused`, `failed`, `crashed`, `killed`, `rolled_back` and
+    `phase_ended`, each with its `step`. A `warning` has a `text`, and may come anywhere.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def events(self) -> list[dict[str, Any]]:
+        return [row for row in json_lines(self._path) if isinstance(row.get("event"), str)]
+
+    def add(self, event: str, **values: Any) -> None:
+        line = json.dumps({"event": event, "time": round(time.time(), 3), **values}) + "\n"
+        with self._path.open("ab+") as file:
+            if file.tell():  # a kill may have cut the last line short
+                file.seek(-1, os.SEEK_END)
+                line = "\n" * (file.read(1) != b"\n") + line
+            file.write(line.encode())
+
+    def notice_kill(self, metrics: Path) -> None:
+        """A killed process writes no last line, but its metrics show how far it came."""
+        last = next((row for row in reversed(self.events()) if row["event"] != "warning"), None)
+        if last and last["event"] == "started" and metrics.is_file():
+            step, seen = max(last_step(metrics), last.get("step", 0)), metrics.stat().st_mtime
+            self.add("killed", step=step, time=round(max(seen, last.get("time", 0)), 3))
+
+    def warn(self, message: str) -> None:
+        self.add("warning", text=redacted(message))

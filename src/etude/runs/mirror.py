@@ -1,0 +1,166 @@
+"""What a mirror holds: a run folder's files under their own names, and an index of those that are Etude's.
+
+A name enters the index before its object is written, and leaves after that is deleted. So at every
+instant, whatever the index does not name is somebody else's.
+"""
+
+import json
+import re
+import tempfile
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from etude.errors import InputError
+from etude.runs.record import CONFIG_FILE, DETAILS_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord
+from etude.runs.run_folder import is_export
+from etude.utils.files import (
+    HISTORY_FILE,
+    MANIFEST,
+    MEMORY_FILE,
+    PICTURES,
+    RECORD_FILE,
+    REPORT,
+    SPLIT_FILE,
+    to_json,
+    value_digest,
+    write_files,
+)
+from etude.utils.remote_fs import Missing, Store, is_plain_name
+
+FORMAT = 1
+INDEX = "etude-mirror.json"
+SETTINGS = (RECORD_FILE, CONFIG_FILE, SPLIT_FILE, "tokenizer")
+_LOGS = (METRICS_FILE, DETAILS_FILE, "tensorboard", HISTORY_FILE, REPORT, MEMORY_FILE)
+IN_EVERY_RUN = (*SETTINGS, *_LOGS, "checkpoints", SUMMARY_FILE)
+_IN_CHECKPOINT = re.compile(r"checkpoints/step-(0|[1-9]\d{0,17})/")
+
+
+class MirrorError(InputError):
+    """The mirror is not this run's to use as it stands. Waiting will not change that."""
+
+    def __init__(self, address: str, problem: str) -> None:
+        super().__init__(f"checkpoint.mirror: {address} {problem}")
+
+
+def run_id(record: RunRecord) -> str:
+    """The launchers tell apart two runs that the same command began."""
+    return value_digest([record.recipe, record.typed, record.data, record.launchers])[:32]
+
+
+def step_of(name: str) -> int | None:
+    return int(match[1]) if (match := _IN_CHECKPOINT.match(name)) else None
+
+
+def manifest_of(step: int) -> str:
+    return f"checkpoints/step-{step}/{MANIFEST}"
+
+
+def top_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def results_of(record: RunRecord) -> list[str]:
+    """What only a finished run has, beside its summary."""
+    return [name for name in filter(is_export, record.exports) if name not in (*IN_EVERY_RUN, PICTURES)]
+
+
+def logs_of(record: RunRecord) -> list[str]:
+    return [*_LOGS, *[PICTURES] * (PICTURES in record.exports)]
+
+
+def all_of(record: RunRecord) -> list[str]:
+    """The files and folders at the top of a run folder that are the run's, and not its user's."""
+    return list(dict.fromkeys([*IN_EVERY_RUN, *logs_of(record), *results_of(record)]))
+
+
+class Contents:
+    """As they were when this was made, and as its methods have changed them since."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.address = store, store.address
+        self.run: str | None = None
+        self.writer: str | None = None
+        self.finished = False
+        # The checksum and size of each object; or None while it is being written or deleted.
+        self.own: dict[str, tuple[str, int] | None] = {}
+        self.sizes: dict[str, int] = {}  # of all that is there
+        with suppress(Missing):
+            self._take_index(store.read(self._path(INDEX)))
+        with suppress(Missing):
+            self.sizes = {name: info["size"] for name, info in store.below(store.path).items()}
+
+    def steps(self) -> list[int]:
+        """Of checkpoints that were begun, whole or not."""
+        return sorted({step for step in map(step_of, self.own) if step is not None})
+
+    def names_in(self, step: int) -> list[str]:
+        return [name for name in self.own if step_of(name) == step]
+
+    def is_whole(self, step: int) -> bool:
+        """As far as can be told without reading it."""
+        return manifest_of(step) in self.own and all(map(self.has, self.names_in(step)))
+
+    def has(self, name: str, checksum: str | None = None) -> bool:
+        entry = self.own.get(name)
+        return entry is not None and entry[1] == self.sizes.get(name) and checksum in (None, entry[0])
+
+    def refuse_foreign(self, tops: Collection[str]) -> None:
+        self._refuse(name for name in self.sizes if top_of(name) in tops and not name.endswith("-partial"))
+
+    def claim(self, names: Collection[str]) -> None:
+        self._refuse(name for name in names if name in self.sizes)
+        if names:
+            self.own |= dict.fromkeys(names)
+            self.save()
+
+    def upload(self, source: Path, name: str, checksum: str) -> None:
+        """Of a name that was claimed. It counts once the index is saved."""
+        self._store.upload(source, self._path(name))
+        self.sizes[name] = source.stat().st_size
+        self.own[name] = checksum, self.sizes[name]
+
+    def download(self, name: str, folder: Path) -> Path:
+        self._store.download(self._path(name), folder / name)
+        return folder / name
+
+    def delete(self, names: Collection[str]) -> None:
+        if not names:
+            return
+        self.claim(names)
+        for name in sorted(names, key=lambda name: (not name.endswith((MANIFEST, SUMMARY_FILE)), name)):
+            self._store.delete(self._path(name))
+            del self.own[name]
+            self.sizes.pop(name, None)
+        for folder in sorted({folder for name in names for folder in Path(name).parents[:-1]}, reverse=True):
+            self._store.delete_if_empty(self._path(folder.as_posix()))
+        self.save()
+
+    def save(self) -> None:
+        index = {"format": FORMAT, "run": self.run, "writer": self.writer, "finished": self.finished}
+        with tempfile.TemporaryDirectory(prefix="etude-") as folder:
+            write_files(Path(folder), {INDEX: to_json(index | {"objects": self.own})})
+            self._store.upload(Path(folder, INDEX), self._path(INDEX))
+
+    def _refuse(self, names: Iterable[str]) -> None:
+        if foreign := sorted(set(names) - set(self.own)):
+            raise MirrorError(
+                self.address,
+                f"holds {foreign[0]}, which Etude did not write and would replace. Choose another address.",
+            )
+
+    def _take_index(self, text: bytes) -> None:
+        try:
+            index = json.loads(text)
+            if index["format"] > FORMAT:
+                raise MirrorError(self.address, "was written by a later Etude. Upgrade to open it.")
+            self.run, self.writer, self.finished = str(index["run"]), index["writer"], bool(index["finished"])
+            for name, entry in index["objects"].items():
+                if not is_plain_name(name):
+                    raise MirrorError(self.address, f"names a file outside the run in its {INDEX}: {name!r}.")
+                self.own[name] = None if entry is None else (str(entry[0]), int(entry[1]))
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            raise MirrorError(self.address, f"has a damaged {INDEX}. Choose another address.") from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._store.path.rstrip('/')}/{name}"

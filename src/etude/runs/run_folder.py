@@ -1,0 +1,194 @@
+"""A run folder: its files, and the lock that keeps it to one command at a time."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from etude.config.recipes import config_yaml, data_moved_with
+from etude.config.schema import Config
+from etude.config.settings import updated
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import InputError
+from etude.runs.checkpoint import Checkpoints
+from etude.runs.record import (
+    CONFIG_FILE,
+    DETAILS_FILE,
+    LOCK_FILE,
+    METRICS_FILE,
+    SUMMARY_FILE,
+    RunRecord,
+    clear,
+    config_in,
+    record_in,
+    summary_in,
+)
+from etude.utils.files import (
+    HISTORY_FILE,
+    MANIFEST,
+    MEMORY_FILE,
+    PREDICTIONS,
+    RECORD_FILE,
+    REPORT,
+    SPLIT_FILE,
+    holds_run,
+    json_safe,
+    publishing,
+    publishing_file,
+    shown,
+    sweep,
+    write_files,
+    write_json,
+    write_text,
+)
+from etude.utils.summary import Summary
+
+_LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
+
+
+def is_export(name: str) -> bool:
+    """Whether a record's entry is one that Etude could have made. It may come from anywhere."""
+    return name.isidentifier() or name == PREDICTIONS
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / CONFIG_FILE
+        self.metrics_file = path / METRICS_FILE
+        self.details_file = path / DETAILS_FILE
+        self.history_file = path / HISTORY_FILE
+        self.report_file = path / REPORT
+        self.summary_file = path / SUMMARY_FILE
+        self.predictions_file = path / PREDICTIONS
+        self.memory_file = path / MEMORY_FILE
+        self.split_file = path / SPLIT_FILE
+        self.tensorboard = path / "tensorboard"
+        self.tokenizer = path / "tokenizer"
+        self.model = path / "model"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def __str__(self) -> str:
+        return shown(self.path)
+
+    @property
+    def exists(self) -> bool:
+        return holds_run(self.path)
+
+    @property
+    def begun(self) -> bool:
+        """The tokenizer is written last, so a folder with neither holds nothing worth keeping."""
+        return self.exists and (self.tokenizer.is_dir() or self.checkpoints.folder.is_dir())
+
+    def record(self) -> RunRecord:
+        return record_in(self.path)
+
+    def config(self) -> Config:
+        """With the data where it is now, if it has moved together with the run."""
+        config, run = config_in(self.path), self.path.absolute()
+        moved = data_moved_with(config, run.parents[1] if (run / MANIFEST).exists() else run)
+        return updated(config, moved) if moved else config
+
+    def summary(self) -> Summary | None:
+        return summary_in(self.path)
+
+    @property
+    def finished(self) -> bool:
+        return self.begun and (summary := self.summary()) is not None and summary.status == "finished"
+
+    def write_summary(self, summary: Summary) -> None:
+        values = asdict(summary)
+        metrics, more = (
+            values.pop("metrics"),
+            {name: values.pop(name) for name in ("verdict", "spreads", "details")},
+        )
+        write_json(self.summary_file, json_safe(values | metrics | {k: v for k, v in more.items() if v}))
+
+    def write_config(self, config: Config) -> None:
+        # A stored pause would stop every later run of this file at the same place.
+        train = config.train.model_copy(update={"stop_at": None, "max_minutes": None})
+        write_text(self.config_file, config_yaml(config.model_copy(update={"train": train})))
+
+    def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer, split: Path) -> None:
+        """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
+        self.refuse_foreign_files(record.exports)
+        if self.exists:
+            for path in self._own_paths(self.record().exports):
+                clear(path)
+        write_json(self.path / RECORD_FILE, asdict(record))
+        self.write_config(config)
+        with publishing_file(self.split_file) as scratch:
+            shutil.copyfile(split, scratch)
+        with publishing(self.tokenizer) as folder:
+            write_files(folder, tokenizer.files())
+
+    def refuse_foreign_files(self, exports: list[str]) -> None:
+        ours = self._own_paths(self.record().exports) if self.exists else []
+        for path in self._own_paths(exports):
+            if path.exists() and path not in ours and path != self.report_file:  # that one moves aside
+                raise InputError(
+                    f"{shown(path)} is in the way, and Etude did not write it. Choose another out."
+                )
+
+    def own_files(self) -> dict[str, str]:
+        """The config and the record. With them, a copy of a checkpoint can be branched from anywhere."""
+        return {
+            path.name: path.read_text(encoding="utf-8")
+            for path in (self.config_file, self.path / RECORD_FILE)
+        }
+
+    def would_replace(self, path: Path) -> bool:
+        """Whether starting a run here deletes `path`, or the model that it stands for."""
+        own = self._own_paths(self.record().exports) if self.exists else []
+        path = path.resolve()
+        return any(path == self.path.resolve() or path.is_relative_to(each.resolve()) for each in own)
+
+    def reopen(self, step: int) -> None:
+        """Clear away all that came after the checkpoint at `step`."""
+        self.summary_file.unlink(missing_ok=True)
+        sweep(self.path)
+        sweep(self.checkpoints.folder)
+        for later in self.checkpoints.steps():
+            if later > step:
+                clear(self.checkpoints.at(later).path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / LOCK_FILE)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=_LOCK_SECONDS)
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self}. Stop it, or choose another out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"out: cannot write to {self}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            if not self.exists:  # the command failed before the run began
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    for path in created:
+                        path.rmdir()
+            lock.release()
+
+    def _own_paths(self, exports: list[str]) -> list[Path]:
+        """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
+        models = [self.path / name for name in exports if is_export(name)]
+        state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer, self.split_file]
+        return [
+            *state,
+            self.config_file,
+            self.metrics_file,
+            self.details_file,
+            self.history_file,
+            self.report_file,
+            self.memory_file,
+            self.tensorboard,
+        ]

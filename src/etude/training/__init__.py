@@ -1,0 +1,1 @@
+"""The trainer and its parts. It names no objective."""

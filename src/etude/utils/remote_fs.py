@@ -1,0 +1,232 @@
+"""An fsspec file system that fails soon, in a few kinds, and without quoting credentials."""
+
+import errno
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from copy import copy
+from pathlib import Path
+from typing import Any, TypeVar
+
+from etude.errors import ConfigError, EtudeError, InputError
+from etude.utils.files import replace, sync
+from etude.utils.urls import as_given, in_three, login_of, redacted
+
+T = TypeVar("T")
+Info = dict[str, Any]
+
+ANSWER_SECONDS = 30.0
+_S3 = ("s3", "s3a")
+_WEB = ("http", "https")
+_WHOLE_OR_NOTHING = (*_S3, "gs", "gcs", "az", "abfs", "abfss", "hf", "memory")
+_LISTED_AT_ONCE = (*_S3, "gs", "gcs", "hf")  # one request, or one series of pages, covers a whole tree
+_REMEDIES = dict.fromkeys(_S3, "pip install 'etude[s3]'") | dict.fromkeys(_WEB, "pip install aiohttp")
+
+
+class StoreError(InputError):
+    """The store did not do what was asked."""
+
+
+class Missing(StoreError):
+    """It answered that there is no such object."""
+
+
+class Refused(StoreError):
+    """It wants other credentials."""
+
+
+class Unreachable(StoreError):
+    """It gave no usable answer."""
+
+
+class Store:
+    """`path` is the address as the file system spells it. Methods take paths of that kind."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        head = in_three(address)[0]
+        self.protocol = head.rpartition("::")[2].partition("://")[0] or "file"
+        self.on_web = self.protocol in _WEB
+        self._fs, self.path = self._soon(self._connect)
+
+    def at(self, address: str) -> "Store":
+        """Another address on the same host, over the same connection."""
+        other, (head, path, tail) = copy(self), in_three(as_given(address))
+        plain = address if self.protocol in _S3 else head.rpartition("::")[2] + path + tail * self.on_web
+        other.address, other.path = address, self._fs._strip_protocol(plain)
+        return self if address == self.address else other
+
+    def info(self, path: str) -> Info:
+        return self._soon(lambda: self._fs.info(path))
+
+    def read(self, path: str) -> bytes:
+        """Of a small object."""
+        self._fs.invalidate_cache()
+        return self._soon(lambda: self._fs.cat_file(path))
+
+    def below(self, folder: str) -> dict[str, Info]:
+        """All the objects in `folder`, however deep, by their names within it.
+
+        A folder that cannot be listed is an error. fsspec's general `find` would take it for an empty one.
+        """
+        if self.protocol in _LISTED_AT_ONCE:
+            with self._explaining():
+                self._fs.invalidate_cache()
+                found = self._fs.find(folder, detail=True)
+            return _within(folder, {path: info for path, info in found.items() if not path.endswith("/")})
+        found = self.walk(folder, lambda name: True)
+        return {name: info for name, info in found.items() if info["type"] != "directory"}
+
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> dict[str, Info]:
+        """The objects and folders in `folder` by their names within it, and in each folder to `enter`."""
+        self._fs.invalidate_cache()
+        found = self._entries(folder)
+        waiting = list(found)
+        for name in waiting:
+            if found[name]["type"] == "directory" and enter(name):
+                inner = f"{folder.rstrip('/')}/{name}" if folder else name
+                try:
+                    entries = {f"{name}/{own}": info for own, info in self._entries(inner).items()}
+                except StoreError as error:
+                    kind = Refused if isinstance(error, Refused) else Unreachable
+                    raise kind(f"the folder {name} could not be listed: {error}") from None
+                waiting += [own for own in entries if own not in found]
+                found |= entries
+        return dict(sorted(found.items()))
+
+    def _entries(self, folder: str) -> dict[str, Info]:
+        with self._explaining():
+            return _within(folder, {info["name"]: info for info in self._fs.ls(folder, detail=True)})
+
+    def download(self, path: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self._explaining():
+            self._fs.get_file(path, str(target))
+
+    def upload(self, source: Path, path: str) -> None:
+        """The object is at all times the old one or the new one."""
+        with self._explaining():
+            if self.protocol in _WHOLE_OR_NOTHING:
+                self._fs.put_file(str(source), path)
+                return
+            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._fs.put_file(str(source), _partial(path))
+            if self.protocol == "file":
+                sync(Path(_partial(path)))
+                replace(Path(_partial(path)), Path(path))  # on Windows, `mv` would copy over the old one
+            else:
+                self._fs.mv(_partial(path), path)
+
+    def delete(self, path: str) -> None:
+        for each in [path] if self.protocol in _WHOLE_OR_NOTHING else [path, _partial(path)]:
+            with suppress(Missing), self._explaining():
+                self._fs.rm_file(each)
+
+    def delete_if_empty(self, folder: str) -> None:
+        if self.protocol not in _WHOLE_OR_NOTHING:  # which have no folders
+            with suppress(StoreError), self._explaining():
+                self._fs.rmdir(folder)
+
+    def _connect(self) -> tuple[Any, str]:
+        import fsspec
+
+        address = as_given(self.address)
+        if self.protocol not in fsspec.available_protocols():
+            raise ConfigError(f"{self.address}: fsspec knows no protocol called {self.protocol}.")
+        try:
+            options = self._options(address, fsspec.config.conf.get(self.protocol, {}))
+            plain = self.address if self.protocol in _S3 and "::" not in address else address
+            fs, path = fsspec.core.url_to_fs(plain, skip_instance_cache=True, **options)
+        except ImportError as error:
+            remedy = _REMEDIES.get(self.protocol, error)
+            raise ConfigError(f"{self.address} needs a package that is not installed: {remedy}") from None
+        if self.protocol in _S3:
+            fs.retries = 2  # each of which is several of botocore's
+        return fs, path
+
+    def _options(self, address: str, configured: dict[str, Any]) -> dict[str, Any]:
+        """Under the user's own, in fsspec's configuration."""
+        if "::" in address:
+            return {}
+        if self.protocol in _S3:
+            retries = {"retries": {"mode": "standard", "total_max_attempts": 3}}
+            login = dict(zip(("key", "secret"), login_of(address) or (), strict=False))
+            return {"config_kwargs": retries | configured.get("config_kwargs", {}), **login}
+        if self.on_web:
+            from aiohttp import ClientTimeout
+
+            # aiohttp would cut off any download after five minutes, and respell a signature.
+            client = {"timeout": ClientTimeout(None, sock_connect=10, sock_read=60), "trust_env": True}
+            return {"client_kwargs": client | configured.get("client_kwargs", {}), "encoded": "?" in address}
+        return {}
+
+    def _soon(self, ask: Callable[[], T]) -> T:
+        """File systems have no time limit in common, and some have none."""
+        answer = Future[T]()
+
+        def run() -> None:
+            try:
+                answer.set_result(ask())
+            except Exception as error:
+                answer.set_exception(error)
+
+        thread = threading.Thread(target=run, name="store", daemon=True)
+        thread.start()
+        thread.join(ANSWER_SECONDS)
+        if not answer.done():
+            raise Unreachable(f"{self.address} cannot be reached: no answer in {ANSWER_SECONDS:g} seconds.")
+        with self._explaining():
+            return answer.result()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except EtudeError:
+            raise
+        except Exception as error:  # each file system raises its own client's errors
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise self._explained(error) from None
+
+    def _explained(self, error: BaseException) -> StoreError:
+        # The web's file system reports every failure as a missing file, with the truth as its cause.
+        cause = error.__cause__ if self.on_web and error.__cause__ else error
+        status = getattr(cause, "status", None) or getattr(getattr(cause, "response", 0), "status_code", None)
+        reason = redacted(str(cause).strip().partition("\n")[0] or type(cause).__name__).rstrip(".")
+        kind = type(cause).__name__
+        if (
+            isinstance(cause, PermissionError)
+            or status in (401, 403)
+            or "Credential" in kind
+            or "Auth" in kind
+        ):
+            return Refused(
+                f"{self.address} refused access: {reason}. "
+                "Check the credentials in the environment, or in fsspec's configuration."
+            )
+        if isinstance(cause, FileNotFoundError | NotADirectoryError) or status == 404:
+            why = f" ({reason})" if "bucket does not" in reason or "repository" in reason else ""
+            return Missing(f"nothing found at {self.address}{why}.")
+        return Unreachable(f"{self.address} cannot be reached: {reason}.")
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name from a store stays inside the folder that it is joined to, on any system."""
+    parts = name.replace("\\", "/").split("/")
+    return not {"", ".", ".."} & set(parts) and "\0" not in name and not Path(name).anchor
+
+
+def _within(folder: str, found: dict[str, Info]) -> dict[str, Info]:
+    """A listing by names within `folder`. It may hold the folder itself, or on the web, links elsewhere."""
+    start = folder.rstrip("/") + "/" if folder else ""
+    named = {
+        path.removeprefix(start).rstrip("/"): info for path, info in found.items() if path.startswith(start)
+    }
+    return {name: info for name, info in named.items() if name}
+
+
+def _partial(path: str) -> str:
+    folder, _, name = path.rpartition("/")
+    return f"{folder}/.{name}.etude-partial"

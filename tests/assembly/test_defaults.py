@@ -1,0 +1,102 @@
+"""Defaults that follow from the text and the length of the run."""
+
+import random
+
+import pytest
+import yaml
+
+import etude
+from etude.assembly import resolve as defaults
+from etude.assembly.open_run import Request
+from etude.utils.observer import Observer
+from etude.workflows.recipes import recipe_with
+
+import support
+from support import ROOT, write, write_rows
+
+BENCHMARKS = ROOT / "benchmarks"
+
+
+def settled(settings, recipe="gpt"):
+    run = support.train(settings | {"train.stop_at": 1}, recipe)
+    return yaml.safe_load((run.folder / "config.yaml").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("recipe", ["gpt", "bert"])
+def test_a_large_alphabet_gets_room_in_the_vocabulary(tiny, recipe):
+    characters = [chr(0x4E00 + index) for index in range(1000)] * 10
+    random.Random(0).shuffle(characters)
+    chinese = {"data.train": write("chinese.txt", "".join(characters)), "tokenizer.vocab_size": None}
+    assert settled(tiny | chinese, recipe)["tokenizer"]["vocab_size"] == 512 + 1024
+    assert settled(tiny | {"tokenizer.vocab_size": None}, recipe)["tokenizer"]["vocab_size"] == 512
+
+
+def test_a_small_head_takes_smaller_steps_in_a_long_run_and_the_tables_do_not(tiny):
+    short, long = (settled(tiny | {"train.steps": steps})["optim"] for steps in (20, 2000))
+    assert short["adamw_lr_ratio"] == 0.4
+    assert long["adamw_lr_ratio"] == pytest.approx(0.4 * (320 / 4096) ** 0.5, abs=0.001)
+    assert long["adamw_lr_ratio"] * long["embedding_lr_ratio"] == pytest.approx(0.4 * 12, rel=0.01)
+    chosen = settled(tiny | {"train.steps": 2000, "optim.adamw_lr_ratio": 0.4})
+    assert chosen["optim"]["embedding_lr_ratio"] == 12
+
+
+def test_repeated_text_gets_dropout_and_weight_decay(tiny):
+    tiny = tiny | {"train.steps": None}
+    few, many = (settled(tiny | {"train.epochs": epochs}) for epochs in (4, 5))
+    assert (few["model"]["dropout"], few["optim"]["weight_decay"]) == (0, 0)
+    assert (many["model"]["dropout"], many["optim"]["weight_decay"]) == (0.1, 0.1)
+    assert 0 < settled(tiny | {"train.epochs": 5, "optim.lr": 5})["optim"]["weight_decay"] < 0.01
+    assert settled(tiny | {"train.epochs": 5, "optim.weight_decay": 0})["optim"]["weight_decay"] == 0
+
+
+@pytest.mark.parametrize("name", ["fast", "best"])
+def test_the_benchmarks_recipes_take_their_data_from_the_command(stories, name):
+    data = {"train": stories, "test": 0.1}
+    run = etude.train(BENCHMARKS / f"shakespeare-{name}.yaml", data=data, train={"steps": 4}, quiet=True)
+    assert 0 < run.metrics["test/bits_per_byte"] < 8
+
+
+def test_a_shape_gets_the_defaults_of_its_size(tiny):
+    text = write("long.txt", support.prose("word", 60_000))
+    common = {"data.train": text, "train.steps": 600_000, "tokenizer.vocab_size": 300}
+    planned = [
+        Request(recipe_with("gpt", common | model), False, Observer()).prepare().config
+        for model in ({"model.size": "base"}, {"model.layers": 12, "model.hidden": 768})
+    ]
+    assert planned[1].model_dump(exclude={"out"}) == planned[0].model_dump(exclude={"out"})
+
+
+def test_a_shape_of_no_published_size_is_not_given_the_demos_length(monkeypatch):
+    monkeypatch.setattr(defaults, "_QUICK_RUN_TOKENS", 1000)
+    common = {"data.train": write("long.txt", support.prose("word", 20_000)), "tokenizer.vocab_size": 300}
+    materials = Request(recipe_with("gpt", common | {"model.layers": 5}), False, Observer()).prepare()
+    train, data = materials.config.train, materials.config.data
+    assert train.steps * train.batch_size * data.seq_len == pytest.approx(
+        4 * materials.corpus.train_tokens, rel=0.05
+    )
+
+
+def test_fine_tuning_reads_all_of_the_text_however_large_the_model(trained, monkeypatch):
+    monkeypatch.setattr(defaults, "_QUICK_RUN_FLOPS", 1e6)
+    text = write("long.txt", " ".join(support.stories(700, seed=1)))
+    run = support.train({"model.pretrained": trained().folder, "data.train": text}, "finetune")
+    assert max(support.series(run, "train/epoch").values()) == 1
+
+
+@pytest.mark.parametrize("start", ["run", "export"])
+def test_fine_tuning_a_small_run_is_no_worse_than_a_branch(trained, start):
+    parent = trained().folder
+    sums = write_rows("sums.jsonl", [f"{a} plus {b} is {a + b}." for a in range(25) for b in range(25)])
+    common = {"data.train": sums, "train.batch_size": 8, "eval.every": 0, "log.every": 0}
+    branch = support.train(common | {"train.branch_from": parent / "checkpoints/step-80", "train.steps": 120})
+    model = parent if start == "run" else etude.export(parent, "exported", quiet=True)
+    tuned = support.train(common | {"model.pretrained": model, "train.steps": 40}, "finetune")
+    assert tuned.metrics["valid/loss"] < 1.05 * branch.metrics["valid/loss"]
+
+
+def test_an_optimizer_that_is_asked_for_does_not_get_anothers_rate(trained, stories):
+    common = {"model.pretrained": trained().folder, "data.train": stories}
+    own, asked = (settled(common | keys, "finetune")["optim"] for keys in ({}, {"optim.name": "adamw"}))
+    assert (own["name"], own["lr"]) == ("muon", 0.02)
+    assert (asked["name"], asked["lr"]) == ("adamw", 3e-3)
+    assert settled(common | {"optim.lr": 1e-4}, "finetune")["optim"]["name"] == "adamw"

@@ -1,0 +1,108 @@
+"""What each release stored still opens. `make_fixtures.py` writes the fixtures; they are never edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import etude
+from etude.hf import model_config
+from etude.runs import checkpoint
+from etude.runs import logs as history
+from etude.runs import mirror as contents
+from etude.runs import record as run_record
+from etude.workflows import search
+
+from support import ROOT, series, train
+
+FIXTURES = ROOT / "tests" / "fixtures"
+RELEASES = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
+
+
+@pytest.fixture(params=RELEASES)
+def expected(request):
+    """What the release found, with its project copied to the working folder."""
+    shutil.copytree(FIXTURES / request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("gpt", {"out": "gpt"}),
+        ("xl", {"out": "xl"}),
+        ("gpt", {"out": "new", "checkpoint.mirror": "mirror"}),
+        ("gpt", None),
+    ],
+    ids=["whole", "sharded", "mirrored", "from its config"],
+)
+def test_a_paused_run_goes_on_as_the_release_would_have(expected, name, place):
+    run = expected["paused"][name]
+    before = series(name, "speed/tokens_per_second")
+    own_config = {"checkpoint.mirror": None}, f"{name}/config.yaml"
+    result = train(run["settings"] | place, run["recipe"]) if place else train(*own_config)
+    assert list(series(result, "train/loss").values()) == pytest.approx(run["losses"], rel=1e-4)
+    assert before.items() < series(result, "speed/tokens_per_second").items()  # so it did not start again
+
+
+@pytest.mark.parametrize("name", ["documents", "rows"])
+@pytest.mark.parametrize("release", [release for release in RELEASES if release != "0.1.0"])
+def test_a_paused_run_keeps_its_split_of_data_that_has_copies(release, name):
+    shutil.copytree(FIXTURES / release, ".", dirs_exist_ok=True)
+    paused = (json.loads(path.read_bytes())["paused"] for path in Path().glob("expected*.json"))
+    run = next(own[name] for own in paused if name in own)
+    result = train(run["settings"] | {"out": name}, run["recipe"])
+    assert list(series(result, "train/loss").values()) == pytest.approx(run["losses"], rel=1e-4)
+
+
+def test_a_finished_run_is_a_model_and_a_parent(expected):
+    for model in ("classify", "classify/model", "classify/checkpoints/step-8"):
+        vectors = etude.embed(model, "rows.csv", quiet=True)[:3]
+        np.testing.assert_allclose(vectors, expected["vectors"], atol=1e-5)
+    branch = {"train.branch_from": "classify/checkpoints/step-8", "train.steps": 10, "log.every": 1}
+    assert list(series(train(branch, "classify"), "train/loss")) == [9, 10]
+
+
+def test_a_supernet_is_searched_again(expected):
+    place = {"milliseconds": 1000, "candidates": 3, "generations": 1}
+    (stored,) = Path("supernet/search").iterdir()
+    found = etude.search("supernet", quiet=True, **place)
+    assert found["shape"] == expected["search"]["shape"]
+    assert found["score"] == pytest.approx(expected["search"]["score"], rel=1e-4)
+    assert etude.load(stored / "model", quiet=True).network
+
+
+def test_a_token_store_is_read(expected):
+    tokens = etude.prepare(
+        "gpt", quiet=True, data={"train": "store/train", "valid": 0}, tokenizer={"pretrained": "gpt"}
+    )
+    assert tokens["train"]["train"]["tokens"] == expected["tokens"]
+
+
+def test_its_runs_are_reported(expected):
+    page = etude.report("gpt", "xl", "classify", "supernet", quiet=True).read_text(encoding="utf-8")
+    assert all(name in page for name in ("xl", "classify", "supernet"))
+
+
+@pytest.mark.parametrize(
+    ("module", "files", "key"),
+    [
+        (run_record, "etude-run.json", "format"),
+        (checkpoint, "manifest.json", "format"),
+        (model_config, "config.json", "etude_format"),
+        (contents, "etude-mirror.json", "format"),
+        (search, "journal.json", "format"),
+        (history, "etude-history.jsonl", "format"),
+    ],
+)
+def test_every_version_of_a_format_has_a_fixture(module, files, key):
+    def versioned(path):
+        if path.suffix == ".json":
+            return json.loads(path.read_bytes())
+        return next(
+            row for row in map(json.loads, path.read_bytes().splitlines()) if row["event"] == "started"
+        )
+
+    assert {versioned(path)[key] for path in FIXTURES.rglob(files)} == set(range(1, module.FORMAT + 1))
