@@ -12,7 +12,7 @@ import torch
 import etude
 from etude.extend import Callback
 from etude.runs.logs import History
-from etude.training.metrics import Jackknife, Totals
+from etude.training.metrics import Jackknife, MetricAccumulator
 
 import task_rows
 from support import summary_of, train, write_rows
@@ -69,7 +69,7 @@ def test_the_spread_of_a_mean_is_its_standard_error():
     objective = SimpleNamespace(figures=lambda means, tallies: means)
     for count, mean in enumerate(means):
         assert bool(jackknife.spreads(objective)) == (count >= 3)
-        jackknife.add(Totals({"loss": torch.tensor(10 * mean)}, {}, Counter(loss=10)))
+        jackknife.add(MetricAccumulator({"loss": torch.tensor(10 * mean)}, {}, Counter(loss=10)))
     spread = jackknife.spreads(objective)["loss"]
     assert (spread.stderr, spread.parts) == (pytest.approx(statistics.stdev(means) / 5**0.5), 5)
 

@@ -26,7 +26,7 @@ from etude.hf.pretrained import Pretrained, as_first_read
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import task_of
 from etude.hf.tokenizer import load_tokenizer
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.lazy_weights import filled as with_weights
 from etude.model.networks import Network
 from etude.objectives.base import Objective
@@ -215,7 +215,7 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
     return Materials(resolve(config, corpus, pretrained, pretraining), corpus, {})
 
 
-def _check_medium(config: Config, raw: DataFiles, architecture: Architecture, model: str) -> None:
+def _check_medium(config: Config, raw: DataFiles, architecture: TransformerConfig, model: str) -> None:
     medium, other, keys = ("audio", "text", "tokenizer") if raw.of_audio else ("text", "audio", "model.audio")
     if raw.of_audio != bool(architecture.audio):
         raise ConfigError(f"This run reads {medium}, but {model} reads {other}.")

@@ -35,7 +35,7 @@ from etude.hf.saved_model import HubFormatModel, SavedModel
 from etude.hf.tensor_files import LazyTensor, is_in_a_block, listed, predicts_ahead, stray_warning
 from etude.hf.tokenizer import read_tokenizer
 from etude.inference.model import Model
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.freezing import adapt
 from etude.model.lazy_weights import filled, supply, unfilled
 from etude.model.lora import LoRA
@@ -98,7 +98,7 @@ class _CheckpointGenerator(SavedModel):
             write_model(Path(folder), self.network(), self.tokenizer())
             yield Path(folder)
 
-    def _architecture(self) -> Architecture:
+    def _architecture(self) -> TransformerConfig:
         """As the run built it. A checkpoint describes only its main network, but has the settings."""
         run = RunFolder(self.checkpoint.path)
         config = run.config()

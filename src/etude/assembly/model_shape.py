@@ -10,13 +10,13 @@ from etude.errors import ConfigError
 from etude.hf.families.base import Family
 from etude.hf.families.registry import family_of
 from etude.hf.limits import check_loadable
-from etude.model.config import Architecture, with_expert_options
+from etude.model.config import TransformerConfig, with_expert_options
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 _WIDTH_PER_LAYER = 64
 
 
-def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) -> Architecture:
+def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) -> TransformerConfig:
     """Keys that are not set are derived from those that are."""
     layers, hidden = _shape_of_size(model, vocab_size, seq_len)
     architecture = _build(model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len)
@@ -33,7 +33,7 @@ def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) ->
 
 def _build(
     model: ModelConfig, layers: int, hidden: int, vocab_size: int, seq_len: int | None
-) -> Architecture:
+) -> TransformerConfig:
     family = family_of(model)
     heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
     gated = family.fixed.get("gated_mlp")
@@ -94,7 +94,7 @@ def _shape_of_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> 
     return min(((layers, hidden) for hidden in widths for layers in depths), key=misfit)
 
 
-def _check(architecture: Architecture, model: ModelConfig) -> None:
+def _check(architecture: TransformerConfig, model: ModelConfig) -> None:
     hidden, heads, kv_heads = architecture.hidden, architecture.heads, architecture.kv_heads
     if hidden % heads:
         raise ConfigError(f"model.hidden={hidden} should be a multiple of model.heads={heads}.")

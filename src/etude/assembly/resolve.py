@@ -28,7 +28,7 @@ from etude.data.text.packing import passage_splits
 from etude.errors import ConfigError, ModelError
 from etude.hf.families.registry import family_of, has_chosen_size
 from etude.hf.pretrained import Pretrained
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.objectives.audio import listens
 from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.registry import find_objective, variants_of
@@ -129,7 +129,7 @@ def with_its_optimizer(config: Config, typed: Collection[str], pretraining: Pret
 
 
 def fine_tuning_rates(
-    config: Config, architecture: Architecture, pretraining: Pretraining | None, for_a_task: bool
+    config: Config, architecture: TransformerConfig, pretraining: Pretraining | None, for_a_task: bool
 ) -> Settings:
     """Derive the rates of a run that starts from a model. `config` has its batch size already."""
     if (
@@ -173,7 +173,7 @@ def init_of(config: Config) -> str | None:
     return config.model.init or ("classic" if usual == "scaled" and config.optim.name == "lamb" else usual)
 
 
-def new_model_rates(config: Config, architecture: Architecture, steps: float | None) -> Settings:
+def new_model_rates(config: Config, architecture: TransformerConfig, steps: float | None) -> Settings:
     """Derive the rates of a run from scratch. `steps` is its length, if it pre-trains on text."""
     narrowness = _TUNED_WIDTH / max(_TUNED_WIDTH, architecture.hidden)
     muon, adamw_ratio, embedding_ratio = _RATES[settled(init_of(config))]
@@ -260,7 +260,7 @@ def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
     return updated(config, {"model.family": architecture.family})
 
 
-def _text_length(config: Config, architecture: Architecture, corpus: Corpus) -> tuple[Settings, float]:
+def _text_length(config: Config, architecture: TransformerConfig, corpus: Corpus) -> tuple[Settings, float]:
     """With the epochs that it comes to."""
     if config.model.pretrained:
         quick = _QUICK_RUN_FLOPS / (6 * architecture.parameter_count())
@@ -273,7 +273,7 @@ def _text_length(config: Config, architecture: Architecture, corpus: Corpus) -> 
     return settings, tokens / corpus.train_tokens
 
 
-def _pretraining_tokens(config: Config, architecture: Architecture, data_tokens: int) -> float:
+def _pretraining_tokens(config: Config, architecture: TransformerConfig, data_tokens: int) -> float:
     if has_chosen_size(config.model):
         tokens: float = min(
             _TOKENS_PER_PARAMETER * architecture.parameter_count(), _HARMLESS_EPOCHS * data_tokens
@@ -305,7 +305,7 @@ def _length(config: Config, seq_len: int, budget: float, corpus: Corpus) -> tupl
     return settings | {"train.steps": steps}, steps * batch_size * example
 
 
-def _model(config: Config, architecture: Architecture, epochs: float) -> Settings:
+def _model(config: Config, architecture: TransformerConfig, epochs: float) -> Settings:
     family, dropout = family_of(config.model), config.model.dropout
     if dropout is None:
         dropout = 0.1 if round(epochs) > _HARMLESS_EPOCHS else 0.0

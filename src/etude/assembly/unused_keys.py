@@ -18,7 +18,7 @@ from etude.data.dataset import DataFiles
 from etude.data.io.tables import is_table
 from etude.data.text.corpus import RawCorpus
 from etude.errors import ConfigError
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.objectives.registry import find_objective
 
 Unused = Iterator[tuple[str, str]]  # keys, each with a sentence's end that says what it is for
@@ -57,7 +57,7 @@ def chosen_settings(recipe: Recipe, inherited: Config | None = None) -> Settings
 
 
 def refuse_unused_keys(
-    chosen: Mapping[str, Any], config: Config, raw: DataFiles, architecture: Architecture
+    chosen: Mapping[str, Any], config: Config, raw: DataFiles, architecture: TransformerConfig
 ) -> None:
     """Raise for the first of the `chosen` keys that no phase of the run would use."""
     by_phase = [
@@ -97,7 +97,7 @@ def _of_the_data(config: Config, raw: DataFiles) -> Unused:
         yield "data.documents", "for plain text files, and the data has none"
 
 
-def _of_the_model(config: Config, architecture: Architecture) -> Unused:
+def _of_the_model(config: Config, architecture: TransformerConfig) -> Unused:
     if not architecture.experts:
         keys = "model.balance_weight", "model.z_loss_weight"
         yield from _each("for the router of a mixture of experts, and this model is dense", *keys)

@@ -17,20 +17,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from etude.config.schema import ParallelConfig
-from etude.distributed.watchdog import Pulse
+from etude.distributed.watchdog import Heartbeat
 
 NO_TIME_LIMIT = timedelta(days=20)  # the monitor decides when a wait is too long, and knows whose fault it is
 
 
 @dataclass(frozen=True)
-class World:
+class DistributedContext:
     """Everything here is exchanged in host memory, so that none of it waits for the device."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
     group: Any = None
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: Heartbeat = field(default_factory=Heartbeat)
     tensor: int = 1  # how many neighbouring ranks work on the same rows
     meshes: Any = None  # if the weights are split
 
@@ -44,16 +44,16 @@ class World:
         """How many ways a batch is divided."""
         return self.size // self.tensor
 
-    def arranged(self, parallel: ParallelConfig) -> "World":
+    def arranged(self, parallel: ParallelConfig) -> "DistributedContext":
         """Every process must call this."""
         if not parallel.splits_weights or self.group is None:
             return self
 
         return replace(self, tensor=parallel.tensor, meshes=build_meshes(self, parallel))
 
-    def for_another_thread(self) -> "World":
+    def for_another_thread(self) -> "DistributedContext":
         """Two threads on one group would mix their messages. Every process must call this."""
-        return replace(self, group=dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse=Pulse())
+        return replace(self, group=dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse=Heartbeat())
 
     def rows(self, batch_size: int) -> range:
         """This process's rows of the global batch."""
@@ -113,7 +113,7 @@ class Meshes(NamedTuple):
     sparse: DeviceMesh  # replicate, shard, expert, tensor; without expert parallelism, the dense one
 
 
-def build_meshes(world: World, parallel: ParallelConfig) -> Meshes:
+def build_meshes(world: DistributedContext, parallel: ParallelConfig) -> Meshes:
     def mesh(**inner: int) -> DeviceMesh:
         outer = (1, -1) if parallel.shard else (-1, 1)
         ranks = torch.arange(world.size).view(*outer, *inner.values())

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from etude.config.schema import TrainConfig
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.errors import ConfigError
 from etude.ops.dispatch import keep_freed_memory, return_freed_memory
 
@@ -106,7 +106,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def own_cores(world: World, threads: int | None) -> Iterator[None]:
+def own_cores(world: DistributedContext, threads: int | None) -> Iterator[None]:
     """Only processes that may all use the same cores divide them, so a scheduler's binding stands.
 
     They do not if that would leave a process fewer cores than the `threads` that the user asked for.

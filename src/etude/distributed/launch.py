@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from etude.distributed.context import NO_TIME_LIMIT, World
+from etude.distributed.context import NO_TIME_LIMIT, DistributedContext
 from etude.distributed.device import check_distributed, find_device, taking_turns
 from etude.distributed.environment import die_with_parent
-from etude.distributed.watchdog import BEAT_SECONDS, Manner, Monitor, Pulse
+from etude.distributed.watchdog import BEAT_SECONDS, Heartbeat, Manner, Watchdog
 from etude.errors import InputError, ProcessError
 
 LOOPBACK = "127.0.0.1"
@@ -102,7 +102,7 @@ _LEADERS_GRACE_SECONDS = 20  # it may be the user's own program, which should ge
 
 
 @contextmanager
-def torchrun_world(device_name: str) -> Iterator[World]:
+def torchrun_world(device_name: str) -> Iterator[DistributedContext]:
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     rank, size, address = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.environ["MASTER_ADDR"]
     device, store = find_device(device_name, local_rank, local_size), _torchrun_store()
@@ -112,14 +112,16 @@ def torchrun_world(device_name: str) -> Iterator[World]:
 
 
 @contextmanager
-def local_world(size: int, device_name: str, worker_module: str, grouped: bool = False) -> Iterator[World]:
+def local_world(
+    size: int, device_name: str, worker_module: str, grouped: bool = False
+) -> Iterator[DistributedContext]:
     """Lead `size` processes. The others run `worker_module`, which calls `worker_world`.
 
     A process alone gets a process group only if `grouped`.
     """
     device = find_device(device_name, 0, size)
     if size == 1 and not grouped:
-        yield World(device)
+        yield DistributedContext(device)
         return
     check_distributed()
     if interface := _LOOPBACK_INTERFACES.get(sys.platform):
@@ -157,7 +159,7 @@ def local_world(size: int, device_name: str, worker_module: str, grouped: bool =
 
 
 @contextmanager
-def worker_world(place_json: str) -> Iterator[World]:
+def worker_world(place_json: str) -> Iterator[DistributedContext]:
     place = json.loads(place_json)
     device = find_device(place["device"], place["rank"], place["size"])
     meeting = attend(dist.FileStore(place["store"], -1), place["rank"], LOOPBACK)
@@ -175,18 +177,22 @@ def _torchrun_store() -> Any:
 
 
 @contextmanager
-def _joined(device: torch.device, rank: int, size: int, meeting: Meeting, manner: Manner) -> Iterator[World]:
+def _joined(
+    device: torch.device, rank: int, size: int, meeting: Meeting, manner: Manner
+) -> Iterator[DistributedContext]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    hook, pulse = sys.excepthook, Pulse()
-    monitor = Monitor(rank, meeting.links, pulse, manner)
+    hook, pulse = sys.excepthook, Heartbeat()
+    monitor = Watchdog(rank, meeting.links, pulse, manner)
     try:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         with taking_turns():
             dist.init_process_group(
                 backend, store=meeting.store, rank=rank, world_size=size, timeout=NO_TIME_LIMIT
             )
-            world = World(device, rank, size, dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse)
+            world = DistributedContext(
+                device, rank, size, dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse
+            )
             yield world
             world.part()
     except BaseException as error:

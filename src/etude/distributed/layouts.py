@@ -16,7 +16,7 @@ from torch import nn
 from etude.config.schema import ParallelConfig
 from etude.errors import ConfigError
 from etude.hf.backend_loading import ADAPTER
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.experts import SparseMLP
 
 
@@ -38,7 +38,7 @@ def process_count(parallel: ParallelConfig, device: torch.device) -> int:
     )
 
 
-def check_layout(parallel: ParallelConfig, processes: int, architecture: Architecture) -> None:
+def check_layout(parallel: ParallelConfig, processes: int, architecture: TransformerConfig) -> None:
     if parallel.offload and not parallel.shard:
         raise ConfigError(
             "parallel.offload moves shards. The nearest layout that works adds parallel.shard=true."
@@ -53,7 +53,7 @@ def check_layout(parallel: ParallelConfig, processes: int, architecture: Archite
         raise ConfigError(f"{fault}. The nearest layout that works has {keys.strip()}.")
 
 
-def check_tensor(tensor: int, architecture: Architecture) -> None:
+def check_tensor(tensor: int, architecture: TransformerConfig) -> None:
     """For a model that is only run."""
     asked = _Sizes(tensor, tensor, 1)
     if fault := _fault(asked, architecture):
@@ -63,7 +63,9 @@ def check_tensor(tensor: int, architecture: Architecture) -> None:
         )
 
 
-def splits_that_work(processes: int, architecture: Architecture, most_tensor: int) -> list[tuple[int, int]]:
+def splits_that_work(
+    processes: int, architecture: TransformerConfig, most_tensor: int
+) -> list[tuple[int, int]]:
     """Each `parallel.tensor` with each `parallel.expert`, the smallest first."""
     return [
         (tensor, expert)
@@ -84,7 +86,7 @@ def describe_layout(parallel: ParallelConfig, processes: int) -> str:
     return ", ".join(text for text, present in parts.items() if present)
 
 
-def _fault(sizes: _Sizes, architecture: Architecture) -> str | None:
+def _fault(sizes: _Sizes, architecture: TransformerConfig) -> str | None:
     processes, tensor, expert = sizes
     if tensor > 1 and architecture.family == ADAPTER:
         return f"parallel.tensor={tensor}: a model that runs through the adapter cannot have its layers split"
@@ -103,7 +105,7 @@ def _fault(sizes: _Sizes, architecture: Architecture) -> str | None:
     return None
 
 
-def _nearest(asked: _Sizes, architecture: Architecture, processes_follow: bool) -> _Sizes:
+def _nearest(asked: _Sizes, architecture: TransformerConfig, processes_follow: bool) -> _Sizes:
     """It never takes more processes."""
     most = asked.processes
     working = [

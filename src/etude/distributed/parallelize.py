@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.config.fields import settled
 from etude.config.schema import Config, TrainConfig
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.device import DTYPES, compute_dtype, find_device
 from etude.distributed.layouts import gather_dtype
 from etude.distributed.tensor_parallel import reconcile_gradients
@@ -90,10 +90,12 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
     return [block for part in root.modules() for block in getattr(part, "repeated_blocks", list)()]
 
 
-class Placed:
+class ParallelModel:
     """A module ready to train. Its tensors keep their names, so checkpoints know no layout."""
 
-    def __init__(self, module: nn.Module, config: Config, world: World, unread: Collection[Tensor]) -> None:
+    def __init__(
+        self, module: nn.Module, config: Config, world: DistributedContext, unread: Collection[Tensor]
+    ) -> None:
         """Parameters among `unread` get no values, since a checkpoint will fill them."""
         self._parallel, blocks = config.parallel, repeated_blocks(module)
         self.module: Any = module

@@ -34,13 +34,13 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
         )
 
     def cut_outputs(layer: Any) -> None:
-        convert(layer, _SomeOutputs, weight=0, bias=0)
+        convert(layer, ColumnParallelLinear, weight=0, bias=0)
         if hasattr(layer, "lora"):
             convert(layer.lora.down, _ForSomeOutputs)
             cut_outputs(layer.lora.up)
 
     def cut_inputs(layer: Any) -> None:
-        convert(layer, _SomeInputs, weight=1)
+        convert(layer, RowParallelLinear, weight=1)
         if hasattr(layer, "lora"):
             cut_inputs(layer.lora.down)
 
@@ -115,7 +115,7 @@ class _NormOfSomeHeads(RMSNorm):
         return rms_norm(x, shared_by(self.group, self.weight), self.eps)
 
 
-class _SomeOutputs(Linear):
+class ColumnParallelLinear(Linear):
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, piece(self.weight), piece(self.bias))
 
@@ -129,7 +129,7 @@ class _ForSomeOutputs(Linear):
         return F.linear(input, shared_by(self.group, self.weight))
 
 
-class _SomeInputs(Linear):
+class RowParallelLinear(Linear):
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class _RecoverableProcessError(ProcessError, Recoverable):
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     timeout: float = 600.0  # seconds
     remedy: str = ""  # ends the report of a failure
     ticks: int = 0  # all processes pass the same points, so the one with the fewest holds up the others
@@ -91,8 +91,10 @@ class Manner:
     stop_others: Callable[[], None] = lambda: None
 
 
-class Monitor:
-    def __init__(self, rank: int, links: Mapping[int, socket.socket], pulse: Pulse, manner: Manner) -> None:
+class Watchdog:
+    def __init__(
+        self, rank: int, links: Mapping[int, socket.socket], pulse: Heartbeat, manner: Manner
+    ) -> None:
         self._pulse, self._manner, self._own = pulse, manner, _Peer(rank)
         self._peers = {link: _Peer(other) for other, link in links.items()}
         self._host = socket.gethostname() if manner.names_host else None

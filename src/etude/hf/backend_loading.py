@@ -19,7 +19,7 @@ from etude.errors import EtudeError, ModelError, first_line
 from etude.hf.limits import FINITE, option_from
 from etude.hf.task_config import CLASS_ENDINGS, task_of
 from etude.hf.tensor_files import LazyTensor, ending_of, is_in_a_block, learned, open_weights, predicts_ahead
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.networks import OwnNetwork
 from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 
@@ -51,7 +51,7 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
     return config.get("architectures") == [classes.get(config.get("model_type"))]
 
 
-def adapted_architecture(config: Mapping[str, Any]) -> Architecture:
+def adapted_architecture(config: Mapping[str, Any]) -> TransformerConfig:
     """Only its sizes, which are all that defaults and limits need."""
     causal = language_kind(config) == "causal"
     with explaining_failure():
@@ -65,7 +65,7 @@ def adapted_architecture(config: Mapping[str, Any]) -> Architecture:
         pad_id = (
             option_from("positions_after", theirs.pad_token_id, "pad_token_id") if counts_from_pad else -1
         )
-    return Architecture(
+    return TransformerConfig(
         family=ADAPTER,
         vocab_size=vocab_size,
         max_positions=int(conforming(FINITE, positions, "max_position_embeddings")),

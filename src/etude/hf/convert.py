@@ -22,7 +22,7 @@ from etude.hf.families.registry import FAMILIES, family_for, is_bare, kind_of, w
 from etude.hf.inheritance import for_sub_model
 from etude.hf.task_config import task_of, with_task
 from etude.hf.tensor_files import LazyTensor, learned
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.freezing import folded_sources, own_parameters
 from etude.model.heads import network_class
 from etude.model.lazy_weights import Source, defer, unfilled
@@ -204,11 +204,11 @@ def _linked_parameters(network: Network) -> Iterator[_Linked]:
     assert not unlinked, f"the {family.name} table has no place for {list(unlinked)}"
 
 
-def can_be_sliced(architecture: Architecture) -> bool:
+def can_be_sliced(architecture: TransformerConfig) -> bool:
     return architecture.family in (BERT.name, SLICED_BERT.name) and not architecture.experts
 
 
-def shaped(whole: Architecture, shape: Shape) -> Architecture:
+def shaped(whole: TransformerConfig, shape: Shape) -> TransformerConfig:
     """A stock BERT if its heads together are as wide as it is."""
     return replace(
         whole,

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from etude.config.stored import conforming
 from etude.errors import ConfigError, ModelError
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 
 MOST_LAYERS = 2**12
 MOST_EXPERTS = 2**16
@@ -66,7 +66,7 @@ def option_from(option: str, value: Any, field: str) -> Any:
     return conforming(_KINDS[option], value, field)
 
 
-def check_loadable(architecture: Architecture) -> None:
+def check_loadable(architecture: TransformerConfig) -> None:
     """Of a model that is about to be trained, which would otherwise be refused only once it was saved."""
     for option, kind in _KINDS.items():
         if value := getattr(architecture, option):
@@ -85,7 +85,7 @@ def check_counts(config: Mapping[str, Any]) -> None:
             raise ModelError(f"{name} is past the limit of {limit:,}.")
 
 
-def check_together(sizes: Architecture) -> None:
+def check_together(sizes: TransformerConfig) -> None:
     """Mistakes that the shapes of the weights would not show."""
     if sizes.head_dim < 1 or sizes.heads % sizes.kv_heads:
         raise ModelError(f"{sizes.heads} heads do not fit its width, or its key and value heads.")

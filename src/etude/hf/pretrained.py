@@ -36,7 +36,7 @@ from etude.hf.model_config import check_config
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import task_of, with_task
 from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
-from etude.model.config import Architecture, with_expert_options
+from etude.model.config import TransformerConfig, with_expert_options
 from etude.model.heads import Labeller, network_class
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import Source, defer, edit, source_of, supply, unfilled
@@ -83,7 +83,7 @@ class Pretrained:
     def adapted(self) -> bool:
         return self.settings.family == ADAPTER or why_adapted(self.config) is not None
 
-    def architecture(self, vocab_size: int = 0) -> Architecture:
+    def architecture(self, vocab_size: int = 0) -> TransformerConfig:
         """With the user's layers, dropout, experts and memory, and tables of at least `vocab_size` rows."""
         if self.adapted and self.settings.experts:
             raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
@@ -103,7 +103,7 @@ class Pretrained:
             check_loadable(own)
         return own
 
-    def _cut(self, whole: Architecture) -> Architecture:
+    def _cut(self, whole: TransformerConfig) -> TransformerConfig:
         if (kept := self.settings.keep_layers) is None:
             return whole
         if self.adapted or whole.expert_every > 1 or self.settings.lora.rank:
@@ -116,7 +116,7 @@ class Pretrained:
         return replace(whole, layers=len(kept))
 
     @property
-    def saved_architecture(self) -> Architecture:
+    def saved_architecture(self) -> TransformerConfig:
         if self.adapted:
             return adapted_architecture(self.config)
         return FAMILIES[self.config["model_type"]].read_config(self.config)

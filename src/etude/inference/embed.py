@@ -27,7 +27,7 @@ from etude.inference.classify import (
     usable,
 )
 from etude.inference.sentence_transformers import POOLINGS, SentenceModules
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.inputs import Inputs
 from etude.model.networks import Network
 from etude.utils.observer import Observer
@@ -40,7 +40,7 @@ _UNPOOLED_ROWS = 32  # at a time: each has a vector for every token
 _NO_VECTOR = "so they get no vector: NaN in an array, and null in a table"
 
 
-def depths_named(layer: int | str, architecture: Architecture) -> list[int]:
+def depths_named(layer: int | str, architecture: TransformerConfig) -> list[int]:
     """Layer 0 is the embeddings, and -1 the last."""
     count = architecture.layers + 1
     if layer == ALL:
@@ -67,7 +67,7 @@ class Embedding:
         if self.pooling is not None and self.pooling not in POOLINGS:
             raise ConfigError(f"There is no pooling {self.pooling}. {suggest(self.pooling, POOLINGS)}")
 
-    def leaves_it_to_the_model(self, architecture: Architecture) -> bool:
+    def leaves_it_to_the_model(self, architecture: TransformerConfig) -> bool:
         """Whether these options ask for the model's own vector, and not for some pooling of some layer."""
         return self.pooling is None and depths_named(self.layer, architecture) == [architecture.layers]
 
@@ -112,7 +112,7 @@ class Embedding:
     def stacked(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
         return np.stack(vectors) if vectors and self.pooling != "none" else vectors
 
-    def context_of(self, architecture: Architecture, default: int = _LONGEST_BY_DEFAULT) -> int:
+    def context_of(self, architecture: TransformerConfig, default: int = _LONGEST_BY_DEFAULT) -> int:
         if self.context is not None and not 1 <= self.context <= architecture.context:
             raise ConfigError(
                 f"context is {self.context}, but the model reads at most {architecture.context}."
@@ -147,7 +147,7 @@ class Embedding:
         nothing = self._nothing(network.architecture)
         return RowModel([finder.column], run, nothing, f"no recording, {_NO_VECTOR}", check=clips_of)
 
-    def _nothing(self, architecture: Architecture) -> Vectors:
+    def _nothing(self, architecture: TransformerConfig) -> Vectors:
         tokens = [0] if self.pooling == "none" else []
         layers = [architecture.layers + 1] if self.layer == ALL else []
         return np.full([*tokens, *layers, architecture.hidden], np.nan, np.float32)

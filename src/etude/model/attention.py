@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from etude.model.cache import Cache
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.layers import BranchOutput, Linear, make_norm, wave_angles
 from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias, select
 from etude.ops.attention import attend, attend_flat
@@ -94,7 +94,7 @@ class Distances(NamedTuple):
 class RelativePositions(nn.Module):
     """What all the layers share."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
         self.architecture = architecture
         self.bias = nn.Parameter(torch.zeros(2 * architecture.heads * architecture.head_dim))
@@ -164,7 +164,7 @@ class Context(NamedTuple):
 
 
 class Attention(nn.Module):
-    def __init__(self, architecture: Architecture, layer: int) -> None:
+    def __init__(self, architecture: TransformerConfig, layer: int) -> None:
         super().__init__()
         hidden, head_dim, bias = architecture.hidden, architecture.head_dim, architecture.qkv_bias
         self.layer = layer

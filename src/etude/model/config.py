@@ -13,7 +13,7 @@ from etude.model.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
+class TransformerConfig:
     family: str
     vocab_size: int
     max_positions: int
@@ -109,7 +109,7 @@ class Architecture:
         return self.layers * (attention + mlp) + rows * self.table_width
 
 
-def with_expert_options(architecture: Architecture, model: ModelConfig) -> Architecture:
+def with_expert_options(architecture: TransformerConfig, model: ModelConfig) -> TransformerConfig:
     """A model that has experts already keeps them as they are, but for how many a token goes to."""
     if architecture.experts:
         for option in ("experts", "expert_every"):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS, OutputLayer
 from etude.model.layout import Layout
 from etude.utils.dtensor import piece
@@ -46,7 +46,7 @@ class StackedBranchOutput(StackedLinear):
 
 
 class Experts(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
         count, hidden, bias = architecture.experts, architecture.hidden, architecture.mlp_bias
         ffn = architecture.expert_ffn or architecture.ffn
@@ -64,7 +64,7 @@ class Experts(nn.Module):
 
 
 class SparseMLP(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
         self.architecture = architecture
         self.router = OutputLayer(architecture.hidden, architecture.experts, bias=False)

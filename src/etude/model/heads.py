@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.data.audio.features import Features, Frames
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.inputs import Inputs
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
@@ -74,7 +74,7 @@ def label_scores(outputs: Tensor, task: Task) -> Tensor:
 
 
 class _OwnLabeller(OwnNetwork, Labeller):
-    def __init__(self, architecture: Architecture, pools: bool, plain: bool) -> None:
+    def __init__(self, architecture: TransformerConfig, pools: bool, plain: bool) -> None:
         """A `plain` head has no dropout and no bias."""
         super().__init__(architecture)
         hidden, (before_pooler, before_head) = architecture.hidden, architecture.head_dropouts
@@ -97,7 +97,7 @@ class _OwnLabeller(OwnNetwork, Labeller):
 class Classifier(_OwnLabeller):
     kind = CLASSIFICATION
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture, pools=not architecture.causal, plain=architecture.causal)
 
 
@@ -110,7 +110,7 @@ class Chooser(Classifier):
 class Tagger(_OwnLabeller):
     kind = TAGGING
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture, pools=False, plain=False)
 
 
@@ -135,7 +135,7 @@ class FrameInputs(Inputs):
         return cls(layout, torch.from_numpy(np.concatenate(rows)), None, read, owners, torch.tensor(sizes))
 
 
-def target_of(architecture: Architecture) -> Features:
+def target_of(architecture: TransformerConfig) -> Features:
     """What an acoustic model predicts."""
     assert architecture.audio is not None
     return architecture.audio.linear if architecture.target == "linear" else architecture.audio
@@ -146,7 +146,7 @@ class AcousticModel(OwnNetwork):
 
     kind = "speech"
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
         self.head_dense = Linear(architecture.hidden, architecture.hidden)
         self.head_activation = ACTIVATIONS[architecture.activation]
@@ -171,7 +171,7 @@ class LayerMix(nn.Module):
 class AudioClassifier(Classifier):
     """Reads the mean over a clip's frames."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
         self.mix = LayerMix(architecture.layers + 1) if self.task.layer == MIX else None
 
@@ -192,7 +192,7 @@ class AudioClassifier(Classifier):
         return self._headed(means[:, 0] if self.mix is None else self.mix(means))
 
 
-def network_class(kind: str, architecture: Architecture) -> type[OwnNetwork]:
+def network_class(kind: str, architecture: TransformerConfig) -> type[OwnNetwork]:
     """For a kind that is none of ours, one without a head."""
     listeners: dict[str, type[OwnNetwork]] = {"speech": AcousticModel, CLASSIFICATION: AudioClassifier}
     return (listeners if architecture.audio else NETWORKS).get(kind, OwnNetwork)

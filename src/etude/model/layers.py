@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
 from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm
@@ -77,13 +77,13 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.weight, self.eps)
 
 
-def make_norm(architecture: Architecture, width: int) -> nn.Module:
+def make_norm(architecture: TransformerConfig, width: int) -> nn.Module:
     kind = RMSNorm if architecture.norm == "rms" else nn.LayerNorm
     return kind(width, architecture.norm_eps)
 
 
 class MLP(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
         hidden, ffn, bias = architecture.hidden, architecture.ffn, architecture.mlp_bias
         self.gate = Linear(hidden, ffn, bias) if architecture.gated_mlp else None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.data.labelled.cloze import ClozeTask
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.inputs import Inputs
 from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
@@ -135,7 +135,7 @@ class Outputs(NamedTuple):
 
 class Network(nn.Module, ABC):
     kind: str
-    architecture: Architecture
+    architecture: TransformerConfig
     lora: LoRA | None = None
     unused_tensors: Sequence[str] = ()  # those of the files it was read from that it has no place for
     cloze: ClozeHead | None  # the pattern that it was fine-tuned with
@@ -214,7 +214,7 @@ class OwnNetwork(Network):
 
     kind = "headless"
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
         self.architecture = architecture
         self.transformer = Transformer(architecture)
@@ -254,7 +254,7 @@ class OwnNetwork(Network):
 class _LanguageModel(OwnNetwork, TokenPredictor):
     head_bias = False
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
         self.head = OutputLayer(architecture.table_width, architecture.vocab_size, self.head_bias)
         if architecture.tie_embeddings:
@@ -301,7 +301,7 @@ class MaskedLM(_LanguageModel):
     kind = "masked"
     head_bias = True
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
         self.head_dense = Linear(architecture.hidden, architecture.table_width)
         self.head_norm = make_norm(architecture, architecture.table_width)
@@ -316,7 +316,7 @@ class MaskedPairLM(MaskedLM):
 
     kind = "pairs"
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
         self.pooler = Linear(architecture.hidden, architecture.hidden)
         self.pair_head = OutputLayer(architecture.hidden, 2)
@@ -331,7 +331,7 @@ class Discriminator(OwnNetwork):
 
     kind = "discriminator"
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
         self.head_dense = Linear(architecture.hidden, architecture.hidden)
         self.head_activation = ACTIVATIONS[architecture.activation]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from etude.errors import ConfigError
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.utils.rng import Stream
 
 
@@ -26,14 +26,14 @@ class Shape(NamedTuple):
     qkv: int  # the width of all the heads together
 
     @classmethod
-    def of(cls, architecture: Architecture) -> "Shape":
+    def of(cls, architecture: TransformerConfig) -> "Shape":
         heads = architecture.heads
         return cls(
             architecture.layers, architecture.hidden, architecture.ffn, heads, heads * architecture.head_dim
         )
 
     @classmethod
-    def named(cls, name: str, whole: Architecture) -> "Shape":
+    def named(cls, name: str, whole: TransformerConfig) -> "Shape":
         """Such as `layers=3,hidden=128`. The rest is as in the whole, and fewer heads keep their size."""
         pairs = [part.strip().partition("=") for part in name.split(",")]
         sizes = {key.strip(): int(value) for key, _, value in pairs if value.strip().isdecimal()}

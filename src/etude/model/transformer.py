@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from etude.model.attention import Attention, Context, Heads, RelativePositions
 from etude.model.cache import Cache, History
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.experts import Routing, SparseMLP
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm, sinusoids
 from etude.model.layout import Layout, as_bias, select
@@ -29,7 +29,7 @@ class Trace:
 
 
 class Embeddings(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
         width, types = architecture.table_width, architecture.token_types
         self.first_position = architecture.positions_after + 1
@@ -62,7 +62,7 @@ class Embeddings(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, architecture: Architecture, layer: int) -> None:
+    def __init__(self, architecture: TransformerConfig, layer: int) -> None:
         super().__init__()
         self.attention_norm = make_norm(architecture, architecture.hidden)
         self.attention = Attention(architecture, layer)
@@ -93,7 +93,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
         self.architecture = architecture
         self.embeddings = Embeddings(architecture)

@@ -21,7 +21,7 @@ from etude.hf.backend import Adapter
 from etude.hf.convert import their_layers
 from etude.hf.families.registry import for_kind
 from etude.hf.pretrained import Pretrained
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.freezing import adapt, freeze, frozen_blocks
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import unfilled
@@ -94,7 +94,7 @@ class Setup:
     config: Config
     options: Any  # an instance of its `Options`
     corpus: Data
-    architecture: Architecture
+    architecture: TransformerConfig
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]
     # By the key that names it, and whether a body without a head will do.
@@ -164,7 +164,7 @@ class Setup:
         return network
 
     def new_network(
-        self, kind: type[NetworkT], name: str = "model", architecture: Architecture | None = None
+        self, kind: type[NetworkT], name: str = "model", architecture: TransformerConfig | None = None
     ) -> NetworkT:
         if not (architecture := for_kind(architecture or self.architecture, kind.kind)):
             raise ConfigError(

@@ -19,12 +19,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.config.settings import Settings, updated
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.device import find_device, using
 from etude.distributed.parallelize import repeated_blocks
 from etude.errors import EtudeError
 from etude.model.attention import Context
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.lazy_weights import settle
 from etude.model.transformer import Transformer
 from etude.objectives.base import Objective
@@ -196,7 +196,14 @@ class Rehearsal:
                 stack.callback(vars(block).pop, "forward", None)
             each = stage.splits.tokens_per_example
             stepper = Stepper(
-                objective, config, World(device), Stopwatch(device), each, False, scratch, Observer()
+                objective,
+                config,
+                DistributedContext(device),
+                Stopwatch(device),
+                each,
+                False,
+                scratch,
+                Observer(),
             )
             stepper.state.progress = replace(stage.progress, epochs_begun=sys.maxsize)
             yield stepper
@@ -207,7 +214,9 @@ def _made_up(like: Tensor) -> Tensor:
     return values.uniform_(-0.03, 0.03) if values.ndim > 1 and values.is_floating_point() else values
 
 
-def _bands_of(model: Architecture, queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[Band]:
+def _bands_of(
+    model: TransformerConfig, queries: int, keys: int, bias: Tensor | None, causal: bool
+) -> list[Band]:
     """A hollow bias cannot say which keys are seen. Then all are that the model may see, memory included."""
     bands = bands_of(queries, keys, bias, causal)
     if all(band.keys for band in bands):

@@ -16,12 +16,12 @@ import torch
 from etude.config.fields import settled
 from etude.config.schema import Config
 from etude.config.settings import Settings, updated
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.device import DTYPES
 from etude.objectives.base import Objective
 from etude.objectives.illustration import Illustration
 from etude.planning.machine import Machine
-from etude.training.microbatch import Dealer, Fitting, default_micro_batch_size
+from etude.training.microbatch import Fitting, MicroBatcher, default_micro_batch_size
 from etude.training.recovery import without
 from etude.training.state import Length, Progress
 from etude.utils.observer import Observer
@@ -64,7 +64,7 @@ class Tokens(NamedTuple):
     exact: bool
 
 
-class _Leader(World):
+class _Leader(DistributedContext):
     """Of processes that do not exist."""
 
     def from_leader(self, value: Any) -> Any:
@@ -135,7 +135,7 @@ class Stage:
         return Tokens(sum(map(self.tokens_in, passes)), True)
 
     def tokens_in(self, positions: range) -> int:
-        dealer = Dealer(self.objective, World(torch.device("cpu")), len(positions))
+        dealer = MicroBatcher(self.objective, DistributedContext(torch.device("cpu")), len(positions))
         return dealer.deal(self.feed, positions, len(positions), Stream(self.config.seed)).tokens
 
     def illustration(self) -> Illustration | None:

@@ -17,7 +17,7 @@ from etude.hf.model_config import read_model_config
 from etude.hf.peft import FOLDER as LORA_FOLDER
 from etude.hf.task_config import task_of
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
 from etude.objectives.base import Objective
 from etude.reporting.provenance import Origin, block, front_matter, literal
@@ -52,7 +52,7 @@ class Contents(NamedTuple):
 class _Model(NamedTuple):
     model_type: str
     stock_class: str | None  # in `transformers`
-    architecture: Architecture
+    architecture: TransformerConfig
     kind: str
     task: Task | None
 

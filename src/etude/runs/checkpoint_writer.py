@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.hf.tensor_files import LazyTensor, write_tensors
 from etude.runs.checkpoint import checksums_of, write_manifest
 from etude.runs.run_folder import RunFolder
@@ -27,17 +27,17 @@ class Contents(NamedTuple):
     live: bool  # they are the run's own tensors, not copies
 
 
-class Saver:
+class AsyncCheckpointWriter:
     """One save at a time. Split weights are written by all processes, and whole ones by the leader.
 
     Weights that are in host memory anyway are not copied, which would nearly double it. They are read
     during the next step's passes, and only its update waits; checksums and the disk hold up nothing.
     """
 
-    def __init__(self, folder: RunFolder, world: World, keep: int) -> None:
+    def __init__(self, folder: RunFolder, world: DistributedContext, keep: int) -> None:
         self._folder, self._pulse, self._keep = folder, world.pulse, keep
         self._split = world.meshes is not None
-        self._writers = world.for_another_thread() if self._split else World(world.device)
+        self._writers = world.for_another_thread() if self._split else DistributedContext(world.device)
         self.writes = world.leads or self._split
         self._thread: threading.Thread | None = None
         self._read = threading.Event()

@@ -12,7 +12,7 @@ from etude.config.fields import Section
 from etude.config.schema import Config
 from etude.config.settings import build_section
 from etude.config.user_code import find_class
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.errors import ConfigError
 from etude.model.networks import Network
 from etude.training.state import TrainState
@@ -23,7 +23,9 @@ from etude.utils.observer import Observer
 class Run:
     """The run in progress, as a callback sees it."""
 
-    def __init__(self, state: TrainState, steps: int, folder: Path, world: World, observer: Observer) -> None:
+    def __init__(
+        self, state: TrainState, steps: int, folder: Path, world: DistributedContext, observer: Observer
+    ) -> None:
         self._state, self._observer = state, observer
         self.steps, self.folder = steps, folder
         self.leads = world.leads  # only the process that leads should write files
@@ -110,7 +112,7 @@ def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callbac
 
 
 class Callbacks:
-    def __init__(self, members: Sequence[Callback], run: Run, world: World) -> None:
+    def __init__(self, members: Sequence[Callback], run: Run, world: DistributedContext) -> None:
         self._members, self._run, self._world = members, run, world
         names = [type(member).__name__ for member in members]
         for index, (name, member) in enumerate(zip(names, members, strict=True)):

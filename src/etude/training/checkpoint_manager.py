@@ -3,7 +3,7 @@
 import math
 import time
 
-from etude.runs.checkpoint_writer import Saver
+from etude.runs.checkpoint_writer import AsyncCheckpointWriter
 from etude.training.phase import Training
 from etude.training.recovery import Restart, Spike, last_intact
 from etude.utils.files import shown
@@ -13,11 +13,13 @@ class Divergence(Exception):
     """Its message is the evidence. All processes raise it together."""
 
 
-class Keeper:
+class CheckpointManager:
     def __init__(self, training: Training) -> None:
         self._training, self._progress = training, training.progress
         self._world, self._checkpoints = training.around.world, training.around.folder.checkpoints
-        self.saver = Saver(training.around.folder, self._world, training.config.checkpoint.keep)
+        self.saver = AsyncCheckpointWriter(
+            training.around.folder, self._world, training.config.checkpoint.keep
+        )
         self._saved_step = training.progress.step if training.start else None
         self._saved_at = time.monotonic()
 

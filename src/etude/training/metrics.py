@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.evaluation.options import Findings
 from etude.objectives.base import Objective, Output
 from etude.utils.summary import Spread
@@ -23,7 +23,7 @@ _FEWEST_PARTS, _MOST_PARTS = 3, 20
 
 
 @dataclass
-class Totals:
+class MetricAccumulator:
     """In host memory and double precision."""
 
     terms: dict[str, Tensor] = field(default_factory=dict)
@@ -31,26 +31,26 @@ class Totals:
     counts: Counter[str] = field(default_factory=Counter)
     tokens: float = 0
 
-    def merge(self, other: "Totals") -> None:
+    def merge(self, other: "MetricAccumulator") -> None:
         _add(self.terms, other.terms)
         _add(self.tallies, other.tallies)
         self.counts.update(other.counts)
         self.tokens += other.tokens
 
-    def scaled(self, factor: float) -> "Totals":
+    def scaled(self, factor: float) -> "MetricAccumulator":
         """As if each example had been scored `factor` times."""
         terms, tallies = (
             {name: total * factor for name, total in sums.items()} for sums in (self.terms, self.tallies)
         )
         counts = {name: count * factor for name, count in self.counts.items()}
-        return Totals(terms, tallies, Counter(counts), self.tokens * factor)
+        return MetricAccumulator(terms, tallies, Counter(counts), self.tokens * factor)
 
-    def without(self, part: "Totals") -> "Totals":
+    def without(self, part: "MetricAccumulator") -> "MetricAccumulator":
         terms, tallies = (
             {name: total - own[name] if name in own else total for name, total in sums.items()}
             for sums, own in ((self.terms, part.terms), (self.tallies, part.tallies))
         )
-        return Totals(terms, tallies, self.counts - part.counts, self.tokens - part.tokens)
+        return MetricAccumulator(terms, tallies, self.counts - part.counts, self.tokens - part.tokens)
 
     def figures(self, objective: Objective[Any, Any]) -> dict[str, float]:
         means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
@@ -67,11 +67,11 @@ class Jackknife:
     gives its spread."""
 
     def __init__(self) -> None:
-        self.whole = Totals()
-        self._parts: list[Totals] = []
+        self.whole = MetricAccumulator()
+        self._parts: list[MetricAccumulator] = []
         self._dealt = 0
 
-    def add(self, batch: Totals) -> None:
+    def add(self, batch: MetricAccumulator) -> None:
         self.whole.merge(batch)
         self._deal(batch)
 
@@ -88,10 +88,10 @@ class Jackknife:
                 mixture._deal(part.scaled(factor))
         return mixture
 
-    def _deal(self, totals: Totals) -> None:
+    def _deal(self, totals: MetricAccumulator) -> None:
         """To each part in turn, since neighbouring batches are alike."""
         if self._dealt < _MOST_PARTS:
-            self._parts.append(Totals())
+            self._parts.append(MetricAccumulator())
         self._parts[self._dealt % _MOST_PARTS].merge(totals)
         self._dealt += 1
 
@@ -140,7 +140,9 @@ class DeviceTotals:
         for sums, values in ((self._terms, output.terms), (self._tallies, output.tallies)):
             _add(sums, {name: value.detach().float() * weight for name, value in values.items()})
 
-    def collect(self, world: World, counts: Counter[str], norm: Tensor | None = None) -> tuple[Totals, float]:
+    def collect(
+        self, world: DistributedContext, counts: Counter[str], norm: Tensor | None = None
+    ) -> tuple[MetricAccumulator, float]:
         """The step's one wait for the device. The root mean square of each process's `norm` rides along."""
         dense = {name: tally for name, tally in self._tallies.items() if not tally.is_sparse}
         parts = [sums[name] for sums in (self._terms, dense) for name in sorted(sums)]
@@ -154,10 +156,10 @@ class DeviceTotals:
         )
         for name in sorted(self._tallies.keys() - dense.keys()):
             tallies[name] = _sum_sparse(self._tallies[name], world)
-        return Totals(terms, tallies, counts), float(flat[-1].sqrt())
+        return MetricAccumulator(terms, tallies, counts), float(flat[-1].sqrt())
 
 
-def _sum_sparse(tally: Tensor, world: World) -> Tensor:
+def _sum_sparse(tally: Tensor, world: DistributedContext) -> Tensor:
     """Over the processes, which exchange only the cells that are not zero."""
     tally = tally.coalesce()
     shares = world.from_each([tally.indices().T.tolist(), world.counted_once(tally.values()).tolist()])

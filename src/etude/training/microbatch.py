@@ -22,7 +22,7 @@ from torch import Tensor
 from etude.config.fields import settled
 from etude.data.io.tables import free_host_memory
 from etude.data.sampler import Feed
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.layouts import describe_layout
 from etude.distributed.watchdog import Recoverable
 from etude.errors import InputError, OutOfMemoryError
@@ -85,10 +85,10 @@ class Share(NamedTuple):
     tokens: int
 
 
-class Dealer:
+class MicroBatcher:
     """Every process gets as many micro-batches as any other, with filler where it has no rows."""
 
-    def __init__(self, objective: Objective[Any, Any], world: World, batch_size: int) -> None:
+    def __init__(self, objective: Objective[Any, Any], world: DistributedContext, batch_size: int) -> None:
         self._objective, self._world, self.batch_size = objective, world, batch_size
 
     def held_out(self, count: int, most: int | None, stream: Stream) -> list[Sequence[int]]:
@@ -223,7 +223,12 @@ _BEYOND_THE_DEFAULT = 4  # on a device; on a CPU, larger passes are no faster
 
 class Fitting:
     def __init__(
-        self, objective: Objective[Any, Any], world: World, usual: int, record: Path, observer: Observer
+        self,
+        objective: Objective[Any, Any],
+        world: DistributedContext,
+        usual: int,
+        record: Path,
+        observer: Observer,
     ) -> None:
         config, self._world, self._observer = objective.setup.config, world, observer
         asked, self._seq_len = config.train.micro_batch_size, settled(config.data.seq_len)

@@ -13,7 +13,7 @@ from etude.data.dataset import Data
 from etude.data.labelled.dataset import Records
 from etude.data.sampler import Feed
 from etude.data.text.corpus import Corpus
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.evaluation.options import Findings
 from etude.objectives.base import Objective
 from etude.optim.schedule import Schedule
@@ -74,7 +74,7 @@ class Surroundings:
     """What stays the same from phase to phase."""
 
     folder: RunFolder
-    world: World
+    world: DistributedContext
     observer: Observer
     callbacks: Sequence[Callback]
     build_objective: Callable[[int], Objective[Any, Any]]  # for a phase, with no weights yet

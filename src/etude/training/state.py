@@ -15,7 +15,7 @@ from torch import Tensor
 from etude.config.fields import settled
 from etude.config.schema import Config, EvalConfig, TrainConfig
 from etude.data.sampler import Splits
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype
 from etude.evaluation.options import Findings
 from etude.objectives.base import Objective, Tensors
@@ -30,7 +30,7 @@ from etude.utils.summary import Spread
 class Carry:
     """Holds this process's rows. They are saved by row, so any layout can take them up."""
 
-    def __init__(self, initial: Tensors, batch_size: int, world: World) -> None:
+    def __init__(self, initial: Tensors, batch_size: int, world: DistributedContext) -> None:
         self._world, self._batch_size = world, batch_size
         self._rows = world.rows(batch_size)
         self._initial = {name: value.to(world.device) for name, value in initial.items()}
@@ -137,7 +137,7 @@ class Progress:
 
 
 class TrainState:
-    def __init__(self, objective: Objective[Any, Any], config: Config, world: World) -> None:
+    def __init__(self, objective: Objective[Any, Any], config: Config, world: DistributedContext) -> None:
         """`objective` is already on its device."""
         self.objective, self._world = objective, world
         self.optimizer = Optimizer(objective, config.optim)

@@ -15,16 +15,16 @@ from etude.config.fields import settled
 from etude.config.schema import Config
 from etude.data.io.writers import json_line
 from etude.data.sampler import Feed
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.device import runs_behind, seed_generators
 from etude.distributed.layouts import describe_layout
-from etude.distributed.parallelize import Placed
+from etude.distributed.parallelize import ParallelModel
 from etude.evaluation.options import Findings
 from etude.objectives.base import Objective, Output, Tensors
 from etude.training.metrics import DeviceTotals, Jackknife, Stopwatch, findings_of
 from etude.training.microbatch import (
-    Dealer,
     Fitting,
+    MicroBatcher,
     Pass,
     Share,
     counting_activations,
@@ -59,7 +59,7 @@ class Stepper:
         self,
         objective: Objective[Any, Any],
         config: Config,
-        world: World,
+        world: DistributedContext,
         stopwatch: Stopwatch,
         tokens_per_example: float,
         resumes: bool,
@@ -67,14 +67,14 @@ class Stepper:
         observer: Observer,
     ) -> None:
         self._objective, self._world, self._stopwatch = objective.train(), world, stopwatch
-        self._placed = Placed(
+        self._placed = ParallelModel(
             objective, config, world, set(objective.saved_tensors().values() if resumes else ())
         )
         self._stream = Stream(config.seed)
         self.state = TrainState(objective, config, world)
         usual = default_micro_batch_size(objective, tokens_per_example, world.device, self.state.dtype)
         self._fitting = Fitting(objective, world, usual, memory_file, observer)
-        self._dealer = Dealer(objective, world, settled(config.train.batch_size))
+        self._dealer = MicroBatcher(objective, world, settled(config.train.batch_size))
         self._dealt_ahead: dict[tuple[range, int], Share] = {}
         self._config, self._observer = config, observer
 
@@ -103,7 +103,7 @@ class Stepper:
 
         def trial(copies: int) -> tuple[int, float]:
             rows = copies * self._world.replicas
-            share = Dealer(self._objective, self._world, rows).deal(
+            share = MicroBatcher(self._objective, self._world, rows).deal(
                 [feed[0]] * rows, range(rows), copies, _HELD_OUT
             )
             with counting_activations(self._objective.parameters()) as kept:

@@ -14,7 +14,7 @@ from etude.data.io.writers import write_table
 from etude.errors import DivergedError, InputError
 from etude.evaluation.options import Findings
 from etude.runs.checkpoint import DamagedCheckpoint
-from etude.training.checkpoint_manager import Divergence, Keeper
+from etude.training.checkpoint_manager import CheckpointManager, Divergence
 from etude.training.phase import Training
 from etude.training.recorder import Records, under
 from etude.training.recovery import Restart, Spike
@@ -122,7 +122,7 @@ class Loop:
     def __init__(self, training: Training, signals: Signals) -> None:
         self.training, self.signals = training, signals
         self.config, self.progress, self.world = training.config, training.progress, training.around.world
-        self.records, self.keeper = Records(training), Keeper(training)
+        self.records, self.keeper = Records(training), CheckpointManager(training)
 
     def run(self) -> Summary | Restart:
         self.records.begin()

@@ -10,7 +10,7 @@ from typing import Any
 
 from etude.assembly.load_model import load_model, open_model
 from etude.config.schema import ParallelConfig, TrainConfig
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.device import own_cores, using
 from etude.distributed.environment import under_torchrun
 from etude.distributed.launch import local_world, torchrun_world
@@ -29,7 +29,7 @@ _KINDS: dict[str, Callable[[str], EtudeError]] = {
 
 
 @contextmanager
-def others_waiting(world: World) -> Iterator[None]:
+def others_waiting(world: DistributedContext) -> Iterator[None]:
     """Around the leader's work while the others are in `next_order`. If it fails, they do."""
     try:
         yield
@@ -47,7 +47,7 @@ def others_waiting(world: World) -> Iterator[None]:
         raise
 
 
-def next_order(world: World) -> Any:
+def next_order(world: DistributedContext) -> Any:
     order = world.from_leader(None)
     if order and "failure" in order:
         world.part()
@@ -62,7 +62,7 @@ def model_over(name: str, tensor: int, observer: Observer, headless: bool = Fals
         raise ConfigError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
         model = load_model(name, observer, headless=headless)
-        yield Shared(model, World(model.network.device))
+        yield Shared(model, DistributedContext(model.network.device))
         return
     model = open_model(name, observer)
     check_tensor(tensor, model.network.architecture)
@@ -84,14 +84,14 @@ def model_over(name: str, tensor: int, observer: Observer, headless: bool = Fals
 @dataclass(frozen=True)
 class Shared:
     model: Model
-    world: World
+    world: DistributedContext
 
     def agree(self, verb: str, **arguments: Any) -> dict[str, Any]:
         """The leader's arguments. Workers that it started call the verb with them, as it is about to."""
         return self.world.from_leader({"verb": verb, "arguments": arguments})["arguments"]
 
 
-def serve(name: str, world: World, verbs: dict[str, Any]) -> None:
+def serve(name: str, world: DistributedContext, verbs: dict[str, Any]) -> None:
     """A worker's part."""
     with _split(open_model(name, Observer()), world) as model:
         while order := next_order(world):
@@ -99,7 +99,7 @@ def serve(name: str, world: World, verbs: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _split(model: Model, world: World) -> Iterator[Model]:
+def _split(model: Model, world: DistributedContext) -> Iterator[Model]:
     from etude.distributed.fsdp import Splitter
 
     parallel = ParallelConfig(tensor=world.size)

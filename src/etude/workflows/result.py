@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from etude.assembly.load_model import load_model
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.inference.model import Model
 from etude.objectives.base import Objective
 from etude.runs.run_folder import RunFolder
@@ -96,7 +96,10 @@ class RunResult:
 
 
 def result_of(
-    folder: RunFolder, summary: Summary, world: World, objective: Objective[Any, Any] | None = None
+    folder: RunFolder,
+    summary: Summary,
+    world: DistributedContext,
+    objective: Objective[Any, Any] | None = None,
 ) -> RunResult:
     """There is no objective if the run was finished already."""
     return RunResult(

@@ -22,7 +22,7 @@ from etude.config.schema import Config
 from etude.config.settings import build_config, settings_of
 from etude.data.io.cache import Stamps
 from etude.data.labelled.dataset import Records
-from etude.distributed.context import World
+from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype, find_device, own_cores, using
 from etude.distributed.environment import THIS_PROCESS, launchers, under_torchrun
 from etude.distributed.launch import local_world, torchrun_world
@@ -52,7 +52,7 @@ from etude.workflows.recipes import check_code_reachable
 from etude.workflows.result import RunResult, result_of
 
 
-def introduction(objective: Objective[Any, Any], folder: RunFolder, world: World) -> str:
+def introduction(objective: Objective[Any, Any], folder: RunFolder, world: DistributedContext) -> str:
     config, architecture = objective.setup.config, objective.setup.architecture
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
     layout = describe_layout(config.parallel, world.size)
@@ -159,7 +159,7 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
         return _run(job, folder, world, Observers([stamps, records, call.display]), call)
 
 
-def follow(order: Mapping[str, Any], world: World, call: Call) -> RunResult:
+def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> RunResult:
     """The part of every process but the leader."""
     folder = RunFolder(Path(order["folder"]))
     if order["job"] is None:
@@ -211,7 +211,7 @@ def _describe(job: Job) -> dict[str, Any]:
     }
 
 
-def _run(job: Job, folder: RunFolder, world: World, observer: Observer, call: Call) -> RunResult:
+def _run(job: Job, folder: RunFolder, world: DistributedContext, observer: Observer, call: Call) -> RunResult:
     config, start = job.config, job.start
     world.pulse.timeout = 60 * config.parallel.timeout_minutes
     world.pulse.remedy = " The same command continues from the last checkpoint."

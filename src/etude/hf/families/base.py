@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from etude.config.stored import conforming
 from etude.errors import ModelError
 from etude.hf.limits import check_together, option_from
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS
 
 OWN_PREFIX = "etude_"  # of the model types that only Etude loads
@@ -79,7 +79,7 @@ class Family:
     variants: Mapping[str, str] = field(default_factory=dict)  # its relative, for each kind that it lacks
     older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names, which win over the field's own
-    # By kind of task: a field for each of `Architecture.head_dropouts`, where their class is unlike BERT's.
+    # By kind of task: a field for each of `TransformerConfig.head_dropouts`, where their class is unlike BERT's.
     head_dropouts: Mapping[str, tuple[Rate, Rate]] = field(default_factory=dict)
     init: str | None = "classic"  # for a new model; None if the family only starts from a saved one
     quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU
@@ -89,7 +89,7 @@ class Family:
         """Whether their config can express our `option`."""
         return any(entry.ours == option for entry in self.fields)
 
-    def architecture(self, **options: Any) -> Architecture:
+    def architecture(self, **options: Any) -> TransformerConfig:
         """A member of the family. What is absent or None takes the family's default."""
         values = {entry.ours: entry.default for entry in self.fields} | dict(self.fixed)
         values |= {name: value for name, value in options.items() if value is not None}
@@ -99,7 +99,7 @@ class Family:
             "ffn": 4 * values["hidden"],
         }
         given = {name: value for name, value in values.items() if value is not None}
-        return Architecture(family=self.dense or self.name, **derived | given)
+        return TransformerConfig(family=self.dense or self.name, **derived | given)
 
     def unsupported(self, config: Mapping[str, Any]) -> str | None:
         """A field that changes the mathematics in a way our transformer cannot follow."""
@@ -113,7 +113,7 @@ class Family:
         activation = self.read_config(config).activation
         return None if activation in ACTIVATIONS else f"the activation {activation}"
 
-    def read_config(self, config: Mapping[str, Any]) -> Architecture:
+    def read_config(self, config: Mapping[str, Any]) -> TransformerConfig:
         options = {}
         for entry in self.fields:
             name, value = entry.theirs, _lookup(config, entry.theirs)
@@ -151,7 +151,7 @@ class Family:
         heads = [self.heads[kind] for kind in ("causal", "masked", "infilling") if kind in self.heads]
         return [f"{name}.weight" for name in (*table, *(links[-1].theirs for links in heads[:1]))]
 
-    def write_config(self, architecture: Architecture, kind: str) -> dict[str, Any]:
+    def write_config(self, architecture: TransformerConfig, kind: str) -> dict[str, Any]:
         config: dict[str, Any] = {
             "model_type": self.name,
             "architectures": [self.classes.get(kind, self.bare)],
@@ -166,7 +166,7 @@ class Family:
                 (config.setdefault(section, {}) if section else config)[key] = value
         return config
 
-    def links(self, architecture: Architecture, kind: str) -> Iterator[Link]:
+    def links(self, architecture: TransformerConfig, kind: str) -> Iterator[Link]:
         """Every module of a network, under its full names."""
         for theirs, ours, transposed in self.body:
             for layer in range(architecture.layers if "{}" in theirs else 1):

@@ -15,7 +15,7 @@ from etude.hf.families.custom import GLM, GLM_XL, SLICED_BERT, SPEECH, XL
 from etude.hf.families.decoders import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, with_experts
 from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 from etude.hf.task_config import task_of
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 
 _DENSE = (
     GPT2,
@@ -37,7 +37,7 @@ _SPARSE = (QWEN3_MOE, MIXTRAL, *(with_experts(family) for family in _DENSE if fa
 FAMILIES = {family.name: family for family in (*_DENSE, *_SPARSE)}
 
 
-def family_for(architecture: Architecture) -> Family:
+def family_for(architecture: TransformerConfig) -> Family:
     """The one to save it as: a stock class if any fits."""
     if not architecture.experts:
         return FAMILIES[architecture.family]
@@ -49,7 +49,7 @@ def family_for(architecture: Architecture) -> Family:
     )
 
 
-def for_kind(architecture: Architecture, kind: str) -> Architecture | None:
+def for_kind(architecture: TransformerConfig, kind: str) -> TransformerConfig | None:
     """For a new network of this kind, if the family or a variant of it has one."""
     family = FAMILIES[architecture.family]
     if variant := family.variants.get(kind):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from etude.errors import ConfigError
 from etude.hf.convert import shaped
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.initialize import initialise
 from etude.model.inputs import Inputs
 from etude.model.layout import Layout
@@ -28,7 +28,7 @@ _RUNS = 9
 _HELD_OUT_SHARE = 0.2
 
 
-def stand_in(whole: Architecture, shape: Shape) -> Network:
+def stand_in(whole: TransformerConfig, shape: Shape) -> Network:
     """As slow as a sub-model, and quick to make."""
     network = unfilled(OwnNetwork, replace(shaped(whole, shape), vocab_size=1))
     initialise(network, "classic", Stream(0))

@@ -20,7 +20,7 @@ from etude.errors import DataError
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import head_of, task_of
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.task import Task
 from etude.objectives.base import BatchT, Objective, Tensors
 from etude.objectives.setup import Setup
@@ -70,7 +70,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: Architecture, data: Records[Record]
+        cls, config: Config, architecture: TransformerConfig, data: Records[Record]
     ) -> tuple[Settings, float]:
         """With the epochs that they come to. A small table is gone through more often."""
         train, rows = config.train, len(data.train)

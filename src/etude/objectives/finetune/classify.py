@@ -45,7 +45,7 @@ from etude.evaluation.metrics import (
 )
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import head_of, task_of
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.heads import Classifier, Labeller
 from etude.model.inputs import Inputs
 from etude.model.lazy_weights import edit, supply
@@ -237,7 +237,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: Architecture, data: Records[RecordT]
+        cls, config: Config, architecture: TransformerConfig, data: Records[RecordT]
     ) -> tuple[Settings, float]:
         """A small table's epochs are so short that three may pass before a new head begins to learn."""
         settings, epochs = super().length_defaults(config, architecture, data)

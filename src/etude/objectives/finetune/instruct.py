@@ -35,7 +35,7 @@ from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.perplexity import perplexity_of
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.inputs import ScoredInputs
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
@@ -96,7 +96,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: Architecture, data: Records[Dialogue]
+        cls, config: Config, architecture: TransformerConfig, data: Records[Dialogue]
     ) -> tuple[Settings, float]:
         """A sequence is as long as the rows need, since an answer that is cut never learns to end."""
         settings, epochs = super().length_defaults(config, architecture, data)

@@ -20,7 +20,7 @@ from torch import Tensor
 from etude.data.sampler import Splits
 from etude.data.text.packing import Passage
 from etude.evaluation.perplexity import bits_per_byte, perplexity_of
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, TokenPredictor
 from etude.model.xl_memory import Handover, Memory, Segment
@@ -49,7 +49,7 @@ class Streams(Movable):
         return cls(Handover.of(segments, size), *torch.tensor(bounds).T)
 
 
-def empty_memory(architecture: Architecture) -> Tensors:
+def empty_memory(architecture: TransformerConfig) -> Tensors:
     if not architecture.memory:
         return {}
     states = torch.zeros(architecture.layers, architecture.memory, architecture.hidden)

@@ -29,7 +29,7 @@ from etude.data.text.packing import Passage
 from etude.data.text.token_store import Ids
 from etude.errors import ConfigError
 from etude.evaluation.metrics import binary_figures, score_histogram
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
 from etude.model.networks import Discriminator, MaskedLM, Network, OwnNetwork
 from etude.objectives.base import Batch, Objective, Output, Tensors
@@ -160,7 +160,7 @@ def _warn_of_new_generator(setup: Setup) -> None:
         )
 
 
-def scaled_generator(full: Architecture, options: Mapping[str, Any]) -> Architecture:
+def scaled_generator(full: TransformerConfig, options: Mapping[str, Any]) -> TransformerConfig:
     """The shape of a new generator for a discriminator of the `full` shape."""
     scale = options["generator_width"] or 1
     hidden = max(1, round(full.hidden * scale))

@@ -36,7 +36,7 @@ from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.evaluation.options import Findings
 from etude.hf.families.registry import has_chosen_size
-from etude.model.config import Architecture
+from etude.model.config import TransformerConfig
 from etude.model.heads import AcousticModel, FrameInputs, target_of
 from etude.objectives.audio import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
 from etude.objectives.base import Batch, Output, Tensors
@@ -117,7 +117,7 @@ _QUICK_BATCH_FRAMES = 1400
 
 
 def utterances(
-    records: Sequence[Heard], config: Config, architecture: Architecture, seq_len: int, training: bool
+    records: Sequence[Heard], config: Config, architecture: TransformerConfig, seq_len: int, training: bool
 ) -> list[Utterance]:
     """Held-out recordings are scored whole."""
     assert architecture.audio is not None
@@ -128,7 +128,7 @@ def utterances(
 
 
 def length_by_frames(
-    config: Config, architecture: Architecture, data: Records[Heard]
+    config: Config, architecture: TransformerConfig, data: Records[Heard]
 ) -> tuple[Settings, float]:
     assert architecture.audio is not None
     train, seq_len = config.train, config.data.seq_len or architecture.context
@@ -260,7 +260,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: Architecture, data: Records[Heard]
+        cls, config: Config, architecture: TransformerConfig, data: Records[Heard]
     ) -> tuple[Settings, float]:
         return length_by_frames(config, architecture, data)
 
