@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from etude.config.arguments import Columns, PathLike, checked, conformed, options_as
 from etude.errors import ConfigError
-from etude.utils.files import expanded
+from etude.utils.files import expand_user
 from etude.utils.observer import Observer
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def report(*runs: PathLike, output: PathLike | None = None, quiet: bool = False)
     from etude.workflows.report import report
 
     with display_for(quiet) as display:
-        return report(list(map(expanded, runs)), output_path(output), display)
+        return report(list(map(expand_user, runs)), output_path(output), display)
 
 
 @checked
@@ -241,7 +241,7 @@ def search(
     `fine_tuning` has settings for scoring on `task`, by section or by dotted key.
     """
     from etude.config.settings import flatten
-    from etude.utils.urls import without_credentials
+    from etude.utils.urls import strip_all_credentials
     from etude.workflows.python_data import naming_files
     from etude.workflows.search import Search
     from etude.workflows.search import search as search_in
@@ -253,7 +253,7 @@ def search(
     if given and "data.train" not in given:
         raise ConfigError(f"{next(iter(given))} is for fine-tuning on a table. Name one with --task.")
     with display_for(quiet) as display, naming_files("classify", given, display) as settings:
-        return search_in(Path(run), asked, without_credentials(settings), display)
+        return search_in(Path(run), asked, strip_all_credentials(settings), display)
 
 
 @checked
@@ -275,11 +275,13 @@ def encoding_named(name: str | None) -> str | None:
 
 
 def output_path(given: PathLike | None) -> Path | None:
-    from etude.utils.urls import is_address, public
+    from etude.utils.urls import is_url, strip_credentials
 
-    if given and is_address(place := os.fspath(given)):
-        raise ConfigError(f"Cannot write to {public(place)}: the output has to be a file on this machine.")
-    return expanded(given) if given else None
+    if given and is_url(place := os.fspath(given)):
+        raise ConfigError(
+            f"Cannot write to {strip_credentials(place)}: the output has to be a file on this machine."
+        )
+    return expand_user(given) if given else None
 
 
 @contextmanager
@@ -295,9 +297,9 @@ def _recipe(
 
 @contextmanager
 def display_for(quiet: bool) -> Iterator["Rewording"]:
-    from etude.utils.rng import global_random_kept
+    from etude.utils.rng import preserve_global_random
 
-    with global_random_kept():  # importing rich draws from it
+    with preserve_global_random():  # importing rich draws from it
         from etude.reporting.terminal import Terminal
     from etude.data.io.rows import remarks_to
     from etude.distributed.environment import speaks

@@ -16,7 +16,7 @@ import etude
 from etude.config.recipes import load_recipe
 from etude.reporting.terminal import Terminal
 from etude.reporting.wording import detail_lines
-from etude.utils.formatting import printable, shell_word
+from etude.utils.formatting import escape_controls, shell_quote
 
 import support
 from support import write, write_rows
@@ -30,12 +30,12 @@ def assert_inert(*texts):
 
 
 def test_only_what_drives_or_reorders_a_terminal_is_spelled_out():
-    everything = printable("".join(map(chr, range(0x3000))))
+    everything = escape_controls("".join(map(chr, range(0x3000))))
     overrides = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
     assert {each for each in everything if unicodedata.category(each) == "Cc"} == {"\t", "\n"}
     assert not {unicodedata.bidirectional(each) for each in everything} & overrides
-    assert printable("\x1b[2J\u202e") == "\\x1b[2J\\u202e"
-    assert printable(plain := "שלום\u200f می\u200cخواهم 👩\u200d🔬 字") == plain
+    assert escape_controls("\x1b[2J\u202e") == "\\x1b[2J\\u202e"
+    assert escape_controls(plain := "שלום\u200f می\u200cخواهم 👩\u200d🔬 字") == plain
 
 
 def test_generate_shows_what_a_model_writes_and_json_keeps_it(command, trained, monkeypatch):
@@ -43,7 +43,7 @@ def test_generate_shows_what_a_model_writes_and_json_keeps_it(command, trained, 
     start = ("generate", trained().folder, "--temperature", 0, "--max-new-tokens", 2)
     for way in (("--prompt", TEXT), ("--prompt", TEXT, "--samples", 2), ("--interactive",)):
         ended = command(*start, *way, stdin=f"{TEXT}\n")
-        assert ended.stdout.count(printable(TEXT)) >= 2
+        assert ended.stdout.count(escape_controls(TEXT)) >= 2
         assert_inert(ended.stdout, ended.stderr)
     ended = command(*start, "--prompt", TEXT, "--json")
     assert_inert(ended.stdout)
@@ -111,20 +111,20 @@ def test_the_live_display_and_its_samples():
     display.described(1, {"valid/samples": [{"prompt": TEXT, "text": TEXT}]})
     display.close()
     shown = console.file.getvalue()
-    assert f"Reading {printable(TEXT)}" in shown
+    assert f"Reading {escape_controls(TEXT)}" in shown
     assert not any(part in shown for part in ("\x1b]", "\x07", "\x9b", "\u202e"))
 
 
 def test_a_label_keeps_to_its_row_and_column():
     lines = detail_lines({"confusion": {"labels": ["a\nb", "\x1b\t"], "counts": [[1, 0], [0, 1]]}})[1:]
-    assert len({len(printable(line).expandtabs()) for line in lines}) == 1
+    assert len({len(escape_controls(line).expandtabs()) for line in lines}) == 1
     assert len("\n".join(lines).splitlines()) == 3
 
 
 @pytest.mark.skipif(not shutil.which("bash") or sys.platform == "win32", reason="needs bash")
 def test_a_path_in_a_suggested_command_reaches_the_command():
     paths = ["my run", "it's $HOME; `id`", "é*", f"{TEXT}\n'\\é", os.fsdecode(b"caf\xe9"), "-x"]
-    line = " ".join(map(shell_word, paths))
+    line = " ".join(map(shell_quote, paths))
     assert_inert(line)
     received = subprocess.run(
         ["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True

@@ -168,7 +168,7 @@ def test_a_branch_is_as_confidential_as_its_parent(tiny):
 
 
 def test_a_file_that_appears_while_one_is_written_is_not_overwritten():
-    with files.publishing_file(Path("out.csv")) as scratch:
+    with files.atomic_file(Path("out.csv")) as scratch:
         scratch.write_text("ours")
         Path("out.csv").write_text("theirs")
     assert (Path("out.csv").read_text(), Path("out.csv.kept").read_text()) == ("ours", "theirs")

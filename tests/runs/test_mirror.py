@@ -13,7 +13,7 @@ from etude.runs import mirror_sync as uploader
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.mirror_sync import Sender
 from etude.training.trainer import Loop
-from etude.utils.remote_fs import Store, Unreachable
+from etude.utils.remote_fs import RemoteFS, UnreachableError
 
 import support
 from support import assert_same_bytes, checkpoint_steps, train, wait_for, words, write
@@ -114,7 +114,7 @@ def test_every_instant_of_the_mirror_has_a_checkpoint_and_its_logs(old_machine, 
         seen.append(bool(whole) and support.last_logged_step("mirror") >= whole[-1])
 
     for method in ("upload", "delete"):
-        before_each(monkeypatch, Store, method, look)
+        before_each(monkeypatch, RemoteFS, method, look)
     train(mirrored | {"checkpoint.keep": 1, "checkpoint.every": 1})
     assert len(seen) > 20 and all(seen)
     assert [path.name for path in order if path.parent.name == "step-8"][-1] == "manifest.json"
@@ -129,11 +129,11 @@ def test_an_upload_may_be_cut_off_anywhere(operations, new_machine, mirrored, tw
 
     def fail(*_):
         if next(left, None) is None:
-            raise Unreachable("cut off.")
+            raise UnreachableError("cut off.")
 
     with monkeypatch.context() as patch:
         for method in ("upload", "delete"):
-            before_each(patch, Store, method, fail)
+            before_each(patch, RemoteFS, method, fail)
         train(mirrored)
     shutil.rmtree("run")
     assert_same_bytes(train(mirrored), twin)
@@ -180,13 +180,13 @@ def test_a_machine_that_fell_behind_takes_the_mirrors_progress(old_machine, mirr
 
 def test_a_mirror_that_turns_out_to_be_ahead_is_left_alone(old_machine, mirrored, monkeypatch, command):
     train(mirrored | {"out": "other"})
-    before, failures = files_in("mirror"), [Unreachable("away.")]
+    before, failures = files_in("mirror"), [UnreachableError("away.")]
 
     def fail_once(*_):
         if failures:
             raise failures.pop()
 
-    before_each(monkeypatch, Store, "read", fail_once)
+    before_each(monkeypatch, RemoteFS, "read", fail_once)
     assert "is ahead of this machine" in command("train", "gpt", *words(mirrored), "train.stop_at=7").stderr
     assert files_in("mirror") == before
 
@@ -318,7 +318,7 @@ def test_a_stuck_upload_holds_up_nothing_and_outlasts_pruning(mirrored, twin, mo
             released.wait()
             sources.append(source.exists())
 
-    before_each(monkeypatch, Store, "upload", stick)
+    before_each(monkeypatch, RemoteFS, "upload", stick)
     before_each(monkeypatch, Loop, "_step", lambda loop: loop.progress.step == 1 and wait_for(stuck.is_set))
     monkeypatch.setattr(mirroring, "WAIT_SECONDS", 0.05)
     ended = command("train", "gpt", *words(mirrored | {"checkpoint.every": 1, "checkpoint.keep": 1}))

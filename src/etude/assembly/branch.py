@@ -25,7 +25,7 @@ from etude.optim.schedule import Schedule, in_steps
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
 from etude.training.state import Progress
-from etude.utils.files import MANIFEST, shown
+from etude.utils.files import MANIFEST, display_path
 from etude.utils.observer import Observer
 
 _FIXED_BY_THE_WEIGHTS = ("model.", "tokenizer.", "optim.name", "objective.name")
@@ -52,7 +52,9 @@ class Parent:
         run = RunFolder(path)
         latest = run.checkpoints.latest(observer) if run.exists else None
         if latest is None:
-            raise ConfigError(f"train.branch_from: {shown(path)} is not a checkpoint, or a run that has one.")
+            raise ConfigError(
+                f"train.branch_from: {display_path(path)} is not a checkpoint, or a run that has one."
+            )
         stable = cls(latest).schedule.last_stable_step
         return cls(
             run.checkpoints.at(stable).verified(stable)

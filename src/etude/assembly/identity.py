@@ -18,8 +18,8 @@ from etude.errors import ConfigError
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import shown, value_digest
-from etude.utils.formatting import shell_word
+from etude.utils.files import display_path, value_digest
+from etude.utils.formatting import shell_quote
 from etude.utils.observer import Observer
 
 RUNS = Path("runs")
@@ -58,7 +58,7 @@ class Identity:
         for key, value in record.settings.items():
             if key not in FREE_KEYS and key not in movable and stored.get(key) != value:
                 raise ConfigError(
-                    f"{shown(folder.config_file)} was edited: {_change(key, record.settings, stored)}. "
+                    f"{display_path(folder.config_file)} was edited: {_change(key, record.settings, stored)}. "
                     "Put that back, and use train.branch_from to go on with other settings."
                 )
         changes = []
@@ -78,7 +78,7 @@ class Identity:
         if changes:
             raise ConfigError(
                 f"{folder} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-                f"Continue it with `etude train {shell_word(shown(folder.config_file))}`, "
+                f"Continue it with `etude train {shell_quote(display_path(folder.config_file))}`, "
                 "go on from it differently with train.branch_from and another out, "
                 "or replace it with --overwrite."
             )
@@ -120,7 +120,7 @@ def _portable(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _portable(item) for key, item in value.items()}
     if isinstance(value, str) and Path(value := user_code.portable(value)).is_absolute():
-        return Path(shown(Path(value))).as_posix()
+        return Path(display_path(Path(value))).as_posix()
     return value
 
 

@@ -45,7 +45,15 @@ from etude.objectives.pretrain.electra import GENERATOR, scaled_generator
 from etude.ops.dispatch import keep_freed_memory
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import MANIFEST, expanded, holds_run, read_json, shown, to_json, write_files
+from etude.utils.files import (
+    MANIFEST,
+    display_path,
+    expand_user,
+    is_run_folder,
+    read_json,
+    to_json,
+    write_files,
+)
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -59,13 +67,13 @@ def generator_in_checkpoint(path: Path, observer: Observer) -> SavedModel | None
         return None
     if (owner / MANIFEST).is_file():
         checkpoint: Checkpoint | None = Checkpoint(owner).verified()
-    elif holds_run(owner):
+    elif is_run_folder(owner):
         checkpoint = RunFolder(owner).checkpoints.latest(observer)
     else:
         return None
     if checkpoint is None or GENERATOR not in RunFolder(owner).record().exports:
-        raise ModelError(f"{shown(owner)} has no saved generator.")
-    return _CheckpointGenerator(shown(checkpoint.path / GENERATOR), checkpoint)
+        raise ModelError(f"{display_path(owner)} has no saved generator.")
+    return _CheckpointGenerator(display_path(checkpoint.path / GENERATOR), checkpoint)
 
 
 @dataclass(frozen=True)
@@ -111,12 +119,12 @@ class _CheckpointGenerator(SavedModel):
 
 
 def find_model(name: str, observer: Observer) -> SavedModel:
-    path = _within_run(expanded(name), observer)
+    path = _within_run(expand_user(name), observer)
     if generator := generator_in_checkpoint(path, observer):
         return generator
     if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
-        return _CheckpointModel(shown(Checkpoint(path).verified().path))
-    return HubFormatModel(shown(path) if path.exists() else name)
+        return _CheckpointModel(display_path(Checkpoint(path).verified().path))
+    return HubFormatModel(display_path(path) if path.exists() else name)
 
 
 def load_model(name: str, observer: Observer, device: str = "auto", headless: bool = False) -> Model:

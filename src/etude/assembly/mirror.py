@@ -12,10 +12,10 @@ from etude.errors import ConfigError, ModelError
 from etude.runs.mirror import IN_EVERY_RUN, Contents, MirrorError, all_of, run_id
 from etude.runs.mirror_sync import Receiver, Sender, Uploader
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import expanded
+from etude.utils.files import expand_user
 from etude.utils.observer import Observer
-from etude.utils.remote_fs import Store, StoreError
-from etude.utils.urls import is_address
+from etude.utils.remote_fs import RemoteError, RemoteFS
+from etude.utils.urls import is_url
 
 WAIT_SECONDS = 600.0  # for the last upload
 
@@ -23,13 +23,13 @@ WAIT_SECONDS = 600.0  # for the last upload
 class Mirroring:
     def __init__(self, place: str, overwrite: bool, launchers: Sequence[str], observer: Observer) -> None:
         place = place.removeprefix("file://")
-        self._address = place if is_address(place) else str(expanded(place).absolute())
+        self._address = place if is_url(place) else str(expand_user(place).absolute())
         self._overwrite, self._launchers, self._observer = overwrite, launchers, observer
         self._outage, self._damaged, self._claims = "", set[str](), False
 
     @cached_property
     def _contents(self) -> Contents:
-        return Contents(Store(self._address))
+        return Contents(RemoteFS(self._address))
 
     @contextmanager
     def described(self) -> Iterator[RunFolder | None]:
@@ -52,7 +52,7 @@ class Mirroring:
         if continues and folder.checkpoints.steps():
             try:
                 self._catch_up(folder)
-            except StoreError as error:
+            except RemoteError as error:
                 self._outage = str(error)
                 self._observer.warn(f"the mirror is falling behind, and will be tried again: {error}")
             return
@@ -128,16 +128,14 @@ class Mirroring:
             ) from None
 
     def _refuse_overlap(self, folder: RunFolder) -> None:
-        if not is_address(self._address) and Path(self._address).resolve().is_relative_to(
-            folder.path.resolve()
-        ):
+        if not is_url(self._address) and Path(self._address).resolve().is_relative_to(folder.path.resolve()):
             raise MirrorError(self._address, f"is inside out={folder}. Choose another address.")
 
     @contextmanager
     def _needed(self) -> Iterator[None]:
         try:
             yield
-        except StoreError as error:
-            raise StoreError(
+        except RemoteError as error:
+            raise RemoteError(
                 f"checkpoint.mirror: {error} The run may be there already, so it does not begin here."
             ) from None

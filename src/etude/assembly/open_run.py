@@ -28,7 +28,7 @@ from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
 from etude.training.state import Length, Progress
-from etude.utils.files import PICTURES, PREDICTIONS, shown
+from etude.utils.files import PICTURES, PREDICTIONS, display_path
 from etude.utils.observer import Observer
 
 
@@ -131,12 +131,12 @@ class Request:
             data = job.materials.corpus
             self.folder.create(self._record(job), job.config, data.tokenizer, data.split.path)
         if job.start:
-            self._observer.note(f"Continuing from {shown(job.start.path)}")
+            self._observer.note(f"Continuing from {display_path(job.start.path)}")
         if parent is None:
             return job
         steps = _steps(job.objective, progress)
         parent.copy_into(self.folder, progress, steps)
-        self._observer.note(f"Branching from {shown(parent.checkpoint.path)}")
+        self._observer.note(f"Branching from {display_path(parent.checkpoint.path)}")
         parent.warn_of_jump(job.config, steps, self._observer)
         return Job.starting_from(self.folder.checkpoints.at(progress.step), job.materials)
 

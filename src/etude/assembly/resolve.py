@@ -33,7 +33,7 @@ from etude.objectives.audio import listens
 from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.registry import find_objective, variants_of
 from etude.runs.run_folder import RunFolder, is_export
-from etude.utils.files import MANIFEST, holds_run
+from etude.utils.files import MANIFEST, is_run_folder
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -95,7 +95,7 @@ def run_that_made(model: Path) -> RunFolder | None:
         run = RunFolder(model)
         return run if run.config_file.is_file() else None
     run = RunFolder(model.parent)
-    return run if holds_run(run.path) and model.name in filter(is_export, run.record().exports) else None
+    return run if is_run_folder(run.path) and model.name in filter(is_export, run.record().exports) else None
 
 
 _TUNED_WIDTH, _TUNED_VOCABULARY, _TUNED_STEPS = 128, 4096, 500

@@ -11,7 +11,7 @@ from etude.data.splits import TEST, VALID, SplitFile
 from etude.errors import ConfigError, DataError, InputError
 from etude.objectives.registry import find_objective, variants_of
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import MANIFEST, SPLIT_FILE, shown
+from etude.utils.files import MANIFEST, SPLIT_FILE, display_path
 from etude.utils.observer import Observer
 
 
@@ -23,7 +23,7 @@ def keep_own_split(raw: DataFiles, run: RunFolder, config: Config) -> None:
         raw.keep_split(stored)
     else:
         raise InputError(
-            f"{shown(run.path / SPLIT_FILE)} is missing or damaged, so what the run holds out is not known. "
+            f"{display_path(run.path / SPLIT_FILE)} is missing or damaged, so what the run holds out is not known. "
             "Put it back, or start again with --overwrite."
         )
 

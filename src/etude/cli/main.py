@@ -14,8 +14,8 @@ from etude.cli import completion, model_commands, run_commands
 from etude.cli.arguments import INTERRUPTED, Verb, status_of_pause
 from etude.distributed.environment import collect_garbage_rarely, speaks
 from etude.errors import EtudeError, PausedEarly
-from etude.utils.formatting import printable
-from etude.utils.urls import redacted
+from etude.utils.formatting import escape_controls
+from etude.utils.urls import redact
 from etude.version import __version__
 
 _VERBS: dict[str, Callable[..., None]] = {
@@ -39,7 +39,7 @@ def _printable_usage_errors() -> Iterator[None]:
         yield
     except Exception as error:  # their class is click's or typer's, by the version
         if isinstance(message := getattr(error, "message", None), str):
-            vars(error)["message"] = printable(message)
+            vars(error)["message"] = escape_controls(message)
         raise
 
 
@@ -121,5 +121,5 @@ def main() -> None:
 
 def _fail(message: str, status: int, everywhere: bool = False) -> None:
     if speaks() or everywhere:
-        print(printable(redacted(message)), file=sys.stderr)
+        print(escape_controls(redact(message)), file=sys.stderr)
     sys.exit(status)

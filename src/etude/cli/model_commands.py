@@ -21,8 +21,8 @@ from etude.cli.arguments import (
 from etude.distributed.environment import speaks, under_torchrun
 from etude.errors import ConfigError
 from etude.reporting.wording import detail_lines, figure_lines
-from etude.utils.files import json_safe, shown
-from etude.utils.formatting import one_line, printable
+from etude.utils.files import display_path, to_json_safe
+from etude.utils.formatting import escape_controls, to_one_line
 
 if TYPE_CHECKING:
     from etude.data.chat.dataset import Prompt
@@ -135,7 +135,7 @@ def _show(writer: "Writer", prompts: Sequence["Prompt"], sampling: "Sampling", a
 
 def _print(text: str) -> None:
     if speaks():
-        print(printable(text), end="", flush=True)
+        print(escape_controls(text), end="", flush=True)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -315,8 +315,10 @@ def eval_command(
         hidden=hidden,
     )
     if speaks():
-        lines = [json.dumps(json_safe(result))] if as_json else [*figure_lines(result), *detail_lines(result)]
-        print(printable("\n".join(lines)))
+        lines = (
+            [json.dumps(to_json_safe(result))] if as_json else [*figure_lines(result), *detail_lines(result)]
+        )
+        print(escape_controls("\n".join(lines)))
 
 
 def _by_label(text: str) -> dict[str, str]:
@@ -355,4 +357,4 @@ def export_command(
     ] = None,
 ) -> None:
     """Write a model that stands on its own."""
-    print(one_line(shown(api.export(model, destination, format=format, dtype=dtype, shape=shape))))
+    print(to_one_line(display_path(api.export(model, destination, format=format, dtype=dtype, shape=shape))))

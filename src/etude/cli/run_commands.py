@@ -13,8 +13,8 @@ from etude.cli.arguments import Json, Overrides, Recipe, settings_from, status_o
 from etude.distributed.environment import speaks
 from etude.errors import ConfigError
 from etude.reporting.wording import EARLY_ENDS, detail_lines
-from etude.utils.files import PREDICTIONS, json_safe, shown
-from etude.utils.formatting import counted, one_line, printable, shell_word
+from etude.utils.files import PREDICTIONS, display_path, to_json_safe
+from etude.utils.formatting import escape_controls, format_count, shell_quote, to_one_line
 from etude.utils.summary import Verdict
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def train_command(
     """Train a model. The same command continues a run that was stopped."""
     result = api.train(recipe, overwrite=overwrite, **settings_from(overrides))
     if speaks():
-        print(printable(_ending(result) if result.status == "finished" else _pause(result, overwrite)))
+        print(escape_controls(_ending(result) if result.status == "finished" else _pause(result, overwrite)))
     raise typer.Exit(status_of_pause(result.reason))
 
 
@@ -65,7 +65,7 @@ def _pause(result: "RunResult", overwrite: bool) -> str:
     without = f" without {' and '.join(once)}" if once else ""
     return (
         f"Paused {_PAUSES[result.reason or '']} at step {result.step:,} of {result.steps:,}, and saved in "
-        f"{shown(result.folder)}.\nRun the same command{without} to continue."
+        f"{display_path(result.folder)}.\nRun the same command{without} to continue."
     )
 
 
@@ -85,13 +85,13 @@ def _ending(result: "RunResult") -> str:
 
 
 def _outcome(result: "RunResult") -> str:
-    steps = counted(result.step, "step")
+    steps = format_count(result.step, "step")
     if not result.trained:
-        folder = shown(result.folder)
+        folder = display_path(result.folder)
         return f"The run in {folder} is already finished, after {steps}. Nothing was changed."
     early = f"Stopped early, {EARLY_ENDS[result.reason]}. " if result.reason else ""
     best = f" It is from step {result.best_step:,}." if result.best_step not in (None, result.step) else ""
-    return f"{early}Finished {steps}. The model is in {shown(result.folder / 'model')}.{best}"
+    return f"{early}Finished {steps}. The model is in {display_path(result.folder / 'model')}.{best}"
 
 
 def _scores(result: "RunResult") -> list[str]:
@@ -124,15 +124,15 @@ def _files(result: "RunResult") -> list[str]:
     lines = []
     if (predictions := result.folder / PREDICTIONS).is_file():
         split = "test" if "test/loss" in result.metrics else "validation"
-        lines.append(f"Its predictions for the {split} rows are in {shown(predictions)}.")
+        lines.append(f"Its predictions for the {split} rows are in {display_path(predictions)}.")
     if result.report.is_file():
-        return [*lines, f"The report is {shown(result.report)}."]
-    return [*lines, f"`etude report {shell_word(shown(result.folder))}` writes its report."]
+        return [*lines, f"The report is {display_path(result.report)}."]
+    return [*lines, f"`etude report {shell_quote(display_path(result.folder))}` writes its report."]
 
 
 def _next_command(result: "RunResult") -> str:
     command = _NEXT_BY_OBJECTIVE.get(result.objective or "") or _NEXT_BY_KIND.get(result.kind or "", _EXPORT)
-    return command.format(run=shell_word(shown(result.folder)))
+    return command.format(run=shell_quote(display_path(result.folder)))
 
 
 def plan_command(
@@ -171,10 +171,12 @@ def prepare_command(recipe: Recipe, overrides: Overrides = None) -> None:
     for split, sources in api.prepare(recipe, **settings_from(overrides)).items():
         for name, source in sources.items():
             if "rows" in source:
-                print(printable(f"{split}/{name}: {source['rows']:,} rows"))
+                print(escape_controls(f"{split}/{name}: {source['rows']:,} rows"))
             else:
                 print(
-                    printable(f"{split}/{name}: {source['tokens']:,} tokens in {' '.join(source['stores'])}")
+                    escape_controls(
+                        f"{split}/{name}: {source['tokens']:,} tokens in {' '.join(source['stores'])}"
+                    )
                 )
 
 
@@ -210,7 +212,7 @@ def report_command(
     ] = None,
 ) -> None:
     """Write a run's page, or one that compares runs, and print its path."""
-    print(one_line(shown(api.report(*runs or (), output=output))))
+    print(to_one_line(display_path(api.report(*runs or (), output=output))))
 
 
 def search_command(
@@ -253,7 +255,7 @@ def search_command(
         length=length,
         seed=seed,
     )
-    model = shown(Path(found["model"]))
+    model = display_path(Path(found["model"]))
     lines = [
         f"Of {len(found['candidates'])} sub-models, the best within the budget is {found['shape']}.",
         f"  It takes {found['milliseconds']:.3g} ms for {found['length']} tokens, "
@@ -262,6 +264,6 @@ def search_command(
         f"It is in {model}, with results.json and frontier.png beside it.",
         "",
         "Next:",
-        f"  etude train classify model.pretrained={shell_word(model)} data.train=rows.csv",
+        f"  etude train classify model.pretrained={shell_quote(model)} data.train=rows.csv",
     ]
-    print(json.dumps(json_safe(found)) if as_json else printable("\n".join(lines)))
+    print(json.dumps(to_json_safe(found)) if as_json else escape_controls("\n".join(lines)))

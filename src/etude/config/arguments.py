@@ -12,7 +12,7 @@ from types import NoneType, UnionType
 from typing import Any, ParamSpec, TypeVar, get_args, get_origin
 
 from etude.errors import ConfigError, InputError, ModelError, suggest
-from etude.utils.urls import is_address
+from etude.utils.urls import is_url
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -126,7 +126,7 @@ def can_be_path(text: str) -> bool:
     except ValueError:  # a zero byte, or half of a surrogate pair
         return False
     except OSError as error:
-        return error.errno != errno.ENAMETOOLONG or is_address(text)
+        return error.errno != errno.ENAMETOOLONG or is_url(text)
     return True
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from etude.config import user_code
-from etude.utils.files import expanded
-from etude.utils.urls import is_address, public
+from etude.utils.files import expand_user
+from etude.utils.urls import is_url, strip_credentials
 
 T = TypeVar("T")
 
@@ -44,15 +44,15 @@ def _absolute(value: Any) -> Any:
     value = _path_text(value)
     if value == "":
         raise ValueError("should be a path")
-    if is_address(value) and not value.startswith("file://"):
-        return public(value)
+    if is_url(value) and not value.startswith("file://"):
+        return strip_credentials(value)
     value = value.removeprefix("file://") if isinstance(value, str) else value
-    return str(expanded(value).absolute()) if isinstance(value, str) else value
+    return str(expand_user(value).absolute()) if isinstance(value, str) else value
 
 
 def _absolute_if_local(value: Any) -> Any:
     value = _path_text(value)
-    there = isinstance(value, str) and os.path.exists(expanded(value))  # noqa: PTH110  Path's raises if too long
+    there = isinstance(value, str) and os.path.exists(expand_user(value))  # noqa: PTH110  Path's raises if too long
     return _absolute(value) if there else value
 
 

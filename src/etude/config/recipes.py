@@ -18,8 +18,8 @@ from etude.config.settings import DATA_KEYS, Settings, build_config, flatten, me
 from etude.config.stored import upgraded
 from etude.config.yaml_io import YamlError, parse_yaml, read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
-from etude.utils.files import expanded
-from etude.utils.urls import is_address
+from etude.utils.files import expand_user
+from etude.utils.urls import is_url
 
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 LONGEST_CHAIN = 32  # of files that extend each other
@@ -68,7 +68,7 @@ def config_yaml(config: Config) -> str:
 def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
     if name in built_in_recipes():
         return Recipe(name, name, _read_settings(_BUILT_IN / f"{name}.yaml"), {})
-    path = folder / expanded(name)
+    path = folder / expand_user(name)
     if not os.path.isfile(path):  # noqa: PTH113  Path's raises for a name that is too long
         where = f"{extending[-1]}: " if extending else ""
         hint = suggest(name, built_in_recipes())
@@ -146,7 +146,7 @@ def data_moved_with(config: Config, run: Path) -> Settings:
     """The data keys whose files are gone from their place, and lie beside `run` as they did beside `out`."""
 
     def followed(path: str) -> str:
-        if not config.out or is_address(path) or _is_there(path):
+        if not config.out or is_url(path) or _is_there(path):
             return path
         try:
             beside = os.path.normpath(run.absolute() / os.path.relpath(path, config.out))

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from etude.config.fields import Free, Section
 from etude.config.schema import Config
 from etude.errors import ConfigError, suggest
-from etude.utils.urls import is_address, without_credentials
+from etude.utils.urls import is_url, strip_all_credentials
 
 Settings = dict[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
@@ -88,9 +88,9 @@ def build_config(settings: Mapping[str, Any]) -> Config:
         raise ConfigError(f"{' and '.join(lengths)} each set the length of the run. Give only one.")
     # The objective's keys have no types yet, and a run's result would not survive as itself.
     settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
-    settings = without_credentials(settings)
+    settings = strip_all_credentials(settings)
     for key, remedy in _ONLY_LOCAL.items():
-        if is_address(settings.get(key)):
+        if is_url(settings.get(key)):
             raise ConfigError(f"{key}={settings[key]}: should be a folder on this machine. {remedy}")
     return _validate(Config, nest(settings), "", settings)
 

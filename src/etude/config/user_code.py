@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from etude.errors import ConfigError, suggest
-from etude.utils.files import expanded, file_digest, shown
+from etude.utils.files import display_path, expand_user, file_digest
 
 _IN_A_FILE = re.compile(r"(.+\.py):(\w+)", re.DOTALL)
 _allowed: dict[str, str] = {}  # whole names, by their portable form
@@ -24,7 +24,7 @@ _running: list[Path] = []
 
 def absolute(name: Any) -> Any:
     found = _IN_A_FILE.fullmatch(name) if isinstance(name, str) else None
-    return f"{expanded(found[1]).absolute()}:{found[2]}" if found else name
+    return f"{expand_user(found[1]).absolute()}:{found[2]}" if found else name
 
 
 def portable(name: str) -> str:
@@ -45,7 +45,7 @@ def name_of(kind: type) -> str:
 def allow(names: Iterable[str]) -> None:
     if _running:
         raise ConfigError(
-            f"{shown(_running[-1])} trains when it is imported. Put that under `if __name__ == '__main__':`."
+            f"{display_path(_running[-1])} trains when it is imported. Put that under `if __name__ == '__main__':`."
         )
     _allowed.update({portable(name): name for name in names if _IN_A_FILE.fullmatch(name)})
 

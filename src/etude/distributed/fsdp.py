@@ -16,7 +16,7 @@ from etude.distributed.expert_parallel import spread_experts
 from etude.distributed.layouts import fp32_layers
 from etude.distributed.tensor_parallel import split_layers
 from etude.model.lazy_weights import source_of
-from etude.utils.dtensor import box_under, piece
+from etude.utils.dtensor import local_shard, slices_for_placements
 
 
 class Splitter:
@@ -82,7 +82,7 @@ class Splitter:
             axes["tensor"] = Replicate()
         shape, placements = parameter.shape, list(axes.values())
         inner = mesh[tuple(axes)] if axes else None
-        box = box_under(shape, inner, placements)
+        box = slices_for_placements(shape, inner, placements)
         own = torch.empty(
             [span.stop - span.start for span in box], dtype=parameter.dtype, device=self._device
         )
@@ -102,7 +102,7 @@ class Splitter:
 
         def dimension(parameter: nn.Parameter) -> Shard:
             """A stack may have fewer experts than there are shards. All processes must choose alike."""
-            few_experts = parameter.ndim == 3 and len(piece(parameter)) % shards
+            few_experts = parameter.ndim == 3 and len(local_shard(parameter)) % shards
             return Shard(1 if few_experts and parameter.size(1) % (shards * parallel.tensor) == 0 else 0)
 
         sharded = fully_shard(

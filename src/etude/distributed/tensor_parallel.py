@@ -19,7 +19,7 @@ from etude.model.networks import OwnNetwork
 from etude.ops.collectives import agreed_by, shared_by, summed_over
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.layers import rms_norm
-from etude.utils.dtensor import box_of, is_cut_along, piece
+from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
 
 
 def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
@@ -79,8 +79,8 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
 @torch.no_grad()
 def reconcile_gradients(root: nn.Module, group: Any) -> None:
     """Of the weights that all hold whole. On GPUs their last bits may differ, and the copies would drift."""
-    whole = (parameter for parameter in root.parameters() if not is_cut_along("tensor", parameter))
-    if grads := [piece(parameter.grad) for parameter in whole if parameter.grad is not None]:
+    whole = (parameter for parameter in root.parameters() if not is_sharded_along("tensor", parameter))
+    if grads := [local_shard(parameter.grad) for parameter in whole if parameter.grad is not None]:
         flat = agreed_by(group, torch.cat([grad.flatten() for grad in grads]))
         for grad, values in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(values.view_as(grad))
@@ -117,7 +117,7 @@ class _NormOfSomeHeads(RMSNorm):
 
 class ColumnParallelLinear(Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, piece(self.weight), piece(self.bias))
+        return F.linear(input, local_shard(self.weight), local_shard(self.bias))
 
 
 class _ForSomeOutputs(Linear):
@@ -133,7 +133,7 @@ class RowParallelLinear(Linear):
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        total = summed_over(self.group, F.linear(input, piece(self.weight)))
+        total = summed_over(self.group, F.linear(input, local_shard(self.weight)))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
@@ -144,12 +144,12 @@ class _SomeStackedInputs(StackedLinear):
         total = summed_over(self.group, self.project(x, counts, None))
         if self.bias is None:
             return total
-        biases = piece(self.bias).to(total.dtype).unbind()
+        biases = local_shard(self.bias).to(total.dtype).unbind()
         return torch.cat(list(map(torch.add, total.split(counts), biases)))
 
 
 def _vocabulary_split(layer: Any) -> VocabularySplit:
-    return VocabularySplit(layer.group, box_of(layer.weight)[0], len(layer.weight))
+    return VocabularySplit(layer.group, local_slices(layer.weight)[0], len(layer.weight))
 
 
 class _SomeTokens(Embedding):
@@ -157,7 +157,7 @@ class _SomeTokens(Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         rows, here = _vocabulary_split(self).locate(input)
-        return summed_over(self.group, F.embedding(rows, piece(self.weight)) * here[..., None])
+        return summed_over(self.group, F.embedding(rows, local_shard(self.weight)) * here[..., None])
 
 
 class _SomeLogits(OutputLayer):
@@ -166,11 +166,11 @@ class _SomeLogits(OutputLayer):
     def forward(self, input: Tensor) -> Tensor:
         """All of the logits, for sampling."""
         _, ids, size = _vocabulary_split(self)
-        own = F.linear(shared_by(self.group, input), piece(self.weight), piece(self.bias))
+        own = F.linear(shared_by(self.group, input), local_shard(self.weight), local_shard(self.bias))
         return summed_over(self.group, F.pad(own, (ids.start, size - ids.stop)))
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
-        hidden, weight, bias = shared_by(self.group, hidden), piece(self.weight), piece(self.bias)
+        hidden, weight, bias = shared_by(self.group, hidden), local_shard(self.weight), local_shard(self.bias)
         split = _vocabulary_split(self)
         rows = getattr(self, "lora", None)
         if rows is not None:  # the rows of some tokens train while the table is frozen

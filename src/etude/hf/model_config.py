@@ -11,7 +11,7 @@ from etude.hf.families.registry import FAMILIES, why_adapted
 from etude.hf.inheritance import inherited_in
 from etude.hf.limits import check_counts
 from etude.hf.task_config import task_of
-from etude.utils.files import read_json, shown
+from etude.utils.files import display_path, read_json
 
 FORMAT = 1
 CONFIG_FILE = "config.json"
@@ -22,7 +22,7 @@ def read_model_config(folder: Path) -> dict[str, Any]:
     config.pop(INHERITANCE, None)
     if family := FAMILIES.get(str(config.get("model_type"))):
         config = family.without_aliases(config)
-    check_config(config, shown(folder / CONFIG_FILE))
+    check_config(config, display_path(folder / CONFIG_FILE))
     return config
 
 

@@ -32,7 +32,7 @@ from etude.hf.tensor_files import LazyTensor, ending_of, open_weights, write_ten
 from etude.model.freezing import folded_sources
 from etude.model.networks import Inheritance, Inherited, Network, OwnNetwork
 from etude.model.task import CHOICE
-from etude.utils.files import shown, to_json, write_files
+from etude.utils.files import display_path, to_json, write_files
 
 
 def tied_as_saved(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
@@ -200,7 +200,7 @@ def read_network(folder: Path, headless: bool = False) -> Network:
     """Deferred, and whole: a missing weight is an error, unless it is of a head that the class lacks."""
     config = read_model_config(folder)
     try:
-        with blaming(shown(folder)):
+        with blaming(display_path(folder)):
             return _read_network(folder, config, headless)
     except ModelError:
         if not headless and is_bare(config):

@@ -22,7 +22,7 @@ from etude.model.lazy_weights import Source, source_of
 from etude.model.lora import LowRank, TokenRows, is_transposed
 from etude.model.networks import Network
 from etude.model.task import CLASSIFICATION, TAGGING
-from etude.utils.files import expanded, read_json, to_json, write_files
+from etude.utils.files import expand_user, read_json, to_json, write_files
 
 FOLDER = "adapter"  # in a run
 _WEIGHTS = "adapter_model.safetensors"
@@ -98,7 +98,7 @@ def portable_base(base: str) -> str:
         return base
     if cached := re.search(r"/models--([^/]+)/snapshots/[^/]+$", path.as_posix()):
         return cached[1].replace("--", "/")
-    names_home = path.is_relative_to(expanded("~")) and not here.is_relative_to(expanded("~"))
+    names_home = path.is_relative_to(expand_user("~")) and not here.is_relative_to(expand_user("~"))
     if path.anchor == here.anchor and not names_home:
         return Path(os.path.relpath(path, here)).as_posix()
     return f"{path.parent.name}/model" if path.name == "model" else path.name

@@ -20,7 +20,7 @@ from etude.errors import DataError
 from etude.model.cache import History, KeyValueCache
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM, TokenPredictor
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 _PART_OF_A_CHARACTER = "\ufffd"
 _CONTEXT_TOKENS = 8
@@ -109,7 +109,7 @@ class Filling:
         if self._masks[0] < self._first:
             raise DataError(
                 f"A prompt has {len(self._text) - self._masks[0]:,} tokens from its first mask on, "
-                f"but the model reads at most {self._context - 1}: {quoted(repr(prompt[:40]))}."
+                f"but the model reads at most {self._context - 1}: {quote_data(repr(prompt[:40]))}."
             )
         self.tokens = list(self._text)  # and then the new ones
         self._fills: list[Continuation] = []

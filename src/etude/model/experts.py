@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS, OutputLayer
 from etude.model.layout import Layout
-from etude.utils.dtensor import piece
+from etude.utils.dtensor import local_shard
 
 _LEAST_CAPACITY = 4
 
@@ -37,8 +37,8 @@ class StackedLinear(nn.Module):
 
     def project(self, x: Tensor, counts: list[int], bias: Tensor | None) -> Tensor:
         """An expert with no tokens runs too: every process must have the same gradients to exchange."""
-        biases = [None] * len(counts) if bias is None else piece(bias).unbind()
-        return torch.cat(list(map(F.linear, x.split(counts), piece(self.weight).unbind(), biases)))
+        biases = [None] * len(counts) if bias is None else local_shard(bias).unbind()
+        return torch.cat(list(map(F.linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
 
 
 class StackedBranchOutput(StackedLinear):

@@ -28,7 +28,7 @@ from etude.model.lazy_weights import unfilled
 from etude.model.lora import LoRA
 from etude.model.networks import CausalLM, InfillingLM, Inheritance, Inherited, MaskedLM, Network, OwnNetwork
 from etude.model.task import Task
-from etude.utils.files import holds_run
+from etude.utils.files import is_run_folder
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -60,7 +60,7 @@ def restrict(
         trains_tables=grown,
         fused_attention=not isinstance(network, Adapter)
         and max(map(len, their_layers(network).values())) > 1,
-        base=str(Path(base) / "model") if holds_run(Path(base)) else base,
+        base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
         token_ids=() if grown else token_ids,
     )
     adapt(network, lora, stream)

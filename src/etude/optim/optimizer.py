@@ -18,7 +18,14 @@ from torch import Tensor, nn
 
 from etude.config.fields import settled
 from etude.config.schema import OptimConfig
-from etude.utils.dtensor import box_of, piece, piece_count, pieces, whole_matrices, whole_norms
+from etude.utils.dtensor import (
+    count_shards,
+    gather_matrices,
+    global_norms,
+    local_shard,
+    local_shards,
+    local_slices,
+)
 
 _CLASSIC = [(3.4445, -4.7750, 2.0315)] * 5  # Jordan et al. (2024)
 # Each is the quintic nearest to 1 over what the one before gives, with 2% to spare, as in Amsel et al.
@@ -91,7 +98,7 @@ class AdamW(Rule):
     slots = ("mean", "mean_square")
 
     def apply(self, scale: float, lr: float, update: int) -> None:
-        weights = pieces(self.parameters)
+        weights = local_shards(self.parameters)
         device = weights[0].device
         # Scaling in the kernel spares a pass. That of MPS ignores `grad_scale` in older releases.
         in_kernel = scale != 1 and device.type != "mps"
@@ -100,8 +107,8 @@ class AdamW(Rule):
         torch._fused_adamw_(
             weights,
             self._scaled_gradients(1 if in_kernel else scale),
-            pieces(self.state["mean"]),
-            pieces(self.state["mean_square"]),
+            local_shards(self.state["mean"]),
+            local_shards(self.state["mean_square"]),
             [],
             [count] * len(self.parameters),
             lr=lr,
@@ -122,14 +129,14 @@ class Lamb(Rule):
 
     def apply(self, scale: float, lr: float, update: int) -> None:
         (beta1, beta2), count = self.config.betas, _corrected_for(update, self.config)
-        weights, steps = pieces(self.parameters), self._scaled_gradients(scale)
-        states = (pieces(self.state[slot]) for slot in self.slots)
+        weights, steps = local_shards(self.parameters), self._scaled_gradients(scale)
+        states = (local_shards(self.state[slot]) for slot in self.slots)
         for weight, grad, mean, square in zip(weights, steps, *states, strict=True):
             mean.lerp_(grad, 1 - beta1)
             square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
             spread = (square / (1 - beta2**count)).sqrt_().add_(self.config.eps)
             torch.div(mean / (1 - beta1**count), spread, out=grad).add_(weight, alpha=self.weight_decay)
-        sizes, lengths = whole_norms(weights, self.parameters), whole_norms(steps, self.parameters)
+        sizes, lengths = global_norms(weights, self.parameters), global_norms(steps, self.parameters)
         for weight, step, size, length in zip(weights, steps, sizes, lengths, strict=True):
             if weight.ndim > 1 or self.config.adapt_vectors:
                 step *= torch.where((size > 0) & (length > 0), size / length, 1.0)
@@ -147,25 +154,27 @@ class Muon(Rule):
     slots = ("momentum",)
 
     def apply(self, scale: float, lr: float, update: int) -> None:
-        directions, momenta = self._scaled_gradients(scale), pieces(self.state["momentum"])
+        directions, momenta = self._scaled_gradients(scale), local_shards(self.state["momentum"])
         torch._foreach_lerp_(momenta, directions, 1 - self.config.momentum)
         torch._foreach_lerp_(directions, momenta, self.config.momentum)
         if self.weight_decay:
-            torch._foreach_mul_(pieces(self.parameters), 1 - lr * self.weight_decay)
+            torch._foreach_mul_(local_shards(self.parameters), 1 - lr * self.weight_decay)
         alike: dict[object, list[Tensor]] = defaultdict(list)
         for matrix in self.parameters:
             alike[matrix.shape, getattr(matrix, "placements", None)].append(matrix)
         for matrices in alike.values():
             first = matrices[0]
-            (rows, columns), (own_rows, own_columns) = first.shape[-2:], box_of(first)[-2:]
+            (rows, columns), (own_rows, own_columns) = first.shape[-2:], local_slices(first)[-2:]
             at_once = max(1, _STACK_ELEMENTS // first.numel())
             for start in range(0, len(matrices), at_once):
                 batch = matrices[start : start + at_once]
                 # [batch, (experts,) rows, columns]
-                whole = whole_matrices(torch.stack(gradients(batch)), first)
+                whole = gather_matrices(torch.stack(gradients(batch)), first)
                 steps = orthogonalise(whole.flatten(0, -3), self.config.orthogonalisation == "quick")
                 steps = steps.reshape(whole.shape)[..., own_rows, own_columns]
-                torch._foreach_add_(pieces(batch), steps.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+                torch._foreach_add_(
+                    local_shards(batch), steps.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5
+                )
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -174,7 +183,7 @@ def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        result.append(piece(parameter.grad))
+        result.append(local_shard(parameter.grad))
     return result
 
 
@@ -192,7 +201,7 @@ class Optimizer:
             if (part := {name: each for name, each in group.items() if (each in heads) == in_head})
         ]
         self.parameters = [parameter for rule in self.rules for parameter in rule.parameters]
-        self._piece_weights = [piece_count(parameter) ** 0.5 for parameter in self.parameters]
+        self._piece_weights = [count_shards(parameter) ** 0.5 for parameter in self.parameters]
 
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:

@@ -14,8 +14,8 @@ from etude.objectives.illustration import Illustration, Piece
 from etude.planning.machine import Machine
 from etude.planning.memory import Disk, Memory, Suggestion
 from etude.planning.speed import Time
-from etude.utils.files import shown
-from etude.utils.formatting import counted, one_line
+from etude.utils.files import display_path
+from etude.utils.formatting import format_count, to_one_line
 
 _OPEN, _GIVES, _CLOSE, _GAP = "⟦", "→", "⟧", " … "
 _OWN_MARKS = {ord(mark): f"\\u{ord(mark):04x}" for mark in (_OPEN, _CLOSE)}
@@ -54,7 +54,7 @@ def _written(piece: Piece) -> str:
 def _shortened(text: str) -> str:
     if len(text) > _LONGEST_RUN + len(_GAP):
         text = text[: _LONGEST_RUN // 2] + _GAP + text[-_LONGEST_RUN // 2 :]
-    return one_line(text).translate(_OWN_MARKS)
+    return to_one_line(text).translate(_OWN_MARKS)
 
 
 def _within(parts: Sequence[tuple[str, bool]]) -> int:
@@ -144,7 +144,7 @@ class Plan:
             "Disk": _disk(self.disk),
             "Time": _time(self),
         }
-        lines = {label: list(map(one_line, own)) for label, own in sections.items()}
+        lines = {label: list(map(to_one_line, own)) for label, own in sections.items()}
         lines["Example"] = _example(self, highlight)
         return "\n".join(
             f"{'' if index else label:9}{line}"
@@ -162,8 +162,8 @@ def _run(plan: Plan) -> str:
     elif plan.status == "begun":
         state = f"at step {plan.step:,} of {plan.steps:,}; train would continue it"
     else:
-        state = f"new, from {shown(plan.branches_from)}" if plan.branches_from else "new"
-    return f"{shown(plan.folder)} ({state})"
+        state = f"new, from {display_path(plan.branches_from)}" if plan.branches_from else "new"
+    return f"{display_path(plan.folder)} ({state})"
 
 
 def _steps(plan: Plan) -> Iterator[str]:
@@ -172,7 +172,7 @@ def _steps(plan: Plan) -> Iterator[str]:
     for phase in plan.phases:
         yield (
             (f"phase {phase.number}, to step {phase.last_step:,}: " if phase.number else "")
-            + f"{counted(phase.batch_size, 'row')} of up to {phase.seq_len:,} {plan.unit} a step, "
+            + f"{format_count(phase.batch_size, 'row')} of up to {phase.seq_len:,} {plan.unit} a step, "
             + "at most " * phase.measures_micro_batch
             + f"{phase.micro_batch_size:,} at a time"
         )
@@ -248,7 +248,7 @@ def _example(plan: Plan, highlight: Callable[[str], str]) -> list[str]:
         return ["not shown, since data.confidential is set"]
     if plan.example is None:
         return ["this objective shows none"]
-    return [marked(plan.example.pieces, highlight), one_line(plan.example.caption)]
+    return [marked(plan.example.pieces, highlight), to_one_line(plan.example.caption)]
 
 
 def _size(size: float) -> str:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from etude.utils.files import publishing_file
+from etude.utils.files import atomic_file
 
 
 def draw_frontier(path: Path, results: Mapping[str, Any], more_is_better: bool) -> None:
@@ -36,5 +36,5 @@ def draw_frontier(path: Path, results: Mapping[str, Any], more_is_better: bool) 
         title=results["shape"],
     )
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    with publishing_file(path) as scratch:
+    with atomic_file(path) as scratch:
         figure.savefig(scratch, format="png", dpi=120)

@@ -22,7 +22,7 @@ from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
 from etude.objectives.base import Objective
 from etude.reporting.provenance import Origin, block, front_matter, literal
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import MODEL_CARD, is_sealed, read_json, remove_own, sealed, write_files
+from etude.utils.files import MODEL_CARD, is_sealed, read_json, remove_own, seal, write_files
 from etude.utils.observer import Observer
 from etude.utils.summary import Summary
 
@@ -235,7 +235,7 @@ def write_card(folder: Path, origin: Origin, merged: Mapping[str, Any] | None = 
     if (folder / _THEIR_CARD).is_file():
         parts.append(f"The model that this was exported from has [a card of its own]({_THEIR_CARD}).")
     parts += [f"## {title}\n\n{text}" for title, text in origin.sections.items()]
-    write_files(folder, {MODEL_CARD: sealed("\n\n".join(parts) + "\n")})
+    write_files(folder, {MODEL_CARD: seal("\n\n".join(parts) + "\n")})
 
 
 def copy_users_card(source: Path, folder: Path) -> None:

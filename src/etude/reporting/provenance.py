@@ -26,8 +26,8 @@ from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
 from etude.training.recorder import under
 from etude.training.state import Progress
-from etude.utils.files import MANIFEST, MODEL_CARD, RECORD_FILE, is_sealed, unsealed
-from etude.utils.formatting import number, one_line, shell_word
+from etude.utils.files import MANIFEST, MODEL_CARD, RECORD_FILE, is_sealed, unseal
+from etude.utils.formatting import format_number, shell_quote, to_one_line
 from etude.utils.summary import Summary, Verdict
 from etude.version import __version__
 
@@ -36,7 +36,7 @@ def literal(text: str) -> str:
     """On one line, and between more backticks than it has in a row."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " if re.search("^[` ]|[` ]$|^$", text) else ""
-    return f"{fence}{space}{one_line(text)}{space}{fence}"
+    return f"{fence}{space}{to_one_line(text)}{space}{fence}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -132,7 +132,7 @@ class Origin:
     @classmethod
     def _of_card(cls, text: str) -> "Origin":
         """No line of a card begins with a user's text, so none can pass for a heading."""
-        top, *sections = unsealed(text).split("\n## ")
+        top, *sections = unseal(text).split("\n## ")
         base = re.search(rf"^base_model: '?({_HUB_NAME})'?$", top, re.MULTILINE)
         parts = (section.partition("\n") for section in sections)
         return cls({title: body.strip() for title, _, body in parts}, base[1] if base else None)
@@ -223,7 +223,7 @@ def _scores(settings: Settings, summary: Summary) -> str:
     for key, value in summary.metrics.items():
         (split, _, name), spread = key.partition("/"), summary.spreads.get(key)
         name = "/".join(map(without_home, name.split("/")))
-        columns.setdefault(_SPLITS[split].capitalize(), {})[name] = number(
+        columns.setdefault(_SPLITS[split].capitalize(), {})[name] = format_number(
             value, spread.stderr if spread else None
         )
     if not columns:
@@ -252,9 +252,9 @@ def _comparisons(verdict: Verdict) -> list[str]:
     name, sentences = literal(without_home(verdict.metric)), []
     if key in verdict.start:
         when = f"At step {verdict.start_step:,}" if verdict.start_step else "Before training"
-        sentences.append(f"{when}, the validation {name} was {number(verdict.start[key])}.")
+        sentences.append(f"{when}, the validation {name} was {format_number(verdict.start[key])}.")
     if key in verdict.baseline:
-        sentences.append(f"A trivial baseline's validation {name} is {number(verdict.baseline[key])}.")
+        sentences.append(f"A trivial baseline's validation {name} is {format_number(verdict.baseline[key])}.")
     return sentences
 
 
@@ -271,7 +271,7 @@ def _remaking(record: RunRecord, settings: Settings, summary: Summary, versions:
             given.setdefault(key, chosen[key])
     if summary.reason == "callback":
         given["callbacks"] = settings.get("callbacks")
-    words = [shell_word(f"{key}={_typed(value)}") for key, value in given.items()]
+    words = [shell_quote(f"{key}={_typed(value)}") for key, value in given.items()]
     command = " \\\n  ".join([f"etude train {recipe.name}", *words])
     return (
         f"It was made with Etude {literal(str(versions.get('etude')))} and PyTorch "

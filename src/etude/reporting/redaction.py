@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-from etude.utils.files import expanded
-from etude.utils.urls import is_address, redacted
+from etude.utils.files import expand_user
+from etude.utils.urls import is_url, redact
 
 _HIDDEN = "[hidden]"
 _SECRET = re.compile(
@@ -25,12 +25,12 @@ def without_secrets(value: Any, key: str = "") -> Any:
         return [without_secrets(item, key) for item in value]
     if isinstance(value, str) and _SECRET.search(key):
         return _HIDDEN
-    return redacted(value) if isinstance(value, str) and "://" in value else value
+    return redact(value) if isinstance(value, str) and "://" in value else value
 
 
 def argument_without_secrets(word: str) -> str:
     """A `key=value` loses all of its value if any name in it is a secret's."""
-    word = redacted(word)
+    word = redact(word)
     names = re.findall(r"(\w+)['\"]?\s*[=:]", word)
     return f"{word.partition('=')[0]}={_HIDDEN}" if any(map(_SECRET.search, names)) else word
 
@@ -57,12 +57,10 @@ class Names:
         return self.of(value) if isinstance(value, str) else value
 
     def of(self, place: str) -> str:
-        place = redacted(place)
-        if place.startswith("hf://") or not (
-            is_address(place) or Path(place).is_absolute() or place[:2] == "~/"
-        ):
+        place = redact(place)
+        if place.startswith("hf://") or not (is_url(place) or Path(place).is_absolute() or place[:2] == "~/"):
             return place
-        path = PurePosixPath(place.rpartition("://")[2]) if is_address(place) else PurePath(place)
+        path = PurePosixPath(place.rpartition("://")[2]) if is_url(place) else PurePath(place)
         parts = list(path.parts[bool(path.anchor) :])
         start = max(
             (index for index, part in enumerate(parts) if not _SAYS_LITTLE.fullmatch(part)), default=0
@@ -76,7 +74,7 @@ class Names:
 
 def without_home(name: str) -> str:
     """That folder is named after its user."""
-    return "home" if name == expanded("~").name else name
+    return "home" if name == expand_user("~").name else name
 
 
 def _without_unset(entry: Any) -> Any:

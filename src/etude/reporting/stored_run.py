@@ -26,7 +26,7 @@ from etude.reporting.wording import EARLY_ENDS, setting
 from etude.runs.logs import History
 from etude.runs.record import METRICS_FILE, RunRecord, config_in, is_locked, record_in, summary_in
 from etude.utils.files import HISTORY_FILE, read_json
-from etude.utils.formatting import counted
+from etude.utils.formatting import format_count
 from etude.utils.metrics import Direction, direction_of
 from etude.utils.summary import Summary
 
@@ -394,7 +394,7 @@ def _told(event: Event, previous: Event | None) -> str | None:
             return f"Began phase {event.phase + 1} after {at}"
         case "started" if previous and previous.event != "rolled_back":
             lost = previous.step - event.step
-            return f"Resumed from {at}" + f", taking {counted(lost, 'step')} again" * (lost > 0)
+            return f"Resumed from {at}" + f", taking {format_count(lost, 'step')} again" * (lost > 0)
         case "finished" | "paused":
             return f"{event.event.capitalize()} after {at}" + f", {REASONS.get(reason, reason)}" * bool(
                 reason

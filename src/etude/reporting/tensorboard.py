@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from etude.utils.files import PICTURE_NAME, publishing_file, remove, sweep
+from etude.utils.files import PICTURE_NAME, atomic_file, remove, remove_partial_files
 from etude.utils.observer import Observer, Picture
 
 _OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d{9})")
@@ -42,11 +42,11 @@ class TensorBoard(Observer):
         name, which a server that is already running reads as such a repetition.
         """
         self._folder.mkdir(exist_ok=True)
-        sweep(self._folder)
+        remove_partial_files(self._folder)
         earlier = sorted(path for path in self._folder.iterdir() if _OWN_FILE.fullmatch(path.name))
         standing, any_undone = _records_up_to(step, earlier)
         self._path = self._folder / _new_file_name(earlier)
-        with publishing_file(self._path) as scratch, scratch.open("wb") as file:
+        with atomic_file(self._path) as scratch, scratch.open("wb") as file:
             _write_event(file, 0, file_version="brain.Event:2")
             # The loader in Python drops what it has read from the step of a START on.
             _write_event(file, 0 if any_undone else step + 1, session_log={"status": "START"})
@@ -147,7 +147,7 @@ class Pictures(Observer):
             for path in self._folder.glob("*.png"):
                 if (own := re.fullmatch(PICTURE_NAME, path.name)) and int(own[1]) > step:
                     path.unlink()
-            sweep(self._folder)
+            remove_partial_files(self._folder)
 
     def pictured(self, step: int, pictures: Mapping[str, Picture]) -> None:
         for name, picture in pictures.items():
@@ -156,7 +156,7 @@ class Pictures(Observer):
             self._board.add_picture(step, name, png.getvalue(), image.size)
             if self._folder:
                 self._folder.mkdir(exist_ok=True)
-                with publishing_file(self._folder / _file_name(name, step)) as scratch:
+                with atomic_file(self._folder / _file_name(name, step)) as scratch:
                     scratch.write_bytes(png.getvalue())
 
 

@@ -22,7 +22,7 @@ from rich.live import Live
 from rich.text import Text
 
 from etude.reporting.wording import sample_lines
-from etude.utils.formatting import duration, figure, one_line, printable
+from etude.utils.formatting import escape_controls, format_duration, format_metric, to_one_line
 from etude.utils.observer import Observer
 from etude.utils.summary import Summary
 
@@ -115,7 +115,9 @@ class LiveLine(Screen):
         if status.total and cells >= _NARROWEST_BAR:
             filled = cells * min(status.done, status.total) // status.total
             line.append(f"  {self._filled * filled}", "green").append(self._empty * (cells - filled), "dim")
-        line.append("".join(f"  {figure}" for figure in status.figures)).truncate(width, overflow="crop")
+        line.append("".join(f"  {format_metric}" for format_metric in status.figures)).truncate(
+            width, overflow="crop"
+        )
         yield line
 
 
@@ -220,10 +222,10 @@ class Terminal(Observer):
         self._losses: deque[float] = deque(maxlen=_STEPS_FOR_LOSS)
 
     def note(self, message: str) -> None:
-        self._screen.say(printable(message))
+        self._screen.say(escape_controls(message))
 
     def warn(self, message: str) -> None:
-        self._screen.say(printable(f"Warning: {message}"), is_warning=True)
+        self._screen.say(escape_controls(f"Warning: {message}"), is_warning=True)
 
     def working(self, task: str, done: int, total: int) -> None:
         is_brief = time.monotonic() - self._advanced < _BRIEF_SECONDS
@@ -231,7 +233,7 @@ class Terminal(Observer):
             self._screen.show(self._training._replace(is_milestone=False))
         else:
             share = f"{done / total:.0%}" if total else f"{done:,}"
-            self._screen.show(Status(one_line(task), done, total, [share]))
+            self._screen.show(Status(to_one_line(task), done, total, [share]))
 
     def started(self, step: int, steps: int) -> None:
         self._steps, self._first = steps, None
@@ -250,7 +252,7 @@ class Terminal(Observer):
             speed = (now.tokens - self._recent[0].tokens) / seconds
             # Over all the steps so far, so that it allows for validations and checkpoints.
             left = (self._steps - step) * (now.ended - first.ended) / (step - first.number)
-            figures += [f"{speed:,.0f} tokens/s", f"{duration(left)} left"]
+            figures += [f"{speed:,.0f} tokens/s", f"{format_duration(left)} left"]
         self._show_step(step, figures, is_milestone=step == self._steps)
 
     def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -258,7 +260,9 @@ class Terminal(Observer):
             self.warn(f"step {step:,} was not finite, and was skipped")
         for prefix, label in _HELD_OUT.items():
             names = [key.removeprefix(f"{prefix}/") for key in metrics if key.startswith(f"{prefix}/")]
-            if figures := [figure(name, metrics[f"{prefix}/{name}"]) for name in names if "/" not in name]:
+            if figures := [
+                format_metric(name, metrics[f"{prefix}/{name}"]) for name in names if "/" not in name
+            ]:
                 when = f" at step {step:,}" if prefix == "valid" else ""
                 self.note(f"{label}{when}: {', '.join(figures)}")
 
@@ -270,7 +274,7 @@ class Terminal(Observer):
         """A Python program prints no ending of its own, and must still be seen to have gone wrong."""
         findings = summary.verdict.findings if summary.verdict else []
         if titles := [finding.title for finding in findings if finding.level != "note"]:
-            self.note(one_line(f"Verdict: {'. '.join(titles)}."))
+            self.note(to_one_line(f"Verdict: {'. '.join(titles)}."))
 
     def close(self) -> None:
         self._screen.close()

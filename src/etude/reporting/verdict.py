@@ -32,7 +32,7 @@ from etude.reporting.score_diagnosis import (
 from etude.reporting.stored_run import MetricsLog, Series, StoredRun, spent
 from etude.reporting.wording import decimal, length_of_time, some_of, table_lines, title_of
 from etude.runs.record import what_was_read
-from etude.utils.formatting import counted, number, one_line
+from etude.utils.formatting import format_count, format_number, to_one_line
 from etude.utils.metrics import as_cost
 from etude.utils.summary import Finding, Summary, Verdict
 
@@ -227,7 +227,7 @@ def _skipped_steps(run: StoredRun) -> Finding | None:
     if not (steps := run.skipped):
         return None
     taken = max(run.step - run.origin, len(steps))
-    title = f"{counted(len(steps), 'step')} skipped"
+    title = f"{format_count(len(steps), 'step')} skipped"
     evidence = (
         f"The loss or the gradient was not finite at {some_of(steps)}, so the weights stayed as they were. "
         f"That is {len(steps) / taken:.1%} of the steps."
@@ -386,9 +386,9 @@ def score_lines(metrics: Mapping[str, float], stderrs: Mapping[str, float], verd
         rows = [
             [
                 key.partition("/")[2].replace("_", " "),
-                *(number(scores[key]) if key in scores else "" for scores in others.values()),
-                number(metrics[key]),
-                f"± {number(float(stderrs[key]))}" if key in stderrs else "",
+                *(format_number(scores[key]) if key in scores else "" for scores in others.values()),
+                format_number(metrics[key]),
+                f"± {format_number(float(stderrs[key]))}" if key in stderrs else "",
             ]
             for key in keys
         ]
@@ -401,19 +401,19 @@ def verdict_lines(verdict: Verdict) -> list[str]:
     """What the run read, what it was compared with, and each finding with its remedy."""
     lines = []
     if verdict.baseline:
-        lines.append(f"The baseline is {one_line(verdict.baseline_name or '')}.")
+        lines.append(f"The baseline is {to_one_line(verdict.baseline_name or '')}.")
     if verdict.start and verdict.start_step:
         lines.append(f"The start is the model at step {verdict.start_step:,}.")
     if reading := what_was_read(verdict):
-        lines.append(one_line(f"It read {reading}."))
+        lines.append(to_one_line(f"It read {reading}."))
     beaten = {"the start": verdict.beat_start, "the baseline": verdict.beat_baseline}
     if any(beaten.values()) and False not in beaten.values():
         names = " and ".join(name for name, beat in beaten.items() if beat)
-        lines.append(f"Its {one_line(title_of(verdict.metric))} is better than that of {names}.")
+        lines.append(f"Its {to_one_line(title_of(verdict.metric))} is better than that of {names}.")
     for finding in verdict.findings:
-        lines += ["", one_line(f"{_LEVELS[finding.level]}: {finding.title}")]
+        lines += ["", to_one_line(f"{_LEVELS[finding.level]}: {finding.title}")]
         for text in (finding.evidence, finding.remedy.replace("`", "")):
             lines += textwrap.wrap(
-                one_line(text), _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+                to_one_line(text), _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
             )
     return lines

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from etude.reporting.redaction import without_secrets
-from etude.utils.formatting import figure, number, one_line
+from etude.utils.formatting import format_metric, format_number, to_one_line
 
 MISSING = "–"
 WHEN = {"initial": "before training", "train": "training", "valid": "validation", "test": "test"}
@@ -95,7 +95,7 @@ _SAMPLES_SHOWN = 3
 def figure_lines(result: Mapping[str, Any]) -> list[str]:
     """Each with its standard error, if it has one."""
     return [
-        figure(name, value, result.get(f"{name}_stderr"))
+        format_metric(name, value, result.get(f"{name}_stderr"))
         for name, value in result.items()
         if isinstance(value, int | float) and not name.endswith("_stderr")
     ]
@@ -165,7 +165,7 @@ def _classes(classes: Mapping[str, Mapping[str, float]]) -> list[str]:
 
 def _tests(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
     columns = list(next(iter(tests.values())))
-    rows = [[name, *(number(own[column]) for column in columns)] for name, own in tests.items()]
+    rows = [[name, *(format_number(own[column]) for column in columns)] for name, own in tests.items()]
     return table_lines([["", *(name.replace("_", " ") for name in columns)], *rows]) if len(rows) > 1 else []
 
 
@@ -181,6 +181,6 @@ def _confusion(confusion: Mapping[str, Any]) -> list[str]:
 
 
 def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
-    rows = [list(map(one_line, row)) for row in rows]
+    rows = [list(map(to_one_line, row)) for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

@@ -15,14 +15,14 @@ from etude.config.stored import Whole, conforming
 from etude.errors import ModelError
 from etude.hf.tensor_files import LazyTensor, open_tensors
 from etude.runs.record import clear
-from etude.utils.dtensor import box_of, piece
+from etude.utils.dtensor import local_shard, local_slices
 from etude.utils.files import (
     MANIFEST,
     RECORD_FILE,
+    atomic_folder,
+    display_path,
     file_digest,
-    publishing,
     read_json,
-    shown,
     sync,
     to_json,
     write_files,
@@ -92,7 +92,7 @@ class Checkpoint:
     def value(self, name: str, kind: Any) -> Any:
         """One of its values, as a `kind`."""
         return conforming(
-            kind, self.values().get(name), f"{shown(self.path / _VALUES)}: {name}", DamagedCheckpoint
+            kind, self.values().get(name), f"{display_path(self.path / _VALUES)}: {name}", DamagedCheckpoint
         )
 
     def tensors(self, part: str) -> dict[str, LazyTensor]:
@@ -114,7 +114,7 @@ class Checkpoint:
             shards.load_into(live)
             return
         for name, tensor in live.items():
-            piece(tensor).copy_(saved[name].read()[box_of(tensor)])
+            local_shard(tensor).copy_(saved[name].read()[local_slices(tensor)])
 
     def rows_like(self, part: str, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A part that holds any number of rows, each shaped as in `row`."""
@@ -129,7 +129,7 @@ class Checkpoint:
         same = {
             name: checksum for name, checksum in self._checksums().items() if name not in (_VALUES, *files)
         }
-        with publishing(target.path) as folder:
+        with atomic_folder(target.path) as folder:
             for name in same:
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self.path / name, folder / name)
@@ -139,26 +139,30 @@ class Checkpoint:
         checksums = self._checksums()
         for name, checksum in checksums.items():
             if not (path := self.path / name).is_file() or file_digest(path) != checksum:
-                raise DamagedCheckpoint(f"{shown(path)} is missing or damaged.")
+                raise DamagedCheckpoint(f"{display_path(path)} is missing or damaged.")
         for path in (path for pattern in _READ for path in self.path.glob(pattern)):
             if path.relative_to(self.path).as_posix() not in checksums:
-                raise DamagedCheckpoint(f"{shown(path)} is no part of its checkpoint.")
+                raise DamagedCheckpoint(f"{display_path(path)} is no part of its checkpoint.")
         place = self.value("progress", _Place)
         if step not in (None, place.step):
-            raise DamagedCheckpoint(f"{shown(self.path / _VALUES)} is from step {place.step}, not {step}.")
+            raise DamagedCheckpoint(
+                f"{display_path(self.path / _VALUES)} is from step {place.step}, not {step}."
+            )
         if max(place.phase_start, place.branched_at, place.best_step or 0) > place.step:
-            raise DamagedCheckpoint(f"{shown(self.path / _VALUES)} names a step later than its own.")
+            raise DamagedCheckpoint(f"{display_path(self.path / _VALUES)} names a step later than its own.")
         return self
 
     def _checksums(self) -> dict[str, str]:
         manifest = read_json(self.path / MANIFEST, DamagedCheckpoint)
         version, checksums = manifest.get("format"), manifest.get("sha256")
         if isinstance(version, int) and version > FORMAT:
-            raise ModelError(f"{shown(self.path)} was written by a later Etude. Upgrade to open it.")
+            raise ModelError(f"{display_path(self.path)} was written by a later Etude. Upgrade to open it.")
         if version != FORMAT or not isinstance(checksums, dict) or _VALUES not in checksums:
-            raise DamagedCheckpoint(f"{shown(self.path / MANIFEST)} is damaged.")
+            raise DamagedCheckpoint(f"{display_path(self.path / MANIFEST)} is damaged.")
         if not all(map(_OWN_NAME.fullmatch, checksums)):
-            raise DamagedCheckpoint(f"{shown(self.path / MANIFEST)} names a file outside its checkpoint.")
+            raise DamagedCheckpoint(
+                f"{display_path(self.path / MANIFEST)} names a file outside its checkpoint."
+            )
         return checksums
 
     def _shards(self, part: str) -> Any:

@@ -12,8 +12,8 @@ from etude.distributed.context import DistributedContext
 from etude.hf.tensor_files import LazyTensor, write_tensors
 from etude.runs.checkpoint import checksums_of, write_manifest
 from etude.runs.run_folder import RunFolder
-from etude.utils.dtensor import is_split
-from etude.utils.files import publishing
+from etude.utils.dtensor import is_dtensor
+from etude.utils.files import atomic_folder
 
 _SALVAGE_SECONDS = 1
 
@@ -78,7 +78,9 @@ class AsyncCheckpointWriter:
         writers, checkpoints = self._writers, self._folder.checkpoints
         try:
             with ExitStack() as stack:
-                scratch = stack.enter_context(publishing(checkpoints.at(step).path)) if writers.leads else ""
+                scratch = (
+                    stack.enter_context(atomic_folder(checkpoints.at(step).path)) if writers.leads else ""
+                )
                 folder = Path(writers.from_leader(str(scratch)))
                 values, tensors, files, _ = handed.pop()
                 paths = [path for part in tensors for path in self._write(folder / part, tensors[part])]
@@ -96,7 +98,7 @@ class AsyncCheckpointWriter:
             self._read.set()
 
     def _write(self, stem: Path, tensors: Mapping[str, Tensor]) -> list[Path]:
-        if any(map(is_split, tensors.values())):
+        if any(map(is_dtensor, tensors.values())):
             from etude.runs.sharded_checkpoint import write_shards
 
             return write_shards(stem, tensors, self._writers.group)

@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.utils.files import json_lines, json_safe
+from etude.utils.files import read_json_lines, to_json_safe
 from etude.utils.observer import Observer
-from etude.utils.urls import redacted
+from etude.utils.urls import redact
 
 
 class MetricsFiles(Observer):
@@ -53,12 +53,12 @@ class MetricsFiles(Observer):
 
 
 def last_step(path: Path) -> int:
-    return max((row["step"] for row in json_lines(path) if isinstance(row.get("step"), int)), default=0)
+    return max((row["step"] for row in read_json_lines(path) if isinstance(row.get("step"), int)), default=0)
 
 
 def _append(path: Path, step: int, values: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8", newline="") as file:
-        file.write(json.dumps({"step": step, **json_safe(values)}) + "\n")
+        file.write(json.dumps({"step": step, **to_json_safe(values)}) + "\n")
 
 
 def _is_void(line: bytes, step: int) -> bool:
@@ -84,7 +84,7 @@ class History(Observer):
         self._path = path
 
     def events(self) -> list[dict[str, Any]]:
-        return [row for row in json_lines(self._path) if isinstance(row.get("event"), str)]
+        return [row for row in read_json_lines(self._path) if isinstance(row.get("event"), str)]
 
     def add(self, event: str, **values: Any) -> None:
         line = json.dumps({"event": event, "time": round(time.time(), 3), **values}) + "\n"
@@ -102,4 +102,4 @@ class History(Observer):
             self.add("killed", step=step, time=round(max(seen, last.get("time", 0)), 3))
 
     def warn(self, message: str) -> None:
-        self.add("warning", text=redacted(message))
+        self.add("warning", text=redact(message))

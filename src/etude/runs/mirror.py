@@ -26,7 +26,7 @@ from etude.utils.files import (
     value_digest,
     write_files,
 )
-from etude.utils.remote_fs import Missing, Store, is_plain_name
+from etude.utils.remote_fs import NotFoundError, RemoteFS, is_plain_name
 
 FORMAT = 1
 INDEX = "etude-mirror.json"
@@ -77,7 +77,7 @@ def all_of(record: RunRecord) -> list[str]:
 class Contents:
     """As they were when this was made, and as its methods have changed them since."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RemoteFS) -> None:
         self._store, self.address = store, store.address
         self.run: str | None = None
         self.writer: str | None = None
@@ -85,9 +85,9 @@ class Contents:
         # The checksum and size of each object; or None while it is being written or deleted.
         self.own: dict[str, tuple[str, int] | None] = {}
         self.sizes: dict[str, int] = {}  # of all that is there
-        with suppress(Missing):
+        with suppress(NotFoundError):
             self._take_index(store.read(self._path(INDEX)))
-        with suppress(Missing):
+        with suppress(NotFoundError):
             self.sizes = {name: info["size"] for name, info in store.below(store.path).items()}
 
     def steps(self) -> list[int]:

@@ -29,9 +29,9 @@ from etude.runs.mirror import (
 )
 from etude.runs.record import CONFIG_FILE, SUMMARY_FILE, clear, is_own
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import MANIFEST, RECORD_FILE, file_digest, read_json, replace, shown, sync
+from etude.utils.files import MANIFEST, RECORD_FILE, display_path, file_digest, read_json, replace, sync
 from etude.utils.observer import Observer
-from etude.utils.remote_fs import Missing, Store
+from etude.utils.remote_fs import NotFoundError, RemoteFS
 
 
 class Ahead(MirrorError):
@@ -229,7 +229,7 @@ class Receiver:
             for name in all_of(record):
                 if name not in own and (folder.path / name).exists():
                     raise InputError(
-                        f"{shown(folder.path / name)} is in the way, and Etude did not write it. "
+                        f"{display_path(folder.path / name)} is in the way, and Etude did not write it. "
                         "Choose another out."
                     )
             steps = [step for step in contents.steps() if self._checkpoint(step, arrived.checkpoints)]
@@ -286,7 +286,7 @@ class Receiver:
             if entry is None or file_digest(path) == entry[0]:
                 return True
             path.unlink()
-        except Missing:
+        except NotFoundError:
             pass
         self.damaged.add(name)
         return False
@@ -309,7 +309,7 @@ class Uploader:
         self._address, self._folder, self._sender, self._observer = address, folder, sender, observer
         self._failing, self._level, self._stopped = failing, False, False
         self._ending = threading.Event()
-        self._store: Store | None = None
+        self._store: RemoteFS | None = None
         self._thread = threading.Thread(target=self._run, name="mirror", daemon=True)
         self._thread.start()
 
@@ -373,7 +373,7 @@ class Uploader:
     def _attempt(self) -> Exception | None:
         try:
             self._check()
-            self._store = self._store or Store(self._address)
+            self._store = self._store or RemoteFS(self._address)
             self._sender.send(Contents(self._store), self._check)
         except (EtudeError, OSError) as error:
             self._check()

@@ -26,11 +26,11 @@ from etude.utils.files import (
     PICTURES,
     RECORD_FILE,
     REPORT,
+    display_path,
     is_sealed,
     read_json,
     remove_own,
     set_aside,
-    shown,
 )
 from etude.utils.summary import Source, Summary, Verdict
 
@@ -57,8 +57,8 @@ class RunRecord:
 def record_in(path: Path) -> RunRecord:
     values = read_json(path / RECORD_FILE)
     if isinstance(version := values.get("format"), int) and version > FORMAT:
-        raise InputError(f"{shown(path)} was written by a later Etude. Upgrade to open it.")
-    return conforming(RunRecord, values, shown(path / RECORD_FILE), InputError)
+        raise InputError(f"{display_path(path)} was written by a later Etude. Upgrade to open it.")
+    return conforming(RunRecord, values, display_path(path / RECORD_FILE), InputError)
 
 
 def config_in(path: Path) -> Config:
@@ -72,7 +72,7 @@ def summary_in(path: Path) -> Summary | None:
         return None
     values = read_json(file)
     metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
-    return conforming(Summary, values | {"metrics": metrics}, shown(file), InputError)
+    return conforming(Summary, values | {"metrics": metrics}, display_path(file), InputError)
 
 
 def is_locked(path: Path) -> bool:

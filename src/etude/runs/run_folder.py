@@ -34,12 +34,12 @@ from etude.utils.files import (
     RECORD_FILE,
     REPORT,
     SPLIT_FILE,
-    holds_run,
-    json_safe,
-    publishing,
-    publishing_file,
-    shown,
-    sweep,
+    atomic_file,
+    atomic_folder,
+    display_path,
+    is_run_folder,
+    remove_partial_files,
+    to_json_safe,
     write_files,
     write_json,
     write_text,
@@ -72,11 +72,11 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def __str__(self) -> str:
-        return shown(self.path)
+        return display_path(self.path)
 
     @property
     def exists(self) -> bool:
-        return holds_run(self.path)
+        return is_run_folder(self.path)
 
     @property
     def begun(self) -> bool:
@@ -105,7 +105,7 @@ class RunFolder:
             values.pop("metrics"),
             {name: values.pop(name) for name in ("verdict", "spreads", "details")},
         )
-        write_json(self.summary_file, json_safe(values | metrics | {k: v for k, v in more.items() if v}))
+        write_json(self.summary_file, to_json_safe(values | metrics | {k: v for k, v in more.items() if v}))
 
     def write_config(self, config: Config) -> None:
         # A stored pause would stop every later run of this file at the same place.
@@ -120,9 +120,9 @@ class RunFolder:
                 clear(path)
         write_json(self.path / RECORD_FILE, asdict(record))
         self.write_config(config)
-        with publishing_file(self.split_file) as scratch:
+        with atomic_file(self.split_file) as scratch:
             shutil.copyfile(split, scratch)
-        with publishing(self.tokenizer) as folder:
+        with atomic_folder(self.tokenizer) as folder:
             write_files(folder, tokenizer.files())
 
     def refuse_foreign_files(self, exports: list[str]) -> None:
@@ -130,7 +130,7 @@ class RunFolder:
         for path in self._own_paths(exports):
             if path.exists() and path not in ours and path != self.report_file:  # that one moves aside
                 raise InputError(
-                    f"{shown(path)} is in the way, and Etude did not write it. Choose another out."
+                    f"{display_path(path)} is in the way, and Etude did not write it. Choose another out."
                 )
 
     def own_files(self) -> dict[str, str]:
@@ -149,8 +149,8 @@ class RunFolder:
     def reopen(self, step: int) -> None:
         """Clear away all that came after the checkpoint at `step`."""
         self.summary_file.unlink(missing_ok=True)
-        sweep(self.path)
-        sweep(self.checkpoints.folder)
+        remove_partial_files(self.path)
+        remove_partial_files(self.checkpoints.folder)
         for later in self.checkpoints.steps():
             if later > step:
                 clear(self.checkpoints.at(later).path)

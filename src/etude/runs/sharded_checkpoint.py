@@ -19,7 +19,7 @@ from torch import Tensor
 
 from etude.errors import ModelError
 from etude.hf.tensor_files import LazyTensor
-from etude.utils.dtensor import piece_count
+from etude.utils.dtensor import count_shards
 
 _FILE_BYTES = 2**26  # the storage puts a whole file together in memory
 
@@ -29,7 +29,7 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor], group: Any) -> lis
     files, end = {}, 0
     for name, tensor in tensors.items():
         files[name] = 1 + end // _FILE_BYTES
-        end += tensor.numel() * tensor.element_size() // piece_count(tensor)
+        end += tensor.numel() * tensor.element_size() // count_shards(tensor)
     writer = _Writer(str(folder), files)
     try:
         dcp.save(dict(tensors), storage_writer=writer, process_group=group)

@@ -16,7 +16,7 @@ from etude.distributed.context import DistributedContext
 from etude.errors import ConfigError
 from etude.model.networks import Network
 from etude.training.state import TrainState
-from etude.utils.dtensor import pieces, whole_norms
+from etude.utils.dtensor import global_norms, local_shards
 from etude.utils.observer import Observer
 
 
@@ -54,7 +54,7 @@ class Run:
         """Of the network's whole tensors, however they are split. Every process must call this."""
         names, weights = zip(*self.network.named_parameters(), strict=True)
         return dict(
-            zip(names, torch.stack(list(whole_norms(pieces(weights), weights))).tolist(), strict=True)
+            zip(names, torch.stack(list(global_norms(local_shards(weights), weights))).tolist(), strict=True)
         )
 
     def log(self, **figures: float) -> None:

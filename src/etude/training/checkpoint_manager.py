@@ -6,7 +6,7 @@ import time
 from etude.runs.checkpoint_writer import AsyncCheckpointWriter
 from etude.training.phase import Training
 from etude.training.recovery import Restart, Spike, last_intact
-from etude.utils.files import shown
+from etude.utils.files import display_path
 
 
 class Divergence(Exception):
@@ -31,7 +31,7 @@ class CheckpointManager:
 
     @property
     def last_good(self) -> str | None:
-        return None if self._saved_step is None else shown(self._checkpoints.at(self._saved_step).path)
+        return None if self._saved_step is None else display_path(self._checkpoints.at(self._saved_step).path)
 
     def save(self) -> None:
         training, step, saver = self._training, self._progress.step, self.saver

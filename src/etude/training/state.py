@@ -23,7 +23,7 @@ from etude.optim.optimizer import Optimizer
 from etude.optim.schedule import LossScale
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.checkpoint_writer import Contents
-from etude.utils.dtensor import pieces
+from etude.utils.dtensor import local_shards
 from etude.utils.summary import Spread
 
 
@@ -160,7 +160,7 @@ class TrainState:
             values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
             tensors=tensors | {"carried": self.carry.gather()},
             files=self.objective.checkpoint_files() if self._world.leads else {},
-            live=any(weight.is_cpu for weight in pieces(self.optimizer.parameters)),
+            live=any(weight.is_cpu for weight in local_shards(self.optimizer.parameters)),
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -180,7 +180,9 @@ class TrainState:
     @torch.no_grad()
     def weights_are_finite(self) -> bool:
         """Every process must call this."""
-        finite = torch.stack([weight.isfinite().all() for weight in pieces(self.optimizer.parameters)]).all()
+        finite = torch.stack(
+            [weight.isfinite().all() for weight in local_shards(self.optimizer.parameters)]
+        ).all()
         return not self._world.sum_numbers([not finite])[0]
 
 

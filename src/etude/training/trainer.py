@@ -20,7 +20,7 @@ from etude.training.recorder import Records, under
 from etude.training.recovery import Restart, Spike
 from etude.training.signals import Pause, Signals
 from etude.training.step import HeldOut
-from etude.utils.files import publishing
+from etude.utils.files import atomic_folder
 from etude.utils.summary import Summary, Verdict
 
 
@@ -111,7 +111,7 @@ def _export(training: Training, summary: Summary) -> None:
         objective = around.build_objective(objective.setup.phase)
         objective.take_weights(around.folder.checkpoints.at(settled(summary.best_step)).tensors("weights"))
     for name in objective.exports():
-        with publishing(around.folder.path / name) as folder:
+        with atomic_folder(around.folder.path / name) as folder:
             objective.export(name, folder)
             around.observer.exported(name, folder, summary)
 

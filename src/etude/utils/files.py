@@ -29,7 +29,7 @@ _CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EN
 
 
 @contextmanager
-def publishing_file(path: Path, writer: str = "") -> Iterator[Path]:
+def atomic_file(path: Path, writer: str = "") -> Iterator[Path]:
     """Yield a scratch file that becomes `path` once it is complete and on disk. It replaces a file that was
     there from the start; one that has appeared since is someone else's, and moves aside."""
     scratch, was_there = _scratch_for(path, writer), path.exists()
@@ -45,18 +45,18 @@ def publishing_file(path: Path, writer: str = "") -> Iterator[Path]:
 
 def write_text(path: Path, text: str, writer: str = "") -> None:
     """Several who may write at once each name themselves as a `writer`."""
-    with publishing_file(path, writer) as scratch:
+    with atomic_file(path, writer) as scratch:
         scratch.write_bytes(text.encode())
 
 
 def write_files(folder: Path, files: Mapping[str, str]) -> None:
-    """Fill a folder that `publishing` has yet to publish."""
+    """Fill a folder that `atomic_folder` has yet to publish."""
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())
 
 
 @contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
+def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder that replaces `folder` once it is complete and on disk.
 
     Of what `folder` held, only the files that the new one also has are lost.
@@ -76,8 +76,8 @@ def publishing(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """As `publishing`, for an empty folder that must stay, such as a mount point. Its `config.json` comes
+def fill_empty_folder(folder: Path) -> Iterator[Path]:
+    """As `atomic_folder`, for an empty folder that must stay, such as a mount point. Its `config.json` comes
     last, so that until then nothing takes it for a model."""
     scratch, listing = _scratch_for(folder / "files"), _scratch_for(folder / "names")
     _undo_filling(folder)
@@ -97,7 +97,7 @@ def filling(folder: Path) -> Iterator[Path]:
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether it holds nothing but what a killed `filling` left."""
+    """Whether it holds nothing but what a killed `fill_empty_folder` left."""
     left = _half_filled(folder)
     return all(path in left or path.name.endswith(_SCRATCH_SUFFIX) for path in folder.iterdir())
 
@@ -111,7 +111,7 @@ def _half_filled(folder: Path) -> list[Path]:
 def _undo_filling(folder: Path) -> None:
     for path in _half_filled(folder):
         remove(path)
-    sweep(folder)
+    remove_partial_files(folder)
 
 
 def remove_own(path: Path, is_own: Callable[[str], bool]) -> None:
@@ -165,7 +165,7 @@ def _patiently(change: Callable[..., object], *paths: Path) -> None:
             time.sleep(pause)
 
 
-def sweep(folder: Path) -> None:
+def remove_partial_files(folder: Path) -> None:
     """Delete what killed writers left in `folder`."""
     for path in folder.glob(f".*{_SCRATCH_SUFFIX}"):
         if path.is_dir():
@@ -174,11 +174,11 @@ def sweep(folder: Path) -> None:
             path.unlink()
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
+def expand_user(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111  Path's raises for an unknown user
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """The path as a user would type it from the working directory."""
     path = path.absolute()
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
@@ -218,12 +218,12 @@ def to_json(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
-def json_safe(value: Any) -> Any:
+def to_json_safe(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, Mapping):
-        return {key: json_safe(item) for key, item in value.items()}
+        return {key: to_json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [json_safe(item) for item in value]
+        return [to_json_safe(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -241,7 +241,7 @@ def read_json(path: Path, error: type[InputError] = InputError) -> dict[str, Any
     return value
 
 
-def json_lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The objects of a log, which may be missing, or have lines that a kill cut short."""
     if path.is_file():
         with path.open("rb") as file:
@@ -264,25 +264,25 @@ MEMORY_FILE = "etude-memory.json"  # in a run folder, once a micro-batch has bee
 CACHE_TAG = "CACHEDIR.TAG"  # a convention that backup tools follow too
 
 
-def holds_run(folder: Path) -> bool:
+def is_run_folder(folder: Path) -> bool:
     return (folder / RECORD_FILE).is_file() and not (folder / MANIFEST).exists()
 
 
-def holds_output(folder: Path) -> bool:
+def is_output_folder(folder: Path) -> bool:
     """A run, a checkpoint or a cache: never part of a user's data."""
     return (folder / RECORD_FILE).is_file() or (folder / CACHE_TAG).is_file()
 
 
-def sealed(text: str) -> str:
+def seal(text: str) -> str:
     """HTML or Markdown with a checksum in a last comment, for a file whose name a user's might have too."""
     return f"{text}\n<!-- etude {hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
 
 
-def unsealed(text: str) -> str:
+def unseal(text: str) -> str:
     return text.rpartition("\n<!-- etude ")[0]
 
 
 def is_sealed(path: Path) -> bool:
     """Whether Etude wrote it, and nobody has edited it since."""
     text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
-    return text == sealed(unsealed(text))
+    return text == seal(unseal(text))

@@ -10,7 +10,7 @@ import sys
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Control characters are spelled out, so that text cannot drive the terminal."""
     return _CONTROL.sub(lambda match: _spelled(ord(match[0])), text)
 
@@ -19,17 +19,17 @@ def _spelled(code: int) -> str:
     return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
-def one_line(text: str) -> str:
+def to_one_line(text: str) -> str:
     """For a label or a name, which could otherwise pass for further lines or columns."""
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+    return escape_controls(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def shell_word(path: str) -> str:
+def shell_quote(path: str) -> str:
     """For a suggested command, which has to work as it is shown."""
     path = f"./{path}" if path.startswith("-") else path
     if sys.platform == "win32":  # whose prompt takes no single quotes
-        return subprocess.list2cmdline([one_line(path)])
-    if one_line(path) == path and not re.search(r"[\ud800-\udfff]", path):
+        return subprocess.list2cmdline([to_one_line(path)])
+    if to_one_line(path) == path and not re.search(r"[\ud800-\udfff]", path):
         return shlex.quote(path)
     plain = (
         chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}"
@@ -38,22 +38,22 @@ def shell_word(path: str) -> str:
     return f"$'{''.join(plain)}'"
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
-def number(value: float, stderr: float | None = None) -> str:
+def format_number(value: float, stderr: float | None = None) -> str:
     """`2.213 ± 0.012`"""
     text = f"{value:,}" if isinstance(value, int) else f"{value:{'.3f' if abs(value) < 1e6 else '.3g'}}"
-    return text if stderr is None else f"{text} ± {number(float(stderr))}"
+    return text if stderr is None else f"{text} ± {format_number(float(stderr))}"
 
 
-def figure(name: str, value: float, stderr: float | None = None) -> str:
+def format_metric(name: str, value: float, stderr: float | None = None) -> str:
     """`bits per byte 2.213`"""
-    return f"{name.replace('_', ' ')} {number(value, stderr)}"
+    return f"{name.replace('_', ' ')} {format_number(value, stderr)}"

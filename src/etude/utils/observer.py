@@ -145,6 +145,6 @@ def confidential(wanted: bool) -> Iterator[None]:
             _holders.remove(own)
 
 
-def quoted(sample: str) -> str:
+def quote_data(sample: str) -> str:
     """Every piece of the data that goes into a message passes through here."""
     return WITHHELD if _holders else sample

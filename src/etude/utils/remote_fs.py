@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from etude.errors import ConfigError, EtudeError, InputError
 from etude.utils.files import replace, sync
-from etude.utils.urls import as_given, in_three, login_of, redacted
+from etude.utils.urls import parse_login, redact, restore_credentials, split_url
 
 T = TypeVar("T")
 Info = dict[str, Any]
@@ -24,35 +24,35 @@ _LISTED_AT_ONCE = (*_S3, "gs", "gcs", "hf")  # one request, or one series of pag
 _REMEDIES = dict.fromkeys(_S3, "pip install 'etude[s3]'") | dict.fromkeys(_WEB, "pip install aiohttp")
 
 
-class StoreError(InputError):
+class RemoteError(InputError):
     """The store did not do what was asked."""
 
 
-class Missing(StoreError):
+class NotFoundError(RemoteError):
     """It answered that there is no such object."""
 
 
-class Refused(StoreError):
+class AccessDeniedError(RemoteError):
     """It wants other credentials."""
 
 
-class Unreachable(StoreError):
+class UnreachableError(RemoteError):
     """It gave no usable answer."""
 
 
-class Store:
+class RemoteFS:
     """`path` is the address as the file system spells it. Methods take paths of that kind."""
 
     def __init__(self, address: str) -> None:
         self.address = address
-        head = in_three(address)[0]
+        head = split_url(address)[0]
         self.protocol = head.rpartition("::")[2].partition("://")[0] or "file"
         self.on_web = self.protocol in _WEB
         self._fs, self.path = self._soon(self._connect)
 
-    def at(self, address: str) -> "Store":
+    def at(self, address: str) -> "RemoteFS":
         """Another address on the same host, over the same connection."""
-        other, (head, path, tail) = copy(self), in_three(as_given(address))
+        other, (head, path, tail) = copy(self), split_url(restore_credentials(address))
         plain = address if self.protocol in _S3 else head.rpartition("::")[2] + path + tail * self.on_web
         other.address, other.path = address, self._fs._strip_protocol(plain)
         return self if address == self.address else other
@@ -88,8 +88,8 @@ class Store:
                 inner = f"{folder.rstrip('/')}/{name}" if folder else name
                 try:
                     entries = {f"{name}/{own}": info for own, info in self._entries(inner).items()}
-                except StoreError as error:
-                    kind = Refused if isinstance(error, Refused) else Unreachable
+                except RemoteError as error:
+                    kind = AccessDeniedError if isinstance(error, AccessDeniedError) else UnreachableError
                     raise kind(f"the folder {name} could not be listed: {error}") from None
                 waiting += [own for own in entries if own not in found]
                 found |= entries
@@ -120,18 +120,18 @@ class Store:
 
     def delete(self, path: str) -> None:
         for each in [path] if self.protocol in _WHOLE_OR_NOTHING else [path, _partial(path)]:
-            with suppress(Missing), self._explaining():
+            with suppress(NotFoundError), self._explaining():
                 self._fs.rm_file(each)
 
     def delete_if_empty(self, folder: str) -> None:
         if self.protocol not in _WHOLE_OR_NOTHING:  # which have no folders
-            with suppress(StoreError), self._explaining():
+            with suppress(RemoteError), self._explaining():
                 self._fs.rmdir(folder)
 
     def _connect(self) -> tuple[Any, str]:
         import fsspec
 
-        address = as_given(self.address)
+        address = restore_credentials(self.address)
         if self.protocol not in fsspec.available_protocols():
             raise ConfigError(f"{self.address}: fsspec knows no protocol called {self.protocol}.")
         try:
@@ -151,7 +151,7 @@ class Store:
             return {}
         if self.protocol in _S3:
             retries = {"retries": {"mode": "standard", "total_max_attempts": 3}}
-            login = dict(zip(("key", "secret"), login_of(address) or (), strict=False))
+            login = dict(zip(("key", "secret"), parse_login(address) or (), strict=False))
             return {"config_kwargs": retries | configured.get("config_kwargs", {}), **login}
         if self.on_web:
             from aiohttp import ClientTimeout
@@ -175,7 +175,9 @@ class Store:
         thread.start()
         thread.join(ANSWER_SECONDS)
         if not answer.done():
-            raise Unreachable(f"{self.address} cannot be reached: no answer in {ANSWER_SECONDS:g} seconds.")
+            raise UnreachableError(
+                f"{self.address} cannot be reached: no answer in {ANSWER_SECONDS:g} seconds."
+            )
         with self._explaining():
             return answer.result()
 
@@ -190,11 +192,11 @@ class Store:
                 raise
             raise self._explained(error) from None
 
-    def _explained(self, error: BaseException) -> StoreError:
+    def _explained(self, error: BaseException) -> RemoteError:
         # The web's file system reports every failure as a missing file, with the truth as its cause.
         cause = error.__cause__ if self.on_web and error.__cause__ else error
         status = getattr(cause, "status", None) or getattr(getattr(cause, "response", 0), "status_code", None)
-        reason = redacted(str(cause).strip().partition("\n")[0] or type(cause).__name__).rstrip(".")
+        reason = redact(str(cause).strip().partition("\n")[0] or type(cause).__name__).rstrip(".")
         kind = type(cause).__name__
         if (
             isinstance(cause, PermissionError)
@@ -202,14 +204,14 @@ class Store:
             or "Credential" in kind
             or "Auth" in kind
         ):
-            return Refused(
+            return AccessDeniedError(
                 f"{self.address} refused access: {reason}. "
                 "Check the credentials in the environment, or in fsspec's configuration."
             )
         if isinstance(cause, FileNotFoundError | NotADirectoryError) or status == 404:
             why = f" ({reason})" if "bucket does not" in reason or "repository" in reason else ""
-            return Missing(f"nothing found at {self.address}{why}.")
-        return Unreachable(f"{self.address} cannot be reached: {reason}.")
+            return NotFoundError(f"nothing found at {self.address}{why}.")
+        return UnreachableError(f"{self.address} cannot be reached: {reason}.")
 
 
 def is_plain_name(name: str) -> bool:

@@ -52,7 +52,7 @@ class Stream:
 
 
 @contextmanager
-def global_random_kept() -> Iterator[None]:
+def preserve_global_random() -> Iterator[None]:
     """Undo a library's draws from Python's global generator, which is the user's to seed and draw from.
 
     Only for work in the user's own thread. From any other, it would undo the user's draws too.

@@ -27,12 +27,12 @@ _typed: dict[str, str] = {}
 _secrets: set[str] = set()
 
 
-def is_address(text: object) -> bool:
+def is_url(text: object) -> bool:
     return isinstance(text, str) and bool(_ADDRESS.match(text))
 
 
-def public(address: str) -> str:
-    """As it may be stored and shown. `as_given` has the rest, for as long as this process lives."""
+def strip_credentials(address: str) -> str:
+    """As it may be stored and shown. `restore_credentials` has the rest, for as long as this process lives."""
     clean, secrets = _divided(address)
     if clean != address:
         _typed[clean] = address
@@ -40,11 +40,11 @@ def public(address: str) -> str:
     return clean
 
 
-def as_given(address: str) -> str:
+def restore_credentials(address: str) -> str:
     return _typed.get(address, address)
 
 
-def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
+def strip_all_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
     queries: dict[str, str] = {}
 
     def cleaned(value: Any) -> Any:
@@ -52,7 +52,7 @@ def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
             return {key: cleaned(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return list(map(cleaned, value))
-        if not is_address(value) or (clean := public(value)) == value:
+        if not is_url(value) or (clean := strip_credentials(value)) == value:
             return value
         if queries.setdefault(clean, query := value.partition("?")[2]) != query:
             raise ConfigError(
@@ -64,7 +64,7 @@ def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
     return cleaned(settings)
 
 
-def redacted(message: str) -> str:
+def redact(message: str) -> str:
     """For text that may quote an address, such as a library's error."""
     message = _IN_TEXT.sub(lambda match: _divided(match[0])[0], message)
     for secret in sorted(_secrets, key=len, reverse=True):
@@ -72,14 +72,14 @@ def redacted(message: str) -> str:
     return message
 
 
-def login_of(address: str) -> tuple[str, str] | None:
+def parse_login(address: str) -> tuple[str, str] | None:
     if not (match := _LOGIN.match(address.partition("://")[2])):
         return None
     user, _, password = match[0][:-1].partition(":")
     return unquote(user), unquote(password)
 
 
-def in_three(address: str) -> tuple[str, str, str]:
+def split_url(address: str) -> tuple[str, str, str]:
     """Up to the path, the path, and what follows it: a query, or the address of an enclosing archive."""
     start = len(match[0]) if (match := _ADDRESS.match(address)) else 0
     protocol = address[:start].rpartition("::")[2].removesuffix("://")

@@ -19,7 +19,7 @@ from etude.inference.batching import results_for, sample_of
 from etude.inference.embed import Embedding, Vectors
 from etude.inference.model import Model
 from etude.inference.sentence_transformers import body_folder
-from etude.utils.files import expanded
+from etude.utils.files import expand_user
 from etude.utils.observer import Observer
 from etude.workflows.predict import InputRows
 
@@ -66,7 +66,7 @@ def embed_file(
 
 def _load_body(name: str, observer: Observer) -> Model:
     """An early sentence-transformers model keeps its transformer in a folder within its own."""
-    folder = expanded(name)
+    folder = expand_user(name)
     find = HubFormatModel(str(folder)).companion_file
     if folder.is_dir() and (inner := body_folder(find, name)):
         return replace(load_model(str(folder / inner), observer, headless=True), companion_file=find)

@@ -23,7 +23,7 @@ from etude.model.supernet import Shape
 from etude.reporting.model_card import copy_users_card, write_card
 from etude.reporting.provenance import Origin
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import expanded, filling, is_vacant, publishing, shown
+from etude.utils.files import atomic_folder, display_path, expand_user, fill_empty_folder, is_vacant
 from etude.utils.observer import Observer
 
 # A `Path` keeps only one of an address's two slashes.
@@ -46,16 +46,16 @@ def export(
             f"The destination is a {scheme[1]}:// address, and an export goes only to a folder. Export to "
             "one, and upload that with a tool such as `hf upload`."
         )
-    destination = expanded(destination).resolve()
+    destination = expand_user(destination).resolve()
     if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
-        raise ConfigError(f"{shown(destination)} exists already. Export to a new or empty folder.")
+        raise ConfigError(f"{display_path(destination)} exists already. Export to a new or empty folder.")
     source = _source(name, format, dtype, shape, observer)
     origin = source.origin
     if format == "onnx" or (dtype and DTYPES[dtype] != source.dtype):
         origin = origin.changed(f"Converted by `etude export --format {format} --dtype {dtype or 'fp32'}`.")
     options = {"dtype": DTYPES[dtype or "fp32"]} if dtype or format != "hf" else {}
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
-    with filling(destination) if destination.exists() else publishing(destination) as folder:
+    with fill_empty_folder(destination) if destination.exists() else atomic_folder(destination) as folder:
         source.write(folder=folder, **options)
         copy_users_card(source.folder, folder)
         write_card(folder, origin, source.merged)
@@ -71,9 +71,9 @@ class _Source(NamedTuple):
 
 
 def _source(name: str, format: str, dtype: str | None, shape: str | None, observer: Observer) -> _Source:
-    run = RunFolder(expanded(name))
+    run = RunFolder(expand_user(name))
     if format == "peft" and run.exists and (adapter := run.path / FOLDER).is_dir():
-        observer.note(f"Using {shown(adapter)}")
+        observer.note(f"Using {display_path(adapter)}")
         merged = read_model_config(run.model) if run.model.is_dir() else None
         return _Source(partial(copy_lora, adapter), adapter, Origin.of_saved(str(adapter)), merged)
     saved = find_model(name, observer)

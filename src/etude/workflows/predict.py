@@ -22,7 +22,7 @@ from etude.data.labelled.conll import is_conll, read_conll
 from etude.errors import DataError
 from etude.evaluation.rows import unknown_in_inputs
 from etude.inference.batching import results_for, sample_of
-from etude.utils.files import expanded
+from etude.utils.files import expand_user
 from etude.utils.observer import Observer
 
 _REPORTED_ROWS = 4096
@@ -40,7 +40,7 @@ class InputRows:
         self._in_memory: list[Row] | None = None
         self._audio_files: tuple[Path, ...] = ()
         if isinstance(file, str | os.PathLike):
-            self._path = expanded(local(place_named(file, "FILE"), "FILE"))
+            self._path = expand_user(local(place_named(file, "FILE"), "FILE"))
             if is_sound(self._path) or self._path.is_dir() or not self._path.exists():  # a glob, the last
                 self._audio_files = find_audio_files(str(self._path), "FILE", observer)[0]
         else:

@@ -31,8 +31,8 @@ from etude.data.io.python_data import (
 from etude.data.io.rows import listed
 from etude.data.io.sources import files_at, place_named
 from etude.errors import DataError, EtudeError
-from etude.utils.observer import Observer, Observers, confidential, quoted
-from etude.utils.urls import redacted
+from etude.utils.observer import Observer, Observers, confidential, quote_data
+from etude.utils.urls import redact
 from etude.workflows.recipes import recipe_with
 
 
@@ -50,7 +50,7 @@ class Rewording(Observers):
     def reworded(self, message: str) -> str:
         for path, called in self.copies.items():
             message = as_called(message.replace(f"is now {path}", "is now other rows"), path, called)
-        return redacted(as_addresses(message))
+        return redact(as_addresses(message))
 
 
 @contextmanager
@@ -188,4 +188,4 @@ def _check_meant_as_paths(head: list[Any], called: str) -> None:
         try:
             files_at(SourceConfig(path=place_named(names[0], called) or ".").path, called)
         except DataError as error:
-            raise DataError(f"{quoted(str(error))}\n{_AS_TEXTS.format(called)}") from None
+            raise DataError(f"{quote_data(str(error))}\n{_AS_TEXTS.format(called)}") from None

@@ -10,7 +10,7 @@ from etude.config.recipes import Recipe, data_moved_with, load_recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
 from etude.config.settings import build_options
 from etude.config.yaml_io import explain
-from etude.utils.files import holds_run
+from etude.utils.files import is_run_folder
 
 _CODE_KEYS = ("objective.name", "callbacks")
 
@@ -19,7 +19,7 @@ def recipe_with(name: str, settings: Mapping[str, Any]) -> Recipe:
     """Checked at once, so that a typing mistake does not wait for PyTorch to be imported."""
     recipe = load_recipe(name)
     path = Path(name)
-    if path.name == "config.yaml" and holds_run(path.parent):
+    if path.name == "config.yaml" and is_run_folder(path.parent):
         recipe = recipe.overridden({"out": path.parent} | data_moved_with(recipe.config(), path.parent))
     recipe = recipe.overridden({key: _by_name(v) if key in _CODE_KEYS else v for key, v in settings.items()})
     _allow_code(recipe.config())

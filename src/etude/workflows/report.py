@@ -8,7 +8,7 @@ from etude.errors import InputError
 from etude.reporting.html.comparison import comparison_page
 from etude.reporting.html.run_page import is_foreign, publish, run_page
 from etude.reporting.stored_run import StoredRun
-from etude.utils.files import REPORT, holds_output, holds_run, is_sealed, shown
+from etude.utils.files import REPORT, display_path, is_output_folder, is_run_folder, is_sealed
 from etude.utils.observer import Observer
 
 _RUNS = Path("runs")
@@ -20,7 +20,7 @@ def report(runs: Sequence[Path], output: Path | None, observer: Observer) -> Pat
     """A run that was named must be readable. One that was found in a folder may be left out."""
     if output and is_foreign(output):
         problem = "is a folder" if output.is_dir() else "exists, and is not a page as Etude wrote it"
-        raise InputError(f"--output: {shown(output)} {problem}. Name another file.")
+        raise InputError(f"--output: {display_path(output)} {problem}. Name another file.")
     read, left_out = [], []
     for path, named in _found(runs).items():
         try:
@@ -28,10 +28,10 @@ def report(runs: Sequence[Path], output: Path | None, observer: Observer) -> Pat
         except (InputError, OSError) as error:
             if named:
                 raise InputError(str(error)) from None
-            left_out.append(f"{shown(path)} is left out: {error}")
+            left_out.append(f"{display_path(path)} is left out: {error}")
             observer.warn(left_out[-1])
     if not read:
-        where = ", ".join(map(shown, runs or [_RUNS]))
+        where = ", ".join(map(display_path, runs or [_RUNS]))
         raise InputError(f"There is no run to report on in {where}. Name a run's folder, or train one first.")
     if len(read) == 1:
         page, usual = run_page(read[0]), read[0].path / REPORT
@@ -43,7 +43,7 @@ def report(runs: Sequence[Path], output: Path | None, observer: Observer) -> Pat
         publish(path, page, observer)
     except OSError as error:
         raise InputError(
-            f"Cannot write {shown(path)}: {error.strerror}. Name another file with --output."
+            f"Cannot write {display_path(path)}: {error.strerror}. Name another file with --output."
         ) from None
     return path
 
@@ -52,8 +52,8 @@ def _found(given: Sequence[Path]) -> dict[Path, bool]:
     """Each run once, and whether it was named itself."""
     found: dict[Path, tuple[Path, bool]] = {}
     for path in given:
-        if not holds_run(path) and (problem := _not_a_place_for_runs(path)):
-            raise InputError(f"{shown(path)} {problem}")
+        if not is_run_folder(path) and (problem := _not_a_place_for_runs(path)):
+            raise InputError(f"{display_path(path)} {problem}")
     for path in given or [_RUNS]:
         for run in _runs_in(path, _DEEPEST):
             found.setdefault(run.resolve(), (Path(os.path.abspath(run)), run == path))  # noqa: PTH100  `..` is no name
@@ -63,22 +63,24 @@ def _found(given: Sequence[Path]) -> dict[Path, bool]:
 def _not_a_place_for_runs(path: Path) -> str | None:
     if not path.exists():
         return "does not exist. Name a run's folder, such as one in runs/."
-    if run := next(filter(holds_run, path.absolute().parents), None):
-        return f"is a part of a run. Name the run itself: {shown(run)}."
+    if run := next(filter(is_run_folder, path.absolute().parents), None):
+        return f"is a part of a run. Name the run itself: {display_path(run)}."
     if path.is_file() and not is_sealed(path):  # `runs/*` also names an earlier comparison
         return "is a file. Name a run's folder."
     return None
 
 
 def _runs_in(path: Path, depth: int) -> Iterator[Path]:
-    if holds_run(path):
+    if is_run_folder(path):
         yield path
-    elif depth and path.is_dir() and not holds_output(path):
+    elif depth and path.is_dir() and not is_output_folder(path):
         for inside in sorted(path.glob("[!.]*")):
             yield from _runs_in(inside, depth - 1)
 
 
 def _folder_for(given: Sequence[Path]) -> Path:
     """The one that holds all the runs, or else the working directory."""
-    folders = {(path if path.is_dir() and not holds_run(path) else path / "..").resolve() for path in given}
+    folders = {
+        (path if path.is_dir() and not is_run_folder(path) else path / "..").resolve() for path in given
+    }
     return folders.pop() if len(folders) == 1 else Path()

@@ -12,8 +12,8 @@ from etude.distributed.context import DistributedContext
 from etude.inference.model import Model
 from etude.objectives.base import Objective
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import json_lines, shown
-from etude.utils.formatting import number, one_line
+from etude.utils.files import display_path, read_json_lines
+from etude.utils.formatting import format_number, to_one_line
 from etude.utils.observer import Observer
 from etude.utils.summary import Finding, Summary, Verdict
 
@@ -46,25 +46,33 @@ class RunResult:
         return str(self.folder)
 
     def __repr__(self) -> str:
-        figures = [f"{key} {number(value)}" for key, value in self.metrics.items()]
+        figures = [f"{key} {format_number(value)}" for key, value in self.metrics.items()]
         figures[_FIGURES_IN_REPR:] = ["..."] if len(figures) > _FIGURES_IN_REPR else []
         figures += [each.title for each in self._findings if each.level != "note"]
-        return one_line(f"<RunResult {', '.join([f'{shown(self.folder)}: {self._outcome}', *figures])}>")
+        return to_one_line(
+            f"<RunResult {', '.join([f'{display_path(self.folder)}: {self._outcome}', *figures])}>"
+        )
 
     def _repr_html_(self) -> str:
         """For a notebook."""
-        heading = f"<code>{html.escape(one_line(shown(self.folder)))}</code>: {html.escape(self._outcome)}"
+        heading = f"<code>{html.escape(to_one_line(display_path(self.folder)))}</code>: {html.escape(self._outcome)}"
         if self.report.is_file():
-            heading += f' (<a href="{quote(Path(shown(self.report)).as_posix())}" target="_blank">report</a>)'
+            heading += (
+                f' (<a href="{quote(Path(display_path(self.report)).as_posix())}" target="_blank">report</a>)'
+            )
         verdict, rows = self.verdict or Verdict("loss"), ""
         for key, value in self.metrics.items():
-            others = [number(own[key]) if key in own else "" for own in (verdict.baseline, verdict.start)]
-            cells = "".join(f"<td>{cell}</td>" for cell in (*others, number(value, self.stderrs.get(key))))
-            rows += f"<tr><th>{html.escape(one_line(key))}</th>{cells}</tr>"
+            others = [
+                format_number(own[key]) if key in own else "" for own in (verdict.baseline, verdict.start)
+            ]
+            cells = "".join(
+                f"<td>{cell}</td>" for cell in (*others, format_number(value, self.stderrs.get(key)))
+            )
+            rows += f"<tr><th>{html.escape(to_one_line(key))}</th>{cells}</tr>"
         header = "<tr><td></td><th>baseline</th><th>start</th><th>model</th></tr>"
         findings = "".join(
-            f"<p><strong>{html.escape(one_line(each.title))}.</strong> "
-            f"{html.escape(one_line(f'{each.evidence} {each.remedy}'))}</p>"
+            f"<p><strong>{html.escape(to_one_line(each.title))}.</strong> "
+            f"{html.escape(to_one_line(f'{each.evidence} {each.remedy}'))}</p>"
             for each in self._findings
         )
         return f"<p>{heading}</p>" + (f"<table>{header}{rows}</table>" if rows else "") + findings
@@ -81,7 +89,9 @@ class RunResult:
     def curve(self, key: str) -> dict[int, float | None]:
         """A logged figure, such as `train/loss`, by step. None stands for one that was not finite."""
         return {
-            row["step"]: row[key] for row in json_lines(RunFolder(self.folder).metrics_file) if key in row
+            row["step"]: row[key]
+            for row in read_json_lines(RunFolder(self.folder).metrics_file)
+            if key in row
         }
 
     @property

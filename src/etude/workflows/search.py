@@ -46,8 +46,8 @@ from etude.reporting.model_card import keep_users_card, write_card
 from etude.reporting.provenance import Origin
 from etude.runs.run_folder import RunFolder
 from etude.training.signals import Signals
-from etude.utils.files import expanded, publishing, read_json, shown, value_digest, write_json
-from etude.utils.formatting import shell_word
+from etude.utils.files import atomic_folder, display_path, expand_user, read_json, value_digest, write_json
+from etude.utils.formatting import shell_quote
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 from etude.workflows.train import train
@@ -161,7 +161,7 @@ class Journal:
         self._path = path
         self._entries = read_json(path) if path.is_file() else {"format": FORMAT}
         if self._entries.get("format") != FORMAT:
-            raise InputError(f"{shown(path)} was written by a later Etude. Upgrade to open it.")
+            raise InputError(f"{display_path(path)} was written by a later Etude. Upgrade to open it.")
 
     def __call__(self, key: str, work: Callable[[], Any]) -> Any:
         if key not in self._entries:
@@ -172,7 +172,7 @@ class Journal:
 
 def search(path: Path, asked: Search, task: Mapping[str, Any], observer: Observer) -> dict[str, Any]:
     """`task` has the settings of a fine-tuning to score by, if any."""
-    supernet = _trained_supernet(run := RunFolder(expanded(path).absolute()), observer)
+    supernet = _trained_supernet(run := RunFolder(expand_user(path).absolute()), observer)
     score = FineTuned(supernet, task) if task else HeldOutLoss(supernet)
     data = open_data(score.recipe.config(), observer).fingerprints() if isinstance(score, FineTuned) else None
     machine = [platform.machine(), platform.processor(), platform.node(), os.cpu_count()]
@@ -188,7 +188,9 @@ def search(path: Path, asked: Search, task: Mapping[str, Any], observer: Observe
     folder = run.path / SEARCHES / key[:8]
     with run.locked():
         if not (folder / "results.json").is_file():
-            observer.note(f"Searching in {shown(folder)}; the same command continues if this is stopped")
+            observer.note(
+                f"Searching in {display_path(folder)}; the same command continues if this is stopped"
+            )
             folder.mkdir(parents=True, exist_ok=True)
             keep_freed_memory()
             _Searcher(supernet, asked, folder, observer).run(score, run_digest(run.path))
@@ -200,10 +202,10 @@ def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
     if not run.exists or run.config().objective.name != "supernet":
         raise InputError(f"{run} is not the folder of a run of the supernet recipe.")
     if not run.finished:
-        command = f"etude train {shell_word(shown(run.config_file))}"
+        command = f"etude train {shell_quote(display_path(run.config_file))}"
         raise InputError(f"The run in {run} is not finished. `{command}` continues it.")
     if (best := settled(run.summary()).best_step) is None:
-        raise InputError(f"{shown(run.summary_file)} names no best_step.")
+        raise InputError(f"{display_path(run.summary_file)} names no best_step.")
     checkpoint = run.checkpoints.at(best).verified(best)
     materials = stored_materials(updated(run.config(), {"out": run.path}), {}, observer)
     supernet = materials.objective(checkpoint.values()["progress"]["phase"])
@@ -263,7 +265,7 @@ class _Searcher:
             "predictor_relative_error": predictor.relative_error,
             "candidates": rows,
         }
-        with publishing(self._folder / "model") as folder:
+        with atomic_folder(self._folder / "model") as folder:
             write_model(folder, extracted(self._supernet.model, ranked[winner]), self._supernet.tokenizer)
             supernet = RunFolder(self._folder.parents[1]).model
             write_card(folder, Origin.of_saved(str(supernet)).cut_to(ranked[winner]))

@@ -23,7 +23,7 @@ from etude.data.io.sources import files_at, find_files
 from etude.errors import ConfigError, DataError
 from etude.utils import remote_fs as stores
 from etude.utils.observer import Observer
-from etude.utils.urls import as_given, public, redacted
+from etude.utils.urls import redact, restore_credentials, strip_credentials
 
 import support
 import task_rows
@@ -87,9 +87,9 @@ def test_credentials_are_divided_from_an_address(typed, stored):
     )
     kept = [config.data.train[0].path, config.checkpoint.mirror, config.phases[0]["data.train"]]
     assert kept == [stored or typed] * 3
-    assert as_given(public(typed)) == typed
-    assert redacted(f"[{typed},{typed}]") == f"[{stored or typed},{stored or typed}]"
-    assert redacted(f"Cannot get '{typed}'.") == f"Cannot get '{stored or typed}'."
+    assert restore_credentials(strip_credentials(typed)) == typed
+    assert redact(f"[{typed},{typed}]") == f"[{stored or typed},{stored or typed}]"
+    assert redact(f"Cannot get '{typed}'.") == f"Cannot get '{stored or typed}'."
 
 
 @pytest.mark.parametrize(

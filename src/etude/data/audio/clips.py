@@ -19,9 +19,9 @@ from etude.data.io.downloads import address_beside, as_addresses, each_of, local
 from etude.data.io.rows import RECORDING, Row, brief, is_blank, number_in, plain_name
 from etude.data.io.tables import read_table_or_lines
 from etude.errors import DataError
-from etude.utils.files import read_json, shown, write_json, write_text
-from etude.utils.observer import Observer, quoted
-from etude.utils.urls import in_three, is_address, public
+from etude.utils.files import display_path, read_json, write_json, write_text
+from etude.utils.observer import Observer, quote_data
+from etude.utils.urls import is_url, split_url, strip_credentials
 
 AUDIO = "audio"
 _SAMPLED_ROWS = 20
@@ -63,7 +63,7 @@ class Fault(NamedTuple):
 def audio_rows(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
     """Of a table or a list of paths. A recording is a row by itself, whose folder may be its label."""
     if is_sound(path):
-        fields = {AUDIO: as_addresses(shown(path)), "folder": path.absolute().parent.name}
+        fields = {AUDIO: as_addresses(display_path(path)), "folder": path.absolute().parent.name}
         return iter([Row(path, 1, fields, RECORDING)])
     rows = read_table_or_lines(path, encoding, every_row, AUDIO)
     return (row for row in rows if every_row or not all(map(is_blank, row.fields.values())))
@@ -87,7 +87,7 @@ def sounds_in(rows: Sequence[Row], column: str, key: str) -> list[Sound | Fault]
         return _sound(row, AUDIO if row.is_recording else column, key)
 
     some = (row for row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)] if not row.is_recording)
-    if any(address_beside(row.path, "") or is_address(row.value(column, key)) for row in some):
+    if any(address_beside(row.path, "") or is_url(row.value(column, key)) for row in some):
         return each_of(sound, rows, "Fetching recordings")
     return list(map(sound, rows))
 
@@ -150,7 +150,7 @@ def _holds_bytes(value: Any) -> bool:
 
 def _sounds(value: Any) -> bool:
     value = value.get("path") if isinstance(value, dict) and not _holds_bytes(value) else value
-    value = in_three(value)[1] if is_address(value) else value
+    value = split_url(value)[1] if is_url(value) else value
     return _holds_bytes(value) or (isinstance(value, str) and is_sound(Path(value.strip())))
 
 
@@ -166,13 +166,13 @@ def _sound(row: Row, column: str, key: str) -> Sound | Fault:
     for path in [row.path] if row.is_recording else _places(row, value):
         try:
             with path.open("rb"):
-                return Sound(shown(path), path)
+                return Sound(display_path(path), path)
         except PermissionError as error:
-            return Fault(shown(path), f"unreadable: {error.strerror}")
+            return Fault(display_path(path), f"unreadable: {error.strerror}")
         except (OSError, ValueError):
             continue
-    name = public(value) if is_address(value) else value
-    return Fault(quoted(name[:200]), "missing" + f": named in {row.place}" * (not row.is_recording))
+    name = strip_credentials(value) if is_url(value) else value
+    return Fault(quote_data(name[:200]), "missing" + f": named in {row.place}" * (not row.is_recording))
 
 
 def _places(row: Row, name: str) -> Iterator[Path]:
@@ -180,7 +180,7 @@ def _places(row: Row, name: str) -> Iterator[Path]:
     spellings = dict.fromkeys([name, name.strip(), name.strip().replace("\\", "/")])
     yield from (row.path.parent / spelling for spelling in spellings)
     for spelling in spellings:
-        address = spelling if is_address(spelling) else address_beside(row.path, spelling)
+        address = spelling if is_url(spelling) else address_beside(row.path, spelling)
         if address and (copy := local_if_there(address, row.place)):
             yield copy
     yield from map(Path, spellings)

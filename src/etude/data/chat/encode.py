@@ -24,7 +24,7 @@ from etude.data.chat.template import ChatTemplate
 from etude.data.text.encode import SpelledTokens, any_of, tokens_after
 from etude.data.text.tokenizer import STOP_IDS, Tokenizer
 from etude.errors import DataError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 _REMEDY = "Remove that from the data, or use a model whose template has a place for it"
 _CONTENTS = {
@@ -85,7 +85,7 @@ class _Tags:
     def on_message(self, message: Message) -> Message:
         role, calls, tagged = message["role"], message.get("tool_calls"), dict(message)
         if message["content"].strip() and not (calls and message["content"].rstrip().endswith("</think>")):
-            part = _CONTENTS.get(role, f"the messages of the role {quoted(repr(role[:40]))}")
+            part = _CONTENTS.get(role, f"the messages of the role {quote_data(repr(role[:40]))}")
             tagged["content"] = self._on(message["content"], "the text beside a tool call" if calls else part)
         if calls:
             tagged["tool_calls"] = [{**call, "function": self._on_call(call["function"])} for call in calls]

@@ -15,7 +15,7 @@ from etude.data.io.rows import listed
 from etude.data.text.encode import any_of
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 _ANY_DAY = date(2025, 1, 1)  # a template that prints today's would change a run that continues tomorrow
 # `transformers` lets no function into a template, so a macro shadows its `strftime_now`.
@@ -252,7 +252,7 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # a template may raise anything
-            raise DataError(f"the chat template refuses the conversation: {quoted(str(error))}") from None
+            raise DataError(f"the chat template refuses the conversation: {quote_data(str(error))}") from None
 
     @cached_property
     def _variables(self) -> dict[str, Any]:

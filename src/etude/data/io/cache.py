@@ -31,10 +31,10 @@ from etude.data.io.rows import Row
 from etude.errors import ConfigError, DataError
 from etude.utils.files import (
     CACHE_TAG,
-    expanded,
+    atomic_folder,
+    display_path,
+    expand_user,
     file_digest,
-    publishing,
-    shown,
     value_digest,
     write_json,
     write_text,
@@ -70,7 +70,7 @@ class Cache:
     def __init__(self, folder: str | None = None) -> None:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "etude")
         place = folder or os.environ.get("ETUDE_CACHE") or usual
-        self.folder = expanded(place).absolute()
+        self.folder = expand_user(place).absolute()
 
     def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
         """The folder for `inputs`. Of all the processes that ask, one builds it while the rest wait."""
@@ -81,7 +81,7 @@ class Cache:
                 if not (folder.parent / CACHE_TAG).exists():
                     (folder.parent / CACHE_TAG).write_text(_TAG_TEXT, encoding="utf-8")
                 if not folder.is_dir():
-                    with publishing(folder) as scratch:
+                    with atomic_folder(folder) as scratch:
                         build(scratch)
         return folder
 
@@ -168,7 +168,7 @@ class Stamps(Observer):
         for path, stamp in self._stamps.items():
             if _file_stamp(path) not in (stamp, None):
                 raise DataError(
-                    f"{shown(path)} changed while it was being read. If its content is as it was, or is "
+                    f"{display_path(path)} changed while it was being read. If its content is as it was, or is "
                     "put back, the same command continues."
                 )
 
@@ -222,7 +222,7 @@ def as_called(message: str, copy: Path, called: str) -> str:
         row = int(found["line"]) - 1 if found["line"] else found["row"]
         return called if row is None else f"{called}, row {row}"
 
-    folder = "|".join(map(re.escape, (str(copy.parent), shown(copy.parent))))
+    folder = "|".join(map(re.escape, (str(copy.parent), display_path(copy.parent))))
     inside = rf"{re.escape(_FILE)}(, line (?P<line>\d+))?|{_RECORDINGS}.(?P<row>\d+)-\w+\.\w+"
     return re.sub(rf"({folder}).({inside})", place, message)
 

@@ -17,7 +17,7 @@ from etude.data.io.columns import is_usual, names_text_and_label
 from etude.data.io.rows import Row, Unreadable, is_numeral, plain_name, remark
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
 from etude.errors import DataError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 Record = tuple[int, list[str]]  # its line or row, and its cells
 SAMPLED_ROWS = 200
@@ -141,7 +141,7 @@ def _names(place: str, cells: list[str]) -> list[str]:
     names = [cell.strip() or f"column {index + 1}" for index, cell in enumerate(cells[: width(cells)])]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(
-            f"{place}: two columns are named {quoted(repr(repeated[0][:40]))}. Is the header missing?"
+            f"{place}: two columns are named {quote_data(repr(repeated[0][:40]))}. Is the header missing?"
         )
     return names
 

@@ -21,10 +21,26 @@ from urllib.parse import quote, unquote
 
 from etude.data.io.cache import Cache
 from etude.errors import DataError
-from etude.utils.files import CACHE_TAG, RECORD_FILE, file_digest, read_json, shown, value_digest, write_json
+from etude.utils.files import (
+    CACHE_TAG,
+    RECORD_FILE,
+    display_path,
+    file_digest,
+    read_json,
+    value_digest,
+    write_json,
+)
 from etude.utils.observer import Observer
-from etude.utils.remote_fs import Info, Missing, Refused, Store, StoreError, Unreachable, is_plain_name
-from etude.utils.urls import as_given, in_three, is_address, public
+from etude.utils.remote_fs import (
+    AccessDeniedError,
+    Info,
+    NotFoundError,
+    RemoteError,
+    RemoteFS,
+    UnreachableError,
+    is_plain_name,
+)
+from etude.utils.urls import is_url, restore_credentials, split_url, strip_credentials
 
 _MAGIC = re.compile(r"[*?\[]")
 _STORE_SUFFIXES = (".bin", ".idx")
@@ -47,14 +63,14 @@ class Listing(NamedTuple):
     rest: str  # of the address, after the folder
 
 
-def listing_of(store: Store) -> Listing:
-    query = in_three(store.path)[2] if store.on_web else ""
+def listing_of(store: RemoteFS) -> Listing:
+    query = split_url(store.path)[2] if store.on_web else ""
     path = store.path.removesuffix(query)
     folder, _, name = path.rpartition("/")
     info: Info = {"type": "directory"} if store.on_web and not name else {}
     try:
         info = info or store.info(store.path)
-    except Missing:
+    except NotFoundError:
         if _MAGIC.search(path):
             return _matching(store, path)
         if not (beside := _completing(store, folder, [f"{name}.idx"], query)).get(f"{name}.idx"):
@@ -69,7 +85,7 @@ def listing_of(store: Store) -> Listing:
     return Listing(_completing(store, folder, [name], query) | own, _local_name(store, name))
 
 
-def _matching(store: Store, path: str) -> Listing:
+def _matching(store: RemoteFS, path: str) -> Listing:
     from fsspec.utils import glob_translate
 
     folder = _MAGIC.split(path)[0].rpartition("/")[0]
@@ -92,7 +108,7 @@ def _matching(store: Store, path: str) -> Listing:
     return Listing(_completing(store, folder, list(chosen), "") | objects, pattern)
 
 
-def _visible(found: dict[str, Info], store: Store) -> dict[str, Info]:
+def _visible(found: dict[str, Info], store: RemoteFS) -> dict[str, Info]:
     """Not hidden files, Etude's own folders, or the card of a data set on the hub."""
     paths = {name: PurePosixPath(name) for name, info in found.items() if info["type"] != "directory"}
     own = {path.parent for path in paths.values() if path.name in (RECORD_FILE, CACHE_TAG)}
@@ -106,9 +122,9 @@ def _visible(found: dict[str, Info], store: Store) -> dict[str, Info]:
     }
 
 
-def _objects(store: Store, folder: str, found: dict[str, Info]) -> dict[str, Object]:
+def _objects(store: RemoteFS, folder: str, found: dict[str, Info]) -> dict[str, Object]:
     if not found:
-        raise Missing(f"nothing found at {store.address}.")
+        raise NotFoundError(f"nothing found at {store.address}.")
     paths = {name: _joined(folder, name) for name in found}
     return {  # a page of links says nothing about the files
         _local_name(store, name): _object(path, store.info(path) if store.on_web else found[name])
@@ -116,7 +132,7 @@ def _objects(store: Store, folder: str, found: dict[str, Info]) -> dict[str, Obj
     }
 
 
-def _completing(store: Store, folder: str, names: list[str], query: str) -> dict[str, Object]:
+def _completing(store: RemoteFS, folder: str, names: list[str], query: str) -> dict[str, Object]:
     """Both files of each token store among `names`, and the tokenizer beside it."""
     stores = [path for path in map(PurePosixPath, names) if path.suffix in _STORE_SUFFIXES]
     wanted = {path.with_suffix(suffix) for path in stores for suffix in _STORE_SUFFIXES}
@@ -124,7 +140,7 @@ def _completing(store: Store, folder: str, names: list[str], query: str) -> dict
     objects = {}
     for name in sorted(map(str, wanted)):
         path = _joined(folder, name) + query
-        with suppress(Missing, Refused):  # as some stores answer for what is not there
+        with suppress(NotFoundError, AccessDeniedError):  # as some stores answer for what is not there
             objects[_local_name(store, name)] = _object(path, store.info(path))
     return objects
 
@@ -136,7 +152,7 @@ def _object(path: str, info: Info) -> Object:
     return Object(path, info.get("size"), str(tag).strip('"') if tag else None)
 
 
-def _local_name(store: Store, name: str) -> str:
+def _local_name(store: RemoteFS, name: str) -> str:
     return unquote(name) if store.on_web else name
 
 
@@ -162,8 +178,8 @@ class _Command:
     observer: Observer = field(default_factory=Observer)
     cache: Cache | None = None
     fetched: dict[str, Path] = field(default_factory=dict)
-    stores: dict[tuple[str, str, str], Store] = field(default_factory=dict)
-    outages: dict[tuple[str, str, str], Unreachable] = field(default_factory=dict)
+    stores: dict[tuple[str, str, str], RemoteFS] = field(default_factory=dict)
+    outages: dict[tuple[str, str, str], UnreachableError] = field(default_factory=dict)
     warned: set[tuple[str, str, str]] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -190,9 +206,9 @@ def download_into(cache: Cache, observer: Observer | None = None) -> None:
 
 def local(place: str, key: str) -> Path:
     """A path as it is, or the copy of what is at an address. `key` names it in messages."""
-    if not is_address(place):
+    if not is_url(place):
         return Path(place)
-    command, address = _commands[-1], public(place)
+    command, address = _commands[-1], strip_credentials(place)
     if address not in command.fetched:
         command.fetched[address] = _fetched(address, key, command)
     return command.fetched[address]
@@ -200,7 +216,9 @@ def local(place: str, key: str) -> Path:
 
 def local_if_there(address: str, key: str) -> Path | None:
     """For what a run can do without. That it was missing is remembered, for when the store is down."""
-    lacking = (_commands[-1].cache or Cache()).folder / "missing" / value_digest(public(address))[:32]
+    lacking = (
+        (_commands[-1].cache or Cache()).folder / "missing" / value_digest(strip_credentials(address))[:32]
+    )
     try:
         path = local(address, key)
     except _NothingThere:
@@ -219,7 +237,7 @@ def address_beside(path: Path, name: str) -> str | None:
     """What `name` means in the file at `path`, if that was fetched."""
     if not (origin := next(filter(None, map(_origins.get, path.parts)), None)) or Path(name).is_absolute():
         return None
-    head, folder, tail = in_three(origin[1])
+    head, folder, tail = split_url(origin[1])
     inner = path.parent.relative_to(origin[0]).as_posix() + "/" + name
     top, _, within = folder.partition("/")  # no number of dots leads to another host or bucket
     within = posixpath.normpath(
@@ -231,8 +249,8 @@ def address_beside(path: Path, name: str) -> str | None:
 def as_addresses(text: str) -> str:
     """With each fetched file called what the user calls it."""
     for folder, address in filter(None, map(_origins.get, set(_ENTRY.findall(text)))):
-        head, path, _ = in_three(public(address))
-        text = text.replace(str(folder), head + path).replace(shown(folder), head + path)
+        head, path, _ = split_url(strip_credentials(address))
+        text = text.replace(str(folder), head + path).replace(display_path(folder), head + path)
     return text
 
 
@@ -251,17 +269,17 @@ def each_of(work: Callable[[Item], Result], items: Sequence[Item], task: str) ->
 
 def _fetched(address: str, key: str, command: _Command) -> Path:
     cache = command.cache or Cache()
-    head, path, tail = in_three(as_given(address))
+    head, path, tail = split_url(restore_credentials(address))
     host, last = (head, path.partition("/")[0], tail), cache.folder / "addresses" / value_digest(address)[:32]
     try:
         if outage := command.outages.get(host):  # or each of its recordings would wait in turn
-            raise Unreachable(str(outage))
+            raise UnreachableError(str(outage))
         store = _store(address, host, command)
         listing = listing_of(store)
-    except Missing as error:
+    except NotFoundError as error:
         raise _NothingThere(f"{key}: {error}") from None
-    except StoreError as error:
-        if isinstance(error, Unreachable):
+    except RemoteError as error:
+        if isinstance(error, UnreachableError):
             command.outages[host] = error
         if not (copy := _last_copy(last, cache)):
             raise DataError(f"{key}: {error}") from None
@@ -272,7 +290,7 @@ def _fetched(address: str, key: str, command: _Command) -> Path:
     else:
         try:
             folder, rest = _tree(store, listing, cache), listing.rest
-        except StoreError as error:
+        except RemoteError as error:
             raise DataError(f"{key}: {error}") from None
         if _last_copy(last, cache) != (folder, rest):
             last.parent.mkdir(exist_ok=True)
@@ -282,11 +300,11 @@ def _fetched(address: str, key: str, command: _Command) -> Path:
     return folder / rest
 
 
-def _store(address: str, host: tuple[str, str, str], command: _Command) -> Store:
+def _store(address: str, host: tuple[str, str, str], command: _Command) -> RemoteFS:
     """One connection serves all the recordings that a table names."""
     with command.lock:
         if host not in command.stores:
-            command.stores[host] = Store(address)
+            command.stores[host] = RemoteFS(address)
         return command.stores[host].at(address)
 
 
@@ -303,9 +321,9 @@ def _folder_of(path: str, rest: str) -> str:
     return "/".join(parts[: len(parts) - len(PurePosixPath(rest).parts)])
 
 
-def _tree(store: Store, listing: Listing, cache: Cache) -> Path:
+def _tree(store: RemoteFS, listing: Listing, cache: Cache) -> Path:
     """The copy of the listing's folder. It has that folder's name, which may be a label."""
-    head, path, tail = in_three(store.address)
+    head, path, tail = split_url(store.address)
     folder = _folder_of(path, listing.rest)
 
     def copy(name: str) -> Path:
@@ -338,13 +356,13 @@ def _link(place: Path, original: Path) -> None:
             shutil.copyfile(original, place)
 
 
-def _copy(store: Store, wanted: Object, address: tuple[str, str, str], name: str, cache: Cache) -> Path:
+def _copy(store: RemoteFS, wanted: Object, address: tuple[str, str, str], name: str, cache: Cache) -> Path:
     inner = Path(_last_name(address[1].rpartition("/")[0]), name)
 
     def fetch(entry: Path) -> None:
         store.download(wanted.path, entry / inner)
         if wanted.size not in (None, (entry / inner).stat().st_size):
-            raise Unreachable(f"{''.join(address)} was cut short, or changed, while it was fetched.")
+            raise UnreachableError(f"{''.join(address)} was cut short, or changed, while it was fetched.")
 
     if wanted.version is not None:
         return cache.entry("objects", [address, wanted.size, wanted.version], fetch) / inner

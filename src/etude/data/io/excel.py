@@ -21,8 +21,8 @@ from etude.data.io.csv_files import SAMPLED_ROWS, Record, grid_rows, header_amon
 from etude.data.io.rows import Numeral, Row, Unreadable, listed, remark
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError, InputError
-from etude.utils.files import shown
-from etude.utils.observer import quoted
+from etude.utils.files import display_path
+from etude.utils.observer import quote_data
 
 T = TypeVar("T")
 # What XML cannot hold, and the underscore that guards a text such as `_x0020_`. No program escapes anything
@@ -132,7 +132,7 @@ def _guarded(path: Path, read: Callable[[], T]) -> T:
         except DataError:
             raise
         except Exception as error:  # damaged XML makes openpyxl raise anything
-            cause = quoted(str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__)
+            cause = quote_data(str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__)
             raise DataError(
                 f"Cannot read {path} as a workbook: {cause}. Save it as CSV, or as .xlsx with no password."
             ) from None
@@ -155,8 +155,8 @@ def _data_sheet(book: _Book, path: Path) -> str | None:
     if len(book.hidden) == 1:
         return next(iter(book.hidden))
     filled = [glance for name in book.hidden if (glance := _glance(book, name))]
-    shown = [glance for glance in filled if not book.hidden[glance.name]] or filled
-    if not (tables := [glance for glance in shown if glance.rows] or shown):
+    display_path = [glance for glance in filled if not book.hidden[glance.name]] or filled
+    if not (tables := [glance for glance in display_path if glance.rows] or display_path):
         return None
     best = max(tables)
     rivals = [
@@ -281,4 +281,6 @@ def _text_cell(sheet: Any, text: str) -> Any:
 
 
 def _too_large(path: Path, what: str) -> InputError:
-    return InputError(f"Cannot write {shown(path)}: Excel cannot hold {what}. Write .jsonl or .parquet.")
+    return InputError(
+        f"Cannot write {display_path(path)}: Excel cannot hold {what}. Write .jsonl or .parquet."
+    )

@@ -15,7 +15,7 @@ from etude.data.io.columns import named, parquet_features
 from etude.data.io.rows import Row, in_chunks
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024  # in a batch
 _BATCH_BYTES = 2**30
@@ -28,7 +28,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
         try:
             yield from _rows(pyarrow.parquet.ParquetFile(stream), path)
         except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
-            cause = quoted(str(error).partition("\n")[0])
+            cause = quote_data(str(error).partition("\n")[0])
             raise DataError(f"Cannot read {path} as Parquet: {cause}") from None
 
 

@@ -34,9 +34,9 @@ from etude.data.io import limits
 from etude.data.io.columns import ClassName, class_features, named
 from etude.data.io.rows import Row, listed
 from etude.errors import DataError
-from etude.utils.files import expanded
-from etude.utils.observer import quoted
-from etude.utils.urls import is_address
+from etude.utils.files import expand_user
+from etude.utils.observer import quote_data
+from etude.utils.urls import is_url
 
 _BATCH_ROWS = 256
 
@@ -150,7 +150,7 @@ def _arrow_rows(table: Any, called: str) -> Iterator[dict[str, Any]]:
                 columns = [column.to_pylist() for column in batch.slice(start, _BATCH_ROWS).columns]
                 yield from _rows(batch.schema.names, columns, called)
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise DataError(f"Cannot read {called}: {quoted(str(error).splitlines()[0])}") from None
+        raise DataError(f"Cannot read {called}: {quote_data(str(error).splitlines()[0])}") from None
 
 
 def _dataset_rows(dataset: Any, called: str) -> Iterator[dict[str, Any]]:
@@ -281,8 +281,8 @@ def _ends_as_sentence(entry: str) -> bool:
 
 
 def _names_something(entry: str) -> bool:
-    if is_address(entry):
+    if is_url(entry):
         return " " not in entry or bool(_SUFFIX.search(entry))
-    path = str(expanded(entry)) if entry and can_be_path(entry) else ""
+    path = str(expand_user(entry)) if entry and can_be_path(entry) else ""
     patterns = glob.escape(path), glob.escape(f"{path}.idx"), path
     return bool(path) and any(next(glob.iglob(pattern), None) for pattern in patterns)  # noqa: PTH207

@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 
 from etude.data.io import limits
 from etude.errors import DataError
-from etude.utils.observer import Observer, quoted
+from etude.utils.observer import Observer, quote_data
 
 RECORDING = "recording"  # the unit of a row that is a whole file
 
@@ -63,7 +63,7 @@ class Row:
     def named(self, *columns: str) -> str:
         """For a message: these columns, or all."""
         names = listed(columns or self.fields)
-        return names if self.headed else quoted(names)
+        return names if self.headed else quote_data(names)
 
     def has(self, column: str) -> bool:
         return column in self.fields or spelled_in(self.fields, column) is not None
@@ -153,7 +153,7 @@ def listed(names: Iterable[str] | Mapping[str, Any], most: int = 12) -> str:
 
 def brief(value: Any) -> str:
     """A piece of the data, for a message."""
-    return quoted(json.dumps(value, ensure_ascii=False, default=str)[:40])
+    return quote_data(json.dumps(value, ensure_ascii=False, default=str)[:40])
 
 
 Item = TypeVar("Item")

@@ -16,7 +16,7 @@ from etude.data.io.tables import is_table
 from etude.data.io.text_files import content_suffix, is_binary
 from etude.data.text.token_store import store_files
 from etude.errors import DataError, suggest
-from etude.utils.files import holds_output, value_digest
+from etude.utils.files import is_output_folder, value_digest
 from etude.utils.observer import Observer
 
 
@@ -162,7 +162,7 @@ def _named(folder: Path, pattern: str) -> list[Path]:
         entries = [folder / name for name in names if pattern.startswith(".") or not name.startswith(".")]
     else:
         entries = [folder / pattern] if (folder / pattern).exists() else []
-    return [entry for entry in entries if not holds_output(entry)]
+    return [entry for entry in entries if not is_output_folder(entry)]
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:
@@ -176,7 +176,7 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
     elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
         for entry in _in_order(path.iterdir()):
-            if not entry.name.startswith((".", "~$")) and not holds_output(entry):
+            if not entry.name.startswith((".", "~$")) and not is_output_folder(entry):
                 yield from _walk(entry, visited)
 
 

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from etude.data.io.excel import workbook_value, write_workbook
 from etude.data.io.parquet import write_parquet
 from etude.errors import ConfigError
-from etude.utils.files import json_safe, publishing_file, shown
+from etude.utils.files import atomic_file, display_path, to_json_safe
 
 TABLE_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 _FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)([\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r])")
@@ -37,11 +37,15 @@ class Ranking(dict[str, float]):
 def check_output(path: Path, formats: Collection[str] = TABLE_FORMATS) -> None:
     """Before the work, so that none is lost."""
     if path.suffix.lower() not in formats:
-        raise ConfigError(f"Cannot write {shown(path)}: its name should end in one of {', '.join(formats)}.")
+        raise ConfigError(
+            f"Cannot write {display_path(path)}: its name should end in one of {', '.join(formats)}."
+        )
     if not path.parent.is_dir():
-        raise ConfigError(f"Cannot write {shown(path)}: there is no folder {shown(path.parent)}.")
+        raise ConfigError(
+            f"Cannot write {display_path(path)}: there is no folder {display_path(path.parent)}."
+        )
     if path.exists():
-        raise ConfigError(f"{shown(path)} exists already. Give the output a new name.")
+        raise ConfigError(f"{display_path(path)} exists already. Give the output a new name.")
 
 
 def joined(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +62,7 @@ def joined(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, An
 def write_table(path: Path, rows: Iterable[Fields]) -> None:
     """Take the rows one by one, in bounded memory. The file appears once it is complete."""
     suffix = path.suffix.lower()
-    with publishing_file(path) as scratch:
+    with atomic_file(path) as scratch:
         if suffix == ".parquet":
             write_parquet(scratch, map(_ranking_as_json, rows))
         elif suffix == ".xlsx":
@@ -71,7 +75,7 @@ def write_table(path: Path, rows: Iterable[Fields]) -> None:
 
 
 def json_line(row: Fields) -> str:
-    return json.dumps(json_safe(row), default=str)
+    return json.dumps(to_json_safe(row), default=str)
 
 
 def _write_json(path: Path, rows: Iterable[Fields], as_array: bool) -> None:
@@ -141,7 +145,7 @@ def write_arrays(path: Path, blocks: Iterable[NDArray[np.float32]], extras: Mapp
     the blocks have run out.
     """
     offsets, shape = array("q", [0]), tuple[int, ...]()
-    with publishing_file(path) as scratch, tempfile.TemporaryFile(dir=scratch.parent) as waiting:
+    with atomic_file(path) as scratch, tempfile.TemporaryFile(dir=scratch.parent) as waiting:
         for block in blocks:  # the header comes first in the file, and needs their total length
             waiting.write(np.ascontiguousarray(block, "<f4").tobytes())
             offsets.append(offsets[-1] + len(block))

@@ -16,7 +16,7 @@ from etude.data.labelled.dataset import RowFiles
 from etude.data.labelled.labels import folded, in_order, label_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 _CONTEXTS = (
     *("premise question", "context question", "passage question", "article question"),
@@ -154,7 +154,7 @@ def answered(
         return [q._replace(answer=answer, answers_from=first) for q, answer in pairs], fitting[0]
     name, (index, *_) = min(misfits.items(), key=lambda entry: len(entry[1]))
     raise rows[index].error(
-        f"{quoted(repr(labels[index][:200]))} names none of its {len(questions[index].choices)} choices. "
+        f"{quote_data(repr(labels[index][:200]))} names none of its {len(questions[index].choices)} choices. "
         f"Give the answer of every row in one way, such as {name}"
     )
 

@@ -28,7 +28,7 @@ from etude.data.labelled.labels import (
 )
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 _TITLE = (
     r"(grand |overall |sub-?)?"
@@ -139,7 +139,7 @@ class WithLabels(RowFiles[Record]):
         if columns[0] in names and len(columns) == 1 and problem != "regression" and not self._label.names:
             raise DataError(
                 f"{rows[0].path} seems to lack a header: "
-                f"its first row has the label {quoted(repr(columns[0]))}."
+                f"its first row has the label {quote_data(repr(columns[0]))}."
             )
         what = "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {listed(names)}"
         self._observer.note(

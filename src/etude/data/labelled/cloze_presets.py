@@ -20,7 +20,7 @@ from etude.data.labelled.cloze import ClozeRow, ClozeTask, Pattern, columns_in, 
 from etude.data.labelled.dataset import RowFiles
 from etude.data.labelled.labels import find_names, folded, merged_note, other_spellings
 from etude.errors import ConfigError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 Preset = Literal["sentiment", "entailment", "choice", "topic"]
 
@@ -170,7 +170,7 @@ def _usual_words(preset: Preset, labels: Sequence[str], guessed: bool) -> list[s
 def _pattern(preset: Preset, columns: Sequence[str]) -> str:
     if len(columns) not in _PATTERNS[preset]:
         raise ConfigError(
-            f"The {preset} pattern cannot read {quoted(listed(columns))}. "
+            f"The {preset} pattern cannot read {quote_data(listed(columns))}. "
             "Set data.text_column, or objective.pattern."
         )
     return _with_columns(_PATTERNS[preset][len(columns)], columns)
@@ -205,7 +205,7 @@ class ClozeFiles(RowFiles[ClozeRow]):
         task = find_task(rows[:given], options, self._text, self._label, self._grouping)
         if task.labels and not options.label_words:  # else a total would be refused as an unknown label
             refuse_summary_rows(rows, task.text_columns, task.label_column, "Delete it")
-        summary = task.summary if rows[0].headed else quoted(task.summary)
+        summary = task.summary if rows[0].headed else quote_data(task.summary)
         self._observer.note(f"Reading {summary}, to predict {rows[0].named(task.label_column)}")
         if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
             self._observer.note(merged_note(merged))

@@ -26,7 +26,7 @@ from etude.data.io.rows import (
     remark,
 )
 from etude.errors import ConfigError, DataError, suggest
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 Problem = Literal["single_label", "multi_label", "regression"]
 Target = int | tuple[int, ...] | float
@@ -108,7 +108,7 @@ class Labelling:
                 f"so which one it stands for is unknown. {remedy}"
             )
         hint = suggest(label[:200], self.names)[:-1]
-        raise row.error(f"the label {quoted(repr(label[:200]))} is not one of the model's. {hint}")
+        raise row.error(f"the label {quote_data(repr(label[:200]))} is not one of the model's. {hint}")
 
     @cached_property
     def _indices(self) -> dict[str, int]:
@@ -229,7 +229,7 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
         )
     if problem == "multi_label" and (shares := [name for name in names if re.fullmatch(r"0\.\d+", name)]):
         raise DataError(
-            f"{rows[0].path}: {rows[0].named(*columns)} lists fractions, such as {quoted(shares[0])}, "
+            f"{rows[0].path}: {rows[0].named(*columns)} lists fractions, such as {quote_data(shares[0])}, "
             "and not labels."
         )
     return in_order(names.values()), [
@@ -330,7 +330,7 @@ def _is_ticked(row: Row, column: str) -> bool:
     if text not in _YES + _NO:
         raise row.error(
             f"{column!r} is one of several label columns, "
-            f"so it should be 0 or 1, not {quoted(repr(text[:40]))}"
+            f"so it should be 0 or 1, not {quote_data(repr(text[:40]))}"
         )
     return text in _YES
 

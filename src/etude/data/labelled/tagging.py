@@ -25,7 +25,7 @@ from etude.data.labelled.labels import folded, label_text, merged_note
 from etude.data.text.documents import cut_at_seams
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
-from etude.utils.observer import quoted
+from etude.utils.observer import quote_data
 
 _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "pos")
@@ -124,7 +124,7 @@ class TagColumns:
             )
         if len(tag) > 9 or int(tag) >= len(self.names or ()):
             raise row.error(
-                f"the tag {quoted(tag[:40])} is a number. "
+                f"the tag {quote_data(tag[:40])} is a number. "
                 "Name the tags in order: objective.tag_names=[O, B-PER, ...]"
             )
         return (self.names or ())[int(tag)]
@@ -136,7 +136,7 @@ class TagColumns:
         spans = sorted({span._replace(label=self.respelled.get(span.label, span.label)) for span in given})
         for first, second in pairwise(spans):
             if first.end > second.start:
-                both = quoted(f"{list(first)} and {list(second)}")
+                both = quote_data(f"{list(first)} and {list(second)}")
                 raise row.error(f"the spans {both} overlap, and a word has one tag")
         return spans
 
@@ -195,7 +195,7 @@ class TaggedFiles(RowFiles[Tagged]):
         known = set(map(type_of, labels))
         for row, record in zip(rows, records, strict=True):
             if unknown := [span.label for span in record.spans if span.label not in known]:
-                raise row.error(f"{quoted(repr(unknown[0]))} is not among objective.labels")
+                raise row.error(f"{quote_data(repr(unknown[0]))} is not among objective.labels")
         self._observer.note(
             f"Reading {rows[0].named(columns.text)} to predict {columns.label!r}: {listed(types)}"
         )
@@ -226,7 +226,7 @@ def _labels_used(rows: Sequence[Row], records: Sequence[Tagged], types: Sequence
         return [OUTSIDE, *(f"{place}-{name}" for name in types for place in "BI")]
     if len(plain := sorted(tag for tag in tags if not marks_entities([tag]))) < len(tags - {OUTSIDE}):
         row = next(row for row, record in zip(rows, records, strict=True) if plain[0] in (record.tags or ()))
-        raise row.error(f"the tag {quoted(repr(plain[0]))} lacks the B- or I- that others have")
+        raise row.error(f"the tag {quote_data(repr(plain[0]))} lacks the B- or I- that others have")
     return sorted(tags)
 
 

@@ -38,7 +38,7 @@ from etude.objectives.illustration import Illustration, labelled_pieces, token_p
 from etude.objectives.pretrain.masked import encoder_rows
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import sample_tokens
-from etude.utils.files import RECORD_FILE, holds_run, read_json, shown
+from etude.utils.files import RECORD_FILE, display_path, is_run_folder, read_json
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
@@ -98,7 +98,7 @@ def electra_defaults(config: Config) -> dict[str, Any]:
 def _from_earlier_run(start: Path, options: Mapping[str, Any]) -> dict[str, Any]:
     """The generator and options of the ELECTRA run whose folder, model or checkpoint `start` is."""
     owner = start.resolve()
-    if owner.name == "model" and holds_run(owner.parent):
+    if owner.name == "model" and is_run_folder(owner.parent):
         owner = owner.parent
     if not (owner / RECORD_FILE).is_file():
         return {}
@@ -143,7 +143,7 @@ def _made(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
         architecture = scaled_generator(discriminator.architecture, options.model_dump())
         generator = setup.new_network(MaskedLM, GENERATOR, architecture)
     else:
-        setup.observer.note(f"The generator starts from {shown(Path(options.generator))}")
+        setup.observer.note(f"The generator starts from {display_path(Path(options.generator))}")
     if options.shared_embeddings:
         _share_tables(discriminator, generator)
         generator.head.weight = discriminator.transformer.embeddings.tokens.weight

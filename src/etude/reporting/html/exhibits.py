@@ -20,7 +20,7 @@ from etude.errors import InputError
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import WHEN, decimal, mistakes_in, title_of
 from etude.runs.record import DETAILS_FILE
-from etude.utils.files import PICTURE_NAME, PICTURES, json_lines
+from etude.utils.files import PICTURE_NAME, PICTURES, read_json_lines
 
 _WIDEST_MATRIX, _MOST_ROWS, _MOST_MISTAKES, _MOST_CELLS = 24, 60, 20, 10_000
 _MOST_SAMPLES, _EARLIER_SAMPLES, _LONGEST_TEXT = 12, 3, 2000
@@ -121,7 +121,7 @@ def _as(kind: Any, value: Any) -> Any:
 def _details(run: StoredRun) -> tuple[dict[str, Any], list[tuple[str, list[tuple[str, str]]]]]:
     """Those of the model that was kept, or else the latest; and samples from throughout the run."""
     latest, written = dict[str, Any](), deque[tuple[str, Any]]()
-    for row in json_lines(run.path / DETAILS_FILE):
+    for row in read_json_lines(run.path / DETAILS_FILE):
         step = row.pop("step", None)
         for key, value in row.items():
             if key.endswith("/samples") and isinstance(step, int) and isinstance(value, list):

@@ -20,10 +20,10 @@ from etude.config.settings import Settings
 from etude.reporting import wording
 from etude.reporting.redaction import Names
 from etude.reporting.stored_run import StoredRun
-from etude.utils.files import expanded
-from etude.utils.formatting import counted, printable
+from etude.utils.files import expand_user
+from etude.utils.formatting import escape_controls, format_count
 from etude.utils.summary import Finding
-from etude.utils.urls import is_address
+from etude.utils.urls import is_url
 from etude.version import __version__
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -31,7 +31,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 def rendered(template: str, **values: Any) -> str:
     page = _environment().get_template(template).render(values, written=time.strftime("%Y-%m-%d %H:%M %Z"))
-    return printable(page).encode(errors="backslashreplace").decode()  # a file's name may be no Unicode
+    return escape_controls(page).encode(errors="backslashreplace").decode()  # a file's name may be no Unicode
 
 
 @cache
@@ -57,7 +57,7 @@ def _environment() -> Environment:
         "compact": wording.compact,
         "time": wording.length_of_time,
         "moment": wording.moment,
-        "counted": counted,
+        "counted": format_count,
         "words": wording.title_of,
     }
     return environment
@@ -72,12 +72,12 @@ class PageNames:
 
     def __init__(self, runs: Sequence[StoredRun]) -> None:
         self._names = Names()
-        known = [Path.cwd(), expanded("~"), *(run.path.absolute() for run in runs)]
+        known = [Path.cwd(), expand_user("~"), *(run.path.absolute() for run in runs)]
         texts = {text for run in runs for text in _texts_in([run.settings, run.record.settings])}
         known += [Path(text) for text in texts if PurePath(text).is_absolute()]
         # A name with a space cannot be told from a sentence, so the runs' own folders are matched whole.
         places = {str(folder) for path in known for folder in (path, *path.parents) if folder.name}
-        places |= set(filter(is_address, texts))
+        places |= set(filter(is_url, texts))
         starts = [re.escape(place) for place in sorted(places, key=len, reverse=True)]
         unknown = rf"(?:file://|[A-Za-z]:)?[/\\]{_NAME}+(?=[/\\]{_NAME})"
         self._path = re.compile(

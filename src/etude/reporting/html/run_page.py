@@ -26,15 +26,15 @@ from etude.reporting.wording import WHEN, decimal, setting, title_of
 from etude.runs.record import METRICS_FILE, record_in, what_was_read
 from etude.utils.files import (
     REPORT,
+    atomic_file,
+    display_path,
     is_sealed,
-    publishing_file,
     read_json,
-    sealed,
+    seal,
     set_aside,
-    shown,
     value_digest,
 )
-from etude.utils.formatting import counted, shell_word
+from etude.utils.formatting import format_count, shell_quote
 from etude.utils.observer import Observer
 from etude.utils.summary import Summary, Verdict
 
@@ -114,7 +114,7 @@ def _frontier(results: Results, name: str) -> Chart | None:
         (min(times) - room, max(times) + room),
     )
     caption = (
-        f"Of {counted(len(rows), 'sub-model')}, the best within {results.budget_milliseconds:.3g} ms is "
+        f"Of {format_count(len(rows), 'sub-model')}, the best within {results.budget_milliseconds:.3g} ms is "
         f"{results.shape}. It scores {decimal(results.score)} in {results.milliseconds:.3g} ms, "
         f"{results.speedup:.2f} times as fast as {results.reference}, and is in {SEARCHES}/{name}/model."
     )
@@ -131,7 +131,7 @@ def run_page(run: StoredRun) -> str:
     verdict = verdict_of(run) if run.status == "finished" else None
     history = [entry._replace(text=names.in_text(entry.text)) for entry in entries(run)]
     settings, rows = names.settings(run), _score_rows(run, scores, verdict)
-    command = f"etude train {shell_word(f'{without_home(run.path.name)}/config.yaml')}"
+    command = f"etude train {shell_quote(f'{without_home(run.path.name)}/config.yaml')}"
     return rendered(
         "run.html",
         run=run,
@@ -231,11 +231,13 @@ SHARE_OF_TIME = 0.01  # at most
 
 def publish(path: Path, page: str, observer: Observer) -> None:
     """A run and `etude report` may both be writing it."""
-    with publishing_file(path, writer=f".{os.getpid()}") as scratch:
-        scratch.write_bytes(sealed(page).encode())
+    with atomic_file(path, writer=f".{os.getpid()}") as scratch:
+        scratch.write_bytes(seal(page).encode())
         if is_foreign(path):
             set_aside(path)
-            observer.warn(f"{shown(path)} was not as Etude wrote it, so .kept has been added to its name")
+            observer.warn(
+                f"{display_path(path)} was not as Etude wrote it, so .kept has been added to its name"
+            )
 
 
 def is_foreign(path: Path) -> bool:
@@ -298,4 +300,4 @@ def refresh(path: Path, observer: Observer) -> None:
 def _failure(path: Path, error: Exception) -> str:
     """Another error's message may quote the data."""
     reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
-    return f"{shown(path / REPORT)} could not be written ({reason}). `etude report` tries again."
+    return f"{display_path(path / REPORT)} could not be written ({reason}). `etude report` tries again."

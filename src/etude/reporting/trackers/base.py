@@ -16,11 +16,11 @@ from etude.config.settings import Settings, settings_of
 from etude.reporting.redaction import Names, without_secrets
 from etude.runs.logs import History
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import json_lines, value_digest
+from etude.utils.files import read_json_lines, value_digest
 from etude.utils.observer import Observer
-from etude.utils.rng import global_random_kept
+from etude.utils.rng import preserve_global_random
 from etude.utils.summary import Summary
-from etude.utils.urls import redacted
+from etude.utils.urls import redact
 
 WAIT_SECONDS = 60.0  # at the end, for what has yet to be sent
 DEFAULT_PROJECT = "etude"
@@ -81,8 +81,8 @@ class Tracker(Observer):
             self._put(partial(self._rewind, step))
         elif not self._has_failed:
             with self._giving_up_on_failure():
-                earlier = list(json_lines(self._folder.metrics_file))
-                with global_random_kept():  # it imports the tracker's library, and may log in
+                earlier = list(read_json_lines(self._folder.metrics_file))
+                with preserve_global_random():  # it imports the tracker's library, and may log in
                     self._run = self._kind(_introduce(self._folder))
                 rows = _by_step(earlier)
                 self._unsent = rows.pop() if rows else self._unsent
@@ -161,7 +161,7 @@ class Tracker(Observer):
         try:
             yield
         except Exception as error:
-            text = " ".join(redacted(str(error)).split())[:_QUOTED_CHARACTERS]
+            text = " ".join(redact(str(error)).split())[:_QUOTED_CHARACTERS]
             self._give_up(f"{type(error).__name__}: {text}")
 
     def _give_up(self, reason: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from etude.reporting.trackers.base import DEFAULT_PROJECT, Introduction, Row, TrackedRun
 from etude.utils.observer import Observer
-from etude.utils.urls import redacted
+from etude.utils.urls import redact
 
 _ID, _STEP = "etude.id", "etude.step"  # tags
 _STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
@@ -48,7 +48,7 @@ class MlflowRun(TrackedRun):
             elif text != run.data.tags.get(f"etude.now.{name}", run.data.params[name]):
                 tags[f"etude.now.{name}"] = text  # a parameter cannot change
         self._log([], tags, params)
-        observer.note(redacted(f"MLflow has this as run {self._run_id} in {self._client.tracking_uri}"))
+        observer.note(redact(f"MLflow has this as run {self._run_id} in {self._client.tracking_uri}"))
         return reached
 
     def send(self, rows: Sequence[Row]) -> None:
