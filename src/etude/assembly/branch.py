@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from etude.config import user_code
-from etude.config.fields import settled
 from etude.config.recipes import Recipe
-from etude.config.schema import Config
+from etude.config.schema import Config, ResolvedConfig
 from etude.config.settings import (
     FREE_KEYS,
+    as_resolved,
     build_config,
     build_options,
     flatten,
@@ -63,9 +63,9 @@ class Parent:
         )
 
     @property
-    def config(self) -> Config:
+    def config(self) -> ResolvedConfig:
         """Of the phase that the checkpoint is in, as a run of one phase that ends where that one does."""
-        config, progress = phase_config(self.run.config(), self.progress.phase), self.progress
+        config, progress = phase_config(as_resolved(self.run.config()), self.progress.phase), self.progress
         steps = self._steps
         schedule = Schedule(config.optim, steps, start=progress.phase_start)
         changes: dict[str, Any] = {"optim.warmup": schedule.warmup_end}
@@ -88,7 +88,7 @@ class Parent:
 
     @property
     def _rate(self) -> float:
-        return settled(self.config.optim.lr) * self.schedule.factor(max(self.progress.step, 1))
+        return self.config.optim.lr * self.schedule.factor(max(self.progress.step, 1))
 
     def config_for(self, recipe: Recipe) -> Config:
         """The branch's config. Its warm-up is the parent's, not a share of its own length."""
@@ -124,9 +124,9 @@ class Parent:
             return progress
         return progress.rewound()
 
-    def warn_of_jump(self, config: Config, steps: int, observer: Observer) -> None:
+    def warn_of_jump(self, config: ResolvedConfig, steps: int, observer: Observer) -> None:
         step, schedule, before = self.progress.step, self.schedule, self._rate
-        after = settled(config.optim.lr) * Schedule(config.optim, steps, step).factor(step + 1)
+        after = config.optim.lr * Schedule(config.optim, steps, step).factor(step + 1)
         if step > schedule.warmup_end and after > 1.1 * before:
             observer.warn(f"the learning rate jumps from {before:.2g} to {after:.2g}; optim.lr sets it")
 

@@ -12,10 +12,24 @@ from etude.assembly.model_shape import architecture_of
 from etude.assembly.resolve import default_vocab_size, filled, pretraining_of, resolve, with_its_optimizer
 from etude.assembly.splits import keep_models_split, keep_own_split
 from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
-from etude.config.fields import settled
 from etude.config.recipes import Recipe
-from etude.config.schema import OWN_OBJECTIVE, AudioConfig, Config, LoraConfig, ModelConfig, TokenizerConfig
-from etude.config.settings import build_options, phase_config, phase_configs, settings_of, updated
+from etude.config.schema import (
+    OWN_OBJECTIVE,
+    AudioConfig,
+    Config,
+    LoraConfig,
+    ModelConfig,
+    ResolvedConfig,
+    TokenizerConfig,
+)
+from etude.config.settings import (
+    as_resolved,
+    build_options,
+    phase_config,
+    phase_configs,
+    settings_of,
+    updated,
+)
 from etude.data.dataset import Data, DataFiles
 from etude.data.labelled.dataset import RowFiles
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
@@ -58,7 +72,7 @@ _FIXED_BY_A_MODEL = (
 class Materials:
     """What an objective is built from. The config is resolved."""
 
-    config: Config
+    config: ResolvedConfig
     corpus: Data
     # Of the models that the run reads, by name, and the digests of frozen ones. Filled as they are opened.
     saved_configs: dict[str, Any]
@@ -81,7 +95,7 @@ class Materials:
             architecture = pretrained.architecture(vocab_size)
         else:
             architecture = architecture_of(config.model, vocab_size, config.data.seq_len)
-        for length in (settled(each.data.seq_len) for each in phase_configs(self.config)):
+        for length in (each.data.seq_len for each in phase_configs(self.config)):
             if length > architecture.context:
                 raise ConfigError(
                     f"data.seq_len={length}, but the model reads at most {architecture.context}."
@@ -225,14 +239,16 @@ def _check_medium(config: Config, raw: DataFiles, architecture: TransformerConfi
 
 def stored_materials(config: Config, saved_places: dict[str, str], observer: Observer) -> Materials:
     """Of a run that has begun, with the data as this machine has it."""
-    run, raw = RunFolder(Path(settled(config.out))), open_data(config, observer)
+    run, raw = RunFolder(Path(str(config.out))), open_data(config, observer)
     record = run.record()
     for key, fingerprint in raw.fingerprints().items():
         if fingerprint != record.data.get(key):
             raise DataError(f"{key} has other content on this machine than the run was started with.")
     keep_own_split(raw, run, config)
     data = raw.tokenize(raw.stored_tokenizer(run.tokenizer))
-    return Materials(config, data, as_first_read(record.saved_configs, config.model), saved_places)
+    return Materials(
+        as_resolved(config), data, as_first_read(record.saved_configs, config.model), saved_places
+    )
 
 
 def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:

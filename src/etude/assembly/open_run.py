@@ -15,8 +15,8 @@ from etude.assembly.resolve import specialised
 from etude.assembly.splits import keep_own_split, keep_parents_split
 from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
 from etude.config.recipes import Recipe
-from etude.config.schema import Config
-from etude.config.settings import settings_of, updated
+from etude.config.schema import Config, ResolvedConfig
+from etude.config.settings import as_resolved, settings_of, updated
 from etude.data.io.cache import Cache
 from etude.data.io.downloads import download_into
 from etude.distributed.environment import is_restart
@@ -45,7 +45,7 @@ class Job:
         return cls(materials, materials.objective(start.value("progress", Progress).phase), start)
 
     @property
-    def config(self) -> Config:
+    def config(self) -> ResolvedConfig:
         return self.materials.config
 
     def take_objective(self) -> Objective[Any, Any]:
@@ -153,7 +153,7 @@ class Request:
         else:
             return new_materials(self._config, self._recipe, self._raw, self._observer)
         data = raw.tokenize(raw.stored_tokenizer(tokenizer))
-        return Materials(config, data, as_first_read(run.record().saved_configs, config.model))
+        return Materials(as_resolved(config), data, as_first_read(run.record().saved_configs, config.model))
 
     def _finished(self) -> bool:
         if self.continues:

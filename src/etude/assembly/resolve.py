@@ -16,10 +16,18 @@ from typing import Any
 
 from etude.assembly.load_model import find_model
 from etude.assembly.model_shape import architecture_of
-from etude.config.fields import settled
 from etude.config.recipes import Recipe
-from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig
-from etude.config.settings import Settings, flatten, merge, phase_config, phase_configs, settings_of, updated
+from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig, ResolvedConfig
+from etude.config.settings import (
+    Settings,
+    as_resolved,
+    flatten,
+    merge,
+    phase_config,
+    phase_configs,
+    settings_of,
+    updated,
+)
 from etude.config.stored import PRETRAINING, Pretraining, conforming
 from etude.data.dataset import Data
 from etude.data.labelled.dataset import Records
@@ -110,7 +118,7 @@ def pretraining_of(model: str, saved_config: Mapping[str, Any]) -> Pretraining |
     run = run_that_made(Path(model))
     if run is None or run.config().model.pretrained:
         return None
-    return Pretraining.of(phase_config(run.config(), 0))
+    return Pretraining.of(phase_config(as_resolved(run.config()), 0))
 
 
 def with_its_optimizer(config: Config, typed: Collection[str], pretraining: Pretraining | None) -> Config:
@@ -138,7 +146,8 @@ def fine_tuning_rates(
         and pretraining.name == config.optim.name
         and _goes_on_pretraining(config)
     ):
-        batch_tokens = settled(config.train.batch_size) * settled(config.data.seq_len)
+        assert config.train.batch_size and config.data.seq_len
+        batch_tokens = config.train.batch_size * config.data.seq_len
         share = min(1.0, math.sqrt(batch_tokens / pretraining.batch_tokens))  # a smaller batch is noisier
         return {
             "optim.lr": float(f"{pretraining.lr * share:.2g}"),
@@ -176,7 +185,7 @@ def init_of(config: Config) -> str | None:
 def new_model_rates(config: Config, architecture: TransformerConfig, steps: float | None) -> Settings:
     """Derive the rates of a run from scratch. `steps` is its length, if it pre-trains on text."""
     narrowness = _TUNED_WIDTH / max(_TUNED_WIDTH, architecture.hidden)
-    muon, adamw_ratio, embedding_ratio = _RATES[settled(init_of(config))]
+    muon, adamw_ratio, embedding_ratio = _RATES[str(init_of(config))]
     if (
         steps
         and config.optim.name == "muon"
@@ -210,7 +219,7 @@ def default_vocab_size(config: Config, text_bytes: int, alphabet: int = 0) -> in
 
 def resolve(
     config: Config, data: Data, pretrained: Pretrained | None, pretraining: Pretraining | None
-) -> Config:
+) -> ResolvedConfig:
     if pretrained:
         config = _fitted_to(pretrained, config)
         architecture = pretrained.architecture(data.tokenizer.vocab_size)
@@ -242,8 +251,9 @@ def resolve(
     if issubclass(kind := find_objective(config.objective.name), TaskObjective):
         config = filled(config, kind.rate_defaults(config, pretrained))
     config = filled(config, {"optim.weight_decay": _weight_decay(config, epochs, steps), "train.patience": 0})
-    longest = max(settled(phase.data.seq_len) for phase in phase_configs(config))
-    return config if pretrained else filled(config, {"model.max_positions": longest})
+    resolved = as_resolved(config)
+    longest = max(phase.data.seq_len for phase in phase_configs(resolved))
+    return resolved if pretrained else as_resolved(filled(config, {"model.max_positions": longest}))
 
 
 def filled(config: Config, defaults: Settings) -> Config:

@@ -2,15 +2,13 @@
 
 import codecs
 import os
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from etude.config import user_code
 from etude.utils.files import expand_user
 from etude.utils.urls import is_url, strip_credentials
-
-T = TypeVar("T")
 
 
 class Section(BaseModel):
@@ -79,9 +77,3 @@ LocalPath = Annotated[str, BeforeValidator(_absolute), _PATH]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 ClassName = Annotated[str, BeforeValidator(user_code.absolute)]
 ModelName = Annotated[str, BeforeValidator(_absolute_if_local), _MODEL]
-
-
-def settled(value: T | None) -> T:
-    """The value of a key whose default is derived, once the config has been resolved."""
-    assert value is not None, "the config is not resolved yet"
-    return value

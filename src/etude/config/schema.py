@@ -437,3 +437,31 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     parallel: ParallelConfig = ParallelConfig()
+
+
+class ResolvedDataConfig(DataConfig):
+    """The `data` keys, once the sequence length is known."""
+
+    seq_len: Annotated[Count, Field(ge=2)]
+
+
+class ResolvedTrainConfig(TrainConfig):
+    """The `train` keys, once the batch size and the length of the run are known."""
+
+    batch_size: Count
+
+
+class ResolvedOptimConfig(OptimConfig):
+    """The `optim` keys, once the learning rates are known."""
+
+    lr: NonNegative
+    adamw_lr_ratio: NonNegative
+    embedding_lr_ratio: NonNegative
+
+
+class ResolvedConfig(Config):
+    """A config whose derived defaults are filled in: what a run is built from, and what it stores."""
+
+    data: ResolvedDataConfig
+    train: ResolvedTrainConfig
+    optim: ResolvedOptimConfig

@@ -12,12 +12,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from etude.config.fields import Free, Section
-from etude.config.schema import Config
+from etude.config.schema import Config, ResolvedConfig
 from etude.errors import ConfigError, suggest
 from etude.utils.urls import is_url, strip_all_credentials
 
 Settings = dict[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
+ConfigT = TypeVar("ConfigT", bound=Config)
 
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 DATA_KEYS = ("data.train", "data.valid", "data.test")
@@ -80,6 +81,15 @@ def settings_of(config: Config) -> Settings:
 
 def build_config(settings: Mapping[str, Any]) -> Config:
     """Check every key but the objective's own, which only the objective knows."""
+    return _build(Config, settings)
+
+
+def as_resolved(config: Config) -> ResolvedConfig:
+    """Check that a config has every derived key, as one that a run stored does."""
+    return _build(ResolvedConfig, settings_of(config))
+
+
+def _build(kind: type[ConfigT], settings: Mapping[str, Any]) -> ConfigT:
     for key in settings:
         if key not in FIELDS and not (key.startswith("objective.") and key.count(".") == 1):
             raise _unknown_key(key, FIELDS)
@@ -92,7 +102,7 @@ def build_config(settings: Mapping[str, Any]) -> Config:
     for key, remedy in _ONLY_LOCAL.items():
         if is_url(settings.get(key)):
             raise ConfigError(f"{key}={settings[key]}: should be a folder on this machine. {remedy}")
-    return _validate(Config, nest(settings), "", settings)
+    return _validate(kind, nest(settings), "", settings)
 
 
 def build_options(options: type[SectionT], config: Config) -> SectionT:
@@ -113,8 +123,8 @@ def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: st
     return _validate(section, values, prefix, {prefix + name: value for name, value in values.items()})
 
 
-def updated(config: Config, changes: Mapping[str, Any]) -> Config:
-    return build_config(merge(settings_of(config), changes))
+def updated(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
+    return _build(type(config), merge(settings_of(config), changes))
 
 
 def _validate(section: type[SectionT], tree: Any, prefix: str, settings: Mapping[str, Any]) -> SectionT:
@@ -159,11 +169,11 @@ def differs_by_phase(key: str) -> bool:
     return key.startswith(_CHANGEABLE) and not key.endswith(".name")
 
 
-def phase_configs(config: Config) -> list[Config]:
+def phase_configs(config: ConfigT) -> list[ConfigT]:
     return [phase_config(config, index) for index in range(len(config.phases or ()) or 1)]
 
 
-def phase_config(config: Config, index: int) -> Config:
+def phase_config(config: ConfigT, index: int) -> ConfigT:
     """A branch has no phases, but keeps the number of its parent's, which orders its data."""
     if not config.phases:
         return config

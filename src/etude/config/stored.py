@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from etude.config.fields import Count, NonNegative, Section, Share, settled
-from etude.config.schema import Config
+from etude.config.fields import Count, NonNegative, Section, Share
+from etude.config.schema import ResolvedConfig
 from etude.config.settings import Settings
 from etude.errors import InputError, ModelError
 
@@ -68,7 +68,7 @@ class Pretraining(Section):
     batch_tokens: Count
 
     @classmethod
-    def of(cls, config: Config) -> "Pretraining":
+    def of(cls, config: ResolvedConfig) -> "Pretraining":
         """From the resolved config of a run that has no `model.pretrained`."""
-        batch_tokens = settled(config.train.batch_size) * settled(config.data.seq_len)
+        batch_tokens = config.train.batch_size * config.data.seq_len
         return cls(**config.optim.model_dump(include=set(cls.model_fields)), batch_tokens=batch_tokens)

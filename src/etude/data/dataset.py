@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from etude.config.fields import settled
 from etude.config.schema import Config, DataConfig, SourceConfig, TokenizerConfig
 from etude.config.settings import Settings
 from etude.data.io.cache import Cache
@@ -132,12 +131,11 @@ class DataFiles(ABC):
 
     def train_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
         def build(folder: Path) -> None:
+            assert config.vocab_size is not None
             if config.kind == "bpe":
-                tokenizer = train_byte_level_bpe(self._tokenizer_sample, settled(config.vocab_size))
+                tokenizer = train_byte_level_bpe(self._tokenizer_sample, config.vocab_size)
             else:
-                tokenizer = train_wordpiece(
-                    self._tokenizer_sample, settled(config.vocab_size), config.lowercase
-                )
+                tokenizer = train_wordpiece(self._tokenizer_sample, config.vocab_size, config.lowercase)
             write_files(folder, tokenizer.files())
 
         key = [config.kind, config.vocab_size, config.lowercase, self._sample_key()]

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from etude.config.fields import settled
-from etude.config.schema import Config, TrainConfig
+from etude.config.schema import ResolvedConfig, TrainConfig
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import DTYPES, compute_dtype, find_device
 from etude.distributed.layouts import gather_dtype
@@ -94,7 +93,7 @@ class ParallelModel:
     """A module ready to train. Its tensors keep their names, so checkpoints know no layout."""
 
     def __init__(
-        self, module: nn.Module, config: Config, world: DistributedContext, unread: Collection[Tensor]
+        self, module: nn.Module, config: ResolvedConfig, world: DistributedContext, unread: Collection[Tensor]
     ) -> None:
         """Parameters among `unread` get no values, since a checkpoint will fill them."""
         self._parallel, blocks = config.parallel, repeated_blocks(module)
@@ -115,7 +114,7 @@ class ParallelModel:
                     settle(parameter, torch.empty(parameter.shape, device=world.device))
             filled(module, world.device)
         for block in blocks:
-            _wrap_block(block, config.train, settled(config.data.seq_len))
+            _wrap_block(block, config.train, config.data.seq_len)
             if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
                 block.forward = torch.autocast(world.device.type, gathered)(block.forward)
         if world.device.type == "mps":

@@ -2,8 +2,7 @@
 
 from statistics import fmean
 
-from etude.config.fields import settled
-from etude.config.schema import Config
+from etude.config.schema import ResolvedConfig
 from etude.data.chat.dataset import read_prompts, shown_prompt
 from etude.data.io.downloads import local
 from etude.data.text.tokenizer import Tokenizer
@@ -21,7 +20,7 @@ from etude.utils.observer import Observer
 class Sampler:
     """The draws are the same each time, so samples change only as the model does."""
 
-    def __init__(self, config: Config, network: Network, tokenizer: Tokenizer, chat: bool) -> None:
+    def __init__(self, config: ResolvedConfig, network: Network, tokenizer: Tokenizer, chat: bool) -> None:
         if network.kind != "causal":
             raise ConfigError(f"eval.samples.prompts is for a causal model, but this one is {network.kind}.")
         if config.data.valid == 0:
@@ -35,7 +34,7 @@ class Sampler:
         )
         options["chat"] = None if chat else False  # by default, a prompt that a template wrote is left alone
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, **options)
-        self._model, self._seq_len = Model(network, tokenizer, "the model"), settled(config.data.seq_len)
+        self._model, self._seq_len = Model(network, tokenizer, "the model"), config.data.seq_len
 
     def check(self, observer: Observer | None = None) -> None:
         prompts = [prompt for _, prompt in self._prompts]

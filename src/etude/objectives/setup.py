@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from etude.config.fields import settled
-from etude.config.schema import Config
+from etude.config.schema import Config, ResolvedConfig
 from etude.config.stored import PRETRAINING, Pretraining
 from etude.data.dataset import Data
 from etude.data.sampler import Splits
@@ -50,10 +49,11 @@ def restrict(
         return
     if network.architecture.experts != saved.experts:
         raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")
-    base = settled(model.pretrained)
+    base = model.pretrained
+    assert base is not None and model.lora.alpha is not None
     lora = LoRA(
         rank=model.lora.rank,
-        alpha=settled(model.lora.alpha),
+        alpha=model.lora.alpha,
         dropout=model.lora.dropout,
         targets=model.lora.targets,
         first_block=frozen_blocks(model.freeze, len(network.blocks)),
@@ -91,7 +91,7 @@ class Frozen(NamedTuple):
 class Setup:
     """The networks get their values only after the objective is built."""
 
-    config: Config
+    config: ResolvedConfig
     options: Any  # an instance of its `Options`
     corpus: Data
     architecture: TransformerConfig
@@ -104,11 +104,11 @@ class Setup:
 
     @property
     def seq_len(self) -> int:
-        return settled(self.config.data.seq_len)
+        return self.config.data.seq_len
 
     @property
     def batch_size(self) -> int:
-        return settled(self.config.train.batch_size)
+        return self.config.train.batch_size
 
     @property
     def stream(self) -> Stream:

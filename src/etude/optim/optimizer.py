@@ -16,8 +16,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from etude.config.fields import settled
-from etude.config.schema import OptimConfig
+from etude.config.schema import OptimConfig, ResolvedOptimConfig
 from etude.utils.dtensor import (
     count_shards,
     gather_matrices,
@@ -191,7 +190,7 @@ Role = Literal["matrix", "embedding", "output", "vector"]
 
 
 class Optimizer:
-    def __init__(self, module: nn.Module, config: OptimConfig) -> None:
+    def __init__(self, module: nn.Module, config: ResolvedOptimConfig) -> None:
         self.config = config
         heads = _head_parameters(module) if config.head_lr_ratio not in (None, 1) else set()
         self.rules = [
@@ -261,14 +260,17 @@ def _head_parameters(root: nn.Module) -> set[nn.Parameter]:
     return {parameter for lister in listers for parameter in lister()}
 
 
-def _rule(role: Role, parameters: dict[str, nn.Parameter], config: OptimConfig, in_head: bool) -> Rule:
-    lr, weight_decay = settled(config.lr), 0.0 if role == "vector" else config.weight_decay or 0.0
+def _rule(
+    role: Role, parameters: dict[str, nn.Parameter], config: ResolvedOptimConfig, in_head: bool
+) -> Rule:
+    lr, weight_decay = config.lr, 0.0 if role == "vector" else config.weight_decay or 0.0
     if config.name == "muon":
         if role == "matrix":
             return Muon(parameters, config, lr, weight_decay)
-        lr *= settled(config.adamw_lr_ratio)
-    ratio = settled(config.embedding_lr_ratio) if role == "embedding" else 1.0
-    ratio *= settled(config.head_lr_ratio) if in_head else 1.0
+        lr *= config.adamw_lr_ratio
+    ratio = config.embedding_lr_ratio if role == "embedding" else 1.0
+    if in_head and config.head_lr_ratio is not None:
+        ratio *= config.head_lr_ratio
     # Decay is multiplied by the rate; a faster table or head should not also forget faster.
     return (Lamb if config.name == "lamb" else AdamW)(
         parameters, config, lr * ratio, weight_decay / max(ratio, 1.0)

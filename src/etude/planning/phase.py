@@ -13,8 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from etude.config.fields import settled
-from etude.config.schema import Config
+from etude.config.schema import Config, ResolvedConfig
 from etude.config.settings import Settings, updated
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import DTYPES
@@ -80,7 +79,7 @@ class Stage:
         self.splits = objective.splits()
         self.feed = without(self.splits.train, self.progress.skips)
         self.length = Length.of(self.config.train, self.splits, self.progress)
-        self.batch_size = settled(self.config.train.batch_size)
+        self.batch_size = self.config.train.batch_size
         self.steps_left = 0 if is_over else max(0, self.length.steps - self.progress.step)
         self._memory_file = memory_file
         self._weighed = cache(lambda size: {part: self.tokens_in(part) for part in self._sample(size)})
@@ -106,7 +105,7 @@ class Stage:
             fitting = Fitting(self.objective, world, usual, self._memory_file, Observer())
         return fitting.size_at(self.progress.step + 1)
 
-    def arranged(self, arrangement: Arrangement) -> Config:
+    def arranged(self, arrangement: Arrangement) -> ResolvedConfig:
         return updated(self.config, arrangement.settings)
 
     def heaviest(self, size: int) -> range:

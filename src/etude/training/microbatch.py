@@ -19,7 +19,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from etude.config.fields import settled
 from etude.data.io.tables import free_host_memory
 from etude.data.sampler import Feed
 from etude.distributed.context import DistributedContext
@@ -231,9 +230,9 @@ class Fitting:
         observer: Observer,
     ) -> None:
         config, self._world, self._observer = objective.setup.config, world, observer
-        asked, self._seq_len = config.train.micro_batch_size, settled(config.data.seq_len)
+        asked, self._seq_len = config.train.micro_batch_size, config.data.seq_len
         usual *= _BEYOND_THE_DEFAULT if asked == "auto" and world.device.type != "cpu" else 1
-        share = -(-settled(config.train.batch_size) // world.replicas)
+        share = -(-config.train.batch_size // world.replicas)
         self._most = min(asked if isinstance(asked, int) else usual, share)
         conditions = {
             "asked": asked,

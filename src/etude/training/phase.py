@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from etude.config.fields import settled
 from etude.config.schema import DataConfig
 from etude.data.dataset import Data
 from etude.data.labelled.dataset import Records
@@ -111,7 +110,7 @@ class Training:
         if restart and restart.skips:
             progress.skips, progress.rollbacks = restart.skips, restart.rollbacks
         self.feed = without(self.splits.train, progress.skips)
-        self.spikes = SpikeWatch(config.train.rollback, progress, settled(config.train.batch_size))
+        self.spikes = SpikeWatch(config.train.rollback, progress, config.train.batch_size)
         self.length = Length.of(config.train, self.splits, progress)
         self.schedule = Schedule(config.optim, self.length.steps, progress.branched_at, progress.phase_start)
         run = Run(state, self.length.steps, around.folder.path, around.world, around.observer)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from etude.config.fields import settled
 from etude.distributed.device import peak_memory
 from etude.evaluation.options import Findings
 from etude.runs.logs import FORMAT, History
@@ -77,7 +76,7 @@ class Records:
             progress.unlogged = {}
         figures |= {
             "loss_scale": result.figures["loss_scale"],
-            "lr": settled(training.config.optim.lr) * lr_factor,
+            "lr": training.config.optim.lr * lr_factor,
             "skipped_steps": progress.skipped_steps,
             "tokens": progress.tokens,
             "epoch": progress.cursor / training.splits.train.epoch_size,

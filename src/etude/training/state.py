@@ -12,8 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from etude.config.fields import settled
-from etude.config.schema import Config, EvalConfig, TrainConfig
+from etude.config.schema import EvalConfig, ResolvedConfig, ResolvedTrainConfig
 from etude.data.sampler import Splits
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype
@@ -137,11 +136,13 @@ class Progress:
 
 
 class TrainState:
-    def __init__(self, objective: Objective[Any, Any], config: Config, world: DistributedContext) -> None:
+    def __init__(
+        self, objective: Objective[Any, Any], config: ResolvedConfig, world: DistributedContext
+    ) -> None:
         """`objective` is already on its device."""
         self.objective, self._world = objective, world
         self.optimizer = Optimizer(objective, config.optim)
-        self.carry = Carry(objective.initial_carry(), settled(config.train.batch_size), world)
+        self.carry = Carry(objective.initial_carry(), config.train.batch_size, world)
         self.progress = Progress()
         self.dtype = compute_dtype(config.train.precision, world.device)
         self.loss_scale = LossScale.starting(config.train.loss_scale if self.dtype == torch.float16 else 1.0)
@@ -196,15 +197,16 @@ class Length:
     last_position: int | None = None  # where a run of whole epochs ends, in a short batch if need be
 
     @classmethod
-    def of(cls, config: TrainConfig, splits: Splits[Any], progress: Progress) -> "Length":
+    def of(cls, config: ResolvedTrainConfig, splits: Splits[Any], progress: Progress) -> "Length":
         """The same from any step of a phase. A branch counts its parent's part of the data too."""
-        batch_size = settled(config.batch_size)
+        batch_size = config.batch_size
         if config.steps is not None:
             return cls(progress.phase_start + config.steps, batch_size)
         if config.epochs is not None:
             examples = max(1, round(config.epochs * splits.train.epoch_size))
         else:
-            examples = math.ceil(settled(config.tokens) / splits.tokens_per_example)
+            assert config.tokens is not None
+            examples = math.ceil(config.tokens / splits.tokens_per_example)
         steps = progress.step + math.ceil((examples - progress.cursor) / batch_size)
         return cls(steps, batch_size, None if config.epochs is None else examples)
 

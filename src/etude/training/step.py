@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from etude.config.fields import settled
-from etude.config.schema import Config
+from etude.config.schema import ResolvedConfig
 from etude.data.io.writers import json_line
 from etude.data.sampler import Feed
 from etude.distributed.context import DistributedContext
@@ -58,7 +57,7 @@ class Stepper:
     def __init__(
         self,
         objective: Objective[Any, Any],
-        config: Config,
+        config: ResolvedConfig,
         world: DistributedContext,
         stopwatch: Stopwatch,
         tokens_per_example: float,
@@ -74,7 +73,7 @@ class Stepper:
         self.state = TrainState(objective, config, world)
         usual = default_micro_batch_size(objective, tokens_per_example, world.device, self.state.dtype)
         self._fitting = Fitting(objective, world, usual, memory_file, observer)
-        self._dealer = MicroBatcher(objective, world, settled(config.train.batch_size))
+        self._dealer = MicroBatcher(objective, world, config.train.batch_size)
         self._dealt_ahead: dict[tuple[range, int], Share] = {}
         self._config, self._observer = config, observer
 

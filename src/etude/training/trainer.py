@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Literal
 
-from etude.config.fields import settled
 from etude.config.stored import conforming
 from etude.data.io.writers import write_table
 from etude.errors import DivergedError, InputError
@@ -109,7 +108,8 @@ def _export(training: Training, summary: Summary) -> None:
     objective, around = training.objective, training.around
     if around.world.meshes is not None:
         objective = around.build_objective(objective.setup.phase)
-        objective.take_weights(around.folder.checkpoints.at(settled(summary.best_step)).tensors("weights"))
+        assert summary.best_step is not None
+        objective.take_weights(around.folder.checkpoints.at(summary.best_step).tensors("weights"))
     for name in objective.exports():
         with atomic_folder(around.folder.path / name) as folder:
             objective.export(name, folder)

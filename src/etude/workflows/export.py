@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from etude.assembly.load_model import find_model, opened
-from etude.config.fields import settled
 from etude.distributed.device import DTYPES
 from etude.errors import ConfigError, ModelError, suggest
 from etude.hf.convert import config_of, extracted
@@ -99,7 +98,7 @@ def _unrounded(saved: SavedModel, run: RunFolder, dtype: torch.dtype, observer: 
     summary = run.summary() if run.exists and run.model.is_dir() else None
     if summary is None or saved.config().get("dtype") in ("float32", str(dtype).removeprefix("torch.")):
         return saved
-    if summary.best_step not in run.checkpoints.steps():
+    if summary.best_step is None or summary.best_step not in run.checkpoints.steps():
         observer.warn(f"the run no longer has the checkpoint of {saved.name}, so the weights stay rounded")
         return saved
-    return find_model(str(run.checkpoints.at(settled(summary.best_step)).path), observer)
+    return find_model(str(run.checkpoints.at(summary.best_step).path), observer)

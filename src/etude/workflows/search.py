@@ -18,7 +18,6 @@ import torch
 
 from etude.assembly.build import open_data, stored_materials
 from etude.assembly.load_model import find_model, load_model
-from etude.config.fields import settled
 from etude.config.recipes import Recipe, load_recipe
 from etude.config.settings import merge, updated
 from etude.distributed.device import find_device
@@ -204,7 +203,9 @@ def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
     if not run.finished:
         command = f"etude train {shell_quote(display_path(run.config_file))}"
         raise InputError(f"The run in {run} is not finished. `{command}` continues it.")
-    if (best := settled(run.summary()).best_step) is None:
+    summary = run.summary()
+    best = summary.best_step if summary else None
+    if best is None:
         raise InputError(f"{display_path(run.summary_file)} names no best_step.")
     checkpoint = run.checkpoints.at(best).verified(best)
     materials = stored_materials(updated(run.config(), {"out": run.path}), {}, observer)

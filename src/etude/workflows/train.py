@@ -16,7 +16,6 @@ from etude.assembly.build import stored_materials
 from etude.assembly.open_run import Job, Request
 from etude.assembly.resolve import is_confidential
 from etude.config import user_code
-from etude.config.fields import settled
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
 from etude.config.settings import build_config, settings_of
@@ -149,7 +148,7 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
             world = stack.enter_context(local_world(size, config.train.device, WORKER, grouped=offload))
         world.from_leader({"verb": "train", "folder": str(folder.path), "job": job and _describe(job)})
         if job is None:
-            return result_of(folder, settled(folder.summary()), world)
+            return _finished_result(folder, world)
         call.display.note(introduction(job.objective, folder, world))
         records = Observers(recorders(job.objective, folder, call.display))
         stack.callback(records.close)
@@ -163,7 +162,7 @@ def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> R
     """The part of every process but the leader."""
     folder = RunFolder(Path(order["folder"]))
     if order["job"] is None:
-        return result_of(folder, settled(folder.summary()), world)
+        return _finished_result(folder, world)
     config, start = build_config(order["job"]["settings"]), order["job"]["start"]
     try:
         user_code.allow(order["job"]["code"])
@@ -174,6 +173,12 @@ def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> R
         error.local = True
         raise
     return _run(job, folder, world, Observer(), call)
+
+
+def _finished_result(folder: RunFolder, world: DistributedContext) -> RunResult:
+    summary = folder.summary()
+    assert summary is not None
+    return result_of(folder, summary, world)
 
 
 def _local_processes(config: Config) -> int:

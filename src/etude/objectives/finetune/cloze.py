@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.config.fields import Natural, NonNegative, settled
+from etude.config.fields import Natural, NonNegative
 from etude.config.schema import Config, ObjectiveConfig
 from etude.data.io.columns import ClassName, in_table_order, names_of
 from etude.data.io.rows import is_numeral, listed
@@ -105,9 +105,9 @@ def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[Cl
         head = ClozeHead(
             task,
             setup.seq_len,
-            settled(options.length_penalty),
+            options.length_penalty,
             table.size(1),
-            settled(options.prompt_encoder),
+            options.prompt_encoder,
         )
     earlier = saved_cloze(setup.pretrained.saved) if setup.pretrained and head.prompts else None
     kept = earlier.prompts if earlier and options.prompt_encoder == "none" else None
@@ -282,7 +282,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             return Output({"infilling_loss": loss.total})
         assert batch.candidates is not None
         only_compared = self.options.loss in ("cross_entropy", "hinge")
-        scores = batch.candidates.scores(self.model, settled(self.options.length_penalty), only_compared)
+        scores = batch.candidates.scores(self.model, self.options.length_penalty or 0.0, only_compared)
         terms = {"cloze_loss": cloze_losses(scores, batch.answers, self.options.loss).sum()}
         answers = [] if self.training else self._answers(scores, batch.questions)
         return Output(terms, self._tallies(scores, batch) | {"truncated": batch.truncated}, answers=answers)
