@@ -7,7 +7,7 @@ from benchmarks.turns import end_turn
 from etude.config.recipes import parse_overrides
 from etude.training.signals import Signals
 from etude.utils.observer import Observer
-from etude.workflows.recipes import recipe_with
+from etude.workflows.recipes import read_recipe
 from etude.workflows.train import train
 
 
@@ -24,4 +24,4 @@ class TakingTurns(Observer):
 
 if __name__ == "__main__":
     run_steps, recipe, *settings = sys.argv[1:]
-    train(recipe_with(recipe, parse_overrides(settings)), True, TakingTurns(int(run_steps)), Signals())
+    train(read_recipe(recipe, parse_overrides(settings)), True, TakingTurns(int(run_steps)), Signals())

@@ -19,7 +19,7 @@ with atheris.instrument_imports(
     include=["etude.hub", "etude.engine", "etude.data.text.token_store", "etude.workflows"]
 ):
     import etude
-    from etude.assembly.branch import Parent
+    from etude.assembly.branch import BranchParent
     from etude.assembly.load_model import load_model
     from etude.data.text.token_store import StoreWriter, TokenStore, TokenView
     from etude.runs.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ def use_checkpoint(folder: Path) -> None:
     checksums = {name: file_digest(folder / name) for name in json.loads(sound)["sha256"]}
     manifest.write_text(json.dumps({"format": 1, "sha256": checksums}))
     try:
-        parent = Parent.at(folder, Observer())
+        parent = BranchParent.at(folder, Observer())
         parent.schedule.factor(parent.progress.step)
         use_model(folder)
     finally:

@@ -17,7 +17,7 @@ from etude.assembly.build import checked, open_data
 from etude.data.io.rows import remarks_to
 from etude.data.io.tables import read_table
 from etude.data.text.tokenizer import NoTokenizer
-from etude.workflows.recipes import recipe_with
+from etude.workflows.recipes import read_recipe
 
 from support import Messages, write
 
@@ -103,6 +103,6 @@ def records(recipe, train, observer=None, **settings):
     """Each split's rows, as that recipe would train on them."""
     settings = {key.replace("__", "."): value for key, value in settings.items()}
     given = {"data.train": train, "data.valid": 0, "model.pretrained": "unread"} | settings
-    files = open_data(checked(recipe_with(recipe, given).config()), observer or Messages())
+    files = open_data(checked(read_recipe(recipe, given).config()), observer or Messages())
     splits = files.tokenize(NoTokenizer()).splits
     return {split: [own for part in parts.values() for own in part] for split, parts in splits.items()}

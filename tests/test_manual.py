@@ -52,7 +52,7 @@ def project(tmp_path_factory):
 @pytest.fixture
 def small_runs(monkeypatch):
     """Each recipe is checked as it is written, and then made small."""
-    as_written = recipes.recipe_with
+    as_written = recipes.read_recipe
 
     def made_small(name, settings):
         recipe = as_written(name, settings)
@@ -60,7 +60,7 @@ def small_runs(monkeypatch):
         if Path(name).name == "config.yaml":
             return recipe
         if config.train.branch_from:
-            return recipe.overridden({"train.steps": 10})
+            return recipe.with_overrides({"train.steps": 10})
         if not (config.model.pretrained or getattr(config.objective, "teacher", None)):
             small |= {"model.layers": 2, "model.hidden": 32, "model.heads": 2}
         if config.phases:
@@ -70,9 +70,9 @@ def small_runs(monkeypatch):
             small["parallel.processes"] = 2
         large = ("model.size", "data.seq_len", "model.memory", *LENGTH_KEYS)
         typed = {key: value for key, value in recipe.typed.items() if key not in large}
-        return replace(recipe, typed=typed).overridden(small | {"train.batch_size": 4})
+        return replace(recipe, typed=typed).with_overrides(small | {"train.batch_size": 4})
 
-    monkeypatch.setattr(recipes, "recipe_with", made_small)
+    monkeypatch.setattr(recipes, "read_recipe", made_small)
 
 
 class Shell:

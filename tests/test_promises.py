@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import etude
-from etude.assembly.open_run import Request
+from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
 from etude.distributed.device import compute_dtype
 from etude.model import layers
@@ -34,7 +34,7 @@ SHARD = {"parallel.shard": True}
 
 
 def objective_and_batch(recipe, settings):
-    request = Request(load_recipe(recipe).overridden(settings), False, Observer())
+    request = RunRequest(load_recipe(recipe).with_overrides(settings), False, Observer())
     objective = support.randomise(request.prepare().objective())
     feed = objective.splits().train
     return objective, objective.collate([feed[i] for i in range(8)], [Stream(i) for i in range(8)])

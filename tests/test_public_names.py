@@ -12,7 +12,7 @@ from typer.main import get_command
 import etude
 import etude.extend
 import etude.testing
-from etude.cli.arguments import parameters_of
+from etude.cli.arguments import list_parameters
 from etude.cli.main import app
 from etude.config.recipes import built_in_recipes
 from etude.evaluation.options import TASKS
@@ -78,7 +78,7 @@ def offered():
         **dict(python_names()),
         "verbs": list(verbs),
         **{
-            f"etude {name}": [own.flag for own in parameters_of(verb) if own.flag]
+            f"etude {name}": [own.flag for own in list_parameters(verb) if own.flag]
             for name, verb in verbs.items()
         },
         "recipes": list(built_in_recipes()),

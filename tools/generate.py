@@ -11,8 +11,8 @@ from etude.workflows.recipe_schema import (
     OBJECTIVES,
     Schema,
     alternatives,
+    json_type,
     key_schemas,
-    kind_of,
     option_schemas,
 )
 from tools.reference import reference
@@ -38,7 +38,7 @@ def _words() -> list[Word]:
 def _key(group: str, key: str, schema: Schema) -> Word:
     forms = list(alternatives(schema))
     values = [str(value) for form in forms for value in form.get("enum", ())]
-    values += ["true", "false"] * any(kind_of(form) == "boolean" for form in forms)
+    values += ["true", "false"] * any(json_type(form) == "boolean" for form in forms)
     paths = any("format" in form for form in forms)
     return Word(group, key, first_sentence(schema["description"]), list(dict.fromkeys(values)), paths)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from typer.main import get_command
 
-from etude.cli.arguments import parameters_of, usage_of
+from etude.cli.arguments import list_parameters, usage_pieces
 from etude.cli.main import app
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.settings import DATA_KEYS, FREE_KEYS
 from etude.objectives.registry import BUILT_IN, find_objective, variants_of
-from etude.workflows.recipe_schema import Schema, alternatives, key_schemas, kind_of, value_schemas
+from etude.workflows.recipe_schema import Schema, alternatives, json_type, key_schemas, value_schemas
 
 _INTRODUCTION = """\
 <!-- Written by `make docs` from the code. Change the docstrings there, not this page. -->
@@ -88,7 +88,7 @@ def _commands() -> list[str]:
     group: Any = get_command(app)
     parts = ["## Commands", _parameter_table(group)]
     for name, verb in group.commands.items():
-        usage = f"`{' '.join(['etude', name, *usage_of(verb)])}`"
+        usage = f"`{' '.join(['etude', name, *usage_pieces(verb)])}`"
         parts += [
             f"### `etude {name}`",
             usage,
@@ -99,7 +99,9 @@ def _commands() -> list[str]:
 
 
 def _parameter_table(command: Any) -> str:
-    return _table(["It takes", "Meaning"], ([f"`{own}`", _prose(own.help)] for own in parameters_of(command)))
+    return _table(
+        ["It takes", "Meaning"], ([f"`{own}`", _prose(own.help)] for own in list_parameters(command))
+    )
 
 
 def _key_table(keys: Mapping[str, Schema], movable: Collection[str]) -> str:
@@ -125,7 +127,7 @@ def _type(schema: Schema) -> str:
 def _names_of(form: Schema) -> list[str]:
     if "enum" in form:
         return [f"`{value}`" for value in form["enum"]]
-    if (kind := kind_of(form)) == "null":
+    if (kind := json_type(form)) == "null":
         return []
     if kind == "array":
         entries = _type(form["items"])

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etude.config.arguments import Columns, PathLike, checked, conformed, options_as
+from etude.config.arguments import Columns, PathLike, conformed, parse_options, validate_arguments
 from etude.errors import ConfigError
 from etude.utils.files import expand_user
 from etude.utils.observer import Observer
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from etude.workflows.result import RunResult
 
 
-@checked
+@validate_arguments
 def train(
     recipe: PathLike = "gpt", *, overwrite: bool = False, quiet: bool = False, **settings: Any
 ) -> "RunResult":
@@ -45,7 +45,7 @@ def train(
         return train(parsed, overwrite, display, signals, objects_among(settings.get("callbacks")))
 
 
-@checked
+@validate_arguments
 def plan(
     recipe: PathLike = "gpt", *, overwrite: bool = False, quiet: bool = False, **settings: Any
 ) -> "Plan":
@@ -60,7 +60,7 @@ def plan(
         return plan(parsed, machine, overwrite, display)
 
 
-@checked
+@validate_arguments
 def report(*runs: PathLike, output: PathLike | None = None, quiet: bool = False) -> Path:
     """Write one run's page, or a comparison of several; with none, of all in `runs/`. Gives its path."""
     from etude.workflows.report import report
@@ -69,7 +69,7 @@ def report(*runs: PathLike, output: PathLike | None = None, quiet: bool = False)
         return report(list(map(expand_user, runs)), output_path(output), display)
 
 
-@checked
+@validate_arguments
 def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Tokenize the data as `train` would. Gives each split's tokens and token stores, or rows, by source."""
     with display_for(quiet) as display, _recipe(recipe, settings, display) as parsed:
@@ -78,7 +78,7 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
         return prepare(parsed, display)
 
 
-@checked
+@validate_arguments
 def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Model":
     """Load a run folder, a checkpoint, a Hugging Face folder or a hub name."""
     from etude.assembly.load_model import load_model
@@ -98,21 +98,21 @@ class _PrintedWarnings(Observer):
             display.warn(message)
 
 
-@checked
+@validate_arguments
 def generate(
     model: PathLike, prompt: Any = "", *, tensor: int = 1, quiet: bool = False, **options: Any
 ) -> Any:
     """As `load(model).generate(prompt, **options)`, with the model split over `tensor` processes."""
     from etude.inference.generate import Prompts
     from etude.inference.sampling import Sampling
-    from etude.workflows.generate import writer_of
+    from etude.workflows.generate import open_generator
 
-    sampling, prompts = options_as(Sampling, options, generate), Prompts.of(prompt)
-    with display_for(quiet) as display, writer_of(os.fspath(model), sampling, tensor, display) as writer:
+    sampling, prompts = parse_options(Sampling, options, generate), Prompts.of(prompt)
+    with display_for(quiet) as display, open_generator(os.fspath(model), sampling, tensor, display) as writer:
         return prompts.answered_by([result["text"] for result in writer.results(prompts.each)])
 
 
-@checked
+@validate_arguments
 def eval(
     model: PathLike,
     task: str,
@@ -125,16 +125,16 @@ def eval(
 ) -> dict[str, Any]:
     """A model's figures on `data`. The options are those of `etude eval`, with `label_words` a mapping."""
     from etude.evaluation.options import Options
-    from etude.workflows.evaluate import evaluate, on_files
+    from etude.workflows.evaluate import evaluate, inputs_as_files
 
     tables = {name: options.pop(name, None) for name in ("shots_from", "fit_on")}
-    chosen = options_as(Options, options, eval)
+    chosen = parse_options(Options, options, eval)
     chosen = replace(chosen, encoding=encoding_named(chosen.encoding))
-    with display_for(quiet) as display, on_files(data, chosen, tables, display) as (path, chosen):
+    with display_for(quiet) as display, inputs_as_files(data, chosen, tables, display) as (path, chosen):
         return evaluate(os.fspath(model), task, path, chosen, output_path(output), tensor, display)
 
 
-@checked
+@validate_arguments
 def predict(
     model: PathLike,
     file: Any,
@@ -166,7 +166,7 @@ def predict(
     return results
 
 
-@checked
+@validate_arguments
 def embed(
     model: PathLike,
     file: Any,
@@ -189,7 +189,7 @@ def embed(
     from etude.workflows.embed import embed_file
 
     asked = input_column(text_column, audio_column)
-    embedding = options_as(Embedding, {"pooling": pooling, **options}, embed)
+    embedding = parse_options(Embedding, {"pooling": pooling, **options}, embed)
     vectors: list[Any] = []
     with display_for(quiet) as display:
         embed_file(
@@ -205,7 +205,7 @@ def embed(
     return embedding.stacked(vectors)
 
 
-@checked
+@validate_arguments
 def export(
     model: PathLike,
     destination: PathLike,
@@ -227,7 +227,7 @@ def export(
         return export(os.fspath(model), os.fspath(destination), format, dtype, shape, display)
 
 
-@checked
+@validate_arguments
 def search(
     run: PathLike,
     *,
@@ -242,21 +242,21 @@ def search(
     """
     from etude.config.settings import flatten
     from etude.utils.urls import strip_all_credentials
-    from etude.workflows.python_data import naming_files
-    from etude.workflows.search import Search
+    from etude.workflows.python_data import settings_with_files
+    from etude.workflows.search import SearchOptions
     from etude.workflows.search import search as search_in
 
-    asked = options_as(Search, options, search)
+    asked = parse_options(SearchOptions, options, search)
     task = os.fspath(task) if isinstance(task, os.PathLike) else task
     unset = task is None or (isinstance(task, str) and not task)
     given = flatten(fine_tuning or {}) | ({} if unset else {"data.train": task})
     if given and "data.train" not in given:
         raise ConfigError(f"{next(iter(given))} is for fine-tuning on a table. Name one with --task.")
-    with display_for(quiet) as display, naming_files("classify", given, display) as settings:
+    with display_for(quiet) as display, settings_with_files("classify", given, display) as settings:
         return search_in(Path(run), asked, strip_all_credentials(settings), display)
 
 
-@checked
+@validate_arguments
 def recipes(name: PathLike | None = None) -> str:
     """The list of the built-in recipes, or one recipe as YAML with every key explained."""
     from etude.config.recipes import built_in_recipes
@@ -288,11 +288,11 @@ def output_path(given: PathLike | None) -> Path | None:
 def _recipe(
     name: PathLike, given: Mapping[str, Any], display: "Rewording", *others: Observer
 ) -> Iterator["Recipe"]:
-    from etude.workflows.python_data import naming_files
-    from etude.workflows.recipes import recipe_with
+    from etude.workflows.python_data import settings_with_files
+    from etude.workflows.recipes import read_recipe
 
-    with naming_files(os.fspath(name), given, display, *others) as settings:
-        yield recipe_with(os.fspath(name), settings)
+    with settings_with_files(os.fspath(name), given, display, *others) as settings:
+        yield read_recipe(os.fspath(name), settings)
 
 
 @contextmanager

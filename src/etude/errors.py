@@ -65,7 +65,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 @contextmanager
-def blaming(place: object) -> Iterator[None]:
+def error_context(place: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:

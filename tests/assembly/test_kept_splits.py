@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import etude
-from etude.assembly.build import stored_materials
-from etude.config.settings import updated
+from etude.assembly.build import load_run_inputs
+from etude.config.settings import with_settings
 from etude.runs.run_folder import RunFolder
 from etude.utils.observer import Observer
 
@@ -19,7 +19,7 @@ QUICK = {"train.steps": 2, "model.layers": 1, "data.valid": 0.2, "data.test": 0.
 
 def words_by_side(run):
     """As the run reads them when it continues. Every word of the tests' texts occurs once."""
-    data = stored_materials(RunFolder(run.folder).config(), {}, Observer()).corpus
+    data = load_run_inputs(RunFolder(run.folder).config(), {}, Observer()).corpus
     if hasattr(data, "splits"):
         return {
             split: {row.texts[0] for own in by.values() for row in own} for split, by in data.splits.items()
@@ -191,8 +191,8 @@ def test_a_branch_keeps_the_split_of_a_run_of_format_1():
     shutil.copytree(FIXTURES / "0.3.0", ".", dirs_exist_ok=True)
 
     def held_out(folder):
-        config = updated(RunFolder(Path(folder)).config(), {"out": folder})
-        data = stored_materials(config, {}, Observer()).corpus
+        config = with_settings(RunFolder(Path(folder)).config(), {"out": folder})
+        data = load_run_inputs(config, {}, Observer()).corpus
         return documents_in(data.valid["text"], data.tokenizer)
 
     more = write("a.txt", prose("a", 300))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 import etude
-from etude.assembly.model_shape import architecture_of
+from etude.assembly.model_shape import derive_architecture
 from etude.config import yaml_io as yaml_text
 from etude.config.recipes import config_yaml, load_recipe, parse_overrides, read_config
 from etude.config.schema import ModelConfig
@@ -168,7 +168,7 @@ def test_yaml_past_a_limit_is_refused_in_a_file_and_in_a_word(value, message):
 
 def test_limits_on_size_extends_and_phases():
     with pytest.raises(etude.ConfigError, match=r"big\.yaml: it is larger than 16 MiB"):
-        load_recipe(write("big.yaml", "#" * (yaml_text.MOST_BYTES + 1)))
+        load_recipe(write("big.yaml", "#" * (yaml_text.MAX_BYTES + 1)))
     for index in range(33):
         write(f"{index}.yaml", f"extends: {index - 1}.yaml" if index else "extends: gpt")
     assert load_recipe("31.yaml").base == "gpt"
@@ -265,10 +265,10 @@ def test_impossible_settings_leave_nothing_behind(tiny, settings, message):
 
 def test_sizes():
     for size in ("base", "124m"):
-        gpt2 = architecture_of(ModelConfig(family="gpt2", size=size), 50257, 1024)
+        gpt2 = derive_architecture(ModelConfig(family="gpt2", size=size), 50257, 1024)
         assert (gpt2.layers, gpt2.hidden, gpt2.heads, gpt2.ffn) == (12, 768, 12, 3072)
     for size, count in (("5m", 5e6), ("350M", 350e6), ("1b", 1e9), ("7b", 7e9)):
-        assert architecture_of(ModelConfig(size=size), 4096, None).parameter_count() == pytest.approx(
+        assert derive_architecture(ModelConfig(size=size), 4096, None).parameter_count() == pytest.approx(
             count, rel=0.1
         )
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import etude
-from etude.assembly.model_shape import architecture_of
+from etude.assembly.model_shape import derive_architecture
 from etude.config.schema import ModelConfig
 from etude.model.layout import Layout
 from etude.model.transformer import Transformer
@@ -48,7 +48,7 @@ def test_perplexity_over_long_windows_makes_no_square_mask(tiny, recipe):
 @pytest.mark.parametrize("kind", ["prefixes", "documents", "padded", "tree"])
 def test_a_mask_made_block_by_block_equals_the_whole_one(kind, monkeypatch):
     shape = ModelConfig(family="qwen3", layers=2, hidden=16, heads=4, kv_heads=2)
-    network = randomise(Transformer(architecture_of(shape, 50, 40))).eval()
+    network = randomise(Transformer(derive_architecture(shape, 50, 40))).eval()
     opens = np.isin(np.arange(67), [2, 41]) if kind == "documents" else None
     layout = Layout.of([37, 30], causal=kind != "padded", opens=opens)
     if kind == "prefixes":

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import etude
-from etude.assembly.model_shape import architecture_of
+from etude.assembly.model_shape import derive_architecture
 from etude.config.schema import ModelConfig
 from etude.model import attention, transformer
 from etude.model.layout import Layout
@@ -104,7 +104,7 @@ def test_flat_attention_with_dropout():
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "bert"])
 def test_packed_and_padded_rows_in_16_bits(family, fused, monkeypatch):
     shape = ModelConfig(family=family, layers=2, hidden=64, heads=4, kv_heads=2 if family == "qwen3" else 4)
-    network = randomise(transformer.Transformer(architecture_of(shape, 50, 200))).cuda()
+    network = randomise(transformer.Transformer(derive_architecture(shape, 50, 200))).cuda()
     for name, parameter in network.named_parameters():
         if name.endswith("bias"):  # around 1 they would make all tokens alike, whoever sees whom
             parameter.detach().sub_(1)

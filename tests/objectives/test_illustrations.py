@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 
-from etude.assembly.open_run import Request
+from etude.assembly.open_run import RunRequest
 from etude.data.text.masking import Marks, Span, for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.inputs import ScoredInputs
@@ -15,7 +15,7 @@ from etude.objectives.illustration import labelled_pieces, next_tokens, pieces_o
 from etude.objectives.pretrain.speech import Alteration
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
-from etude.workflows.recipes import recipe_with
+from etude.workflows.recipes import read_recipe
 
 from cases import CASES, SLOW, case_named
 from support import PLACES, write, write_rows
@@ -24,7 +24,9 @@ END = "<|endoftext|>"
 
 
 def unweighted(recipe, settings):
-    objective = Request(recipe_with(recipe, settings), False, Observer()).prepare().objective(0, Observer())
+    objective = (
+        RunRequest(read_recipe(recipe, settings), False, Observer()).prepare().objective(0, Observer())
+    )
     assert all(weight.is_meta for weight in objective.networks()["model"].body.parameters())
     return objective
 

@@ -15,10 +15,10 @@ from etude.config.settings import (
     flatten,
     merge,
     phase_config,
-    settings_of,
-    updated,
+    to_settings,
+    with_settings,
 )
-from etude.config.stored import Whole
+from etude.config.stored import StoredInt
 from etude.errors import ConfigError
 from etude.objectives.registry import find_objective
 from etude.optim.schedule import Schedule, in_steps
@@ -34,19 +34,21 @@ _SWITCHED_RATIO = 0.1
 
 def inherit(recipe: Recipe, parent: Config) -> Config:
     """The parent's settings, under the user's. Layout, logging and pauses are not inherited."""
-    own = {key: value for key, value in settings_of(recipe.config()).items() if key in FREE_KEYS}
+    own = {key: value for key, value in to_settings(recipe.config()).items() if key in FREE_KEYS}
     typed = {key: value for key, value in recipe.typed.items() if value is not None}
-    if user_code.portable(recipe.config().objective.name) == user_code.portable(parent.objective.name):
+    if user_code.portable_name(recipe.config().objective.name) == user_code.portable_name(
+        parent.objective.name
+    ):
         typed.pop("objective.name", None)  # its file may have moved
-    return build_config(merge(settings_of(parent) | own, typed))
+    return build_config(merge(to_settings(parent) | own, typed))
 
 
 @dataclass(frozen=True)
-class Parent:
+class BranchParent:
     checkpoint: Checkpoint
 
     @classmethod
-    def at(cls, path: Path, observer: Observer) -> "Parent":
+    def at(cls, path: Path, observer: Observer) -> "BranchParent":
         if (path / MANIFEST).is_file():
             return cls(Checkpoint(path).verified())
         run = RunFolder(path)
@@ -72,7 +74,7 @@ class Parent:
         if config.phases:
             decay = in_steps(config.optim.decay, steps - progress.phase_start)
             changes |= {"phases": None, "train.steps": steps, "optim.decay": decay}
-        return updated(config, changes)
+        return with_settings(config, changes)
 
     @property
     def progress(self) -> Progress:
@@ -80,7 +82,7 @@ class Parent:
 
     @property
     def _steps(self) -> int:
-        return self.checkpoint.value("steps", Whole)
+        return self.checkpoint.value("steps", StoredInt)
 
     @property
     def schedule(self) -> Schedule:
@@ -101,10 +103,10 @@ class Parent:
             )
         if config.optim.schedule == "switch_linear":
             defaults = {"optim.lr": self._rate, "optim.final_lr_ratio": _SWITCHED_RATIO}
-            config = updated(config, {k: v for k, v in defaults.items() if recipe.typed.get(k) is None})
+            config = with_settings(config, {k: v for k, v in defaults.items() if recipe.typed.get(k) is None})
         kind = find_objective(self.config.objective.name)
         fixed = (*_FIXED_BY_THE_WEIGHTS, *(f"objective.{name}" for name in kind.fixed_options))
-        before, now = settings_of(self.config), settings_of(config)
+        before, now = to_settings(self.config), to_settings(config)
         if config.objective.name == self.config.objective.name:  # as they are read, and not as typed
             now |= flatten(build_options(kind.Options, config).model_dump(mode="json"), "objective.")
         for key in now:

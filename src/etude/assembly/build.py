@@ -8,7 +8,7 @@ import torch
 
 from etude.assembly.identity import typed_settings
 from etude.assembly.load_model import find_model
-from etude.assembly.model_shape import architecture_of
+from etude.assembly.model_shape import derive_architecture
 from etude.assembly.resolve import default_vocab_size, filled, pretraining_of, resolve, with_its_optimizer
 from etude.assembly.splits import keep_models_split, keep_own_split
 from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
@@ -27,8 +27,8 @@ from etude.config.settings import (
     build_options,
     phase_config,
     phase_configs,
-    settings_of,
-    updated,
+    to_settings,
+    with_settings,
 )
 from etude.data.dataset import Data, DataFiles
 from etude.data.labelled.dataset import RowFiles
@@ -69,7 +69,7 @@ _FIXED_BY_A_MODEL = (
 
 
 @dataclass(frozen=True)
-class Materials:
+class RunInputs:
     """What an objective is built from. The config is resolved."""
 
     config: ResolvedConfig
@@ -94,7 +94,7 @@ class Materials:
         if pretrained:
             architecture = pretrained.architecture(vocab_size)
         else:
-            architecture = architecture_of(config.model, vocab_size, config.data.seq_len)
+            architecture = derive_architecture(config.model, vocab_size, config.data.seq_len)
         for length in (each.data.seq_len for each in phase_configs(self.config)):
             if length > architecture.context:
                 raise ConfigError(
@@ -120,7 +120,7 @@ class Materials:
         return saved
 
     def _open_frozen(self, key: str, headless: bool) -> Frozen:
-        saved = self._find(settings_of(self.config)[key])
+        saved = self._find(to_settings(self.config)[key])
         digest, own = saved.digest(), saved.tokenizer()
         if self.saved_configs.setdefault(f"the weights of {key}", digest) != digest:
             raise ModelError(f"{key}: {saved.name} has other weights than when this run began.")
@@ -167,7 +167,7 @@ def checked(config: Config) -> Config:
             raise ConfigError(
                 "model.lora, model.freeze and model.keep_layers are for model.pretrained, which is not set."
             )
-        architecture_of(config.model, config.tokenizer.vocab_size or 1024, config.data.seq_len)
+        derive_architecture(config.model, config.tokenizer.vocab_size or 1024, config.data.seq_len)
     elif given := [
         name for name in _FIXED_BY_A_MODEL if getattr(config.model, name) not in _allowed(config, name)
     ]:
@@ -182,7 +182,7 @@ def checked(config: Config) -> Config:
         own = build_options(kind.Options, phase).model_dump(mode="json")
         if changed := [name for name in kind.fixed_options if own[name] != options[name]]:
             raise ConfigError(f"objective.{changed[0]} cannot change from phase to phase.")
-    return updated(config, {f"objective.{key}": value for key, value in options.items()})
+    return with_settings(config, {f"objective.{key}": value for key, value in options.items()})
 
 
 def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
@@ -190,7 +190,7 @@ def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
     return (None, len(config.model.keep_layers)) if key == "layers" and config.model.keep_layers else (None,)
 
 
-def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Observer) -> Materials:
+def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Observer) -> RunInputs:
     """Resolve the config of a new run, and prepare its data."""
     saved, pretrained, pretraining = None, None, None
     if teacher := config.objective.model_dump().get("teacher"):  # it hands on what it was trained on
@@ -214,19 +214,19 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
     else:
         config = filled(config, {"model.size": published_size(config.model)})
         _check_medium(
-            config, raw, architecture_of(config.model, 1, None), f"model.family={config.model.family}"
+            config, raw, derive_architecture(config.model, 1, None), f"model.family={config.model.family}"
         )
         if raw.labelled:
             observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
     config = filled(config, raw.found_settings())
     config = filled(config, find_objective(config.objective.name).defaults(config))
-    shape = pretrained.architecture() if pretrained else architecture_of(config.model, 1, None)
+    shape = pretrained.architecture() if pretrained else derive_architecture(config.model, 1, None)
     refuse_unused_keys(chosen_settings(recipe), config, raw, shape)
     config, tokenizer = _new_tokenizer(config, raw, saved)
     if saved and not raw.of_audio:
         config = filled(config, token_defaults(config, tokenizer, saved))
     corpus = raw.tokenize(tokenizer)
-    return Materials(resolve(config, corpus, pretrained, pretraining), corpus, {})
+    return RunInputs(resolve(config, corpus, pretrained, pretraining), corpus, {})
 
 
 def _check_medium(config: Config, raw: DataFiles, architecture: TransformerConfig, model: str) -> None:
@@ -237,7 +237,7 @@ def _check_medium(config: Config, raw: DataFiles, architecture: TransformerConfi
         raise ConfigError(f"This run reads {medium}, so the {keys} keys do not apply.")
 
 
-def stored_materials(config: Config, saved_places: dict[str, str], observer: Observer) -> Materials:
+def load_run_inputs(config: Config, saved_places: dict[str, str], observer: Observer) -> RunInputs:
     """Of a run that has begun, with the data as this machine has it."""
     run, raw = RunFolder(Path(str(config.out))), open_data(config, observer)
     record = run.record()
@@ -246,7 +246,7 @@ def stored_materials(config: Config, saved_places: dict[str, str], observer: Obs
             raise DataError(f"{key} has other content on this machine than the run was started with.")
     keep_own_split(raw, run, config)
     data = raw.tokenize(raw.stored_tokenizer(run.tokenizer))
-    return Materials(
+    return RunInputs(
         as_resolved(config), data, as_first_read(record.saved_configs, config.model), saved_places
     )
 
@@ -260,7 +260,7 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
         raise ConfigError(
             f"model.pretrained is a {kind} model. objective.name={other} trains it with a new head."
         )
-    return checked(updated(config, {"objective.name": OWN_OBJECTIVES[kind]}))
+    return checked(with_settings(config, {"objective.name": OWN_OBJECTIVES[kind]}))
 
 
 def _new_tokenizer(config: Config, raw: DataFiles, saved: SavedModel | None) -> tuple[Config, Tokenizer]:
@@ -277,7 +277,7 @@ def _new_tokenizer(config: Config, raw: DataFiles, saved: SavedModel | None) -> 
         vocab_size = config.tokenizer.vocab_size or default_vocab_size(
             config, raw.train_bytes(), raw.alphabet_size(config.tokenizer.kind)
         )
-        config = updated(config, {"tokenizer.vocab_size": vocab_size})
+        config = with_settings(config, {"tokenizer.vocab_size": vocab_size})
         tokenizer = raw.train_tokenizer(config.tokenizer)
     tokenizer = raw.fitted(tokenizer.extended(config.tokenizer.add_tokens))
     return config, find_objective(config.objective.name).fitted(tokenizer, config)

@@ -9,7 +9,7 @@ from typing import Any
 from etude.config import user_code
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
-from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings, build_config, settings_of
+from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings, build_config, to_settings
 from etude.data.dataset import DataFiles
 from etude.data.io.cache import Cache
 from etude.data.io.downloads import local
@@ -27,14 +27,14 @@ _PROMPTS = "eval.samples.prompts"
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunIdentity:
     recipe: str | None
     typed: Settings  # the user's own keys that affect the result, in canonical form
     data: dict[str, Any]  # for each split, its content or the fraction held out
 
     @classmethod
-    def of(cls, recipe: Recipe, config: Config, raw: DataFiles) -> "Identity":
-        settings = settings_of(config)
+    def of(cls, recipe: Recipe, config: Config, raw: DataFiles) -> "RunIdentity":
+        settings = to_settings(config)
         data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
         cache = Cache(config.data.cache)
         if prompts := config.eval.samples.prompts:  # they may choose the best model
@@ -53,7 +53,7 @@ class Identity:
         return (RUNS / name if (RUNS / name).exists() or not under_any_name else under_any_name[0]).absolute()
 
     def refuse_changes(self, config: Config, folder: RunFolder) -> None:
-        record, stored, asked = folder.record(), settings_of(folder.config()), settings_of(config)
+        record, stored, asked = folder.record(), to_settings(folder.config()), to_settings(config)
         movable = _movable_keys(folder)
         for key, value in record.settings.items():
             if key not in FREE_KEYS and key not in movable and stored.get(key) != value:
@@ -85,16 +85,16 @@ class Identity:
 
 
 def typed_settings(recipe: Recipe, config: Config) -> Settings:
-    settings = settings_of(config)
+    settings = to_settings(config)
     keys = [key for key in recipe.typed if key not in FREE_KEYS and key not in DATA_KEYS]
     return {key: _portable(settings[key]) for key in keys if settings.get(key) is not None}
 
 
-def continued(folder: RunFolder, asked: Config) -> Config:
+def resume_config(folder: RunFolder, asked: Config) -> Config:
     """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
-    stored, now = folder.config(), settings_of(asked)
+    stored, now = folder.config(), to_settings(asked)
     moved = {key: now[key] for key in _movable_keys(folder) if key in DATA_KEYS or now.get(key)}
-    return build_config(settings_of(stored) | {key: now[key] for key in FREE_KEYS} | moved)
+    return build_config(to_settings(stored) | {key: now[key] for key in FREE_KEYS} | moved)
 
 
 def _movable_keys(folder: RunFolder) -> tuple[str, ...]:
@@ -119,7 +119,7 @@ def _portable(value: Any) -> Any:
         return [_portable(item) for item in value]
     if isinstance(value, dict):
         return {key: _portable(item) for key, item in value.items()}
-    if isinstance(value, str) and Path(value := user_code.portable(value)).is_absolute():
+    if isinstance(value, str) and Path(value := user_code.portable_name(value)).is_absolute():
         return Path(display_path(Path(value))).as_posix()
     return value
 

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from etude.config.schema import ModelConfig
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
-from etude.errors import ModelError, blaming
+from etude.errors import ModelError, error_context
 from etude.hf.backend_loading import check_size
 from etude.hf.cloze_files import described_cloze
 from etude.hf.convert import config_of, export_tensors, network_from_config
@@ -137,10 +137,10 @@ def load_model(name: str, observer: Observer, device: str = "auto", headless: bo
 def open_model(name: str, observer: Observer, headless: bool = False) -> Model:
     """Its weights are deferred, unless it runs through the adapter."""
     saved = find_model(name, observer)
-    return opened(saved, saved.network(headless), observer)
+    return with_tokenizer(saved, saved.network(headless), observer)
 
 
-def opened(saved: SavedModel, network: Network, observer: Observer) -> Model:
+def with_tokenizer(saved: SavedModel, network: Network, observer: Observer) -> Model:
     """A network of the saved model with its tokenizer, once the user is told which and how much of it."""
     tokenizer = saved.tokenizer()
     if tokenizer.vocab_size > network.architecture.vocab_size:
@@ -193,15 +193,15 @@ class _CheckpointModel(SavedModel):
     def network(self, headless: bool = False) -> Network:
         description, weights = self._description, Checkpoint(Path(self.name)).tensors("weights")
         config, names = description.config, description.tensors
-        with blaming(Path(self.name) / MODEL_FILE):
+        with error_context(Path(self.name) / MODEL_FILE):
             saved = {name: weights[own] for name, own in names.items() if own in weights}
             if description.adapted or why_adapted(config):
                 check_size(config, OwnNetwork.kind if is_bare(config) else kind_of(config), saved)
             network = network_from_config(config, description.adapted)
             network.inheritance = self._inheritance if inherited_in(config) else None
             if lora := description.lora:
-                conforming(WIDTH, lora.rank, "lora: rank")
-                conforming(SHARE, lora.dropout, "lora: dropout")
+                validate_stored(WIDTH, lora.rank, "lora: rank")
+                validate_stored(SHARE, lora.dropout, "lora: dropout")
                 adapt(network, lora, Stream(0))
             _check_shapes(network, saved)  # before a prompt encoder of that width is made
             if description.cloze:
@@ -234,7 +234,7 @@ class _CheckpointModel(SavedModel):
         config, weights = self.config(), Checkpoint(Path(self.name)).tensors("weights")
         inherited = inherited_in(config) or Inherited()
         saved = {name: weights[own] for name, own in self._description.tensors.items() if own in weights}
-        with blaming(Path(self.name) / MODEL_FILE):
+        with error_context(Path(self.name) / MODEL_FILE):
             tensors = dict(zip(inherited.companions, _saved_companions(inherited, saved), strict=True))
         return Inheritance(with_inherited(config, None), inherited, lambda each: tensors[each].read())
 
@@ -251,7 +251,7 @@ class _CheckpointModel(SavedModel):
     @cached_property
     def _description(self) -> _Description:
         path = Path(self.name) / MODEL_FILE
-        description = conforming(_Description, read_json(path, ModelError), str(path))
+        description = validate_stored(_Description, read_json(path, ModelError), str(path))
         check_config(description.config, str(path))
         return description
 

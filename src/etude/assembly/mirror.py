@@ -20,7 +20,7 @@ from etude.utils.urls import is_url
 WAIT_SECONDS = 600.0  # for the last upload
 
 
-class Mirroring:
+class RunMirror:
     def __init__(self, place: str, overwrite: bool, launchers: Sequence[str], observer: Observer) -> None:
         place = place.removeprefix("file://")
         self._address = place if is_url(place) else str(expand_user(place).absolute())

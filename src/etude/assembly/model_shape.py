@@ -16,7 +16,7 @@ _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 _WIDTH_PER_LAYER = 64
 
 
-def architecture_of(model: ModelConfig, vocab_size: int, seq_len: int | None) -> TransformerConfig:
+def derive_architecture(model: ModelConfig, vocab_size: int, seq_len: int | None) -> TransformerConfig:
     """Keys that are not set are derived from those that are."""
     layers, hidden = _shape_of_size(model, vocab_size, seq_len)
     architecture = _build(model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len)

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etude.assembly.branch import Parent, inherit
-from etude.assembly.build import Materials, checked, new_materials, open_data
-from etude.assembly.identity import RUNS, Identity, continued, typed_settings
-from etude.assembly.mirror import Mirroring
+from etude.assembly.branch import BranchParent, inherit
+from etude.assembly.build import RunInputs, checked, new_materials, open_data
+from etude.assembly.identity import RUNS, RunIdentity, resume_config, typed_settings
+from etude.assembly.mirror import RunMirror
 from etude.assembly.resolve import specialised
 from etude.assembly.splits import keep_own_split, keep_parents_split
 from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
 from etude.config.recipes import Recipe
 from etude.config.schema import Config, ResolvedConfig
-from etude.config.settings import as_resolved, settings_of, updated
+from etude.config.settings import as_resolved, to_settings, with_settings
 from etude.data.io.cache import Cache
 from etude.data.io.downloads import download_into
 from etude.distributed.environment import is_restart
@@ -34,12 +34,12 @@ from etude.utils.observer import Observer
 
 @dataclass
 class Job:
-    materials: Materials
+    materials: RunInputs
     objective: Objective[Any, Any]  # for the phase that the run is in
     start: Checkpoint | None
 
     @classmethod
-    def starting_from(cls, start: Checkpoint | None, materials: Materials) -> "Job":
+    def starting_from(cls, start: Checkpoint | None, materials: RunInputs) -> "Job":
         if start is None:
             return cls(materials, materials.objective(0, Observer()), None)
         return cls(materials, materials.objective(start.value("progress", Progress).phase), start)
@@ -53,15 +53,15 @@ class Job:
         return vars(self).pop("objective")
 
 
-class Outset(NamedTuple):
+class StartingPoint(NamedTuple):
     """Where a command would begin, once nothing is left to refuse."""
 
     job: Job  # with a `start` only if the run has a checkpoint of its own
     progress: Progress
-    parent: Parent | None = None
+    parent: BranchParent | None = None
 
 
-class Request:
+class RunRequest:
     """What a command asks for. Making one reads files and changes no run."""
 
     def __init__(
@@ -72,21 +72,21 @@ class Request:
         recipe = specialised(recipe)
         self._recipe, config = recipe, checked(recipe.config())
         mirror = config.checkpoint.mirror
-        self._mirror = Mirroring(mirror, overwrite, self._launchers, observer) if mirror else None
-        self._parent: Parent | None = None
+        self._mirror = RunMirror(mirror, overwrite, self._launchers, observer) if mirror else None
+        self._parent: BranchParent | None = None
         branch_from = config.train.branch_from
         if not branch_from:
             self._locate(recipe, config)
         elif overwrite or not self._find_branch(recipe, config):
-            self._parent = Parent.at(Path(branch_from), observer)
+            self._parent = BranchParent.at(Path(branch_from), observer)
             self._locate(recipe, checked(self._parent.config_for(recipe)))
 
     def _locate(self, recipe: Recipe, config: Config) -> None:
         self._raw = open_data(config, self._observer)
-        self._identity = Identity.of(recipe, config, self._raw)
+        self._identity = RunIdentity.of(recipe, config, self._raw)
         path = Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._raw.name)
         self.folder = RunFolder(path)
-        self._config = updated(config, {"out": path})
+        self._config = with_settings(config, {"out": path})
 
     def _find_branch(self, recipe: Recipe, config: Config) -> bool:
         """A branch that has begun is found without its parent, which may have been pruned since."""
@@ -104,7 +104,7 @@ class Request:
         return False
 
     @property
-    def continues(self) -> bool:
+    def resumes(self) -> bool:
         """A restart must not throw away the run that it is there to continue."""
         if not self.folder.begun or not self._overwrite:
             return self.folder.begun
@@ -117,15 +117,15 @@ class Request:
         locks.enter_context(self.folder.locked())
         if self._mirror:
             refuse_changes = partial(self._identity.refuse_changes, self._config)
-            self._mirror.consult(self.folder, self.continues, refuse_changes)
+            self._mirror.consult(self.folder, self.resumes, refuse_changes)
         job = None if self._finished() else self._job(processes)  # it may have finished while we waited
         if self._mirror:
             self._mirror.attach(self.folder, locks)
         return job
 
     def _job(self, processes: int) -> Job:
-        job, progress, parent = self.outset(self.prepare(), processes)
-        if self.continues:
+        job, progress, parent = self.find_start(self.prepare(), processes)
+        if self.resumes:
             self.folder.write_config(job.config)
         else:
             data = job.materials.corpus
@@ -140,43 +140,43 @@ class Request:
         parent.warn_of_jump(job.config, steps, self._observer)
         return Job.starting_from(self.folder.checkpoints.at(progress.step), job.materials)
 
-    def prepare(self) -> Materials:
-        if self.continues:
+    def prepare(self) -> RunInputs:
+        if self.resumes:
             self._identity.refuse_changes(self._config, self.folder)
-            config = continued(self.folder, self._config)
+            config = resume_config(self.folder, self._config)
             run, tokenizer, raw = self.folder, self.folder.tokenizer, self._raw.under(config)
             keep_own_split(raw, run, config)
         elif self._parent:
-            config = updated(self._config, {"train.branch_from": self._parent.checkpoint.path})
+            config = with_settings(self._config, {"train.branch_from": self._parent.checkpoint.path})
             run, tokenizer, raw = self._parent.run, self._parent.checkpoint.path, self._raw.under(config)
             keep_parents_split(raw, config, run)
         else:
             return new_materials(self._config, self._recipe, self._raw, self._observer)
         data = raw.tokenize(raw.stored_tokenizer(tokenizer))
-        return Materials(as_resolved(config), data, as_first_read(run.record().saved_configs, config.model))
+        return RunInputs(as_resolved(config), data, as_first_read(run.record().saved_configs, config.model))
 
     def _finished(self) -> bool:
-        if self.continues:
+        if self.resumes:
             self._identity.refuse_changes(self._config, self.folder)
-        return self.continues and self.folder.finished
+        return self.resumes and self.folder.finished
 
-    def outset(self, materials: Materials, processes: int) -> Outset:
+    def find_start(self, materials: RunInputs, processes: int) -> StartingPoint:
         """Every check comes before the folder is written, since that may replace an earlier run."""
         config = materials.config
-        if start := self.folder.checkpoints.latest(self._observer) if self.continues else None:
+        if start := self.folder.checkpoints.latest(self._observer) if self.resumes else None:
             job = Job.starting_from(start, materials)
             check_layout(config.parallel, processes, job.objective.setup.architecture)
-            return Outset(job, start.value("progress", Progress))
+            return StartingPoint(job, start.value("progress", Progress))
         objective = materials.objective(0, None if config.train.branch_from else self._observer)
         check_layout(config.parallel, processes, objective.setup.architecture)
         for later in range(1, len(config.phases or ())):  # a fault in one should not wait for it
             _check_same_tensors(objective, materials.objective(later))
-        outset = Outset(Job(materials, objective, None), Progress())
+        outset = StartingPoint(Job(materials, objective, None), Progress())
         if config.train.branch_from:
             outset = self._branching(outset.job, Path(config.train.branch_from))
         if _steps(objective, outset.progress) <= (step := outset.progress.step):
             raise ConfigError(f"train.branch_from is at step {step}. Give train.steps a number above that.")
-        if not self.continues:
+        if not self.resumes:
             for name in () if outset.parent else materials.saved_configs:
                 if self.folder.would_replace(Path(name)):
                     raise ConfigError(
@@ -185,8 +185,8 @@ class Request:
             self.folder.refuse_foreign_files(_exports(objective))
         return outset
 
-    def _branching(self, job: Job, path: Path) -> Outset:
-        parent = Parent.at(path, self._observer)
+    def _branching(self, job: Job, path: Path) -> StartingPoint:
+        parent = BranchParent.at(path, self._observer)
         chosen = chosen_settings(self._recipe, parent.config)
         refuse_unused_keys(chosen, job.config, self._raw, job.objective.setup.architecture)
         if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
@@ -194,12 +194,12 @@ class Request:
         parent.checkpoint.check_fit("weights", job.objective.saved_tensors())
         progress = parent.starting_progress(job.config, self._identity.data)
         progress.cursor += -progress.cursor % job.objective.splits().train.rows
-        return Outset(job, progress, parent)
+        return StartingPoint(job, progress, parent)
 
     def _record(self, job: Job) -> RunRecord:
         return RunRecord(
             **asdict(self._identity),
-            settings=settings_of(job.config),
+            settings=to_settings(job.config),
             exports=_exports(job.objective),
             saved_configs=job.materials.saved_configs,
             launchers=self._launchers,

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.assembly.load_model import find_model
-from etude.assembly.model_shape import architecture_of
+from etude.assembly.model_shape import derive_architecture
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig, ResolvedConfig
 from etude.config.settings import (
@@ -25,10 +25,10 @@ from etude.config.settings import (
     merge,
     phase_config,
     phase_configs,
-    settings_of,
-    updated,
+    to_settings,
+    with_settings,
 )
-from etude.config.stored import PRETRAINING, Pretraining, conforming
+from etude.config.stored import PRETRAINING, Pretraining, validate_stored
 from etude.data.dataset import Data
 from etude.data.labelled.dataset import Records
 from etude.data.text.corpus import Corpus
@@ -93,7 +93,7 @@ def _stored_config(*folders: str | None) -> Config | None:
     return next((run.config() for run in runs if run.config_file.is_file()), None)
 
 
-def run_that_made(model: Path) -> RunFolder | None:
+def find_source_run(model: Path) -> RunFolder | None:
     """Return the folder with that run's config and record: a checkpoint's own, or an export's parent.
 
     A model that has been copied or exported elsewhere has none.
@@ -114,8 +114,8 @@ _RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours"
 def pretraining_of(model: str, saved_config: Mapping[str, Any]) -> Pretraining | None:
     """Find how Etude first trained this model, in its config or else in the run that it lies in."""
     if PRETRAINING in saved_config:
-        return conforming(Pretraining, saved_config[PRETRAINING], f"{model}: {PRETRAINING}")
-    run = run_that_made(Path(model))
+        return validate_stored(Pretraining, saved_config[PRETRAINING], f"{model}: {PRETRAINING}")
+    run = find_source_run(Path(model))
     if run is None or run.config().model.pretrained:
         return None
     return Pretraining.of(phase_config(as_resolved(run.config()), 0))
@@ -133,7 +133,9 @@ def with_its_optimizer(config: Config, typed: Collection[str], pretraining: Pret
     if "optim.lr" in typed and "optim.name" not in typed:  # then the rate is for the recipe's optimizer
         return config
     own = pretraining.model_dump(include={"name", "orthogonalisation", "betas"}) | {"schedule": "wsd"}
-    return updated(config, {key: value for key, value in flatten(own, "optim.").items() if key not in typed})
+    return with_settings(
+        config, {key: value for key, value in flatten(own, "optim.").items() if key not in typed}
+    )
 
 
 def fine_tuning_rates(
@@ -224,7 +226,7 @@ def resolve(
         config = _fitted_to(pretrained, config)
         architecture = pretrained.architecture(data.tokenizer.vocab_size)
     else:
-        architecture = architecture_of(config.model, data.tokenizer.vocab_size, config.data.seq_len)
+        architecture = derive_architecture(config.model, data.tokenizer.vocab_size, config.data.seq_len)
     steps = None  # of pre-training on text
     if isinstance(data, Corpus):
         derived, epochs = _text_length(config, architecture, data)
@@ -257,8 +259,8 @@ def resolve(
 
 
 def filled(config: Config, defaults: Settings) -> Config:
-    given = settings_of(config)
-    return updated(config, {key: value for key, value in defaults.items() if given[key] is None})
+    given = to_settings(config)
+    return with_settings(config, {key: value for key, value in defaults.items() if given[key] is None})
 
 
 def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
@@ -267,7 +269,7 @@ def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
         raise ConfigError(
             "xl needs relative positions, which model.pretrained lacks. Use the finetune recipe."
         )
-    return updated(config, {"model.family": architecture.family})
+    return with_settings(config, {"model.family": architecture.family})
 
 
 def _text_length(config: Config, architecture: TransformerConfig, corpus: Corpus) -> tuple[Settings, float]:

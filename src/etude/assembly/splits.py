@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from etude.assembly.resolve import run_that_made
+from etude.assembly.resolve import find_source_run
 from etude.config.schema import OWN_OBJECTIVE, Config
-from etude.config.settings import DATA_KEYS, settings_of, updated
+from etude.config.settings import DATA_KEYS, to_settings, with_settings
 from etude.data.dataset import DataFiles
 from etude.data.io.cache import Cache
 from etude.data.splits import TEST, VALID, SplitFile
@@ -52,7 +52,7 @@ def keep_parents_split(raw: DataFiles, config: Config, parent: RunFolder) -> Non
 
 def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Observer) -> None:
     """Where a starting model or a teacher comes from a run, keep that run's data on its side."""
-    earlier = run_that_made(Path(model))
+    earlier = find_source_run(Path(model))
     if earlier is None:
         return
     if raw.labelled and earlier.config().objective.name in variants_of(OWN_OBJECTIVE):
@@ -78,7 +78,7 @@ def _key_against_keeping(raw: DataFiles, config: Config, earlier: RunFolder) -> 
     sources = [{own[0] for own in data["data.train"]} for data in (raw.fingerprints(), earlier.record().data)]
     if not sources[0] & sources[1]:
         return None
-    now, before = settings_of(config), settings_of(earlier.config())
+    now, before = to_settings(config), to_settings(earlier.config())
     keys = ["data.documents"]
     if sources[0] <= sources[1]:  # else these apply to the new data
         drawn = [key for key in ("data.valid", "data.test") if isinstance(now[key], float) and now[key]]
@@ -98,10 +98,10 @@ def _split_of(earlier: RunFolder, raw: DataFiles, config: Config) -> SplitFile |
     run = run.parents[1] if (run / MANIFEST).is_file() and len(run.parents) > 1 else run
     if record.split and (stored := _stored_split(run, record.split, config)):
         return stored
-    now, prints = settings_of(config), raw.fingerprints()
+    now, prints = to_settings(config), raw.fingerprints()
     moved = {key: now[key] for key in DATA_KEYS if key in prints and prints[key] == record.data.get(key)}
-    before = updated(before, moved | {"data.cache": config.data.cache})
-    before = before if record.split else updated(before, {"data.encoding": config.data.encoding})
+    before = with_settings(before, moved | {"data.cache": config.data.cache})
+    before = before if record.split else with_settings(before, {"data.encoding": config.data.encoding})
     try:
         again = find_objective(before.objective.name).open_data(before, Observer())
         if any(record.data.get(key) != value for key, value in again.fingerprints().items()):

@@ -12,7 +12,7 @@ from etude.config.settings import (
     fields_of,
     flatten,
     phase_configs,
-    settings_of,
+    to_settings,
 )
 from etude.data.dataset import DataFiles
 from etude.data.io.tables import is_table
@@ -40,10 +40,10 @@ def chosen_settings(recipe: Recipe, inherited: Config | None = None) -> Settings
     A file that extends no recipe may be a copy of a run's `config.yaml`, which spells out the defaults of
     whichever recipe made it. Those are not the user's choice.
     """
-    typed = settings_of(recipe.config())
-    usual = [settings_of(inherited or build_config(recipe.defaults))]
+    typed = to_settings(recipe.config())
+    usual = [to_settings(inherited or build_config(recipe.defaults))]
     if recipe.base is None:
-        usual += [settings_of(load_recipe(name).config()) for name in built_in_recipes()]
+        usual += [to_settings(load_recipe(name).config()) for name in built_in_recipes()]
     chosen = {
         key: typed[key]
         for key in recipe.typed

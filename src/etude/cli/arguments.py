@@ -55,11 +55,11 @@ TensorSplit = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def layer_from(text: str) -> int | str:
+def parse_layer(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
 
-def settings_from(overrides: list[str] | None) -> dict[str, Any]:
+def parse_settings(overrides: list[str] | None) -> dict[str, Any]:
     from etude.config.recipes import parse_overrides
     from etude.config.settings import build_config
 
@@ -84,25 +84,25 @@ class Parameter(NamedTuple):
 HELP = Parameter("--help", "", "Show this message and exit.")
 
 
-class Verb(TyperCommand):
+class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return usage_of(self)
+        return usage_pieces(self)
 
     def get_short_help_str(self, limit: int = 0) -> str:
         return first_sentence(self.help or "")
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        parameters = [*parameters_of(self), HELP]
+        parameters = [*list_parameters(self), HELP]
         for title, flagged in (("Arguments", False), ("Options", True)):
             with formatter.section(title):
                 formatter.write_dl([(str(own), own.help) for own in parameters if bool(own.flag) == flagged])
 
 
-def usage_of(command: Any) -> list[str]:
-    return [*(str(own) for own in parameters_of(command) if own.required or not own.flag), "[OPTIONS]"]
+def usage_pieces(command: Any) -> list[str]:
+    return [*(str(own) for own in list_parameters(command) if own.required or not own.flag), "[OPTIONS]"]
 
 
-def parameters_of(command: Any) -> list[Parameter]:
+def list_parameters(command: Any) -> list[Parameter]:
     hints = get_type_hints(command.callback)
     return [_described(declared, hints[declared.name]) for declared in command.params]
 
@@ -126,7 +126,7 @@ INTERRUPTED = 130
 _TRY_AGAIN = 75
 
 
-def status_of_pause(reason: str | None) -> int:
+def pause_exit_status(reason: str | None) -> int:
     if reason == "interrupt":
         return INTERRUPTED
     # torchrun takes any other status for a crash, and would restart the workers.

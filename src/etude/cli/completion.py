@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etude.cli.arguments import HELP, Parameter, parameters_of
+from etude.cli.arguments import HELP, Parameter, list_parameters
 from etude.errors import ConfigError, suggest
 
 SHELLS = ("bash", "zsh", "fish")
@@ -34,7 +34,7 @@ class Offer(NamedTuple):
     paths: bool = False  # if no candidate fits
 
 
-def script_for(shell: str) -> str:
+def read_script(shell: str) -> str:
     if shell not in SHELLS:
         raise ConfigError(f"There is no completion for {shell}. {suggest(shell, SHELLS)}")
     return WORDS_FILE.with_name(f"etude.{shell}").read_text(encoding="utf-8")
@@ -60,7 +60,7 @@ def _split(line: str) -> list[str]:
 def _offer(group: Any, before: list[str], current: str) -> Offer:
     verbs = group.commands
     at = next((at for at, word in enumerate(before) if word in verbs), None)
-    parameters = [*parameters_of(group if at is None else verbs[before[at]]), HELP]
+    parameters = [*list_parameters(group if at is None else verbs[before[at]]), HELP]
     options = {own.flag: own for own in parameters if own.flag}
     given, waiting = _arguments_among(before if at is None else before[at + 1 :], options)
     if waiting:

@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 from typer.main import get_command
 
 from etude.cli import completion, model_commands, run_commands
-from etude.cli.arguments import INTERRUPTED, Verb, status_of_pause
+from etude.cli.arguments import INTERRUPTED, Command, pause_exit_status
 from etude.distributed.environment import collect_garbage_rarely, speaks
 from etude.errors import EtudeError, PausedEarly
 from etude.utils.formatting import escape_controls
@@ -66,7 +66,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would double the time to --help
 )
 for name, command in _VERBS.items():
-    app.command(name, cls=Verb)(command)
+    app.command(name, cls=Command)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -77,7 +77,7 @@ def _print_version(asked: bool) -> None:
 
 def _print_completion(shell: str | None) -> None:
     if shell is not None:
-        print(completion.script_for(shell), end="")
+        print(completion.read_script(shell), end="")
         raise typer.Exit
 
 
@@ -110,7 +110,9 @@ def main() -> None:
     try:
         app(prog_name="etude")
     except PausedEarly as pause:
-        _fail("Stopped before training began. The same command starts again.", status_of_pause(pause.reason))
+        _fail(
+            "Stopped before training began. The same command starts again.", pause_exit_status(pause.reason)
+        )
     except EtudeError as error:
         _fail(f"Error: {error}", error.exit_status, everywhere=error.local)
     except OSError as error:  # a full disk, say

@@ -16,7 +16,7 @@ from etude.cli.arguments import (
     Table,
     TensorSplit,
     TextColumn,
-    layer_from,
+    parse_layer,
 )
 from etude.distributed.environment import speaks, under_torchrun
 from etude.errors import ConfigError
@@ -27,7 +27,7 @@ from etude.utils.formatting import escape_controls, to_one_line
 if TYPE_CHECKING:
     from etude.data.chat.dataset import Prompt
     from etude.inference.sampling import Sampling
-    from etude.workflows.generate import Writer
+    from etude.workflows.generate import TextGenerator
 
 
 def generate_command(
@@ -87,21 +87,21 @@ def generate_command(
     from etude.config.settings import build_config
     from etude.data.chat.dataset import read_prompts
     from etude.inference.sampling import Sampling
-    from etude.workflows.generate import writer_of
+    from etude.workflows.generate import open_generator
 
     sampling = Sampling(
         max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat
     )
     encoding = build_config({"data.encoding": encoding}).data.encoding  # which checks the name
     prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
-    with api.display_for(quiet=False) as display, writer_of(model, sampling, tensor, display) as writer:
+    with api.display_for(quiet=False) as display, open_generator(model, sampling, tensor, display) as writer:
         if interactive:
             _converse(writer, sampling, as_json)
         else:
             _show(writer, prompts, sampling, as_json)
 
 
-def _converse(writer: "Writer", sampling: "Sampling", as_json: bool) -> None:
+def _converse(writer: "TextGenerator", sampling: "Sampling", as_json: bool) -> None:
     """Through a chat template, each line goes on from the lines and answers before it."""
     from etude.data.chat.messages import Conversation
 
@@ -114,7 +114,7 @@ def _converse(writer: "Writer", sampling: "Sampling", as_json: bool) -> None:
         history = history.then({"role": "assistant", "content": _show(writer, [history], sampling, as_json)})
 
 
-def _show(writer: "Writer", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
+def _show(writer: "TextGenerator", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
     """Returns the last continuation. One that is alone is shown as it is made."""
     from etude.data.chat.dataset import shown_prompt
 
@@ -207,7 +207,7 @@ def embed_command(
 
     # Not through `api.embed`, which keeps every vector in order to return them.
     asked, path = input_column(text_column, audio_column), api.output_path(output)
-    embedding = Embedding(pooling, layer_from(layer), normalize, context)
+    embedding = Embedding(pooling, parse_layer(layer), normalize, context)
     with api.display_for(quiet=False) as display:
         embed_file(model, file, path, asked, embedding, api.encoding_named(encoding), display)
 
@@ -309,7 +309,7 @@ def eval_command(
         seed=seed,
         audio_column=audio_column,
         fit_on=fit_on,
-        layer=layer_from(layer),
+        layer=parse_layer(layer),
         per_frame=per_frame,
         window=window,
         hidden=hidden,

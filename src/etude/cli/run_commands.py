@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import Json, Overrides, Recipe, settings_from, status_of_pause
+from etude.cli.arguments import Json, Overrides, Recipe, parse_settings, pause_exit_status
 from etude.distributed.environment import speaks
 from etude.errors import ConfigError
 from etude.reporting.wording import EARLY_ENDS, detail_lines
@@ -54,10 +54,10 @@ def train_command(
     ] = False,
 ) -> None:
     """Train a model. The same command continues a run that was stopped."""
-    result = api.train(recipe, overwrite=overwrite, **settings_from(overrides))
+    result = api.train(recipe, overwrite=overwrite, **parse_settings(overrides))
     if speaks():
         print(escape_controls(_ending(result) if result.status == "finished" else _pause(result, overwrite)))
-    raise typer.Exit(status_of_pause(result.reason))
+    raise typer.Exit(pause_exit_status(result.reason))
 
 
 def _pause(result: "RunResult", overwrite: bool) -> str:
@@ -156,7 +156,7 @@ def plan_command(
     """What train would do: parameters, tokens, steps, memory, disk, time and an example. Trains nothing."""
     machine = {"devices": devices, "memory": memory, "device": device, "tflops": tflops}
     try:
-        plan = api.plan(recipe, overwrite=overwrite, machine=machine, **settings_from(overrides))
+        plan = api.plan(recipe, overwrite=overwrite, machine=machine, **parse_settings(overrides))
     except ConfigError as error:
         error.args = (re.sub(r"(?m)^machine\.(\w+)=", r"--\1 ", str(error)),)
         raise
@@ -168,7 +168,7 @@ def plan_command(
 
 def prepare_command(recipe: Recipe, overrides: Overrides = None) -> None:
     """Tokenize the data, or compute its features, ahead of a job. `train` does this itself if need be."""
-    for split, sources in api.prepare(recipe, **settings_from(overrides)).items():
+    for split, sources in api.prepare(recipe, **parse_settings(overrides)).items():
         for name, source in sources.items():
             if "rows" in source:
                 print(escape_controls(f"{split}/{name}: {source['rows']:,} rows"))
@@ -246,7 +246,7 @@ def search_command(
     found = api.search(
         run,
         task=task,
-        fine_tuning=settings_from(overrides),
+        fine_tuning=parse_settings(overrides),
         speedup=speedup,
         milliseconds=milliseconds,
         method=method,

@@ -31,7 +31,7 @@ _WORDS = {
 }
 
 
-def checked(function: Callable[P, T]) -> Callable[P, T]:
+def validate_arguments(function: Callable[P, T]) -> Callable[P, T]:
     """NumPy's numbers become Python's, and None stands for an argument's default."""
     signature = inspect.signature(function)
     parameters = signature.parameters
@@ -56,7 +56,7 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def options_as(kind: Callable[..., T], options: Mapping[str, Any], verb: Callable[..., Any]) -> T:
+def parse_options(kind: Callable[..., T], options: Mapping[str, Any], verb: Callable[..., Any]) -> T:
     """A dataclass of the `**options` that `verb` was called with."""
     fields = inspect.signature(kind).parameters
     _refuse_unknown(options, [*fields, *_keywords(verb)])
@@ -71,10 +71,10 @@ def conformed(name: str, value: Any, kind: Any) -> Any:
         with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # the last is a tensor's
             return _as(each, value)
     wanted = " or ".join(_WORDS[get_origin(each) or each] for each in kinds if each is not NoneType)
-    raise ConfigError(f"{name} should be {wanted}, not {described(value)}.")
+    raise ConfigError(f"{name} should be {wanted}, not {describe_value(value)}.")
 
 
-def described(value: Any) -> str:
+def describe_value(value: Any) -> str:
     """Without quoting it, since it may be data."""
     if value is None or isinstance(value, Number):
         return str(value)
@@ -113,7 +113,7 @@ def _path(name: str, value: Any) -> str:
     error: type[InputError] = ModelError if name in _MODELS else ConfigError
     if not isinstance(value, str | os.PathLike):
         remedy = " A loaded model's is its .source." * hasattr(value, "network")
-        raise error(f"{name} should be a path, not {described(value)}.{remedy}")
+        raise error(f"{name} should be a path, not {describe_value(value)}.{remedy}")
     if not can_be_path(path := os.fsdecode(value)):
         raise error(f"{name} should be a path, but no file can have such a name.")
     return path

@@ -67,13 +67,13 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Chance = Annotated[float, Field(ge=0, le=1)]
-Part = Annotated[float, Field(gt=0, lt=1)]  # neither none nor all
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+OpenFraction = Annotated[float, Field(gt=0, lt=1)]  # neither none nor all
 Interval = Natural | Literal["epoch"]
 _PATH, _MODEL = (WithJsonSchema({"type": "string", "format": name}) for name in ("path", "model"))
 # Paths are made absolute, so that a stored config works from any directory. Addresses lose their credentials.
 LocalPath = Annotated[str, BeforeValidator(_absolute), _PATH]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
-ClassName = Annotated[str, BeforeValidator(user_code.absolute)]
+ClassName = Annotated[str, BeforeValidator(user_code.absolute_name)]
 ModelName = Annotated[str, BeforeValidator(_absolute_if_local), _MODEL]

@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.schema import Config
-from etude.config.settings import DATA_KEYS, Settings, build_config, flatten, merge, nest, settings_of
-from etude.config.stored import upgraded
+from etude.config.settings import DATA_KEYS, Settings, build_config, flatten, merge, nest, to_settings
+from etude.config.stored import upgrade_settings
 from etude.config.yaml_io import YamlError, parse_yaml, read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
 from etude.utils.files import expand_user
 from etude.utils.urls import is_url
 
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
-LONGEST_CHAIN = 32  # of files that extend each other
+MAX_EXTENDS_DEPTH = 32  # of files that extend each other
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Recipe:
     defaults: Settings
     typed: Settings
 
-    def overridden(self, settings: Mapping[str, Any]) -> "Recipe":
+    def with_overrides(self, settings: Mapping[str, Any]) -> "Recipe":
         return replace(self, typed=merge(self.typed, settings))
 
     def config(self) -> Config:
@@ -58,11 +58,11 @@ def load_recipe(name: str | Path) -> Recipe:
 
 def read_config(path: Path) -> Config:
     """Read the config that a run or a checkpoint stored."""
-    return _config_in(path, upgraded(_read_settings(path)))
+    return _config_in(path, upgrade_settings(_read_settings(path)))
 
 
 def config_yaml(config: Config) -> str:
-    return to_yaml(nest(settings_of(config)))
+    return to_yaml(nest(to_settings(config)))
 
 
 def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
@@ -75,9 +75,9 @@ def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
         raise ConfigError(f"{where}{name} is neither a built-in recipe nor a YAML file. {hint}")
     if path.resolve() in extending:
         raise ConfigError(f"{path} extends itself.")
-    if len(extending) == LONGEST_CHAIN:
+    if len(extending) == MAX_EXTENDS_DEPTH:
         raise ConfigError(
-            f"{extending[0]}: extends leads through more than the limit of {LONGEST_CHAIN} files."
+            f"{extending[0]}: extends leads through more than the limit of {MAX_EXTENDS_DEPTH} files."
         )
     settings = _read_settings(path)
     parent = settings.pop("extends", None)
@@ -87,7 +87,7 @@ def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
     if parent is not None:
         recipe = _load(str(parent), path.parent, (*extending, path.resolve()))
     _config_in(path, settings)
-    return replace(recipe.overridden(settings), name=path.stem)
+    return replace(recipe.with_overrides(settings), name=path.stem)
 
 
 def _config_in(path: Path, settings: Settings) -> Config:
@@ -142,7 +142,7 @@ def _parse_value(key: str, text: str) -> Any:
         ) from None
 
 
-def data_moved_with(config: Config, run: Path) -> Settings:
+def find_moved_data(config: Config, run: Path) -> Settings:
     """The data keys whose files are gone from their place, and lie beside `run` as they did beside `out`."""
 
     def followed(path: str) -> str:

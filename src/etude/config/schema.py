@@ -8,6 +8,7 @@ from etude.config.fields import (
     ClassName,
     Count,
     Encoding,
+    Fraction,
     Free,
     Interval,
     LocalPath,
@@ -16,7 +17,6 @@ from etude.config.fields import (
     NonNegative,
     Positive,
     Section,
-    Share,
 )
 
 OWN_OBJECTIVE = "own"
@@ -122,7 +122,7 @@ class LoraConfig(Section):
     """LoRA: train matrices of this rank beside those of model.pretrained, which stay as they are."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha over the rank. Default: twice the rank."""
-    dropout: Share = 0.0
+    dropout: Fraction = 0.0
     """Dropout on the input of LoRA's matrices."""
     targets: Literal["all", "attention"] = "all"
     """Which linear layers of each block get LoRA's matrices: all, or attention."""
@@ -189,10 +189,10 @@ class ModelConfig(Section):
     memory: Natural | None = None
     """For the xl family: the tokens before each sequence that every layer remembers, or 0 for none.
     Default: a pretrained model's own; else model.max_positions, or data.seq_len."""
-    dropout: Share | None = None
+    dropout: Fraction | None = None
     """Dropout on the embeddings and on each residual branch. Default: a pretrained model's own;
     else 0, or 0.1 for a run that repeats its data more than four times."""
-    attention_dropout: Share | None = None
+    attention_dropout: Fraction | None = None
     """Dropout on attention weights. Default: model.dropout where the family has it, else 0."""
     tie_embeddings: bool | None = None
     """Share one table between input and output. Default: as the family does."""
@@ -324,7 +324,7 @@ class OptimConfig(Section):
     weight_decay: NonNegative | None = None
     """Decoupled weight decay. Norms and biases never decay. Default: 0, or up to 0.1 when Muon
     pre-trains on text that it repeats more than four times."""
-    betas: tuple[Share, Share] = (0.9, 0.95)
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's averaging of gradients and of their squares."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
@@ -332,7 +332,7 @@ class OptimConfig(Section):
     """Correct AdamW's and LAMB's averages for starting at zero. BERT's original Adam does not."""
     adapt_vectors: bool = True
     """Apply LAMB's trust ratio to norms and biases too."""
-    momentum: Share = 0.9
+    momentum: Fraction = 0.9
     """Muon's momentum."""
     orthogonalisation: Literal["classic", "quick"] = "classic"
     """Muon's iteration. classic: the published five steps. quick: three that do nearly as much."""

@@ -71,7 +71,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
     return {**base, **changes}
 
 
-def settings_of(config: Config) -> Settings:
+def to_settings(config: Config) -> Settings:
     settings = flatten(config.model_dump(mode="json"))
     for key in DATA_KEYS:
         if isinstance(settings[key], list):
@@ -86,7 +86,7 @@ def build_config(settings: Mapping[str, Any]) -> Config:
 
 def as_resolved(config: Config) -> ResolvedConfig:
     """Check that a config has every derived key, as one that a run stored does."""
-    return _build(ResolvedConfig, settings_of(config))
+    return _build(ResolvedConfig, to_settings(config))
 
 
 def _build(kind: type[ConfigT], settings: Mapping[str, Any]) -> ConfigT:
@@ -123,8 +123,8 @@ def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: st
     return _validate(section, values, prefix, {prefix + name: value for name, value in values.items()})
 
 
-def updated(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
-    return _build(type(config), merge(settings_of(config), changes))
+def with_settings(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
+    return _build(type(config), merge(to_settings(config), changes))
 
 
 def _validate(section: type[SectionT], tree: Any, prefix: str, settings: Mapping[str, Any]) -> SectionT:
@@ -162,10 +162,10 @@ def _shortest_form(sources: list[dict[str, Any]]) -> Any:
 
 
 _CHANGEABLE = ("data.seq_len", "train.batch_size", "optim.", "objective.", *LENGTH_KEYS)
-MOST_PHASES = 256
+MAX_PHASES = 256
 
 
-def differs_by_phase(key: str) -> bool:
+def may_vary_by_phase(key: str) -> bool:
     return key.startswith(_CHANGEABLE) and not key.endswith(".name")
 
 
@@ -177,8 +177,8 @@ def phase_config(config: ConfigT, index: int) -> ConfigT:
     """A branch has no phases, but keeps the number of its parent's, which orders its data."""
     if not config.phases:
         return config
-    if len(config.phases) > MOST_PHASES:
-        raise ConfigError(f"phases has {len(config.phases):,} entries, and the limit is {MOST_PHASES}.")
+    if len(config.phases) > MAX_PHASES:
+        raise ConfigError(f"phases has {len(config.phases):,} entries, and the limit is {MAX_PHASES}.")
     if not 0 <= index < len(config.phases):
         raise ConfigError(
             f"The checkpoint's state.json is in phase {index + 1}, which the run does not have."
@@ -187,20 +187,20 @@ def phase_config(config: ConfigT, index: int) -> ConfigT:
     try:
         share = changes.pop("share", None)
         for key in changes:
-            if not differs_by_phase(key):
+            if not may_vary_by_phase(key):
                 raise ConfigError(
                     f"{key} cannot change. Lengths, batch size, rates and the objective's options can."
                 )
         if (share is None) != any(key in changes for key in LENGTH_KEYS):
             raise ConfigError("give its length as one of share, train.steps, train.epochs and train.tokens.")
-        for key, whole in settings_of(config).items():
+        for key, whole in to_settings(config).items():
             if share is not None and key in LENGTH_KEYS and whole is not None:
                 start = whole * sum(
                     _fraction(other["share"]) for other in config.phases[:index] if "share" in other
                 )
                 part = whole * _fraction(share)
                 changes[key] = part if key == "train.epochs" else max(1, round(start + part) - round(start))
-        return updated(config, changes)
+        return with_settings(config, changes)
     except (ConfigError, OverflowError) as error:
         raise ConfigError(f"Phase {index + 1} in phases: {error}") from None
 

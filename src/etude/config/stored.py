@@ -11,17 +11,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from etude.config.fields import Count, NonNegative, Section, Share
+from etude.config.fields import Count, Fraction, NonNegative, Section
 from etude.config.schema import ResolvedConfig
 from etude.config.settings import Settings
 from etude.errors import InputError, ModelError
 
-Whole = Annotated[int, Field(ge=0, lt=2**63)]
+StoredInt = Annotated[int, Field(ge=0, lt=2**63)]
 _QUOTED_CHARACTERS = 60
 _adapter = cache(TypeAdapter)
 
 
-def conforming(kind: Any, value: Any, where: str, error: type[InputError] = ModelError) -> Any:
+def validate_stored(kind: Any, value: Any, where: str, error: type[InputError] = ModelError) -> Any:
     """`value`, which was read from JSON, as a `kind`. `where` names the file, or the field."""
     try:
         # As JSON, since only then do strict types take an array for a tuple and an object for a dataclass.
@@ -45,7 +45,7 @@ def _brief(value: Any) -> str:
 _FORMAT_1: Settings = {"data.segment_columns": [], "data.special_tokens": "text"}
 
 
-def upgraded(stored: Settings) -> Settings:
+def upgrade_settings(stored: Settings) -> Settings:
     """Fill in the keys that stored settings lack, so that the run goes on as it began.
 
     A run stores every key that it knows of, so one that is absent came later.
@@ -64,7 +64,7 @@ class Pretraining(Section):
     adamw_lr_ratio: NonNegative
     embedding_lr_ratio: NonNegative
     orthogonalisation: Literal["classic", "quick"]
-    betas: tuple[Share, Share]
+    betas: tuple[Fraction, Fraction]
     batch_tokens: Count
 
     @classmethod

@@ -22,17 +22,17 @@ _given: dict[str, type] = {}  # classes that were passed as such
 _running: list[Path] = []
 
 
-def absolute(name: Any) -> Any:
+def absolute_name(name: Any) -> Any:
     found = _IN_A_FILE.fullmatch(name) if isinstance(name, str) else None
     return f"{expand_user(found[1]).absolute()}:{found[2]}" if found else name
 
 
-def portable(name: str) -> str:
+def portable_name(name: str) -> str:
     found = _IN_A_FILE.fullmatch(name)
     return f"{Path(found[1]).name}:{found[2]}" if found else name
 
 
-def name_of(kind: type) -> str:
+def register_class(kind: type) -> str:
     """By its file if that is no part of a package, so that other processes and later commands find it."""
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None) or ""
@@ -47,16 +47,16 @@ def allow(names: Iterable[str]) -> None:
         raise ConfigError(
             f"{display_path(_running[-1])} trains when it is imported. Put that under `if __name__ == '__main__':`."
         )
-    _allowed.update({portable(name): name for name in names if _IN_A_FILE.fullmatch(name)})
+    _allowed.update({portable_name(name): name for name in names if _IN_A_FILE.fullmatch(name)})
 
 
-def allowed() -> list[str]:
+def allowed_names() -> list[str]:
     return list(_allowed.values())
 
 
 def check_reachable(key: str, name: str) -> None:
     """By a new process, which knows only the name."""
-    kind = _given.get(_allowed.get(portable(name), name))
+    kind = _given.get(_allowed.get(portable_name(name), name))
     if kind and (kind.__qualname__ != kind.__name__ or name.startswith("__main__:")):
         raise ConfigError(
             f"{key}: other processes cannot import {kind.__name__}. Define it at the top of a .py file."
@@ -64,9 +64,9 @@ def check_reachable(key: str, name: str) -> None:
 
 
 def find_class(key: str, name: str, base: type) -> Any:
-    if _IN_A_FILE.fullmatch(name) and portable(name) not in _allowed:
+    if _IN_A_FILE.fullmatch(name) and portable_name(name) not in _allowed:
         raise ConfigError(f"That run's {key} is code of its own. To run it, give {key}={name}.")
-    name = _allowed.get(portable(name), name)
+    name = _allowed.get(portable_name(name), name)
     place, _, attribute = name.rpartition(":")
     if (found := _given.get(name)) is None:
         try:

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from etude.config.schema import Config, ObjectiveConfig
-from etude.config.settings import FIELDS, fields_of, nest, settings_of
+from etude.config.settings import FIELDS, fields_of, nest, to_settings
 from etude.errors import ConfigError
 
 # These count an alias as all that it stands for.
-MOST_BYTES = 2**24
-MOST_VALUES = 500_000
-DEEPEST = 32
+MAX_BYTES = 2**24
+MAX_VALUES = 500_000
+MAX_DEPTH = 32
 
-_TOO_DEEP = f"it nests deeper than the limit of {DEEPEST} levels"
+_TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels"
 _LONGEST_NUMBER = 100
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
@@ -40,7 +40,7 @@ class YamlError(Exception):
 def read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            return parse_yaml(_decoded(file.read(MOST_BYTES + 1)))
+            return parse_yaml(_decoded(file.read(MAX_BYTES + 1)))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except YamlError as error:
@@ -77,8 +77,8 @@ def _explained(error: yaml.MarkedYAMLError, text: str) -> YamlError:
 
 
 def _decoded(content: bytes) -> str:
-    if len(content) > MOST_BYTES:
-        raise YamlError(f"it is larger than {MOST_BYTES >> 20} MiB, the limit for a recipe")
+    if len(content) > MAX_BYTES:
+        raise YamlError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a recipe")
     encoding = json.detect_encoding(content)  # by a byte-order mark, or by where the zeros are
     try:
         return content.decode(encoding)
@@ -117,10 +117,10 @@ def _check_limits(text: str) -> None:
         else:
             continue
         whole.values, whole.characters = whole.values + own.values, whole.characters + own.characters
-        if len(opened) - 1 + own.depth > DEEPEST:
+        if len(opened) - 1 + own.depth > MAX_DEPTH:
             raise YamlError(_TOO_DEEP, line)
-        if whole.values > MOST_VALUES or whole.characters > MOST_BYTES:
-            limits = f"{MOST_VALUES:,} values or {MOST_BYTES >> 20} MiB"
+        if whole.values > MAX_VALUES or whole.characters > MAX_BYTES:
+            limits = f"{MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB"
             raise YamlError(f"with its aliases written out, it is past the limit of {limits}", line)
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append(own)
@@ -179,7 +179,7 @@ def _keep_as_typed(words: yaml.Node) -> None:
 
 def explain(config: Config, options: ObjectiveConfig) -> str:
     fields = FIELDS | dict(fields_of(type(options), "objective."))
-    tree = nest(settings_of(config)) | {"objective": options.model_dump(mode="json")}
+    tree = nest(to_settings(config)) | {"objective": options.model_dump(mode="json")}
 
     def lines(branch: dict[str, object], prefix: str) -> list[str]:
         indent = "  " * prefix.count(".")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
 from etude.hf.limits import FINITE, option_from
 from etude.hf.task_config import CLASS_ENDINGS, task_of
@@ -68,7 +68,7 @@ def adapted_architecture(config: Mapping[str, Any]) -> TransformerConfig:
     return TransformerConfig(
         family=ADAPTER,
         vocab_size=vocab_size,
-        max_positions=int(conforming(FINITE, positions, "max_position_embeddings")),
+        max_positions=int(validate_stored(FINITE, positions, "max_position_embeddings")),
         positions_after=pad_id,
         layers=layers,
         hidden=hidden,

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from etude.config.stored import Whole, conforming
+from etude.config.stored import StoredInt, validate_stored
 from etude.data.labelled.cloze import ClozeTask
-from etude.errors import ModelError, blaming
+from etude.errors import ModelError, error_context
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.lazy_weights import settle
 from etude.model.networks import ClozeHead, Encoder, Network
@@ -21,7 +21,7 @@ _PROMPTS = "etude_prompts.safetensors"
 @dataclass(frozen=True)
 class _Description:
     task: ClozeTask
-    seq_len: Whole
+    seq_len: StoredInt
     length_penalty: float
     width: int
     encoder: Encoder
@@ -38,7 +38,7 @@ def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
     if not (folder / CLOZE_FILE).is_file():
         return None
     description = read_json(folder / CLOZE_FILE, ModelError)
-    with blaming(CLOZE_FILE):
+    with error_context(CLOZE_FILE):
         head = described_cloze(description, network)
         if head.prompts is not None and head.prompts.encoder != "none":
             raise ModelError("encoder should be none, since a model folder holds the prompts themselves.")
@@ -52,7 +52,7 @@ def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
 
 def described_cloze(description: Any, network: Network) -> ClozeHead:
     """One that fits the network, with its prompts yet to be filled."""
-    own: _Description = conforming(_Description, description, "cloze")
+    own: _Description = validate_stored(_Description, description, "cloze")
     table: Any = network.token_table.weight
     if (
         network.architecture.task

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.errors import ModelError, first_line
 from etude.utils.files import read_json
 
@@ -94,7 +94,9 @@ def download_weights(name: str) -> Path:
 def shards_of(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
-    places = conforming(dict[str, str], read_json(path, ModelError).get("weight_map"), f"{path}: weight_map")
+    places = validate_stored(
+        dict[str, str], read_json(path, ModelError).get("weight_map"), f"{path}: weight_map"
+    )
     names = sorted(set(places.values()))
     if not all(map(is_own_name, names)):
         raise ModelError(f"{path} names a file outside its folder.")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
 from etude.hf.download import GENERATION_FILE, WEIGHT_FILES, is_own_name
@@ -52,7 +52,7 @@ def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor],
         names += [*_EMBEDDER_FILES, *(f"{folder}/config.json" for folder in folders)]
     files = {name: _parsed(path) for name in names if (path := find(name))}
     files.setdefault(GENERATION_FILE, generation_fields(config))
-    conforming(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
+    validate_stored(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
 
     ahead = {name: tensor for name, tensor in tensors.items() if predicts_ahead(name, config)}
     companions = companions_of(WEIGHT_FILES[0], ahead)
@@ -91,7 +91,7 @@ def inherited_in(config: Mapping[str, Any]) -> Inherited | None:
     """What `with_inherited` stored. A model that was trained from random weights has nothing."""
     if INHERITANCE not in config:
         return None
-    inherited: Inherited = conforming(Inherited, config[INHERITANCE], INHERITANCE)
+    inherited: Inherited = validate_stored(Inherited, config[INHERITANCE], INHERITANCE)
     for file in (*inherited.files, *(each.file for each in inherited.companions)):
         if file.count("/") > 1 or not all(map(is_own_name, file.split("/"))):
             raise ModelError(f"{INHERITANCE} names a file outside the model's folder.")
@@ -118,8 +118,8 @@ def _embedder_folders(find: FindFile) -> list[str] | None:
     """Those of the modules that sentence-transformers runs after this model, if it is one of theirs."""
     if (path := find(_MODULES_FILE)) is None:
         return None
-    modules = conforming(list[dict[str, Any]], _parsed(path), str(path))
-    folders = [conforming(str, module.get("path"), f"{path}: path") for module in modules]
+    modules = validate_stored(list[dict[str, Any]], _parsed(path), str(path))
+    folders = [validate_stored(str, module.get("path"), f"{path}: path") for module in modules]
     if not all(map(is_own_name, filter(None, folders))):
         raise ModelError(f"{path} names a folder outside the model's own.")
     # A module of the author's own needs their code, which is not handed down.
@@ -137,6 +137,6 @@ def module_tensors(folder: str, find: FindFile) -> dict[str, LazyTensor]:
 
 def _parsed(path: Path) -> Any:
     try:
-        return conforming(dict[str, Any] | list[Any], json.loads(path.read_bytes()), str(path))
+        return validate_stored(dict[str, Any] | list[Any], json.loads(path.read_bytes()), str(path))
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"Cannot read {path} as JSON: {error}.") from None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.errors import ConfigError, ModelError
 from etude.model.config import TransformerConfig
 
@@ -63,16 +63,16 @@ _MOST_VALUES = 2**58  # in one tensor, whose size in bytes must fit 64 bits
 
 def option_from(option: str, value: Any, field: str) -> Any:
     """The value of their `field`, as our `option`."""
-    return conforming(_KINDS[option], value, field)
+    return validate_stored(_KINDS[option], value, field)
 
 
 def check_loadable(architecture: TransformerConfig) -> None:
     """Of a model that is about to be trained, which would otherwise be refused only once it was saved."""
     for option, kind in _KINDS.items():
         if value := getattr(architecture, option):
-            conforming(kind, value, _KEYS.get(option, f"model.{option}"), ConfigError)
+            validate_stored(kind, value, _KEYS.get(option, f"model.{option}"), ConfigError)
     if architecture.positions == "relative":
-        conforming(_KINDS["memory"], architecture.max_positions, _KEYS["max_positions"], ConfigError)
+        validate_stored(_KINDS["memory"], architecture.max_positions, _KEYS["max_positions"], ConfigError)
 
 
 def check_counts(config: Mapping[str, Any]) -> None:

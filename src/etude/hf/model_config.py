@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.config.stored import conforming
-from etude.errors import ModelError, blaming
+from etude.config.stored import validate_stored
+from etude.errors import ModelError, error_context
 from etude.hf.backend_loading import INHERITANCE, adapted_architecture
 from etude.hf.families.registry import FAMILIES, why_adapted
 from etude.hf.inheritance import inherited_in
@@ -27,11 +27,11 @@ def read_model_config(folder: Path) -> dict[str, Any]:
 
 
 def check_config(config: Mapping[str, Any], file: str) -> None:
-    conforming(dict[str, Any], config, file)
-    with blaming(file):
+    validate_stored(dict[str, Any], config, file)
+    with error_context(file):
         check_format(config)
-        conforming(str, config.get("model_type"), "model_type")
-        conforming(list[str] | None, config.get("architectures"), "architectures")
+        validate_stored(str, config.get("model_type"), "model_type")
+        validate_stored(list[str] | None, config.get("architectures"), "architectures")
         check_counts(config)
         inherited_in(config)
         task = task_of(config)
@@ -47,5 +47,5 @@ def check_config(config: Mapping[str, Any], file: str) -> None:
 
 
 def check_format(config: Mapping[str, Any]) -> None:
-    if conforming(int, config.get("etude_format", FORMAT), "etude_format") > FORMAT:
+    if validate_stored(int, config.get("etude_format", FORMAT), "etude_format") > FORMAT:
         raise ModelError("The model was written by a later Etude. Upgrade to open it.")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from etude.data.text.tokenizer import GENERIC_CLASS, TEMPLATE_FILE, Tokenizer
-from etude.errors import ModelError, blaming
+from etude.errors import ModelError, error_context
 from etude.hf.backend import Adapter
 from etude.hf.backend_loading import tied_pair
 from etude.hf.cloze_files import read_cloze, write_cloze
@@ -200,7 +200,7 @@ def read_network(folder: Path, headless: bool = False) -> Network:
     """Deferred, and whole: a missing weight is an error, unless it is of a head that the class lacks."""
     config = read_model_config(folder)
     try:
-        with blaming(display_path(folder)):
+        with error_context(display_path(folder)):
             return _read_network(folder, config, headless)
     except ModelError:
         if not headless and is_bare(config):

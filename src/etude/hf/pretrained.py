@@ -16,7 +16,7 @@ from torch import Tensor
 
 from etude.config.schema import ModelConfig
 from etude.data.text.tokenizer import Tokenizer
-from etude.errors import ConfigError, ModelError, blaming
+from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend import Adapter
 from etude.hf.backend_loading import (
     ADAPTER,
@@ -230,7 +230,7 @@ class Pretrained:
         if task and not rows:
             output = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
             tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != output}
-        with blaming(self.saved.name):
+        with error_context(self.saved.name):
             loading = import_tensors(as_saved, tensors, head_is_optional=True)
         saved = dict(as_saved.named_parameters())
         kept = self.settings.keep_layers or range(network.architecture.layers)
@@ -255,7 +255,7 @@ class Pretrained:
         if self.saved is None:
             network, loading = Adapter.from_config(config, kind), Loading([], [])
         else:
-            with self.saved.as_folder() as folder, blaming(self.saved.name):
+            with self.saved.as_folder() as folder, error_context(self.saved.name):
                 network, loading = Adapter.from_folder(folder, config, kind)
                 if lacking := [name for name in loading.new if _in_body(network, name)]:
                     raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")

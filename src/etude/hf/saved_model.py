@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.data.text.tokenizer import STOP_IDS, NoTokenizer, Tokenizer
-from etude.errors import ModelError, blaming
+from etude.errors import ModelError, error_context
 from etude.hf.convert import check_depth
 from etude.hf.download import (
     GENERATION_FILE,
@@ -102,7 +102,7 @@ class HubFormatModel(SavedModel):
 
     def starting_config(self) -> dict[str, Any]:
         config, tensors = self.config(), self.tensors()
-        with blaming(self.name):
+        with error_context(self.name):
             config = tied_as_saved(config, tensors)
         return with_inherited(config, find_inherited(config, tensors, self.companion_file))
 
@@ -141,7 +141,7 @@ class HubFormatModel(SavedModel):
         if path is None and isinstance(listed := generation_fields(self.config()).get("eos_token_id"), list):
             ends = listed  # a lone id there is often its class's default, which nobody chose
         ends = [id_ for id_ in (ends if isinstance(ends, list) else [ends]) if id_ is not None]
-        ends = conforming(STOP_IDS_KIND, ends, f"{path}: eos_token_id")
+        ends = validate_stored(STOP_IDS_KIND, ends, f"{path}: eos_token_id")
         return (
             tokenizer if set(ends) <= set(tokenizer.stop_ids) else tokenizer.with_settings(**{STOP_IDS: ends})
         )
@@ -149,7 +149,7 @@ class HubFormatModel(SavedModel):
     def tensors(self) -> dict[str, LazyTensor]:
         tensors, config = self._weights, self.config()
         if not why_adapted(config):
-            with blaming(self.name):
+            with error_context(self.name):
                 check_depth(config, tensors)
         return tensors
 

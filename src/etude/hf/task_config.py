@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.data.labelled.heads import Head
 from etude.data.labelled.labels import in_order
 from etude.errors import ModelError
@@ -47,17 +47,17 @@ def task_classes(stem: str, causal: bool = False) -> dict[str, str]:
 
 
 def task_of(config: Mapping[str, Any]) -> Task | None:
-    own = conforming(dict[str, Any], config.get(FIELD) or {}, FIELD)
+    own = validate_stored(dict[str, Any], config.get(FIELD) or {}, FIELD)
     for name, narrower in _NARROWER.items():
         if own.get(name) is not None:
-            conforming(narrower, own[name], f"{FIELD}: {name}")
+            validate_stored(narrower, own[name], f"{FIELD}: {name}")
     names = "".join(config.get("architectures") or ())
     kind = own.get("kind") or next((kind for kind, end in CLASS_ENDINGS.items() if names.endswith(end)), None)
     if kind is None:
         return None
     try:
         labels = {int(index): str(label) for index, label in (config.get("id2label") or {}).items()}
-        count = len(labels) or conforming(_LABEL_COUNT, config.get("num_labels") or 2, "num_labels")
+        count = len(labels) or validate_stored(_LABEL_COUNT, config.get("num_labels") or 2, "num_labels")
         ordered = tuple(labels[index] if labels else f"LABEL_{index}" for index in range(count))
         problem = {theirs: ours for ours, theirs in _PROBLEMS.items()}.get(config.get("problem_type") or "")
         problem = problem or ("regression" if kind == CLASSIFICATION and count == 1 else "single_label")
@@ -66,7 +66,7 @@ def task_of(config: Mapping[str, Any]) -> Task | None:
             values |= {"labels": own["labels"], "problem": "single_label"}
         elif own and "numbered" not in own:  # any order but the sorted one was given by its user
             values["numbered"] = kind != CLASSIFICATION or list(ordered) != in_order(ordered)
-        task: Task = conforming(Task, asdict(Task(**values)), FIELD)
+        task: Task = validate_stored(Task, asdict(Task(**values)), FIELD)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ModelError(f"Its id2label, problem_type or {FIELD} is damaged.") from None
     if len(task.thresholds) not in (0, count) or (task.one_logit and (count, len(task.labels)) != (1, 2)):

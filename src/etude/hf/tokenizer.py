@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.data.text.tokenizer import (
     END_OF_TEXT,
     GENERIC_CLASS,
@@ -16,7 +16,7 @@ from etude.data.text.tokenizer import (
     STOP_IDS,
     Tokenizer,
 )
-from etude.errors import ModelError, blaming, first_line
+from etude.errors import ModelError, error_context, first_line
 from etude.hf.download import download_config, download_if_there, is_own_name
 from etude.hf.limits import MOST_TOKENS, check_counts
 from etude.hf.model_config import CONFIG_FILE
@@ -62,9 +62,9 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         raise ModelError(f"The chat template in {folder} is not UTF-8 text.") from None
     where = folder / SETTINGS_FILE
     for name in _SETTINGS.keys() & tokenizer.settings.keys():
-        conforming(_SETTINGS[name], tokenizer.settings[name], f"{where}: {name}")
+        validate_stored(_SETTINGS[name], tokenizer.settings[name], f"{where}: {name}")
     for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask"):
-        conforming(str | None, tokenizer.special_token(role), f"{where}: {role}_token")
+        validate_stored(str | None, tokenizer.special_token(role), f"{where}: {role}_token")
     return tokenizer
 
 
@@ -99,7 +99,7 @@ def _through_transformers(name: str) -> Tokenizer:
     if built := _file_of(name, PIPELINE_FILE):
         _checked(Tokenizer.from_file(built, {}), built)
     if path := _file_of(name, CONFIG_FILE):  # which it reads to choose a class
-        with blaming(path):
+        with error_context(path):
             check_counts(read_json(path, ModelError))
     unset = dict.fromkeys(_paths_named(path)) if (path := _file_of(name, SETTINGS_FILE)) else {}
     try:
@@ -141,7 +141,7 @@ def _file_of(name: str, file: str) -> Path | None:
 def _paths_named(path: Path) -> list[str]:
     """The settings that `transformers` might open as files. Many hold a path on their author's machine."""
     settings = read_json(path, ModelError)
-    versions = conforming(
+    versions = validate_stored(
         list[str], settings.get("fast_tokenizer_files") or [], f"{path}: fast_tokenizer_files"
     )
     if not all(map(is_own_name, versions)):

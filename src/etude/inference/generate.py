@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etude.config.arguments import described
+from etude.config.arguments import describe_value
 from etude.data.chat.dataset import Prompt, prompt_in
 from etude.data.chat.encode import Chat, already_templated, is_chat_model
 from etude.data.chat.messages import Conversation, asked, read_message
@@ -157,7 +157,7 @@ class Prompts(NamedTuple):
             return cls([_checked(given, 0)], listed=False)
         if not _is_list(given):
             raise DataError(
-                f"prompt should be a text, a conversation or a list of them, not {described(given)}."
+                f"prompt should be a text, a conversation or a list of them, not {describe_value(given)}."
             )
         entries = list(items_of(given, "prompt"))
         if entries and isinstance(entries[0], Mapping) and not _is_row(entries[0]):
@@ -185,7 +185,7 @@ def _checked(prompt: Any, index: int) -> Prompt:
     if _is_row(prompt):
         return prompt_in(row)
     if not (_is_list(prompt) and (messages := list(prompt))):
-        raise row.error(f"should be a text or a list of messages, not {described(prompt)}")
+        raise row.error(f"should be a text or a list of messages, not {describe_value(prompt)}")
     return Conversation([read_message(message, row) for message in messages])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from etude.config.arguments import Columns, checked, options_as
+from etude.config.arguments import Columns, parse_options, validate_arguments
 from etude.data.audio.clips import AUDIO
 from etude.data.io.columns import Asked, input_column
 from etude.data.io.python_data import python_rows
@@ -64,7 +64,7 @@ class Model:
             raise ModelError(f"{self.source} is a {self.network.kind} model, and does not {task}.")
         return self.network
 
-    @checked
+    @validate_arguments
     @torch.inference_mode()
     def generate(self, prompt: Any = "", **options: Any) -> Any:
         """The continuation of a text or a conversation; for a list of them, or several `samples`, a list.
@@ -77,7 +77,7 @@ class Model:
         rows = generate(self.language_model, self.tokenizer, prompts.each, sampling, self.observer)
         return prompts.answered_by([row.text for row in rows])
 
-    @checked
+    @validate_arguments
     def stream(self, prompt: Any = "", **options: Any) -> Iterator[str]:
         """One continuation as it is made, in pieces of whole characters."""
         sampling, prompts = self._sampling(options, self.stream), Prompts.of(prompt)
@@ -85,7 +85,7 @@ class Model:
             raise ConfigError("Only one sample can be streamed, of one prompt.")
         return stream(self.language_model, self.tokenizer, prompts.each[0], sampling, self.observer)
 
-    @checked
+    @validate_arguments
     def predict(
         self,
         rows: Any,
@@ -101,12 +101,12 @@ class Model:
         predictor = self.predictor(sample_of(table), text, Asked(choice_column, "choice_column"))
         return [answer for _, answer in results_for(predictor, table, self.observer)]
 
-    @checked
+    @validate_arguments
     def embed(
         self, texts: Any, *, text_column: Columns = None, audio_column: str | None = None, **options: Any
     ) -> Vectors | list[Vectors]:
         """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]; or of recordings."""
-        embedding = options_as(Embedding, options, self.embed)
+        embedding = parse_options(Embedding, options, self.embed)
         table, asked = self._read(texts, "texts", text_column, audio_column)
         if not table:
             return []
@@ -136,7 +136,7 @@ class Model:
         return SentenceModules.read(self.companion_file, self.source)
 
     def _sampling(self, options: dict[str, Any], method: Callable[..., Any]) -> Sampling:
-        sampling = options_as(Sampling, options, method)
+        sampling = parse_options(Sampling, options, method)
         return sampling.for_model(self.companion_file(GENERATION_FILE), self.observer)
 
     def _read(self, data: Any, called: str, text: Columns, audio: str | None) -> tuple[list[Row], Asked]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.errors import ConfigError, ModelError
 from etude.utils.files import read_json
 from etude.utils.observer import Observer
@@ -88,7 +88,7 @@ class Sampling:
         if saved.get("do_sample") is False and self.samples == 1:  # several greedy samples would be the same
             saved["temperature"] = 0.0
         own: dict[str, Any] = {
-            name: conforming(type(usual), saved[name], f"{generation_file}: {name}")
+            name: validate_stored(type(usual), saved[name], f"{generation_file}: {name}")
             for name, usual in _Draw()._asdict().items()
             if getattr(self, name) is None and saved.get(name) is not None
         }

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.hf.tensor_files import open_tensors
@@ -172,7 +172,7 @@ class _Files:
             listed = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"Cannot read {path}: {error}.") from None
-        modules: list[_Module] = conforming(list[_Module], listed, str(path))
+        modules: list[_Module] = validate_stored(list[_Module], listed, str(path))
         if any(module.path and not is_plain_name(module.path) for module in modules):
             raise ModelError(f"{path} names a folder outside its own.")
         return modules
@@ -184,7 +184,7 @@ class _Files:
         return read_json(path, ModelError) if path else {}
 
     def checked(self, kind: Any, settings: dict[str, Any], key: str) -> Any:
-        return conforming(kind, settings.get(key), f"{self.source}: {key}")
+        return validate_stored(kind, settings.get(key), f"{self.source}: {key}")
 
     def weights(self, module: _Module, *required: str) -> dict[str, Tensor]:
         path = next(filter(None, (self.find(module.file(name)) for name in _WEIGHT_FILES)), None)

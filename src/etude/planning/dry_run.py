@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.config.settings import Settings, updated
+from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import find_device, using
 from etude.distributed.parallelize import repeated_blocks
@@ -185,7 +185,7 @@ class Rehearsal:
     def _stepper(self, device: torch.device, settings: Settings) -> Iterator[Stepper]:
         """In one process, and past the objective's work before the epoch, which may be long."""
         stage, objective = self.stage, self._objective
-        config = updated(
+        config = with_settings(
             stage.config, settings | {"train.precision": self._machine.precision, "train.compile": False}
         )
         with ExitStack() as stack:

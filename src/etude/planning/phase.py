@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from etude.config.schema import Config, ResolvedConfig
-from etude.config.settings import Settings, updated
+from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import DTYPES
 from etude.objectives.base import Objective
@@ -106,7 +106,7 @@ class Stage:
         return fitting.size_at(self.progress.step + 1)
 
     def arranged(self, arrangement: Arrangement) -> ResolvedConfig:
-        return updated(self.config, arrangement.settings)
+        return with_settings(self.config, arrangement.settings)
 
     def heaviest(self, size: int) -> range:
         """The positions of the pass with the most tokens, among some from all over the phase."""

@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from etude.config.settings import Settings, settings_of
-from etude.config.stored import Whole, conforming
+from etude.config.settings import Settings, to_settings
+from etude.config.stored import StoredInt, validate_stored
 from etude.errors import InputError
 from etude.reporting.wording import EARLY_ENDS, setting
 from etude.runs.logs import History
@@ -151,15 +151,15 @@ class Event:
 
     event: str
     time: float
-    step: Whole = 0
-    steps: Whole | None = None
-    phase: Whole = 0
-    to: Whole = 0
+    step: StoredInt = 0
+    steps: StoredInt | None = None
+    phase: StoredInt = 0
+    to: StoredInt = 0
     reason: str | None = None
     text: str = ""
     precision: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)
-    parameters: dict[str, Whole] = field(default_factory=dict)
+    parameters: dict[str, StoredInt] = field(default_factory=dict)
     best_by: str | None = None
     directions: dict[str, Direction] = field(default_factory=dict)
 
@@ -185,8 +185,8 @@ class StoredRun:
         record, config, events = record_in(path), config_in(path), []
         for row in History(path / HISTORY_FILE).events():
             with suppress(InputError):
-                events.append(conforming(Event, row, HISTORY_FILE))
-        return cls(path, record, settings_of(config), log.series(), events, summary, running)
+                events.append(validate_stored(Event, row, HISTORY_FILE))
+        return cls(path, record, to_settings(config), log.series(), events, summary, running)
 
     def __getitem__(self, key: str) -> Series:
         return self.figures.get(key, NOTHING)
@@ -311,7 +311,7 @@ class StoredRun:
         states = self.path.glob("checkpoints/step-*/state.json")
         if last := max(states, key=lambda state: (len(state.parent.name), state.parent.name), default=None):
             with suppress(InputError):
-                return conforming(dict[str, Any], read_json(last).get("environment"), last.name)
+                return validate_stored(dict[str, Any], read_json(last).get("environment"), last.name)
         return {}
 
     @cached_property

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.config.stored import Whole, conforming
+from etude.config.stored import StoredInt, validate_stored
 from etude.errors import ModelError
 from etude.hf.tensor_files import LazyTensor, open_tensors
 from etude.runs.record import clear
@@ -74,12 +74,12 @@ def write_manifest(
 class _Place:
     """The part of a run's progress that is used to seek and to index."""
 
-    step: Whole
-    phase: Whole
-    cursor: Whole
-    phase_start: Whole = 0
-    branched_at: Whole = 0
-    best_step: Whole | None = None
+    step: StoredInt
+    phase: StoredInt
+    cursor: StoredInt
+    phase_start: StoredInt = 0
+    branched_at: StoredInt = 0
+    best_step: StoredInt | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Checkpoint:
 
     def value(self, name: str, kind: Any) -> Any:
         """One of its values, as a `kind`."""
-        return conforming(
+        return validate_stored(
             kind, self.values().get(name), f"{display_path(self.path / _VALUES)}: {name}", DamagedCheckpoint
         )
 

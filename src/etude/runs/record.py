@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from etude.config.recipes import read_config
 from etude.config.schema import Config
 from etude.config.settings import build_config
-from etude.config.stored import conforming, upgraded
+from etude.config.stored import upgrade_settings, validate_stored
 from etude.errors import InputError
 from etude.utils.files import (
     MODEL_CARD,
@@ -58,12 +58,12 @@ def record_in(path: Path) -> RunRecord:
     values = read_json(path / RECORD_FILE)
     if isinstance(version := values.get("format"), int) and version > FORMAT:
         raise InputError(f"{display_path(path)} was written by a later Etude. Upgrade to open it.")
-    return conforming(RunRecord, values, display_path(path / RECORD_FILE), InputError)
+    return validate_stored(RunRecord, values, display_path(path / RECORD_FILE), InputError)
 
 
 def config_in(path: Path) -> Config:
     file = path / CONFIG_FILE
-    return read_config(file) if file.is_file() else build_config(upgraded(record_in(path).settings))
+    return read_config(file) if file.is_file() else build_config(upgrade_settings(record_in(path).settings))
 
 
 def summary_in(path: Path) -> Summary | None:
@@ -72,7 +72,7 @@ def summary_in(path: Path) -> Summary | None:
         return None
     values = read_json(file)
     metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
-    return conforming(Summary, values | {"metrics": metrics}, display_path(file), InputError)
+    return validate_stored(Summary, values | {"metrics": metrics}, display_path(file), InputError)
 
 
 def is_locked(path: Path) -> bool:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from etude.config.recipes import config_yaml, data_moved_with
+from etude.config.recipes import config_yaml, find_moved_data
 from etude.config.schema import Config
-from etude.config.settings import updated
+from etude.config.settings import with_settings
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import InputError
 from etude.runs.checkpoint import Checkpoints
@@ -89,8 +89,8 @@ class RunFolder:
     def config(self) -> Config:
         """With the data where it is now, if it has moved together with the run."""
         config, run = config_in(self.path), self.path.absolute()
-        moved = data_moved_with(config, run.parents[1] if (run / MANIFEST).exists() else run)
-        return updated(config, moved) if moved else config
+        moved = find_moved_data(config, run.parents[1] if (run / MANIFEST).exists() else run)
+        return with_settings(config, moved) if moved else config
 
     def summary(self) -> Summary | None:
         return summary_in(self.path)

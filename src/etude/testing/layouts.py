@@ -33,7 +33,7 @@ from etude.testing.comparing import (
     series,
     worst_relative_error,
 )
-from etude.workflows.recipes import recipe_with
+from etude.workflows.recipes import read_recipe
 
 Runs = Sequence[tuple[str, Settings]]
 
@@ -51,7 +51,7 @@ _IMPORTED_ONCE = [
 
 def train_together(processes: int, runs: Runs) -> None:
     """Each recipe with its settings in turn, in one set of processes."""
-    by_name = [(recipe, recipe_with(recipe, settings).typed) for recipe, settings in runs]
+    by_name = [(recipe, read_recipe(recipe, settings).typed) for recipe, settings in runs]
     store = dist.TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
     environment = os.environ | {
         "MASTER_ADDR": LOOPBACK,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Literal
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.data.io.writers import write_table
 from etude.errors import DivergedError, InputError
 from etude.evaluation.options import Findings
@@ -96,7 +96,7 @@ def _verdict(training: Training, summary: Summary) -> Verdict:
     )
     if around.world.leads:
         verdict = around.judge(around.folder, replace(summary, verdict=verdict))
-    return conforming(Verdict, around.world.from_leader(asdict(verdict)), "the verdict")
+    return validate_stored(Verdict, around.world.from_leader(asdict(verdict)), "the verdict")
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -25,18 +25,18 @@ from etude.evaluation.rows import files_of, unknown_in_inputs
 from etude.inference.model import Model
 from etude.utils.observer import Observer
 from etude.workflows.multiprocess import model_over
-from etude.workflows.python_data import Copies, Rewording
+from etude.workflows.python_data import DataCopies, Rewording
 
 _ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
 
 
 @contextmanager
-def on_files(
+def inputs_as_files(
     data: Any, options: Options, tables: Mapping[str, Any], display: Rewording
 ) -> Iterator[tuple[str, Options]]:
     """`data`, and the options with these `tables`, as paths: other processes may have to read them too."""
     column = next(iter(options.text.names), None)
-    with Copies(DataConfig(text_column=column), display) as copies:
+    with DataCopies(DataConfig(text_column=column), display) as copies:
         paths: dict[str, Any] = {
             name: copies.one(own, name) for name, own in tables.items() if own is not None
         }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etude.assembly.load_model import find_model, opened
+from etude.assembly.load_model import find_model, with_tokenizer
 from etude.distributed.device import DTYPES
 from etude.errors import ConfigError, ModelError, suggest
 from etude.hf.convert import config_of, extracted
@@ -79,7 +79,7 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None, observ
     origin, folder = Origin.of_saved(saved.name), Path(saved.name)
     if format == "onnx" or (dtype and format == "hf"):
         saved = _unrounded(saved, run, DTYPES[dtype or "fp32"], observer)
-    model = opened(saved, saved.network() if format == "peft" else saved.whole_network(), observer)
+    model = with_tokenizer(saved, saved.network() if format == "peft" else saved.whole_network(), observer)
     network = model.network
     if format == "peft" and network.lora is None:
         raise ModelError(

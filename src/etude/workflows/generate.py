@@ -20,12 +20,14 @@ from etude.workflows.multiprocess import Shared, model_over
 
 
 @contextmanager
-def writer_of(name: str, sampling: Sampling, tensor: int, observer: Observer) -> Iterator["Writer"]:
+def open_generator(
+    name: str, sampling: Sampling, tensor: int, observer: Observer
+) -> Iterator["TextGenerator"]:
     with model_over(name, tensor, observer) as shared:
-        yield Writer(shared, sampling, observer)
+        yield TextGenerator(shared, sampling, observer)
 
 
-class Writer:
+class TextGenerator:
     def __init__(self, shared: Shared, sampling: Sampling, observer: Observer) -> None:
         self._shared, self._observer = shared, observer
         self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE), observer)

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from etude.assembly.build import Materials
+from etude.assembly.build import RunInputs
 from etude.assembly.load_model import find_model
-from etude.assembly.open_run import Outset, Request
+from etude.assembly.open_run import RunRequest, StartingPoint
 from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.config.settings import updated
+from etude.config.settings import with_settings
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_plan
 from etude.errors import ConfigError, InputError
@@ -42,7 +42,7 @@ _IMPORTS_BYTES = resident_bytes()  # later the heap also holds what earlier plan
 
 
 @dataclass(frozen=True)
-class _Weightless(Materials):
+class _Weightless(RunInputs):
     """The weights of `model.pretrained` are neither fetched nor read."""
 
     hollow: Hollow = field(default_factory=Hollow)
@@ -60,14 +60,14 @@ class _Weightless(Materials):
     def _open_frozen(self, key: str, headless: bool) -> Frozen:
         """A teacher whose logits are stored has to run, and so takes a device that is here."""
         config = self.config
-        config = config if is_here(config.train.device) else updated(config, {"train.device": "auto"})
-        return Materials._open_frozen(replace(self, config=config), key, headless)
+        config = config if is_here(config.train.device) else with_settings(config, {"train.device": "auto"})
+        return RunInputs._open_frozen(replace(self, config=config), key, headless)
 
 
 def plan(recipe: Recipe, machine: Mapping[str, Any], overwrite: bool, observer: Observer) -> Plan:
     described = Described.of(machine)
     if described.device:
-        recipe = recipe.overridden({"train.device": described.device})
+        recipe = recipe.with_overrides({"train.device": described.device})
     with confidential(is_confidential(recipe.config())), torch.inference_mode(False), torch.enable_grad():
         return _plan(recipe, Machine.of(described, recipe.config()), overwrite, observer)
 
@@ -75,12 +75,12 @@ def plan(recipe: Recipe, machine: Mapping[str, Any], overwrite: bool, observer: 
 def _plan(recipe: Recipe, machine: Machine, overwrite: bool, observer: Observer) -> Plan:
     before = resident_bytes()
     _check_command(recipe.config(), machine)
-    request = Request(recipe, overwrite, observer)
-    folder, finished = request.folder, request.continues and request.folder.finished
+    request = RunRequest(recipe, overwrite, observer)
+    folder, finished = request.folder, request.resumes and request.folder.finished
     if not finished:
         _check_writable(folder)
     materials = _Weightless(**vars(request.prepare()))
-    outset = request.outset(materials, machine.processes)
+    outset = request.find_start(materials, machine.processes)
     stages = _stages(outset, materials, folder, finished)
     resident = _IMPORTS_BYTES + max(0, resident_bytes() - before)
 
@@ -146,7 +146,7 @@ def _check_writable(folder: RunFolder) -> None:
         raise InputError(f"out: cannot write to {folder}: {os.strerror(fault)}.")
 
 
-def _stages(outset: Outset, materials: Materials, folder: RunFolder, finished: bool) -> list[Stage]:
+def _stages(outset: StartingPoint, materials: RunInputs, folder: RunFolder, finished: bool) -> list[Stage]:
     """Those with steps left, or else the last."""
     objective, progress, stages = outset.job.objective, outset.progress, list[Stage]()
     for phase in range(progress.phase, max(progress.phase + 1, len(materials.config.phases or ()))):
@@ -167,8 +167,8 @@ def _phase(stage: Stage, arrangement: Arrangement, machine: Machine) -> Phase:
     )
 
 
-def _is_accepted(materials: Materials, tensor: int, expert: int) -> bool:
-    config = updated(materials.config, {"parallel.tensor": tensor, "parallel.expert": expert})
+def _is_accepted(materials: RunInputs, tensor: int, expert: int) -> bool:
+    config = with_settings(materials.config, {"parallel.tensor": tensor, "parallel.expert": expert})
     try:
         if tensor * expert > 1:
             replace(materials, config=config).objective()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from etude.assembly.open_run import Request
+from etude.assembly.open_run import RunRequest
 from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe
 from etude.objectives.registry import find_objective
@@ -11,7 +11,7 @@ from etude.utils.observer import Observer, confidential
 
 def prepare(recipe: Recipe, observer: Observer) -> dict[str, Any]:
     with confidential(is_confidential(recipe.config())):
-        materials = Request(recipe, False, observer).prepare()
+        materials = RunRequest(recipe, False, observer).prepare()
         if find_objective(materials.config.objective.name).prepares:
             materials.objective(0, observer).splits()
         return materials.corpus.describe()

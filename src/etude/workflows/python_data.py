@@ -33,7 +33,7 @@ from etude.data.io.sources import files_at, place_named
 from etude.errors import DataError, EtudeError
 from etude.utils.observer import Observer, Observers, confidential, quote_data
 from etude.utils.urls import redact
-from etude.workflows.recipes import recipe_with
+from etude.workflows.recipes import read_recipe
 
 
 class Rewording(Observers):
@@ -72,7 +72,7 @@ _AS_TEXTS = 'If {} holds texts, and not paths, give it as {{"text": texts}}.'
 
 
 @contextmanager
-def naming_files(
+def settings_with_files(
     recipe: str, given: Mapping[str, Any], display: Rewording, *others: Observer
 ) -> Iterator[Settings]:
     """The settings by dotted key, with the path of a copy for each table in memory."""
@@ -80,17 +80,17 @@ def naming_files(
     if not (held := [key for key in DATA_KEYS if holds_data(settings.get(key))]):
         yield settings
         return
-    config = recipe_with(recipe, {key: value for key, value in settings.items() if key not in held}).config()
+    config = read_recipe(recipe, {key: value for key, value in settings.items() if key not in held}).config()
     from etude.assembly.resolve import is_confidential  # which imports PyTorch
 
     secret = is_confidential(config)
-    with Copies(config.data, display, others, kept=not secret) as copies:
+    with DataCopies(config.data, display, others, kept=not secret) as copies:
         with confidential(secret):
             named = {key: copies.sources(settings[key], key) for key in held}
         yield settings | named
 
 
-class Copies(ExitStack):
+class DataCopies(ExitStack):
     """Those that are not `kept` last until it closes."""
 
     def __init__(

@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from etude.config.fields import Section
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
-from etude.config.settings import differs_by_phase, fields_of
+from etude.config.settings import fields_of, may_vary_by_phase
 from etude.hf.backend_loading import ADAPTER
 from etude.hf.families.base import OWN_PREFIX
 from etude.hf.families.registry import FAMILIES
@@ -47,7 +47,7 @@ def alternatives(schema: Schema) -> Iterator[Schema]:
         yield from alternatives(option)
 
 
-def kind_of(schema: Schema) -> str:
+def json_type(schema: Schema) -> str:
     """The JSON type that is meant, where others are taken for it."""
     return schema["type"] if isinstance(schema["type"], str) else schema["type"][0]
 
@@ -128,7 +128,7 @@ def recipe_schema() -> Schema:
         "anyOf": [{"enum": recipes}, {"type": "string", "pattern": r"[./\\]"}],
     }
     share = {"description": "The phase's share of the run's length.", **_SHARE}
-    phase = _mapping(["share", *filter(differs_by_phase, keys)])
+    phase = _mapping(["share", *filter(may_vary_by_phase, keys)])
     phase["properties"]["objective"] = {"type": ["object", "null"]}
     keys["phases"]["anyOf"] = [{"type": "array", "items": phase}, {"type": "null"}]
     definitions = keys | {"extends": extends, "share": share}
@@ -163,7 +163,7 @@ def key_schemas() -> dict[str, Schema]:
     for key, own in forms.items():
         keys[key] = {"description": keys[key]["description"], "default": keys[key]["default"], "anyOf": own}
     for key in ("data.valid", "data.test"):
-        fraction = next(form for form in alternatives(keys[key]) if kind_of(form) == "number")
+        fraction = next(form for form in alternatives(keys[key]) if json_type(form) == "number")
         fraction |= {"minimum": 0, "exclusiveMaximum": 1}
     return keys
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from etude.config import user_code
 from etude.config.fields import Section
-from etude.config.recipes import Recipe, data_moved_with, load_recipe
+from etude.config.recipes import Recipe, find_moved_data, load_recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
 from etude.config.settings import build_options
 from etude.config.yaml_io import explain
@@ -15,13 +15,15 @@ from etude.utils.files import is_run_folder
 _CODE_KEYS = ("objective.name", "callbacks")
 
 
-def recipe_with(name: str, settings: Mapping[str, Any]) -> Recipe:
+def read_recipe(name: str, settings: Mapping[str, Any]) -> Recipe:
     """Checked at once, so that a typing mistake does not wait for PyTorch to be imported."""
     recipe = load_recipe(name)
     path = Path(name)
     if path.name == "config.yaml" and is_run_folder(path.parent):
-        recipe = recipe.overridden({"out": path.parent} | data_moved_with(recipe.config(), path.parent))
-    recipe = recipe.overridden({key: _by_name(v) if key in _CODE_KEYS else v for key, v in settings.items()})
+        recipe = recipe.with_overrides({"out": path.parent} | find_moved_data(recipe.config(), path.parent))
+    recipe = recipe.with_overrides(
+        {key: _by_name(v) if key in _CODE_KEYS else v for key, v in settings.items()}
+    )
     _allow_code(recipe.config())
     return recipe
 
@@ -33,8 +35,8 @@ def _by_name(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _by_name(item) if key == "name" else item for key, item in value.items()}
     if isinstance(value, Section):
-        return {"name": user_code.name_of(type(value)), **value.model_dump(mode="json")}
-    return user_code.name_of(value) if isinstance(value, type) else value
+        return {"name": user_code.register_class(type(value)), **value.model_dump(mode="json")}
+    return user_code.register_class(value) if isinstance(value, type) else value
 
 
 def check_code_reachable(config: Config) -> None:

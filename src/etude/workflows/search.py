@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from etude.assembly.build import open_data, stored_materials
+from etude.assembly.build import load_run_inputs, open_data
 from etude.assembly.load_model import find_model, load_model
 from etude.config.recipes import Recipe, load_recipe
-from etude.config.settings import merge, updated
+from etude.config.settings import merge, with_settings
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, InputError, suggest
 from etude.hf.convert import extracted
@@ -106,13 +106,13 @@ class FineTuned:
 
     @property
     def recipe(self) -> Recipe:
-        return load_recipe("classify").overridden(merge(_FINE_TUNING, self.settings))
+        return load_recipe("classify").with_overrides(merge(_FINE_TUNING, self.settings))
 
     def __call__(self, shape: Shape) -> float:
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
             model = Path(folder, "model")
             write_model(model, extracted(self.supernet.model, shape), self.supernet.tokenizer)
-            recipe = self.recipe.overridden({"model.pretrained": model, "out": Path(folder, "run")})
+            recipe = self.recipe.with_overrides({"model.pretrained": model, "out": Path(folder, "run")})
             metrics = train(recipe, False, Observer(), Signals()).metrics
         if (score := metrics.get("valid/accuracy", metrics.get("valid/pearson"))) is None:
             raise ConfigError("The task's score comes from its validation rows, and data.valid=0 has none.")
@@ -129,7 +129,7 @@ _CONFIRMING_ROUNDS = 5
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchOptions:
     speedup: float | None = None
     milliseconds: float | None = None
     method: str = "evolutionary"
@@ -169,7 +169,7 @@ class Journal:
         return self._entries[key]
 
 
-def search(path: Path, asked: Search, task: Mapping[str, Any], observer: Observer) -> dict[str, Any]:
+def search(path: Path, asked: SearchOptions, task: Mapping[str, Any], observer: Observer) -> dict[str, Any]:
     """`task` has the settings of a fine-tuning to score by, if any."""
     supernet = _trained_supernet(run := RunFolder(expand_user(path).absolute()), observer)
     score = FineTuned(supernet, task) if task else HeldOutLoss(supernet)
@@ -208,7 +208,7 @@ def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
     if best is None:
         raise InputError(f"{display_path(run.summary_file)} names no best_step.")
     checkpoint = run.checkpoints.at(best).verified(best)
-    materials = stored_materials(updated(run.config(), {"out": run.path}), {}, observer)
+    materials = load_run_inputs(with_settings(run.config(), {"out": run.path}), {}, observer)
     supernet = materials.objective(checkpoint.values()["progress"]["phase"])
     assert isinstance(supernet, Supernet)
     supernet.take_weights(checkpoint.tensors("weights"))
@@ -216,7 +216,7 @@ def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
 
 
 class _Searcher:
-    def __init__(self, supernet: Supernet, asked: Search, folder: Path, observer: Observer) -> None:
+    def __init__(self, supernet: Supernet, asked: SearchOptions, folder: Path, observer: Observer) -> None:
         self._supernet, self._asked, self._folder, self._observer = supernet, asked, folder, observer
         self._whole, self._journal = supernet.setup.architecture, Journal(folder / "journal.json")
         self._reference = self._load_reference()

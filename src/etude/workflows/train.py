@@ -12,13 +12,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from etude.assembly.build import stored_materials
-from etude.assembly.open_run import Job, Request
+from etude.assembly.build import load_run_inputs
+from etude.assembly.open_run import Job, RunRequest
 from etude.assembly.resolve import is_confidential
 from etude.config import user_code
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
-from etude.config.settings import build_config, settings_of
+from etude.config.settings import build_config, to_settings
 from etude.data.io.cache import Stamps
 from etude.data.labelled.dataset import Records
 from etude.distributed.context import DistributedContext
@@ -167,7 +167,7 @@ def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> R
     try:
         user_code.allow(order["job"]["code"])
         job = Job.starting_from(
-            start and Checkpoint(Path(start)), stored_materials(config, order["job"]["places"], Observer())
+            start and Checkpoint(Path(start)), load_run_inputs(config, order["job"]["places"], Observer())
         )
     except InputError as error:
         error.local = True
@@ -203,16 +203,16 @@ def _open(
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
     check_plan(config.train)
     check_recorders(config)
-    request = Request(recipe, overwrite, observer, [THIS_PROCESS, *sorted(started_by)])
+    request = RunRequest(recipe, overwrite, observer, [THIS_PROCESS, *sorted(started_by)])
     return request.folder, request.open(stack, processes)
 
 
 def _describe(job: Job) -> dict[str, Any]:
     return {
-        "settings": settings_of(job.config),
+        "settings": to_settings(job.config),
         "start": job.start and str(job.start.path),
         "places": job.materials.saved_places,
-        "code": user_code.allowed(),
+        "code": user_code.allowed_names(),
     }
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import etude
-from etude.assembly.open_run import Request
+from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
 from etude.evaluation.metrics import binary_figures, score_histogram
 from etude.ops.cross_entropy import sample_tokens
@@ -31,7 +31,7 @@ def built(tiny):
             "model.embedding_size": 24,
         }
         settings |= {f"objective.{key}": value for key, value in ({"generator_width": 0.5} | options).items()}
-        request = Request(load_recipe("electra").overridden(settings | dict(more)), False, Observer())
+        request = RunRequest(load_recipe("electra").with_overrides(settings | dict(more)), False, Observer())
         objective = randomise(request.prepare().objective())
         feed = objective.splits().train
         return objective, objective.collate([feed[i] for i in range(12)], [Stream(i) for i in range(12)])
@@ -268,8 +268,8 @@ def test_a_branch_keeps_its_discriminator(tiny):
 
 
 def test_the_small_size_is_the_published_one(stories):
-    recipe = load_recipe("electra").overridden({"data.train": stories, "model.size": "small"})
-    objective = Request(recipe, False, Observer()).prepare().objective()
+    recipe = load_recipe("electra").with_overrides({"data.train": stories, "model.size": "small"})
+    objective = RunRequest(recipe, False, Observer()).prepare().objective()
     shapes = [
         (a.layers, a.hidden, a.heads, a.ffn, a.table_width)
         for a in (n.architecture for n in objective.networks().values())

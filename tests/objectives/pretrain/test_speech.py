@@ -17,12 +17,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import BertConfig, BertModel
 
 import etude
-from etude.assembly.open_run import Request
+from etude.assembly.open_run import RunRequest
 from etude.evaluation.probe import fit_classes
 from etude.model.heads import FrameInputs
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
-from etude.workflows.recipes import recipe_with
+from etude.workflows.recipes import read_recipe
 
 import support
 import tones
@@ -49,7 +49,9 @@ def tuned(hums, encoder):
 
 
 def objective_of(recipe, settings):
-    objective = Request(recipe_with(recipe, settings), False, Observer()).prepare().objective(0, Observer())
+    objective = (
+        RunRequest(read_recipe(recipe, settings), False, Observer()).prepare().objective(0, Observer())
+    )
     return objective, [objective.splits().train[position] for position in range(6)]
 
 

@@ -28,7 +28,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.config.arguments import can_be_path, described
+from etude.config.arguments import can_be_path, describe_value
 from etude.data.audio.clips import AUDIO
 from etude.data.io import limits
 from etude.data.io.columns import ClassName, class_features, named
@@ -70,7 +70,7 @@ def items_of(data: Any, called: str) -> Iterator[Any]:
     if isinstance(data, Set):
         raise DataError(f"{called} is a set, whose order changes from one process to the next. Sort it.")
     if not holds_data(data):
-        raise DataError(f"{called} should be texts, rows or a table, not {described(data)}.")
+        raise DataError(f"{called} should be texts, rows or a table, not {describe_value(data)}.")
     if _is(data, "pandas", "DataFrame"):
         return _frame_rows(data, called)
     if _is_dataset(data):
@@ -118,7 +118,7 @@ def _column_rows(columns: Mapping[Any, Any], called: str) -> Iterator[dict[str, 
     for name, column in columns.items():
         if not holds_data(column) or has_columns(column) or isinstance(column, Mapping):
             raise DataError(
-                f"{called}: the column {name!r} should be a list of values, not {described(column)}. "
+                f"{called}: the column {name!r} should be a list of values, not {describe_value(column)}. "
                 "A single row goes in a list."
             )
     end = object()
@@ -184,7 +184,7 @@ def python_rows(data: Any, called: str, column: str = "text") -> Iterator[Row]:
         except _BadSamples:
             raise row.error("a recording needs an array of numbers, and a sampling_rate in Hz") from None
         if not isinstance(value, dict | str | None):
-            raise row.error(f"should be a text or a mapping of named columns, not {described(item)}")
+            raise row.error(f"should be a text or a mapping of named columns, not {describe_value(item)}")
         row.fields.update(value if isinstance(value, dict) else {column: value})
         yield row
 

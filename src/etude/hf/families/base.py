@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.errors import ModelError
 from etude.hf.limits import check_together, option_from
 from etude.model.config import TransformerConfig
@@ -107,7 +107,7 @@ class Family:
         for name, value in {**_ALWAYS_ASSUMED, **causal, **self.assumed}.items():
             if (found := _lookup(config, name)) not in (None, value):
                 return f"{name}={found}"
-        for kind in conforming(list[str], config.get("layer_types") or [], "layer_types"):
+        for kind in validate_stored(list[str], config.get("layer_types") or [], "layer_types"):
             if kind != "full_attention":
                 return f"layer_types with {kind}"
         activation = self.read_config(config).activation

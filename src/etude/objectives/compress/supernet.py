@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.config.fields import Count, ModelName, NonNegative, Part
+from etude.config.fields import Count, ModelName, NonNegative, OpenFraction
 from etude.config.recipes import Recipe
 from etude.config.schema import ObjectiveConfig
 from etude.config.settings import build_options
@@ -140,7 +140,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
         """With a teacher, whose heads it keeps: their width together. Default: from a third."""
         samples: Count = 2
         """The sub-models that each batch trains."""
-        mask_probability: Part = 0.15
+        mask_probability: OpenFraction = 0.15
         """Without a teacher: the share of each sequence to predict."""
         hidden_weight: NonNegative = 1.0
         """The weight of the squared error to the teacher's states."""

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from etude.config.settings import FREE_KEYS, settings_of
+from etude.config.settings import FREE_KEYS, to_settings
 from etude.data.dataset import DataFiles
 from etude.data.io.cache import Cache
 from etude.data.labelled.dataset import Records
@@ -96,7 +96,7 @@ class StoredTeacher:
         ignored = {*FREE_KEYS, *(f"objective.{name}" for name in ignored_options)}
         reading = {
             key: value
-            for key, value in (settings_of(config) | files.fingerprints()).items()
+            for key, value in (to_settings(config) | files.fingerprints()).items()
             if key.startswith(("data.", "objective.")) and key not in ignored
         }
         # Validation rows are reordered when only some of them are scored.

@@ -25,7 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.config.fields import NonNegative, Share
+from etude.config.fields import Fraction, NonNegative
 from etude.config.recipes import Recipe
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
@@ -201,7 +201,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         one_logit: bool | None = None
         """Score two classes with one output, the log-odds of the second. Default: if the starting model
         does, as a reranker does."""
-        threshold: Literal["tuned"] | Share | None = None
+        threshold: Literal["tuned"] | Fraction | None = None
         """For several labels a row, the probability above which one is chosen. Default: tuned, for each
         label on the validation rows."""
         summary_rows: Literal["refuse", "keep"] = "refuse"

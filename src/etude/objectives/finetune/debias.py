@@ -26,7 +26,7 @@ from torch import Tensor
 
 from etude.config.fields import Count, LocalPath, NonNegative
 from etude.config.schema import Config, ObjectiveConfig
-from etude.config.settings import LENGTH_KEYS, build_options, settings_of
+from etude.config.settings import LENGTH_KEYS, build_options, to_settings
 from etude.data.io.downloads import local
 from etude.data.sampler import Derived, Shuffled, Splits
 from etude.data.text.corpus import Corpus
@@ -251,7 +251,7 @@ class Debias(Objective[Example, DebiasBatch]):
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        return {} if any(settings_of(config)[key] for key in LENGTH_KEYS) else {"train.epochs": _EPOCHS}
+        return {} if any(to_settings(config)[key] for key in LENGTH_KEYS) else {"train.epochs": _EPOCHS}
 
     @classmethod
     def other_files(cls, config: Config) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.config.fields import ModelName, NonNegative, Part, Positive
+from etude.config.fields import ModelName, NonNegative, OpenFraction, Positive
 from etude.config.schema import Config, ObjectiveConfig
 from etude.data.sampler import Splits
 from etude.data.text.packing import Passage
@@ -203,7 +203,7 @@ class ElectraBatch(Batch):
 
 class Electra(Objective[Passage, ElectraBatch]):
     class Options(ObjectiveConfig):
-        mask_probability: Part | None = None
+        mask_probability: OpenFraction | None = None
         """The share of each sequence that the generator fills. Default: 0.15, or 0.25 for large."""
         generator: ModelName | None = None
         """Start the generator from this ELECTRA model. Default: that of model.pretrained's run."""

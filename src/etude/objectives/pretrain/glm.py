@@ -20,7 +20,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from etude.config.fields import Chance, LocalPath, NonNegative, Part, Share
+from etude.config.fields import Fraction, LocalPath, NonNegative, OpenFraction, Probability
 from etude.config.schema import Columns, Config, ObjectiveConfig
 from etude.config.settings import build_options
 from etude.data.io.columns import Asked
@@ -119,17 +119,17 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         """The weight of those whose blanks are whole sentences."""
         long_weight: NonNegative = 0.2
         """The weight of those with one long blank, from which the model learns to continue a text."""
-        mask_probability: Part = 0.15
+        mask_probability: OpenFraction = 0.15
         """The share of a sequence that short blanks cover."""
         mean_span: Annotated[float, Field(gt=0, le=39)] = 3.0
         """Their lengths follow a Poisson distribution with this mean, from 1 to 39 tokens."""
-        piece_probability: Chance = 0.3
+        piece_probability: Probability = 0.3
         """How often a batch with short blanks is cut into samples as brief as prompts. Not with memory."""
-        sentence_share: Part = 0.15
+        sentence_share: OpenFraction = 0.15
         """The share of a sequence that sentence blanks cover."""
-        least_long_share: Part = 0.5
+        least_long_share: OpenFraction = 0.5
         """A long blank covers at least this share."""
-        suffix_probability: Chance = 0.5
+        suffix_probability: Probability = 0.5
         """How often a long blank is the end of its sequence."""
         own_masks: bool | None = None
         """Mark sentences with [sMASK] and long blanks with [gMASK], instead of [MASK]. Default: as
@@ -137,7 +137,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         tasks: list[TaskOptions] = Field(default=[])
         """Tables of labelled rows to learn from as well: each a {path, label_column, text_column},
         with the preset, pattern, label_words or choice_column that the cloze recipe would take."""
-        task_ratio: Share = 0.1
+        task_ratio: Fraction = 0.1
         """The share of the batches that come from objective.tasks."""
 
         def unused(self) -> dict[str, str]:

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.config.fields import Part
+from etude.config.fields import OpenFraction
 from etude.config.schema import ObjectiveConfig
 from etude.data.sampler import Splits
 from etude.data.text.masking import Masker, Unit
@@ -68,7 +68,7 @@ class MaskedBatch(Batch):
 
 class Masked(Objective[Passage, MaskedBatch]):
     class Options(ObjectiveConfig):
-        mask_probability: Part = 0.15
+        mask_probability: OpenFraction = 0.15
         """The share of each sequence to predict. Of those tokens 80% are masked, 10% random and 10% kept."""
         mask_unit: Unit = "token"
         """What is chosen at a time: token, word, or ngram (one to three words)."""

@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from etude.config.fields import Chance, Count, NonNegative
+from etude.config.fields import Count, NonNegative, Probability
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
 from etude.data.audio.dataset import Heard, RecordingFiles
@@ -208,7 +208,7 @@ class AcousticBatch(Batch):
 
 class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
     class Options(ObjectiveConfig):
-        time_share: Chance = 0.15
+        time_share: Probability = 0.15
         """The share of each utterance's frames to choose, in spans. In 80% of the utterances the spans
         are zeroed, in 10% replaced by others, and in 10% left."""
         span_width: Count | tuple[Count, Count] | None = None
@@ -218,7 +218,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         band_width: NonNegative | None = None
         """The widest band of frequencies to zero, in bands, or as a share of them if below 1. Default: 0.2
         for TERA, and 0 for Mockingjay."""
-        noise_probability: Chance = 0.0
+        noise_probability: Probability = 0.0
         """The share of the steps in which the inputs get Gaussian noise."""
         noise: NonNegative = 0.2
         """Its standard deviation."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from etude.config.stored import Whole, conforming
+from etude.config.stored import StoredInt, validate_stored
 from etude.errors import InputError
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import WHEN, decimal, mistakes_in, title_of
@@ -31,9 +31,9 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 @dataclass(frozen=True)
 class Confusion:
     labels: list[str]
-    counts: list[list[Whole]] = field(default_factory=list)  # a row for each true class
+    counts: list[list[StoredInt]] = field(default_factory=list)  # a row for each true class
     # In place of those, for many classes: the true class, the chosen one and the count, where that is not 0.
-    cells: list[tuple[Whole, Whole, Whole]] = field(default_factory=list)
+    cells: list[tuple[StoredInt, StoredInt, StoredInt]] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
@@ -113,7 +113,7 @@ def confusion_in(value: Any) -> Confusion | None:
 
 def _as(kind: Any, value: Any) -> Any:
     try:
-        return conforming(kind, value, "")
+        return validate_stored(kind, value, "")
     except InputError:
         return None
 

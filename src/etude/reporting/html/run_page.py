@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etude.config.settings import DATA_KEYS, Settings
-from etude.config.stored import conforming
+from etude.config.stored import validate_stored
 from etude.errors import InputError
 from etude.reporting.html.exhibits import Score, exhibits_of, is_leading, is_score, scored_at, scores_of
 from etude.reporting.html.plots import NOISY, Chart, Curves, Line, Mark, plot
@@ -73,7 +73,7 @@ def frontiers(run: StoredRun) -> list[Chart]:
     charts = []
     for file in sorted((run.path / SEARCHES).glob("*/results.json")):
         with suppress(InputError):
-            results = conforming(Results, read_json(file), file.name)
+            results = validate_stored(Results, read_json(file), file.name)
             if results.run in (None, run_digest(run.path)) and (
                 chart := _frontier(results, file.parent.name)
             ):

@@ -12,7 +12,7 @@ from itertools import groupby
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from etude.config.settings import Settings, settings_of
+from etude.config.settings import Settings, to_settings
 from etude.reporting.redaction import Names, without_secrets
 from etude.runs.logs import History
 from etude.runs.run_folder import RunFolder
@@ -180,7 +180,7 @@ def without_paths(text: str) -> str:
 def _introduce(folder: RunFolder) -> Introduction:
     config, events = folder.config(), History(folder.history_file).events()
     began = next(event["time"] for event in events if event["event"] == "started")
-    settings = {key: value for key, value in settings_of(config).items() if value is not None}
+    settings = {key: value for key, value in to_settings(config).items() if value is not None}
     return Introduction(
         id=value_digest([folder.record().launchers, began])[:16],
         name=folder.path.name,
