@@ -32,7 +32,7 @@ def is_url(text: object) -> bool:
 
 
 def strip_credentials(address: str) -> str:
-    """As it may be stored and shown. `restore_credentials` has the rest, for as long as this process lives."""
+    """Return the URL as it may be stored and shown. Its credentials stay in memory."""
     clean, secrets = _divided(address)
     if clean != address:
         _typed[clean] = address

@@ -155,8 +155,8 @@ def _data_sheet(book: _Book, path: Path) -> str | None:
     if len(book.hidden) == 1:
         return next(iter(book.hidden))
     filled = [glance for name in book.hidden if (glance := _glance(book, name))]
-    display_path = [glance for glance in filled if not book.hidden[glance.name]] or filled
-    if not (tables := [glance for glance in display_path if glance.rows] or display_path):
+    visible = [glance for glance in filled if not book.hidden[glance.name]] or filled
+    if not (tables := [glance for glance in visible if glance.rows] or visible):
         return None
     best = max(tables)
     rivals = [
