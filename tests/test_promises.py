@@ -194,7 +194,7 @@ def test_the_rows_of_added_tokens_are_trained_and_saved(trained, stories, lora):
     before, after = (load_file(own / "model/model.safetensors")[table] for own in (trained().folder, run))
     assert len(after) == len(before) + 1
     assert (after[-1] - before.mean(0)).abs().max() > 1e-3
-    assert torch.equal(etude.load(run, device="cpu", quiet=True).network.token_table.weight, after)
+    assert torch.equal(etude.load(run, device="cpu", quiet=True).network.token_embedding.weight, after)
     if lora:
         adapter = load_file(run / "adapter/adapter_model.safetensors")
         assert torch.equal(adapter[f"base_model.model.{table}"], after)

@@ -15,7 +15,7 @@ from scipy import stats
 import etude
 from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
 from etude.evaluation.perplexity import detokenized
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.inference.model import Model
 
 import support
@@ -75,7 +75,7 @@ def test_shared_contexts_score_as_separate_sequences(reference, networks, prefix
     groups = [
         [Request((*range(prefix), *head, *tail), len(tail)) for head, tail in group] for group in groups
     ]
-    assert isinstance(networks[1], Adapter)
+    assert isinstance(networks[1], HFModel)
     for network in networks:
         for group, scores in zip(groups, log_likelihoods(Model(network, None, ""), groups), strict=True):
             for request, score in zip(group, scores, strict=True):

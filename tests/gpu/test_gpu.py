@@ -11,7 +11,7 @@ from etude.config.schema import ModelConfig
 from etude.model import attention, transformer
 from etude.model.layout import Layout
 from etude.ops import cross_entropy, dispatch
-from etude.ops.attention import attend_flat, attends_flat
+from etude.ops.attention import attend_varlen, has_varlen_kernel
 
 from cases import COMMON, DROPOUT, on_cuda
 from support import assert_same_bytes, randomise, series, stories, train, worst_relative_error, write_rows
@@ -70,7 +70,7 @@ def test_the_tuned_kernels_pass_their_trials():
     if torch.cuda.get_device_capability(device) < (8, 0):
         pytest.skip("variable-length attention needs a card from Ampere on")
     with torch.autocast("cuda", torch.bfloat16):
-        assert attends_flat(device, 64)
+        assert has_varlen_kernel(device, 64)
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)
@@ -81,7 +81,7 @@ def test_flat_attention(dtype, causal, kv_heads, head_dim):
     inputs = leaves((500, 4, head_dim), *[(500, kv_heads, head_dim)] * 2, dtype=dtype)
     values = inputs[2].double().repeat_interleave(4 // kv_heads, dim=1)
     plain = torch.einsum("hqk,khd->qhd", plain_weights(*inputs[:2], bounds, causal), values)
-    assert_same_function(attend_flat(*inputs, bounds, 320, causal, 0.0), plain, inputs, ROUNDING[dtype])
+    assert_same_function(attend_varlen(*inputs, bounds, 320, causal, 0.0), plain, inputs, ROUNDING[dtype])
 
 
 def test_flat_attention_with_dropout():
@@ -91,7 +91,7 @@ def test_flat_attention_with_dropout():
 
     def attended(values):
         torch.manual_seed(1)
-        return attend_flat(queries, keys, values, bounds, 78, False, 0.25)
+        return attend_varlen(queries, keys, values, bounds, 78, False, 0.25)
 
     kept = attended(torch.eye(128).to(values)[:, None].repeat(1, 4, 1)).transpose(0, 1) > 0
     weights = plain_weights(queries, keys, bounds, False)
@@ -111,7 +111,7 @@ def test_packed_and_padded_rows_in_16_bits(family, fused, monkeypatch):
     opens = np.isin(np.arange(350), [20, 21, 330])
     layout = Layout.of([200, 9, 141], causal=family != "bert", opens=opens).to(torch.device("cuda"))
     tokens, calls = torch.randint(50, (350,), device="cuda"), []
-    monkeypatch.setattr(attention, "attend_flat", lambda *inputs: calls.append(1) or attend_flat(*inputs))
+    monkeypatch.setattr(attention, "attend_flat", lambda *inputs: calls.append(1) or attend_varlen(*inputs))
     if not fused:
         monkeypatch.setattr(transformer, "attends_flat", lambda *_: False)
     with torch.autocast("cuda", torch.float16):

@@ -10,7 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import etude
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.hf.families.registry import FAMILIES
 from etude.hf.model_folder import write_model
 from etude.model.layout import Layout
@@ -94,7 +94,7 @@ def their_logits(model):
 def test_logits_gradients_and_export(name, trained):
     theirs = save(name)
     ours = network_in("theirs")
-    assert isinstance(ours, Adapter) == (name in ADAPTED)
+    assert isinstance(ours, HFModel) == (name in ADAPTED)
     mine, other = our_logits(ours), their_logits(theirs)
     torch.testing.assert_close(mine, other, atol=1e-4, rtol=0)
 
@@ -203,7 +203,7 @@ def test_published_models(name):
     auto = hf.AutoModelForCausalLM if ours.network.kind == "causal" else hf.AutoModelForMaskedLM
     ids = hf.AutoTokenizer.from_pretrained(name)(text).input_ids
     assert ours.tokenizer.encode(text) == ids
-    assert not isinstance(ours.network, Adapter)
+    assert not isinstance(ours.network, HFModel)
     expected = auto.from_pretrained(name, dtype=torch.float32)(torch.tensor([ids])).logits[0]
     torch.testing.assert_close(
         our_logits(ours.network, torch.tensor(ids), [len(ids)]), expected, atol=1e-3, rtol=0

@@ -10,9 +10,9 @@ from test_families import ADAPTED, LENGTHS, OWN, REAL, TOKENS
 
 import etude
 from etude.data.text.encode import Encoded
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.hf.model_folder import write_model
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.layers import Dropout
 
 import task_rows
@@ -39,7 +39,7 @@ def test_scores_and_export(name, kind, base):
     theirs = randomise(HEADS[kind][type(config)](config)).eval()
     theirs.save_pretrained("theirs")
     ours = network_in("theirs")
-    assert (ours.kind, isinstance(ours, Adapter)) == (kind, name in ADAPTED)
+    assert (ours.kind, isinstance(ours, HFModel)) == (kind, name in ADAPTED)
 
     types = (torch.arange(9) > 1).long().expand(3, -1) * (getattr(config, "type_vocab_size", 0) > 1)
     given = {"input_ids": TOKENS.masked_fill(~REAL, 1), "attention_mask": REAL.long()}
@@ -53,7 +53,7 @@ def test_scores_and_export(name, kind, base):
     rows = [
         Encoded(TOKENS[row, :size].numpy(), types[row, :size].numpy()) for row, size in enumerate(LENGTHS)
     ]
-    inputs = Inputs.of(
+    inputs = ModelInput.of(
         rows, ours.architecture.causal, list(map(range, LENGTHS)) if kind == "tagging" else None
     )
     torch.testing.assert_close(ours.scores(inputs), their_scores(theirs), atol=1e-4, rtol=0)
@@ -88,7 +88,7 @@ def test_a_head_drops_out_where_and_as_much_as_in_transformers(name, rates):
         theirs.save_pretrained(kind)
         ours, tokens = network_in(kind), TOKENS[None, :1] if kind == "choice" else TOKENS[:1]
         rows = [Encoded(TOKENS[0].numpy(), 0 * TOKENS[0].numpy())]
-        inputs = Inputs.of(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
+        inputs = ModelInput.of(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
         expected = dropouts_after(theirs.base_model, theirs, partial(theirs, tokens))
         assert dropouts_after(ours.body, ours, partial(ours.scores, inputs)) == expected, kind
 

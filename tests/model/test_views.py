@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etude.model.attention import only_asking, tightened
+from etude.model.attention import narrow_queries, repack
 from etude.model.layout import Layout
 
 from support import as_exported, network_in, randomise, worst_relative_error
@@ -38,9 +38,9 @@ def test_loss_and_gradients(kind, batch, few):
     tokens = torch.arange(sum(rows)) ** 2 % 49 + 1  # BERT in `transformers` does not train the row of id 0
     layout = Layout.of(rows, causal=kind == "causal", opens=np.isin(np.arange(sum(rows)), np.cumsum(runs)))
     scored = torch.tensor([75, 0, 5, 5, 72, 19]) if few else torch.arange(sum(rows))
-    view = tightened(layout)
+    view = repack(layout)
     assert (view is None) == (batch == "full")
-    assert (only_asking(view or layout, None, scored) is None) != few
+    assert (narrow_queries(view or layout, None, scored) is None) != few
 
     targets = tokens.flip(0)[scored]
     loss = ours.loss(tokens, layout, targets, scored)
@@ -65,4 +65,4 @@ def test_a_tighter_view_changes_nobody_that_a_token_sees(lengths, causal):
         return sorted(pair for pair in found if pair[0])
 
     layout = Layout.of([*lengths], causal=causal)
-    assert pairs(tightened(layout) or layout) == pairs(layout)
+    assert pairs(repack(layout) or layout) == pairs(layout)

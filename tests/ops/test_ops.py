@@ -12,7 +12,7 @@ from etude.ops import attention as tiled_attention
 from etude.ops import cross_entropy, dispatch
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import SoftTargets, linear_cross_entropy, sample_tokens
-from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm, rotate, rotation_at
+from etude.ops.layers import dropout, gelu_tanh, linear, make_rotation, rms_norm, rotate
 
 
 @pytest.fixture(autouse=True)
@@ -113,9 +113,9 @@ def test_rotary_turns_pairs_of_features():
     positions = torch.tensor([0, 1, 2, 0, 1, 9])
     angles = positions[:, None, None] * 100 ** (-torch.arange(4) / 4)
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(()), angles)
-    tuned, plain = rotate(x, rotation_at(positions, 8, 100.0)), torch.cat([turned.real, turned.imag], -1)
+    tuned, plain = rotate(x, make_rotation(positions, 8, 100.0)), torch.cat([turned.real, turned.imag], -1)
     torch.testing.assert_close(tuned, plain, atol=1e-5, rtol=0)
-    assert torch.autograd.gradcheck(lambda x: rotate(x, rotation_at(positions, 8, 100.0)), [x])
+    assert torch.autograd.gradcheck(lambda x: rotate(x, make_rotation(positions, 8, 100.0)), [x])
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5])
@@ -226,7 +226,7 @@ def test_sampling_inverts_the_cumulative_distribution(choices):
 
 def test_a_kernel_that_fails_or_is_wrong_is_not_used():
     cpu = torch.device("cpu")
-    assert dispatch.agrees("It", cpu, lambda values: (values.half(), values))
+    assert dispatch.kernel_works("It", cpu, lambda values: (values.half(), values))
     for trial in (lambda values: (values * 1.1, values), lambda values: 1 / 0):
         with pytest.warns(UserWarning, match="It does not work here"):
-            assert not dispatch.agrees("It", cpu, trial)
+            assert not dispatch.kernel_works("It", cpu, trial)

@@ -35,7 +35,7 @@ from etude.data.labelled.dataset import RowFiles
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, DataError, ModelError
-from etude.hf.families.registry import published_size, why_adapted
+from etude.hf.families.registry import published_size, why_not_native
 from etude.hf.pretrained import Pretrained, as_first_read
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import task_of
@@ -207,7 +207,7 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
         kind = find_objective(config.objective.name)
         if isinstance(raw, RowFiles) and issubclass(kind, TaskObjective):
             kind.read_like(saved, raw)
-        reason = why_adapted(pretrained.config)
+        reason = why_not_native(pretrained.config)
         observer.note(
             f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
         )

@@ -25,7 +25,7 @@ from etude.hf.backend_loading import check_size
 from etude.hf.cloze_files import described_cloze
 from etude.hf.convert import config_of, export_tensors, network_from_config
 from etude.hf.download import GENERATION_FILE
-from etude.hf.families.registry import is_bare, kind_of, reads_audio, why_adapted
+from etude.hf.families.registry import is_bare, kind_of, reads_audio, why_not_native
 from etude.hf.inheritance import inherited_in, with_inherited
 from etude.hf.limits import SHARE, WIDTH
 from etude.hf.model_config import check_config
@@ -36,10 +36,10 @@ from etude.hf.tensor_files import LazyTensor, is_in_a_block, listed, predicts_ah
 from etude.hf.tokenizer import read_tokenizer
 from etude.inference.model import Model
 from etude.model.config import TransformerConfig
-from etude.model.freezing import adapt
-from etude.model.lazy_weights import filled, supply, unfilled
+from etude.model.freezing import apply_lora
+from etude.model.lazy_weights import build_on_meta, filled, set_values
 from etude.model.lora import LoRA
-from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, Network, OwnNetwork
+from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import MODEL_FILE
 from etude.objectives.pretrain.electra import GENERATOR, scaled_generator
 from etude.ops.dispatch import keep_freed_memory
@@ -81,7 +81,7 @@ class _CheckpointGenerator(SavedModel):
     checkpoint: Checkpoint
 
     def config(self) -> dict[str, Any]:
-        return config_of(unfilled(MaskedLM, self._architecture()))
+        return config_of(build_on_meta(MaskedLM, self._architecture()))
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.checkpoint.path)
@@ -90,14 +90,14 @@ class _CheckpointGenerator(SavedModel):
         return export_tensors(self.network())
 
     def network(self, headless: bool = False) -> Network:
-        network, weights = unfilled(MaskedLM, self._architecture()), self.checkpoint.tensors("weights")
+        network, weights = build_on_meta(MaskedLM, self._architecture()), self.checkpoint.tensors("weights")
         for name, parameter in network.named_parameters():
             # A shared table is saved once, under its name in the discriminator. The head may be tied to it.
             shared = _TOKEN_TABLE if name == "head.weight" else name
             saved = weights.get(f"{GENERATOR}.{name}") or weights.get(f"model.{shared}")
             if saved is None or saved.shape != parameter.shape:
                 raise ModelError(f"{self.name}: the weights lack {name} of shape {list(parameter.shape)}.")
-            supply(parameter, saved.read)
+            set_values(parameter, saved.read)
         return network
 
     @contextmanager
@@ -152,7 +152,7 @@ def with_tokenizer(saved: SavedModel, network: Network, observer: Observer) -> M
         observer.warn(stray_warning(saved.name, strays))
     # Only the body is wanted of a headless network, and a pooler serves nothing but a task's head.
     heads = [name for name in unused if not is_in_a_block(name) and "pooler" not in name]
-    if heads and network.kind != OwnNetwork.kind:
+    if heads and network.kind != NativeNetwork.kind:
         observer.note(f"A {network.kind} model has no use for {listed(heads)}")
     return Model(network.eval(), tokenizer, saved.name, saved.companion_file)
 
@@ -195,14 +195,14 @@ class _CheckpointModel(SavedModel):
         config, names = description.config, description.tensors
         with error_context(Path(self.name) / MODEL_FILE):
             saved = {name: weights[own] for name, own in names.items() if own in weights}
-            if description.adapted or why_adapted(config):
-                check_size(config, OwnNetwork.kind if is_bare(config) else kind_of(config), saved)
+            if description.adapted or why_not_native(config):
+                check_size(config, NativeNetwork.kind if is_bare(config) else kind_of(config), saved)
             network = network_from_config(config, description.adapted)
             network.inheritance = self._inheritance if inherited_in(config) else None
             if lora := description.lora:
                 validate_stored(WIDTH, lora.rank, "lora: rank")
                 validate_stored(SHARE, lora.dropout, "lora: dropout")
-                adapt(network, lora, Stream(0))
+                apply_lora(network, lora, Stream(0))
             _check_shapes(network, saved)  # before a prompt encoder of that width is made
             if description.cloze:
                 network.cloze = described_cloze(description.cloze, network)
@@ -210,7 +210,7 @@ class _CheckpointModel(SavedModel):
             if unused := sorted(names.keys() - live.keys()):
                 raise ModelError(f"It lists {unused[0]}, which its config has no place for.")
         for name, tensor in live.items():
-            supply(tensor, saved[name].read)
+            set_values(tensor, saved[name].read)
         return network
 
     def companion_file(self, name: str) -> Path | None:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from etude.model.experts import SparseMLP
-from etude.ops.collectives import exchanged
+from etude.ops.collectives import all_to_all
 
 
 def spread_experts(root: nn.Module, group: Any) -> list[nn.Module]:
@@ -30,6 +30,6 @@ class _SomeExperts(SparseMLP):
             torch.arange(arriving.size(1)).repeat(len(arriving)).repeat_interleave(arriving.flatten())
         )
         order = expert_of_token.argsort(stable=True).to(x.device)
-        tokens = exchanged(self.group, x, sent, received).index_select(0, order)
+        tokens = all_to_all(self.group, x, sent, received).index_select(0, order)
         outputs = self.experts(tokens, arriving.sum(dim=0).tolist())
-        return exchanged(self.group, outputs.index_select(0, order.argsort()), received, sent)
+        return all_to_all(self.group, outputs.index_select(0, order.argsort()), received, sent)

@@ -15,7 +15,7 @@ from etude.distributed.device import DTYPES
 from etude.distributed.expert_parallel import spread_experts
 from etude.distributed.layouts import fp32_layers
 from etude.distributed.tensor_parallel import split_layers
-from etude.model.lazy_weights import source_of
+from etude.model.lazy_weights import get_source
 from etude.utils.dtensor import local_shard, slices_for_placements
 
 
@@ -87,7 +87,7 @@ class Splitter:
             [span.stop - span.start for span in box], dtype=parameter.dtype, device=self._device
         )
         if read:
-            own.copy_(source_of(parameter)()[box])
+            own.copy_(get_source(parameter)()[box])
         if inner is not None:
             own = DTensor.from_local(own, inner, placements, shape=shape, stride=parameter.stride())
         placed = nn.Parameter(own, parameter.requires_grad)

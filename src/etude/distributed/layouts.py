@@ -15,7 +15,7 @@ from torch import nn
 
 from etude.config.schema import ParallelConfig
 from etude.errors import ConfigError
-from etude.hf.backend_loading import ADAPTER
+from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.model.config import TransformerConfig
 from etude.model.experts import SparseMLP
 
@@ -88,7 +88,7 @@ def describe_layout(parallel: ParallelConfig, processes: int) -> str:
 
 def _fault(sizes: _Sizes, architecture: TransformerConfig) -> str | None:
     processes, tensor, expert = sizes
-    if tensor > 1 and architecture.family == ADAPTER:
+    if tensor > 1 and architecture.family == BACKEND_FAMILY:
         return f"parallel.tensor={tensor}: a model that runs through the adapter cannot have its layers split"
     for count, what in ((architecture.heads, "heads"), (architecture.kv_heads, "key and value heads")):
         if count % tensor:

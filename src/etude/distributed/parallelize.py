@@ -25,10 +25,10 @@ from etude.distributed.device import DTYPES, compute_dtype, find_device
 from etude.distributed.layouts import gather_dtype
 from etude.distributed.tensor_parallel import reconcile_gradients
 from etude.errors import ConfigError
-from etude.hf.backend import Adapter
-from etude.model.attention import Context
+from etude.hf.backend import HFModel
+from etude.model.attention import AttentionContext
 from etude.model.experts import SparseMLP
-from etude.model.lazy_weights import filled, settle
+from etude.model.lazy_weights import filled, swap_values
 
 _STDERR = 2
 
@@ -111,7 +111,7 @@ class ParallelModel:
         else:
             for parameter in module.parameters():
                 if parameter.is_meta and parameter in unread:
-                    settle(parameter, torch.empty(parameter.shape, device=world.device))
+                    swap_values(parameter, torch.empty(parameter.shape, device=world.device))
             filled(module, world.device)
         for block in blocks:
             _wrap_block(block, config.train, config.data.seq_len)
@@ -161,7 +161,7 @@ def _attend_unfused_where_frozen(root: nn.Module) -> None:
     On MPS, PyTorch's attention refuses dropout if no input needs a gradient, as in a frozen block.
     """
     for network in root.modules():
-        if isinstance(network, Adapter) and not all(weight.requires_grad for weight in network.parameters()):
+        if isinstance(network, HFModel) and not all(weight.requires_grad for weight in network.parameters()):
             network.model.set_attn_implementation("eager")
 
 
@@ -176,7 +176,7 @@ def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]
     for_flat_tokens = plain if exact or sparse else torch.compile(plain)
 
     def forward(x: Tensor, *others: Any, **named: Any) -> Any:
-        if others and isinstance(context := others[0], Context):
+        if others and isinstance(context := others[0], AttentionContext):
             full, flat = (
                 len(x) == context.layout.rows * seq_len and others[1] is None and context.view is None,
                 context.runs is not None,

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.distributed.device import seed_generators
-from etude.model.attention import Attention, Heads
+from etude.model.attention import Attention, QueriesAndKeys
 from etude.model.experts import Experts, SparseMLP, StackedLinear
 from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
-from etude.model.networks import OwnNetwork
-from etude.ops.collectives import agreed_by, shared_by, summed_over
+from etude.model.networks import NativeNetwork
+from etude.ops.collectives import copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.layers import rms_norm
 from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
@@ -44,7 +44,7 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
         if hasattr(layer, "lora"):
             cut_inputs(layer.lora.down)
 
-    networks = [module for module in root.modules() if isinstance(module, OwnNetwork)]
+    networks = [module for module in root.modules() if isinstance(module, NativeNetwork)]
     tables = {tensor for network in networks for tensor in network.vocabulary_tensors()}
     for module in root.modules():
         # A second network, such as a small generator, may have too few heads to divide.
@@ -57,14 +57,14 @@ def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
                 if isinstance(norm, RMSNorm):
                     convert(norm, _NormOfSomeHeads)
         elif isinstance(module, MLP):
-            module.register_forward_pre_hook(lambda _, inputs: (shared_by(group, inputs[0]),))
+            module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]),))
             for layer in filter(None, (module.gate, module.up)):
                 cut_outputs(layer)
             cut_inputs(module.down)
         elif isinstance(module, SparseMLP):  # one other choice would add different tokens' outputs together
-            module.router.register_forward_hook(lambda _, inputs, logits: agreed_by(group, logits))
+            module.router.register_forward_hook(lambda _, inputs, logits: max_over_group(group, logits))
         elif isinstance(module, Experts):
-            module.register_forward_pre_hook(lambda _, inputs: (shared_by(group, inputs[0]), inputs[1]))
+            module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]), inputs[1]))
             cuts |= {
                 tensor: 1 for stack in filter(None, (module.gate, module.up)) for tensor in stack.parameters()
             }
@@ -81,7 +81,7 @@ def reconcile_gradients(root: nn.Module, group: Any) -> None:
     """Of the weights that all hold whole. On GPUs their last bits may differ, and the copies would drift."""
     whole = (parameter for parameter in root.parameters() if not is_sharded_along("tensor", parameter))
     if grads := [local_shard(parameter.grad) for parameter in whole if parameter.grad is not None]:
-        flat = agreed_by(group, torch.cat([grad.flatten() for grad in grads]))
+        flat = max_over_group(group, torch.cat([grad.flatten() for grad in grads]))
         for grad, values in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(values.view_as(grad))
 
@@ -89,8 +89,8 @@ def reconcile_gradients(root: nn.Module, group: Any) -> None:
 class _SomeHeads(Attention):
     group: Any
 
-    def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, Heads | None]:
-        x = shared_by(self.group, x)
+    def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, QueriesAndKeys | None]:
+        x = copy_to_group(self.group, x)
         if not (self.training and self.dropout):
             return super().forward(x, *others)
         # Other heads need other masks, while all later dropout must stay the same in every process.
@@ -99,20 +99,20 @@ class _SomeHeads(Attention):
             seed_generators(seed, x.device)
             return super().forward(x, *others)
 
-    def of_own_heads(self, values: Tensor) -> Tensor:
-        parts = shared_by(self.group, values).chunk(dist.get_world_size(self.group), dim=1)
+    def local_heads(self, values: Tensor) -> Tensor:
+        parts = copy_to_group(self.group, values).chunk(dist.get_world_size(self.group), dim=1)
         return parts[dist.get_rank(self.group)]
 
-    def of_all_heads(self, x: Tensor) -> Tensor:
+    def gather_heads(self, x: Tensor) -> Tensor:
         before, size = dist.get_rank(self.group) * x.size(1), dist.get_world_size(self.group) * x.size(1)
-        return summed_over(self.group, F.pad(x, (0, 0, before, size - before - x.size(1))))
+        return sum_over_group(self.group, F.pad(x, (0, 0, before, size - before - x.size(1))))
 
 
 class _NormOfSomeHeads(RMSNorm):
     group: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, shared_by(self.group, self.weight), self.eps)
+        return rms_norm(x, copy_to_group(self.group, self.weight), self.eps)
 
 
 class ColumnParallelLinear(Linear):
@@ -126,14 +126,14 @@ class _ForSomeOutputs(Linear):
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, shared_by(self.group, self.weight))
+        return F.linear(input, copy_to_group(self.group, self.weight))
 
 
 class RowParallelLinear(Linear):
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        total = summed_over(self.group, F.linear(input, local_shard(self.weight)))
+        total = sum_over_group(self.group, F.linear(input, local_shard(self.weight)))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
@@ -141,7 +141,7 @@ class _SomeStackedInputs(StackedLinear):
     group: Any
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        total = summed_over(self.group, self.project(x, counts, None))
+        total = sum_over_group(self.group, self.project(x, counts, None))
         if self.bias is None:
             return total
         biases = local_shard(self.bias).to(total.dtype).unbind()
@@ -157,7 +157,7 @@ class _SomeTokens(Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         rows, here = _vocabulary_split(self).locate(input)
-        return summed_over(self.group, F.embedding(rows, local_shard(self.weight)) * here[..., None])
+        return sum_over_group(self.group, F.embedding(rows, local_shard(self.weight)) * here[..., None])
 
 
 class _SomeLogits(OutputLayer):
@@ -166,13 +166,17 @@ class _SomeLogits(OutputLayer):
     def forward(self, input: Tensor) -> Tensor:
         """All of the logits, for sampling."""
         _, ids, size = _vocabulary_split(self)
-        own = F.linear(shared_by(self.group, input), local_shard(self.weight), local_shard(self.bias))
-        return summed_over(self.group, F.pad(own, (ids.start, size - ids.stop)))
+        own = F.linear(copy_to_group(self.group, input), local_shard(self.weight), local_shard(self.bias))
+        return sum_over_group(self.group, F.pad(own, (ids.start, size - ids.stop)))
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
-        hidden, weight, bias = shared_by(self.group, hidden), local_shard(self.weight), local_shard(self.bias)
+        hidden, weight, bias = (
+            copy_to_group(self.group, hidden),
+            local_shard(self.weight),
+            local_shard(self.bias),
+        )
         split = _vocabulary_split(self)
         rows = getattr(self, "lora", None)
         if rows is not None:  # the rows of some tokens train while the table is frozen
-            weight = rows.added_to(weight, split.ids.start, shared_by(self.group, rows.update))
+            weight = rows.added_to(weight, split.ids.start, copy_to_group(self.group, rows.update))
         return linear_cross_entropy(hidden, weight, bias, targets, split=split, soft=soft)

@@ -17,7 +17,7 @@ from etude.inference.classify import choice_answer, choice_scores
 from etude.inference.cloze import cloze_answer, cloze_scores
 from etude.inference.model import Model
 from etude.inference.predict import cloze_task, question_columns
-from etude.model.heads import Labeller
+from etude.model.heads import TaskNetwork
 from etude.model.task import CHOICE
 from etude.utils.observer import Observer
 
@@ -29,7 +29,7 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
     network, sheet = model.network, Sheet.read(data, options, observer)
     if network.cloze is not None and network.cloze.task.choice_columns:
         return _by_own_pattern(model, sheet, options, observer)
-    trained = network if isinstance(network, Labeller) and network.kind == CHOICE else None
+    trained = network if isinstance(network, TaskNetwork) and network.kind == CHOICE else None
     columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
     label = options.label.or_else(trained.task.label_columns if trained else (), sheet.rows[0])
     column = answer_column(sheet.rows, label)

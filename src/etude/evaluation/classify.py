@@ -49,7 +49,7 @@ from etude.inference.classify import (
 from etude.inference.cloze import blank_scores, cloze_scores
 from etude.inference.model import Model
 from etude.inference.predict import class_columns, cloze_task
-from etude.model.heads import AudioClassifier, Labeller
+from etude.model.heads import AudioClassifier, TaskNetwork
 from etude.model.task import CLASSIFICATION, TAGGING, Task
 from etude.utils.observer import Observer
 
@@ -95,7 +95,7 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
     check_text(sheet.rows, options.audio)
     if network.cloze is not None and network.cloze.task.labels and not options.pattern:
         return _by_own_pattern(model, sheet, options, observer)
-    if not (isinstance(network, Labeller) and network.kind == CLASSIFICATION):
+    if not (isinstance(network, TaskNetwork) and network.kind == CLASSIFICATION):
         return _by_label_words(model, sheet, options, observer)
     if options.pattern or options.shots:
         raise ConfigError(f"Patterns and shots are for a language model, but {model.source} has a head.")
@@ -240,7 +240,7 @@ def _ranks(values: Tensor) -> Tensor:
 
 def tag(model: Model, data: str, options: Options, observer: Observer) -> Findings:
     network = model.network
-    if not (isinstance(network, Labeller) and network.kind == TAGGING):
+    if not (isinstance(network, TaskNetwork) and network.kind == TAGGING):
         raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
     task = network.task
     numbered = options.label._replace(columns=options.label_column or task.label_columns)

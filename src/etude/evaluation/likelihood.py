@@ -21,11 +21,11 @@ from etude.data.text.masking import Marks, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.inference.batching import by_length, rows_at_once
 from etude.inference.model import Model
-from etude.model.cache import SharedPrefix
+from etude.model.cache import SharedPrefixCache
 from etude.model.inputs import ScoredInputs
 from etude.model.layout import WIDEST_WHOLE_MASK, Layout
 from etude.model.networks import CausalLM, TokenPredictor
-from etude.model.xl_memory import Handover, Memory, Segment
+from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
 from etude.utils.observer import Observer
 
 _ROWS_SORTED = 4096  # at a time
@@ -82,14 +82,14 @@ def _in_streams(
                 busy, pieces = [*busy, index], [*pieces, piece]
         if not busy:
             return
-        memory = Memory(states[busy], lengths[busy], Handover.of(segments, size).to(device))
+        memory = XLMemory(states[busy], lengths[busy], MemoryUpdate.of(segments, size).to(device))
         yield from _score_rows(network, pieces, memory)
-        lanes, (states, lengths) = [lanes[index] for index in busy], memory.handed_on()
+        lanes, (states, lengths) = [lanes[index] for index in busy], memory.next_state()
 
 
 @torch.no_grad()
 def _score_rows(
-    network: TokenPredictor, pieces: Sequence[NotedRow[Note]], memory: Memory | None
+    network: TokenPredictor, pieces: Sequence[NotedRow[Note]], memory: XLMemory | None
 ) -> list[Scored[Note]]:
     inputs = ScoredInputs.of([piece.row for piece in pieces]).to(network.device)
     loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored, memory)
@@ -171,7 +171,7 @@ def _scores_in_order(
         if max(len(request.tokens) for request in requests) - shared > WIDEST_WHOLE_MASK:
             shared = 0  # rows that follow a cache get their mask whole, which is quadratic in their length
     if shared and isinstance(network, CausalLM):
-        cache, tokens = SharedPrefix(), torch.tensor(requests[0].tokens[:shared], device=network.device)
+        cache, tokens = SharedPrefixCache(), torch.tensor(requests[0].tokens[:shared], device=network.device)
         network.transformer(
             tokens, Layout.of([shared], causal=True).to(network.device), cache, wanted=tokens[:0]
         )
@@ -208,7 +208,7 @@ class _Tree:
 
 
 def _score(
-    network: TokenPredictor, trees: Sequence[_Tree], cache: SharedPrefix | None
+    network: TokenPredictor, trees: Sequence[_Tree], cache: SharedPrefixCache | None
 ) -> Iterator[list[Score]]:
     device, lengths = network.device, [len(tree.tokens) for tree in trees]
     layout = Layout.of(lengths, causal=True)
@@ -237,7 +237,7 @@ def _score(
 
 
 def _logits(
-    network: TokenPredictor, tokens: Tensor, layout: Layout, scored: Tensor, cache: SharedPrefix | None
+    network: TokenPredictor, tokens: Tensor, layout: Layout, scored: Tensor, cache: SharedPrefixCache | None
 ) -> Iterator[Tensor]:
     if not isinstance(network, CausalLM):
         yield network.logits(tokens, layout, scored).float()

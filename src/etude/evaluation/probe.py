@@ -28,8 +28,8 @@ from etude.inference.embed import depths_named
 from etude.inference.model import Model
 from etude.model.heads import features_of
 from etude.model.initialize import initialise
-from etude.model.lazy_weights import filled, unfilled
-from etude.model.networks import Network, OwnNetwork
+from etude.model.lazy_weights import build_on_meta, filled
+from etude.model.networks import NativeNetwork, Network
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -94,7 +94,7 @@ def probe(model: Model, data: str, options: Options, observer: Observer) -> Find
         raise DataError(
             f"{options.fit_on or data}: most labels occur once. The probe predicts classes, not numbers."
         )
-    untrained = unfilled(OwnNetwork, network.architecture)
+    untrained = build_on_meta(NativeNetwork, network.architecture)
     initialise(untrained, "classic", Stream(options.seed).fork("untrained"))
     readers: dict[str, Reader] = {
         "": partial(_states, network, options, observer),

@@ -143,7 +143,7 @@ def unknown_in_inputs(model: Model, observer: Observer) -> Iterator[dict[str, fl
             torch.stack([(tokens == unknown_id).sum(), torch.isin(tokens, marks, invert=True).sum()])
         )
 
-    with model.network.token_table.register_forward_pre_hook(count):
+    with model.network.token_embedding.register_forward_pre_hook(count):
         yield metrics
     unknown, total = torch.stack(counts).sum(dim=0).tolist() if counts else (0, 0)
     if unknown:

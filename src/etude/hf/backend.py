@@ -12,15 +12,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from etude.hf.backend_loading import Loading, adapted_architecture, explaining_failure, new_model, saved_model
+from etude.hf.backend_loading import (
+    LoadReport,
+    build_hf_model,
+    load_hf_model,
+    read_backend_config,
+    transformers_errors,
+)
 from etude.hf.task_config import CLASS_ENDINGS
-from etude.model.heads import Labeller
-from etude.model.inputs import Inputs
+from etude.model.heads import TaskNetwork
+from etude.model.inputs import ModelInput
 from etude.model.layout import Layout, select
-from etude.model.networks import Network, Outputs, OwnNetwork, TokenPredictor
+from etude.model.networks import HeadOutput, NativeNetwork, Network, TokenPredictor
 from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 from etude.model.transformer import Trace
-from etude.model.xl_memory import Memory
+from etude.model.xl_memory import XLMemory
 from etude.ops.cross_entropy import TokenLoss, cross_entropy
 
 _LEAST_FILLED = 0.7  # the share of a group's padded rows that real tokens fill
@@ -59,7 +65,7 @@ def in_batch_order(groups: list[Group], results: list[Tensor]) -> Tensor:
 _Pass = Callable[[dict[str, Any]], Sequence[Tensor]]
 
 
-class Adapter(Network):
+class HFModel(Network):
     """It gives each packed document a row of its own, and has no key-value cache."""
 
     def __init__(self, model: Any, kind: str) -> None:
@@ -68,14 +74,14 @@ class Adapter(Network):
         self._describe()
 
     @staticmethod
-    def from_config(config: Mapping[str, Any], kind: str) -> "Adapter":
-        model = new_model(config, kind)
-        with explaining_failure():
+    def from_config(config: Mapping[str, Any], kind: str) -> "HFModel":
+        model = build_hf_model(config, kind)
+        with transformers_errors():
             return _wrapped(model, kind)
 
     @staticmethod
-    def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["Adapter", Loading]:
-        model, loading = saved_model(folder, config, kind)
+    def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["HFModel", LoadReport]:
+        model, loading = load_hf_model(folder, config, kind)
         return _wrapped(model, kind), loading
 
     @property
@@ -90,14 +96,14 @@ class Adapter(Network):
         if self.model.config.get_text_config() is self.model.config:
             return self.body
         models = [module for module in self.model.modules() if isinstance(module, PreTrainedModel)]
-        return [model for model in models if self.token_table in model.modules()][-1]
+        return [model for model in models if self.token_embedding in model.modules()][-1]
 
     @property
     def blocks(self) -> list[nn.Module]:
         return list(next((each for each in self.text_model.modules() if isinstance(each, nn.ModuleList)), ()))
 
     @property
-    def token_table(self) -> nn.Module:
+    def token_embedding(self) -> nn.Module:
         return self.model.get_input_embeddings()
 
     def repeated_blocks(self) -> Iterable[nn.Module]:
@@ -111,17 +117,17 @@ class Adapter(Network):
             for parameter in set(self.model.parameters()) - trained:
                 parameter.requires_grad_(False)
 
-    def states(self, inputs: Inputs, depth: int) -> Tensor:
+    def states(self, inputs: ModelInput, depth: int) -> Tensor:
         def run(arguments: dict[str, Any]) -> list[Tensor]:
             return [self._hidden_states(arguments)[depth]]
 
         return self._by_token(run, inputs.tokens, inputs.layout, inputs.types)[0]
 
-    def traced(self, inputs: Inputs, trace: Trace) -> Trace:
+    def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
         trace.states += self._by_token(self._hidden_states, inputs.tokens, inputs.layout, inputs.types)
         return trace
 
-    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
         def run(arguments: dict[str, Any]) -> list[Tensor]:
             result = self._run(arguments, output_hidden_states=trace is not None)
             return [result.logits, *(result.hidden_states if trace else ())]
@@ -134,11 +140,11 @@ class Adapter(Network):
             logits = select(logits, inputs.read)
         if trace:
             trace.states += states
-        return Outputs(logits)
+        return HeadOutput(logits)
 
     def padded_outputs(self, **arguments: Tensor) -> Tensor:
         """For a graph that serves it: a task's logits, or else the last hidden states."""
-        if not isinstance(self, Labeller):
+        if not isinstance(self, TaskNetwork):
             return self.body(**arguments).last_hidden_state
         return self._run(arguments).logits * self.task.scale + self.task.shift
 
@@ -186,16 +192,16 @@ class Adapter(Network):
         return [self.model.get_input_embeddings().weight, *(output.parameters() if output else ())]
 
     def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        with explaining_failure():
+        with transformers_errors():
             self.model.save_pretrained(folder, state_dict=tensors)
 
     def _describe(self) -> None:
-        self.architecture = adapted_architecture(self.model.config.to_dict())
+        self.architecture = read_backend_config(self.model.config.to_dict())
         if output := self._output_layer():
             output.is_output = True
 
     def _output_layer(self) -> Any:
-        return self.output_layer if isinstance(self, Labeller) else self.model.get_output_embeddings()
+        return self.output_layer if isinstance(self, TaskNetwork) else self.model.get_output_embeddings()
 
     def _padded(self, tokens: Tensor, layout: Layout, types: Tensor | None = None) -> dict[str, Any]:
         config, real = self.model.config.get_text_config(), layout.pad(torch.ones_like(tokens))
@@ -206,7 +212,7 @@ class Adapter(Network):
         return arguments | ({"use_cache": False} if getattr(config, "use_cache", False) else {})
 
 
-class _AdaptedPredictor(Adapter, TokenPredictor):
+class _AdaptedPredictor(HFModel, TokenPredictor):
     def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
         [logits] = self._by_token(lambda arguments: [self.model(**arguments).logits], tokens, layout, None)
         return select(logits, scored)
@@ -217,20 +223,20 @@ class _AdaptedPredictor(Adapter, TokenPredictor):
         layout: Layout,
         targets: Tensor,
         scored: Tensor | None = None,
-        memory: Memory | None = None,
+        memory: XLMemory | None = None,
     ) -> TokenLoss:
         assert memory is None
         return cross_entropy(self.logits(tokens, layout, scored), targets)
 
 
-class _AdaptedLabeller(Adapter, Labeller):
+class _AdaptedLabeller(HFModel, TaskNetwork):
     @property
     def output_layer(self) -> nn.Linear:
         layers = self.model.named_modules()
         return [layer for name, layer in layers if isinstance(layer, nn.Linear) and ".lora." not in name][-1]
 
 
-def _wrapped(model: Any, kind: str) -> Adapter:
-    if kind == OwnNetwork.kind:
-        return Adapter(model, kind)
+def _wrapped(model: Any, kind: str) -> HFModel:
+    if kind == NativeNetwork.kind:
+        return HFModel(model, kind)
     return _AdaptedLabeller(model, kind) if kind in TASK_KINDS else _AdaptedPredictor(model, kind)

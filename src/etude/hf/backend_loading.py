@@ -20,10 +20,10 @@ from etude.hf.limits import FINITE, option_from
 from etude.hf.task_config import CLASS_ENDINGS, task_of
 from etude.hf.tensor_files import LazyTensor, ending_of, is_in_a_block, learned, open_weights, predicts_ahead
 from etude.model.config import TransformerConfig
-from etude.model.networks import OwnNetwork
+from etude.model.networks import NativeNetwork
 from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 
-ADAPTER = "adapter"
+BACKEND_FAMILY = "adapter"
 INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's
 _DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
 
@@ -51,11 +51,11 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
     return config.get("architectures") == [classes.get(config.get("model_type"))]
 
 
-def adapted_architecture(config: Mapping[str, Any]) -> TransformerConfig:
+def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
     """Only its sizes, which are all that defaults and limits need."""
     causal = language_kind(config) == "causal"
-    with explaining_failure():
-        theirs = their_config(config).get_text_config()
+    with transformers_errors():
+        theirs = to_hf_config(config).get_text_config()
         vocab_size = option_from("vocab_size", theirs.vocab_size, "vocab_size")
         layers = option_from("layers", theirs.num_hidden_layers, "num_hidden_layers")
         hidden = option_from("hidden", theirs.hidden_size, "hidden_size")
@@ -66,7 +66,7 @@ def adapted_architecture(config: Mapping[str, Any]) -> TransformerConfig:
             option_from("positions_after", theirs.pad_token_id, "pad_token_id") if counts_from_pad else -1
         )
     return TransformerConfig(
-        family=ADAPTER,
+        family=BACKEND_FAMILY,
         vocab_size=vocab_size,
         max_positions=int(validate_stored(FINITE, positions, "max_position_embeddings")),
         positions_after=pad_id,
@@ -83,8 +83,8 @@ def adapted_architecture(config: Mapping[str, Any]) -> TransformerConfig:
 
 def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: float | None) -> dict[str, Any]:
     """Architectures name these fields as they please, but recognisably."""
-    with explaining_failure():
-        full = their_config(config).to_dict()
+    with transformers_errors():
+        full = to_hf_config(config).to_dict()
     text = full.get("text_config") or full  # only that part of a multimodal model trains
     for name, value in text.items():
         wanted = attention if name.startswith(("attention", "attn")) else dropout
@@ -93,7 +93,7 @@ def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: fl
     return full
 
 
-def their_config(config: Mapping[str, Any]) -> Any:
+def to_hf_config(config: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
     for name, value in config.items():
@@ -110,7 +110,7 @@ def their_config(config: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def explaining_failure() -> Iterator[None]:
+def transformers_errors() -> Iterator[None]:
     """And silencing the library's own reports, which ours replace."""
     from transformers.utils import logging
 
@@ -134,25 +134,25 @@ _SPARE_PARAMETERS = 2**24
 _SPARE_BUFFERS = 2**28
 
 
-class Loading(NamedTuple):
+class LoadReport(NamedTuple):
     """Where a network and the tensors of a model's files do not match, by their names in `transformers`."""
 
     new: list[str]  # what the files lack, or have for other labels
     unused: list[str]
 
 
-def new_model(config: Mapping[str, Any], kind: str) -> Any:
-    with explaining_failure(), _without_hub_kernels():
-        theirs = their_config(config)
+def build_hf_model(config: Mapping[str, Any], kind: str) -> Any:
+    with transformers_errors(), _without_hub_kernels():
+        theirs = to_hf_config(config)
         return _auto_class(kind, config, theirs).from_config(theirs, dtype=torch.float32)
 
 
-def saved_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any, Loading]:
+def load_hf_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any, LoadReport]:
     from transformers import GenerationConfig
 
     check_size(config, kind, tensors := open_weights(folder))
-    with explaining_failure(), _without_hub_kernels():
-        theirs = their_config(config)
+    with transformers_errors(), _without_hub_kernels():
+        theirs = to_hf_config(config)
         model, loading = _auto_class(kind, config, theirs).from_pretrained(
             folder,
             config=theirs,
@@ -183,7 +183,7 @@ def saved_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any
             re.search(pattern, name) for pattern in hushed
         ):
             unused.add(name)
-    return model, Loading(sorted(new - _copy_tied_biases(model, new)), learned(unused))
+    return model, LoadReport(sorted(new - _copy_tied_biases(model, new)), learned(unused))
 
 
 def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
@@ -199,7 +199,7 @@ def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyT
         )
 
 
-def tied_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> list[LazyTensor]:
+def find_tied_tensors(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> list[LazyTensor]:
     """Those saved for the token table and the output layer, if the config ties the two.
 
     `transformers` renames tensors as it loads them, so they are known by their shape: outside the blocks,
@@ -220,7 +220,7 @@ def tied_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> l
 def _outline(config: Mapping[str, Any], kind: str) -> Any:
     """The model with no memory for its weights."""
     with torch.device("meta"), torch.random.fork_rng([]):
-        return new_model(config, kind)
+        return build_hf_model(config, kind)
 
 
 def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
@@ -269,7 +269,7 @@ def _auto_class(kind: str, config: Mapping[str, Any], theirs: Any) -> Any:
         return transformers.AutoModelForImageTextToText
     if kind == CHOICE and type(theirs) not in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING:
         kind = CLASSIFICATION
-    endings = {"causal": "ForCausalLM", OwnNetwork.kind: "", **CLASS_ENDINGS}
+    endings = {"causal": "ForCausalLM", NativeNetwork.kind: "", **CLASS_ENDINGS}
     return getattr(transformers, "AutoModel" + endings.get(kind, "ForMaskedLM"))
 
 

@@ -10,8 +10,8 @@ from etude.config.stored import StoredInt, validate_stored
 from etude.data.labelled.cloze import ClozeTask
 from etude.errors import ModelError, error_context
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.lazy_weights import settle
-from etude.model.networks import ClozeHead, Encoder, Network
+from etude.model.lazy_weights import swap_values
+from etude.model.networks import ClozeHead, Network, PromptEncoder
 from etude.utils.files import read_json, to_json, write_files
 
 CLOZE_FILE = "etude_cloze.json"
@@ -24,14 +24,14 @@ class _Description:
     seq_len: StoredInt
     length_penalty: float
     width: int
-    encoder: Encoder
+    encoder: PromptEncoder
 
 
 def write_cloze(folder: Path, head: ClozeHead | None) -> None:
     if head is not None:
         write_files(folder, {CLOZE_FILE: to_json(head.description(folded=True))})
         if head.prompts is not None:
-            write_tensors(folder / _PROMPTS, {"vectors": LazyTensor.of(head.prompts.folded())})
+            write_tensors(folder / _PROMPTS, {"vectors": LazyTensor.of(head.prompts.final_vectors())})
 
 
 def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
@@ -46,14 +46,14 @@ def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
         vectors, shape = open_tensors(folder / _PROMPTS).get("vectors"), head.prompts.vectors.shape
         if vectors is None or vectors.shape != shape:
             raise ModelError(f"{_PROMPTS} lacks the {list(shape)} vectors that {CLOZE_FILE} implies.")
-        settle(head.prompts.vectors, vectors.read().to(torch.float32, copy=True))
+        swap_values(head.prompts.vectors, vectors.read().to(torch.float32, copy=True))
     return head
 
 
 def described_cloze(description: Any, network: Network) -> ClozeHead:
     """One that fits the network, with its prompts yet to be filled."""
     own: _Description = validate_stored(_Description, description, "cloze")
-    table: Any = network.token_table.weight
+    table: Any = network.token_embedding.weight
     if (
         network.architecture.task
         or network.architecture.audio

@@ -13,21 +13,21 @@ import torch
 from torch import Size, Tensor
 
 from etude.errors import ModelError
-from etude.hf.backend import Adapter
-from etude.hf.backend_loading import Loading
+from etude.hf.backend import HFModel
+from etude.hf.backend_loading import LoadReport
 from etude.hf.families.base import OF_THE_FOLDER, Family
 from etude.hf.families.custom import SLICED_BERT
 from etude.hf.families.encoders import BERT
-from etude.hf.families.registry import FAMILIES, family_for, is_bare, kind_of, why_adapted
+from etude.hf.families.registry import FAMILIES, family_for, is_bare, kind_of, why_not_native
 from etude.hf.inheritance import for_sub_model
 from etude.hf.task_config import task_of, with_task
 from etude.hf.tensor_files import LazyTensor, learned
 from etude.model.config import TransformerConfig
-from etude.model.freezing import folded_sources, own_parameters
+from etude.model.freezing import base_parameters, merge_lora
 from etude.model.heads import network_class
-from etude.model.lazy_weights import Source, defer, unfilled
-from etude.model.networks import Network, OwnNetwork
-from etude.model.supernet import Shape, sliced
+from etude.model.lazy_weights import Source, build_on_meta, defer
+from etude.model.networks import NativeNetwork, Network
+from etude.model.supernet import Shape, slice_parameter
 
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}  # from TensorFlow's BERT
 
@@ -58,7 +58,7 @@ class _Linked(NamedTuple):
 def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
     """`folded`: for the weights that `export_tensors` gives, and not for the network's own."""
     architecture, task = network.architecture, network.architecture.task
-    if isinstance(network, Adapter):
+    if isinstance(network, HFModel):
         config = json.loads(network.model.config.to_json_string(use_diff=False), object_hook=_portable)
         config["architectures"] = [type(network.model).__name__]
     else:
@@ -71,20 +71,20 @@ def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
 
 def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: str | None = None) -> Network:
     """A network whose weights have yet to be filled."""
-    kind = kind or (OwnNetwork.kind if is_bare(config) else kind_of(config))
-    if adapted or why_adapted(config):
-        return Adapter.from_config(config, kind)
+    kind = kind or (NativeNetwork.kind if is_bare(config) else kind_of(config))
+    if adapted or why_not_native(config):
+        return HFModel.from_config(config, kind)
     family = FAMILIES[config["model_type"]]
     architecture = replace(
         family.read_config(config), task=task_of(config), task_dropouts=family.task_dropouts(config, kind)
     )
-    return unfilled(network_class(kind, architecture), architecture)
+    return build_on_meta(network_class(kind, architecture), architecture)
 
 
 def export_tensors(network: Network, only_trained: bool = False) -> dict[str, LazyTensor]:
     """Under their names in `transformers`, with LoRA merged. A tied one comes once."""
-    folded = folded_sources(network)
-    if isinstance(network, Adapter):
+    folded = merge_lora(network)
+    if isinstance(network, HFModel):
         return {
             name: LazyTensor(tuple(parameter.shape), folded[parameter])
             for name, parameter in network.model.named_parameters()
@@ -106,7 +106,7 @@ def export_tensors(network: Network, only_trained: bool = False) -> dict[str, La
 
 def their_layers(network: Network) -> dict[str, list[Any]]:
     """Each of their modules by name, with ours: several, where they fuse them."""
-    if isinstance(network, Adapter):
+    if isinstance(network, HFModel):
         return {name: [module] for name, module in network.model.named_modules()}
     modules = dict(network.named_modules())
     links = family_for(network.architecture).links(network.architecture, network.kind)
@@ -114,8 +114,8 @@ def their_layers(network: Network) -> dict[str, list[Any]]:
 
 
 def import_tensors(
-    network: OwnNetwork, tensors: Mapping[str, LazyTensor], head_is_optional: bool = False
-) -> Loading:
+    network: NativeNetwork, tensors: Mapping[str, LazyTensor], head_is_optional: bool = False
+) -> LoadReport:
     """Make them the sources of an unfilled network's weights."""
     family = family_for(network.architecture)
     found = canonical_names(family, tensors)
@@ -147,7 +147,7 @@ def import_tensors(
         used |= {found[name] for name in family.tied_names() if name in found}
     # A masked head's bias may be saved under two names.
     used |= {name for name in tensors if found.get(_canonical(family, name)) in used}
-    return Loading(missing, learned(tensors.keys() - used))
+    return LoadReport(missing, learned(tensors.keys() - used))
 
 
 def canonical_names(family: Family, tensors: Iterable[str]) -> dict[str, str]:
@@ -195,7 +195,7 @@ def _one_of(read_stack: Callable[[Source], Tensor], source: Source, expert: int)
 def _linked_parameters(network: Network) -> Iterator[_Linked]:
     """A tied one comes once."""
     family = family_for(network.architecture)
-    unlinked = own_parameters(network)
+    unlinked = base_parameters(network)
     for theirs, ours, transposed in family.links(network.architecture, network.kind):
         for leaf in ("weight", "bias"):
             if f"{ours[0]}.{leaf}" in unlinked:
@@ -223,11 +223,11 @@ def shaped(whole: TransformerConfig, shape: Shape) -> TransformerConfig:
     )
 
 
-def extracted(network: Network, shape: Shape) -> OwnNetwork:
+def extracted(network: Network, shape: Shape) -> NativeNetwork:
     """Deferred, with slices of the network's weights as they would be exported."""
-    if not (isinstance(network, OwnNetwork) and can_be_sliced(network.architecture)) or network.cloze:
+    if not (isinstance(network, NativeNetwork) and can_be_sliced(network.architecture)) or network.cloze:
         raise ModelError("Only a BERT without experts or a cloze pattern has sub-models.")
-    small, sources = unfilled(type(network), shaped(network.architecture, shape)), folded_sources(network)
+    small, sources = build_on_meta(type(network), shaped(network.architecture, shape)), merge_lora(network)
     head_dims = network.architecture.head_dim, small.architecture.head_dim
     for name, parameter in small.named_parameters():
         defer(
@@ -239,4 +239,4 @@ def extracted(network: Network, shape: Shape) -> OwnNetwork:
 
 
 def _slice(name: str, source: Source, shape: Size, head_dims: tuple[int, int]) -> Tensor:
-    return sliced(name, source(), shape, head_dims)
+    return slice_parameter(name, source(), shape, head_dims)

@@ -6,8 +6,8 @@ from typing import Any
 
 from etude.config.stored import validate_stored
 from etude.errors import ModelError, error_context
-from etude.hf.backend_loading import INHERITANCE, adapted_architecture
-from etude.hf.families.registry import FAMILIES, why_adapted
+from etude.hf.backend_loading import INHERITANCE, read_backend_config
+from etude.hf.families.registry import FAMILIES, why_not_native
 from etude.hf.inheritance import inherited_in
 from etude.hf.limits import check_counts
 from etude.hf.task_config import task_of
@@ -35,8 +35,8 @@ def check_config(config: Mapping[str, Any], file: str) -> None:
         check_counts(config)
         inherited_in(config)
         task = task_of(config)
-        if why_adapted(config):
-            adapted_architecture(config)
+        if why_not_native(config):
+            read_backend_config(config)
             return
         family = FAMILIES[config["model_type"]]
         layers = family.read_config(config).layers

@@ -13,8 +13,8 @@ import torch
 
 from etude.data.text.tokenizer import GENERIC_CLASS, TEMPLATE_FILE, Tokenizer
 from etude.errors import ModelError, error_context
-from etude.hf.backend import Adapter
-from etude.hf.backend_loading import tied_pair
+from etude.hf.backend import HFModel
+from etude.hf.backend_loading import find_tied_tensors
 from etude.hf.cloze_files import read_cloze, write_cloze
 from etude.hf.convert import (
     canonical_names,
@@ -25,19 +25,19 @@ from etude.hf.convert import (
     network_from_config,
 )
 from etude.hf.download import GENERATION_FILE, WEIGHT_FILES
-from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_adapted
+from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_not_native
 from etude.hf.inheritance import PROCESSOR_FILES
 from etude.hf.model_config import CONFIG_FILE, FORMAT, read_model_config
 from etude.hf.tensor_files import LazyTensor, ending_of, open_weights, write_tensors
-from etude.model.freezing import folded_sources
-from etude.model.networks import Inheritance, Inherited, Network, OwnNetwork
+from etude.model.freezing import merge_lora
+from etude.model.networks import Inheritance, Inherited, NativeNetwork, Network
 from etude.model.task import CHOICE
 from etude.utils.files import display_path, to_json, write_files
 
 
 def tied_as_saved(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
     """The config, untied if the weights are. `transformers` too believes the weights."""
-    pair = tied_pair(config, tensors) if why_adapted(config) else _own_pair(config, tensors)
+    pair = find_tied_tensors(config, tensors) if why_not_native(config) else _own_pair(config, tensors)
     if len(pair) != 2 or torch.equal(*(tensor.read().float() for tensor in pair)):
         return dict(config)
     untied = {"tie_word_embeddings": False}
@@ -151,14 +151,14 @@ def write_model(
         return torch.float32 if ending_of(name) in wide else dtype
 
     companions = inheritance.tensors().get(WEIGHT_FILES[0], {})
-    if isinstance(network, OwnNetwork):
+    if isinstance(network, NativeNetwork):
         tensors = {
             name: each._replace(dtype=dtype_of(name)) for name, each in export_tensors(network).items()
         }
         tensors |= {name: LazyTensor.of(each) for name, each in companions.items()}
         write_tensors(folder / WEIGHT_FILES[0], tensors)
-    elif isinstance(network, Adapter):
-        sources = folded_sources(network)
+    elif isinstance(network, HFModel):
+        sources = merge_lora(network)
         own = ((name, each) for name, each in network.model.named_parameters() if each in sources)
         folded = {parameter: sources[parameter]().to(dtype_of(name)) for name, parameter in own}
         live = network.model.state_dict(keep_vars=True).items()
@@ -211,15 +211,15 @@ def read_network(folder: Path, headless: bool = False) -> Network:
 def _read_network(folder: Path, config: Mapping[str, Any], headless: bool) -> Network:
     network: Network
     config = tied_as_saved(config, tensors := open_weights(folder))
-    kind = OwnNetwork.kind if headless else kind_of(config)
-    if why_adapted(config):
-        network, loading = Adapter.from_folder(folder, config, kind)
+    kind = NativeNetwork.kind if headless else kind_of(config)
+    if why_not_native(config):
+        network, loading = HFModel.from_folder(folder, config, kind)
         if missing := [name for name in loading.new if not (headless and name.startswith("pooler"))]:
             raise ModelError(f"The weights lack {missing[0]}, which config.json implies.")
     else:
         check_depth(config, tensors)
         network = network_from_config(config, kind=kind)
-        assert isinstance(network, OwnNetwork)
+        assert isinstance(network, NativeNetwork)
         loading = import_tensors(network, tensors)
     network.unused_tensors = loading.unused
     network.cloze = None if headless else read_cloze(folder, network)

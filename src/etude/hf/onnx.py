@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import InputError, ModelError, first_line
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.hf.convert import config_of
 from etude.hf.model_folder import write_inherited_files
-from etude.model.heads import Labeller
-from etude.model.inputs import Inputs
+from etude.model.heads import TaskNetwork
+from etude.model.inputs import ModelInput
 from etude.model.layout import Layout
 from etude.model.lazy_weights import filled
 from etude.model.networks import Network
@@ -42,14 +42,14 @@ class _Padded(nn.Module):
         counts, causal = attention_mask.cumsum(dim=1), network.architecture.causal
         layout = Layout(rows, width, (counts - 1).clamp_min(0).flatten(), causal, segments=attention_mask)
         types = None if token_type_ids is None else token_type_ids.flatten()
-        if isinstance(network, Adapter):
+        if isinstance(network, HFModel):
             typed = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
             return network.padded_outputs(input_ids=input_ids, attention_mask=attention_mask, **typed)
-        if not isinstance(network, Labeller):
-            inputs = Inputs(layout, input_ids.flatten(), types, None)
+        if not isinstance(network, TaskNetwork):
+            inputs = ModelInput(layout, input_ids.flatten(), types, None)
             return layout.pad(network.states(inputs, network.architecture.layers))
         read = (counts < counts[:, -1:] if causal else counts < 1).sum(dim=1) + width * torch.arange(rows)
-        inputs = Inputs(layout, input_ids.flatten(), types, None if network.kind == TAGGING else read)
+        inputs = ModelInput(layout, input_ids.flatten(), types, None if network.kind == TAGGING else read)
         scores = network.outputs(inputs).values  # with one logit for two classes, as its stock class has
         return (
             layout.pad(scores)
@@ -65,7 +65,11 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
         raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
     if architecture.audio:
         raise ModelError("ONNX is for models that read text.")
-    if (architecture.causal and not isinstance(network, Labeller)) or architecture.experts or network.cloze:
+    if (
+        (architecture.causal and not isinstance(network, TaskNetwork))
+        or architecture.experts
+        or network.cloze
+    ):
         raise ModelError(
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."
         )
@@ -76,7 +80,7 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
         dict(zip(names, _example(rows, width, tokenizer.vocab_size), strict=False))
         for rows, width in ((2, 5), (3, 7))
     )
-    output = "logits" if isinstance(network, Labeller) else "last_hidden_state"
+    output = "logits" if isinstance(network, TaskNetwork) else "last_hidden_state"
     # Or checking a file would report to Microsoft. It is read once, when onnxruntime is first imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     folder.mkdir(exist_ok=True)

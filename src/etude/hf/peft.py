@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.hf.cloze_files import write_cloze
 from etude.hf.convert import export_tensors, their_layers
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.freezing import folded_sources
-from etude.model.lazy_weights import Source, source_of
+from etude.model.freezing import merge_lora
+from etude.model.lazy_weights import Source, get_source
 from etude.model.lora import LowRank, TokenRows, is_transposed
 from etude.model.networks import Network
 from etude.model.task import CLASSIFICATION, TAGGING
@@ -51,7 +51,7 @@ def write_lora(
     for name, rows in token_rows.items():
         tensors[f"{name}.token_adapter.trainable_tokens_delta"] = rows
     write_tensors(folder / _WEIGHTS, {_PREFIX + name: t._replace(dtype=dtype) for name, t in tensors.items()})
-    transposed = isinstance(network, Adapter) and any(is_transposed(layers[0]) for layers in adapted.values())
+    transposed = isinstance(network, HFModel) and any(is_transposed(layers[0]) for layers in adapted.values())
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(network.kind),
@@ -112,7 +112,7 @@ def _layers_with(kind: type[nn.Module], network: Network) -> dict[str, list[Any]
 def _token_rows(network: Network) -> dict[str, LazyTensor]:
     """By layer, the trained rows, which `peft` puts in place of the base's. It ties a head itself."""
     layers = {name: own[0] for name, own in _layers_with(TokenRows, network).items()}
-    folded, table = folded_sources(network), network.token_table
+    folded, table = merge_lora(network), network.token_embedding
     return {
         name: LazyTensor(
             tuple(layer.lora.update.shape), partial(_rows_of, folded[layer.weight], layer.lora.ids)
@@ -128,6 +128,6 @@ def _rows_of(table: Source, ids: list[int]) -> Tensor:
 
 def _joined(parameters: Sequence[Tensor]) -> LazyTensor:
     read = partial(
-        lambda sources: torch.cat([source() for source in sources]), list(map(source_of, parameters))
+        lambda sources: torch.cat([source() for source in sources]), list(map(get_source, parameters))
     )
     return LazyTensor((sum(map(len, parameters)), parameters[0].size(1)), read)

@@ -17,19 +17,19 @@ from torch import Tensor
 from etude.config.schema import ModelConfig
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError, error_context
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.hf.backend_loading import (
-    ADAPTER,
+    BACKEND_FAMILY,
     INHERITANCE,
-    Loading,
-    adapted_architecture,
+    LoadReport,
     is_multimodal,
     language_kind,
+    read_backend_config,
     with_dropout,
 )
 from etude.hf.convert import import_tensors
 from etude.hf.download import WEIGHT_FILES
-from etude.hf.families.registry import FAMILIES, kind_of, why_adapted
+from etude.hf.families.registry import FAMILIES, kind_of, why_not_native
 from etude.hf.inheritance import for_another_head, inherited_in, with_inherited
 from etude.hf.limits import check_loadable
 from etude.hf.model_config import check_config
@@ -37,22 +37,22 @@ from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import task_of, with_task
 from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
 from etude.model.config import TransformerConfig, with_expert_options
-from etude.model.heads import Labeller, network_class
+from etude.model.heads import TaskNetwork, network_class
 from etude.model.initialize import initialise
-from etude.model.lazy_weights import Source, defer, edit, source_of, supply, unfilled
-from etude.model.networks import Inheritance, Network, OwnNetwork
+from etude.model.lazy_weights import Source, build_on_meta, defer, edit_values, get_source, set_values
+from etude.model.networks import Inheritance, NativeNetwork, Network
 from etude.model.task import TASK_KINDS, Task
 from etude.utils.files import RECORD_FILE
 from etude.utils.rng import Stream
 
 
-def keep_head(network: Labeller, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
+def keep_head(network: TaskNetwork, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
     """Give each label its row of the `saved` layer's `weight` and `bias`, as `Task.rows_in` maps them."""
     task = network.task
     for name, parameter in network.output_layer.named_parameters():
         # A saved regression head predicts in the target's unit, and one that trains in standardised units.
         shift = task.shift if name == "bias" else 0.0
-        supply(parameter, partial(_rearranged, saved[name], rows, shift, task.scale))
+        set_values(parameter, partial(_rearranged, saved[name], rows, shift, task.scale))
 
 
 def _rearranged(source: Source, rows: Sequence[int | None], shift: float, scale: float) -> Tensor:
@@ -80,12 +80,12 @@ class Pretrained:
             check_config(self.config, f"{RECORD_FILE}: saved_configs")
 
     @property
-    def adapted(self) -> bool:
-        return self.settings.family == ADAPTER or why_adapted(self.config) is not None
+    def uses_backend(self) -> bool:
+        return self.settings.family == BACKEND_FAMILY or why_not_native(self.config) is not None
 
     def architecture(self, vocab_size: int = 0) -> TransformerConfig:
         """With the user's layers, dropout, experts and memory, and tables of at least `vocab_size` rows."""
-        if self.adapted and self.settings.experts:
+        if self.uses_backend and self.settings.experts:
             raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
         own = with_expert_options(self._cut(self.saved_architecture), self.settings)
         changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
@@ -99,14 +99,14 @@ class Pretrained:
         if (attention := self._attention_dropout) is not None:
             changes["attention_dropout"] = attention
         own = replace(own, **changes)
-        if not self.adapted:
+        if not self.uses_backend:
             check_loadable(own)
         return own
 
     def _cut(self, whole: TransformerConfig) -> TransformerConfig:
         if (kept := self.settings.keep_layers) is None:
             return whole
-        if self.adapted or whole.expert_every > 1 or self.settings.lora.rank:
+        if self.uses_backend or whole.expert_every > 1 or self.settings.lora.rank:
             what = "with LoRA" if self.settings.lora.rank else "of this architecture"
             raise ConfigError(f"model.keep_layers cannot cut a model {what}.")
         if max(kept) >= whole.layers:
@@ -117,8 +117,8 @@ class Pretrained:
 
     @property
     def saved_architecture(self) -> TransformerConfig:
-        if self.adapted:
-            return adapted_architecture(self.config)
+        if self.uses_backend:
+            return read_backend_config(self.config)
         return FAMILIES[self.config["model_type"]].read_config(self.config)
 
     def audio_settings(self) -> dict[str, Any]:
@@ -133,23 +133,27 @@ class Pretrained:
     @property
     def own_kind(self) -> str:
         kind = kind_of(self.config)
-        return "masked" if self.adapted and kind not in ("causal", *TASK_KINDS) else kind
+        return "masked" if self.uses_backend and kind not in ("causal", *TASK_KINDS) else kind
 
     def network(self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None = None) -> Network:
         """With a row in its tables for each of the tokenizer's tokens. A head for the same task is kept."""
         model_type = self.config["model_type"]
         kinds = (
-            [language_kind(self.config), *TASK_KINDS] if self.adapted else list(FAMILIES[model_type].classes)
+            [language_kind(self.config), *TASK_KINDS]
+            if self.uses_backend
+            else list(FAMILIES[model_type].classes)
         )
-        if kind not in (*kinds, OwnNetwork.kind):
+        if kind not in (*kinds, NativeNetwork.kind):
             raise ConfigError(
                 f"A pretrained {model_type} model cannot be trained as a {kind} one, only as {kinds[0]}"
-                f"{' through the adapter' * self.adapted}, or for a task."
+                f"{' through the adapter' * self.uses_backend}, or for a task."
             )
         known, wanted = self._tokens_known(tokenizer), tokenizer.vocab_size
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
-            network, loading = (self._adapter if self.adapted else self._own)(kind, tokenizer, stream, task)
+            network, loading = (self._adapter if self.uses_backend else self._own)(
+                kind, tokenizer, stream, task
+            )
         network.inheritance = self._inheritance(kind, task)
         if loading.new:
             cause = "" if task_of(self.config) else ", since the model has none"
@@ -163,7 +167,7 @@ class Pretrained:
             self.warn(stray_warning(self.saved.name, strays))
         if wanted > known:
             for tensor in set(network.vocabulary_tensors()):
-                edit(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
+                edit_values(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
             self.report(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
         return network
 
@@ -212,18 +216,20 @@ class Pretrained:
 
     def _own(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
-    ) -> tuple[OwnNetwork | Adapter, Loading]:
+    ) -> tuple[NativeNetwork | HFModel, LoadReport]:
         built = network_class(kind, self.saved_architecture)
         architecture = self.architecture(tokenizer.vocab_size)
-        network = unfilled(built, replace(architecture, task=task, task_dropouts=self._task_dropouts(kind)))
+        network = build_on_meta(
+            built, replace(architecture, task=task, task_dropouts=self._task_dropouts(kind))
+        )
         if self.saved is None:
-            return network, Loading([], [])
+            return network, LoadReport([], [])
         saved_task = task_of(self.config)
         rows = task.rows_in(saved_task) if task else None
         if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
             built = network_class(saved_task.kind, self.saved_architecture)
             task = replace(task, kind=saved_task.kind, labels=saved_task.outputs, one_logit=False)
-        as_saved = unfilled(built, replace(self.saved_architecture, task=task))
+        as_saved = build_on_meta(built, replace(self.saved_architecture, task=task))
         for each in (network, as_saved):
             initialise(each, "classic", stream)
         tensors = self.saved.tensors()
@@ -237,29 +243,29 @@ class Pretrained:
         for own_name, parameter in network.named_parameters():
             name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept[int(block[0])]), own_name)
             if (original := saved.get(name, saved.get(name.replace(".experts.", ".")))) is not None:
-                defer(parameter, partial(_enlarged, source_of(original), parameter.shape))
-        if rows and isinstance(network, Labeller) and isinstance(as_saved, Labeller):
+                defer(parameter, partial(_enlarged, get_source(original), parameter.shape))
+        if rows and isinstance(network, TaskNetwork) and isinstance(as_saved, TaskNetwork):
             head = as_saved.output_layer.named_parameters()
-            keep_head(network, {name: source_of(parameter) for name, parameter in head}, rows)
+            keep_head(network, {name: get_source(parameter) for name, parameter in head}, rows)
         if network.architecture.experts > as_saved.architecture.experts:
             self.report(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
         return network, loading
 
     def _adapter(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
-    ) -> tuple[OwnNetwork | Adapter, Loading]:
+    ) -> tuple[NativeNetwork | HFModel, LoadReport]:
         config = with_task(with_dropout(self.config, self.settings.dropout, self._attention_dropout), task)
         text = config.get("text_config") or config
         if task and text.get("pad_token_id") is None:
             text["pad_token_id"] = tokenizer.special_id("pad")
         if self.saved is None:
-            network, loading = Adapter.from_config(config, kind), Loading([], [])
+            network, loading = HFModel.from_config(config, kind), LoadReport([], [])
         else:
             with self.saved.as_folder() as folder, error_context(self.saved.name):
-                network, loading = Adapter.from_folder(folder, config, kind)
+                network, loading = HFModel.from_folder(folder, config, kind)
                 if lacking := [name for name in loading.new if _in_body(network, name)]:
                     raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
-            if isinstance(network, Labeller):
+            if isinstance(network, TaskNetwork):
                 loading = loading._replace(new=self._adapted_head(network, self.saved, loading.new))
         if tokenizer.vocab_size > network.architecture.vocab_size:
             network.grow(tokenizer.vocab_size)
@@ -267,7 +273,7 @@ class Pretrained:
             network.freeze_other_modalities()
         return network, loading
 
-    def _adapted_head(self, network: Labeller, saved: SavedModel, new: list[str]) -> list[str]:
+    def _adapted_head(self, network: TaskNetwork, saved: SavedModel, new: list[str]) -> list[str]:
         """Keep the saved output layer or draw another. Returns `new`, the weights not loaded, corrected."""
         layer = network.output_layer
         place = next(name for name, module in network.named_modules() if module is layer)
@@ -282,9 +288,9 @@ class Pretrained:
         return sorted({*new, *names.values()})
 
 
-def _in_body(network: Adapter, name: str) -> bool:
+def _in_body(network: HFModel, name: str) -> bool:
     """Only a head may start anew."""
-    parts = {*network.blocks, network.token_table}
+    parts = {*network.blocks, network.token_embedding}
     return any(name.startswith(f"{own}.") for own, module in network.model.named_modules() if module in parts)
 
 
@@ -311,7 +317,7 @@ def as_first_read(saved_configs: Mapping[str, Any], model: ModelConfig) -> dict[
     config = saved_configs.get(name)
     if not isinstance(config, dict) or INHERITANCE in config or not isinstance(config.get("model_type"), str):
         return dict(saved_configs)
-    if model.family != ADAPTER and config["model_type"] in FAMILIES:
+    if model.family != BACKEND_FAMILY and config["model_type"] in FAMILIES:
         config = {field: value for field, value in config.items() if field not in _UNREAD}
         if isinstance(rope := config.get("rope_parameters"), dict):
             config["rope_parameters"] = {key: rope[key] for key in ("rope_type", "rope_theta") if key in rope}

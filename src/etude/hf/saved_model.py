@@ -22,7 +22,7 @@ from etude.hf.download import (
     download_if_there,
     download_weights,
 )
-from etude.hf.families.registry import reads_audio, why_adapted
+from etude.hf.families.registry import reads_audio, why_not_native
 from etude.hf.inheritance import (
     companions_of,
     find_inherited,
@@ -148,7 +148,7 @@ class HubFormatModel(SavedModel):
 
     def tensors(self) -> dict[str, LazyTensor]:
         tensors, config = self._weights, self.config()
-        if not why_adapted(config):
+        if not why_not_native(config):
             with error_context(self.name):
                 check_depth(config, tensors)
         return tensors

@@ -32,8 +32,8 @@ from etude.data.text.encode import Encoded, encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.inference.batching import by_length
-from etude.model.heads import AudioClassifier, FrameInputs, Labeller, features_of, label_scores
-from etude.model.inputs import Inputs
+from etude.model.heads import AudioClassifier, FrameInputs, TaskNetwork, features_of, label_scores
+from etude.model.inputs import ModelInput
 from etude.model.networks import Network
 from etude.model.task import Task
 from etude.utils.observer import Observer
@@ -53,7 +53,7 @@ def encoded_for(
 
 @torch.inference_mode()
 def scores_of(
-    network: Labeller,
+    network: TaskNetwork,
     rows: Sequence[Encoded],
     observer: Observer,
     read: Sequence[Sequence[int]] | None = None,
@@ -62,7 +62,7 @@ def scores_of(
     scores, device = dict[int, Tensor](), network.device
     for batch in by_length([len(row.ids) for row in rows], device, observer):
         places = read and [read[index] for index in batch]
-        inputs = Inputs.of([rows[index] for index in batch], network.architecture.causal, places)
+        inputs = ModelInput.of([rows[index] for index in batch], network.architecture.causal, places)
         values = network.scores(inputs.to(device)).cpu().double() * network.task.scale + network.task.shift
         scores.update(zip(batch, values.split([len(own) for own in places] if places else 1), strict=True))
     return [scores[index] for index in range(len(rows))]
@@ -92,7 +92,7 @@ def threshold_logits(task: Task) -> Tensor:
 
 
 def choice_scores(
-    network: Labeller, tokenizer: Tokenizer, questions: Sequence[Question], observer: Observer
+    network: TaskNetwork, tokenizer: Tokenizer, questions: Sequence[Question], observer: Observer
 ) -> Sequence[Tensor]:
     """[choices] for each question."""
     pairs = [(question.context, choice) for question in questions for choice in question.choices]
@@ -121,7 +121,7 @@ def word_tags(text: Windowed, token_labels: Sequence[int], labels: Sequence[str]
 
 
 def tag_answers(
-    network: Labeller, tokenizer: Tokenizer, rows: Sequence[Tagged], observer: Observer
+    network: TaskNetwork, tokenizer: Tokenizer, rows: Sequence[Tagged], observer: Observer
 ) -> list[tuple[Windowed, Answer]]:
     """A span's probability is the mean of its words'."""
     texts = [windowed(row, tokenizer, network.seq_len) for row in rows]

@@ -91,7 +91,7 @@ class Candidates(Movable):
         what rounding left of one would be blown up by Adam into steps for the whole vocabulary.
         """
         prompts = network.cloze and network.cloze.prompts
-        hook = prompts and network.token_table.register_forward_hook(partial(self._prompted, prompts()))
+        hook = prompts and network.token_embedding.register_forward_hook(partial(self._prompted, prompts()))
         with hook or nullcontext():
             logits = network.logits(self.tokens.clamp_min(0), self.layout, self.read)
         within, ids, owners = self.picks

@@ -17,7 +17,7 @@ from torch import Tensor
 from etude.data.text.masking import MASKS, Marks
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
-from etude.model.cache import History, KeyValueCache
+from etude.model.cache import AppendingCache, KeyValueCache
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM, TokenPredictor
 from etude.utils.observer import quote_data
@@ -271,20 +271,20 @@ class _Remembering:
     def read(self, rows: list[Continuation]) -> Tensor:
         prompts = {prompt: self._read_one(prompt) for prompt in dict.fromkeys(tuple(r.tokens) for r in rows)}
         histories, states = zip(*(prompts[tuple(row.tokens)] for row in rows), strict=True)
-        self._history = History.stacked(histories)
+        self._history = AppendingCache.stack(histories)
         return self._network.head(torch.cat(states))
 
     def advance(self, rows: list[Continuation], going_on: list[int]) -> Tensor:
-        history = self._history if len(going_on) == len(rows) else self._history.part(going_on)
+        history = self._history if len(going_on) == len(rows) else self._history.select(going_on)
         self._history = history.last(self._window - 1)
         newest = [(rows[index].tokens[-1], len(rows[index].tokens) - 1) for index in going_on]
         tokens, positions = torch.tensor(newest, device=self._network.device).T
         layout = Layout(len(tokens), 1, positions, causal=True)
         return self._network.head(self._network.transformer(tokens, layout, self._history))
 
-    def _read_one(self, prompt: Sequence[int]) -> tuple[History, Tensor]:
+    def _read_one(self, prompt: Sequence[int]) -> tuple[AppendingCache, Tensor]:
         architecture, device = self._network.architecture, self._network.device
-        history = History(device, self._window)
+        history = AppendingCache(device, self._window)
         unseen = max(0, len(prompt) - architecture.layers * self._window)  # even through every layer
         for start in range(unseen, len(prompt), architecture.context):
             tokens, layout, last = _flatten([prompt[start : start + architecture.context]], device)
@@ -305,14 +305,14 @@ class _Infilling:
     def read(self, rows: list[Filling]) -> Tensor:
         firsts = {tuple(row.tokens): row for row in rows}  # the samples of one prompt read it once
         histories = {prompt: self._read_part_a(row) for prompt, row in firsts.items()}
-        self._history = History.stacked([histories[tuple(row.tokens)] for row in rows])
+        self._history = AppendingCache.stack([histories[tuple(row.tokens)] for row in rows])
         return self._read_newest(rows)
 
     def advance(self, rows: list[Filling], going_on: list[int]) -> Tensor:
         if len(going_on) < len(rows) or any(row.outgrown for row in rows):
-            self._history = History.stacked(
+            self._history = AppendingCache.stack(
                 [
-                    self._read_part_a(rows[at]) if rows[at].outgrown else self._history.part([at])
+                    self._read_part_a(rows[at]) if rows[at].outgrown else self._history.select([at])
                     for at in going_on
                 ]
             )
@@ -323,9 +323,9 @@ class _Infilling:
         layout = Layout(len(rows), 1, positions, causal=True, span_positions=within)
         return self._network.head(self._network.transformer(tokens, layout, self._history))
 
-    def _read_part_a(self, row: Filling) -> History:
+    def _read_part_a(self, row: Filling) -> AppendingCache:
         """A model with memory first reads the text before it, a segment at a time."""
-        architecture, history = self._network.architecture, History(self._device)
+        architecture, history = self._network.architecture, AppendingCache(self._device)
         length, earlier = max(1, architecture.context - 2), row.earlier if architecture.memory else []
         for stop in range(len(earlier), 0, -length)[: architecture.layers][::-1]:
             mark = len(history)
@@ -336,7 +336,7 @@ class _Infilling:
         self._read_whole(row.part_a, history)
         return history
 
-    def _read_whole(self, row: list[int], history: History) -> None:
+    def _read_whole(self, row: list[int], history: AppendingCache) -> None:
         tokens, layout, last = _flatten([row], self._device)
         self._network.transformer(tokens, replace(layout, causal=False), history, wanted=last)
 

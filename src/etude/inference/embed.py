@@ -28,7 +28,7 @@ from etude.inference.classify import (
 )
 from etude.inference.sentence_transformers import POOLINGS, SentenceModules
 from etude.model.config import TransformerConfig
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.networks import Network
 from etude.utils.observer import Observer
 
@@ -192,7 +192,7 @@ def _vectors(
     """Run the rows in batches, and `finish` each one's states, [tokens, depths, hidden]."""
     lengths, vectors = [len(row.ids) for row in encoded], {}
     for batch in by_length(lengths, network.device, observer):
-        inputs = Inputs.of([encoded[index] for index in batch], network.architecture.causal)
+        inputs = ModelInput.of([encoded[index] for index in batch], network.architecture.causal)
         states = network.states_at(inputs.to(network.device), depths).float().cpu()
         for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):
             vectors[index] = finish(own)

@@ -25,7 +25,7 @@ from etude.inference.generate import Prompts, generate, stream
 from etude.inference.predict import answering_cloze, filling, labelling
 from etude.inference.sampling import Sampling
 from etude.inference.sentence_transformers import SentenceModules
-from etude.model.heads import Labeller
+from etude.model.heads import TaskNetwork
 from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.utils.observer import Observer
 
@@ -117,7 +117,7 @@ class Model:
         """What answers for the rows of a table, of which `sample` shows the columns."""
         if not self.network.architecture.audio:
             check_text(sample, text)
-        if isinstance(self.network, Labeller):
+        if isinstance(self.network, TaskNetwork):
             return labelling(self.network, self.tokenizer, sample, text, choices)
         if self.network.cloze is not None:
             return answering_cloze(self.network, self.tokenizer, sample, text, choices)

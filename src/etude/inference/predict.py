@@ -26,7 +26,7 @@ from etude.inference.classify import (
 )
 from etude.inference.cloze import cloze_answer, cloze_scores
 from etude.inference.generate import fill_blanks, fill_masks
-from etude.model.heads import AudioClassifier, Labeller
+from etude.model.heads import AudioClassifier, TaskNetwork
 from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.model.task import CHOICE, TAGGING, Task
 from etude.utils.observer import Observer
@@ -37,7 +37,7 @@ _NO_CHOICE: Answer = dict.fromkeys(["prediction", "choice", "probabilities"])
 
 
 def labelling(
-    network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+    network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
 ) -> RowModel[Answer]:
     """A model with a task's head, set to read tables like the one that `sample` is from."""
     if isinstance(network, AudioClassifier):
@@ -61,7 +61,9 @@ def labelling(
     return RowModel(columns, run, _no_class(network.task), _NO_TEXT, at_once, row_by_row(texts))
 
 
-def _tagging(network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked) -> RowModel[Answer]:
+def _tagging(
+    network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked
+) -> RowModel[Answer]:
     columns = TagColumns.find(sample, text.or_else(network.task.text_columns, sample[0]))
     check_header(sample, [columns.text], [*text.names, *network.task.text_columns], text.key)
     fields = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
@@ -74,7 +76,7 @@ def _tagging(network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], tex
 
 
 def _choosing(
-    network: Labeller, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+    network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
 ) -> RowModel[Answer]:
     task = network.task
     columns = question_columns(task, sample, text, choices)

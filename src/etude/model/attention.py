@@ -20,14 +20,14 @@ from etude.model.cache import Cache
 from etude.model.config import TransformerConfig
 from etude.model.layers import BranchOutput, Linear, make_norm, wave_angles
 from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias, select
-from etude.ops.attention import attend, attend_flat
+from etude.ops.attention import attend, attend_varlen
 from etude.ops.dispatch import eager_on_cpu
 from etude.ops.layers import Rotation, rotate
 
 _WORTHWHILE = 0.7  # the share of the scores that are left
 
 
-def tightened(layout: Layout) -> Layout | None:
+def repack(layout: Layout) -> Layout | None:
     """Its runs of tokens, packed into rows as wide as the longest. None if that would save little."""
     if (bounds := layout.runs()) is None or not eager_on_cpu(bounds):
         return None
@@ -63,7 +63,9 @@ def _packed(lengths: NDArray[np.int32]) -> NDArray[np.int64]:
     return starts
 
 
-def only_asking(layout: Layout, bias: Tensor | None, wanted: Tensor) -> tuple[Layout, Tensor | None] | None:
+def narrow_queries(
+    layout: Layout, bias: Tensor | None, wanted: Tensor
+) -> tuple[Layout, Tensor | None] | None:
     """A view of the `wanted` tokens as queries, and their part of the bias. None if that saves little."""
     if not (eager_on_cpu(wanted) and len(wanted)):
         return None
@@ -119,7 +121,7 @@ def position_scores(queries: Tensor, encoded: Tensor, between: Tensor, bias: Ten
     return scores if bias is None else scores.add_(bias)
 
 
-class Heads(NamedTuple):
+class QueriesAndKeys(NamedTuple):
     """[tokens, heads, head_dim] each, as they are multiplied."""
 
     queries: Tensor
@@ -133,7 +135,7 @@ class Heads(NamedTuple):
         )
 
 
-class Context(NamedTuple):
+class AttentionContext(NamedTuple):
     """What every layer's attention needs, worked out once a pass."""
 
     layout: Layout
@@ -141,16 +143,16 @@ class Context(NamedTuple):
     rotation: Rotation | None
     cache: Cache | None
     distances: Distances | None = None
-    probed: bool = False  # this layer is to give its `Heads`
+    probed: bool = False  # this layer is to give its `QueriesAndKeys`
     like: nn.Module | None = None  # a smaller block, as which this one is to run
     runs: Tensor | None = None  # the layout's, in place of `bias`, if attention is to take flat tokens
     view: Layout | None = None  # the same tokens in fewer or shorter rows, which `bias` is for
     blockwise: bool = False  # in place of `bias`, attention makes the mask for a block of queries at a time
 
     @classmethod
-    def padded(cls, layout: Layout, rotation: Rotation | None) -> "Context":
+    def padded(cls, layout: Layout, rotation: Rotation | None) -> "AttentionContext":
         """For attention over the smallest padded view of the tokens, with no cache and no memory."""
-        view = tightened(layout)
+        view = repack(layout)
         attended = view or layout
         if attended.needs_mask and attended.too_wide_for_whole_mask:
             return cls(layout, None, rotation, None, view=view, blockwise=True)
@@ -180,7 +182,9 @@ class Attention(nn.Module):
         self.query_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
         self.key_norm = make_norm(architecture, head_dim) if architecture.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, context: Context, wanted: Tensor | None) -> tuple[Tensor, Heads | None]:
+    def forward(
+        self, x: Tensor, context: AttentionContext, wanted: Tensor | None
+    ) -> tuple[Tensor, QueriesAndKeys | None]:
         """x: the layout's tokens, then those of each row's memory, which give only keys and values."""
         layout, heads = context.view or context.layout, (-1, self.head_dim)
         own, dropout = layout.positions.shape[0], self.dropout if self.training else 0.0
@@ -196,16 +200,18 @@ class Attention(nn.Module):
                 rotate(queries, asking.rotation or context.rotation),
                 rotate(keys, context.rotation),
             )
-        probe = Heads(self.of_all_heads(queries), self.of_all_heads(keys)) if context.probed else None
+        probe = (
+            QueriesAndKeys(self.gather_heads(queries), self.gather_heads(keys)) if context.probed else None
+        )
         if context.runs is not None:
-            mixed = attend_flat(queries, keys, values, context.runs, layout.width, layout.causal, dropout)
+            mixed = attend_varlen(queries, keys, values, context.runs, layout.width, layout.causal, dropout)
             return self.output(select(mixed.flatten(1), wanted)), probe
         by_head = layout.by_head if x.shape[0] == own else partial(_after_memory, layout)
         queries, keys, values = asking.layout.by_head(queries), by_head(keys), by_head(values)
         if context.cache is not None:
             keys, values = context.cache.extend(self.layer, keys, values)
         if (distances := context.distances) is not None and self.distance is not None:
-            for_content, for_position = self.of_own_heads(distances.query_biases).to(queries.dtype)
+            for_content, for_position = self.local_heads(distances.query_biases).to(queries.dtype)
             encoded = self.distance(distances.waves).unflatten(1, heads)
             bias = position_scores(queries + for_position, encoded, distances.between, bias)
             queries = queries + for_content
@@ -215,11 +221,11 @@ class Attention(nn.Module):
             mixed = attend(queries, keys, values, bias, layout.causal, dropout)
         return self.output(select(asking.layout.heads_joined(mixed), asking.wanted)), probe
 
-    def of_own_heads(self, values: Tensor) -> Tensor:
+    def local_heads(self, values: Tensor) -> Tensor:
         """[any, heads, ...]. A layer that is split over processes has only some."""
         return values
 
-    def of_all_heads(self, x: Tensor) -> Tensor:
+    def gather_heads(self, x: Tensor) -> Tensor:
         return x
 
 
@@ -233,9 +239,9 @@ class _Asking(NamedTuple):
     wanted: Tensor | None  # of these
 
 
-def _asking(x: Tensor, context: Context, wanted: Tensor | None) -> _Asking:
+def _asking(x: Tensor, context: AttentionContext, wanted: Tensor | None) -> _Asking:
     layout, rotation = context.view or context.layout, context.rotation
-    if wanted is None or not context.is_plain or not (view := only_asking(layout, context.bias, wanted)):
+    if wanted is None or not context.is_plain or not (view := narrow_queries(layout, context.bias, wanted)):
         return _Asking(x, layout, context.bias, rotation, wanted)
     if rotation is not None:
         rotation = Rotation(rotation.cos[wanted], rotation.sin[wanted])

@@ -18,7 +18,7 @@ class Cache(Protocol):
         """Take [rows, kv_heads, width, head_dim] tensors, and return them after all the earlier ones."""
 
 
-class SharedPrefix:
+class SharedPrefixCache:
     """The first pass reads one row. Every row of a later pass continues it, and is not kept."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class KeyValueCache:
                 own[rows] = fresh
 
 
-class History:
+class AppendingCache:
     """For generation in which a token's slot is not its position: filling blanks, or with no end to the text.
 
     Each pass adds as many tokens to every row. Rows are aligned at their ends.
@@ -106,26 +106,26 @@ class History:
         self._layers[layer] = both = torch.cat([self._layers.get(layer, both[:, :0]), both], dim=1)
         return both[:, :, 0].transpose(1, 2), both[:, :, 1].transpose(1, 2)
 
-    def part(
+    def select(
         self, rows: list[int] | slice = slice(None), slots: list[int] | slice = slice(None)
-    ) -> "History":
-        part = History(self.places.device, self.window)
+    ) -> "AppendingCache":
+        part = AppendingCache(self.places.device, self.window)
         part.places, part._real = self.places[rows][:, slots], self._real[rows][:, slots]
         part._layers = {layer: both[rows][:, slots] for layer, both in self._layers.items()}
         return part
 
-    def last(self, count: int) -> "History":
-        return self.part(slots=slice(max(0, len(self) - count), None))
+    def last(self, count: int) -> "AppendingCache":
+        return self.select(slots=slice(max(0, len(self) - count), None))
 
-    def as_memory(self, slots: list[int]) -> "History":
+    def as_memory(self, slots: list[int]) -> "AppendingCache":
         """Those slots, as the tokens just before position 0."""
-        part = self.part(slots=slots)
+        part = self.select(slots=slots)
         part.places[:, :, 0] = torch.arange(-len(slots), 0, device=self.places.device)
         return part
 
     @staticmethod
-    def stacked(parts: Sequence["History"]) -> "History":
-        whole, slots = parts[0].part(), max(int(part._real.sum(dim=1).max()) for part in parts)
+    def stack(parts: Sequence["AppendingCache"]) -> "AppendingCache":
+        whole, slots = parts[0].select(), max(int(part._real.sum(dim=1).max()) for part in parts)
 
         def aligned(tensors: list[Tensor]) -> Tensor:
             return torch.cat([F.pad(x, (0, 0) * (x.ndim - 2) + (slots - x.size(1), 0)) for x in tensors])

@@ -93,7 +93,7 @@ class TransformerConfig:
         return self.task_dropouts or (0.0, usual)
 
     @property
-    def table_width(self) -> int:
+    def embedding_dim(self) -> int:
         return self.embedding_size or self.hidden
 
     def has_experts(self, layer: int) -> bool:
@@ -106,7 +106,7 @@ class TransformerConfig:
         mlp = (3 if self.gated_mlp else 2) * self.hidden * self.ffn
         rows = self.vocab_size * (1 if self.tie_embeddings else 2)
         rows += self.max_positions * ((self.positions == "learned") + self.span_positions)
-        return self.layers * (attention + mlp) + rows * self.table_width
+        return self.layers * (attention + mlp) + rows * self.embedding_dim
 
 
 def with_expert_options(architecture: TransformerConfig, model: ModelConfig) -> TransformerConfig:

@@ -14,7 +14,7 @@ from etude.utils.dtensor import local_shard
 _LEAST_CAPACITY = 4
 
 
-class Routing(NamedTuple):
+class RouterLosses(NamedTuple):
     """Of one layer, summed over the tokens. No row of the batch has a say in another's part."""
 
     balance: Tensor  # each token counts its own sequence's
@@ -70,7 +70,7 @@ class SparseMLP(nn.Module):
         self.router = OutputLayer(architecture.hidden, architecture.experts, bias=False)
         self.experts = Experts(architecture)
 
-    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Routing]:
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, RouterLosses]:
         count, per_token = self.architecture.experts, self.architecture.experts_per_token
         with torch.autocast(x.device.type, enabled=False):
             logits = self.router(x.to(self.router.weight.dtype))  # [tokens, experts]
@@ -87,7 +87,7 @@ class SparseMLP(nn.Module):
         load = torch.cat([loads.sum(dim=0), (chosen == count).sum()[None]])
         outputs = self.dispatch(x, chosen)
         mixed = (outputs * gates[..., None]).sum(dim=1).to(outputs.dtype)
-        return mixed, Routing(balance.sum(), logits.logsumexp(dim=1).square().sum(), load)
+        return mixed, RouterLosses(balance.sum(), logits.logsumexp(dim=1).square().sum(), load)
 
     def dispatch(self, x: Tensor, chosen: Tensor) -> Tensor:
         """[tokens, per_token, hidden]: what each chosen expert gives, or zeros for one past the last."""

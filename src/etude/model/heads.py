@@ -14,18 +14,18 @@ from torch import Tensor, nn
 
 from etude.data.audio.features import Features, Frames
 from etude.model.config import TransformerConfig
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
 from etude.model.networks import (
     CausalLM,
     Discriminator,
+    HeadOutput,
     InfillingLM,
     MaskedLM,
     MaskedPairLM,
+    NativeNetwork,
     Network,
-    Outputs,
-    OwnNetwork,
 )
 from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, Task
 from etude.model.transformer import Trace
@@ -37,7 +37,7 @@ _POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Labeller(Network, ABC):
+class TaskNetwork(Network, ABC):
     @property
     def task(self) -> Task:
         assert self.architecture.task is not None
@@ -51,7 +51,7 @@ class Labeller(Network, ABC):
     @abstractmethod
     def output_layer(self) -> nn.Linear: ...
 
-    def scores(self, inputs: Inputs) -> Tensor:
+    def scores(self, inputs: ModelInput) -> Tensor:
         """[read, labels]"""
         return label_scores(self.outputs(inputs).values, self.task)
 
@@ -73,7 +73,7 @@ def label_scores(outputs: Tensor, task: Task) -> Tensor:
     return F.pad(outputs, (1, 0)) if task.one_logit else outputs
 
 
-class _OwnLabeller(OwnNetwork, Labeller):
+class _OwnLabeller(NativeNetwork, TaskNetwork):
     def __init__(self, architecture: TransformerConfig, pools: bool, plain: bool) -> None:
         """A `plain` head has no dropout and no bias."""
         super().__init__(architecture)
@@ -87,11 +87,11 @@ class _OwnLabeller(OwnNetwork, Labeller):
     def output_layer(self) -> nn.Linear:
         return self.head
 
-    def _headed(self, hidden: Tensor) -> Outputs:
+    def apply_head(self, hidden: Tensor) -> HeadOutput:
         if self.pooler is not None:
             activation = _POOLER_ACTIVATIONS[self.architecture.pooler_activation]
             hidden = activation(self.pooler(self.pooler_dropout(hidden)))
-        return Outputs(self.head(self.dropout(hidden)))
+        return HeadOutput(self.head(self.dropout(hidden)))
 
 
 class Classifier(_OwnLabeller):
@@ -114,14 +114,14 @@ class Tagger(_OwnLabeller):
         super().__init__(architecture, pools=False, plain=False)
 
 
-NETWORKS: dict[str, type[OwnNetwork]] = {
+NETWORKS: dict[str, type[NativeNetwork]] = {
     network.kind: network
     for network in (CausalLM, InfillingLM, MaskedLM, MaskedPairLM, Discriminator, Classifier, Chooser, Tagger)
 }
 
 
 @dataclass(frozen=True)
-class FrameInputs(Inputs):
+class FrameInputs(ModelInput):
     """Its tokens are [frames, width]. A row of the layout is a clip, or a chunk of one."""
 
     owners: Tensor  # [frames], into the clips
@@ -141,7 +141,7 @@ def target_of(architecture: TransformerConfig) -> Features:
     return architecture.audio.linear if architecture.target == "linear" else architecture.audio
 
 
-class AcousticModel(OwnNetwork):
+class AcousticModel(NativeNetwork):
     """Restores a spectrogram."""
 
     kind = "speech"
@@ -153,8 +153,8 @@ class AcousticModel(OwnNetwork):
         self.head_norm = make_norm(architecture, architecture.hidden)
         self.head = OutputLayer(architecture.hidden, target_of(architecture).width * architecture.stack)
 
-    def _headed(self, hidden: Tensor) -> Outputs:
-        return Outputs(self.head(self.head_norm(self.head_activation(self.head_dense(hidden)))))
+    def apply_head(self, hidden: Tensor) -> HeadOutput:
+        return HeadOutput(self.head(self.head_norm(self.head_activation(self.head_dense(hidden)))))
 
 
 class LayerMix(nn.Module):
@@ -175,7 +175,7 @@ class AudioClassifier(Classifier):
         super().__init__(architecture)
         self.mix = LayerMix(architecture.layers + 1) if self.task.layer == MIX else None
 
-    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
         assert isinstance(inputs, FrameInputs)
         states = self.states_at(inputs, self.depths).float()
         sums = states.new_zeros(len(inputs.sizes), *states.shape[1:]).index_add(0, inputs.owners, states)
@@ -187,15 +187,15 @@ class AudioClassifier(Classifier):
         every, layer = list(range(self.architecture.layers + 1)), self.task.layer
         return every if layer == MIX else [every[layer if isinstance(layer, int) else -1]]
 
-    def from_means(self, means: Tensor) -> Outputs:
+    def from_means(self, means: Tensor) -> HeadOutput:
         """[clips, depths, hidden]"""
-        return self._headed(means[:, 0] if self.mix is None else self.mix(means))
+        return self.apply_head(means[:, 0] if self.mix is None else self.mix(means))
 
 
-def network_class(kind: str, architecture: TransformerConfig) -> type[OwnNetwork]:
+def network_class(kind: str, architecture: TransformerConfig) -> type[NativeNetwork]:
     """For a kind that is none of ours, one without a head."""
-    listeners: dict[str, type[OwnNetwork]] = {"speech": AcousticModel, CLASSIFICATION: AudioClassifier}
-    return (listeners if architecture.audio else NETWORKS).get(kind, OwnNetwork)
+    listeners: dict[str, type[NativeNetwork]] = {"speech": AcousticModel, CLASSIFICATION: AudioClassifier}
+    return (listeners if architecture.audio else NETWORKS).get(kind, NativeNetwork)
 
 
 def features_of(network: Network) -> Features:

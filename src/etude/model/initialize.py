@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from etude.model.experts import SparseMLP, StackedBranchOutput
 from etude.model.layers import BranchOutput, OutputLayer
-from etude.model.lazy_weights import defer, edit, source_of
-from etude.model.networks import OwnNetwork
+from etude.model.lazy_weights import defer, edit_values, get_source
+from etude.model.networks import NativeNetwork
 from etude.model.transformer import Block, Transformer
 from etude.utils.rng import Stream
 
@@ -26,24 +26,24 @@ _GAIN = 0.8  # sharp enough to prefer the offset, and soft enough to learn anoth
 def attend_to_neighbours(transformer: Transformer) -> None:
     """Rewrites part of a network that already has random weights."""
     architecture, embeddings = transformer.architecture, transformer.embeddings
-    waves = min(architecture.head_dim // 2, architecture.table_width // 8)
+    waves = min(architecture.head_dim // 2, architecture.embedding_dim // 8)
     if embeddings.positions is None or not waves:
         return
     rows = architecture.max_positions
     rates = _FASTEST_WAVE * (1 / rows) ** torch.linspace(0, 1, waves)
     angles = torch.arange(rows)[:, None] * rates
-    edit(embeddings.tokens.weight, lambda tokens: tokens[:, : 2 * waves].zero_())
-    tokens = source_of(embeddings.tokens.weight)
+    edit_values(embeddings.tokens.weight, lambda tokens: tokens[:, : 2 * waves].zero_())
+    tokens = get_source(embeddings.tokens.weight)
 
     def lay_waves(positions: Tensor) -> None:
         amplitude = tokens().norm(dim=1).mean() / waves**0.5  # positions weigh as much as tokens
         positions.zero_()[:, : 2 * waves] = amplitude * torch.cat([angles.sin(), angles.cos()], dim=1)
 
-    edit(embeddings.positions.weight, lay_waves)
+    edit_values(embeddings.positions.weight, lay_waves)
     for table in filter(None, (embeddings.types, embeddings.spans)):
-        edit(table.weight, Tensor.zero_)
+        edit_values(table.weight, Tensor.zero_)
     if isinstance(embeddings.widen, torch.nn.Linear):
-        edit(embeddings.widen.weight, torch.nn.init.eye_)
+        edit_values(embeddings.widen.weight, torch.nn.init.eye_)
     # After the norm, the waves hold half of each vector's energy, however wide it is.
     gain = _GAIN * (128 / architecture.hidden * (architecture.head_dim / 32) ** 0.5) ** 0.5
     shifts = gain * torch.stack([_shift(rates, head) for head in range(architecture.heads)])
@@ -53,8 +53,10 @@ def attend_to_neighbours(transformer: Transformer) -> None:
 
     for block in transformer.blocks:
         assert isinstance(block, Block)
-        edit(block.attention.query.weight, lambda weight: on_waves(weight).copy_(shifts))
-        edit(block.attention.key.weight, lambda weight: on_waves(weight).copy_(gain * torch.eye(2 * waves)))
+        edit_values(block.attention.query.weight, lambda weight: on_waves(weight).copy_(shifts))
+        edit_values(
+            block.attention.key.weight, lambda weight: on_waves(weight).copy_(gain * torch.eye(2 * waves))
+        )
 
 
 def _shift(rates: Tensor, head: int) -> Tensor:
@@ -68,7 +70,7 @@ _CLASSIC_STD = 0.02
 _BRANCH_OUTPUTS = (BranchOutput, StackedBranchOutput)
 
 
-def initialise(network: OwnNetwork, scheme: str, stream: Stream) -> None:
+def initialise(network: NativeNetwork, scheme: str, stream: Stream) -> None:
     """Give each parameter of an unfilled network its source, by the scheme that `model.init` names."""
     outputs = {id(module.weight) for module in network.modules() if isinstance(module, OutputLayer)}
     routers = {id(module.router.weight) for module in network.modules() if isinstance(module, SparseMLP)}

@@ -14,7 +14,7 @@ from etude.model.layout import Layout, Movable
 
 
 @dataclass(frozen=True)
-class Inputs(Movable):
+class ModelInput(Movable):
     layout: Layout
     tokens: Tensor  # [tokens]
     types: Tensor | None  # [tokens]
@@ -23,7 +23,7 @@ class Inputs(Movable):
     @classmethod
     def of(
         cls, rows: Sequence[Encoded], causal: bool, read: Sequence[Sequence[int]] | None = None
-    ) -> "Inputs":
+    ) -> "ModelInput":
         """Unless `read` gives each row's places, it has one: a token that has seen all the others."""
         lengths = np.array([len(row.ids) for row in rows])
         starts = np.cumsum(lengths) - lengths

@@ -16,7 +16,7 @@ Source = Callable[[], Tensor]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
-def unfilled(build: Callable[..., ModuleT], *arguments: Any) -> ModuleT:
+def build_on_meta(build: Callable[..., ModuleT], *arguments: Any) -> ModuleT:
     with torch.device("meta"):
         return build(*arguments)
 
@@ -25,7 +25,7 @@ def defer(parameter: Any, source: Source) -> None:
     parameter.deferred = source, parameter._version
 
 
-def supply(tensor: Tensor, source: Source) -> None:
+def set_values(tensor: Tensor, source: Source) -> None:
     """New values for a tensor, deferred or not."""
     if tensor.is_meta:
         defer(tensor, source)
@@ -33,7 +33,7 @@ def supply(tensor: Tensor, source: Source) -> None:
         tensor.detach().copy_(source())
 
 
-def source_of(tensor: Any) -> Source:
+def get_source(tensor: Any) -> Source:
     """For one that has its values already, a function that returns them."""
     if not tensor.is_meta:
         return tensor.detach().detach
@@ -46,9 +46,9 @@ def source_of(tensor: Any) -> Source:
     return source
 
 
-def edit(parameter: Tensor, change: Callable[[Tensor], object]) -> None:
+def edit_values(parameter: Tensor, change: Callable[[Tensor], object]) -> None:
     """`change` rewrites the values in place, now or when they are made."""
-    source = source_of(parameter)
+    source = get_source(parameter)
     if not parameter.is_meta:
         change(source())
         return
@@ -61,7 +61,7 @@ def edit(parameter: Tensor, change: Callable[[Tensor], object]) -> None:
     defer(parameter, changed)
 
 
-def settle(parameter: nn.Parameter, values: Tensor) -> None:
+def swap_values(parameter: nn.Parameter, values: Tensor) -> None:
     """Make `values` the parameter. It stays the same object, so whatever is tied to it follows."""
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
 
@@ -71,5 +71,5 @@ def filled(module: ModuleT, device: torch.device | str = "cpu") -> ModuleT:
     for parameter in module.parameters():
         if parameter.is_meta:
             values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-            settle(parameter, values.copy_(source_of(parameter)()))
+            swap_values(parameter, values.copy_(get_source(parameter)()))
     return module.to(device)

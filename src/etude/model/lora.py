@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from etude.model.attention import Attention
 from etude.model.layers import Dropout, Linear, OutputLayer
-from etude.model.lazy_weights import defer, unfilled
+from etude.model.lazy_weights import build_on_meta, defer
 from etude.utils.rng import Stream
 
 
@@ -49,7 +49,7 @@ def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
     for name, layer in list(_projections(block)):
         if lora.targets == "all" or re.search("att(n|ention)", name, re.IGNORECASE):
             outputs, inputs = layer.weight.shape[:: -1 if is_transposed(layer) else 1]
-            layer.lora = unfilled(LowRank, inputs, outputs, lora)
+            layer.lora = build_on_meta(LowRank, inputs, outputs, lora)
             defer(layer.lora.down.weight, partial(_uniform, lora.rank, inputs, stream.fork(name)))
             defer(layer.lora.up.weight, partial(torch.zeros, outputs, lora.rank))
             layer.register_forward_hook(_add_product)

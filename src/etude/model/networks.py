@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from etude.data.labelled.cloze import ClozeTask
 from etude.model.config import TransformerConfig
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
-from etude.model.lazy_weights import source_of
+from etude.model.lazy_weights import get_source
 from etude.model.lora import LoRA
 from etude.model.transformer import Trace, Transformer
-from etude.model.xl_memory import Memory
+from etude.model.xl_memory import XLMemory
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
 
 
@@ -70,13 +70,13 @@ class Inheritance(nn.Module):
         return files
 
 
-Encoder = Literal["none", "mlp", "lstm"]
+PromptEncoder = Literal["none", "mlp", "lstm"]
 
 
 class Prompts(nn.Module):
     """Learned vectors that stand in for word embeddings (Liu et al., 2021). They start deferred."""
 
-    def __init__(self, count: int, width: int, encoder: Encoder) -> None:
+    def __init__(self, count: int, width: int, encoder: PromptEncoder) -> None:
         super().__init__()
         self.encoder = encoder
         self.vectors = nn.Parameter(torch.empty(count, width, device="meta"))
@@ -93,15 +93,15 @@ class Prompts(nn.Module):
             return self.mlp(self.lstm(self.vectors)[0] if self.lstm else self.vectors)
 
     @torch.no_grad()
-    def folded(self) -> Tensor:
+    def final_vectors(self) -> Tensor:
         """What the encoder gives. Once training is over, that is all there is to keep."""
-        weights = {name: source_of(parameter)().cpu() for name, parameter in self.named_parameters()}
+        weights = {name: get_source(parameter)().cpu() for name, parameter in self.named_parameters()}
         return torch.func.functional_call(self, weights)
 
 
 class ClozeHead(nn.Module):
     def __init__(
-        self, task: ClozeTask, seq_len: int, length_penalty: float, width: int, encoder: Encoder
+        self, task: ClozeTask, seq_len: int, length_penalty: float, width: int, encoder: PromptEncoder
     ) -> None:
         super().__init__()
         self.task, self.seq_len, self.length_penalty = task, seq_len, length_penalty
@@ -118,7 +118,7 @@ class ClozeHead(nn.Module):
         return {"task": asdict(self.task), **self._sizes, "encoder": encoder}
 
 
-class Outputs(NamedTuple):
+class HeadOutput(NamedTuple):
     """What a head gives where it is read. A vocabulary's logits are left to be made a chunk at a time."""
 
     values: Tensor  # [read, ...]: the logits, or what `layer` makes them from
@@ -165,17 +165,17 @@ class Network(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def token_table(self) -> nn.Module: ...
+    def token_embedding(self) -> nn.Module: ...
 
     @abstractmethod
     def vocabulary_tensors(self) -> list[Tensor]:
         """Those with a row for each token."""
 
     @abstractmethod
-    def states(self, inputs: Inputs, depth: int) -> Tensor:
+    def states(self, inputs: ModelInput, depth: int) -> Tensor:
         """[tokens, hidden] after this many blocks. Those after the last have had the final norm."""
 
-    def states_at(self, inputs: Inputs, depths: Sequence[int]) -> Tensor:
+    def states_at(self, inputs: ModelInput, depths: Sequence[int]) -> Tensor:
         """[tokens, depths, hidden]"""
         if len(depths) == 1:
             return self.states(inputs, depths[0])[:, None]
@@ -183,11 +183,11 @@ class Network(nn.Module, ABC):
         return torch.stack([states[depth] for depth in depths], dim=1)
 
     @abstractmethod
-    def traced(self, inputs: Inputs, trace: Trace) -> Trace:
+    def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
         """Filled in, without running the head."""
 
     @abstractmethod
-    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs: ...
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput: ...
 
 
 class TokenPredictor(Network, ABC):
@@ -204,12 +204,12 @@ class TokenPredictor(Network, ABC):
         layout: Layout,
         targets: Tensor,
         scored: Tensor | None = None,
-        memory: Memory | None = None,
+        memory: XLMemory | None = None,
     ) -> TokenLoss:
         """`memory` is for one whose `architecture.memory` is not 0, which the adapter's never is."""
 
 
-class OwnNetwork(Network):
+class NativeNetwork(Network):
     """One that is built on our transformer. By itself it has no head."""
 
     kind = "headless"
@@ -228,35 +228,35 @@ class OwnNetwork(Network):
         return list(self.transformer.blocks)
 
     @property
-    def token_table(self) -> nn.Module:
+    def token_embedding(self) -> nn.Module:
         return self.transformer.embeddings.tokens
 
     def vocabulary_tensors(self) -> list[Tensor]:
         return [] if self.architecture.audio else [self.transformer.embeddings.tokens.weight]
 
-    def states(self, inputs: Inputs, depth: int) -> Tensor:
+    def states(self, inputs: ModelInput, depth: int) -> Tensor:
         return self.transformer(inputs.tokens, inputs.layout, types=inputs.types, depth=depth)
 
-    def traced(self, inputs: Inputs, trace: Trace) -> Trace:
+    def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
         self.transformer(inputs.tokens, inputs.layout, types=inputs.types, trace=trace)
         return trace
 
-    def outputs(self, inputs: Inputs, trace: Trace | None = None) -> Outputs:
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
         tokens, layout = inputs.tokens, inputs.layout
-        return self._headed(
+        return self.apply_head(
             self.transformer(tokens, layout, types=inputs.types, wanted=inputs.read, trace=trace)
         )
 
-    def _headed(self, hidden: Tensor) -> Outputs:
-        return Outputs(hidden)
+    def apply_head(self, hidden: Tensor) -> HeadOutput:
+        return HeadOutput(hidden)
 
 
-class _LanguageModel(OwnNetwork, TokenPredictor):
+class _LanguageModel(NativeNetwork, TokenPredictor):
     head_bias = False
 
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
-        self.head = OutputLayer(architecture.table_width, architecture.vocab_size, self.head_bias)
+        self.head = OutputLayer(architecture.embedding_dim, architecture.vocab_size, self.head_bias)
         if architecture.tie_embeddings:
             self.head.weight = self.transformer.embeddings.tokens.weight
 
@@ -266,8 +266,8 @@ class _LanguageModel(OwnNetwork, TokenPredictor):
     def head_input(self, hidden: Tensor) -> Tensor:
         return hidden
 
-    def _headed(self, hidden: Tensor) -> Outputs:
-        return Outputs(self.head_input(hidden), self.head)
+    def apply_head(self, hidden: Tensor) -> HeadOutput:
+        return HeadOutput(self.head_input(hidden), self.head)
 
     def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
         return self.head(self.head_input(self.transformer(tokens, layout, wanted=scored)))
@@ -278,9 +278,9 @@ class _LanguageModel(OwnNetwork, TokenPredictor):
         layout: Layout,
         targets: Tensor,
         scored: Tensor | None = None,
-        memory: Memory | None = None,
+        memory: XLMemory | None = None,
     ) -> TokenLoss:
-        table = self.token_table
+        table = self.token_embedding
         assert isinstance(table, Embedding)
         with table.beside(self.head):
             hidden = self.transformer(tokens, layout, wanted=scored, memory=memory)
@@ -303,8 +303,8 @@ class MaskedLM(_LanguageModel):
 
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
-        self.head_dense = Linear(architecture.hidden, architecture.table_width)
-        self.head_norm = make_norm(architecture, architecture.table_width)
+        self.head_dense = Linear(architecture.hidden, architecture.embedding_dim)
+        self.head_norm = make_norm(architecture, architecture.embedding_dim)
         self.head_activation = ACTIVATIONS[architecture.head_activation or architecture.activation]
 
     def head_input(self, hidden: Tensor) -> Tensor:
@@ -326,7 +326,7 @@ class MaskedPairLM(MaskedLM):
         return self.pair_head(self.pooler(first_tokens).tanh())
 
 
-class Discriminator(OwnNetwork):
+class Discriminator(NativeNetwork):
     """Scores each token for having been replaced."""
 
     kind = "discriminator"

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
         )
 
     @classmethod
-    def named(cls, name: str, whole: TransformerConfig) -> "Shape":
+    def parse(cls, name: str, whole: TransformerConfig) -> "Shape":
         """Such as `layers=3,hidden=128`. The rest is as in the whole, and fewer heads keep their size."""
         pairs = [part.strip().partition("=") for part in name.split(",")]
         sizes = {key.strip(): int(value) for key, _, value in pairs if value.strip().isdecimal()}
@@ -54,7 +54,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     layers: Sequence[int]
     hidden: Sequence[int]
     ffn: Sequence[int]
@@ -69,21 +69,21 @@ class Space:
         layers, hidden, ffn, attention = place
         return Shape(self.layers[layers], self.hidden[hidden], self.ffn[ffn], *self.attention[attention])
 
-    def place_of(self, shape: Shape) -> list[int]:
+    def indices(self, shape: Shape) -> list[int]:
         return [axis.index(value) for axis, value in zip(self.axes, (*shape[:3], shape[3:]), strict=True)]
 
-    def drawn(self, stream: Stream) -> Shape:
+    def sample(self, stream: Stream) -> Shape:
         return self.at([stream.fork(index).below(len(axis)) for index, axis in enumerate(self.axes)])
 
-    def along(self, share: float) -> Shape:
+    def interpolate(self, share: float) -> Shape:
         """From the smallest at 0 to the largest at 1."""
         return self.at([round(share * (len(axis) - 1)) for axis in self.axes])
 
-    def coarse(self, hidden: int, ffn: int) -> "Space":
+    def coarsen(self, hidden: int, ffn: int) -> "SearchSpace":
         """With every so many of those sizes, from the largest."""
         return replace(self, hidden=self.hidden[::-hidden][::-1], ffn=self.ffn[::-ffn][::-1])
 
-    def every(self) -> NDArray[np.int64]:
+    def all_shapes(self) -> NDArray[np.int64]:
         """[shapes, 5]"""
         places = np.indices([len(axis) for axis in self.axes]).reshape(len(self.axes), -1)
         return np.column_stack([np.array(axis)[own] for axis, own in zip(self.axes, places, strict=True)])
@@ -92,7 +92,7 @@ class Space:
 _BY_HEAD = re.compile(r"attention\.(?:(?:query|key|value)\.\w+|(output)\.weight)$")
 
 
-def sliced(name: str, values: Tensor, shape: torch.Size, head_dims: tuple[int, int]) -> Tensor:
+def slice_parameter(name: str, values: Tensor, shape: torch.Size, head_dims: tuple[int, int]) -> Tensor:
     """The part of a parameter that has `shape`. Of each head, it has the leading features."""
     whole, narrow = head_dims
     if narrow < whole and (match := _BY_HEAD.search(name)):
@@ -101,11 +101,11 @@ def sliced(name: str, values: Tensor, shape: torch.Size, head_dims: tuple[int, i
     return values if values.shape == shape else values[tuple(slice(size) for size in shape)]
 
 
-def run_as(small: nn.Module, large: nn.Module, *inputs: Any) -> Any:
+def call_sliced(small: nn.Module, large: nn.Module, *inputs: Any) -> Any:
     """Call `small` with slices of the weights of `large`, to which the gradients go."""
     whole, narrow = (getattr(getattr(module, "attention", None), "head_dim", 0) for module in (large, small))
     weights = {
-        name: sliced(name, large.get_parameter(name), own.shape, (whole, narrow))
+        name: slice_parameter(name, large.get_parameter(name), own.shape, (whole, narrow))
         for name, own in small.named_parameters()
     }
     return torch.func.functional_call(small.train(large.training), weights, inputs)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from etude.model.attention import Attention, Context, Heads, RelativePositions
-from etude.model.cache import Cache, History
+from etude.model.attention import Attention, AttentionContext, QueriesAndKeys, RelativePositions
+from etude.model.cache import AppendingCache, Cache
 from etude.model.config import TransformerConfig
-from etude.model.experts import Routing, SparseMLP
+from etude.model.experts import RouterLosses, SparseMLP
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm, sinusoids
 from etude.model.layout import Layout, as_bias, select
-from etude.model.supernet import run_as
-from etude.model.xl_memory import Memory
-from etude.ops.attention import attends_flat
-from etude.ops.layers import rotation_at, rotation_by_both
+from etude.model.supernet import call_sliced
+from etude.model.xl_memory import XLMemory
+from etude.ops.attention import has_varlen_kernel
+from etude.ops.layers import make_2d_rotation, make_rotation
 
 
 @dataclass
@@ -25,13 +25,13 @@ class Trace:
     probed: Collection[int] = ()  # the depths whose attention is wanted
     # [tokens, hidden] at each; the last has had the final norm
     states: list[Tensor] = field(default_factory=list)
-    heads: dict[int, Heads] = field(default_factory=dict)
+    heads: dict[int, QueriesAndKeys] = field(default_factory=dict)
 
 
 class Embeddings(nn.Module):
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__()
-        width, types = architecture.table_width, architecture.token_types
+        width, types = architecture.embedding_dim, architecture.token_types
         self.first_position = architecture.positions_after + 1
         audio = architecture.audio
         self.tokens = (
@@ -73,10 +73,10 @@ class Block(nn.Module):
         self.mlp_dropout = Dropout(architecture.residual_dropout)
 
     def forward(
-        self, x: Tensor, context: Context, wanted: Tensor | None, remembered: Tensor | None = None
-    ) -> tuple[Tensor, Routing | None, Heads | None]:
+        self, x: Tensor, context: AttentionContext, wanted: Tensor | None, remembered: Tensor | None = None
+    ) -> tuple[Tensor, RouterLosses | None, QueriesAndKeys | None]:
         if context.like is not None:
-            return run_as(context.like, self, x, context._replace(like=None), wanted)
+            return call_sliced(context.like, self, x, context._replace(like=None), wanted)
         sparse = isinstance(mlp := self.mlp, SparseMLP)
         early, late = (None, wanted) if sparse else (wanted, None)  # balance is over whole sequences
         seen = x if remembered is None else torch.cat([x, remembered])
@@ -102,7 +102,7 @@ class Transformer(nn.Module):
         self.final_norm = (
             make_norm(architecture, architecture.hidden) if architecture.norm_first else nn.Identity()
         )
-        self.routings: list[Routing] | None = None  # where to leave them, if anyone asks
+        self.routings: list[RouterLosses] | None = None  # where to leave them, if anyone asks
 
     def repeated_blocks(self) -> Iterable[nn.Module]:
         """The units that a plan compiles, recomputes or shards."""
@@ -116,7 +116,7 @@ class Transformer(nn.Module):
         types: Tensor | None = None,
         wanted: Tensor | None = None,
         depth: int | None = None,
-        memory: Memory | None = None,
+        memory: XLMemory | None = None,
         trace: Trace | None = None,
         like: "Transformer | None" = None,
     ) -> Tensor:
@@ -126,7 +126,7 @@ class Transformer(nn.Module):
         """
         context, layers = self._context(layout, cache, memory), (like or self).architecture.layers
         inputs = tokens, layout, types
-        x = run_as(like.embeddings, self.embeddings, *inputs) if like else self.embeddings(*inputs)
+        x = call_sliced(like.embeddings, self.embeddings, *inputs) if like else self.embeddings(*inputs)
         for layer, block in zip(range(layers), self.blocks, strict=False):
             if layer == depth:
                 return select(x, wanted)
@@ -141,34 +141,34 @@ class Transformer(nn.Module):
                 self.routings.append(routing)
             if trace and heads:
                 trace.heads[layer + 1] = heads
-        x = run_as(like.final_norm, self.final_norm, x) if like else self.final_norm(x)
+        x = call_sliced(like.final_norm, self.final_norm, x) if like else self.final_norm(x)
         if not trace:
             return x
         trace.states.append(x)
         return select(x, wanted)
 
-    def _context(self, layout: Layout, cache: Cache | None, memory: Memory | None) -> Context:
+    def _context(self, layout: Layout, cache: Cache | None, memory: XLMemory | None) -> AttentionContext:
         architecture, rotation = self.architecture, None
         if architecture.positions == "rotary":
-            rotation = rotation_at(layout.positions, architecture.head_dim, architecture.rope_theta)
+            rotation = make_rotation(layout.positions, architecture.head_dim, architecture.rope_theta)
         elif architecture.rotary_places:
-            rotation = rotation_by_both(
+            rotation = make_2d_rotation(
                 layout.positions, layout.within_spans, architecture.head_dim, architecture.rope_theta
             )
         if self.relative is None:
             runs = layout.runs() if cache is None else None
-            if runs is not None and attends_flat(runs.device, architecture.head_dim):
-                return Context(layout, None, rotation, None, runs=runs)
+            if runs is not None and has_varlen_kernel(runs.device, architecture.head_dim):
+                return AttentionContext(layout, None, rotation, None, runs=runs)
             if cache is not None:
-                return Context(layout, cache.begin(layout), rotation, cache)
-            return Context.padded(layout, rotation)
+                return AttentionContext(layout, cache.begin(layout), rotation, cache)
+            return AttentionContext.padded(layout, rotation)
         window = architecture.context
         if cache is not None:
-            assert isinstance(cache, History), "no other cache knows where its keys were"
+            assert isinstance(cache, AppendingCache), "no other cache knows where its keys were"
             bias, keys, window = cache.begin(layout), cache.places, cache.window or window
         elif memory is not None:
             bias, keys = memory.bias(layout), memory.places(layout)
         else:
             bias, keys = as_bias(layout.visible()), layout.places()
         distances, near = self.relative(layout, keys, window)
-        return Context(layout, bias.masked_fill_(~near, -torch.inf), None, cache, distances)
+        return AttentionContext(layout, bias.masked_fill_(~near, -torch.inf), None, cache, distances)

@@ -38,7 +38,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Handover(Movable):
+class MemoryUpdate(Movable):
     """From one memory to the next."""
 
     looking: Tensor  # [tokens]
@@ -47,7 +47,7 @@ class Handover(Movable):
     afresh: Tensor  # [rows]: whether that began here
 
     @classmethod
-    def of(cls, segments: Sequence[Segment], size: int) -> "Handover":
+    def of(cls, segments: Sequence[Segment], size: int) -> "MemoryUpdate":
         lengths = [len(segment.looking) for segment in segments]
         old = sum(lengths) + np.arange(len(segments) * size).reshape(-1, size)
         sources = [
@@ -64,10 +64,10 @@ class Handover(Movable):
         )
 
 
-class Memory:
+class XLMemory:
     """For one pass. Of a row's slots, the last `lengths` hold its document."""
 
-    def __init__(self, states: Tensor, lengths: Tensor, handover: Handover) -> None:
+    def __init__(self, states: Tensor, lengths: Tensor, handover: MemoryUpdate) -> None:
         """states: [rows, layers, size, hidden]"""
         self._states, self._lengths, self._handover = states, lengths, handover
         self._size = states.size(2)
@@ -91,7 +91,7 @@ class Memory:
         self._next.append(kept.unflatten(0, (-1, self._size)))
         return earlier
 
-    def handed_on(self) -> tuple[Tensor, Tensor]:
+    def next_state(self) -> tuple[Tensor, Tensor]:
         """The states and lengths after the pass."""
         lengths = self._lengths * ~self._handover.afresh + self._handover.added
         return torch.stack(self._next, dim=1), lengths.clamp_max(self._size)

@@ -29,7 +29,7 @@ from etude.hf.model_folder import export_dtype
 from etude.hf.pretrained import Pretrained
 from etude.hf.tensor_files import LazyTensor
 from etude.model.layout import Movable
-from etude.model.lazy_weights import supply
+from etude.model.lazy_weights import set_values
 from etude.model.networks import Network
 from etude.objectives.expert_terms import EXPERT_DIRECTIONS, LOAD, ExpertTerms, load_figures
 from etude.objectives.exporting import described, export_names, write_export
@@ -328,7 +328,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
 
     def take_weights(self, saved: Mapping[str, LazyTensor]) -> None:
         for name, tensor in self.saved_tensors().items():
-            supply(tensor, saved[name].read)
+            set_values(tensor, saved[name].read)
 
     def checkpoint_files(self) -> dict[str, str]:
         """What makes a checkpoint usable as a model without this class."""

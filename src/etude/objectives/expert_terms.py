@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import ModelConfig
-from etude.model.experts import Routing
+from etude.model.experts import RouterLosses
 from etude.model.transformer import Transformer
 from etude.utils.metrics import Direction
 
@@ -34,7 +34,7 @@ class ExpertTerms:
 
     def end_pass(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Terms, summed over the tokens and averaged over the layers; and the load, [layers, experts + 1]."""
-        routings = list[Routing]()
+        routings = list[RouterLosses]()
         for transformer in self._routed:
             routings += transformer.routings or []
             transformer.routings = None

@@ -16,16 +16,24 @@ from etude.data.text.corpus import Corpus
 from etude.data.text.packing import Passage, passage_splits, stream_splits
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.hf.convert import their_layers
 from etude.hf.families.registry import for_kind
 from etude.hf.pretrained import Pretrained
 from etude.model.config import TransformerConfig
-from etude.model.freezing import adapt, freeze, frozen_blocks
+from etude.model.freezing import apply_lora, count_frozen_blocks, freeze
 from etude.model.initialize import initialise
-from etude.model.lazy_weights import unfilled
+from etude.model.lazy_weights import build_on_meta
 from etude.model.lora import LoRA
-from etude.model.networks import CausalLM, InfillingLM, Inheritance, Inherited, MaskedLM, Network, OwnNetwork
+from etude.model.networks import (
+    CausalLM,
+    InfillingLM,
+    Inheritance,
+    Inherited,
+    MaskedLM,
+    NativeNetwork,
+    Network,
+)
 from etude.model.task import Task
 from etude.utils.files import is_run_folder
 from etude.utils.observer import Observer
@@ -56,14 +64,14 @@ def restrict(
         alpha=model.lora.alpha,
         dropout=model.lora.dropout,
         targets=model.lora.targets,
-        first_block=frozen_blocks(model.freeze, len(network.blocks)),
+        first_block=count_frozen_blocks(model.freeze, len(network.blocks)),
         trains_tables=grown,
-        fused_attention=not isinstance(network, Adapter)
+        fused_attention=not isinstance(network, HFModel)
         and max(map(len, their_layers(network).values())) > 1,
         base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
         token_ids=() if grown else token_ids,
     )
-    adapt(network, lora, stream)
+    apply_lora(network, lora, stream)
 
 
 def _ids_of(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
@@ -75,7 +83,7 @@ def _ids_of(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
     return tuple(sorted(ids))
 
 
-NetworkT = TypeVar("NetworkT", bound=OwnNetwork)
+NetworkT = TypeVar("NetworkT", bound=NativeNetwork)
 
 
 class Frozen(NamedTuple):
@@ -138,13 +146,13 @@ class Setup:
         return replace(splits, tokens_per_example=splits.tokens_per_example + reserved)
 
     @property
-    def language_network(self) -> type[OwnNetwork]:
+    def language_network(self) -> type[NativeNetwork]:
         """The kind of language model that the architecture makes."""
         if self.architecture.span_positions:
             return InfillingLM
         return CausalLM if self.architecture.causal else MaskedLM
 
-    def main_network(self, kind: type[OwnNetwork], task: Task | None = None) -> Any:
+    def main_network(self, kind: type[NativeNetwork], task: Task | None = None) -> Any:
         """A new one, or `model.pretrained`, which may come as an adapter instead."""
         if self.pretrained is None:
             return self.new_network(kind, architecture=replace(self.architecture, task=task))
@@ -170,7 +178,7 @@ class Setup:
             raise ConfigError(
                 f"model.family={self.config.model.family} has no {kind.kind} model for this objective."
             )
-        network = unfilled(kind, architecture)
+        network = build_on_meta(kind, architecture)
         initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
         if self.pretrained is None:  # a run that goes on from it takes its rates from these
             how = {PRETRAINING: Pretraining.of(self.config).model_dump(mode="json")}

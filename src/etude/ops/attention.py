@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from etude.ops.dispatch import agrees, eager_on_cpu
-from etude.ops.layers import Masks
+from etude.ops.dispatch import eager_on_cpu, kernel_works
+from etude.ops.layers import DropoutMasks
 
 BLOCK = 64  # queries: fewer would skip more keys, in less efficient products
 _TILE_ELEMENTS = 2**19
@@ -32,7 +32,7 @@ class Band(NamedTuple):
     keys: int
 
 
-def bands_of(queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[Band]:
+def split_into_bands(queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[Band]:
     """Blocks of queries, with neighbours joined where they need the same keys."""
     bands, start = [], 0
     for needed, blocks in groupby(_keys_needed(queries, keys, bias, causal)):
@@ -66,7 +66,7 @@ def attend_in_tiles(
     if bias is not None:
         bias = bias.expand(len(queries), -1, queries.size(2), -1)
     with torch.autocast("cpu", enabled=False):
-        return _Tiled.apply(queries, keys, values, bias, bands, causal, Masks(p) if p else None)
+        return _Tiled.apply(queries, keys, values, bias, bands, causal, DropoutMasks(p) if p else None)
 
 
 class _Tiled(torch.autograd.Function):
@@ -79,7 +79,7 @@ class _Tiled(torch.autograd.Function):
         bias: Tensor | None,
         bands: list[Band],
         causal: bool,
-        masks: Masks | None,
+        masks: DropoutMasks | None,
     ) -> Tensor:
         rows, heads, width, head_dim = queries.shape
         largest = max(len(range(width)[band.queries]) * band.keys for band in bands)
@@ -166,7 +166,7 @@ def attend(
     if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) in _KEYS_WORTH_TILES)):
         if bias is not None:
             bias = bias[(None,) * (4 - bias.ndim)]
-        bands = bands_of(queries.size(2), keys.size(2), bias, causal)
+        bands = split_into_bands(queries.size(2), keys.size(2), bias, causal)
         if needed or len(bands) > 1:
             if groups > 1:
                 keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
@@ -212,7 +212,7 @@ _WIDEST_HEAD = 192  # beyond it, some cards have no backward pass
 _HEAD_MULTIPLE = 8
 
 
-def attends_flat(device: torch.device, head_dim: int) -> bool:
+def has_varlen_kernel(device: torch.device, head_dim: int) -> bool:
     """Whether the kernel applies: under 16-bit autocast, on NVIDIA cards from Ampere on."""
     return (
         device.type == "cuda"
@@ -226,7 +226,7 @@ def attends_flat(device: torch.device, head_dim: int) -> bool:
     )
 
 
-def attend_flat(
+def attend_varlen(
     queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int, causal: bool, p: float
 ) -> Tensor:
     """All are [tokens, heads, head_dim]; keys and values may have fewer heads.
@@ -246,11 +246,11 @@ def attend_flat(
 @cache
 def _works(device: torch.device) -> bool:
     """The kernel is not among PyTorch's public names, so a release may change it."""
-    return agrees("Variable-length attention", device, _trial)
+    return kernel_works("Variable-length attention", device, _trial)
 
 
 def _trial(values: Tensor) -> tuple[Tensor, Tensor]:
     x, bounds = values.view(32, 2, 16), torch.tensor([0, 5, 32], dtype=torch.int32, device=values.device)
     runs = (run.transpose(0, 1) for run in x.split([5, 27]))
     plain = torch.cat([F.scaled_dot_product_attention(run, run, run, is_causal=True) for run in runs], dim=1)
-    return attend_flat(x.half(), x.half(), x.half(), bounds, 27, True, 0.0), plain.transpose(0, 1)
+    return attend_varlen(x.half(), x.half(), x.half(), bounds, 27, True, 0.0), plain.transpose(0, 1)

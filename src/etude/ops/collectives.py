@@ -9,27 +9,27 @@ from torch import Tensor
 Reduction = Literal["SUM", "MAX", "MIN"]  # by name, since some builds of PyTorch have no `ReduceOp`
 
 
-def shared_by(group: Any, x: Tensor) -> Tensor:
+def copy_to_group(group: Any, x: Tensor) -> Tensor:
     """`x` is the same in each process, and each is about to use it for its part of the work."""
     return _SumBackward.apply(x, group)
 
 
-def summed_over(group: Any, x: Tensor) -> Tensor:
+def sum_over_group(group: Any, x: Tensor) -> Tensor:
     """The sum of each process's `x`, with which all will do the same work."""
     return _ReduceForward.apply(x, group, "SUM")
 
 
-def agreed_by(group: Any, x: Tensor) -> Tensor:
+def max_over_group(group: Any, x: Tensor) -> Tensor:
     """Exactly one value of an `x` that the processes may have rounded differently."""
     return _ReduceForward.apply(x, group, "MAX")
 
 
-def exchanged(group: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+def all_to_all(group: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
     """Send each process its run of the rows of `x`, and return those that came, in the senders' order."""
     return _AllToAll.apply(x, group, sent, received)
 
 
-def reduced(group: Any, x: Tensor, operation: Reduction = "SUM") -> Tensor:
+def all_reduce(group: Any, x: Tensor, operation: Reduction = "SUM") -> Tensor:
     """A new tensor, without gradient."""
     x = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(x, getattr(dist.ReduceOp, operation), group)
@@ -44,13 +44,13 @@ class _SumBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return reduced(ctx.group, grad), None
+        return all_reduce(ctx.group, grad), None
 
 
 class _ReduceForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any, operation: Reduction) -> Tensor:
-        return reduced(group, x, operation)
+        return all_reduce(group, x, operation)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

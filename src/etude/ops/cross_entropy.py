@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.ops.collectives import reduced
+from etude.ops.collectives import all_reduce
 from etude.ops.dispatch import has_triton
 
 
@@ -54,14 +54,14 @@ def divergences_and_slopes(
     if group is None:
         own = torch.log_softmax(own, dim=1, out=own if own.is_cpu else None)
     else:
-        own -= reduced(group, own.amax(dim=1, keepdim=True), "MAX")
-        own -= reduced(group, own.exp().sum(dim=1, keepdim=True)).log()
+        own -= all_reduce(group, own.amax(dim=1, keepdim=True), "MAX")
+        own -= all_reduce(group, own.exp().sum(dim=1, keepdim=True)).log()
     each = (
         probabilities.clamp_min(torch.finfo(own.dtype).tiny).log_().sub_(own).mul_(probabilities).sum(dim=1)
     )
     apart = own.exp_().sub_(probabilities)
     each += apart.sum(dim=1)  # zero but for the rounding of the two softmaxes, which it takes out again
-    each = each if group is None else reduced(group, each)
+    each = each if group is None else all_reduce(group, each)
     return temperature**2 * each, apart.mul_(temperature)
 
 
@@ -281,9 +281,9 @@ def _softmax_loss(scores: Tensor, wanted: Tensor, differentiate: bool) -> tuple[
 
 def _split_softmax_loss(scores: Tensor, wanted: Tensor, split: VocabularySplit) -> tuple[Tensor, Tensor]:
     rows, here = split.locate(wanted)
-    scores -= reduced(split.group, scores.amax(dim=1, keepdim=True), "MAX")
+    scores -= all_reduce(split.group, scores.amax(dim=1, keepdim=True), "MAX")
     own = torch.where(here, scores.gather(1, rows), 0)
-    picked, total = reduced(split.group, torch.stack([own, scores.exp_().sum(dim=1, keepdim=True)]))
+    picked, total = all_reduce(split.group, torch.stack([own, scores.exp_().sum(dim=1, keepdim=True)]))
     return scores.div_(total).scatter_add_(1, rows, -here.to(scores.dtype)), (total.log() - picked).squeeze(1)
 
 
@@ -291,8 +291,8 @@ def _likeliest(scores: Tensor, split: VocabularySplit | None) -> Tensor:
     peaks, ids = scores.max(dim=1)
     if split is None:
         return ids
-    wins = peaks == reduced(split.group, peaks, "MAX")
-    return reduced(split.group, torch.where(wins, ids + split.ids.start, split.size), "MIN")
+    wins = peaks == all_reduce(split.group, peaks, "MAX")
+    return all_reduce(split.group, torch.where(wins, ids + split.ids.start, split.size), "MIN")
 
 
 def _accumulate(total: Tensor, part: Tensor, first: bool) -> None:

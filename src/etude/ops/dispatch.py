@@ -21,7 +21,7 @@ def eager_on_cpu(x: Tensor) -> bool:
 
 
 @torch.no_grad()
-def agrees(kernel: str, device: torch.device, trial: Callable[[Tensor], tuple[Tensor, Tensor]]) -> bool:
+def kernel_works(kernel: str, device: torch.device, trial: Callable[[Tensor], tuple[Tensor, Tensor]]) -> bool:
     """Whether a kernel runs here and gives the plain result. `trial` gets 1,024 values, and returns both."""
     try:
         with torch.autocast(device.type, enabled=False):
@@ -38,7 +38,7 @@ def agrees(kernel: str, device: torch.device, trial: Callable[[Tensor], tuple[Te
 @cache
 def has_triton(device: torch.device) -> bool:
     """Found by trying: some builds of PyTorch lack it, and it needs a C compiler and Python's headers."""
-    return device.type == "cuda" and agrees("The Triton kernel for the loss", device, _softmax_trial)
+    return device.type == "cuda" and kernel_works("The Triton kernel for the loss", device, _softmax_trial)
 
 
 def _softmax_trial(values: Tensor) -> tuple[Tensor, Tensor]:

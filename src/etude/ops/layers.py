@@ -87,11 +87,11 @@ class Rotation(NamedTuple):
     sin: Tensor  # [tokens, 1, head_dim], its first half negated
 
 
-def rotation_at(positions: Tensor, head_dim: int, theta: float) -> Rotation:
+def make_rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
     return _rotation(_angles(positions, head_dim // 2, theta))
 
 
-def rotation_by_both(first: Tensor, second: Tensor, head_dim: int, theta: float) -> Rotation:
+def make_2d_rotation(first: Tensor, second: Tensor, head_dim: int, theta: float) -> Rotation:
     """Half of the pairs of features turn with each of two positions."""
     some = head_dim // 4
     return _rotation(
@@ -138,7 +138,7 @@ class _Rotate(torch.autograd.Function):
 _LEVELS = 2**16  # a 16-bit word decides each value
 
 
-class Masks:
+class DropoutMasks:
     """Seeded from PyTorch's generator, which lets activation checkpointing replay them."""
 
     def __init__(self, p: float) -> None:
@@ -156,7 +156,7 @@ class Masks:
 def dropout(x: Tensor, p: float, onto: Tensor | None = None) -> Tensor:
     """Added to `onto`, if that is given, in the same pass."""
     if p and eager_on_cpu(x) and (onto is None or onto.dtype == x.dtype):
-        masks = Masks(p)
+        masks = DropoutMasks(p)
         return _Masked.apply(x, onto, masks.draw(x.shape), masks.scale)
     if p:
         x = dropout(x, p) if eager_on_cpu(x) else F.dropout(x, p)

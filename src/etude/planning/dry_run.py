@@ -23,13 +23,13 @@ from etude.distributed.context import DistributedContext
 from etude.distributed.device import find_device, using
 from etude.distributed.parallelize import repeated_blocks
 from etude.errors import EtudeError
-from etude.model.attention import Context
+from etude.model.attention import AttentionContext
 from etude.model.config import TransformerConfig
-from etude.model.lazy_weights import settle
+from etude.model.lazy_weights import swap_values
 from etude.model.transformer import Transformer
 from etude.objectives.base import Objective
-from etude.ops.attention import Band, bands_of
-from etude.ops.layers import Masks
+from etude.ops.attention import Band, split_into_bands
+from etude.ops.layers import DropoutMasks
 from etude.optim.optimizer import Optimizer
 from etude.planning.fake_tensors import Hollow, tensors_in
 from etude.planning.machine import Machine
@@ -60,7 +60,7 @@ class _Alike:
         self._ledger, self._excerpt = ledger, Excerpt([], 0.0)
 
     def wrapped(self, forward: Callable[..., Any], first: bool) -> Callable[..., Any]:
-        def run(x: Tensor, context: Context, *others: Any) -> Any:
+        def run(x: Tensor, context: AttentionContext, *others: Any) -> Any:
             if first:
                 with self._ledger.excerpt() as self._excerpt:
                     outputs = forward(x, context, *others)
@@ -97,7 +97,7 @@ class Rehearsal:
         self.stage, self._machine, self._hollow, self._objective = stage, machine, hollow, stage.objective
         for parameter in self._objective.parameters():
             if parameter.is_meta:
-                settle(parameter, hollow.like(parameter))
+                swap_values(parameter, hollow.like(parameter))
             else:
                 parameter.data = hollow.like(parameter)
         self.weights = weights_of(self._objective)
@@ -151,9 +151,11 @@ class Rehearsal:
             )
             stack.enter_context(patch.object(stepper.state.optimizer, "step", lambda *_: None))
             stack.enter_context(
-                patch.object(Masks, "draw", lambda _, shape: torch.empty(shape, dtype=torch.uint8))
+                patch.object(DropoutMasks, "draw", lambda _, shape: torch.empty(shape, dtype=torch.uint8))
             )
-            stack.enter_context(patch("etude.ops.attention.bands_of", partial(_bands_of, architecture)))
+            stack.enter_context(
+                patch("etude.ops.attention.split_into_bands", partial(_bands_of, architecture))
+            )
             if self._machine.device != "cpu":
                 stack.enter_context(_as_on_a_gpu(architecture.causal))
             abridge(self._objective, ledger)
@@ -218,10 +220,10 @@ def _bands_of(
     model: TransformerConfig, queries: int, keys: int, bias: Tensor | None, causal: bool
 ) -> list[Band]:
     """A hollow bias cannot say which keys are seen. Then all are that the model may see, memory included."""
-    bands = bands_of(queries, keys, bias, causal)
+    bands = split_into_bands(queries, keys, bias, causal)
     if all(band.keys for band in bands):
         return bands
-    bands = bands_of(queries, keys, None, model.causal and not model.span_positions)
+    bands = split_into_bands(queries, keys, None, model.causal and not model.span_positions)
     return [band._replace(keys=band.keys + keys - bands[-1].keys) for band in bands]
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.errors import InputError
-from etude.hf.backend_loading import adapted_architecture
+from etude.hf.backend_loading import read_backend_config
 from etude.hf.convert import config_of
 from etude.hf.families.base import OWN_PREFIX
-from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_adapted
+from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_not_native
 from etude.hf.model_config import read_model_config
 from etude.hf.peft import FOLDER as LORA_FOLDER
 from etude.hf.task_config import task_of
@@ -62,7 +62,9 @@ class _Model(NamedTuple):
         return cls(
             model_type,
             None if model_type.startswith(OWN_PREFIX) else name if name.isidentifier() else "AutoModel",
-            adapted_architecture(config) if why_adapted(config) else FAMILIES[model_type].read_config(config),
+            read_backend_config(config)
+            if why_not_native(config)
+            else FAMILIES[model_type].read_config(config),
             "headless" if is_bare(config) else kind_of(config),
             task_of(config),
         )

@@ -86,7 +86,7 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None, observ
             f"{model.source} has no adapter. Name a run with model.lora.rank, or a checkpoint of one."
         )
     if shape:
-        part = Shape.named(shape, network.architecture)
+        part = Shape.parse(shape, network.architecture)
         network, origin = extracted(network, part), origin.cut_to(part)
     own = export_dtype(network) if format == "hf" else torch.float32
     write = partial(_WRITERS[format], network=network, tokenizer=exported_tokenizer(network, model.tokenizer))

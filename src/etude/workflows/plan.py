@@ -21,7 +21,7 @@ from etude.config.settings import with_settings
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_plan
 from etude.errors import ConfigError, InputError
-from etude.hf.backend_loading import ADAPTER
+from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.objectives.base import Objective
 from etude.objectives.setup import Frozen
 from etude.planning.dry_run import Rehearsal
@@ -48,7 +48,7 @@ class _Weightless(RunInputs):
     hollow: Hollow = field(default_factory=Hollow)
 
     def objective(self, phase: int = 0, observer: Observer | None = None) -> Objective[Any, Any]:
-        name, adapted = self.config.model.pretrained, self.config.model.family == ADAPTER
+        name, adapted = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
         if observer is None or not name or (Path(name).exists() and not adapted):  # its headers are checked
             with self.hollow if adapted else nullcontext():  # `transformers` would draw whole weights
                 return super().objective(phase, observer)

@@ -12,7 +12,7 @@ from etude.config.fields import Section
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
 from etude.config.settings import fields_of, may_vary_by_phase
-from etude.hf.backend_loading import ADAPTER
+from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.hf.families.base import OWN_PREFIX
 from etude.hf.families.registry import FAMILIES
 from etude.objectives.registry import BUILT_IN, find_objective, variants_of
@@ -155,7 +155,7 @@ def key_schemas() -> dict[str, Schema]:
     count = {"type": ["string", "number"], "pattern": r"^\d+(\.\d+)?[kmbKMB]?$"}
     forms: dict[str, list[Schema]] = {
         # A stored config names the family of model.pretrained, which may be any.
-        "model.family": [_one_of([*buildable, ADAPTER]), {"type": "string"}],
+        "model.family": [_one_of([*buildable, BACKEND_FAMILY]), {"type": "string"}],
         "model.size": [_one_of(shapes), count, {"type": "null"}],
         _NAME: [_one_of(OBJECTIVES), {"type": "string", "pattern": r".:\w+$"}],
         "callbacks": [*keys["callbacks"]["anyOf"], {"type": "null"}],

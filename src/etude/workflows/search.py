@@ -226,7 +226,7 @@ class _Searcher:
             raise ConfigError(f"--length {asked.length}, but the models read at most {longest} tokens.")
 
     def run(self, score: HeldOutLoss | FineTuned, of_run: str) -> None:
-        asked, journal, space = self._asked, self._journal, self._supernet.space.coarse(*_GRID)
+        asked, journal, space = self._asked, self._journal, self._supernet.space.coarsen(*_GRID)
         predictor, reference = self._measure_the_machine()
         allowed = within_budget(space, predictor, asked.budget(reference), asked.method)
         plan, scores = (
@@ -277,7 +277,7 @@ class _Searcher:
     def _measure_the_machine(self) -> tuple[Predictor, float]:
         """Each shape is timed beside the reference, and counts as that share of its usual time."""
         draws = (
-            self._supernet.space.drawn(Stream(0).fork("latency", index)) for index in range(_MEASURED_SHAPES)
+            self._supernet.space.sample(Stream(0).fork("latency", index)) for index in range(_MEASURED_SHAPES)
         )
         shapes, times = list(dict.fromkeys(draws)), []
         for shape in shapes:

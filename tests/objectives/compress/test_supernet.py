@@ -14,11 +14,11 @@ import transformers
 import etude
 from etude.hf.convert import extracted, shaped
 from etude.hf.families.encoders import BERT
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.layout import Layout
-from etude.model.lazy_weights import filled, unfilled
-from etude.model.networks import MaskedLM, OwnNetwork
-from etude.model.supernet import Shape, Space
+from etude.model.lazy_weights import build_on_meta, filled
+from etude.model.networks import MaskedLM, NativeNetwork
+from etude.model.supernet import SearchSpace, Shape
 from etude.model.transformer import Transformer
 from etude.objectives.compress.search import Predictor, Strategy, explore, within_budget
 from etude.utils.rng import Stream
@@ -30,14 +30,14 @@ from support import randomise, train
 WHOLE = BERT.architecture(vocab_size=50, max_positions=16, layers=3, hidden=32, heads=4, ffn=48)
 SHAPES = {"fewer heads": Shape(2, 24, 20, 3, 24), "narrower heads": Shape(2, 20, 28, 4, 12)}
 TOKENS, LAYOUT = torch.arange(10, 22), Layout.of([7, 5], causal=False)
-SPACE = Space(
+SPACE = SearchSpace(
     range(1, 7), range(128, 385, 16), range(256, 1537, 32), [(12, qkv) for qkv in range(132, 385, 12)]
 )
 
 
 def sliced_states(network, shape):
     return network.transformer(
-        TOKENS, LAYOUT, like=unfilled(Transformer, shaped(network.architecture, shape))
+        TOKENS, LAYOUT, like=build_on_meta(Transformer, shaped(network.architecture, shape))
     )
 
 
@@ -48,7 +48,7 @@ def test_extracted_and_sliced_models_agree(mode):
     torch.testing.assert_close(
         small.transformer(TOKENS, LAYOUT), sliced_states(network, SHAPES[mode]), atol=1e-5, rtol=0
     )
-    assert small.head.weight is small.token_table.weight
+    assert small.head.weight is small.token_embedding.weight
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_gradients_vanish_outside_the_slices(mode, features):
         (block.attention.output, hidden, features),
         (block.mlp.up, ffn, hidden),
         (block.mlp.down, hidden, ffn),
-        (network.token_table, TOKENS.tolist(), hidden),
+        (network.token_embedding, TOKENS.tolist(), hidden),
     ]:
         touched = layer.weight.grad != 0
         assert [touched.any(dim=dim).nonzero().flatten().tolist() for dim in (1, 0)] == [rows, columns]
@@ -79,7 +79,7 @@ def test_gradients_vanish_outside_the_slices(mode, features):
 
 
 def test_each_size_is_drawn_uniformly():
-    drawn = [SPACE.drawn(Stream(0).fork(index)) for index in range(3000)]
+    drawn = [SPACE.sample(Stream(0).fork(index)) for index in range(3000)]
     assert np.bincount([shape.layers for shape in drawn])[1:] == pytest.approx([500] * 6, abs=70)
     assert {shape.qkv for shape in drawn} == set(range(132, 385, 12))
     assert abs(np.corrcoef([(shape.hidden, shape.ffn) for shape in drawn], rowvar=False)[0, 1]) < 0.06
@@ -91,12 +91,12 @@ def cost(shape):
 
 @pytest.fixture(scope="module")
 def predictor():
-    shapes, noise = [SPACE.drawn(Stream(1).fork(index)) for index in range(100)], np.random.default_rng(0)
+    shapes, noise = [SPACE.sample(Stream(1).fork(index)) for index in range(100)], np.random.default_rng(0)
     return Predictor.fitted(shapes, [cost(shape) * noise.normal(1, 0.05) for shape in shapes])
 
 
 def test_the_predictor_finds_the_cost_under_the_noise_and_reports_the_noise(predictor):
-    shapes = [SPACE.drawn(Stream(2).fork(index)) for index in range(50)]
+    shapes = [SPACE.sample(Stream(2).fork(index)) for index in range(50)]
     assert predictor(shapes) == pytest.approx(list(map(cost, shapes)), rel=0.12)
     assert 0.02 < predictor.relative_error < 0.07
 
@@ -178,9 +178,9 @@ def test_a_head_is_kept_though_the_config_does_not_name_it(base):
 
 
 def test_the_teacher_runs_once_a_batch(base, tiny, monkeypatch):
-    calls, traced = [], OwnNetwork.traced
+    calls, traced = [], NativeNetwork.traced
     monkeypatch.setattr(
-        "etude.model.networks.OwnNetwork.traced", lambda *given: calls.append(1) or traced(*given)
+        "etude.model.networks.NativeNetwork.traced", lambda *given: calls.append(1) or traced(*given)
     )
     settings = {"objective.teacher": base("bert"), "objective.samples": 3, "data.valid": 0, "train.steps": 2}
     train(settings | {"data.train": tiny["data.train"], "train.batch_size": 4}, "supernet")
@@ -194,9 +194,9 @@ def test_the_teacher_runs_once_a_batch(base, tiny, monkeypatch):
 def test_a_named_sub_model_is_exported_and_trains_on(supernets, tune, command, mode, shape, stock):
     assert command("export", supernets[mode].folder, "small", "--shape", shape).returncode == 0
     whole, small = (etude.load(source, quiet=True).network for source in (supernets[mode], "small"))
-    expected = sliced_states(whole, Shape.named(shape, whole.architecture))
+    expected = sliced_states(whole, Shape.parse(shape, whole.architecture))
     torch.testing.assert_close(
-        small.states(Inputs(LAYOUT, TOKENS, None, None), 9), expected, atol=1e-5, rtol=0
+        small.states(ModelInput(LAYOUT, TOKENS, None, None), 9), expected, atol=1e-5, rtol=0
     )
     assert (json.loads(Path("small/config.json").read_text())["model_type"] == "bert") == stock
     if stock:
@@ -311,7 +311,9 @@ def test_onnx_serves_what_etude_predicts(base, tune, recipe, model, settings):
         for own, ids, mask in zip(served, encoded["input_ids"], encoded["attention_mask"] > 0, strict=True):
             network, tokens = ours.network, torch.tensor(ids[mask])
             read = None if own.ndim == 2 else torch.tensor([(len(tokens) - 1) * network.architecture.causal])
-            inputs = Inputs(Layout.of([len(tokens)], causal=network.architecture.causal), tokens, None, read)
+            inputs = ModelInput(
+                Layout.of([len(tokens)], causal=network.architecture.causal), tokens, None, read
+            )
             expected = (
                 network.states(inputs, 9)
                 if recipe == "sliced"

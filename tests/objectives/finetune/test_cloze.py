@@ -15,7 +15,7 @@ from etude.data.io.rows import Row
 from etude.data.labelled.cloze import Blank, Pattern
 from etude.data.labelled.cloze_presets import ClozeOptions, find_task
 from etude.data.text.masking import Span
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.inference.cloze import Candidates
 from etude.model.inputs import ScoredInputs
 from etude.objectives.finetune.cloze import cloze_losses
@@ -54,7 +54,7 @@ def by_reference(score):
 def both_ways(folder, kind):
     model = etude.load(folder, device="cpu", quiet=True)
     config = json.loads((folder / "config.json").read_text())
-    return model, [model.network, Adapter.from_folder(folder, config, kind)[0].eval()]
+    return model, [model.network, HFModel.from_folder(folder, config, kind)[0].eval()]
 
 
 def test_a_masked_model_gets_a_mask_for_each_token(base):
@@ -290,7 +290,7 @@ def test_prompts_start_between_a_label_word_and_another_token(tune):
         "train__steps": 1,
     }
     model = etude.load(tune("cloze", "classify", **WORDS, **settings), quiet=True)
-    table = model.network.token_table.weight.detach()
+    table = model.network.token_embedding.weight.detach()
     words = table[[id_ for word in ("wren", "cat", "toad") for id_ in model.tokenizer.encode(word)[1:-1]]]
     for vector in model.network.cloze.prompts.vectors.detach():
         ways, way = table[:, None] - words, vector - words  # [tokens, words, width], [words, width]

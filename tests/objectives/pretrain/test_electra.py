@@ -271,7 +271,7 @@ def test_the_small_size_is_the_published_one(stories):
     recipe = load_recipe("electra").with_overrides({"data.train": stories, "model.size": "small"})
     objective = RunRequest(recipe, False, Observer()).prepare().objective()
     shapes = [
-        (a.layers, a.hidden, a.heads, a.ffn, a.table_width)
+        (a.layers, a.hidden, a.heads, a.ffn, a.embedding_dim)
         for a in (n.architecture for n in objective.networks().values())
     ]
     assert shapes == [(12, 256, 4, 1024, 128), (12, 64, 1, 256, 128)]

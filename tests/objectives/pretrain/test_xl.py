@@ -18,7 +18,7 @@ from etude.hf.families.custom import GLM_XL, XL
 from etude.model.inputs import ScoredInputs
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
-from etude.model.xl_memory import Handover, Memory, Segment
+from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
 
 from support import corpus_of, random_model, randomise, saved, series, stories, train, write_rows
 
@@ -41,10 +41,10 @@ def in_segments(network, tokens, opens=None, length=8):
     state = torch.zeros(1, architecture.layers, architecture.memory, architecture.hidden), torch.tensor([0])
     for start in range(0, len(tokens), length):
         own = opens[start : start + length]
-        memory = Memory(*state, Handover.of([Segment.left_to_right(own)], architecture.memory))
+        memory = XLMemory(*state, MemoryUpdate.of([Segment.left_to_right(own)], architecture.memory))
         layout = Layout.of([len(own)], causal=True, opens=own)
         outputs.append(network.transformer(tokens[start : start + length], layout, memory=memory))
-        memories.append(state := memory.handed_on())
+        memories.append(state := memory.next_state())
     return torch.cat(outputs), memories
 
 
@@ -64,7 +64,9 @@ def test_attention_over_memory_and_its_gradients_equal_xlnets():
         theirs.o.copy_(attention.output.weight.unflatten(1, (4, 8)))
         theirs.r_w_bias.data, theirs.r_r_bias.data = ours.relative.bias.view(2, 4, 8).clone()
     earlier = torch.randn(1, 1, 5, 32, generator=torch.Generator().manual_seed(0))
-    memory = Memory(earlier, torch.tensor([5]), Handover.of([Segment.left_to_right(np.zeros(8, bool))], 5))
+    memory = XLMemory(
+        earlier, torch.tensor([5]), MemoryUpdate.of([Segment.left_to_right(np.zeros(8, bool))], 5)
+    )
     attention.register_forward_hook(lambda _, inputs, output: found.append(output[0]))
     ours(TOKENS[:8], Layout.of([8], causal=True), memory=memory)
     x, mems = (
@@ -124,12 +126,12 @@ def test_an_infilling_model_remembers_the_text_in_reading_order():
         Marks(1, 2, 3, 4, {"short": 5}),
     )
     row = marks.blanked(np.array([1, 10, 11, 12, 13, 14, 15, 2]), [Span(5, 7), Span(2, 4)], "short")
-    handover = Handover.of([Segment.with_blanks(row, np.zeros(6, bool))], 6)
-    inputs, memory = ScoredInputs.of([row]), Memory(torch.zeros(1, 3, 6, 32), torch.tensor([0]), handover)
+    handover = MemoryUpdate.of([Segment.with_blanks(row, np.zeros(6, bool))], 6)
+    inputs, memory = ScoredInputs.of([row]), XLMemory(torch.zeros(1, 3, 6, 32), torch.tensor([0]), handover)
     network.transformer(inputs.tokens, inputs.layout, memory=memory)
     embeddings = network.transformer.embeddings
     expected = embeddings.tokens(torch.arange(10, 16)) + embeddings.spans(torch.tensor([0, 2, 3, 0, 2, 3]))
-    torch.testing.assert_close(memory.handed_on()[0][0, 0], expected)
+    torch.testing.assert_close(memory.next_state()[0][0, 0], expected)
 
 
 def test_each_row_reads_its_own_stream(stories):

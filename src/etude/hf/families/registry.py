@@ -57,7 +57,7 @@ def for_kind(architecture: TransformerConfig, kind: str) -> TransformerConfig | 
     return architecture if kind in family.classes or (kind == "headless" and family.bare) else None
 
 
-def why_adapted(config: Mapping[str, Any]) -> str | None:
+def why_not_native(config: Mapping[str, Any]) -> str | None:
     """What keeps this model out of our transformer, if anything does."""
     family = FAMILIES.get(config.get("model_type", ""))
     return family.unsupported(config) if family else f"model_type={config.get('model_type')}"
@@ -76,7 +76,7 @@ def is_bare(config: Mapping[str, Any]) -> bool:
 
 def kind_of(config: Mapping[str, Any]) -> str:
     """The kind of network it was saved as, or else its architecture's usual one."""
-    if why_adapted(config) is None:
+    if why_not_native(config) is None:
         kinds, classes = FAMILIES[config["model_type"]].classes, config.get("architectures") or ()
         kind = next((kind for kind, name in kinds.items() if name in classes), next(iter(kinds)))
     else:

@@ -27,8 +27,8 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.hf.pretrained import Pretrained
 from etude.model.heads import label_scores
-from etude.model.inputs import Inputs
-from etude.model.networks import Network, Outputs, OwnNetwork
+from etude.model.inputs import ModelInput
+from etude.model.networks import HeadOutput, NativeNetwork, Network
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.compress.student import BY_TEACHER, Student, distill_defaults
@@ -64,7 +64,7 @@ Logits = Callable[[slice], Tensor]
 @dataclass(frozen=True)
 class DistillBatch(Batch):
     own: Any  # the student's objective's
-    inputs: Inputs
+    inputs: ModelInput
     top_logits: Tensor | None  # [read, k], if the teacher's are stored
     top_ids: Tensor | None
 
@@ -192,7 +192,7 @@ class Distill(Objective[Any, Any]):
         opened, stored = self._opened, StoredTeacher(super().splits(), self.setup)  # type: ignore[safe-super]
         files = self.open_data(self.setup.config, Observer())
 
-        def taught(teacher: Network, inputs: Inputs) -> Logits:
+        def taught(teacher: Network, inputs: ModelInput) -> Logits:
             return self._taught(teacher.outputs(_as_read_by(opened.tokenizer, inputs)), teacher)
 
         logits = stored.open(
@@ -218,14 +218,14 @@ class Distill(Objective[Any, Any]):
     # What each kind of teacher defines.
 
     @abstractmethod
-    def _inputs(self, batch: Any) -> Inputs: ...
+    def _inputs(self, batch: Any) -> ModelInput: ...
 
     @abstractmethod
-    def _taught(self, outputs: Outputs, teacher: Network) -> Logits:
+    def _taught(self, outputs: HeadOutput, teacher: Network) -> Logits:
         """The teacher's logits, as the student's are to be."""
 
     @abstractmethod
-    def _compared(self, batch: Any, outputs: Outputs, taught: Logits | None) -> Output:
+    def _compared(self, batch: Any, outputs: HeadOutput, taught: Logits | None) -> Output:
         """With the term `task_loss`, and if anything is `taught`, `kl_loss`."""
 
     @property
@@ -246,7 +246,7 @@ def _check_options(setup: Setup) -> None:
 
 
 def _check_teacher(teacher: Network, student: Network, setup: Setup) -> None:
-    headless = teacher.kind == OwnNetwork.kind
+    headless = teacher.kind == NativeNetwork.kind
     if headless and setup.options.kl_weight:
         raise ConfigError("objective.kl_weight must be 0, since the teacher has no head.")
     fitting = "masked" if headless else BY_TEACHER.get(teacher.kind)
@@ -256,7 +256,7 @@ def _check_teacher(teacher: Network, student: Network, setup: Setup) -> None:
         check_attention(student, teacher)
 
 
-def _as_read_by(tokenizer: Tokenizer, inputs: Inputs) -> Inputs:
+def _as_read_by(tokenizer: Tokenizer, inputs: ModelInput) -> ModelInput:
     return inputs if tokenizer.gives_types else replace(inputs, types=None)
 
 
@@ -268,7 +268,7 @@ class _DistillTokens(Distill):
     def _classes(self) -> int:
         return self.setup.corpus.tokenizer.vocab_size
 
-    def _taught(self, outputs: Outputs, teacher: Network) -> Logits:
+    def _taught(self, outputs: HeadOutput, teacher: Network) -> Logits:
         device = outputs.values.device.type
         precision = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
@@ -278,7 +278,7 @@ class _DistillTokens(Distill):
 
         return logits
 
-    def _compared(self, batch: Any, outputs: Outputs, taught: Logits | None) -> Output:
+    def _compared(self, batch: Any, outputs: HeadOutput, taught: Logits | None) -> Output:
         weights = self.options.task_weight, self.options.kl_weight
         if taught is None:
             loss = outputs.loss(batch.targets)
@@ -296,8 +296,8 @@ class _DistillTokens(Distill):
 
 
 class DistillCausal(_DistillTokens, Causal):
-    def _inputs(self, batch: CausalBatch) -> Inputs:
-        return Inputs(batch.layout, batch.inputs, None, None)
+    def _inputs(self, batch: CausalBatch) -> ModelInput:
+        return ModelInput(batch.layout, batch.inputs, None, None)
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return super().metrics({"loss": means["task_loss"]}, tallies)
@@ -307,8 +307,8 @@ class DistillMasked(_DistillTokens, Masked):
     class Options(Distill.Options, Masked.Options):
         pass
 
-    def _inputs(self, batch: MaskedBatch) -> Inputs:
-        return Inputs(batch.layout, batch.inputs, None, batch.chosen)
+    def _inputs(self, batch: MaskedBatch) -> ModelInput:
+        return ModelInput(batch.layout, batch.inputs, None, batch.chosen)
 
 
 class DistillClassify(Distill, Classify):
@@ -337,16 +337,16 @@ class DistillClassify(Distill, Classify):
     def _classes(self) -> int:
         return len(self.labels)
 
-    def _inputs(self, batch: ClassBatch) -> Inputs:
+    def _inputs(self, batch: ClassBatch) -> ModelInput:
         return batch.inputs
 
-    def _taught(self, outputs: Outputs, teacher: Network) -> Logits:
+    def _taught(self, outputs: HeadOutput, teacher: Network) -> Logits:
         task = teacher.architecture.task
         assert task is not None
         scores = label_scores(outputs.values.float(), task)
         return ((scores * task.scale + task.shift - self.shift) / self.scale).__getitem__
 
-    def _compared(self, batch: ClassBatch, outputs: Outputs, taught: Logits | None) -> Output:
+    def _compared(self, batch: ClassBatch, outputs: HeadOutput, taught: Logits | None) -> Output:
         scores, temperature = label_scores(outputs.values.float(), self.model.task), self.options.temperature
         output = self.judged(scores, batch)
         if taught is None:

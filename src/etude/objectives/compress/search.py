@@ -17,11 +17,11 @@ from etude.errors import ConfigError
 from etude.hf.convert import shaped
 from etude.model.config import TransformerConfig
 from etude.model.initialize import initialise
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.layout import Layout
-from etude.model.lazy_weights import filled, unfilled
-from etude.model.networks import Network, OwnNetwork
-from etude.model.supernet import Shape, Space
+from etude.model.lazy_weights import build_on_meta, filled
+from etude.model.networks import NativeNetwork, Network
+from etude.model.supernet import SearchSpace, Shape
 from etude.utils.rng import Stream
 
 _RUNS = 9
@@ -30,7 +30,7 @@ _HELD_OUT_SHARE = 0.2
 
 def stand_in(whole: TransformerConfig, shape: Shape) -> Network:
     """As slow as a sub-model, and quick to make."""
-    network = unfilled(OwnNetwork, replace(shaped(whole, shape), vocab_size=1))
+    network = build_on_meta(NativeNetwork, replace(shaped(whole, shape), vocab_size=1))
     initialise(network, "classic", Stream(0))
     return filled(network).eval()
 
@@ -38,7 +38,7 @@ def stand_in(whole: TransformerConfig, shape: Shape) -> Network:
 @torch.inference_mode()
 def milliseconds(networks: Sequence[Network], length: int, rounds: int = 1) -> list[float]:
     """The median of each one's runs, after one to warm up. They take turns, since speed drifts."""
-    inputs = Inputs(Layout.of([length], causal=False), torch.zeros(length, dtype=torch.int64), None, None)
+    inputs = ModelInput(Layout.of([length], causal=False), torch.zeros(length, dtype=torch.int64), None, None)
     times, threads = [list[float]() for _ in networks], torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -50,7 +50,7 @@ def milliseconds(networks: Sequence[Network], length: int, rounds: int = 1) -> l
     return [1000 * median(own) for own in times]
 
 
-def _timed(network: Network, inputs: Inputs) -> float:
+def _timed(network: Network, inputs: ModelInput) -> float:
     started = time.perf_counter()
     network.states(inputs, network.architecture.layers)
     return time.perf_counter() - started
@@ -102,9 +102,9 @@ class Strategy:
     seed: int
 
 
-def within_budget(space: Space, predictor: Predictor, budget: float, method: str) -> list[Shape]:
+def within_budget(space: SearchSpace, predictor: Predictor, budget: float, method: str) -> list[Shape]:
     """Those predicted to take about as long as is allowed; or if all are faster, the slowest."""
-    shapes = space.every()
+    shapes = space.all_shapes()
     times = predictor(shapes)
     if times.min() > _WINDOW[1] * budget:
         raise ConfigError(
@@ -125,7 +125,7 @@ def within_budget(space: Space, predictor: Predictor, budget: float, method: str
 
 
 def explore(
-    space: Space, allowed: list[Shape], plan: Strategy, fitness: Callable[[Shape], float]
+    space: SearchSpace, allowed: list[Shape], plan: Strategy, fitness: Callable[[Shape], float]
 ) -> dict[Shape, float]:
     """Each shape that was tried, once, with its fitness. More is better."""
     random, tried, unseen = Stream(plan.seed).fork("search").generator(), dict[Shape, float](), set(allowed)
@@ -145,8 +145,8 @@ def explore(
     return tried
 
 
-def _mutant(space: Space, parent: Shape, random: np.random.Generator) -> Shape:
-    place = space.place_of(parent)
+def _mutant(space: SearchSpace, parent: Shape, random: np.random.Generator) -> Shape:
+    place = space.indices(parent)
     for index, (chance, farthest) in enumerate(_MUTATIONS):
         if random.random() < chance:
             moved = place[index] + int(random.integers(-farthest, farthest + 1))

@@ -70,7 +70,7 @@ def _student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> 
         raise ConfigError(
             "model.lora is for a student that model.pretrained names. One that is cut trains whole."
         )
-    if teacher.adapted:
+    if teacher.uses_backend:
         raise ConfigError(
             f"{name} runs through the adapter, and cannot be cut. Name a student with model.pretrained, "
             "or set objective.student=new."

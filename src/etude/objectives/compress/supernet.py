@@ -29,10 +29,10 @@ from etude.data.text.packing import Passage
 from etude.errors import ConfigError
 from etude.hf.convert import can_be_sliced, shaped
 from etude.hf.pretrained import Pretrained
-from etude.model.inputs import Inputs, ScoredInputs
-from etude.model.lazy_weights import unfilled
-from etude.model.networks import MaskedLM, Network, OwnNetwork
-from etude.model.supernet import Shape, Space, run_as
+from etude.model.inputs import ModelInput, ScoredInputs
+from etude.model.lazy_weights import build_on_meta
+from etude.model.networks import MaskedLM, NativeNetwork, Network
+from etude.model.supernet import SearchSpace, Shape, call_sliced
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
@@ -80,7 +80,7 @@ def supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pr
     return defaults
 
 
-def sub_models_of(setup: Setup) -> Space:
+def sub_models_of(setup: Setup) -> SearchSpace:
     options, whole = setup.options, Shape.of(setup.architecture)
 
     def sizes(name: str, least: int, step: int) -> Sequence[int]:
@@ -98,7 +98,7 @@ def sub_models_of(setup: Setup) -> Space:
         attention = [(whole.heads, qkv) for qkv in sizes("qkv", whole.qkv // 3, whole.heads)]
     else:
         attention = [(heads, heads * whole.qkv // whole.heads) for heads in sizes("heads", 1, 1)]
-    return Space(
+    return SearchSpace(
         sizes("layers", 1, 1),
         sizes("hidden", whole.hidden // 3, _STEP),
         sizes("ffn", whole.ffn // 6, _STEP),
@@ -114,7 +114,7 @@ _WITHOUT_A_TEACHER = ("heads", "mask_probability")
 
 @dataclass(frozen=True)
 class SupernetBatch(Batch):
-    inputs: Inputs
+    inputs: ModelInput
     targets: Tensor | None  # [masked], without a teacher
     shapes: Sequence[Shape]
     taught: list[Trace]  # shared by a batch's passes, so that the teacher runs once
@@ -161,9 +161,9 @@ class Supernet(Objective[Passage, SupernetBatch]):
         super().__init__(setup)
         options = self.options
         _check_options(setup)
-        self.model = setup.main_network(OwnNetwork if options.teacher else MaskedLM)
+        self.model = setup.main_network(NativeNetwork if options.teacher else MaskedLM)
         self.space = sub_models_of(setup)
-        self.validated = {name: self.space.along(share) for name, share in _VALIDATED.items()}
+        self.validated = {name: self.space.interpolate(share) for name, share in _VALIDATED.items()}
         if not options.teacher:
             self.masker = Masker(self.tokenizer, options.mask_probability, "token")
             return
@@ -181,19 +181,21 @@ class Supernet(Objective[Passage, SupernetBatch]):
     def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> SupernetBatch:
         rows, layout = encoder_rows(examples, self.setup)
         if self.options.teacher:
-            inputs, targets = Inputs(layout, torch.from_numpy(np.concatenate(rows)), None, None), None
+            inputs, targets = ModelInput(layout, torch.from_numpy(np.concatenate(rows)), None, None), None
             counts = {"hidden_loss": len(inputs.tokens), "attention_loss": int(seen_pairs(layout).sum())}
         else:
             masked = ScoredInputs.masked(
                 rows, [self.masker(r, s.generator()) for r, s in zip(rows, streams, strict=True)]
             )
-            inputs, targets = Inputs(layout, masked.tokens, None, masked.scored), masked.targets
+            inputs, targets = ModelInput(layout, masked.tokens, None, masked.scored), masked.targets
             counts = {"masked_loss": len(targets)}
         return SupernetBatch(counts, len(inputs.tokens), inputs, targets, list(self.validated.values()), [])
 
     def passes(self, batch: SupernetBatch, stream: Stream) -> Sequence[SupernetBatch]:
         turns = range(self.options.samples)
-        return [replace(batch, shapes=[self.space.drawn(stream.fork(t))], last=t == turns[-1]) for t in turns]
+        return [
+            replace(batch, shapes=[self.space.sample(stream.fork(t))], last=t == turns[-1]) for t in turns
+        ]
 
     def forward(self, batch: SupernetBatch, carried: Tensors) -> Output:
         """The mean over its shapes: one that was drawn, or those that are validated."""
@@ -210,18 +212,18 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     def _sub_model(self, shape: Shape) -> Any:
         """It has no weights, and only says which of the supernet's to use."""
-        return unfilled(type(self.model), shaped(self.setup.architecture, shape))
+        return build_on_meta(type(self.model), shaped(self.setup.architecture, shape))
 
     def _masked_losses(self, small: MaskedLM, batch: SupernetBatch) -> dict[str, Tensor]:
         assert batch.targets is not None
         whole, inputs = self.model, batch.inputs
         hidden = whole.transformer(inputs.tokens, inputs.layout, wanted=inputs.read, like=small.transformer)
-        hidden = whole.head_activation(run_as(small.head_dense, whole.head_dense, hidden))
-        hidden = run_as(small.head_norm, whole.head_norm, hidden)
+        hidden = whole.head_activation(call_sliced(small.head_dense, whole.head_dense, hidden))
+        hidden = call_sliced(small.head_norm, whole.head_norm, hidden)
         table = whole.head.weight[:, : small.architecture.hidden]
         return {"masked_loss": linear_cross_entropy(hidden, table, whole.head.bias, batch.targets).total}
 
-    def _imitation_losses(self, small: OwnNetwork, batch: SupernetBatch) -> dict[str, Tensor]:
+    def _imitation_losses(self, small: NativeNetwork, batch: SupernetBatch) -> dict[str, Tensor]:
         own, (theirs,), layout = self._trace(small), batch.taught, batch.inputs.layout
         self.model.transformer(batch.inputs.tokens, layout, trace=own, like=small.transformer)
         last = [(small.architecture.layers, self.teacher.architecture.layers)]

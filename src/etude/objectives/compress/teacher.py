@@ -23,9 +23,9 @@ from etude.data.labelled.dataset import Records
 from etude.data.sampler import Mixture, Shuffled, Splits
 from etude.data.text.packing import Lazy
 from etude.errors import ConfigError, DataError
-from etude.hf.backend import Adapter
+from etude.hf.backend import HFModel
 from etude.inference.batching import rows_at_once
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.layout import Layout, select
 from etude.model.networks import Network
 from etude.model.transformer import Trace
@@ -115,8 +115,8 @@ class StoredTeacher:
         key: Any,
         k: int,
         load: Callable[[], Network],
-        inputs_of: Callable[[Sequence[Numbered]], Inputs],
-        logits_of: Callable[[Network, Inputs], Callable[[slice], Tensor]],
+        inputs_of: Callable[[Sequence[Numbered]], ModelInput],
+        logits_of: Callable[[Network, ModelInput], Callable[[slice], Tensor]],
     ) -> TopLogits:
         """The teacher is loaded only if the logits are not cached."""
 
@@ -152,7 +152,7 @@ def _spread(logits: Tensor, ids: Tensor, size: int, rows: slice) -> Tensor:
     return logits.new_full((len(logits[rows]), size), -torch.inf).scatter_(1, ids[rows], logits[rows])
 
 
-def _scored_in_each(inputs: Inputs) -> list[int]:
+def _scored_in_each(inputs: ModelInput) -> list[int]:
     layout = inputs.layout
     rows = layout.unpad(torch.arange(layout.rows)[:, None].expand(-1, layout.width))
     return select(rows, inputs.read).bincount(minlength=layout.rows).tolist()
@@ -221,7 +221,7 @@ def open_teacher(setup: Setup, headless: bool = False) -> Frozen:
 
 def check_attention(student: Network, teacher: Network) -> None:
     for network in (student, teacher):
-        if isinstance(network, Adapter) or network.architecture.positions == "relative":
+        if isinstance(network, HFModel) or network.architecture.positions == "relative":
             raise ConfigError(
                 "objective.attention_weight must be 0: this architecture does not give its scores."
             )

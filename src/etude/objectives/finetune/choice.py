@@ -18,7 +18,7 @@ from etude.data.labelled.choices import Question, QuestionFiles
 from etude.data.text.encode import Encoded, encode_texts
 from etude.evaluation.metrics import guessed, right_and_asked, share
 from etude.model.heads import Chooser
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.task import CHOICE
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
@@ -43,7 +43,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class ChoiceBatch(Batch):
-    inputs: Inputs  # a row for each choice
+    inputs: ModelInput  # a row for each choice
     width: int  # the most choices in a question
     slots: Tensor  # [choices], into [questions, width]
     answers: Tensor  # [questions]
@@ -80,7 +80,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
         return ChoiceBatch(
             counts={"loss": len(examples)},
             tokens=sum(example.tokens for example in examples),
-            inputs=Inputs.of(
+            inputs=ModelInput.of(
                 [row for each in examples for row in each.choices], self.setup.architecture.causal
             ),
             width=int(counts.max()),

@@ -46,9 +46,9 @@ from etude.evaluation.metrics import (
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import head_of, task_of
 from etude.model.config import TransformerConfig
-from etude.model.heads import Classifier, Labeller
-from etude.model.inputs import Inputs
-from etude.model.lazy_weights import edit, supply
+from etude.model.heads import Classifier, TaskNetwork
+from etude.model.inputs import ModelInput
+from etude.model.lazy_weights import edit_values, set_values
 from etude.model.task import CLASSIFICATION, Task
 from etude.objectives.audio import listens
 from etude.objectives.base import Batch, Output, Tensors
@@ -112,7 +112,7 @@ def head_rate_defaults(config: Config, pretrained: Pretrained | None) -> Setting
     return {"optim.head_lr_ratio": float(f"{min(_MOST_RATIO, max(1.0, ratio)):.2g}")}
 
 
-def start_head(network: Labeller, priors: Tensor, setup: Setup) -> None:
+def start_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
     """Start each new label's bias at its logit among `priors`, and a new head's pooler as the identity.
 
     Without the bias, the first steps bend the whole body to say that labels are rare. A pooler that was not
@@ -124,12 +124,12 @@ def start_head(network: Labeller, priors: Tensor, setup: Setup) -> None:
     # Classes compete, so a new one's bias has to stay on the scale of those that were kept.
     if bias is not None and (rows is None or network.task.problem == "multi_label"):
         new = torch.tensor([row is None for row in rows or [None] * len(priors)])
-        edit(bias, lambda values: values.copy_(torch.where(new, priors, values)))
+        edit_values(bias, lambda values: values.copy_(torch.where(new, priors, values)))
     if rows is None and setup.pretrained:
         for pooler in network.poolers():
-            supply(pooler.weight, partial(torch.eye, pooler.in_features))
+            set_values(pooler.weight, partial(torch.eye, pooler.in_features))
             if pooler.bias is not None:
-                supply(pooler.bias, partial(torch.zeros, pooler.in_features))
+                set_values(pooler.bias, partial(torch.zeros, pooler.in_features))
 
 
 def starting_thresholds(task: Task, setup: Setup) -> Tensor:
@@ -177,7 +177,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassBatch(Batch):
-    inputs: Inputs
+    inputs: ModelInput
     targets: Tensor  # [rows], or for several labels [rows, labels]
     weights: Tensor  # [labels]
     truncated: Tensor
@@ -288,7 +288,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         self.register_buffer("thresholds", thresholds, persistent=self.calibrates)
 
     @abstractmethod
-    def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> Inputs: ...
+    def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ModelInput: ...
 
     def collate(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ClassBatch:
         targets = target_array([example.target for example in examples], self.problem, len(self.labels))
@@ -366,7 +366,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
             answer = f"{target:.15g}" if self.problem == "regression" else self.labels[int(target)]
         return [Piece(self._described(example, batch.inputs)), Piece("", answer)]
 
-    def _described(self, example: ExampleT, inputs: Inputs) -> str:
+    def _described(self, example: ExampleT, inputs: ModelInput) -> str:
         return decoded(self.tokenizer, inputs.tokens)
 
 
@@ -384,8 +384,8 @@ class Classify(Classifying[Labelled, Example]):
         encoded = encode_texts(self.tokenizer, [record.texts for record in records], self.setup.seq_len)
         return [Example(row, record.target) for row, record in zip(encoded, records, strict=True)]
 
-    def inputs(self, examples: Sequence[Example], streams: Sequence[Stream]) -> Inputs:
-        return Inputs.of([example.encoded for example in examples], self.setup.architecture.causal)
+    def inputs(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ModelInput:
+        return ModelInput.of([example.encoded for example in examples], self.setup.architecture.causal)
 
 
 def _prior_scores(targets: Sequence[Target], task: Task) -> Tensor:

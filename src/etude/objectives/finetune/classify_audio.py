@@ -9,7 +9,7 @@ from etude.data.audio.feature_store import ClipStretch
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.heads import AudioClassifier, FrameInputs
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.task import MIX
 from etude.objectives.audio import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
 from etude.objectives.finetune.classify import Classifying
@@ -64,7 +64,7 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         self.ears.prepare()
         return super().splits()
 
-    def inputs(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> Inputs:
+    def inputs(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> ModelInput:
         """A long recording's chunks are read apart, and pooled together."""
         pairs = zip(examples, streams, strict=True)
         clips = [example.drawn(stream).chunks(self.setup.seq_len) for example, stream in pairs]
@@ -72,5 +72,5 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         frames = iter(self.ears.read([chunk for chunks in clips for chunk in chunks]))
         return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])
 
-    def _described(self, example: Utterance, inputs: Inputs) -> str:
+    def _described(self, example: Utterance, inputs: ModelInput) -> str:
         return f"[{len(inputs.tokens):,} frames of {example.stretch.clip.sound.name}]"

@@ -49,8 +49,8 @@ from etude.hf.cloze_files import CLOZE_FILE
 from etude.hf.saved_model import SavedModel
 from etude.inference.cloze import Candidates, cloze_answer, tokens_in
 from etude.model.inputs import ScoredInputs
-from etude.model.lazy_weights import defer, source_of
-from etude.model.networks import ClozeHead, Encoder, InfillingLM, Network
+from etude.model.lazy_weights import defer, get_source
+from etude.model.networks import ClozeHead, InfillingLM, Network, PromptEncoder
 from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
 from etude.objectives.illustration import Illustration, pieces_of, token_pieces
@@ -98,7 +98,7 @@ def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[Cl
         )
     if task.pattern.prompts and config.model.freeze == "all" and not config.tokenizer.add_tokens:
         network.requires_grad_(False)
-    table: Any = network.token_table.weight
+    table: Any = network.token_embedding.weight
     stream = setup.stream.fork("init", "prompts")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(stream.key)
@@ -112,7 +112,7 @@ def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[Cl
     earlier = saved_cloze(setup.pretrained.saved) if setup.pretrained and head.prompts else None
     kept = earlier.prompts if earlier and options.prompt_encoder == "none" else None
     if head.prompts and kept and len(kept.vectors) == len(head.prompts.vectors):
-        defer(head.prompts.vectors, kept.folded)
+        defer(head.prompts.vectors, kept.final_vectors)
     elif head.prompts is not None:
         blanks = [task.blank(row, tokenizer, setup.seq_len) for row in rows[:_ROWS_FOR_WORDS]]
         words = sorted({id_ for blank in blanks for ids in blank.candidates for id_ in ids})
@@ -123,7 +123,7 @@ def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[Cl
 
 
 def _between(words: list[int], common: int, table: Tensor, count: int, stream: Stream) -> Tensor:
-    random, embeddings = stream.generator(), source_of(table)().float().cpu()
+    random, embeddings = stream.generator(), get_source(table)().float().cpu()
     shares = torch.from_numpy(random.random((count, 1))).float()
     ids, label_ids = random.integers(common, size=count).tolist(), random.choice(words, count).tolist()
     return shares * embeddings[ids] + (1 - shares) * embeddings[label_ids]
@@ -132,7 +132,7 @@ def _between(words: list[int], common: int, table: Tensor, count: int, stream: S
 def _normal(table: Tensor, count: int, stream: Stream) -> Tensor:
     """As large as the embeddings are."""
     draws = torch.from_numpy(stream.generator().standard_normal((count, table.size(1))))
-    return draws.float() * float(source_of(table)().float().std())
+    return draws.float() * float(get_source(table)().float().std())
 
 
 _MASK_PROBABILITY = 0.15
@@ -203,7 +203,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         the starting model's."""
         prompts: Natural = 0
         """Learned vectors to put before the pattern. [PROMPT] or [PROMPT:3] in it places others."""
-        prompt_encoder: Encoder | None = None
+        prompt_encoder: PromptEncoder | None = None
         """What the vectors pass through in training: lstm, mlp or none. Default: lstm, but none for vectors
         that go on from the starting model's."""
         prompt_init: Literal["label_words", "random"] = "label_words"

@@ -49,9 +49,9 @@ from etude.hf.task_config import task_of
 from etude.inference.batching import by_length
 from etude.inference.model import Model
 from etude.model.heads import NETWORKS
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.layout import select
-from etude.model.networks import Network, OwnNetwork, TokenPredictor
+from etude.model.networks import NativeNetwork, Network, TokenPredictor
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces
@@ -201,7 +201,7 @@ _EPOCHS = 3
 
 @dataclass(frozen=True)
 class DebiasBatch(Batch):
-    inputs: Inputs  # it reads the tokens of the sentences with an attribute
+    inputs: ModelInput  # it reads the tokens of the sentences with an attribute
     shares: Tensor  # [targets' sentences, tokens]: how much of each one's target a token is
     anchors: bool  # whether the original model must run
 
@@ -265,7 +265,7 @@ class Debias(Objective[Example, DebiasBatch]):
         super().__init__(setup)
         options, pretrained, architecture = self.options, setup.pretrained, setup.architecture
         assert pretrained is not None
-        kind = OwnNetwork if is_bare(pretrained.config) else NETWORKS[pretrained.own_kind]
+        kind = NativeNetwork if is_bare(pretrained.config) else NETWORKS[pretrained.own_kind]
         self.model = setup.main_network(kind, task_of(pretrained.config))
         self.original = _original_of(self.model, setup)
         if options.square == "none":
@@ -291,7 +291,7 @@ class Debias(Objective[Example, DebiasBatch]):
         for vectors, examples in zip(self.attribute_vectors.zero_(), self._groups.train, strict=False):
             for batch in by_length([len(example.word) for example in examples], device):
                 own = [examples[index] for index in batch]
-                inputs = Inputs.of([example.encoded for example in own], self.setup.architecture.causal)
+                inputs = ModelInput.of([example.encoded for example in own], self.setup.architecture.causal)
                 shares = _shares([example.word for example in own]).sum(dim=0).to(device)
                 states = self.model.traced(inputs.to(device), Trace()).states
                 vectors += torch.stack([shares @ each for each in states]) / len(examples)
@@ -301,7 +301,9 @@ class Debias(Objective[Example, DebiasBatch]):
         read = [
             range(0 if own else len(example.word)) for example, own in zip(examples, neutral, strict=True)
         ]
-        inputs = Inputs.of([example.encoded for example in examples], self.setup.architecture.causal, read)
+        inputs = ModelInput.of(
+            [example.encoded for example in examples], self.setup.architecture.causal, read
+        )
         targets = [example.word | (self.options.target == "sentence") for example in examples]
         shares = _shares(targets)[neutral]
         counts = dict.fromkeys(("attribute_loss", "logit_loss"), sum(map(len, read)))
@@ -320,7 +322,7 @@ class Debias(Objective[Example, DebiasBatch]):
             terms["stereotype_loss"] = self._stereotype_loss(own, batch.shares)
         return Output(terms)
 
-    def _attribute_terms(self, inputs: Inputs, own: Trace) -> dict[str, Tensor]:
+    def _attribute_terms(self, inputs: ModelInput, own: Trace) -> dict[str, Tensor]:
         """Runs both models, and leaves this one's states in `own`."""
         theirs, terms = Trace(), {}
         if self.options.keep_logits:

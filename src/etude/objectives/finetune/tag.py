@@ -20,7 +20,7 @@ from etude.data.labelled.tagging import Tagged, TaggedFiles, TagWindow, Windowed
 from etude.evaluation.metrics import by_row, class_details, entity_figures, entity_tallies
 from etude.inference.classify import window_rows, word_tags
 from etude.model.heads import Tagger
-from etude.model.inputs import Inputs
+from etude.model.inputs import ModelInput
 from etude.model.task import TAGGING
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
@@ -48,7 +48,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class TagBatch(Batch):
-    inputs: Inputs
+    inputs: ModelInput
     targets: Tensor  # [read]
     examples: Sequence[Example]
 
@@ -99,7 +99,7 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
         return TagBatch(
             counts={"loss": len(targets) - targets.count(_UNTAGGED)},
             tokens=sum(example.tokens for example in examples),
-            inputs=Inputs.of(rows, self.setup.architecture.causal, read),
+            inputs=ModelInput.of(rows, self.setup.architecture.causal, read),
             targets=torch.tensor(targets),
             examples=examples,
         )

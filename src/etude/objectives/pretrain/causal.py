@@ -23,7 +23,7 @@ from etude.evaluation.perplexity import bits_per_byte, perplexity_of
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, TokenPredictor
-from etude.model.xl_memory import Handover, Memory, Segment
+from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
 from etude.objectives.setup import Setup
@@ -38,7 +38,7 @@ _ASIDE = -1
 class Streams(Movable):
     """Where the rows of a batch are in their text."""
 
-    handover: Handover
+    handover: MemoryUpdate
     starts: Tensor  # [rows]
     stops: Tensor  # [rows]
 
@@ -46,7 +46,7 @@ class Streams(Movable):
     def of(cls, passages: Sequence[Passage | None], segments: Sequence[Segment], size: int) -> "Streams":
         """None stands for a row that is no part of its stream."""
         bounds = [(own.start, own.start + own.length) if own else (_ASIDE, _ASIDE) for own in passages]
-        return cls(Handover.of(segments, size), *torch.tensor(bounds).T)
+        return cls(MemoryUpdate.of(segments, size), *torch.tensor(bounds).T)
 
 
 def empty_memory(architecture: TransformerConfig) -> Tensors:
@@ -67,9 +67,9 @@ def loss_with_memory(
         return network.loss(*inputs), {}
     aside, stops = streams.starts == _ASIDE, carried["memory_stop"]
     lengths = carried["memory_length"] * (aside | (stops == streams.starts))
-    memory = Memory(carried["memory"], lengths, streams.handover)
+    memory = XLMemory(carried["memory"], lengths, streams.handover)
     loss = network.loss(*inputs, memory)
-    states, lengths = memory.handed_on()
+    states, lengths = memory.next_state()
     return loss, {
         "memory": states,
         "memory_length": lengths,

@@ -31,7 +31,7 @@ from etude.errors import ConfigError
 from etude.evaluation.metrics import binary_figures, score_histogram
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
-from etude.model.networks import Discriminator, MaskedLM, Network, OwnNetwork
+from etude.model.networks import Discriminator, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
 from etude.objectives.illustration import Illustration, labelled_pieces, token_pieces
@@ -173,18 +173,18 @@ def scaled_generator(full: TransformerConfig, options: Mapping[str, Any]) -> Tra
         kv_heads=heads,
         head_dim=hidden // heads,
         ffn=max(1, round(full.ffn * scale)),
-        embedding_size=full.table_width if options["shared_embeddings"] else hidden,
+        embedding_size=full.embedding_dim if options["shared_embeddings"] else hidden,
     )
 
 
-def _share_tables(owner: OwnNetwork, other: OwnNetwork) -> None:
+def _share_tables(owner: NativeNetwork, other: NativeNetwork) -> None:
     if any(getattr(owner.architecture, size) != getattr(other.architecture, size) for size in _TABLE_SIZES):
         raise ConfigError("The two networks' tables differ in shape. Set objective.shared_embeddings=false.")
     for table in ("tokens", "positions", "types", "norm"):
         setattr(other.transformer.embeddings, table, getattr(owner.transformer.embeddings, table))
 
 
-def _shapes(network: OwnNetwork | None) -> Any:
+def _shapes(network: NativeNetwork | None) -> Any:
     return network and {name: value.shape for name, value in network.transformer.named_parameters()}
 
 
