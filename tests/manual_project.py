@@ -18,7 +18,7 @@ STAND_INS = {
         "distilbert/distilbert-base-uncased",
     ],
     "gpt2": ["openai-community/gpt2", "distilbert/distilgpt2"],
-    "gpt": ["HuggingFaceTB/SmolLM2-135M"],
+    "gpt": ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"],
 }
 
 
@@ -59,6 +59,7 @@ def _tables():
     write("dev.tsv", "sentence\tlabel\n" + "".join(f"{text}\t{int(good)}\n" for text, good in reviews[:8]))
     write_rows("pairs.jsonl", [{"a": text, "b": "a pet", "label": good} for text, good in reviews])
     write_rows("rows.jsonl", task_rows.instruct(40))
+    write_rows("chats.jsonl", task_rows.chat(40))
     write_rows("piqa_dev.jsonl", task_rows.choice(4))
 
 

@@ -21,7 +21,9 @@ def test_version(command):
 
 def test_the_install_page_lists_every_extra():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    section = (ROOT / "docs" / "install.md").read_text(encoding="utf-8").split("## Extras")[1].split("##")[0]
+    section = (
+        (ROOT / "docs/guides/install.md").read_text(encoding="utf-8").split("## Extras")[1].split("##")[0]
+    )
     assert set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE)) == set(project["optional-dependencies"])
 
 

@@ -19,7 +19,10 @@ from etude.evaluation.options import TASKS
 from etude.workflows.recipe_schema import OBJECTIVES, key_schemas, option_schemas
 
 PROMISED = Path(__file__).with_name("promised.yaml")
-PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("python.md", "extending.md", "planning.md")]
+PAGES = [
+    Path(__file__).parents[1] / "docs" / name
+    for name in ("reference/python.md", "guides/extending.md", "guides/planning.md")
+]
 CONSTRUCTED = [
     "Batch",
     "Continuous",

@@ -11,7 +11,7 @@ from etude.config.settings import FIELDS, build_config, build_options, fields_of
 from etude.objectives.registry import BUILT_IN, find_objective
 from tools.generate import REFERENCE_FILE, generated
 
-MIGRATING = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text(encoding="utf-8")
+MIGRATING = (Path(__file__).parents[1] / "docs/guides/migrating.md").read_text(encoding="utf-8")
 OPTIONS = {name: dict(fields_of(find_objective(name).Options, "objective.")) for name in BUILT_IN}
 
 

@@ -17,7 +17,7 @@ from etude.workflows.recipe_schema import (
 )
 from tools.reference import reference
 
-REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference.md"
+REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference" / "keys-and-commands.md"
 
 
 def generated() -> dict[Path, str]:

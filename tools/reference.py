@@ -1,4 +1,4 @@
-"""The text of docs/reference.md."""
+"""The text of docs/reference/keys-and-commands.md."""
 
 import json
 import re
@@ -16,16 +16,24 @@ from etude.workflows.recipe_schema import Schema, alternatives, json_type, key_s
 
 _INTRODUCTION = """\
 <!-- Written by `make docs` from the code. Change the docstrings there, not this page. -->
-# Reference
+# Keys and commands
 
-[Recipes](#recipes), [keys](#keys), [objectives](#objectives) and [commands](#commands). A key is set as
-`key=value` after the recipe's name, or in a [recipe file](training.md#recipe-files)."""
+The command line prints the same information as this page:
+
+```sh
+etude recipes gpt    # every key of a recipe, with its meaning
+etude train --help
+```
+
+This page lists the [recipes](#recipes), [keys](#keys), [objectives](#objectives) and [commands](#commands).
+A key is set as
+`key=value` after the recipe's name, or in a [recipe file](../guides/training.md#recipe-files)."""
 _KEYS = """\
 A recipe's own settings replace the defaults shown here. Where none is shown, the key is off, or follows from
 the data and the model as its meaning says. On the command line, `null` unsets a key. A *model* is a run
 folder, a checkpoint, a Hugging Face folder or a hub name.
 
-The last column says what may differ when a run [continues](runs.md#the-same-command-continues): *any* value;
+The last column says what may differ when a run [resumes](../guides/runs.md#resuming): *any* value;
 or the *path*, if the content is the same. Every other key stays as the run began."""
 _KINDS = {"integer": "integer", "number": "number", "boolean": "boolean", "string": "text"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}

@@ -124,7 +124,7 @@ def test_numbers_of_other_libraries_and_none_are_taken(names):
 
 
 def test_the_manual_lists_the_public_names_with_their_arguments():
-    manual = (Path(support.__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
+    manual = (support.ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
     assert [name for name in etude.__all__ if not re.search(rf"`(etude\.)?{name}\b", manual)] == []
     verbs = [own for name in etude.__all__ if inspect.isfunction(own := getattr(etude, name))]
     for function in [

@@ -1,4 +1,4 @@
-"""How much a data file may ask of memory. docs/data.md states these."""
+"""How much a data file may ask of memory. docs/reference/limits.md states these."""
 
 from typing import Any
 

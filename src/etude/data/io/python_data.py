@@ -4,7 +4,7 @@ Going through a Python object that holds data, a batch of rows at a time.
 
 Neither pandas nor `datasets` is imported: whoever has one of their objects has imported them already.
 
-Whether a list of strings names data or is data. docs/python.md states the rule.
+Whether a list of strings names data or is data. docs/reference/python.md states the rule.
 
 A doubtful list is taken for paths: that ends in an error, where the other mistake would train on file names.
 """
