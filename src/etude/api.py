@@ -39,10 +39,10 @@ def train(
         display_for(quiet) as display,
         _recipe(recipe, settings, display, signals) as parsed,
     ):
-        from etude.training.callbacks import objects_among
+        from etude.training.callbacks import find_callback_objects
         from etude.workflows.train import train
 
-        return train(parsed, overwrite, display, signals, objects_among(settings.get("callbacks")))
+        return train(parsed, overwrite, display, signals, find_callback_objects(settings.get("callbacks")))
 
 
 @validate_arguments
@@ -302,10 +302,10 @@ def display_for(quiet: bool) -> Iterator["Rewording"]:
     with preserve_global_random():  # importing rich draws from it
         from etude.reporting.terminal import Terminal
     from etude.data.io.rows import remarks_to
-    from etude.distributed.environment import speaks
+    from etude.distributed.environment import is_rank_zero
     from etude.workflows.python_data import addressing
 
-    display = Terminal() if speaks() and not quiet else Observer()
+    display = Terminal() if is_rank_zero() and not quiet else Observer()
     try:
         with addressing(display) as observer, remarks_to(observer):
             yield observer

@@ -21,7 +21,7 @@ from etude.config.settings import (
 from etude.config.stored import StoredInt
 from etude.errors import ConfigError
 from etude.objectives.registry import find_objective
-from etude.optim.schedule import Schedule, in_steps
+from etude.optim.schedule import Schedule, to_steps
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
 from etude.training.state import Progress
@@ -72,7 +72,7 @@ class BranchParent:
         schedule = Schedule(config.optim, steps, start=progress.phase_start)
         changes: dict[str, Any] = {"optim.warmup": schedule.warmup_end}
         if config.phases:
-            decay = in_steps(config.optim.decay, steps - progress.phase_start)
+            decay = to_steps(config.optim.decay, steps - progress.phase_start)
             changes |= {"phases": None, "train.steps": steps, "optim.decay": decay}
         return with_settings(config, changes)
 
@@ -124,7 +124,7 @@ class BranchParent:
         same_data = data["data.train"] == self.run.record().data.get("data.train")
         if same_data and config.data.seq_len == self.config.data.seq_len:
             return progress
-        return progress.rewound()
+        return progress.with_data_rewound()
 
     def warn_of_jump(self, config: ResolvedConfig, steps: int, observer: Observer) -> None:
         step, schedule, before = self.progress.step, self.schedule, self._rate

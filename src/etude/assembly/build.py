@@ -49,7 +49,7 @@ from etude.objectives.finetune.instruct import token_defaults
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.objectives.setup import Frozen, Setup
 from etude.runs.run_folder import RunFolder
-from etude.training.callbacks import callbacks_of
+from etude.training.callbacks import build_callbacks
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -149,7 +149,7 @@ def open_data(config: Config, observer: Observer) -> DataFiles:
 
 def checked(config: Config) -> Config:
     """With the objective's options filled in. Finds the mistakes that need no data to be seen."""
-    callbacks_of(config)
+    build_callbacks(config)
     borrowed = config.tokenizer.pretrained or config.model.pretrained
     if config.tokenizer.vocab_size and borrowed:
         raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")

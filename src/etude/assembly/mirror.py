@@ -9,7 +9,7 @@ from pathlib import Path
 
 from etude.distributed.environment import THIS_PROCESS, is_restart
 from etude.errors import ConfigError, ModelError
-from etude.runs.mirror import IN_EVERY_RUN, Contents, MirrorError, all_of, run_id
+from etude.runs.mirror import IN_EVERY_RUN, MirrorError, MirrorIndex, run_id, run_names
 from etude.runs.mirror_sync import Receiver, Sender, Uploader
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import expand_user
@@ -28,8 +28,8 @@ class RunMirror:
         self._outage, self._damaged, self._claims = "", set[str](), False
 
     @cached_property
-    def _contents(self) -> Contents:
-        return Contents(RemoteFS(self._address))
+    def _contents(self) -> MirrorIndex:
+        return MirrorIndex(RemoteFS(self._address))
 
     @contextmanager
     def described(self) -> Iterator[RunFolder | None]:
@@ -90,7 +90,7 @@ class RunMirror:
     def _claim(self, folder: RunFolder) -> None:
         contents, record = self._contents, folder.record()
         if contents.run is None:
-            contents.refuse_foreign(all_of(record))
+            contents.refuse_foreign(run_names(record))
         contents.finished = False
         contents.delete(list(contents.own))
         contents.run, contents.writer = run_id(record), None
@@ -99,7 +99,7 @@ class RunMirror:
     def _catch_up(self, folder: RunFolder) -> None:
         contents, here = self._contents, -1
         if contents.run is None:
-            contents.refuse_foreign(all_of(folder.record()))
+            contents.refuse_foreign(run_names(folder.record()))
         elif contents.run != run_id(folder.record()):
             raise MirrorError(self._address, f"holds another run than {folder}. Choose another address.")
         if folder.finished or not (whole := list(filter(contents.is_whole, contents.steps()))):

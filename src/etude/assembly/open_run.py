@@ -27,7 +27,7 @@ from etude.objectives.base import Objective
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
-from etude.training.state import Length, Progress
+from etude.training.state import Progress, RunLength
 from etude.utils.files import PICTURES, PREDICTIONS, display_path
 from etude.utils.observer import Observer
 
@@ -208,7 +208,7 @@ class RunRequest:
 
 
 def _steps(objective: Objective[Any, Any], progress: Progress) -> int:
-    return Length.of(objective.setup.config.train, objective.splits(), progress).steps
+    return RunLength.of(objective.setup.config.train, objective.splits(), progress).steps
 
 
 def _exports(objective: Objective[Any, Any]) -> list[str]:

@@ -12,7 +12,7 @@ from typer.main import get_command
 
 from etude.cli import completion, model_commands, run_commands
 from etude.cli.arguments import INTERRUPTED, Command, pause_exit_status
-from etude.distributed.environment import collect_garbage_rarely, speaks
+from etude.distributed.environment import collect_garbage_rarely, is_rank_zero
 from etude.errors import EtudeError, PausedEarly
 from etude.utils.formatting import escape_controls
 from etude.utils.urls import redact
@@ -122,6 +122,6 @@ def main() -> None:
 
 
 def _fail(message: str, status: int, everywhere: bool = False) -> None:
-    if speaks() or everywhere:
+    if is_rank_zero() or everywhere:
         print(escape_controls(redact(message)), file=sys.stderr)
     sys.exit(status)

@@ -18,7 +18,7 @@ from etude.cli.arguments import (
     TextColumn,
     parse_layer,
 )
-from etude.distributed.environment import speaks, under_torchrun
+from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
 from etude.reporting.wording import detail_lines, figure_lines
 from etude.utils.files import display_path, to_json_safe
@@ -134,7 +134,7 @@ def _show(writer: "TextGenerator", prompts: Sequence["Prompt"], sampling: "Sampl
 
 
 def _print(text: str) -> None:
-    if speaks():
+    if is_rank_zero():
         print(escape_controls(text), end="", flush=True)
 
 
@@ -314,7 +314,7 @@ def eval_command(
         window=window,
         hidden=hidden,
     )
-    if speaks():
+    if is_rank_zero():
         lines = (
             [json.dumps(to_json_safe(result))] if as_json else [*figure_lines(result), *detail_lines(result)]
         )

@@ -10,7 +10,7 @@ import typer
 
 from etude import api
 from etude.cli.arguments import Json, Overrides, Recipe, parse_settings, pause_exit_status
-from etude.distributed.environment import speaks
+from etude.distributed.environment import is_rank_zero
 from etude.errors import ConfigError
 from etude.reporting.wording import EARLY_ENDS, detail_lines
 from etude.utils.files import PREDICTIONS, display_path, to_json_safe
@@ -55,7 +55,7 @@ def train_command(
 ) -> None:
     """Train a model. The same command continues a run that was stopped."""
     result = api.train(recipe, overwrite=overwrite, **parse_settings(overrides))
-    if speaks():
+    if is_rank_zero():
         print(escape_controls(_ending(result) if result.status == "finished" else _pause(result, overwrite)))
     raise typer.Exit(pause_exit_status(result.reason))
 

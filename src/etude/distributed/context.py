@@ -35,7 +35,7 @@ class DistributedContext:
     meshes: Any = None  # if the weights are split
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """The first process owns the run folder and the terminal."""
         return self.rank == 0
 
@@ -60,7 +60,7 @@ class DistributedContext:
         first, last = (-(-(self.rank // self.tensor + end) * batch_size // self.replicas) for end in (0, 1))
         return range(first, last)
 
-    def counted_once(self, values: Tensor) -> Tensor:
+    def count_once(self, values: Tensor) -> Tensor:
         """For a sum over rows. Of the processes that have the same ones, the first speaks for all."""
         return torch.zeros_like(values) if self.rank % self.tensor else values
 
@@ -70,7 +70,7 @@ class DistributedContext:
             dist.all_reduce(values, group=self.group)
         return values
 
-    def sum_numbers(self, values: Sequence[float]) -> list[float]:
+    def all_reduce_numbers(self, values: Sequence[float]) -> list[float]:
         return self.sum(torch.tensor(values, dtype=torch.float64)).tolist()
 
     def wait(self) -> None:
@@ -78,22 +78,22 @@ class DistributedContext:
 
     def part(self) -> None:
         """All are ending, by agreement: from here on none misses another."""
-        if not self.pulse.parted:
-            self.pulse.parted = True
+        if not self.pulse.exiting:
+            self.pulse.exiting = True
             self.wait()
 
-    def from_leader(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """The leader's value, sent as JSON, however long the leader takes to get here."""
         if self.size == 1:
             return value
         payload = _encoded(value)
         size = torch.tensor([len(payload)])
         dist.broadcast(size, 0, group=self.group)
-        payload = payload if self.leads else torch.empty(int(size), dtype=torch.uint8)
+        payload = payload if self.is_rank_zero else torch.empty(int(size), dtype=torch.uint8)
         dist.broadcast(payload, 0, group=self.group)
         return json.loads(payload.numpy().tobytes())
 
-    def from_each(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every process's value, by rank."""
         payload = _encoded(value)
         sizes = self.sum(torch.arange(self.size).eq(self.rank) * len(payload)).tolist()

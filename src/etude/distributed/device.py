@@ -54,7 +54,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 @contextmanager
-def using(device: torch.device, config: TrainConfig, sharing: int, frugal: bool) -> Iterator[None]:
+def configure_torch(device: torch.device, config: TrainConfig, sharing: int, frugal: bool) -> Iterator[None]:
     """Set PyTorch up for a run whose threads `sharing` processes divide, and put it back afterwards.
 
     If `frugal`, host memory counts for more than speed.
@@ -78,7 +78,7 @@ def using(device: torch.device, config: TrainConfig, sharing: int, frugal: bool)
             torch.use_deterministic_algorithms(deterministic)
 
 
-def runs_behind(device: torch.device) -> bool:
+def is_asynchronous(device: torch.device) -> bool:
     """Whether the host only queues its work, and is free meanwhile."""
     return device.type != "cpu"
 
@@ -106,14 +106,14 @@ def peak_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def own_cores(world: DistributedContext, threads: int | None) -> Iterator[None]:
+def pin_cores(world: DistributedContext, threads: int | None) -> Iterator[None]:
     """Only processes that may all use the same cores divide them, so a scheduler's binding stands.
 
     They do not if that would leave a process fewer cores than the `threads` that the user asked for.
     """
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     place = [socket.gethostname(), sorted(allowed)]
-    sharing = [rank for rank, other in enumerate(world.from_each(place)) if other == place]
+    sharing = [rank for rank, other in enumerate(world.all_gather(place)) if other == place]
     each = len(allowed) // len(sharing)
     if len(sharing) == 1 or each < (threads or 1):
         yield
@@ -127,7 +127,7 @@ def own_cores(world: DistributedContext, threads: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def taking_turns() -> Iterator[None]:
+def batch_scheduling() -> Iterator[None]:
     """Threads started in here do not seize the core of the one that wakes them.
 
     Gloo's would, and then spin on a lock which that one holds, until the kernel takes the core back.

@@ -19,7 +19,7 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def launchers() -> list[str]:
+def find_launchers() -> list[str]:
     """Names for the torchrun and the SLURM job that started this process, and may start it again."""
     names = []
     if errors := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # .../RANDOM/attempt_N/RANK/error.json
@@ -39,7 +39,7 @@ def is_restart(first_launchers: Collection[str], present_launchers: Collection[s
     return THIS_PROCESS not in same and any(requeued or name.startswith("torchrun") for name in same)
 
 
-def speaks() -> bool:
+def is_rank_zero() -> bool:
     """Whether this is the one process of the command that prints its results."""
     return not under_torchrun() or os.environ["RANK"] == "0"
 

@@ -10,7 +10,7 @@ from etude.model.experts import SparseMLP
 from etude.ops.collectives import all_to_all
 
 
-def spread_experts(root: nn.Module, group: Any) -> list[nn.Module]:
+def apply_expert_parallel(root: nn.Module, group: Any) -> list[nn.Module]:
     """Returns the modules whose weights are to be cut on their first dimension."""
     layers = [module for module in root.modules() if isinstance(module, SparseMLP)]
     for layer in layers:

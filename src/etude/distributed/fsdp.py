@@ -12,14 +12,14 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from etude.config.schema import ParallelConfig
 from etude.distributed.context import Meshes
 from etude.distributed.device import DTYPES
-from etude.distributed.expert_parallel import spread_experts
+from etude.distributed.expert_parallel import apply_expert_parallel
 from etude.distributed.layouts import fp32_layers
-from etude.distributed.tensor_parallel import split_layers
+from etude.distributed.tensor_parallel import apply_tensor_parallel
 from etude.model.lazy_weights import get_source
 from etude.utils.dtensor import local_shard, slices_for_placements
 
 
-class Splitter:
+class ModelSharder:
     def __init__(
         self,
         root: nn.Module,
@@ -31,8 +31,12 @@ class Splitter:
         """With a `gather_dtype`, the blocks' matrices are gathered in it: see `mixed_precision`."""
         self._gather_dtype = gather_dtype
         self._root, self._parallel, self._meshes, self._device = root, parallel, meshes, device
-        self._cuts = split_layers(root, meshes.dense.get_group("tensor")) if parallel.tensor > 1 else {}
-        self._experts = spread_experts(root, meshes.sparse.get_group("expert")) if parallel.expert > 1 else []
+        self._cuts = (
+            apply_tensor_parallel(root, meshes.dense.get_group("tensor")) if parallel.tensor > 1 else {}
+        )
+        self._experts = (
+            apply_expert_parallel(root, meshes.sparse.get_group("expert")) if parallel.expert > 1 else []
+        )
         self._owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)  # several, if tied
         for module in root.modules():
             for name, parameter in module.named_parameters(recurse=False):

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from etude.distributed.context import NO_TIME_LIMIT, DistributedContext
-from etude.distributed.device import check_distributed, find_device, taking_turns
+from etude.distributed.device import batch_scheduling, check_distributed, find_device
 from etude.distributed.environment import die_with_parent
-from etude.distributed.watchdog import BEAT_SECONDS, Heartbeat, Manner, Watchdog
+from etude.distributed.watchdog import BEAT_SECONDS, Heartbeat, Watchdog, WatchdogPolicy
 from etude.errors import InputError, ProcessError
 
 LOOPBACK = "127.0.0.1"
@@ -32,12 +32,12 @@ _POLL_SECONDS = 0.02
 _GREETING_SECONDS = 10
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     store: Any  # a part of it that is this attempt's alone
     links: dict[int, socket.socket]  # for the monitor, by rank: to the leader, or to all the others
 
 
-def host(store: Any, size: int, address: str, check: Callable[[], None] = lambda: None) -> Meeting:
+def host(store: Any, size: int, address: str, check: Callable[[], None] = lambda: None) -> Rendezvous:
     """The leader answers each one's latest hello with a port to connect to. `check` may raise."""
     attempt, deadline = secrets.token_hex(16), time.monotonic() + _MOST_SECONDS
     links: dict[int, socket.socket] = {}
@@ -55,10 +55,10 @@ def host(store: Any, size: int, address: str, check: Callable[[], None] = lambda
             with suppress(TimeoutError):
                 while len(links) < size - 1:
                     links |= _greeted(server.accept()[0], attempt)
-    return Meeting(dist.PrefixStore(attempt, store), links)
+    return Rendezvous(dist.PrefixStore(attempt, store), links)
 
 
-def attend(store: Any, rank: int, address: str) -> Meeting:
+def attend(store: Any, rank: int, address: str) -> Rendezvous:
     name = secrets.token_hex(16)
     store.set(f"etude/hello/{rank}", name)
     attempt, port = store.get(f"etude/welcome/{name}").decode().split()
@@ -69,7 +69,7 @@ def attend(store: Any, rank: int, address: str) -> Meeting:
             f"Process {rank} cannot reach process 0 at {address}, port {port}: {error}."
         ) from None
     link.sendall(_greeting(attempt, rank))
-    return Meeting(dist.PrefixStore(attempt, store), {0: link})
+    return Rendezvous(dist.PrefixStore(attempt, store), {0: link})
 
 
 def _listening(address: str, size: int) -> socket.socket:
@@ -102,20 +102,20 @@ _LEADERS_GRACE_SECONDS = 20  # it may be the user's own program, which should ge
 
 
 @contextmanager
-def torchrun_world(device_name: str) -> Iterator[DistributedContext]:
+def join_torchrun(device_name: str) -> Iterator[DistributedContext]:
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     rank, size, address = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.environ["MASTER_ADDR"]
     device, store = find_device(device_name, local_rank, local_size), _torchrun_store()
     meeting = attend(store, rank, address) if rank else host(store, size, address)
-    with _joined(device, rank, size, meeting, Manner()) as world:
+    with _joined(device, rank, size, meeting, WatchdogPolicy()) as world:
         yield world
 
 
 @contextmanager
-def local_world(
+def launch_local(
     size: int, device_name: str, worker_module: str, grouped: bool = False
 ) -> Iterator[DistributedContext]:
-    """Lead `size` processes. The others run `worker_module`, which calls `worker_world`.
+    """Lead `size` processes. The others run `worker_module`, which calls `join_as_worker`.
 
     A process alone gets a process group only if `grouped`.
     """
@@ -145,7 +145,7 @@ def local_world(
                 workers[rank] = subprocess.Popen(
                     command, env=environment, start_new_session=True, creationflags=group
                 )
-            manner = Manner(
+            manner = WatchdogPolicy(
                 grace=_LEADERS_GRACE_SECONDS,
                 names_host=False,
                 how_it_died=lambda rank: _ending(workers[rank]),
@@ -159,11 +159,11 @@ def local_world(
 
 
 @contextmanager
-def worker_world(place_json: str) -> Iterator[DistributedContext]:
+def join_as_worker(place_json: str) -> Iterator[DistributedContext]:
     place = json.loads(place_json)
     device = find_device(place["device"], place["rank"], place["size"])
     meeting = attend(dist.FileStore(place["store"], -1), place["rank"], LOOPBACK)
-    manner = Manner(names_host=False, repeats_others=False)
+    manner = WatchdogPolicy(names_host=False, repeats_others=False)
     with _joined(device, place["rank"], place["size"], meeting, manner) as world:
         yield world
 
@@ -178,7 +178,7 @@ def _torchrun_store() -> Any:
 
 @contextmanager
 def _joined(
-    device: torch.device, rank: int, size: int, meeting: Meeting, manner: Manner
+    device: torch.device, rank: int, size: int, meeting: Rendezvous, manner: WatchdogPolicy
 ) -> Iterator[DistributedContext]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -186,7 +186,7 @@ def _joined(
     monitor = Watchdog(rank, meeting.links, pulse, manner)
     try:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        with taking_turns():
+        with batch_scheduling():
             dist.init_process_group(
                 backend, store=meeting.store, rank=rank, world_size=size, timeout=NO_TIME_LIMIT
             )
@@ -196,7 +196,7 @@ def _joined(
             yield world
             world.part()
     except BaseException as error:
-        if pulse.parted:
+        if pulse.exiting:
             raise
         # A collective reports a lost peer as a RuntimeError, a moment before the monitor knows which.
         failure = monitor.failure(patience=4 * BEAT_SECONDS * isinstance(error, RuntimeError))
@@ -207,7 +207,7 @@ def _joined(
         monitor.confess(error)
         raise
     finally:
-        if dist.is_initialized() and device.type == "cuda" and not pulse.parted:
+        if dist.is_initialized() and device.type == "cuda" and not pulse.exiting:
             dist.distributed_c10d._abort_process_group()  # NCCL would wait for collectives that cannot end
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -53,7 +53,7 @@ def check_layout(parallel: ParallelConfig, processes: int, architecture: Transfo
         raise ConfigError(f"{fault}. The nearest layout that works has {keys.strip()}.")
 
 
-def check_tensor(tensor: int, architecture: TransformerConfig) -> None:
+def check_tensor_parallel(tensor: int, architecture: TransformerConfig) -> None:
     """For a model that is only run."""
     asked = _Sizes(tensor, tensor, 1)
     if fault := _fault(asked, architecture):
@@ -63,7 +63,7 @@ def check_tensor(tensor: int, architecture: TransformerConfig) -> None:
         )
 
 
-def splits_that_work(
+def list_valid_splits(
     processes: int, architecture: TransformerConfig, most_tensor: int
 ) -> list[tuple[int, int]]:
     """Each `parallel.tensor` with each `parallel.expert`, the smallest first."""

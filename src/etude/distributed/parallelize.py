@@ -69,7 +69,7 @@ def _use_up_the_warning() -> None:
 _COMPILERS = {"darwin": "clang++", "win32": "cl"}  # the only ones that PyTorch looks for
 
 
-def check_plan(config: TrainConfig) -> None:
+def check_device_support(config: TrainConfig) -> None:
     device = find_device(config.device).type
     compiler = os.environ.get("CXX", _COMPILERS.get(sys.platform, "g++"))
     if config.compile and device == "cpu" and not shutil.which(compiler):
@@ -102,12 +102,12 @@ class ParallelModel:
         self._tensor_group = world.meshes.dense.get_group("tensor") if world.tensor > 1 else None
         gathered = None
         if world.meshes is not None:
-            from etude.distributed.fsdp import Splitter
+            from etude.distributed.fsdp import ModelSharder
 
             gathered = gather_dtype(
                 config.parallel.shard, compute_dtype(config.train.precision, world.device)
             )
-            Splitter(module, config.parallel, world.meshes, world.device, gathered).split(blocks, unread)
+            ModelSharder(module, config.parallel, world.meshes, world.device, gathered).split(blocks, unread)
         else:
             for parameter in module.parameters():
                 if parameter.is_meta and parameter in unread:
@@ -124,7 +124,7 @@ class ParallelModel:
             self.module = replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
             self.gradient_divisor = world.size  # replicas average their gradients
 
-    def exchanging_gradients(self, last: bool) -> AbstractContextManager[Any]:
+    def gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
         """Around a forward and backward pass. Replicas exchange only in the last of a step."""
         if isinstance(self.module, DistributedDataParallel) and not last:
             return self.module.no_sync()
@@ -132,7 +132,7 @@ class ParallelModel:
             self.module.set_requires_gradient_sync(last or self._parallel.shard)
         return nullcontext()
 
-    def end_passes(self) -> None:
+    def finish_backward(self) -> None:
         """After the last backward pass of a step."""
         if self._tensor_group is not None:
             reconcile_gradients(self.module, self._tensor_group)

@@ -22,7 +22,7 @@ from etude.ops.layers import rms_norm
 from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
 
 
-def split_layers(root: nn.Module, group: Any) -> dict[Tensor, int]:
+def apply_tensor_parallel(root: nn.Module, group: Any) -> dict[Tensor, int]:
     """Make the layers work on pieces. Returns the dimension to cut each of their weights on."""
     cuts: dict[Tensor, int] = {}
     size = dist.get_world_size(group)

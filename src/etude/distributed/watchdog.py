@@ -23,11 +23,11 @@ from typing import Any
 from etude.errors import EtudeError, ProcessError
 
 
-class Recoverable(EtudeError):
+class RecoverableError(EtudeError):
     """Its cause has been removed, so all the processes may start again from the last checkpoint."""
 
 
-class _RecoverableProcessError(ProcessError, Recoverable):
+class _RecoverableProcessError(ProcessError, RecoverableError):
     """The same, as another process hears of it."""
 
 
@@ -37,7 +37,7 @@ class Heartbeat:
     remedy: str = ""  # ends the report of a failure
     ticks: int = 0  # all processes pass the same points, so the one with the fewest holds up the others
     watched: bool = False  # whether the next tick is due within the timeout
-    parted: bool = False
+    exiting: bool = False
     failure: str | None = None
     recoverable: bool = False  # whether that failure is
 
@@ -81,7 +81,7 @@ class _Peer:
 
 
 @dataclass(frozen=True)
-class Manner:
+class WatchdogPolicy:
     """What depends on who started the processes."""
 
     grace: float = 3.0  # seconds for the work to unwind after a failure, before the process is ended
@@ -93,7 +93,7 @@ class Manner:
 
 class Watchdog:
     def __init__(
-        self, rank: int, links: Mapping[int, socket.socket], pulse: Heartbeat, manner: Manner
+        self, rank: int, links: Mapping[int, socket.socket], pulse: Heartbeat, manner: WatchdogPolicy
     ) -> None:
         self._pulse, self._manner, self._own = pulse, manner, _Peer(rank)
         self._peers = {link: _Peer(other) for other, link in links.items()}
@@ -111,7 +111,9 @@ class Watchdog:
     def confess(self, error: BaseException) -> None:
         """Tell the others why this process is leaving."""
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        self._fail(f"{self._own} failed: {reason or type(error).__name__}.", isinstance(error, Recoverable))
+        self._fail(
+            f"{self._own} failed: {reason or type(error).__name__}.", isinstance(error, RecoverableError)
+        )
 
     def close(self) -> None:
         self._closed.set()
@@ -128,7 +130,7 @@ class Watchdog:
                 link.setblocking(False)
                 selector.register(link, selectors.EVENT_READ)
             last_beat = time.monotonic() - BEAT_SECONDS
-            while not (self._pulse.parted or self._failed.is_set() or self._closed.is_set()):
+            while not (self._pulse.exiting or self._failed.is_set() or self._closed.is_set()):
                 if (now := time.monotonic()) - last_beat >= BEAT_SECONDS:
                     self._beat(min(now - last_beat, 4 * BEAT_SECONDS))  # all may have been suspended
                     last_beat = now
@@ -182,7 +184,7 @@ class Watchdog:
         peer, data = self._peers[link], b""
         with suppress(OSError):
             data = link.recv(2**16)
-        if not data and not (self._pulse.parted or self._closed.is_set() or self._failed.is_set()):
+        if not data and not (self._pulse.exiting or self._closed.is_set() or self._failed.is_set()):
             self._fail(f"{peer} {self._manner.how_it_died(peer.rank)}.")
         *lines, peer.unread = (peer.unread + data).split(b"\n")
         for line in lines:

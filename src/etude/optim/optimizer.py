@@ -69,7 +69,7 @@ def _norms(matrices: Tensor) -> Tensor:
 _STACK_ELEMENTS = 2**24  # bounds the scratch memory of one batch of matrices
 
 
-class Rule(ABC):
+class UpdateRule(ABC):
     slots: tuple[str, ...]
 
     def __init__(
@@ -93,7 +93,7 @@ class Rule(ABC):
         return grads
 
 
-class AdamW(Rule):
+class AdamW(UpdateRule):
     slots = ("mean", "mean_square")
 
     def apply(self, scale: float, lr: float, update: int) -> None:
@@ -121,7 +121,7 @@ class AdamW(Rule):
         )
 
 
-class Lamb(Rule):
+class Lamb(UpdateRule):
     """Adam's direction, with each tensor's step scaled to its own norm."""
 
     slots = AdamW.slots
@@ -147,7 +147,7 @@ def _corrected_for(update: int, config: OptimConfig) -> float:
     return float(update) if config.bias_correction else 1e9
 
 
-class Muon(Rule):
+class Muon(UpdateRule):
     """Nesterov momentum, orthogonalised. Matrices of one shape are handled as a batch."""
 
     slots = ("momentum",)
@@ -262,7 +262,7 @@ def _head_parameters(root: nn.Module) -> set[nn.Parameter]:
 
 def _rule(
     role: Role, parameters: dict[str, nn.Parameter], config: ResolvedOptimConfig, in_head: bool
-) -> Rule:
+) -> UpdateRule:
     lr, weight_decay = config.lr, 0.0 if role == "vector" else config.weight_decay or 0.0
     if config.name == "muon":
         if role == "matrix":

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from etude.config.schema import OptimConfig
 
 
-def in_steps(amount: float, steps: int) -> int:
+def to_steps(amount: float, steps: int) -> int:
     """A key given in steps, or as a fraction of the run if below 1."""
     return round(amount * steps if amount < 1 else amount)
 
@@ -25,7 +25,7 @@ class Schedule:
     def warmup_end(self) -> int:
         if self.config.schedule == "switch_linear":  # its parent has warmed up
             return self.branched_at
-        return self.start + in_steps(self.config.warmup, self.steps - self.start)
+        return self.start + to_steps(self.config.warmup, self.steps - self.start)
 
     @property
     def last_stable_step(self) -> int | None:
@@ -33,7 +33,7 @@ class Schedule:
         if self.config.schedule != "wsd":
             return None
         return max(
-            self.steps - in_steps(self.config.decay, self.steps - self.start),
+            self.steps - to_steps(self.config.decay, self.steps - self.start),
             self.warmup_end,
             self.branched_at,
         )

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import find_device, using
+from etude.distributed.device import configure_torch, find_device
 from etude.distributed.parallelize import repeated_blocks
 from etude.errors import EtudeError
 from etude.model.attention import AttentionContext
@@ -36,7 +36,7 @@ from etude.planning.machine import Machine
 from etude.planning.memory_tracker import Excerpt, Ledger, Timeline, weights_of
 from etude.planning.phase import Arrangement, Stage
 from etude.training.metrics import Stopwatch
-from etude.training.state import Length
+from etude.training.state import RunLength
 from etude.training.step import Stepper
 from etude.utils.observer import Observer
 
@@ -127,13 +127,15 @@ class Rehearsal:
         """The seconds and the tokens of one real step after another. Nothing can be rehearsed after this."""
         stage, device = self.stage, find_device(self._machine.device)
         settings = {"train.activation_checkpointing": arrangement.activation_checkpointing}
-        with using(device, stage.config.train, 1, frugal=False):
+        with configure_torch(device, stage.config.train, 1, frugal=False):
             for tensor in filter(self._hollow.holds, (*self.weights, *self._objective.buffers())):
                 tensor.data = _made_up(tensor)
             with self._stepper(device, settings | {"train.micro_batch_size": size}) as stepper:
                 while True:
                     started = time.perf_counter()
-                    step = stepper.train(stage.feed, Length(sys.maxsize, stage.batch_size), 0.0, lambda: None)
+                    step = stepper.train(
+                        stage.feed, RunLength(sys.maxsize, stage.batch_size), 0.0, lambda: None
+                    )
                     yield time.perf_counter() - started, step.tokens
 
     def _traced(self, size: int, checkpointing: bool, keeps_copies: bool) -> Pass:
@@ -165,7 +167,7 @@ class Rehearsal:
                     stepper.state.progress.cursor = positions.start
                     tokens += stepper.train(
                         self.stage.feed,
-                        Length(sys.maxsize, len(positions)),
+                        RunLength(sys.maxsize, len(positions)),
                         0.0,
                         lambda: ledger.mark_gradients(self.weights),
                     ).tokens

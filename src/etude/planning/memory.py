@@ -18,7 +18,7 @@ from torch import Tensor
 from etude.config.settings import Settings
 from etude.data.io.cache import Cache
 from etude.distributed.device import DTYPES
-from etude.distributed.layouts import gather_dtype, splits_that_work
+from etude.distributed.layouts import gather_dtype, list_valid_splits
 from etude.distributed.parallelize import repeated_blocks
 from etude.optim.schedule import Schedule
 from etude.planning.dry_run import Rehearsal
@@ -191,7 +191,7 @@ def _layouts(estimates: Estimates, asked: Arrangement, processes: int) -> Iterat
     machine, setup = estimates.machine, estimates.rehearsals[0].stage.objective.setup
     offloads = sorted({asked.offload, machine.device == "cuda" and processes <= machine.devices})
     recomputes = sorted({asked.activation_checkpointing, machine.device != "mps"})
-    splits = splits_that_work(processes, setup.architecture, _MOST_TENSOR)
+    splits = list_valid_splits(processes, setup.architecture, _MOST_TENSOR)
     splits.sort(key=lambda split: split != (asked.tensor, asked.expert))
     if processes == asked.processes:
         yield asked

@@ -21,8 +21,8 @@ from etude.objectives.base import Objective
 from etude.objectives.illustration import Illustration
 from etude.planning.machine import Machine
 from etude.training.microbatch import Fitting, MicroBatcher, default_micro_batch_size
-from etude.training.recovery import without
-from etude.training.state import Length, Progress
+from etude.training.recovery import skip_examples
+from etude.training.state import Progress, RunLength
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -66,7 +66,7 @@ class Tokens(NamedTuple):
 class _Leader(DistributedContext):
     """Of processes that do not exist."""
 
-    def from_leader(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         return value
 
 
@@ -75,10 +75,10 @@ class Stage:
         self, objective: Objective[Any, Any], progress: Progress, memory_file: Path, is_over: bool
     ) -> None:
         self.objective, self.config = objective.train(), objective.setup.config
-        self.progress = progress.entering(objective.setup.phase)
+        self.progress = progress.enter_phase(objective.setup.phase)
         self.splits = objective.splits()
-        self.feed = without(self.splits.train, self.progress.skips)
-        self.length = Length.of(self.config.train, self.splits, self.progress)
+        self.feed = skip_examples(self.splits.train, self.progress.skips)
+        self.length = RunLength.of(self.config.train, self.splits, self.progress)
         self.batch_size = self.config.train.batch_size
         self.steps_left = 0 if is_over else max(0, self.length.steps - self.progress.step)
         self._memory_file = memory_file
@@ -156,7 +156,7 @@ class Stage:
 
     def _batch(self, step: int) -> range:
         """`step` counts from the next."""
-        return self.length.positions_from(self.progress.cursor + step * self.batch_size)
+        return self.length.batch_positions(self.progress.cursor + step * self.batch_size)
 
     def _sample(self, size: int) -> Sequence[range]:
         each, stream = -(-self.batch_size // size), Stream(0).fork("plan")

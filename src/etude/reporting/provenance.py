@@ -24,7 +24,7 @@ from etude.reporting.wording import EARLY_ENDS
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
-from etude.training.recorder import under
+from etude.training.recorder import prefix_keys
 from etude.training.state import Progress
 from etude.utils.files import MANIFEST, MODEL_CARD, RECORD_FILE, is_sealed, unseal
 from etude.utils.formatting import format_number, shell_quote, to_one_line
@@ -151,8 +151,8 @@ class Origin:
             checkpoint.value("steps", int),
             tokens=progress.tokens,
             skipped_steps=progress.skipped_steps,
-            metrics=under("valid", progress.best_metrics) if is_scored else {},
-            spreads=under("valid", progress.best_spreads) if is_scored else {},
+            metrics=prefix_keys("valid", progress.best_metrics) if is_scored else {},
+            spreads=prefix_keys("valid", progress.best_spreads) if is_scored else {},
         )
         return cls.of_run(record, summary, {}, versions=checkpoint.value("environment", dict[str, Any]))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import WHEN, decimal, some_names, title_of
-from etude.runs.record import repeated_sources, share_read, times
+from etude.runs.record import find_repeated_sources, format_times, fraction_read
 from etude.utils.metrics import Direction, as_cost
 from etude.utils.summary import Finding, Source, Verdict
 
@@ -264,7 +264,7 @@ def with_reading(run: StoredRun, verdict: Verdict) -> Verdict:
         verdict,
         epochs=sum(phases),
         sources={name: Source(own.share, own.epochs * sum(phases)) for name, own in rates.items()},
-        data_read=share_read(rates, phases),
+        data_read=fraction_read(rates, phases),
     )
 
 
@@ -276,19 +276,21 @@ def partial_reading(run: StoredRun, verdict: Verdict) -> Finding | None:
     remedy = "`train.epochs=1` reads all of it."
     sources = verdict.sources
     if len({round(own.epochs, 6) for own in sources.values()}) > 1:
-        partly = [f"{name} ({times(own.epochs)})" for name, own in sources.items() if own.epochs < 1]
+        partly = [f"{name} ({format_times(own.epochs)})" for name, own in sources.items() if own.epochs < 1]
         evidence = f"It read only a part of {some_names(partly)}."
         remedy = "A longer run reads more, and so does more weight for those sources in `data.train`."
     elif run.summary and run.summary.reason:
         remedy = "It ended early, by `train.patience` or a callback, and without that it would read more."
-    return Finding("note", f"It read {times(verdict.data_read)} of its training data", evidence, remedy)
+    return Finding(
+        "note", f"It read {format_times(verdict.data_read)} of its training data", evidence, remedy
+    )
 
 
 def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
     """A small source with a large weight is read many times while the mixture is read once. And where all
     are read equally often, the gains on the large ones can hide that a small one is being memorised."""
     found = []
-    repeated = repeated_sources(verdict.sources, verdict.epochs or 0)
+    repeated = find_repeated_sources(verdict.sources, verdict.epochs or 0)
     # A rise of the whole is told as the whole's overfitting. A classifier's loss may rise with no harm.
     whole = run.in_last_phase(run.validated("loss")).finite()
     may_hide = verdict.metric == "loss" and len(whole) > 1 and not whole.has_risen()
@@ -296,7 +298,7 @@ def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
         is_favoured = source.epochs > 1.1 * (verdict.epochs or 0)
         if len(verdict.sources) < 2 or source.epochs <= 1 or not (is_favoured or may_hide):
             continue
-        evidence = f"It read {name} {times(source.epochs)}."
+        evidence = f"It read {name} {format_times(source.epochs)}."
         remedy = f"Give {name} a lower weight in `data.train`, or more data."
         losses = run.in_last_phase(run.validated(f"{name}/loss")).finite()
         if len(losses) > 1 and losses.has_risen():

@@ -24,7 +24,7 @@ from etude.config.stored import StoredInt, validate_stored
 from etude.errors import InputError
 from etude.reporting.wording import EARLY_ENDS, setting
 from etude.runs.logs import History
-from etude.runs.record import METRICS_FILE, RunRecord, config_in, is_locked, record_in, summary_in
+from etude.runs.record import METRICS_FILE, RunRecord, is_locked, read_record, read_run_config, read_summary
 from etude.utils.files import HISTORY_FILE, read_json
 from etude.utils.formatting import format_count
 from etude.utils.metrics import Direction, direction_of
@@ -177,12 +177,12 @@ class StoredRun:
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
         """From outside the process that trains it."""
-        summary = summary_in(path)
+        summary = read_summary(path)
         return cls.of(path, MetricsLog(path / METRICS_FILE), summary, not summary and is_locked(path))
 
     @classmethod
     def of(cls, path: Path, log: MetricsLog, summary: Summary | None, running: bool) -> "StoredRun":
-        record, config, events = record_in(path), config_in(path), []
+        record, config, events = read_record(path), read_run_config(path), []
         for row in History(path / HISTORY_FILE).events():
             with suppress(InputError):
                 events.append(validate_stored(Event, row, HISTORY_FILE))

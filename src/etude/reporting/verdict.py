@@ -31,7 +31,7 @@ from etude.reporting.score_diagnosis import (
 )
 from etude.reporting.stored_run import MetricsLog, Series, StoredRun, spent
 from etude.reporting.wording import decimal, length_of_time, some_of, table_lines, title_of
-from etude.runs.record import what_was_read
+from etude.runs.record import describe_data_read
 from etude.utils.formatting import format_count, format_number, to_one_line
 from etude.utils.metrics import as_cost
 from etude.utils.summary import Finding, Summary, Verdict
@@ -404,7 +404,7 @@ def verdict_lines(verdict: Verdict) -> list[str]:
         lines.append(f"The baseline is {to_one_line(verdict.baseline_name or '')}.")
     if verdict.start and verdict.start_step:
         lines.append(f"The start is the model at step {verdict.start_step:,}.")
-    if reading := what_was_read(verdict):
+    if reading := describe_data_read(verdict):
         lines.append(to_one_line(f"It read {reading}."))
     beaten = {"the start": verdict.beat_start, "the baseline": verdict.beat_baseline}
     if any(beaten.values()) and False not in beaten.values():

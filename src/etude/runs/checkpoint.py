@@ -14,7 +14,7 @@ from torch import Tensor
 from etude.config.stored import StoredInt, validate_stored
 from etude.errors import ModelError
 from etude.hf.tensor_files import LazyTensor, open_tensors
-from etude.runs.record import clear
+from etude.runs.record import remove_run_files
 from etude.utils.dtensor import local_shard, local_slices
 from etude.utils.files import (
     MANIFEST,
@@ -51,7 +51,7 @@ class DamagedCheckpoint(ModelError):
     """A file is missing, or is not as it was written."""
 
 
-def checksums_of(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+def sync_and_checksum(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
     """Of files that this process has written into a checkpoint's folder. They are on disk afterwards."""
     checksums = {}
     for path in paths:
@@ -116,7 +116,7 @@ class Checkpoint:
         for name, tensor in live.items():
             local_shard(tensor).copy_(saved[name].read()[local_slices(tensor)])
 
-    def rows_like(self, part: str, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def read_rows(self, part: str, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A part that holds any number of rows, each shaped as in `row`."""
         saved = self.tensors(part)
         for name, tensor in row.items():
@@ -205,4 +205,4 @@ class Checkpoints:
         for step in self.steps()[:-keep]:
             if step not in also:
                 with suppress(PermissionError):  # on Windows, while it is read; the next save tries again
-                    clear(self.at(step).path)
+                    remove_run_files(self.at(step).path)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from etude.distributed.context import DistributedContext
 from etude.hf.tensor_files import LazyTensor, write_tensors
-from etude.runs.checkpoint import checksums_of, write_manifest
+from etude.runs.checkpoint import sync_and_checksum, write_manifest
 from etude.runs.run_folder import RunFolder
 from etude.utils.dtensor import is_dtensor
 from etude.utils.files import atomic_folder
@@ -18,7 +18,7 @@ from etude.utils.files import atomic_folder
 _SALVAGE_SECONDS = 1
 
 
-class Contents(NamedTuple):
+class CheckpointContents(NamedTuple):
     """Its tensors are in host memory."""
 
     values: Mapping[str, Any]
@@ -38,13 +38,13 @@ class AsyncCheckpointWriter:
         self._folder, self._pulse, self._keep = folder, world.pulse, keep
         self._split = world.meshes is not None
         self._writers = world.for_another_thread() if self._split else DistributedContext(world.device)
-        self.writes = world.leads or self._split
+        self.writes = world.is_rank_zero or self._split
         self._thread: threading.Thread | None = None
         self._read = threading.Event()
         self._read.set()
         self._error: Exception | None = None
 
-    def start(self, step: int, contents: Contents, kept: Collection[int | None]) -> None:
+    def start(self, step: int, contents: CheckpointContents, kept: Collection[int | None]) -> None:
         """After `finish`. Older checkpoints go once this one is whole, but for the steps in `kept`."""
         if contents.live:
             self._read.clear()
@@ -74,23 +74,25 @@ class AsyncCheckpointWriter:
         if self._error:
             raise self._error
 
-    def _run(self, handed: list[Contents], step: int, kept: Collection[int | None]) -> None:
+    def _run(self, handed: list[CheckpointContents], step: int, kept: Collection[int | None]) -> None:
         writers, checkpoints = self._writers, self._folder.checkpoints
         try:
             with ExitStack() as stack:
                 scratch = (
-                    stack.enter_context(atomic_folder(checkpoints.at(step).path)) if writers.leads else ""
+                    stack.enter_context(atomic_folder(checkpoints.at(step).path))
+                    if writers.is_rank_zero
+                    else ""
                 )
-                folder = Path(writers.from_leader(str(scratch)))
+                folder = Path(writers.broadcast(str(scratch)))
                 values, tensors, files, _ = handed.pop()
                 paths = [path for part in tensors for path in self._write(folder / part, tensors[part])]
                 del tensors  # a copy of a device's is large
                 self._read.set()
-                checksums = writers.from_each(checksums_of(folder, paths))
-                if writers.leads:
+                checksums = writers.all_gather(sync_and_checksum(folder, paths))
+                if writers.is_rank_zero:
                     merged = {name: checksum for own in checksums for name, checksum in own.items()}
                     write_manifest(folder, values, {**files, **self._folder.own_files()}, merged)
-            if writers.leads:
+            if writers.is_rank_zero:
                 checkpoints.prune(self._keep, also=kept)
         except Exception as error:
             self._error = error
@@ -102,7 +104,7 @@ class AsyncCheckpointWriter:
             from etude.runs.sharded_checkpoint import write_shards
 
             return write_shards(stem, tensors, self._writers.group)
-        if not self._writers.leads:
+        if not self._writers.is_rank_zero:
             return []
         path = stem.with_suffix(".safetensors")
         write_tensors(path, {name: LazyTensor.of(tensor) for name, tensor in tensors.items()})

@@ -94,7 +94,7 @@ class History(Observer):
                 line = "\n" * (file.read(1) != b"\n") + line
             file.write(line.encode())
 
-    def notice_kill(self, metrics: Path) -> None:
+    def record_kill(self, metrics: Path) -> None:
         """A killed process writes no last line, but its metrics show how far it came."""
         last = next((row for row in reversed(self.events()) if row["event"] != "warning"), None)
         if last and last["event"] == "started" and metrics.is_file():

@@ -48,33 +48,33 @@ def run_id(record: RunRecord) -> str:
     return value_digest([record.recipe, record.typed, record.data, record.launchers])[:32]
 
 
-def step_of(name: str) -> int | None:
+def parse_step(name: str) -> int | None:
     return int(match[1]) if (match := _IN_CHECKPOINT.match(name)) else None
 
 
-def manifest_of(step: int) -> str:
+def manifest_name(step: int) -> str:
     return f"checkpoints/step-{step}/{MANIFEST}"
 
 
-def top_of(name: str) -> str:
+def top_name(name: str) -> str:
     return name.partition("/")[0]
 
 
-def results_of(record: RunRecord) -> list[str]:
+def result_names(record: RunRecord) -> list[str]:
     """What only a finished run has, beside its summary."""
     return [name for name in filter(is_export, record.exports) if name not in (*IN_EVERY_RUN, PICTURES)]
 
 
-def logs_of(record: RunRecord) -> list[str]:
+def log_names(record: RunRecord) -> list[str]:
     return [*_LOGS, *[PICTURES] * (PICTURES in record.exports)]
 
 
-def all_of(record: RunRecord) -> list[str]:
+def run_names(record: RunRecord) -> list[str]:
     """The files and folders at the top of a run folder that are the run's, and not its user's."""
-    return list(dict.fromkeys([*IN_EVERY_RUN, *logs_of(record), *results_of(record)]))
+    return list(dict.fromkeys([*IN_EVERY_RUN, *log_names(record), *result_names(record)]))
 
 
-class Contents:
+class MirrorIndex:
     """As they were when this was made, and as its methods have changed them since."""
 
     def __init__(self, store: RemoteFS) -> None:
@@ -92,21 +92,21 @@ class Contents:
 
     def steps(self) -> list[int]:
         """Of checkpoints that were begun, whole or not."""
-        return sorted({step for step in map(step_of, self.own) if step is not None})
+        return sorted({step for step in map(parse_step, self.own) if step is not None})
 
     def names_in(self, step: int) -> list[str]:
-        return [name for name in self.own if step_of(name) == step]
+        return [name for name in self.own if parse_step(name) == step]
 
     def is_whole(self, step: int) -> bool:
         """As far as can be told without reading it."""
-        return manifest_of(step) in self.own and all(map(self.has, self.names_in(step)))
+        return manifest_name(step) in self.own and all(map(self.has, self.names_in(step)))
 
     def has(self, name: str, checksum: str | None = None) -> bool:
         entry = self.own.get(name)
         return entry is not None and entry[1] == self.sizes.get(name) and checksum in (None, entry[0])
 
     def refuse_foreign(self, tops: Collection[str]) -> None:
-        self._refuse(name for name in self.sizes if top_of(name) in tops and not name.endswith("-partial"))
+        self._refuse(name for name in self.sizes if top_name(name) in tops and not name.endswith("-partial"))
 
     def claim(self, names: Collection[str]) -> None:
         self._refuse(name for name in names if name in self.sizes)

@@ -17,29 +17,29 @@ from etude.errors import EtudeError, InputError, PausedEarly
 from etude.runs.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint
 from etude.runs.mirror import (
     SETTINGS,
-    Contents,
     MirrorError,
-    all_of,
-    logs_of,
-    manifest_of,
-    results_of,
+    MirrorIndex,
+    log_names,
+    manifest_name,
+    parse_step,
+    result_names,
     run_id,
-    step_of,
-    top_of,
+    run_names,
+    top_name,
 )
-from etude.runs.record import CONFIG_FILE, SUMMARY_FILE, clear, is_own
+from etude.runs.record import CONFIG_FILE, SUMMARY_FILE, is_run_file, remove_run_files
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import MANIFEST, RECORD_FILE, display_path, file_digest, read_json, replace, sync
 from etude.utils.observer import Observer
 from etude.utils.remote_fs import NotFoundError, RemoteFS
 
 
-class Ahead(MirrorError):
+class MirrorAheadError(MirrorError):
     """Another machine took the run further than it is here."""
 
 
 @contextmanager
-def scratch_in(folder: RunFolder) -> Iterator[Path]:
+def scratch_folder(folder: RunFolder) -> Iterator[Path]:
     """On the run's own disk, so that files can be linked and moved."""
     scratch = folder.path / ".etude-mirror"
     shutil.rmtree(scratch, ignore_errors=True)
@@ -57,10 +57,10 @@ class Sender:
         self._sent: set[int] = set()
         self.step: int | None = None  # of the last whole checkpoint that the mirror is known to have
 
-    def send(self, contents: Contents, check: Callable[[], None]) -> None:
+    def send(self, contents: MirrorIndex, check: Callable[[], None]) -> None:
         """`check` is called between files, and may raise."""
         self._take_over(contents)
-        with scratch_in(self._folder) as scratch:
+        with scratch_folder(self._folder) as scratch:
             still = self._hold_still(RunFolder(scratch))
             steps = still.checkpoints.steps()
             files = {
@@ -97,23 +97,23 @@ class Sender:
                 }
 
             # The logs reach at least as far as any checkpoint, and the best comes before those that name it.
-            send(checksums_under(*SETTINGS, *logs_of(still.record())))
+            send(checksums_under(*SETTINGS, *log_names(still.record())))
             for step in steps:
                 with suppress(DamagedCheckpoint):  # it must not take a sound one's place
                     self._send_checkpoint(contents, still.checkpoints.at(step), step, send)
-            send(checksums_under(*results_of(still.record()), SUMMARY_FILE))
+            send(checksums_under(*result_names(still.record()), SUMMARY_FILE))
             if still.finished != contents.finished:
                 contents.finished = still.finished
                 contents.save()
         level = bool(steps) and self._is_sound(contents, steps[-1])
-        unwanted = (name for name in contents.own if name not in files and step_of(name) not in steps)
-        contents.delete([name for name in unwanted if level or step_of(name) is None])
+        unwanted = (name for name in contents.own if name not in files and parse_step(name) not in steps)
+        contents.delete([name for name in unwanted if level or parse_step(name) is None])
         self._note_step(contents)
 
-    def _take_over(self, contents: Contents) -> None:
+    def _take_over(self, contents: MirrorIndex) -> None:
         record = self._folder.record()
         if contents.run is None:
-            contents.refuse_foreign(all_of(record))
+            contents.refuse_foreign(run_names(record))
         elif contents.run != run_id(record):
             raise MirrorError(contents.address, "holds another run. Choose another address.")
         elif self._began and contents.writer != self._writer:
@@ -122,7 +122,7 @@ class Sender:
         if self.step not in (None, *self._sent) and (self.step or 0) > max(
             self._folder.checkpoints.steps(), default=-1
         ):
-            raise Ahead(
+            raise MirrorAheadError(
                 contents.address, f"is ahead of this machine, at step {self.step:,}, and stays as it is."
             )
         if contents.writer != self._writer:
@@ -143,9 +143,9 @@ class Sender:
                         link=True,
                         before_ns=sys.maxsize,
                     )
-                for name in (*SETTINGS, *logs_of(folder.record()), *[SUMMARY_FILE] * ended):
+                for name in (*SETTINGS, *log_names(folder.record()), *[SUMMARY_FILE] * ended):
                     _copy(folder.path / name, still.path / name, link=False)
-                for name in results_of(folder.record()) if still.finished else ():
+                for name in result_names(folder.record()) if still.finished else ():
                     finished = folder.summary_file.stat().st_mtime_ns  # an objective may export any names
                     _copy(folder.path / name, still.path / name, link=True, before_ns=finished)
                 if set(steps) <= set(folder.checkpoints.steps()):
@@ -156,7 +156,7 @@ class Sender:
             shutil.rmtree(still.path)
             still.path.mkdir()
 
-    def _make_way(self, contents: Contents, newest: int) -> None:
+    def _make_way(self, contents: MirrorIndex, newest: int) -> None:
         """The run has gone back, and the logs that are about to be sent do not reach these checkpoints."""
         if any(self._is_sound(contents, step) for step in contents.steps() if step <= newest):
             contents.delete(
@@ -164,9 +164,13 @@ class Sender:
             )
 
     def _send_checkpoint(
-        self, contents: Contents, checkpoint: Checkpoint, step: int, send: Callable[[Mapping[str, str]], None]
+        self,
+        contents: MirrorIndex,
+        checkpoint: Checkpoint,
+        step: int,
+        send: Callable[[Mapping[str, str]], None],
     ) -> None:
-        manifest, path = manifest_of(step), checkpoint.path / MANIFEST
+        manifest, path = manifest_name(step), checkpoint.path / MANIFEST
         if self._is_sound(contents, step):
             others = any(self._is_sound(contents, other) for other in contents.steps() if other != step)
             if not others or not path.is_file() or contents.has(manifest, file_digest(path)):
@@ -179,10 +183,10 @@ class Sender:
         send(checksums | {manifest: file_digest(path)})
         self._note_step(contents)
 
-    def _is_sound(self, contents: Contents, step: int) -> bool:
+    def _is_sound(self, contents: MirrorIndex, step: int) -> bool:
         return contents.is_whole(step) and self._damaged.isdisjoint(contents.names_in(step))
 
-    def _note_step(self, contents: Contents) -> None:
+    def _note_step(self, contents: MirrorIndex) -> None:
         self.step = max((step for step in contents.steps() if self._is_sound(contents, step)), default=None)
 
 
@@ -191,7 +195,7 @@ def _copy(source: Path, target: Path, link: bool, before_ns: int = 0) -> None:
     for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
         name = path.relative_to(source).as_posix()
         if path.is_file() and (
-            path == source or is_own(source, name) or path.stat().st_mtime_ns <= before_ns
+            path == source or is_run_file(source, name) or path.stat().st_mtime_ns <= before_ns
         ):
             _copy_file(path, target / name, link)
 
@@ -206,7 +210,7 @@ def _copy_file(source: Path, target: Path, link: bool) -> None:
 
 
 class Receiver:
-    def __init__(self, contents: Contents, observer: Observer) -> None:
+    def __init__(self, contents: MirrorIndex, observer: Observer) -> None:
         self._contents, self._observer = contents, observer
         self.damaged: set[str] = set()
 
@@ -220,13 +224,13 @@ class Receiver:
     def restore(self, folder: RunFolder, after: int) -> int | None:
         """The step that the folder has then. None if the mirror has nothing sound from `after` on."""
         contents = self._contents
-        with scratch_in(folder) as scratch:
+        with scratch_folder(folder) as scratch:
             self._require(self._names_under(*SETTINGS), scratch)
             arrived = RunFolder(scratch)
             arrived.tokenizer.mkdir(exist_ok=True)  # that of a speech model is empty
-            record, own = arrived.record(), all_of(folder.record()) if folder.exists else []
-            logs, results = logs_of(record), [*results_of(record), SUMMARY_FILE]
-            for name in all_of(record):
+            record, own = arrived.record(), run_names(folder.record()) if folder.exists else []
+            logs, results = log_names(record), [*result_names(record), SUMMARY_FILE]
+            for name in run_names(record):
                 if name not in own and (folder.path / name).exists():
                     raise InputError(
                         f"{display_path(folder.path / name)} is in the way, and Etude did not write it. "
@@ -250,7 +254,7 @@ class Receiver:
                 if (scratch / name).exists():
                     (folder.path / name).parent.mkdir(exist_ok=True)
                     if (scratch / name).is_dir():
-                        clear(folder.path / name)
+                        remove_run_files(folder.path / name)
                     replace(scratch / name, folder.path / name)
         return steps[-1]
 
@@ -270,7 +274,7 @@ class Receiver:
     def _names_under(self, *tops: str) -> list[str]:
         """A name that was claimed may not have been written yet."""
         own, there = self._contents.own, self._contents.sizes
-        return [name for name in own if top_of(name) in tops and (own[name] or name in there)]
+        return [name for name in own if top_name(name) in tops and (own[name] or name in there)]
 
     def _require(self, names: list[str], scratch: Path) -> None:
         for name in names:
@@ -349,7 +353,7 @@ class Uploader:
                     self._ending.wait(LOOK_SECONDS)
                     continue
                 failure = self._attempt()
-                if failure is None or isinstance(failure, Ahead):
+                if failure is None or isinstance(failure, MirrorAheadError):
                     sent, delay = state, RETRY_SECONDS
                     if last:
                         self._level = failure is None
@@ -374,7 +378,7 @@ class Uploader:
         try:
             self._check()
             self._store = self._store or RemoteFS(self._address)
-            self._sender.send(Contents(self._store), self._check)
+            self._sender.send(MirrorIndex(self._store), self._check)
         except (EtudeError, OSError) as error:
             self._check()
             self._store = None  # its connection may be dead

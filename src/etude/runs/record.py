@@ -54,19 +54,19 @@ class RunRecord:
     format: int = FORMAT
 
 
-def record_in(path: Path) -> RunRecord:
+def read_record(path: Path) -> RunRecord:
     values = read_json(path / RECORD_FILE)
     if isinstance(version := values.get("format"), int) and version > FORMAT:
         raise InputError(f"{display_path(path)} was written by a later Etude. Upgrade to open it.")
     return validate_stored(RunRecord, values, display_path(path / RECORD_FILE), InputError)
 
 
-def config_in(path: Path) -> Config:
+def read_run_config(path: Path) -> Config:
     file = path / CONFIG_FILE
-    return read_config(file) if file.is_file() else build_config(upgrade_settings(record_in(path).settings))
+    return read_config(file) if file.is_file() else build_config(upgrade_settings(read_record(path).settings))
 
 
-def summary_in(path: Path) -> Summary | None:
+def read_summary(path: Path) -> Summary | None:
     """None while the run is going on, or after it was killed."""
     if not (file := path / SUMMARY_FILE).is_file():
         return None
@@ -93,7 +93,7 @@ _HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023), "Scaling Data-Constrained Lan
 _MOST_NAMED = 8
 
 
-def share_read(sources: Mapping[str, Source], phases: Sequence[float] = (1.0,)) -> float:
+def fraction_read(sources: Mapping[str, Source], phases: Sequence[float] = (1.0,)) -> float:
     """The share of the data that is read at least once, if each phase takes `sources` that many times over.
 
     Each phase shuffles the data anew, so for several this is the expected share. With no sources, the data is
@@ -105,19 +105,19 @@ def share_read(sources: Mapping[str, Source], phases: Sequence[float] = (1.0,)) 
     )
 
 
-def repeated_sources(sources: Mapping[str, Source], epochs: float) -> list[str]:
+def find_repeated_sources(sources: Mapping[str, Source], epochs: float) -> list[str]:
     """Those whose weight has them read far more often than the rest, and often enough to be memorised."""
     return [name for name, source in sources.items() if source.epochs > max(_HARMLESS_EPOCHS, 2 * epochs)]
 
 
-def times(epochs: float) -> str:
+def format_times(epochs: float) -> str:
     """`12%` of one epoch, or `2.5 times`."""
     if epochs >= 0.995:
         return "once" if epochs < 1.05 else f"{epochs:,.1f} times"
     return f"{epochs:.0%}" if epochs >= 0.095 else f"{100 * epochs:.2g}%"
 
 
-def reading_summary(share: float, data_name: str, epochs: float, sources: Mapping[str, Source]) -> str:
+def describe_reading(share: float, data_name: str, epochs: float, sources: Mapping[str, Source]) -> str:
     """`12% of the training data (0.12 epochs)`, with the epochs by source if there are several."""
     detail = _epochs(epochs)
     if len(sources) > 1:
@@ -127,18 +127,18 @@ def reading_summary(share: float, data_name: str, epochs: float, sources: Mappin
         )
         if len(sources) > _MOST_NAMED:
             detail += f", and no more of {len(sources) - _MOST_NAMED:,} other sources"
-    return f"{times(share) if share < 0.995 else '100%'} of {data_name} ({detail})"
+    return f"{format_times(share) if share < 0.995 else '100%'} of {data_name} ({detail})"
 
 
 def _epochs(epochs: float) -> str:
     return f"{epochs:,.2f} epochs" if epochs >= 0.01 else f"{epochs:.2g} epochs"
 
 
-def what_was_read(verdict: Verdict) -> str | None:
-    """The `reading_summary` of a finished run, if that is known."""
+def describe_data_read(verdict: Verdict) -> str | None:
+    """The `describe_reading` of a finished run, if that is known."""
     if verdict.data_read is None or verdict.epochs is None:
         return None
-    return reading_summary(verdict.data_read, verdict.data_name, verdict.epochs, verdict.sources)
+    return describe_reading(verdict.data_read, verdict.data_name, verdict.epochs, verdict.sources)
 
 
 _TOKENIZER = r"tokenizer(_config)?\.json"
@@ -162,7 +162,7 @@ _BY_FOLDER = {
 }
 
 
-def is_own(folder: Path, name: str) -> bool:
+def is_run_file(folder: Path, name: str) -> bool:
     """`folder` is a checkpoint, or is at the top of a run."""
     if name == MODEL_CARD:
         return is_sealed(folder / name)
@@ -170,8 +170,8 @@ def is_own(folder: Path, name: str) -> bool:
     return bool(re.fullmatch(pattern, name))
 
 
-def clear(path: Path) -> None:
+def remove_run_files(path: Path) -> None:
     """Delete one of a run's files or folders, but for what the user has put inside."""
     if path.name == REPORT and path.exists() and not is_sealed(path):
         set_aside(path)
-    remove_own(path, partial(is_own, path))
+    remove_own(path, partial(is_run_file, path))

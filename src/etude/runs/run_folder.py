@@ -21,10 +21,10 @@ from etude.runs.record import (
     METRICS_FILE,
     SUMMARY_FILE,
     RunRecord,
-    clear,
-    config_in,
-    record_in,
-    summary_in,
+    read_record,
+    read_run_config,
+    read_summary,
+    remove_run_files,
 )
 from etude.utils.files import (
     HISTORY_FILE,
@@ -84,16 +84,16 @@ class RunFolder:
         return self.exists and (self.tokenizer.is_dir() or self.checkpoints.folder.is_dir())
 
     def record(self) -> RunRecord:
-        return record_in(self.path)
+        return read_record(self.path)
 
     def config(self) -> Config:
         """With the data where it is now, if it has moved together with the run."""
-        config, run = config_in(self.path), self.path.absolute()
+        config, run = read_run_config(self.path), self.path.absolute()
         moved = find_moved_data(config, run.parents[1] if (run / MANIFEST).exists() else run)
         return with_settings(config, moved) if moved else config
 
     def summary(self) -> Summary | None:
-        return summary_in(self.path)
+        return read_summary(self.path)
 
     @property
     def finished(self) -> bool:
@@ -117,7 +117,7 @@ class RunFolder:
         self.refuse_foreign_files(record.exports)
         if self.exists:
             for path in self._own_paths(self.record().exports):
-                clear(path)
+                remove_run_files(path)
         write_json(self.path / RECORD_FILE, asdict(record))
         self.write_config(config)
         with atomic_file(self.split_file) as scratch:
@@ -153,7 +153,7 @@ class RunFolder:
         remove_partial_files(self.checkpoints.folder)
         for later in self.checkpoints.steps():
             if later > step:
-                clear(self.checkpoints.at(later).path)
+                remove_run_files(self.checkpoints.at(later).path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -28,7 +28,7 @@ class Run:
     ) -> None:
         self._state, self._observer = state, observer
         self.steps, self.folder = steps, folder
-        self.leads = world.leads  # only the process that leads should write files
+        self.is_rank_zero = world.is_rank_zero  # only the process that leads should write files
         self._figures: dict[str, float] = {}
         self._saves = self._finishes = False
 
@@ -92,7 +92,7 @@ class Callback(Section):
         """`model/` has been written, and `figures` has its `valid/` and `test/` ones."""
 
 
-def objects_among(entries: Any) -> list[Callback]:
+def find_callback_objects(entries: Any) -> list[Callback]:
     return [
         each
         for each in (entries if isinstance(entries, list | tuple) else [entries])
@@ -100,7 +100,7 @@ def objects_among(entries: Any) -> list[Callback]:
     ]
 
 
-def callbacks_of(config: Config, given: Sequence[Callback] = ()) -> list[Callback]:
+def build_callbacks(config: Config, given: Sequence[Callback] = ()) -> list[Callback]:
     """An entry that was made from one of the `given` is that very object."""
     callbacks, unused = [], list(given)
     for entry in config.callbacks:
@@ -128,7 +128,7 @@ class Callbacks:
             if method != "after_step" or run.step.bit_count() == 1:  # a state may grow with every step
                 _check_state(member)
         if self._members:
-            run._saves, run._finishes = map(bool, self._world.sum_numbers([run._saves, run._finishes]))
+            run._saves, run._finishes = map(bool, self._world.all_reduce_numbers([run._saves, run._finishes]))
             run._state.progress.cut_short |= run._finishes
 
     def end_step(self) -> bool:

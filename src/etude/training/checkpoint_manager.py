@@ -60,8 +60,8 @@ class CheckpointManager:
         self.settle()
         progress, news = self._progress, f"the loss spiked at step {self._progress.step:,}"
         before = range(progress.phase_start, spike.steps.start)
-        sound = last_intact(self._checkpoints, before) if self._world.leads else None
-        self._saved_step = sound = self._world.from_leader(sound)  # the later ones are not good
+        sound = last_intact(self._checkpoints, before) if self._world.is_rank_zero else None
+        self._saved_step = sound = self._world.broadcast(sound)  # the later ones are not good
         if sound is None:
             raise Divergence(f"{news}, and no checkpoint from before that is left")
         if progress.rollbacks >= self._training.config.train.rollback.most:

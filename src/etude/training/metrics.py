@@ -148,7 +148,7 @@ class DeviceTotals:
         parts = [sums[name] for sums in (self._terms, dense) for name in sorted(sums)]
         norm = parts[0].new_zeros(()) if norm is None else norm.to(parts[0].device)
         own = torch.cat([part.flatten() for part in (*parts, norm)]).cpu().double()
-        flat = world.sum(torch.cat([world.counted_once(own[:-1]), own[-1:].square() / world.size]))
+        flat = world.sum(torch.cat([world.count_once(own[:-1]), own[-1:].square() / world.size]))
         pieces = iter(flat[:-1].split([part.numel() for part in parts]))
         terms, tallies = (
             {name: next(pieces).view(sums[name].shape) for name in sorted(sums)}
@@ -162,7 +162,7 @@ class DeviceTotals:
 def _sum_sparse(tally: Tensor, world: DistributedContext) -> Tensor:
     """Over the processes, which exchange only the cells that are not zero."""
     tally = tally.coalesce()
-    shares = world.from_each([tally.indices().T.tolist(), world.counted_once(tally.values()).tolist()])
+    shares = world.all_gather([tally.indices().T.tolist(), world.count_once(tally.values()).tolist()])
     cells = torch.tensor([cell for own, _ in shares for cell in own], dtype=torch.long).view(-1, tally.ndim)
     values = torch.tensor([value for _, own in shares for value in own], dtype=torch.float64)
     return torch.sparse_coo_tensor(cells.T, values, tally.shape, check_invariants=False).coalesce()

@@ -23,7 +23,7 @@ from etude.data.io.tables import free_host_memory
 from etude.data.sampler import Feed
 from etude.distributed.context import DistributedContext
 from etude.distributed.layouts import describe_layout
-from etude.distributed.watchdog import Recoverable
+from etude.distributed.watchdog import RecoverableError
 from etude.errors import InputError, OutOfMemoryError
 from etude.objectives.base import Batch, Objective
 from etude.optim.optimizer import parameters_by_role
@@ -123,7 +123,7 @@ class MicroBatcher:
         each = [(part.weight, self._objective.counts(part.batch)) for part in passes]
         names = sorted({name for _, counts in each for name in counts})
         own = [sum(weight * counts.get(name, 0) for weight, counts in each) for name in names]
-        sums = self._world.sum(self._world.counted_once(torch.tensor([*own, tokens], dtype=torch.float64)))
+        sums = self._world.sum(self._world.count_once(torch.tensor([*own, tokens], dtype=torch.float64)))
         return Share(passes, Counter(dict(zip(names, sums[:-1].tolist(), strict=True))), int(sums[-1]))
 
 
@@ -160,7 +160,7 @@ FORMAT = 1
 _SIGNS = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
 
 
-class MicroBatchHalved(OutOfMemoryError, Recoverable):
+class MicroBatchHalved(OutOfMemoryError, RecoverableError):
     """Other processes may be waiting inside a collective, so the smaller size needs a new start."""
 
 
@@ -241,8 +241,8 @@ class Fitting:
             "layout": describe_layout(config.parallel, world.size),
             "activation_checkpointing": config.train.activation_checkpointing,
         }
-        self._sizes = MicroBatches(record, world.from_leader(conditions), world.rank)
-        self._sizes.found = world.from_leader(self._sizes.found)
+        self._sizes = MicroBatches(record, world.broadcast(conditions), world.rank)
+        self._sizes.found = world.broadcast(self._sizes.found)
         self.unmeasured = asked == "auto" and not self._sizes.found
 
     def size_at(self, step: float) -> int:
@@ -253,15 +253,15 @@ class Fitting:
         world, (one, tokens) = self._world, trial(1)
         room = free_memory(world.device, world.size) / _HEADROOM
         size = 1
-        if self._most > 1 and not world.sum_numbers([room < 2 * one])[0]:
+        if self._most > 1 and not world.all_reduce_numbers([room < 2 * one])[0]:
             two, _ = self.attempt(0, trial, undo, most=2)
             each = max(1, two - one)  # without what does not grow with the rows
             size = int(
                 min(self.size_at(0), max(1, (room - one + each) / (each * max(1, self._seq_len / tokens))))
             )
-        size, self.unmeasured = min(world.from_each(size)), False
+        size, self.unmeasured = min(world.all_gather(size)), False
         undo()
-        self._sizes.limit(0, size, writes=world.leads)
+        self._sizes.limit(0, size, writes=world.is_rank_zero)
         self._observer.note(f"The micro-batch is {size} sequence(s), by the memory that one takes")
 
     def attempt(

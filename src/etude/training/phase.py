@@ -20,8 +20,8 @@ from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import Callback, Callbacks, Run
 from etude.training.metrics import Stopwatch
-from etude.training.recovery import Restart, SpikeWatch, without
-from etude.training.state import Length
+from etude.training.recovery import Restart, SpikeWatch, skip_examples
+from etude.training.state import RunLength
 from etude.training.step import HeldOut, Stepper
 from etude.utils.observer import Observer
 from etude.utils.summary import Source, Summary, Verdict
@@ -106,12 +106,12 @@ class Training:
         self.state = state = self.stepper.state
         if start is not None:
             state.restore(start)
-        self.progress = progress = state.progress = state.progress.entering(objective.setup.phase)
+        self.progress = progress = state.progress = state.progress.enter_phase(objective.setup.phase)
         if restart and restart.skips:
             progress.skips, progress.rollbacks = restart.skips, restart.rollbacks
-        self.feed = without(self.splits.train, progress.skips)
+        self.feed = skip_examples(self.splits.train, progress.skips)
         self.spikes = SpikeWatch(config.train.rollback, progress, config.train.batch_size)
-        self.length = Length.of(config.train, self.splits, progress)
+        self.length = RunLength.of(config.train, self.splits, progress)
         self.schedule = Schedule(config.optim, self.length.steps, progress.branched_at, progress.phase_start)
         run = Run(state, self.length.steps, around.folder.path, around.world, around.observer)
         self.callbacks = Callbacks(around.callbacks, run, around.world)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from etude.distributed.device import peak_memory
 from etude.evaluation.options import Findings
 from etude.runs.logs import FORMAT, History
-from etude.runs.record import reading_summary, repeated_sources, share_read, times
+from etude.runs.record import describe_reading, find_repeated_sources, format_times, fraction_read
 from etude.training.phase import Training
 from etude.training.recovery import skipped_before
 from etude.training.step import StepResult
@@ -31,9 +31,9 @@ class Records:
         environment = training.stepper.environment
         if training.start is not None:
             self._note_changes(training.start.value("environment", dict[str, Any]), environment)
-        if self._world.leads:
+        if self._world.is_rank_zero:
             self._folder.reopen(progress.step)
-            self._history.notice_kill(self._folder.metrics_file)
+            self._history.record_kill(self._folder.metrics_file)
             self._history.add(
                 "started",
                 format=FORMAT,
@@ -91,15 +91,15 @@ class Records:
             "speed/sequences_per_second": sequences / seconds["step"],
         }
         costs |= {f"time/{phase}": total / steps for phase, total in seconds.items()}
-        costs |= {"memory/peak_bytes": max(self._world.from_each(peak_memory(self._world.device)))}
-        self._observer.recorded(progress.step, under("train", figures) | costs)
+        costs |= {"memory/peak_bytes": max(self._world.all_gather(peak_memory(self._world.device)))}
+        self._observer.recorded(progress.step, prefix_keys("train", figures) | costs)
 
     def findings(self, step: int, split: str, findings: Findings) -> None:
-        self._observer.recorded(step, under(split, findings.figures))
+        self._observer.recorded(step, prefix_keys(split, findings.figures))
         if findings.details:
-            self._observer.described(step, under(split, findings.details))
+            self._observer.described(step, prefix_keys(split, findings.details))
         if findings.pictures:
-            self._observer.pictured(step, under(split, findings.pictures))
+            self._observer.pictured(step, prefix_keys(split, findings.pictures))
 
     def stopped(self, event: str, **values: Any) -> None:
         if self._open:
@@ -125,7 +125,7 @@ class Records:
 
     def end(self, summary: Summary) -> Summary:
         """The summary's file comes last, since it is what makes a run count as finished."""
-        if self._world.leads:
+        if self._world.is_rank_zero:
             self._observer.flush()
             self.stopped(summary.status, reason=summary.reason)
             self._observer.ended(summary)
@@ -138,13 +138,13 @@ class Records:
         training, progress, length = self._training, self._progress, self._training.length
         end = length.last_position or progress.cursor + (length.steps - progress.step) * length.batch_size
         sources, epochs = training.sources_at(end), end / training.splits.train.epoch_size
-        share = share_read(sources) if sources else min(1.0, epochs)
+        share = fraction_read(sources) if sources else min(1.0, epochs)
         who = "This phase" if training.config.phases else "With its parent, it" if progress.cursor else "It"
-        reading = reading_summary(share, training.objective.training_data_name, epochs, sources)
+        reading = describe_reading(share, training.objective.training_data_name, epochs, sources)
         self._observer.note(f"{who} will read {reading}")
-        for name in repeated_sources(sources, epochs):
+        for name in find_repeated_sources(sources, epochs):
             self._observer.warn(
-                f"{name} will be read {times(sources[name].epochs)}, far more often than the other sources, "
+                f"{name} will be read {format_times(sources[name].epochs)}, far more often than the other sources, "
                 "and the model may overfit it. Its weight in data.train sets that"
             )
 
@@ -156,5 +156,5 @@ class Records:
             )
 
 
-def under(prefix: str, figures: Mapping[str, Any]) -> dict[str, Any]:
+def prefix_keys(prefix: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in figures.items()}

@@ -23,7 +23,7 @@ def skipped_before(skips: Sequence[Sequence[int]], position: int) -> int:
     return sum(count for at, count in skips if at < position)
 
 
-def without(feed: Feed[Any], skips: Skips) -> Feed[Any]:
+def skip_examples(feed: Feed[Any], skips: Skips) -> Feed[Any]:
     """The run keeps its length, and reads that much further."""
     if not skips:
         return feed

@@ -21,7 +21,7 @@ from etude.objectives.base import Objective, Tensors
 from etude.optim.optimizer import Optimizer
 from etude.optim.schedule import LossScale
 from etude.runs.checkpoint import Checkpoint
-from etude.runs.checkpoint_writer import Contents
+from etude.runs.checkpoint_writer import CheckpointContents
 from etude.utils.dtensor import local_shards
 from etude.utils.summary import Spread
 
@@ -60,7 +60,7 @@ class Carry:
         for name, value in self._held.items():
             whole[name] = torch.zeros(self._batch_size, *value.shape[1:], dtype=value.dtype)
             whole[name][self._rows.start : self._rows.stop] = value
-            whole[name] = self._world.sum(self._world.counted_once(whole[name]))
+            whole[name] = self._world.sum(self._world.count_once(whole[name]))
         return whole
 
     def restore(self, whole: Tensors) -> None:
@@ -105,13 +105,13 @@ class Progress:
     def updates(self) -> int:
         return self.step - self.skipped_steps
 
-    def entering(self, phase: int) -> "Progress":
+    def enter_phase(self, phase: int) -> "Progress":
         """Losses in one phase say nothing of those in another, so the best starts again too."""
         if phase == self.phase:
             return self
-        return replace(self.without_best().rewound(), phase=phase, phase_start=self.step)
+        return replace(self.without_best().with_data_rewound(), phase=phase, phase_start=self.step)
 
-    def rewound(self) -> "Progress":
+    def with_data_rewound(self) -> "Progress":
         """At the start of other data."""
         return replace(self, cursor=0, epochs_begun=0, usual_loss=None, high_in_a_row=0, skips=[])
 
@@ -129,7 +129,7 @@ class Progress:
             phase_start_metrics={},
         )
 
-    def take_as_best(self, findings: Findings) -> None:
+    def record_best(self, findings: Findings) -> None:
         self.best_step, self.validations_since_best = self.step, 0
         self.best_metrics, self.best_details = dict(findings.figures), dict(findings.details)
         self.best_spreads = dict(findings.spreads)
@@ -147,7 +147,7 @@ class TrainState:
         self.dtype = compute_dtype(config.train.precision, world.device)
         self.loss_scale = LossScale.starting(config.train.loss_scale if self.dtype == torch.float16 else 1.0)
 
-    def contents(self, writes: bool, **notes: Any) -> Contents:
+    def contents(self, writes: bool, **notes: Any) -> CheckpointContents:
         """Every process must call this. For one that `writes`, they hold still until the next update."""
         live = (
             {"weights": self.objective.saved_tensors(), "optimizer": self.optimizer.state()} if writes else {}
@@ -157,17 +157,17 @@ class TrainState:
             part: {name: tensor.detach().to("cpu", copy=tensor in buffers) for name, tensor in named.items()}
             for part, named in live.items()
         }
-        return Contents(
+        return CheckpointContents(
             values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
             tensors=tensors | {"carried": self.carry.gather()},
-            files=self.objective.checkpoint_files() if self._world.leads else {},
+            files=self.objective.checkpoint_files() if self._world.is_rank_zero else {},
             live=any(weight.is_cpu for weight in local_shards(self.optimizer.parameters)),
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.restore_weights(checkpoint)
         checkpoint.load_into("optimizer", self.optimizer.state())
-        self.carry.restore(checkpoint.rows_like("carried", self.objective.initial_carry()))
+        self.carry.restore(checkpoint.read_rows("carried", self.objective.initial_carry()))
         self.progress, scale = (
             checkpoint.value("progress", Progress),
             checkpoint.value("loss_scale", LossScale),
@@ -184,20 +184,20 @@ class TrainState:
         finite = torch.stack(
             [weight.isfinite().all() for weight in local_shards(self.optimizer.parameters)]
         ).all()
-        return not self._world.sum_numbers([not finite])[0]
+        return not self._world.all_reduce_numbers([not finite])[0]
 
 
 _VALIDATIONS, _MOST_STEPS_BETWEEN_VALIDATIONS = 5, 1000  # by default
 
 
 @dataclass(frozen=True)
-class Length:
+class RunLength:
     steps: int
     batch_size: int
     last_position: int | None = None  # where a run of whole epochs ends, in a short batch if need be
 
     @classmethod
-    def of(cls, config: ResolvedTrainConfig, splits: Splits[Any], progress: Progress) -> "Length":
+    def of(cls, config: ResolvedTrainConfig, splits: Splits[Any], progress: Progress) -> "RunLength":
         """The same from any step of a phase. A branch counts its parent's part of the data too."""
         batch_size = config.batch_size
         if config.steps is not None:
@@ -216,7 +216,7 @@ class Length:
         steps = self.steps - progress.phase_start
         return min(math.ceil(steps / _VALIDATIONS), _MOST_STEPS_BETWEEN_VALIDATIONS)
 
-    def positions_from(self, cursor: int) -> range:
+    def batch_positions(self, cursor: int) -> range:
         """Of the batch that begins there."""
         stop = cursor + self.batch_size
         return range(cursor, stop if self.last_position is None else min(stop, self.last_position))

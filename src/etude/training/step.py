@@ -15,7 +15,7 @@ from etude.config.schema import ResolvedConfig
 from etude.data.io.writers import json_line
 from etude.data.sampler import Feed
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import runs_behind, seed_generators
+from etude.distributed.device import is_asynchronous, seed_generators
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import ParallelModel
 from etude.evaluation.options import Findings
@@ -29,7 +29,7 @@ from etude.training.microbatch import (
     counting_activations,
     default_micro_batch_size,
 )
-from etude.training.state import Carry, Length, TrainState
+from etude.training.state import Carry, RunLength, TrainState
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 from etude.version import __version__
@@ -125,14 +125,14 @@ class Stepper:
                 self._objective.train()
 
     def train(
-        self, feed: Feed[Any], length: Length, lr_factor: float, before_change: Callable[[], None]
+        self, feed: Feed[Any], length: RunLength, lr_factor: float, before_change: Callable[[], None]
     ) -> StepResult:
         """Learn from the next batch. All processes skip the update if it is not finite.
 
         Nothing writes to the weights or the optimizer until `before_change` has returned.
         """
         state, progress = self.state, self.state.progress
-        positions = length.positions_from(progress.cursor)
+        positions = length.batch_positions(progress.cursor)
         with self._stopwatch.on_host("data"):
             self.begin(feed, before_change)
         gradients = partial(self._find_gradients, feed, length, positions)
@@ -166,7 +166,7 @@ class Stepper:
             more = self._placed.call(self._objective.eval().examine)
         self._objective.train()
         # All must choose the same best model, and one draw may fall differently on another machine.
-        figures, details = self._world.from_leader([dict(more.figures), dict(more.details)])
+        figures, details = self._world.broadcast([dict(more.figures), dict(more.details)])
         figures, details = {**findings.figures, **figures}, {**findings.details, **details}
         return more._replace(figures=figures, details=details, spreads=findings.spreads)
 
@@ -215,7 +215,7 @@ class Stepper:
         return by_source, answers
 
     def _find_gradients(
-        self, feed: Feed[Any], length: Length, positions: range, size: int
+        self, feed: Feed[Any], length: RunLength, positions: range, size: int
     ) -> tuple[Share, DeviceTotals, Tensor]:
         """And their norm."""
         step = self.state.progress.step + 1
@@ -224,9 +224,9 @@ class Stepper:
             share = share or self._dealer.deal(feed, positions, size, self._stream, step)
         sums = self._accumulate_gradients(share, self.state.carry)
         norm = self.state.optimizer.gradient_norm()
-        if runs_behind(self._world.device) and step < length.steps:
+        if is_asynchronous(self._world.device) and step < length.steps:
             with self._stopwatch.on_device("data"):  # so only what the device has to wait for
-                self._deal_ahead(feed, length.positions_from(positions.stop), size)
+                self._deal_ahead(feed, length.batch_positions(positions.stop), size)
         return share, sums, norm
 
     def _undo(self) -> None:
@@ -251,7 +251,7 @@ class Stepper:
             # Dropout is a function of the step and the rows, not of what was drawn before.
             noise = self._stream.fork("noise", state.progress.step + 1, part.rows.start, index)
             seed_generators(noise.key, self._world.device)
-            with self._placed.exchanging_gradients(index == len(share.passes) - 1):
+            with self._placed.gradient_sync(index == len(share.passes) - 1):
                 with self._stopwatch.on_device("forward"):
                     output = self._forward(self._placed.module, part, carry, sums)
                     factors = {
@@ -262,7 +262,7 @@ class Stepper:
                 self._world.pulse.tick()
                 with self._stopwatch.on_device("backward"):
                     loss.backward()
-        self._placed.end_passes()
+        self._placed.finish_backward()
         return sums
 
     def _score(
@@ -286,7 +286,7 @@ class Stepper:
 
     def _in_order(self, answers: Mapping[int, Any]) -> list[Mapping[str, Any]]:
         """Those of all the processes."""
-        lines = self._world.from_each([(index, json_line(answer)) for index, answer in answers.items()])
+        lines = self._world.all_gather([(index, json_line(answer)) for index, answer in answers.items()])
         merged = {index: line for own in lines for index, line in own}
         return [json.loads(merged[index]) for index in sorted(merged)]
 

@@ -15,7 +15,7 @@ from etude.evaluation.options import Findings
 from etude.runs.checkpoint import DamagedCheckpoint
 from etude.training.checkpoint_manager import CheckpointManager, Divergence
 from etude.training.phase import Training
-from etude.training.recorder import Records, under
+from etude.training.recorder import Records, prefix_keys
 from etude.training.recovery import Restart, Spike
 from etude.training.signals import Pause, Signals
 from etude.training.step import HeldOut
@@ -33,12 +33,12 @@ def finish(training: Training, records: Records) -> Summary:
         records.findings(progress.step, "test", test)
     summary = replace(
         records.summary("finished", training.early_end if progress.step < training.length.steps else None),
-        metrics=under("valid", progress.best_metrics) | under("test", test.figures),
-        details=under("valid", progress.best_details) | under("test", test.details),
-        spreads=under("valid", progress.best_spreads) | under("test", test.spreads),
+        metrics=prefix_keys("valid", progress.best_metrics) | prefix_keys("test", test.figures),
+        details=prefix_keys("valid", progress.best_details) | prefix_keys("test", test.details),
+        spreads=prefix_keys("valid", progress.best_spreads) | prefix_keys("test", test.spreads),
     )
     summary = replace(summary, verdict=_verdict(training, summary))
-    if world.leads:
+    if world.is_rank_zero:
         _export(training, summary)
         if answered.predictions and not training.config.data.confidential:
             write_table(training.around.folder.predictions_file, answered.predictions)
@@ -54,15 +54,15 @@ def _return_to_best(training: Training) -> None:
         return
     best, intact = around.folder.checkpoints.at(progress.best_step), True
     try:
-        if around.world.leads:
+        if around.world.is_rank_zero:
             best.verified()
     except DamagedCheckpoint as damage:
         around.observer.warn(f"{damage} It was the best checkpoint; the model is the last one instead.")
         intact = False
-    if around.world.from_leader(intact):
+    if around.world.broadcast(intact):
         training.state.restore_weights(best)
     else:
-        progress.take_as_best(training.validate())
+        progress.record_best(training.validate())
 
 
 def _score(training: Training) -> tuple[Findings, Findings]:
@@ -81,12 +81,14 @@ def _verdict(training: Training, summary: Summary) -> Verdict:
     with around.world.pulse.watching():
         for split in ("valid", "test"):
             scored = [key.removeprefix(f"{split}/") for key in summary.metrics if key.startswith(f"{split}/")]
-            baseline |= under(split, training.stepper.evaluate_baseline(training.held_out(split), scored))
+            baseline |= prefix_keys(
+                split, training.stepper.evaluate_baseline(training.held_out(split), scored)
+            )
     verdict = Verdict(
         metric=objective.deciding_metric,
         directions=objective.directions_of(key.rpartition("/")[2] for key in summary.metrics),
-        start=_finite(under("test", progress.start_test_metrics)),
-        last_phase_start=_finite(under("valid", progress.phase_start_metrics)),
+        start=_finite(prefix_keys("test", progress.start_test_metrics)),
+        last_phase_start=_finite(prefix_keys("valid", progress.phase_start_metrics)),
         baseline=_finite({key: value for key, value in baseline.items() if key in summary.metrics}),
         baseline_name=objective.baseline_name if baseline else None,
         epochs=progress.cursor / training.splits.train.epoch_size,
@@ -94,9 +96,9 @@ def _verdict(training: Training, summary: Summary) -> Verdict:
         sources=training.sources_at(progress.cursor),
         rounded_to=objective.rounded_to,
     )
-    if around.world.leads:
+    if around.world.is_rank_zero:
         verdict = around.judge(around.folder, replace(summary, verdict=verdict))
-    return validate_stored(Verdict, around.world.from_leader(asdict(verdict)), "the verdict")
+    return validate_stored(Verdict, around.world.broadcast(asdict(verdict)), "the verdict")
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -226,7 +228,7 @@ class Loop:
             Pause.TIME_LIMIT: self.signals.minutes >= (self.config.train.max_minutes or math.inf),
             Pause.STOP_AT: self.progress.step >= (self.config.train.stop_at or math.inf),
         }
-        *votes, overdue = self.world.sum_numbers([*reasons.values(), self.keeper.is_overdue])
+        *votes, overdue = self.world.all_reduce_numbers([*reasons.values(), self.keeper.is_overdue])
         pauses = (pause for pause, vote in zip(reasons, votes, strict=True) if vote)
         return next(pauses, None), overdue > 0
 
@@ -249,7 +251,7 @@ class Loop:
         score = training.objective.score
         progress.validations_since_best += 1
         if progress.best_step is None or score(findings.figures) < score(progress.best_metrics):
-            progress.take_as_best(findings)
+            progress.record_best(findings)
         training.callbacks.call("after_validation", findings.figures)
         return True
 

@@ -24,7 +24,7 @@ from etude.evaluation.probe import probe
 from etude.evaluation.rows import files_of, unknown_in_inputs
 from etude.inference.model import Model
 from etude.utils.observer import Observer
-from etude.workflows.multiprocess import model_over
+from etude.workflows.multiprocess import open_parallel_model
 from etude.workflows.python_data import DataCopies, Rewording
 
 _ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
@@ -52,10 +52,10 @@ def evaluate(
     if output:
         check_output(output)
     files_at(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
-    with model_over(name, tensor, observer, headless=task in ("seat", "probe")) as shared:
+    with open_parallel_model(name, tensor, observer, headless=task in ("seat", "probe")) as shared:
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, observer=observer, **agreed)
-    if output and shared.world.leads:
+    if output and shared.world.is_rank_zero:
         write_table(output, findings.predictions)
     return {**findings.figures, **findings.details}
 

@@ -16,19 +16,19 @@ from etude.inference.generate import generate, plain_texts, stream, unread_token
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
 from etude.utils.observer import Observer
-from etude.workflows.multiprocess import Shared, model_over
+from etude.workflows.multiprocess import SharedModel, open_parallel_model
 
 
 @contextmanager
 def open_generator(
     name: str, sampling: Sampling, tensor: int, observer: Observer
 ) -> Iterator["TextGenerator"]:
-    with model_over(name, tensor, observer) as shared:
+    with open_parallel_model(name, tensor, observer) as shared:
         yield TextGenerator(shared, sampling, observer)
 
 
 class TextGenerator:
-    def __init__(self, shared: Shared, sampling: Sampling, observer: Observer) -> None:
+    def __init__(self, shared: SharedModel, sampling: Sampling, observer: Observer) -> None:
         self._shared, self._observer = shared, observer
         self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE), observer)
         self._network, self._tokenizer = shared.model.language_model, shared.model.tokenizer

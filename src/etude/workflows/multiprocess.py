@@ -11,10 +11,10 @@ from typing import Any
 from etude.assembly.load_model import load_model, open_model
 from etude.config.schema import ParallelConfig, TrainConfig
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import own_cores, using
+from etude.distributed.device import configure_torch, pin_cores
 from etude.distributed.environment import under_torchrun
-from etude.distributed.launch import local_world, torchrun_world
-from etude.distributed.layouts import check_tensor
+from etude.distributed.launch import join_torchrun, launch_local
+from etude.distributed.layouts import check_tensor_parallel
 from etude.distributed.parallelize import repeated_blocks
 from etude.errors import ConfigError, EtudeError, InputError, PausedEarly
 from etude.inference.model import Model
@@ -29,8 +29,8 @@ _KINDS: dict[str, Callable[[str], EtudeError]] = {
 
 
 @contextmanager
-def others_waiting(world: DistributedContext) -> Iterator[None]:
-    """Around the leader's work while the others are in `next_order`. If it fails, they do."""
+def broadcast_failure(world: DistributedContext) -> Iterator[None]:
+    """Around the leader's work while the others are in `receive_command`. If it fails, they do."""
     try:
         yield
     except Exception as error:
@@ -42,13 +42,13 @@ def others_waiting(world: DistributedContext) -> Iterator[None]:
                 if isinstance(error, InputError)
                 else "other"
             )
-            world.from_leader({"failure": kind, "text": str(error)})
+            world.broadcast({"failure": kind, "text": str(error)})
             world.part()
         raise
 
 
-def next_order(world: DistributedContext) -> Any:
-    order = world.from_leader(None)
+def receive_command(world: DistributedContext) -> Any:
+    order = world.broadcast(None)
     if order and "failure" in order:
         world.part()
         raise _KINDS[order["failure"]](order["text"])
@@ -56,57 +56,59 @@ def next_order(world: DistributedContext) -> Any:
 
 
 @contextmanager
-def model_over(name: str, tensor: int, observer: Observer, headless: bool = False) -> Iterator["Shared"]:
+def open_parallel_model(
+    name: str, tensor: int, observer: Observer, headless: bool = False
+) -> Iterator["SharedModel"]:
     """Under torchrun every process comes here; otherwise this one starts the others."""
     if tensor < 1:
         raise ConfigError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
         model = load_model(name, observer, headless=headless)
-        yield Shared(model, DistributedContext(model.network.device))
+        yield SharedModel(model, DistributedContext(model.network.device))
         return
     model = open_model(name, observer)
-    check_tensor(tensor, model.network.architecture)
+    check_tensor_parallel(tensor, model.network.architecture)
     with ExitStack() as stack:
         world = stack.enter_context(
-            torchrun_world("auto") if under_torchrun() else local_world(tensor, "auto", WORKER)
+            join_torchrun("auto") if under_torchrun() else launch_local(tensor, "auto", WORKER)
         )
         if world.size != tensor:
             world.part()
             raise ConfigError(f"--tensor {tensor}, but torchrun started {world.size} processes.")
-        source = world.from_leader({"verb": "serve", "model": model.source})["model"]
+        source = world.broadcast({"verb": "serve", "model": model.source})["model"]
         if source != model.source:  # the run has saved again since the leader looked
             model = open_model(source, observer)
-        yield Shared(stack.enter_context(_split(model, world)), world)
+        yield SharedModel(stack.enter_context(_split(model, world)), world)
         if not under_torchrun():
-            world.from_leader(None)
+            world.broadcast(None)
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedModel:
     model: Model
     world: DistributedContext
 
     def agree(self, verb: str, **arguments: Any) -> dict[str, Any]:
         """The leader's arguments. Workers that it started call the verb with them, as it is about to."""
-        return self.world.from_leader({"verb": verb, "arguments": arguments})["arguments"]
+        return self.world.broadcast({"verb": verb, "arguments": arguments})["arguments"]
 
 
 def serve(name: str, world: DistributedContext, verbs: dict[str, Any]) -> None:
     """A worker's part."""
     with _split(open_model(name, Observer()), world) as model:
-        while order := next_order(world):
+        while order := receive_command(world):
             verbs[order["verb"]](model, **order["arguments"])
 
 
 @contextmanager
 def _split(model: Model, world: DistributedContext) -> Iterator[Model]:
-    from etude.distributed.fsdp import Splitter
+    from etude.distributed.fsdp import ModelSharder
 
     parallel = ParallelConfig(tensor=world.size)
     with (
-        own_cores(world, None),
-        using(world.device, TrainConfig(), 1 if under_torchrun() else world.size, frugal=True),
+        pin_cores(world, None),
+        configure_torch(world.device, TrainConfig(), 1 if under_torchrun() else world.size, frugal=True),
     ):
         meshes = world.arranged(parallel).meshes
-        Splitter(model.network, parallel, meshes, world.device).split(repeated_blocks(model.network))
+        ModelSharder(model.network, parallel, meshes, world.device).split(repeated_blocks(model.network))
         yield replace(model, network=model.network.eval())

@@ -19,7 +19,7 @@ from etude.config.recipes import Recipe
 from etude.config.schema import Config
 from etude.config.settings import with_settings
 from etude.distributed.layouts import describe_layout
-from etude.distributed.parallelize import check_plan
+from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
 from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.objectives.base import Objective
@@ -135,7 +135,7 @@ def _check_command(config: Config, machine: Machine) -> None:
     if machine.processes > 1:
         check_code_reachable(config)
     if machine.is_here:
-        check_plan(config.train)
+        check_device_support(config.train)
     check_recorders(config)
 
 

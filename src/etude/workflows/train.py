@@ -22,12 +22,12 @@ from etude.config.settings import build_config, to_settings
 from etude.data.io.cache import Stamps
 from etude.data.labelled.dataset import Records
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import compute_dtype, find_device, own_cores, using
-from etude.distributed.environment import THIS_PROCESS, launchers, under_torchrun
-from etude.distributed.launch import local_world, torchrun_world
+from etude.distributed.device import compute_dtype, configure_torch, find_device, pin_cores
+from etude.distributed.environment import THIS_PROCESS, find_launchers, under_torchrun
+from etude.distributed.launch import join_torchrun, launch_local
 from etude.distributed.layouts import describe_layout, process_count
-from etude.distributed.parallelize import check_plan
-from etude.distributed.watchdog import Recoverable
+from etude.distributed.parallelize import check_device_support
+from etude.distributed.watchdog import RecoverableError
 from etude.errors import ConfigError, InputError
 from etude.objectives.base import Objective
 from etude.reporting.html import ReportFile
@@ -38,7 +38,7 @@ from etude.reporting.verdict import judge_finished_run
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import History, MetricsFiles
 from etude.runs.run_folder import RunFolder
-from etude.training.callbacks import Callback, callbacks_of
+from etude.training.callbacks import Callback, build_callbacks
 from etude.training.microbatch import explaining_lack_of_memory
 from etude.training.phase import Surroundings, Training
 from etude.training.signals import Signals
@@ -46,7 +46,7 @@ from etude.training.trainer import Loop
 from etude.utils.files import PICTURES
 from etude.utils.observer import Observer, Observers, Warnings, confidential
 from etude.utils.summary import Summary
-from etude.workflows.multiprocess import WORKER, next_order, others_waiting
+from etude.workflows.multiprocess import WORKER, broadcast_failure, receive_command
 from etude.workflows.recipes import check_code_reachable
 from etude.workflows.result import RunResult, result_of
 
@@ -118,7 +118,7 @@ def train(
     while True:
         try:
             return _attempt(recipe, call)
-        except Recoverable as error:
+        except RecoverableError as error:
             if under_torchrun():  # which restarts its processes itself
                 raise
             display.warn(
@@ -134,19 +134,19 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
     with ExitStack() as stack:
         stack.enter_context(confidential(is_confidential(config)))
         if under_torchrun():
-            world = stack.enter_context(torchrun_world(config.train.device))
+            world = stack.enter_context(join_torchrun(config.train.device))
             world.pulse.timeout = 60 * config.parallel.timeout_minutes
-            started_by = {name for names in world.from_each(launchers()) for name in names}
-            if not world.leads:
-                return follow(next_order(world), world, call)
-            with others_waiting(world):
+            started_by = {name for names in world.all_gather(find_launchers()) for name in names}
+            if not world.is_rank_zero:
+                return follow(receive_command(world), world, call)
+            with broadcast_failure(world):
                 folder, job = _open(recipe, call.overwrite, opening, stack, world.size, started_by)
         else:
             processes = _local_processes(config)
-            folder, job = _open(recipe, call.overwrite, opening, stack, processes, launchers())
+            folder, job = _open(recipe, call.overwrite, opening, stack, processes, find_launchers())
             size, offload = (processes, config.parallel.offload) if job else (1, False)
-            world = stack.enter_context(local_world(size, config.train.device, WORKER, grouped=offload))
-        world.from_leader({"verb": "train", "folder": str(folder.path), "job": job and _describe(job)})
+            world = stack.enter_context(launch_local(size, config.train.device, WORKER, grouped=offload))
+        world.broadcast({"verb": "train", "folder": str(folder.path), "job": job and _describe(job)})
         if job is None:
             return _finished_result(folder, world)
         call.display.note(introduction(job.objective, folder, world))
@@ -201,7 +201,7 @@ def _open(
     config = recipe.config()
     if (asked := config.parallel.processes or processes) != processes:
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
-    check_plan(config.train)
+    check_device_support(config.train)
     check_recorders(config)
     request = RunRequest(recipe, overwrite, observer, [THIS_PROCESS, *sorted(started_by)])
     return request.folder, request.open(stack, processes)
@@ -221,14 +221,14 @@ def _run(job: Job, folder: RunFolder, world: DistributedContext, observer: Obser
     world.pulse.timeout = 60 * config.parallel.timeout_minutes
     world.pulse.remedy = " The same command continues from the last checkpoint."
     world = world.arranged(config.parallel)
-    callbacks = callbacks_of(config, call.callbacks)
+    callbacks = build_callbacks(config, call.callbacks)
     around = Surroundings(folder, world, observer, callbacks, job.materials.objective, judge_finished_run)
     sharing = 1 if under_torchrun() else world.size
     with (
         confidential(config.data.confidential),
         explaining_lack_of_memory(),
-        own_cores(world, config.train.threads),
-        using(world.device, config.train, sharing, frugal=world.meshes is not None),
+        pin_cores(world, config.train.threads),
+        configure_torch(world.device, config.train, sharing, frugal=world.meshes is not None),
     ):
         objective, restart = job.take_objective(), None
         while True:

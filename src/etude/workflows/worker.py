@@ -11,15 +11,15 @@ def main() -> None:
     collect_garbage_rarely()
     die_with_parent(int(sys.argv[1]))
     with Signals() as signals:  # before the slow imports, during which a signal would be fatal
-        from etude.distributed.launch import worker_world
+        from etude.distributed.launch import join_as_worker
         from etude.workflows.evaluate import score
         from etude.workflows.generate import follow_generation
-        from etude.workflows.multiprocess import next_order, serve
+        from etude.workflows.multiprocess import receive_command, serve
         from etude.workflows.train import Call, follow
 
         try:
-            with worker_world(sys.argv[2]) as world:
-                order = next_order(world)
+            with join_as_worker(sys.argv[2]) as world:
+                order = receive_command(world)
                 if order["verb"] == "train":
                     follow(order, world, Call(signals))
                 else:

@@ -23,7 +23,7 @@ from etude.reporting.redaction import without_home
 from etude.reporting.stored_run import REASONS, MetricsLog, StoredRun, entries, time_shares
 from etude.reporting.verdict import diagnose, verdict_of
 from etude.reporting.wording import WHEN, decimal, setting, title_of
-from etude.runs.record import METRICS_FILE, record_in, what_was_read
+from etude.runs.record import METRICS_FILE, describe_data_read, read_record
 from etude.utils.files import (
     REPORT,
     atomic_file,
@@ -65,7 +65,7 @@ class Results:
 
 def run_digest(path: Path) -> str:
     """A search outlives a run that is overwritten, and is then not the new one's."""
-    record, keys = asdict(record_in(path)), ("recipe", "typed", "data", "settings", "launchers")
+    record, keys = asdict(read_record(path)), ("recipe", "typed", "data", "settings", "launchers")
     return value_digest({key: record[key] for key in keys})[:16]
 
 
@@ -140,7 +140,7 @@ def run_page(run: StoredRun) -> str:
         headlines=_headlines(scores, verdict),
         findings=names.findings(diagnose(run)),
         verdict=verdict,
-        reading=verdict and what_was_read(verdict),
+        reading=verdict and describe_data_read(verdict),
         noisy=NOISY,
         loss=curves.loss(),
         curves=curves.objective() + curves.optimizer(),
