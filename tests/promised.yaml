@@ -1,24 +1,14 @@
 etude: ConfigError DataError DivergedError EtudeError InputError Model ModelError OutOfMemoryError PausedEarly Plan
   ProcessError RunResult __version__ embed eval export generate load plan predict prepare recipes report search
   train
-etude.ConfigError: exit_status
-etude.DataError: exit_status
-etude.DivergedError: exit_status
 etude.EtudeError: exit_status
-etude.InputError: exit_status
 etude.Model: embed generate network predict source stream tokenizer
 etude.Model.embed(): 0:texts !texts text_column audio_column **
 etude.Model.generate(): 0:prompt **
 etude.Model.predict(): 0:rows !rows text_column choice_column audio_column
 etude.Model.stream(): 0:prompt **
-etude.ModelError: exit_status
-etude.OutOfMemoryError: exit_status
-etude.PausedEarly: exit_status
-etude.Plan: confidential data folder machine memory micro_batch_size model status step steps text tokens
-etude.Plan.text(): 0:highlight
-etude.ProcessError: exit_status
-etude.RunResult: best_step confidential curve details device folder metrics model objective reason report status
-  step steps verdict
+etude.Plan: memory parameters steps time fits
+etude.RunResult: folder report status reason step steps best_step metrics details verdict curve model
 etude.RunResult.curve(): 0:key !key
 etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding
 etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet **
@@ -37,87 +27,67 @@ etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Con
   Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Unigram
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
 etude.extend.Batch: counts tokens
-etude.extend.Callback: after_finish after_step after_validation state
-etude.extend.Callback.after_finish(): 0:run !run 1:figures !figures
+etude.extend.Callback: after_step after_validation after_finish state
 etude.extend.Callback.after_step(): 0:run !run 1:figures !figures
 etude.extend.Callback.after_validation(): 0:run !run 1:figures !figures
-etude.extend.Causal: model tallies
-etude.extend.Causal.tallies(): 0:batch !batch 1:loss !loss
-etude.extend.CausalBatch: counts tokens
-etude.extend.CausalLM: loss
-etude.extend.CausalLM.loss(): 0:tokens !tokens 1:layout !layout 2:targets !targets 3:scored 4:memory
-etude.extend.ClassBatch: counts tokens
-etude.extend.Classify: Network examples judged model task
-etude.extend.Classify.examples(): 0:records !records 1:training !training
+etude.extend.Callback.after_finish(): 0:run !run 1:figures !figures
+etude.extend.Classify: judged
 etude.extend.Classify.judged(): 0:scores !scores 1:batch !batch
-etude.extend.Classify.task(): 0:kind !kind 1:labels !labels **
-etude.extend.Config: callbacks checkpoint data eval log model objective parallel tokenizer train
 etude.extend.Continuous(): 0:examples !examples 1:rows !rows
 etude.extend.Derived(): 0:epoch_size !epoch_size 1:example !example 2:rows
 etude.extend.Findings(): 0:figures !figures 1:details 2:predictions 3:pictures 4:spreads
-etude.extend.Findings: details figures
 etude.extend.Interrupted(): 0:main !main 1:other !other 2:share !share 3:rows !rows
-etude.extend.Masked: model tallies
-etude.extend.Masked.tallies(): 0:batch !batch 1:loss !loss
-etude.extend.MaskedBatch: counts tokens
-etude.extend.MaskedLM: loss
-etude.extend.MaskedLM.loss(): 0:tokens !tokens 1:layout !layout 2:targets !targets 3:scored 4:memory
+etude.extend.Layout: of positions
 etude.extend.Masker(): 0:tokenizer !tokenizer 1:probability !probability 2:unit !unit
-etude.extend.Masker: tokenizer
-etude.extend.Network: device outputs traced
+etude.extend.Network: outputs traced
 etude.extend.Network.outputs(): 0:inputs !inputs 1:trace
 etude.extend.Network.traced(): 0:inputs !inputs 1:trace !trace
-etude.extend.Objective: Options before_epoch before_phase best_by collate counts defaults details draws examine
-  export figures fitted forward frozen illustrate initial_carry metrics model networks options other_files passes
-  predicts recipe_defaults splits tokenizer train independent_rows baseline_name baseline_output calibrate calibrates
-  metric_directions
-etude.extend.Objective.baseline_output(): 0:batch !batch
-etude.extend.Objective.before_epoch(): 0:epoch !epoch
-etude.extend.Objective.before_phase(): ''
-etude.extend.Objective.calibrate(): 0:tallies !tallies
+etude.extend.Objective: Options options tokenizer defaults recipe_defaults fitted other_files splits collate forward
+  term_weights metrics details examine draws predicts independent_rows best_by metric_directions baseline_output
+  baseline_name calibrates calibrate networks frozen initial_carry passes illustrate before_phase before_epoch setup
+etude.extend.Objective.splits(): ''
 etude.extend.Objective.collate(): 0:examples !examples 1:streams !streams
-etude.extend.Objective.counts(): 0:batch !batch
+etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
+etude.extend.Objective.metrics(): 0:means !means 1:tallies !tallies
 etude.extend.Objective.details(): 0:tallies !tallies
 etude.extend.Objective.examine(): ''
-etude.extend.Objective.export(): 0:name !name 1:folder !folder
-etude.extend.Objective.figures(): 0:means !means 1:tallies !tallies
-etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
-etude.extend.Objective.illustrate(): 0:example !example 1:stream !stream
-etude.extend.Objective.initial_carry(): ''
 etude.extend.Objective.metric_directions(): ''
-etude.extend.Objective.metrics(): 0:means !means 1:tallies !tallies
+etude.extend.Objective.baseline_output(): 0:batch !batch
+etude.extend.Objective.calibrate(): 0:tallies !tallies
 etude.extend.Objective.networks(): ''
+etude.extend.Objective.initial_carry(): ''
 etude.extend.Objective.passes(): 0:batch !batch 1:stream !stream
-etude.extend.Objective.splits(): ''
-etude.extend.Objective.train(): 0:mode
+etude.extend.Objective.illustrate(): 0:example !example 1:stream !stream
+etude.extend.Objective.before_phase(): ''
+etude.extend.Objective.before_epoch(): 0:epoch !epoch
 etude.extend.Output(): 0:terms !terms 1:tallies 2:carried 3:answers
-etude.extend.Output: answers carried tallies terms
+etude.extend.Output: terms tallies carried answers
+etude.extend.Passage: window length
+etude.extend.Passage.window(): 0:start_id !start_id
 etude.extend.Piece(): 0:text !text 1:target
-etude.extend.Piece: target text
-etude.extend.Run: config finish log network save step tokens warn weight_norms
-etude.extend.Run.finish(): ''
-etude.extend.Run.log(): '**'
-etude.extend.Run.save(): ''
-etude.extend.Run.warn(): 0:message !message
+etude.extend.Run: step steps tokens config folder leads network weight_norms log warn save finish
 etude.extend.Run.weight_norms(): ''
-etude.extend.Setup: config main_network open_frozen options passages pretrained stream batch_size
+etude.extend.Run.log(): '**'
+etude.extend.Run.warn(): 0:message !message
+etude.extend.Run.save(): ''
+etude.extend.Run.finish(): ''
+etude.extend.Setup: main_network passages open_frozen architecture corpus
 etude.extend.Setup.main_network(): 0:kind !kind 1:task
 etude.extend.Setup.passages(): 0:reserved 1:streamed
 etude.extend.Shuffled(): 0:examples !examples 1:stream !stream
 etude.extend.Splits(): 0:train !train 1:valid !valid 2:test !test 3:tokens_per_example !tokens_per_example 4:sources
-etude.extend.Splits: test train valid
-etude.extend.Unigram: loss
+etude.extend.Unigram: description of_corpus loss
 etude.extend.Unigram.loss(): 0:targets !targets
 etude.extend.decoded(): 0:tokenizer !tokenizer 1:tokens !tokens
 etude.extend.labelled_pieces(): 0:tokenizer !tokenizer 1:tokens !tokens 2:labels !labels
 etude.extend.token_pieces(): 0:tokenizer !tokenizer 1:tokens !tokens 2:scored !scored 3:targets !targets 4:causal
   !causal
 etude.testing: LAYOUTS Matrix
-etude.testing.Matrix: layouts recipe run settings
+etude.testing.Matrix: recipe settings layouts
 etude plan --json: folder status branches_from data model parameters trained_parameters frozen_parameters step steps
   tokens tokens_left tokens_are_exact unit phases optimizer layout machine memory fits suggestion disk time example
   confidential rehearsal_failure
-verbs: train plan prepare eval generate predict embed export search report recipes
+commands: train plan prepare eval generate predict embed export search report recipes
 etude train: --overwrite
 etude plan: --devices --memory --device --tflops --json --overwrite
 etude prepare: ''

@@ -1,8 +1,13 @@
-"""promised.yaml lists what a program may rely on. Running this file adds what is new, and removes nothing."""
+"""promised.yaml lists what a program may rely on.
+
+The promised attributes and methods of each class are listed there by hand, under the class's name: add one
+when the manual documents it. Running this file adds everything else that is new (exported names, parameters,
+commands, flags and config keys), and removes nothing.
+"""
 
 import dataclasses
+import dis
 import inspect
-import re
 from pathlib import Path
 
 import pytest
@@ -19,10 +24,7 @@ from etude.evaluation.options import TASKS
 from etude.workflows.recipe_schema import OBJECTIVES, key_schemas, option_schemas
 
 PROMISED = Path(__file__).with_name("promised.yaml")
-PAGES = [
-    Path(__file__).parents[1] / "docs" / name
-    for name in ("reference/python.md", "guides/extending.md", "guides/planning.md")
-]
+# The classes whose constructors users call.
 CONSTRUCTED = [
     "Batch",
     "Continuous",
@@ -46,43 +48,45 @@ def parameters(function):
             words.append("*" if own.kind is own.VAR_POSITIONAL else "**")
         else:
             words.append(own.name if own.kind is own.KEYWORD_ONLY else f"{position}:{own.name}")
-            words += [f"!{own.name}"] * (own.default is own.empty)
+            if own.default is own.empty:
+                words.append(f"!{own.name}")
     return words
 
 
-def members(owner, described):
-    """Those that the manual names, but for what comes from another public class."""
-    bases = [base for base in owner.__mro__[1:] if base.__module__.startswith("etude.")]
-    inherited = {own for base in bases if base.__name__ in etude.extend.__all__ for own in dir(base)}
-    declared = {own for base in (owner, *bases) for own in (*vars(base), *inspect.get_annotations(base))}
-    return sorted(declared & described - inherited)
+def has_member(owner, name):
+    """Whether the class has the method or field, or one of its methods sets it on `self`."""
+    bases = [base for base in owner.__mro__ if base.__module__.startswith("etude.")]
+    if hasattr(owner, name) or any(name in inspect.get_annotations(base) for base in bases):
+        return True
+    methods = [value for base in bases for value in vars(base).values() if inspect.isfunction(value)]
+    instructions = (instruction for method in methods for instruction in dis.get_instructions(method))
+    return any(each.opname == "STORE_ATTR" and each.argval == name for each in instructions)
 
 
 def python_names():
-    quoted = re.findall(r"`([^`\n]+)`", " ".join(page.read_text(encoding="utf-8") for page in PAGES))
-    described = {word for code in quoted for word in re.findall(r"\b[A-Za-z]\w*", code.partition("(")[0])}
+    listed = promised()
     for module in (etude, etude.extend, etude.testing):
         yield module.__name__, list(module.__all__)
         for name in module.__all__:
             path, value = f"{module.__name__}.{name}", getattr(module, name)
             if inspect.isfunction(value) or name in CONSTRUCTED:
                 yield f"{path}()", parameters(value)
-            if inspect.isclass(value) and (found := members(value, described)):
-                yield path, found
-                for member in found:
+            if path in listed:
+                yield path, [member for member in listed[path] if has_member(value, member)]
+                for member in listed[path]:
                     if inspect.isfunction(method := getattr(value, member, None)):
                         yield f"{path}.{member}()", parameters(method)
     yield "etude plan --json", [own.name for own in dataclasses.fields(etude.Plan)]
 
 
 def offered():
-    verbs = get_command(app).commands
+    commands = get_command(app).commands
     return {
         **dict(python_names()),
-        "verbs": list(verbs),
+        "commands": list(commands),
         **{
-            f"etude {name}": [own.flag for own in list_parameters(verb) if own.flag]
-            for name, verb in verbs.items()
+            f"etude {name}": [own.flag for own in list_parameters(command) if own.flag]
+            for name, command in commands.items()
         },
         "recipes": list(built_in_recipes()),
         "tasks": list(TASKS),
