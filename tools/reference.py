@@ -11,7 +11,7 @@ from etude.cli.arguments import list_parameters, usage_pieces
 from etude.cli.main import app
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.settings import DATA_KEYS, FREE_KEYS
-from etude.objectives.registry import BUILT_IN, find_objective, variants_of
+from etude.objectives.registry import BUILT_IN, find_objective, list_variants
 from etude.workflows.recipe_schema import Schema, alternatives, json_type, key_schemas, value_schemas
 
 _INTRODUCTION = """\
@@ -47,7 +47,7 @@ def _recipes() -> list[str]:
     rows = []
     for name, summary in built_in_recipes().items():
         recipe = load_recipe(name)
-        objectives = variants_of(recipe.config().objective.name)
+        objectives = list_variants(recipe.config().objective.name)
         settings = {key: value for key, value in recipe.defaults.items() if key != "objective.name"}
         rows.append(
             [

@@ -11,8 +11,14 @@ from etude.assembly.open_run import RunRequest
 from etude.data.text.masking import Marks, Span, for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.inputs import ScoredInputs
-from etude.objectives.illustration import labelled_pieces, next_tokens, pieces_of, spelled, token_pieces
-from etude.objectives.pretrain.speech import Alteration
+from etude.objectives.illustration import (
+    decode_to_bytes,
+    illustrate_next_tokens,
+    labelled_pieces,
+    scored_pieces,
+    token_pieces,
+)
+from etude.objectives.pretrain.speech import SpectrogramMasker
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 from etude.workflows.recipes import read_recipe
@@ -66,13 +72,13 @@ def ids_of(tokenizer, text):
 
 def test_tokens_spell_the_bytes_of_their_text(tokenizer):
     text = "".join(map(chr, range(1, 0x900))).replace("▁", "") + " 猫 🙂 \ufffd naïve"
-    assert b"".join(spelled(tokenizer, ids_of(tokenizer, text).tolist())) == text.encode()
+    assert b"".join(decode_to_bytes(tokenizer, ids_of(tokenizer, text).tolist())) == text.encode()
 
 
 def test_a_character_of_several_tokens_comes_out_whole(tokenizer):
     ids = ids_of(tokenizer, "[CLS]é 猫🙂a")
     assert len(ids) == 12
-    assert shown(next_tokens(tokenizer, ids[:-1], ids[1:]).pieces) == "[CLS]<é>< ><猫><🙂><a>"
+    assert shown(illustrate_next_tokens(tokenizer, ids[:-1], ids[1:]).pieces) == "[CLS]<é>< ><猫><🙂><a>"
     assert shown(labelled_pieces(tokenizer, ids, {5: "B", 6: "I"})) == "[CLS]é <猫=B>🙂a"
 
 
@@ -85,20 +91,20 @@ def test_what_is_left_of_a_masked_or_cut_character_shows_as_bytes(tokenizer):
 
 def test_the_start_of_a_document_is_read_but_is_no_target(tokenizer):
     inputs, targets = ids_of(tokenizer, "ab[CLS]c"), ids_of(tokenizer, f"b{END}cd")
-    assert shown(next_tokens(tokenizer, inputs, targets).pieces) == f"a<b><{END}>[CLS]<c><d>"
+    assert shown(illustrate_next_tokens(tokenizer, inputs, targets).pieces) == f"a<b><{END}>[CLS]<c><d>"
 
 
 def test_a_batch_of_another_kind_is_not_taken_for_next_tokens(tokenizer):
     ids = ids_of(tokenizer, "abcd")
     for inputs, targets in [(ids, ids), (ids, ids[1:]), (ids[None, :-1], ids[None, 1:]), (None, ids)]:
-        assert next_tokens(tokenizer, inputs, targets) is None
+        assert illustrate_next_tokens(tokenizer, inputs, targets) is None
 
 
 def test_blanks_are_written_after_the_text_in_their_own_order(tokenizer):
     row = Marks.of(tokenizer).blanked(
         ids_of(tokenizer, "[CLS]abcdef").numpy(), [Span(4, 6), Span(2, 3)], "short"
     )
-    assert shown(pieces_of(tokenizer, ScoredInputs.of([row]))) == (
+    assert shown(scored_pieces(tokenizer, ScoredInputs.of([row]))) == (
         "[CLS]a[MASK]c[MASK]f[sop]<d><e><[eop]>[sop]<b><[eop]>"
     )
 
@@ -189,7 +195,7 @@ def test_frames_are_told_as_they_were_altered(tiny, hums):
     settings = {"data.train": hums, "model.audio.bands": 12, "data.cache_features": False}
     objective = unweighted("tera", tiny | settings | {"objective.span_width": 2, "objective.band_width": 4})
     fates, example = set(), objective.splits().train[0]
-    clean = objective.ears.read([example.stretch])[0]
+    clean = objective.audio.read([example.stretch])[0]
     for seed in range(30):
         pieces, caption = objective.illustrate(example, Stream(seed))
         batch, expected, start = objective.collate([example], [Stream(seed)]), clean.copy(), 0
@@ -209,7 +215,7 @@ def test_frames_are_told_as_they_were_altered(tiny, hums):
         assert np.array_equal(batch.scored, marked[marked.any(axis=1)])
         assert f" {batch.counts['loss']} marked values" in caption
     assert fates == {"zeroed", "replaced", "kept"}
-    objective.alter = Alteration(objective.ears.features, 0, (1, 1), 0, 0)
+    objective.alter = SpectrogramMasker(objective.audio.features, 0, (1, 1), 0, 0)
     assert (
         shown(objective.illustrate(example, Stream(0)).pieces) == f"<[{len(clean)} frames]=the true frames>"
     )

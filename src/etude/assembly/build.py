@@ -45,9 +45,9 @@ from etude.model.lazy_weights import filled as with_weights
 from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.finetune.base import TaskObjective
-from etude.objectives.finetune.instruct import token_defaults
+from etude.objectives.finetune.instruct import train_tokens_defaults
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
-from etude.objectives.setup import Frozen, Setup
+from etude.objectives.setup import FrozenModel, Setup
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import build_callbacks
 from etude.utils.observer import Observer
@@ -119,7 +119,7 @@ class RunInputs:
             self.saved_configs[name] = saved.starting_config()
         return saved
 
-    def _open_frozen(self, key: str, headless: bool) -> Frozen:
+    def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         saved = self._find(to_settings(self.config)[key])
         digest, own = saved.digest(), saved.tokenizer()
         if self.saved_configs.setdefault(f"the weights of {key}", digest) != digest:
@@ -133,7 +133,7 @@ class RunInputs:
             model = Pretrained(saved.starting_config(), ModelConfig(), saved, Observer().note)
             return model.network(model.own_kind, tokenizer, Stream(0), task_of(model.config))
 
-        return Frozen(
+        return FrozenModel(
             network(),
             tokenizer,
             digest,
@@ -206,7 +206,7 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
             keep_models_split(raw, config, saved.name, observer)
         kind = find_objective(config.objective.name)
         if isinstance(raw, RowFiles) and issubclass(kind, TaskObjective):
-            kind.read_like(saved, raw)
+            kind.adopt_model_settings(saved, raw)
         reason = why_not_native(pretrained.config)
         observer.note(
             f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
@@ -224,7 +224,7 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
     refuse_unused_keys(chosen_settings(recipe), config, raw, shape)
     config, tokenizer = _new_tokenizer(config, raw, saved)
     if saved and not raw.of_audio:
-        config = filled(config, token_defaults(config, tokenizer, saved))
+        config = filled(config, train_tokens_defaults(config, tokenizer, saved))
     corpus = raw.tokenize(tokenizer)
     return RunInputs(resolve(config, corpus, pretrained, pretraining), corpus, {})
 

@@ -37,9 +37,9 @@ from etude.errors import ConfigError, ModelError
 from etude.hf.families.registry import family_of, has_chosen_size
 from etude.hf.pretrained import Pretrained
 from etude.model.config import TransformerConfig
-from etude.objectives.audio import listens
+from etude.objectives.audio import reads_audio
 from etude.objectives.finetune.base import TaskObjective
-from etude.objectives.registry import find_objective, variants_of
+from etude.objectives.registry import find_objective, list_variants
 from etude.runs.run_folder import RunFolder, is_export
 from etude.utils.files import MANIFEST, is_run_folder
 from etude.utils.observer import Observer
@@ -55,7 +55,9 @@ def specialised(recipe: Recipe) -> Recipe:
 
     name, parent = config.objective.name, config.train.branch_from
     if name == OWN_OBJECTIVE:  # which model it is can wait, but not which kind of data
-        defaults = {"objective.name": _acoustic_method(config, model_of)} if listens(config, model_of) else {}
+        defaults = (
+            {"objective.name": _acoustic_method(config, model_of)} if reads_audio(config, model_of) else {}
+        )
     elif parent is None:
         defaults = find_objective(name).recipe_defaults(recipe, model_of)
     elif (stored := _stored_config(parent, config.out)) and _is_kind_of(stored.objective.name, name):
@@ -174,7 +176,7 @@ def fine_tuning_rates(
 
 
 def _goes_on_pretraining(config: Config) -> bool:
-    return config.objective.name in variants_of(OWN_OBJECTIVE) and not config.model.lora.rank
+    return config.objective.name in list_variants(OWN_OBJECTIVE) and not config.model.lora.rank
 
 
 def init_of(config: Config) -> str | None:
@@ -251,7 +253,7 @@ def resolve(
     derived["data.isolate_documents"] = True
     config = filled(config, derived)
     if issubclass(kind := find_objective(config.objective.name), TaskObjective):
-        config = filled(config, kind.rate_defaults(config, pretrained))
+        config = filled(config, kind.lr_defaults(config, pretrained))
     config = filled(config, {"optim.weight_decay": _weight_decay(config, epochs, steps), "train.patience": 0})
     resolved = as_resolved(config)
     longest = max(phase.data.seq_len for phase in phase_configs(resolved))
@@ -292,7 +294,7 @@ def _pretraining_tokens(config: Config, architecture: TransformerConfig, data_to
         )
     else:
         tokens = min(_HARMLESS_EPOCHS * data_tokens, 900 * math.sqrt(data_tokens), _QUICK_RUN_TOKENS)
-    return tokens * find_objective(config.objective.name).data_appetite
+    return tokens * find_objective(config.objective.name).token_budget_factor
 
 
 def _length(config: Config, seq_len: int, budget: float, corpus: Corpus) -> tuple[Settings, float]:

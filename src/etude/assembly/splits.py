@@ -9,7 +9,7 @@ from etude.data.dataset import DataFiles
 from etude.data.io.cache import Cache
 from etude.data.splits import TEST, VALID, SplitFile
 from etude.errors import ConfigError, DataError, InputError
-from etude.objectives.registry import find_objective, variants_of
+from etude.objectives.registry import find_objective, list_variants
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import MANIFEST, SPLIT_FILE, display_path
 from etude.utils.observer import Observer
@@ -55,7 +55,7 @@ def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Obse
     earlier = find_source_run(Path(model))
     if earlier is None:
         return
-    if raw.labelled and earlier.config().objective.name in variants_of(OWN_OBJECTIVE):
+    if raw.labelled and earlier.config().objective.name in list_variants(OWN_OBJECTIVE):
         return  # pre-training has seen no labels, so it gives away no answer
     key = _key_against_keeping(raw, config, earlier) if raw.draws_held_out_data else None
     if key:

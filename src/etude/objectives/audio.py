@@ -37,7 +37,7 @@ class Utterance(NamedTuple):
         return self.stretch.cropped(self.tokens, stream.fork("crop").generator())
 
 
-def listens(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
+def reads_audio(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
     """Whether a recipe that takes text or audio is given audio. Of a table with both, the model decides."""
     if config.model.family == "speech" or config.data.audio_column:
         return True
@@ -52,7 +52,7 @@ def audio_defaults(**own: Any) -> dict[str, Any]:
     return {f"model.audio.{name}": value for name, value in (_USUAL | own).items()}
 
 
-class Ears:
+class AudioReader:
     """The features of a run's recordings. They are computed when they are first needed."""
 
     def __init__(self, setup: Setup, *others: Features) -> None:

@@ -33,11 +33,11 @@ from etude.model.lazy_weights import set_values
 from etude.model.networks import Network
 from etude.objectives.expert_terms import EXPERT_DIRECTIONS, LOAD, ExpertTerms, load_figures
 from etude.objectives.exporting import described, export_names, write_export
-from etude.objectives.illustration import Illustration, next_tokens
+from etude.objectives.illustration import Illustration, illustrate_next_tokens
 from etude.objectives.samples import Sampler
 from etude.objectives.setup import Setup
 from etude.utils.files import to_json
-from etude.utils.metrics import Direction, as_cost, direction_of
+from etude.utils.metrics import Direction, find_direction, to_cost
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -74,7 +74,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     frozen: tuple[str, ...] = ()  # submodules that never change: not trained, not saved
     fixed_options: ClassVar[tuple[str, ...]] = ()  # those that no phase or branch may change
     movable_keys: ClassVar[tuple[str, ...]] = ()  # of its `other_files` and frozen models, known by content
-    data_appetite: ClassVar[float] = 1.0  # scales the default length of a run
+    token_budget_factor: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
     baseline_name = "a trivial baseline"  # what `baseline_output` does, to follow "no better than"
     training_data_name = "the training data"  # what an epoch reads, if that is only a sample of it
@@ -205,7 +205,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """
         batch = self.collate([example], [stream])
         inputs, targets = getattr(batch, "inputs", None), getattr(batch, "targets", None)
-        return next_tokens(self.setup.corpus.tokenizer, inputs, targets)
+        return illustrate_next_tokens(self.setup.corpus.tokenizer, inputs, targets)
 
     def score(self, metrics: Mapping[str, float]) -> tuple[float, float]:
         """The best model is the one with the lowest score on validation.
@@ -224,7 +224,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
             )
         if direction == "neither":
             raise ConfigError(f"eval.best_by={name} describes a run, and is neither better high nor low.")
-        cost = as_cost(metrics[name], direction) + 1e-9 * metrics["loss"]  # equal but for rounding is a tie
+        cost = to_cost(metrics[name], direction) + 1e-9 * metrics["loss"]  # equal but for rounding is a tie
         return math.inf if math.isnan(cost) else cost, metrics["loss"]
 
     # What the engine asks of every objective alike.
@@ -248,7 +248,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
 
     def directions_of(self, keys: Iterable[str]) -> dict[str, Direction]:
         """The direction of each of these metrics, but for those whose direction is unknown."""
-        found = {key: direction_of(key, self.declared_directions) for key in keys}
+        found = {key: find_direction(key, self.declared_directions) for key in keys}
         return {key: direction for key, direction in found.items() if direction is not None}
 
     @property

@@ -22,7 +22,7 @@ _SHOWN = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 _BYTES = dict(zip(_SHOWN, sorted(range(256), key=lambda byte: chr(byte) not in _SHOWN), strict=True))
 
 
-def spelled(tokenizer: Tokenizer, ids: Sequence[int]) -> list[bytes]:
+def decode_to_bytes(tokenizer: Tokenizer, ids: Sequence[int]) -> list[bytes]:
     """The UTF-8 that each token adds to those before it. A negative id is a continuous prompt."""
     backend, spellings, before = tokenizer.backend, [], list[int]()
     added = backend.get_added_tokens_decoder()
@@ -72,7 +72,7 @@ class Illustration(NamedTuple):
 
 def decoded(tokenizer: Tokenizer, tokens: Tensor) -> str:
     """With the special tokens."""
-    return text_of(spelled(tokenizer, tokens.tolist()))
+    return text_of(decode_to_bytes(tokenizer, tokens.tolist()))
 
 
 def token_pieces(
@@ -86,8 +86,8 @@ def token_pieces(
     read, wanted = tokens.tolist(), dict(zip(places, targets.tolist(), strict=True))
     if causal:
         read, wanted = _written(read, wanted)
-    given = spelled(tokenizer, read)
-    true = spelled(tokenizer, [wanted.get(at, id_) for at, id_ in enumerate(read)])
+    given = decode_to_bytes(tokenizer, read)
+    true = decode_to_bytes(tokenizer, [wanted.get(at, id_) for at, id_ in enumerate(read)])
     marked = [at in wanted for at in range(len(read))]
     return _joined(
         Piece(text_of(given[run]), text_of(true[run]) if any(marked[run]) else None)
@@ -95,20 +95,23 @@ def token_pieces(
     )
 
 
-def pieces_of(tokenizer: Tokenizer, inputs: ScoredInputs) -> list[Piece]:
+def scored_pieces(tokenizer: Tokenizer, inputs: ScoredInputs) -> list[Piece]:
     return token_pieces(tokenizer, inputs.tokens, inputs.scored, inputs.targets, inputs.layout.causal)
 
 
 def labelled_pieces(tokenizer: Tokenizer, tokens: Tensor, labels: Mapping[int, str]) -> list[Piece]:
     """A piece for each token that `labels` has the place of. Tokens of one character share a piece."""
-    spellings, each = spelled(tokenizer, tokens.tolist()), [labels.get(at) for at in range(len(tokens))]
+    spellings, each = (
+        decode_to_bytes(tokenizer, tokens.tolist()),
+        [labels.get(at) for at in range(len(tokens))],
+    )
     return _joined(
         Piece(text_of(spellings[run]), next(filter(None, each[run]), None))
         for run in whole_characters(spellings)
     )
 
 
-def next_tokens(tokenizer: Tokenizer, inputs: object, targets: object) -> Illustration | None:
+def illustrate_next_tokens(tokenizer: Tokenizer, inputs: object, targets: object) -> Illustration | None:
     """None unless each input but the first is the target before it, or starts a document."""
     if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor) and tokenizer.vocab_size):
         return None

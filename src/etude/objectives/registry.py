@@ -45,7 +45,7 @@ def find_objective(name: str) -> type[Objective[Any, Any]]:
     return find_class("objective.name", place, Objective)
 
 
-def variants_of(name: str) -> list[str]:
+def list_variants(name: str) -> list[str]:
     """The built-in objectives that a recipe which names this one may come to, by its models and its data."""
     if name == OWN_OBJECTIVE:
         return [*dict.fromkeys(OWN_OBJECTIVES.values()), "tera", "mockingjay"]

@@ -86,7 +86,7 @@ def _ids_of(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
 NetworkT = TypeVar("NetworkT", bound=NativeNetwork)
 
 
-class Frozen(NamedTuple):
+class FrozenModel(NamedTuple):
     """A MODEL that a run reads but never changes, and so opens anew each time that it continues."""
 
     network: Network
@@ -106,7 +106,7 @@ class Setup:
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]
     # By the key that names it, and whether a body without a head will do.
-    open_frozen: Callable[[str, bool], Frozen]
+    open_frozen: Callable[[str, bool], FrozenModel]
     phase: int
     observer: Observer  # a real one only as a run begins
 

@@ -13,7 +13,7 @@ import numpy as np
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import WHEN, decimal, some_names, title_of
 from etude.runs.record import find_repeated_sources, format_times, fraction_read
-from etude.utils.metrics import Direction, as_cost
+from etude.utils.metrics import Direction, to_cost
 from etude.utils.summary import Finding, Source, Verdict
 
 _LEAST_GAIN = 1e-3  # as a share of the score. Less may be the rounding of another layout.
@@ -42,7 +42,7 @@ class Scores:
         if key not in self.values or key not in others or direction in (None, "neither"):
             return None
         assert direction is not None
-        return as_cost(others[key], direction) - as_cost(self.values[key], direction)
+        return to_cost(others[key], direction) - to_cost(self.values[key], direction)
 
     def beats(self, key: str, others: Mapping[str, float], by: float = 0.0) -> bool | None:
         gain = self.gain(key, others)

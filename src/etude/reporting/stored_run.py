@@ -27,7 +27,7 @@ from etude.runs.logs import History
 from etude.runs.record import METRICS_FILE, RunRecord, is_locked, read_record, read_run_config, read_summary
 from etude.utils.files import HISTORY_FILE, read_json
 from etude.utils.formatting import format_count
-from etude.utils.metrics import Direction, direction_of
+from etude.utils.metrics import Direction, find_direction
 from etude.utils.summary import Summary
 
 Numbers = NDArray[np.float64]
@@ -210,8 +210,8 @@ class StoredRun:
     def direction(self, key: str) -> Direction | None:
         """Which way a metric gets better, as the objective declared it."""
         if self.summary and self.summary.verdict and self.summary.verdict.directions:
-            return direction_of(key, self.summary.verdict.directions)
-        return direction_of(key, self.starts[-1].directions if self.starts else {})
+            return find_direction(key, self.summary.verdict.directions)
+        return find_direction(key, self.starts[-1].directions if self.starts else {})
 
     @cached_property
     def deciding_metric(self) -> str:

@@ -33,7 +33,7 @@ from etude.reporting.stored_run import MetricsLog, Series, StoredRun, spent
 from etude.reporting.wording import decimal, length_of_time, some_of, table_lines, title_of
 from etude.runs.record import describe_data_read
 from etude.utils.formatting import format_count, format_number, to_one_line
-from etude.utils.metrics import as_cost
+from etude.utils.metrics import to_cost
 from etude.utils.summary import Finding, Summary, Verdict
 
 _BLOCK = 10  # logged losses, whose median is the usual one there
@@ -338,7 +338,7 @@ def _deciding_metric_holds(run: StoredRun) -> bool:
     direction, scores = run.direction(name), run.in_last_phase(run[f"valid/{name}"]).finite()
     if direction is None or direction == "neither" or name.endswith("loss") or not scores:
         return False
-    costs = [as_cost(value, direction) for value in scores.values.tolist()]
+    costs = [to_cost(value, direction) for value in scores.values.tolist()]
     noise = Scores(run, Verdict(name)).noise(f"valid/{name}") if run.summary else 0
     return costs[-1] - min(costs) <= max(0.05 * abs(min(costs)), noise)
 

@@ -20,7 +20,7 @@ _REVERSING = re.compile(
 )
 
 
-def direction_of(key: str, declared: Mapping[str, Direction]) -> Direction | None:
+def find_direction(key: str, declared: Mapping[str, Direction]) -> Direction | None:
     """The direction that was declared for a metric, or else that of the standard metric whose name it has.
 
     `key` may begin with a split and a source, as in `valid/books.txt/loss`. None means that the direction is
@@ -34,7 +34,7 @@ def direction_of(key: str, declared: Mapping[str, Direction]) -> Direction | Non
     return next((direction for direction, names in _STANDARD.items() if names.search(name)), None)
 
 
-def as_cost(value: float, direction: Direction) -> float:
+def to_cost(value: float, direction: Direction) -> float:
     """The metric's value on a scale on which lower is better."""
     if direction == "higher":
         return -value

@@ -23,7 +23,7 @@ from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
 from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.objectives.base import Objective
-from etude.objectives.setup import Frozen
+from etude.objectives.setup import FrozenModel
 from etude.planning.dry_run import Rehearsal
 from etude.planning.fake_tensors import Hollow
 from etude.planning.machine import Described, Machine, is_here, resident_bytes
@@ -57,7 +57,7 @@ class _Weightless(RunInputs):
         objective.setup = replace(objective.setup, observer=observer)
         return objective
 
-    def _open_frozen(self, key: str, headless: bool) -> Frozen:
+    def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         """A teacher whose logits are stored has to run, and so takes a device that is here."""
         config = self.config
         config = config if is_here(config.train.device) else with_settings(config, {"train.device": "auto"})

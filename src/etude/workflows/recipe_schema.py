@@ -15,7 +15,7 @@ from etude.config.settings import fields_of, may_vary_by_phase
 from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.hf.families.base import OWN_PREFIX
 from etude.hf.families.registry import FAMILIES
-from etude.objectives.registry import BUILT_IN, find_objective, variants_of
+from etude.objectives.registry import BUILT_IN, find_objective, list_variants
 
 Schema = dict[str, Any]
 
@@ -171,7 +171,7 @@ def key_schemas() -> dict[str, Schema]:
 def option_schemas(objective: str) -> dict[str, Schema]:
     """With those of the objectives that it may come to."""
     found: dict[str, list[Schema]] = {}
-    for variant in variants_of(objective):
+    for variant in list_variants(objective):
         for key, schema in value_schemas(find_objective(variant).Options, "objective.").items():
             if key != _NAME and schema not in found.setdefault(key, []):
                 found[key].append(schema)

@@ -30,12 +30,12 @@ from etude.model.networks import Network
 from etude.model.supernet import Shape
 from etude.objectives.compress.search import (
     METHODS,
-    Predictor,
+    LatencyPredictor,
     Strategy,
+    build_timing_model,
     explore,
     milliseconds,
-    stand_in,
-    within_budget,
+    shapes_within_budget,
 )
 from etude.objectives.compress.supernet import Supernet, SupernetBatch
 from etude.ops.dispatch import keep_freed_memory
@@ -228,7 +228,7 @@ class _Searcher:
     def run(self, score: HeldOutLoss | FineTuned, of_run: str) -> None:
         asked, journal, space = self._asked, self._journal, self._supernet.space.coarsen(*_GRID)
         predictor, reference = self._measure_the_machine()
-        allowed = within_budget(space, predictor, asked.budget(reference), asked.method)
+        allowed = shapes_within_budget(space, predictor, asked.budget(reference), asked.method)
         plan, scores = (
             Strategy(asked.method, asked.candidates, asked.generations, asked.seed),
             dict[Shape, float](),
@@ -274,7 +274,7 @@ class _Searcher:
         draw_frontier(self._folder / "frontier.png", results, more_is_better=score.sign > 0)
         write_json(self._folder / "results.json", results)
 
-    def _measure_the_machine(self) -> tuple[Predictor, float]:
+    def _measure_the_machine(self) -> tuple[LatencyPredictor, float]:
         """Each shape is timed beside the reference, and counts as that share of its usual time."""
         draws = (
             self._supernet.space.sample(Stream(0).fork("latency", index)) for index in range(_MEASURED_SHAPES)
@@ -284,7 +284,7 @@ class _Searcher:
             times.append(self._timed(shape, "latency", rounds=1))
             self._observer.working("Measuring latency", len(times), len(shapes))
         reference = median(theirs for _, theirs in times)
-        predictor = Predictor.fitted(shapes, [own * reference / theirs for own, theirs in times])
+        predictor = LatencyPredictor.fitted(shapes, [own * reference / theirs for own, theirs in times])
         self._observer.note(
             f"The reference takes {reference:.3g} ms. "
             f"Predictions are off by {predictor.relative_error:.1%} on held-out shapes"
@@ -317,11 +317,13 @@ class _Searcher:
 
     def _timed(self, shape: Shape, purpose: str, rounds: int) -> list[float]:
         def both() -> list[float]:
-            return milliseconds([stand_in(self._whole, shape), self._reference], self._length, rounds)
+            return milliseconds(
+                [build_timing_model(self._whole, shape), self._reference], self._length, rounds
+            )
 
         return self._journal(f"{purpose} {shape}", both)
 
     def _load_reference(self) -> Network:
         if teacher := self._supernet.options.teacher:
             return load_model(teacher, Observer(), "cpu", headless=True).network
-        return stand_in(self._whole, Shape.of(self._whole))
+        return build_timing_model(self._whole, Shape.of(self._whole))

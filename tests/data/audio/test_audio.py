@@ -22,7 +22,7 @@ from etude.data.audio.feature_store import ClipStretch, FeatureSource, FeatureSt
 from etude.data.audio.features import Features, stacked, unstacked
 from etude.data.io.cache import Cache
 from etude.data.sampler import Bucketed, Shuffled
-from etude.objectives.pretrain.speech import Alteration, nearest_unaltered
+from etude.objectives.pretrain.speech import SpectrogramMasker, nearest_unaltered
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
@@ -252,7 +252,7 @@ def numbered(frames, width=8):
 
 
 def alterations(clean, count, features=None, share=0.15, widths=(7, 7), spacing=0, band=0):
-    alter = Alteration(features or Features("fbank", 8), share, widths, spacing, band)
+    alter = SpectrogramMasker(features or Features("fbank", 8), share, widths, spacing, band)
     return [alter(clean, np.random.default_rng(seed)) for seed in range(count)]
 
 
@@ -290,7 +290,7 @@ def test_a_short_clip_has_a_span_and_something_to_go_by(frames, spacing):
 
 def test_one_band_is_zeroed_in_all_frames_and_scored():
     features, heights, lowest = Features("mel", 8, deltas=1, stack=2), set(), set()
-    alter = Alteration(features, 0, (7, 7), 0, 3)
+    alter = SpectrogramMasker(features, 0, (7, 7), 0, 3)
     for own in alterations(numbered(20, 32), 200, features, share=0, band=3):
         (pattern,) = {tuple(row) for row in own.frames.reshape(-1, 8) == 0}
         assert np.flatnonzero(pattern).tolist() == list(range(8)[own.band])
@@ -302,7 +302,7 @@ def test_one_band_is_zeroed_in_all_frames_and_scored():
 
 
 def test_with_no_alteration_every_cell_is_scored():
-    alter = Alteration(features := Features("fbank", 8), 0, (7, 7), 0, 0)
+    alter = SpectrogramMasker(features := Features("fbank", 8), 0, (7, 7), 0, 0)
     assert alter.scored(alter(numbered(9), np.random.default_rng(0)), features).all()
 
 

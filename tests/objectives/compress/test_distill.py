@@ -12,7 +12,7 @@ import etude
 from etude.model.inputs import ModelInput
 from etude.model.layout import Layout
 from etude.model.transformer import Trace, Transformer
-from etude.objectives.compress.teacher import Projection, attention_loss, hidden_loss, seen_pairs
+from etude.objectives.compress.teacher import Projection, attention_loss, hidden_loss, visible_pairs
 from etude.ops.cross_entropy import SoftTargets, cross_entropy, linear_cross_entropy
 from etude.utils.rng import Stream
 
@@ -96,7 +96,7 @@ def test_padding_counts_in_neither_inner_loss(trained):
         inputs = ModelInput(Layout.of(list(map(len, rows)), causal=False), torch.cat(rows), None, None)
         traces = [network.traced(inputs, Trace([1, 2])) for network in (student, teacher)]
         losses = hidden_loss(*traces, depths, projection), attention_loss(*traces, depths, inputs.layout)
-        return torch.stack([*losses, seen_pairs(inputs.layout).sum()]).detach(), traces
+        return torch.stack([*losses, visible_pairs(inputs.layout).sum()]).detach(), traces
 
     rows = [torch.arange(20, 29), torch.arange(40, 43)]
     (first, (own, theirs)), (second, _) = sums(rows[:1]), sums(rows[1:])

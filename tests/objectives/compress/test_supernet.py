@@ -20,7 +20,7 @@ from etude.model.lazy_weights import build_on_meta, filled
 from etude.model.networks import MaskedLM, NativeNetwork
 from etude.model.supernet import SearchSpace, Shape
 from etude.model.transformer import Transformer
-from etude.objectives.compress.search import Predictor, Strategy, explore, within_budget
+from etude.objectives.compress.search import LatencyPredictor, Strategy, explore, shapes_within_budget
 from etude.utils.rng import Stream
 
 import support
@@ -92,7 +92,7 @@ def cost(shape):
 @pytest.fixture(scope="module")
 def predictor():
     shapes, noise = [SPACE.sample(Stream(1).fork(index)) for index in range(100)], np.random.default_rng(0)
-    return Predictor.fitted(shapes, [cost(shape) * noise.normal(1, 0.05) for shape in shapes])
+    return LatencyPredictor.fitted(shapes, [cost(shape) * noise.normal(1, 0.05) for shape in shapes])
 
 
 def test_the_predictor_finds_the_cost_under_the_noise_and_reports_the_noise(predictor):
@@ -103,7 +103,7 @@ def test_the_predictor_finds_the_cost_under_the_noise_and_reports_the_noise(pred
 
 @pytest.mark.parametrize(("method", "count"), [("random", 25), ("fast", 25), ("evolutionary", 100)])
 def test_candidates_meet_the_budget_and_never_repeat(predictor, method, count):
-    asked, allowed = [], within_budget(SPACE, predictor, 5.0, method)
+    asked, allowed = [], shapes_within_budget(SPACE, predictor, 5.0, method)
     explore(SPACE, allowed, Strategy(method, 25, 4, 0), lambda shape: asked.append(shape) or shape.hidden)
     assert len(asked) == len(set(asked)) == count
     assert predictor(asked).min() >= 0.85 * 5 and predictor(asked).max() <= 1.1 * 5
@@ -113,7 +113,7 @@ def test_candidates_meet_the_budget_and_never_repeat(predictor, method, count):
 
 
 def test_evolution_beats_as_many_random_draws(predictor):
-    allowed = within_budget(SPACE, predictor, 5.0, "random")
+    allowed = shapes_within_budget(SPACE, predictor, 5.0, "random")
 
     def best(method, candidates):
         def fitness(shape):

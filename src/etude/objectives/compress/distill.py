@@ -33,17 +33,17 @@ from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.compress.student import BY_TEACHER, Student, distill_defaults
 from etude.objectives.compress.teacher import (
-    Numbered,
+    IndexedExample,
     Projection,
     StoredTeacher,
     TopLogits,
     attention_loss,
     check_attention,
+    expand_top_logits,
     hidden_loss,
     matched_depths,
     open_teacher,
-    seen_pairs,
-    spread,
+    visible_pairs,
 )
 from etude.objectives.finetune.classify import ClassBatch, Classify
 from etude.objectives.illustration import Illustration, Piece, decoded, token_pieces
@@ -138,14 +138,14 @@ class Distill(Objective[Any, Any]):
         inputs = self._inputs(own)
         counts = dict.fromkeys(("task_loss", "kl_loss"), len(own.targets)) | {"hidden_loss": own.tokens}
         if self.options.attention_weight:
-            counts["attention_loss"] = int(seen_pairs(inputs.layout).sum())
+            counts["attention_loss"] = int(visible_pairs(inputs.layout).sum())
         if self.options.stored_logits:
             top = self._stored[1].of([each.number for each in examples])
             logits, ids = torch.from_numpy(top[0]).float(), torch.from_numpy(top[1]).long()
         return DistillBatch(counts, own.tokens, own, inputs, logits, ids)
 
     def _own_batch(self, examples: Sequence[Any], streams: Sequence[Stream]) -> Any:
-        if isinstance(examples[0], Numbered):
+        if isinstance(examples[0], IndexedExample):
             examples, streams = [each.example for each in examples], [each.stream for each in examples]
         return super().collate(examples, streams)  # type: ignore[safe-super]
 
@@ -179,7 +179,7 @@ class Distill(Objective[Any, Any]):
     def _teach(self, batch: DistillBatch, trace: Trace | None) -> Logits | None:
         """The teacher does only what some loss has a use for."""
         if batch.top_logits is not None and batch.top_ids is not None:
-            return spread((batch.top_logits, batch.top_ids), self._classes)
+            return expand_top_logits((batch.top_logits, batch.top_ids), self._classes)
         inputs = _as_read_by(self._opened.tokenizer, batch.inputs)
         if self.options.kl_weight:
             return self._taught(self.teacher.outputs(inputs, trace), self.teacher)
@@ -210,7 +210,7 @@ class Distill(Objective[Any, Any]):
         if not self._trains_head:
             piece = Piece(decoded(self.tokenizer, self._inputs(batch).tokens), f"the teacher's {taught}")
             return Illustration([piece], "The student imitates the teacher at every token.")
-        pieces = self._pieces(example.example if isinstance(example, Numbered) else example, batch)
+        pieces = self._pieces(example.example if isinstance(example, IndexedExample) else example, batch)
         learned = ["the marked targets"] * bool(self.options.task_weight)
         learned += [f"the teacher's {taught}"] * bool(taught)
         return Illustration(pieces, f"The student learns {', and '.join(learned)}.")

@@ -28,7 +28,7 @@ _RUNS = 9
 _HELD_OUT_SHARE = 0.2
 
 
-def stand_in(whole: TransformerConfig, shape: Shape) -> Network:
+def build_timing_model(whole: TransformerConfig, shape: Shape) -> Network:
     """As slow as a sub-model, and quick to make."""
     network = build_on_meta(NativeNetwork, replace(shaped(whole, shape), vocab_size=1))
     initialise(network, "classic", Stream(0))
@@ -57,7 +57,7 @@ def _timed(network: Network, inputs: ModelInput) -> float:
 
 
 @dataclass(frozen=True)
-class Predictor:
+class LatencyPredictor:
     """Linear in the sizes of a layer's products and passes. It is fitted to relative errors."""
 
     weights: NDArray[np.float64]
@@ -65,7 +65,7 @@ class Predictor:
     relative_error: float  # the mean, on those
 
     @classmethod
-    def fitted(cls, shapes: Sequence[Shape], measured: Sequence[float]) -> "Predictor":
+    def fitted(cls, shapes: Sequence[Shape], measured: Sequence[float]) -> "LatencyPredictor":
         features, times = _features(shapes), np.array(measured)
         fit = len(times) - int(_HELD_OUT_SHARE * len(times))
         scaled = features[:fit] / times[:fit, None]
@@ -102,7 +102,9 @@ class Strategy:
     seed: int
 
 
-def within_budget(space: SearchSpace, predictor: Predictor, budget: float, method: str) -> list[Shape]:
+def shapes_within_budget(
+    space: SearchSpace, predictor: LatencyPredictor, budget: float, method: str
+) -> list[Shape]:
     """Those predicted to take about as long as is allowed; or if all are faster, the slowest."""
     shapes = space.all_shapes()
     times = predictor(shapes)

@@ -20,7 +20,7 @@ _CUT_RATE = 2e-4  # what is left of a language model has more to learn than one 
 _SEQ_LEN = 128
 
 
-def origin_of(recipe: Recipe) -> str:
+def find_student_origin(recipe: Recipe) -> str:
     """cut, new or pretrained."""
     asked, typed = recipe.typed.get("objective.student"), recipe.typed
     if typed.get("model.pretrained"):
@@ -50,7 +50,7 @@ def distill_defaults(recipe: Recipe, model_of: Callable[[str], Pretrained]) -> d
 
 def _student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> dict[str, Any]:
     """Those of the recipe that would train the student alone, and its start."""
-    config, origin, whole = recipe.config(), origin_of(recipe), teacher.saved_architecture
+    config, origin, whole = recipe.config(), find_student_origin(recipe), teacher.saved_architecture
     name, family = config.objective.model_dump()["teacher"], "gpt" if whole.causal else "bert"
     alone = "classify" if for_a_task else family if origin == "new" else "finetune"
     defaults = load_recipe(alone).defaults | {"model.memory": 0 if whole.memory else None}

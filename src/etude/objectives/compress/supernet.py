@@ -36,14 +36,14 @@ from etude.model.supernet import SearchSpace, Shape, call_sliced
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
-from etude.objectives.compress.student import Student, origin_of
+from etude.objectives.compress.student import Student, find_student_origin
 from etude.objectives.compress.teacher import (
     Projection,
     attention_loss,
     check_attention,
     hidden_loss,
     open_teacher,
-    seen_pairs,
+    visible_pairs,
 )
 from etude.objectives.illustration import Illustration, Piece, decoded, token_pieces
 from etude.objectives.pretrain.masked import encoder_rows
@@ -59,7 +59,7 @@ _RATES_FROM_A_MODEL = {"muon": 2e-3, "adamw": 3e-4}
 
 def supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
     """It is as large as its model or teacher, or else as the largest sub-model that was asked for."""
-    origin = origin_of(recipe)
+    origin = find_student_origin(recipe)
     teacher = model_of(options.teacher).saved_architecture if options.teacher else None
     from_a_model = _FROM_A_MODEL | {"optim.lr": _RATES_FROM_A_MODEL.get(recipe.config().optim.name)}
     if origin == "pretrained":
@@ -148,7 +148,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
         """The weight of the squared error to its attention scores."""
 
     options: Options
-    data_appetite = 2.0
+    token_budget_factor = 2.0
     baseline_name = Unigram.description
     fixed_options = ("teacher", "student")
     movable_keys = ("objective.teacher",)
@@ -182,7 +182,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
         rows, layout = encoder_rows(examples, self.setup)
         if self.options.teacher:
             inputs, targets = ModelInput(layout, torch.from_numpy(np.concatenate(rows)), None, None), None
-            counts = {"hidden_loss": len(inputs.tokens), "attention_loss": int(seen_pairs(layout).sum())}
+            counts = {"hidden_loss": len(inputs.tokens), "attention_loss": int(visible_pairs(layout).sum())}
         else:
             masked = ScoredInputs.masked(
                 rows, [self.masker(r, s.generator()) for r, s in zip(rows, streams, strict=True)]

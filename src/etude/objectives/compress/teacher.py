@@ -29,7 +29,7 @@ from etude.model.inputs import ModelInput
 from etude.model.layout import Layout, select
 from etude.model.networks import Network
 from etude.model.transformer import Trace
-from etude.objectives.setup import Frozen, Setup
+from etude.objectives.setup import FrozenModel, Setup
 from etude.utils.rng import Stream
 
 Top = tuple[NDArray[np.float16], NDArray[np.int32]]  # [scored, k]: the logits, and their ids
@@ -66,7 +66,7 @@ class TopLogits:
 _LOGITS_AT_ONCE = 2**24
 
 
-class Numbered(NamedTuple):
+class IndexedExample(NamedTuple):
     example: Any
     number: int
 
@@ -80,7 +80,7 @@ class StoredTeacher:
     def __init__(self, splits: Splits[Any], setup: Setup) -> None:
         """Its own `splits` have the same examples, each cut in one fixed way and numbered."""
         assert isinstance(splits.train, Mixture)
-        self._setup, self._parts = setup, list[Sequence[Numbered]]()
+        self._setup, self._parts = setup, list[Sequence[IndexedExample]]()
         feeds = [
             Shuffled.of(self._numbered(own), setup.order.fork(index))
             for index, own in enumerate(splits.sources)
@@ -115,7 +115,7 @@ class StoredTeacher:
         key: Any,
         k: int,
         load: Callable[[], Network],
-        inputs_of: Callable[[Sequence[Numbered]], ModelInput],
+        inputs_of: Callable[[Sequence[IndexedExample]], ModelInput],
         logits_of: Callable[[Network, ModelInput], Callable[[slice], Tensor]],
     ) -> TopLogits:
         """The teacher is loaded only if the logits are not cached."""
@@ -137,13 +137,13 @@ class StoredTeacher:
             cache.entry("teachers", [key, k], lambda folder: write_top_logits(folder, batches())), k
         )
 
-    def _numbered(self, examples: Sequence[Any]) -> Sequence[Numbered]:
+    def _numbered(self, examples: Sequence[Any]) -> Sequence[IndexedExample]:
         first = sum(map(len, self._parts))
-        self._parts.append(Lazy(len(examples), lambda index: Numbered(examples[index], first + index)))
+        self._parts.append(Lazy(len(examples), lambda index: IndexedExample(examples[index], first + index)))
         return self._parts[-1]
 
 
-def spread(top: tuple[Tensor, Tensor], size: int) -> Callable[[slice], Tensor]:
+def expand_top_logits(top: tuple[Tensor, Tensor], size: int) -> Callable[[slice], Tensor]:
     """As whole rows of logits, in which what was not stored is impossible."""
     return partial(_spread, *top, size)
 
@@ -201,7 +201,7 @@ class Projection(nn.Linear):
         return F.linear(input, self.weight[:, : input.size(1)], self.bias)
 
 
-def open_teacher(setup: Setup, headless: bool = False) -> Frozen:
+def open_teacher(setup: Setup, headless: bool = False) -> FrozenModel:
     name = setup.options.teacher
     teacher, tokenizer = setup.open_frozen("objective.teacher", headless), setup.corpus.tokenizer
     if not (tokenizer.includes(teacher.tokenizer) and teacher.tokenizer.includes(tokenizer)):
@@ -254,14 +254,14 @@ def hidden_loss(student: Trace, teacher: Trace, depths: Depths, projection: Proj
 
 def attention_loss(student: Trace, teacher: Trace, depths: Depths, layout: Layout) -> Tensor:
     """Summed over the pairs of a query and a key that it sees, and averaged over the heads and the depths."""
-    seen, losses = seen_pairs(layout)[:, None], []
+    seen, losses = visible_pairs(layout)[:, None], []
     for own, theirs in depths:
         error = student.heads[own].scores(layout).float() - teacher.heads[theirs].scores(layout).float()
         losses.append((error * seen).square().sum() / error.size(1))
     return torch.stack(losses).mean()
 
 
-def seen_pairs(layout: Layout) -> Tensor:
+def visible_pairs(layout: Layout) -> Tensor:
     """[rows, queries, keys], without the padding."""
     real = layout.pad(torch.ones_like(layout.positions, dtype=torch.bool))
     return layout.visible() & real[:, :, None] & real[:, None, :]

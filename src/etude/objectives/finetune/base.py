@@ -64,7 +64,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         return cls.Files(config, observer)
 
     @classmethod
-    def read_like(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
+    def adopt_model_settings(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
         """Before a new run reads its rows: have them read as the model that it starts from was trained."""
         files.start_from(head_of(saved.config()))
 
@@ -89,7 +89,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         return cls.usual_steps, cls.most_epochs
 
     @classmethod
-    def rate_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
+    def lr_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
         """Defaults that follow from the learning rate, which `config` has by now."""
         return {}
 
@@ -170,10 +170,10 @@ def _fate_of_head(saved: Task, task: Task) -> str:
     return ", ".join(news)
 
 
-def truncated_among(examples: Sequence[Sized]) -> Tensor:
+def count_truncated(examples: Sequence[Sized]) -> Tensor:
     """For the tally `truncated`."""
     return torch.tensor(sum(example.truncated for example in examples))
 
 
-def truncation_figures(tallies: Tensors) -> dict[str, float]:
+def truncation_metrics(tallies: Tensors) -> dict[str, float]:
     return {"truncated_rows": round(float(tallies["truncated"]))}

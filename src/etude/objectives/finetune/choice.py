@@ -21,7 +21,7 @@ from etude.model.heads import Chooser
 from etude.model.inputs import ModelInput
 from etude.model.task import CHOICE
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
+from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.utils.metrics import Direction
@@ -86,7 +86,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
             width=int(counts.max()),
             slots=torch.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None])),
             answers=torch.tensor([example.answer for example in examples]),
-            truncated=truncated_among(examples),
+            truncated=count_truncated(examples),
         )
 
     def forward(self, batch: ChoiceBatch, carried: Tensors) -> Output:
@@ -107,7 +107,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
         return super().metric_directions() | {"accuracy": "higher"}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {"accuracy": share(*tallies["right"].tolist())} | truncation_figures(tallies)
+        return {"accuracy": share(*tallies["right"].tolist())} | truncation_metrics(tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         batch, pieces = self.collate([example], [stream]), list[Piece]()

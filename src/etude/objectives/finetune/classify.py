@@ -50,9 +50,9 @@ from etude.model.heads import Classifier, TaskNetwork
 from etude.model.inputs import ModelInput
 from etude.model.lazy_weights import edit_values, set_values
 from etude.model.task import CLASSIFICATION, Task
-from etude.objectives.audio import listens
+from etude.objectives.audio import reads_audio
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import Sized, TaskObjective, truncated_among, truncation_figures
+from etude.objectives.finetune.base import Sized, TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.utils.metrics import Direction
@@ -183,7 +183,7 @@ class ClassBatch(Batch):
     truncated: Tensor
 
 
-class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
+class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
     """All but what a row is made of."""
 
     Network: ClassVar[type[Classifier]] = Classifier
@@ -244,7 +244,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         return settings | {"train.patience": max(3, int(epochs) // 3)}, epochs
 
     @classmethod
-    def rate_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
+    def lr_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
         return head_rate_defaults(config, pretrained)
 
     def __init__(self, setup: Setup, **details: Any) -> None:
@@ -300,7 +300,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
             inputs=self.inputs(examples, streams),
             targets=torch.from_numpy(targets),
             weights=self.weights,
-            truncated=truncated_among(examples),
+            truncated=count_truncated(examples),
         )
 
     def forward(self, batch: ClassBatch, carried: Tensors) -> Output:
@@ -330,7 +330,7 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         self.thresholds.copy_(choose_thresholds(tallies["histograms"]))
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return class_figures(tallies, self.problem, self.scale) | truncation_figures(tallies)
+        return class_figures(tallies, self.problem, self.scale) | truncation_metrics(tallies)
 
     def metric_directions(self) -> dict[str, Direction]:
         return super().metric_directions() | CLASS_DIRECTIONS
@@ -370,14 +370,14 @@ class Classifying(TaskObjective[RecordT, ExampleT, ClassBatch]):
         return decoded(self.tokenizer, inputs.tokens)
 
 
-class Classify(Classifying[Labelled, Example]):
+class Classify(ClassifyBase[Labelled, Example]):
     """Of a text, or a pair of texts."""
 
     Files = LabelledFiles
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
-        audio = cls is Classify and listens(recipe.config(), model_of)
+        audio = cls is Classify and reads_audio(recipe.config(), model_of)
         return {"objective.name": "classify_audio", "model.family": "speech"} if audio else {}
 
     def examples(self, records: Sequence[Labelled], training: bool) -> list[Example]:

@@ -11,16 +11,16 @@ from etude.errors import ConfigError
 from etude.model.heads import AudioClassifier, FrameInputs
 from etude.model.inputs import ModelInput
 from etude.model.task import MIX
-from etude.objectives.audio import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
-from etude.objectives.finetune.classify import Classifying
+from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
+from etude.objectives.finetune.classify import ClassifyBase
 from etude.objectives.setup import Setup
 from etude.utils.rng import Stream
 
 _MOST_FRAMES = 2**14  # of one recording in a pass. A longer one gives evenly spaced chunks.
 
 
-class ClassifyAudio(Classifying[Heard, Utterance]):
-    class Options(Classifying.Options):
+class ClassifyAudio(ClassifyBase[Heard, Utterance]):
+    class Options(ClassifyBase.Options):
         layer: int | Literal["mix"] | None = None
         """The states that the head reads: those after this many blocks, or mix for a learned mix of all.
         Default: mix with model.freeze=all, else the last."""
@@ -30,7 +30,7 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
     bucketed_batches = BUCKETED_BATCHES
     longest = 1500
     prepares = True
-    fixed_options = (*Classifying.fixed_options, "layer")
+    fixed_options = (*ClassifyBase.fixed_options, "layer")
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
@@ -49,19 +49,19 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         data = setup.config.data
         times = None if data.segment_columns is None else tuple(data.segment_columns)
         super().__init__(setup, layer=layer, audio_column=data.audio_column, segment_columns=times)
-        self.ears = Ears(setup)
+        self.audio = AudioReader(setup)
 
     def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
         crops = training and self.setup.config.data.long_recordings == "crop"
         return [
             Utterance(
-                ClipStretch.whole(clip, self.ears.features), self.setup.seq_len if crops else None, target
+                ClipStretch.whole(clip, self.audio.features), self.setup.seq_len if crops else None, target
             )
             for clip, target in records
         ]
 
     def splits(self) -> Splits[Utterance]:
-        self.ears.prepare()
+        self.audio.prepare()
         return super().splits()
 
     def inputs(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> ModelInput:
@@ -69,7 +69,7 @@ class ClassifyAudio(Classifying[Heard, Utterance]):
         pairs = zip(examples, streams, strict=True)
         clips = [example.drawn(stream).chunks(self.setup.seq_len) for example, stream in pairs]
         clips = [chunks[:: -(-len(chunks) // max(1, _MOST_FRAMES // self.setup.seq_len))] for chunks in clips]
-        frames = iter(self.ears.read([chunk for chunks in clips for chunk in chunks]))
+        frames = iter(self.audio.read([chunk for chunks in clips for chunk in chunks]))
         return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])
 
     def _described(self, example: Utterance, inputs: ModelInput) -> str:

@@ -52,8 +52,8 @@ from etude.model.inputs import ScoredInputs
 from etude.model.lazy_weights import defer, get_source
 from etude.model.networks import ClozeHead, InfillingLM, Network, PromptEncoder
 from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
-from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
-from etude.objectives.illustration import Illustration, pieces_of, token_pieces
+from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
+from etude.objectives.illustration import Illustration, scored_pieces, token_pieces
 from etude.objectives.setup import Setup
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
@@ -225,7 +225,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     options: Options
 
     @classmethod
-    def read_like(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
+    def adopt_model_settings(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
         assert isinstance(files, ClozeFiles)
         if head := saved_cloze(saved):
             files.go_on_from(head.task, head.length_penalty)
@@ -273,7 +273,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             candidates = Candidates.of(blanks, self.model, self.tokenizer, ends)
             counts, tokens = {"cloze_loss": len(examples)}, len(candidates.tokens)
         answers = torch.tensor([question.answer for question in questions])
-        truncated = truncated_among(examples)
+        truncated = count_truncated(examples)
         return ClozeBatch(counts, tokens, candidates, text, answers, truncated, questions)
 
     def forward(self, batch: ClozeBatch, carried: Tensors) -> Output:
@@ -324,7 +324,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         if not tallies:
             return {}
         figures = class_figures(tallies, "single_label") if self.cloze.labels else {}
-        return figures | {"accuracy": share(*tallies["right"].tolist())} | truncation_figures(tallies)
+        return figures | {"accuracy": share(*tallies["right"].tolist())} | truncation_metrics(tallies)
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.cloze.labels)
@@ -335,7 +335,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             caption = (
                 "This row is plain text for the model's own objective, which predicts the marked tokens."
             )
-            return Illustration(pieces_of(self.tokenizer, text), caption)
+            return Illustration(scored_pieces(self.tokenizer, text), caption)
         question, blank, answer = example.question, example.blank, example.question.answer or 0
         alone = blank._replace(candidates=[blank.candidates[answer]])
         row = Candidates.of([alone], self.model, self.tokenizer, self.cloze.pattern.ends_at_blank)

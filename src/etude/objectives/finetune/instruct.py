@@ -41,8 +41,8 @@ from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.baselines import Unigram
-from etude.objectives.finetune.base import TaskObjective, truncated_among, truncation_figures
-from etude.objectives.illustration import Illustration, pieces_of
+from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
+from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.setup import Setup
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
@@ -185,7 +185,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
             counts={"loss": len(inputs.targets)},
             tokens=len(inputs.tokens),
             inputs=inputs,
-            truncated=truncated_among(examples),
+            truncated=count_truncated(examples),
         )
 
     def _inputs(self, examples: Sequence[Example]) -> ScoredInputs:
@@ -218,10 +218,10 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
         return super().metric_directions() | {"perplexity": "lower"}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {"perplexity": perplexity_of(means["loss"])} | truncation_figures(tallies)
+        return {"perplexity": perplexity_of(means["loss"])} | truncation_metrics(tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
-        pieces = pieces_of(self.tokenizer, self.collate([example], [stream]).inputs)
+        pieces = scored_pieces(self.tokenizer, self.collate([example], [stream]).inputs)
         return Illustration(pieces, "The model learns to write the marked answer, and only reads the rest.")
 
 
@@ -237,7 +237,7 @@ _NEGLIGIBLE = 0.05  # of a row's usual length
 _ROWS_AT_ONCE = 4096
 
 
-def token_defaults(config: Config, tokenizer: Tokenizer, saved: SavedModel) -> Settings:
+def train_tokens_defaults(config: Config, tokenizer: Tokenizer, saved: SavedModel) -> Settings:
     """`model.train_tokens` for a new run. It is stored, since a run that continues does not open its base."""
     model = config.model
     if (model.lora.rank is None and model.freeze is None) or model.train_tokens is not None:

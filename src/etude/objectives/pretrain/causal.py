@@ -35,7 +35,7 @@ _ASIDE = -1
 
 
 @dataclass(frozen=True)
-class Streams(Movable):
+class MemoryRows(Movable):
     """Where the rows of a batch are in their text."""
 
     handover: MemoryUpdate
@@ -43,7 +43,7 @@ class Streams(Movable):
     stops: Tensor  # [rows]
 
     @classmethod
-    def of(cls, passages: Sequence[Passage | None], segments: Sequence[Segment], size: int) -> "Streams":
+    def of(cls, passages: Sequence[Passage | None], segments: Sequence[Segment], size: int) -> "MemoryRows":
         """None stands for a row that is no part of its stream."""
         bounds = [(own.start, own.start + own.length) if own else (_ASIDE, _ASIDE) for own in passages]
         return cls(MemoryUpdate.of(segments, size), *torch.tensor(bounds).T)
@@ -59,7 +59,7 @@ def empty_memory(architecture: TransformerConfig) -> Tensors:
 def loss_with_memory(
     network: TokenPredictor,
     inputs: tuple[Tensor, Layout, Tensor, Tensor | None],
-    streams: Streams | None,
+    streams: MemoryRows | None,
     carried: Tensors,
 ) -> tuple[TokenLoss, Tensors]:
     """And what to carry on. Memory is void unless it ends where its row begins."""
@@ -83,7 +83,7 @@ class CausalBatch(Batch):
     inputs: Tensor  # [tokens]
     targets: Tensor  # [tokens]
     target_bytes: Tensor  # [tokens]
-    streams: Streams | None
+    streams: MemoryRows | None
 
 
 class Causal(Objective[Passage, CausalBatch]):
@@ -106,7 +106,9 @@ class Causal(Objective[Passage, CausalBatch]):
         lengths = [passage.length for passage in examples]
         isolated, place = bool(self.setup.config.data.isolate_documents), None
         if size := self.setup.architecture.memory:
-            place = Streams.of(examples, [Segment.left_to_right(w.opens & isolated) for w in windows], size)
+            place = MemoryRows.of(
+                examples, [Segment.left_to_right(w.opens & isolated) for w in windows], size
+            )
         return CausalBatch(
             counts={"loss": len(targets)},
             tokens=len(inputs),

@@ -237,7 +237,7 @@ class Electra(Objective[Passage, ElectraBatch]):
 
     options: Options
     model: Discriminator
-    data_appetite = 2.5
+    token_budget_factor = 2.5
     baseline_name = f"{Unigram.description}, and replacements by chance"
 
     @classmethod

@@ -36,8 +36,8 @@ from etude.model.networks import InfillingLM
 from etude.model.xl_memory import Segment
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
-from etude.objectives.illustration import Illustration, pieces_of
-from etude.objectives.pretrain.causal import Streams, empty_memory, loss_with_memory
+from etude.objectives.illustration import Illustration, scored_pieces
+from etude.objectives.pretrain.causal import MemoryRows, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import TokenLoss
 from etude.utils.metrics import Direction
@@ -108,7 +108,7 @@ class Sample(NamedTuple):
 class GlmBatch(Batch):
     inputs: ScoredInputs
     kinds: Tensor  # [kinds, targets] of 0 and 1
-    streams: Streams | None
+    streams: MemoryRows | None
 
 
 class Glm(Objective[Sample | TokenRow, GlmBatch]):
@@ -155,7 +155,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
             return unused
 
     options: Options
-    data_appetite = 2.0
+    token_budget_factor = 2.0
     baseline_name = Unigram.description
     fixed_options = ("own_masks",)
 
@@ -241,7 +241,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
             tokens=len(inputs.tokens),
             inputs=inputs,
             kinds=torch.arange(len(_KINDS))[:, None] == torch.tensor(kinds),
-            streams=Streams.of(passages, segments, size) if size else None,
+            streams=MemoryRows.of(passages, segments, size) if size else None,
         )
 
     def forward(self, batch: GlmBatch, carried: Tensors) -> Output:
@@ -274,7 +274,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         blanks = _BLANKS[example.mode] if isinstance(example, Sample) else "a blank for its answer"
         text = "a text" if inputs.layout.rows == 1 else f"each of {inputs.layout.rows} brief texts"
         caption = f"The model reads {text} with {blanks} in both directions, and writes the marked spans."
-        return Illustration(pieces_of(self.tokenizer, inputs), caption)
+        return Illustration(scored_pieces(self.tokenizer, inputs), caption)
 
 
 def _output(batch: GlmBatch, loss: TokenLoss) -> Output:

@@ -75,7 +75,7 @@ class Masked(Objective[Passage, MaskedBatch]):
         pairs: Pairing = "none"
         """A second task, for BERT models: none, next_sentence or sentence_order."""
 
-    data_appetite = 4.0  # it learns from few of the tokens that it reads
+    token_budget_factor = 4.0  # it learns from few of the tokens that it reads
     baseline_name = Unigram.description
 
     def __init__(self, setup: Setup) -> None:

@@ -38,7 +38,7 @@ from etude.evaluation.options import Findings
 from etude.hf.families.registry import has_chosen_size
 from etude.model.config import TransformerConfig
 from etude.model.heads import AcousticModel, FrameInputs, target_of
-from etude.objectives.audio import BUCKETED_BATCHES, Ears, Utterance, audio_defaults
+from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.illustration import Illustration, Piece
@@ -58,7 +58,7 @@ class Altered(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Alteration:
+class SpectrogramMasker:
     features: Features
     time_share: float
     span_widths: tuple[int, int]  # the least and the most
@@ -146,7 +146,7 @@ def length_by_frames(
     return settings, train.epochs or (train.tokens or steps * batch_size * mean) / frames
 
 
-def alteration_of(features: Features, options: Any) -> Alteration:
+def alteration_of(features: Features, options: Any) -> SpectrogramMasker:
     span, band = options.span_width, options.band_width
     widths = span if isinstance(span, tuple) else (span, span)
     if widths[0] > widths[1]:
@@ -154,7 +154,7 @@ def alteration_of(features: Features, options: Any) -> Alteration:
     if band > features.bands:
         raise ConfigError(f"objective.band_width={band:g}, but there are {features.bands} bands.")
     widest = int(band * features.bands if band < 1 else band)
-    return Alteration(features, options.time_share, widths, options.span_spacing, widest)
+    return SpectrogramMasker(features, options.time_share, widths, options.span_spacing, widest)
 
 
 def panels(
@@ -165,7 +165,7 @@ def panels(
     return {name: unstacked(frames, own.stack)[:, : own.bands] for name, (frames, own) in each.items()}
 
 
-def frame_pieces(altered: Altered, alter: Alteration) -> list[Piece]:
+def frame_pieces(altered: Altered, alter: SpectrogramMasker) -> list[Piece]:
     """The frames in order, and then the band."""
     if not (alter.time_share or alter.widest_band):
         return [Piece(f"[{len(altered.frames):,} frames]", "the true frames")]
@@ -268,14 +268,14 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         super().__init__(setup)
         self.model = setup.main_network(AcousticModel)
         self.target = target_of(self.model.architecture)
-        self.ears = Ears(setup, self.target)
-        self.alter = alteration_of(self.ears.features, self.options)
+        self.audio = AudioReader(setup, self.target)
+        self.alter = alteration_of(self.audio.features, self.options)
 
     def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
         return utterances(records, self.setup.config, self.setup.architecture, self.setup.seq_len, training)
 
     def splits(self) -> Splits[Utterance]:
-        self.ears.prepare()
+        self.audio.prepare()
         return super().splits()
 
     def collate(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> AcousticBatch:
@@ -349,7 +349,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         (altered,), (true,) = max(tries, key=lambda found: np.count_nonzero(found[0][0].frames == 0))
         inputs = FrameInputs.of_clips([[altered.frames]]).to(self.model.device)
         predicted = self.model.outputs(inputs).values.float().cpu().numpy()
-        picture = panels(altered, predicted, true, self.ears.features, self.target)
+        picture = panels(altered, predicted, true, self.audio.features, self.target)
         return Findings({}, pictures={"spectrograms": picture})
 
     def illustrate(self, example: Utterance, stream: Stream) -> Illustration:
@@ -364,9 +364,11 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
     ) -> tuple[list[Altered], list[Frames]]:
         """With the targets."""
         stretches = [example.drawn(stream) for example, stream in zip(examples, streams, strict=True)]
-        clean = self.ears.read(stretches)
+        clean = self.audio.read(stretches)
         altered = [self.alter(own, stream.generator()) for own, stream in zip(clean, streams, strict=True)]
-        return altered, clean if self.target == self.ears.features else self.ears.read(stretches, self.target)
+        return altered, clean if self.target == self.audio.features else self.audio.read(
+            stretches, self.target
+        )
 
 
 class Tera(Acoustic):

@@ -33,7 +33,7 @@ from etude.reporting.stored_run import Series, StoredRun, spent, time_shares
 from etude.reporting.verdict import diagnose
 from etude.reporting.wording import MISSING, WHEN, setting, title_of
 from etude.utils.files import file_digest, value_digest
-from etude.utils.metrics import Direction, as_cost
+from etude.utils.metrics import Direction, to_cost
 from etude.utils.summary import Finding
 
 # Their figures are of rows or words, whatever the tokens are.
@@ -252,7 +252,7 @@ def _rankings(entrants: Sequence[Entrant], key: str) -> list[Ranking]:
     rankings, direction = [], _direction(entrants, key)
     for group in _grouped((own for own in entrants if key in own.scores), lambda own: own.basis.under(key)):
         if direction is not None:
-            group.sort(key=lambda own: as_cost(own.scores[key].value, direction))
+            group.sort(key=lambda own: to_cost(own.scores[key].value, direction))
         scores = [own.scores[key] for own in group]
         ends = [(score.value, *(score.interval or ())) for score in scores]
         sound = [own for own, entrant in zip(ends, group, strict=True) if not entrant.diverged] or ends
