@@ -11,7 +11,7 @@ import numpy as np
 import etude
 from benchmarks.process import machine
 from etude.config.schema import DataConfig
-from etude.data.text.corpus import RawCorpus
+from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import Span, TokenRow
 from etude.evaluation.likelihood import NotedRow, scored_pieces
 from etude.evaluation.options import with_error
@@ -35,7 +35,7 @@ def trained(recipe: str, data: Path, out: Path, **settings: Any) -> tuple[Any, l
     run = etude.train(recipe, data=files, out=out, quiet=True, **settings)
     print(f"  {recipe} {settings}: {run.step} steps in {time.perf_counter() - started:.0f} s", flush=True)
     model = etude.load(run, quiet=True)
-    (view,) = RawCorpus(DataConfig(**files), Observer()).tokenize(model.tokenizer).test.values()
+    (view,) = TextDatasetBuilder(DataConfig(**files), Observer()).tokenize(model.tokenizer).test.values()
     return model, [ids.astype(np.int64) for ids in documents_in(view, model.tokenizer.end_id)]
 
 
@@ -69,7 +69,7 @@ def glm(data: Path, folder: Path, steps: int) -> None:
         rows = []
         for index, (own, end) in enumerate(zip(passages, ends, strict=True)):
             sample = np.array([marks.start, *own[:end], *passages[index - shift][end:], marks.end])
-            rows.append(marks.blanked(sample, [Span(1 + size // 2, 1 + end)], "short"))
+            rows.append(marks.build_row(sample, [Span(1 + size // 2, 1 + end)], "short"))
         return [each[:-1].mean() for each in losses(model, [[row] for row in rows])]
 
     compare("blanks", with_the_true_ending=blank_losses(0), with_another=blank_losses(len(passages) // 2))

@@ -16,15 +16,15 @@ import soxr
 
 from benchmarks.process import machine, measure, peak_bytes
 from etude.config.settings import build_config
-from etude.data.audio.dataset import RecordingFiles
-from etude.data.audio.feature_store import FeatureStore
-from etude.data.audio.features import Features
+from etude.data.audio.dataset import AudioDatasetBuilder
+from etude.data.audio.feature_store import CachedFeatureReader
+from etude.data.audio.features import FeatureConfig
 from etude.data.io.cache import Cache
 from etude.data.text.tokenizer import NoTokenizer
 from etude.utils.observer import Observer
 
-_MEL = Features("mel", 80, deltas=1)
-_KINDS = {"fbank": [Features("fbank", 80)], "mel and linear": [_MEL, _MEL.linear]}
+_MEL = FeatureConfig("mel", 80, deltas=1)
+_KINDS = {"fbank": [FeatureConfig("fbank", 80)], "mel and linear": [_MEL, _MEL.linear]}
 _CORPORA = {  # suffix, rate, and whether it is all one file
     "FLAC utterances, 16 kHz": (".flac", 16000, False),
     "MP3 utterances, 44.1 kHz": (".mp3", 44100, False),
@@ -58,10 +58,10 @@ def extract(folder: Path, kind: str) -> None:
     """What `etude prepare` does with audio: find, hash, check, decode, compute and write to the disk."""
     started, cache = time.perf_counter(), folder.with_name("cache")
     config = build_config({"data.train": folder, "data.valid": 0, "data.cache": cache})
-    groups = RecordingFiles(config, Observer()).tokenize(NoTokenizer()).groups
+    groups = AudioDatasetBuilder(config, Observer()).tokenize(NoTokenizer()).groups
     for features in _KINDS[kind]:
-        FeatureStore(features, groups, Cache(str(cache)), Observer())
-    speed = sum(clip.extent.seconds for clip in groups[0]) / (time.perf_counter() - started)
+        CachedFeatureReader(features, groups, Cache(str(cache)), Observer())
+    speed = sum(clip.info.seconds for clip in groups[0]) / (time.perf_counter() - started)
     print(json.dumps([speed, peak_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)]))
     shutil.rmtree(cache)
 

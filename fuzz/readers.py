@@ -12,20 +12,20 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["etude.data"]):
-    from etude.data.audio.dataset import frame_labels
-    from etude.data.chat.dataset import DialogueColumns, read_prompts
-    from etude.data.io.columns import Asked, label_columns, text_columns
+    from etude.data.audio.dataset import read_frame_labels
+    from etude.data.chat.dataset import ChatColumns, read_prompts
+    from etude.data.io.columns import ColumnChoice, find_label_columns, find_text_columns
     from etude.data.io.rows import Row
     from etude.data.io.tables import read_table_or_lines
-    from etude.data.io.writers import json_line
+    from etude.data.io.writers import to_json_line
     from etude.data.labelled.choices import QuestionColumns, answer_column, answered
     from etude.data.labelled.conll import is_conll
     from etude.data.labelled.labels import Labelling, find_names, find_problem
     from etude.data.labelled.tagging import TagColumns, read_tagged
-    from etude.data.text.documents import Reading, read_pieces
+    from etude.data.text.documents import ReadOptions, read_pieces
     from etude.errors import InputError
 
-ANY = Asked(None, "KEY")
+ANY = ColumnChoice(None, "KEY")
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".conll", ".conllu", ".txt")
 SEEDS = [
     (".csv", b'Title\n\ntext,label\n"a, ""b""",Good\nc,bad|good\nTotal,\n'),
@@ -44,8 +44,8 @@ SEEDS = [
 
 
 def labelled(rows: Sequence[Row]) -> None:
-    texts = text_columns(rows, ANY)
-    columns = label_columns(rows, ANY, texts)
+    texts = find_text_columns(rows, ANY)
+    columns = find_label_columns(rows, ANY, texts)
     for row in rows:
         row.text(texts[0])
     for problem in (find_problem(rows, columns), "regression", "multi_label"):
@@ -58,15 +58,15 @@ def questions(rows: Sequence[Row]) -> None:
 
 
 def dialogues(rows: Sequence[Row]) -> None:
-    list(map(DialogueColumns.find(rows, ANY, ANY, ANY).conversation, rows))
+    list(map(ChatColumns.find(rows, ANY, ANY, ANY).conversation, rows))
 
 
 def frames(rows: Sequence[Row]) -> None:
-    frame_labels(rows[0], "label", 4, 100)
+    read_frame_labels(rows[0], "label", 4, 100)
 
 
 def written(rows: Sequence[Row]) -> None:
-    json_line(rows[0].fields)
+    to_json_line(rows[0].fields)
 
 
 def tagged(path: Path) -> None:
@@ -82,7 +82,7 @@ def table(path: Path) -> None:
 
 
 def documents(path: Path) -> None:
-    for piece in read_pieces([path], Reading(documents="paragraph")):
+    for piece in read_pieces([path], ReadOptions(documents="paragraph")):
         piece.text.encode()
 
 

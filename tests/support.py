@@ -13,7 +13,7 @@ import torch
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
-from etude.data.text.corpus import RawCorpus
+from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.token_store import StoreWriter, TokenStore
 from etude.hf.convert import export_tensors
 from etude.hf.model_folder import read_network
@@ -86,7 +86,7 @@ def train(settings, recipe="gpt", **options):
 
 
 def corpus_of(vocab_size=300, observer=None, **data):
-    raw = RawCorpus(DataConfig(**data), observer or Observer())
+    raw = TextDatasetBuilder(DataConfig(**data), observer or Observer())
     return raw.tokenize(raw.train_tokenizer(TokenizerConfig(vocab_size=vocab_size)))
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from etude.data.sampler import Continuous, Derived
-from etude.data.text.packing import packed
+from etude.data.text.packing import cut_packed
 from etude.model.layers import OutputLayer
 from etude.model.networks import CausalLM
 from etude.objectives.base import Output
@@ -88,7 +88,7 @@ class CarriedState(Causal):
 
     def splits(self):
         corpus, splits = self.setup.corpus, super().splits()
-        text = packed(next(iter(corpus.train.values())), self.setup.seq_len)
+        text = cut_packed(next(iter(corpus.train.values())), self.setup.seq_len)
         return replace(splits, train=Continuous(text, self.setup.config.train.batch_size))
 
     def initial_carry(self):

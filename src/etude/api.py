@@ -147,10 +147,13 @@ def predict(
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Each row of `file`, in order, with its `prediction`. They are also written to `output`, if given."""
-    from etude.data.io.columns import Asked, input_column
+    from etude.data.io.columns import ColumnChoice, choose_input_column
     from etude.workflows.predict import predict
 
-    text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
+    text, choices = (
+        choose_input_column(text_column, audio_column),
+        ColumnChoice(choice_column, "--choice-column"),
+    )
     results: list[dict[str, Any]] = []
     with display_for(quiet) as display:
         predict(
@@ -184,11 +187,11 @@ def embed(
     A sentence-transformers model gives its own vector, unless `pooling` or `layer` asks for another.
     The options are `layer`, `normalize` and `context`, as for `etude embed`.
     """
-    from etude.data.io.columns import input_column
+    from etude.data.io.columns import choose_input_column
     from etude.inference.embed import Embedding
     from etude.workflows.embed import embed_file
 
-    asked = input_column(text_column, audio_column)
+    asked = choose_input_column(text_column, audio_column)
     embedding = parse_options(Embedding, {"pooling": pooling, **options}, embed)
     vectors: list[Any] = []
     with display_for(quiet) as display:

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude.data.sampler import Bucketed, Continuous, Interrupted, Mixture, Shuffled
-from etude.data.text.packing import Lazy, by_document, packed, passage_splits
-from etude.data.text.token_store import Stretch, TokenView
+from etude.data.text.packing import LazySequence, cut_by_document, cut_packed, passage_splits
+from etude.data.text.token_store import StoreSlice, TokenView
 from etude.utils.rng import Stream
 
 import support
@@ -19,7 +19,7 @@ from support import write_store
 
 
 def windows(view, length, start_id, shift=None):
-    return [passage.window(start_id) for passage in packed(view, length, shift)]
+    return [passage.window(start_id) for passage in cut_packed(view, length, shift)]
 
 
 def shuffled(items, seed=0):
@@ -43,7 +43,9 @@ def test_the_shuffle_leaves_no_trend():
 
 def test_seeking_reads_one_example():
     read = []
-    feed = Mixture([shuffled(Lazy(10**12, read.append)), shuffled(Lazy(10**9, read.append))], [3, 1])
+    feed = Mixture(
+        [shuffled(LazySequence(10**12, read.append)), shuffled(LazySequence(10**9, read.append))], [3, 1]
+    )
     feed[10**15]
     assert len(read) == 1
 
@@ -106,7 +108,7 @@ def test_windows_cover_every_token(tmp_path_factory, lengths, length, shift):
 
 def test_without_packing_a_long_document_is_divided_and_nothing_is_lost():
     view = TokenView.of(write_store("s", [[1, 2], [3, 4, 5, 6, 7], [8]]))
-    assert [passage.read()[0].tolist() for passage in by_document(view, 4)] == [
+    assert [passage.read()[0].tolist() for passage in cut_by_document(view, 4)] == [
         [1, 2],
         [3, 4],
         [5, 6, 7],
@@ -125,7 +127,7 @@ def numbered(folder, lengths):
 @given(lengths=LENGTHS, length=st.integers(1, 12))
 def test_unpacked_passages_fit_and_stay_in_their_document(tmp_path_factory, lengths, length):
     view = TokenView.of(numbered(tmp_path_factory.mktemp("store"), lengths))
-    passages = [passage.read() for passage in by_document(view, length)]
+    passages = [passage.read() for passage in cut_by_document(view, length)]
     assert np.concatenate([tokens for tokens, _ in passages]).tolist() == list(range(sum(lengths)))
     assert len(passages) == sum(-(-size // length) for size in lengths)
     assert all(0 < len(tokens) <= length and not opens[1:].any() for tokens, opens in passages)
@@ -136,7 +138,7 @@ def test_a_view_reads_around_its_stretches_and_marks_each_start(tmp_path_factory
     store = numbered(tmp_path_factory.mktemp("store"), lengths)
     edges = sorted({0, len(store), *(cut % len(store) for cut in cuts)})
     kept = list(pairwise(edges))[::2]
-    view = TokenView(Stretch(store, *stretch) for stretch in kept)
+    view = TokenView(StoreSlice(store, *stretch) for stretch in kept)
     flat = [position for stretch in kept for position in range(*stretch)]
     tokens, opens = view.read(start, 50)
     assert tokens.tolist() == [flat[(start + index) % len(flat)] for index in range(50)]

@@ -11,7 +11,7 @@ from etude.config.schema import DataConfig
 from etude.data.text import documents
 from etude.data.text import sources as text_source
 from etude.data.text import split as document_split
-from etude.data.text.corpus import RawCorpus
+from etude.data.text.corpus import TextDatasetBuilder
 
 import support
 import tones
@@ -93,7 +93,7 @@ def test_two_copies_of_a_book_give_up_the_same_passages(monkeypatch):
 def test_equal_documents_in_a_token_store():
     tokenizer = corpus_of(train=write_rows("a.jsonl", NUMBERED)).tokenizer
     write_store("store", [[*tokenizer.encode(text), tokenizer.end_id] for text in NUMBERED * 2], 300)
-    corpus = RawCorpus(DataConfig(train="store", valid=0.2), Messages()).tokenize(tokenizer)
+    corpus = TextDatasetBuilder(DataConfig(train="store", valid=0.2), Messages()).tokenize(tokenizer)
     assert_apart(
         {split: documents_in(getattr(corpus, split)["store"], tokenizer) for split in ("train", "valid")}
     )
@@ -167,12 +167,14 @@ def test_the_warning_comes_again_without_reading_anything(monkeypatch):
 
 @pytest.mark.parametrize("block", [7, 1000, 100_000])
 def test_windows_are_found_wherever_the_blocks_end(block):
-    from etude.data.text.split import find, hashes_at
+    from etude.data.text.split import find_windows, hash_windows
 
     text = "".join(random.Random(0).choices("ab", k=70_000 if block > 7 else 900))
     codes = np.frombuffer(text.encode(), np.uint8)
     blocks = [codes[start : start + block] for start in range(0, len(codes), block)]
     places = np.array([0, 500, len(text) - 12])
-    found = np.concatenate([starts for starts, _ in find(blocks, hashes_at(blocks, places, 12), 12)])
+    found = np.concatenate(
+        [starts for starts, _ in find_windows(blocks, hash_windows(blocks, places, 12), 12)]
+    )
     sought = {text[place : place + 12] for place in places}
     assert found.tolist() == [start for start in range(len(text)) if text[start : start + 12] in sought]

@@ -9,7 +9,7 @@ import transformers as hf
 from test_families import ADAPTED, LENGTHS, OWN, REAL, TOKENS
 
 import etude
-from etude.data.text.encode import Encoded
+from etude.data.text.encode import EncodedText
 from etude.hf.backend import HFModel
 from etude.hf.model_folder import write_model
 from etude.model.inputs import ModelInput
@@ -51,7 +51,7 @@ def test_scores_and_export(name, kind, base):
         return model(**given).logits[REAL] if kind == "tagging" else model(**given).logits
 
     rows = [
-        Encoded(TOKENS[row, :size].numpy(), types[row, :size].numpy()) for row, size in enumerate(LENGTHS)
+        EncodedText(TOKENS[row, :size].numpy(), types[row, :size].numpy()) for row, size in enumerate(LENGTHS)
     ]
     inputs = ModelInput.of(
         rows, ours.architecture.causal, list(map(range, LENGTHS)) if kind == "tagging" else None
@@ -87,7 +87,7 @@ def test_a_head_drops_out_where_and_as_much_as_in_transformers(name, rates):
         theirs = HEADS[kind][type(config)](config)
         theirs.save_pretrained(kind)
         ours, tokens = network_in(kind), TOKENS[None, :1] if kind == "choice" else TOKENS[:1]
-        rows = [Encoded(TOKENS[0].numpy(), 0 * TOKENS[0].numpy())]
+        rows = [EncodedText(TOKENS[0].numpy(), 0 * TOKENS[0].numpy())]
         inputs = ModelInput.of(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
         expected = dropouts_after(theirs.base_model, theirs, partial(theirs, tokens))
         assert dropouts_after(ours.body, ours, partial(ours.scores, inputs)) == expected, kind

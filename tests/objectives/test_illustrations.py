@@ -8,7 +8,7 @@ import tokenizers
 import torch
 
 from etude.assembly.open_run import RunRequest
-from etude.data.text.masking import Marks, Span, for_infilling
+from etude.data.text.masking import InfillTokens, Span, prepare_for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.inputs import ScoredInputs
 from etude.objectives.illustration import (
@@ -58,7 +58,7 @@ def by_bytes(kind):
     else:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
-    return for_infilling(Tokenizer(backend.to_str(), {}).extended(["naïve"]), own_masks=True)
+    return prepare_for_infilling(Tokenizer(backend.to_str(), {}).extended(["naïve"]), own_masks=True)
 
 
 @pytest.fixture(params=["byte level", "byte fallback"])
@@ -101,7 +101,7 @@ def test_a_batch_of_another_kind_is_not_taken_for_next_tokens(tokenizer):
 
 
 def test_blanks_are_written_after_the_text_in_their_own_order(tokenizer):
-    row = Marks.of(tokenizer).blanked(
+    row = InfillTokens.of(tokenizer).build_row(
         ids_of(tokenizer, "[CLS]abcdef").numpy(), [Span(4, 6), Span(2, 3)], "short"
     )
     assert shown(scored_pieces(tokenizer, ScoredInputs.of([row]))) == (

@@ -20,8 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etude
-from etude.data.io.cache import Cache, copy_of
-from etude.data.io.python_data import are_texts, python_rows
+from etude.data.io.cache import Cache, copy_to_cache
+from etude.data.io.python_data import are_texts, read_python_rows
 from etude.data.io.tables import read_table
 from etude.utils.observer import Observer
 
@@ -36,7 +36,7 @@ SECRET = "Zebulon owes 4711 crowns."
 
 
 def fields_of(data):
-    return [row.fields for row in python_rows(data, "data")]
+    return [row.fields for row in read_python_rows(data, "data")]
 
 
 def with_ids(rows):
@@ -176,7 +176,7 @@ CELLS = st.recursive(
 @pytest.mark.slow
 @given(st.lists(st.dictionaries(AWKWARD, CELLS, max_size=3), min_size=1, max_size=3))
 def test_a_copy_reads_back_as_the_rows(rows):
-    with copy_of(python_rows(rows, "data"), "data", Cache(), Observer(), kept=False) as path:
+    with copy_to_cache(read_python_rows(rows, "data"), "data", Cache(), Observer(), kept=False) as path:
         assert [(row.number, row.fields) for row in read_table(path)] == list(enumerate(rows, start=1))
 
 
@@ -479,9 +479,9 @@ def test_search_scores_on_a_frame(tiny):
 
 @pytest.mark.slow
 def test_a_large_stream_is_not_held_in_memory():
-    rows = python_rows((f"{number} {'word ' * 200}" for number in range(40_000)), "data")
+    rows = read_python_rows((f"{number} {'word ' * 200}" for number in range(40_000)), "data")
     tracemalloc.start()
-    with copy_of(rows, "data", Cache(), Observer(), kept=False) as path:
+    with copy_to_cache(rows, "data", Cache(), Observer(), kept=False) as path:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < path.stat().st_size / 20

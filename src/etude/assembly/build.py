@@ -30,8 +30,8 @@ from etude.config.settings import (
     to_settings,
     with_settings,
 )
-from etude.data.dataset import Data, DataFiles
-from etude.data.labelled.dataset import RowFiles
+from etude.data.dataset import Dataset, DatasetBuilder
+from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, DataError, ModelError
@@ -73,7 +73,7 @@ class RunInputs:
     """What an objective is built from. The config is resolved."""
 
     config: ResolvedConfig
-    corpus: Data
+    corpus: Dataset
     # Of the models that the run reads, by name, and the digests of frozen ones. Filled as they are opened.
     saved_configs: dict[str, Any]
     # Where they were found. Asked again, a run that is still training might give a later checkpoint.
@@ -141,7 +141,7 @@ class RunInputs:
         )
 
 
-def open_data(config: Config, observer: Observer) -> DataFiles:
+def open_data(config: Config, observer: Observer) -> DatasetBuilder:
     if config.objective.name == OWN_OBJECTIVE:
         return Objective.open_data(config, observer)
     return find_objective(config.objective.name).open_data(config, observer)
@@ -190,7 +190,7 @@ def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
     return (None, len(config.model.keep_layers)) if key == "layers" and config.model.keep_layers else (None,)
 
 
-def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Observer) -> RunInputs:
+def new_materials(config: Config, recipe: Recipe, raw: DatasetBuilder, observer: Observer) -> RunInputs:
     """Resolve the config of a new run, and prepare its data."""
     saved, pretrained, pretraining = None, None, None
     if teacher := config.objective.model_dump().get("teacher"):  # it hands on what it was trained on
@@ -205,7 +205,7 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
         if config.model.pretrained != teacher:
             keep_models_split(raw, config, saved.name, observer)
         kind = find_objective(config.objective.name)
-        if isinstance(raw, RowFiles) and issubclass(kind, TaskObjective):
+        if isinstance(raw, RowDatasetBuilder) and issubclass(kind, TaskObjective):
             kind.adopt_model_settings(saved, raw)
         reason = why_not_native(pretrained.config)
         observer.note(
@@ -218,22 +218,22 @@ def new_materials(config: Config, recipe: Recipe, raw: DataFiles, observer: Obse
         )
         if raw.labelled:
             observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
-    config = filled(config, raw.found_settings())
+    config = filled(config, raw.inferred_settings())
     config = filled(config, find_objective(config.objective.name).defaults(config))
     shape = pretrained.architecture() if pretrained else derive_architecture(config.model, 1, None)
     refuse_unused_keys(chosen_settings(recipe), config, raw, shape)
     config, tokenizer = _new_tokenizer(config, raw, saved)
-    if saved and not raw.of_audio:
+    if saved and not raw.is_audio:
         config = filled(config, train_tokens_defaults(config, tokenizer, saved))
     corpus = raw.tokenize(tokenizer)
     return RunInputs(resolve(config, corpus, pretrained, pretraining), corpus, {})
 
 
-def _check_medium(config: Config, raw: DataFiles, architecture: TransformerConfig, model: str) -> None:
-    medium, other, keys = ("audio", "text", "tokenizer") if raw.of_audio else ("text", "audio", "model.audio")
-    if raw.of_audio != bool(architecture.audio):
+def _check_medium(config: Config, raw: DatasetBuilder, architecture: TransformerConfig, model: str) -> None:
+    medium, other, keys = ("audio", "text", "tokenizer") if raw.is_audio else ("text", "audio", "model.audio")
+    if raw.is_audio != bool(architecture.audio):
         raise ConfigError(f"This run reads {medium}, but {model} reads {other}.")
-    if config.tokenizer != TokenizerConfig() if raw.of_audio else config.model.audio != AudioConfig():
+    if config.tokenizer != TokenizerConfig() if raw.is_audio else config.model.audio != AudioConfig():
         raise ConfigError(f"This run reads {medium}, so the {keys} keys do not apply.")
 
 
@@ -245,7 +245,7 @@ def load_run_inputs(config: Config, saved_places: dict[str, str], observer: Obse
         if fingerprint != record.data.get(key):
             raise DataError(f"{key} has other content on this machine than the run was started with.")
     keep_own_split(raw, run, config)
-    data = raw.tokenize(raw.stored_tokenizer(run.tokenizer))
+    data = raw.tokenize(raw.load_tokenizer(run.tokenizer))
     return RunInputs(
         as_resolved(config), data, as_first_read(record.saved_configs, config.model), saved_places
     )
@@ -263,9 +263,9 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
     return checked(with_settings(config, {"objective.name": OWN_OBJECTIVES[kind]}))
 
 
-def _new_tokenizer(config: Config, raw: DataFiles, saved: SavedModel | None) -> tuple[Config, Tokenizer]:
+def _new_tokenizer(config: Config, raw: DatasetBuilder, saved: SavedModel | None) -> tuple[Config, Tokenizer]:
     """The tokenizer for a new run, and the config with what was decided about it."""
-    if raw.of_audio:
+    if raw.is_audio:
         return config, NoTokenizer()
     named = config.tokenizer.pretrained or (None if saved else raw.bundled_tokenizer())
     if named:

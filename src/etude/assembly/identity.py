@@ -10,9 +10,9 @@ from etude.config import user_code
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
 from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings, build_config, to_settings
-from etude.data.dataset import DataFiles
+from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
-from etude.data.io.downloads import local
+from etude.data.io.downloads import to_local_path
 from etude.data.io.sources import find_sources
 from etude.errors import ConfigError
 from etude.objectives.base import Objective
@@ -33,12 +33,12 @@ class RunIdentity:
     data: dict[str, Any]  # for each split, its content or the fraction held out
 
     @classmethod
-    def of(cls, recipe: Recipe, config: Config, raw: DataFiles) -> "RunIdentity":
+    def of(cls, recipe: Recipe, config: Config, raw: DatasetBuilder) -> "RunIdentity":
         settings = to_settings(config)
         data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
         cache = Cache(config.data.cache)
         if prompts := config.eval.samples.prompts:  # they may choose the best model
-            data[_PROMPTS] = cache.digest(local(prompts, _PROMPTS))
+            data[_PROMPTS] = cache.digest(to_local_path(prompts, _PROMPTS))
         for kind in _possible_objectives(config):
             for key, paths in kind.other_files(config).items():
                 configs = [SourceConfig(path=path) for path in paths]

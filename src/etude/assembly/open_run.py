@@ -18,7 +18,7 @@ from etude.config.recipes import Recipe
 from etude.config.schema import Config, ResolvedConfig
 from etude.config.settings import as_resolved, to_settings, with_settings
 from etude.data.io.cache import Cache
-from etude.data.io.downloads import download_into
+from etude.data.io.downloads import set_download_cache
 from etude.distributed.environment import is_restart
 from etude.distributed.layouts import check_layout
 from etude.errors import ConfigError
@@ -68,7 +68,7 @@ class RunRequest:
         self, recipe: Recipe, overwrite: bool, observer: Observer, launchers: Sequence[str] = ()
     ) -> None:
         self._overwrite, self._observer, self._launchers = overwrite, observer, list(launchers)
-        download_into(Cache(recipe.config().data.cache), observer)
+        set_download_cache(Cache(recipe.config().data.cache), observer)
         recipe = specialised(recipe)
         self._recipe, config = recipe, checked(recipe.config())
         mirror = config.checkpoint.mirror
@@ -144,15 +144,19 @@ class RunRequest:
         if self.resumes:
             self._identity.refuse_changes(self._config, self.folder)
             config = resume_config(self.folder, self._config)
-            run, tokenizer, raw = self.folder, self.folder.tokenizer, self._raw.under(config)
+            run, tokenizer, raw = self.folder, self.folder.tokenizer, self._raw.with_config(config)
             keep_own_split(raw, run, config)
         elif self._parent:
             config = with_settings(self._config, {"train.branch_from": self._parent.checkpoint.path})
-            run, tokenizer, raw = self._parent.run, self._parent.checkpoint.path, self._raw.under(config)
+            run, tokenizer, raw = (
+                self._parent.run,
+                self._parent.checkpoint.path,
+                self._raw.with_config(config),
+            )
             keep_parents_split(raw, config, run)
         else:
             return new_materials(self._config, self._recipe, self._raw, self._observer)
-        data = raw.tokenize(raw.stored_tokenizer(tokenizer))
+        data = raw.tokenize(raw.load_tokenizer(tokenizer))
         return RunInputs(as_resolved(config), data, as_first_read(run.record().saved_configs, config.model))
 
     def _finished(self) -> bool:

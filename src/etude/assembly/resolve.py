@@ -29,9 +29,9 @@ from etude.config.settings import (
     with_settings,
 )
 from etude.config.stored import PRETRAINING, Pretraining, validate_stored
-from etude.data.dataset import Data
-from etude.data.labelled.dataset import Records
-from etude.data.text.corpus import Corpus
+from etude.data.dataset import Dataset
+from etude.data.labelled.dataset import RowDataset
+from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import passage_splits
 from etude.errors import ConfigError, ModelError
 from etude.hf.families.registry import family_of, has_chosen_size
@@ -222,7 +222,7 @@ def default_vocab_size(config: Config, text_bytes: int, alphabet: int = 0) -> in
 
 
 def resolve(
-    config: Config, data: Data, pretrained: Pretrained | None, pretraining: Pretraining | None
+    config: Config, data: Dataset, pretrained: Pretrained | None, pretraining: Pretraining | None
 ) -> ResolvedConfig:
     if pretrained:
         config = _fitted_to(pretrained, config)
@@ -230,18 +230,18 @@ def resolve(
     else:
         architecture = derive_architecture(config.model, data.tokenizer.vocab_size, config.data.seq_len)
     steps = None  # of pre-training on text
-    if isinstance(data, Corpus):
+    if isinstance(data, TextDataset):
         derived, epochs = _text_length(config, architecture, data)
         if not pretrained:
             batch_tokens = derived["train.batch_size"] * derived["data.seq_len"]
             steps = derived.get("train.steps") or epochs * data.train_tokens / batch_tokens
     else:
         kind = find_objective(config.objective.name)
-        assert isinstance(data, Records) and issubclass(kind, TaskObjective)
+        assert isinstance(data, RowDataset) and issubclass(kind, TaskObjective)
         derived, epochs = kind.length_defaults(config, architecture, data)
     if pretrained:
         sized = filled(config, derived)
-        derived |= fine_tuning_rates(sized, architecture, pretraining, not isinstance(data, Corpus))
+        derived |= fine_tuning_rates(sized, architecture, pretraining, not isinstance(data, TextDataset))
     else:
         derived |= _model(config, architecture, epochs) | new_model_rates(config, architecture, steps)
     if architecture.experts:
@@ -274,7 +274,9 @@ def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
     return with_settings(config, {"model.family": architecture.family})
 
 
-def _text_length(config: Config, architecture: TransformerConfig, corpus: Corpus) -> tuple[Settings, float]:
+def _text_length(
+    config: Config, architecture: TransformerConfig, corpus: TextDataset
+) -> tuple[Settings, float]:
     """With the epochs that it comes to."""
     if config.model.pretrained:
         quick = _QUICK_RUN_FLOPS / (6 * architecture.parameter_count())
@@ -297,7 +299,7 @@ def _pretraining_tokens(config: Config, architecture: TransformerConfig, data_to
     return tokens * find_objective(config.objective.name).token_budget_factor
 
 
-def _length(config: Config, seq_len: int, budget: float, corpus: Corpus) -> tuple[Settings, float]:
+def _length(config: Config, seq_len: int, budget: float, corpus: TextDataset) -> tuple[Settings, float]:
     """The batch size and the steps, and how many tokens the run comes to."""
     train = config.train
     tokens = train.tokens or corpus.train_tokens * (train.epochs or 0) or budget

@@ -5,7 +5,7 @@ from pathlib import Path
 from etude.assembly.resolve import find_source_run
 from etude.config.schema import OWN_OBJECTIVE, Config
 from etude.config.settings import DATA_KEYS, to_settings, with_settings
-from etude.data.dataset import DataFiles
+from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
 from etude.data.splits import TEST, VALID, SplitFile
 from etude.errors import ConfigError, DataError, InputError
@@ -15,7 +15,7 @@ from etude.utils.files import MANIFEST, SPLIT_FILE, display_path
 from etude.utils.observer import Observer
 
 
-def keep_own_split(raw: DataFiles, run: RunFolder, config: Config) -> None:
+def keep_own_split(raw: DatasetBuilder, run: RunFolder, config: Config) -> None:
     """Have the data of a run that has begun split as it was at the start."""
     if (digest := run.record().split) is None:
         raw.split_by_position()
@@ -28,7 +28,7 @@ def keep_own_split(raw: DataFiles, run: RunFolder, config: Config) -> None:
         )
 
 
-def keep_parents_split(raw: DataFiles, config: Config, parent: RunFolder) -> None:
+def keep_parents_split(raw: DatasetBuilder, config: Config, parent: RunFolder) -> None:
     """Have a branch hold out what its parent did, and nothing that the parent trained on.
 
     `parent` is the folder of the checkpoint that it branches from.
@@ -50,7 +50,7 @@ def keep_parents_split(raw: DataFiles, config: Config, parent: RunFolder) -> Non
     raw.keep_split(split)
 
 
-def keep_models_split(raw: DataFiles, config: Config, model: str, observer: Observer) -> None:
+def keep_models_split(raw: DatasetBuilder, config: Config, model: str, observer: Observer) -> None:
     """Where a starting model or a teacher comes from a run, keep that run's data on its side."""
     earlier = find_source_run(Path(model))
     if earlier is None:
@@ -73,7 +73,7 @@ def _drawn_splits(config: Config) -> set[int]:
     return {split for split, share in shares.items() if isinstance(share, float) and share}
 
 
-def _key_against_keeping(raw: DataFiles, config: Config, earlier: RunFolder) -> str | None:
+def _key_against_keeping(raw: DatasetBuilder, config: Config, earlier: RunFolder) -> str | None:
     """Name a key that asks for another split of a source that the earlier run had too."""
     sources = [{own[0] for own in data["data.train"]} for data in (raw.fingerprints(), earlier.record().data)]
     if not sources[0] & sources[1]:
@@ -91,7 +91,7 @@ def _key_against_keeping(raw: DataFiles, config: Config, earlier: RunFolder) -> 
     return next((key for key in keys if now[key] != before[key]), None)
 
 
-def _split_of(earlier: RunFolder, raw: DataFiles, config: Config) -> SplitFile | None:
+def _split_of(earlier: RunFolder, raw: DatasetBuilder, config: Config) -> SplitFile | None:
     """Find the record of a run or a checkpoint. Failing that, make it again from that run's data."""
     record, before = earlier.record(), earlier.config()
     run = earlier.path.absolute()

@@ -14,9 +14,9 @@ from etude.config.settings import (
     phase_configs,
     to_settings,
 )
-from etude.data.dataset import DataFiles
+from etude.data.dataset import DatasetBuilder
 from etude.data.io.tables import is_table
-from etude.data.text.corpus import RawCorpus
+from etude.data.text.corpus import TextDatasetBuilder
 from etude.errors import ConfigError
 from etude.model.config import TransformerConfig
 from etude.objectives.registry import find_objective
@@ -57,7 +57,7 @@ def chosen_settings(recipe: Recipe, inherited: Config | None = None) -> Settings
 
 
 def refuse_unused_keys(
-    chosen: Mapping[str, Any], config: Config, raw: DataFiles, architecture: TransformerConfig
+    chosen: Mapping[str, Any], config: Config, raw: DatasetBuilder, architecture: TransformerConfig
 ) -> None:
     """Raise for the first of the `chosen` keys that no phase of the run would use."""
     by_phase = [
@@ -78,15 +78,15 @@ def _each(purpose: str, *keys: str) -> Unused:
     return ((key, purpose) for key in keys)
 
 
-def _of_the_data(config: Config, raw: DataFiles) -> Unused:
-    if not raw.of_audio:
+def _of_the_data(config: Config, raw: DatasetBuilder) -> Unused:
+    if not raw.is_audio:
         keys = "data.audio_column", "data.segment_columns", "data.long_recordings", "data.cache_features"
         yield from _each("for recordings, and this run reads text", *keys)
     if not raw.labelled:
         yield from _each(
             "for a task, and this recipe reads no labels", "data.label_column", "optim.head_lr_ratio"
         )
-    if not isinstance(raw, RawCorpus):
+    if not isinstance(raw, TextDatasetBuilder):
         keys = "data.documents", "data.packing", "data.isolate_documents", "data.special_tokens"
         yield from _each("for a corpus of text, and this recipe reads rows", *keys)
         return

@@ -116,7 +116,7 @@ def _converse(writer: "TextGenerator", sampling: "Sampling", as_json: bool) -> N
 
 def _show(writer: "TextGenerator", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
     """Returns the last continuation. One that is alone is shown as it is made."""
-    from etude.data.chat.dataset import shown_prompt
+    from etude.data.chat.dataset import prompt_to_json
 
     asked, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
     openings = writer.openings(asked)
@@ -128,7 +128,7 @@ def _show(writer: "TextGenerator", prompts: Sequence["Prompt"], sampling: "Sampl
         return text
     for result, prompt, opening in zip(writer.results(prompts), asked, openings, strict=True):
         text = result["text"]
-        line = json.dumps({"prompt": shown_prompt(prompt), **result}) if as_json else f"{opening}{text}\n"
+        line = json.dumps({"prompt": prompt_to_json(prompt), **result}) if as_json else f"{opening}{text}\n"
         _print(line + "\n")
     return text
 
@@ -162,13 +162,16 @@ def predict_command(
     encoding: Encoding = None,
 ) -> None:
     """Give each row of a file its label, entities, choice or filled masks."""
-    from etude.data.io.columns import Asked, input_column
-    from etude.data.io.writers import json_line
+    from etude.data.io.columns import ColumnChoice, choose_input_column
+    from etude.data.io.writers import to_json_line
     from etude.workflows.predict import predict
 
     # Not through `api.predict`, which keeps every result in order to return them.
-    text, choices = input_column(text_column, audio_column), Asked(choice_column, "--choice-column")
-    path, show = api.output_path(output), None if output else lambda row: print(json_line(row))
+    text, choices = (
+        choose_input_column(text_column, audio_column),
+        ColumnChoice(choice_column, "--choice-column"),
+    )
+    path, show = api.output_path(output), None if output else lambda row: print(to_json_line(row))
     with api.display_for(quiet=False) as display:
         predict(model, file, path, text, choices, api.encoding_named(encoding), display, show)
 
@@ -201,12 +204,12 @@ def embed_command(
     encoding: Encoding = None,
 ) -> None:
     """Write a vector for each row of a file."""
-    from etude.data.io.columns import input_column
+    from etude.data.io.columns import choose_input_column
     from etude.inference.embed import Embedding
     from etude.workflows.embed import embed_file
 
     # Not through `api.embed`, which keeps every vector in order to return them.
-    asked, path = input_column(text_column, audio_column), api.output_path(output)
+    asked, path = choose_input_column(text_column, audio_column), api.output_path(output)
     embedding = Embedding(pooling, parse_layer(layer), normalize, context)
     with api.display_for(quiet=False) as display:
         embed_file(model, file, path, asked, embedding, api.encoding_named(encoding), display)

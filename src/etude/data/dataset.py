@@ -9,7 +9,7 @@ from typing import Any
 from etude.config.schema import Config, DataConfig, SourceConfig, TokenizerConfig
 from etude.config.settings import Settings
 from etude.data.io.cache import Cache
-from etude.data.io.downloads import download_into
+from etude.data.io.downloads import set_download_cache
 from etude.data.io.sources import Source, find_sources
 from etude.data.splits import SPLITS, SplitFile, SplitRecord
 from etude.data.text.tokenizer import Tokenizer, alphabet_size, train_byte_level_bpe, train_wordpiece
@@ -19,7 +19,7 @@ from etude.utils.observer import Observer
 
 
 @dataclass(frozen=True)
-class Data(ABC):
+class Dataset(ABC):
     """Split, and ready for an objective."""
 
     tokenizer: Tokenizer
@@ -32,22 +32,22 @@ class Data(ABC):
     @abstractmethod
     def headline(self) -> str: ...
 
-    def read_in_place(self, config: DataConfig) -> list[Path]:
+    def files_in_use(self, config: DataConfig) -> list[Path]:
         """The files that training goes on reading."""
         return []
 
 
-class DataFiles(ABC):
+class DatasetBuilder(ABC):
     """The files that the `data` section names. Making one finds and hashes them, and no more."""
 
-    of_audio = False
+    is_audio = False
     labelled = False
 
     def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
         """`called` names the data in messages, where it did not come from a key."""
         self._config, self._observer = config, observer
         self._cache = Cache(config.cache)
-        download_into(self._cache)
+        set_download_cache(self._cache)
         held_out = {"valid": config.valid, "test": config.test or 0.0}
         self._fractions = {split: 0.0 if isinstance(v, list) else v for split, v in held_out.items()}
         if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:
@@ -57,7 +57,7 @@ class DataFiles(ABC):
         self._by_position = False
         self._sources: dict[str, list[Source]] = {
             split: find_sources(
-                configs, f"data.{split}", self._cache, observer, (), self.of_audio, config.encoding
+                configs, f"data.{split}", self._cache, observer, (), self.is_audio, config.encoding
             )
             for split, configs in held_out.items()
             if isinstance(configs, list)
@@ -67,7 +67,7 @@ class DataFiles(ABC):
         }
         train = config.train or [self._default_source()]
         self._sources["train"] = find_sources(
-            train, called or "data.train", self._cache, observer, taken, self.of_audio, config.encoding
+            train, called or "data.train", self._cache, observer, taken, self.is_audio, config.encoding
         )
 
     @property
@@ -82,7 +82,7 @@ class DataFiles(ABC):
         }
 
     @abstractmethod
-    def under(self, config: Config) -> "DataFiles":
+    def with_config(self, config: Config) -> "DatasetBuilder":
         """The same files, read as a run's stored settings say."""
 
     @property
@@ -106,7 +106,7 @@ class DataFiles(ABC):
     def split(self) -> SplitFile:
         """The record of this data's split, with all that was on the earlier record too."""
 
-    def found_settings(self) -> Settings:
+    def inferred_settings(self) -> Settings:
         """What the files show about keys that the user left out. A new run stores these."""
         return {}
 
@@ -114,7 +114,7 @@ class DataFiles(ABC):
         """One without which the data cannot be used."""
         return None
 
-    def stored_tokenizer(self, folder: Path) -> Tokenizer:
+    def load_tokenizer(self, folder: Path) -> Tokenizer:
         """That of a run or a checkpoint."""
         return Tokenizer.load(folder)
 
@@ -146,7 +146,7 @@ class DataFiles(ABC):
     def train_bytes(self) -> int: ...
 
     @abstractmethod
-    def tokenize(self, tokenizer: Tokenizer) -> Data: ...
+    def tokenize(self, tokenizer: Tokenizer) -> Dataset: ...
 
     @abstractmethod
     def _tokenizer_sample(self) -> Iterator[str]:
@@ -168,7 +168,7 @@ class DataFiles(ABC):
             SPLITS.index(split) for split, own in self._fractions.items() if own == 0 and split not in unset
         ]
 
-    def _nothing_held_out(self, split: str, lack: str) -> DataError:
+    def _too_small_error(self, split: str, lack: str) -> DataError:
         """`lack` says what the data has too little of."""
         cause = f"data.train has too {lack}"
         if self._earlier:
@@ -177,7 +177,7 @@ class DataFiles(ABC):
             f"{cause} to hold some out. Give data.{split} a file of its own, or set data.{split}=0."
         )
 
-    def _all_held_out(self, source: Source) -> DataError:
+    def _all_held_out_error(self, source: Source) -> DataError:
         return DataError(
             f"All of {source.path} is held out already, so none of it is left to train on. "
             "Take it out of data.train."

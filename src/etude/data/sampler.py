@@ -79,7 +79,7 @@ class Mixture(Feed[Example]):
         self.source_epochs = [float(own / feed.epoch_size) for own, feed in zip(draws, feeds, strict=True)]
 
     def __getitem__(self, position: int) -> Example:
-        feed, position = interleaved(self.weights, position)
+        feed, position = interleave(self.weights, position)
         return self._feeds[feed][position]
 
 
@@ -92,7 +92,7 @@ class Interrupted(Feed[Example]):
 
     def __getitem__(self, position: int) -> Example:
         step, row = divmod(position, self.rows)
-        feed, step = interleaved(self._weights, step)
+        feed, step = interleave(self._weights, step)
         return self._feeds[feed][step * self.rows + row]
 
 
@@ -133,7 +133,7 @@ class Derived(Feed[Example]):
         return self._example(position)
 
 
-def interleaved(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
+def interleave(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
     """Whose turn it is, and how many turns that one has had."""
     low, high = 0, len(weights)
     while high - low > 1:  # deal positions to two halves as a line is drawn on pixels
@@ -147,7 +147,7 @@ def interleaved(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
     return low, position
 
 
-def mixed_by_tokens(
+def mix_by_tokens(
     feeds: Sequence[Feed[Example]], sizes: Sequence[float], shares: Sequence[float] | None
 ) -> tuple[Mixture[Example], float]:
     """With the mean size of an example. `shares` are of tokens, so short examples are drawn more often."""

@@ -27,7 +27,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from etude.data.text.documents import TextPiece, seam_after
+from etude.data.text.documents import TextPiece, find_seam
 from etude.utils.files import file_digest
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
@@ -40,18 +40,18 @@ DIVIDED, LEFT_OUT, UNSEEN = 3, 4, 5
 _PASSAGES_HELD_OUT = 8  # by default
 _SEAM_REACH = 32
 
-Runs = NDArray[np.int64]  # [runs, 2]: where each stretch of one split ends, and that split's index
+SplitRanges = NDArray[np.int64]  # [runs, 2]: where each stretch of one split ends, and that split's index
 Fractions = Mapping[str, float | None]  # to hold out for `valid` and `test`; None is the default amount
 
 
-class Units(NamedTuple):
+class SplitUnits(NamedTuple):
     """Documents laid end to end, each whole or as several passages."""
 
     documents: NDArray[np.int64]  # the index of the one that each unit belongs to
     sizes: NDArray[np.int64]
     splits: NDArray[np.int8]
 
-    def runs(self) -> Runs:
+    def runs(self) -> SplitRanges:
         ends = np.append(self.splits[1:] != self.splits[:-1], True)
         return np.stack([np.cumsum(self.sizes)[ends], self.splits[ends]], axis=1)
 
@@ -65,22 +65,22 @@ class SplitText(NamedTuple):
     closes: bool  # its document ends here
 
 
-def group_label(group: str) -> int:
+def hash_group(group: str) -> int:
     return int.from_bytes(hashlib.blake2b(group.encode(errors="replace"), digest_size=8).digest())
 
 
-def runs_digest(runs: Runs) -> str:
+def runs_digest(runs: SplitRanges) -> str:
     return hashlib.sha256(runs.astype("<i8").tobytes()).hexdigest()
 
 
-def draw_units(
+def draw_text_splits(
     lengths: NDArray[np.int64],
     groups: NDArray[np.uint64] | None,
     fractions: Fractions,
     seed: int,
     copies: NDArray[np.int64] | None = None,
     total: int | None = None,
-) -> Units:
+) -> SplitUnits:
     """Hold out whole groups, else whole documents, else passages of those too long to spare.
 
     A document weighs as much as all of its `copies`. Where these documents are only the new part of a
@@ -108,10 +108,10 @@ def draw_units(
             enough = int(np.searchsorted(np.cumsum(unit_sizes[candidates]), amount)) + 1
             split_of[candidates[: min(enough, len(free) - 1)]] = SPLITS.index(split)
             free = free[split_of[free] == TRAIN]
-    return Units(documents, sizes, split_of[unit_of])
+    return SplitUnits(documents, sizes, split_of[unit_of])
 
 
-def assign(pieces: Iterable[TextPiece], runs: Runs) -> Iterator[SplitText]:
+def assign_splits(pieces: Iterable[TextPiece], runs: SplitRanges) -> Iterator[SplitText]:
     """Deal the text out to its splits, moving a cut inside a word on to the word's end."""
     ends, run, offset = runs[:, 0].tolist(), 0, 0
     previous: str | None = None  # the split of the text just before, in this document
@@ -124,7 +124,7 @@ def assign(pieces: Iterable[TextPiece], runs: Runs) -> Iterator[SplitText]:
             stop = (
                 size
                 if stop >= size
-                else seam_after(piece.text, stop, min(_SEAM_REACH, ends[run + 1] - ends[run]))
+                else find_seam(piece.text, stop, min(_SEAM_REACH, ends[run + 1] - ends[run]))
             )
             split = None if runs[run, 1] == LEFT_OUT else SPLITS[runs[run, 1]]
             if split:
@@ -162,18 +162,20 @@ class SplitRecord:
     # Of the documents that are `DIVIDED`, sorted by document and start.
     passages: NDArray[np.void] = field(default_factory=lambda: np.empty(0, PASSAGE))
 
-    def splits_of(self, keys: Keys) -> SplitIds:
+    def lookup(self, keys: Keys) -> SplitIds:
         """Look up each key. One that is not on record gives `UNSEEN`."""
         if not len(self.keys):
             return np.full(len(keys), UNSEEN, np.int8)
         places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
         return np.where(self.keys[places] == keys, self.splits[places], UNSEEN).astype(np.int8)
 
-    def passages_of(self, document: int) -> NDArray[np.void]:
+    def find_passages(self, document: int) -> NDArray[np.void]:
         documents, key = self.passages["document"], np.uint64(document)
         return self.passages[np.searchsorted(documents, key) : np.searchsorted(documents, key, side="right")]
 
-    def adding(self, keys: Keys, splits: SplitIds, passages: NDArray[np.void] | None = None) -> "SplitRecord":
+    def with_entries(
+        self, keys: Keys, splits: SplitIds, passages: NDArray[np.void] | None = None
+    ) -> "SplitRecord":
         """Return a record with these too. A key that has been on several sides counts as trained on."""
         keys, splits = np.concatenate([self.keys, keys]), np.concatenate([self.splits, splits])
         order = np.lexsort((splits, keys))  # `TRAIN` is the lowest code
@@ -182,7 +184,7 @@ class SplitRecord:
         joined = joined[np.lexsort((joined["start"], joined["document"]))]
         return SplitRecord(keys, splits[order[first]].astype(np.int8), joined)
 
-    def training_on(self, released: Collection[int], keys: Keys) -> "SplitRecord":
+    def release(self, released: Collection[int], keys: Keys) -> "SplitRecord":
         """Return the record of a run that gives up these splits, and so trains on their share of `keys`."""
         passages = self.passages.copy()
         passages["split"][np.isin(passages["split"], list(released))] = TRAIN
@@ -194,17 +196,17 @@ class SplitRecord:
         kept = np.isin(self.splits, list(splits))
         return SplitRecord(self.keys[kept], self.splits[kept])
 
-    def holding_out(self, given: Mapping[str, Keys]) -> "SplitRecord":
+    def with_held_out(self, given: Mapping[str, Keys]) -> "SplitRecord":
         """Return a record with the contents of the held-out files too, so that later runs keep them out."""
         record = self
         for split, keys in given.items():
-            new = keys[record.splits_of(keys) == UNSEEN]
-            record = record.adding(new, np.full(len(new), SPLITS.index(split), np.int8))
+            new = keys[record.lookup(keys) == UNSEEN]
+            record = record.with_entries(new, np.full(len(new), SPLITS.index(split), np.int8))
         return record
 
     def trained_on(self, keys: Keys) -> NDArray[np.bool_]:
         """Whether all or part of each has been training data."""
-        return np.isin(self.splits_of(keys), (TRAIN, DIVIDED))
+        return np.isin(self.lookup(keys), (TRAIN, DIVIDED))
 
     def to_bytes(self) -> bytes:
         columns = {f"passages.{name}": self.passages[name].copy() for name in _PASSAGE_FIELDS}
@@ -232,7 +234,7 @@ class SplitFile(NamedTuple):
 HELD_OUT = {"valid": "validation", "test": "test"}
 
 
-def can_spare(copies: float, total: float) -> bool:
+def can_drop_overlap(copies: float, total: float) -> bool:
     """Whether a training source gives up its copies of what the held-out files have.
 
     If they are most of it, the user means to score the training data, and would be left with little else.
@@ -240,7 +242,7 @@ def can_spare(copies: float, total: float) -> bool:
     return 2 * copies <= total
 
 
-class Copies(NamedTuple):
+class Overlap(NamedTuple):
     left_out: int  # of training
     trained_on: dict[str, tuple[int, int]]  # by split: how many of its own have been trained on, of how many
 
@@ -263,7 +265,7 @@ _DEFAULT_SHARE = 0.1
 _MOST_BY_DEFAULT = 5000
 
 
-def choose_splits(
+def draw_row_splits(
     groups: Sequence[str], strata: Sequence[Hashable], fractions: Fractions, seed: int, total: int
 ) -> list[str]:
     """The split of each row. A group stays whole, and each stratum gives up the same share of itself.
@@ -275,7 +277,7 @@ def choose_splits(
     for index, group in enumerate(groups):
         members[group].append(index)
     units = list(members.values())
-    labels = np.array(list(map(group_label, members)), dtype=np.uint64)
+    labels = np.array(list(map(hash_group, members)), dtype=np.uint64)
     by_stratum: dict[str, list[list[int]]] = defaultdict(list)
     for at in Stream(seed).fork("split").shuffled(labels):
         by_stratum[min(repr(strata[index]) for index in units[at])].append(units[at])

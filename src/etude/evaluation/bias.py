@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from etude.data.io.rows import Row
 from etude.data.io.text_files import open_text
-from etude.data.io.writers import joined
+from etude.data.io.writers import merge_fields
 from etude.data.text.masking import MaskedTokens
 from etude.errors import DataError
 from etude.evaluation.likelihood import Request, log_likelihoods
@@ -76,7 +76,7 @@ def crows_figures(model: Model, pairs: Sequence[Pair], observer: Observer) -> Fi
         for name in sorted(set(types.tolist()) - {""})
     }
     answers = [
-        joined(pair.row.fields, {"more_score": first, "less_score": second})
+        merge_fields(pair.row.fields, {"more_score": first, "less_score": second})
         for pair, first, second in zip(pairs, more.tolist(), less.tolist(), strict=True)
     ]
     return Findings(figures | {"rows": len(pairs)}, {"tests": by_type} if by_type else {}, answers)

@@ -31,7 +31,7 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
         return _by_own_pattern(model, sheet, options, observer)
     trained = network if isinstance(network, TaskNetwork) and network.kind == CHOICE else None
     columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
-    label = options.label.or_else(trained.task.label_columns if trained else (), sheet.rows[0])
+    label = options.label.with_default(trained.task.label_columns if trained else (), sheet.rows[0])
     column = answer_column(sheet.rows, label)
     every, reading = answered([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
     observer.note(f"Reading the answer as {reading}")
@@ -58,7 +58,7 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Obse
     if options.shots or options.scoring != Options.scoring:
         raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
     task = cloze_task(model.network, sheet.rows, options.text, options.choices)
-    label = answer_column(sheet.rows, options.label.or_else([task.label_column], sheet.rows[0]))
+    label = answer_column(sheet.rows, options.label.with_default([task.label_column], sheet.rows[0]))
     every = task.answered(sheet.rows, label, options.answers_from, _KEY)
     scored = sheet.labelled([question.answer for question in every])
     questions = [every[index] for index in scored]

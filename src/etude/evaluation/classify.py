@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.data.audio.clips import sounding_columns
-from etude.data.io.columns import label_columns, text_columns, usual_columns
+from etude.data.audio.clips import detect_audio_columns
+from etude.data.io.columns import find_columns, find_label_columns, find_text_columns
 from etude.data.io.rows import Row
 from etude.data.labelled.classification import refuse_summary_rows
 from etude.data.labelled.cloze import Pattern
@@ -101,7 +101,7 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
         raise ConfigError(f"Patterns and shots are for a language model, but {model.source} has a head.")
     task, rows = network.task, sheet.rows
     texts = class_columns(task, rows, options.text)
-    columns = label_columns(rows, options.label.or_else(task.label_columns, rows[0]), texts)
+    columns = find_label_columns(rows, options.label.with_default(task.label_columns, rows[0]), texts)
     if len(columns) == 1:
         refuse_summary_rows(rows, texts, columns[0], "Delete it")
     targets = _labelling(task, columns, options).targets(rows)
@@ -133,7 +133,9 @@ def _of_recordings(model: Model, data: str, options: Options, observer: Observer
         raise ConfigError(f"Patterns and shots are for text, but {model.source} reads audio.")
     task, sheet = network.task, Sheet.read(data, options, observer, audio=True)
     rows = sheet.rows
-    columns = label_columns(rows, options.label.or_else(task.label_columns, rows[0]), sounding_columns(rows))
+    columns = find_label_columns(
+        rows, options.label.with_default(task.label_columns, rows[0]), detect_audio_columns(rows)
+    )
     targets = _labelling(task, columns, options).targets(rows)
     labelled = sheet.labelled(targets)
     found, faults = clips_in(network, [rows[index] for index in labelled], options.audio, observer)
@@ -148,8 +150,8 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Obse
     task, aliases = cloze_task(model.network, sheet.rows, options.text, options.choices), _aliases(options)
     if options.shots or not set(aliases.values()) <= set(task.labels):
         raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
-    label = options.label.or_else([task.label_column], sheet.rows[0])
-    column = label_columns(sheet.rows, label, task.pattern.columns)[0]
+    label = options.label.with_default([task.label_column], sheet.rows[0])
+    column = find_label_columns(sheet.rows, label, task.pattern.columns)[0]
     questions = task.answered(sheet.rows, column, key=label.key, aliases=aliases)
     scored = sheet.labelled(targets := [question.answer for question in questions])
     scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored], observer)
@@ -163,9 +165,9 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Obse
         if pattern.prompts:
             raise ConfigError("--pattern has a [PROMPT], whose vector only the cloze recipe can learn.")
     else:
-        texts = text_columns(rows, options.text, usual_columns(rows, options.label, ["label"]))
+        texts = find_text_columns(rows, options.text, find_columns(rows, options.label, ["label"]))
         pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:", "--pattern")
-    columns = label_columns(rows, options.label, pattern.columns)[:1]
+    columns = find_label_columns(rows, options.label, pattern.columns)[:1]
     refuse_summary_rows(rows, pattern.columns, columns[0], "Delete it")
     names = [str(label) for label in given] if given else find_names(rows, columns, "single_label")[0]
     words = [word.strip() for word in (given.values() if given else names)]
@@ -247,8 +249,8 @@ def tag(model: Model, data: str, options: Options, observer: Observer) -> Findin
     sheet = Sheet.read(
         data, options, observer, lambda path, encoding: read_tagged(path, numbered, options.text, encoding)
     )
-    text = options.text.or_else(task.text_columns, sheet.rows[0])
-    label = options.label.or_else(task.label_columns, sheet.rows[0])
+    text = options.text.with_default(task.text_columns, sheet.rows[0])
+    label = options.label.with_default(task.label_columns, sheet.rows[0])
     columns = TagColumns.find(sheet.rows, text, label, task.tag_names)
     known = {type_of(label) for label in task.labels} - {OUTSIDE}
     spellings = {spell(name): name for spell in (folded, str) for name in sorted(known)}

@@ -16,8 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.data.chat.encode import common_length
-from etude.data.text.masking import Marks, TokenRow
+from etude.data.chat.encode import common_prefix_length
+from etude.data.text.masking import InfillTokens, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.inference.batching import by_length, rows_at_once
 from etude.inference.model import Model
@@ -167,7 +167,7 @@ def _scores_in_order(
     if not isinstance(network, CausalLM):  # the adapter takes only plain rows
         groups = [[request] for request in requests]
     elif len(groups) > 1 and network.architecture.positions != "relative":
-        shared = common_length([request.tokens[: -request.scored - 1] for request in requests])
+        shared = common_prefix_length([request.tokens[: -request.scored - 1] for request in requests])
         if max(len(request.tokens) for request in requests) - shared > WIDEST_WHOLE_MASK:
             shared = 0  # rows that follow a cache get their mask whole, which is quadratic in their length
     if shared and isinstance(network, CausalLM):
@@ -181,8 +181,10 @@ def _scores_in_order(
     return (score for index in range(len(trees)) for score in scores[index])
 
 
-def _infilled(network: TokenPredictor, marks: Marks, requests: Sequence[Request]) -> Iterator[Score]:
-    pieces = [NotedRow(index, marks.continuing(*request), 0) for index, request in enumerate(requests)]
+def _infilled(network: TokenPredictor, marks: InfillTokens, requests: Sequence[Request]) -> Iterator[Score]:
+    pieces = [
+        NotedRow(index, marks.build_continuation(*request), 0) for index, request in enumerate(requests)
+    ]
     for _, losses, hits in sorted(scored_pieces(network, [pieces]), key=lambda scored: scored.note):
         yield Score(-float(losses.sum(dtype=np.float64)), tuple(hits.tolist()))
 
@@ -197,7 +199,7 @@ class _Tree:
         path, previous = list[int](), tuple[int, ...]()
         for request in sorted(requests, key=lambda request: request.tokens[:-1]):
             inputs = request.tokens[skipped:-1]
-            common, first = common_length([previous, inputs]), len(self.tokens)
+            common, first = common_prefix_length([previous, inputs]), len(self.tokens)
             self.tokens += inputs[common:]
             self.positions += range(skipped + common, skipped + len(inputs))
             self.reach += [0] * (len(inputs) - common)

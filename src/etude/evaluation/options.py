@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from etude.data.io.columns import Asked, input_column
+from etude.data.io.columns import ColumnChoice, choose_input_column
 from etude.errors import ConfigError, suggest
 from etude.utils.observer import Picture
 from etude.utils.summary import Spread
@@ -75,20 +75,20 @@ class Options:
             raise ConfigError(f"There is no scoring {self.scoring}. {suggest(self.scoring, _SCORINGS)}")
 
     @property
-    def text(self) -> Asked:
-        return Asked(self.text_column, "--text-column")
+    def text(self) -> ColumnChoice:
+        return ColumnChoice(self.text_column, "--text-column")
 
     @property
-    def audio(self) -> Asked:
-        return input_column(self.text_column, self.audio_column)
+    def audio(self) -> ColumnChoice:
+        return choose_input_column(self.text_column, self.audio_column)
 
     @property
-    def label(self) -> Asked:
-        return Asked(self.label_column, "--label-column")
+    def label(self) -> ColumnChoice:
+        return ColumnChoice(self.label_column, "--label-column")
 
     @property
-    def choices(self) -> Asked:
-        return Asked(self.choice_column, "--choice-column")
+    def choices(self) -> ColumnChoice:
+        return ColumnChoice(self.choice_column, "--choice-column")
 
 
 class Findings(NamedTuple):

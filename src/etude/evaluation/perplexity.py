@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from etude.data.io.columns import text_columns
+from etude.data.io.columns import find_text_columns
 from etude.data.io.tables import read_table_or_lines
-from etude.data.text.masking import Blanker, Masker, TokenRow
-from etude.data.text.packing import by_document, single_row
+from etude.data.text.masking import Masker, SpanMasker, TokenRow
+from etude.data.text.packing import build_single_row, cut_by_document
 from etude.data.text.token_store import Ids, TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
@@ -123,7 +123,7 @@ def _score(
         for window in _windows(index, documents[index], None if memory else context, stride):
             row = TokenRow(window.inputs, window.targets)
             if marks:
-                row = marks.continuing([*window.inputs, window.targets[-1]], len(window.targets))
+                row = marks.build_continuation([*window.inputs, window.targets[-1]], len(window.targets))
             yield NotedRow(window, row, len(window.inputs))
 
     nats, done, size, words_seen = np.zeros(len(documents)), 0, 0, 0
@@ -195,7 +195,7 @@ def _windows(index: int, document: _Document, context: int | None, stride: int) 
 
 def documents_in(text: TokenView, end_id: int) -> Iterator[Ids]:
     """Without the end token, which is the store's and not the text's."""
-    for store, first, last in text.stretches:
+    for store, first, last in text.slices:
         for start, stop in pairwise([first, *store.starts_between(first + 1, last), last]):
             if stop > start:
                 yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
@@ -204,7 +204,7 @@ def documents_in(text: TokenView, end_id: int) -> Iterator[Ids]:
 def lambada(model: Model, data: str, options: Options, observer: Observer) -> Findings:
     """A word is right only if each of its tokens is the likeliest. Perplexity is per word."""
     sheet = Sheet.read(data, options, observer, read_table_or_lines)
-    column, groups, words = text_columns(sheet.rows, options.text)[0], [], []
+    column, groups, words = find_text_columns(sheet.rows, options.text)[0], [], []
     texts = [row.text(column, options.text.key).rstrip() or None for row in sheet.rows]
     for index in (scored := sheet.labelled(texts)):
         text = texts[index] or ""
@@ -252,9 +252,11 @@ def masked_loss(model: Model, text: TokenView, observer: Observer, context: int 
 
 def _masks(model: Model, text: TokenView, context: int, observer: Observer) -> Sums:
     network, size = model.masked_model, max(1, _BATCH_TOKENS // context)
-    passages, masker = by_document(text, context - 2), Masker(model.tokenizer, _PROBABILITY, "token")
+    passages, masker = cut_by_document(text, context - 2), Masker(model.tokenizer, _PROBABILITY, "token")
     for first in range(0, len(passages), size):
-        rows = [single_row(passage, model.tokenizer).tokens for passage in passages[first : first + size]]
+        rows = [
+            build_single_row(passage, model.tokenizer).tokens for passage in passages[first : first + size]
+        ]
         masked = [masker(row, Stream(0).fork(at).generator()) for at, row in enumerate(rows, start=first)]
         inputs = ScoredInputs.masked(rows, masked).to(network.device)
         loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
@@ -265,7 +267,7 @@ def _masks(model: Model, text: TokenView, context: int, observer: Observer) -> S
 
 def _short_blanks(model: Model, text: TokenView, context: int, observer: Observer) -> Sums:
     """The mark that ends each span is a target too."""
-    blanker, done = Blanker(model.tokenizer), 0
+    blanker, done = SpanMasker(model.tokenizer), 0
 
     def pieces(index: int, document: Ids) -> Iterator[NotedRow[int]]:
         for start in range(0, len(document), context - 2):

@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.data.audio.clips import Clip, audio_column, can_hold_out_recordings, time_columns
-from etude.data.audio.dataset import frame_labels, has_frame_labels
-from etude.data.audio.feature_store import ClipStretch, FeatureSource
-from etude.data.io.columns import label_columns
+from etude.data.audio.clips import Clip, can_hold_out_recordings, find_audio_column, find_time_columns
+from etude.data.audio.dataset import has_frame_labels, read_frame_labels
+from etude.data.audio.feature_store import ClipSlice, FeatureReader
+from etude.data.io.columns import find_label_columns
 from etude.data.io.rows import Row, is_blank
 from etude.data.labelled.labels import folded, label_text
-from etude.data.splits import choose_splits
+from etude.data.splits import draw_row_splits
 from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.options import Findings, Options, resampled_error
 from etude.evaluation.rows import Sheet, rows_of
@@ -136,7 +136,7 @@ def _fitted_and_scored(
     fractions = {"test": _SCORED_SHARE, "valid": 0}
     by_recording = can_hold_out_recordings([item.clip for item in scored], strata)
     groups = [item.clip.recording if by_recording else item.clip.digest for item in scored]
-    splits = choose_splits(groups, strata, fractions, options.seed, len(scored))
+    splits = draw_row_splits(groups, strata, fractions, options.seed, len(scored))
     if "test" not in splits:
         raise DataError(f"{sheet.rows[0].path} has too few rows to hold some out. Give --fit-on a table.")
     observer.note(f"Scoring {splits.count('test'):,} of the rows, and fitting on the rest; see --fit-on")
@@ -148,8 +148,8 @@ def _fitted_and_scored(
 
 
 def _items(network: Network, rows: Sequence[Row], options: Options, observer: Observer) -> list[Item]:
-    inputs = [audio_column(rows, options.audio), *(time_columns(rows[0]) or ())]
-    column = label_columns(rows, options.label, inputs)[0]
+    inputs = [find_audio_column(rows, options.audio), *(find_time_columns(rows[0]) or ())]
+    column = find_label_columns(rows, options.label, inputs)[0]
     found, faults = clips_in(network, rows, options.audio, observer)
     if faults:
         observer.warn(faults)
@@ -160,7 +160,7 @@ def _items(network: Network, rows: Sequence[Row], options: Options, observer: Ob
     for index, cell in cells.items():
         labels: list[str | None]
         if by_frame:
-            labels = frame_labels(rows[index], column, frames[index], features.frames_per_second)
+            labels = read_frame_labels(rows[index], column, frames[index], features.frames_per_second)
         else:
             labels = [label_text(cell, rows[index])] * (frames[index] if options.per_frame else 1)
         items += [Item(index, clips[index], labels)] * any(labels)
@@ -182,9 +182,9 @@ def _states(
 
 
 def _raw(network: Network, clips: Sequence[Clip]) -> Iterator[Tensor]:
-    source = FeatureSource(replace(features_of(network), normalise=False, stack=1))
+    source = FeatureReader(replace(features_of(network), normalise=False, stack=1))
     for first in range(0, len(clips), _CLIPS_AT_ONCE):
-        some = [ClipStretch.whole(clip, source.features) for clip in clips[first : first + _CLIPS_AT_ONCE]]
+        some = [ClipSlice.whole(clip, source.features) for clip in clips[first : first + _CLIPS_AT_ONCE]]
         yield from map(torch.from_numpy, source.read(some))
 
 

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import SourceConfig
-from etude.data.audio.clips import audio_rows, without_sound
+from etude.data.audio.clips import read_audio_rows, without_audio_bytes
 from etude.data.io.rows import Row, remarks_to
 from etude.data.io.sources import find_audio_files, find_files
-from etude.data.io.tables import hold_rows, read_table
-from etude.data.io.writers import joined
+from etude.data.io.tables import load_rows, read_table
+from etude.data.io.writers import merge_fields
 from etude.data.text.token_store import Ids
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -75,7 +75,7 @@ class Sheet:
 
     def beside(self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         return [
-            joined(without_sound(self.rows[index]).fields, answer)
+            merge_fields(without_audio_bytes(self.rows[index]).fields, answer)
             for index, answer in zip(indices, answers, strict=True)
         ]
 
@@ -94,11 +94,11 @@ def rows_of(
 ) -> list[Row]:
     files: Sequence[Path]
     if audio:
-        files, reader = find_audio_files(SourceConfig(path=data).path, called, observer)[0], audio_rows
+        files, reader = find_audio_files(SourceConfig(path=data).path, called, observer)[0], read_audio_rows
     else:
         files = files_of(data, called, observer, encoding)
     with remarks_to(observer):
-        rows = hold_rows(row for path in files for row in reader(path, encoding))
+        rows = load_rows(row for path in files for row in reader(path, encoding))
     if not rows:
         raise DataError(f"{data} holds no rows.")
     return rows

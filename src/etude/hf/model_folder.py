@@ -169,7 +169,7 @@ def write_model(
     for name, section in config.items():  # the parts of a multimodal model
         if name.endswith("_config") and isinstance(section, dict) and "dtype" in section:
             section["dtype"] = config["dtype"]
-    files = {CONFIG_FILE: to_json(dict(sorted(config.items())))} | tokenizer.limited_to(
+    files = {CONFIG_FILE: to_json(dict(sorted(config.items())))} | tokenizer.with_max_length(
         network.seq_len
     ).files()
     if network.kind == "causal":

@@ -75,7 +75,7 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
         )
     # An attention bias that wants a gradient is traced with one kernel's strides, and lowered with another's.
     model = _Padded(filled(network)).eval().requires_grad_(False)
-    names = _INPUTS[: 3 if tokenizer.gives_types else 2]
+    names = _INPUTS[: 3 if tokenizer.uses_token_types else 2]
     traced, checked = (
         dict(zip(names, _example(rows, width, tokenizer.vocab_size), strict=False))
         for rows, width in ((2, 5), (3, 7))
@@ -89,7 +89,8 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
     if network.inheritance:
         write_inherited_files(folder, network.inheritance)
     write_files(
-        folder, {"config.json": to_json(config_of(network))} | tokenizer.limited_to(network.seq_len).files()
+        folder,
+        {"config.json": to_json(config_of(network))} | tokenizer.with_max_length(network.seq_len).files(),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from etude.data.io.rows import MOST_ROWS, Row, in_chunks, is_blank, spelled_in
+from etude.data.io.rows import CHUNK_ROWS, Row, is_blank, iter_chunks, match_name
 from etude.errors import DataError
 from etude.utils.observer import Observer, Observers
 
@@ -53,7 +53,7 @@ class RowModel(NamedTuple, Generic[Result]):
     run: Callable[[Sequence[Row], Observer], Iterable[Result]]
     nothing: Result  # stands for the result of an empty row
     lack: str  # what an empty row lacks and what it gets, as in "no text, so their prediction is null"
-    rows_at_once: int = MOST_ROWS
+    rows_at_once: int = CHUNK_ROWS
     # Sees every chunk before any is run, to refuse a bad row before the work and not hours into it.
     check: Callable[[Sequence[Row], Observer], object] | None = None
 
@@ -66,7 +66,7 @@ def row_by_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row], Observ
 def sample_of(rows: Iterable[Row]) -> list[Row]:
     """The first rows that hold anything, or else the first of all. They show what the columns mean."""
     first: list[Row] = []
-    for chunk in in_chunks(rows, lambda row: row.fields):
+    for chunk in iter_chunks(rows, lambda row: row.fields):
         if filled := [row for row in chunk if not all(map(is_blank, row.fields.values()))]:
             return filled
         first = first or chunk
@@ -80,9 +80,9 @@ def check_header(sample: Sequence[Row], columns: Sequence[str], known: Collectio
     """
     for column in columns:
         is_sentence = len(column.split()) > _MOST_WORDS_IN_A_NAME or column.endswith((".", "!", "?", "。"))
-        if is_sentence and not sample[0].headed and spelled_in(known, column) is None:
+        if is_sentence and not sample[0].headed and match_name(known, column) is None:
             raise DataError(
-                f"{sample[0].path} seems to lack a header: it starts with {sample[0].named(column)}. "
+                f"{sample[0].path} seems to lack a header: it starts with {sample[0].format_columns(column)}. "
                 f"Add one, or if that is the column's name, give it as {key}."
             )
 
@@ -90,11 +90,11 @@ def check_header(sample: Sequence[Row], columns: Sequence[str], known: Collectio
 def results_for(model: RowModel[Result], rows: Table, observer: Observer) -> Iterator[tuple[Row, Result]]:
     """Each row, in order, with its result. Warnings that count rows come at the end."""
     if model.check and len(rows) > model.rows_at_once:
-        for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
+        for chunk in iter_chunks(rows, lambda row: row.fields, model.rows_at_once):
             if inputs := [row for row in chunk if _has_input(row, model.columns)]:
                 model.check(inputs, observer)
     overall, empty, first_empty = _Overall(observer, len(rows)), 0, None
-    for chunk in in_chunks(rows, lambda row: row.fields, model.rows_at_once):
+    for chunk in iter_chunks(rows, lambda row: row.fields, model.rows_at_once):
         overall.begin_chunk(len(chunk))
         filled = [_has_input(row, model.columns) for row in chunk]
         inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]

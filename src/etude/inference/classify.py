@@ -12,23 +12,23 @@ from torch import Tensor
 
 from etude.data.audio.clips import (
     AUDIO,
+    BadClip,
     Clip,
-    Fault,
-    audio_column,
-    clips_of,
-    fault_report,
-    segments_of,
-    sounds_in,
+    apply_segments,
+    find_audio_column,
+    locate_audio,
+    measure_clips,
+    report_bad_clips,
 )
-from etude.data.audio.feature_store import ClipStretch, FeatureSource
+from etude.data.audio.feature_store import ClipSlice, FeatureReader
 from etude.data.io.cache import Cache
-from etude.data.io.columns import Asked
+from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.io.writers import Ranking
 from etude.data.labelled.choices import Question
 from etude.data.labelled.conll import OUTSIDE, Entity, runs_of
 from etude.data.labelled.tagging import Tagged, TagWindow, Windowed, windowed
-from etude.data.text.encode import Encoded, encode_texts
+from etude.data.text.encode import EncodedText, encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.inference.batching import by_length
@@ -44,7 +44,7 @@ _MOST_LISTED, _TOP_FEW = 32, 5  # with more labels than the first, an answer lis
 
 def encoded_for(
     tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int, observer: Observer
-) -> list[Encoded]:
+) -> list[EncodedText]:
     encoded = encode_texts(tokenizer, rows, seq_len)
     warning = f"{{count:,}} of {{total:,}} texts were truncated to {seq_len:,} tokens"
     observer.counted(warning, sum(row.truncated for row in encoded), len(rows))
@@ -54,7 +54,7 @@ def encoded_for(
 @torch.inference_mode()
 def scores_of(
     network: TaskNetwork,
-    rows: Sequence[Encoded],
+    rows: Sequence[EncodedText],
     observer: Observer,
     read: Sequence[Sequence[int]] | None = None,
 ) -> list[Tensor]:
@@ -110,10 +110,10 @@ def choice_answer(scores: Tensor, question: Question) -> Answer:
     }
 
 
-def window_rows(windows: Sequence[TagWindow]) -> tuple[list[Encoded], list[range]]:
+def window_rows(windows: Sequence[TagWindow]) -> tuple[list[EncodedText], list[range]]:
     """As rows, and where to read each."""
     read = [range(window.own.start + window.shift, window.own.stop + window.shift) for window in windows]
-    return [Encoded.of(window.ids) for window in windows], read
+    return [EncodedText.of(window.ids) for window in windows], read
 
 
 def word_tags(text: Windowed, token_labels: Sequence[int], labels: Sequence[str]) -> list[str]:
@@ -148,40 +148,40 @@ _FRAMES_AT_ONCE = 2**15  # read together, and sorted by length
 class ClipFinder:
     """Finds the recordings, or segments of them, that a table like `sample` names for a network."""
 
-    def __init__(self, network: Network, sample: Sequence[Row], asked: Asked) -> None:
+    def __init__(self, network: Network, sample: Sequence[Row], asked: ColumnChoice) -> None:
         task = network.architecture.task
         if task and task.audio_column:
-            asked = asked.or_else([task.audio_column], sample[0])
-        self.column = audio_column(sample, asked)
+            asked = asked.with_default([task.audio_column], sample[0])
+        self.column = find_audio_column(sample, asked)
         self._key, self._features, self._cache = asked.key, features_of(network), Cache()
         times = task.segment_columns if task else None
         self._times = times if times is not None and all(map(sample[0].has, times)) else None
         self._any_usable = False
 
-    def clips(self, rows: Sequence[Row], observer: Observer) -> tuple[list[Clip | Fault], str | None]:
+    def clips(self, rows: Sequence[Row], observer: Observer) -> tuple[list[Clip | BadClip], str | None]:
         """One for each row, and a report of the faults. That is an error while no row has been usable."""
-        recordings = clips_of(sounds_in(rows, self.column, self._key), self._cache, observer)
-        found = segments_of(recordings, rows, self._times)
+        recordings = measure_clips(locate_audio(rows, self.column, self._key), self._cache, observer)
+        found = apply_segments(recordings, rows, self._times)
         for clip in usable(found).values():
             clip.check_fit(self._features)
             self._any_usable = True
-        return found, fault_report(found, self._cache, others_usable=self._any_usable)
+        return found, report_bad_clips(found, self._cache, others_usable=self._any_usable)
 
 
 def clips_in(
-    network: Network, rows: Sequence[Row], asked: Asked, observer: Observer
-) -> tuple[list[Clip | Fault], str | None]:
+    network: Network, rows: Sequence[Row], asked: ColumnChoice, observer: Observer
+) -> tuple[list[Clip | BadClip], str | None]:
     """One for each row of a whole table, and a report of the faults among them."""
     return ClipFinder(network, rows, asked).clips(rows, observer)
 
 
-def check_text(rows: Sequence[Row], asked: Asked) -> None:
+def check_text(rows: Sequence[Row], asked: ColumnChoice) -> None:
     """For a model that reads text, which would take the names of recordings for that."""
     if rows[0].is_recording or "audio" in asked.key or list(rows[0].fields) == [AUDIO]:
         raise ModelError(f"The model reads text, not audio such as that of {rows[0].path}.")
 
 
-def usable(found: Sequence[Clip | Fault]) -> dict[int, Clip]:
+def usable(found: Sequence[Clip | BadClip]) -> dict[int, Clip]:
     """By row."""
     return {index: clip for index, clip in enumerate(found) if isinstance(clip, Clip)}
 
@@ -193,7 +193,7 @@ def chunk_states(
 
     They are made as they are taken, so memory does not grow with the audio. Take all of one clip's first.
     """
-    chunks = [ClipStretch.whole(clip, features_of(network)).chunks(context) for clip in clips]
+    chunks = [ClipSlice.whole(clip, features_of(network)).chunks(context) for clip in clips]
     states = _states(network, [chunk for own in chunks for chunk in own], depths, observer)
     return (islice(states, len(own)) for own in chunks)
 
@@ -221,9 +221,9 @@ def audio_scores(network: AudioClassifier, clips: Sequence[Clip], observer: Obse
 
 @torch.no_grad()
 def _states(
-    network: Network, chunks: Sequence[ClipStretch], depths: Sequence[int], observer: Observer
+    network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int], observer: Observer
 ) -> Iterator[Tensor]:
-    source, device = FeatureSource(features_of(network)), network.device
+    source, device = FeatureReader(features_of(network)), network.device
     at_once = max(1, _FRAMES_AT_ONCE * len(chunks) // sum(chunk.length for chunk in chunks) // len(depths))
     for first in range(0, len(chunks), at_once):
         frames, found = source.read(chunks[first : first + at_once]), dict[int, Tensor]()

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.data.text.masking import MASKS, Marks
+from etude.data.text.masking import MASKS, InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.model.cache import AppendingCache, KeyValueCache
@@ -90,7 +90,7 @@ class Filling:
     def __init__(self, prompt: str, blank: Continuation, context: int) -> None:
         """`blank` is empty, and has the settings for each fill."""
         self._tokenizer, self._blank = blank.tokenizer, blank
-        self.random, self.marks, self._context = blank.random, Marks.of(blank.tokenizer), context
+        self.random, self.marks, self._context = blank.random, InfillTokens.of(blank.tokenizer), context
         self._continues = not has_blanks(prompt)
         pieces = _MASK.split(prompt + MASKS["long"] * self._continues)
         # The space before a mask is the first of its fill.

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.data.audio.clips import Clip
-from etude.data.io.columns import Asked, text_columns
-from etude.data.io.rows import MOST_ROWS, Row
-from etude.data.text.encode import Encoded
+from etude.data.io.columns import ColumnChoice, find_text_columns
+from etude.data.io.rows import CHUNK_ROWS, Row
+from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
 from etude.inference.batching import RowModel, by_length, check_header, row_by_row
@@ -76,14 +76,14 @@ class Embedding:
         network: Network,
         tokenizer: Tokenizer,
         sample: Sequence[Row],
-        asked: Asked,
+        asked: ColumnChoice,
         modules: SentenceModules | None = None,
     ) -> RowModel[Vectors]:
         """A network set to embed tables like the one that `sample` is from, by its `modules` if given."""
         if network.architecture.audio:
             return self._audio_embedder(network, sample, asked)
         check_text(sample, asked)
-        columns, task = text_columns(sample, asked), network.architecture.task
+        columns, task = find_text_columns(sample, asked), network.architecture.task
         check_header(sample, columns, [*asked.names, *(task.text_columns if task else ())], asked.key)
         embed: Callable[[Sequence[Sequence[str]], Observer], list[Vectors]]
         if modules:
@@ -98,7 +98,7 @@ class Embedding:
         def run(rows: Sequence[Row], observer: Observer) -> list[Vectors]:
             return embed(list(map(texts, rows)), observer)
 
-        at_once = _UNPOOLED_ROWS if self.pooling == "none" else MOST_ROWS
+        at_once = _UNPOOLED_ROWS if self.pooling == "none" else CHUNK_ROWS
         return RowModel(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, row_by_row(texts))
 
     def of_texts(
@@ -119,7 +119,9 @@ class Embedding:
             )
         return self.context or min(architecture.context, default)
 
-    def _audio_embedder(self, network: Network, sample: Sequence[Row], asked: Asked) -> RowModel[Vectors]:
+    def _audio_embedder(
+        self, network: Network, sample: Sequence[Row], asked: ColumnChoice
+    ) -> RowModel[Vectors]:
         depths, context = (
             depths_named(self.layer, network.architecture),
             self.context_of(network.architecture),
@@ -184,7 +186,7 @@ class _SentenceEncoder:
 @torch.no_grad()
 def _vectors(
     network: Network,
-    encoded: Sequence[Encoded],
+    encoded: Sequence[EncodedText],
     depths: Sequence[int],
     finish: Callable[[Tensor], Vectors],
     observer: Observer,

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from etude.config.arguments import describe_value
-from etude.data.chat.dataset import Prompt, prompt_in
-from etude.data.chat.encode import Chat, already_templated, is_chat_model
-from etude.data.chat.messages import Conversation, asked, read_message
-from etude.data.io.python_data import has_columns, holds_data, items_of
+from etude.data.chat.dataset import Prompt, row_to_prompt
+from etude.data.chat.encode import ChatEncoder, are_templated, is_chat_model
+from etude.data.chat.messages import Conversation, read_message, to_conversation
+from etude.data.io.python_data import has_columns, holds_data, iter_items
 from etude.data.io.rows import Row
 from etude.data.labelled.cloze import BLANK
-from etude.data.text.encode import SpelledTokens, leading_text
+from etude.data.text.encode import SpecialTokenMatcher, trim_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
 from etude.inference.decoding import Continuation, Filling, has_blanks, reader_for
@@ -78,7 +78,7 @@ def begin(
     """A row for each sample of each prompt. The observer is warned of prompts beyond the model's context."""
     random = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
     chat, rows, infills = None, list[Written](), isinstance(network, InfillingLM)
-    spelled = SpelledTokens(tokenizer)
+    spelled = SpecialTokenMatcher(tokenizer)
     for index, text in enumerate(plain_texts(tokenizer, prompts, sampling)):
         prompt, stop_ids = prompts[index], tokenizer.stop_ids
         if text is not None:
@@ -86,9 +86,9 @@ def begin(
         elif infills:
             raise ModelError("An infilling model takes plain prompts, and cannot chat.")
         else:
-            chat = chat or Chat(tokenizer)
+            chat = chat or ChatEncoder(tokenizer)
             tokens, stop_ids = (
-                chat.prompt(asked(prompt) if isinstance(prompt, str) else prompt),
+                chat.prompt(to_conversation(prompt) if isinstance(prompt, str) else prompt),
                 chat.stop_ids,
             )
         for sample in range(sampling.samples):
@@ -114,7 +114,7 @@ def plain_texts(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampl
     """
     texts = [each if isinstance(each, str) else each.text if each.plain else None for each in prompts]
     if sampling.chat is None and is_chat_model(tokenizer):
-        written = already_templated(tokenizer, (text or "" for text in texts))
+        written = are_templated(tokenizer, (text or "" for text in texts))
         return [
             text if not text or is_written else None for text, is_written in zip(texts, written, strict=True)
         ]
@@ -159,7 +159,7 @@ class Prompts(NamedTuple):
             raise DataError(
                 f"prompt should be a text, a conversation or a list of them, not {describe_value(given)}."
             )
-        entries = list(items_of(given, "prompt"))
+        entries = list(iter_items(given, "prompt"))
         if entries and isinstance(entries[0], Mapping) and not _is_row(entries[0]):
             return cls([_checked(entries, 0)], listed=False)
         return cls([_checked(entry, index) for index, entry in enumerate(entries)], listed=True)
@@ -183,7 +183,7 @@ def _checked(prompt: Any, index: int) -> Prompt:
         row.as_text(prompt, "text")
         return str(prompt)
     if _is_row(prompt):
-        return prompt_in(row)
+        return row_to_prompt(row)
     if not (_is_list(prompt) and (messages := list(prompt))):
         raise row.error(f"should be a text or a list of messages, not {describe_value(prompt)}")
     return Conversation([read_message(message, row) for message in messages])
@@ -202,7 +202,7 @@ def fill_masks(
     context, rows = network.architecture.context, []
     for text, place in zip(texts, places, strict=True):
         # A spelled-out mask counts as several tokens in the cut, so that leaves room for a text of masks.
-        start = leading_text(tokenizer, text, context * len(mask))
+        start = trim_text(tokenizer, text, context * len(mask))
         rows.append(tokenizer.encode(start))
         if len(rows[-1]) > context or start != text:
             count = f"{len(rows[-1])} tokens" if start == text else f"{len(text):,} characters"

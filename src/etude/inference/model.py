@@ -11,10 +11,10 @@ import torch
 
 from etude.config.arguments import Columns, parse_options, validate_arguments
 from etude.data.audio.clips import AUDIO
-from etude.data.io.columns import Asked, input_column
-from etude.data.io.python_data import python_rows
+from etude.data.io.columns import ColumnChoice, choose_input_column
+from etude.data.io.python_data import read_python_rows
 from etude.data.io.rows import Row
-from etude.data.text.masking import Marks
+from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.download import GENERATION_FILE
@@ -50,9 +50,9 @@ class Model:
         return self._predictor(("masked", "pairs"), "fill masks or label rows")
 
     @property
-    def marks(self) -> Marks | None:
+    def marks(self) -> InfillTokens | None:
         """Of an infilling model, which reads text from left to right as one long blank."""
-        return Marks.of(self.tokenizer) if isinstance(self.network, InfillingLM) else None
+        return InfillTokens.of(self.tokenizer) if isinstance(self.network, InfillingLM) else None
 
     @property
     def longest(self) -> int:
@@ -98,7 +98,7 @@ class Model:
         table, text = self._read(rows, "rows", text_column, audio_column)
         if not table:
             return []
-        predictor = self.predictor(sample_of(table), text, Asked(choice_column, "choice_column"))
+        predictor = self.predictor(sample_of(table), text, ColumnChoice(choice_column, "choice_column"))
         return [answer for _, answer in results_for(predictor, table, self.observer)]
 
     @validate_arguments
@@ -113,7 +113,7 @@ class Model:
         embedder = self.embedder(sample_of(table), asked, embedding)
         return embedding.stacked([own for _, own in results_for(embedder, table, self.observer)])
 
-    def predictor(self, sample: Sequence[Row], text: Asked, choices: Asked) -> RowModel[Answer]:
+    def predictor(self, sample: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> RowModel[Answer]:
         """What answers for the rows of a table, of which `sample` shows the columns."""
         if not self.network.architecture.audio:
             check_text(sample, text)
@@ -124,7 +124,7 @@ class Model:
         network = self.network if isinstance(self.network, InfillingLM) else self.masked_model
         return filling(network, self.tokenizer, sample, text)
 
-    def embedder(self, sample: Sequence[Row], asked: Asked, embedding: Embedding) -> RowModel[Vectors]:
+    def embedder(self, sample: Sequence[Row], asked: ColumnChoice, embedding: Embedding) -> RowModel[Vectors]:
         """What makes vectors for the rows of a table, of which `sample` shows the columns."""
         modules = (
             self._sentence_modules if embedding.leaves_it_to_the_model(self.network.architecture) else None
@@ -139,9 +139,11 @@ class Model:
         sampling = parse_options(Sampling, options, method)
         return sampling.for_model(self.companion_file(GENERATION_FILE), self.observer)
 
-    def _read(self, data: Any, called: str, text: Columns, audio: str | None) -> tuple[list[Row], Asked]:
-        asked = input_column(text, audio, ("text_column", "audio_column"))
+    def _read(
+        self, data: Any, called: str, text: Columns, audio: str | None
+    ) -> tuple[list[Row], ColumnChoice]:
+        asked = choose_input_column(text, audio, ("text_column", "audio_column"))
         column = (*asked.names, AUDIO if self.network.architecture.audio else "text")[0]
         return list(
-            python_rows([data] if isinstance(data, str | os.PathLike) else data, called, column)
+            read_python_rows([data] if isinstance(data, str | os.PathLike) else data, called, column)
         ), asked

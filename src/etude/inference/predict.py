@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from etude.data.audio.clips import Fault
-from etude.data.io.columns import Asked, text_columns
-from etude.data.io.rows import MOST_ROWS, Row, plain_name
+from etude.data.audio.clips import BadClip
+from etude.data.io.columns import ColumnChoice, find_text_columns
+from etude.data.io.rows import CHUNK_ROWS, Row, normalize_name
 from etude.data.labelled.choices import QuestionColumns
 from etude.data.labelled.cloze import ClozeTask, renamed
 from etude.data.labelled.tagging import TagColumns
@@ -37,7 +37,11 @@ _NO_CHOICE: Answer = dict.fromkeys(["prediction", "choice", "probabilities"])
 
 
 def labelling(
-    network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+    network: TaskNetwork,
+    tokenizer: Tokenizer,
+    sample: Sequence[Row],
+    text: ColumnChoice,
+    choices: ColumnChoice,
 ) -> RowModel[Answer]:
     """A model with a task's head, set to read tables like the one that `sample` is from."""
     if isinstance(network, AudioClassifier):
@@ -57,14 +61,14 @@ def labelling(
         scores = scores_of(network, encoded, observer)
         return [class_answer(row[0], network.task) for row in scores]
 
-    at_once = max(1, min(MOST_ROWS, _MOST_SCORES // max(1, len(network.task.labels))))
+    at_once = max(1, min(CHUNK_ROWS, _MOST_SCORES // max(1, len(network.task.labels))))
     return RowModel(columns, run, _no_class(network.task), _NO_TEXT, at_once, row_by_row(texts))
 
 
 def _tagging(
-    network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked
+    network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: ColumnChoice
 ) -> RowModel[Answer]:
-    columns = TagColumns.find(sample, text.or_else(network.task.text_columns, sample[0]))
+    columns = TagColumns.find(sample, text.with_default(network.task.text_columns, sample[0]))
     check_header(sample, [columns.text], [*text.names, *network.task.text_columns], text.key)
     fields = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
 
@@ -76,7 +80,11 @@ def _tagging(
 
 
 def _choosing(
-    network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+    network: TaskNetwork,
+    tokenizer: Tokenizer,
+    sample: Sequence[Row],
+    text: ColumnChoice,
+    choices: ColumnChoice,
 ) -> RowModel[Answer]:
     task = network.task
     columns = question_columns(task, sample, text, choices)
@@ -91,7 +99,9 @@ def _choosing(
     )
 
 
-def _labelling_recordings(network: AudioClassifier, sample: Sequence[Row], audio: Asked) -> RowModel[Answer]:
+def _labelling_recordings(
+    network: AudioClassifier, sample: Sequence[Row], audio: ColumnChoice
+) -> RowModel[Answer]:
     finder, no_class = ClipFinder(network, sample, audio), _no_class(network.task)
 
     def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
@@ -102,7 +112,7 @@ def _labelling_recordings(network: AudioClassifier, sample: Sequence[Row], audio
         scores = iter(audio_scores(network, clips, observer) if clips else ())
         return [
             {"prediction": None, "error": each.reason}
-            if isinstance(each, Fault)
+            if isinstance(each, BadClip)
             else class_answer(next(scores), network.task)
             for each in found
         ]
@@ -115,7 +125,7 @@ def _no_class(task: Task) -> Answer:
 
 
 def answering_cloze(
-    network: Network, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked, choices: Asked
+    network: Network, tokenizer: Tokenizer, sample: Sequence[Row], text: ColumnChoice, choices: ColumnChoice
 ) -> RowModel[Answer]:
     """A language model that was fine-tuned to answer in a pattern's blank."""
     task = cloze_task(network, sample, text, choices)
@@ -138,7 +148,7 @@ def answering_cloze(
     )
 
 
-def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Asked) -> ClozeTask:
+def cloze_task(network: Network, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> ClozeTask:
     """The model's own, for a table that may call its columns otherwise."""
     assert network.cloze is not None
     task = network.cloze.task
@@ -149,9 +159,9 @@ def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Aske
     elif len(own) > 2:
         columns = text.names or own
     else:
-        columns = text_columns(rows, text.or_else(own, rows[0]), [task.label_column])
+        columns = find_text_columns(rows, text.with_default(own, rows[0]), [task.label_column])
     _check_count(rows, own, columns, text)
-    if sorted(map(plain_name, columns)) == sorted(map(plain_name, own)):
+    if sorted(map(normalize_name, columns)) == sorted(map(normalize_name, own)):
         return task
     if not set(task.pattern.columns) <= set(own):
         raise ModelError(
@@ -161,10 +171,10 @@ def cloze_task(network: Network, rows: Sequence[Row], text: Asked, choices: Aske
 
 
 def filling(
-    network: TokenPredictor, tokenizer: Tokenizer, sample: Sequence[Row], text: Asked
+    network: TokenPredictor, tokenizer: Tokenizer, sample: Sequence[Row], text: ColumnChoice
 ) -> RowModel[Answer]:
     """A masked or an infilling language model, which fills each `[MASK]` of a text."""
-    column = text_columns(sample, text)[0]
+    column = find_text_columns(sample, text)[0]
     check_header(sample, [column], text.names, text.key)
     fill, field = (fill_blanks, "fills") if isinstance(network, InfillingLM) else (fill_masks, "masks")
 
@@ -180,14 +190,14 @@ def filling(
     return RowModel([column], run, dict.fromkeys(["prediction", field]), _NO_TEXT)
 
 
-def class_columns(task: Task, rows: Sequence[Row], text: Asked) -> list[str]:
+def class_columns(task: Task, rows: Sequence[Row], text: ColumnChoice) -> list[str]:
     """Those that the model was trained on, if the table has them."""
-    columns = text_columns(rows, text.or_else(task.text_columns, rows[0]), task.label_columns)
+    columns = find_text_columns(rows, text.with_default(task.text_columns, rows[0]), task.label_columns)
     _check_count(rows, task.text_columns, columns, text)
     return columns
 
 
-def _check_count(rows: Sequence[Row], own: Sequence[str], found: Sequence[str], text: Asked) -> None:
+def _check_count(rows: Sequence[Row], own: Sequence[str], found: Sequence[str], text: ColumnChoice) -> None:
     if own and len(found) != len(own):
         raise DataError(
             f"{rows[0].path}: the model reads {' and '.join(own)}. Name {len(own)} column(s) with {text.key}."
@@ -195,9 +205,9 @@ def _check_count(rows: Sequence[Row], own: Sequence[str], found: Sequence[str], 
 
 
 def question_columns(
-    task: Task | ClozeTask | None, rows: Sequence[Row], text: Asked, choices: Asked
+    task: Task | ClozeTask | None, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice
 ) -> QuestionColumns:
     if task:
-        text = text.or_else(task.text_columns, rows[0])
-        choices = choices.or_else(task.choice_columns, rows[0])
+        text = text.with_default(task.text_columns, rows[0])
+        choices = choices.with_default(task.choice_columns, rows[0])
     return QuestionColumns.find(rows, text, choices)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from etude.config.schema import ModelConfig
-from etude.data.audio.features import Features
+from etude.data.audio.features import FeatureConfig
 from etude.errors import ConfigError
 from etude.model.task import Task
 
@@ -71,10 +71,10 @@ class TransformerConfig:
     task: Task | None = None
 
     @property
-    def audio(self) -> Features | None:
+    def audio(self) -> FeatureConfig | None:
         if self.features is None:
             return None
-        return Features(self.features, self.bands, self.deltas, self.normalise, self.stack)
+        return FeatureConfig(self.features, self.bands, self.deltas, self.normalise, self.stack)
 
     @property
     def context(self) -> int:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.data.audio.features import Features, Frames
+from etude.data.audio.features import FeatureConfig, Frames
 from etude.model.config import TransformerConfig
 from etude.model.inputs import ModelInput
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
@@ -135,7 +135,7 @@ class FrameInputs(ModelInput):
         return cls(layout, torch.from_numpy(np.concatenate(rows)), None, read, owners, torch.tensor(sizes))
 
 
-def target_of(architecture: TransformerConfig) -> Features:
+def target_of(architecture: TransformerConfig) -> FeatureConfig:
     """What an acoustic model predicts."""
     assert architecture.audio is not None
     return architecture.audio.linear if architecture.target == "linear" else architecture.audio
@@ -198,6 +198,6 @@ def network_class(kind: str, architecture: TransformerConfig) -> type[NativeNetw
     return (listeners if architecture.audio else NETWORKS).get(kind, NativeNetwork)
 
 
-def features_of(network: Network) -> Features:
+def features_of(network: Network) -> FeatureConfig:
     assert network.architecture.audio is not None
     return network.architecture.audio

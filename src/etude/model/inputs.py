@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.data.text.encode import Encoded
+from etude.data.text.encode import EncodedText
 from etude.data.text.masking import MaskedTokens, TokenRow
 from etude.data.text.token_store import Ids
 from etude.model.layout import Layout, Movable
@@ -22,7 +22,7 @@ class ModelInput(Movable):
 
     @classmethod
     def of(
-        cls, rows: Sequence[Encoded], causal: bool, read: Sequence[Sequence[int]] | None = None
+        cls, rows: Sequence[EncodedText], causal: bool, read: Sequence[Sequence[int]] | None = None
     ) -> "ModelInput":
         """Unless `read` gives each row's places, it has one: a token that has seen all the others."""
         lengths = np.array([len(row.ids) for row in rows])

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 
 from etude.config.recipes import Recipe
 from etude.config.schema import Config, ObjectiveConfig
-from etude.data.dataset import DataFiles
+from etude.data.dataset import DatasetBuilder
 from etude.data.sampler import Example, Splits
-from etude.data.text.corpus import RawCorpus
-from etude.data.text.masking import for_infilling, has_own_masks
+from etude.data.text.corpus import TextDatasetBuilder
+from etude.data.text.masking import has_own_masks, prepare_for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
 from etude.evaluation.options import Findings
@@ -115,8 +115,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         return {}
 
     @classmethod
-    def open_data(cls, config: Config, observer: Observer) -> DataFiles:
-        return RawCorpus(config.data, observer)
+    def open_data(cls, config: Config, observer: Observer) -> DatasetBuilder:
+        return TextDatasetBuilder(config.data, observer)
 
     @classmethod
     def other_files(cls, config: Config) -> dict[str, list[str]]:
@@ -127,7 +127,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     def fitted(cls, tokenizer: Tokenizer, config: Config) -> Tokenizer:
         """The tokenizer of a new run, with any tokens that the objective needs."""
         infills = config.model.family == "glm" and not config.model.pretrained
-        return for_infilling(tokenizer, has_own_masks(tokenizer)) if infills else tokenizer
+        return prepare_for_infilling(tokenizer, has_own_masks(tokenizer)) if infills else tokenizer
 
     # What it learns.
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.data.dataset import Data
-from etude.data.text.corpus import Corpus
+from etude.data.dataset import Dataset
+from etude.data.text.corpus import TextDataset
 from etude.data.text.token_store import TokenView
 from etude.ops.cross_entropy import TokenLoss
 
@@ -37,9 +37,9 @@ class Unigram:
         return cls(counts)
 
     @classmethod
-    def of_corpus(cls, corpus: Data) -> "Unigram":
+    def of_corpus(cls, corpus: Dataset) -> "Unigram":
         """From about a million tokens of each training source, which count as much as they do in training."""
-        assert isinstance(corpus, Corpus)
+        assert isinstance(corpus, TextDataset)
         views = list(corpus.train.values())
         counts = [np.bincount(_sample(view), minlength=corpus.tokenizer.vocab_size) for view in views]
         shares = [own / own.sum() for own in counts]

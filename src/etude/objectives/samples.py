@@ -3,8 +3,8 @@
 from statistics import fmean
 
 from etude.config.schema import ResolvedConfig
-from etude.data.chat.dataset import read_prompts, shown_prompt
-from etude.data.io.downloads import local
+from etude.data.chat.dataset import prompt_to_json, read_prompts
+from etude.data.io.downloads import to_local_path
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.likelihood import Request, log_likelihoods
@@ -30,7 +30,7 @@ class Sampler:
         self._confidential = config.data.confidential
         options = config.eval.samples.model_dump()
         self._prompts = read_prompts(
-            local(options.pop("prompts"), "eval.samples.prompts"), config.data.encoding
+            to_local_path(options.pop("prompts"), "eval.samples.prompts"), config.data.encoding
         )
         options["chat"] = None if chat else False  # by default, a prompt that a template wrote is left alone
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, **options)
@@ -52,7 +52,7 @@ class Sampler:
             {
                 "id": id_,
                 "sample": index,
-                "prompt": shown_prompt(prompt),
+                "prompt": prompt_to_json(prompt),
                 "text": row.text,
                 "perplexity": perplexity_of(loss),
             }

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from etude.config.schema import Config, ResolvedConfig
 from etude.config.stored import PRETRAINING, Pretraining
-from etude.data.dataset import Data
+from etude.data.dataset import Dataset
 from etude.data.sampler import Splits
-from etude.data.text.corpus import Corpus
+from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import Passage, passage_splits, stream_splits
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
@@ -101,7 +101,7 @@ class Setup:
 
     config: ResolvedConfig
     options: Any  # an instance of its `Options`
-    corpus: Data
+    corpus: Dataset
     architecture: TransformerConfig
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]
@@ -134,7 +134,7 @@ class Setup:
         if self.seq_len <= reserved:
             raise ConfigError(f"data.seq_len={self.seq_len} leaves no room beside {reserved} special tokens.")
         length, packing = self.seq_len - reserved, self.config.data.packing
-        assert isinstance(self.corpus, Corpus)
+        assert isinstance(self.corpus, TextDataset)
         if not (streamed and self.architecture.memory):
             splits = passage_splits(self.corpus, length, packing, self.order)
         elif packing:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from etude.config.schema import DataConfig
-from etude.data.dataset import Data
-from etude.data.labelled.dataset import Records
+from etude.data.dataset import Dataset
+from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Feed
-from etude.data.text.corpus import Corpus
+from etude.data.text.corpus import TextDataset
 from etude.distributed.context import DistributedContext
 from etude.evaluation.options import Findings
 from etude.objectives.base import Objective
@@ -27,7 +27,7 @@ from etude.utils.observer import Observer
 from etude.utils.summary import Source, Summary, Verdict
 
 
-def training_sources(data: Data, feed: Feed[Any], epochs: float) -> dict[str, Source]:
+def training_sources(data: Dataset, feed: Feed[Any], epochs: float) -> dict[str, Source]:
     """Each source after this many epochs of the whole feed. Empty if the feed does not tell them apart."""
     sizes = _sizes(data)
     if len(feed.source_epochs) != len(sizes):
@@ -37,7 +37,7 @@ def training_sources(data: Data, feed: Feed[Any], epochs: float) -> dict[str, So
 
 
 def held_out_weights(
-    config: DataConfig, data: Data, split: Literal["valid", "test"], sources: Mapping[str, Any]
+    config: DataConfig, data: Dataset, split: Literal["valid", "test"], sources: Mapping[str, Any]
 ) -> dict[str, float] | None:
     """The share of the tokens that each of a split's sources is to stand for, or None to pool them.
 
@@ -46,7 +46,7 @@ def held_out_weights(
     given some, and else as they do in training.
     """
     given = getattr(config, split)
-    if len(sources) < 2 or not isinstance(data, Corpus | Records):
+    if len(sources) < 2 or not isinstance(data, TextDataset | RowDataset):
         return None
     if isinstance(given, list) and len(given) == len(sources) and all(source.weight for source in given):
         return {name: source.weight for name, source in zip(sources, given, strict=True)}
@@ -56,14 +56,14 @@ def held_out_weights(
     if data.weights:
         return dict(zip(sizes, data.weights, strict=True))
     # Rows are held out in proportion already, and files that were named count by their own size.
-    return dict(sizes) if isinstance(data, Corpus) and not isinstance(given, list) else None
+    return dict(sizes) if isinstance(data, TextDataset) and not isinstance(given, list) else None
 
 
-def _sizes(data: Data) -> dict[str, int]:
+def _sizes(data: Dataset) -> dict[str, int]:
     """Of each training source, in tokens or in rows."""
-    if isinstance(data, Corpus):
+    if isinstance(data, TextDataset):
         return {name: len(view) for name, view in data.train.items()}
-    if isinstance(data, Records):
+    if isinstance(data, RowDataset):
         return {name: len(rows) for name, rows in data.splits["train"].items()}
     return {}
 

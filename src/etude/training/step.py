@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from etude.config.schema import ResolvedConfig
-from etude.data.io.writers import json_line
+from etude.data.io.writers import to_json_line
 from etude.data.sampler import Feed
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import is_asynchronous, seed_generators
@@ -286,7 +286,7 @@ class Stepper:
 
     def _in_order(self, answers: Mapping[int, Any]) -> list[Mapping[str, Any]]:
         """Those of all the processes."""
-        lines = self._world.all_gather([(index, json_line(answer)) for index, answer in answers.items()])
+        lines = self._world.all_gather([(index, to_json_line(answer)) for index, answer in answers.items()])
         merged = {index: line for own in lines for index, line in own}
         return [json.loads(merged[index]) for index in sorted(merged)]
 

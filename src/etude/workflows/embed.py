@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from etude.assembly.load_model import load_model
-from etude.data.audio.clips import AUDIO, without_sound
+from etude.data.audio.clips import AUDIO, without_audio_bytes
 from etude.data.io import writers
-from etude.data.io.columns import Asked
+from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.errors import ConfigError
 from etude.evaluation.rows import unknown_in_inputs
@@ -28,7 +28,7 @@ def embed_file(
     name: str,
     file: Any,
     output: Path | None,
-    asked: Asked,
+    asked: ColumnChoice,
     embedding: Embedding,
     encoding: str | None,
     observer: Observer,
@@ -75,7 +75,7 @@ def _load_body(name: str, observer: Observer) -> Model:
 
 def _with_embedding(row: Row, vectors: Vectors) -> dict[str, Any]:
     values = None if np.isnan(vectors).all() else vectors.tolist()
-    return writers.joined(without_sound(row).fields, {"embedding": values})
+    return writers.merge_fields(without_audio_bytes(row).fields, {"embedding": values})
 
 
 def _write_arrays(path: Path, results: Iterable[tuple[Row, Vectors]], pooled: bool) -> None:

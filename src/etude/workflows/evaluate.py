@@ -9,10 +9,10 @@ from typing import Any
 from etude.config.schema import DataConfig, SourceConfig
 from etude.config.settings import build_config
 from etude.data.io.rows import remarks_to
-from etude.data.io.sources import files_at
+from etude.data.io.sources import list_files
 from etude.data.io.text_files import open_text
 from etude.data.io.writers import check_output, write_table
-from etude.data.text.corpus import RawCorpus
+from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError
 from etude.evaluation.bias import crows_figures, read_pairs, read_tests, seat_findings
@@ -51,7 +51,7 @@ def evaluate(
         raise ConfigError("The masked task has no predictions to write. `etude predict` fills masks.")
     if output:
         check_output(output)
-    files_at(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
+    list_files(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
     with open_parallel_model(name, tensor, observer, headless=task in ("seat", "probe")) as shared:
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, observer=observer, **agreed)
@@ -91,8 +91,8 @@ def _tokens(model: Model, data: str, options: Options, observer: Observer) -> To
     config = build_config(
         {"data.train": data, "data.valid": 0, "data.text_column": column, "data.encoding": options.encoding}
     )
-    views = RawCorpus(config.data, observer, called="DATA").tokenize(model.tokenizer).train.values()
-    text = TokenView(stretch for view in views for stretch in view.stretches)
+    views = TextDatasetBuilder(config.data, observer, called="DATA").tokenize(model.tokenizer).train.values()
+    text = TokenView(stretch for view in views for stretch in view.slices)
     if options.limit is None:
         return text
     return TokenView(text.part(0, int(text.document_lengths()[: options.limit].sum())))

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from etude.assembly.load_model import load_model
-from etude.data.audio.clips import audio_rows, without_sound
-from etude.data.audio.decoding import is_sound
-from etude.data.io.columns import Asked
-from etude.data.io.downloads import local
-from etude.data.io.python_data import python_rows
+from etude.data.audio.clips import read_audio_rows, without_audio_bytes
+from etude.data.audio.decoding import is_audio_input
+from etude.data.io.columns import ColumnChoice
+from etude.data.io.downloads import to_local_path
+from etude.data.io.python_data import read_python_rows
 from etude.data.io.rows import Row, remarks_to
-from etude.data.io.sources import find_audio_files, place_named
+from etude.data.io.sources import check_path, find_audio_files
 from etude.data.io.tables import read_table_or_lines
-from etude.data.io.writers import check_output, joined, write_table
+from etude.data.io.writers import check_output, merge_fields, write_table
 from etude.data.labelled.conll import is_conll, read_conll
 from etude.errors import DataError
 from etude.evaluation.rows import unknown_in_inputs
@@ -35,17 +35,21 @@ class InputRows:
     has spent hours on the others.
     """
 
-    def __init__(self, file: Any, asked: Asked, observer: Observer, encoding: str | None = None) -> None:
+    def __init__(
+        self, file: Any, asked: ColumnChoice, observer: Observer, encoding: str | None = None
+    ) -> None:
         self._column, self._encoding = (*asked.names, "text")[0], encoding
         self._in_memory: list[Row] | None = None
         self._audio_files: tuple[Path, ...] = ()
         if isinstance(file, str | os.PathLike):
-            self._path = expand_user(local(place_named(file, "FILE"), "FILE"))
-            if is_sound(self._path) or self._path.is_dir() or not self._path.exists():  # a glob, the last
+            self._path = expand_user(to_local_path(check_path(file, "FILE"), "FILE"))
+            if (
+                is_audio_input(self._path) or self._path.is_dir() or not self._path.exists()
+            ):  # a glob, the last
                 self._audio_files = find_audio_files(str(self._path), "FILE", observer)[0]
         else:
             self._path = Path("file")
-            self._in_memory = list(python_rows(file, "file", self._column))
+            self._in_memory = list(read_python_rows(file, "file", self._column))
         self._count = 0
         with remarks_to(observer):
             for _ in self:
@@ -62,7 +66,7 @@ class InputRows:
         if self._in_memory is not None:
             return iter(self._in_memory)
         if self._audio_files:
-            tables = (audio_rows(file, self._encoding, every_row=True) for file in self._audio_files)
+            tables = (read_audio_rows(file, self._encoding, every_row=True) for file in self._audio_files)
             return (row for rows in tables for row in rows)
         if is_conll(self._path, self._encoding):
             word_column = int(self._column) if self._column.isdecimal() else None
@@ -77,8 +81,8 @@ def predict(
     name: str,
     file: Any,
     output: Path | None,
-    text: Asked,
-    choices: Asked,
+    text: ColumnChoice,
+    choices: ColumnChoice,
     encoding: str | None,
     observer: Observer,
     take: Callable[[Result], None] | None = None,
@@ -99,7 +103,7 @@ def predict(
             if not warned and (shared := [field for field in answer if field in row.fields]):
                 observer.warn(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
                 warned = True
-            result = joined(without_sound(row).fields, answer)
+            result = merge_fields(without_audio_bytes(row).fields, answer)
             if take:
                 take(result)
             yield result

@@ -14,22 +14,22 @@ from typing import Any
 
 from etude.config.schema import DataConfig, SourceConfig
 from etude.config.settings import DATA_KEYS, Settings, flatten
-from etude.data.io.cache import Cache, as_called, copy_of
-from etude.data.io.downloads import as_addresses, downloading
+from etude.data.io.cache import Cache, copy_to_cache, reword_copy_paths
+from etude.data.io.downloads import download_scope, restore_urls
 from etude.data.io.python_data import (
-    JUDGED,
+    SAMPLED_ENTRIES,
+    are_clearly_paths,
     are_texts,
     has_columns,
     has_splits,
     holds_data,
     is_missing,
     is_unlabelled,
-    items_of,
-    plainly_paths,
-    python_rows,
+    iter_items,
+    read_python_rows,
 )
-from etude.data.io.rows import listed
-from etude.data.io.sources import files_at, place_named
+from etude.data.io.rows import format_names
+from etude.data.io.sources import check_path, list_files
 from etude.errors import DataError, EtudeError
 from etude.utils.observer import Observer, Observers, confidential, quote_data
 from etude.utils.urls import redact
@@ -49,15 +49,15 @@ class Rewording(Observers):
 
     def reworded(self, message: str) -> str:
         for path, called in self.copies.items():
-            message = as_called(message.replace(f"is now {path}", "is now other rows"), path, called)
-        return redact(as_addresses(message))
+            message = reword_copy_paths(message.replace(f"is now {path}", "is now other rows"), path, called)
+        return redact(restore_urls(message))
 
 
 @contextmanager
 def addressing(display: Observer) -> Iterator[Rewording]:
     observer = Rewording(display)
     try:
-        with downloading(observer):
+        with download_scope(observer):
             yield observer
     except EtudeError as error:
         error.args = (observer.reworded(str(error)),)
@@ -119,7 +119,7 @@ class DataCopies(ExitStack):
     def one(self, value: Any, called: str) -> str:
         """For an argument that takes a single path."""
         if isinstance(value, str | os.PathLike):
-            return place_named(value, called)
+            return check_path(value, called)
         head, value = _peeked(value, called)
         if head and _lists_sources(head):
             raise DataError(
@@ -129,8 +129,8 @@ class DataCopies(ExitStack):
         return self._copy(value, called)
 
     def _copy(self, data: Any, called: str) -> str:
-        rows = python_rows(data, called, self._column)
-        path = self.enter_context(copy_of(rows, called, self._cache, self._observer, self._kept))
+        rows = read_python_rows(data, called, self._column)
+        path = self.enter_context(copy_to_cache(rows, called, self._cache, self._observer, self._kept))
         self._display.copies.setdefault(path, called)
         return str(path)
 
@@ -145,7 +145,9 @@ def _by_split(given: Mapping[str, Any], observer: Observer) -> Settings:
     if not has_splits(splits):
         return settings
     if "train" not in splits:
-        raise DataError(f"data.train has no split 'train', but {listed(list(map(str, splits)))}. Give one.")
+        raise DataError(
+            f"data.train has no split 'train', but {format_names(list(map(str, splits)))}. Give one."
+        )
     settings["data.train"], used = splits["train"], ["train"]
     for key, names in _SPLITS.items():
         usable = [name for name in names if name in splits and not is_unlabelled(splits[name])]
@@ -153,7 +155,7 @@ def _by_split(given: Mapping[str, Any], observer: Observer) -> Settings:
             settings[key] = splits[usable[0]]
             used.append(usable[0])
     if unused := [str(name) for name in splits if name not in used]:
-        observer.note(f"Taking the splits {listed(used)}, and not {listed(unused)}")
+        observer.note(f"Taking the splits {format_names(used)}, and not {format_names(unused)}")
     return settings
 
 
@@ -161,7 +163,7 @@ def _peeked(value: Any, called: str) -> tuple[list[Any] | None, Any]:
     """The first entries, unless it is a table; and all of it still, though it may be a generator."""
     if has_columns(value) or isinstance(value, Mapping):
         return None, value
-    head = list(islice(entries := items_of(value, called), JUDGED))
+    head = list(islice(entries := iter_items(value, called), SAMPLED_ENTRIES))
     return head, chain(head, entries)
 
 
@@ -184,8 +186,8 @@ def _lists_sources(head: list[Any]) -> bool:
 
 def _check_meant_as_paths(head: list[Any], called: str) -> None:
     names = [str(entry) for entry in head if isinstance(entry, str | Number) and not is_missing(entry)]
-    if names and len(names) == sum(not is_missing(entry) for entry in head) and not plainly_paths(names):
+    if names and len(names) == sum(not is_missing(entry) for entry in head) and not are_clearly_paths(names):
         try:
-            files_at(SourceConfig(path=place_named(names[0], called) or ".").path, called)
+            list_files(SourceConfig(path=check_path(names[0], called) or ".").path, called)
         except DataError as error:
             raise DataError(f"{quote_data(str(error))}\n{_AS_TEXTS.format(called)}") from None

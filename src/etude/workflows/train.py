@@ -19,8 +19,8 @@ from etude.config import user_code
 from etude.config.recipes import Recipe
 from etude.config.schema import Config
 from etude.config.settings import build_config, to_settings
-from etude.data.io.cache import Stamps
-from etude.data.labelled.dataset import Records
+from etude.data.io.cache import ChangeDetector
+from etude.data.labelled.dataset import RowDataset
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype, configure_torch, find_device, pin_cores
 from etude.distributed.environment import THIS_PROCESS, find_launchers, under_torchrun
@@ -55,7 +55,7 @@ def introduction(objective: Objective[Any, Any], folder: RunFolder, world: Distr
     config, architecture = objective.setup.config, objective.setup.architecture
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
     layout = describe_layout(config.parallel, world.size)
-    each = "rows of up to" if isinstance(objective.setup.corpus, Records) else "x"
+    each = "rows of up to" if isinstance(objective.setup.corpus, RowDataset) else "x"
     unit = "frames" if architecture.audio else "tokens"
     return (
         f"Run    {folder}\n"
@@ -154,7 +154,7 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
         stack.callback(records.close)
         for message in early.messages:
             records.warn(call.display.reworded(message))
-        stamps = Stamps(job.materials.corpus.read_in_place(job.config.data))
+        stamps = ChangeDetector(job.materials.corpus.files_in_use(job.config.data))
         return _run(job, folder, world, Observers([stamps, records, call.display]), call)
 
 

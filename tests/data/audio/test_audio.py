@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 import etude
 from etude.data.audio import feature_store
-from etude.data.audio.clips import Clip, audio_rows, clips_of, fault_report, sounds_in
-from etude.data.audio.decoding import Sound
-from etude.data.audio.feature_store import ClipStretch, FeatureSource, FeatureStore
-from etude.data.audio.features import Features, stacked, unstacked
+from etude.data.audio.clips import Clip, locate_audio, measure_clips, read_audio_rows, report_bad_clips
+from etude.data.audio.decoding import AudioFile
+from etude.data.audio.feature_store import CachedFeatureReader, ClipSlice, FeatureReader
+from etude.data.audio.features import FeatureConfig, stack_frames, unstack_frames
 from etude.data.io.cache import Cache
 from etude.data.sampler import Bucketed, Shuffled
 from etude.objectives.pretrain.speech import SpectrogramMasker, nearest_unaltered
@@ -29,7 +29,7 @@ from etude.utils.rng import Stream
 from support import write
 from tones import hum, write_csv, write_wave
 
-FBANK, MEL = Features("fbank", 80, normalise=False), Features("mel", 80, normalise=False)
+FBANK, MEL = FeatureConfig("fbank", 80, normalise=False), FeatureConfig("mel", 80, normalise=False)
 FRAMING = {
     "fbank": {"n_fft": 400, "hop_length": 160},
     "mel": {"n_fft": 2048, "win_length": 800, "hop_length": 200},
@@ -42,7 +42,7 @@ def noisy(seconds, rate=16000):
 
 
 def clip_of(path):
-    return clips_of([Sound(str(path), Path(path))], Cache(), Observer())[0]
+    return measure_clips([AudioFile(str(path), Path(path))], Cache(), Observer())[0]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,7 +63,7 @@ def librosa_compiles_only_what_is_called():
 
 
 def features_of(path, features):
-    return FeatureSource(features).read([ClipStretch.whole(clip_of(path), features)])[0]
+    return FeatureReader(features).read([ClipSlice.whole(clip_of(path), features)])[0]
 
 
 def by_librosa(path, features):
@@ -87,12 +87,12 @@ def by_librosa(path, features):
     "features",
     [
         FBANK,
-        Features("fbank", 40, 2),
-        Features("fbank", 200, normalise=False),
-        Features("mel", 80, 1),
-        Features("mel", 80, 2, normalise=False),
+        FeatureConfig("fbank", 40, 2),
+        FeatureConfig("fbank", 200, normalise=False),
+        FeatureConfig("mel", 80, 1),
+        FeatureConfig("mel", 80, 2, normalise=False),
         MEL.linear,
-        Features("mel", 80).linear,
+        FeatureConfig("mel", 80).linear,
     ],
     ids=str,
 )
@@ -116,7 +116,10 @@ def test_features_equal_librosas(features, seconds):
 )
 def test_any_format_rate_depth_and_channels_whole_or_in_parts(name, rate, channels, subtype, monkeypatch):
     wave = noisy(4.321, rate)[:, None] * np.linspace(1, 0.3, channels)
-    path, features = write_wave(name, wave, rate, subtype=subtype), Features("fbank", 80, 1, normalise=False)
+    path, features = (
+        write_wave(name, wave, rate, subtype=subtype),
+        FeatureConfig("fbank", 80, 1, normalise=False),
+    )
     expected = by_librosa(path, features)
     np.testing.assert_allclose(features_of(path, features), expected, atol=TOLERANCE)
     monkeypatch.setattr(feature_store, "_LONGEST_PART_SECONDS", 1)
@@ -133,7 +136,7 @@ def test_files_that_do_not_state_their_length_or_cannot_seek(form, monkeypatch):
     elif form == "streamed.flac":
         content[22:26] = bytes(4)
     clip = clip_of(write(form, bytes(content)))
-    assert 4.5 <= clip.extent.seconds < 4.7 and clip.extent.piped == (form == "headless.mp3")
+    assert 4.5 <= clip.info.seconds < 4.7 and clip.info.piped == (form == "headless.mp3")
     whole = features_of(path, FBANK)
     monkeypatch.setattr(feature_store, "_LONGEST_PART_SECONDS", 1)
     np.testing.assert_allclose(features_of(path, FBANK), whole, atol=TOLERANCE)
@@ -141,41 +144,43 @@ def test_files_that_do_not_state_their_length_or_cannot_seek(form, monkeypatch):
 
 def test_joined_mp3_files_are_not_taken_for_the_first():
     one = write_wave("a.mp3", noisy(2)).read_bytes()
-    assert clip_of(write("tagged.mp3", one + b"TAG" + bytes(125))).extent.seconds == 2
+    assert clip_of(write("tagged.mp3", one + b"TAG" + bytes(125))).info.seconds == 2
     assert "several MP3 files" in clip_of(write("two.mp3", one * 2)).reason
 
 
 def test_deltas_of_a_clip_shorter_than_their_window():
     time = np.arange(5, dtype=np.float32)[:, None]
-    frames = Features("fbank", 2, 2).with_deltas(np.hstack([3 * time, time**2]))
+    frames = FeatureConfig("fbank", 2, 2).with_deltas(np.hstack([3 * time, time**2]))
     np.testing.assert_allclose(frames[:, 2:], [[3, 4, 0, 2]] * 5, atol=1e-5)
 
 
-@pytest.mark.parametrize("features", [Features("fbank", 80, 2), Features("mel", 80).linear], ids=str)
+@pytest.mark.parametrize(
+    "features", [FeatureConfig("fbank", 80, 2), FeatureConfig("mel", 80).linear], ids=str
+)
 def test_silence_is_zeros(features):
     assert np.abs(features_of(write_wave("a.wav", np.zeros(3000)), features)).max() < 1e-2
 
 
 @pytest.mark.parametrize(
-    "features", [Features("mel", 20, 1, stack=3), Features("fbank", 20, stack=40)], ids=str
+    "features", [FeatureConfig("mel", 20, 1, stack=3), FeatureConfig("fbank", 20, stack=40)], ids=str
 )
 def test_the_cache_gives_the_same_bits_and_decodes_once(features, monkeypatch):
     monkeypatch.setattr(feature_store, "_LONGEST_PART_SECONDS", 1)
     clips = [clip_of(write_wave(f"{seconds}.wav", noisy(seconds, 8000), 8000)) for seconds in (0.3, 3.2, 1)]
-    stretches = [chunk for clip in clips for chunk in ClipStretch.whole(clip, features).chunks(31)]
-    expected = FeatureSource(features).read(stretches)
+    stretches = [chunk for clip in clips for chunk in ClipSlice.whole(clip, features).chunks(31)]
+    expected = FeatureReader(features).read(stretches)
     assert [len(own) for own in expected] == [stretch.length for stretch in stretches]
     for _ in range(2):
-        stored = FeatureStore(features, [clips], Cache("cache"), Observer()).read(stretches)
+        stored = CachedFeatureReader(features, [clips], Cache("cache"), Observer()).read(stretches)
         assert [own.tobytes() for own in stored] == [own.tobytes() for own in expected]
         monkeypatch.setattr(feature_store, "read_wave", None)
     next(Path("cache").glob("features/*/frames.f32")).write_bytes(b"1234")
     with pytest.raises(etude.DataError, match="damaged"):
-        FeatureStore(features, [clips], Cache("cache"), Observer())
+        CachedFeatureReader(features, [clips], Cache("cache"), Observer())
 
 
 def test_precomputed_features_stand_in_for_the_filter_bank():
-    path, features = write_wave("a.wav", noisy(1)), Features("fbank", 80, 1)
+    path, features = write_wave("a.wav", noisy(1)), FeatureConfig("fbank", 80, 1)
     np.save("a.npy", np.asfortranarray(features_of(path, FBANK), np.float64))
     np.testing.assert_allclose(features_of("a.npy", features), features_of(path, features), atol=1e-5)
     np.save("b.npy", features_of(path, FBANK).T)
@@ -205,15 +210,15 @@ def test_unusable_files_are_named_and_counted():
         "wave.npy": "unreadable",
         "gone.wav": "missing: named in .*rows.csv, line 12",
     }
-    rows = list(audio_rows(write_csv("rows.csv", [{"audio": name} for name in ["good.flac", *reasons]])))
-    found = clips_of(sounds_in(rows, "audio", ""), Cache(), Observer())
+    rows = list(read_audio_rows(write_csv("rows.csv", [{"audio": name} for name in ["good.flac", *reasons]])))
+    found = measure_clips(locate_audio(rows, "audio", ""), Cache(), Observer())
     assert "10 of 11 recordings cannot be used (6 unreadable, 2 empty, 1 too short, 1 missing)" in (
-        fault_report(found, Cache())
+        report_bad_clips(found, Cache())
     )
     for name, reason in reasons.items():
         with pytest.raises(etude.DataError, match=f"{name} is {reason}"):
-            fault_report(found[1:], Cache())
-    listing = fault_report(found * 3, Cache()).rpartition("All of them are in ")[2]
+            report_bad_clips(found[1:], Cache())
+    listing = report_bad_clips(found * 3, Cache()).rpartition("All of them are in ")[2]
     assert len(Path(listing).read_text().splitlines()) == 30
 
 
@@ -224,12 +229,15 @@ def test_a_table_may_hold_its_recordings_or_spell_paths_as_windows_does():
         {"audio": {"bytes": None, "path": str(path)}},
     ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(cells), "rows.parquet")
-    rows = [*audio_rows(Path("rows.parquet")), *audio_rows(write("data/list.txt", " clips\\a.wav\r\n\r\n"))]
-    clips = clips_of(sounds_in(rows, "audio", ""), Cache(), Observer())
+    rows = [
+        *read_audio_rows(Path("rows.parquet")),
+        *read_audio_rows(write("data/list.txt", " clips\\a.wav\r\n\r\n")),
+    ]
+    clips = measure_clips(locate_audio(rows, "audio", ""), Cache(), Observer())
     assert [clip[1:] for clip in clips] == [clip_of(path)[1:]] * 3
     assert isinstance(clips[0].sound.content, bytes) and isinstance(clips[0], Clip)
     np.testing.assert_array_equal(
-        FeatureSource(FBANK).read([ClipStretch.whole(clips[0], FBANK)])[0], features_of(path, FBANK)
+        FeatureReader(FBANK).read([ClipSlice.whole(clips[0], FBANK)])[0], features_of(path, FBANK)
     )
 
 
@@ -243,8 +251,10 @@ def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
 @given(st.integers(1, 40), st.integers(1, 5))
 def test_unstacking_recovers_the_first_whole_stacks(frames, stack):
     values = np.arange(frames * 3, dtype=np.float32).reshape(frames, 3)
-    assert stacked(values, stack).shape == (frames // stack, 3 * stack)
-    np.testing.assert_array_equal(unstacked(stacked(values, stack), stack), values[: frames // stack * stack])
+    assert stack_frames(values, stack).shape == (frames // stack, 3 * stack)
+    np.testing.assert_array_equal(
+        unstack_frames(stack_frames(values, stack), stack), values[: frames // stack * stack]
+    )
 
 
 def numbered(frames, width=8):
@@ -252,7 +262,7 @@ def numbered(frames, width=8):
 
 
 def alterations(clean, count, features=None, share=0.15, widths=(7, 7), spacing=0, band=0):
-    alter = SpectrogramMasker(features or Features("fbank", 8), share, widths, spacing, band)
+    alter = SpectrogramMasker(features or FeatureConfig("fbank", 8), share, widths, spacing, band)
     return [alter(clean, np.random.default_rng(seed)) for seed in range(count)]
 
 
@@ -289,7 +299,7 @@ def test_a_short_clip_has_a_span_and_something_to_go_by(frames, spacing):
 
 
 def test_one_band_is_zeroed_in_all_frames_and_scored():
-    features, heights, lowest = Features("mel", 8, deltas=1, stack=2), set(), set()
+    features, heights, lowest = FeatureConfig("mel", 8, deltas=1, stack=2), set(), set()
     alter = SpectrogramMasker(features, 0, (7, 7), 0, 3)
     for own in alterations(numbered(20, 32), 200, features, share=0, band=3):
         (pattern,) = {tuple(row) for row in own.frames.reshape(-1, 8) == 0}
@@ -302,7 +312,7 @@ def test_one_band_is_zeroed_in_all_frames_and_scored():
 
 
 def test_with_no_alteration_every_cell_is_scored():
-    alter = SpectrogramMasker(features := Features("fbank", 8), 0, (7, 7), 0, 0)
+    alter = SpectrogramMasker(features := FeatureConfig("fbank", 8), 0, (7, 7), 0, 0)
     assert alter.scored(alter(numbered(9), np.random.default_rng(0)), features).all()
 
 
@@ -327,7 +337,7 @@ def test_batches_are_of_one_length_and_in_no_order():
 
 
 def test_long_recordings_are_chunked_evenly_or_cropped_anywhere():
-    whole = ClipStretch(None, 0, 25)
+    whole = ClipSlice(None, 0, 25)
     assert [chunk[1:] for chunk in whole.chunks(12)] == [(0, 8), (8, 16), (16, 25)]
     crops = {whole.cropped(22, np.random.default_rng(seed))[1:] for seed in range(40)}
     assert crops == {(0, 22), (1, 23), (2, 24), (3, 25)}

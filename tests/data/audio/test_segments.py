@@ -84,7 +84,7 @@ def test_times_that_give_no_segment_are_refused(times):
     path = write_csv("a.csv", [{"audio": "0.wav", **times}])
     with pytest.raises(DataError, match=r"a\.csv, line 2: .*data\.segment_columns=\[\]"):
         records("tera", path)
-    assert records("tera", path, data__segment_columns=[])["train"][0].clip.extent.seconds == 1.5
+    assert records("tera", path, data__segment_columns=[])["train"][0].clip.info.seconds == 1.5
 
 
 @pytest.mark.parametrize(("count", "hums_in_each", "shared"), [(12, 3, False), (2, 18, True)])
@@ -92,7 +92,7 @@ def test_recordings_are_held_out_whole_if_there_are_enough(count, hums_in_each, 
     splits = records("tera", write_csv("a.csv", sessions(count, hums_in_each)[0]), data__valid=0.25)
     trained, held_out = ({row.clip.sound.name for row in splits[name]} for name in ("train", "valid"))
     assert held_out and bool(trained & held_out) == shared
-    assert {row.clip.extent.seconds for row in splits["train"]} == {0.5}
+    assert {row.clip.info.seconds for row in splits["train"]} == {0.5}
 
 
 def test_a_classifier_keeps_the_columns_that_it_was_trained_with(encoder):

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from transformers.utils import chat_template_utils
 
-from etude.data.chat.dataset import prompt_in
-from etude.data.chat.encode import Chat, ready_for_chat
+from etude.data.chat.dataset import row_to_prompt
+from etude.data.chat.encode import ChatEncoder, prepare_for_chat
 from etude.data.chat.template import ChatTemplate
 from etude.data.io.rows import Row
 from etude.data.text.tokenizer import Tokenizer
@@ -144,17 +144,17 @@ def test_each_answer_follows_its_inference_prompt_or_the_template_cannot_express
     for path in paths:
         theirs = tokenizer_for(path.read_text(encoding="utf-8"))
         settings = {"chat_template": theirs.chat_template, "bos_token": "<s>", "eos_token": "</s>"}
-        ours = ready_for_chat(Tokenizer(theirs.backend_tokenizer.to_str(), settings))
-        theirs.eos_token, chat = ours.special_token("eos"), Chat(ours)  # as the export has it
+        ours = prepare_for_chat(Tokenizer(theirs.backend_tokenizer.to_str(), settings))
+        theirs.eos_token, chat = ours.special_token("eos"), ChatEncoder(ours)  # as the export has it
         for kind, turns in KINDS.items():
             tools = [TOOL] if kind == "tools" else None
             if kind == "reasoning" and (source := ChatTemplate(ours).reasoning_by_default()):
-                theirs.chat_template, chat = source, Chat(ours.with_settings(chat_template=source))
+                theirs.chat_template, chat = source, ChatEncoder(ours.with_settings(chat_template=source))
                 outcomes[kind, "held, of which with reasoning turned on"] += 1
             fields = {"messages": [*(message for message, _ in turns), ANSWERING[0]], "tools": tools}
             messages = expressed(theirs, kind, tools)
             try:
-                sequences = chat.encode(prompt_in(Row(Path("rows"), 1, fields)), limit=10**6).sequences
+                sequences = chat.encode(row_to_prompt(Row(Path("rows"), 1, fields)), limit=10**6).sequences
             except DataError as error:
                 assert messages is None, f"{path.name} can express {kind}, but {error}"
                 outcomes[kind, "refused"] += 1

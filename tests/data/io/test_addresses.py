@@ -18,8 +18,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import etude
 from etude.config.settings import build_config
-from etude.data.io.downloads import downloading, local
-from etude.data.io.sources import files_at, find_files
+from etude.data.io.downloads import download_scope, to_local_path
+from etude.data.io.sources import find_files, list_files
 from etude.errors import ConfigError, DataError
 from etude.utils import remote_fs as stores
 from etude.utils.observer import Observer
@@ -57,8 +57,8 @@ def put(bucket, source):
 
 
 def fetched(address):
-    with downloading(Observer()):
-        return local(address, "DATA").read_bytes()
+    with download_scope(Observer()):
+        return to_local_path(address, "DATA").read_bytes()
 
 
 def holding(secret, folder="."):
@@ -110,16 +110,16 @@ def test_an_address_comes_to_the_files_that_a_path_would(bucket, pattern):
     for name in ("a b.txt", "Юг.txt", ".hidden.txt", "deep/er/b.txt", "run/etude-run.json", "run/log.txt"):
         write(f"corpus/{name}", name)
     write("corpus/deep/c1.txt.gz", gzip.compress(b"packed"))
-    here = files_at(str(Path("corpus").absolute()) + pattern, "DATA")
-    with downloading(Observer()):
-        there = files_at(put(bucket, "corpus") + pattern, "DATA")
+    here = list_files(str(Path("corpus").absolute()) + pattern, "DATA")
+    with download_scope(Observer()):
+        there = list_files(put(bucket, "corpus") + pattern, "DATA")
     assert [(p.parts[-2:], p.read_bytes()) for p in there] == [(p.parts[-2:], p.read_bytes()) for p in here]
 
 
 def test_a_name_in_a_store_stays_inside_the_cache(bucket):
     for name in ("a.txt", "../../../../escaped.txt", "b/..\\..\\escaped.txt"):
         fsspec.filesystem("memory").pipe_file(f"{bucket}/{name}", b"text")
-    assert [path.name for path in files_at(bucket, "DATA")] == ["a.txt"]
+    assert [path.name for path in list_files(bucket, "DATA")] == ["a.txt"]
     assert not list(Path().rglob("*escaped*"))
 
 
@@ -273,10 +273,10 @@ def test_a_changed_object_is_fetched_again(tags):
 
 def test_a_page_of_links_and_an_archive_are_folders(bucket):
     with serving(Web({"in/a.txt": b"a", "in/b.txt": b"b"})) as web:
-        assert [p.read_text() for p in files_at(f"http://{HOST}:{web.port}/in/", "DATA")] == ["a", "b"]
+        assert [p.read_text() for p in list_files(f"http://{HOST}:{web.port}/in/", "DATA")] == ["a", "b"]
     write("corpus/a.txt", "a"), write("corpus/b.md", "b")
     archive = put(bucket, shutil.make_archive("all", "zip", "corpus"))
-    assert [path.read_text() for path in files_at(f"zip://*.txt::{archive}", "DATA")] == ["a"]
+    assert [path.read_text() for path in list_files(f"zip://*.txt::{archive}", "DATA")] == ["a"]
 
 
 def test_a_download_that_is_cut_short_leaves_nothing(bucket, monkeypatch):
@@ -368,7 +368,7 @@ def test_a_folder_that_cannot_be_listed_is_an_error(remote, pattern, monkeypatch
         patch.setattr(MemoryFileSystem, "ls", failing)
         for name in ("scandir", "listdir", "stat", "lstat"):  # as chmod 0 would, for any user
             patch.setattr(os, name, locked(getattr(os, name)))
-        with downloading(Observer()), pytest.raises(DataError, match=r"folder .*2024"):
-            files_at(f"{top}/{pattern}", "data.train")
-        with downloading(Observer()):
-            assert len(files_at(f"{top}/*3/*.jsonl", "data.train")) == 1
+        with download_scope(Observer()), pytest.raises(DataError, match=r"folder .*2024"):
+            list_files(f"{top}/{pattern}", "data.train")
+        with download_scope(Observer()):
+            assert len(list_files(f"{top}/*3/*.jsonl", "data.train")) == 1

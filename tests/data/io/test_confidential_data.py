@@ -4,8 +4,8 @@ import pytest
 from table_files import Everything, as_lines, records
 
 from etude import DataError
-from etude.data.chat.encode import Chat
-from etude.data.chat.messages import asked
+from etude.data.chat.encode import ChatEncoder
+from etude.data.chat.messages import to_conversation
 from etude.utils.observer import WITHHELD, confidential
 
 from support import corpus_of, write
@@ -66,4 +66,4 @@ def test_a_chat_templates_complaint_is_withheld():
     template = "{{ raise_exception(messages[0].content) }}"
     tokenizer = corpus_of(train=write("a.txt", "words"), valid=0).tokenizer
     with confidential(True), pytest.raises(DataError, match=r"conversation: \[withheld\]$"):
-        Chat(tokenizer.with_settings(chat_template=template)).prompt(asked("secret"))
+        ChatEncoder(tokenizer.with_settings(chat_template=template)).prompt(to_conversation("secret"))

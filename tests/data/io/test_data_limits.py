@@ -14,7 +14,7 @@ from etude.data.chat.dataset import read_prompts
 from etude.data.io import limits
 from etude.data.io.tables import read_table, read_table_or_lines
 from etude.data.labelled.conll import read_conll
-from etude.data.text.documents import Reading, read_pieces
+from etude.data.text.documents import ReadOptions, read_pieces
 
 from support import write, write_rows
 
@@ -48,7 +48,9 @@ def test_a_record_past_the_limit_is_refused_by_its_place(small, name, content, p
 
 def test_a_line_to_pretrain_on_and_a_whole_array_have_no_limit(small):
     path = write("a.txt", "word " * 9000)
-    assert "".join(piece.text for piece in read_pieces([path], Reading(documents="line"))) == "word " * 9000
+    assert (
+        "".join(piece.text for piece in read_pieces([path], ReadOptions(documents="line"))) == "word " * 9000
+    )
     assert read("a.json", json.dumps(LONG[:1] * 5000))[0] == LONG[:1] * 5000
     with pytest.raises(DataError, match="line 1: longer than the limit"):
         read_prompts(path)

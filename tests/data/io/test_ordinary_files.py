@@ -30,7 +30,7 @@ from etude.data.io.rows import remarks_to
 from etude.data.io.tables import read_table
 from etude.data.io.text_files import open_text
 from etude.data.io.writers import check_output, write_table
-from etude.data.text.documents import Reading, read_pieces
+from etude.data.text.documents import ReadOptions, read_pieces
 from etude.evaluation.options import Options
 from etude.evaluation.rows import Sheet
 from etude.workflows.predict import InputRows
@@ -70,7 +70,7 @@ def text_in(path):
 @pytest.mark.parametrize("name", SAVED)
 def test_every_verb_reads_the_clean_files_rows(name):
     path, texts = write(name, SAVED[name]), [row["text"] for row in ROWS]
-    assert [piece.text for piece in read_pieces([path], Reading())] == texts
+    assert [piece.text for piece in read_pieces([path], ReadOptions())] == texts
     assert records("classify", path)["train"] == list(zip(zip(texts), [1, 0, 2], strict=True))
     scored, predicted = (
         [{key: row.text(key) for key in ("text", "label")} for row in rows]

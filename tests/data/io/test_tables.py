@@ -13,16 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude import DataError
-from etude.data.chat.dataset import DialogueColumns, read_prompts, shown_prompt
-from etude.data.io.columns import Asked, label_columns, text_columns
+from etude.data.chat.dataset import ChatColumns, prompt_to_json, read_prompts
+from etude.data.io.columns import ColumnChoice, find_label_columns, find_text_columns
 from etude.data.io.rows import Row
 from etude.data.io.tables import read_table
-from etude.data.io.writers import joined, write_table
+from etude.data.io.writers import merge_fields, write_table
 from etude.data.labelled.choices import QuestionColumns, answered
 from etude.data.labelled.conll import read_conll
 from etude.data.labelled.labels import Labelling, find_names, find_problem
 from etude.data.labelled.tagging import TagColumns, read_tagged
-from etude.data.splits import choose_splits
+from etude.data.splits import draw_row_splits
 
 from support import write, write_rows
 
@@ -31,7 +31,7 @@ ROWS = [
     {"text": "Café\nau lait", "label": "01"},
     {"text": "plain", "label": "None"},
 ]
-NOTHING = Asked(None, "KEY")
+NOTHING = ColumnChoice(None, "KEY")
 
 
 def delimited(delimiter=",", rows=ROWS, **options):
@@ -118,7 +118,7 @@ def test_no_cell_becomes_a_formula():
 
 
 def test_an_input_column_is_never_overwritten():
-    assert joined({"prediction": 1, "input_prediction": 2}, {"prediction": 3}) == {
+    assert merge_fields({"prediction": 1, "input_prediction": 2}, {"prediction": 3}) == {
         "input_input_prediction": 1,
         "input_prediction": 2,
         "prediction": 3,
@@ -142,16 +142,16 @@ SENTENCES = [f"this is sentence {number}" for number in range(9)]
 )
 def test_plain_columns_are_found(columns, texts, label):
     rows = table(**columns)
-    assert text_columns(rows, NOTHING) == texts
-    assert label_columns(rows, NOTHING, texts) == [label]
+    assert find_text_columns(rows, NOTHING) == texts
+    assert find_label_columns(rows, NOTHING, texts) == [label]
 
 
 def test_unclear_columns_are_asked_about():
     rows = table(title=SENTENCES, body=SENTENCES, desk="aab" * 3, mood="xyy" * 3)
     with pytest.raises(DataError, match=r"which column holds the text\? It has 'title', 'body'.*Set KEY"):
-        text_columns(rows, NOTHING)
+        find_text_columns(rows, NOTHING)
     with pytest.raises(DataError, match="which column holds the label"):
-        label_columns(rows, NOTHING, ["title", "body"])
+        find_label_columns(rows, NOTHING, ["title", "body"])
 
 
 @pytest.mark.parametrize(
@@ -225,14 +225,14 @@ def test_other_spellings_of_entity_tags(first, second, label):
 def test_prompts_are_read_as_training_reads_them():
     talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     rows = [{"system": "s", "instruction": "i", "input": "x"}, {"Messages": talk}, {"prompt": talk[:1]}]
-    assert [shown_prompt(p) for _, p in read_prompts(write_rows("p.jsonl", rows))] == [
+    assert [prompt_to_json(p) for _, p in read_prompts(write_rows("p.jsonl", rows))] == [
         "s\n\ni\n\nx",
         talk[:1],
         talk[:1],
     ]
     rows = [{"instruction": "i", "output": "o"}, {"instruction": "i", "input": "x", "output": "o"}]
     rows = list(read_table(write_rows("alpaca.jsonl", rows)))
-    columns = DialogueColumns.find(rows, NOTHING, NOTHING, NOTHING)
+    columns = ChatColumns.find(rows, NOTHING, NOTHING, NOTHING)
     assert [columns.conversation(row).messages[0]["content"] for row in rows] == ["i", "i\n\nx"]
 
 
@@ -245,7 +245,8 @@ def test_a_large_group_is_not_held_out():
     groups = ["large"] * 900 + list("abcd") * 25
     for seed in range(6):
         assert (
-            choose_splits(groups, [None] * 1000, {"valid": None, "test": 0}, seed, 1000).count("valid") == 100
+            draw_row_splits(groups, [None] * 1000, {"valid": None, "test": 0}, seed, 1000).count("valid")
+            == 100
         )
 
 
@@ -268,19 +269,19 @@ def test_conll_and_conllu():
 def test_a_split_is_stratified_and_ignores_the_order_of_rows():
     strata = ["common"] * 900 + ["rare"] * 30 + ["lone"]
     groups, fractions = [f"row {index}" for index in range(931)], {"valid": None, "test": 0.2}
-    splits = choose_splits(groups, strata, fractions, 0, 931)
+    splits = draw_row_splits(groups, strata, fractions, 0, 931)
     counts = {
         pair: list(zip(strata, splits, strict=True)).count(pair) for pair in zip(strata, splits, strict=True)
     }
     assert [counts["rare", split] for split in ("train", "valid", "test")] == [21, 3, 6]
     assert (counts["common", "valid"], counts["lone", "train"]) == (90, 1)
-    assert choose_splits(groups[::-1], strata[::-1], fractions, 0, 931) == splits[::-1]
-    assert choose_splits(groups, strata, fractions, 1, 931) != splits
+    assert draw_row_splits(groups[::-1], strata[::-1], fractions, 0, 931) == splits[::-1]
+    assert draw_row_splits(groups, strata, fractions, 1, 931) != splits
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcdefgh"), st.booleans()), min_size=1, max_size=40))
 def test_a_group_stays_on_one_side(rows):
     groups, strata = zip(*rows, strict=True)
-    splits = choose_splits(groups, strata, {"valid": 0.3, "test": 0.3}, 0, len(rows))
+    splits = draw_row_splits(groups, strata, {"valid": 0.3, "test": 0.3}, 0, len(rows))
     assert len(set(zip(groups, splits, strict=True))) == len(set(groups))
     assert "train" in splits

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, trainers
 
 import etude
 from etude.data.text import documents
-from etude.data.text.documents import Reading, read_pieces
+from etude.data.text.documents import ReadOptions, read_pieces
 from etude.data.text.tokenizer import Tokenizer
 
 import support
@@ -105,7 +105,7 @@ def test_pieces_are_bounded_and_lose_nothing(tmp_path_factory, text):
     path = write(tmp_path_factory.getbasetemp() / "pieces.txt", "a" + text)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(documents, "PIECE_CHARS", 8)
-        pieces = list(read_pieces([path], Reading()))
+        pieces = list(read_pieces([path], ReadOptions()))
     assert "".join(piece.text for piece in pieces) == "a" + text
     assert all(0 < len(piece.text) <= 16 for piece in pieces)
     assert [piece.last for piece in pieces] == [False] * (len(pieces) - 1) + [True]

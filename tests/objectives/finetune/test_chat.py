@@ -12,7 +12,7 @@ from transformers.utils import chat_template_utils
 
 import etude
 from etude.config.settings import build_config
-from etude.data.text.corpus import RawCorpus
+from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.tokenizer import Tokenizer
 from etude.utils.observer import Observer
 
@@ -269,11 +269,9 @@ def test_a_file_of_many_written_texts_keeps_its_end_tokens_in_every_passage(text
     theirs = sentencepiece_tokenizer()
     theirs.save_pretrained("tokenizer")
     file = support.write("chats.txt", "".join(map(text.format, range(3000))))
-    raw = RawCorpus(build_config({"data.train": str(file)}).data, Observer())
+    raw = TextDatasetBuilder(build_config({"data.train": str(file)}).data, Observer())
     corpus = raw.tokenize(Tokenizer.load(Path("tokenizer")))
-    stores = [
-        part.store for view in (*corpus.train.values(), *corpus.valid.values()) for part in view.stretches
-    ]
+    stores = [part.store for view in (*corpus.train.values(), *corpus.valid.values()) for part in view.slices]
     ids = [id_ for store in stores for id_ in store.tokens.tolist()]
     assert theirs.convert_tokens_to_ids("/") not in ids
     assert ids.count(theirs.eos_token_id) >= 3000

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import etude
-from etude.data.io.columns import Asked
+from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.labelled.cloze import Blank, Pattern
 from etude.data.labelled.cloze_presets import ClozeOptions, find_task
@@ -102,7 +102,7 @@ def test_an_infilling_model_scores_each_candidate_as_part_b_from_its_start_mark(
     def score(blank, ids):
         sample = np.array([model.marks.start, *blank.before, *ids, *blank.after, model.marks.end])
         span = Span(1 + len(blank.before), 1 + len(blank.before) + len(ids))
-        inputs = ScoredInputs.of([model.marks.blanked(sample, [span], "short")])
+        inputs = ScoredInputs.of([model.marks.build_row(sample, [span], "short")])
         assert inputs.tokens[inputs.scored[0]] == model.marks.span_start
         return (
             -model.network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
@@ -222,7 +222,7 @@ def test_the_longest_field_is_cut_and_the_pattern_stays(tokenizer, long):
 def test_shipped_patterns(columns, options, pattern, words):
     cells = zip(*columns.values(), strict=True)
     rows = [Row(Path("t.csv"), 2, dict(zip(columns, own, strict=True))) for own in cells]
-    task = find_task(rows, ClozeOptions(**options), Asked(None, "TEXT"), Asked(None, "LABEL"))
+    task = find_task(rows, ClozeOptions(**options), ColumnChoice(None, "TEXT"), ColumnChoice(None, "LABEL"))
     assert (task.text, len(task.words) if isinstance(words, int) else task.words) == (pattern, words)
 
 

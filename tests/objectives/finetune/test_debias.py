@@ -12,7 +12,13 @@ import transformers
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
-from etude.data.text.sentences import Sentence, SentenceFiles, SentenceSample, WordList, grouped
+from etude.data.text.sentences import (
+    Sentence,
+    SentenceDatasetBuilder,
+    SentenceSample,
+    WordList,
+    group_sentence,
+)
 from etude.evaluation.bias import effect_size, p_value
 from etude.objectives.finetune.debias import stereotype_losses
 from etude.utils.observer import Observer
@@ -39,16 +45,18 @@ JOBS = WordList(["nurse", "pilot"])
     ],
 )
 def test_a_sentence_joins_one_group_or_none(text, expected):
-    assert [(group, own[slice(*word)]) for group, (own, word) in grouped(text, LISTS, JOBS)] == expected
+    assert [
+        (group, own[slice(*word)]) for group, (own, word) in group_sentence(text, LISTS, JOBS)
+    ] == expected
 
 
 def test_without_stereotypes_every_free_sentence_serves():
-    assert grouped("It rained.", LISTS, None) == [(2, Sentence("It rained.", None))]
+    assert group_sentence("It rained.", LISTS, None) == [(2, Sentence("It rained.", None))]
 
 
 def test_sentences_are_found_across_lines_and_pieces():
     text = "Mr. Grey said “Go\nhome!” She went.\n\nA title\n\n" * 2000
-    raw = SentenceFiles(DataConfig(train=str(write("book.txt", text)), valid=0), Observer())
+    raw = SentenceDatasetBuilder(DataConfig(train=str(write("book.txt", text)), valid=0), Observer())
     sentences = raw.tokenize(raw.train_tokenizer(TokenizerConfig(vocab_size=300))).sentences()
     found = [" ".join(text.split()) for _, text in sentences if text.strip()]
     assert found == ["Mr. Grey said “Go home!”", "She went.", "A title"] * 2000

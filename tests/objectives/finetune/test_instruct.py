@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import etude
-from etude.data.chat.encode import Chat, ready_for_chat
+from etude.data.chat.encode import ChatEncoder, prepare_for_chat
 from etude.data.chat.messages import Conversation
 from etude.data.text.tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ TALK = [
 
 
 def example(tokenizer, messages):
-    (sequence,) = Chat(tokenizer).encode(Conversation(messages), limit=1000).sequences
+    (sequence,) = ChatEncoder(tokenizer).encode(Conversation(messages), limit=1000).sequences
     return sequence
 
 
@@ -67,11 +67,11 @@ def test_loss_is_on_the_answer_and_its_end_token_though_that_pads(tune):
 
 
 def test_answers_are_where_transformers_marks_them(chatml):
-    ours = ready_for_chat(Tokenizer.load(Path("chatml")))
+    ours = prepare_for_chat(Tokenizer.load(Path("chatml")))
     theirs = chatml.apply_chat_template(TALK, return_dict=True, return_assistant_tokens_mask=True)
     assert example(ours, TALK) == (theirs.input_ids[:-1], list(map(bool, theirs.assistant_masks[:-1])))
     assert (
-        Chat(ours).prompt(Conversation(TALK[:-1]))
+        ChatEncoder(ours).prompt(Conversation(TALK[:-1]))
         == chatml.apply_chat_template(TALK[:-1], add_generation_prompt=True).input_ids
     )
 

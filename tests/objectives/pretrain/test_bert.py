@@ -9,9 +9,9 @@ import transformers as hf
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
-from etude.data.text.corpus import RawCorpus
+from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import Masker
-from etude.data.text.packing import by_document, pair_row
+from etude.data.text.packing import build_pair_row, cut_by_document
 from etude.data.text.tokenizer import train_wordpiece
 from etude.utils.observer import Observer
 
@@ -58,11 +58,11 @@ def test_masking(tokenizer, unit):
 @pytest.mark.parametrize("pairing", ["next_sentence", "sentence_order"])
 def test_pairs(pairing):
     documents = [" ".join(f"{'abcdefgh'[d]} {s} ." for s in range(6)) for d in range(8)]
-    raw = RawCorpus(DataConfig(train=support.write_rows("a.jsonl", documents), valid=0), Observer())
+    raw = TextDatasetBuilder(DataConfig(train=support.write_rows("a.jsonl", documents), valid=0), Observer())
     corpus = raw.tokenize(raw.train_tokenizer(TokenizerConfig(kind="wordpiece", vocab_size=300)))
-    tokenizer, passage, labels = corpus.tokenizer, by_document(corpus.train["a"], 30)[2], []
+    tokenizer, passage, labels = corpus.tokenizer, cut_by_document(corpus.train["a"], 30)[2], []
     for seed in range(200):
-        tokens, cut, label = pair_row(passage, 30, tokenizer, pairing, np.random.default_rng(seed))
+        tokens, cut, label = build_pair_row(passage, 30, tokenizer, pairing, np.random.default_rng(seed))
         assert tokens[[0, cut - 1, -1]].tolist() == [tokenizer.start_id, tokenizer.end_id, tokenizer.end_id]
         first, second = (
             "".join(map(tokenizer.piece, part)) for part in (tokens[1 : cut - 1], tokens[cut:-1])

@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etude
-from etude.data.text.masking import Blanker, Marks, Span, scattered
+from etude.data.text.masking import InfillTokens, Span, SpanMasker, scatter_spans
 from etude.model.inputs import ScoredInputs
 
 import task_rows
 from support import random_model, rows_of, series, stories, train, write, write_rows
 
 CLS, EOD, SOP, EOP, MASK = -1, -2, -3, -4, -5
-MARKS = Marks(CLS, EOD, SOP, EOP, {"short": MASK})
+MARKS = InfillTokens(CLS, EOD, SOP, EOP, {"short": MASK})
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def model(trained):
 
 @pytest.fixture(scope="module")
 def blanker(model):
-    return Blanker(model.tokenizer)
+    return SpanMasker(model.tokenizer)
 
 
 def text_of(tokenizer, documents):
@@ -45,7 +45,7 @@ def logits_of(model, row):
 
 def test_the_example_worked_by_hand():
     a, b, c, d, e, f = range(6)
-    row = MARKS.blanked(np.array([CLS, a, b, c, d, e, f]), [Span(4, 6), Span(2, 3)], "short")
+    row = MARKS.build_row(np.array([CLS, a, b, c, d, e, f]), [Span(4, 6), Span(2, 3)], "short")
     assert row.inputs.tolist() == [CLS, a, MASK, c, MASK, f, SOP, d, e, SOP, b]
     assert row.targets.tolist() == [d, e, EOP, b, EOP]
     assert row.places.tolist() == [[0, 1, 2, 3, 4, 5, 4, 4, 4, 2, 2], [0, 0, 0, 0, 0, 0, 1, 2, 3, 1, 2]]
@@ -95,7 +95,7 @@ def test_short_spans_are_poisson_apart_and_cover_their_share(blanker):
 
 
 def test_every_placement_of_spans_can_occur():
-    found = {tuple(scattered([2, 1], Span(1, 6), np.random.default_rng(seed))) for seed in range(60)}
+    found = {tuple(scatter_spans([2, 1], Span(1, 6), np.random.default_rng(seed))) for seed in range(60)}
     assert found == {((1, 3), (4, 5)), ((1, 3), (5, 6)), ((2, 4), (5, 6))}
 
 
@@ -127,7 +127,7 @@ def test_long_spans_cover_half_or_more_and_half_are_the_end(blanker):
 
 def test_part_b_changes_nothing_before_it_and_part_a_reads_both_ways(model):
     sample = np.array([model.marks.start, *range(40, 52)])
-    row = model.marks.blanked(sample, [Span(8, 11), Span(2, 4)], "short")
+    row = model.marks.build_row(sample, [Span(8, 11), Span(2, 4)], "short")
     before, prefix = logits_of(model, row), len(row.inputs) - len(row.targets)
     for at in range(prefix - 1, len(row.inputs)):
         inputs = row.inputs.copy()
@@ -172,14 +172,14 @@ def test_cached_generation_has_the_teacher_forced_logits(model, with_memory, rel
     for fill, part in zip(([70, 71], [72, 73, 74], [75, 76, 77]), parts[1:], strict=True):
         spans.append(Span(len(sample), len(sample) + len(fill)))
         sample += [*fill, *part]
-    row = marks.blanked(np.array([*sample, marks.end]), spans, "short")
+    row = marks.build_row(np.array([*sample, marks.end]), spans, "short")
     torch.testing.assert_close(torch.stack(seen), logits_of(model, row)[-11:-1], atol=1e-4, rtol=0)
 
 
 def test_a_prompt_without_a_mask_is_continued_as_a_long_blank(model):
     tokens = model.tokenizer.encode("The cat")[:-1]
     for count in range(1, 7):
-        tokens.append(int(logits_of(model, model.marks.continuing([*tokens, 0], count))[-1].argmax()))
+        tokens.append(int(logits_of(model, model.marks.build_continuation([*tokens, 0], count))[-1].argmax()))
     text = model.generate("The cat", temperature=0, max_new_tokens=6)
     assert "The cat" + text == model.tokenizer.decode(tokens)
     assert model.generate("The cat[gMASK]", temperature=0, max_new_tokens=6) == "The cat" + text
@@ -226,7 +226,9 @@ def test_it_is_scored_by_every_task(trained):
     model, file = etude.load(run, quiet=True), write_rows("held.jsonl", [text[:60] for text in texts])
     nats = []
     for ids in model.tokenizer.encode_pieces([text[:60] for text in texts], [True] * 6):
-        logits = logits_of(model, model.marks.continuing([model.marks.start, *ids], len(ids)))[-len(ids) :]
+        logits = logits_of(model, model.marks.build_continuation([model.marks.start, *ids], len(ids)))[
+            -len(ids) :
+        ]
         nats += torch.nn.functional.cross_entropy(logits, torch.tensor(ids), reduction="none").tolist()
     assert etude.eval(run, "perplexity", file, quiet=True)["loss"] == pytest.approx(np.mean(nats), rel=1e-4)
     assert etude.eval(run, "masked", file, quiet=True)["loss"] < 0.5 * math.log(model.tokenizer.vocab_size)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from transformers.models.xlnet.modeling_xlnet import XLNetModel
 
 import etude
-from etude.data.text.masking import Marks, Span
-from etude.data.text.packing import side_by_side, stream_splits
+from etude.data.text.masking import InfillTokens, Span
+from etude.data.text.packing import order_as_streams, stream_splits
 from etude.hf.families.custom import GLM_XL, XL
 from etude.model.inputs import ScoredInputs
 from etude.model.layout import Layout
@@ -123,9 +123,9 @@ def test_editing_a_document_leaves_the_next_unchanged(boundary):
 def test_an_infilling_model_remembers_the_text_in_reading_order():
     network, marks = (
         randomise(InfillingLM(GLM_XL.architecture(**SHAPE, memory=6))),
-        Marks(1, 2, 3, 4, {"short": 5}),
+        InfillTokens(1, 2, 3, 4, {"short": 5}),
     )
-    row = marks.blanked(np.array([1, 10, 11, 12, 13, 14, 15, 2]), [Span(5, 7), Span(2, 4)], "short")
+    row = marks.build_row(np.array([1, 10, 11, 12, 13, 14, 15, 2]), [Span(5, 7), Span(2, 4)], "short")
     handover = MemoryUpdate.of([Segment.with_blanks(row, np.zeros(6, bool))], 6)
     inputs, memory = ScoredInputs.of([row]), XLMemory(torch.zeros(1, 3, 6, 32), torch.tensor([0]), handover)
     network.transformer(inputs.tokens, inputs.layout, memory=memory)
@@ -155,7 +155,7 @@ def test_weighted_sources_keep_their_shares_and_rows_go_on():
 
 @given(st.integers(1, 40), st.integers(1, 9))
 def test_held_out_segments_come_once_and_in_order_within_a_row(count, rows):
-    order = list(side_by_side(range(count), rows))
+    order = list(order_as_streams(range(count), rows))
     assert [segment for row in range(rows) for segment in order[row::rows]] == list(range(count))
 
 

@@ -11,12 +11,19 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from etude.data.audio.decoding import Extent, Sound, Unusable, check_length, is_sound, measured
-from etude.data.audio.features import PRECOMPUTED, Features
-from etude.data.io.cache import Cache, in_parallel
-from etude.data.io.columns import Asked, unclear, usual_columns
-from etude.data.io.downloads import address_beside, as_addresses, each_of, local_if_there
-from etude.data.io.rows import RECORDING, Row, brief, is_blank, number_in, plain_name
+from etude.data.audio.decoding import (
+    AudioFile,
+    AudioInfo,
+    BadAudioError,
+    check_length,
+    is_audio_input,
+    measure_audio,
+)
+from etude.data.audio.features import PRECOMPUTED, FeatureConfig
+from etude.data.io.cache import Cache, parallel_map
+from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
+from etude.data.io.downloads import fetch_each, fetch_optional, resolve_url, restore_urls
+from etude.data.io.rows import RECORDING, Row, is_blank, normalize_name, parse_number, quote_value
 from etude.data.io.tables import read_table_or_lines
 from etude.errors import DataError
 from etude.utils.files import display_path, read_json, write_json, write_text
@@ -29,30 +36,30 @@ _FAULTS_SHOWN = 20
 
 
 class Clip(NamedTuple):
-    sound: Sound
+    sound: AudioFile
     digest: str  # of the recording, and for a segment also of where it lies
-    extent: Extent
+    info: AudioInfo
 
     @property
     def recording(self) -> str:
         """The digest of the whole recording."""
         return self.digest.partition(":")[0]
 
-    def frames(self, features: Features) -> int:
-        return self.extent.samples if self.extent.bands else features.frames_in(self.extent.resampled)
+    def frames(self, features: FeatureConfig) -> int:
+        return self.info.samples if self.info.bands else features.count_frames(self.info.resampled)
 
-    def check_fit(self, features: Features) -> None:
+    def check_fit(self, features: FeatureConfig) -> None:
         """A file of precomputed features stands in for the filter bank."""
-        if not self.extent.bands and features.kind == PRECOMPUTED:
+        if not self.info.bands and features.kind == PRECOMPUTED:
             raise DataError(f"{self.sound.name} is a recording, but the model reads precomputed features.")
-        if self.extent.bands not in (0, features.bands):
+        if self.info.bands not in (0, features.bands):
             raise DataError(
-                f"{self.sound.name} has shape [{self.extent.samples}, {self.extent.bands}], "
+                f"{self.sound.name} has shape [{self.info.samples}, {self.info.bands}], "
                 f"but the model reads [frames, {features.bands}]."
             )
 
 
-class Fault(NamedTuple):
+class BadClip(NamedTuple):
     name: str
     reason: str
 
@@ -60,41 +67,41 @@ class Fault(NamedTuple):
         return f"{self.name} is {self.reason}"
 
 
-def audio_rows(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
+def read_audio_rows(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
     """Of a table or a list of paths. A recording is a row by itself, whose folder may be its label."""
-    if is_sound(path):
-        fields = {AUDIO: as_addresses(display_path(path)), "folder": path.absolute().parent.name}
+    if is_audio_input(path):
+        fields = {AUDIO: restore_urls(display_path(path)), "folder": path.absolute().parent.name}
         return iter([Row(path, 1, fields, RECORDING)])
     rows = read_table_or_lines(path, encoding, every_row, AUDIO)
     return (row for row in rows if every_row or not all(map(is_blank, row.fields.values())))
 
 
-def sounding_columns(rows: Sequence[Row]) -> list[str]:
+def detect_audio_columns(rows: Sequence[Row]) -> list[str]:
     """Those that name files of audio, or hold them."""
     some = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
     counts = Counter(name for row in some for name, value in row.fields.items() if _sounds(value))
     return [name for name, count in counts.items() if 2 * count > len(some)]
 
 
-def audio_column(rows: Sequence[Row], asked: Asked) -> str:
-    if len(found := usual_columns(rows, asked, [AUDIO]) or sounding_columns(rows)) != 1:
-        raise unclear(rows[0], "the audio", asked.key.replace("text", "audio"))
+def find_audio_column(rows: Sequence[Row], asked: ColumnChoice) -> str:
+    if len(found := find_columns(rows, asked, [AUDIO]) or detect_audio_columns(rows)) != 1:
+        raise unclear_column_error(rows[0], "the audio", asked.key.replace("text", "audio"))
     return found[0]
 
 
-def sounds_in(rows: Sequence[Row], column: str, key: str) -> list[Sound | Fault]:
-    def sound(row: Row) -> Sound | Fault:
+def locate_audio(rows: Sequence[Row], column: str, key: str) -> list[AudioFile | BadClip]:
+    def sound(row: Row) -> AudioFile | BadClip:
         return _sound(row, AUDIO if row.is_recording else column, key)
 
     some = (row for row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)] if not row.is_recording)
-    if any(address_beside(row.path, "") or is_url(row.value(column, key)) for row in some):
-        return each_of(sound, rows, "Fetching recordings")
+    if any(resolve_url(row.path, "") or is_url(row.value(column, key)) for row in some):
+        return fetch_each(sound, rows, "Fetching recordings")
     return list(map(sound, rows))
 
 
-def digests_of(sounds: Sequence[Sound | Fault], cache: Cache) -> list[str]:
+def hash_audio(sounds: Sequence[AudioFile | BadClip], cache: Cache) -> list[str]:
     """Empty for a fault."""
-    contents = [sound.content if isinstance(sound, Sound) else b"" for sound in sounds]
+    contents = [sound.content if isinstance(sound, AudioFile) else b"" for sound in sounds]
     of_files = iter(cache.digests([content for content in contents if isinstance(content, Path)]))
     return [
         next(of_files) if isinstance(content, Path) else hashlib.sha256(content).hexdigest() * bool(content)
@@ -102,27 +109,31 @@ def digests_of(sounds: Sequence[Sound | Fault], cache: Cache) -> list[str]:
     ]
 
 
-def clips_of(sounds: Sequence[Sound | Fault], cache: Cache, observer: Observer) -> list[Clip | Fault]:
+def measure_clips(
+    sounds: Sequence[AudioFile | BadClip], cache: Cache, observer: Observer
+) -> list[Clip | BadClip]:
     """Each is read through once, and what that showed is cached."""
-    digests = digests_of(sounds, cache)
+    digests = hash_audio(sounds, cache)
 
     def survey(folder: Path) -> None:
         distinct = dict(zip(contents, sounds, strict=True))  # many segments may share one recording
         found = {}
-        for content, each in zip(distinct, in_parallel(_extent_or_reason, distinct.values()), strict=True):
+        for content, each in zip(distinct, parallel_map(_extent_or_reason, distinct.values()), strict=True):
             found[content] = each
             observer.working("Checking recordings", len(found), len(distinct))
         write_json(folder / "extents.json", {"extents": [found[content] for content in contents]})
 
-    precomputed = [isinstance(sound, Sound) and sound.precomputed for sound in sounds]
+    precomputed = [isinstance(sound, AudioFile) and sound.precomputed for sound in sounds]
     contents, key = list(zip(digests, precomputed, strict=True)), [digests, precomputed]
     extents = read_json(cache.entry("recordings", key, survey) / "extents.json", DataError)["extents"]
     return list(map(_clip, sounds, digests, extents))
 
 
-def fault_report(found: Sequence[Clip | Fault], cache: Cache, others_usable: bool = False) -> str | None:
+def report_bad_clips(
+    found: Sequence[Clip | BadClip], cache: Cache, others_usable: bool = False
+) -> str | None:
     """Names and counts the unusable ones. Raises if that is all of them, and there are no others."""
-    if not (faults := [each for each in found if isinstance(each, Fault)]):
+    if not (faults := [each for each in found if isinstance(each, BadClip)]):
         return None
     kinds = Counter(fault.reason.partition(":")[0] for fault in faults)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
@@ -137,7 +148,7 @@ def fault_report(found: Sequence[Clip | Fault], cache: Cache, others_usable: boo
     return report
 
 
-def without_sound(row: Row) -> Row:
+def without_audio_bytes(row: Row) -> Row:
     """To write beside an answer: a cell that holds a whole recording keeps only its name."""
     held = {name: value.get("path") for name, value in row.fields.items() if _holds_bytes(value)}
     return Row(row.path, row.number, row.fields | held, row.unit)
@@ -151,28 +162,28 @@ def _holds_bytes(value: Any) -> bool:
 def _sounds(value: Any) -> bool:
     value = value.get("path") if isinstance(value, dict) and not _holds_bytes(value) else value
     value = split_url(value)[1] if is_url(value) else value
-    return _holds_bytes(value) or (isinstance(value, str) and is_sound(Path(value.strip())))
+    return _holds_bytes(value) or (isinstance(value, str) and is_audio_input(Path(value.strip())))
 
 
-def _sound(row: Row, column: str, key: str) -> Sound | Fault:
+def _sound(row: Row, column: str, key: str) -> AudioFile | BadClip:
     value = row.value(column, key)
     if _holds_bytes(value):
-        return Sound(row.place, value["bytes"])
+        return AudioFile(row.place, value["bytes"])
     value = value.get("path", value) if isinstance(value, dict) else value
     if is_blank(value):
-        return Fault(row.place, "missing: the row names no file")
+        return BadClip(row.place, "missing: the row names no file")
     if not isinstance(value, str):
-        raise row.error(f"{column!r} should name a file of audio, not {brief(value)}")
+        raise row.error(f"{column!r} should name a file of audio, not {quote_value(value)}")
     for path in [row.path] if row.is_recording else _places(row, value):
         try:
             with path.open("rb"):
-                return Sound(display_path(path), path)
+                return AudioFile(display_path(path), path)
         except PermissionError as error:
-            return Fault(display_path(path), f"unreadable: {error.strerror}")
+            return BadClip(display_path(path), f"unreadable: {error.strerror}")
         except (OSError, ValueError):
             continue
     name = strip_credentials(value) if is_url(value) else value
-    return Fault(quote_data(name[:200]), "missing" + f": named in {row.place}" * (not row.is_recording))
+    return BadClip(quote_data(name[:200]), "missing" + f": named in {row.place}" * (not row.is_recording))
 
 
 def _places(row: Row, name: str) -> Iterator[Path]:
@@ -180,22 +191,22 @@ def _places(row: Row, name: str) -> Iterator[Path]:
     spellings = dict.fromkeys([name, name.strip(), name.strip().replace("\\", "/")])
     yield from (row.path.parent / spelling for spelling in spellings)
     for spelling in spellings:
-        address = spelling if is_url(spelling) else address_beside(row.path, spelling)
-        if address and (copy := local_if_there(address, row.place)):
+        address = spelling if is_url(spelling) else resolve_url(row.path, spelling)
+        if address and (copy := fetch_optional(address, row.place)):
             yield copy
     yield from map(Path, spellings)
 
 
-def _clip(sound: Sound | Fault, digest: str, extent: Any) -> Clip | Fault:
-    if isinstance(sound, Fault):
+def _clip(sound: AudioFile | BadClip, digest: str, extent: Any) -> Clip | BadClip:
+    if isinstance(sound, BadClip):
         return sound
-    return Fault(sound.name, extent) if isinstance(extent, str) else Clip(sound, digest, Extent(*extent))
+    return BadClip(sound.name, extent) if isinstance(extent, str) else Clip(sound, digest, AudioInfo(*extent))
 
 
-def _extent_or_reason(sound: Sound | Fault) -> Extent | str | None:
+def _extent_or_reason(sound: AudioFile | BadClip) -> AudioInfo | str | None:
     try:
-        return measured(sound) if isinstance(sound, Sound) else None
-    except Unusable as error:
+        return measure_audio(sound) if isinstance(sound, AudioFile) else None
+    except BadAudioError as error:
         return str(error)
 
 
@@ -215,7 +226,7 @@ class TimeColumns(NamedTuple):
     end: str  # or the duration
 
 
-def time_columns(row: Row, asked: Sequence[str] | None = None) -> TimeColumns | None:
+def find_time_columns(row: Row, asked: Sequence[str] | None = None) -> TimeColumns | None:
     """The columns that bound this row's segment: those `asked` for, or else those with the usual names."""
     if asked is not None:
         if not asked or row.is_recording:
@@ -227,7 +238,9 @@ def time_columns(row: Row, asked: Sequence[str] | None = None) -> TimeColumns | 
         return TimeColumns(*asked)
 
     def named(pattern: re.Pattern[str]) -> list[str]:
-        return [name for name in row.fields if pattern.fullmatch(re.sub(r"[()\[\]]", "", plain_name(name)))]
+        return [
+            name for name in row.fields if pattern.fullmatch(re.sub(r"[()\[\]]", "", normalize_name(name)))
+        ]
 
     if not (starts := named(_START) or named(_OFFSET)):
         return None
@@ -237,13 +250,13 @@ def time_columns(row: Row, asked: Sequence[str] | None = None) -> TimeColumns | 
     return TimeColumns(starts[0], ends[0])
 
 
-def segments_of(
-    found: Sequence[Clip | Fault], rows: Sequence[Row], asked: Sequence[str] | None = None
-) -> list[Clip | Fault]:
+def apply_segments(
+    found: Sequence[Clip | BadClip], rows: Sequence[Row], asked: Sequence[str] | None = None
+) -> list[Clip | BadClip]:
     """Narrow each row's recording to the segment that the row gives, if it gives one."""
     segments = []
     for clip, row in zip(found, rows, strict=True):
-        columns = time_columns(row, asked)
+        columns = find_time_columns(row, asked)
         segments.append(_segment(clip, row, columns) if columns and isinstance(clip, Clip) else clip)
     return segments
 
@@ -260,8 +273,8 @@ def can_hold_out_recordings(clips: Sequence[Clip], classes: Sequence[Hashable]) 
     return enough and median(map(len, by_class.values())) >= _FEWEST_OF_A_CLASS
 
 
-def _segment(clip: Clip, row: Row, columns: TimeColumns) -> Clip | Fault:
-    whole = clip.extent
+def _segment(clip: Clip, row: Row, columns: TimeColumns) -> Clip | BadClip:
+    whole = clip.info
     start, end = _bounds(row, columns, whole.seconds)
     if abs(end - start - whole.seconds) <= _SLACK_SECONDS < start:
         return clip  # the file is the segment already, and the times say where it was cut from
@@ -276,8 +289,8 @@ def _segment(clip: Clip, row: Row, columns: TimeColumns) -> Clip | Fault:
     extent = whole._replace(samples=last - first, skipped=first)
     try:
         check_length(extent)
-    except Unusable as error:
-        return Fault(f"the segment in {row.place}", str(error))
+    except BadAudioError as error:
+        return BadClip(f"the segment in {row.place}", str(error))
     return Clip(clip.sound, f"{clip.digest}:{first}-{last}", extent)
 
 
@@ -287,7 +300,7 @@ def _bounds(row: Row, columns: TimeColumns, length: float) -> tuple[float, float
     start = start or 0.0
     if end is None or end == -1:
         return start, length
-    return start, start + end if "dur" in plain_name(columns.end) else end
+    return start, start + end if "dur" in normalize_name(columns.end) else end
 
 
 def _seconds(row: Row, column: str) -> float | None:
@@ -295,6 +308,8 @@ def _seconds(row: Row, column: str) -> float | None:
         return None
     if clock := _CLOCK.fullmatch(str(value).strip()):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-    if (number := number_in(str(value).replace(",", "."))) is None:  # 1,250 has a decimal comma here
-        raise row.error(f"{column!r} should be a time, such as 61.5 or 1:01.5, not {brief(value)}. {_REMEDY}")
-    return number / 1000 if plain_name(column).rstrip(")]").endswith("ms") else number
+    if (number := parse_number(str(value).replace(",", "."))) is None:  # 1,250 has a decimal comma here
+        raise row.error(
+            f"{column!r} should be a time, such as 61.5 or 1:01.5, not {quote_value(value)}. {_REMEDY}"
+        )
+    return number / 1000 if normalize_name(column).rstrip(")]").endswith("ms") else number

@@ -14,27 +14,27 @@ from typing import Any, NamedTuple
 from etude.config.schema import DataConfig
 from etude.config.settings import Settings
 from etude.data.audio.clips import (
+    BadClip,
     Clip,
-    Fault,
-    audio_column,
-    audio_rows,
+    apply_segments,
     can_hold_out_recordings,
-    clips_of,
-    digests_of,
-    fault_report,
-    segments_of,
-    sounding_columns,
-    sounds_in,
-    time_columns,
+    detect_audio_columns,
+    find_audio_column,
+    find_time_columns,
+    hash_audio,
+    locate_audio,
+    measure_clips,
+    read_audio_rows,
+    report_bad_clips,
 )
-from etude.data.audio.decoding import Sound, is_sound
+from etude.data.audio.decoding import AudioFile, is_audio_input
 from etude.data.audio.features import PRECOMPUTED
-from etude.data.io.columns import Asked, has_usual_text
-from etude.data.io.rows import Row, as_list, brief, is_blank
-from etude.data.io.sources import files_at
+from etude.data.io.columns import ColumnChoice, has_text_column
+from etude.data.io.rows import Row, as_list, is_blank, quote_value
+from etude.data.io.sources import list_files
 from etude.data.io.tables import is_table
 from etude.data.labelled.classification import WithLabels
-from etude.data.labelled.dataset import Records, RowFiles
+from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.labelled.labels import Target, label_text
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, DataError
@@ -44,13 +44,13 @@ _KEY = "data.audio_column"
 _PEEKED_ROWS = 20
 
 
-class Heard(NamedTuple):
+class AudioRecord(NamedTuple):
     clip: Clip
     target: Any = None
 
 
 @dataclass(frozen=True)
-class Recordings(Records[Heard]):
+class AudioDataset(RowDataset[AudioRecord]):
     groups: list[list[Clip]]  # by source, whatever was held out of each
 
     def describe(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Recordings(Records[Heard]):
             for split, sources in self.splits.items()
         }
 
-    def read_in_place(self, config: DataConfig) -> list[Path]:
+    def files_in_use(self, config: DataConfig) -> list[Path]:
         contents = (clip.sound.content for group in self.groups for clip in group)
         return [] if config.cache_features else [each for each in contents if isinstance(each, Path)]
 
@@ -67,8 +67,8 @@ class Recordings(Records[Heard]):
         return super().headline().replace("rows", f"recordings ({_seconds(self.train) / 60:,.1f} minutes)")
 
 
-class RecordingFiles(RowFiles[Heard]):
-    of_audio = True
+class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
+    is_audio = True
     labelled = False
     _lack = "no usable recording"
     _by_recording = False
@@ -78,103 +78,107 @@ class RecordingFiles(RowFiles[Heard]):
         prints = super().fingerprints()
         for (split, source), sounds in zip(self._given, self._sounds, strict=True):
             own = prints[f"data.{split}"][self._sources[split].index(source)]
-            if not all(map(is_sound, source.files)):
-                own.append(value_digest(digests_of(sounds, self._cache)))
+            if not all(map(is_audio_input, source.files)):
+                own.append(value_digest(hash_audio(sounds, self._cache)))
             elif self.labelled or self._grouping:
                 own.append(value_digest([path.parent.name for path in source.files]))
         return prints
 
-    def stored_tokenizer(self, folder: Path) -> Tokenizer:
+    def load_tokenizer(self, folder: Path) -> Tokenizer:
         return NoTokenizer()
 
-    def tokenize(self, tokenizer: Tokenizer) -> Recordings:
+    def tokenize(self, tokenizer: Tokenizer) -> AudioDataset:
         records = super().tokenize(tokenizer)
         groups = [[clip for clip in found if isinstance(clip, Clip)] for found in self._clips]
-        return Recordings(**vars(records), groups=groups)
+        return AudioDataset(**vars(records), groups=groups)
 
     def _read(self, path: Path) -> Iterator[Row]:
-        return audio_rows(path, self._config.encoding)
+        return read_audio_rows(path, self._config.encoding)
 
     @cached_property
     def _column(self) -> str:
         rows = [row for rows in self._tables for row in rows]
-        named = [row for row in rows if not is_sound(row.path)]
-        return audio_column(named or rows, Asked(self._config.audio_column if named else None, _KEY))
+        named = [row for row in rows if not is_audio_input(row.path)]
+        return find_audio_column(
+            named or rows, ColumnChoice(self._config.audio_column if named else None, _KEY)
+        )
 
     @cached_property
-    def _sounds(self) -> list[list[Sound | Fault]]:
-        return [sounds_in(rows, self._column, _KEY) for rows in self._tables]
+    def _sounds(self) -> list[list[AudioFile | BadClip]]:
+        return [locate_audio(rows, self._column, _KEY) for rows in self._tables]
 
     @cached_property
-    def _clips(self) -> list[list[Clip | Fault]]:
+    def _clips(self) -> list[list[Clip | BadClip]]:
         clips = [
-            segments_of(clips_of(sounds, self._cache, self._observer), rows, self._config.segment_columns)
+            apply_segments(
+                measure_clips(sounds, self._cache, self._observer), rows, self._config.segment_columns
+            )
             for sounds, rows in zip(self._sounds, self._tables, strict=True)
         ]
-        for report in filter(None, (fault_report(found, self._cache) for found in clips)):
+        for report in filter(None, (report_bad_clips(found, self._cache) for found in clips)):
             self._observer.warn(report)
         return clips
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:
         if self._text.names:
             raise ConfigError(f"data.text_column is set, but this run reads audio. Did you mean {_KEY}?")
         clips = [clip if isinstance(clip, Clip) else None for found in self._clips for clip in found]
-        bands = next(filter(None, clips)).extent.bands
+        bands = next(filter(None, clips)).info.bands
         found = {"model.audio.features": PRECOMPUTED, "model.audio.bands": bands, "model.audio.deltas": 0}
-        records = [clip and Heard(clip) for clip in clips]
+        records = [clip and AudioRecord(clip) for clip in clips]
         self._choose_grouping(records[:given])
         return records, {_KEY: self._column} | (found if bands else {})
 
-    def _choose_grouping(self, records: Sequence[Heard | None]) -> None:
+    def _choose_grouping(self, records: Sequence[AudioRecord | None]) -> None:
         usable = [record for record in records if record]
         strata = [self._stratum(record) for record in usable]
         self._by_recording = can_hold_out_recordings([record.clip for record in usable], strata)
 
-    def _texts(self, record: Heard) -> Sequence[str]:
+    def _texts(self, record: AudioRecord) -> Sequence[str]:
         return [record.clip.recording if self._by_recording else record.clip.digest]
 
     def _default_source(self) -> Any:
         raise ConfigError("This recipe learns from your recordings. Name them with data.train=FOLDER.")
 
 
-class LabelledRecordings(WithLabels[Heard], RecordingFiles):
+class LabelledAudioBuilder(WithLabels[AudioRecord], AudioDatasetBuilder):
     labelled = True
     _lack = "no usable recording or no answer"
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Heard | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:
         records, found = super()._interpret(rows, given)
         kept = [index for index, record in enumerate(records) if record]  # the others may have any label
-        times = time_columns(rows[0], self._config.segment_columns) or ()
+        times = find_time_columns(rows[0], self._config.segment_columns) or ()
         targets, labelling = self._targets(
             [rows[index] for index in kept], sum(index < given for index in kept), [self._column, *times]
         )
         for index, target in zip(kept, targets, strict=True):
             record = records[index]
-            records[index] = None if target is None else record and Heard(record.clip, target)
+            records[index] = None if target is None else record and AudioRecord(record.clip, target)
         self._choose_grouping(records[:given])
         return records, found | labelling
 
-    def _target(self, record: Heard) -> Target:
+    def _target(self, record: AudioRecord) -> Target:
         return record.target
 
 
-def media_in(data: DataConfig) -> tuple[bool, bool]:
+def detect_media(data: DataConfig) -> tuple[bool, bool]:
     """Whether there is audio, and whether there is text, by a glance at the start of the training data."""
     if data.audio_column or data.text_column or not data.train:
         return bool(data.audio_column), not data.audio_column
     with suppress(DataError):  # which is for whoever reads it to report
-        files = files_at(data.train[0].path, "data.train")
+        files = list_files(data.train[0].path, "data.train")
         table = next(filter(is_table, files), None)
-        rows = list(islice(audio_rows(table, data.encoding), _PEEKED_ROWS)) if table else []
-        audio, sounding = any(map(is_sound, files)), sounding_columns(rows)
+        rows = list(islice(read_audio_rows(table, data.encoding), _PEEKED_ROWS)) if table else []
+        audio, sounding = any(map(is_audio_input, files)), detect_audio_columns(rows)
         if table:
-            return audio or bool(sounding), has_usual_text(rows, sounding)
-        return audio, 2 * sum(map(is_sound, files)) < len(files)
+            return audio or bool(sounding), has_text_column(rows, sounding)
+        return audio, 2 * sum(map(is_audio_input, files)) < len(files)
     return False, True
 
 
-def _seconds(records: Sequence[Heard]) -> float:
-    return sum(record.clip.extent.seconds for record in records)
+def _seconds(records: Sequence[AudioRecord]) -> float:
+    return sum(record.clip.info.seconds for record in records)
 
 
 _SLACK = 3  # aligners that keep only whole windows give two or three frames fewer
@@ -189,7 +193,7 @@ def has_frame_labels(cells: Sequence[Any], frames: Sequence[int]) -> bool:
     return 2 * wordy > len(cells)
 
 
-def frame_labels(row: Row, column: str, frames: int, rate: int) -> list[str | None]:
+def read_frame_labels(row: Row, column: str, frames: int, rate: int) -> list[str | None]:
     """From a label for each frame, or from spans of [start, end, label] in seconds. None is unlabelled."""
     items = as_list(cell := row.value(column))
     items = str(cell).split() if items is None else items
@@ -213,10 +217,10 @@ def _from_spans(row: Row, spans: Sequence[Any], frames: int, rate: int) -> list[
             )
             first, last = (round(float(seconds) * rate) for seconds in (start, end))
         except (KeyError, TypeError, ValueError, OverflowError):
-            raise row.error(f"{brief(span)} is not a span of [start, end, label]") from None
+            raise row.error(f"{quote_value(span)} is not a span of [start, end, label]") from None
         if not 0 <= first <= last <= frames + _SLACK:
             raise row.error(
-                f"the span {brief(span)} is not within the recording's {frames / rate:.2f} seconds"
+                f"the span {quote_value(span)} is not within the recording's {frames / rate:.2f} seconds"
             )
         labels[first:last] = [label_text(label, row)] * len(labels[first:last])
     return labels

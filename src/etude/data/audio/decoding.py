@@ -26,16 +26,16 @@ BLOCK = 2**16
 _UNKNOWN_LENGTH = 2**62
 
 
-class Unusable(DataError):
+class BadAudioError(DataError):
     """The message says why, without naming the file."""
 
 
 @contextmanager
-def opened(content: Path | bytes, piped: bool = False) -> Iterator[Any]:
+def _open_audio(content: Path | bytes, piped: bool = False) -> Iterator[Any]:
     """From a pipe, libsndfile reads to the true end, and not to the one that it has guessed."""
-    soundfile = library("soundfile")
+    soundfile = _import_library("soundfile")
     if isinstance(content, Path) and content.suffix.lower() in (*UNDECODED, ".raw"):
-        raise Unusable("unreadable: convert it to WAV, FLAC, OGG or MP3")
+        raise BadAudioError("unreadable: convert it to WAV, FLAC, OGG or MP3")
     source: Any = io.BytesIO(content) if isinstance(content, bytes) else content
     if isinstance(content, Path) and os.name == "posix":
         source = os.fsencode(content)  # its name need not be UTF-8
@@ -43,10 +43,10 @@ def opened(content: Path | bytes, piped: bool = False) -> Iterator[Any]:
         with _reader()(_pipe_from(content) if piped else source) as file:
             yield file
     except soundfile.LibsndfileError as error:
-        raise Unusable(f"unreadable: {error.error_string.rstrip('.')}") from None
+        raise BadAudioError(f"unreadable: {error.error_string.rstrip('.')}") from None
 
 
-def skip(file: Any, samples: int) -> None:
+def _skip(file: Any, samples: int) -> None:
     if samples and file.can_seek():
         file.seek(samples)
         return
@@ -54,7 +54,7 @@ def skip(file: Any, samples: int) -> None:
         file.read(min(BLOCK, samples - start), "float32")
 
 
-def mp3_states_its_length(content: Path | bytes) -> bool:
+def _mp3_states_its_length(content: Path | bytes) -> bool:
     """In a Xing header, after any ID3 tag. If another file follows that length, none would read it."""
     with _bytes_of(content) as file:
         tag = file.read(10)
@@ -65,11 +65,11 @@ def mp3_states_its_length(content: Path | bytes) -> bool:
         if header[1][0] & 3 == 3:  # it has the count of bytes, after that of frames
             file.seek(start + int.from_bytes(header[2]))
             if re.match(rb"(?s)(TAG.{125})?(ID3|\xff[\xe0-\xff]).{2000}", file.read(4096)):
-                raise Unusable("unreadable: it is several MP3 files joined, so encode it again as one")
+                raise BadAudioError("unreadable: it is several MP3 files joined, so encode it again as one")
     return True
 
 
-def library(name: str) -> Any:
+def _import_library(name: str) -> Any:
     try:
         return import_module(name)
     except (ImportError, OSError) as error:  # the second, if libsndfile is missing
@@ -78,7 +78,7 @@ def library(name: str) -> Any:
 
 @cache
 def _reader() -> Any:
-    plain = library("soundfile").SoundFile
+    plain = _import_library("soundfile").SoundFile
 
     class Reader(plain):  # type: ignore[misc, valid-type]
         def seekable(self) -> bool:
@@ -115,7 +115,7 @@ _PRECOMPUTED_RATE = 100
 _LOUDEST = 1e9  # a float file may be scaled like integers; the powers of much more overflow
 
 
-class Sound(NamedTuple):
+class AudioFile(NamedTuple):
     name: str  # for messages
     content: Path | bytes
 
@@ -124,7 +124,7 @@ class Sound(NamedTuple):
         return isinstance(self.content, Path) and is_precomputed(self.content)
 
 
-class Extent(NamedTuple):
+class AudioInfo(NamedTuple):
     samples: int  # or precomputed frames
     rate: int
     bands: int = 0  # of precomputed features
@@ -148,65 +148,67 @@ def is_precomputed(path: Path) -> bool:
     return path.suffix.lower() == ".npy"
 
 
-def is_sound(path: Path) -> bool:
+def is_audio_input(path: Path) -> bool:
     return is_recording(path) or is_precomputed(path)
 
 
-def measured(sound: Sound) -> Extent:
+def measure_audio(sound: AudioFile) -> AudioInfo:
     """Reads all of it: a header's length may be a guess, and damage may come anywhere."""
     if not (len(sound.content) if isinstance(sound.content, bytes) else sound.content.stat().st_size):
-        raise Unusable("empty")
+        raise BadAudioError("empty")
     if sound.precomputed:
         frames = _precomputed(sound)
         for start in range(0, len(frames), BLOCK):
             _check_values(frames[start : start + BLOCK])
-        extent = Extent(len(frames), _PRECOMPUTED_RATE, frames.shape[1])
+        extent = AudioInfo(len(frames), _PRECOMPUTED_RATE, frames.shape[1])
     else:
         extent = _decoded_extent(sound.content)
     check_length(extent)
     return extent
 
 
-def check_length(extent: Extent) -> None:
+def check_length(extent: AudioInfo) -> None:
     if extent.seconds < _SHORTEST_SECONDS:
-        raise Unusable(f"too short: under {1000 * _SHORTEST_SECONDS:.0f} ms" if extent.samples else "empty")
+        raise BadAudioError(
+            f"too short: under {1000 * _SHORTEST_SECONDS:.0f} ms" if extent.samples else "empty"
+        )
     if extent.seconds > _LONGEST_SECONDS:
-        raise Unusable(f"too long: over {_LONGEST_SECONDS // 3600} hours")
+        raise BadAudioError(f"too long: over {_LONGEST_SECONDS // 3600} hours")
 
 
-def read_wave(sound: Sound, extent: Extent, seconds: range) -> NDArray[np.float32]:
+def read_wave(sound: AudioFile, extent: AudioInfo, seconds: range) -> NDArray[np.float32]:
     """Mono, at 16 kHz. It stops early at the recording's end."""
     first, last = (min(extent.samples, second * extent.rate) for second in (seconds.start, seconds.stop))
-    with opened(sound.content, extent.piped) as file:
-        skip(file, extent.skipped + first)
+    with _open_audio(sound.content, extent.piped) as file:
+        _skip(file, extent.skipped + first)
         channels = file.read(last - first, "float32", always_2d=True)
     if len(channels) < last - first:
-        raise Unusable("shorter than it was")
+        raise BadAudioError("shorter than it was")
     wave: Any = sum(channels.T) / np.float32(channels.shape[1])
     if extent.rate == SAMPLE_RATE:
         return wave
     wave, length = (
-        library("soxr").resample(wave, extent.rate, SAMPLE_RATE),
-        Extent(len(wave), extent.rate).resampled,
+        _import_library("soxr").resample(wave, extent.rate, SAMPLE_RATE),
+        AudioInfo(len(wave), extent.rate).resampled,
     )
     return np.pad(wave[:length], (0, max(0, length - len(wave))))
 
 
-def read_precomputed(sound: Sound, extent: Extent, seconds: range) -> Frames:
+def read_precomputed(sound: AudioFile, extent: AudioInfo, seconds: range) -> Frames:
     frames = _precomputed(sound)[extent.skipped : extent.skipped + extent.samples]
     frames = frames[seconds.start * _PRECOMPUTED_RATE : seconds.stop * _PRECOMPUTED_RATE]
     return np.array(frames, np.float32, order="C")
 
 
-def _decoded_extent(content: Path | bytes) -> Extent:
-    with opened(content) as file:
+def _decoded_extent(content: Path | bytes) -> AudioInfo:
+    with _open_audio(content) as file:
         rate, stated = file.samplerate, file.frames
         if rate not in _RATES:
-            raise Unusable(f"unreadable: its sample rate is {rate:,} Hz")
-        if file.format != "MP3" or mp3_states_its_length(content):
-            return Extent(_samples_in(file), rate)
-    with opened(content, piped=True) as file:
-        return Extent(samples := _samples_in(file), rate, piped=samples > stated)
+            raise BadAudioError(f"unreadable: its sample rate is {rate:,} Hz")
+        if file.format != "MP3" or _mp3_states_its_length(content):
+            return AudioInfo(_samples_in(file), rate)
+    with _open_audio(content, piped=True) as file:
+        return AudioInfo(samples := _samples_in(file), rate, piped=samples > stated)
 
 
 def _samples_in(file: Any) -> int:
@@ -217,14 +219,14 @@ def _samples_in(file: Any) -> int:
     return samples
 
 
-def _precomputed(sound: Sound) -> Any:
+def _precomputed(sound: AudioFile) -> Any:
     assert isinstance(sound.content, Path)
     try:
         frames = np.lib.format.open_memmap(sound.content, mode="r")  # which unpickles nothing
     except (OSError, ValueError, EOFError) as error:
-        raise Unusable(f"unreadable: {error}") from None
+        raise BadAudioError(f"unreadable: {error}") from None
     if frames.ndim != 2 or not frames.shape[1] or frames.dtype.kind not in "fiu":
-        raise Unusable(
+        raise BadAudioError(
             f"unreadable: it holds {frames.dtype}{list(frames.shape)}, not numbers as [frames, bands]"
         )
     return frames
@@ -232,4 +234,4 @@ def _precomputed(sound: Sound) -> Any:
 
 def _check_values(values: NDArray[Any]) -> None:
     if not -_LOUDEST < float(values.min()) <= float(values.max()) < _LOUDEST:
-        raise Unusable("unreadable: it has values that are not finite, or are far too large")
+        raise BadAudioError("unreadable: it has values that are not finite, or are far too large")

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from etude.data.audio.clips import Clip
-from etude.data.audio.decoding import Unusable, read_precomputed, read_wave
-from etude.data.audio.features import Features, Frames, stacked
-from etude.data.io.cache import Cache, in_parallel
+from etude.data.audio.decoding import BadAudioError, read_precomputed, read_wave
+from etude.data.audio.features import FeatureConfig, Frames, stack_frames
+from etude.data.io.cache import Cache, parallel_map
 from etude.errors import DataError
 from etude.utils.observer import Observer
 
@@ -22,7 +22,7 @@ _LONGEST_PART_SECONDS = 40  # longer than any utterance in LibriSpeech, so those
 _FILE = "frames.f32"
 
 
-class ClipStretch(NamedTuple):
+class ClipSlice(NamedTuple):
     """Of a clip, in stacked frames."""
 
     clip: Clip
@@ -30,40 +30,42 @@ class ClipStretch(NamedTuple):
     stop: int
 
     @classmethod
-    def whole(cls, clip: Clip, features: Features) -> "ClipStretch":
+    def whole(cls, clip: Clip, features: FeatureConfig) -> "ClipSlice":
         return cls(clip, 0, max(1, clip.frames(features) // features.stack))
 
     @property
     def length(self) -> int:
         return self.stop - self.start
 
-    def chunks(self, longest: int) -> list["ClipStretch"]:
+    def chunks(self, longest: int) -> list["ClipSlice"]:
         """As few as will do, of equal length."""
         count = -(-self.length // longest)
         cuts = [self.start + self.length * index // count for index in range(count + 1)]
-        return [ClipStretch(self.clip, start, stop) for start, stop in pairwise(cuts)]
+        return [ClipSlice(self.clip, start, stop) for start, stop in pairwise(cuts)]
 
-    def cropped(self, longest: int, random: np.random.Generator) -> "ClipStretch":
+    def cropped(self, longest: int, random: np.random.Generator) -> "ClipSlice":
         start = self.start + int(random.integers(max(0, self.length - longest) + 1))
-        return ClipStretch(self.clip, start, min(self.stop, start + longest))
+        return ClipSlice(self.clip, start, min(self.stop, start + longest))
 
 
-class FeatureSource:
+class FeatureReader:
     """Decodes and computes at each reading."""
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: FeatureConfig) -> None:
         self.features = features
 
-    def read(self, stretches: Sequence[ClipStretch]) -> list[Frames]:
+    def read(self, stretches: Sequence[ClipSlice]) -> list[Frames]:
         """[length, stack * width] for each."""
         wanted = [self._frames_of(stretch) for stretch in stretches]
         stack = self.features.stack
         return [
-            stacked(np.pad(own, ((0, stack - len(own)), (0, 0)), "edge") if len(own) < stack else own, stack)
+            stack_frames(
+                np.pad(own, ((0, stack - len(own)), (0, 0)), "edge") if len(own) < stack else own, stack
+            )
             for own in self._frames(wanted)
         ]
 
-    def _frames_of(self, stretch: ClipStretch) -> tuple[Clip, range]:
+    def _frames_of(self, stretch: ClipSlice) -> tuple[Clip, range]:
         stack, frames = self.features.stack, stretch.clip.frames(self.features)
         return stretch.clip, range(stretch.start * stack, min(frames, stretch.stop * stack))
 
@@ -75,42 +77,42 @@ class FeatureSource:
         jobs = {
             (clip.digest, p): (clip, p) for (clip, _), own in zip(wanted, needed, strict=True) for p in own
         }
-        done = dict(zip(jobs, in_parallel(self._computed, jobs.values()), strict=True))
+        done = dict(zip(jobs, parallel_map(self._computed, jobs.values()), strict=True))
         for (clip, frames), parts in zip(wanted, needed, strict=True):
             joined = np.concatenate([done[clip.digest, part] for part in parts])
             yield joined[frames.start - parts[0].start : frames.stop - parts[0].start]
 
     def _parts(self, clip: Clip) -> list[range]:
         """They begin at whole seconds, where a frame and a sample at any rate fall together."""
-        seconds, rate = int(clip.extent.seconds), self._rate(clip)
+        seconds, rate = int(clip.info.seconds), self._rate(clip)
         count = max(1, -(-seconds // _LONGEST_PART_SECONDS))
         cuts = [rate * (seconds * index // count) for index in range(count)]
         return [range(start, stop) for start, stop in pairwise([*cuts, clip.frames(self.features)])]
 
     def _rate(self, clip: Clip) -> int:
-        return clip.extent.rate if clip.extent.bands else self.features.frames_per_second
+        return clip.info.rate if clip.info.bands else self.features.frames_per_second
 
     def _computed(self, job: tuple[Clip, range]) -> Frames:
         """With a second to spare on each side, no filter notices the cut. Only normalisation does."""
         (clip, part), features, rate = job, self.features, self._rate(job[0])
         seconds = range(max(0, part.start // rate - 1), part.stop // rate + 2)
         try:
-            if clip.extent.bands:
-                bands = read_precomputed(clip.sound, clip.extent, seconds)
+            if clip.info.bands:
+                bands = read_precomputed(clip.sound, clip.info, seconds)
             else:
-                bands = features.bands_of(read_wave(clip.sound, clip.extent, seconds))
-        except Unusable as error:
+                bands = features.compute_bands(read_wave(clip.sound, clip.info, seconds))
+        except BadAudioError as error:
             remedy = "If it has only moved, the run continues with the new path."
             raise DataError(f"{clip.sound.name} is now {error}. {remedy}") from None
         skipped = part.start - seconds.start * rate
         return features.normalised(features.with_deltas(bands)[skipped : skipped + len(part)])
 
 
-class FeatureStore(FeatureSource):
+class CachedFeatureReader(FeatureReader):
     """An entry in the cache for each group of clips, such as those of one table."""
 
     def __init__(
-        self, features: Features, groups: Iterable[Sequence[Clip]], cache: Cache, observer: Observer
+        self, features: FeatureConfig, groups: Iterable[Sequence[Clip]], cache: Cache, observer: Observer
     ) -> None:
         super().__init__(features)
         self._places: dict[str, tuple[Frames, int]] = {}
@@ -123,7 +125,7 @@ class FeatureStore(FeatureSource):
         def build(folder: Path) -> None:
             jobs, done = ((clip, part) for clip in clips for part in self._parts(clip)), 0
             with (folder / _FILE).open("wb") as file:
-                for frames in in_parallel(self._computed, jobs):
+                for frames in parallel_map(self._computed, jobs):
                     file.write(np.ascontiguousarray(frames, "<f4").data)
                     observer.working(
                         f"Computing {self.features.kind} features", done := done + len(frames), total

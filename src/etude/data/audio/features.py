@@ -23,7 +23,7 @@ _FRAMES_AT_ONCE = 256  # their spectra stay in the cache
 
 
 @dataclass(frozen=True)
-class Features:
+class FeatureConfig:
     kind: str  # fbank, mel, linear or precomputed
     bands: int
     deltas: int = 0
@@ -40,13 +40,13 @@ class Features:
         return SAMPLE_RATE // _FRAMING.get(self.kind, _FRAMING["fbank"])[2]
 
     @property
-    def linear(self) -> "Features":
+    def linear(self) -> "FeatureConfig":
         return replace(self, kind="linear", bands=LINEAR_BINS, deltas=0)
 
-    def frames_in(self, samples: int) -> int:
+    def count_frames(self, samples: int) -> int:
         return 1 + samples // _FRAMING[self.kind][2]
 
-    def bands_of(self, wave: NDArray[np.float32]) -> Frames:
+    def compute_bands(self, wave: NDArray[np.float32]) -> Frames:
         """Of a mono wave at 16 kHz, before deltas and normalisation."""
         size, length, hop = _FRAMING[self.kind]
         if self.kind == "linear":
@@ -79,12 +79,12 @@ class Features:
         return np.log(np.add.reduceat(np.square(magnitudes)[:, bins] * weights, starts, 1) + _POWER_FLOOR)
 
 
-def stacked(frames: Frames, stack: int) -> Frames:
+def stack_frames(frames: Frames, stack: int) -> Frames:
     """Each run of `stack` frames as one. What is left over is dropped."""
     return frames[: len(frames) // stack * stack].reshape(-1, stack * frames.shape[1])
 
 
-def unstacked(frames: Frames, stack: int) -> Frames:
+def unstack_frames(frames: Frames, stack: int) -> Frames:
     return frames.reshape(-1, frames.shape[1] // stack)
 
 

@@ -13,22 +13,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.config.settings import Settings
-from etude.data.chat.encode import already_templated, is_chat_model, ready_for_chat, stopping_at
+from etude.data.chat.encode import are_templated, is_chat_model, prepare_for_chat, with_stop_tokens
 from etude.data.chat.messages import (
     REASONING_FIELDS,
     Conversation,
     Message,
     has_reasoning,
-    parsed,
+    parse_json_cell,
     read_message,
 )
 from etude.data.chat.template import ChatTemplate
-from etude.data.io.columns import Asked, unclear, usual_columns
-from etude.data.io.rows import Row, as_list, brief, is_blank, listed, plain_name, spelled_in
+from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
+from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name, normalize_name, quote_value
 from etude.data.io.tables import is_table, read_table
 from etude.data.io.text_files import numbered_lines, open_text
-from etude.data.labelled.dataset import RowFiles
-from etude.data.text.encode import SpelledTokens
+from etude.data.labelled.dataset import RowDatasetBuilder
+from etude.data.text.encode import SpecialTokenMatcher
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 
@@ -51,34 +51,38 @@ EXTRA_KEY = "objective.extra_column"
 
 
 @dataclass(frozen=True)
-class DialogueColumns:
+class ChatColumns:
     prompt: list[str]  # joined by blank lines; or the one with all of the messages
     completion: str | None
     of_messages: bool
     extras: list[str]  # the others that belong to the conversation, each known by its name
 
     @classmethod
-    def find(cls, rows: Sequence[Row], prompt: Asked, completion: Asked, extras: Asked) -> "DialogueColumns":
-        columns = cls.of_prompts(rows, prompt)
-        whole = plain_name(columns.prompt[0]) in _MESSAGES and any(map(columns._ends_with_answer, rows))
-        answers = usual_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
+    def find(
+        cls, rows: Sequence[Row], prompt: ColumnChoice, completion: ColumnChoice, extras: ColumnChoice
+    ) -> "ChatColumns":
+        columns = cls.find_for_prompts(rows, prompt)
+        whole = normalize_name(columns.prompt[0]) in _MESSAGES and any(map(columns._ends_with_answer, rows))
+        answers = find_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
         if len(answers) > 1 or not (answers or columns.of_messages):
-            raise unclear(rows[0], "the completion", f"{completion.key} to one")
-        chosen = columns.extras if extras.columns is None else usual_columns(rows, extras, ())
-        if unknown := [name for name in chosen if not spelled_in(_EXTRAS, name)]:
-            raise ConfigError(f"{extras.key} knows {listed(_EXTRAS, 20)}, but not {unknown[0]!r}.")
+            raise unclear_column_error(rows[0], "the completion", f"{completion.key} to one")
+        chosen = columns.extras if extras.columns is None else find_columns(rows, extras, ())
+        if unknown := [name for name in chosen if not match_name(_EXTRAS, name)]:
+            raise ConfigError(f"{extras.key} knows {format_names(_EXTRAS, 20)}, but not {unknown[0]!r}.")
         chosen = [name for name in chosen if name not in answers]
         return replace(columns, completion=answers[0] if answers else None, extras=chosen)
 
     @classmethod
-    def of_prompts(cls, rows: Sequence[Row], prompt: Asked, also: Sequence[str] = ()) -> "DialogueColumns":
-        if not (found := usual_columns(rows, prompt, (*_MESSAGES, *_PROMPTS, *also))):
-            raise unclear(rows[0], "the prompt or the messages", prompt.key)
+    def find_for_prompts(
+        cls, rows: Sequence[Row], prompt: ColumnChoice, also: Sequence[str] = ()
+    ) -> "ChatColumns":
+        if not (found := find_columns(rows, prompt, (*_MESSAGES, *_PROMPTS, *also))):
+            raise unclear_column_error(rows[0], "the prompt or the messages", prompt.key)
         items = as_list(rows[0].value(found[0])) if rows[0].has(found[0]) else None
-        of_messages = plain_name(found[0]) in _MESSAGES or bool(items and isinstance(items[0], dict))
-        system = [] if prompt.names or of_messages else usual_columns(rows, prompt, _SYSTEM)
+        of_messages = normalize_name(found[0]) in _MESSAGES or bool(items and isinstance(items[0], dict))
+        system = [] if prompt.names or of_messages else find_columns(rows, prompt, _SYSTEM)
         names = dict.fromkeys(name for row in rows for name in row.fields)
-        extras = [name for name in names if spelled_in(_EXTRAS, name) and name not in (*system, *found)]
+        extras = [name for name in names if match_name(_EXTRAS, name) and name not in (*system, *found)]
         extras = [name for name in extras if not _is_namesake(rows, name)]
         return cls([*system, *found], None, of_messages, extras)
 
@@ -109,10 +113,10 @@ class DialogueColumns:
 
     def _prompt(self, row: Row) -> list[Message]:
         if self.of_messages:
-            return messages_in(row, self.prompt[0])
+            return _read_messages(row, self.prompt[0])
         present = [name for name in self.prompt if row.has(name)] or self.prompt
-        system = [row.text(name) for name in present if spelled_in(_SYSTEM, name) and row.text(name)]
-        parts = [row.text(name) for name in present if not spelled_in(_SYSTEM, name)]
+        system = [row.text(name) for name in present if match_name(_SYSTEM, name) and row.text(name)]
+        parts = [row.text(name) for name in present if not match_name(_SYSTEM, name)]
         messages: list[Message] = [{"role": "system", "content": text} for text in system]
         return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
 
@@ -122,7 +126,7 @@ class DialogueColumns:
         value = row.value(self.completion)
         items = as_list(value) if self.of_messages else None
         if items and all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items):
-            return messages_in(row, self.completion)
+            return _read_messages(row, self.completion)
         text = str(value) if isinstance(value, int | float) else row.text(self.completion)
         return [{"role": "assistant", "content": text}]
 
@@ -130,7 +134,7 @@ class DialogueColumns:
         return self._prompt(row)[-1]["role"] == "assistant"
 
 
-def messages_in(row: Row, column: str) -> list[Message]:
+def _read_messages(row: Row, column: str) -> list[Message]:
     if not (items := row.items(column)):
         raise row.error(f"{column!r} has no messages")
     return [read_message(item, row) for item in items]
@@ -139,9 +143,9 @@ def messages_in(row: Row, column: str) -> list[Message]:
 def _is_namesake(rows: Sequence[Row], column: str) -> bool:
     """Whether a column has only the name of a part: a `reasoning` that says how much, or a row's class."""
     values = (row.fields.get(column) for row in rows)
-    if plain_name(column) == _DESIRABLE:
+    if normalize_name(column) == _DESIRABLE:
         return not all(str(value).lower() in ("true", "false") for value in values)
-    return bool(spelled_in(REASONING_FIELDS, column)) and not any(
+    return bool(match_name(REASONING_FIELDS, column)) and not any(
         isinstance(value, str) and value.strip().lower() not in _SWITCH_WORDS for value in values
     )
 
@@ -151,7 +155,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversation:
-    kind, messages = spelled_in(_EXTRAS, column), conversation.messages
+    kind, messages = match_name(_EXTRAS, column), conversation.messages
     if kind in _MEDIA:
         raise row.error(f"{column!r} is not text, and the model reads only text")
     if kind == _DESIRABLE:
@@ -178,10 +182,10 @@ def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversati
         return conversation.until(-1).then({**answer, "reasoning_content": reasoning})
     if kind in _TOOLS:
         return replace(conversation, tools=conversation.tools + _tools(row, column))
-    value = parsed(row.value(column), repr(column), row)
+    value = parse_json_cell(row.value(column), repr(column), row)
     options = {"documents": _documents(value, row)} if kind == "documents" else value
     if not isinstance(options, Mapping):
-        raise row.error(f"{column!r} should be a JSON object, not {brief(value)}")
+        raise row.error(f"{column!r} should be a JSON object, not {quote_value(value)}")
     return replace(conversation, options={**conversation.options, **options})
 
 
@@ -201,38 +205,38 @@ def _history(row: Row, column: str) -> list[Message]:
 
 def _tools(row: Row, column: str) -> list[Any]:
     value = row.value(column)
-    value = parsed(as_list(value) or value, repr(column), row)
-    tools = [parsed(tool, "a tool", row) for tool in (value if isinstance(value, list) else [value])]
+    value = parse_json_cell(as_list(value) or value, repr(column), row)
+    tools = [parse_json_cell(tool, "a tool", row) for tool in (value if isinstance(value, list) else [value])]
     for tool in tools:
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
         if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-            raise row.error(f"a tool is a JSON schema with a name, unlike {brief(tool)}")
+            raise row.error(f"a tool is a JSON schema with a name, unlike {quote_value(tool)}")
     return tools
 
 
 def _documents(value: Any, row: Row) -> list[Any]:
     documents = [{"text": each} if isinstance(each, str) else each for each in as_list(value) or [value]]
     if not all(isinstance(each, Mapping) and isinstance(each.get("text"), str) for each in documents):
-        raise row.error(f"each of the documents has a text, unlike {brief(value)}")
+        raise row.error(f"each of the documents has a text, unlike {quote_value(value)}")
     return documents
 
 
-class Dialogue(NamedTuple):
+class ChatRecord(NamedTuple):
     conversation: Conversation
     place: str
     texts: list[str]  # by which rows are grouped for splitting
 
 
-class DialogueFiles(RowFiles[Dialogue]):
-    _dialogues: list[Dialogue]  # of every split, once the rows are read
+class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
+    _dialogues: list[ChatRecord]  # of every split, once the rows are read
 
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         """It also records whether the run uses the template, which for plain rows depends on the model."""
-        chat, spelled = self.found_settings().get("objective.chat"), SpelledTokens(tokenizer)
+        chat, spelled = self.inferred_settings().get("objective.chat"), SpecialTokenMatcher(tokenizer)
         plain = [dialogue for dialogue in self._dialogues if dialogue.conversation.plain]
         # A template wrote the rows already if most look so. A few only quote its markers.
         prompts = (dialogue.conversation.until(-1).text for dialogue in plain)
-        opened = list(compress(plain, already_templated(tokenizer, prompts)))
+        opened = list(compress(plain, are_templated(tokenizer, prompts)))
         ends = Counter(spelled.ending(dialogue.conversation.messages[-1]["content"]) for dialogue in plain)
         end = max(ends, key=ends.__getitem__, default=None)
         written = len(opened) > len(self._dialogues) / 2
@@ -248,9 +252,9 @@ class DialogueFiles(RowFiles[Dialogue]):
             )
             chat = True
         if chat:
-            return self._allowing_reasoning(ready_for_chat(tokenizer))
+            return self._allowing_reasoning(prepare_for_chat(tokenizer))
         if end or tokenizer.settings.get("chat_template"):  # the completions' own end must stop generation
-            return stopping_at(tokenizer, end, chat=False)
+            return with_stop_tokens(tokenizer, end, chat=False)
         return tokenizer
 
     def _allowing_reasoning(self, tokenizer: Tokenizer) -> Tokenizer:
@@ -263,24 +267,24 @@ class DialogueFiles(RowFiles[Dialogue]):
         self._observer.note("The answers have reasoning, so the model's chat template turns it on by default")
         return tokenizer.with_settings(chat_template=source)
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Dialogue | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ChatRecord | None], Settings]:
         # A run whose stored options lack the key read no such column.
-        extras = Asked(self._options.get("extra_column", []), EXTRA_KEY)
-        columns = DialogueColumns.find(rows, self._text, self._label, extras)
-        dialogues = [Dialogue(columns.conversation(row), row.place, columns.texts(row)) for row in rows]
+        extras = ColumnChoice(self._options.get("extra_column", []), EXTRA_KEY)
+        columns = ChatColumns.find(rows, self._text, self._label, extras)
+        dialogues = [ChatRecord(columns.conversation(row), row.place, columns.texts(row)) for row in rows]
         structured = next((each for each in dialogues if not each.conversation.plain), None)
         chat = self._options["chat"]
         if structured and chat is False:
             if columns.of_messages:
                 raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
             raise ConfigError(
-                f"objective.chat=false, but {structured.place} has {listed(columns.extras)}, which only a "
+                f"objective.chat=false, but {structured.place} has {format_names(columns.extras)}, which only a "
                 f"chat template can write. {EXTRA_KEY}=[] trains without."
             )
         chat = True if structured else chat
         what = repr(columns.completion) if columns.completion else "the assistant's turns"
         how = ", through the chat template" if chat else ""
-        self._observer.note(f"Reading {listed(columns.prompt + columns.extras)} to predict {what}{how}")
+        self._observer.note(f"Reading {format_names(columns.prompt + columns.extras)} to predict {what}{how}")
         found: Settings = {
             "data.text_column": columns.prompt,
             "data.label_column": columns.completion,
@@ -291,7 +295,7 @@ class DialogueFiles(RowFiles[Dialogue]):
         self._dialogues = [each for each in usable if each]
         return usable, found
 
-    def _texts(self, record: Dialogue) -> Sequence[str]:
+    def _texts(self, record: ChatRecord) -> Sequence[str]:
         return record.texts
 
 
@@ -316,7 +320,7 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[NamedPrompt]:
     if is_table(path):
         for number, row in enumerate(read_table(path, encoding), start=1):
             named = [str(row.value(name)) for name in ("id", "example_id") if row.has(name)]
-            prompts.append(NamedPrompt(named[0] if named else number, prompt_in(row)))
+            prompts.append(NamedPrompt(named[0] if named else number, row_to_prompt(row)))
     else:
         with open_text(path, encoding) as file:
             lines = [line.removesuffix("\n") for _, line in numbered_lines(file, path) if not line.isspace()]
@@ -326,15 +330,17 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[NamedPrompt]:
     return prompts
 
 
-def prompt_in(row: Row) -> Conversation:
+def row_to_prompt(row: Row) -> Conversation:
     """A row as training reads it, cut before its last answer."""
-    columns = DialogueColumns.of_prompts([row], Asked(None, "a column's name to `prompt`"), _OTHER_NAMES)
+    columns = ChatColumns.find_for_prompts(
+        [row], ColumnChoice(None, "a column's name to `prompt`"), _OTHER_NAMES
+    )
     conversation = columns.conversation(row)
     answered = len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant"
     return conversation.until(-1) if answered else conversation
 
 
-def shown_prompt(prompt: Prompt) -> Any:
+def prompt_to_json(prompt: Prompt) -> Any:
     """As JSON shows it beside its continuation: a text, or messages."""
     if isinstance(prompt, str):
         return prompt

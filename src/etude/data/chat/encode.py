@@ -19,9 +19,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from etude.data.chat.messages import Conversation, Message, inline_reasoning
+from etude.data.chat.messages import Conversation, Message, match_reasoning
 from etude.data.chat.template import ChatTemplate
-from etude.data.text.encode import SpelledTokens, any_of, tokens_after
+from etude.data.text.encode import SpecialTokenMatcher, encode_after, token_pattern
 from etude.data.text.tokenizer import STOP_IDS, Tokenizer
 from etude.errors import DataError
 from etude.utils.observer import quote_data
@@ -118,7 +118,7 @@ class _Tags:
         return text + tag
 
 
-def common_length(sequences: Sequence[Any]) -> int:
+def common_prefix_length(sequences: Sequence[Any]) -> int:
     """Of the prefix that all of these texts, or tuples of tokens, share."""
     first, last = min(sequences), max(sequences)
     return next((index for index, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
@@ -143,7 +143,7 @@ class Answer(NamedTuple):
         own = dict(message)
         if reasoning := own.pop("reasoning_content", ""):
             return cls(own, reasoning.strip(), "")
-        inline = inline_reasoning(own["content"])
+        inline = match_reasoning(own["content"])
         # Data from a model whose prompt opens the reasoning has only the closing tag.
         if inline and (inline["opening"] or template.mentions(_CLOSING)):
             return cls(
@@ -221,7 +221,7 @@ def _continuation(
         _TAG_OR_CHARACTER.findall(text.partition(_PLACEHOLDER)[2] or text)
         for text in (template.render(marked, opened=True), template.render(marked.then(message)))
     )
-    shared = common_length([opening, turn])
+    shared = common_prefix_length([opening, turn])
     unmatched = "".join(opening[shared:])
     if unmatched.strip() and not unmatched.lstrip().startswith("<"):
         raise DataError("the chat template begins this answer otherwise than its generation prompt does")
@@ -259,27 +259,29 @@ def is_chat_model(tokenizer: Tokenizer) -> bool:
     return end is None or tokenizer.backend.token_to_id(end) in tokenizer.stop_ids
 
 
-def already_templated(tokenizer: Tokenizer, prompts: Iterable[str]) -> list[bool]:
+def are_templated(tokenizer: Tokenizer, prompts: Iterable[str]) -> list[bool]:
     """Whether a template has written each prompt.
 
     Such a prompt begins with a special token, or else ends as the prompts of the tokenizer's own template do:
     the markers of Zephyr's and of Llama 2's are ordinary text.
     """
-    spelled = SpelledTokens(tokenizer)
+    spelled = SpecialTokenMatcher(tokenizer)
     ending = ChatTemplate(tokenizer).prompt_ending if tokenizer.settings.get("chat_template") else ""
     return [spelled.begins(text) or (ending != "" and text.rstrip().endswith(ending)) for text in prompts]
 
 
-def ready_for_chat(tokenizer: Tokenizer) -> Tokenizer:
+def prepare_for_chat(tokenizer: Tokenizer) -> Tokenizer:
     """With a template, and with the tokens that end an answer as its end tokens."""
     if not tokenizer.settings.get("chat_template"):
         opening = "{{ bos_token }}" if tokenizer.frame[0] else ""
         return tokenizer.with_settings(chat_template=opening + _OWN_TEMPLATE, **{TUNED_ON_CHAT: True})
     template = ChatTemplate(tokenizer)
-    return stopping_at(tokenizer, template.turn_end, template.call_end, chat=True)
+    return with_stop_tokens(tokenizer, template.turn_end, template.call_end, chat=True)
 
 
-def stopping_at(tokenizer: Tokenizer, end: str | None, also: str | None = None, *, chat: bool) -> Tokenizer:
+def with_stop_tokens(
+    tokenizer: Tokenizer, end: str | None, also: str | None = None, *, chat: bool
+) -> Tokenizer:
     """With `end` as its end token, for a run that uses the chat template or not.
 
     Generation also stops at `also`, and wherever it did before.
@@ -303,12 +305,12 @@ class TokenSequence(NamedTuple):
     scored: list[bool]  # whether each is part of an answer, or the token that ends one
 
 
-class Encoded(NamedTuple):
+class EncodedChat(NamedTuple):
     sequences: list[TokenSequence]
     answers: int  # those that are in the sequences, whole or in part
 
 
-class Chat:
+class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self._parts = PartsCheck(self._turn_text)
@@ -322,7 +324,7 @@ class Chat:
         text = self._template.render(conversation, opened=True)
         return self._encode(text) or [self._tokenizer.start_id]
 
-    def encode(self, conversation: Conversation, limit: int) -> Encoded:
+    def encode(self, conversation: Conversation, limit: int) -> EncodedChat:
         """The sequences that teach every answer whose prompt is shorter than `limit` tokens.
 
         Raises `DataError` if the template cannot express a part of those turns.
@@ -349,7 +351,7 @@ class Chat:
             scored += [False] * (len(prompt_ids) - len(scored)) + [True] * len(answer_ids)
             sequences.append(TokenSequence(prompt_ids + answer_ids, scored))
             answers, first = answers + 1, index + 1
-        return Encoded(sequences, answers)
+        return EncodedChat(sequences, answers)
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -374,7 +376,7 @@ class Chat:
     def _quoted(self, conversation: Conversation) -> Conversation:
         """With a mark before each special token that it spells out."""
         ended = replace(conversation, messages=list(map(self._without_end, conversation.messages)))
-        return ended.with_strings(lambda text: self._quotable.sub(rf"{_QUOTE}\g<0>", text))
+        return ended.map_strings(lambda text: self._quotable.sub(rf"{_QUOTE}\g<0>", text))
 
     def _without_end(self, message: Message) -> Message:
         """An answer copied from a model's output may keep its end token, which the template is to add.
@@ -392,20 +394,20 @@ class Chat:
     def _encode(self, text: str, after: str = "") -> list[int]:
         """The template's special tokens are recognised. One that a message spells out stays text."""
         backend, (head, *quoting) = self._tokenizer.backend, text.split(_QUOTE)
-        ids = tokens_after(backend, after, head)
+        ids = encode_after(backend, after, head)
         for part in quoting:
             token = self._quotable.match(part)
             length = token.end() if token else 0
             # "0" stands for any text before them, so that neither gains a leading space.
-            ids += tokens_after(self._tokenizer.literal, "0", part[:length])
-            ids += tokens_after(backend, "0", part[length:])
+            ids += encode_after(self._tokenizer.literal, "0", part[:length])
+            ids += encode_after(backend, "0", part[length:])
         return ids
 
     @cached_property
     def _quotable(self) -> re.Pattern[str]:
-        return any_of(set(self._tokenizer.special_tokens.values()) - {"<think>", "</think>"})
+        return token_pattern(set(self._tokenizer.special_tokens.values()) - {"<think>", "</think>"})
 
     @cached_property
     def _stop_pattern(self) -> re.Pattern[str]:
         tokens = (self._tokenizer.backend.id_to_token(id_) for id_ in self.stop_ids if id_ >= 0)
-        return re.compile(f"(?<!{_QUOTE})(?:{any_of(filter(None, tokens)).pattern})")
+        return re.compile(f"(?<!{_QUOTE})(?:{token_pattern(filter(None, tokens)).pattern})")

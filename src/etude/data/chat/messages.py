@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from etude.data.io import limits
-from etude.data.io.rows import Row, brief
+from etude.data.io.rows import Row, quote_value
 
 # `role` and `content` are strings. An assistant's may add `reasoning_content`, `tool_calls` with their
 # arguments as a mapping, and `weight: 0`. Any other field is passed to the template as it came.
@@ -53,7 +53,7 @@ class Conversation:
     def then(self, message: Message) -> "Conversation":
         return replace(self, messages=[*self.messages, message])
 
-    def with_strings(self, change: Callable[[str], str]) -> "Conversation":
+    def map_strings(self, change: Callable[[str], str]) -> "Conversation":
         """With every string in it changed, however deep."""
 
         def changed(value: Any) -> Any:
@@ -66,18 +66,18 @@ class Conversation:
         return Conversation(changed(self.messages), changed(self.tools), changed(self.options), self.plain)
 
 
-def asked(text: str) -> Conversation:
+def to_conversation(text: str) -> Conversation:
     """A conversation of one message from the user."""
     return Conversation([{"role": "user", "content": text}], plain=True)
 
 
-def inline_reasoning(content: str) -> re.Match[str] | None:
+def match_reasoning(content: str) -> re.Match[str] | None:
     """The `reasoning` that a content begins with, up to `</think>`. Its `opening` tag may be missing."""
     return _THOUGHT.match(content) if "</think>" in content else None
 
 
 def has_reasoning(message: Message) -> bool:
-    inline = inline_reasoning(message["content"])
+    inline = match_reasoning(message["content"])
     return bool(message.get("reasoning_content") or (inline and inline["reasoning"].strip()))
 
 
@@ -86,12 +86,12 @@ def read_message(item: Any, row: Row) -> Message:
     given = {name: value for name, value in fields.items() if value is not None}
     role = given.pop("role", given.pop("from", None))
     if not isinstance(role, str) or fields.keys().isdisjoint(_BODY_FIELDS):
-        raise row.error(f"a message has a role and a content, unlike {brief(item)}")
+        raise row.error(f"a message has a role and a content, unlike {quote_value(item)}")
     role, content = role.strip().lower(), given.pop("content", given.pop("value", None))
     content = content or given.pop("refusal", content)  # OpenAI's logs keep the text of a refusal apart
     calls = given.pop("tool_calls", given.pop("function_call", None))
     if role in _CALLING_ROLES:
-        thought = inline_reasoning(content) if isinstance(content, str) else None
+        thought = match_reasoning(content) if isinstance(content, str) else None
         content, calls = (thought[0], content[thought.end() :]) if thought else (None, content)
         role = "assistant"
     role = _ROLES.get(role, role)
@@ -101,7 +101,7 @@ def read_message(item: Any, row: Row) -> Message:
     )
     message = {name: value for name, value in given.items() if name not in _SCORING_FIELDS + REASONING_FIELDS}
     message |= {"role": role, "content": text}
-    if calls := parsed(calls, "a tool call", row):
+    if calls := parse_json_cell(calls, "a tool call", row):
         message["tool_calls"] = [_call(call, row) for call in (calls if isinstance(calls, list) else [calls])]
     if "".join(reasoning).strip():
         message["reasoning_content"] = "\n\n".join(reasoning)
@@ -110,7 +110,7 @@ def read_message(item: Any, row: Row) -> Message:
     return message
 
 
-def parsed(value: Any, what: str, row: Row) -> Any:
+def parse_json_cell(value: Any, what: str, row: Row) -> Any:
     """A value that a file may hold as it is, or as a string of JSON. None for a blank one."""
     if not isinstance(value, str):
         # Parquet gives each mapping of a column the keys of all the others, as nulls.
@@ -121,7 +121,7 @@ def parsed(value: Any, what: str, row: Row) -> Any:
             return value
     except (ValueError, RecursionError):
         pass
-    raise row.error(f"{what} should be JSON, not {brief(value)}")
+    raise row.error(f"{what} should be JSON, not {quote_value(value)}")
 
 
 def _without_nulls(value: Any) -> Any:
@@ -143,7 +143,9 @@ def _text_and_reasoning(content: Any, role: str, row: Row) -> tuple[str, list[st
     for part in content:
         kind = part["type"]
         if kind not in (*_TEXT_PARTS, "thinking", "reasoning"):
-            raise row.error(f"a message has a part of type {brief(kind)}, but Etude reads only text there")
+            raise row.error(
+                f"a message has a part of type {quote_value(kind)}, but Etude reads only text there"
+            )
         text = next((part[name] for name in ("text", kind, "content") if part.get(name) is not None), None)
         (texts if kind in _TEXT_PARTS else reasoning).append(row.as_text(text, "content"))
     return "".join(texts), reasoning
@@ -154,14 +156,14 @@ def _has_text(parts: list[Any]) -> bool:
 
 
 def _call(call: Any, row: Row) -> dict[str, Any]:
-    call = parsed(call, "a tool call", row)
+    call = parse_json_cell(call, "a tool call", row)
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-        raise row.error(f"a tool call has a name and arguments, unlike {brief(call)}")
+        raise row.error(f"a tool call has a name and arguments, unlike {quote_value(call)}")
     given = next((function[name] for name in ("arguments", "parameters", "args") if function.get(name)), None)
-    arguments = parsed(given, "a tool call's arguments", row) or {}
+    arguments = parse_json_cell(given, "a tool call's arguments", row) or {}
     if not isinstance(arguments, Mapping):
-        raise row.error(f"a tool call's arguments should be a JSON object, not {brief(arguments)}")
+        raise row.error(f"a tool call's arguments should be a JSON object, not {quote_value(arguments)}")
     own_id = {"id": call["id"]} if call.get("id") else {}
     return own_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -169,5 +171,5 @@ def _call(call: Any, row: Row) -> dict[str, Any]:
 def _is_scored(fields: Mapping[str, Any], row: Row) -> bool:
     for name in _SCORING_FIELDS:
         if fields.get(name, 1) not in (0, 1):
-            raise row.error(f"an answer's {name} should be 0 or 1, not {brief(fields[name])}")
+            raise row.error(f"an answer's {name} should be 0 or 1, not {quote_value(fields[name])}")
     return all(fields.get(name, 1) for name in _SCORING_FIELDS)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from etude.data.chat.messages import Conversation, Message
-from etude.data.io.rows import listed
-from etude.data.text.encode import any_of
+from etude.data.io.rows import format_names
+from etude.data.text.encode import token_pattern
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
 from etude.utils.observer import quote_data
@@ -229,7 +229,7 @@ class ChatTemplate:
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:
         added = self._tokenizer.backend.get_added_tokens_decoder().values()
-        return any_of(token.content for token in added if token.content.strip())
+        return token_pattern(token.content for token in added if token.content.strip())
 
     # Rendering.
 
@@ -239,7 +239,7 @@ class ChatTemplate:
         source = self._sources.get("tool_use" if tools and "tool_use" in self._sources else "default")
         if source is None:
             raise ModelError(
-                f"None of the tokenizer's chat templates is the default: {listed(self._sources)}."
+                f"None of the tokenizer's chat templates is the default: {format_names(self._sources)}."
             )
         renderer, variables = _renderer(), self._variables | options
         try:

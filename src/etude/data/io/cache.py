@@ -46,7 +46,7 @@ Result = TypeVar("Result")
 _MOST_THREADS = 16
 
 
-def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """In order. Unlike an executor's `map`, it runs only a little ahead, so memory stays flat."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads, pending = min(cores, _MOST_THREADS), deque[Future[Result]]()
@@ -115,7 +115,7 @@ class Cache:
             stamps = {path: _stamp(path) for path in paths}
             small = [path for path, stamp in stamps.items() if stamp[1] < _ALONE_BYTES]
             groups = [small, *([path] for path, stamp in stamps.items() if stamp[1] >= _ALONE_BYTES)]
-            found = in_parallel(lambda group: self._remembered(group, [stamps[p] for p in group]), groups)
+            found = parallel_map(lambda group: self._remembered(group, [stamps[p] for p in group]), groups)
             digests = {
                 p: d
                 for group, own in zip(groups, found, strict=True)
@@ -158,7 +158,7 @@ def _stamp(path: Path) -> tuple[str, int, int, int]:
     return f"{path.absolute()}:{status.st_ino}", status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class Stamps(Observer):
+class ChangeDetector(Observer):
     """As an observer, it lets no checkpoint be written from changed data. A missing file is let be."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
@@ -195,7 +195,9 @@ _REPORTED_ROWS = 256
 
 
 @contextmanager
-def copy_of(rows: Iterable[Row], called: str, cache: Cache, observer: Observer, kept: bool) -> Iterator[Path]:
+def copy_to_cache(
+    rows: Iterable[Row], called: str, cache: Cache, observer: Observer, kept: bool
+) -> Iterator[Path]:
     """A `kept` copy is named after its content. Any other is its owner's alone, and ends with the block."""
     with cache.scratch() as scratch:
         (folder := scratch / _FOLDER).mkdir()
@@ -211,11 +213,11 @@ def copy_of(rows: Iterable[Row], called: str, cache: Cache, observer: Observer, 
     yield entry / _FOLDER / _FILE
 
 
-def is_copy(path: Path) -> bool:
+def is_python_copy(path: Path) -> bool:
     return path.parts[-2:] == (_FOLDER, _FILE)
 
 
-def as_called(message: str, copy: Path, called: str) -> str:
+def reword_copy_paths(message: str, copy: Path, called: str) -> str:
     """With the argument for its copy, and a row's index for its line."""
 
     def place(found: re.Match[str]) -> str:

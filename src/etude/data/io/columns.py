@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
-from etude.data.io.rows import Row, is_blank, plain_name, spelled_in
+from etude.data.io.rows import Row, is_blank, match_name, normalize_name
 from etude.errors import ConfigError, DataError
 from etude.utils.files import read_json
 
@@ -40,11 +40,11 @@ _SAMPLED_ROWS = 1000
 _LONGEST_NAME = 200
 
 
-def names_of(columns: str | Names | None) -> list[str]:
+def to_name_list(columns: str | Names | None) -> list[str]:
     return [columns] if isinstance(columns, str) else list(columns or ())
 
 
-class Asked(NamedTuple):
+class ColumnChoice(NamedTuple):
     """What the user said about some columns, if anything, and the setting with which they can."""
 
     columns: str | Names | None
@@ -52,88 +52,94 @@ class Asked(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return names_of(self.columns)
+        return to_name_list(self.columns)
 
-    def or_else(self, columns: Names, row: Row) -> "Asked":
+    def with_default(self, columns: Names, row: Row) -> "ColumnChoice":
         """With a model's own columns, if the user named none and the table has them."""
-        return self if self.columns or not all(map(row.has, columns)) else Asked(columns, self.key)
+        return self if self.columns or not all(map(row.has, columns)) else ColumnChoice(columns, self.key)
 
 
-def input_column(
+def choose_input_column(
     text: str | Names | None, audio: str | None, keys: tuple[str, str] = ("--text-column", "--audio-column")
-) -> Asked:
+) -> ColumnChoice:
     """From a command's options, or the arguments that `keys` name."""
     if text and audio:
         raise ConfigError(f"Give {' or '.join(keys)}, not both.")
-    return Asked(audio, keys[1]) if audio else Asked(text, keys[0])
+    return ColumnChoice(audio, keys[1]) if audio else ColumnChoice(text, keys[0])
 
 
-def usual_columns(rows: Sequence[Row], asked: Asked, usual: Names, taken: Collection[str] = ()) -> list[str]:
+def find_columns(
+    rows: Sequence[Row], asked: ColumnChoice, usual: Names, taken: Collection[str] = ()
+) -> list[str]:
     """Those asked for, or the first group of `usual` names that the table has, as the table spells them."""
     every = _names(rows)
-    if absent := [column for column in asked.names if not spelled_in(every, column)]:
+    if absent := [column for column in asked.names if not match_name(every, column)]:
         rows[0].value(absent[0], asked.key)  # raises
     if asked.names:
-        return [spelled_in(every, column) or column for column in asked.names]
+        return [match_name(every, column) or column for column in asked.names]
     names = [name for name in every if name not in taken]
     for group in usual:
-        if all(found := [spelled_in(names, name) for name in group.split()]):
+        if all(found := [match_name(names, name) for name in group.split()]):
             return [name for name in found if name]
     return []
 
 
-def text_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str] = ()) -> list[str]:
+def find_text_columns(rows: Sequence[Row], asked: ColumnChoice, taken: Collection[str] = ()) -> list[str]:
     """One, or a pair. Failing a usual name, the only column of sentences."""
-    if not (found := usual_columns(rows, asked, _TEXTS, taken)):
+    if not (found := find_columns(rows, asked, _TEXTS, taken)):
         names = _names(rows, taken)
         found = names if len(names) == 1 else [name for name in names if _holds_sentences(rows, name)]
         if len(found) != 1:
-            raise unclear(rows[0], "the text", f"{asked.key} to one, or to two for pairs")
+            raise unclear_column_error(rows[0], "the text", f"{asked.key} to one, or to two for pairs")
     if len(found) > 2:
         raise DataError(f"{asked.key} names {len(found)} columns, but a model reads one text or a pair.")
     return found
 
 
-def in_table_order(rows: Sequence[Row], columns: Names) -> list[str]:
+def sort_columns(rows: Sequence[Row], columns: Names) -> list[str]:
     """A usual pair has its usual order."""
-    order = [plain_name(name) for name in (*usual_columns(rows, Asked(None, ""), _TEXTS), *_names(rows))]
-    return sorted(columns, key=lambda name: [*order, plain_name(name)].index(plain_name(name)))
+    order = [
+        normalize_name(name) for name in (*find_columns(rows, ColumnChoice(None, ""), _TEXTS), *_names(rows))
+    ]
+    return sorted(columns, key=lambda name: [*order, normalize_name(name)].index(normalize_name(name)))
 
 
-def label_columns(rows: Sequence[Row], asked: Asked, taken: Collection[str]) -> list[str]:
+def find_label_columns(rows: Sequence[Row], asked: ColumnChoice, taken: Collection[str]) -> list[str]:
     """Failing one usual name, the only column left whose values repeat."""
-    if found := usual_columns(rows, asked, _LABELS[:2], taken):
+    if found := find_columns(rows, asked, _LABELS[:2], taken):
         return found
     names = _names(rows, taken)
-    found = [name for usual in _LABELS if (name := spelled_in(names, usual))]
-    found = found or [name for name in names if _repeats(rows, name) and plain_name(name) not in _TIMES]
+    found = [name for usual in _LABELS if (name := match_name(names, usual))]
+    found = found or [name for name in names if _repeats(rows, name) and normalize_name(name) not in _TIMES]
     if len(found) != 1:
-        raise unclear(rows[0], "the label", asked.key)
+        raise unclear_column_error(rows[0], "the label", asked.key)
     return found
 
 
-def unread_texts(rows: Sequence[Row], read: Collection[str]) -> list[str]:
+def find_unread_texts(rows: Sequence[Row], read: Collection[str]) -> list[str]:
     """Columns of sentences that the user may have meant the model to see."""
-    read = {plain_name(name) for name in read}
-    return [name for name in _names(rows) if plain_name(name) not in read and _holds_sentences(rows, name)]
+    read = {normalize_name(name) for name in read}
+    return [
+        name for name in _names(rows) if normalize_name(name) not in read and _holds_sentences(rows, name)
+    ]
 
 
-def has_usual_text(rows: Sequence[Row], taken: Collection[str]) -> bool:
-    return bool(usual_columns(rows, Asked(None, ""), _TEXTS, taken) or unread_texts(rows, taken))
+def has_text_column(rows: Sequence[Row], taken: Collection[str]) -> bool:
+    return bool(find_columns(rows, ColumnChoice(None, ""), _TEXTS, taken) or find_unread_texts(rows, taken))
 
 
-def is_usual(name: str) -> bool:
-    return len(name) <= _LONGEST_NAME and plain_name(name) in (*_TEXTS, *_LABELS, "prompt")
+def is_standard_name(name: str) -> bool:
+    return len(name) <= _LONGEST_NAME and normalize_name(name) in (*_TEXTS, *_LABELS, "prompt")
 
 
-def names_text_and_label(names: Names) -> bool:
-    plain = set(map(plain_name, names))
-    texts = (set(map(plain_name, group.split())) for group in _TEXTS)
+def has_text_and_label(names: Names) -> bool:
+    plain = set(map(normalize_name, names))
+    texts = (set(map(normalize_name, group.split())) for group in _TEXTS)
     return not plain.isdisjoint(_LABELS) and any(map(plain.issuperset, texts))
 
 
-def unclear(row: Row, what: str, remedy: str) -> DataError:
-    return DataError(f"{row.path}: which column holds {what}? It has {row.named()}. Set {remedy}.")
+def unclear_column_error(row: Row, what: str, remedy: str) -> DataError:
+    return DataError(f"{row.path}: which column holds {what}? It has {row.format_columns()}. Set {remedy}.")
 
 
 def _names(rows: Sequence[Row], taken: Collection[str] = ()) -> list[str]:
@@ -184,7 +190,7 @@ def _class_names(value: Any) -> list[ClassName]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, ClassName)]
 
 
-def named(value: Any, feature: Any) -> Any:
+def attach_class_names(value: Any, feature: Any) -> Any:
     """`value` with a `ClassName` for each class's id, however deep it lies.
 
     `feature` describes it as `Features.to_dict` does. What that does not explain is left as it is.
@@ -194,11 +200,11 @@ def named(value: Any, feature: Any) -> Any:
     if not isinstance(feature, dict):
         return value
     if "feature" in feature and "_type" in feature:
-        return named(value, feature["feature"])
+        return attach_class_names(value, feature["feature"])
     if isinstance(value, list):
-        return [named(item, feature) for item in value]
+        return [attach_class_names(item, feature) for item in value]
     if isinstance(value, dict):
-        return {name: named(item, feature.get(name)) for name, item in value.items()}
+        return {name: attach_class_names(item, feature.get(name)) for name, item in value.items()}
     names = feature.get("names") if feature.get("_type") == "ClassLabel" else None
     if type(value) is int and isinstance(names, list) and value < len(names):
         return ClassName.of(value, names)

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from etude.data.io import limits
-from etude.data.io.columns import is_usual, names_text_and_label
-from etude.data.io.rows import Row, Unreadable, is_numeral, plain_name, remark
+from etude.data.io.columns import has_text_and_label, is_standard_name
+from etude.data.io.rows import Row, UnreadableCell, is_numeral, normalize_name, remark
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
 from etude.errors import DataError
 from etude.utils.observer import quote_data
 
-Record = tuple[int, list[str]]  # its line or row, and its cells
+GridRow = tuple[int, list[str]]  # its line or row, and its cells
 SAMPLED_ROWS = 200
 _SAMPLED_COLUMNS = 1024  # enough to tell a header from a title
 _TITLE_ROWS = 6
@@ -29,7 +29,7 @@ _TOTAL = re.compile(r"(grand)?totals?|sum|summe|gesamt|totale|totaal|итого|
 
 
 def grid_rows(
-    path: Path, records: Iterator[Record], unit: str, remedy: str, every_row: bool = False
+    path: Path, records: Iterator[GridRow], unit: str, remedy: str, every_row: bool = False
 ) -> Iterator[Row]:
     """The rows below the header. `remedy` is for a row that is wider than the header.
 
@@ -41,13 +41,15 @@ def grid_rows(
     opening = [_within_limit(path, record, unit) for record in islice(records, SAMPLED_ROWS)]
     if not (filled := [record for record in opening if not is_empty(record[1])]):
         return
-    header = header_among([cells for _, cells in filled])
+    header = find_header([cells for _, cells in filled])
     header_number, heading = filled[header]
     first = [record for record in opening if record[0] > header_number]
     names = _names(f"{path}, {unit} {header_number}", heading)
     if header:
         remark(path, f"passed over {header} {unit}(s) above the header")
-    sure = any(map(is_usual, names)) and all(len(name) <= 40 and len(name.split()) <= 3 for name in names)
+    sure = any(map(is_standard_name, names)) and all(
+        len(name) <= 40 and len(name.split()) <= 3 for name in names
+    )
     held, repeats = None, 0  # a row is held until another shows that it is not the last
     for number, cells in chain(first, records):
         if not every_row and _repeats_header(cells, heading):
@@ -57,7 +59,7 @@ def grid_rows(
             yield held
         fields = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
         held = Row(path, number, fields, unit, sure)
-        if len(cells) > len(names) and width(cells) > len(names):
+        if len(cells) > len(names) and filled_width(cells) > len(names):
             raise held.error(f"{len(cells)} cells, but the header has {len(names)}. {remedy}")
     if repeats:
         remark(path, f"left out {repeats:,} {unit}(s) that repeat the header")
@@ -74,18 +76,18 @@ def grid_rows(
 
 def is_empty(cells: Sequence[str]) -> bool:
     """Whether no cell holds anything. A lone `""` is not empty: it is how programs write an empty text."""
-    return not width(cells) and cells != [""]
+    return not filled_width(cells) and cells != [""]
 
 
-def header_among(rows: Sequence[Sequence[str]]) -> int:
+def find_header(rows: Sequence[Sequence[str]]) -> int:
     """Titles above it fill one cell. So does the header of a single column, which the rows below show."""
     rows = [cells[:_SAMPLED_COLUMNS] for cells in rows]
     for index, cells in enumerate(rows[:_PREAMBLE_ROWS]):
         if _is_plainly_header(cells, rows[index + 1 :]):
             return index
-        if any(map(is_usual, cells)) and (_filled(cells) > 1 or _filled(rows[-1]) < 2):
+        if any(map(is_standard_name, cells)) and (_filled(cells) > 1 or _filled(rows[-1]) < 2):
             break
-    if is_usual(rows[0][0]):
+    if is_standard_name(rows[0][0]):
         return 0
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
         if _filled(cells) > 1:
@@ -97,13 +99,13 @@ def header_among(rows: Sequence[Sequence[str]]) -> int:
         (
             index
             for index, cells in enumerate(rows[:_TITLE_ROWS])
-            if alone and plain_name(cells[0][:40]) == "text"
+            if alone and normalize_name(cells[0][:40]) == "text"
         ),
         0,
     )
 
 
-def width(cells: Sequence[str]) -> int:
+def filled_width(cells: Sequence[str]) -> int:
     """Up to the last that holds something."""
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
 
@@ -114,11 +116,13 @@ def _could_be_names(cells: Sequence[str]) -> bool:
 
 def _is_plainly_header(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     """Even under notes of several cells. A row of data may say `question` too, but so will others."""
-    if not (_could_be_names(cells) and names_text_and_label(cells)) or any(map(is_numeral, cells)):
+    if not (_could_be_names(cells) and has_text_and_label(cells)) or any(map(is_numeral, cells)):
         return False
     others = (other for other in below if other != cells)
     return not any(
-        is_usual(own) and own == cell for other in others for own, cell in zip(cells, other, strict=False)
+        is_standard_name(own) and own == cell
+        for other in others
+        for own, cell in zip(cells, other, strict=False)
     )
 
 
@@ -126,19 +130,19 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _within_limit(path: Path, record: Record, unit: str) -> Record:
+def _within_limit(path: Path, record: GridRow, unit: str) -> GridRow:
     number, cells = record
-    if width(cells) > limits.COLUMNS:
+    if filled_width(cells) > limits.COLUMNS:
         raise DataError(f"{path}, {unit} {number}: {limits.columns_problem()}.")
     return record
 
 
 def _repeats_header(cells: list[str], heading: list[str]) -> bool:
-    return width(heading) > 1 and cells[1:] == heading[1:] and cells[0].lstrip("\ufeff") == heading[0]
+    return filled_width(heading) > 1 and cells[1:] == heading[1:] and cells[0].lstrip("\ufeff") == heading[0]
 
 
 def _names(place: str, cells: list[str]) -> list[str]:
-    names = [cell.strip() or f"column {index + 1}" for index, cell in enumerate(cells[: width(cells)])]
+    names = [cell.strip() or f"column {index + 1}" for index, cell in enumerate(cells[: filled_width(cells)])]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(
             f"{place}: two columns are named {quote_data(repr(repeated[0][:40]))}. Is the header missing?"
@@ -149,10 +153,12 @@ def _names(place: str, cells: list[str]) -> list[str]:
 def _is_total(cells: list[str], others: list[list[str]]) -> bool:
     """The word and then only numbers. If other rows have those too, they are more likely its labels."""
     filled = [(index, cell) for index, cell in enumerate(cells) if cell.strip()]
-    if not (len(cells) > 1 and others and filled and _TOTAL.fullmatch(plain_name(filled[0][1]).rstrip(":"))):
+    if not (
+        len(cells) > 1 and others and filled and _TOTAL.fullmatch(normalize_name(filled[0][1]).rstrip(":"))
+    ):
         return False
     figures = filled[1:]
-    if not all(is_numeral(cell) or isinstance(cell, Unreadable) for _, cell in figures):
+    if not all(is_numeral(cell) or isinstance(cell, UnreadableCell) for _, cell in figures):
         return False
     return not figures or any([cell] not in (own[at : at + 1] for own in others) for at, cell in figures)
 
@@ -165,7 +171,7 @@ class _BadQuote(DataError):
     pass
 
 
-def delimited_rows(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
+def read_delimited(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
     csv.field_size_limit(_ANY_CELL)
     dialect = _dialect(path, encoding)
     with open_text(path, encoding, own_line_ends=True) as file:  # spans count those inside a cell
@@ -174,7 +180,7 @@ def delimited_rows(path: Path, encoding: str | None = None, every_row: bool = Fa
         yield from grid_rows(path, records, "line", remedy, every_row)
 
 
-def _records(file: TextIO, path: Path, dialect: dict[str, Any]) -> Iterator[Record]:
+def _records(file: TextIO, path: Path, dialect: dict[str, Any]) -> Iterator[GridRow]:
     start, size, last_line = 1, 0, ""
 
     def lines() -> Iterator[str]:
@@ -197,7 +203,7 @@ def _records(file: TextIO, path: Path, dialect: dict[str, Any]) -> Iterator[Reco
         raise _BadQuote(f"{path}, line {start}: a quoted cell is not closed properly ({error}).") from None
 
 
-def _without_closing_blank_lines(records: Iterator[Record]) -> Iterator[Record]:
+def _without_closing_blank_lines(records: Iterator[GridRow]) -> Iterator[GridRow]:
     """A blank line between rows is an empty row, but those that end a file are not."""
     blank_lines: list[int] = []
     for number, cells in records:
@@ -220,9 +226,9 @@ def _dialect(path: Path, encoding: str | None) -> dict[str, Any]:
                 break
 
     def fit(delimiter: str) -> float:
-        rows = [cells for cells in csv.reader(sample, delimiter=delimiter) if width(cells)]
+        rows = [cells for cells in csv.reader(sample, delimiter=delimiter) if filled_width(cells)]
         usual, count = Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
-        headed = len(rows) > 0 and len(rows[header_among(rows)]) > 1
+        headed = len(rows) > 0 and len(rows[find_header(rows)]) > 1
         return count / len(rows) if usual > 1 and headed else 0
 
     usual = ",;\t|" if content_suffix(path) == ".csv" else "\t,;|"

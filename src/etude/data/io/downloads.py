@@ -50,20 +50,20 @@ _TAGS = ("etag", "blob_id", "xet_hash", "md5hash", "content-md5", "crc", "sha", 
 _TIMES = ("mtime", "lastmodified", "last-modified", "last_modified", "updated", "modify", "created")
 
 
-class Object(NamedTuple):
+class _RemoteFile(NamedTuple):
     path: str  # in its store
     size: int | None
     version: str | None
 
 
-class Listing(NamedTuple):
+class _Listing(NamedTuple):
     """Of a folder: the one that the address names, or the last one in it before a name or a pattern."""
 
-    objects: dict[str, Object]  # by name within the folder
+    objects: dict[str, _RemoteFile]  # by name within the folder
     rest: str  # of the address, after the folder
 
 
-def listing_of(store: RemoteFS) -> Listing:
+def _list_remote(store: RemoteFS) -> _Listing:
     query = split_url(store.path)[2] if store.on_web else ""
     path = store.path.removesuffix(query)
     folder, _, name = path.rpartition("/")
@@ -75,17 +75,17 @@ def listing_of(store: RemoteFS) -> Listing:
             return _matching(store, path)
         if not (beside := _completing(store, folder, [f"{name}.idx"], query)).get(f"{name}.idx"):
             raise
-        return Listing(beside, name)
+        return _Listing(beside, name)
     if info["type"] == "directory":
         found = _visible(store.below(path), store)
-        return Listing(_objects(store, path, found), "")
+        return _Listing(_objects(store, path, found), "")
     own = {_local_name(store, name): _object(store.path, info)}
     if not all(map(is_plain_name, own)):
         raise DataError(f"{store.address} does not end in a file's name.")
-    return Listing(_completing(store, folder, [name], query) | own, _local_name(store, name))
+    return _Listing(_completing(store, folder, [name], query) | own, _local_name(store, name))
 
 
-def _matching(store: RemoteFS, path: str) -> Listing:
+def _matching(store: RemoteFS, path: str) -> _Listing:
     from fsspec.utils import glob_translate
 
     folder = _MAGIC.split(path)[0].rpartition("/")[0]
@@ -105,7 +105,7 @@ def _matching(store: RemoteFS, path: str) -> Listing:
         if matches(name) or any(matches(str(parent)) for parent in PurePosixPath(name).parents[:-1])
     }
     objects = _objects(store, folder, chosen)
-    return Listing(_completing(store, folder, list(chosen), "") | objects, pattern)
+    return _Listing(_completing(store, folder, list(chosen), "") | objects, pattern)
 
 
 def _visible(found: dict[str, Info], store: RemoteFS) -> dict[str, Info]:
@@ -122,7 +122,7 @@ def _visible(found: dict[str, Info], store: RemoteFS) -> dict[str, Info]:
     }
 
 
-def _objects(store: RemoteFS, folder: str, found: dict[str, Info]) -> dict[str, Object]:
+def _objects(store: RemoteFS, folder: str, found: dict[str, Info]) -> dict[str, _RemoteFile]:
     if not found:
         raise NotFoundError(f"nothing found at {store.address}.")
     paths = {name: _joined(folder, name) for name in found}
@@ -132,7 +132,7 @@ def _objects(store: RemoteFS, folder: str, found: dict[str, Info]) -> dict[str, 
     }
 
 
-def _completing(store: RemoteFS, folder: str, names: list[str], query: str) -> dict[str, Object]:
+def _completing(store: RemoteFS, folder: str, names: list[str], query: str) -> dict[str, _RemoteFile]:
     """Both files of each token store among `names`, and the tokenizer beside it."""
     stores = [path for path in map(PurePosixPath, names) if path.suffix in _STORE_SUFFIXES]
     wanted = {path.with_suffix(suffix) for path in stores for suffix in _STORE_SUFFIXES}
@@ -145,11 +145,11 @@ def _completing(store: RemoteFS, folder: str, names: list[str], query: str) -> d
     return objects
 
 
-def _object(path: str, info: Info) -> Object:
+def _object(path: str, info: Info) -> _RemoteFile:
     said = {key.lower(): value for key, value in info.items()}
     tag = next((said[key] for key in (*_TAGS, *_TIMES) if said.get(key)), None)
     tag = tag.timestamp() if isinstance(tag, datetime) else tag  # a listing may spell either differently
-    return Object(path, info.get("size"), str(tag).strip('"') if tag else None)
+    return _RemoteFile(path, info.get("size"), str(tag).strip('"') if tag else None)
 
 
 def _local_name(store: RemoteFS, name: str) -> str:
@@ -189,7 +189,7 @@ _origins: dict[str, tuple[Path, str]] = {}  # by the name of a cache entry: a fo
 
 
 @contextmanager
-def downloading(observer: Observer) -> Iterator[None]:
+def download_scope(observer: Observer) -> Iterator[None]:
     """Around one command."""
     _commands.append(command := _Command(observer))
     try:
@@ -198,13 +198,13 @@ def downloading(observer: Observer) -> Iterator[None]:
         _commands[:] = [each for each in _commands if each is not command]
 
 
-def download_into(cache: Cache, observer: Observer | None = None) -> None:
+def set_download_cache(cache: Cache, observer: Observer | None = None) -> None:
     """For the rest of the command, in which some readers have no config to find the cache by."""
     command = _commands[-1]
     command.cache, command.observer = cache, observer or command.observer
 
 
-def local(place: str, key: str) -> Path:
+def to_local_path(place: str, key: str) -> Path:
     """A path as it is, or the copy of what is at an address. `key` names it in messages."""
     if not is_url(place):
         return Path(place)
@@ -214,13 +214,13 @@ def local(place: str, key: str) -> Path:
     return command.fetched[address]
 
 
-def local_if_there(address: str, key: str) -> Path | None:
+def fetch_optional(address: str, key: str) -> Path | None:
     """For what a run can do without. That it was missing is remembered, for when the store is down."""
     lacking = (
         (_commands[-1].cache or Cache()).folder / "missing" / value_digest(strip_credentials(address))[:32]
     )
     try:
-        path = local(address, key)
+        path = to_local_path(address, key)
     except _NothingThere:
         lacking.parent.mkdir(parents=True, exist_ok=True)
         lacking.touch()
@@ -233,7 +233,7 @@ def local_if_there(address: str, key: str) -> Path | None:
     return None
 
 
-def address_beside(path: Path, name: str) -> str | None:
+def resolve_url(path: Path, name: str) -> str | None:
     """What `name` means in the file at `path`, if that was fetched."""
     if not (origin := next(filter(None, map(_origins.get, path.parts)), None)) or Path(name).is_absolute():
         return None
@@ -246,7 +246,7 @@ def address_beside(path: Path, name: str) -> str | None:
     return head + (top + within if folder else within[1:]) + tail
 
 
-def as_addresses(text: str) -> str:
+def restore_urls(text: str) -> str:
     """With each fetched file called what the user calls it."""
     for folder, address in filter(None, map(_origins.get, set(_ENTRY.findall(text)))):
         head, path, _ = split_url(strip_credentials(address))
@@ -254,7 +254,7 @@ def as_addresses(text: str) -> str:
     return text
 
 
-def each_of(work: Callable[[Item], Result], items: Sequence[Item], task: str) -> list[Result]:
+def fetch_each(work: Callable[[Item], Result], items: Sequence[Item], task: str) -> list[Result]:
     """Several at a time however few the cores, since they wait for the network."""
     if len(items) < 2:
         return list(map(work, items))
@@ -275,7 +275,7 @@ def _fetched(address: str, key: str, command: _Command) -> Path:
         if outage := command.outages.get(host):  # or each of its recordings would wait in turn
             raise UnreachableError(str(outage))
         store = _store(address, host, command)
-        listing = listing_of(store)
+        listing = _list_remote(store)
     except NotFoundError as error:
         raise _NothingThere(f"{key}: {error}") from None
     except RemoteError as error:
@@ -321,7 +321,7 @@ def _folder_of(path: str, rest: str) -> str:
     return "/".join(parts[: len(parts) - len(PurePosixPath(rest).parts)])
 
 
-def _tree(store: RemoteFS, listing: Listing, cache: Cache) -> Path:
+def _tree(store: RemoteFS, listing: _Listing, cache: Cache) -> Path:
     """The copy of the listing's folder. It has that folder's name, which may be a label."""
     head, path, tail = split_url(store.address)
     folder = _folder_of(path, listing.rest)
@@ -332,7 +332,7 @@ def _tree(store: RemoteFS, listing: Listing, cache: Cache) -> Path:
         )
 
     names = sorted(listing.objects)
-    copies = dict(zip(names, each_of(copy, names, f"Fetching {store.address}"), strict=True))
+    copies = dict(zip(names, fetch_each(copy, names, f"Fetching {store.address}"), strict=True))
     if names == [listing.rest]:
         return copies[listing.rest].parent
 
@@ -356,7 +356,9 @@ def _link(place: Path, original: Path) -> None:
             shutil.copyfile(original, place)
 
 
-def _copy(store: RemoteFS, wanted: Object, address: tuple[str, str, str], name: str, cache: Cache) -> Path:
+def _copy(
+    store: RemoteFS, wanted: _RemoteFile, address: tuple[str, str, str], name: str, cache: Cache
+) -> Path:
     inner = Path(_last_name(address[1].rpartition("/")[0]), name)
 
     def fetch(entry: Path) -> None:

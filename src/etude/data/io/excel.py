@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from etude.data.io import limits
-from etude.data.io.columns import is_usual
-from etude.data.io.csv_files import SAMPLED_ROWS, Record, grid_rows, header_among, width
-from etude.data.io.rows import Numeral, Row, Unreadable, listed, remark
+from etude.data.io.columns import is_standard_name
+from etude.data.io.csv_files import SAMPLED_ROWS, GridRow, filled_width, find_header, grid_rows
+from etude.data.io.rows import Numeral, Row, UnreadableCell, format_names, remark
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError, InputError
 from etude.utils.files import display_path
@@ -37,7 +37,7 @@ class _Glance(NamedTuple):
     name: str
 
 
-def workbook_rows(path: Path, every_row: bool = False) -> Iterator[Row]:
+def read_workbook(path: Path, every_row: bool = False) -> Iterator[Row]:
     with open_seekable(path, b"PK") as file:
         _guarded(path, partial(_check_size, file, path))
         book = _Book(file, path)
@@ -46,7 +46,7 @@ def workbook_rows(path: Path, every_row: bool = False) -> Iterator[Row]:
             yield from grid_rows(path, records, "row", "Give every column a name", every_row)
 
 
-def _with_empty_rows(records: Iterator[Record]) -> Iterator[Record]:
+def _with_empty_rows(records: Iterator[GridRow]) -> Iterator[GridRow]:
     """A sheet's filled rows, and the empty ones between them."""
     previous = 0
     for number, cells in records:
@@ -61,7 +61,7 @@ class _Book:
         self._values, self._formulas = self._load(values=True), None
         self.hidden = {sheet.title: sheet.sheet_state != "visible" for sheet in self._values.worksheets}
 
-    def records(self, name: str) -> Iterator[Record]:
+    def records(self, name: str) -> Iterator[GridRow]:
         """All equally wide, as far as the first rows show, since that is how a header is found."""
         records = self._records(name)
         opening = list(islice(records, SAMPLED_ROWS))
@@ -69,7 +69,7 @@ class _Book:
         for part in (opening, records):
             yield from ((number, cells + [""] * (widest - len(cells))) for number, cells in part)
 
-    def _records(self, name: str) -> Iterator[Record]:
+    def _records(self, name: str) -> Iterator[GridRow]:
         from openpyxl.cell.read_only import EMPTY_CELL
 
         written = None
@@ -85,10 +85,10 @@ class _Book:
                 written = written or self._rows(self._formulas, name)
                 twin = next(own for at, own in written if at == number)
                 for at in empty:
-                    cells[at] = Unreadable.of("=", _UNCOMPUTED) if twin[at].data_type == "f" else ""
+                    cells[at] = UnreadableCell.of("=", _UNCOMPUTED) if twin[at].data_type == "f" else ""
             if sum(map(len, cells)) > limits.RECORD:
                 raise DataError(f"{self._path}, row {number}: {limits.record_problem()}.")
-            if filled := width(cells):
+            if filled := filled_width(cells):
                 yield number, cells[:filled]
 
     def _rows(self, book: Any, name: str) -> Iterator[tuple[int, Sequence[Any]]]:
@@ -166,20 +166,20 @@ def _data_sheet(book: _Book, path: Path) -> str | None:
     ]
     if len(rivals) > 1:
         raise DataError(
-            f"{path} has tables on several sheets: {listed(rivals)}. "
+            f"{path} has tables on several sheets: {format_names(rivals)}. "
             "Hide the others, or save the one you mean as a file of its own."
         )
     if others := [glance.name for glance in filled if glance is not best]:
-        remark(path, f"read the sheet {best.name!r}, and not {listed(others)}")
+        remark(path, f"read the sheet {best.name!r}, and not {format_names(others)}")
     return best.name
 
 
 def _glance(book: _Book, name: str) -> _Glance | None:
     if not (rows := [cells for _, cells in islice(book.records(name), SAMPLED_ROWS)]):
         return None
-    header = header_among(rows)
+    header = find_header(rows)
     several = sum(bool(cell.strip()) for cell in rows[header]) > 1
-    return _Glance((sum(map(is_usual, rows[header])), several), len(rows) - header - 1, name)
+    return _Glance((sum(map(is_standard_name, rows[header])), several), len(rows) - header - 1, name)
 
 
 def _text(cell: Any) -> str:
@@ -187,7 +187,7 @@ def _text(cell: Any) -> str:
     if value is None:
         return ""
     if cell.data_type == "e":
-        return Unreadable.of(str(value), "a spreadsheet's error, and no value")
+        return UnreadableCell.of(str(value), "a spreadsheet's error, and no value")
     if isinstance(value, str):
         return _ESCAPED.sub(lambda code: chr(int(code[1], 16)), value)
     if isinstance(value, bool):
@@ -218,7 +218,7 @@ _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterable[Sequence[Any]]) -> None:
-    """Write rows of `workbook_value`s to `scratch`, which will be called `path`.
+    """Write rows of `to_cell_value`s to `scratch`, which will be called `path`.
 
     Rows that one sheet cannot hold go on in the next.
     """
@@ -226,7 +226,7 @@ def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterab
 
     if len(names) > _COLUMNS:
         raise _too_large(path, f"more than {_COLUMNS:,} columns")
-    book, header, cut = Workbook(write_only=True), [workbook_value(name, path) for name in names], 0
+    book, header, cut = Workbook(write_only=True), [to_cell_value(name, path) for name in names], 0
 
     def new_sheet() -> Any:
         sheet = book.create_sheet()
@@ -244,7 +244,7 @@ def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterab
         remark(path, f"cut {cut:,} text(s) short, since a cell holds {_CELL_CHARS:,} characters")
 
 
-def workbook_value(value: Any, path: Path) -> Any:
+def to_cell_value(value: Any, path: Path) -> Any:
     """A value as a cell can hold it: a number, a text or None. `path` names the workbook in an error."""
     if isinstance(value, Numeral) and not re.match(r"-?0\d|.*inf|nan", value):
         value = json.loads(value)  # it came from a workbook as a number

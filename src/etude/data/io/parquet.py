@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from etude.data.io import limits
-from etude.data.io.columns import named, parquet_features
-from etude.data.io.rows import Row, in_chunks
+from etude.data.io.columns import attach_class_names, parquet_features
+from etude.data.io.rows import Row, iter_chunks
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError
 from etude.utils.observer import quote_data
@@ -21,7 +21,7 @@ _FEWEST_ROWS, _MOST_ROWS = 16, 1024  # in a batch
 _BATCH_BYTES = 2**30
 
 
-def parquet_rows(path: Path) -> Iterator[Row]:
+def read_parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     with open_seekable(path, b"PAR1") as stream:
@@ -54,7 +54,9 @@ def _rows(file: Any, path: Path) -> Iterator[Row]:
             raise DataError(f"{path}, row {done + len(batch)}: {limits.expansion_problem()}.")
         for number, fields in enumerate(batch.to_pylist(), done + 1):
             names = {
-                name: named(fields[name], feature) for name, feature in classes.items() if name in fields
+                name: attach_class_names(fields[name], feature)
+                for name, feature in classes.items()
+                if name in fields
             }
             yield Row(path, number, fields | names, "row")
         done += len(batch)
@@ -80,7 +82,7 @@ def write_parquet(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     types: dict[str, set[Any]] = defaultdict(set)
     sizes = []
     with tempfile.TemporaryFile(dir=path.parent) as waiting:
-        for chunk in in_chunks(rows, lambda row: row):
+        for chunk in iter_chunks(rows, lambda row: row):
             names = dict.fromkeys(name for row in chunk for name in row)
             table = pyarrow.table({name: _array([row.get(name) for row in chunk]) for name in names})
             for field in table.schema:

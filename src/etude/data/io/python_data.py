@@ -31,8 +31,8 @@ import numpy as np
 from etude.config.arguments import can_be_path, describe_value
 from etude.data.audio.clips import AUDIO
 from etude.data.io import limits
-from etude.data.io.columns import ClassName, class_features, named
-from etude.data.io.rows import Row, listed
+from etude.data.io.columns import ClassName, attach_class_names, class_features
+from etude.data.io.rows import Row, format_names
 from etude.errors import DataError
 from etude.utils.files import expand_user
 from etude.utils.observer import quote_data
@@ -61,11 +61,13 @@ def is_unlabelled(data: Any) -> bool:
     return any(all(label == -1 for label in column) for column in labels)
 
 
-def items_of(data: Any, called: str) -> Iterator[Any]:
+def iter_items(data: Any, called: str) -> Iterator[Any]:
     """A table's rows as mappings, or else whatever it holds. `called` names it in messages."""
     if has_splits(data):
         if len(data) != 1:
-            raise DataError(f"{called} has the splits {listed(list(map(str, data)))}. Give one of them.")
+            raise DataError(
+                f"{called} has the splits {format_names(list(map(str, data)))}. Give one of them."
+            )
         (data,) = data.values()
     if isinstance(data, Set):
         raise DataError(f"{called} is a set, whose order changes from one process to the next. Sort it.")
@@ -122,7 +124,7 @@ def _column_rows(columns: Mapping[Any, Any], called: str) -> Iterator[dict[str, 
                 "A single row goes in a list."
             )
     end = object()
-    padded = [chain(items_of(own, f"{called}[{name!r}]"), repeat(end)) for name, own in columns.items()]
+    padded = [chain(iter_items(own, f"{called}[{name!r}]"), repeat(end)) for name, own in columns.items()]
     for number, row in enumerate(_rows(columns, padded, called)):
         if ended := [name for name, cell in row.items() if cell is end]:
             if len(ended) < len(row):
@@ -164,7 +166,11 @@ def _dataset_rows(dataset: Any, called: str) -> Iterator[dict[str, Any]]:
                 dataset = dataset.cast_column(name, encoded)
     labelled = class_features(dataset.features.to_dict() if features else {})
     for batch in dataset.iter(_BATCH_ROWS):
-        names = {name: named(batch[name], feature) for name, feature in labelled.items() if name in batch}
+        names = {
+            name: attach_class_names(batch[name], feature)
+            for name, feature in labelled.items()
+            if name in batch
+        }
         yield from _rows(batch, {**batch, **names}.values(), called)
 
 
@@ -172,10 +178,10 @@ _PLAIN = frozenset((str, int, bool, NoneType))
 _MISSING = ("NAType", "NaTType", "MaskedConstant")  # pandas' and NumPy's
 
 
-def python_rows(data: Any, called: str, column: str = "text") -> Iterator[Row]:
+def read_python_rows(data: Any, called: str, column: str = "text") -> Iterator[Row]:
     """They count from 0. A bare string is a row with one `column`, and a bare path names a recording."""
     path = Path(called)
-    for number, item in enumerate(items_of(data, called)):
+    for number, item in enumerate(iter_items(data, called)):
         row = Row(path, number, {}, "row")
         try:
             value = {AUDIO: os.fspath(item)} if isinstance(item, os.PathLike) else _plain(item)
@@ -246,7 +252,7 @@ def _wav(array: Any, rate: Any) -> bytes:
         raise _BadSamples from None
 
 
-JUDGED = 100  # entries, from the start
+SAMPLED_ENTRIES = 100  # entries, from the start
 _FEWEST_CHARACTERS = 200
 _LONGEST_SPACED_PATH = 255
 _SENTENCE_END = re.compile(r"""(\s\S*[.!?…]|[。！？])["'”’)]*\Z""")
@@ -261,7 +267,7 @@ def are_texts(entries: Sequence[str]) -> bool:
     return sum(map(len, entries)) >= _FEWEST_CHARACTERS or any(map(_ends_as_sentence, entries))
 
 
-def plainly_paths(entries: Sequence[str]) -> bool:
+def are_clearly_paths(entries: Sequence[str]) -> bool:
     return any(map(_names_something, entries)) or all(_SUFFIX.search(entry) for entry in entries)
 
 

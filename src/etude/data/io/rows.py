@@ -31,13 +31,13 @@ from etude.utils.observer import Observer, quote_data
 RECORDING = "recording"  # the unit of a row that is a whole file
 
 
-class Unreadable(str):
+class UnreadableCell(str):
     """A workbook's cell that has no value. It is a fault only in a column that is read."""
 
     problem: str
 
     @classmethod
-    def of(cls, text: str, problem: str) -> "Unreadable":
+    def of(cls, text: str, problem: str) -> "UnreadableCell":
         cell = cls(text)
         cell.problem = problem
         return cell
@@ -60,21 +60,23 @@ class Row:
     def place(self) -> str:
         return str(self.path) if self.is_recording else f"{self.path}, {self.unit} {self.number}"
 
-    def named(self, *columns: str) -> str:
+    def format_columns(self, *columns: str) -> str:
         """For a message: these columns, or all."""
-        names = listed(columns or self.fields)
+        names = format_names(columns or self.fields)
         return names if self.headed else quote_data(names)
 
     def has(self, column: str) -> bool:
-        return column in self.fields or spelled_in(self.fields, column) is not None
+        return column in self.fields or match_name(self.fields, column) is not None
 
     def value(self, column: str, key: str | None = None) -> Any:
         """`key` is the setting that chose the column."""
-        name = column if column in self.fields else spelled_in(self.fields, column)
+        name = column if column in self.fields else match_name(self.fields, column)
         if name is None:
-            raise self.error(f"no field {column!r}; it has {self.named()}" + (f". Set {key}" if key else ""))
-        if isinstance(value := self.fields[name], Unreadable):
-            raise self.error(f"{self.named(name)} holds {value.problem}")
+            raise self.error(
+                f"no field {column!r}; it has {self.format_columns()}" + (f". Set {key}" if key else "")
+            )
+        if isinstance(value := self.fields[name], UnreadableCell):
+            raise self.error(f"{self.format_columns(name)} holds {value.problem}")
         return value
 
     def text(self, column: str, key: str | None = None) -> str:
@@ -83,12 +85,12 @@ class Row:
 
     def as_text(self, value: Any, column: str) -> str:
         if not isinstance(value, str | None):
-            raise self.error(f"{self.named(column)} should be a string, not {brief(value)}")
+            raise self.error(f"{self.format_columns(column)} should be a string, not {quote_value(value)}")
         if value and not value.isascii():
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise self.error(f"{self.named(column)} holds half of a surrogate pair") from None
+                raise self.error(f"{self.format_columns(column)} holds half of a surrogate pair") from None
         return (value or "").replace("\r\n", "\n")
 
     def items(self, column: str, key: str | None = None) -> list[Any]:
@@ -96,10 +98,10 @@ class Row:
         if items is None:
             if isinstance(value, str) and len(value) > limits.PYTHON_LIST:
                 raise self.error(
-                    f"{self.named(column)} should be a list, and above {limits.PYTHON_LIST:,} characters "
+                    f"{self.format_columns(column)} should be a list, and above {limits.PYTHON_LIST:,} characters "
                     "it must be spelled as JSON"
                 )
-            raise self.error(f"{self.named(column)} should be a list, not {brief(value)}")
+            raise self.error(f"{self.format_columns(column)} should be a list, not {quote_value(value)}")
         return items
 
     def error(self, problem: str) -> DataError:
@@ -134,36 +136,38 @@ def is_blank(value: Any) -> bool:
 
 
 @lru_cache(2**12)
-def plain_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     """`Sentence 1`, `sentence_1` and `sentence1` are one column."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def spelled_in(names: Iterable[str], wanted: str) -> str | None:
+def match_name(names: Iterable[str], wanted: str) -> str | None:
     names = list(names)
     return (
-        wanted if wanted in names else next((n for n in names if plain_name(n) == plain_name(wanted)), None)
+        wanted
+        if wanted in names
+        else next((n for n in names if normalize_name(n) == normalize_name(wanted)), None)
     )
 
 
-def listed(names: Iterable[str] | Mapping[str, Any], most: int = 12) -> str:
+def format_names(names: Iterable[str] | Mapping[str, Any], most: int = 12) -> str:
     names = list(names)
     return ", ".join(repr(name[:40]) for name in names[:most]) + ", ..." * (len(names) > most) or "none"
 
 
-def brief(value: Any) -> str:
+def quote_value(value: Any) -> str:
     """A piece of the data, for a message."""
     return quote_data(json.dumps(value, ensure_ascii=False, default=str)[:40])
 
 
 Item = TypeVar("Item")
-MOST_ROWS = 2048
+CHUNK_ROWS = 2048
 _MOST_BYTES = 2**24
 _NUMBER_BYTES = 32  # a Python float, and its place in a list
 
 
-def in_chunks(
-    rows: Iterable[Item], fields: Callable[[Item], Mapping[str, Any]], most: int = MOST_ROWS
+def iter_chunks(
+    rows: Iterable[Item], fields: Callable[[Item], Mapping[str, Any]], most: int = CHUNK_ROWS
 ) -> Iterator[list[Item]]:
     """Lists of `most` rows, or of fewer where their `fields` hold long texts, vectors or recordings."""
     chunk: list[Item] = []
@@ -246,7 +250,7 @@ class Numeral(str):
     __slots__ = ()
 
 
-def number_in(value: Any, mark: str | None = None) -> float | None:
+def parse_number(value: Any, mark: str | None = None) -> float | None:
     """`mark` is the column's decimal mark. Without one, 1.234 is a fraction and 1,234 is no number."""
     text = _plain(value)
     if _EITHER.fullmatch(text):
@@ -261,14 +265,14 @@ def number_in(value: Any, mark: str | None = None) -> float | None:
 
 
 def is_numeral(value: Any) -> bool:
-    return number_in(value, ".") is not None
+    return parse_number(value, ".") is not None
 
 
 def is_ambiguous(value: Any) -> bool:
     return _is_typed(value) and bool(_EITHER.fullmatch(_plain(value)))
 
 
-def decimal_mark(values: Iterable[Any]) -> str | None:
+def find_decimal_mark(values: Iterable[Any]) -> str | None:
     """That of a column, if the numbers that can be read in only one way agree on it."""
     texts = {_plain(value) for value in values if _is_typed(value)}
     either = set(filter(_EITHER.fullmatch, texts))
@@ -296,7 +300,7 @@ _BRACKETED = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}", re.DOTALL)
 _ITEM = re.compile(r"""'([^'\\]*)'|"([^"\\]*)"|(-?\d+\.?\d*)""")
 
 
-def printed_list(text: str, lone_names: bool = False) -> list[str] | None:
+def parse_printed_list(text: str, lone_names: bool = False) -> list[str] | None:
     """Return the items of NumPy's `['a' 'b']` or `[3 12]`, of a tuple or a set, or of Spark's `[a, b]`.
 
     `[a]` and `(1)` may be the names of classes, and count as lists only with `lone_names`.

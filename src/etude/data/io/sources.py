@@ -10,8 +10,8 @@ from pathlib import Path
 from etude.config.arguments import can_be_path
 from etude.config.schema import SourceConfig
 from etude.data.audio.decoding import is_precomputed, is_recording
-from etude.data.io.cache import Cache, is_copy
-from etude.data.io.downloads import local
+from etude.data.io.cache import Cache, is_python_copy
+from etude.data.io.downloads import to_local_path
 from etude.data.io.tables import is_table
 from etude.data.io.text_files import content_suffix, is_binary
 from etude.data.text.token_store import store_files
@@ -63,16 +63,16 @@ def find_sources(
     return sources
 
 
-def place_named(given: str | os.PathLike[str], key: str) -> str:
+def check_path(given: str | os.PathLike[str], key: str) -> str:
     if not can_be_path(place := os.fsdecode(given)):
         raise DataError(f"{key} should be a path, but no file can have such a name. A text goes in a list.")
     return place
 
 
-def files_at(pattern: str, key: str) -> list[Path]:
+def list_files(pattern: str, key: str) -> list[Path]:
     """All that a file, folder, glob or address comes to, but for hidden files and Etude's own."""
-    path = local(place_named(pattern, key), key)
-    if is_copy(path) and not path.exists():
+    path = to_local_path(check_path(pattern, key), key)
+    if is_python_copy(path) and not path.exists():
         raise DataError(f"{key} was given from Python, and the cache has no copy of it now. Give it again.")
     try:
         matches = [path] if path.exists() or _store_prefix(path) else _glob(path)
@@ -90,10 +90,10 @@ def files_at(pattern: str, key: str) -> list[Path]:
 
 def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
     """The recordings; failing those, precomputed features; failing those, tables that name either."""
-    found = files_at(pattern, key)
+    found = list_files(pattern, key)
     if described := tuple(file for file in found if file.stem == "metadata" and is_table(file)):
         return described, False  # as the `datasets` library lays a folder out
-    kinds = (is_recording, is_precomputed, is_table, lambda file: local(pattern, key).is_file())
+    kinds = (is_recording, is_precomputed, is_table, lambda file: to_local_path(pattern, key).is_file())
     if not (files := next(filter(None, (tuple(filter(kind, found)) for kind in kinds)), ())):
         raise DataError(f"{key}: {pattern} holds no recordings, .npy files or tables.")
     if left_out := sorted(set(found) - set(files)):
@@ -105,12 +105,12 @@ def find_files(
     pattern: str, key: str, observer: Observer, encoding: str | None = None
 ) -> tuple[tuple[Path, ...], bool]:
     """The text files and tables at `pattern`, or its token stores; and whether they are token stores."""
-    path = local(place_named(pattern, key), key)
+    path = to_local_path(check_path(pattern, key), key)
     if path.is_file() and not _store_prefix(path):
         return (path,), False
     if prefix := _store_prefix(path):
         return (prefix,), True
-    found = files_at(pattern, key)
+    found = list_files(pattern, key)
     prefixes = {
         file: prefix for file in found if (prefix := _store_prefix(file)) and store_files(prefix)[0].exists()
     }

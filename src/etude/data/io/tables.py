@@ -20,10 +20,10 @@ import psutil
 
 from etude.data.io import limits
 from etude.data.io.columns import with_class_names
-from etude.data.io.csv_files import delimited_rows
-from etude.data.io.excel import workbook_rows
-from etude.data.io.parquet import parquet_rows
-from etude.data.io.rows import Row, brief
+from etude.data.io.csv_files import read_delimited
+from etude.data.io.excel import read_workbook
+from etude.data.io.parquet import read_parquet
+from etude.data.io.rows import Row, quote_value
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
 from etude.errors import DataError
 
@@ -34,7 +34,7 @@ _LONGEST_TOKEN = 16  # a fault this near the end of what was read may be only wh
 _FORM = "JSON Lines has one object on each line"
 
 
-def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+def _read_json(path: Path, encoding: str | None = None) -> Iterator[Row]:
     with open_text(path, encoding) as file:
         if (array := _Array(file, path)).take("["):
             yield from (_checked(Row(path, at, item, "item")) for at, item in enumerate(array.items(), 1))
@@ -128,7 +128,7 @@ def _checked(row: Row) -> Row:
     if isinstance(row.fields, dict | list) and limits.is_too_deep(row.fields):
         raise row.error(limits.nesting_problem())
     if not isinstance(row.fields, dict):
-        raise row.error(f"not a JSON object, but {brief(row.fields)}. {_FORM}")
+        raise row.error(f"not a JSON object, but {quote_value(row.fields)}. {_FORM}")
     return row
 
 
@@ -151,12 +151,12 @@ def read_table(path: Path, encoding: str | None = None, every_row: bool = False)
     if suffix in _UNREAD:
         raise DataError(f"Cannot read {path}. Save it as CSV, JSON Lines, Parquet or .xlsx.")
     if suffix in _JSON:
-        return with_class_names(json_rows(path, encoding), path)
+        return with_class_names(_read_json(path, encoding), path)
     if suffix == ".parquet":
-        return with_class_names(parquet_rows(path), path)
+        return with_class_names(read_parquet(path), path)
     if suffix == ".xlsx":
-        return workbook_rows(path, every_row)
-    return delimited_rows(path, encoding, every_row)
+        return read_workbook(path, every_row)
+    return read_delimited(path, encoding, every_row)
 
 
 def read_table_or_lines(
@@ -174,7 +174,7 @@ def read_table_or_lines(
 _SECONDS_BETWEEN_CHECKS = 0.05
 
 
-def hold_rows(rows: Iterable[Row]) -> list[Row]:
+def load_rows(rows: Iterable[Row]) -> list[Row]:
     """List the rows, or refuse the one at which they have taken half of the memory that was free.
 
     The other half is for what is made of them: their records, tokens and batches.

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from etude.data.io import limits
-from etude.data.io.cache import is_copy
+from etude.data.io.cache import is_python_copy
 from etude.errors import DataError
 
 BLOCK_BYTES = 2**18
@@ -46,7 +46,7 @@ def content_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _UNPACKERS else path).suffix.lower()
 
 
-def blocks_of(path: Path, size: int = BLOCK_BYTES) -> Generator[bytes, None, None]:
+def _read_blocks(path: Path, size: int = BLOCK_BYTES) -> Generator[bytes, None, None]:
     """The file's content, unpacked.
 
     Parsing is far slower than unpacking. So at the first sign that a file may expand beyond the limits, all
@@ -95,7 +95,7 @@ def open_seekable(path: Path, magic: bytes) -> Iterator[IO[bytes]]:
                 yield file
                 return
         with tempfile.TemporaryFile() as copy:
-            copy.writelines(blocks_of(path))
+            copy.writelines(_read_blocks(path))
             copy.seek(0)
             yield copy
     except OSError as error:
@@ -139,7 +139,7 @@ def open_text(path: Path, encoding: str | None = None, own_line_ends: bool = Fal
             "if it is meant to be one."
         )
     try:
-        with _decoded(blocks_of(path), codec, newline="" if own_line_ends else None) as text:
+        with _decoded(_read_blocks(path), codec, newline="" if own_line_ends else None) as text:
             yield text
     except UnicodeDecodeError:
         raise _undecodable(path, head, codec) from None
@@ -186,7 +186,7 @@ def _decoded(blocks: Generator[bytes, None, None], codec: str, **options: Any) -
 
 
 def _head(path: Path) -> bytes:
-    with closing(blocks_of(path, _HEAD_BYTES)) as blocks:
+    with closing(_read_blocks(path, _HEAD_BYTES)) as blocks:
         return next(blocks, b"")
 
 
@@ -195,7 +195,7 @@ def _marked_codec(head: bytes) -> str | None:
 
 
 def _codec(path: Path, head: bytes, encoding: str | None) -> str:
-    if is_copy(path):  # of rows from Python, which Etude wrote itself
+    if is_python_copy(path):  # of rows from Python, which Etude wrote itself
         return "utf-8"
     if encoding in ("utf-16", "utf-32"):  # Python reads these only with a mark; Windows writes little-endian
         encoding = f"{encoding}-le"
@@ -215,7 +215,7 @@ def _first_bad_line(path: Path, codec: str) -> int:
     stand_in = "\udcff"  # no valid file decodes to a lone surrogate
     codecs.register_error("etude-mark", lambda error: (stand_in, getattr(error, "end", 0)))
     line = 1
-    with _decoded(blocks_of(path), codec, errors="etude-mark") as text:
+    with _decoded(_read_blocks(path), codec, errors="etude-mark") as text:
         while block := text.read(2**16):
             before, found, _ = block.partition(stand_in)
             line += before.count("\n")

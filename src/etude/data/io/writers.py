@@ -19,7 +19,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.io.excel import workbook_value, write_workbook
+from etude.data.io.excel import to_cell_value, write_workbook
 from etude.data.io.parquet import write_parquet
 from etude.errors import ConfigError
 from etude.utils.files import atomic_file, display_path, to_json_safe
@@ -48,7 +48,7 @@ def check_output(path: Path, formats: Collection[str] = TABLE_FORMATS) -> None:
         raise ConfigError(f"{display_path(path)} exists already. Give the output a new name.")
 
 
-def joined(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, Any]:
+def merge_fields(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, Any]:
     """A row's own fields and then the answer's. One of its own with the same name gains `input_`."""
     result = {}
     for name, value in fields.items():
@@ -66,7 +66,7 @@ def write_table(path: Path, rows: Iterable[Fields]) -> None:
         if suffix == ".parquet":
             write_parquet(scratch, map(_ranking_as_json, rows))
         elif suffix == ".xlsx":
-            with _as_grid(rows, scratch.parent, partial(workbook_value, path=path)) as (names, grid):
+            with _as_grid(rows, scratch.parent, partial(to_cell_value, path=path)) as (names, grid):
                 write_workbook(scratch, path, names, grid)
         elif suffix in (".csv", ".tsv"):
             _write_delimited(scratch, rows, "," if suffix == ".csv" else "\t")
@@ -74,7 +74,7 @@ def write_table(path: Path, rows: Iterable[Fields]) -> None:
             _write_json(scratch, rows, as_array=suffix == ".json")
 
 
-def json_line(row: Fields) -> str:
+def to_json_line(row: Fields) -> str:
     return json.dumps(to_json_safe(row), default=str)
 
 
@@ -82,10 +82,10 @@ def _write_json(path: Path, rows: Iterable[Fields], as_array: bool) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         if as_array:
             file.write("[")
-            file.writelines((",\n" if index else "") + json_line(row) for index, row in enumerate(rows))
+            file.writelines((",\n" if index else "") + to_json_line(row) for index, row in enumerate(rows))
             file.write("]\n")
         else:
-            file.writelines(json_line(row) + "\n" for row in rows)
+            file.writelines(to_json_line(row) + "\n" for row in rows)
 
 
 def _write_delimited(path: Path, rows: Iterable[Fields], delimiter: str) -> None:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from etude.config.settings import Settings
-from etude.data.io.columns import Asked, ClassName, unclear, usual_columns
-from etude.data.io.rows import Row, as_list, is_blank, listed, plain_name
-from etude.data.labelled.dataset import RowFiles
+from etude.data.io.columns import ClassName, ColumnChoice, find_columns, unclear_column_error
+from etude.data.io.rows import Row, as_list, format_names, is_blank, normalize_name
+from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import folded, in_order, label_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -42,11 +42,13 @@ class QuestionColumns:
     answers_from: int = 0
 
     @classmethod
-    def find(cls, rows: Sequence[Row], context: Asked, choices: Asked) -> "QuestionColumns":
+    def find(cls, rows: Sequence[Row], context: ColumnChoice, choices: ColumnChoice) -> "QuestionColumns":
         if not (options := choice_columns(rows, choices)):
-            raise unclear(rows[0], "the choices", f"{choices.key} to a column of lists, or to one for each")
-        if not (texts := usual_columns(rows, context, _CONTEXTS, options)):
-            raise unclear(rows[0], "the question", context.key)
+            raise unclear_column_error(
+                rows[0], "the choices", f"{choices.key} to a column of lists, or to one for each"
+            )
+        if not (texts := find_columns(rows, context, _CONTEXTS, options)):
+            raise unclear_column_error(rows[0], "the question", context.key)
         return cls(texts, options)
 
     def question(self, row: Row) -> Question:
@@ -56,8 +58,8 @@ class QuestionColumns:
                 values.pop()
         else:
             value = row.value(self.choices[0])
-            listed = as_list(value.get("text")) if isinstance(value, dict) else None  # as ARC has them
-            values = listed or row.items(self.choices[0])
+            format_names = as_list(value.get("text")) if isinstance(value, dict) else None  # as ARC has them
+            values = format_names or row.items(self.choices[0])
         choices = tuple(str(v) if isinstance(v, int | float) else row.as_text(v, "a choice") for v in values)
         if len(choices) < 2 or not all(choice.strip() for choice in choices):
             raise row.error("a question needs two choices or more, and none of them empty")
@@ -68,7 +70,7 @@ class QuestionColumns:
 
         `answers` is the column in which a model's training data had them.
         """
-        found = usual_columns(rows, Asked(None, ""), [*answers, *_ANSWERS], self.choices)
+        found = find_columns(rows, ColumnChoice(None, ""), [*answers, *_ANSWERS], self.choices)
         labelled = [row for row in rows if found and row.has(found[0])]
         with suppress(DataError):
             questions, reading = answered(labelled, self, found[0]) if labelled else ([], "")
@@ -77,15 +79,15 @@ class QuestionColumns:
         return replace(self, answers_from=otherwise)
 
 
-def choice_columns(rows: Sequence[Row], asked: Asked) -> list[str]:
+def choice_columns(rows: Sequence[Row], asked: ColumnChoice) -> list[str]:
     """None, if the table does not seem to have any."""
-    each = [name for name in rows[0].fields if _ONE_CHOICE.fullmatch(plain_name(name))]
-    return usual_columns(rows, asked, _LISTS) or _numbered(each)
+    each = [name for name in rows[0].fields if _ONE_CHOICE.fullmatch(normalize_name(name))]
+    return find_columns(rows, asked, _LISTS) or _numbered(each)
 
 
-def answer_column(rows: Sequence[Row], asked: Asked) -> str:
-    if len(found := usual_columns(rows, asked, _ANSWERS)) != 1:
-        raise unclear(rows[0], "the right answer", f"{asked.key} to one")
+def answer_column(rows: Sequence[Row], asked: ColumnChoice) -> str:
+    if len(found := find_columns(rows, asked, _ANSWERS)) != 1:
+        raise unclear_column_error(rows[0], "the right answer", f"{asked.key} to one")
     return found[0]
 
 
@@ -122,12 +124,12 @@ def answered(
     labels = [
         "" if is_blank(value) else label_text(value, row) for row, value in zip(rows, values, strict=True)
     ]
-    places = {plain_name(name): index for index, name in enumerate(columns.choices)}
+    places = {normalize_name(name): index for index, name in enumerate(columns.choices)}
     ids = {
         label: value.id for label, value in zip(labels, values, strict=True) if isinstance(value, ClassName)
     }
     readings = _READINGS | {
-        "the name of its column": lambda label, choices: places.get(plain_name(label)),
+        "the name of its column": lambda label, choices: places.get(normalize_name(label)),
         "the id of its class": lambda label, choices: ids.get(label),
     }
     answers, misfits = dict[str, list[int | None]](), dict[str, list[int]]()
@@ -146,7 +148,7 @@ def answered(
         if fitting[:2] == list(_COUNTED) and any(labels) and answers_from != FIRST_THAT_FITS:
             remedy = f"Set {key} to 0 or 1" if key else "Give them as letters, or as the choices' texts"
             raise DataError(
-                f"{rows[0].path}: the answers in {rows[0].named(column)} could count from 0 or from 1, since "
+                f"{rows[0].path}: the answers in {rows[0].format_columns(column)} could count from 0 or from 1, since "
                 f"none is 0 and none is as high as its number of choices. {remedy}."
             )
         first = _COUNTED.get(fitting[0], 0)
@@ -167,22 +169,22 @@ def answers_from_in(options: Mapping[str, Any]) -> int | None:
 
 
 def _numbered(names: list[str]) -> list[str]:
-    ends = {re.sub(r"^\D+(?=\d)", "", plain_name(name)): name for name in names}
+    ends = {re.sub(r"^\D+(?=\d)", "", normalize_name(name)): name for name in names}
     return [ends[end] for end in in_order(ends)] if len(names) > 1 else []
 
 
-class QuestionFiles(RowFiles[Question]):
+class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
-        choices = Asked(self._options["choice_column"], "objective.choice_column")
+        choices = ColumnChoice(self._options["choice_column"], "objective.choice_column")
         columns, label = QuestionColumns.find(rows, self._text, choices), answer_column(rows, self._label)
         questions, reading = answered(
             rows, columns, label, answers_from_in(self._options), "objective.answers_from"
         )
         self._observer.note(
-            f"Reading {listed(columns.context)} to choose from {listed(columns.choices)}; "
+            f"Reading {format_names(columns.context)} to choose from {format_names(columns.choices)}; "
             f"{label!r} is {reading}"
         )
         found = {"data.text_column": columns.context, "objective.choice_column": columns.choices}

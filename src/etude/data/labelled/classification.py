@@ -13,9 +13,18 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from etude.config.settings import Settings
-from etude.data.io.columns import declared_names, label_columns, text_columns, usual_columns
-from etude.data.io.rows import Row, as_list, decimal_mark, is_blank, is_numeral, listed, number_in, spelled_in
-from etude.data.labelled.dataset import Record, RowFiles
+from etude.data.io.columns import declared_names, find_columns, find_label_columns, find_text_columns
+from etude.data.io.rows import (
+    Row,
+    as_list,
+    find_decimal_mark,
+    format_names,
+    is_blank,
+    is_numeral,
+    match_name,
+    parse_number,
+)
+from etude.data.labelled.dataset import Record, RowDatasetBuilder
 from etude.data.labelled.labels import (
     Labelling,
     Problem,
@@ -50,7 +59,7 @@ def refuse_summary_rows(rows: Sequence[Row], texts: Sequence[str], label: str, r
         index = _first_summary(titles, [row.value(label) for row in labelled])
         if index is not None:
             raise labelled[index].error(
-                f"its text and its {labelled[index].named(label)} look like a summary of the other rows, "
+                f"its text and its {labelled[index].format_columns(label)} look like a summary of the other rows, "
                 f"such as a total or an average, and not like an example. {remedy}"
             )
 
@@ -59,7 +68,7 @@ def without_stray_number(row: Row, texts: Sequence[str], label: str) -> Row:
     """The row, unlabelled if it has a number and no text, so that a total under a column makes no class."""
     if any(row.has(column) and not is_blank(row.value(column)) for column in texts):
         return row
-    name = spelled_in(row.fields, label)
+    name = match_name(row.fields, label)
     return replace(row, fields=row.fields | {name: None}) if name and is_numeral(row.value(name)) else row
 
 
@@ -79,13 +88,13 @@ def _first_summary(titles: Sequence[str | None], labels: Sequence[Any]) -> int |
     body = [label for index, label in enumerate(labels) if index not in suspects]
     if not (suspects and body):
         return None
-    mark, seen = decimal_mark(labels), set(map(str, body))
-    numbers = [number for number in (number_in(label, mark) for label in body) if number is not None]
+    mark, seen = find_decimal_mark(labels), set(map(str, body))
+    numbers = [number for number in (parse_number(label, mark) for label in body) if number is not None]
     of_words, whole = 2 * len(numbers) < len(body), all(number.is_integer() for number in numbers)
     low, high = min(numbers, default=0.0), max(numbers, default=0.0)
     end = max(set(range(len(labels))) - suspects)  # of the rows that are plainly examples
     for index in sorted(suspects):
-        label, number = labels[index], number_in(labels[index], mark)
+        label, number = labels[index], parse_number(labels[index], mark)
         closing = index > end and bool(_ONLY_A_TITLE.fullmatch(titles[index] or ""))
         if as_list(label) is not None or (str(label) in seen and (whole or not closing)):
             continue
@@ -119,7 +128,7 @@ _FEW_CONFLICTS = 10
 _NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
 
 
-class WithLabels(RowFiles[Record]):
+class WithLabels(RowDatasetBuilder[Record]):
     @abstractmethod
     def _target(self, record: Record) -> Target: ...
 
@@ -127,8 +136,8 @@ class WithLabels(RowFiles[Record]):
         self, rows: Sequence[Row], given: int, inputs: Sequence[str]
     ) -> tuple[list[Target | None], Settings]:
         """To be predicted from the columns `inputs`."""
-        columns = label_columns(rows, self._label, [*inputs, *self._grouping])
-        if len(columns) == 1 and not self.of_audio and self._options.get("summary_rows") == "refuse":
+        columns = find_label_columns(rows, self._label, [*inputs, *self._grouping])
+        if len(columns) == 1 and not self.is_audio and self._options.get("summary_rows") == "refuse":
             remedy = "Delete it, or set objective.summary_rows=keep"
             refuse_summary_rows(rows, inputs, columns[0], remedy)
             rows = [without_stray_number(row, inputs, columns[0]) for row in rows]
@@ -141,10 +150,12 @@ class WithLabels(RowFiles[Record]):
                 f"{rows[0].path} seems to lack a header: "
                 f"its first row has the label {quote_data(repr(columns[0]))}."
             )
-        what = "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {listed(names)}"
+        what = (
+            "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {format_names(names)}"
+        )
         self._observer.note(
-            f"Reading {' and '.join(map(rows[0].named, inputs))} "
-            f"to predict {rows[0].named(*columns)} ({what})"
+            f"Reading {' and '.join(map(rows[0].format_columns, inputs))} "
+            f"to predict {rows[0].format_columns(*columns)} ({what})"
         )
         if merged:
             self._observer.note(merged_note(merged))
@@ -186,8 +197,8 @@ class WithLabels(RowFiles[Record]):
             return names, numbered, merged
         if not head.numbered and head.places_of(names):
             raise DataError(
-                f"{rows[0].path}: {rows[0].named(*columns)} holds numbers, but model.pretrained knows "
-                f"{listed(head.labels)} by name only, so which number is which is unknown. Set "
+                f"{rows[0].path}: {rows[0].format_columns(*columns)} holds numbers, but model.pretrained knows "
+                f"{format_names(head.labels)} by name only, so which number is which is unknown. Set "
                 "objective.labels to its labels in the order of their numbers, "
                 "or to the numbers themselves for a new head."
             )
@@ -214,13 +225,13 @@ class Labelled(NamedTuple):
     target: Target
 
 
-class LabelledFiles(WithLabels[Labelled]):
+class LabelledTextBuilder(WithLabels[Labelled]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Labelled | None], Settings]:
-        taken = [*usual_columns(rows, self._label, ["label", "labels"]), *self._grouping]
-        texts = text_columns(rows, self._text, taken)
+        taken = [*find_columns(rows, self._label, ["label", "labels"]), *self._grouping]
+        texts = find_text_columns(rows, self._text, taken)
         (targets, found), records = self._targets(rows, given, texts), list[Labelled | None]()
         for row, target in zip(rows, targets, strict=True):
             own = tuple(row.text(column, self._text.key) for column in texts)

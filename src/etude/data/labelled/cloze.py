@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from etude.data.io.rows import Row, is_blank, listed
+from etude.data.io.rows import Row, format_names, is_blank
 from etude.data.labelled.choices import QuestionColumns, answered
 from etude.data.labelled.labels import Labelling, in_order
-from etude.data.text.encode import leading_text
+from etude.data.text.encode import trim_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 
@@ -81,7 +81,7 @@ class Pattern:
         self, tokenizer: Tokenizer, fields: Mapping[str, str], words: Sequence[str], room: int
     ) -> Blank | None:
         """In `room` tokens, if it can be. The longest field loses its end first; a candidate keeps half."""
-        fields = {name: leading_text(tokenizer, text, room) for name, text in fields.items()}
+        fields = {name: trim_text(tokenizer, text, room) for name, text in fields.items()}
         blank = self.encoded(tokenizer, fields, words)
         while blank.length > room:
             most = max(1, room // 2, room - len(blank.before) - len(blank.after))
@@ -155,9 +155,9 @@ class ClozeTask:
 
     @property
     def summary(self) -> str:
-        words = listed([f"{label}={word}" for label, word in zip(self.labels, self.words, strict=True)])
+        words = format_names([f"{label}={word}" for label, word in zip(self.labels, self.words, strict=True)])
         return f"{self.text!r} with " + (
-            words if self.labels else f"the choices in {listed(self.choice_columns)}"
+            words if self.labels else f"the choices in {format_names(self.choice_columns)}"
         )
 
     def question(self, row: Row) -> ClozeRow:

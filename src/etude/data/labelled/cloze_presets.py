@@ -12,12 +12,18 @@ from pydantic import BeforeValidator, Field
 from etude.config.fields import Section
 from etude.config.schema import Columns
 from etude.config.settings import Settings
-from etude.data.io.columns import Asked, in_table_order, label_columns, text_columns, usual_columns
-from etude.data.io.rows import Row, listed, plain_name
+from etude.data.io.columns import (
+    ColumnChoice,
+    find_columns,
+    find_label_columns,
+    find_text_columns,
+    sort_columns,
+)
+from etude.data.io.rows import Row, format_names, normalize_name
 from etude.data.labelled.choices import QuestionColumns, answer_column, answers_from_in, choice_columns
 from etude.data.labelled.classification import refuse_summary_rows
 from etude.data.labelled.cloze import ClozeRow, ClozeTask, Pattern, columns_in, renamed
-from etude.data.labelled.dataset import RowFiles
+from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import find_names, folded, merged_note, other_spellings
 from etude.errors import ConfigError
 from etude.utils.observer import quote_data
@@ -73,11 +79,15 @@ class ClozeOptions(Section):
 
 
 def find_task(
-    rows: Sequence[Row], options: ClozeOptions, text: Asked, label: Asked, taken: Sequence[str] = ()
+    rows: Sequence[Row],
+    options: ClozeOptions,
+    text: ColumnChoice,
+    label: ColumnChoice,
+    taken: Sequence[str] = (),
 ) -> ClozeTask:
     if options.label_words and (options.choice_column or options.preset == "choice"):
         raise ConfigError("The blank is filled by objective.label_words or by a row's choices, not by both.")
-    asked = Asked(options.choice_column, "objective.choice_column")
+    asked = ColumnChoice(options.choice_column, "objective.choice_column")
     if (
         options.preset == "choice"
         or asked.names
@@ -85,11 +95,11 @@ def find_task(
     ):
         return _choice_task(rows, options, text, label, asked)
     if options.pattern:
-        texts = in_table_order(rows, Pattern(options.pattern, "objective.pattern").columns)
+        texts = sort_columns(rows, Pattern(options.pattern, "objective.pattern").columns)
     else:
-        texts = text_columns(rows, text, [*usual_columns(rows, label, ["label", "labels"]), *taken])
+        texts = find_text_columns(rows, text, [*find_columns(rows, label, ["label", "labels"]), *taken])
     named = [column for word in (options.label_words or {}).values() for column in columns_in(word)]
-    column, *others = label_columns(rows, label, [*texts, *named, *taken])
+    column, *others = find_label_columns(rows, label, [*texts, *named, *taken])
     if others:
         raise ConfigError(f"{label.key} names several columns, but a blank has one right answer.")
     labels = list(options.label_words or find_names(rows, [column], "single_label")[0])
@@ -102,7 +112,7 @@ def find_task(
     elif words is None:
         if preset != "topic" or any(name.lstrip("-").isdecimal() for name in labels):
             raise ConfigError(
-                f"Which word stands for each of the labels {listed(labels)}? "
+                f"Which word stands for each of the labels {format_names(labels)}? "
                 f"Set objective.label_words={labels[0]}=WORD,{labels[1]}=WORD and so on."
             )
         words = [name.replace("_", " ") for name in labels]
@@ -118,33 +128,35 @@ def find_task(
 
 
 def options_like(
-    task: ClozeTask, rows: Sequence[Row], text: Asked, label: Asked, taken: Sequence[str]
+    task: ClozeTask, rows: Sequence[Row], text: ColumnChoice, label: ColumnChoice, taken: Sequence[str]
 ) -> ClozeOptions | None:
     """A saved task's pattern and words, under these rows' column names. None if they are for another."""
-    columns, own = list(task.text_columns), Asked(None, "objective.choice_column")
+    columns, own = list(task.text_columns), ColumnChoice(None, "objective.choice_column")
     if bool(task.choice_columns) != bool(choice_columns(rows, own)):
         return None
     if text.names or not all(map(rows[0].has, columns)):
         if task.choice_columns:
             columns = QuestionColumns.find(rows, text, own).context
         else:
-            columns = text_columns(rows, text, [*usual_columns(rows, label, ["label", "labels"]), *taken])
+            columns = find_text_columns(rows, text, [*find_columns(rows, label, ["label", "labels"]), *taken])
     if len(columns) != len(task.text_columns) or not set(task.pattern.columns) <= set(task.text_columns):
         return None
     pattern = renamed(task.text, dict(zip(task.text_columns, columns, strict=True)))
     if task.choice_columns:
         return ClozeOptions(pattern=pattern)
-    column = label_columns(rows, label.or_else([task.label_column], rows[0]), [*columns, *taken])[:1]
+    column = find_label_columns(rows, label.with_default([task.label_column], rows[0]), [*columns, *taken])[
+        :1
+    ]
     if not set(map(folded, find_names(rows, column, "single_label")[0])) <= set(map(folded, task.labels)):
         return None
     return ClozeOptions(pattern=pattern, label_words=dict(zip(task.labels, task.words, strict=True)))
 
 
 def _choice_task(
-    rows: Sequence[Row], options: ClozeOptions, text: Asked, label: Asked, choices: Asked
+    rows: Sequence[Row], options: ClozeOptions, text: ColumnChoice, label: ColumnChoice, choices: ColumnChoice
 ) -> ClozeTask:
     if options.pattern:
-        text = Asked(Pattern(options.pattern, "objective.pattern").columns, "objective.pattern")
+        text = ColumnChoice(Pattern(options.pattern, "objective.pattern").columns, "objective.pattern")
     columns = QuestionColumns.find(rows, text, choices)
     pattern = options.pattern or _pattern("choice", columns.context)
     if (
@@ -153,7 +165,7 @@ def _choice_task(
         and rows[0].value(columns.context[1]) in ("cause", "effect")
     ):
         pattern = _with_columns(_COPA, columns.context)
-    texts = in_table_order(rows, Pattern(pattern, "objective.pattern").columns)
+    texts = sort_columns(rows, Pattern(pattern, "objective.pattern").columns)
     return ClozeTask(pattern, [], [], columns.choices, answer_column(rows, label), texts)
 
 
@@ -163,14 +175,14 @@ def _usual_words(preset: Preset, labels: Sequence[str], guessed: bool) -> list[s
         fitting = [words.split() for words in _NUMBERED.get(preset, ()) if len(words.split()) == len(labels)]
         return fitting[0] if fitting and (len(labels) == 2 or not guessed) else None
     known = {name: word for word, names in _USUAL_LABELS.get(preset, {}).items() for name in names.split()}
-    words = [known.get(plain_name(name), "") for name in labels]
+    words = [known.get(normalize_name(name), "") for name in labels]
     return words if all(words) and len(set(words)) == len(words) else None
 
 
 def _pattern(preset: Preset, columns: Sequence[str]) -> str:
     if len(columns) not in _PATTERNS[preset]:
         raise ConfigError(
-            f"The {preset} pattern cannot read {quote_data(listed(columns))}. "
+            f"The {preset} pattern cannot read {quote_data(format_names(columns))}. "
             "Set data.text_column, or objective.pattern."
         )
     return _with_columns(_PATTERNS[preset][len(columns)], columns)
@@ -180,7 +192,7 @@ def _with_columns(pattern: str, columns: Sequence[str]) -> str:
     return renamed(pattern, {str(index): column for index, column in enumerate(columns)})
 
 
-class ClozeFiles(RowFiles[ClozeRow]):
+class ClozeDatasetBuilder(RowDatasetBuilder[ClozeRow]):
     _saved_task: tuple[ClozeTask, float] | None = None
 
     def go_on_from(self, task: ClozeTask, length_penalty: float) -> None:
@@ -206,7 +218,7 @@ class ClozeFiles(RowFiles[ClozeRow]):
         if task.labels and not options.label_words:  # else a total would be refused as an unknown label
             refuse_summary_rows(rows, task.text_columns, task.label_column, "Delete it")
         summary = task.summary if rows[0].headed else quote_data(task.summary)
-        self._observer.note(f"Reading {summary}, to predict {rows[0].named(task.label_column)}")
+        self._observer.note(f"Reading {summary}, to predict {rows[0].format_columns(task.label_column)}")
         if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
             self._observer.note(merged_note(merged))
         self._stratified = bool(task.labels)

@@ -12,25 +12,25 @@ import numpy as np
 
 from etude.config.schema import Config
 from etude.config.settings import Settings
-from etude.data.dataset import Data, DataFiles
-from etude.data.io.columns import Asked, names_of, unread_texts
+from etude.data.dataset import Dataset, DatasetBuilder
+from etude.data.io.columns import ColumnChoice, find_unread_texts, to_name_list
 from etude.data.io.rows import Row, is_blank, remarks_to
 from etude.data.io.sources import Source
-from etude.data.io.tables import hold_rows, read_table
+from etude.data.io.tables import load_rows, read_table
 from etude.data.labelled.heads import Head
 from etude.data.splits import (
     HELD_OUT,
     LEFT_OUT,
     SPLITS,
     UNSEEN,
-    Copies,
     Keys,
+    Overlap,
     SplitFile,
     SplitIds,
     SplitRecord,
-    can_spare,
-    choose_splits,
-    group_label,
+    can_drop_overlap,
+    draw_row_splits,
+    hash_group,
 )
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -42,7 +42,7 @@ Sources = dict[str, list[Record]]
 
 
 @dataclass(frozen=True)
-class Records(Data, Generic[Record]):
+class RowDataset(Dataset, Generic[Record]):
     splits: dict[str, Sources[Record]]
     weights: list[float] | None  # of the training sources
 
@@ -62,7 +62,7 @@ class Records(Data, Generic[Record]):
         return f"{train:,} rows to train on, {valid:,} for validation{tested}"
 
 
-class RowFiles(DataFiles, Generic[Record]):
+class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
     """A task's subclass says what the columns mean."""
 
     labelled = True
@@ -71,8 +71,8 @@ class RowFiles(DataFiles, Generic[Record]):
     def __init__(self, config: Config, observer: Observer) -> None:
         super().__init__(config.data, observer)
         self._options = config.objective.model_dump()
-        self._text = Asked(config.data.text_column, "data.text_column")
-        self._label = Asked(config.data.label_column, "data.label_column")
+        self._text = ColumnChoice(config.data.text_column, "data.text_column")
+        self._label = ColumnChoice(config.data.label_column, "data.label_column")
         self._grouping = [config.data.group_column] if config.data.group_column else []
         self._head: Head | None = None
 
@@ -95,18 +95,18 @@ class RowFiles(DataFiles, Generic[Record]):
     def _read(self, path: Path) -> Iterator[Row]:
         return read_table(path, self._config.encoding)
 
-    def under(self, config: Config) -> "RowFiles[Record]":
+    def with_config(self, config: Config) -> "RowDatasetBuilder[Record]":
         return type(self)(config, self._observer)
 
-    def found_settings(self) -> Settings:
+    def inferred_settings(self) -> Settings:
         return self._understood[1]
 
     def train_bytes(self) -> int:
         return sum(len(text.encode()) for text in self._tokenizer_sample())
 
-    def tokenize(self, tokenizer: Tokenizer) -> Records[Record]:
+    def tokenize(self, tokenizer: Tokenizer) -> RowDataset[Record]:
         weights = [source.weight for source in self._sources["train"] if source.weight]
-        return Records(tokenizer, self._understood[0], weights or None, split=self.split)
+        return RowDataset(tokenizer, self._understood[0], weights or None, split=self.split)
 
     @cached_property
     def split(self) -> SplitFile:
@@ -132,7 +132,7 @@ class RowFiles(DataFiles, Generic[Record]):
     def _tables(self) -> list[list[Row]]:
         with remarks_to(self._observer):
             tables = [
-                hold_rows(row for path in source.files for row in self._read(path))
+                load_rows(row for path in source.files for row in self._read(path))
                 for _, source in self._given
             ]
         for (_, source), rows in zip(self._given, tables, strict=True):
@@ -147,10 +147,12 @@ class RowFiles(DataFiles, Generic[Record]):
         every = [row for rows in tables for row in rows]
         with remarks_to(self._observer):
             records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
-        read = [name for key, value in settings.items() if key.endswith("column") for name in names_of(value)]
-        if not (self._text.names or self.of_audio) and (unread := unread_texts(every, read)):
+        read = [
+            name for key, value in settings.items() if key.endswith("column") for name in to_name_list(value)
+        ]
+        if not (self._text.names or self.is_audio) and (unread := find_unread_texts(every, read)):
             self._observer.warn(
-                f"the model will not see the text in {every[0].named(*unread)}; data.text_column chooses"
+                f"the model will not see the text in {every[0].format_columns(*unread)}; data.text_column chooses"
             )
         remaining, pooled = iter(records), list[tuple[str, Row, Record]]()
         placed: dict[str, list[tuple[Row, Record]]] = {split: [] for split in SPLITS}
@@ -167,10 +169,10 @@ class RowFiles(DataFiles, Generic[Record]):
                 placed[SPLITS[side]].append((row, record))
         for source in self._sources["train"]:
             if not splits["train"][source.name]:
-                raise self._all_held_out(source)
+                raise self._all_held_out_error(source)
         self._warn_of_copies(placed, split_record, int((sides == LEFT_OUT).sum()))
         del self._tables  # only the records need to stay in memory
-        return splits, settings, split_record.holding_out(in_file)
+        return splits, settings, split_record.with_held_out(in_file)
 
     def _warn_of_copies(
         self, placed: dict[str, list[tuple[Row, Record]]], split_record: SplitRecord, left_out: int
@@ -181,12 +183,12 @@ class RowFiles(DataFiles, Generic[Record]):
             counts[split] = int(trained.sum()), len(trained)
             if trained.any():
                 examples[split] = placed[split][int(trained.argmax())][0].place
-        Copies(left_out, counts).warn(self._observer, "recordings" if self.of_audio else "rows", examples)
+        Overlap(left_out, counts).warn(self._observer, "recordings" if self.is_audio else "rows", examples)
 
     def _usable(self, path: str, rows: list[tuple[Row, Record | None]]) -> list[tuple[Row, Record]]:
         unusable = [row for row, record in rows if record is None]
         if len(unusable) == len(rows):
-            given = "a recording" if self.of_audio else "a text"
+            given = "a recording" if self.is_audio else "a text"
             raise DataError(f"{path} has no row with both {given} and an answer.")
         if unusable:
             self._observer.warn(
@@ -206,27 +208,29 @@ class RowFiles(DataFiles, Generic[Record]):
             groups = [_group(row, column) for _, row, _ in rows]
             keys = _keys(f"{column}\0{group}" for group in groups)
             # A group that is not on record follows its rows: the earlier run may have had no such column.
-            follows = (record.splits_of(keys) == UNSEEN) & (record.splits_of(texts) != UNSEEN)
-            record = record.adding(keys[follows], record.splits_of(texts[follows]))
+            follows = (record.lookup(keys) == UNSEEN) & (record.lookup(texts) != UNSEEN)
+            record = record.with_entries(keys[follows], record.lookup(texts[follows]))
         else:
             said = self._said if not self._by_position else lambda own: "\0".join(self._texts(own))
             groups, keys = [said(own) for _, _, own in rows], texts
         spared = np.isin(texts, given) & (not self._by_position)
         names = np.array([name for name, _, _ in rows])
         for own in (names == source.name for source in self._sources["train"]):
-            spared[own] &= can_spare(spared[own].sum(), own.sum())
-        record = record.training_on(self._released, np.append(keys[~spared], texts[~spared]))
-        sides = np.where(spared, LEFT_OUT, record.splits_of(keys)).astype(np.int8)
+            spared[own] &= can_drop_overlap(spared[own].sum(), own.sum())
+        record = record.release(self._released, np.append(keys[~spared], texts[~spared]))
+        sides = np.where(spared, LEFT_OUT, record.lookup(keys)).astype(np.int8)
         if len(new := np.flatnonzero(sides == UNSEEN)):
             strata = [(rows[at][0], None if column else self._stratum(rows[at][2])) for at in new]
-            drawn = choose_splits(
+            drawn = draw_row_splits(
                 [groups[at] for at in new], strata, self._fractions, self._config.split_seed, len(rows)
             )
             sides[new] = [SPLITS.index(split) for split in drawn]
         for split, fraction in self._fractions.items():
             if fraction != 0 and SPLITS.index(split) not in sides:
-                raise self._nothing_held_out(split, "few groups" if column else "few different rows")
-        return sides, record.adding(np.append(keys[~spared], texts[~spared]), np.tile(sides[~spared], 2))
+                raise self._too_small_error(split, "few groups" if column else "few different rows")
+        return sides, record.with_entries(
+            np.append(keys[~spared], texts[~spared]), np.tile(sides[~spared], 2)
+        )
 
     def _said(self, record: Record) -> str:
         """The row's text, equal for rows that differ only in the spaces around it."""
@@ -237,7 +241,7 @@ class RowFiles(DataFiles, Generic[Record]):
 
 
 def _keys(texts: Iterable[str]) -> Keys:
-    return np.fromiter(map(group_label, texts), np.uint64)
+    return np.fromiter(map(hash_group, texts), np.uint64)
 
 
 def _group(row: Row, column: str) -> str:

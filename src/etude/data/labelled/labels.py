@@ -16,13 +16,13 @@ from etude.data.io.columns import ClassName, declared_names
 from etude.data.io.rows import (
     Row,
     as_list,
-    brief,
-    decimal_mark,
+    find_decimal_mark,
+    format_names,
     is_ambiguous,
     is_blank,
-    listed,
-    number_in,
-    printed_list,
+    parse_number,
+    parse_printed_list,
+    quote_value,
     remark,
 )
 from etude.errors import ConfigError, DataError, suggest
@@ -104,7 +104,7 @@ class Labelling:
                 else "Give it by name, or set objective.labels (for cloze, label_words) in the numbers' order"
             )
             raise row.error(
-                f"the label is a number, but the model knows {listed(self.names)} by name only, "
+                f"the label is a number, but the model knows {format_names(self.names)} by name only, "
                 f"so which one it stands for is unknown. {remedy}"
             )
         hint = suggest(label[:200], self.names)[:-1]
@@ -154,16 +154,16 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     with_unit = [text for text in distinct if _WITH_UNIT.fullmatch(text)]
     if len(with_unit) > max(_FEW_CLASSES, len(distinct) / 2):
         raise distinct[with_unit[0]].error(
-            f"{rows[0].named(columns[0])} holds numbers with a unit, such as {brief(with_unit[0])}. Save "
+            f"{rows[0].format_columns(columns[0])} holds numbers with a unit, such as {quote_value(with_unit[0])}. Save "
             "them as plain numbers to predict one, or set objective.problem=single_label if they are classes"
         )
-    mark = decimal_mark(value for _, value in values)
+    mark = find_decimal_mark(value for _, value in values)
     # With no mark, 1,234 counts as a number here, so that it is refused by its row and is not a class.
-    numbers = [number_in(text, mark or ("," if "," in text else None)) for text in distinct]
+    numbers = [parse_number(text, mark or ("," if "," in text else None)) for text in distinct]
     whole = [number for number in numbers if number is not None and number.is_integer()]
     if len(whole) < len(numbers) - numbers.count(None) > len(numbers) / 2:
         if not all(map(_could_list_classes, distinct)) and not any(
-            re.fullmatch(r"\d+(,\d+){2,}", text) and number_in(text) is None for text in distinct
+            re.fullmatch(r"\d+(,\d+){2,}", text) and parse_number(text) is None for text in distinct
         ):
             return "regression"  # stray words are then refused by their rows
         if None not in numbers:
@@ -181,8 +181,8 @@ def _are_printed_lists(texts: Collection[str]) -> bool:
     """Whether all are lists, and not all of two numbers in round brackets, as the bins `(0, 5)` are."""
     if all(re.fullmatch(r"\([-\d.]+, ?[-\d.]+\)", text) for text in texts):
         return False
-    return any(printed_list(text) is not None for text in texts) and all(
-        printed_list(text, lone_names=True) is not None for text in texts
+    return any(parse_printed_list(text) is not None for text in texts) and all(
+        parse_printed_list(text, lone_names=True) is not None for text in texts
     )
 
 
@@ -224,12 +224,12 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
     _refuse_missing_marks(names.values(), cells)
     if len(names) < 2 - (problem == "multi_label"):
         raise DataError(
-            f"{rows[0].path}: {rows[0].named(*columns)} has too few labels to learn: "
-            f"{listed(names.values())}."
+            f"{rows[0].path}: {rows[0].format_columns(*columns)} has too few labels to learn: "
+            f"{format_names(names.values())}."
         )
     if problem == "multi_label" and (shares := [name for name in names if re.fullmatch(r"0\.\d+", name)]):
         raise DataError(
-            f"{rows[0].path}: {rows[0].named(*columns)} lists fractions, such as {quote_data(shares[0])}, "
+            f"{rows[0].path}: {rows[0].format_columns(*columns)} lists fractions, such as {quote_data(shares[0])}, "
             "and not labels."
         )
     return in_order(names.values()), [
@@ -239,7 +239,7 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
 
 def _refuse_missing_marks(names: Collection[str], cells: Sequence[tuple[Row, Any]]) -> None:
     """A spreadsheet's error is no class, and nor is a word for a missing value among numbered classes."""
-    words = [name for name in names if number_in(name) is None or folded(name) in _MISSING]
+    words = [name for name in names if parse_number(name) is None or folded(name) in _MISSING]
     numbered = len(words) < len(names) and all(folded(word) in _MISSING for word in words)
     for word in words:
         if numbered or _CELL_ERROR.fullmatch(word):
@@ -265,7 +265,7 @@ def _spellings(cells: Sequence[tuple[Row, Any]], problem: Problem) -> Counter[st
 
 
 def merged_note(spellings: Iterable[str]) -> str:
-    return f"Merged labels that differ from another only in case: {listed(spellings)}"
+    return f"Merged labels that differ from another only in case: {format_names(spellings)}"
 
 
 def other_spellings(rows: Sequence[Row], column: str, names: Sequence[str]) -> list[str]:
@@ -282,7 +282,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 def label_text(value: Any, row: Row) -> str:
     """As typed, but for the `.0` that a data frame adds to whole numbers."""
     if isinstance(value, list | dict):
-        raise row.error(f"{brief(value)} is not a single label")
+        raise row.error(f"{quote_value(value)} is not a single label")
     text = str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
     return re.sub(r"^(-?\d+)\.0+$", r"\1", row.as_text(text, "the label"))
 
@@ -293,7 +293,7 @@ def _parts(value: Any, row: Row, separators: str = _SEPARATORS, whole: Container
     if items is None and isinstance(value, str) and separators:
         text = label_text(value, row)
         if text not in whole and folded(text) not in whole:
-            if (printed := printed_list(text, lone_names=True)) is not None:
+            if (printed := parse_printed_list(text, lone_names=True)) is not None:
                 return [label_text(item, row) for item in printed if item.strip()]
             pieces = text.split(separators[0])
             return [part for piece in pieces for part in _parts(piece, row, separators[1:], whole)]
@@ -341,30 +341,32 @@ def folded(label: str) -> str:
 
 def _rank(name: str) -> float | None:
     """A class such as `1 000` sorts as a word: its place is its id, which a stored run relies on."""
-    return number_in(name) if re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", folded(name)) else None
+    return parse_number(name) if re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", folded(name)) else None
 
 
 def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | None]:
     """Each file may have its own decimal mark. One that does not show it has that of the others."""
-    overall = decimal_mark(row.value(column, key) for row in rows)
+    overall = find_decimal_mark(row.value(column, key) for row in rows)
     for path, group in groupby(rows, key=lambda row: row.path):
         cells = [(row, row.value(column, key)) for row in group]
-        mark = decimal_mark(value for _, value in cells) or overall
+        mark = find_decimal_mark(value for _, value in cells) or overall
         for row, value in cells:
-            if isinstance(value, ClassName) and value and number_in(value) is None:
+            if isinstance(value, ClassName) and value and parse_number(value) is None:
                 value = value.id
-            number = None if is_blank(value) else number_in(value, mark)
+            number = None if is_blank(value) else parse_number(value, mark)
             if mark is None and is_ambiguous(value):
                 if number is None:
                     raise row.error(
-                        f"in {brief(value)}, the comma could mark decimals or thousands, and no other row "
+                        f"in {quote_value(value)}, the comma could mark decimals or thousands, and no other row "
                         "shows which. Write the numbers without thousands, and with a decimal point"
                     )
                 remark(path, "read the point in numbers such as 1.234 as marking decimals, not thousands")
             elif number is None and not is_blank(value):
-                raise row.error(f"{row.named(column)} should be a number, not {brief(value)}")
+                raise row.error(f"{row.format_columns(column)} should be a number, not {quote_value(value)}")
             yield number
 
 
 def _ambiguous(row: Row, column: str, content: str, choices: str) -> DataError:
-    return DataError(f"{row.path}: {row.named(column)} holds {content}. Set objective.problem to {choices}.")
+    return DataError(
+        f"{row.path}: {row.format_columns(column)} holds {content}. Set objective.problem to {choices}."
+    )

@@ -15,12 +15,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.config.settings import Settings
-from etude.data.io.columns import Asked, ClassName, declared_names, text_columns, unclear, usual_columns
-from etude.data.io.rows import Row, as_list, brief, is_blank, listed, spelled_in
+from etude.data.io.columns import (
+    ClassName,
+    ColumnChoice,
+    declared_names,
+    find_columns,
+    find_text_columns,
+    unclear_column_error,
+)
+from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name, quote_value
 from etude.data.io.tables import is_table, read_table
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
 from etude.data.labelled.conll import OUTSIDE, Entity, Extent, marks_entities, read_conll, spans_of, type_of
-from etude.data.labelled.dataset import RowFiles
+from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import folded, label_text, merged_note
 from etude.data.text.documents import cut_at_seams
 from etude.data.text.tokenizer import Tokenizer
@@ -31,7 +38,7 @@ _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "pos")
 _SPANS = ("spans", "entities", "labels", "label", "annotations")
 _SPAN_FIELDS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("label", "type", "entity_group"))
-_ANY = Asked(None, "")
+_ANY = ColumnChoice(None, "")
 
 
 class Tagged(NamedTuple):
@@ -41,7 +48,9 @@ class Tagged(NamedTuple):
     tags: list[str] | None = None  # as the row gave them
 
 
-def read_tagged(path: Path, label: Asked, text: Asked = _ANY, encoding: str | None = None) -> Iterator[Row]:
+def read_tagged(
+    path: Path, label: ColumnChoice, text: ColumnChoice = _ANY, encoding: str | None = None
+) -> Iterator[Row]:
     """A table, or else CoNLL, for which `text` and `label` may be the numbers of columns."""
     if is_table(path):
         if content_suffix(path) != ".tsv":
@@ -52,14 +61,16 @@ def read_tagged(path: Path, label: Asked, text: Asked = _ANY, encoding: str | No
     return read_conll(path, _column_number(label), _column_number(text), encoding)
 
 
-def _column_number(asked: Asked) -> int | None:
+def _column_number(asked: ColumnChoice) -> int | None:
     """Of a CoNLL file, if the column was asked for by its number."""
     return next((int(name) for name in asked.names if name.isdecimal()), None)
 
 
-def _by_name(asked: Asked, row: Row) -> Asked:
+def _by_name(asked: ColumnChoice, row: Row) -> ColumnChoice:
     """A number has done its work when the CoNLL file was read."""
-    return Asked(None, asked.key) if all(n.isdecimal() and not row.has(n) for n in asked.names) else asked
+    return (
+        ColumnChoice(None, asked.key) if all(n.isdecimal() and not row.has(n) for n in asked.names) else asked
+    )
 
 
 @dataclass(frozen=True)
@@ -73,19 +84,25 @@ class TagColumns:
 
     @classmethod
     def find(
-        cls, rows: Sequence[Row], text: Asked, label: Asked | None = None, names: Sequence[str] | None = None
+        cls,
+        rows: Sequence[Row],
+        text: ColumnChoice,
+        label: ColumnChoice | None = None,
+        names: Sequence[str] | None = None,
     ) -> "TagColumns":
         """Without `label`, for rows whose tags are yet to be predicted."""
         text = _by_name(text, rows[0])
-        column, *others = usual_columns(rows, text, _WORDS) or text_columns(rows, text)
+        column, *others = find_columns(rows, text, _WORDS) or find_text_columns(rows, text)
         if others:
-            raise unclear(rows[0], "the text", f"{text.key} to one")
+            raise unclear_column_error(rows[0], "the text", f"{text.key} to one")
         of_words = as_list(rows[0].value(column)) is not None
         if label is None:
             return cls(column, of_words)
         label = _by_name(label, rows[0])
-        if len(found := usual_columns(rows, label, _TAGS if of_words else _SPANS, [column])) != 1:
-            raise unclear(rows[0], "the tags" if of_words else "the spans", f"{label.key} to one")
+        if len(found := find_columns(rows, label, _TAGS if of_words else _SPANS, [column])) != 1:
+            raise unclear_column_error(
+                rows[0], "the tags" if of_words else "the spans", f"{label.key} to one"
+            )
         tags = {str(tag).strip() for row in rows if of_words for tag in row.items(found[0])}
         columns = cls(column, of_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
         if of_words:
@@ -164,20 +181,20 @@ def _respelled_tags(counts: Counter[str]) -> dict[str, str]:
 def _span(item: Any, row: Row, text: str) -> Entity:
     parts = item
     if isinstance(item, dict):
-        keys = [next(filter(None, (spelled_in(item, name) for name in names)), "") for names in _SPAN_FIELDS]
+        keys = [next(filter(None, (match_name(item, name) for name in names)), "") for names in _SPAN_FIELDS]
         parts = [item.get(key) for key in keys]
     if not (isinstance(parts, list | tuple) and len(parts) == 3) or is_blank(parts[2]):
-        raise row.error(f"a span has a start, an end and a label, unlike {brief(item)}")
+        raise row.error(f"a span has a start, an end and a label, unlike {quote_value(item)}")
     start, end, label = parts
     if not (isinstance(start, int) and isinstance(end, int) and 0 <= start < end <= len(text)):
-        raise row.error(f"the span {brief(item)} is not within the text's {len(text)} characters")
+        raise row.error(f"the span {quote_value(item)} is not within the text's {len(text)} characters")
     if not (words := text[start:end].strip()):
-        raise row.error(f"the span {brief(item)} holds only spaces")
+        raise row.error(f"the span {quote_value(item)} holds only spaces")
     start = text.index(words, start)
     return Entity(start, start + len(words), label_text(label, row))
 
 
-class TaggedFiles(RowFiles[Tagged]):
+class TaggedDatasetBuilder(RowDatasetBuilder[Tagged]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
@@ -197,7 +214,7 @@ class TaggedFiles(RowFiles[Tagged]):
             if unknown := [span.label for span in record.spans if span.label not in known]:
                 raise row.error(f"{quote_data(repr(unknown[0]))} is not among objective.labels")
         self._observer.note(
-            f"Reading {rows[0].named(columns.text)} to predict {columns.label!r}: {listed(types)}"
+            f"Reading {rows[0].format_columns(columns.text)} to predict {columns.label!r}: {format_names(types)}"
         )
         if columns.respelled:
             self._observer.note(merged_note(columns.respelled))

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from etude.config.schema import Config, DataConfig, SourceConfig
-from etude.data.dataset import Data, DataFiles
+from etude.data.dataset import Dataset, DatasetBuilder
 from etude.data.io.cache import Cache
 from etude.data.io.sources import Source
-from etude.data.splits import TRAIN, Copies, Runs, SplitFile, SplitText, group_label
-from etude.data.text.documents import Reading
+from etude.data.splits import TRAIN, Overlap, SplitFile, SplitRanges, SplitText, hash_group
+from etude.data.text.documents import ReadOptions
 from etude.data.text.sources import TextSource, TokenSource
 from etude.data.text.split import DocumentSplitter
 from etude.data.text.token_store import TokenView, store_files
@@ -30,7 +30,7 @@ _FILE = "python-reference.jsonl"
 _SHORTEST_REPEAT = 40  # shorter paragraphs, such as headings, recur by nature
 
 
-def demo_text(cache: Cache) -> Path:
+def write_demo_text(cache: Cache) -> Path:
     from pydoc_data.topics import topics
 
     # Topics quote each other at length, which would put training text into the validation split.
@@ -51,7 +51,7 @@ _MOST_REPEATED = 0.25  # of held-out passages, beyond which a file is taken to r
 
 
 @dataclass(frozen=True)
-class Corpus(Data):
+class TextDataset(Dataset):
     """Each split by source. A source with nothing in a split is absent from it."""
 
     train: dict[str, TokenView]
@@ -67,9 +67,9 @@ class Corpus(Data):
         held_out = sum(len(view) for view in self.valid.values())
         return f"{self.train_tokens:,} tokens to train on, {held_out:,} for validation"
 
-    def read_in_place(self, config: DataConfig) -> list[Path]:
+    def files_in_use(self, config: DataConfig) -> list[Path]:
         views = [*self.train.values(), *self.valid.values(), *self.test.values()]
-        prefixes = {part.store.prefix for view in views for part in view.stretches}
+        prefixes = {part.store.prefix for view in views for part in view.slices}
         return [path for prefix in prefixes for path in store_files(prefix)]
 
     def describe(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Corpus(Data):
             split: {
                 name: {
                     "tokens": len(view),
-                    "stores": sorted({str(part.store.prefix) for part in view.stretches}),
+                    "stores": sorted({str(part.store.prefix) for part in view.slices}),
                 }
                 for name, view in views.items()
             }
@@ -85,12 +85,12 @@ class Corpus(Data):
         }
 
 
-class RawCorpus(DataFiles):
+class TextDatasetBuilder(DatasetBuilder):
     def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
         super().__init__(config, observer, called)
         self._open_sources()
 
-    def under(self, config: Config) -> "RawCorpus":
+    def with_config(self, config: Config) -> "TextDatasetBuilder":
         self._config = config.data
         self._open_sources()
         return self
@@ -121,7 +121,7 @@ class RawCorpus(DataFiles):
     def train_bytes(self) -> int:
         return sum(part.size["bytes"] for part in self._train_texts)
 
-    def tokenize(self, tokenizer: Tokenizer) -> Corpus:
+    def tokenize(self, tokenizer: Tokenizer) -> TextDataset:
         views: dict[str, dict[str, TokenView]] = {"train": {}, "valid": {}, "test": {}}
         for given_as, parts in self._splits.items():
             for part in parts:
@@ -130,12 +130,12 @@ class RawCorpus(DataFiles):
                         views[split if given_as == "train" else given_as][part.source.name] = view
                 if part.source.name not in views[given_as]:
                     if (self._runs(part)[:, 1] != TRAIN).all():
-                        raise self._all_held_out(part.source)
+                        raise self._all_held_out_error(part.source)
                     raise DataError(f"{part.source.path} gives no tokens with this tokenizer.")
         self._check_held_out(views)
         self._warn_of_repeats()
         weights = [part.source.weight for part in self._train if part.source.weight]
-        return Corpus(
+        return TextDataset(
             tokenizer, views["train"], views["valid"], views["test"], weights or None, split=self.split
         )
 
@@ -158,7 +158,7 @@ class RawCorpus(DataFiles):
             return TokenSource(source, self._cache)
         if isinstance(config.text_column, list):
             raise ConfigError("data.text_column names several columns, but this recipe reads one text a row.")
-        reading = Reading(
+        reading = ReadOptions(
             config.text_column or "text",
             config.group_column if split == "train" else None,
             config.documents,
@@ -179,7 +179,7 @@ class RawCorpus(DataFiles):
         splitter = DocumentSplitter(
             self._fractions,
             self._config.split_seed,
-            group_label(column) if column else None,
+            hash_group(column) if column else None,
             self._earlier_record(),
             self._released,
             self._by_position,
@@ -197,7 +197,7 @@ class RawCorpus(DataFiles):
     def _split_facts(self) -> dict[str, Any]:
         return read_json(self._split_folder / "split.json")
 
-    def _runs(self, part: TextSource | TokenSource) -> Runs:
+    def _runs(self, part: TextSource | TokenSource) -> SplitRanges:
         """A source that is given as held-out data is one run, which is stored under the name `train`."""
         if part not in self._train:
             return np.array([[part.length, TRAIN]])
@@ -207,7 +207,7 @@ class RawCorpus(DataFiles):
         return part.spans(self._runs(part), task)
 
     def _default_source(self) -> SourceConfig:
-        return SourceConfig(path=str(demo_text(self._cache)))
+        return SourceConfig(path=str(write_demo_text(self._cache)))
 
     def _sample_key(self) -> Any:
         return [[part.key(self._runs(part)), part.source.weight] for part in self._train_texts]
@@ -226,7 +226,7 @@ class RawCorpus(DataFiles):
                     seen += len(span.text)
 
     def _warn_of_repeats(self) -> None:
-        Copies(*self._split_facts["copies"]).warn(self._observer, "documents")
+        Overlap(*self._split_facts["copies"]).warn(self._observer, "documents")
         for part, share in zip(self._train, self._split_facts["repeated"], strict=True):
             if share > _MOST_REPEATED:
                 self._observer.warn(
@@ -245,6 +245,6 @@ class RawCorpus(DataFiles):
                     "trained on. data.valid can name a file of other text"
                 )
             else:
-                raise self._nothing_held_out(
+                raise self._too_small_error(
                     split, "few groups" if self._config.group_column else "little text"
                 )

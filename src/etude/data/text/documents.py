@@ -16,7 +16,7 @@ _SEAMS = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=[^\W_])[^\w']"))
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The `data` keys that say how files become documents."""
 
     text_column: str = "text"
@@ -31,7 +31,7 @@ class TextPiece(NamedTuple):
     group: str | None = None
 
 
-def read_pieces(paths: Iterable[Path], reading: Reading) -> Iterator[TextPiece]:
+def read_pieces(paths: Iterable[Path], reading: ReadOptions) -> Iterator[TextPiece]:
     for path in paths:
         if is_table(path):
             yield from _row_pieces(path, reading)
@@ -42,7 +42,7 @@ def read_pieces(paths: Iterable[Path], reading: Reading) -> Iterator[TextPiece]:
                 yield from _join(_fragments(file, reading.documents))
 
 
-def seam_after(text: str, start: int, reach: int) -> int:
+def find_seam(text: str, start: int, reach: int) -> int:
     """Where to cut `text` within `reach` of `start` without changing its tokens, if that can be."""
     for seam in _SEAMS:
         if match := seam.search(text, start, start + reach):
@@ -50,7 +50,7 @@ def seam_after(text: str, start: int, reach: int) -> int:
     return start
 
 
-def _row_pieces(path: Path, reading: Reading) -> Iterator[TextPiece]:
+def _row_pieces(path: Path, reading: ReadOptions) -> Iterator[TextPiece]:
     for row in read_table(path, reading.encoding):
         text = row.text(reading.text_column, "data.text_column")
         group = None
@@ -101,7 +101,7 @@ def cut_at_seams(text: str) -> list[str]:
     """Pieces of bounded length, which together have the tokens of the whole."""
     pieces, start = [], 0
     while len(text) - start > 2 * PIECE_CHARS:
-        seam = seam_after(text, start + PIECE_CHARS, PIECE_CHARS)
+        seam = find_seam(text, start + PIECE_CHARS, PIECE_CHARS)
         pieces.append(text[start:seam])
         start = seam
     return [*pieces, text[start:]]

@@ -22,17 +22,17 @@ _SPARE_TOKENS = 256  # a cut may change the tokens of the word that it falls in,
 _LONGEST_CUT = 2**19  # characters
 
 
-class Encoded(NamedTuple):
+class EncodedText(NamedTuple):
     ids: NDArray[np.int32]
     types: NDArray[np.int8]
     truncated: bool = False
 
     @classmethod
-    def of(cls, ids: Sequence[int]) -> "Encoded":
+    def of(cls, ids: Sequence[int]) -> "EncodedText":
         return cls(np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=np.int8))
 
 
-def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[Encoded]:
+def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[EncodedText]:
     """As `transformers` does with truncation: the longer text of a pair loses its end first."""
     specials = tokenizer.literal.num_special_tokens_to_add(any(len(texts) > 1 for texts in rows))
     if seq_len < specials + 2:
@@ -44,14 +44,14 @@ def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: i
         whole = tokenizer.literal.encode_batch_fast([own[0] if len(own) == 1 else own for own in batch])
         for uncut, texts, encoding in zip(given, batch, whole, strict=True):
             kept = tokenizer.truncating(seq_len).encode(*texts) if len(encoding) > seq_len else encoding
-            row = Encoded.of(kept.ids or [tokenizer.start_id])
-            if tokenizer.gives_types:
+            row = EncodedText.of(kept.ids or [tokenizer.start_id])
+            if tokenizer.uses_token_types:
                 row.types[: len(kept)] = kept.type_ids
             encoded.append(row._replace(truncated=kept is not encoding or texts != uncut))
     return encoded
 
 
-def leading_text(tokenizer: Tokenizer, text: str, tokens: int) -> str:
+def trim_text(tokenizer: Tokenizer, text: str, tokens: int) -> str:
     """A start of `text` whose first `tokens` tokens are those of the whole, and which has more than that
     unless it is the whole.
 
@@ -66,14 +66,14 @@ def leading_text(tokenizer: Tokenizer, text: str, tokens: int) -> str:
 
 def _leading_texts(tokenizer: Tokenizer, texts: tuple[str, ...], seq_len: int) -> tuple[str, ...]:
     """A text or a pair, cut so that truncation to `seq_len` gives what it would give uncut."""
-    cut = [leading_text(tokenizer, text, seq_len) for text in texts]
+    cut = [trim_text(tokenizer, text, seq_len) for text in texts]
     if len(texts) == 2 and tuple(cut) != texts:
         counts = [_count(tokenizer, text) for text in cut]
         if 3 * min(counts) >= seq_len:
             # Both may lose their ends, and then the longer keeps the odd token. It has to stay the longer.
             totals = [sum(_count(tokenizer, piece) for piece in cut_at_seams(text)) for text in texts]
             longer = 0 if totals[0] > totals[1] else 1
-            cut[longer] = leading_text(tokenizer, texts[longer], max(seq_len, counts[1 - longer]))
+            cut[longer] = trim_text(tokenizer, texts[longer], max(seq_len, counts[1 - longer]))
     return tuple(cut)
 
 
@@ -90,12 +90,12 @@ _LONGEST_AT_ONCE = 2**20  # characters; a tokenizer needs about a hundred times 
 _ANCHORS = ("\n", "0", ".", "a")  # one of these merges with nothing that follows it
 
 
-def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+def token_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
     """A pattern that matches the longest of these tokens, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-class SpelledTokens:
+class SpecialTokenMatcher:
     """Tells text that a template wrote, whose special tokens are meant as such, from text that quotes one.
 
     A template's text begins or ends with a special token, and a file of many such texts has the end token
@@ -124,7 +124,7 @@ class SpelledTokens:
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """As `transformers` encodes a prompt, but with no second start token if it spells out the first."""
-        ids, (opening, closing) = tokens_after(self._tokenizer.backend, "", prompt), self._tokenizer.frame
+        ids, (opening, closing) = encode_after(self._tokenizer.backend, "", prompt), self._tokenizer.frame
         return (ids if ids[: len(opening)] == opening else opening + ids) + closing
 
     def encode_documents(
@@ -146,7 +146,7 @@ class SpelledTokens:
                 continue
             text = text.lstrip() if first and self.begins(text) else text
             text = text.rstrip() if last and self.ends(text) else text
-            ids = tokens_after(tokenizer.backend, "" if first else "a", text)
+            ids = encode_after(tokenizer.backend, "" if first else "a", text)
             if first and len(ids) > 1 and ids[0] == tokenizer.start_id:
                 del ids[0]
             if last and len(ids) > 1 and ids[-1] == tokenizer.end_id:
@@ -162,10 +162,10 @@ class SpelledTokens:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        return any_of(self._tokens)
+        return token_pattern(self._tokens)
 
 
-def tokens_after(backend: Any, before: str, text: str) -> list[int]:
+def encode_after(backend: Any, before: str, text: str) -> list[int]:
     """The tokens that continue those of `before` with exactly `text`, under a `tokenizers` pipeline.
 
     Encoding `text` alone would put a space before it under SentencePiece. Encoding the two together may merge
@@ -173,7 +173,7 @@ def tokens_after(backend: Any, before: str, text: str) -> list[int]:
     """
     if len(text) > _LONGEST_AT_ONCE:
         pieces = pairwise([before, *cut_at_seams(text)])
-        return [id_ for earlier, piece in pieces for id_ in tokens_after(backend, earlier, piece)]
+        return [id_ for earlier, piece in pieces for id_ in encode_after(backend, earlier, piece)]
     for context in (before[-_CONTEXT_CHARS:], *_ANCHORS):
         head, whole = (
             backend.encode(each, add_special_tokens=False).ids for each in (context, context + text)

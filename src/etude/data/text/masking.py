@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from etude.data.text.token_store import Ids
 from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
 
-Unit = Literal["token", "word", "ngram"]
+MaskUnit = Literal["token", "word", "ngram"]
 _NGRAM_ODDS = np.array([6, 3, 2]) / 11  # of one, two and three words
 _MASKED_SHARE, _KEPT_SHARE = 0.8, 0.1  # the rest turn into random tokens
 
@@ -33,7 +33,7 @@ class MaskedTokens(NamedTuple):
 class Masker:
     tokenizer: Tokenizer
     probability: float
-    unit: Unit
+    unit: MaskUnit
 
     def __call__(self, tokens: Ids, random: np.random.Generator) -> MaskedTokens:
         chosen = self.choose(tokens, random)
@@ -72,9 +72,9 @@ class Masker:
         return eligible & ~free
 
 
-Mode = Literal["short", "sentence", "long"]
-MASKS: dict[Mode, str] = {"short": "[MASK]", "sentence": "[sMASK]", "long": "[gMASK]"}
-_MASK_ROLES: dict[Mode, str] = {"short": "mask", "sentence": "sentence_mask", "long": "long_mask"}
+InfillMode = Literal["short", "sentence", "long"]
+MASKS: dict[InfillMode, str] = {"short": "[MASK]", "sentence": "[sMASK]", "long": "[gMASK]"}
+_MASK_ROLES: dict[InfillMode, str] = {"short": "mask", "sentence": "sentence_mask", "long": "long_mask"}
 _TOKENS = {"cls": "[CLS]", "mask": MASKS["short"], "span_start": "[sop]", "span_end": "[eop]"}
 
 
@@ -93,22 +93,24 @@ class TokenRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Marks:
+class InfillTokens:
     """The special tokens of infilling."""
 
     start: int
     end: int
     span_start: int
     span_end: int
-    masks: dict[Mode, int]
+    masks: dict[InfillMode, int]
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Marks":
+    def of(cls, tokenizer: Tokenizer) -> "InfillTokens":
         masks = {mode: tokenizer.required_id(role, "mask") for mode, role in _MASK_ROLES.items()}
         spans = tokenizer.required_id("span_start"), tokenizer.required_id("span_end")
         return cls(tokenizer.start_id, tokenizer.end_id, *spans, masks)
 
-    def blanked(self, sample: Ids, spans: Sequence[Span], mode: Mode, open_ended: bool = False) -> TokenRow:
+    def build_row(
+        self, sample: Ids, spans: Sequence[Span], mode: InfillMode, open_ended: bool = False
+    ) -> TokenRow:
         """Part B has the spans in the order given. An `open_ended` one stops short of its end mark."""
         kept, part_a = np.ones(len(sample), dtype=np.bool_), sample.copy()
         for start, stop in spans:
@@ -128,13 +130,13 @@ class Marks:
             np.concatenate(inputs), np.concatenate(targets), np.concatenate(places, axis=1), order
         )
 
-    def continuing(self, tokens: Sequence[int] | Ids, scored: int) -> TokenRow:
+    def build_continuation(self, tokens: Sequence[int] | Ids, scored: int) -> TokenRow:
         """The last `scored` tokens as the long generation that follows the others."""
         sample = np.array([*[self.start] * bool(tokens[0] != self.start), *tokens], dtype=np.int64)
-        return self.blanked(sample, [Span(len(sample) - scored, len(sample))], "long", open_ended=True)
+        return self.build_row(sample, [Span(len(sample) - scored, len(sample))], "long", open_ended=True)
 
 
-def for_infilling(tokenizer: Tokenizer, own_masks: bool) -> Tokenizer:
+def prepare_for_infilling(tokenizer: Tokenizer, own_masks: bool) -> Tokenizer:
     """With the marks that it lacks. With `own_masks`, sentences and long spans each have a mask."""
     by_mode = {f"{_MASK_ROLES[mode]}_token": MASKS[mode] for mode in ("sentence", "long")}
     settings = {key: value for key, value in tokenizer.settings.items() if key not in by_mode}
@@ -162,7 +164,7 @@ Random = np.random.Generator
 
 
 @dataclass(frozen=True)
-class Blanker:
+class SpanMasker:
     tokenizer: Tokenizer
     mask_probability: float = 0.15
     mean_span: float = 3.0
@@ -171,20 +173,20 @@ class Blanker:
     suffix_probability: float = 0.5
 
     @cached_property
-    def marks(self) -> Marks:
-        return Marks.of(self.tokenizer)
+    def marks(self) -> InfillTokens:
+        return InfillTokens.of(self.tokenizer)
 
-    def __call__(self, text: Ids, mode: Mode, random: Random) -> TokenRow:
+    def __call__(self, text: Ids, mode: InfillMode, random: Random) -> TokenRow:
         """Unless the text's own end is to be written, Part A closes with the end token, as a prompt does."""
         marks, sample = self.marks, np.append(self.marks.start, text)
         if mode == "long" and (marks.end in text[:-1] or random.random() < self.suffix_probability):
             suffix = Span(len(sample) - self._long_length(len(sample), random), len(sample))
-            return marks.blanked(sample, [suffix], mode, open_ended=True)
+            return marks.build_row(sample, [suffix], mode, open_ended=True)
         sample = sample if sample[-1] == marks.end else np.append(sample, marks.end)
         spans = self.choose(sample, mode, random)
-        return marks.blanked(sample, [spans[index] for index in random.permutation(len(spans))], mode)
+        return marks.build_row(sample, [spans[index] for index in random.permutation(len(spans))], mode)
 
-    def choose(self, sample: Ids, mode: Mode, random: Random) -> list[Span]:
+    def choose(self, sample: Ids, mode: InfillMode, random: Random) -> list[Span]:
         """Never its first or last token, or the end of a document."""
         bounds = [0, *(np.flatnonzero(sample[1:-1] == self.marks.end) + 1).tolist(), len(sample) - 1]
         documents = [Span(before + 1, after) for before, after in pairwise(bounds) if after > before + 1]
@@ -193,7 +195,7 @@ class Blanker:
         if mode == "sentence":
             return self._sentences(sample, documents, random)
         if mode == "long":
-            return scattered([self._long_length(len(sample), random)], documents[0], random)
+            return scatter_spans([self._long_length(len(sample), random)], documents[0], random)
         return self._short_spans(len(sample), documents, random)
 
     def _short_spans(self, size: int, documents: list[Span], random: Random) -> list[Span]:
@@ -206,9 +208,9 @@ class Blanker:
         for document in shorter:
             budget = self.mask_probability * (document.stop - document.start)
             count = int(np.searchsorted(np.cumsum(lengths), budget, side="right"))
-            spans += scattered(lengths[:count], document, random)
+            spans += scatter_spans(lengths[:count], document, random)
             lengths = lengths[count:]
-        return spans + scattered(lengths, longest, random)
+        return spans + scatter_spans(lengths, longest, random)
 
     def _sentences(self, sample: Ids, documents: list[Span], random: Random) -> list[Span]:
         sentences = []
@@ -234,7 +236,7 @@ class Blanker:
         return np.array([not _SENTENCE_ENDS.isdisjoint(text) for text in self.tokenizer.texts])
 
 
-def scattered(lengths: list[int], within: Span, random: Random) -> list[Span]:
+def scatter_spans(lengths: list[int], within: Span, random: Random) -> list[Span]:
     """In order, and none next to another. Those that do not fit are left out, but the first is cut to fit."""
     room = within.stop - within.start
     lengths = [min(length, room) for length in lengths]

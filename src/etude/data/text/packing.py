@@ -19,10 +19,10 @@ from etude.data.sampler import (
     Feed,
     Shuffled,
     Splits,
-    interleaved,
-    mixed_by_tokens,
+    interleave,
+    mix_by_tokens,
 )
-from etude.data.text.corpus import Corpus
+from etude.data.text.corpus import TextDataset
 from etude.data.text.token_store import Ids, TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.utils.rng import Stream
@@ -49,7 +49,7 @@ class Passage(NamedTuple):
         return Window(np.where(opens[1:], start_id, tokens[:-1]), tokens[1:], opens[1:])
 
 
-class Lazy(Sequence[Example]):
+class LazySequence(Sequence[Example]):
     """A sequence whose items are made when they are asked for."""
 
     def __init__(self, size: int, item: Callable[[int], Example]) -> None:
@@ -63,7 +63,7 @@ class Lazy(Sequence[Example]):
         return [self._item(i) for i in chosen] if isinstance(chosen, range) else self._item(chosen)
 
 
-def packed(view: TokenView, length: int, shift: int | None = None) -> Sequence[Passage]:
+def cut_packed(view: TokenView, length: int, shift: int | None = None) -> Sequence[Passage]:
     """Passages that hold every token once, the last of them short.
 
     With a `shift` they begin there instead, and the last is filled by wrapping around.
@@ -73,10 +73,10 @@ def packed(view: TokenView, length: int, shift: int | None = None) -> Sequence[P
         size = min(length, len(view) - (index * length if shift is None else 0))
         return Passage(view, index * length + (shift or 0), size)
 
-    return Lazy(-(-len(view) // length), passage)
+    return LazySequence(-(-len(view) // length), passage)
 
 
-def by_document(view: TokenView, length: int) -> Sequence[Passage]:
+def cut_by_document(view: TokenView, length: int) -> Sequence[Passage]:
     """A passage for each document, or several of about one size if it is too long for one."""
     sizes = view.document_lengths()
     parts = -(-sizes // length)
@@ -88,40 +88,40 @@ def by_document(view: TokenView, length: int) -> Sequence[Passage]:
         start, stop = (int(sizes[document] * at // parts[document]) for at in (part, part + 1))
         return Passage(view, int(starts[document]) + start, stop - start)
 
-    return Lazy(int(parts.sum()), passage)
+    return LazySequence(int(parts.sum()), passage)
 
 
-def passage_splits(corpus: Corpus, length: int, packing: bool, stream: Stream) -> Splits[Passage]:
+def passage_splits(corpus: TextDataset, length: int, packing: bool, stream: Stream) -> Splits[Passage]:
     def feed(view: TokenView, stream: Stream) -> Shuffled[Passage]:
         if packing:  # other cuts in each epoch show repeated text in new contexts
             return Shuffled(
-                lambda epoch: packed(view, length, stream.fork("shift", epoch).below(len(view))), stream
+                lambda epoch: cut_packed(view, length, stream.fork("shift", epoch).below(len(view))), stream
             )
-        return Shuffled.of(by_document(view, length), stream)
+        return Shuffled.of(cut_by_document(view, length), stream)
 
     views = list(corpus.train.values())
     feeds = [feed(view, stream.fork(index)) for index, view in enumerate(views)]
     sizes = [
         min(length, len(v)) if packing else len(v) / f.epoch_size for v, f in zip(views, feeds, strict=True)
     ]
-    train, mean_size = mixed_by_tokens(feeds, sizes, corpus.weights)
-    cut = packed if packing else by_document
+    train, mean_size = mix_by_tokens(feeds, sizes, corpus.weights)
+    cut = cut_packed if packing else cut_by_document
     return Splits(
         train=train,
         valid={name: cut(view, length) for name, view in corpus.valid.items()},
         test={name: cut(view, length) for name, view in corpus.test.items()},
         tokens_per_example=mean_size,
-        sources=Lazy(len(views), lambda index: cut(views[index], length)),
+        sources=LazySequence(len(views), lambda index: cut(views[index], length)),
     )
 
 
 _SEGMENTS_IN_A_TURN = 32  # long enough that few segments lack a memory
 
 
-def stream_splits(corpus: Corpus, length: int, rows: int) -> Splits[Passage]:
+def stream_splits(corpus: TextDataset, length: int, rows: int) -> Splits[Passage]:
     # One view of all the sources, so that a passage's start alone says whether it follows another.
-    whole = TokenView(stretch for view in corpus.train.values() for stretch in view.stretches)
-    train: Feed[Passage] = Continuous(packed(whole, length), rows)
+    whole = TokenView(stretch for view in corpus.train.values() for stretch in view.slices)
+    train: Feed[Passage] = Continuous(cut_packed(whole, length), rows)
     if corpus.weights:
         train = Derived(train.epoch_size, _TakingTurns(corpus, whole, length, rows), rows)
     sizes = [len(view) for view in corpus.train.values()]
@@ -130,13 +130,13 @@ def stream_splits(corpus: Corpus, length: int, rows: int) -> Splits[Passage]:
         weight / sum(weights) * len(whole) / size for weight, size in zip(weights, sizes, strict=True)
     ]
     valid, test = (
-        {name: side_by_side(packed(view, length), rows) for name, view in views.items()}
+        {name: order_as_streams(cut_packed(view, length), rows) for name, view in views.items()}
         for views in (corpus.valid, corpus.test)
     )
     return Splits(train, valid, test, min(length, len(whole)))
 
 
-def side_by_side(segments: Sequence[Passage], rows: int) -> Sequence[Passage]:
+def order_as_streams(segments: Sequence[Passage], rows: int) -> Sequence[Passage]:
     """Each once, ordered so that batch after batch, a row has consecutive ones."""
     steps, longer = divmod(len(segments), rows)
 
@@ -144,22 +144,22 @@ def side_by_side(segments: Sequence[Passage], rows: int) -> Sequence[Passage]:
         step, row = divmod(index, rows)
         return segments[row * steps + min(row, longer) + step]
 
-    return Lazy(len(segments), segment)
+    return LazySequence(len(segments), segment)
 
 
 class _TakingTurns:
     """For sources with weights: a row reads a run of one source's segments, and then is dealt another."""
 
-    def __init__(self, corpus: Corpus, whole: TokenView, length: int, rows: int) -> None:
+    def __init__(self, corpus: TextDataset, whole: TokenView, length: int, rows: int) -> None:
         self._whole, self._rows = whole, rows
         self._weights = [Fraction(weight) for weight in corpus.weights or ()]
         self._sizes = [len(view) for view in corpus.train.values()]
-        self._segments = [packed(view, length) for view in corpus.train.values()]
+        self._segments = [cut_packed(view, length) for view in corpus.train.values()]
 
     def __call__(self, position: int) -> Passage:
         step, row = divmod(position, self._rows)
         round_, within = divmod(step, _SEGMENTS_IN_A_TURN)
-        source, turn = interleaved(self._weights, round_ * self._rows + row)
+        source, turn = interleave(self._weights, round_ * self._rows + row)
         segments = self._segments[source]
         laps, index = divmod(turn * _SEGMENTS_IN_A_TURN, len(segments))
         # Each lap starts one further on, or a short source's turns might all be alike.
@@ -179,7 +179,7 @@ class EncoderRow(NamedTuple):
     label: int | None  # 1 if the second part does not follow the first; None without one
 
 
-def single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -> EncoderRow:
+def build_single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -> EncoderRow:
     """If `isolated`, each document packed in the row gets a start token, as it would have alone."""
     tokens, _ = passage.read()
     if len(tokens) > 1 and tokens[-1] == tokenizer.end_id:
@@ -191,7 +191,7 @@ def single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -
     )
 
 
-def pair_row(
+def build_pair_row(
     passage: Passage, room: int, tokenizer: Tokenizer, pairing: Pairing, random: np.random.Generator
 ) -> EncoderRow:
     """Consecutive sentences of one document, divided at a sentence's end if they have one.
@@ -203,7 +203,7 @@ def pair_row(
     wanted = int(random.integers(2, longest + 1)) if random.random() < _SHORT_SHARE else longest
     text = _sentences(passage, tokenizer, wanted, at_least=2)
     if len(text) < 2 or passage.length < 2:
-        return single_row(passage._replace(length=1), tokenizer)
+        return build_single_row(passage._replace(length=1), tokenizer)
     ends = np.flatnonzero(tokenizer.ends_sentence[text[:-1]]) + 1
     cut = random.choice(ends) if len(ends) else random.integers(1, len(text))
     parts, label = [text[:cut], text[cut:]], int(random.random() < 0.5)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etude.data.io.text_files import numbered_lines, open_text
-from etude.data.text.corpus import Corpus, RawCorpus
+from etude.data.text.corpus import TextDataset, TextDatasetBuilder
 from etude.data.text.sources import TextSource
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
@@ -30,13 +30,13 @@ class Sentence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SentenceCorpus(Corpus):
+class SentenceDataset(TextDataset):
     sentences: Callable[[], Iterator[tuple[str, str]]]  # each with its split
 
 
-class SentenceFiles(RawCorpus):
-    def tokenize(self, tokenizer: Tokenizer) -> SentenceCorpus:
-        return SentenceCorpus(**vars(super().tokenize(tokenizer)), sentences=self._sentences)
+class SentenceDatasetBuilder(TextDatasetBuilder):
+    def tokenize(self, tokenizer: Tokenizer) -> SentenceDataset:
+        return SentenceDataset(**vars(super().tokenize(tokenizer)), sentences=self._sentences)
 
     def _sentences(self) -> Iterator[tuple[str, str]]:
         for given_as, parts in self._splits.items():
@@ -107,7 +107,7 @@ class WordList:
         return sorted({match.span() for pattern in patterns if (match := pattern.search(text))})
 
 
-def grouped(
+def group_sentence(
     text: str, attributes: Sequence[WordList], stereotypes: WordList | None
 ) -> list[tuple[int, Sentence]]:
     """Each with its group: that of its one attribute list, or with none, the one after the last."""

@@ -15,14 +15,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.io.cache import Cache, Stamps
+from etude.data.io.cache import Cache, ChangeDetector
 from etude.data.io.rows import collecting, tell
 from etude.data.io.sources import Source
-from etude.data.splits import LEFT_OUT, SPLITS, Runs, SplitText, assign, group_label, runs_digest
-from etude.data.text.documents import Reading, read_pieces
-from etude.data.text.encode import SpelledTokens
+from etude.data.splits import LEFT_OUT, SPLITS, SplitRanges, SplitText, assign_splits, hash_group, runs_digest
+from etude.data.text.documents import ReadOptions, read_pieces
+from etude.data.text.encode import SpecialTokenMatcher
 from etude.data.text.split import DOCUMENT, DOCUMENTS
-from etude.data.text.token_store import StoreWriter, Stretch, TokenStore, TokenView
+from etude.data.text.token_store import StoreSlice, StoreWriter, TokenStore, TokenView
 from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.errors import DataError
 from etude.utils.files import read_json, write_files, write_json
@@ -34,13 +34,13 @@ _BATCH_SPANS = 2**13
 
 class TextSource:
     def __init__(
-        self, source: Source, reading: Reading, special_tokens: str, cache: Cache, observer: Observer
+        self, source: Source, reading: ReadOptions, special_tokens: str, cache: Cache, observer: Observer
     ) -> None:
         self.source, self._special_tokens = source, special_tokens
         self._reading, self._cache, self._observer = reading, cache, observer
-        self._stamps = Stamps(source.files)
+        self._stamps = ChangeDetector(source.files)
 
-    def key(self, runs: Runs) -> list[Any]:
+    def key(self, runs: SplitRanges) -> list[Any]:
         """Name the text and its split, for whatever is cached from them."""
         return [self.survey.name, runs_digest(runs)]
 
@@ -62,9 +62,9 @@ class TextSource:
             for piece in read_pieces(self.source.files, self._reading):
                 yield np.frombuffer(piece.text.encode("utf-32-le"), "<u4")
 
-    def spans(self, runs: Runs, task: str) -> Iterator[SplitText]:
+    def spans(self, runs: SplitRanges, task: str) -> Iterator[SplitText]:
         done = reported = 0
-        for span in assign(read_pieces(self.source.files, self._reading), runs):
+        for span in assign_splits(read_pieces(self.source.files, self._reading), runs):
             done += len(span.text)
             if done - reported >= _BATCH_CHARS:
                 self._observer.working(f"{task} {self.source.name}", done, self.length)
@@ -72,7 +72,7 @@ class TextSource:
             yield span
         self._observer.working(f"{task} {self.source.name}", self.length, self.length)
 
-    def views(self, runs: Runs, tokenizer: Tokenizer) -> dict[str, TokenView]:
+    def views(self, runs: SplitRanges, tokenizer: Tokenizer) -> dict[str, TokenView]:
         inputs = [self.key(runs), tokenizer.digest, self._special_tokens]
         folder = self._cache.entry("tokens", inputs, lambda to: self._encode(runs, tokenizer, to))
         remarks = read_json(self.survey / "remarks.json")["remarks"]
@@ -102,7 +102,7 @@ class TextSource:
             size += len(piece.text.encode())
             empty += not piece.text
             if piece.last and length:
-                group = 0 if piece.group is None else group_label(piece.group)
+                group = 0 if piece.group is None else hash_group(piece.group)
                 file.write(digest.digest() + struct.pack("<qQ", length, group))
                 characters, documents = characters + length, documents + 1
                 digest, length = hashlib.blake2b(digest_size=8), 0
@@ -113,9 +113,9 @@ class TextSource:
             raise DataError(f"{self.source.path} holds no text.")
         return {"bytes": size, "characters": characters, "documents": documents, "empty_rows": empty}
 
-    def _encode(self, runs: Runs, tokenizer: Tokenizer, folder: Path) -> None:
+    def _encode(self, runs: SplitRanges, tokenizer: Tokenizer, folder: Path) -> None:
         write_files(folder, tokenizer.files())  # so that the stores can be used on their own
-        end, spelled = [tokenizer.end_id], SpelledTokens(tokenizer)
+        end, spelled = [tokenizer.end_id], SpecialTokenMatcher(tokenizer)
         with self._stamps.unchanged(), ExitStack() as stack:
             writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
             for batch in _batches(self.spans(runs, "Tokenizing")):
@@ -158,7 +158,7 @@ class TokenSource:
     def blocks(self) -> Iterator[NDArray[Any]]:
         return (store.tokens for store in self._stores)
 
-    def views(self, runs: Runs, tokenizer: Tokenizer) -> dict[str, TokenView]:
+    def views(self, runs: SplitRanges, tokenizer: Tokenizer) -> dict[str, TokenView]:
         self._check_made_by(tokenizer)
         stores = self._stores
         for store, largest in zip(stores, read_json(self.survey / "size.json")["largest_ids"], strict=True):
@@ -168,7 +168,7 @@ class TokenSource:
                     f"{tokenizer.vocab_size:,} tokens. Set tokenizer.pretrained to the one that made it."
                 )
         whole = TokenView.of(*stores)
-        stretches: dict[str, list[Stretch]] = {split: [] for split in SPLITS}
+        stretches: dict[str, list[StoreSlice]] = {split: [] for split in SPLITS}
         start = 0
         for stop, split in runs.tolist():
             if split != LEFT_OUT:

@@ -1,6 +1,6 @@
 """Splitting a corpus so that equal documents are on one side, in this run and in those that it goes on from.
 
-The sources are taken in turn. What a source has that is on record keeps its side, and `draw_units` divides
+The sources are taken in turn. What a source has that is on record keeps its side, and `draw_text_splits` divides
 the rest, seeing each distinct document once. The outcome joins the record before the next source is split.
 
 Finding the passages of an earlier run's long documents in new ones, such as an edited book.
@@ -27,15 +27,15 @@ from etude.data.splits import (
     SPLITS,
     TRAIN,
     UNSEEN,
-    Copies,
     Fractions,
     Keys,
-    Runs,
+    Overlap,
     SplitIds,
+    SplitRanges,
     SplitRecord,
-    Units,
-    can_spare,
-    draw_units,
+    SplitUnits,
+    can_drop_overlap,
+    draw_text_splits,
 )
 
 Hashes = NDArray[np.uint64]
@@ -46,7 +46,7 @@ _CHUNK = 2**15  # windows hashed at a time, so that the work stays in the proces
 _FILTER_BITS = 20
 
 
-def hashes_at(blocks: Iterable[NDArray[Any]], positions: Positions, width: int) -> Hashes:
+def hash_windows(blocks: Iterable[NDArray[Any]], positions: Positions, width: int) -> Hashes:
     """Hash the window that begins at each of the sorted positions. One that passes the end gives zero."""
     hashes = np.zeros(len(positions), np.uint64)
     powers, _ = _powers(width)
@@ -57,7 +57,9 @@ def hashes_at(blocks: Iterable[NDArray[Any]], positions: Positions, width: int) 
     return hashes
 
 
-def find(blocks: Iterable[NDArray[Any]], sought: Hashes, width: int) -> Iterator[tuple[Positions, Hashes]]:
+def find_windows(
+    blocks: Iterable[NDArray[Any]], sought: Hashes, width: int
+) -> Iterator[tuple[Positions, Hashes]]:
     """Yield, in order, where windows with any of these hashes begin, and which hash each has."""
     sought, shift = np.unique(sought), np.uint64(64 - _FILTER_BITS)
     possible = np.zeros(2**_FILTER_BITS, np.bool_)  # rules out most windows sooner than a search would
@@ -117,7 +119,7 @@ class KnownPassages(NamedTuple):
         found = [(np.empty(0, np.int64), np.empty(0, np.uint64))]
         earlier = earlier[np.lexsort((earlier["split"], earlier["opening"]))]  # of equal ones, training first
         if len(earlier) and (lengths[new] >= earlier["length"].min()).any():
-            found += find(blocks, earlier["opening"], OPENING)
+            found += find_windows(blocks, earlier["opening"], OPENING)
         starts, openings = (np.concatenate(column) for column in zip(*found, strict=True))
         ends = np.cumsum(lengths)
         documents = np.searchsorted(ends, starts, side="right")
@@ -142,7 +144,7 @@ class KnownPassages(NamedTuple):
                 edited.append(document)
         return np.array(edited, np.int64)
 
-    def units(self, lengths: NDArray[np.int64], edited: NDArray[np.int64]) -> Units:
+    def units(self, lengths: NDArray[np.int64], edited: NDArray[np.int64]) -> SplitUnits:
         """Cut the `edited` documents so that known passages keep their sides.
 
         What lies between them may be an earlier passage whose opening has changed, so it is for training.
@@ -154,7 +156,7 @@ class KnownPassages(NamedTuple):
         sizes = np.minimum(np.append(cuts[1:], _LAST), ends[documents]) - cuts
         splits = np.full(len(cuts), TRAIN, np.int8)
         splits[np.searchsorted(cuts, self.starts[own])] = self.passages["split"][own]
-        return Units(np.searchsorted(edited, documents), sizes, splits)
+        return SplitUnits(np.searchsorted(edited, documents), sizes, splits)
 
     def trained_within(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Whether each of these stretches overlaps a passage that has been trained on."""
@@ -179,9 +181,9 @@ class Surveyed(Protocol):
 
 
 class CorpusSplit(NamedTuple):
-    runs: list[Runs]  # for each training source
+    runs: list[SplitRanges]  # for each training source
     record: SplitRecord
-    copies: Copies
+    copies: Overlap
     repeated: list[float]  # for each training source, the share of its held-out passages that it repeats
 
 
@@ -197,7 +199,7 @@ class DocumentSplitter:
     def split(self, train: Sequence[Surveyed], given: Mapping[str, Sequence[Surveyed]]) -> CorpusSplit:
         """Split the training sources. `given` has the sources that `data.valid` and `data.test` name."""
         none = np.empty(0, np.uint64)
-        self.record = self.record.training_on(self.released, none)  # its passages, before any is looked for
+        self.record = self.record.release(self.released, none)  # its passages, before any is looked for
         earlier = self.record.passages
         in_file = {
             split: np.concatenate([none, *(_documents(part)["digest"] for part in given.get(split, ()))])
@@ -207,16 +209,16 @@ class DocumentSplitter:
             np.concatenate(list(in_file.values())),
             {split: [in_file[split]] for split in HELD_OUT},
         )
-        runs, repeated, left_out = list[Runs](), list[float](), 0
+        runs, repeated, left_out = list[SplitRanges](), list[float](), 0
         for source in train:
             documents = _documents(source)
             spared = np.isin(documents["digest"], in_files)
-            if self.by_position or not can_spare(
+            if self.by_position or not can_drop_overlap(
                 documents["length"][spared].sum(), documents["length"].sum()
             ):
                 spared[:] = False
             keys = np.append(documents["digest"][~spared], self._group_keys(documents)[~spared])
-            self.record = self.record.training_on(self.released, keys)
+            self.record = self.record.release(self.released, keys)
             known_passages = len(self.record.passages)
             units = self._split_source(source, documents, spared, earlier)
             runs.append(units.runs())
@@ -229,7 +231,7 @@ class DocumentSplitter:
                 held[split].append(documents["digest"][drawn])
         trained = {split: self.record.trained_on(np.concatenate(held[split])) for split in HELD_OUT}
         counts = {split: (int(flags.sum()), len(flags)) for split, flags in trained.items()}
-        return CorpusSplit(runs, self.record.holding_out(in_file), Copies(left_out, counts), repeated)
+        return CorpusSplit(runs, self.record.with_held_out(in_file), Overlap(left_out, counts), repeated)
 
     def _split_source(
         self,
@@ -237,10 +239,10 @@ class DocumentSplitter:
         documents: NDArray[np.void],
         spared: NDArray[np.bool_],
         earlier: NDArray[np.void],
-    ) -> Units:
+    ) -> SplitUnits:
         if self.by_position:
             groups = None if self.group_key is None else documents["group"]
-            units = draw_units(documents["length"], groups, self.fractions, self.seed)
+            units = draw_text_splits(documents["length"], groups, self.fractions, self.seed)
             self._enter(source, documents, np.arange(len(documents)), units)
             return units
         if self.group_key is None:
@@ -249,7 +251,7 @@ class DocumentSplitter:
             if len(edited := known.edited(lengths, earlier)):
                 self._enter(source, documents, edited, known.units(lengths, edited))
             self._draw_documents(source, documents, np.setdiff1d(new, edited), known)
-            splits = self.record.splits_of(documents["digest"])
+            splits = self.record.lookup(documents["digest"])
         else:
             splits = self._draw_groups(documents, spared)
         return self._units(documents, np.where(spared, LEFT_OUT, splits).astype(np.int8))
@@ -257,7 +259,7 @@ class DocumentSplitter:
     def _unseen(self, documents: NDArray[np.void], spared: NDArray[np.bool_]) -> NDArray[np.int64]:
         """Return the index of the first copy of each document that has no side yet."""
         first = np.sort(np.unique(documents["digest"], return_index=True)[1])
-        return first[(self.record.splits_of(documents["digest"][first]) == UNSEEN) & ~spared[first]]
+        return first[(self.record.lookup(documents["digest"][first]) == UNSEEN) & ~spared[first]]
 
     def _draw_documents(
         self, source: Surveyed, documents: NDArray[np.void], new: NDArray[np.int64], known: KnownPassages
@@ -266,7 +268,7 @@ class DocumentSplitter:
             return
         _, which, copies = np.unique(documents["digest"], return_inverse=True, return_counts=True)
         lengths, total = documents["length"][new], int(documents["length"].sum())
-        units = draw_units(lengths, None, self.fractions, self.seed, copies[which[new]], total)
+        units = draw_text_splits(lengths, None, self.fractions, self.seed, copies[which[new]], total)
         starts = (
             _starts(units.sizes) + (_starts(documents["length"])[new] - _starts(lengths))[units.documents]
         )
@@ -277,43 +279,45 @@ class DocumentSplitter:
         """Return each document's side, which is its group's. Groups may share a text, as in later use."""
         keys = self._group_keys(documents)
         # A group that is not on record follows its documents: the earlier run may have had no such column.
-        unseen, by_text = self.record.splits_of(keys) == UNSEEN, self.record.splits_of(documents["digest"])
+        unseen, by_text = self.record.lookup(keys) == UNSEEN, self.record.lookup(documents["digest"])
         follows = unseen & (by_text != UNSEEN)
-        self.record = self.record.adding(keys[follows], np.where(by_text == DIVIDED, TRAIN, by_text)[follows])
-        if (new := (self.record.splits_of(keys) == UNSEEN) & ~spared).any():
+        self.record = self.record.with_entries(
+            keys[follows], np.where(by_text == DIVIDED, TRAIN, by_text)[follows]
+        )
+        if (new := (self.record.lookup(keys) == UNSEEN) & ~spared).any():
             lengths, total = documents["length"][new], int(documents["length"].sum())
-            units = draw_units(lengths, documents["group"][new], self.fractions, self.seed, total=total)
-            self.record = self.record.adding(keys[new], units.splits)
-        splits = self.record.splits_of(keys)
-        self.record = self.record.adding(documents["digest"][~spared], splits[~spared])
+            units = draw_text_splits(lengths, documents["group"][new], self.fractions, self.seed, total=total)
+            self.record = self.record.with_entries(keys[new], units.splits)
+        splits = self.record.lookup(keys)
+        self.record = self.record.with_entries(documents["digest"][~spared], splits[~spared])
         return splits
 
     def _group_keys(self, documents: NDArray[np.void]) -> Keys:
         return documents["group"] ^ np.uint64(self.group_key or 0)
 
     def _enter(
-        self, source: Surveyed, documents: NDArray[np.void], chosen: NDArray[np.int64], units: Units
+        self, source: Surveyed, documents: NDArray[np.void], chosen: NDArray[np.int64], units: SplitUnits
     ) -> None:
         """Put on record the units that were drawn from the `chosen` documents."""
         digests, indices = documents["digest"][chosen], chosen[units.documents]
         parts = np.bincount(units.documents)
         # Copies that were cut by position have each given up other passages, so all of it is trained on.
         _, which, copies = np.unique(digests, return_inverse=True, return_counts=True)
-        divided = (parts > 1) & (copies[which] == 1) & (self.record.splits_of(digests) == UNSEEN)
+        divided = (parts > 1) & (copies[which] == 1) & (self.record.lookup(digests) == UNSEEN)
         splits = np.where(divided, DIVIDED, np.where(parts > 1, TRAIN, units.splits[np.cumsum(parts) - 1]))
         starts = _starts(units.sizes) - _starts(documents["length"][chosen])[units.documents]
         cut = divided[units.documents]
         passages = _passages(
             source, documents, indices[cut], starts[cut], units.sizes[cut], units.splits[cut]
         )
-        self.record = self.record.adding(digests, splits, passages)
+        self.record = self.record.with_entries(digests, splits, passages)
         if self.group_key is not None:
-            self.record = self.record.adding(self._group_keys(documents)[indices], units.splits)
+            self.record = self.record.with_entries(self._group_keys(documents)[indices], units.splits)
 
-    def _units(self, documents: NDArray[np.void], splits: SplitIds) -> Units:
+    def _units(self, documents: NDArray[np.void], splits: SplitIds) -> SplitUnits:
         """Lay out documents whose sides are known, the divided ones as their passages."""
         divided = np.flatnonzero(splits == DIVIDED)
-        passages = [self.record.passages_of(digest) for digest in documents["digest"][divided]]
+        passages = [self.record.find_passages(digest) for digest in documents["digest"][divided]]
         parts = np.ones(len(documents), np.int64)
         parts[divided] = [len(own) for own in passages]
         indices = np.repeat(np.arange(len(documents)), parts)
@@ -322,7 +326,7 @@ class DocumentSplitter:
             length = documents["length"][index]  # a copy may have more or fewer spaces around it
             sizes[first : first + len(own)] = np.diff(np.minimum(own["start"], length), append=length)
             splits[first : first + len(own)] = own["split"]
-        return Units(indices[sizes > 0], sizes[sizes > 0], splits[sizes > 0])
+        return SplitUnits(indices[sizes > 0], sizes[sizes > 0], splits[sizes > 0])
 
 
 def _documents(source: Surveyed) -> NDArray[np.void]:
@@ -346,11 +350,11 @@ def _passages(
         positions = _starts(documents["length"])[indices] + starts
         passages["document"], passages["start"] = documents["digest"][indices], starts
         passages["length"], passages["split"] = sizes, splits
-        passages["opening"] = hashes_at(source.blocks(), positions, OPENING)
+        passages["opening"] = hash_windows(source.blocks(), positions, OPENING)
     return passages
 
 
-def _repeated_share(source: Surveyed, units: Units) -> float:
+def _repeated_share(source: Surveyed, units: SplitUnits) -> float:
     """Estimate how much of the held-out text the training text has too, from phrases sampled evenly.
 
     A file of many short texts is one document by default, so its repeats are not seen as equal documents.
@@ -362,8 +366,8 @@ def _repeated_share(source: Surveyed, units: Units) -> float:
     spots = np.arange(0, room.sum(), max(1, room.sum() // _PHRASES_SOUGHT))
     which = np.searchsorted(np.cumsum(room), spots, side="right")
     positions = _starts(units.sizes)[held][which] + spots - _starts(room)[which]
-    phrases, ends = hashes_at(source.blocks(), positions, _PHRASE), np.cumsum(units.sizes)
+    phrases, ends = hash_windows(source.blocks(), positions, _PHRASE), np.cumsum(units.sizes)
     trained: set[int] = set()
-    for starts, hashes in find(source.blocks(), phrases, _PHRASE):
+    for starts, hashes in find_windows(source.blocks(), phrases, _PHRASE):
         trained.update(hashes[units.splits[np.searchsorted(ends, starts, side="right")] == TRAIN].tolist())
     return float(np.isin(phrases, np.fromiter(trained, np.uint64)).mean())

@@ -152,38 +152,38 @@ def _map(path: Path) -> NDArray[Any]:
         ) from None
 
 
-class Stretch(NamedTuple):
+class StoreSlice(NamedTuple):
     store: TokenStore
     start: int
     stop: int
 
 
 class TokenView:
-    def __init__(self, stretches: Iterable[Stretch]) -> None:
-        self.stretches = [stretch for stretch in stretches if stretch.stop > stretch.start]
-        self._offsets = list(accumulate((stop - start for _, start, stop in self.stretches), initial=0))
+    def __init__(self, stretches: Iterable[StoreSlice]) -> None:
+        self.slices = [stretch for stretch in stretches if stretch.stop > stretch.start]
+        self._offsets = list(accumulate((stop - start for _, start, stop in self.slices), initial=0))
 
     @classmethod
     def of(cls, *stores: TokenStore) -> "TokenView":
-        return cls(Stretch(store, 0, len(store)) for store in stores)
+        return cls(StoreSlice(store, 0, len(store)) for store in stores)
 
     def __len__(self) -> int:
         return self._offsets[-1]
 
-    def part(self, start: int, stop: int) -> list[Stretch]:
+    def part(self, start: int, stop: int) -> list[StoreSlice]:
         stretches = []
-        for index in range(bisect_right(self._offsets, start) - 1, len(self.stretches)):
+        for index in range(bisect_right(self._offsets, start) - 1, len(self.slices)):
             if self._offsets[index] >= stop:
                 break
-            store, first, last = self.stretches[index]
+            store, first, last = self.slices[index]
             shift = first - self._offsets[index]
-            stretches.append(Stretch(store, max(first, start + shift), min(last, stop + shift)))
+            stretches.append(StoreSlice(store, max(first, start + shift), min(last, stop + shift)))
         return stretches
 
     def document_lengths(self) -> Ids:
         starts = [
             offset + position - first
-            for offset, (store, first, last) in zip(self._offsets, self.stretches, strict=False)
+            for offset, (store, first, last) in zip(self._offsets, self.slices, strict=False)
             for position in (first, *store.starts_between(first + 1, last))
         ]
         lengths = np.diff([*starts, len(self)])
@@ -201,7 +201,7 @@ class TokenView:
         while filled < count:
             position = (start + filled) % len(self)
             index = bisect_right(self._offsets, position) - 1
-            store, first, last = self.stretches[index]
+            store, first, last = self.slices[index]
             begin = first + position - self._offsets[index]
             end = min(last, begin + count - filled)
             tokens[filled : filled + end - begin] = store.tokens[begin:end]

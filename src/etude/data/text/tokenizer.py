@@ -91,7 +91,7 @@ class Tokenizer:
         """What the model sees before the first token of a document."""
         return self.required_id("bos", "cls", "eos", "sep")
 
-    def limited_to(self, context: int) -> "Tokenizer":
+    def with_max_length(self, context: int) -> "Tokenizer":
         """With the length at which `transformers` truncates when asked to."""
         limit = min(context, self.settings.get("model_max_length") or context)
         return self.with_settings(model_max_length=limit)
@@ -121,7 +121,7 @@ class Tokenizer:
         return {id_: token.content for id_, token in added.items() if token.special}
 
     @property
-    def gives_types(self) -> bool:
+    def uses_token_types(self) -> bool:
         """Whether its model is told which text of a pair each token is from."""
         return "token_type_ids" in self.settings.get("model_input_names", ())
 
@@ -271,7 +271,7 @@ class NoTokenizer(Tokenizer):
     def includes(self, other: Tokenizer) -> bool:
         return not other.vocab_size
 
-    def limited_to(self, context: int) -> Tokenizer:
+    def with_max_length(self, context: int) -> Tokenizer:
         return self
 
 

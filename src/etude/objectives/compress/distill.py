@@ -257,7 +257,7 @@ def _check_teacher(teacher: Network, student: Network, setup: Setup) -> None:
 
 
 def _as_read_by(tokenizer: Tokenizer, inputs: ModelInput) -> ModelInput:
-    return inputs if tokenizer.gives_types else replace(inputs, types=None)
+    return inputs if tokenizer.uses_token_types else replace(inputs, types=None)
 
 
 class _DistillTokens(Distill):
@@ -319,7 +319,7 @@ class DistillClassify(Distill, Classify):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if self._opened.tokenizer.gives_types:  # for the student they are left out, if it takes none
+        if self._opened.tokenizer.uses_token_types:  # for the student they are left out, if it takes none
             self.tokenizer = self.tokenizer.with_settings(model_input_names=["token_type_ids"])
         task, own = self._opened.network.architecture.task, self.model.task
         if task is None or task.problem != own.problem or len(task.labels) != len(own.labels):

@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from etude.config.settings import FREE_KEYS, to_settings
-from etude.data.dataset import DataFiles
+from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
-from etude.data.labelled.dataset import Records
+from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Mixture, Shuffled, Splits
-from etude.data.text.packing import Lazy
+from etude.data.text.packing import LazySequence
 from etude.errors import ConfigError, DataError
 from etude.hf.backend import HFModel
 from etude.inference.batching import rows_at_once
@@ -90,7 +90,7 @@ class StoredTeacher:
         )
         self.splits = Splits(Mixture(feeds, splits.train.weights), valid, test, splits.tokens_per_example)
 
-    def key(self, teacher_digest: str, files: DataFiles, ignored_options: Iterable[str]) -> Any:
+    def key(self, teacher_digest: str, files: DatasetBuilder, ignored_options: Iterable[str]) -> Any:
         """All that the logits depend on. The `ignored_options` have no say in what the teacher reads."""
         config, corpus = self._setup.config, self._setup.corpus
         ignored = {*FREE_KEYS, *(f"objective.{name}" for name in ignored_options)}
@@ -100,7 +100,7 @@ class StoredTeacher:
             if key.startswith(("data.", "objective.")) and key not in ignored
         }
         # Validation rows are reordered when only some of them are scored.
-        reordered = bool(config.eval.max_batches) and isinstance(corpus, Records)
+        reordered = bool(config.eval.max_batches) and isinstance(corpus, RowDataset)
         return [
             teacher_digest,
             corpus.tokenizer.digest,
@@ -139,7 +139,9 @@ class StoredTeacher:
 
     def _numbered(self, examples: Sequence[Any]) -> Sequence[IndexedExample]:
         first = sum(map(len, self._parts))
-        self._parts.append(Lazy(len(examples), lambda index: IndexedExample(examples[index], first + index)))
+        self._parts.append(
+            LazySequence(len(examples), lambda index: IndexedExample(examples[index], first + index))
+        )
         return self._parts[-1]
 
 

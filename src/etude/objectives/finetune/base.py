@@ -12,10 +12,10 @@ from torch import Tensor
 
 from etude.config.schema import Config
 from etude.config.settings import Settings
-from etude.data.io.columns import names_of
-from etude.data.io.rows import listed
-from etude.data.labelled.dataset import Record, Records, RowFiles
-from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mixed_by_tokens
+from etude.data.io.columns import to_name_list
+from etude.data.io.rows import format_names
+from etude.data.labelled.dataset import Record, RowDataset, RowDatasetBuilder
+from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
 from etude.errors import DataError
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
@@ -45,7 +45,7 @@ Example = TypeVar("Example", bound=Sized)
 class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]):
     """Its `Files` read each row as a record, and `examples` encodes those once, before the run."""
 
-    Files: ClassVar[type[RowFiles[Any]]]
+    Files: ClassVar[type[RowDatasetBuilder[Any]]]
     independent_rows = True
     # For defaults: the longest row, the rows in a step, and about how many steps a small table needs.
     longest: ClassVar[int] = 512
@@ -56,21 +56,21 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        assert isinstance(setup.corpus, Records)
-        self.records: Records[Record] = setup.corpus
+        assert isinstance(setup.corpus, RowDataset)
+        self.records: RowDataset[Record] = setup.corpus
 
     @classmethod
-    def open_data(cls, config: Config, observer: Observer) -> RowFiles[Any]:
+    def open_data(cls, config: Config, observer: Observer) -> RowDatasetBuilder[Any]:
         return cls.Files(config, observer)
 
     @classmethod
-    def adopt_model_settings(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
+    def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
         """Before a new run reads its rows: have them read as the model that it starts from was trained."""
         files.start_from(head_of(saved.config()))
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: TransformerConfig, data: Records[Record]
+        cls, config: Config, architecture: TransformerConfig, data: RowDataset[Record]
     ) -> tuple[Settings, float]:
         """With the epochs that they come to. A small table is gone through more often."""
         train, rows = config.train, len(data.train)
@@ -101,7 +101,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
 
     def task(self, kind: str, labels: Sequence[str], **details: Any) -> Task:
         data = self.setup.config.data
-        texts, answers = tuple(names_of(data.text_column)), tuple(names_of(data.label_column))
+        texts, answers = tuple(to_name_list(data.text_column)), tuple(to_name_list(data.label_column))
         task = Task(
             kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
         )
@@ -134,7 +134,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         train = list(splits["train"].values())
         feeds = [Shuffled.of(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
         sizes = [fmean(example.tokens for example in own) for own in train]
-        mixture, mean_size = mixed_by_tokens(feeds, sizes, self.records.weights)
+        mixture, mean_size = mix_by_tokens(feeds, sizes, self.records.weights)
         return Splits(self._bucketed(mixture), splits["valid"], splits["test"], mean_size, train)
 
     def _bucketed(self, feed: Feed[Example]) -> Feed[Example]:
@@ -160,13 +160,13 @@ def _fate_of_head(saved: Task, task: Task) -> str:
     """Tell the user whether the starting model's head is kept, and how the data's labels map to its own."""
     rows = task.rows_in(saved)
     if rows is None:
-        return f"Starting a new head, since the model's is for another task: {listed(saved.labels)}"
+        return f"Starting a new head, since the model's is for another task: {format_names(saved.labels)}"
     news, pairs = ["Keeping the model's head"], list(zip(task.outputs, rows, strict=True))
     kept = [(label, saved.outputs[row]) for label, row in pairs if row is not None and len(rows) > 1]
     if renamed := [f"{label!r} as {own!r}" for label, own in kept if label != own]:
         news.append(f"reading {', '.join(renamed[:3])}" + (" and so on" if renamed[3:] else ""))
     if new := [label for label, row in pairs if row is None]:
-        news.append(f"grown for {listed(new)}")
+        news.append(f"grown for {format_names(new)}")
     return ", ".join(news)
 
 

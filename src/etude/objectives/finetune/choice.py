@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.config.schema import Columns, ObjectiveConfig
-from etude.data.io.columns import names_of
-from etude.data.labelled.choices import Question, QuestionFiles
-from etude.data.text.encode import Encoded, encode_texts
+from etude.data.io.columns import to_name_list
+from etude.data.labelled.choices import ChoiceDatasetBuilder, Question
+from etude.data.text.encode import EncodedText, encode_texts
 from etude.evaluation.metrics import guessed, right_and_asked, share
 from etude.model.heads import Chooser
 from etude.model.inputs import ModelInput
@@ -29,7 +29,7 @@ from etude.utils.rng import Stream
 
 
 class Example(NamedTuple):
-    choices: list[Encoded]
+    choices: list[EncodedText]
     answer: int | None
 
     @property
@@ -51,7 +51,7 @@ class ChoiceBatch(Batch):
 
 
 class Choice(TaskObjective[Question, Example, ChoiceBatch]):
-    Files = QuestionFiles
+    Files = ChoiceDatasetBuilder
     usual_batch_size = 16
     best_by = "accuracy"
     baseline_name = "guessing"
@@ -65,7 +65,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        columns = tuple(names_of(setup.options.choice_column))
+        columns = tuple(to_name_list(setup.options.choice_column))
         first = self.records.train[0].answers_from
         task = self.task(CHOICE, ["score"], choice_columns=columns, answers_from=first)
         self.model = setup.main_network(Chooser, task)

@@ -29,11 +29,11 @@ from etude.config.fields import Fraction, NonNegative
 from etude.config.recipes import Recipe
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
-from etude.data.io.rows import listed
-from etude.data.labelled.classification import Labelled, LabelledFiles
-from etude.data.labelled.dataset import Records
+from etude.data.io.rows import format_names
+from etude.data.labelled.classification import Labelled, LabelledTextBuilder
+from etude.data.labelled.dataset import RowDataset
 from etude.data.labelled.labels import Problem, Target, in_order, target_array
-from etude.data.text.encode import Encoded, encode_texts
+from etude.data.text.encode import EncodedText, encode_texts
 from etude.errors import ConfigError
 from etude.evaluation.metrics import (
     CLASS_DIRECTIONS,
@@ -70,7 +70,7 @@ def class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
         raise ConfigError("objective.labels has one label twice.")
     counts = label_counts(targets)
     if unseen := [label for index, label in enumerate(labels) if not counts[index]]:
-        setup.observer.warn(f"no training row has the label(s) {listed(unseen)}")
+        setup.observer.warn(f"no training row has the label(s) {format_names(unseen)}")
     chosen: Any = options.class_weights or ("balanced" if options.loss == "focal" else "none")
     if chosen == "none":
         return [1.0] * len(labels)
@@ -78,7 +78,7 @@ def class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
         rarest = min(filter(None, counts.values()), default=1)
         chosen = [rarest / (counts[index] or rarest) for index in range(len(labels))]
     if len(chosen) != len(labels):
-        raise ConfigError(f"objective.class_weights needs one weight for each of {listed(labels)}.")
+        raise ConfigError(f"objective.class_weights needs one weight for each of {format_names(labels)}.")
     shown = [f"{label} {weight:.3g}" for label, weight in zip(labels, chosen, strict=True)]
     setup.observer.note(f"Class weights: {', '.join(shown[:20])}" + ", ..." * (len(shown) > 20))
     return chosen
@@ -163,7 +163,7 @@ ExampleT = TypeVar("ExampleT", bound=SizedWithTarget)
 
 
 class Example(NamedTuple):
-    encoded: Encoded
+    encoded: EncodedText
     target: Target
 
     @property
@@ -237,7 +237,7 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: TransformerConfig, data: Records[RecordT]
+        cls, config: Config, architecture: TransformerConfig, data: RowDataset[RecordT]
     ) -> tuple[Settings, float]:
         """A small table's epochs are so short that three may pass before a new head begins to learn."""
         settings, epochs = super().length_defaults(config, architecture, data)
@@ -373,7 +373,7 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
 class Classify(ClassifyBase[Labelled, Example]):
     """Of a text, or a pair of texts."""
 
-    Files = LabelledFiles
+    Files = LabelledTextBuilder
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from etude.config.schema import Config
-from etude.data.audio.dataset import Heard, LabelledRecordings
-from etude.data.audio.feature_store import ClipStretch
+from etude.data.audio.dataset import AudioRecord, LabelledAudioBuilder
+from etude.data.audio.feature_store import ClipSlice
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.heads import AudioClassifier, FrameInputs
@@ -19,13 +19,13 @@ from etude.utils.rng import Stream
 _MOST_FRAMES = 2**14  # of one recording in a pass. A longer one gives evenly spaced chunks.
 
 
-class ClassifyAudio(ClassifyBase[Heard, Utterance]):
+class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
     class Options(ClassifyBase.Options):
         layer: int | Literal["mix"] | None = None
         """The states that the head reads: those after this many blocks, or mix for a learned mix of all.
         Default: mix with model.freeze=all, else the last."""
 
-    Files = LabelledRecordings
+    Files = LabelledAudioBuilder
     Network = AudioClassifier
     bucketed_batches = BUCKETED_BATCHES
     longest = 1500
@@ -51,11 +51,11 @@ class ClassifyAudio(ClassifyBase[Heard, Utterance]):
         super().__init__(setup, layer=layer, audio_column=data.audio_column, segment_columns=times)
         self.audio = AudioReader(setup)
 
-    def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
+    def examples(self, records: Sequence[AudioRecord], training: bool) -> list[Utterance]:
         crops = training and self.setup.config.data.long_recordings == "crop"
         return [
             Utterance(
-                ClipStretch.whole(clip, self.audio.features), self.setup.seq_len if crops else None, target
+                ClipSlice.whole(clip, self.audio.features), self.setup.seq_len if crops else None, target
             )
             for clip, target in records
         ]

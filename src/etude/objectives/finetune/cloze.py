@@ -24,15 +24,15 @@ from torch import Tensor
 
 from etude.config.fields import Natural, NonNegative
 from etude.config.schema import Config, ObjectiveConfig
-from etude.data.io.columns import ClassName, in_table_order, names_of
-from etude.data.io.rows import is_numeral, listed
-from etude.data.io.writers import joined
+from etude.data.io.columns import ClassName, sort_columns, to_name_list
+from etude.data.io.rows import format_names, is_numeral
+from etude.data.io.writers import merge_fields
 from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask, Pattern
-from etude.data.labelled.cloze_presets import ClozeFiles, ClozeOptions
-from etude.data.labelled.dataset import RowFiles
+from etude.data.labelled.cloze_presets import ClozeDatasetBuilder, ClozeOptions
+from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import in_order
 from etude.data.sampler import Derived, Interrupted, Shuffled, Splits
-from etude.data.text.masking import Blanker, Masker, TokenRow
+from etude.data.text.masking import Masker, SpanMasker, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.metrics import (
@@ -66,15 +66,15 @@ def cloze_task_of(setup: Setup, first: ClozeRow) -> ClozeTask:
     """As the options have it. The `first` row shows the order of the table's columns."""
     options, words = setup.options, setup.options.label_words or {}
     pattern = f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or "")
-    label_column = names_of(setup.config.data.label_column)[0]
+    label_column = to_name_list(setup.config.data.label_column)[0]
     label = first.row.value(label_column)
     task = ClozeTask(
         pattern,
         list(words),
         list(words.values()),
-        names_of(options.choice_column),
+        to_name_list(options.choice_column),
         label_column,
-        in_table_order([first.row], Pattern(pattern, "objective.pattern").columns),
+        sort_columns([first.row], Pattern(pattern, "objective.pattern").columns),
         first.answers_from,
         numbered=isinstance(label, ClassName) or is_numeral(label) or list(words) != in_order(words),
     )
@@ -159,8 +159,8 @@ class OwnText:
         return ScoredInputs.masked(rows, masked)
 
     @cached_property
-    def _blanker(self) -> Blanker:
-        return Blanker(self.tokenizer)
+    def _blanker(self) -> SpanMasker:
+        return SpanMasker(self.tokenizer)
 
 
 Loss = Literal["cross_entropy", "hinge", "generative", "mix"]
@@ -187,7 +187,7 @@ class ClozeBatch(Batch):
 
 
 class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
-    Files = ClozeFiles
+    Files = ClozeDatasetBuilder
     usual_batch_size = 16
     predicts = True
     fixed_options = (*ClozeOptions.model_fields, "prompts", "prompt_encoder", "prompt_init")
@@ -225,8 +225,8 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     options: Options
 
     @classmethod
-    def adopt_model_settings(cls, saved: SavedModel, files: RowFiles[Any]) -> None:
-        assert isinstance(files, ClozeFiles)
+    def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
+        assert isinstance(files, ClozeDatasetBuilder)
         if head := saved_cloze(saved):
             files.go_on_from(head.task, head.length_penalty)
 
@@ -318,7 +318,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
 
     def _answers(self, scores: Tensor, questions: Sequence[ClozeRow]) -> list[dict[str, Any]]:
         each = zip(questions, scores.cpu().double(), strict=True)
-        return [joined(row.row.fields, cloze_answer(own, row, self.cloze)) for row, own in each]
+        return [merge_fields(row.row.fields, cloze_answer(own, row, self.cloze)) for row, own in each]
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         if not tallies:
@@ -342,9 +342,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         pieces = token_pieces(self.tokenizer, row.tokens, row.read, row.picks[1], row.layout.causal)
         caption = "The marked tokens are the right filling of the blank, and are scored together"
         if self.options.loss != "generative":
-            caption += (
-                f" against {listed([own for at, own in enumerate(question.candidates) if at != answer])}"
-            )
+            caption += f" against {format_names([own for at, own in enumerate(question.candidates) if at != answer])}"
         return Illustration(pieces, f"{caption}.")
 
 

@@ -27,17 +27,17 @@ from torch import Tensor
 from etude.config.fields import Count, LocalPath, NonNegative
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import LENGTH_KEYS, build_options, to_settings
-from etude.data.io.downloads import local
+from etude.data.io.downloads import to_local_path
 from etude.data.sampler import Derived, Shuffled, Splits
-from etude.data.text.corpus import Corpus
-from etude.data.text.encode import Encoded
+from etude.data.text.corpus import TextDataset
+from etude.data.text.encode import EncodedText
 from etude.data.text.sentences import (
     Sentence,
-    SentenceCorpus,
-    SentenceFiles,
+    SentenceDataset,
+    SentenceDatasetBuilder,
     SentenceSample,
     WordList,
-    grouped,
+    group_sentence,
 )
 from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError, DataError
@@ -64,7 +64,7 @@ _HELD_OUT = 1000  # for each group, at most
 
 
 class Example(NamedTuple):
-    encoded: Encoded
+    encoded: EncodedText
     word: NDArray[np.bool_]  # [tokens]: those of its word, or all if it has none
     group: int
 
@@ -72,13 +72,14 @@ class Example(NamedTuple):
 class WordGroups:
     def __init__(self, setup: Setup) -> None:
         options, corpus, self._setup = setup.options, setup.corpus, setup
-        assert isinstance(corpus, SentenceCorpus)
+        assert isinstance(corpus, SentenceDataset)
         encoding = setup.config.data.encoding
         attributes = [
-            WordList.read(local(path, "objective.attributes"), encoding) for path in options.attributes
+            WordList.read(to_local_path(path, "objective.attributes"), encoding)
+            for path in options.attributes
         ]
         stereotypes = (
-            WordList.read(local(options.stereotypes, "objective.stereotypes"), encoding)
+            WordList.read(to_local_path(options.stereotypes, "objective.stereotypes"), encoding)
             if options.stereotypes
             else None
         )
@@ -86,7 +87,7 @@ class WordGroups:
         sizes = defaultdict[str, int](lambda: min(_HELD_OUT, options.sentences), train=options.sentences)
         samples: dict[tuple[str, int], SentenceSample] = {}
         for split, text in corpus.sentences():
-            for group, sentence in grouped(text, attributes, stereotypes):
+            for group, sentence in group_sentence(text, attributes, stereotypes):
                 if (split, group) not in samples:
                     samples[split, group] = SentenceSample(sizes[split], setup.config.data.split_seed)
                 samples[split, group].add(sentence)
@@ -146,7 +147,7 @@ class WordGroups:
             )
             self._too_long += len(own) > self._setup.seq_len
             if own.any() and len(own) <= self._setup.seq_len:
-                examples.append(Example(Encoded.of(encoding.ids), own, group))
+                examples.append(Example(EncodedText.of(encoding.ids), own, group))
         return examples
 
 
@@ -158,7 +159,7 @@ class BiasWatch:
 
     def __init__(self, setup: Setup, network: Network) -> None:
         options, corpus = setup.options, setup.corpus
-        assert isinstance(corpus, Corpus)
+        assert isinstance(corpus, TextDataset)
         if (options.seat or options.crows) and not corpus.valid:
             raise ConfigError(
                 "objective.seat and objective.crows are measured at each validation; data.valid=0 has none."
@@ -169,7 +170,7 @@ class BiasWatch:
         self._observer, encoding = setup.observer, setup.config.data.encoding
         self._tests = read_tests(options.seat, "objective.seat", encoding) if options.seat else []
         self._pairs = read_pairs(options.crows, "objective.crows", encoding) if options.crows else []
-        held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.stretches)
+        held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.slices)
         self._text, self._context = TokenView(held_out.part(0, _SCORED_TOKENS)), setup.seq_len
 
     def directions(self) -> dict[str, Direction]:
@@ -240,14 +241,14 @@ class Debias(Objective[Example, DebiasBatch]):
     attribute_vectors: Tensor  # [groups, depths, hidden]
 
     @classmethod
-    def open_data(cls, config: Config, observer: Observer) -> SentenceFiles:
+    def open_data(cls, config: Config, observer: Observer) -> SentenceDatasetBuilder:
         if not config.model.pretrained or len(build_options(cls.Options, config).attributes) < 2:
             raise ConfigError("debias needs model.pretrained=MODEL, and objective.attributes=[a.txt, b.txt].")
         if any(source.weight for source in config.data.train or ()):
             raise ConfigError(
                 "data.train has weights, but debias draws its sentences evenly from all the text."
             )
-        return SentenceFiles(config.data, observer)
+        return SentenceDatasetBuilder(config.data, observer)
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:

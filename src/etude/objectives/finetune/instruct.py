@@ -22,14 +22,14 @@ from torch import Tensor
 
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
-from etude.data.chat.dataset import Dialogue, DialogueFiles
-from etude.data.chat.encode import TUNED_ON_CHAT, Chat, Encoded, TokenSequence
+from etude.data.chat.dataset import ChatDatasetBuilder, ChatRecord
+from etude.data.chat.encode import TUNED_ON_CHAT, ChatEncoder, EncodedChat, TokenSequence
 from etude.data.chat.messages import Conversation
 from etude.data.chat.template import ChatTemplate
-from etude.data.labelled.dataset import Records
+from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
-from etude.data.text.encode import SpelledTokens, tokens_after
-from etude.data.text.masking import Marks
+from etude.data.text.encode import SpecialTokenMatcher, encode_after
+from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.perplexity import perplexity_of
@@ -69,8 +69,8 @@ class InstructBatch(Batch):
     truncated: Tensor
 
 
-class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
-    Files = DialogueFiles
+class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
+    Files = ChatDatasetBuilder
     longest = 2048
     usual_batch_size = 8
     usual_steps = 100
@@ -88,7 +88,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.chats = bool(setup.options.chat)
-        self.marks = Marks.of(self.tokenizer) if setup.architecture.span_positions else None
+        self.marks = InfillTokens.of(self.tokenizer) if setup.architecture.span_positions else None
         if self.marks and self.chats:
             raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
         self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
@@ -96,13 +96,13 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: TransformerConfig, data: Records[Dialogue]
+        cls, config: Config, architecture: TransformerConfig, data: RowDataset[ChatRecord]
     ) -> tuple[Settings, float]:
         """A sequence is as long as the rows need, since an answer that is cut never learns to end."""
         settings, epochs = super().length_defaults(config, architecture, data)
         needed = 1 << (_longest_row(data) - 1).bit_length()
         longest = min(max(cls.longest, needed), _LONGEST_BY_DEFAULT, architecture.context)
-        chat = bool(data.tokenizer.settings.get(TUNED_ON_CHAT))  # as `DialogueFiles.fitted` decided
+        chat = bool(data.tokenizer.settings.get(TUNED_ON_CHAT))  # as `ChatDatasetBuilder.fitted` decided
         return settings | {"data.seq_len": longest, "objective.chat": chat}, epochs
 
     def splits(self) -> Splits[Example]:
@@ -129,7 +129,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
             )
         return splits
 
-    def examples(self, records: Sequence[Dialogue], training: bool) -> list[Example]:
+    def examples(self, records: Sequence[ChatRecord], training: bool) -> list[Example]:
         """A row is one example, or several if one sequence cannot hold all of its turns."""
         examples, kept = [], self.setup.seq_len + (0 if self.marks else 1)
         unknown = self.tokenizer.special_id("unk")
@@ -153,31 +153,31 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
                 self.setup.observer.working("Checking rows", done, len(records))
         return examples
 
-    def _encode(self, conversation: Conversation, limit: int) -> Encoded:
+    def _encode(self, conversation: Conversation, limit: int) -> EncodedChat:
         if self.chats:
             return self._chat.encode(conversation, limit)
         tokenizer, spelled = self.tokenizer, self._spelled
         prompt, completion = conversation.until(-1).text, conversation.messages[-1]["content"]
         head = spelled.encode_prompt(prompt)[: -1 if self.marks else None] or [tokenizer.start_id]
         if len(head) >= limit:
-            return Encoded([], 0)
+            return EncodedChat([], 0)
         if spelled.ends(completion):
-            tail = tokens_after(tokenizer.backend, prompt, completion.rstrip())
+            tail = encode_after(tokenizer.backend, prompt, completion.rstrip())
         else:  # unless a template wrote the row, a special token in it is only quoted
-            tail = tokens_after(
+            tail = encode_after(
                 tokenizer.backend if spelled.begins(prompt) else tokenizer.literal, prompt, completion
             )
         if not (tail and tail[-1] in (tokenizer.end_id, *tokenizer.stop_ids)):
             tail.append(tokenizer.end_id)
-        return Encoded([TokenSequence(head + tail, [False] * len(head) + [True] * len(tail))], 1)
+        return EncodedChat([TokenSequence(head + tail, [False] * len(head) + [True] * len(tail))], 1)
 
     @cached_property
-    def _chat(self) -> Chat:
-        return Chat(self.tokenizer)
+    def _chat(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer)
 
     @cached_property
-    def _spelled(self) -> SpelledTokens:
-        return SpelledTokens(self.tokenizer)
+    def _spelled(self) -> SpecialTokenMatcher:
+        return SpecialTokenMatcher(self.tokenizer)
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
         inputs = self._inputs(examples)
@@ -191,7 +191,10 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
     def _inputs(self, examples: Sequence[Example]) -> ScoredInputs:
         if self.marks:
             return ScoredInputs.of(
-                [self.marks.continuing(each.ids.tolist(), int(each.scored.sum())) for each in examples]
+                [
+                    self.marks.build_continuation(each.ids.tolist(), int(each.scored.sum()))
+                    for each in examples
+                ]
             )
         scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
         tokens = np.concatenate([example.ids[:-1] for example in examples], dtype=np.int64)
@@ -225,7 +228,7 @@ class Instruct(TaskObjective[Dialogue, Example, InstructBatch]):
         return Illustration(pieces, "The model learns to write the marked answer, and only reads the rest.")
 
 
-def _longest_row(data: Records[Dialogue]) -> int:
+def _longest_row(data: RowDataset[ChatRecord]) -> int:
     """A generous estimate of its tokens. The keys of a row's JSON stand in for the template's markers."""
     records = (record for sources in data.splits.values() for own in sources.values() for record in own)
     texts = (json.dumps(vars(record.conversation), ensure_ascii=False, default=str) for record in records)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from etude.config.schema import ObjectiveConfig
 from etude.data.labelled.conll import OUTSIDE, marks_entities, tags_of, type_of
-from etude.data.labelled.tagging import Tagged, TaggedFiles, TagWindow, Windowed, windowed
+from etude.data.labelled.tagging import Tagged, TaggedDatasetBuilder, TagWindow, Windowed, windowed
 from etude.evaluation.metrics import by_row, class_details, entity_figures, entity_tallies
 from etude.inference.classify import window_rows, word_tags
 from etude.model.heads import Tagger
@@ -54,7 +54,7 @@ class TagBatch(Batch):
 
 
 class Tag(TaskObjective[Tagged, Example, TagBatch]):
-    Files = TaggedFiles
+    Files = TaggedDatasetBuilder
     usual_batch_size = 16
     usual_steps = 1000
     best_by = "f1"

@@ -23,11 +23,20 @@ from torch import Tensor
 from etude.config.fields import Fraction, LocalPath, NonNegative, OpenFraction, Probability
 from etude.config.schema import Columns, Config, ObjectiveConfig
 from etude.config.settings import build_options
-from etude.data.io.columns import Asked
+from etude.data.io.columns import ColumnChoice
 from etude.data.labelled.cloze_presets import ClozeOptions, find_task
 from etude.data.sampler import Derived, Feed, Interrupted, Mixture, Shuffled, Splits
-from etude.data.text.masking import MASKS, Blanker, Marks, Mode, Span, TokenRow, for_infilling, has_own_masks
-from etude.data.text.packing import Lazy, Passage
+from etude.data.text.masking import (
+    MASKS,
+    InfillMode,
+    InfillTokens,
+    Span,
+    SpanMasker,
+    TokenRow,
+    has_own_masks,
+    prepare_for_infilling,
+)
+from etude.data.text.packing import LazySequence, Passage
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.evaluation.rows import rows_of
@@ -72,9 +81,9 @@ def _rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
         rows_of(options.path, _KEY, setup.observer, encoding=setup.config.data.encoding),
     )
     text, label = (
-        Asked(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
+        ColumnChoice(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
     )
-    task, marks, rows = find_task(table, options, text, label), Marks.of(tokenizer), []
+    task, marks, rows = find_task(table, options, text, label), InfillTokens.of(tokenizer), []
     if task.pattern.prompts:
         raise ConfigError("continuous prompts are for the cloze recipe.")
     task.check_words(tokenizer)
@@ -82,7 +91,9 @@ def _rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
         if question.answer is not None:
             before, after, candidates, _ = task.blank(question, tokenizer, setup.seq_len)
             sample = np.array([marks.start, *before, *candidates[question.answer], *after, marks.end])
-            rows.append(marks.blanked(sample, [Span(1 + len(before), len(sample) - 1 - len(after))], "short"))
+            rows.append(
+                marks.build_row(sample, [Span(1 + len(before), len(sample) - 1 - len(after))], "short")
+            )
     if not rows:
         raise DataError(f"{options.path} has no row with an answer.")
     if len(rows) < len(table):
@@ -100,7 +111,7 @@ _HELD_OUT = Stream(0).fork("modes")
 
 class Sample(NamedTuple):
     passage: Passage
-    mode: Mode
+    mode: InfillMode
     piece: int | None = None  # the length of the samples to cut it into
 
 
@@ -171,13 +182,13 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
     @classmethod
     def fitted(cls, tokenizer: Tokenizer, config: Config) -> Tokenizer:
         asked = build_options(cls.Options, config).own_masks
-        return for_infilling(tokenizer, has_own_masks(tokenizer) if asked is None else asked)
+        return prepare_for_infilling(tokenizer, has_own_masks(tokenizer) if asked is None else asked)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.model = setup.main_network(InfillingLM)
         shares = ("mask_probability", "mean_span", "sentence_share", "least_long_share", "suffix_probability")
-        self.blanker = Blanker(self.tokenizer, **{name: getattr(self.options, name) for name in shares})
+        self.blanker = SpanMasker(self.tokenizer, **{name: getattr(self.options, name) for name in shares})
         self.weights = np.array([getattr(self.options, f"{mode}_weight") for mode in MASKS])
         if not self.weights.any():
             raise ConfigError("objective.short_weight, sentence_weight and long_weight are all 0.")
@@ -205,12 +216,12 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         if self.tasks:
             train = Interrupted(train, self.tasks, self.options.task_ratio, rows)
         valid, test = (
-            {name: Lazy[Any](len(own), partial(held_out, own)) for name, own in split.items()}
+            {name: LazySequence[Any](len(own), partial(held_out, own)) for name, own in split.items()}
             for split in (text.valid, text.test)
         )
         return Splits(train, valid, test, text.tokens_per_example)
 
-    def _mode(self, stream: Stream) -> Mode:
+    def _mode(self, stream: Stream) -> InfillMode:
         return list(MASKS)[stream.generator().choice(len(MASKS), p=self.weights / self.weights.sum())]
 
     def _piece(self, stream: Stream) -> int | None:

@@ -23,8 +23,8 @@ from torch import Tensor
 from etude.config.fields import OpenFraction
 from etude.config.schema import ObjectiveConfig
 from etude.data.sampler import Splits
-from etude.data.text.masking import Masker, Unit
-from etude.data.text.packing import Pairing, Passage, pair_row, single_row
+from etude.data.text.masking import Masker, MaskUnit
+from etude.data.text.packing import Pairing, Passage, build_pair_row, build_single_row
 from etude.data.text.token_store import Ids
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.layout import Layout
@@ -40,7 +40,7 @@ from etude.utils.rng import Stream
 
 def encoder_rows(passages: Sequence[Passage], setup: Setup) -> tuple[list[Ids], Layout]:
     tokenizer, isolated = setup.corpus.tokenizer, bool(setup.config.data.isolate_documents)
-    rows = [single_row(passage, tokenizer, isolated).tokens for passage in passages]
+    rows = [build_single_row(passage, tokenizer, isolated).tokens for passage in passages]
     return rows, rows_layout(rows, tokenizer, isolated)
 
 
@@ -70,7 +70,7 @@ class Masked(Objective[Passage, MaskedBatch]):
     class Options(ObjectiveConfig):
         mask_probability: OpenFraction = 0.15
         """The share of each sequence to predict. Of those tokens 80% are masked, 10% random and 10% kept."""
-        mask_unit: Unit = "token"
+        mask_unit: MaskUnit = "token"
         """What is chosen at a time: token, word, or ngram (one to three words)."""
         pairs: Pairing = "none"
         """A second task, for BERT models: none, next_sentence or sentence_order."""
@@ -94,9 +94,11 @@ class Masked(Objective[Passage, MaskedBatch]):
         for passage, stream in zip(examples, streams, strict=True):
             random = stream.generator()
             if self.pairing == "none":
-                rows.append(single_row(passage, self.tokenizer, isolated))
+                rows.append(build_single_row(passage, self.tokenizer, isolated))
             else:
-                rows.append(pair_row(passage, self.setup.seq_len - 3, self.tokenizer, self.pairing, random))
+                rows.append(
+                    build_pair_row(passage, self.setup.seq_len - 3, self.tokenizer, self.pairing, random)
+                )
             masked.append(self.masker(rows[-1].tokens, random))
         lengths = [len(row.tokens) for row in rows]
         starts = np.cumsum(lengths) - lengths

@@ -28,10 +28,10 @@ from torch import Tensor
 from etude.config.fields import Count, NonNegative, Probability
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
-from etude.data.audio.dataset import Heard, RecordingFiles
-from etude.data.audio.feature_store import ClipStretch
-from etude.data.audio.features import Features, Frames, unstacked
-from etude.data.labelled.dataset import Records
+from etude.data.audio.dataset import AudioDatasetBuilder, AudioRecord
+from etude.data.audio.feature_store import ClipSlice
+from etude.data.audio.features import FeatureConfig, Frames, unstack_frames
+from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.evaluation.options import Findings
@@ -59,7 +59,7 @@ class Altered(NamedTuple):
 
 @dataclass(frozen=True)
 class SpectrogramMasker:
-    features: Features
+    features: FeatureConfig
     time_share: float
     span_widths: tuple[int, int]  # the least and the most
     span_spacing: float  # in widths; 0 lets spans overlap
@@ -85,7 +85,7 @@ class SpectrogramMasker:
         frames.reshape(-1, self.features.bands)[:, band] = 0  # in each stacked frame, and in the deltas too
         return Altered(frames, spans, hidden, band)
 
-    def scored(self, altered: Altered, target: Features) -> NDArray[np.bool_]:
+    def scored(self, altered: Altered, target: FeatureConfig) -> NDArray[np.bool_]:
         """[frames, stack * width]: the cells of the target that the loss reads."""
         if target.kind == self.features.kind:
             in_band = np.zeros(target.bands, np.bool_)
@@ -117,18 +117,22 @@ _QUICK_BATCH_FRAMES = 1400
 
 
 def utterances(
-    records: Sequence[Heard], config: Config, architecture: TransformerConfig, seq_len: int, training: bool
+    records: Sequence[AudioRecord],
+    config: Config,
+    architecture: TransformerConfig,
+    seq_len: int,
+    training: bool,
 ) -> list[Utterance]:
     """Held-out recordings are scored whole."""
     assert architecture.audio is not None
-    whole = [ClipStretch.whole(record.clip, architecture.audio) for record in records]
+    whole = [ClipSlice.whole(record.clip, architecture.audio) for record in records]
     if training and config.data.long_recordings == "crop":
         return [Utterance(stretch, seq_len) for stretch in whole]
     return [Utterance(chunk, None) for stretch in whole for chunk in stretch.chunks(seq_len)]
 
 
 def length_by_frames(
-    config: Config, architecture: TransformerConfig, data: Records[Heard]
+    config: Config, architecture: TransformerConfig, data: RowDataset[AudioRecord]
 ) -> tuple[Settings, float]:
     assert architecture.audio is not None
     train, seq_len = config.train, config.data.seq_len or architecture.context
@@ -146,7 +150,7 @@ def length_by_frames(
     return settings, train.epochs or (train.tokens or steps * batch_size * mean) / frames
 
 
-def alteration_of(features: Features, options: Any) -> SpectrogramMasker:
+def alteration_of(features: FeatureConfig, options: Any) -> SpectrogramMasker:
     span, band = options.span_width, options.band_width
     widths = span if isinstance(span, tuple) else (span, span)
     if widths[0] > widths[1]:
@@ -158,11 +162,11 @@ def alteration_of(features: Features, options: Any) -> SpectrogramMasker:
 
 
 def panels(
-    altered: Altered, predicted: Frames, true: Frames, features: Features, target: Features
+    altered: Altered, predicted: Frames, true: Frames, features: FeatureConfig, target: FeatureConfig
 ) -> Picture:
     """Unstacked, and without the deltas."""
     each = {"altered": (altered.frames, features), "predicted": (predicted, target), "true": (true, target)}
-    return {name: unstacked(frames, own.stack)[:, : own.bands] for name, (frames, own) in each.items()}
+    return {name: unstack_frames(frames, own.stack)[:, : own.bands] for name, (frames, own) in each.items()}
 
 
 def frame_pieces(altered: Altered, alter: SpectrogramMasker) -> list[Piece]:
@@ -206,7 +210,7 @@ class AcousticBatch(Batch):
     streams: Sequence[Stream]
 
 
-class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
+class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
     class Options(ObjectiveConfig):
         time_share: Probability = 0.15
         """The share of each utterance's frames to choose, in spans. In 80% of the utterances the spans
@@ -236,7 +240,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
             return unused
 
     options: Options
-    Files = RecordingFiles
+    Files = AudioDatasetBuilder
     bucketed_batches = BUCKETED_BATCHES
     prepares = draws = True
     baseline_name = "giving every frame the mean of the training frames"
@@ -260,7 +264,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
 
     @classmethod
     def length_defaults(
-        cls, config: Config, architecture: TransformerConfig, data: Records[Heard]
+        cls, config: Config, architecture: TransformerConfig, data: RowDataset[AudioRecord]
     ) -> tuple[Settings, float]:
         return length_by_frames(config, architecture, data)
 
@@ -271,7 +275,7 @@ class Acoustic(TaskObjective[Heard, Utterance, AcousticBatch]):
         self.audio = AudioReader(setup, self.target)
         self.alter = alteration_of(self.audio.features, self.options)
 
-    def examples(self, records: Sequence[Heard], training: bool) -> list[Utterance]:
+    def examples(self, records: Sequence[AudioRecord], training: bool) -> list[Utterance]:
         return utterances(records, self.setup.config, self.setup.architecture, self.setup.seq_len, training)
 
     def splits(self) -> Splits[Utterance]:
