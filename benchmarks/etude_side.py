@@ -4,10 +4,9 @@ import sys
 
 from benchmarks.runs import pace
 from benchmarks.turns import end_turn
-from etude.config.recipes import parse_overrides
+from etude.config.recipes import parse_overrides, read_recipe
 from etude.training.signals import Signals
 from etude.utils.observer import Observer
-from etude.workflows.recipes import read_recipe
 from etude.workflows.train import train
 
 

@@ -14,10 +14,10 @@ import pyarrow.parquet
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from etude.assembly.build import checked, open_data
+from etude.config.recipes import read_recipe
 from etude.data.io.rows import remarks_to
 from etude.data.io.tables import read_table
 from etude.data.text.tokenizer import NoTokenizer
-from etude.workflows.recipes import read_recipe
 
 from support import Messages, write
 

@@ -17,11 +17,11 @@ from typer.main import get_command
 import etude
 import etude.extend
 import etude.testing
+from etude.assembly.recipe_schema import OBJECTIVES, key_schemas, option_schemas
 from etude.cli.arguments import list_parameters
 from etude.cli.main import app
 from etude.config.recipes import built_in_recipes
 from etude.evaluation.options import TASKS
-from etude.workflows.recipe_schema import OBJECTIVES, key_schemas, option_schemas
 
 PROMISED = Path(__file__).with_name("promised.yaml")
 # The classes whose constructors users call.

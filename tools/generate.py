@@ -3,11 +3,7 @@
 import json
 from pathlib import Path
 
-from etude.cli.arguments import first_sentence
-from etude.cli.completion import WORDS_FILE, Word
-from etude.config.recipes import built_in_recipes, load_recipe
-from etude.evaluation.options import TASKS
-from etude.workflows.recipe_schema import (
+from etude.assembly.recipe_schema import (
     OBJECTIVES,
     Schema,
     alternatives,
@@ -15,6 +11,10 @@ from etude.workflows.recipe_schema import (
     key_schemas,
     option_schemas,
 )
+from etude.cli.arguments import first_sentence
+from etude.cli.completion import WORDS_FILE, Word
+from etude.config.recipes import built_in_recipes, load_recipe
+from etude.evaluation.options import TASKS
 from tools.reference import reference
 
 REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference" / "keys-and-commands.md"

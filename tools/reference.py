@@ -7,12 +7,12 @@ from typing import Any
 
 from typer.main import get_command
 
+from etude.assembly.recipe_schema import Schema, alternatives, json_type, key_schemas, value_schemas
 from etude.cli.arguments import list_parameters, usage_pieces
 from etude.cli.main import app
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.settings import DATA_KEYS, FREE_KEYS
 from etude.objectives.registry import BUILT_IN, find_objective, list_variants
-from etude.workflows.recipe_schema import Schema, alternatives, json_type, key_schemas, value_schemas
 
 _INTRODUCTION = """\
 <!-- Written by `make docs` from the code. Change the docstrings there, not this page. -->

@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etude.config.arguments import Columns, PathLike, conformed, parse_options, validate_arguments
+from etude.config.arguments import Columns, PathLike, describe_value, parse_options, validate_arguments
 from etude.errors import ConfigError
 from etude.utils.files import expand_user
 from etude.utils.observer import Observer
 
 if TYPE_CHECKING:
+    from etude.assembly.python_data import Rewording
     from etude.config.recipes import Recipe
     from etude.inference.model import Model
     from etude.workflows.plan import Plan
-    from etude.workflows.python_data import Rewording
     from etude.workflows.result import RunResult
 
 
@@ -53,7 +53,9 @@ def plan(
 
     The options of `etude plan` go in a section of their own: `machine={"memory": "80GB", "devices": 8}`.
     """
-    machine = conformed("machine", settings.pop("machine", None) or {}, Mapping[str, Any])
+    machine = settings.pop("machine", None) or {}
+    if not isinstance(machine, Mapping):
+        raise ConfigError(f"machine should be a mapping, not {describe_value(machine)}.")
     with display_for(quiet) as display, _recipe(recipe, settings, display) as parsed:
         from etude.workflows.plan import plan
 
@@ -150,10 +152,7 @@ def predict(
     from etude.data.io.columns import ColumnChoice, choose_input_column
     from etude.workflows.predict import predict
 
-    text, choices = (
-        choose_input_column(text_column, audio_column),
-        ColumnChoice(choice_column, "--choice-column"),
-    )
+    text, choices = choose_input_column(text_column, audio_column), ColumnChoice(choice_column, "--choice-column")
     results: list[dict[str, Any]] = []
     with display_for(quiet) as display:
         predict(
@@ -243,9 +242,9 @@ def search(
 
     `fine_tuning` has settings for scoring on `task`, by section or by dotted key.
     """
+    from etude.assembly.python_data import settings_with_files
     from etude.config.settings import flatten
     from etude.utils.urls import strip_all_credentials
-    from etude.workflows.python_data import settings_with_files
     from etude.workflows.search import SearchOptions
     from etude.workflows.search import search as search_in
 
@@ -291,8 +290,8 @@ def output_path(given: PathLike | None) -> Path | None:
 def _recipe(
     name: PathLike, given: Mapping[str, Any], display: "Rewording", *others: Observer
 ) -> Iterator["Recipe"]:
-    from etude.workflows.python_data import settings_with_files
-    from etude.workflows.recipes import read_recipe
+    from etude.assembly.python_data import settings_with_files
+    from etude.config.recipes import read_recipe
 
     with settings_with_files(os.fspath(name), given, display, *others) as settings:
         yield read_recipe(os.fspath(name), settings)
@@ -304,9 +303,9 @@ def display_for(quiet: bool) -> Iterator["Rewording"]:
 
     with preserve_global_random():  # importing rich draws from it
         from etude.reporting.terminal import Terminal
+    from etude.assembly.python_data import addressing
     from etude.data.io.rows import remarks_to
     from etude.distributed.environment import is_rank_zero
-    from etude.workflows.python_data import addressing
 
     display = Terminal() if is_rank_zero() and not quiet else Observer()
     try:

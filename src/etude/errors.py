@@ -1,7 +1,4 @@
-"""The failures a user can act on. The command line prints them without a traceback.
-
-Telling of a fault: the file that it was found in, and what a library said of it.
-"""
+"""The errors that a user can act on, which the command line prints without a traceback."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,8 +6,10 @@ from difflib import get_close_matches
 
 
 class EtudeError(Exception):
+    """The base of Etude's errors. `exit_status` is what the command exits with."""
+
     exit_status = 1
-    local = False  # only the process that raised it knows, so that one has to report it
+    local = False  # whether only the rank that raised it knows of it, and so has to print it
 
 
 class InputError(EtudeError):
@@ -38,7 +37,7 @@ class DivergedError(EtudeError):
 
 
 class ProcessError(EtudeError):
-    """Another process of the run died, hung or failed. The message names it."""
+    """Another rank of the run died, hung or failed. The message names it."""
 
     local = True
 
@@ -58,7 +57,7 @@ class PausedEarly(EtudeError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence offering the choice nearest to `word`, or all of them if none is near."""
+    """Return a sentence that offers the choice nearest to `word`, or all choices if none is near."""
     choices = list(choices)
     nearest = get_close_matches(word, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
@@ -66,6 +65,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 @contextmanager
 def error_context(place: object) -> Iterator[None]:
+    """Re-raise any `InputError` as a `ModelError` whose message starts with `place`, such as a file."""
     try:
         yield
     except InputError as error:
@@ -73,5 +73,5 @@ def error_context(place: object) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries go on for pages."""
+    """Return the first line of an error's message, since a library's may go on for pages."""
     return str(error).strip().partition("\n")[0]

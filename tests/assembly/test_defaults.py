@@ -8,8 +8,8 @@ import yaml
 import etude
 from etude.assembly import resolve as defaults
 from etude.assembly.open_run import RunRequest
+from etude.config.recipes import read_recipe
 from etude.utils.observer import Observer
-from etude.workflows.recipes import read_recipe
 
 import support
 from support import ROOT, write, write_rows

@@ -8,20 +8,14 @@ import tokenizers
 import torch
 
 from etude.assembly.open_run import RunRequest
+from etude.config.recipes import read_recipe
 from etude.data.text.masking import InfillTokens, Span, prepare_for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.inputs import ScoredInputs
-from etude.objectives.illustration import (
-    decode_to_bytes,
-    illustrate_next_tokens,
-    labelled_pieces,
-    scored_pieces,
-    token_pieces,
-)
+from etude.objectives.illustration import labelled_pieces, illustrate_next_tokens, scored_pieces, decode_to_bytes, token_pieces
 from etude.objectives.pretrain.speech import SpectrogramMasker
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
-from etude.workflows.recipes import read_recipe
 
 from cases import CASES, SLOW, case_named
 from support import PLACES, write, write_rows

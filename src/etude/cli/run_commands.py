@@ -194,7 +194,7 @@ def recipes_command(
         return
     if name is not None:
         raise ConfigError(f"One schema serves every recipe. Leave out {name}.")
-    from etude.workflows.recipe_schema import recipe_schema
+    from etude.assembly.recipe_schema import recipe_schema
 
     print(json.dumps(recipe_schema(), indent=1))
 

@@ -1,17 +1,19 @@
-"""The arguments of a call from Python, checked against their annotations as a command's are by its parser."""
+"""Validation of the arguments of Python calls, by pydantic, with errors that never quote a value.
+
+An argument may be confidential data, which pydantic's own errors would print. pydantic is imported at the
+first call, so that `import etude` stays fast.
+"""
 
 import errno
-import inspect
-import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import wraps
+from functools import cache, partial, wraps
+from inspect import Parameter, signature
 from numbers import Number
 from types import NoneType, UnionType
-from typing import Any, ParamSpec, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ParamSpec, TypeVar, get_args, get_origin
 
-from etude.errors import ConfigError, InputError, ModelError, suggest
+from etude.errors import ConfigError, ModelError, suggest
 from etude.utils.urls import is_url
 
 P = ParamSpec("P")
@@ -20,8 +22,7 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 Columns = str | Sequence[str] | None
 
-_MODELS = ("model", "run")
-_WORDS = {
+_TYPE_NAMES = {
     bool: "True or False",
     int: "a whole number",
     float: "a number",
@@ -32,95 +33,40 @@ _WORDS = {
 
 
 def validate_arguments(function: Callable[P, T]) -> Callable[P, T]:
-    """NumPy's numbers become Python's, and None stands for an argument's default."""
-    signature = inspect.signature(function)
-    parameters = signature.parameters
-    takes_more = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    """Decorate a public function, so that an argument that its annotation rules out raises an `InputError`.
+
+    NumPy's and PyTorch's numbers become Python's, paths become strings, and None stands for the default.
+    """
 
     @wraps(function)
-    def call(*arguments: P.args, **named: P.kwargs) -> T:
-        if not takes_more:
-            _refuse_unknown(named, _keywords(function))
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if all(each.kind is not each.VAR_KEYWORD for each in signature(function).parameters.values()):
+            _refuse_unknown(kwargs, function)
         try:
-            bound = signature.bind(*arguments, **named)
+            signature(function).bind(*args, **kwargs)
         except TypeError as error:
             raise ConfigError(f"{function.__name__}(): {error}.") from None
-        for name, value in bound.arguments.items():
-            own = parameters[name]
-            if own.kind is own.VAR_POSITIONAL:
-                bound.arguments[name] = tuple(conformed(name, each, own.annotation) for each in value)
-            elif own.kind is not own.VAR_KEYWORD:
-                bound.arguments[name] = _given(own, value)
-        return function(*bound.args, **bound.kwargs)
+        return _with_pydantic(function)(*args, **kwargs)
 
     return call
 
 
-def parse_options(kind: Callable[..., T], options: Mapping[str, Any], verb: Callable[..., Any]) -> T:
-    """A dataclass of the `**options` that `verb` was called with."""
-    fields = inspect.signature(kind).parameters
-    _refuse_unknown(options, [*fields, *_keywords(verb)])
-    return kind(**{name: _given(fields[name], value) for name, value in options.items()})
-
-
-def conformed(name: str, value: Any, kind: Any) -> Any:
-    kinds = get_args(kind) if isinstance(kind, UnionType) else (kind,)
-    if os.PathLike[str] in kinds:
-        return _path(name, value)
-    for each in kinds:
-        with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # the last is a tensor's
-            return _as(each, value)
-    wanted = " or ".join(_WORDS[get_origin(each) or each] for each in kinds if each is not NoneType)
-    raise ConfigError(f"{name} should be {wanted}, not {describe_value(value)}.")
+def parse_options(kind: Callable[..., T], options: Mapping[str, Any], caller: Callable[..., Any]) -> T:
+    """Validate the `**options` that `caller` was given, and return them as the dataclass `kind`."""
+    _refuse_unknown(options, kind, caller)
+    return _with_pydantic(kind)(**options)
 
 
 def describe_value(value: Any) -> str:
-    """Without quoting it, since it may be data."""
+    """Describe a value for an error: a number as it is, and anything else, which may be data, by its type."""
     if value is None or isinstance(value, Number):
         return str(value)
     name = type(value).__name__
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
-def _given(parameter: inspect.Parameter, value: Any) -> Any:
-    if value is None and parameter.default is not parameter.empty:
-        return parameter.default
-    if parameter.annotation in (Any, parameter.empty):
-        return value
-    return conformed(parameter.name, value, parameter.annotation)
-
-
-def _as(kind: Any, value: Any) -> Any:
-    origin = get_origin(kind) or kind
-    if origin is Any or (origin is str and isinstance(value, str)):
-        return value
-    if origin is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if origin is bool and value in (True, False):
-        return bool(value)
-    if origin is int:
-        return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    if origin is float and not isinstance(value, str | bytes):
-        return value if type(value) is int else float(value)
-    if origin is Sequence and isinstance(value, Iterable) and not isinstance(value, Mapping):
-        return [_as(str, item) for item in ([value] if isinstance(value, str) else value)]
-    if origin is Mapping and isinstance(value, Mapping):
-        return {str(key): _as(get_args(kind)[1], item) for key, item in value.items()}
-    raise TypeError
-
-
-def _path(name: str, value: Any) -> str:
-    error: type[InputError] = ModelError if name in _MODELS else ConfigError
-    if not isinstance(value, str | os.PathLike):
-        remedy = " A loaded model's is its .source." * hasattr(value, "network")
-        raise error(f"{name} should be a path, not {describe_value(value)}.{remedy}")
-    if not can_be_path(path := os.fsdecode(value)):
-        raise error(f"{name} should be a path, but no file can have such a name.")
-    return path
-
-
 def can_be_path(text: str) -> bool:
-    """Asking the system about one that cannot be raises, where a missing file does not."""
+    """Return whether a file could have this name. If not, even testing for its existence raises."""
     try:
         os.stat(text)  # noqa: PTH116  as typed
     except ValueError:  # a zero byte, or half of a surrogate pair
@@ -130,12 +76,68 @@ def can_be_path(text: str) -> bool:
     return True
 
 
-def _keywords(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+@cache
+def _with_pydantic(function: Callable[..., T]) -> Callable[..., T]:
+    from pydantic import WrapValidator, validate_call
+
+    @wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> T:
+        return function(*args, **kwargs)
+
+    # The return annotation is left out, since resolving it could import PyTorch.
+    call.__annotations__ = {
+        name: Annotated[parameter.annotation, WrapValidator(partial(_validate, parameter))]
+        for name, parameter in signature(function).parameters.items()
+        if parameter.annotation is not parameter.empty
+    }
+    return validate_call(config={"strict": True})(call)
 
 
-def _refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
+def _validate(parameter: Parameter, value: Any, validate: Callable[[Any], Any]) -> Any:
+    name, annotation = parameter.name, parameter.annotation
+    if value is None and parameter.default is not parameter.empty:
+        return parameter.default
+    if annotation is Any:
+        return value
+    kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    kinds = tuple(get_origin(kind) or kind for kind in kinds if kind is not NoneType)
+    if os.PathLike in kinds:
+        return _validate_path(name, value)
+    try:
+        return validate(_to_builtin(value, kinds))
+    except ValueError:
+        expected = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
+        raise ConfigError(f"{name} should be {expected}, not {describe_value(value)}.") from None
+
+
+def _to_builtin(value: Any, kinds: tuple[Any, ...]) -> Any:
+    """Make the conversions that lose nothing, but that pydantic's strict mode refuses."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    value = value.tolist() if hasattr(value, "tolist") else value  # an array, a tensor, or a scalar of one
+    if isinstance(value, Mapping):
+        return {str(key): item for key, item in value.items()}
+    if isinstance(value, str):
+        return [value] if kinds == (Sequence,) else value
+    if bool in kinds and value in (0, 1):
+        return bool(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return list(value) if Sequence in kinds and isinstance(value, Iterable) else value
+
+
+def _validate_path(name: str, value: Any) -> str:
+    error = ModelError if name in ("model", "run") else ConfigError
+    if not isinstance(value, str | os.PathLike):
+        remedy = " A loaded model's is its .source." if hasattr(value, "network") else ""
+        raise error(f"{name} should be a path, not {describe_value(value)}.{remedy}")
+    if not can_be_path(os.fsdecode(value)):
+        raise error(f"{name} should be a path, but no file can have such a name.")
+    return os.fsdecode(value)
+
+
+def _refuse_unknown(given: Iterable[str], *functions: Callable[..., Any]) -> None:
+    parameters = [each for function in functions for each in signature(function).parameters.values()]
+    known = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     for name in given:
         if name not in known:
             raise ConfigError(f"There is no option {name}. {suggest(name, dict.fromkeys(known))}")

@@ -1,7 +1,8 @@
-"""The building blocks of the schema: sections, kinds of value, and keys that may change in a run."""
+"""The building blocks of the schema: the base class of its sections, and the types of its values."""
 
 import codecs
 import os
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
@@ -12,7 +13,7 @@ from etude.utils.urls import is_url, strip_credentials
 
 
 class Section(BaseModel):
-    """A group of keys. The docstring under a key is its help text."""
+    """A group of config keys. The docstring under a key is its help text."""
 
     model_config = ConfigDict(
         extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
@@ -20,26 +21,20 @@ class Section(BaseModel):
 
 
 class Free:
-    """Marks a key that does not affect the result, and so may change when a run continues."""
+    """Marks a key that does not affect the result, and so is free to change when a run resumes."""
 
 
 def _whole_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a whole number")
     if isinstance(value, str) and "e" in value.lower():  # 1e6
-        try:
+        with suppress(ValueError):
             return float(value)
-        except ValueError:
-            return value
     return value
 
 
-def _path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def _absolute(value: Any) -> Any:
-    value = _path_text(value)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if value == "":
         raise ValueError("should be a path")
     if is_url(value) and not value.startswith("file://"):
@@ -49,13 +44,14 @@ def _absolute(value: Any) -> Any:
 
 
 def _absolute_if_local(value: Any) -> Any:
-    value = _path_text(value)
-    there = isinstance(value, str) and os.path.exists(expand_user(value))  # noqa: PTH110  Path's raises if too long
-    return _absolute(value) if there else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    # Path.exists would raise for a name that is too long.
+    is_local = isinstance(value, str) and os.path.exists(expand_user(value))  # noqa: PTH110
+    return _absolute(value) if is_local else value
 
 
 def _text_encoding(name: str) -> str:
-    """Python's own name for the encoding, so that two spellings of it make the same run."""
+    """Return Python's own name for an encoding, so that two spellings of it make the same run."""
     try:
         "a".encode(name)  # which also refuses codecs that are not for text, such as base64
     except (LookupError, ValueError):
@@ -69,11 +65,12 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
-OpenFraction = Annotated[float, Field(gt=0, lt=1)]  # neither none nor all
+OpenFraction = Annotated[float, Field(gt=0, lt=1)]
 Interval = Natural | Literal["epoch"]
-_PATH, _MODEL = (WithJsonSchema({"type": "string", "format": name}) for name in ("path", "model"))
-# Paths are made absolute, so that a stored config works from any directory. Addresses lose their credentials.
-LocalPath = Annotated[str, BeforeValidator(_absolute), _PATH]
+# Paths are made absolute, so that a stored config works from any directory. URLs lose their credentials.
+LocalPath = Annotated[str, BeforeValidator(_absolute), WithJsonSchema({"type": "string", "format": "path"})]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 ClassName = Annotated[str, BeforeValidator(user_code.absolute_name)]
-ModelName = Annotated[str, BeforeValidator(_absolute_if_local), _MODEL]
+ModelName = Annotated[
+    str, BeforeValidator(_absolute_if_local), WithJsonSchema({"type": "string", "format": "model"})
+]

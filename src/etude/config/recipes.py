@@ -1,9 +1,4 @@
-"""Recipes: built-in ones by name, and users' YAML files.
-
-`key=value` words from the command line.
-
-A stored config names whole paths, and its project may since have moved.
-"""
+"""Recipes: the built-in ones, users' YAML files, and the `key=value` overrides that follow either."""
 
 import os
 import re
@@ -13,16 +8,20 @@ from glob import iglob
 from pathlib import Path
 from typing import Any
 
+from etude.config import user_code
+from etude.config.fields import Section
 from etude.config.schema import Config
 from etude.config.settings import DATA_KEYS, Settings, build_config, flatten, merge, nest, to_settings
 from etude.config.stored import upgrade_settings
 from etude.config.yaml_io import YamlError, parse_yaml, read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
-from etude.utils.files import expand_user
+from etude.utils.files import expand_user, is_run_folder
 from etude.utils.urls import is_url
 
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 MAX_EXTENDS_DEPTH = 32  # of files that extend each other
+_QUOTED_CHARACTERS = 200
+_CODE_KEYS = ("objective.name", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,19 @@ class Recipe:
     name: str
     base: str | None  # the built-in recipe at the root of the `extends` chain
     defaults: Settings
-    typed: Settings
+    typed: Settings  # what the user set, in recipe files or as overrides
 
     def with_overrides(self, settings: Mapping[str, Any]) -> "Recipe":
+        """Return this recipe with more of the user's settings on top."""
         return replace(self, typed=merge(self.typed, settings))
 
     def config(self) -> Config:
+        """Validate the user's settings over the defaults, and return them as an unresolved config."""
         return build_config(merge(self.defaults, self.typed))
 
 
 def built_in_recipes() -> dict[str, str]:
-    """Each name with its summary, which is the first line of its file."""
+    """Return the name of each built-in recipe with its summary, the first line of its file."""
     return {
         path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
         for path in sorted(_BUILT_IN.glob("*.yaml"))
@@ -53,15 +54,45 @@ def built_in_recipes() -> dict[str, str]:
 
 
 def load_recipe(name: str | Path) -> Recipe:
+    """Load a built-in recipe by its name, or a YAML file with all that it extends."""
     return _load(str(name), Path(), ())
+
+
+def read_recipe(name: str, settings: Mapping[str, Any]) -> Recipe:
+    """Load a command's RECIPE with its overrides, and allow the user's code that they name.
+
+    It is validated at once, so that a typing mistake does not wait for PyTorch to be imported. A run's own
+    `config.yaml` means that run, wherever it is now.
+    """
+    recipe = load_recipe(name)
+    path = Path(name)
+    if path.name == "config.yaml" and is_run_folder(path.parent):
+        recipe = recipe.with_overrides({"out": path.parent} | find_moved_data(recipe.config(), path.parent))
+    recipe = recipe.with_overrides(
+        {key: _to_class_names(v) if key in _CODE_KEYS else v for key, v in settings.items()}
+    )
+    allow_user_code(recipe.config())
+    return recipe
+
+
+def check_code_reachable(config: Config) -> None:
+    """Raise unless new processes could import the user's classes that the config names."""
+    for key, name in _user_classes(config):
+        user_code.check_reachable(key, name)
+
+
+def allow_user_code(config: Config) -> None:
+    """Let this process run the files that the config names for its objective and callbacks."""
+    user_code.allow(name for _, name in _user_classes(config))
 
 
 def read_config(path: Path) -> Config:
     """Read the config that a run or a checkpoint stored."""
-    return _config_in(path, upgrade_settings(_read_settings(path)))
+    return _validate_file(path, upgrade_settings(_read_settings(path)))
 
 
 def config_yaml(config: Config) -> str:
+    """Return the text of a run's `config.yaml`."""
     return to_yaml(nest(to_settings(config)))
 
 
@@ -86,11 +117,11 @@ def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
         raise ConfigError(f"{path}: extends takes one recipe, which may extend another.")
     if parent is not None:
         recipe = _load(str(parent), path.parent, (*extending, path.resolve()))
-    _config_in(path, settings)
+    _validate_file(path, settings)
     return replace(recipe.with_overrides(settings), name=path.stem)
 
 
-def _config_in(path: Path, settings: Settings) -> Config:
+def _validate_file(path: Path, settings: Settings) -> Config:
     try:
         return build_config(settings)
     except ConfigError as error:
@@ -104,10 +135,8 @@ def _read_settings(path: Path) -> Settings:
     return flatten(tree or {})
 
 
-_QUOTED_CHARACTERS = 200
-
-
 def parse_overrides(words: Iterable[str]) -> Settings:
+    """Parse the `key=value` words of a command line."""
     settings: Settings = {}
     for word in words:
         key, equals, text = word.partition("=")
@@ -123,7 +152,7 @@ def parse_overrides(words: Iterable[str]) -> Settings:
 
 
 def _parse_value(key: str, text: str) -> Any:
-    """Scalars stay strings until the schema reads them, so `out=007` and `*.txt` mean what they say."""
+    """Parse a list or a mapping. Scalars stay strings, so `out=007` and `*.txt` mean what they say."""
     if text in ("null", "None"):
         return None
     if key.endswith(".pattern"):  # which may well begin with a brace and end with a bracket
@@ -135,7 +164,7 @@ def _parse_value(key: str, text: str) -> Any:
     try:
         return parse_yaml(text, as_typed=True)
     except YamlError as error:
-        typed = text[:_QUOTED_CHARACTERS] + "..." * (len(text) > _QUOTED_CHARACTERS)
+        typed = text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
         raise ConfigError(
             f"{key}={typed}: not a valid list: {error}. Write it like [a.txt, '*.md'] or "
             "[{path: a.txt, weight: 2}, {path: b.txt, weight: 1}]."
@@ -143,25 +172,48 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def find_moved_data(config: Config, run: Path) -> Settings:
-    """The data keys whose files are gone from their place, and lie beside `run` as they did beside `out`."""
+    """Return new values for the data keys whose files have moved together with the run.
 
-    def followed(path: str) -> str:
-        if not config.out or is_url(path) or _is_there(path):
+    A stored config has absolute paths. A file that is gone is looked for at the same place relative to `run`
+    that it had relative to `out`.
+    """
+
+    def relocate(path: str) -> str:
+        if not config.out or is_url(path) or _exists(path):
             return path
         try:
             beside = os.path.normpath(run.absolute() / os.path.relpath(path, config.out))
         except ValueError:  # they were on two drives
             return path
-        return beside if _is_there(beside) else path
+        return beside if _exists(beside) else path
 
     moved: Settings = {}
     for key in DATA_KEYS:
-        if isinstance(sources := getattr(config.data, key.removeprefix("data.")), list):
-            now = [source.model_copy(update={"path": followed(source.path)}) for source in sources]
-            moved |= {key: [source.model_dump() for source in now]} if now != sources else {}
+        sources = getattr(config.data, key.removeprefix("data."))
+        if isinstance(sources, list):
+            now = [source.model_copy(update={"path": relocate(source.path)}) for source in sources]
+            if now != sources:
+                moved[key] = [source.model_dump() for source in now]
     return moved
 
 
-def _is_there(path: str) -> bool:
-    """As a file, a folder, a token store or a glob."""
+def _exists(path: str) -> bool:
+    """Return whether the path names a file, a folder, a token store or a glob with a match."""
     return Path(path).exists() or Path(f"{path}.idx").exists() or any(iglob(path, recursive=True))  # noqa: PTH207
+
+
+def _to_class_names(value: Any) -> Any:
+    """Replace classes and callback objects, which Python callers may give, by their names."""
+    if isinstance(value, list | tuple):
+        return [_to_class_names(entry) for entry in value]
+    if isinstance(value, Mapping):
+        return {key: _to_class_names(item) if key == "name" else item for key, item in value.items()}
+    if isinstance(value, Section):
+        return {"name": user_code.register_class(type(value)), **value.model_dump(mode="json")}
+    return user_code.register_class(value) if isinstance(value, type) else value
+
+
+def _user_classes(config: Config) -> list[tuple[str, str]]:
+    """Return the key and the class name of the objective and of each callback."""
+    callbacks = [("callbacks", entry.name) for entry in config.callbacks]
+    return [("objective.name", config.objective.name), *callbacks]

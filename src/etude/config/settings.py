@@ -1,10 +1,8 @@
-"""Configs as flat mappings from dotted keys to values: the form in which they are merged and compared.
-
-Runs in several phases. Each is the run's config with a few keys changed.
-"""
+"""Settings: a config as a flat mapping from dotted keys to values, the form for merging and comparing."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
@@ -24,17 +22,22 @@ LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 DATA_KEYS = ("data.train", "data.valid", "data.test")
 _ONLY_LOCAL = {
     "out": "To keep the run there as well, use checkpoint.mirror.",
-    "data.cache": "Data from an address is fetched into it.",
+    "data.cache": "Data from a URL is fetched into it.",
     "train.branch_from": "The command of a mirrored run brings it to this machine.",
 }
+_PHASE_KEYS = ("data.seq_len", "train.batch_size", "optim.", "objective.", *LENGTH_KEYS)
+MAX_PHASES = 256
 
 
-def fields_of(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def fields_of(section: type[BaseModel], prefix: str = "") -> list[tuple[str, FieldInfo]]:
+    """Return the dotted key and the field of each value in a section, and in the sections within it."""
+    fields = []
     for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from fields_of(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
+        is_section = isinstance(field.default, Section)
+        fields += (
+            fields_of(type(field.default), f"{prefix}{name}.") if is_section else [(prefix + name, field)]
+        )
+    return fields
 
 
 FIELDS = dict(fields_of(Config))
@@ -43,6 +46,7 @@ _SECTIONS = frozenset(key.rpartition(".")[0] for key in FIELDS if "." in key)
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    """Turn nested sections into dotted keys. A key whose own value is a mapping keeps it."""
     flat: Settings = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
@@ -54,6 +58,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
 
 
 def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested sections."""
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")
@@ -65,13 +70,14 @@ def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
-    """`changes` over `base`. A new length replaces the old one, whatever the unit of either."""
+    """Return `changes` over `base`. A new length replaces the old one, whatever the unit of either."""
     if any(changes.get(key) is not None for key in LENGTH_KEYS):
         base = {key: value for key, value in base.items() if key not in LENGTH_KEYS}
     return {**base, **changes}
 
 
 def to_settings(config: Config) -> Settings:
+    """Return every key of a config with its JSON value, and data sources in their shortest form."""
     settings = flatten(config.model_dump(mode="json"))
     for key in DATA_KEYS:
         if isinstance(settings[key], list):
@@ -80,12 +86,12 @@ def to_settings(config: Config) -> Settings:
 
 
 def build_config(settings: Mapping[str, Any]) -> Config:
-    """Check every key but the objective's own, which only the objective knows."""
+    """Validate settings as a `Config`, all but the objective's options, which `build_options` checks."""
     return _build(Config, settings)
 
 
 def as_resolved(config: Config) -> ResolvedConfig:
-    """Check that a config has every derived key, as one that a run stored does."""
+    """Return a config that has all of its derived keys, such as a stored one, as a `ResolvedConfig`."""
     return _build(ResolvedConfig, to_settings(config))
 
 
@@ -106,7 +112,7 @@ def _build(kind: type[ConfigT], settings: Mapping[str, Any]) -> ConfigT:
 
 
 def build_options(options: type[SectionT], config: Config) -> SectionT:
-    """The `objective` section, checked against that objective's options."""
+    """Validate the `objective` section against that objective's `Options` class."""
     values = config.objective.model_dump()
     for name in values:
         if name not in options.model_fields:
@@ -115,7 +121,7 @@ def build_options(options: type[SectionT], config: Config) -> SectionT:
 
 
 def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: str) -> SectionT:
-    """Options that are no keys of the config, such as a callback's."""
+    """Validate options that are not keys of the config, such as a callback's."""
     for name in values:
         if name not in section.model_fields:
             hint = suggest(name, section.model_fields) if section.model_fields else "It has none."
@@ -124,6 +130,7 @@ def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: st
 
 
 def with_settings(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
+    """Return a validated copy of a config with some keys changed."""
     return _build(type(config), merge(to_settings(config), changes))
 
 
@@ -161,20 +168,21 @@ def _shortest_form(sources: list[dict[str, Any]]) -> Any:
     return entries[0] if len(entries) == 1 and isinstance(entries[0], str) else entries
 
 
-_CHANGEABLE = ("data.seq_len", "train.batch_size", "optim.", "objective.", *LENGTH_KEYS)
-MAX_PHASES = 256
-
-
 def may_vary_by_phase(key: str) -> bool:
-    return key.startswith(_CHANGEABLE) and not key.endswith(".name")
+    """Return whether an entry of `phases` may set this key."""
+    return key.startswith(_PHASE_KEYS) and not key.endswith(".name")
 
 
 def phase_configs(config: ConfigT) -> list[ConfigT]:
+    """Return the config of each phase. A run without `phases` has one."""
     return [phase_config(config, index) for index in range(len(config.phases or ()) or 1)]
 
 
 def phase_config(config: ConfigT, index: int) -> ConfigT:
-    """A branch has no phases, but keeps the number of its parent's, which orders its data."""
+    """Return the run's config with the keys of one phase applied, and its `share` turned into a length.
+
+    A branch has no phases, but keeps its parent's phase index, which orders its data.
+    """
     if not config.phases:
         return config
     if len(config.phases) > MAX_PHASES:
@@ -189,26 +197,23 @@ def phase_config(config: ConfigT, index: int) -> ConfigT:
         for key in changes:
             if not may_vary_by_phase(key):
                 raise ConfigError(
-                    f"{key} cannot change. Lengths, batch size, rates and the objective's options can."
+                    f"{key} cannot change. Lengths, batch size, optim and the objective's options can."
                 )
         if (share is None) != any(key in changes for key in LENGTH_KEYS):
             raise ConfigError("give its length as one of share, train.steps, train.epochs and train.tokens.")
         for key, whole in to_settings(config).items():
             if share is not None and key in LENGTH_KEYS and whole is not None:
-                start = whole * sum(
-                    _fraction(other["share"]) for other in config.phases[:index] if "share" in other
-                )
-                part = whole * _fraction(share)
+                earlier = [phase["share"] for phase in config.phases[:index] if "share" in phase]
+                start = whole * sum(map(_parse_share, earlier))
+                part = whole * _parse_share(share)
                 changes[key] = part if key == "train.epochs" else max(1, round(start + part) - round(start))
         return with_settings(config, changes)
     except (ConfigError, OverflowError) as error:
         raise ConfigError(f"Phase {index + 1} in phases: {error}") from None
 
 
-def _fraction(share: float | str) -> float:
-    try:
+def _parse_share(share: float | str) -> float:
+    with suppress(TypeError, ValueError):
         if 0 < float(share) <= 1:
             return float(share)
-    except (TypeError, ValueError):
-        pass
     raise ConfigError(f"share={share} should be above 0 and at most 1.")

@@ -16,47 +16,51 @@ from typing import Any
 from etude.errors import ConfigError, suggest
 from etude.utils.files import display_path, expand_user, file_digest
 
-_IN_A_FILE = re.compile(r"(.+\.py):(\w+)", re.DOTALL)
-_allowed: dict[str, str] = {}  # whole names, by their portable form
-_given: dict[str, type] = {}  # classes that were passed as such
-_running: list[Path] = []
+_FILE_AND_CLASS = re.compile(r"(.+\.py):(\w+)", re.DOTALL)
+_allowed: dict[str, str] = {}  # absolute names, by their portable form
+_registered: dict[str, type] = {}  # classes that Python callers passed, by name
+_importing: list[Path] = []
 
 
 def absolute_name(name: Any) -> Any:
-    found = _IN_A_FILE.fullmatch(name) if isinstance(name, str) else None
+    """Make the path in `file.py:Class` absolute. Any other value is returned as it is."""
+    found = _FILE_AND_CLASS.fullmatch(name) if isinstance(name, str) else None
     return f"{expand_user(found[1]).absolute()}:{found[2]}" if found else name
 
 
 def portable_name(name: str) -> str:
-    found = _IN_A_FILE.fullmatch(name)
+    """Drop the folder from `folder/file.py:Class`."""
+    found = _FILE_AND_CLASS.fullmatch(name)
     return f"{Path(found[1]).name}:{found[2]}" if found else name
 
 
 def register_class(kind: type) -> str:
-    """By its file if that is no part of a package, so that other processes and later commands find it."""
+    """Remember a class, and return a name by which other processes and later commands can find it."""
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None) or ""
+    # A file that is no part of a package is named by its path.
     alone = file.endswith(".py") and "." not in kind.__module__ and not hasattr(module, "__path__")
     name = f"{Path(file).absolute() if alone else kind.__module__}:{kind.__name__}"
-    _given[name] = kind
+    _registered[name] = kind
     return name
 
 
 def allow(names: Iterable[str]) -> None:
-    if _running:
-        raise ConfigError(
-            f"{display_path(_running[-1])} trains when it is imported. Put that under `if __name__ == '__main__':`."
-        )
-    _allowed.update({portable_name(name): name for name in names if _IN_A_FILE.fullmatch(name)})
+    """Let `find_class` run the files among these class names."""
+    if _importing:
+        file = display_path(_importing[-1])
+        raise ConfigError(f"{file} trains when it is imported. Put that under `if __name__ == '__main__':`.")
+    _allowed.update({portable_name(name): name for name in names if _FILE_AND_CLASS.fullmatch(name)})
 
 
 def allowed_names() -> list[str]:
+    """Return the names that `allow` accepted, to hand to other processes."""
     return list(_allowed.values())
 
 
 def check_reachable(key: str, name: str) -> None:
-    """By a new process, which knows only the name."""
-    kind = _given.get(_allowed.get(portable_name(name), name))
+    """Raise if a new process, which knows only the name, could not import the class."""
+    kind = _registered.get(_allowed.get(portable_name(name), name))
     if kind and (kind.__qualname__ != kind.__name__ or name.startswith("__main__:")):
         raise ConfigError(
             f"{key}: other processes cannot import {kind.__name__}. Define it at the top of a .py file."
@@ -64,43 +68,46 @@ def check_reachable(key: str, name: str) -> None:
 
 
 def find_class(key: str, name: str, base: type) -> Any:
-    if _IN_A_FILE.fullmatch(name) and portable_name(name) not in _allowed:
+    """Import the subclass of `base` that has this name. Errors cite the config key `key`."""
+    if _FILE_AND_CLASS.fullmatch(name) and portable_name(name) not in _allowed:
         raise ConfigError(f"That run's {key} is code of its own. To run it, give {key}={name}.")
     name = _allowed.get(portable_name(name), name)
     place, _, attribute = name.rpartition(":")
-    if (found := _given.get(name)) is None:
+    found = _registered.get(name)
+    if found is None:
         try:
-            module = _module_in(Path(place)) if place.endswith(".py") else import_module(place)
+            module = _import_file(Path(place)) if place.endswith(".py") else import_module(place)
         except (ImportError, ValueError, FileNotFoundError, SyntaxError) as error:
             reason = "there is no such file" if isinstance(error, FileNotFoundError) else error
             raise ConfigError(f"{key}={name}: {reason}.") from None
-        if (found := getattr(module, attribute, None)) is None:
-            classes = [own for own, value in vars(module).items() if _is_a(value, base)] or ["nothing"]
+        found = getattr(module, attribute, None)
+        if found is None:
+            classes = [own for own, value in vars(module).items() if _is_subclass(value, base)] or ["nothing"]
             raise ConfigError(f"{key}={name}: there is no {attribute} in it. {suggest(attribute, classes)}")
-    if not _is_a(found, base):
+    if not _is_subclass(found, base):
         raise ConfigError(f"{key}={name}: that is not a subclass of {base.__name__}.")
     return found
 
 
-def _is_a(value: Any, base: type) -> bool:
+def _is_subclass(value: Any, base: type) -> bool:
     return isinstance(value, type) and issubclass(value, base)
 
 
-def _module_in(path: Path) -> ModuleType:
-    """Run once for each content that the file has. It may import its neighbours."""
+def _import_file(path: Path) -> ModuleType:
+    """Run a file as a module, once for each content that it has. It may import its neighbours."""
     name = f"_etude_{file_digest(path)[:16]}"
     if name not in sys.modules or sys.modules[name].__file__ != str(path):
         spec = spec_from_file_location(name, path)
         assert spec is not None
         module = sys.modules[name] = module_from_spec(spec)  # dataclasses look it up there
         sys.path.append(str(path.parent))
-        _running.append(path)
+        _importing.append(path)
         try:  # from the source, since cached bytecode misses an edit made within a second
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
         finally:
-            _running.pop()
+            _importing.pop()
             sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(str(path.parent)))
     return sys.modules[name]

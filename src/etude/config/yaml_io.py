@@ -1,18 +1,12 @@
-"""YAML as users write it, within limits: a few lines of aliases can stand for gigabytes.
-
-A config as YAML with each key's help above it.
-"""
+"""Reading and writing YAML. Reading has limits, since a few lines of aliases can stand for gigabytes."""
 
 import json
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from etude.config.schema import Config, ObjectiveConfig
-from etude.config.settings import FIELDS, fields_of, nest, to_settings
 from etude.errors import ConfigError
 
 # These count an alias as all that it stands for.
@@ -32,28 +26,32 @@ else:  # many times as fast
 
 
 class YamlError(Exception):
+    """A text is not valid YAML, or is past a limit. Callers add its file or key to the message."""
+
     def __init__(self, problem: str, line: int | None = None) -> None:
         super().__init__(problem)
         self.line = line  # from 1
 
 
 def read_yaml(path: Path) -> Any:
+    """Parse a YAML file, or raise a `ConfigError` that names the file and the line."""
     try:
         with path.open("rb") as file:
-            return parse_yaml(_decoded(file.read(MAX_BYTES + 1)))
+            return parse_yaml(_decode(file.read(MAX_BYTES + 1)))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except YamlError as error:
-        raise ConfigError(f"{path}{f', line {error.line}' if error.line else ''}: {error}.") from None
+        place = f"{path}, line {error.line}" if error.line else path
+        raise ConfigError(f"{place}: {error}.") from None
 
 
 def parse_yaml(text: str, as_typed: bool = False) -> Any:
-    """`1e-4` stays a string, and with `as_typed` every scalar does: the schema knows what each key takes."""
+    """Parse YAML. `1e-4` stays a string, and with `as_typed` every scalar does, for the schema to convert."""
     try:
         _check_limits(text)
         return yaml.load(text, Loader=_StringLoader if as_typed else _Loader)
     except yaml.MarkedYAMLError as error:
-        raise _explained(error, text) from None
+        raise _to_yaml_error(error, text) from None
     except (yaml.YAMLError, UnicodeError):
         found = yaml.reader.Reader.NON_PRINTABLE.search(text)
         line = text.count("\n", 0, found.start()) + 1 if found else None
@@ -61,22 +59,23 @@ def parse_yaml(text: str, as_typed: bool = False) -> Any:
 
 
 def to_yaml(value: Any, **style: Any) -> str:
+    """Return a value as YAML, with its keys in their order. `style` goes to `yaml.safe_dump`."""
     # Written as they are, some characters would not be read back, and others would drive a terminal.
     plain = json.dumps(value, ensure_ascii=False).isprintable()
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=plain, **style)
 
 
-def _explained(error: yaml.MarkedYAMLError, text: str) -> YamlError:
+def _to_yaml_error(error: yaml.MarkedYAMLError, text: str) -> YamlError:
     lines = text.splitlines() or [""]
     line = min(error.problem_mark.line + 1, len(lines)) if error.problem_mark else None
-    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet a limit of its own first
+    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet a limit of its size first
         return YamlError(_TOO_DEEP, line)
     if line and "\t" in lines[line - 1].partition("#")[0]:
         return YamlError("not valid YAML: it has a tab. Indent with spaces", line)
     return YamlError(f"not valid YAML: {error.problem}", line)
 
 
-def _decoded(content: bytes) -> str:
+def _decode(content: bytes) -> str:
     if len(content) > MAX_BYTES:
         raise YamlError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a recipe")
     encoding = json.detect_encoding(content)  # by a byte-order mark, or by where the zeros are
@@ -88,7 +87,7 @@ def _decoded(content: bytes) -> str:
 
 
 @dataclass
-class _Extent:
+class _Size:
     anchor: str | None = None
     values: int = 1
     characters: int = 0
@@ -96,39 +95,41 @@ class _Extent:
 
 
 def _check_limits(text: str) -> None:
-    """On the parser's events, before anything is built from them."""
-    anchors: dict[str | None, _Extent] = {}
-    opened, whole = [_Extent()], _Extent(values=0)
+    """Check tags, depth and expanded size on the parser's events, before anything is built from them."""
+    anchors: dict[str | None, _Size] = {}
+    parents, total = [_Size()], _Size(values=0)
     for event in yaml.parse(text, Loader=SafeLoader):
         line = _line(event)
-        if (tag := getattr(event, "tag", None)) not in _PLAIN_TAGS:
+        tag = getattr(event, "tag", None)
+        if tag not in _PLAIN_TAGS:
             raise YamlError(f"the tag {tag} has no meaning here. Put the value in quotes", line)
         if isinstance(event, yaml.CollectionEndEvent):
-            _enclose(opened.pop(), opened[-1], anchors)
+            _add_child(parents.pop(), parents[-1], anchors)
             continue
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise YamlError(f"*{event.anchor} names no complete anchor. Put a glob in quotes", line)
-            own = anchors[event.anchor]
+            size = anchors[event.anchor]
         elif isinstance(event, yaml.ScalarEvent):
-            own = _Extent(event.anchor, characters=len(event.value))
+            size = _Size(event.anchor, characters=len(event.value))
         elif isinstance(event, yaml.CollectionStartEvent):
-            own = _Extent(event.anchor, depth=1)
+            size = _Size(event.anchor, depth=1)
         else:
             continue
-        whole.values, whole.characters = whole.values + own.values, whole.characters + own.characters
-        if len(opened) - 1 + own.depth > MAX_DEPTH:
+        total.values += size.values
+        total.characters += size.characters
+        if len(parents) - 1 + size.depth > MAX_DEPTH:
             raise YamlError(_TOO_DEEP, line)
-        if whole.values > MAX_VALUES or whole.characters > MAX_BYTES:
+        if total.values > MAX_VALUES or total.characters > MAX_BYTES:
             limits = f"{MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB"
             raise YamlError(f"with its aliases written out, it is past the limit of {limits}", line)
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append(own)
+            parents.append(size)
         else:
-            _enclose(own, opened[-1], anchors)
+            _add_child(size, parents[-1], anchors)
 
 
-def _enclose(inner: _Extent, outer: _Extent, anchors: dict[str | None, _Extent]) -> None:
+def _add_child(inner: _Size, outer: _Size, anchors: dict[str | None, _Size]) -> None:
     anchors[inner.anchor] = inner
     outer.values += inner.values
     outer.characters += inner.characters
@@ -170,28 +171,8 @@ def _line(part: Any) -> int:
 
 
 def _keep_as_typed(words: yaml.Node) -> None:
-    """YAML would read `Yes` as true and `01` as 1."""
+    """Tag label words as strings, since YAML would read `Yes` as true and `01` as 1."""
     for entry in words.value:
         for node in entry if isinstance(entry, tuple) else [entry]:
             if isinstance(node, yaml.ScalarNode):
                 node.tag = f"{_TAG}str"
-
-
-def explain(config: Config, options: ObjectiveConfig) -> str:
-    fields = FIELDS | dict(fields_of(type(options), "objective."))
-    tree = nest(to_settings(config)) | {"objective": options.model_dump(mode="json")}
-
-    def lines(branch: dict[str, object], prefix: str) -> list[str]:
-        indent = "  " * prefix.count(".")
-        result = []
-        for name, value in branch.items():
-            if prefix + name not in fields and isinstance(value, dict):
-                result += ["", f"{indent}{name}:", *lines(value, f"{prefix}{name}.")]
-                continue
-            help_text = " ".join((fields[prefix + name].description or "").split())
-            result += [f"{indent}# {line}" for line in textwrap.wrap(help_text, 96)]
-            inline = to_yaml([value], default_flow_style=True, width=10**6)
-            result.append(f"{indent}{name}: {inline.strip()[1:-1]}")
-        return result
-
-    return "\n".join(lines(tree, "")) + "\n"

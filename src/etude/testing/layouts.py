@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from etude import api
+from etude.config.recipes import read_recipe
 from etude.config.settings import Settings
 from etude.distributed.environment import collect_garbage_rarely
 from etude.distributed.launch import LOOPBACK
@@ -33,7 +34,6 @@ from etude.testing.comparing import (
     series,
     worst_relative_error,
 )
-from etude.workflows.recipes import read_recipe
 
 Runs = Sequence[tuple[str, Settings]]
 

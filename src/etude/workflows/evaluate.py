@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from etude.assembly.python_data import DataCopies, Rewording
 from etude.config.schema import DataConfig, SourceConfig
 from etude.config.settings import build_config
 from etude.data.io.rows import remarks_to
@@ -25,7 +26,6 @@ from etude.evaluation.rows import files_of, unknown_in_inputs
 from etude.inference.model import Model
 from etude.utils.observer import Observer
 from etude.workflows.multiprocess import open_parallel_model
-from etude.workflows.python_data import DataCopies, Rewording
 
 _ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
 

@@ -15,7 +15,7 @@ from etude.assembly.build import RunInputs
 from etude.assembly.load_model import find_model
 from etude.assembly.open_run import RunRequest, StartingPoint
 from etude.assembly.resolve import is_confidential
-from etude.config.recipes import Recipe
+from etude.config.recipes import Recipe, check_code_reachable
 from etude.config.schema import Config
 from etude.config.settings import with_settings
 from etude.distributed.layouts import describe_layout
@@ -33,7 +33,6 @@ from etude.planning.result import Phase, Plan
 from etude.planning.speed import time_of
 from etude.runs.run_folder import RunFolder
 from etude.utils.observer import Observer, confidential
-from etude.workflows.recipes import check_code_reachable
 from etude.workflows.train import check_recorders, describe_data, describe_model
 
 __all__ = ["Plan", "plan"]

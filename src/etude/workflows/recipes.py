@@ -1,65 +1,38 @@
-"""`recipes`, and reading the RECIPE of any other verb."""
+"""`etude recipes RECIPE`: print a recipe as YAML, with each key's help above it."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import textwrap
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from etude.config import user_code
-from etude.config.fields import Section
-from etude.config.recipes import Recipe, find_moved_data, load_recipe
-from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
-from etude.config.settings import build_options
-from etude.config.yaml_io import explain
-from etude.utils.files import is_run_folder
+from pydantic.fields import FieldInfo
 
-_CODE_KEYS = ("objective.name", "callbacks")
-
-
-def read_recipe(name: str, settings: Mapping[str, Any]) -> Recipe:
-    """Checked at once, so that a typing mistake does not wait for PyTorch to be imported."""
-    recipe = load_recipe(name)
-    path = Path(name)
-    if path.name == "config.yaml" and is_run_folder(path.parent):
-        recipe = recipe.with_overrides({"out": path.parent} | find_moved_data(recipe.config(), path.parent))
-    recipe = recipe.with_overrides(
-        {key: _by_name(v) if key in _CODE_KEYS else v for key, v in settings.items()}
-    )
-    _allow_code(recipe.config())
-    return recipe
-
-
-def _by_name(value: Any) -> Any:
-    """Python may give the classes themselves, or callbacks that are made already."""
-    if isinstance(value, list | tuple):
-        return [_by_name(entry) for entry in value]
-    if isinstance(value, Mapping):
-        return {key: _by_name(item) if key == "name" else item for key, item in value.items()}
-    if isinstance(value, Section):
-        return {"name": user_code.register_class(type(value)), **value.model_dump(mode="json")}
-    return user_code.register_class(value) if isinstance(value, type) else value
-
-
-def check_code_reachable(config: Config) -> None:
-    """Before other processes are started."""
-    for key, name in _code_in(config):
-        user_code.check_reachable(key, name)
-
-
-def _allow_code(config: Config) -> None:
-    user_code.allow(name for _, name in _code_in(config))
-
-
-def _code_in(config: Config) -> list[tuple[str, str]]:
-    """Each class's name, after the key that gives it."""
-    callbacks = [("callbacks", entry.name) for entry in config.callbacks]
-    return [("objective.name", config.objective.name), *callbacks]
+from etude.config.recipes import allow_user_code, load_recipe
+from etude.config.schema import OWN_OBJECTIVE, ObjectiveConfig
+from etude.config.settings import FIELDS, build_options, fields_of, nest, to_settings
+from etude.config.yaml_io import to_yaml
 
 
 def explain_recipe(name: str) -> str:
-    from etude.objectives.registry import find_objective
+    """Return every key of a recipe as YAML, with its help as a comment."""
+    from etude.objectives.registry import find_objective  # which imports PyTorch
 
     config = load_recipe(name).config()
-    _allow_code(config)
-    if config.objective.name == OWN_OBJECTIVE:  # its options depend on the model
-        return explain(config, ObjectiveConfig(name=OWN_OBJECTIVE))
-    return explain(config, build_options(find_objective(config.objective.name).Options, config))
+    allow_user_code(config)
+    options = ObjectiveConfig(name=OWN_OBJECTIVE)  # whose other options depend on the model
+    if config.objective.name != OWN_OBJECTIVE:
+        options = build_options(find_objective(config.objective.name).Options, config)
+    fields = FIELDS | dict(fields_of(type(options), "objective."))
+    tree = nest(to_settings(config)) | {"objective": options.model_dump(mode="json")}
+    return "\n".join(_commented_lines(tree, "", fields)) + "\n"
+
+
+def _commented_lines(tree: Mapping[str, Any], prefix: str, fields: Mapping[str, FieldInfo]) -> Iterator[str]:
+    indent = "  " * prefix.count(".")
+    for name, value in tree.items():
+        if prefix + name not in fields and isinstance(value, dict):
+            yield from ["", f"{indent}{name}:", *_commented_lines(value, f"{prefix}{name}.", fields)]
+            continue
+        help_text = " ".join((fields[prefix + name].description or "").split())
+        yield from (f"{indent}# {line}" for line in textwrap.wrap(help_text, 96))
+        inline = to_yaml([value], default_flow_style=True, width=10**6)
+        yield f"{indent}{name}: {inline.strip()[1:-1]}"

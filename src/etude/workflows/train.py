@@ -16,7 +16,7 @@ from etude.assembly.build import load_run_inputs
 from etude.assembly.open_run import Job, RunRequest
 from etude.assembly.resolve import is_confidential
 from etude.config import user_code
-from etude.config.recipes import Recipe
+from etude.config.recipes import Recipe, check_code_reachable
 from etude.config.schema import Config
 from etude.config.settings import build_config, to_settings
 from etude.data.io.cache import ChangeDetector
@@ -47,7 +47,6 @@ from etude.utils.files import PICTURES
 from etude.utils.observer import Observer, Observers, Warnings, confidential
 from etude.utils.summary import Summary
 from etude.workflows.multiprocess import WORKER, broadcast_failure, receive_command
-from etude.workflows.recipes import check_code_reachable
 from etude.workflows.result import RunResult, result_of
 
 

@@ -18,11 +18,11 @@ from transformers import BertConfig, BertModel
 
 import etude
 from etude.assembly.open_run import RunRequest
+from etude.config.recipes import read_recipe
 from etude.evaluation.probe import fit_classes
 from etude.model.heads import FrameInputs
 from etude.utils.observer import Observer
 from etude.utils.rng import Stream
-from etude.workflows.recipes import read_recipe
 
 import support
 import tones

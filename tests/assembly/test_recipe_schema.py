@@ -5,10 +5,10 @@ import yaml
 from jsonschema import Draft7Validator
 from pydantic import ValidationError
 
+from etude.assembly.recipe_schema import key_schemas, option_schemas, recipe_schema
 from etude.config.recipes import load_recipe
 from etude.config.schema import Config
 from etude.objectives.registry import find_objective
-from etude.workflows.recipe_schema import key_schemas, option_schemas, recipe_schema
 
 from support import ROOT, write
 

@@ -12,13 +12,13 @@ from numbers import Number
 from pathlib import Path
 from typing import Any
 
+from etude.config.recipes import read_recipe
 from etude.config.schema import DataConfig, SourceConfig
 from etude.config.settings import DATA_KEYS, Settings, flatten
-from etude.data.io.cache import Cache, copy_to_cache, reword_copy_paths
-from etude.data.io.downloads import download_scope, restore_urls
+from etude.data.io.cache import Cache, reword_copy_paths, copy_to_cache
+from etude.data.io.downloads import restore_urls, download_scope
 from etude.data.io.python_data import (
     SAMPLED_ENTRIES,
-    are_clearly_paths,
     are_texts,
     has_columns,
     has_splits,
@@ -26,14 +26,14 @@ from etude.data.io.python_data import (
     is_missing,
     is_unlabelled,
     iter_items,
+    are_clearly_paths,
     read_python_rows,
 )
 from etude.data.io.rows import format_names
-from etude.data.io.sources import check_path, list_files
+from etude.data.io.sources import list_files, check_path
 from etude.errors import DataError, EtudeError
 from etude.utils.observer import Observer, Observers, confidential, quote_data
 from etude.utils.urls import redact
-from etude.workflows.recipes import read_recipe
 
 
 class Rewording(Observers):
@@ -145,9 +145,7 @@ def _by_split(given: Mapping[str, Any], observer: Observer) -> Settings:
     if not has_splits(splits):
         return settings
     if "train" not in splits:
-        raise DataError(
-            f"data.train has no split 'train', but {format_names(list(map(str, splits)))}. Give one."
-        )
+        raise DataError(f"data.train has no split 'train', but {format_names(list(map(str, splits)))}. Give one.")
     settings["data.train"], used = splits["train"], ["train"]
     for key, names in _SPLITS.items():
         usable = [name for name in names if name in splits and not is_unlabelled(splits[name])]
