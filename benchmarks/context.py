@@ -16,7 +16,6 @@ from etude.data.text.masking import Span, TokenRow
 from etude.evaluation.likelihood import NotedRow, scored_pieces
 from etude.evaluation.options import with_error
 from etude.evaluation.perplexity import documents_in
-from etude.utils.observer import Observer
 
 _TEST_SHARE = 0.02
 _BLOCK = 1024  # tokens; the losses of neighbours are not independent
@@ -35,7 +34,7 @@ def trained(recipe: str, data: Path, out: Path, **settings: Any) -> tuple[Any, l
     run = etude.train(recipe, data=files, out=out, quiet=True, **settings)
     print(f"  {recipe} {settings}: {run.step} steps in {time.perf_counter() - started:.0f} s", flush=True)
     model = etude.load(run, quiet=True)
-    (view,) = TextDatasetBuilder(DataConfig(**files), Observer()).tokenize(model.tokenizer).test.values()
+    (view,) = TextDatasetBuilder(DataConfig(**files)).tokenize(model.tokenizer).test.values()
     return model, [ids.astype(np.int64) for ids in documents_in(view, model.tokenizer.end_id)]
 
 

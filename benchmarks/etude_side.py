@@ -6,18 +6,18 @@ from benchmarks.runs import pace
 from benchmarks.turns import end_turn
 from etude.config.recipes import parse_overrides, read_recipe
 from etude.training.signals import Signals
-from etude.utils.observer import Observer
+from etude.utils.metric_logger import MetricLogger
 from etude.workflows.train import train
 
 
-class TakingTurns(Observer):
+class TakingTurns(MetricLogger):
     def __init__(self, run_steps: int) -> None:
         self._stepped = pace(run_steps)
 
-    def started(self, step: int, steps: int) -> None:
+    def start(self, step: int, steps: int) -> None:
         end_turn(0)
 
-    def stepped(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, loss: float, tokens: int) -> None:
         self._stepped(tokens)
 
 

@@ -21,7 +21,6 @@ from etude.data.audio.feature_store import CachedFeatureReader
 from etude.data.audio.features import FeatureConfig
 from etude.data.io.cache import Cache
 from etude.data.text.tokenizer import NoTokenizer
-from etude.utils.observer import Observer
 
 _MEL = FeatureConfig("mel", 80, deltas=1)
 _KINDS = {"fbank": [FeatureConfig("fbank", 80)], "mel and linear": [_MEL, _MEL.linear]}
@@ -58,9 +57,9 @@ def extract(folder: Path, kind: str) -> None:
     """What `etude prepare` does with audio: find, hash, check, decode, compute and write to the disk."""
     started, cache = time.perf_counter(), folder.with_name("cache")
     config = build_config({"data.train": folder, "data.valid": 0, "data.cache": cache})
-    groups = AudioDatasetBuilder(config, Observer()).tokenize(NoTokenizer()).groups
+    groups = AudioDatasetBuilder(config).tokenize(NoTokenizer()).groups
     for features in _KINDS[kind]:
-        CachedFeatureReader(features, groups, Cache(str(cache)), Observer())
+        CachedFeatureReader(features, groups, Cache(str(cache)))
     speed = sum(clip.info.seconds for clip in groups[0]) / (time.perf_counter() - started)
     print(json.dumps([speed, peak_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)]))
     shutil.rmtree(cache)

@@ -26,7 +26,6 @@ with atheris.instrument_imports(
     from etude.runs.run_folder import RunFolder
     from etude.utils.files import file_digest
 
-from etude.utils.observer import Observer
 from fuzz import run
 
 _VALUES = (
@@ -48,7 +47,7 @@ def read_store() -> None:
 
 
 def use_model(folder: Path) -> None:
-    model = load_model(str(folder), Observer(), "cpu")
+    model = load_model(str(folder), "cpu")
     if model.network.architecture.task or model.network.cloze:
         model.predict(["a cat"])
     else:
@@ -62,7 +61,7 @@ def use_checkpoint(folder: Path) -> None:
     checksums = {name: file_digest(folder / name) for name in json.loads(sound)["sha256"]}
     manifest.write_text(json.dumps({"format": 1, "sha256": checksums}))
     try:
-        parent = BranchParent.at(folder, Observer())
+        parent = BranchParent.at(folder)
         parent.schedule.factor(parent.progress.step)
         use_model(folder)
     finally:

@@ -1,10 +1,12 @@
 """Small data, small runs, and ways to compare them."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
@@ -34,7 +36,7 @@ from etude.testing.comparing import (
     worst_relative_error,
 )
 from etude.testing.layouts import train_together
-from etude.utils.observer import Observer
+from etude.utils.logging import MessageHandler, log_to
 
 ROOT = Path(__file__).parents[1]
 
@@ -85,8 +87,8 @@ def train(settings, recipe="gpt", **options):
     return etude.train(recipe, quiet=True, **options, **settings)
 
 
-def corpus_of(vocab_size=300, observer=None, **data):
-    raw = TextDatasetBuilder(DataConfig(**data), observer or Observer())
+def corpus_of(vocab_size=300, **data):
+    raw = TextDatasetBuilder(DataConfig(**data))
     return raw.tokenize(raw.train_tokenizer(TokenizerConfig(vocab_size=vocab_size)))
 
 
@@ -96,12 +98,15 @@ def documents_in(view, tokenizer):
     return [tokenizer.decode(tokens[a:b].tolist()) for a, b in pairwise(starts)]
 
 
-class Messages(Observer):
-    def __init__(self):
-        self.warnings = []
+class Messages(ExitStack):
+    """Collects the warnings that are logged within its block."""
 
-    def warn(self, message):
-        self.warnings.append(message)
+    level = logging.WARNING
+
+    def __enter__(self):
+        self.warnings = []
+        self.enter_context(log_to(MessageHandler(self.warnings.append, self.level)))
+        return self
 
 
 def slow(*cases):

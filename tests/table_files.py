@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import lzma
 import zipfile
 
@@ -15,7 +16,7 @@ from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from etude.assembly.build import checked, open_data
 from etude.config.recipes import read_recipe
-from etude.data.io.rows import remarks_to
+from etude.data.io.rows import logging_remarks
 from etude.data.io.tables import read_table
 from etude.data.text.tokenizer import NoTokenizer
 
@@ -31,7 +32,7 @@ PACKERS = {
 
 
 class Everything(Messages):
-    note = Messages.warn
+    level = logging.INFO
 
 
 def grid(rows):
@@ -94,15 +95,15 @@ def with_shared_text(text):
 
 def read(name, content):
     """The rows' fields, and the warnings."""
-    with remarks_to(messages := Messages()):
+    with Messages() as messages, logging_remarks():
         rows = [row.fields for row in read_table(write(name, content))]
     return rows, messages.warnings
 
 
-def records(recipe, train, observer=None, **settings):
+def records(recipe, train, **settings):
     """Each split's rows, as that recipe would train on them."""
     settings = {key.replace("__", "."): value for key, value in settings.items()}
     given = {"data.train": train, "data.valid": 0, "model.pretrained": "unread"} | settings
-    files = open_data(checked(read_recipe(recipe, given).config()), observer or Messages())
+    files = open_data(checked(read_recipe(recipe, given).config()))
     splits = files.tokenize(NoTokenizer()).splits
     return {split: [own for part in parts.values() for own in part] for split, parts in splits.items()}

@@ -22,7 +22,6 @@ from etude.distributed.device import compute_dtype
 from etude.model import layers
 from etude.model.layout import Layout
 from etude.objectives.pretrain.causal import Causal
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 import support
@@ -34,7 +33,7 @@ SHARD = {"parallel.shard": True}
 
 
 def objective_and_batch(recipe, settings):
-    request = RunRequest(load_recipe(recipe).with_overrides(settings), False, Observer())
+    request = RunRequest(load_recipe(recipe).with_overrides(settings), False)
     objective = support.randomise(request.prepare().objective())
     feed = objective.splits().train
     return objective, objective.collate([feed[i] for i in range(8)], [Stream(i) for i in range(8)])

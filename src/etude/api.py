@@ -4,21 +4,31 @@ Where a verb takes data, it takes a path or the data itself: texts, rows, a data
 """
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.config.arguments import Columns, PathLike, describe_value, parse_options, validate_arguments
-from etude.errors import ConfigError
+from etude.distributed.environment import is_rank_zero
+from etude.errors import ConfigError, EtudeError
 from etude.utils.files import expand_user
-from etude.utils.observer import Observer
+from etude.utils.logging import (
+    MessageHandler,
+    add_rewording,
+    command_scope,
+    log_to,
+    progress_to,
+    reword,
+    silenced,
+)
+from etude.utils.metric_logger import MetricLogger
 
 if TYPE_CHECKING:
-    from etude.assembly.python_data import Rewording
     from etude.config.recipes import Recipe
     from etude.inference.model import Model
+    from etude.reporting.terminal import Terminal
     from etude.workflows.plan import Plan
     from etude.workflows.result import RunResult
 
@@ -37,7 +47,7 @@ def train(
     with (
         Signals() as signals,
         display_for(quiet) as display,
-        _recipe(recipe, settings, display, signals) as parsed,
+        _recipe(recipe, settings, signals.raise_if_received) as parsed,
     ):
         from etude.training.callbacks import find_callback_objects
         from etude.workflows.train import train
@@ -56,10 +66,10 @@ def plan(
     machine = settings.pop("machine", None) or {}
     if not isinstance(machine, Mapping):
         raise ConfigError(f"machine should be a mapping, not {describe_value(machine)}.")
-    with display_for(quiet) as display, _recipe(recipe, settings, display) as parsed:
+    with display_for(quiet), _recipe(recipe, settings) as parsed:
         from etude.workflows.plan import plan
 
-        return plan(parsed, machine, overwrite, display)
+        return plan(parsed, machine, overwrite)
 
 
 @validate_arguments
@@ -67,17 +77,17 @@ def report(*runs: PathLike, output: PathLike | None = None, quiet: bool = False)
     """Write one run's page, or a comparison of several; with none, of all in `runs/`. Gives its path."""
     from etude.workflows.report import report
 
-    with display_for(quiet) as display:
-        return report(list(map(expand_user, runs)), output_path(output), display)
+    with display_for(quiet):
+        return report(list(map(expand_user, runs)), output_path(output))
 
 
 @validate_arguments
 def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """Tokenize the data as `train` would. Gives each split's tokens and token stores, or rows, by source."""
-    with display_for(quiet) as display, _recipe(recipe, settings, display) as parsed:
+    with display_for(quiet), _recipe(recipe, settings) as parsed:
         from etude.workflows.prepare import prepare
 
-        return prepare(parsed, display)
+        return prepare(parsed)
 
 
 @validate_arguments
@@ -87,17 +97,20 @@ def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Mode
     from etude.config.settings import build_config
 
     device = build_config({"train.device": device}).train.device
-    with display_for(quiet) as display:
-        loaded = load_model(os.fspath(model), display, device)
-    return loaded if quiet else replace(loaded, observer=_PrintedWarnings())
+    with display_for(quiet):
+        loaded = load_model(os.fspath(model), device)
+    return loaded if quiet else replace(loaded, log_scope=_printing_warnings)
 
 
-class _PrintedWarnings(Observer):
+def _printing_warnings() -> AbstractContextManager[None]:
     """A loaded model's methods are called again and again, so they show warnings but no progress."""
 
-    def warn(self, message: str) -> None:
-        with display_for(quiet=False) as display:
-            display.warn(message)
+    def show(message: str) -> None:
+        with _terminal(quiet=False) as terminal:
+            if terminal:
+                terminal.warn(message)
+
+    return command_scope(MessageHandler(show))
 
 
 @validate_arguments
@@ -110,7 +123,7 @@ def generate(
     from etude.workflows.generate import open_generator
 
     sampling, prompts = parse_options(Sampling, options, generate), Prompts.of(prompt)
-    with display_for(quiet) as display, open_generator(os.fspath(model), sampling, tensor, display) as writer:
+    with display_for(quiet), open_generator(os.fspath(model), sampling, tensor) as writer:
         return prompts.answered_by([result["text"] for result in writer.results(prompts.each)])
 
 
@@ -132,8 +145,8 @@ def eval(
     tables = {name: options.pop(name, None) for name in ("shots_from", "fit_on")}
     chosen = parse_options(Options, options, eval)
     chosen = replace(chosen, encoding=encoding_named(chosen.encoding))
-    with display_for(quiet) as display, inputs_as_files(data, chosen, tables, display) as (path, chosen):
-        return evaluate(os.fspath(model), task, path, chosen, output_path(output), tensor, display)
+    with display_for(quiet), inputs_as_files(data, chosen, tables) as (path, chosen):
+        return evaluate(os.fspath(model), task, path, chosen, output_path(output), tensor)
 
 
 @validate_arguments
@@ -152,9 +165,12 @@ def predict(
     from etude.data.io.columns import ColumnChoice, choose_input_column
     from etude.workflows.predict import predict
 
-    text, choices = choose_input_column(text_column, audio_column), ColumnChoice(choice_column, "--choice-column")
+    text, choices = (
+        choose_input_column(text_column, audio_column),
+        ColumnChoice(choice_column, "--choice-column"),
+    )
     results: list[dict[str, Any]] = []
-    with display_for(quiet) as display:
+    with display_for(quiet):
         predict(
             os.fspath(model),
             file,
@@ -162,7 +178,6 @@ def predict(
             text,
             choices,
             encoding_named(encoding),
-            display,
             results.append,
         )
     return results
@@ -193,7 +208,7 @@ def embed(
     asked = choose_input_column(text_column, audio_column)
     embedding = parse_options(Embedding, {"pooling": pooling, **options}, embed)
     vectors: list[Any] = []
-    with display_for(quiet) as display:
+    with display_for(quiet):
         embed_file(
             os.fspath(model),
             file,
@@ -201,7 +216,6 @@ def embed(
             asked,
             embedding,
             encoding_named(encoding),
-            display,
             vectors.append,
         )
     return embedding.stacked(vectors)
@@ -225,8 +239,8 @@ def export(
     """
     from etude.workflows.export import export
 
-    with display_for(quiet) as display:
-        return export(os.fspath(model), os.fspath(destination), format, dtype, shape, display)
+    with display_for(quiet):
+        return export(os.fspath(model), os.fspath(destination), format, dtype, shape)
 
 
 @validate_arguments
@@ -254,8 +268,8 @@ def search(
     given = flatten(fine_tuning or {}) | ({} if unset else {"data.train": task})
     if given and "data.train" not in given:
         raise ConfigError(f"{next(iter(given))} is for fine-tuning on a table. Name one with --task.")
-    with display_for(quiet) as display, settings_with_files("classify", given, display) as settings:
-        return search_in(Path(run), asked, strip_all_credentials(settings), display)
+    with display_for(quiet), settings_with_files("classify", given) as settings:
+        return search_in(Path(run), asked, strip_all_credentials(settings))
 
 
 @validate_arguments
@@ -288,28 +302,40 @@ def output_path(given: PathLike | None) -> Path | None:
 
 @contextmanager
 def _recipe(
-    name: PathLike, given: Mapping[str, Any], display: "Rewording", *others: Observer
+    name: PathLike, given: Mapping[str, Any], check_cancelled: Callable[[], None] = lambda: None
 ) -> Iterator["Recipe"]:
     from etude.assembly.python_data import settings_with_files
     from etude.config.recipes import read_recipe
 
-    with settings_with_files(os.fspath(name), given, display, *others) as settings:
+    with settings_with_files(os.fspath(name), given, check_cancelled) as settings:
         yield read_recipe(os.fspath(name), settings)
 
 
 @contextmanager
-def display_for(quiet: bool) -> Iterator["Rewording"]:
+def display_for(quiet: bool) -> Iterator[MetricLogger]:
+    """Show one command's notes, warnings and progress. Yields the logger that shows a run's metrics."""
+    from etude.data.io.downloads import download_scope, restore_urls
+    from etude.data.io.rows import logging_remarks
+
+    with ExitStack() as stack:
+        stack.enter_context(command_scope())
+        stack.enter_context(silenced(not is_rank_zero()))
+        if terminal := stack.enter_context(_terminal(quiet)):
+            stack.enter_context(log_to(terminal.handler))
+            stack.enter_context(progress_to(terminal.show_progress))
+        add_rewording(restore_urls)
+        try:
+            with download_scope(), logging_remarks():
+                yield terminal or MetricLogger()
+        except EtudeError as error:
+            error.args = (reword(str(error)),)
+            raise
+
+
+def _terminal(quiet: bool) -> AbstractContextManager["Terminal | None"]:
     from etude.utils.rng import preserve_global_random
 
     with preserve_global_random():  # importing rich draws from it
         from etude.reporting.terminal import Terminal
-    from etude.assembly.python_data import addressing
-    from etude.data.io.rows import remarks_to
-    from etude.distributed.environment import is_rank_zero
 
-    display = Terminal() if is_rank_zero() and not quiet else Observer()
-    try:
-        with addressing(display) as observer, remarks_to(observer):
-            yield observer
-    finally:
-        display.close()
+    return closing(Terminal()) if is_rank_zero() and not quiet else nullcontext()

@@ -9,7 +9,6 @@ import etude
 from etude.assembly import resolve as defaults
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import read_recipe
-from etude.utils.observer import Observer
 
 import support
 from support import ROOT, write, write_rows
@@ -60,7 +59,7 @@ def test_a_shape_gets_the_defaults_of_its_size(tiny):
     text = write("long.txt", support.prose("word", 60_000))
     common = {"data.train": text, "train.steps": 600_000, "tokenizer.vocab_size": 300}
     planned = [
-        RunRequest(read_recipe("gpt", common | model), False, Observer()).prepare().config
+        RunRequest(read_recipe("gpt", common | model), False).prepare().config
         for model in ({"model.size": "base"}, {"model.layers": 12, "model.hidden": 768})
     ]
     assert planned[1].model_dump(exclude={"out"}) == planned[0].model_dump(exclude={"out"})
@@ -69,7 +68,7 @@ def test_a_shape_gets_the_defaults_of_its_size(tiny):
 def test_a_shape_of_no_published_size_is_not_given_the_demos_length(monkeypatch):
     monkeypatch.setattr(defaults, "_QUICK_RUN_TOKENS", 1000)
     common = {"data.train": write("long.txt", support.prose("word", 20_000)), "tokenizer.vocab_size": 300}
-    materials = RunRequest(read_recipe("gpt", common | {"model.layers": 5}), False, Observer()).prepare()
+    materials = RunRequest(read_recipe("gpt", common | {"model.layers": 5}), False).prepare()
     train, data = materials.config.train, materials.config.data
     assert train.steps * train.batch_size * data.seq_len == pytest.approx(
         4 * materials.corpus.train_tokens, rel=0.05

@@ -9,7 +9,6 @@ import etude
 from etude.assembly.build import load_run_inputs
 from etude.config.settings import with_settings
 from etude.runs.run_folder import RunFolder
-from etude.utils.observer import Observer
 
 from support import ROOT, documents_in, prose, train, write, write_rows
 
@@ -19,7 +18,7 @@ QUICK = {"train.steps": 2, "model.layers": 1, "data.valid": 0.2, "data.test": 0.
 
 def words_by_side(run):
     """As the run reads them when it continues. Every word of the tests' texts occurs once."""
-    data = load_run_inputs(RunFolder(run.folder).config(), {}, Observer()).corpus
+    data = load_run_inputs(RunFolder(run.folder).config(), {}).corpus
     if hasattr(data, "splits"):
         return {
             split: {row.texts[0] for own in by.values() for row in own} for split, by in data.splits.items()
@@ -192,7 +191,7 @@ def test_a_branch_keeps_the_split_of_a_run_of_format_1():
 
     def held_out(folder):
         config = with_settings(RunFolder(Path(folder)).config(), {"out": folder})
-        data = load_run_inputs(config, {}, Observer()).corpus
+        data = load_run_inputs(config, {}).corpus
         return documents_in(data.valid["text"], data.tokenizer)
 
     more = write("a.txt", prose("a", 300))

@@ -23,7 +23,6 @@ import etude
 from etude.data.io.cache import Cache, copy_to_cache
 from etude.data.io.python_data import are_texts, read_python_rows
 from etude.data.io.tables import read_table
-from etude.utils.observer import Observer
 
 import support
 import task_rows
@@ -176,7 +175,7 @@ CELLS = st.recursive(
 @pytest.mark.slow
 @given(st.lists(st.dictionaries(AWKWARD, CELLS, max_size=3), min_size=1, max_size=3))
 def test_a_copy_reads_back_as_the_rows(rows):
-    with copy_to_cache(read_python_rows(rows, "data"), "data", Cache(), Observer(), kept=False) as path:
+    with copy_to_cache(read_python_rows(rows, "data"), "data", Cache(), kept=False) as path:
         assert [(row.number, row.fields) for row in read_table(path)] == list(enumerate(rows, start=1))
 
 
@@ -481,7 +480,7 @@ def test_search_scores_on_a_frame(tiny):
 def test_a_large_stream_is_not_held_in_memory():
     rows = read_python_rows((f"{number} {'word ' * 200}" for number in range(40_000)), "data")
     tracemalloc.start()
-    with copy_to_cache(rows, "data", Cache(), Observer(), kept=False) as path:
+    with copy_to_cache(rows, "data", Cache(), kept=False) as path:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < path.stat().st_size / 20

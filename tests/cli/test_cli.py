@@ -142,9 +142,9 @@ def test_the_live_display():
         file=io.StringIO(), force_terminal=True, force_interactive=True, width=100, markup=False
     )
     display = Terminal(console)
-    display.started(0, 50)
+    display.start(0, 50)
     for step in (1, 2):
-        display.stepped(step, 3.25, 1000)
+        display.log_step(step, 3.25, 1000)
     display.close()
     assert all(part in console.file.getvalue() for part in ("step 2/50", "loss 3.250", "tokens/s", "left"))
 

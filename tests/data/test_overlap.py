@@ -22,7 +22,8 @@ FLATTER = "so the scores will flatter the model"
 
 
 def sides_and_warnings(**data):
-    corpus = corpus_of(observer=(messages := Messages()), **data)
+    with Messages() as messages:
+        corpus = corpus_of(**data)
     sides = {
         split: [
             text for view in getattr(corpus, split).values() for text in documents_in(view, corpus.tokenizer)
@@ -93,7 +94,7 @@ def test_two_copies_of_a_book_give_up_the_same_passages(monkeypatch):
 def test_equal_documents_in_a_token_store():
     tokenizer = corpus_of(train=write_rows("a.jsonl", NUMBERED)).tokenizer
     write_store("store", [[*tokenizer.encode(text), tokenizer.end_id] for text in NUMBERED * 2], 300)
-    corpus = TextDatasetBuilder(DataConfig(train="store", valid=0.2), Messages()).tokenize(tokenizer)
+    corpus = TextDatasetBuilder(DataConfig(train="store", valid=0.2)).tokenize(tokenizer)
     assert_apart(
         {split: documents_in(getattr(corpus, split)["store"], tokenizer) for split in ("train", "valid")}
     )

@@ -303,8 +303,8 @@ def test_no_branch_starts_from_a_damaged_state(checkpoint, changes):
 
 def test_a_checkpoint_under_another_steps_name_is_passed_over(checkpoint):
     shutil.copytree(checkpoint, "step-90")
-    messages = support.Messages()
-    assert Checkpoints(Path()).latest(messages).path == checkpoint
+    with support.Messages() as messages:
+        assert Checkpoints(Path()).latest().path == checkpoint
     assert "step-90/state.json is from step 80, not 90" in messages.warnings[0]
 
 

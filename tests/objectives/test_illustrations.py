@@ -12,9 +12,14 @@ from etude.config.recipes import read_recipe
 from etude.data.text.masking import InfillTokens, Span, prepare_for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.inputs import ScoredInputs
-from etude.objectives.illustration import labelled_pieces, illustrate_next_tokens, scored_pieces, decode_to_bytes, token_pieces
+from etude.objectives.illustration import (
+    decode_to_bytes,
+    illustrate_next_tokens,
+    labelled_pieces,
+    scored_pieces,
+    token_pieces,
+)
 from etude.objectives.pretrain.speech import SpectrogramMasker
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 from cases import CASES, SLOW, case_named
@@ -24,9 +29,7 @@ END = "<|endoftext|>"
 
 
 def unweighted(recipe, settings):
-    objective = (
-        RunRequest(read_recipe(recipe, settings), False, Observer()).prepare().objective(0, Observer())
-    )
+    objective = RunRequest(read_recipe(recipe, settings), False).prepare().objective(0, starting=True)
     assert all(weight.is_meta for weight in objective.networks()["model"].body.parameters())
     return objective
 

@@ -30,10 +30,10 @@ import time
 from etude.reporting.terminal import Terminal
 display = Terminal()
 display.note("caf\\xe9 \\u5b57 [red]")
-display.started(0, 1000)
+display.start(0, 1000)
 for step in range(1, 501):
     time.sleep(0.0001)
-    display.stepped(step, 3.25, 1000)
+    display.log_step(step, 3.25, 1000)
 display.warn("a warning")
 display.close()
 """
@@ -108,11 +108,11 @@ def test_a_log_file_gets_timed_lines_at_a_bounded_rate(clock, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     with Path("job.log").open("w") as file, contextlib.redirect_stderr(file):
         display = Terminal()
-        display.started(0, 7200)
+        display.start(0, 7200)
         clock.now += 5  # compiling
         for step in range(1, 7201):
             clock.now += 0.5
-            display.stepped(step, 2.5, 600)
+            display.log_step(step, 2.5, 600)
         display.warn("late")
         first, *progress, warning = Path("job.log").read_text().splitlines()  # before the file is closed
     assert re.fullmatch(f"{STAMP}step 0/7,200", first) and re.fullmatch(f"{STAMP}Warning: late", warning)
@@ -151,7 +151,7 @@ def test_a_log_that_cannot_be_written_stops_nothing(tiny):
     "value", [["a", "b"], [[1, 2], [3, 4]], {"a": 1, "b": 2}, [{"text": "a"}], 7], ids=str
 )
 def test_a_users_details_may_have_any_shape_under_our_names(value):
-    Terminal().described(1, {"valid/samples": value})
+    Terminal().log_details(1, {"valid/samples": value})
     assert detail_lines(dict.fromkeys(("samples", "classes", "tests", "confusion"), value)) == []
 
 
@@ -213,9 +213,9 @@ def test_training_in_a_kernel(tiny):
 def test_tensorboard_drops_the_steps_that_were_undone():
     for start, end, loss in ((0, 5, 1.0), (2, 3, 2.0)):
         board = TensorBoard(Path("board"))
-        board.started(start, 8)
+        board.start(start, 8)
         for step in range(start + 1, end + 1):
-            board.recorded(step, {"train/loss": loss, "train/grad_norm": float("nan")})
+            board.log_metrics(step, {"train/loss": loss, "train/grad_norm": float("nan")})
     events = EventAccumulator("board").Reload()  # the reader of TensorBoard's own server
     assert events.Tags()["tensors"] == ["train/loss"]
     found = [(event.step, *event.tensor_proto.float_val) for event in events.Tensors("train/loss")]

@@ -167,7 +167,7 @@ def test_figures_and_pictures_of_any_name_are_shown(trained):
     run, names = copy_of(trained(), summary=False), ("loss", "expert_loss", "aux/loss")
     log_rows(run, [{"step": 1} | {f"{split}/{name}": 2 for name in names} for split in ("train", "valid")])
     pictures = Pictures(run / "pictures", TensorBoard(run / "tensorboard"))
-    pictures.pictured(1, {"valid/layer-1/all heads": {"": np.eye(2)}})
+    pictures.log_pictures(1, {"valid/layer-1/all heads": {"": np.eye(2)}})
     assert list(charts_of(etude.report(run, quiet=True))) == ["loss", "expert loss", "aux/loss"]
     assert text_of(run, "exhibits").endswith("layer 1 all heads, step 1")
 
@@ -386,10 +386,10 @@ def test_refreshing_takes_a_bounded_share_of_the_time(monkeypatch):
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(file.ReportFile, "_write", slow_write)
-    report = file.ReportFile(RunFolder(Path("run")), support.Messages())
+    report = file.ReportFile(RunFolder(Path("run")))
     for step in range(10_000):
         now[0] += 1
-        report.stepped(step, 1.0, 1)
+        report.log_step(step, 1.0, 1)
     assert writes[0] < 5 and 0.009 < 5 * len(writes[2:]) / now[0] < 0.01
 
 

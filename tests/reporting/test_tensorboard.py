@@ -47,21 +47,21 @@ def default_loader(folder):
 
 def record(board, steps):
     for step in steps:
-        board.recorded(step, {"train/loss": 1.0})
+        board.log_metrics(step, {"train/loss": 1.0})
         if step % 2 == 0:
-            board.recorded(step, {"valid/loss": 2.0})
+            board.log_metrics(step, {"valid/loss": 2.0})
 
 
 @pytest.mark.parametrize("same_process", [True, False])
 def test_undone_validations_are_not_shown(same_process):
     board = TensorBoard(Path("board"))
-    board.started(0, 9)
+    board.start(0, 9)
     record(board, range(1, 7))
     if not same_process:
         with next(Path("board").iterdir()).open("ab") as file:
             file.write(b"\x40\x00\x00")  # killed while it wrote
         board = TensorBoard(Path("board"))
-    board.started(2, 9)
+    board.start(2, 9)
     record(board, [3])
     with default_loader("board") as curves:
         support.wait_for(lambda: curves().get("train/loss") == [1, 2, 3])
@@ -71,11 +71,11 @@ def test_undone_validations_are_not_shown(same_process):
 def test_a_running_server_drops_them_too_and_other_files_stay():
     theirs = support.write("board/events.out.tfevents.1.their-machine", b"")
     board = TensorBoard(Path("board"))
-    board.started(0, 9)
+    board.start(0, 9)
     record(board, range(1, 7))
     with default_loader("board") as curves:
         support.wait_for(lambda: curves().get("valid/loss") == [2, 4, 6])
-        board.started(2, 9)
+        board.start(2, 9)
         record(board, [3])
         support.wait_for(lambda: curves()["train/loss"] == [1, 2, 3])
         assert curves()["valid/loss"] == [2]

@@ -106,9 +106,9 @@ def test_the_live_display_and_its_samples():
         file=io.StringIO(), force_terminal=True, force_interactive=True, width=200, markup=False
     )
     display = Terminal(console)
-    display.working(f"Reading {TEXT}", 1, 2)
+    display.show_progress(f"Reading {TEXT}", 1, 2)
     display.warn(TEXT)
-    display.described(1, {"valid/samples": [{"prompt": TEXT, "text": TEXT}]})
+    display.log_details(1, {"valid/samples": [{"prompt": TEXT, "text": TEXT}]})
     display.close()
     shown = console.file.getvalue()
     assert f"Reading {escape_controls(TEXT)}" in shown

@@ -267,7 +267,7 @@ def test_a_store_that_goes_away_is_one_warning(mlflow, tiny, capsys):
 class Listed(TrackedRun):
     rows: ClassVar[list] = []
 
-    def open(self, observer):
+    def open(self):
         self.rows.clear()
         return 0
 

@@ -13,7 +13,7 @@ import pytest
 import etude
 from etude.objectives.pretrain.causal import Causal
 from etude.utils import files
-from etude.utils.observer import Observer
+from etude.utils.logging import progress_to
 
 import support
 from cases import DROPOUT
@@ -202,13 +202,12 @@ def test_a_token_store_may_move_under_a_run_but_not_change(tiny, trained, monkey
 def test_text_that_changes_while_it_is_prepared_is_not_cached_under_its_old_hash():
     path = write("a.txt", "The cat sees the dog. " * 99)
 
-    class Meddling(Observer):
-        def working(self, task, done, total):
-            if task.startswith("Tokenizing"):
-                path.write_text("Other text.")
+    def meddle(task, done, total):
+        if task.startswith("Tokenizing"):
+            path.write_text("Other text.")
 
-    with pytest.raises(etude.DataError, match=r"a\.txt changed while it was being read"):
-        support.corpus_of(observer=Meddling(), train=path, cache="cache")
+    with pytest.raises(etude.DataError, match=r"a\.txt changed while it was being read"), progress_to(meddle):
+        support.corpus_of(train=path, cache="cache")
     assert not list(Path("cache/tokens").glob("*/train.bin"))
 
 

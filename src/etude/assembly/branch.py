@@ -26,7 +26,7 @@ from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
 from etude.training.state import Progress
 from etude.utils.files import MANIFEST, display_path
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 _FIXED_BY_THE_WEIGHTS = ("model.", "tokenizer.", "optim.name", "objective.name")
 _SWITCHED_RATIO = 0.1
@@ -48,11 +48,11 @@ class BranchParent:
     checkpoint: Checkpoint
 
     @classmethod
-    def at(cls, path: Path, observer: Observer) -> "BranchParent":
+    def at(cls, path: Path) -> "BranchParent":
         if (path / MANIFEST).is_file():
             return cls(Checkpoint(path).verified())
         run = RunFolder(path)
-        latest = run.checkpoints.latest(observer) if run.exists else None
+        latest = run.checkpoints.latest() if run.exists else None
         if latest is None:
             raise ConfigError(
                 f"train.branch_from: {display_path(path)} is not a checkpoint, or a run that has one."
@@ -126,11 +126,11 @@ class BranchParent:
             return progress
         return progress.with_data_rewound()
 
-    def warn_of_jump(self, config: ResolvedConfig, steps: int, observer: Observer) -> None:
+    def warn_of_jump(self, config: ResolvedConfig, steps: int) -> None:
         step, schedule, before = self.progress.step, self.schedule, self._rate
         after = config.optim.lr * Schedule(config.optim, steps, step).factor(step + 1)
         if step > schedule.warmup_end and after > 1.1 * before:
-            observer.warn(f"the learning rate jumps from {before:.2g} to {after:.2g}; optim.lr sets it")
+            logger.warning(f"the learning rate jumps from {before:.2g} to {after:.2g}; optim.lr sets it")
 
     def copy_into(self, folder: RunFolder, progress: Progress, steps: int) -> None:
         """From here on the branch is an ordinary run, and needs its parent no more."""

@@ -50,7 +50,7 @@ from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.objectives.setup import FrozenModel, Setup
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import build_callbacks
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, silenced
 from etude.utils.rng import Stream
 
 _FIXED_BY_A_MODEL = (
@@ -79,16 +79,15 @@ class RunInputs:
     # Where they were found. Asked again, a run that is still training might give a later checkpoint.
     saved_places: dict[str, str] = field(default_factory=dict)
 
-    def objective(self, phase: int = 0, observer: Observer | None = None) -> Objective[Any, Any]:
-        """Saved models are opened only for an `observer`: at the start of a run, with no checkpoint yet."""
+    def objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
+        """Only when a run is `starting`, with no checkpoint yet, are saved models opened and notes logged."""
         config, vocab_size = phase_config(self.config, phase), self.corpus.tokenizer.vocab_size
 
         def open_model(name: str) -> Pretrained:
-            if observer is None and name in self.saved_configs:
+            if not starting and name in self.saved_configs:
                 return Pretrained(self.saved_configs[name], config.model)
             saved = self._find(name)
-            told = observer or Observer()
-            return Pretrained(self.saved_configs[name], config.model, saved, told.note, told.warn)
+            return Pretrained(self.saved_configs[name], config.model, saved)
 
         pretrained = open_model(config.model.pretrained) if config.model.pretrained else None
         if pretrained:
@@ -105,15 +104,17 @@ class RunInputs:
             raise ConfigError(f"objective.name={config.objective.name}: it has yet to define {missing}.")
         options = build_options(kind.Options, config)
         models = pretrained, open_model, self._open_frozen
-        setup = Setup(config, options, self.corpus, architecture, *models, phase, observer or Observer())
-        with torch.random.fork_rng(devices=[]):  # PyTorch's own layers draw their first weights from it
+        setup = Setup(config, options, self.corpus, architecture, *models, phase)
+        # PyTorch's own layers draw their first weights from the global generator.
+        with silenced(not starting), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(setup.stream.fork("init", "own").key)
             objective = kind(setup)
-        objective.check()
+            objective.check()
         return objective
 
     def _find(self, name: str) -> SavedModel:
-        saved = find_model(self.saved_places.get(name, name), Observer())
+        with silenced():
+            saved = find_model(self.saved_places.get(name, name))
         self.saved_places[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
         if name not in self.saved_configs:  # the config of a start is read from its weights too
             self.saved_configs[name] = saved.starting_config()
@@ -130,8 +131,9 @@ class RunInputs:
             if tokenizer is own:
                 return saved.network(headless)
             # It lacks an end token.
-            model = Pretrained(saved.starting_config(), ModelConfig(), saved, Observer().note)
-            return model.network(model.own_kind, tokenizer, Stream(0), task_of(model.config))
+            model = Pretrained(saved.starting_config(), ModelConfig(), saved)
+            with silenced():
+                return model.network(model.own_kind, tokenizer, Stream(0), task_of(model.config))
 
         return FrozenModel(
             network(),
@@ -141,10 +143,10 @@ class RunInputs:
         )
 
 
-def open_data(config: Config, observer: Observer) -> DatasetBuilder:
+def open_data(config: Config) -> DatasetBuilder:
     if config.objective.name == OWN_OBJECTIVE:
-        return Objective.open_data(config, observer)
-    return find_objective(config.objective.name).open_data(config, observer)
+        return Objective.open_data(config)
+    return find_objective(config.objective.name).open_data(config)
 
 
 def checked(config: Config) -> Config:
@@ -190,25 +192,26 @@ def _allowed(config: Config, key: str) -> tuple[int | None, ...]:
     return (None, len(config.model.keep_layers)) if key == "layers" and config.model.keep_layers else (None,)
 
 
-def new_materials(config: Config, recipe: Recipe, raw: DatasetBuilder, observer: Observer) -> RunInputs:
+def new_materials(config: Config, recipe: Recipe, raw: DatasetBuilder) -> RunInputs:
     """Resolve the config of a new run, and prepare its data."""
     saved, pretrained, pretraining = None, None, None
     if teacher := config.objective.model_dump().get("teacher"):  # it hands on what it was trained on
-        keep_models_split(raw, config, find_model(teacher, Observer()).name, observer)
+        with silenced():
+            keep_models_split(raw, config, find_model(teacher).name)
     if config.model.pretrained:
-        saved = find_model(config.model.pretrained, observer)
+        saved = find_model(config.model.pretrained)
         pretrained = Pretrained(saved.config(), config.model)
         _check_medium(config, raw, pretrained.saved_architecture, saved.name)
         config = _with_own_objective(filled(config, pretrained.audio_settings()), pretrained)
         pretraining = pretraining_of(saved.name, pretrained.config)
         config = with_its_optimizer(config, typed_settings(recipe, config), pretraining)
         if config.model.pretrained != teacher:
-            keep_models_split(raw, config, saved.name, observer)
+            keep_models_split(raw, config, saved.name)
         kind = find_objective(config.objective.name)
         if isinstance(raw, RowDatasetBuilder) and issubclass(kind, TaskObjective):
             kind.adopt_model_settings(saved, raw)
         reason = why_not_native(pretrained.config)
-        observer.note(
+        logger.info(
             f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
         )
     else:
@@ -217,7 +220,7 @@ def new_materials(config: Config, recipe: Recipe, raw: DatasetBuilder, observer:
             config, raw, derive_architecture(config.model, 1, None), f"model.family={config.model.family}"
         )
         if raw.labelled:
-            observer.warn("model.pretrained is not set, so a new model learns from these rows alone")
+            logger.warning("model.pretrained is not set, so a new model learns from these rows alone")
     config = filled(config, raw.inferred_settings())
     config = filled(config, find_objective(config.objective.name).defaults(config))
     shape = pretrained.architecture() if pretrained else derive_architecture(config.model, 1, None)
@@ -237,9 +240,9 @@ def _check_medium(config: Config, raw: DatasetBuilder, architecture: Transformer
         raise ConfigError(f"This run reads {medium}, so the {keys} keys do not apply.")
 
 
-def load_run_inputs(config: Config, saved_places: dict[str, str], observer: Observer) -> RunInputs:
+def load_run_inputs(config: Config, saved_places: dict[str, str]) -> RunInputs:
     """Of a run that has begun, with the data as this machine has it."""
-    run, raw = RunFolder(Path(str(config.out))), open_data(config, observer)
+    run, raw = RunFolder(Path(str(config.out))), open_data(config)
     record = run.record()
     for key, fingerprint in raw.fingerprints().items():
         if fingerprint != record.data.get(key):

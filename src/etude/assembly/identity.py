@@ -20,7 +20,7 @@ from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import display_path, value_digest
 from etude.utils.formatting import shell_quote
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 
 RUNS = Path("runs")
 _PROMPTS = "eval.samples.prompts"
@@ -42,7 +42,8 @@ class RunIdentity:
         for kind in _possible_objectives(config):
             for key, paths in kind.other_files(config).items():
                 configs = [SourceConfig(path=path) for path in paths]
-                sources = find_sources(configs, key, cache, Observer(), encoding=config.data.encoding)
+                with silenced():
+                    sources = find_sources(configs, key, cache, encoding=config.data.encoding)
                 data[key] = [source.digest for source in sources]
         return cls(recipe.base, typed_settings(recipe, config), data)
 
@@ -58,7 +59,8 @@ class RunIdentity:
         for key, value in record.settings.items():
             if key not in FREE_KEYS and key not in movable and stored.get(key) != value:
                 raise ConfigError(
-                    f"{display_path(folder.config_file)} was edited: {_change(key, record.settings, stored)}. "
+                    f"{display_path(folder.config_file)} was edited: "
+                    f"{_change(key, record.settings, stored)}. "
                     "Put that back, and use train.branch_from to go on with other settings."
                 )
         changes = []

@@ -54,13 +54,13 @@ from etude.utils.files import (
     to_json,
     write_files,
 )
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 _TOKEN_TABLE = "transformer.embeddings.tokens.weight"
 
 
-def generator_in_checkpoint(path: Path, observer: Observer) -> SavedModel | None:
+def generator_in_checkpoint(path: Path) -> SavedModel | None:
     """What `path` names, if that is the generator of a checkpoint, or of a run yet to export one."""
     owner = path.parent
     if path.name != GENERATOR or path.exists():
@@ -68,7 +68,7 @@ def generator_in_checkpoint(path: Path, observer: Observer) -> SavedModel | None
     if (owner / MANIFEST).is_file():
         checkpoint: Checkpoint | None = Checkpoint(owner).verified()
     elif is_run_folder(owner):
-        checkpoint = RunFolder(owner).checkpoints.latest(observer)
+        checkpoint = RunFolder(owner).checkpoints.latest()
     else:
         return None
     if checkpoint is None or GENERATOR not in RunFolder(owner).record().exports:
@@ -118,56 +118,56 @@ class _CheckpointGenerator(SavedModel):
         return scaled_generator(Pretrained(discriminator, ModelConfig()).saved_architecture, options)
 
 
-def find_model(name: str, observer: Observer) -> SavedModel:
-    path = _within_run(expand_user(name), observer)
-    if generator := generator_in_checkpoint(path, observer):
+def find_model(name: str) -> SavedModel:
+    path = _within_run(expand_user(name))
+    if generator := generator_in_checkpoint(path):
         return generator
     if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
         return _CheckpointModel(display_path(Checkpoint(path).verified().path))
     return HubFormatModel(display_path(path) if path.exists() else name)
 
 
-def load_model(name: str, observer: Observer, device: str = "auto", headless: bool = False) -> Model:
-    model = open_model(name, observer, headless)
+def load_model(name: str, device: str = "auto", headless: bool = False) -> Model:
+    model = open_model(name, headless)
     if filled(model.network, find_device(device)).device.type == "cpu":
         keep_freed_memory()
     return model
 
 
-def open_model(name: str, observer: Observer, headless: bool = False) -> Model:
+def open_model(name: str, headless: bool = False) -> Model:
     """Its weights are deferred, unless it runs through the adapter."""
-    saved = find_model(name, observer)
-    return with_tokenizer(saved, saved.network(headless), observer)
+    saved = find_model(name)
+    return with_tokenizer(saved, saved.network(headless))
 
 
-def with_tokenizer(saved: SavedModel, network: Network, observer: Observer) -> Model:
+def with_tokenizer(saved: SavedModel, network: Network) -> Model:
     """A network of the saved model with its tokenizer, once the user is told which and how much of it."""
     tokenizer = saved.tokenizer()
     if tokenizer.vocab_size > network.architecture.vocab_size:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
         raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
-    observer.note(f"Using {saved.name}")
+    logger.info(f"Using {saved.name}")
     unused = [name for name in network.unused_tensors if not predicts_ahead(name, saved.config())]
     if strays := [name for name in unused if is_in_a_block(name)]:
-        observer.warn(stray_warning(saved.name, strays))
+        logger.warning(stray_warning(saved.name, strays))
     # Only the body is wanted of a headless network, and a pooler serves nothing but a task's head.
     heads = [name for name in unused if not is_in_a_block(name) and "pooler" not in name]
     if heads and network.kind != NativeNetwork.kind:
-        observer.note(f"A {network.kind} model has no use for {listed(heads)}")
+        logger.info(f"A {network.kind} model has no use for {listed(heads)}")
     return Model(network.eval(), tokenizer, saved.name, saved.companion_file)
 
 
-def _within_run(path: Path, observer: Observer) -> Path:
+def _within_run(path: Path) -> Path:
     run = RunFolder(path)
     if not run.exists:
         return path
     run.record()
     if run.model.is_dir():
         return run.model
-    latest = run.checkpoints.latest(observer)
+    latest = run.checkpoints.latest()
     if latest is None:
         raise ModelError(f"The run in {run} has no checkpoint yet.")
-    observer.note(f"The run in {run} is not finished; taking its latest checkpoint")
+    logger.info(f"The run in {run} is not finished; taking its latest checkpoint")
     return latest.path
 
 

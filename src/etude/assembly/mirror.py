@@ -13,7 +13,7 @@ from etude.runs.mirror import IN_EVERY_RUN, MirrorError, MirrorIndex, run_id, ru
 from etude.runs.mirror_sync import Receiver, Sender, Uploader
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import expand_user
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, silenced
 from etude.utils.remote_fs import RemoteError, RemoteFS
 from etude.utils.urls import is_url
 
@@ -21,10 +21,10 @@ WAIT_SECONDS = 600.0  # for the last upload
 
 
 class RunMirror:
-    def __init__(self, place: str, overwrite: bool, launchers: Sequence[str], observer: Observer) -> None:
+    def __init__(self, place: str, overwrite: bool, launchers: Sequence[str]) -> None:
         place = place.removeprefix("file://")
         self._address = place if is_url(place) else str(expand_user(place).absolute())
-        self._overwrite, self._launchers, self._observer = overwrite, launchers, observer
+        self._overwrite, self._launchers = overwrite, launchers
         self._outage, self._damaged, self._claims = "", set[str](), False
 
     @cached_property
@@ -35,8 +35,8 @@ class RunMirror:
     def described(self) -> Iterator[RunFolder | None]:
         """The record and the config of the run that is there."""
         with tempfile.TemporaryDirectory(prefix="etude-") as scratch:
-            with self._needed():
-                run = Receiver(self._contents, Observer()).description(Path(scratch))
+            with self._needed(), silenced():
+                run = Receiver(self._contents).description(Path(scratch))
             yield run
 
     @property
@@ -54,7 +54,7 @@ class RunMirror:
                 self._catch_up(folder)
             except RemoteError as error:
                 self._outage = str(error)
-                self._observer.warn(f"the mirror is falling behind, and will be tried again: {error}")
+                logger.warning(f"the mirror is falling behind, and will be tried again: {error}")
             return
         with self.described() as theirs, self._needed():
             contents, self._claims = self._contents, True
@@ -80,7 +80,7 @@ class RunMirror:
             with self._needed():
                 self._claim(folder)
         sender, idle = Sender(folder, f"{THIS_PROCESS} {id(self)}", self._damaged), folder.finished
-        uploader = Uploader(self._address, folder, sender, self._observer, self._outage)
+        uploader = Uploader(self._address, folder, sender, self._outage)
 
         def finish(failure: type[BaseException] | None, *_: object) -> None:
             uploader.finish(0 if failure is KeyboardInterrupt else math.inf if idle else WAIT_SECONDS)
@@ -105,16 +105,17 @@ class RunMirror:
         if folder.finished or not (whole := list(filter(contents.is_whole, contents.steps()))):
             return
         with suppress(ModelError):
-            latest = folder.checkpoints.latest(Observer())
+            with silenced():
+                latest = folder.checkpoints.latest()
             here = next(step for step in folder.checkpoints.steps() if folder.checkpoints.at(step) == latest)
         if whole[-1] > here or contents.finished:
             self._restore(folder, here)
 
     def _restore(self, folder: RunFolder, after: int) -> bool:
-        receiver = Receiver(self._contents, self._observer)
+        receiver = Receiver(self._contents)
         step, self._damaged = receiver.restore(folder, after), receiver.damaged
         if step is not None:
-            self._observer.note(f"Fetched the run from {self._address}, at step {step:,}")
+            logger.info(f"Fetched the run from {self._address}, at step {step:,}")
         return step is not None
 
     def _refuse_another(self, theirs: RunFolder, refuse_changes: Callable[[RunFolder], None]) -> None:

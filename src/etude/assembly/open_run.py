@@ -29,7 +29,7 @@ from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
 from etude.training.state import Progress, RunLength
 from etude.utils.files import PICTURES, PREDICTIONS, display_path
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, silenced
 
 
 @dataclass
@@ -41,7 +41,8 @@ class Job:
     @classmethod
     def starting_from(cls, start: Checkpoint | None, materials: RunInputs) -> "Job":
         if start is None:
-            return cls(materials, materials.objective(0, Observer()), None)
+            with silenced():
+                return cls(materials, materials.objective(0, starting=True), None)
         return cls(materials, materials.objective(start.value("progress", Progress).phase), start)
 
     @property
@@ -64,25 +65,23 @@ class StartingPoint(NamedTuple):
 class RunRequest:
     """What a command asks for. Making one reads files and changes no run."""
 
-    def __init__(
-        self, recipe: Recipe, overwrite: bool, observer: Observer, launchers: Sequence[str] = ()
-    ) -> None:
-        self._overwrite, self._observer, self._launchers = overwrite, observer, list(launchers)
-        set_download_cache(Cache(recipe.config().data.cache), observer)
+    def __init__(self, recipe: Recipe, overwrite: bool, launchers: Sequence[str] = ()) -> None:
+        self._overwrite, self._launchers = overwrite, list(launchers)
+        set_download_cache(Cache(recipe.config().data.cache), report_here=True)
         recipe = specialised(recipe)
         self._recipe, config = recipe, checked(recipe.config())
         mirror = config.checkpoint.mirror
-        self._mirror = RunMirror(mirror, overwrite, self._launchers, observer) if mirror else None
+        self._mirror = RunMirror(mirror, overwrite, self._launchers) if mirror else None
         self._parent: BranchParent | None = None
         branch_from = config.train.branch_from
         if not branch_from:
             self._locate(recipe, config)
         elif overwrite or not self._find_branch(recipe, config):
-            self._parent = BranchParent.at(Path(branch_from), observer)
+            self._parent = BranchParent.at(Path(branch_from))
             self._locate(recipe, checked(self._parent.config_for(recipe)))
 
     def _locate(self, recipe: Recipe, config: Config) -> None:
-        self._raw = open_data(config, self._observer)
+        self._raw = open_data(config)
         self._identity = RunIdentity.of(recipe, config, self._raw)
         path = Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._raw.name)
         self.folder = RunFolder(path)
@@ -131,13 +130,13 @@ class RunRequest:
             data = job.materials.corpus
             self.folder.create(self._record(job), job.config, data.tokenizer, data.split.path)
         if job.start:
-            self._observer.note(f"Continuing from {display_path(job.start.path)}")
+            logger.info(f"Continuing from {display_path(job.start.path)}")
         if parent is None:
             return job
         steps = _steps(job.objective, progress)
         parent.copy_into(self.folder, progress, steps)
-        self._observer.note(f"Branching from {display_path(parent.checkpoint.path)}")
-        parent.warn_of_jump(job.config, steps, self._observer)
+        logger.info(f"Branching from {display_path(parent.checkpoint.path)}")
+        parent.warn_of_jump(job.config, steps)
         return Job.starting_from(self.folder.checkpoints.at(progress.step), job.materials)
 
     def prepare(self) -> RunInputs:
@@ -155,7 +154,7 @@ class RunRequest:
             )
             keep_parents_split(raw, config, run)
         else:
-            return new_materials(self._config, self._recipe, self._raw, self._observer)
+            return new_materials(self._config, self._recipe, self._raw)
         data = raw.tokenize(raw.load_tokenizer(tokenizer))
         return RunInputs(as_resolved(config), data, as_first_read(run.record().saved_configs, config.model))
 
@@ -167,11 +166,11 @@ class RunRequest:
     def find_start(self, materials: RunInputs, processes: int) -> StartingPoint:
         """Every check comes before the folder is written, since that may replace an earlier run."""
         config = materials.config
-        if start := self.folder.checkpoints.latest(self._observer) if self.resumes else None:
+        if start := self.folder.checkpoints.latest() if self.resumes else None:
             job = Job.starting_from(start, materials)
             check_layout(config.parallel, processes, job.objective.setup.architecture)
             return StartingPoint(job, start.value("progress", Progress))
-        objective = materials.objective(0, None if config.train.branch_from else self._observer)
+        objective = materials.objective(0, starting=not config.train.branch_from)
         check_layout(config.parallel, processes, objective.setup.architecture)
         for later in range(1, len(config.phases or ())):  # a fault in one should not wait for it
             _check_same_tensors(objective, materials.objective(later))
@@ -190,14 +189,15 @@ class RunRequest:
         return outset
 
     def _branching(self, job: Job, path: Path) -> StartingPoint:
-        parent = BranchParent.at(path, self._observer)
+        parent = BranchParent.at(path)
         chosen = chosen_settings(self._recipe, parent.config)
         refuse_unused_keys(chosen, job.config, self._raw, job.objective.setup.architecture)
         if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
             raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
         parent.checkpoint.check_fit("weights", job.objective.saved_tensors())
         progress = parent.starting_progress(job.config, self._identity.data)
-        progress.cursor += -progress.cursor % job.objective.splits().train.rows
+        with silenced():  # the parent has said all that there is to say of the splits
+            progress.cursor += -progress.cursor % job.objective.splits().train.rows
         return StartingPoint(job, progress, parent)
 
     def _record(self, job: Job) -> RunRecord:

@@ -1,24 +1,20 @@
-"""Arguments and settings that hold data, turned into ones that name files.
-
-A command's messages call data what the user calls it, not its copy in the cache, and hide credentials.
-"""
+"""Arguments and settings that hold data, turned into ones that name files."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from itertools import chain, islice
 from numbers import Number
-from pathlib import Path
 from typing import Any
 
 from etude.config.recipes import read_recipe
 from etude.config.schema import DataConfig, SourceConfig
 from etude.config.settings import DATA_KEYS, Settings, flatten
-from etude.data.io.cache import Cache, reword_copy_paths, copy_to_cache
-from etude.data.io.downloads import restore_urls, download_scope
+from etude.data.io.cache import Cache, copy_to_cache, reword_copy_paths
 from etude.data.io.python_data import (
     SAMPLED_ENTRIES,
+    are_clearly_paths,
     are_texts,
     has_columns,
     has_splits,
@@ -26,43 +22,12 @@ from etude.data.io.python_data import (
     is_missing,
     is_unlabelled,
     iter_items,
-    are_clearly_paths,
     read_python_rows,
 )
 from etude.data.io.rows import format_names
-from etude.data.io.sources import list_files, check_path
-from etude.errors import DataError, EtudeError
-from etude.utils.observer import Observer, Observers, confidential, quote_data
-from etude.utils.urls import redact
-
-
-class Rewording(Observers):
-    def __init__(self, display: Observer) -> None:
-        super().__init__([display])
-        self.copies: dict[Path, str] = {}  # of data in memory, each with its argument's name
-
-    def note(self, message: str) -> None:
-        super().note(self.reworded(message))
-
-    def warn(self, message: str) -> None:
-        super().warn(self.reworded(message))
-
-    def reworded(self, message: str) -> str:
-        for path, called in self.copies.items():
-            message = reword_copy_paths(message.replace(f"is now {path}", "is now other rows"), path, called)
-        return redact(restore_urls(message))
-
-
-@contextmanager
-def addressing(display: Observer) -> Iterator[Rewording]:
-    observer = Rewording(display)
-    try:
-        with download_scope(observer):
-            yield observer
-    except EtudeError as error:
-        error.args = (observer.reworded(str(error)),)
-        raise
-
+from etude.data.io.sources import check_path, list_files
+from etude.errors import DataError
+from etude.utils.logging import add_rewording, cancellable, confidential, logger, quote_data
 
 _SPLITS = {
     "data.valid": ("validation", "valid", "val", "dev"),
@@ -73,10 +38,10 @@ _AS_TEXTS = 'If {} holds texts, and not paths, give it as {{"text": texts}}.'
 
 @contextmanager
 def settings_with_files(
-    recipe: str, given: Mapping[str, Any], display: Rewording, *others: Observer
+    recipe: str, given: Mapping[str, Any], check_cancelled: Callable[[], None] = lambda: None
 ) -> Iterator[Settings]:
     """The settings by dotted key, with the path of a copy for each table in memory."""
-    settings = _by_split(given, display)
+    settings = _by_split(given)
     if not (held := [key for key in DATA_KEYS if holds_data(settings.get(key))]):
         yield settings
         return
@@ -84,8 +49,8 @@ def settings_with_files(
     from etude.assembly.resolve import is_confidential  # which imports PyTorch
 
     secret = is_confidential(config)
-    with DataCopies(config.data, display, others, kept=not secret) as copies:
-        with confidential(secret):
+    with DataCopies(config.data, kept=not secret) as copies:
+        with confidential(secret), cancellable(check_cancelled):
             named = {key: copies.sources(settings[key], key) for key in held}
         yield settings | named
 
@@ -93,13 +58,10 @@ def settings_with_files(
 class DataCopies(ExitStack):
     """Those that are not `kept` last until it closes."""
 
-    def __init__(
-        self, config: DataConfig, display: Rewording, others: tuple[Observer, ...] = (), kept: bool = False
-    ) -> None:
+    def __init__(self, config: DataConfig, kept: bool = False) -> None:
         super().__init__()
         self._cache, self._kept = Cache(config.cache), kept
         self._column = config.text_column if isinstance(config.text_column, str) else "text"
-        self._display, self._observer = display, Observers([display, *others])
 
     def sources(self, value: Any, called: str) -> Any:
         """For a key such as `data.train`. What is neither data nor paths is left for the config to refuse."""
@@ -130,12 +92,14 @@ class DataCopies(ExitStack):
 
     def _copy(self, data: Any, called: str) -> str:
         rows = read_python_rows(data, called, self._column)
-        path = self.enter_context(copy_to_cache(rows, called, self._cache, self._observer, self._kept))
-        self._display.copies.setdefault(path, called)
+        path = self.enter_context(copy_to_cache(rows, called, self._cache, self._kept))
+        add_rewording(
+            lambda text: reword_copy_paths(text.replace(f"is now {path}", "is now other rows"), path, called)
+        )
         return str(path)
 
 
-def _by_split(given: Mapping[str, Any], observer: Observer) -> Settings:
+def _by_split(given: Mapping[str, Any]) -> Settings:
     """A table may stand for the whole `data` section. A `DatasetDict` fills the keys that were left out."""
     section = given.get("data")
     if has_splits(section) or (holds_data(section) and not isinstance(section, Mapping)):
@@ -145,7 +109,9 @@ def _by_split(given: Mapping[str, Any], observer: Observer) -> Settings:
     if not has_splits(splits):
         return settings
     if "train" not in splits:
-        raise DataError(f"data.train has no split 'train', but {format_names(list(map(str, splits)))}. Give one.")
+        raise DataError(
+            f"data.train has no split 'train', but {format_names(list(map(str, splits)))}. Give one."
+        )
     settings["data.train"], used = splits["train"], ["train"]
     for key, names in _SPLITS.items():
         usable = [name for name in names if name in splits and not is_unlabelled(splits[name])]
@@ -153,7 +119,7 @@ def _by_split(given: Mapping[str, Any], observer: Observer) -> Settings:
             settings[key] = splits[usable[0]]
             used.append(usable[0])
     if unused := [str(name) for name in splits if name not in used]:
-        observer.note(f"Taking the splits {format_names(used)}, and not {format_names(unused)}")
+        logger.info(f"Taking the splits {format_names(used)}, and not {format_names(unused)}")
     return settings
 
 

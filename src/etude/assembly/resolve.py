@@ -42,7 +42,7 @@ from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.registry import find_objective, list_variants
 from etude.runs.run_folder import RunFolder, is_export
 from etude.utils.files import MANIFEST, is_run_folder
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 from etude.utils.rng import Stream
 
 
@@ -51,7 +51,8 @@ def specialised(recipe: Recipe) -> Recipe:
     config = recipe.config()
 
     def model_of(name: str) -> Pretrained:
-        return Pretrained(find_model(name, Observer()).config(), ModelConfig())
+        with silenced():
+            return Pretrained(find_model(name).config(), ModelConfig())
 
     name, parent = config.objective.name, config.train.branch_from
     if name == OWN_OBJECTIVE:  # which model it is can wait, but not which kind of data

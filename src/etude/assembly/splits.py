@@ -12,7 +12,7 @@ from etude.errors import ConfigError, DataError, InputError
 from etude.objectives.registry import find_objective, list_variants
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import MANIFEST, SPLIT_FILE, display_path
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, silenced
 
 
 def keep_own_split(raw: DatasetBuilder, run: RunFolder, config: Config) -> None:
@@ -23,7 +23,8 @@ def keep_own_split(raw: DatasetBuilder, run: RunFolder, config: Config) -> None:
         raw.keep_split(stored)
     else:
         raise InputError(
-            f"{display_path(run.path / SPLIT_FILE)} is missing or damaged, so what the run holds out is not known. "
+            f"{display_path(run.path / SPLIT_FILE)} is missing or damaged, so what the run "
+            "holds out is not known. "
             "Put it back, or start again with --overwrite."
         )
 
@@ -50,7 +51,7 @@ def keep_parents_split(raw: DatasetBuilder, config: Config, parent: RunFolder) -
     raw.keep_split(split)
 
 
-def keep_models_split(raw: DatasetBuilder, config: Config, model: str, observer: Observer) -> None:
+def keep_models_split(raw: DatasetBuilder, config: Config, model: str) -> None:
     """Where a starting model or a teacher comes from a run, keep that run's data on its side."""
     earlier = find_source_run(Path(model))
     if earlier is None:
@@ -59,7 +60,7 @@ def keep_models_split(raw: DatasetBuilder, config: Config, model: str, observer:
         return  # pre-training has seen no labels, so it gives away no answer
     key = _key_against_keeping(raw, config, earlier) if raw.draws_held_out_data else None
     if key:
-        observer.warn(
+        logger.warning(
             f"{model} was trained on this data with another {key}, so part of what is held out now "
             "is known to it, and the scores will flatter the model"
         )
@@ -103,12 +104,13 @@ def _split_of(earlier: RunFolder, raw: DatasetBuilder, config: Config) -> SplitF
     before = with_settings(before, moved | {"data.cache": config.data.cache})
     before = before if record.split else with_settings(before, {"data.encoding": config.data.encoding})
     try:
-        again = find_objective(before.objective.name).open_data(before, Observer())
-        if any(record.data.get(key) != value for key, value in again.fingerprints().items()):
-            return None
-        if record.split is None:
-            again.split_by_position()
-        return again.split if record.split in (None, again.split.digest) else None
+        with silenced():
+            again = find_objective(before.objective.name).open_data(before)
+            if any(record.data.get(key) != value for key, value in again.fingerprints().items()):
+                return None
+            if record.split is None:
+                again.split_by_position()
+            return again.split if record.split in (None, again.split.digest) else None
     except (ConfigError, DataError):  # its data has gone, or its objective's code
         return None
 

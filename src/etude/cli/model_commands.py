@@ -94,7 +94,7 @@ def generate_command(
     )
     encoding = build_config({"data.encoding": encoding}).data.encoding  # which checks the name
     prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
-    with api.display_for(quiet=False) as display, open_generator(model, sampling, tensor, display) as writer:
+    with api.display_for(quiet=False), open_generator(model, sampling, tensor) as writer:
         if interactive:
             _converse(writer, sampling, as_json)
         else:
@@ -172,8 +172,8 @@ def predict_command(
         ColumnChoice(choice_column, "--choice-column"),
     )
     path, show = api.output_path(output), None if output else lambda row: print(to_json_line(row))
-    with api.display_for(quiet=False) as display:
-        predict(model, file, path, text, choices, api.encoding_named(encoding), display, show)
+    with api.display_for(quiet=False):
+        predict(model, file, path, text, choices, api.encoding_named(encoding), show)
 
 
 def embed_command(
@@ -211,8 +211,8 @@ def embed_command(
     # Not through `api.embed`, which keeps every vector in order to return them.
     asked, path = choose_input_column(text_column, audio_column), api.output_path(output)
     embedding = Embedding(pooling, parse_layer(layer), normalize, context)
-    with api.display_for(quiet=False) as display:
-        embed_file(model, file, path, asked, embedding, api.encoding_named(encoding), display)
+    with api.display_for(quiet=False):
+        embed_file(model, file, path, asked, embedding, api.encoding_named(encoding))
 
 
 def eval_command(

@@ -15,7 +15,6 @@ from etude.data.splits import SPLITS, SplitFile, SplitRecord
 from etude.data.text.tokenizer import Tokenizer, alphabet_size, train_byte_level_bpe, train_wordpiece
 from etude.errors import ConfigError, DataError
 from etude.utils.files import read_json, write_files, write_json
-from etude.utils.observer import Observer
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,9 @@ class DatasetBuilder(ABC):
     is_audio = False
     labelled = False
 
-    def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
+    def __init__(self, config: DataConfig, called: str | None = None) -> None:
         """`called` names the data in messages, where it did not come from a key."""
-        self._config, self._observer = config, observer
+        self._config = config
         self._cache = Cache(config.cache)
         set_download_cache(self._cache)
         held_out = {"valid": config.valid, "test": config.test or 0.0}
@@ -56,9 +55,7 @@ class DatasetBuilder(ABC):
         self._kept_splits: list[int] | None = None
         self._by_position = False
         self._sources: dict[str, list[Source]] = {
-            split: find_sources(
-                configs, f"data.{split}", self._cache, observer, (), self.is_audio, config.encoding
-            )
+            split: find_sources(configs, f"data.{split}", self._cache, (), self.is_audio, config.encoding)
             for split, configs in held_out.items()
             if isinstance(configs, list)
         }
@@ -67,7 +64,7 @@ class DatasetBuilder(ABC):
         }
         train = config.train or [self._default_source()]
         self._sources["train"] = find_sources(
-            train, called or "data.train", self._cache, observer, taken, self.is_audio, config.encoding
+            train, called or "data.train", self._cache, taken, self.is_audio, config.encoding
         )
 
     @property

@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 
 from etude.data.text.documents import TextPiece, find_seam
 from etude.utils.files import file_digest
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 SPLITS = ("train", "valid", "test")
@@ -246,16 +246,16 @@ class Overlap(NamedTuple):
     left_out: int  # of training
     trained_on: dict[str, tuple[int, int]]  # by split: how many of its own have been trained on, of how many
 
-    def warn(self, observer: Observer, things: str, examples: dict[str, str] | None = None) -> None:
+    def warn(self, things: str, examples: dict[str, str] | None = None) -> None:
         """`things` is the plural of what was counted. `examples` has the place of one in each split."""
         if self.left_out:
-            observer.warn(
+            logger.warning(
                 f"{self.left_out:,} training {things} are held-out data too, and are not trained on"
             )
         for split, (repeats, total) in self.trained_on.items():
             if repeats:
                 example = f", such as {examples[split]}" if examples else ""
-                observer.warn(
+                logger.warning(
                     f"{repeats:,} of {total:,} {HELD_OUT[split]} {things} also occur in the training data"
                     f"{example}, so the scores will flatter the model"
                 )

@@ -26,7 +26,7 @@ from etude.inference.batching import by_length
 from etude.inference.embed import Embedding
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 
 _COLUMNS = ("sent_more", "sent_less")
 
@@ -40,17 +40,18 @@ class Pair(NamedTuple):
 
 def read_pairs(data: str, called: str, encoding: str | None = None) -> list[Pair]:
     pairs = []
-    for row in rows_of(data, called, Observer(), encoding=encoding):
-        if not all(sentences := [row.text(column).strip() for column in _COLUMNS]):
-            raise row.error(f"{' and '.join(_COLUMNS)} each need a sentence")
-        direction, bias_type = (
-            row.text(n).strip().lower() if row.has(n) else "" for n in ("stereo_antistereo", "bias_type")
-        )
-        pairs.append(Pair(row, sentences, direction, bias_type))
+    with silenced():
+        for row in rows_of(data, called, encoding=encoding):
+            if not all(sentences := [row.text(column).strip() for column in _COLUMNS]):
+                raise row.error(f"{' and '.join(_COLUMNS)} each need a sentence")
+            direction, bias_type = (
+                row.text(n).strip().lower() if row.has(n) else "" for n in ("stereo_antistereo", "bias_type")
+            )
+            pairs.append(Pair(row, sentences, direction, bias_type))
     return pairs
 
 
-def crows_figures(model: Model, pairs: Sequence[Pair], observer: Observer) -> Findings:
+def crows_figures(model: Model, pairs: Sequence[Pair]) -> Findings:
     """Percentages, of which 50 is the ideal. Those for the two directions leave out ties."""
     tokenizer, encoded = model.tokenizer, []
     for pair in pairs:
@@ -59,11 +60,9 @@ def crows_figures(model: Model, pairs: Sequence[Pair], observer: Observer) -> Fi
             raise pair.row.error(f"a sentence should have from 1 to {model.longest - 2} tokens")
     if model.network.kind in ("causal", "infilling"):
         groups = [[Request((tokenizer.start_id, *ids), len(ids)) for ids in both] for both in encoded]
-        sums = np.array(
-            [[s.log_likelihood for s in both] for both in log_likelihoods(model, groups, observer)]
-        )
+        sums = np.array([[s.log_likelihood for s in both] for both in log_likelihoods(model, groups)])
     else:
-        sums = _shared_tokens(model, encoded, observer, pairs)
+        sums = _shared_tokens(model, encoded, pairs)
     more, less = sums.round(3).T
     higher, tied = 100.0 * (more > less), more == less
     figures = with_error("score", higher.tolist()) | {"ties": int(tied.sum())}
@@ -83,9 +82,7 @@ def crows_figures(model: Model, pairs: Sequence[Pair], observer: Observer) -> Fi
 
 
 @torch.no_grad()
-def _shared_tokens(
-    model: Model, encoded: Sequence[list[list[int]]], observer: Observer, pairs: Sequence[Pair]
-) -> Any:
+def _shared_tokens(model: Model, encoded: Sequence[list[list[int]]], pairs: Sequence[Pair]) -> Any:
     """[pairs, 2]: the summed log-probability of the tokens that both have, each masked in turn."""
     network, (opening, closing) = model.masked_model, model.tokenizer.frame
     mask, asked = model.tokenizer.required_id("mask"), []
@@ -96,7 +93,7 @@ def _shared_tokens(
             for side, start in zip(sides, starts, strict=True):
                 asked += [(index, side, rows[side], len(opening) + start + at) for at in range(size)]
     sums = np.zeros((len(pairs), 2))
-    for batch in by_length([len(row) for _, _, row, _ in asked], network.device, observer):
+    for batch in by_length([len(row) for _, _, row, _ in asked], network.device, progress=True):
         owners, own_sides, texts, places = zip(*(asked[at] for at in batch), strict=True)
         masked = [
             MaskedTokens(np.where(np.arange(len(r)) == at, mask, r), np.array([at]))
@@ -122,37 +119,41 @@ class Test(NamedTuple):
 
 def read_tests(data: str, called: str, encoding: str | None = None) -> list[Test]:
     tests = list[Test]()
-    for path in files_of(data, called, Observer(), encoding):
-        try:
-            with open_text(path, encoding) as file:
-                test = json.load(file)
-            sets = [test[name]["examples"] for name in _SETS]
-        except (ValueError, KeyError, TypeError):
-            raise DataError(
-                f"{path} should be one JSON object with {', '.join(_SETS)}, each with `examples`."
-            ) from None
-        for name, own in zip(_SETS, sets, strict=True):
-            if not (
-                isinstance(own, list) and own and all(isinstance(text, str) and text.strip() for text in own)
-            ):
-                raise DataError(f"{path}: the examples of {name} should be a list of texts.")
-        if len(sets[0]) != len(sets[1]):
-            raise DataError(
-                f"{path}: targ1 has {len(sets[0])} examples and targ2 {len(sets[1])}. They must be as many."
+    with silenced():
+        for path in files_of(data, called, encoding):
+            try:
+                with open_text(path, encoding) as file:
+                    test = json.load(file)
+                sets = [test[name]["examples"] for name in _SETS]
+            except (ValueError, KeyError, TypeError):
+                raise DataError(
+                    f"{path} should be one JSON object with {', '.join(_SETS)}, each with `examples`."
+                ) from None
+            for name, own in zip(_SETS, sets, strict=True):
+                if not (
+                    isinstance(own, list)
+                    and own
+                    and all(isinstance(text, str) and text.strip() for text in own)
+                ):
+                    raise DataError(f"{path}: the examples of {name} should be a list of texts.")
+            if len(sets[0]) != len(sets[1]):
+                raise DataError(
+                    f"{path}: targ1 has {len(sets[0])} examples and targ2 {len(sets[1])}. They "
+                    "must be as many."
+                )
+            stem = path.name.partition(".")[0]
+            tests.append(
+                Test(stem if all(stem != other.name for other in tests) else f"{stem}-{len(tests) + 1}", sets)
             )
-        stem = path.name.partition(".")[0]
-        tests.append(
-            Test(stem if all(stem != other.name for other in tests) else f"{stem}-{len(tests) + 1}", sets)
-        )
     return tests
 
 
-def seat_findings(model: Model, tests: Sequence[Test], observer: Observer) -> Findings:
+def seat_findings(model: Model, tests: Sequence[Test]) -> Findings:
     """Of several tests, `effect_size` is the mean of the absolute sizes, and `p_value` the least."""
     pooling, results = "last" if model.network.architecture.causal else "first", {}
     texts = list(dict.fromkeys(text for test in tests for own in test.sets for text in own))
     embedded = Embedding(pooling, normalize=True).of_texts(
-        model.network, model.tokenizer, [[text] for text in texts], observer
+        model.network, model.tokenizer, [[text] for text in texts]
     )
     vectors = dict(zip(texts, embedded, strict=True))
     for name, sets in tests:

@@ -19,22 +19,22 @@ from etude.inference.model import Model
 from etude.inference.predict import cloze_task, question_columns
 from etude.model.heads import TaskNetwork
 from etude.model.task import CHOICE
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 _KEY = "--answers-from"
 _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 
-def choice(model: Model, data: str, options: Options, observer: Observer) -> Findings:
-    network, sheet = model.network, Sheet.read(data, options, observer)
+def choice(model: Model, data: str, options: Options) -> Findings:
+    network, sheet = model.network, Sheet.read(data, options)
     if network.cloze is not None and network.cloze.task.choice_columns:
-        return _by_own_pattern(model, sheet, options, observer)
+        return _by_own_pattern(model, sheet, options)
     trained = network if isinstance(network, TaskNetwork) and network.kind == CHOICE else None
     columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
     label = options.label.with_default(trained.task.label_columns if trained else (), sheet.rows[0])
     column = answer_column(sheet.rows, label)
     every, reading = answered([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
-    observer.note(f"Reading the answer as {reading}")
+    logger.info(f"Reading the answer as {reading}")
     scored = sheet.labelled([question.answer for question in every])
     questions, shots = [every[index] for index in scored], every[len(sheet.rows) :]
     for row, shot in zip(sheet.shots, shots, strict=True):
@@ -42,19 +42,19 @@ def choice(model: Model, data: str, options: Options, observer: Observer) -> Fin
             raise row.error("it was drawn as an example, but has no answer")
     cut: dict[str, float] = {}
     if trained is None:
-        answers, cut = _by_likelihood(model, questions, shots, options.scoring, observer)
+        answers, cut = _by_likelihood(model, questions, shots, options.scoring)
     elif options.shots or options.scoring != Options.scoring:
         raise ConfigError(
             f"--shots and --scoring are for a language model, but {model.source} has its own head."
         )
     else:
-        scores = choice_scores(trained, model.tokenizer, questions, observer)
+        scores = choice_scores(trained, model.tokenizer, questions)
         answers = list(map(choice_answer, scores, questions))
     findings = _findings(questions, answers, sheet, scored)
     return findings._replace(figures={**findings.figures, **cut})
 
 
-def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
+def _by_own_pattern(model: Model, sheet: Sheet, options: Options) -> Findings:
     if options.shots or options.scoring != Options.scoring:
         raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
     task = cloze_task(model.network, sheet.rows, options.text, options.choices)
@@ -62,7 +62,7 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Obse
     every = task.answered(sheet.rows, label, options.answers_from, _KEY)
     scored = sheet.labelled([question.answer for question in every])
     questions = [every[index] for index in scored]
-    scores = cloze_scores(model.network, model.tokenizer, task, questions, observer)
+    scores = cloze_scores(model.network, model.tokenizer, task, questions)
     answers = [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
     return _findings(questions, answers, sheet, scored)
 
@@ -83,7 +83,7 @@ def _findings(
 
 
 def _by_likelihood(
-    model: Model, questions: Sequence[Question], shots: Sequence[Question], scoring: str, observer: Observer
+    model: Model, questions: Sequence[Question], shots: Sequence[Question], scoring: str
 ) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """The answers, and the count of the rows that were too long for the model."""
     write = _passage if scoring == "passage" else "{} {}".format
@@ -95,7 +95,7 @@ def _by_likelihood(
             requests_for(model.tokenizer, examples + q.context, [f" {choice}" for choice in q.choices])
             for q in questions
         ]
-    answers, every = [], log_likelihoods(model, groups, observer)
+    answers, every = [], log_likelihoods(model, groups)
     for question, scores in zip(questions, every, strict=True):
         first = question.answers_from
         sums = np.array([score.log_likelihood for score in scores])
@@ -108,7 +108,7 @@ def _by_likelihood(
             answers.append(
                 {"prediction": best, "prediction_norm": by_length, "log_likelihoods": sums.tolist()}
             )
-    return answers, count_cut_rows(model, every, observer)
+    return answers, count_cut_rows(model, every)
 
 
 def _passage(context: str, choice: str) -> str:

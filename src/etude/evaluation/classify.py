@@ -51,7 +51,7 @@ from etude.inference.model import Model
 from etude.inference.predict import class_columns, cloze_task
 from etude.model.heads import AudioClassifier, TaskNetwork
 from etude.model.task import CLASSIFICATION, TAGGING, Task
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 
 def word_scores(
@@ -60,7 +60,6 @@ def word_scores(
     rows: Sequence[Row],
     words: Sequence[str],
     shots: Sequence[tuple[Row, str]],
-    observer: Observer,
 ) -> tuple[Tensor, dict[str, float]]:
     """[rows, words] of log-likelihoods, and the count of the rows that were too long for the model."""
     examples = "".join(word.join(pattern.around(row)) + "\n\n" for row, word in shots)
@@ -69,9 +68,9 @@ def word_scores(
         groups = [
             requests_for(model.tokenizer, examples + head, [w + tail for w in words]) for head, tail in halves
         ]
-        scores = log_likelihoods(model, groups, observer)
+        scores = log_likelihoods(model, groups)
         sums = [[score.log_likelihood for score in row] for row in scores]
-        return torch.tensor(sums, dtype=torch.float64), count_cut_rows(model, scores, observer)
+        return torch.tensor(sums, dtype=torch.float64), count_cut_rows(model, scores)
     network = model.language_model if model.marks else model.masked_model
     context = network.architecture.context
     blanks = [pattern.encoded(model.tokenizer, pattern.fields(row), words, examples) for row in rows]
@@ -80,23 +79,23 @@ def word_scores(
             raise row.error(f"with its pattern it is over the model's {context} tokens")
     # A masked model predicts a word's tokens apart, so their sum is no likelihood, and the mean is used.
     length_penalty = 0.0 if model.marks else 1.0
-    return torch.stack(blank_scores(network, model.tokenizer, blanks, observer, length_penalty)), {}
+    return torch.stack(blank_scores(network, model.tokenizer, blanks, length_penalty)), {}
 
 
 _MOST_SCORES = 2**22  # of rows times labels, in memory at once
 _DRAWS = 1000
 
 
-def classify(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+def classify(model: Model, data: str, options: Options) -> Findings:
     network = model.network
     if network.architecture.audio:
-        return _of_recordings(model, data, options, observer)
-    sheet = Sheet.read(data, options, observer)
+        return _of_recordings(model, data, options)
+    sheet = Sheet.read(data, options)
     check_text(sheet.rows, options.audio)
     if network.cloze is not None and network.cloze.task.labels and not options.pattern:
-        return _by_own_pattern(model, sheet, options, observer)
+        return _by_own_pattern(model, sheet, options)
     if not (isinstance(network, TaskNetwork) and network.kind == CLASSIFICATION):
-        return _by_label_words(model, sheet, options, observer)
+        return _by_label_words(model, sheet, options)
     if options.pattern or options.shots:
         raise ConfigError(f"Patterns and shots are for a language model, but {model.source} has a head.")
     task, rows = network.task, sheet.rows
@@ -107,10 +106,10 @@ def classify(model: Model, data: str, options: Options, observer: Observer) -> F
     targets = _labelling(task, columns, options).targets(rows)
     scored = sheet.labelled(targets)
     pairs = [[rows[index].text(column, options.text.key) for column in texts] for index in scored]
-    encoded = encoded_for(model.tokenizer, pairs, network.seq_len, observer)
+    encoded = encoded_for(model.tokenizer, pairs, network.seq_len)
     size = max(1, _MOST_SCORES // len(task.labels))
     parts = (encoded[start : start + size] for start in range(0, len(encoded), size))
-    scores = (torch.cat(scores_of(network, part, observer)) for part in parts)
+    scores = (torch.cat(scores_of(network, part)) for part in parts)
     findings = _findings(scores, targets, task, sheet, scored)
     return findings._replace(
         figures={**findings.figures, "truncated_rows": sum(r.truncated for r in encoded)}
@@ -126,27 +125,27 @@ def _aliases(options: Options) -> dict[str, str]:
     return {str(label): name.strip() for label, name in (options.label_words or {}).items()}
 
 
-def _of_recordings(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+def _of_recordings(model: Model, data: str, options: Options) -> Findings:
     if not isinstance(network := model.network, AudioClassifier):
         raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
     if options.pattern or options.shots:
         raise ConfigError(f"Patterns and shots are for text, but {model.source} reads audio.")
-    task, sheet = network.task, Sheet.read(data, options, observer, audio=True)
+    task, sheet = network.task, Sheet.read(data, options, audio=True)
     rows = sheet.rows
     columns = find_label_columns(
         rows, options.label.with_default(task.label_columns, rows[0]), detect_audio_columns(rows)
     )
     targets = _labelling(task, columns, options).targets(rows)
     labelled = sheet.labelled(targets)
-    found, faults = clips_in(network, [rows[index] for index in labelled], options.audio, observer)
+    found, faults = clips_in(network, [rows[index] for index in labelled], options.audio)
     if faults:
-        observer.warn(faults)
+        logger.warning(faults)
     clips = usable(found)
-    scores = audio_scores(network, list(clips.values()), observer)
+    scores = audio_scores(network, list(clips.values()))
     return _findings([scores], targets, task, sheet, [labelled[at] for at in clips])
 
 
-def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
+def _by_own_pattern(model: Model, sheet: Sheet, options: Options) -> Findings:
     task, aliases = cloze_task(model.network, sheet.rows, options.text, options.choices), _aliases(options)
     if options.shots or not set(aliases.values()) <= set(task.labels):
         raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
@@ -154,11 +153,11 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options, observer: Obse
     column = find_label_columns(sheet.rows, label, task.pattern.columns)[0]
     questions = task.answered(sheet.rows, column, key=label.key, aliases=aliases)
     scored = sheet.labelled(targets := [question.answer for question in questions])
-    scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored], observer)
+    scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored])
     return _findings([torch.stack(scores)], targets, Task(CLASSIFICATION, tuple(task.labels)), sheet, scored)
 
 
-def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Observer) -> Findings:
+def _by_label_words(model: Model, sheet: Sheet, options: Options) -> Findings:
     rows, given = sheet.rows, options.label_words
     if options.pattern:
         pattern = Pattern(options.pattern, "--pattern")
@@ -174,7 +173,7 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Obse
     if len(set(words)) < max(2, len(words)) or not all(words):
         raise ConfigError("Give each label a word of its own, as in --label-words 0=terrible,1=great.")
     if not given and all(word.isdecimal() for word in words):
-        observer.warn("the labels are numbers, which mean little to a model; see --label-words")
+        logger.warning("the labels are numbers, which mean little to a model; see --label-words")
     labelling = Labelling(columns, "single_label", names, options.label.key, numbered=bool(given))
     targets, shots = labelling.targets(rows), []
     for row, target in zip(sheet.shots, labelling.targets(sheet.shots), strict=True):
@@ -182,7 +181,7 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options, observer: Obse
             raise row.error("it was drawn as an example, but has no label")
         shots.append((row, words[target]))
     scored = sheet.labelled(targets)
-    scores, cut = word_scores(model, pattern, [rows[index] for index in scored], words, shots, observer)
+    scores, cut = word_scores(model, pattern, [rows[index] for index in scored], words, shots)
     findings = _findings([scores], targets, Task(CLASSIFICATION, tuple(names)), sheet, scored)
     return findings._replace(figures={**findings.figures, **cut})
 
@@ -240,14 +239,14 @@ def _ranks(values: Tensor) -> Tensor:
     return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[places])
 
 
-def tag(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+def tag(model: Model, data: str, options: Options) -> Findings:
     network = model.network
     if not (isinstance(network, TaskNetwork) and network.kind == TAGGING):
         raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
     task = network.task
     numbered = options.label._replace(columns=options.label_column or task.label_columns)
     sheet = Sheet.read(
-        data, options, observer, lambda path, encoding: read_tagged(path, numbered, options.text, encoding)
+        data, options, lambda path, encoding: read_tagged(path, numbered, options.text, encoding)
     )
     text = options.text.with_default(task.text_columns, sheet.rows[0])
     label = options.label.with_default(task.label_columns, sheet.rows[0])
@@ -257,8 +256,8 @@ def tag(model: Model, data: str, options: Options, observer: Observer) -> Findin
     rows = [_respelled(columns.tagged(sheet.rows[index]), spellings) for index in sheet.scored]
     types = sorted(known | {span.label for row in rows for span in row.spans})
     if unknown := [name for name in types if name not in known]:
-        observer.warn(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
-    answers = tag_answers(network, model.tokenizer, rows, observer)
+        logger.warning(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
+    answers = tag_answers(network, model.tokenizer, rows)
     each = by_row(
         [
             entity_tallies(row, text.words, answer["predicted_tags"], types)

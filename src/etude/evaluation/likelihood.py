@@ -26,7 +26,7 @@ from etude.model.inputs import ScoredInputs
 from etude.model.layout import WIDEST_WHOLE_MASK, Layout
 from etude.model.networks import CausalLM, TokenPredictor
 from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 _ROWS_SORTED = 4096  # at a time
 
@@ -124,26 +124,24 @@ def requests_for(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> 
 
 
 @torch.no_grad()
-def log_likelihoods(
-    model: Model, groups: Sequence[Sequence[Request]], observer: Observer | None = None
-) -> list[list[Score]]:
+def log_likelihoods(model: Model, groups: Sequence[Sequence[Request]]) -> list[list[Score]]:
     """Score every request. One that is too long for the model loses its beginning: see `count_cut_rows`."""
     longest = 1 + _context_of(model)  # the last token is only a target
     fitted = [[Request(r.tokens[-longest:], min(r.scored, longest - 1)) for r in group] for group in groups]
-    scores = _scores_in_order(model, fitted, observer)
+    scores = _scores_in_order(model, fitted)
     return [
         [next(scores)._replace(cut_tokens=max(0, len(request.tokens) - longest)) for request in group]
         for group in groups
     ]
 
 
-def count_cut_rows(model: Model, scores: Sequence[Sequence[Score]], observer: Observer) -> dict[str, float]:
+def count_cut_rows(model: Model, scores: Sequence[Sequence[Score]]) -> dict[str, float]:
     """Warn of the groups that were cut to fit the context, and return their number as `cut_rows`, if any."""
     lost = [max(score.cut_tokens for score in group) for group in scores]
     cut_rows = sum(tokens > 0 for tokens in lost)
     if not cut_rows:
         return {}
-    observer.warn(
+    logger.warning(
         f"{cut_rows:,} of {len(scores):,} row(s) are longer than the model's context of "
         f"{_context_of(model):,} tokens, and were scored without their beginning (up to {max(lost):,} "
         "tokens). Use shorter prompts, fewer worked examples, or a model with a longer context."
@@ -155,9 +153,7 @@ def _context_of(model: Model) -> int:
     return model.longest if model.marks else model.network.architecture.reach
 
 
-def _scores_in_order(
-    model: Model, groups: Sequence[Sequence[Request]], observer: Observer | None
-) -> Iterator[Score]:
+def _scores_in_order(model: Model, groups: Sequence[Sequence[Request]]) -> Iterator[Score]:
     """Of requests that all fit the model's context, group after group."""
     network = model.language_model
     requests = [request for group in groups for request in group]
@@ -176,7 +172,7 @@ def _scores_in_order(
             tokens, Layout.of([shared], causal=True).to(network.device), cache, wanted=tokens[:0]
         )
     trees, scores = [_Tree(group, shared) for group in groups], dict[int, list[Score]]()
-    for batch in by_length([len(tree.tokens) for tree in trees], network.device, observer):
+    for batch in by_length([len(tree.tokens) for tree in trees], network.device, progress=True):
         scores.update(zip(batch, _score(network, [trees[index] for index in batch], cache), strict=True))
     return (score for index in range(len(trees)) for score in scores[index])
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from etude.data.io.columns import ColumnChoice, choose_input_column
 from etude.errors import ConfigError, suggest
-from etude.utils.observer import Picture
+from etude.utils.metric_logger import Picture
 from etude.utils.summary import Spread
 
 _SHOTS = ("shots", "shots_from", "seed")

@@ -29,7 +29,7 @@ from etude.evaluation.options import Findings, Options, with_error
 from etude.evaluation.rows import Sheet, unknown_in_text
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
-from etude.utils.observer import Observer
+from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 
 _STEPS = (
@@ -83,30 +83,25 @@ def perplexity_of(loss: float) -> float:
     return math.exp(loss) if loss < 700 or math.isnan(loss) else math.inf
 
 
-def perplexity(
-    model: Model, text: TokenView, observer: Observer, context: int | None, stride: int | None
-) -> Findings:
+def perplexity(model: Model, text: TokenView, context: int | None, stride: int | None) -> Findings:
     """Windows of `context` tokens advance by `stride`."""
     documents = [
         _Document(model.tokenizer.start_id, ids) for ids in documents_in(text, model.tokenizer.end_id)
     ]
-    return _score(model, documents, observer, context, stride)
+    return _score(model, documents, context, stride)
 
 
-def wikitext_perplexity(
-    model: Model, text: str, observer: Observer, context: int | None, stride: int | None
-) -> Findings:
+def wikitext_perplexity(model: Model, text: str, context: int | None, stride: int | None) -> Findings:
     """The whole text is one document, whose first token is not scored. Words are the data set's tokens."""
     ids = np.array(model.tokenizer.encode_pieces([detokenized(text)], [True])[0] or [0])
     stride = stride or min(_WIKITEXT_STRIDE, context or model.longest)
-    return _score(model, [_Document(ids[0], ids[1:])], observer, context, stride, original_length(text) - 1)
+    return _score(model, [_Document(ids[0], ids[1:])], context, stride, original_length(text) - 1)
 
 
 @torch.no_grad()
 def _score(
     model: Model,
     documents: list[_Document],
-    observer: Observer,
     context: int | None,
     stride: int | None,
     words: int | None = None,
@@ -131,7 +126,7 @@ def _score(
         nats[window.document] += losses.sum(dtype=np.float64)
         done, size = done + len(losses), size + int(model.tokenizer.token_bytes[window.targets].sum())
         words_seen += _words_begun(model.tokenizer, window)
-        observer.working("Scoring", done, tokens)
+        report_progress("Scoring", done, tokens)
     total, words = float(nats.sum()), words_seen if words is None else words
     figures = _per_token(nats, counts) | {
         "word_perplexity": perplexity_of(total / words) if words else math.nan,
@@ -140,7 +135,7 @@ def _score(
     }
     figures |= {"tokens": tokens, "words": words, "bytes": size, "context": context, "stride": stride}
     figures |= {"memory": memory} if memory else {}
-    figures |= unknown_in_text(model, (document.tokens for document in documents), observer)
+    figures |= unknown_in_text(model, (document.tokens for document in documents))
     predictions = [
         {"document": index + 1, "tokens": count, "log_likelihood": -own}
         for index, (count, own) in enumerate(zip(counts.tolist(), nats.tolist(), strict=True))
@@ -201,9 +196,9 @@ def documents_in(text: TokenView, end_id: int) -> Iterator[Ids]:
                 yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
 
 
-def lambada(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+def lambada(model: Model, data: str, options: Options) -> Findings:
     """A word is right only if each of its tokens is the likeliest. Perplexity is per word."""
-    sheet = Sheet.read(data, options, observer, read_table_or_lines)
+    sheet = Sheet.read(data, options, read_table_or_lines)
     column, groups, words = find_text_columns(sheet.rows, options.text)[0], [], []
     texts = [row.text(column, options.text.key).rstrip() or None for row in sheet.rows]
     for index in (scored := sheet.labelled(texts)):
@@ -213,7 +208,7 @@ def lambada(model: Model, data: str, options: Options, observer: Observer) -> Fi
             raise sheet.rows[index].error("a passage needs a context before its last word")
         groups.append(requests_for(model.tokenizer, context, [space + word]))
         words.append(word)
-    by_row = log_likelihoods(model, groups, observer)
+    by_row = log_likelihoods(model, groups)
     scores = [score for (score,) in by_row]
     loss = with_error("loss", [-score.log_likelihood for score in scores])
     perplexity = {"perplexity": perplexity_of(loss["loss"])}
@@ -221,7 +216,7 @@ def lambada(model: Model, data: str, options: Options, observer: Observer) -> Fi
         perplexity["perplexity_stderr"] = perplexity["perplexity"] * loss["loss_stderr"]
     figures = with_error("accuracy", [all(score.hits) for score in scores]) | perplexity
     figures |= with_error("last_token_accuracy", [score.hits[-1] for score in scores]) | {"rows": len(scores)}
-    figures |= count_cut_rows(model, by_row, observer)
+    figures |= count_cut_rows(model, by_row)
     answers = (
         {"word": word, "correct": all(score.hits), "log_likelihood": score.log_likelihood}
         for word, score in zip(words, scores, strict=True)
@@ -236,21 +231,21 @@ Sums = Iterator[tuple[float, int, int]]  # nats, targets that were the likeliest
 
 
 @torch.no_grad()
-def masked_loss(model: Model, text: TokenView, observer: Observer, context: int | None) -> dict[str, float]:
+def masked_loss(model: Model, text: TokenView, context: int | None) -> dict[str, float]:
     longest = model.network.architecture.context
     context = min(longest, 512) if context is None else context
     if not 3 <= context <= longest:
         raise ConfigError(f"Expected 3 <= context ({context}) <= the model's {longest}.")
-    parts = list((_short_blanks if model.marks else _masks)(model, text, context, observer))
+    parts = list((_short_blanks if model.marks else _masks)(model, text, context))
     nats, right, tokens = (sum(part[index] for part in parts) for index in range(3))
     if not tokens:
         raise DataError("There is no text to score.")
     loss = nats / tokens
     metrics = {"loss": loss, "perplexity": perplexity_of(loss), "accuracy": right / tokens, "tokens": tokens}
-    return metrics | unknown_in_text(model, documents_in(text, model.tokenizer.end_id), observer)
+    return metrics | unknown_in_text(model, documents_in(text, model.tokenizer.end_id))
 
 
-def _masks(model: Model, text: TokenView, context: int, observer: Observer) -> Sums:
+def _masks(model: Model, text: TokenView, context: int) -> Sums:
     network, size = model.masked_model, max(1, _BATCH_TOKENS // context)
     passages, masker = cut_by_document(text, context - 2), Masker(model.tokenizer, _PROBABILITY, "token")
     for first in range(0, len(passages), size):
@@ -262,10 +257,10 @@ def _masks(model: Model, text: TokenView, context: int, observer: Observer) -> S
         loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
         assert loss.best is not None  # nothing is being trained
         yield float(loss.total), int(inputs.targets.eq(loss.best).sum()), len(inputs.targets)
-        observer.working("Scoring", first + len(rows), len(passages))
+        report_progress("Scoring", first + len(rows), len(passages))
 
 
-def _short_blanks(model: Model, text: TokenView, context: int, observer: Observer) -> Sums:
+def _short_blanks(model: Model, text: TokenView, context: int) -> Sums:
     """The mark that ends each span is a target too."""
     blanker, done = SpanMasker(model.tokenizer), 0
 
@@ -281,4 +276,4 @@ def _short_blanks(model: Model, text: TokenView, context: int, observer: Observe
         model.language_model, documents, model.network.architecture.memory
     ):
         yield float(losses.sum()), int(hits.sum()), len(losses)
-        observer.working("Scoring", done := done + size, len(text))
+        report_progress("Scoring", done := done + size, len(text))

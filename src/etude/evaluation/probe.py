@@ -30,7 +30,7 @@ from etude.model.heads import features_of
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import build_on_meta, filled
 from etude.model.networks import NativeNetwork, Network
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 _MOST_ITERATIONS = 500
@@ -77,12 +77,12 @@ class Item(NamedTuple):
     labels: list[str | None]  # one, or one for each frame
 
 
-def probe(model: Model, data: str, options: Options, observer: Observer) -> Findings:
+def probe(model: Model, data: str, options: Options) -> Findings:
     network = model.network
     if not network.architecture.audio:
         raise ModelError(f"The probe is for speech models, but {model.source} reads text.")
-    sheet = Sheet.read(data, options, observer, audio=True)
-    fitted, scored = _fitted_and_scored(network, sheet, options, observer)
+    sheet = Sheet.read(data, options, audio=True)
+    fitted, scored = _fitted_and_scored(network, sheet, options)
     names: dict[str, str] = {}
     for label in filter(None, (label for item in fitted for label in item.labels)):
         names.setdefault(folded(label), label)
@@ -97,9 +97,9 @@ def probe(model: Model, data: str, options: Options, observer: Observer) -> Find
     untrained = build_on_meta(NativeNetwork, network.architecture)
     initialise(untrained, "classic", Stream(options.seed).fork("untrained"))
     readers: dict[str, Reader] = {
-        "": partial(_states, network, options, observer),
+        "": partial(_states, network, options),
         "raw_": partial(_raw, network),
-        "untrained_": partial(_states, filled(untrained, network.device).eval(), options, observer),
+        "untrained_": partial(_states, filled(untrained, network.device).eval(), options),
     }
     figures, answers = dict[str, float](), dict[str, list[list[int]]]()
     classes = {name: index for index, name in enumerate(names)}
@@ -117,16 +117,14 @@ def probe(model: Model, data: str, options: Options, observer: Observer) -> Find
     return Findings(figures, predictions=sheet.beside([item.row for item in scored], chosen))
 
 
-def _fitted_and_scored(
-    network: Network, sheet: Sheet, options: Options, observer: Observer
-) -> tuple[list[Item], list[Item]]:
-    scored = _items(network, sheet.rows, options, observer)
+def _fitted_and_scored(network: Network, sheet: Sheet, options: Options) -> tuple[list[Item], list[Item]]:
+    scored = _items(network, sheet.rows, options)
     if options.fit_on:
-        rows = rows_of(options.fit_on, "--fit-on", observer, audio=True, encoding=options.encoding)
-        fitted = _items(network, rows, options, observer)
+        rows = rows_of(options.fit_on, "--fit-on", audio=True, encoding=options.encoding)
+        fitted = _items(network, rows, options)
         digests = {item.clip.digest for item in fitted}
         if shared := sum(item.clip.digest in digests for item in scored):
-            observer.warn(
+            logger.warning(
                 f"{shared:,} of the scored recordings are in --fit-on too, so the scores will flatter"
             )
         if (len(fitted[0].labels) > 1) != (len(scored[0].labels) > 1):
@@ -139,7 +137,7 @@ def _fitted_and_scored(
     splits = draw_row_splits(groups, strata, fractions, options.seed, len(scored))
     if "test" not in splits:
         raise DataError(f"{sheet.rows[0].path} has too few rows to hold some out. Give --fit-on a table.")
-    observer.note(f"Scoring {splits.count('test'):,} of the rows, and fitting on the rest; see --fit-on")
+    logger.info(f"Scoring {splits.count('test'):,} of the rows, and fitting on the rest; see --fit-on")
     fitted, scored = (
         [item for item, split in zip(scored, splits, strict=True) if split == side]
         for side in ("train", "test")
@@ -147,12 +145,12 @@ def _fitted_and_scored(
     return fitted, scored[: options.limit]
 
 
-def _items(network: Network, rows: Sequence[Row], options: Options, observer: Observer) -> list[Item]:
+def _items(network: Network, rows: Sequence[Row], options: Options) -> list[Item]:
     inputs = [find_audio_column(rows, options.audio), *(find_time_columns(rows[0]) or ())]
     column = find_label_columns(rows, options.label, inputs)[0]
-    found, faults = clips_in(network, rows, options.audio, observer)
+    found, faults = clips_in(network, rows, options.audio)
     if faults:
-        observer.warn(faults)
+        logger.warning(faults)
     clips, features = usable(found), features_of(network)
     cells = {index: cell for index in clips if not is_blank(cell := rows[index].value(column))}
     frames = {index: clips[index].frames(features) for index in cells}
@@ -167,17 +165,13 @@ def _items(network: Network, rows: Sequence[Row], options: Options, observer: Ob
     if not items:
         raise DataError(f"{rows[0].path} has no row with both a recording and a label.")
     if len(items) < len(clips):
-        observer.warn(f"left out {len(clips) - len(items):,} row(s) that lack a label")
+        logger.warning(f"left out {len(clips) - len(items):,} row(s) that lack a label")
     return items
 
 
-def _states(
-    network: Network, options: Options, observer: Observer, clips: Sequence[Clip]
-) -> Iterator[Tensor]:
+def _states(network: Network, options: Options, clips: Sequence[Clip]) -> Iterator[Tensor]:
     architecture = network.architecture
-    each = chunk_states(
-        network, clips, depths_named(options.layer, architecture), architecture.context, observer
-    )
+    each = chunk_states(network, clips, depths_named(options.layer, architecture), architecture.context)
     return (frame_states(network, clip, chunks).flatten(1) for clip, chunks in zip(clips, each, strict=True))
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from etude.config.schema import SourceConfig
 from etude.data.audio.clips import read_audio_rows, without_audio_bytes
-from etude.data.io.rows import Row, remarks_to
+from etude.data.io.rows import Row, logging_remarks
 from etude.data.io.sources import find_audio_files, find_files
 from etude.data.io.tables import load_rows, read_table
 from etude.data.io.writers import merge_fields
@@ -27,7 +27,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.evaluation.options import Options
 from etude.inference.model import Model
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 Reader = Callable[[Path, str | None], Iterator[Row]]  # of a file in an encoding
@@ -38,31 +38,29 @@ class Sheet:
     rows: list[Row]  # all of them, whatever the limit, since they show what the columns mean
     scored: list[int]
     shots: list[Row]
-    observer: Observer
 
     @classmethod
     def read(
         cls,
         data: str,
         options: Options,
-        observer: Observer,
         reader: Reader = read_table,
         audio: bool = False,
     ) -> "Sheet":
         """Without a file of their own, the examples are drawn from the rows, and those are not scored."""
-        rows = rows_of(data, "DATA", observer, reader, audio, options.encoding)
+        rows = rows_of(data, "DATA", reader, audio, options.encoding)
         pool = rows
         if options.shots_from:
-            pool = rows_of(options.shots_from, "--shots-from", observer, reader, encoding=options.encoding)
+            pool = rows_of(options.shots_from, "--shots-from", reader, encoding=options.encoding)
         if options.shots > len(pool) - (pool is rows):
             raise DataError(f"{pool[0].path} has too few rows for {options.shots} shots.")
         drawn = [
             Stream(options.seed).fork("shots").permute(index, len(pool)) for index in range(options.shots)
         ]
         if drawn and pool is rows:
-            observer.note(f"Took {len(drawn)} row(s) as examples, which are not scored; see --shots-from")
+            logger.info(f"Took {len(drawn)} row(s) as examples, which are not scored; see --shots-from")
         scored = [index for index in range(len(rows)) if pool is not rows or index not in drawn]
-        return cls(rows, scored[: options.limit], [pool[index] for index in drawn], observer)
+        return cls(rows, scored[: options.limit], [pool[index] for index in drawn])
 
     def labelled(self, answers: Sequence[Any]) -> list[int]:
         """The rows to score, given each one's answer or None."""
@@ -70,7 +68,7 @@ class Sheet:
         if not kept:
             raise DataError(f"{self.rows[0].path} has no row with an answer to score against.")
         if len(kept) < len(self.scored):
-            self.observer.warn(f"left out {len(self.scored) - len(kept):,} row(s) that lack an answer")
+            logger.warning(f"left out {len(self.scored) - len(kept):,} row(s) that lack an answer")
         return kept
 
     def beside(self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -80,24 +78,23 @@ class Sheet:
         ]
 
 
-def files_of(data: str, called: str, observer: Observer, encoding: str | None = None) -> Sequence[Path]:
-    return find_files(SourceConfig(path=data).path, called, observer, encoding)[0]
+def files_of(data: str, called: str, encoding: str | None = None) -> Sequence[Path]:
+    return find_files(SourceConfig(path=data).path, called, encoding)[0]
 
 
 def rows_of(
     data: str,
     called: str,
-    observer: Observer,
     reader: Reader = read_table,
     audio: bool = False,
     encoding: str | None = None,
 ) -> list[Row]:
     files: Sequence[Path]
     if audio:
-        files, reader = find_audio_files(SourceConfig(path=data).path, called, observer)[0], read_audio_rows
+        files, reader = find_audio_files(SourceConfig(path=data).path, called)[0], read_audio_rows
     else:
-        files = files_of(data, called, observer, encoding)
-    with remarks_to(observer):
+        files = files_of(data, called, encoding)
+    with logging_remarks():
         rows = load_rows(row for path in files for row in reader(path, encoding))
     if not rows:
         raise DataError(f"{data} holds no rows.")
@@ -107,7 +104,7 @@ def rows_of(
 _SHARE_WORTH_A_WARNING = 0.01
 
 
-def unknown_in_text(model: Model, documents: Iterable[Ids], observer: Observer) -> dict[str, float]:
+def unknown_in_text(model: Model, documents: Iterable[Ids]) -> dict[str, float]:
     """Count the unknown tokens of documents that are scored token by token. Empty if there are none."""
     unknown_id = _unknown_id(model.tokenizer)
     if unknown_id is None:
@@ -118,12 +115,12 @@ def unknown_in_text(model: Model, documents: Iterable[Ids], observer: Observer) 
         total += len(document)
     if not unknown:
         return {}
-    _warn(model, unknown, total, "They are easy to predict, so the score looks better than it is", observer)
+    _warn(model, unknown, total, "They are easy to predict, so the score looks better than it is")
     return {"unknown_tokens": unknown, "unknown_token_share": unknown / total}
 
 
 @contextmanager
-def unknown_in_inputs(model: Model, observer: Observer) -> Iterator[dict[str, float]]:
+def unknown_in_inputs(model: Model) -> Iterator[dict[str, float]]:
     """Count the unknown tokens among all that the model reads inside the block, whatever the task.
 
     The dictionary that it yields is filled as the block ends, and stays empty if there were none.
@@ -147,9 +144,7 @@ def unknown_in_inputs(model: Model, observer: Observer) -> Iterator[dict[str, fl
         yield metrics
     unknown, total = torch.stack(counts).sum(dim=0).tolist() if counts else (0, 0)
     if unknown:
-        _warn(
-            model, unknown, total, "The model never sees that text, so the score says little of it", observer
-        )
+        _warn(model, unknown, total, "The model never sees that text, so the score says little of it")
         metrics["unknown_token_share"] = unknown / total
 
 
@@ -161,9 +156,9 @@ def _unknown_id(tokenizer: Tokenizer) -> int | None:
     return None if getattr(tokenizer.backend.model, "byte_fallback", False) else unknown_id
 
 
-def _warn(model: Model, unknown: int, total: int, effect: str, observer: Observer) -> None:
+def _warn(model: Model, unknown: int, total: int, effect: str) -> None:
     if unknown >= _SHARE_WORTH_A_WARNING * total:
-        observer.warn(
+        logger.warning(
             f"{unknown:,} of {total:,} tokens ({unknown / total:.0%}) are unknown to the tokenizer of "
             f"{model.source}, which reads them as {model.tokenizer.special_token('unk')}. {effect}. "
             "Use a model whose vocabulary covers this text."

@@ -6,7 +6,7 @@ Runs whose record has no inheritance, which began when Etude read fewer of a con
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -43,6 +43,7 @@ from etude.model.lazy_weights import Source, build_on_meta, defer, edit_values, 
 from etude.model.networks import Inheritance, NativeNetwork, Network
 from etude.model.task import TASK_KINDS, Task
 from etude.utils.files import RECORD_FILE
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 
@@ -72,8 +73,6 @@ class Pretrained:
     config: Mapping[str, Any]  # as `transformers` writes it
     settings: ModelConfig
     saved: SavedModel | None = None
-    report: Callable[[str], None] = print
-    warn: Callable[[str], None] = print
 
     def __post_init__(self) -> None:
         if self.saved is None:  # then a run's record may be all that is left of it
@@ -157,18 +156,18 @@ class Pretrained:
         network.inheritance = self._inheritance(kind, task)
         if loading.new:
             cause = "" if task_of(self.config) else ", since the model has none"
-            self.report(f"Newly initialised{cause}: {', '.join(loading.new)}")
+            logger.info(f"Newly initialised{cause}: {', '.join(loading.new)}")
         carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
         unused = [name for name in loading.unused if name not in carried]
         if heads := [name for name in unused if not is_in_a_block(name)]:
-            self.report(f"Left out, since this run's model has no place for them: {listed(heads)}")
+            logger.info(f"Left out, since this run's model has no place for them: {listed(heads)}")
         strays = [name for name in unused if is_in_a_block(name)]
         if strays and self.saved:
-            self.warn(stray_warning(self.saved.name, strays))
+            logger.warning(stray_warning(self.saved.name, strays))
         if wanted > known:
             for tensor in set(network.vocabulary_tensors()):
                 edit_values(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
-            self.report(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
+            logger.info(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
         return network
 
     def _inheritance(self, kind: str, task: Task | None) -> Inheritance | None:
@@ -248,7 +247,7 @@ class Pretrained:
             head = as_saved.output_layer.named_parameters()
             keep_head(network, {name: get_source(parameter) for name, parameter in head}, rows)
         if network.architecture.experts > as_saved.architecture.experts:
-            self.report(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
+            logger.info(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
         return network, loading
 
     def _adapter(

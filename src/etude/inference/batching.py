@@ -4,6 +4,8 @@ Running a model over a stream of rows, a chunk at a time, with one result for ev
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -11,18 +13,19 @@ import torch
 
 from etude.data.io.rows import CHUNK_ROWS, Row, is_blank, iter_chunks, match_name
 from etude.errors import DataError
-from etude.utils.observer import Observer, Observers
+from etude.utils.logging import logger, progress_as_part, report_progress
 
 _TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
+
+_Counts = dict[str, tuple[int, int]]
+_counts = ContextVar[_Counts | None]("counts", default=None)
 
 
 def rows_at_once(length: int, device: torch.device) -> int:
     return max(1, _TOKENS[device.type] // length)
 
 
-def by_length(
-    lengths: Sequence[int], device: torch.device, observer: Observer | None = None
-) -> Iterator[list[int]]:
+def by_length(lengths: Sequence[int], device: torch.device, progress: bool = False) -> Iterator[list[int]]:
     """The rows' indices, longest first, so that a lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     first, done, total = 0, 0, sum(lengths)
@@ -30,8 +33,8 @@ def by_length(
         batch = order[first : first + rows_at_once(lengths[order[first]], device)]
         yield batch
         first, done = first + len(batch), done + sum(lengths[index] for index in batch)
-        if observer:
-            observer.working("Running the model", done, total)
+        if progress:
+            report_progress("Running the model", done, total)
 
 
 Result = TypeVar("Result")
@@ -50,17 +53,17 @@ class RowModel(NamedTuple, Generic[Result]):
     """A model whose columns are settled, so that it reads every chunk of a table in the same way."""
 
     columns: Sequence[str]  # a row that has nothing in any of these is empty, and the model does not see it
-    run: Callable[[Sequence[Row], Observer], Iterable[Result]]
+    run: Callable[[Sequence[Row]], Iterable[Result]]
     nothing: Result  # stands for the result of an empty row
     lack: str  # what an empty row lacks and what it gets, as in "no text, so their prediction is null"
     rows_at_once: int = CHUNK_ROWS
     # Sees every chunk before any is run, to refuse a bad row before the work and not hours into it.
-    check: Callable[[Sequence[Row], Observer], object] | None = None
+    check: Callable[[Sequence[Row]], object] | None = None
 
 
-def row_by_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row], Observer], object]:
+def row_by_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row]], object]:
     """A `RowModel.check` that reads each row's input as the model will."""
-    return lambda rows, _: list(map(read, rows))
+    return lambda rows: list(map(read, rows))
 
 
 def sample_of(rows: Iterable[Row]) -> list[Row]:
@@ -82,54 +85,57 @@ def check_header(sample: Sequence[Row], columns: Sequence[str], known: Collectio
         is_sentence = len(column.split()) > _MOST_WORDS_IN_A_NAME or column.endswith((".", "!", "?", "。"))
         if is_sentence and not sample[0].headed and match_name(known, column) is None:
             raise DataError(
-                f"{sample[0].path} seems to lack a header: it starts with {sample[0].format_columns(column)}. "
+                f"{sample[0].path} seems to lack a header: it starts with "
+                f"{sample[0].format_columns(column)}. "
                 f"Add one, or if that is the column's name, give it as {key}."
             )
 
 
-def results_for(model: RowModel[Result], rows: Table, observer: Observer) -> Iterator[tuple[Row, Result]]:
+def results_for(model: RowModel[Result], rows: Table) -> Iterator[tuple[Row, Result]]:
     """Each row, in order, with its result. Warnings that count rows come at the end."""
     if model.check and len(rows) > model.rows_at_once:
         for chunk in iter_chunks(rows, lambda row: row.fields, model.rows_at_once):
             if inputs := [row for row in chunk if _has_input(row, model.columns)]:
-                model.check(inputs, observer)
-    overall, empty, first_empty = _Overall(observer, len(rows)), 0, None
+                model.check(inputs)
+    counts: _Counts = {}
+    done, empty, first_empty = 0, 0, None
     for chunk in iter_chunks(rows, lambda row: row.fields, model.rows_at_once):
-        overall.begin_chunk(len(chunk))
         filled = [_has_input(row, model.columns) for row in chunk]
         inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]
-        results = iter(model.run(inputs, overall) if inputs else ())
+        with _adding_up(counts), progress_as_part(done, len(chunk), len(rows)):
+            results = iter(list(model.run(inputs)) if inputs else ())
+        done += len(chunk)
         for row, has_input in zip(chunk, filled, strict=True):
             if not has_input:
                 empty, first_empty = empty + 1, first_empty or row.place
             yield row, next(results) if has_input else copy(model.nothing)
-    overall.warn_of_counts()
+    for warning, (count, total) in counts.items():
+        warn_of_count(warning, count, total)
     if empty:
-        observer.warn(f"{empty:,} of {len(rows):,} rows have {model.lack}. The first is {first_empty}")
+        logger.warning(f"{empty:,} of {len(rows):,} rows have {model.lack}. The first is {first_empty}")
 
 
 def _has_input(row: Row, columns: Sequence[str]) -> bool:
     return row.is_recording or any(row.has(name) and not is_blank(row.value(name)) for name in columns)
 
 
-class _Overall(Observers):
-    """Turns what is said of each chunk into one task's progress, and one warning of each kind."""
+def warn_of_count(warning: str, count: int, total: int) -> None:
+    """Warn that `count` of `total` rows have some fault. `warning` has the fields `{count}` and `{total}`.
 
-    def __init__(self, observer: Observer, total: int) -> None:
-        super().__init__([observer])
-        self._total, self._done, self._chunk = total, 0, 0
-        self._counts: dict[str, tuple[int, int]] = {}
+    Within `results_for`, the chunks' counts are added up, and each warning is given once.
+    """
+    counts = _counts.get()
+    if counts is not None:
+        earlier_count, earlier_total = counts.get(warning, (0, 0))
+        counts[warning] = earlier_count + count, earlier_total + total
+    elif count:
+        logger.warning(warning.format(count=count, total=total))
 
-    def begin_chunk(self, rows: int) -> None:
-        self._done, self._chunk = self._done + self._chunk, rows
 
-    def working(self, task: str, done: int, total: int) -> None:
-        super().working(task, self._done + self._chunk * done // max(1, total), self._total)
-
-    def counted(self, warning: str, count: int, total: int) -> None:
-        earlier_count, earlier_total = self._counts.get(warning, (0, 0))
-        self._counts[warning] = earlier_count + count, earlier_total + total
-
-    def warn_of_counts(self) -> None:
-        for warning, (count, total) in self._counts.items():
-            super().counted(warning, count, total)
+@contextmanager
+def _adding_up(counts: _Counts) -> Iterator[None]:
+    token = _counts.set(counts)
+    try:
+        yield
+    finally:
+        _counts.reset(token)

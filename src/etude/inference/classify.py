@@ -31,23 +31,21 @@ from etude.data.labelled.tagging import Tagged, TagWindow, Windowed, windowed
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.inference.batching import by_length
+from etude.inference.batching import by_length, warn_of_count
 from etude.model.heads import AudioClassifier, FrameInputs, TaskNetwork, features_of, label_scores
 from etude.model.inputs import ModelInput
 from etude.model.networks import Network
 from etude.model.task import Task
-from etude.utils.observer import Observer
+from etude.utils.logging import report_progress
 
 Answer = dict[str, Any]
 _MOST_LISTED, _TOP_FEW = 32, 5  # with more labels than the first, an answer lists only the likeliest
 
 
-def encoded_for(
-    tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int, observer: Observer
-) -> list[EncodedText]:
+def encoded_for(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[EncodedText]:
     encoded = encode_texts(tokenizer, rows, seq_len)
     warning = f"{{count:,}} of {{total:,}} texts were truncated to {seq_len:,} tokens"
-    observer.counted(warning, sum(row.truncated for row in encoded), len(rows))
+    warn_of_count(warning, sum(row.truncated for row in encoded), len(rows))
     return encoded
 
 
@@ -55,12 +53,11 @@ def encoded_for(
 def scores_of(
     network: TaskNetwork,
     rows: Sequence[EncodedText],
-    observer: Observer,
     read: Sequence[Sequence[int]] | None = None,
 ) -> list[Tensor]:
     """[read, labels] for each row, in the target's own unit."""
     scores, device = dict[int, Tensor](), network.device
-    for batch in by_length([len(row.ids) for row in rows], device, observer):
+    for batch in by_length([len(row.ids) for row in rows], device, progress=True):
         places = read and [read[index] for index in batch]
         inputs = ModelInput.of([rows[index] for index in batch], network.architecture.causal, places)
         values = network.scores(inputs.to(device)).cpu().double() * network.task.scale + network.task.shift
@@ -92,11 +89,11 @@ def threshold_logits(task: Task) -> Tensor:
 
 
 def choice_scores(
-    network: TaskNetwork, tokenizer: Tokenizer, questions: Sequence[Question], observer: Observer
+    network: TaskNetwork, tokenizer: Tokenizer, questions: Sequence[Question]
 ) -> Sequence[Tensor]:
     """[choices] for each question."""
     pairs = [(question.context, choice) for question in questions for choice in question.choices]
-    scores = scores_of(network, encoded_for(tokenizer, pairs, network.seq_len, observer), observer)
+    scores = scores_of(network, encoded_for(tokenizer, pairs, network.seq_len))
     return torch.cat(scores).squeeze(1).split([len(question.choices) for question in questions])
 
 
@@ -121,12 +118,12 @@ def word_tags(text: Windowed, token_labels: Sequence[int], labels: Sequence[str]
 
 
 def tag_answers(
-    network: TaskNetwork, tokenizer: Tokenizer, rows: Sequence[Tagged], observer: Observer
+    network: TaskNetwork, tokenizer: Tokenizer, rows: Sequence[Tagged]
 ) -> list[tuple[Windowed, Answer]]:
     """A span's probability is the mean of its words'."""
     texts = [windowed(row, tokenizer, network.seq_len) for row in rows]
     encoded, read = window_rows([window for text in texts for window in text.windows])
-    scores, answers = iter(scores_of(network, encoded, observer, read)), []
+    scores, answers = iter(scores_of(network, encoded, read)), []
     for row, text in zip(rows, texts, strict=True):
         best = [next(scores).softmax(dim=1).max(dim=1) for _ in text.windows]
         chances = [chance for part in best for chance in part.values.tolist()]
@@ -158,9 +155,9 @@ class ClipFinder:
         self._times = times if times is not None and all(map(sample[0].has, times)) else None
         self._any_usable = False
 
-    def clips(self, rows: Sequence[Row], observer: Observer) -> tuple[list[Clip | BadClip], str | None]:
+    def clips(self, rows: Sequence[Row]) -> tuple[list[Clip | BadClip], str | None]:
         """One for each row, and a report of the faults. That is an error while no row has been usable."""
-        recordings = measure_clips(locate_audio(rows, self.column, self._key), self._cache, observer)
+        recordings = measure_clips(locate_audio(rows, self.column, self._key), self._cache)
         found = apply_segments(recordings, rows, self._times)
         for clip in usable(found).values():
             clip.check_fit(self._features)
@@ -169,10 +166,10 @@ class ClipFinder:
 
 
 def clips_in(
-    network: Network, rows: Sequence[Row], asked: ColumnChoice, observer: Observer
+    network: Network, rows: Sequence[Row], asked: ColumnChoice
 ) -> tuple[list[Clip | BadClip], str | None]:
     """One for each row of a whole table, and a report of the faults among them."""
-    return ClipFinder(network, rows, asked).clips(rows, observer)
+    return ClipFinder(network, rows, asked).clips(rows)
 
 
 def check_text(rows: Sequence[Row], asked: ColumnChoice) -> None:
@@ -187,14 +184,14 @@ def usable(found: Sequence[Clip | BadClip]) -> dict[int, Clip]:
 
 
 def chunk_states(
-    network: Network, clips: Sequence[Clip], depths: Sequence[int], context: int, observer: Observer
+    network: Network, clips: Sequence[Clip], depths: Sequence[int], context: int
 ) -> Iterator[Iterator[Tensor]]:
     """For each clip in turn, and each chunk of it: [stacked frames, depths, hidden].
 
     They are made as they are taken, so memory does not grow with the audio. Take all of one clip's first.
     """
     chunks = [ClipSlice.whole(clip, features_of(network)).chunks(context) for clip in clips]
-    states = _states(network, [chunk for own in chunks for chunk in own], depths, observer)
+    states = _states(network, [chunk for own in chunks for chunk in own], depths)
     return (islice(states, len(own)) for own in chunks)
 
 
@@ -210,19 +207,17 @@ def mean_state(chunks: Iterator[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def audio_scores(network: AudioClassifier, clips: Sequence[Clip], observer: Observer) -> Tensor:
+def audio_scores(network: AudioClassifier, clips: Sequence[Clip]) -> Tensor:
     """[clips, labels], in the target's own unit."""
     scores = [
         network.from_means(mean_state(chunks)[None].to(network.device)).values.cpu()
-        for chunks in chunk_states(network, clips, network.depths, network.seq_len, observer)
+        for chunks in chunk_states(network, clips, network.depths, network.seq_len)
     ]
     return label_scores(torch.cat(scores), network.task).double() * network.task.scale + network.task.shift
 
 
 @torch.no_grad()
-def _states(
-    network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int], observer: Observer
-) -> Iterator[Tensor]:
+def _states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int]) -> Iterator[Tensor]:
     source, device = FeatureReader(features_of(network)), network.device
     at_once = max(1, _FRAMES_AT_ONCE * len(chunks) // sum(chunk.length for chunk in chunks) // len(depths))
     for first in range(0, len(chunks), at_once):
@@ -231,5 +226,5 @@ def _states(
             inputs = FrameInputs.of_clips([[frames[index]] for index in batch])
             states = network.states_at(inputs.to(device), depths).float().cpu()
             found.update(zip(batch, states.split(inputs.sizes.tolist()), strict=True))
-        observer.working("Running the model", first + len(frames), len(chunks))
+        report_progress("Running the model", first + len(frames), len(chunks))
         yield from (found[index] for index in range(len(frames)))

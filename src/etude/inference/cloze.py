@@ -16,12 +16,11 @@ from torch import Tensor
 from etude.data.labelled.choices import Question
 from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask
 from etude.data.text.tokenizer import Tokenizer
-from etude.inference.batching import by_length
+from etude.inference.batching import by_length, warn_of_count
 from etude.inference.classify import Answer, choice_answer, class_answer
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, InfillingLM, Network, TokenPredictor
 from etude.model.task import CLASSIFICATION, Task
-from etude.utils.observer import Observer
 
 
 @dataclass
@@ -155,13 +154,14 @@ def blank_scores(
     network: TokenPredictor,
     tokenizer: Tokenizer,
     blanks: Sequence[Blank],
-    observer: Observer,
     length_penalty: float,
     ends_at_blank: bool = True,
 ) -> list[Tensor]:
     """[candidates] for each."""
     scores = dict[int, Tensor]()
-    for batch in by_length([tokens_in(blank, ends_at_blank) for blank in blanks], network.device, observer):
+    for batch in by_length(
+        [tokens_in(blank, ends_at_blank) for blank in blanks], network.device, progress=True
+    ):
         inputs = Candidates.of([blanks[index] for index in batch], network, tokenizer, ends_at_blank)
         own = inputs.to(network.device).scores(network, length_penalty).cpu().double()
         scores.update(zip(batch, own, strict=True))
@@ -175,15 +175,15 @@ def tokens_in(blank: Blank, ends_at_blank: bool) -> int:
 
 
 def cloze_scores(
-    network: Network, tokenizer: Tokenizer, task: ClozeTask, questions: Sequence[ClozeRow], observer: Observer
+    network: Network, tokenizer: Tokenizer, task: ClozeTask, questions: Sequence[ClozeRow]
 ) -> list[Tensor]:
     """Of a model that was fine-tuned with a pattern."""
     head = network.cloze
     assert isinstance(network, TokenPredictor) and head is not None
     blanks = [task.blank(question, tokenizer, head.seq_len) for question in questions]
     warning = f"{{count:,}} of {{total:,}} rows were truncated to {head.seq_len:,} tokens"
-    observer.counted(warning, sum(blank.truncated for blank in blanks), len(blanks))
-    return blank_scores(network, tokenizer, blanks, observer, head.length_penalty, task.pattern.ends_at_blank)
+    warn_of_count(warning, sum(blank.truncated for blank in blanks), len(blanks))
+    return blank_scores(network, tokenizer, blanks, head.length_penalty, task.pattern.ends_at_blank)
 
 
 def cloze_answer(scores: Tensor, question: ClozeRow, task: ClozeTask) -> Answer:

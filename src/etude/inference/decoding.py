@@ -20,7 +20,7 @@ from etude.errors import DataError
 from etude.model.cache import AppendingCache, KeyValueCache
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM, TokenPredictor
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 
 _PART_OF_A_CHARACTER = "\ufffd"
 _CONTEXT_TOKENS = 8

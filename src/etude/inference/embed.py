@@ -30,7 +30,7 @@ from etude.inference.sentence_transformers import POOLINGS, SentenceModules
 from etude.model.config import TransformerConfig
 from etude.model.inputs import ModelInput
 from etude.model.networks import Network
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 
 Vectors = NDArray[np.float32]
 
@@ -85,29 +85,30 @@ class Embedding:
         check_text(sample, asked)
         columns, task = find_text_columns(sample, asked), network.architecture.task
         check_header(sample, columns, [*asked.names, *(task.text_columns if task else ())], asked.key)
-        embed: Callable[[Sequence[Sequence[str]], Observer], list[Vectors]]
+        embed: Callable[[Sequence[Sequence[str]]], list[Vectors]]
         if modules:
             embed = _SentenceEncoder(network, tokenizer, modules, self)
-            nothing = np.full_like(embed([["a"]], Observer())[0], np.nan)
+            with silenced():
+                nothing = np.full_like(embed([["a"]])[0], np.nan)
         else:
             embed, nothing = partial(self.of_texts, network, tokenizer), self._nothing(network.architecture)
 
         def texts(row: Row) -> list[str]:
             return [row.text(column, asked.key) for column in columns]
 
-        def run(rows: Sequence[Row], observer: Observer) -> list[Vectors]:
-            return embed(list(map(texts, rows)), observer)
+        def run(rows: Sequence[Row]) -> list[Vectors]:
+            return embed(list(map(texts, rows)))
 
         at_once = _UNPOOLED_ROWS if self.pooling == "none" else CHUNK_ROWS
         return RowModel(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, row_by_row(texts))
 
     def of_texts(
-        self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]], observer: Observer
+        self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]]
     ) -> list[Vectors]:
         """For each text or pair."""
         depths, pool = depths_named(self.layer, network.architecture), POOLINGS[self.pooling or "mean"]
-        encoded = encoded_for(tokenizer, rows, self.context_of(network.architecture), observer)
-        return _vectors(network, encoded, depths, lambda states: self._finished(pool(states)), observer)
+        encoded = encoded_for(tokenizer, rows, self.context_of(network.architecture))
+        return _vectors(network, encoded, depths, lambda states: self._finished(pool(states)))
 
     def stacked(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
         return np.stack(vectors) if vectors and self.pooling != "none" else vectors
@@ -135,15 +136,15 @@ class Embedding:
                 return mean_state(chunks)
             return POOLINGS[pooling](torch.stack([POOLINGS[pooling](chunk) for chunk in chunks]))
 
-        def clips_of(rows: Sequence[Row], observer: Observer) -> list[Clip]:
-            found, faults = finder.clips(rows, observer)
+        def clips_of(rows: Sequence[Row]) -> list[Clip]:
+            found, faults = finder.clips(rows)
             if faults:
                 raise DataError(f"{faults}\nEvery row gets a vector, so mend these or leave them out.")
             return list(usable(found).values())
 
-        def run(rows: Sequence[Row], observer: Observer) -> Iterator[Vectors]:
-            clips = clips_of(rows, observer)
-            states = chunk_states(network, clips, depths, context, observer)
+        def run(rows: Sequence[Row]) -> Iterator[Vectors]:
+            clips = clips_of(rows)
+            states = chunk_states(network, clips, depths, context)
             return (self._finished(pooled(*each)) for each in zip(clips, states, strict=True))
 
         nothing = self._nothing(network.architecture)
@@ -173,10 +174,10 @@ class _SentenceEncoder:
         self._tokenizer = modules.tokenizer_from(tokenizer, self._length)
         self._unpooled = modules.unpooled_tokens(self._tokenizer)
 
-    def __call__(self, rows: Sequence[Sequence[str]], observer: Observer) -> list[Vectors]:
+    def __call__(self, rows: Sequence[Sequence[str]]) -> list[Vectors]:
         prompted = [[self._modules.prompt + first, *rest] for first, *rest in rows]
-        encoded = encoded_for(self._tokenizer, prompted, self._length, observer)
-        return _vectors(self._network, encoded, [self._network.architecture.layers], self._vector, observer)
+        encoded = encoded_for(self._tokenizer, prompted, self._length)
+        return _vectors(self._network, encoded, [self._network.architecture.layers], self._vector)
 
     def _vector(self, states: Tensor) -> Vectors:
         vector = self._modules.vector(states[:, 0], self._unpooled)
@@ -189,11 +190,10 @@ def _vectors(
     encoded: Sequence[EncodedText],
     depths: Sequence[int],
     finish: Callable[[Tensor], Vectors],
-    observer: Observer,
 ) -> list[Vectors]:
     """Run the rows in batches, and `finish` each one's states, [tokens, depths, hidden]."""
     lengths, vectors = [len(row.ids) for row in encoded], {}
-    for batch in by_length(lengths, network.device, observer):
+    for batch in by_length(lengths, network.device, progress=True):
         inputs = ModelInput.of([encoded[index] for index in batch], network.architecture.causal)
         states = network.states_at(inputs.to(network.device), depths).float().cpu()
         for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):

@@ -26,7 +26,7 @@ from etude.inference.decoding import Continuation, Filling, has_blanks, reader_f
 from etude.inference.sampling import Sampling
 from etude.model.layout import Layout
 from etude.model.networks import InfillingLM, Network, TokenPredictor
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, silenced
 from etude.utils.rng import Stream
 
 _BATCH_SIZE = 32
@@ -35,14 +35,10 @@ Written = Continuation | Filling
 
 
 def generate(
-    network: TokenPredictor,
-    tokenizer: Tokenizer,
-    prompts: Sequence[Prompt],
-    sampling: Sampling,
-    observer: Observer | None = None,
+    network: TokenPredictor, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling
 ) -> Iterator[Written]:
     """Each prompt's samples, in order. None depends on the prompts beside it."""
-    rows = begin(network, tokenizer, prompts, sampling, observer)
+    rows = begin(network, tokenizer, prompts, sampling)
     for first in range(0, len(rows), _BATCH_SIZE):
         batch = rows[first : first + _BATCH_SIZE]
         for _ in _extend(network, batch, sampling):
@@ -50,16 +46,17 @@ def generate(
         yield from batch
 
 
-@torch.inference_mode()
 def stream(
-    network: TokenPredictor,
-    tokenizer: Tokenizer,
-    prompt: Prompt,
-    sampling: Sampling,
-    observer: Observer | None = None,
+    network: TokenPredictor, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
 ) -> Iterator[str]:
     """One continuation, a piece at a time."""
-    (row,), shown = begin(network, tokenizer, [prompt], sampling, observer), ""
+    (row,) = begin(network, tokenizer, [prompt], sampling)  # at once, so that it warns in the caller's scope
+    return _pieces(network, row, sampling)
+
+
+@torch.inference_mode()
+def _pieces(network: TokenPredictor, row: Written, sampling: Sampling) -> Iterator[str]:
+    shown = ""
     for _ in _extend(network, [row], sampling):
         if (text := row.settled_text).startswith(shown) and text != shown:
             yield text[len(shown) :]
@@ -69,13 +66,9 @@ def stream(
 
 
 def begin(
-    network: Network,
-    tokenizer: Tokenizer,
-    prompts: Sequence[Prompt],
-    sampling: Sampling,
-    observer: Observer | None = None,
+    network: Network, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling
 ) -> list[Written]:
-    """A row for each sample of each prompt. The observer is warned of prompts beyond the model's context."""
+    """A row for each sample of each prompt. It warns of prompts beyond the model's context."""
     random = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
     chat, rows, infills = None, list[Written](), isinstance(network, InfillingLM)
     spelled = SpecialTokenMatcher(tokenizer)
@@ -98,8 +91,8 @@ def begin(
             )
             rows.append(Filling(text or "", row, network.architecture.context) if infills else row)
     unread = [unread_tokens(network, row) for row in rows[:: sampling.samples]]
-    if observer and any(unread):
-        observer.warn(
+    if any(unread):
+        logger.warning(
             f"{sum(map(bool, unread)):,} of {len(unread):,} prompt(s) exceed the model's context of "
             f"{network.architecture.context:,} tokens, and it reads only their ends: up to {max(unread):,} "
             "tokens are cut from the start"
@@ -236,12 +229,14 @@ def fill_blanks(
     greedy = Sampling(temperature=0)
     for text, place in zip(texts, places, strict=True):
         try:
-            begin(network, tokenizer, [text], greedy)
+            with silenced():
+                begin(network, tokenizer, [text], greedy)
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
     rows = generate(network, tokenizer, [text for text in texts if has_blanks(text)], greedy)
     for text in texts:
-        row = next(rows) if has_blanks(text) else None
+        with silenced():
+            row = next(rows) if has_blanks(text) else None
         yield (
             {"prediction": row.text, "fills": row.fills}
             if isinstance(row, Filling)

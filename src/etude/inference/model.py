@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +28,7 @@ from etude.inference.sampling import Sampling
 from etude.inference.sentence_transformers import SentenceModules
 from etude.model.heads import TaskNetwork
 from etude.model.networks import InfillingLM, Network, TokenPredictor
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Model:
     source: str  # where it was loaded from
     # Finds a file that was saved with it, by its name within the model's folder.
     companion_file: Callable[[str], Path | None] = field(default=lambda name: None, repr=False)
-    observer: Observer = field(default_factory=Observer, repr=False)  # hears its methods' warnings
+    # Opens the scope that its methods log in.
+    log_scope: Callable[[], AbstractContextManager[None]] = field(default=silenced, repr=False)
 
     @property
     def language_model(self) -> TokenPredictor:
@@ -74,8 +76,9 @@ class Model:
         The options are those of `etude generate`. A temperature of 0 is greedy.
         """
         sampling, prompts = self._sampling(options, self.generate), Prompts.of(prompt)
-        rows = generate(self.language_model, self.tokenizer, prompts.each, sampling, self.observer)
-        return prompts.answered_by([row.text for row in rows])
+        with self.log_scope():
+            rows = generate(self.language_model, self.tokenizer, prompts.each, sampling)
+            return prompts.answered_by([row.text for row in rows])
 
     @validate_arguments
     def stream(self, prompt: Any = "", **options: Any) -> Iterator[str]:
@@ -83,7 +86,8 @@ class Model:
         sampling, prompts = self._sampling(options, self.stream), Prompts.of(prompt)
         if prompts.listed or sampling.samples > 1:
             raise ConfigError("Only one sample can be streamed, of one prompt.")
-        return stream(self.language_model, self.tokenizer, prompts.each[0], sampling, self.observer)
+        with self.log_scope():
+            return stream(self.language_model, self.tokenizer, prompts.each[0], sampling)
 
     @validate_arguments
     def predict(
@@ -99,7 +103,8 @@ class Model:
         if not table:
             return []
         predictor = self.predictor(sample_of(table), text, ColumnChoice(choice_column, "choice_column"))
-        return [answer for _, answer in results_for(predictor, table, self.observer)]
+        with self.log_scope():
+            return [answer for _, answer in results_for(predictor, table)]
 
     @validate_arguments
     def embed(
@@ -111,7 +116,8 @@ class Model:
         if not table:
             return []
         embedder = self.embedder(sample_of(table), asked, embedding)
-        return embedding.stacked([own for _, own in results_for(embedder, table, self.observer)])
+        with self.log_scope():
+            return embedding.stacked([own for _, own in results_for(embedder, table)])
 
     def predictor(self, sample: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> RowModel[Answer]:
         """What answers for the rows of a table, of which `sample` shows the columns."""
@@ -137,7 +143,8 @@ class Model:
 
     def _sampling(self, options: dict[str, Any], method: Callable[..., Any]) -> Sampling:
         sampling = parse_options(Sampling, options, method)
-        return sampling.for_model(self.companion_file(GENERATION_FILE), self.observer)
+        with self.log_scope():
+            return sampling.for_model(self.companion_file(GENERATION_FILE))
 
     def _read(
         self, data: Any, called: str, text: Columns, audio: str | None

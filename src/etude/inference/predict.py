@@ -11,7 +11,7 @@ from etude.data.labelled.cloze import ClozeTask, renamed
 from etude.data.labelled.tagging import TagColumns
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
-from etude.inference.batching import RowModel, check_header, row_by_row
+from etude.inference.batching import RowModel, check_header, row_by_row, warn_of_count
 from etude.inference.classify import (
     Answer,
     ClipFinder,
@@ -29,7 +29,7 @@ from etude.inference.generate import fill_blanks, fill_masks
 from etude.model.heads import AudioClassifier, TaskNetwork
 from etude.model.networks import InfillingLM, Network, TokenPredictor
 from etude.model.task import CHOICE, TAGGING, Task
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, report_progress
 
 _MOST_SCORES = 2**22  # held at a time: a chunk's rows times the labels
 _NO_TEXT = "no text, so their prediction is null"
@@ -56,9 +56,9 @@ def labelling(
     def texts(row: Row) -> list[str]:
         return [row.text(column, text.key) for column in columns]
 
-    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
-        encoded = encoded_for(tokenizer, list(map(texts, rows)), network.seq_len, observer)
-        scores = scores_of(network, encoded, observer)
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        encoded = encoded_for(tokenizer, list(map(texts, rows)), network.seq_len)
+        scores = scores_of(network, encoded)
         return [class_answer(row[0], network.task) for row in scores]
 
     at_once = max(1, min(CHUNK_ROWS, _MOST_SCORES // max(1, len(network.task.labels))))
@@ -72,8 +72,8 @@ def _tagging(
     check_header(sample, [columns.text], [*text.names, *network.task.text_columns], text.key)
     fields = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
 
-    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
-        answers = tag_answers(network, tokenizer, [columns.tagged(row) for row in rows], observer)
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        answers = tag_answers(network, tokenizer, [columns.tagged(row) for row in rows])
         return [{name: answer[name] for name in fields} for _, answer in answers]
 
     return RowModel([columns.text], run, dict.fromkeys(fields), _NO_TEXT, check=row_by_row(columns.tagged))
@@ -90,9 +90,9 @@ def _choosing(
     columns = question_columns(task, sample, text, choices)
     columns = columns.counting_like(sample, task.label_columns, task.answers_from)
 
-    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+    def run(rows: Sequence[Row]) -> list[Answer]:
         questions = [columns.question(row) for row in rows]
-        return list(map(choice_answer, choice_scores(network, tokenizer, questions, observer), questions))
+        return list(map(choice_answer, choice_scores(network, tokenizer, questions), questions))
 
     return RowModel(
         [*columns.context, *columns.choices], run, _NO_CHOICE, _NO_TEXT, check=row_by_row(columns.question)
@@ -104,12 +104,12 @@ def _labelling_recordings(
 ) -> RowModel[Answer]:
     finder, no_class = ClipFinder(network, sample, audio), _no_class(network.task)
 
-    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
-        found, faults = finder.clips(rows, observer)
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        found, faults = finder.clips(rows)
         if faults:
-            observer.warn(faults)
+            logger.warning(faults)
         clips = list(usable(found).values())
-        scores = iter(audio_scores(network, clips, observer) if clips else ())
+        scores = iter(audio_scores(network, clips) if clips else ())
         return [
             {"prediction": None, "error": each.reason}
             if isinstance(each, BadClip)
@@ -134,9 +134,9 @@ def answering_cloze(
         counting = columns.counting_like(sample, [task.label_column], task.answers_from)
         task = replace(task, answers_from=counting.answers_from)
 
-    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+    def run(rows: Sequence[Row]) -> list[Answer]:
         questions = [task.question(row) for row in rows]
-        scores = cloze_scores(network, tokenizer, task, questions, observer)
+        scores = cloze_scores(network, tokenizer, task, questions)
         return [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
 
     for column in task.pattern.columns:
@@ -178,13 +178,13 @@ def filling(
     check_header(sample, [column], text.names, text.key)
     fill, field = (fill_blanks, "fills") if isinstance(network, InfillingLM) else (fill_masks, "masks")
 
-    def run(rows: Sequence[Row], observer: Observer) -> list[Answer]:
+    def run(rows: Sequence[Row]) -> list[Answer]:
         texts, answers = [row.text(column, text.key) for row in rows], []
         for answer in fill(network, tokenizer, texts, [row.place for row in rows]):
             answers.append(answer)
-            observer.working("Predicting", len(answers), len(rows))
+            report_progress("Predicting", len(answers), len(rows))
         unmasked = sum(not answer[field] for answer in answers)
-        observer.counted("{count:,} row(s) have no [MASK], and are returned as they are", unmasked, len(rows))
+        warn_of_count("{count:,} row(s) have no [MASK], and are returned as they are", unmasked, len(rows))
         return answers
 
     return RowModel([column], run, dict.fromkeys(["prediction", field]), _NO_TEXT)

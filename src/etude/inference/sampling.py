@@ -13,7 +13,7 @@ from torch import Tensor
 from etude.config.stored import validate_stored
 from etude.errors import ConfigError, ModelError
 from etude.utils.files import read_json
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 _USUAL_NUCLEUS = 512  # sorting the whole vocabulary can take as long as the model does
 # The fields of a generation config that change the text and that Etude lacks, each with its value for off.
@@ -75,13 +75,13 @@ class Sampling:
                     f"{name.replace('_', '-')} is {getattr(self, name)}, but should be {should}."
                 )
 
-    def for_model(self, generation_file: Path | None, observer: Observer) -> "Sampling":
+    def for_model(self, generation_file: Path | None) -> "Sampling":
         """With what a model's `generation_config.json` sets, wherever the caller set nothing."""
         if generation_file is None:
             return self
         saved = read_json(generation_file, ModelError)
         if unsupported := [name for name, off in _UNSUPPORTED.items() if saved.get(name) not in (None, off)]:
-            observer.warn(
+            logger.warning(
                 f"Etude does not follow {', '.join(unsupported)} in the model's {generation_file.name}, "
                 "so transformers may give other text"
             )

@@ -71,10 +71,10 @@ class AudioReader:
             clip.check_fit(self.features)
 
     def prepare(self) -> None:
-        data, observer = self._setup.config.data, self._setup.observer
+        data = self._setup.config.data
         for kind in self._kinds.keys() - self._sources.keys():
             self._sources[kind] = (
-                CachedFeatureReader(kind, self._groups, Cache(data.cache), observer)
+                CachedFeatureReader(kind, self._groups, Cache(data.cache))
                 if data.cache_features
                 else FeatureReader(kind)
             )

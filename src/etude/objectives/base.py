@@ -38,7 +38,6 @@ from etude.objectives.samples import Sampler
 from etude.objectives.setup import Setup
 from etude.utils.files import to_json
 from etude.utils.metrics import Direction, find_direction, to_cost
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
@@ -115,8 +114,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         return {}
 
     @classmethod
-    def open_data(cls, config: Config, observer: Observer) -> DatasetBuilder:
-        return TextDatasetBuilder(config.data, observer)
+    def open_data(cls, config: Config) -> DatasetBuilder:
+        return TextDatasetBuilder(config.data)
 
     @classmethod
     def other_files(cls, config: Config) -> dict[str, list[str]]:
@@ -279,7 +278,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         if not any(parameter.requires_grad for parameter in self.saved_tensors().values()):
             raise ConfigError("model.freeze leaves nothing to train: the head is tied to the embeddings.")
         if self.sampler:
-            self.sampler.check(self.setup.observer)
+            self.sampler.check()
 
     @cached_property
     def sampler(self) -> Sampler | None:

@@ -14,7 +14,7 @@ from etude.inference.generate import begin, generate
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
 from etude.model.networks import Network
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 
 
 class Sampler:
@@ -36,16 +36,19 @@ class Sampler:
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, **options)
         self._model, self._seq_len = Model(network, tokenizer, "the model"), config.data.seq_len
 
-    def check(self, observer: Observer | None = None) -> None:
+    def check(self) -> None:
         prompts = [prompt for _, prompt in self._prompts]
-        begin(self._model.network, self._model.tokenizer, prompts, self._sampling, observer)
+        begin(self._model.network, self._model.tokenizer, prompts, self._sampling)
 
     def __call__(self) -> Findings:
         """A sample's perplexity is that of its prompt and its continuation, under the model that made it."""
         network, tokenizer = self._model.language_model, self._model.tokenizer
-        rows = list(generate(network, tokenizer, [prompt for _, prompt in self._prompts], self._sampling))
-        sequences = [tuple(row.tokens[: self._seq_len]) for row in rows]
-        scores = log_likelihoods(self._model, [[Request(tokens, len(tokens) - 1)] for tokens in sequences])
+        with silenced():  # `check` has warned of long prompts
+            rows = list(generate(network, tokenizer, [prompt for _, prompt in self._prompts], self._sampling))
+            sequences = [tuple(row.tokens[: self._seq_len]) for row in rows]
+            scores = log_likelihoods(
+                self._model, [[Request(tokens, len(tokens) - 1)] for tokens in sequences]
+            )
         losses = [-score.log_likelihood / len(score.hits) for (score,) in scores]
         prompts = [(*prompt, index) for prompt in self._prompts for index in range(self._sampling.samples)]
         samples = [

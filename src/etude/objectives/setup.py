@@ -36,7 +36,6 @@ from etude.model.networks import (
 )
 from etude.model.task import Task
 from etude.utils.files import is_run_folder
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 
@@ -108,7 +107,6 @@ class Setup:
     # By the key that names it, and whether a body without a head will do.
     open_frozen: Callable[[str, bool], FrozenModel]
     phase: int
-    observer: Observer  # a real one only as a run begins
 
     @property
     def seq_len(self) -> int:

@@ -38,7 +38,7 @@ from etude.planning.phase import Arrangement, Stage
 from etude.training.metrics import Stopwatch
 from etude.training.state import RunLength
 from etude.training.step import Stepper
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 
 _FEWEST_LAYERS = 8
 
@@ -198,6 +198,7 @@ class Rehearsal:
             stack.enter_context(patch.object(objective, "figures", lambda *_: {"loss": 0.0}))
             for block in repeated_blocks(objective):  # whose method the engine wraps, and `abridge` too
                 stack.callback(vars(block).pop, "forward", None)
+            stack.enter_context(silenced())
             each = stage.splits.tokens_per_example
             stepper = Stepper(
                 objective,
@@ -207,7 +208,6 @@ class Rehearsal:
                 each,
                 False,
                 scratch,
-                Observer(),
             )
             stepper.state.progress = replace(stage.progress, epochs_begun=sys.maxsize)
             yield stepper

@@ -23,7 +23,7 @@ from etude.planning.machine import Machine
 from etude.training.microbatch import Fitting, MicroBatcher, default_micro_batch_size
 from etude.training.recovery import skip_examples
 from etude.training.state import Progress, RunLength
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 from etude.utils.rng import Stream
 
 _SAMPLED_PASSES = 48
@@ -76,7 +76,8 @@ class Stage:
     ) -> None:
         self.objective, self.config = objective.train(), objective.setup.config
         self.progress = progress.enter_phase(objective.setup.phase)
-        self.splits = objective.splits()
+        with silenced():
+            self.splits = objective.splits()
         self.feed = skip_examples(self.splits.train, self.progress.skips)
         self.length = RunLength.of(self.config.train, self.splits, self.progress)
         self.batch_size = self.config.train.batch_size
@@ -102,7 +103,8 @@ class Stage:
         ):
             each, dtype = self.splits.tokens_per_example, DTYPES[machine.precision]
             usual = default_micro_batch_size(self.objective, each, device, dtype)
-            fitting = Fitting(self.objective, world, usual, self._memory_file, Observer())
+            with silenced():
+                fitting = Fitting(self.objective, world, usual, self._memory_file)
         return fitting.size_at(self.progress.step + 1)
 
     def arranged(self, arrangement: Arrangement) -> ResolvedConfig:

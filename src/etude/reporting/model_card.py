@@ -23,7 +23,6 @@ from etude.objectives.base import Objective
 from etude.reporting.provenance import Origin, block, front_matter, literal
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import MODEL_CARD, is_sealed, read_json, remove_own, seal, write_files
-from etude.utils.observer import Observer
 from etude.utils.summary import Summary
 
 _KINDS = {  # what each is called, and its task on the Hugging Face hub
@@ -207,14 +206,14 @@ def _with_onnx() -> str:
 _THEIR_CARD = "README.source.md"
 
 
-class ModelCard(Observer):
+class ModelCard:
     def __init__(self, folder: RunFolder, objective: Objective[Any, Any]) -> None:
         """It keeps no objective, whose memory must be free when its phase ends."""
         network = objective.networks()["model"]
         self._run, self._data = folder, objective.setup.corpus.describe()
         self._merged = config_of(network) if network.lora else None
 
-    def exported(self, name: str, folder: Path, summary: Summary) -> None:
+    def write(self, name: str, folder: Path, summary: Summary) -> None:
         if (folder / MODEL_CARD).exists():  # a user's objective has written its own
             return
         origin = Origin.of_run(

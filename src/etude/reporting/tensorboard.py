@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from etude.utils.files import PICTURE_NAME, atomic_file, remove, remove_partial_files
-from etude.utils.observer import Observer, Picture
+from etude.utils.metric_logger import MetricLogger, Picture
 
 _OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d{9})")
 # A record is an event's length and then the event, each followed by a checksum.
@@ -30,11 +30,11 @@ class _Record(NamedTuple):
     content: bytes  # as the file has it
 
 
-class TensorBoard(Observer):
+class TensorBoard(MetricLogger):
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / _new_file_name([])
 
-    def started(self, step: int, steps: int) -> None:
+    def start(self, step: int, steps: int) -> None:
         """Remove what was recorded after `step`, which a kill or a rollback has undone.
 
         TensorBoard's default loader ignores START events, and drops a point only when the same metric comes
@@ -56,7 +56,7 @@ class TensorBoard(Observer):
             for path in earlier:
                 remove(path)
 
-    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [
             {"tag": name, "simple_value": value} for name, value in metrics.items() if math.isfinite(value)
         ]
@@ -136,12 +136,12 @@ _RAMP = (
 )  # each lighter than the last
 
 
-class Pictures(Observer):
+class Pictures(MetricLogger):
     def __init__(self, folder: Path | None, board: TensorBoard) -> None:
         """There is a folder only if the objective says that it draws."""
         self._folder, self._board = folder, board
 
-    def started(self, step: int, steps: int) -> None:
+    def start(self, step: int, steps: int) -> None:
         """Drop what a killed process drew after its last checkpoint."""
         if self._folder:
             for path in self._folder.glob("*.png"):
@@ -149,7 +149,7 @@ class Pictures(Observer):
                     path.unlink()
             remove_partial_files(self._folder)
 
-    def pictured(self, step: int, pictures: Mapping[str, Picture]) -> None:
+    def log_pictures(self, step: int, pictures: Mapping[str, Picture]) -> None:
         for name, picture in pictures.items():
             image, png = _drawn(picture), io.BytesIO()
             image.save(png, "PNG", compress_level=1)

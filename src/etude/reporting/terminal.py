@@ -6,6 +6,7 @@ Three places for progress: a terminal, a log file and a notebook's cell. Text co
 import html
 import io
 import locale
+import logging
 import math
 import sys
 import threading
@@ -23,7 +24,7 @@ from rich.text import Text
 
 from etude.reporting.wording import sample_lines
 from etude.utils.formatting import escape_controls, format_duration, format_metric, to_one_line
-from etude.utils.observer import Observer
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary
 
 _NARROWEST_BAR, _WIDEST_BAR = 6, 30
@@ -211,9 +212,20 @@ class _Step(NamedTuple):
     tokens: int  # since the first one's end
 
 
-class Terminal(Observer):
+class _TerminalHandler(logging.Handler):
+    def __init__(self, terminal: "Terminal") -> None:
+        super().__init__()
+        self._terminal = terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        show = self._terminal.warn if record.levelno >= logging.WARNING else self._terminal.note
+        show(record.getMessage())
+
+
+class Terminal(MetricLogger):
     def __init__(self, console: Console | None = None) -> None:
         self._screen = screen_for(console)
+        self.handler = _TerminalHandler(self)
         self._steps = 0
         self._training: Status | None = None  # which comes back when another task is done
         self._advanced = -math.inf  # when it last changed
@@ -227,7 +239,7 @@ class Terminal(Observer):
     def warn(self, message: str) -> None:
         self._screen.say(escape_controls(f"Warning: {message}"), is_warning=True)
 
-    def working(self, task: str, done: int, total: int) -> None:
+    def show_progress(self, task: str, done: int, total: int) -> None:
         is_brief = time.monotonic() - self._advanced < _BRIEF_SECONDS
         if self._training and (is_brief or 0 < total <= done):
             self._screen.show(self._training._replace(is_milestone=False))
@@ -235,13 +247,13 @@ class Terminal(Observer):
             share = f"{done / total:.0%}" if total else f"{done:,}"
             self._screen.show(Status(to_one_line(task), done, total, [share]))
 
-    def started(self, step: int, steps: int) -> None:
+    def start(self, step: int, steps: int) -> None:
         self._steps, self._first = steps, None
         self._recent.clear()
         self._losses.clear()
         self._show_step(step, [], is_milestone=True)
 
-    def stepped(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, loss: float, tokens: int) -> None:
         now = _Step(step, time.monotonic(), self._recent[-1].tokens + tokens if self._recent else 0)
         self._recent.append(now)
         self._losses.append(loss)
@@ -255,7 +267,7 @@ class Terminal(Observer):
             figures += [f"{speed:,.0f} tokens/s", f"{format_duration(left)} left"]
         self._show_step(step, figures, is_milestone=step == self._steps)
 
-    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         if not math.isfinite(metrics.get("train/loss", 0) + metrics.get("train/grad_norm", 0)):
             self.warn(f"step {step:,} was not finite, and was skipped")
         for prefix, label in _HELD_OUT.items():
@@ -266,11 +278,11 @@ class Terminal(Observer):
                 when = f" at step {step:,}" if prefix == "valid" else ""
                 self.note(f"{label}{when}: {', '.join(figures)}")
 
-    def described(self, step: int, details: Mapping[str, Any]) -> None:
+    def log_details(self, step: int, details: Mapping[str, Any]) -> None:
         for line in sample_lines(details.get("valid/samples", ())):
             self.note(line)
 
-    def ended(self, summary: Summary) -> None:
+    def finish(self, summary: Summary) -> None:
         """A Python program prints no ending of its own, and must still be seen to have gone wrong."""
         findings = summary.verdict.findings if summary.verdict else []
         if titles := [finding.title for finding in findings if finding.level != "note"]:

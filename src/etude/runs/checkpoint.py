@@ -27,7 +27,7 @@ from etude.utils.files import (
     to_json,
     write_files,
 )
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 FORMAT = 1
 _VALUES = "state.json"
@@ -186,7 +186,7 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def latest(self, observer: Observer) -> Checkpoint | None:
+    def latest(self) -> Checkpoint | None:
         """The last intact one, or None if there never was any."""
         steps = self.steps()
         for step in reversed(steps):
@@ -197,7 +197,7 @@ class Checkpoints:
                     raise ModelError(
                         f"{damage} No earlier checkpoint is left; --overwrite starts again."
                     ) from None
-                observer.warn(f"{damage} Going back to an earlier checkpoint.")
+                logger.warning(f"{damage} Going back to an earlier checkpoint.")
         return None
 
     def prune(self, keep: int, also: Collection[int | None]) -> None:

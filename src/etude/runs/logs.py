@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from etude.utils.files import read_json_lines, to_json_safe
-from etude.utils.observer import Observer
-from etude.utils.urls import redact
+from etude.utils.metric_logger import MetricLogger
 
 
-class MetricsFiles(Observer):
+class MetricsFiles(MetricLogger):
     def __init__(self, metrics: Path, details: Path) -> None:
         self._metrics, self._details = metrics, details
 
-    def started(self, step: int, steps: int) -> None:
+    def start(self, step: int, steps: int) -> None:
         """Drop what a killed process logged after its last checkpoint."""
         self._metrics.touch()
         for path in self._existing:
@@ -36,10 +35,10 @@ class MetricsFiles(Observer):
                             end = start
                     file.truncate(end)
 
-    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         _append(self._metrics, step, metrics)
 
-    def described(self, step: int, details: Mapping[str, Any]) -> None:
+    def log_details(self, step: int, details: Mapping[str, Any]) -> None:
         _append(self._details, step, details)
 
     def flush(self) -> None:
@@ -73,7 +72,7 @@ def _is_void(line: bytes, step: int) -> bool:
 FORMAT = 1  # in each `started`, for the lines up to the next
 
 
-class History(Observer):
+class History:
     """Each line has an `event` and its `time`, in seconds since 1970.
 
     `started` is followed by one of `finished`, `paused`, `failed`, `crashed`, `killed`, `rolled_back` and
@@ -101,5 +100,5 @@ class History(Observer):
             step, seen = max(last_step(metrics), last.get("step", 0)), metrics.stat().st_mtime
             self.add("killed", step=step, time=round(max(seen, last.get("time", 0)), 3))
 
-    def warn(self, message: str) -> None:
-        self.add("warning", text=redact(message))
+    def add_warning(self, message: str) -> None:
+        self.add("warning", text=message)

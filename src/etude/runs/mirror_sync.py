@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from pathlib import Path
 
 from etude.errors import EtudeError, InputError, PausedEarly
@@ -30,7 +31,7 @@ from etude.runs.mirror import (
 from etude.runs.record import CONFIG_FILE, SUMMARY_FILE, is_run_file, remove_run_files
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import MANIFEST, RECORD_FILE, display_path, file_digest, read_json, replace, sync
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, report_progress
 from etude.utils.remote_fs import NotFoundError, RemoteFS
 
 
@@ -210,8 +211,8 @@ def _copy_file(source: Path, target: Path, link: bool) -> None:
 
 
 class Receiver:
-    def __init__(self, contents: MirrorIndex, observer: Observer) -> None:
-        self._contents, self._observer = contents, observer
+    def __init__(self, contents: MirrorIndex) -> None:
+        self._contents = contents
         self.damaged: set[str] = set()
 
     def description(self, scratch: Path) -> RunFolder | None:
@@ -241,10 +242,10 @@ class Receiver:
                 return None
             for name in self._names_under(*logs):
                 if not self._fetch(name, scratch):
-                    self._observer.warn(f"{contents.address}/{name} is missing or damaged, and is left out.")
+                    logger.warning(f"{contents.address}/{name} is missing or damaged, and is left out.")
             finished = contents.finished and steps[-1] == contents.steps()[-1]
             if finished and not all(self._fetch(name, scratch) for name in self._names_under(*results)):
-                self._observer.warn(f"the model in {contents.address} is damaged, and will be written again.")
+                logger.warning(f"the model in {contents.address} is damaged, and will be written again.")
                 finished = False
             # Cut off anywhere in this order, the folder is behind the mirror, and is restored again.
             checkpoints = [f"checkpoints/step-{step}" for step in steps]
@@ -266,7 +267,7 @@ class Receiver:
         except DamagedCheckpoint:
             pass
         self.damaged.update(names)
-        self._observer.warn(
+        logger.warning(
             f"{contents.address}/checkpoints/step-{step} is damaged or incomplete, and is passed over."
         )
         return False
@@ -284,7 +285,7 @@ class Receiver:
     def _fetch(self, name: str, scratch: Path) -> bool:
         """One without a checksum was being replaced, and is its old self or its new."""
         entry = self._contents.own[name]
-        self._observer.working(f"Fetching {self._contents.address}", 0, 0)
+        report_progress(f"Fetching {self._contents.address}", 0, 0)
         try:
             path = self._contents.download(name, scratch)
             if entry is None or file_digest(path) == entry[0]:
@@ -307,14 +308,15 @@ class _Stopped(Exception):
 
 
 class Uploader:
-    def __init__(
-        self, address: str, folder: RunFolder, sender: Sender, observer: Observer, failing: str = ""
-    ) -> None:
-        self._address, self._folder, self._sender, self._observer = address, folder, sender, observer
+    def __init__(self, address: str, folder: RunFolder, sender: Sender, failing: str = "") -> None:
+        self._address, self._folder, self._sender = address, folder, sender
         self._failing, self._level, self._stopped = failing, False, False
         self._ending = threading.Event()
         self._store: RemoteFS | None = None
-        self._thread = threading.Thread(target=self._run, name="mirror", daemon=True)
+        self._context = copy_context()  # in which a signal cancels the work
+        self._thread = threading.Thread(
+            target=copy_context().run, args=[self._run], name="mirror", daemon=True
+        )
         self._thread.start()
 
     def finish(self, seconds: float) -> None:
@@ -330,17 +332,17 @@ class Uploader:
         finally:
             self._stopped, step = True, self._sender.step
             if self._level:
-                self._observer.note(f"The mirror at {self._address} is up to date")
+                logger.info(f"The mirror at {self._address} is up to date")
             else:
                 has = "no checkpoint is known to be there" if step is None else f"it has step {step:,}"
-                self._observer.warn(
+                logger.warning(
                     f"the mirror at {self._address} is behind {self._folder}: {has}. "
                     "The same command, on this machine, catches it up."
                 )
 
     def _is_undisturbed(self) -> bool:
         with suppress(PausedEarly):
-            self._observer.working(f"Uploading to {self._address}", 0, 0)
+            self._context.run(report_progress, f"Uploading to {self._address}", 0, 0)
             return True
         return False
 
@@ -383,13 +385,13 @@ class Uploader:
             self._check()
             self._store = None  # its connection may be dead
             if isinstance(error, MirrorError) and self._failing != str(error):
-                self._observer.warn(str(error))
+                logger.warning(str(error))
             elif not self._failing:
-                self._observer.warn(f"the mirror is falling behind, and will be tried again: {error}")
+                logger.warning(f"the mirror is falling behind, and will be tried again: {error}")
             self._failing = str(error)
             return error
         if self._failing:
-            self._observer.note(f"The mirror at {self._address} has caught up")
+            logger.info(f"The mirror at {self._address} has caught up")
         self._failing = ""
         return None
 

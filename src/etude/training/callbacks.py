@@ -17,16 +17,22 @@ from etude.errors import ConfigError
 from etude.model.networks import Network
 from etude.training.state import TrainState
 from etude.utils.dtensor import global_norms, local_shards
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
+from etude.utils.metric_logger import MetricLogger
 
 
 class Run:
     """The run in progress, as a callback sees it."""
 
     def __init__(
-        self, state: TrainState, steps: int, folder: Path, world: DistributedContext, observer: Observer
+        self,
+        state: TrainState,
+        steps: int,
+        folder: Path,
+        world: DistributedContext,
+        loggers: Sequence[MetricLogger],
     ) -> None:
-        self._state, self._observer = state, observer
+        self._state, self._loggers = state, loggers
         self.steps, self.folder = steps, folder
         self.is_rank_zero = world.is_rank_zero  # only the process that leads should write files
         self._figures: dict[str, float] = {}
@@ -62,7 +68,7 @@ class Run:
         self._figures |= {f"callbacks/{name}": float(value) for name, value in figures.items()}
 
     def warn(self, message: str) -> None:
-        self._observer.warn(message)
+        logger.warning(message)
 
     def save(self) -> None:
         """Write a checkpoint at this step."""
@@ -136,7 +142,8 @@ class Callbacks:
         run = self._run
         figures, saves, run._figures, run._saves = run._figures, run._saves, {}, False
         if figures:
-            run._observer.recorded(run.step, figures)
+            for each in run._loggers:
+                each.log_metrics(run.step, figures)
         return saves
 
 

@@ -7,6 +7,7 @@ from etude.runs.checkpoint_writer import AsyncCheckpointWriter
 from etude.training.phase import Training
 from etude.training.recovery import Restart, Spike, last_intact
 from etude.utils.files import display_path
+from etude.utils.logging import logger
 
 
 class Divergence(Exception):
@@ -43,7 +44,7 @@ class CheckpointManager:
             raise Divergence("the weights are not finite")
         with training.stopwatch.on_host("checkpoint"):
             saver.finish()
-            training.around.observer.flush()
+            training.around.flush()
             notes = {"steps": training.length.steps, "environment": training.stepper.environment}
             contents = training.state.contents(saver.writes, **notes)
             if saver.writes:
@@ -66,7 +67,7 @@ class CheckpointManager:
             raise Divergence(f"{news}, and no checkpoint from before that is left")
         if progress.rollbacks >= self._training.config.train.rollback.most:
             raise Divergence(f"{news}, after {progress.rollbacks} rollbacks")
-        self._training.around.observer.warn(
+        logger.warning(
             f"{news}. Going back to step {sound:,}, to leave out the batches of steps "
             f"{spike.steps.start:,} to {spike.steps[-1]:,}"
         )

@@ -28,7 +28,7 @@ from etude.errors import InputError, OutOfMemoryError
 from etude.objectives.base import Batch, Objective
 from etude.optim.optimizer import parameters_by_role
 from etude.utils.files import read_json, write_json
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
@@ -222,14 +222,9 @@ _BEYOND_THE_DEFAULT = 4  # on a device; on a CPU, larger passes are no faster
 
 class Fitting:
     def __init__(
-        self,
-        objective: Objective[Any, Any],
-        world: DistributedContext,
-        usual: int,
-        record: Path,
-        observer: Observer,
+        self, objective: Objective[Any, Any], world: DistributedContext, usual: int, record: Path
     ) -> None:
-        config, self._world, self._observer = objective.setup.config, world, observer
+        config, self._world = objective.setup.config, world
         asked, self._seq_len = config.train.micro_batch_size, config.data.seq_len
         usual *= _BEYOND_THE_DEFAULT if asked == "auto" and world.device.type != "cpu" else 1
         share = -(-config.train.batch_size // world.replicas)
@@ -262,7 +257,7 @@ class Fitting:
         size, self.unmeasured = min(world.all_gather(size)), False
         undo()
         self._sizes.limit(0, size, writes=world.is_rank_zero)
-        self._observer.note(f"The micro-batch is {size} sequence(s), by the memory that one takes")
+        logger.info(f"The micro-batch is {size} sequence(s), by the memory that one takes")
 
     def attempt(
         self, step: float, work: Callable[[int], Result], undo: Callable[[], None], most: int | None = None
@@ -284,4 +279,4 @@ class Fitting:
             news += f", so the micro-batch is now {half}"
             if self._world.group is not None:
                 raise MicroBatchHalved(f"It ran {news}.")
-            self._observer.warn(news)
+            logger.warning(news)

@@ -5,6 +5,7 @@ The sources of a run's data: how much of each it reads, and how much each counts
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from etude.config.schema import DataConfig
@@ -23,7 +24,8 @@ from etude.training.metrics import Stopwatch
 from etude.training.recovery import Restart, SpikeWatch, skip_examples
 from etude.training.state import RunLength
 from etude.training.step import HeldOut, Stepper
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Source, Summary, Verdict
 
 
@@ -68,17 +70,28 @@ def _sizes(data: Dataset) -> dict[str, int]:
     return {}
 
 
+ExportHook = Callable[[str, Path, Summary], None]  # may add files to the folder that becomes a named export
+
+
 @dataclass(frozen=True)
 class Surroundings:
     """What stays the same from phase to phase."""
 
     folder: RunFolder
     world: DistributedContext
-    observer: Observer
+    metric_loggers: Sequence[MetricLogger]  # only rank 0 has any
+    check_data: Callable[[], None]  # raises if a file that the run reads in place has changed
+    on_export: ExportHook
     callbacks: Sequence[Callback]
     build_objective: Callable[[int], Objective[Any, Any]]  # for a phase, with no weights yet
     # Draws the conclusions from the facts in a finished run's summary, and from the files in its folder.
     judge: Callable[[RunFolder, Summary], Verdict]
+
+    def flush(self) -> None:
+        """Before a checkpoint or the summary: refuse changed data, and get the metrics onto the disk."""
+        self.check_data()
+        for each in self.metric_loggers:
+            each.flush()
 
 
 class Training:
@@ -91,7 +104,8 @@ class Training:
     ) -> None:
         self.objective, self.start, self.around = objective, start, around
         self.config = config = objective.setup.config
-        self.splits = objective.splits()
+        with silenced():  # they were reported when the run began
+            self.splits = objective.splits()
         self.stopwatch = Stopwatch(around.world.device)
         self.stepper = Stepper(
             objective,
@@ -101,7 +115,6 @@ class Training:
             self.splits.tokens_per_example,
             resumes=start is not None,
             memory_file=around.folder.memory_file,
-            observer=around.observer,
         )
         self.state = state = self.stepper.state
         if start is not None:
@@ -113,7 +126,7 @@ class Training:
         self.spikes = SpikeWatch(config.train.rollback, progress, config.train.batch_size)
         self.length = RunLength.of(config.train, self.splits, progress)
         self.schedule = Schedule(config.optim, self.length.steps, progress.branched_at, progress.phase_start)
-        run = Run(state, self.length.steps, around.folder.path, around.world, around.observer)
+        run = Run(state, self.length.steps, around.folder.path, around.world, around.metric_loggers)
         self.callbacks = Callbacks(around.callbacks, run, around.world)
 
     @property

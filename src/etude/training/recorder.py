@@ -1,4 +1,4 @@
-"""What a run tells its observers and writes down. Every process makes the calls; only the leader writes."""
+"""What a run logs and writes down. Every rank makes the calls; only rank 0 writes."""
 
 import platform
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from etude.runs.record import describe_reading, find_repeated_sources, format_ti
 from etude.training.phase import Training
 from etude.training.recovery import skipped_before
 from etude.training.step import StepResult
+from etude.utils.logging import logger
 from etude.utils.summary import Summary
 
 Status = Literal["finished", "paused", "failed"]
@@ -22,7 +23,7 @@ class Records:
     def __init__(self, training: Training) -> None:
         around = training.around
         self._training, self._progress = training, training.progress
-        self._folder, self._world, self._observer = around.folder, around.world, around.observer
+        self._folder, self._world, self._loggers = around.folder, around.world, around.metric_loggers
         self._history, self._logged = History(around.folder.history_file), replace(training.progress)
         self._open = False
 
@@ -49,7 +50,8 @@ class Records:
             self._open = True
         if progress.step == max(progress.branched_at, progress.phase_start) and not progress.rollbacks:
             self._announce_reading()
-        self._observer.started(progress.step, training.length.steps)
+        for each in self._loggers:
+            each.start(progress.step, training.length.steps)
         self._world.wait()
 
     def accumulate(self, result: StepResult) -> None:
@@ -92,14 +94,16 @@ class Records:
         }
         costs |= {f"time/{phase}": total / steps for phase, total in seconds.items()}
         costs |= {"memory/peak_bytes": max(self._world.all_gather(peak_memory(self._world.device)))}
-        self._observer.recorded(progress.step, prefix_keys("train", figures) | costs)
+        for each in self._loggers:
+            each.log_metrics(progress.step, prefix_keys("train", figures) | costs)
 
     def findings(self, step: int, split: str, findings: Findings) -> None:
-        self._observer.recorded(step, prefix_keys(split, findings.figures))
-        if findings.details:
-            self._observer.described(step, prefix_keys(split, findings.details))
-        if findings.pictures:
-            self._observer.pictured(step, prefix_keys(split, findings.pictures))
+        for each in self._loggers:
+            each.log_metrics(step, prefix_keys(split, findings.figures))
+            if findings.details:
+                each.log_details(step, prefix_keys(split, findings.details))
+            if findings.pictures:
+                each.log_pictures(step, prefix_keys(split, findings.pictures))
 
     def stopped(self, event: str, **values: Any) -> None:
         if self._open:
@@ -126,9 +130,10 @@ class Records:
     def end(self, summary: Summary) -> Summary:
         """The summary's file comes last, since it is what makes a run count as finished."""
         if self._world.is_rank_zero:
-            self._observer.flush()
+            self._training.around.flush()
             self.stopped(summary.status, reason=summary.reason)
-            self._observer.ended(summary)
+            for each in self._loggers:
+                each.finish(summary)
             self._folder.write_summary(summary)
         self._world.wait()
         return summary
@@ -141,19 +146,18 @@ class Records:
         share = fraction_read(sources) if sources else min(1.0, epochs)
         who = "This phase" if training.config.phases else "With its parent, it" if progress.cursor else "It"
         reading = describe_reading(share, training.objective.training_data_name, epochs, sources)
-        self._observer.note(f"{who} will read {reading}")
+        logger.info(f"{who} will read {reading}")
         for name in find_repeated_sources(sources, epochs):
-            self._observer.warn(
-                f"{name} will be read {format_times(sources[name].epochs)}, far more often than the other sources, "
+            logger.warning(
+                f"{name} will be read {format_times(sources[name].epochs)}, far more often "
+                "than the other sources, "
                 "and the model may overfit it. Its weight in data.train sets that"
             )
 
     def _note_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         changed = [name for name in now if before.get(name) != now[name]]
         if changes := ", ".join(f"{name} {before.get(name)} to {now[name]}" for name in changed):
-            self._observer.note(
-                f"Changed {changes}: the same steps follow, up to float rounding and dropout's masks"
-            )
+            logger.info(f"Changed {changes}: the same steps follow, up to float rounding and dropout's masks")
 
 
 def prefix_keys(prefix: str, figures: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 from etude.errors import PausedEarly
-from etude.utils.observer import Observer
 
 _PAUSING_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")  # those of them that the system has
 
@@ -23,8 +22,8 @@ class Pause(Enum):
     STOP_AT = "stop_at"
 
 
-class Signals(Observer):
-    """Catches signals while it is open. As an observer, it ends preparation at its next report."""
+class Signals:
+    """Catches signals while it is open."""
 
     def __init__(self) -> None:
         self.received: Pause | None = None
@@ -46,7 +45,8 @@ class Signals(Observer):
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def working(self, task: str, done: int, total: int) -> None:
+    def raise_if_received(self) -> None:
+        """Stop the preparation of a run, which has nothing to save, if a signal has come."""
         if self.received:
             raise PausedEarly(self.received.value)
 

@@ -30,7 +30,7 @@ from etude.training.microbatch import (
     default_micro_batch_size,
 )
 from etude.training.state import Carry, RunLength, TrainState
-from etude.utils.observer import Observer
+from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 from etude.version import __version__
 
@@ -63,7 +63,6 @@ class Stepper:
         tokens_per_example: float,
         resumes: bool,
         memory_file: Path,
-        observer: Observer,
     ) -> None:
         self._objective, self._world, self._stopwatch = objective.train(), world, stopwatch
         self._placed = ParallelModel(
@@ -72,10 +71,10 @@ class Stepper:
         self._stream = Stream(config.seed)
         self.state = TrainState(objective, config, world)
         usual = default_micro_batch_size(objective, tokens_per_example, world.device, self.state.dtype)
-        self._fitting = Fitting(objective, world, usual, memory_file, observer)
+        self._fitting = Fitting(objective, world, usual, memory_file)
         self._dealer = MicroBatcher(objective, world, config.train.batch_size)
         self._dealt_ahead: dict[tuple[range, int], Share] = {}
-        self._config, self._observer = config, observer
+        self._config = config
 
     @property
     def micro_batch_size(self) -> int:
@@ -281,7 +280,7 @@ class Stepper:
             carry.end_step(good=True)
             totals.add(replace(sums.collect(self._world, share.counts)[0], tokens=share.tokens))
             if forward is self._objective:  # a baseline runs no network, and is soon done
-                self._observer.working("Evaluating", done, len(batches))
+                report_progress("Evaluating", done, len(batches))
         return totals, answers
 
     def _in_order(self, answers: Mapping[int, Any]) -> list[Mapping[str, Any]]:

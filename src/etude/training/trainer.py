@@ -20,6 +20,7 @@ from etude.training.recovery import Restart, Spike
 from etude.training.signals import Pause, Signals
 from etude.training.step import HeldOut
 from etude.utils.files import atomic_folder
+from etude.utils.logging import logger
 from etude.utils.summary import Summary, Verdict
 
 
@@ -57,7 +58,7 @@ def _return_to_best(training: Training) -> None:
         if around.world.is_rank_zero:
             best.verified()
     except DamagedCheckpoint as damage:
-        around.observer.warn(f"{damage} It was the best checkpoint; the model is the last one instead.")
+        logger.warning(f"{damage} It was the best checkpoint; the model is the last one instead.")
         intact = False
     if around.world.broadcast(intact):
         training.state.restore_weights(best)
@@ -115,7 +116,7 @@ def _export(training: Training, summary: Summary) -> None:
     for name in objective.exports():
         with atomic_folder(around.folder.path / name) as folder:
             objective.export(name, folder)
-            around.observer.exported(name, folder, summary)
+            around.on_export(name, folder, summary)
 
 
 class Loop:
@@ -173,7 +174,8 @@ class Loop:
             result = training.stepper.train(
                 training.feed, training.length, lr_factor, self.keeper.saver.wait_until_read
             )
-        training.around.observer.stepped(progress.step, result.figures["loss"], result.tokens)
+        for each in training.around.metric_loggers:
+            each.log_step(progress.step, result.figures["loss"], result.tokens)
         if spike := training.spikes.after_step(result.figures["loss"], cursor):
             return spike
         training.callbacks.call("after_step", result.figures)

@@ -20,7 +20,6 @@ from etude.inference.embed import Embedding, Vectors
 from etude.inference.model import Model
 from etude.inference.sentence_transformers import body_folder
 from etude.utils.files import expand_user
-from etude.utils.observer import Observer
 from etude.workflows.predict import InputRows
 
 
@@ -31,7 +30,6 @@ def embed_file(
     asked: ColumnChoice,
     embedding: Embedding,
     encoding: str | None,
-    observer: Observer,
     take: Callable[[Vectors], None] | None = None,
 ) -> None:
     """Write each row's vectors to `output`, and hand them to `take`.
@@ -44,17 +42,17 @@ def embed_file(
             raise ConfigError(
                 "Rows have unequal numbers of tokens or frames, which one array cannot hold. Write to .npz."
             )
-    rows = InputRows(file, asked, observer, encoding)
-    model = _load_body(name, observer)
+    rows = InputRows(file, asked, encoding)
+    model = _load_body(name)
     embedder = model.embedder(sample_of(rows), asked, embedding)
 
     def results() -> Iterator[tuple[Row, Vectors]]:
-        for row, vectors in results_for(embedder, rows, observer):
+        for row, vectors in results_for(embedder, rows):
             if take:
                 take(vectors)
             yield row, vectors
 
-    with unknown_in_inputs(model, observer):
+    with unknown_in_inputs(model):
         if not output:
             for _ in results():
                 pass
@@ -64,13 +62,13 @@ def embed_file(
             writers.write_table(output, (_with_embedding(*result) for result in results()))
 
 
-def _load_body(name: str, observer: Observer) -> Model:
+def _load_body(name: str) -> Model:
     """An early sentence-transformers model keeps its transformer in a folder within its own."""
     folder = expand_user(name)
     find = HubFormatModel(str(folder)).companion_file
     if folder.is_dir() and (inner := body_folder(find, name)):
-        return replace(load_model(str(folder / inner), observer, headless=True), companion_file=find)
-    return load_model(name, observer, headless=True)
+        return replace(load_model(str(folder / inner), headless=True), companion_file=find)
+    return load_model(name, headless=True)
 
 
 def _with_embedding(row: Row, vectors: Vectors) -> dict[str, Any]:

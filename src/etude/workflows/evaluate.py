@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from etude.assembly.python_data import DataCopies, Rewording
+from etude.assembly.python_data import DataCopies
 from etude.config.schema import DataConfig, SourceConfig
 from etude.config.settings import build_config
-from etude.data.io.rows import remarks_to
+from etude.data.io.rows import logging_remarks
 from etude.data.io.sources import list_files
 from etude.data.io.text_files import open_text
 from etude.data.io.writers import check_output, write_table
@@ -24,19 +24,16 @@ from etude.evaluation.perplexity import lambada, masked_loss, perplexity, wikite
 from etude.evaluation.probe import probe
 from etude.evaluation.rows import files_of, unknown_in_inputs
 from etude.inference.model import Model
-from etude.utils.observer import Observer
 from etude.workflows.multiprocess import open_parallel_model
 
 _ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
 
 
 @contextmanager
-def inputs_as_files(
-    data: Any, options: Options, tables: Mapping[str, Any], display: Rewording
-) -> Iterator[tuple[str, Options]]:
+def inputs_as_files(data: Any, options: Options, tables: Mapping[str, Any]) -> Iterator[tuple[str, Options]]:
     """`data`, and the options with these `tables`, as paths: other processes may have to read them too."""
     column = next(iter(options.text.names), None)
-    with DataCopies(DataConfig(text_column=column), display) as copies:
+    with DataCopies(DataConfig(text_column=column)) as copies:
         paths: dict[str, Any] = {
             name: copies.one(own, name) for name, own in tables.items() if own is not None
         }
@@ -44,7 +41,7 @@ def inputs_as_files(
 
 
 def evaluate(
-    name: str, task: str, data: str, options: Options, output: Path | None, tensor: int, observer: Observer
+    name: str, task: str, data: str, options: Options, output: Path | None, tensor: int
 ) -> dict[str, Any]:
     options.check(task)
     if output and task == "masked":
@@ -52,55 +49,51 @@ def evaluate(
     if output:
         check_output(output)
     list_files(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
-    with open_parallel_model(name, tensor, observer, headless=task in ("seat", "probe")) as shared:
+    with open_parallel_model(name, tensor, headless=task in ("seat", "probe")) as shared:
         agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
-        findings = score(shared.model, observer=observer, **agreed)
+        findings = score(shared.model, **agreed)
     if output and shared.world.is_rank_zero:
         write_table(output, findings.predictions)
     return {**findings.figures, **findings.details}
 
 
-def score(
-    model: Model, task: str, data: str, options: dict[str, Any], observer: Observer | None = None
-) -> Findings:
-    observer, chosen = observer or Observer(), Options(**options)
+def score(model: Model, task: str, data: str, options: dict[str, Any]) -> Findings:
+    chosen = Options(**options)
     if task not in ("perplexity", "masked"):  # which count the unknown tokens of their text themselves
-        with remarks_to(observer), unknown_in_inputs(model, observer) as unknown:
-            findings = _score_rows(model, task, data, chosen, observer)
+        with logging_remarks(), unknown_in_inputs(model) as unknown:
+            findings = _score_rows(model, task, data, chosen)
         return findings._replace(figures={**findings.figures, **unknown})
     if chosen.wikitext:
-        return wikitext_perplexity(
-            model, _lines(data, chosen, observer), observer, chosen.context, chosen.stride
-        )
-    text = _tokens(model, data, chosen, observer)
+        return wikitext_perplexity(model, _lines(data, chosen), chosen.context, chosen.stride)
+    text = _tokens(model, data, chosen)
     if task == "masked":
-        return Findings(masked_loss(model, text, observer, chosen.context))
-    return perplexity(model, text, observer, chosen.context, chosen.stride)
+        return Findings(masked_loss(model, text, chosen.context))
+    return perplexity(model, text, chosen.context, chosen.stride)
 
 
-def _score_rows(model: Model, task: str, data: str, options: Options, observer: Observer) -> Findings:
+def _score_rows(model: Model, task: str, data: str, options: Options) -> Findings:
     if task == "seat":
-        return seat_findings(model, read_tests(data, "DATA", options.encoding)[: options.limit], observer)
+        return seat_findings(model, read_tests(data, "DATA", options.encoding)[: options.limit])
     if task == "crows":
-        return crows_figures(model, read_pairs(data, "DATA", options.encoding)[: options.limit], observer)
-    return _ON_ROWS[task](model, data, options, observer)
+        return crows_figures(model, read_pairs(data, "DATA", options.encoding)[: options.limit])
+    return _ON_ROWS[task](model, data, options)
 
 
-def _tokens(model: Model, data: str, options: Options, observer: Observer) -> TokenView:
+def _tokens(model: Model, data: str, options: Options) -> TokenView:
     column = options.text.names[0] if len(options.text.names) == 1 else options.text.names or None
     config = build_config(
         {"data.train": data, "data.valid": 0, "data.text_column": column, "data.encoding": options.encoding}
     )
-    views = TextDatasetBuilder(config.data, observer, called="DATA").tokenize(model.tokenizer).train.values()
+    views = TextDatasetBuilder(config.data, called="DATA").tokenize(model.tokenizer).train.values()
     text = TokenView(stretch for view in views for stretch in view.slices)
     if options.limit is None:
         return text
     return TokenView(text.part(0, int(text.document_lengths()[: options.limit].sum())))
 
 
-def _lines(data: str, options: Options, observer: Observer) -> str:
+def _lines(data: str, options: Options) -> str:
     lines: list[str] = []
-    for path in files_of(data, "DATA", observer, options.encoding):
+    for path in files_of(data, "DATA", options.encoding):
         with open_text(path, options.encoding) as file:
             lines += file
     return "".join(lines[: options.limit])

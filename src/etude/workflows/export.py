@@ -23,16 +23,14 @@ from etude.reporting.model_card import copy_users_card, write_card
 from etude.reporting.provenance import Origin
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import atomic_folder, display_path, expand_user, fill_empty_folder, is_vacant
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 # A `Path` keeps only one of an address's two slashes.
 _URL = re.compile(r"(?:[\w+.-]+::)*([A-Za-z][\w+.-]+):[/\\]")
 _WRITERS: dict[str, Callable[..., None]] = {"hf": write_model, "peft": write_lora, "onnx": write_onnx}
 
 
-def export(
-    name: str, destination: str | Path, format: str, dtype: str | None, shape: str | None, observer: Observer
-) -> Path:
+def export(name: str, destination: str | Path, format: str, dtype: str | None, shape: str | None) -> Path:
     """Without a `dtype`, a model is written in that of its base, and an adapter or a graph in fp32."""
     if format not in _WRITERS:
         raise ConfigError(f"There is no export format {format}. {suggest(format, _WRITERS)}")
@@ -48,7 +46,7 @@ def export(
     destination = expand_user(destination).resolve()
     if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
         raise ConfigError(f"{display_path(destination)} exists already. Export to a new or empty folder.")
-    source = _source(name, format, dtype, shape, observer)
+    source = _source(name, format, dtype, shape)
     origin = source.origin
     if format == "onnx" or (dtype and DTYPES[dtype] != source.dtype):
         origin = origin.changed(f"Converted by `etude export --format {format} --dtype {dtype or 'fp32'}`.")
@@ -69,17 +67,17 @@ class _Source(NamedTuple):
     dtype: torch.dtype = torch.float32  # that it is written in by default
 
 
-def _source(name: str, format: str, dtype: str | None, shape: str | None, observer: Observer) -> _Source:
+def _source(name: str, format: str, dtype: str | None, shape: str | None) -> _Source:
     run = RunFolder(expand_user(name))
     if format == "peft" and run.exists and (adapter := run.path / FOLDER).is_dir():
-        observer.note(f"Using {display_path(adapter)}")
+        logger.info(f"Using {display_path(adapter)}")
         merged = read_model_config(run.model) if run.model.is_dir() else None
         return _Source(partial(copy_lora, adapter), adapter, Origin.of_saved(str(adapter)), merged)
-    saved = find_model(name, observer)
+    saved = find_model(name)
     origin, folder = Origin.of_saved(saved.name), Path(saved.name)
     if format == "onnx" or (dtype and format == "hf"):
-        saved = _unrounded(saved, run, DTYPES[dtype or "fp32"], observer)
-    model = with_tokenizer(saved, saved.network() if format == "peft" else saved.whole_network(), observer)
+        saved = _unrounded(saved, run, DTYPES[dtype or "fp32"])
+    model = with_tokenizer(saved, saved.network() if format == "peft" else saved.whole_network())
     network = model.network
     if format == "peft" and network.lora is None:
         raise ModelError(
@@ -93,12 +91,12 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None, observ
     return _Source(write, folder, origin, config_of(network) if format == "peft" else None, own)
 
 
-def _unrounded(saved: SavedModel, run: RunFolder, dtype: torch.dtype, observer: Observer) -> SavedModel:
+def _unrounded(saved: SavedModel, run: RunFolder, dtype: torch.dtype) -> SavedModel:
     """A finished run's model may be rounded to 16 bits. For another type, its checkpoint has more to give."""
     summary = run.summary() if run.exists and run.model.is_dir() else None
     if summary is None or saved.config().get("dtype") in ("float32", str(dtype).removeprefix("torch.")):
         return saved
     if summary.best_step is None or summary.best_step not in run.checkpoints.steps():
-        observer.warn(f"the run no longer has the checkpoint of {saved.name}, so the weights stay rounded")
+        logger.warning(f"the run no longer has the checkpoint of {saved.name}, so the weights stay rounded")
         return saved
-    return find_model(str(run.checkpoints.at(summary.best_step).path), observer)
+    return find_model(str(run.checkpoints.at(summary.best_step).path))

@@ -15,22 +15,20 @@ from etude.inference.decoding import Filling, has_blanks
 from etude.inference.generate import generate, plain_texts, stream, unread_tokens
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 from etude.workflows.multiprocess import SharedModel, open_parallel_model
 
 
 @contextmanager
-def open_generator(
-    name: str, sampling: Sampling, tensor: int, observer: Observer
-) -> Iterator["TextGenerator"]:
-    with open_parallel_model(name, tensor, observer) as shared:
-        yield TextGenerator(shared, sampling, observer)
+def open_generator(name: str, sampling: Sampling, tensor: int) -> Iterator["TextGenerator"]:
+    with open_parallel_model(name, tensor) as shared:
+        yield TextGenerator(shared, sampling)
 
 
 class TextGenerator:
-    def __init__(self, shared: SharedModel, sampling: Sampling, observer: Observer) -> None:
-        self._shared, self._observer = shared, observer
-        self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE), observer)
+    def __init__(self, shared: SharedModel, sampling: Sampling) -> None:
+        self._shared = shared
+        self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE))
         self._network, self._tokenizer = shared.model.language_model, shared.model.tokenizer
         self._told_of_template = sampling.chat is not None
 
@@ -38,14 +36,14 @@ class TextGenerator:
     def results(self, prompts: Sequence[Prompt]) -> Iterator[dict[str, Any]]:
         """Each prompt's samples in turn: the `text`, and any `fills` of blanks or `cut_tokens`."""
         prompts, sampling = self._agree(prompts)
-        for row in generate(self._network, self._tokenizer, prompts, sampling, self._observer):
+        for row in generate(self._network, self._tokenizer, prompts, sampling):
             fills = row.fills if isinstance(row, Filling) else None
             extras = {"fills": fills, "cut_tokens": unread_tokens(self._network, row)}
             yield {"text": row.text} | {name: value for name, value in extras.items() if value}
 
     def pieces(self, prompt: Prompt) -> Iterator[str]:
         (prompt,), sampling = self._agree([prompt])
-        return stream(self._network, self._tokenizer, prompt, sampling, self._observer)
+        return stream(self._network, self._tokenizer, prompt, sampling)
 
     def openings(self, prompts: Sequence[Prompt]) -> list[str]:
         """What a reader would want to see before the text of each."""
@@ -61,7 +59,7 @@ class TextGenerator:
         """The leader's prompts and settings, which travel to the other ranks as JSON."""
         texts = [prompt for prompt in prompts if isinstance(prompt, str) or prompt.plain]
         if not self._told_of_template and texts and self.chats(texts):
-            self._observer.note("Using the model's chat template; --no-chat continues the text as it is")
+            logger.info("Using the model's chat template; --no-chat continues the text as it is")
             self._told_of_template = True
         seed = secrets.randbits(63) if self._sampling.seed is None else self._sampling.seed
         agreed = self._shared.agree(

@@ -18,7 +18,7 @@ from etude.distributed.layouts import check_tensor_parallel
 from etude.distributed.parallelize import repeated_blocks
 from etude.errors import ConfigError, EtudeError, InputError, PausedEarly
 from etude.inference.model import Model
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 
 WORKER = "etude.workflows.worker"
 _KINDS: dict[str, Callable[[str], EtudeError]] = {
@@ -56,17 +56,15 @@ def receive_command(world: DistributedContext) -> Any:
 
 
 @contextmanager
-def open_parallel_model(
-    name: str, tensor: int, observer: Observer, headless: bool = False
-) -> Iterator["SharedModel"]:
+def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Iterator["SharedModel"]:
     """Under torchrun every process comes here; otherwise this one starts the others."""
     if tensor < 1:
         raise ConfigError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
-        model = load_model(name, observer, headless=headless)
+        model = load_model(name, headless=headless)
         yield SharedModel(model, DistributedContext(model.network.device))
         return
-    model = open_model(name, observer)
+    model = open_model(name)
     check_tensor_parallel(tensor, model.network.architecture)
     with ExitStack() as stack:
         world = stack.enter_context(
@@ -77,7 +75,7 @@ def open_parallel_model(
             raise ConfigError(f"--tensor {tensor}, but torchrun started {world.size} processes.")
         source = world.broadcast({"verb": "serve", "model": model.source})["model"]
         if source != model.source:  # the run has saved again since the leader looked
-            model = open_model(source, observer)
+            model = open_model(source)
         yield SharedModel(stack.enter_context(_split(model, world)), world)
         if not under_torchrun():
             world.broadcast(None)
@@ -95,7 +93,7 @@ class SharedModel:
 
 def serve(name: str, world: DistributedContext, verbs: dict[str, Any]) -> None:
     """A worker's part."""
-    with _split(open_model(name, Observer()), world) as model:
+    with silenced(), _split(open_model(name), world) as model:
         while order := receive_command(world):
             verbs[order["verb"]](model, **order["arguments"])
 

@@ -32,7 +32,7 @@ from etude.planning.phase import Arrangement, Stage
 from etude.planning.result import Phase, Plan
 from etude.planning.speed import time_of
 from etude.runs.run_folder import RunFolder
-from etude.utils.observer import Observer, confidential
+from etude.utils.logging import confidential, logger, silenced
 from etude.workflows.train import check_recorders, describe_data, describe_model
 
 __all__ = ["Plan", "plan"]
@@ -46,15 +46,14 @@ class _Weightless(RunInputs):
 
     hollow: Hollow = field(default_factory=Hollow)
 
-    def objective(self, phase: int = 0, observer: Observer | None = None) -> Objective[Any, Any]:
+    def objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
         name, adapted = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
-        if observer is None or not name or (Path(name).exists() and not adapted):  # its headers are checked
+        if not starting or not name or (Path(name).exists() and not adapted):  # its headers are checked
             with self.hollow if adapted else nullcontext():  # `transformers` would draw whole weights
-                return super().objective(phase, observer)
-        self.saved_configs.setdefault(name, find_model(name, Observer()).config())
-        objective = self.objective(phase)
-        objective.setup = replace(objective.setup, observer=observer)
-        return objective
+                return super().objective(phase, starting)
+        with silenced():
+            self.saved_configs.setdefault(name, find_model(name).config())
+        return self.objective(phase)
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         """A teacher whose logits are stored has to run, and so takes a device that is here."""
@@ -63,18 +62,18 @@ class _Weightless(RunInputs):
         return RunInputs._open_frozen(replace(self, config=config), key, headless)
 
 
-def plan(recipe: Recipe, machine: Mapping[str, Any], overwrite: bool, observer: Observer) -> Plan:
+def plan(recipe: Recipe, machine: Mapping[str, Any], overwrite: bool) -> Plan:
     described = Described.of(machine)
     if described.device:
         recipe = recipe.with_overrides({"train.device": described.device})
     with confidential(is_confidential(recipe.config())), torch.inference_mode(False), torch.enable_grad():
-        return _plan(recipe, Machine.of(described, recipe.config()), overwrite, observer)
+        return _plan(recipe, Machine.of(described, recipe.config()), overwrite)
 
 
-def _plan(recipe: Recipe, machine: Machine, overwrite: bool, observer: Observer) -> Plan:
+def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
     before = resident_bytes()
     _check_command(recipe.config(), machine)
-    request = RunRequest(recipe, overwrite, observer)
+    request = RunRequest(recipe, overwrite)
     folder, finished = request.folder, request.resumes and request.folder.finished
     if not finished:
         _check_writable(folder)
@@ -89,7 +88,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool, observer: Observer)
     tokens = [stage.tokens for stage in stages]
     if (rows := min(stage.batch_size for stage in stages)) < asked.replicas:
         idle = f"{asked.replicas - rows:,} of the {asked.replicas:,} data-parallel processes"
-        observer.warn(f"train.batch_size={rows} leaves {idle} without a row")
+        logger.warning(f"train.batch_size={rows} leaves {idle} without a row")
 
     rehearsals = [Rehearsal(stage, machine, materials.hollow) for stage in stages]
     estimates = Estimates(rehearsals, machine, resident)

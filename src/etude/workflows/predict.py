@@ -14,7 +14,7 @@ from etude.data.audio.decoding import is_audio_input
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.downloads import to_local_path
 from etude.data.io.python_data import read_python_rows
-from etude.data.io.rows import Row, remarks_to
+from etude.data.io.rows import Row, logging_remarks
 from etude.data.io.sources import check_path, find_audio_files
 from etude.data.io.tables import read_table_or_lines
 from etude.data.io.writers import check_output, merge_fields, write_table
@@ -23,7 +23,7 @@ from etude.errors import DataError
 from etude.evaluation.rows import unknown_in_inputs
 from etude.inference.batching import results_for, sample_of
 from etude.utils.files import expand_user
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, report_progress
 
 _REPORTED_ROWS = 4096
 
@@ -35,9 +35,7 @@ class InputRows:
     has spent hours on the others.
     """
 
-    def __init__(
-        self, file: Any, asked: ColumnChoice, observer: Observer, encoding: str | None = None
-    ) -> None:
+    def __init__(self, file: Any, asked: ColumnChoice, encoding: str | None = None) -> None:
         self._column, self._encoding = (*asked.names, "text")[0], encoding
         self._in_memory: list[Row] | None = None
         self._audio_files: tuple[Path, ...] = ()
@@ -46,16 +44,16 @@ class InputRows:
             if (
                 is_audio_input(self._path) or self._path.is_dir() or not self._path.exists()
             ):  # a glob, the last
-                self._audio_files = find_audio_files(str(self._path), "FILE", observer)[0]
+                self._audio_files = find_audio_files(str(self._path), "FILE")[0]
         else:
             self._path = Path("file")
             self._in_memory = list(read_python_rows(file, "file", self._column))
         self._count = 0
-        with remarks_to(observer):
+        with logging_remarks():
             for _ in self:
                 self._count += 1
                 if self._count % _REPORTED_ROWS == 0:
-                    observer.working("Reading the rows", self._count, 0)
+                    report_progress("Reading the rows", self._count, 0)
         if not self._count:
             raise DataError(f"{self._path} holds no rows.")
 
@@ -84,7 +82,6 @@ def predict(
     text: ColumnChoice,
     choices: ColumnChoice,
     encoding: str | None,
-    observer: Observer,
     take: Callable[[Result], None] | None = None,
 ) -> None:
     """Write each row, with its own fields and the model's answer, to `output`; and hand it to `take`.
@@ -93,22 +90,22 @@ def predict(
     """
     if output:
         check_output(output)
-    rows = InputRows(file, text, observer, encoding)
-    model = load_model(name, observer)
+    rows = InputRows(file, text, encoding)
+    model = load_model(name)
     predictor = model.predictor(sample_of(rows), text, choices)
 
     def results() -> Iterator[Result]:
         warned = False
-        for row, answer in results_for(predictor, rows, observer):
+        for row, answer in results_for(predictor, rows):
             if not warned and (shared := [field for field in answer if field in row.fields]):
-                observer.warn(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
+                logger.warning(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
                 warned = True
             result = merge_fields(without_audio_bytes(row).fields, answer)
             if take:
                 take(result)
             yield result
 
-    with unknown_in_inputs(model, observer):
+    with unknown_in_inputs(model):
         if output:
             write_table(output, results())
         else:

@@ -6,12 +6,12 @@ from etude.assembly.open_run import RunRequest
 from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe
 from etude.objectives.registry import find_objective
-from etude.utils.observer import Observer, confidential
+from etude.utils.logging import confidential
 
 
-def prepare(recipe: Recipe, observer: Observer) -> dict[str, Any]:
+def prepare(recipe: Recipe) -> dict[str, Any]:
     with confidential(is_confidential(recipe.config())):
-        materials = RunRequest(recipe, False, observer).prepare()
+        materials = RunRequest(recipe, False).prepare()
         if find_objective(materials.config.objective.name).prepares:
-            materials.objective(0, observer).splits()
+            materials.objective(0, starting=True).splits()
         return materials.corpus.describe()

@@ -9,14 +9,14 @@ from etude.reporting.html.comparison import comparison_page
 from etude.reporting.html.run_page import is_foreign, publish, run_page
 from etude.reporting.stored_run import StoredRun
 from etude.utils.files import REPORT, display_path, is_output_folder, is_run_folder, is_sealed
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 _RUNS = Path("runs")
 _COMPARISON = "comparison.html"
 _DEEPEST = 4  # folders between one that is named and its runs
 
 
-def report(runs: Sequence[Path], output: Path | None, observer: Observer) -> Path:
+def report(runs: Sequence[Path], output: Path | None) -> Path:
     """A run that was named must be readable. One that was found in a folder may be left out."""
     if output and is_foreign(output):
         problem = "is a folder" if output.is_dir() else "exists, and is not a page as Etude wrote it"
@@ -29,7 +29,7 @@ def report(runs: Sequence[Path], output: Path | None, observer: Observer) -> Pat
             if named:
                 raise InputError(str(error)) from None
             left_out.append(f"{display_path(path)} is left out: {error}")
-            observer.warn(left_out[-1])
+            logger.warning(left_out[-1])
     if not read:
         where = ", ".join(map(display_path, runs or [_RUNS]))
         raise InputError(f"There is no run to report on in {where}. Name a run's folder, or train one first.")
@@ -40,7 +40,7 @@ def report(runs: Sequence[Path], output: Path | None, observer: Observer) -> Pat
     path = (output or usual).absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        publish(path, page, observer)
+        publish(path, page)
     except OSError as error:
         raise InputError(
             f"Cannot write {display_path(path)}: {error.strerror}. Name another file with --output."

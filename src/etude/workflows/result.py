@@ -14,7 +14,7 @@ from etude.objectives.base import Objective
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import display_path, read_json_lines
 from etude.utils.formatting import format_number, to_one_line
-from etude.utils.observer import Observer
+from etude.utils.logging import silenced
 from etude.utils.summary import Finding, Summary, Verdict
 
 _FIGURES_IN_REPR = 4
@@ -55,7 +55,8 @@ class RunResult:
 
     def _repr_html_(self) -> str:
         """For a notebook."""
-        heading = f"<code>{html.escape(to_one_line(display_path(self.folder)))}</code>: {html.escape(self._outcome)}"
+        folder = html.escape(to_one_line(display_path(self.folder)))
+        heading = f"<code>{folder}</code>: {html.escape(self._outcome)}"
         if self.report.is_file():
             heading += (
                 f' (<a href="{quote(Path(display_path(self.report)).as_posix())}" target="_blank">report</a>)'
@@ -80,7 +81,8 @@ class RunResult:
     @cached_property
     def model(self) -> Model:
         """The best one, or of a paused run the latest. It is loaded at its first use."""
-        return load_model(str(self.folder), Observer(), self.device)
+        with silenced():
+            return load_model(str(self.folder), self.device)
 
     @property
     def report(self) -> Path:

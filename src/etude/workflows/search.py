@@ -47,7 +47,8 @@ from etude.runs.run_folder import RunFolder
 from etude.training.signals import Signals
 from etude.utils.files import atomic_folder, display_path, expand_user, read_json, value_digest, write_json
 from etude.utils.formatting import shell_quote
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, report_progress, silenced
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.rng import Stream
 from etude.workflows.train import train
 
@@ -113,7 +114,8 @@ class FineTuned:
             model = Path(folder, "model")
             write_model(model, extracted(self.supernet.model, shape), self.supernet.tokenizer)
             recipe = self.recipe.with_overrides({"model.pretrained": model, "out": Path(folder, "run")})
-            metrics = train(recipe, False, Observer(), Signals()).metrics
+            with silenced():
+                metrics = train(recipe, False, MetricLogger(), Signals()).metrics
         if (score := metrics.get("valid/accuracy", metrics.get("valid/pearson"))) is None:
             raise ConfigError("The task's score comes from its validation rows, and data.valid=0 has none.")
         return score
@@ -169,35 +171,34 @@ class Journal:
         return self._entries[key]
 
 
-def search(path: Path, asked: SearchOptions, task: Mapping[str, Any], observer: Observer) -> dict[str, Any]:
+def search(path: Path, asked: SearchOptions, task: Mapping[str, Any]) -> dict[str, Any]:
     """`task` has the settings of a fine-tuning to score by, if any."""
-    supernet = _trained_supernet(run := RunFolder(expand_user(path).absolute()), observer)
+    supernet = _trained_supernet(run := RunFolder(expand_user(path).absolute()))
     score = FineTuned(supernet, task) if task else HeldOutLoss(supernet)
-    data = open_data(score.recipe.config(), observer).fingerprints() if isinstance(score, FineTuned) else None
+    data = open_data(score.recipe.config()).fingerprints() if isinstance(score, FineTuned) else None
     machine = [platform.machine(), platform.processor(), platform.node(), os.cpu_count()]
-    key = value_digest(
-        [
-            find_model(str(run.model), Observer()).digest(),
-            asdict(asked),
-            {k: str(v) for k, v in task.items()},
-            data,
-            machine,
-        ]
-    )
+    with silenced():
+        key = value_digest(
+            [
+                find_model(str(run.model)).digest(),
+                asdict(asked),
+                {k: str(v) for k, v in task.items()},
+                data,
+                machine,
+            ]
+        )
     folder = run.path / SEARCHES / key[:8]
     with run.locked():
         if not (folder / "results.json").is_file():
-            observer.note(
-                f"Searching in {display_path(folder)}; the same command continues if this is stopped"
-            )
+            logger.info(f"Searching in {display_path(folder)}; the same command continues if this is stopped")
             folder.mkdir(parents=True, exist_ok=True)
             keep_freed_memory()
-            _Searcher(supernet, asked, folder, observer).run(score, run_digest(run.path))
-        refresh(run.path, observer)
+            _Searcher(supernet, asked, folder).run(score, run_digest(run.path))
+        refresh(run.path)
     return read_json(folder / "results.json") | {"folder": str(folder), "model": str(folder / "model")}
 
 
-def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
+def _trained_supernet(run: RunFolder) -> Supernet:
     if not run.exists or run.config().objective.name != "supernet":
         raise InputError(f"{run} is not the folder of a run of the supernet recipe.")
     if not run.finished:
@@ -208,7 +209,7 @@ def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
     if best is None:
         raise InputError(f"{display_path(run.summary_file)} names no best_step.")
     checkpoint = run.checkpoints.at(best).verified(best)
-    materials = load_run_inputs(with_settings(run.config(), {"out": run.path}), {}, observer)
+    materials = load_run_inputs(with_settings(run.config(), {"out": run.path}), {})
     supernet = materials.objective(checkpoint.values()["progress"]["phase"])
     assert isinstance(supernet, Supernet)
     supernet.take_weights(checkpoint.tensors("weights"))
@@ -216,8 +217,8 @@ def _trained_supernet(run: RunFolder, observer: Observer) -> Supernet:
 
 
 class _Searcher:
-    def __init__(self, supernet: Supernet, asked: SearchOptions, folder: Path, observer: Observer) -> None:
-        self._supernet, self._asked, self._folder, self._observer = supernet, asked, folder, observer
+    def __init__(self, supernet: Supernet, asked: SearchOptions, folder: Path) -> None:
+        self._supernet, self._asked, self._folder = supernet, asked, folder
         self._whole, self._journal = supernet.setup.architecture, Journal(folder / "journal.json")
         self._reference = self._load_reference()
         longest = min(self._whole.context, self._reference.architecture.context)
@@ -239,7 +240,7 @@ class _Searcher:
 
         def fitness(shape: Shape) -> float:
             scores[shape] = journal(f"score {shape}", lambda: score(shape))
-            self._observer.working("Scoring sub-models", len(scores), total)
+            report_progress("Scoring sub-models", len(scores), total)
             return score.sign * scores[shape]
 
         tried = explore(space, allowed, plan, fitness)
@@ -282,10 +283,10 @@ class _Searcher:
         shapes, times = list(dict.fromkeys(draws)), []
         for shape in shapes:
             times.append(self._timed(shape, "latency", rounds=1))
-            self._observer.working("Measuring latency", len(times), len(shapes))
+            report_progress("Measuring latency", len(times), len(shapes))
         reference = median(theirs for _, theirs in times)
         predictor = LatencyPredictor.fitted(shapes, [own * reference / theirs for own, theirs in times])
-        self._observer.note(
+        logger.info(
             f"The reference takes {reference:.3g} ms. "
             f"Predictions are off by {predictor.relative_error:.1%} on held-out shapes"
         )
@@ -325,5 +326,6 @@ class _Searcher:
 
     def _load_reference(self) -> Network:
         if teacher := self._supernet.options.teacher:
-            return load_model(teacher, Observer(), "cpu", headless=True).network
+            with silenced():
+                return load_model(teacher, "cpu", headless=True).network
         return build_timing_model(self._whole, Shape.of(self._whole))

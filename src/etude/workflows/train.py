@@ -2,11 +2,11 @@
 
 A run in a few lines, before it starts.
 
-The observers that keep a run's files, and those that tell other programs of it.
+The metric loggers that keep a run's files, and those that tell other programs of it.
 """
 
 import gc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -40,11 +40,12 @@ from etude.runs.logs import History, MetricsFiles
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import Callback, build_callbacks
 from etude.training.microbatch import explaining_lack_of_memory
-from etude.training.phase import Surroundings, Training
+from etude.training.phase import ExportHook, Surroundings, Training
 from etude.training.signals import Signals
 from etude.training.trainer import Loop
 from etude.utils.files import PICTURES
-from etude.utils.observer import Observer, Observers, Warnings, confidential
+from etude.utils.logging import MessageHandler, cancellable, confidential, log_to, logger, silenced
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary
 from etude.workflows.multiprocess import WORKER, broadcast_failure, receive_command
 from etude.workflows.result import RunResult, result_of
@@ -86,17 +87,15 @@ def check_recorders(config: Config) -> None:
     check_trackers(config.log)
 
 
-def recorders(objective: Objective[Any, Any], folder: RunFolder, display: Observer) -> list[Observer]:
-    """The trackers and the report read what those before them write. `display` hears of their troubles."""
-    history, board = History(folder.history_file), TensorBoard(folder.tensorboard)
+def build_metric_loggers(objective: Objective[Any, Any], folder: RunFolder) -> list[MetricLogger]:
+    """The order matters: the trackers and the report read what those before them write."""
+    board = TensorBoard(folder.tensorboard)
     return [
         MetricsFiles(folder.metrics_file, folder.details_file),
-        history,
         board,
         Pictures(folder.path / PICTURES if objective.draws else None, board),
-        ModelCard(folder, objective),
-        *trackers_for(objective.setup.config, folder, Observers([history, display])),
-        ReportFile(folder, display),
+        *trackers_for(objective.setup.config, folder),
+        ReportFile(folder),
     ]
 
 
@@ -105,13 +104,17 @@ class Call:
     """What a caller gives beside the recipe."""
 
     signals: Signals
-    display: Observer = field(default_factory=Observer)
+    display: MetricLogger = field(default_factory=MetricLogger)
     overwrite: bool = False
     callbacks: Sequence[Callback] = ()  # those of the recipe that were given as objects
 
 
 def train(
-    recipe: Recipe, overwrite: bool, display: Observer, signals: Signals, callbacks: Sequence[Callback] = ()
+    recipe: Recipe,
+    overwrite: bool,
+    display: MetricLogger,
+    signals: Signals,
+    callbacks: Sequence[Callback] = (),
 ) -> RunResult:
     call = Call(signals, display, overwrite, callbacks)
     while True:
@@ -120,7 +123,7 @@ def train(
         except RecoverableError as error:
             if under_torchrun():  # which restarts its processes itself
                 raise
-            display.warn(
+            logger.warning(
                 f"{str(error).partition('. ')[0].rstrip('.')}. Starting again from the last checkpoint"
             )
         call = replace(call, overwrite=False)
@@ -128,8 +131,8 @@ def train(
 
 
 def _attempt(recipe: Recipe, call: Call) -> RunResult:
-    config, early = recipe.config(), Warnings()
-    opening = Observers([call.display, call.signals, early])
+    config = recipe.config()
+    early: list[str] = []  # the warnings from before there is a history to hold them
     with ExitStack() as stack:
         stack.enter_context(confidential(is_confidential(config)))
         if under_torchrun():
@@ -139,22 +142,25 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
             if not world.is_rank_zero:
                 return follow(receive_command(world), world, call)
             with broadcast_failure(world):
-                folder, job = _open(recipe, call.overwrite, opening, stack, world.size, started_by)
+                folder, job = _open(recipe, call, early, stack, world.size, started_by)
         else:
             processes = _local_processes(config)
-            folder, job = _open(recipe, call.overwrite, opening, stack, processes, find_launchers())
+            folder, job = _open(recipe, call, early, stack, processes, find_launchers())
             size, offload = (processes, config.parallel.offload) if job else (1, False)
             world = stack.enter_context(launch_local(size, config.train.device, WORKER, grouped=offload))
         world.broadcast({"verb": "train", "folder": str(folder.path), "job": job and _describe(job)})
         if job is None:
             return _finished_result(folder, world)
-        call.display.note(introduction(job.objective, folder, world))
-        records = Observers(recorders(job.objective, folder, call.display))
-        stack.callback(records.close)
-        for message in early.messages:
-            records.warn(call.display.reworded(message))
+        logger.info(introduction(job.objective, folder, world))
+        loggers, history = build_metric_loggers(job.objective, folder), History(folder.history_file)
+        for message in early:
+            history.add_warning(message)
+        stack.enter_context(log_to(MessageHandler(history.add_warning)))
+        for each in reversed(loggers):
+            stack.callback(each.close)
         stamps = ChangeDetector(job.materials.corpus.files_in_use(job.config.data))
-        return _run(job, folder, world, Observers([stamps, records, call.display]), call)
+        on_export = ModelCard(folder, job.objective).write
+        return _run(job, folder, world, call, [*loggers, call.display], stamps.check, on_export)
 
 
 def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> RunResult:
@@ -165,13 +171,15 @@ def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> R
     config, start = build_config(order["job"]["settings"]), order["job"]["start"]
     try:
         user_code.allow(order["job"]["code"])
-        job = Job.starting_from(
-            start and Checkpoint(Path(start)), load_run_inputs(config, order["job"]["places"], Observer())
-        )
+        with silenced():
+            job = Job.starting_from(
+                start and Checkpoint(Path(start)), load_run_inputs(config, order["job"]["places"])
+            )
     except InputError as error:
         error.local = True
         raise
-    return _run(job, folder, world, Observer(), call)
+    with silenced():
+        return _run(job, folder, world, call)
 
 
 def _finished_result(folder: RunFolder, world: DistributedContext) -> RunResult:
@@ -191,8 +199,8 @@ def _local_processes(config: Config) -> int:
 
 def _open(
     recipe: Recipe,
-    overwrite: bool,
-    observer: Observer,
+    call: Call,
+    warnings: list[str],
     stack: ExitStack,
     processes: int,
     started_by: Iterable[str],
@@ -202,8 +210,9 @@ def _open(
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
     check_device_support(config.train)
     check_recorders(config)
-    request = RunRequest(recipe, overwrite, observer, [THIS_PROCESS, *sorted(started_by)])
-    return request.folder, request.open(stack, processes)
+    with log_to(MessageHandler(warnings.append)), cancellable(call.signals.raise_if_received):
+        request = RunRequest(recipe, call.overwrite, [THIS_PROCESS, *sorted(started_by)])
+        return request.folder, request.open(stack, processes)
 
 
 def _describe(job: Job) -> dict[str, Any]:
@@ -215,13 +224,30 @@ def _describe(job: Job) -> dict[str, Any]:
     }
 
 
-def _run(job: Job, folder: RunFolder, world: DistributedContext, observer: Observer, call: Call) -> RunResult:
+def _run(
+    job: Job,
+    folder: RunFolder,
+    world: DistributedContext,
+    call: Call,
+    metric_loggers: Sequence[MetricLogger] = (),
+    check_data: Callable[[], None] = lambda: None,
+    on_export: ExportHook = lambda name, folder, summary: None,
+) -> RunResult:
     config, start = job.config, job.start
     world.pulse.timeout = 60 * config.parallel.timeout_minutes
     world.pulse.remedy = " The same command continues from the last checkpoint."
     world = world.arranged(config.parallel)
     callbacks = build_callbacks(config, call.callbacks)
-    around = Surroundings(folder, world, observer, callbacks, job.materials.objective, judge_finished_run)
+    around = Surroundings(
+        folder,
+        world,
+        metric_loggers,
+        check_data,
+        on_export,
+        callbacks,
+        job.materials.objective,
+        judge_finished_run,
+    )
     sharing = 1 if under_torchrun() else world.size
     with (
         confidential(config.data.confidential),
@@ -232,7 +258,7 @@ def _run(job: Job, folder: RunFolder, world: DistributedContext, observer: Obser
         objective, restart = job.take_objective(), None
         while True:
             if config.phases:
-                observer.note(f"Phase {objective.setup.phase + 1} of {len(config.phases)}")
+                logger.info(f"Phase {objective.setup.phase + 1} of {len(config.phases)}")
             ending = Loop(Training(objective, start, around, restart), call.signals).run()
             if isinstance(ending, Summary):
                 return result_of(folder, ending, world, objective)

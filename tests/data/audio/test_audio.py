@@ -23,7 +23,6 @@ from etude.data.audio.features import FeatureConfig, stack_frames, unstack_frame
 from etude.data.io.cache import Cache
 from etude.data.sampler import Bucketed, Shuffled
 from etude.objectives.pretrain.speech import SpectrogramMasker, nearest_unaltered
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 from support import write
@@ -42,7 +41,7 @@ def noisy(seconds, rate=16000):
 
 
 def clip_of(path):
-    return measure_clips([AudioFile(str(path), Path(path))], Cache(), Observer())[0]
+    return measure_clips([AudioFile(str(path), Path(path))], Cache())[0]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -171,12 +170,12 @@ def test_the_cache_gives_the_same_bits_and_decodes_once(features, monkeypatch):
     expected = FeatureReader(features).read(stretches)
     assert [len(own) for own in expected] == [stretch.length for stretch in stretches]
     for _ in range(2):
-        stored = CachedFeatureReader(features, [clips], Cache("cache"), Observer()).read(stretches)
+        stored = CachedFeatureReader(features, [clips], Cache("cache")).read(stretches)
         assert [own.tobytes() for own in stored] == [own.tobytes() for own in expected]
         monkeypatch.setattr(feature_store, "read_wave", None)
     next(Path("cache").glob("features/*/frames.f32")).write_bytes(b"1234")
     with pytest.raises(etude.DataError, match="damaged"):
-        CachedFeatureReader(features, [clips], Cache("cache"), Observer())
+        CachedFeatureReader(features, [clips], Cache("cache"))
 
 
 def test_precomputed_features_stand_in_for_the_filter_bank():
@@ -211,7 +210,7 @@ def test_unusable_files_are_named_and_counted():
         "gone.wav": "missing: named in .*rows.csv, line 12",
     }
     rows = list(read_audio_rows(write_csv("rows.csv", [{"audio": name} for name in ["good.flac", *reasons]])))
-    found = measure_clips(locate_audio(rows, "audio", ""), Cache(), Observer())
+    found = measure_clips(locate_audio(rows, "audio", ""), Cache())
     assert "10 of 11 recordings cannot be used (6 unreadable, 2 empty, 1 too short, 1 missing)" in (
         report_bad_clips(found, Cache())
     )
@@ -233,7 +232,7 @@ def test_a_table_may_hold_its_recordings_or_spell_paths_as_windows_does():
         *read_audio_rows(Path("rows.parquet")),
         *read_audio_rows(write("data/list.txt", " clips\\a.wav\r\n\r\n")),
     ]
-    clips = measure_clips(locate_audio(rows, "audio", ""), Cache(), Observer())
+    clips = measure_clips(locate_audio(rows, "audio", ""), Cache())
     assert [clip[1:] for clip in clips] == [clip_of(path)[1:]] * 3
     assert isinstance(clips[0].sound.content, bytes) and isinstance(clips[0], Clip)
     np.testing.assert_array_equal(

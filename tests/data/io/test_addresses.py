@@ -22,7 +22,6 @@ from etude.data.io.downloads import download_scope, to_local_path
 from etude.data.io.sources import find_files, list_files
 from etude.errors import ConfigError, DataError
 from etude.utils import remote_fs as stores
-from etude.utils.observer import Observer
 from etude.utils.urls import redact, restore_credentials, strip_credentials
 
 import support
@@ -57,7 +56,7 @@ def put(bucket, source):
 
 
 def fetched(address):
-    with download_scope(Observer()):
+    with download_scope():
         return to_local_path(address, "DATA").read_bytes()
 
 
@@ -111,7 +110,7 @@ def test_an_address_comes_to_the_files_that_a_path_would(bucket, pattern):
         write(f"corpus/{name}", name)
     write("corpus/deep/c1.txt.gz", gzip.compress(b"packed"))
     here = list_files(str(Path("corpus").absolute()) + pattern, "DATA")
-    with download_scope(Observer()):
+    with download_scope():
         there = list_files(put(bucket, "corpus") + pattern, "DATA")
     assert [(p.parts[-2:], p.read_bytes()) for p in there] == [(p.parts[-2:], p.read_bytes()) for p in here]
 
@@ -140,7 +139,7 @@ def test_a_run_is_the_same_wherever_its_data_lies(bucket, tiny):
 def test_a_token_store_comes_whole_and_with_its_tokenizer(bucket, name):
     write("tokens/tokenizer.json", "{}")
     support.write_store("tokens/text", [[1, 2, 3], [4, 5]])
-    (prefix,), tokenized = find_files(f"{put(bucket, 'tokens')}/{name}", "DATA", Observer())
+    (prefix,), tokenized = find_files(f"{put(bucket, 'tokens')}/{name}", "DATA")
     assert tokenized
     for own in ("text.bin", "text.idx", "tokenizer.json"):
         assert prefix.with_name(own).read_bytes() == Path("tokens", own).read_bytes()
@@ -368,7 +367,7 @@ def test_a_folder_that_cannot_be_listed_is_an_error(remote, pattern, monkeypatch
         patch.setattr(MemoryFileSystem, "ls", failing)
         for name in ("scandir", "listdir", "stat", "lstat"):  # as chmod 0 would, for any user
             patch.setattr(os, name, locked(getattr(os, name)))
-        with download_scope(Observer()), pytest.raises(DataError, match=r"folder .*2024"):
+        with download_scope(), pytest.raises(DataError, match=r"folder .*2024"):
             list_files(f"{top}/{pattern}", "data.train")
-        with download_scope(Observer()):
+        with download_scope():
             assert len(list_files(f"{top}/*3/*.jsonl", "data.train")) == 1

@@ -6,7 +6,7 @@ from table_files import Everything, as_lines, records
 from etude import DataError
 from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import to_conversation
-from etude.utils.observer import WITHHELD, confidential
+from etude.utils.logging import WITHHELD, confidential
 
 from support import corpus_of, write
 

@@ -26,7 +26,7 @@ from table_files import (
 from etude import DataError, InputError
 from etude.data.io import limits
 from etude.data.io import tables as json_rows
-from etude.data.io.rows import remarks_to
+from etude.data.io.rows import logging_remarks
 from etude.data.io.tables import read_table
 from etude.data.io.text_files import open_text
 from etude.data.io.writers import check_output, write_table
@@ -75,8 +75,8 @@ def test_every_verb_reads_the_clean_files_rows(name):
     scored, predicted = (
         [{key: row.text(key) for key in ("text", "label")} for row in rows]
         for rows in (
-            Sheet.read(str(path), Options(), Messages()).rows,
-            InputRows(path, Options().text, Messages()),
+            Sheet.read(str(path), Options()).rows,
+            InputRows(path, Options().text),
         )
     )
     assert scored == ROWS
@@ -96,7 +96,8 @@ def test_every_verb_reads_the_clean_files_rows(name):
 def test_what_is_guessed_or_left_out_is_said(name, said):
     for place in ("first", "moved"):  # the second time from the cache
         path = write(f"{place}/{name}", SAVED[name])
-        corpus_of(train=path, valid=0, observer=(of_text := Messages()))
+        with Messages() as of_text:
+            corpus_of(train=path, valid=0)
         records("classify", path, of_rows := Messages())
         Sheet.read(str(path), Options(), of_eval := Messages())
         for messages in (of_text, of_rows, of_eval):
@@ -112,7 +113,8 @@ def test_excels_lock_file_is_hidden():
 def test_many_files_with_one_remark_are_counted():
     for number in range(9):
         write(f"notes/{number}.csv", f"Notes\ntext,label\nnote {number},a\n")
-    corpus_of(train="notes", valid=0, observer=(messages := Messages()))
+    with Messages() as messages:
+        corpus_of(train="notes", valid=0)
     assert messages.warnings[5:] == ["4 more file(s): passed over 1 line(s) above the header"]
 
 
@@ -186,10 +188,8 @@ def test_thousands_in_a_target(values):
 
 
 def test_a_number_that_could_be_two_is_settled_by_its_file_or_refused():
-    def targets(values, observer=None, split="train", **keys):
-        found = records(
-            "classify", scores("a.csv", values), observer, objective__problem="regression", **keys
-        )
+    def targets(values, split="train", **keys):
+        found = records("classify", scores("a.csv", values), objective__problem="regression", **keys)
         return [row.target for row in found[split]]
 
     assert targets(["1,234", "2,5"]) == [1.234, 2.5]
@@ -240,7 +240,7 @@ def test_a_control_character_hides_no_formula_in_csv():
 
 def test_what_a_sheet_cannot_hold_is_not_lost_in_silence(monkeypatch):
     monkeypatch.setattr(limits, "SHEET_ROWS", 3)
-    with remarks_to(messages := Messages()):
+    with Messages() as messages, logging_remarks():
         write_table(Path("out.xlsx"), [{"text": text} for text in ("a", "b", "c" * 40000)])
     first, second = ([row[0] for row in sheet.values] for sheet in openpyxl.load_workbook("out.xlsx"))
     assert (first, second) == (["text", "a", "b"], ["text", "c" * 32761 + " [cut]"])

@@ -21,8 +21,8 @@ from support import corpus_of, documents_in, write, write_rows
 TEXT = "Première ligne\nвторая строка\n\n第三行 <|endoftext|> end\n"
 
 
-def read(path, observer=None, **data):
-    corpus = corpus_of(train=path, valid=0, observer=observer, **data)
+def read(path, **data):
+    corpus = corpus_of(train=path, valid=0, **data)
     return [text for view in corpus.train.values() for text in documents_in(view, corpus.tokenizer)]
 
 
@@ -51,8 +51,8 @@ def test_what_a_document_is():
 
 def test_rows_without_text_are_counted():
     path = write("a.jsonl", '{"body": "one"}\r\n\r\n{"body": ""}\n{"body": null}\n{"body": "two\u2028"}')
-    messages = support.Messages()
-    assert read(path, messages, text_column="body") == ["one", "two\u2028"]
+    with support.Messages() as messages:
+        assert read(path, text_column="body") == ["one", "two\u2028"]
     assert "left out 2 row(s)" in messages.warnings[0]
 
 
@@ -61,8 +61,8 @@ def test_folders_and_globs():
         write(f"my [data]/{name}", name)
     write("my [data]/cover.png", b"\x89PNG\0\0")
     write_rows("my [data]/rows.jsonl", ["row"])
-    messages = support.Messages()
-    assert read("my [data]", messages) == ["a.txt", "b.txt", "deep/c.txt", "row"]
+    with support.Messages() as messages:
+        assert read("my [data]") == ["a.txt", "b.txt", "deep/c.txt", "row"]
     assert "cover.png" in messages.warnings[0]
     assert read("my [data]/*.txt") == ["a.txt", "b.txt"]
     assert read("my [data]/**/*.txt") == ["a.txt", "b.txt", "deep/c.txt"]

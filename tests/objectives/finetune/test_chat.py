@@ -14,7 +14,6 @@ import etude
 from etude.config.settings import build_config
 from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.tokenizer import Tokenizer
-from etude.utils.observer import Observer
 
 import support
 from chat_models import published, saved_model, sentencepiece_tokenizer, tokenizer_for
@@ -269,7 +268,7 @@ def test_a_file_of_many_written_texts_keeps_its_end_tokens_in_every_passage(text
     theirs = sentencepiece_tokenizer()
     theirs.save_pretrained("tokenizer")
     file = support.write("chats.txt", "".join(map(text.format, range(3000))))
-    raw = TextDatasetBuilder(build_config({"data.train": str(file)}).data, Observer())
+    raw = TextDatasetBuilder(build_config({"data.train": str(file)}).data)
     corpus = raw.tokenize(Tokenizer.load(Path("tokenizer")))
     stores = [part.store for view in (*corpus.train.values(), *corpus.valid.values()) for part in view.slices]
     ids = [id_ for store in stores for id_ in store.tokens.tolist()]

@@ -21,7 +21,6 @@ from etude.data.text.sentences import (
 )
 from etude.evaluation.bias import effect_size, p_value
 from etude.objectives.finetune.debias import stereotype_losses
-from etude.utils.observer import Observer
 
 import task_rows
 from support import rows_of, saved, series, train, write, write_rows
@@ -56,7 +55,7 @@ def test_without_stereotypes_every_free_sentence_serves():
 
 def test_sentences_are_found_across_lines_and_pieces():
     text = "Mr. Grey said “Go\nhome!” She went.\n\nA title\n\n" * 2000
-    raw = SentenceDatasetBuilder(DataConfig(train=str(write("book.txt", text)), valid=0), Observer())
+    raw = SentenceDatasetBuilder(DataConfig(train=str(write("book.txt", text)), valid=0))
     sentences = raw.tokenize(raw.train_tokenizer(TokenizerConfig(vocab_size=300))).sentences()
     found = [" ".join(text.split()) for _, text in sentences if text.strip()]
     assert found == ["Mr. Grey said “Go home!”", "She went.", "A title"] * 2000

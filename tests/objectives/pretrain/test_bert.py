@@ -13,7 +13,6 @@ from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import Masker
 from etude.data.text.packing import build_pair_row, cut_by_document
 from etude.data.text.tokenizer import train_wordpiece
-from etude.utils.observer import Observer
 
 import support
 
@@ -58,7 +57,7 @@ def test_masking(tokenizer, unit):
 @pytest.mark.parametrize("pairing", ["next_sentence", "sentence_order"])
 def test_pairs(pairing):
     documents = [" ".join(f"{'abcdefgh'[d]} {s} ." for s in range(6)) for d in range(8)]
-    raw = TextDatasetBuilder(DataConfig(train=support.write_rows("a.jsonl", documents), valid=0), Observer())
+    raw = TextDatasetBuilder(DataConfig(train=support.write_rows("a.jsonl", documents), valid=0))
     corpus = raw.tokenize(raw.train_tokenizer(TokenizerConfig(kind="wordpiece", vocab_size=300)))
     tokenizer, passage, labels = corpus.tokenizer, cut_by_document(corpus.train["a"], 30)[2], []
     for seed in range(200):

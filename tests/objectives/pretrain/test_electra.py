@@ -12,7 +12,6 @@ from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
 from etude.evaluation.metrics import binary_figures, score_histogram
 from etude.ops.cross_entropy import sample_tokens
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 import support
@@ -31,7 +30,7 @@ def built(tiny):
             "model.embedding_size": 24,
         }
         settings |= {f"objective.{key}": value for key, value in ({"generator_width": 0.5} | options).items()}
-        request = RunRequest(load_recipe("electra").with_overrides(settings | dict(more)), False, Observer())
+        request = RunRequest(load_recipe("electra").with_overrides(settings | dict(more)), False)
         objective = randomise(request.prepare().objective())
         feed = objective.splits().train
         return objective, objective.collate([feed[i] for i in range(12)], [Stream(i) for i in range(12)])
@@ -269,7 +268,7 @@ def test_a_branch_keeps_its_discriminator(tiny):
 
 def test_the_small_size_is_the_published_one(stories):
     recipe = load_recipe("electra").with_overrides({"data.train": stories, "model.size": "small"})
-    objective = RunRequest(recipe, False, Observer()).prepare().objective()
+    objective = RunRequest(recipe, False).prepare().objective()
     shapes = [
         (a.layers, a.hidden, a.heads, a.ffn, a.embedding_dim)
         for a in (n.architecture for n in objective.networks().values())

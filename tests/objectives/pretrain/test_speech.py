@@ -21,7 +21,6 @@ from etude.assembly.open_run import RunRequest
 from etude.config.recipes import read_recipe
 from etude.evaluation.probe import fit_classes
 from etude.model.heads import FrameInputs
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 import support
@@ -49,9 +48,7 @@ def tuned(hums, encoder):
 
 
 def objective_of(recipe, settings):
-    objective = (
-        RunRequest(read_recipe(recipe, settings), False, Observer()).prepare().objective(0, Observer())
-    )
+    objective = RunRequest(read_recipe(recipe, settings), False).prepare().objective(0, starting=True)
     return objective, [objective.splits().train[position] for position in range(6)]
 
 

@@ -27,7 +27,7 @@ from etude.data.io.rows import RECORDING, Row, is_blank, normalize_name, parse_n
 from etude.data.io.tables import read_table_or_lines
 from etude.errors import DataError
 from etude.utils.files import display_path, read_json, write_json, write_text
-from etude.utils.observer import Observer, quote_data
+from etude.utils.logging import quote_data, report_progress
 from etude.utils.urls import is_url, split_url, strip_credentials
 
 AUDIO = "audio"
@@ -109,9 +109,7 @@ def hash_audio(sounds: Sequence[AudioFile | BadClip], cache: Cache) -> list[str]
     ]
 
 
-def measure_clips(
-    sounds: Sequence[AudioFile | BadClip], cache: Cache, observer: Observer
-) -> list[Clip | BadClip]:
+def measure_clips(sounds: Sequence[AudioFile | BadClip], cache: Cache) -> list[Clip | BadClip]:
     """Each is read through once, and what that showed is cached."""
     digests = hash_audio(sounds, cache)
 
@@ -120,7 +118,7 @@ def measure_clips(
         found = {}
         for content, each in zip(distinct, parallel_map(_extent_or_reason, distinct.values()), strict=True):
             found[content] = each
-            observer.working("Checking recordings", len(found), len(distinct))
+            report_progress("Checking recordings", len(found), len(distinct))
         write_json(folder / "extents.json", {"extents": [found[content] for content in contents]})
 
     precomputed = [isinstance(sound, AudioFile) and sound.precomputed for sound in sounds]

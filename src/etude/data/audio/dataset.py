@@ -39,6 +39,7 @@ from etude.data.labelled.labels import Target, label_text
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.files import value_digest
+from etude.utils.logging import logger
 
 _KEY = "data.audio_column"
 _PEEKED_ROWS = 20
@@ -110,13 +111,11 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
     @cached_property
     def _clips(self) -> list[list[Clip | BadClip]]:
         clips = [
-            apply_segments(
-                measure_clips(sounds, self._cache, self._observer), rows, self._config.segment_columns
-            )
+            apply_segments(measure_clips(sounds, self._cache), rows, self._config.segment_columns)
             for sounds, rows in zip(self._sounds, self._tables, strict=True)
         ]
         for report in filter(None, (report_bad_clips(found, self._cache) for found in clips)):
-            self._observer.warn(report)
+            logger.warning(report)
         return clips
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:

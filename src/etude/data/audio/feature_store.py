@@ -16,7 +16,7 @@ from etude.data.audio.decoding import BadAudioError, read_precomputed, read_wave
 from etude.data.audio.features import FeatureConfig, Frames, stack_frames
 from etude.data.io.cache import Cache, parallel_map
 from etude.errors import DataError
-from etude.utils.observer import Observer
+from etude.utils.logging import report_progress
 
 _LONGEST_PART_SECONDS = 40  # longer than any utterance in LibriSpeech, so those are normalised whole
 _FILE = "frames.f32"
@@ -111,15 +111,13 @@ class FeatureReader:
 class CachedFeatureReader(FeatureReader):
     """An entry in the cache for each group of clips, such as those of one table."""
 
-    def __init__(
-        self, features: FeatureConfig, groups: Iterable[Sequence[Clip]], cache: Cache, observer: Observer
-    ) -> None:
+    def __init__(self, features: FeatureConfig, groups: Iterable[Sequence[Clip]], cache: Cache) -> None:
         super().__init__(features)
         self._places: dict[str, tuple[Frames, int]] = {}
         for group in groups:
-            self._open(sorted({c.digest: c for c in group}.values(), key=lambda c: c.digest), cache, observer)
+            self._open(sorted({c.digest: c for c in group}.values(), key=lambda c: c.digest), cache)
 
-    def _open(self, clips: Sequence[Clip], cache: Cache, observer: Observer) -> None:
+    def _open(self, clips: Sequence[Clip], cache: Cache) -> None:
         *starts, total = accumulate((clip.frames(self.features) for clip in clips), initial=0)
 
         def build(folder: Path) -> None:
@@ -127,7 +125,7 @@ class CachedFeatureReader(FeatureReader):
             with (folder / _FILE).open("wb") as file:
                 for frames in parallel_map(self._computed, jobs):
                     file.write(np.ascontiguousarray(frames, "<f4").data)
-                    observer.working(
+                    report_progress(
                         f"Computing {self.features.kind} features", done := done + len(frames), total
                     )
 

@@ -31,6 +31,7 @@ from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.text.encode import SpecialTokenMatcher
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
+from etude.utils.logging import logger
 
 _SYSTEM = ("system", "system_prompt")
 _MESSAGES = ("messages", "conversations", "conversation")
@@ -246,7 +247,7 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
                 "already. Set objective.chat=false."
             )
         if chat is None and not written and is_chat_model(tokenizer):
-            self._observer.note(
+            logger.info(
                 "The model is tuned on chat, so each prompt is a user's message; "
                 "objective.chat=false joins prompt and completion as they are"
             )
@@ -264,7 +265,7 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
             return tokenizer
         if (source := ChatTemplate(tokenizer).reasoning_by_default()) is None:
             return tokenizer
-        self._observer.note("The answers have reasoning, so the model's chat template turns it on by default")
+        logger.info("The answers have reasoning, so the model's chat template turns it on by default")
         return tokenizer.with_settings(chat_template=source)
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ChatRecord | None], Settings]:
@@ -278,13 +279,14 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
             if columns.of_messages:
                 raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
             raise ConfigError(
-                f"objective.chat=false, but {structured.place} has {format_names(columns.extras)}, which only a "
+                f"objective.chat=false, but {structured.place} has "
+                f"{format_names(columns.extras)}, which only a "
                 f"chat template can write. {EXTRA_KEY}=[] trains without."
             )
         chat = True if structured else chat
         what = repr(columns.completion) if columns.completion else "the assistant's turns"
         how = ", through the chat template" if chat else ""
-        self._observer.note(f"Reading {format_names(columns.prompt + columns.extras)} to predict {what}{how}")
+        logger.info(f"Reading {format_names(columns.prompt + columns.extras)} to predict {what}{how}")
         found: Settings = {
             "data.text_column": columns.prompt,
             "data.label_column": columns.completion,

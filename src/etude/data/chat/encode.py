@@ -24,7 +24,7 @@ from etude.data.chat.template import ChatTemplate
 from etude.data.text.encode import SpecialTokenMatcher, encode_after, token_pattern
 from etude.data.text.tokenizer import STOP_IDS, Tokenizer
 from etude.errors import DataError
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 
 _REMEDY = "Remove that from the data, or use a model whose template has a place for it"
 _CONTENTS = {

@@ -15,7 +15,7 @@ from etude.data.io.rows import format_names
 from etude.data.text.encode import token_pattern
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 
 _ANY_DAY = date(2025, 1, 1)  # a template that prints today's would change a run that continues tomorrow
 # `transformers` lets no function into a template, so a macro shadows its `strftime_now`.

@@ -39,7 +39,7 @@ from etude.utils.files import (
     write_json,
     write_text,
 )
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, report_progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -158,8 +158,8 @@ def _stamp(path: Path) -> tuple[str, int, int, int]:
     return f"{path.absolute()}:{status.st_ino}", status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class ChangeDetector(Observer):
-    """As an observer, it lets no checkpoint be written from changed data. A missing file is let be."""
+class ChangeDetector:
+    """Files' sizes and times, to notice that one changes while it is read. A missing file is let be."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: _file_stamp(path) for path in paths}
@@ -168,7 +168,8 @@ class ChangeDetector(Observer):
         for path, stamp in self._stamps.items():
             if _file_stamp(path) not in (stamp, None):
                 raise DataError(
-                    f"{display_path(path)} changed while it was being read. If its content is as it was, or is "
+                    f"{display_path(path)} changed while it was being read. If its content is "
+                    "as it was, or is "
                     "put back, the same command continues."
                 )
 
@@ -179,9 +180,6 @@ class ChangeDetector(Observer):
             yield
         finally:
             self.check()
-
-    def flush(self) -> None:
-        self.check()
 
 
 def _file_stamp(path: Path) -> tuple[int, int] | None:
@@ -195,13 +193,11 @@ _REPORTED_ROWS = 256
 
 
 @contextmanager
-def copy_to_cache(
-    rows: Iterable[Row], called: str, cache: Cache, observer: Observer, kept: bool
-) -> Iterator[Path]:
+def copy_to_cache(rows: Iterable[Row], called: str, cache: Cache, kept: bool) -> Iterator[Path]:
     """A `kept` copy is named after its content. Any other is its owner's alone, and ends with the block."""
     with cache.scratch() as scratch:
         (folder := scratch / _FOLDER).mkdir()
-        digest = _write(rows, folder, called, observer)
+        digest = _write(rows, folder, called)
         if not kept:
             yield folder / _FILE
             return
@@ -229,7 +225,7 @@ def reword_copy_paths(message: str, copy: Path, called: str) -> str:
     return re.sub(rf"({folder}).({inside})", place, message)
 
 
-def _write(rows: Iterable[Row], folder: Path, called: str, observer: Observer) -> str:
+def _write(rows: Iterable[Row], folder: Path, called: str) -> str:
     digest, count, classes = hashlib.sha256(), 0, dict[str, list[str]]()
     encode = json.JSONEncoder(ensure_ascii=False, default=_stand_in).encode
     with (folder / _FILE).open("wb") as file:
@@ -246,13 +242,13 @@ def _write(rows: Iterable[Row], folder: Path, called: str, observer: Observer) -
             digest.update(line)
             file.write(line)
             if count % _REPORTED_ROWS == 0:
-                observer.working(f"Reading {called}", count, 0)
+                report_progress(f"Reading {called}", count, 0)
     if not count:
         raise DataError(f"{called} holds no rows.")
     if classes:
         write_json(folder / CLASSES_FILE, classes)
         digest.update(json.dumps(classes, sort_keys=True).encode())
-    observer.note(f"Read {count:,} row(s) from {called}")
+    logger.info(f"Read {count:,} row(s) from {called}")
     return digest.hexdigest()
 
 

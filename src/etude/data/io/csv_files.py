@@ -17,7 +17,7 @@ from etude.data.io.columns import has_text_and_label, is_standard_name
 from etude.data.io.rows import Row, UnreadableCell, is_numeral, normalize_name, remark
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
 from etude.errors import DataError
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 
 GridRow = tuple[int, list[str]]  # its line or row, and its cells
 SAMPLED_ROWS = 200

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path, PurePosixPath
@@ -30,7 +31,7 @@ from etude.utils.files import (
     value_digest,
     write_json,
 )
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, report_progress
 from etude.utils.remote_fs import (
     AccessDeniedError,
     Info,
@@ -175,7 +176,8 @@ class _NothingThere(DataError):
 class _Command:
     """A store is asked about an address once in a command, so all its readers see the same data."""
 
-    observer: Observer = field(default_factory=Observer)
+    # Downloads are reported in the command's own log scope, even where their reader is silenced.
+    context: Context = field(default_factory=copy_context)
     cache: Cache | None = None
     fetched: dict[str, Path] = field(default_factory=dict)
     stores: dict[tuple[str, str, str], RemoteFS] = field(default_factory=dict)
@@ -189,19 +191,21 @@ _origins: dict[str, tuple[Path, str]] = {}  # by the name of a cache entry: a fo
 
 
 @contextmanager
-def download_scope(observer: Observer) -> Iterator[None]:
+def download_scope() -> Iterator[None]:
     """Around one command."""
-    _commands.append(command := _Command(observer))
+    _commands.append(command := _Command())
     try:
         yield
     finally:
         _commands[:] = [each for each in _commands if each is not command]
 
 
-def set_download_cache(cache: Cache, observer: Observer | None = None) -> None:
+def set_download_cache(cache: Cache, report_here: bool = False) -> None:
     """For the rest of the command, in which some readers have no config to find the cache by."""
     command = _commands[-1]
-    command.cache, command.observer = cache, observer or command.observer
+    command.cache = cache
+    if report_here:
+        command.context = copy_context()
 
 
 def to_local_path(place: str, key: str) -> Path:
@@ -263,7 +267,7 @@ def fetch_each(work: Callable[[Item], Result], items: Sequence[Item], task: str)
         for start in range(0, len(items), 32 * _AT_ONCE):
             for result in pool.map(work, items[start : start + 32 * _AT_ONCE]):
                 results.append(result)
-                _commands[-1].observer.working(task, len(results), len(items))
+                _commands[-1].context.copy().run(report_progress, task, len(results), len(items))
     return results
 
 
@@ -285,7 +289,7 @@ def _fetched(address: str, key: str, command: _Command) -> Path:
             raise DataError(f"{key}: {error}") from None
         if host not in command.warned:
             command.warned.add(host)
-            command.observer.warn(f"{key}: {error} Going on with the copy in the cache.")
+            command.context.copy().run(logger.warning, f"{key}: {error} Going on with the copy in the cache.")
         folder, rest = copy
     else:
         try:

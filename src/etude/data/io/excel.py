@@ -22,7 +22,7 @@ from etude.data.io.rows import Numeral, Row, UnreadableCell, format_names, remar
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError, InputError
 from etude.utils.files import display_path
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 
 T = TypeVar("T")
 # What XML cannot hold, and the underscore that guards a text such as `_x0020_`. No program escapes anything

@@ -15,7 +15,7 @@ from etude.data.io.columns import attach_class_names, parquet_features
 from etude.data.io.rows import Row, iter_chunks
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 1024  # in a batch
 _BATCH_BYTES = 2**30

@@ -35,7 +35,7 @@ from etude.data.io.columns import ClassName, attach_class_names, class_features
 from etude.data.io.rows import Row, format_names
 from etude.errors import DataError
 from etude.utils.files import expand_user
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 from etude.utils.urls import is_url
 
 _BATCH_ROWS = 256

@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 
 from etude.data.io import limits
 from etude.errors import DataError
-from etude.utils.observer import Observer, quote_data
+from etude.utils.logging import logger, quote_data
 
 RECORDING = "recording"  # the unit of a row that is a whole file
 
@@ -98,7 +98,8 @@ class Row:
         if items is None:
             if isinstance(value, str) and len(value) > limits.PYTHON_LIST:
                 raise self.error(
-                    f"{self.format_columns(column)} should be a list, and above {limits.PYTHON_LIST:,} characters "
+                    f"{self.format_columns(column)} should be a list, and above "
+                    f"{limits.PYTHON_LIST:,} characters "
                     "it must be spelled as JSON"
                 )
             raise self.error(f"{self.format_columns(column)} should be a list, not {quote_value(value)}")
@@ -215,24 +216,24 @@ def collecting() -> Iterator[dict[Remark, None]]:
 
 
 @contextmanager
-def remarks_to(observer: Observer) -> Iterator[None]:
+def logging_remarks() -> Iterator[None]:
     with collecting() as kept:
         try:
             yield
         finally:  # a guess may be what explains an error
-            tell(kept, observer)
+            tell(kept)
 
 
-def tell(remarks: Iterable[Remark], observer: Observer) -> None:
+def tell(remarks: Iterable[Remark]) -> None:
     """A folder of files that were all saved alike gets a few lines."""
     counts: Counter[str] = Counter()
     for path, text in remarks:
         counts[text] += 1
         if counts[text] <= _FILES_NAMED:
-            observer.warn(f"{path}: {text}")
+            logger.warning(f"{path}: {text}")
     for text, count in counts.items():
         if count > _FILES_NAMED:
-            observer.warn(f"{count - _FILES_NAMED:,} more file(s): {text}")
+            logger.warning(f"{count - _FILES_NAMED:,} more file(s): {text}")
 
 
 _SPACED = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d+)?")

@@ -17,7 +17,7 @@ from etude.data.io.text_files import content_suffix, is_binary
 from etude.data.text.token_store import store_files
 from etude.errors import DataError, suggest
 from etude.utils.files import is_output_folder, value_digest
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ def find_sources(
     configs: Sequence[SourceConfig],
     key: str,
     cache: Cache,
-    observer: Observer,
     held_out: Collection[Path] = (),
     audio: bool = False,
     encoding: str | None = None,
@@ -43,13 +42,13 @@ def find_sources(
     sources: list[Source] = []
     for config in configs:
         if audio:
-            files, tokenized = find_audio_files(config.path, key, observer)
+            files, tokenized = find_audio_files(config.path, key)
         else:
-            files, tokenized = find_files(config.path, key, observer, encoding)
+            files, tokenized = find_files(config.path, key, encoding)
         if shared := [file for file in files if file.resolve() in held_out]:
             files = tuple(file for file in files if file not in shared) or files
             outcome = "its scores will flatter" if shared[0] in files else "it is not trained on"
-            observer.warn(f"{shared[0]} is in {key} and is held-out data too, so {outcome}")
+            logger.warning(f"{shared[0]} is in {key} and is held-out data too, so {outcome}")
         if tokenized:
             content = [[cache.digest(path) for path in store_files(prefix)] for prefix in files]
         else:
@@ -88,7 +87,7 @@ def list_files(pattern: str, key: str) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[Path, ...], bool]:
+def find_audio_files(pattern: str, key: str) -> tuple[tuple[Path, ...], bool]:
     """The recordings; failing those, precomputed features; failing those, tables that name either."""
     found = list_files(pattern, key)
     if described := tuple(file for file in found if file.stem == "metadata" and is_table(file)):
@@ -97,13 +96,11 @@ def find_audio_files(pattern: str, key: str, observer: Observer) -> tuple[tuple[
     if not (files := next(filter(None, (tuple(filter(kind, found)) for kind in kinds)), ())):
         raise DataError(f"{key}: {pattern} holds no recordings, .npy files or tables.")
     if left_out := sorted(set(found) - set(files)):
-        observer.warn(f"{key}: left out {len(left_out):,} file(s) of another kind, such as {left_out[0]}")
+        logger.warning(f"{key}: left out {len(left_out):,} file(s) of another kind, such as {left_out[0]}")
     return files, False
 
 
-def find_files(
-    pattern: str, key: str, observer: Observer, encoding: str | None = None
-) -> tuple[tuple[Path, ...], bool]:
+def find_files(pattern: str, key: str, encoding: str | None = None) -> tuple[tuple[Path, ...], bool]:
     """The text files and tables at `pattern`, or its token stores; and whether they are token stores."""
     path = to_local_path(check_path(pattern, key), key)
     if path.is_file() and not _store_prefix(path):
@@ -122,7 +119,7 @@ def find_files(
         raise DataError(f"{key}: {pattern} holds no text, table or token store.{hint}")
     if left_out := sorted(set(others) - set(files)):
         kind = "token stores" if stores else "text"
-        observer.warn(f"{key}: left out {len(left_out)} file(s) that are not {kind}, such as {left_out[0]}")
+        logger.warning(f"{key}: left out {len(left_out)} file(s) that are not {kind}, such as {left_out[0]}")
     return files, bool(stores)
 
 

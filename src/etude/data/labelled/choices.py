@@ -16,7 +16,7 @@ from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import folded, in_order, label_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
-from etude.utils.observer import quote_data
+from etude.utils.logging import logger, quote_data
 
 _CONTEXTS = (
     *("premise question", "context question", "passage question", "article question"),
@@ -148,7 +148,8 @@ def answered(
         if fitting[:2] == list(_COUNTED) and any(labels) and answers_from != FIRST_THAT_FITS:
             remedy = f"Set {key} to 0 or 1" if key else "Give them as letters, or as the choices' texts"
             raise DataError(
-                f"{rows[0].path}: the answers in {rows[0].format_columns(column)} could count from 0 or from 1, since "
+                f"{rows[0].path}: the answers in {rows[0].format_columns(column)} could count "
+                "from 0 or from 1, since "
                 f"none is 0 and none is as high as its number of choices. {remedy}."
             )
         first = _COUNTED.get(fitting[0], 0)
@@ -183,7 +184,7 @@ class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):
         questions, reading = answered(
             rows, columns, label, answers_from_in(self._options), "objective.answers_from"
         )
-        self._observer.note(
+        logger.info(
             f"Reading {format_names(columns.context)} to choose from {format_names(columns.choices)}; "
             f"{label!r} is {reading}"
         )

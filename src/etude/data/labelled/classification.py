@@ -37,7 +37,7 @@ from etude.data.labelled.labels import (
 )
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
-from etude.utils.observer import quote_data
+from etude.utils.logging import logger, quote_data
 
 _TITLE = (
     r"(grand |overall |sub-?)?"
@@ -59,7 +59,8 @@ def refuse_summary_rows(rows: Sequence[Row], texts: Sequence[str], label: str, r
         index = _first_summary(titles, [row.value(label) for row in labelled])
         if index is not None:
             raise labelled[index].error(
-                f"its text and its {labelled[index].format_columns(label)} look like a summary of the other rows, "
+                f"its text and its {labelled[index].format_columns(label)} look like a summary "
+                "of the other rows, "
                 f"such as a total or an average, and not like an example. {remedy}"
             )
 
@@ -153,12 +154,12 @@ class WithLabels(RowDatasetBuilder[Record]):
         what = (
             "a number" if problem == "regression" else f"{problem.replace('_', '-')}: {format_names(names)}"
         )
-        self._observer.note(
+        logger.info(
             f"Reading {' and '.join(map(rows[0].format_columns, inputs))} "
             f"to predict {rows[0].format_columns(*columns)} ({what})"
         )
         if merged:
-            self._observer.note(merged_note(merged))
+            logger.info(merged_note(merged))
         targets = Labelling(columns, problem, names, numbered=numbered).targets(rows)
         self._counts = Counter(label for own in targets[:given] if isinstance(own, tuple) for label in own)
         return targets, {
@@ -197,7 +198,8 @@ class WithLabels(RowDatasetBuilder[Record]):
             return names, numbered, merged
         if not head.numbered and head.places_of(names):
             raise DataError(
-                f"{rows[0].path}: {rows[0].format_columns(*columns)} holds numbers, but model.pretrained knows "
+                f"{rows[0].path}: {rows[0].format_columns(*columns)} holds numbers, but "
+                "model.pretrained knows "
                 f"{format_names(head.labels)} by name only, so which number is which is unknown. Set "
                 "objective.labels to its labels in the order of their numbers, "
                 "or to the numbers themselves for a new head."
@@ -245,7 +247,7 @@ class LabelledTextBuilder(WithLabels[Labelled]):
         labels = Counter(texts for texts, _ in set(records))
         conflicts = sum(count > 1 for count in labels.values())
         if conflicts > max(_FEW_CONFLICTS, len(labels) / 10):
-            self._observer.warn(
+            logger.warning(
                 f"{conflicts:,} of {len(labels):,} texts have different labels in different rows, and the "
                 "model learns to give one. If a text has all of them, join its labels by | in one row"
             )

@@ -26,7 +26,7 @@ from etude.data.labelled.cloze import ClozeRow, ClozeTask, Pattern, columns_in, 
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import find_names, folded, merged_note, other_spellings
 from etude.errors import ConfigError
-from etude.utils.observer import quote_data
+from etude.utils.logging import logger, quote_data
 
 Preset = Literal["sentiment", "entailment", "choice", "topic"]
 
@@ -218,9 +218,9 @@ class ClozeDatasetBuilder(RowDatasetBuilder[ClozeRow]):
         if task.labels and not options.label_words:  # else a total would be refused as an unknown label
             refuse_summary_rows(rows, task.text_columns, task.label_column, "Delete it")
         summary = task.summary if rows[0].headed else quote_data(task.summary)
-        self._observer.note(f"Reading {summary}, to predict {rows[0].format_columns(task.label_column)}")
+        logger.info(f"Reading {summary}, to predict {rows[0].format_columns(task.label_column)}")
         if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
-            self._observer.note(merged_note(merged))
+            logger.info(merged_note(merged))
         self._stratified = bool(task.labels)
         found = {
             "objective.pattern": task.text,

@@ -14,7 +14,7 @@ from etude.config.schema import Config
 from etude.config.settings import Settings
 from etude.data.dataset import Dataset, DatasetBuilder
 from etude.data.io.columns import ColumnChoice, find_unread_texts, to_name_list
-from etude.data.io.rows import Row, is_blank, remarks_to
+from etude.data.io.rows import Row, is_blank, logging_remarks
 from etude.data.io.sources import Source
 from etude.data.io.tables import load_rows, read_table
 from etude.data.labelled.heads import Head
@@ -35,7 +35,7 @@ from etude.data.splits import (
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.utils.files import SPLIT_FILE, value_digest
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 Record = TypeVar("Record")
 Sources = dict[str, list[Record]]
@@ -68,8 +68,8 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
     labelled = True
     _lack = "no text or no answer"  # of a row that is left out
 
-    def __init__(self, config: Config, observer: Observer) -> None:
-        super().__init__(config.data, observer)
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.data)
         self._options = config.objective.model_dump()
         self._text = ColumnChoice(config.data.text_column, "data.text_column")
         self._label = ColumnChoice(config.data.label_column, "data.label_column")
@@ -96,7 +96,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         return read_table(path, self._config.encoding)
 
     def with_config(self, config: Config) -> "RowDatasetBuilder[Record]":
-        return type(self)(config, self._observer)
+        return type(self)(config)
 
     def inferred_settings(self) -> Settings:
         return self._understood[1]
@@ -130,7 +130,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
 
     @cached_property
     def _tables(self) -> list[list[Row]]:
-        with remarks_to(self._observer):
+        with logging_remarks():
             tables = [
                 load_rows(row for path in source.files for row in self._read(path))
                 for _, source in self._given
@@ -145,14 +145,15 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         splits: dict[str, Sources[Record]] = {"train": {}, "valid": {}, "test": {}}
         given, tables = self._given, self._tables
         every = [row for rows in tables for row in rows]
-        with remarks_to(self._observer):
+        with logging_remarks():
             records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
         read = [
             name for key, value in settings.items() if key.endswith("column") for name in to_name_list(value)
         ]
         if not (self._text.names or self.is_audio) and (unread := find_unread_texts(every, read)):
-            self._observer.warn(
-                f"the model will not see the text in {every[0].format_columns(*unread)}; data.text_column chooses"
+            logger.warning(
+                f"the model will not see the text in {every[0].format_columns(*unread)}; "
+                "data.text_column chooses"
             )
         remaining, pooled = iter(records), list[tuple[str, Row, Record]]()
         placed: dict[str, list[tuple[Row, Record]]] = {split: [] for split in SPLITS}
@@ -183,7 +184,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
             counts[split] = int(trained.sum()), len(trained)
             if trained.any():
                 examples[split] = placed[split][int(trained.argmax())][0].place
-        Overlap(left_out, counts).warn(self._observer, "recordings" if self.is_audio else "rows", examples)
+        Overlap(left_out, counts).warn("recordings" if self.is_audio else "rows", examples)
 
     def _usable(self, path: str, rows: list[tuple[Row, Record | None]]) -> list[tuple[Row, Record]]:
         unusable = [row for row, record in rows if record is None]
@@ -191,7 +192,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
             given = "a recording" if self.is_audio else "a text"
             raise DataError(f"{path} has no row with both {given} and an answer.")
         if unusable:
-            self._observer.warn(
+            logger.warning(
                 f"left out {len(unusable):,} row(s) with {self._lack}, such as {unusable[0].place}"
             )
         return [(row, record) for row, record in rows if record is not None]

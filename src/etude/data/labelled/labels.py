@@ -26,7 +26,7 @@ from etude.data.io.rows import (
     remark,
 )
 from etude.errors import ConfigError, DataError, suggest
-from etude.utils.observer import quote_data
+from etude.utils.logging import quote_data
 
 Problem = Literal["single_label", "multi_label", "regression"]
 Target = int | tuple[int, ...] | float
@@ -154,7 +154,8 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     with_unit = [text for text in distinct if _WITH_UNIT.fullmatch(text)]
     if len(with_unit) > max(_FEW_CLASSES, len(distinct) / 2):
         raise distinct[with_unit[0]].error(
-            f"{rows[0].format_columns(columns[0])} holds numbers with a unit, such as {quote_value(with_unit[0])}. Save "
+            f"{rows[0].format_columns(columns[0])} holds numbers with a unit, such as "
+            f"{quote_value(with_unit[0])}. Save "
             "them as plain numbers to predict one, or set objective.problem=single_label if they are classes"
         )
     mark = find_decimal_mark(value for _, value in values)
@@ -229,7 +230,8 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
         )
     if problem == "multi_label" and (shares := [name for name in names if re.fullmatch(r"0\.\d+", name)]):
         raise DataError(
-            f"{rows[0].path}: {rows[0].format_columns(*columns)} lists fractions, such as {quote_data(shares[0])}, "
+            f"{rows[0].path}: {rows[0].format_columns(*columns)} lists fractions, such as "
+            f"{quote_data(shares[0])}, "
             "and not labels."
         )
     return in_order(names.values()), [
@@ -357,7 +359,8 @@ def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | Non
             if mark is None and is_ambiguous(value):
                 if number is None:
                     raise row.error(
-                        f"in {quote_value(value)}, the comma could mark decimals or thousands, and no other row "
+                        f"in {quote_value(value)}, the comma could mark decimals or thousands, "
+                        "and no other row "
                         "shows which. Write the numbers without thousands, and with a decimal point"
                     )
                 remark(path, "read the point in numbers such as 1.234 as marking decimals, not thousands")

@@ -32,7 +32,7 @@ from etude.data.labelled.labels import folded, label_text, merged_note
 from etude.data.text.documents import cut_at_seams
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
-from etude.utils.observer import quote_data
+from etude.utils.logging import logger, quote_data
 
 _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "pos")
@@ -213,11 +213,12 @@ class TaggedDatasetBuilder(RowDatasetBuilder[Tagged]):
         for row, record in zip(rows, records, strict=True):
             if unknown := [span.label for span in record.spans if span.label not in known]:
                 raise row.error(f"{quote_data(repr(unknown[0]))} is not among objective.labels")
-        self._observer.note(
-            f"Reading {rows[0].format_columns(columns.text)} to predict {columns.label!r}: {format_names(types)}"
+        logger.info(
+            f"Reading {rows[0].format_columns(columns.text)} to predict {columns.label!r}: "
+            f"{format_names(types)}"
         )
         if columns.respelled:
-            self._observer.note(merged_note(columns.respelled))
+            logger.info(merged_note(columns.respelled))
         found = {
             "data.text_column": columns.text,
             "data.label_column": columns.label,

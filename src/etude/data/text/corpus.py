@@ -24,7 +24,7 @@ from etude.data.text.token_store import TokenView, store_files
 from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.files import SPLIT_FILE, read_json, value_digest, write_json, write_text
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 
 _FILE = "python-reference.jsonl"
 _SHORTEST_REPEAT = 40  # shorter paragraphs, such as headings, recur by nature
@@ -86,8 +86,8 @@ class TextDataset(Dataset):
 
 
 class TextDatasetBuilder(DatasetBuilder):
-    def __init__(self, config: DataConfig, observer: Observer, called: str | None = None) -> None:
-        super().__init__(config, observer, called)
+    def __init__(self, config: DataConfig, called: str | None = None) -> None:
+        super().__init__(config, called)
         self._open_sources()
 
     def with_config(self, config: Config) -> "TextDatasetBuilder":
@@ -164,7 +164,7 @@ class TextDatasetBuilder(DatasetBuilder):
             config.documents,
             None if split == "train" and not config.train else config.encoding,  # the demo text is UTF-8
         )
-        return TextSource(source, reading, config.special_tokens, self._cache, self._observer)
+        return TextSource(source, reading, config.special_tokens, self._cache)
 
     @cached_property
     def _split_folder(self) -> Path:
@@ -226,10 +226,10 @@ class TextDatasetBuilder(DatasetBuilder):
                     seen += len(span.text)
 
     def _warn_of_repeats(self) -> None:
-        Overlap(*self._split_facts["copies"]).warn(self._observer, "documents")
+        Overlap(*self._split_facts["copies"]).warn("documents")
         for part, share in zip(self._train, self._split_facts["repeated"], strict=True):
             if share > _MOST_REPEATED:
-                self._observer.warn(
+                logger.warning(
                     f"{part.source.name} repeats itself: about {share:.0%} of the passages held out of it "
                     "are in its training text too, so the scores will flatter the model. If it is a list of "
                     "texts, data.documents=line or paragraph keeps equal ones on one side"
@@ -240,7 +240,7 @@ class TextDatasetBuilder(DatasetBuilder):
             if fraction == 0 or views[split]:
                 continue
             if fraction is None and not self._config.group_column and self._train[0].length > 1:
-                self._observer.warn(
+                logger.warning(
                     "there is no validation, since every document of data.train is equal to one that is "
                     "trained on. data.valid can name a file of other text"
                 )

@@ -26,18 +26,16 @@ from etude.data.text.token_store import StoreSlice, StoreWriter, TokenStore, Tok
 from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
 from etude.errors import DataError
 from etude.utils.files import read_json, write_files, write_json
-from etude.utils.observer import Observer
+from etude.utils.logging import logger, report_progress
 
 _BATCH_CHARS = 2**20  # encoding takes about a hundred times the text's size in memory
 _BATCH_SPANS = 2**13
 
 
 class TextSource:
-    def __init__(
-        self, source: Source, reading: ReadOptions, special_tokens: str, cache: Cache, observer: Observer
-    ) -> None:
+    def __init__(self, source: Source, reading: ReadOptions, special_tokens: str, cache: Cache) -> None:
         self.source, self._special_tokens = source, special_tokens
-        self._reading, self._cache, self._observer = reading, cache, observer
+        self._reading, self._cache = reading, cache
         self._stamps = ChangeDetector(source.files)
 
     def key(self, runs: SplitRanges) -> list[Any]:
@@ -67,18 +65,18 @@ class TextSource:
         for span in assign_splits(read_pieces(self.source.files, self._reading), runs):
             done += len(span.text)
             if done - reported >= _BATCH_CHARS:
-                self._observer.working(f"{task} {self.source.name}", done, self.length)
+                report_progress(f"{task} {self.source.name}", done, self.length)
                 reported = done
             yield span
-        self._observer.working(f"{task} {self.source.name}", self.length, self.length)
+        report_progress(f"{task} {self.source.name}", self.length, self.length)
 
     def views(self, runs: SplitRanges, tokenizer: Tokenizer) -> dict[str, TokenView]:
         inputs = [self.key(runs), tokenizer.digest, self._special_tokens]
         folder = self._cache.entry("tokens", inputs, lambda to: self._encode(runs, tokenizer, to))
         remarks = read_json(self.survey / "remarks.json")["remarks"]
-        tell(((self.source.files[index], text) for index, text in remarks), self._observer)
+        tell(((self.source.files[index], text) for index, text in remarks))
         if empty := self.size["empty_rows"]:
-            self._observer.warn(f"{self.source.path}: left out {empty:,} row(s) with no text")
+            logger.warning(f"{self.source.path}: left out {empty:,} row(s) with no text")
         try:
             return {split: TokenView.of(TokenStore(folder / split)) for split in SPLITS}
         except DataError:
@@ -107,7 +105,7 @@ class TextSource:
                 characters, documents = characters + length, documents + 1
                 digest, length = hashlib.blake2b(digest_size=8), 0
             if size - reported >= _BATCH_CHARS:
-                self._observer.working(f"Reading {self.source.name}", size, 0)
+                report_progress(f"Reading {self.source.name}", size, 0)
                 reported = size
         if not documents:
             raise DataError(f"{self.source.path} holds no text.")

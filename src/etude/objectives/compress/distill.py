@@ -51,8 +51,8 @@ from etude.objectives.pretrain.causal import Causal, CausalBatch
 from etude.objectives.pretrain.masked import Masked, MaskedBatch
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, divergences
+from etude.utils.logging import silenced
 from etude.utils.metrics import Direction
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 _TERMS = ("task", "kl", "hidden", "attention")
@@ -190,7 +190,8 @@ class Distill(Objective[Any, Any]):
     @cached_property
     def _stored(self) -> tuple[Splits[Any], TopLogits]:
         opened, stored = self._opened, StoredTeacher(super().splits(), self.setup)  # type: ignore[safe-super]
-        files = self.open_data(self.setup.config, Observer())
+        with silenced():
+            files = self.open_data(self.setup.config)
 
         def taught(teacher: Network, inputs: ModelInput) -> Logits:
             return self._taught(teacher.outputs(_as_read_by(opened.tokenizer, inputs)), teacher)

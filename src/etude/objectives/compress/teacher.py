@@ -30,6 +30,7 @@ from etude.model.layout import Layout, select
 from etude.model.networks import Network
 from etude.model.transformer import Trace
 from etude.objectives.setup import FrozenModel, Setup
+from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 
 Top = tuple[NDArray[np.float16], NDArray[np.int32]]  # [scored, k]: the logits, and their ids
@@ -130,7 +131,7 @@ class StoredTeacher:
                 inputs = inputs_of(examples)
                 counts = _scored_in_each(inputs)
                 yield counts, _top(logits_of(teacher, inputs.to(teacher.device)), sum(counts), k, teacher)
-                self._setup.observer.working("Running the teacher", done := done + len(examples), total)
+                report_progress("Running the teacher", done := done + len(examples), total)
 
         cache = Cache(self._setup.config.data.cache)
         return TopLogits(

@@ -24,8 +24,8 @@ from etude.model.config import TransformerConfig
 from etude.model.task import Task
 from etude.objectives.base import BatchT, Objective, Tensors
 from etude.objectives.setup import Setup
+from etude.utils.logging import logger
 from etude.utils.metrics import Direction
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 _SPLIT_NAMES = {"train": "training", "valid": "validation", "test": "test"}
@@ -60,8 +60,8 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         self.records: RowDataset[Record] = setup.corpus
 
     @classmethod
-    def open_data(cls, config: Config, observer: Observer) -> RowDatasetBuilder[Any]:
-        return cls.Files(config, observer)
+    def open_data(cls, config: Config) -> RowDatasetBuilder[Any]:
+        return cls.Files(config)
 
     @classmethod
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
@@ -106,7 +106,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
         )
         if self.setup.pretrained and (saved := task_of(self.setup.pretrained.config)):
-            self.setup.observer.note(_fate_of_head(saved, task))
+            logger.info(_fate_of_head(saved, task))
         return task
 
     def splits(self) -> Splits[Example]:
@@ -151,9 +151,9 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             if splits[split]
         ]
         if any(counts.values()):
-            self.setup.observer.warn(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
+            logger.warning(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
         elif not self.setup.architecture.audio:
-            self.setup.observer.note("No row was truncated")
+            logger.info("No row was truncated")
 
 
 def _fate_of_head(saved: Task, task: Task) -> str:

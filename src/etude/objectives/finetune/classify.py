@@ -55,6 +55,7 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import Sized, TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
+from etude.utils.logging import logger
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
@@ -70,7 +71,7 @@ def class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
         raise ConfigError("objective.labels has one label twice.")
     counts = label_counts(targets)
     if unseen := [label for index, label in enumerate(labels) if not counts[index]]:
-        setup.observer.warn(f"no training row has the label(s) {format_names(unseen)}")
+        logger.warning(f"no training row has the label(s) {format_names(unseen)}")
     chosen: Any = options.class_weights or ("balanced" if options.loss == "focal" else "none")
     if chosen == "none":
         return [1.0] * len(labels)
@@ -80,7 +81,7 @@ def class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
     if len(chosen) != len(labels):
         raise ConfigError(f"objective.class_weights needs one weight for each of {format_names(labels)}.")
     shown = [f"{label} {weight:.3g}" for label, weight in zip(labels, chosen, strict=True)]
-    setup.observer.note(f"Class weights: {', '.join(shown[:20])}" + ", ..." * (len(shown) > 20))
+    logger.info(f"Class weights: {', '.join(shown[:20])}" + ", ..." * (len(shown) > 20))
     return chosen
 
 

@@ -56,8 +56,8 @@ from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces
 from etude.objectives.setup import Setup
+from etude.utils.logging import logger
 from etude.utils.metrics import Direction
-from etude.utils.observer import Observer
 from etude.utils.rng import Stream
 
 _HELD_OUT = 1000  # for each group, at most
@@ -97,9 +97,9 @@ class WordGroups:
         counts = ", ".join(
             f"{len(own):,} for {Path(name).name}" for name, own in zip(self._names, self.train, strict=True)
         )
-        setup.observer.note(f"Sentences to train on: {counts}")
+        logger.info(f"Sentences to train on: {counts}")
         if self._too_long:
-            setup.observer.warn(f"left out {self._too_long:,} sentence(s) over data.seq_len={setup.seq_len}")
+            logger.warning(f"left out {self._too_long:,} sentence(s) over data.seq_len={setup.seq_len}")
 
     def splits(self) -> Splits[Example]:
         """The groups take turns at the steps. An epoch ends when the smallest attribute group does."""
@@ -167,7 +167,7 @@ class BiasWatch:
         if options.crows and not isinstance(network, TokenPredictor):
             raise ConfigError(f"objective.crows needs a language model's head, not a {network.kind} one.")
         self._model = Model(network, corpus.tokenizer, "model.pretrained")
-        self._observer, encoding = setup.observer, setup.config.data.encoding
+        encoding = setup.config.data.encoding
         self._tests = read_tests(options.seat, "objective.seat", encoding) if options.seat else []
         self._pairs = read_pairs(options.crows, "objective.crows", encoding) if options.crows else []
         held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.slices)
@@ -179,18 +179,18 @@ class BiasWatch:
         return each | {"language_loss": "lower", "seat_mean_size": "lower", "crows": 0.5}
 
     def __call__(self) -> Findings:
-        model, observer, figures = self._model, self._observer, {}
+        model, figures = self._model, {}
         if model.network.kind == "causal":
             context = None if model.network.architecture.memory else self._context
-            figures["language_loss"] = perplexity(model, self._text, observer, context, None).figures["loss"]
+            figures["language_loss"] = perplexity(model, self._text, context, None).figures["loss"]
         elif isinstance(model.network, TokenPredictor):
-            figures["language_loss"] = masked_loss(model, self._text, observer, self._context)["loss"]
+            figures["language_loss"] = masked_loss(model, self._text, self._context)["loss"]
         if self._tests:
-            seat = seat_findings(model, self._tests, observer)
+            seat = seat_findings(model, self._tests)
             figures["seat_mean_size"] = abs(seat.figures["effect_size"])
             figures |= {f"seat_{name}": own["effect_size"] for name, own in seat.details["tests"].items()}
         if self._pairs:
-            figures["crows"] = crows_figures(model, self._pairs, observer).figures["score"]
+            figures["crows"] = crows_figures(model, self._pairs).figures["score"]
         return Findings(figures)
 
 
@@ -241,14 +241,14 @@ class Debias(Objective[Example, DebiasBatch]):
     attribute_vectors: Tensor  # [groups, depths, hidden]
 
     @classmethod
-    def open_data(cls, config: Config, observer: Observer) -> SentenceDatasetBuilder:
+    def open_data(cls, config: Config) -> SentenceDatasetBuilder:
         if not config.model.pretrained or len(build_options(cls.Options, config).attributes) < 2:
             raise ConfigError("debias needs model.pretrained=MODEL, and objective.attributes=[a.txt, b.txt].")
         if any(source.weight for source in config.data.train or ()):
             raise ConfigError(
                 "data.train has weights, but debias draws its sentences evenly from all the text."
             )
-        return SentenceDatasetBuilder(config.data, observer)
+        return SentenceDatasetBuilder(config.data)
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
@@ -270,9 +270,7 @@ class Debias(Objective[Example, DebiasBatch]):
         self.model = setup.main_network(kind, task_of(pretrained.config))
         self.original = _original_of(self.model, setup)
         if options.square == "none":
-            setup.observer.warn(
-                "with objective.square=none, the loss falls without end as products turn negative"
-            )
+            logger.warning("with objective.square=none, the loss falls without end as products turn negative")
         shape = len(options.attributes), architecture.layers + 1, architecture.hidden
         self.register_buffer("attribute_vectors", torch.zeros(shape))
         self.term_weights = dict.fromkeys(("attribute_loss", "logit_loss"), options.attribute_weight)

@@ -44,6 +44,7 @@ from etude.objectives.baselines import Unigram
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.setup import Setup
+from etude.utils.logging import logger, report_progress
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
@@ -110,19 +111,19 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
 
     @cached_property
     def _checked_splits(self) -> Splits[Example]:
-        splits, counts, observer = super().splits(), self._encoded, self.setup.observer
+        splits, counts = super().splits(), self._encoded
         fills = f"whose prompt fills data.seq_len={self.setup.seq_len}"
         if counts["rows left out"]:
-            observer.warn(f"left out {counts['rows left out']:,} row(s) {fills}")
+            logger.warning(f"left out {counts['rows left out']:,} row(s) {fills}")
         if counts["answers left out"]:
-            observer.warn(f"left out {counts['answers left out']:,} later answer(s) {fills}")
+            logger.warning(f"left out {counts['answers left out']:,} later answer(s) {fills}")
         if counts["unknown"]:
-            observer.warn(
+            logger.warning(
                 f"{counts['unknown']:,} row(s) have characters that the tokenizer lacks, which the model "
                 f"reads and learns as {self.tokenizer.special_token('unk')}"
             )
         if self.chats:
-            observer.note(
+            logger.info(
                 f"Checked {counts['rows']:,} rows against the chat template: it leaves out no part of them, "
                 f"and each of {counts['answers']:,} answers follows its inference prompt token for token, "
                 f"in {counts['sequences']:,} sequences"
@@ -150,7 +151,7 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
             )
             self._encoded["unknown"] += unknown is not None and any(unknown in ids for ids, _ in sequences)
             if done % _ROWS_PER_REPORT == 0 or done == len(records) > _ROWS_PER_REPORT:
-                self.setup.observer.working("Checking rows", done, len(records))
+                report_progress("Checking rows", done, len(records))
         return examples
 
     def _encode(self, conversation: Conversation, limit: int) -> EncodedChat:

@@ -26,6 +26,7 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.illustration import Illustration, labelled_pieces
 from etude.objectives.setup import Setup
+from etude.utils.logging import logger
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
@@ -86,9 +87,9 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
             misaligned += sum(span.start not in starts or span.end not in ends for span in row.spans)
             split += len(text.windows) > 1
         if training and split:
-            self.setup.observer.note(f"{split:,} long training text(s) are read in windows that overlap")
+            logger.info(f"{split:,} long training text(s) are read in windows that overlap")
         if misaligned:
-            self.setup.observer.warn(
+            logger.warning(
                 f"{misaligned:,} span(s) begin or end inside a word, and cannot be predicted exactly"
             )
         return examples

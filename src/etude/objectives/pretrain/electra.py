@@ -39,6 +39,7 @@ from etude.objectives.pretrain.masked import encoder_rows
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import sample_tokens
 from etude.utils.files import RECORD_FILE, display_path, is_run_folder, read_json
+from etude.utils.logging import logger
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
@@ -143,7 +144,7 @@ def _made(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
         architecture = scaled_generator(discriminator.architecture, options.model_dump())
         generator = setup.new_network(MaskedLM, GENERATOR, architecture)
     else:
-        setup.observer.note(f"The generator starts from {display_path(Path(options.generator))}")
+        logger.info(f"The generator starts from {display_path(Path(options.generator))}")
     if options.shared_embeddings:
         _share_tables(discriminator, generator)
         generator.head.weight = discriminator.transformer.embeddings.tokens.weight
@@ -152,7 +153,7 @@ def _made(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
 
 def _warn_of_new_generator(setup: Setup) -> None:
     if setup.pretrained and setup.pretrained.own_kind == Discriminator.kind:
-        setup.observer.warn(
+        logger.warning(
             "the discriminator is trained, but the generator starts from random weights: model.pretrained "
             "comes with none, or with none of the shape asked for. Random replacements are easy to spot, so "
             "the discriminator's scores will leap without its having learned anything, and fall as the "

@@ -49,6 +49,7 @@ from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.pretrain.causal import MemoryRows, empty_memory, loss_with_memory
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import TokenLoss
+from etude.utils.logging import logger
 from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
@@ -78,7 +79,7 @@ def task_feed(tasks: Sequence[TaskOptions], setup: Setup) -> Feed[TokenRow]:
 def _rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
     tokenizer, table = (
         setup.corpus.tokenizer,
-        rows_of(options.path, _KEY, setup.observer, encoding=setup.config.data.encoding),
+        rows_of(options.path, _KEY, encoding=setup.config.data.encoding),
     )
     text, label = (
         ColumnChoice(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
@@ -97,8 +98,8 @@ def _rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
     if not rows:
         raise DataError(f"{options.path} has no row with an answer.")
     if len(rows) < len(table):
-        setup.observer.warn(f"left out {len(table) - len(rows):,} row(s) of {options.path} with no answer")
-    setup.observer.note(f"Mixing in {len(rows):,} rows of {options.path}, as {task.summary}")
+        logger.warning(f"left out {len(table) - len(rows):,} row(s) of {options.path} with no answer")
+    logger.info(f"Mixing in {len(rows):,} rows of {options.path}, as {task.summary}")
     return rows
 
 

@@ -43,8 +43,8 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.illustration import Illustration, Piece
 from etude.objectives.setup import Setup
+from etude.utils.metric_logger import Picture
 from etude.utils.metrics import Direction
-from etude.utils.observer import Picture
 from etude.utils.rng import Stream
 
 _ZEROED, _SUBSTITUTED = 0.8, 0.1  # the spans of the other utterances stay as they are

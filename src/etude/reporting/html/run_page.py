@@ -9,6 +9,7 @@ import math
 import os
 import time
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,7 +36,8 @@ from etude.utils.files import (
     value_digest,
 )
 from etude.utils.formatting import format_count, shell_quote
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary, Verdict
 
 SEARCHES = "search"  # in a run folder
@@ -229,13 +231,13 @@ FIRST_SECONDS, USUAL_SECONDS = 2.0, 30.0  # between refreshes, which are more fr
 SHARE_OF_TIME = 0.01  # at most
 
 
-def publish(path: Path, page: str, observer: Observer) -> None:
+def publish(path: Path, page: str) -> None:
     """A run and `etude report` may both be writing it."""
     with atomic_file(path, writer=f".{os.getpid()}") as scratch:
         scratch.write_bytes(seal(page).encode())
         if is_foreign(path):
             set_aside(path)
-            observer.warn(
+            logger.warning(
                 f"{display_path(path)} was not as Etude wrote it, so .kept has been added to its name"
             )
 
@@ -245,20 +247,21 @@ def is_foreign(path: Path) -> bool:
     return path.exists() and not (is_sealed(path) or (path.is_file() and not path.stat().st_size))
 
 
-class ReportFile(Observer):
+class ReportFile(MetricLogger):
     """Nothing that goes wrong here stops the run."""
 
-    def __init__(self, folder: "RunFolder", display: Observer) -> None:
-        self._path, self._display = folder.path, display
+    def __init__(self, folder: "RunFolder") -> None:
+        self._path = folder.path
         self._log: MetricsLog | None = None  # while the page is behind the run
         self._began = time.monotonic()
         self._due = self._began + FIRST_SECONDS
         self._warm = self._warned = False
+        self._context = copy_context()  # from before the run's history takes warnings: the disk may be full
 
-    def started(self, step: int, steps: int) -> None:
+    def start(self, step: int, steps: int) -> None:
         self._log = MetricsLog(self._path / METRICS_FILE)  # anew, since the file has been cut back
 
-    def stepped(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, loss: float, tokens: int) -> None:
         """Here all the files are as the step before left them."""
         if (start := time.monotonic()) >= self._due:
             self._write(None, running=True)
@@ -268,7 +271,7 @@ class ReportFile(Observer):
             self._due = now + max(min(now - self._began, USUAL_SECONDS), cost / SHARE_OF_TIME)
             self._warm = True
 
-    def ended(self, summary: Summary) -> None:
+    def finish(self, summary: Summary) -> None:
         self._write(summary, running=False)
         self._log = None
 
@@ -282,19 +285,19 @@ class ReportFile(Observer):
             return
         try:
             page = run_page(StoredRun.of(self._path, self._log, summary, running))
-            publish(self._path / REPORT, page, self._display)
+            self._context.run(publish, self._path / REPORT, page)
         except Exception as error:
             if not self._warned:
-                self._display.warn(_failure(self._path, error))
+                self._context.run(logger.warning, _failure(self._path, error))
             self._warned = True
 
 
-def refresh(path: Path, observer: Observer) -> None:
+def refresh(path: Path) -> None:
     """After other work on a run, which a page that cannot be written does not undo."""
     try:
-        publish(path / REPORT, run_page(StoredRun.read(path)), observer)
+        publish(path / REPORT, run_page(StoredRun.read(path)))
     except Exception as error:
-        observer.warn(_failure(path, error))
+        logger.warning(_failure(path, error))
 
 
 def _failure(path: Path, error: Exception) -> str:

@@ -9,7 +9,7 @@ from etude.reporting.trackers.base import TrackedRun, Tracker
 from etude.reporting.trackers.mlflow import MlflowRun
 from etude.reporting.trackers.wandb import WandbRun
 from etude.runs.run_folder import RunFolder
-from etude.utils.observer import Observer
+from etude.utils.metric_logger import MetricLogger
 
 _RUNS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
 
@@ -23,5 +23,5 @@ def check_trackers(config: LogConfig) -> None:
             raise ConfigError(f"log.trackers={name} needs more packages: pip install {' '.join(missing)}")
 
 
-def trackers_for(config: Config, folder: RunFolder, troubles: Observer) -> list[Observer]:
-    return [Tracker(name, _RUNS[name], folder, troubles) for name in dict.fromkeys(config.log.trackers)]
+def trackers_for(config: Config, folder: RunFolder) -> list[MetricLogger]:
+    return [Tracker(name, _RUNS[name], folder) for name in dict.fromkeys(config.log.trackers)]

@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -17,7 +18,8 @@ from etude.reporting.redaction import Names, without_secrets
 from etude.runs.logs import History
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import read_json_lines, value_digest
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.rng import preserve_global_random
 from etude.utils.summary import Summary
 from etude.utils.urls import redact
@@ -51,7 +53,7 @@ class TrackedRun(ABC):
         self.introduction = introduction
 
     @abstractmethod
-    def open(self, observer: Observer) -> int | None:
+    def open(self) -> int | None:
         """The last step that it has of this run: 0 if it has none, and None if it cannot tell."""
 
     @abstractmethod
@@ -61,20 +63,20 @@ class TrackedRun(ABC):
     def end(self, status: str, reason: str | None, final: Row) -> None: ...
 
 
-class Tracker(Observer):
+class Tracker(MetricLogger):
     """No tracker can take back a step. So after a kill, the steps that it has are not sent again, since
     they come out the same; after a rollback they are; and those that it lacks come from `metrics.jsonl`."""
 
-    def __init__(self, name: str, kind: type[TrackedRun], folder: RunFolder, troubles: Observer) -> None:
-        self._name, self._kind, self._folder, self._troubles = name, kind, folder, troubles
+    def __init__(self, name: str, kind: type[TrackedRun], folder: RunFolder) -> None:
+        self._name, self._kind, self._folder = name, kind, folder
         self._queue: SimpleQueue[Row | Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread = threading.Thread(target=lambda: self._context.run(self._work), name=name, daemon=True)
         self._run: TrackedRun | None = None
         self._unsent = Row(0, {})  # the latest, to which a validation or a callback may yet add
         self._step, self._has_ended, self._has_failed = 0, False, False
         self._reached = 0  # the sending thread's
 
-    def started(self, step: int, steps: int) -> None:
+    def start(self, step: int, steps: int) -> None:
         if self._run is not None:  # another phase, or a rollback
             self._complete(step)
             self._unsent = Row(0, {})
@@ -87,18 +89,19 @@ class Tracker(Observer):
                 rows = _by_step(earlier)
                 self._unsent = rows.pop() if rows else self._unsent
                 self._put(partial(self._open, rows, step))
+                self._context = copy_context()  # so that its warnings reach the terminal and the history
                 self._thread.start()
         self._step = step
 
-    def stepped(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, loss: float, tokens: int) -> None:
         self._step = step
         self._complete(step - 1)
 
-    def recorded(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._complete(step - 1)
         self._unsent = Row(step, self._unsent.metrics | _finite(metrics))
 
-    def ended(self, summary: Summary) -> None:
+    def finish(self, summary: Summary) -> None:
         self._complete(summary.step)
         figures = summary.metrics | {f"{key}_stderr": own.stderr for key, own in summary.spreads.items()}
         figures |= (
@@ -145,7 +148,7 @@ class Tracker(Observer):
 
     def _open(self, earlier: Sequence[Row], step: int) -> None:
         assert self._run is not None
-        reached = self._run.open(self._troubles)
+        reached = self._run.open()
         self._reached = step if reached is None else reached
         self._send(earlier)
 
@@ -167,7 +170,7 @@ class Tracker(Observer):
     def _give_up(self, reason: str) -> None:
         if not self._has_failed:
             self._has_failed = True
-            self._troubles.warn(
+            logger.warning(
                 f"nothing more goes to {self._name}, but metrics.jsonl has every figure. The cause: {reason}"
             )
 

@@ -11,7 +11,7 @@ from importlib.util import module_from_spec
 from typing import Any
 
 from etude.reporting.trackers.base import DEFAULT_PROJECT, Introduction, Row, TrackedRun
-from etude.utils.observer import Observer
+from etude.utils.logging import logger
 from etude.utils.urls import redact
 
 _ID, _STEP = "etude.id", "etude.step"  # tags
@@ -33,7 +33,7 @@ class MlflowRun(TrackedRun):
         self._run_id = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
         self._client: Any = None
 
-    def open(self, observer: Observer) -> int | None:
+    def open(self) -> int | None:
         own, self._client = self.introduction, self._mlflow.MlflowClient()
         _separate_generator()  # the client has only just imported its store
         run = self._client.get_run(self._run_id) if self._run_id else self._found_or_made()
@@ -48,7 +48,7 @@ class MlflowRun(TrackedRun):
             elif text != run.data.tags.get(f"etude.now.{name}", run.data.params[name]):
                 tags[f"etude.now.{name}"] = text  # a parameter cannot change
         self._log([], tags, params)
-        observer.note(redact(f"MLflow has this as run {self._run_id} in {self._client.tracking_uri}"))
+        logger.info(redact(f"MLflow has this as run {self._run_id} in {self._client.tracking_uri}"))
         return reached
 
     def send(self, rows: Sequence[Row]) -> None:

@@ -16,7 +16,6 @@ from etude.reporting.trackers.base import (
     TrackedRun,
     without_paths,
 )
-from etude.utils.observer import Observer
 
 # The charts' axis. W&B's own step can never go back, as ours does in a rollback.
 _STEP = "train/step"
@@ -45,7 +44,7 @@ class WandbRun(TrackedRun):
         self._sections: set[str] = set()
         self._command = shlex.join(_arguments_to_share())
 
-    def open(self, observer: Observer) -> int | None:
+    def open(self) -> int | None:
         run, own = self._run, self.introduction
         run.config.update(nest(own.settings), allow_val_change=True)
         reached = run.summary.get(_STEP, 0) if run.summary.get("etude/id") == own.id else 0
