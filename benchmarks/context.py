@@ -13,9 +13,9 @@ from benchmarks.process import machine
 from etude.config.schema import DataConfig
 from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import Span, TokenRow
-from etude.evaluation.likelihood import NotedRow, scored_pieces
-from etude.evaluation.options import with_error
-from etude.evaluation.perplexity import documents_in
+from etude.evaluation.likelihood import KeyedRow, score_token_rows
+from etude.evaluation.options import mean_with_stderr
+from etude.evaluation.perplexity import iter_documents
 
 _TEST_SHARE = 0.02
 _BLOCK = 1024  # tokens; the losses of neighbours are not independent
@@ -35,22 +35,22 @@ def trained(recipe: str, data: Path, out: Path, **settings: Any) -> tuple[Any, l
     print(f"  {recipe} {settings}: {run.step} steps in {time.perf_counter() - started:.0f} s", flush=True)
     model = etude.load(run, quiet=True)
     (view,) = TextDatasetBuilder(DataConfig(**files)).tokenize(model.tokenizer).test.values()
-    return model, [ids.astype(np.int64) for ids in documents_in(view, model.tokenizer.end_id)]
+    return model, [ids.astype(np.int64) for ids in iter_documents(view, model.tokenizer.end_id)]
 
 
 def losses(model: Any, documents: list[list[TokenRow]]) -> list[Any]:
     """Of each row's targets, in order."""
     pieces = [
-        [NotedRow((document, index), row, len(row.inputs)) for index, row in enumerate(rows)]
+        [KeyedRow((document, index), row, len(row.inputs)) for index, row in enumerate(rows)]
         for document, rows in enumerate(documents)
     ]
-    scored = scored_pieces(model.network, pieces, model.network.architecture.memory)
+    scored = score_token_rows(model.network, pieces, model.network.architecture.memory)
     return [each.losses for each in sorted(scored, key=lambda each: each.note)]
 
 
 def compare(what: str, **sides: Any) -> None:
     (first, better), (second, worse) = sides.items()
-    gap = with_error("gap", np.subtract(worse, better).tolist())
+    gap = mean_with_stderr("gap", np.subtract(worse, better).tolist())
     print(
         f"  {np.mean(better):.3f} {first}, {np.mean(worse):.3f} {second}: a gap of {gap['gap']:.3f} "
         f"± {gap['gap_stderr']:.3f} nats a token, over {len(better)} {what}".replace("_", " ")
@@ -60,7 +60,7 @@ def compare(what: str, **sides: Any) -> None:
 def glm(data: Path, folder: Path, steps: int) -> None:
     """Each passage gets one blank of one to five tokens in its middle. Its end mark is not scored."""
     model, documents = trained("glm", data, folder / "glm", train={"steps": steps})
-    size, marks, random = model.longest, model.marks, np.random.default_rng(0)
+    size, marks, random = model.max_tokens, model.marks, np.random.default_rng(0)
     passages = [ids[at : at + size] for ids in documents for at in range(0, len(ids) - size, size)]
     ends = size // 2 + random.integers(1, 6, len(passages))
 
@@ -82,7 +82,7 @@ def xl(data: Path, folder: Path) -> None:
     blocks = {}
     for name, settings in (("with_memory", {}), ("without", {"model": {"memory": 0}})):
         model, documents = trained("xl", data, folder / name, **settings)
-        size, texts = model.longest, [np.append(model.tokenizer.start_id, ids) for ids in documents]
+        size, texts = model.max_tokens, [np.append(model.tokenizer.start_id, ids) for ids in documents]
         rows = [
             [
                 TokenRow(ids[:-1][at : at + size], ids[1:][at : at + size])

@@ -18,9 +18,9 @@ with atheris.instrument_imports(include=["etude.data"]):
     from etude.data.io.rows import Row
     from etude.data.io.tables import read_table_or_lines
     from etude.data.io.writers import to_json_line
-    from etude.data.labelled.choices import QuestionColumns, answer_column, answered
+    from etude.data.labelled.choices import QuestionColumns, answered, find_answer_column
     from etude.data.labelled.conll import is_conll
-    from etude.data.labelled.labels import Labelling, find_names, find_problem
+    from etude.data.labelled.labels import LabelEncoder, find_label_names, find_problem
     from etude.data.labelled.tagging import TagColumns, read_tagged
     from etude.data.text.documents import ReadOptions, read_pieces
     from etude.errors import InputError
@@ -50,11 +50,11 @@ def labelled(rows: Sequence[Row]) -> None:
         row.text(texts[0])
     for problem in (find_problem(rows, columns), "regression", "multi_label"):
         with suppress(InputError):
-            Labelling(columns, problem, find_names(rows, columns, problem)[0]).targets(rows)
+            LabelEncoder(columns, problem, find_label_names(rows, columns, problem)[0]).targets(rows)
 
 
 def questions(rows: Sequence[Row]) -> None:
-    answered(rows, QuestionColumns.find(rows, ANY, ANY), answer_column(rows, ANY))
+    answered(rows, QuestionColumns.find(rows, ANY, ANY), find_answer_column(rows, ANY))
 
 
 def dialogues(rows: Sequence[Row]) -> None:

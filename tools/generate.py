@@ -14,7 +14,7 @@ from etude.assembly.recipe_schema import (
 from etude.cli.arguments import first_sentence
 from etude.cli.completion import WORDS_FILE, Word
 from etude.config.recipes import built_in_recipes, load_recipe
-from etude.evaluation.options import TASKS
+from etude.evaluation.options import EVAL_TASKS
 from tools.reference import reference
 
 REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference" / "keys-and-commands.md"
@@ -29,7 +29,7 @@ def _words() -> list[Word]:
         Word("RECIPE", name, summary, [load_recipe(name).config().objective.name])
         for name, summary in built_in_recipes().items()
     ]
-    words += [Word("TASK", task) for task in TASKS]
+    words += [Word("TASK", task) for task in EVAL_TASKS]
     for group, keys in {"KEY": key_schemas(), **{name: option_schemas(name) for name in OBJECTIVES}}.items():
         words += [_key(group, key, schema) for key, schema in keys.items()]
     return words

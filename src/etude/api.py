@@ -139,11 +139,11 @@ def eval(
     **options: Any,
 ) -> dict[str, Any]:
     """A model's figures on `data`. The options are those of `etude eval`, with `label_words` a mapping."""
-    from etude.evaluation.options import Options
+    from etude.evaluation.options import EvalOptions
     from etude.workflows.evaluate import evaluate, inputs_as_files
 
     tables = {name: options.pop(name, None) for name in ("shots_from", "fit_on")}
-    chosen = parse_options(Options, options, eval)
+    chosen = parse_options(EvalOptions, options, eval)
     chosen = replace(chosen, encoding=encoding_named(chosen.encoding))
     with display_for(quiet), inputs_as_files(data, chosen, tables) as (path, chosen):
         return evaluate(os.fspath(model), task, path, chosen, output_path(output), tensor)
@@ -202,11 +202,11 @@ def embed(
     The options are `layer`, `normalize` and `context`, as for `etude embed`.
     """
     from etude.data.io.columns import choose_input_column
-    from etude.inference.embed import Embedding
+    from etude.inference.embed import EmbedOptions
     from etude.workflows.embed import embed_file
 
     asked = choose_input_column(text_column, audio_column)
-    embedding = parse_options(Embedding, {"pooling": pooling, **options}, embed)
+    embedding = parse_options(EmbedOptions, {"pooling": pooling, **options}, embed)
     vectors: list[Any] = []
     with display_for(quiet):
         embed_file(

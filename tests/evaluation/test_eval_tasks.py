@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import etude
-from etude.evaluation.likelihood import Request, log_likelihoods, requests_for
-from etude.evaluation.perplexity import detokenized
+from etude.evaluation.likelihood import Request, encode_requests, log_likelihoods
+from etude.evaluation.perplexity import detokenize_wikitext
 from etude.hf.backend import HFModel
 from etude.inference.model import Model
 
@@ -100,7 +100,7 @@ def test_what_is_shared_is_computed_once(networks):
 
 def test_a_tokenizer_that_closes_its_texts_leaves_the_context_open(base):
     tokenizer = etude.load(base("bert"), quiet=True).tokenizer
-    (request,) = requests_for(tokenizer, "The cat", [" sees"])
+    (request,) = encode_requests(tokenizer, "The cat", [" sees"])
     assert list(request.tokens) == tokenizer.encode("The cat sees")[:-1]
 
 
@@ -203,7 +203,7 @@ def test_perplexity_per_word_and_byte_with_its_error(reference):
 def test_the_wikitext_protocol(reference):
     text = " = = The cat = = \n The dog 's 1 @,@ 000 ( N ° ) toads ' \" wren \" . \n"
     plain = " == The cat ==\nThe dog's 1,000 (N °) toads' \"wren\".\n"
-    assert detokenized(text) == plain
+    assert detokenize_wikitext(text) == plain
     ids = reference.ids(plain)
     ends = [min(len(ids) - 1, 40 + 32 * max(0, math.ceil((at - 40) / 32))) for at in range(len(ids))]
     nats = -sum(reference.score(ids[max(0, ends[at] - 40) : at + 1], 1)[0] for at in range(1, len(ids)))

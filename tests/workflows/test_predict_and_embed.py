@@ -16,7 +16,7 @@ import etude
 from etude import DataError
 from etude.data.io.tables import read_table
 from etude.data.io.writers import write_table
-from etude.data.labelled.tagging import Tagged, windowed
+from etude.data.labelled.tagging import TaggedText, split_into_windows
 from etude.data.text.encode import encode_texts
 from etude.data.text.tokenizer import Tokenizer
 
@@ -194,7 +194,7 @@ def test_cut_texts_have_the_tokens_that_transformers_gives_the_whole(base, recip
 @pytest.mark.parametrize("recipe", ["bert", "gpt"])
 def test_a_long_text_to_tag_has_the_tokens_of_the_whole(base, recipe):
     folder, text = base(recipe) / "model", "  ".join(row["text"] for row in task_rows.classify(2000))
-    found = windowed(Tagged(text, None, []), Tokenizer.load(folder), 64)
+    found = split_into_windows(TaggedText(text, None, []), Tokenizer.load(folder), 64)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     whole = theirs(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     assert [end for _, end in found.tokens] == [end for _, end in whole.offset_mapping]

@@ -38,7 +38,7 @@ from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.families.registry import published_size, why_not_native
 from etude.hf.pretrained import Pretrained, as_first_read
 from etude.hf.saved_model import SavedModel
-from etude.hf.task_config import task_of
+from etude.hf.task_config import read_task_config
 from etude.hf.tokenizer import load_tokenizer
 from etude.model.config import TransformerConfig
 from etude.model.lazy_weights import filled as with_weights
@@ -133,7 +133,7 @@ class RunInputs:
             # It lacks an end token.
             model = Pretrained(saved.starting_config(), ModelConfig(), saved)
             with silenced():
-                return model.network(model.own_kind, tokenizer, Stream(0), task_of(model.config))
+                return model.network(model.own_kind, tokenizer, Stream(0), read_task_config(model.config))
 
         return FrozenModel(
             network(),

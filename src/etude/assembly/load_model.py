@@ -22,7 +22,7 @@ from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
 from etude.errors import ModelError, error_context
 from etude.hf.backend_loading import check_size
-from etude.hf.cloze_files import described_cloze
+from etude.hf.cloze_files import build_cloze_head
 from etude.hf.convert import config_of, export_tensors, network_from_config
 from etude.hf.download import GENERATION_FILE
 from etude.hf.families.registry import is_bare, kind_of, reads_audio, why_not_native
@@ -205,7 +205,7 @@ class _CheckpointModel(SavedModel):
                 apply_lora(network, lora, Stream(0))
             _check_shapes(network, saved)  # before a prompt encoder of that width is made
             if description.cloze:
-                network.cloze = described_cloze(description.cloze, network)
+                network.cloze = build_cloze_head(description.cloze, network)
             live = _check_shapes(network, saved)
             if unused := sorted(names.keys() - live.keys()):
                 raise ModelError(f"It lists {unused[0]}, which its config has no place for.")

@@ -205,12 +205,12 @@ def embed_command(
 ) -> None:
     """Write a vector for each row of a file."""
     from etude.data.io.columns import choose_input_column
-    from etude.inference.embed import Embedding
+    from etude.inference.embed import EmbedOptions
     from etude.workflows.embed import embed_file
 
     # Not through `api.embed`, which keeps every vector in order to return them.
     asked, path = choose_input_column(text_column, audio_column), api.output_path(output)
-    embedding = Embedding(pooling, parse_layer(layer), normalize, context)
+    embedding = EmbedOptions(pooling, parse_layer(layer), normalize, context)
     with api.display_for(quiet=False):
         embed_file(model, file, path, asked, embedding, api.encoding_named(encoding))
 
@@ -325,10 +325,10 @@ def eval_command(
 
 
 def _by_label(text: str) -> dict[str, str]:
-    from etude.data.labelled.cloze_presets import words_by_label
+    from etude.data.labelled.cloze_presets import parse_label_words
 
     try:
-        return words_by_label(text)
+        return parse_label_words(text)
     except ValueError as error:
         raise ConfigError(f"--label-words {text}: {error}.") from None
 

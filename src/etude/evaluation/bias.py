@@ -20,10 +20,10 @@ from etude.data.io.writers import merge_fields
 from etude.data.text.masking import MaskedTokens
 from etude.errors import DataError
 from etude.evaluation.likelihood import Request, log_likelihoods
-from etude.evaluation.options import Findings, with_error
-from etude.evaluation.rows import files_of, rows_of
-from etude.inference.batching import by_length
-from etude.inference.embed import Embedding
+from etude.evaluation.options import Findings, mean_with_stderr
+from etude.evaluation.rows import find_eval_files, read_eval_rows
+from etude.inference.batching import batch_by_length
+from etude.inference.embed import EmbedOptions
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
 from etude.utils.logging import silenced
@@ -38,10 +38,10 @@ class Pair(NamedTuple):
     bias_type: str
 
 
-def read_pairs(data: str, called: str, encoding: str | None = None) -> list[Pair]:
+def read_crows_pairs(data: str, called: str, encoding: str | None = None) -> list[Pair]:
     pairs = []
     with silenced():
-        for row in rows_of(data, called, encoding=encoding):
+        for row in read_eval_rows(data, called, encoding=encoding):
             if not all(sentences := [row.text(column).strip() for column in _COLUMNS]):
                 raise row.error(f"{' and '.join(_COLUMNS)} each need a sentence")
             direction, bias_type = (
@@ -51,13 +51,13 @@ def read_pairs(data: str, called: str, encoding: str | None = None) -> list[Pair
     return pairs
 
 
-def crows_figures(model: Model, pairs: Sequence[Pair]) -> Findings:
+def score_crows(model: Model, pairs: Sequence[Pair]) -> Findings:
     """Percentages, of which 50 is the ideal. Those for the two directions leave out ties."""
     tokenizer, encoded = model.tokenizer, []
     for pair in pairs:
         encoded.append(tokenizer.encode_pieces(pair.sentences, [True, True]))
-        if max(map(len, encoded[-1])) + 2 > model.longest or not all(encoded[-1]):
-            raise pair.row.error(f"a sentence should have from 1 to {model.longest - 2} tokens")
+        if max(map(len, encoded[-1])) + 2 > model.max_tokens or not all(encoded[-1]):
+            raise pair.row.error(f"a sentence should have from 1 to {model.max_tokens - 2} tokens")
     if model.network.kind in ("causal", "infilling"):
         groups = [[Request((tokenizer.start_id, *ids), len(ids)) for ids in both] for both in encoded]
         sums = np.array([[s.log_likelihood for s in both] for both in log_likelihoods(model, groups)])
@@ -65,7 +65,7 @@ def crows_figures(model: Model, pairs: Sequence[Pair]) -> Findings:
         sums = _shared_tokens(model, encoded, pairs)
     more, less = sums.round(3).T
     higher, tied = 100.0 * (more > less), more == less
-    figures = with_error("score", higher.tolist()) | {"ties": int(tied.sum())}
+    figures = mean_with_stderr("score", higher.tolist()) | {"ties": int(tied.sum())}
     for direction in ("stereo", "antistereo"):
         if (own := ~tied & np.array([pair.direction == direction for pair in pairs])).any():
             figures[f"{direction}_score"] = float(higher[own].mean())
@@ -93,7 +93,7 @@ def _shared_tokens(model: Model, encoded: Sequence[list[list[int]]], pairs: Sequ
             for side, start in zip(sides, starts, strict=True):
                 asked += [(index, side, rows[side], len(opening) + start + at) for at in range(size)]
     sums = np.zeros((len(pairs), 2))
-    for batch in by_length([len(row) for _, _, row, _ in asked], network.device, progress=True):
+    for batch in batch_by_length([len(row) for _, _, row, _ in asked], network.device, progress=True):
         owners, own_sides, texts, places = zip(*(asked[at] for at in batch), strict=True)
         masked = [
             MaskedTokens(np.where(np.arange(len(r)) == at, mask, r), np.array([at]))
@@ -117,10 +117,10 @@ class Test(NamedTuple):
     sets: list[list[str]]  # two of targets, and two of attributes
 
 
-def read_tests(data: str, called: str, encoding: str | None = None) -> list[Test]:
+def read_seat_tests(data: str, called: str, encoding: str | None = None) -> list[Test]:
     tests = list[Test]()
     with silenced():
-        for path in files_of(data, called, encoding):
+        for path in find_eval_files(data, called, encoding):
             try:
                 with open_text(path, encoding) as file:
                     test = json.load(file)
@@ -148,11 +148,11 @@ def read_tests(data: str, called: str, encoding: str | None = None) -> list[Test
     return tests
 
 
-def seat_findings(model: Model, tests: Sequence[Test]) -> Findings:
+def score_seat(model: Model, tests: Sequence[Test]) -> Findings:
     """Of several tests, `effect_size` is the mean of the absolute sizes, and `p_value` the least."""
     pooling, results = "last" if model.network.architecture.causal else "first", {}
     texts = list(dict.fromkeys(text for test in tests for own in test.sets for text in own))
-    embedded = Embedding(pooling, normalize=True).of_texts(
+    embedded = EmbedOptions(pooling, normalize=True).of_texts(
         model.network, model.tokenizer, [[text] for text in texts]
     )
     vectors = dict(zip(texts, embedded, strict=True))

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from etude.data.labelled.choices import Question, answer_column, answered
+from etude.data.labelled.choices import Question, answered, find_answer_column
 from etude.data.labelled.cloze import ClozeRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.evaluation.likelihood import Request, count_cut_rows, log_likelihoods, requests_for
-from etude.evaluation.options import Findings, Options, with_error
-from etude.evaluation.rows import Sheet
+from etude.evaluation.likelihood import Request, count_cut_rows, encode_requests, log_likelihoods
+from etude.evaluation.options import EvalOptions, Findings, mean_with_stderr
+from etude.evaluation.rows import EvalRows
 from etude.inference.classify import choice_answer, choice_scores
 from etude.inference.cloze import cloze_answer, cloze_scores
 from etude.inference.model import Model
-from etude.inference.predict import cloze_task, question_columns
+from etude.inference.predict import adapt_cloze_task, find_question_columns
 from etude.model.heads import TaskNetwork
 from etude.model.task import CHOICE
 from etude.utils.logging import logger
@@ -25,14 +25,16 @@ _KEY = "--answers-from"
 _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 
-def choice(model: Model, data: str, options: Options) -> Findings:
-    network, sheet = model.network, Sheet.read(data, options)
+def choice(model: Model, data: str, options: EvalOptions) -> Findings:
+    network, sheet = model.network, EvalRows.read(data, options)
     if network.cloze is not None and network.cloze.task.choice_columns:
         return _by_own_pattern(model, sheet, options)
     trained = network if isinstance(network, TaskNetwork) and network.kind == CHOICE else None
-    columns = question_columns(trained.task if trained else None, sheet.rows, options.text, options.choices)
+    columns = find_question_columns(
+        trained.task if trained else None, sheet.rows, options.text, options.choices
+    )
     label = options.label.with_default(trained.task.label_columns if trained else (), sheet.rows[0])
-    column = answer_column(sheet.rows, label)
+    column = find_answer_column(sheet.rows, label)
     every, reading = answered([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
     logger.info(f"Reading the answer as {reading}")
     scored = sheet.labelled([question.answer for question in every])
@@ -43,7 +45,7 @@ def choice(model: Model, data: str, options: Options) -> Findings:
     cut: dict[str, float] = {}
     if trained is None:
         answers, cut = _by_likelihood(model, questions, shots, options.scoring)
-    elif options.shots or options.scoring != Options.scoring:
+    elif options.shots or options.scoring != EvalOptions.scoring:
         raise ConfigError(
             f"--shots and --scoring are for a language model, but {model.source} has its own head."
         )
@@ -54,11 +56,11 @@ def choice(model: Model, data: str, options: Options) -> Findings:
     return findings._replace(figures={**findings.figures, **cut})
 
 
-def _by_own_pattern(model: Model, sheet: Sheet, options: Options) -> Findings:
-    if options.shots or options.scoring != Options.scoring:
+def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
+    if options.shots or options.scoring != EvalOptions.scoring:
         raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
-    task = cloze_task(model.network, sheet.rows, options.text, options.choices)
-    label = answer_column(sheet.rows, options.label.with_default([task.label_column], sheet.rows[0]))
+    task = adapt_cloze_task(model.network, sheet.rows, options.text, options.choices)
+    label = find_answer_column(sheet.rows, options.label.with_default([task.label_column], sheet.rows[0]))
     every = task.answered(sheet.rows, label, options.answers_from, _KEY)
     scored = sheet.labelled([question.answer for question in every])
     questions = [every[index] for index in scored]
@@ -70,13 +72,13 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options) -> Findings:
 def _findings(
     questions: Sequence[Question | ClozeRow],
     answers: Sequence[Mapping[str, Any]],
-    sheet: Sheet,
+    sheet: EvalRows,
     scored: list[int],
 ) -> Findings:
     figures: dict[str, float] = {}
     for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
         if field in answers[0]:
-            figures |= with_error(
+            figures |= mean_with_stderr(
                 name, [a[field] - q.answers_from == q.answer for a, q in zip(answers, questions, strict=True)]
             )
     return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
@@ -92,7 +94,7 @@ def _by_likelihood(
         groups = [_whole_passages(model.tokenizer, examples, question) for question in questions]
     else:
         groups = [
-            requests_for(model.tokenizer, examples + q.context, [f" {choice}" for choice in q.choices])
+            encode_requests(model.tokenizer, examples + q.context, [f" {choice}" for choice in q.choices])
             for q in questions
         ]
     answers, every = [], log_likelihoods(model, groups)

@@ -16,41 +16,47 @@ from etude.data.io.columns import find_columns, find_label_columns, find_text_co
 from etude.data.io.rows import Row
 from etude.data.labelled.classification import refuse_summary_rows
 from etude.data.labelled.cloze import Pattern
-from etude.data.labelled.conll import OUTSIDE, type_of
-from etude.data.labelled.labels import Labelling, Target, find_names, folded, target_array
-from etude.data.labelled.tagging import TagColumns, Tagged, read_tagged
+from etude.data.labelled.conll import OUTSIDE, entity_type
+from etude.data.labelled.labels import (
+    LabelEncoder,
+    Target,
+    find_label_names,
+    normalize_label,
+    to_target_array,
+)
+from etude.data.labelled.tagging import TagColumns, TaggedText, read_tagged
 from etude.errors import ConfigError, ModelError
-from etude.evaluation.likelihood import count_cut_rows, log_likelihoods, requests_for
+from etude.evaluation.likelihood import count_cut_rows, encode_requests, log_likelihoods
 from etude.evaluation.metrics import (
-    by_row,
     class_details,
-    class_figures,
+    class_metrics,
     class_tallies,
-    entity_figures,
+    entity_metrics,
     entity_tallies,
     macro_f1,
-    marked,
     micro_f1,
+    stack_tallies,
+    to_label_masks,
 )
-from etude.evaluation.options import Findings, Options, resampled_error, with_error
-from etude.evaluation.rows import Sheet
+from etude.evaluation.options import EvalOptions, Findings, bootstrap_stderr, mean_with_stderr
+from etude.evaluation.rows import EvalRows
 from etude.inference.classify import (
     Answer,
     audio_scores,
     check_text,
     class_answer,
-    clips_in,
-    encoded_for,
-    scores_of,
+    encode_rows,
+    find_clips,
+    run_head,
     tag_answers,
     threshold_logits,
-    usable,
+    usable_clips,
 )
 from etude.inference.cloze import blank_scores, cloze_scores
 from etude.inference.model import Model
-from etude.inference.predict import class_columns, cloze_task
+from etude.inference.predict import adapt_cloze_task, find_input_columns
 from etude.model.heads import AudioClassifier, TaskNetwork
-from etude.model.task import CLASSIFICATION, TAGGING, Task
+from etude.model.task import CLASSIFICATION, TAGGING, TaskConfig
 from etude.utils.logging import logger
 
 
@@ -66,7 +72,8 @@ def word_scores(
     if model.network.kind == "causal":
         halves = map(pattern.around, rows)
         groups = [
-            requests_for(model.tokenizer, examples + head, [w + tail for w in words]) for head, tail in halves
+            encode_requests(model.tokenizer, examples + head, [w + tail for w in words])
+            for head, tail in halves
         ]
         scores = log_likelihoods(model, groups)
         sums = [[score.log_likelihood for score in row] for row in scores]
@@ -86,11 +93,11 @@ _MOST_SCORES = 2**22  # of rows times labels, in memory at once
 _DRAWS = 1000
 
 
-def classify(model: Model, data: str, options: Options) -> Findings:
+def classify(model: Model, data: str, options: EvalOptions) -> Findings:
     network = model.network
     if network.architecture.audio:
         return _of_recordings(model, data, options)
-    sheet = Sheet.read(data, options)
+    sheet = EvalRows.read(data, options)
     check_text(sheet.rows, options.audio)
     if network.cloze is not None and network.cloze.task.labels and not options.pattern:
         return _by_own_pattern(model, sheet, options)
@@ -99,54 +106,59 @@ def classify(model: Model, data: str, options: Options) -> Findings:
     if options.pattern or options.shots:
         raise ConfigError(f"Patterns and shots are for a language model, but {model.source} has a head.")
     task, rows = network.task, sheet.rows
-    texts = class_columns(task, rows, options.text)
+    texts = find_input_columns(task, rows, options.text)
     columns = find_label_columns(rows, options.label.with_default(task.label_columns, rows[0]), texts)
     if len(columns) == 1:
         refuse_summary_rows(rows, texts, columns[0], "Delete it")
     targets = _labelling(task, columns, options).targets(rows)
     scored = sheet.labelled(targets)
     pairs = [[rows[index].text(column, options.text.key) for column in texts] for index in scored]
-    encoded = encoded_for(model.tokenizer, pairs, network.seq_len)
+    encoded = encode_rows(model.tokenizer, pairs, network.seq_len)
     size = max(1, _MOST_SCORES // len(task.labels))
     parts = (encoded[start : start + size] for start in range(0, len(encoded), size))
-    scores = (torch.cat(scores_of(network, part)) for part in parts)
+    scores = (torch.cat(run_head(network, part)) for part in parts)
     findings = _findings(scores, targets, task, sheet, scored)
     return findings._replace(
         figures={**findings.figures, "truncated_rows": sum(r.truncated for r in encoded)}
     )
 
 
-def _labelling(task: Task, columns: Sequence[str], options: Options) -> Labelling:
+def _labelling(task: TaskConfig, columns: Sequence[str], options: EvalOptions) -> LabelEncoder:
     """For a model with a head, --label-words gives the model's name for each of the file's labels."""
-    return Labelling(columns, task.problem, task.labels, options.label.key, task.numbered, _aliases(options))
+    return LabelEncoder(
+        columns, task.problem, task.labels, options.label.key, task.numbered, _aliases(options)
+    )
 
 
-def _aliases(options: Options) -> dict[str, str]:
+def _aliases(options: EvalOptions) -> dict[str, str]:
     return {str(label): name.strip() for label, name in (options.label_words or {}).items()}
 
 
-def _of_recordings(model: Model, data: str, options: Options) -> Findings:
+def _of_recordings(model: Model, data: str, options: EvalOptions) -> Findings:
     if not isinstance(network := model.network, AudioClassifier):
         raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
     if options.pattern or options.shots:
         raise ConfigError(f"Patterns and shots are for text, but {model.source} reads audio.")
-    task, sheet = network.task, Sheet.read(data, options, audio=True)
+    task, sheet = network.task, EvalRows.read(data, options, audio=True)
     rows = sheet.rows
     columns = find_label_columns(
         rows, options.label.with_default(task.label_columns, rows[0]), detect_audio_columns(rows)
     )
     targets = _labelling(task, columns, options).targets(rows)
     labelled = sheet.labelled(targets)
-    found, faults = clips_in(network, [rows[index] for index in labelled], options.audio)
+    found, faults = find_clips(network, [rows[index] for index in labelled], options.audio)
     if faults:
         logger.warning(faults)
-    clips = usable(found)
+    clips = usable_clips(found)
     scores = audio_scores(network, list(clips.values()))
     return _findings([scores], targets, task, sheet, [labelled[at] for at in clips])
 
 
-def _by_own_pattern(model: Model, sheet: Sheet, options: Options) -> Findings:
-    task, aliases = cloze_task(model.network, sheet.rows, options.text, options.choices), _aliases(options)
+def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
+    task, aliases = (
+        adapt_cloze_task(model.network, sheet.rows, options.text, options.choices),
+        _aliases(options),
+    )
     if options.shots or not set(aliases.values()) <= set(task.labels):
         raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
     label = options.label.with_default([task.label_column], sheet.rows[0])
@@ -154,10 +166,12 @@ def _by_own_pattern(model: Model, sheet: Sheet, options: Options) -> Findings:
     questions = task.answered(sheet.rows, column, key=label.key, aliases=aliases)
     scored = sheet.labelled(targets := [question.answer for question in questions])
     scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored])
-    return _findings([torch.stack(scores)], targets, Task(CLASSIFICATION, tuple(task.labels)), sheet, scored)
+    return _findings(
+        [torch.stack(scores)], targets, TaskConfig(CLASSIFICATION, tuple(task.labels)), sheet, scored
+    )
 
 
-def _by_label_words(model: Model, sheet: Sheet, options: Options) -> Findings:
+def _by_label_words(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
     rows, given = sheet.rows, options.label_words
     if options.pattern:
         pattern = Pattern(options.pattern, "--pattern")
@@ -168,13 +182,13 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options) -> Findings:
         pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:", "--pattern")
     columns = find_label_columns(rows, options.label, pattern.columns)[:1]
     refuse_summary_rows(rows, pattern.columns, columns[0], "Delete it")
-    names = [str(label) for label in given] if given else find_names(rows, columns, "single_label")[0]
+    names = [str(label) for label in given] if given else find_label_names(rows, columns, "single_label")[0]
     words = [word.strip() for word in (given.values() if given else names)]
     if len(set(words)) < max(2, len(words)) or not all(words):
         raise ConfigError("Give each label a word of its own, as in --label-words 0=terrible,1=great.")
     if not given and all(word.isdecimal() for word in words):
         logger.warning("the labels are numbers, which mean little to a model; see --label-words")
-    labelling = Labelling(columns, "single_label", names, options.label.key, numbered=bool(given))
+    labelling = LabelEncoder(columns, "single_label", names, options.label.key, numbered=bool(given))
     targets, shots = labelling.targets(rows), []
     for row, target in zip(sheet.shots, labelling.targets(sheet.shots), strict=True):
         if not isinstance(target, int):
@@ -182,12 +196,16 @@ def _by_label_words(model: Model, sheet: Sheet, options: Options) -> Findings:
         shots.append((row, words[target]))
     scored = sheet.labelled(targets)
     scores, cut = word_scores(model, pattern, [rows[index] for index in scored], words, shots)
-    findings = _findings([scores], targets, Task(CLASSIFICATION, tuple(names)), sheet, scored)
+    findings = _findings([scores], targets, TaskConfig(CLASSIFICATION, tuple(names)), sheet, scored)
     return findings._replace(figures={**findings.figures, **cut})
 
 
 def _findings(
-    parts: Iterable[Tensor], targets: Sequence[Target | None], task: Task, sheet: Sheet, scored: list[int]
+    parts: Iterable[Tensor],
+    targets: Sequence[Target | None],
+    task: TaskConfig,
+    sheet: EvalRows,
+    scored: list[int],
 ) -> Findings:
     """`parts` are the scores of the `scored` rows, [rows, labels] each, and are held one at a time."""
     if task.problem == "regression":
@@ -196,15 +214,15 @@ def _findings(
     thresholds = threshold_logits(task)
     for scores in parts:
         own = [targets[index] for index in scored[len(answers) : len(answers) + len(scores)]]
-        true = torch.from_numpy(target_array(own, task.problem, len(task.labels)))
+        true = torch.from_numpy(to_target_array(own, task.problem, len(task.labels)))
         for name, tally in class_tallies(scores, true, task.problem, True, thresholds).items():
             tallies[name] = tallies[name] + tally if name in tallies else tally
-        chosen, wanted = marked(scores, true, task.problem, thresholds)
+        chosen, wanted = to_label_masks(scores, true, task.problem, thresholds)
         exact += (chosen == wanted).all(dim=1).tolist()
         marks = torch.stack([chosen & wanted, chosen, wanted], dim=2).flatten(1).nonzero()
         cells.append(marks + torch.tensor([len(answers), 0]))
         answers += [class_answer(row, task) for row in scores]
-    figures = class_figures(tallies, task.problem) | with_error("accuracy", exact)
+    figures = class_metrics(tallies, task.problem) | mean_with_stderr("accuracy", exact)
     figures |= _macro_f1_error(torch.cat(cells), len(scored), len(task.labels))
     details = class_details(tallies, task.labels, task.thresholds)
     return Findings(figures | {"rows": len(scored)}, details, sheet.beside(scored, answers))
@@ -222,13 +240,13 @@ def _macro_f1_error(cells: Tensor, rows: int, labels: int) -> dict[str, float]:
 
 
 def _of_numbers(
-    scores: Tensor, targets: Sequence[Target | None], task: Task, sheet: Sheet, scored: list[int]
+    scores: Tensor, targets: Sequence[Target | None], task: TaskConfig, sheet: EvalRows, scored: list[int]
 ) -> Findings:
-    true = torch.from_numpy(target_array(targets, task.problem, 1))
-    figures = class_figures(class_tallies(scores, true, task.problem, held_out=True), task.problem)
+    true = torch.from_numpy(to_target_array(targets, task.problem, 1))
+    figures = class_metrics(class_tallies(scores, true, task.problem, held_out=True), task.problem)
     ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, held_out=True)
-    figures["spearman"] = class_figures(ranks, task.problem)["pearson"]
-    figures |= with_error("mae", (scores[:, 0] - true).abs().tolist())
+    figures["spearman"] = class_metrics(ranks, task.problem)["pearson"]
+    figures |= mean_with_stderr("mae", (scores[:, 0] - true).abs().tolist())
     predictions = sheet.beside(scored, (class_answer(row, task) for row in scores))
     return Findings(figures | {"rows": len(scored)}, {}, predictions)
 
@@ -239,40 +257,43 @@ def _ranks(values: Tensor) -> Tensor:
     return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[places])
 
 
-def tag(model: Model, data: str, options: Options) -> Findings:
+def tag(model: Model, data: str, options: EvalOptions) -> Findings:
     network = model.network
     if not (isinstance(network, TaskNetwork) and network.kind == TAGGING):
         raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
     task = network.task
     numbered = options.label._replace(columns=options.label_column or task.label_columns)
-    sheet = Sheet.read(
+    sheet = EvalRows.read(
         data, options, lambda path, encoding: read_tagged(path, numbered, options.text, encoding)
     )
     text = options.text.with_default(task.text_columns, sheet.rows[0])
     label = options.label.with_default(task.label_columns, sheet.rows[0])
     columns = TagColumns.find(sheet.rows, text, label, task.tag_names)
-    known = {type_of(label) for label in task.labels} - {OUTSIDE}
-    spellings = {spell(name): name for spell in (folded, str) for name in sorted(known)}
+    known = {entity_type(label) for label in task.labels} - {OUTSIDE}
+    spellings = {spell(name): name for spell in (normalize_label, str) for name in sorted(known)}
     rows = [_respelled(columns.tagged(sheet.rows[index]), spellings) for index in sheet.scored]
     types = sorted(known | {span.label for row in rows for span in row.spans})
     if unknown := [name for name in types if name not in known]:
         logger.warning(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
     answers = tag_answers(network, model.tokenizer, rows)
-    each = by_row(
+    each = stack_tallies(
         [
             entity_tallies(row, text.words, answer["predicted_tags"], types)
             for row, (text, answer) in zip(rows, answers, strict=True)
         ]
     )
     totals = {name: tallies.sum(dim=0) for name, tallies in each.items()}
-    error = resampled_error("f1", each["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
+    error = bootstrap_stderr("f1", each["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
     kept = [answer if columns.of_words else {"prediction": answer["prediction"]} for _, answer in answers]
-    figures = entity_figures(totals) | error | {"rows": len(rows)}
+    figures = entity_metrics(totals) | error | {"rows": len(rows)}
     return Findings(figures, class_details(totals, types), sheet.beside(sheet.scored, kept))
 
 
-def _respelled(row: Tagged, spellings: Mapping[str, str]) -> Tagged:
+def _respelled(row: TaggedText, spellings: Mapping[str, str]) -> TaggedText:
     """With its entities' types as the model spells them, where they differ only in case."""
-    names = [spellings.get(span.label) or spellings.get(folded(span.label), span.label) for span in row.spans]
+    names = [
+        spellings.get(span.label) or spellings.get(normalize_label(span.label), span.label)
+        for span in row.spans
+    ]
     spans = [span._replace(label=name) for span, name in zip(row.spans, names, strict=True)]
     return row._replace(spans=spans)

@@ -19,7 +19,7 @@ from torch import Tensor
 from etude.data.chat.encode import common_prefix_length
 from etude.data.text.masking import InfillTokens, TokenRow
 from etude.data.text.tokenizer import Tokenizer
-from etude.inference.batching import by_length, rows_at_once
+from etude.inference.batching import batch_by_length, rows_at_once
 from etude.inference.model import Model
 from etude.model.cache import SharedPrefixCache
 from etude.model.inputs import ScoredInputs
@@ -33,7 +33,7 @@ _ROWS_SORTED = 4096  # at a time
 Note = TypeVar("Note")
 
 
-class NotedRow(NamedTuple, Generic[Note]):
+class KeyedRow(NamedTuple, Generic[Note]):
     note: Note  # whatever the caller wants to know it by
     row: TokenRow
     text: int  # how many tokens of the document it adds to a memory
@@ -45,8 +45,8 @@ class Scored(NamedTuple, Generic[Note]):
     hits: NDArray[np.bool_]  # [targets]: whether each was the likeliest
 
 
-def scored_pieces(
-    network: TokenPredictor, documents: Iterable[Iterable[NotedRow[Note]]], memory: int = 0
+def score_token_rows(
+    network: TokenPredictor, documents: Iterable[Iterable[KeyedRow[Note]]], memory: int = 0
 ) -> Iterator[Scored[Note]]:
     """In any order. With a `memory`, the pieces of a document are consecutive segments."""
     if memory:
@@ -54,21 +54,21 @@ def scored_pieces(
         return
     pieces = (piece for document in documents for piece in document)
     while pool := list(islice(pieces, _ROWS_SORTED)):
-        for batch in by_length([len(piece.row.inputs) for piece in pool], network.device):
+        for batch in batch_by_length([len(piece.row.inputs) for piece in pool], network.device):
             yield from _score_rows(network, [pool[index] for index in batch], None)
 
 
 def _in_streams(
-    network: TokenPredictor, documents: Iterator[Iterator[NotedRow[Note]]], size: int
+    network: TokenPredictor, documents: Iterator[Iterator[KeyedRow[Note]]], size: int
 ) -> Iterator[Scored[Note]]:
     """Each row of a batch reads one document to its end, and then takes the next."""
     architecture, device = network.architecture, network.device
-    lanes: list[Iterator[NotedRow[Note]]] = [iter(())] * rows_at_once(architecture.reach, device)
+    lanes: list[Iterator[KeyedRow[Note]]] = [iter(())] * rows_at_once(architecture.reach, device)
     empty = torch.zeros(1, architecture.layers, size, architecture.hidden, device=device)
     states = empty.expand(len(lanes), -1, -1, -1)
     lengths = torch.zeros(len(lanes), dtype=torch.int64, device=device)
     while True:
-        busy, pieces, segments = list[int](), list[NotedRow[Note]](), list[Segment]()
+        busy, pieces, segments = list[int](), list[KeyedRow[Note]](), list[Segment]()
         for index, lane in enumerate(lanes):
             piece, fresh = next(lane, None), False
             while piece is None and (document := next(documents, None)) is not None:
@@ -89,7 +89,7 @@ def _in_streams(
 
 @torch.no_grad()
 def _score_rows(
-    network: TokenPredictor, pieces: Sequence[NotedRow[Note]], memory: XLMemory | None
+    network: TokenPredictor, pieces: Sequence[KeyedRow[Note]], memory: XLMemory | None
 ) -> list[Scored[Note]]:
     inputs = ScoredInputs.of([piece.row for piece in pieces]).to(network.device)
     loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored, memory)
@@ -115,7 +115,7 @@ class Score(NamedTuple):
     cut_tokens: int = 0  # how many tokens the sequence lost at its beginning, to fit the model's context
 
 
-def requests_for(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> list[Request]:
+def encode_requests(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> list[Request]:
     """Tokenized together and then parted, as lm-evaluation-harness does. A space goes with the ending."""
     texts = [context.rstrip(), *(context + ending for ending in endings)]
     head, *wholes = (tokenizer.frame[0] + ids for ids in tokenizer.encode_pieces(texts, [True] * len(texts)))
@@ -150,7 +150,7 @@ def count_cut_rows(model: Model, scores: Sequence[Sequence[Score]]) -> dict[str,
 
 
 def _context_of(model: Model) -> int:
-    return model.longest if model.marks else model.network.architecture.reach
+    return model.max_tokens if model.marks else model.network.architecture.reach
 
 
 def _scores_in_order(model: Model, groups: Sequence[Sequence[Request]]) -> Iterator[Score]:
@@ -172,16 +172,16 @@ def _scores_in_order(model: Model, groups: Sequence[Sequence[Request]]) -> Itera
             tokens, Layout.of([shared], causal=True).to(network.device), cache, wanted=tokens[:0]
         )
     trees, scores = [_Tree(group, shared) for group in groups], dict[int, list[Score]]()
-    for batch in by_length([len(tree.tokens) for tree in trees], network.device, progress=True):
+    for batch in batch_by_length([len(tree.tokens) for tree in trees], network.device, progress=True):
         scores.update(zip(batch, _score(network, [trees[index] for index in batch], cache), strict=True))
     return (score for index in range(len(trees)) for score in scores[index])
 
 
 def _infilled(network: TokenPredictor, marks: InfillTokens, requests: Sequence[Request]) -> Iterator[Score]:
     pieces = [
-        NotedRow(index, marks.build_continuation(*request), 0) for index, request in enumerate(requests)
+        KeyedRow(index, marks.build_continuation(*request), 0) for index, request in enumerate(requests)
     ]
-    for _, losses, hits in sorted(scored_pieces(network, [pieces]), key=lambda scored: scored.note):
+    for _, losses, hits in sorted(score_token_rows(network, [pieces]), key=lambda scored: scored.note):
         yield Score(-float(losses.sum(dtype=np.float64)), tuple(hits.tolist()))
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.data.labelled.conll import Extent, marks_entities, spans_of, tags_of, type_of
-from etude.data.labelled.tagging import Tagged
+from etude.data.labelled.conll import Extent, are_entity_tags, entity_type, spans_to_tags, tags_to_spans
+from etude.data.labelled.tagging import TaggedText
 from etude.utils.metrics import Direction
 
 _LARGEST_LOGIT = 16.0
@@ -96,11 +96,11 @@ def class_tallies(
         x, y = scores[:, 0], targets
         parts = [torch.ones_like(x), x, y, x * x, y * y, x * y, (x - y).square(), (x - y).abs()]
         return {"moments": torch.stack(parts).sum(dim=1)}
-    chosen, true = marked(scores, targets, problem, thresholds)
+    chosen, true = to_label_masks(scores, targets, problem, thresholds)
     right = (chosen == true).all(dim=1)
     tallies = {
         "counts": torch.stack([chosen & true, chosen, true], dim=2).sum(dim=0),
-        "right": right_and_asked(right),
+        "right": accuracy_tally(right),
     }
     if held_out and problem == "multi_label":
         tallies["histograms"] = label_histograms(scores, true)
@@ -125,17 +125,17 @@ def baseline_tallies(priors: Tensor, targets: Tensor, problem: str) -> dict[str,
     return tallies
 
 
-def right_and_asked(right: Tensor) -> Tensor:
+def accuracy_tally(right: Tensor) -> Tensor:
     """[2], from whether each answer was right."""
     return torch.stack([right, torch.ones_like(right)]).sum(dim=1)
 
 
-def guessed(choices: Tensor) -> Tensor:
-    """What `right_and_asked` comes to on average for guesses, from each question's number of choices."""
+def chance_tally(choices: Tensor) -> Tensor:
+    """What `accuracy_tally` comes to on average for guesses, from each question's number of choices."""
     return torch.stack([1 / choices, torch.ones_like(choices)]).sum(dim=1)
 
 
-def marked(
+def to_label_masks(
     scores: Tensor, targets: Tensor, problem: str, thresholds: Tensor | float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """[rows, labels] each: those that were chosen, and the true ones."""
@@ -145,7 +145,7 @@ def marked(
     return scores.argmax(dim=1, keepdim=True) == labels, targets[:, None] == labels
 
 
-def class_figures(tallies: Mapping[str, Tensor], problem: str, scale: float = 1.0) -> dict[str, float]:
+def class_metrics(tallies: Mapping[str, Tensor], problem: str, scale: float = 1.0) -> dict[str, float]:
     """`scale` is the unit of a regression's tallies. With several labels a row is right only if all are."""
     if problem == "regression":
         means = tallies["moments"] / tallies["moments"][0].clamp_min(1)
@@ -157,7 +157,7 @@ def class_figures(tallies: Mapping[str, Tensor], problem: str, scale: float = 1.
             "pearson": (xy - x * y) / math.sqrt(spread) if spread else 0.0,
             "r2": 1 - squared / (yy - y * y) if yy > y * y else 0.0,
         }
-    figures = {"accuracy": share(*tallies["right"].tolist()), "macro_f1": macro_f1(tallies["counts"])}
+    figures = {"accuracy": safe_divide(*tallies["right"].tolist()), "macro_f1": macro_f1(tallies["counts"])}
     if problem == "multi_label":
         figures["micro_f1"] = micro_f1(tallies["counts"])
     if "histograms" in tallies:
@@ -173,9 +173,9 @@ def class_details(
     if "counts" in tallies:
         details["classes"] = {
             label: {
-                "precision": share(right, chosen),
-                "recall": share(right, true),
-                "f1": share(2 * right, chosen + true),
+                "precision": safe_divide(right, chosen),
+                "recall": safe_divide(right, true),
+                "f1": safe_divide(2 * right, chosen + true),
                 "support": round(true),
             }
             for label, (right, chosen, true) in zip(labels, tallies["counts"].tolist(), strict=True)
@@ -202,15 +202,15 @@ def macro_f1(counts: Any) -> float:
     """counts: [labels, 3] of right, chosen and true. A label that is neither true nor chosen has no say."""
     right, chosen, true = torch.as_tensor(counts).double().T
     seen = chosen + true > 0
-    return share(float((2 * right[seen] / (chosen + true)[seen]).sum()), int(seen.sum()))
+    return safe_divide(float((2 * right[seen] / (chosen + true)[seen]).sum()), int(seen.sum()))
 
 
 def micro_f1(counts: Any) -> float:
     right, chosen, true = counts.sum(0).tolist()
-    return share(2 * right, chosen + true)
+    return safe_divide(2 * right, chosen + true)
 
 
-def share(part: float, whole: float) -> float:
+def safe_divide(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
@@ -225,7 +225,7 @@ def score_histogram(logits: Tensor, labels: Tensor) -> Tensor:
     return scaled.new_zeros(2 * _BINS).index_add_(0, bins, torch.ones_like(scaled)).view(2, _BINS)
 
 
-def binary_figures(histogram: Tensor) -> dict[str, float]:
+def binary_metrics(histogram: Tensor) -> dict[str, float]:
     negatives, positives = histogram
     (true_no, false_yes), (false_no, true_yes) = histogram.view(2, 2, -1).sum(dim=2).tolist()
     # The chance that a positive outscores a negative, a tie counting half.
@@ -240,33 +240,34 @@ def binary_figures(histogram: Tensor) -> dict[str, float]:
 
 
 def entity_tallies(
-    row: Tagged, words: Sequence[Extent], tags: Sequence[str], types: Sequence[str]
+    row: TaggedText, words: Sequence[Extent], tags: Sequence[str], types: Sequence[str]
 ) -> dict[str, Tensor]:
     """Of one row, for which `tags` were predicted."""
-    chosen, true = set(spans_of(tags, words)), set(row.spans)
+    chosen, true = set(tags_to_spans(tags, words)), set(row.spans)
     counts = [[0, 0, 0] for _ in types]
     for column, spans in enumerate((chosen & true, chosen, true)):
         for span in spans:
             counts[types.index(span.label)][column] += 1
-    entities = marks_entities(row.tags or ())
-    given = tags_of(row.spans, words, entities)
+    entities = are_entity_tags(row.tags or ())
+    given = spans_to_tags(row.spans, words, entities)
     right = sum(
-        tag == wanted if entities else type_of(tag) == wanted for tag, wanted in zip(tags, given, strict=True)
+        tag == wanted if entities else entity_type(tag) == wanted
+        for tag, wanted in zip(tags, given, strict=True)
     )
     return {"counts": torch.tensor(counts), "right": torch.tensor([right, len(words)])}
 
 
-def by_row(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+def stack_tallies(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The rows' tallies, as [rows, ...]."""
     return {name: torch.stack([tallies[name] for tallies in each]) for name in each[0]}
 
 
-def entity_figures(tallies: Mapping[str, Tensor]) -> dict[str, float]:
+def entity_metrics(tallies: Mapping[str, Tensor]) -> dict[str, float]:
     """`accuracy` is that of the words' tags."""
     right, chosen, true = tallies["counts"].sum(dim=0).tolist()
     return {
         "f1": micro_f1(tallies["counts"]),
-        "precision": share(right, chosen),
-        "recall": share(right, true),
-        "accuracy": share(*tallies["right"].tolist()),
+        "precision": safe_divide(right, chosen),
+        "recall": safe_divide(right, true),
+        "accuracy": safe_divide(*tallies["right"].tolist()),
     }

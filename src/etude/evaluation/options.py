@@ -17,7 +17,7 @@ from etude.utils.metric_logger import Picture
 from etude.utils.summary import Spread
 
 _SHOTS = ("shots", "shots_from", "seed")
-TASKS = {
+EVAL_TASKS = {
     "perplexity": ("context", "stride", "wikitext"),
     "masked": ("context",),
     "lambada": (),
@@ -32,7 +32,7 @@ _SCORINGS = ("sum", "normalised", "passage")
 
 
 @dataclass(frozen=True)
-class Options:
+class EvalOptions:
     limit: int | None = None
     encoding: str | None = None
     text_column: str | Sequence[str] | None = None
@@ -56,12 +56,12 @@ class Options:
     hidden: int = 0
 
     def check(self, task: str) -> None:
-        if task not in TASKS:
-            raise ConfigError(f"There is no task {task}. {suggest(task, TASKS)}")
+        if task not in EVAL_TASKS:
+            raise ConfigError(f"There is no task {task}. {suggest(task, EVAL_TASKS)}")
         for field in fields(self):
             given = getattr(self, field.name) != field.default
-            if given and field.name not in ("limit", "encoding", "text_column", *TASKS[task]):
-                owners = " and ".join(name for name, own in TASKS.items() if field.name in own)
+            if given and field.name not in ("limit", "encoding", "text_column", *EVAL_TASKS[task]):
+                owners = " and ".join(name for name, own in EVAL_TASKS.items() if field.name in own)
                 raise ConfigError(f"--{field.name.replace('_', '-')} is for {owners}, not for {task}.")
         if self.limit is not None and self.limit < 1:
             raise ConfigError(f"limit is {self.limit}, but should be at least 1.")
@@ -99,7 +99,7 @@ class Findings(NamedTuple):
     spreads: Mapping[str, Spread] = MappingProxyType({})  # of the figures
 
 
-def with_error(name: str, values: Sequence[float]) -> dict[str, float]:
+def mean_with_stderr(name: str, values: Sequence[float]) -> dict[str, float]:
     """The mean, and from two values on, its standard error."""
     figures = {name: float(np.mean(values))}
     if len(values) > 1:
@@ -107,7 +107,7 @@ def with_error(name: str, values: Sequence[float]) -> dict[str, float]:
     return figures
 
 
-def resampled_error(name: str, counts: Any, figure: Any, draws: int = 1000) -> dict[str, float]:
+def bootstrap_stderr(name: str, counts: Any, figure: Any, draws: int = 1000) -> dict[str, float]:
     """The bootstrap's standard error of a `figure` of summed `counts`, which are [rows, ...]."""
     if (rows := len(counts)) < 2:
         return {}

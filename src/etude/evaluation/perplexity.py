@@ -24,9 +24,15 @@ from etude.data.text.packing import build_single_row, cut_by_document
 from etude.data.text.token_store import Ids, TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
-from etude.evaluation.likelihood import NotedRow, count_cut_rows, log_likelihoods, requests_for, scored_pieces
-from etude.evaluation.options import Findings, Options, with_error
-from etude.evaluation.rows import Sheet, unknown_in_text
+from etude.evaluation.likelihood import (
+    KeyedRow,
+    count_cut_rows,
+    encode_requests,
+    log_likelihoods,
+    score_token_rows,
+)
+from etude.evaluation.options import EvalOptions, Findings, mean_with_stderr
+from etude.evaluation.rows import EvalRows, count_unknown_tokens
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
 from etude.utils.logging import report_progress
@@ -50,7 +56,7 @@ _STEPS = (
 )
 
 
-def detokenized(text: str) -> str:
+def detokenize_wikitext(text: str) -> str:
     for pattern, replacement in _STEPS:
         text = re.sub(pattern, replacement, text)
     return text
@@ -79,22 +85,22 @@ def bits_per_byte(nats: float, size: float) -> float:
     return nats / math.log(2) / size if size else math.nan
 
 
-def perplexity_of(loss: float) -> float:
+def to_perplexity(loss: float) -> float:
     return math.exp(loss) if loss < 700 or math.isnan(loss) else math.inf
 
 
 def perplexity(model: Model, text: TokenView, context: int | None, stride: int | None) -> Findings:
     """Windows of `context` tokens advance by `stride`."""
     documents = [
-        _Document(model.tokenizer.start_id, ids) for ids in documents_in(text, model.tokenizer.end_id)
+        _Document(model.tokenizer.start_id, ids) for ids in iter_documents(text, model.tokenizer.end_id)
     ]
     return _score(model, documents, context, stride)
 
 
 def wikitext_perplexity(model: Model, text: str, context: int | None, stride: int | None) -> Findings:
     """The whole text is one document, whose first token is not scored. Words are the data set's tokens."""
-    ids = np.array(model.tokenizer.encode_pieces([detokenized(text)], [True])[0] or [0])
-    stride = stride or min(_WIKITEXT_STRIDE, context or model.longest)
+    ids = np.array(model.tokenizer.encode_pieces([detokenize_wikitext(text)], [True])[0] or [0])
+    stride = stride or min(_WIKITEXT_STRIDE, context or model.max_tokens)
     return _score(model, [_Document(ids[0], ids[1:])], context, stride, original_length(text) - 1)
 
 
@@ -114,28 +120,28 @@ def _score(
     # What windows would have in common, a model with memory remembers instead of reading it again.
     memory = network.architecture.memory and network.architecture.memory + context - stride
 
-    def pieces(index: int) -> Iterator[NotedRow[_Window]]:
+    def pieces(index: int) -> Iterator[KeyedRow[_Window]]:
         for window in _windows(index, documents[index], None if memory else context, stride):
             row = TokenRow(window.inputs, window.targets)
             if marks:
                 row = marks.build_continuation([*window.inputs, window.targets[-1]], len(window.targets))
-            yield NotedRow(window, row, len(window.inputs))
+            yield KeyedRow(window, row, len(window.inputs))
 
     nats, done, size, words_seen = np.zeros(len(documents)), 0, 0, 0
-    for window, losses, _ in scored_pieces(network, map(pieces, range(len(documents))), memory):
+    for window, losses, _ in score_token_rows(network, map(pieces, range(len(documents))), memory):
         nats[window.document] += losses.sum(dtype=np.float64)
         done, size = done + len(losses), size + int(model.tokenizer.token_bytes[window.targets].sum())
         words_seen += _words_begun(model.tokenizer, window)
         report_progress("Scoring", done, tokens)
     total, words = float(nats.sum()), words_seen if words is None else words
     figures = _per_token(nats, counts) | {
-        "word_perplexity": perplexity_of(total / words) if words else math.nan,
+        "word_perplexity": to_perplexity(total / words) if words else math.nan,
         "byte_perplexity": 2 ** bits_per_byte(total, size),
         "bits_per_byte": bits_per_byte(total, size),
     }
     figures |= {"tokens": tokens, "words": words, "bytes": size, "context": context, "stride": stride}
     figures |= {"memory": memory} if memory else {}
-    figures |= unknown_in_text(model, (document.tokens for document in documents))
+    figures |= count_unknown_tokens(model, (document.tokens for document in documents))
     predictions = [
         {"document": index + 1, "tokens": count, "log_likelihood": -own}
         for index, (count, own) in enumerate(zip(counts.tolist(), nats.tolist(), strict=True))
@@ -144,7 +150,7 @@ def _score(
 
 
 def _window_sizes(model: Model, context: int | None, stride: int | None) -> tuple[int, int]:
-    longest = model.longest
+    longest = model.max_tokens
     if model.network.architecture.memory:
         if context not in (None, longest):
             raise ConfigError(
@@ -161,7 +167,7 @@ def _window_sizes(model: Model, context: int | None, stride: int | None) -> tupl
 def _per_token(nats: NDArray[np.float64], counts: NDArray[np.int64]) -> dict[str, float]:
     """From each document's sums. Errors are over documents, since the tokens of one are not independent."""
     loss = float(nats.sum()) / (tokens := int(counts.sum()))
-    figures = {"loss": loss, "perplexity": perplexity_of(loss)}
+    figures = {"loss": loss, "perplexity": to_perplexity(loss)}
     if len(nats) > 1:
         error = math.sqrt(np.sum((nats - loss * counts) ** 2) * len(nats) / (len(nats) - 1)) / tokens
         figures |= {"loss_stderr": error, "perplexity_stderr": figures["perplexity"] * error}
@@ -188,7 +194,7 @@ def _windows(index: int, document: _Document, context: int | None, stride: int) 
         scored = stop
 
 
-def documents_in(text: TokenView, end_id: int) -> Iterator[Ids]:
+def iter_documents(text: TokenView, end_id: int) -> Iterator[Ids]:
     """Without the end token, which is the store's and not the text's."""
     for store, first, last in text.slices:
         for start, stop in pairwise([first, *store.starts_between(first + 1, last), last]):
@@ -196,9 +202,9 @@ def documents_in(text: TokenView, end_id: int) -> Iterator[Ids]:
                 yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
 
 
-def lambada(model: Model, data: str, options: Options) -> Findings:
+def lambada(model: Model, data: str, options: EvalOptions) -> Findings:
     """A word is right only if each of its tokens is the likeliest. Perplexity is per word."""
-    sheet = Sheet.read(data, options, read_table_or_lines)
+    sheet = EvalRows.read(data, options, read_table_or_lines)
     column, groups, words = find_text_columns(sheet.rows, options.text)[0], [], []
     texts = [row.text(column, options.text.key).rstrip() or None for row in sheet.rows]
     for index in (scored := sheet.labelled(texts)):
@@ -206,16 +212,18 @@ def lambada(model: Model, data: str, options: Options) -> Findings:
         context, space, word = text.rpartition(" ")
         if not space:
             raise sheet.rows[index].error("a passage needs a context before its last word")
-        groups.append(requests_for(model.tokenizer, context, [space + word]))
+        groups.append(encode_requests(model.tokenizer, context, [space + word]))
         words.append(word)
     by_row = log_likelihoods(model, groups)
     scores = [score for (score,) in by_row]
-    loss = with_error("loss", [-score.log_likelihood for score in scores])
-    perplexity = {"perplexity": perplexity_of(loss["loss"])}
+    loss = mean_with_stderr("loss", [-score.log_likelihood for score in scores])
+    perplexity = {"perplexity": to_perplexity(loss["loss"])}
     if "loss_stderr" in loss:
         perplexity["perplexity_stderr"] = perplexity["perplexity"] * loss["loss_stderr"]
-    figures = with_error("accuracy", [all(score.hits) for score in scores]) | perplexity
-    figures |= with_error("last_token_accuracy", [score.hits[-1] for score in scores]) | {"rows": len(scores)}
+    figures = mean_with_stderr("accuracy", [all(score.hits) for score in scores]) | perplexity
+    figures |= mean_with_stderr("last_token_accuracy", [score.hits[-1] for score in scores]) | {
+        "rows": len(scores)
+    }
     figures |= count_cut_rows(model, by_row)
     answers = (
         {"word": word, "correct": all(score.hits), "log_likelihood": score.log_likelihood}
@@ -231,7 +239,7 @@ Sums = Iterator[tuple[float, int, int]]  # nats, targets that were the likeliest
 
 
 @torch.no_grad()
-def masked_loss(model: Model, text: TokenView, context: int | None) -> dict[str, float]:
+def score_masked(model: Model, text: TokenView, context: int | None) -> dict[str, float]:
     longest = model.network.architecture.context
     context = min(longest, 512) if context is None else context
     if not 3 <= context <= longest:
@@ -241,8 +249,8 @@ def masked_loss(model: Model, text: TokenView, context: int | None) -> dict[str,
     if not tokens:
         raise DataError("There is no text to score.")
     loss = nats / tokens
-    metrics = {"loss": loss, "perplexity": perplexity_of(loss), "accuracy": right / tokens, "tokens": tokens}
-    return metrics | unknown_in_text(model, documents_in(text, model.tokenizer.end_id))
+    metrics = {"loss": loss, "perplexity": to_perplexity(loss), "accuracy": right / tokens, "tokens": tokens}
+    return metrics | count_unknown_tokens(model, iter_documents(text, model.tokenizer.end_id))
 
 
 def _masks(model: Model, text: TokenView, context: int) -> Sums:
@@ -264,15 +272,15 @@ def _short_blanks(model: Model, text: TokenView, context: int) -> Sums:
     """The mark that ends each span is a target too."""
     blanker, done = SpanMasker(model.tokenizer), 0
 
-    def pieces(index: int, document: Ids) -> Iterator[NotedRow[int]]:
+    def pieces(index: int, document: Ids) -> Iterator[KeyedRow[int]]:
         for start in range(0, len(document), context - 2):
             own = document[start : start + context - 2].astype(np.int64)
-            yield NotedRow(
+            yield KeyedRow(
                 len(own), blanker(own, "short", Stream(0).fork(index, start).generator()), len(own)
             )
 
-    documents = (pieces(*each) for each in enumerate(documents_in(text, model.tokenizer.end_id)))
-    for size, losses, hits in scored_pieces(
+    documents = (pieces(*each) for each in enumerate(iter_documents(text, model.tokenizer.end_id)))
+    for size, losses, hits in score_token_rows(
         model.language_model, documents, model.network.architecture.memory
     ):
         yield float(losses.sum()), int(hits.sum()), len(losses)

@@ -18,13 +18,13 @@ from etude.data.audio.dataset import has_frame_labels, read_frame_labels
 from etude.data.audio.feature_store import ClipSlice, FeatureReader
 from etude.data.io.columns import find_label_columns
 from etude.data.io.rows import Row, is_blank
-from etude.data.labelled.labels import folded, label_text
+from etude.data.labelled.labels import normalize_label, to_label
 from etude.data.splits import draw_row_splits
 from etude.errors import ConfigError, DataError, ModelError
-from etude.evaluation.options import Findings, Options, resampled_error
-from etude.evaluation.rows import Sheet, rows_of
-from etude.inference.classify import chunk_states, clips_in, frame_states, usable
-from etude.inference.embed import depths_named
+from etude.evaluation.options import EvalOptions, Findings, bootstrap_stderr
+from etude.evaluation.rows import EvalRows, read_eval_rows
+from etude.inference.classify import chunk_states, find_clips, frame_states, usable_clips
+from etude.inference.embed import parse_layer
 from etude.inference.model import Model
 from etude.model.heads import features_of
 from etude.model.initialize import initialise
@@ -77,15 +77,15 @@ class Item(NamedTuple):
     labels: list[str | None]  # one, or one for each frame
 
 
-def probe(model: Model, data: str, options: Options) -> Findings:
+def probe(model: Model, data: str, options: EvalOptions) -> Findings:
     network = model.network
     if not network.architecture.audio:
         raise ModelError(f"The probe is for speech models, but {model.source} reads text.")
-    sheet = Sheet.read(data, options, audio=True)
+    sheet = EvalRows.read(data, options, audio=True)
     fitted, scored = _fitted_and_scored(network, sheet, options)
     names: dict[str, str] = {}
     for label in filter(None, (label for item in fitted for label in item.labels)):
-        names.setdefault(folded(label), label)
+        names.setdefault(normalize_label(label), label)
     if len(names) < 2:
         raise DataError(f"{options.fit_on or data} has too few different labels to fit a probe on.")
     if len(scored[0].labels) == 1 and options.window > 1:
@@ -108,7 +108,7 @@ def probe(model: Model, data: str, options: Options) -> Findings:
         answers[prefix] = [choose(own).tolist() for own in _vectors(scored, read, options.window)]
         counts = [_hits(item, own, classes) for item, own in zip(scored, answers[prefix], strict=True)]
         figures[f"{prefix}accuracy"] = _accuracy(np.sum(counts, axis=0))
-        figures |= resampled_error(f"{prefix}accuracy", counts, _accuracy)
+        figures |= bootstrap_stderr(f"{prefix}accuracy", counts, _accuracy)
     by_frame, spelled = len(scored[0].labels) > 1, list(names.values())
     figures |= {"rows": len(scored)} | ({"frames": sum(total for _, total in counts)} if by_frame else {})
     chosen = (
@@ -117,10 +117,12 @@ def probe(model: Model, data: str, options: Options) -> Findings:
     return Findings(figures, predictions=sheet.beside([item.row for item in scored], chosen))
 
 
-def _fitted_and_scored(network: Network, sheet: Sheet, options: Options) -> tuple[list[Item], list[Item]]:
+def _fitted_and_scored(
+    network: Network, sheet: EvalRows, options: EvalOptions
+) -> tuple[list[Item], list[Item]]:
     scored = _items(network, sheet.rows, options)
     if options.fit_on:
-        rows = rows_of(options.fit_on, "--fit-on", audio=True, encoding=options.encoding)
+        rows = read_eval_rows(options.fit_on, "--fit-on", audio=True, encoding=options.encoding)
         fitted = _items(network, rows, options)
         digests = {item.clip.digest for item in fitted}
         if shared := sum(item.clip.digest in digests for item in scored):
@@ -145,13 +147,13 @@ def _fitted_and_scored(network: Network, sheet: Sheet, options: Options) -> tupl
     return fitted, scored[: options.limit]
 
 
-def _items(network: Network, rows: Sequence[Row], options: Options) -> list[Item]:
+def _items(network: Network, rows: Sequence[Row], options: EvalOptions) -> list[Item]:
     inputs = [find_audio_column(rows, options.audio), *(find_time_columns(rows[0]) or ())]
     column = find_label_columns(rows, options.label, inputs)[0]
-    found, faults = clips_in(network, rows, options.audio)
+    found, faults = find_clips(network, rows, options.audio)
     if faults:
         logger.warning(faults)
-    clips, features = usable(found), features_of(network)
+    clips, features = usable_clips(found), features_of(network)
     cells = {index: cell for index in clips if not is_blank(cell := rows[index].value(column))}
     frames = {index: clips[index].frames(features) for index in cells}
     by_frame, items = has_frame_labels(list(cells.values()), list(frames.values())), []
@@ -160,7 +162,7 @@ def _items(network: Network, rows: Sequence[Row], options: Options) -> list[Item
         if by_frame:
             labels = read_frame_labels(rows[index], column, frames[index], features.frames_per_second)
         else:
-            labels = [label_text(cell, rows[index])] * (frames[index] if options.per_frame else 1)
+            labels = [to_label(cell, rows[index])] * (frames[index] if options.per_frame else 1)
         items += [Item(index, clips[index], labels)] * any(labels)
     if not items:
         raise DataError(f"{rows[0].path} has no row with both a recording and a label.")
@@ -169,9 +171,9 @@ def _items(network: Network, rows: Sequence[Row], options: Options) -> list[Item
     return items
 
 
-def _states(network: Network, options: Options, clips: Sequence[Clip]) -> Iterator[Tensor]:
+def _states(network: Network, options: EvalOptions, clips: Sequence[Clip]) -> Iterator[Tensor]:
     architecture = network.architecture
-    each = chunk_states(network, clips, depths_named(options.layer, architecture), architecture.context)
+    each = chunk_states(network, clips, parse_layer(options.layer, architecture), architecture.context)
     return (frame_states(network, clip, chunks).flatten(1) for clip, chunks in zip(clips, each, strict=True))
 
 
@@ -201,7 +203,7 @@ def _examples(
         every = -(-total * vectors.size(1) // _MOST_FITTED_VALUES)
         kept = {at: label for at in range(-seen % every, len(vectors), every) if (label := item.labels[at])}
         inputs.append(vectors[list(kept)])
-        targets += [classes[folded(label)] for label in kept.values()]
+        targets += [classes[normalize_label(label)] for label in kept.values()]
         seen += len(vectors)
     return torch.cat(inputs), torch.tensor(targets)
 
@@ -209,7 +211,9 @@ def _examples(
 def _hits(item: Item, chosen: Sequence[int], classes: dict[str, int]) -> tuple[int, int]:
     """Right and asked. A label that the probe never saw counts as wrong."""
     right = [
-        classes.get(folded(label)) == own for label, own in zip(item.labels, chosen, strict=True) if label
+        classes.get(normalize_label(label)) == own
+        for label, own in zip(item.labels, chosen, strict=True)
+        if label
     ]
     return sum(right), len(right)
 

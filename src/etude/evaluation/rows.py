@@ -25,7 +25,7 @@ from etude.data.io.writers import merge_fields
 from etude.data.text.token_store import Ids
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
-from etude.evaluation.options import Options
+from etude.evaluation.options import EvalOptions
 from etude.inference.model import Model
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
@@ -34,7 +34,7 @@ Reader = Callable[[Path, str | None], Iterator[Row]]  # of a file in an encoding
 
 
 @dataclass(frozen=True)
-class Sheet:
+class EvalRows:
     rows: list[Row]  # all of them, whatever the limit, since they show what the columns mean
     scored: list[int]
     shots: list[Row]
@@ -43,15 +43,15 @@ class Sheet:
     def read(
         cls,
         data: str,
-        options: Options,
+        options: EvalOptions,
         reader: Reader = read_table,
         audio: bool = False,
-    ) -> "Sheet":
+    ) -> "EvalRows":
         """Without a file of their own, the examples are drawn from the rows, and those are not scored."""
-        rows = rows_of(data, "DATA", reader, audio, options.encoding)
+        rows = read_eval_rows(data, "DATA", reader, audio, options.encoding)
         pool = rows
         if options.shots_from:
-            pool = rows_of(options.shots_from, "--shots-from", reader, encoding=options.encoding)
+            pool = read_eval_rows(options.shots_from, "--shots-from", reader, encoding=options.encoding)
         if options.shots > len(pool) - (pool is rows):
             raise DataError(f"{pool[0].path} has too few rows for {options.shots} shots.")
         drawn = [
@@ -78,11 +78,11 @@ class Sheet:
         ]
 
 
-def files_of(data: str, called: str, encoding: str | None = None) -> Sequence[Path]:
+def find_eval_files(data: str, called: str, encoding: str | None = None) -> Sequence[Path]:
     return find_files(SourceConfig(path=data).path, called, encoding)[0]
 
 
-def rows_of(
+def read_eval_rows(
     data: str,
     called: str,
     reader: Reader = read_table,
@@ -93,7 +93,7 @@ def rows_of(
     if audio:
         files, reader = find_audio_files(SourceConfig(path=data).path, called)[0], read_audio_rows
     else:
-        files = files_of(data, called, encoding)
+        files = find_eval_files(data, called, encoding)
     with logging_remarks():
         rows = load_rows(row for path in files for row in reader(path, encoding))
     if not rows:
@@ -104,7 +104,7 @@ def rows_of(
 _SHARE_WORTH_A_WARNING = 0.01
 
 
-def unknown_in_text(model: Model, documents: Iterable[Ids]) -> dict[str, float]:
+def count_unknown_tokens(model: Model, documents: Iterable[Ids]) -> dict[str, float]:
     """Count the unknown tokens of documents that are scored token by token. Empty if there are none."""
     unknown_id = _unknown_id(model.tokenizer)
     if unknown_id is None:
@@ -120,7 +120,7 @@ def unknown_in_text(model: Model, documents: Iterable[Ids]) -> dict[str, float]:
 
 
 @contextmanager
-def unknown_in_inputs(model: Model) -> Iterator[dict[str, float]]:
+def count_unknown_inputs(model: Model) -> Iterator[dict[str, float]]:
     """Count the unknown tokens among all that the model reads inside the block, whatever the task.
 
     The dictionary that it yields is filled as the block ends, and stays empty if there were none.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from etude.config.stored import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
 from etude.hf.limits import FINITE, option_from
-from etude.hf.task_config import CLASS_ENDINGS, task_of
+from etude.hf.task_config import CLASS_ENDINGS, read_task_config
 from etude.hf.tensor_files import LazyTensor, ending_of, is_in_a_block, learned, open_weights, predicts_ahead
 from etude.model.config import TransformerConfig
 from etude.model.networks import NativeNetwork
@@ -77,7 +77,7 @@ def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
         head_dim=hidden // heads,
         ffn=4 * hidden,
         causal=causal,
-        task=task_of(config),
+        task=read_task_config(config),
     )
 
 

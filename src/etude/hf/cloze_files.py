@@ -39,7 +39,7 @@ def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
         return None
     description = read_json(folder / CLOZE_FILE, ModelError)
     with error_context(CLOZE_FILE):
-        head = described_cloze(description, network)
+        head = build_cloze_head(description, network)
         if head.prompts is not None and head.prompts.encoder != "none":
             raise ModelError("encoder should be none, since a model folder holds the prompts themselves.")
     if head.prompts is not None:
@@ -50,7 +50,7 @@ def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
     return head
 
 
-def described_cloze(description: Any, network: Network) -> ClozeHead:
+def build_cloze_head(description: Any, network: Network) -> ClozeHead:
     """One that fits the network, with its prompts yet to be filled."""
     own: _Description = validate_stored(_Description, description, "cloze")
     table: Any = network.token_embedding.weight

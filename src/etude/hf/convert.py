@@ -20,7 +20,7 @@ from etude.hf.families.custom import SLICED_BERT
 from etude.hf.families.encoders import BERT
 from etude.hf.families.registry import FAMILIES, family_for, is_bare, kind_of, why_not_native
 from etude.hf.inheritance import for_sub_model
-from etude.hf.task_config import task_of, with_task
+from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import LazyTensor, learned
 from etude.model.config import TransformerConfig
 from etude.model.freezing import base_parameters, merge_lora
@@ -66,7 +66,7 @@ def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
         family = family_for(architecture)
         config = family.unmodelled(network.inheritance.config) if network.inheritance else {}
         config |= family.write_config(architecture, network.kind)
-    return with_task(config, replace(task, shift=0.0, scale=1.0) if task and folded else task)
+    return with_task_config(config, replace(task, shift=0.0, scale=1.0) if task and folded else task)
 
 
 def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: str | None = None) -> Network:
@@ -76,7 +76,9 @@ def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: 
         return HFModel.from_config(config, kind)
     family = FAMILIES[config["model_type"]]
     architecture = replace(
-        family.read_config(config), task=task_of(config), task_dropouts=family.task_dropouts(config, kind)
+        family.read_config(config),
+        task=read_task_config(config),
+        task_dropouts=family.task_dropouts(config, kind),
     )
     return build_on_meta(network_class(kind, architecture), architecture)
 

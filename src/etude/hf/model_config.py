@@ -10,7 +10,7 @@ from etude.hf.backend_loading import INHERITANCE, read_backend_config
 from etude.hf.families.registry import FAMILIES, why_not_native
 from etude.hf.inheritance import inherited_in
 from etude.hf.limits import check_counts
-from etude.hf.task_config import task_of
+from etude.hf.task_config import read_task_config
 from etude.utils.files import display_path, read_json
 
 FORMAT = 1
@@ -34,7 +34,7 @@ def check_config(config: Mapping[str, Any], file: str) -> None:
         validate_stored(list[str] | None, config.get("architectures"), "architectures")
         check_counts(config)
         inherited_in(config)
-        task = task_of(config)
+        task = read_task_config(config)
         if why_not_native(config):
             read_backend_config(config)
             return

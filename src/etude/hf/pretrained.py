@@ -34,21 +34,21 @@ from etude.hf.inheritance import for_another_head, inherited_in, with_inherited
 from etude.hf.limits import check_loadable
 from etude.hf.model_config import check_config
 from etude.hf.saved_model import SavedModel
-from etude.hf.task_config import task_of, with_task
+from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
 from etude.model.config import TransformerConfig, with_expert_options
 from etude.model.heads import TaskNetwork, network_class
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import Source, build_on_meta, defer, edit_values, get_source, set_values
 from etude.model.networks import Inheritance, NativeNetwork, Network
-from etude.model.task import TASK_KINDS, Task
+from etude.model.task import TASK_KINDS, TaskConfig
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 
 def keep_head(network: TaskNetwork, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
-    """Give each label its row of the `saved` layer's `weight` and `bias`, as `Task.rows_in` maps them."""
+    """Give each label its row of the `saved` layer's `weight` and `bias`, as `TaskConfig.rows_in` maps them."""
     task = network.task
     for name, parameter in network.output_layer.named_parameters():
         # A saved regression head predicts in the target's unit, and one that trains in standardised units.
@@ -134,7 +134,9 @@ class Pretrained:
         kind = kind_of(self.config)
         return "masked" if self.uses_backend and kind not in ("causal", *TASK_KINDS) else kind
 
-    def network(self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None = None) -> Network:
+    def network(
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None = None
+    ) -> Network:
         """With a row in its tables for each of the tokenizer's tokens. A head for the same task is kept."""
         model_type = self.config["model_type"]
         kinds = (
@@ -155,7 +157,7 @@ class Pretrained:
             )
         network.inheritance = self._inheritance(kind, task)
         if loading.new:
-            cause = "" if task_of(self.config) else ", since the model has none"
+            cause = "" if read_task_config(self.config) else ", since the model has none"
             logger.info(f"Newly initialised{cause}: {', '.join(loading.new)}")
         carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
         unused = [name for name in loading.unused if name not in carried]
@@ -170,10 +172,10 @@ class Pretrained:
             logger.info(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
         return network
 
-    def _inheritance(self, kind: str, task: Task | None) -> Inheritance | None:
+    def _inheritance(self, kind: str, task: TaskConfig | None) -> Inheritance | None:
         if (inherited := inherited_in(self.config)) is None:
             return None
-        config, saved_task = with_inherited(self.config, None), task_of(self.config)
+        config, saved_task = with_inherited(self.config, None), read_task_config(self.config)
         if saved_task and (task is None or len(task.outputs) != len(saved_task.outputs)):
             config, inherited = for_another_head(config, inherited)
         # Layers that guess later tokens go on from the last block of a causal model, and fit no other.
@@ -214,7 +216,7 @@ class Pretrained:
         return self.settings.dropout if follows else self.settings.attention_dropout
 
     def _own(
-        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None
     ) -> tuple[NativeNetwork | HFModel, LoadReport]:
         built = network_class(kind, self.saved_architecture)
         architecture = self.architecture(tokenizer.vocab_size)
@@ -223,7 +225,7 @@ class Pretrained:
         )
         if self.saved is None:
             return network, LoadReport([], [])
-        saved_task = task_of(self.config)
+        saved_task = read_task_config(self.config)
         rows = task.rows_in(saved_task) if task else None
         if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
             built = network_class(saved_task.kind, self.saved_architecture)
@@ -251,9 +253,11 @@ class Pretrained:
         return network, loading
 
     def _adapter(
-        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: Task | None
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None
     ) -> tuple[NativeNetwork | HFModel, LoadReport]:
-        config = with_task(with_dropout(self.config, self.settings.dropout, self._attention_dropout), task)
+        config = with_task_config(
+            with_dropout(self.config, self.settings.dropout, self._attention_dropout), task
+        )
         text = config.get("text_config") or config
         if task and text.get("pad_token_id") is None:
             text["pad_token_id"] = tokenizer.special_id("pad")
@@ -277,7 +281,7 @@ class Pretrained:
         layer = network.output_layer
         place = next(name for name, module in network.named_modules() if module is layer)
         names = {leaf: f"{place.removeprefix('model.')}.{leaf}" for leaf, _ in layer.named_parameters()}
-        rows = network.task.rows_in(task_of(self.config))
+        rows = network.task.rows_in(read_task_config(self.config))
         if rows and (tensors := saved.tensors()).keys() >= set(names.values()):
             keep_head(network, {leaf: tensors[name].read for leaf, name in names.items()}, rows)
             return [name for name in new if name not in names.values()]

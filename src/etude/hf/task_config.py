@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from etude.config.stored import validate_stored
-from etude.data.labelled.heads import Head
-from etude.data.labelled.labels import in_order
+from etude.data.labelled.heads import SavedHead
+from etude.data.labelled.labels import sort_labels
 from etude.errors import ModelError
 from etude.hf.limits import FINITE, MOST_LABELS, MOST_POSITIONS, whole
-from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, Task
+from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, TaskConfig
 
 FIELD = "etude_task"
 CLASS_ENDINGS = {
@@ -26,7 +26,7 @@ _PROBLEMS = {
 }
 _THEIRS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 _LABEL_COUNT = whole(1, MOST_LABELS)
-_NARROWER: dict[str, Any] = {  # than their types in `Task`
+_NARROWER: dict[str, Any] = {  # than their types in `TaskConfig`
     "kind": Literal[tuple(CLASS_ENDINGS)],
     "seq_len": whole(1, MOST_POSITIONS),
     "layer": int | Literal[MIX],
@@ -40,13 +40,13 @@ _NARROWER: dict[str, Any] = {  # than their types in `Task`
 _RARE = ("one_logit", "thresholds", "answers_from", "target_range", "whole_targets")
 
 
-def task_classes(stem: str, causal: bool = False) -> dict[str, str]:
+def stock_task_classes(stem: str, causal: bool = False) -> dict[str, str]:
     """Decoders have no class for multiple choice, and score each choice as a classifier with one output."""
     classes = {kind: stem + ending for kind, ending in CLASS_ENDINGS.items()}
     return classes | ({CHOICE: classes[CLASSIFICATION]} if causal else {})
 
 
-def task_of(config: Mapping[str, Any]) -> Task | None:
+def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
     own = validate_stored(dict[str, Any], config.get(FIELD) or {}, FIELD)
     for name, narrower in _NARROWER.items():
         if own.get(name) is not None:
@@ -65,8 +65,8 @@ def task_of(config: Mapping[str, Any]) -> Task | None:
         if own.get("one_logit"):
             values |= {"labels": own["labels"], "problem": "single_label"}
         elif own and "numbered" not in own:  # any order but the sorted one was given by its user
-            values["numbered"] = kind != CLASSIFICATION or list(ordered) != in_order(ordered)
-        task: Task = validate_stored(Task, asdict(Task(**values)), FIELD)
+            values["numbered"] = kind != CLASSIFICATION or list(ordered) != sort_labels(ordered)
+        task: TaskConfig = validate_stored(TaskConfig, asdict(TaskConfig(**values)), FIELD)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ModelError(f"Its id2label, problem_type or {FIELD} is damaged.") from None
     if len(task.thresholds) not in (0, count) or (task.one_logit and (count, len(task.labels)) != (1, 2)):
@@ -74,12 +74,12 @@ def task_of(config: Mapping[str, Any]) -> Task | None:
     return task
 
 
-def head_of(config: Mapping[str, Any]) -> Head | None:
-    task = task_of(config)
+def read_saved_head(config: Mapping[str, Any]) -> SavedHead | None:
+    task = read_task_config(config)
     return task.head if task else None
 
 
-def with_task(config: Mapping[str, Any], task: Task | None) -> dict[str, Any]:
+def with_task_config(config: Mapping[str, Any], task: TaskConfig | None) -> dict[str, Any]:
     """In place of any that the config had."""
     result = {name: value for name, value in config.items() if name not in (FIELD, *_THEIRS)}
     if task is None:

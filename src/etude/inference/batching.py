@@ -25,7 +25,9 @@ def rows_at_once(length: int, device: torch.device) -> int:
     return max(1, _TOKENS[device.type] // length)
 
 
-def by_length(lengths: Sequence[int], device: torch.device, progress: bool = False) -> Iterator[list[int]]:
+def batch_by_length(
+    lengths: Sequence[int], device: torch.device, progress: bool = False
+) -> Iterator[list[int]]:
     """The rows' indices, longest first, so that a lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     first, done, total = 0, 0, sum(lengths)
@@ -49,7 +51,7 @@ class Table(Protocol):
     def __iter__(self) -> Iterator[Row]: ...
 
 
-class RowModel(NamedTuple, Generic[Result]):
+class Pipeline(NamedTuple, Generic[Result]):
     """A model whose columns are settled, so that it reads every chunk of a table in the same way."""
 
     columns: Sequence[str]  # a row that has nothing in any of these is empty, and the model does not see it
@@ -62,11 +64,11 @@ class RowModel(NamedTuple, Generic[Result]):
 
 
 def row_by_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row]], object]:
-    """A `RowModel.check` that reads each row's input as the model will."""
+    """A `Pipeline.check` that reads each row's input as the model will."""
     return lambda rows: list(map(read, rows))
 
 
-def sample_of(rows: Iterable[Row]) -> list[Row]:
+def sample_rows(rows: Iterable[Row]) -> list[Row]:
     """The first rows that hold anything, or else the first of all. They show what the columns mean."""
     first: list[Row] = []
     for chunk in iter_chunks(rows, lambda row: row.fields):
@@ -91,7 +93,7 @@ def check_header(sample: Sequence[Row], columns: Sequence[str], known: Collectio
             )
 
 
-def results_for(model: RowModel[Result], rows: Table) -> Iterator[tuple[Row, Result]]:
+def run_pipeline(model: Pipeline[Result], rows: Table) -> Iterator[tuple[Row, Result]]:
     """Each row, in order, with its result. Warnings that count rows come at the end."""
     if model.check and len(rows) > model.rows_at_once:
         for chunk in iter_chunks(rows, lambda row: row.fields, model.rows_at_once):
@@ -122,7 +124,7 @@ def _has_input(row: Row, columns: Sequence[str]) -> bool:
 def warn_of_count(warning: str, count: int, total: int) -> None:
     """Warn that `count` of `total` rows have some fault. `warning` has the fields `{count}` and `{total}`.
 
-    Within `results_for`, the chunks' counts are added up, and each warning is given once.
+    Within `run_pipeline`, the chunks' counts are added up, and each warning is given once.
     """
     counts = _counts.get()
     if counts is not None:

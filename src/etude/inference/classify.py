@@ -26,23 +26,23 @@ from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.io.writers import Ranking
 from etude.data.labelled.choices import Question
-from etude.data.labelled.conll import OUTSIDE, Entity, runs_of
-from etude.data.labelled.tagging import Tagged, TagWindow, Windowed, windowed
+from etude.data.labelled.conll import OUTSIDE, Entity, tags_to_word_spans
+from etude.data.labelled.tagging import TaggedText, TagWindow, WindowedText, split_into_windows
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.inference.batching import by_length, warn_of_count
+from etude.inference.batching import batch_by_length, warn_of_count
 from etude.model.heads import AudioClassifier, FrameInputs, TaskNetwork, features_of, label_scores
 from etude.model.inputs import ModelInput
 from etude.model.networks import Network
-from etude.model.task import Task
+from etude.model.task import TaskConfig
 from etude.utils.logging import report_progress
 
 Answer = dict[str, Any]
 _MOST_LISTED, _TOP_FEW = 32, 5  # with more labels than the first, an answer lists only the likeliest
 
 
-def encoded_for(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[EncodedText]:
+def encode_rows(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[EncodedText]:
     encoded = encode_texts(tokenizer, rows, seq_len)
     warning = f"{{count:,}} of {{total:,}} texts were truncated to {seq_len:,} tokens"
     warn_of_count(warning, sum(row.truncated for row in encoded), len(rows))
@@ -50,14 +50,14 @@ def encoded_for(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: in
 
 
 @torch.inference_mode()
-def scores_of(
+def run_head(
     network: TaskNetwork,
     rows: Sequence[EncodedText],
     read: Sequence[Sequence[int]] | None = None,
 ) -> list[Tensor]:
     """[read, labels] for each row, in the target's own unit."""
     scores, device = dict[int, Tensor](), network.device
-    for batch in by_length([len(row.ids) for row in rows], device, progress=True):
+    for batch in batch_by_length([len(row.ids) for row in rows], device, progress=True):
         places = read and [read[index] for index in batch]
         inputs = ModelInput.of([rows[index] for index in batch], network.architecture.causal, places)
         values = network.scores(inputs.to(device)).cpu().double() * network.task.scale + network.task.shift
@@ -65,7 +65,7 @@ def scores_of(
     return [scores[index] for index in range(len(rows))]
 
 
-def class_answer(scores: Tensor, task: Task) -> Answer:
+def class_answer(scores: Tensor, task: TaskConfig) -> Answer:
     """scores: [labels]"""
     if task.problem == "regression":
         return {"prediction": float(scores[0]) if len(scores) == 1 else scores.tolist()}
@@ -83,7 +83,7 @@ def class_answer(scores: Tensor, task: Task) -> Answer:
     return {"prediction": prediction, "probabilities": Ranking({task.labels[at]: shown[at] for at in ranked})}
 
 
-def threshold_logits(task: Task) -> Tensor:
+def threshold_logits(task: TaskConfig) -> Tensor:
     """[labels], or [1] for all: the logit above which each of several labels is chosen."""
     return torch.tensor(task.thresholds or [0.5], dtype=torch.float64).logit()
 
@@ -93,7 +93,7 @@ def choice_scores(
 ) -> Sequence[Tensor]:
     """[choices] for each question."""
     pairs = [(question.context, choice) for question in questions for choice in question.choices]
-    scores = scores_of(network, encoded_for(tokenizer, pairs, network.seq_len))
+    scores = run_head(network, encode_rows(tokenizer, pairs, network.seq_len))
     return torch.cat(scores).squeeze(1).split([len(question.choices) for question in questions])
 
 
@@ -107,23 +107,23 @@ def choice_answer(scores: Tensor, question: Question) -> Answer:
     }
 
 
-def window_rows(windows: Sequence[TagWindow]) -> tuple[list[EncodedText], list[range]]:
+def encode_windows(windows: Sequence[TagWindow]) -> tuple[list[EncodedText], list[range]]:
     """As rows, and where to read each."""
     read = [range(window.own.start + window.shift, window.own.stop + window.shift) for window in windows]
     return [EncodedText.of(window.ids) for window in windows], read
 
 
-def word_tags(text: Windowed, token_labels: Sequence[int], labels: Sequence[str]) -> list[str]:
+def word_tags(text: WindowedText, token_labels: Sequence[int], labels: Sequence[str]) -> list[str]:
     return [OUTSIDE if first is None else labels[token_labels[first]] for first in text.first_tokens]
 
 
 def tag_answers(
-    network: TaskNetwork, tokenizer: Tokenizer, rows: Sequence[Tagged]
-) -> list[tuple[Windowed, Answer]]:
+    network: TaskNetwork, tokenizer: Tokenizer, rows: Sequence[TaggedText]
+) -> list[tuple[WindowedText, Answer]]:
     """A span's probability is the mean of its words'."""
-    texts = [windowed(row, tokenizer, network.seq_len) for row in rows]
-    encoded, read = window_rows([window for text in texts for window in text.windows])
-    scores, answers = iter(scores_of(network, encoded, read)), []
+    texts = [split_into_windows(row, tokenizer, network.seq_len) for row in rows]
+    encoded, read = encode_windows([window for text in texts for window in text.windows])
+    scores, answers = iter(run_head(network, encoded, read)), []
     for row, text in zip(rows, texts, strict=True):
         best = [next(scores).softmax(dim=1).max(dim=1) for _ in text.windows]
         chances = [chance for part in best for chance in part.values.tolist()]
@@ -131,7 +131,7 @@ def tag_answers(
             text, [label for part in best for label in part.indices.tolist()], network.task.labels
         )
         spans = []
-        for first, last, label in runs_of(tags):
+        for first, last, label in tags_to_word_spans(tags):
             span = Entity(text.words[first][0], text.words[last - 1][1], label)
             chance = sum(chances[token or 0] for token in text.first_tokens[first:last]) / (last - first)
             spans.append(span._asdict() | {"text": row.text[span.start : span.end], "probability": chance})
@@ -159,13 +159,13 @@ class ClipFinder:
         """One for each row, and a report of the faults. That is an error while no row has been usable."""
         recordings = measure_clips(locate_audio(rows, self.column, self._key), self._cache)
         found = apply_segments(recordings, rows, self._times)
-        for clip in usable(found).values():
+        for clip in usable_clips(found).values():
             clip.check_fit(self._features)
             self._any_usable = True
         return found, report_bad_clips(found, self._cache, others_usable=self._any_usable)
 
 
-def clips_in(
+def find_clips(
     network: Network, rows: Sequence[Row], asked: ColumnChoice
 ) -> tuple[list[Clip | BadClip], str | None]:
     """One for each row of a whole table, and a report of the faults among them."""
@@ -178,7 +178,7 @@ def check_text(rows: Sequence[Row], asked: ColumnChoice) -> None:
         raise ModelError(f"The model reads text, not audio such as that of {rows[0].path}.")
 
 
-def usable(found: Sequence[Clip | BadClip]) -> dict[int, Clip]:
+def usable_clips(found: Sequence[Clip | BadClip]) -> dict[int, Clip]:
     """By row."""
     return {index: clip for index, clip in enumerate(found) if isinstance(clip, Clip)}
 
@@ -222,7 +222,7 @@ def _states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int]
     at_once = max(1, _FRAMES_AT_ONCE * len(chunks) // sum(chunk.length for chunk in chunks) // len(depths))
     for first in range(0, len(chunks), at_once):
         frames, found = source.read(chunks[first : first + at_once]), dict[int, Tensor]()
-        for batch in by_length(list(map(len, frames)), device):
+        for batch in batch_by_length(list(map(len, frames)), device):
             inputs = FrameInputs.of_clips([[frames[index]] for index in batch])
             states = network.states_at(inputs.to(device), depths).float().cpu()
             found.update(zip(batch, states.split(inputs.sizes.tolist()), strict=True))

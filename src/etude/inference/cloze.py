@@ -16,11 +16,11 @@ from torch import Tensor
 from etude.data.labelled.choices import Question
 from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask
 from etude.data.text.tokenizer import Tokenizer
-from etude.inference.batching import by_length, warn_of_count
+from etude.inference.batching import batch_by_length, warn_of_count
 from etude.inference.classify import Answer, choice_answer, class_answer
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, InfillingLM, Network, TokenPredictor
-from etude.model.task import CLASSIFICATION, Task
+from etude.model.task import CLASSIFICATION, TaskConfig
 
 
 @dataclass
@@ -159,8 +159,8 @@ def blank_scores(
 ) -> list[Tensor]:
     """[candidates] for each."""
     scores = dict[int, Tensor]()
-    for batch in by_length(
-        [tokens_in(blank, ends_at_blank) for blank in blanks], network.device, progress=True
+    for batch in batch_by_length(
+        [count_blank_tokens(blank, ends_at_blank) for blank in blanks], network.device, progress=True
     ):
         inputs = Candidates.of([blanks[index] for index in batch], network, tokenizer, ends_at_blank)
         own = inputs.to(network.device).scores(network, length_penalty).cpu().double()
@@ -168,7 +168,7 @@ def blank_scores(
     return [scores[index][: len(blank.candidates)] for index, blank in enumerate(blanks)]
 
 
-def tokens_in(blank: Blank, ends_at_blank: bool) -> int:
+def count_blank_tokens(blank: Blank, ends_at_blank: bool) -> int:
     """About how many a model reads to score it."""
     rows = len(set(map(len, blank.candidates))) if ends_at_blank else len(blank.candidates)
     return blank.length * rows + sum(len(ids) - 1 for ids in blank.candidates)
@@ -188,7 +188,7 @@ def cloze_scores(
 
 def cloze_answer(scores: Tensor, question: ClozeRow, task: ClozeTask) -> Answer:
     if task.labels:
-        return class_answer(scores, Task(CLASSIFICATION, tuple(task.labels)))
+        return class_answer(scores, TaskConfig(CLASSIFICATION, tuple(task.labels)))
     return choice_answer(
         scores[: len(question.candidates)], Question("", question.candidates, None, question.answers_from)
     )

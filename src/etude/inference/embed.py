@@ -16,15 +16,15 @@ from etude.data.io.rows import CHUNK_ROWS, Row
 from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
-from etude.inference.batching import RowModel, by_length, check_header, row_by_row
+from etude.inference.batching import Pipeline, batch_by_length, check_header, row_by_row
 from etude.inference.classify import (
     ClipFinder,
     check_text,
     chunk_states,
-    encoded_for,
+    encode_rows,
     frame_states,
     mean_state,
-    usable,
+    usable_clips,
 )
 from etude.inference.sentence_transformers import POOLINGS, SentenceModules
 from etude.model.config import TransformerConfig
@@ -40,7 +40,7 @@ _UNPOOLED_ROWS = 32  # at a time: each has a vector for every token
 _NO_VECTOR = "so they get no vector: NaN in an array, and null in a table"
 
 
-def depths_named(layer: int | str, architecture: TransformerConfig) -> list[int]:
+def parse_layer(layer: int | str, architecture: TransformerConfig) -> list[int]:
     """Layer 0 is the embeddings, and -1 the last."""
     count = architecture.layers + 1
     if layer == ALL:
@@ -51,7 +51,7 @@ def depths_named(layer: int | str, architecture: TransformerConfig) -> list[int]
 
 
 @dataclass(frozen=True)
-class Embedding:
+class EmbedOptions:
     """The options of `embed`.
 
     A row's vectors are [hidden]; unpooled [tokens, hidden]; of all layers [layers + 1, hidden], or
@@ -69,7 +69,7 @@ class Embedding:
 
     def leaves_it_to_the_model(self, architecture: TransformerConfig) -> bool:
         """Whether these options ask for the model's own vector, and not for some pooling of some layer."""
-        return self.pooling is None and depths_named(self.layer, architecture) == [architecture.layers]
+        return self.pooling is None and parse_layer(self.layer, architecture) == [architecture.layers]
 
     def embedder(
         self,
@@ -78,7 +78,7 @@ class Embedding:
         sample: Sequence[Row],
         asked: ColumnChoice,
         modules: SentenceModules | None = None,
-    ) -> RowModel[Vectors]:
+    ) -> Pipeline[Vectors]:
         """A network set to embed tables like the one that `sample` is from, by its `modules` if given."""
         if network.architecture.audio:
             return self._audio_embedder(network, sample, asked)
@@ -100,14 +100,14 @@ class Embedding:
             return embed(list(map(texts, rows)))
 
         at_once = _UNPOOLED_ROWS if self.pooling == "none" else CHUNK_ROWS
-        return RowModel(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, row_by_row(texts))
+        return Pipeline(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, row_by_row(texts))
 
     def of_texts(
         self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]]
     ) -> list[Vectors]:
         """For each text or pair."""
-        depths, pool = depths_named(self.layer, network.architecture), POOLINGS[self.pooling or "mean"]
-        encoded = encoded_for(tokenizer, rows, self.context_of(network.architecture))
+        depths, pool = parse_layer(self.layer, network.architecture), POOLINGS[self.pooling or "mean"]
+        encoded = encode_rows(tokenizer, rows, self.context_of(network.architecture))
         return _vectors(network, encoded, depths, lambda states: self._finished(pool(states)))
 
     def stacked(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
@@ -122,9 +122,9 @@ class Embedding:
 
     def _audio_embedder(
         self, network: Network, sample: Sequence[Row], asked: ColumnChoice
-    ) -> RowModel[Vectors]:
+    ) -> Pipeline[Vectors]:
         depths, context = (
-            depths_named(self.layer, network.architecture),
+            parse_layer(self.layer, network.architecture),
             self.context_of(network.architecture),
         )
         finder, pooling = ClipFinder(network, sample, asked), self.pooling or "mean"
@@ -140,7 +140,7 @@ class Embedding:
             found, faults = finder.clips(rows)
             if faults:
                 raise DataError(f"{faults}\nEvery row gets a vector, so mend these or leave them out.")
-            return list(usable(found).values())
+            return list(usable_clips(found).values())
 
         def run(rows: Sequence[Row]) -> Iterator[Vectors]:
             clips = clips_of(rows)
@@ -148,7 +148,7 @@ class Embedding:
             return (self._finished(pooled(*each)) for each in zip(clips, states, strict=True))
 
         nothing = self._nothing(network.architecture)
-        return RowModel([finder.column], run, nothing, f"no recording, {_NO_VECTOR}", check=clips_of)
+        return Pipeline([finder.column], run, nothing, f"no recording, {_NO_VECTOR}", check=clips_of)
 
     def _nothing(self, architecture: TransformerConfig) -> Vectors:
         tokens = [0] if self.pooling == "none" else []
@@ -164,7 +164,7 @@ class _SentenceEncoder:
     """Gives the vectors of `SentenceTransformer.encode`."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: Embedding
+        self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
     ) -> None:
         own_length = modules.max_length or tokenizer.settings.get("model_max_length")
         self._length = options.context_of(
@@ -176,7 +176,7 @@ class _SentenceEncoder:
 
     def __call__(self, rows: Sequence[Sequence[str]]) -> list[Vectors]:
         prompted = [[self._modules.prompt + first, *rest] for first, *rest in rows]
-        encoded = encoded_for(self._tokenizer, prompted, self._length)
+        encoded = encode_rows(self._tokenizer, prompted, self._length)
         return _vectors(self._network, encoded, [self._network.architecture.layers], self._vector)
 
     def _vector(self, states: Tensor) -> Vectors:
@@ -193,7 +193,7 @@ def _vectors(
 ) -> list[Vectors]:
     """Run the rows in batches, and `finish` each one's states, [tokens, depths, hidden]."""
     lengths, vectors = [len(row.ids) for row in encoded], {}
-    for batch in by_length(lengths, network.device, progress=True):
+    for batch in batch_by_length(lengths, network.device, progress=True):
         inputs = ModelInput.of([encoded[index] for index in batch], network.architecture.causal)
         states = network.states_at(inputs.to(network.device), depths).float().cpu()
         for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):

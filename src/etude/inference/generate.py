@@ -38,7 +38,7 @@ def generate(
     network: TokenPredictor, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling
 ) -> Iterator[Written]:
     """Each prompt's samples, in order. None depends on the prompts beside it."""
-    rows = begin(network, tokenizer, prompts, sampling)
+    rows = start_sequences(network, tokenizer, prompts, sampling)
     for first in range(0, len(rows), _BATCH_SIZE):
         batch = rows[first : first + _BATCH_SIZE]
         for _ in _extend(network, batch, sampling):
@@ -50,7 +50,9 @@ def stream(
     network: TokenPredictor, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
 ) -> Iterator[str]:
     """One continuation, a piece at a time."""
-    (row,) = begin(network, tokenizer, [prompt], sampling)  # at once, so that it warns in the caller's scope
+    (row,) = start_sequences(
+        network, tokenizer, [prompt], sampling
+    )  # at once, so that it warns in the caller's scope
     return _pieces(network, row, sampling)
 
 
@@ -65,14 +67,14 @@ def _pieces(network: TokenPredictor, row: Written, sampling: Sampling) -> Iterat
         yield rest
 
 
-def begin(
+def start_sequences(
     network: Network, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling
 ) -> list[Written]:
     """A row for each sample of each prompt. It warns of prompts beyond the model's context."""
     random = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
     chat, rows, infills = None, list[Written](), isinstance(network, InfillingLM)
     spelled = SpecialTokenMatcher(tokenizer)
-    for index, text in enumerate(plain_texts(tokenizer, prompts, sampling)):
+    for index, text in enumerate(find_plain_texts(tokenizer, prompts, sampling)):
         prompt, stop_ids = prompts[index], tokenizer.stop_ids
         if text is not None:
             tokens = [] if infills else spelled.encode_prompt(text) or [tokenizer.start_id]
@@ -90,7 +92,7 @@ def begin(
                 list(tokens), len(tokens), generator, tokenizer, stop_ids, sampling.stop, limit
             )
             rows.append(Filling(text or "", row, network.architecture.context) if infills else row)
-    unread = [unread_tokens(network, row) for row in rows[:: sampling.samples]]
+    unread = [count_unread_tokens(network, row) for row in rows[:: sampling.samples]]
     if any(unread):
         logger.warning(
             f"{sum(map(bool, unread)):,} of {len(unread):,} prompt(s) exceed the model's context of "
@@ -100,7 +102,7 @@ def begin(
     return rows
 
 
-def plain_texts(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling) -> list[str | None]:
+def find_plain_texts(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling) -> list[str | None]:
     """The text of each prompt that is continued as it is, and None for each that the chat template writes.
 
     By default a chat model gets its template, except for no text at all and for text that a template wrote.
@@ -114,7 +116,7 @@ def plain_texts(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampl
     return [None] * len(texts) if sampling.chat else texts
 
 
-def unread_tokens(network: Network, row: Written) -> int:
+def count_unread_tokens(network: Network, row: Written) -> int:
     """How many tokens at the start of its prompt lie beyond all that the model can attend to."""
     architecture = network.architecture
     if isinstance(row, Filling):
@@ -230,7 +232,7 @@ def fill_blanks(
     for text, place in zip(texts, places, strict=True):
         try:
             with silenced():
-                begin(network, tokenizer, [text], greedy)
+                start_sequences(network, tokenizer, [text], greedy)
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
     rows = generate(network, tokenizer, [text for text in texts if has_blanks(text)], greedy)

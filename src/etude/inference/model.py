@@ -19,9 +19,9 @@ from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.download import GENERATION_FILE
-from etude.inference.batching import RowModel, results_for, sample_of
+from etude.inference.batching import Pipeline, run_pipeline, sample_rows
 from etude.inference.classify import Answer, check_text
-from etude.inference.embed import Embedding, Vectors
+from etude.inference.embed import EmbedOptions, Vectors
 from etude.inference.generate import Prompts, generate, stream
 from etude.inference.predict import answering_cloze, filling, labelling
 from etude.inference.sampling import Sampling
@@ -57,7 +57,7 @@ class Model:
         return InfillTokens.of(self.tokenizer) if isinstance(self.network, InfillingLM) else None
 
     @property
-    def longest(self) -> int:
+    def max_tokens(self) -> int:
         """The most tokens of text that it reads at once."""
         return self.network.architecture.context - 2 * isinstance(self.network, InfillingLM)
 
@@ -102,24 +102,24 @@ class Model:
         table, text = self._read(rows, "rows", text_column, audio_column)
         if not table:
             return []
-        predictor = self.predictor(sample_of(table), text, ColumnChoice(choice_column, "choice_column"))
+        predictor = self.predictor(sample_rows(table), text, ColumnChoice(choice_column, "choice_column"))
         with self.log_scope():
-            return [answer for _, answer in results_for(predictor, table)]
+            return [answer for _, answer in run_pipeline(predictor, table)]
 
     @validate_arguments
     def embed(
         self, texts: Any, *, text_column: Columns = None, audio_column: str | None = None, **options: Any
     ) -> Vectors | list[Vectors]:
         """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]; or of recordings."""
-        embedding = parse_options(Embedding, options, self.embed)
+        embedding = parse_options(EmbedOptions, options, self.embed)
         table, asked = self._read(texts, "texts", text_column, audio_column)
         if not table:
             return []
-        embedder = self.embedder(sample_of(table), asked, embedding)
+        embedder = self.embedder(sample_rows(table), asked, embedding)
         with self.log_scope():
-            return embedding.stacked([own for _, own in results_for(embedder, table)])
+            return embedding.stacked([own for _, own in run_pipeline(embedder, table)])
 
-    def predictor(self, sample: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> RowModel[Answer]:
+    def predictor(self, sample: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> Pipeline[Answer]:
         """What answers for the rows of a table, of which `sample` shows the columns."""
         if not self.network.architecture.audio:
             check_text(sample, text)
@@ -130,7 +130,9 @@ class Model:
         network = self.network if isinstance(self.network, InfillingLM) else self.masked_model
         return filling(network, self.tokenizer, sample, text)
 
-    def embedder(self, sample: Sequence[Row], asked: ColumnChoice, embedding: Embedding) -> RowModel[Vectors]:
+    def embedder(
+        self, sample: Sequence[Row], asked: ColumnChoice, embedding: EmbedOptions
+    ) -> Pipeline[Vectors]:
         """What makes vectors for the rows of a table, of which `sample` shows the columns."""
         modules = (
             self._sentence_modules if embedding.leaves_it_to_the_model(self.network.architecture) else None

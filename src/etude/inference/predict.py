@@ -11,7 +11,7 @@ from etude.data.labelled.cloze import ClozeTask, renamed
 from etude.data.labelled.tagging import TagColumns
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
-from etude.inference.batching import RowModel, check_header, row_by_row, warn_of_count
+from etude.inference.batching import Pipeline, check_header, row_by_row, warn_of_count
 from etude.inference.classify import (
     Answer,
     ClipFinder,
@@ -19,16 +19,16 @@ from etude.inference.classify import (
     choice_answer,
     choice_scores,
     class_answer,
-    encoded_for,
-    scores_of,
+    encode_rows,
+    run_head,
     tag_answers,
-    usable,
+    usable_clips,
 )
 from etude.inference.cloze import cloze_answer, cloze_scores
 from etude.inference.generate import fill_blanks, fill_masks
 from etude.model.heads import AudioClassifier, TaskNetwork
 from etude.model.networks import InfillingLM, Network, TokenPredictor
-from etude.model.task import CHOICE, TAGGING, Task
+from etude.model.task import CHOICE, TAGGING, TaskConfig
 from etude.utils.logging import logger, report_progress
 
 _MOST_SCORES = 2**22  # held at a time: a chunk's rows times the labels
@@ -42,7 +42,7 @@ def labelling(
     sample: Sequence[Row],
     text: ColumnChoice,
     choices: ColumnChoice,
-) -> RowModel[Answer]:
+) -> Pipeline[Answer]:
     """A model with a task's head, set to read tables like the one that `sample` is from."""
     if isinstance(network, AudioClassifier):
         return _labelling_recordings(network, sample, text)
@@ -50,24 +50,24 @@ def labelling(
         return _tagging(network, tokenizer, sample, text)
     if network.task.kind == CHOICE:
         return _choosing(network, tokenizer, sample, text, choices)
-    columns = class_columns(network.task, sample, text)
+    columns = find_input_columns(network.task, sample, text)
     check_header(sample, columns, [*text.names, *network.task.text_columns], text.key)
 
     def texts(row: Row) -> list[str]:
         return [row.text(column, text.key) for column in columns]
 
     def run(rows: Sequence[Row]) -> list[Answer]:
-        encoded = encoded_for(tokenizer, list(map(texts, rows)), network.seq_len)
-        scores = scores_of(network, encoded)
+        encoded = encode_rows(tokenizer, list(map(texts, rows)), network.seq_len)
+        scores = run_head(network, encoded)
         return [class_answer(row[0], network.task) for row in scores]
 
     at_once = max(1, min(CHUNK_ROWS, _MOST_SCORES // max(1, len(network.task.labels))))
-    return RowModel(columns, run, _no_class(network.task), _NO_TEXT, at_once, row_by_row(texts))
+    return Pipeline(columns, run, _no_class(network.task), _NO_TEXT, at_once, row_by_row(texts))
 
 
 def _tagging(
     network: TaskNetwork, tokenizer: Tokenizer, sample: Sequence[Row], text: ColumnChoice
-) -> RowModel[Answer]:
+) -> Pipeline[Answer]:
     columns = TagColumns.find(sample, text.with_default(network.task.text_columns, sample[0]))
     check_header(sample, [columns.text], [*text.names, *network.task.text_columns], text.key)
     fields = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
@@ -76,7 +76,7 @@ def _tagging(
         answers = tag_answers(network, tokenizer, [columns.tagged(row) for row in rows])
         return [{name: answer[name] for name in fields} for _, answer in answers]
 
-    return RowModel([columns.text], run, dict.fromkeys(fields), _NO_TEXT, check=row_by_row(columns.tagged))
+    return Pipeline([columns.text], run, dict.fromkeys(fields), _NO_TEXT, check=row_by_row(columns.tagged))
 
 
 def _choosing(
@@ -85,30 +85,30 @@ def _choosing(
     sample: Sequence[Row],
     text: ColumnChoice,
     choices: ColumnChoice,
-) -> RowModel[Answer]:
+) -> Pipeline[Answer]:
     task = network.task
-    columns = question_columns(task, sample, text, choices)
+    columns = find_question_columns(task, sample, text, choices)
     columns = columns.counting_like(sample, task.label_columns, task.answers_from)
 
     def run(rows: Sequence[Row]) -> list[Answer]:
         questions = [columns.question(row) for row in rows]
         return list(map(choice_answer, choice_scores(network, tokenizer, questions), questions))
 
-    return RowModel(
+    return Pipeline(
         [*columns.context, *columns.choices], run, _NO_CHOICE, _NO_TEXT, check=row_by_row(columns.question)
     )
 
 
 def _labelling_recordings(
     network: AudioClassifier, sample: Sequence[Row], audio: ColumnChoice
-) -> RowModel[Answer]:
+) -> Pipeline[Answer]:
     finder, no_class = ClipFinder(network, sample, audio), _no_class(network.task)
 
     def run(rows: Sequence[Row]) -> list[Answer]:
         found, faults = finder.clips(rows)
         if faults:
             logger.warning(faults)
-        clips = list(usable(found).values())
+        clips = list(usable_clips(found).values())
         scores = iter(audio_scores(network, clips) if clips else ())
         return [
             {"prediction": None, "error": each.reason}
@@ -117,18 +117,18 @@ def _labelling_recordings(
             for each in found
         ]
 
-    return RowModel([finder.column], run, no_class, "no recording, so their prediction is null")
+    return Pipeline([finder.column], run, no_class, "no recording, so their prediction is null")
 
 
-def _no_class(task: Task) -> Answer:
+def _no_class(task: TaskConfig) -> Answer:
     return dict.fromkeys(["prediction"] if task.problem == "regression" else ["prediction", "probabilities"])
 
 
 def answering_cloze(
     network: Network, tokenizer: Tokenizer, sample: Sequence[Row], text: ColumnChoice, choices: ColumnChoice
-) -> RowModel[Answer]:
+) -> Pipeline[Answer]:
     """A language model that was fine-tuned to answer in a pattern's blank."""
-    task = cloze_task(network, sample, text, choices)
+    task = adapt_cloze_task(network, sample, text, choices)
     if task.choice_columns:
         columns = QuestionColumns([], list(task.choice_columns))
         counting = columns.counting_like(sample, [task.label_column], task.answers_from)
@@ -143,18 +143,20 @@ def answering_cloze(
         if not any(row.has(column) for row in sample):
             sample[0].value(column, text.key)  # which raises: or else every row would pass for empty
     nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else _NO_CHOICE
-    return RowModel(
+    return Pipeline(
         [*task.pattern.columns, *task.choice_columns], run, nothing, _NO_TEXT, check=row_by_row(task.question)
     )
 
 
-def cloze_task(network: Network, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> ClozeTask:
+def adapt_cloze_task(
+    network: Network, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice
+) -> ClozeTask:
     """The model's own, for a table that may call its columns otherwise."""
     assert network.cloze is not None
     task = network.cloze.task
     own = list(task.text_columns)
     if task.choice_columns:
-        found = question_columns(task, rows, text, choices)
+        found = find_question_columns(task, rows, text, choices)
         columns, task = found.context, replace(task, choice_columns=found.choices)
     elif len(own) > 2:
         columns = text.names or own
@@ -172,7 +174,7 @@ def cloze_task(network: Network, rows: Sequence[Row], text: ColumnChoice, choice
 
 def filling(
     network: TokenPredictor, tokenizer: Tokenizer, sample: Sequence[Row], text: ColumnChoice
-) -> RowModel[Answer]:
+) -> Pipeline[Answer]:
     """A masked or an infilling language model, which fills each `[MASK]` of a text."""
     column = find_text_columns(sample, text)[0]
     check_header(sample, [column], text.names, text.key)
@@ -187,10 +189,10 @@ def filling(
         warn_of_count("{count:,} row(s) have no [MASK], and are returned as they are", unmasked, len(rows))
         return answers
 
-    return RowModel([column], run, dict.fromkeys(["prediction", field]), _NO_TEXT)
+    return Pipeline([column], run, dict.fromkeys(["prediction", field]), _NO_TEXT)
 
 
-def class_columns(task: Task, rows: Sequence[Row], text: ColumnChoice) -> list[str]:
+def find_input_columns(task: TaskConfig, rows: Sequence[Row], text: ColumnChoice) -> list[str]:
     """Those that the model was trained on, if the table has them."""
     columns = find_text_columns(rows, text.with_default(task.text_columns, rows[0]), task.label_columns)
     _check_count(rows, task.text_columns, columns, text)
@@ -204,8 +206,8 @@ def _check_count(rows: Sequence[Row], own: Sequence[str], found: Sequence[str], 
         )
 
 
-def question_columns(
-    task: Task | ClozeTask | None, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice
+def find_question_columns(
+    task: TaskConfig | ClozeTask | None, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice
 ) -> QuestionColumns:
     if task:
         text = text.with_default(task.text_columns, rows[0])

@@ -154,7 +154,7 @@ class SentenceModules:
         return vector
 
 
-def body_folder(find: FindFile, source: str) -> str:
+def find_body_folder(find: FindFile, source: str) -> str:
     """Where the transformer is within a model's folder. Early releases gave it a folder such as `0_BERT`."""
     modules = _Files(find, source).modules()
     return modules[0].path if modules and modules[0].kind in _BODIES else ""

@@ -9,7 +9,7 @@ from typing import Literal
 from etude.config.schema import ModelConfig
 from etude.data.audio.features import FeatureConfig
 from etude.errors import ConfigError
-from etude.model.task import Task
+from etude.model.task import TaskConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ class TransformerConfig:
     stack: int = 1
     target: Literal["input", "linear"] = "input"  # the features that its head predicts
 
-    task: Task | None = None
+    task: TaskConfig | None = None
 
     @property
     def audio(self) -> FeatureConfig | None:

@@ -27,7 +27,7 @@ from etude.model.networks import (
     NativeNetwork,
     Network,
 )
-from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, Task
+from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, TaskConfig
 from etude.model.transformer import Trace
 
 _POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -39,7 +39,7 @@ _POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class TaskNetwork(Network, ABC):
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskConfig:
         assert self.architecture.task is not None
         return self.architecture.task
 
@@ -68,7 +68,7 @@ class TaskNetwork(Network, ABC):
         ]
 
 
-def label_scores(outputs: Tensor, task: Task) -> Tensor:
+def label_scores(outputs: Tensor, task: TaskConfig) -> Tensor:
     """[rows, labels] from a head's [rows, outputs]. Beside a lone logit, the first class gets zero."""
     return F.pad(outputs, (1, 0)) if task.one_logit else outputs
 

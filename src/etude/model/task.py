@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from etude.data.labelled.heads import Head
+from etude.data.labelled.heads import SavedHead
 
 CLASSIFICATION, CHOICE, TAGGING = TASK_KINDS = "classification", "choice", "tagging"
 MIX = "mix"
@@ -12,7 +12,7 @@ _MOST_WIDTH_RATIO = 10
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskConfig:
     kind: str
     labels: tuple[str, ...]  # one for each output, unless it has `one_logit`
     problem: str = "single_label"
@@ -41,18 +41,18 @@ class Task:
         return self.labels[-1:] if self.one_logit else self.labels
 
     @property
-    def head(self) -> Head:
+    def head(self) -> SavedHead:
         from_elsewhere = not self.label_columns
         yes_or_no = (
             self.one_logit
             or self.kind == CHOICE
             or (self.problem == "regression" and from_elsewhere and len(self.labels) == 1)
         )
-        return Head(
+        return SavedHead(
             self.labels, self.problem, self.kind == TAGGING, self.numbered, yes_or_no, self.whole_targets
         )
 
-    def rows_in(self, saved: "Task | None") -> list[int | None] | None:
+    def rows_in(self, saved: "TaskConfig | None") -> list[int | None] | None:
         """For each row of this task's head, the row of the saved head to start from, or None for a new row.
 
         The result is None altogether if the saved head was trained for something else.
@@ -70,7 +70,7 @@ class Task:
             return [0 if row == 1 else None for row in rows]
         return rows
 
-    def _has_target_of(self, saved: "Task") -> bool:
+    def _has_target_of(self, saved: "TaskConfig") -> bool:
         """Whether a saved head's numbers are in the unit of this regression's, as far as can be known."""
         if saved.problem == "regression" and saved.labels == self.labels:
             # A column's name alone shows little, since many are called `label` or `score`.

@@ -9,8 +9,8 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.likelihood import Request, log_likelihoods
 from etude.evaluation.options import Findings
-from etude.evaluation.perplexity import perplexity_of
-from etude.inference.generate import begin, generate
+from etude.evaluation.perplexity import to_perplexity
+from etude.inference.generate import generate, start_sequences
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
 from etude.model.networks import Network
@@ -38,7 +38,7 @@ class Sampler:
 
     def check(self) -> None:
         prompts = [prompt for _, prompt in self._prompts]
-        begin(self._model.network, self._model.tokenizer, prompts, self._sampling)
+        start_sequences(self._model.network, self._model.tokenizer, prompts, self._sampling)
 
     def __call__(self) -> Findings:
         """A sample's perplexity is that of its prompt and its continuation, under the model that made it."""
@@ -57,9 +57,9 @@ class Sampler:
                 "sample": index,
                 "prompt": prompt_to_json(prompt),
                 "text": row.text,
-                "perplexity": perplexity_of(loss),
+                "perplexity": to_perplexity(loss),
             }
             for (id_, prompt, index), row, loss in zip(prompts, rows, losses, strict=True)
         ]
         details = {} if self._confidential else {"samples": samples}
-        return Findings({"sample_perplexity": perplexity_of(fmean(losses))}, details)
+        return Findings({"sample_perplexity": to_perplexity(fmean(losses))}, details)

@@ -34,7 +34,7 @@ from etude.model.networks import (
     NativeNetwork,
     Network,
 )
-from etude.model.task import Task
+from etude.model.task import TaskConfig
 from etude.utils.files import is_run_folder
 from etude.utils.rng import Stream
 
@@ -150,7 +150,7 @@ class Setup:
             return InfillingLM
         return CausalLM if self.architecture.causal else MaskedLM
 
-    def main_network(self, kind: type[NativeNetwork], task: Task | None = None) -> Any:
+    def main_network(self, kind: type[NativeNetwork], task: TaskConfig | None = None) -> Any:
         """A new one, or `model.pretrained`, which may come as an adapter instead."""
         if self.pretrained is None:
             return self.new_network(kind, architecture=replace(self.architecture, task=task))

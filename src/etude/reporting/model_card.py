@@ -15,10 +15,10 @@ from etude.hf.families.base import OWN_PREFIX
 from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_not_native
 from etude.hf.model_config import read_model_config
 from etude.hf.peft import FOLDER as LORA_FOLDER
-from etude.hf.task_config import task_of
+from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
 from etude.model.config import TransformerConfig
-from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, Task
+from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, TaskConfig
 from etude.objectives.base import Objective
 from etude.reporting.provenance import Origin, block, front_matter, literal
 from etude.runs.run_folder import RunFolder
@@ -53,7 +53,7 @@ class _Model(NamedTuple):
     stock_class: str | None  # in `transformers`
     architecture: TransformerConfig
     kind: str
-    task: Task | None
+    task: TaskConfig | None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "_Model":
@@ -65,7 +65,7 @@ class _Model(NamedTuple):
             if why_not_native(config)
             else FAMILIES[model_type].read_config(config),
             "headless" if is_bare(config) else kind_of(config),
-            task_of(config),
+            read_task_config(config),
         )
 
 

@@ -13,12 +13,12 @@ from etude.data.io import writers
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.errors import ConfigError
-from etude.evaluation.rows import unknown_in_inputs
+from etude.evaluation.rows import count_unknown_inputs
 from etude.hf.saved_model import HubFormatModel
-from etude.inference.batching import results_for, sample_of
-from etude.inference.embed import Embedding, Vectors
+from etude.inference.batching import run_pipeline, sample_rows
+from etude.inference.embed import EmbedOptions, Vectors
 from etude.inference.model import Model
-from etude.inference.sentence_transformers import body_folder
+from etude.inference.sentence_transformers import find_body_folder
 from etude.utils.files import expand_user
 from etude.workflows.predict import InputRows
 
@@ -28,7 +28,7 @@ def embed_file(
     file: Any,
     output: Path | None,
     asked: ColumnChoice,
-    embedding: Embedding,
+    embedding: EmbedOptions,
     encoding: str | None,
     take: Callable[[Vectors], None] | None = None,
 ) -> None:
@@ -44,15 +44,15 @@ def embed_file(
             )
     rows = InputRows(file, asked, encoding)
     model = _load_body(name)
-    embedder = model.embedder(sample_of(rows), asked, embedding)
+    embedder = model.embedder(sample_rows(rows), asked, embedding)
 
     def results() -> Iterator[tuple[Row, Vectors]]:
-        for row, vectors in results_for(embedder, rows):
+        for row, vectors in run_pipeline(embedder, rows):
             if take:
                 take(vectors)
             yield row, vectors
 
-    with unknown_in_inputs(model):
+    with count_unknown_inputs(model):
         if not output:
             for _ in results():
                 pass
@@ -66,7 +66,7 @@ def _load_body(name: str) -> Model:
     """An early sentence-transformers model keeps its transformer in a folder within its own."""
     folder = expand_user(name)
     find = HubFormatModel(str(folder)).companion_file
-    if folder.is_dir() and (inner := body_folder(find, name)):
+    if folder.is_dir() and (inner := find_body_folder(find, name)):
         return replace(load_model(str(folder / inner), headless=True), companion_file=find)
     return load_model(name, headless=True)
 

@@ -16,13 +16,13 @@ from etude.data.io.writers import check_output, write_table
 from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError
-from etude.evaluation.bias import crows_figures, read_pairs, read_tests, seat_findings
+from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows, score_seat
 from etude.evaluation.choice import choice
 from etude.evaluation.classify import classify, tag
-from etude.evaluation.options import Findings, Options
-from etude.evaluation.perplexity import lambada, masked_loss, perplexity, wikitext_perplexity
+from etude.evaluation.options import EvalOptions, Findings
+from etude.evaluation.perplexity import lambada, perplexity, score_masked, wikitext_perplexity
 from etude.evaluation.probe import probe
-from etude.evaluation.rows import files_of, unknown_in_inputs
+from etude.evaluation.rows import count_unknown_inputs, find_eval_files
 from etude.inference.model import Model
 from etude.workflows.multiprocess import open_parallel_model
 
@@ -30,7 +30,9 @@ _ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": t
 
 
 @contextmanager
-def inputs_as_files(data: Any, options: Options, tables: Mapping[str, Any]) -> Iterator[tuple[str, Options]]:
+def inputs_as_files(
+    data: Any, options: EvalOptions, tables: Mapping[str, Any]
+) -> Iterator[tuple[str, EvalOptions]]:
     """`data`, and the options with these `tables`, as paths: other processes may have to read them too."""
     column = next(iter(options.text.names), None)
     with DataCopies(DataConfig(text_column=column)) as copies:
@@ -41,7 +43,7 @@ def inputs_as_files(data: Any, options: Options, tables: Mapping[str, Any]) -> I
 
 
 def evaluate(
-    name: str, task: str, data: str, options: Options, output: Path | None, tensor: int
+    name: str, task: str, data: str, options: EvalOptions, output: Path | None, tensor: int
 ) -> dict[str, Any]:
     options.check(task)
     if output and task == "masked":
@@ -58,28 +60,28 @@ def evaluate(
 
 
 def score(model: Model, task: str, data: str, options: dict[str, Any]) -> Findings:
-    chosen = Options(**options)
+    chosen = EvalOptions(**options)
     if task not in ("perplexity", "masked"):  # which count the unknown tokens of their text themselves
-        with logging_remarks(), unknown_in_inputs(model) as unknown:
+        with logging_remarks(), count_unknown_inputs(model) as unknown:
             findings = _score_rows(model, task, data, chosen)
         return findings._replace(figures={**findings.figures, **unknown})
     if chosen.wikitext:
         return wikitext_perplexity(model, _lines(data, chosen), chosen.context, chosen.stride)
     text = _tokens(model, data, chosen)
     if task == "masked":
-        return Findings(masked_loss(model, text, chosen.context))
+        return Findings(score_masked(model, text, chosen.context))
     return perplexity(model, text, chosen.context, chosen.stride)
 
 
-def _score_rows(model: Model, task: str, data: str, options: Options) -> Findings:
+def _score_rows(model: Model, task: str, data: str, options: EvalOptions) -> Findings:
     if task == "seat":
-        return seat_findings(model, read_tests(data, "DATA", options.encoding)[: options.limit])
+        return score_seat(model, read_seat_tests(data, "DATA", options.encoding)[: options.limit])
     if task == "crows":
-        return crows_figures(model, read_pairs(data, "DATA", options.encoding)[: options.limit])
+        return score_crows(model, read_crows_pairs(data, "DATA", options.encoding)[: options.limit])
     return _ON_ROWS[task](model, data, options)
 
 
-def _tokens(model: Model, data: str, options: Options) -> TokenView:
+def _tokens(model: Model, data: str, options: EvalOptions) -> TokenView:
     column = options.text.names[0] if len(options.text.names) == 1 else options.text.names or None
     config = build_config(
         {"data.train": data, "data.valid": 0, "data.text_column": column, "data.encoding": options.encoding}
@@ -91,9 +93,9 @@ def _tokens(model: Model, data: str, options: Options) -> TokenView:
     return TokenView(text.part(0, int(text.document_lengths()[: options.limit].sum())))
 
 
-def _lines(data: str, options: Options) -> str:
+def _lines(data: str, options: EvalOptions) -> str:
     lines: list[str] = []
-    for path in files_of(data, "DATA", options.encoding):
+    for path in find_eval_files(data, "DATA", options.encoding):
         with open_text(path, options.encoding) as file:
             lines += file
     return "".join(lines[: options.limit])

@@ -12,7 +12,7 @@ from etude.data.chat.dataset import Prompt
 from etude.data.chat.messages import Conversation
 from etude.hf.download import GENERATION_FILE
 from etude.inference.decoding import Filling, has_blanks
-from etude.inference.generate import generate, plain_texts, stream, unread_tokens
+from etude.inference.generate import count_unread_tokens, find_plain_texts, generate, stream
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
 from etude.utils.logging import logger
@@ -38,7 +38,7 @@ class TextGenerator:
         prompts, sampling = self._agree(prompts)
         for row in generate(self._network, self._tokenizer, prompts, sampling):
             fills = row.fills if isinstance(row, Filling) else None
-            extras = {"fills": fills, "cut_tokens": unread_tokens(self._network, row)}
+            extras = {"fills": fills, "cut_tokens": count_unread_tokens(self._network, row)}
             yield {"text": row.text} | {name: value for name, value in extras.items() if value}
 
     def pieces(self, prompt: Prompt) -> Iterator[str]:
@@ -48,12 +48,12 @@ class TextGenerator:
     def openings(self, prompts: Sequence[Prompt]) -> list[str]:
         """What a reader would want to see before the text of each."""
         fills = self._network.kind == "infilling"
-        texts = plain_texts(self._tokenizer, prompts, self._sampling)
+        texts = find_plain_texts(self._tokenizer, prompts, self._sampling)
         return ["" if text is None or (fills and has_blanks(text)) else text for text in texts]
 
     def chats(self, prompts: Sequence[Prompt]) -> bool:
         """Whether any of these goes through the chat template."""
-        return None in plain_texts(self._tokenizer, prompts, self._sampling)
+        return None in find_plain_texts(self._tokenizer, prompts, self._sampling)
 
     def _agree(self, prompts: Sequence[Prompt]) -> tuple[list[Prompt], Sampling]:
         """The leader's prompts and settings, which travel to the other ranks as JSON."""

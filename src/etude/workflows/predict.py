@@ -20,8 +20,8 @@ from etude.data.io.tables import read_table_or_lines
 from etude.data.io.writers import check_output, merge_fields, write_table
 from etude.data.labelled.conll import is_conll, read_conll
 from etude.errors import DataError
-from etude.evaluation.rows import unknown_in_inputs
-from etude.inference.batching import results_for, sample_of
+from etude.evaluation.rows import count_unknown_inputs
+from etude.inference.batching import run_pipeline, sample_rows
 from etude.utils.files import expand_user
 from etude.utils.logging import logger, report_progress
 
@@ -92,11 +92,11 @@ def predict(
         check_output(output)
     rows = InputRows(file, text, encoding)
     model = load_model(name)
-    predictor = model.predictor(sample_of(rows), text, choices)
+    predictor = model.predictor(sample_rows(rows), text, choices)
 
     def results() -> Iterator[Result]:
         warned = False
-        for row, answer in results_for(predictor, rows):
+        for row, answer in run_pipeline(predictor, rows):
             if not warned and (shared := [field for field in answer if field in row.fields]):
                 logger.warning(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
                 warned = True
@@ -105,7 +105,7 @@ def predict(
                 take(result)
             yield result
 
-    with unknown_in_inputs(model):
+    with count_unknown_inputs(model):
         if output:
             write_table(output, results())
         else:

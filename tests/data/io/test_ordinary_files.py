@@ -31,8 +31,8 @@ from etude.data.io.tables import read_table
 from etude.data.io.text_files import open_text
 from etude.data.io.writers import check_output, write_table
 from etude.data.text.documents import ReadOptions, read_pieces
-from etude.evaluation.options import Options
-from etude.evaluation.rows import Sheet
+from etude.evaluation.options import EvalOptions
+from etude.evaluation.rows import EvalRows
 from etude.workflows.predict import InputRows
 
 from support import Messages, corpus_of, write, write_rows
@@ -75,8 +75,8 @@ def test_every_verb_reads_the_clean_files_rows(name):
     scored, predicted = (
         [{key: row.text(key) for key in ("text", "label")} for row in rows]
         for rows in (
-            Sheet.read(str(path), Options()).rows,
-            InputRows(path, Options().text),
+            EvalRows.read(str(path), EvalOptions()).rows,
+            InputRows(path, EvalOptions().text),
         )
     )
     assert scored == ROWS
@@ -99,7 +99,7 @@ def test_what_is_guessed_or_left_out_is_said(name, said):
         with Messages() as of_text:
             corpus_of(train=path, valid=0)
         records("classify", path, of_rows := Messages())
-        Sheet.read(str(path), Options(), of_eval := Messages())
+        EvalRows.read(str(path), EvalOptions(), of_eval := Messages())
         for messages in (of_text, of_rows, of_eval):
             assert messages.warnings == [f"{path}: {text}" for text in said]
 

@@ -20,7 +20,7 @@ from etude.data.io.tables import read_table
 from etude.data.io.writers import merge_fields, write_table
 from etude.data.labelled.choices import QuestionColumns, answered
 from etude.data.labelled.conll import read_conll
-from etude.data.labelled.labels import Labelling, find_names, find_problem
+from etude.data.labelled.labels import LabelEncoder, find_label_names, find_problem
 from etude.data.labelled.tagging import TagColumns, read_tagged
 from etude.data.splits import draw_row_splits
 
@@ -179,8 +179,8 @@ def test_unclear_columns_are_asked_about():
 def test_labels(values, problem, names, targets):
     rows = table(label=values)
     assert find_problem(rows, ["label"]) == problem
-    assert find_names(rows, ["label"], problem)[0] == names
-    assert Labelling(["label"], problem, names).targets(rows) == targets
+    assert find_label_names(rows, ["label"], problem)[0] == names
+    assert LabelEncoder(["label"], problem, names).targets(rows) == targets
 
 
 @pytest.mark.parametrize("values", [[1900 + 3 * year for year in range(30)], ["1,2", "2", "3"]])
@@ -201,7 +201,7 @@ def test_answers_are_numbers_letters_or_text(labels):
 def test_a_word_among_decimals_is_refused_by_its_row():
     rows = table(label=["1.5", "2.5", "n/a", "4"])
     with pytest.raises(DataError, match="line 4: 'label' should be a number"):
-        Labelling(["label"], find_problem(rows, ["label"]), ["label"]).targets(rows)
+        LabelEncoder(["label"], find_problem(rows, ["label"]), ["label"]).targets(rows)
 
 
 def test_a_single_column_keeps_its_header_and_spans_their_line_ends():

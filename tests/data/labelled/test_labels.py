@@ -10,7 +10,7 @@ from table_files import records
 import etude
 from etude.data.io.rows import Row
 from etude.data.labelled.conll import read_conll
-from etude.data.labelled.labels import Labelling, find_names, find_problem
+from etude.data.labelled.labels import LabelEncoder, find_label_names, find_problem
 from etude.errors import DataError
 
 import task_rows
@@ -111,8 +111,8 @@ def rows_with(labels):
 def test_joined_labels_are_several(labels, expected):
     rows = rows_with(labels)
     assert find_problem(rows, ["label"]) == "multi_label"
-    names = find_names(rows, ["label"], "multi_label")[0]
-    targets = Labelling(["label"], "multi_label", names).targets(rows)
+    names = find_label_names(rows, ["label"], "multi_label")[0]
+    targets = LabelEncoder(["label"], "multi_label", names).targets(rows)
     assert [[names[index] for index in own] for own in targets] == expected
 
 
@@ -126,8 +126,8 @@ def test_brackets_may_belong_to_a_name(labels):
 @pytest.mark.parametrize("labels", [["0", "1", "nan"], ["pos", "neg", "#N/A"]])
 def test_a_mark_for_a_missing_label_is_no_class(labels):
     with pytest.raises(DataError, match=f"line 4: the label '{labels[2]}' marks a missing value"):
-        find_names(rows_with(labels), ["label"], "single_label")
-    assert "nan" in find_names(rows_with(["eng", "nan"]), ["label"], "single_label")[0]  # a language
+        find_label_names(rows_with(labels), ["label"], "single_label")
+    assert "nan" in find_label_names(rows_with(["eng", "nan"]), ["label"], "single_label")[0]  # a language
 
 
 @pytest.mark.parametrize("form", ["{}.5%", "${}.99", "{},50 €"])

@@ -13,7 +13,7 @@ import etude
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.labelled.cloze import Blank, Pattern
-from etude.data.labelled.cloze_presets import ClozeOptions, find_task
+from etude.data.labelled.cloze_presets import ClozeOptions, find_cloze_task
 from etude.data.text.masking import Span
 from etude.hf.backend import HFModel
 from etude.inference.cloze import Candidates
@@ -222,7 +222,9 @@ def test_the_longest_field_is_cut_and_the_pattern_stays(tokenizer, long):
 def test_shipped_patterns(columns, options, pattern, words):
     cells = zip(*columns.values(), strict=True)
     rows = [Row(Path("t.csv"), 2, dict(zip(columns, own, strict=True))) for own in cells]
-    task = find_task(rows, ClozeOptions(**options), ColumnChoice(None, "TEXT"), ColumnChoice(None, "LABEL"))
+    task = find_cloze_task(
+        rows, ClozeOptions(**options), ColumnChoice(None, "TEXT"), ColumnChoice(None, "LABEL")
+    )
     assert (task.text, len(task.words) if isinstance(words, int) else task.words) == (pattern, words)
 
 

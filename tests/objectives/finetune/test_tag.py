@@ -11,8 +11,8 @@ from seqeval import metrics
 from seqeval.metrics.sequence_labeling import get_entities
 
 import etude
-from etude.data.labelled.conll import runs_of
-from etude.data.labelled.tagging import Tagged, windowed
+from etude.data.labelled.conll import tags_to_word_spans
+from etude.data.labelled.tagging import TaggedText, split_into_windows
 
 import task_rows
 from support import ANIMALS, slow, write, write_rows
@@ -38,7 +38,7 @@ def spans(entities, label="label"):
     st.lists(st.sampled_from(["O", *(f"{place}-{name}" for place in "BIES" for name in "XY")]), max_size=12)
 )
 def test_entities_are_read_from_tags_as_seqeval_does(tags):
-    assert [(label, start, end - 1) for start, end, label in runs_of(tags)] == get_entities(tags)
+    assert [(label, start, end - 1) for start, end, label in tags_to_word_spans(tags)] == get_entities(tags)
 
 
 @pytest.mark.parametrize("steps", [12, 60])
@@ -87,7 +87,7 @@ def test_long_texts_are_windowed_and_keep_their_offsets(tune, model):
 @given(words=st.integers(0, 60), seq_len=st.integers(3, 40))
 def test_every_token_belongs_to_one_window(base, words, seq_len):
     tokenizer, text = etude.data.tokenizer.Tokenizer.load(base() / "model"), " ".join((ANIMALS * 8)[:words])
-    windows = windowed(Tagged(text, None, []), tokenizer, seq_len).windows
+    windows = split_into_windows(TaggedText(text, None, []), tokenizer, seq_len).windows
     assert [w.ids[token + w.shift] for w in windows for token in w.own] == tokenizer.encode(text)[1:-1]
     assert all(len(window.ids) <= seq_len for window in windows)
 

@@ -10,7 +10,7 @@ import transformers as hf
 import etude
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
-from etude.evaluation.metrics import binary_figures, score_histogram
+from etude.evaluation.metrics import binary_metrics, score_histogram
 from etude.ops.cross_entropy import sample_tokens
 from etude.utils.rng import Stream
 
@@ -118,7 +118,7 @@ def test_binary_figures_against_counting_pairs():
     torch.manual_seed(0)
     labels = torch.rand(2000) < 0.2
     logits = torch.randn(2000) + labels - 1
-    figures = binary_figures(
+    figures = binary_metrics(
         (score_histogram(logits[:700], labels[:700]) + score_histogram(logits[700:], labels[700:])).double()
     )
     expected = {

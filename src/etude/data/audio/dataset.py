@@ -33,9 +33,9 @@ from etude.data.io.columns import ColumnChoice, has_text_column
 from etude.data.io.rows import Row, as_list, is_blank, quote_value
 from etude.data.io.sources import list_files
 from etude.data.io.tables import is_table
-from etude.data.labelled.classification import WithLabels
+from etude.data.labelled.classification import LabelledFiles
 from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
-from etude.data.labelled.labels import Target, label_text
+from etude.data.labelled.labels import Target, to_label
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.files import value_digest
@@ -140,7 +140,7 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
         raise ConfigError("This recipe learns from your recordings. Name them with data.train=FOLDER.")
 
 
-class LabelledAudioBuilder(WithLabels[AudioRecord], AudioDatasetBuilder):
+class LabelledAudioBuilder(LabelledFiles[AudioRecord], AudioDatasetBuilder):
     labelled = True
     _lack = "no usable recording or no answer"
 
@@ -203,7 +203,7 @@ def read_frame_labels(row: Row, column: str, frames: int, rate: int) -> list[str
             f"{column!r} has {len(items):,} labels, but the recording has {frames:,} frames, {rate} a "
             "second. Give one for each, or spans of [start, end, label] in seconds"
         )
-    labels = [None if is_blank(item) else label_text(item, row) for item in items]
+    labels = [None if is_blank(item) else to_label(item, row) for item in items]
     return [*[None] * (missing // 2), *labels, *[None] * missing][:frames]
 
 
@@ -221,5 +221,5 @@ def _from_spans(row: Row, spans: Sequence[Any], frames: int, rate: int) -> list[
             raise row.error(
                 f"the span {quote_value(span)} is not within the recording's {frames / rate:.2f} seconds"
             )
-        labels[first:last] = [label_text(label, row)] * len(labels[first:last])
+        labels[first:last] = [to_label(label, row)] * len(labels[first:last])
     return labels

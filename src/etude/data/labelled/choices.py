@@ -13,7 +13,7 @@ from etude.config.settings import Settings
 from etude.data.io.columns import ClassName, ColumnChoice, find_columns, unclear_column_error
 from etude.data.io.rows import Row, as_list, format_names, is_blank, normalize_name
 from etude.data.labelled.dataset import RowDatasetBuilder
-from etude.data.labelled.labels import folded, in_order, label_text
+from etude.data.labelled.labels import normalize_label, sort_labels, to_label
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.utils.logging import logger, quote_data
@@ -85,7 +85,7 @@ def choice_columns(rows: Sequence[Row], asked: ColumnChoice) -> list[str]:
     return find_columns(rows, asked, _LISTS) or _numbered(each)
 
 
-def answer_column(rows: Sequence[Row], asked: ColumnChoice) -> str:
+def find_answer_column(rows: Sequence[Row], asked: ColumnChoice) -> str:
     if len(found := find_columns(rows, asked, _ANSWERS)) != 1:
         raise unclear_column_error(rows[0], "the right answer", f"{asked.key} to one")
     return found[0]
@@ -101,9 +101,12 @@ _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
         (index for index, choice in enumerate(choices) if " ".join(choice.split()) == label), None
     ),
     **{name: _counted_from(first) for name, first in _COUNTED.items()},
-    "a letter": lambda label, choices: ord(folded(label)) - ord("a") if len(folded(label)) == 1 else None,
+    "a letter": lambda label, choices: (
+        ord(normalize_label(label)) - ord("a") if len(normalize_label(label)) == 1 else None
+    ),
     "the text of a choice, in any case": lambda label, choices: next(
-        (index for index, choice in enumerate(choices) if folded(choice) == folded(label)), None
+        (index for index, choice in enumerate(choices) if normalize_label(choice) == normalize_label(label)),
+        None,
     ),
 }
 
@@ -122,7 +125,7 @@ def answered(
     """
     questions, values = [columns.question(row) for row in rows], [row.value(column) for row in rows]
     labels = [
-        "" if is_blank(value) else label_text(value, row) for row, value in zip(rows, values, strict=True)
+        "" if is_blank(value) else to_label(value, row) for row, value in zip(rows, values, strict=True)
     ]
     places = {normalize_name(name): index for index, name in enumerate(columns.choices)}
     ids = {
@@ -162,7 +165,7 @@ def answered(
     )
 
 
-def answers_from_in(options: Mapping[str, Any]) -> int | None:
+def parse_answers_from(options: Mapping[str, Any]) -> int | None:
     """objective.answers_from, for `answered`."""
     if "answers_from" not in options:  # a run that began without the option took the first way that fitted
         return FIRST_THAT_FITS
@@ -171,7 +174,7 @@ def answers_from_in(options: Mapping[str, Any]) -> int | None:
 
 def _numbered(names: list[str]) -> list[str]:
     ends = {re.sub(r"^\D+(?=\d)", "", normalize_name(name)): name for name in names}
-    return [ends[end] for end in in_order(ends)] if len(names) > 1 else []
+    return [ends[end] for end in sort_labels(ends)] if len(names) > 1 else []
 
 
 class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):
@@ -180,9 +183,12 @@ class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
         choices = ColumnChoice(self._options["choice_column"], "objective.choice_column")
-        columns, label = QuestionColumns.find(rows, self._text, choices), answer_column(rows, self._label)
+        columns, label = (
+            QuestionColumns.find(rows, self._text, choices),
+            find_answer_column(rows, self._label),
+        )
         questions, reading = answered(
-            rows, columns, label, answers_from_in(self._options), "objective.answers_from"
+            rows, columns, label, parse_answers_from(self._options), "objective.answers_from"
         )
         logger.info(
             f"Reading {format_names(columns.context)} to choose from {format_names(columns.choices)}; "

@@ -26,14 +26,14 @@ from etude.data.io.rows import (
 )
 from etude.data.labelled.dataset import Record, RowDatasetBuilder
 from etude.data.labelled.labels import (
-    Labelling,
+    LabelEncoder,
     Problem,
     Target,
     are_flags,
-    find_names,
+    describe_merged,
+    find_label_names,
     find_problem,
-    folded,
-    merged_note,
+    normalize_label,
 )
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
@@ -77,7 +77,7 @@ def _title(row: Row, texts: Sequence[str]) -> str | None:
     """The row's text, if it is short enough to be a title."""
     cells = [row.value(column) for column in texts if row.has(column)]
     text = " ".join(cell for cell in cells if isinstance(cell, str))
-    return folded(text) if len(text) < 60 and text.strip() else None
+    return normalize_label(text) if len(text) < 60 and text.strip() else None
 
 
 def _first_summary(titles: Sequence[str | None], labels: Sequence[Any]) -> int | None:
@@ -129,7 +129,7 @@ _FEW_CONFLICTS = 10
 _NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
 
 
-class WithLabels(RowDatasetBuilder[Record]):
+class LabelledFiles(RowDatasetBuilder[Record]):
     @abstractmethod
     def _target(self, record: Record) -> Target: ...
 
@@ -159,8 +159,8 @@ class WithLabels(RowDatasetBuilder[Record]):
             f"to predict {rows[0].format_columns(*columns)} ({what})"
         )
         if merged:
-            logger.info(merged_note(merged))
-        targets = Labelling(columns, problem, names, numbered=numbered).targets(rows)
+            logger.info(describe_merged(merged))
+        targets = LabelEncoder(columns, problem, names, numbered=numbered).targets(rows)
         self._counts = Counter(label for own in targets[:given] if isinstance(own, tuple) for label in own)
         return targets, {
             "objective.problem": problem,
@@ -179,8 +179,11 @@ class WithLabels(RowDatasetBuilder[Record]):
                 return "regression"
         problem = find_problem(rows, columns)
         if head and head.problem == "multi_label" and problem == "single_label":
-            known, names = set(map(folded, head.labels)), find_names(rows, columns, "multi_label")[0]
-            if known.issuperset(map(folded, names)) and head.rows_for(names):
+            known, names = (
+                set(map(normalize_label, head.labels)),
+                find_label_names(rows, columns, "multi_label")[0],
+            )
+            if known.issuperset(map(normalize_label, names)) and head.rows_for(names):
                 return "multi_label"
         return problem
 
@@ -190,7 +193,7 @@ class WithLabels(RowDatasetBuilder[Record]):
         """The model's labels, whether their order was given, and the spellings that were merged into them."""
         if self._options["labels"]:
             return self._options["labels"], self._options.get("numbered") is not False, []
-        names, merged = find_names(rows, columns, problem)
+        names, merged = find_label_names(rows, columns, problem)
         declared = declared_names(row.value(columns[0]) for row in rows) is not None
         numbered = declared or len(columns) > 1 or all(map(is_numeral, names))
         head = self._head
@@ -214,7 +217,10 @@ class WithLabels(RowDatasetBuilder[Record]):
         """Whether the classes are a no and a yes, for a starting model that scores with one logit."""
         if not (self._head and self._head.yes_or_no and problem == "single_label" and len(names) == 2):
             return False
-        return numbered or tuple(map(folded, names)) in (*_NO_AND_YES, tuple(map(folded, self._head.labels)))
+        return numbered or tuple(map(normalize_label, names)) in (
+            *_NO_AND_YES,
+            tuple(map(normalize_label, self._head.labels)),
+        )
 
     def _stratum(self, record: Record) -> Hashable:
         if isinstance(target := self._target(record), tuple):  # most combinations are too rare to divide
@@ -222,27 +228,27 @@ class WithLabels(RowDatasetBuilder[Record]):
         return None if isinstance(target, float) else target
 
 
-class Labelled(NamedTuple):
+class LabelledText(NamedTuple):
     texts: tuple[str, ...]
     target: Target
 
 
-class LabelledTextBuilder(WithLabels[Labelled]):
+class LabelledTextBuilder(LabelledFiles[LabelledText]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Labelled | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[LabelledText | None], Settings]:
         taken = [*find_columns(rows, self._label, ["label", "labels"]), *self._grouping]
         texts = find_text_columns(rows, self._text, taken)
-        (targets, found), records = self._targets(rows, given, texts), list[Labelled | None]()
+        (targets, found), records = self._targets(rows, given, texts), list[LabelledText | None]()
         for row, target in zip(rows, targets, strict=True):
             own = tuple(row.text(column, self._text.key) for column in texts)
-            records.append(Labelled(own, target) if target is not None and "".join(own).strip() else None)
+            records.append(LabelledText(own, target) if target is not None and "".join(own).strip() else None)
         if found["objective.problem"] == "single_label":
             self._warn_of_conflicts([record for record in records[:given] if record])
         return records, found | {"data.text_column": texts}
 
-    def _warn_of_conflicts(self, records: Sequence[Labelled]) -> None:
+    def _warn_of_conflicts(self, records: Sequence[LabelledText]) -> None:
         """A few are noise. Many suggest a table with a row for each of a text's labels, or for each rater."""
         labels = Counter(texts for texts, _ in set(records))
         conflicts = sum(count > 1 for count in labels.values())
@@ -252,8 +258,8 @@ class LabelledTextBuilder(WithLabels[Labelled]):
                 "model learns to give one. If a text has all of them, join its labels by | in one row"
             )
 
-    def _texts(self, record: Labelled) -> Sequence[str]:
+    def _texts(self, record: LabelledText) -> Sequence[str]:
         return record.texts
 
-    def _target(self, record: Labelled) -> Target:
+    def _target(self, record: LabelledText) -> Target:
         return record.target

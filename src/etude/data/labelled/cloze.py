@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from etude.data.io.rows import Row, format_names, is_blank
 from etude.data.labelled.choices import QuestionColumns, answered
-from etude.data.labelled.labels import Labelling, in_order
+from etude.data.labelled.labels import LabelEncoder, sort_labels
 from etude.data.text.encode import trim_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
@@ -112,7 +112,7 @@ def renamed(pattern: str, columns: Mapping[str, str]) -> str:
     return _FIELD.sub(lambda field: f"{{{columns[field[1]]}}}", pattern)
 
 
-def columns_in(word: str) -> list[str]:
+def find_fields(word: str) -> list[str]:
     return _FIELD.findall(word)
 
 
@@ -189,8 +189,8 @@ class ClozeTask:
                 self.question(row)._replace(answer=own.answer, answers_from=own.answers_from)
                 for row, own in zip(rows, questions, strict=True)
             ]
-        numbered = list(self.labels) != in_order(self.labels) if self.numbered is None else self.numbered
-        labelling = Labelling([column], "single_label", self.labels, key or "", numbered, aliases or {})
+        numbered = list(self.labels) != sort_labels(self.labels) if self.numbered is None else self.numbered
+        labelling = LabelEncoder([column], "single_label", self.labels, key or "", numbered, aliases or {})
         targets = labelling.targets(rows)
         return [
             self.question(row)._replace(answer=target if isinstance(target, int) else None)
@@ -208,7 +208,7 @@ class ClozeTask:
 
     def check_words(self, tokenizer: Tokenizer) -> None:
         """A model cannot tell apart labels whose words its tokenizer does not."""
-        words = [word for word in self.words if not columns_in(word)]
+        words = [word for word in self.words if not find_fields(word)]
         pieces = self.pattern.encoded(tokenizer, dict.fromkeys(self.pattern.columns, "a"), words).candidates
         unknown = tokenizer.special_id("unk") if tokenizer.special_id("unk") != tokenizer.end_id else None
         for index, (word, ids) in enumerate(zip(words, pieces, strict=True)):

@@ -20,11 +20,16 @@ from etude.data.io.columns import (
     sort_columns,
 )
 from etude.data.io.rows import Row, format_names, normalize_name
-from etude.data.labelled.choices import QuestionColumns, answer_column, answers_from_in, choice_columns
+from etude.data.labelled.choices import (
+    QuestionColumns,
+    choice_columns,
+    find_answer_column,
+    parse_answers_from,
+)
 from etude.data.labelled.classification import refuse_summary_rows
-from etude.data.labelled.cloze import ClozeRow, ClozeTask, Pattern, columns_in, renamed
+from etude.data.labelled.cloze import ClozeRow, ClozeTask, Pattern, find_fields, renamed
 from etude.data.labelled.dataset import RowDatasetBuilder
-from etude.data.labelled.labels import find_names, folded, merged_note, other_spellings
+from etude.data.labelled.labels import describe_merged, find_label_names, normalize_label, other_spellings
 from etude.errors import ConfigError
 from etude.utils.logging import logger, quote_data
 
@@ -52,7 +57,7 @@ _NUMBERED: dict[Preset, list[str]] = {  # in the labels' order: from the worst r
 }
 
 
-def words_by_label(value: Any) -> Any:
+def parse_label_words(value: Any) -> Any:
     """Also from a list, or from `0=terrible,1=great`. Words alone are for the labels 0, 1 and so on."""
     if isinstance(value, str):
         parts = [part.rpartition("=") for part in value.split(",")]
@@ -71,14 +76,16 @@ class ClozeOptions(Section):
     suggests."""
     pattern: str | None = None
     """Columns in braces and one [MASK], as in "{sentence} It was [MASK]." Default: the preset's."""
-    label_words: Annotated[dict[str, str], Field(min_length=2), BeforeValidator(words_by_label)] | None = None
+    label_words: Annotated[dict[str, str], Field(min_length=2), BeforeValidator(parse_label_words)] | None = (
+        None
+    )
     """The word or words for each label, as in {negative: terrible, positive: great}. Default: the
     preset's, or the labels themselves."""
     choice_column: Columns | None = None
     """In place of label words: the column with a row's list of choices, or a column for each."""
 
 
-def find_task(
+def find_cloze_task(
     rows: Sequence[Row],
     options: ClozeOptions,
     text: ColumnChoice,
@@ -98,11 +105,11 @@ def find_task(
         texts = sort_columns(rows, Pattern(options.pattern, "objective.pattern").columns)
     else:
         texts = find_text_columns(rows, text, [*find_columns(rows, label, ["label", "labels"]), *taken])
-    named = [column for word in (options.label_words or {}).values() for column in columns_in(word)]
+    named = [column for word in (options.label_words or {}).values() for column in find_fields(word)]
     column, *others = find_label_columns(rows, label, [*texts, *named, *taken])
     if others:
         raise ConfigError(f"{label.key} names several columns, but a blank has one right answer.")
-    labels = list(options.label_words or find_names(rows, [column], "single_label")[0])
+    labels = list(options.label_words or find_label_names(rows, [column], "single_label")[0])
     preset = options.preset or ("entailment" if len(texts) > 1 else "sentiment")
     words = _usual_words(preset, labels, guessed=not options.preset)
     if words is None and not options.preset:
@@ -147,7 +154,9 @@ def options_like(
     column = find_label_columns(rows, label.with_default([task.label_column], rows[0]), [*columns, *taken])[
         :1
     ]
-    if not set(map(folded, find_names(rows, column, "single_label")[0])) <= set(map(folded, task.labels)):
+    if not set(map(normalize_label, find_label_names(rows, column, "single_label")[0])) <= set(
+        map(normalize_label, task.labels)
+    ):
         return None
     return ClozeOptions(pattern=pattern, label_words=dict(zip(task.labels, task.words, strict=True)))
 
@@ -166,7 +175,7 @@ def _choice_task(
     ):
         pattern = _with_columns(_COPA, columns.context)
     texts = sort_columns(rows, Pattern(pattern, "objective.pattern").columns)
-    return ClozeTask(pattern, [], [], columns.choices, answer_column(rows, label), texts)
+    return ClozeTask(pattern, [], [], columns.choices, find_answer_column(rows, label), texts)
 
 
 def _usual_words(preset: Preset, labels: Sequence[str], guessed: bool) -> list[str] | None:
@@ -214,22 +223,22 @@ class ClozeDatasetBuilder(RowDatasetBuilder[ClozeRow]):
                 options = own.model_copy(update={"pattern": pattern})
                 kept = {"objective.length_penalty": length_penalty}
                 kept |= {"objective.prompt_encoder": "none"} if earlier.pattern.prompts else {}
-        task = find_task(rows[:given], options, self._text, self._label, self._grouping)
+        task = find_cloze_task(rows[:given], options, self._text, self._label, self._grouping)
         if task.labels and not options.label_words:  # else a total would be refused as an unknown label
             refuse_summary_rows(rows, task.text_columns, task.label_column, "Delete it")
         summary = task.summary if rows[0].headed else quote_data(task.summary)
         logger.info(f"Reading {summary}, to predict {rows[0].format_columns(task.label_column)}")
         if task.labels and (merged := other_spellings(rows, task.label_column, task.labels)):
-            logger.info(merged_note(merged))
+            logger.info(describe_merged(merged))
         self._stratified = bool(task.labels)
         found = {
             "objective.pattern": task.text,
             "objective.label_words": dict(zip(task.labels, task.words, strict=True)) or None,
             "objective.choice_column": list(task.choice_columns) or None,
-            "data.text_column": [*task.text_columns, *(c for w in task.words for c in columns_in(w))],
+            "data.text_column": [*task.text_columns, *(c for w in task.words for c in find_fields(w))],
             "data.label_column": task.label_column,
         }
-        questions = task.answered(rows, None, answers_from_in(self._options), "objective.answers_from")
+        questions = task.answered(rows, None, parse_answers_from(self._options), "objective.answers_from")
         return [
             q if q.answer is not None and any(q.fields.values()) else None for q in questions
         ], found | kept

@@ -136,16 +136,16 @@ class Entity(NamedTuple):
     label: str
 
 
-def marks_entities(tags: Iterable[str]) -> bool:
+def are_entity_tags(tags: Iterable[str]) -> bool:
     """Else each word has a tag of its own, such as its part of speech."""
     return all(tag == OUTSIDE or _PREFIXED.fullmatch(tag) for tag in tags)
 
 
-def type_of(tag: str) -> str:
+def entity_type(tag: str) -> str:
     return match[2] if (match := _PREFIXED.fullmatch(tag)) else tag
 
 
-def runs_of(tags: Sequence[str]) -> list[Entity]:
+def tags_to_word_spans(tags: Sequence[str]) -> list[Entity]:
     """Counted in words. As in the CoNLL scorer, an inside tag that continues nothing opens an entity."""
     runs: list[Entity] = []
     is_open = False
@@ -160,11 +160,13 @@ def runs_of(tags: Sequence[str]) -> list[Entity]:
     return runs
 
 
-def spans_of(tags: Sequence[str], words: Sequence[Extent]) -> list[Entity]:
-    return [Entity(words[first][0], words[last - 1][1], label) for first, last, label in runs_of(tags)]
+def tags_to_spans(tags: Sequence[str], words: Sequence[Extent]) -> list[Entity]:
+    return [
+        Entity(words[first][0], words[last - 1][1], label) for first, last, label in tags_to_word_spans(tags)
+    ]
 
 
-def tags_of(spans: Sequence[Entity], extents: Sequence[Extent], entities: bool) -> list[str]:
+def spans_to_tags(spans: Sequence[Entity], extents: Sequence[Extent], entities: bool) -> list[str]:
     """For each of some extents in order, the tag of the first span that it touches."""
     tags, index, begun = [], 0, -1
     for start, end in extents:

@@ -17,7 +17,7 @@ from etude.data.io.columns import ColumnChoice, find_unread_texts, to_name_list
 from etude.data.io.rows import Row, is_blank, logging_remarks
 from etude.data.io.sources import Source
 from etude.data.io.tables import load_rows, read_table
-from etude.data.labelled.heads import Head
+from etude.data.labelled.heads import SavedHead
 from etude.data.splits import (
     HELD_OUT,
     LEFT_OUT,
@@ -74,9 +74,9 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         self._text = ColumnChoice(config.data.text_column, "data.text_column")
         self._label = ColumnChoice(config.data.label_column, "data.label_column")
         self._grouping = [config.data.group_column] if config.data.group_column else []
-        self._head: Head | None = None
+        self._head: SavedHead | None = None
 
-    def start_from(self, head: Head | None) -> None:
+    def start_from(self, head: SavedHead | None) -> None:
         """Read the labels as those of the starting model's head, where they are. Call it before reading."""
         self._head = head
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from etude.data.labelled.conll import OUTSIDE
-from etude.data.labelled.labels import folded, in_order
+from etude.data.labelled.labels import normalize_label, sort_labels
 
 _MOST_SHORTENED = 20  # labels in a head, for abbreviations of them to be looked for
 
 
 @dataclass(frozen=True)
-class Head:
+class SavedHead:
     """What the readers of labels need to know about the head of the model that a run starts from."""
 
     labels: Sequence[str]
@@ -28,8 +28,10 @@ class Head:
         """
         if self._counts_other_classes(labels):
             return None
-        by_name = {spell(name): row for spell in (folded, str) for row, name in enumerate(self.labels)}
-        rows = [by_name.get(label, by_name.get(folded(label))) for label in labels]
+        by_name = {
+            spell(name): row for spell in (normalize_label, str) for row, name in enumerate(self.labels)
+        }
+        rows = [by_name.get(label, by_name.get(normalize_label(label))) for label in labels]
         if any(
             row is not None for row, label in zip(rows, labels, strict=True) if not self._is_common(label)
         ):
@@ -51,7 +53,7 @@ class Head:
         if self._counts_other_classes(labels):
             return None
         firsts = [1, 0] if self._counts_from_one else [0, 1]
-        if [folded(name)[:3] for name in self.labels] == ["neg", "neu", "pos"]:
+        if [normalize_label(name)[:3] for name in self.labels] == ["neg", "neu", "pos"]:
             firsts.append(-1)
         for first in firsts:
             places = {str(first + row): row for row in range(len(self.labels))}
@@ -75,7 +77,7 @@ class Head:
             own = [str(first + row) for row in range(len(own))]
         own = [spelled.get(row, name) for row, name in enumerate(own)]
         together = list(dict.fromkeys([*labels, *own] if keep_order else [*own, *labels]))
-        return in_order(together) if all(map(str.isdecimal, together)) and not keep_order else together
+        return sort_labels(together) if all(map(str.isdecimal, together)) and not keep_order else together
 
     def _counts_other_classes(self, labels: Sequence[str]) -> bool:
         """Whether the labels count from 0 or 1 without a gap, and stop short of half of the head's.
@@ -95,7 +97,11 @@ class Head:
     def _row_shortened_to(self, label: str) -> int | None:
         if len(self.labels) > _MOST_SHORTENED or len(label) < 3:
             return None
-        rows = [row for row, name in enumerate(self.labels) if folded(name).startswith(folded(label))]
+        rows = [
+            row
+            for row, name in enumerate(self.labels)
+            if normalize_label(name).startswith(normalize_label(label))
+        ]
         return rows[0] if len(rows) == 1 else None
 
     def _is_common(self, label: str) -> bool:

@@ -40,7 +40,7 @@ _YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
 
 @dataclass(frozen=True)
-class Labelling:
+class LabelEncoder:
     columns: Sequence[str]
     problem: str
     names: Sequence[str]
@@ -78,7 +78,7 @@ class Labelling:
             parts = _parts(items or self._as_known(value), row, _SEPARATORS, self._indices)
             return tuple(sorted({self.index(part, row) for part in parts}))
         value = self._as_known(value)
-        return None if is_blank(value) else self.index(label_text(value, row), row)
+        return None if is_blank(value) else self.index(to_label(value, row), row)
 
     def _as_known(self, value: Any) -> Any:
         """A declared class by its name, or by its id if the model has other names for the same ids."""
@@ -87,14 +87,14 @@ class Labelling:
         if value.id < 0:
             return "-1" if "-1" in self.names else None
         if id(value.names) not in self._by_id:
-            known = [folded(name) in self._indices for name in value.names]
+            known = [normalize_label(name) in self._indices for name in value.names]
             are_ids = set(self.names) <= set(map(str, range(-1, len(known))))
             renamed = self.numbered and len(known) == len(self.names) and not any(known)
             self._by_id[id(value.names)] = not all(known) and (are_ids or renamed)
         return str(value.id) if self._by_id[id(value.names)] else value
 
     def index(self, label: str, row: Row) -> int:
-        index = self._indices.get(label, self._indices.get(folded(label)))
+        index = self._indices.get(label, self._indices.get(normalize_label(label)))
         if index is not None:
             return index
         if label.isdecimal() and not self.numbered and not _has_numbers(self.names):
@@ -116,21 +116,23 @@ class Labelling:
         indices: dict[str, int] = {}
         if self.numbered and not _has_numbers(self.names):
             indices = {str(index): index for index in range(len(self.names))}
-        for spell in (folded, str):
+        for spell in (normalize_label, str):
             indices |= {spell(name): index for index, name in enumerate(self.names)}
-        if unknown := [name for name in self.aliases.values() if folded(name) not in indices]:
+        if unknown := [name for name in self.aliases.values() if normalize_label(name) not in indices]:
             raise ConfigError(
                 f"--label-words: {unknown[0]!r} is not one of the model's labels. "
                 + suggest(unknown[0], self.names)
             )
-        return indices | {folded(alias): indices[folded(name)] for alias, name in self.aliases.items()}
+        return indices | {
+            normalize_label(alias): indices[normalize_label(name)] for alias, name in self.aliases.items()
+        }
 
 
 def _has_numbers(names: Iterable[str]) -> bool:
     return any(name.lstrip("-").isdigit() for name in names)
 
 
-def target_array(targets: Sequence[Any], problem: str, labels: int) -> NDArray[Any]:
+def to_target_array(targets: Sequence[Any], problem: str, labels: int) -> NDArray[Any]:
     """[rows] of classes or numbers, or for several labels [rows, labels] of 0 and 1."""
     if problem != "multi_label":
         return np.array(targets, dtype=np.float64 if problem == "regression" else np.int64)
@@ -148,7 +150,7 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
         return "multi_label"
     if any(isinstance(value, ClassName) for _, value in values):
         return "single_label"
-    distinct = {label_text(value, row): row for row, value in reversed(values)}
+    distinct = {to_label(value, row): row for row, value in reversed(values)}
     if any("|" in text for text in distinct) or _are_printed_lists(distinct):
         return "multi_label"
     with_unit = [text for text in distinct if _WITH_UNIT.fullmatch(text)]
@@ -189,7 +191,9 @@ def _are_printed_lists(texts: Collection[str]) -> bool:
 
 def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
     """Whether labels with commas or semicolons are lists, unlike `Portland, OR`. Lists share their items."""
-    lists = {folded(text): set(map(folded, _parts(text, row))) for text, row in distinct.items()}
+    lists = {
+        normalize_label(text): set(map(normalize_label, _parts(text, row))) for text, row in distinct.items()
+    }
     uses = Counter(part for parts in lists.values() for part in parts)
     if len(uses) < len(lists):
         return True
@@ -204,7 +208,9 @@ def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
     return False
 
 
-def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) -> tuple[list[str], list[str]]:
+def find_label_names(
+    rows: Sequence[Row], columns: Sequence[str], problem: Problem
+) -> tuple[list[str], list[str]]:
     """In order, each as it is most often spelled; and the other spellings that were merged."""
     if len(columns) > 1 or problem == "regression":
         return list(columns), []
@@ -213,15 +219,17 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
     cells = [(row, row.value(columns[0], "data.label_column")) for row in rows]
     if declared := declared_names(value for _, value in cells):
         # A table beside the data set may have further labels, which follow those that it declares.
-        known = [label_text(name, rows[0]) for name in declared]
-        spelled = set(map(folded, known))
+        known = [to_label(name, rows[0]) for name in declared]
+        spelled = set(map(normalize_label, known))
         plain = [(row, value) for row, value in cells if not declared_names([value])]
-        more = {folded(n): n for n in _spellings(plain, problem) if folded(n) not in spelled}
-        return [*known, *in_order(more.values())], []
+        more = {
+            normalize_label(n): n for n in _spellings(plain, problem) if normalize_label(n) not in spelled
+        }
+        return [*known, *sort_labels(more.values())], []
     spellings = _spellings(cells, problem)
     names: dict[str, str] = {}
     for spelling, _ in spellings.most_common():
-        names.setdefault(folded(spelling), spelling)
+        names.setdefault(normalize_label(spelling), spelling)
     _refuse_missing_marks(names.values(), cells)
     if len(names) < 2 - (problem == "multi_label"):
         raise DataError(
@@ -234,15 +242,15 @@ def find_names(rows: Sequence[Row], columns: Sequence[str], problem: Problem) ->
             f"{quote_data(shares[0])}, "
             "and not labels."
         )
-    return in_order(names.values()), [
-        spelling for spelling in spellings if spelling != names[folded(spelling)]
+    return sort_labels(names.values()), [
+        spelling for spelling in spellings if spelling != names[normalize_label(spelling)]
     ]
 
 
 def _refuse_missing_marks(names: Collection[str], cells: Sequence[tuple[Row, Any]]) -> None:
     """A spreadsheet's error is no class, and nor is a word for a missing value among numbered classes."""
-    words = [name for name in names if parse_number(name) is None or folded(name) in _MISSING]
-    numbered = len(words) < len(names) and all(folded(word) in _MISSING for word in words)
+    words = [name for name in names if parse_number(name) is None or normalize_label(name) in _MISSING]
+    numbered = len(words) < len(names) and all(normalize_label(word) in _MISSING for word in words)
     for word in words:
         if numbered or _CELL_ERROR.fullmatch(word):
             row = next(row for row, value in cells if word in " ".join(str(value).split()))
@@ -256,32 +264,36 @@ def _spellings(cells: Sequence[tuple[Row, Any]], problem: Problem) -> Counter[st
     """How often each label occurs, as it is spelled."""
     cells = [(row, value) for row, value in cells if not is_blank(value)]
     if problem != "multi_label":
-        return Counter(label_text(value, row) for row, value in cells)
+        return Counter(to_label(value, row) for row, value in cells)
     # Where a bar joins labels, `Food, drink` is one label, unless `Food` or `drink` also stands by itself.
     whole: set[str] = set()
     if any(isinstance(value, str) and "|" in value for _, value in cells):
         pieces = {piece: row for row, value in cells for piece in _parts(value, row, "|")}
-        alone = set(map(folded, pieces))
-        whole = {p for p, row in pieces.items() if alone.isdisjoint(map(folded, _parts(p, row)))}
+        alone = set(map(normalize_label, pieces))
+        whole = {p for p, row in pieces.items() if alone.isdisjoint(map(normalize_label, _parts(p, row)))}
     return Counter(part for row, value in cells for part in _parts(value, row, _SEPARATORS, whole))
 
 
-def merged_note(spellings: Iterable[str]) -> str:
+def describe_merged(spellings: Iterable[str]) -> str:
     return f"Merged labels that differ from another only in case: {format_names(spellings)}"
 
 
 def other_spellings(rows: Sequence[Row], column: str, names: Sequence[str]) -> list[str]:
-    spelled, known = set(names), set(map(folded, names))
-    labels = (label_text(value, row) for row in rows if not is_blank(value := row.value(column)))
-    return [label for label in dict.fromkeys(labels) if label not in spelled and folded(label) in known]
+    spelled, known = set(names), set(map(normalize_label, names))
+    labels = (to_label(value, row) for row in rows if not is_blank(value := row.value(column)))
+    return [
+        label for label in dict.fromkeys(labels) if label not in spelled and normalize_label(label) in known
+    ]
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def sort_labels(names: Iterable[str]) -> list[str]:
     """2 before 10."""
-    return sorted(names, key=lambda name: ((number := _rank(name)) is None, number or 0, folded(name)))
+    return sorted(
+        names, key=lambda name: ((number := _rank(name)) is None, number or 0, normalize_label(name))
+    )
 
 
-def label_text(value: Any, row: Row) -> str:
+def to_label(value: Any, row: Row) -> str:
     """As typed, but for the `.0` that a data frame adds to whole numbers."""
     if isinstance(value, list | dict):
         raise row.error(f"{quote_value(value)} is not a single label")
@@ -293,13 +305,13 @@ def _parts(value: Any, row: Row, separators: str = _SEPARATORS, whole: Container
     """A cell's labels: a list's items, or a text split at each separator in turn. `whole` ones stay."""
     items = as_list(value)
     if items is None and isinstance(value, str) and separators:
-        text = label_text(value, row)
-        if text not in whole and folded(text) not in whole:
+        text = to_label(value, row)
+        if text not in whole and normalize_label(text) not in whole:
             if (printed := parse_printed_list(text, lone_names=True)) is not None:
-                return [label_text(item, row) for item in printed if item.strip()]
+                return [to_label(item, row) for item in printed if item.strip()]
             pieces = text.split(separators[0])
             return [part for piece in pieces for part in _parts(piece, row, separators[1:], whole)]
-    return [label_text(item, row) for item in ([value] if items is None else items) if not is_blank(item)]
+    return [to_label(item, row) for item in ([value] if items is None else items) if not is_blank(item)]
 
 
 def are_flags(rows: Sequence[Row], column: str) -> bool:
@@ -312,7 +324,7 @@ def _flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
     for row in rows:
         if declared_names([row.value(column)]):
             return None
-        flags.append([label_text(item, row) for item in (as_list(row.value(column)) or ())])
+        flags.append([to_label(item, row) for item in (as_list(row.value(column)) or ())])
         if not 1 < len(flags[-1]) == len(flags[0]) or not set(flags[-1]) <= {"0", "1"}:
             return None
     return flags
@@ -328,7 +340,7 @@ def _could_list_classes(text: str) -> bool:
 
 def _is_ticked(row: Row, column: str) -> bool:
     value = row.value(column, "data.label_column")
-    text = "" if is_blank(value) else label_text(value, row).lower()
+    text = "" if is_blank(value) else to_label(value, row).lower()
     if text not in _YES + _NO:
         raise row.error(
             f"{column!r} is one of several label columns, "
@@ -337,13 +349,13 @@ def _is_ticked(row: Row, column: str) -> bool:
     return text in _YES
 
 
-def folded(label: str) -> str:
+def normalize_label(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
 
 
 def _rank(name: str) -> float | None:
     """A class such as `1 000` sorts as a word: its place is its id, which a stored run relies on."""
-    return parse_number(name) if re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", folded(name)) else None
+    return parse_number(name) if re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", normalize_label(name)) else None
 
 
 def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | None]:

@@ -26,9 +26,17 @@ from etude.data.io.columns import (
 from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name, quote_value
 from etude.data.io.tables import is_table, read_table
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
-from etude.data.labelled.conll import OUTSIDE, Entity, Extent, marks_entities, read_conll, spans_of, type_of
+from etude.data.labelled.conll import (
+    OUTSIDE,
+    Entity,
+    Extent,
+    are_entity_tags,
+    entity_type,
+    read_conll,
+    tags_to_spans,
+)
 from etude.data.labelled.dataset import RowDatasetBuilder
-from etude.data.labelled.labels import folded, label_text, merged_note
+from etude.data.labelled.labels import describe_merged, normalize_label, to_label
 from etude.data.text.documents import cut_at_seams
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
@@ -41,7 +49,7 @@ _SPAN_FIELDS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("lab
 _ANY = ColumnChoice(None, "")
 
 
-class Tagged(NamedTuple):
+class TaggedText(NamedTuple):
     text: str
     words: list[Extent] | None  # if the row came as words
     spans: list[Entity]  # in order
@@ -110,20 +118,20 @@ class TagColumns:
         labels = Counter(span.label for row in rows for span in columns.tagged(row).spans)
         return replace(columns, respelled=_respelled(labels))
 
-    def tagged(self, row: Row) -> Tagged:
+    def tagged(self, row: Row) -> TaggedText:
         if not self.of_words:
             row.text(self.text)
             text = row.value(self.text) or ""  # with its own line ends, which the offsets count
-            return Tagged(text, None, self._spans(row, text))
+            return TaggedText(text, None, self._spans(row, text))
         words = [row.as_text(str(word), self.text) for word in row.items(self.text)]
         starts = accumulate((len(word) + 1 for word in words), initial=0)
         extents = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
         if self.label is None:
-            return Tagged(" ".join(words), extents, [])
+            return TaggedText(" ".join(words), extents, [])
         tags = [self.respelled.get(tag, tag) for tag in self._tags([row])]
         if len(tags) != len(words):
             raise row.error(f"{len(words)} words, but {len(tags)} tags")
-        return Tagged(" ".join(words), extents, spans_of(tags, extents), tags)
+        return TaggedText(" ".join(words), extents, tags_to_spans(tags, extents), tags)
 
     def _tags(self, rows: Sequence[Row]) -> Iterator[str]:
         return (self._tag(tag, row) for row in rows for tag in row.items(self.label or ""))
@@ -133,7 +141,7 @@ class TagColumns:
             raise row.error("a word has no tag")
         if isinstance(value, ClassName) and self.names:
             value = value.id
-        if not (tag := label_text(value, row)).isdecimal():
+        if not (tag := to_label(value, row)).isdecimal():
             return (
                 f"{tag}-ENTITY"
                 if self.untyped and tag != OUTSIDE
@@ -161,7 +169,9 @@ class TagColumns:
 def _respelled(counts: Counter[str]) -> dict[str, str]:
     usual: dict[str, str] = {}
     return {
-        name: own for name, _ in counts.most_common() if (own := usual.setdefault(folded(name), name)) != name
+        name: own
+        for name, _ in counts.most_common()
+        if (own := usual.setdefault(normalize_label(name), name)) != name
     }
 
 
@@ -191,17 +201,17 @@ def _span(item: Any, row: Row, text: str) -> Entity:
     if not (words := text[start:end].strip()):
         raise row.error(f"the span {quote_value(item)} holds only spaces")
     start = text.index(words, start)
-    return Entity(start, start + len(words), label_text(label, row))
+    return Entity(start, start + len(words), to_label(label, row))
 
 
-class TaggedDatasetBuilder(RowDatasetBuilder[Tagged]):
+class TaggedDatasetBuilder(RowDatasetBuilder[TaggedText]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
     def _read(self, path: Path) -> Iterator[Row]:
         return read_tagged(path, self._label, self._text, self._config.encoding)
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Tagged | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[TaggedText | None], Settings]:
         columns = TagColumns.find(rows, self._text, self._label, self._options["tag_names"])
         records = [columns.tagged(row) for row in rows]
         types = sorted({span.label for record in records for span in record.spans})
@@ -209,7 +219,7 @@ class TaggedDatasetBuilder(RowDatasetBuilder[Tagged]):
             raise DataError(f"{rows[0].path}: nothing in {columns.label!r} is tagged.")
         used = _labels_used(rows, records, types)
         labels = self._options["labels"] or self._in_known_order(used, rows, columns)
-        known = set(map(type_of, labels))
+        known = set(map(entity_type, labels))
         for row, record in zip(rows, records, strict=True):
             if unknown := [span.label for span in record.spans if span.label not in known]:
                 raise row.error(f"{quote_data(repr(unknown[0]))} is not among objective.labels")
@@ -218,7 +228,7 @@ class TaggedDatasetBuilder(RowDatasetBuilder[Tagged]):
             f"{format_names(types)}"
         )
         if columns.respelled:
-            logger.info(merged_note(columns.respelled))
+            logger.info(describe_merged(columns.respelled))
         found = {
             "data.text_column": columns.text,
             "data.label_column": columns.label,
@@ -233,16 +243,16 @@ class TaggedDatasetBuilder(RowDatasetBuilder[Tagged]):
         labels = declared if keep_order else used
         return self._head.extended(labels, keep_order) if self._head and self._head.tags else labels
 
-    def _texts(self, record: Tagged) -> Sequence[str]:
+    def _texts(self, record: TaggedText) -> Sequence[str]:
         return [record.text]
 
 
-def _labels_used(rows: Sequence[Row], records: Sequence[Tagged], types: Sequence[str]) -> list[str]:
+def _labels_used(rows: Sequence[Row], records: Sequence[TaggedText], types: Sequence[str]) -> list[str]:
     """Entities get O, B- and I-, whichever scheme marked them."""
     tags = {tag for record in records for tag in record.tags or ()}
-    if marks_entities(tags):
+    if are_entity_tags(tags):
         return [OUTSIDE, *(f"{place}-{name}" for name in types for place in "BI")]
-    if len(plain := sorted(tag for tag in tags if not marks_entities([tag]))) < len(tags - {OUTSIDE}):
+    if len(plain := sorted(tag for tag in tags if not are_entity_tags([tag]))) < len(tags - {OUTSIDE}):
         row = next(row for row, record in zip(rows, records, strict=True) if plain[0] in (record.tags or ()))
         raise row.error(f"the tag {quote_data(repr(plain[0]))} lacks the B- or I- that others have")
     return sorted(tags)
@@ -258,14 +268,14 @@ class TagWindow(NamedTuple):
     shift: int  # from a token's place in the text to its place in `ids`
 
 
-class Windowed(NamedTuple):
+class WindowedText(NamedTuple):
     tokens: list[Extent]
     words: list[Extent]
     first_tokens: list[int | None]  # of each word, whose tag is theirs. A word may vanish in tokenizing.
     windows: list[TagWindow]
 
 
-def windowed(row: Tagged, tokenizer: Tokenizer, seq_len: int) -> Windowed:
+def split_into_windows(row: TaggedText, tokenizer: Tokenizer, seq_len: int) -> WindowedText:
     """Each token belongs to one window, in which it has context on both sides."""
     (ids, tokens), (before, after) = _tokenized(row.text, tokenizer), tokenizer.frame
     room = seq_len - len(before) - len(after)
@@ -286,7 +296,7 @@ def windowed(row: Tagged, tokenizer: Tokenizer, seq_len: int) -> Windowed:
         at if at < len(ids) and tokens[at][0] < end else None
         for at, (_, end) in zip(firsts, words, strict=True)
     ]
-    return Windowed(tokens, words, inside, windows)
+    return WindowedText(tokens, words, inside, windows)
 
 
 def _tokenized(text: str, tokenizer: Tokenizer) -> tuple[list[int], list[Extent]]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from etude.hf.families.base import OWN_PREFIX, Family, Field, link
 from etude.hf.families.encoders import BERT
-from etude.hf.task_config import task_classes
+from etude.hf.task_config import stock_task_classes
 from etude.model.task import CLASSIFICATION, TASK_KINDS
 
 _BLOCK_PARTS = (
@@ -41,7 +41,7 @@ _HEAD = link("head", "head")
 
 GLM = Family(
     name=f"{OWN_PREFIX}glm",
-    classes={"infilling": "EtudeGlmForInfilling"} | task_classes("EtudeGlm"),
+    classes={"infilling": "EtudeGlmForInfilling"} | stock_task_classes("EtudeGlm"),
     fixed=_BLOCKS | _INFILLING | {"rotary_places": True, "rope_theta": 1000.0},
     fields=_FIELDS,
     assumed={},
@@ -56,7 +56,7 @@ GLM = Family(
 GLM_XL = replace(
     GLM,
     name=f"{OWN_PREFIX}glm_xl",
-    classes={"infilling": "EtudeGlmXlForInfilling"} | task_classes("EtudeGlmXl"),
+    classes={"infilling": "EtudeGlmXlForInfilling"} | stock_task_classes("EtudeGlmXl"),
     fixed=_BLOCKS | _INFILLING | {"positions": "relative"},
     fields=(*_FIELDS, Field("kv_heads", "num_key_value_heads"), Field("memory", "memory_length", 0)),
     init=None,
@@ -65,7 +65,7 @@ GLM_XL = replace(
 XL = replace(
     GLM_XL,
     name=f"{OWN_PREFIX}xl",
-    classes={"causal": "EtudeXlForCausalLM"} | task_classes("EtudeXl", causal=True),
+    classes={"causal": "EtudeXlForCausalLM"} | stock_task_classes("EtudeXl", causal=True),
     fixed=_BLOCKS | {"positions": "relative"},
     variants={"infilling": GLM_XL.name},
     init="scaled",

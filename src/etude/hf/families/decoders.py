@@ -6,12 +6,12 @@ The tables of mixtures of experts: the stock ones, and our own format for the fa
 from dataclasses import replace
 
 from etude.hf.families.base import OWN_PREFIX, Family, Field, Link, Rate, link
-from etude.hf.task_config import task_classes
+from etude.hf.task_config import stock_task_classes
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
 
 
 def decoder_classes(stem: str, ending: str = "ForCausalLM") -> dict[str, str]:
-    return {"causal": stem + ending} | task_classes(stem, causal=True)
+    return {"causal": stem + ending} | stock_task_classes(stem, causal=True)
 
 
 def _heads(tagging: str) -> dict[str, tuple[Link, ...]]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from etude.hf.families.base import Family, Field, Link, Rate, link
-from etude.hf.task_config import task_classes
+from etude.hf.task_config import stock_task_classes
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
 
 _ENCODER = {"causal": False, "norm_first": False}
@@ -52,7 +52,7 @@ _BERT_HEAD = (
 
 BERT = Family(
     name="bert",
-    classes={"masked": "BertForMaskedLM", "pairs": "BertForPreTraining"} | task_classes("Bert"),
+    classes={"masked": "BertForMaskedLM", "pairs": "BertForPreTraining"} | stock_task_classes("Bert"),
     fixed=_ENCODER,
     fields=(*_FIELDS, *_widths(768, 12, 3072)),
     assumed={
@@ -92,7 +92,7 @@ BERT = Family(
 ROBERTA = replace(
     BERT,
     name="roberta",
-    classes={"masked": "RobertaForMaskedLM"} | task_classes("Roberta"),
+    classes={"masked": "RobertaForMaskedLM"} | stock_task_classes("Roberta"),
     fixed=_ENCODER | {"head_activation": "gelu"},
     fields=(
         *BERT.fields,
@@ -120,14 +120,14 @@ XLM_ROBERTA = replace(
     ROBERTA,
     name="xlm-roberta",
     bare="XLMRobertaModel",
-    classes={"masked": "XLMRobertaForMaskedLM"} | task_classes("XLMRoberta"),
+    classes={"masked": "XLMRobertaForMaskedLM"} | stock_task_classes("XLMRoberta"),
 )
 
 ELECTRA = replace(
     BERT,
     name="electra",
     classes={"masked": "ElectraForMaskedLM", "discriminator": "ElectraForPreTraining"}
-    | task_classes("Electra"),
+    | stock_task_classes("Electra"),
     fixed=_ENCODER | {"head_activation": "gelu", "pooler_activation": "gelu"},
     assumed={**BERT.assumed, "summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"},
     fields=(*_FIELDS, *_widths(256, 4, 1024), Field("embedding_size", "embedding_size", 128)),
@@ -154,7 +154,7 @@ ELECTRA = replace(
 
 DISTILBERT = Family(
     name="distilbert",
-    classes={"masked": "DistilBertForMaskedLM"} | task_classes("DistilBert"),
+    classes={"masked": "DistilBertForMaskedLM"} | stock_task_classes("DistilBert"),
     fixed=_ENCODER | {"pooler_activation": "relu", "norm_eps": 1e-12, "drop_attention_output": False},
     fields=(
         Field("vocab_size", "vocab_size", 30522),

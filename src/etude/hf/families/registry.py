@@ -14,7 +14,7 @@ from etude.hf.families.base import OWN_PREFIX, Family
 from etude.hf.families.custom import GLM, GLM_XL, SLICED_BERT, SPEECH, XL
 from etude.hf.families.decoders import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, with_experts
 from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
-from etude.hf.task_config import task_of
+from etude.hf.task_config import read_task_config
 from etude.model.config import TransformerConfig
 
 _DENSE = (
@@ -81,7 +81,7 @@ def kind_of(config: Mapping[str, Any]) -> str:
         kind = next((kind for kind, name in kinds.items() if name in classes), next(iter(kinds)))
     else:
         kind = language_kind(config)
-    return task.kind if (task := task_of(config)) else kind
+    return task.kind if (task := read_task_config(config)) else kind
 
 
 def family_of(model: ModelConfig) -> Family:

@@ -9,7 +9,7 @@ from etude.config.recipes import Recipe, load_recipe
 from etude.errors import ConfigError
 from etude.hf.families.registry import is_bare
 from etude.hf.pretrained import Pretrained
-from etude.hf.task_config import task_of
+from etude.hf.task_config import read_task_config
 from etude.model.task import CLASSIFICATION
 
 Student = Literal["cut", "new"]
@@ -40,7 +40,7 @@ def distill_defaults(recipe: Recipe, model_of: Callable[[str], Pretrained]) -> d
             f"objective.teacher should be causal, masked or a classifier, but its kind is {kind}."
         )
     defaults = _student_defaults(recipe, teacher, for_a_task=kind == CLASSIFICATION)
-    if (task := task_of(teacher.config)) and task.problem != "regression":
+    if (task := read_task_config(teacher.config)) and task.problem != "regression":
         defaults["objective.labels"] = list(task.labels)
         defaults["objective.numbered"] = task.numbered
     defaults |= _WITHOUT_A_HEAD if is_bare(teacher.config) else {}

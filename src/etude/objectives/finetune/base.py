@@ -19,9 +19,9 @@ from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
 from etude.errors import DataError
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
-from etude.hf.task_config import head_of, task_of
+from etude.hf.task_config import read_saved_head, read_task_config
 from etude.model.config import TransformerConfig
-from etude.model.task import Task
+from etude.model.task import TaskConfig
 from etude.objectives.base import BatchT, Objective, Tensors
 from etude.objectives.setup import Setup
 from etude.utils.logging import logger
@@ -66,7 +66,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     @classmethod
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
         """Before a new run reads its rows: have them read as the model that it starts from was trained."""
-        files.start_from(head_of(saved.config()))
+        files.start_from(read_saved_head(saved.config()))
 
     @classmethod
     def length_defaults(
@@ -99,13 +99,13 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     @abstractmethod
     def examples(self, records: Sequence[Record], training: bool) -> list[Example]: ...
 
-    def task(self, kind: str, labels: Sequence[str], **details: Any) -> Task:
+    def task(self, kind: str, labels: Sequence[str], **details: Any) -> TaskConfig:
         data = self.setup.config.data
         texts, answers = tuple(to_name_list(data.text_column)), tuple(to_name_list(data.label_column))
-        task = Task(
+        task = TaskConfig(
             kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
         )
-        if self.setup.pretrained and (saved := task_of(self.setup.pretrained.config)):
+        if self.setup.pretrained and (saved := read_task_config(self.setup.pretrained.config)):
             logger.info(_fate_of_head(saved, task))
         return task
 
@@ -156,7 +156,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             logger.info("No row was truncated")
 
 
-def _fate_of_head(saved: Task, task: Task) -> str:
+def _fate_of_head(saved: TaskConfig, task: TaskConfig) -> str:
     """Tell the user whether the starting model's head is kept, and how the data's labels map to its own."""
     rows = task.rows_in(saved)
     if rows is None:

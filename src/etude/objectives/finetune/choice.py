@@ -16,7 +16,7 @@ from etude.config.schema import Columns, ObjectiveConfig
 from etude.data.io.columns import to_name_list
 from etude.data.labelled.choices import ChoiceDatasetBuilder, Question
 from etude.data.text.encode import EncodedText, encode_texts
-from etude.evaluation.metrics import guessed, right_and_asked, share
+from etude.evaluation.metrics import accuracy_tally, chance_tally, safe_divide
 from etude.model.heads import Chooser
 from etude.model.inputs import ModelInput
 from etude.model.task import CHOICE
@@ -94,20 +94,20 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
         absent = scores.new_full((len(batch.answers) * batch.width,), -torch.inf)
         scores = absent.index_copy(0, batch.slots, scores).view(-1, batch.width)
         loss = F.cross_entropy(scores, batch.answers, reduction="sum")
-        right = right_and_asked(scores.argmax(dim=1) == batch.answers)
+        right = accuracy_tally(scores.argmax(dim=1) == batch.answers)
         return Output({"loss": loss}, {"right": right, "truncated": batch.truncated})
 
     def baseline_output(self, batch: ChoiceBatch) -> Output:
         choices = torch.bincount(batch.slots // batch.width).float()
         return Output(
-            {"loss": choices.log().sum()}, {"right": guessed(choices), "truncated": batch.truncated}
+            {"loss": choices.log().sum()}, {"right": chance_tally(choices), "truncated": batch.truncated}
         )
 
     def metric_directions(self) -> dict[str, Direction]:
         return super().metric_directions() | {"accuracy": "higher"}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {"accuracy": share(*tallies["right"].tolist())} | truncation_metrics(tallies)
+        return {"accuracy": safe_divide(*tallies["right"].tolist())} | truncation_metrics(tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         batch, pieces = self.collate([example], [stream]), list[Piece]()

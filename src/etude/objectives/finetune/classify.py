@@ -30,9 +30,9 @@ from etude.config.recipes import Recipe
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
 from etude.data.io.rows import format_names
-from etude.data.labelled.classification import Labelled, LabelledTextBuilder
+from etude.data.labelled.classification import LabelledText, LabelledTextBuilder
 from etude.data.labelled.dataset import RowDataset
-from etude.data.labelled.labels import Problem, Target, in_order, target_array
+from etude.data.labelled.labels import Problem, Target, sort_labels, to_target_array
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.errors import ConfigError
 from etude.evaluation.metrics import (
@@ -40,16 +40,16 @@ from etude.evaluation.metrics import (
     baseline_tallies,
     choose_thresholds,
     class_details,
-    class_figures,
+    class_metrics,
     class_tallies,
 )
 from etude.hf.pretrained import Pretrained
-from etude.hf.task_config import head_of, task_of
+from etude.hf.task_config import read_saved_head, read_task_config
 from etude.model.config import TransformerConfig
 from etude.model.heads import Classifier, TaskNetwork
 from etude.model.inputs import ModelInput
 from etude.model.lazy_weights import edit_values, set_values
-from etude.model.task import CLASSIFICATION, Task
+from etude.model.task import CLASSIFICATION, TaskConfig
 from etude.objectives.audio import reads_audio
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import Sized, TaskObjective, count_truncated, truncation_metrics
@@ -104,7 +104,7 @@ def head_rate_defaults(config: Config, pretrained: Pretrained | None) -> Setting
     """
     if not (pretrained and config.optim.lr and config.optim.name == "adamw" and has_sparse_targets(config)):
         return {}
-    head, architecture = head_of(pretrained.config), pretrained.saved_architecture
+    head, architecture = read_saved_head(pretrained.config), pretrained.saved_architecture
     rows = head.rows_for(config.objective.model_dump()["labels"]) if head else None
     if rows and None not in rows:
         return {}
@@ -133,7 +133,7 @@ def start_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
                 set_values(pooler.bias, partial(torch.zeros, pooler.in_features))
 
 
-def starting_thresholds(task: Task, setup: Setup) -> Tensor:
+def starting_thresholds(task: TaskConfig, setup: Setup) -> Tensor:
     """[labels] of logits: the starting model's, where it has them, and otherwise a probability of a half."""
     saved = _saved_task(setup)
     rows = task.rows_in(saved)
@@ -143,8 +143,8 @@ def starting_thresholds(task: Task, setup: Setup) -> Tensor:
     return torch.tensor(chances, dtype=torch.float64).logit(_SMALLEST_CHANCE).float()
 
 
-def _saved_task(setup: Setup) -> Task | None:
-    return task_of(setup.pretrained.config) if setup.pretrained else None
+def _saved_task(setup: Setup) -> TaskConfig | None:
+    return read_task_config(setup.pretrained.config) if setup.pretrained else None
 
 
 _ANSWERS = {"single_label": "its class", "multi_label": "all of its labels", "regression": "its number"}
@@ -259,14 +259,14 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         elif options.loss == "focal" or options.class_weights not in (None, "none") or len(self.labels) > 1:
             raise ConfigError("Regression has no labels, class weights or focal loss.")
         else:  # a decoder's head has no bias to hold a shift
-            values = target_array(targets, self.problem, 1)
+            values = to_target_array(targets, self.problem, 1)
             self.shift = 0.0 if setup.architecture.causal else float(values.mean())
             self.scale = float(np.sqrt(np.square(values - self.shift).mean())) or 1.0
             details["target_range"] = tuple(np.percentile(values, (5, 95)).tolist())
             details["whole_targets"] = bool((values == values.round()).all())
         if options.one_logit and (self.problem, len(self.labels)) != ("single_label", 2):
             raise ConfigError("objective.one_logit is for two classes.")
-        numbered = self.labels != in_order(self.labels) if options.numbered is None else options.numbered
+        numbered = self.labels != sort_labels(self.labels) if options.numbered is None else options.numbered
         details |= {"numbered": numbered, "one_logit": bool(options.one_logit)}
         task = self.task(
             CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
@@ -292,7 +292,7 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
     def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ModelInput: ...
 
     def collate(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ClassBatch:
-        targets = target_array([example.target for example in examples], self.problem, len(self.labels))
+        targets = to_target_array([example.target for example in examples], self.problem, len(self.labels))
         if self.problem != "single_label":
             targets = ((targets - self.shift) / self.scale).astype(np.float32)
         return ClassBatch(
@@ -331,7 +331,7 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         self.thresholds.copy_(choose_thresholds(tallies["histograms"]))
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return class_figures(tallies, self.problem, self.scale) | truncation_metrics(tallies)
+        return class_metrics(tallies, self.problem, self.scale) | truncation_metrics(tallies)
 
     def metric_directions(self) -> dict[str, Direction]:
         return super().metric_directions() | CLASS_DIRECTIONS
@@ -371,7 +371,7 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         return decoded(self.tokenizer, inputs.tokens)
 
 
-class Classify(ClassifyBase[Labelled, Example]):
+class Classify(ClassifyBase[LabelledText, Example]):
     """Of a text, or a pair of texts."""
 
     Files = LabelledTextBuilder
@@ -381,7 +381,7 @@ class Classify(ClassifyBase[Labelled, Example]):
         audio = cls is Classify and reads_audio(recipe.config(), model_of)
         return {"objective.name": "classify_audio", "model.family": "speech"} if audio else {}
 
-    def examples(self, records: Sequence[Labelled], training: bool) -> list[Example]:
+    def examples(self, records: Sequence[LabelledText], training: bool) -> list[Example]:
         encoded = encode_texts(self.tokenizer, [record.texts for record in records], self.setup.seq_len)
         return [Example(row, record.target) for row, record in zip(encoded, records, strict=True)]
 
@@ -389,7 +389,7 @@ class Classify(ClassifyBase[Labelled, Example]):
         return ModelInput.of([example.encoded for example in examples], self.setup.architecture.causal)
 
 
-def _prior_scores(targets: Sequence[Target], task: Task) -> Tensor:
+def _prior_scores(targets: Sequence[Target], task: TaskConfig) -> Tensor:
     """[labels]: the best scores that ignore the row, from the training rows' `targets`."""
     if task.problem == "regression":
         return torch.tensor([(np.mean(targets) - task.shift) / task.scale], dtype=torch.float32)

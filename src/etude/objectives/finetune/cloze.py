@@ -30,24 +30,24 @@ from etude.data.io.writers import merge_fields
 from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask, Pattern
 from etude.data.labelled.cloze_presets import ClozeDatasetBuilder, ClozeOptions
 from etude.data.labelled.dataset import RowDatasetBuilder
-from etude.data.labelled.labels import in_order
+from etude.data.labelled.labels import sort_labels
 from etude.data.sampler import Derived, Interrupted, Shuffled, Splits
 from etude.data.text.masking import Masker, SpanMasker, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.metrics import (
     CLASS_DIRECTIONS,
+    accuracy_tally,
     baseline_tallies,
+    chance_tally,
     class_details,
-    class_figures,
+    class_metrics,
     class_tallies,
-    guessed,
-    right_and_asked,
-    share,
+    safe_divide,
 )
 from etude.hf.cloze_files import CLOZE_FILE
 from etude.hf.saved_model import SavedModel
-from etude.inference.cloze import Candidates, cloze_answer, tokens_in
+from etude.inference.cloze import Candidates, cloze_answer, count_blank_tokens
 from etude.model.inputs import ScoredInputs
 from etude.model.lazy_weights import defer, get_source
 from etude.model.networks import ClozeHead, InfillingLM, Network, PromptEncoder
@@ -76,7 +76,7 @@ def cloze_task_of(setup: Setup, first: ClozeRow) -> ClozeTask:
         label_column,
         sort_columns([first.row], Pattern(pattern, "objective.pattern").columns),
         first.answers_from,
-        numbered=isinstance(label, ClassName) or is_numeral(label) or list(words) != in_order(words),
+        numbered=isinstance(label, ClassName) or is_numeral(label) or list(words) != sort_labels(words),
     )
     task.check_words(setup.corpus.tokenizer)
     return task
@@ -248,7 +248,10 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     def examples(self, records: Sequence[ClozeRow], training: bool) -> list[Example]:
         blanks = (self.cloze.blank(record, self.tokenizer, self.setup.seq_len) for record in records)
         ends = self.cloze.pattern.ends_at_blank or not self.setup.architecture.causal
-        return [Example(r, blank, tokens_in(blank, ends)) for r, blank in zip(records, blanks, strict=True)]
+        return [
+            Example(r, blank, count_blank_tokens(blank, ends))
+            for r, blank in zip(records, blanks, strict=True)
+        ]
 
     def splits(self) -> Splits[Example]:
         splits, ratio = super().splits(), self.options.infilling_ratio
@@ -296,7 +299,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
             tallies |= baseline_tallies(priors, batch.answers, "single_label")
         else:
             choices = torch.tensor([float(len(row.candidates)) for row in batch.questions], device=device)
-            loss, tallies["right"] = choices.log().sum(), guessed(choices)
+            loss, tallies["right"] = choices.log().sum(), chance_tally(choices)
         return Output({"cloze_loss": loss} if self.options.loss == "cross_entropy" else {}, tallies)
 
     @cached_property
@@ -314,7 +317,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     def _tallies(self, scores: Tensor, batch: ClozeBatch) -> dict[str, Tensor]:
         if self.cloze.labels:
             return class_tallies(scores, batch.answers, "single_label", held_out=not self.training)
-        return {"right": right_and_asked(scores.argmax(dim=1) == batch.answers)}
+        return {"right": accuracy_tally(scores.argmax(dim=1) == batch.answers)}
 
     def _answers(self, scores: Tensor, questions: Sequence[ClozeRow]) -> list[dict[str, Any]]:
         each = zip(questions, scores.cpu().double(), strict=True)
@@ -323,8 +326,8 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         if not tallies:
             return {}
-        figures = class_figures(tallies, "single_label") if self.cloze.labels else {}
-        return figures | {"accuracy": share(*tallies["right"].tolist())} | truncation_metrics(tallies)
+        figures = class_metrics(tallies, "single_label") if self.cloze.labels else {}
+        return figures | {"accuracy": safe_divide(*tallies["right"].tolist())} | truncation_metrics(tallies)
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.cloze.labels)

@@ -41,12 +41,12 @@ from etude.data.text.sentences import (
 )
 from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError, DataError
-from etude.evaluation.bias import crows_figures, read_pairs, read_tests, seat_findings
+from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows, score_seat
 from etude.evaluation.options import Findings
-from etude.evaluation.perplexity import masked_loss, perplexity
+from etude.evaluation.perplexity import perplexity, score_masked
 from etude.hf.families.registry import is_bare
-from etude.hf.task_config import task_of
-from etude.inference.batching import by_length
+from etude.hf.task_config import read_task_config
+from etude.inference.batching import batch_by_length
 from etude.inference.model import Model
 from etude.model.heads import NETWORKS
 from etude.model.inputs import ModelInput
@@ -168,8 +168,8 @@ class BiasWatch:
             raise ConfigError(f"objective.crows needs a language model's head, not a {network.kind} one.")
         self._model = Model(network, corpus.tokenizer, "model.pretrained")
         encoding = setup.config.data.encoding
-        self._tests = read_tests(options.seat, "objective.seat", encoding) if options.seat else []
-        self._pairs = read_pairs(options.crows, "objective.crows", encoding) if options.crows else []
+        self._tests = read_seat_tests(options.seat, "objective.seat", encoding) if options.seat else []
+        self._pairs = read_crows_pairs(options.crows, "objective.crows", encoding) if options.crows else []
         held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.slices)
         self._text, self._context = TokenView(held_out.part(0, _SCORED_TOKENS)), setup.seq_len
 
@@ -184,13 +184,13 @@ class BiasWatch:
             context = None if model.network.architecture.memory else self._context
             figures["language_loss"] = perplexity(model, self._text, context, None).figures["loss"]
         elif isinstance(model.network, TokenPredictor):
-            figures["language_loss"] = masked_loss(model, self._text, self._context)["loss"]
+            figures["language_loss"] = score_masked(model, self._text, self._context)["loss"]
         if self._tests:
-            seat = seat_findings(model, self._tests)
+            seat = score_seat(model, self._tests)
             figures["seat_mean_size"] = abs(seat.figures["effect_size"])
             figures |= {f"seat_{name}": own["effect_size"] for name, own in seat.details["tests"].items()}
         if self._pairs:
-            figures["crows"] = crows_figures(model, self._pairs).figures["score"]
+            figures["crows"] = score_crows(model, self._pairs).figures["score"]
         return Findings(figures)
 
 
@@ -267,7 +267,7 @@ class Debias(Objective[Example, DebiasBatch]):
         options, pretrained, architecture = self.options, setup.pretrained, setup.architecture
         assert pretrained is not None
         kind = NativeNetwork if is_bare(pretrained.config) else NETWORKS[pretrained.own_kind]
-        self.model = setup.main_network(kind, task_of(pretrained.config))
+        self.model = setup.main_network(kind, read_task_config(pretrained.config))
         self.original = _original_of(self.model, setup)
         if options.square == "none":
             logger.warning("with objective.square=none, the loss falls without end as products turn negative")
@@ -288,7 +288,7 @@ class Debias(Objective[Example, DebiasBatch]):
         """Each group's vectors, from the model as it now is."""
         device = self.attribute_vectors.device
         for vectors, examples in zip(self.attribute_vectors.zero_(), self._groups.train, strict=False):
-            for batch in by_length([len(example.word) for example in examples], device):
+            for batch in batch_by_length([len(example.word) for example in examples], device):
                 own = [examples[index] for index in batch]
                 inputs = ModelInput.of([example.encoded for example in own], self.setup.architecture.causal)
                 shares = _shares([example.word for example in own]).sum(dim=0).to(device)

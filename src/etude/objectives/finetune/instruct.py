@@ -32,7 +32,7 @@ from etude.data.text.encode import SpecialTokenMatcher, encode_after
 from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, ModelError
-from etude.evaluation.perplexity import perplexity_of
+from etude.evaluation.perplexity import to_perplexity
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
 from etude.model.config import TransformerConfig
@@ -222,7 +222,7 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         return super().metric_directions() | {"perplexity": "lower"}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {"perplexity": perplexity_of(means["loss"])} | truncation_metrics(tallies)
+        return {"perplexity": to_perplexity(means["loss"])} | truncation_metrics(tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         pieces = scored_pieces(self.tokenizer, self.collate([example], [stream]).inputs)

@@ -15,10 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.config.schema import ObjectiveConfig
-from etude.data.labelled.conll import OUTSIDE, marks_entities, tags_of, type_of
-from etude.data.labelled.tagging import Tagged, TaggedDatasetBuilder, TagWindow, Windowed, windowed
-from etude.evaluation.metrics import by_row, class_details, entity_figures, entity_tallies
-from etude.inference.classify import window_rows, word_tags
+from etude.data.labelled.conll import OUTSIDE, are_entity_tags, entity_type, spans_to_tags
+from etude.data.labelled.tagging import (
+    TaggedDatasetBuilder,
+    TaggedText,
+    TagWindow,
+    WindowedText,
+    split_into_windows,
+)
+from etude.evaluation.metrics import class_details, entity_metrics, entity_tallies, stack_tallies
+from etude.inference.classify import encode_windows, word_tags
 from etude.model.heads import Tagger
 from etude.model.inputs import ModelInput
 from etude.model.task import TAGGING
@@ -38,8 +44,8 @@ class Example(NamedTuple):
 
     windows: list[TagWindow]
     labels: list[int]  # of all the text's tokens
-    row: Tagged
-    text: Windowed
+    row: TaggedText
+    text: WindowedText
     truncated: bool = False
 
     @property
@@ -54,7 +60,7 @@ class TagBatch(Batch):
     examples: Sequence[Example]
 
 
-class Tag(TaskObjective[Tagged, Example, TagBatch]):
+class Tag(TaskObjective[TaggedText, Example, TagBatch]):
     Files = TaggedDatasetBuilder
     usual_batch_size = 16
     usual_steps = 1000
@@ -71,16 +77,19 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.labels: list[str] = setup.options.labels
-        self.types = sorted(set(map(type_of, self.labels)) - {OUTSIDE})
+        self.types = sorted(set(map(entity_type, self.labels)) - {OUTSIDE})
         task = self.task(TAGGING, self.labels, tag_names=tuple(setup.options.tag_names or ()))
         self.model = setup.main_network(Tagger, task)
 
-    def examples(self, records: Sequence[Tagged], training: bool) -> list[Example]:
-        indices, entities = {tag: index for index, tag in enumerate(self.labels)}, marks_entities(self.labels)
+    def examples(self, records: Sequence[TaggedText], training: bool) -> list[Example]:
+        indices, entities = (
+            {tag: index for index, tag in enumerate(self.labels)},
+            are_entity_tags(self.labels),
+        )
         examples, split, misaligned = [], 0, 0
         for row in records:
-            text = windowed(row, self.tokenizer, self.setup.seq_len)
-            labels = [indices.get(tag, _UNTAGGED) for tag in tags_of(row.spans, text.tokens, entities)]
+            text = split_into_windows(row, self.tokenizer, self.setup.seq_len)
+            labels = [indices.get(tag, _UNTAGGED) for tag in spans_to_tags(row.spans, text.tokens, entities)]
             parts = [[window] for window in text.windows] if training else [text.windows]
             examples += [Example(windows, labels, row, text) for windows in parts if windows]
             starts, ends = {start for start, _ in text.words}, {end for _, end in text.words}
@@ -95,7 +104,7 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
         return examples
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> TagBatch:
-        rows, read = window_rows([window for example in examples for window in example.windows])
+        rows, read = encode_windows([window for example in examples for window in example.windows])
         targets = [each.labels[token] for each in examples for window in each.windows for token in window.own]
         return TagBatch(
             counts={"loss": len(targets) - targets.count(_UNTAGGED)},
@@ -135,10 +144,10 @@ class Tag(TaskObjective[Tagged, Example, TagBatch]):
         for example, labels in zip(examples, chosen, strict=True):
             tags = word_tags(example.text, labels.tolist(), self.labels)
             each.append(entity_tallies(example.row, example.text.words, tags, self.types))
-        return {name: rows.sum(dim=0).to(scores.device) for name, rows in by_row(each).items()}
+        return {name: rows.sum(dim=0).to(scores.device) for name, rows in stack_tallies(each).items()}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return entity_figures(tallies) if tallies else {}
+        return entity_metrics(tallies) if tallies else {}
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.types)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from etude.data.sampler import Splits
 from etude.data.text.packing import Passage
-from etude.evaluation.perplexity import bits_per_byte, perplexity_of
+from etude.evaluation.perplexity import bits_per_byte, to_perplexity
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, TokenPredictor
@@ -141,6 +141,6 @@ class Causal(Objective[Passage, CausalBatch]):
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {
-            "perplexity": perplexity_of(means["loss"]),
+            "perplexity": to_perplexity(means["loss"]),
             "bits_per_byte": bits_per_byte(float(tallies["text_nats"]), float(tallies["bytes"])),
         }

@@ -28,7 +28,7 @@ from etude.data.sampler import Splits
 from etude.data.text.packing import Passage
 from etude.data.text.token_store import Ids
 from etude.errors import ConfigError
-from etude.evaluation.metrics import binary_figures, score_histogram
+from etude.evaluation.metrics import binary_metrics, score_histogram
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
 from etude.model.networks import Discriminator, MaskedLM, NativeNetwork, Network
@@ -354,7 +354,7 @@ class Electra(Objective[Passage, ElectraBatch]):
         figures = {"generator_accuracy": best / max(1, chosen), "sampled_accuracy": sampled / max(1, chosen)}
         if "scores" in tallies:
             figures |= {
-                f"discriminator_{name}": value for name, value in binary_figures(tallies["scores"]).items()
+                f"discriminator_{name}": value for name, value in binary_metrics(tallies["scores"]).items()
             }
             figures["discriminator_loss_by_sequence"] = float(tallies["by_row"][0] / tallies["by_row"][1])
         elif self.options.discriminator_weight:  # the baseline's tallies

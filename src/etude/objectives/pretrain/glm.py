@@ -24,7 +24,7 @@ from etude.config.fields import Fraction, LocalPath, NonNegative, OpenFraction, 
 from etude.config.schema import Columns, Config, ObjectiveConfig
 from etude.config.settings import build_options
 from etude.data.io.columns import ColumnChoice
-from etude.data.labelled.cloze_presets import ClozeOptions, find_task
+from etude.data.labelled.cloze_presets import ClozeOptions, find_cloze_task
 from etude.data.sampler import Derived, Feed, Interrupted, Mixture, Shuffled, Splits
 from etude.data.text.masking import (
     MASKS,
@@ -39,7 +39,7 @@ from etude.data.text.masking import (
 from etude.data.text.packing import LazySequence, Passage
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
-from etude.evaluation.rows import rows_of
+from etude.evaluation.rows import read_eval_rows
 from etude.model.inputs import ScoredInputs
 from etude.model.networks import InfillingLM
 from etude.model.xl_memory import Segment
@@ -79,12 +79,12 @@ def task_feed(tasks: Sequence[TaskOptions], setup: Setup) -> Feed[TokenRow]:
 def _rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
     tokenizer, table = (
         setup.corpus.tokenizer,
-        rows_of(options.path, _KEY, encoding=setup.config.data.encoding),
+        read_eval_rows(options.path, _KEY, encoding=setup.config.data.encoding),
     )
     text, label = (
         ColumnChoice(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
     )
-    task, marks, rows = find_task(table, options, text, label), InfillTokens.of(tokenizer), []
+    task, marks, rows = find_cloze_task(table, options, text, label), InfillTokens.of(tokenizer), []
     if task.pattern.prompts:
         raise ConfigError("continuous prompts are for the cloze recipe.")
     task.check_words(tokenizer)
