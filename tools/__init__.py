@@ -1,1 +1,1 @@
-"""What `make docs` and `make check-wheel` run."""
+"""Development scripts, which `make docs`, `make check-wheel` and `make gpu-check` run."""

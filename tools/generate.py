@@ -21,24 +21,29 @@ REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference" / "keys-and-co
 
 
 def generated() -> dict[Path, str]:
-    return {REFERENCE_FILE: reference(), WORDS_FILE: "".join(json.dumps(word) + "\n" for word in _words())}
+    """Return the text that each generated file should have."""
+    return {
+        REFERENCE_FILE: reference(),
+        WORDS_FILE: "".join(json.dumps(word) + "\n" for word in _completion_words()),
+    }
 
 
-def _words() -> list[Word]:
+def _completion_words() -> list[Word]:
     words = [
         Word("RECIPE", name, summary, [load_recipe(name).config().objective.name])
         for name, summary in built_in_recipes().items()
     ]
     words += [Word("TASK", task) for task in EVAL_TASKS]
     for group, keys in {"KEY": key_schemas(), **{name: option_schemas(name) for name in OBJECTIVES}}.items():
-        words += [_key(group, key, schema) for key, schema in keys.items()]
+        words += [_key_word(group, key, schema) for key, schema in keys.items()]
     return words
 
 
-def _key(group: str, key: str, schema: Schema) -> Word:
+def _key_word(group: str, key: str, schema: Schema) -> Word:
     forms = list(alternatives(schema))
     values = [str(value) for form in forms for value in form.get("enum", ())]
-    values += ["true", "false"] * any(json_type(form) == "boolean" for form in forms)
+    if any(json_type(form) == "boolean" for form in forms):
+        values += ["true", "false"]
     paths = any("format" in form for form in forms)
     return Word(group, key, first_sentence(schema["description"]), list(dict.fromkeys(values)), paths)
 

@@ -29,13 +29,15 @@ FAILURES = ("failed", "crashed", "timed out")
 EXIT_STATUSES = {"passed": 0, "failed": 1, "incomplete": 3}
 _NEEDS_MORE_GPUS = re.compile(r"needs \d+ GPUs")
 _STACK_DUMP = re.compile(r"Fatal Python error|Timeout \(")
-_MOST_WORKERS = 12  # each has a CUDA context, and they share one card
+_MAX_WORKERS = 12  # each has a CUDA context, and they share one card
 _POLL_SECONDS = 0.1
 _LOG_CHARACTERS = 12_000
 
 
 @dataclass
 class Check:
+    """The result of one test."""
+
     status: str = "not run"  # or running, passed, skipped, cut short, or one of `FAILURES`
     seconds: float | None = None
     detail: str = ""  # a traceback, or the reason for a skip
@@ -46,7 +48,7 @@ class Check:
 
 
 class Results:
-    """The file is replaced whole after each change, so that it is true whenever this process is killed."""
+    """All the results so far. Their file is replaced whole, so it is true whenever this process is killed."""
 
     def __init__(self, path: Path, pytest_arguments: Sequence[str]) -> None:
         self.checks: dict[str, Check] = {}
@@ -60,7 +62,7 @@ class Results:
 
     @property
     def verdict(self) -> str:
-        """Passed only if all that this number of GPUs allows has run, and passed."""
+        """Passed, failed or incomplete. To pass, every test that these GPUs allow must have passed."""
         possible = [check.status for check in self.checks.values() if not check.needs_more_gpus]
         if any(status in FAILURES for status in possible):
             return "failed"
@@ -74,6 +76,7 @@ class Results:
         )
 
     def write(self) -> None:
+        """Write the results file, with the failures first."""
         failures_first = sorted(
             self.checks.items(), key=lambda item: (item[1].status not in FAILURES, item[1].status == "passed")
         )
@@ -119,19 +122,20 @@ class Worker:
             )
 
     def poll(self, results: Results) -> bool:
-        """Enter what it has reported in the results, end it if it hangs, and say whether it still runs."""
+        """Record the worker's reports, kill it if it hangs, and return whether it is still running."""
         status = self._process.poll()  # before the events are read, or its last ones might be missed
         self._read_events(results)
         if status is None and time.monotonic() - self._last_event < self._test_seconds:
             return True
         self._kill()
         if status is None:
-            self._blame(results, "timed out", f"No result after {self._test_seconds:g} seconds.")
+            self._record_failure(results, "timed out", f"No result after {self._test_seconds:g} seconds.")
         else:
-            self._blame(results, "crashed", f"The process ended with status {status}.")
+            self._record_failure(results, "crashed", f"The process ended with status {status}.")
         return False
 
     def stop(self, results: Results) -> None:
+        """Kill the worker, and record its current test as cut short."""
         self._kill()
         self._read_events(results)
         if self._test is not None:
@@ -155,8 +159,8 @@ class Worker:
             self._events_read, self._last_event = self._events_read + len(lines), time.monotonic()
             results.write()
 
-    def _blame(self, results: Results, status: str, cause: str) -> None:
-        """The test that it was running; or its start, if it has reported nothing."""
+    def _record_failure(self, results: Results, status: str, cause: str) -> None:
+        """Fail the test that was running, or pytest's start if the worker has reported nothing."""
         name = self._test if self._events_read else "starting pytest"
         if name is not None:
             log = self._log.read_text(encoding="utf-8", errors="replace")
@@ -168,7 +172,7 @@ class Worker:
             print(f"{status}: {name}", flush=True)
 
     def _kill(self) -> None:
-        """With all the processes that its tests started. One that is stuck in the driver may never end."""
+        """Kill the worker and all that its tests started. One that is stuck in the driver may never end."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
@@ -207,7 +211,7 @@ def run_checks(options: argparse.Namespace, results: Results, scratch: Path) -> 
 
 
 def _files_with_gpu_tests() -> list[Path]:
-    """Collecting the others would take time, and they import packages that a GPU machine may lack."""
+    """Find the files with GPU tests. The others take time to collect, and need other packages."""
     marked = re.compile(r"^\s*(@|pytestmark = )pytest\.mark\.gpu", re.MULTILINE)
     return [
         path for path in sorted(ROOT.glob("tests/**/test_*.py")) if marked.search(path.read_text("utf-8"))
@@ -215,7 +219,7 @@ def _files_with_gpu_tests() -> list[Path]:
 
 
 def _worker_environment() -> dict[str, str]:
-    """The checkout's source runs, whether or not Etude is installed."""
+    """Return an environment in which the checkout's source runs, whether or not Etude is installed."""
     paths = [str(ROOT / "src"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
@@ -226,7 +230,7 @@ def _worker_environment() -> dict[str, str]:
 
 
 def _package_versions() -> dict[str, str]:
-    """Of what Etude requires, and of what only some checks do."""
+    """Return the installed versions of Etude's requirements, and of those that only some checks have."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"]
     versions = {}
@@ -239,20 +243,21 @@ def _package_versions() -> dict[str, str]:
     return versions
 
 
-def _options() -> argparse.Namespace:
+def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
     add = parser.add_argument
     add("--output", type=Path, default=ROOT / "build" / "gpu-check.json", help="the file of results")
     add("--seconds", type=float, default=450, help="the limit for everything")
     add("--test-seconds", type=float, default=240, help="the limit for one test")
-    add("--workers", type=int, default=min(_MOST_WORKERS, os.cpu_count() or 1), help="tests at a time")
+    add("--workers", type=int, default=min(_MAX_WORKERS, os.cpu_count() or 1), help="tests at a time")
     add("--tests", type=Path, nargs="+", help="test files; by default, all that have tests marked gpu")
     add("pytest_arguments", nargs="*", help="after --, for pytest: -k EXPRESSION, say, or -p PLUGIN")
     return parser.parse_args()
 
 
 def main() -> int:
-    options = _options()
+    """Run the checks, print a summary, and return the exit status."""
+    options = _parse_options()
     results = Results(options.output, options.pytest_arguments)
     results.write()
     with tempfile.TemporaryDirectory(prefix="etude-gpu-check-", ignore_cleanup_errors=True) as scratch:

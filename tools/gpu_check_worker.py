@@ -18,23 +18,25 @@ _DETAIL_CHARACTERS = 6000
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the options through which `gpu_check` talks to this worker."""
     parser.addoption("--check-events", type=Path, help="the JSON Lines file that this worker reports to")
     parser.addoption("--check-claims", type=Path, help="a folder with an entry for each test that is taken")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Replace pytest's test loop by the worker's."""
     config.pluginmanager.register(_Worker(config.option.check_events, config.option.check_claims))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests() -> Any:
-    """Before pytest's capture replaces standard input, which is a pipe from `gpu_check`."""
+    """Watch standard input, a pipe from `gpu_check`, before pytest's capture replaces it."""
     threading.Thread(target=_end_with_supervisor, args=[os.dup(0)], daemon=True).start()
     return (yield)
 
 
 def _end_with_supervisor(pipe: int) -> None:
-    """If that is killed, nothing would end a test that hangs, and it would hold the GPU."""
+    """Exit when `gpu_check` does. Otherwise a test that hangs would hold the GPU for ever."""
     os.read(pipe, 1)
     os.killpg(0, signal.SIGKILL)
 
@@ -45,7 +47,7 @@ class _Worker:
         self._reports: list[pytest.TestReport] = []
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        """A file that cannot be imported stands for all of its tests."""
+        """Report a file that cannot be imported, in place of all of its tests."""
         if not report.passed:
             self._send(test=report.nodeid, status=report.outcome, detail=_detail(report))
 
@@ -96,7 +98,7 @@ def _detail(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def _device_fault() -> str | None:
-    """An error in a kernel shows only at a later wait, and then at every one until the process ends."""
+    """Return the GPU's error, if any. A kernel's shows only at a later wait, and then at every one."""
     import torch
 
     try:

@@ -40,6 +40,7 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 
 
 def reference() -> str:
+    """Return the reference page: every recipe, key, objective option and command."""
     return "\n\n".join([_INTRODUCTION, *_recipes(), *_keys(), *_objectives(), *_commands()]) + "\n"
 
 
@@ -52,7 +53,7 @@ def _recipes() -> list[str]:
         rows.append(
             [
                 f"`{name}`",
-                _prose(summary),
+                _escape(summary),
                 ", ".join(f"[`{own}`](#{own})" for own in objectives),
                 " ".join(f"`{key}={_value(value)}`" for key, value in settings.items()),
             ]
@@ -95,20 +96,16 @@ def _includes(options: Mapping[str, Schema], others: Mapping[str, Schema]) -> bo
 def _commands() -> list[str]:
     group: Any = get_command(app)
     parts = ["## Commands", _parameter_table(group)]
-    for name, verb in group.commands.items():
-        usage = f"`{' '.join(['etude', name, *usage_pieces(verb)])}`"
-        parts += [
-            f"### `etude {name}`",
-            usage,
-            _prose(" ".join((verb.help or "").split())),
-            _parameter_table(verb),
-        ]
+    for name, command in group.commands.items():
+        usage = f"`{' '.join(['etude', name, *usage_pieces(command)])}`"
+        summary = _escape(" ".join((command.help or "").split()))
+        parts += [f"### `etude {name}`", usage, summary, _parameter_table(command)]
     return parts
 
 
 def _parameter_table(command: Any) -> str:
     return _table(
-        ["It takes", "Meaning"], ([f"`{own}`", _prose(own.help)] for own in list_parameters(command))
+        ["It takes", "Meaning"], ([f"`{own}`", _escape(own.help)] for own in list_parameters(command))
     )
 
 
@@ -118,7 +115,7 @@ def _key_table(keys: Mapping[str, Schema], movable: Collection[str]) -> str:
             f"`{key}`",
             _type(schema),
             "" if schema["default"] in (None, []) else f"`{_value(schema['default'])}`",
-            _prose(schema["description"]),
+            _escape(schema["description"]),
             "any" if key in FREE_KEYS else "path" if key in movable else "",
         ]
         for key, schema in keys.items()
@@ -127,12 +124,12 @@ def _key_table(keys: Mapping[str, Schema], movable: Collection[str]) -> str:
 
 
 def _type(schema: Schema) -> str:
-    names = [name for form in alternatives(schema) for name in _names_of(form)]
+    names = [name for form in alternatives(schema) for name in _type_names(form)]
     *others, last = dict.fromkeys(names)
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _names_of(form: Schema) -> list[str]:
+def _type_names(form: Schema) -> list[str]:
     if "enum" in form:
         return [f"`{value}`" for value in form["enum"]]
     if (kind := json_type(form)) == "null":
@@ -142,7 +139,8 @@ def _names_of(form: Schema) -> list[str]:
         entries = f"({entries})" if " " in entries else entries
         return [f"{'pair' if form.get('maxItems') == 2 else 'list'} of {entries}"]
     if kind == "object":
-        fields = [*form.get("properties", ()), *["…"] * (form.get("additionalProperties") is not False)]
+        more = [] if form.get("additionalProperties") is False else ["…"]
+        fields = [*form.get("properties", ()), *more]
         return [f"`{{{', '.join(fields)}}}`" if "properties" in form else "mapping"]
     bounds = " and ".join(f"{sign} {form[bound]:g}" for bound, sign in _BOUNDS.items() if bound in form)
     return [f"{form.get('format') or _KINDS[kind]} {bounds}".strip()]
@@ -152,8 +150,8 @@ def _value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _prose(text: str) -> str:
-    """Outside of code, Markdown would take these for its own."""
+def _escape(text: str) -> str:
+    """Escape the characters that Markdown would interpret outside of code."""
     parts = re.split(r"(`[^`]*`)", text)
     return "".join(part if part.startswith("`") else re.sub(r"([*<$])", r"\\\1", part) for part in parts)
 

@@ -1,5 +1,4 @@
-"""Etude trains transformers. The names here, in `etude.extend` and in `etude.testing` are its public
-Python interface."""
+"""Etude trains transformers. Its public names are those here, in `etude.extend` and in `etude.testing`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -67,7 +66,7 @@ _WITH_TORCH = {"Model": "inference.model", "Plan": "workflows.plan", "RunResult"
 
 
 def __getattr__(name: str) -> Any:
-    """Importing PyTorch takes seconds, which `etude --help` should not."""
+    """Import a class that needs PyTorch at its first use, so that `etude --help` stays fast."""
     if name not in _WITH_TORCH:
         raise AttributeError(f"module 'etude' has no attribute {name!r}")
     return getattr(import_module(f"etude.{_WITH_TORCH[name]}"), name)

@@ -1,1 +1,1 @@
-"""The command line: one thin module a verb. Nothing here imports torch until a verb runs."""
+"""The command line, a thin layer over `api` and `workflows`. It imports torch only once a command runs."""

@@ -1,11 +1,4 @@
-"""Arguments that several verbs take.
-
-What a verb takes, for its help, its completion and the reference.
-
-Typer's own help differs from one version to the next, and shows Python's types.
-
-The exit statuses of a run that paused.
-"""
+"""The commands' parameters: those that several share, and how help, completion and the docs list them."""
 
 import re
 from pathlib import Path
@@ -13,8 +6,6 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 import typer
 from typer.core import TyperCommand
-
-from etude.distributed.environment import under_torchrun
 
 Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in recipe, or a YAML file.")]
 Overrides = Annotated[
@@ -50,16 +41,19 @@ Encoding = Annotated[
     ),
 ]
 TensorSplit = Annotated[
-    int, typer.Option("--tensor", help="Split the model over this many processes, a device each.")
+    int, typer.Option("--tensor", help="Split the model over this many ranks, a device each.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_PLACEHOLDERS = {int: "N", float: "X", Path: "FILE"}
 
 
 def parse_layer(text: str) -> int | str:
+    """Return `--layer` as a number if it is one, and otherwise as the word given, such as `all`."""
     return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 def parse_settings(overrides: list[str] | None) -> dict[str, Any]:
+    """Parse and validate the `key=value` words of a command."""
     from etude.config.recipes import parse_overrides
     from etude.config.settings import build_config
 
@@ -68,10 +62,9 @@ def parse_settings(overrides: list[str] | None) -> dict[str, Any]:
     return settings
 
 
-_PLACEHOLDERS = {int: "N", float: "X", Path: "FILE"}
-
-
 class Parameter(NamedTuple):
+    """An argument or an option of a command, as its help shows it."""
+
     flag: str  # empty for an argument
     placeholder: str  # empty for a switch. It may list the values, as in `hf|peft|onnx`
     help: str
@@ -85,6 +78,8 @@ HELP = Parameter("--help", "", "Show this message and exit.")
 
 
 class Command(TyperCommand):
+    """A command with its own help, since typer's differs between versions and shows Python's types."""
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return usage_pieces(self)
 
@@ -95,23 +90,26 @@ class Command(TyperCommand):
         parameters = [*list_parameters(self), HELP]
         for title, flagged in (("Arguments", False), ("Options", True)):
             with formatter.section(title):
-                formatter.write_dl([(str(own), own.help) for own in parameters if bool(own.flag) == flagged])
+                formatter.write_dl([(str(p), p.help) for p in parameters if bool(p.flag) == flagged])
 
 
 def usage_pieces(command: Any) -> list[str]:
-    return [*(str(own) for own in list_parameters(command) if own.required or not own.flag), "[OPTIONS]"]
+    """Return the words of a command's usage line that follow its name."""
+    return [*(str(p) for p in list_parameters(command) if p.required or not p.flag), "[OPTIONS]"]
 
 
 def list_parameters(command: Any) -> list[Parameter]:
+    """Return the arguments and options of a typer command."""
     hints = get_type_hints(command.callback)
-    return [_described(declared, hints[declared.name]) for declared in command.params]
+    return [_to_parameter(declared, hints[declared.name]) for declared in command.params]
 
 
 def first_sentence(text: str) -> str:
+    """Return the first sentence of a help text, on one line."""
     return re.split(r"(?<=\.)\s", " ".join(text.split()), maxsplit=1)[0]
 
 
-def _described(declared: Any, hint: Any) -> Parameter:
+def _to_parameter(declared: Any, hint: Any) -> Parameter:
     kind = (get_args(hint) or [hint])[0]
     placeholder = declared.metavar or _PLACEHOLDERS.get(kind, declared.name.upper())
     if declared.param_type_name == "argument":
@@ -120,14 +118,3 @@ def _described(declared: Any, hint: Any) -> Parameter:
         return Parameter(declared.opts[0], "", declared.help)
     default = "" if declared.default is None else f" Default: {declared.default}."
     return Parameter(declared.opts[0], placeholder, declared.help + default, declared.required)
-
-
-INTERRUPTED = 130
-_TRY_AGAIN = 75
-
-
-def pause_exit_status(reason: str | None) -> int:
-    if reason == "interrupt":
-        return INTERRUPTED
-    # torchrun takes any other status for a crash, and would restart the workers.
-    return _TRY_AGAIN if reason in ("signal", "max_minutes") and not under_torchrun() else 0

@@ -22,6 +22,8 @@ _NO_PATHS = ("N", "X", "SIZE", "TEXT", "COLUMN")
 
 
 class Word(NamedTuple):
+    """One line of `WORDS_FILE`: a recipe, task or key that can be completed."""
+
     group: str  # RECIPE, TASK, KEY, or the objective whose option it is
     word: str
     help: str = ""
@@ -30,26 +32,30 @@ class Word(NamedTuple):
 
 
 class Offer(NamedTuple):
+    """What may stand at the cursor, before it is matched with the letters typed so far."""
+
     candidates: dict[str, str]  # with their help
-    paths: bool = False  # if no candidate fits
+    paths: bool = False  # whether the shell completes a path if no candidate fits
 
 
 def read_script(shell: str) -> str:
+    """Return the completion script for a shell."""
     if shell not in SHELLS:
         raise ConfigError(f"There is no completion for {shell}. {suggest(shell, SHELLS)}")
     return WORDS_FILE.with_name(f"etude.{shell}").read_text(encoding="utf-8")
 
 
 def answer(group: Any, line: str) -> str:
-    *before, current = _split(line)
+    """Return the output of `etude --complete` for a line. `group` is the typer command `etude`."""
+    *before, current = _split_line(line)
     offer = _offer(group, before[1:], current)
-    begun = current.split("=", 1)[-1]
-    lines = [f"{word}\t{help}" for word, help in offer.candidates.items() if word.startswith(begun)]
-    return "\n".join(lines or [":paths"] * offer.paths)
+    prefix = current.split("=", 1)[-1]
+    lines = [f"{word}\t{help}" for word, help in offer.candidates.items() if word.startswith(prefix)]
+    return ":paths" if offer.paths and not lines else "\n".join(lines)
 
 
-def _split(line: str) -> list[str]:
-    """The last word is the one under the cursor. It may be empty, or lack its closing quote."""
+def _split_line(line: str) -> list[str]:
+    """Split a line into words. The last is at the cursor, and may be empty or lack its closing quote."""
     for closing in ("", "'", '"'):
         with suppress(ValueError):
             *before, current = shlex.split(line.replace("\\\n", "") + "_" + closing)
@@ -58,31 +64,31 @@ def _split(line: str) -> list[str]:
 
 
 def _offer(group: Any, before: list[str], current: str) -> Offer:
-    verbs = group.commands
-    at = next((at for at, word in enumerate(before) if word in verbs), None)
-    parameters = [*list_parameters(group if at is None else verbs[before[at]]), HELP]
-    options = {own.flag: own for own in parameters if own.flag}
-    given, waiting = _arguments_among(before if at is None else before[at + 1 :], options)
+    commands = group.commands
+    at = next((at for at, word in enumerate(before) if word in commands), None)
+    parameters = [*list_parameters(group if at is None else commands[before[at]]), HELP]
+    options = {each.flag: each for each in parameters if each.flag}
+    given, waiting = _positional_words(before if at is None else before[at + 1 :], options)
     if waiting:
-        return _values(waiting)
+        return _offer_values(waiting)
     if current.startswith("-"):
         flag, equals, _ = current.partition("=")
         if equals:
-            return _values(options[flag]) if flag in options else Offer({})
-        return Offer({flag: own.help for flag, own in options.items()})
+            return _offer_values(options[flag]) if flag in options else Offer({})
+        return Offer({flag: each.help for flag, each in options.items()})
     if at is None:
-        return Offer({name: verb.get_short_help_str() for name, verb in verbs.items()})
-    arguments = [own.placeholder for own in parameters if not own.flag]
+        return Offer({name: command.get_short_help_str() for name, command in commands.items()})
+    arguments = [each.placeholder for each in parameters if not each.flag]
     remaining = arguments[len(given) :] or [last for last in arguments[-1:] if last.endswith("...")]
     if not remaining:
         return Offer({})
     if "KEY=VALUE" in remaining[0]:
-        return _setting(current, _objective_of(given) if arguments[0] == "RECIPE" else None)
-    return _argument(remaining[0].strip("[]."))
+        return _offer_setting(current, _chosen_objective(given) if arguments[0] == "RECIPE" else None)
+    return _offer_argument(remaining[0].strip("[]."))
 
 
-def _arguments_among(words: list[str], options: dict[str, Parameter]) -> tuple[list[str], Parameter | None]:
-    """With the option that still waits for its value."""
+def _positional_words(words: list[str], options: dict[str, Parameter]) -> tuple[list[str], Parameter | None]:
+    """Return the positional arguments among the words, and any option that still waits for its value."""
     arguments, waiting = [], None
     for word in words:
         if not waiting and not word.startswith("-"):
@@ -91,38 +97,39 @@ def _arguments_among(words: list[str], options: dict[str, Parameter]) -> tuple[l
     return arguments, waiting
 
 
-def _values(option: Parameter) -> Offer:
+def _offer_values(option: Parameter) -> Offer:
     if "|" in option.placeholder:
         return Offer(dict.fromkeys(option.placeholder.split("|"), ""))
     return Offer({}, paths=option.placeholder not in _NO_PATHS)
 
 
-def _argument(name: str) -> Offer:
-    candidates = {own.word: own.help for own in _words([name])}
+def _offer_argument(name: str) -> Offer:
+    candidates = {each.word: each.help for each in _read_words([name])}
     if name == "RECIPE":  # a file whose name would need quotes is left to the shell
         files = (path.name for path in sorted(Path().glob("*.y*ml")))
         candidates |= {file: "" for file in files if re.fullmatch(r"\w[\w.-]*", file)}
     return Offer(candidates, paths=name != "TASK")
 
 
-def _setting(current: str, objective: str | None) -> Offer:
-    keys = _words(["KEY", objective])
+def _offer_setting(current: str, objective: str | None) -> Offer:
+    keys = _read_words(["KEY", objective])
     key, equals, _ = current.partition("=")
     if equals:
-        found = (Offer(dict.fromkeys(own.values, ""), own.paths) for own in keys if own.word == key)
+        found = (Offer(dict.fromkeys(each.values, ""), each.paths) for each in keys if each.word == key)
         return next(found, Offer({}))
     candidates: dict[str, str] = {}
-    for own in keys:  # a section at a time, so that the list stays short
-        section = own.word[: own.word.find(".", len(current)) + 1]
-        candidates |= {section: ""} if section else {f"{own.word}=": own.help}
+    for each in keys:  # a section at a time, so that the list stays short
+        section = each.word[: each.word.find(".", len(current)) + 1]
+        candidates |= {section: ""} if section else {f"{each.word}=": each.help}
     return Offer(candidates)
 
 
-def _objective_of(arguments: list[str]) -> str | None:
-    """As the command line so far chooses it. No code that a recipe names is run."""
+def _chosen_objective(arguments: list[str]) -> str | None:
+    """Return the objective that the line so far chooses, without running any code that a recipe names."""
     recipe, *settings = arguments
     named = [word.partition("=")[2] for word in settings if word.startswith("objective.name=")]
-    if found := named or [own.values[0] for own in _words(["RECIPE"]) if own.word == recipe]:
+    found = named or [each.values[0] for each in _read_words(["RECIPE"]) if each.word == recipe]
+    if found:
         return found[-1]
     from etude.config.recipes import load_recipe
 
@@ -132,6 +139,6 @@ def _objective_of(arguments: list[str]) -> str | None:
         return None
 
 
-def _words(groups: Sequence[str | None]) -> list[Word]:
+def _read_words(groups: Sequence[str | None]) -> list[Word]:
     words = (Word(*json.loads(line)) for line in WORDS_FILE.read_text(encoding="utf-8").splitlines())
     return [word for word in words if word.group in groups]

@@ -11,14 +11,15 @@ from typer.core import TyperGroup
 from typer.main import get_command
 
 from etude.cli import completion, model_commands, run_commands
-from etude.cli.arguments import INTERRUPTED, Command, pause_exit_status
+from etude.cli.arguments import Command
+from etude.cli.run_commands import INTERRUPTED, pause_exit_status
 from etude.distributed.environment import collect_garbage_rarely, is_rank_zero
 from etude.errors import EtudeError, PausedEarly
 from etude.utils.formatting import escape_controls
 from etude.utils.urls import redact
 from etude.version import __version__
 
-_VERBS: dict[str, Callable[..., None]] = {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "train": run_commands.train_command,
     "plan": run_commands.plan_command,
     "prepare": run_commands.prepare_command,
@@ -34,7 +35,7 @@ _VERBS: dict[str, Callable[..., None]] = {
 
 
 @contextmanager
-def _printable_usage_errors() -> Iterator[None]:
+def _escape_usage_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # their class is click's or typer's, by the version
@@ -43,20 +44,20 @@ def _printable_usage_errors() -> Iterator[None]:
         raise
 
 
-class _Verbs(TyperGroup):
-    """A usage error quotes the arguments, and a glob may have made those from any file's name."""
+class _CommandGroup(TyperGroup):
+    """Escapes usage errors: they quote the arguments, which a glob may have made from any file's name."""
 
     def make_context(self, *arguments: Any, **options: Any) -> Any:
-        with _printable_usage_errors():
+        with _escape_usage_errors():
             return super().make_context(*arguments, **options)
 
     def invoke(self, ctx: Any) -> Any:
-        with _printable_usage_errors():
+        with _escape_usage_errors():
             return super().invoke(ctx)
 
 
 app = typer.Typer(
-    cls=_Verbs,
+    cls=_CommandGroup,
     name="etude",
     help="Train transformers: fast, exactly resumable, and at home with Hugging Face models.\n\n"
     "Start with: etude train gpt data.train=my.txt",
@@ -65,12 +66,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich would double the time to --help
 )
-for name, command in _VERBS.items():
+for name, command in _COMMANDS.items():
     app.command(name, cls=Command)(command)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(given: bool) -> None:
+    if given:
         print(f"etude {__version__}")
         raise typer.Exit
 
@@ -96,10 +97,11 @@ def _options(
         ),
     ] = None,
 ) -> None:
-    """Their callbacks do the work, since no verb follows them."""
+    """Declare the options that take no command. Their callbacks do the work."""
 
 
 def main() -> None:
+    """Run the command line, and turn errors into a message and an exit status."""
     collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

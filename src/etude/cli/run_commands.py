@@ -1,3 +1,5 @@
+"""The commands that work on runs: train, plan, prepare, recipes, report and search."""
+
 import json
 import os
 import re
@@ -9,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from etude import api
-from etude.cli.arguments import Json, Overrides, Recipe, parse_settings, pause_exit_status
-from etude.distributed.environment import is_rank_zero
+from etude.cli.arguments import Json, Overrides, Recipe, parse_settings
+from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
 from etude.reporting.wording import EARLY_ENDS, detail_lines
 from etude.utils.files import PREDICTIONS, display_path, to_json_safe
@@ -20,6 +22,8 @@ from etude.utils.summary import Verdict
 if TYPE_CHECKING:
     from etude.workflows.result import RunResult
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
+_TRY_AGAIN = 75  # EX_TEMPFAIL, for a scheduler to requeue the job
 _PAUSES = {
     "interrupt": "by Ctrl-C",
     "signal": "by a signal",
@@ -53,32 +57,45 @@ def train_command(
         bool, typer.Option("--overwrite", help="Replace the run in the run folder.")
     ] = False,
 ) -> None:
-    """Train a model. The same command continues a run that was stopped."""
+    """Train a model. The same command resumes a run that was stopped."""
     result = api.train(recipe, overwrite=overwrite, **parse_settings(overrides))
     if is_rank_zero():
-        print(escape_controls(_ending(result) if result.status == "finished" else _pause(result, overwrite)))
+        print(
+            escape_controls(
+                _final_message(result) if result.status == "finished" else _pause_message(result, overwrite)
+            )
+        )
     raise typer.Exit(pause_exit_status(result.reason))
 
 
-def _pause(result: "RunResult", overwrite: bool) -> str:
-    once = ["train.stop_at"] * (result.reason == "stop_at") + ["--overwrite"] * overwrite
-    without = f" without {' and '.join(once)}" if once else ""
+def pause_exit_status(reason: str | None) -> int:
+    """Return the exit status of a run that ended for this reason, which is 0 unless it paused."""
+    if reason == "interrupt":
+        return INTERRUPTED
+    # torchrun takes any other status for a crash, and would restart the workers.
+    return _TRY_AGAIN if reason in ("signal", "max_minutes") and not under_torchrun() else 0
+
+
+def _pause_message(result: "RunResult", overwrite: bool) -> str:
+    given = {"train.stop_at": result.reason == "stop_at", "--overwrite": overwrite}
+    to_drop = " and ".join(word for word, is_given in given.items() if is_given)
+    without = f" without {to_drop}" if to_drop else ""
     return (
         f"Paused {_PAUSES[result.reason or '']} at step {result.step:,} of {result.steps:,}, and saved in "
-        f"{display_path(result.folder)}.\nRun the same command{without} to continue."
+        f"{display_path(result.folder)}.\nRun the same command{without} to resume."
     )
 
 
-def _ending(result: "RunResult") -> str:
+def _final_message(result: "RunResult") -> str:
     from etude.reporting.verdict import verdict_lines
 
     paragraphs = [
-        [_outcome(result), *_scores(result)],
-        _details(result, "valid"),
-        _details(result, "test"),
-        _sample(result),
+        [_outcome(result), *_score_lines(result)],
+        _detail_lines(result, "valid"),
+        _detail_lines(result, "test"),
+        _sample_lines(result),
         verdict_lines(result.verdict) if result.verdict else [],
-        _files(result),
+        _file_lines(result),
         ["Next:", f"  {_next_command(result)}"],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
@@ -94,33 +111,28 @@ def _outcome(result: "RunResult") -> str:
     return f"{early}Finished {steps}. The model is in {display_path(result.folder / 'model')}.{best}"
 
 
-def _scores(result: "RunResult") -> list[str]:
+def _score_lines(result: "RunResult") -> list[str]:
     from etude.reporting.verdict import score_lines
 
     lines = score_lines(result.metrics, result.stderrs, result.verdict or Verdict("loss"))
     return [f"  {line}".rstrip() for line in lines]
 
 
-def _details(result: "RunResult", split: str) -> list[str]:
+def _detail_lines(result: "RunResult", split: str) -> list[str]:
     details = {key.partition("/")[2]: value for key, value in result.details.items() if key.startswith(split)}
     lines = [f"  {line}".rstrip() for line in dropwhile(lambda line: not line, detail_lines(details))]
     return [f"{split}:", *lines] if lines else []
 
 
-def _sample(result: "RunResult") -> list[str]:
-    # A split model may not fit here.
-    if (
-        result.kind != "causal"
-        or result.objective in _NEXT_BY_OBJECTIVE
-        or result.split
-        or result.confidential
-    ):
+def _sample_lines(result: "RunResult") -> list[str]:
+    writes_text = result.kind == "causal" and result.objective not in _NEXT_BY_OBJECTIVE
+    if not writes_text or result.split or result.confidential:  # a sharded model may not fit here
         return []
     sample = api.load(result, device=result.device, quiet=True).generate(max_new_tokens=60, seed=0)
     return ["Sample:", *(f"  | {line}" for line in sample.strip().splitlines())]
 
 
-def _files(result: "RunResult") -> list[str]:
+def _file_lines(result: "RunResult") -> list[str]:
     lines = []
     if (predictions := result.folder / PREDICTIONS).is_file():
         split = "test" if "test/loss" in result.metrics else "validation"
@@ -139,7 +151,7 @@ def plan_command(
     recipe: Recipe,
     overrides: Overrides = None,
     devices: Annotated[
-        int | None, typer.Option(help="Plan for this many devices, with a process on each.")
+        int | None, typer.Option(help="Plan for this many devices, with a rank on each.")
     ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The memory of each, such as 80GB.")
@@ -171,13 +183,10 @@ def prepare_command(recipe: Recipe, overrides: Overrides = None) -> None:
     for split, sources in api.prepare(recipe, **parse_settings(overrides)).items():
         for name, source in sources.items():
             if "rows" in source:
-                print(escape_controls(f"{split}/{name}: {source['rows']:,} rows"))
+                size = f"{source['rows']:,} rows"
             else:
-                print(
-                    escape_controls(
-                        f"{split}/{name}: {source['tokens']:,} tokens in {' '.join(source['stores'])}"
-                    )
-                )
+                size = f"{source['tokens']:,} tokens in {' '.join(source['stores'])}"
+            print(escape_controls(f"{split}/{name}: {size}"))
 
 
 def recipes_command(

@@ -1,4 +1,8 @@
-"""Every key. A default of None is derived from the data and the model, unless it means "off"."""
+"""Every config key, with its type, default and help.
+
+A default of None means either "off" or "derived from the data and the model", as the key's help says.
+`assembly/resolve.py` fills in the derived ones, which gives a `ResolvedConfig`.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -23,6 +27,8 @@ OWN_OBJECTIVE = "own"
 
 
 class SourceConfig(Section):
+    """One source of data: a file, folder, glob or URL, with its weight in the mixture."""
+
     path: LocalPath
     weight: Positive | None = None
     name: str | None = None
@@ -43,6 +49,8 @@ Sources = Annotated[list[SourceConfig], Field(min_length=1), BeforeValidator(_as
 
 
 class DataConfig(Section):
+    """The `data` keys: what is read, and how it is split and cut into sequences."""
+
     train: Sources | None = None
     """A file, folder or glob; a list of them; or a list of {path, weight, name}, where weights are
     shares of tokens. Default: the reference text that ships with Python."""
@@ -52,22 +60,22 @@ class DataConfig(Section):
     test: Sources | float | None = None
     """Data scored once, at the end, or the fraction of data.train to hold out for that."""
     seq_len: Annotated[Count, Field(ge=2)] | None = None
-    """Tokens, or frames of audio, in a training sequence. Default: by the model's width; for a task,
+    """Tokens, or frames of audio, in a training sequence. Default: by the hidden size; for a task,
     what the model reads, up to 512."""
     encoding: Encoding | None = None
     """The encoding of text files that are not UTF-8 and have no byte-order mark, such as cp1252 for a CSV
     from Excel in Western Europe."""
     text_column: Columns | None = None
     """The column that holds a row's text; for a task, two make a pair. Default: `text`, or for a task
-    whichever is plain to see."""
+    the one that obviously does."""
     audio_column: str | None = None
-    """The column that names a row's recording. Default: `audio`, or whichever is plain to see."""
+    """The column that names a row's recording. Default: `audio`, or the one that obviously does."""
     segment_columns: Annotated[list[str], Field(max_length=2), BeforeValidator(_as_list)] | None = None
     """The columns that give a segment's start, and its end or duration, in seconds; [] reads recordings
     whole. Default: found by their names, such as start and end."""
     label_column: Columns | None = None
     """For a task, the column that holds a row's answer; several columns of 0 and 1 make it multi-label.
-    Default: whichever is plain to see."""
+    Default: the one that obviously does."""
     group_column: str | None = None
     """Rows with the same value in this field stay on one side of every split."""
     documents: Literal["file", "paragraph", "line"] = "file"
@@ -76,17 +84,17 @@ class DataConfig(Section):
     """auto: a document that begins or ends with a special token, such as <s>, was written by a template,
     and its special tokens are read as such. text: spelled out, they are always plain text."""
     packing: bool = True
-    """Lay documents end to end in full sequences. If false, each is a sequence of its own; with
+    """Pack documents end to end into full sequences. If false, each is a sequence of its own; with
     data.documents=line, that trains line by line."""
     isolate_documents: bool | None = None
     """Keep attention and positions inside each document of a packed sequence. Default: on."""
     long_recordings: Literal["chunk", "crop"] | None = None
-    """What training does with one of more than data.seq_len frames: chunk reads all of it, in equal
+    """How training reads a recording of more than data.seq_len frames: chunk reads all of it, in equal
     pieces; crop reads one piece at random. Default: chunk, or for classify crop."""
     cache_features: Annotated[bool, Free] = True
     """Compute the features of audio once, into data.cache. If false, each batch computes its own."""
     split_seed: Natural = 0
-    """Chooses what is held out. `seed` has no say in that."""
+    """Seeds the choice of held-out data, which `seed` does not affect."""
     confidential: bool = False
     """Keep samples of the data, and of what the model writes, out of messages, logs and reports."""
     cache: Annotated[LocalPath | None, Free] = None
@@ -105,6 +113,8 @@ class DataConfig(Section):
 
 
 class TokenizerConfig(Section):
+    """The `tokenizer` keys: which one to take, or how to train one."""
+
     pretrained: ModelName | None = None
     """Use this model's tokenizer, or this tokenizer.json, instead of training one."""
     kind: Literal["bpe", "wordpiece"] = "bpe"
@@ -118,17 +128,21 @@ class TokenizerConfig(Section):
 
 
 class LoraConfig(Section):
+    """The `model.lora` keys."""
+
     rank: Count | None = None
-    """LoRA: train matrices of this rank beside those of model.pretrained, which stay as they are."""
+    """Train a LoRA adapter of this rank, and keep the weights of model.pretrained frozen."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha over the rank. Default: twice the rank."""
     dropout: Fraction = 0.0
-    """Dropout on the input of LoRA's matrices."""
+    """Dropout on the input of the LoRA adapter."""
     targets: Literal["all", "attention"] = "all"
-    """Which linear layers of each block get LoRA's matrices: all, or attention."""
+    """Which linear layers of each block get a LoRA adapter: all, or attention."""
 
 
 class AudioConfig(Section):
+    """The `model.audio` keys: the features that a speech model reads."""
+
     features: Literal["fbank", "mel", "precomputed"] | None = None
     """What a speech model reads. fbank: log-mel of 25 ms, every 10 ms. mel: of 50 ms, every 12.5 ms.
     precomputed: .npy files. Default, as for all of model.audio: a pretrained model's own; else the
@@ -146,6 +160,8 @@ class AudioConfig(Section):
 
 
 class ModelConfig(Section):
+    """The `model` keys: the shape of a new model, or how to adapt a pretrained one."""
+
     pretrained: ModelName | None = None
     """Start from this model's weights and tokenizer: a run, a checkpoint, a folder or a hub name."""
     family: str = "qwen3"
@@ -159,13 +175,13 @@ class ModelConfig(Section):
     keep_layers: Annotated[list[Natural], Field(min_length=1)] | None = None
     """Of model.pretrained's blocks, counted from 0, take only these."""
     hidden: Count | None = None
-    """The width of the residual stream. Default: by model.size."""
+    """The hidden size. Default: by model.size."""
     heads: Count | None = None
-    """Attention heads. Default: one for each 64 of model.hidden, or for each 32 up to a width of 128."""
+    """Attention heads. Default: one for each 64 of model.hidden, or for each 32 if that is 128 or less."""
     kv_heads: Count | None = None
     """Key and value heads. Fewer than model.heads gives grouped-query attention. Default: as many."""
     ffn: Count | None = None
-    """The inner width of the MLP. Default: four times model.hidden, or about 8/3 times if it is gated."""
+    """The MLP's intermediate size. Default: four times model.hidden, or about 8/3 times if it is gated."""
     experts: Natural | None = None
     """Replace MLPs by mixtures of this many experts. Those of a dense model.pretrained start as
     copies of its MLPs."""
@@ -177,17 +193,17 @@ class ModelConfig(Section):
     """In training, an expert takes at most this multiple of an even share of each sequence, and
     the rest is dropped. Default: nothing is dropped."""
     balance_weight: NonNegative = 0.01
-    """The weight of the loss that spreads each sequence evenly over the experts."""
+    """The weight of the load-balancing loss, which spreads each sequence evenly over the experts."""
     z_loss_weight: NonNegative = 0.001
-    """The weight of the loss that keeps the router's logits small."""
+    """The weight of the router z-loss, which keeps its logits small."""
     embedding_size: Count | None = None
-    """For ELECTRA: the width of the tables, if not model.hidden."""
+    """For ELECTRA: the size of the embeddings, if not model.hidden."""
     vocab_multiple: Count | None = None
-    """Pad the tables to a multiple of this many rows, such as 8 or 64 for a GPU's tensor cores."""
+    """Pad the vocabulary to a multiple of this many tokens, such as 8 or 64 for a GPU's tensor cores."""
     max_positions: Count | None = None
     """The longest sequence that the model will take. Default: data.seq_len, in its longest phase."""
     memory: Natural | None = None
-    """For the xl family: the tokens before each sequence that every layer remembers, or 0 for none.
+    """For the xl family: the tokens before each sequence whose states each layer caches, or 0 for none.
     Default: a pretrained model's own; else model.max_positions, or data.seq_len."""
     dropout: Fraction | None = None
     """Dropout on the embeddings and on each residual branch. Default: a pretrained model's own;
@@ -195,13 +211,13 @@ class ModelConfig(Section):
     attention_dropout: Fraction | None = None
     """Dropout on attention weights. Default: model.dropout where the family has it, else 0."""
     tie_embeddings: bool | None = None
-    """Share one table between input and output. Default: as the family does."""
+    """Tie the output layer to the token embeddings. Default: as the family does."""
     init: Literal["scaled", "classic", "neighbours"] | None = None
-    """How a new model's weights start. scaled: unit-variance embeddings, and zeros for the head and the end
+    """A new model's initialization. scaled: unit-variance embeddings, and zeros for the head and the end
     of each branch. classic: a standard deviation of 0.02, as GPT-2. neighbours: classic, with attention
     started on adjacent tokens. Default: by the family."""
     freeze: Natural | Literal["embeddings", "all"] | None = None
-    """What stays as model.pretrained has it: embeddings; those and this many blocks; or all but the head."""
+    """What to freeze of model.pretrained: embeddings; those and this many blocks; or all but the head."""
     train_tokens: Texts | None = None
     """Tokens whose rows of the embedding and the output layer train even under model.lora or model.freeze.
     Default: those that model.pretrained never learned, such as a base model's chat turn markers."""
@@ -210,7 +226,7 @@ class ModelConfig(Section):
 
 
 class ObjectiveConfig(Section):
-    """An objective's own options are the fields of its subclass of this."""
+    """The `objective` keys. An objective's own options are the fields of its subclass of this."""
 
     name: ClassName = "causal"
     """What the model learns: causal, masked, electra, glm, tera, mockingjay, classify, choice, tag, cloze,
@@ -227,11 +243,13 @@ class ObjectiveConfig(Section):
 
 
 class AnyObjectiveConfig(ObjectiveConfig):
+    """The `objective` keys before the objective is known, when any option is accepted."""
+
     model_config = ConfigDict(extra="allow")
 
 
 class CallbackConfig(Section):
-    """Its other keys are the callback's options."""
+    """One entry of `callbacks`: the name of a class, and as further keys its options."""
 
     model_config = ConfigDict(extra="allow")
     name: ClassName
@@ -243,8 +261,10 @@ def _as_callbacks(value: Any) -> Any:
 
 
 class RollbackConfig(Section):
+    """The `train.rollback` keys: how to recover from a loss spike."""
+
     ratio: Annotated[float, Field(gt=1)] | None = None
-    """Roll back, and skip the batches to blame, when the loss is this many times its recent mean, such
+    """Roll back, and skip the batches that caused it, when the loss is this many times its recent mean, such
     as 1.5, or is not finite. Default: never."""
     patience: Count = 3
     """The steps in a row for which the loss must be past train.rollback.ratio."""
@@ -255,23 +275,25 @@ class RollbackConfig(Section):
 
 
 class TrainConfig(Section):
+    """The `train` keys: the length of the run, its batches, and how it uses the device."""
+
     steps: Count | None = None
     """The length of the run in optimizer steps. Give one of steps, epochs and tokens. Default: by
     the size of the data and the model."""
     epochs: Positive | None = None
-    """The length of the run in passes over the data."""
+    """The length of the run in epochs."""
     tokens: Count | None = None
     """The length of the run in tokens."""
     patience: Natural | None = None
-    """Finish early after this many validations in a row without a better model, or 0 for never. Default:
+    """Stop early after this many validations in a row without a better model, or 0 for never. Default:
     for classify, a third of its epochs and at least 3; else the recipe's, or 0."""
     batch_size: Count | None = None
-    """Sequences in an optimizer step, over all processes. Default: by the tokens in the run."""
+    """The global batch size: sequences in an optimizer step, over all ranks. Default: by the run's tokens."""
     micro_batch_size: Annotated[Count | Literal["auto"] | None, Free] = None
-    """Sequences that one process runs at a time, or auto to measure what fits. It is halved if memory
-    runs out. Default: by the device and data.seq_len."""
+    """Sequences that one rank runs at a time, or auto to measure what fits; gradient accumulation makes up
+    the batch. It is halved if memory runs out. Default: by the device and data.seq_len."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The arithmetic: fp32, bf16 or fp16; weights stay in fp32. auto: bf16 on CUDA (fp16 on cards
+    """The compute precision: fp32, bf16 or fp16; weights stay in fp32. auto: bf16 on CUDA (fp16 on cards
     without it), else fp32."""
     loss_scale: Positive | Literal["dynamic"] = "dynamic"
     """For fp16, what the loss is multiplied by: dynamic, or a fixed number."""
@@ -280,7 +302,7 @@ class TrainConfig(Section):
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Free] = "auto"
     """Where to train: cpu, cuda or mps. auto takes the best that is there."""
     threads: Annotated[Count | None, Free] = None
-    """CPU threads in each process. Default: PyTorch's number, shared between the processes."""
+    """CPU threads for each rank. Default: PyTorch's number, shared between the ranks."""
     compile: Annotated[bool, Free] = False
     """Compile each block with torch.compile, for batches whose rows all have data.seq_len tokens, and
     on a GPU in 16 bits for most others. On a CPU this needs a C++ compiler."""
@@ -299,33 +321,35 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
+    """The `optim` keys: the optimizer and its learning rate schedule."""
+
     name: Literal["adamw", "muon", "lamb"] = "muon"
     """adamw, lamb, or muon: Muon for the blocks' matrices and AdamW for the rest."""
     lr: NonNegative | None = None
-    """The peak learning rate. Default: by the optimizer and the model's width."""
+    """The peak learning rate. Default: by the optimizer and the hidden size."""
     adamw_lr_ratio: NonNegative | None = None
-    """Under Muon, AdamW's rate as a multiple of optim.lr. Default: by model.init and the model's size."""
+    """Under Muon, AdamW's learning rate as a multiple of optim.lr. Default: by model.init and model size."""
     embedding_lr_ratio: NonNegative | None = None
-    """The rate of untied embedding tables as a multiple of AdamW's. Default: by model.init."""
+    """The learning rate of untied embeddings as a multiple of AdamW's. Default: by model.init."""
     head_lr_ratio: NonNegative | None = None
-    """The rate of a task's output layer as a multiple of AdamW's. Default: 1, but more for a new head with
-    several labels a row or many classes."""
+    """The learning rate of a task's output layer as a multiple of AdamW's. Default: 1, but more for a new
+    head with several labels a row or many classes."""
     warmup: NonNegative = 0.02
     """Warm-up, in steps, or as a fraction of the run if below 1."""
     schedule: Literal["wsd", "linear", "cosine", "polynomial", "constant", "switch_linear"] = "wsd"
     """After warm-up: wsd (stable, then a linear decay), linear, cosine, polynomial or constant.
-    switch_linear, for train.branch_from: from the rate reached there, linearly to a tenth of it."""
+    switch_linear, for train.branch_from: from the learning rate reached there, linearly to a tenth of it."""
     decay: NonNegative = 0.6
     """The decay of wsd, in steps, or as a fraction of the run if below 1."""
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Where the decay ends, as a multiple of the peak rate."""
+    """Where the decay ends, as a multiple of the peak learning rate."""
     power: Positive = 2.0
     """The exponent of the polynomial schedule."""
     weight_decay: NonNegative | None = None
     """Decoupled weight decay. Norms and biases never decay. Default: 0, or up to 0.1 when Muon
     pre-trains on text that it repeats more than four times."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """AdamW's averaging of gradients and of their squares."""
+    """AdamW's betas: the decay of its averages of gradients and of their squares."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     bias_correction: bool = True
@@ -335,12 +359,14 @@ class OptimConfig(Section):
     momentum: Fraction = 0.9
     """Muon's momentum."""
     orthogonalisation: Literal["classic", "quick"] = "classic"
-    """Muon's iteration. classic: the published five steps. quick: three that do nearly as much."""
+    """Muon's Newton-Schulz iteration. classic: the published five steps. quick: three nearly as good."""
     clip: NonNegative = 1.0
     """The largest global gradient norm, or 0 for no clipping."""
 
 
 class LogConfig(Section):
+    """The `log` keys: how often metrics are written, and where."""
+
     every: Annotated[Interval, Free] = 10
     """Steps between lines of metrics, `epoch`, or 0 for only at the end."""
     trackers: Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(_as_list), Free] = Field(default=[])
@@ -350,6 +376,8 @@ class LogConfig(Section):
 
 
 class SamplesConfig(Section):
+    """The `eval.samples` keys: text to generate at each validation."""
+
     prompts: LocalPath | None = None
     """For a causal model: continue each prompt in this file at every validation."""
     count: Count = 1
@@ -369,18 +397,22 @@ class SamplesConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` keys: validation during training."""
+
     every: Annotated[Interval | None, Free] = None
     """Steps between validations, `epoch`, or 0 for only at the end. Default: a fifth of the run,
     at most 1,000."""
     max_batches: Count | None = None
     """Validate on at most this many batches of each source. The test data is always scored whole."""
     best_by: str | None = None
-    """The validation figure that chooses the best model, such as accuracy or sample_perplexity.
+    """The validation metric that chooses the best model, such as accuracy or sample_perplexity.
     Default: the objective's own, which for a language model is the loss."""
     samples: SamplesConfig = SamplesConfig()
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` keys: when to save, and what to keep."""
+
     every: Annotated[Interval, Free] = 1000
     """Steps between checkpoints, `epoch`, or 0 for only at the end."""
     minutes: Annotated[NonNegative, Free] = 10.0
@@ -389,41 +421,46 @@ class CheckpointConfig(Section):
     """How many of the latest checkpoints to keep, or 0 for all. The best one and the last before the
     decay are kept as well."""
     mirror: Annotated[str | None, Free] = None
-    """Also keep the run at this address, such as s3://bucket/runs/first. A machine without the run
-    continues from there."""
+    """Also keep the run at this URL, such as s3://bucket/runs/first. A machine without the run
+    resumes from there."""
 
 
 class ParallelConfig(Section):
+    """The `parallel` keys: how the run is laid out over ranks."""
+
     processes: Annotated[Count | None, Free] = None
-    """Processes to start on this machine. Default: as many as torchrun started; else as many as
+    """Ranks to start on this machine. Default: as many as torchrun started; else as many as
     parallel.tensor and parallel.expert need, and with parallel.shard one for each GPU."""
     shard: Annotated[bool, Free] = False
-    """Divide the weights, gradients and optimizer state between the data-parallel processes."""
+    """Use FSDP in place of DDP: shard weights, gradients and optimizer state over the data-parallel ranks."""
     offload: Annotated[bool, Free] = False
     """With parallel.shard: keep the shards in host memory, and update them there."""
     tensor: Annotated[Count, Free] = 1
-    """Divide each layer's heads, MLP and vocabulary between this many processes."""
+    """Tensor parallelism: divide each layer's heads, MLP and vocabulary between this many ranks."""
     expert: Annotated[Count, Free] = 1
-    """Divide each layer's experts between this many data-parallel processes."""
+    """Expert parallelism: divide each layer's experts between this many data-parallel ranks."""
     exchange: Annotated[Literal["fp32", "bf16", "fp16"], Free] = "fp32"
-    """The precision in which gradients travel: fp32, or bf16 or fp16 for half the traffic."""
+    """The precision in which gradients are reduced: fp32, or bf16 or fp16 for half the traffic."""
     timeout_minutes: Annotated[Positive, Free] = 10.0
-    """Stop if a process is silent, or stuck in one micro-batch, for this long. Preparing data,
+    """Stop if a rank is silent, or stuck in one micro-batch, for this long. Preparing data,
     loading and saving may take any time."""
 
     @property
     def splits_weights(self) -> bool:
+        """Whether a rank holds only a part of the weights, as under FSDP or tensor or expert parallelism."""
         return self.shard or self.tensor > 1 or self.expert > 1
 
 
 class Config(Section):
+    """All the settings of a run, by section."""
+
     out: Annotated[LocalPath | None, Free] = None
     """The run folder. Default: runs/RECIPE-DATA-HASH."""
     seed: Natural = 0
     """Seeds the weights, the order of the data and dropout."""
     phases: list[dict[str, Any]] | None = None
     """Train in phases, each a mapping of the keys that differ in it, with its length or its `share`
-    of the run's. Weights and optimizer go on; the schedule and the data start again."""
+    of the run's. Weights and optimizer carry over; the schedule and the data start again."""
     callbacks: Annotated[list[CallbackConfig], BeforeValidator(_as_callbacks), Free] = Field(default=[])
     """Your own code to call after each step and validation: `file.py:Class`, or a mapping of that `name`
     and its options; or a list of those."""

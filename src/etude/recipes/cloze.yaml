@@ -1,4 +1,4 @@
-# Learn labels or choices as the words that fill a pattern's blank; good with few rows
+# Learn labels or choices as the words that fill a pattern's blank (PET); good with few rows
 objective:
   name: cloze
 optim:

@@ -1,4 +1,4 @@
-# Make model.pretrained's vectors for some words lean to no group, and keep the rest as it is
+# Remove a social bias from model.pretrained's embeddings of some words, and keep the rest
 data:
   valid: 0.05
 objective:

@@ -1,3 +1,3 @@
-# Train a smaller model to imitate objective.teacher: a causal or masked model, or a classifier
+# Distil objective.teacher into a smaller model: a causal or masked model, or a classifier
 objective:
   name: distill

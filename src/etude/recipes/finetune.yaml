@@ -1,4 +1,4 @@
-# Go on training model.pretrained by its own objective, on your text or recordings
+# Continue model.pretrained's own pre-training objective, on your text or recordings
 objective:
   name: own
 optim:

@@ -1,4 +1,4 @@
-# Fine-tune model.pretrained to answer prompts, or to chat
+# Supervised fine-tuning (SFT): teach model.pretrained to answer prompts, or to chat
 objective:
   name: instruct
 train:

@@ -1,4 +1,4 @@
-# One BERT whose sub-models all work, for `etude search`; by masked LM, or from objective.teacher
+# A weight-sharing BERT for `etude search`, trained by masked LM or from objective.teacher
 tokenizer:
   kind: wordpiece
 model:
