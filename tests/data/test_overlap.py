@@ -116,7 +116,8 @@ def test_training_gives_up_the_documents_of_a_held_out_file():
 
 def test_training_gives_up_the_rows_of_a_held_out_file():
     train, valid = labelled("a.jsonl", NUMBERED[:9]), labelled("b.jsonl", ["new", f" {NUMBERED[2]}", "fresh"])
-    sides = texts_of(records("classify", train, messages := Messages(), data__valid=valid))
+    with Messages() as messages:
+        sides = texts_of(records("classify", train, data__valid=valid))
     assert (sides["train"], len(sides["valid"])) == (NUMBERED[:2] + NUMBERED[3:9], 3)
     assert messages.warnings == ["1 training rows are held-out data too, and are not trained on"]
 
@@ -124,14 +125,16 @@ def test_training_gives_up_the_rows_of_a_held_out_file():
 def test_training_gives_up_held_out_recordings_under_other_names():
     for name, pitch in (("train/a", 200), ("train/b", 300), ("valid/c", 300), ("valid/d", 400)):
         tones.write_wave(f"{name}.wav", tones.hum(pitch, 0.2))
-    splits = records("tera", "train", messages := Messages(), data__valid="valid")
+    with Messages() as messages:
+        splits = records("tera", "train", data__valid="valid")
     assert (len(splits["train"]), len(splits["valid"])) == (1, 2)
     assert messages.warnings == ["1 training recordings are held-out data too, and are not trained on"]
 
 
 def test_held_out_files_that_are_most_of_the_training_data_leave_it_whole():
     train, valid = labelled("a.jsonl", NUMBERED[:4]), labelled("b.jsonl", ["new", *NUMBERED[:3]])
-    assert len(records("classify", train, messages := Messages(), data__valid=valid)["train"]) == 4
+    with Messages() as messages:
+        assert len(records("classify", train, data__valid=valid)["train"]) == 4
     assert messages.warnings == [
         f"3 of 4 validation rows also occur in the training data, such as {valid}, line 2, {FLATTER}"
     ]
@@ -142,7 +145,8 @@ def test_held_out_files_that_are_most_of_the_training_data_leave_it_whole():
 
 def test_rows_that_a_split_by_group_puts_on_both_sides():
     path = labelled("a.jsonl", ["the same"] * 10)
-    records("classify", path, messages := Messages(), data__test=0.2, data__group_column="patient")
+    with Messages() as messages:
+        records("classify", path, data__test=0.2, data__group_column="patient")
     assert messages.warnings[0].startswith("2 of 2 test rows also occur")
 
 

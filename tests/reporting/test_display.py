@@ -99,8 +99,7 @@ def clock(monkeypatch):
 
     clock = SimpleNamespace(now=0.0, strftime=time.strftime)
     clock.monotonic = lambda: clock.now
-    for module in ("terminal", "screens"):
-        monkeypatch.setattr(f"etude.reporting.{module}.time", clock)
+    monkeypatch.setattr("etude.reporting.terminal.time", clock)
     return clock
 
 

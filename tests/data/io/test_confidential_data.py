@@ -50,8 +50,8 @@ def test_an_error_withholds_the_cell(recipe, name, content, settings):
 @pytest.mark.parametrize("recipe", ["classify", "cloze"])
 def test_a_first_row_that_passed_for_the_header_is_withheld(recipe):
     content = "a secret was told,secret\n" + "".join(f"row number {n},{'ab'[n % 2]}\n" for n in range(9))
-    with confidential(True):
-        records(recipe, write("a.csv", content), messages := Everything())
+    with confidential(True), Everything() as messages:
+        records(recipe, write("a.csv", content))
     assert WITHHELD in messages.warnings[0]
     assert "secret" not in "".join(messages.warnings)
 

@@ -98,8 +98,10 @@ def test_what_is_guessed_or_left_out_is_said(name, said):
         path = write(f"{place}/{name}", SAVED[name])
         with Messages() as of_text:
             corpus_of(train=path, valid=0)
-        records("classify", path, of_rows := Messages())
-        EvalRows.read(str(path), EvalOptions(), of_eval := Messages())
+        with Messages() as of_rows:
+            records("classify", path)
+        with Messages() as of_eval:
+            EvalRows.read(str(path), EvalOptions())
         for messages in (of_text, of_rows, of_eval):
             assert messages.warnings == [f"{path}: {text}" for text in said]
 
@@ -195,7 +197,8 @@ def test_a_number_that_could_be_two_is_settled_by_its_file_or_refused():
     assert targets(["1,234", "2,5"]) == [1.234, 2.5]
     assert targets(["12.500", "750"]) == [12500, 750]
     assert targets(["2,5"], split="valid", data__valid=scores("b.csv", ["1,234", "2.5"])) == [1234, 2.5]
-    assert targets(["1.234", "7"], messages := Messages()) == [1.234, 7]
+    with Messages() as messages:
+        assert targets(["1.234", "7"]) == [1.234, 7]
     assert "as marking decimals" in messages.warnings[0]
     with pytest.raises(DataError, match=r"line 3: .*decimals or thousands"):
         records("classify", scores("c.csv", ["7", "2,001", "1,000", "3,015"]))
@@ -207,7 +210,8 @@ def test_a_number_that_could_be_two_is_settled_by_its_file_or_refused():
 def test_labels_that_differ_in_form_are_merged_and_said_to_be(recipe):
     labels = ["ｐｏｓｉｔｉｖｅ", "ｐｏｓｉｔｉｖｅ", " Positive", "negative"]
     path = write_rows("a.jsonl", [{"text": "t", "label": label} for label in labels])
-    rows = records(recipe, path, messages := Everything())["train"]
+    with Everything() as messages:
+        rows = records(recipe, path)["train"]
     assert [row.answer if recipe == "cloze" else row.target for row in rows] == [1, 1, 1, 0]
     assert "Merged labels that differ from another only in case: 'Positive'" in messages.warnings
     assert recipe == "classify" or rows[0].candidates == ("terrible", "great")
@@ -215,7 +219,8 @@ def test_labels_that_differ_in_form_are_merged_and_said_to_be(recipe):
 
 def test_tags_and_answers_that_differ_in_form_are_merged():
     path = write("a.conll", "New B-LOC\nYork i-Loc\nis o\n\nRome B-LOC\n")
-    rows = records("tag", path, messages := Everything())["train"]
+    with Everything() as messages:
+        rows = records("tag", path)["train"]
     assert rows[0].tags == ["B-LOC", "I-LOC", "O"]
     assert "'i-Loc', 'o'" in messages.warnings[-1]
     for answers in (["Ｂ", "a"], ["NO", "yes "]):

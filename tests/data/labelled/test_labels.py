@@ -139,7 +139,8 @@ def test_formatted_numbers_are_not_taken_for_classes(form):
 
 def test_a_row_for_each_of_a_texts_labels_is_told():
     path = write_rows("long.jsonl", [{"text": f"text {n // 2}", "label": "abc"[n % 3]} for n in range(40)])
-    records("classify", path, messages := Messages())
+    with Messages() as messages:
+        records("classify", path)
     [warning] = messages.warnings
     assert warning.startswith("20 of 20 texts have different labels in different rows")
 
