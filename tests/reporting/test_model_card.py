@@ -14,9 +14,9 @@ from markdown_it import MarkdownIt
 
 import etude
 from etude.data.text.tokenizer import Tokenizer
-from etude.reporting.provenance import Origin, literal, table
-from etude.reporting.redaction import Names, argument_without_secrets, without_secrets
-from etude.reporting.trackers.base import _introduce
+from etude.reporting.provenance import Provenance, table, to_code_span
+from etude.reporting.redaction import PathShortener, hide_secret_argument, hide_secrets
+from etude.reporting.trackers.base import _describe_run
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import is_sealed
 
@@ -120,14 +120,14 @@ def test_secret_options_reach_no_card_and_no_tracker(tiny):
     )
     secrets = {"objective.hub_token": "hunter2", "callbacks": [{"name": f"{own}:Stop", "api_key": "hunter2"}]}
     run = train(tiny | secrets | {"objective.name": f"{own}:Keyed"})
-    typed = [argument_without_secrets(f"{key}={value}") for key, value in secrets.items()]
-    for shared in map(str, (text_of(run.folder / "model"), _introduce(RunFolder(run.folder)), typed)):
+    typed = [hide_secret_argument(f"{key}={value}") for key, value in secrets.items()]
+    for shared in map(str, (text_of(run.folder / "model"), _describe_run(RunFolder(run.folder)), typed)):
         assert "hunter2" not in shared and shared.count("[hidden]") >= 2
-    assert without_secrets({"password": "login"}, "objective.label_words") == {"password": "login"}
+    assert hide_secrets({"password": "login"}, "objective.label_words") == {"password": "login"}
 
 
 def test_a_cell_of_a_table_stays_one_cell():
-    tokens = MARKDOWN.parse(table(["a", "b"], [[literal(text), "end"] for text in HOSTILE]))
+    tokens = MARKDOWN.parse(table(["a", "b"], [[to_code_span(text), "end"] for text in HOSTILE]))
     cells = [child.content for token in tokens for child in token.children or ()]
     assert cells[2::2] == [text.replace("\n", "\\n") for text in HOSTILE]
 
@@ -153,7 +153,7 @@ def test_a_place_becomes_a_name(monkeypatch, tmp_path):
         "objective.pattern": "/a/b",
     }
     expected = {"data.train": [{"path": name} for name in names.values()], "objective.pattern": "/a/b"}
-    assert Names().within(settings) == expected
+    assert PathShortener().within(settings) == expected
 
 
 @pytest.mark.slow
@@ -168,7 +168,7 @@ def test_only_a_model_on_the_hub_is_a_base_model(tune, base, monkeypatch):
     half = etude.export(run, "half", dtype="bf16", quiet=True)
     for folder in (run.folder / "model", half, etude.export("owner/small-bert", "copy", quiet=True)):
         assert ModelCard(text_of(folder)).data.base_model == "owner/small-bert"
-    assert Origin.of_saved(str(base() / "model")).base_model is None
+    assert Provenance.from_saved(str(base() / "model")).base_model is None
 
 
 def test_an_export_has_a_card_of_what_it_wrote(base):

@@ -439,7 +439,7 @@ def test_an_interval_comes_from_the_spread_or_the_count_or_is_left_out(trained):
         "details": {"valid/confusion": confusion},
     }
     write(run / "summary.json", json.dumps({"status": "finished", "step": 80, "steps": 80} | figures | more))
-    found = {key: score.interval for key, score in scores.scores_of(StoredRun.read(run)).items()}
+    found = {key: score.interval for key, score in scores.read_scores(StoredRun.read(run)).items()}
     assert found["valid/loss"] == pytest.approx(stats.t.interval(0.95, 3, 2.0, 0.1), rel=1e-4)
     assert found["valid/accuracy"] == pytest.approx(scores.wilson(1, 30))
     assert (found["valid/f1"][1], found["test/accuracy"]) == (1, None)

@@ -20,7 +20,7 @@ from etude.cli.arguments import (
 )
 from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
-from etude.reporting.wording import detail_lines, figure_lines
+from etude.reporting.wording import detail_lines, metric_lines
 from etude.utils.files import display_path, to_json_safe
 from etude.utils.formatting import escape_controls, to_one_line
 
@@ -319,7 +319,7 @@ def eval_command(
     )
     if is_rank_zero():
         lines = (
-            [json.dumps(to_json_safe(result))] if as_json else [*figure_lines(result), *detail_lines(result)]
+            [json.dumps(to_json_safe(result))] if as_json else [*metric_lines(result), *detail_lines(result)]
         )
         print(escape_controls("\n".join(lines)))
 

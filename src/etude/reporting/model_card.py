@@ -20,7 +20,7 @@ from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
 from etude.model.config import TransformerConfig
 from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, TaskConfig
 from etude.objectives.base import Objective
-from etude.reporting.provenance import Origin, block, front_matter, literal
+from etude.reporting.provenance import Provenance, block, front_matter, to_code_span
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import MODEL_CARD, is_sealed, read_json, remove_own, seal, write_files
 from etude.utils.summary import Summary
@@ -79,7 +79,7 @@ def contents_of(folder: Path, merged: Mapping[str, Any] | None) -> Contents:
     experts = f", {architecture.experts} experts" if architecture.experts else ""
     unit = "frames" if architecture.audio else "tokens"
     description = (
-        f"A {name} of the {literal(model.model_type)} architecture, with {architecture.layers} "
+        f"A {name} of the {to_code_span(model.model_type)} architecture, with {architecture.layers} "
         f"layer{'s' * (architecture.layers > 1)} of width {architecture.hidden}{experts} and a context of "
         f"{architecture.context:,} {unit}. {form}"
     )
@@ -103,7 +103,7 @@ def _labels(model: _Model) -> list[str]:
         return []
     rest = f", and {len(task.labels) - _MOST_LABELS:,} more" if len(task.labels) > _MOST_LABELS else ""
     several = ", of which a row may have several" if task.problem == "multi_label" else ""
-    paragraphs = [f"Its labels{several}: {', '.join(map(literal, task.labels[:_MOST_LABELS]))}{rest}."]
+    paragraphs = [f"Its labels{several}: {', '.join(map(to_code_span, task.labels[:_MOST_LABELS]))}{rest}."]
     if task.thresholds:
         paragraphs.append(
             "A label is chosen where its probability is above its own threshold, which was chosen on the "
@@ -216,14 +216,14 @@ class ModelCard:
     def write(self, name: str, folder: Path, summary: Summary) -> None:
         if (folder / MODEL_CARD).exists():  # a user's objective has written its own
             return
-        origin = Origin.of_run(
+        origin = Provenance.from_run(
             self._run.record(), summary, self._data, is_main=name in ("model", LORA_FOLDER)
         )
         write_card(folder, origin, self._merged if name == LORA_FOLDER else None)
         keep_users_card(self._run.path / name, folder)
 
 
-def write_card(folder: Path, origin: Origin, merged: Mapping[str, Any] | None = None) -> None:
+def write_card(folder: Path, origin: Provenance, merged: Mapping[str, Any] | None = None) -> None:
     """Last of a folder's files. An adapter has no config, and comes with that of the `merged` model."""
     contents = contents_of(folder, merged)
     metadata = {

@@ -19,7 +19,7 @@ from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings
 from etude.config.yaml_io import to_yaml
 from etude.errors import InputError
 from etude.objectives.registry import BUILT_IN
-from etude.reporting.redaction import Names, without_home, without_secrets
+from etude.reporting.redaction import PathShortener, hide_home, hide_secrets
 from etude.reporting.wording import EARLY_ENDS
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
@@ -32,7 +32,7 @@ from etude.utils.summary import Summary, Verdict
 from etude.version import __version__
 
 
-def literal(text: str) -> str:
+def to_code_span(text: str) -> str:
     """On one line, and between more backticks than it has in a row."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " if re.search("^[` ]|[` ]$|^$", text) else ""
@@ -79,22 +79,22 @@ _KEY_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     sections: dict[str, str] = field(default_factory=dict)  # Markdown, by title
     base_model: str | None = None  # only one on the hub
 
     @classmethod
-    def of_run(
+    def from_run(
         cls,
         record: RunRecord,
         summary: Summary,
         data: Mapping[str, Any],
         is_main: bool = True,
         versions: Mapping[str, Any] | None = None,
-    ) -> "Origin":
+    ) -> "Provenance":
         """`data` is as `Data.describe` gives it. A network other than the main one has no scores."""
         material = {key: value for key, value in record.settings.items() if key not in _IMMATERIAL}
-        settings = Names().within(without_secrets(material))
+        settings = PathShortener().within(hide_secrets(material))
         versions = versions or {"etude": __version__, "torch": torch.__version__}
         sections = {
             "Training": _training(settings, summary, is_main),
@@ -108,7 +108,7 @@ class Origin:
         )
 
     @classmethod
-    def of_saved(cls, name: str) -> "Origin":
+    def from_saved(cls, name: str) -> "Provenance":
         """Of a model's folder, a checkpoint or a hub name."""
         path = Path(name)
         if is_sealed(path / MODEL_CARD):
@@ -116,21 +116,23 @@ class Origin:
         if (path / MANIFEST).is_file() and (path / RECORD_FILE).is_file():
             with suppress(InputError):  # its weights may be sound, though its run's files are not
                 return cls._of_checkpoint(Checkpoint(path))
-        source = Names().of(str(path.absolute())) if path.exists() else name
-        text = f"These weights were exported from {literal(source)}, which has no card as Etude writes it."
+        source = PathShortener().of(str(path.absolute())) if path.exists() else name
+        text = (
+            f"These weights were exported from {to_code_span(source)}, which has no card as Etude writes it."
+        )
         return cls({"Training": text}, None if path.exists() else _on_hub(name))
 
-    def changed(self, how: str, keeps_scores: bool = True) -> "Origin":
+    def with_change(self, how: str, keeps_scores: bool = True) -> "Provenance":
         sections = {title: text for title, text in self.sections.items() if keeps_scores or title != _SCORES}
         sections[_CHANGES] = f"{sections.get(_CHANGES, '')}\n- {how}".lstrip()
         return replace(self, sections=sections)
 
-    def cut_to(self, shape: object) -> "Origin":
-        how = f"Cut down to the sub-model {literal(str(shape))}. The sections above are of the whole."
-        return self.changed(how, keeps_scores=False)
+    def cut_to(self, shape: object) -> "Provenance":
+        how = f"Cut down to the sub-model {to_code_span(str(shape))}. The sections above are of the whole."
+        return self.with_change(how, keeps_scores=False)
 
     @classmethod
-    def _of_card(cls, text: str) -> "Origin":
+    def _of_card(cls, text: str) -> "Provenance":
         """No line of a card begins with a user's text, so none can pass for a heading."""
         top, *sections = unseal(text).split("\n## ")
         base = re.search(rf"^base_model: '?({_HUB_NAME})'?$", top, re.MULTILINE)
@@ -138,12 +140,12 @@ class Origin:
         return cls({title: body.strip() for title, _, body in parts}, base[1] if base else None)
 
     @classmethod
-    def _of_checkpoint(cls, checkpoint: Checkpoint) -> "Origin":
+    def _of_checkpoint(cls, checkpoint: Checkpoint) -> "Provenance":
         progress, record = checkpoint.value("progress", Progress), RunFolder(checkpoint.path).record()
         run = RunFolder(checkpoint.path.absolute().parent.parent)
         ending = run.summary() if run.exists and run.record() == record else None
         if ending and ending.best_step == progress.step and is_sealed(run.model / MODEL_CARD):
-            return cls.of_saved(str(run.model))
+            return cls.from_saved(str(run.model))
         is_scored = progress.best_step == progress.step
         summary = Summary(
             "paused",
@@ -154,7 +156,7 @@ class Origin:
             metrics=prefix_keys("valid", progress.best_metrics) if is_scored else {},
             spreads=prefix_keys("valid", progress.best_spreads) if is_scored else {},
         )
-        return cls.of_run(record, summary, {}, versions=checkpoint.value("environment", dict[str, Any]))
+        return cls.from_run(record, summary, {}, versions=checkpoint.value("environment", dict[str, Any]))
 
 
 def _on_hub(model: Any) -> str | None:
@@ -165,13 +167,13 @@ def _training(settings: Settings, summary: Summary, is_main: bool) -> str:
     unit = "frames" if settings.get("model.audio.features") else "tokens"
     steps = f"{summary.step:,}" + (f" of {summary.steps:,}" if summary.step < summary.steps else "")
     sentences = [
-        f"Etude trained it with the {literal(str(settings.get('objective.name')))} objective "
+        f"Etude trained it with the {to_code_span(str(settings.get('objective.name')))} objective "
         f"for {steps} step{'s' * (summary.steps > 1)}, on {summary.tokens:,} {unit}."
     ]
     if not is_main:
         sentences.append("It was trained beside the run's main model.")
     sources = [
-        f"{words} {literal(str(settings[key]))}." for key, words in _SOURCES.items() if settings.get(key)
+        f"{words} {to_code_span(str(settings[key]))}." for key, words in _SOURCES.items() if settings.get(key)
     ]
     # An objective of the user's own may take its weights from anywhere.
     sentences += sources or ["It started from random weights."] * (settings.get("objective.name") in BUILT_IN)
@@ -185,7 +187,7 @@ def _training(settings: Settings, summary: Summary, is_main: bool) -> str:
         sentences.append(f"These are the weights of step {summary.best_step:,}, the best on validation.")
     options = [key for key in settings if key.startswith("objective.") and key not in _SAID_ELSEWHERE]
     rows = [
-        [literal(key), literal(_typed(settings[key]))]
+        [to_code_span(key), to_code_span(_typed(settings[key]))]
         for key in (*_KEY_SETTINGS, *options)
         if settings.get(key) not in (None, [], {})
     ]
@@ -205,15 +207,15 @@ def _data(settings: Settings, sizes: Mapping[str, Any]) -> str:
             sentences.append(f"The {use} data was held out of the training data.")
         for name, figures in found.items():
             size = [f"{round(n):,} {unit}" for unit, n in figures.items() if isinstance(n, int | float)]
-            rows.append([use.capitalize(), literal(without_home(name)), ", ".join(size)])
+            rows.append([use.capitalize(), to_code_span(hide_home(name)), ", ".join(size)])
     return " ".join(sentences) + (f"\n\n{table(['Use', 'Source', 'Size'], rows)}" if rows else "")
 
 
 def _source(entry: Any) -> str:
     if not isinstance(entry, Mapping):
-        return literal(str(entry))
+        return to_code_span(str(entry))
     weight = entry.get("weight")
-    return literal(str(entry.get("path"))) + (
+    return to_code_span(str(entry.get("path"))) + (
         f" (weight {weight:g})" if isinstance(weight, int | float) else ""
     )
 
@@ -222,14 +224,14 @@ def _scores(settings: Settings, summary: Summary) -> str:
     columns: dict[str, dict[str, str]] = {}
     for key, value in summary.metrics.items():
         (split, _, name), spread = key.partition("/"), summary.spreads.get(key)
-        name = "/".join(map(without_home, name.split("/")))
+        name = "/".join(map(hide_home, name.split("/")))
         columns.setdefault(_SPLITS[split].capitalize(), {})[name] = format_number(
             value, spread.stderr if spread else None
         )
     if not columns:
         return ""
     names = dict.fromkeys(name for column in columns.values() for name in column)
-    rows = [[literal(name), *(column.get(name, "") for column in columns.values())] for name in names]
+    rows = [[to_code_span(name), *(column.get(name, "") for column in columns.values())] for name in names]
     notes = ["They were measured by the training run, before any export or rounding."]
     if summary.verdict and (dtype := summary.verdict.rounded_to):
         notes.append(
@@ -249,7 +251,7 @@ def _scores(settings: Settings, summary: Summary) -> str:
 def _comparisons(verdict: Verdict) -> list[str]:
     """A score says little to a reader who does not know what the run began with, or what a guess gets."""
     key = f"valid/{verdict.metric}"
-    name, sentences = literal(without_home(verdict.metric)), []
+    name, sentences = to_code_span(hide_home(verdict.metric)), []
     if key in verdict.start:
         when = f"At step {verdict.start_step:,}" if verdict.start_step else "Before training"
         sentences.append(f"{when}, the validation {name} was {format_number(verdict.start[key])}.")
@@ -274,8 +276,8 @@ def _remaking(record: RunRecord, settings: Settings, summary: Summary, versions:
     words = [shell_quote(f"{key}={_typed(value)}") for key, value in given.items()]
     command = " \\\n  ".join([f"etude train {recipe.name}", *words])
     return (
-        f"It was made with Etude {literal(str(versions.get('etude')))} and PyTorch "
-        f"{literal(str(versions.get('torch')))}. Files are named here without their folders.\n\n"
+        f"It was made with Etude {to_code_span(str(versions.get('etude')))} and PyTorch "
+        f"{to_code_span(str(versions.get('torch')))}. Files are named here without their folders.\n\n"
         + block("sh", [command])
     )
 

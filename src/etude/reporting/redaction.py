@@ -17,18 +17,18 @@ _SECRET = re.compile(
 )
 
 
-def without_secrets(value: Any, key: str = "") -> Any:
+def hide_secrets(value: Any, key: str = "") -> Any:
     """Of all the settings, or of the one with this `key`. A secret is known by its name."""
     if isinstance(value, dict) and not key.endswith("label_words"):  # a class may be called `password`
-        return {name: without_secrets(item, name) for name, item in value.items()}
+        return {name: hide_secrets(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [without_secrets(item, key) for item in value]
+        return [hide_secrets(item, key) for item in value]
     if isinstance(value, str) and _SECRET.search(key):
         return _HIDDEN
     return redact(value) if isinstance(value, str) and "://" in value else value
 
 
-def argument_without_secrets(word: str) -> str:
+def hide_secret_argument(word: str) -> str:
     """A `key=value` loses all of its value if any name in it is a secret's."""
     word = redact(word)
     names = re.findall(r"(\w+)['\"]?\s*[=:]", word)
@@ -40,7 +40,7 @@ _HOLDS_TEXT = re.compile(r"(\b(pattern|add_tokens|labels|label_words|stop)|_colu
 _SAYS_LITTLE = re.compile(r"model|generator|checkpoints|step-\d+|.*[*?].*")
 
 
-class Names:
+class PathShortener:
     """Two files of one name still get two."""
 
     def __init__(self) -> None:
@@ -65,14 +65,14 @@ class Names:
         start = max(
             (index for index, part in enumerate(parts) if not _SAYS_LITTLE.fullmatch(part)), default=0
         )
-        name = "/".join(map(without_home, parts[start:])) or "data"
+        name = "/".join(map(hide_home, parts[start:])) or "data"
         alike = self._places.setdefault(name, [])
         if place not in alike:
             alike.append(place)
         return f"{alike.index(place) + 1}/{name}" if alike.index(place) else name
 
 
-def without_home(name: str) -> str:
+def hide_home(name: str) -> str:
     """That folder is named after its user."""
     return "home" if name == expand_user("~").name else name
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from etude.reporting.stored_run import StoredRun
-from etude.reporting.wording import WHEN, decimal, some_names, title_of
+from etude.reporting.wording import SPLIT_TITLES, format_score, list_names, to_title
 from etude.runs.record import find_repeated_sources, format_times, fraction_read
 from etude.utils.metrics import Direction, to_cost
 from etude.utils.summary import Finding, Source, Verdict
@@ -79,7 +79,7 @@ class Scores:
         split, _, name = key.partition("/")
         source, _, name = name.rpartition("/")
         on_source = f" on {source}" if source else ""
-        return f"{WHEN[split]} {title_of(name)}{on_source} is {decimal(self.values[key])}"
+        return f"{SPLIT_TITLES[split]} {to_title(name)}{on_source} is {format_score(self.values[key])}"
 
 
 def against_start(scores: Scores) -> Finding | None:
@@ -92,7 +92,7 @@ def against_start(scores: Scores) -> Finding | None:
     when = "before the last phase" if is_late else "before training"
     evidence = (
         f"Nothing beat the start: the kept model's {scores.stated(key)}, "
-        f"and it was {decimal(start[key])} {when}."
+        f"and it was {format_score(start[key])} {when}."
     )
     if not scores.is_clearly_worse(key, start):
         title = "Validation did not improve" if scores.split == "valid" else "The test score did not improve"
@@ -115,7 +115,9 @@ def against_baseline(scores: Scores) -> Finding | None:
     if not unbeaten and not unclear:
         return None
     key = (unbeaten or unclear)[0]
-    evidence = f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {decimal(baseline[key])}."
+    evidence = (
+        f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {format_score(baseline[key])}."
+    )
     remedy = (
         "Check that the input can tell the answer, and that the right columns are read. Then train for "
         "longer with `train.epochs`, try another `optim.lr`, or start from a better `model.pretrained`."
@@ -147,7 +149,7 @@ def loss_above_baseline(scores: Scores) -> Finding | None:
     if key is None:
         return None
     evidence = (
-        f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {decimal(baseline[key])}. "
+        f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {format_score(baseline[key])}. "
         "Where it is wrong it is too sure, so do not rely on its probabilities."
     )
     remedy = "More data or a lower `optim.lr` helps, and `eval.best_by=loss` chooses the model by its loss."
@@ -163,7 +165,7 @@ def last_phase_harm(scores: Scores) -> Finding | None:
     if not scores.is_clearly_worse(scores.key, before):
         return None
     evidence = (
-        f"The kept model's {scores.stated(scores.key)}, and it was {decimal(before[scores.key])} "
+        f"The kept model's {scores.stated(scores.key)}, and it was {format_score(before[scores.key])} "
         "before the last phase."
     )
     remedy = "Give that phase a lower `optim.lr`, or more steps."
@@ -182,10 +184,10 @@ def harmed_sources(scores: Scores) -> Finding | None:
     if not worse:
         return None
     evidence = " ".join(
-        f"The kept model's {scores.stated(key)}, and it was {decimal(start[key])} at the start."
+        f"The kept model's {scores.stated(key)}, and it was {format_score(start[key])} at the start."
         for key in worse
     )
-    sources = some_names([key.partition("/")[2].rpartition("/")[0] for key in worse])
+    sources = list_names([key.partition("/")[2].rpartition("/")[0] for key in worse])
     remedy = (
         "Give such a source more weight in `data.train` if it was seldom read, or less if it was repeated."
     )
@@ -216,7 +218,7 @@ def missed_classes(scores: Scores) -> Finding | None:
         return None
     share = sum(missed.values()) / sum(support for support, _ in classes.values())
     evidence = (
-        f"The {WHEN[scores.split]} recall is 0 for {some_names(list(missed))}: "
+        f"The {SPLIT_TITLES[scores.split]} recall is 0 for {list_names(list(missed))}: "
         f"{len(missed):,} of {len(classes):,} classes, with {share:.1%} of the answers."
     )
     remedy = "Give those classes more rows in `data.train`, or train for longer with `train.epochs`."
@@ -227,7 +229,7 @@ def missed_classes(scores: Scores) -> Finding | None:
 def undefined_metric(scores: Scores) -> Finding | None:
     if scores.split != "valid" or scores.metric == scores.verdict.metric:
         return None
-    evidence = f"No validation gave a finite {title_of(scores.verdict.metric)}, so the loss chose the model."
+    evidence = f"No validation gave a finite {to_title(scores.verdict.metric)}, so the loss chose the model."
     remedy = "Name another metric with `eval.best_by`, or give `data.valid` the data that this one needs."
     return Finding("warning", "The deciding metric is not a number", evidence, remedy)
 
@@ -277,7 +279,7 @@ def partial_reading(run: StoredRun, verdict: Verdict) -> Finding | None:
     sources = verdict.sources
     if len({round(own.epochs, 6) for own in sources.values()}) > 1:
         partly = [f"{name} ({format_times(own.epochs)})" for name, own in sources.items() if own.epochs < 1]
-        evidence = f"It read only a part of {some_names(partly)}."
+        evidence = f"It read only a part of {list_names(partly)}."
         remedy = "A longer run reads more, and so does more weight for those sources in `data.train`."
     elif run.summary and run.summary.reason:
         remedy = "It ended early, by `train.patience` or a callback, and without that it would read more."
@@ -305,7 +307,7 @@ def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
             best = int(losses.values.argmin())
             evidence += (
                 f" The validation loss on it was lowest at step {losses.steps[best]:,.0f}, at "
-                f"{decimal(losses.values[best])}, and rose to {decimal(losses.last())} by step "
+                f"{format_score(losses.values[best])}, and rose to {format_score(losses.last())} by step "
                 f"{losses.steps[-1]:,.0f}."
             )
             found.append(Finding("warning", f"Overfitting on {name}", evidence, remedy))
@@ -327,7 +329,7 @@ def nothing_held_out(run: StoredRun) -> Finding:
     remedy = "Set `data.valid` or `data.test`, to score the model beside the start and a baseline."
     losses = run.in_last_phase(run["train/loss"]).finite().values
     if len(losses) > 1 and losses[-1] > max(2 * losses[0], losses[0] + 1):  # far beyond the noise of a batch
-        evidence = f"The training loss rose from {decimal(losses[0])} to {decimal(losses[-1])}."
+        evidence = f"The training loss rose from {format_score(losses[0])} to {format_score(losses[-1])}."
         return Finding("problem", "The loss diverged", evidence, f"Lower `optim.lr`. {remedy}")
     if len(losses) >= _FEWEST_LOSSES:
         third = len(losses) // 3
@@ -336,7 +338,7 @@ def nothing_held_out(run: StoredRun) -> Finding:
         stderr = 1.5 * float(np.median(abs(np.diff(losses)))) / math.sqrt(third)
         if first - last <= max(2 * stderr, 1e-3 * abs(first)):
             evidence = (
-                f"It was {decimal(first)} over the first third of the run and {decimal(last)} over the last, "
+                f"It was {format_score(first)} over the first third of the run and {format_score(last)} over the last, "
                 "and no data was held out to judge by."
             )
             return Finding(

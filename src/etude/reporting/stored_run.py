@@ -22,7 +22,7 @@ from pydantic_core import from_json
 from etude.config.settings import Settings, to_settings
 from etude.config.stored import StoredInt, validate_stored
 from etude.errors import InputError
-from etude.reporting.wording import EARLY_ENDS, setting
+from etude.reporting.wording import EARLY_ENDS, format_setting
 from etude.runs.logs import History
 from etude.runs.record import METRICS_FILE, RunRecord, is_locked, read_record, read_run_config, read_summary
 from etude.utils.files import HISTORY_FILE, read_json
@@ -92,7 +92,7 @@ class Series:
         return Series(self.steps[chosen], self.values[chosen])
 
 
-NOTHING = Series(np.empty(0), np.empty(0))
+EMPTY_SERIES = Series(np.empty(0), np.empty(0))
 
 
 class MetricsLog:
@@ -189,7 +189,7 @@ class StoredRun:
         return cls(path, record, to_settings(config), log.series(), events, summary, running)
 
     def __getitem__(self, key: str) -> Series:
-        return self.figures.get(key, NOTHING)
+        return self.figures.get(key, EMPTY_SERIES)
 
     def names(self, *prefixes: str) -> list[str]:
         """Of the figures under any of these, as they first appear."""
@@ -303,7 +303,7 @@ class StoredRun:
         each = [start.environment | {"precision": start.precision} for start in self.starts]
         for environment in each or [self._last_environment()]:
             for name, value in environment.items():
-                found.setdefault(name, {})[setting(name, value)] = None
+                found.setdefault(name, {})[format_setting(name, value)] = None
         return {name: ", then ".join(values) for name, values in found.items()}
 
     def _last_environment(self) -> dict[str, Any]:
@@ -343,7 +343,7 @@ class Entry(NamedTuple):
     text: str
 
 
-def spent(run: StoredRun, phase: str) -> Series:
+def seconds_spent(run: StoredRun, phase: str) -> Series:
     """Seconds in the steps that each line of the metrics stands for."""
     each, lines = run[f"time/{phase}"].finite(), np.append(run.origin, run["time/step"].steps)
     before = lines[np.maximum(lines.searchsorted(each.steps) - 1, 0)]
@@ -353,7 +353,8 @@ def spent(run: StoredRun, phase: str) -> Series:
 def time_shares(run: StoredRun) -> dict[str, float]:
     """Seconds by what they went to."""
     seconds = {
-        phase: float(spent(run, phase).values.sum()) for phase in ("step", *_IN_A_STEP, *_BETWEEN_STEPS)
+        phase: float(seconds_spent(run, phase).values.sum())
+        for phase in ("step", *_IN_A_STEP, *_BETWEEN_STEPS)
     }
     shares = {title: seconds[phase] for phase, title in _IN_A_STEP.items()}
     shares["rest of the step"] = max(0, seconds["step"] - sum(shares.values()))
@@ -378,7 +379,8 @@ def _seconds_by_the_clock(run: StoredRun) -> float:
     seconds = sum(max(0, end.time - start.time) for start, end in ended)
     if events and events[-1].event == "started":
         seconds += sum(
-            spent(run, phase).between(events[-1].step).values.sum() for phase in ("step", *_BETWEEN_STEPS)
+            seconds_spent(run, phase).between(events[-1].step).values.sum()
+            for phase in ("step", *_BETWEEN_STEPS)
         )
     return seconds
 

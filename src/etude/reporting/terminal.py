@@ -57,7 +57,7 @@ class Screen(ABC):
         """No more will come."""
 
 
-def screen_for(console: Console | None) -> Screen:
+def choose_screen(console: Console | None) -> Screen:
     if console is None:
         stream = _ForgivingStream(sys.stderr or io.StringIO())
         # Left to itself, rich would take a file for a terminal wherever FORCE_COLOR is set.
@@ -224,7 +224,7 @@ class _TerminalHandler(logging.Handler):
 
 class Terminal(MetricLogger):
     def __init__(self, console: Console | None = None) -> None:
-        self._screen = screen_for(console)
+        self._screen = choose_screen(console)
         self.handler = _TerminalHandler(self)
         self._steps = 0
         self._training: Status | None = None  # which comes back when another task is done

@@ -29,8 +29,8 @@ from etude.reporting.score_diagnosis import (
     undefined_metric,
     with_reading,
 )
-from etude.reporting.stored_run import MetricsLog, Series, StoredRun, spent
-from etude.reporting.wording import decimal, length_of_time, some_of, table_lines, title_of
+from etude.reporting.stored_run import MetricsLog, Series, StoredRun, seconds_spent
+from etude.reporting.wording import format_score, format_seconds, list_steps, table_lines, to_title
 from etude.runs.record import describe_data_read
 from etude.utils.formatting import format_count, format_number, to_one_line
 from etude.utils.metrics import to_cost
@@ -43,11 +43,11 @@ _SHORT_WAIT, _LONG_WAIT = 0.25, 5.0  # seconds: less may be an accident; more is
 
 def diagnose(run: StoredRun) -> list[Finding]:
     """All that the report tells: what the run learned, and then what went wrong on its way."""
-    learning = verdict_of(run).findings if run.status == "finished" else _curve_findings(run)
+    learning = build_verdict(run).findings if run.status == "finished" else _curve_findings(run)
     return _gravest_first([*learning, _rollbacks(run), _waiting_on_data(run)])
 
 
-def verdict_of(run: StoredRun) -> Verdict:
+def build_verdict(run: StoredRun) -> Verdict:
     """Of a finished run, from the facts in its summary and from its metrics. Clocks and interruptions have no
     say. A run whose summary has no such facts is judged against its start alone."""
     assert run.summary
@@ -165,7 +165,7 @@ def _divergence(run: StoredRun) -> Finding | None:
     if end <= limit or (len(validated) and np.median(validated) > limit and not risen):
         return None
     evidence = (
-        f"The training loss rose from {decimal(low)} at step {step:,.0f} to {decimal(end)} "
+        f"The training loss rose from {format_score(low)} at step {step:,.0f} to {format_score(end)} "
         f"at step {losses.steps[-1]:,.0f}, and has not come back."
     )
     return Finding("problem", "The loss diverged", evidence, _lower_rate(run))
@@ -186,9 +186,13 @@ def _spikes(run: StoredRun) -> Finding | None:
     if not found:
         return None
     step, peak, usual = max(found, key=lambda spike: spike[1] - spike[2])
-    evidence = f"At step {step:,} the training loss jumped from about {decimal(usual)} to {decimal(peak)}."
+    evidence = (
+        f"At step {step:,} the training loss jumped from about {format_score(usual)} to {format_score(peak)}."
+    )
     if len(found) > 1:
-        evidence += f" That was the highest of {len(found):,} spikes, at {some_of([at for at, *_ in found])}."
+        evidence += (
+            f" That was the highest of {len(found):,} spikes, at {list_steps([at for at, *_ in found])}."
+        )
     remedy = f"{_lower_rate(run)} `train.rollback.ratio` goes back and leaves out the batches to blame."
     return Finding("warning", "The loss spiked", evidence, remedy)
 
@@ -214,7 +218,7 @@ def _rollbacks(run: StoredRun) -> Finding | None:
     if not steps and not examples > 0:
         return None
     evidence = (
-        f"The loss spiked{f' at {some_of(steps)}' if steps else ''}, and the run went back to a checkpoint"
+        f"The loss spiked{f' at {list_steps(steps)}' if steps else ''}, and the run went back to a checkpoint"
         + f", leaving out {examples:,.0f} examples" * (examples > 0)
         + ". The curves show only the steps that were kept."
     )
@@ -229,7 +233,7 @@ def _skipped_steps(run: StoredRun) -> Finding | None:
     taken = max(run.step - run.origin, len(steps))
     title = f"{format_count(len(steps), 'step')} skipped"
     evidence = (
-        f"The loss or the gradient was not finite at {some_of(steps)}, so the weights stayed as they were. "
+        f"The loss or the gradient was not finite at {list_steps(steps)}, so the weights stayed as they were. "
         f"That is {len(steps) / taken:.1%} of the steps."
     )
     if not (run["train/loss_scale"].values != 1).any():
@@ -252,14 +256,14 @@ def _overfitting(run: StoredRun) -> Finding | None:
     if valid.has_risen() and now < then:
         evidence = (
             f"The validation loss was lowest at step {valid.steps[best]:,.0f}, "
-            f"at {decimal(valid.values[best])}, and rose to {decimal(valid.last())} "
+            f"at {format_score(valid.values[best])}, and rose to {format_score(valid.last())} "
             f"by step {valid.steps[-1]:,.0f}, while "
-            f"the training loss fell from {decimal(then)} to {decimal(now)}."
+            f"the training loss fell from {format_score(then)} to {format_score(now)}."
         )
     elif epochs > 2 and valid.last() - now > max(0.5 * abs(now), 0.25 * abs(_start(run, losses))):
         evidence = (
-            f"The training loss is down to {decimal(now)}, "
-            f"but the validation loss is {decimal(valid.last())}: "
+            f"The training loss is down to {format_score(now)}, "
+            f"but the validation loss is {format_score(valid.last())}: "
             "the model knows its training data far better than data that it has not seen."
         )
     else:
@@ -285,8 +289,8 @@ def _still_improving(run: StoredRun) -> Finding | None:
     if gain <= max(0.03 * abs(valid.last()), 0.02 * abs(first)) or valid.last() > valid.values.min():
         return None
     evidence = (
-        f"The validation loss fell from {decimal(late.last())} at step {late.steps[-1]:,.0f} "
-        f"to {decimal(valid.last())} at the end."
+        f"The validation loss fell from {format_score(late.last())} at step {late.steps[-1]:,.0f} "
+        f"to {format_score(valid.last())} at the end."
     )
     remedy = "A longer run may do better: `train.branch_from` goes on from this one, with more `train.steps`."
     return Finding("note", "Still improving at the end", evidence, remedy)
@@ -294,7 +298,7 @@ def _still_improving(run: StoredRun) -> Finding | None:
 
 def _waiting_on_data(run: StoredRun) -> Finding | None:
     """The first line is left out where there are others, since it holds what is done only once."""
-    waits, steps = spent(run, "data").values, spent(run, "step").values
+    waits, steps = seconds_spent(run, "data").values, seconds_spent(run, "step").values
     if not len(steps) or len(waits) != len(steps) or steps.min() <= 0:
         return None
     waits, steps = (each[len(each) > 1 :] for each in (waits, steps))
@@ -303,7 +307,7 @@ def _waiting_on_data(run: StoredRun) -> Finding | None:
     if share < _WAITING or not (usual or waits.sum() >= _LONG_WAIT):
         return None
     evidence = (
-        f"{share:.0%} of the time in steps, {length_of_time(waits.sum())} of {length_of_time(steps.sum())}, "
+        f"{share:.0%} of the time in steps, {format_seconds(waits.sum())} of {format_seconds(steps.sum())}, "
         "went to reading examples and making batches, while the model stood idle."
     )
     remedy = (
@@ -371,7 +375,7 @@ _LEVELS = {"problem": "Problem", "warning": "Warning", "note": "Note"}
 
 def judge_finished_run(folder: "RunFolder", summary: Summary) -> Verdict:
     """From the facts in the summary and the logged metrics, none of which a pause or a layout changes."""
-    return verdict_of(StoredRun.of(folder.path, MetricsLog(folder.metrics_file), summary, running=False))
+    return build_verdict(StoredRun.of(folder.path, MetricsLog(folder.metrics_file), summary, running=False))
 
 
 def score_lines(metrics: Mapping[str, float], stderrs: Mapping[str, float], verdict: Verdict) -> list[str]:
@@ -409,7 +413,7 @@ def verdict_lines(verdict: Verdict) -> list[str]:
     beaten = {"the start": verdict.beat_start, "the baseline": verdict.beat_baseline}
     if any(beaten.values()) and False not in beaten.values():
         names = " and ".join(name for name, beat in beaten.items() if beat)
-        lines.append(f"Its {to_one_line(title_of(verdict.metric))} is better than that of {names}.")
+        lines.append(f"Its {to_one_line(to_title(verdict.metric))} is better than that of {names}.")
     for finding in verdict.findings:
         lines += ["", to_one_line(f"{_LEVELS[finding.level]}: {finding.title}")]
         for text in (finding.evidence, finding.remedy.replace("`", "")):

@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from etude.reporting.redaction import without_secrets
+from etude.reporting.redaction import hide_secrets
 from etude.utils.formatting import format_metric, format_number, to_one_line
 
 MISSING = "–"
-WHEN = {"initial": "before training", "train": "training", "valid": "validation", "test": "test"}
+SPLIT_TITLES = {"initial": "before training", "train": "training", "valid": "validation", "test": "test"}
 _UNITS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 
 
-def decimal(value: float | None) -> str:
+def format_score(value: float | None) -> str:
     """Four digits."""
     if value is None or not math.isfinite(value):
         return MISSING
@@ -28,7 +28,7 @@ def decimal(value: float | None) -> str:
     return _short_exponent(f"{value:#.4g}" if 1e-3 <= abs(value) < 1e3 else f"{value:.3g}")
 
 
-def compact(value: float | None, digits: int = 3) -> str:
+def format_compact(value: float | None, digits: int = 3) -> str:
     """`1.2M`"""
     if value is None or not math.isfinite(value):
         return MISSING
@@ -37,7 +37,7 @@ def compact(value: float | None, digits: int = 3) -> str:
     return _short_exponent(f"{value / size:.{digits}g}") + unit
 
 
-def length_of_time(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     if not math.isfinite(seconds):
         return MISSING
     if seconds < 59.5:
@@ -46,14 +46,14 @@ def length_of_time(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
 
 
-def moment(seconds: float) -> str:
+def format_timestamp(seconds: float) -> str:
     try:
         return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
     except (OverflowError, OSError, ValueError):
         return MISSING
 
 
-def some_of(steps: Sequence[int], most: int = 6) -> str:
+def list_steps(steps: Sequence[int], most: int = 6) -> str:
     """`steps 3, 7 to 9 and 12`"""
     streaks = [[step for _, step in own] for _, own in groupby(enumerate(steps), lambda at: at[1] - at[0])]
     words = [f"{own[0]:,}" + f" to {own[-1]:,}" * (len(own) > 1) for own in streaks[:most]]
@@ -62,7 +62,7 @@ def some_of(steps: Sequence[int], most: int = 6) -> str:
     return f"step{'s' * (len(steps) > 1)} {listed}"
 
 
-def some_names(names: Sequence[str], most: int = 6) -> str:
+def list_names(names: Sequence[str], most: int = 6) -> str:
     """`a, b and 3 more`"""
     words = list(names[:most])
     if len(names) > most:
@@ -70,15 +70,15 @@ def some_names(names: Sequence[str], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
-def title_of(name: str) -> str:
+def to_title(name: str) -> str:
     return re.sub(r"\b(f1|auc|rmse|mae|r2|kl|seat)\b", lambda word: word[0].upper(), name.replace("_", " "))
 
 
-def setting(key: str, value: Any) -> str:
+def format_setting(key: str, value: Any) -> str:
     """As it would be typed."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    value = without_secrets(value, key)
+    value = hide_secrets(value, key)
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
 
 
@@ -92,7 +92,7 @@ _MOST_LINES = 50
 _SAMPLES_SHOWN = 3
 
 
-def figure_lines(result: Mapping[str, Any]) -> list[str]:
+def metric_lines(result: Mapping[str, Any]) -> list[str]:
     """Each with its standard error, if it has one."""
     return [
         format_metric(name, value, result.get(f"{name}_stderr"))
@@ -114,7 +114,7 @@ def sample_lines(samples: Sequence[Mapping[str, Any]]) -> list[str]:
     return _if_usual(_samples, samples)
 
 
-def mistakes_in(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
+def find_mistakes(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
     """Of a confusion matrix, the commonest first: how often, the true class, and the one that was chosen.
 
     The matrix is stored whole as `counts`, or for many classes as its `cells` that are not zero.
@@ -175,7 +175,7 @@ def _confusion(confusion: Mapping[str, Any]) -> list[str]:
         rows = [[label, *map(str, row)] for label, row in zip(labels, counts, strict=True)]
         return table_lines([["true \\ predicted", *(label[:10] for label in labels)], *rows])
     worst = (
-        [labels[true], labels[chosen], str(count)] for count, true, chosen in mistakes_in(confusion)[:10]
+        [labels[true], labels[chosen], str(count)] for count, true, chosen in find_mistakes(confusion)[:10]
     )
     return table_lines([["most confused", "taken for", "rows"], *worst])
 

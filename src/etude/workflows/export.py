@@ -20,7 +20,7 @@ from etude.hf.peft import FOLDER, copy_lora, write_lora
 from etude.hf.saved_model import SavedModel
 from etude.model.supernet import Shape
 from etude.reporting.model_card import copy_users_card, write_card
-from etude.reporting.provenance import Origin
+from etude.reporting.provenance import Provenance
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import atomic_folder, display_path, expand_user, fill_empty_folder, is_vacant
 from etude.utils.logging import logger
@@ -49,7 +49,9 @@ def export(name: str, destination: str | Path, format: str, dtype: str | None, s
     source = _source(name, format, dtype, shape)
     origin = source.origin
     if format == "onnx" or (dtype and DTYPES[dtype] != source.dtype):
-        origin = origin.changed(f"Converted by `etude export --format {format} --dtype {dtype or 'fp32'}`.")
+        origin = origin.with_change(
+            f"Converted by `etude export --format {format} --dtype {dtype or 'fp32'}`."
+        )
     options = {"dtype": DTYPES[dtype or "fp32"]} if dtype or format != "hf" else {}
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
     with fill_empty_folder(destination) if destination.exists() else atomic_folder(destination) as folder:
@@ -62,7 +64,7 @@ def export(name: str, destination: str | Path, format: str, dtype: str | None, s
 class _Source(NamedTuple):
     write: Callable[..., None]
     folder: Path  # which does not exist, for a hub name
-    origin: Origin
+    origin: Provenance
     merged: Mapping[str, Any] | None  # for an adapter: the config of the model with it merged in
     dtype: torch.dtype = torch.float32  # that it is written in by default
 
@@ -72,9 +74,9 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None) -> _So
     if format == "peft" and run.exists and (adapter := run.path / FOLDER).is_dir():
         logger.info(f"Using {display_path(adapter)}")
         merged = read_model_config(run.model) if run.model.is_dir() else None
-        return _Source(partial(copy_lora, adapter), adapter, Origin.of_saved(str(adapter)), merged)
+        return _Source(partial(copy_lora, adapter), adapter, Provenance.from_saved(str(adapter)), merged)
     saved = find_model(name)
-    origin, folder = Origin.of_saved(saved.name), Path(saved.name)
+    origin, folder = Provenance.from_saved(saved.name), Path(saved.name)
     if format == "onnx" or (dtype and format == "hf"):
         saved = _unrounded(saved, run, DTYPES[dtype or "fp32"])
     model = with_tokenizer(saved, saved.network() if format == "peft" else saved.whole_network())

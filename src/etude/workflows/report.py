@@ -6,7 +6,7 @@ from pathlib import Path
 
 from etude.errors import InputError
 from etude.reporting.html.comparison import comparison_page
-from etude.reporting.html.run_page import is_foreign, publish, run_page
+from etude.reporting.html.run_page import is_users_file, run_page, write_page
 from etude.reporting.stored_run import StoredRun
 from etude.utils.files import REPORT, display_path, is_output_folder, is_run_folder, is_sealed
 from etude.utils.logging import logger
@@ -18,7 +18,7 @@ _DEEPEST = 4  # folders between one that is named and its runs
 
 def report(runs: Sequence[Path], output: Path | None) -> Path:
     """A run that was named must be readable. One that was found in a folder may be left out."""
-    if output and is_foreign(output):
+    if output and is_users_file(output):
         problem = "is a folder" if output.is_dir() else "exists, and is not a page as Etude wrote it"
         raise InputError(f"--output: {display_path(output)} {problem}. Name another file.")
     read, left_out = [], []
@@ -40,7 +40,7 @@ def report(runs: Sequence[Path], output: Path | None) -> Path:
     path = (output or usual).absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        publish(path, page)
+        write_page(path, page)
     except OSError as error:
         raise InputError(
             f"Cannot write {display_path(path)}: {error.strerror}. Name another file with --output."

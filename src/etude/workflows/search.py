@@ -40,9 +40,9 @@ from etude.objectives.compress.search import (
 from etude.objectives.compress.supernet import Supernet, SupernetBatch
 from etude.ops.dispatch import keep_freed_memory
 from etude.reporting.frontier import draw_frontier
-from etude.reporting.html.run_page import SEARCHES, refresh, run_digest
+from etude.reporting.html.run_page import SEARCHES, refresh_report, run_digest
 from etude.reporting.model_card import keep_users_card, write_card
-from etude.reporting.provenance import Origin
+from etude.reporting.provenance import Provenance
 from etude.runs.run_folder import RunFolder
 from etude.training.signals import Signals
 from etude.utils.files import atomic_folder, display_path, expand_user, read_json, value_digest, write_json
@@ -194,7 +194,7 @@ def search(path: Path, asked: SearchOptions, task: Mapping[str, Any]) -> dict[st
             folder.mkdir(parents=True, exist_ok=True)
             keep_freed_memory()
             _Searcher(supernet, asked, folder).run(score, run_digest(run.path))
-        refresh(run.path)
+        refresh_report(run.path)
     return read_json(folder / "results.json") | {"folder": str(folder), "model": str(folder / "model")}
 
 
@@ -270,7 +270,7 @@ class _Searcher:
         with atomic_folder(self._folder / "model") as folder:
             write_model(folder, extracted(self._supernet.model, ranked[winner]), self._supernet.tokenizer)
             supernet = RunFolder(self._folder.parents[1]).model
-            write_card(folder, Origin.of_saved(str(supernet)).cut_to(ranked[winner]))
+            write_card(folder, Provenance.from_saved(str(supernet)).cut_to(ranked[winner]))
             keep_users_card(self._folder / "model", folder)
         draw_frontier(self._folder / "frontier.png", results, more_is_better=score.sign > 0)
         write_json(self._folder / "results.json", results)

@@ -33,7 +33,7 @@ from etude.objectives.base import Objective
 from etude.reporting.html import ReportFile
 from etude.reporting.model_card import ModelCard
 from etude.reporting.tensorboard import Pictures, TensorBoard
-from etude.reporting.trackers import check_trackers, trackers_for
+from etude.reporting.trackers import build_trackers, check_trackers
 from etude.reporting.verdict import judge_finished_run
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import History, MetricsFiles
@@ -94,7 +94,7 @@ def build_metric_loggers(objective: Objective[Any, Any], folder: RunFolder) -> l
         MetricsFiles(folder.metrics_file, folder.details_file),
         board,
         Pictures(folder.path / PICTURES if objective.draws else None, board),
-        *trackers_for(objective.setup.config, folder),
+        *build_trackers(objective.setup.config, folder),
         ReportFile(folder),
     ]
 

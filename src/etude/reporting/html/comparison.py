@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from etude.config.settings import FREE_KEYS
-from etude.reporting.html.exhibits import Score, is_leading, is_score, rank_of, scores_of
+from etude.reporting.html.exhibits import Score, is_leading, is_score, read_scores, score_order
 from etude.reporting.html.plots import (
     COLOURS,
     MOST_CALLBACK_CURVES,
@@ -22,16 +22,16 @@ from etude.reporting.html.plots import (
     Chart,
     Line,
     Plot,
-    dotted,
-    figure_names,
+    dots_style,
+    draw_views,
+    find_metric_names,
     plot,
-    views_of,
 )
-from etude.reporting.html.rendering import PageNames, rendered
-from etude.reporting.redaction import without_home
-from etude.reporting.stored_run import Series, StoredRun, spent, time_shares
+from etude.reporting.html.rendering import PagePaths, render
+from etude.reporting.redaction import hide_home
+from etude.reporting.stored_run import Series, StoredRun, seconds_spent, time_shares
 from etude.reporting.verdict import diagnose
-from etude.reporting.wording import MISSING, WHEN, setting, title_of
+from etude.reporting.wording import MISSING, SPLIT_TITLES, format_setting, to_title
 from etude.utils.files import file_digest, value_digest
 from etude.utils.metrics import Direction, to_cost
 from etude.utils.summary import Finding
@@ -109,7 +109,7 @@ _MOST_HINTS, _LONGEST_HINT = 3, 32
 
 
 @dataclass(eq=False)
-class Entrant:
+class ComparedRun:
     name: str
     run: StoredRun
     scores: dict[str, Score]
@@ -131,7 +131,7 @@ class Entrant:
 
 
 class Bar(NamedTuple):
-    entrant: Entrant
+    entrant: ComparedRun
     score: Score
     places: tuple[
         float, ...
@@ -148,24 +148,24 @@ class Ranking(NamedTuple):
 
 class Difference(NamedTuple):
     key: str
-    by_run: dict[Entrant, str]
-    groups: dict[str, list[Entrant]]
+    by_run: dict[ComparedRun, str]
+    groups: dict[str, list[ComparedRun]]
 
 
 def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> str:
-    names = PageNames(runs)
+    names = PagePaths(runs)
     entrants = [
-        Entrant(
+        ComparedRun(
             name,
             run,
-            scores_of(run),
+            read_scores(run),
             Basis.of(run),
             names.findings(diagnose(run)),
             sum(time_shares(run).values()),
         )
         for name, run in zip(_names([run.path for run in runs]), runs, strict=True)
     ]
-    rankings = {key: _rankings(entrants, key) for key in sorted(_shown_scores(entrants), key=rank_of)}
+    rankings = {key: _rankings(entrants, key) for key in sorted(_shown_scores(entrants), key=score_order)}
     leading = _leading(rankings)
     lead = max(leading, key=lambda key: len(rankings[key][0].bars), default=None)
     if lead and len(entrants) > COLOURS:  # the best come first, and so get the colours
@@ -176,7 +176,7 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
         entrant.number, entrant.hint = number, _hint(entrant, settings)
     scores = {key: (_title(key), _better(_direction(entrants, key)), own) for key, own in rankings.items()}
     main, others = _curves(entrants)
-    return rendered(
+    return render(
         "comparison.html",
         entrants=entrants,
         left_out=list(map(names.in_text, left_out)),
@@ -194,7 +194,7 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
 
 def _names(paths: Sequence[Path]) -> list[str]:
     """As much of each path as tells them apart."""
-    folders = [list(map(without_home, path.parts[1:])) for path in paths]  # without the root
+    folders = [list(map(hide_home, path.parts[1:])) for path in paths]  # without the root
     for count in range(1, max(map(len, folders)) + 1):
         names = ["/".join(parts[-count:]) for parts in folders]
         if len(set(names)) == len(paths):
@@ -202,7 +202,7 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _direction(entrants: Sequence[Entrant], key: str) -> Direction | None:
+def _direction(entrants: Sequence[ComparedRun], key: str) -> Direction | None:
     """None unless the runs that know agree."""
     known = {own.run.direction(key) for own in entrants if key in own.scores} - {None, "neither"}
     return known.pop() if len(known) == 1 else None
@@ -215,18 +215,20 @@ def _better(direction: Direction | None) -> str | None:
 
 def _title(key: str) -> str:
     split, _, name = key.partition("/")
-    return f"{WHEN.get(split, split)} {title_of(name)}"
+    return f"{SPLIT_TITLES.get(split, split)} {to_title(name)}"
 
 
-def _grouped(entrants: Iterable[Entrant], by: Callable[[Entrant], Hashable]) -> list[list[Entrant]]:
+def _grouped(
+    entrants: Iterable[ComparedRun], by: Callable[[ComparedRun], Hashable]
+) -> list[list[ComparedRun]]:
     """The largest first."""
-    groups: dict[Hashable, list[Entrant]] = {}
+    groups: dict[Hashable, list[ComparedRun]] = {}
     for entrant in entrants:
         groups.setdefault(by(entrant), []).append(entrant)
     return sorted(groups.values(), key=lambda group: -len(group))
 
 
-def _caveats(entrants: Sequence[Entrant]) -> list[tuple[str, list[list[Entrant]]]]:
+def _caveats(entrants: Sequence[ComparedRun]) -> list[tuple[str, list[list[ComparedRun]]]]:
     found = []
     for field, caveat in CAVEATS.items():
         parts = {own: part for own in entrants if own.scores and (part := getattr(own.basis, field))}
@@ -235,7 +237,7 @@ def _caveats(entrants: Sequence[Entrant]) -> list[tuple[str, list[list[Entrant]]
     return found
 
 
-def _shown_scores(entrants: Sequence[Entrant]) -> list[str]:
+def _shown_scores(entrants: Sequence[ComparedRun]) -> list[str]:
     found = (
         key for own in entrants for key, score in own.scores.items() if score.value or is_score(own.run, key)
     )
@@ -248,7 +250,7 @@ def _leading(rankings: Mapping[str, list[Ranking]]) -> list[str]:
     return [key for key in keys if len(rankings[key][0].bars) > 1] or keys
 
 
-def _rankings(entrants: Sequence[Entrant], key: str) -> list[Ranking]:
+def _rankings(entrants: Sequence[ComparedRun], key: str) -> list[Ranking]:
     rankings, direction = [], _direction(entrants, key)
     for group in _grouped((own for own in entrants if key in own.scores), lambda own: own.basis.under(key)):
         if direction is not None:
@@ -273,11 +275,11 @@ def _verdict(bars: Sequence[Bar]) -> str:
     return f"The intervals of the best two {'overlap' if overlap else 'are apart'}."
 
 
-def _settings(run: StoredRun, names: PageNames) -> dict[str, str]:
-    return {key: setting(key, value) for key, value in names.settings(run).items() if key != "out"}
+def _settings(run: StoredRun, names: PagePaths) -> dict[str, str]:
+    return {key: format_setting(key, value) for key, value in names.settings(run).items() if key != "out"}
 
 
-def _differences(values: Mapping[Entrant, Mapping[str, str]]) -> list[Difference]:
+def _differences(values: Mapping[ComparedRun, Mapping[str, str]]) -> list[Difference]:
     found = []
     for key in dict.fromkeys(key for own in values.values() for key in own):
         row = {entrant: own.get(key, MISSING) for entrant, own in values.items()}
@@ -294,7 +296,7 @@ def _in_order(value: str) -> tuple[float, str]:
         return math.inf, value
 
 
-def _hint(entrant: Entrant, differences: Sequence[Difference]) -> str:
+def _hint(entrant: ComparedRun, differences: Sequence[Difference]) -> str:
     """Folders' names seldom say how runs differ. The rarest settings do."""
     shares = {
         f"{each.key}={value}": len(each.groups[value]) / len(each.by_run)
@@ -306,18 +308,18 @@ def _hint(entrant: Entrant, differences: Sequence[Difference]) -> str:
     return " ".join(hint for hint in shares if hint in rare[:_MOST_HINTS])
 
 
-def _curves(entrants: Sequence[Entrant]) -> tuple[list[Chart], list[Chart]]:
+def _curves(entrants: Sequence[ComparedRun]) -> tuple[list[Chart], list[Chart]]:
     """The two losses, in several views; and whatever else two runs or more have."""
     validated = {
         name for own in entrants for name in own.run.names("valid") if own.run[f"valid/{name}"].values.any()
     }
-    figures = Counter(name for own in entrants for name in figure_names(own.run) if name != "loss")
+    figures = Counter(name for own in entrants for name in find_metric_names(own.run) if name != "loss")
     logged = Counter(name for own in entrants for name in own.run.names("callbacks")[:MOST_CALLBACK_CURVES])
     keys = [
         f"{'valid' if name in validated else 'train'}/{name}" for name, runs in figures.items() if runs > 1
     ]
     others = {_title(key): key for key in keys} | _ALWAYS
-    others |= {title_of(name): f"callbacks/{name}" for name, runs in logged.items() if runs > 1}
+    others |= {to_title(name): f"callbacks/{name}" for name, runs in logged.items() if runs > 1}
     return (
         [
             Chart(_title(key), views)
@@ -328,17 +330,17 @@ def _curves(entrants: Sequence[Entrant]) -> tuple[list[Chart], list[Chart]]:
     )
 
 
-def _views(entrants: Sequence[Entrant], key: str) -> dict[str, Plot]:
+def _views(entrants: Sequence[ComparedRun], key: str) -> dict[str, Plot]:
     middle = (min(own.run.origin for own in entrants) + min(own.run.step for own in entrants)) / 2
-    views = views_of(lambda after, log: _overlay(entrants, key, after, log), middle)
+    views = draw_views(lambda after, log: _overlay(entrants, key, after, log), middle)
     others = {f"by {unit}": _overlay(entrants, key, unit=unit) for unit in ("tokens", "seconds")}
     return views | {name: view for name, view in others.items() if view}
 
 
 def _overlay(
-    entrants: Sequence[Entrant], key: str, after: float = -1, log: bool | None = None, unit: str = "step"
+    entrants: Sequence[ComparedRun], key: str, after: float = -1, log: bool | None = None, unit: str = "step"
 ) -> Plot | None:
-    lines, parts = dict[Entrant, Line](), max(40, min(150, _POINTS // len(entrants)))
+    lines, parts = dict[ComparedRun, Line](), max(40, min(150, _POINTS // len(entrants)))
     for own in sorted(entrants, key=lambda own: own.style != "grey"):  # so that colours are on top
         held_out = key.startswith("valid/")
         series = (own.run.validated(key.removeprefix("valid/")) if held_out else own.run[key]).between(after)
@@ -349,7 +351,7 @@ def _overlay(
                 continue
             places = np.interp([x for x, _ in points], totals.steps, totals.values).round(2).tolist()
             points = [(x, y) for x, (_, y) in zip(places, points, strict=True)]
-        dots = dotted(series) if held_out and len(entrants) <= COLOURS else ""
+        dots = dots_style(series) if held_out and len(entrants) <= COLOURS else ""
         lines[own] = Line(own.name, points, f"{own.style} run run-{own.number}{dots}")
     runs = [own.run for own in entrants]
     span = (
@@ -359,7 +361,7 @@ def _overlay(
     return plot(list(lines.values()) if steady else _in_reach(lines), (), unit, span, log, from_zero=steady)
 
 
-def _in_reach(lines: Mapping[Entrant, Line]) -> list[Line]:
+def _in_reach(lines: Mapping[ComparedRun, Line]) -> list[Line]:
     """That of a run that diverged breaks off where it is far above all the others."""
     sound = (abs(y) for own, line in lines.items() if not own.diverged for _, y in line.points)
     top = _REACH * max(filter(math.isfinite, sound), default=0) or math.inf
@@ -374,7 +376,7 @@ def _totals(run: StoredRun, unit: str) -> Series:
     if unit == "tokens":
         totals = run["train/tokens"].finite()
     else:
-        seconds = spent(run, "step")
+        seconds = seconds_spent(run, "step")
         totals = Series(seconds.steps, seconds.values.cumsum())
     if not totals:
         return totals

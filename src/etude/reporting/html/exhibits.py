@@ -18,7 +18,7 @@ import numpy as np
 from etude.config.stored import StoredInt, validate_stored
 from etude.errors import InputError
 from etude.reporting.stored_run import StoredRun
-from etude.reporting.wording import WHEN, decimal, mistakes_in, title_of
+from etude.reporting.wording import SPLIT_TITLES, find_mistakes, format_score, to_title
 from etude.runs.record import DETAILS_FILE
 from etude.utils.files import PICTURE_NAME, PICTURES, read_json_lines
 
@@ -63,7 +63,7 @@ class HeatMap(NamedTuple):
 
 
 @dataclass
-class Exhibits:
+class Details:
     heat_maps: list[HeatMap] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     texts: list[tuple[str, str]] = field(default_factory=list)
@@ -74,22 +74,22 @@ class Exhibits:
         return any(vars(self).values())
 
 
-def exhibits_of(run: StoredRun) -> Exhibits:
+def read_details(run: StoredRun) -> Details:
     """Labels are shown of confidential data too, as they are everywhere. Nothing else is."""
-    exhibits, secret = Exhibits(), run.settings["data.confidential"]
+    exhibits, secret = Details(), run.settings["data.confidential"]
     details, samples = _details(run)
     for key, value in details.items():
         split, _, name = key.partition("/")
-        title = f"{title_of(name)}, {WHEN.get(split, split)}"
-        if name == "confusion" and (confusion := confusion_in(value)):
-            _add_confusion(exhibits, WHEN.get(split, split), confusion)
+        title = f"{to_title(name)}, {SPLIT_TITLES.get(split, split)}"
+        if name == "confusion" and (confusion := parse_confusion(value)):
+            _add_confusion(exhibits, SPLIT_TITLES.get(split, split), confusion)
         elif secret and name != "classes":
             continue
         elif table := _as(dict[str, dict[str, int | float | None]], value):
             columns = list(dict.fromkeys(column for row in table.values() for column in row))
-            rows = [[label, *(decimal(row.get(c)) for c in columns)] for label, row in table.items()]
+            rows = [[label, *(format_score(row.get(c)) for c in columns)] for label, row in table.items()]
             exhibits.tables.append(
-                Table(title, ["", *map(title_of, columns)], rows[:_MOST_ROWS], len(rows[_MOST_ROWS:]))
+                Table(title, ["", *map(to_title, columns)], rows[:_MOST_ROWS], len(rows[_MOST_ROWS:]))
             )
         elif (matrix := _as(list[list[float]], value)) and 0 < sum(map(len, matrix)) <= _MOST_CELLS:
             exhibits.heat_maps.append(_heat_map(title, matrix))
@@ -101,7 +101,7 @@ def exhibits_of(run: StoredRun) -> Exhibits:
     return exhibits
 
 
-def confusion_in(value: Any) -> Confusion | None:
+def parse_confusion(value: Any) -> Confusion | None:
     found = _as(Confusion, value) if value else None
     if found and found.cells:
         return (
@@ -149,7 +149,7 @@ def _cut(text: str) -> str:
     return text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT)
 
 
-def _add_confusion(exhibits: Exhibits, split: str, confusion: Confusion) -> None:
+def _add_confusion(exhibits: Details, split: str, confusion: Confusion) -> None:
     labels, counts = confusion.labels, confusion.counts
     if counts and len(labels) <= _WIDEST_MATRIX:
         rows = [
@@ -159,7 +159,7 @@ def _add_confusion(exhibits: Exhibits, split: str, confusion: Confusion) -> None
         caption = "A row for each true class, and a column for each prediction. Shades are shares of the row."
         exhibits.heat_maps.append(HeatMap(f"confusion matrix, {split}", caption, labels, rows))
         return
-    mistakes = mistakes_in(vars(confusion))
+    mistakes = find_mistakes(vars(confusion))
     worst = [
         [labels[true], labels[chosen], f"{count:,}"] for count, true, chosen in mistakes[:_MOST_MISTAKES]
     ]
@@ -196,7 +196,7 @@ def _pictures(run: StoredRun) -> list[tuple[str, str]]:
             and (data := path.read_bytes()).startswith(_PNG)
         ):
             when = "before training" if split == "initial" else f"step {int(name[1]):,}"
-            pictures.append((f"{title_of(title)}, {when}", base64.b64encode(data).decode()))
+            pictures.append((f"{to_title(title)}, {when}", base64.b64encode(data).decode()))
     return pictures
 
 
@@ -211,24 +211,24 @@ class Score(NamedTuple):
     interval: tuple[float, float] | None = None
 
 
-def scores_of(run: StoredRun) -> dict[str, Score]:
+def read_scores(run: StoredRun) -> dict[str, Score]:
     """Of the model that was kept; or until there is one, of the last validation. The most telling first."""
     if not run.summary or not run.summary.metrics:
         found = {f"valid/{name}": Score(run[f"valid/{name}"].last()) for name in run.names("valid")}
     else:
         found = {key: Score(value, _interval(run, key, value)) for key, value in run.summary.metrics.items()}
     chosen = run.deciding_metric if run.deciding_metric != "loss" else None  # bits per byte say more
-    order = sorted(found, key=lambda key: (key.partition("/")[2] != chosen, rank_of(key)))
+    order = sorted(found, key=lambda key: (key.partition("/")[2] != chosen, score_order(key)))
     return {key: found[key] for key in order if math.isfinite(found[key].value)}
 
 
-def scored_at(run: StoredRun) -> int | None:
+def find_scored_step(run: StoredRun) -> int | None:
     if run.summary and run.summary.metrics:
         return run.summary.best_step
     return int(valid.steps[-1]) if (valid := run["valid/loss"]) else None
 
 
-def rank_of(key: str) -> tuple[int, bool, bool]:
+def score_order(key: str) -> tuple[int, bool, bool]:
     name = key.partition("/")[2]
     return _LEADING.index(name) if name in _LEADING else len(_LEADING), "/" in name, key.startswith("test/")
 
@@ -268,7 +268,7 @@ def _interval(run: StoredRun, key: str, value: float) -> tuple[float, float] | N
         if _SHARES.search(name) and 0 <= value <= 1:
             return max(value - reach, 0), min(value + reach, 1)
         return value - reach, value + reach
-    confusion = confusion_in(run.summary.details.get(f"{split}/confusion"))
+    confusion = parse_confusion(run.summary.details.get(f"{split}/confusion"))
     if name == "accuracy" and 0 <= value <= 1 and confusion and confusion.rows:
         return wilson(value, confusion.rows)
     return None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from etude.reporting.html.exhibits import is_score
 from etude.reporting.stored_run import Points, Series, StoredRun
-from etude.reporting.wording import compact, title_of
+from etude.reporting.wording import format_compact, to_title
 
 _MARGIN = 0.05  # of the range, above and below
 _WILD = 8  # times the usual value: a linear scale would flatten the rest
@@ -131,7 +131,9 @@ class Axis:
             firsts = (1, 2, 5) if end - start < 2 else (1, 3) if end - start < 3 else (1,)
             values = [first * 10.0**power for power in powers for first in firsts]
         return [
-            (round(self.place(value) / 10, 2), compact(value, 8)) for value in values if self.holds(value)
+            (round(self.place(value) / 10, 2), format_compact(value, 8))
+            for value in values
+            if self.holds(value)
         ]
 
 
@@ -175,7 +177,7 @@ _PARTS, _WIDE_PARTS, _MOST_DOTS = 120, 360, 40
 MOST_CALLBACK_CURVES = 48
 
 
-def figure_names(run: StoredRun) -> list[str]:
+def find_metric_names(run: StoredRun) -> list[str]:
     """All that the objective logs, the losses first. A count that is zero throughout tells nothing."""
     names = [
         name
@@ -193,7 +195,7 @@ def _is_of_one_source(run: StoredRun, name: str) -> bool:
     return "/" in name and not run[f"train/{name}"]
 
 
-def views_of(draw: Callable[[float, bool | None], Plot | None], middle: float) -> dict[str, Plot]:
+def draw_views(draw: Callable[[float, bool | None], Plot | None], middle: float) -> dict[str, Plot]:
     """`draw` takes the step to start after, and whether the scale is logarithmic."""
     if (whole := draw(-1, None)) is None:
         return {}
@@ -202,7 +204,7 @@ def views_of(draw: Callable[[float, bool | None], Plot | None], middle: float) -
     return {name: view for name, view in views.items() if view}
 
 
-def dotted(series: Series) -> str:
+def dots_style(series: Series) -> str:
     return " dots" * (len(series) <= _MOST_DOTS)
 
 
@@ -219,19 +221,19 @@ class Curves:
             return plot(lines, marks, span=(max(after, run.origin), run.step), log=log)
 
         if len(run["train/loss"]) > NOISY // 3:
-            return _chart("loss", views_of(draw, sum(self._span) / 2))
+            return _chart("loss", draw_views(draw, sum(self._span) / 2))
         return _chart("loss", {"": draw(-1, None)})
 
     def objective(self) -> list[Chart]:
         run = self._run
-        names = [name for name in figure_names(run) if name not in ("loss", *_OF_EXPERTS)]
+        names = [name for name in find_metric_names(run) if name not in ("loss", *_OF_EXPERTS)]
         by_source = [
             self._validated(f"{source}/loss", source, f"c{index % COLOURS}")
             for index, source in enumerate(run.validated_sources)
         ]
         return _present(
             self._of("validation loss by source", by_source),
-            *(self._of(title_of(name), self._both(name)) for name in names),
+            *(self._of(to_title(name), self._both(name)) for name in names),
         )
 
     def experts(self) -> list[Chart]:
@@ -261,7 +263,7 @@ class Curves:
 
     def callbacks(self) -> list[Chart]:
         names = self._run.names("callbacks")[:MOST_CALLBACK_CURVES]
-        return _present(*(self._one(title_of(name), self._run[f"callbacks/{name}"]) for name in names))
+        return _present(*(self._one(to_title(name), self._run[f"callbacks/{name}"]) for name in names))
 
     def costs(self) -> list[Chart]:
         run, memory = self._run, self._run["memory/peak_bytes"]
@@ -293,7 +295,7 @@ class Curves:
 
     def _validated(self, name: str, title: str = "validation", style: str = "c1", after: float = -1) -> Line:
         series = self._run.validated(name).between(after)
-        return Line(title, series.outline(_PARTS), style + dotted(series))
+        return Line(title, series.outline(_PARTS), style + dots_style(series))
 
     def _logged(self, series: Series, title: str = "", style: str = "c0", parts: int = _PARTS) -> list[Line]:
         if len(series) <= NOISY:

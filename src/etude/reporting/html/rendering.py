@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from etude.config.settings import Settings
 from etude.reporting import wording
-from etude.reporting.redaction import Names
+from etude.reporting.redaction import PathShortener
 from etude.reporting.stored_run import StoredRun
 from etude.utils.files import expand_user
 from etude.utils.formatting import escape_controls, format_count
@@ -29,7 +29,7 @@ from etude.version import __version__
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def rendered(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     page = _environment().get_template(template).render(values, written=time.strftime("%Y-%m-%d %H:%M %Z"))
     return escape_controls(page).encode(errors="backslashreplace").decode()  # a file's name may be no Unicode
 
@@ -53,12 +53,12 @@ def _environment() -> Environment:
         "version": __version__,
     }
     environment.filters |= {
-        "number": wording.decimal,
-        "compact": wording.compact,
-        "time": wording.length_of_time,
-        "moment": wording.moment,
+        "number": wording.format_score,
+        "compact": wording.format_compact,
+        "time": wording.format_seconds,
+        "moment": wording.format_timestamp,
         "counted": format_count,
-        "words": wording.title_of,
+        "words": wording.to_title,
     }
     return environment
 
@@ -67,11 +67,11 @@ _NAME = r"""[^\s/\\'"`,;:()\[\]{}<>]"""  # a character of a file's name, as far 
 _OUTSIDE_A_WORD = r"(?<![\w./\\*~<-])"
 
 
-class PageNames:
+class PagePaths:
     """For all the runs on one page, so that two files of one name get two."""
 
     def __init__(self, runs: Sequence[StoredRun]) -> None:
-        self._names = Names()
+        self._names = PathShortener()
         known = [Path.cwd(), expand_user("~"), *(run.path.absolute() for run in runs)]
         texts = {text for run in runs for text in _texts_in([run.settings, run.record.settings])}
         known += [Path(text) for text in texts if PurePath(text).is_absolute()]

@@ -17,13 +17,20 @@ from typing import TYPE_CHECKING
 from etude.config.settings import DATA_KEYS, Settings
 from etude.config.stored import validate_stored
 from etude.errors import InputError
-from etude.reporting.html.exhibits import Score, exhibits_of, is_leading, is_score, scored_at, scores_of
+from etude.reporting.html.exhibits import (
+    Score,
+    find_scored_step,
+    is_leading,
+    is_score,
+    read_details,
+    read_scores,
+)
 from etude.reporting.html.plots import NOISY, Chart, Curves, Line, Mark, plot
-from etude.reporting.html.rendering import PageNames, rendered
-from etude.reporting.redaction import without_home
+from etude.reporting.html.rendering import PagePaths, render
+from etude.reporting.redaction import hide_home
 from etude.reporting.stored_run import REASONS, MetricsLog, StoredRun, entries, time_shares
-from etude.reporting.verdict import diagnose, verdict_of
-from etude.reporting.wording import WHEN, decimal, setting, title_of
+from etude.reporting.verdict import build_verdict, diagnose
+from etude.reporting.wording import SPLIT_TITLES, format_score, format_setting, to_title
 from etude.runs.record import METRICS_FILE, describe_data_read, read_record
 from etude.utils.files import (
     REPORT,
@@ -91,7 +98,7 @@ def _frontier(results: Results, name: str) -> Chart | None:
         return None
 
     def dots(title: str, style: str, own: list[tuple[str, float, float]]) -> Line:
-        notes = [f"{shape}: {decimal(score)} in {latency:.3g} ms" for shape, latency, score in own]
+        notes = [f"{shape}: {format_score(score)} in {latency:.3g} ms" for shape, latency, score in own]
         return Line(title, [(latency, score) for _, latency, score in own], f"{style} dots loose", notes)
 
     tried = [(row.shape, row.predicted_milliseconds, score) for row, score in rows]
@@ -117,7 +124,7 @@ def _frontier(results: Results, name: str) -> Chart | None:
     )
     caption = (
         f"Of {format_count(len(rows), 'sub-model')}, the best within {results.budget_milliseconds:.3g} ms is "
-        f"{results.shape}. It scores {decimal(results.score)} in {results.milliseconds:.3g} ms, "
+        f"{results.shape}. It scores {format_score(results.score)} in {results.milliseconds:.3g} ms, "
         f"{results.speedup:.2f} times as fast as {results.reference}, and is in {SEARCHES}/{name}/model."
     )
     return Chart(f"{results.scored_by} against latency", {"": drawn}, caption) if drawn else None
@@ -129,12 +136,12 @@ _COMPARED = ("baseline", "start", "model")
 
 def run_page(run: StoredRun) -> str:
     """The page is for sharing, so it names files without saying where they are."""
-    curves, scores, names = Curves(run), scores_of(run), PageNames([run])
-    verdict = verdict_of(run) if run.status == "finished" else None
+    curves, scores, names = Curves(run), read_scores(run), PagePaths([run])
+    verdict = build_verdict(run) if run.status == "finished" else None
     history = [entry._replace(text=names.in_text(entry.text)) for entry in entries(run)]
     settings, rows = names.settings(run), _score_rows(run, scores, verdict)
-    command = f"etude train {shell_quote(f'{without_home(run.path.name)}/config.yaml')}"
-    return rendered(
+    command = f"etude train {shell_quote(f'{hide_home(run.path.name)}/config.yaml')}"
+    return render(
         "run.html",
         run=run,
         standing=_standing(run),
@@ -152,14 +159,14 @@ def run_page(run: StoredRun) -> str:
         scores=rows,
         columns=_score_columns(rows),
         has_intervals=any(score.interval for score in scores.values()),
-        scored_at=scored_at(run),
-        exhibits=exhibits_of(run),
+        scored_at=find_scored_step(run),
+        exhibits=read_details(run),
         frontiers=[chart._replace(caption=names.in_text(chart.caption)) for chart in frontiers(run)],
         shares=time_shares(run),
         history=history[-_MOST_ENTRIES:],
         earlier=len(history[:-_MOST_ENTRIES]),
         typed=_typed(run, settings),
-        settings="\n".join(f"{key}={setting(key, value)}" for key, value in settings.items()),
+        settings="\n".join(f"{key}={format_setting(key, value)}" for key, value in settings.items()),
         versions=run.versions,
     )
 
@@ -181,7 +188,7 @@ def _headlines(
     others = {"start": verdict.start, "baseline": verdict.baseline} if verdict else {}
     return [
         (
-            f"{WHEN[split]} {title_of(key.partition('/')[2])}",
+            f"{SPLIT_TITLES[split]} {to_title(key.partition('/')[2])}",
             scores[key],
             {whose: values[key] for whose, values in others.items() if key in values},
         )
@@ -213,7 +220,9 @@ def _score_columns(rows: dict[str, dict[str, Score]]) -> dict[str, list[tuple[st
     """By split, the key and the title of each column that has a value."""
     filled = {column for cells in rows.values() for column in cells}
     columns = {
-        WHEN[split]: [(f"{split}/{whose}", whose) for whose in _COMPARED if f"{split}/{whose}" in filled]
+        SPLIT_TITLES[split]: [
+            (f"{split}/{whose}", whose) for whose in _COMPARED if f"{split}/{whose}" in filled
+        ]
         for split in ("valid", "test")
     }
     return {split: own for split, own in columns.items() if own}
@@ -221,7 +230,7 @@ def _score_columns(rows: dict[str, dict[str, Score]]) -> dict[str, list[tuple[st
 
 def _typed(run: StoredRun, settings: Settings) -> dict[str, str]:
     keys = [key for key in (*DATA_KEYS, *run.record.typed) if settings.get(key) is not None]
-    return {key: setting(key, settings[key]) for key in keys}
+    return {key: format_setting(key, settings[key]) for key in keys}
 
 
 if TYPE_CHECKING:
@@ -231,18 +240,18 @@ FIRST_SECONDS, USUAL_SECONDS = 2.0, 30.0  # between refreshes, which are more fr
 SHARE_OF_TIME = 0.01  # at most
 
 
-def publish(path: Path, page: str) -> None:
+def write_page(path: Path, page: str) -> None:
     """A run and `etude report` may both be writing it."""
     with atomic_file(path, writer=f".{os.getpid()}") as scratch:
         scratch.write_bytes(seal(page).encode())
-        if is_foreign(path):
+        if is_users_file(path):
             set_aside(path)
             logger.warning(
                 f"{display_path(path)} was not as Etude wrote it, so .kept has been added to its name"
             )
 
 
-def is_foreign(path: Path) -> bool:
+def is_users_file(path: Path) -> bool:
     """Whether anything would be lost by replacing it."""
     return path.exists() and not (is_sealed(path) or (path.is_file() and not path.stat().st_size))
 
@@ -285,17 +294,17 @@ class ReportFile(MetricLogger):
             return
         try:
             page = run_page(StoredRun.of(self._path, self._log, summary, running))
-            self._context.run(publish, self._path / REPORT, page)
+            self._context.run(write_page, self._path / REPORT, page)
         except Exception as error:
             if not self._warned:
                 self._context.run(logger.warning, _failure(self._path, error))
             self._warned = True
 
 
-def refresh(path: Path) -> None:
+def refresh_report(path: Path) -> None:
     """After other work on a run, which a page that cannot be written does not undo."""
     try:
-        publish(path / REPORT, run_page(StoredRun.read(path)))
+        write_page(path / REPORT, run_page(StoredRun.read(path)))
     except Exception as error:
         logger.warning(_failure(path, error))
 

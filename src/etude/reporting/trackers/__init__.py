@@ -23,5 +23,5 @@ def check_trackers(config: LogConfig) -> None:
             raise ConfigError(f"log.trackers={name} needs more packages: pip install {' '.join(missing)}")
 
 
-def trackers_for(config: Config, folder: RunFolder) -> list[MetricLogger]:
+def build_trackers(config: Config, folder: RunFolder) -> list[MetricLogger]:
     return [Tracker(name, _RUNS[name], folder) for name in dict.fromkeys(config.log.trackers)]

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from etude.config.settings import Settings, to_settings
-from etude.reporting.redaction import Names, without_secrets
+from etude.reporting.redaction import PathShortener, hide_secrets
 from etude.runs.logs import History
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import read_json_lines, value_digest
@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Introduction:
+class RunInfo:
     id: str  # the same each time that the run continues, and another after --overwrite
     name: str
     project: str | None
@@ -49,7 +49,7 @@ class Introduction:
 class TrackedRun(ABC):
     """A run as one tracker has it. It is made in the caller's thread, and used in another."""
 
-    def __init__(self, introduction: Introduction) -> None:
+    def __init__(self, introduction: RunInfo) -> None:
         self.introduction = introduction
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Tracker(MetricLogger):
             with self._giving_up_on_failure():
                 earlier = list(read_json_lines(self._folder.metrics_file))
                 with preserve_global_random():  # it imports the tracker's library, and may log in
-                    self._run = self._kind(_introduce(self._folder))
+                    self._run = self._kind(_describe_run(self._folder))
                 rows = _by_step(earlier)
                 self._unsent = rows.pop() if rows else self._unsent
                 self._put(partial(self._open, rows, step))
@@ -127,7 +127,7 @@ class Tracker(MetricLogger):
     def _end(self, status: str, reason: str | None, final: Row) -> None:
         self._has_ended = True
         if self._run is not None:
-            self._put(partial(self._run.end, status, reason and without_paths(reason), final))
+            self._put(partial(self._run.end, status, reason and shorten_paths(reason), final))
 
     def _put(self, item: Row | Callable[[], None]) -> None:
         if not self._has_failed:
@@ -175,20 +175,20 @@ class Tracker(MetricLogger):
             )
 
 
-def without_paths(text: str) -> str:
+def shorten_paths(text: str) -> str:
     """A message or an argument, with each absolute path cut down to its name."""
-    return _LOCAL_PATH.sub(lambda path: Names().of(path[0]), text)
+    return _LOCAL_PATH.sub(lambda path: PathShortener().of(path[0]), text)
 
 
-def _introduce(folder: RunFolder) -> Introduction:
+def _describe_run(folder: RunFolder) -> RunInfo:
     config, events = folder.config(), History(folder.history_file).events()
     began = next(event["time"] for event in events if event["event"] == "started")
     settings = {key: value for key, value in to_settings(config).items() if value is not None}
-    return Introduction(
+    return RunInfo(
         id=value_digest([folder.record().launchers, began])[:16],
         name=folder.path.name,
         project=config.log.project,
-        settings=Names().within(without_secrets(settings)),
+        settings=PathShortener().within(hide_secrets(settings)),
         confidential=config.data.confidential,
     )
 

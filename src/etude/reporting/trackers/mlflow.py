@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.util import module_from_spec
 from typing import Any
 
-from etude.reporting.trackers.base import DEFAULT_PROJECT, Introduction, Row, TrackedRun
+from etude.reporting.trackers.base import DEFAULT_PROJECT, Row, RunInfo, TrackedRun
 from etude.utils.logging import logger
 from etude.utils.urls import redact
 
@@ -21,7 +21,7 @@ _DRAWING_MODULES = ("mlflow.", "urllib3.util.retry")
 
 
 class MlflowRun(TrackedRun):
-    def __init__(self, introduction: Introduction) -> None:
+    def __init__(self, introduction: RunInfo) -> None:
         import mlflow
 
         super().__init__(introduction)

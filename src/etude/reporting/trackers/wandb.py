@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from etude.config.settings import nest
-from etude.reporting.redaction import argument_without_secrets
+from etude.reporting.redaction import hide_secret_argument
 from etude.reporting.trackers.base import (
     DEFAULT_PROJECT,
     WAIT_SECONDS,
-    Introduction,
     Row,
+    RunInfo,
     TrackedRun,
-    without_paths,
+    shorten_paths,
 )
 
 # The charts' axis. W&B's own step can never go back, as ours does in a rollback.
@@ -35,7 +35,7 @@ _NOTHING_OF_THE_MACHINE = {
 
 
 class WandbRun(TrackedRun):
-    def __init__(self, introduction: Introduction) -> None:
+    def __init__(self, introduction: RunInfo) -> None:
         import wandb
 
         super().__init__(introduction)
@@ -65,7 +65,7 @@ class WandbRun(TrackedRun):
 
 
 def _arguments_to_share() -> list[str]:
-    return [without_paths(argument_without_secrets(word)) for word in sys.argv]
+    return [shorten_paths(hide_secret_argument(word)) for word in sys.argv]
 
 
 def _set_by_user(setting: str) -> bool:
@@ -74,7 +74,7 @@ def _set_by_user(setting: str) -> bool:
     return any(f"WANDB_{name.upper()}" in os.environ for name in names)
 
 
-def _started(wandb: Any, own: Introduction) -> Any:
+def _started(wandb: Any, own: RunInfo) -> Any:
     defaults = _NOTHING_OF_THE_MACHINE | {
         "project": DEFAULT_PROJECT,
         "run_id": own.id,
