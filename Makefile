@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 install = $(BIN)/uv pip install --quiet --python .venv --excludes constraints.txt $(2) --editable $(1) \
 	|| $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable $(1)
 
-.PHONY: demo test test-full lint docs wheel check-wheel bench soak gpu-check
+.PHONY: demo test test-full test-hub lint docs wheel check-wheel bench soak gpu-check
 
 demo: .venv/installed
 	$(BIN)/etude train gpt
@@ -20,7 +20,10 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not hub"
 
 test-full: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not hub"
+
+test-hub: .venv/installed-dev
+	$(BIN)/pytest -m hub
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ import torch
 
 from etude.cli.main import main
 
+import fork_server
 import support
 import task_rows
 import tones
@@ -30,12 +31,28 @@ with suppress(ImportError):  # `make gpu-check` does not need it, and its machin
     settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
+# Far above what a test takes, so that only one that hangs reaches it, even on a busy machine.
+QUICK_TEST_SECONDS, SLOW_TEST_SECONDS = 300, 1200
+
+
+def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or every full collection would scan all that has been imported
     gc.set_threshold(100_000)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+        if config.pluginmanager.hasplugin("timeout"):  # `make gpu-check` has a limit of its own
+            is_slow = any(item.iter_markers("slow")) or any(item.iter_markers("hub"))
+            item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS if is_slow else QUICK_TEST_SECONDS))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    """Spare the ranks of a run that a test launches from importing PyTorch again."""
+    with pytest.MonkeyPatch.context() as patch:
+        if fork_server.AVAILABLE and not torch.cuda.is_available():
+            patch.setattr(subprocess, "Popen", fork_server.PopenForkingRanks)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

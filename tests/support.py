@@ -38,6 +38,8 @@ from etude.testing.comparing import (
 from etude.testing.layouts import train_together
 from etude.utils.logging import MessageHandler, log_to
 
+import fork_server
+
 ROOT = Path(__file__).parents[1]
 
 # Tests take these from here too, beside the rest.
@@ -120,13 +122,18 @@ def words(settings):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-def start(*arguments, launcher=(), environment=None, module="etude", **options):
-    """The real command, in a process of its own."""
+def start(*arguments, launcher=(), environment=None, module="etude", fork=True, **options):
+    """Start the real command in a process of its own.
+
+    It is forked from one that has imported PyTorch, unless `fork` is false or the test sets options or
+    variables, which a new interpreter may read as it starts.
+    """
+    fork = fork and fork_server.AVAILABLE and not launcher and not environment
     paths = os.pathsep.join(str(Path(file).parents[up]) for file, up in ((__file__, 0), (etude.__file__, 1)))
     environment = os.environ | {"PYTHONPATH": paths} | (environment or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options
     command = [sys.executable, *launcher, "-m", module, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, **options)
+    return (fork_server.ForkedProcess if fork else subprocess.Popen)(command, env=environment, **options)
 
 
 def finish(process, stdin=None):

@@ -99,7 +99,7 @@ def test_a_closed_log_does_not_stop_the_save(tiny):
 
 
 def test_a_signal_during_start_up_is_a_pause_too(tiny):
-    process = start("train", "gpt", *words(tiny | ENDLESS), "data.cache=cold")
+    process = start("train", "gpt", *words(tiny | ENDLESS), "data.cache=cold", fork=False)
     wait_for(
         lambda: any("libtorch" in part.path for part in psutil.Process(process.pid).memory_maps()), process
     )

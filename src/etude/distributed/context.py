@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from etude.config.schema import ParallelConfig
 from etude.distributed.watchdog import Heartbeat
@@ -136,5 +135,8 @@ def build_meshes(world: DistributedContext, parallel: ParallelConfig) -> Meshes:
 
 def _release_earlier_meshes() -> None:
     """PyTorch's cache would keep those of every run of this process, with their threads and sockets."""
+    # Imported late: it takes over a second, and only a run with a mesh needs it.
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
     _clear_sharding_prop_cache()
     gc.collect()
