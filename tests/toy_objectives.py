@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from etude.data.sampler import Continuous, Derived
 from etude.data.text.packing import cut_packed
+from etude.model.backbone import ModelInput
 from etude.model.layers import OutputLayer
 from etude.model.networks import CausalLM
 from etude.objectives.base import Output
@@ -64,13 +65,15 @@ class TwoNetworks(Causal):
         )
 
     def forward(self, batch, carried):
-        states = self.generator.transformer(batch.inputs, batch.layout).index_select(0, batch.chosen)
+        states = self.generator.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states.index_select(
+            0, batch.chosen
+        )
         with torch.no_grad():
             cumulative = self.generator.head(states).float().softmax(dim=1).cumsum(dim=1)
             samples = torch.searchsorted(cumulative, batch.draws * cumulative[:, -1:]).squeeze(1)
-            taught = self.teacher.transformer(batch.inputs, batch.layout)
+            taught = self.teacher.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states
         text = batch.targets.index_copy(0, batch.chosen, samples)
-        hidden = self.model.transformer(text, batch.layout)
+        hidden = self.model.backbone(ModelInput(batch.layout, text)).hidden_states
         scores, replaced = self.spotter(hidden - self.centre).squeeze(1), text != batch.targets
         terms = {
             "generator_loss": self.generator.head.loss(states, batch.targets[batch.chosen]).total,
@@ -96,7 +99,7 @@ class CarriedState(Causal):
 
     def forward(self, batch, carried):
         layout = batch.layout
-        hidden = self.model.transformer(batch.inputs, layout)
+        hidden = self.model.backbone(ModelInput(layout, batch.inputs)).hidden_states
         hidden = hidden + layout.unpad(carried["memory"][:, None].expand(-1, layout.width, -1))
         memory = layout.pad(hidden).sum(dim=1) / (2 * self.setup.seq_len)
         return Output({"loss": self.model.head.loss(hidden, batch.targets).total}, carried={"memory": memory})
@@ -125,7 +128,10 @@ class SeveralPasses(Causal):
         return [replace(batch, branch=stream.permute(turn, len(self.gains))) for turn in range(2)]
 
     def forward(self, batch, carried):
-        hidden = self.model.transformer(batch.inputs, batch.layout) * self.gains[batch.branch]
+        hidden = (
+            self.model.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states
+            * self.gains[batch.branch]
+        )
         return Output({"loss": self.model.head.loss(hidden, batch.targets).total})
 
     def metrics(self, means, tallies):
@@ -170,7 +176,7 @@ class Watching(Causal):
     def forward(self, batch, carried):
         draws, block = [], self.model.transformer.blocks[0]
         with block.attention.query.register_forward_hook(lambda *_: draws.append(torch.rand(()).item())):
-            hidden = self.model.transformer(batch.inputs, batch.layout)
+            hidden = self.model.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states
         if self.training:
             seen = {
                 "states": hidden.tolist(),

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import etude
 from etude.assembly.model_shape import derive_architecture
 from etude.config.schema import ModelConfig
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.transformer import Transformer
 
@@ -58,13 +59,13 @@ def test_a_mask_made_block_by_block_equals_the_whole_one(kind, monkeypatch):
         layout = replace(
             layout, reach=torch.where(columns < 10, 37, (columns + 8) // 9 * 9 + 1).expand(2, -1)
         )
-    tokens, wanted = torch.arange(67) % 50, torch.tensor([0, 20, 36, 40, 66])
+    inputs = ModelInput(layout, torch.arange(67) % 50, output_positions=torch.tensor([0, 20, 36, 40, 66]))
     with torch.no_grad():
-        whole = network(tokens, layout, wanted=wanted)
+        whole = network(inputs).hidden_states
         monkeypatch.setattr("etude.model.layout.WIDEST_WHOLE_MASK", 8)
         monkeypatch.setattr("etude.model.attention.QUERIES_IN_A_BLOCK", 8)
         monkeypatch.setattr(Layout, "bias", None)
-        torch.testing.assert_close(network(tokens, layout, wanted=wanted), whole)
+        torch.testing.assert_close(network(inputs).hidden_states, whole)
 
 
 @pytest.mark.parametrize(("recipe", "task"), [("bert", "masked"), ("gpt", "perplexity"), ("gpt", "lambada")])

@@ -51,7 +51,7 @@ def reference(request, trained):
 
 @pytest.fixture(scope="module")
 def networks(reference):
-    return etude.load(reference.folder, device="cpu", quiet=True).network, etude.hub.adapter._wrapped(
+    return etude.load(reference.folder, device="cpu", quiet=True).network, HFModel.wrap(
         reference.model, "causal"
     )
 

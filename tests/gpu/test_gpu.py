@@ -9,6 +9,7 @@ import etude
 from etude.assembly.model_shape import derive_architecture
 from etude.config.schema import ModelConfig
 from etude.model import attention, transformer
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.ops import cross_entropy, dispatch
 from etude.ops.attention import attend_varlen, has_varlen_kernel
@@ -111,12 +112,12 @@ def test_packed_and_padded_rows_in_16_bits(family, fused, monkeypatch):
     opens = np.isin(np.arange(350), [20, 21, 330])
     layout = Layout.of([200, 9, 141], causal=family != "bert", opens=opens).to(torch.device("cuda"))
     tokens, calls = torch.randint(50, (350,), device="cuda"), []
-    monkeypatch.setattr(attention, "attend_flat", lambda *inputs: calls.append(1) or attend_varlen(*inputs))
+    monkeypatch.setattr(attention, "attend_varlen", lambda *inputs: calls.append(1) or attend_varlen(*inputs))
     if not fused:
-        monkeypatch.setattr(transformer, "attends_flat", lambda *_: False)
+        monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: False)
     with torch.autocast("cuda", torch.float16):
-        tuned = network(tokens, layout)
-    plain = network(tokens, layout)
+        tuned = network(ModelInput(layout, tokens)).hidden_states
+    plain = network(ModelInput(layout, tokens)).hidden_states
     assert len(calls) == 2 * fused
     assert_same_function(tuned, plain, [p for p in network.parameters() if p.ndim == 2], 1e-2)
 

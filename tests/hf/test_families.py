@@ -13,6 +13,7 @@ import etude
 from etude.hf.backend import HFModel
 from etude.hf.families.registry import FAMILIES
 from etude.hf.model_folder import write_model
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 
 from support import as_exported, network_in, randomise, worst_relative_error
@@ -117,7 +118,9 @@ def test_logits_gradients_and_export(name, trained):
 def test_token_types_and_the_pair_head():
     theirs = save("bert-pairs")
     ours, types = network_in("theirs"), (torch.arange(9) > 1).long().expand(3, 9)
-    hidden = ours.transformer(TOKENS[REAL], Layout.of(LENGTHS, causal=False), types=types[REAL])
+    hidden = ours.backbone(
+        ModelInput(Layout.of(LENGTHS, causal=False), TOKENS[REAL], types[REAL])
+    ).hidden_states
     expected = theirs(TOKENS, attention_mask=REAL, token_type_ids=types).seq_relationship_logits
     torch.testing.assert_close(ours.pair_logits(hidden[[0, 9, 12]]), expected, atol=1e-4, rtol=0)
 

@@ -9,10 +9,10 @@ import transformers as hf
 from test_families import ADAPTED, LENGTHS, OWN, REAL, TOKENS
 
 import etude
+from etude.data.collate import collate_rows
 from etude.data.text.encode import EncodedText
 from etude.hf.backend import HFModel
 from etude.hf.model_folder import write_model
-from etude.model.inputs import ModelInput
 from etude.model.layers import Dropout
 
 import task_rows
@@ -53,7 +53,7 @@ def test_scores_and_export(name, kind, base):
     rows = [
         EncodedText(TOKENS[row, :size].numpy(), types[row, :size].numpy()) for row, size in enumerate(LENGTHS)
     ]
-    inputs = ModelInput.of(
+    inputs = collate_rows(
         rows, ours.architecture.causal, list(map(range, LENGTHS)) if kind == "tagging" else None
     )
     torch.testing.assert_close(ours.scores(inputs), their_scores(theirs), atol=1e-4, rtol=0)
@@ -88,7 +88,7 @@ def test_a_head_drops_out_where_and_as_much_as_in_transformers(name, rates):
         theirs.save_pretrained(kind)
         ours, tokens = network_in(kind), TOKENS[None, :1] if kind == "choice" else TOKENS[:1]
         rows = [EncodedText(TOKENS[0].numpy(), 0 * TOKENS[0].numpy())]
-        inputs = ModelInput.of(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
+        inputs = collate_rows(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
         expected = dropouts_after(theirs.base_model, theirs, partial(theirs, tokens))
         assert dropouts_after(ours.body, ours, partial(ours.scores, inputs)) == expected, kind
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import etude
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 
 import support
@@ -23,7 +24,11 @@ def model(request, trained):
 @torch.no_grad()
 def next_logits(model, tokens):
     network = model.network
-    return network.head(network.transformer(torch.tensor(tokens), Layout.of([len(tokens)], causal=True)))[-1]
+    return network.head(
+        network.backbone(
+            ModelInput(Layout.of([len(tokens)], causal=True), torch.tensor(tokens))
+        ).hidden_states
+    )[-1]
 
 
 def greedy_without_cache(model, prompt, count):

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import etude
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 
 import support
@@ -44,7 +45,9 @@ def pair(name, **saving):
 
 
 def logits_of(network, tokens, layout=None):
-    return network.head(network.transformer(tokens, layout or Layout.of([len(tokens)], causal=True)))
+    return network.head(
+        network.backbone(ModelInput(layout or Layout.of([len(tokens)], causal=True), tokens)).hidden_states
+    )
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etude.model.attention import narrow_queries, repack
+from etude.model.attention import PaddedMask, narrow_queries, repack
 from etude.model.layout import Layout
 
 from support import as_exported, network_in, randomise, worst_relative_error
@@ -40,7 +40,7 @@ def test_loss_and_gradients(kind, batch, few):
     scored = torch.tensor([75, 0, 5, 5, 72, 19]) if few else torch.arange(sum(rows))
     view = repack(layout)
     assert (view is None) == (batch == "full")
-    assert (narrow_queries(view or layout, None, scored) is None) != few
+    assert (narrow_queries(PaddedMask(view or layout, None), scored) is None) != few
 
     targets = tokens.flip(0)[scored]
     loss = ours.loss(tokens, layout, targets, scored)

@@ -9,9 +9,9 @@ import torch
 
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import read_recipe
+from etude.data.collate import ScoredInputs
 from etude.data.text.masking import InfillTokens, Span, prepare_for_infilling
 from etude.data.text.tokenizer import Tokenizer
-from etude.model.inputs import ScoredInputs
 from etude.objectives.illustration import (
     decode_to_bytes,
     illustrate_next_tokens,

@@ -25,10 +25,11 @@ from etude.distributed.device import DTYPES, compute_dtype, find_device
 from etude.distributed.layouts import gather_dtype
 from etude.distributed.tensor_parallel import reconcile_gradients
 from etude.errors import ConfigError
-from etude.hf.backend import HFModel
-from etude.model.attention import AttentionContext
+from etude.model.attention import AttentionContext, VarlenMask
 from etude.model.experts import SparseMLP
 from etude.model.lazy_weights import filled, swap_values
+from etude.model.networks import Network
+from etude.model.transformer import Block
 
 _STDERR = 2
 
@@ -86,7 +87,9 @@ def check_device_support(config: TrainConfig) -> None:
 
 
 def repeated_blocks(root: nn.Module) -> list[nn.Module]:
-    return [block for part in root.modules() for block in getattr(part, "repeated_blocks", list)()]
+    """Return the blocks of every backbone within `root`."""
+    groups = [group for part in root.modules() for group in getattr(part, "block_groups", list)()]
+    return [block for group in groups for block in group]
 
 
 class ParallelModel:
@@ -118,7 +121,9 @@ class ParallelModel:
             if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
                 block.forward = torch.autocast(world.device.type, gathered)(block.forward)
         if world.device.type == "mps":
-            _attend_unfused_where_frozen(module)
+            for part in module.modules():
+                if isinstance(part, Network):
+                    part.allow_frozen_dropout_on_mps()
         self._sharded = hasattr(module, "reshard")
         if world.meshes is None and world.size > 1:
             self.module = replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
@@ -155,16 +160,6 @@ class ParallelModel:
             self.module.reshard()
 
 
-def _attend_unfused_where_frozen(root: nn.Module) -> None:
-    """For models of the transformers backend, as `ops.attention` does for ours.
-
-    On MPS, PyTorch's attention refuses dropout if no input needs a gradient, as in a frozen block.
-    """
-    for network in root.modules():
-        if isinstance(network, HFModel) and not all(weight.requires_grad for weight in network.parameters()):
-            network.model.set_attn_implementation("eager")
-
-
 def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]:
     """For an `exact` resume, which kernels a batch gets must not depend on the batches before it.
     Then each shape has its own, and only full rows, which come in few shapes, have any."""
@@ -175,19 +170,26 @@ def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]
     for_one_shape = torch.compile(plain, dynamic=False)
     for_flat_tokens = plain if exact or sparse else torch.compile(plain)
 
-    def forward(x: Tensor, *others: Any, **named: Any) -> Any:
-        if others and isinstance(context := others[0], AttentionContext):
-            full, flat = (
-                len(x) == context.layout.rows * seq_len and others[1] is None and context.view is None,
-                context.runs is not None,
-            )
-            if flat:  # only the attention kernel reads how many there are
-                torch._dynamo.maybe_mark_dynamic(context.runs, 0)
-        else:
-            full, flat = x.size(1) == seq_len, False
-        return (for_one_shape if full else for_flat_tokens if flat else plain)(x, *others, **named)
+    # It names each argument of `Block.forward`, so a change to those fails here, and is not run uncompiled.
+    def native_forward(
+        x: Tensor, context: AttentionContext, output_positions: Tensor | None, xl_memory: Tensor | None = None
+    ) -> Any:
+        mask, forward = context.mask, plain
+        if isinstance(mask, VarlenMask):
+            torch._dynamo.maybe_mark_dynamic(mask.bounds, 0)  # only the kernel reads how many there are
+            forward = for_flat_tokens
+        if (
+            len(x) == context.layout.rows * seq_len
+            and output_positions is None
+            and mask.layout is context.layout
+        ):
+            forward = for_one_shape
+        return forward(x, context, output_positions, xl_memory)
 
-    return forward
+    def padded_forward(x: Tensor, *others: Any, **named: Any) -> Any:
+        return (for_one_shape if x.size(1) == seq_len else plain)(x, *others, **named)
+
+    return native_forward if isinstance(block, Block) else padded_forward
 
 
 def _wrap_block(block: nn.Module, config: TrainConfig, seq_len: int) -> None:

@@ -1,9 +1,10 @@
-"""Any other causal or masked `transformers` architecture, run padded and with its own head.
+"""The transformers backend: any causal or masked architecture that Etude has no native family for.
 
-Packed documents as rows of their own, which keeps them apart in any architecture, recurrent or not.
+It runs the `transformers` model itself, padded and with its own head. Each packed document gets a row of its
+own, which keeps documents apart in any architecture, recurrent or not.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,77 +21,65 @@ from etude.hf.backend_loading import (
     transformers_errors,
 )
 from etude.hf.task_config import CLASS_ENDINGS
+from etude.model.backbone import Backbone, Capabilities, ModelInput, ModelOutput
+from etude.model.cache import Cache
 from etude.model.heads import TaskNetwork
-from etude.model.inputs import ModelInput
 from etude.model.layout import Layout, select
 from etude.model.networks import HeadOutput, NativeNetwork, Network, TokenPredictor
 from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 from etude.model.transformer import Trace
-from etude.model.xl_memory import XLMemory
-from etude.ops.cross_entropy import TokenLoss, cross_entropy
 
-_LEAST_FILLED = 0.7  # the share of a group's padded rows that real tokens fill
+_LEAST_FILLED = 0.7  # the share of a group's padded rows that real tokens must fill
 
-
-class Group(NamedTuple):
-    """Documents of like lengths, which take one pass."""
-
-    layout: Layout  # with a row for each of them
-    places: Tensor | None  # [their tokens]: indices into the batch's flat tokens; None for all, in order
-
-
-def groups_of(layout: Layout) -> list[Group]:
-    """Padding them all to the longest could take many times the batch's memory, so they go by length."""
-    if layout.bounds is None or len(layout.bounds) - 1 == layout.rows:
-        return [Group(layout, None)]
-    bounds, device = layout.bounds.cpu().numpy().astype(np.int64), layout.positions.device
-    lengths = np.diff(bounds)
-    waiting, groups = np.argsort(-lengths, kind="stable"), []
-    while len(waiting):
-        filled = np.cumsum(lengths[waiting]) / (lengths[waiting[0]] * np.arange(1, len(waiting) + 1))
-        members, waiting = np.split(waiting, [np.count_nonzero(filled >= _LEAST_FILLED)])
-        places = np.concatenate([np.arange(bounds[each], bounds[each + 1]) for each in members])
-        rows = Layout.of(lengths[members].tolist(), causal=layout.causal)
-        groups.append(Group(rows.to(device), torch.from_numpy(places).to(device)))
-    return groups
-
-
-def in_batch_order(groups: list[Group], results: list[Tensor]) -> Tensor:
-    """Each group's [its tokens, ...], joined as the batch's [tokens, ...]."""
-    places = [group.places for group in groups if group.places is not None]
-    return torch.cat(results).index_select(0, torch.cat(places).argsort()) if places else results[0]
-
-
-# From the padded arguments of a `transformers` model to some of its results, each [rows, width, ...].
-_Pass = Callable[[dict[str, Any]], Sequence[Tensor]]
+# Takes the padded arguments of a `transformers` model, and returns some results, each [rows, width, ...].
+_PaddedPass = Callable[[dict[str, Any]], Sequence[Tensor]]
 
 
 class HFModel(Network):
-    """It gives each packed document a row of its own, and has no key-value cache."""
+    """A `transformers` model as a network, and as that network's `Backbone`."""
+
+    capabilities = Capabilities()
 
     def __init__(self, model: Any, kind: str) -> None:
         super().__init__()
         self.model, self.kind = model, kind
-        self._describe()
+        self._read_config()
+
+    @staticmethod
+    def wrap(model: Any, kind: str) -> "HFModel":
+        """Wrap a `transformers` model in the subclass that suits its kind of head."""
+        if kind == NativeNetwork.kind:
+            return HFModel(model, kind)
+        return _HFTaskModel(model, kind) if kind in TASK_KINDS else _HFLanguageModel(model, kind)
 
     @staticmethod
     def from_config(config: Mapping[str, Any], kind: str) -> "HFModel":
+        """Build a model with random weights."""
         model = build_hf_model(config, kind)
         with transformers_errors():
-            return _wrapped(model, kind)
+            return HFModel.wrap(model, kind)
 
     @staticmethod
     def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["HFModel", LoadReport]:
-        model, loading = load_hf_model(folder, config, kind)
-        return _wrapped(model, kind), loading
+        """Load a saved model, and report the tensors that did not match."""
+        model, report = load_hf_model(folder, config, kind)
+        return HFModel.wrap(model, kind), report
+
+    @property
+    def backbone(self) -> Backbone:
+        return self
 
     @property
     def body(self) -> nn.Module:
         return self.model.base_model
 
     @property
+    def token_embedding(self) -> nn.Module:
+        return self.model.get_input_embeddings()
+
+    @property
     def text_model(self) -> nn.Module:
-        """The body without its parts for images or sound: the innermost model that has the token table."""
+        """The body without its parts for images or sound: the innermost model with the token embedding."""
         from transformers import PreTrainedModel
 
         if self.model.config.get_text_config() is self.model.config:
@@ -98,112 +87,112 @@ class HFModel(Network):
         models = [module for module in self.model.modules() if isinstance(module, PreTrainedModel)]
         return [model for model in models if self.token_embedding in model.modules()][-1]
 
-    @property
-    def blocks(self) -> list[nn.Module]:
-        return list(next((each for each in self.text_model.modules() if isinstance(each, nn.ModuleList)), ()))
+    def block_groups(self) -> list[list[nn.Module]]:
+        """Return the text model's first list of modules, which is taken to be its blocks."""
+        lists = (module for module in self.text_model.modules() if isinstance(module, nn.ModuleList))
+        return [list(next(lists, ()))]
 
-    @property
-    def token_embedding(self) -> nn.Module:
-        return self.model.get_input_embeddings()
+    def vocabulary_tensors(self) -> list[Tensor]:
+        output = self.model.get_output_embeddings()
+        return [self.model.get_input_embeddings().weight, *(output.parameters() if output else ())]
 
-    def repeated_blocks(self) -> Iterable[nn.Module]:
-        return self.blocks
+    def forward(self, inputs: ModelInput, cache: Cache | None = None) -> ModelOutput:
+        """Return the body's last hidden states at the output positions."""
+        assert cache is None, "the transformers backend has no key-value cache"
+        [hidden] = self._run_documents(lambda arguments: [self.body(**arguments).last_hidden_state], inputs)
+        return ModelOutput(select(hidden, inputs.output_positions), inputs.layout)
+
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
+        def run(arguments: dict[str, Any]) -> list[Tensor]:
+            result = self._run_with_head(arguments, output_hidden_states=trace is not None)
+            return [result.logits, *(result.hidden_states if trace else ())]
+
+        if self.kind in (CLASSIFICATION, CHOICE):  # a row is one example, with one result
+            logits, *padded = run(self._pad(inputs.layout, inputs.tokens, inputs.token_types))
+            states = list(map(inputs.layout.unpad, padded))
+        else:
+            logits, *states = self._run_documents(run, inputs)
+            logits = select(logits, inputs.output_positions)
+        if trace:
+            trace.states += states
+        return HeadOutput(logits)
+
+    def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
+        trace.states += self._run_documents(self._hidden_states, inputs)
+        return trace
+
+    def states(self, inputs: ModelInput, depth: int) -> Tensor:
+        return self._run_documents(lambda arguments: [self._hidden_states(arguments)[depth]], inputs)[0]
+
+    def padded_outputs(self, **arguments: Tensor) -> Tensor:
+        """Return what an exported graph gives: the last hidden states, or for a task its logits."""
+        return self.body(**arguments).last_hidden_state
 
     def freeze_other_modalities(self) -> None:
-        """Text gives no gradient to a vision or audio tower, and weight decay alone would wear it away."""
-        if (text := self.text_model) is not self.body:
+        """Freeze any vision or audio tower: text gives it no gradient, and weight decay would erode it."""
+        text = self.text_model
+        if text is not self.body:
             head = self._output_layer()
             trained = {*text.parameters(), *(head.parameters() if head else ())}
             for parameter in set(self.model.parameters()) - trained:
                 parameter.requires_grad_(False)
 
-    def states(self, inputs: ModelInput, depth: int) -> Tensor:
-        def run(arguments: dict[str, Any]) -> list[Tensor]:
-            return [self._hidden_states(arguments)[depth]]
+    def allow_frozen_dropout_on_mps(self) -> None:
+        # On MPS, PyTorch's attention refuses dropout if no input needs a gradient, as in a frozen block.
+        if not all(parameter.requires_grad for parameter in self.parameters()):
+            self.model.set_attn_implementation("eager")
 
-        return self._by_token(run, inputs.tokens, inputs.layout, inputs.types)[0]
+    def grow(self, vocab_size: int) -> None:
+        """Add rows for new tokens to the embedding and the output layer."""
+        self.model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        self._read_config()
 
-    def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
-        trace.states += self._by_token(self._hidden_states, inputs.tokens, inputs.layout, inputs.types)
-        return trace
+    def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        """Write the model's folder, with these tensors in place of its own."""
+        with transformers_errors():
+            self.model.save_pretrained(folder, state_dict=tensors)
 
-    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
-        def run(arguments: dict[str, Any]) -> list[Tensor]:
-            result = self._run(arguments, output_hidden_states=trace is not None)
-            return [result.logits, *(result.hidden_states if trace else ())]
+    def _read_config(self) -> None:
+        self.architecture = read_backend_config(self.model.config.to_dict())
+        if output := self._output_layer():
+            output.is_output = True  # for the optimizer, which treats it apart from the blocks' matrices
 
-        if self.kind in (CLASSIFICATION, CHOICE):  # a row is one example, with one result
-            logits, *padded = run(self._padded(inputs.tokens, inputs.layout, inputs.types))
-            states = list(map(inputs.layout.unpad, padded))
-        else:
-            logits, *states = self._by_token(run, inputs.tokens, inputs.layout, inputs.types)
-            logits = select(logits, inputs.read)
-        if trace:
-            trace.states += states
-        return HeadOutput(logits)
-
-    def padded_outputs(self, **arguments: Tensor) -> Tensor:
-        """For a graph that serves it: a task's logits, or else the last hidden states."""
-        if not isinstance(self, TaskNetwork):
-            return self.body(**arguments).last_hidden_state
-        return self._run(arguments).logits * self.task.scale + self.task.shift
+    def _output_layer(self) -> Any:
+        return self.model.get_output_embeddings()
 
     def _hidden_states(self, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
         return self.body(**arguments, output_hidden_states=True).hidden_states
 
-    def _by_token(self, run: _Pass, tokens: Tensor, layout: Layout, types: Tensor | None) -> list[Tensor]:
-        """Each result of `run` as [tokens, ...], with no document seeing another."""
-        groups, results = groups_of(layout), []
-        idle_passes = self._most_passes(len(groups), tokens.device) - len(groups)
-        for rows, places in groups:
-            arguments = self._padded(
-                select(tokens, places), rows, None if types is None else select(types, places)
-            )
-            results.append([rows.unpad(result) for result in run(arguments)])
-        joined = [in_batch_order(groups, list(parts)) for parts in zip(*results, strict=True)]
+    def _run_with_head(self, arguments: Mapping[str, Any], **options: Any) -> Any:
+        if type(self.model).__name__.endswith(CLASS_ENDINGS[CHOICE]):  # a row is a question with one choice
+            arguments = {name: v[:, None] if isinstance(v, Tensor) else v for name, v in arguments.items()}
+        return self.model(**arguments, **options)
+
+    def _run_documents(self, run: _PaddedPass, inputs: ModelInput) -> list[Tensor]:
+        """Return each result of `run` as [tokens, ...], with no document seeing another."""
+        groups, results, types = _group_by_length(inputs.layout), [], inputs.token_types
+        idle_passes = self._most_passes(len(groups), inputs.tokens.device) - len(groups)
+        for layout, indices in groups:
+            own_types = None if types is None else select(types, indices)
+            arguments = self._pad(layout, select(inputs.tokens, indices), own_types)
+            results.append([layout.unpad(result) for result in run(arguments)])
+        joined = [_in_batch_order(groups, parts) for parts in zip(*results, strict=True)]
         for _ in range(idle_passes):
-            # It adds nothing, but takes part in the forward and backward collectives of the others' pass.
-            idle = run(
-                {name: each[:1] if isinstance(each, Tensor) else each for name, each in arguments.items()}
-            )
+            # It adds nothing, but takes part in the forward and backward collectives of other ranks' pass.
+            idle = run({name: v[:1] if isinstance(v, Tensor) else v for name, v in arguments.items()})
             joined = [real + result[:0].sum() for real, result in zip(joined, idle, strict=True)]
         return joined
 
     def _most_passes(self, passes: int, device: torch.device) -> int:
-        """Sharded blocks gather their weights in each pass, so every rank must make as many as any does."""
+        """FSDP gathers a block's weights in each pass, so every rank must make as many passes as any does."""
         if not (dist.is_initialized() and any(hasattr(block, "reshard") for block in self.blocks[:1])):
             return passes
         most = torch.tensor(passes, device=device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         return int(most)
 
-    def _run(self, arguments: Mapping[str, Any], **options: Any) -> Any:
-        if type(self.model).__name__.endswith(CLASS_ENDINGS[CHOICE]):
-            # Each row as a question with one choice.
-            arguments = {name: v[:, None] if isinstance(v, Tensor) else v for name, v in arguments.items()}
-        return self.model(**arguments, **options)
-
-    def grow(self, vocab_size: int) -> None:
-        self.model.resize_token_embeddings(vocab_size, mean_resizing=False)
-        self._describe()
-
-    def vocabulary_tensors(self) -> list[Tensor]:
-        output = self.model.get_output_embeddings()
-        return [self.model.get_input_embeddings().weight, *(output.parameters() if output else ())]
-
-    def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        with transformers_errors():
-            self.model.save_pretrained(folder, state_dict=tensors)
-
-    def _describe(self) -> None:
-        self.architecture = read_backend_config(self.model.config.to_dict())
-        if output := self._output_layer():
-            output.is_output = True
-
-    def _output_layer(self) -> Any:
-        return self.output_layer if isinstance(self, TaskNetwork) else self.model.get_output_embeddings()
-
-    def _padded(self, tokens: Tensor, layout: Layout, types: Tensor | None = None) -> dict[str, Any]:
+    def _pad(self, layout: Layout, tokens: Tensor, types: Tensor | None) -> dict[str, Any]:
+        """Return flat tokens as the padded arguments of a `transformers` model."""
         config, real = self.model.config.get_text_config(), layout.pad(torch.ones_like(tokens))
         padded = layout.pad(tokens).masked_fill(real == 0, getattr(config, "pad_token_id", 0) or 0)
         arguments: dict[str, Any] = {"input_ids": padded, "attention_mask": real}
@@ -212,31 +201,47 @@ class HFModel(Network):
         return arguments | ({"use_cache": False} if getattr(config, "use_cache", False) else {})
 
 
-class _AdaptedPredictor(HFModel, TokenPredictor):
-    def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
-        [logits] = self._by_token(lambda arguments: [self.model(**arguments).logits], tokens, layout, None)
-        return select(logits, scored)
-
-    def loss(
-        self,
-        tokens: Tensor,
-        layout: Layout,
-        targets: Tensor,
-        scored: Tensor | None = None,
-        memory: XLMemory | None = None,
-    ) -> TokenLoss:
-        assert memory is None
-        return cross_entropy(self.logits(tokens, layout, scored), targets)
+class _HFLanguageModel(HFModel, TokenPredictor):
+    pass
 
 
-class _AdaptedLabeller(HFModel, TaskNetwork):
+class _HFTaskModel(HFModel, TaskNetwork):
     @property
     def output_layer(self) -> nn.Linear:
         layers = self.model.named_modules()
         return [layer for name, layer in layers if isinstance(layer, nn.Linear) and ".lora." not in name][-1]
 
+    def padded_outputs(self, **arguments: Tensor) -> Tensor:
+        return self._run_with_head(arguments).logits * self.task.scale + self.task.shift
 
-def _wrapped(model: Any, kind: str) -> HFModel:
-    if kind == NativeNetwork.kind:
-        return HFModel(model, kind)
-    return _AdaptedLabeller(model, kind) if kind in TASK_KINDS else _AdaptedPredictor(model, kind)
+    def _output_layer(self) -> Any:
+        return self.output_layer
+
+
+class _Group(NamedTuple):
+    """Documents of similar lengths, which take one pass together."""
+
+    layout: Layout  # with a row for each of them
+    indices: Tensor | None  # of their tokens among the batch's; None for all of them, in order
+
+
+def _group_by_length(layout: Layout) -> list[_Group]:
+    """Group the documents, since padding all to the longest could take many times the batch's memory."""
+    if layout.bounds is None or len(layout.bounds) - 1 == layout.rows:
+        return [_Group(layout, None)]
+    bounds, device = layout.bounds.cpu().numpy().astype(np.int64), layout.positions.device
+    lengths = np.diff(bounds)
+    waiting, groups = np.argsort(-lengths, kind="stable"), []
+    while len(waiting):
+        filled = np.cumsum(lengths[waiting]) / (lengths[waiting[0]] * np.arange(1, len(waiting) + 1))
+        members, waiting = np.split(waiting, [np.count_nonzero(filled >= _LEAST_FILLED)])
+        indices = np.concatenate([np.arange(bounds[each], bounds[each + 1]) for each in members])
+        rows = Layout.of(lengths[members].tolist(), causal=layout.causal)
+        groups.append(_Group(rows.to(device), torch.from_numpy(indices).to(device)))
+    return groups
+
+
+def _in_batch_order(groups: list[_Group], results: tuple[Tensor, ...]) -> Tensor:
+    """Join each group's [its tokens, ...] into the batch's [tokens, ...]."""
+    indices = [group.indices for group in groups if group.indices is not None]
+    return torch.cat(results).index_select(0, torch.cat(indices).argsort()) if indices else results[0]

@@ -16,7 +16,7 @@ from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
 from etude.hf.download import GENERATION_FILE, WEIGHT_FILES, is_own_name
 from etude.hf.tensor_files import LazyTensor, ending_of, open_tensors, predicts_ahead
-from etude.model.networks import Companion, Inheritance, Inherited
+from etude.model.attachments import Companion, Inheritance, Inherited
 
 FindFile = Callable[[str], Path | None]
 

@@ -29,8 +29,9 @@ from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_not_nativ
 from etude.hf.inheritance import PROCESSOR_FILES
 from etude.hf.model_config import CONFIG_FILE, FORMAT, read_model_config
 from etude.hf.tensor_files import LazyTensor, ending_of, open_weights, write_tensors
+from etude.model.attachments import Inheritance, Inherited
 from etude.model.freezing import merge_lora
-from etude.model.networks import Inheritance, Inherited, NativeNetwork, Network
+from etude.model.networks import NativeNetwork, Network
 from etude.model.task import CHOICE
 from etude.utils.files import display_path, to_json, write_files
 

@@ -14,8 +14,8 @@ from etude.errors import InputError, ModelError, first_line
 from etude.hf.backend import HFModel
 from etude.hf.convert import config_of
 from etude.hf.model_folder import write_inherited_files
+from etude.model.backbone import ModelInput
 from etude.model.heads import TaskNetwork
-from etude.model.inputs import ModelInput
 from etude.model.layout import Layout
 from etude.model.lazy_weights import filled
 from etude.model.networks import Network

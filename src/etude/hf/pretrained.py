@@ -36,11 +36,12 @@ from etude.hf.model_config import check_config
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
+from etude.model.attachments import Inheritance
 from etude.model.config import TransformerConfig, with_expert_options
 from etude.model.heads import TaskNetwork, network_class
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import Source, build_on_meta, defer, edit_values, get_source, set_values
-from etude.model.networks import Inheritance, NativeNetwork, Network
+from etude.model.networks import NativeNetwork, Network
 from etude.model.task import TASK_KINDS, TaskConfig
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger
@@ -48,7 +49,7 @@ from etude.utils.rng import Stream
 
 
 def keep_head(network: TaskNetwork, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
-    """Give each label its row of the `saved` layer's `weight` and `bias`, as `TaskConfig.rows_in` maps them."""
+    """Give each label its row of the `saved` weight and bias, as `TaskConfig.rows_in` maps them."""
     task = network.task
     for name, parameter in network.output_layer.named_parameters():
         # A saved regression head predicts in the target's unit, and one that trains in standardised units.

@@ -35,7 +35,8 @@ from etude.hf.model_config import CONFIG_FILE, read_model_config
 from etude.hf.model_folder import read_network, tied_as_saved
 from etude.hf.tensor_files import LazyTensor, open_weights
 from etude.hf.tokenizer import STOP_IDS_KIND, load_tokenizer
-from etude.model.networks import Companion, Inheritance, Inherited, Network
+from etude.model.attachments import Companion, Inheritance, Inherited
+from etude.model.networks import Network
 from etude.utils.files import read_json
 
 _DIGESTED_VALUES = 1024

@@ -17,6 +17,7 @@ from torch import Tensor
 from etude.data.text.masking import MASKS, InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
+from etude.model.backbone import ModelInput
 from etude.model.cache import AppendingCache, KeyValueCache
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM, TokenPredictor
@@ -242,7 +243,9 @@ class _Cached:
         lengths = [len(row.tokens) - row.start for row in rows]
         tokens = torch.tensor([row.tokens[-1] for row in rows], device=self._device)
         positions = torch.tensor([min(length, context) - 1 for length in lengths], device=self._device)
-        hidden = self._network.transformer(tokens, Layout(len(rows), 1, positions, causal=True), self._cache)
+        hidden = self._network.backbone(
+            ModelInput(Layout(len(rows), 1, positions, causal=True), tokens), self._cache
+        ).hidden_states
         if full := [index for index, length in enumerate(lengths) if length > context]:
             for index in full:
                 rows[index].start = len(rows[index].tokens) - max(1, context // 2)
@@ -256,7 +259,9 @@ class _Cached:
         places: dict[tuple[int, ...], int] = {}
         copies = [places.setdefault(tuple(row.visible), len(places)) for row in rows]
         tokens, layout, last = _flatten(list(places), self._device)
-        hidden = self._network.transformer(tokens, layout, cache, wanted=last)
+        hidden = self._network.backbone(
+            ModelInput(layout, tokens, output_positions=last), cache
+        ).hidden_states
         if len(places) < len(rows):
             cache.keep_rows(copies)
         return hidden[copies]
@@ -280,7 +285,9 @@ class _Remembering:
         newest = [(rows[index].tokens[-1], len(rows[index].tokens) - 1) for index in going_on]
         tokens, positions = torch.tensor(newest, device=self._network.device).T
         layout = Layout(len(tokens), 1, positions, causal=True)
-        return self._network.head(self._network.transformer(tokens, layout, self._history))
+        return self._network.head(
+            self._network.backbone(ModelInput(layout, tokens), self._history).hidden_states
+        )
 
     def _read_one(self, prompt: Sequence[int]) -> tuple[AppendingCache, Tensor]:
         architecture, device = self._network.architecture, self._network.device
@@ -292,7 +299,9 @@ class _Remembering:
                 history.last(self._window - 1),
                 replace(layout, positions=layout.positions + start),
             )
-            hidden = self._network.transformer(tokens, layout, history, wanted=last)
+            hidden = self._network.backbone(
+                ModelInput(layout, tokens, output_positions=last), history
+            ).hidden_states
         return history, hidden
 
 
@@ -321,7 +330,9 @@ class _Infilling:
     def _read_newest(self, rows: list[Filling]) -> Tensor:
         tokens, positions, within = torch.tensor([row.newest for row in rows], device=self._device).T
         layout = Layout(len(rows), 1, positions, causal=True, span_positions=within)
-        return self._network.head(self._network.transformer(tokens, layout, self._history))
+        return self._network.head(
+            self._network.backbone(ModelInput(layout, tokens), self._history).hidden_states
+        )
 
     def _read_part_a(self, row: Filling) -> AppendingCache:
         """A model with memory first reads the text before it, a segment at a time."""
@@ -338,7 +349,9 @@ class _Infilling:
 
     def _read_whole(self, row: list[int], history: AppendingCache) -> None:
         tokens, layout, last = _flatten([row], self._device)
-        self._network.transformer(tokens, replace(layout, causal=False), history, wanted=last)
+        self._network.backbone(
+            ModelInput(replace(layout, causal=False), tokens, output_positions=last), history
+        )
 
 
 def _flatten(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Layout, Tensor]:

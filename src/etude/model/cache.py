@@ -1,25 +1,28 @@
-"""The keys and values of the tokens read so far."""
+"""What a pass attends to from earlier passes: key-value caches, and Transformer-XL's memory."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.model.layout import Layout, as_bias
+from etude.model.layout import Layout, Movable, as_bias
 
 
 class Cache(Protocol):
+    """The keys and values of the tokens that earlier passes read."""
+
     def begin(self, layout: Layout) -> Tensor | None:
-        """Make ready for the tokens of `layout`, and return their attention bias over the cache."""
+        """Prepare for the tokens of `layout`, and return their attention bias over the cache."""
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Take [rows, kv_heads, width, head_dim] tensors, and return them after all the earlier ones."""
 
 
 class SharedPrefixCache:
-    """The first pass reads one row. Every row of a later pass continues it, and is not kept."""
+    """One prefix, which the first pass reads. Each row of a later pass continues it, and is not kept."""
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
@@ -39,9 +42,10 @@ class SharedPrefixCache:
 
 
 class KeyValueCache:
-    """For generation. Slot p of a row holds the token at position p, so rows of any lengths share one tensor.
+    """The usual cache for generation, allocated once.
 
-    A row's padding lands just past its end, where later tokens overwrite it before they look.
+    Slot p of a row holds the token at position p, so rows of any lengths share one tensor. A row's padding
+    lands just past its end, where later tokens overwrite it before they attend to it.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -71,18 +75,20 @@ class KeyValueCache:
         )
 
     def keep_rows(self, rows: list[int]) -> None:
+        """Keep only these rows, in this order. A row may be named more than once."""
         self._layers = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self._layers.items()}
 
     def replace_rows(self, rows: list[int], other: "KeyValueCache") -> None:
+        """Overwrite these rows with the rows of `other`."""
         for layer, stored in self._layers.items():
             for own, fresh in zip(stored, other._layers[layer], strict=True):
                 own[rows] = fresh
 
 
 class AppendingCache:
-    """For generation in which a token's slot is not its position: filling blanks, or with no end to the text.
+    """A cache for generation in which a token's slot is not its position: infilling, or a text with no end.
 
-    Each pass adds as many tokens to every row. Rows are aligned at their ends.
+    Each pass appends the same number of tokens to every row. Rows are aligned at their ends.
     """
 
     def __init__(self, device: torch.device, window: int | None = None) -> None:
@@ -109,22 +115,25 @@ class AppendingCache:
     def select(
         self, rows: list[int] | slice = slice(None), slots: list[int] | slice = slice(None)
     ) -> "AppendingCache":
+        """Return a cache of only these rows and slots."""
         part = AppendingCache(self.places.device, self.window)
         part.places, part._real = self.places[rows][:, slots], self._real[rows][:, slots]
         part._layers = {layer: both[rows][:, slots] for layer, both in self._layers.items()}
         return part
 
     def last(self, count: int) -> "AppendingCache":
+        """Return a cache of only the last `count` slots."""
         return self.select(slots=slice(max(0, len(self) - count), None))
 
     def as_memory(self, slots: list[int]) -> "AppendingCache":
-        """Those slots, as the tokens just before position 0."""
+        """Return a cache of only these slots, renumbered as the tokens just before position 0."""
         part = self.select(slots=slots)
         part.places[:, :, 0] = torch.arange(-len(slots), 0, device=self.places.device)
         return part
 
     @staticmethod
     def stack(parts: Sequence["AppendingCache"]) -> "AppendingCache":
+        """Join the rows of several caches into one, padding the shorter ones at their starts."""
         whole, slots = parts[0].select(), max(int(part._real.sum(dim=1).max()) for part in parts)
 
         def aligned(tensors: list[Tensor]) -> Tensor:
@@ -133,3 +142,56 @@ class AppendingCache:
         whole.places, whole._real = aligned([p.places for p in parts]), aligned([p._real for p in parts])
         whole._layers = {layer: aligned([part._layers[layer] for part in parts]) for layer in whole._layers}
         return whole
+
+
+@dataclass(frozen=True)
+class MemoryUpdate(Movable):
+    """How a batch reads one memory and makes the next. `data.collate.collate_segments` builds it."""
+
+    sees_memory: Tensor  # [tokens]: whether each belongs to the document in memory
+    sources: Tensor  # [rows * size]: the next memory, as indices into the tokens followed by the old memory
+    added: Tensor  # [rows]: how many of the tokens belong to the row's last document
+    resets: Tensor  # [rows]: whether that document began in this batch
+
+    # MOVING {
+    @staticmethod
+    def of(*arguments: Any) -> "MemoryUpdate":
+        from etude.data.collate import collate_segments
+
+        return collate_segments(*arguments)
+
+    # }
+
+
+class XLMemory:
+    """The memory that one pass attends to. It also records the memory for the next pass."""
+
+    def __init__(self, states: Tensor, lengths: Tensor, update: MemoryUpdate) -> None:
+        """`states` is [rows, layers, size, hidden]. A row's last `lengths` slots hold its document."""
+        self._states, self._lengths, self._update = states, lengths, update
+        self._size = states.size(2)
+        self._next: list[Tensor] = []
+
+    def bias(self, layout: Layout) -> Tensor:
+        """Return the attention bias over the memory followed by the segment."""
+        filled = torch.arange(self._size, 0, -1, device=self._lengths.device) <= self._lengths[:, None, None]
+        in_memory = filled & layout.pad(self._update.sees_memory)[:, :, None]
+        return as_bias(torch.cat([in_memory, layout.visible()], dim=2))
+
+    def places(self, layout: Layout) -> Tensor:
+        """Return `Layout.places` for the memory followed by the segment."""
+        places = F.pad(layout.places(), (0, 0, self._size, 0))
+        places[:, : self._size, 0] = torch.arange(-self._size, 0, device=places.device)
+        return places
+
+    def exchange(self, layer: int, inputs: Tensor) -> Tensor:
+        """Record a block's inputs for the next segment, and return earlier ones: [rows * size, hidden]."""
+        earlier = self._states[:, layer].flatten(0, 1)
+        kept = torch.cat([inputs.detach(), earlier]).index_select(0, self._update.sources)
+        self._next.append(kept.unflatten(0, (-1, self._size)))
+        return earlier
+
+    def next_state(self) -> tuple[Tensor, Tensor]:
+        """Return the states and lengths for the next pass."""
+        lengths = self._lengths.masked_fill(self._update.resets, 0) + self._update.added
+        return torch.stack(self._next, dim=1), lengths.clamp_max(self._size)

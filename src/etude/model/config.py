@@ -77,6 +77,11 @@ class TransformerConfig:
         return FeatureConfig(self.features, self.bands, self.deltas, self.normalise, self.stack)
 
     @property
+    def frame_dim(self) -> int:
+        """The size of a speech model's input vectors."""
+        return self.bands * (1 + self.deltas) * self.stack
+
+    @property
     def context(self) -> int:
         """The most tokens in a sequence."""
         return self.max_positions - self.positions_after - 1

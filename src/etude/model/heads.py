@@ -4,19 +4,16 @@ Networks that read audio.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.data.audio.features import FeatureConfig, Frames
+from etude.data.audio.features import FeatureConfig
+from etude.model.backbone import AudioInput, ModelInput
 from etude.model.config import TransformerConfig
-from etude.model.inputs import ModelInput
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
-from etude.model.layout import Layout
 from etude.model.networks import (
     CausalLM,
     Discriminator,
@@ -120,21 +117,6 @@ NETWORKS: dict[str, type[NativeNetwork]] = {
 }
 
 
-@dataclass(frozen=True)
-class FrameInputs(ModelInput):
-    """Its tokens are [frames, width]. A row of the layout is a clip, or a chunk of one."""
-
-    owners: Tensor  # [frames], into the clips
-    sizes: Tensor  # [clips], in frames
-
-    @classmethod
-    def of_clips(cls, clips: Sequence[Sequence[Frames]], read: Tensor | None = None) -> "FrameInputs":
-        rows, sizes = [row for clip in clips for row in clip], [sum(map(len, clip)) for clip in clips]
-        layout = Layout.of([len(row) for row in rows], causal=False)
-        owners = torch.from_numpy(np.repeat(np.arange(len(clips)), sizes))
-        return cls(layout, torch.from_numpy(np.concatenate(rows)), None, read, owners, torch.tensor(sizes))
-
-
 def target_of(architecture: TransformerConfig) -> FeatureConfig:
     """What an acoustic model predicts."""
     assert architecture.audio is not None
@@ -176,10 +158,12 @@ class AudioClassifier(Classifier):
         self.mix = LayerMix(architecture.layers + 1) if self.task.layer == MIX else None
 
     def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
-        assert isinstance(inputs, FrameInputs)
+        assert isinstance(inputs, AudioInput)
         states = self.states_at(inputs, self.depths).float()
-        sums = states.new_zeros(len(inputs.sizes), *states.shape[1:]).index_add(0, inputs.owners, states)
-        return self.from_means(sums / inputs.sizes[:, None, None])
+        sums = states.new_zeros(len(inputs.clip_lengths), *states.shape[1:]).index_add(
+            0, inputs.clip_indices, states
+        )
+        return self.from_means(sums / inputs.clip_lengths[:, None, None])
 
     @property
     def depths(self) -> list[int]:
@@ -201,3 +185,6 @@ def network_class(kind: str, architecture: TransformerConfig) -> type[NativeNetw
 def features_of(network: Network) -> FeatureConfig:
     assert network.architecture.audio is not None
     return network.architecture.audio
+
+
+FrameInputs = AudioInput  # MOVING: to backbone.AudioInput and data.collate.collate_clips

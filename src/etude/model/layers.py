@@ -52,7 +52,7 @@ class Embedding(nn.Embedding):
         pass
 
     @contextmanager
-    def beside(self, head: nn.Linear) -> Iterator[None]:
+    def sparse_if_tied(self, head: nn.Linear) -> Iterator[None]:
         """For look-ups that reach the loss only through `head`. If that is tied to this table, their
         gradient is sparse, which on a CPU is added in place to the head's and spares a table of zeros."""
         self.sparse = head.weight is self.weight and eager_on_cpu(self.weight)

@@ -1,9 +1,8 @@
-"""Where tokens sit, and who attends to whom.
+"""Where a batch's tokens sit, and who attends to whom.
 
-Tokens travel flat, as [tokens, ...], so padding costs no work in linear layers. Only attention
-takes the padded view, [rows, heads, width, head_dim], where it has no kernel for flat tokens.
-
-Moving a dataclass of tensors to a device.
+Tokens travel flat, as [tokens, ...], so padding costs no work in linear layers. Only attention takes the
+padded view, [rows, heads, width, head_dim], where it has no kernel for flat tokens. Throughout `model/`,
+`width` is the padded length of a row.
 """
 
 from collections.abc import Sequence
@@ -15,15 +14,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+# Beyond this width, a pass with no gradient makes its attention mask for one block of queries at a time.
+WIDEST_WHOLE_MASK = 2048
+QUERIES_IN_A_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Movable:
+    """A dataclass whose tensors can be moved to a device together."""
+
     def to(self, device: torch.device) -> Self:
+        """Return a copy whose tensors, which start on the CPU, are on `device`."""
         if device.type == "cpu":
             return self
-        return replace(
-            self, **{field.name: _move(getattr(self, field.name), device) for field in fields(self)}
-        )
+        return replace(self, **{each.name: _move(getattr(self, each.name), device) for each in fields(self)})
 
 
 def _move(value: Any, device: torch.device) -> Any:
@@ -32,18 +36,15 @@ def _move(value: Any, device: torch.device) -> Any:
     return value.to(device) if isinstance(value, Tensor | Movable) else value
 
 
-# Beyond this width, a pass with no gradient makes its attention mask for one block of queries at a time.
-WIDEST_WHOLE_MASK = 2048
-QUERIES_IN_A_BLOCK = 512
-
-
 @dataclass(frozen=True)
 class Layout(Movable):
+    """The rows, positions and attention mask of a batch of flat tokens. `Layout.of` builds the usual ones."""
+
     rows: int
     width: int
     positions: Tensor  # [tokens]
     causal: bool
-    slots: Tensor | None = None  # [tokens]: places in the padded view; None if every row is full
+    slots: Tensor | None = None  # [tokens]: indices into the padded view; None if every row is full
     segments: Tensor | None = None  # [rows, width]: a token sees only its own; None if that is no limit
     reach: Tensor | None = None  # [rows, width], for rows that are trees: where each token's branch ends
     prefixes: Tensor | None = None  # [rows]: how many of the first tokens see each other, though `causal`
@@ -52,7 +53,7 @@ class Layout(Movable):
 
     @classmethod
     def of(cls, lengths: Sequence[int], *, causal: bool, opens: NDArray[np.bool_] | None = None) -> "Layout":
-        """Rows of these lengths. Where `opens` [tokens] is true, attention and positions start afresh."""
+        """Lay out rows of these lengths. Where `opens` [tokens] is true, attention and positions restart."""
         rows, width = len(lengths), max(lengths)
         slots = np.flatnonzero(np.arange(width) < np.asarray(lengths)[:, None])
         starts = slots % width == 0 if opens is None else (slots % width == 0) | opens
@@ -74,10 +75,6 @@ class Layout(Movable):
             bounds=torch.from_numpy(bounds.astype(np.int32)) if padded or segments is not None else None,
         )
 
-    def runs(self) -> Tensor | None:
-        """The `bounds`, if with `causal` they say who sees whom."""
-        return self.bounds if self.reach is None and self.prefixes is None else None
-
     @property
     def needs_mask(self) -> bool:
         """Whether it takes more than `causal` to say who sees whom."""
@@ -88,12 +85,21 @@ class Layout(Movable):
         """Whether to avoid a [width, width] mask. A backward pass keeps every part of one in any case."""
         return not torch.is_grad_enabled() and self.width > WIDEST_WHOLE_MASK
 
+    @property
+    def within_spans(self) -> Tensor:
+        """The `span_positions`, or zeros if it has none."""
+        return torch.zeros_like(self.positions) if self.span_positions is None else self.span_positions
+
+    def varlen_bounds(self) -> Tensor | None:
+        """Return the `bounds` if they and `causal` are enough to say who sees whom, and otherwise None."""
+        return self.bounds if self.reach is None and self.prefixes is None else None
+
     def bias(self) -> Tensor | None:
-        """[rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""
+        """Return [rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""
         return as_bias(self.visible()) if self.needs_mask else None
 
     def visible(self, columns: Tensor | None = None) -> Tensor:
-        """[rows, queries, keys], for the queries in these `columns` [rows, queries], or for all."""
+        """Return the mask [rows, queries, keys], for the queries in `columns` [rows, queries] or for all."""
         keys = torch.arange(self.width, device=self.positions.device)
         queries = keys[:, None] if columns is None else columns[:, :, None]
         seen = (queries >= keys) | (not self.causal)
@@ -107,38 +113,33 @@ class Layout(Movable):
         return seen.expand(self.rows, -1, -1)
 
     def places(self) -> Tensor:
-        """[rows, width, 2]: each token's position, and its span position."""
+        """Return each token's position and span position, as [rows, width, 2]."""
         return self.pad(torch.stack([self.positions, self.within_spans], dim=1))
 
-    @property
-    def within_spans(self) -> Tensor:
-        return torch.zeros_like(self.positions) if self.span_positions is None else self.span_positions
-
     def pad(self, x: Tensor) -> Tensor:
-        """[tokens, ...] to [rows, width, ...]"""
+        """Turn [tokens, ...] into [rows, width, ...]."""
         if self.slots is not None:
             x = x.new_zeros(self.rows * self.width, *x.shape[1:]).index_copy_(0, self.slots, x)
         return x.unflatten(0, (self.rows, self.width))
 
     def unpad(self, x: Tensor) -> Tensor:
-        """[rows, width, ...] to [tokens, ...]"""
-        x = x.flatten(0, 1)
-        return x if self.slots is None else x.index_select(0, self.slots)
+        """Turn [rows, width, ...] into [tokens, ...]."""
+        return select(x.flatten(0, 1), self.slots)
 
-    def by_head(self, x: Tensor) -> Tensor:
-        """[tokens, heads, head_dim] to [rows, heads, width, head_dim]"""
+    def pad_heads(self, x: Tensor) -> Tensor:
+        """Turn [tokens, heads, head_dim] into [rows, heads, width, head_dim]."""
         return x.unsqueeze(2) if self.width == 1 else self.pad(x).transpose(1, 2)
 
-    def heads_joined(self, x: Tensor) -> Tensor:
-        """[rows, heads, width, head_dim] to [tokens, heads * head_dim]"""
+    def unpad_heads(self, x: Tensor) -> Tensor:
+        """Turn [rows, heads, width, head_dim] into [tokens, heads * head_dim]."""
         return x.flatten(1) if self.width == 1 else self.unpad(x.transpose(1, 2).flatten(2))
 
 
 def as_bias(visible: Tensor) -> Tensor:
-    """[rows, queries, keys] to [rows, 1, queries, keys]"""
+    """Turn a mask [rows, queries, keys] into a bias [rows, 1, queries, keys] to add to attention scores."""
     return torch.where(visible[:, None], 0.0, -torch.inf)
 
 
-def select(x: Tensor, wanted: Tensor | None) -> Tensor:
-    """Some of the flat tokens, by index. None stands for all."""
-    return x if wanted is None else x.index_select(0, wanted)
+def select(x: Tensor, indices: Tensor | None) -> Tensor:
+    """Return the flat tokens at these indices. None stands for all."""
+    return x if indices is None else x.index_select(0, indices)

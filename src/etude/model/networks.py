@@ -1,145 +1,58 @@
-"""The transformer with a head: the unit that is saved, exported and loaded.
+"""A network is a backbone with a head: the unit that is trained, saved, exported and loaded.
 
-What a model has beside the weights that train, and hands down to each model that is made from it.
-
-What cloze fine-tuning adds to a language model: its task, and any continuous prompts.
+This file has the base classes and the language models. `heads.py` has the networks for labelling tasks and
+for audio, and `hf/backend.py` those that run on the transformers backend.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from etude.data.labelled.cloze import ClozeTask
+from etude.model.attachments import ClozeHead as ClozeHead
+from etude.model.attachments import Companion as Companion
+from etude.model.attachments import Inheritance as Inheritance
+from etude.model.attachments import Inherited as Inherited
+from etude.model.attachments import PromptEncoder as PromptEncoder
+from etude.model.backbone import Backbone, Capabilities, ModelInput
+from etude.model.cache import XLMemory
 from etude.model.config import TransformerConfig
-from etude.model.inputs import ModelInput
 from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
-from etude.model.lazy_weights import get_source
 from etude.model.lora import LoRA
-from etude.model.transformer import Trace, Transformer
-from etude.model.xl_memory import XLMemory
+from etude.model.transformer import Trace, Transformer, run_to_depth, run_traced, run_with_memory
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
 
 
-@dataclass(frozen=True)
-class Companion:
-    """A tensor that no pass uses, such as one of a layer for speculative decoding."""
-
-    file: str  # within the model's folder
-    name: str
-    shape: tuple[int, ...]
-    dtype: Literal["float32", "bfloat16", "float16"]
-
-
-@dataclass(frozen=True)
-class Inherited:
-    """The part of an inheritance that is stored as JSON, in a run's record and in its checkpoints."""
-
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of most of the weights
-    kept_in_fp32: tuple[str, ...] = ()  # how the names of the others end
-    files: Mapping[str, Mapping[str, Any] | list[Any]] = field(default_factory=dict)  # of JSON, by name
-    companions: tuple[Companion, ...] = ()
-
-
-class Inheritance(nn.Module):
-    """A network's link to the model that it came from: that model's config, type and companion files."""
-
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        inherited: Inherited,
-        read: Callable[[Companion], Tensor] | None = None,
-    ) -> None:
-        """`read` gives the values of the companions. Without it they are left for a checkpoint to fill."""
-        super().__init__()
-        self.config, self.inherited = config, inherited
-        for index, each in enumerate(inherited.companions):
-            dtype = getattr(torch, each.dtype)
-            values = read(each).to(dtype, copy=True) if read else torch.empty(each.shape, dtype=dtype)
-            self.register_buffer(f"companion_{index}", values)  # so that checkpoints hold it
-
-    def tensors(self) -> dict[str, dict[str, Tensor]]:
-        """The companions' values, by file and by name."""
-        files: dict[str, dict[str, Tensor]] = {}
-        for each, values in zip(self.inherited.companions, self.buffers(), strict=True):
-            files.setdefault(each.file, {})[each.name] = values
-        return files
-
-
-PromptEncoder = Literal["none", "mlp", "lstm"]
-
-
-class Prompts(nn.Module):
-    """Learned vectors that stand in for word embeddings (Liu et al., 2021). They start deferred."""
-
-    def __init__(self, count: int, width: int, encoder: PromptEncoder) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.vectors = nn.Parameter(torch.empty(count, width, device="meta"))
-        self.lstm = nn.LSTM(width, width, num_layers=2, bidirectional=True) if encoder == "lstm" else None
-        self.mlp: nn.Module = nn.Identity()
-        if encoder != "none":
-            self.mlp = nn.Sequential(
-                nn.Linear(2 * width if self.lstm else width, width), nn.ReLU(), nn.Linear(width, width)
-            )
-
-    def forward(self) -> Tensor:
-        """[count, width]"""
-        with torch.autocast(self.vectors.device.type, enabled=False):
-            return self.mlp(self.lstm(self.vectors)[0] if self.lstm else self.vectors)
-
-    @torch.no_grad()
-    def final_vectors(self) -> Tensor:
-        """What the encoder gives. Once training is over, that is all there is to keep."""
-        weights = {name: get_source(parameter)().cpu() for name, parameter in self.named_parameters()}
-        return torch.func.functional_call(self, weights)
-
-
-class ClozeHead(nn.Module):
-    def __init__(
-        self, task: ClozeTask, seq_len: int, length_penalty: float, width: int, encoder: PromptEncoder
-    ) -> None:
-        super().__init__()
-        self.task, self.seq_len, self.length_penalty = task, seq_len, length_penalty
-        self.prompts = Prompts(task.pattern.prompts, width, encoder) if task.pattern.prompts else None
-        self._sizes = {"seq_len": seq_len, "length_penalty": length_penalty, "width": width}
-
-    @classmethod
-    def described(cls, description: Mapping[str, Any]) -> "ClozeHead":
-        with torch.random.fork_rng([]):
-            return cls(**{**description, "task": ClozeTask(**description["task"])})
-
-    def description(self, folded: bool = False) -> dict[str, Any]:
-        encoder = "none" if folded or self.prompts is None else self.prompts.encoder
-        return {"task": asdict(self.task), **self._sizes, "encoder": encoder}
-
-
 class HeadOutput(NamedTuple):
-    """What a head gives where it is read. A vocabulary's logits are left to be made a chunk at a time."""
+    """A head's result at the output positions. A vocabulary's logits are made later, a chunk at a time."""
 
-    values: Tensor  # [read, ...]: the logits, or what `layer` makes them from
+    values: Tensor  # [output positions, ...]: the logits, or what `layer` makes them from
     layer: OutputLayer | None = None
 
     def logits(self, rows: slice = slice(None)) -> Tensor:
+        """Return the logits of these output positions."""
         return self.values[rows] if self.layer is None else self.layer(self.values[rows])
 
     def loss(self, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
+        """Return the cross-entropy with `targets`, mixed with the divergence from any `soft` targets."""
         if self.layer is None:
             return cross_entropy(self.values, targets, soft)
         return self.layer.loss(self.values, targets, soft)
 
 
 class Network(nn.Module, ABC):
-    kind: str
+    """A backbone with a head, whichever code runs it."""
+
+    kind: str  # what its head is for, such as causal, masked or classification
     architecture: TransformerConfig
+    capabilities: Capabilities  # its backbone's
     lora: LoRA | None = None
-    unused_tensors: Sequence[str] = ()  # those of the files it was read from that it has no place for
+    unused_tensors: Sequence[str] = ()  # those in the files it was read from that it has no place for
     cloze: ClozeHead | None  # the pattern that it was fine-tuned with
-    inheritance: Inheritance | None  # from the saved model that it was made of
+    inheritance: Inheritance | None  # from the saved model that it started from
 
     def __init__(self) -> None:
         super().__init__()
@@ -151,53 +64,71 @@ class Network(nn.Module, ABC):
 
     @property
     def seq_len(self) -> int:
-        """What its input is cut to."""
+        """The number of tokens that its input is truncated to."""
         return self.architecture.context
+
+    @property
+    def fills_blanks(self) -> bool:
+        """Whether it is an infilling model (GLM), whose rows have blanks and the spans that fill them."""
+        return self.kind == InfillingLM.kind
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [block for group in self.backbone.block_groups() for block in group]
+
+    @property
+    @abstractmethod
+    def backbone(self) -> Backbone:
+        """What to call with a `ModelInput` for hidden states."""
 
     @property
     @abstractmethod
     def body(self) -> nn.Module:
-        """All but the head."""
+        """The module that holds all the weights but the head's."""
 
     @property
     @abstractmethod
-    def blocks(self) -> list[nn.Module]: ...
-
-    @property
-    @abstractmethod
-    def token_embedding(self) -> nn.Module: ...
+    def token_embedding(self) -> nn.Module:
+        """The module that turns tokens into vectors."""
 
     @abstractmethod
     def vocabulary_tensors(self) -> list[Tensor]:
-        """Those with a row for each token."""
+        """Return the parameters that have a row for each token of the vocabulary."""
+
+    @abstractmethod
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
+        """Run the backbone and the head, and fill in any `trace` on the way."""
+
+    @abstractmethod
+    def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
+        """Fill in `trace` without running the head, and return it."""
 
     @abstractmethod
     def states(self, inputs: ModelInput, depth: int) -> Tensor:
-        """[tokens, hidden] after this many blocks. Those after the last have had the final norm."""
+        """Return [tokens, hidden] after `depth` blocks. The states after the last have had the final norm."""
 
     def states_at(self, inputs: ModelInput, depths: Sequence[int]) -> Tensor:
-        """[tokens, depths, hidden]"""
+        """Return the `states` at several depths, as [tokens, depths, hidden]."""
         if len(depths) == 1:
             return self.states(inputs, depths[0])[:, None]
         states = self.traced(inputs, Trace()).states
         return torch.stack([states[depth] for depth in depths], dim=1)
 
-    @abstractmethod
-    def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
-        """Filled in, without running the head."""
+    def apply_head(self, hidden: Tensor) -> HeadOutput:
+        """Run the head on the backbone's hidden states. This needs `capabilities.separate_head`."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput: ...
+    def allow_frozen_dropout_on_mps(self) -> None:
+        """Avoid PyTorch's fused attention where it would refuse dropout. Etude's own always does."""
 
 
 class TokenPredictor(Network, ABC):
-    """Tokens are flat, [tokens]. `scored` indexes those to predict at; None stands for all."""
+    """A language model. Tokens are flat, and `scored` indexes those to predict at, or is None for all."""
 
-    @abstractmethod
     def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
-        """[scored, vocabulary]"""
+        """Return the logits, [scored, vocabulary]."""
+        return self.outputs(ModelInput(layout, tokens, output_positions=scored)).logits()
 
-    @abstractmethod
     def loss(
         self,
         tokens: Tensor,
@@ -206,11 +137,13 @@ class TokenPredictor(Network, ABC):
         scored: Tensor | None = None,
         memory: XLMemory | None = None,
     ) -> TokenLoss:
-        """`memory` is for one whose `architecture.memory` is not 0, which the adapter's never is."""
+        """Return the cross-entropy with `targets`. `memory` is for a model with an `architecture.memory`."""
+        assert memory is None
+        return self.outputs(ModelInput(layout, tokens, output_positions=scored)).loss(targets)
 
 
 class NativeNetwork(Network):
-    """One that is built on our transformer. By itself it has no head."""
+    """A network on Etude's own transformer. Subclasses add a head, and override `apply_head`."""
 
     kind = "headless"
 
@@ -218,14 +151,15 @@ class NativeNetwork(Network):
         super().__init__()
         self.architecture = architecture
         self.transformer = Transformer(architecture)
+        self.capabilities = self.transformer.capabilities
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.transformer
 
     @property
     def body(self) -> nn.Module:
         return self.transformer
-
-    @property
-    def blocks(self) -> list[nn.Module]:
-        return list(self.transformer.blocks)
 
     @property
     def token_embedding(self) -> nn.Module:
@@ -234,18 +168,16 @@ class NativeNetwork(Network):
     def vocabulary_tensors(self) -> list[Tensor]:
         return [] if self.architecture.audio else [self.transformer.embeddings.tokens.weight]
 
-    def states(self, inputs: ModelInput, depth: int) -> Tensor:
-        return self.transformer(inputs.tokens, inputs.layout, types=inputs.types, depth=depth)
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
+        output = self.transformer(inputs) if trace is None else run_traced(self.transformer, inputs, trace)
+        return self.apply_head(output.hidden_states)
 
     def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
-        self.transformer(inputs.tokens, inputs.layout, types=inputs.types, trace=trace)
+        run_traced(self.transformer, inputs, trace)
         return trace
 
-    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
-        tokens, layout = inputs.tokens, inputs.layout
-        return self.apply_head(
-            self.transformer(tokens, layout, types=inputs.types, wanted=inputs.read, trace=trace)
-        )
+    def states(self, inputs: ModelInput, depth: int) -> Tensor:
+        return run_to_depth(self.transformer, inputs, depth)
 
     def apply_head(self, hidden: Tensor) -> HeadOutput:
         return HeadOutput(hidden)
@@ -264,13 +196,11 @@ class _LanguageModel(NativeNetwork, TokenPredictor):
         return [*super().vocabulary_tensors(), *self.head.parameters()]
 
     def head_input(self, hidden: Tensor) -> Tensor:
+        """Apply the layers between the backbone and the projection onto the vocabulary, if there are any."""
         return hidden
 
     def apply_head(self, hidden: Tensor) -> HeadOutput:
         return HeadOutput(self.head_input(hidden), self.head)
-
-    def logits(self, tokens: Tensor, layout: Layout, scored: Tensor | None = None) -> Tensor:
-        return self.head(self.head_input(self.transformer(tokens, layout, wanted=scored)))
 
     def loss(
         self,
@@ -280,14 +210,16 @@ class _LanguageModel(NativeNetwork, TokenPredictor):
         scored: Tensor | None = None,
         memory: XLMemory | None = None,
     ) -> TokenLoss:
-        table = self.token_embedding
-        assert isinstance(table, Embedding)
-        with table.beside(self.head):
-            hidden = self.transformer(tokens, layout, wanted=scored, memory=memory)
-        return self.head.loss(self.head_input(hidden), targets)
+        inputs, transformer = ModelInput(layout, tokens, output_positions=scored), self.transformer
+        assert isinstance(self.token_embedding, Embedding)
+        with self.token_embedding.sparse_if_tied(self.head):
+            output = transformer(inputs) if memory is None else run_with_memory(transformer, inputs, memory)
+        return self.apply_head(output.hidden_states).loss(targets)
 
 
 class CausalLM(_LanguageModel):
+    """A language model that predicts each next token."""
+
     kind = "causal"
 
 
@@ -298,6 +230,8 @@ class InfillingLM(_LanguageModel):
 
 
 class MaskedLM(_LanguageModel):
+    """A language model that predicts masked tokens, with BERT's head."""
+
     kind = "masked"
     head_bias = True
 
@@ -312,7 +246,7 @@ class MaskedLM(_LanguageModel):
 
 
 class MaskedPairLM(MaskedLM):
-    """Also judges whether the second half of a row follows the first."""
+    """A masked language model that also judges whether the second half of a row follows the first."""
 
     kind = "pairs"
 
@@ -322,12 +256,12 @@ class MaskedPairLM(MaskedLM):
         self.pair_head = OutputLayer(architecture.hidden, 2)
 
     def pair_logits(self, first_tokens: Tensor) -> Tensor:
-        """[rows, hidden] to [rows, 2]"""
+        """Return [rows, 2] logits from the state of each row's first token, [rows, hidden]."""
         return self.pair_head(self.pooler(first_tokens).tanh())
 
 
 class Discriminator(NativeNetwork):
-    """Scores each token for having been replaced."""
+    """ELECTRA's discriminator."""
 
     kind = "discriminator"
 
@@ -338,4 +272,6 @@ class Discriminator(NativeNetwork):
         self.head = OutputLayer(architecture.hidden, 1)
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
-        return self.head(self.head_activation(self.head_dense(self.transformer(tokens, layout)))).squeeze(1)
+        """Return each token's logit for having been replaced, [tokens]."""
+        hidden = self.transformer(ModelInput(layout, tokens)).hidden_states
+        return self.head(self.head_activation(self.head_dense(hidden))).squeeze(1)

@@ -1,57 +1,148 @@
-"""The one transformer."""
+"""Etude's transformer: embeddings, blocks and a final norm. Every native family is a config of it.
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+The functions at the end run it in other ways: traced, to some depth, with XL memory, or as a sub-model. They
+wrap its layers for one pass and change no module. Call them inside an objective's `forward`, since FSDP and
+DDP hook only that and the blocks.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from etude.model.attention import Attention, AttentionContext, QueriesAndKeys, RelativePositions
-from etude.model.cache import AppendingCache, Cache
+from etude.model.attention import (
+    Attention,
+    AttentionContext,
+    QueriesAndKeys,
+    RelativePositions,
+    choose_mask,
+)
+from etude.model.backbone import Capabilities, ModelInput, ModelOutput, report_aux_losses
+from etude.model.cache import Cache, XLMemory
 from etude.model.config import TransformerConfig
 from etude.model.experts import RouterLosses, SparseMLP
 from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm, sinusoids
-from etude.model.layout import Layout, as_bias, select
+from etude.model.layout import Layout, select
 from etude.model.supernet import call_sliced
-from etude.model.xl_memory import XLMemory
-from etude.ops.attention import has_varlen_kernel
 from etude.ops.layers import make_2d_rotation, make_rotation
 
+BlockOutput = tuple[Tensor, RouterLosses | None, QueriesAndKeys | None]
+BlockCall = Callable[[Tensor, AttentionContext, Tensor | None], BlockOutput]
 
-@dataclass
-class Trace:
-    """What a pass leaves for a loss on its inner workings. Depth 0 is the embeddings."""
 
-    probed: Collection[int] = ()  # the depths whose attention is wanted
-    # [tokens, hidden] at each; the last has had the final norm
-    states: list[Tensor] = field(default_factory=list)
-    heads: dict[int, QueriesAndKeys] = field(default_factory=dict)
+class Layers(NamedTuple):
+    """What a pass runs, in order: a transformer's own modules, or wrappers around them."""
+
+    embeddings: Callable[[ModelInput], Tensor]
+    blocks: Sequence[BlockCall]
+    final_norm: Callable[[Tensor], Tensor]
+
+
+class Transformer(nn.Module):
+    """The native `Backbone`."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.architecture = config
+        self.embeddings = Embeddings(config)
+        self.relative = RelativePositions(config) if config.positions == "relative" else None
+        self.blocks = nn.ModuleList(Block(config, index) for index in range(config.layers))
+        self.final_norm = make_norm(config, config.hidden) if config.norm_first else nn.Identity()
+        self.capabilities = Capabilities(
+            kv_cache=True,
+            tree_layouts=True,
+            separate_head=True,
+            attention_scores=self.relative is None,
+            tensor_parallel=True,
+        )
+
+    # MOVING {
+    routings: list[RouterLosses] | None = None
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        first, *others = arguments
+        if isinstance(first, ModelInput):
+            return super().__call__(first, *others, **named)
+        inputs = ModelInput(others[0], first, named.get("types"), named.get("wanted"))
+        layers = sub_model_layers(self, named["like"]) if "like" in named else self.own_layers()
+        if "depth" in named:
+            return run_to_depth(self, inputs, named["depth"])
+        if named.get("trace"):
+            return run_traced(self, inputs, named["trace"], layers).hidden_states
+        if named.get("memory"):
+            return run_with_memory(self, inputs, named["memory"]).hidden_states
+        return self.run(layers, inputs, self.attention_context(*others)).hidden_states
+
+    # }
+
+    def block_groups(self) -> list[list[nn.Module]]:
+        """Return its one stack of blocks."""
+        return [list(self.blocks)]
+
+    def own_layers(self) -> Layers:
+        """Return its modules as they are."""
+        return Layers(self.embeddings, list(self.blocks), self.final_norm)
+
+    def forward(self, inputs: ModelInput, cache: Cache | None = None) -> ModelOutput:
+        """Return the hidden states at the output positions. With a `cache`, the tokens continue its own."""
+        return self.run(self.own_layers(), inputs, self.attention_context(inputs.layout, cache))
+
+    def run(self, layers: Layers, inputs: ModelInput, context: AttentionContext | None = None) -> ModelOutput:
+        """Make one pass through `layers`. The last block computes only the output positions."""
+        context = context or self.attention_context(inputs.layout)
+        x = layers.embeddings(inputs)
+        aux_losses = []
+        for depth, block in enumerate(layers.blocks, start=1):
+            x, losses, _ = block(x, context, inputs.output_positions if depth == len(layers.blocks) else None)
+            if losses is not None:
+                aux_losses.append(losses)
+        if aux_losses:
+            report_aux_losses(self, aux_losses)
+            if self.routings is not None:  # MOVING
+                self.routings += aux_losses  # MOVING
+        return ModelOutput(layers.final_norm(x), inputs.layout, aux_losses)
+
+    def attention_context(
+        self, layout: Layout, cache: Cache | None = None, memory: XLMemory | None = None
+    ) -> AttentionContext:
+        """Work out the mask and the rotary positions that all the blocks of one pass share."""
+        config, rotation = self.architecture, None
+        if self.relative is not None:
+            return AttentionContext(layout, self.relative(layout, cache, memory))
+        if config.positions == "rotary":
+            rotation = make_rotation(layout.positions, config.head_dim, config.rope_theta)
+        elif config.rotary_places:
+            rotation = make_2d_rotation(
+                layout.positions, layout.within_spans, config.head_dim, config.rope_theta
+            )
+        return AttentionContext(layout, choose_mask(layout, cache, config.head_dim), rotation)
 
 
 class Embeddings(nn.Module):
-    def __init__(self, architecture: TransformerConfig) -> None:
-        super().__init__()
-        width, types = architecture.embedding_dim, architecture.token_types
-        self.first_position = architecture.positions_after + 1
-        audio = architecture.audio
-        self.tokens = (
-            Linear(audio.width * audio.stack, width) if audio else Embedding(architecture.vocab_size, width)
-        )
-        self.sinusoidal = architecture.positions == "sinusoidal"
-        self.positions = (
-            Embedding(architecture.max_positions, width) if architecture.positions == "learned" else None
-        )
-        self.spans = Embedding(architecture.max_positions, width) if architecture.span_positions else None
-        self.types = Embedding(types, width) if types else None
-        self.norm = nn.Identity() if architecture.norm_first else make_norm(architecture, width)
-        self.dropout = Dropout(architecture.embedding_dropout)
-        self.widen = nn.Identity() if width == architecture.hidden else Linear(width, architecture.hidden)
+    """Adds up the embeddings of each token, its type and its position. Audio frames are projected instead."""
 
-    def forward(self, tokens: Tensor, layout: Layout, types: Tensor | None) -> Tensor:
-        x = self.tokens(tokens)
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        dim = config.embedding_dim
+        self.first_position = config.positions_after + 1
+        self.sinusoidal = config.positions == "sinusoidal"
+        self.tokens = Linear(config.frame_dim, dim) if config.audio else Embedding(config.vocab_size, dim)
+        self.positions = Embedding(config.max_positions, dim) if config.positions == "learned" else None
+        self.spans = Embedding(config.max_positions, dim) if config.span_positions else None
+        self.types = Embedding(config.token_types, dim) if config.token_types else None
+        self.norm = nn.Identity() if config.norm_first else make_norm(config, dim)
+        self.dropout = Dropout(config.embedding_dropout)
+        self.widen = nn.Identity() if dim == config.hidden else Linear(dim, config.hidden)
+
+    def forward(self, inputs: ModelInput) -> Tensor:
+        """Return the first block's input, [tokens, hidden]."""
+        x, layout = self.tokens(inputs.tokens), inputs.layout
         if self.types is not None:
-            one_type = types is None or self.types.num_embeddings == 1
-            x = x + (self.types.weight[0] if one_type else self.types(types))
+            one_type = inputs.token_types is None or self.types.num_embeddings == 1
+            x = x + (self.types.weight[0] if one_type else self.types(inputs.token_types))
         if self.positions is not None:
             x = x + self.positions(layout.positions + self.first_position)
         if self.sinusoidal:
@@ -62,113 +153,117 @@ class Embeddings(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, architecture: TransformerConfig, layer: int) -> None:
+    """Attention and an MLP, each on a residual branch, with the norms before them or after."""
+
+    def __init__(self, config: TransformerConfig, index: int) -> None:
         super().__init__()
-        self.attention_norm = make_norm(architecture, architecture.hidden)
-        self.attention = Attention(architecture, layer)
-        self.mlp_norm = make_norm(architecture, architecture.hidden)
-        self.mlp = SparseMLP(architecture) if architecture.has_experts(layer) else MLP(architecture)
-        self.norm_first = architecture.norm_first
-        self.attention_dropout = Dropout(architecture.residual_dropout * architecture.drop_attention_output)
-        self.mlp_dropout = Dropout(architecture.residual_dropout)
-
-    def forward(
-        self, x: Tensor, context: AttentionContext, wanted: Tensor | None, remembered: Tensor | None = None
-    ) -> tuple[Tensor, RouterLosses | None, QueriesAndKeys | None]:
-        if context.like is not None:
-            return call_sliced(context.like, self, x, context._replace(like=None), wanted)
-        sparse = isinstance(mlp := self.mlp, SparseMLP)
-        early, late = (None, wanted) if sparse else (wanted, None)  # balance is over whole sequences
-        seen = x if remembered is None else torch.cat([x, remembered])
-        attended, heads = self.attention(
-            self.attention_norm(seen) if self.norm_first else seen, context, early
-        )
-        x = select(x, early)
-        x = self.attention_dropout(attended, x) if self.training else x + attended
-        x = x if self.norm_first else self.attention_norm(x)
-        inputs = self.mlp_norm(x) if self.norm_first else x
-        outputs, routing = mlp(inputs, context.layout) if sparse else (mlp(inputs), None)
-        x = select(self.mlp_dropout(outputs, x) if self.training else x + outputs, late)
-        return x if self.norm_first else self.mlp_norm(x), routing, heads
-
-
-class Transformer(nn.Module):
-    def __init__(self, architecture: TransformerConfig) -> None:
-        super().__init__()
-        self.architecture = architecture
-        self.embeddings = Embeddings(architecture)
-        self.relative = RelativePositions(architecture) if architecture.positions == "relative" else None
-        self.blocks = nn.ModuleList(Block(architecture, layer) for layer in range(architecture.layers))
-        self.final_norm = (
-            make_norm(architecture, architecture.hidden) if architecture.norm_first else nn.Identity()
-        )
-        self.routings: list[RouterLosses] | None = None  # where to leave them, if anyone asks
-
-    def repeated_blocks(self) -> Iterable[nn.Module]:
-        """The units that a plan compiles, recomputes or shards."""
-        return self.blocks
+        self.attention_norm = make_norm(config, config.hidden)
+        self.attention = Attention(config, index)
+        self.mlp_norm = make_norm(config, config.hidden)
+        self.mlp = SparseMLP(config) if config.has_experts(index) else MLP(config)
+        self.norm_first = config.norm_first
+        self.attention_dropout = Dropout(config.residual_dropout if config.drop_attention_output else 0.0)
+        self.mlp_dropout = Dropout(config.residual_dropout)
 
     def forward(
         self,
-        tokens: Tensor,
-        layout: Layout,
-        cache: Cache | None = None,
-        types: Tensor | None = None,
-        wanted: Tensor | None = None,
-        depth: int | None = None,
-        memory: XLMemory | None = None,
-        trace: Trace | None = None,
-        like: "Transformer | None" = None,
-    ) -> Tensor:
-        """[tokens] to [tokens, hidden], or to the `wanted` ones, for which alone the last block works.
+        x: Tensor,
+        context: AttentionContext,
+        output_positions: Tensor | None,
+        xl_memory: Tensor | None = None,
+    ) -> BlockOutput:
+        """Return the new states at `output_positions`, any router's losses, and any traced attention."""
+        if context.sub_block is not None:
+            return call_sliced(context.sub_block, self, x, context._replace(sub_block=None), output_positions)
+        mlp = self.mlp
+        sparse = isinstance(mlp, SparseMLP)
+        # A router's balance loss is over whole sequences, so with experts tokens are left out after it.
+        before_mlp, after_mlp = (None, output_positions) if sparse else (output_positions, None)
 
-        With `like`, a smaller transformer that needs no weights, it runs as that one on slices of its own.
-        """
-        context, layers = self._context(layout, cache, memory), (like or self).architecture.layers
-        inputs = tokens, layout, types
-        x = call_sliced(like.embeddings, self.embeddings, *inputs) if like else self.embeddings(*inputs)
-        for layer, block in zip(range(layers), self.blocks, strict=False):
-            if layer == depth:
-                return select(x, wanted)
-            if trace or like:
-                probed = trace is not None and layer + 1 in trace.probed
-                context = context._replace(probed=probed, like=like and like.blocks[layer])
-            if trace:
-                trace.states.append(x)
-            narrowed = wanted if layer + 1 == layers and not trace else None
-            x, routing, heads = block(x, context, narrowed, memory and memory.exchange(layer, x))
-            if routing is not None and self.routings is not None:
-                self.routings.append(routing)
-            if trace and heads:
-                trace.heads[layer + 1] = heads
-        x = call_sliced(like.final_norm, self.final_norm, x) if like else self.final_norm(x)
-        if not trace:
-            return x
+        inputs = x if xl_memory is None else torch.cat([x, xl_memory])
+        inputs = self.attention_norm(inputs) if self.norm_first else inputs
+        attended, traced = self.attention(inputs, context, before_mlp)
+        x = select(x, before_mlp)
+        x = self.attention_dropout(attended, x) if self.training else x + attended
+        x = x if self.norm_first else self.attention_norm(x)
+
+        inputs = self.mlp_norm(x) if self.norm_first else x
+        outputs, losses = mlp(inputs, context.layout) if sparse else (mlp(inputs), None)
+        x = select(self.mlp_dropout(outputs, x) if self.training else x + outputs, after_mlp)
+        return x if self.norm_first else self.mlp_norm(x), losses, traced
+
+
+@dataclass
+class Trace:
+    """A record of a pass's inner states, for losses on them. Depth 0 is the embeddings."""
+
+    attention_depths: Collection[int] = ()  # the depths whose queries and keys are to be recorded
+    # [tokens, hidden] at each depth. The last has had the final norm.
+    states: list[Tensor] = field(default_factory=list)
+    attention: dict[int, QueriesAndKeys] = field(default_factory=dict)  # by depth
+
+    # MOVING {
+    @property
+    def probed(self) -> Collection[int]:
+        return self.attention_depths
+
+    @property
+    def heads(self) -> dict[int, QueriesAndKeys]:
+        return self.attention
+
+    # }
+
+
+def run_traced(
+    transformer: Transformer, inputs: ModelInput, trace: Trace, layers: Layers | None = None
+) -> ModelOutput:
+    """Run the transformer, or these `layers` of it, and fill in `trace` for every token."""
+
+    def run_block(depth: int, block: BlockCall, x: Tensor, context: AttentionContext, _: Any) -> BlockOutput:
         trace.states.append(x)
-        return select(x, wanted)
+        x, losses, attention = block(x, context._replace(traced=depth in trace.attention_depths), None)
+        if attention is not None:
+            trace.attention[depth] = attention
+        return x, losses, attention
 
-    def _context(self, layout: Layout, cache: Cache | None, memory: XLMemory | None) -> AttentionContext:
-        architecture, rotation = self.architecture, None
-        if architecture.positions == "rotary":
-            rotation = make_rotation(layout.positions, architecture.head_dim, architecture.rope_theta)
-        elif architecture.rotary_places:
-            rotation = make_2d_rotation(
-                layout.positions, layout.within_spans, architecture.head_dim, architecture.rope_theta
-            )
-        if self.relative is None:
-            runs = layout.runs() if cache is None else None
-            if runs is not None and has_varlen_kernel(runs.device, architecture.head_dim):
-                return AttentionContext(layout, None, rotation, None, runs=runs)
-            if cache is not None:
-                return AttentionContext(layout, cache.begin(layout), rotation, cache)
-            return AttentionContext.padded(layout, rotation)
-        window = architecture.context
-        if cache is not None:
-            assert isinstance(cache, AppendingCache), "no other cache knows where its keys were"
-            bias, keys, window = cache.begin(layout), cache.places, cache.window or window
-        elif memory is not None:
-            bias, keys = memory.bias(layout), memory.places(layout)
-        else:
-            bias, keys = as_bias(layout.visible()), layout.places()
-        distances, near = self.relative(layout, keys, window)
-        return AttentionContext(layout, bias.masked_fill_(~near, -torch.inf), None, cache, distances)
+    layers = layers or transformer.own_layers()
+    blocks = [partial(run_block, depth, block) for depth, block in enumerate(layers.blocks, start=1)]
+    output = transformer.run(layers._replace(blocks=blocks), replace(inputs, output_positions=None))
+    trace.states.append(output.hidden_states)
+    return output._replace(hidden_states=select(output.hidden_states, inputs.output_positions))
+
+
+def run_to_depth(transformer: Transformer, inputs: ModelInput, depth: int) -> Tensor:
+    """Return every token's state after `depth` blocks. The final norm is applied only after the last."""
+    layers = transformer.own_layers()
+    if 0 <= depth < len(layers.blocks):
+        layers = Layers(layers.embeddings, layers.blocks[:depth], final_norm=lambda x: x)
+    return transformer.run(layers, replace(inputs, output_positions=None)).hidden_states
+
+
+def run_with_memory(transformer: Transformer, inputs: ModelInput, memory: XLMemory) -> ModelOutput:
+    """Run the transformer with each block also attending to `memory`, which records the next one."""
+
+    def run_block(index: int, x: Tensor, context: AttentionContext, positions: Tensor | None) -> BlockOutput:
+        return transformer.blocks[index](x, context, positions, memory.exchange(index, x))
+
+    blocks = [partial(run_block, index) for index in range(len(transformer.blocks))]
+    context = transformer.attention_context(inputs.layout, memory=memory)
+    return transformer.run(transformer.own_layers()._replace(blocks=blocks), inputs, context)
+
+
+def sub_model_layers(supernet: Transformer, small: Transformer) -> Layers:
+    """Return layers that compute what `small` would, on slices of the supernet's weights.
+
+    `small` only gives the shapes, and needs no weights. Pass the result to `supernet.run` or `run_traced`.
+    """
+
+    def run_block(index: int, x: Tensor, context: AttentionContext, positions: Tensor | None) -> BlockOutput:
+        # The block slices its own weights, since under FSDP they are whole only within its `forward`.
+        return supernet.blocks[index](x, context._replace(sub_block=small.blocks[index]), positions)
+
+    return Layers(
+        partial(call_sliced, small.embeddings, supernet.embeddings),
+        [partial(run_block, index) for index in range(len(small.blocks))],
+        partial(call_sliced, small.final_norm, supernet.final_norm),
+    )

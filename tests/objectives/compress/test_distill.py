@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 import etude
-from etude.model.inputs import ModelInput
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.transformer import Trace, Transformer
 from etude.objectives.compress.teacher import Projection, attention_loss, hidden_loss, visible_pairs
@@ -78,13 +78,15 @@ def test_states_and_scores_are_those_of_transformers(trained, recipe):
     model = etude.load(trained(recipe), quiet=True)
     theirs = transformers.AutoModel.from_pretrained(model.source, attn_implementation="eager")
     tokens, layout = torch.arange(20, 29), Layout.of([9], causal=recipe == "gpt")
-    trace = model.network.traced(ModelInput(layout, tokens, None, None), Trace([1, 2]))
+    trace = model.network.traced(ModelInput(layout, tokens), Trace([1, 2]))
     expected = theirs(tokens[None], output_hidden_states=True, output_attentions=True)
     torch.testing.assert_close(
         torch.stack(trace.states), torch.cat(expected.hidden_states), atol=1e-4, rtol=0
     )
     for depth in (1, 2):
-        weights = trace.heads[depth].scores(layout).masked_fill(~layout.visible(), -torch.inf).softmax(dim=3)
+        weights = (
+            trace.attention[depth].scores(layout).masked_fill(~layout.visible(), -torch.inf).softmax(dim=3)
+        )
         torch.testing.assert_close(weights, expected.attentions[depth - 1], atol=1e-5, rtol=0)
 
 
@@ -93,7 +95,7 @@ def test_padding_counts_in_neither_inner_loss(trained):
     projection, depths = Projection(32, 32, Stream(0)), [(1, 2), (2, 2)]
 
     def sums(rows):
-        inputs = ModelInput(Layout.of(list(map(len, rows)), causal=False), torch.cat(rows), None, None)
+        inputs = ModelInput(Layout.of(list(map(len, rows)), causal=False), torch.cat(rows))
         traces = [network.traced(inputs, Trace([1, 2])) for network in (student, teacher)]
         losses = hidden_loss(*traces, depths, projection), attention_loss(*traces, depths, inputs.layout)
         return torch.stack([*losses, visible_pairs(inputs.layout).sum()]).detach(), traces

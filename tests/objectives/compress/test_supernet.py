@@ -14,12 +14,12 @@ import transformers
 import etude
 from etude.hf.convert import extracted, shaped
 from etude.hf.families.encoders import BERT
-from etude.model.inputs import ModelInput
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.lazy_weights import build_on_meta, filled
 from etude.model.networks import MaskedLM, NativeNetwork
 from etude.model.supernet import SearchSpace, Shape
-from etude.model.transformer import Transformer
+from etude.model.transformer import Transformer, sub_model_layers
 from etude.objectives.compress.search import LatencyPredictor, Strategy, explore, shapes_within_budget
 from etude.utils.rng import Stream
 
@@ -36,9 +36,12 @@ SPACE = SearchSpace(
 
 
 def sliced_states(network, shape):
-    return network.transformer(
-        TOKENS, LAYOUT, like=build_on_meta(Transformer, shaped(network.architecture, shape))
-    )
+    return network.transformer.run(
+        sub_model_layers(
+            network.transformer, build_on_meta(Transformer, shaped(network.architecture, shape))
+        ),
+        ModelInput(LAYOUT, TOKENS),
+    ).hidden_states
 
 
 @pytest.mark.parametrize("mode", SHAPES)
@@ -46,7 +49,10 @@ def test_extracted_and_sliced_models_agree(mode):
     network = randomise(MaskedLM(WHOLE)).eval()
     small = filled(extracted(network, SHAPES[mode])).eval()
     torch.testing.assert_close(
-        small.transformer(TOKENS, LAYOUT), sliced_states(network, SHAPES[mode]), atol=1e-5, rtol=0
+        small.backbone(ModelInput(LAYOUT, TOKENS)).hidden_states,
+        sliced_states(network, SHAPES[mode]),
+        atol=1e-5,
+        rtol=0,
     )
     assert small.head.weight is small.token_embedding.weight
 
@@ -195,9 +201,7 @@ def test_a_named_sub_model_is_exported_and_trains_on(supernets, tune, command, m
     assert command("export", supernets[mode].folder, "small", "--shape", shape).returncode == 0
     whole, small = (etude.load(source, quiet=True).network for source in (supernets[mode], "small"))
     expected = sliced_states(whole, Shape.parse(shape, whole.architecture))
-    torch.testing.assert_close(
-        small.states(ModelInput(LAYOUT, TOKENS, None, None), 9), expected, atol=1e-5, rtol=0
-    )
+    torch.testing.assert_close(small.states(ModelInput(LAYOUT, TOKENS), 9), expected, atol=1e-5, rtol=0)
     assert (json.loads(Path("small/config.json").read_text())["model_type"] == "bert") == stock
     if stock:
         theirs = transformers.AutoModel.from_pretrained("small")(TOKENS[None, :7]).last_hidden_state[0]

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import etude
+from etude.data.collate import ScoredInputs
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.labelled.cloze import Blank, Pattern
@@ -17,7 +18,6 @@ from etude.data.labelled.cloze_presets import ClozeOptions, find_cloze_task
 from etude.data.text.masking import Span
 from etude.hf.backend import HFModel
 from etude.inference.cloze import Candidates
-from etude.model.inputs import ScoredInputs
 from etude.objectives.finetune.cloze import cloze_losses
 
 import task_rows

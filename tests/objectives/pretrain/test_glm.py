@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etude
+from etude.data.collate import ScoredInputs
 from etude.data.text.masking import InfillTokens, Span, SpanMasker, scatter_spans
-from etude.model.inputs import ScoredInputs
 
 import task_rows
 from support import random_model, rows_of, series, stories, train, write, write_rows

@@ -19,8 +19,8 @@ from transformers import BertConfig, BertModel
 import etude
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import read_recipe
+from etude.data.collate import collate_clips
 from etude.evaluation.probe import fit_classes
-from etude.model.heads import FrameInputs
 from etude.utils.rng import Stream
 
 import support
@@ -98,7 +98,7 @@ def test_the_encoder_is_berts_on_projected_frames_and_sinusoids(encoder):
     hidden = bert(inputs_embeds=linear(frames, "embeddings.projection")[None]).last_hidden_state[0]
     norm = own["head.LayerNorm.weight"], own["head.LayerNorm.bias"]
     inner = torch.layer_norm(torch.nn.functional.gelu(linear(hidden, "head.dense")), [32], *norm, 1e-12)
-    outputs = model.network.outputs(FrameInputs.of_clips([[frames.numpy()]]))
+    outputs = model.network.outputs(collate_clips([[frames.numpy()]]))
     torch.testing.assert_close(outputs.values, linear(inner, "head.output"), atol=1e-4, rtol=1e-4)
 
 
@@ -253,7 +253,7 @@ def test_frozen_it_learns_a_mix_of_the_layers(tuned, encoder, hums):
     assert run.metrics["valid/accuracy"] > 0.9
     network, inputs = (
         support.network_in(run.folder / "model"),
-        FrameInputs.of_clips([[torch.randn(9, 20).numpy()]]),
+        collate_clips([[torch.randn(9, 20).numpy()]]),
     )
     mixed = sum(
         w * network.states(inputs, at).mean(0) for at, w in enumerate(after["layer_mix.bias"].softmax(0))

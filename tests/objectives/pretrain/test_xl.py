@@ -12,13 +12,15 @@ from hypothesis import strategies as st
 from transformers.models.xlnet.modeling_xlnet import XLNetModel
 
 import etude
+from etude.data.collate import ScoredInputs, Segment, collate_segments
 from etude.data.text.masking import InfillTokens, Span
 from etude.data.text.packing import order_as_streams, stream_splits
 from etude.hf.families.custom import GLM_XL, XL
-from etude.model.inputs import ScoredInputs
+from etude.model.backbone import ModelInput
+from etude.model.cache import XLMemory
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
-from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
+from etude.model.transformer import run_to_depth, run_with_memory
 
 from support import corpus_of, random_model, randomise, saved, series, stories, train, write_rows
 
@@ -31,7 +33,9 @@ def network_with(memory, **changes):
 
 
 def in_one_pass(network, tokens, opens=None):
-    return network.transformer(tokens, Layout.of([len(tokens)], causal=True, opens=opens))
+    return network.backbone(
+        ModelInput(Layout.of([len(tokens)], causal=True, opens=opens), tokens)
+    ).hidden_states
 
 
 def in_segments(network, tokens, opens=None, length=8):
@@ -41,9 +45,13 @@ def in_segments(network, tokens, opens=None, length=8):
     state = torch.zeros(1, architecture.layers, architecture.memory, architecture.hidden), torch.tensor([0])
     for start in range(0, len(tokens), length):
         own = opens[start : start + length]
-        memory = XLMemory(*state, MemoryUpdate.of([Segment.left_to_right(own)], architecture.memory))
+        memory = XLMemory(*state, collate_segments([Segment.left_to_right(own)], architecture.memory))
         layout = Layout.of([len(own)], causal=True, opens=own)
-        outputs.append(network.transformer(tokens[start : start + length], layout, memory=memory))
+        outputs.append(
+            run_with_memory(
+                network.transformer, ModelInput(layout, tokens[start : start + length]), memory
+            ).hidden_states
+        )
         memories.append(state := memory.next_state())
     return torch.cat(outputs), memories
 
@@ -65,10 +73,10 @@ def test_attention_over_memory_and_its_gradients_equal_xlnets():
         theirs.r_w_bias.data, theirs.r_r_bias.data = ours.relative.bias.view(2, 4, 8).clone()
     earlier = torch.randn(1, 1, 5, 32, generator=torch.Generator().manual_seed(0))
     memory = XLMemory(
-        earlier, torch.tensor([5]), MemoryUpdate.of([Segment.left_to_right(np.zeros(8, bool))], 5)
+        earlier, torch.tensor([5]), collate_segments([Segment.left_to_right(np.zeros(8, bool))], 5)
     )
     attention.register_forward_hook(lambda _, inputs, output: found.append(output[0]))
-    ours(TOKENS[:8], Layout.of([8], causal=True), memory=memory)
+    run_with_memory(ours, ModelInput(Layout.of([8], causal=True), TOKENS[:8]), memory)
     x, mems = (
         block.attention_norm(v).detach()[:, None] for v in (ours.embeddings.tokens(TOKENS[:8]), earlier[0, 0])
     )
@@ -106,7 +114,7 @@ def test_memory_is_the_last_inputs_of_each_layer_without_gradient():
     states, layout = memories[-1][0][0], Layout.of([30], causal=True)
     assert not states.requires_grad
     for layer in range(3):
-        inputs = network.transformer(TOKENS, layout, depth=layer)
+        inputs = run_to_depth(network.transformer, ModelInput(layout, TOKENS), layer)
         torch.testing.assert_close(states[layer], inputs[-12:], atol=1e-4, rtol=0)
 
 
@@ -126,9 +134,9 @@ def test_an_infilling_model_remembers_the_text_in_reading_order():
         InfillTokens(1, 2, 3, 4, {"short": 5}),
     )
     row = marks.build_row(np.array([1, 10, 11, 12, 13, 14, 15, 2]), [Span(5, 7), Span(2, 4)], "short")
-    handover = MemoryUpdate.of([Segment.with_blanks(row, np.zeros(6, bool))], 6)
+    handover = collate_segments([Segment.with_blanks(row, np.zeros(6, bool))], 6)
     inputs, memory = ScoredInputs.of([row]), XLMemory(torch.zeros(1, 3, 6, 32), torch.tensor([0]), handover)
-    network.transformer(inputs.tokens, inputs.layout, memory=memory)
+    run_with_memory(network.transformer, ModelInput(inputs.layout, inputs.tokens), memory)
     embeddings = network.transformer.embeddings
     expected = embeddings.tokens(torch.arange(10, 16)) + embeddings.spans(torch.tensor([0, 2, 3, 0, 2, 3]))
     torch.testing.assert_close(memory.next_state()[0][0, 0], expected)

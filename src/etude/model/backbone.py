@@ -1,0 +1,121 @@
+"""The interface that Etude's transformer and the transformers backend both meet, with its input and output.
+
+Tokens travel flat, as [tokens, ...], and a `Layout` says which row each belongs to. A backbone turns them
+into hidden states. The head that turns those into logits is apart from it: see `networks.py`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import InitVar, dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from etude.model.cache import Cache
+from etude.model.experts import RouterLosses
+from etude.model.layout import Layout, Movable
+
+_collected: ContextVar[dict[nn.Module, list[RouterLosses]] | None] = ContextVar("aux_losses", default=None)
+
+
+@dataclass(frozen=True)
+class ModelInput(Movable):
+    """One batch for a backbone."""
+
+    layout: Layout
+    tokens: Tensor  # [tokens] of ids, or for a speech model [frames, features]
+    token_types: Tensor | None = None  # [tokens]
+    output_positions: Tensor | None = None  # indices of the tokens whose outputs are needed; None for all
+
+    # MOVING {
+    types: InitVar[Any] = ...
+
+    def __post_init__(self, types: Any) -> None:
+        if types is not ...:
+            object.__setattr__(self, "token_types", types)
+
+    @staticmethod
+    def of(*arguments: Any) -> "ModelInput":
+        from etude.data.collate import collate_rows
+
+        return collate_rows(*arguments)
+
+    @property
+    def read(self) -> Tensor | None:
+        return self.output_positions
+
+    # }
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioInput(ModelInput):
+    """A batch of audio frames. A row of its layout is a clip, or a chunk of one."""
+
+    clip_indices: Tensor  # [frames]: the clip that each frame belongs to
+    clip_lengths: Tensor  # [clips], in frames
+
+    # MOVING {
+    @staticmethod
+    def of_clips(*arguments: Any) -> "AudioInput":
+        from etude.data.collate import collate_clips
+
+        return collate_clips(*arguments)
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.clip_lengths
+
+    # }
+
+
+class ModelOutput(NamedTuple):
+    """What a backbone returns for a `ModelInput`."""
+
+    hidden_states: Tensor  # [output positions, hidden], after the final norm
+    layout: Layout  # of the tokens that the output positions index
+    aux_losses: Sequence[RouterLosses] = ()  # one for each block that has experts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backbone can do beyond a plain forward pass. Callers ask this, and not for its class."""
+
+    kv_cache: bool = False  # `forward` takes a cache
+    tree_layouts: bool = False  # a row may be a tree of continuations, described by `Layout.reach`
+    separate_head: bool = False  # `Network.apply_head` can turn its hidden states into logits
+    attention_scores: bool = False  # a `Trace` can record queries and keys whose product is the scores
+    tensor_parallel: bool = False  # its layers can be split over ranks
+
+
+class Backbone(Protocol):
+    """A model without its head."""
+
+    capabilities: Capabilities
+
+    def block_groups(self) -> list[list[nn.Module]]:
+        """Return each stack of repeated blocks: the units that are sharded, compiled and recomputed."""
+
+    def __call__(self, inputs: ModelInput, cache: Cache | None = None) -> ModelOutput:
+        """Run `forward`. With a `cache`, the tokens continue those in it, and are added to it."""
+
+
+@contextmanager
+def collect_aux_losses(backbones: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[RouterLosses]]]:
+    """Gather the `aux_losses` of every pass that these backbones make within the context.
+
+    This lets the engine add them to any objective's loss, though the objective does not pass them on.
+    """
+    collected: dict[nn.Module, list[RouterLosses]] = {backbone: [] for backbone in backbones}
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
+
+
+def report_aux_losses(backbone: nn.Module, losses: Sequence[RouterLosses]) -> None:
+    """Hand the losses of one pass to the enclosing `collect_aux_losses`, if it asked for this backbone's."""
+    collected = _collected.get()
+    if collected is not None and backbone in collected:
+        collected[backbone] += losses
