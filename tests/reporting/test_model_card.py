@@ -153,7 +153,7 @@ def test_a_place_becomes_a_name(monkeypatch, tmp_path):
         "objective.pattern": "/a/b",
     }
     expected = {"data.train": [{"path": name} for name in names.values()], "objective.pattern": "/a/b"}
-    assert PathShortener().within(settings) == expected
+    assert PathShortener().shorten_settings(settings) == expected
 
 
 @pytest.mark.slow

@@ -94,7 +94,7 @@ class Provenance:
     ) -> "Provenance":
         """`data` is as `Data.describe` gives it. A network other than the main one has no scores."""
         material = {key: value for key, value in record.settings.items() if key not in _IMMATERIAL}
-        settings = PathShortener().within(hide_secrets(material))
+        settings = PathShortener().shorten_settings(hide_secrets(material))
         versions = versions or {"etude": __version__, "torch": torch.__version__}
         sections = {
             "Training": _training(settings, summary, is_main),

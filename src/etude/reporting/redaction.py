@@ -46,14 +46,15 @@ class PathShortener:
     def __init__(self) -> None:
         self._places: dict[str, list[str]] = {}  # by their short name
 
-    def within(self, value: Any) -> Any:
+    def shorten_settings(self, value: Any) -> Any:
         """Settings, with a name for each path. An entry's keys that are not set are left out."""
         if isinstance(value, Mapping):
             return {
-                key: item if _HOLDS_TEXT.search(key) else self.within(item) for key, item in value.items()
+                key: item if _HOLDS_TEXT.search(key) else self.shorten_settings(item)
+                for key, item in value.items()
             }
         if isinstance(value, list):
-            return [self.within(_without_unset(item)) for item in value]
+            return [self.shorten_settings(_without_unset(item)) for item in value]
         return self.of(value) if isinstance(value, str) else value
 
     def of(self, place: str) -> str:

@@ -85,7 +85,7 @@ class PagePaths:
         )
 
     def settings(self, run: StoredRun) -> Settings:
-        return self._within(self._names.within(run.settings))
+        return self._within(self._names.shorten_settings(run.settings))
 
     def findings(self, findings: Iterable[Finding]) -> list[Finding]:
         """The reason why a run failed may name a file."""

@@ -188,7 +188,7 @@ def _describe_run(folder: RunFolder) -> RunInfo:
         id=value_digest([folder.record().launchers, began])[:16],
         name=folder.path.name,
         project=config.log.project,
-        settings=PathShortener().within(hide_secrets(settings)),
+        settings=PathShortener().shorten_settings(hide_secrets(settings)),
         confidential=config.data.confidential,
     )
 
