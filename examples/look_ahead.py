@@ -4,12 +4,11 @@ etude train gpt data.train=my.txt objective.name=examples/look_ahead.py:LookAhea
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 
-from etude.extend import Batch, CausalLM, Layout, Objective, Output, Unigram
+from etude.extend import Batch, CausalLM, Layout, Objective, Output
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,6 @@ class Tokens(Batch):
 
 
 class LookAhead(Objective):
-    baseline_name = Unigram.description
-
     class Options(Objective.Options):
         ahead_weight: float = 0.3
         """The weight of the loss on the token after next."""
@@ -49,15 +46,3 @@ class LookAhead(Objective):
         further = self.ahead(states.index_select(0, batch.has_ahead))
         ahead = head.loss(further, batch.targets[batch.has_ahead + 1])
         return Output({"next_loss": head.loss(states, batch.targets).total, "ahead_loss": ahead.total})
-
-    @cached_property
-    def unigram(self):
-        return Unigram.of_corpus(self.setup.corpus)
-
-    def baseline_output(self, batch):
-        """What a guess by frequency scores on the same batch. The verdict shows it beside the model's."""
-        targets = {"next_loss": batch.targets, "ahead_loss": batch.targets[batch.has_ahead + 1]}
-        return Output({name: self.unigram.loss(own).total for name, own in targets.items()})
-
-    def metric_directions(self):
-        return {"next_loss": "lower", "ahead_loss": "lower"}

@@ -24,7 +24,7 @@ etude.search(): 0:run !run task fine_tuning quiet **
 etude.train(): 0:recipe overwrite quiet **
 etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed Findings
   Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker Network Objective Output Passage Piece Run
-  Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Unigram
+  Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Metric
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
 etude.extend.Batch: counts tokens
 etude.extend.Callback: after_step after_validation after_finish state
@@ -43,7 +43,7 @@ etude.extend.Network: outputs traced
 etude.extend.Network.outputs(): 0:inputs !inputs 1:trace
 etude.extend.Network.traced(): 0:inputs !inputs 1:trace !trace
 etude.extend.Objective: Options options tokenizer defaults recipe_defaults fitted other_files splits collate forward
-  term_weights metrics details examine draws predicts independent_rows best_by metric_directions baseline_output
+  term_weights metrics details examine draws predicts independent_rows best_by declared_metrics baseline_output
   baseline_name calibrates calibrate networks frozen initial_carry passes illustrate before_phase before_epoch setup
 etude.extend.Objective.splits(): ''
 etude.extend.Objective.collate(): 0:examples !examples 1:streams !streams
@@ -51,7 +51,6 @@ etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
 etude.extend.Objective.metrics(): 0:means !means 1:tallies !tallies
 etude.extend.Objective.details(): 0:tallies !tallies
 etude.extend.Objective.examine(): ''
-etude.extend.Objective.metric_directions(): ''
 etude.extend.Objective.baseline_output(): 0:batch !batch
 etude.extend.Objective.calibrate(): 0:tallies !tallies
 etude.extend.Objective.networks(): ''
@@ -71,13 +70,11 @@ etude.extend.Run.log(): '**'
 etude.extend.Run.warn(): 0:message !message
 etude.extend.Run.save(): ''
 etude.extend.Run.finish(): ''
-etude.extend.Setup: main_network passages open_frozen architecture corpus
+etude.extend.Setup: main_network passages open_frozen architecture corpus unigram
 etude.extend.Setup.main_network(): 0:kind !kind 1:task
 etude.extend.Setup.passages(): 0:reserved 1:streamed
 etude.extend.Shuffled(): 0:examples !examples 1:stream !stream
 etude.extend.Splits(): 0:train !train 1:valid !valid 2:test !test 3:tokens_per_example !tokens_per_example 4:sources
-etude.extend.Unigram: description of_corpus loss
-etude.extend.Unigram.loss(): 0:targets !targets
 etude.extend.decoded(): 0:tokenizer !tokenizer 1:tokens !tokens
 etude.extend.labelled_pieces(): 0:tokenizer !tokenizer 1:tokens !tokens 2:labels !labels
 etude.extend.token_pieces(): 0:tokenizer !tokenizer 1:tokens !tokens 2:scored !scored 3:targets !targets 4:causal

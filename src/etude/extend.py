@@ -1,4 +1,4 @@
-"""What an objective or a callback of your own is written with. These names are public."""
+"""The public names for writing an objective or a callback of your own."""
 
 from etude.config.schema import Config
 from etude.data.sampler import Continuous, Derived, Feed, Interrupted, Shuffled, Splits
@@ -8,13 +8,13 @@ from etude.evaluation.options import Findings
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, MaskedLM, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.baselines import Unigram
 from etude.objectives.finetune.classify import ClassBatch, Classify
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces, token_pieces
 from etude.objectives.pretrain.causal import Causal, CausalBatch
 from etude.objectives.pretrain.masked import Masked, MaskedBatch
 from etude.objectives.setup import Setup
 from etude.training.callbacks import Callback, Run
+from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "MaskedBatch",
     "MaskedLM",
     "Masker",
+    "Metric",
     "Network",
     "Objective",
     "Output",
@@ -48,7 +49,6 @@ __all__ = [
     "Splits",
     "Stream",
     "Tensors",
-    "Unigram",
     "decoded",
     "labelled_pieces",
     "token_pieces",

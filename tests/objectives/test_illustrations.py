@@ -212,7 +212,7 @@ def test_frames_are_told_as_they_were_altered(tiny, hums):
         assert np.array_equal(batch.scored, marked[marked.any(axis=1)])
         assert f" {batch.counts['loss']} marked values" in caption
     assert fates == {"zeroed", "replaced", "kept"}
-    objective.alter = SpectrogramMasker(objective.audio.features, 0, (1, 1), 0, 0)
+    objective.masker = SpectrogramMasker(objective.audio.features, 0, (1, 1), 0, 0)
     assert (
         shown(objective.illustrate(example, Stream(0)).pieces) == f"<[{len(clean)} frames]=the true frames>"
     )
@@ -224,7 +224,7 @@ def marks_counted(name, batch):
     if name == "supernet-taught" or (name == "debias" and counts["attribute_loss"]):
         return 1
     if name == "debias":
-        return int(batch.shares.count_nonzero())
+        return int(batch.pooling.count_nonzero())
     if "cloze_loss" in counts:
         return int(batch.candidates.lengths[0, batch.answers[0]])
     terms = ("loss", "masked_loss", "pair_loss", "generator_loss", "task_loss", "infilling_loss", "next_loss")

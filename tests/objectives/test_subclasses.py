@@ -4,6 +4,7 @@ import pytest
 import torch.nn.functional as F
 
 import etude
+from etude.extend import Metric, Output
 from etude.model.networks import CausalLM
 from etude.objectives.finetune.classify import Classify
 from etude.objectives.pretrain.causal import Causal
@@ -27,6 +28,18 @@ class Smoothed(Classify):
         return super().judged(scores, batch)._replace(terms={"loss": loss})
 
 
+class Doubled(Causal):
+    def forward(self, batch, carried):
+        output = super().forward(batch, carried)
+        return output._replace(terms={"loss": 2 * output.terms["loss"]})
+
+
+class DoubledWithBaseline(Doubled):
+    def baseline_output(self, batch):
+        loss = self.setup.unigram.loss(batch.targets)
+        return Output({"loss": 2 * loss.total}, self.tallies(batch, loss))
+
+
 def test_an_objective_without_a_model_is_told_how_to_name_one(tiny):
     with pytest.raises(etude.ConfigError, match=r"has no model\. Keep its network as self\.model"):
         train(tiny | {"objective.name": "test_subclasses:Unnamed"})
@@ -39,3 +52,18 @@ def test_a_classifier_changes_its_loss_in_one_method(tiny):
     built_in, plain, smoothed = (series(train(each), "train/loss") for each in runs)
     assert plain == pytest.approx(built_in, rel=1e-6)
     assert smoothed != pytest.approx(built_in, rel=1e-4)
+
+
+def test_an_objective_with_its_own_forward_has_a_baseline_only_if_it_defines_one(tiny):
+    settings = tiny | {"train.steps": 1}
+    without, given, built_in = (
+        train(settings | {"objective.name": name}).verdict
+        for name in (Doubled, DoubledWithBaseline, "causal")
+    )
+    assert not without.baseline
+    assert given.baseline["valid/loss"] == pytest.approx(2 * built_in.baseline["valid/loss"])
+
+
+def test_a_metric_with_an_unknown_direction_is_refused():
+    with pytest.raises(etude.ConfigError, match="misses has the direction 'down'"):
+        Metric("misses", "down")

@@ -15,7 +15,7 @@ from statistics import fmean
 import pytest
 
 import etude
-from etude.extend import Callback, Causal, Findings
+from etude.extend import Callback, Causal, Findings, Metric
 
 import cases
 import support
@@ -230,7 +230,7 @@ def test_every_metric_has_a_direction_and_every_task_a_baseline(tiny, name):
     verdict = run.verdict
     if name not in ("TwoNetworks", "CarriedState", "SeveralPasses"):  # which are a user's, and declare none
         assert {key.partition("/")[2] for key in run.metrics} == verdict.directions.keys()
-        assert bool(verdict.baseline) == (name not in ("debias", "supernet-taught"))
+        assert bool(verdict.baseline) == (name not in ("debias", "supernet-taught", "examples"))
     assert f"test/{verdict.metric}" in verdict.start
 
 
@@ -346,8 +346,7 @@ class Scripted(Causal):
 
 
 class Declared(Scripted):
-    def metric_directions(self):
-        return {"misses": "lower", "odd_accuracy": "lower", "evenness": 0.45}
+    declared_metrics = (Metric("misses", "lower"), Metric("odd_accuracy", "lower"), Metric("evenness", 0.45))
 
 
 def scripted(tiny, kind, metric, **options):
@@ -372,7 +371,7 @@ def test_the_best_model_follows_the_metrics_direction(tiny, kind, metric, best):
 
 @pytest.mark.parametrize("metric", ["misses", "neg_loss", "inaccuracy"])
 def test_an_unknown_direction_is_refused_before_training(tiny, metric):
-    with pytest.raises(etude.ConfigError, match=f'metric_directions.*"{metric}": "lower"'):
+    with pytest.raises(etude.ConfigError, match=f'declared_metrics.*"{metric}", "lower"'):
         scripted(tiny | {"out": "run"}, Scripted, metric)
     assert not series("run", "train/loss")
 

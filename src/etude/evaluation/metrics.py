@@ -18,7 +18,6 @@ from torch import Tensor
 
 from etude.data.labelled.conll import Extent, are_entity_tags, entity_type, spans_to_tags, tags_to_spans
 from etude.data.labelled.tagging import TaggedText
-from etude.utils.metrics import Direction
 
 _LARGEST_LOGIT = 16.0
 _FEWEST_BINS, _MOST_BINS = 64, 4096
@@ -78,10 +77,6 @@ def _at_or_above(histograms: Tensor) -> tuple[Tensor, Tensor]:
 _WIDEST_DENSE_MATRIX = (
     24  # above this many classes, a stored confusion matrix lists its cells that are not zero
 )
-CLASS_DIRECTIONS: dict[str, Direction] = {
-    **dict.fromkeys(("accuracy", "macro_f1", "micro_f1", "average_precision", "pearson", "r2"), "higher"),
-    **dict.fromkeys(("rmse", "mae"), "lower"),
-}
 
 
 def class_tallies(

@@ -1,4 +1,4 @@
-"""What the objectives that read recordings have in common."""
+"""What the objectives that read recordings have in common: their examples, and loading their features."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,45 +15,56 @@ from etude.objectives.setup import Setup
 from etude.utils.rng import Stream
 
 BUCKETED_BATCHES = 16
-_USUAL = {"features": "fbank", "bands": 80, "deltas": 0, "normalise": True, "stack": 1, "target": "input"}
+_DEFAULT_FEATURES = {
+    "features": "fbank",
+    "bands": 80,
+    "deltas": 0,
+    "normalise": True,
+    "stack": 1,
+    "target": "input",
+}
 
 
 class Utterance(NamedTuple):
+    """One audio example: a stretch of a recording, and its label if it has one."""
+
     stretch: ClipSlice
-    longest: int | None  # if it is cropped, anew at each reading
+    max_frames: int | None  # if set, a longer stretch is cropped anew each time that it is read
     target: Any = None
 
     @property
     def tokens(self) -> int:
-        return min(self.stretch.length, self.longest or self.stretch.length)
+        return min(self.stretch.length, self.max_frames or self.stretch.length)
 
     @property
     def truncated(self) -> bool:
         return self.tokens < self.stretch.length
 
-    def drawn(self, stream: Stream) -> ClipSlice:
+    def crop(self, stream: Stream) -> ClipSlice:
+        """Return the stretch, cut at a random offset if it is longer than `max_frames`."""
         if not self.truncated:
             return self.stretch
         return self.stretch.cropped(self.tokens, stream.fork("crop").generator())
 
 
 def reads_audio(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
-    """Whether a recipe that takes text or audio is given audio. Of a table with both, the model decides."""
+    """Return whether a recipe for text or audio is given audio. If a table has both, the model decides."""
     if config.model.family == "speech" or config.data.audio_column:
         return True
     audio, text = detect_media(config.data)
     if audio and config.model.pretrained:
-        with suppress(ModelError):  # a run that continues no longer needs it
+        with suppress(ModelError):  # a resumed run no longer needs the model
             return model_of(config.model.pretrained).saved_architecture.audio is not None
     return audio and not text
 
 
-def audio_defaults(**own: Any) -> dict[str, Any]:
-    return {f"model.audio.{name}": value for name, value in (_USUAL | own).items()}
+def audio_defaults(**overrides: Any) -> dict[str, Any]:
+    """Return the default `model.audio.*` settings, with these overrides."""
+    return {f"model.audio.{name}": value for name, value in (_DEFAULT_FEATURES | overrides).items()}
 
 
 class AudioReader:
-    """The features of a run's recordings. They are computed when they are first needed."""
+    """Loads the features of a run's recordings: the model's input features, and any `others`."""
 
     def __init__(self, setup: Setup, *others: FeatureConfig) -> None:
         assert isinstance(setup.corpus, AudioDataset) and setup.architecture.audio
@@ -71,6 +82,7 @@ class AudioReader:
             clip.check_fit(self.features)
 
     def prepare(self) -> None:
+        """Open each kind of features, computing and caching it first if `data.cache_features` is on."""
         data = self._setup.config.data
         for kind in self._kinds.keys() - self._sources.keys():
             self._sources[kind] = (
@@ -80,5 +92,6 @@ class AudioReader:
             )
 
     def read(self, stretches: Sequence[ClipSlice], features: FeatureConfig | None = None) -> list[Any]:
+        """Return each stretch's frames, by default as the model's input features."""
         self.prepare()
         return self._sources[features or self.features].read(stretches)

@@ -37,7 +37,7 @@ from etude.objectives.illustration import Illustration, illustrate_next_tokens
 from etude.objectives.samples import Sampler
 from etude.objectives.setup import Setup
 from etude.utils.files import to_json
-from etude.utils.metrics import Direction, find_direction, to_cost
+from etude.utils.metrics import Direction, Metric, find_direction, to_cost
 from etude.utils.rng import Stream
 
 MODEL_FILE = "model.json"  # in a checkpoint: how to find the main network among its weights
@@ -75,6 +75,7 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
     movable_keys: ClassVar[tuple[str, ...]] = ()  # of its `other_files` and frozen models, known by content
     token_budget_factor: ClassVar[float] = 1.0  # scales the default length of a run
     best_by = "loss"  # the validation figure that chooses the best model
+    declared_metrics: Sequence[Metric] = ()
     baseline_name = "a trivial baseline"  # what `baseline_output` does, to follow "no better than"
     training_data_name = "the training data"  # what an epoch reads, if that is only a sample of it
     independent_rows = False  # whether held-out examples are mixed into batches; not with a carry
@@ -173,13 +174,6 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """More figures, from each term's mean and the tallies of a step or a whole split."""
         return {}
 
-    def metric_directions(self) -> dict[str, Direction]:
-        """Which way each metric gets better. A subclass adds to those of its base.
-
-        One that is left out has a direction only if its name is a standard one, such as `top_accuracy`.
-        """
-        return {"loss": "lower", "sample_perplexity": "lower"}
-
     def baseline_output(self, batch: BatchT) -> Output | None:
         """What `forward` would return for this held-out batch from a predictor that ignores its input.
 
@@ -218,8 +212,8 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         if direction is None:
             raise ConfigError(
                 f"eval.best_by={name} cannot choose the best model: {type(self).__name__} does not say which "
-                f"way it gets better. Give the class a method metric_directions(self) that returns "
-                f'{{"{name.rpartition("/")[2]}": "lower"}}, or "higher".'
+                f"way it gets better. Give the class "
+                f'declared_metrics = [Metric("{name.rpartition("/")[2]}", "lower")], or "higher".'
             )
         if direction == "neither":
             raise ConfigError(f"eval.best_by={name} describes a run, and is neither better high nor low.")
@@ -233,17 +227,9 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """The validation metric that chooses the best model: the user's, or else the objective's."""
         return (self.setup.config.eval.best_by or self.best_by).removeprefix("valid/")
 
-    @cached_property
+    @property
     def declared_directions(self) -> dict[str, Direction]:
-        """Those of `metric_directions`, once they are checked, and those of the experts' metrics."""
-        declared = EXPERT_DIRECTIONS | self.metric_directions()
-        for name, direction in declared.items():
-            if direction not in ("lower", "higher", "neither") and not isinstance(direction, int | float):
-                raise ConfigError(
-                    f"{type(self).__name__}.metric_directions gives {name} the direction {direction!r}. "
-                    'Give "lower", "higher", "neither", or the number that it should come nearest to.'
-                )
-        return declared
+        return EXPERT_DIRECTIONS | {metric.name: metric.direction for metric in self.declared_metrics}
 
     def directions_of(self, keys: Iterable[str]) -> dict[str, Direction]:
         """The direction of each of these metrics, but for those whose direction is unknown."""

@@ -26,11 +26,11 @@ class Unigram:
 
     def __init__(self, counts: NDArray[Any]) -> None:
         smoothed = counts + max(1, int(np.count_nonzero(counts))) / len(counts)
-        self._nats = torch.from_numpy(-np.log(smoothed / smoothed.sum())).float()
+        self._losses = torch.from_numpy(-np.log(smoothed / smoothed.sum())).float()
 
     @classmethod
     def of_tokens(cls, rows: Iterable[Sequence[int] | NDArray[Any]], vocab_size: int) -> "Unigram":
-        """From the token ids that the training rows ask the model to predict."""
+        """Fit the model to the token ids that the training rows have as targets."""
         counts = np.zeros(vocab_size)
         for ids in rows:
             np.add.at(counts, np.asarray(ids, np.int64), 1)
@@ -38,22 +38,22 @@ class Unigram:
 
     @classmethod
     def of_corpus(cls, corpus: Dataset) -> "Unigram":
-        """From about a million tokens of each training source, which count as much as they do in training."""
+        """Fit the model to about a million tokens of each training source, weighted as in training."""
         assert isinstance(corpus, TextDataset)
         views = list(corpus.train.values())
         counts = [np.bincount(_sample(view), minlength=corpus.tokenizer.vocab_size) for view in views]
-        shares = [own / own.sum() for own in counts]
+        shares = [source / source.sum() for source in counts]
         mixed = np.average(shares, axis=0, weights=corpus.weights or [len(view) for view in views])
         return cls(mixed * np.sum(counts))
 
     def loss(self, targets: Tensor) -> TokenLoss:
-        """What a language model's head would return for these targets, on their device."""
-        each = self._nats[targets.cpu()].to(targets.device)
-        return TokenLoss(each.sum(), each, torch.full_like(targets, int(self._nats.argmin())))
+        """Return what a language model's head would for these targets, on their device."""
+        each = self._losses[targets.cpu()].to(targets.device)
+        return TokenLoss(each.sum(), each, torch.full_like(targets, int(self._losses.argmin())))
 
 
 def _sample(view: TokenView) -> NDArray[Any]:
-    """All the tokens of a short text, or evenly spaced stretches of a long one."""
+    """Return all the tokens of a short text, or evenly spaced stretches of a long one."""
     if len(view) <= _SAMPLED_STRETCHES * _STRETCH_TOKENS:
         return view.read(0, len(view))[0]
     spacing = len(view) // _SAMPLED_STRETCHES

@@ -1,4 +1,4 @@
-"""Objectives by name."""
+"""The built-in objectives, and how `objective.name` finds a class."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ BUILT_IN = {
     "supernet": "etude.objectives.compress.supernet:Supernet",
     "debias": "etude.objectives.finetune.debias:Debias",
 }
-# By kind of network.
+# The objective that goes on pre-training each kind of network.
 OWN_OBJECTIVES = {
     "causal": "causal",
     "masked": "masked",
@@ -39,14 +39,15 @@ OWN_OBJECTIVES = {
 
 
 def find_objective(name: str) -> type[Objective[Any, Any]]:
-    """A built-in objective, or one of the user's own as `file.py:Class` or `module:Class`."""
-    if ":" not in (place := BUILT_IN.get(name, name)):
+    """Import a built-in objective by name, or a user's own as `file.py:Class` or `module:Class`."""
+    import_path = BUILT_IN.get(name, name)
+    if ":" not in import_path:
         raise ConfigError(f"objective.name={name}: there is no such objective. {suggest(name, BUILT_IN)}")
-    return find_class("objective.name", place, Objective)
+    return find_class("objective.name", import_path, Objective)
 
 
 def list_variants(name: str) -> list[str]:
-    """The built-in objectives that a recipe which names this one may come to, by its models and its data."""
+    """Return the built-in objectives that a recipe naming this one may choose, by its models and data."""
     if name == OWN_OBJECTIVE:
         return [*dict.fromkeys(OWN_OBJECTIVES.values()), "tera", "mockingjay"]
-    return [own for own in BUILT_IN if own == name or own.startswith(f"{name}_")]
+    return [variant for variant in BUILT_IN if variant == name or variant.startswith(f"{name}_")]

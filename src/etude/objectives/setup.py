@@ -1,10 +1,8 @@
-"""What an objective is built from: its settings, its data, and ways to make its networks.
-
-`model.freeze` and `model.lora`, applied to a pretrained network.
-"""
+"""What an objective is built from: its settings, its data, and ways to make its networks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,76 +33,33 @@ from etude.model.networks import (
     Network,
 )
 from etude.model.task import TaskConfig
+from etude.objectives.baselines import Unigram
 from etude.utils.files import is_run_folder
 from etude.utils.rng import Stream
-
-
-def restrict(
-    network: Network,
-    config: Config,
-    pretrained: Pretrained,
-    stream: Stream,
-    tokenizer: Tokenizer,
-) -> None:
-    """Tables with new rows train whatever else is frozen, and so do the rows of `model.train_tokens`."""
-    model, saved = config.model, pretrained.saved_architecture
-    grown = bool(config.tokenizer.add_tokens) or network.architecture.vocab_size > saved.vocab_size
-    token_ids = _ids_of(model.train_tokens or (), tokenizer)
-    if model.lora.rank is None:
-        if model.freeze is not None:
-            freeze(network, model.freeze, keeps_tables=grown or bool(token_ids))
-        return
-    if network.architecture.experts != saved.experts:
-        raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")
-    base = model.pretrained
-    assert base is not None and model.lora.alpha is not None
-    lora = LoRA(
-        rank=model.lora.rank,
-        alpha=model.lora.alpha,
-        dropout=model.lora.dropout,
-        targets=model.lora.targets,
-        first_block=count_frozen_blocks(model.freeze, len(network.blocks)),
-        trains_tables=grown,
-        fused_attention=not isinstance(network, HFModel)
-        and max(map(len, their_layers(network).values())) > 1,
-        base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
-        token_ids=() if grown else token_ids,
-    )
-    apply_lora(network, lora, stream)
-
-
-def _ids_of(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
-    ids = set[int]()
-    for token in tokens:
-        if (id_ := tokenizer.backend.token_to_id(token)) is None:
-            raise ConfigError(f"model.train_tokens has {token!r}, which is not one token of the tokenizer.")
-        ids.add(id_)
-    return tuple(sorted(ids))
-
 
 NetworkT = TypeVar("NetworkT", bound=NativeNetwork)
 
 
 class FrozenModel(NamedTuple):
-    """A MODEL that a run reads but never changes, and so opens anew each time that it continues."""
+    """A MODEL that a run reads but never changes, and so opens anew each time that it resumes."""
 
     network: Network
     tokenizer: Tokenizer
     digest: str  # of its weights
-    load: Callable[[], Network]  # another copy, whole and on this process's device
+    load: Callable[[], Network]  # another copy, unsharded and on this rank's device
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The networks get their values only after the objective is built."""
+    """The argument of an objective's constructor. The networks that it makes get their weights later."""
 
     config: ResolvedConfig
-    options: Any  # an instance of its `Options`
+    options: Any  # an instance of the objective's `Options`
     corpus: Dataset
     architecture: TransformerConfig
     pretrained: Pretrained | None
-    open_model: Callable[[str], Pretrained]
-    # By the key that names it, and whether a body without a head will do.
+    open_model: Callable[[str], Pretrained]  # takes a MODEL
+    # Takes the config key that names the MODEL, and whether a body without a head will do.
     open_frozen: Callable[[str, bool], FrozenModel]
     phase: int
 
@@ -118,16 +73,23 @@ class Setup:
 
     @property
     def stream(self) -> Stream:
+        """The root of the run's randomness."""
         return Stream(self.config.seed)
 
     @property
     def order(self) -> Stream:
+        """The randomness that shuffles this phase's data."""
         return self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order")
 
-    def passages(self, reserved: int = 0, streamed: bool = False) -> Splits[Passage]:
-        """The text in pieces that leave `reserved` tokens of a sequence free.
+    @cached_property
+    def unigram(self) -> Unigram:
+        """The token frequencies of the training text, for a baseline."""
+        return Unigram.of_corpus(self.corpus)
 
-        If `streamed`, each row of a model with memory goes on where it left off.
+    def passages(self, reserved: int = 0, streamed: bool = False) -> Splits[Passage]:
+        """Return the text, cut into passages that leave `reserved` tokens of a sequence free.
+
+        If `streamed`, each row of a model with XL memory goes on where it left off.
         """
         if self.seq_len <= reserved:
             raise ConfigError(f"data.seq_len={self.seq_len} leaves no room beside {reserved} special tokens.")
@@ -151,34 +113,85 @@ class Setup:
         return CausalLM if self.architecture.causal else MaskedLM
 
     def main_network(self, kind: type[NativeNetwork], task: TaskConfig | None = None) -> Any:
-        """A new one, or `model.pretrained`, which may come as an adapter instead."""
+        """Build the run's model: a new one, or `model.pretrained`, which may come as an `HFModel` instead."""
         if self.pretrained is None:
             return self.new_network(kind, architecture=replace(self.architecture, task=task))
         network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
-        restrict(
+        _freeze_or_add_lora(
             network, self.config, self.pretrained, self.stream.fork("init", "lora"), self.corpus.tokenizer
         )
         return network
 
     def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
-        """Another MODEL, such as one that the objective's options name."""
+        """Load another MODEL, such as one that the objective's options name."""
         network = self.open_model(name).network(
             kind.kind, self.corpus.tokenizer, self.stream.fork("init", name)
         )
         if not isinstance(network, kind):
-            raise ConfigError(f"{name} runs only through the adapter, which this objective cannot use.")
+            raise ConfigError(
+                f"{name} runs only through the transformers backend, which this objective cannot use."
+            )
         return network
 
     def new_network(
         self, kind: type[NetworkT], name: str = "model", architecture: TransformerConfig | None = None
     ) -> NetworkT:
-        if not (architecture := for_kind(architecture or self.architecture, kind.kind)):
+        """Build a network with random weights, which `name` seeds. By default it has the run's shape."""
+        architecture = for_kind(architecture or self.architecture, kind.kind)
+        if architecture is None:
             raise ConfigError(
                 f"model.family={self.config.model.family} has no {kind.kind} model for this objective."
             )
         network = build_on_meta(kind, architecture)
         initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
-        if self.pretrained is None:  # a run that goes on from it takes its rates from these
-            how = {PRETRAINING: Pretraining.of(self.config).model_dump(mode="json")}
-            network.inheritance = Inheritance(how, Inherited())
+        if self.pretrained is None:  # a run that starts from this model takes its learning rates from these
+            pretraining = {PRETRAINING: Pretraining.of(self.config).model_dump(mode="json")}
+            network.inheritance = Inheritance(pretraining, Inherited())
         return network
+
+
+def _freeze_or_add_lora(
+    network: Network,
+    config: Config,
+    pretrained: Pretrained,
+    stream: Stream,
+    tokenizer: Tokenizer,
+) -> None:
+    """Apply `model.freeze` and `model.lora` to a pretrained network.
+
+    Embeddings with new rows train whatever else is frozen, and so do the rows of `model.train_tokens`.
+    """
+    model, saved = config.model, pretrained.saved_architecture
+    grown = bool(config.tokenizer.add_tokens) or network.architecture.vocab_size > saved.vocab_size
+    token_ids = _find_token_ids(model.train_tokens or (), tokenizer)
+    if model.lora.rank is None:
+        if model.freeze is not None:
+            freeze(network, model.freeze, keeps_tables=grown or bool(token_ids))
+        return
+    if network.architecture.experts != saved.experts:
+        raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")
+    base = model.pretrained
+    assert base is not None and model.lora.alpha is not None
+    lora = LoRA(
+        rank=model.lora.rank,
+        alpha=model.lora.alpha,
+        dropout=model.lora.dropout,
+        targets=model.lora.targets,
+        first_block=count_frozen_blocks(model.freeze, len(network.blocks)),
+        trains_tables=grown,
+        fused_attention=not isinstance(network, HFModel)
+        and max(map(len, their_layers(network).values())) > 1,
+        base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
+        token_ids=() if grown else token_ids,
+    )
+    apply_lora(network, lora, stream)
+
+
+def _find_token_ids(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:
+    ids = set[int]()
+    for token in tokens:
+        id_ = tokenizer.backend.token_to_id(token)
+        if id_ is None:
+            raise ConfigError(f"model.train_tokens has {token!r}, which is not one token of the tokenizer.")
+        ids.add(id_)
+    return tuple(sorted(ids))

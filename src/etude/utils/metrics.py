@@ -1,8 +1,11 @@
-"""Which way a metric gets better. This imports no PyTorch, so that a report can use it."""
+"""The declaration of a metric, and which way each gets better. This imports no PyTorch, for the report."""
 
 import re
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from etude.errors import ConfigError
 
 # A number is the value to come nearest to, such as 0.5 for a preference that should be even.
 # "neither" is for a count or a statistic that describes a run and does not judge it.
@@ -20,8 +23,30 @@ _REVERSING = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Metric:
+    """A metric's name and direction, which are stored with the run.
+
+    Its value comes from `Objective.metrics`, out of sums that merge over batches and ranks. A metric that no
+    sums can give, such as BLEU, has `from_answers` instead: a function of all of a split's `Output.answers`.
+    """
+
+    name: str
+    direction: Direction
+    from_answers: Callable[[Sequence[Mapping[str, Any]]], float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.direction not in ("lower", "higher", "neither") and not isinstance(
+            self.direction, int | float
+        ):
+            raise ConfigError(
+                f"The metric {self.name} has the direction {self.direction!r}. "
+                'Give "lower", "higher", "neither", or the number that it should come nearest to.'
+            )
+
+
 def find_direction(key: str, declared: Mapping[str, Direction]) -> Direction | None:
-    """The direction that was declared for a metric, or else that of the standard metric whose name it has.
+    """Return the declared direction of a metric, or else that of the standard metric whose name it has.
 
     `key` may begin with a split and a source, as in `valid/books.txt/loss`. None means that the direction is
     unknown: no other name is guessed at.
@@ -35,7 +60,7 @@ def find_direction(key: str, declared: Mapping[str, Direction]) -> Direction | N
 
 
 def to_cost(value: float, direction: Direction) -> float:
-    """The metric's value on a scale on which lower is better."""
+    """Return the metric's value on a scale on which lower is better."""
     if direction == "higher":
         return -value
     return value if isinstance(direction, str) else abs(value - direction)

@@ -51,7 +51,7 @@ def test_losses_and_gradients_equal_transformers_two_networks(built):
     pad, targets = batch.layout.pad, batch.originals[batch.chosen]
     real = pad(torch.ones_like(batch.originals))
     assert not real.all()
-    corrupted = batch.originals.index_copy(0, batch.chosen, objective.fill(batch, targets)[1])
+    corrupted = batch.originals.index_copy(0, batch.chosen, objective.run_generator(batch, targets)[1])
     labels = pad(torch.full_like(corrupted, -100).index_copy(0, batch.chosen, targets)).masked_fill(
         real == 0, -100
     )
@@ -96,7 +96,7 @@ def test_padding_ids_are_never_sampled(built):
     real = objective.tokenizer.vocab_size
     assert real < len(objective.generator.head.bias) == -(-real // 128) * 128
     objective.generator.head.bias.data[real:] = 50
-    assert objective.fill(batch, batch.originals[batch.chosen])[1].max() < real
+    assert objective.run_generator(batch, batch.originals[batch.chosen])[1].max() < real
 
 
 def test_the_discriminators_loss_does_not_reach_the_generator(built):
@@ -237,7 +237,7 @@ def test_the_baseline_guesses_tokens_by_their_frequency(built):
     assert metrics["discriminator_auc"] == 0.5
     trained = objective(batch, {})
     names = {*trained.terms, *objective.metrics({}, trained.tallies)}
-    assert names <= objective.metric_directions().keys()
+    assert objective.directions_of(names).keys() == names
 
 
 def test_a_saved_generator_alone_keeps_its_tables_and_tokenizer(tiny):

@@ -143,7 +143,7 @@ def test_noise_comes_in_a_share_of_the_steps(hums):
 )
 def test_the_published_sizes(hums, recipe, size, shape):
     objective, _ = objective_of(recipe, {"data.train": hums, "model.size": size, "optim.name": "adamw"})
-    network, config, alter = objective.model, objective.setup.config, objective.alter
+    network, config, alter = objective.model, objective.setup.config, objective.masker
     widths = network.transformer.embeddings.tokens.in_features, network.head.out_features
     own = network.architecture
     assert (own.layers, *widths, alter.span_widths[1], alter.widest_band) == shape[:5]

@@ -1,6 +1,7 @@
-"""AutoTinyBERT's three ways to look for the best shape within a budget. Each is a function of its scores.
+"""The search for a supernet's best sub-model within a latency budget, by AutoTinyBERT's three methods.
 
-How long an encoder takes over one sequence on one thread of this machine, measured and predicted.
+Latency is the time that an encoder takes over one sequence, on one thread of this machine. It is measured for
+some shapes, and predicted for the rest.
 """
 
 import time
@@ -26,10 +27,15 @@ from etude.utils.rng import Stream
 
 _RUNS = 9
 _HELD_OUT_SHARE = 0.2
+METHODS = ("random", "fast", "evolutionary")
+_WINDOW = 0.85, 1.1  # of the budget, by prediction
+_FAST_FFN, _FAST_QKV = (1.6, 1.9), (0.7, 1.0)  # as multiples of the hidden size
+_MUTATIONS = ((0.25, 1), (0.5, 1), (0.5, 2), (0.25, 2))  # for each axis: the chance, and the farthest step
+_TRIES = 100
 
 
 def build_timing_model(whole: TransformerConfig, shape: Shape) -> Network:
-    """As slow as a sub-model, and quick to make."""
+    """Build a network that is as slow as the sub-model of this shape, but quick to make."""
     network = build_on_meta(NativeNetwork, replace(shaped(whole, shape), vocab_size=1))
     initialise(network, "classic", Stream(0))
     return filled(network).eval()
@@ -37,20 +43,20 @@ def build_timing_model(whole: TransformerConfig, shape: Shape) -> Network:
 
 @torch.inference_mode()
 def milliseconds(networks: Sequence[Network], length: int, rounds: int = 1) -> list[float]:
-    """The median of each one's runs, after one to warm up. They take turns, since speed drifts."""
+    """Return each network's median latency, after a run to warm up. They take turns, since speed drifts."""
     inputs = ModelInput(Layout.of([length], causal=False), torch.zeros(length, dtype=torch.int64), None, None)
     times, threads = [list[float]() for _ in networks], torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         for _ in range(rounds):
-            for network, own in zip(networks, times, strict=True):
-                own += [_timed(network, inputs) for _ in range(1 + _RUNS)][1:]
+            for network, runs in zip(networks, times, strict=True):
+                runs += [_time_once(network, inputs) for _ in range(1 + _RUNS)][1:]
     finally:
         torch.set_num_threads(threads)
-    return [1000 * median(own) for own in times]
+    return [1000 * median(runs) for runs in times]
 
 
-def _timed(network: Network, inputs: ModelInput) -> float:
+def _time_once(network: Network, inputs: ModelInput) -> float:
     started = time.perf_counter()
     network.states(inputs, network.architecture.layers)
     return time.perf_counter() - started
@@ -58,7 +64,7 @@ def _timed(network: Network, inputs: ModelInput) -> float:
 
 @dataclass(frozen=True)
 class LatencyPredictor:
-    """Linear in the sizes of a layer's products and passes. It is fitted to relative errors."""
+    """Predicts latency as a linear function of the sizes of a layer's products and passes."""
 
     weights: NDArray[np.float64]
     rmse: float  # in milliseconds, on shapes that it was not fitted to
@@ -66,6 +72,7 @@ class LatencyPredictor:
 
     @classmethod
     def fitted(cls, shapes: Sequence[Shape], measured: Sequence[float]) -> "LatencyPredictor":
+        """Fit the predictor by relative error to most of the measurements, and test it on the rest."""
         features, times = _features(shapes), np.array(measured)
         fit = len(times) - int(_HELD_OUT_SHARE * len(times))
         scaled = features[:fit] / times[:fit, None]
@@ -77,7 +84,7 @@ class LatencyPredictor:
         )
 
     def __call__(self, shapes: Any) -> NDArray[np.float64]:
-        """Of shapes, or of an array with a row for each."""
+        """Return the milliseconds of each shape, given as a `Shape` or as a row of an array."""
         return _features(shapes) @ self.weights
 
 
@@ -87,15 +94,10 @@ def _features(shapes: Any) -> NDArray[np.float64]:
     return np.stack([np.ones_like(layers), *(layers * size for size in each_layer)], axis=1)
 
 
-METHODS = ("random", "fast", "evolutionary")
-_WINDOW = 0.85, 1.1  # of the budget, by prediction
-_FAST_FFN, _FAST_QKV = (1.6, 1.9), (0.7, 1.0)  # as multiples of the width
-_MUTATIONS = ((0.25, 1), (0.5, 1), (0.5, 2), (0.25, 2))  # for each axis: the chance, and the farthest step
-_TRIES = 100
-
-
 @dataclass(frozen=True)
 class Strategy:
+    """How to search: the method, how many shapes to try, and the seed."""
+
     method: str
     candidates: int  # in a generation
     generations: int
@@ -105,7 +107,7 @@ class Strategy:
 def shapes_within_budget(
     space: SearchSpace, predictor: LatencyPredictor, budget: float, method: str
 ) -> list[Shape]:
-    """Those predicted to take about as long as is allowed; or if all are faster, the slowest."""
+    """Return the shapes predicted to take about as long as is allowed, or if all are faster, the slowest."""
     shapes = space.all_shapes()
     times = predictor(shapes)
     if times.min() > _WINDOW[1] * budget:
@@ -115,9 +117,8 @@ def shapes_within_budget(
     allowed = times <= _WINDOW[1] * budget
     if method == "fast":
         for column, (least, most) in ((2, _FAST_FFN), (4, _FAST_QKV)):
-            allowed &= (least * shapes[:, 1] <= shapes[:, column]) & (
-                shapes[:, column] <= most * shapes[:, 1]
-            )
+            hidden, size = shapes[:, 1], shapes[:, column]
+            allowed &= (least * hidden <= size) & (size <= most * hidden)
         if not allowed.any():
             raise ConfigError(
                 "No sub-model within the budget has the fast method's proportions. Try another method."
@@ -127,18 +128,22 @@ def shapes_within_budget(
 
 
 def explore(
-    space: SearchSpace, allowed: list[Shape], plan: Strategy, fitness: Callable[[Shape], float]
+    space: SearchSpace, allowed: list[Shape], strategy: Strategy, fitness: Callable[[Shape], float]
 ) -> dict[Shape, float]:
-    """Each shape that was tried, once, with its fitness. More is better."""
-    random, tried, unseen = Stream(plan.seed).fork("search").generator(), dict[Shape, float](), set(allowed)
+    """Search the allowed shapes, and return each one that was tried with its fitness. Higher is better."""
+    random, tried, unseen = (
+        Stream(strategy.seed).fork("search").generator(),
+        dict[Shape, float](),
+        set(allowed),
+    )
     at_random = (allowed[index] for index in random.permutation(len(allowed)) if allowed[index] in unseen)
-    for _ in range(plan.generations if plan.method == "evolutionary" else 1):
-        parents = sorted(tried, key=lambda shape: -tried[shape])[: plan.candidates]
+    for _ in range(strategy.generations if strategy.method == "evolutionary" else 1):
+        parents = sorted(tried, key=lambda shape: -tried[shape])[: strategy.candidates]
         odds = np.array([tried[parent] - tried[parents[-1]] for parent in parents]) + 1e-12
-        for _ in range(min(plan.candidates, len(unseen))):
+        for _ in range(min(strategy.candidates, len(unseen))):
             tries = range(_TRIES if parents and random.random() < 0.5 else 0)
             mutants = (
-                _mutant(space, parents[random.choice(len(parents), p=odds / odds.sum())], random)
+                _mutate(space, parents[random.choice(len(parents), p=odds / odds.sum())], random)
                 for _ in tries
             )
             shape = next((mutant for mutant in mutants if mutant in unseen), None) or next(at_random)
@@ -147,7 +152,7 @@ def explore(
     return tried
 
 
-def _mutant(space: SearchSpace, parent: Shape, random: np.random.Generator) -> Shape:
+def _mutate(space: SearchSpace, parent: Shape, random: np.random.Generator) -> Shape:
     place = space.indices(parent)
     for index, (chance, farthest) in enumerate(_MUTATIONS):
         if random.random() < chance:

@@ -6,13 +6,10 @@ last hidden states and attention scores.
 
 Yin et al. (2021), "AutoTinyBERT: Automatic Hyper-parameter Optimization for Efficient Pre-trained Language
 Models".
-
-The size of a supernet, and the sizes of its sub-models.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,11 +33,12 @@ from etude.model.supernet import SearchSpace, Shape, call_sliced
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
-from etude.objectives.compress.student import Student, find_student_origin
 from etude.objectives.compress.teacher import (
     Projection,
+    Student,
     attention_loss,
     check_attention,
+    find_student_origin,
     hidden_loss,
     open_teacher,
     visible_pairs,
@@ -49,63 +47,11 @@ from etude.objectives.illustration import Illustration, Piece, decoded, token_pi
 from etude.objectives.pretrain.masked import encoder_rows
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import linear_cross_entropy
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
 _STEP = 4
 _FROM_A_MODEL = {"optim.adamw_lr_ratio": 0.25, "model.dropout": 0.0, "eval.max_batches": 8}
-_RATES_FROM_A_MODEL = {"muon": 2e-3, "adamw": 3e-4}
-
-
-def supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
-    """It is as large as its model or teacher, or else as the largest sub-model that was asked for."""
-    origin = find_student_origin(recipe)
-    teacher = model_of(options.teacher).saved_architecture if options.teacher else None
-    from_a_model = _FROM_A_MODEL | {"optim.lr": _RATES_FROM_A_MODEL.get(recipe.config().optim.name)}
-    if origin == "pretrained":
-        return from_a_model
-    if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
-        return from_a_model | {
-            "model.pretrained": options.teacher,
-            "data.seq_len": min(64, teacher.context),
-        }
-    if options.student == "cut":
-        raise ConfigError("objective.student=cut needs a teacher that is a BERT, and takes its shape.")
-    most = {name: getattr(options, name) for name in ("layers", "hidden", "ffn", "heads")}
-    defaults: dict[str, Any] = {f"model.{name}": bounds[1] for name, bounds in most.items() if bounds}
-    if teacher:
-        shape = {"model.layers": min(4, teacher.layers), "model.hidden": 16 * teacher.heads}
-        shape = {} if recipe.typed.get("model.size") else shape
-        defaults = shape | defaults | {"tokenizer.pretrained": options.teacher, "model.heads": teacher.heads}
-    return defaults
-
-
-def sub_models_of(setup: Setup) -> SearchSpace:
-    options, whole = setup.options, Shape.of(setup.architecture)
-
-    def sizes(name: str, least: int, step: int) -> Sequence[int]:
-        least, most = getattr(options, name) or (least, getattr(whole, name))
-        if not least <= most <= getattr(whole, name) or (name == "qkv" and most % step):
-            raise ConfigError(
-                f"objective.{name}=[{least}, {most}] should rise "
-                f"to at most the model's {getattr(whole, name)}"
-                + f", and to a multiple of its {step} heads" * (name == "qkv")
-                + "."
-            )
-        return range(most, max(1, least) - 1, -step)[::-1]
-
-    if options.teacher:
-        attention = [(whole.heads, qkv) for qkv in sizes("qkv", whole.qkv // 3, whole.heads)]
-    else:
-        attention = [(heads, heads * whole.qkv // whole.heads) for heads in sizes("heads", 1, 1)]
-    return SearchSpace(
-        sizes("layers", 1, 1),
-        sizes("hidden", whole.hidden // 3, _STEP),
-        sizes("ffn", whole.ffn // 6, _STEP),
-        attention,
-    )
-
-
+_LRS_FROM_A_MODEL = {"muon": 2e-3, "adamw": 3e-4}
 Range = tuple[Count, Count]
 _VALIDATED = {"smallest": 0.0, "middle": 0.5, "largest": 1.0}
 _WITH_A_TEACHER = ("qkv", "hidden_weight", "attention_weight")
@@ -114,14 +60,18 @@ _WITHOUT_A_TEACHER = ("heads", "mask_probability")
 
 @dataclass(frozen=True)
 class SupernetBatch(Batch):
+    """Rows end to end, and the shapes of the sub-models that are to run on them."""
+
     inputs: ModelInput
     targets: Tensor | None  # [masked], without a teacher
     shapes: Sequence[Shape]
-    taught: list[Trace]  # shared by a batch's passes, so that the teacher runs once
+    teacher_traces: list[Trace]  # shared by a batch's passes, so that the teacher runs once
     last: bool = True  # of those passes
 
 
 class Supernet(Objective[Passage, SupernetBatch]):
+    """Trains the sub-models of one BERT, by masked language modelling or from a teacher."""
+
     class Options(ObjectiveConfig):
         teacher: ModelName | None = None
         """Learn this encoder's last hidden states and attention scores. Default: masked LM."""
@@ -155,14 +105,14 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
-        return supernet_defaults(recipe, build_options(cls.Options, recipe.config()), model_of)
+        return _supernet_defaults(recipe, build_options(cls.Options, recipe.config()), model_of)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         options = self.options
         _check_options(setup)
         self.model = setup.main_network(NativeNetwork if options.teacher else MaskedLM)
-        self.space = sub_models_of(setup)
+        self.space = _build_space(setup)
         self.validated = {name: self.space.interpolate(share) for name, share in _VALIDATED.items()}
         if not options.teacher:
             self.masker = Masker(self.tokenizer, options.mask_probability, "token")
@@ -173,7 +123,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
             check_attention(self.model, self.teacher)
         elif not options.hidden_weight:
             raise ConfigError("objective.hidden_weight and objective.attention_weight are both 0.")
-        self.projection = Projection.to_width_of(self.teacher, setup)
+        self.projection = Projection.for_teacher(self.teacher, setup)
 
     def splits(self) -> Splits[Passage]:
         return self.setup.passages(reserved=2)
@@ -198,20 +148,20 @@ class Supernet(Objective[Passage, SupernetBatch]):
         ]
 
     def forward(self, batch: SupernetBatch, carried: Tensors) -> Output:
-        """The mean over its shapes: one that was drawn, or those that are validated."""
-        losses_of = self._imitation_losses if self.options.teacher else self._masked_losses
-        if self.options.teacher and not batch.taught:
+        """Return the mean over the batch's shapes: one that was drawn, or those that are validated."""
+        compute_losses = self._imitation_losses if self.options.teacher else self._masked_losses
+        if self.options.teacher and not batch.teacher_traces:
             with torch.no_grad():
-                batch.taught.append(self.teacher.traced(batch.inputs, self._trace(self.teacher)))
-        each = [losses_of(self._sub_model(shape), batch) for shape in batch.shapes]
+                batch.teacher_traces.append(self.teacher.traced(batch.inputs, self._trace(self.teacher)))
+        by_shape = [compute_losses(self._sub_model(shape), batch) for shape in batch.shapes]
         if batch.last:
-            batch.taught.clear()
-        losses = {name: torch.stack([own[name] for own in each]) for name in each[0]}
+            batch.teacher_traces.clear()
+        losses = {name: torch.stack([one[name] for one in by_shape]) for name in by_shape[0]}
         terms = {name: values.mean() for name, values in losses.items()}
         return Output(terms, {} if self.training else losses)
 
     def _sub_model(self, shape: Shape) -> Any:
-        """It has no weights, and only says which of the supernet's to use."""
+        """Return a network with no weights, which only says which of the supernet's to use."""
         return build_on_meta(type(self.model), shaped(self.setup.architecture, shape))
 
     def _masked_losses(self, small: MaskedLM, batch: SupernetBatch) -> dict[str, Tensor]:
@@ -220,40 +170,33 @@ class Supernet(Objective[Passage, SupernetBatch]):
         hidden = whole.transformer(inputs.tokens, inputs.layout, wanted=inputs.read, like=small.transformer)
         hidden = whole.head_activation(call_sliced(small.head_dense, whole.head_dense, hidden))
         hidden = call_sliced(small.head_norm, whole.head_norm, hidden)
-        table = whole.head.weight[:, : small.architecture.hidden]
-        return {"masked_loss": linear_cross_entropy(hidden, table, whole.head.bias, batch.targets).total}
+        embedding = whole.head.weight[:, : small.architecture.hidden]
+        return {"masked_loss": linear_cross_entropy(hidden, embedding, whole.head.bias, batch.targets).total}
 
     def _imitation_losses(self, small: NativeNetwork, batch: SupernetBatch) -> dict[str, Tensor]:
-        own, (theirs,), layout = self._trace(small), batch.taught, batch.inputs.layout
-        self.model.transformer(batch.inputs.tokens, layout, trace=own, like=small.transformer)
+        trace, (teacher_trace,), layout = self._trace(small), batch.teacher_traces, batch.inputs.layout
+        self.model.transformer(batch.inputs.tokens, layout, trace=trace, like=small.transformer)
         last = [(small.architecture.layers, self.teacher.architecture.layers)]
-        losses = {"hidden_loss": hidden_loss(own, theirs, last, self.projection)}
-        if own.probed:
-            losses["attention_loss"] = attention_loss(own, theirs, last, layout)
+        losses = {"hidden_loss": hidden_loss(trace, teacher_trace, last, self.projection)}
+        if trace.probed:
+            losses["attention_loss"] = attention_loss(trace, teacher_trace, last, layout)
         return losses
 
     def _trace(self, network: Network) -> Trace:
         return Trace([network.architecture.layers] if self.options.attention_weight else [])
 
     def baseline_output(self, batch: SupernetBatch) -> Output | None:
-        """Imitating a teacher's states has no trivial baseline."""
+        """Guess tokens by their frequency. Imitating a teacher's states has no trivial baseline."""
         if batch.targets is None:
             return None
-        total = self._unigram.loss(batch.targets).total
+        total = self.setup.unigram.loss(batch.targets).total
         return Output({"masked_loss": total}, {"masked_loss": total.expand(len(batch.shapes))})
 
-    @cached_property
-    def _unigram(self) -> Unigram:
-        return Unigram.of_corpus(self.setup.corpus)
-
-    def metric_directions(self) -> dict[str, Direction]:
-        losses = (f"{name}_loss" for name in ("masked", "hidden", "attention", *_VALIDATED))
-        return super().metric_directions() | dict.fromkeys(losses, "lower")
-
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        """Each validated shape's loss, from its share of each term."""
+        """Return each validated shape's loss, from its share of each term."""
         shares = [
-            self.weight_of(name) * means[name] * own / (own.mean() or 1) for name, own in tallies.items()
+            self.term_weights.get(name, 1.0) * means[name] * sums / (sums.mean() or 1)
+            for name, sums in tallies.items()
         ]
         losses = torch.stack(shares).sum(dim=0).tolist() if shares else []
         return {f"{name}_loss": loss for name, loss in zip(self.validated, losses, strict=False)}
@@ -281,3 +224,50 @@ def _check_options(setup: Setup) -> None:
         if getattr(options, name) != Supernet.Options.model_fields[name].default:
             other = "without" if options.teacher else "with"
             raise ConfigError(f"objective.{name} is for a supernet {other} a teacher.")
+
+
+def _supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+    """Make the supernet as large as its model or teacher, or else as the largest sub-model asked for."""
+    origin = find_student_origin(recipe)
+    teacher = model_of(options.teacher).saved_architecture if options.teacher else None
+    from_a_model = _FROM_A_MODEL | {"optim.lr": _LRS_FROM_A_MODEL.get(recipe.config().optim.name)}
+    if origin == "pretrained":
+        return from_a_model
+    if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
+        return from_a_model | {
+            "model.pretrained": options.teacher,
+            "data.seq_len": min(64, teacher.context),
+        }
+    if options.student == "cut":
+        raise ConfigError("objective.student=cut needs a teacher that is a BERT, and takes its shape.")
+    most = {name: getattr(options, name) for name in ("layers", "hidden", "ffn", "heads")}
+    defaults: dict[str, Any] = {f"model.{name}": bounds[1] for name, bounds in most.items() if bounds}
+    if teacher:
+        shape = {"model.layers": min(4, teacher.layers), "model.hidden": 16 * teacher.heads}
+        shape = {} if recipe.typed.get("model.size") else shape
+        defaults = shape | defaults | {"tokenizer.pretrained": options.teacher, "model.heads": teacher.heads}
+    return defaults
+
+
+def _build_space(setup: Setup) -> SearchSpace:
+    """Return the sizes that the sub-models may have."""
+    options, whole = setup.options, Shape.of(setup.architecture)
+
+    def sizes(name: str, least: int, step: int) -> Sequence[int]:
+        least, most = getattr(options, name) or (least, getattr(whole, name))
+        if not least <= most <= getattr(whole, name) or (name == "qkv" and most % step):
+            limit = f"at most the model's {getattr(whole, name)}"
+            multiple = f", and to a multiple of its {step} heads" if name == "qkv" else ""
+            raise ConfigError(f"objective.{name}=[{least}, {most}] should rise to {limit}{multiple}.")
+        return range(most, max(1, least) - 1, -step)[::-1]
+
+    if options.teacher:
+        attention = [(whole.heads, qkv) for qkv in sizes("qkv", whole.qkv // 3, whole.heads)]
+    else:
+        attention = [(heads, heads * whole.qkv // whole.heads) for heads in sizes("heads", 1, 1)]
+    return SearchSpace(
+        sizes("layers", 1, 1),
+        sizes("hidden", whole.hidden // 3, _STEP),
+        sizes("ffn", whole.ffn // 6, _STEP),
+        attention,
+    )

@@ -1,14 +1,13 @@
-"""Running a teacher over the data once, so that any number of runs can learn from what it said.
+"""What distillation and the supernet share: a frozen teacher, and how a student learns from it.
 
-A teacher's largest logits for each example, as files in the cache.
-
-A student's losses on a teacher's inner workings: its hidden states and its attention scores.
+A student may imitate the teacher's hidden states and attention scores. Or the teacher runs over the data
+once, and any number of runs learn from its largest logits, which are stored in the cache.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from etude.config.recipes import Recipe
 from etude.config.settings import FREE_KEYS, to_settings
 from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
@@ -33,166 +33,36 @@ from etude.objectives.setup import FrozenModel, Setup
 from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 
-Top = tuple[NDArray[np.float16], NDArray[np.int32]]  # [scored, k]: the logits, and their ids
-
-
-def write_top_logits(folder: Path, batches: Iterable[tuple[Sequence[int], Top]]) -> None:
-    """Each batch comes with how many scored positions each of its examples has."""
-    counts = [0]
-    with (folder / "logits.bin").open("wb") as logits, (folder / "ids.bin").open("wb") as ids:
-        for own, (values, places) in batches:
-            counts += own
-            logits.write(values.tobytes())
-            ids.write(places.tobytes())
-    np.save(folder / "offsets.npy", np.cumsum(counts, dtype=np.int64))
-
-
-class TopLogits:
-    def __init__(self, folder: Path, k: int) -> None:
-        try:
-            self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
-            shape = int(self._offsets[-1]), k
-            self._logits = np.memmap(folder / "logits.bin", np.float16, "r", shape=shape)
-            self._ids = np.memmap(folder / "ids.bin", np.int32, "r", shape=shape)
-        except (OSError, ValueError, EOFError):
-            raise DataError(
-                f"The teacher's stored logits in {folder} are damaged. Delete that folder."
-            ) from None
-
-    def of(self, examples: Sequence[int]) -> Top:
-        rows = np.concatenate([np.arange(*self._offsets[index : index + 2]) for index in examples])
-        return self._logits[rows], self._ids[rows]
-
-
+TopK = tuple[NDArray[np.float16], NDArray[np.int32]]  # [positions, k]: the logits, and their ids
 _LOGITS_AT_ONCE = 2**24
+Depths = Sequence[tuple[int, int]]  # a depth in the student, and the one in the teacher that it is to match
+Student = Literal["cut", "new"]
+_SHAPE_KEYS = ("model.size", "model.hidden", "model.heads", "model.ffn", "model.family")
 
 
-class IndexedExample(NamedTuple):
-    example: Any
-    number: int
+class MatchedLayers(NamedTuple):
+    """The layers whose hidden states, and those whose attention scores, the student imitates."""
 
-    @property
-    def stream(self) -> Stream:
-        """Its masks must be those that the teacher saw, in every epoch and run."""
-        return Stream(0).fork("stored", self.number)
-
-
-class StoredTeacher:
-    def __init__(self, splits: Splits[Any], setup: Setup) -> None:
-        """Its own `splits` have the same examples, each cut in one fixed way and numbered."""
-        assert isinstance(splits.train, Mixture)
-        self._setup, self._parts = setup, list[Sequence[IndexedExample]]()
-        feeds = [
-            Shuffled.of(self._numbered(own), setup.order.fork(index))
-            for index, own in enumerate(splits.sources)
-        ]
-        valid, test = (
-            {name: self._numbered(own) for name, own in part.items()} for part in (splits.valid, splits.test)
-        )
-        self.splits = Splits(Mixture(feeds, splits.train.weights), valid, test, splits.tokens_per_example)
-
-    def key(self, teacher_digest: str, files: DatasetBuilder, ignored_options: Iterable[str]) -> Any:
-        """All that the logits depend on. The `ignored_options` have no say in what the teacher reads."""
-        config, corpus = self._setup.config, self._setup.corpus
-        ignored = {*FREE_KEYS, *(f"objective.{name}" for name in ignored_options)}
-        reading = {
-            key: value
-            for key, value in (to_settings(config) | files.fingerprints()).items()
-            if key.startswith(("data.", "objective.")) and key not in ignored
-        }
-        # Validation rows are reordered when only some of them are scored.
-        reordered = bool(config.eval.max_batches) and isinstance(corpus, RowDataset)
-        return [
-            teacher_digest,
-            corpus.tokenizer.digest,
-            reading,
-            reordered,
-            corpus.split.digest,
-            corpus.headline(),
-        ]
-
-    def open(
-        self,
-        key: Any,
-        k: int,
-        load: Callable[[], Network],
-        inputs_of: Callable[[Sequence[IndexedExample]], ModelInput],
-        logits_of: Callable[[Network, ModelInput], Callable[[slice], Tensor]],
-    ) -> TopLogits:
-        """The teacher is loaded only if the logits are not cached."""
-
-        @torch.no_grad()
-        def batches() -> Iterator[tuple[list[int], Top]]:
-            teacher, done, total = load(), 0, sum(map(len, self._parts))
-            size = rows_at_once(round(self.splits.tokens_per_example), teacher.device)
-            for examples in (
-                part[at : at + size] for part in self._parts for at in range(0, len(part), size)
-            ):
-                inputs = inputs_of(examples)
-                counts = _scored_in_each(inputs)
-                yield counts, _top(logits_of(teacher, inputs.to(teacher.device)), sum(counts), k, teacher)
-                report_progress("Running the teacher", done := done + len(examples), total)
-
-        cache = Cache(self._setup.config.data.cache)
-        return TopLogits(
-            cache.entry("teachers", [key, k], lambda folder: write_top_logits(folder, batches())), k
-        )
-
-    def _numbered(self, examples: Sequence[Any]) -> Sequence[IndexedExample]:
-        first = sum(map(len, self._parts))
-        self._parts.append(
-            LazySequence(len(examples), lambda index: IndexedExample(examples[index], first + index))
-        )
-        return self._parts[-1]
-
-
-def expand_top_logits(top: tuple[Tensor, Tensor], size: int) -> Callable[[slice], Tensor]:
-    """As whole rows of logits, in which what was not stored is impossible."""
-    return partial(_spread, *top, size)
-
-
-def _spread(logits: Tensor, ids: Tensor, size: int, rows: slice) -> Tensor:
-    return logits.new_full((len(logits[rows]), size), -torch.inf).scatter_(1, ids[rows], logits[rows])
-
-
-def _scored_in_each(inputs: ModelInput) -> list[int]:
-    layout = inputs.layout
-    rows = layout.unpad(torch.arange(layout.rows)[:, None].expand(-1, layout.width))
-    return select(rows, inputs.read).bincount(minlength=layout.rows).tolist()
-
-
-def _top(logits: Callable[[slice], Tensor], count: int, k: int, teacher: Network) -> Top:
-    """A vocabulary's are shifted to peak at zero, where 16 bits are finest. A task's mean what they are."""
-    size = max(1, _LOGITS_AT_ONCE // teacher.architecture.vocab_size)
-    parts = [logits(slice(at, at + size)).float().topk(k) for at in range(0, max(1, count), size)]
-    values, ids = (torch.cat(own).cpu().numpy() for own in zip(*parts, strict=True))
-    shifted = values if teacher.architecture.task else values - values[:, :1]
-    return shifted.astype(np.float16), ids.astype(np.int32)
-
-
-Depths = Sequence[tuple[int, int]]  # the student's, and the teacher's that it is to match
-
-
-class Matched(NamedTuple):
     states: Depths
     scores: Depths  # of attention
 
 
 class Projection(nn.Linear):
-    """From the student's width to the teacher's. A narrower student uses its leading columns."""
+    """Maps the student's hidden size to the teacher's. A narrower sub-model uses the leading columns."""
 
     def __init__(self, inputs: int, outputs: int, stream: Stream) -> None:
         self._stream = stream
         super().__init__(inputs, outputs)
 
     @classmethod
-    def to_width_of(cls, teacher: Network, setup: Setup) -> "Projection":
+    def for_teacher(cls, teacher: Network, setup: Setup) -> "Projection":
+        """Build the projection from this run's model to `teacher`."""
         return cls(
             setup.architecture.hidden, teacher.architecture.hidden, setup.stream.fork("init", "projection")
         )
 
     def reset_parameters(self) -> None:
-        """A student that began as its teacher matches it from the start."""
+        """Start as the identity if the sizes agree, so that a copy of the teacher matches it at once."""
         nn.init.zeros_(self.bias)
         if self.in_features == self.out_features:
             nn.init.eye_(self.weight)
@@ -205,6 +75,7 @@ class Projection(nn.Linear):
 
 
 def open_teacher(setup: Setup, headless: bool = False) -> FrozenModel:
+    """Open `objective.teacher`, and check that it can read what the student reads."""
     name = setup.options.teacher
     teacher, tokenizer = setup.open_frozen("objective.teacher", headless), setup.corpus.tokenizer
     if not (tokenizer.includes(teacher.tokenizer) and teacher.tokenizer.includes(tokenizer)):
@@ -223,48 +94,207 @@ def open_teacher(setup: Setup, headless: bool = False) -> FrozenModel:
 
 
 def check_attention(student: Network, teacher: Network) -> None:
+    """Raise `ConfigError` unless the two networks' attention scores can be compared."""
     for network in (student, teacher):
         if isinstance(network, HFModel) or network.architecture.positions == "relative":
             raise ConfigError(
                 "objective.attention_weight must be 0: this architecture does not give its scores."
             )
-    if (own := student.architecture.heads) != teacher.architecture.heads:
+    if student.architecture.heads != teacher.architecture.heads:
         raise ConfigError(
             f"objective.attention_weight needs the teacher's {teacher.architecture.heads} heads, "
-            f"but the student has {own}."
+            f"but the student has {student.architecture.heads}."
         )
 
 
-def matched_depths(teacher: Network, setup: Setup) -> Matched:
-    """Evenly spread. But a block that was cut from the teacher imitates its own attention there."""
-    own, theirs = setup.architecture.layers, teacher.architecture.layers
-    states = [(depth, -(-depth * theirs // own)) for depth in range(own + 1)]
+def match_layers(teacher: Network, setup: Setup) -> MatchedLayers:
+    """Match the layers evenly, except that a block cut from the teacher imitates its own attention there."""
+    student_layers, teacher_layers = setup.architecture.layers, teacher.architecture.layers
+    states = [
+        (depth, math.ceil(depth * teacher_layers / student_layers)) for depth in range(student_layers + 1)
+    ]
     scores = states[1:]
     uncut = setup.pretrained.saved_architecture.layers if setup.pretrained else 0
-    if (kept := setup.config.model.keep_layers) and uncut == theirs:
+    kept = setup.config.model.keep_layers
+    if kept and uncut == teacher_layers:
         scores = [(depth, block + 1) for depth, block in enumerate(kept, start=1)]
     first = -1 if setup.options.matched == "last" else 0
-    return Matched(states[first:], scores[first:] if setup.options.attention_weight else [])
+    return MatchedLayers(states[first:], scores[first:] if setup.options.attention_weight else [])
 
 
 def hidden_loss(student: Trace, teacher: Trace, depths: Depths, projection: Projection) -> Tensor:
-    """Summed over the tokens, and averaged over the features and the depths."""
+    """Return the squared error of the states, summed over tokens and averaged over features and depths."""
     errors = [
-        projection(student.states[own]).float() - teacher.states[theirs].float() for own, theirs in depths
+        projection(student.states[depth]).float() - teacher.states[teacher_depth].float()
+        for depth, teacher_depth in depths
     ]
     return torch.stack([error.square().sum() / error.size(1) for error in errors]).mean()
 
 
 def attention_loss(student: Trace, teacher: Trace, depths: Depths, layout: Layout) -> Tensor:
-    """Summed over the pairs of a query and a key that it sees, and averaged over the heads and the depths."""
-    seen, losses = visible_pairs(layout)[:, None], []
-    for own, theirs in depths:
-        error = student.heads[own].scores(layout).float() - teacher.heads[theirs].scores(layout).float()
-        losses.append((error * seen).square().sum() / error.size(1))
+    """Return the scores' squared error, summed over visible pairs and averaged over heads and depths."""
+    visible, losses = visible_pairs(layout)[:, None], []
+    for depth, teacher_depth in depths:
+        error = (
+            student.heads[depth].scores(layout).float() - teacher.heads[teacher_depth].scores(layout).float()
+        )
+        losses.append((error * visible).square().sum() / error.size(1))
     return torch.stack(losses).mean()
 
 
 def visible_pairs(layout: Layout) -> Tensor:
-    """[rows, queries, keys], without the padding."""
+    """Return which keys each query attends to, without the padding, as [rows, queries, keys]."""
     real = layout.pad(torch.ones_like(layout.positions, dtype=torch.bool))
     return layout.visible() & real[:, :, None] & real[:, None, :]
+
+
+def find_student_origin(recipe: Recipe) -> str:
+    """Return where the student comes from: `cut` from the teacher, `new`, or `pretrained`."""
+    student, typed = recipe.typed.get("objective.student"), recipe.typed
+    if typed.get("model.pretrained"):
+        if student == "new":
+            raise ConfigError(f"objective.student={student}, but model.pretrained names the student.")
+        return "pretrained"
+    return student or ("new" if any(typed.get(key) is not None for key in _SHAPE_KEYS) else "cut")
+
+
+class IndexedExample(NamedTuple):
+    """An example, and its number among the stored logits."""
+
+    example: Any
+    number: int
+
+    @property
+    def stream(self) -> Stream:
+        """Its randomness, which is fixed: its masks must be those that the teacher saw."""
+        return Stream(0).fork("stored", self.number)
+
+
+class StoredTeacher:
+    """Runs a teacher over the data once. Its `splits` number the examples, and cut each in one fixed way."""
+
+    def __init__(self, splits: Splits[Any], setup: Setup) -> None:
+        assert isinstance(splits.train, Mixture)
+        self._setup, self._parts = setup, list[Sequence[IndexedExample]]()
+        feeds = [
+            Shuffled.of(self._numbered(examples), setup.order.fork(index))
+            for index, examples in enumerate(splits.sources)
+        ]
+        valid, test = (
+            {name: self._numbered(examples) for name, examples in part.items()}
+            for part in (splits.valid, splits.test)
+        )
+        self.splits = Splits(Mixture(feeds, splits.train.weights), valid, test, splits.tokens_per_example)
+
+    def key(self, teacher_digest: str, files: DatasetBuilder, ignored_options: Iterable[str]) -> Any:
+        """Return all that the logits depend on. `ignored_options` have no say in what the teacher reads."""
+        config, corpus = self._setup.config, self._setup.corpus
+        ignored = {*FREE_KEYS, *(f"objective.{name}" for name in ignored_options)}
+        settings = {
+            key: value
+            for key, value in (to_settings(config) | files.fingerprints()).items()
+            if key.startswith(("data.", "objective.")) and key not in ignored
+        }
+        # Validation rows are reordered when only some of them are scored.
+        reordered = bool(config.eval.max_batches) and isinstance(corpus, RowDataset)
+        return [
+            teacher_digest,
+            corpus.tokenizer.digest,
+            settings,
+            reordered,
+            corpus.split.digest,
+            corpus.headline(),
+        ]
+
+    def open(
+        self,
+        key: Any,
+        k: int,
+        load: Callable[[], Network],
+        to_inputs: Callable[[Sequence[IndexedExample]], ModelInput],
+        to_logits: Callable[[Network, ModelInput], Callable[[slice], Tensor]],
+    ) -> "TopLogits":
+        """Open the cached logits. Only if there are none is the teacher loaded and run."""
+
+        @torch.no_grad()
+        def batches() -> Iterator[tuple[list[int], TopK]]:
+            teacher, done, total = load(), 0, sum(map(len, self._parts))
+            size = rows_at_once(round(self.splits.tokens_per_example), teacher.device)
+            for examples in (
+                part[at : at + size] for part in self._parts for at in range(0, len(part), size)
+            ):
+                inputs = to_inputs(examples)
+                counts = _count_outputs(inputs)
+                yield (
+                    counts,
+                    _top_logits(to_logits(teacher, inputs.to(teacher.device)), sum(counts), k, teacher),
+                )
+                done += len(examples)
+                report_progress("Running the teacher", done, total)
+
+        cache = Cache(self._setup.config.data.cache)
+        return TopLogits(
+            cache.entry("teachers", [key, k], lambda folder: write_top_logits(folder, batches())), k
+        )
+
+    def _numbered(self, examples: Sequence[Any]) -> Sequence[IndexedExample]:
+        first = sum(map(len, self._parts))
+        self._parts.append(
+            LazySequence(len(examples), lambda index: IndexedExample(examples[index], first + index))
+        )
+        return self._parts[-1]
+
+
+class TopLogits:
+    """Reads the teacher's `k` largest logits at each position from a folder in the cache."""
+
+    def __init__(self, folder: Path, k: int) -> None:
+        try:
+            self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
+            shape = int(self._offsets[-1]), k
+            self._logits = np.memmap(folder / "logits.bin", np.float16, "r", shape=shape)
+            self._ids = np.memmap(folder / "ids.bin", np.int32, "r", shape=shape)
+        except (OSError, ValueError, EOFError):
+            raise DataError(
+                f"The teacher's stored logits in {folder} are damaged. Delete that folder."
+            ) from None
+
+    def of(self, examples: Sequence[int]) -> TopK:
+        """Return the logits and ids of the examples with these numbers, end to end."""
+        rows = np.concatenate([np.arange(*self._offsets[index : index + 2]) for index in examples])
+        return self._logits[rows], self._ids[rows]
+
+
+def write_top_logits(folder: Path, batches: Iterable[tuple[Sequence[int], TopK]]) -> None:
+    """Write the batches' logits to `folder`. Each batch comes with its examples' numbers of positions."""
+    counts = [0]
+    with (folder / "logits.bin").open("wb") as logits, (folder / "ids.bin").open("wb") as ids:
+        for batch_counts, (values, top_ids) in batches:
+            counts += batch_counts
+            logits.write(values.tobytes())
+            ids.write(top_ids.tobytes())
+    np.save(folder / "offsets.npy", np.cumsum(counts, dtype=np.int64))
+
+
+def expand_top_logits(top: tuple[Tensor, Tensor], size: int) -> Callable[[slice], Tensor]:
+    """Return a function that gives whole logits for a slice of positions, with -inf where none is stored."""
+    logits, ids = top
+    return lambda rows: logits.new_full((len(logits[rows]), size), -torch.inf).scatter_(
+        1, ids[rows], logits[rows]
+    )
+
+
+def _count_outputs(inputs: ModelInput) -> list[int]:
+    layout = inputs.layout
+    rows = layout.unpad(torch.arange(layout.rows)[:, None].expand(-1, layout.width))
+    return select(rows, inputs.read).bincount(minlength=layout.rows).tolist()
+
+
+def _top_logits(logits: Callable[[slice], Tensor], count: int, k: int, teacher: Network) -> TopK:
+    """Return the `k` largest. A vocabulary's are shifted to peak at zero, where 16 bits are finest."""
+    size = max(1, _LOGITS_AT_ONCE // teacher.architecture.vocab_size)
+    parts = [logits(slice(at, at + size)).float().topk(k) for at in range(0, max(1, count), size)]
+    values, ids = (torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
+    # A task's logits are not shifted, since their values have a meaning.
+    shifted = values if teacher.architecture.task else values - values[:, :1]
+    return shifted.astype(np.float16), ids.astype(np.int32)

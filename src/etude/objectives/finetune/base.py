@@ -1,4 +1,4 @@
-"""What the objectives that learn from labelled rows have in common."""
+"""The base class of the objectives that learn from the rows of a table."""
 
 import math
 from abc import abstractmethod
@@ -25,13 +25,15 @@ from etude.model.task import TaskConfig
 from etude.objectives.base import BatchT, Objective, Tensors
 from etude.objectives.setup import Setup
 from etude.utils.logging import logger
-from etude.utils.metrics import Direction
+from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
 
 _SPLIT_NAMES = {"train": "training", "valid": "validation", "test": "test"}
 
 
 class Sized(Protocol):
+    """An example that knows its length in tokens, and whether it was cut to fit."""
+
     @property
     def tokens(self) -> int: ...
 
@@ -43,15 +45,15 @@ Example = TypeVar("Example", bound=Sized)
 
 
 class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]):
-    """Its `Files` read each row as a record, and `examples` encodes those once, before the run."""
+    """An objective on rows. Its `Files` read each as a record, and `examples` encodes those once."""
 
     Files: ClassVar[type[RowDatasetBuilder[Any]]]
     independent_rows = True
-    # For defaults: the longest row, the rows in a step, and about how many steps a small table needs.
-    longest: ClassVar[int] = 512
-    usual_batch_size: ClassVar[int] = 32
-    usual_steps: ClassVar[int] = 500
-    most_epochs: ClassVar[int] = 10
+    declared_metrics = (Metric("truncated_rows", "neither"),)
+    default_seq_len: ClassVar[int] = 512
+    default_batch_size: ClassVar[int] = 32
+    default_steps: ClassVar[int] = 500  # about how many a small table needs
+    max_epochs: ClassVar[int] = 10
     bucketed_batches: ClassVar[int] = 0  # how many at a time are sorted by length, if any
 
     def __init__(self, setup: Setup) -> None:
@@ -65,48 +67,47 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
 
     @classmethod
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
-        """Before a new run reads its rows: have them read as the model that it starts from was trained."""
+        """Set `files` to read a new run's rows in the way that its starting model was trained."""
         files.start_from(read_saved_head(saved.config()))
 
     @classmethod
     def length_defaults(
         cls, config: Config, architecture: TransformerConfig, data: RowDataset[Record]
     ) -> tuple[Settings, float]:
-        """With the epochs that they come to. A small table is gone through more often."""
+        """Return the default batch shape and run length, and their epochs. A small table gets more."""
         train, rows = config.train, len(data.train)
-        batch_size = train.batch_size or min(cls.usual_batch_size, max(4, rows // 16))
-        steps, most_epochs = cls.wanted_steps(config)
-        epochs = train.epochs or min(most_epochs, max(2, math.ceil(steps * batch_size / rows)))
+        batch_size = train.batch_size or min(cls.default_batch_size, max(4, rows // 16))
+        steps, max_epochs = cls.step_budget(config)
+        epochs = train.epochs or min(max_epochs, max(2, math.ceil(steps * batch_size / rows)))
         settings: Settings = {
-            "data.seq_len": min(cls.longest, architecture.context),
+            "data.seq_len": min(cls.default_seq_len, architecture.context),
             "train.batch_size": batch_size,
         }
         return settings | ({} if train.steps or train.tokens else {"train.epochs": epochs}), epochs
 
     @classmethod
-    def wanted_steps(cls, config: Config) -> tuple[int, int]:
-        """About how many steps a run needs, and the most epochs that it may take to reach them."""
-        return cls.usual_steps, cls.most_epochs
+    def step_budget(cls, config: Config) -> tuple[int, int]:
+        """Return about how many steps a run needs, and the most epochs that it may take to reach them."""
+        return cls.default_steps, cls.max_epochs
 
     @classmethod
     def lr_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
-        """Defaults that follow from the learning rate, which `config` has by now."""
+        """Return the defaults that follow from the learning rate, which `config` has by now."""
         return {}
 
-    def metric_directions(self) -> dict[str, Direction]:
-        return super().metric_directions() | {"truncated_rows": "neither"}
-
     @abstractmethod
-    def examples(self, records: Sequence[Record], training: bool) -> list[Example]: ...
+    def examples(self, records: Sequence[Record], training: bool) -> list[Example]:
+        """Encode the records of one source. A record may give several examples, or none."""
 
     def task(self, kind: str, labels: Sequence[str], **details: Any) -> TaskConfig:
+        """Describe the head to build, and tell the user what becomes of the starting model's head."""
         data = self.setup.config.data
         texts, answers = tuple(to_name_list(data.text_column)), tuple(to_name_list(data.label_column))
         task = TaskConfig(
             kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
         )
         if self.setup.pretrained and (saved := read_task_config(self.setup.pretrained.config)):
-            logger.info(_fate_of_head(saved, task))
+            logger.info(_describe_head_reuse(saved, task))
         return task
 
     def splits(self) -> Splits[Example]:
@@ -129,11 +130,13 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         )
         if self.setup.config.eval.max_batches:  # the first rows of a sorted table are all of one class
             order = Stream(self.setup.config.data.split_seed).fork("valid")
-            for name, own in splits["valid"].items():
-                splits["valid"][name] = [own[order.permute(index, len(own))] for index in range(len(own))]
+            for name, examples in splits["valid"].items():
+                splits["valid"][name] = [
+                    examples[order.permute(index, len(examples))] for index in range(len(examples))
+                ]
         train = list(splits["train"].values())
-        feeds = [Shuffled.of(own, self.setup.order.fork(index)) for index, own in enumerate(train)]
-        sizes = [fmean(example.tokens for example in own) for own in train]
+        feeds = [Shuffled.of(examples, self.setup.order.fork(index)) for index, examples in enumerate(train)]
+        sizes = [fmean(example.tokens for example in examples) for examples in train]
         mixture, mean_size = mix_by_tokens(feeds, sizes, self.records.weights)
         return Splits(self._bucketed(mixture), splits["valid"], splits["test"], mean_size, train)
 
@@ -156,24 +159,25 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             logger.info("No row was truncated")
 
 
-def _fate_of_head(saved: TaskConfig, task: TaskConfig) -> str:
-    """Tell the user whether the starting model's head is kept, and how the data's labels map to its own."""
+def _describe_head_reuse(saved: TaskConfig, task: TaskConfig) -> str:
+    """Say whether the starting model's head is kept, and how the data's labels map to its own."""
     rows = task.rows_in(saved)
     if rows is None:
         return f"Starting a new head, since the model's is for another task: {format_names(saved.labels)}"
-    news, pairs = ["Keeping the model's head"], list(zip(task.outputs, rows, strict=True))
+    parts, pairs = ["Keeping the model's head"], list(zip(task.outputs, rows, strict=True))
     kept = [(label, saved.outputs[row]) for label, row in pairs if row is not None and len(rows) > 1]
-    if renamed := [f"{label!r} as {own!r}" for label, own in kept if label != own]:
-        news.append(f"reading {', '.join(renamed[:3])}" + (" and so on" if renamed[3:] else ""))
+    if renamed := [f"{label!r} as {saved_label!r}" for label, saved_label in kept if label != saved_label]:
+        parts.append(f"reading {', '.join(renamed[:3])}" + (" and so on" if renamed[3:] else ""))
     if new := [label for label, row in pairs if row is None]:
-        news.append(f"grown for {format_names(new)}")
-    return ", ".join(news)
+        parts.append(f"grown for {format_names(new)}")
+    return ", ".join(parts)
 
 
 def count_truncated(examples: Sequence[Sized]) -> Tensor:
-    """For the tally `truncated`."""
+    """Return the tally `truncated`: how many of the examples were cut to fit."""
     return torch.tensor(sum(example.truncated for example in examples))
 
 
 def truncation_metrics(tallies: Tensors) -> dict[str, float]:
+    """Return the metric `truncated_rows`, from the tally `truncated`."""
     return {"truncated_rows": round(float(tallies["truncated"]))}

@@ -24,11 +24,12 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
 
 class Example(NamedTuple):
+    """A question encoded with each of its choices, and the index of the right one."""
+
     choices: list[EncodedText]
     answer: int | None
 
@@ -43,16 +44,20 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class ChoiceBatch(Batch):
+    """The choices of several questions end to end, and which question each belongs to."""
+
     inputs: ModelInput  # a row for each choice
-    width: int  # the most choices in a question
-    slots: Tensor  # [choices], into [questions, width]
+    max_choices: int  # in any question
+    slots: Tensor  # [choices], into [questions, max_choices]
     answers: Tensor  # [questions]
     truncated: Tensor
 
 
 class Choice(TaskObjective[Question, Example, ChoiceBatch]):
+    """Trains a model to score the right choice of a question above the others."""
+
     Files = ChoiceDatasetBuilder
-    usual_batch_size = 16
+    default_batch_size = 16
     best_by = "accuracy"
     baseline_name = "guessing"
 
@@ -83,7 +88,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
             inputs=ModelInput.of(
                 [row for each in examples for row in each.choices], self.setup.architecture.causal
             ),
-            width=int(counts.max()),
+            max_choices=int(counts.max()),
             slots=torch.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None])),
             answers=torch.tensor([example.answer for example in examples]),
             truncated=count_truncated(examples),
@@ -91,29 +96,29 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
 
     def forward(self, batch: ChoiceBatch, carried: Tensors) -> Output:
         scores = self.model.scores(batch.inputs).float().squeeze(1)
-        absent = scores.new_full((len(batch.answers) * batch.width,), -torch.inf)
-        scores = absent.index_copy(0, batch.slots, scores).view(-1, batch.width)
+        absent = scores.new_full((len(batch.answers) * batch.max_choices,), -torch.inf)
+        scores = absent.index_copy(0, batch.slots, scores).view(-1, batch.max_choices)
         loss = F.cross_entropy(scores, batch.answers, reduction="sum")
         right = accuracy_tally(scores.argmax(dim=1) == batch.answers)
         return Output({"loss": loss}, {"right": right, "truncated": batch.truncated})
 
     def baseline_output(self, batch: ChoiceBatch) -> Output:
-        choices = torch.bincount(batch.slots // batch.width).float()
+        choices = torch.bincount(batch.slots // batch.max_choices).float()
         return Output(
             {"loss": choices.log().sum()}, {"right": chance_tally(choices), "truncated": batch.truncated}
         )
-
-    def metric_directions(self) -> dict[str, Direction]:
-        return super().metric_directions() | {"accuracy": "higher"}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {"accuracy": safe_divide(*tallies["right"].tolist())} | truncation_metrics(tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         batch, pieces = self.collate([example], [stream]), list[Piece]()
-        for index, row in enumerate(batch.inputs.tokens.split([len(own.ids) for own in example.choices])):
-            pieces.append(Piece("\n" * bool(index) + decoded(self.tokenizer, row)))
-            pieces += [Piece("", "the right choice")] * (index == int(batch.answers))
+        for index, row in enumerate(
+            batch.inputs.tokens.split([len(choice.ids) for choice in example.choices])
+        ):
+            pieces.append(Piece(("\n" if index else "") + decoded(self.tokenizer, row)))
+            if index == int(batch.answers):
+                pieces.append(Piece("", "the right choice"))
         return Illustration(
             pieces, "Each choice is read with the question, and the right one is to score best."
         )

@@ -1,15 +1,8 @@
-"""Giving a row a class, several labels or a number, from a head on one token that has seen all the others.
+"""Classification and regression, with a head on one token that has seen all the others of its row.
 
 The loss is the mean over the rows of the cross-entropy, of each label's binary cross-entropy, or of the
 squared error to the scaled number. The focal loss multiplies a cross-entropy by (1 - p)^gamma, where p is
 the chance given to the truth. Lin et al. (2017), "Focal Loss for Dense Object Detection".
-
-How much each label counts for in a classifier's loss.
-
-How a classifier's head starts and how fast it learns, where each of its outputs is rarely true.
-
-That is so with several labels a row, and with many classes. At the rate that suits a pretrained body, such a
-head takes thousands of steps to tell its labels apart.
 """
 
 from abc import abstractmethod
@@ -36,7 +29,6 @@ from etude.data.labelled.labels import Problem, Target, sort_labels, to_target_a
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.errors import ConfigError
 from etude.evaluation.metrics import (
-    CLASS_DIRECTIONS,
     baseline_tallies,
     choose_thresholds,
     class_details,
@@ -56,107 +48,25 @@ from etude.objectives.finetune.base import Sized, TaskObjective, count_truncated
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.utils.logging import logger
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
-
-def label_counts(targets: Sequence[Target]) -> Counter[float]:
-    """How many rows have each label, by its index."""
-    return Counter(index for own in targets for index in (own if isinstance(own, tuple) else [own]))
-
-
-def class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
-    options, labels = setup.options, setup.options.labels
-    if len(set(labels)) < len(labels):
-        raise ConfigError("objective.labels has one label twice.")
-    counts = label_counts(targets)
-    if unseen := [label for index, label in enumerate(labels) if not counts[index]]:
-        logger.warning(f"no training row has the label(s) {format_names(unseen)}")
-    chosen: Any = options.class_weights or ("balanced" if options.loss == "focal" else "none")
-    if chosen == "none":
-        return [1.0] * len(labels)
-    if chosen == "balanced":
-        rarest = min(filter(None, counts.values()), default=1)
-        chosen = [rarest / (counts[index] or rarest) for index in range(len(labels))]
-    if len(chosen) != len(labels):
-        raise ConfigError(f"objective.class_weights needs one weight for each of {format_names(labels)}.")
-    shown = [f"{label} {weight:.3g}" for label, weight in zip(labels, chosen, strict=True)]
-    logger.info(f"Class weights: {', '.join(shown[:20])}" + ", ..." * (len(shown) > 20))
-    return chosen
-
-
 _MANY_CLASSES = 16
-_HEAD_RATE, _TUNED_WIDTH = 1e-2, 384
-_MOST_RATIO = 500.0
-_SMALLEST_CHANCE = 1e-7
-
-
-def has_sparse_targets(config: Config) -> bool:
-    options = config.objective.model_dump()
-    return options["problem"] == "multi_label" or len(options["labels"] or ()) >= _MANY_CLASSES
-
-
-def head_rate_defaults(config: Config, pretrained: Pretrained | None) -> Settings:
-    """optim.head_lr_ratio, if the head has new labels to learn.
-
-    Adam moves a logit by about the rate times the summed sizes of the head's inputs, so a wider model gets a
-    lower rate. A decoder's states pass through no pooler to bound them, and are several times larger.
-    """
-    if not (pretrained and config.optim.lr and config.optim.name == "adamw" and has_sparse_targets(config)):
-        return {}
-    head, architecture = read_saved_head(pretrained.config), pretrained.saved_architecture
-    rows = head.rows_for(config.objective.model_dump()["labels"]) if head else None
-    if rows and None not in rows:
-        return {}
-    rate = _HEAD_RATE * min(1.0, _TUNED_WIDTH / architecture.hidden) ** 1.5
-    ratio = rate / config.optim.lr / (10 if architecture.causal else 1)
-    return {"optim.head_lr_ratio": float(f"{min(_MOST_RATIO, max(1.0, ratio)):.2g}")}
-
-
-def start_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
-    """Start each new label's bias at its logit among `priors`, and a new head's pooler as the identity.
-
-    Without the bias, the first steps bend the whole body to say that labels are rare. A pooler that was not
-    trained with the head only distorts the states: all-MiniLM-L6-v2's shrinks them to a sixth.
-    """
-    if setup.pretrained and setup.pretrained.saved is None:  # a checkpoint will fill the network
-        return
-    rows, bias = network.task.rows_in(_saved_task(setup)), network.output_layer.bias
-    # Classes compete, so a new one's bias has to stay on the scale of those that were kept.
-    if bias is not None and (rows is None or network.task.problem == "multi_label"):
-        new = torch.tensor([row is None for row in rows or [None] * len(priors)])
-        edit_values(bias, lambda values: values.copy_(torch.where(new, priors, values)))
-    if rows is None and setup.pretrained:
-        for pooler in network.poolers():
-            set_values(pooler.weight, partial(torch.eye, pooler.in_features))
-            if pooler.bias is not None:
-                set_values(pooler.bias, partial(torch.zeros, pooler.in_features))
-
-
-def starting_thresholds(task: TaskConfig, setup: Setup) -> Tensor:
-    """[labels] of logits: the starting model's, where it has them, and otherwise a probability of a half."""
-    saved = _saved_task(setup)
-    rows = task.rows_in(saved)
-    if not (saved and saved.thresholds and rows):
-        return torch.zeros(len(task.labels))
-    chances = [0.5 if row is None else saved.thresholds[row] for row in rows]
-    return torch.tensor(chances, dtype=torch.float64).logit(_SMALLEST_CHANCE).float()
-
-
-def _saved_task(setup: Setup) -> TaskConfig | None:
-    return read_task_config(setup.pretrained.config) if setup.pretrained else None
-
-
+_HEAD_LR, _TUNED_HIDDEN = 1e-2, 384
+_MAX_LR_RATIO = 500.0
+_MIN_PROBABILITY = 1e-7
 _ANSWERS = {"single_label": "its class", "multi_label": "all of its labels", "regression": "its number"}
-_STEPS_FOR_A_LABEL, _MOST_SPARSE_EPOCHS = 20, 30  # where each label is rare
+_STEPS_PER_LABEL, _MAX_SPARSE_EPOCHS = 20, 30  # where each label is rare
 
 
 class HasTarget(Protocol):
+    """A record or an example with a class, several labels or a number to predict."""
+
     @property
     def target(self) -> Target: ...
 
 
-class SizedWithTarget(HasTarget, Sized, Protocol): ...
+class SizedWithTarget(HasTarget, Sized, Protocol):
+    """What a classifier needs of an example."""
 
 
 RecordT = TypeVar("RecordT", bound=HasTarget)
@@ -164,6 +74,8 @@ ExampleT = TypeVar("ExampleT", bound=SizedWithTarget)
 
 
 class Example(NamedTuple):
+    """An encoded text or pair of texts, and its target."""
+
     encoded: EncodedText
     target: Target
 
@@ -178,6 +90,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassBatch(Batch):
+    """Rows end to end, with a target for each."""
+
     inputs: ModelInput
     targets: Tensor  # [rows], or for several labels [rows, labels]
     weights: Tensor  # [labels]
@@ -185,10 +99,11 @@ class ClassBatch(Batch):
 
 
 class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
-    """All but what a row is made of."""
+    """The loss, metrics and defaults of a classifier. A subclass turns its text or audio into `inputs`."""
 
     Network: ClassVar[type[Classifier]] = Classifier
     fixed_options: ClassVar[tuple[str, ...]] = ("one_logit", "threshold")
+    baseline_name = "guessing from the labels' frequencies"
 
     class Options(ObjectiveConfig):
         problem: Problem | None = None
@@ -229,24 +144,40 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         return {"objective.threshold": "tuned"} if several else {}
 
     @classmethod
-    def wanted_steps(cls, config: Config) -> tuple[int, int]:
-        steps, most_epochs = super().wanted_steps(config)
-        if not has_sparse_targets(config):
-            return steps, most_epochs
+    def step_budget(cls, config: Config) -> tuple[int, int]:
+        steps, max_epochs = super().step_budget(config)
+        if not _has_sparse_targets(config):
+            return steps, max_epochs
         labels = config.objective.model_dump()["labels"]
-        return max(steps, _STEPS_FOR_A_LABEL * len(labels)), _MOST_SPARSE_EPOCHS
+        return max(steps, _STEPS_PER_LABEL * len(labels)), _MAX_SPARSE_EPOCHS
 
     @classmethod
     def length_defaults(
         cls, config: Config, architecture: TransformerConfig, data: RowDataset[RecordT]
     ) -> tuple[Settings, float]:
-        """A small table's epochs are so short that three may pass before a new head begins to learn."""
+        """Add patience: a small table's epochs are so short that three may pass before a new head learns."""
         settings, epochs = super().length_defaults(config, architecture, data)
         return settings | {"train.patience": max(3, int(epochs) // 3)}, epochs
 
     @classmethod
     def lr_defaults(cls, config: Config, pretrained: Pretrained | None) -> Settings:
-        return head_rate_defaults(config, pretrained)
+        """Return `optim.head_lr_ratio`, if a head with sparse targets has new labels to learn.
+
+        Adam moves a logit by about the learning rate times the summed sizes of the head's inputs, so a wider
+        model gets a lower one. A decoder's states pass through no pooler to bound them, and are several times
+        larger.
+        """
+        if not (
+            pretrained and config.optim.lr and config.optim.name == "adamw" and _has_sparse_targets(config)
+        ):
+            return {}
+        head, architecture = read_saved_head(pretrained.config), pretrained.saved_architecture
+        rows = head.rows_for(config.objective.model_dump()["labels"]) if head else None
+        if rows and None not in rows:
+            return {}
+        lr = _HEAD_LR * min(1.0, _TUNED_HIDDEN / architecture.hidden) ** 1.5
+        ratio = lr / config.optim.lr / (10 if architecture.causal else 1)
+        return {"optim.head_lr_ratio": float(f"{min(_MAX_LR_RATIO, max(1.0, ratio)):.2g}")}
 
     def __init__(self, setup: Setup, **details: Any) -> None:
         super().__init__(setup)
@@ -255,11 +186,12 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         self.gamma = options.gamma if options.loss == "focal" else 0.0
         self.weights, self.shift, self.scale = torch.ones(len(self.labels)), 0.0, 1.0
         if self.problem != "regression":
-            self.best_by, self.weights = "macro_f1", torch.tensor(class_weights(targets, setup))
+            self.best_by, self.weights = "macro_f1", torch.tensor(_class_weights(targets, setup))
         elif options.loss == "focal" or options.class_weights not in (None, "none") or len(self.labels) > 1:
             raise ConfigError("Regression has no labels, class weights or focal loss.")
         else:  # a decoder's head has no bias to hold a shift
             values = to_target_array(targets, self.problem, 1)
+            self.baseline_name = "always giving the mean"
             self.shift = 0.0 if setup.architecture.causal else float(values.mean())
             self.scale = float(np.sqrt(np.square(values - self.shift).mean())) or 1.0
             details["target_range"] = tuple(np.percentile(values, (5, 95)).tolist())
@@ -272,24 +204,22 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
             CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
         )
         self.model = setup.main_network(self.Network, task)
-        regression = self.problem == "regression"
-        self.baseline_name = (
-            "always giving the mean" if regression else "guessing from the labels' frequencies"
-        )
+
         self.priors = _prior_scores(targets, task)
-        if has_sparse_targets(setup.config):
-            start_head(self.model, self.priors, setup)
+        if _has_sparse_targets(setup.config):
+            _init_head(self.model, self.priors, setup)
         # Thresholds that are tuned belong to the weights that they were tuned for, and are saved with them.
         self.calibrates = options.threshold == "tuned" and self.problem == "multi_label"
         self.thresholds: Tensor  # [labels] of logits
         if isinstance(options.threshold, float):
             thresholds = torch.tensor([options.threshold] * len(self.labels)).logit()
         else:
-            thresholds = starting_thresholds(task, setup)
+            thresholds = _initial_thresholds(task, setup)
         self.register_buffer("thresholds", thresholds, persistent=self.calibrates)
 
     @abstractmethod
-    def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ModelInput: ...
+    def inputs(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ModelInput:
+        """Return the network's inputs for these examples."""
 
     def collate(self, examples: Sequence[ExampleT], streams: Sequence[Stream]) -> ClassBatch:
         targets = to_target_array([example.target for example in examples], self.problem, len(self.labels))
@@ -308,15 +238,15 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         return self.judged(self.model.scores(batch.inputs).float(), batch)
 
     def judged(self, scores: Tensor, batch: ClassBatch) -> Output:
-        """scores: [rows, labels]"""
+        """Return the loss and tallies for `scores` of [rows, labels]. Override this for another loss."""
         if self.problem == "regression":
             losses = (scores[:, 0] - batch.targets).square()
         elif self.problem == "multi_label":
-            each = F.binary_cross_entropy_with_logits(scores, batch.targets, reduction="none")
-            losses = (focal(each, self.gamma) * batch.weights).mean(dim=1)
+            entropies = F.binary_cross_entropy_with_logits(scores, batch.targets, reduction="none")
+            losses = (focal(entropies, self.gamma) * batch.weights).mean(dim=1)
         else:
-            each = F.cross_entropy(scores, batch.targets, reduction="none")
-            losses = focal(each, self.gamma) * batch.weights[batch.targets]
+            entropies = F.cross_entropy(scores, batch.targets, reduction="none")
+            losses = focal(entropies, self.gamma) * batch.weights[batch.targets]
         tallies = class_tallies(scores, batch.targets, self.problem, not self.training, self.thresholds)
         return Output({"loss": losses.sum()}, tallies | {"truncated": batch.truncated})
 
@@ -333,11 +263,8 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return class_metrics(tallies, self.problem, self.scale) | truncation_metrics(tallies)
 
-    def metric_directions(self) -> dict[str, Direction]:
-        return super().metric_directions() | CLASS_DIRECTIONS
-
     def details(self, tallies: Tensors) -> dict[str, Any]:
-        return class_details(tallies, self.labels, self._threshold_chances())
+        return class_details(tallies, self.labels, self._threshold_probabilities())
 
     def checkpoint_files(self) -> dict[str, str]:
         self._give_model_its_thresholds()
@@ -347,13 +274,13 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         self._give_model_its_thresholds()
         super().export(name, folder)
 
-    def _threshold_chances(self) -> tuple[float, ...]:
+    def _threshold_probabilities(self) -> tuple[float, ...]:
         if self.problem != "multi_label":
             return ()
         return tuple(self.thresholds.cpu().double().sigmoid().tolist())
 
     def _give_model_its_thresholds(self) -> None:
-        task = replace(self.model.task, thresholds=self._threshold_chances())
+        task = replace(self.model.task, thresholds=self._threshold_probabilities())
         self.model.architecture = replace(self.model.architecture, task=task)
 
     def illustrate(self, example: ExampleT, stream: Stream) -> Illustration | None:
@@ -361,18 +288,19 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         return Illustration(pieces, f"The model reads the whole row, and gives {_ANSWERS[self.problem]}.")
 
     def _pieces(self, example: ExampleT, batch: ClassBatch) -> list[Piece]:
-        if isinstance(target := example.target, tuple):
+        target = example.target
+        if isinstance(target, tuple):
             answer = ", ".join(self.labels[index] for index in target) or "no label"
         else:
             answer = f"{target:.15g}" if self.problem == "regression" else self.labels[int(target)]
-        return [Piece(self._described(example, batch.inputs)), Piece("", answer)]
+        return [Piece(self._describe_input(example, batch.inputs)), Piece("", answer)]
 
-    def _described(self, example: ExampleT, inputs: ModelInput) -> str:
+    def _describe_input(self, example: ExampleT, inputs: ModelInput) -> str:
         return decoded(self.tokenizer, inputs.tokens)
 
 
 class Classify(ClassifyBase[LabelledText, Example]):
-    """Of a text, or a pair of texts."""
+    """Trains a classifier or a regressor of a text, or of a pair of texts."""
 
     Files = LabelledTextBuilder
 
@@ -390,15 +318,87 @@ class Classify(ClassifyBase[LabelledText, Example]):
 
 
 def _prior_scores(targets: Sequence[Target], task: TaskConfig) -> Tensor:
-    """[labels]: the best scores that ignore the row, from the training rows' `targets`."""
+    """Return the best score for each label that ignores the row, from the training rows' `targets`."""
     if task.problem == "regression":
         return torch.tensor([(np.mean(targets) - task.shift) / task.scale], dtype=torch.float32)
-    counts = label_counts(targets)
+    counts = _count_labels(targets)
     # Half a row each way keeps the logit finite for a label that no row has, or that every row has.
     shares = torch.tensor([counts[index] + 0.5 for index in range(len(task.labels))]) / (len(targets) + 1)
     return shares.logit() if task.problem == "multi_label" else shares.log()
 
 
 def focal(losses: Tensor, gamma: float) -> Tensor:
-    """From cross-entropies. The floor keeps the slope finite where a row is certain."""
+    """Turn cross-entropies into focal losses. The floor keeps the gradient finite where a row is certain."""
     return losses * (-torch.expm1(-losses)).clamp_min(1e-12) ** gamma if gamma else losses
+
+
+def _count_labels(targets: Sequence[Target]) -> Counter[float]:
+    """Return how many rows have each label, by its index."""
+    return Counter(
+        index for target in targets for index in (target if isinstance(target, tuple) else [target])
+    )
+
+
+def _class_weights(targets: Sequence[Target], setup: Setup) -> list[float]:
+    """Return how much each label counts for in the loss."""
+    options, labels = setup.options, setup.options.labels
+    if len(set(labels)) < len(labels):
+        raise ConfigError("objective.labels has one label twice.")
+    counts = _count_labels(targets)
+    if unseen := [label for index, label in enumerate(labels) if not counts[index]]:
+        logger.warning(f"no training row has the label(s) {format_names(unseen)}")
+    chosen: Any = options.class_weights or ("balanced" if options.loss == "focal" else "none")
+    if chosen == "none":
+        return [1.0] * len(labels)
+    if chosen == "balanced":
+        rarest = min(filter(None, counts.values()), default=1)
+        chosen = [rarest / (counts[index] or rarest) for index in range(len(labels))]
+    if len(chosen) != len(labels):
+        raise ConfigError(f"objective.class_weights needs one weight for each of {format_names(labels)}.")
+    weights = [f"{label} {weight:.3g}" for label, weight in zip(labels, chosen, strict=True)]
+    logger.info(f"Class weights: {', '.join(weights[:20])}" + (", ..." if len(weights) > 20 else ""))
+    return chosen
+
+
+def _has_sparse_targets(config: Config) -> bool:
+    """Return whether each output of the head is rarely true: with several labels a row, or many classes.
+
+    At the learning rate that suits a pretrained body, such a head takes thousands of steps to tell its labels
+    apart. So it gets more steps, a higher learning rate and a better initialisation.
+    """
+    options = config.objective.model_dump()
+    return options["problem"] == "multi_label" or len(options["labels"] or ()) >= _MANY_CLASSES
+
+
+def _init_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
+    """Start each new label's bias at its logit among `priors`, and a new head's pooler as the identity.
+
+    Without the bias, the first steps bend the whole body to say that labels are rare. A pooler that was not
+    trained with the head only distorts the states: all-MiniLM-L6-v2's shrinks them to a sixth.
+    """
+    if setup.pretrained and setup.pretrained.saved is None:  # a checkpoint will fill the network
+        return
+    rows, bias = network.task.rows_in(_saved_task(setup)), network.output_layer.bias
+    # Classes compete, so a new one's bias has to stay on the scale of those that were kept.
+    if bias is not None and (rows is None or network.task.problem == "multi_label"):
+        new = torch.tensor([row is None for row in rows or [None] * len(priors)])
+        edit_values(bias, lambda values: values.copy_(torch.where(new, priors, values)))
+    if rows is None and setup.pretrained:
+        for pooler in network.poolers():
+            set_values(pooler.weight, partial(torch.eye, pooler.in_features))
+            if pooler.bias is not None:
+                set_values(pooler.bias, partial(torch.zeros, pooler.in_features))
+
+
+def _initial_thresholds(task: TaskConfig, setup: Setup) -> Tensor:
+    """Return each label's threshold as a logit: the starting model's, or else a probability of a half."""
+    saved = _saved_task(setup)
+    rows = task.rows_in(saved)
+    if not (saved and saved.thresholds and rows):
+        return torch.zeros(len(task.labels))
+    probabilities = [0.5 if row is None else saved.thresholds[row] for row in rows]
+    return torch.tensor(probabilities, dtype=torch.float64).logit(_MIN_PROBABILITY).float()
+
+
+def _saved_task(setup: Setup) -> TaskConfig | None:
+    return read_task_config(setup.pretrained.config) if setup.pretrained else None

@@ -1,5 +1,6 @@
-"""Giving a recording a class, several labels or a number, from the mean of its frames' states."""
+"""Classification and regression of recordings, with a head on the mean of their frames' hidden states."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -16,10 +17,12 @@ from etude.objectives.finetune.classify import ClassifyBase
 from etude.objectives.setup import Setup
 from etude.utils.rng import Stream
 
-_MOST_FRAMES = 2**14  # of one recording in a pass. A longer one gives evenly spaced chunks.
+_MAX_FRAMES = 2**14  # of one recording in a pass. A longer one gives evenly spaced chunks.
 
 
 class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
+    """Trains a classifier or a regressor on a speech encoder."""
+
     class Options(ClassifyBase.Options):
         layer: int | Literal["mix"] | None = None
         """The states that the head reads: those after this many blocks, or mix for a learned mix of all.
@@ -28,19 +31,19 @@ class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
     Files = LabelledAudioBuilder
     Network = AudioClassifier
     bucketed_batches = BUCKETED_BATCHES
-    longest = 1500
+    default_seq_len = 1500
     prepares = True
     fixed_options = (*ClassifyBase.fixed_options, "layer")
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        own: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "objective.layer": MIX if config.model.freeze == "all" else -1,
             "data.long_recordings": "crop",
         }
         if config.optim.name == "adamw" and not (config.model.pretrained or config.model.size):
-            own["optim.lr"] = 1e-3  # at the usual rate for its width it hardly learns
-        return super().defaults(config) | audio_defaults() | own
+            settings["optim.lr"] = 1e-3  # it hardly learns at the usual learning rate for its hidden size
+        return super().defaults(config) | audio_defaults() | settings
 
     def __init__(self, setup: Setup) -> None:
         layer, layers = setup.options.layer, setup.architecture.layers
@@ -65,12 +68,13 @@ class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
         return super().splits()
 
     def inputs(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> ModelInput:
-        """A long recording's chunks are read apart, and pooled together."""
+        """Load the recordings. The chunks of a long one are encoded apart, and pooled together."""
         pairs = zip(examples, streams, strict=True)
-        clips = [example.drawn(stream).chunks(self.setup.seq_len) for example, stream in pairs]
-        clips = [chunks[:: -(-len(chunks) // max(1, _MOST_FRAMES // self.setup.seq_len))] for chunks in clips]
+        clips = [example.crop(stream).chunks(self.setup.seq_len) for example, stream in pairs]
+        max_chunks = max(1, _MAX_FRAMES // self.setup.seq_len)
+        clips = [chunks[:: math.ceil(len(chunks) / max_chunks)] for chunks in clips]
         frames = iter(self.audio.read([chunk for chunks in clips for chunk in chunks]))
         return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])
 
-    def _described(self, example: Utterance, inputs: ModelInput) -> str:
+    def _describe_input(self, example: Utterance, inputs: ModelInput) -> str:
         return f"[{len(inputs.tokens):,} frames of {example.stretch.clip.sound.name}]"

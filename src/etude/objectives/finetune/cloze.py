@@ -5,10 +5,6 @@ cross-entropy of the right one among them. Schick and Schütze (2021), "Exploiti
 Few-Shot Text Classification and Natural Language Inference".
 
 Learned vectors may stand in for words of the pattern. Liu et al. (2021), "GPT Understands, Too".
-
-Giving a language model a cloze task, and starting its continuous prompts.
-
-Short texts under the objective that a language model was pre-trained with.
 """
 
 from collections.abc import Mapping, Sequence
@@ -36,7 +32,6 @@ from etude.data.text.masking import Masker, SpanMasker, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.metrics import (
-    CLASS_DIRECTIONS,
     accuracy_tally,
     baseline_tallies,
     chance_tally,
@@ -55,118 +50,17 @@ from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, scored_pieces, token_pieces
 from etude.objectives.setup import Setup
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
 _COMMON_IDS = 5000
 _ROWS_FOR_WORDS = 100  # where each has candidates of its own
-
-
-def cloze_task_of(setup: Setup, first: ClozeRow) -> ClozeTask:
-    """As the options have it. The `first` row shows the order of the table's columns."""
-    options, words = setup.options, setup.options.label_words or {}
-    pattern = f"[PROMPT:{options.prompts}]" * bool(options.prompts) + (options.pattern or "")
-    label_column = to_name_list(setup.config.data.label_column)[0]
-    label = first.row.value(label_column)
-    task = ClozeTask(
-        pattern,
-        list(words),
-        list(words.values()),
-        to_name_list(options.choice_column),
-        label_column,
-        sort_columns([first.row], Pattern(pattern, "objective.pattern").columns),
-        first.answers_from,
-        numbered=isinstance(label, ClassName) or is_numeral(label) or list(words) != sort_labels(words),
-    )
-    task.check_words(setup.corpus.tokenizer)
-    return task
-
-
-def saved_cloze(saved: SavedModel | None) -> ClozeHead | None:
-    """The pattern and prompts of a model or a checkpoint that was fine-tuned with them."""
-    if saved and (saved.companion_file(CLOZE_FILE) or Path(saved.name, MODEL_FILE).is_file()):
-        return saved.network().cloze
-    return None
-
-
-def add_cloze(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[ClozeRow]) -> None:
-    """With prompts to train, `model.freeze=all` keeps the head too."""
-    config, options, tokenizer = setup.config, setup.options, setup.corpus.tokenizer
-    if task.pattern.prompts_after_blank and network.architecture.causal:
-        raise ConfigError(
-            "objective.pattern has a [PROMPT] after its blank, where a causal model cannot see it."
-        )
-    if task.pattern.prompts and config.model.freeze == "all" and not config.tokenizer.add_tokens:
-        network.requires_grad_(False)
-    table: Any = network.token_embedding.weight
-    stream = setup.stream.fork("init", "prompts")
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(stream.key)
-        head = ClozeHead(
-            task,
-            setup.seq_len,
-            options.length_penalty,
-            table.size(1),
-            options.prompt_encoder,
-        )
-    earlier = saved_cloze(setup.pretrained.saved) if setup.pretrained and head.prompts else None
-    kept = earlier.prompts if earlier and options.prompt_encoder == "none" else None
-    if head.prompts and kept and len(kept.vectors) == len(head.prompts.vectors):
-        defer(head.prompts.vectors, kept.final_vectors)
-    elif head.prompts is not None:
-        blanks = [task.blank(row, tokenizer, setup.seq_len) for row in rows[:_ROWS_FOR_WORDS]]
-        words = sorted({id_ for blank in blanks for ids in blank.candidates for id_ in ids})
-        common = min(_COMMON_IDS, tokenizer.vocab_size)
-        start = partial(_between, words, common) if options.prompt_init == "label_words" else _normal
-        defer(head.prompts.vectors, partial(start, table, task.pattern.prompts, stream))
-    network.cloze = head
-
-
-def _between(words: list[int], common: int, table: Tensor, count: int, stream: Stream) -> Tensor:
-    random, embeddings = stream.generator(), get_source(table)().float().cpu()
-    shares = torch.from_numpy(random.random((count, 1))).float()
-    ids, label_ids = random.integers(common, size=count).tolist(), random.choice(words, count).tolist()
-    return shares * embeddings[ids] + (1 - shares) * embeddings[label_ids]
-
-
-def _normal(table: Tensor, count: int, stream: Stream) -> Tensor:
-    """As large as the embeddings are."""
-    draws = torch.from_numpy(stream.generator().standard_normal((count, table.size(1))))
-    return draws.float() * float(get_source(table)().float().std())
-
-
 _MASK_PROBABILITY = 0.15
-
-
-@dataclass(frozen=True)
-class OwnText:
-    network: Network
-    tokenizer: Tokenizer
-    seq_len: int
-
-    def inputs(self, texts: Sequence[str], streams: Sequence[Stream]) -> ScoredInputs:
-        start, end = self.tokenizer.start_id, self.tokenizer.end_id
-        encoded = self.tokenizer.encode_pieces(texts, [True] * len(texts))
-        rows = [np.array([start, *ids[: self.seq_len - 2], end]) for ids in encoded]
-        randoms = [stream.generator() for stream in streams]
-        if isinstance(self.network, InfillingLM):
-            return ScoredInputs.of(
-                [self._blanker(r[1:], "short", g) for r, g in zip(rows, randoms, strict=True)]
-            )
-        if self.network.architecture.causal:
-            return ScoredInputs.of([TokenRow(row[:-1], row[1:]) for row in rows])
-        masked = list(map(Masker(self.tokenizer, _MASK_PROBABILITY, "token"), rows, randoms))
-        return ScoredInputs.masked(rows, masked)
-
-    @cached_property
-    def _blanker(self) -> SpanMasker:
-        return SpanMasker(self.tokenizer)
-
-
 Loss = Literal["cross_entropy", "hinge", "generative", "mix"]
 
 
 class Example(NamedTuple):
+    """A row, and its encoded text with a blank."""
+
     question: ClozeRow
     blank: Blank
     tokens: int
@@ -179,6 +73,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class ClozeBatch(Batch):
+    """The candidates for each row's blank, or else the rows as plain text."""
+
     candidates: Candidates | None
     text: ScoredInputs | None  # in their place, in a batch of infilling
     answers: Tensor  # [questions]
@@ -187,8 +83,10 @@ class ClozeBatch(Batch):
 
 
 class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
+    """Trains a language model to fill the blank of a pattern with the right word."""
+
     Files = ClozeDatasetBuilder
-    usual_batch_size = 16
+    default_batch_size = 16
     predicts = True
     fixed_options = (*ClozeOptions.model_fields, "prompts", "prompt_encoder", "prompt_init")
 
@@ -227,7 +125,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     @classmethod
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
         assert isinstance(files, ClozeDatasetBuilder)
-        if head := saved_cloze(saved):
+        if head := _load_cloze_head(saved):
             files.go_on_from(head.task, head.length_penalty)
 
     @classmethod
@@ -236,12 +134,12 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.cloze = cloze_task_of(setup, self.records.train[0])
+        self.cloze = _build_task(setup, self.records.train[0])
         self.best_by = "macro_f1" if self.cloze.labels else "accuracy"
         self.baseline_name = "guessing from the labels' frequencies" if self.cloze.labels else "guessing"
         self.model = setup.main_network(setup.language_network)
-        self.own_text = OwnText(self.model, self.tokenizer, setup.seq_len)
-        add_cloze(self.model, self.cloze, setup, self.records.train)
+        self.pretraining_text = PretrainingText(self.model, self.tokenizer, setup.seq_len)
+        _add_cloze_head(self.model, self.cloze, setup, self.records.train)
         if self.options.infilling_ratio and not any(p.requires_grad for p in self.model.body.parameters()):
             raise ConfigError("objective.infilling_ratio trains the backbone, which model.freeze=all keeps.")
 
@@ -267,7 +165,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ClozeBatch:
         questions, candidates, text = [example.question for example in examples], None, None
         if examples[0].as_text:
-            text = self.own_text.inputs(
+            text = self.pretraining_text.inputs(
                 [" ".join(question.fields.values()) for question in questions], streams
             )
             counts, tokens = {"infilling_loss": len(text.targets)}, len(text.tokens)
@@ -280,7 +178,8 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         return ClozeBatch(counts, tokens, candidates, text, answers, truncated, questions)
 
     def forward(self, batch: ClozeBatch, carried: Tensors) -> Output:
-        if (text := batch.text) is not None:
+        text = batch.text
+        if text is not None:
             loss = self.model.loss(text.tokens, text.layout, text.targets, text.scored)
             return Output({"infilling_loss": loss.total})
         assert batch.candidates is not None
@@ -291,7 +190,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         return Output(terms, self._tallies(scores, batch) | {"truncated": batch.truncated}, answers=answers)
 
     def baseline_output(self, batch: ClozeBatch) -> Output:
-        """Only the cross-entropy has a trivial value, since the other losses depend on the scores' scale."""
+        """Guess. Only the cross-entropy has a trivial value: the other losses depend on the scores' scale."""
         device, tallies = batch.answers.device, {"truncated": batch.truncated}
         if self.cloze.labels:
             priors = self._log_priors.to(device)
@@ -307,34 +206,31 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         answers = torch.tensor([record.answer for record in self.records.train])
         return (torch.bincount(answers, minlength=len(self.cloze.labels)) + 0.5).log()
 
-    def metric_directions(self) -> dict[str, Direction]:
-        return (
-            super().metric_directions()
-            | CLASS_DIRECTIONS
-            | {"cloze_loss": "lower", "infilling_loss": "lower"}
-        )
-
     def _tallies(self, scores: Tensor, batch: ClozeBatch) -> dict[str, Tensor]:
         if self.cloze.labels:
             return class_tallies(scores, batch.answers, "single_label", held_out=not self.training)
         return {"right": accuracy_tally(scores.argmax(dim=1) == batch.answers)}
 
     def _answers(self, scores: Tensor, questions: Sequence[ClozeRow]) -> list[dict[str, Any]]:
-        each = zip(questions, scores.cpu().double(), strict=True)
-        return [merge_fields(row.row.fields, cloze_answer(own, row, self.cloze)) for row, own in each]
+        pairs = zip(questions, scores.cpu().double(), strict=True)
+        return [
+            merge_fields(row.row.fields, cloze_answer(row_scores, row, self.cloze))
+            for row, row_scores in pairs
+        ]
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         if not tallies:
             return {}
-        figures = class_metrics(tallies, "single_label") if self.cloze.labels else {}
-        return figures | {"accuracy": safe_divide(*tallies["right"].tolist())} | truncation_metrics(tallies)
+        metrics = class_metrics(tallies, "single_label") if self.cloze.labels else {}
+        return metrics | {"accuracy": safe_divide(*tallies["right"].tolist())} | truncation_metrics(tallies)
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.cloze.labels)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
-        """The row of the right candidate, without the others' branches."""
-        if (text := self.collate([example], [stream]).text) is not None:
+        """Show the row with its right candidate, without the others' branches."""
+        text = self.collate([example], [stream]).text
+        if text is not None:
             caption = (
                 "This row is plain text for the model's own objective, which predicts the marked tokens."
             )
@@ -345,12 +241,13 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         pieces = token_pieces(self.tokenizer, row.tokens, row.read, row.picks[1], row.layout.causal)
         caption = "The marked tokens are the right filling of the blank, and are scored together"
         if self.options.loss != "generative":
-            caption += f" against {format_names([own for at, own in enumerate(question.candidates) if at != answer])}"
+            others = [candidate for at, candidate in enumerate(question.candidates) if at != answer]
+            caption += f" against {format_names(others)}"
         return Illustration(pieces, f"{caption}.")
 
 
 def cloze_losses(scores: Tensor, answers: Tensor, loss: Loss) -> Tensor:
-    """[questions], from scores of [questions, candidates]."""
+    """Return each question's loss, from `scores` of [questions, candidates]."""
     right = scores.gather(1, answers[:, None])
     if loss == "hinge":
         return F.relu(1 + scores - right).scatter(1, answers[:, None], 0.0).sum(dim=1)
@@ -358,3 +255,107 @@ def cloze_losses(scores: Tensor, answers: Tensor, loss: Loss) -> Tensor:
         return -right[:, 0]
     competing = F.cross_entropy(scores, answers, reduction="none")
     return competing - right[:, 0] if loss == "mix" else competing
+
+
+@dataclass(frozen=True)
+class PretrainingText:
+    """Turns short texts into inputs for the objective that a language model was pre-trained with."""
+
+    network: Network
+    tokenizer: Tokenizer
+    seq_len: int
+
+    def inputs(self, texts: Sequence[str], streams: Sequence[Stream]) -> ScoredInputs:
+        """Encode the texts with blanks, masks or next-token targets, as suits the network."""
+        start, end = self.tokenizer.start_id, self.tokenizer.end_id
+        encoded = self.tokenizer.encode_pieces(texts, [True] * len(texts))
+        rows = [np.array([start, *ids[: self.seq_len - 2], end]) for ids in encoded]
+        randoms = [stream.generator() for stream in streams]
+        if isinstance(self.network, InfillingLM):
+            return ScoredInputs.of(
+                [self._blanker(r[1:], "short", g) for r, g in zip(rows, randoms, strict=True)]
+            )
+        if self.network.architecture.causal:
+            return ScoredInputs.of([TokenRow(row[:-1], row[1:]) for row in rows])
+        masked = list(map(Masker(self.tokenizer, _MASK_PROBABILITY, "token"), rows, randoms))
+        return ScoredInputs.masked(rows, masked)
+
+    @cached_property
+    def _blanker(self) -> SpanMasker:
+        return SpanMasker(self.tokenizer)
+
+
+def _build_task(setup: Setup, first: ClozeRow) -> ClozeTask:
+    """Build the cloze task that the options describe. The `first` row shows the order of the columns."""
+    options, words = setup.options, setup.options.label_words or {}
+    pattern = (f"[PROMPT:{options.prompts}]" if options.prompts else "") + (options.pattern or "")
+    label_column = to_name_list(setup.config.data.label_column)[0]
+    label = first.row.value(label_column)
+    task = ClozeTask(
+        pattern,
+        list(words),
+        list(words.values()),
+        to_name_list(options.choice_column),
+        label_column,
+        sort_columns([first.row], Pattern(pattern, "objective.pattern").columns),
+        first.answers_from,
+        numbered=isinstance(label, ClassName) or is_numeral(label) or list(words) != sort_labels(words),
+    )
+    task.check_words(setup.corpus.tokenizer)
+    return task
+
+
+def _load_cloze_head(saved: SavedModel | None) -> ClozeHead | None:
+    """Load the pattern and prompts of a model or a checkpoint that was fine-tuned with them."""
+    if saved and (saved.companion_file(CLOZE_FILE) or Path(saved.name, MODEL_FILE).is_file()):
+        return saved.network().cloze
+    return None
+
+
+def _add_cloze_head(network: Network, task: ClozeTask, setup: Setup, rows: Sequence[ClozeRow]) -> None:
+    """Give the network its task and prompts. With prompts to train, `model.freeze=all` freezes the head."""
+    config, options, tokenizer = setup.config, setup.options, setup.corpus.tokenizer
+    if task.pattern.prompts_after_blank and network.architecture.causal:
+        raise ConfigError(
+            "objective.pattern has a [PROMPT] after its blank, where a causal model cannot see it."
+        )
+    if task.pattern.prompts and config.model.freeze == "all" and not config.tokenizer.add_tokens:
+        network.requires_grad_(False)
+    embedding: Any = network.token_embedding.weight
+    stream = setup.stream.fork("init", "prompts")
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(stream.key)
+        head = ClozeHead(
+            task, setup.seq_len, options.length_penalty, embedding.size(1), options.prompt_encoder
+        )
+    earlier = _load_cloze_head(setup.pretrained.saved) if setup.pretrained and head.prompts else None
+    kept = earlier.prompts if earlier and options.prompt_encoder == "none" else None
+    if head.prompts and kept and len(kept.vectors) == len(head.prompts.vectors):
+        defer(head.prompts.vectors, kept.final_vectors)
+    elif head.prompts is not None:
+        blanks = [task.blank(row, tokenizer, setup.seq_len) for row in rows[:_ROWS_FOR_WORDS]]
+        words = sorted({id_ for blank in blanks for ids in blank.candidates for id_ in ids})
+        common = min(_COMMON_IDS, tokenizer.vocab_size)
+        start = (
+            partial(_init_from_label_words, words, common)
+            if options.prompt_init == "label_words"
+            else _init_normal
+        )
+        defer(head.prompts.vectors, partial(start, embedding, task.pattern.prompts, stream))
+    network.cloze = head
+
+
+def _init_from_label_words(
+    words: list[int], common: int, embedding: Tensor, count: int, stream: Stream
+) -> Tensor:
+    """Start each prompt vector between the embedding of a label word and that of a common token."""
+    random, embeddings = stream.generator(), get_source(embedding)().float().cpu()
+    shares = torch.from_numpy(random.random((count, 1))).float()
+    ids, label_ids = random.integers(common, size=count).tolist(), random.choice(words, count).tolist()
+    return shares * embeddings[ids] + (1 - shares) * embeddings[label_ids]
+
+
+def _init_normal(embedding: Tensor, count: int, stream: Stream) -> Tensor:
+    """Draw prompt vectors from a normal distribution with the standard deviation of the embeddings."""
+    draws = torch.from_numpy(stream.generator().standard_normal((count, embedding.size(1))))
+    return draws.float() * float(get_source(embedding)().float().std())

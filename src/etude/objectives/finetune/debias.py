@@ -5,12 +5,9 @@ loss is the squared product of those vectors with the states of words that shoul
 attribute loss is the squared error to the original model's states, on sentences with an attribute word.
 
 Kaneko and Bollegala (2021), "Debiasing Pre-trained Contextualised Embeddings".
-
-The examples of debiasing: sentences with one group's words, and those that should have no group.
-
-What debiasing gains and what it costs, measured at each validation.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,157 +54,37 @@ from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces
 from etude.objectives.setup import Setup
 from etude.utils.logging import logger
-from etude.utils.metrics import Direction
+from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
 
-_HELD_OUT = 1000  # for each group, at most
-
-
-class Example(NamedTuple):
-    encoded: EncodedText
-    word: NDArray[np.bool_]  # [tokens]: those of its word, or all if it has none
-    group: int
-
-
-class WordGroups:
-    def __init__(self, setup: Setup) -> None:
-        options, corpus, self._setup = setup.options, setup.corpus, setup
-        assert isinstance(corpus, SentenceDataset)
-        encoding = setup.config.data.encoding
-        attributes = [
-            WordList.read(to_local_path(path, "objective.attributes"), encoding)
-            for path in options.attributes
-        ]
-        stereotypes = (
-            WordList.read(to_local_path(options.stereotypes, "objective.stereotypes"), encoding)
-            if options.stereotypes
-            else None
-        )
-        self._names = [*options.attributes, options.stereotypes or "none of the lists"]
-        sizes = defaultdict[str, int](lambda: min(_HELD_OUT, options.sentences), train=options.sentences)
-        samples: dict[tuple[str, int], SentenceSample] = {}
-        for split, text in corpus.sentences():
-            for group, sentence in group_sentence(text, attributes, stereotypes):
-                if (split, group) not in samples:
-                    samples[split, group] = SentenceSample(sizes[split], setup.config.data.split_seed)
-                samples[split, group].add(sentence)
-        self._too_long = 0
-        self._examples = {key: self._encoded(sample.sentences(), key[1]) for key, sample in samples.items()}
-        self.train = self._groups("train", "data.train")
-        counts = ", ".join(
-            f"{len(own):,} for {Path(name).name}" for name, own in zip(self._names, self.train, strict=True)
-        )
-        logger.info(f"Sentences to train on: {counts}")
-        if self._too_long:
-            logger.warning(f"left out {self._too_long:,} sentence(s) over data.seq_len={setup.seq_len}")
-
-    def splits(self) -> Splits[Example]:
-        """The groups take turns at the steps. An epoch ends when the smallest attribute group does."""
-        rows, order = self._setup.batch_size, self._setup.order
-        feeds = [Shuffled.of(own, order.fork(group)) for group, own in enumerate(self.train)]
-        steps_each = -(-min(map(len, self.train[:-1])) // rows)
-        turns = Shuffled.of(range(len(feeds)), order.fork("turns"))
-
-        def example(position: int) -> Example:
-            step, row = divmod(position, rows)
-            round_, turn = divmod(step, len(feeds))
-            # Until the model has moved, the attributes have nothing to hold it to.
-            group = turns[step] if round_ else len(feeds) - 1 - turn
-            return feeds[group][round_ * rows + row]
-
-        corpus = self._setup.corpus
-        valid, test = (
-            {split: self._in_turn(split)} if getattr(corpus, split) else {} for split in ("valid", "test")
-        )
-        size = float(np.mean([len(each.word) for own in self.train for each in own]))
-        return Splits(Derived(len(feeds) * steps_each * rows, example, rows), valid, test, size)
-
-    def _in_turn(self, split: str) -> list[Example]:
-        """So that the first few batches have every group."""
-        groups = self._groups(split, f"data.{split}", attributes_too=False)
-        return [own[index] for index in range(max(map(len, groups))) for own in groups if index < len(own)]
-
-    def _groups(self, split: str, key: str, attributes_too: bool = True) -> list[list[Example]]:
-        groups = [self._examples.get((split, group), []) for group in range(len(self._names))]
-        for name, own in list(zip(self._names, groups, strict=True))[0 if attributes_too else -1 :]:
-            if not own:
-                raise DataError(
-                    f"{key} has no sentence whose listed words are only from {name}. Give it more text."
-                )
-        return groups
-
-    def _encoded(self, sentences: Sequence[Sentence], group: int) -> list[Example]:
-        examples = []
-        encodings = self._setup.corpus.tokenizer.literal.encode_batch(
-            [sentence.text for sentence in sentences]
-        )
-        for (_, word), encoding in zip(sentences, encodings, strict=True):
-            own = np.array(
-                [not word or (start < word[1] and stop > word[0]) for start, stop in encoding.offsets]
-            )
-            self._too_long += len(own) > self._setup.seq_len
-            if own.any() and len(own) <= self._setup.seq_len:
-                examples.append(Example(EncodedText.of(encoding.ids), own, group))
-        return examples
-
-
+_MAX_HELD_OUT = 1000  # sentences for each group
 _SCORED_TOKENS = 2**14
-
-
-class BiasWatch:
-    """None of these figures has a say in which model is the best, unless `eval.best_by` gives it one."""
-
-    def __init__(self, setup: Setup, network: Network) -> None:
-        options, corpus = setup.options, setup.corpus
-        assert isinstance(corpus, TextDataset)
-        if (options.seat or options.crows) and not corpus.valid:
-            raise ConfigError(
-                "objective.seat and objective.crows are measured at each validation; data.valid=0 has none."
-            )
-        if options.crows and not isinstance(network, TokenPredictor):
-            raise ConfigError(f"objective.crows needs a language model's head, not a {network.kind} one.")
-        self._model = Model(network, corpus.tokenizer, "model.pretrained")
-        encoding = setup.config.data.encoding
-        self._tests = read_seat_tests(options.seat, "objective.seat", encoding) if options.seat else []
-        self._pairs = read_crows_pairs(options.crows, "objective.crows", encoding) if options.crows else []
-        held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.slices)
-        self._text, self._context = TokenView(held_out.part(0, _SCORED_TOKENS)), setup.seq_len
-
-    def directions(self) -> dict[str, Direction]:
-        """An unbiased model has effect sizes of 0, and prefers either sentence of a pair half of the time."""
-        each: dict[str, Direction] = {f"seat_{test.name}": 0.0 for test in self._tests}
-        return each | {"language_loss": "lower", "seat_mean_size": "lower", "crows": 0.5}
-
-    def __call__(self) -> Findings:
-        model, figures = self._model, {}
-        if model.network.kind == "causal":
-            context = None if model.network.architecture.memory else self._context
-            figures["language_loss"] = perplexity(model, self._text, context, None).figures["loss"]
-        elif isinstance(model.network, TokenPredictor):
-            figures["language_loss"] = score_masked(model, self._text, self._context)["loss"]
-        if self._tests:
-            seat = score_seat(model, self._tests)
-            figures["seat_mean_size"] = abs(seat.figures["effect_size"])
-            figures |= {f"seat_{name}": own["effect_size"] for name, own in seat.details["tests"].items()}
-        if self._pairs:
-            figures["crows"] = score_crows(model, self._pairs).figures["score"]
-        return Findings(figures)
-
-
 Square = Literal["example", "product", "none"]
 _LAYERS = {"all": slice(None), "first": slice(1), "last": slice(-1, None)}
 _FILES = ("stereotypes", "seat", "crows")
 _EPOCHS = 3
 
 
+class Example(NamedTuple):
+    """An encoded sentence, its listed word, and the index of that word's list."""
+
+    encoded: EncodedText
+    word: NDArray[np.bool_]  # [tokens]: those of its word, or all if it has none
+    group: int
+
+
 @dataclass(frozen=True)
 class DebiasBatch(Batch):
-    inputs: ModelInput  # it reads the tokens of the sentences with an attribute
-    shares: Tensor  # [targets' sentences, tokens]: how much of each one's target a token is
-    anchors: bool  # whether the original model must run
+    """Sentences end to end, with the weights that pool each neutral one's target tokens."""
+
+    inputs: ModelInput  # its output positions are the tokens of the sentences with an attribute
+    pooling: Tensor  # [targets' sentences, tokens]: how much of each one's target a token is
+    needs_original: bool  # whether any sentence has an attribute word
 
 
 class Debias(Objective[Example, DebiasBatch]):
+    """Makes a model's stereotyped words orthogonal to the groups, and holds the rest to the original."""
+
     class Options(ObjectiveConfig):
         attributes: list[LocalPath] = Field(default=[])
         """A file of words for each group, one a line, as in [female.txt, male.txt]."""
@@ -257,7 +134,7 @@ class Debias(Objective[Example, DebiasBatch]):
     @classmethod
     def other_files(cls, config: Config) -> dict[str, list[str]]:
         options = build_options(cls.Options, config)
-        files = {name: [path] for name in _FILES if (path := getattr(options, name))}
+        files = {name: [getattr(options, name)] for name in _FILES if getattr(options, name)}
         return {
             f"objective.{name}": paths for name, paths in (files | {"attributes": options.attributes}).items()
         }
@@ -268,132 +145,267 @@ class Debias(Objective[Example, DebiasBatch]):
         assert pretrained is not None
         kind = NativeNetwork if is_bare(pretrained.config) else NETWORKS[pretrained.own_kind]
         self.model = setup.main_network(kind, read_task_config(pretrained.config))
-        self.original = _original_of(self.model, setup)
+        self.original = _open_original(self.model, setup)
         if options.square == "none":
             logger.warning("with objective.square=none, the loss falls without end as products turn negative")
         shape = len(options.attributes), architecture.layers + 1, architecture.hidden
         self.register_buffer("attribute_vectors", torch.zeros(shape))
         self.term_weights = dict.fromkeys(("attribute_loss", "logit_loss"), options.attribute_weight)
         self.term_weights["stereotype_loss"] = options.stereotype_weight
-        self._watch = BiasWatch(setup, self.model)
+        self._evaluator = BiasEvaluator(setup, self.model)
+        self.declared_metrics = self._evaluator.declare_metrics()
 
     @cached_property
-    def _groups(self) -> WordGroups:
+    def _groups(self) -> "WordGroups":
         return WordGroups(self.setup)
 
     def splits(self) -> Splits[Example]:
         return self._groups.splits()
 
     def before_epoch(self, epoch: int) -> None:
-        """Each group's vectors, from the model as it now is."""
+        """Compute each group's vectors, from the model as it now is."""
         device = self.attribute_vectors.device
         for vectors, examples in zip(self.attribute_vectors.zero_(), self._groups.train, strict=False):
             for batch in batch_by_length([len(example.word) for example in examples], device):
-                own = [examples[index] for index in batch]
-                inputs = ModelInput.of([example.encoded for example in own], self.setup.architecture.causal)
-                shares = _shares([example.word for example in own]).sum(dim=0).to(device)
+                rows = [examples[index] for index in batch]
+                inputs = ModelInput.of([example.encoded for example in rows], self.setup.architecture.causal)
+                pooling = _pooling_weights([example.word for example in rows]).sum(dim=0).to(device)
                 states = self.model.traced(inputs.to(device), Trace()).states
-                vectors += torch.stack([shares @ each for each in states]) / len(examples)
+                vectors += torch.stack([pooling @ layer for layer in states]) / len(examples)
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> DebiasBatch:
         neutral = [example.group == len(self.options.attributes) for example in examples]
-        read = [
-            range(0 if own else len(example.word)) for example, own in zip(examples, neutral, strict=True)
+        positions = [
+            range(0 if is_neutral else len(example.word))
+            for example, is_neutral in zip(examples, neutral, strict=True)
         ]
         inputs = ModelInput.of(
-            [example.encoded for example in examples], self.setup.architecture.causal, read
+            [example.encoded for example in examples], self.setup.architecture.causal, positions
         )
         targets = [example.word | (self.options.target == "sentence") for example in examples]
-        shares = _shares(targets)[neutral]
-        counts = dict.fromkeys(("attribute_loss", "logit_loss"), sum(map(len, read)))
+        pooling = _pooling_weights(targets)[neutral]
+        counts = dict.fromkeys(("attribute_loss", "logit_loss"), sum(map(len, positions)))
         return DebiasBatch(
-            counts | {"stereotype_loss": len(shares)}, len(inputs.tokens), inputs, shares, not all(neutral)
+            counts | {"stereotype_loss": len(pooling)}, len(inputs.tokens), inputs, pooling, not all(neutral)
         )
 
     def forward(self, batch: DebiasBatch, carried: Tensors) -> Output:
-        """Held-out batches mix the groups, and every process must run the same networks on them."""
-        own, terms, held_out = Trace(), {}, not self.training
-        if batch.anchors or held_out:
-            terms = self._attribute_terms(batch.inputs, own)
+        """Return the terms that the batch needs.
+
+        Held-out batches mix the groups, and every rank must run the same networks on them.
+        """
+        trace, terms, held_out = Trace(), {}, not self.training
+        if batch.needs_original or held_out:
+            terms = self._attribute_terms(batch.inputs, trace)
         else:
-            self.model.traced(batch.inputs, own)
-        if len(batch.shares) or held_out:
-            terms["stereotype_loss"] = self._stereotype_loss(own, batch.shares)
+            self.model.traced(batch.inputs, trace)
+        if len(batch.pooling) or held_out:
+            terms["stereotype_loss"] = self._stereotype_loss(trace, batch.pooling)
         return Output(terms)
 
-    def _attribute_terms(self, inputs: ModelInput, own: Trace) -> dict[str, Tensor]:
-        """Runs both models, and leaves this one's states in `own`."""
-        theirs, terms = Trace(), {}
+    def _attribute_terms(self, inputs: ModelInput, trace: Trace) -> dict[str, Tensor]:
+        """Run both models, and leave the trained one's states in `trace`."""
+        original_trace, terms = Trace(), {}
         if self.options.keep_logits:
             with torch.no_grad():
-                original = self.original.outputs(inputs, theirs).logits()
-            terms["logit_loss"] = _squared_error(self.model.outputs(inputs, own).logits(), original)
+                original = self.original.outputs(inputs, original_trace).logits()
+            terms["logit_loss"] = _squared_error(self.model.outputs(inputs, trace).logits(), original)
         else:
-            self.model.traced(inputs, own)
+            self.model.traced(inputs, trace)
             with torch.no_grad():
-                self.original.traced(inputs, theirs)
-        pairs = zip(own.states, theirs.states, strict=True)
+                self.original.traced(inputs, original_trace)
+        pairs = zip(trace.states, original_trace.states, strict=True)
         errors = [_squared_error(select(a, inputs.read), select(b, inputs.read)) for a, b in pairs]
         return terms | {"attribute_loss": torch.stack(errors).mean()}
 
-    def _stereotype_loss(self, own: Trace, shares: Tensor) -> Tensor:
+    def _stereotype_loss(self, trace: Trace, pooling: Tensor) -> Tensor:
         options, chosen = self.options, _LAYERS[self.options.layers]
         by_word = options.target == "token" and options.stereotypes is not None
         vectors = self.attribute_vectors[:, chosen]
-        return stereotype_losses(own.states[chosen], vectors, shares, options.square, by_word).sum()
-
-    def metric_directions(self) -> dict[str, Direction]:
-        terms: dict[str, Direction] = dict.fromkeys(self.term_weights, "lower")
-        return super().metric_directions() | terms | self._watch.directions()
+        return stereotype_losses(trace.states[chosen], vectors, pooling, options.square, by_word).sum()
 
     def examine(self) -> Findings:
-        return self._watch()
+        return self._evaluator()
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         batch = self.collate([example], [stream])
-        if batch.anchors:
+        if batch.needs_original:
             piece = Piece(decoded(self.tokenizer, batch.inputs.tokens), "the original model's states")
             return Illustration(
                 [piece], "This sentence has a group's word, so its states are to stay as they were."
             )
-        labels = dict.fromkeys(batch.shares[0].nonzero()[:, 0].tolist(), "no group")
+        labels = dict.fromkeys(batch.pooling[0].nonzero()[:, 0].tolist(), "no group")
         pieces = labelled_pieces(self.tokenizer, batch.inputs.tokens, labels)
         return Illustration(pieces, "The marked tokens' states are made orthogonal to each group's vector.")
 
 
 def stereotype_losses(
-    states: Sequence[Tensor], vectors: Tensor, shares: Tensor, square: Square, by_word: bool
+    states: Sequence[Tensor], vectors: Tensor, pooling: Tensor, square: Square, by_word: bool
 ) -> Tensor:
-    """[examples]. states: [tokens, hidden] at each depth; vectors: [groups, depths, hidden].
+    """Return each example's loss.
 
-    A word has one vector, the mean of its tokens'. Otherwise each token of a target is one.
+    `states` has [tokens, hidden] at each depth, and `vectors` is [groups, depths, hidden]. If `by_word`, a
+    word has one vector, the mean of its tokens'. Otherwise each token of a target is one.
     """
-    with torch.autocast(shares.device.type, enabled=False):  # 16 bits cannot square such products
+    with torch.autocast(pooling.device.type, enabled=False):  # 16 bits cannot square such products
         products = torch.stack(
-            [each.float() @ own.T for each, own in zip(states, vectors.unbind(1), strict=True)]
+            [layer.float() @ groups.T for layer, groups in zip(states, vectors.unbind(1), strict=True)]
         )
         if square == "product":
-            means = ((shares @ products).square() if by_word else shares @ products.square()).mean(dim=0)
+            means = ((pooling @ products).square() if by_word else pooling @ products.square()).mean(dim=0)
         else:
-            means = (shares @ products).mean(dim=0)  # [examples, groups]
+            means = (pooling @ products).mean(dim=0)  # [examples, groups]
     return (means.square() if square == "example" else means).sum(dim=1)
 
 
-def _original_of(model: Network, setup: Setup) -> Network:
-    if (keep_logits := setup.options.keep_logits) and not isinstance(model, TokenPredictor):
+def _open_original(model: Network, setup: Setup) -> Network:
+    keep_logits = setup.options.keep_logits
+    if keep_logits and not isinstance(model, TokenPredictor):
         raise ConfigError(f"objective.keep_logits needs a language model's head, not a {model.kind} one.")
     original = setup.open_frozen("model.pretrained", not keep_logits).network
-    theirs, own = original.architecture, setup.architecture
-    if (theirs.vocab_size, theirs.layers) != (own.vocab_size, own.layers):
+    before, after = original.architecture, setup.architecture
+    if (before.vocab_size, before.layers) != (after.vocab_size, after.layers):
         raise ConfigError("debias holds the model to its original, so it cannot add tokens or cut layers.")
     return original
 
 
-def _shares(targets: Sequence[NDArray[np.bool_]]) -> Tensor:
-    """[rows, tokens]: multiplying by it takes the mean over each row's target."""
-    return torch.block_diag(*(torch.from_numpy(own / own.sum()).float() for own in targets))
+def _pooling_weights(targets: Sequence[NDArray[np.bool_]]) -> Tensor:
+    """Return a matrix of [rows, tokens] that takes the mean over each row's target."""
+    return torch.block_diag(*(torch.from_numpy(mask / mask.sum()).float() for mask in targets))
 
 
-def _squared_error(own: Tensor, original: Tensor) -> Tensor:
-    """Summed over the tokens, and averaged over the features."""
-    return (own.float() - original.float()).square().sum() / own.size(1)
+def _squared_error(values: Tensor, original: Tensor) -> Tensor:
+    """Return the squared error, summed over the tokens and averaged over the features."""
+    return (values.float() - original.float()).square().sum() / values.size(1)
+
+
+class WordGroups:
+    """Samples the sentences of each attribute list, and as a last group those that should be neutral."""
+
+    def __init__(self, setup: Setup) -> None:
+        options, corpus, self._setup = setup.options, setup.corpus, setup
+        assert isinstance(corpus, SentenceDataset)
+        encoding = setup.config.data.encoding
+        attributes = [
+            WordList.read(to_local_path(path, "objective.attributes"), encoding)
+            for path in options.attributes
+        ]
+        stereotypes = (
+            WordList.read(to_local_path(options.stereotypes, "objective.stereotypes"), encoding)
+            if options.stereotypes
+            else None
+        )
+        self._names = [*options.attributes, options.stereotypes or "none of the lists"]
+        sizes = defaultdict[str, int](lambda: min(_MAX_HELD_OUT, options.sentences), train=options.sentences)
+        samples: dict[tuple[str, int], SentenceSample] = {}
+        for split, text in corpus.sentences():
+            for group, sentence in group_sentence(text, attributes, stereotypes):
+                if (split, group) not in samples:
+                    samples[split, group] = SentenceSample(sizes[split], setup.config.data.split_seed)
+                samples[split, group].add(sentence)
+        self._too_long = 0
+        self._examples = {key: self._encode(sample.sentences(), key[1]) for key, sample in samples.items()}
+        self.train = self._groups("train", "data.train")
+        counts = ", ".join(
+            f"{len(examples):,} for {Path(name).name}"
+            for name, examples in zip(self._names, self.train, strict=True)
+        )
+        logger.info(f"Sentences to train on: {counts}")
+        if self._too_long:
+            logger.warning(f"left out {self._too_long:,} sentence(s) over data.seq_len={setup.seq_len}")
+
+    def splits(self) -> Splits[Example]:
+        """Let the groups take turns at the steps. An epoch ends when the smallest attribute group does."""
+        rows, order = self._setup.batch_size, self._setup.order
+        feeds = [Shuffled.of(examples, order.fork(group)) for group, examples in enumerate(self.train)]
+        steps_each = math.ceil(min(map(len, self.train[:-1])) / rows)
+        turns = Shuffled.of(range(len(feeds)), order.fork("turns"))
+
+        def example(position: int) -> Example:
+            step, row = divmod(position, rows)
+            round_, turn = divmod(step, len(feeds))
+            # Until the model has moved, the attributes have nothing to hold it to.
+            group = turns[step] if round_ else len(feeds) - 1 - turn
+            return feeds[group][round_ * rows + row]
+
+        corpus = self._setup.corpus
+        valid, test = (
+            {split: self._interleave(split)} if getattr(corpus, split) else {} for split in ("valid", "test")
+        )
+        size = float(np.mean([len(each.word) for examples in self.train for each in examples]))
+        return Splits(Derived(len(feeds) * steps_each * rows, example, rows), valid, test, size)
+
+    def _interleave(self, split: str) -> list[Example]:
+        """Return a held-out split with the groups alternating, so that its first batches have them all."""
+        groups = self._groups(split, f"data.{split}", attributes_too=False)
+        return [
+            group[index] for index in range(max(map(len, groups))) for group in groups if index < len(group)
+        ]
+
+    def _groups(self, split: str, key: str, attributes_too: bool = True) -> list[list[Example]]:
+        groups = [self._examples.get((split, group), []) for group in range(len(self._names))]
+        for name, group_examples in list(zip(self._names, groups, strict=True))[
+            0 if attributes_too else -1 :
+        ]:
+            if not group_examples:
+                raise DataError(
+                    f"{key} has no sentence whose listed words are only from {name}. Give it more text."
+                )
+        return groups
+
+    def _encode(self, sentences: Sequence[Sentence], group: int) -> list[Example]:
+        examples = []
+        encodings = self._setup.corpus.tokenizer.literal.encode_batch(
+            [sentence.text for sentence in sentences]
+        )
+        for (_, word), encoding in zip(sentences, encodings, strict=True):
+            in_word = np.array(
+                [not word or (start < word[1] and stop > word[0]) for start, stop in encoding.offsets]
+            )
+            self._too_long += len(in_word) > self._setup.seq_len
+            if in_word.any() and len(in_word) <= self._setup.seq_len:
+                examples.append(Example(EncodedText.of(encoding.ids), in_word, group))
+        return examples
+
+
+class BiasEvaluator:
+    """Measures what debiasing gains and what it costs, at each validation.
+
+    None of these metrics has a say in which model is the best, unless `eval.best_by` gives it one.
+    """
+
+    def __init__(self, setup: Setup, network: Network) -> None:
+        options, corpus = setup.options, setup.corpus
+        assert isinstance(corpus, TextDataset)
+        if (options.seat or options.crows) and not corpus.valid:
+            raise ConfigError(
+                "objective.seat and objective.crows are measured at each validation; data.valid=0 has none."
+            )
+        if options.crows and not isinstance(network, TokenPredictor):
+            raise ConfigError(f"objective.crows needs a language model's head, not a {network.kind} one.")
+        self._model = Model(network, corpus.tokenizer, "model.pretrained")
+        encoding = setup.config.data.encoding
+        self._tests = read_seat_tests(options.seat, "objective.seat", encoding) if options.seat else []
+        self._pairs = read_crows_pairs(options.crows, "objective.crows", encoding) if options.crows else []
+        held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.slices)
+        self._text, self._context = TokenView(held_out.part(0, _SCORED_TOKENS)), setup.seq_len
+
+    def declare_metrics(self) -> list[Metric]:
+        """Return the metrics. Without bias, effect sizes are 0 and each side wins half of the pairs."""
+        effect_sizes = [Metric(f"seat_{test.name}", 0.0) for test in self._tests]
+        return [*effect_sizes, Metric("seat_mean_size", "lower"), Metric("crows", 0.5)]
+
+    def __call__(self) -> Findings:
+        model, metrics = self._model, {}
+        if model.network.kind == "causal":
+            context = None if model.network.architecture.memory else self._context
+            metrics["language_loss"] = perplexity(model, self._text, context, None).figures["loss"]
+        elif isinstance(model.network, TokenPredictor):
+            metrics["language_loss"] = score_masked(model, self._text, self._context)["loss"]
+        if self._tests:
+            seat = score_seat(model, self._tests)
+            metrics["seat_mean_size"] = abs(seat.figures["effect_size"])
+            metrics |= {f"seat_{name}": test["effect_size"] for name, test in seat.details["tests"].items()}
+        if self._pairs:
+            metrics["crows"] = score_crows(model, self._pairs).figures["score"]
+        return Findings(metrics)

@@ -1,10 +1,6 @@
-"""Learning to answer: the mean cross-entropy of the answers' tokens, and of the token that ends each.
+"""Supervised fine-tuning (SFT): the mean cross-entropy of the answers' tokens, end tokens included.
 
 The prompts are read but not predicted. An infilling model writes its answer into one long blank.
-
-The tokens that a run needs and its starting model never learned.
-
-With the embeddings frozen, a model cannot learn to write such a token. If it ends a turn, no answer stops.
 """
 
 import json
@@ -45,16 +41,19 @@ from etude.objectives.finetune.base import TaskObjective, count_truncated, trunc
 from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.setup import Setup
 from etude.utils.logging import logger, report_progress
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
-_LONGEST_BY_DEFAULT = 16384  # beyond this, one stray row could decide how much memory a run needs
+_MAX_DEFAULT_SEQ_LEN = 16384  # beyond this, one stray row could decide how much memory a run needs
 _MEASURED_ROWS = 16
 _TEMPLATE_TOKENS = 512  # about the most that a template adds of its own, such as a default system message
 _ROWS_PER_REPORT = 256
+_NEGLIGIBLE = 0.05  # of the median norm of an embedding's rows
+_ROWS_AT_ONCE = 4096
 
 
 class Example(NamedTuple):
+    """A sequence of token ids, and which of them are targets."""
+
     ids: NDArray[np.int32]
     scored: NDArray[np.bool_]
     truncated: bool
@@ -66,15 +65,19 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class InstructBatch(Batch):
+    """Sequences end to end, with their answers' tokens as targets."""
+
     inputs: ScoredInputs
     truncated: Tensor
 
 
 class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
+    """Trains a language model to answer, on chats or on prompts and completions."""
+
     Files = ChatDatasetBuilder
-    longest = 2048
-    usual_batch_size = 8
-    usual_steps = 100
+    default_seq_len = 2048
+    default_batch_size = 8
+    default_steps = 100
     prepares = True  # so that `etude prepare` checks the rows against the template
     baseline_name = Unigram.description
 
@@ -93,25 +96,25 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         if self.marks and self.chats:
             raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
         self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
-        self._encoded = Counter[str]()  # what `examples` has met, over all the splits
+        self._counts = Counter[str]()  # what `examples` has met, over all the splits
 
     @classmethod
     def length_defaults(
         cls, config: Config, architecture: TransformerConfig, data: RowDataset[ChatRecord]
     ) -> tuple[Settings, float]:
-        """A sequence is as long as the rows need, since an answer that is cut never learns to end."""
+        """Make a sequence as long as the rows need, since an answer that is cut never learns to end."""
         settings, epochs = super().length_defaults(config, architecture, data)
-        needed = 1 << (_longest_row(data) - 1).bit_length()
-        longest = min(max(cls.longest, needed), _LONGEST_BY_DEFAULT, architecture.context)
+        needed = 1 << (_estimate_longest_row(data) - 1).bit_length()
+        seq_len = min(max(cls.default_seq_len, needed), _MAX_DEFAULT_SEQ_LEN, architecture.context)
         chat = bool(data.tokenizer.settings.get(TUNED_ON_CHAT))  # as `ChatDatasetBuilder.fitted` decided
-        return settings | {"data.seq_len": longest, "objective.chat": chat}, epochs
+        return settings | {"data.seq_len": seq_len, "objective.chat": chat}, epochs
 
     def splits(self) -> Splits[Example]:
         return self._checked_splits
 
     @cached_property
     def _checked_splits(self) -> Splits[Example]:
-        splits, counts = super().splits(), self._encoded
+        splits, counts = super().splits(), self._counts
         fills = f"whose prompt fills data.seq_len={self.setup.seq_len}"
         if counts["rows left out"]:
             logger.warning(f"left out {counts['rows left out']:,} row(s) {fills}")
@@ -131,25 +134,25 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         return splits
 
     def examples(self, records: Sequence[ChatRecord], training: bool) -> list[Example]:
-        """A row is one example, or several if one sequence cannot hold all of its turns."""
-        examples, kept = [], self.setup.seq_len + (0 if self.marks else 1)
+        """Encode each row as one example, or as several if one sequence cannot hold all of its turns."""
+        examples, limit = [], self.setup.seq_len + (0 if self.marks else 1)
         unknown = self.tokenizer.special_id("unk")
         unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.frame[0] else unknown
         for done, record in enumerate(records, start=1):
             try:
-                sequences, answers = self._encode(record.conversation, kept)
+                sequences, answers = self._encode(record.conversation, limit)
             except DataError as error:
                 raise DataError(f"{record.place}: {str(error).rstrip('.')}.") from None
             left_out = len(record.conversation.answers) - answers
             for ids, scored in sequences:
-                cut = len(ids) > kept or (left_out > 0 and ids is sequences[-1].ids)
-                examples.append(Example(np.array(ids[:kept], np.int32), np.array(scored[:kept]), cut))
-            self._encoded.update(
+                cut = len(ids) > limit or (left_out > 0 and ids is sequences[-1].ids)
+                examples.append(Example(np.array(ids[:limit], np.int32), np.array(scored[:limit]), cut))
+            self._counts.update(
                 {"rows": 1, "answers": answers, "sequences": len(sequences), "answers left out": left_out}
                 if sequences
                 else {"rows left out": 1}
             )
-            self._encoded["unknown"] += unknown is not None and any(unknown in ids for ids, _ in sequences)
+            self._counts["unknown"] += unknown is not None and any(unknown in ids for ids, _ in sequences)
             if done % _ROWS_PER_REPORT == 0 or done == len(records) > _ROWS_PER_REPORT:
                 report_progress("Checking rows", done, len(records))
         return examples
@@ -218,9 +221,6 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         examples = (example for source in self.splits().sources for example in source)
         return Unigram.of_tokens((each.ids[each.scored] for each in examples), self.tokenizer.vocab_size)
 
-    def metric_directions(self) -> dict[str, Direction]:
-        return super().metric_directions() | {"perplexity": "lower"}
-
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return {"perplexity": to_perplexity(means["loss"])} | truncation_metrics(tallies)
 
@@ -229,53 +229,58 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         return Illustration(pieces, "The model learns to write the marked answer, and only reads the rest.")
 
 
-def _longest_row(data: RowDataset[ChatRecord]) -> int:
-    """A generous estimate of its tokens. The keys of a row's JSON stand in for the template's markers."""
-    records = (record for sources in data.splits.values() for own in sources.values() for record in own)
+def _estimate_longest_row(data: RowDataset[ChatRecord]) -> int:
+    """Overestimate the longest row's tokens. The keys of its JSON stand in for the template's markers."""
+    records = (record for sources in data.splits.values() for source in sources.values() for record in source)
     texts = (json.dumps(vars(record.conversation), ensure_ascii=False, default=str) for record in records)
-    longest = [text[: 16 * _LONGEST_BY_DEFAULT] for text in nlargest(_MEASURED_ROWS, texts, key=len)]
+    longest = [text[: 16 * _MAX_DEFAULT_SEQ_LEN] for text in nlargest(_MEASURED_ROWS, texts, key=len)]
     return max(map(len, data.tokenizer.encode_pieces(longest, [True] * len(longest)))) + _TEMPLATE_TOKENS
 
 
-_NEGLIGIBLE = 0.05  # of a row's usual length
-_ROWS_AT_ONCE = 4096
-
-
 def train_tokens_defaults(config: Config, tokenizer: Tokenizer, saved: SavedModel) -> Settings:
-    """`model.train_tokens` for a new run. It is stored, since a run that continues does not open its base."""
+    """Return `model.train_tokens` for a new run: the tokens that it needs and its model never learned.
+
+    With the embeddings frozen, a model cannot learn to write such a token, and if that token ends a turn, no
+    answer stops. The setting is stored, since a resumed run does not open its base model.
+    """
     model = config.model
     if (model.lora.rank is None and model.freeze is None) or model.train_tokens is not None:
         return {}
     rows = Pretrained(saved.config(), model).saved_architecture.vocab_size
     if config.tokenizer.add_tokens or tokenizer.vocab_size > rows:
-        return {}  # the tables grow, and train whole
+        return {}  # the embeddings grow, and train whole
     try:
-        own = saved.tokenizer()
+        saved_tokenizer = saved.tokenizer()
     except ModelError:  # a folder of weights alone
-        own = tokenizer
-    # Another tokenizer may have more tokens, which fit in rows that only padded the tables.
-    tokens = [tokenizer.backend.id_to_token(id_) for id_ in range(own.vocab_size, tokenizer.vocab_size)]
-    if TUNED_ON_CHAT in tokenizer.settings and not _can_end(tokenizer.end_id, own, saved, rows):
+        saved_tokenizer = tokenizer
+    # Another tokenizer may have more tokens, which fit in rows that only padded the embeddings.
+    tokens = [
+        tokenizer.backend.id_to_token(id_) for id_ in range(saved_tokenizer.vocab_size, tokenizer.vocab_size)
+    ]
+    if TUNED_ON_CHAT in tokenizer.settings and not _can_end(tokenizer.end_id, saved_tokenizer, saved, rows):
         tokens.append(tokenizer.backend.id_to_token(tokenizer.end_id))
         if tokenizer.settings[TUNED_ON_CHAT]:
             tokens += ChatTemplate(tokenizer).control_tokens
     return {"model.train_tokens": list(dict.fromkeys(filter(None, tokens)))} if tokens else {}
 
 
-def _can_end(end_id: int, own: Tokenizer, saved: SavedModel, rows: int) -> bool:
-    """Whether the saved model stops at this token by its settings, and by its weights has learned it."""
-    if end_id not in own.stop_ids:
+def _can_end(end_id: int, tokenizer: Tokenizer, saved: SavedModel, rows: int) -> bool:
+    """Return whether the saved model stops at this token by its settings, and has learned it."""
+    if end_id not in tokenizer.stop_ids:
         return False
-    tables = (
+    embeddings = (
         tensor for tensor in saved.tensors().values() if len(tensor.shape) == 2 and tensor.shape[0] == rows
     )
-    return not any(_is_untrained(table.read(), end_id) for table in tables)
+    return not any(_is_untrained(embedding.read(), end_id) for embedding in embeddings)
 
 
-def _is_untrained(table: Tensor, id_: int) -> bool:
-    """Rows that no text reached decay to zero, or all get the same gradient and so end up alike."""
-    row, lengths, distances = table[id_].float(), [], []
-    for part in table.split(_ROWS_AT_ONCE):
+def _is_untrained(embedding: Tensor, id_: int) -> bool:
+    """Return whether no text reached this token.
+
+    Such rows decay to zero, or all get the same gradient and so end up alike.
+    """
+    row, lengths, distances = embedding[id_].float(), [], []
+    for part in embedding.split(_ROWS_AT_ONCE):
         lengths.append(part.float().norm(dim=1))
         distances.append((part.float() - row).norm(dim=1))
     nearest_other = torch.cat(distances).kthvalue(2).values

@@ -33,14 +33,13 @@ from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.illustration import Illustration, labelled_pieces
 from etude.objectives.setup import Setup
 from etude.utils.logging import logger
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
 _UNTAGGED = -100
 
 
 class Example(NamedTuple):
-    """To train on, one window. To be scored, all of a text's, since an entity may cross them."""
+    """One window of a text to train on, or all of them to score, since an entity may cross windows."""
 
     windows: list[TagWindow]
     labels: list[int]  # of all the text's tokens
@@ -55,15 +54,19 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class TagBatch(Batch):
+    """Windows end to end, with a tag for each output position."""
+
     inputs: ModelInput
-    targets: Tensor  # [read]
+    targets: Tensor  # [output positions]
     examples: Sequence[Example]
 
 
 class Tag(TaskObjective[TaggedText, Example, TagBatch]):
+    """Trains a model to tag each word of a text."""
+
     Files = TaggedDatasetBuilder
-    usual_batch_size = 16
-    usual_steps = 1000
+    default_batch_size = 16
+    default_steps = 1000
     best_by = "f1"
     baseline_name = "always giving the commonest tag"
 
@@ -86,7 +89,7 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
             {tag: index for index, tag in enumerate(self.labels)},
             are_entity_tags(self.labels),
         )
-        examples, split, misaligned = [], 0, 0
+        examples, long_texts, misaligned = [], 0, 0
         for row in records:
             text = split_into_windows(row, self.tokenizer, self.setup.seq_len)
             labels = [indices.get(tag, _UNTAGGED) for tag in spans_to_tags(row.spans, text.tokens, entities)]
@@ -94,9 +97,9 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
             examples += [Example(windows, labels, row, text) for windows in parts if windows]
             starts, ends = {start for start, _ in text.words}, {end for _, end in text.words}
             misaligned += sum(span.start not in starts or span.end not in ends for span in row.spans)
-            split += len(text.windows) > 1
-        if training and split:
-            logger.info(f"{split:,} long training text(s) are read in windows that overlap")
+            long_texts += len(text.windows) > 1
+        if training and long_texts:
+            logger.info(f"{long_texts:,} long training text(s) are read in windows that overlap")
         if misaligned:
             logger.warning(
                 f"{misaligned:,} span(s) begin or end inside a word, and cannot be predicted exactly"
@@ -104,21 +107,28 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
         return examples
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> TagBatch:
-        rows, read = encode_windows([window for example in examples for window in example.windows])
-        targets = [each.labels[token] for each in examples for window in each.windows for token in window.own]
+        rows, positions = encode_windows([window for example in examples for window in example.windows])
+        targets = [
+            example.labels[token]
+            for example in examples
+            for window in example.windows
+            for token in window.own
+        ]
         return TagBatch(
             counts={"loss": len(targets) - targets.count(_UNTAGGED)},
             tokens=sum(example.tokens for example in examples),
-            inputs=ModelInput.of(rows, self.setup.architecture.causal, read),
+            inputs=ModelInput.of(rows, self.setup.architecture.causal, positions),
             targets=torch.tensor(targets),
             examples=examples,
         )
 
     def forward(self, batch: TagBatch, carried: Tensors) -> Output:
-        return self._judged(self.model.scores(batch.inputs).float(), batch)
+        return self._to_output(self.model.scores(batch.inputs).float(), batch)
 
     def baseline_output(self, batch: TagBatch) -> Output:
-        return self._judged(self._log_priors.to(batch.targets.device).expand(len(batch.targets), -1), batch)
+        return self._to_output(
+            self._log_priors.to(batch.targets.device).expand(len(batch.targets), -1), batch
+        )
 
     @cached_property
     def _log_priors(self) -> Tensor:
@@ -130,21 +140,19 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
         )
         return torch.tensor([counts[index] + 0.5 for index in range(len(self.labels))]).log()
 
-    def metric_directions(self) -> dict[str, Direction]:
-        return super().metric_directions() | dict.fromkeys(
-            ("f1", "precision", "recall", "accuracy"), "higher"
-        )
-
-    def _judged(self, scores: Tensor, batch: TagBatch) -> Output:
+    def _to_output(self, scores: Tensor, batch: TagBatch) -> Output:
         loss = F.cross_entropy(scores, batch.targets, ignore_index=_UNTAGGED, reduction="sum")
         return Output({"loss": loss}, {} if self.training else self._tallies(scores, batch.examples))
 
     def _tallies(self, scores: Tensor, examples: Sequence[Example]) -> Tensors:
-        chosen, each = scores.argmax(dim=1).cpu().split([len(example.labels) for example in examples]), []
+        chosen, row_tallies = (
+            scores.argmax(dim=1).cpu().split([len(example.labels) for example in examples]),
+            [],
+        )
         for example, labels in zip(examples, chosen, strict=True):
             tags = word_tags(example.text, labels.tolist(), self.labels)
-            each.append(entity_tallies(example.row, example.text.words, tags, self.types))
-        return {name: rows.sum(dim=0).to(scores.device) for name, rows in stack_tallies(each).items()}
+            row_tallies.append(entity_tallies(example.row, example.text.words, tags, self.types))
+        return {name: rows.sum(dim=0).to(scores.device) for name, rows in stack_tallies(row_tallies).items()}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return entity_metrics(tallies) if tallies else {}

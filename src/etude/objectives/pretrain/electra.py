@@ -5,14 +5,11 @@ token whether it is the original. No gradient passes through the samples. The lo
 cross-entropy plus 50 times the discriminator's, and the discriminator is the run's model.
 
 Clark et al. (2020), "ELECTRA: Pre-training Text Encoders as Discriminators Rather Than Generators".
-
-ELECTRA's two networks: their sizes, where they start from, and the tables that they share.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,19 +37,19 @@ from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import sample_tokens
 from etude.utils.files import RECORD_FILE, display_path, is_run_folder, read_json
 from etude.utils.logging import logger
-from etude.utils.metrics import Direction
+from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
 
 GENERATOR = "generator"  # its name among the networks, and so its folder in a run
-# A run that goes on from another has that one's in their place.
-USUAL_OPTIONS: dict[str, Any] = {
+# A run that starts from another ELECTRA run takes that run's options in place of these.
+_DEFAULT_OPTIONS: dict[str, Any] = {
     "mask_probability": 0.15,
     "generator_width": 0.25,
     "generator_depth": 1.0,
     "shared_embeddings": True,
     "uniform_generator": False,
 }
-_TABLE_SIZES = ("vocab_size", "embedding_size", "max_positions", "token_types")
+_EMBEDDING_SIZES = ("vocab_size", "embedding_size", "max_positions", "token_types")
 _PUBLISHED_KEYS = (
     "model.embedding_size",
     "objective.generator_width",
@@ -65,135 +62,19 @@ _PUBLISHED = {
     "base": (768, 1 / 3, 0.15, 512, 256),
     "large": (1024, 1 / 4, 0.25, 512, 2048),
 }
-_PUBLISHED_RATES = {"small": 5e-4, "base": 2e-4, "large": 2e-4}  # for AdamW
+_PUBLISHED_LRS = {"small": 5e-4, "base": 2e-4, "large": 2e-4}  # for AdamW
 # A discriminator that starts from nothing stays near chance for longer than a short run lasts.
 _QUICK_PHASES = [
     {"share": 0.6, "objective.discriminator_weight": 0},
     {"share": 0.4, "objective.start_from_generator": True},
 ]
-
-
-def electra_defaults(config: Config) -> dict[str, Any]:
-    size, options = (config.model.size or "").lower(), config.objective.model_dump()
-    settings = {f"objective.{name}": value for name, value in USUAL_OPTIONS.items()}
-    if config.model.pretrained:
-        settings |= _from_earlier_run(Path(config.model.pretrained), options)
-    for name in ("generator_width", "generator_depth") if options["generator"] else ():
-        if options[name] not in (None, USUAL_OPTIONS[name], settings[f"objective.{name}"]):
-            raise ConfigError(
-                f"objective.{name} is for a new generator, but objective.generator has its own."
-            )
-    if config.model.pretrained:
-        return settings
-    if options["generator"]:
-        settings["tokenizer.pretrained"] = options["generator"]
-    if size in _PUBLISHED:
-        settings |= {"model.dropout": 0.1, **dict(zip(_PUBLISHED_KEYS, _PUBLISHED[size], strict=True))}
-        return settings | ({"optim.lr": _PUBLISHED_RATES[size]} if config.optim.name == "adamw" else {})
-    chosen = options["generator"] or options["uniform_generator"] or options["generator_width"]
-    if size or chosen or options["generator_depth"] != 1:
-        return settings
-    return settings | {"objective.generator_width": 1.0, "phases": _QUICK_PHASES}
-
-
-def _from_earlier_run(start: Path, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The generator and options of the ELECTRA run whose folder, model or checkpoint `start` is."""
-    owner = start.resolve()
-    if owner.name == "model" and is_run_folder(owner.parent):
-        owner = owner.parent
-    if not (owner / RECORD_FILE).is_file():
-        return {}
-    record = read_json(owner / RECORD_FILE)
-    earlier = {key.removeprefix("objective."): value for key, value in record["settings"].items()}
-    if "uniform_generator" not in earlier:  # another objective's
-        return {}
-    settings = {f"objective.{name}": earlier[name] for name in USUAL_OPTIONS}
-    # An exported model may be of an earlier step than the checkpoints, whose generators are not its own.
-    is_saved = GENERATOR in record["exports"] and (owner / GENERATOR).is_dir() == (owner / "model").is_dir()
-    same_width = options["generator_width"] in (None, earlier["generator_width"])
-    same_depth = options["generator_depth"] in (1, earlier["generator_depth"])
-    if is_saved and same_width and same_depth and not options["uniform_generator"]:
-        settings["objective.generator"] = str(owner / GENERATOR)
-    return settings
-
-
-def electra_networks(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
-    """The discriminator, and the generator unless it is uniform."""
-    discriminator, generator = _made(setup)
-    if generator is None and not setup.options.discriminator_weight:
-        raise ConfigError("objective.uniform_generator with no discriminator_weight leaves nothing to train.")
-    if setup.options.start_from_generator and _shapes(generator) != _shapes(discriminator):
-        raise ConfigError("objective.start_from_generator needs a generator of the discriminator's shape.")
-    return discriminator, generator
-
-
-def _made(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
-    """Shared tables are the discriminator's, unless only the generator has been trained."""
-    options = setup.options
-    if options.uniform_generator:
-        return setup.main_network(Discriminator), None
-    generator = setup.saved_network(options.generator, MaskedLM) if options.generator else None
-    if generator and options.shared_embeddings and not setup.pretrained:
-        tables = {size: getattr(generator.architecture, size) for size in _TABLE_SIZES}
-        discriminator = setup.new_network(Discriminator, "model", replace(setup.architecture, **tables))
-        _share_tables(generator, discriminator)
-        return discriminator, generator
-    discriminator = setup.main_network(Discriminator)
-    if generator is None:
-        _warn_of_new_generator(setup)
-        architecture = scaled_generator(discriminator.architecture, options.model_dump())
-        generator = setup.new_network(MaskedLM, GENERATOR, architecture)
-    else:
-        logger.info(f"The generator starts from {display_path(Path(options.generator))}")
-    if options.shared_embeddings:
-        _share_tables(discriminator, generator)
-        generator.head.weight = discriminator.transformer.embeddings.tokens.weight
-    return discriminator, generator
-
-
-def _warn_of_new_generator(setup: Setup) -> None:
-    if setup.pretrained and setup.pretrained.own_kind == Discriminator.kind:
-        logger.warning(
-            "the discriminator is trained, but the generator starts from random weights: model.pretrained "
-            "comes with none, or with none of the shape asked for. Random replacements are easy to spot, so "
-            "the discriminator's scores will leap without its having learned anything, and fall as the "
-            "generator learns. Name the generator that it was trained with in objective.generator."
-        )
-
-
-def scaled_generator(full: TransformerConfig, options: Mapping[str, Any]) -> TransformerConfig:
-    """The shape of a new generator for a discriminator of the `full` shape."""
-    scale = options["generator_width"] or 1
-    hidden = max(1, round(full.hidden * scale))
-    heads = max(count for count in range(1, max(1, round(full.heads * scale)) + 1) if hidden % count == 0)
-    return replace(
-        full,
-        layers=max(1, round(full.layers * options["generator_depth"])),
-        hidden=hidden,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=hidden // heads,
-        ffn=max(1, round(full.ffn * scale)),
-        embedding_size=full.embedding_dim if options["shared_embeddings"] else hidden,
-    )
-
-
-def _share_tables(owner: NativeNetwork, other: NativeNetwork) -> None:
-    if any(getattr(owner.architecture, size) != getattr(other.architecture, size) for size in _TABLE_SIZES):
-        raise ConfigError("The two networks' tables differ in shape. Set objective.shared_embeddings=false.")
-    for table in ("tokens", "positions", "types", "norm"):
-        setattr(other.transformer.embeddings, table, getattr(owner.transformer.embeddings, table))
-
-
-def _shapes(network: NativeNetwork | None) -> Any:
-    return network and {name: value.shape for name, value in network.transformer.named_parameters()}
-
-
 _MASKED_SHARE = 0.85  # of the chosen tokens; the rest stay as they are
 
 
 @dataclass(frozen=True)
 class ElectraBatch(Batch):
+    """Rows end to end, before and after masking, with the random draws that the generator samples with."""
+
     layout: Layout
     originals: Tensor  # [tokens]
     masked: Tensor  # [tokens]
@@ -203,6 +84,8 @@ class ElectraBatch(Batch):
 
 
 class Electra(Objective[Passage, ElectraBatch]):
+    """Trains a discriminator to spot the tokens that a generator replaced, and the generator beside it."""
+
     class Options(ObjectiveConfig):
         mask_probability: OpenFraction | None = None
         """The share of each sequence that the generator fills. Default: 0.15, or 0.25 for large."""
@@ -231,24 +114,33 @@ class Electra(Objective[Passage, ElectraBatch]):
             if not self.uniform_generator:
                 return {}
             # A stored config spells out the usual values, so only others are a choice.
-            usual = USUAL_OPTIONS | {"generator": None, "temperature": 1.0}
+            defaults = _DEFAULT_OPTIONS | {"generator": None, "temperature": 1.0}
             names = "generator", "generator_width", "generator_depth", "shared_embeddings", "temperature"
-            chosen = [name for name in names if getattr(self, name) not in (None, usual[name])]
+            chosen = [name for name in names if getattr(self, name) not in (None, defaults[name])]
             return dict.fromkeys(chosen, "for a generator network, and this run replaces tokens at random")
 
     options: Options
     model: Discriminator
     token_budget_factor = 2.5
+    declared_metrics = (Metric("discriminator_loss_by_sequence", "lower"),)
     baseline_name = f"{Unigram.description}, and replacements by chance"
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        return electra_defaults(config)
+        return _electra_defaults(config)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.mask_id = self.tokenizer.required_id("mask")
-        self.model, self.generator = electra_networks(setup)
+        self.model, self.generator = _build_networks(setup)
+        if self.generator is None and not self.options.discriminator_weight:
+            raise ConfigError(
+                "objective.uniform_generator with no discriminator_weight leaves nothing to train."
+            )
+        if self.options.start_from_generator and _weight_shapes(self.generator) != _weight_shapes(self.model):
+            raise ConfigError(
+                "objective.start_from_generator needs a generator of the discriminator's shape."
+            )
         self.term_weights = {
             "generator_loss": self.options.generator_weight,
             "discriminator_loss": self.options.discriminator_weight,
@@ -267,10 +159,9 @@ class Electra(Objective[Passage, ElectraBatch]):
     def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> ElectraBatch:
         rows, layout = encoder_rows(examples, self.setup)
         lengths = np.array([len(row) for row in rows])
-        picks, uniforms = zip(*map(self._choose, rows, streams), strict=True)
-        chosen = np.concatenate(
-            [start + own for start, own in zip(lengths.cumsum() - lengths, picks, strict=True)]
-        )
+        starts = lengths.cumsum() - lengths
+        picks, uniforms = zip(*map(self._choose_positions, rows, streams), strict=True)
+        chosen = np.concatenate([start + pick for start, pick in zip(starts, picks, strict=True)])
         originals, (masking, sampling) = np.concatenate(rows), np.concatenate(uniforms).T
         masked = originals.copy()
         masked[chosen[masking < _MASKED_SHARE]] = self.mask_id
@@ -285,8 +176,8 @@ class Electra(Objective[Passage, ElectraBatch]):
             draws=torch.from_numpy(sampling.copy()),
         )
 
-    def _choose(self, row: Ids, stream: Stream) -> tuple[Ids, NDArray[np.float32]]:
-        """Places in the row, and two draws for each: whether it is masked, and what is sampled there."""
+    def _choose_positions(self, row: Ids, stream: Stream) -> tuple[Ids, NDArray[np.float32]]:
+        """Return positions in the row, and two draws for each: whether it is masked, and what is sampled."""
         probability, random = self.options.mask_probability or 0, stream.generator()
         most = math.floor((probability + 0.005) * self.setup.seq_len)
         count = max(1, min(most, round(probability * len(row))))
@@ -295,7 +186,7 @@ class Electra(Objective[Passage, ElectraBatch]):
 
     def forward(self, batch: ElectraBatch, carried: Tensors) -> Output:
         targets = batch.originals[batch.chosen]
-        generator_loss, samples, best = self.fill(batch, targets)
+        generator_loss, samples, best = self.run_generator(batch, targets)
         terms = {"generator_loss": generator_loss}
         tallies = {"right": torch.stack([(ids == targets).sum() for ids in (best, samples, targets)])}
         if self.options.discriminator_weight:
@@ -308,9 +199,9 @@ class Electra(Objective[Passage, ElectraBatch]):
             tallies["by_row"] = torch.stack([(losses * batch.row_weights).sum(), batch.row_weights.sum()])
         return Output(terms, tallies)
 
-    def fill(self, batch: ElectraBatch, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The generator's summed loss, its samples and its likeliest tokens."""
-        options, choices = self.options, self.tokenizer.vocab_size  # never a padded table's extra ids
+    def run_generator(self, batch: ElectraBatch, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the generator's summed loss, its samples and its likeliest tokens."""
+        options, choices = self.options, self.tokenizer.vocab_size  # never a padded embedding's extra ids
         if self.generator is None:
             samples = (batch.draws * (choices - options.disallow_correct)).long()
             samples += (samples >= targets) & options.disallow_correct
@@ -325,49 +216,38 @@ class Electra(Objective[Passage, ElectraBatch]):
         return self.generator.head.loss(hidden, targets).total, samples, best
 
     def baseline_output(self, batch: ElectraBatch) -> Output | None:
-        """It has no discriminator loss, since how many tokens are replaced depends on the generator."""
+        """Guess tokens by frequency. There is no discriminator loss, which depends on the generator."""
         targets = batch.originals[batch.chosen]
         if self.generator is None:
-            total, samples, best = self.fill(batch, targets)
+            total, samples, best = self.run_generator(batch, targets)
             sampled_right = (samples == targets).sum()
         else:
-            total, each, likeliest, _ = self._unigram.loss(targets)
+            total, each, likeliest, _ = self.setup.unigram.loss(targets)
             assert likeliest is not None
             best = likeliest
             sampled_right = each.new_zeros(()) if self.options.disallow_correct else (-each).exp().sum()
         right = [(best == targets).sum(), sampled_right, torch.ones_like(targets).sum()]
         return Output({"generator_loss": total}, {"right": torch.stack([count.float() for count in right])})
 
-    @cached_property
-    def _unigram(self) -> Unigram:
-        return Unigram.of_corpus(self.setup.corpus)
-
-    def metric_directions(self) -> dict[str, Direction]:
-        losses = ("generator_loss", "discriminator_loss", "discriminator_loss_by_sequence")
-        scores = [f"discriminator_{name}" for name in ("accuracy", "precision", "recall", "auc")]
-        directions: dict[str, Direction] = dict.fromkeys(losses, "lower")
-        directions |= dict.fromkeys(("generator_accuracy", "sampled_accuracy", *scores), "higher")
-        return super().metric_directions() | directions
-
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         best, sampled, chosen = tallies["right"].tolist()
-        figures = {"generator_accuracy": best / max(1, chosen), "sampled_accuracy": sampled / max(1, chosen)}
+        metrics = {"generator_accuracy": best / max(1, chosen), "sampled_accuracy": sampled / max(1, chosen)}
         if "scores" in tallies:
-            figures |= {
+            metrics |= {
                 f"discriminator_{name}": value for name, value in binary_metrics(tallies["scores"]).items()
             }
-            figures["discriminator_loss_by_sequence"] = float(tallies["by_row"][0] / tallies["by_row"][1])
+            metrics["discriminator_loss_by_sequence"] = float(tallies["by_row"][0] / tallies["by_row"][1])
         elif self.options.discriminator_weight:  # the baseline's tallies
-            figures["discriminator_auc"] = 0.5  # of any score that ignores the tokens
-        return figures
+            metrics["discriminator_auc"] = 0.5  # of any score that ignores the tokens
+        return metrics
 
     def illustrate(self, example: Passage, stream: Stream) -> Illustration:
-        """A generator's samples would take its weights, so the example stops at what it reads."""
+        """Show only what the generator reads, since its samples would need its weights."""
         batch = self.collate([example], [stream])
         targets = batch.originals[batch.chosen]
         if self.generator is None:
-            corrupted = batch.originals.index_copy(0, batch.chosen, self.fill(batch, targets)[1])
-            labels = ["replaced" if own else "original" for own in corrupted != batch.originals]
+            corrupted = batch.originals.index_copy(0, batch.chosen, self.run_generator(batch, targets)[1])
+            labels = ["replaced" if changed else "original" for changed in corrupted != batch.originals]
             pieces = labelled_pieces(self.tokenizer, corrupted, dict(enumerate(labels)))
             return Illustration(pieces, "The discriminator says of each token whether it was replaced.")
         caption = "The generator restores the marked tokens"
@@ -378,3 +258,117 @@ class Electra(Objective[Passage, ElectraBatch]):
             )
         pieces = token_pieces(self.tokenizer, batch.masked, batch.chosen, targets, causal=False)
         return Illustration(pieces, f"{caption}.")
+
+
+def _electra_defaults(config: Config) -> dict[str, Any]:
+    """Return the defaults: an earlier run's, the paper's for a `model.size`, or those for a quick run."""
+    size, options = (config.model.size or "").lower(), config.objective.model_dump()
+    settings = {f"objective.{name}": value for name, value in _DEFAULT_OPTIONS.items()}
+    if config.model.pretrained:
+        settings |= _earlier_run_defaults(Path(config.model.pretrained), options)
+    for name in ("generator_width", "generator_depth") if options["generator"] else ():
+        if options[name] not in (None, _DEFAULT_OPTIONS[name], settings[f"objective.{name}"]):
+            raise ConfigError(
+                f"objective.{name} is for a new generator, but objective.generator has its own."
+            )
+    if config.model.pretrained:
+        return settings
+    if options["generator"]:
+        settings["tokenizer.pretrained"] = options["generator"]
+    if size in _PUBLISHED:
+        settings |= {"model.dropout": 0.1, **dict(zip(_PUBLISHED_KEYS, _PUBLISHED[size], strict=True))}
+        return settings | ({"optim.lr": _PUBLISHED_LRS[size]} if config.optim.name == "adamw" else {})
+    chosen = options["generator"] or options["uniform_generator"] or options["generator_width"]
+    if size or chosen or options["generator_depth"] != 1:
+        return settings
+    return settings | {"objective.generator_width": 1.0, "phases": _QUICK_PHASES}
+
+
+def _earlier_run_defaults(start: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the generator and options of the ELECTRA run whose folder, model or checkpoint `start` is."""
+    folder = start.resolve()
+    if folder.name == "model" and is_run_folder(folder.parent):
+        folder = folder.parent
+    if not (folder / RECORD_FILE).is_file():
+        return {}
+    record = read_json(folder / RECORD_FILE)
+    earlier = {key.removeprefix("objective."): value for key, value in record["settings"].items()}
+    if "uniform_generator" not in earlier:  # another objective's
+        return {}
+    settings = {f"objective.{name}": earlier[name] for name in _DEFAULT_OPTIONS}
+    # An exported model may be of an earlier step than the checkpoints, whose generators are not its own.
+    is_saved = GENERATOR in record["exports"] and (folder / GENERATOR).is_dir() == (folder / "model").is_dir()
+    same_width = options["generator_width"] in (None, earlier["generator_width"])
+    same_depth = options["generator_depth"] in (1, earlier["generator_depth"])
+    if is_saved and same_width and same_depth and not options["uniform_generator"]:
+        settings["objective.generator"] = str(folder / GENERATOR)
+    return settings
+
+
+def _build_networks(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
+    """Build the discriminator, and the generator unless it is uniform.
+
+    Shared embeddings are the discriminator's, unless only the generator has been trained.
+    """
+    options = setup.options
+    if options.uniform_generator:
+        return setup.main_network(Discriminator), None
+    generator = setup.saved_network(options.generator, MaskedLM) if options.generator else None
+    if generator and options.shared_embeddings and not setup.pretrained:
+        sizes = {size: getattr(generator.architecture, size) for size in _EMBEDDING_SIZES}
+        discriminator = setup.new_network(Discriminator, "model", replace(setup.architecture, **sizes))
+        _share_embeddings(generator, discriminator)
+        return discriminator, generator
+    discriminator = setup.main_network(Discriminator)
+    if generator is None:
+        _warn_of_new_generator(setup)
+        architecture = scaled_generator(discriminator.architecture, options.model_dump())
+        generator = setup.new_network(MaskedLM, GENERATOR, architecture)
+    else:
+        logger.info(f"The generator starts from {display_path(Path(options.generator))}")
+    if options.shared_embeddings:
+        _share_embeddings(discriminator, generator)
+        generator.head.weight = discriminator.transformer.embeddings.tokens.weight
+    return discriminator, generator
+
+
+def _warn_of_new_generator(setup: Setup) -> None:
+    if setup.pretrained and setup.pretrained.own_kind == Discriminator.kind:
+        logger.warning(
+            "the discriminator is trained, but the generator starts from random weights: model.pretrained "
+            "comes with none, or with none of the shape asked for. Random replacements are easy to spot, so "
+            "the discriminator's scores will leap without its having learned anything, and fall as the "
+            "generator learns. Name the generator that it was trained with in objective.generator."
+        )
+
+
+def scaled_generator(full: TransformerConfig, options: Mapping[str, Any]) -> TransformerConfig:
+    """Return the shape of a new generator for a discriminator of the `full` shape."""
+    scale = options["generator_width"] or 1
+    hidden = max(1, round(full.hidden * scale))
+    heads = max(count for count in range(1, max(1, round(full.heads * scale)) + 1) if hidden % count == 0)
+    return replace(
+        full,
+        layers=max(1, round(full.layers * options["generator_depth"])),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        ffn=max(1, round(full.ffn * scale)),
+        embedding_size=full.embedding_dim if options["shared_embeddings"] else hidden,
+    )
+
+
+def _share_embeddings(owner: NativeNetwork, other: NativeNetwork) -> None:
+    if any(
+        getattr(owner.architecture, size) != getattr(other.architecture, size) for size in _EMBEDDING_SIZES
+    ):
+        raise ConfigError(
+            "The two networks' embeddings differ in shape. Set objective.shared_embeddings=false."
+        )
+    for name in ("tokens", "positions", "types", "norm"):
+        setattr(other.transformer.embeddings, name, getattr(owner.transformer.embeddings, name))
+
+
+def _weight_shapes(network: NativeNetwork | None) -> Any:
+    return network and {name: value.shape for name, value in network.transformer.named_parameters()}

@@ -5,8 +5,6 @@ spans in a random order, each written from left to right. The loss is the mean c
 A step's blanks are short spans, sentences or one long span; some steps may be labelled rows instead.
 
 Du et al. (2022), "GLM: General Language Model Pretraining with Autoregressive Blank Infilling".
-
-Labelled rows as blanks to fill, for mixing into GLM's pre-training.
 """
 
 import math
@@ -46,71 +44,33 @@ from etude.model.xl_memory import Segment
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
 from etude.objectives.illustration import Illustration, scored_pieces
-from etude.objectives.pretrain.causal import MemoryRows, empty_memory, loss_with_memory
+from etude.objectives.pretrain.causal import MemoryRows, empty_xl_memory, loss_with_xl_memory
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import TokenLoss
 from etude.utils.logging import logger
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
 
 _KEY = "objective.tasks"
-_MOST_ROWS_COUNTED = 200_000
+_MAX_ROWS_COUNTED = 200_000
 _SIZE_EXPONENT = 0.8
+_KINDS = (*MASKS, "task")
+_BLANKS = {"short": "short blanks", "sentence": "blanks for sentences", "long": "one long blank"}
+_MIN_PIECE = 8
+_UNIGRAM_TOKENS = 2**17  # of text, whose blanks the baseline is counted from
+_HELD_OUT = Stream(0).fork("modes")
 
 
 class TaskOptions(ClozeOptions):
+    """One entry of `objective.tasks`: a table of labelled rows, and how to make a cloze question of each."""
+
     path: LocalPath
     text_column: Columns | None = None
     label_column: str | None = None
 
 
-def task_feed(tasks: Sequence[TaskOptions], setup: Setup) -> Feed[TokenRow]:
-    """A large table weighs more than a small one, but less than in proportion."""
-    tables = []
-    for task in tasks:
-        try:
-            tables.append(_rows(task, setup))
-        except ConfigError as error:
-            raise ConfigError(f"{_KEY}, {task.path}: {str(error).replace('objective.', '')}") from None
-    feeds = [Shuffled.of(rows, setup.order.fork("task", index)) for index, rows in enumerate(tables)]
-    return Mixture(feeds, [min(len(rows), _MOST_ROWS_COUNTED) ** _SIZE_EXPONENT for rows in tables])
-
-
-def _rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
-    tokenizer, table = (
-        setup.corpus.tokenizer,
-        read_eval_rows(options.path, _KEY, encoding=setup.config.data.encoding),
-    )
-    text, label = (
-        ColumnChoice(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
-    )
-    task, marks, rows = find_cloze_task(table, options, text, label), InfillTokens.of(tokenizer), []
-    if task.pattern.prompts:
-        raise ConfigError("continuous prompts are for the cloze recipe.")
-    task.check_words(tokenizer)
-    for question in task.answered(table):
-        if question.answer is not None:
-            before, after, candidates, _ = task.blank(question, tokenizer, setup.seq_len)
-            sample = np.array([marks.start, *before, *candidates[question.answer], *after, marks.end])
-            rows.append(
-                marks.build_row(sample, [Span(1 + len(before), len(sample) - 1 - len(after))], "short")
-            )
-    if not rows:
-        raise DataError(f"{options.path} has no row with an answer.")
-    if len(rows) < len(table):
-        logger.warning(f"left out {len(table) - len(rows):,} row(s) of {options.path} with no answer")
-    logger.info(f"Mixing in {len(rows):,} rows of {options.path}, as {task.summary}")
-    return rows
-
-
-_KINDS = (*MASKS, "task")
-_BLANKS = {"short": "short blanks", "sentence": "blanks for sentences", "long": "one long blank"}
-_LEAST_PIECE = 8
-_UNIGRAM_TOKENS = 2**17  # of text, whose blanks the baseline is counted from
-_HELD_OUT = Stream(0).fork("modes")
-
-
 class Sample(NamedTuple):
+    """A passage, and the kind of blanks that it gets."""
+
     passage: Passage
     mode: InfillMode
     piece: int | None = None  # the length of the samples to cut it into
@@ -118,12 +78,16 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class GlmBatch(Batch):
+    """Rows of Part A and Part B, with the kind of blank that each target belongs to."""
+
     inputs: ScoredInputs
     kinds: Tensor  # [kinds, targets] of 0 and 1
-    streams: MemoryRows | None
+    memory_rows: MemoryRows | None
 
 
 class Glm(Objective[Sample | TokenRow, GlmBatch]):
+    """Trains a model to fill blanks, optionally with labelled tasks mixed in."""
+
     class Options(ObjectiveConfig):
         short_weight: NonNegative = 0.5
         """The weight, among the batches, of those with short blanks."""
@@ -182,8 +146,8 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
 
     @classmethod
     def fitted(cls, tokenizer: Tokenizer, config: Config) -> Tokenizer:
-        asked = build_options(cls.Options, config).own_masks
-        return prepare_for_infilling(tokenizer, has_own_masks(tokenizer) if asked is None else asked)
+        own_masks = build_options(cls.Options, config).own_masks
+        return prepare_for_infilling(tokenizer, has_own_masks(tokenizer) if own_masks is None else own_masks)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -195,42 +159,51 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
             raise ConfigError("objective.short_weight, sentence_weight and long_weight are all 0.")
         if setup.config.data.isolate_documents and setup.config.data.packing:
             raise ConfigError("GLM cannot isolate packed documents. data.packing=false keeps them apart.")
-        self.tasks = task_feed(self.options.tasks, setup) if self.options.tasks else None
+        self.tasks = _build_task_feed(self.options.tasks, setup) if self.options.tasks else None
 
     def initial_carry(self) -> Tensors:
-        return empty_memory(self.setup.architecture)
+        return empty_xl_memory(self.setup.architecture)
 
     def splits(self) -> Splits[Sample | TokenRow]:
-        """A step has one mode. Held-out text has them all, the same each time."""
-        text, rows, modes = self.setup.passages(2, streamed=True), self.setup.batch_size, self.setup.order
+        """Give each training step one kind of blank. Held-out text has all kinds, the same each time."""
+        text = self.setup.passages(reserved=2, streamed=True)
+        rows, modes = self.setup.batch_size, self.setup.order
 
         def training(position: int) -> Sample:
-            mode = self._mode(modes.fork("mode", position // rows))
-            piece = self._piece(modes.fork("piece", position // rows)) if mode == "short" else None
+            mode = self._draw_mode(modes.fork("mode", position // rows))
+            piece = (
+                self._draw_piece_length(modes.fork("piece", position // rows)) if mode == "short" else None
+            )
             return Sample(text.train[position], mode, piece)
 
         def held_out(passages: Sequence[Passage], index: int) -> Sample:
-            return Sample(passages[index], self._mode(_HELD_OUT.fork(index)))
+            return Sample(passages[index], self._draw_mode(_HELD_OUT.fork(index)))
 
         train: Feed[Any] = Derived(text.train.epoch_size, training, rows)
         train.source_epochs = text.train.source_epochs
         if self.tasks:
             train = Interrupted(train, self.tasks, self.options.task_ratio, rows)
         valid, test = (
-            {name: LazySequence[Any](len(own), partial(held_out, own)) for name, own in split.items()}
+            {
+                name: LazySequence[Any](len(passages), partial(held_out, passages))
+                for name, passages in split.items()
+            }
             for split in (text.valid, text.test)
         )
         return Splits(train, valid, test, text.tokens_per_example)
 
-    def _mode(self, stream: Stream) -> InfillMode:
+    def _draw_mode(self, stream: Stream) -> InfillMode:
         return list(MASKS)[stream.generator().choice(len(MASKS), p=self.weights / self.weights.sum())]
 
-    def _piece(self, stream: Stream) -> int | None:
-        """If only long blanks ever left Part A short, a model would take every brief prompt for one."""
+    def _draw_piece_length(self, stream: Stream) -> int | None:
+        """Return the length to cut a step's passages to, or None to leave them whole.
+
+        If only long blanks ever left Part A short, a model would take every brief prompt for one.
+        """
         chosen, size = stream.generator().random(2)
         if chosen >= self.options.piece_probability or self.setup.architecture.memory:
             return None
-        return round(_LEAST_PIECE * max(1.0, self.setup.seq_len / 2 / _LEAST_PIECE) ** size)
+        return round(_MIN_PIECE * max(1.0, self.setup.seq_len / 2 / _MIN_PIECE) ** size)
 
     def collate(self, examples: Sequence[Sample | TokenRow], streams: Sequence[Stream]) -> GlmBatch:
         rows, segments, kinds = list[TokenRow](), list[Segment](), list[int]()
@@ -239,13 +212,13 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
                 text, opens = example.passage.read()
                 pieces = np.array_split(text, max(1, len(text) // (example.piece or len(text))))
                 random, kind = stream.generator(), _KINDS.index(example.mode)
-                own = [self.blanker(piece, example.mode, random) for piece in pieces]
-                segments.append(Segment.with_blanks(own[0], opens))
+                blanked = [self.blanker(piece, example.mode, random) for piece in pieces]
+                segments.append(Segment.with_blanks(blanked[0], opens))
             else:
-                own, kind = [example], _KINDS.index("task")
+                blanked, kind = [example], _KINDS.index("task")
                 segments.append(Segment.aside(example))
-            rows += own
-            kinds += [kind] * sum(len(row.targets) for row in own)
+            rows += blanked
+            kinds += [kind] * sum(len(row.targets) for row in blanked)
         inputs, size = ScoredInputs.of(rows), self.setup.architecture.memory
         passages = [example.passage if isinstance(example, Sample) else None for example in examples]
         return GlmBatch(
@@ -253,20 +226,20 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
             tokens=len(inputs.tokens),
             inputs=inputs,
             kinds=torch.arange(len(_KINDS))[:, None] == torch.tensor(kinds),
-            streams=MemoryRows.of(passages, segments, size) if size else None,
+            memory_rows=MemoryRows.of(passages, segments, size) if size else None,
         )
 
     def forward(self, batch: GlmBatch, carried: Tensors) -> Output:
         inputs = batch.inputs.tokens, batch.inputs.layout, batch.inputs.targets, batch.inputs.scored
-        loss, carried = loss_with_memory(self.model, inputs, batch.streams, carried)
-        return _output(batch, loss)._replace(carried=carried)
+        loss, carried = loss_with_xl_memory(self.model, inputs, batch.memory_rows, carried)
+        return _to_output(batch, loss)._replace(carried=carried)
 
     def baseline_output(self, batch: GlmBatch) -> Output | None:
-        return _output(batch, self._unigram.loss(batch.inputs.targets))
+        return _to_output(batch, self._unigram.loss(batch.inputs.targets))
 
     @cached_property
     def _unigram(self) -> Unigram:
-        """Of training targets and not of the text, since the token that ends each blank is the commonest."""
+        """The frequencies of the targets, not of the text: the token that ends a blank is the commonest."""
         train, stream = self.splits().train, Stream(0).fork("unigram")
         positions = range(min(train.epoch_size, math.ceil(_UNIGRAM_TOKENS / self.setup.seq_len)))
         batches = (self.collate([train[at]], [stream.fork(at)]) for at in positions)
@@ -274,12 +247,9 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
             (batch.inputs.targets.numpy() for batch in batches), self.tokenizer.vocab_size
         )
 
-    def metric_directions(self) -> dict[str, Direction]:
-        return super().metric_directions() | dict.fromkeys((f"{kind}_loss" for kind in _KINDS), "lower")
-
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        each = zip(_KINDS, tallies["nats"].tolist(), tallies["targets"].tolist(), strict=True)
-        return {f"{kind}_loss": nats / targets for kind, nats, targets in each if targets}
+        sums = zip(_KINDS, tallies["nats"].tolist(), tallies["targets"].tolist(), strict=True)
+        return {f"{kind}_loss": nats / targets for kind, nats, targets in sums if targets}
 
     def illustrate(self, example: Sample | TokenRow, stream: Stream) -> Illustration:
         inputs = self.collate([example], [stream]).inputs
@@ -289,6 +259,44 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         return Illustration(scored_pieces(self.tokenizer, inputs), caption)
 
 
-def _output(batch: GlmBatch, loss: TokenLoss) -> Output:
+def _to_output(batch: GlmBatch, loss: TokenLoss) -> Output:
     tallies = {"nats": (batch.kinds * loss.each).sum(dim=1), "targets": batch.kinds.sum(dim=1)}
     return Output({"loss": loss.total}, tallies)
+
+
+def _build_task_feed(tasks: Sequence[TaskOptions], setup: Setup) -> Feed[TokenRow]:
+    """Mix the tasks' rows. A large table weighs more than a small one, but less than in proportion."""
+    tables = []
+    for task in tasks:
+        try:
+            tables.append(_read_task_rows(task, setup))
+        except ConfigError as error:
+            raise ConfigError(f"{_KEY}, {task.path}: {str(error).replace('objective.', '')}") from None
+    feeds = [Shuffled.of(rows, setup.order.fork("task", index)) for index, rows in enumerate(tables)]
+    return Mixture(feeds, [min(len(rows), _MAX_ROWS_COUNTED) ** _SIZE_EXPONENT for rows in tables])
+
+
+def _read_task_rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
+    """Read a table, and return each row that has an answer as a text with a blank to fill."""
+    tokenizer = setup.corpus.tokenizer
+    table = read_eval_rows(options.path, _KEY, encoding=setup.config.data.encoding)
+    text, label = (
+        ColumnChoice(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
+    )
+    task, marks, rows = find_cloze_task(table, options, text, label), InfillTokens.of(tokenizer), []
+    if task.pattern.prompts:
+        raise ConfigError("continuous prompts are for the cloze recipe.")
+    task.check_words(tokenizer)
+    for question in task.answered(table):
+        if question.answer is not None:
+            before, after, candidates, _ = task.blank(question, tokenizer, setup.seq_len)
+            sample = np.array([marks.start, *before, *candidates[question.answer], *after, marks.end])
+            rows.append(
+                marks.build_row(sample, [Span(1 + len(before), len(sample) - 1 - len(after))], "short")
+            )
+    if not rows:
+        raise DataError(f"{options.path} has no row with an answer.")
+    if len(rows) < len(table):
+        logger.warning(f"left out {len(table) - len(rows):,} row(s) of {options.path} with no answer")
+    logger.info(f"Mixing in {len(rows):,} rows of {options.path}, as {task.summary}")
+    return rows

@@ -1,4 +1,4 @@
-"""BERT: some tokens are hidden, and the model restores them from the text on both sides.
+"""Masked language modelling, as in BERT: the model restores hidden tokens from the text on both sides.
 
 With `objective.pairs` a row has two parts, and its first token also judges whether the second follows.
 The loss is the sum of the two mean cross-entropies.
@@ -6,14 +6,11 @@ The loss is the sum of the two mean cross-entropies.
 Devlin et al. (2019), "BERT: Pre-training of Deep Bidirectional Transformers for Language Understanding".
 For n-grams and sentence order, Lan et al. (2020), "ALBERT: A Lite BERT for Self-supervised Learning of
 Language Representations".
-
-An encoder's rows, and their layout.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -34,22 +31,7 @@ from etude.objectives.baselines import Unigram
 from etude.objectives.illustration import Illustration, Piece, token_pieces
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import TokenLoss
-from etude.utils.metrics import Direction
 from etude.utils.rng import Stream
-
-
-def encoder_rows(passages: Sequence[Passage], setup: Setup) -> tuple[list[Ids], Layout]:
-    tokenizer, isolated = setup.corpus.tokenizer, bool(setup.config.data.isolate_documents)
-    rows = [build_single_row(passage, tokenizer, isolated).tokens for passage in passages]
-    return rows, rows_layout(rows, tokenizer, isolated)
-
-
-def rows_layout(rows: Sequence[Ids], tokenizer: Tokenizer, isolated: bool) -> Layout:
-    """If `isolated`, what follows a separator starts afresh. Text never encodes to a separator."""
-    separators = np.concatenate(rows) == tokenizer.end_id
-    opens = np.append(False, separators[:-1] & ~separators[1:])
-    return Layout.of([len(row) for row in rows], causal=False, opens=opens if isolated else None)
-
 
 _NO_PAIR = -100
 _PAIR_ANSWERS = {"next_sentence": ("is next", "is not next"), "sentence_order": ("in order", "swapped")}
@@ -57,6 +39,8 @@ _PAIR_ANSWERS = {"next_sentence": ("is next", "is not next"), "sentence_order": 
 
 @dataclass(frozen=True)
 class MaskedBatch(Batch):
+    """Rows end to end with some tokens masked, and the originals of those as targets."""
+
     layout: Layout
     inputs: Tensor  # [tokens]
     types: Tensor  # [tokens]
@@ -67,6 +51,8 @@ class MaskedBatch(Batch):
 
 
 class Masked(Objective[Passage, MaskedBatch]):
+    """Trains an encoder to restore masked tokens, and optionally to judge pairs of sentences."""
+
     class Options(ObjectiveConfig):
         mask_probability: OpenFraction = 0.15
         """The share of each sequence to predict. Of those tokens 80% are masked, 10% random and 10% kept."""
@@ -108,7 +94,7 @@ class Masked(Objective[Passage, MaskedBatch]):
         return MaskedBatch(
             counts={"masked_loss": len(chosen), "pair_loss": sum(row.label is not None for row in rows)},
             tokens=len(tokens),
-            layout=rows_layout([row.tokens for row in rows], self.tokenizer, isolated),
+            layout=_encoder_layout([row.tokens for row in rows], self.tokenizer, isolated),
             inputs=torch.from_numpy(np.concatenate([part.inputs for part in masked])),
             types=torch.from_numpy(in_second_part).long(),
             chosen=torch.from_numpy(chosen),
@@ -119,11 +105,11 @@ class Masked(Objective[Passage, MaskedBatch]):
 
     def forward(self, batch: MaskedBatch, carried: Tensors) -> Output:
         if self.pairing != "none" and isinstance(self.model, MaskedPairLM):
-            return self._with_pairs(self.model, batch)
+            return self._forward_with_pairs(self.model, batch)
         loss = self.model.loss(batch.inputs, batch.layout, batch.targets, batch.chosen)
         return Output({"masked_loss": loss.total}, self.tallies(batch, loss))
 
-    def _with_pairs(self, model: MaskedPairLM, batch: MaskedBatch) -> Output:
+    def _forward_with_pairs(self, model: MaskedPairLM, batch: MaskedBatch) -> Output:
         wanted, rows, labels = (
             torch.cat([batch.row_starts, batch.chosen]),
             batch.layout.rows,
@@ -133,50 +119,53 @@ class Masked(Objective[Passage, MaskedBatch]):
         loss = model.head.loss(model.head_input(hidden[rows:]), batch.targets)
         logits = model.pair_logits(hidden[:rows])
         pair_loss = F.cross_entropy(logits.float(), labels, ignore_index=_NO_PAIR, reduction="sum")
-        tallies = {"pair_accuracy": _hits(logits.argmax(dim=1), labels), **self.tallies(batch, loss)}
+        tallies = {"pair_accuracy": _count_correct(logits.argmax(dim=1), labels), **self.tallies(batch, loss)}
         return Output({"masked_loss": loss.total, "pair_loss": pair_loss}, tallies)
 
     def baseline_output(self, batch: MaskedBatch) -> Output | None:
-        """For a pair it tosses a coin."""
-        loss = self._unigram.loss(batch.targets)
+        """Guess tokens by their frequency, and toss a coin for each pair."""
+        loss = self.setup.unigram.loss(batch.targets)
         terms, tallies = {"masked_loss": loss.total}, dict(self.tallies(batch, loss))
         if self.pairing != "none":
             pairs = (batch.pair_labels != _NO_PAIR).sum().float()
-            terms["pair_loss"], tallies["pair_accuracy"] = (
-                pairs * math.log(2),
-                torch.stack([pairs / 2, pairs]),
-            )
+            terms["pair_loss"] = pairs * math.log(2)
+            tallies["pair_accuracy"] = torch.stack([pairs / 2, pairs])
         return Output(terms, tallies)
 
-    @cached_property
-    def _unigram(self) -> Unigram:
-        return Unigram.of_corpus(self.setup.corpus)
-
-    def metric_directions(self) -> dict[str, Direction]:
-        return super().metric_directions() | {
-            "masked_loss": "lower",
-            "pair_loss": "lower",
-            "accuracy": "higher",
-            "pair_accuracy": "higher",
-        }
-
     def tallies(self, batch: MaskedBatch, loss: TokenLoss) -> Tensors:
-        return {} if loss.best is None else {"accuracy": _hits(loss.best, batch.targets)}
+        """Return the sums for the masked tokens' accuracy, if the head found its likeliest tokens."""
+        return {} if loss.best is None else {"accuracy": _count_correct(loss.best, batch.targets)}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {name: float(right / asked.clamp_min(1)) for name, (right, asked) in tallies.items()}
+        return {name: float(correct / total.clamp_min(1)) for name, (correct, total) in tallies.items()}
 
     def illustrate(self, example: Passage, stream: Stream) -> Illustration | None:
-        if not isinstance(batch := self.collate([example], [stream]), MaskedBatch):  # a subclass's own
+        batch = self.collate([example], [stream])
+        if not isinstance(batch, MaskedBatch):  # a subclass may have a batch of its own
             return None
         pieces = token_pieces(self.tokenizer, batch.inputs, batch.chosen, batch.targets, causal=False)
         caption = "The model restores the marked tokens, which were masked, changed or kept"
-        if (label := int(batch.pair_labels)) == _NO_PAIR:
+        label = int(batch.pair_labels)
+        if label == _NO_PAIR:
             return Illustration(pieces, f"{caption}.")
         answer = Piece("", _PAIR_ANSWERS[self.pairing][label])
         return Illustration([*pieces, answer], f"{caption}, and says whether the second part follows.")
 
 
-def _hits(chosen: Tensor, targets: Tensor) -> Tensor:
-    """How many were right, and how many asked. A negative target asks nothing."""
-    return torch.stack([(chosen == targets).sum(), (targets >= 0).sum()])
+def _count_correct(predicted: Tensor, targets: Tensor) -> Tensor:
+    """Return how many predictions were right, and how many targets there were. Negative ones are ignored."""
+    return torch.stack([(predicted == targets).sum(), (targets >= 0).sum()])
+
+
+def encoder_rows(passages: Sequence[Passage], setup: Setup) -> tuple[list[Ids], Layout]:
+    """Return each passage as an encoder's row, between its special tokens, and the rows' layout."""
+    tokenizer, isolated = setup.corpus.tokenizer, bool(setup.config.data.isolate_documents)
+    rows = [build_single_row(passage, tokenizer, isolated).tokens for passage in passages]
+    return rows, _encoder_layout(rows, tokenizer, isolated)
+
+
+def _encoder_layout(rows: Sequence[Ids], tokenizer: Tokenizer, isolated: bool) -> Layout:
+    """Lay out the rows. If `isolated`, a document begins after each separator, which no text encodes to."""
+    separators = np.concatenate(rows) == tokenizer.end_id
+    opens = np.append(False, separators[:-1] & ~separators[1:])
+    return Layout.of([len(row) for row in rows], causal=False, opens=opens if isolated else None)

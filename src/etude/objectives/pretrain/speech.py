@@ -4,12 +4,6 @@ The loss is the mean absolute error over the cells that were chosen. Mockingjay 
 Liu et al. (2020), "Mockingjay: Unsupervised Speech Representation Learning with Deep Bidirectional
 Transformer Encoders". TERA also zeroes a band of frequencies, and may add noise: Liu et al. (2021), "TERA:
 Self-Supervised Learning of Transformer Encoder Representation for Speech".
-
-What an acoustic run makes of its settings: its examples, its length and its alteration.
-
-An altered spectrogram, shown to a person: in pictures, in words, and against a baseline.
-
-Altering a spectrogram in time, in frequency and by noise (Liu et al., 2020 and 2021).
 """
 
 import math
@@ -43,14 +37,22 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.illustration import Illustration, Piece
 from etude.objectives.setup import Setup
-from etude.utils.metric_logger import Picture
-from etude.utils.metrics import Direction
+from etude.utils.formatting import format_count
+from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
 
 _ZEROED, _SUBSTITUTED = 0.8, 0.1  # the spans of the other utterances stay as they are
+_QUICK_RUN_FRAMES = 3_000_000  # a few minutes on a CPU
+_FRAMES_PER_PARAMETER = 100
+_MAX_EPOCHS = 100
+_QUICK_BATCH_FRAMES = 1400
+_PICTURED_FRAMES = 400
+_AVERAGED_UTTERANCES = 64
 
 
 class Altered(NamedTuple):
+    """A spectrogram after masking, with the spans of time and the band of frequencies that were chosen."""
+
     frames: Frames
     spans: NDArray[np.bool_]  # [frames]: those that were chosen
     hidden: bool  # whether they were changed
@@ -59,6 +61,8 @@ class Altered(NamedTuple):
 
 @dataclass(frozen=True)
 class SpectrogramMasker:
+    """Alters a spectrogram in spans of time and in one band of frequencies."""
+
     features: FeatureConfig
     time_share: float
     span_widths: tuple[int, int]  # the least and the most
@@ -70,10 +74,8 @@ class SpectrogramMasker:
         if self.time_share:
             # A very short clip keeps something to go by.
             width = min(int(random.integers(*self.span_widths, endpoint=True)), max(1, len(clean) // 2))
-            chosen, draw = (
-                self._starts(len(clean), width, random)[:, None] + np.arange(width),
-                random.random(),
-            )
+            chosen = self._draw_span_starts(len(clean), width, random)[:, None] + np.arange(width)
+            draw = random.random()
             spans[chosen], hidden = True, draw < _ZEROED + _SUBSTITUTED
             if draw < _ZEROED:
                 frames[spans] = 0
@@ -81,12 +83,13 @@ class SpectrogramMasker:
                 others = random.integers(len(clean) - width + 1, size=(len(chosen), 1))
                 frames[chosen] = clean[others + np.arange(width)]
         height = int(random.integers(self.widest_band + 1))
-        band = slice(lowest := int(random.integers(self.features.bands - height + 1)), lowest + height)
+        lowest = int(random.integers(self.features.bands - height + 1))
+        band = slice(lowest, lowest + height)
         frames.reshape(-1, self.features.bands)[:, band] = 0  # in each stacked frame, and in the deltas too
         return Altered(frames, spans, hidden, band)
 
     def scored(self, altered: Altered, target: FeatureConfig) -> NDArray[np.bool_]:
-        """[frames, stack * width]: the cells of the target that the loss reads."""
+        """Return which cells of the target the loss reads, as [frames, stack * width]."""
         if target.kind == self.features.kind:
             in_band = np.zeros(target.bands, np.bool_)
             in_band[altered.band] = True
@@ -95,122 +98,28 @@ class SpectrogramMasker:
         everything = not (self.time_share or self.widest_band)
         return altered.spans[:, None] | np.tile(in_band | everything, target.stack * (1 + target.deltas))
 
-    def _starts(self, length: int, width: int, random: np.random.Generator) -> NDArray[np.int64]:
+    def _draw_span_starts(self, length: int, width: int, random: np.random.Generator) -> NDArray[np.int64]:
         last, spacing = max(length - width - 1, 0), round(width * self.span_spacing)
         places = np.arange(random.integers(min(spacing, last + 1)) if spacing else 0, last + 1, spacing or 1)
         count = max(1, round(self.time_share * length / width))
         return random.choice(places, min(count, len(places)), replace=False)
 
 
-def nearest_unaltered(spans: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """For each frame of the spans, the nearest that is in none. There must be one."""
-    chosen, kept = np.flatnonzero(spans), np.flatnonzero(~spans)
-    following = np.searchsorted(kept, chosen)
-    before, after = kept[np.maximum(following - 1, 0)], kept[np.minimum(following, len(kept) - 1)]
-    return np.where(np.abs(chosen - before) <= np.abs(after - chosen), before, after)
-
-
-_QUICK_RUN_FRAMES = 3_000_000  # a few minutes on a CPU
-_FRAMES_PER_PARAMETER = 100
-_MOST_EPOCHS = 100
-_QUICK_BATCH_FRAMES = 1400
-
-
-def utterances(
-    records: Sequence[AudioRecord],
-    config: Config,
-    architecture: TransformerConfig,
-    seq_len: int,
-    training: bool,
-) -> list[Utterance]:
-    """Held-out recordings are scored whole."""
-    assert architecture.audio is not None
-    whole = [ClipSlice.whole(record.clip, architecture.audio) for record in records]
-    if training and config.data.long_recordings == "crop":
-        return [Utterance(stretch, seq_len) for stretch in whole]
-    return [Utterance(chunk, None) for stretch in whole for chunk in stretch.chunks(seq_len)]
-
-
-def length_by_frames(
-    config: Config, architecture: TransformerConfig, data: RowDataset[AudioRecord]
-) -> tuple[Settings, float]:
-    assert architecture.audio is not None
-    train, seq_len = config.train, config.data.seq_len or architecture.context
-    lengths = [each.tokens for each in utterances(data.train, config, architecture, seq_len, True)]
-    frames, mean = sum(lengths), sum(lengths) / len(lengths)
-    batch_size = train.batch_size or min(32, max(2, round(_QUICK_BATCH_FRAMES / mean)))
-    parameters = architecture.parameter_count()
-    if config.model.pretrained:  # fine-tuning reads all of the audio at least once
-        budget = max(frames, _QUICK_RUN_FRAMES)
-    else:
-        budget = _FRAMES_PER_PARAMETER * parameters if has_chosen_size(config.model) else _QUICK_RUN_FRAMES
-    steps = train.steps or 10 * math.ceil(min(budget, _MOST_EPOCHS * frames) / (batch_size * mean) / 10)
-    settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
-    settings |= {} if train.epochs or train.tokens else {"train.steps": steps}
-    return settings, train.epochs or (train.tokens or steps * batch_size * mean) / frames
-
-
-def alteration_of(features: FeatureConfig, options: Any) -> SpectrogramMasker:
-    span, band = options.span_width, options.band_width
-    widths = span if isinstance(span, tuple) else (span, span)
-    if widths[0] > widths[1]:
-        raise ConfigError(f"objective.span_width={list(widths)}: give the least first.")
-    if band > features.bands:
-        raise ConfigError(f"objective.band_width={band:g}, but there are {features.bands} bands.")
-    widest = int(band * features.bands if band < 1 else band)
-    return SpectrogramMasker(features, options.time_share, widths, options.span_spacing, widest)
-
-
-def panels(
-    altered: Altered, predicted: Frames, true: Frames, features: FeatureConfig, target: FeatureConfig
-) -> Picture:
-    """Unstacked, and without the deltas."""
-    each = {"altered": (altered.frames, features), "predicted": (predicted, target), "true": (true, target)}
-    return {name: unstack_frames(frames, own.stack)[:, : own.bands] for name, (frames, own) in each.items()}
-
-
-def frame_pieces(altered: Altered, alter: SpectrogramMasker) -> list[Piece]:
-    """The frames in order, and then the band."""
-    if not (alter.time_share or alter.widest_band):
-        return [Piece(f"[{len(altered.frames):,} frames]", "the true frames")]
-    fate = "kept" if not altered.hidden else "replaced" if altered.frames[altered.spans].any() else "zeroed"
-    pieces = []
-    for chosen, run in groupby(altered.spans.tolist()):
-        frames = f"{(count := len(list(run))):,} frame" + "s" * (count > 1)
-        pieces.append(Piece(f"[{frames} {fate}]", "the true frames") if chosen else Piece(f"[{frames}]"))
-    if (band := altered.band).stop > band.start:
-        bands = (
-            f"band {band.stop}" if band.stop == band.start + 1 else f"bands {band.start + 1} to {band.stop}"
-        )
-        pieces.append(Piece(f"[{bands} zeroed throughout]", "the true bands"))
-    return pieces
-
-
-def copy_error(targets: Sequence[Frames], hidden: Sequence[NDArray[np.bool_]]) -> float:
-    """Summed over the `hidden` frames, had each been copied from the nearest that is not."""
-    errors = (
-        np.abs(target[spans] - target[nearest_unaltered(spans)]).mean(axis=1).sum()
-        for target, spans in zip(targets, hidden, strict=True)
-        if spans.any()
-    )
-    return float(sum(errors))
-
-
-_PICTURED_FRAMES = 400
-_AVERAGED_UTTERANCES = 64
-
-
 @dataclass(frozen=True)
 class AcousticBatch(Batch):
-    inputs: FrameInputs  # it reads the frames that have a scored cell
-    targets: Tensor  # [read, width]
-    scored: Tensor  # [read, width]
-    hidden: Tensor  # [read], when not training: the frames that were zeroed or replaced
+    """Altered spectrograms end to end, with the cells that the model is to restore."""
+
+    inputs: FrameInputs  # its output positions are the frames that have a scored cell
+    targets: Tensor  # [outputs, width]
+    scored: Tensor  # [outputs, width]
+    hidden: Tensor  # [outputs], when not training: the frames that were zeroed or replaced
     copy_error: Tensor  # at those, that of the nearest unaltered frame
     streams: Sequence[Stream]
 
 
 class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
+    """Trains a speech encoder to restore an altered spectrogram. Its subclasses differ in their defaults."""
+
     class Options(ObjectiveConfig):
         time_share: Probability = 0.15
         """The share of each utterance's frames to choose, in spans. In 80% of the utterances the spans
@@ -244,89 +153,113 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
     bucketed_batches = BUCKETED_BATCHES
     prepares = draws = True
     baseline_name = "giving every frame the mean of the training frames"
+    # The error of copying a neighbouring frame, which no model has a part in.
+    declared_metrics = (Metric("copy_mae", "neither"),)
     band_width: ClassVar[float]
-    published: ClassVar[tuple[float, int]]  # AdamW's rate and the batch, for a model.size
+    published: ClassVar[tuple[float, int]]  # AdamW's learning rate and the batch size, for a model.size
 
     @classmethod
-    def own_features(cls, config: Config) -> Settings:
+    def feature_defaults(cls, config: Config) -> Settings:
+        """Return the method's own `model.audio` defaults."""
         return {}
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        settings = audio_defaults(**cls.own_features(config)) | {"objective.band_width": cls.band_width}
+        settings = audio_defaults(**cls.feature_defaults(config)) | {"objective.band_width": cls.band_width}
         stack = config.model.audio.stack or int(settings["model.audio.stack"])
         settings["objective.span_width"] = {1: 7, 2: 3}.get(stack, 1)
         if not config.model.size:
             return settings
-        rate, batch_size = cls.published
+        lr, batch_size = cls.published
         settings |= {"model.dropout": 0.1, "train.batch_size": batch_size, "data.seq_len": 1500}
-        return settings | ({"optim.lr": rate} if config.optim.name == "adamw" else {})
+        return settings | ({"optim.lr": lr} if config.optim.name == "adamw" else {})
 
     @classmethod
     def length_defaults(
         cls, config: Config, architecture: TransformerConfig, data: RowDataset[AudioRecord]
     ) -> tuple[Settings, float]:
-        return length_by_frames(config, architecture, data)
+        """Size the batch and the run in frames, not in rows."""
+        assert architecture.audio is not None
+        train, seq_len = config.train, config.data.seq_len or architecture.context
+        lengths = [each.tokens for each in _to_utterances(data.train, config, architecture, seq_len, True)]
+        frames, mean = sum(lengths), sum(lengths) / len(lengths)
+        batch_size = train.batch_size or min(32, max(2, round(_QUICK_BATCH_FRAMES / mean)))
+        parameters = architecture.parameter_count()
+        if config.model.pretrained:  # fine-tuning reads all of the audio at least once
+            budget = max(frames, _QUICK_RUN_FRAMES)
+        else:
+            budget = (
+                _FRAMES_PER_PARAMETER * parameters if has_chosen_size(config.model) else _QUICK_RUN_FRAMES
+            )
+        steps = train.steps or 10 * math.ceil(min(budget, _MAX_EPOCHS * frames) / (batch_size * mean) / 10)
+        settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
+        settings |= {} if train.epochs or train.tokens else {"train.steps": steps}
+        return settings, train.epochs or (train.tokens or steps * batch_size * mean) / frames
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.model = setup.main_network(AcousticModel)
         self.target = target_of(self.model.architecture)
         self.audio = AudioReader(setup, self.target)
-        self.alter = alteration_of(self.audio.features, self.options)
+        self.masker = _build_masker(self.audio.features, self.options)
 
     def examples(self, records: Sequence[AudioRecord], training: bool) -> list[Utterance]:
-        return utterances(records, self.setup.config, self.setup.architecture, self.setup.seq_len, training)
+        return _to_utterances(
+            records, self.setup.config, self.setup.architecture, self.setup.seq_len, training
+        )
 
     def splits(self) -> Splits[Utterance]:
         self.audio.prepare()
         return super().splits()
 
     def collate(self, examples: Sequence[Utterance], streams: Sequence[Stream]) -> AcousticBatch:
-        altered, targets = self._altered(examples, streams)
-        scored = np.concatenate([self.alter.scored(own, self.target) for own in altered])
-        read = np.flatnonzero(scored.any(axis=1))
-        hidden = [own.spans & (own.hidden and not self.training and not own.spans.all()) for own in altered]
+        altered, targets = self._alter(examples, streams)
+        scored = np.concatenate([self.masker.scored(clip, self.target) for clip in altered])
+        positions = np.flatnonzero(scored.any(axis=1))
+        hidden = [
+            clip.spans & (clip.hidden and not self.training and not clip.spans.all()) for clip in altered
+        ]
         return AcousticBatch(
             counts={"loss": int(np.count_nonzero(scored))},
             tokens=len(scored),
             inputs=FrameInputs.of_clips(
-                [[own.frames] for own in altered], torch.from_numpy(read) if len(read) < len(scored) else None
+                [[clip.frames] for clip in altered],
+                torch.from_numpy(positions) if len(positions) < len(scored) else None,
             ),
-            targets=torch.from_numpy(np.concatenate(targets)[read]),
-            scored=torch.from_numpy(scored[read]),
-            hidden=torch.from_numpy(np.concatenate(hidden)[read]),
+            targets=torch.from_numpy(np.concatenate(targets)[positions]),
+            scored=torch.from_numpy(scored[positions]),
+            hidden=torch.from_numpy(np.concatenate(hidden)[positions]),
             copy_error=torch.tensor(copy_error(targets, hidden)),
             streams=streams,
         )
 
     def passes(self, batch: AcousticBatch, stream: Stream) -> Sequence[AcousticBatch]:
-        """The step decides whether there is noise, and each utterance draws its own."""
+        """Add noise in some steps. The step decides whether there is any; each utterance draws its own."""
         if stream.generator().random() >= self.options.noise_probability:
             return [batch]
         frames, sizes = batch.inputs.tokens, batch.inputs.sizes.tolist()
         noise = [
-            own.fork("noise").generator().standard_normal((size, frames.size(1)), np.float32)
-            for own, size in zip(batch.streams, sizes, strict=True)
+            clip_stream.fork("noise").generator().standard_normal((size, frames.size(1)), np.float32)
+            for clip_stream, size in zip(batch.streams, sizes, strict=True)
         ]
         noisy = frames + self.options.noise * torch.from_numpy(np.concatenate(noise))
         return [replace(batch, inputs=replace(batch.inputs, tokens=noisy))]
 
     def forward(self, batch: AcousticBatch, carried: Tensors) -> Output:
-        return self._judged(self.model.outputs(batch.inputs).values.float(), batch)
+        return self._to_output(self.model.outputs(batch.inputs).values.float(), batch)
 
     def baseline_output(self, batch: AcousticBatch) -> Output | None:
-        return self._judged(self._mean_frame.to(batch.targets.device), batch)
+        return self._to_output(self._mean_frame.to(batch.targets.device), batch)
 
     @cached_property
     def _mean_frame(self) -> Tensor:
-        """[width], over the first few training utterances."""
+        """The mean target frame of the first few training utterances."""
         train = self.splits().train
         examples = [train[at] for at in range(min(train.epoch_size, _AVERAGED_UTTERANCES))]
-        _, targets = self._altered(examples, [Stream(at) for at in range(len(examples))])
+        _, targets = self._alter(examples, [Stream(at) for at in range(len(examples))])
         return torch.from_numpy(np.concatenate(targets).mean(axis=0))
 
-    def _judged(self, predicted: Tensor, batch: AcousticBatch) -> Output:
+    def _to_output(self, predicted: Tensor, batch: AcousticBatch) -> Output:
         errors = torch.where(batch.scored, predicted - batch.targets, 0)
         loss = errors.abs().sum() if self.options.loss == "l1" else errors.square().sum()
         if self.training:
@@ -335,56 +268,124 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         spans = torch.stack([in_spans, batch.copy_error, batch.hidden.sum()])
         return Output({"loss": loss}, {"spans": spans})
 
-    def metric_directions(self) -> dict[str, Direction]:
-        """`copy_mae` is the error of copying a neighbouring frame, which no model has a part in."""
-        return super().metric_directions() | {"span_mae": "lower", "copy_mae": "neither"}
-
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        own, copied, frames = tallies["spans"].tolist() if "spans" in tallies else (0, 0, 0)
-        return {"span_mae": own / frames, "copy_mae": copied / frames} if frames else {}
+        error, copied, frames = tallies["spans"].tolist() if "spans" in tallies else (0, 0, 0)
+        return {"span_mae": error / frames, "copy_mae": copied / frames} if frames else {}
 
     def examine(self) -> Findings:
-        """The longest of the first few held-out utterances, altered in the same way each time."""
+        """Picture the longest of the first few held-out utterances, altered in the same way each time."""
         if self.setup.config.data.confidential:
             return Findings({})
         stretch = max(next(iter(self.splits().valid.values()))[:16], key=lambda each: each.tokens).stretch
         example = Utterance(stretch.chunks(_PICTURED_FRAMES)[0], None)
-        tries = (self._altered([example], [Stream(seed)]) for seed in range(8))
+        tries = (self._alter([example], [Stream(seed)]) for seed in range(8))
         (altered,), (true,) = max(tries, key=lambda found: np.count_nonzero(found[0][0].frames == 0))
         inputs = FrameInputs.of_clips([[altered.frames]]).to(self.model.device)
         predicted = self.model.outputs(inputs).values.float().cpu().numpy()
-        picture = panels(altered, predicted, true, self.audio.features, self.target)
+        panels = {"altered": (altered.frames, self.audio.features), "predicted": (predicted, self.target)}
+        panels["true"] = true, self.target
+        # Unstacked, and without the deltas.
+        picture = {
+            name: unstack_frames(frames, kind.stack)[:, : kind.bands]
+            for name, (frames, kind) in panels.items()
+        }
         return Findings({}, pictures={"spectrograms": picture})
 
     def illustrate(self, example: Utterance, stream: Stream) -> Illustration:
-        (altered,), _ = self._altered([example], [stream])
-        cells = np.count_nonzero(self.alter.scored(altered, self.target))
+        (altered,), _ = self._alter([example], [stream])
+        cells = np.count_nonzero(self.masker.scored(altered, self.target))
         name = example.stretch.clip.sound.name
         caption = f"The model restores the {cells:,} marked values in the spectrogram of {name}."
-        return Illustration(frame_pieces(altered, self.alter), caption)
+        return Illustration(_frame_pieces(altered, self.masker), caption)
 
-    def _altered(
+    def _alter(
         self, examples: Sequence[Utterance], streams: Sequence[Stream]
     ) -> tuple[list[Altered], list[Frames]]:
-        """With the targets."""
-        stretches = [example.drawn(stream) for example, stream in zip(examples, streams, strict=True)]
+        """Load and alter the utterances, and return them with their targets."""
+        stretches = [example.crop(stream) for example, stream in zip(examples, streams, strict=True)]
         clean = self.audio.read(stretches)
-        altered = [self.alter(own, stream.generator()) for own, stream in zip(clean, streams, strict=True)]
+        altered = [self.masker(clip, stream.generator()) for clip, stream in zip(clean, streams, strict=True)]
         return altered, clean if self.target == self.audio.features else self.audio.read(
             stretches, self.target
         )
 
 
 class Tera(Acoustic):
+    """TERA, which alters both time and frequency, on filter-bank features."""
+
     band_width = 0.2
     published = 2e-4, 32
 
 
 class Mockingjay(Acoustic):
+    """Mockingjay, which alters only time, on mel features with their deltas."""
+
     band_width = 0
     published = 4e-4, 6
 
     @classmethod
-    def own_features(cls, config: Config) -> Settings:
+    def feature_defaults(cls, config: Config) -> Settings:
         large = (config.model.size or "").lower() == "large"
         return {"features": "mel", "deltas": 1} | ({"stack": 3, "target": "linear"} if large else {})
+
+
+def _build_masker(features: FeatureConfig, options: Any) -> SpectrogramMasker:
+    span, band = options.span_width, options.band_width
+    widths = span if isinstance(span, tuple) else (span, span)
+    if widths[0] > widths[1]:
+        raise ConfigError(f"objective.span_width={list(widths)}: give the least first.")
+    if band > features.bands:
+        raise ConfigError(f"objective.band_width={band:g}, but there are {features.bands} bands.")
+    widest = int(band * features.bands if band < 1 else band)
+    return SpectrogramMasker(features, options.time_share, widths, options.span_spacing, widest)
+
+
+def _to_utterances(
+    records: Sequence[AudioRecord],
+    config: Config,
+    architecture: TransformerConfig,
+    seq_len: int,
+    training: bool,
+) -> list[Utterance]:
+    """Crop or chunk the recordings to `seq_len`. Held-out ones are chunked, so that all of each is scored."""
+    assert architecture.audio is not None
+    whole = [ClipSlice.whole(record.clip, architecture.audio) for record in records]
+    if training and config.data.long_recordings == "crop":
+        return [Utterance(stretch, seq_len) for stretch in whole]
+    return [Utterance(chunk, None) for stretch in whole for chunk in stretch.chunks(seq_len)]
+
+
+def copy_error(targets: Sequence[Frames], hidden: Sequence[NDArray[np.bool_]]) -> float:
+    """Return the summed error of the `hidden` frames, had each been copied from the nearest that is not."""
+    errors = (
+        np.abs(target[spans] - target[nearest_unaltered(spans)]).mean(axis=1).sum()
+        for target, spans in zip(targets, hidden, strict=True)
+        if spans.any()
+    )
+    return float(sum(errors))
+
+
+def nearest_unaltered(spans: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Return, for each frame of the spans, the nearest frame that is in none. There must be one."""
+    chosen, kept = np.flatnonzero(spans), np.flatnonzero(~spans)
+    following = np.searchsorted(kept, chosen)
+    before, after = kept[np.maximum(following - 1, 0)], kept[np.minimum(following, len(kept) - 1)]
+    return np.where(np.abs(chosen - before) <= np.abs(after - chosen), before, after)
+
+
+def _frame_pieces(altered: Altered, masker: SpectrogramMasker) -> list[Piece]:
+    """Describe the frames in order, and then the band."""
+    if not (masker.time_share or masker.widest_band):
+        return [Piece(f"[{len(altered.frames):,} frames]", "the true frames")]
+    fate = "kept" if not altered.hidden else "replaced" if altered.frames[altered.spans].any() else "zeroed"
+    pieces = []
+    for chosen, run in groupby(altered.spans.tolist()):
+        frames = format_count(len(list(run)), "frame")
+        pieces.append(Piece(f"[{frames} {fate}]", "the true frames") if chosen else Piece(f"[{frames}]"))
+    band = altered.band
+    if band.stop > band.start:
+        bands = (
+            f"band {band.stop}" if band.stop == band.start + 1 else f"bands {band.start + 1} to {band.stop}"
+        )
+        pieces.append(Piece(f"[{bands} zeroed throughout]", "the true bands"))
+    return pieces
