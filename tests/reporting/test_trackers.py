@@ -216,8 +216,8 @@ def test_mlflows_draws_leave_the_global_generator_alone(mlflow, tiny, monkeypatc
 def test_the_first_display_of_a_process_leaves_the_global_generator_alone():
     """Importing `rich` draws from it."""
     program = (
-        "import random; from etude.api import display_for; state = random.getstate()\n"
-        "with display_for(quiet=False): assert random.getstate() == state"
+        "import random; from etude.api import open_display; state = random.getstate()\n"
+        "with open_display(quiet=False): assert random.getstate() == state"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

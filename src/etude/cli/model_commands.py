@@ -1,3 +1,5 @@
+"""The commands that use a trained model: generate, predict, embed, eval and export."""
+
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,6 +20,7 @@ from etude.cli.arguments import (
     TextColumn,
     parse_layer,
 )
+from etude.config.arguments import to_output_path
 from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
 from etude.reporting.wording import detail_lines, metric_lines
@@ -78,13 +81,13 @@ def generate_command(
     as_json: Json = False,
 ) -> None:
     """Continue prompts with a language model, or fill their blanks with a GLM."""
-    if (prompt is not None) + (file is not None) + interactive > 1:
+    if [prompt is not None, file is not None, interactive].count(True) > 1:
         raise ConfigError("Give only one of --prompt, --input and --interactive.")
     if interactive and under_torchrun():
         raise ConfigError(
-            "--interactive cannot read the terminal under torchrun. --tensor alone starts processes."
+            "--interactive cannot read the terminal under torchrun. --tensor alone starts the ranks."
         )
-    from etude.config.settings import build_config
+    from etude.config.settings import parse_encoding
     from etude.data.chat.dataset import read_prompts
     from etude.inference.sampling import Sampling
     from etude.workflows.generate import open_generator
@@ -92,43 +95,47 @@ def generate_command(
     sampling = Sampling(
         max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat
     )
-    encoding = build_config({"data.encoding": encoding}).data.encoding  # which checks the name
+    encoding = parse_encoding(encoding)
     prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
-    with api.display_for(quiet=False), open_generator(model, sampling, tensor) as writer:
+    with api.open_display(quiet=False), open_generator(model, sampling, tensor) as generator:
         if interactive:
-            _converse(writer, sampling, as_json)
+            _run_interactively(generator, sampling, as_json)
         else:
-            _show(writer, prompts, sampling, as_json)
+            _print_samples(generator, prompts, sampling, as_json)
 
 
-def _converse(writer: "TextGenerator", sampling: "Sampling", as_json: bool) -> None:
-    """Through a chat template, each line goes on from the lines and answers before it."""
+def _run_interactively(generator: "TextGenerator", sampling: "Sampling", as_json: bool) -> None:
+    """Answer each line that the user types. With a chat template, the conversation so far is kept."""
     from etude.data.chat.messages import Conversation
 
     history = Conversation([])
     for line in _typed_lines():
-        if not writer.chats([line]):
-            _show(writer, [line], sampling, as_json)
+        if not generator.uses_chat_template([line]):
+            _print_samples(generator, [line], sampling, as_json)
             continue
         history = history.then({"role": "user", "content": line})
-        history = history.then({"role": "assistant", "content": _show(writer, [history], sampling, as_json)})
+        history = history.then(
+            {"role": "assistant", "content": _print_samples(generator, [history], sampling, as_json)}
+        )
 
 
-def _show(writer: "TextGenerator", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool) -> str:
-    """Returns the last continuation. One that is alone is shown as it is made."""
+def _print_samples(
+    generator: "TextGenerator", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool
+) -> str:
+    """Print the continuations, streaming a single one as it is made, and return the last."""
     from etude.data.chat.dataset import prompt_to_json
 
-    asked, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
-    openings = writer.openings(asked)
-    if len(asked) == 1 and not as_json:
-        for piece in writer.pieces(asked[0]):
-            _print(piece if text else openings[0] + piece)
+    repeated, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
+    prefixes = generator.prefixes(repeated)
+    if len(repeated) == 1 and not as_json:
+        for piece in generator.stream(repeated[0]):
+            _print(piece if text else prefixes[0] + piece)
             text += piece
-        _print("\n" if text else openings[0] + "\n")
+        _print("\n" if text else prefixes[0] + "\n")
         return text
-    for result, prompt, opening in zip(writer.results(prompts), asked, openings, strict=True):
+    for result, prompt, prefix in zip(generator.results(prompts), repeated, prefixes, strict=True):
         text = result["text"]
-        line = json.dumps({"prompt": prompt_to_json(prompt), **result}) if as_json else f"{opening}{text}\n"
+        line = json.dumps({"prompt": prompt_to_json(prompt), **result}) if as_json else f"{prefix}{text}\n"
         _print(line + "\n")
     return text
 
@@ -141,7 +148,8 @@ def _print(text: str) -> None:
 def _typed_lines() -> Iterator[str]:
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         yield line.rstrip("\r\n")
 
@@ -162,18 +170,13 @@ def predict_command(
     encoding: Encoding = None,
 ) -> None:
     """Give each row of a file its label, entities, choice or filled masks."""
-    from etude.data.io.columns import ColumnChoice, choose_input_column
     from etude.data.io.writers import to_json_line
     from etude.workflows.predict import predict
 
     # Not through `api.predict`, which keeps every result in order to return them.
-    text, choices = (
-        choose_input_column(text_column, audio_column),
-        ColumnChoice(choice_column, "--choice-column"),
-    )
-    path, show = api.output_path(output), None if output else lambda row: print(to_json_line(row))
-    with api.display_for(quiet=False):
-        predict(model, file, path, text, choices, api.encoding_named(encoding), show)
+    path, show = to_output_path(output), None if output else lambda row: print(to_json_line(row))
+    with api.open_display(quiet=False):
+        predict(model, file, path, text_column, choice_column, audio_column, encoding, show)
 
 
 def embed_command(
@@ -204,15 +207,13 @@ def embed_command(
     encoding: Encoding = None,
 ) -> None:
     """Write a vector for each row of a file."""
-    from etude.data.io.columns import choose_input_column
     from etude.inference.embed import EmbedOptions
     from etude.workflows.embed import embed_file
 
     # Not through `api.embed`, which keeps every vector in order to return them.
-    asked, path = choose_input_column(text_column, audio_column), api.output_path(output)
-    embedding = EmbedOptions(pooling, parse_layer(layer), normalize, context)
-    with api.display_for(quiet=False):
-        embed_file(model, file, path, asked, embedding, api.encoding_named(encoding))
+    options = EmbedOptions(pooling, parse_layer(layer), normalize, context)
+    with api.open_display(quiet=False):
+        embed_file(model, file, to_output_path(output), text_column, audio_column, options, encoding)
 
 
 def eval_command(
@@ -268,12 +269,12 @@ def eval_command(
             help="classify: each label's word, or its name in the model's head, as in 0=real,1=fake.",
         ),
     ] = None,
-    shots: Annotated[int, typer.Option(help="choice, classify: worked examples to put before each row.")] = 0,
+    shots: Annotated[int, typer.Option(help="choice, classify: few-shot examples before each row.")] = 0,
     shots_from: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="The file to draw the worked examples from. Default: DATA."),
+        typer.Option(metavar="FILE", help="The file to draw the few-shot examples from. Default: DATA."),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Seeds the worked examples, or the probe.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seeds the few-shot examples, or the probe.")] = 0,
     fit_on: Annotated[
         str | None, typer.Option(metavar="FILE", help="probe: the rows to fit it on. Default: most of DATA.")
     ] = None,
@@ -284,7 +285,9 @@ def eval_command(
         bool, typer.Option("--per-frame", help="probe: ask each frame for its recording's label.")
     ] = False,
     window: Annotated[int, typer.Option(help="probe: the frames that it sees around each, such as 9.")] = 1,
-    hidden: Annotated[int, typer.Option(help="probe: give it a hidden layer this wide, or 0 for none.")] = 0,
+    hidden: Annotated[
+        int, typer.Option(help="probe: give it a hidden layer of this size, or 0 for none.")
+    ] = 0,
     tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
@@ -306,7 +309,7 @@ def eval_command(
         wikitext=wikitext,
         scoring=scoring,
         pattern=pattern,
-        label_words=_by_label(label_words) if label_words else None,
+        label_words=_parse_label_words(label_words) if label_words else None,
         shots=shots,
         shots_from=shots_from,
         seed=seed,
@@ -318,13 +321,11 @@ def eval_command(
         hidden=hidden,
     )
     if is_rank_zero():
-        lines = (
-            [json.dumps(to_json_safe(result))] if as_json else [*metric_lines(result), *detail_lines(result)]
-        )
-        print(escape_controls("\n".join(lines)))
+        text = "\n".join([*metric_lines(result), *detail_lines(result)])
+        print(escape_controls(json.dumps(to_json_safe(result)) if as_json else text))
 
 
-def _by_label(text: str) -> dict[str, str]:
+def _parse_label_words(text: str) -> dict[str, str]:
     from etude.data.labelled.cloze_presets import parse_label_words
 
     try:
@@ -359,5 +360,5 @@ def export_command(
         ),
     ] = None,
 ) -> None:
-    """Write a model that stands on its own."""
+    """Export a model for use outside Etude."""
     print(to_one_line(display_path(api.export(model, destination, format=format, dtype=dtype, shape=shape))))

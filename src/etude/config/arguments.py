@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial, wraps
 from inspect import Parameter, signature
 from numbers import Number
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ParamSpec, TypeVar, get_args, get_origin
 
 from etude.errors import ConfigError, ModelError, suggest
-from etude.utils.urls import is_url
+from etude.utils.files import expand_user
+from etude.utils.urls import is_url, strip_credentials
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,6 +57,14 @@ def parse_options(kind: Callable[..., T], options: Mapping[str, Any], caller: Ca
     """Validate the `**options` that `caller` was given, and return them as the dataclass `kind`."""
     _refuse_unknown(options, kind, caller)
     return _with_pydantic(kind)(**options)
+
+
+def to_output_path(given: PathLike | None) -> Path | None:
+    """Return an `output` argument as a path, and refuse a URL."""
+    if given and is_url(os.fspath(given)):
+        url = strip_credentials(os.fspath(given))
+        raise ConfigError(f"Cannot write to {url}: the output has to be a file on this machine.")
+    return expand_user(given) if given else None
 
 
 def describe_value(value: Any) -> str:

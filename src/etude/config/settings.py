@@ -129,6 +129,11 @@ def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: st
     return _validate(section, values, prefix, {prefix + name: value for name, value in values.items()})
 
 
+def parse_encoding(name: str | None) -> str | None:
+    """Validate and normalize the name of an encoding, as `data.encoding` does."""
+    return build_config({"data.encoding": name}).data.encoding
+
+
 def with_settings(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
     """Return a validated copy of a config with some keys changed."""
     return _build(type(config), merge(to_settings(config), changes))

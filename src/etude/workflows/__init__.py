@@ -1,1 +1,1 @@
-"""Builds the parts from a config and runs them."""
+"""What each command does, a module for each. `api.py` and `cli/` call them."""

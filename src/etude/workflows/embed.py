@@ -1,4 +1,4 @@
-"""`embed`: vectors for each row of a file, in order."""
+"""`etude embed`: vectors for each row of a file, in order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from etude.assembly.load_model import load_model
+from etude.config.arguments import Columns
 from etude.data.audio.clips import AUDIO, without_audio_bytes
 from etude.data.io import writers
-from etude.data.io.columns import ColumnChoice
+from etude.data.io.columns import choose_input_column
 from etude.data.io.rows import Row
 from etude.errors import ConfigError
 from etude.evaluation.rows import count_unknown_inputs
@@ -27,29 +28,28 @@ def embed_file(
     name: str,
     file: Any,
     output: Path | None,
-    asked: ColumnChoice,
-    embedding: EmbedOptions,
+    text_column: Columns,
+    audio_column: str | None,
+    options: EmbedOptions,
     encoding: str | None,
-    take: Callable[[Vectors], None] | None = None,
+    on_result: Callable[[Vectors], None] | None = None,
 ) -> None:
-    """Write each row's vectors to `output`, and hand them to `take`.
-
-    No more than a chunk of the rows is in memory at a time.
-    """
+    """Write each row's vectors to `output`, and pass them to `on_result`, a chunk of the rows at a time."""
+    columns = choose_input_column(text_column, audio_column)
     if output:
         writers.check_output(output, (*writers.ARRAY_FORMATS, *writers.TABLE_FORMATS))
-        if embedding.pooling == "none" and output.suffix.lower() == ".npy":
+        if options.pooling == "none" and output.suffix.lower() == ".npy":
             raise ConfigError(
                 "Rows have unequal numbers of tokens or frames, which one array cannot hold. Write to .npz."
             )
-    rows = InputRows(file, asked, encoding)
+    rows = InputRows(file, columns, encoding)
     model = _load_body(name)
-    embedder = model.embedder(sample_rows(rows), asked, embedding)
+    embedder = model.embedder(sample_rows(rows), columns, options)
 
     def results() -> Iterator[tuple[Row, Vectors]]:
         for row, vectors in run_pipeline(embedder, rows):
-            if take:
-                take(vectors)
+            if on_result:
+                on_result(vectors)
             yield row, vectors
 
     with count_unknown_inputs(model):
@@ -57,16 +57,17 @@ def embed_file(
             for _ in results():
                 pass
         elif output.suffix.lower() in writers.ARRAY_FORMATS:
-            _write_arrays(output, results(), pooled=embedding.pooling != "none")
+            _write_arrays(output, results(), pooled=options.pooling != "none")
         else:
             writers.write_table(output, (_with_embedding(*result) for result in results()))
 
 
 def _load_body(name: str) -> Model:
-    """An early sentence-transformers model keeps its transformer in a folder within its own."""
+    """Load a model without its head. An early sentence-transformers model keeps it in a subfolder."""
     folder = expand_user(name)
     find = HubFormatModel(str(folder)).companion_file
-    if folder.is_dir() and (inner := find_body_folder(find, name)):
+    inner = find_body_folder(find, name) if folder.is_dir() else None
+    if inner:
         return replace(load_model(str(folder / inner), headless=True), companion_file=find)
     return load_model(name, headless=True)
 

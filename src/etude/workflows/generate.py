@@ -1,4 +1,4 @@
-"""`generate`: continuations from a model in one process or several."""
+"""`etude generate`: continuations of prompts, from a model on one rank or split over several."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -21,46 +21,50 @@ from etude.workflows.multiprocess import SharedModel, open_parallel_model
 
 @contextmanager
 def open_generator(name: str, sampling: Sampling, tensor: int) -> Iterator["TextGenerator"]:
+    """Load a model over `tensor` ranks, and yield a generator that samples from it."""
     with open_parallel_model(name, tensor) as shared:
         yield TextGenerator(shared, sampling)
 
 
 class TextGenerator:
+    """Generates text, and keeps the other ranks of a tensor-parallel model in step."""
+
     def __init__(self, shared: SharedModel, sampling: Sampling) -> None:
         self._shared = shared
         self._sampling = sampling.for_model(shared.model.companion_file(GENERATION_FILE))
         self._network, self._tokenizer = shared.model.language_model, shared.model.tokenizer
-        self._told_of_template = sampling.chat is not None
+        self._noted_template = sampling.chat is not None
 
     @torch.inference_mode()
     def results(self, prompts: Sequence[Prompt]) -> Iterator[dict[str, Any]]:
-        """Each prompt's samples in turn: the `text`, and any `fills` of blanks or `cut_tokens`."""
-        prompts, sampling = self._agree(prompts)
+        """Yield each prompt's samples in turn: the `text`, and any `fills` of blanks or `cut_tokens`."""
+        prompts, sampling = self._broadcast(prompts)
         for row in generate(self._network, self._tokenizer, prompts, sampling):
             fills = row.fills if isinstance(row, Filling) else None
             extras = {"fills": fills, "cut_tokens": count_unread_tokens(self._network, row)}
             yield {"text": row.text} | {name: value for name, value in extras.items() if value}
 
-    def pieces(self, prompt: Prompt) -> Iterator[str]:
-        (prompt,), sampling = self._agree([prompt])
+    def stream(self, prompt: Prompt) -> Iterator[str]:
+        """Yield one continuation in pieces, as it is made."""
+        (prompt,), sampling = self._broadcast([prompt])
         return stream(self._network, self._tokenizer, prompt, sampling)
 
-    def openings(self, prompts: Sequence[Prompt]) -> list[str]:
-        """What a reader would want to see before the text of each."""
+    def prefixes(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Return what to print before each continuation: the prompt, unless it is a chat or has blanks."""
         fills = self._network.kind == "infilling"
         texts = find_plain_texts(self._tokenizer, prompts, self._sampling)
         return ["" if text is None or (fills and has_blanks(text)) else text for text in texts]
 
-    def chats(self, prompts: Sequence[Prompt]) -> bool:
-        """Whether any of these goes through the chat template."""
+    def uses_chat_template(self, prompts: Sequence[Prompt]) -> bool:
+        """Return whether any of the prompts goes through the chat template."""
         return None in find_plain_texts(self._tokenizer, prompts, self._sampling)
 
-    def _agree(self, prompts: Sequence[Prompt]) -> tuple[list[Prompt], Sampling]:
-        """The leader's prompts and settings, which travel to the other ranks as JSON."""
+    def _broadcast(self, prompts: Sequence[Prompt]) -> tuple[list[Prompt], Sampling]:
+        """Send rank 0's prompts and settings to the other ranks as JSON, and return them."""
         texts = [prompt for prompt in prompts if isinstance(prompt, str) or prompt.plain]
-        if not self._told_of_template and texts and self.chats(texts):
+        if not self._noted_template and texts and self.uses_chat_template(texts):
             logger.info("Using the model's chat template; --no-chat continues the text as it is")
-            self._told_of_template = True
+            self._noted_template = True
         seed = secrets.randbits(63) if self._sampling.seed is None else self._sampling.seed
         agreed = self._shared.agree(
             "generate",
@@ -72,6 +76,7 @@ class TextGenerator:
 
 @torch.inference_mode()
 def follow_generation(model: Model, prompts: list[Any], sampling: dict[str, Any]) -> None:
+    """Do a worker rank's part in generating: the same forward passes as rank 0, with no output."""
     for _ in generate(model.language_model, model.tokenizer, _from_json(prompts), Sampling(**sampling)):
         pass
 

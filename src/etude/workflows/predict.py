@@ -1,7 +1,4 @@
-"""`predict`: an answer for each row of a file, in order.
-
-The rows that `predict` and `embed` are given: a file's, a folder's recordings, or data in memory.
-"""
+"""`etude predict`: a model's answer for each row of a file, in order."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from etude.assembly.load_model import load_model
+from etude.config.arguments import Columns
+from etude.config.settings import parse_encoding
 from etude.data.audio.clips import read_audio_rows, without_audio_bytes
 from etude.data.audio.decoding import is_audio_input
-from etude.data.io.columns import ColumnChoice
+from etude.data.io.columns import ColumnChoice, choose_input_column
 from etude.data.io.downloads import to_local_path
 from etude.data.io.python_data import read_python_rows
 from etude.data.io.rows import Row, logging_remarks
@@ -25,25 +24,66 @@ from etude.inference.batching import run_pipeline, sample_rows
 from etude.utils.files import expand_user
 from etude.utils.logging import logger, report_progress
 
-_REPORTED_ROWS = 4096
+_ROWS_PER_REPORT = 4096
+
+
+def predict(
+    name: str,
+    file: Any,
+    output: Path | None,
+    text_column: Columns,
+    choice_column: Columns,
+    audio_column: str | None,
+    encoding: str | None,
+    on_result: Callable[[dict[str, Any]], None] | None = None,
+) -> None:
+    """Write each row, with its own fields and the model's answer, to `output`, and pass it to `on_result`.
+
+    No more than a chunk of the rows is in memory at a time.
+    """
+    text = choose_input_column(text_column, audio_column)
+    if output:
+        check_output(output)
+    rows = InputRows(file, text, encoding)
+    model = load_model(name)
+    predictor = model.predictor(sample_rows(rows), text, ColumnChoice(choice_column, "--choice-column"))
+
+    def results() -> Iterator[dict[str, Any]]:
+        warned = False
+        for row, answer in run_pipeline(predictor, rows):
+            shared = [field for field in answer if field in row.fields]
+            if shared and not warned:
+                logger.warning(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
+                warned = True
+            result = merge_fields(without_audio_bytes(row).fields, answer)
+            if on_result:
+                on_result(result)
+            yield result
+
+    with count_unknown_inputs(model):
+        if output:
+            write_table(output, results())
+        else:
+            for _ in results():
+                pass
 
 
 class InputRows:
-    """Every row, the empty ones too. A file is read anew for each iteration, and is never held whole.
+    """The input of `predict` or `embed`: the rows of a file, of a folder of recordings, or of data in memory.
 
-    Making one reads all the rows once. That counts them, and finds a fault in the last row before the model
-    has spent hours on the others.
+    Empty rows are kept. A file is read anew for each iteration, and is never held whole. The constructor
+    reads all rows once, to count them and to find a bad last row before the model has spent hours on the
+    others.
     """
 
-    def __init__(self, file: Any, asked: ColumnChoice, encoding: str | None = None) -> None:
-        self._column, self._encoding = (*asked.names, "text")[0], encoding
+    def __init__(self, file: Any, columns: ColumnChoice, encoding: str | None = None) -> None:
+        self._column, self._encoding = (*columns.names, "text")[0], parse_encoding(encoding)
         self._in_memory: list[Row] | None = None
         self._audio_files: tuple[Path, ...] = ()
         if isinstance(file, str | os.PathLike):
             self._path = expand_user(to_local_path(check_path(file, "FILE"), "FILE"))
-            if (
-                is_audio_input(self._path) or self._path.is_dir() or not self._path.exists()
-            ):  # a glob, the last
+            may_be_glob = not self._path.exists()
+            if is_audio_input(self._path) or self._path.is_dir() or may_be_glob:
                 self._audio_files = find_audio_files(str(self._path), "FILE")[0]
         else:
             self._path = Path("file")
@@ -52,7 +92,7 @@ class InputRows:
         with logging_remarks():
             for _ in self:
                 self._count += 1
-                if self._count % _REPORTED_ROWS == 0:
+                if self._count % _ROWS_PER_REPORT == 0:
                     report_progress("Reading the rows", self._count, 0)
         if not self._count:
             raise DataError(f"{self._path} holds no rows.")
@@ -70,44 +110,3 @@ class InputRows:
             word_column = int(self._column) if self._column.isdecimal() else None
             return read_conll(self._path, word_column=word_column, encoding=self._encoding)
         return read_table_or_lines(self._path, self._encoding, every_row=True, column=self._column)
-
-
-Result = dict[str, Any]
-
-
-def predict(
-    name: str,
-    file: Any,
-    output: Path | None,
-    text: ColumnChoice,
-    choices: ColumnChoice,
-    encoding: str | None,
-    take: Callable[[Result], None] | None = None,
-) -> None:
-    """Write each row, with its own fields and the model's answer, to `output`; and hand it to `take`.
-
-    No more than a chunk of the rows is in memory at a time.
-    """
-    if output:
-        check_output(output)
-    rows = InputRows(file, text, encoding)
-    model = load_model(name)
-    predictor = model.predictor(sample_rows(rows), text, choices)
-
-    def results() -> Iterator[Result]:
-        warned = False
-        for row, answer in run_pipeline(predictor, rows):
-            if not warned and (shared := [field for field in answer if field in row.fields]):
-                logger.warning(f"the input's own {shared[0]!r} is kept as 'input_{shared[0]}'")
-                warned = True
-            result = merge_fields(without_audio_bytes(row).fields, answer)
-            if take:
-                take(result)
-            yield result
-
-    with count_unknown_inputs(model):
-        if output:
-            write_table(output, results())
-        else:
-            for _ in results():
-                pass

@@ -1,4 +1,4 @@
-"""`report`: finding the runs that a command means, and where their page goes."""
+"""`etude report`: finding the runs that a command means, and writing their page."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,31 +13,34 @@ from etude.utils.logging import logger
 
 _RUNS = Path("runs")
 _COMPARISON = "comparison.html"
-_DEEPEST = 4  # folders between one that is named and its runs
+_MAX_DEPTH = 4  # folders between one that is named and its runs
 
 
 def report(runs: Sequence[Path], output: Path | None) -> Path:
-    """A run that was named must be readable. One that was found in a folder may be left out."""
+    """Write one run's report or a comparison of several, and return its path.
+
+    A run that was named must be readable. One that was only found in a folder is left out if it is not.
+    """
     if output and is_users_file(output):
         problem = "is a folder" if output.is_dir() else "exists, and is not a page as Etude wrote it"
         raise InputError(f"--output: {display_path(output)} {problem}. Name another file.")
-    read, left_out = [], []
-    for path, named in _found(runs).items():
+    stored, left_out = [], []
+    for path, named in _find_runs(runs).items():
         try:
-            read.append(StoredRun.read(path))
+            stored.append(StoredRun.read(path))
         except (InputError, OSError) as error:
             if named:
                 raise InputError(str(error)) from None
             left_out.append(f"{display_path(path)} is left out: {error}")
             logger.warning(left_out[-1])
-    if not read:
+    if not stored:
         where = ", ".join(map(display_path, runs or [_RUNS]))
         raise InputError(f"There is no run to report on in {where}. Name a run's folder, or train one first.")
-    if len(read) == 1:
-        page, usual = run_page(read[0]), read[0].path / REPORT
+    if len(stored) == 1:
+        page, default_path = run_page(stored[0]), stored[0].path / REPORT
     else:
-        page, usual = comparison_page(read, left_out), _folder_for(runs or [_RUNS]) / _COMPARISON
-    path = (output or usual).absolute()
+        page, default_path = comparison_page(stored, left_out), _common_folder(runs or [_RUNS]) / _COMPARISON
+    path = (output or default_path).absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_page(path, page)
@@ -48,19 +51,21 @@ def report(runs: Sequence[Path], output: Path | None) -> Path:
     return path
 
 
-def _found(given: Sequence[Path]) -> dict[Path, bool]:
-    """Each run once, and whether it was named itself."""
+def _find_runs(given: Sequence[Path]) -> dict[Path, bool]:
+    """Return each run once, with whether it was named itself."""
     found: dict[Path, tuple[Path, bool]] = {}
     for path in given:
-        if not is_run_folder(path) and (problem := _not_a_place_for_runs(path)):
+        problem = None if is_run_folder(path) else _why_no_runs(path)
+        if problem:
             raise InputError(f"{display_path(path)} {problem}")
     for path in given or [_RUNS]:
-        for run in _runs_in(path, _DEEPEST):
-            found.setdefault(run.resolve(), (Path(os.path.abspath(run)), run == path))  # noqa: PTH100  `..` is no name
+        for run in _walk_runs(path, _MAX_DEPTH):
+            absolute = Path(os.path.abspath(run))  # noqa: PTH100  Path.absolute would keep `..` as its name
+            found.setdefault(run.resolve(), (absolute, run == path))
     return dict(found.values())
 
 
-def _not_a_place_for_runs(path: Path) -> str | None:
+def _why_no_runs(path: Path) -> str | None:
     if not path.exists():
         return "does not exist. Name a run's folder, such as one in runs/."
     if run := next(filter(is_run_folder, path.absolute().parents), None):
@@ -70,17 +75,16 @@ def _not_a_place_for_runs(path: Path) -> str | None:
     return None
 
 
-def _runs_in(path: Path, depth: int) -> Iterator[Path]:
+def _walk_runs(path: Path, depth: int) -> Iterator[Path]:
     if is_run_folder(path):
         yield path
     elif depth and path.is_dir() and not is_output_folder(path):
         for inside in sorted(path.glob("[!.]*")):
-            yield from _runs_in(inside, depth - 1)
+            yield from _walk_runs(inside, depth - 1)
 
 
-def _folder_for(given: Sequence[Path]) -> Path:
-    """The one that holds all the runs, or else the working directory."""
-    folders = {
-        (path if path.is_dir() and not is_run_folder(path) else path / "..").resolve() for path in given
-    }
+def _common_folder(given: Sequence[Path]) -> Path:
+    """Return the folder that holds all the runs, or else the working directory."""
+    parents = (path if path.is_dir() and not is_run_folder(path) else path / ".." for path in given)
+    folders = {parent.resolve() for parent in parents}
     return folders.pop() if len(folders) == 1 else Path()
