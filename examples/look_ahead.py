@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from etude.extend import Batch, CausalLM, Layout, Objective, Output
+from etude.extend import Batch, CausalLM, Layout, ModelInput, Objective, Output
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ class LookAhead(Objective):
         return Tokens(counts, len(inputs), layout, torch.tensor(inputs), torch.tensor(targets), has_ahead)
 
     def forward(self, batch, carried):
-        states, head = self.model.transformer(batch.inputs, batch.layout), self.model.head
+        states, head = (
+            self.model.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states,
+            self.model.head,
+        )
         further = self.ahead(states.index_select(0, batch.has_ahead))
         ahead = head.loss(further, batch.targets[batch.has_ahead + 1])
         return Output({"next_loss": head.loss(states, batch.targets).total, "ahead_loss": ahead.total})

@@ -93,7 +93,11 @@ def test_train_with_samples(on_gpu, output_of, recipe):
 
 @pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 4}], ids=["whole", "lora"])
 def test_train_through_the_transformers_backend(trained, stories, output_of, lora):
-    settings = {"model.pretrained": trained().folder, "model.family": "adapter", "data.train": stories} | lora
+    settings = {
+        "model.pretrained": trained().folder,
+        "model.family": "transformers",
+        "data.train": stories,
+    } | lora
     settings |= {"data.seq_len": 32, "train.steps": 4, "train.batch_size": 8, "log.every": 1}
     with using_the_gpu():
         output_of("train", "finetune", *words(settings), "out=run")

@@ -1,4 +1,4 @@
-"""Every family, and the adapter, against `transformers`."""
+"""Every family, and the transformers backend, against `transformers`."""
 
 import json
 from pathlib import Path

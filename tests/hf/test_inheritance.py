@@ -46,7 +46,7 @@ def every_export(settings, recipe="finetune"):
     yield etude.export("gone", "converted", quiet=True)
 
 
-@pytest.mark.parametrize("backend", [{}, {"model.family": "adapter"}], ids=["own", "adapter"])
+@pytest.mark.parametrize("backend", [{}, {"model.family": "transformers"}], ids=["own", "transformers"])
 def test_settings_and_type_outlive_the_base(stories, backend):
     saved(small(hf.MixtralForCausalLM, **SPARSE, eos_token_id=[2, 4]), dtype=torch.bfloat16)
     edit_json("start/generation_config.json", **SAMPLING, eos_token_id=[4, 2, 3])

@@ -40,7 +40,7 @@ def test_by_default_the_backend_learns_as_etudes_own_transformer_does(stories):
     saved(small(hf.LlamaForCausalLM))
     settings = tuning(stories, data__seq_len=96, log__every=1)
     own = series(train(settings, "finetune"), "train/loss")
-    backend = train(settings | {"model.family": "adapter", "out": "backend"}, "finetune")
+    backend = train(settings | {"model.family": "transformers", "out": "backend"}, "finetune")
     assert series(backend, "train/loss") == pytest.approx(own, rel=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Each family's classifier, chooser and tagger, and the adapter's, against `transformers`."""
+"""Each family's classifier, chooser and tagger, and the transformers backend's, against `transformers`."""
 
 from functools import partial
 from pathlib import Path

@@ -113,11 +113,11 @@ def test_the_command_prints_each_sample(trained, command):
 TEXTS = ["The cat sees the barn.", "wren", "The otter wakes the river and greets it."]
 
 
-@pytest.mark.parametrize("recipe", ["bert", "gpt", "adapter"])
+@pytest.mark.parametrize("recipe", ["bert", "gpt", "transformers"])
 @pytest.mark.parametrize("layer", [0, 1, -1])
 def test_vectors_are_the_hidden_states_of_transformers(base, recipe, layer):
-    source = base("bert" if recipe == "adapter" else recipe) / "model"
-    own = {"hidden_act": "mish"} if recipe == "adapter" else {}
+    source = base("bert" if recipe == "transformers" else recipe) / "model"
+    own = {"hidden_act": "mish"} if recipe == "transformers" else {}
     theirs, tokenizer = hf.AutoModel.from_pretrained(source, **own), hf.AutoTokenizer.from_pretrained(source)
     for part in (theirs, tokenizer):
         part.save_pretrained("headless")

@@ -22,7 +22,7 @@ CLASSES = {
     "choice": hf.AutoModelForMultipleChoice,
     "tag": hf.AutoModelForTokenClassification,
 }
-ADAPTED = {"model__family": "adapter"}
+ADAPTED = {"model__family": "transformers"}
 
 
 def changed(run, base):

@@ -41,7 +41,7 @@ def test_a_frozen_block_keeps_its_attention_dropout(causal, masked, kv_heads):
 
 
 @pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
-@pytest.mark.parametrize("family", [None, "adapter"])
+@pytest.mark.parametrize("family", [None, "transformers"])
 def test_a_frozen_bert_trains_on_mps(tune, family):
     settings = {"model.family": family, "model.freeze": 1, "model.dropout": 0.1, "train.steps": 2}
     assert list(support.series(tune("classify", **settings, train__device="mps"), "train/loss"))[-1] == 2

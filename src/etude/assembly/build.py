@@ -212,7 +212,8 @@ def new_materials(config: Config, recipe: Recipe, raw: DatasetBuilder) -> RunInp
             kind.adopt_model_settings(saved, raw)
         reason = why_not_native(pretrained.config)
         logger.info(
-            f"Starting from {saved.name}" + (f", through the adapter because of {reason}" if reason else "")
+            f"Starting from {saved.name}"
+            + (f", on the transformers backend because of {reason}" if reason else "")
         )
     else:
         config = filled(config, {"model.size": published_size(config.model)})

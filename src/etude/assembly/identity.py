@@ -10,6 +10,7 @@ from etude.config import user_code
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
 from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings, build_config, to_settings
+from etude.config.stored import with_original_names
 from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
 from etude.data.io.downloads import to_local_path
@@ -48,7 +49,7 @@ class RunIdentity:
         return cls(recipe.base, typed_settings(recipe, config), data)
 
     def default_folder(self, recipe_name: str, data_name: str) -> Path:
-        digest = value_digest([self.recipe, self.typed, self.data])[:8]
+        digest = value_digest([self.recipe, with_original_names(self.typed), self.data])[:8]
         name = re.sub(r"[^\w-]+", "-", f"{recipe_name}-{data_name}-{digest}")
         under_any_name = [path for path in sorted(RUNS.glob(f"*-{digest}")) if RunFolder(path).exists]
         return (RUNS / name if (RUNS / name).exists() or not under_any_name else under_any_name[0]).absolute()

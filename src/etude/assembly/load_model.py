@@ -136,7 +136,7 @@ def load_model(name: str, device: str = "auto", headless: bool = False) -> Model
 
 
 def open_model(name: str, headless: bool = False) -> Model:
-    """Its weights are deferred, unless it runs through the adapter."""
+    """Its weights are deferred, unless it runs on the transformers backend."""
     saved = find_model(name)
     return with_tokenizer(saved, saved.network(headless))
 

@@ -10,9 +10,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from etude.config.fields import Section
 from etude.config.recipes import built_in_recipes, load_recipe
-from etude.config.schema import OWN_OBJECTIVE, Config, ObjectiveConfig
+from etude.config.schema import BACKEND_FAMILY, OWN_OBJECTIVE, Config, ObjectiveConfig
 from etude.config.settings import fields_of, may_vary_by_phase
-from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.hf.families.base import OWN_PREFIX
 from etude.hf.families.registry import FAMILIES
 from etude.objectives.registry import BUILT_IN, find_objective, list_variants

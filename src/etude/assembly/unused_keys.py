@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etude.config.recipes import Recipe, built_in_recipes, load_recipe
-from etude.config.schema import Config, SamplesConfig
+from etude.config.schema import BACKEND_FAMILY, Config, SamplesConfig
 from etude.config.settings import (
     Settings,
     build_config,
@@ -101,7 +101,7 @@ def _of_the_model(config: Config, architecture: TransformerConfig) -> Unused:
     if not architecture.experts:
         keys = "model.balance_weight", "model.z_loss_weight"
         yield from _each("for the router of a mixture of experts, and this model is dense", *keys)
-    if config.model.pretrained and config.model.family not in (architecture.family, "adapter"):
+    if config.model.pretrained and config.model.family not in (architecture.family, BACKEND_FAMILY):
         yield "model.family", f"for a new model, and model.pretrained is a {architecture.family} one"
     if not (config.model.lora.rank or config.model.freeze is not None):
         yield "model.train_tokens", "for model.lora and model.freeze, without which every token trains"

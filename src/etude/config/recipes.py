@@ -15,7 +15,7 @@ from etude.config.settings import DATA_KEYS, Settings, build_config, flatten, me
 from etude.config.stored import upgrade_settings
 from etude.config.yaml_io import YamlError, parse_yaml, read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
-from etude.utils.files import expand_user, is_run_folder
+from etude.utils.files import RECORD_FILE, expand_user, is_run_folder
 from etude.utils.urls import is_url
 
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
@@ -111,6 +111,8 @@ def _load(name: str, folder: Path, extending: tuple[Path, ...]) -> Recipe:
             f"{extending[0]}: extends leads through more than the limit of {MAX_EXTENDS_DEPTH} files."
         )
     settings = _read_settings(path)
+    if path.name == "config.yaml" and (path.parent / RECORD_FILE).is_file():  # a run's or a checkpoint's
+        settings = upgrade_settings(settings, fill=False)
     parent = settings.pop("extends", None)
     recipe = Recipe(name, None, {}, {})
     if isinstance(parent, list):

@@ -24,6 +24,7 @@ from etude.config.fields import (
 )
 
 OWN_OBJECTIVE = "own"
+BACKEND_FAMILY = "transformers"  # the model.family of a model that runs on the transformers backend
 
 
 class SourceConfig(Section):
@@ -166,7 +167,7 @@ class ModelConfig(Section):
     """Start from this model's weights and tokenizer: a run, a checkpoint, a folder or a hub name."""
     family: str = "qwen3"
     """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert, electra, glm, xl or speech. With
-    model.pretrained it is that model's, unless `adapter` asks for transformers' own code."""
+    model.pretrained it is that model's, unless `transformers` asks for that library's own code."""
     size: str | None = None
     """A published shape (base, large) or a parameter count (30m, 1b). model.layers, model.hidden and the
     like override it. Default: a model small enough to train in minutes on a CPU."""
@@ -223,6 +224,13 @@ class ModelConfig(Section):
     Default: those that model.pretrained never learned, such as a base model's chat turn markers."""
     lora: LoraConfig = LoraConfig()
     audio: AudioConfig = AudioConfig()
+
+    @field_validator("family")
+    @classmethod
+    def _refuse_old_name(cls, family: str) -> str:
+        if family == "adapter":
+            raise ValueError(f"was renamed. Use model.family={BACKEND_FAMILY}")
+        return family
 
 
 class ObjectiveConfig(Section):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from etude.config.fields import Count, Fraction, NonNegative, Section
-from etude.config.schema import ResolvedConfig
+from etude.config.schema import BACKEND_FAMILY, ResolvedConfig
 from etude.config.settings import Settings
 from etude.errors import InputError, ModelError
 
@@ -16,6 +16,7 @@ _QUOTED_CHARACTERS = 60
 _type_adapter = cache(TypeAdapter)
 # What a run of format 1 did, where the default of the key says otherwise.
 _FORMAT_1: Settings = {"data.segment_columns": [], "data.special_tokens": "text"}
+_RENAMED_VALUES = [("model.family", "adapter", BACKEND_FAMILY)]  # the key, its old value and its new one
 PRETRAINING = "etude_pretraining"  # the field of a model's config.json that holds a `Pretraining`
 
 
@@ -36,12 +37,19 @@ def validate_stored(kind: Any, value: Any, where: str, error: type[InputError] =
         raise error(f"{where} is nested too deeply.") from None
 
 
-def upgrade_settings(stored: Settings) -> Settings:
-    """Fill in the keys that stored settings lack, so that the run resumes as it began.
+def upgrade_settings(stored: Settings, *, fill: bool = True) -> Settings:
+    """Bring stored settings up to date, so that the run resumes as it began.
 
-    A run stores every key that it knows of, so one that is absent came later.
+    Values that were renamed get their new names. With `fill`, absent keys get the values that they had in
+    effect: a run stores every key that it knows of, so one that is absent came later.
     """
-    return _FORMAT_1 | stored
+    renamed = {key: new for key, old, new in _RENAMED_VALUES if stored.get(key) == old}
+    return (_FORMAT_1 if fill else {}) | stored | renamed
+
+
+def with_original_names(settings: Settings) -> Settings:
+    """Undo the renaming of values, for digests: a rename must change no run's folder or mirror id."""
+    return settings | {key: old for key, old, new in _RENAMED_VALUES if settings.get(key) == new}
 
 
 class Pretraining(Section):

@@ -13,9 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from etude.config.schema import ParallelConfig
+from etude.config.schema import BACKEND_FAMILY, ParallelConfig
 from etude.errors import ConfigError
-from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.model.config import TransformerConfig
 from etude.model.experts import SparseMLP
 
@@ -89,7 +88,7 @@ def describe_layout(parallel: ParallelConfig, processes: int) -> str:
 def _fault(sizes: _Sizes, architecture: TransformerConfig) -> str | None:
     processes, tensor, expert = sizes
     if tensor > 1 and architecture.family == BACKEND_FAMILY:
-        return f"parallel.tensor={tensor}: a model that runs through the adapter cannot have its layers split"
+        return f"parallel.tensor={tensor}: a model on the transformers backend cannot have its layers split"
     for count, what in ((architecture.heads, "heads"), (architecture.kv_heads, "key and value heads")):
         if count % tensor:
             return f"parallel.tensor={tensor} does not divide the model's {count} {what}"

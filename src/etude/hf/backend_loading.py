@@ -1,6 +1,6 @@
-"""Having `transformers` build a model, with or without its weights.
+"""For the transformers backend: reading a model's config, and having `transformers` build or load it.
 
-What the config of an architecture that has no table here says about it.
+No code from the hub is ever run, and the library's failures become `ModelError`s.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from etude.config.schema import BACKEND_FAMILY as BACKEND_FAMILY
 from etude.config.stored import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
 from etude.hf.limits import FINITE, option_from
@@ -23,13 +24,15 @@ from etude.model.config import TransformerConfig
 from etude.model.networks import NativeNetwork
 from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 
-BACKEND_FAMILY = "adapter"
 INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's
 _DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
+# What `transformers` may make beyond a folder's weights: a new head; masks and position encodings.
+_SPARE_PARAMETERS = 2**24
+_SPARE_BUFFERS = 2**28
 
 
 def language_kind(config: Mapping[str, Any]) -> str:
-    """Whether the architecture is a causal or a masked one."""
+    """Return whether the architecture is a `causal` or a `masked` language model, or raise if neither."""
     from transformers.models.auto import modeling_auto
 
     classes, model_type = config.get("architectures") or (), config.get("model_type")
@@ -43,7 +46,7 @@ def language_kind(config: Mapping[str, Any]) -> str:
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
-    """Whether it was saved as a causal language model that also reads images."""
+    """Return whether the model was saved as a causal language model that also reads images."""
     if "text_config" not in config or config.get("is_encoder_decoder"):
         return False
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as classes
@@ -52,18 +55,18 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
 
 
 def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
-    """Only its sizes, which are all that defaults and limits need."""
+    """Return a config with only the model's sizes and task, which are all that defaults and limits need."""
     causal = language_kind(config) == "causal"
     with transformers_errors():
-        theirs = to_hf_config(config).get_text_config()
-        vocab_size = option_from("vocab_size", theirs.vocab_size, "vocab_size")
-        layers = option_from("layers", theirs.num_hidden_layers, "num_hidden_layers")
-        hidden = option_from("hidden", theirs.hidden_size, "hidden_size")
-        heads = option_from("heads", getattr(theirs, "num_attention_heads", 1), "num_attention_heads")
-        positions = getattr(theirs, "max_position_embeddings", None) or 2048
-        counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", theirs.model_type)
+        hf_config = to_hf_config(config).get_text_config()
+        vocab_size = option_from("vocab_size", hf_config.vocab_size, "vocab_size")
+        layers = option_from("layers", hf_config.num_hidden_layers, "num_hidden_layers")
+        hidden = option_from("hidden", hf_config.hidden_size, "hidden_size")
+        heads = option_from("heads", getattr(hf_config, "num_attention_heads", 1), "num_attention_heads")
+        positions = getattr(hf_config, "max_position_embeddings", None) or 2048
+        counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", hf_config.model_type)
         pad_id = (
-            option_from("positions_after", theirs.pad_token_id, "pad_token_id") if counts_from_pad else -1
+            option_from("positions_after", hf_config.pad_token_id, "pad_token_id") if counts_from_pad else -1
         )
     return TransformerConfig(
         family=BACKEND_FAMILY,
@@ -82,18 +85,19 @@ def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
 
 
 def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: float | None) -> dict[str, Any]:
-    """Architectures name these fields as they please, but recognisably."""
+    """Return the config with these dropouts. Architectures name the fields differently, but recognisably."""
     with transformers_errors():
         full = to_hf_config(config).to_dict()
     text = full.get("text_config") or full  # only that part of a multimodal model trains
     for name, value in text.items():
-        wanted = attention if name.startswith(("attention", "attn")) else dropout
-        if wanted is not None and isinstance(value, float | int) and _DROPOUT_FIELD.fullmatch(name):
-            text[name] = wanted
+        probability = attention if name.startswith(("attention", "attn")) else dropout
+        if probability is not None and isinstance(value, float | int) and _DROPOUT_FIELD.fullmatch(name):
+            text[name] = probability
     return full
 
 
 def to_hf_config(config: Mapping[str, Any]) -> Any:
+    """Build the `transformers` config object, without any field that would fetch code or choose a file."""
     from transformers import CONFIG_MAPPING
 
     for name, value in config.items():
@@ -111,7 +115,7 @@ def to_hf_config(config: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def transformers_errors() -> Iterator[None]:
-    """And silencing the library's own reports, which ours replace."""
+    """Turn any failure in `transformers` into a `ModelError`, and silence its logs, which ours replace."""
     from transformers.utils import logging
 
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -129,11 +133,6 @@ def transformers_errors() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-# What `transformers` may make beyond a folder's weights: a new head; masks and tables of positions.
-_SPARE_PARAMETERS = 2**24
-_SPARE_BUFFERS = 2**28
-
-
 class LoadReport(NamedTuple):
     """Where a network and the tensors of a model's files do not match, by their names in `transformers`."""
 
@@ -142,20 +141,23 @@ class LoadReport(NamedTuple):
 
 
 def build_hf_model(config: Mapping[str, Any], kind: str) -> Any:
+    """Build the `transformers` model with this kind of head, with random weights in fp32."""
     with transformers_errors(), _without_hub_kernels():
-        theirs = to_hf_config(config)
-        return _auto_class(kind, config, theirs).from_config(theirs, dtype=torch.float32)
+        hf_config = to_hf_config(config)
+        return _auto_class(kind, config, hf_config).from_config(hf_config, dtype=torch.float32)
 
 
 def load_hf_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any, LoadReport]:
+    """Load a saved model in fp32 with this kind of head, and report the tensors that did not match."""
     from transformers import GenerationConfig
 
-    check_size(config, kind, tensors := open_weights(folder))
+    tensors = open_weights(folder)
+    check_size(config, kind, tensors)
     with transformers_errors(), _without_hub_kernels():
-        theirs = to_hf_config(config)
-        model, loading = _auto_class(kind, config, theirs).from_pretrained(
+        hf_config = to_hf_config(config)
+        model, loading = _auto_class(kind, config, hf_config).from_pretrained(
             folder,
-            config=theirs,
+            config=hf_config,
             generation_config=GenerationConfig(),  # it loads some that it then refuses to save
             dtype=torch.float32,
             output_loading_info=True,
@@ -175,20 +177,20 @@ def load_hf_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[A
             raise ModelError(f"{name} has shape {list(saved)}, but config.json implies {list(implied)}.")
     new = {*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])}
     # Each class also has patterns for tensors that it drops without reporting them.
-    hushed = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     unused = {*loading["unexpected_keys"], *(name for name in tensors if predicts_ahead(name, config))}
     own = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
     for name in tensors:
         if name.removeprefix(f"{model.base_model_prefix}.") not in own and any(
-            re.search(pattern, name) for pattern in hushed
+            re.search(pattern, name) for pattern in ignored
         ):
             unused.add(name)
     return model, LoadReport(sorted(new - _copy_tied_biases(model, new)), learned(unused))
 
 
 def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
-    """`transformers` makes all that a config describes, and only then says what the weights lacked."""
-    model = _outline(config, kind)
+    """Refuse a config far larger than its weights. `transformers` would allocate it before noticing."""
+    model = _build_on_meta(config, kind)
     saved = sum(math.prod(tensor.shape) for tensor in tensors.values())
     parameters, buffers = (sum(map(Tensor.numel, own)) for own in (model.parameters(), model.buffers()))
     # A language model's head may be as large as all the rest, and quantised weights lie several to a value.
@@ -200,32 +202,34 @@ def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyT
 
 
 def find_tied_tensors(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> list[LazyTensor]:
-    """Those saved for the token table and the output layer, if the config ties the two.
+    """Return the tensors saved for the token embedding and the output layer, if the config ties the two.
 
     `transformers` renames tensors as it loads them, so they are known by their shape: outside the blocks,
     and not named as one of the model's other weights is.
     """
-    model = _outline(config, language_kind(config))
-    table, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
-    if table is None or output is None or output.weight is not table:
+    model = _build_on_meta(config, language_kind(config))
+    embedding, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
+    if embedding is None or output is None or output.weight is not embedding:
         return []
-    others = {ending_of(name) for name, weight in model.named_parameters() if weight is not table}
+    others = {ending_of(name) for name, weight in model.named_parameters() if weight is not embedding}
     return [
         tensor
         for name, tensor in tensors.items()
-        if tensor.shape == table.shape and not is_in_a_block(name) and ending_of(name) not in others
+        if tensor.shape == embedding.shape and not is_in_a_block(name) and ending_of(name) not in others
     ]
 
 
-def _outline(config: Mapping[str, Any], kind: str) -> Any:
-    """The model with no memory for its weights."""
+def _build_on_meta(config: Mapping[str, Any], kind: str) -> Any:
+    """Build the model on the meta device, where its weights take no memory."""
     with torch.device("meta"), torch.random.fork_rng([]):
         return build_hf_model(config, kind)
 
 
 def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
-    """A masked head's bias has two names, and a file may have one, though the config unties the tables.
-    Returns the names that it filled."""
+    """Fill each missing bias from the one that it is usually tied to, and return the names filled.
+
+    A masked head's bias has two names, and a file may have only one, though the config unties the embeddings.
+    """
     pairs = (getattr(model, "_tied_weights_keys", None) or {}).items()
     copies = {
         target: source
@@ -239,7 +243,7 @@ def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
 
 
 def _check_reads_text_alone(model: Any) -> None:
-    """A captioning model, such as BLIP, needs an image with every text."""
+    """Refuse a captioning model, such as BLIP, which needs an image with every text."""
     try:
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 2, dtype=torch.long))
@@ -248,7 +252,7 @@ def _check_reads_text_alone(model: Any) -> None:
 
 
 def _check_depth(model: Any, unused: Iterable[str]) -> None:
-    """A config with too few layers would silently give the lower part of the model."""
+    """Refuse a config with too few layers, which would silently give the lower part of the model."""
     lists = {
         name: len(own) for name, own in model.base_model.named_modules() if isinstance(own, nn.ModuleList)
     }
@@ -262,12 +266,12 @@ def _check_depth(model: Any, unused: Iterable[str]) -> None:
                 )
 
 
-def _auto_class(kind: str, config: Mapping[str, Any], theirs: Any) -> Any:
+def _auto_class(kind: str, config: Mapping[str, Any], hf_config: Any) -> Any:
     import transformers
 
     if kind == "causal" and is_multimodal(config):  # its causal class may be the text model alone
         return transformers.AutoModelForImageTextToText
-    if kind == CHOICE and type(theirs) not in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING:
+    if kind == CHOICE and type(hf_config) not in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING:
         kind = CLASSIFICATION
     endings = {"causal": "ForCausalLM", NativeNetwork.kind: "", **CLASS_ENDINGS}
     return getattr(transformers, "AutoModel" + endings.get(kind, "ForMaskedLM"))
@@ -275,8 +279,10 @@ def _auto_class(kind: str, config: Mapping[str, Any], theirs: Any) -> Any:
 
 @contextmanager
 def _without_hub_kernels() -> Iterator[None]:
-    """Some architectures, such as RWKV, fetch native code as they are built, whatever `use_kernels` says.
-    They fall back on plain PyTorch where there is none."""
+    """Keep `transformers` from fetching native code, so that it falls back on plain PyTorch.
+
+    Some architectures, such as RWKV, fetch it as they are built, whatever `use_kernels` says.
+    """
     from transformers.integrations import hub_kernels
 
     def refuse(name: str, *arguments: Any, **options: Any) -> None:

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.config.schema import ModelConfig
+from etude.config.schema import BACKEND_FAMILY, ModelConfig
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend import HFModel
 from etude.hf.backend_loading import (
-    BACKEND_FAMILY,
     INHERITANCE,
     LoadReport,
     is_multimodal,
@@ -86,7 +85,7 @@ class Pretrained:
     def architecture(self, vocab_size: int = 0) -> TransformerConfig:
         """With the user's layers, dropout, experts and memory, and tables of at least `vocab_size` rows."""
         if self.uses_backend and self.settings.experts:
-            raise ConfigError("model.experts: a model that runs through the adapter cannot be given experts.")
+            raise ConfigError("model.experts: a model on the transformers backend cannot be given experts.")
         own = with_expert_options(self._cut(self.saved_architecture), self.settings)
         changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
         if (memory := self.settings.memory) is not None:
@@ -146,14 +145,15 @@ class Pretrained:
             else list(FAMILIES[model_type].classes)
         )
         if kind not in (*kinds, NativeNetwork.kind):
+            where = " on the transformers backend" if self.uses_backend else ""
             raise ConfigError(
                 f"A pretrained {model_type} model cannot be trained as a {kind} one, only as {kinds[0]}"
-                f"{' through the adapter' * self.uses_backend}, or for a task."
+                f"{where}, or for a task."
             )
         known, wanted = self._tokens_known(tokenizer), tokenizer.vocab_size
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
-            network, loading = (self._adapter if self.uses_backend else self._own)(
+            network, loading = (self._backend if self.uses_backend else self._own)(
                 kind, tokenizer, stream, task
             )
         network.inheritance = self._inheritance(kind, task)
@@ -253,7 +253,7 @@ class Pretrained:
             logger.info(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
         return network, loading
 
-    def _adapter(
+    def _backend(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None
     ) -> tuple[NativeNetwork | HFModel, LoadReport]:
         config = with_task_config(
@@ -270,14 +270,14 @@ class Pretrained:
                 if lacking := [name for name in loading.new if _in_body(network, name)]:
                     raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
             if isinstance(network, TaskNetwork):
-                loading = loading._replace(new=self._adapted_head(network, self.saved, loading.new))
+                loading = loading._replace(new=self._backend_head(network, self.saved, loading.new))
         if tokenizer.vocab_size > network.architecture.vocab_size:
             network.grow(tokenizer.vocab_size)
         if inherited_in(self.config):  # the optimizer of a run without it has a state for every weight
             network.freeze_other_modalities()
         return network, loading
 
-    def _adapted_head(self, network: TaskNetwork, saved: SavedModel, new: list[str]) -> list[str]:
+    def _backend_head(self, network: TaskNetwork, saved: SavedModel, new: list[str]) -> list[str]:
         """Keep the saved output layer or draw another. Returns `new`, the weights not loaded, corrected."""
         layer = network.output_layer
         place = next(name for name, module in network.named_modules() if module is layer)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import tokenizers
 from torch import Tensor
 
+from etude.data.collate import ScoredInputs
 from etude.data.labelled.cloze import PROMPT
 from etude.data.text.tokenizer import Tokenizer
-from etude.model.inputs import ScoredInputs
 
 _REPLACEMENT = "\ufffd"  # what a decoder makes of part of a character
 _BYTE_FALLBACK = re.compile(r"<0x(\w\w)>")

@@ -18,20 +18,13 @@ from etude.hf.backend import HFModel
 from etude.hf.convert import their_layers
 from etude.hf.families.registry import for_kind
 from etude.hf.pretrained import Pretrained
+from etude.model.attachments import Inheritance, Inherited
 from etude.model.config import TransformerConfig
 from etude.model.freezing import apply_lora, count_frozen_blocks, freeze
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import build_on_meta
 from etude.model.lora import LoRA
-from etude.model.networks import (
-    CausalLM,
-    InfillingLM,
-    Inheritance,
-    Inherited,
-    MaskedLM,
-    NativeNetwork,
-    Network,
-)
+from etude.model.networks import CausalLM, InfillingLM, MaskedLM, NativeNetwork, Network
 from etude.model.task import TaskConfig
 from etude.objectives.baselines import Unigram
 from etude.utils.files import is_run_folder

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from etude.config.stored import with_original_names
 from etude.errors import InputError
 from etude.runs.record import CONFIG_FILE, DETAILS_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord
 from etude.runs.run_folder import is_export
@@ -45,7 +46,9 @@ class MirrorError(InputError):
 
 def run_id(record: RunRecord) -> str:
     """The launchers tell apart two runs that the same command began."""
-    return value_digest([record.recipe, record.typed, record.data, record.launchers])[:32]
+    return value_digest([record.recipe, with_original_names(record.typed), record.data, record.launchers])[
+        :32
+    ]
 
 
 def parse_step(name: str) -> int | None:

@@ -8,7 +8,7 @@ The names of the files that Etude writes in a run's folders. Any other file ther
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,9 @@ def read_record(path: Path) -> RunRecord:
     values = read_json(path / RECORD_FILE)
     if isinstance(version := values.get("format"), int) and version > FORMAT:
         raise InputError(f"{display_path(path)} was written by a later Etude. Upgrade to open it.")
-    return validate_stored(RunRecord, values, display_path(path / RECORD_FILE), InputError)
+    record: RunRecord = validate_stored(RunRecord, values, display_path(path / RECORD_FILE), InputError)
+    typed, settings = (upgrade_settings(each, fill=False) for each in (record.typed, record.settings))
+    return replace(record, typed=typed, settings=settings)
 
 
 def read_run_config(path: Path) -> Config:

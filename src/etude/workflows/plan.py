@@ -16,12 +16,11 @@ from etude.assembly.load_model import find_model
 from etude.assembly.open_run import RunRequest, StartingPoint
 from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe, check_code_reachable
-from etude.config.schema import Config
+from etude.config.schema import BACKEND_FAMILY, Config
 from etude.config.settings import with_settings
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
-from etude.hf.backend_loading import BACKEND_FAMILY
 from etude.objectives.base import Objective
 from etude.objectives.setup import FrozenModel
 from etude.planning.dry_run import Rehearsal

@@ -132,7 +132,7 @@ def test_the_default_student_is_cut_from_the_teacher(tiny):
         )
 
 
-@pytest.mark.parametrize("family", [None, "adapter"])
+@pytest.mark.parametrize("family", [None, "transformers"])
 def test_the_divergence_alone_teaches_a_narrower_student(trained, stories, family):
     settings = QUICK | {
         "objective.teacher": trained("gpt2"),

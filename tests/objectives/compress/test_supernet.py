@@ -296,7 +296,7 @@ def test_refusals(supernets, trained, tiny, steady_machine):
             ("tag", "bert", {}),
             ("classify", "glm", {}),
             ("classify", "xl", {}),
-            ("classify", "bert", {"model__family": "adapter"}),
+            ("classify", "bert", {"model__family": "transformers"}),
         ),
     ],
 )

@@ -20,7 +20,7 @@ import support
 import task_rows
 from support import series, slow, summary_of, write, write_rows
 
-ADAPTED = {"model__family": "adapter"}
+ADAPTED = {"model__family": "transformers"}
 
 
 def pipeline_scores(run, texts, **options):

@@ -262,7 +262,7 @@ def test_choices_and_the_validation_rows_predictions(tune):
 
 @pytest.mark.parametrize(
     ("model", "encoder", "family"),
-    [("bert", "lstm", None), ("gpt2", "mlp", "adapter"), ("glm", "none", None)],
+    [("bert", "lstm", None), ("gpt2", "mlp", "transformers"), ("glm", "none", None)],
 )
 def test_prompts_alone_train_when_the_backbone_is_frozen(base, tune, model, encoder, family):
     settings = {"objective__prompts": 3, "objective__prompt_encoder": encoder, "model__freeze": "all"}

@@ -27,8 +27,8 @@ from etude.errors import ConfigError
 from etude.hf.families.registry import is_bare
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_task_config
+from etude.model.backbone import ModelInput
 from etude.model.heads import label_scores
-from etude.model.inputs import ModelInput
 from etude.model.networks import HeadOutput, NativeNetwork, Network
 from etude.model.task import CLASSIFICATION
 from etude.model.transformer import Trace
@@ -281,14 +281,16 @@ class _DistillTokens(Distill):
 
     def _pieces(self, example: Any, batch: Any) -> list[Piece]:
         inputs = self._inputs(batch)
-        return token_pieces(self.tokenizer, inputs.tokens, inputs.read, batch.targets, inputs.layout.causal)
+        return token_pieces(
+            self.tokenizer, inputs.tokens, inputs.output_positions, batch.targets, inputs.layout.causal
+        )
 
 
 class DistillCausal(_DistillTokens, Causal):
     """Distils a causal language model."""
 
     def _inputs(self, batch: CausalBatch) -> ModelInput:
-        return ModelInput(batch.layout, batch.inputs, None, None)
+        return ModelInput(batch.layout, batch.inputs)
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return super().metrics({"loss": means["task_loss"]}, tallies)
@@ -447,4 +449,4 @@ def _check_teacher(teacher: Network, student: Network, setup: Setup) -> None:
 
 
 def _for_tokenizer(tokenizer: Tokenizer, inputs: ModelInput) -> ModelInput:
-    return inputs if tokenizer.uses_token_types else replace(inputs, types=None)
+    return inputs if tokenizer.uses_token_types else replace(inputs, token_types=None)

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from etude.errors import ConfigError
 from etude.hf.convert import shaped
+from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.initialize import initialise
-from etude.model.inputs import ModelInput
 from etude.model.layout import Layout
 from etude.model.lazy_weights import build_on_meta, filled
 from etude.model.networks import NativeNetwork, Network
@@ -44,7 +44,7 @@ def build_timing_model(whole: TransformerConfig, shape: Shape) -> Network:
 @torch.inference_mode()
 def milliseconds(networks: Sequence[Network], length: int, rounds: int = 1) -> list[float]:
     """Return each network's median latency, after a run to warm up. They take turns, since speed drifts."""
-    inputs = ModelInput(Layout.of([length], causal=False), torch.zeros(length, dtype=torch.int64), None, None)
+    inputs = ModelInput(Layout.of([length], causal=False), torch.zeros(length, dtype=torch.int64))
     times, threads = [list[float]() for _ in networks], torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -20,17 +20,18 @@ from etude.config.fields import Count, ModelName, NonNegative, OpenFraction
 from etude.config.recipes import Recipe
 from etude.config.schema import ObjectiveConfig
 from etude.config.settings import build_options
+from etude.data.collate import ScoredInputs
 from etude.data.sampler import Splits
 from etude.data.text.masking import Masker
 from etude.data.text.packing import Passage
 from etude.errors import ConfigError
 from etude.hf.convert import can_be_sliced, shaped
 from etude.hf.pretrained import Pretrained
-from etude.model.inputs import ModelInput, ScoredInputs
+from etude.model.backbone import ModelInput
 from etude.model.lazy_weights import build_on_meta
 from etude.model.networks import MaskedLM, NativeNetwork, Network
 from etude.model.supernet import SearchSpace, Shape, call_sliced
-from etude.model.transformer import Trace
+from etude.model.transformer import Trace, run_traced, sub_model_layers
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
 from etude.objectives.compress.teacher import (
@@ -131,7 +132,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
     def collate(self, examples: Sequence[Passage], streams: Sequence[Stream]) -> SupernetBatch:
         rows, layout = encoder_rows(examples, self.setup)
         if self.options.teacher:
-            inputs, targets = ModelInput(layout, torch.from_numpy(np.concatenate(rows)), None, None), None
+            inputs, targets = ModelInput(layout, torch.from_numpy(np.concatenate(rows))), None
             counts = {"hidden_loss": len(inputs.tokens), "attention_loss": int(visible_pairs(layout).sum())}
         else:
             masked = ScoredInputs.masked(
@@ -167,7 +168,9 @@ class Supernet(Objective[Passage, SupernetBatch]):
     def _masked_losses(self, small: MaskedLM, batch: SupernetBatch) -> dict[str, Tensor]:
         assert batch.targets is not None
         whole, inputs = self.model, batch.inputs
-        hidden = whole.transformer(inputs.tokens, inputs.layout, wanted=inputs.read, like=small.transformer)
+        hidden = whole.transformer.run(
+            sub_model_layers(whole.transformer, small.transformer), inputs
+        ).hidden_states
         hidden = whole.head_activation(call_sliced(small.head_dense, whole.head_dense, hidden))
         hidden = call_sliced(small.head_norm, whole.head_norm, hidden)
         embedding = whole.head.weight[:, : small.architecture.hidden]
@@ -175,10 +178,15 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     def _imitation_losses(self, small: NativeNetwork, batch: SupernetBatch) -> dict[str, Tensor]:
         trace, (teacher_trace,), layout = self._trace(small), batch.teacher_traces, batch.inputs.layout
-        self.model.transformer(batch.inputs.tokens, layout, trace=trace, like=small.transformer)
+        run_traced(
+            self.model.transformer,
+            batch.inputs,
+            trace,
+            sub_model_layers(self.model.transformer, small.transformer),
+        )
         last = [(small.architecture.layers, self.teacher.architecture.layers)]
         losses = {"hidden_loss": hidden_loss(trace, teacher_trace, last, self.projection)}
-        if trace.probed:
+        if trace.attention_depths:
             losses["attention_loss"] = attention_loss(trace, teacher_trace, last, layout)
         return losses
 
@@ -207,7 +215,9 @@ class Supernet(Objective[Passage, SupernetBatch]):
         if batch.targets is None:
             piece = Piece(decoded(self.tokenizer, tokens), "the teacher's last layer")
             return Illustration([piece], f"{each} imitates the teacher at every token.")
-        pieces = token_pieces(self.tokenizer, tokens, batch.inputs.read, batch.targets, causal=False)
+        pieces = token_pieces(
+            self.tokenizer, tokens, batch.inputs.output_positions, batch.targets, causal=False
+        )
         return Illustration(pieces, f"{each} restores the marked tokens, which were masked, changed or kept.")
 
 

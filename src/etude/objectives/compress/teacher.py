@@ -25,7 +25,7 @@ from etude.data.text.packing import LazySequence
 from etude.errors import ConfigError, DataError
 from etude.hf.backend import HFModel
 from etude.inference.batching import rows_at_once
-from etude.model.inputs import ModelInput
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout, select
 from etude.model.networks import Network
 from etude.model.transformer import Trace
@@ -136,7 +136,8 @@ def attention_loss(student: Trace, teacher: Trace, depths: Depths, layout: Layou
     visible, losses = visible_pairs(layout)[:, None], []
     for depth, teacher_depth in depths:
         error = (
-            student.heads[depth].scores(layout).float() - teacher.heads[teacher_depth].scores(layout).float()
+            student.attention[depth].scores(layout).float()
+            - teacher.attention[teacher_depth].scores(layout).float()
         )
         losses.append((error * visible).square().sum() / error.size(1))
     return torch.stack(losses).mean()
@@ -287,7 +288,7 @@ def expand_top_logits(top: tuple[Tensor, Tensor], size: int) -> Callable[[slice]
 def _count_outputs(inputs: ModelInput) -> list[int]:
     layout = inputs.layout
     rows = layout.unpad(torch.arange(layout.rows)[:, None].expand(-1, layout.width))
-    return select(rows, inputs.read).bincount(minlength=layout.rows).tolist()
+    return select(rows, inputs.output_positions).bincount(minlength=layout.rows).tolist()
 
 
 def _top_logits(logits: Callable[[slice], Tensor], count: int, k: int, teacher: Network) -> TopK:

@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.config.schema import Columns, ObjectiveConfig
+from etude.data.collate import collate_rows
 from etude.data.io.columns import to_name_list
 from etude.data.labelled.choices import ChoiceDatasetBuilder, Question
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.evaluation.metrics import accuracy_tally, chance_tally, safe_divide
+from etude.model.backbone import ModelInput
 from etude.model.heads import Chooser
-from etude.model.inputs import ModelInput
 from etude.model.task import CHOICE
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
@@ -85,7 +86,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
         return ChoiceBatch(
             counts={"loss": len(examples)},
             tokens=sum(example.tokens for example in examples),
-            inputs=ModelInput.of(
+            inputs=collate_rows(
                 [row for each in examples for row in each.choices], self.setup.architecture.causal
             ),
             max_choices=int(counts.max()),

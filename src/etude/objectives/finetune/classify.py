@@ -22,6 +22,7 @@ from etude.config.fields import Fraction, NonNegative
 from etude.config.recipes import Recipe
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
+from etude.data.collate import collate_rows
 from etude.data.io.rows import format_names
 from etude.data.labelled.classification import LabelledText, LabelledTextBuilder
 from etude.data.labelled.dataset import RowDataset
@@ -37,9 +38,9 @@ from etude.evaluation.metrics import (
 )
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_saved_head, read_task_config
+from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.heads import Classifier, TaskNetwork
-from etude.model.inputs import ModelInput
 from etude.model.lazy_weights import edit_values, set_values
 from etude.model.task import CLASSIFICATION, TaskConfig
 from etude.objectives.audio import reads_audio
@@ -314,7 +315,7 @@ class Classify(ClassifyBase[LabelledText, Example]):
         return [Example(row, record.target) for row, record in zip(encoded, records, strict=True)]
 
     def inputs(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ModelInput:
-        return ModelInput.of([example.encoded for example in examples], self.setup.architecture.causal)
+        return collate_rows([example.encoded for example in examples], self.setup.architecture.causal)
 
 
 def _prior_scores(targets: Sequence[Target], task: TaskConfig) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any, Literal
 from etude.config.schema import Config
 from etude.data.audio.dataset import AudioRecord, LabelledAudioBuilder
 from etude.data.audio.feature_store import ClipSlice
+from etude.data.collate import collate_clips
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
-from etude.model.heads import AudioClassifier, FrameInputs
-from etude.model.inputs import ModelInput
+from etude.model.backbone import ModelInput
+from etude.model.heads import AudioClassifier
 from etude.model.task import MIX
 from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.finetune.classify import ClassifyBase
@@ -74,7 +75,7 @@ class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
         max_chunks = max(1, _MAX_FRAMES // self.setup.seq_len)
         clips = [chunks[:: math.ceil(len(chunks) / max_chunks)] for chunks in clips]
         frames = iter(self.audio.read([chunk for chunks in clips for chunk in chunks]))
-        return FrameInputs.of_clips([[next(frames) for _ in chunks] for chunks in clips])
+        return collate_clips([[next(frames) for _ in chunks] for chunks in clips])
 
     def _describe_input(self, example: Utterance, inputs: ModelInput) -> str:
         return f"[{len(inputs.tokens):,} frames of {example.stretch.clip.sound.name}]"

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from etude.config.fields import Natural, NonNegative
 from etude.config.schema import Config, ObjectiveConfig
+from etude.data.collate import ScoredInputs
 from etude.data.io.columns import ClassName, sort_columns, to_name_list
 from etude.data.io.rows import format_names, is_numeral
 from etude.data.io.writers import merge_fields
@@ -43,9 +44,9 @@ from etude.evaluation.metrics import (
 from etude.hf.cloze_files import CLOZE_FILE
 from etude.hf.saved_model import SavedModel
 from etude.inference.cloze import Candidates, cloze_answer, count_blank_tokens
-from etude.model.inputs import ScoredInputs
+from etude.model.attachments import ClozeHead, PromptEncoder
 from etude.model.lazy_weights import defer, get_source
-from etude.model.networks import ClozeHead, InfillingLM, Network, PromptEncoder
+from etude.model.networks import Network
 from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, scored_pieces, token_pieces
@@ -271,7 +272,7 @@ class PretrainingText:
         encoded = self.tokenizer.encode_pieces(texts, [True] * len(texts))
         rows = [np.array([start, *ids[: self.seq_len - 2], end]) for ids in encoded]
         randoms = [stream.generator() for stream in streams]
-        if isinstance(self.network, InfillingLM):
+        if self.network.fills_blanks:
             return ScoredInputs.of(
                 [self._blanker(r[1:], "short", g) for r, g in zip(rows, randoms, strict=True)]
             )

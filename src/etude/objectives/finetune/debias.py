@@ -24,6 +24,7 @@ from torch import Tensor
 from etude.config.fields import Count, LocalPath, NonNegative
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import LENGTH_KEYS, build_options, to_settings
+from etude.data.collate import collate_rows
 from etude.data.io.downloads import to_local_path
 from etude.data.sampler import Derived, Shuffled, Splits
 from etude.data.text.corpus import TextDataset
@@ -45,8 +46,8 @@ from etude.hf.families.registry import is_bare
 from etude.hf.task_config import read_task_config
 from etude.inference.batching import batch_by_length
 from etude.inference.model import Model
+from etude.model.backbone import ModelInput
 from etude.model.heads import NETWORKS
-from etude.model.inputs import ModelInput
 from etude.model.layout import select
 from etude.model.networks import NativeNetwork, Network, TokenPredictor
 from etude.model.transformer import Trace
@@ -168,7 +169,7 @@ class Debias(Objective[Example, DebiasBatch]):
         for vectors, examples in zip(self.attribute_vectors.zero_(), self._groups.train, strict=False):
             for batch in batch_by_length([len(example.word) for example in examples], device):
                 rows = [examples[index] for index in batch]
-                inputs = ModelInput.of([example.encoded for example in rows], self.setup.architecture.causal)
+                inputs = collate_rows([example.encoded for example in rows], self.setup.architecture.causal)
                 pooling = _pooling_weights([example.word for example in rows]).sum(dim=0).to(device)
                 states = self.model.traced(inputs.to(device), Trace()).states
                 vectors += torch.stack([pooling @ layer for layer in states]) / len(examples)
@@ -179,7 +180,7 @@ class Debias(Objective[Example, DebiasBatch]):
             range(0 if is_neutral else len(example.word))
             for example, is_neutral in zip(examples, neutral, strict=True)
         ]
-        inputs = ModelInput.of(
+        inputs = collate_rows(
             [example.encoded for example in examples], self.setup.architecture.causal, positions
         )
         targets = [example.word | (self.options.target == "sentence") for example in examples]
@@ -215,7 +216,10 @@ class Debias(Objective[Example, DebiasBatch]):
             with torch.no_grad():
                 self.original.traced(inputs, original_trace)
         pairs = zip(trace.states, original_trace.states, strict=True)
-        errors = [_squared_error(select(a, inputs.read), select(b, inputs.read)) for a, b in pairs]
+        errors = [
+            _squared_error(select(a, inputs.output_positions), select(b, inputs.output_positions))
+            for a, b in pairs
+        ]
         return terms | {"attribute_loss": torch.stack(errors).mean()}
 
     def _stereotype_loss(self, trace: Trace, pooling: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from etude.data.chat.dataset import ChatDatasetBuilder, ChatRecord
 from etude.data.chat.encode import TUNED_ON_CHAT, ChatEncoder, EncodedChat, TokenSequence
 from etude.data.chat.messages import Conversation
 from etude.data.chat.template import ChatTemplate
+from etude.data.collate import ScoredInputs
 from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
 from etude.data.text.encode import SpecialTokenMatcher, encode_after
@@ -32,7 +33,6 @@ from etude.evaluation.perplexity import to_perplexity
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
 from etude.model.config import TransformerConfig
-from etude.model.inputs import ScoredInputs
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors

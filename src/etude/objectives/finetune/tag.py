@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.config.schema import ObjectiveConfig
+from etude.data.collate import collate_rows
 from etude.data.labelled.conll import OUTSIDE, are_entity_tags, entity_type, spans_to_tags
 from etude.data.labelled.tagging import (
     TaggedDatasetBuilder,
@@ -25,8 +26,8 @@ from etude.data.labelled.tagging import (
 )
 from etude.evaluation.metrics import class_details, entity_metrics, entity_tallies, stack_tallies
 from etude.inference.classify import encode_windows, word_tags
+from etude.model.backbone import ModelInput
 from etude.model.heads import Tagger
-from etude.model.inputs import ModelInput
 from etude.model.task import TAGGING
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
@@ -117,7 +118,7 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
         return TagBatch(
             counts={"loss": len(targets) - targets.count(_UNTAGGED)},
             tokens=sum(example.tokens for example in examples),
-            inputs=ModelInput.of(rows, self.setup.architecture.causal, positions),
+            inputs=collate_rows(rows, self.setup.architecture.causal, positions),
             targets=torch.tensor(targets),
             examples=examples,
         )
@@ -162,8 +163,8 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         batch = self.collate([example], [stream])
-        assert batch.inputs.read is not None
-        targets = zip(batch.inputs.read.tolist(), batch.targets.tolist(), strict=True)
+        assert batch.inputs.output_positions is not None
+        targets = zip(batch.inputs.output_positions.tolist(), batch.targets.tolist(), strict=True)
         tags = {place: self.labels[target] for place, target in targets if target != _UNTAGGED}
         pieces = labelled_pieces(self.tokenizer, batch.inputs.tokens, tags)
         return Illustration(pieces, "The model gives each marked token its tag.")

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.data.collate import Segment, collate_segments
 from etude.data.sampler import Splits
 from etude.data.text.packing import Passage
 from etude.evaluation.perplexity import bits_per_byte, to_perplexity
+from etude.model.cache import MemoryUpdate, XLMemory
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, TokenPredictor
-from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
 from etude.objectives.setup import Setup
@@ -45,7 +46,7 @@ class MemoryRows(Movable):
             (passage.start, passage.start + passage.length) if passage else (_NO_STREAM, _NO_STREAM)
             for passage in passages
         ]
-        return cls(MemoryUpdate.of(segments, size), *torch.tensor(bounds).T)
+        return cls(collate_segments(segments, size), *torch.tensor(bounds).T)
 
 
 @dataclass(frozen=True)

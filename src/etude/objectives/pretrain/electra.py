@@ -26,6 +26,7 @@ from etude.data.text.packing import Passage
 from etude.data.text.token_store import Ids
 from etude.errors import ConfigError
 from etude.evaluation.metrics import binary_metrics, score_histogram
+from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
 from etude.model.networks import Discriminator, MaskedLM, NativeNetwork, Network
@@ -207,7 +208,9 @@ class Electra(Objective[Passage, ElectraBatch]):
             samples += (samples >= targets) & options.disallow_correct
             return batch.draws.new_tensor(len(targets) * math.log(choices)), samples, samples
         hidden = self.generator.head_input(
-            self.generator.transformer(batch.masked, batch.layout, wanted=batch.chosen)
+            self.generator.backbone(
+                ModelInput(batch.layout, batch.masked, output_positions=batch.chosen)
+            ).hidden_states
         )
         excluded = targets if options.disallow_correct else None
         samples, best = sample_tokens(

@@ -21,6 +21,7 @@ from torch import Tensor
 from etude.config.fields import Fraction, LocalPath, NonNegative, OpenFraction, Probability
 from etude.config.schema import Columns, Config, ObjectiveConfig
 from etude.config.settings import build_options
+from etude.data.collate import ScoredInputs, Segment
 from etude.data.io.columns import ColumnChoice
 from etude.data.labelled.cloze_presets import ClozeOptions, find_cloze_task
 from etude.data.sampler import Derived, Feed, Interrupted, Mixture, Shuffled, Splits
@@ -38,9 +39,7 @@ from etude.data.text.packing import LazySequence, Passage
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.evaluation.rows import read_eval_rows
-from etude.model.inputs import ScoredInputs
 from etude.model.networks import InfillingLM
-from etude.model.xl_memory import Segment
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.baselines import Unigram
 from etude.objectives.illustration import Illustration, scored_pieces

@@ -24,6 +24,7 @@ from etude.data.text.masking import Masker, MaskUnit
 from etude.data.text.packing import Pairing, Passage, build_pair_row, build_single_row
 from etude.data.text.token_store import Ids
 from etude.data.text.tokenizer import Tokenizer
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.networks import MaskedLM, MaskedPairLM, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
@@ -115,7 +116,9 @@ class Masked(Objective[Passage, MaskedBatch]):
             batch.layout.rows,
             batch.pair_labels,
         )
-        hidden = model.transformer(batch.inputs, batch.layout, types=batch.types, wanted=wanted)
+        hidden = model.backbone(
+            ModelInput(batch.layout, batch.inputs, batch.types, output_positions=wanted)
+        ).hidden_states
         loss = model.head.loss(model.head_input(hidden[rows:]), batch.targets)
         logits = model.pair_logits(hidden[:rows])
         pair_loss = F.cross_entropy(logits.float(), labels, ignore_index=_NO_PAIR, reduction="sum")

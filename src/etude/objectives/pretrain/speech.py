@@ -25,13 +25,15 @@ from etude.config.settings import Settings
 from etude.data.audio.dataset import AudioDatasetBuilder, AudioRecord
 from etude.data.audio.feature_store import ClipSlice
 from etude.data.audio.features import FeatureConfig, Frames, unstack_frames
+from etude.data.collate import collate_clips
 from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.evaluation.options import Findings
 from etude.hf.families.registry import has_chosen_size
+from etude.model.backbone import AudioInput
 from etude.model.config import TransformerConfig
-from etude.model.heads import AcousticModel, FrameInputs, target_of
+from etude.model.heads import AcousticModel, target_of
 from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
@@ -109,7 +111,7 @@ class SpectrogramMasker:
 class AcousticBatch(Batch):
     """Altered spectrograms end to end, with the cells that the model is to restore."""
 
-    inputs: FrameInputs  # its output positions are the frames that have a scored cell
+    inputs: AudioInput  # its output positions are the frames that have a scored cell
     targets: Tensor  # [outputs, width]
     scored: Tensor  # [outputs, width]
     hidden: Tensor  # [outputs], when not training: the frames that were zeroed or replaced
@@ -222,7 +224,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         return AcousticBatch(
             counts={"loss": int(np.count_nonzero(scored))},
             tokens=len(scored),
-            inputs=FrameInputs.of_clips(
+            inputs=collate_clips(
                 [[clip.frames] for clip in altered],
                 torch.from_numpy(positions) if len(positions) < len(scored) else None,
             ),
@@ -237,7 +239,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         """Add noise in some steps. The step decides whether there is any; each utterance draws its own."""
         if stream.generator().random() >= self.options.noise_probability:
             return [batch]
-        frames, sizes = batch.inputs.tokens, batch.inputs.sizes.tolist()
+        frames, sizes = batch.inputs.tokens, batch.inputs.clip_lengths.tolist()
         noise = [
             clip_stream.fork("noise").generator().standard_normal((size, frames.size(1)), np.float32)
             for clip_stream, size in zip(batch.streams, sizes, strict=True)
@@ -280,7 +282,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         example = Utterance(stretch.chunks(_PICTURED_FRAMES)[0], None)
         tries = (self._alter([example], [Stream(seed)]) for seed in range(8))
         (altered,), (true,) = max(tries, key=lambda found: np.count_nonzero(found[0][0].frames == 0))
-        inputs = FrameInputs.of_clips([[altered.frames]]).to(self.model.device)
+        inputs = collate_clips([[altered.frames]]).to(self.model.device)
         predicted = self.model.outputs(inputs).values.float().cpu().numpy()
         panels = {"altered": (altered.frames, self.audio.features), "predicted": (predicted, self.target)}
         panels["true"] = true, self.target
