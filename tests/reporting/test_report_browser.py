@@ -179,7 +179,6 @@ def test_a_search_adds_its_frontier_until_the_run_is_replaced(browser, visit, ti
 
     monkeypatch.setattr("etude.workflows.search.milliseconds", milliseconds)
     monkeypatch.setattr("etude.workflows.search._MEASURED_SHAPES", 20)
-    monkeypatch.setattr("etude.workflows.search.draw_frontier", lambda *arguments, **options: None)
     settings = tiny | {"out": "run", "train.steps": 3}
     run = train(settings, "supernet")
     found = etude.search(run, speedup=1.2, candidates=4, method="random", quiet=True)

@@ -270,7 +270,7 @@ def search_command(
         f"  It takes {found['milliseconds']:.3g} ms for {found['length']} tokens, "
         f"{found['speedup']:.2f} times as fast as {found['reference']}.",
         f"  Its {found['scored_by']} is {found['score']:.4f}.",
-        f"It is in {model}, with results.json and frontier.png beside it.",
+        f"It is in {model}, with results.json beside it. The report draws the frontier.",
         "",
         "Next:",
         f"  etude train classify model.pretrained={shell_quote(model)} data.train=rows.csv",

@@ -39,7 +39,6 @@ from etude.objectives.compress.search import (
 )
 from etude.objectives.compress.supernet import Supernet, SupernetBatch
 from etude.ops.dispatch import keep_freed_memory
-from etude.reporting.frontier import draw_frontier
 from etude.reporting.html.run_page import SEARCHES, refresh_report, run_digest
 from etude.reporting.model_card import keep_users_card, write_card
 from etude.reporting.provenance import Provenance
@@ -272,7 +271,6 @@ class _Searcher:
             supernet = RunFolder(self._folder.parents[1]).model
             write_card(folder, Provenance.from_saved(str(supernet)).cut_to(ranked[winner]))
             keep_users_card(self._folder / "model", folder)
-        draw_frontier(self._folder / "frontier.png", results, more_is_better=score.sign > 0)
         write_json(self._folder / "results.json", results)
 
     def _measure_the_machine(self) -> tuple[LatencyPredictor, float]:
