@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etude
-from etude.data.splits import SPLITS, assign_splits, draw_text_splits
-from etude.data.text.documents import TextPiece
+from etude.data.splits import SPLITS, draw_text_splits
+from etude.data.text.documents import TextPiece, assign_splits
 
 import support
 from support import corpus_of, documents_in, write, write_rows
@@ -73,13 +73,13 @@ def test_the_tokenizer_never_sees_held_out_text():
 )
 def test_every_character_goes_to_one_split(documents, valid, seed):
     lengths = np.array([len(text) for text in documents])
-    runs = draw_text_splits(lengths, None, {"valid": valid, "test": 0.1}, seed).runs()
+    ranges = draw_text_splits(lengths, None, {"valid": valid, "test": 0.1}, seed).ranges()
     pieces = [
         TextPiece(text[at : at + 70], at + 70 >= len(text))
         for text in documents
         for at in range(0, len(text), 70)
     ]
-    spans = list(assign_splits(pieces, runs))
+    spans = list(assign_splits(pieces, ranges))
     assert "".join(span.text + "|" * span.closes for span in spans) == "|".join(documents) + "|"
     assert any(span.split == "train" for span in spans)
 
@@ -87,10 +87,10 @@ def test_every_character_goes_to_one_split(documents, valid, seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_one_huge_group_stays_in_training(seed):
     lengths = np.array([900_000] + [10_000] * 10)
-    runs = draw_text_splits(
+    ranges = draw_text_splits(
         lengths, np.arange(11, dtype=np.uint64), {"valid": 0.03, "test": 0.0}, seed
-    ).runs()
-    assert np.diff(runs[:, 0], prepend=0)[runs[:, 1] == SPLITS.index("valid")].sum() == 30_000
+    ).ranges()
+    assert np.diff(ranges[:, 0], prepend=0)[ranges[:, 1] == SPLITS.index("valid")].sum() == 30_000
 
 
 def test_a_held_out_file_in_the_training_folder_is_not_trained_on():

@@ -1,1 +1,1 @@
-"""From files to examples."""
+"""Everything between a user's files and training examples. Start with `dataset.py`."""

@@ -1,10 +1,14 @@
-"""What a run needs of its data, whether that is text or labelled rows."""
+"""The two stages that every kind of data goes through: a `DatasetBuilder`, and the `Dataset` it builds.
+
+A builder finds the files, splits them and can train a tokenizer on them. Its `tokenize` returns the dataset,
+from which an objective makes examples. The subclasses are in `text/`, `labelled/`, `chat/` and `audio/`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from etude.config.schema import Config, DataConfig, SourceConfig, TokenizerConfig
 from etude.config.settings import Settings
@@ -19,35 +23,45 @@ from etude.utils.files import read_json, write_files, write_json
 
 @dataclass(frozen=True)
 class Dataset(ABC):
-    """Split, and ready for an objective."""
+    """A run's data, split into train, valid and test, with the tokenizer that it is read with."""
+
+    has_rows: ClassVar[bool] = False  # whether it is rows, each an example, and not running text
 
     tokenizer: Tokenizer
     split: SplitFile = field(kw_only=True)
+    weights: list[float] | None = field(kw_only=True)  # of the training sources, if the user gave any
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """Figures for each split and source."""
+        """Return the size of each source in each split, as a run stores it."""
 
     @abstractmethod
-    def headline(self) -> str: ...
+    def headline(self) -> str:
+        """Return one line that tells the user how much data there is."""
+
+    @abstractmethod
+    def train_sizes(self) -> dict[str, int]:
+        """Return the size of each training source, in tokens or in rows."""
 
     def files_in_use(self, config: DataConfig) -> list[Path]:
-        """The files that training goes on reading."""
+        """Return the files that training goes on reading, which therefore must not change."""
         return []
 
 
 class DatasetBuilder(ABC):
-    """The files that the `data` section names. Making one finds and hashes them, and no more."""
+    """The files that the `data` section names. Creating a builder only finds and hashes them."""
 
+    has_rows = False  # as `Dataset.has_rows`
     is_audio = False
-    labelled = False
+    labelled = False  # whether each row has an answer to learn
 
-    def __init__(self, config: DataConfig, called: str | None = None) -> None:
-        """`called` names the data in messages, where it did not come from a key."""
+    def __init__(self, config: DataConfig, display_name: str | None = None) -> None:
+        """`display_name` names the training data in messages, if it did not come from `data.train`."""
         self._config = config
         self._cache = Cache(config.cache)
         set_download_cache(self._cache)
         held_out = {"valid": config.valid, "test": config.test or 0.0}
+        # A split that names files takes nothing out of the training data. None is the default amount.
         self._fractions = {split: 0.0 if isinstance(v, list) else v for split, v in held_out.items()}
         if sum(fraction or 0 for fraction in self._fractions.values()) >= 1:
             raise ConfigError("data.valid and data.test together leave nothing to train on.")
@@ -59,20 +73,21 @@ class DatasetBuilder(ABC):
             for split, configs in held_out.items()
             if isinstance(configs, list)
         }
-        taken = {
+        held_out_files = {
             file.resolve() for part in self._sources.values() for source in part for file in source.files
         }
         train = config.train or [self._default_source()]
         self._sources["train"] = find_sources(
-            train, called or "data.train", self._cache, taken, self.is_audio, config.encoding
+            train, display_name or "data.train", self._cache, held_out_files, self.is_audio, config.encoding
         )
 
     @property
     def name(self) -> str:
+        """The name of the training source, or `mix` if there are several."""
         return self._sources["train"][0].name if len(self._sources["train"]) == 1 else "mix"
 
     def fingerprints(self) -> dict[str, Any]:
-        """For each `data` key that names files, what they hold, wherever they are."""
+        """Return the digest and weight of each source, by `data` key. Moving a file changes neither."""
         return {
             f"data.{split}": [[source.digest, source.weight] for source in sources]
             for split, sources in self._sources.items()
@@ -80,7 +95,13 @@ class DatasetBuilder(ABC):
 
     @abstractmethod
     def with_config(self, config: Config) -> "DatasetBuilder":
-        """The same files, read as a run's stored settings say."""
+        """Return a builder of the same files that reads them as a run's stored config says."""
+
+    @property
+    def text_files(self) -> list[Path]:
+        """The files of every split that are not token stores."""
+        sources = (source for part in self._sources.values() for source in part)
+        return [path for source in sources if not source.tokenized for path in source.files]
 
     @property
     def draws_held_out_data(self) -> bool:
@@ -88,38 +109,41 @@ class DatasetBuilder(ABC):
         return any(fraction != 0 for fraction in self._fractions.values())
 
     def keep_split(self, earlier: SplitFile | None, only: list[int] | None = None) -> None:
-        """Keep the data on this record on its side, and draw only for the rest. Call it before reading.
+        """Keep the data on an `earlier` record in its split, and draw only for the rest.
 
-        `only` names the splits to keep, where the others are to be drawn again.
+        Call this before anything is read. `only` lists the splits to keep, if the others are to be drawn
+        again.
         """
         self._earlier, self._kept_splits = earlier, only
 
     def split_by_position(self) -> None:
-        """Split as a run of format 1 did, which has no record: equal documents may fall on both sides."""
+        """Split as runs of format 1 did, which kept no record. Equal documents may land in two splits."""
         self._by_position = True
 
     @property
     @abstractmethod
     def split(self) -> SplitFile:
-        """The record of this data's split, with all that was on the earlier record too."""
+        """The record of this data's split, which includes everything on the earlier record."""
 
     def inferred_settings(self) -> Settings:
-        """What the files show about keys that the user left out. A new run stores these."""
+        """Return what the files show about keys that the user left out. A new run stores these values."""
         return {}
 
     def bundled_tokenizer(self) -> Path | None:
-        """One without which the data cannot be used."""
+        """Return the folder of the tokenizer that the data was made with, if it is tokenized already."""
         return None
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
-        """That of a run or a checkpoint."""
+        """Load the tokenizer that a run or a checkpoint has stored in `folder`."""
         return Tokenizer.load(folder)
 
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
-        """The tokenizer of a new run, with whatever this kind of data needs of it."""
+        """Return a new run's tokenizer with what this kind of data needs, such as a padding token."""
         return tokenizer
 
     def alphabet_size(self, kind: str) -> int:
+        """Estimate how many tokens the training text's characters take in a tokenizer of this kind."""
+
         def count(folder: Path) -> None:
             write_json(folder / "alphabet.json", {"size": alphabet_size(self._tokenizer_sample, kind)})
 
@@ -127,6 +151,8 @@ class DatasetBuilder(ABC):
         return read_json(entry / "alphabet.json")["size"]
 
     def train_tokenizer(self, config: TokenizerConfig) -> Tokenizer:
+        """Train a tokenizer on a sample of the training text, or load it from the cache."""
+
         def build(folder: Path) -> None:
             assert config.vocab_size is not None
             if config.kind == "bpe":
@@ -140,18 +166,20 @@ class DatasetBuilder(ABC):
         return Tokenizer.load(self._cache.entry("tokenizers", key, build))
 
     @abstractmethod
-    def train_bytes(self) -> int: ...
+    def train_bytes(self) -> int:
+        """Return the size of the training text in UTF-8 bytes."""
 
     @abstractmethod
-    def tokenize(self, tokenizer: Tokenizer) -> Dataset: ...
+    def tokenize(self, tokenizer: Tokenizer) -> Dataset:
+        """Read and split the data, and return it as a dataset for this tokenizer."""
 
     @abstractmethod
     def _tokenizer_sample(self) -> Iterator[str]:
-        """Training text only."""
+        """Yield the texts that a tokenizer is trained on. None of them is held-out data."""
 
     @abstractmethod
     def _sample_key(self) -> Any:
-        """All that the sample depends on."""
+        """Return everything that `_tokenizer_sample` depends on, as a cache key."""
 
     def _earlier_record(self) -> SplitRecord:
         record = self._earlier.read() if self._earlier else SplitRecord()
@@ -162,11 +190,11 @@ class DatasetBuilder(ABC):
         """The splits whose earlier data goes back to training, since the user set them to 0 or to files."""
         unset = ["test"] if self._config.test is None else []
         return [
-            SPLITS.index(split) for split, own in self._fractions.items() if own == 0 and split not in unset
+            SPLITS.index(split) for split, part in self._fractions.items() if part == 0 and split not in unset
         ]
 
     def _too_small_error(self, split: str, lack: str) -> DataError:
-        """`lack` says what the data has too little of."""
+        """Return the error for a split that came out empty. `lack` completes "has too", as in "few rows"."""
         cause = f"data.train has too {lack}"
         if self._earlier:
             cause += " that the model has not been trained on"

@@ -1,5 +1,9 @@
-"""The order of the training data: an endless sequence in which any position is found at once."""
+"""The order of the training data, as a feed: an endless sequence of examples that is addressed by index.
 
+Each step takes the next `batch_size` positions, so a cursor is all that a run has to store to resume.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +18,10 @@ Example = TypeVar("Example")
 
 
 class Feed(ABC, Generic[Example]):
-    """Step after step takes the next `batch_size` positions, so a cursor is all a run has to store."""
+    """An endless sequence of training examples, in which any position can be read directly."""
 
     epoch_size: int
-    rows: int = 1  # if it is laid out in whole batches, their size: a step must begin at a multiple
+    rows: int = 1  # the batch size, if the feed is laid out in batches: a step must begin at a multiple
     source_epochs: Sequence[float] = (1.0,)  # how many times one of its epochs reads each source of the data
 
     @abstractmethod
@@ -26,15 +30,17 @@ class Feed(ABC, Generic[Example]):
 
 @dataclass(frozen=True)
 class Splits(Generic[Example]):
+    """An objective's examples: a feed to train on, and the held-out examples of each source."""
+
     train: Feed[Example]
     valid: Mapping[str, Sequence[Example]]  # by source
     test: Mapping[str, Sequence[Example]]
     tokens_per_example: float
-    sources: Sequence[Sequence[Example]] = ()  # of `train`, if that is a `Mixture`: each cut in one fixed way
+    sources: Sequence[Sequence[Example]] = ()  # what `train` mixes, if it is a `Mixture`, in a fixed cut
 
 
 class Shuffled(Feed[Example]):
-    """Each example once an epoch. `examples` gives an epoch's, and so may cut them anew each time."""
+    """Each example once an epoch, in a random order. `examples(epoch)` may cut the data anew each time."""
 
     def __init__(self, examples: Callable[[int], Sequence[Example]], stream: Stream) -> None:
         self._examples = examples
@@ -43,6 +49,7 @@ class Shuffled(Feed[Example]):
 
     @classmethod
     def of(cls, examples: Sequence[Example], stream: Stream) -> "Shuffled[Example]":
+        """Shuffle examples that are the same in every epoch."""
         return cls(lambda epoch: examples, stream)
 
     def __getitem__(self, position: int) -> Example:
@@ -51,7 +58,7 @@ class Shuffled(Feed[Example]):
 
 
 class Continuous(Feed[Example]):
-    """For objectives that carry state: each row of a batch goes on where it left off."""
+    """A feed for objectives that carry state: each row of a batch goes on where it left off."""
 
     def __init__(self, examples: Sequence[Example], rows: int) -> None:
         self._examples = examples
@@ -64,7 +71,7 @@ class Continuous(Feed[Example]):
 
 
 class Mixture(Feed[Example]):
-    """Interleaves feeds so evenly that every stretch of positions is close to the weights.
+    """Interleaves feeds so evenly that every range of positions is close to the weights.
 
     With no weights, each feed's share is its size, and an epoch holds each example once.
     """
@@ -76,7 +83,9 @@ class Mixture(Feed[Example]):
         self.weights = [Fraction(weight) for weight in weights or [feed.epoch_size for feed in feeds]]
         self.epoch_size = sum(feed.epoch_size for feed in feeds)
         draws = [self.epoch_size * weight / sum(self.weights) for weight in self.weights]
-        self.source_epochs = [float(own / feed.epoch_size) for own, feed in zip(draws, feeds, strict=True)]
+        self.source_epochs = [
+            float(count / feed.epoch_size) for count, feed in zip(draws, feeds, strict=True)
+        ]
 
     def __getitem__(self, position: int) -> Example:
         feed, position = interleave(self.weights, position)
@@ -84,7 +93,7 @@ class Mixture(Feed[Example]):
 
 
 class Interrupted(Feed[Example]):
-    """A `share` of the batches, evenly spread, come from another feed. The main one skips nothing."""
+    """Takes a `share` of the batches, evenly spread, from `other`. The `main` feed skips nothing."""
 
     def __init__(self, main: Feed[Example], other: Feed[Example], share: float, rows: int) -> None:
         self._feeds, self._weights, self.rows = (main, other), [1 - Fraction(share), Fraction(share)], rows
@@ -97,34 +106,35 @@ class Interrupted(Feed[Example]):
 
 
 class Bucketed(Feed[Example]):
-    """Sorts some batches' worth at a time by size, and deals those batches out in a random order.
+    """Groups examples of similar size: it sorts `batches` batches at a time, then shuffles those batches.
 
-    No sorting reaches across the end of an epoch, so each still has the examples that it had.
+    No sort reaches across the end of an epoch, so each epoch keeps its examples.
     """
 
     def __init__(
         self, feed: Feed[Example], size: Callable[[Example], int], rows: int, batches: int, stream: Stream
     ) -> None:
-        self._feed, self._size, self._pool, self._stream = feed, size, rows * batches, stream
+        self._feed, self._size, self._pool_size, self._stream = feed, size, rows * batches, stream
         self.epoch_size, self.source_epochs, self.rows = feed.epoch_size, feed.source_epochs, rows
-        self._dealt = lru_cache(maxsize=4)(self._deal)
+        self._cached_pool = lru_cache(maxsize=4)(self._sort_pool)
 
     def __getitem__(self, position: int) -> Example:
-        starts = [(position - position % length, length) for length in (self._pool, self.epoch_size)]
-        start, stop = max(first for first, _ in starts), min(map(sum, starts))
-        return self._dealt(start, stop)[position]
+        pool_start = position - position % self._pool_size
+        epoch_start = position - position % self.epoch_size
+        stop = min(pool_start + self._pool_size, epoch_start + self.epoch_size)
+        return self._cached_pool(max(pool_start, epoch_start), stop)[position]
 
-    def _deal(self, start: int, stop: int) -> dict[int, Example]:
+    def _sort_pool(self, start: int, stop: int) -> dict[int, Example]:
         examples = sorted((self._feed[position] for position in range(start, stop)), key=self._size)
-        steps, order = range(start // self.rows, -(-stop // self.rows)), self._stream.fork(start)
-        places = sorted(
+        steps, order = range(start // self.rows, math.ceil(stop / self.rows)), self._stream.fork(start)
+        positions = sorted(
             range(start, stop), key=lambda at: order.permute(at // self.rows - steps[0], len(steps))
         )
-        return dict(zip(places, examples, strict=True))
+        return dict(zip(positions, examples, strict=True))
 
 
 class Derived(Feed[Example]):
-    """One whose examples are a function of their position."""
+    """A feed whose examples are a function of their position."""
 
     def __init__(self, epoch_size: int, example: Callable[[int], Example], rows: int = 1) -> None:
         self.epoch_size, self._example, self.rows = epoch_size, example, rows
@@ -134,9 +144,9 @@ class Derived(Feed[Example]):
 
 
 def interleave(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
-    """Whose turn it is, and how many turns that one has had."""
+    """Return which of several weighted feeds has this position, and the position within that feed."""
     low, high = 0, len(weights)
-    while high - low > 1:  # deal positions to two halves as a line is drawn on pixels
+    while high - low > 1:  # share the positions between two halves, as Bresenham draws a line
         middle = (low + high) // 2
         share = sum(weights[low:middle]) / sum(weights[low:high])
         before, after = (int(share * n + Fraction(1, 2)) for n in (position, position + 1))
@@ -150,6 +160,9 @@ def interleave(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
 def mix_by_tokens(
     feeds: Sequence[Feed[Example]], sizes: Sequence[float], shares: Sequence[float] | None
 ) -> tuple[Mixture[Example], float]:
-    """With the mean size of an example. `shares` are of tokens, so short examples are drawn more often."""
+    """Mix feeds whose examples have these mean `sizes`, and return the mixture and its own mean size.
+
+    `shares` are of tokens, so a feed of short examples is drawn from more often.
+    """
     weights = shares and [share * (max(sizes) / size) for share, size in zip(shares, sizes, strict=True)]
     return Mixture(feeds, weights), fmean(sizes, weights or [feed.epoch_size for feed in feeds])

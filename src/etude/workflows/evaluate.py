@@ -86,7 +86,7 @@ def _tokens(model: Model, data: str, options: EvalOptions) -> TokenView:
     config = build_config(
         {"data.train": data, "data.valid": 0, "data.text_column": column, "data.encoding": options.encoding}
     )
-    views = TextDatasetBuilder(config.data, called="DATA").tokenize(model.tokenizer).train.values()
+    views = TextDatasetBuilder(config.data, "DATA").tokenize(model.tokenizer).train.values()
     text = TokenView(stretch for view in views for stretch in view.slices)
     if options.limit is None:
         return text

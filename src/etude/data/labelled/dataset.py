@@ -43,12 +43,16 @@ Sources = dict[str, list[Record]]
 
 @dataclass(frozen=True)
 class RowDataset(Dataset, Generic[Record]):
+    has_rows = True
+
     splits: dict[str, Sources[Record]]
-    weights: list[float] | None  # of the training sources
 
     @property
     def train(self) -> list[Record]:
         return [record for records in self.splits["train"].values() for record in records]
+
+    def train_sizes(self) -> dict[str, int]:
+        return {name: len(records) for name, records in self.splits["train"].items()}
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -65,6 +69,7 @@ class RowDataset(Dataset, Generic[Record]):
 class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
     """A task's subclass says what the columns mean."""
 
+    has_rows = True
     labelled = True
     _lack = "no text or no answer"  # of a row that is left out
 
@@ -106,7 +111,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
 
     def tokenize(self, tokenizer: Tokenizer) -> RowDataset[Record]:
         weights = [source.weight for source in self._sources["train"] if source.weight]
-        return RowDataset(tokenizer, self._understood[0], weights or None, split=self.split)
+        return RowDataset(tokenizer, self._understood[0], weights=weights or None, split=self.split)
 
     @cached_property
     def split(self) -> SplitFile:

@@ -1,7 +1,4 @@
-"""All the text of a run: found, split, tokenized and cached.
-
-The text to train on when none is given: the language reference that ships with Python.
-"""
+"""A dataset of running text: its sources are found, split, tokenized and cached."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,7 +13,7 @@ from etude.config.schema import Config, DataConfig, SourceConfig
 from etude.data.dataset import Dataset, DatasetBuilder
 from etude.data.io.cache import Cache
 from etude.data.io.sources import Source
-from etude.data.splits import TRAIN, Overlap, SplitFile, SplitRanges, SplitText, hash_group
+from etude.data.splits import TRAIN, Overlap, SplitFile, SplitRanges, hash_group
 from etude.data.text.documents import ReadOptions
 from etude.data.text.sources import TextSource, TokenSource
 from etude.data.text.split import DocumentSplitter
@@ -26,42 +23,27 @@ from etude.errors import ConfigError, DataError
 from etude.utils.files import SPLIT_FILE, read_json, value_digest, write_json, write_text
 from etude.utils.logging import logger
 
-_FILE = "python-reference.jsonl"
-_SHORTEST_REPEAT = 40  # shorter paragraphs, such as headings, recur by nature
-
-
-def write_demo_text(cache: Cache) -> Path:
-    from pydoc_data.topics import topics
-
-    # Topics quote each other at length, which would put training text into the validation split.
-    seen: set[str] = set()
-    rows = []
-    for topic in sorted(topics.values(), key=len):
-        paragraphs = [paragraph for paragraph in topic.split("\n\n") if paragraph.strip() not in seen]
-        long = {paragraph.strip() for paragraph in paragraphs if len(paragraph) >= _SHORTEST_REPEAT}
-        if long:
-            rows.append(json.dumps({"text": "\n\n".join(paragraphs)}) + "\n")
-        seen |= long
-    text = "".join(rows)
-    return cache.entry("demo", value_digest(text), lambda folder: write_text(folder / _FILE, text)) / _FILE
-
+_DEMO_FILE = "python-reference.jsonl"
+_MIN_REPEAT_CHARS = 40  # shorter paragraphs, such as headings, recur by nature
 
 _TOKENIZER_SAMPLE_CHARS = 2**26
-_MOST_REPEATED = 0.25  # of held-out passages, beyond which a file is taken to repeat itself
+_MAX_REPEATED_SHARE = 0.25  # the share of held-out passages beyond which a file is taken to repeat itself
 
 
 @dataclass(frozen=True)
 class TextDataset(Dataset):
-    """Each split by source. A source with nothing in a split is absent from it."""
+    """The tokens of each split, by source. A source with nothing in a split is absent from it."""
 
     train: dict[str, TokenView]
     valid: dict[str, TokenView]
     test: dict[str, TokenView]
-    weights: list[float] | None  # of the training sources
 
     @property
     def train_tokens(self) -> int:
-        return sum(len(view) for view in self.train.values())
+        return sum(self.train_sizes().values())
+
+    def train_sizes(self) -> dict[str, int]:
+        return {name: len(view) for name, view in self.train.items()}
 
     def headline(self) -> str:
         held_out = sum(len(view) for view in self.valid.values())
@@ -86,8 +68,10 @@ class TextDataset(Dataset):
 
 
 class TextDatasetBuilder(DatasetBuilder):
-    def __init__(self, config: DataConfig, called: str | None = None) -> None:
-        super().__init__(config, called)
+    """Builds a `TextDataset` from text files, tables with a column of text, and token stores."""
+
+    def __init__(self, config: DataConfig, display_name: str | None = None) -> None:
+        super().__init__(config, display_name)
         self._open_sources()
 
     def with_config(self, config: Config) -> "TextDatasetBuilder":
@@ -97,16 +81,9 @@ class TextDatasetBuilder(DatasetBuilder):
 
     @cached_property
     def split(self) -> SplitFile:
-        return SplitFile(self._split_folder / SPLIT_FILE, self._split_facts["digest"])
-
-    @property
-    def text_files(self) -> list[Path]:
-        """The files of every split that are not token stores."""
-        sources = (source for own in self._sources.values() for source in own)
-        return [path for source in sources if not source.tokenized for path in source.files]
+        return SplitFile(self._split_folder / SPLIT_FILE, self._split_summary["digest"])
 
     def bundled_tokenizer(self) -> Path | None:
-        """The tokenizer saved beside tokenized training data, which cannot be used without one."""
         for part in self._train:
             if isinstance(part, TokenSource):
                 folder = part.source.files[0].parent
@@ -123,32 +100,30 @@ class TextDatasetBuilder(DatasetBuilder):
 
     def tokenize(self, tokenizer: Tokenizer) -> TextDataset:
         views: dict[str, dict[str, TokenView]] = {"train": {}, "valid": {}, "test": {}}
-        for given_as, parts in self._splits.items():
+        for given_as, parts in self._readers.items():
             for part in parts:
-                for split, view in part.views(self._runs(part), tokenizer).items():
+                for split, view in part.views(self._ranges(part), tokenizer).items():
                     if len(view):
                         views[split if given_as == "train" else given_as][part.source.name] = view
                 if part.source.name not in views[given_as]:
-                    if (self._runs(part)[:, 1] != TRAIN).all():
+                    if (self._ranges(part)[:, 1] != TRAIN).all():
                         raise self._all_held_out_error(part.source)
                     raise DataError(f"{part.source.path} gives no tokens with this tokenizer.")
         self._check_held_out(views)
         self._warn_of_repeats()
         weights = [part.source.weight for part in self._train if part.source.weight]
-        return TextDataset(
-            tokenizer, views["train"], views["valid"], views["test"], weights or None, split=self.split
-        )
+        return TextDataset(tokenizer, **views, split=self.split, weights=weights or None)
 
     @property
     def _train_texts(self) -> list[TextSource]:
         return [part for part in self._train if isinstance(part, TextSource)]
 
     def _open_sources(self) -> None:
-        self._splits = {
+        self._readers = {
             split: [self._open(source, split) for source in sources]
             for split, sources in self._sources.items()
         }
-        self._train = self._splits["train"]
+        self._train = self._readers["train"]
 
     def _open(self, source: Source, split: str) -> TextSource | TokenSource:
         config = self._config
@@ -158,23 +133,23 @@ class TextDatasetBuilder(DatasetBuilder):
             return TokenSource(source, self._cache)
         if isinstance(config.text_column, list):
             raise ConfigError("data.text_column names several columns, but this recipe reads one text a row.")
-        reading = ReadOptions(
+        options = ReadOptions(
             config.text_column or "text",
             config.group_column if split == "train" else None,
             config.documents,
             None if split == "train" and not config.train else config.encoding,  # the demo text is UTF-8
         )
-        return TextSource(source, reading, config.special_tokens, self._cache)
+        return TextSource(source, options, config.special_tokens, self._cache)
 
     @cached_property
     def _split_folder(self) -> Path:
-        """The cache's entry with the record of the split, and the runs of each training source."""
-        surveys = {split: [part.survey.name for part in parts] for split, parts in self._splits.items()}
+        """The cache entry with the record of the split, and the ranges of each training source."""
+        surveys = {split: [part.survey.name for part in parts] for split, parts in self._readers.items()}
         earlier = self._earlier and [self._earlier.digest, self._released, self._kept_splits]
         inputs = [surveys, self._fractions, self._config.split_seed, earlier, self._by_position]
-        return self._cache.entry("records", inputs, self._split_into)
+        return self._cache.entry("records", inputs, self._write_split)
 
-    def _split_into(self, folder: Path) -> None:
+    def _write_split(self, folder: Path) -> None:
         column = self._config.group_column
         splitter = DocumentSplitter(
             self._fractions,
@@ -184,9 +159,9 @@ class TextDatasetBuilder(DatasetBuilder):
             self._released,
             self._by_position,
         )
-        split = splitter.split(self._train, self._splits)
-        for index, runs in enumerate(split.runs):
-            np.save(folder / f"runs-{index}.npy", runs)
+        split = splitter.split(self._train, self._readers)
+        for index, ranges in enumerate(split.ranges):
+            np.save(folder / f"runs-{index}.npy", ranges)
         (folder / SPLIT_FILE).write_bytes(split.record.to_bytes())
         digest = SplitFile.at(folder / SPLIT_FILE).digest
         write_json(
@@ -194,41 +169,38 @@ class TextDatasetBuilder(DatasetBuilder):
         )
 
     @cached_property
-    def _split_facts(self) -> dict[str, Any]:
+    def _split_summary(self) -> dict[str, Any]:
         return read_json(self._split_folder / "split.json")
 
-    def _runs(self, part: TextSource | TokenSource) -> SplitRanges:
-        """A source that is given as held-out data is one run, which is stored under the name `train`."""
+    def _ranges(self, part: TextSource | TokenSource) -> SplitRanges:
+        """Return a source's split. One that is given as held-out data is a single range, marked `TRAIN`."""
         if part not in self._train:
             return np.array([[part.length, TRAIN]])
         return np.load(self._split_folder / f"runs-{self._train.index(part)}.npy")
-
-    def _spans(self, part: TextSource, task: str) -> Iterator[SplitText]:
-        return part.spans(self._runs(part), task)
 
     def _default_source(self) -> SourceConfig:
         return SourceConfig(path=str(write_demo_text(self._cache)))
 
     def _sample_key(self) -> Any:
-        return [[part.key(self._runs(part)), part.source.weight] for part in self._train_texts]
+        return [[part.key(self._ranges(part)), part.source.weight] for part in self._train_texts]
 
     def _tokenizer_sample(self) -> Iterator[str]:
-        """Training text only, spread evenly over each source, up to that source's share of the limit."""
+        """Yield training text evenly from each source, up to that source's share of the limit."""
         shares = [part.source.weight or part.size["characters"] for part in self._train_texts]
         for part, share in zip(self._train_texts, shares, strict=True):
-            rate = _TOKENIZER_SAMPLE_CHARS * share / sum(shares) / part.size["characters"]
+            fraction = _TOKENIZER_SAMPLE_CHARS * share / sum(shares) / part.size["characters"]
             seen = taken = 0
-            for span in self._spans(part, "Learning tokens from"):
+            for span in part.spans(self._ranges(part), "Learning tokens from"):
                 if span.split == "train":
-                    if taken <= rate * seen:
+                    if taken <= fraction * seen:
                         taken += len(span.text)
                         yield span.text
                     seen += len(span.text)
 
     def _warn_of_repeats(self) -> None:
-        Overlap(*self._split_facts["copies"]).warn("documents")
-        for part, share in zip(self._train, self._split_facts["repeated"], strict=True):
-            if share > _MOST_REPEATED:
+        Overlap(*self._split_summary["copies"]).warn("documents")
+        for part, share in zip(self._train, self._split_summary["repeated"], strict=True):
+            if share > _MAX_REPEATED_SHARE:
                 logger.warning(
                     f"{part.source.name} repeats itself: about {share:.0%} of the passages held out of it "
                     "are in its training text too, so the scores will flatter the model. If it is a list of "
@@ -245,6 +217,25 @@ class TextDatasetBuilder(DatasetBuilder):
                     "trained on. data.valid can name a file of other text"
                 )
             else:
-                raise self._too_small_error(
-                    split, "few groups" if self._config.group_column else "little text"
-                )
+                lack = "few groups" if self._config.group_column else "little text"
+                raise self._too_small_error(split, lack)
+
+
+def write_demo_text(cache: Cache) -> Path:
+    """Cache the text to train on when none is given, Python's language reference, and return its path."""
+    from pydoc_data.topics import topics
+
+    # Topics quote each other at length, which would put training text into the validation split.
+    seen: set[str] = set()
+    rows = []
+    for topic in sorted(topics.values(), key=len):
+        paragraphs = [paragraph for paragraph in topic.split("\n\n") if paragraph.strip() not in seen]
+        long = {paragraph.strip() for paragraph in paragraphs if len(paragraph) >= _MIN_REPEAT_CHARS}
+        if long:
+            rows.append(json.dumps({"text": "\n\n".join(paragraphs)}) + "\n")
+        seen |= long
+    text = "".join(rows)
+    return (
+        cache.entry("demo", value_digest(text), lambda folder: write_text(folder / _DEMO_FILE, text))
+        / _DEMO_FILE
+    )

@@ -1,7 +1,4 @@
-"""Texts and pairs of texts as a model reads them.
-
-Text that spells out special tokens, as text does that a chat template has already written.
-"""
+"""Encoding text outside a corpus: single texts and pairs, prompts, and text with special tokens in it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -19,29 +16,36 @@ from etude.errors import ConfigError
 _BATCH_CHARACTERS = 2**22
 _CHARACTERS_PER_TOKEN = 8  # about twice what prose has, so that the first cut is usually long enough
 _SPARE_TOKENS = 256  # a cut may change the tokens of the word that it falls in, but none this far back
-_LONGEST_CUT = 2**19  # characters
+_MAX_TRIMMED = 2**19  # characters
+
+_CONTEXT_CHARS = 100  # far more than any token spans
+_MAX_AT_ONCE = 2**20  # characters; a tokenizer needs about a hundred times the size of its text
+_ANCHORS = ("\n", "0", ".", "a")  # one of these merges with nothing that follows it
 
 
 class EncodedText(NamedTuple):
+    """The token ids and token types of a text or a pair of texts."""
+
     ids: NDArray[np.int32]
     types: NDArray[np.int8]
     truncated: bool = False
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> "EncodedText":
+        """Wrap ids that all have token type 0."""
         return cls(np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=np.int8))
 
 
 def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[EncodedText]:
-    """As `transformers` does with truncation: the longer text of a pair loses its end first."""
+    """Encode rows of one or two texts. As in `transformers`, the longer text of a pair is truncated first."""
     specials = tokenizer.literal.num_special_tokens_to_add(any(len(texts) > 1 for texts in rows))
     if seq_len < specials + 2:
         raise ConfigError(f"data.seq_len={seq_len} leaves no room beside {specials} special tokens.")
-    encoded, at_once = [], max(1, _BATCH_CHARACTERS // _first_guess(seq_len))
-    for first in range(0, len(rows), at_once):
-        given = [tuple(texts) for texts in rows[first : first + at_once]]
-        batch = [_leading_texts(tokenizer, texts, seq_len) for texts in given]
-        whole = tokenizer.literal.encode_batch_fast([own[0] if len(own) == 1 else own for own in batch])
+    encoded, batch_size = [], max(1, _BATCH_CHARACTERS // _guess_chars(seq_len))
+    for first in range(0, len(rows), batch_size):
+        given = [tuple(texts) for texts in rows[first : first + batch_size]]
+        batch = [_trim_row(tokenizer, texts, seq_len) for texts in given]
+        whole = tokenizer.literal.encode_batch_fast([row[0] if len(row) == 1 else row for row in batch])
         for uncut, texts, encoding in zip(given, batch, whole, strict=True):
             kept = tokenizer.truncating(seq_len).encode(*texts) if len(encoding) > seq_len else encoding
             row = EncodedText.of(kept.ids or [tokenizer.start_id])
@@ -52,46 +56,41 @@ def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: i
 
 
 def trim_text(tokenizer: Tokenizer, text: str, tokens: int) -> str:
-    """A start of `text` whose first `tokens` tokens are those of the whole, and which has more than that
-    unless it is the whole.
+    """Return a prefix of `text` that has more than `tokens` tokens, or else the whole text.
 
-    Tokenizing takes about a hundred times a text's size in memory, so a text is cut before it is truncated.
-    One that gives hardly any tokens, such as megabytes of spaces, is cut all the same.
+    Its first `tokens` tokens are those of the whole. Tokenizing takes about a hundred times a text's size in
+    memory, so a text is trimmed before it is truncated. One that gives hardly any tokens, such as megabytes
+    of spaces, is trimmed all the same.
     """
-    size, limit = _first_guess(tokens), max(_LONGEST_CUT, 4 * _first_guess(tokens))
-    while size < min(len(text), limit) and _count(tokenizer, text[:size]) < tokens + _SPARE_TOKENS:
+    size, limit = _guess_chars(tokens), max(_MAX_TRIMMED, 4 * _guess_chars(tokens))
+    while size < min(len(text), limit) and _count_tokens(tokenizer, text[:size]) < tokens + _SPARE_TOKENS:
         size *= 2
     return text[:size]
 
 
-def _leading_texts(tokenizer: Tokenizer, texts: tuple[str, ...], seq_len: int) -> tuple[str, ...]:
-    """A text or a pair, cut so that truncation to `seq_len` gives what it would give uncut."""
+def _trim_row(tokenizer: Tokenizer, texts: tuple[str, ...], seq_len: int) -> tuple[str, ...]:
+    """Trim a text or a pair so that truncation to `seq_len` gives what it would give untrimmed."""
     cut = [trim_text(tokenizer, text, seq_len) for text in texts]
     if len(texts) == 2 and tuple(cut) != texts:
-        counts = [_count(tokenizer, text) for text in cut]
+        counts = [_count_tokens(tokenizer, text) for text in cut]
         if 3 * min(counts) >= seq_len:
             # Both may lose their ends, and then the longer keeps the odd token. It has to stay the longer.
-            totals = [sum(_count(tokenizer, piece) for piece in cut_at_seams(text)) for text in texts]
+            totals = [sum(_count_tokens(tokenizer, piece) for piece in cut_at_seams(text)) for text in texts]
             longer = 0 if totals[0] > totals[1] else 1
             cut[longer] = trim_text(tokenizer, texts[longer], max(seq_len, counts[1 - longer]))
     return tuple(cut)
 
 
-def _first_guess(tokens: int) -> int:
+def _guess_chars(tokens: int) -> int:
     return _CHARACTERS_PER_TOKEN * (tokens + _SPARE_TOKENS)
 
 
-def _count(tokenizer: Tokenizer, text: str) -> int:
+def _count_tokens(tokenizer: Tokenizer, text: str) -> int:
     return len(tokenizer.literal.encode_batch_fast([text], add_special_tokens=False)[0])
 
 
-_CONTEXT_CHARS = 100  # far more than any token spans
-_LONGEST_AT_ONCE = 2**20  # characters; a tokenizer needs about a hundred times the size of its text
-_ANCHORS = ("\n", "0", ".", "a")  # one of these merges with nothing that follows it
-
-
 def token_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches the longest of these tokens, and nothing if there are none."""
+    """Return a pattern that matches the longest of these tokens, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
@@ -103,46 +102,50 @@ class SpecialTokenMatcher:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._in_written_document, self._between_documents = tokenizer, False, True
+        self._tokenizer, self._in_templated_document, self._between_documents = tokenizer, False, True
         # These two stand for words, unless they also end a text, as GPT-2's unknown token does.
         words = {tokenizer.special_token("unk"), tokenizer.special_token("mask")}
         words.discard(tokenizer.special_token("eos"))
         self._tokens = tuple(token for token in tokenizer.special_tokens.values() if token not in words)
+        self._pattern = token_pattern(self._tokens)
 
     def begins(self, text: str) -> bool:
+        """Return whether the text begins with a special token."""
         return text.lstrip().startswith(self._tokens)
 
     def ends(self, text: str) -> bool:
+        """Return whether the text ends with a special token."""
         return text.rstrip().endswith(self._tokens)
 
     def ending(self, text: str) -> str | None:
-        """The special token that a text ends with."""
+        """Return the special token that the text ends with, if any."""
         return self._pattern.findall(text)[-1] if self.ends(text) else None
 
     def occur_in(self, text: str) -> bool:
+        """Return whether the text spells out a special token anywhere."""
         return self._pattern.search(text) is not None
 
     def encode_prompt(self, prompt: str) -> list[int]:
-        """As `transformers` encodes a prompt, but with no second start token if it spells out the first."""
+        """Encode a prompt as `transformers` does, but add no start token if it spells one out."""
         ids, (opening, closing) = encode_after(self._tokenizer.backend, "", prompt), self._tokenizer.frame
         return (ids if ids[: len(opening)] == opening else opening + ids) + closing
 
     def encode_documents(
         self, texts: Sequence[str], opens: Sequence[bool], closes: Sequence[bool]
     ) -> list[list[int]]:
-        """As `Tokenizer.encode_pieces`, for the consecutive pieces of a corpus, in one call or several.
+        """Encode consecutive pieces of a corpus like `Tokenizer.encode_pieces`, in one call or several.
 
-        A document that a template wrote keeps its special tokens, all but the start and end tokens, which
+        A document that a template wrote keeps its special tokens, except the start and end tokens, which
         training puts around every document.
         """
         tokenizer = self._tokenizer
         encoded = tokenizer.encode_pieces(texts, opens)
         for index, (text, first, last) in enumerate(zip(texts, opens, closes, strict=True)):
             if self._between_documents:  # a held-out passage opens too, but in the middle of its document
-                self._in_written_document = self.begins(text)
+                self._in_templated_document = self.begins(text)
             self._between_documents = last
-            self._in_written_document |= self._end_of_line.search(text) is not None
-            if not (self._in_written_document or (last and self.ends(text))):
+            self._in_templated_document |= self._end_of_line.search(text) is not None
+            if not (self._in_templated_document or (last and self.ends(text))):
                 continue
             text = text.lstrip() if first and self.begins(text) else text
             text = text.rstrip() if last and self.ends(text) else text
@@ -156,28 +159,24 @@ class SpecialTokenMatcher:
 
     @cached_property
     def _end_of_line(self) -> re.Pattern[str]:
-        """The end token closing a line. After a word and a space, it is being spoken of."""
+        """Matches the end token closing a line. After a word and a space, it is only being mentioned."""
         end = re.escape(str(self._tokenizer.backend.id_to_token(self._tokenizer.end_id)))
         return re.compile(rf"{end}(?<![\w:,] {end})\n")
 
-    @cached_property
-    def _pattern(self) -> re.Pattern[str]:
-        return token_pattern(self._tokens)
-
 
 def encode_after(backend: Any, before: str, text: str) -> list[int]:
-    """The tokens that continue those of `before` with exactly `text`, under a `tokenizers` pipeline.
+    """Return the tokens that continue those of `before` with exactly `text`.
 
-    Encoding `text` alone would put a space before it under SentencePiece. Encoding the two together may merge
-    a token across the seam, which a model that was given the tokens of `before` can never write.
+    `backend` is a `tokenizers` pipeline. Encoding `text` alone would put a space before it under
+    SentencePiece. Encoding the two together may merge a token across the join, which a model that was given
+    the tokens of `before` can never write.
     """
-    if len(text) > _LONGEST_AT_ONCE:
+    if len(text) > _MAX_AT_ONCE:
         pieces = pairwise([before, *cut_at_seams(text)])
         return [id_ for earlier, piece in pieces for id_ in encode_after(backend, earlier, piece)]
     for context in (before[-_CONTEXT_CHARS:], *_ANCHORS):
-        head, whole = (
-            backend.encode(each, add_special_tokens=False).ids for each in (context, context + text)
-        )
+        head = backend.encode(context, add_special_tokens=False).ids
+        whole = backend.encode(context + text, add_special_tokens=False).ids
         if whole[: len(head)] == head:
             return whole[len(head) :]
     return backend.encode(text, add_special_tokens=False).ids

@@ -1,8 +1,6 @@
-"""Choosing and hiding tokens, for masked language models.
+"""Hiding tokens for a model to predict: BERT's masking, and GLM's blank infilling (Du et al., 2022).
 
-GLM's rows (Du et al., 2022): a text with blanks, Part A, and then the spans that fill them, Part B.
-
-Choosing the spans of a text that GLM is to fill.
+An infilling row is Part A, the text with a mask token in place of each span, and then Part B, those spans.
 """
 
 import math
@@ -19,23 +17,36 @@ from numpy.typing import NDArray
 from etude.data.text.token_store import Ids
 from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
 
+Random = np.random.Generator
 MaskUnit = Literal["token", "word", "ngram"]
 _NGRAM_ODDS = np.array([6, 3, 2]) / 11  # of one, two and three words
 _MASKED_SHARE, _KEPT_SHARE = 0.8, 0.1  # the rest turn into random tokens
 
+InfillMode = Literal["short", "sentence", "long"]
+MASKS: dict[InfillMode, str] = {"short": "[MASK]", "sentence": "[sMASK]", "long": "[gMASK]"}
+_MASK_ROLES: dict[InfillMode, str] = {"short": "mask", "sentence": "sentence_mask", "long": "long_mask"}
+_TOKENS = {"cls": "[CLS]", "mask": MASKS["short"], "span_start": "[sop]", "span_end": "[eop]"}
+
+_MAX_SHORT_SPAN = 39
+_SENTENCE_ENDS = frozenset("\n.?!;:。？！；…")
+
 
 class MaskedTokens(NamedTuple):
+    """A masked copy of some tokens, and the positions to predict."""
+
     inputs: Ids
     chosen: Ids  # positions, in order
 
 
 @dataclass(frozen=True)
 class Masker:
+    """BERT's masking: of the chosen tokens, 80% are masked, 10% kept and 10% replaced at random."""
+
     tokenizer: Tokenizer
     probability: float
     unit: MaskUnit
 
-    def __call__(self, tokens: Ids, random: np.random.Generator) -> MaskedTokens:
+    def __call__(self, tokens: Ids, random: Random) -> MaskedTokens:
         chosen = self.choose(tokens, random)
         inputs, draws, ordinary = tokens.copy(), random.random(len(chosen)), self.tokenizer.ordinary_ids
         inputs[chosen[draws < _MASKED_SHARE]] = self.tokenizer.required_id("mask")
@@ -43,8 +54,8 @@ class Masker:
         inputs[swapped] = ordinary[random.integers(len(ordinary), size=len(swapped))]
         return MaskedTokens(inputs, chosen)
 
-    def choose(self, tokens: Ids, random: np.random.Generator) -> Ids:
-        """At most the budget, and never a special token."""
+    def choose(self, tokens: Ids, random: Random) -> Ids:
+        """Return the positions to predict: at most `probability` of them, and never a special token's."""
         eligible = self.tokenizer.token_bytes[tokens] > 0
         budget = max(1, round(self.probability * len(tokens)))
         if self.unit == "token":
@@ -52,14 +63,12 @@ class Masker:
         return np.flatnonzero(self._choose_words(tokens, eligible, budget, random))
 
     def _choose_words(
-        self, tokens: Ids, eligible: NDArray[np.bool_], budget: int, random: np.random.Generator
+        self, tokens: Ids, eligible: NDArray[np.bool_], budget: int, random: Random
     ) -> NDArray[np.bool_]:
         starts = self.tokenizer.starts_word[tokens] | ~eligible | np.append(True, ~eligible[:-1])
         bounds = [*np.flatnonzero(starts).tolist(), len(tokens)]
         words = len(bounds) - 1
-        counts = (
-            random.choice(3, words, p=_NGRAM_ODDS) + 1 if self.unit == "ngram" else np.ones(words, dtype=int)
-        )
+        counts = random.choice(3, words, p=_NGRAM_ODDS) + 1 if self.unit == "ngram" else [1] * words
         free = eligible.copy()
         for word in random.permutation(words).tolist():
             start = bounds[word]
@@ -72,19 +81,15 @@ class Masker:
         return eligible & ~free
 
 
-InfillMode = Literal["short", "sentence", "long"]
-MASKS: dict[InfillMode, str] = {"short": "[MASK]", "sentence": "[sMASK]", "long": "[gMASK]"}
-_MASK_ROLES: dict[InfillMode, str] = {"short": "mask", "sentence": "sentence_mask", "long": "long_mask"}
-_TOKENS = {"cls": "[CLS]", "mask": MASKS["short"], "span_start": "[sop]", "span_end": "[eop]"}
-
-
 class Span(NamedTuple):
+    """A range of tokens."""
+
     start: int
     stop: int
 
 
 class TokenRow(NamedTuple):
-    """A row of a language model. Without blanks it is simply read from left to right."""
+    """A row for a language model. Without blanks it is simply read from left to right."""
 
     inputs: Ids
     targets: Ids  # of the last inputs
@@ -94,7 +99,7 @@ class TokenRow(NamedTuple):
 
 @dataclass(frozen=True)
 class InfillTokens:
-    """The special tokens of infilling."""
+    """The ids of the special tokens of infilling, and the rows that are built with them."""
 
     start: int
     end: int
@@ -104,6 +109,7 @@ class InfillTokens:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "InfillTokens":
+        """Look the tokens up. A mode with no mask token of its own uses the ordinary one."""
         masks = {mode: tokenizer.required_id(role, "mask") for mode, role in _MASK_ROLES.items()}
         spans = tokenizer.required_id("span_start"), tokenizer.required_id("span_end")
         return cls(tokenizer.start_id, tokenizer.end_id, *spans, masks)
@@ -111,7 +117,7 @@ class InfillTokens:
     def build_row(
         self, sample: Ids, spans: Sequence[Span], mode: InfillMode, open_ended: bool = False
     ) -> TokenRow:
-        """Part B has the spans in the order given. An `open_ended` one stops short of its end mark."""
+        """Blank out the spans, and list them in Part B in this order. `open_ended` omits the end token."""
         kept, part_a = np.ones(len(sample), dtype=np.bool_), sample.copy()
         for start, stop in spans:
             kept[start + 1 : stop], part_a[start] = False, self.masks[mode]
@@ -119,28 +125,27 @@ class InfillTokens:
         inputs, targets, size = [part_a[kept]], [sample[:0]], int(kept.sum())
         places = [np.stack([np.arange(size), np.zeros(size, dtype=np.int64)])]
         for start, stop in spans:
-            count = stop - start + (not open_ended)
+            count = stop - start + (0 if open_ended else 1)
             inputs.append(np.append(self.span_start, sample[start:stop])[:count])
             targets.append(np.append(sample[start:stop], self.span_end)[:count])
             places.append(np.stack([np.full(count, order[start]), np.arange(1, count + 1)]))
             order[start:stop] = size + 1 + np.arange(stop - start)
             size += count
-        order = order[: len(order) - open_ended]  # the last token is then only a target
-        return TokenRow(
-            np.concatenate(inputs), np.concatenate(targets), np.concatenate(places, axis=1), order
-        )
+        if open_ended:
+            order = order[:-1]  # the last token is then only a target
+        return TokenRow(np.concatenate(inputs), np.concatenate(targets), np.hstack(places), order)
 
     def build_continuation(self, tokens: Sequence[int] | Ids, scored: int) -> TokenRow:
-        """The last `scored` tokens as the long generation that follows the others."""
-        sample = np.array([*[self.start] * bool(tokens[0] != self.start), *tokens], dtype=np.int64)
+        """Build a row in which the last `scored` tokens are a long span that follows the others."""
+        sample = np.array(tokens if tokens[0] == self.start else [self.start, *tokens], dtype=np.int64)
         return self.build_row(sample, [Span(len(sample) - scored, len(sample))], "long", open_ended=True)
 
 
 def prepare_for_infilling(tokenizer: Tokenizer, own_masks: bool) -> Tokenizer:
-    """With the marks that it lacks. With `own_masks`, sentences and long spans each have a mask."""
+    """Add the special tokens of infilling. With `own_masks`, sentences and long spans each get a mask."""
     by_mode = {f"{_MASK_ROLES[mode]}_token": MASKS[mode] for mode in ("sentence", "long")}
     settings = {key: value for key, value in tokenizer.settings.items() if key not in by_mode}
-    settings |= {f"{role}_token": tokenizer.special_token(role) or own for role, own in _TOKENS.items()}
+    settings |= {f"{role}_token": tokenizer.special_token(role) or token for role, token in _TOKENS.items()}
     settings |= {"bos_token": settings["cls_token"]} | (by_mode if own_masks else {})
     backend = tokenizers.Tokenizer.from_str(tokenizer.files()[PIPELINE_FILE])
     marks = [settings[key] for key in (*(f"{role}_token" for role in _TOKENS), *by_mode) if key in settings]
@@ -153,18 +158,14 @@ def prepare_for_infilling(tokenizer: Tokenizer, own_masks: bool) -> Tokenizer:
 
 
 def has_own_masks(tokenizer: Tokenizer) -> bool:
-    """Or has yet to be fitted for infilling, and so would get them."""
+    """Return whether each mode has its own mask, or would get one since infilling is not set up yet."""
     return not tokenizer.special_token("span_start") or bool(tokenizer.special_token(_MASK_ROLES["long"]))
-
-
-_LONGEST_SHORT_SPAN = 39
-_SENTENCE_ENDS = frozenset("\n.?!;:。？！；…")
-
-Random = np.random.Generator
 
 
 @dataclass(frozen=True)
 class SpanMasker:
+    """Chooses the spans of a text that GLM is to fill, and builds the row."""
+
     tokenizer: Tokenizer
     mask_probability: float = 0.15
     mean_span: float = 3.0
@@ -177,7 +178,7 @@ class SpanMasker:
         return InfillTokens.of(self.tokenizer)
 
     def __call__(self, text: Ids, mode: InfillMode, random: Random) -> TokenRow:
-        """Unless the text's own end is to be written, Part A closes with the end token, as a prompt does."""
+        """Build a row. Part A ends with the end token, as a prompt does, unless the blank is the suffix."""
         marks, sample = self.marks, np.append(self.marks.start, text)
         if mode == "long" and (marks.end in text[:-1] or random.random() < self.suffix_probability):
             suffix = Span(len(sample) - self._long_length(len(sample), random), len(sample))
@@ -187,7 +188,7 @@ class SpanMasker:
         return marks.build_row(sample, [spans[index] for index in random.permutation(len(spans))], mode)
 
     def choose(self, sample: Ids, mode: InfillMode, random: Random) -> list[Span]:
-        """Never its first or last token, or the end of a document."""
+        """Choose spans. None has the sample's first or last token, or the end of a document."""
         bounds = [0, *(np.flatnonzero(sample[1:-1] == self.marks.end) + 1).tolist(), len(sample) - 1]
         documents = [Span(before + 1, after) for before, after in pairwise(bounds) if after > before + 1]
         if not documents:
@@ -201,7 +202,7 @@ class SpanMasker:
     def _short_spans(self, size: int, documents: list[Span], random: Random) -> list[Span]:
         lengths: list[int] = []
         while sum(lengths) < max(1, math.floor(self.mask_probability * size)):
-            lengths.append(1 + int(np.searchsorted(self._length_odds, random.random())))
+            lengths.append(1 + int(np.searchsorted(self._length_cdf, random.random())))
         random.shuffle(lengths)
         *shorter, longest = sorted(documents, key=lambda document: document.stop - document.start)
         spans = []
@@ -226,9 +227,9 @@ class SpanMasker:
         return int(random.integers(min(most, max(1, math.floor(self.least_long_share * size))), most + 1))
 
     @cached_property
-    def _length_odds(self) -> NDArray[np.float64]:
-        """The cumulative Poisson distribution, over the lengths from 1."""
-        odds = np.cumsum(np.cumprod(self.mean_span / np.arange(1, _LONGEST_SHORT_SPAN + 1)))
+    def _length_cdf(self) -> NDArray[np.float64]:
+        """The cumulative Poisson distribution of span lengths, from 1 up."""
+        odds = np.cumsum(np.cumprod(self.mean_span / np.arange(1, _MAX_SHORT_SPAN + 1)))
         return odds / odds[-1]
 
     @cached_property
@@ -237,11 +238,15 @@ class SpanMasker:
 
 
 def scatter_spans(lengths: list[int], within: Span, random: Random) -> list[Span]:
-    """In order, and none next to another. Those that do not fit are left out, but the first is cut to fit."""
+    """Place spans of these lengths at random, in order and with none next to another.
+
+    Those that do not fit are left out, but the first is cut to fit.
+    """
     room = within.stop - within.start
     lengths = [min(length, room) for length in lengths]
-    while (slack := room - sum(lengths) - len(lengths) + 1) < 0:
+    while sum(lengths) + len(lengths) - 1 > room:
         lengths.pop()
+    slack = room - sum(lengths) - len(lengths) + 1
     steps = np.array(lengths, dtype=np.int64) + 1
     starts = within.start + np.sort(random.integers(slack + 1, size=len(lengths))) + np.cumsum(steps) - steps
     return [Span(start, start + length) for start, length in zip(starts.tolist(), lengths, strict=True)]

@@ -1,10 +1,10 @@
-"""Cutting tokenized text into examples: packed end to end, or a document at a time.
+"""Cutting a tokenized corpus into training examples.
 
-Text in the order that a model with memory reads it: each row of a batch goes on where it left off.
-
-An encoder's rows: one passage, or two whose relation is to be judged.
+`passage_splits` packs documents end to end, or takes one at a time. `stream_splits` keeps the order that a
+model with memory needs. `build_single_row` and `build_pair_row` make an encoder's row from a passage.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
@@ -27,9 +27,16 @@ from etude.data.text.token_store import Ids, TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.utils.rng import Stream
 
+_SEGMENTS_IN_A_TURN = 32  # long enough that few segments lack a memory
+
+Pairing = Literal["none", "next_sentence", "sentence_order"]
+_SHORT_SHARE = 0.1  # of pairs, so that the model also meets short inputs
+_ATTEMPTS = 10
+_READ_AHEAD = 4  # lengths of the passage, in which to find where its sentences end
+
 
 class Window(NamedTuple):
-    """Each target with the token before it, which for a document's first is the start token."""
+    """The inputs and targets of next-token prediction. A document's first target follows the start token."""
 
     inputs: Ids
     targets: Ids
@@ -37,20 +44,24 @@ class Window(NamedTuple):
 
 
 class Passage(NamedTuple):
+    """A range of a corpus's tokens, which is read only when its batch is made."""
+
     view: TokenView
     start: int
     length: int
 
     def read(self) -> tuple[Ids, NDArray[np.bool_]]:
+        """Return the tokens, and whether each opens a document."""
         return self.view.read(self.start, self.length)
 
     def window(self, start_id: int) -> Window:
+        """Return the tokens as targets, each with the token before it as its input."""
         tokens, opens = self.view.read(self.start - 1, self.length + 1)
         return Window(np.where(opens[1:], start_id, tokens[:-1]), tokens[1:], opens[1:])
 
 
 class LazySequence(Sequence[Example]):
-    """A sequence whose items are made when they are asked for."""
+    """A sequence whose items are computed when they are indexed."""
 
     def __init__(self, size: int, item: Callable[[int], Example]) -> None:
         self._size, self._item = size, item
@@ -64,7 +75,7 @@ class LazySequence(Sequence[Example]):
 
 
 def cut_packed(view: TokenView, length: int, shift: int | None = None) -> Sequence[Passage]:
-    """Passages that hold every token once, the last of them short.
+    """Cut a view into passages of `length` that hold every token once, the last of them short.
 
     With a `shift` they begin there instead, and the last is filled by wrapping around.
     """
@@ -73,13 +84,13 @@ def cut_packed(view: TokenView, length: int, shift: int | None = None) -> Sequen
         size = min(length, len(view) - (index * length if shift is None else 0))
         return Passage(view, index * length + (shift or 0), size)
 
-    return LazySequence(-(-len(view) // length), passage)
+    return LazySequence(math.ceil(len(view) / length), passage)
 
 
 def cut_by_document(view: TokenView, length: int) -> Sequence[Passage]:
-    """A passage for each document, or several of about one size if it is too long for one."""
+    """Cut a view into a passage for each document, or several of about one size if it is too long."""
     sizes = view.document_lengths()
-    parts = -(-sizes // length)
+    parts = (sizes + length - 1) // length
     starts, first_parts = np.cumsum(sizes) - sizes, np.cumsum(parts) - parts
 
     def passage(index: int) -> Passage:
@@ -92,6 +103,8 @@ def cut_by_document(view: TokenView, length: int) -> Sequence[Passage]:
 
 
 def passage_splits(corpus: TextDataset, length: int, packing: bool, stream: Stream) -> Splits[Passage]:
+    """Return a corpus as passages of at most `length` tokens, with its training sources shuffled together."""
+
     def feed(view: TokenView, stream: Stream) -> Shuffled[Passage]:
         if packing:  # other cuts in each epoch show repeated text in new contexts
             return Shuffled(
@@ -115,15 +128,13 @@ def passage_splits(corpus: TextDataset, length: int, packing: bool, stream: Stre
     )
 
 
-_SEGMENTS_IN_A_TURN = 32  # long enough that few segments lack a memory
-
-
 def stream_splits(corpus: TextDataset, length: int, rows: int) -> Splits[Passage]:
+    """Return a corpus as passages in which each of a batch's `rows` goes on where it left off."""
     # One view of all the sources, so that a passage's start alone says whether it follows another.
-    whole = TokenView(stretch for view in corpus.train.values() for stretch in view.slices)
+    whole = TokenView(part for view in corpus.train.values() for part in view.slices)
     train: Feed[Passage] = Continuous(cut_packed(whole, length), rows)
     if corpus.weights:
-        train = Derived(train.epoch_size, _TakingTurns(corpus, whole, length, rows), rows)
+        train = Derived(train.epoch_size, _WeightedStreams(corpus, whole, length, rows), rows)
     sizes = [len(view) for view in corpus.train.values()]
     weights = corpus.weights or sizes
     train.source_epochs = [
@@ -137,7 +148,7 @@ def stream_splits(corpus: TextDataset, length: int, rows: int) -> Splits[Passage
 
 
 def order_as_streams(segments: Sequence[Passage], rows: int) -> Sequence[Passage]:
-    """Each once, ordered so that batch after batch, a row has consecutive ones."""
+    """Reorder segments so that each row reads consecutive ones from batch to batch, and each comes once."""
     steps, longer = divmod(len(segments), rows)
 
     def segment(index: int) -> Passage:
@@ -147,8 +158,8 @@ def order_as_streams(segments: Sequence[Passage], rows: int) -> Sequence[Passage
     return LazySequence(len(segments), segment)
 
 
-class _TakingTurns:
-    """For sources with weights: a row reads a run of one source's segments, and then is dealt another."""
+class _WeightedStreams:
+    """Streams over weighted sources: a row reads some segments of one source, then moves to another."""
 
     def __init__(self, corpus: TextDataset, whole: TokenView, length: int, rows: int) -> None:
         self._whole, self._rows = whole, rows
@@ -163,45 +174,40 @@ class _TakingTurns:
         segments = self._segments[source]
         laps, index = divmod(turn * _SEGMENTS_IN_A_TURN, len(segments))
         # Each lap starts one further on, or a short source's turns might all be alike.
-        own = segments[(index + laps + within) % len(segments)]
-        return Passage(self._whole, sum(self._sizes[:source]) + own.start, own.length)
-
-
-Pairing = Literal["none", "next_sentence", "sentence_order"]
-_SHORT_SHARE = 0.1  # of pairs, so that the model also meets short inputs
-_ATTEMPTS = 10
-_READ_AHEAD = 4  # lengths of the passage, in which to find where its sentences end
+        segment = segments[(index + laps + within) % len(segments)]
+        return Passage(self._whole, sum(self._sizes[:source]) + segment.start, segment.length)
 
 
 class EncoderRow(NamedTuple):
+    """An encoder's input: one passage, or two whose relation is to be judged."""
+
     tokens: Ids
     first_length: int  # through the first separator: these tokens have type 0
     label: int | None  # 1 if the second part does not follow the first; None without one
 
 
 def build_single_row(passage: Passage, tokenizer: Tokenizer, isolated: bool = False) -> EncoderRow:
-    """If `isolated`, each document packed in the row gets a start token, as it would have alone."""
+    """Put start and end tokens around a passage. If `isolated`, each document in it gets a start token."""
     tokens, _ = passage.read()
     if len(tokens) > 1 and tokens[-1] == tokenizer.end_id:
         tokens = tokens[:-1]
     if isolated:
         tokens = np.insert(tokens, np.flatnonzero(tokens[:-1] == tokenizer.end_id) + 1, tokenizer.start_id)
-    return EncoderRow(
-        np.concatenate([[tokenizer.start_id], tokens, [tokenizer.end_id]]), len(tokens) + 2, None
-    )
+    tokens = np.concatenate([[tokenizer.start_id], tokens, [tokenizer.end_id]])
+    return EncoderRow(tokens, len(tokens), None)
 
 
 def build_pair_row(
     passage: Passage, room: int, tokenizer: Tokenizer, pairing: Pairing, random: np.random.Generator
 ) -> EncoderRow:
-    """Consecutive sentences of one document, divided at a sentence's end if they have one.
+    """Build a sentence pair from one document, divided at a sentence's end if there is one.
 
-    Both parts are whole sentences until the label is drawn, or a broken end would give it away.
-    They are trimmed only if they exceed the `room` in a sequence.
+    Both parts are whole sentences until the label is drawn, or a broken end would give it away. They are
+    trimmed only if they exceed the `room` in a sequence.
     """
     longest = max(2, passage.length)
-    wanted = int(random.integers(2, longest + 1)) if random.random() < _SHORT_SHARE else longest
-    text = _sentences(passage, tokenizer, wanted, at_least=2)
+    target = int(random.integers(2, longest + 1)) if random.random() < _SHORT_SHARE else longest
+    text = _read_sentences(passage, tokenizer, target, at_least=2)
     if len(text) < 2 or passage.length < 2:
         return build_single_row(passage._replace(length=1), tokenizer)
     ends = np.flatnonzero(tokenizer.ends_sentence[text[:-1]]) + 1
@@ -210,18 +216,19 @@ def build_pair_row(
     if label and pairing == "sentence_order":
         parts.reverse()
     elif label:
-        parts[1] = _sentences(_elsewhere(passage, random), tokenizer, wanted - len(parts[0]), at_least=1)
+        parts[1] = _read_sentences(
+            _random_passage(passage, random), tokenizer, target - len(parts[0]), at_least=1
+        )
     while len(parts[0]) + len(parts[1]) > room:
         longer = int(len(parts[1]) > len(parts[0]))
         parts[longer] = parts[longer][1:] if random.random() < 0.5 else parts[longer][:-1]
     end = [tokenizer.end_id]
-    return EncoderRow(
-        np.concatenate([[tokenizer.start_id], parts[0], end, parts[1], end]), len(parts[0]) + 2, label
-    )
+    tokens = np.concatenate([[tokenizer.start_id], parts[0], end, parts[1], end])
+    return EncoderRow(tokens, len(parts[0]) + 2, label)
 
 
-def _sentences(passage: Passage, tokenizer: Tokenizer, wanted: int, at_least: int) -> Ids:
-    """Whole sentences that come to `wanted` tokens, of the document that fills most of the passage."""
+def _read_sentences(passage: Passage, tokenizer: Tokenizer, target: int, at_least: int) -> Ids:
+    """Read whole sentences that come to `target` tokens, from the document that fills most of the passage."""
     tokens, opens = passage.view.read(passage.start, _READ_AHEAD * passage.length)
     bounds = np.append(np.flatnonzero(np.append(True, opens[1:])), len(tokens))
     document = int(np.argmax(np.diff(np.minimum(bounds, passage.length))))
@@ -230,11 +237,11 @@ def _sentences(passage: Passage, tokenizer: Tokenizer, wanted: int, at_least: in
     ends = np.append(np.flatnonzero(tokenizer.ends_sentence[text[:-1]]) + 1, len(text))
     if not opens[bounds[document]] and len(ends) > at_least:  # the passage began inside a sentence
         text, ends = text[ends[0] :], ends[1:] - ends[0]
-    return text[: ends[min(len(ends) - 1, max(at_least - 1, int(np.searchsorted(ends, wanted))))]]
+    return text[: ends[min(len(ends) - 1, max(at_least - 1, int(np.searchsorted(ends, target))))]]
 
 
-def _elsewhere(passage: Passage, random: np.random.Generator) -> Passage:
-    """In another document, or anywhere else if the text seems to have only one."""
+def _random_passage(passage: Passage, random: np.random.Generator) -> Passage:
+    """Return a passage in another document, or anywhere if the text seems to have only one."""
     view = passage.view
     here = {view.document_at(passage.start), view.document_at(passage.start + passage.length - 1)}
     for start in random.integers(len(view), size=_ATTEMPTS).tolist():

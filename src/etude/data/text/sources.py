@@ -1,6 +1,7 @@
-"""One source of raw text on its way to token stores: measured, split, then tokenized.
+"""One source of a text dataset: raw text to tokenize, or token stores to read in place.
 
-One source that is tokenized already. It is read in place, and split by views.
+Either kind is first surveyed, in one quick pass that lists its documents. The split is drawn from that list,
+and `views` then returns the source's tokens for each split.
 """
 
 import hashlib
@@ -18,8 +19,8 @@ from numpy.typing import NDArray
 from etude.data.io.cache import Cache, ChangeDetector
 from etude.data.io.rows import collecting, tell
 from etude.data.io.sources import Source
-from etude.data.splits import LEFT_OUT, SPLITS, SplitRanges, SplitText, assign_splits, hash_group, runs_digest
-from etude.data.text.documents import ReadOptions, read_pieces
+from etude.data.splits import LEFT_OUT, SPLITS, SplitRanges, hash_group
+from etude.data.text.documents import ReadOptions, SplitText, assign_splits, read_pieces
 from etude.data.text.encode import SpecialTokenMatcher
 from etude.data.text.split import DOCUMENT, DOCUMENTS
 from etude.data.text.token_store import StoreSlice, StoreWriter, TokenStore, TokenView
@@ -33,18 +34,20 @@ _BATCH_SPANS = 2**13
 
 
 class TextSource:
-    def __init__(self, source: Source, reading: ReadOptions, special_tokens: str, cache: Cache) -> None:
-        self.source, self._special_tokens = source, special_tokens
-        self._reading, self._cache = reading, cache
-        self._stamps = ChangeDetector(source.files)
+    """A source of raw text, which is tokenized into a token store for each split, in the cache."""
 
-    def key(self, runs: SplitRanges) -> list[Any]:
-        """Name the text and its split, for whatever is cached from them."""
-        return [self.survey.name, runs_digest(runs)]
+    def __init__(self, source: Source, options: ReadOptions, special_tokens: str, cache: Cache) -> None:
+        self.source, self._special_tokens = source, special_tokens
+        self._options, self._cache = options, cache
+        self._changes = ChangeDetector(source.files)
+
+    def key(self, ranges: SplitRanges) -> list[Any]:
+        """Return the cache key of this text under this split."""
+        return [self.survey.name, hashlib.sha256(ranges.astype("<i8").tobytes()).hexdigest()]
 
     @cached_property
     def size(self) -> dict[str, int]:
-        """Counts of `bytes`, `characters`, `documents` and `empty_rows`."""
+        """The counts of `bytes`, `characters`, `documents` and `empty_rows`."""
         return read_json(self.survey / "size.json")
 
     @property
@@ -53,16 +56,19 @@ class TextSource:
 
     @cached_property
     def survey(self) -> Path:
-        return self._cache.entry("surveys", [self.source.digest, asdict(self._reading)], self._survey)
+        """The cache entry that lists the source's documents."""
+        return self._cache.entry("surveys", [self.source.digest, asdict(self._options)], self._survey)
 
     def blocks(self) -> Iterator[NDArray[np.uint32]]:
-        with self._stamps.unchanged():
-            for piece in read_pieces(self.source.files, self._reading):
+        """Yield the documents end to end, as code points."""
+        with self._changes.unchanged():
+            for piece in read_pieces(self.source.files, self._options):
                 yield np.frombuffer(piece.text.encode("utf-32-le"), "<u4")
 
-    def spans(self, runs: SplitRanges, task: str) -> Iterator[SplitText]:
+    def spans(self, ranges: SplitRanges, task: str) -> Iterator[SplitText]:
+        """Yield the text, cut by split, and report progress under the name `task`."""
         done = reported = 0
-        for span in assign_splits(read_pieces(self.source.files, self._reading), runs):
+        for span in assign_splits(read_pieces(self.source.files, self._options), ranges):
             done += len(span.text)
             if done - reported >= _BATCH_CHARS:
                 report_progress(f"{task} {self.source.name}", done, self.length)
@@ -70,9 +76,10 @@ class TextSource:
             yield span
         report_progress(f"{task} {self.source.name}", self.length, self.length)
 
-    def views(self, runs: SplitRanges, tokenizer: Tokenizer) -> dict[str, TokenView]:
-        inputs = [self.key(runs), tokenizer.digest, self._special_tokens]
-        folder = self._cache.entry("tokens", inputs, lambda to: self._encode(runs, tokenizer, to))
+    def views(self, ranges: SplitRanges, tokenizer: Tokenizer) -> dict[str, TokenView]:
+        """Return the tokens of each split. The text is tokenized now, unless it is in the cache."""
+        inputs = [self.key(ranges), tokenizer.digest, self._special_tokens]
+        folder = self._cache.entry("tokens", inputs, lambda to: self._encode(ranges, tokenizer, to))
         remarks = read_json(self.survey / "remarks.json")["remarks"]
         tell(((self.source.files[index], text) for index, text in remarks))
         if empty := self.size["empty_rows"]:
@@ -83,8 +90,8 @@ class TextSource:
             raise DataError(f"The cached tokens in {folder} are damaged. Delete that folder.") from None
 
     def _survey(self, folder: Path) -> None:
-        """One quick pass, which also finds any fault in the files before the slow work starts."""
-        with self._stamps.unchanged(), collecting() as remarks, (folder / DOCUMENTS).open("wb") as file:
+        """List the documents. This also finds any fault in the files before the slow work starts."""
+        with self._changes.unchanged(), collecting() as remarks, (folder / DOCUMENTS).open("wb") as file:
             write_json(folder / "size.json", self._list_documents(file))
         indices = {path: index for index, path in enumerate(self.source.files)}  # the files may move
         write_json(folder / "remarks.json", {"remarks": [(indices[path], text) for path, text in remarks]})
@@ -93,7 +100,7 @@ class TextSource:
         """Write each document's digest, length and group. A digest ignores the spaces around the text."""
         characters = size = documents = empty = length = reported = 0
         digest = hashlib.blake2b(digest_size=8)
-        for piece in read_pieces(self.source.files, self._reading):
+        for piece in read_pieces(self.source.files, self._options):
             text = piece.text if length else piece.text.lstrip()
             digest.update((text.rstrip() if piece.last else text).encode())
             length += len(piece.text)
@@ -111,17 +118,17 @@ class TextSource:
             raise DataError(f"{self.source.path} holds no text.")
         return {"bytes": size, "characters": characters, "documents": documents, "empty_rows": empty}
 
-    def _encode(self, runs: SplitRanges, tokenizer: Tokenizer, folder: Path) -> None:
+    def _encode(self, ranges: SplitRanges, tokenizer: Tokenizer, folder: Path) -> None:
         write_files(folder, tokenizer.files())  # so that the stores can be used on their own
-        end, spelled = [tokenizer.end_id], SpecialTokenMatcher(tokenizer)
-        with self._stamps.unchanged(), ExitStack() as stack:
+        end, matcher = [tokenizer.end_id], SpecialTokenMatcher(tokenizer)
+        with self._changes.unchanged(), ExitStack() as stack:
             writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
-            for batch in _batches(self.spans(runs, "Tokenizing")):
+            for batch in _batches(self.spans(ranges, "Tokenizing")):
                 texts, opens = [span.text for span in batch], [span.opens for span in batch]
                 if self._special_tokens == "text":
                     encoded = tokenizer.encode_pieces(texts, opens)
                 else:
-                    encoded = spelled.encode_documents(texts, opens, [span.closes for span in batch])
+                    encoded = matcher.encode_documents(texts, opens, [span.closes for span in batch])
                 for span, ids in zip(batch, encoded, strict=True):
                     if span.opens:
                         writers[span.split].end_document()
@@ -142,6 +149,8 @@ def _batches(spans: Iterable[SplitText]) -> Iterator[list[SplitText]]:
 
 
 class TokenSource:
+    """A source that is tokenized already. Its splits are views of its stores, and nothing is copied."""
+
     def __init__(self, source: Source, cache: Cache) -> None:
         self.source, self._cache = source, cache
 
@@ -151,12 +160,15 @@ class TokenSource:
 
     @cached_property
     def survey(self) -> Path:
+        """The cache entry that lists the source's documents."""
         return self._cache.entry("surveys", [self.source.digest], self._survey)
 
     def blocks(self) -> Iterator[NDArray[Any]]:
+        """Yield the documents end to end, as token ids."""
         return (store.tokens for store in self._stores)
 
-    def views(self, runs: SplitRanges, tokenizer: Tokenizer) -> dict[str, TokenView]:
+    def views(self, ranges: SplitRanges, tokenizer: Tokenizer) -> dict[str, TokenView]:
+        """Return the tokens of each split, after checking that they fit the tokenizer."""
         self._check_made_by(tokenizer)
         stores = self._stores
         for store, largest in zip(stores, read_json(self.survey / "size.json")["largest_ids"], strict=True):
@@ -166,13 +178,13 @@ class TokenSource:
                     f"{tokenizer.vocab_size:,} tokens. Set tokenizer.pretrained to the one that made it."
                 )
         whole = TokenView.of(*stores)
-        stretches: dict[str, list[StoreSlice]] = {split: [] for split in SPLITS}
+        slices: dict[str, list[StoreSlice]] = {split: [] for split in SPLITS}
         start = 0
-        for stop, split in runs.tolist():
+        for stop, split in ranges.tolist():
             if split != LEFT_OUT:
-                stretches[SPLITS[split]] += whole.part(start, stop)
+                slices[SPLITS[split]] += whole.part(start, stop)
             start = stop
-        return {split: TokenView(parts) for split, parts in stretches.items()}
+        return {split: TokenView(parts) for split, parts in slices.items()}
 
     def _check_made_by(self, tokenizer: Tokenizer) -> None:
         for path in {prefix.parent / PIPELINE_FILE for prefix in self.source.files}:
@@ -189,10 +201,10 @@ class TokenSource:
             raise DataError(f"{self.source.path} holds no tokens.")
         with (folder / DOCUMENTS).open("wb") as file:
             for store in self._stores:
-                _documents_of(store).tofile(file)
+                _list_store_documents(store).tofile(file)
 
 
-def _documents_of(store: TokenStore) -> NDArray[np.void]:
+def _list_store_documents(store: TokenStore) -> NDArray[np.void]:
     lengths = store.document_lengths()
     lengths = lengths[lengths > 0]
     digests = bytearray()

@@ -1,13 +1,9 @@
-"""Splitting a corpus so that equal documents are on one side, in this run and in those that it goes on from.
+"""Splitting a corpus so that equal documents share a split, within a run and across the runs that follow it.
 
-The sources are taken in turn. What a source has that is on record keeps its side, and `draw_text_splits` divides
-the rest, seeing each distinct document once. The outcome joins the record before the next source is split.
-
-Finding the passages of an earlier run's long documents in new ones, such as an edited book.
-
-Finding passages of a corpus by a rolling hash of their first characters or tokens (Karp and Rabin, 1987).
-
-The corpus comes as blocks of integers, and is read once. Arithmetic is modulo 2⁶⁴.
+`DocumentSplitter` takes the sources in turn. Whatever is on record keeps its split, and `draw_text_splits`
+divides the rest, seeing each distinct document once. The result joins the record before the next source is
+split. The passages of an earlier run's long documents are also found inside new ones, such as an edited book,
+by a rolling hash of their openings (Karp and Rabin, 1987; arithmetic is modulo 2⁶⁴).
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -45,65 +41,239 @@ _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse
 _CHUNK = 2**15  # windows hashed at a time, so that the work stays in the processor's cache
 _FILTER_BITS = 20
 
-
-def hash_windows(blocks: Iterable[NDArray[Any]], positions: Positions, width: int) -> Hashes:
-    """Hash the window that begins at each of the sorted positions. One that passes the end gives zero."""
-    hashes = np.zeros(len(positions), np.uint64)
-    powers, _ = _powers(width)
-    for offset, chunk in _chunks(blocks, width):
-        first, last = np.searchsorted(positions, (offset, offset + len(chunk) - width + 1))
-        windows = np.lib.stride_tricks.sliding_window_view(chunk, width)[positions[first:last] - offset]
-        hashes[first:last] = (windows.astype(np.uint64) * powers[:width]).sum(axis=1)
-    return hashes
-
-
-def find_windows(
-    blocks: Iterable[NDArray[Any]], sought: Hashes, width: int
-) -> Iterator[tuple[Positions, Hashes]]:
-    """Yield, in order, where windows with any of these hashes begin, and which hash each has."""
-    sought, shift = np.unique(sought), np.uint64(64 - _FILTER_BITS)
-    possible = np.zeros(2**_FILTER_BITS, np.bool_)  # rules out most windows sooner than a search would
-    possible[sought >> shift] = True
-    powers, inverses = _powers(width)
-    for offset, chunk in _chunks(blocks, width):
-        sums = np.zeros(len(chunk) + 1, np.uint64)
-        np.cumsum(chunk.astype(np.uint64) * powers[: len(chunk)], out=sums[1:])
-        hashes = (sums[width:] - sums[:-width]) * inverses[: len(chunk) - width + 1]
-        starts = np.flatnonzero(possible[(hashes >> shift).view(np.int64)])
-        nearest = np.minimum(np.searchsorted(sought, hashes[starts]), len(sought) - 1)
-        starts = starts[sought[nearest] == hashes[starts]]
-        yield offset + starts, hashes[starts]
-
-
-def _chunks(blocks: Iterable[NDArray[Any]], width: int) -> Iterator[tuple[int, NDArray[Any]]]:
-    """Yield chunks with their offsets. They overlap so that each window lies whole in exactly one."""
-    offset, rest = 0, np.empty(0, np.uint32)
-    for block in blocks:
-        for start in range(0, len(block), _CHUNK):
-            rest = np.concatenate([rest, block[start : start + _CHUNK].astype(np.uint32)])
-            if (windows := len(rest) - width + 1) > 0:
-                yield offset, rest
-                offset, rest = offset + windows, rest[windows:]
-
-
-@cache
-def _powers(width: int) -> tuple[Hashes, Hashes]:
-    """The base's powers from the first, and its inverse's from the zeroth, as far as a chunk reaches."""
-    powers = np.cumprod(np.full(_CHUNK + width, _BASE, np.uint64), dtype=np.uint64)
-    inverses = np.cumprod(np.full(_CHUNK + width, pow(_BASE, -1, 2**64), np.uint64), dtype=np.uint64)
-    inverses *= np.uint64(_BASE)
-    return powers, inverses
-
-
-OPENING = 200  # the characters or tokens by which a passage is known
+_OPENING = 200  # a passage is recognised by this many characters or tokens
 _LAST = np.iinfo(np.int64).max
+
+DOCUMENTS = "documents.bin"  # in a survey: a `DOCUMENT` for each document that is not empty
+DOCUMENT = np.dtype([("digest", "<u8"), ("length", "<i8"), ("group", "<u8")])
+_PHRASE = 64  # this many characters or tokens in a row seldom recur by chance
+_PHRASES_SOUGHT = 2000
+
+
+class SurveyedSource(Protocol):
+    """What the splitter needs of a source."""
+
+    @property
+    def survey(self) -> Path:
+        """The folder whose `DOCUMENTS` file lists the source's documents."""
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """Yield its documents end to end, as code points or token ids."""
+
+
+class CorpusSplit(NamedTuple):
+    """The result of splitting a corpus."""
+
+    ranges: list[SplitRanges]  # for each training source
+    record: SplitRecord
+    copies: Overlap
+    repeated: list[float]  # for each training source, the share of its held-out passages that it repeats
+
+
+@dataclass
+class DocumentSplitter:
+    """Splits the sources of a corpus, and adds what it draws to its `record`."""
+
+    fractions: Fractions
+    seed: int
+    group_key: int | None  # tells apart the groups of different columns; None without a column
+    record: SplitRecord
+    released: Sequence[int]  # the splits whose data on record goes back to training
+    by_position: bool  # see `DatasetBuilder.split_by_position`
+
+    def split(
+        self, train: Sequence[SurveyedSource], given: Mapping[str, Sequence[SurveyedSource]]
+    ) -> CorpusSplit:
+        """Split the training sources. `given` has the sources that `data.valid` and `data.test` name."""
+        no_keys = np.empty(0, np.uint64)
+        self.record = self.record.release(self.released, no_keys)  # passages first, before any is looked for
+        earlier = self.record.passages
+        given_keys = {
+            split: np.concatenate(
+                [no_keys, *(_load_documents(part)["digest"] for part in given.get(split, ()))]
+            )
+            for split in HELD_OUT
+        }
+        all_given = np.concatenate(list(given_keys.values()))
+        held = {split: [given_keys[split]] for split in HELD_OUT}
+        ranges, repeated, left_out = list[SplitRanges](), list[float](), 0
+        for source in train:
+            documents = _load_documents(source)
+            dropped, lengths = np.isin(documents["digest"], all_given), documents["length"]
+            if self.by_position or not can_drop_overlap(lengths[dropped].sum(), lengths.sum()):
+                dropped[:] = False
+            keys = np.append(documents["digest"][~dropped], self._group_keys(documents)[~dropped])
+            self.record = self.record.release(self.released, keys)
+            known_passages = len(self.record.passages)
+            units = self._split_source(source, documents, dropped, earlier)
+            ranges.append(units.ranges())
+            newly_cut = len(self.record.passages) > known_passages
+            repeated.append(_repeated_share(source, units) if newly_cut else 0.0)
+            left_out += int(dropped.sum())
+            whole = np.bincount(units.documents)[units.documents] == 1
+            for split in HELD_OUT:
+                drawn = units.documents[whole & (units.splits == SPLITS.index(split))]
+                held[split].append(documents["digest"][drawn])
+        trained = {split: self.record.trained_on(np.concatenate(held[split])) for split in HELD_OUT}
+        counts = {split: (int(flags.sum()), len(flags)) for split, flags in trained.items()}
+        return CorpusSplit(ranges, self.record.with_held_out(given_keys), Overlap(left_out, counts), repeated)
+
+    def _split_source(
+        self,
+        source: SurveyedSource,
+        documents: NDArray[np.void],
+        dropped: NDArray[np.bool_],
+        earlier: NDArray[np.void],
+    ) -> SplitUnits:
+        """Split one source. The documents that are `dropped`, being in the held-out files, go nowhere."""
+        if self.by_position:
+            groups = None if self.group_key is None else documents["group"]
+            units = draw_text_splits(documents["length"], groups, self.fractions, self.seed)
+            self._add_to_record(source, documents, np.arange(len(documents)), units)
+            return units
+        if self.group_key is None:
+            lengths, new = documents["length"], self._unseen(documents, dropped)
+            known = KnownPassages.find(source.blocks(), lengths, new, earlier)
+            edited = known.edited(lengths, earlier)
+            if len(edited):
+                self._add_to_record(source, documents, edited, known.units(lengths, edited))
+            self._draw_documents(source, documents, np.setdiff1d(new, edited), known)
+            splits = self.record.lookup(documents["digest"])
+        else:
+            splits = self._draw_groups(documents, dropped)
+        return self._units(documents, np.where(dropped, LEFT_OUT, splits).astype(np.int8))
+
+    def _unseen(self, documents: NDArray[np.void], dropped: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """Return the index of the first copy of each document that has no split yet."""
+        first = np.sort(np.unique(documents["digest"], return_index=True)[1])
+        return first[(self.record.lookup(documents["digest"][first]) == UNSEEN) & ~dropped[first]]
+
+    def _draw_documents(
+        self,
+        source: SurveyedSource,
+        documents: NDArray[np.void],
+        new: NDArray[np.int64],
+        known: "KnownPassages",
+    ) -> None:
+        if not len(new):
+            return
+        _, which, copies = np.unique(documents["digest"], return_inverse=True, return_counts=True)
+        lengths, total = documents["length"][new], int(documents["length"].sum())
+        units = draw_text_splits(lengths, None, self.fractions, self.seed, copies[which[new]], total)
+        shifts = _starts(documents["length"])[new] - _starts(lengths)  # from the new documents to all
+        starts = _starts(units.sizes) + shifts[units.documents]
+        units.splits[known.trained_within(starts, starts + units.sizes)] = TRAIN
+        self._add_to_record(source, documents, new, units)
+
+    def _draw_groups(self, documents: NDArray[np.void], dropped: NDArray[np.bool_]) -> SplitIds:
+        """Return each document's split, which is its group's. Groups may share a text, as in later use."""
+        keys = self._group_keys(documents)
+        # A group that is not on record follows its documents: the earlier run may have had no such column.
+        unseen, by_text = self.record.lookup(keys) == UNSEEN, self.record.lookup(documents["digest"])
+        follows = unseen & (by_text != UNSEEN)
+        self.record = self.record.with_entries(
+            keys[follows], np.where(by_text == DIVIDED, TRAIN, by_text)[follows]
+        )
+        new = (self.record.lookup(keys) == UNSEEN) & ~dropped
+        if new.any():
+            lengths, total = documents["length"][new], int(documents["length"].sum())
+            units = draw_text_splits(lengths, documents["group"][new], self.fractions, self.seed, total=total)
+            self.record = self.record.with_entries(keys[new], units.splits)
+        splits = self.record.lookup(keys)
+        self.record = self.record.with_entries(documents["digest"][~dropped], splits[~dropped])
+        return splits
+
+    def _group_keys(self, documents: NDArray[np.void]) -> Keys:
+        return documents["group"] ^ np.uint64(self.group_key or 0)
+
+    def _add_to_record(
+        self,
+        source: SurveyedSource,
+        documents: NDArray[np.void],
+        chosen: NDArray[np.int64],
+        units: SplitUnits,
+    ) -> None:
+        """Put on record the units that were drawn from the `chosen` documents."""
+        digests, indices = documents["digest"][chosen], chosen[units.documents]
+        parts = np.bincount(units.documents)
+        # Copies that were cut by position have each given up other passages, so all of it is trained on.
+        _, which, copies = np.unique(digests, return_inverse=True, return_counts=True)
+        divided = (parts > 1) & (copies[which] == 1) & (self.record.lookup(digests) == UNSEEN)
+        splits = np.where(divided, DIVIDED, np.where(parts > 1, TRAIN, units.splits[np.cumsum(parts) - 1]))
+        starts = _starts(units.sizes) - _starts(documents["length"][chosen])[units.documents]
+        cut = divided[units.documents]
+        passages = _make_passages(
+            source, documents, indices[cut], starts[cut], units.sizes[cut], units.splits[cut]
+        )
+        self.record = self.record.with_entries(digests, splits, passages)
+        if self.group_key is not None:
+            self.record = self.record.with_entries(self._group_keys(documents)[indices], units.splits)
+
+    def _units(self, documents: NDArray[np.void], splits: SplitIds) -> SplitUnits:
+        """Lay out documents whose splits are known, the divided ones as their passages."""
+        divided = np.flatnonzero(splits == DIVIDED)
+        passages = [self.record.find_passages(digest) for digest in documents["digest"][divided]]
+        parts = np.ones(len(documents), np.int64)
+        parts[divided] = [len(each) for each in passages]
+        indices = np.repeat(np.arange(len(documents)), parts)
+        sizes, splits = documents["length"][indices], splits[indices]
+        for index, first, own in zip(divided, _starts(parts)[divided], passages, strict=True):
+            length = documents["length"][index]  # a copy may have more or fewer spaces around it
+            sizes[first : first + len(own)] = np.diff(np.minimum(own["start"], length), append=length)
+            splits[first : first + len(own)] = own["split"]
+        return SplitUnits(indices[sizes > 0], sizes[sizes > 0], splits[sizes > 0])
+
+
+def _load_documents(source: SurveyedSource) -> NDArray[np.void]:
+    return np.fromfile(source.survey / DOCUMENTS, DOCUMENT)
+
+
+def _starts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.cumsum(sizes) - sizes
+
+
+def _make_passages(
+    source: SurveyedSource,
+    documents: NDArray[np.void],
+    indices: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+    splits: SplitIds,
+) -> NDArray[np.void]:
+    """Return `PASSAGE` entries for these parts of the documents at `indices`."""
+    passages = np.empty(len(indices), PASSAGE)
+    if len(indices):
+        positions = _starts(documents["length"])[indices] + starts
+        passages["document"], passages["start"] = documents["digest"][indices], starts
+        passages["length"], passages["split"] = sizes, splits
+        passages["opening"] = hash_windows(source.blocks(), positions, _OPENING)
+    return passages
+
+
+def _repeated_share(source: SurveyedSource, units: SplitUnits) -> float:
+    """Estimate how much of the held-out text the training text has too, from phrases sampled evenly.
+
+    A file of many short texts is one document by default, so its repeats are not seen as equal documents.
+    """
+    held = np.isin(units.splits, [SPLITS.index(split) for split in HELD_OUT]) & (units.sizes >= _PHRASE)
+    if not held.any():
+        return 0.0
+    room = units.sizes[held] - _PHRASE + 1
+    spots = np.arange(0, room.sum(), max(1, room.sum() // _PHRASES_SOUGHT))
+    which = np.searchsorted(np.cumsum(room), spots, side="right")
+    positions = _starts(units.sizes)[held][which] + spots - _starts(room)[which]
+    phrases, ends = hash_windows(source.blocks(), positions, _PHRASE), np.cumsum(units.sizes)
+    trained: set[int] = set()
+    for starts, hashes in find_windows(source.blocks(), phrases, _PHRASE):
+        trained.update(hashes[units.splits[np.searchsorted(ends, starts, side="right")] == TRAIN].tolist())
+    return float(np.isin(phrases, np.fromiter(trained, np.uint64)).mean())
 
 
 class KnownPassages(NamedTuple):
-    """Where earlier passages lie in a source whose documents are laid end to end. None overlaps another."""
+    """Where an earlier run's passages lie in a source that is laid end to end. None overlaps another."""
 
     passages: NDArray[np.void]  # as the earlier record has them
-    documents: NDArray[np.int64]  # the index of the one that each lies in
+    documents: NDArray[np.int64]  # the document that each lies in
     starts: NDArray[np.int64]
     stops: NDArray[np.int64]
 
@@ -119,7 +289,7 @@ class KnownPassages(NamedTuple):
         found = [(np.empty(0, np.int64), np.empty(0, np.uint64))]
         earlier = earlier[np.lexsort((earlier["split"], earlier["opening"]))]  # of equal ones, training first
         if len(earlier) and (lengths[new] >= earlier["length"].min()).any():
-            found += find_windows(blocks, earlier["opening"], OPENING)
+            found += find_windows(blocks, earlier["opening"], _OPENING)
         starts, openings = (np.concatenate(column) for column in zip(*found, strict=True))
         ends = np.cumsum(lengths)
         documents = np.searchsorted(ends, starts, side="right")
@@ -145,7 +315,7 @@ class KnownPassages(NamedTuple):
         return np.array(edited, np.int64)
 
     def units(self, lengths: NDArray[np.int64], edited: NDArray[np.int64]) -> SplitUnits:
-        """Cut the `edited` documents so that known passages keep their sides.
+        """Cut the `edited` documents so that known passages keep their splits.
 
         What lies between them may be an earlier passage whose opening has changed, so it is for training.
         """
@@ -159,215 +329,57 @@ class KnownPassages(NamedTuple):
         return SplitUnits(np.searchsorted(edited, documents), sizes, splits)
 
     def trained_within(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Whether each of these stretches overlaps a passage that has been trained on."""
+        """Return whether each of these ranges overlaps a passage that has been trained on."""
         trained = self.passages["split"] == TRAIN
         ended_before = np.searchsorted(self.stops[trained], starts, side="right")
         return np.searchsorted(self.starts[trained], stops) > ended_before
 
 
-DOCUMENTS = "documents.bin"  # in a survey: a `DOCUMENT` for each one that is not empty
-DOCUMENT = np.dtype([("digest", "<u8"), ("length", "<i8"), ("group", "<u8")])
-_PHRASE = 64  # so many in a row seldom recur by chance
-_PHRASES_SOUGHT = 2000
+def hash_windows(blocks: Iterable[NDArray[Any]], positions: Positions, width: int) -> Hashes:
+    """Hash the `width` values from each of the sorted positions. A window that passes the end gives zero."""
+    hashes = np.zeros(len(positions), np.uint64)
+    powers, _ = _powers(width)
+    for offset, chunk in _chunks(blocks, width):
+        first, last = np.searchsorted(positions, (offset, offset + len(chunk) - width + 1))
+        windows = np.lib.stride_tricks.sliding_window_view(chunk, width)[positions[first:last] - offset]
+        hashes[first:last] = (windows.astype(np.uint64) * powers[:width]).sum(axis=1)
+    return hashes
 
 
-class Surveyed(Protocol):
-    @property
-    def survey(self) -> Path:
-        """The folder that lists its documents."""
-
-    def blocks(self) -> Iterator[NDArray[Any]]:
-        """Yield its documents end to end, as code points or token ids."""
-
-
-class CorpusSplit(NamedTuple):
-    runs: list[SplitRanges]  # for each training source
-    record: SplitRecord
-    copies: Overlap
-    repeated: list[float]  # for each training source, the share of its held-out passages that it repeats
-
-
-@dataclass
-class DocumentSplitter:
-    fractions: Fractions
-    seed: int
-    group_key: int | None  # tells apart the groups of different columns; None without a column
-    record: SplitRecord
-    released: Sequence[int]  # the splits whose data on record goes back to training
-    by_position: bool  # see `DataFiles.split_by_position`
-
-    def split(self, train: Sequence[Surveyed], given: Mapping[str, Sequence[Surveyed]]) -> CorpusSplit:
-        """Split the training sources. `given` has the sources that `data.valid` and `data.test` name."""
-        none = np.empty(0, np.uint64)
-        self.record = self.record.release(self.released, none)  # its passages, before any is looked for
-        earlier = self.record.passages
-        in_file = {
-            split: np.concatenate([none, *(_documents(part)["digest"] for part in given.get(split, ()))])
-            for split in HELD_OUT
-        }
-        in_files, held = (
-            np.concatenate(list(in_file.values())),
-            {split: [in_file[split]] for split in HELD_OUT},
-        )
-        runs, repeated, left_out = list[SplitRanges](), list[float](), 0
-        for source in train:
-            documents = _documents(source)
-            spared = np.isin(documents["digest"], in_files)
-            if self.by_position or not can_drop_overlap(
-                documents["length"][spared].sum(), documents["length"].sum()
-            ):
-                spared[:] = False
-            keys = np.append(documents["digest"][~spared], self._group_keys(documents)[~spared])
-            self.record = self.record.release(self.released, keys)
-            known_passages = len(self.record.passages)
-            units = self._split_source(source, documents, spared, earlier)
-            runs.append(units.runs())
-            newly_cut = len(self.record.passages) > known_passages
-            repeated.append(_repeated_share(source, units) if newly_cut else 0.0)
-            left_out += int(spared.sum())
-            whole = np.bincount(units.documents)[units.documents] == 1
-            for split in HELD_OUT:
-                drawn = units.documents[whole & (units.splits == SPLITS.index(split))]
-                held[split].append(documents["digest"][drawn])
-        trained = {split: self.record.trained_on(np.concatenate(held[split])) for split in HELD_OUT}
-        counts = {split: (int(flags.sum()), len(flags)) for split, flags in trained.items()}
-        return CorpusSplit(runs, self.record.with_held_out(in_file), Overlap(left_out, counts), repeated)
-
-    def _split_source(
-        self,
-        source: Surveyed,
-        documents: NDArray[np.void],
-        spared: NDArray[np.bool_],
-        earlier: NDArray[np.void],
-    ) -> SplitUnits:
-        if self.by_position:
-            groups = None if self.group_key is None else documents["group"]
-            units = draw_text_splits(documents["length"], groups, self.fractions, self.seed)
-            self._enter(source, documents, np.arange(len(documents)), units)
-            return units
-        if self.group_key is None:
-            lengths, new = documents["length"], self._unseen(documents, spared)
-            known = KnownPassages.find(source.blocks(), lengths, new, earlier)
-            if len(edited := known.edited(lengths, earlier)):
-                self._enter(source, documents, edited, known.units(lengths, edited))
-            self._draw_documents(source, documents, np.setdiff1d(new, edited), known)
-            splits = self.record.lookup(documents["digest"])
-        else:
-            splits = self._draw_groups(documents, spared)
-        return self._units(documents, np.where(spared, LEFT_OUT, splits).astype(np.int8))
-
-    def _unseen(self, documents: NDArray[np.void], spared: NDArray[np.bool_]) -> NDArray[np.int64]:
-        """Return the index of the first copy of each document that has no side yet."""
-        first = np.sort(np.unique(documents["digest"], return_index=True)[1])
-        return first[(self.record.lookup(documents["digest"][first]) == UNSEEN) & ~spared[first]]
-
-    def _draw_documents(
-        self, source: Surveyed, documents: NDArray[np.void], new: NDArray[np.int64], known: KnownPassages
-    ) -> None:
-        if not len(new):
-            return
-        _, which, copies = np.unique(documents["digest"], return_inverse=True, return_counts=True)
-        lengths, total = documents["length"][new], int(documents["length"].sum())
-        units = draw_text_splits(lengths, None, self.fractions, self.seed, copies[which[new]], total)
-        starts = (
-            _starts(units.sizes) + (_starts(documents["length"])[new] - _starts(lengths))[units.documents]
-        )
-        units.splits[known.trained_within(starts, starts + units.sizes)] = TRAIN
-        self._enter(source, documents, new, units)
-
-    def _draw_groups(self, documents: NDArray[np.void], spared: NDArray[np.bool_]) -> SplitIds:
-        """Return each document's side, which is its group's. Groups may share a text, as in later use."""
-        keys = self._group_keys(documents)
-        # A group that is not on record follows its documents: the earlier run may have had no such column.
-        unseen, by_text = self.record.lookup(keys) == UNSEEN, self.record.lookup(documents["digest"])
-        follows = unseen & (by_text != UNSEEN)
-        self.record = self.record.with_entries(
-            keys[follows], np.where(by_text == DIVIDED, TRAIN, by_text)[follows]
-        )
-        if (new := (self.record.lookup(keys) == UNSEEN) & ~spared).any():
-            lengths, total = documents["length"][new], int(documents["length"].sum())
-            units = draw_text_splits(lengths, documents["group"][new], self.fractions, self.seed, total=total)
-            self.record = self.record.with_entries(keys[new], units.splits)
-        splits = self.record.lookup(keys)
-        self.record = self.record.with_entries(documents["digest"][~spared], splits[~spared])
-        return splits
-
-    def _group_keys(self, documents: NDArray[np.void]) -> Keys:
-        return documents["group"] ^ np.uint64(self.group_key or 0)
-
-    def _enter(
-        self, source: Surveyed, documents: NDArray[np.void], chosen: NDArray[np.int64], units: SplitUnits
-    ) -> None:
-        """Put on record the units that were drawn from the `chosen` documents."""
-        digests, indices = documents["digest"][chosen], chosen[units.documents]
-        parts = np.bincount(units.documents)
-        # Copies that were cut by position have each given up other passages, so all of it is trained on.
-        _, which, copies = np.unique(digests, return_inverse=True, return_counts=True)
-        divided = (parts > 1) & (copies[which] == 1) & (self.record.lookup(digests) == UNSEEN)
-        splits = np.where(divided, DIVIDED, np.where(parts > 1, TRAIN, units.splits[np.cumsum(parts) - 1]))
-        starts = _starts(units.sizes) - _starts(documents["length"][chosen])[units.documents]
-        cut = divided[units.documents]
-        passages = _passages(
-            source, documents, indices[cut], starts[cut], units.sizes[cut], units.splits[cut]
-        )
-        self.record = self.record.with_entries(digests, splits, passages)
-        if self.group_key is not None:
-            self.record = self.record.with_entries(self._group_keys(documents)[indices], units.splits)
-
-    def _units(self, documents: NDArray[np.void], splits: SplitIds) -> SplitUnits:
-        """Lay out documents whose sides are known, the divided ones as their passages."""
-        divided = np.flatnonzero(splits == DIVIDED)
-        passages = [self.record.find_passages(digest) for digest in documents["digest"][divided]]
-        parts = np.ones(len(documents), np.int64)
-        parts[divided] = [len(own) for own in passages]
-        indices = np.repeat(np.arange(len(documents)), parts)
-        sizes, splits = documents["length"][indices], splits[indices]
-        for index, first, own in zip(divided, _starts(parts)[divided], passages, strict=True):
-            length = documents["length"][index]  # a copy may have more or fewer spaces around it
-            sizes[first : first + len(own)] = np.diff(np.minimum(own["start"], length), append=length)
-            splits[first : first + len(own)] = own["split"]
-        return SplitUnits(indices[sizes > 0], sizes[sizes > 0], splits[sizes > 0])
+def find_windows(
+    blocks: Iterable[NDArray[Any]], sought: Hashes, width: int
+) -> Iterator[tuple[Positions, Hashes]]:
+    """Read the blocks once, and yield in order the starts and hashes of the windows that are `sought`."""
+    sought, shift = np.unique(sought), np.uint64(64 - _FILTER_BITS)
+    possible = np.zeros(2**_FILTER_BITS, np.bool_)  # rules out most windows sooner than a search would
+    possible[sought >> shift] = True
+    powers, inverses = _powers(width)
+    for offset, chunk in _chunks(blocks, width):
+        sums = np.zeros(len(chunk) + 1, np.uint64)
+        np.cumsum(chunk.astype(np.uint64) * powers[: len(chunk)], out=sums[1:])
+        hashes = (sums[width:] - sums[:-width]) * inverses[: len(chunk) - width + 1]
+        starts = np.flatnonzero(possible[(hashes >> shift).view(np.int64)])
+        nearest = np.minimum(np.searchsorted(sought, hashes[starts]), len(sought) - 1)
+        starts = starts[sought[nearest] == hashes[starts]]
+        yield offset + starts, hashes[starts]
 
 
-def _documents(source: Surveyed) -> NDArray[np.void]:
-    return np.fromfile(source.survey / DOCUMENTS, DOCUMENT)
+def _chunks(blocks: Iterable[NDArray[Any]], width: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Yield chunks with their offsets. They overlap so that each window lies whole in exactly one."""
+    offset, rest = 0, np.empty(0, np.uint32)
+    for block in blocks:
+        for start in range(0, len(block), _CHUNK):
+            rest = np.concatenate([rest, block[start : start + _CHUNK].astype(np.uint32)])
+            windows = len(rest) - width + 1
+            if windows > 0:
+                yield offset, rest
+                offset, rest = offset + windows, rest[windows:]
 
 
-def _starts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.cumsum(sizes) - sizes
-
-
-def _passages(
-    source: Surveyed,
-    documents: NDArray[np.void],
-    indices: NDArray[np.int64],
-    starts: NDArray[np.int64],
-    sizes: NDArray[np.int64],
-    splits: SplitIds,
-) -> NDArray[np.void]:
-    passages = np.empty(len(indices), PASSAGE)
-    if len(indices):
-        positions = _starts(documents["length"])[indices] + starts
-        passages["document"], passages["start"] = documents["digest"][indices], starts
-        passages["length"], passages["split"] = sizes, splits
-        passages["opening"] = hash_windows(source.blocks(), positions, OPENING)
-    return passages
-
-
-def _repeated_share(source: Surveyed, units: SplitUnits) -> float:
-    """Estimate how much of the held-out text the training text has too, from phrases sampled evenly.
-
-    A file of many short texts is one document by default, so its repeats are not seen as equal documents.
-    """
-    held = np.isin(units.splits, [SPLITS.index(split) for split in HELD_OUT]) & (units.sizes >= _PHRASE)
-    if not held.any():
-        return 0.0
-    room = units.sizes[held] - _PHRASE + 1
-    spots = np.arange(0, room.sum(), max(1, room.sum() // _PHRASES_SOUGHT))
-    which = np.searchsorted(np.cumsum(room), spots, side="right")
-    positions = _starts(units.sizes)[held][which] + spots - _starts(room)[which]
-    phrases, ends = hash_windows(source.blocks(), positions, _PHRASE), np.cumsum(units.sizes)
-    trained: set[int] = set()
-    for starts, hashes in find_windows(source.blocks(), phrases, _PHRASE):
-        trained.update(hashes[units.splits[np.searchsorted(ends, starts, side="right")] == TRAIN].tolist())
-    return float(np.isin(phrases, np.fromiter(trained, np.uint64)).mean())
+@cache
+def _powers(width: int) -> tuple[Hashes, Hashes]:
+    """Return the base's powers from the first, and its inverse's from the zeroth, as far as a chunk needs."""
+    powers = np.cumprod(np.full(_CHUNK + width, _BASE, np.uint64), dtype=np.uint64)
+    inverses = np.cumprod(np.full(_CHUNK + width, pow(_BASE, -1, 2**64), np.uint64), dtype=np.uint64)
+    inverses *= np.uint64(_BASE)
+    return powers, inverses

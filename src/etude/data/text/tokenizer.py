@@ -1,7 +1,4 @@
-"""A `tokenizers` pipeline together with the settings that `transformers` needs to load it.
-
-Learning a tokenizer from text.
-"""
+"""Etude's tokenizer, which wraps the `tokenizers` library, and the training of new BPE and WordPiece ones."""
 
 import json
 import re
@@ -24,12 +21,21 @@ END_OF_TEXT = "<|endoftext|>"
 PIPELINE_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
-STOP_IDS = "etude_stop_ids"
+STOP_IDS = "etude_stop_ids"  # a setting that lists further tokens at which generation stops
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
-_LONGEST_AT_ONCE = 2**20  # characters; tokenizing takes about a hundred times a text's size in memory
+_MAX_AT_ONCE = 2**20  # characters; tokenizing takes about a hundred times a text's size in memory
+
+Texts = Callable[[], Iterable[str]]
+_BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+_RARE = 3  # a character that occurs no more often is cheaper to spell in bytes
 
 
 class Tokenizer:
+    """A `tokenizers` pipeline, as JSON, together with the settings that `transformers` needs to load it.
+
+    It is never changed in place: the methods that add tokens or settings return a new tokenizer.
+    """
+
     def __init__(self, pipeline: str, settings: dict[str, Any]) -> None:
         self._pipeline = pipeline
         self.settings = settings
@@ -41,6 +47,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
+        """Load a tokenizer from a folder in the layout of `transformers`."""
         settings = read_json(folder / SETTINGS_FILE, ModelError)
         if (folder / TEMPLATE_FILE).is_file():
             settings["chat_template"] = (folder / TEMPLATE_FILE).read_text(encoding="utf-8-sig")
@@ -48,81 +55,86 @@ class Tokenizer:
 
     @classmethod
     def from_file(cls, path: Path, settings: dict[str, Any]) -> "Tokenizer":
+        """Load a `tokenizer.json`, and give it these settings."""
         try:
             return cls(path.read_text(encoding="utf-8-sig"), settings)
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"Cannot read the tokenizer in {path}: {error}.") from None
 
     def files(self) -> dict[str, str]:
+        """Return the text of each file that saves this tokenizer, by name."""
         return {PIPELINE_FILE: self._pipeline, SETTINGS_FILE: to_json(self.settings)}
 
     @cached_property
     def digest(self) -> str:
+        """A hash of everything that decides how a corpus is tokenized."""
         return value_digest([self._pipeline, self.special_id("eos", "sep")])
 
     def special_token(self, role: str) -> str | None:
-        """The token for a role such as `bos`, `eos`, `pad` or `mask`, if there is one."""
+        """Return the token for a role such as `bos`, `eos`, `pad` or `mask`, if there is one."""
         token = self.settings.get(f"{role}_token")
         return token.get("content") if isinstance(token, dict) else token
 
     def special_id(self, *roles: str) -> int | None:
-        """Of the first of these roles that has a token."""
+        """Return the id for the first of these roles that has a token."""
         token = next(filter(None, map(self.special_token, roles)), None)
         return None if token is None else self.backend.token_to_id(token)
 
     def required_id(self, *roles: str) -> int:
+        """Return what `special_id` does, but raise a `ModelError` in place of None."""
         if (id_ := self.special_id(*roles)) is None:
             raise ModelError(f"The tokenizer has no {roles[0]} token, which this needs.")
         return id_
 
     @property
     def end_id(self) -> int:
-        """What follows each document."""
+        """The token that follows each document."""
         return self.required_id("eos", "sep")
 
     @property
     def stop_ids(self) -> list[int]:
-        """What ends generation: the end token, and any others that a model's own settings name."""
+        """The tokens that end generation: the end token, and any others that a model's settings name."""
         ids = [self.special_id("eos"), *self.settings.get(STOP_IDS, ())]
         return list(dict.fromkeys(id_ for id_ in ids if id_ is not None))
 
     @property
     def start_id(self) -> int:
-        """What the model sees before the first token of a document."""
+        """The token that the model sees before each document."""
         return self.required_id("bos", "cls", "eos", "sep")
 
     def with_max_length(self, context: int) -> "Tokenizer":
-        """With the length at which `transformers` truncates when asked to."""
+        """Return a copy whose `model_max_length`, at which `transformers` truncates, is at most `context`."""
         limit = min(context, self.settings.get("model_max_length") or context)
         return self.with_settings(model_max_length=limit)
 
     def with_settings(self, **settings: Any) -> "Tokenizer":
+        """Return a copy with these entries of `tokenizer_config.json` replaced."""
         return Tokenizer(self._pipeline, self.settings | settings)
 
     def for_labelling(self) -> "Tokenizer":
-        """A decoder's may have no token to pad with, and put nothing between the texts of a pair."""
+        """Return a copy that can pad, and that separates the texts of a pair. A decoder's may do neither."""
         backend, end = tokenizers.Tokenizer.from_str(self._pipeline), self.backend.id_to_token(self.end_id)
         if backend.num_special_tokens_to_add(True) == backend.num_special_tokens_to_add(False) == 0:
-            processors = tokenizers.processors
-            parting = processors.TemplateProcessing("$A", ["$A", end, "$B"], [(end, self.end_id)])
-            backend.post_processor = processors.Sequence([*filter(None, [backend.post_processor]), parting])
+            separator = processors.TemplateProcessing("$A", ["$A", end, "$B"], [(end, self.end_id)])
+            backend.post_processor = processors.Sequence([*filter(None, [backend.post_processor]), separator])
         return Tokenizer(backend.to_str(), self.settings | {"pad_token": self.special_token("pad") or end})
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a single text."""
         encoding = self.backend.encode("a")
-        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+        text = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
+        """The text of each special token, by id."""
         added = self.backend.get_added_tokens_decoder()
         return {id_: token.content for id_, token in added.items() if token.special}
 
     @property
     def uses_token_types(self) -> bool:
-        """Whether its model is told which text of a pair each token is from."""
+        """Whether the model is told which text of a pair each token is from."""
         return "token_type_ids" in self.settings.get("model_input_names", ())
 
     @cached_property
@@ -130,11 +142,11 @@ class Tokenizer:
         return isinstance(self.backend.model, tokenizers.models.WordPiece)
 
     def includes(self, other: "Tokenizer") -> bool:
-        """Whether each id of `other` means the same here."""
+        """Return whether each id of `other` means the same here."""
         return other.backend.get_vocab().items() <= self.backend.get_vocab().items()
 
     def extended(self, tokens: Sequence[str] = ()) -> "Tokenizer":
-        """This tokenizer with more tokens, and with an end-of-text token if it had none."""
+        """Return a copy with these tokens added, and with an end-of-text token if it had none."""
         if not tokens and self.special_id("eos", "sep") is not None:
             return self
         backend, settings = tokenizers.Tokenizer.from_str(self._pipeline), dict(self.settings)
@@ -145,17 +157,17 @@ class Tokenizer:
         return Tokenizer(backend.to_str(), settings)
 
     def encode(self, text: str) -> list[int]:
-        """As `transformers` encodes a prompt: special tokens are added, and recognised if spelled out."""
+        """Encode as `transformers` does: special tokens are added, and recognised if spelled out."""
         return self.backend.encode(text).ids
 
     def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
-        """Corpus text, in parallel. A special token that it spells out stays text."""
-        if any(len(text) > _LONGEST_AT_ONCE for text in texts):
+        """Encode corpus text in parallel, with spelled-out special tokens as text. See `SplitText.opens`."""
+        if any(len(text) > _MAX_AT_ONCE for text in texts):
             return [self._encode_in_pieces(text, first) for text, first in zip(texts, opens, strict=True)]
         return self._encode_at_once(texts, opens)
 
     def _encode_in_pieces(self, text: str, opens: bool) -> list[int]:
-        """Cut where a corpus would be, and encoded one piece at a time."""
+        """Encode a very long text one piece at a time, cut where a corpus would be."""
         ids = []
         for index, piece in enumerate(cut_at_seams(text)):
             ids += self._encode_at_once([piece], [opens and index == 0])[0]
@@ -169,14 +181,15 @@ class Tokenizer:
         return [encoding.ids for encoding in self.literal.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids, without special tokens."""
         return self.backend.decode(list(ids), skip_special_tokens=True)
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int64]:
-        """The UTF-8 bytes of text that each id stands for; none for special tokens."""
+        """The number of UTF-8 bytes of text that each id stands for, which is 0 for special tokens."""
         sizes = np.zeros(self.vocab_size, dtype=np.int64)
         vocabulary = self.backend.get_vocab(with_added_tokens=False)
-        if self._byte_level:
+        if '"ByteLevel"' in json.dumps(json.loads(self._pipeline)["decoder"]):
             for token, id_ in vocabulary.items():
                 sizes[id_] = len(token)  # one character a byte
         else:
@@ -192,16 +205,17 @@ class Tokenizer:
         return sizes
 
     def piece(self, id_: int) -> str:
-        """One token as text, without the marks of its place in a word."""
+        """Return one token as text, without the marks of its place in a word."""
         return self.backend.decode([id_], skip_special_tokens=False).strip().removeprefix("##")
 
     @cached_property
     def ordinary_ids(self) -> NDArray[np.int64]:
+        """The ids that stand for text."""
         return np.flatnonzero(self.token_bytes)
 
     @cached_property
     def starts_word(self) -> NDArray[np.bool_]:
-        """By id. WordPiece marks the pieces that continue a word, and the others those that start one."""
+        """Whether each id starts a word. WordPiece marks continuations, and other models mark starts."""
         starts = np.ones(self.vocab_size, dtype=np.bool_)
         for token, id_ in self.backend.get_vocab(with_added_tokens=False).items():
             marked = token[0] in "ĠĊĉ▁" or (token[0].isascii() and not token[0].isalnum())
@@ -210,25 +224,21 @@ class Tokenizer:
 
     @cached_property
     def ends_sentence(self) -> NDArray[np.bool_]:
-        """By id."""
+        """Whether each id ends a sentence."""
         return np.array([text.rstrip("\"')”’ ").endswith(tuple(".?!。？！…")) for text in self.texts])
 
     @cached_property
     def texts(self) -> list[str]:
-        """By id, each decoded alone."""
+        """The text of each id, decoded alone."""
         return self.backend.decode_batch([[id_] for id_ in range(self.vocab_size)])
 
     @cached_property
-    def _byte_level(self) -> bool:
-        return '"ByteLevel"' in json.dumps(json.loads(self._pipeline)["decoder"])
-
-    @cached_property
     def literal(self) -> Any:
-        """A backend for which a special token that is spelled out stays text."""
+        """A backend that encodes a spelled-out special token as ordinary text."""
         return self._new_literal()
 
     def truncating(self, length: int) -> Any:
-        """A literal backend that gives at most `length` tokens."""
+        """Return a `literal` backend that gives at most `length` tokens."""
         if length not in self._truncating:
             self._truncating[length] = self._new_literal()
             self._truncating[length].enable_truncation(length)
@@ -241,7 +251,7 @@ class Tokenizer:
 
     @cached_property
     def _adds_leading_space(self) -> bool:
-        """SentencePiece-style tokenizers do, which would double the space at the head of a later piece."""
+        """Whether encoding adds a space, as SentencePiece does. That would double a later piece's own."""
         whole, head, spaced, bare = (
             self.literal.encode(text, add_special_tokens=False).ids for text in ("a b", "a", " b", "b")
         )
@@ -249,7 +259,7 @@ class Tokenizer:
 
 
 class NoTokenizer(Tokenizer):
-    """A speech model's. It has no files and no tokens, and refuses text."""
+    """The stand-in for a speech model's tokenizer. It has no files and no tokens, and refuses text."""
 
     def __init__(self) -> None:
         self.settings, self.vocab_size = {}, 0
@@ -275,13 +285,8 @@ class NoTokenizer(Tokenizer):
         return self
 
 
-Texts = Callable[[], Iterable[str]]
-_BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
-_RARE = 3  # a character that occurs no more often is cheaper to spell in bytes
-
-
 def alphabet_size(texts: Texts, kind: str) -> int:
-    """About how many tokens the text's characters take, before any are left for words."""
+    """Estimate how many tokens the text's characters take, before any are left for words."""
     counts = Counter[str]()
     for text in texts():
         counts.update(text)
@@ -292,6 +297,7 @@ def alphabet_size(texts: Texts, kind: str) -> int:
 
 
 def train_byte_level_bpe(texts: Texts, vocab_size: int) -> Tokenizer:
+    """Train a tokenizer like GPT-2's."""
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -308,12 +314,12 @@ def train_byte_level_bpe(texts: Texts, vocab_size: int) -> Tokenizer:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    return Tokenizer(
-        backend.to_str(), settings | {f"{role}_token": END_OF_TEXT for role in ("bos", "eos", "pad")}
-    )
+    roles = {f"{role}_token": END_OF_TEXT for role in ("bos", "eos", "pad")}
+    return Tokenizer(backend.to_str(), settings | roles)
 
 
 def train_wordpiece(texts: Texts, vocab_size: int, lowercase: bool) -> Tokenizer:
+    """Train a tokenizer like BERT's."""
     learner = _bert_pipeline(models.WordPiece(), lowercase)
     # The library numbers continuing characters in the order of a hash table, and breaks ties between
     # merges by those numbers. Entering them first, sorted, makes it reproducible.
@@ -341,9 +347,8 @@ def train_wordpiece(texts: Texts, vocab_size: int, lowercase: bool) -> Tokenizer
         "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
         "do_lower_case": lowercase,
     }
-    return Tokenizer(
-        backend.to_str(), settings | {f"{role}_token": token for role, token in _BERT_TOKENS.items()}
-    )
+    roles = {f"{role}_token": token for role, token in _BERT_TOKENS.items()}
+    return Tokenizer(backend.to_str(), settings | roles)
 
 
 def _bert_pipeline(model: models.WordPiece, lowercase: bool) -> tokenizers.Tokenizer:
@@ -355,5 +360,5 @@ def _bert_pipeline(model: models.WordPiece, lowercase: bool) -> tokenizers.Token
 
 
 def _joins_words(backend: tokenizers.Tokenizer, character: str) -> bool:
-    """Punctuation and Chinese characters always stand alone."""
+    """Return whether a character can continue a word. Punctuation and Chinese characters stand alone."""
     return len(backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(f"a{character}"))) == 1
