@@ -64,7 +64,7 @@ etude.extend.Output: terms tallies carried answers
 etude.extend.Passage: window length
 etude.extend.Passage.window(): 0:start_id !start_id
 etude.extend.Piece(): 0:text !text 1:target
-etude.extend.Run: step steps tokens config folder leads network weight_norms log warn save finish
+etude.extend.Run: step steps tokens config folder is_rank_zero network weight_norms log warn save finish
 etude.extend.Run.weight_norms(): ''
 etude.extend.Run.log(): '**'
 etude.extend.Run.warn(): 0:message !message

@@ -15,7 +15,7 @@ import torch
 import etude
 from etude.data.io import tables as held_rows
 from etude.distributed import environment
-from etude.training import microbatch as headroom
+from etude.distributed.device import free_memory
 from etude.utils import files
 
 import support
@@ -143,4 +143,4 @@ def test_on_windows_a_worker_lives_as_long_as_a_leader_that_is_not_its_parent():
 def test_free_memory_is_known_on_any_system(monkeypatch):
     monkeypatch.setattr(held_rows, "sys", type("System", (), {"platform": "darwin"}))
     monkeypatch.setattr(held_rows, "_number", lambda path, label, otherwise: otherwise)
-    assert 2**20 < headroom.free_memory(torch.device("cpu"), 1) < 2**50
+    assert 2**20 < free_memory(torch.device("cpu"), 1) < 2**50

@@ -173,7 +173,7 @@ def test_tensor_parallel_evaluation_under_torchrun(trained, stories):
     ],
 )
 def test_an_impossible_layout_is_refused_with_the_nearest(tiny, layout, message, monkeypatch):
-    monkeypatch.delattr("etude.workflows.train.local_world")
+    monkeypatch.delattr("etude.workflows.train.launch_local")
     with pytest.raises(etude.ConfigError, match=message):
         train(tiny | layout)
     assert not Path("runs").exists()

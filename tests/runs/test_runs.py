@@ -149,7 +149,7 @@ def test_a_later_format_is_refused_and_kept(tiny, file):
 
 def test_training_goes_on_while_a_checkpoint_is_written(tiny, monkeypatch):
     """The save of step 2 reads its tensors late, and cannot end until step 5 is logged."""
-    write, checksum = saving.write_tensors, saving.checksums_of
+    write, checksum = saving.write_tensors, saving.sync_and_checksum
 
     def late(path, tensors):
         time.sleep(0.1)
@@ -162,7 +162,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(tiny, monkeypatch):
     settings = tiny | {"optim.decay": 6}
     paused = train(settings | {"out": "paused", "train.stop_at": 2})
     monkeypatch.setattr(saving, "write_tensors", late)
-    monkeypatch.setattr(saving, "checksums_of", held)
+    monkeypatch.setattr(saving, "sync_and_checksum", held)
     train(settings | {"out": "run"})
     for part in ("weights", "optimizer"):
         torch.testing.assert_close(saved("run", part, 2), saved(paused, part), rtol=0, atol=0)

@@ -12,7 +12,7 @@ import pytest
 
 from etude.reporting.terminal import Terminal
 from etude.runs import mirror_sync as uploader
-from etude.training.trainer import Loop
+from etude.training.trainer import Trainer
 
 import support
 from servers import BUCKET, S3_KEY, S3_PORT, S3_SECRET, Line, s3_client, s3_environment, serving
@@ -75,16 +75,16 @@ def test_a_new_machine_goes_on_and_no_credential_is_kept(s3, tiny, command, monk
 
 
 def test_an_outage_delays_only_the_upload(s3, no_retries, command, monkeypatch):
-    said, step = [], Loop._step
+    said, step = [], Trainer._step
 
-    def stepping(loop):
-        s3.line.cut = loop.progress.step < 5 or loop.progress.step == 7
-        if awaited := {4: "falling behind", 5: "has caught up"}.get(loop.progress.step):
+    def stepping(trainer):
+        s3.line.cut = trainer.progress.step < 5 or trainer.progress.step == 7
+        if awaited := {4: "falling behind", 5: "has caught up"}.get(trainer.progress.step):
             wait_for(lambda: any(awaited in message for message in said))
-        step(loop)
+        step(trainer)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", stepping)
+        patch.setattr(Trainer, "_step", stepping)
         for method in ("note", "warn"):
             patch.setattr(Terminal, method, lambda _, message: said.append(message))
         assert command("train", "gpt", *words(s3.settings)).returncode == 0

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import etude
 from etude.objectives.pretrain.causal import Causal
-from etude.training.step import Stepper
+from etude.training.step import TrainStep
 
 import support
 from support import saved, series, summary_of, train
@@ -170,7 +170,7 @@ def test_fewer_examples_than_processes(tiny):
 
 def test_a_step_reads_the_device_once(tiny, monkeypatch):
     """Follows every tensor computed from the weights, and counts the times one is brought to the host."""
-    reads, step = [], Stepper.train
+    reads, step = [], TrainStep.run
 
     class Tracking(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -191,12 +191,12 @@ def test_a_step_reads_the_device_once(tiny, monkeypatch):
         with Tracking():
             return step(*arguments)
 
-    monkeypatch.setattr(Stepper, "train", tracked)
+    monkeypatch.setattr(TrainStep, "run", tracked)
     train(tiny | {"train.micro_batch_size": 2, "model.dropout": 0.1, "train.steps": 3})
     assert reads == [1, 1, 1]
 
 
-def test_dealing_ahead_changes_nothing(tiny, monkeypatch):
+def test_prefetching_changes_nothing(tiny, monkeypatch):
     """As for a GPU. No batch is made twice, or before its epoch has begun."""
     settings = tiny | {"train.steps": None, "train.epochs": 2, "train.batch_size": 120, "data.valid": 0}
     events, collate = [], Causal.collate
@@ -205,7 +205,7 @@ def test_dealing_ahead_changes_nothing(tiny, monkeypatch):
     monkeypatch.setattr(Causal, "metrics", lambda *_: events.append("step") or {})
     plain, in_turn = train(settings), events.copy()
     events.clear()
-    monkeypatch.setattr("etude.training.step.runs_behind", lambda _: True)
+    monkeypatch.setattr("etude.training.step.is_asynchronous", lambda _: True)
     support.assert_same_bytes(train(settings | {"out": "ahead"}), plain)
     assert events[:4] == ["epoch", "batch", "batch", "step"]
     assert [e for e in events if e != "step"] == [e for e in in_turn if e != "step"]

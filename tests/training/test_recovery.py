@@ -12,7 +12,7 @@ import pytest
 import etude
 from etude.data.text import sources as text_source
 from etude.runs.run_folder import RunFolder
-from etude.training import microbatch as fitting
+from etude.training import micro_batch_size
 
 import support
 from cases import DROPOUT, assert_same_figures
@@ -112,11 +112,11 @@ def test_auto_takes_what_fits_and_keeps_to_it(tiny, monkeypatch, layout):
         [],
     )
     for free in (2e6, 8e6):
-        monkeypatch.setattr(fitting, "free_memory", lambda *_, free=free: free)
+        monkeypatch.setattr(micro_batch_size, "free_memory", lambda *_, free=free: free)
         auto = settings | {"train.micro_batch_size": "auto", "out": f"auto-{free:.0f}"}
         sizes.append(series(train(auto | {"train.stop_at": 1}, "xl"), SIZE)[1])
     assert 1 < sizes[0] < sizes[1] and (layout or sizes[1] / sizes[0] == pytest.approx(4, rel=0.3))
-    monkeypatch.setattr(fitting, "free_memory", lambda *_: 0)
+    monkeypatch.setattr(micro_batch_size, "free_memory", lambda *_: 0)
     assert_same_bytes(train(auto, "xl"), train(settings | {"train.micro_batch_size": sizes[1]}, "xl"))
 
 

@@ -212,7 +212,7 @@ class RunRequest:
 
 
 def _steps(objective: Objective[Any, Any], progress: Progress) -> int:
-    return RunLength.of(objective.setup.config.train, objective.splits(), progress).steps
+    return RunLength.from_config(objective.setup.config.train, objective.splits(), progress).steps
 
 
 def _exports(objective: Objective[Any, Any]) -> list[str]:

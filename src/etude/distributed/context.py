@@ -1,11 +1,13 @@
-"""The processes of a run. Alone, a process gets the same calls and they cost nothing.
+"""A rank's place among the others: its device, its collectives and its device meshes.
 
-The processes as a grid. Neighbouring ranks, which share a machine, split the tensors.
+With one rank the same calls work, and cost nothing.
 """
 
 import gc
 import json
+import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -18,74 +20,86 @@ from torch.distributed.device_mesh import DeviceMesh
 from etude.config.schema import ParallelConfig
 from etude.distributed.watchdog import Heartbeat
 
-NO_TIME_LIMIT = timedelta(days=20)  # the monitor decides when a wait is too long, and knows whose fault it is
+NO_TIME_LIMIT = timedelta(days=20)  # the watchdog decides when a wait is too long, and whose fault it is
+
+
+class Meshes(NamedTuple):
+    """Two grids of the same ranks. Neighbouring ranks, which share a machine, are tensor-parallel.
+
+    Experts are split between ranks that the other weights are copied to.
+    """
+
+    dense: DeviceMesh  # replicate, shard, tensor
+    sparse: DeviceMesh  # replicate, shard, expert, tensor; without expert parallelism, the dense one
 
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """Everything here is exchanged in host memory, so that none of it waits for the device."""
+    """One rank's view of a command. Its collectives use host memory, so none of them waits for the device."""
 
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     group: Any = None
-    pulse: Heartbeat = field(default_factory=Heartbeat)
-    tensor: int = 1  # how many neighbouring ranks work on the same rows
-    meshes: Any = None  # if the weights are split
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    tensor_parallel_size: int = 1  # how many neighbouring ranks work on the same rows
+    meshes: Any = None  # a `Meshes`, if the weights are sharded in any way
 
     @property
     def is_rank_zero(self) -> bool:
-        """The first process owns the run folder and the terminal."""
+        """Whether this is the rank that owns the run folder and the terminal."""
         return self.rank == 0
 
     @property
-    def replicas(self) -> int:
-        """How many ways a batch is divided."""
-        return self.size // self.tensor
+    def data_parallel_size(self) -> int:
+        """The number of parts that a global batch is divided into."""
+        return self.world_size // self.tensor_parallel_size
 
-    def arranged(self, parallel: ParallelConfig) -> "DistributedContext":
-        """Every process must call this."""
+    @property
+    def shards_weights(self) -> bool:
+        """Whether FSDP, tensor parallelism or expert parallelism divides the weights."""
+        return self.meshes is not None
+
+    def with_meshes(self, parallel: ParallelConfig) -> "DistributedContext":
+        """Return the context with the device meshes that a layout needs. Every rank must call this."""
         if not parallel.splits_weights or self.group is None:
             return self
-
-        return replace(self, tensor=parallel.tensor, meshes=build_meshes(self, parallel))
+        return replace(self, tensor_parallel_size=parallel.tensor, meshes=_build_meshes(self, parallel))
 
     def for_another_thread(self) -> "DistributedContext":
-        """Two threads on one group would mix their messages. Every process must call this."""
-        return replace(self, group=dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse=Heartbeat())
+        """Return a context with a new group, as two threads would mix messages. Every rank must call this."""
+        group = dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT)
+        return replace(self, group=group, heartbeat=Heartbeat())
 
-    def rows(self, batch_size: int) -> range:
-        """This process's rows of the global batch."""
-        first, last = (-(-(self.rank // self.tensor + end) * batch_size // self.replicas) for end in (0, 1))
-        return range(first, last)
+    def local_rows(self, batch_size: int) -> range:
+        """Return this rank's rows of the global batch."""
+        index, parts = self.rank // self.tensor_parallel_size, self.data_parallel_size
+        return range(math.ceil(index * batch_size / parts), math.ceil((index + 1) * batch_size / parts))
 
     def count_once(self, values: Tensor) -> Tensor:
-        """For a sum over rows. Of the processes that have the same ones, the first speaks for all."""
-        return torch.zeros_like(values) if self.rank % self.tensor else values
+        """Return zeros on all but the first of the ranks that have the same rows, for a sum over rows."""
+        return torch.zeros_like(values) if self.rank % self.tensor_parallel_size else values
 
-    def sum(self, values: Tensor) -> Tensor:
-        if self.size > 1:
-            self.pulse.tick()
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """Sum a tensor over the ranks in place, and return it."""
+        if self.world_size > 1:
+            self.tick()
             dist.all_reduce(values, group=self.group)
         return values
 
-    def all_reduce_numbers(self, values: Sequence[float]) -> list[float]:
-        return self.sum(torch.tensor(values, dtype=torch.float64)).tolist()
+    def any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        """Return, for each flag, whether any rank has it set."""
+        return self.all_reduce(torch.tensor(flags, dtype=torch.float64)).bool().tolist()
 
-    def wait(self) -> None:
-        self.sum(torch.zeros(1))
-
-    def part(self) -> None:
-        """All are ending, by agreement: from here on none misses another."""
-        if not self.pulse.exiting:
-            self.pulse.exiting = True
-            self.wait()
+    def barrier(self) -> None:
+        """Wait until every rank has come here."""
+        self.all_reduce(torch.zeros(1))
 
     def broadcast(self, value: Any) -> Any:
-        """The leader's value, sent as JSON, however long the leader takes to get here."""
-        if self.size == 1:
+        """Return rank 0's value, sent as JSON, however long rank 0 takes to get here."""
+        if self.world_size == 1:
             return value
-        payload = _encoded(value)
+        payload = _encode(value)
         size = torch.tensor([len(payload)])
         dist.broadcast(size, 0, group=self.group)
         payload = payload if self.is_rank_zero else torch.empty(int(size), dtype=torch.uint8)
@@ -93,50 +107,51 @@ class DistributedContext:
         return json.loads(payload.numpy().tobytes())
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every process's value, by rank."""
-        payload = _encoded(value)
-        sizes = self.sum(torch.arange(self.size).eq(self.rank) * len(payload)).tolist()
+        """Return every rank's value, sent as JSON, in the order of the ranks."""
+        payload = _encode(value)
+        sizes = self.all_reduce(torch.arange(self.world_size).eq(self.rank) * len(payload)).tolist()
         parts = torch.zeros(sum(sizes), dtype=torch.uint8)
         parts.split(sizes)[self.rank].copy_(payload)
-        return [json.loads(part.numpy().tobytes()) for part in self.sum(parts).split(sizes)]
+        return [json.loads(part.numpy().tobytes()) for part in self.all_reduce(parts).split(sizes)]
+
+    def tick(self) -> None:
+        """Tell the watchdog that this rank has made progress, or raise if another rank has failed."""
+        self.heartbeat.tick()
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Within the block, a rank that does not tick for `parallel.timeout_minutes` counts as hung."""
+        return self.heartbeat.watching(True)
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        """Within the block, work may take any time."""
+        return self.heartbeat.watching(False)
+
+    def agree_to_exit(self) -> None:
+        """Wait for the other ranks one last time. After this, a rank that exits has not failed."""
+        if not self.heartbeat.exiting:
+            self.heartbeat.exiting = True
+            self.barrier()
 
 
-def _encoded(value: Any) -> Tensor:
+def _encode(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
-class Meshes(NamedTuple):
-    """Over the same processes. Experts are split between those that other weights are copied to."""
-
-    dense: DeviceMesh  # replicate, shard, tensor
-    sparse: DeviceMesh  # replicate, shard, expert, tensor; without expert parallelism, the dense one
-
-
-def build_meshes(world: DistributedContext, parallel: ParallelConfig) -> Meshes:
-    def mesh(**inner: int) -> DeviceMesh:
-        outer = (1, -1) if parallel.shard else (-1, 1)
-        ranks = torch.arange(world.size).view(*outer, *inner.values())
-        groups = [
-            dist.new_subgroups_by_enumeration(
-                ranks.movedim(axis, -1).flatten(0, -2).tolist(), timeout=NO_TIME_LIMIT
-            )[0]
-            for axis in range(ranks.ndim)
-        ]
-        return DeviceMesh.from_group(
-            groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard", *inner)
-        )
-
-    _release_earlier_meshes()
-    dense = mesh(tensor=parallel.tensor)
-    return Meshes(
-        dense, mesh(expert=parallel.expert, tensor=parallel.tensor) if parallel.expert > 1 else dense
-    )
-
-
-def _release_earlier_meshes() -> None:
-    """PyTorch's cache would keep those of every run of this process, with their threads and sockets."""
+def _build_meshes(context: DistributedContext, parallel: ParallelConfig) -> Meshes:
     # Imported late: it takes over a second, and only a run with a mesh needs it.
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+    def build(**inner: int) -> DeviceMesh:
+        outer = (1, -1) if parallel.shard else (-1, 1)
+        ranks = torch.arange(context.world_size).view(*outer, *inner.values())
+        members = [ranks.movedim(axis, -1).flatten(0, -2).tolist() for axis in range(ranks.ndim)]
+        groups = [dist.new_subgroups_by_enumeration(each, timeout=NO_TIME_LIMIT)[0] for each in members]
+        names = ("replicate", "shard", *inner)
+        return DeviceMesh.from_group(groups, context.device.type, ranks, mesh_dim_names=names)
+
+    # PyTorch's cache would keep the meshes of every run of this process, with their threads and sockets.
     _clear_sharding_prop_cache()
     gc.collect()
+    dense = build(tensor=parallel.tensor)
+    sparse = build(expert=parallel.expert, tensor=parallel.tensor) if parallel.expert > 1 else dense
+    return Meshes(dense, sparse)

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from etude.config.schema import TrainConfig
+from etude.data.io.tables import free_host_memory
 from etude.distributed.context import DistributedContext
 from etude.errors import ConfigError
 from etude.ops.dispatch import keep_freed_memory, return_freed_memory
@@ -87,6 +88,21 @@ def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
     if device.type != "cpu":
         getattr(torch, device.type).manual_seed(seed)
+
+
+def total_memory(device: torch.device) -> int:
+    """Return the bytes of a CUDA device's memory, or 0 for another device."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def free_memory(device: torch.device, sharing: int) -> float:
+    """Return the bytes that this rank may still take. `sharing` ranks divide a machine's host memory."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return free_host_memory(sharing)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -182,8 +182,8 @@ def _joined(
 ) -> Iterator[DistributedContext]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    hook, pulse = sys.excepthook, Heartbeat()
-    monitor = Watchdog(rank, meeting.links, pulse, manner)
+    hook, heartbeat = sys.excepthook, Heartbeat()
+    monitor = Watchdog(rank, meeting.links, heartbeat, manner)
     try:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         with batch_scheduling():
@@ -191,23 +191,23 @@ def _joined(
                 backend, store=meeting.store, rank=rank, world_size=size, timeout=NO_TIME_LIMIT
             )
             world = DistributedContext(
-                device, rank, size, dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), pulse
+                device, rank, size, dist.new_group(backend="gloo", timeout=NO_TIME_LIMIT), heartbeat
             )
             yield world
-            world.part()
+            world.agree_to_exit()
     except BaseException as error:
-        if pulse.exiting:
+        if heartbeat.exiting:
             raise
         # A collective reports a lost peer as a RuntimeError, a moment before the monitor knows which.
         failure = monitor.failure(patience=4 * BEAT_SECONDS * isinstance(error, RuntimeError))
         if failure and not isinstance(error, InputError):
-            named = pulse.error()
+            named = heartbeat.error()
             named.local = monitor.speaks
             raise named from None
         monitor.confess(error)
         raise
     finally:
-        if dist.is_initialized() and device.type == "cuda" and not pulse.exiting:
+        if dist.is_initialized() and device.type == "cuda" and not heartbeat.exiting:
             dist.distributed_c10d._abort_process_group()  # NCCL would wait for collectives that cannot end
         if dist.is_initialized():
             dist.destroy_process_group()

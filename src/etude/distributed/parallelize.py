@@ -102,7 +102,9 @@ class ParallelModel:
         self._parallel, blocks = config.parallel, repeated_blocks(module)
         self.module: Any = module
         self.gradient_divisor = 1
-        self._tensor_group = world.meshes.dense.get_group("tensor") if world.tensor > 1 else None
+        self._tensor_group = (
+            world.meshes.dense.get_group("tensor") if world.tensor_parallel_size > 1 else None
+        )
         gathered = None
         if world.meshes is not None:
             from etude.distributed.fsdp import ModelSharder
@@ -125,9 +127,9 @@ class ParallelModel:
                 if isinstance(part, Network):
                     part.allow_frozen_dropout_on_mps()
         self._sharded = hasattr(module, "reshard")
-        if world.meshes is None and world.size > 1:
+        if world.meshes is None and world.world_size > 1:
             self.module = replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
-            self.gradient_divisor = world.size  # replicas average their gradients
+            self.gradient_divisor = world.world_size  # replicas average their gradients
 
     def gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
         """Around a forward and backward pass. Replicas exchange only in the last of a step."""
@@ -151,10 +153,10 @@ class ParallelModel:
                 register_fsdp_forward_method(self.module, method.__name__)
             method = getattr(self.module, method.__name__)
         result = method(*arguments)
-        self.rest()
+        self.reshard()
         return result
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """After passes with no backward, which leave the tables gathered."""
         if self._sharded:
             self.module.reshard()

@@ -93,9 +93,9 @@ class WatchdogPolicy:
 
 class Watchdog:
     def __init__(
-        self, rank: int, links: Mapping[int, socket.socket], pulse: Heartbeat, manner: WatchdogPolicy
+        self, rank: int, links: Mapping[int, socket.socket], heartbeat: Heartbeat, manner: WatchdogPolicy
     ) -> None:
-        self._pulse, self._manner, self._own = pulse, manner, _Peer(rank)
+        self._heartbeat, self._manner, self._own = heartbeat, manner, _Peer(rank)
         self._peers = {link: _Peer(other) for other, link in links.items()}
         self._host = socket.gethostname() if manner.names_host else None
         self._worker = threading.get_ident()
@@ -106,7 +106,7 @@ class Watchdog:
 
     def failure(self, patience: float) -> str | None:
         self._failed.wait(patience)
-        return self._pulse.failure
+        return self._heartbeat.failure
 
     def confess(self, error: BaseException) -> None:
         """Tell the others why this process is leaving."""
@@ -130,7 +130,7 @@ class Watchdog:
                 link.setblocking(False)
                 selector.register(link, selectors.EVENT_READ)
             last_beat = time.monotonic() - BEAT_SECONDS
-            while not (self._pulse.exiting or self._failed.is_set() or self._closed.is_set()):
+            while not (self._heartbeat.exiting or self._failed.is_set() or self._closed.is_set()):
                 if (now := time.monotonic()) - last_beat >= BEAT_SECONDS:
                     self._beat(min(now - last_beat, 4 * BEAT_SECONDS))  # all may have been suspended
                     last_beat = now
@@ -144,14 +144,14 @@ class Watchdog:
             if self.speaks:
                 with suppress(OSError):
                     # It may quote the data, which must not drive the terminal.
-                    lines = (repr(line)[1:-1] for line in f"Error: {self._pulse.failure}".split("\n"))
+                    lines = (repr(line)[1:-1] for line in f"Error: {self._heartbeat.failure}".split("\n"))
                     print("\n".join(lines), file=sys.stderr, flush=True)
             os._exit(1)  # nothing else ends a wait for a process that will never answer
 
     def _beat(self, seconds: float) -> None:
         self._own.hear(self._status())
         self._send({"host": self._host} if self._own.rank == 0 else self._own.status)
-        everyone, timeout = [self._own, *self._peers.values()], self._pulse.timeout
+        everyone, timeout = [self._own, *self._peers.values()], self._heartbeat.timeout
         for peer in everyone:
             peer.silent_for, peer.still_for = peer.silent_for + seconds, peer.still_for + seconds
         advice = "If it was only slow, raise parallel.timeout_minutes."
@@ -174,8 +174,8 @@ class Watchdog:
         path = PurePath(code.co_filename)
         return {
             "host": self._host,
-            "ticks": self._pulse.ticks,
-            "watched": self._pulse.watched,
+            "ticks": self._heartbeat.ticks,
+            "watched": self._heartbeat.watched,
             "waiting": "/torch/distributed/" in path.as_posix(),
             "place": f"{code.co_name}, {path.name} line {frame.f_lineno}",
         }
@@ -184,7 +184,7 @@ class Watchdog:
         peer, data = self._peers[link], b""
         with suppress(OSError):
             data = link.recv(2**16)
-        if not data and not (self._pulse.exiting or self._closed.is_set() or self._failed.is_set()):
+        if not data and not (self._heartbeat.exiting or self._closed.is_set() or self._failed.is_set()):
             self._fail(f"{peer} {self._manner.how_it_died(peer.rank)}.")
         *lines, peer.unread = (peer.unread + data).split(b"\n")
         for line in lines:
@@ -198,8 +198,8 @@ class Watchdog:
 
     def _fail(self, failure: str, recoverable: bool = False) -> None:
         if not self._failed.is_set():
-            self._pulse.recoverable = recoverable  # first, since the work watches for the other
-            self._pulse.failure = failure + self._pulse.remedy
+            self._heartbeat.recoverable = recoverable  # first, since the work watches for the other
+            self._heartbeat.failure = failure + self._heartbeat.remedy
             self._failed.set()
             self._send({"failure": failure, "recoverable": recoverable})
             self._manner.stop_others()

@@ -4,13 +4,11 @@ Rehearsing a deep network in the time of a shallow one: of blocks that are alike
 """
 
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -21,7 +19,7 @@ from torch import Tensor, nn
 from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import configure_torch, find_device
-from etude.distributed.parallelize import repeated_blocks
+from etude.distributed.parallelize import ParallelModel, repeated_blocks
 from etude.errors import EtudeError
 from etude.model.attention import AttentionContext
 from etude.model.config import TransformerConfig
@@ -36,8 +34,9 @@ from etude.planning.machine import Machine
 from etude.planning.memory_tracker import Excerpt, Ledger, Timeline, weights_of
 from etude.planning.phase import Arrangement, Stage
 from etude.training.metrics import Stopwatch
-from etude.training.state import RunLength
-from etude.training.step import Stepper
+from etude.training.micro_batch_size import MicroBatchSizer
+from etude.training.state import RunLength, TrainState
+from etude.training.step import TrainStep
 from etude.utils.logging import silenced
 
 _FEWEST_LAYERS = 8
@@ -130,13 +129,11 @@ class Rehearsal:
         with configure_torch(device, stage.config.train, 1, frugal=False):
             for tensor in filter(self._hollow.holds, (*self.weights, *self._objective.buffers())):
                 tensor.data = _made_up(tensor)
-            with self._stepper(device, settings | {"train.micro_batch_size": size}) as stepper:
+            with self._train_step(device, settings | {"train.micro_batch_size": size}) as (train_step, _):
                 while True:
                     started = time.perf_counter()
-                    step = stepper.train(
-                        stage.feed, RunLength(sys.maxsize, stage.batch_size), 0.0, lambda: None
-                    )
-                    yield time.perf_counter() - started, step.tokens
+                    result = train_step.run(0.0)
+                    yield time.perf_counter() - started, result.tokens
 
     def _traced(self, size: int, checkpointing: bool, keeps_copies: bool) -> Pass:
         positions, ledger = self.stage.heaviest(size), Ledger(self.weights)
@@ -148,10 +145,10 @@ class Rehearsal:
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(keeps_copies)
             stack.enter_context(self._hollow)
-            stepper = stack.enter_context(
-                self._stepper(_CPU, settings | {"train.activation_checkpointing": checkpointing})
+            settings["train.activation_checkpointing"] = checkpointing
+            train_step, state = stack.enter_context(
+                self._train_step(_CPU, settings, _NoUpdate, lambda: ledger.mark_gradients(self.weights))
             )
-            stack.enter_context(patch.object(stepper.state.optimizer, "step", lambda *_: None))
             stack.enter_context(
                 patch.object(DropoutMasks, "draw", lambda _, shape: torch.empty(shape, dtype=torch.uint8))
             )
@@ -164,18 +161,13 @@ class Rehearsal:
             stack.enter_context(self._witnessed(ledger))
             try:
                 for _ in range(steps):
-                    stepper.state.progress.cursor = positions.start
-                    tokens += stepper.train(
-                        self.stage.feed,
-                        RunLength(sys.maxsize, len(positions)),
-                        0.0,
-                        lambda: ledger.mark_gradients(self.weights),
-                    ).tokens
+                    state.progress.cursor = positions.start
+                    tokens += train_step.run(0.0).tokens
             except EtudeError:
                 raise
             except Exception as error:  # code of a user's own may not bear values that are all zero
                 self.failure = type(error).__name__
-                stepper.state.optimizer.clear_gradients()
+                state.optimizer.clear_gradients()
                 operations = sum((6 if each.requires_grad else 2) * each.numel() for each in self.weights)
                 return Pass(ledger.timeline(), operations)
         return Pass(ledger.timeline(), ledger.operations / max(1, tokens))
@@ -186,31 +178,48 @@ class Rehearsal:
             yield
 
     @contextmanager
-    def _stepper(self, device: torch.device, settings: Settings) -> Iterator[Stepper]:
+    def _train_step(
+        self,
+        device: torch.device,
+        settings: Settings,
+        optimizer: type[Optimizer] = Optimizer,
+        before_update: Callable[[], None] = lambda: None,
+    ) -> Iterator[tuple[TrainStep, TrainState]]:
         """In one process, and past the objective's work before the epoch, which may be long."""
         stage, objective = self.stage, self._objective
         config = with_settings(
             stage.config, settings | {"train.precision": self._machine.precision, "train.compile": False}
         )
         with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="etude-"))) / "sizes"
-            stack.enter_context(patch.object(objective, "setup", replace(objective.setup, config=config)))
-            stack.enter_context(patch.object(objective, "figures", lambda *_: {"loss": 0.0}))
             for block in repeated_blocks(objective):  # whose method the engine wraps, and `abridge` too
                 stack.callback(vars(block).pop, "forward", None)
             stack.enter_context(silenced())
-            each = stage.splits.tokens_per_example
-            stepper = Stepper(
-                objective,
-                config,
-                DistributedContext(device),
-                Stopwatch(device),
-                each,
-                False,
-                scratch,
+            context = DistributedContext(device)
+            model = ParallelModel(objective, config, context, ())
+            state = TrainState(objective, optimizer(objective, config.optim), config, context)
+            state.progress = replace(stage.progress, epochs_begun=sys.maxsize)
+            sizer = MicroBatchSizer(objective, config, context, stage.splits.tokens_per_example, record=None)
+            length, stopwatch = RunLength(sys.maxsize, config.train.batch_size), Stopwatch(device)
+            yield (
+                TrainStep(
+                    model,
+                    state,
+                    stage.feed,
+                    length,
+                    sizer,
+                    stopwatch,
+                    before_update,
+                    lambda *_: {"loss": 0.0},
+                ),
+                state,
             )
-            stepper.state.progress = replace(stage.progress, epochs_begun=sys.maxsize)
-            yield stepper
+
+
+class _NoUpdate(Optimizer):
+    """Leaves the update out of a pass, since it is traced apart."""
+
+    def step(self, lr_factor: float, update: int, norm: float, loss_scale: float = 1.0) -> None:
+        pass
 
 
 def _made_up(like: Tensor) -> Tensor:

@@ -13,10 +13,9 @@ from pydantic import BeforeValidator, Field
 from etude.config.fields import Count, Positive, Section
 from etude.config.schema import Config
 from etude.config.settings import build_section
-from etude.distributed.device import DTYPES, compute_dtype, find_device
+from etude.distributed.device import DTYPES, compute_dtype, find_device, free_memory, total_memory
 from etude.distributed.layouts import process_count
 from etude.errors import ConfigError
-from etude.training.microbatch import free_memory, total_memory
 
 # A CUDA device that is not here is taken for an H100 SXM.
 _ASSUMED_BYTES = 80 * 10**9

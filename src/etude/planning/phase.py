@@ -7,20 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 
 from etude.config.schema import Config, ResolvedConfig
 from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import DTYPES
 from etude.objectives.base import Objective
 from etude.objectives.illustration import Illustration
 from etude.planning.machine import Machine
-from etude.training.microbatch import Fitting, MicroBatcher, default_micro_batch_size
+from etude.training.gradient_accumulation import MicroBatcher
+from etude.training.micro_batch_size import MicroBatchSizer
 from etude.training.recovery import skip_examples
 from etude.training.state import Progress, RunLength
 from etude.utils.logging import silenced
@@ -79,7 +77,7 @@ class Stage:
         with silenced():
             self.splits = objective.splits()
         self.feed = skip_examples(self.splits.train, self.progress.skips)
-        self.length = RunLength.of(self.config.train, self.splits, self.progress)
+        self.length = RunLength.from_config(self.config.train, self.splits, self.progress)
         self.batch_size = self.config.train.batch_size
         self.steps_left = 0 if is_over else max(0, self.length.steps - self.progress.step)
         self._memory_file = memory_file
@@ -95,17 +93,12 @@ class Stage:
 
     def micro_batch_size(self, arrangement: Arrangement, machine: Machine) -> int:
         """As the engine finds it. Where that is yet to measure it, the most that it would take."""
-        device, setup = torch.device(machine.device), self.objective.setup
-        world = _Leader(device, size=arrangement.processes, tensor=arrangement.tensor)
-        with (
-            patch.object(self.objective, "setup", replace(setup, config=self.arranged(arrangement))),
-            patch("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=machine.memory)),
-        ):
-            each, dtype = self.splits.tokens_per_example, DTYPES[machine.precision]
-            usual = default_micro_batch_size(self.objective, each, device, dtype)
-            with silenced():
-                fitting = Fitting(self.objective, world, usual, self._memory_file)
-        return fitting.size_at(self.progress.step + 1)
+        device = torch.device(machine.device)
+        context = _Leader(device, world_size=arrangement.processes, tensor_parallel_size=arrangement.tensor)
+        config = with_settings(self.arranged(arrangement), {"train.precision": machine.precision})
+        each, memory = self.splits.tokens_per_example, machine.memory if device.type == "cuda" else 0
+        sizer = MicroBatchSizer(self.objective, config, context, each, self._memory_file, memory)
+        return sizer.size_at(self.progress.step + 1)
 
     def arranged(self, arrangement: Arrangement) -> ResolvedConfig:
         return with_settings(self.config, arrangement.settings)
@@ -136,8 +129,8 @@ class Stage:
         return Tokens(sum(map(self.tokens_in, passes)), True)
 
     def tokens_in(self, positions: range) -> int:
-        dealer = MicroBatcher(self.objective, DistributedContext(torch.device("cpu")), len(positions))
-        return dealer.deal(self.feed, positions, len(positions), Stream(self.config.seed)).tokens
+        batcher = MicroBatcher(self.objective, DistributedContext(torch.device("cpu")), len(positions))
+        return batcher.split(self.feed, positions, len(positions), Stream(self.config.seed)).tokens
 
     def illustration(self) -> Illustration | None:
         """Of the next example."""

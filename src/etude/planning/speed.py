@@ -9,11 +9,10 @@ from statistics import median
 
 import torch
 
-from etude.distributed.device import DTYPES, find_device
+from etude.distributed.device import DTYPES, find_device, free_memory
 from etude.planning.dry_run import Rehearsal
 from etude.planning.machine import Machine
 from etude.planning.phase import Arrangement
-from etude.training.microbatch import free_memory
 
 _CPU_UTILISATION, _ACCELERATOR_UTILISATION = 0.6, 0.4
 _LONGEST_TIMED_STEP = 5.0  # seconds, as its operations suggest

@@ -24,7 +24,7 @@ from etude.reporting.wording import EARLY_ENDS
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
-from etude.training.recorder import prefix_keys
+from etude.training.metrics import prefix_keys
 from etude.training.state import Progress
 from etude.utils.files import MANIFEST, MODEL_CARD, RECORD_FILE, is_sealed, unseal
 from etude.utils.formatting import format_number, shell_quote, to_one_line

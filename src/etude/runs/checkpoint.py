@@ -200,6 +200,14 @@ class Checkpoints:
                 logger.warning(f"{damage} Going back to an earlier checkpoint.")
         return None
 
+    def find_intact_step(self, steps: range) -> int | None:
+        """Return the last of these steps that has an intact checkpoint."""
+        for step in reversed(self.steps()):
+            with suppress(DamagedCheckpoint):
+                if step in steps and self.at(step).verified():
+                    return step
+        return None
+
     def prune(self, keep: int, also: Collection[int | None]) -> None:
         """Keep the last `keep`, or all for 0, and the steps in `also`."""
         for step in self.steps()[:-keep]:

@@ -35,8 +35,8 @@ class AsyncCheckpointWriter:
     """
 
     def __init__(self, folder: RunFolder, world: DistributedContext, keep: int) -> None:
-        self._folder, self._pulse, self._keep = folder, world.pulse, keep
-        self._split = world.meshes is not None
+        self._folder, self._heartbeat, self._keep = folder, world.heartbeat, keep
+        self._split = world.shards_weights
         self._writers = world.for_another_thread() if self._split else DistributedContext(world.device)
         self.writes = world.is_rank_zero or self._split
         self._thread: threading.Thread | None = None
@@ -69,7 +69,7 @@ class AsyncCheckpointWriter:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        with self._pulse.watching(False):
+        with self._heartbeat.watching(False):
             yield
         if self._error:
             raise self._error

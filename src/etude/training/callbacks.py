@@ -1,4 +1,4 @@
-"""The user's own code, called from the loop."""
+"""Callbacks: the user's own code, which the trainer calls after each step, each validation and the run."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,62 +12,50 @@ from etude.config.fields import Section
 from etude.config.schema import Config
 from etude.config.settings import build_section
 from etude.config.user_code import find_class
-from etude.distributed.context import DistributedContext
 from etude.errors import ConfigError
 from etude.model.networks import Network
 from etude.training.state import TrainState
 from etude.utils.dtensor import global_norms, local_shards
 from etude.utils.logging import logger
-from etude.utils.metric_logger import MetricLogger
 
 
 class Run:
     """The run in progress, as a callback sees it."""
 
-    def __init__(
-        self,
-        state: TrainState,
-        steps: int,
-        folder: Path,
-        world: DistributedContext,
-        loggers: Sequence[MetricLogger],
-    ) -> None:
-        self._state, self._loggers = state, loggers
+    def __init__(self, state: TrainState, steps: int, folder: Path) -> None:
+        self._objective, self._progress = state.objective, state.progress
+        self.config: Config = state.config
         self.steps, self.folder = steps, folder
-        self.is_rank_zero = world.is_rank_zero  # only the process that leads should write files
-        self._figures: dict[str, float] = {}
+        self.is_rank_zero = state.context.is_rank_zero  # only that rank should write files
+        self._logged: dict[str, float] = {}
         self._saves = self._finishes = False
 
     @property
     def step(self) -> int:
-        return self._state.progress.step
+        return self._progress.step
 
     @property
     def tokens(self) -> int:
-        return self._state.progress.tokens
-
-    @property
-    def config(self) -> Config:
-        return self._state.objective.setup.config
+        return self._progress.tokens
 
     @property
     def network(self) -> Network:
-        """To be read and not changed: a checkpoint may be on its way to the disk."""
-        return self._state.objective.networks()["model"]
+        """The run's model. Read it, but do not change it: a checkpoint may be on its way to the disk."""
+        return self._objective.networks()["model"]
 
     @torch.no_grad()
     def weight_norms(self) -> dict[str, float]:
-        """Of the network's whole tensors, however they are split. Every process must call this."""
+        """Return the norm of each whole weight, however it is sharded. Every rank must call this."""
         names, weights = zip(*self.network.named_parameters(), strict=True)
-        return dict(
-            zip(names, torch.stack(list(global_norms(local_shards(weights), weights))).tolist(), strict=True)
-        )
+        norms = torch.stack(list(global_norms(local_shards(weights), weights)))
+        return dict(zip(names, norms.tolist(), strict=True))
 
-    def log(self, **figures: float) -> None:
-        """They go wherever the metrics go, the report included, as `callbacks/NAME`."""
-        self._figures |= {f"callbacks/{name}": float(value) for name, value in figures.items()}
+    def log(self, **metrics: float) -> None:
+        """Log numbers as `callbacks/NAME`. They go wherever the run's metrics go, the report included."""
+        self._logged |= {f"callbacks/{name}": float(value) for name, value in metrics.items()}
 
     def warn(self, message: str) -> None:
+        """Show a warning, and keep it in the run's history."""
         logger.warning(message)
 
     def save(self) -> None:
@@ -80,34 +68,63 @@ class Run:
 
 
 class Callback(Section):
-    """Its fields are its options. Every process calls its methods, with the same figures."""
+    """The base of all callbacks. Its fields are its options. Every rank calls it, with the same metrics."""
 
     _state: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @property
     def state(self) -> dict[str, Any]:
-        """What it remembers, as JSON would hold it. Checkpoints keep it."""
+        """A mapping of values that JSON can hold, which checkpoints save and a resumed run gets back."""
         return self._state
 
-    def after_step(self, run: Run, figures: Mapping[str, float]) -> None:
-        """`figures` has `loss`, `grad_norm` and the objective's own."""
+    def after_step(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """Runs after each optimizer step. `metrics` has `loss`, `grad_norm` and the objective's own."""
 
-    def after_validation(self, run: Run, figures: Mapping[str, float]) -> None: ...
+    def after_validation(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """Runs after each validation during training."""
 
-    def after_finish(self, run: Run, figures: Mapping[str, float]) -> None:
-        """`model/` has been written, and `figures` has its `valid/` and `test/` ones."""
+    def after_finish(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """Runs once `model/` has been written, with its `valid/` and `test/` metrics."""
+
+
+class CallbackRunner:
+    """Calls a run's callbacks, and collects what they ask for. What one rank asks for holds for all."""
+
+    def __init__(self, callbacks: Sequence[Callback], state: TrainState, steps: int, folder: Path) -> None:
+        self._callbacks, self._run = callbacks, Run(state, steps, folder)
+        self._progress, self._context = state.progress, state.context
+        names = [type(callback).__name__ for callback in callbacks]
+        for index, (name, callback) in enumerate(zip(names, callbacks, strict=True)):
+            key = name + "'" * names[:index].count(name)
+            callback._state = state.progress.callbacks.setdefault(key, {})
+
+    def call(self, method: str, metrics: Mapping[str, float]) -> None:
+        """Call the method of that name on each callback."""
+        run = self._run
+        for callback in self._callbacks:
+            with self._context.unwatched():
+                getattr(callback, method)(run, dict(metrics))
+            if method != "after_step" or run.step.bit_count() == 1:  # a state may grow with every step
+                _check_state(callback)
+        if self._callbacks:
+            run._saves, run._finishes = self._context.any_rank([run._saves, run._finishes])
+            self._progress.cut_short |= run._finishes
+
+    def take_requests(self) -> tuple[dict[str, float], bool]:
+        """Return what the callbacks logged during this step, and whether one asked for a checkpoint."""
+        run = self._run
+        requests, run._logged, run._saves = (run._logged, run._saves), {}, False
+        return requests
 
 
 def find_callback_objects(entries: Any) -> list[Callback]:
-    return [
-        each
-        for each in (entries if isinstance(entries, list | tuple) else [entries])
-        if isinstance(each, Callback)
-    ]
+    """Return those of a `callbacks` setting's entries that are objects, and not names or mappings."""
+    entries = entries if isinstance(entries, list | tuple) else [entries]
+    return [entry for entry in entries if isinstance(entry, Callback)]
 
 
 def build_callbacks(config: Config, given: Sequence[Callback] = ()) -> list[Callback]:
-    """An entry that was made from one of the `given` is that very object."""
+    """Build the config's callbacks. An entry that was made from one of the `given` is that very object."""
     callbacks, unused = [], list(given)
     for entry in config.callbacks:
         kind = find_class("callbacks", entry.name, Callback)
@@ -117,38 +134,8 @@ def build_callbacks(config: Config, given: Sequence[Callback] = ()) -> list[Call
     return callbacks
 
 
-class Callbacks:
-    def __init__(self, members: Sequence[Callback], run: Run, world: DistributedContext) -> None:
-        self._members, self._run, self._world = members, run, world
-        names = [type(member).__name__ for member in members]
-        for index, (name, member) in enumerate(zip(names, members, strict=True)):
-            key = name + "'" * names[:index].count(name)
-            member._state = run._state.progress.callbacks.setdefault(key, {})
-
-    def call(self, method: str, figures: Mapping[str, float]) -> None:
-        """What one process asks for holds for all."""
-        run = self._run
-        for member in self._members:
-            with self._world.pulse.watching(False):
-                getattr(member, method)(run, dict(figures))
-            if method != "after_step" or run.step.bit_count() == 1:  # a state may grow with every step
-                _check_state(member)
-        if self._members:
-            run._saves, run._finishes = map(bool, self._world.all_reduce_numbers([run._saves, run._finishes]))
-            run._state.progress.cut_short |= run._finishes
-
-    def end_step(self) -> bool:
-        """Record what they logged in it. Whether one asked for a checkpoint."""
-        run = self._run
-        figures, saves, run._figures, run._saves = run._figures, run._saves, {}, False
-        if figures:
-            for each in run._loggers:
-                each.log_metrics(run.step, figures)
-        return saves
-
-
 def _check_state(callback: Callback) -> None:
-    """Now, and not when a resumed run finds a list for its tuple, or a string for its numeric key."""
+    """Refuse a state that JSON would change, before a resumed run finds a list in place of its tuple."""
     try:
         back = json.loads(json.dumps(callback.state))
         if back != callback.state and repr(back) != repr(callback.state):  # a NaN equals nothing

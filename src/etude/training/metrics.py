@@ -1,7 +1,4 @@
-"""Sums over micro-batches, passes and processes.
-
-Where the time goes, measured without waiting for the device.
-"""
+"""Adding up metrics over micro-batches, batches and ranks, estimating their errors, and timing a step."""
 
 import math
 import time
@@ -19,12 +16,12 @@ from etude.evaluation.options import Findings
 from etude.objectives.base import Objective, Output
 from etude.utils.summary import Spread
 
-_FEWEST_PARTS, _MOST_PARTS = 3, 20
+_MIN_PARTS, _MAX_PARTS = 3, 20  # of a jackknife
 
 
 @dataclass
 class MetricAccumulator:
-    """In host memory and double precision."""
+    """The sums that metrics are computed from, over all ranks, in host memory and double precision."""
 
     terms: dict[str, Tensor] = field(default_factory=dict)
     tallies: dict[str, Tensor] = field(default_factory=dict)
@@ -32,75 +29,103 @@ class MetricAccumulator:
     tokens: float = 0
 
     def merge(self, other: "MetricAccumulator") -> None:
+        """Add another's sums to these."""
         _add(self.terms, other.terms)
         _add(self.tallies, other.tallies)
         self.counts.update(other.counts)
         self.tokens += other.tokens
 
     def scaled(self, factor: float) -> "MetricAccumulator":
-        """As if each example had been scored `factor` times."""
-        terms, tallies = (
-            {name: total * factor for name, total in sums.items()} for sums in (self.terms, self.tallies)
-        )
+        """Return the sums as if each example had been scored `factor` times."""
+        terms = {name: total * factor for name, total in self.terms.items()}
+        tallies = {name: total * factor for name, total in self.tallies.items()}
         counts = {name: count * factor for name, count in self.counts.items()}
         return MetricAccumulator(terms, tallies, Counter(counts), self.tokens * factor)
 
     def without(self, part: "MetricAccumulator") -> "MetricAccumulator":
+        """Return the sums as if `part` had not been merged."""
         terms, tallies = (
             {name: total - own[name] if name in own else total for name, total in sums.items()}
             for sums, own in ((self.terms, part.terms), (self.tallies, part.tallies))
         )
         return MetricAccumulator(terms, tallies, self.counts - part.counts, self.tokens - part.tokens)
 
-    def figures(self, objective: Objective[Any, Any]) -> dict[str, float]:
+    def compute(self, objective: Objective[Any, Any]) -> dict[str, float]:
+        """Return the objective's metrics. A loss term that counted nothing is left out: it is not a zero."""
         means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
-        absent = {name for name in means if not self.counts[name] and name != "loss"}  # which is not a zero
-        return {
-            name: value
-            for name, value in objective.figures(means, self.tallies).items()
-            if name not in absent
-        }
+        absent = {name for name in means if not self.counts[name] and name != "loss"}
+        metrics = objective.figures(means, self.tallies)
+        return {name: value for name, value in metrics.items() if name not in absent}
+
+
+class DeviceSums:
+    """Adds up the outputs of this rank's micro-batches without waiting for the device."""
+
+    def __init__(self) -> None:
+        self._terms: dict[str, Tensor] = {}
+        self._tallies: dict[str, Tensor] = {}
+
+    def add(self, output: Output, weight: float) -> None:
+        """Add a micro-batch's loss terms and tallies, times `weight`."""
+        for sums, values in ((self._terms, output.terms), (self._tallies, output.tallies)):
+            _add(sums, {name: value.detach().float() * weight for name, value in values.items()})
+
+    def all_reduce(
+        self, context: DistributedContext, counts: Counter[str], norm: Tensor | None = None
+    ) -> tuple[MetricAccumulator, float]:
+        """Return the sums over all ranks, and the root mean square of their `norm`s.
+
+        Everything travels in one tensor, so this is a step's only wait for the device.
+        """
+        dense = {name: tally for name, tally in self._tallies.items() if not tally.is_sparse}
+        parts = [sums[name] for sums in (self._terms, dense) for name in sorted(sums)]
+        norm = parts[0].new_zeros(()) if norm is None else norm.to(parts[0].device)
+        local = torch.cat([part.flatten() for part in (*parts, norm)]).cpu().double()
+        flat = torch.cat([context.count_once(local[:-1]), local[-1:].square() / context.world_size])
+        pieces = iter(context.all_reduce(flat)[:-1].split([part.numel() for part in parts]))
+        terms = {name: next(pieces).view(self._terms[name].shape) for name in sorted(self._terms)}
+        tallies = {name: next(pieces).view(dense[name].shape) for name in sorted(dense)}
+        for name in sorted(self._tallies.keys() - dense.keys()):
+            tallies[name] = _all_reduce_sparse(self._tallies[name], context)
+        return MetricAccumulator(terms, tallies, counts), float(flat[-1].sqrt())
 
 
 class Jackknife:
-    """Totals of held-out batches, whole and in parts. How a figure moves when each part is left out in turn
-    gives its spread."""
+    """The sums of held-out batches, in total and in parts.
+
+    How a metric moves when each part is left out in turn gives its standard error.
+    """
 
     def __init__(self) -> None:
-        self.whole = MetricAccumulator()
+        self.total = MetricAccumulator()
         self._parts: list[MetricAccumulator] = []
-        self._dealt = 0
+        self._added = 0
 
     def add(self, batch: MetricAccumulator) -> None:
-        self.whole.merge(batch)
-        self._deal(batch)
+        """Add one batch's sums."""
+        self.total.merge(batch)
+        self._add_to_next_part(batch)
 
     @classmethod
-    def mixed(cls, sources: Mapping[str, "Jackknife"], weights: Mapping[str, float] | None) -> "Jackknife":
-        """The sources together. With `weights`, each is scaled to stand for that share of the tokens."""
-        mixture, tokens = cls(), sum(source.whole.tokens for source in sources.values())
+    def mix(cls, sources: Mapping[str, "Jackknife"], weights: Mapping[str, float] | None) -> "Jackknife":
+        """Return the sources together. With `weights`, each is scaled to that share of the tokens."""
+        mixture, tokens = cls(), sum(source.total.tokens for source in sources.values())
         for name, source in sources.items():
             factor = 1.0
-            if weights and source.whole.tokens:
-                factor = weights[name] / sum(map(weights.__getitem__, sources)) * tokens / source.whole.tokens
-            mixture.whole.merge(source.whole.scaled(factor))
+            if weights and source.total.tokens:
+                factor = weights[name] / sum(weights[each] for each in sources) * tokens / source.total.tokens
+            mixture.total.merge(source.total.scaled(factor))
             for part in source._parts:
-                mixture._deal(part.scaled(factor))
+                mixture._add_to_next_part(part.scaled(factor))
         return mixture
 
-    def _deal(self, totals: MetricAccumulator) -> None:
-        """To each part in turn, since neighbouring batches are alike."""
-        if self._dealt < _MOST_PARTS:
-            self._parts.append(MetricAccumulator())
-        self._parts[self._dealt % _MOST_PARTS].merge(totals)
-        self._dealt += 1
-
     def spreads(self, objective: Objective[Any, Any]) -> dict[str, Spread]:
+        """Return each metric's standard error, or none if there were too few batches."""
         count, spreads = len(self._parts), dict[str, Spread]()
-        if count < _FEWEST_PARTS:
+        if count < _MIN_PARTS:
             return spreads
-        with suppress(ArithmeticError):  # a figure may not exist without one of them
-            rests = [self.whole.without(part).figures(objective) for part in self._parts]
+        with suppress(ArithmeticError):  # a metric may not exist without one of the parts
+            rests = [self.total.without(part).compute(objective) for part in self._parts]
             for name in rests[0]:
                 values = [rest.get(name, math.nan) for rest in rests]
                 mean = sum(values) / count
@@ -109,62 +134,43 @@ class Jackknife:
                     spreads[name] = Spread(stderr, count)
         return spreads
 
+    def _add_to_next_part(self, sums: MetricAccumulator) -> None:
+        """The parts take turns, since neighbouring batches are alike."""
+        if self._added < _MAX_PARTS:
+            self._parts.append(MetricAccumulator())
+        self._parts[self._added % _MAX_PARTS].merge(sums)
+        self._added += 1
 
-def findings_of(
+
+def combine_sources(
     objective: Objective[Any, Any], sources: Mapping[str, Jackknife], weights: Mapping[str, float] | None
 ) -> Findings:
-    """Over all the sources and, if there are several, for each as `source/figure`.
+    """Return the results over all the sources and, if there are several, for each as `source/metric`.
 
-    Only scores are weighted. Details, and figures that count something, are of the examples as they are.
+    Only scores are weighted. Details, and metrics that count something, are of the examples as they are.
     """
-    pooled, overall = Jackknife.mixed(sources, None), Jackknife.mixed(sources, weights)
-    figures = overall.whole.figures(objective)
+    pooled, weighted = Jackknife.mix(sources, None).total, Jackknife.mix(sources, weights)
+    metrics = weighted.total.compute(objective)
     if weights:
-        directions = objective.directions_of(figures)
-        counted = pooled.whole.figures(objective)
-        figures |= {name: value for name, value in counted.items() if directions.get(name) == "neither"}
+        directions, counted = objective.directions_of(metrics), pooled.compute(objective)
+        metrics |= {name: value for name, value in counted.items() if directions.get(name) == "neither"}
     if len(sources) > 1:
         for name, source in sources.items():
-            figures |= {f"{name}/{key}": value for key, value in source.whole.figures(objective).items()}
-    return Findings(figures, objective.details(pooled.whole.tallies), spreads=overall.spreads(objective))
+            metrics |= prefix_keys(name, source.total.compute(objective))
+    return Findings(metrics, objective.details(pooled.tallies), spreads=weighted.spreads(objective))
 
 
-class DeviceTotals:
-    """Gathers the outputs of one step without waiting for the device."""
-
-    def __init__(self) -> None:
-        self._terms: dict[str, Tensor] = {}
-        self._tallies: dict[str, Tensor] = {}
-
-    def add(self, output: Output, weight: float) -> None:
-        for sums, values in ((self._terms, output.terms), (self._tallies, output.tallies)):
-            _add(sums, {name: value.detach().float() * weight for name, value in values.items()})
-
-    def collect(
-        self, world: DistributedContext, counts: Counter[str], norm: Tensor | None = None
-    ) -> tuple[MetricAccumulator, float]:
-        """The step's one wait for the device. The root mean square of each process's `norm` rides along."""
-        dense = {name: tally for name, tally in self._tallies.items() if not tally.is_sparse}
-        parts = [sums[name] for sums in (self._terms, dense) for name in sorted(sums)]
-        norm = parts[0].new_zeros(()) if norm is None else norm.to(parts[0].device)
-        own = torch.cat([part.flatten() for part in (*parts, norm)]).cpu().double()
-        flat = world.sum(torch.cat([world.count_once(own[:-1]), own[-1:].square() / world.size]))
-        pieces = iter(flat[:-1].split([part.numel() for part in parts]))
-        terms, tallies = (
-            {name: next(pieces).view(sums[name].shape) for name in sorted(sums)}
-            for sums in (self._terms, dense)
-        )
-        for name in sorted(self._tallies.keys() - dense.keys()):
-            tallies[name] = _sum_sparse(self._tallies[name], world)
-        return MetricAccumulator(terms, tallies, counts), float(flat[-1].sqrt())
+def prefix_keys(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values under keys such as `valid/loss`."""
+    return {f"{prefix}/{name}": value for name, value in values.items()}
 
 
-def _sum_sparse(tally: Tensor, world: DistributedContext) -> Tensor:
-    """Over the processes, which exchange only the cells that are not zero."""
+def _all_reduce_sparse(tally: Tensor, context: DistributedContext) -> Tensor:
+    """Sum a sparse tally over the ranks, which exchange only the cells that are not zero."""
     tally = tally.coalesce()
-    shares = world.all_gather([tally.indices().T.tolist(), world.count_once(tally.values()).tolist()])
-    cells = torch.tensor([cell for own, _ in shares for cell in own], dtype=torch.long).view(-1, tally.ndim)
-    values = torch.tensor([value for _, own in shares for value in own], dtype=torch.float64)
+    parts = context.all_gather([tally.indices().T.tolist(), context.count_once(tally.values()).tolist()])
+    cells = torch.tensor([cell for own, _ in parts for cell in own], dtype=torch.long).view(-1, tally.ndim)
+    values = torch.tensor([value for _, own in parts for value in own], dtype=torch.float64)
     return torch.sparse_coo_tensor(cells.T, values, tally.shape, check_invariants=False).coalesce()
 
 
@@ -174,34 +180,37 @@ def _add(sums: dict[str, Tensor], values: Mapping[str, Tensor]) -> None:
 
 
 class Stopwatch:
+    """Adds up the seconds that each part of a step takes, without waiting for the device."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_cuda = device.type == "cuda"
         self._seconds: dict[str, float] = defaultdict(float)
         self._in_flight: list[tuple[str, Any, Any]] = []
 
     @contextmanager
-    def on_host(self, phase: str) -> Iterator[None]:
+    def on_host(self, part: str) -> Iterator[None]:
+        """Time the block by the host's clock."""
         start = time.perf_counter()
         yield
-        self._seconds[phase] += time.perf_counter() - start
+        self._seconds[part] += time.perf_counter() - start
 
     @contextmanager
-    def on_device(self, phase: str) -> Iterator[None]:
-        """A GPU runs behind the host, so its phases are timed by events in its own queue."""
+    def on_device(self, part: str) -> Iterator[None]:
+        """Time the block's work on the device. A GPU runs behind the host, so it is timed by CUDA events."""
         if not self._on_cuda:
-            with self.on_host(phase):
+            with self.on_host(part):
                 yield
             return
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         yield
         end.record()
-        self._in_flight.append((phase, start, end))
+        self._in_flight.append((part, start, end))
         while self._in_flight and self._in_flight[0][2].query():
-            phase, start, end = self._in_flight.pop(0)
-            self._seconds[phase] += start.elapsed_time(end) / 1000
+            part, start, end = self._in_flight.pop(0)
+            self._seconds[part] += start.elapsed_time(end) / 1000
 
     def take(self) -> dict[str, float]:
-        """The seconds of each phase since the last call."""
+        """Return the seconds of each part since the last call."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return dict(seconds)

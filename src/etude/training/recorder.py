@@ -1,164 +1,189 @@
-"""What a run logs and writes down. Every rank makes the calls; only rank 0 writes."""
+"""What the trainer writes down: metrics for the loggers, the run's history, and its summary."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
+from etude.data.sampler import Feed
 from etude.distributed.device import peak_memory
 from etude.evaluation.options import Findings
+from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import FORMAT, History
 from etude.runs.record import describe_reading, find_repeated_sources, format_times, fraction_read
-from etude.training.phase import Training
-from etude.training.recovery import skipped_before
+from etude.runs.run_folder import RunFolder
+from etude.training.evaluator import training_sources
+from etude.training.metrics import prefix_keys
+from etude.training.recovery import count_skipped
+from etude.training.state import RunLength, TrainState
 from etude.training.step import StepResult
 from etude.utils.logging import logger
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary
 
-Status = Literal["finished", "paused", "failed"]
 
+class Recorder:
+    """Records one phase of a run. Every rank makes the calls, and only rank 0 has loggers or writes."""
 
-class Records:
-    def __init__(self, training: Training) -> None:
-        around = training.around
-        self._training, self._progress = training, training.progress
-        self._folder, self._world, self._loggers = around.folder, around.world, around.metric_loggers
-        self._history, self._logged = History(around.folder.history_file), replace(training.progress)
-        self._open = False
+    def __init__(
+        self,
+        state: TrainState,
+        feed: Feed[Any],
+        length: RunLength,
+        folder: RunFolder,
+        loggers: Sequence[MetricLogger],
+        check_data: Callable[[], None],
+    ) -> None:
+        self._objective, self._config, self._dtype = state.objective, state.config, state.dtype
+        self._progress, self._context = state.progress, state.context
+        self._feed, self._length, self._data = feed, length, state.objective.setup.corpus
+        self._folder, self._loggers, self._check_data = folder, loggers, check_data
+        self._history, self._is_running = History(folder.history_file), False
+        self._last_logged = replace(state.progress)
 
-    def begin(self) -> None:
-        training, progress = self._training, self._progress
-        environment = training.stepper.environment
-        if training.start is not None:
-            self._note_changes(training.start.value("environment", dict[str, Any]), environment)
-        if self._world.is_rank_zero:
+    def start(self, environment: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Clear away what came after the checkpoint, and record that training starts from there."""
+        objective, progress = self._objective, self._progress
+        if checkpoint:
+            _note_changes(checkpoint.value("environment", dict[str, Any]), environment)
+        if self._context.is_rank_zero:
             self._folder.reopen(progress.step)
             self._history.record_kill(self._folder.metrics_file)
             self._history.add(
                 "started",
                 format=FORMAT,
                 step=progress.step,
-                steps=training.length.steps,
+                steps=self._length.steps,
                 phase=progress.phase,
                 environment=environment | {"python": platform.python_version(), "system": platform.system()},
-                precision=str(training.state.dtype).removeprefix("torch."),
-                parameters=training.objective.parameter_counts(),
-                best_by=training.objective.deciding_metric,
-                directions=training.objective.declared_directions,
+                precision=str(self._dtype).removeprefix("torch."),
+                parameters=objective.parameter_counts(),
+                best_by=objective.deciding_metric,
+                directions=objective.declared_directions,
             )
-            self._open = True
+            self._is_running = True
         if progress.step == max(progress.branched_at, progress.phase_start) and not progress.rollbacks:
-            self._announce_reading()
+            self._announce_data_use()
         for each in self._loggers:
-            each.start(progress.step, training.length.steps)
-        self._world.wait()
+            each.start(progress.step, self._length.steps)
+        self._context.barrier()
+
+    def log_step(self, result: StepResult) -> None:
+        """Tell the loggers that a step has ended."""
+        for each in self._loggers:
+            each.log_step(self._progress.step, result.metrics["loss"], result.tokens)
 
     def accumulate(self, result: StepResult) -> None:
-        """Add a good step's metrics to the sums for the next line. Checkpoints hold those sums, so neither a
-        pause nor a rollback changes a mean."""
-        progress = self._progress
-        if progress.skipped_in_a_row:
-            return
-        for name, value in result.figures.items():
-            total, steps = progress.unlogged.get(name, (0.0, 0))
-            progress.unlogged[name] = total + value, steps + 1
+        """Add a good step's metrics to the sums for the next line.
 
-    def step(self, result: StepResult, lr_factor: float) -> None:
+        Checkpoints hold those sums, so neither a pause nor a rollback changes a mean.
+        """
+        progress = self._progress
+        if not progress.skipped_in_a_row:
+            for name, value in result.metrics.items():
+                total, steps = progress.unlogged.get(name, (0.0, 0))
+                progress.unlogged[name] = total + value, steps + 1
+
+    def log_training(self, result: StepResult, lr_factor: float, seconds: Mapping[str, float]) -> None:
         """Log the training metrics, the speed and the time, each as its mean since the last line.
 
         A skipped step's line has that step's own metrics, and leaves the good steps before it to the next.
         """
-        training, progress, seconds = self._training, self._progress, self._training.stopwatch.take()
-        steps, tokens = progress.step - self._logged.step, progress.tokens - self._logged.tokens
-        sequences, self._logged = progress.cursor - self._logged.cursor, replace(progress)
-        figures = dict(result.figures)
+        config, progress, context, last = self._config, self._progress, self._context, self._last_logged
+        self._last_logged, metrics = replace(progress), dict(result.metrics)
         if not progress.skipped_in_a_row:
-            figures = {name: total / count for name, (total, count) in progress.unlogged.items()}
+            metrics = {name: total / count for name, (total, count) in progress.unlogged.items()}
             progress.unlogged = {}
-        figures |= {
-            "loss_scale": result.figures["loss_scale"],
-            "lr": training.config.optim.lr * lr_factor,
+        metrics |= {
+            "loss_scale": result.metrics["loss_scale"],
+            "lr": config.optim.lr * lr_factor,
             "skipped_steps": progress.skipped_steps,
             "tokens": progress.tokens,
-            "epoch": progress.cursor / training.splits.train.epoch_size,
+            "epoch": progress.cursor / self._feed.epoch_size,
         }
-        if len(sources := training.sources_at(progress.cursor)) > 1:
-            figures |= {f"{name}/epoch": source.epochs for name, source in sources.items()}
-        if training.spikes.on:
-            figures["skipped_examples"] = skipped_before(progress.skips, progress.cursor)
+        sources = training_sources(self._data, self._feed, progress.cursor)
+        if len(sources) > 1:
+            metrics |= {f"{name}/epoch": source.epochs for name, source in sources.items()}
+        if config.train.rollback.ratio is not None:
+            metrics["skipped_examples"] = count_skipped(progress.skips, progress.cursor)
         costs = {
-            "memory/micro_batch_size": training.stepper.micro_batch_size,
-            "speed/tokens_per_second": tokens / seconds["step"],
-            "speed/sequences_per_second": sequences / seconds["step"],
+            "memory/micro_batch_size": result.micro_batch_size,
+            "speed/tokens_per_second": (progress.tokens - last.tokens) / seconds["step"],
+            "speed/sequences_per_second": (progress.cursor - last.cursor) / seconds["step"],
+            **{f"time/{part}": total / (progress.step - last.step) for part, total in seconds.items()},
+            "memory/peak_bytes": max(context.all_gather(peak_memory(context.device))),
         }
-        costs |= {f"time/{phase}": total / steps for phase, total in seconds.items()}
-        costs |= {"memory/peak_bytes": max(self._world.all_gather(peak_memory(self._world.device)))}
-        for each in self._loggers:
-            each.log_metrics(progress.step, prefix_keys("train", figures) | costs)
+        self.log_metrics(progress.step, prefix_keys("train", metrics) | costs)
 
-    def findings(self, step: int, split: str, findings: Findings) -> None:
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Pass metrics to the loggers, if there are any."""
+        for each in self._loggers if metrics else ():
+            each.log_metrics(step, metrics)
+
+    def log_evaluation(self, step: int, split: str, findings: Findings) -> None:
+        """Log an evaluation's metrics, details and pictures, with `split/` before each key."""
+        self.log_metrics(step, prefix_keys(split, findings.figures))
         for each in self._loggers:
-            each.log_metrics(step, prefix_keys(split, findings.figures))
             if findings.details:
                 each.log_details(step, prefix_keys(split, findings.details))
             if findings.pictures:
                 each.log_pictures(step, prefix_keys(split, findings.pictures))
 
-    def stopped(self, event: str, **values: Any) -> None:
-        if self._open:
-            self._open = False
+    def flush(self) -> None:
+        """Check that the data is unchanged, and get all that was logged onto the disk."""
+        self._check_data()
+        for each in self._loggers:
+            each.flush()
+
+    def stop(self, event: str, **values: Any) -> None:
+        """Add to the history the event that ended this stretch of training, unless one is there."""
+        if self._is_running:
+            self._is_running = False
             self._history.add(event, step=self._progress.step, **values)
 
-    def crashed(self, error: Exception) -> None:
-        """Only its kind, since its message may quote the data."""
+    def record_crash(self, error: Exception) -> None:
+        """Add a crash to the history by the error's class alone, since its message may quote the data."""
         with suppress(OSError):  # it may be that the disk is full
-            self.stopped("crashed", reason=type(error).__name__)
+            self.stop("crashed", reason=type(error).__name__)
 
-    def summary(self, status: Status, reason: str | None = None) -> Summary:
-        progress = self._progress
+    def summarize(self, status: Literal["finished", "paused", "failed"], reason: str | None) -> Summary:
+        """Return a summary of how far the run has come, with no scores."""
+        progress, steps = self._progress, self._length.steps
         return Summary(
-            status=status,
-            step=progress.step,
-            steps=self._training.length.steps,
-            reason=reason,
-            best_step=progress.best_step,
-            tokens=progress.tokens,
-            skipped_steps=progress.skipped_steps,
+            status, progress.step, steps, reason, progress.best_step, progress.tokens, progress.skipped_steps
         )
 
     def end(self, summary: Summary) -> Summary:
-        """The summary's file comes last, since it is what makes a run count as finished."""
-        if self._world.is_rank_zero:
-            self._training.around.flush()
-            self.stopped(summary.status, reason=summary.reason)
+        """Record how the run ended. `summary.json` comes last, since it makes a run count as finished."""
+        if self._context.is_rank_zero:
+            self.flush()
+            self.stop(summary.status, reason=summary.reason)
             for each in self._loggers:
                 each.finish(summary)
             self._folder.write_summary(summary)
-        self._world.wait()
+        self._context.barrier()
         return summary
 
-    def _announce_reading(self) -> None:
-        """Before the first step of a run or a phase, while it costs nothing to stop and change that."""
-        training, progress, length = self._training, self._progress, self._training.length
+    def _announce_data_use(self) -> None:
+        """Say how much of the data will be read, while it costs nothing to stop and change that."""
+        progress, length = self._progress, self._length
         end = length.last_position or progress.cursor + (length.steps - progress.step) * length.batch_size
-        sources, epochs = training.sources_at(end), end / training.splits.train.epoch_size
-        share = fraction_read(sources) if sources else min(1.0, epochs)
-        who = "This phase" if training.config.phases else "With its parent, it" if progress.cursor else "It"
-        reading = describe_reading(share, training.objective.training_data_name, epochs, sources)
+        sources, epochs = training_sources(self._data, self._feed, end), end / self._feed.epoch_size
+        fraction = fraction_read(sources) if sources else min(1.0, epochs)
+        who = "This phase" if self._config.phases else "With its parent, it" if progress.cursor else "It"
+        reading = describe_reading(fraction, self._objective.training_data_name, epochs, sources)
         logger.info(f"{who} will read {reading}")
         for name in find_repeated_sources(sources, epochs):
             logger.warning(
-                f"{name} will be read {format_times(sources[name].epochs)}, far more often "
-                "than the other sources, "
-                "and the model may overfit it. Its weight in data.train sets that"
+                f"{name} will be read {format_times(sources[name].epochs)}, far more often than the other "
+                "sources, and the model may overfit it. Its weight in data.train sets that"
             )
 
-    def _note_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        changed = [name for name in now if before.get(name) != now[name]]
-        if changes := ", ".join(f"{name} {before.get(name)} to {now[name]}" for name in changed):
-            logger.info(f"Changed {changes}: the same steps follow, up to float rounding and dropout's masks")
 
-
-def prefix_keys(prefix: str, figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{prefix}/{name}": value for name, value in figures.items()}
+def _note_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [f"{name} {before.get(name)} to {now[name]}" for name in now if before.get(name) != now[name]]
+    if changes:
+        logger.info(
+            f"Changed {', '.join(changes)}: the same steps follow, up to float rounding and dropout's masks"
+        )

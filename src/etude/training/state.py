@@ -1,9 +1,4 @@
-"""Everything that changes as a run goes on, and so everything a checkpoint holds.
-
-State that each row of the global batch hands from one step to the next. Usually there is none.
-
-The step at which a run, or a phase of one, ends.
-"""
+"""Everything that changes as a run goes on, and so everything that a checkpoint holds; and a run's length."""
 
 import math
 from dataclasses import asdict, dataclass, field, replace
@@ -25,55 +20,13 @@ from etude.runs.checkpoint_writer import CheckpointContents
 from etude.utils.dtensor import local_shards
 from etude.utils.summary import Spread
 
-
-class Carry:
-    """Holds this process's rows. They are saved by row, so any layout can take them up."""
-
-    def __init__(self, initial: Tensors, batch_size: int, world: DistributedContext) -> None:
-        self._world, self._batch_size = world, batch_size
-        self._rows = world.rows(batch_size)
-        self._initial = {name: value.to(world.device) for name, value in initial.items()}
-        self._held = {
-            name: value.expand(len(self._rows), *value.shape).clone() for name, value in self._initial.items()
-        }
-        self._proposed: list[tuple[range, Tensors]] = []
-
-    def read(self, rows: range) -> Tensors:
-        """No rows stands for the one row of a filler batch."""
-        if not rows:
-            return {name: value[None] for name, value in self._initial.items()}
-        return {name: value[self._local(rows)] for name, value in self._held.items()}
-
-    def propose(self, rows: range, values: Tensors) -> None:
-        if rows:
-            self._proposed.append((rows, {name: value.detach().clone() for name, value in values.items()}))
-
-    def end_step(self, good: bool) -> None:
-        for rows, values in self._proposed if good else ():
-            for name, value in values.items():
-                self._held[name][self._local(rows)] = value
-        self._proposed.clear()
-
-    def gather(self) -> dict[str, Tensor]:
-        """[batch_size, ...] tensors. Every process must call this."""
-        whole = {}
-        for name, value in self._held.items():
-            whole[name] = torch.zeros(self._batch_size, *value.shape[1:], dtype=value.dtype)
-            whole[name][self._rows.start : self._rows.stop] = value
-            whole[name] = self._world.sum(self._world.count_once(whole[name]))
-        return whole
-
-    def restore(self, whole: Tensors) -> None:
-        for name, value in self._held.items():
-            if len(whole[name]) == self._batch_size:  # a branch with another batch size has other rows
-                value.copy_(whole[name][self._rows.start : self._rows.stop])
-
-    def _local(self, rows: range) -> slice:
-        return slice(rows.start - self._rows.start, rows.stop - self._rows.start)
+_DEFAULT_VALIDATIONS, _MAX_DEFAULT_INTERVAL = 5, 1000  # in a phase; and the most steps between two
 
 
 @dataclass
 class Progress:
+    """A run's counters and scores. Checkpoints store the fields under these names."""
+
     step: int = 0
     phase: int = 0
     phase_start: int = 0  # the step after which the phase began
@@ -106,17 +59,17 @@ class Progress:
         return self.step - self.skipped_steps
 
     def enter_phase(self, phase: int) -> "Progress":
-        """Losses in one phase say nothing of those in another, so the best starts again too."""
+        """Return the progress within `phase`. A new one has no best yet, since its losses do not compare."""
         if phase == self.phase:
             return self
         return replace(self.without_best().with_data_rewound(), phase=phase, phase_start=self.step)
 
     def with_data_rewound(self) -> "Progress":
-        """At the start of other data."""
+        """Return a copy that is at the start of other data."""
         return replace(self, cursor=0, epochs_begun=0, usual_loss=None, high_in_a_row=0, skips=[])
 
     def without_best(self) -> "Progress":
-        """And so with no reason to end early, and with no training metrics left over to log."""
+        """Return a copy with no best model, no reason to stop early, and no metrics left over to log."""
         return replace(
             self,
             best_step=None,
@@ -130,29 +83,37 @@ class Progress:
         )
 
     def record_best(self, findings: Findings) -> None:
+        """Make this step the best so far, with the results of its validation."""
         self.best_step, self.validations_since_best = self.step, 0
         self.best_metrics, self.best_details = dict(findings.figures), dict(findings.details)
         self.best_spreads = dict(findings.spreads)
 
 
 class TrainState:
+    """A run's weights, optimizer, carry, loss scale and progress. `objective` is already on its device."""
+
     def __init__(
-        self, objective: Objective[Any, Any], config: ResolvedConfig, world: DistributedContext
+        self,
+        objective: Objective[Any, Any],
+        optimizer: Optimizer,
+        config: ResolvedConfig,
+        context: DistributedContext,
     ) -> None:
-        """`objective` is already on its device."""
-        self.objective, self._world = objective, world
-        self.optimizer = Optimizer(objective, config.optim)
-        self.carry = Carry(objective.initial_carry(), config.train.batch_size, world)
+        self.objective, self.optimizer, self.config, self.context = objective, optimizer, config, context
+        self.carry = Carry(objective.initial_carry(), config.train.batch_size, context)
         self.progress = Progress()
-        self.dtype = compute_dtype(config.train.precision, world.device)
+        self.dtype = compute_dtype(config.train.precision, context.device)
         self.loss_scale = LossScale.starting(config.train.loss_scale if self.dtype == torch.float16 else 1.0)
 
-    def contents(self, writes: bool, **notes: Any) -> CheckpointContents:
-        """Every process must call this. For one that `writes`, they hold still until the next update."""
+    def to_checkpoint(self, with_weights: bool, **notes: Any) -> CheckpointContents:
+        """Return what a checkpoint holds, which is valid until the next update. Every rank must call this."""
+        objective = self.objective
         live = (
-            {"weights": self.objective.saved_tensors(), "optimizer": self.optimizer.state()} if writes else {}
+            {"weights": objective.saved_tensors(), "optimizer": self.optimizer.state()}
+            if with_weights
+            else {}
         )
-        buffers = set(self.objective.buffers())  # which any pass may change
+        buffers = set(objective.buffers())  # which any pass may change
         tensors = {
             part: {name: tensor.detach().to("cpu", copy=tensor in buffers) for name, tensor in named.items()}
             for part, named in live.items()
@@ -160,45 +121,93 @@ class TrainState:
         return CheckpointContents(
             values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
             tensors=tensors | {"carried": self.carry.gather()},
-            files=self.objective.checkpoint_files() if self._world.is_rank_zero else {},
+            files=objective.checkpoint_files() if self.context.is_rank_zero else {},
             live=any(weight.is_cpu for weight in local_shards(self.optimizer.parameters)),
         )
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.restore_weights(checkpoint)
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Take on the whole state of a checkpoint, whatever layout wrote it."""
+        self.load_weights(checkpoint)
         checkpoint.load_into("optimizer", self.optimizer.state())
-        self.carry.restore(checkpoint.read_rows("carried", self.objective.initial_carry()))
-        self.progress, scale = (
-            checkpoint.value("progress", Progress),
-            checkpoint.value("loss_scale", LossScale),
-        )
+        self.carry.load(checkpoint.read_rows("carried", self.objective.initial_carry()))
+        self.progress = checkpoint.value("progress", Progress)
+        scale = checkpoint.value("loss_scale", LossScale)
         if self.loss_scale.dynamic and scale.dynamic:
             self.loss_scale = scale
 
-    def restore_weights(self, checkpoint: Checkpoint) -> None:
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Take on a checkpoint's parameters and buffers only."""
         checkpoint.load_into("weights", self.objective.saved_tensors())
 
     @torch.no_grad()
     def weights_are_finite(self) -> bool:
-        """Every process must call this."""
-        finite = torch.stack(
-            [weight.isfinite().all() for weight in local_shards(self.optimizer.parameters)]
-        ).all()
-        return not self._world.all_reduce_numbers([not finite])[0]
+        """Return whether the trained weights are finite on all ranks. Every rank must call this."""
+        finite = torch.stack([weight.isfinite().all() for weight in local_shards(self.optimizer.parameters)])
+        return not self.context.any_rank([not finite.all()])[0]
 
 
-_VALIDATIONS, _MOST_STEPS_BETWEEN_VALIDATIONS = 5, 1000  # by default
+class Carry:
+    """What each row of the global batch hands from one step to the next, such as XL memory. Usually nothing.
+
+    It holds this rank's rows. They are saved by row, so that any layout can load them.
+    """
+
+    def __init__(self, initial: Tensors, batch_size: int, context: DistributedContext) -> None:
+        self._context, self._batch_size, self._rows = context, batch_size, context.local_rows(batch_size)
+        self._initial = {name: value.to(context.device) for name, value in initial.items()}
+        self._values = {
+            name: value.expand(len(self._rows), *value.shape).clone() for name, value in self._initial.items()
+        }
+        self._proposed: list[tuple[range, Tensors]] = []
+
+    def read(self, rows: range) -> Tensors:
+        """Return the values of these rows, or for no rows the initial values of a filler batch's one row."""
+        if not rows:
+            return {name: value[None] for name, value in self._initial.items()}
+        return {name: value[self._local(rows)] for name, value in self._values.items()}
+
+    def propose(self, rows: range, values: Tensors) -> None:
+        """Hold new values for these rows until the step ends."""
+        if rows:
+            self._proposed.append((rows, {name: value.detach().clone() for name, value in values.items()}))
+
+    def end_step(self, keep: bool) -> None:
+        """Commit the proposed values, or drop them."""
+        for rows, values in self._proposed if keep else ():
+            for name, value in values.items():
+                self._values[name][self._local(rows)] = value
+        self._proposed.clear()
+
+    def gather(self) -> dict[str, Tensor]:
+        """Return the values of all rows, as [batch_size, ...] tensors. Every rank must call this."""
+        gathered = {}
+        for name, value in self._values.items():
+            whole = torch.zeros(self._batch_size, *value.shape[1:], dtype=value.dtype)
+            whole[self._rows.start : self._rows.stop] = value
+            gathered[name] = self._context.all_reduce(self._context.count_once(whole))
+        return gathered
+
+    def load(self, gathered: Tensors) -> None:
+        """Take this rank's rows from what `gather` returned."""
+        for name, value in self._values.items():
+            if len(gathered[name]) == self._batch_size:  # a branch with another batch size has other rows
+                value.copy_(gathered[name][self._rows.start : self._rows.stop])
+
+    def _local(self, rows: range) -> slice:
+        return slice(rows.start - self._rows.start, rows.stop - self._rows.start)
 
 
 @dataclass(frozen=True)
 class RunLength:
-    steps: int
+    """Where a run, or a phase of one, ends."""
+
+    steps: int  # the last step
     batch_size: int
     last_position: int | None = None  # where a run of whole epochs ends, in a short batch if need be
 
     @classmethod
-    def of(cls, config: ResolvedTrainConfig, splits: Splits[Any], progress: Progress) -> "RunLength":
-        """The same from any step of a phase. A branch counts its parent's part of the data too."""
+    def from_config(cls, config: ResolvedTrainConfig, splits: Splits[Any], progress: Progress) -> "RunLength":
+        """Return the length, the same from any step of a phase. A branch counts its parent's data."""
         batch_size = config.batch_size
         if config.steps is not None:
             return cls(progress.phase_start + config.steps, batch_size)
@@ -211,12 +220,14 @@ class RunLength:
         return cls(steps, batch_size, None if config.epochs is None else examples)
 
     def validation_interval(self, config: EvalConfig, progress: Progress) -> int | Literal["epoch"]:
+        """Return `eval.every`, or its default for a phase of this length."""
         if config.every is not None:
             return config.every
-        steps = self.steps - progress.phase_start
-        return min(math.ceil(steps / _VALIDATIONS), _MOST_STEPS_BETWEEN_VALIDATIONS)
+        return min(
+            math.ceil((self.steps - progress.phase_start) / _DEFAULT_VALIDATIONS), _MAX_DEFAULT_INTERVAL
+        )
 
     def batch_positions(self, cursor: int) -> range:
-        """Of the batch that begins there."""
+        """Return the positions of the examples in the batch that begins at `cursor`."""
         stop = cursor + self.batch_size
         return range(cursor, stop if self.last_position is None else min(stop, self.last_position))

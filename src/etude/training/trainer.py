@@ -1,284 +1,364 @@
-"""The one loop. Every process runs it in step, and all make the same choices.
+"""The trainer: the life of a run, from its first step to its exported model. Start reading at `fit`.
 
-After the last step: back to the best weights, the test, and the exported models.
+Every rank runs the same code and makes the same choices. Only rank 0 writes the run's files.
 """
 
+import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Literal
+from typing import Any, Literal
 
 from etude.config.stored import validate_stored
 from etude.data.io.writers import write_table
+from etude.distributed.context import DistributedContext
+from etude.distributed.parallelize import ParallelModel
 from etude.errors import DivergedError, InputError
 from etude.evaluation.options import Findings
-from etude.runs.checkpoint import DamagedCheckpoint
-from etude.training.checkpoint_manager import CheckpointManager, Divergence
-from etude.training.phase import Training
-from etude.training.recorder import Records, prefix_keys
-from etude.training.recovery import Restart, Spike
+from etude.objectives.base import Objective
+from etude.optim.optimizer import Optimizer
+from etude.optim.schedule import Schedule
+from etude.runs.checkpoint import Checkpoint
+from etude.runs.run_folder import RunFolder
+from etude.training.callbacks import Callback, CallbackRunner
+from etude.training.checkpoint_manager import CheckpointManager
+from etude.training.evaluator import Evaluator, training_sources
+from etude.training.metrics import Stopwatch, prefix_keys
+from etude.training.micro_batch_size import MicroBatchSizer
+from etude.training.recorder import Recorder
+from etude.training.recovery import Divergence, Restart, Spike, SpikeDetector, skip_examples
 from etude.training.signals import Pause, Signals
-from etude.training.step import HeldOut
-from etude.utils.files import atomic_folder
-from etude.utils.logging import logger
+from etude.training.state import RunLength, TrainState
+from etude.training.step import TrainStep
+from etude.utils.logging import logger, silenced
+from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary, Verdict
 
 
-def finish(training: Training, records: Records) -> Summary:
-    progress, world = training.progress, training.around.world
-    _return_to_best(training)
-    world.wait()
-    with world.pulse.watching():
-        test, answered = _score(training)
-    if test.figures:
-        records.findings(progress.step, "test", test)
-    summary = replace(
-        records.summary("finished", training.early_end if progress.step < training.length.steps else None),
-        metrics=prefix_keys("valid", progress.best_metrics) | prefix_keys("test", test.figures),
-        details=prefix_keys("valid", progress.best_details) | prefix_keys("test", test.details),
-        spreads=prefix_keys("valid", progress.best_spreads) | prefix_keys("test", test.spreads),
-    )
-    summary = replace(summary, verdict=_verdict(training, summary))
-    if world.is_rank_zero:
-        _export(training, summary)
-        if answered.predictions and not training.config.data.confidential:
-            write_table(training.around.folder.predictions_file, answered.predictions)
-    world.wait()
-    training.callbacks.call("after_finish", summary.metrics)
-    return summary
+class Trainer:
+    """Trains an objective through all of a run's phases, from the start or from `checkpoint`.
 
+    `build_objective` builds the objective of a phase, with no weights yet. The last four arguments are used
+    on rank 0 only: `check_data` raises if the data files have changed, and is called before anything is
+    saved; `judge` draws the conclusions from a finished run's summary and files; `export` writes its models.
+    """
 
-def _return_to_best(training: Training) -> None:
-    progress, around = training.progress, training.around
-    if progress.best_step is None or progress.best_step == progress.step:
-        progress.best_step = progress.step
-        return
-    best, intact = around.folder.checkpoints.at(progress.best_step), True
-    try:
-        if around.world.is_rank_zero:
-            best.verified()
-    except DamagedCheckpoint as damage:
-        logger.warning(f"{damage} It was the best checkpoint; the model is the last one instead.")
-        intact = False
-    if around.world.broadcast(intact):
-        training.state.restore_weights(best)
-    else:
-        progress.record_best(training.validate())
+    def __init__(
+        self,
+        objective: Objective[Any, Any],
+        checkpoint: Checkpoint | None,
+        folder: RunFolder,
+        context: DistributedContext,
+        signals: Signals,
+        build_objective: Callable[[int], Objective[Any, Any]],
+        callbacks: Sequence[Callback] = (),
+        loggers: Sequence[MetricLogger] = (),
+        check_data: Callable[[], None] = lambda: None,
+        judge: Callable[[RunFolder, Summary], Verdict] | None = None,
+        export: Callable[[Objective[Any, Any], Summary], None] | None = None,
+    ) -> None:
+        self.folder, self.context, self.signals = folder, context, signals
+        self._build_objective, self._user_callbacks, self._loggers = build_objective, callbacks, loggers
+        self._check_data, self._judge, self._export = check_data, judge, export
+        self._checkpoint_at = folder.checkpoints.at
+        self._set_up(objective, checkpoint)
 
+    def _set_up(
+        self, objective: Objective[Any, Any], checkpoint: Checkpoint | None, restart: Restart | None = None
+    ) -> None:
+        """Put the objective on its devices, load the checkpoint, and build the parts that train one phase."""
+        config, phase, context = objective.setup.config, objective.setup.phase, self.context
+        if config.phases:
+            logger.info(f"Phase {phase + 1} of {len(config.phases)}")
+        self.objective, self.config, self._resumed_from = objective, config, checkpoint
+        with silenced():  # they were reported when the run began
+            self.splits = splits = objective.splits()
 
-def _score(training: Training) -> tuple[Findings, Findings]:
-    """On the test data; and on that whose predictions are written, for want of it the whole validation."""
-    splits, nothing = training.splits, Findings({})
-    if splits.test:
-        return (test := training.stepper.evaluate(training.held_out("test"))), test
-    wanted = splits.valid and training.objective.predicts
-    return nothing, training.stepper.evaluate(HeldOut(splits.valid)) if wanted else nothing
+        from_checkpoint = set(objective.saved_tensors().values()) if checkpoint else set()
+        model = ParallelModel(objective.train(), config, context, from_checkpoint)
+        state = TrainState(objective, Optimizer(objective, config.optim), config, context)
+        if checkpoint:
+            state.load(checkpoint)
+        self.progress = progress = state.progress = state.progress.enter_phase(phase)
+        if restart and restart.skips:
+            progress.skips, progress.rollbacks = restart.skips, restart.rollbacks
 
+        self.length = RunLength.from_config(config.train, splits, progress)
+        self.schedule = Schedule(config.optim, self.length.steps, progress.branched_at, progress.phase_start)
+        self.spikes = SpikeDetector(config.train.rollback, progress, config.train.batch_size)
+        self.stopwatch = stopwatch = Stopwatch(context.device)
+        self.recorder = Recorder(
+            state, splits.train, self.length, self.folder, self._loggers, self._check_data
+        )
+        self.checkpoints = CheckpointManager(
+            state, self.folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, bool(checkpoint)
+        )
+        sizer = MicroBatchSizer(
+            objective, config, context, splits.tokens_per_example, self.folder.memory_file
+        )
+        feed = skip_examples(splits.train, progress.skips)
+        self.train_step = TrainStep(
+            model, state, feed, self.length, sizer, stopwatch, self.checkpoints.wait_until_read
+        )
+        self.evaluator = Evaluator(model, state, splits, sizer, self.train_step.discard_partial_step)
+        self.callbacks = CallbackRunner(self._user_callbacks, state, self.length.steps, self.folder.path)
 
-def _verdict(training: Training, summary: Summary) -> Verdict:
-    """Every process helps to score the baseline. The leader, which has the run's files, judges for all."""
-    objective, progress, around = training.objective, training.progress, training.around
-    baseline = dict[str, float]()
-    with around.world.pulse.watching():
-        for split in ("valid", "test"):
-            scored = [key.removeprefix(f"{split}/") for key in summary.metrics if key.startswith(f"{split}/")]
-            baseline |= prefix_keys(
-                split, training.stepper.evaluate_baseline(training.held_out(split), scored)
-            )
-    verdict = Verdict(
-        metric=objective.deciding_metric,
-        directions=objective.directions_of(key.rpartition("/")[2] for key in summary.metrics),
-        start=_finite(prefix_keys("test", progress.start_test_metrics)),
-        last_phase_start=_finite(prefix_keys("valid", progress.phase_start_metrics)),
-        baseline=_finite({key: value for key, value in baseline.items() if key in summary.metrics}),
-        baseline_name=objective.baseline_name if baseline else None,
-        epochs=progress.cursor / training.splits.train.epoch_size,
-        data_name=objective.training_data_name,
-        sources=training.sources_at(progress.cursor),
-        rounded_to=objective.rounded_to,
-    )
-    if around.world.is_rank_zero:
-        verdict = around.judge(around.folder, replace(summary, verdict=verdict))
-    return validate_stored(Verdict, around.world.broadcast(asdict(verdict)), "the verdict")
+    def fit(self) -> Summary:
+        """Train until the run finishes or pauses, and return its summary.
 
+        Most runs go round this loop once. A further phase, or a rollback after a spike in the loss, starts
+        again from a checkpoint, just as a resumed run does.
+        """
+        while True:
+            self.recorder.start(self.train_step.environment, self._resumed_from)
+            try:
+                with self.context.watched():
+                    stop = self._train_phase()
+                if isinstance(stop, Pause):
+                    self.checkpoints.wait()
+                    return self.recorder.end(self.recorder.summarize("paused", stop.value))
+                if isinstance(stop, Spike):
+                    restart = self.checkpoints.roll_back(stop)
+                    self.recorder.stop("rolled_back", to=restart.step)
+                else:
+                    self._end_phase()
+                    if self._is_last_phase:
+                        return self.recorder.end(self._finish())
+                    self.recorder.stop("phase_ended")
+                    restart = Restart(self.progress.step, self.progress.phase + 1)
+            except Divergence as evidence:
+                self._record_failure(str(evidence))
+                raise DivergedError(self._describe_divergence(evidence)) from None
+            except Exception as error:
+                self.checkpoints.salvage()
+                self.recorder.record_crash(error)
+                raise
+            self._restart(restart)
 
-def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
-    return {key: value for key, value in metrics.items() if math.isfinite(value)}
-
-
-def _export(training: Training, summary: Summary) -> None:
-    """Split weights are read back from their checkpoint, a tensor at a time, by the leader alone."""
-    objective, around = training.objective, training.around
-    if around.world.meshes is not None:
-        objective = around.build_objective(objective.setup.phase)
-        assert summary.best_step is not None
-        objective.take_weights(around.folder.checkpoints.at(summary.best_step).tensors("weights"))
-    for name in objective.exports():
-        with atomic_folder(around.folder.path / name) as folder:
-            objective.export(name, folder)
-            around.on_export(name, folder, summary)
-
-
-class Loop:
-    """Runs one phase. Most runs have no other."""
-
-    def __init__(self, training: Training, signals: Signals) -> None:
-        self.training, self.signals = training, signals
-        self.config, self.progress, self.world = training.config, training.progress, training.around.world
-        self.records, self.keeper = Records(training), CheckpointManager(training)
-
-    def run(self) -> Summary | Restart:
-        self.records.begin()
-        try:
-            with self.world.pulse.watching():
-                stop = self._train()
-            return self._conclude(stop)
-        except Divergence as evidence:
-            self._fail(str(evidence))
-            last = self.keeper.last_good
-            raise DivergedError(
-                f"The run diverged at step {self.progress.step}: {evidence}. "
-                + (f"The last good checkpoint is {last}." if last else "There is no good checkpoint.")
-                + " Try a lower optim.lr, in a new run or with train.branch_from."
-            ) from None
-        except Exception as error:
-            self.keeper.saver.salvage()
-            self.records.crashed(error)
-            raise
-
-    def _train(self) -> Pause | Spike | None:
-        training, progress = self.training, self.progress
-        training.stepper.measure(training.feed)
-        if training.spikes.on:  # so that there is a checkpoint to go back to
-            self.keeper.save()
-        if progress.step == progress.branched_at:
-            self._score_before_training()
-        elif progress.step == progress.phase_start and training.is_last_phase and training.splits.valid:
-            training.stepper.begin(training.feed, self.keeper.saver.wait_until_read)
-            progress.phase_start_metrics = dict(training.validate().figures)
-        while not training.is_over:
-            pause, save_is_overdue = self._agree()
-            if pause or (save_is_overdue and not progress.skipped_in_a_row):
-                self.keeper.save()
+    def _train_phase(self) -> Pause | Spike | None:
+        """Take steps until the phase is over, or return the pause or the spike that comes first."""
+        self.train_step.measure_micro_batch_size()
+        if self.spikes.enabled:  # so that there is a checkpoint to roll back to
+            self._save_checkpoint()
+        self._evaluate_before_training()
+        while not self._is_phase_over:
+            pause, save_is_overdue = self._sync_stop_flags()
             if pause:
+                self._save_checkpoint()
                 return pause
+            if save_is_overdue and not self.progress.skipped_in_a_row:
+                self._save_checkpoint()
             if spike := self._step():
                 return spike
         return None
 
     def _step(self) -> Spike | None:
-        training, config, progress = self.training, self.config, self.progress
-        cursor, lr_factor = progress.cursor, training.schedule.factor(progress.step + 1)
+        """Take one optimizer step, then log, validate and save a checkpoint if they are due."""
+        config, progress = self.config, self.progress
+        cursor, lr_factor = progress.cursor, self.schedule.factor(progress.step + 1)
 
-        with training.stopwatch.on_host("step"):
-            result = training.stepper.train(
-                training.feed, training.length, lr_factor, self.keeper.saver.wait_until_read
-            )
-        for each in training.around.metric_loggers:
-            each.log_step(progress.step, result.figures["loss"], result.tokens)
-        if spike := training.spikes.after_step(result.figures["loss"], cursor):
+        with self.stopwatch.on_host("step"):
+            result = self.train_step.run(lr_factor)
+        self.recorder.log_step(result)
+        if spike := self.spikes.after_step(result.metrics["loss"], cursor):
             return spike
-        training.callbacks.call("after_step", result.figures)
+        self.callbacks.call("after_step", result.metrics)
 
-        self.records.accumulate(result)
+        self.recorder.accumulate(result)
         # Without validation, the first step's loss is all that shows where the model started.
-        is_start = progress.step == 1 and not training.splits.valid
-        if self._is_due(config.log.every, cursor) or progress.skipped_in_a_row or is_start:
-            self.records.step(result, lr_factor)
+        shows_start = progress.step == 1 and not self.splits.valid
+        if self._is_due(config.log.every, cursor) or progress.skipped_in_a_row or shows_start:
+            self.recorder.log_training(result, lr_factor, self.stopwatch.take())
         if progress.skipped_in_a_row >= config.train.max_skipped_steps:
             raise Divergence(f"the last {progress.skipped_in_a_row} steps were not finite")
 
-        interval = training.length.validation_interval(self.config.eval, progress)
-        if training.splits.valid and self._is_due(interval, cursor) and not self._validate():
-            if training.spikes.on:
-                return training.spikes.blame(cursor)
-            raise Divergence("the validation loss is not finite")
-        if progress.high_in_a_row and training.is_over:  # no step is left to show whether it would pass
-            return training.spikes.blame(cursor)
+        if self.splits.valid and self._is_due(self.length.validation_interval(config.eval, progress), cursor):
+            is_finite = self._validate()
+            if not is_finite and self.spikes.enabled:
+                return self.spikes.locate(cursor)
+            if not is_finite:
+                raise Divergence("the validation loss is not finite")
+        if progress.high_in_a_row and self._is_phase_over:  # no step is left to show whether it would pass
+            return self.spikes.locate(cursor)
 
-        # During a streak of bad steps, new checkpoints would push out the last good ones.
-        routine = training.callbacks.end_step() or self._is_due(config.checkpoint.every, cursor)
-        needed = progress.step in (progress.best_step, training.schedule.last_stable_step)
+        callback_metrics, callback_saves = self.callbacks.take_requests()
+        self.recorder.log_metrics(progress.step, callback_metrics)
+        routine = callback_saves or self._is_due(config.checkpoint.every, cursor)
+        needed = progress.step in (progress.best_step, self.schedule.last_stable_step)
+        # During a streak of skipped steps, routine checkpoints would push out the last good ones.
         if needed or (routine and not progress.skipped_in_a_row):
-            self.keeper.save()
+            self._save_checkpoint()
         return None
 
-    def _conclude(self, stop: Pause | Spike | None) -> Summary | Restart:
-        progress = self.progress
-        if isinstance(stop, Spike):
-            restart = self.keeper.roll_back(stop)
-            self.records.stopped("rolled_back", to=restart.step)
-            return restart
-        if stop:
-            self.keeper.settle()
-            return self.records.end(self.records.summary("paused", stop.value))
-        last_phase = self.training.is_last_phase
-        if last_phase and progress.skipped_in_a_row >= max(2, (progress.step - progress.branched_at) // 2):
-            raise Divergence(f"the last {progress.skipped_in_a_row} steps were not finite")
-        self.keeper.save()
-        self.keeper.settle()
-        if last_phase:
-            return self.records.end(finish(self.training, self.records))
-        self.records.stopped("phase_ended")
-        return Restart(progress.step, progress.phase + 1)
-
-    def _agree(self) -> tuple[Pause | None, bool]:
-        """Whether to pause, and whether the clock calls for a save: yes for all if yes for one."""
-        reasons = {
-            Pause.INTERRUPT: self.signals.received is Pause.INTERRUPT,
-            Pause.SIGNAL: self.signals.received is Pause.SIGNAL,
-            Pause.TIME_LIMIT: self.signals.minutes >= (self.config.train.max_minutes or math.inf),
-            Pause.STOP_AT: self.progress.step >= (self.config.train.stop_at or math.inf),
-        }
-        *votes, overdue = self.world.all_reduce_numbers([*reasons.values(), self.keeper.is_overdue])
-        pauses = (pause for pause, vote in zip(reasons, votes, strict=True) if vote)
-        return next(pauses, None), overdue > 0
-
-    def _is_due(self, every: int | Literal["epoch"], cursor_before: int) -> bool:
-        progress, epoch_size = self.progress, self.training.splits.train.epoch_size
-        if progress.step == self.training.length.steps or progress.cut_short:
-            return True
-        if every == "epoch":
-            return cursor_before // epoch_size < progress.cursor // epoch_size
-        return every > 0 and progress.step % every == 0
-
     def _validate(self) -> bool:
-        """Whether the loss was finite."""
-        training, progress = self.training, self.progress
-        with training.stopwatch.on_host("validation"):
-            findings = training.validate()
-        self.records.findings(progress.step, "valid", findings)
+        """Validate, note if this model is the best, and return whether the loss is finite."""
+        progress, score = self.progress, self.objective.score
+        with self.stopwatch.on_host("validation"):
+            findings = self.evaluator.validate()
+        self.recorder.log_evaluation(progress.step, "valid", findings)
         if not math.isfinite(findings.figures["loss"]):
             return False
-        score = training.objective.score
         progress.validations_since_best += 1
         if progress.best_step is None or score(findings.figures) < score(progress.best_metrics):
             progress.record_best(findings)
-        training.callbacks.call("after_validation", findings.figures)
+        self.callbacks.call("after_validation", findings.figures)
         return True
 
-    def _score_before_training(self) -> None:
-        """The starting model's scores, for the verdict. Scoring draws nothing that training would draw."""
-        training, progress = self.training, self.progress
-        progress.weighs_sources, progress.start_test_metrics = True, {}
-        if training.splits.valid or training.splits.test:
-            training.stepper.begin(training.feed, self.keeper.saver.wait_until_read)
-        if training.splits.valid:
-            self._validate_before_training()
-        if training.splits.test:
-            progress.start_test_metrics = dict(training.stepper.evaluate(training.held_out("test")).figures)
+    def _evaluate_before_training(self) -> None:
+        """Score the model that a run or its last phase starts from, for the verdict.
 
-    def _validate_before_training(self) -> None:
-        training = self.training
-        findings = training.validate()
-        self.records.findings(self.progress.step + 1, "initial", findings)
-        try:  # a figure that does not exist should not wait for the first validation to be missed
-            training.objective.score(findings.figures)
-        except InputError as error:
-            self._fail(str(error))
-            raise
+        Scoring draws no random numbers that training would draw.
+        """
+        progress, splits = self.progress, self.splits
+        if progress.step == progress.branched_at:
+            progress.weighs_sources, progress.start_test_metrics = True, {}
+            if splits.valid or splits.test:
+                self.train_step.run_epoch_hooks()
+            if splits.valid:
+                findings = self.evaluator.validate()
+                self.recorder.log_evaluation(progress.step + 1, "initial", findings)
+                try:  # an `eval.best_by` that names no metric should fail now, not at the first validation
+                    self.objective.score(findings.figures)
+                except InputError as error:
+                    self._record_failure(str(error))
+                    raise
+            if splits.test:
+                progress.start_test_metrics = dict(self.evaluator.evaluate("test").figures)
+        elif progress.step == progress.phase_start and self._is_last_phase and splits.valid:
+            self.train_step.run_epoch_hooks()
+            progress.phase_start_metrics = dict(self.evaluator.validate().figures)
 
-    def _fail(self, reason: str) -> None:
-        self.keeper.settle()
-        self.records.end(self.records.summary("failed", reason))
-        self.world.part()
+    def _save_checkpoint(self) -> None:
+        self.checkpoints.save(self.train_step.environment)
+
+    def _sync_stop_flags(self) -> tuple[Pause | None, bool]:
+        """Return the most urgent reason to pause, if any, and whether the checkpoint timer has run out.
+
+        Signals and clocks differ between ranks, so a flag set on any rank counts for all.
+        """
+        train = self.config.train
+        flags = {
+            Pause.INTERRUPT: self.signals.received is Pause.INTERRUPT,
+            Pause.SIGNAL: self.signals.received is Pause.SIGNAL,
+            Pause.TIME_LIMIT: self.signals.minutes >= (train.max_minutes or math.inf),
+            Pause.STOP_AT: self.progress.step >= (train.stop_at or math.inf),
+        }
+        *is_set, overdue = self.context.any_rank([*flags.values(), self.checkpoints.is_overdue])
+        return next((pause for pause, flag in zip(flags, is_set, strict=True) if flag), None), overdue
+
+    def _is_due(self, every: int | Literal["epoch"], cursor_before: int) -> bool:
+        """Return whether something done at this interval follows the step just taken, as it does the last."""
+        progress, feed = self.progress, self.splits.train
+        if progress.step == self.length.steps or progress.cut_short:
+            return True
+        if every == "epoch":
+            return cursor_before // feed.epoch_size < progress.cursor // feed.epoch_size
+        return every > 0 and progress.step % every == 0
+
+    @property
+    def _early_stop_reason(self) -> str | None:
+        patience = self.config.train.patience
+        if patience and self.progress.validations_since_best >= patience:
+            return "patience"
+        return "callback" if self.progress.cut_short else None
+
+    @property
+    def _is_phase_over(self) -> bool:
+        return self.progress.step >= self.length.steps or self._early_stop_reason is not None
+
+    @property
+    def _is_last_phase(self) -> bool:
+        return self.progress.phase + 1 >= len(self.config.phases or ())
+
+    def _end_phase(self) -> None:
+        """Save the phase's last checkpoint. A run that skipped the second half of its steps has diverged."""
+        skipped, steps = self.progress.skipped_in_a_row, self.progress.step - self.progress.branched_at
+        if self._is_last_phase and skipped >= max(2, steps // 2):
+            raise Divergence(f"the last {skipped} steps were not finite")
+        self._save_checkpoint()
+        self.checkpoints.wait()
+
+    def _restart(self, restart: Restart) -> None:
+        """Start again from a checkpoint, after dropping all that holds the model, since two may not fit."""
+        del self.objective, self.splits, self.train_step, self.evaluator
+        del self.recorder, self.checkpoints, self.callbacks
+        gc.collect()
+        self._set_up(self._build_objective(restart.phase), self._checkpoint_at(restart.step), restart)
+
+    def _finish(self) -> Summary:
+        """Go back to the best weights, test them, judge the run, and export its models."""
+        progress, context = self.progress, self.context
+        if progress.best_step in (None, progress.step):
+            progress.best_step = progress.step
+        elif not self.checkpoints.load_best_weights():
+            progress.record_best(self.evaluator.validate())
+        context.barrier()
+
+        with context.watched():
+            test = self.evaluator.evaluate("test") if self.splits.test else Findings({})
+            predictions = test.predictions if self.splits.test else self.evaluator.predict_validation()
+        if test.figures:
+            self.recorder.log_evaluation(progress.step, "test", test)
+        reason = self._early_stop_reason if progress.step < self.length.steps else None
+        summary = replace(
+            self.recorder.summarize("finished", reason),
+            metrics=prefix_keys("valid", progress.best_metrics) | prefix_keys("test", test.figures),
+            details=prefix_keys("valid", progress.best_details) | prefix_keys("test", test.details),
+            spreads=prefix_keys("valid", progress.best_spreads) | prefix_keys("test", test.spreads),
+        )
+        summary = replace(summary, verdict=self._make_verdict(summary))
+
+        if context.is_rank_zero:
+            if self._export:
+                self._export(self._unsharded_objective(progress.best_step or 0), summary)
+            if predictions and not self.config.data.confidential:
+                write_table(self.folder.predictions_file, predictions)
+        context.barrier()
+        self.callbacks.call("after_finish", summary.metrics)
+        return summary
+
+    def _make_verdict(self, summary: Summary) -> Verdict:
+        """Score the baseline on all ranks, and let rank 0, which has the run's files, judge for all."""
+        objective, progress, feed = self.objective, self.progress, self.splits.train
+        with self.context.watched():
+            baseline = self.evaluator.evaluate_baseline(summary.metrics)
+        verdict = Verdict(
+            metric=objective.deciding_metric,
+            directions=objective.directions_of(key.rpartition("/")[2] for key in summary.metrics),
+            start=_drop_non_finite(prefix_keys("test", progress.start_test_metrics)),
+            last_phase_start=_drop_non_finite(prefix_keys("valid", progress.phase_start_metrics)),
+            baseline=_drop_non_finite({key: baseline[key] for key in baseline if key in summary.metrics}),
+            baseline_name=objective.baseline_name if baseline else None,
+            epochs=progress.cursor / feed.epoch_size,
+            data_name=objective.training_data_name,
+            sources=training_sources(objective.setup.corpus, feed, progress.cursor),
+            rounded_to=objective.rounded_to,
+        )
+        if self.context.is_rank_zero and self._judge:
+            verdict = self._judge(self.folder, replace(summary, verdict=verdict))
+        return validate_stored(Verdict, self.context.broadcast(asdict(verdict)), "the verdict")
+
+    def _unsharded_objective(self, step: int) -> Objective[Any, Any]:
+        """Return the objective with whole weights. Sharded ones are read lazily from a checkpoint."""
+        if not self.context.shards_weights:
+            return self.objective
+        objective = self._build_objective(self.progress.phase)
+        objective.take_weights(self._checkpoint_at(step).tensors("weights"))
+        return objective
+
+    def _record_failure(self, reason: str) -> None:
+        self.checkpoints.wait()
+        self.recorder.end(self.recorder.summarize("failed", reason))
+        self.context.agree_to_exit()
+
+    def _describe_divergence(self, evidence: Divergence) -> str:
+        last = self.checkpoints.last_good_path
+        return (
+            f"The run diverged at step {self.progress.step}: {evidence}. "
+            + (f"The last good checkpoint is {last}." if last else "There is no good checkpoint.")
+            + " Try a lower optim.lr, in a new run or with train.branch_from."
+        )
+
+
+def _drop_non_finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if math.isfinite(value)}

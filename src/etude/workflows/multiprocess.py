@@ -34,7 +34,7 @@ def broadcast_failure(world: DistributedContext) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if world.pulse.failure is None:
+        if world.heartbeat.failure is None:
             kind = (
                 "paused"
                 if isinstance(error, PausedEarly)
@@ -43,14 +43,14 @@ def broadcast_failure(world: DistributedContext) -> Iterator[None]:
                 else "other"
             )
             world.broadcast({"failure": kind, "text": str(error)})
-            world.part()
+            world.agree_to_exit()
         raise
 
 
 def receive_command(world: DistributedContext) -> Any:
     order = world.broadcast(None)
     if order and "failure" in order:
-        world.part()
+        world.agree_to_exit()
         raise _KINDS[order["failure"]](order["text"])
     return order
 
@@ -70,9 +70,9 @@ def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Itera
         world = stack.enter_context(
             join_torchrun("auto") if under_torchrun() else launch_local(tensor, "auto", WORKER)
         )
-        if world.size != tensor:
-            world.part()
-            raise ConfigError(f"--tensor {tensor}, but torchrun started {world.size} processes.")
+        if world.world_size != tensor:
+            world.agree_to_exit()
+            raise ConfigError(f"--tensor {tensor}, but torchrun started {world.world_size} processes.")
         source = world.broadcast({"verb": "serve", "model": model.source})["model"]
         if source != model.source:  # the run has saved again since the leader looked
             model = open_model(source)
@@ -102,11 +102,13 @@ def serve(name: str, world: DistributedContext, verbs: dict[str, Any]) -> None:
 def _split(model: Model, world: DistributedContext) -> Iterator[Model]:
     from etude.distributed.fsdp import ModelSharder
 
-    parallel = ParallelConfig(tensor=world.size)
+    parallel = ParallelConfig(tensor=world.world_size)
     with (
         pin_cores(world, None),
-        configure_torch(world.device, TrainConfig(), 1 if under_torchrun() else world.size, frugal=True),
+        configure_torch(
+            world.device, TrainConfig(), 1 if under_torchrun() else world.world_size, frugal=True
+        ),
     ):
-        meshes = world.arranged(parallel).meshes
+        meshes = world.with_meshes(parallel).meshes
         ModelSharder(model.network, parallel, meshes, world.device).split(repeated_blocks(model.network))
         yield replace(model, network=model.network.eval())

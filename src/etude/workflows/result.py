@@ -127,7 +127,7 @@ def result_of(
         trained=objective is not None,
         kind=objective.networks()["model"].kind if objective else None,
         objective=objective.setup.config.objective.name if objective else None,
-        split=world.meshes is not None,
+        split=world.shards_weights,
         confidential=objective is not None and objective.setup.config.data.confidential,
         stderrs={key: spread.stderr for key, spread in summary.spreads.items()},
         verdict=summary.verdict,

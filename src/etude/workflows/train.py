@@ -9,6 +9,7 @@ import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +40,10 @@ from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import History, MetricsFiles
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import Callback, build_callbacks
-from etude.training.microbatch import explaining_lack_of_memory
-from etude.training.phase import ExportHook, Surroundings, Training
+from etude.training.micro_batch_size import explain_out_of_memory
 from etude.training.signals import Signals
-from etude.training.trainer import Loop
-from etude.utils.files import PICTURES
+from etude.training.trainer import Trainer
+from etude.utils.files import PICTURES, atomic_folder
 from etude.utils.logging import MessageHandler, cancellable, confidential, log_to, logger, silenced
 from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary
@@ -54,7 +54,7 @@ from etude.workflows.result import RunResult, result_of
 def introduction(objective: Objective[Any, Any], folder: RunFolder, world: DistributedContext) -> str:
     config, architecture = objective.setup.config, objective.setup.architecture
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
-    layout = describe_layout(config.parallel, world.size)
+    layout = describe_layout(config.parallel, world.world_size)
     each = "rows of up to" if isinstance(objective.setup.corpus, RowDataset) else "x"
     unit = "frames" if architecture.audio else "tokens"
     return (
@@ -62,7 +62,7 @@ def introduction(objective: Objective[Any, Any], folder: RunFolder, world: Distr
         f"Data   {describe_data(objective)}\n"
         f"Model  {describe_model(objective)}\n"
         f"Steps  of {config.train.batch_size} {each} {config.data.seq_len} {unit} with {config.optim.name}, "
-        f"on {world.size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
+        f"on {world.world_size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
     )
 
 
@@ -137,12 +137,12 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
         stack.enter_context(confidential(is_confidential(config)))
         if under_torchrun():
             world = stack.enter_context(join_torchrun(config.train.device))
-            world.pulse.timeout = 60 * config.parallel.timeout_minutes
+            world.heartbeat.timeout = 60 * config.parallel.timeout_minutes
             started_by = {name for names in world.all_gather(find_launchers()) for name in names}
             if not world.is_rank_zero:
                 return follow(receive_command(world), world, call)
             with broadcast_failure(world):
-                folder, job = _open(recipe, call, early, stack, world.size, started_by)
+                folder, job = _open(recipe, call, early, stack, world.world_size, started_by)
         else:
             processes = _local_processes(config)
             folder, job = _open(recipe, call, early, stack, processes, find_launchers())
@@ -159,8 +159,8 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
         for each in reversed(loggers):
             stack.callback(each.close)
         stamps = ChangeDetector(job.materials.corpus.files_in_use(job.config.data))
-        on_export = ModelCard(folder, job.objective).write
-        return _run(job, folder, world, call, [*loggers, call.display], stamps.check, on_export)
+        export = partial(_export, folder, ModelCard(folder, job.objective))
+        return _run(job, folder, world, call, [*loggers, call.display], stamps.check, export)
 
 
 def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> RunResult:
@@ -231,37 +231,38 @@ def _run(
     call: Call,
     metric_loggers: Sequence[MetricLogger] = (),
     check_data: Callable[[], None] = lambda: None,
-    on_export: ExportHook = lambda name, folder, summary: None,
+    export: Callable[[Objective[Any, Any], Summary], None] | None = None,
 ) -> RunResult:
     config, start = job.config, job.start
-    world.pulse.timeout = 60 * config.parallel.timeout_minutes
-    world.pulse.remedy = " The same command continues from the last checkpoint."
-    world = world.arranged(config.parallel)
+    world.heartbeat.timeout = 60 * config.parallel.timeout_minutes
+    world.heartbeat.remedy = " The same command continues from the last checkpoint."
+    world = world.with_meshes(config.parallel)
     callbacks = build_callbacks(config, call.callbacks)
-    around = Surroundings(
-        folder,
-        world,
-        metric_loggers,
-        check_data,
-        on_export,
-        callbacks,
-        job.materials.objective,
-        judge_finished_run,
-    )
-    sharing = 1 if under_torchrun() else world.size
+    sharing = 1 if under_torchrun() else world.world_size
     with (
         confidential(config.data.confidential),
-        explaining_lack_of_memory(),
+        explain_out_of_memory(),
         pin_cores(world, config.train.threads),
-        configure_torch(world.device, config.train, sharing, frugal=world.meshes is not None),
+        configure_torch(world.device, config.train, sharing, frugal=world.shards_weights),
     ):
-        objective, restart = job.take_objective(), None
-        while True:
-            if config.phases:
-                logger.info(f"Phase {objective.setup.phase + 1} of {len(config.phases)}")
-            ending = Loop(Training(objective, start, around, restart), call.signals).run()
-            if isinstance(ending, Summary):
-                return result_of(folder, ending, world, objective)
-            start, restart = folder.checkpoints.at(ending.step), ending
-            objective = job.materials.objective(ending.phase)
-            gc.collect()  # the device may not hold two loops' networks
+        trainer = Trainer(
+            job.take_objective(),
+            start,
+            folder,
+            world,
+            call.signals,
+            job.materials.objective,
+            callbacks,
+            metric_loggers,
+            check_data,
+            judge_finished_run,
+            export,
+        )
+        return result_of(folder, trainer.fit(), world, trainer.objective)
+
+
+def _export(folder: RunFolder, card: ModelCard, objective: Objective[Any, Any], summary: Summary) -> None:
+    for name in objective.exports():
+        with atomic_folder(folder.path / name) as path:
+            objective.export(name, path)
+            card.write(name, path, summary)

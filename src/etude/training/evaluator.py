@@ -1,0 +1,195 @@
+"""Evaluation during a run: validation, the test and the baseline, and how much each source counts in them."""
+
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from etude.data.dataset import Dataset
+from etude.data.io.writers import to_json_line
+from etude.data.labelled.dataset import RowDataset
+from etude.data.sampler import Feed, Splits
+from etude.data.text.corpus import TextDataset
+from etude.distributed.parallelize import ParallelModel
+from etude.evaluation.options import Findings
+from etude.training.gradient_accumulation import HELD_OUT_STREAM, Forward, MicroBatcher, forward_micro_batch
+from etude.training.metrics import DeviceSums, Jackknife, combine_sources, prefix_keys
+from etude.training.micro_batch_size import MicroBatchSizer
+from etude.training.state import Carry, TrainState
+from etude.utils.logging import report_progress
+from etude.utils.summary import Source
+
+Split = Literal["valid", "test"]
+Predictions = list[Mapping[str, Any]]
+
+
+class Evaluator:
+    """Scores the model on held-out data. Every rank must make each call, and all get the same result.
+
+    `discard` frees what the training step holds, when memory has run out.
+    """
+
+    def __init__(
+        self,
+        model: ParallelModel,
+        state: TrainState,
+        splits: Splits[Any],
+        sizer: MicroBatchSizer,
+        discard: Callable[[], None],
+    ) -> None:
+        self._model, self._state, self._splits, self._sizer, self._discard = (
+            model,
+            state,
+            splits,
+            sizer,
+            discard,
+        )
+        self._objective, self._config = state.objective, state.config
+        self._progress, self._context = state.progress, state.context
+
+    @torch.no_grad()
+    def validate(self) -> Findings:
+        """Let the objective calibrate itself on the validation data, score that, and add what it examines."""
+        objective = self._objective
+        if objective.calibrates:
+            by_source, _ = self._score_split("valid", objective)
+            objective.calibrate(Jackknife.mix(by_source, self._source_weights("valid")).total.tallies)
+        scored = self.evaluate("valid")
+        with self._context.unwatched():
+            examined = self._model.call(objective.eval().examine)
+        objective.train()
+        # All ranks must choose the same best model, and one draw may fall differently on another machine.
+        metrics, details = self._context.broadcast([dict(examined.figures), dict(examined.details)])
+        metrics, details = {**scored.figures, **metrics}, {**scored.details, **details}
+        return examined._replace(figures=metrics, details=details, spreads=scored.spreads)
+
+    def evaluate(self, split: Split) -> Findings:
+        """Return a split's metrics and predictions. Several sources each get theirs, as `source/metric`."""
+        by_source, predictions = self._score_split(split, self._objective)
+        findings = combine_sources(self._objective, by_source, self._source_weights(split))
+        return findings._replace(predictions=predictions)
+
+    def predict_validation(self) -> Predictions:
+        """Return the predictions for all of the validation data, if the objective makes any."""
+        if not (self._splits.valid and self._objective.predicts):
+            return []
+        return self._score_split("valid", self._objective, in_full=True)[1]
+
+    @torch.no_grad()
+    def evaluate_baseline(self, model_keys: Collection[str]) -> dict[str, float]:
+        """Return the `valid/` and `test/` metrics of the objective's baseline, on the model's batches.
+
+        `model_keys` are the keys of the model's own metrics.
+        """
+        objective, metrics = self._objective, dict[str, float]()
+        for split in ("valid", "test"):
+            sources = getattr(self._splits, split)
+            if not (sources and objective.has_baseline):
+                continue
+            probe = objective.eval().collate([next(iter(sources.values()))[0]], [HELD_OUT_STREAM])
+            output = self._forward_baseline(probe.to(self._context.device))
+            objective.train()
+            if output is None:
+                continue
+            by_source, _ = self._score_split(split, self._forward_baseline)
+            found = combine_sources(objective, by_source, self._source_weights(split)).figures
+            # A sum of only some of the terms would pass for a loss that the model has to beat.
+            if any(f"{split}/{term}" in model_keys for term in probe.counts.keys() - output.terms.keys()):
+                found = {key: value for key, value in found.items() if key.rpartition("/")[2] != "loss"}
+            metrics |= prefix_keys(split, found)
+        return metrics
+
+    def _forward_baseline(self, batch: Any, carried: Any = None) -> Any:
+        # Called as `forward` is, since a user's loss may use weights of its own, and those may be sharded.
+        return self._model.call(self._objective.baseline_output, batch)
+
+    @torch.no_grad()
+    def _score_split(
+        self, split: Split, forward: Forward, in_full: bool = False
+    ) -> tuple[dict[str, Jackknife], Predictions]:
+        """Return each source's sums, and the predictions. Only validation stops at `eval.max_batches`."""
+        max_batches = self._config.eval.max_batches if split == "valid" and not in_full else None
+        by_source, predictions = dict[str, Jackknife](), Predictions()
+        self._objective.eval()
+        for name, examples in getattr(self._splits, split).items():
+            score = partial(self._score_source, forward, examples, max_batches)
+            by_source[name], local = self._sizer.retry_on_oom(self._progress.step + 0.5, score, self._discard)
+            if self._objective.predicts:
+                gathered = self._context.all_gather([(at, to_json_line(row)) for at, row in local.items()])
+                lines = {position: line for part in gathered for position, line in part}
+                predictions += [json.loads(lines[position]) for position in sorted(lines)]
+        self._model.reshard()
+        self._objective.train()
+        return by_source, predictions
+
+    def _score_source(
+        self, forward: Forward, examples: Sequence[Any], max_batches: int | None, micro_batch_size: int
+    ) -> tuple[Jackknife, dict[int, Any]]:
+        """Return one source's sums, and this rank's predictions by the example's position."""
+        objective, context, batch_size = self._objective, self._context, self._config.train.batch_size
+        order: Sequence[int] = range(len(examples))[: max_batches and max_batches * batch_size]
+        # Spreads are found between batches, and would be far too wide for rows that are sorted by label.
+        if objective.independent_rows:
+            shuffle = HELD_OUT_STREAM.fork("order")
+            order = [shuffle.permute(index, len(order)) for index in order]
+        starts = range(0, len(order), batch_size)
+        batcher = MicroBatcher(objective, context, batch_size)
+        carry = Carry(objective.initial_carry(), batch_size, context)
+        jackknife, predictions = Jackknife(), dict[int, Any]()
+        for done, start in enumerate(starts, 1):
+            positions, sums = order[start : start + batch_size], DeviceSums()
+            batch = batcher.split(examples, positions, micro_batch_size, HELD_OUT_STREAM)
+            for micro in batch.micro_batches:
+                output = forward_micro_batch(forward, self._state, micro, carry, sums)
+                predictions.update(zip((positions[row] for row in micro.rows), output.answers, strict=False))
+            carry.end_step(keep=True)
+            jackknife.add(replace(sums.all_reduce(context, batch.counts)[0], tokens=batch.tokens))
+            if forward is objective:  # a baseline runs no network, and is soon done
+                report_progress("Evaluating", done, len(starts))
+        return jackknife, predictions
+
+    def _source_weights(self, split: Split) -> Mapping[str, float] | None:
+        """Return the share of the tokens that each of a split's sources stands for, or None to pool them.
+
+        A score has to measure what training optimises, and the amounts that are held out do not follow the
+        mixture: a small source gives a larger part of itself. So sources count by their own weights if they
+        were given some, and else as they do in training.
+        """
+        sources, given = getattr(self._splits, split), getattr(self._config.data, split)
+        data = self._objective.setup.corpus
+        if (
+            not self._progress.weighs_sources
+            or len(sources) < 2
+            or not isinstance(data, TextDataset | RowDataset)
+        ):
+            return None
+        if isinstance(given, list) and len(given) == len(sources) and all(source.weight for source in given):
+            return {name: source.weight for name, source in zip(sources, given, strict=True)}
+        sizes = _source_sizes(data)
+        if not sources.keys() <= sizes.keys():
+            return None
+        if data.weights:
+            return dict(zip(sizes, data.weights, strict=True))
+        # Rows are held out in proportion already, and files that were named count by their own size.
+        return sizes if isinstance(data, TextDataset) and not isinstance(given, list) else None
+
+
+def training_sources(data: Dataset, feed: Feed[Any], position: int) -> dict[str, Source]:
+    """Return how often each source has been read by a position, or nothing if the feed does not tell."""
+    sizes, epochs = _source_sizes(data), position / feed.epoch_size
+    if len(feed.source_epochs) != len(sizes):
+        return {}
+    total, each = sum(sizes.values()), zip(sizes.items(), feed.source_epochs, strict=True)
+    return {name: Source(share=size / total, epochs=epochs * own) for (name, size), own in each}
+
+
+def _source_sizes(data: Dataset) -> dict[str, int]:
+    """Return the size of each training source, in tokens or in rows."""
+    if isinstance(data, TextDataset):
+        return {name: len(view) for name, view in data.train.items()}
+    if isinstance(data, RowDataset):
+        return {name: len(rows) for name, rows in data.splits["train"].items()}
+    return {}

@@ -1,0 +1,119 @@
+"""Gradient accumulation: split a global batch into each rank's micro-batches, and add up their gradients.
+
+An objective returns each loss term as a sum. Each is divided by its count in the whole global batch, which is
+known before the first forward pass, so the gradients do not depend on the micro-batch size or the layout.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from etude.data.sampler import Feed
+from etude.distributed.context import DistributedContext
+from etude.distributed.device import seed_generators
+from etude.distributed.parallelize import ParallelModel
+from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.training.metrics import DeviceSums, Stopwatch
+from etude.training.state import Carry, TrainState
+from etude.utils.rng import Stream
+
+HELD_OUT_STREAM = Stream(0).fork("held-out")  # the same draws at every evaluation, whatever the seed
+
+Forward = Callable[[Any, Tensors], Any]  # from a batch and what its rows carry, to an `Output`
+
+
+class MicroBatch(NamedTuple):
+    """The input of one forward pass. Filler, which keeps a rank in step with the others, has no rows."""
+
+    batch: Batch
+    rows: range  # of the global batch
+
+    @property
+    def weight(self) -> float:
+        return 1.0 if self.rows else 0.0
+
+
+class LocalBatch(NamedTuple):
+    """This rank's micro-batches, with the loss terms' counts and the tokens of the whole global batch."""
+
+    micro_batches: list[MicroBatch]
+    counts: Counter[str]
+    tokens: int
+
+
+class MicroBatcher:
+    """Collates global batches into micro-batches. Every rank gets equally many, with filler if need be."""
+
+    def __init__(self, objective: Objective[Any, Any], context: DistributedContext, batch_size: int) -> None:
+        self._objective, self._context, self._batch_size = objective, context, batch_size
+
+    def split(
+        self,
+        examples: Feed[Any] | Sequence[Any],
+        positions: Sequence[int],
+        micro_batch_size: int,
+        stream: Stream,
+        step: int | None = None,
+    ) -> LocalBatch:
+        """Return this rank's part of the examples at `positions`, for training `step` or for evaluation."""
+        objective, context = self._objective, self._context
+        own_rows = context.local_rows(self._batch_size)
+        most_rows = min(math.ceil(self._batch_size / context.data_parallel_size), len(positions))
+        micro_batches, tokens = [], 0
+        for start in range(own_rows.start, own_rows.start + most_rows, micro_batch_size):
+            rows = range(start, min(start + micro_batch_size, own_rows.stop, len(positions)))
+            chosen = [positions[row] for row in rows or [0]]
+            streams = [stream.fork("example", position) for position in chosen]
+            batch = objective.collate([examples[position] for position in chosen], streams)
+            passes = [batch] if step is None else objective.passes(batch, stream.fork("passes", step))
+            micro_batches += [MicroBatch(each, rows) for each in passes]
+            tokens += batch.tokens if rows else 0
+
+        weighted = [(micro.weight, objective.counts(micro.batch)) for micro in micro_batches]
+        names = sorted({name for _, counts in weighted for name in counts})
+        local = [sum(weight * counts.get(name, 0) for weight, counts in weighted) for name in names]
+        sums = context.all_reduce(context.count_once(torch.tensor([*local, tokens], dtype=torch.float64)))
+        return LocalBatch(
+            micro_batches, Counter(dict(zip(names, sums[:-1].tolist(), strict=True))), int(sums[-1])
+        )
+
+
+def accumulate_gradients(
+    model: ParallelModel, state: TrainState, batch: LocalBatch, carry: Carry, stopwatch: Stopwatch
+) -> DeviceSums:
+    """Run each micro-batch forward and backward, and return the sums of their loss terms and tallies."""
+    objective, context, sums = state.objective, state.context, DeviceSums()
+    scale = state.loss_scale.value * model.gradient_divisor
+    for index, micro in enumerate(batch.micro_batches):
+        # Dropout is a function of the step and the rows, not of what was drawn before.
+        noise = Stream(state.config.seed).fork("noise", state.progress.step + 1, micro.rows.start, index)
+        seed_generators(noise.key, context.device)
+        with model.gradient_sync(last=index == len(batch.micro_batches) - 1):
+            with stopwatch.on_device("forward"):
+                output = forward_micro_batch(model.module, state, micro, carry, sums)
+                factors = {
+                    name: micro.weight * scale * objective.weight_of(name) / (count or 1)
+                    for name, count in batch.counts.items()
+                }
+                loss = torch.stack([term * factors[name] for name, term in output.terms.items()]).sum()
+            context.tick()
+            with stopwatch.on_device("backward"):
+                loss.backward()
+    model.finish_backward()
+    return sums
+
+
+def forward_micro_batch(
+    forward: Forward, state: TrainState, micro: MicroBatch, carry: Carry, sums: DeviceSums
+) -> Output:
+    """Run one forward pass under autocast, and add its output to `sums` and `carry`."""
+    device = state.context.device
+    state.context.tick()
+    with torch.autocast(device.type, state.dtype, enabled=state.dtype != torch.float32):
+        output = forward(micro.batch.to(device), carry.read(micro.rows))
+    carry.propose(micro.rows, output.carried)
+    sums.add(output, micro.weight)
+    return output
