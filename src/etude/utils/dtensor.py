@@ -1,6 +1,6 @@
-"""Tensors that may be split over processes as DTensors. Any other is its own only piece.
+"""Helpers for tensors that may be sharded over ranks as DTensors. A plain tensor is its own only shard.
 
-DTensor takes a second to import, so it is known here by its attributes.
+DTensor takes a second to import, so it is recognised here by its attributes.
 """
 
 import math
@@ -15,48 +15,54 @@ Slices = tuple[slice, ...]
 
 
 def is_dtensor(tensor: Tensor) -> bool:
+    """Return whether the tensor is a DTensor."""
     return hasattr(tensor, "device_mesh")
 
 
 def is_sharded_along(axis_name: str, tensor: Any) -> bool:
-    cuts = _cuts(tensor.placements) if is_dtensor(tensor) else ()
-    return any(tensor.device_mesh.mesh_dim_names[axis] == axis_name for axis, _ in cuts)
+    """Return whether the tensor is sharded along the named axis of its device mesh."""
+    sharded = _sharded_dims(tensor.placements) if is_dtensor(tensor) else ()
+    return any(tensor.device_mesh.mesh_dim_names[axis] == axis_name for axis, _ in sharded)
 
 
 def local_shard(tensor: Any) -> Tensor:
-    """What this process holds. Gradients flow through it."""
+    """Return this rank's shard. Gradients flow through it."""
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def local_shards(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return this rank's shard of each tensor."""
     return [local_shard(tensor) for tensor in tensors]
 
 
 def local_slices(tensor: Any) -> Slices:
-    """Where this process's piece lies in the whole."""
+    """Return where this rank's shard lies in the whole tensor."""
     if is_dtensor(tensor):
         return slices_for_placements(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(slice(0, size) for size in tensor.shape)
 
 
 def slices_for_placements(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Slices:
-    """The mesh's last axis cuts first: sharding divides what tensor parallelism left to a process."""
+    """Return where this rank's shard would lie in a tensor of this shape and these placements.
+
+    The mesh's last axis is applied first: FSDP divides what tensor parallelism left to a rank.
+    """
     spans = [range(size) for size in shape]
-    for axis, dim in reversed(_cuts(placements)):
-        length, index = -(-len(spans[dim]) // mesh.size(axis)), mesh.get_local_rank(axis)
+    for axis, dim in reversed(_sharded_dims(placements)):
+        length, index = math.ceil(len(spans[dim]) / mesh.size(axis)), mesh.get_local_rank(axis)
         spans[dim] = spans[dim][index * length : (index + 1) * length]
     return tuple(slice(span.start, span.stop) for span in spans)
 
 
 def count_shards(tensor: Any) -> int:
-    """How many different pieces there are. Each is held by as many processes as any other."""
+    """Return how many different shards there are. Each is held by as many ranks as any other."""
     if not is_dtensor(tensor):
         return 1
-    return math.prod(tensor.device_mesh.size(axis) for axis, _ in _cuts(tensor.placements))
+    return math.prod(tensor.device_mesh.size(axis) for axis, _ in _sharded_dims(tensor.placements))
 
 
 def global_norms(values: Sequence[Tensor], like: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The norms of the tensors that `values` are pieces of. Every process must call this."""
+    """Return the whole tensors' norms, given shards laid out as in `like`. Every rank must call this."""
     norms = [value.norm() for value in values]
     if not any(map(is_dtensor, like)):
         return norms
@@ -67,18 +73,18 @@ def global_norms(values: Sequence[Tensor], like: Sequence[Tensor]) -> Sequence[T
 
 
 def gather_matrices(stack: Tensor, like: Any) -> Tensor:
-    """Complete the last two dimensions of `stack`, which holds pieces of tensors split as `like` is."""
+    """Gather the last two dimensions of `stack`, which holds shards of tensors laid out as `like` is."""
     if not is_dtensor(like):
         return stack
     rows, columns = local_slices(like)[-2:]
     whole = stack.new_zeros(*stack.shape[:-2], *like.shape[-2:])
     whole[..., rows, columns] = stack
-    for axis, dim in _cuts(like.placements):
+    for axis, dim in _sharded_dims(like.placements):
         if dim >= like.ndim - 2 and like.device_mesh.size(axis) > 1:
-            dist.all_reduce(whole, group=like.device_mesh.get_group(axis))  # pieces may be of any sizes
+            dist.all_reduce(whole, group=like.device_mesh.get_group(axis))  # shards may be of any sizes
     return whole
 
 
-def _cuts(placements: Sequence[Any]) -> list[tuple[int, int]]:
-    """Each axis of the mesh that cuts the tensor, and the dimension that it cuts."""
+def _sharded_dims(placements: Sequence[Any]) -> list[tuple[int, int]]:
+    """Return each axis of the mesh that shards the tensor, with the dimension that it shards."""
     return [(axis, placement.dim) for axis, placement in enumerate(placements) if hasattr(placement, "dim")]

@@ -1,10 +1,7 @@
-"""Writing files so that a kill at any instant leaves either the old state or the new one.
+"""Etude's own files: their names, their JSON and checksums, and how they are written.
 
-Checksums of files and of settings.
-
-The JSON that Etude stores.
-
-The files by which Etude knows its own folders.
+Writes are atomic, so a kill at any instant leaves either the old state or the new one. A user's file that is
+in the way is never deleted: it moves to NAME.kept.
 """
 
 import errno
@@ -16,7 +13,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +21,31 @@ from etude.errors import InputError
 
 _SCRATCH_SUFFIX = ".etude-partial"
 _IN_USE = (5, 32)  # Windows' codes for a file that is open, and for a folder that holds one
-_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 3)  # seconds
+_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3)  # seconds
 _CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
+
+# The files by which Etude knows its own folders.
+RECORD_FILE = "etude-run.json"  # in a run folder, and copied into each checkpoint
+SPLIT_FILE = "etude-split.safetensors"  # in a run folder
+MANIFEST = "manifest.json"  # in a checkpoint
+PREDICTIONS = "predictions.jsonl"  # in a finished run, if its objective makes any
+PICTURES = "pictures"  # in a run folder, if its objective draws any
+PICTURE_NAME = r"(?:initial|valid)-\w+-step-(\d+)\.png"
+HISTORY_FILE = "etude-history.jsonl"  # in a run folder
+REPORT = "report.html"  # in a run folder, sealed
+MODEL_CARD = "README.md"  # in a model's folder, sealed
+MEMORY_FILE = "etude-memory.json"  # in a run folder, once a micro-batch has been found to fit
+CACHE_TAG = "CACHEDIR.TAG"  # a convention that backup tools follow too
 
 
 @contextmanager
 def atomic_file(path: Path, writer: str = "") -> Iterator[Path]:
-    """Yield a scratch file that becomes `path` once it is complete and on disk. It replaces a file that was
-    there from the start; one that has appeared since is someone else's, and moves aside."""
-    scratch, was_there = _scratch_for(path, writer), path.exists()
+    """Yield a scratch file that becomes `path` once it is complete and on disk.
+
+    It replaces a file that was there from the start. One that has appeared since is someone else's and moves
+    aside, unless several processes are meant to write at once: each of those gives its own `writer` name.
+    """
+    scratch, was_there = _scratch_path(path, writer), path.exists()
     try:
         yield scratch
         sync(scratch)
@@ -44,13 +57,13 @@ def atomic_file(path: Path, writer: str = "") -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, writer: str = "") -> None:
-    """Several who may write at once each name themselves as a `writer`."""
+    """Write a UTF-8 file atomically. `writer` is as for `atomic_file`."""
     with atomic_file(path, writer) as scratch:
         scratch.write_bytes(text.encode())
 
 
 def write_files(folder: Path, files: Mapping[str, str]) -> None:
-    """Fill a folder that `atomic_folder` has yet to publish."""
+    """Write texts by file name, not atomically, as into the scratch folder of `atomic_folder`."""
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())
 
@@ -61,7 +74,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
     Of what `folder` held, only the files that the new one also has are lost.
     """
-    scratch = _scratch_for(folder)
+    scratch = _scratch_path(folder)
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
@@ -69,7 +82,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         for path in [*scratch.rglob("*"), scratch]:
             sync(path)
         remove_own(folder, lambda name: (scratch / name).exists())
-        _patiently(scratch.rename, folder)
+        _retry_while_in_use(scratch.rename, folder)
         sync(folder.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -77,10 +90,12 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def fill_empty_folder(folder: Path) -> Iterator[Path]:
-    """As `atomic_folder`, for an empty folder that must stay, such as a mount point. Its `config.json` comes
-    last, so that until then nothing takes it for a model."""
-    scratch, listing = _scratch_for(folder / "files"), _scratch_for(folder / "names")
-    _undo_filling(folder)
+    """Yield a scratch folder whose files move into an empty `folder` that must stay, such as a mount point.
+
+    `config.json` moves last, so that until then nothing takes the folder for a model.
+    """
+    scratch, listing = _scratch_path(folder / "files"), _scratch_path(folder / "names")
+    _undo_fill(folder)
     scratch.mkdir()
     try:
         yield scratch
@@ -89,73 +104,73 @@ def fill_empty_folder(folder: Path) -> Iterator[Path]:
         for path in (*paths, listing):
             sync(path)
         for path in paths:
-            _patiently(path.rename, folder / path.name)
+            _retry_while_in_use(path.rename, folder / path.name)
         sync(folder)
         listing.unlink()
     finally:
-        _undo_filling(folder)
+        _undo_fill(folder)
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether it holds nothing but what a killed `fill_empty_folder` left."""
-    left = _half_filled(folder)
+    """Return whether a folder holds nothing but what a killed `fill_empty_folder` left."""
+    left = _partly_moved(folder)
     return all(path in left or path.name.endswith(_SCRATCH_SUFFIX) for path in folder.iterdir())
 
 
-def _half_filled(folder: Path) -> list[Path]:
-    listing = _scratch_for(folder / "names")
+def _partly_moved(folder: Path) -> list[Path]:
+    listing = _scratch_path(folder / "names")
     names = listing.read_text(encoding="utf-8", errors="replace").split("\n") if listing.is_file() else []
     return [path for path in folder.iterdir() if path.name in names]
 
 
-def _undo_filling(folder: Path) -> None:
-    for path in _half_filled(folder):
+def _undo_fill(folder: Path) -> None:
+    for path in _partly_moved(folder):
         remove(path)
     remove_partial_files(folder)
 
 
 def remove_own(path: Path, is_own: Callable[[str], bool]) -> None:
-    """Files in a folder that are not ours, by their names from there, first move to NAME.kept beside it."""
+    """Delete a file or folder, but first move to NAME.kept the files whose relative names fail `is_own`."""
     inside = sorted(path.rglob("*")) if path.is_dir() and not path.is_symlink() else []
     names = [each.relative_to(path).as_posix() for each in inside if each.is_symlink() or not each.is_dir()]
-    kept = _aside(path)
+    kept = _free_kept_path(path)
     for name in names:
         if not (is_own(name) or _SCRATCH_SUFFIX in name):
             (kept / name).parent.mkdir(parents=True, exist_ok=True)
-            _patiently((path / name).rename, kept / name)
+            _retry_while_in_use((path / name).rename, kept / name)
     remove(path)
 
 
 def set_aside(path: Path) -> None:
     """Move a user's file out of the way, to NAME.kept."""
-    _patiently(path.rename, _aside(path))
+    _retry_while_in_use(path.rename, _free_kept_path(path))
 
 
-def _aside(path: Path) -> Path:
-    names = (f"{path.name}.kept{f'-{number}' * (number > 1)}" for number in count(1))
-    return next(place for name in names if not os.path.lexists(place := path.with_name(name)))
+def _free_kept_path(path: Path) -> Path:
+    names = chain([f"{path.name}.kept"], (f"{path.name}.kept-{number}" for number in count(2)))
+    return next(place for place in map(path.with_name, names) if not os.path.lexists(place))
 
 
 def remove(path: Path) -> None:
     """Delete a file or folder. A folder is renamed first, so none is ever seen half deleted."""
     if path.is_symlink() or not path.is_dir():
         with suppress(FileNotFoundError):
-            _patiently(path.unlink)
+            _retry_while_in_use(path.unlink)
         return
     doomed = path.with_name(f".{path.name}.old{_SCRATCH_SUFFIX}")
     shutil.rmtree(doomed, ignore_errors=True)
-    _patiently(path.rename, doomed)
-    _patiently(shutil.rmtree, doomed)
+    _retry_while_in_use(path.rename, doomed)
+    _retry_while_in_use(shutil.rmtree, doomed)
 
 
 def replace(source: Path, target: Path) -> None:
     """Move a file or folder. A file that is in its way goes at the same instant."""
-    _patiently(source.replace, target)
+    _retry_while_in_use(source.replace, target)
 
 
-def _patiently(change: Callable[..., object], *paths: Path) -> None:
+def _retry_while_in_use(change: Callable[..., object], *paths: Path) -> None:
     """Windows neither moves nor deletes what another program is reading, as a virus scanner reads all."""
-    for pause in (*_PAUSES, None):
+    for pause in (*_RETRY_SECONDS, None):
         try:
             change(*paths)
             return
@@ -175,21 +190,25 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:
+    """Return the path with a leading `~` expanded, if it names a known user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111  Path's raises for an unknown user
 
 
 def display_path(path: Path) -> str:
-    """The path as a user would type it from the working directory."""
+    """Return the path as a user would type it from the working directory."""
     path = path.absolute()
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _scratch_for(path: Path, writer: str = "") -> Path:
+def _scratch_path(path: Path, writer: str = "") -> Path:
     return path.with_name(f".{path.name}{writer}{_SCRATCH_SUFFIX}")
 
 
 def sync(path: Path) -> None:
-    """Windows opens no folder and syncs only what is open for writing, and some disks sync nothing."""
+    """Flush a file or folder to the disk, where that is possible.
+
+    Windows opens no folder and syncs only what is open for writing, and some disks sync nothing.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
@@ -202,24 +221,28 @@ def sync(path: Path) -> None:
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def value_digest(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def write_json(path: Path, value: Any, writer: str = "") -> None:
+    """Write a JSON file atomically. `writer` is as for `atomic_file`."""
     write_text(path, to_json(value), writer)
 
 
 def to_json(value: Any) -> str:
+    """Return a value as the indented JSON that Etude stores."""
     return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
 def to_json_safe(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Return the value with None for each NaN and infinity, which JSON lacks."""
     if isinstance(value, Mapping):
         return {key: to_json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -228,6 +251,7 @@ def to_json_safe(value: Any) -> Any:
 
 
 def read_json(path: Path, error: type[InputError] = InputError) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise `error` with the reason why it cannot be read."""
     try:
         if path.exists() and not path.is_file():  # a pipe or a device may never end
             raise error(f"{path} is not a file.")
@@ -242,47 +266,37 @@ def read_json(path: Path, error: type[InputError] = InputError) -> dict[str, Any
 
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The objects of a log, which may be missing, or have lines that a kill cut short."""
+    """Yield the objects of a log, which may be missing, or have lines that a kill cut short."""
     if path.is_file():
         with path.open("rb") as file:
             for line in file:
                 with suppress(ValueError, RecursionError):
-                    if isinstance(row := json.loads(line), dict):
+                    row = json.loads(line)
+                    if isinstance(row, dict):
                         yield row
 
 
-RECORD_FILE = "etude-run.json"  # in a run folder, and copied into each checkpoint
-SPLIT_FILE = "etude-split.safetensors"  # in a run folder
-MANIFEST = "manifest.json"  # in a checkpoint
-PREDICTIONS = "predictions.jsonl"  # in a finished run, if its objective makes any
-PICTURES = "pictures"  # in a run folder, if its objective draws any
-PICTURE_NAME = r"(?:initial|valid)-\w+-step-(\d+)\.png"
-HISTORY_FILE = "etude-history.jsonl"  # in a run folder
-REPORT = "report.html"  # in a run folder, sealed
-MODEL_CARD = "README.md"  # in a model's folder, sealed
-MEMORY_FILE = "etude-memory.json"  # in a run folder, once a micro-batch has been found to fit
-CACHE_TAG = "CACHEDIR.TAG"  # a convention that backup tools follow too
-
-
 def is_run_folder(folder: Path) -> bool:
+    """Return whether a folder is a run's. A checkpoint has a run's record too, but is not one."""
     return (folder / RECORD_FILE).is_file() and not (folder / MANIFEST).exists()
 
 
 def is_output_folder(folder: Path) -> bool:
-    """A run, a checkpoint or a cache: never part of a user's data."""
+    """Return whether a folder is a run, a checkpoint or a cache, and so never part of a user's data."""
     return (folder / RECORD_FILE).is_file() or (folder / CACHE_TAG).is_file()
 
 
 def seal(text: str) -> str:
-    """HTML or Markdown with a checksum in a last comment, for a file whose name a user's might have too."""
+    """Append a checksum comment to HTML or Markdown, to tell Etude's file from a user's of that name."""
     return f"{text}\n<!-- etude {hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
 
 
 def unseal(text: str) -> str:
+    """Return the text without the comment that `seal` added."""
     return text.rpartition("\n<!-- etude ")[0]
 
 
 def is_sealed(path: Path) -> bool:
-    """Whether Etude wrote it, and nobody has edited it since."""
+    """Return whether Etude wrote the file, and nobody has edited it since."""
     text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
     return text == seal(unseal(text))

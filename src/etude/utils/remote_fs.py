@@ -1,4 +1,4 @@
-"""An fsspec file system that fails soon, in a few kinds, and without quoting credentials."""
+"""Remote storage through fsspec, with a time limit, three kinds of error, and no credentials in messages."""
 
 import errno
 import threading
@@ -19,67 +19,71 @@ Info = dict[str, Any]
 ANSWER_SECONDS = 30.0
 _S3 = ("s3", "s3a")
 _WEB = ("http", "https")
-_WHOLE_OR_NOTHING = (*_S3, "gs", "gcs", "az", "abfs", "abfss", "hf", "memory")
+_ATOMIC_PROTOCOLS = (*_S3, "gs", "gcs", "az", "abfs", "abfss", "hf", "memory")
 _LISTED_AT_ONCE = (*_S3, "gs", "gcs", "hf")  # one request, or one series of pages, covers a whole tree
 _REMEDIES = dict.fromkeys(_S3, "pip install 'etude[s3]'") | dict.fromkeys(_WEB, "pip install aiohttp")
 
 
 class RemoteError(InputError):
-    """The store did not do what was asked."""
+    """The server did not do what was asked."""
 
 
 class NotFoundError(RemoteError):
-    """It answered that there is no such object."""
+    """The server answered that there is no such object."""
 
 
 class AccessDeniedError(RemoteError):
-    """It wants other credentials."""
+    """The server wants other credentials."""
 
 
 class UnreachableError(RemoteError):
-    """It gave no usable answer."""
+    """The server gave no usable answer."""
 
 
 class RemoteFS:
-    """`path` is the address as the file system spells it. Methods take paths of that kind."""
+    """A connection to the file system at a URL. `path` is that URL as fsspec spells it; methods take such."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
-        head = split_url(address)[0]
+    def __init__(self, url: str) -> None:
+        self.address = url
+        head = split_url(url)[0]
         self.protocol = head.rpartition("::")[2].partition("://")[0] or "file"
         self.on_web = self.protocol in _WEB
-        self._fs, self.path = self._soon(self._connect)
+        self._fs, self.path = self._with_timeout(self._connect)
 
-    def at(self, address: str) -> "RemoteFS":
-        """Another address on the same host, over the same connection."""
-        other, (head, path, tail) = copy(self), split_url(restore_credentials(address))
-        plain = address if self.protocol in _S3 else head.rpartition("::")[2] + path + tail * self.on_web
-        other.address, other.path = address, self._fs._strip_protocol(plain)
-        return self if address == self.address else other
+    def at(self, url: str) -> "RemoteFS":
+        """Return the file system at another URL on the same host, over the same connection."""
+        other, (head, path, tail) = copy(self), split_url(restore_credentials(url))
+        query = tail if self.on_web else ""
+        plain = url if self.protocol in _S3 else head.rpartition("::")[2] + path + query
+        other.address, other.path = url, self._fs._strip_protocol(plain)
+        return self if url == self.address else other
 
     def info(self, path: str) -> Info:
-        return self._soon(lambda: self._fs.info(path))
+        """Return fsspec's description of an object or folder."""
+        return self._with_timeout(lambda: self._fs.info(path))
 
     def read(self, path: str) -> bytes:
-        """Of a small object."""
+        """Return the content of a small object."""
         self._fs.invalidate_cache()
-        return self._soon(lambda: self._fs.cat_file(path))
+        return self._with_timeout(lambda: self._fs.cat_file(path))
 
     def below(self, folder: str) -> dict[str, Info]:
-        """All the objects in `folder`, however deep, by their names within it.
+        """Return all the objects in `folder`, however deep, by their names within it.
 
         A folder that cannot be listed is an error. fsspec's general `find` would take it for an empty one.
         """
         if self.protocol in _LISTED_AT_ONCE:
-            with self._explaining():
+            with self._translating_errors():
                 self._fs.invalidate_cache()
                 found = self._fs.find(folder, detail=True)
-            return _within(folder, {path: info for path, info in found.items() if not path.endswith("/")})
+            return _relative_to(
+                folder, {path: info for path, info in found.items() if not path.endswith("/")}
+            )
         found = self.walk(folder, lambda name: True)
         return {name: info for name, info in found.items() if info["type"] != "directory"}
 
     def walk(self, folder: str, enter: Callable[[str], bool]) -> dict[str, Info]:
-        """The objects and folders in `folder` by their names within it, and in each folder to `enter`."""
+        """Return the entries of `folder`, and of each subfolder that passes `enter`, by relative name."""
         self._fs.invalidate_cache()
         found = self._entries(folder)
         waiting = list(found)
@@ -96,47 +100,50 @@ class RemoteFS:
         return dict(sorted(found.items()))
 
     def _entries(self, folder: str) -> dict[str, Info]:
-        with self._explaining():
-            return _within(folder, {info["name"]: info for info in self._fs.ls(folder, detail=True)})
+        with self._translating_errors():
+            return _relative_to(folder, {info["name"]: info for info in self._fs.ls(folder, detail=True)})
 
     def download(self, path: str, target: Path) -> None:
+        """Copy an object to a local file."""
         target.parent.mkdir(parents=True, exist_ok=True)
-        with self._explaining():
+        with self._translating_errors():
             self._fs.get_file(path, str(target))
 
     def upload(self, source: Path, path: str) -> None:
-        """The object is at all times the old one or the new one."""
-        with self._explaining():
-            if self.protocol in _WHOLE_OR_NOTHING:
+        """Copy a local file atomically: the object is at all times the old one or the new one."""
+        with self._translating_errors():
+            if self.protocol in _ATOMIC_PROTOCOLS:
                 self._fs.put_file(str(source), path)
                 return
             self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            self._fs.put_file(str(source), _partial(path))
+            self._fs.put_file(str(source), _scratch_path(path))
             if self.protocol == "file":
-                sync(Path(_partial(path)))
-                replace(Path(_partial(path)), Path(path))  # on Windows, `mv` would copy over the old one
+                sync(Path(_scratch_path(path)))
+                replace(Path(_scratch_path(path)), Path(path))  # on Windows, `mv` would copy over the old one
             else:
-                self._fs.mv(_partial(path), path)
+                self._fs.mv(_scratch_path(path), path)
 
     def delete(self, path: str) -> None:
-        for each in [path] if self.protocol in _WHOLE_OR_NOTHING else [path, _partial(path)]:
-            with suppress(NotFoundError), self._explaining():
+        """Delete an object, if it exists, and what an interrupted upload of it left."""
+        for each in [path] if self.protocol in _ATOMIC_PROTOCOLS else [path, _scratch_path(path)]:
+            with suppress(NotFoundError), self._translating_errors():
                 self._fs.rm_file(each)
 
     def delete_if_empty(self, folder: str) -> None:
-        if self.protocol not in _WHOLE_OR_NOTHING:  # which have no folders
-            with suppress(RemoteError), self._explaining():
+        """Delete a folder, unless something is in it."""
+        if self.protocol not in _ATOMIC_PROTOCOLS:  # which have no folders
+            with suppress(RemoteError), self._translating_errors():
                 self._fs.rmdir(folder)
 
     def _connect(self) -> tuple[Any, str]:
         import fsspec
 
-        address = restore_credentials(self.address)
+        url = restore_credentials(self.address)
         if self.protocol not in fsspec.available_protocols():
             raise ConfigError(f"{self.address}: fsspec knows no protocol called {self.protocol}.")
         try:
-            options = self._options(address, fsspec.config.conf.get(self.protocol, {}))
-            plain = self.address if self.protocol in _S3 and "::" not in address else address
+            options = self._options(url, fsspec.config.conf.get(self.protocol, {}))
+            plain = self.address if self.protocol in _S3 and "::" not in url else url
             fs, path = fsspec.core.url_to_fs(plain, skip_instance_cache=True, **options)
         except ImportError as error:
             remedy = _REMEDIES.get(self.protocol, error)
@@ -145,29 +152,29 @@ class RemoteFS:
             fs.retries = 2  # each of which is several of botocore's
         return fs, path
 
-    def _options(self, address: str, configured: dict[str, Any]) -> dict[str, Any]:
-        """Under the user's own, in fsspec's configuration."""
-        if "::" in address:
+    def _options(self, url: str, configured: dict[str, Any]) -> dict[str, Any]:
+        """Return our defaults for the connection, which the user's own fsspec configuration overrides."""
+        if "::" in url:
             return {}
         if self.protocol in _S3:
             retries = {"retries": {"mode": "standard", "total_max_attempts": 3}}
-            login = dict(zip(("key", "secret"), parse_login(address) or (), strict=False))
+            login = dict(zip(("key", "secret"), parse_login(url) or (), strict=False))
             return {"config_kwargs": retries | configured.get("config_kwargs", {}), **login}
         if self.on_web:
             from aiohttp import ClientTimeout
 
             # aiohttp would cut off any download after five minutes, and respell a signature.
             client = {"timeout": ClientTimeout(None, sock_connect=10, sock_read=60), "trust_env": True}
-            return {"client_kwargs": client | configured.get("client_kwargs", {}), "encoded": "?" in address}
+            return {"client_kwargs": client | configured.get("client_kwargs", {}), "encoded": "?" in url}
         return {}
 
-    def _soon(self, ask: Callable[[], T]) -> T:
+    def _with_timeout(self, request: Callable[[], T]) -> T:
         """File systems have no time limit in common, and some have none."""
         answer = Future[T]()
 
         def run() -> None:
             try:
-                answer.set_result(ask())
+                answer.set_result(request())
             except Exception as error:
                 answer.set_exception(error)
 
@@ -178,11 +185,11 @@ class RemoteFS:
             raise UnreachableError(
                 f"{self.address} cannot be reached: no answer in {ANSWER_SECONDS:g} seconds."
             )
-        with self._explaining():
+        with self._translating_errors():
             return answer.result()
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except EtudeError:
@@ -190,20 +197,16 @@ class RemoteFS:
         except Exception as error:  # each file system raises its own client's errors
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            raise self._explained(error) from None
+            raise self._translate(error) from None
 
-    def _explained(self, error: BaseException) -> RemoteError:
+    def _translate(self, error: BaseException) -> RemoteError:
         # The web's file system reports every failure as a missing file, with the truth as its cause.
         cause = error.__cause__ if self.on_web and error.__cause__ else error
         status = getattr(cause, "status", None) or getattr(getattr(cause, "response", 0), "status_code", None)
         reason = redact(str(cause).strip().partition("\n")[0] or type(cause).__name__).rstrip(".")
         kind = type(cause).__name__
-        if (
-            isinstance(cause, PermissionError)
-            or status in (401, 403)
-            or "Credential" in kind
-            or "Auth" in kind
-        ):
+        is_denied = isinstance(cause, PermissionError) or status in (401, 403)
+        if is_denied or "Credential" in kind or "Auth" in kind:
             return AccessDeniedError(
                 f"{self.address} refused access: {reason}. "
                 "Check the credentials in the environment, or in fsspec's configuration."
@@ -215,13 +218,13 @@ class RemoteFS:
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether a name from a store stays inside the folder that it is joined to, on any system."""
+    """Return whether a name from a server stays inside the folder that it is joined to, on any system."""
     parts = name.replace("\\", "/").split("/")
     return not {"", ".", ".."} & set(parts) and "\0" not in name and not Path(name).anchor
 
 
-def _within(folder: str, found: dict[str, Info]) -> dict[str, Info]:
-    """A listing by names within `folder`. It may hold the folder itself, or on the web, links elsewhere."""
+def _relative_to(folder: str, found: dict[str, Info]) -> dict[str, Info]:
+    """Key a listing by names within `folder`. It may hold the folder itself, or on the web, outside links."""
     start = folder.rstrip("/") + "/" if folder else ""
     named = {
         path.removeprefix(start).rstrip("/"): info for path, info in found.items() if path.startswith(start)
@@ -229,6 +232,6 @@ def _within(folder: str, found: dict[str, Info]) -> dict[str, Info]:
     return {name: info for name, info in named.items() if name}
 
 
-def _partial(path: str) -> str:
+def _scratch_path(path: str) -> str:
     folder, _, name = path.rpartition("/")
     return f"{folder}/.{name}.etude-partial"

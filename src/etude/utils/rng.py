@@ -1,4 +1,4 @@
-"""Randomness as a function of a name, so that nothing has to be carried from step to step."""
+"""Keyed randomness: each draw is a function of a name, so no generator is carried from step to step."""
 
 import hashlib
 import random
@@ -25,17 +25,20 @@ class Stream:
     key: int
 
     def fork(self, *names: str | int) -> "Stream":
+        """Return the independent stream that has these names below this one."""
         path = "/".join(str(part) for part in (self.key, *names))
         return Stream(int.from_bytes(hashlib.blake2b(path.encode(), digest_size=8).digest()) >> 1)
 
     def generator(self) -> np.random.Generator:
+        """Return a new NumPy generator, which gives the same draws every time."""
         return np.random.Generator(np.random.SFC64(self.key))
 
     def below(self, bound: int) -> int:
+        """Return this stream's one integer in `range(bound)`."""
         return _mix(self.key) % bound
 
     def permute(self, index: int, size: int) -> int:
-        """Where a shuffle of `size` items sends `index`, in constant time and memory."""
+        """Return where a shuffle of `size` items sends `index`, in constant time and memory."""
         half = max(2, ((size - 1).bit_length() + 1) // 2)
         low_bits = (1 << half) - 1
         while True:  # a Feistel network permutes a power of four; walk on until back in range
@@ -47,7 +50,7 @@ class Stream:
                 return index
 
     def shuffled(self, labels: NDArray[np.uint64]) -> NDArray[np.intp]:
-        """An order of `labels` in which the rank of one against another ignores all the rest."""
+        """Return indices that shuffle `labels`. The order of any two does not depend on the others."""
         return np.argsort(_mix(labels ^ np.uint64(self.key)), kind="stable")
 
 
