@@ -81,7 +81,7 @@ class MirrorIndex:
     """As they were when this was made, and as its methods have changed them since."""
 
     def __init__(self, store: RemoteFS) -> None:
-        self._store, self.address = store, store.address
+        self._store, self.url = store, store.url
         self.run: str | None = None
         self.writer: str | None = None
         self.finished = False
@@ -148,7 +148,7 @@ class MirrorIndex:
     def _refuse(self, names: Iterable[str]) -> None:
         if foreign := sorted(set(names) - set(self.own)):
             raise MirrorError(
-                self.address,
+                self.url,
                 f"holds {foreign[0]}, which Etude did not write and would replace. Choose another address.",
             )
 
@@ -156,14 +156,14 @@ class MirrorIndex:
         try:
             index = json.loads(text)
             if index["format"] > FORMAT:
-                raise MirrorError(self.address, "was written by a later Etude. Upgrade to open it.")
+                raise MirrorError(self.url, "was written by a later Etude. Upgrade to open it.")
             self.run, self.writer, self.finished = str(index["run"]), index["writer"], bool(index["finished"])
             for name, entry in index["objects"].items():
                 if not is_plain_name(name):
-                    raise MirrorError(self.address, f"names a file outside the run in its {INDEX}: {name!r}.")
+                    raise MirrorError(self.url, f"names a file outside the run in its {INDEX}: {name!r}.")
                 self.own[name] = None if entry is None else (str(entry[0]), int(entry[1]))
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise MirrorError(self.address, f"has a damaged {INDEX}. Choose another address.") from None
+            raise MirrorError(self.url, f"has a damaged {INDEX}. Choose another address.") from None
 
     def _path(self, name: str) -> str:
         return f"{self._store.path.rstrip('/')}/{name}"

@@ -116,15 +116,15 @@ class Sender:
         if contents.run is None:
             contents.refuse_foreign(run_names(record))
         elif contents.run != run_id(record):
-            raise MirrorError(contents.address, "holds another run. Choose another address.")
+            raise MirrorError(contents.url, "holds another run. Choose another address.")
         elif self._began and contents.writer != self._writer:
-            raise MirrorError(contents.address, "has been taken over by another command for this run.")
+            raise MirrorError(contents.url, "has been taken over by another command for this run.")
         self._note_step(contents)
         if self.step not in (None, *self._sent) and (self.step or 0) > max(
             self._folder.checkpoints.steps(), default=-1
         ):
             raise MirrorAheadError(
-                contents.address, f"is ahead of this machine, at step {self.step:,}, and stays as it is."
+                contents.url, f"is ahead of this machine, at step {self.step:,}, and stays as it is."
             )
         if contents.writer != self._writer:
             contents.run, contents.writer = run_id(record), self._writer
@@ -242,10 +242,10 @@ class Receiver:
                 return None
             for name in self._names_under(*logs):
                 if not self._fetch(name, scratch):
-                    logger.warning(f"{contents.address}/{name} is missing or damaged, and is left out.")
+                    logger.warning(f"{contents.url}/{name} is missing or damaged, and is left out.")
             finished = contents.finished and steps[-1] == contents.steps()[-1]
             if finished and not all(self._fetch(name, scratch) for name in self._names_under(*results)):
-                logger.warning(f"the model in {contents.address} is damaged, and will be written again.")
+                logger.warning(f"the model in {contents.url} is damaged, and will be written again.")
                 finished = False
             # Cut off anywhere in this order, the folder is behind the mirror, and is restored again.
             checkpoints = [f"checkpoints/step-{step}" for step in steps]
@@ -268,7 +268,7 @@ class Receiver:
             pass
         self.damaged.update(names)
         logger.warning(
-            f"{contents.address}/checkpoints/step-{step} is damaged or incomplete, and is passed over."
+            f"{contents.url}/checkpoints/step-{step} is damaged or incomplete, and is passed over."
         )
         return False
 
@@ -280,12 +280,12 @@ class Receiver:
     def _require(self, names: list[str], scratch: Path) -> None:
         for name in names:
             if not self._fetch(name, scratch):
-                raise MirrorError(self._contents.address, f"has a damaged {name}. Choose another address.")
+                raise MirrorError(self._contents.url, f"has a damaged {name}. Choose another address.")
 
     def _fetch(self, name: str, scratch: Path) -> bool:
         """One without a checksum was being replaced, and is its old self or its new."""
         entry = self._contents.own[name]
-        report_progress(f"Fetching {self._contents.address}", 0, 0)
+        report_progress(f"Fetching {self._contents.url}", 0, 0)
         try:
             path = self._contents.download(name, scratch)
             if entry is None or file_digest(path) == entry[0]:

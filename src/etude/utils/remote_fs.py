@@ -44,7 +44,7 @@ class RemoteFS:
     """A connection to the file system at a URL. `path` is that URL as fsspec spells it; methods take such."""
 
     def __init__(self, url: str) -> None:
-        self.address = url
+        self.url = url
         head = split_url(url)[0]
         self.protocol = head.rpartition("::")[2].partition("://")[0] or "file"
         self.on_web = self.protocol in _WEB
@@ -55,8 +55,8 @@ class RemoteFS:
         other, (head, path, tail) = copy(self), split_url(restore_credentials(url))
         query = tail if self.on_web else ""
         plain = url if self.protocol in _S3 else head.rpartition("::")[2] + path + query
-        other.address, other.path = url, self._fs._strip_protocol(plain)
-        return self if url == self.address else other
+        other.url, other.path = url, self._fs._strip_protocol(plain)
+        return self if url == self.url else other
 
     def info(self, path: str) -> Info:
         """Return fsspec's description of an object or folder."""
@@ -138,16 +138,16 @@ class RemoteFS:
     def _connect(self) -> tuple[Any, str]:
         import fsspec
 
-        url = restore_credentials(self.address)
+        url = restore_credentials(self.url)
         if self.protocol not in fsspec.available_protocols():
-            raise ConfigError(f"{self.address}: fsspec knows no protocol called {self.protocol}.")
+            raise ConfigError(f"{self.url}: fsspec knows no protocol called {self.protocol}.")
         try:
             options = self._options(url, fsspec.config.conf.get(self.protocol, {}))
-            plain = self.address if self.protocol in _S3 and "::" not in url else url
+            plain = self.url if self.protocol in _S3 and "::" not in url else url
             fs, path = fsspec.core.url_to_fs(plain, skip_instance_cache=True, **options)
         except ImportError as error:
             remedy = _REMEDIES.get(self.protocol, error)
-            raise ConfigError(f"{self.address} needs a package that is not installed: {remedy}") from None
+            raise ConfigError(f"{self.url} needs a package that is not installed: {remedy}") from None
         if self.protocol in _S3:
             fs.retries = 2  # each of which is several of botocore's
         return fs, path
@@ -182,9 +182,7 @@ class RemoteFS:
         thread.start()
         thread.join(ANSWER_SECONDS)
         if not answer.done():
-            raise UnreachableError(
-                f"{self.address} cannot be reached: no answer in {ANSWER_SECONDS:g} seconds."
-            )
+            raise UnreachableError(f"{self.url} cannot be reached: no answer in {ANSWER_SECONDS:g} seconds.")
         with self._translating_errors():
             return answer.result()
 
@@ -208,13 +206,13 @@ class RemoteFS:
         is_denied = isinstance(cause, PermissionError) or status in (401, 403)
         if is_denied or "Credential" in kind or "Auth" in kind:
             return AccessDeniedError(
-                f"{self.address} refused access: {reason}. "
+                f"{self.url} refused access: {reason}. "
                 "Check the credentials in the environment, or in fsspec's configuration."
             )
         if isinstance(cause, FileNotFoundError | NotADirectoryError) or status == 404:
             why = f" ({reason})" if "bucket does not" in reason or "repository" in reason else ""
-            return NotFoundError(f"nothing found at {self.address}{why}.")
-        return UnreachableError(f"{self.address} cannot be reached: {reason}.")
+            return NotFoundError(f"nothing found at {self.url}{why}.")
+        return UnreachableError(f"{self.url} cannot be reached: {reason}.")
 
 
 def is_plain_name(name: str) -> bool:

@@ -82,7 +82,7 @@ def _list_remote(store: RemoteFS) -> _Listing:
         return _Listing(_objects(store, path, found), "")
     own = {_local_name(store, name): _object(store.path, info)}
     if not all(map(is_plain_name, own)):
-        raise DataError(f"{store.address} does not end in a file's name.")
+        raise DataError(f"{store.url} does not end in a file's name.")
     return _Listing(_completing(store, folder, [name], query) | own, _local_name(store, name))
 
 
@@ -125,7 +125,7 @@ def _visible(found: dict[str, Info], store: RemoteFS) -> dict[str, Info]:
 
 def _objects(store: RemoteFS, folder: str, found: dict[str, Info]) -> dict[str, _RemoteFile]:
     if not found:
-        raise NotFoundError(f"nothing found at {store.address}.")
+        raise NotFoundError(f"nothing found at {store.url}.")
     paths = {name: _joined(folder, name) for name in found}
     return {  # a page of links says nothing about the files
         _local_name(store, name): _object(path, store.info(path) if store.on_web else found[name])
@@ -327,7 +327,7 @@ def _folder_of(path: str, rest: str) -> str:
 
 def _tree(store: RemoteFS, listing: _Listing, cache: Cache) -> Path:
     """The copy of the listing's folder. It has that folder's name, which may be a label."""
-    head, path, tail = split_url(store.address)
+    head, path, tail = split_url(store.url)
     folder = _folder_of(path, listing.rest)
 
     def copy(name: str) -> Path:
@@ -336,7 +336,7 @@ def _tree(store: RemoteFS, listing: _Listing, cache: Cache) -> Path:
         )
 
     names = sorted(listing.objects)
-    copies = dict(zip(names, fetch_each(copy, names, f"Fetching {store.address}"), strict=True))
+    copies = dict(zip(names, fetch_each(copy, names, f"Fetching {store.url}"), strict=True))
     if names == [listing.rest]:
         return copies[listing.rest].parent
 
