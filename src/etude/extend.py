@@ -5,6 +5,7 @@ from etude.data.sampler import Continuous, Derived, Feed, Interrupted, Shuffled,
 from etude.data.text.masking import Masker
 from etude.data.text.packing import Passage
 from etude.evaluation.options import Findings
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, MaskedLM, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
@@ -38,6 +39,7 @@ __all__ = [
     "MaskedLM",
     "Masker",
     "Metric",
+    "ModelInput",
     "Network",
     "Objective",
     "Output",

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.hf.backend import HFModel
 from etude.hf.cloze_files import write_cloze
 from etude.hf.convert import export_tensors, their_layers
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
@@ -51,7 +50,7 @@ def write_lora(
     for name, rows in token_rows.items():
         tensors[f"{name}.token_adapter.trainable_tokens_delta"] = rows
     write_tensors(folder / _WEIGHTS, {_PREFIX + name: t._replace(dtype=dtype) for name, t in tensors.items()})
-    transposed = isinstance(network, HFModel) and any(is_transposed(layers[0]) for layers in adapted.values())
+    transposed = any(is_transposed(layers[0]) for layers in adapted.values())
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(network.kind),

@@ -60,7 +60,7 @@ class SavedModel(ABC):
 
     @abstractmethod
     def network(self, headless: bool = False) -> Network:
-        """Deferred, unless it is an adapter. If `headless`, a body will do."""
+        """Deferred, unless it runs on the transformers backend. If `headless`, a body will do."""
 
     def starting_config(self) -> dict[str, Any]:
         """For a run that starts from it: the config as the weights bear it out, with all that the run's

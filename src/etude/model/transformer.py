@@ -60,8 +60,6 @@ class Transformer(nn.Module):
         )
 
     # MOVING {
-    routings: list[RouterLosses] | None = None
-
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         first, *others = arguments
         if isinstance(first, ModelInput):
@@ -101,8 +99,6 @@ class Transformer(nn.Module):
                 aux_losses.append(losses)
         if aux_losses:
             report_aux_losses(self, aux_losses)
-            if self.routings is not None:  # MOVING
-                self.routings += aux_losses  # MOVING
         return ModelOutput(layers.final_norm(x), inputs.layout, aux_losses)
 
     def attention_context(

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -90,8 +90,6 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         super().__init__()
         self.setup = setup
         self.term_weights: dict[str, float] = {}  # 1 unless given
-        self.register_forward_pre_hook(Objective._ask_for_routings)
-        self.register_forward_hook(Objective._add_expert_terms)
 
     @cached_property
     def options(self) -> Any:
@@ -332,13 +330,9 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         frozen = {part for name in self.frozen for part in self.get_submodule(name).modules()}
         return ExpertTerms((part for part in self.modules() if part not in frozen), self.setup.config.model)
 
-    def _ask_for_routings(self, inputs: Any) -> None:
-        self._expert_terms.begin_pass()
-
-    def _add_expert_terms(self, inputs: Any, output: Output) -> Output:
-        terms, load = self._expert_terms.end_pass()
-        return (
-            output._replace(terms={**output.terms, **terms}, tallies={**output.tallies, **load})
-            if terms
-            else output
-        )
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """Run `forward`, and add the auxiliary losses of any experts that it ran."""
+        output, terms, load = self._expert_terms.run(partial(super().__call__, *arguments, **named))
+        if not terms:
+            return output
+        return output._replace(terms={**output.terms, **terms}, tallies={**output.tallies, **load})

@@ -1,15 +1,17 @@
 """The losses and figures that a network with experts adds to any objective's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from etude.config.schema import ModelConfig
-from etude.model.experts import RouterLosses
+from etude.model.backbone import collect_aux_losses
 from etude.model.transformer import Transformer
 from etude.utils.metrics import Direction
 
+T = TypeVar("T")
 LOAD = "expert_load"
 EXPERT_DIRECTIONS: dict[str, Direction] = {
     "balance_loss": "lower",
@@ -28,20 +30,18 @@ class ExpertTerms:
         weights = {"balance_loss": config.balance_weight, "z_loss": config.z_loss_weight}
         self.weights = weights if self._routed else {}
 
-    def begin_pass(self) -> None:
-        for transformer in self._routed:
-            transformer.routings = []
+    def run(self, forward: Callable[[], T]) -> tuple[T, dict[str, Tensor], dict[str, Tensor]]:
+        """Call `forward`, and return its result with the terms and the tallies of the routers that it ran.
 
-    def end_pass(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Terms, summed over the tokens and averaged over the layers; and the load, [layers, experts + 1]."""
-        routings = list[RouterLosses]()
-        for transformer in self._routed:
-            routings += transformer.routings or []
-            transformer.routings = None
-        if not routings:
-            return {}, {}
-        balance, z, load = map(torch.stack, zip(*routings, strict=True))
-        return {"balance_loss": balance.mean(), "z_loss": z.mean()}, {LOAD: load}
+        The terms are summed over the tokens and averaged over the layers. The load is [layers, experts + 1].
+        """
+        with collect_aux_losses(self._routed) as collected:
+            result = forward()
+        layers = [layer for transformer in self._routed for layer in collected[transformer]]
+        if not layers:
+            return result, {}, {}
+        balance, z, load = map(torch.stack, zip(*layers, strict=True))
+        return result, {"balance_loss": balance.mean(), "z_loss": z.mean()}, {LOAD: load}
 
 
 def load_figures(load: Tensor) -> dict[str, float]:

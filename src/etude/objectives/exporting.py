@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from etude.config.schema import BACKEND_FAMILY
 from etude.data.text.tokenizer import Tokenizer
-from etude.hf.backend import HFModel
 from etude.hf.convert import config_of
 from etude.hf.inheritance import with_inherited
 from etude.hf.model_folder import exported_tokenizer, write_model
@@ -23,7 +23,7 @@ def described(network: Network, saved: Mapping[str, Tensor]) -> dict[str, Any]:
     inherited = network.inheritance.inherited if network.inheritance else None
     return {
         "config": with_inherited(config_of(network, folded=False), inherited),
-        "adapted": isinstance(network, HFModel),
+        "adapted": network.architecture.family == BACKEND_FAMILY,
         "lora": network.lora and asdict(network.lora),
         "cloze": network.cloze and network.cloze.description(),
         "tensors": {name: saved_as[id(own)] for name, own in network.state_dict(keep_vars=True).items()},

@@ -14,7 +14,6 @@ from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import Passage, passage_splits, stream_splits
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.hf.backend import HFModel
 from etude.hf.convert import their_layers
 from etude.hf.families.registry import for_kind
 from etude.hf.pretrained import Pretrained
@@ -172,8 +171,7 @@ def _freeze_or_add_lora(
         targets=model.lora.targets,
         first_block=count_frozen_blocks(model.freeze, len(network.blocks)),
         trains_tables=grown,
-        fused_attention=not isinstance(network, HFModel)
-        and max(map(len, their_layers(network).values())) > 1,
+        fused_attention=max(map(len, their_layers(network).values())) > 1,
         base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
         token_ids=() if grown else token_ids,
     )

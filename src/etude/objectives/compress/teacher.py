@@ -23,7 +23,6 @@ from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Mixture, Shuffled, Splits
 from etude.data.text.packing import LazySequence
 from etude.errors import ConfigError, DataError
-from etude.hf.backend import HFModel
 from etude.inference.batching import rows_at_once
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout, select
@@ -96,7 +95,7 @@ def open_teacher(setup: Setup, headless: bool = False) -> FrozenModel:
 def check_attention(student: Network, teacher: Network) -> None:
     """Raise `ConfigError` unless the two networks' attention scores can be compared."""
     for network in (student, teacher):
-        if isinstance(network, HFModel) or network.architecture.positions == "relative":
+        if not network.capabilities.attention_scores:
             raise ConfigError(
                 "objective.attention_weight must be 0: this architecture does not give its scores."
             )
