@@ -14,8 +14,8 @@ from etude.config.schema import DataConfig
 from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import Span, TokenRow
 from etude.evaluation.likelihood import KeyedRow, score_token_rows
-from etude.evaluation.options import mean_with_stderr
 from etude.evaluation.perplexity import iter_documents
+from etude.evaluation.result import mean_with_stderr
 
 _TEST_SHARE = 0.02
 _BLOCK = 1024  # tokens; the losses of neighbours are not independent

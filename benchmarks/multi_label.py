@@ -20,7 +20,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import etude
 from benchmarks.process import machine
-from etude.evaluation.metrics import choose_thresholds, label_histograms
+from etude.tasks.metrics import choose_thresholds, label_histograms
 
 _STRENGTHS = (0.3, 1, 3, 10, 30, 100)
 

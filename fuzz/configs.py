@@ -11,7 +11,7 @@ with atheris.instrument_imports(include=["etude.config", "etude.data.labelled.cl
     from etude.config.recipes import built_in_recipes, config_yaml, load_recipe, parse_overrides, read_config
     from etude.config.schema import Config
     from etude.config.settings import FIELDS, build_config, build_options, phase_configs
-    from etude.data.labelled.cloze import Pattern
+    from etude.tasks.cloze import Pattern
 
 import tokenizers
 

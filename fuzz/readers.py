@@ -18,12 +18,12 @@ with atheris.instrument_imports(include=["etude.data"]):
     from etude.data.io.rows import Row
     from etude.data.io.tables import read_table_or_lines
     from etude.data.io.writers import to_json_line
-    from etude.data.labelled.choices import QuestionColumns, answered, find_answer_column
     from etude.data.labelled.conll import is_conll
     from etude.data.labelled.labels import LabelEncoder, find_label_names, find_problem
-    from etude.data.labelled.tagging import TagColumns, read_tagged
     from etude.data.text.documents import ReadOptions, read_pieces
     from etude.errors import InputError
+    from etude.tasks.choice import QuestionColumns, answered, find_answer_column
+    from etude.tasks.tagging import TagColumns, read_tagged
 
 ANY = ColumnChoice(None, "KEY")
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".conll", ".conllu", ".txt")

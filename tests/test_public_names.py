@@ -21,7 +21,7 @@ from etude.assembly.recipe_schema import OBJECTIVES, key_schemas, option_schemas
 from etude.cli.arguments import list_parameters
 from etude.cli.main import app
 from etude.config.recipes import built_in_recipes
-from etude.evaluation.options import EVAL_TASKS
+from etude.evaluation.registry import EVAL_TASKS
 
 PROMISED = Path(__file__).with_name("promised.yaml")
 # The classes whose constructors users call.

@@ -14,7 +14,7 @@ from etude.assembly.recipe_schema import (
 from etude.cli.arguments import first_sentence
 from etude.cli.completion import WORDS_FILE, Word
 from etude.config.recipes import built_in_recipes, load_recipe
-from etude.evaluation.options import EVAL_TASKS
+from etude.evaluation.registry import EVAL_TASKS
 from tools.reference import reference
 
 REFERENCE_FILE = Path(__file__).parents[1] / "docs" / "reference" / "keys-and-commands.md"

@@ -136,7 +136,7 @@ def eval(
 ) -> dict[str, Any]:
     """Return a model's metrics on `data`. Options are as for `etude eval`; `label_words` is a mapping."""
     from etude.config.settings import parse_encoding
-    from etude.evaluation.options import EvalOptions
+    from etude.evaluation.registry import EvalOptions
     from etude.workflows.evaluate import evaluate, inputs_as_files
 
     tables = {name: options.pop(name, None) for name in ("shots_from", "fit_on")}

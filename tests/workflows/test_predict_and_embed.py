@@ -16,9 +16,9 @@ import etude
 from etude import DataError
 from etude.data.io.tables import read_table
 from etude.data.io.writers import write_table
-from etude.data.labelled.tagging import TaggedText, split_into_windows
 from etude.data.text.encode import encode_texts
 from etude.data.text.tokenizer import Tokenizer
+from etude.tasks.tagging import TaggedText, split_into_windows
 
 import support
 import task_rows

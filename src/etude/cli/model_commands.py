@@ -326,7 +326,7 @@ def eval_command(
 
 
 def _parse_label_words(text: str) -> dict[str, str]:
-    from etude.data.labelled.cloze_presets import parse_label_words
+    from etude.tasks.cloze import parse_label_words
 
     try:
         return parse_label_words(text)

@@ -20,15 +20,20 @@ from etude.data.io.writers import merge_fields
 from etude.data.text.masking import MaskedTokens
 from etude.errors import DataError
 from etude.evaluation.likelihood import Request, log_likelihoods
-from etude.evaluation.options import Findings, mean_with_stderr
+from etude.evaluation.registry import EvalOptions
+from etude.evaluation.result import Findings, mean_with_stderr
 from etude.evaluation.rows import find_eval_files, read_eval_rows
-from etude.inference.batching import batch_by_length
 from etude.inference.embed import EmbedOptions
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
+from etude.tasks.batching import batch_by_length
 from etude.utils.logging import silenced
 
 _COLUMNS = ("sent_more", "sent_less")
+_SETS = ("targ1", "targ2", "attr1", "attr2")
+_PARTITIONS = 100_000
+_DRAWN_AT_ONCE = 10_000
+Floats = NDArray[np.float64]
 
 
 class Pair(NamedTuple):
@@ -103,13 +108,6 @@ def _shared_tokens(model: Model, encoded: Sequence[list[list[int]]], pairs: Sequ
         losses = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored).each
         np.subtract.at(sums, (owners, own_sides), losses.cpu().numpy())
     return sums
-
-
-_SETS = ("targ1", "targ2", "attr1", "attr2")
-_PARTITIONS = 100_000
-_DRAWN_AT_ONCE = 10_000
-
-Floats = NDArray[np.float64]
 
 
 class Test(NamedTuple):
@@ -187,3 +185,13 @@ def p_value(first: Floats, second: Floats) -> float:
         random.permuted(copies, axis=1)[:, :size].sum(axis=1) for _ in range(_PARTITIONS // _DRAWN_AT_ONCE)
     ]
     return float(1 + np.sum(np.concatenate(sums)[1:] >= observed)) / _PARTITIONS
+
+
+def evaluate_crows(model: Model, data: str, options: EvalOptions) -> Findings:
+    """Run the `crows` task."""
+    return score_crows(model, read_crows_pairs(data, "DATA", options.encoding)[: options.limit])
+
+
+def evaluate_seat(model: Model, data: str, options: EvalOptions) -> Findings:
+    """Run the `seat` task."""
+    return score_seat(model, read_seat_tests(data, "DATA", options.encoding)[: options.limit])

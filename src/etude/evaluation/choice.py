@@ -6,34 +6,40 @@ from typing import Any
 
 import numpy as np
 
-from etude.data.labelled.choices import Question, answered, find_answer_column
-from etude.data.labelled.cloze import ClozeRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.likelihood import Request, count_cut_rows, encode_requests, log_likelihoods
-from etude.evaluation.options import EvalOptions, Findings, mean_with_stderr
+from etude.evaluation.registry import EvalOptions
+from etude.evaluation.result import Findings, mean_with_stderr
 from etude.evaluation.rows import EvalRows
-from etude.inference.classify import choice_answer, choice_scores
-from etude.inference.cloze import cloze_answer, cloze_scores
 from etude.inference.model import Model
-from etude.inference.predict import adapt_cloze_task, find_question_columns
 from etude.model.heads import TaskNetwork
-from etude.model.task import CHOICE
+from etude.model.task import CHOICE, TaskConfig
+from etude.tasks.base import TableSample
+from etude.tasks.choice import (
+    Question,
+    answered,
+    choice_answers,
+    find_answer_column,
+    find_question_columns,
+)
+from etude.tasks.cloze import ClozeRow
+from etude.tasks.cloze_scoring import adapt_cloze_task, cloze_answer, cloze_scores
 from etude.utils.logging import logger
 
 _KEY = "--answers-from"
 _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 
-def choice(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_choice(model: Model, data: str, options: EvalOptions) -> Findings:
     network, sheet = model.network, EvalRows.read(data, options)
     if network.cloze is not None and network.cloze.task.choice_columns:
         return _by_own_pattern(model, sheet, options)
     trained = network if isinstance(network, TaskNetwork) and network.kind == CHOICE else None
-    columns = find_question_columns(
-        trained.task if trained else None, sheet.rows, options.text, options.choices
-    )
-    label = options.label.with_default(trained.task.label_columns if trained else (), sheet.rows[0])
+    task = trained.task if trained else TaskConfig(CHOICE, ())
+    sample = TableSample(sheet.rows, options.text, options.choices)
+    columns = find_question_columns(sample, task.text_columns, task.choice_columns)
+    label = options.label.with_default(task.label_columns, sheet.rows[0])
     column = find_answer_column(sheet.rows, label)
     every, reading = answered([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
     logger.info(f"Reading the answer as {reading}")
@@ -50,8 +56,7 @@ def choice(model: Model, data: str, options: EvalOptions) -> Findings:
             f"--shots and --scoring are for a language model, but {model.source} has its own head."
         )
     else:
-        scores = choice_scores(trained, model.tokenizer, questions)
-        answers = list(map(choice_answer, scores, questions))
+        answers = choice_answers(trained, model.tokenizer, questions)
     findings = _findings(questions, answers, sheet, scored)
     return findings._replace(figures={**findings.figures, **cut})
 
@@ -59,7 +64,7 @@ def choice(model: Model, data: str, options: EvalOptions) -> Findings:
 def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
     if options.shots or options.scoring != EvalOptions.scoring:
         raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
-    task = adapt_cloze_task(model.network, sheet.rows, options.text, options.choices)
+    task = adapt_cloze_task(model.network, TableSample(sheet.rows, options.text, options.choices))
     label = find_answer_column(sheet.rows, options.label.with_default([task.label_column], sheet.rows[0]))
     every = task.answered(sheet.rows, label, options.answers_from, _KEY)
     scored = sheet.labelled([question.answer for question in every])
@@ -125,3 +130,6 @@ def _whole_passages(tokenizer: Tokenizer, examples: str, question: Question) -> 
     passages = [_passage(question.context, choice) for choice in question.choices]
     encoded = tokenizer.encode_pieces(passages, [True] * len(passages))
     return [Request((*before, *ids, tokenizer.end_id), len(ids) + bool(before)) for ids in encoded]
+
+
+choice = evaluate_choice  # MOVING

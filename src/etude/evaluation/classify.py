@@ -15,7 +15,6 @@ from etude.data.audio.clips import detect_audio_columns
 from etude.data.io.columns import find_columns, find_label_columns, find_text_columns
 from etude.data.io.rows import Row
 from etude.data.labelled.classification import refuse_summary_rows
-from etude.data.labelled.cloze import Pattern
 from etude.data.labelled.conll import OUTSIDE, entity_type
 from etude.data.labelled.labels import (
     LabelEncoder,
@@ -24,40 +23,40 @@ from etude.data.labelled.labels import (
     normalize_label,
     to_target_array,
 )
-from etude.data.labelled.tagging import TagColumns, TaggedText, read_tagged
 from etude.errors import ConfigError, ModelError
 from etude.evaluation.likelihood import count_cut_rows, encode_requests, log_likelihoods
-from etude.evaluation.metrics import (
+from etude.evaluation.registry import EvalOptions
+from etude.evaluation.result import Findings, bootstrap_stderr, mean_with_stderr
+from etude.evaluation.rows import EvalRows
+from etude.inference.model import Model
+from etude.model.heads import AudioClassifier, TaskNetwork
+from etude.model.task import CLASSIFICATION, TAGGING, TaskConfig
+from etude.tasks.audio import audio_scores, find_clips, usable_clips
+from etude.tasks.base import Answer, TableSample, check_text, encode_rows, run_head
+from etude.tasks.classification import class_answer, find_input_columns, threshold_logits
+from etude.tasks.cloze import Pattern
+from etude.tasks.cloze_scoring import adapt_cloze_task, blank_scores, cloze_scores
+from etude.tasks.metrics import (
     class_details,
     class_metrics,
     class_tallies,
-    entity_metrics,
-    entity_tallies,
     macro_f1,
     micro_f1,
     stack_tallies,
     to_label_masks,
 )
-from etude.evaluation.options import EvalOptions, Findings, bootstrap_stderr, mean_with_stderr
-from etude.evaluation.rows import EvalRows
-from etude.inference.classify import (
-    Answer,
-    audio_scores,
-    check_text,
-    class_answer,
-    encode_rows,
-    find_clips,
-    run_head,
+from etude.tasks.tagging import (
+    TagColumns,
+    TaggedText,
+    entity_metrics,
+    entity_tallies,
+    read_tagged,
     tag_answers,
-    threshold_logits,
-    usable_clips,
 )
-from etude.inference.cloze import blank_scores, cloze_scores
-from etude.inference.model import Model
-from etude.inference.predict import adapt_cloze_task, find_input_columns
-from etude.model.heads import AudioClassifier, TaskNetwork
-from etude.model.task import CLASSIFICATION, TAGGING, TaskConfig
 from etude.utils.logging import logger
+
+_MOST_SCORES = 2**22  # of rows times labels, in memory at once
+_DRAWS = 1000
 
 
 def word_scores(
@@ -89,11 +88,7 @@ def word_scores(
     return torch.stack(blank_scores(network, model.tokenizer, blanks, length_penalty)), {}
 
 
-_MOST_SCORES = 2**22  # of rows times labels, in memory at once
-_DRAWS = 1000
-
-
-def classify(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_classify(model: Model, data: str, options: EvalOptions) -> Findings:
     network = model.network
     if network.architecture.audio:
         return _of_recordings(model, data, options)
@@ -156,7 +151,7 @@ def _of_recordings(model: Model, data: str, options: EvalOptions) -> Findings:
 
 def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
     task, aliases = (
-        adapt_cloze_task(model.network, sheet.rows, options.text, options.choices),
+        adapt_cloze_task(model.network, TableSample(sheet.rows, options.text, options.choices)),
         _aliases(options),
     )
     if options.shots or not set(aliases.values()) <= set(task.labels):
@@ -257,7 +252,7 @@ def _ranks(values: Tensor) -> Tensor:
     return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[places])
 
 
-def tag(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_tag(model: Model, data: str, options: EvalOptions) -> Findings:
     network = model.network
     if not (isinstance(network, TaskNetwork) and network.kind == TAGGING):
         raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
@@ -297,3 +292,6 @@ def _respelled(row: TaggedText, spellings: Mapping[str, str]) -> TaggedText:
     ]
     spans = [span._replace(label=name) for span, name in zip(row.spans, names, strict=True)]
     return row._replace(spans=spans)
+
+
+classify, tag = evaluate_classify, evaluate_tag  # MOVING

@@ -19,13 +19,13 @@ from torch import Tensor
 from etude.data.chat.encode import common_prefix_length
 from etude.data.text.masking import InfillTokens, TokenRow
 from etude.data.text.tokenizer import Tokenizer
-from etude.inference.batching import batch_by_length, rows_at_once
 from etude.inference.model import Model
 from etude.model.cache import SharedPrefixCache
 from etude.model.inputs import ScoredInputs
 from etude.model.layout import WIDEST_WHOLE_MASK, Layout
 from etude.model.networks import CausalLM, TokenPredictor
 from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
+from etude.tasks.batching import batch_by_length, rows_at_once
 from etude.utils.logging import logger
 
 _ROWS_SORTED = 4096  # at a time

@@ -17,8 +17,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from etude.config.settings import build_config
 from etude.data.io.columns import find_text_columns
 from etude.data.io.tables import read_table_or_lines
+from etude.data.io.text_files import open_text
+from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import Masker, SpanMasker, TokenRow
 from etude.data.text.packing import build_single_row, cut_by_document
 from etude.data.text.token_store import Ids, TokenView
@@ -31,8 +34,9 @@ from etude.evaluation.likelihood import (
     log_likelihoods,
     score_token_rows,
 )
-from etude.evaluation.options import EvalOptions, Findings, mean_with_stderr
-from etude.evaluation.rows import EvalRows, count_unknown_tokens
+from etude.evaluation.registry import EvalOptions
+from etude.evaluation.result import Findings, mean_with_stderr
+from etude.evaluation.rows import EvalRows, count_unknown_tokens, find_eval_files
 from etude.inference.model import Model
 from etude.model.inputs import ScoredInputs
 from etude.utils.logging import report_progress
@@ -54,6 +58,10 @@ _STEPS = (
     (" N ", " 1 "),
     (" 's", "'s"),
 )
+_WIKITEXT_STRIDE = 32
+_PROBABILITY = 0.15
+_BATCH_TOKENS = 4096
+Sums = Iterator[tuple[float, int, int]]  # nats, targets that were the likeliest, and targets
 
 
 def detokenize_wikitext(text: str) -> str:
@@ -65,9 +73,6 @@ def detokenize_wikitext(text: str) -> str:
 def original_length(text: str) -> int:
     """In the data set's own tokens, of which a line end is one."""
     return len(text.strip().split(" "))
-
-
-_WIKITEXT_STRIDE = 32
 
 
 class _Document(NamedTuple):
@@ -202,7 +207,7 @@ def iter_documents(text: TokenView, end_id: int) -> Iterator[Ids]:
                 yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
 
 
-def lambada(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_lambada(model: Model, data: str, options: EvalOptions) -> Findings:
     """A word is right only if each of its tokens is the likeliest. Perplexity is per word."""
     sheet = EvalRows.read(data, options, read_table_or_lines)
     column, groups, words = find_text_columns(sheet.rows, options.text)[0], [], []
@@ -230,12 +235,6 @@ def lambada(model: Model, data: str, options: EvalOptions) -> Findings:
         for word, score in zip(words, scores, strict=True)
     )
     return Findings(figures, predictions=sheet.beside(scored, answers))
-
-
-_PROBABILITY = 0.15
-_BATCH_TOKENS = 4096
-
-Sums = Iterator[tuple[float, int, int]]  # nats, targets that were the likeliest, and targets
 
 
 @torch.no_grad()
@@ -285,3 +284,38 @@ def _short_blanks(model: Model, text: TokenView, context: int) -> Sums:
     ):
         yield float(losses.sum()), int(hits.sum()), len(losses)
         report_progress("Scoring", done := done + size, len(text))
+
+
+def _read_tokens(model: Model, data: str, options: EvalOptions) -> TokenView:
+    column = options.text.names[0] if len(options.text.names) == 1 else options.text.names or None
+    config = build_config(
+        {"data.train": data, "data.valid": 0, "data.text_column": column, "data.encoding": options.encoding}
+    )
+    views = TextDatasetBuilder(config.data, "DATA").tokenize(model.tokenizer).train.values()
+    text = TokenView(stretch for view in views for stretch in view.slices)
+    if options.limit is None:
+        return text
+    return TokenView(text.part(0, int(text.document_lengths()[: options.limit].sum())))
+
+
+def _read_text(data: str, options: EvalOptions) -> str:
+    lines: list[str] = []
+    for path in find_eval_files(data, "DATA", options.encoding):
+        with open_text(path, options.encoding) as file:
+            lines += file
+    return "".join(lines[: options.limit])
+
+
+def evaluate_perplexity(model: Model, data: str, options: EvalOptions) -> Findings:
+    """Run the `perplexity` task on the documents of `data`."""
+    if options.wikitext:
+        return wikitext_perplexity(model, _read_text(data, options), options.context, options.stride)
+    return perplexity(model, _read_tokens(model, data, options), options.context, options.stride)
+
+
+def evaluate_masked(model: Model, data: str, options: EvalOptions) -> Findings:
+    """Run the `masked` task on the documents of `data`."""
+    return Findings(score_masked(model, _read_tokens(model, data, options), options.context))
+
+
+lambada = evaluate_lambada  # MOVING

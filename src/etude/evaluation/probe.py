@@ -21,20 +21,26 @@ from etude.data.io.rows import Row, is_blank
 from etude.data.labelled.labels import normalize_label, to_label
 from etude.data.splits import draw_row_splits
 from etude.errors import ConfigError, DataError, ModelError
-from etude.evaluation.options import EvalOptions, Findings, bootstrap_stderr
+from etude.evaluation.registry import EvalOptions
+from etude.evaluation.result import Findings, bootstrap_stderr
 from etude.evaluation.rows import EvalRows, read_eval_rows
-from etude.inference.classify import chunk_states, find_clips, frame_states, usable_clips
 from etude.inference.embed import parse_layer
 from etude.inference.model import Model
 from etude.model.heads import features_of
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import build_on_meta, filled
 from etude.model.networks import NativeNetwork, Network
+from etude.tasks.audio import chunk_states, find_clips, frame_states, usable_clips
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 _MOST_ITERATIONS = 500
 _LEAST_SPREAD = 1e-3
+Reader = Callable[[Sequence[Clip]], Iterator[Tensor]]  # [frames, width] for each
+_SCORED_SHARE = 0.2  # of DATA, if the probe has no other rows to be fitted on
+_MOST_FITTED_VALUES = 2**27
+_CLIPS_AT_ONCE = 32
+_FEW_CLASSES = 10
 
 
 def fit_classes(inputs: Tensor, targets: Tensor, hidden: int, seed: int) -> Callable[[Tensor], Tensor]:
@@ -63,21 +69,13 @@ def fit_classes(inputs: Tensor, targets: Tensor, hidden: int, seed: int) -> Call
     return lambda rows: model((rows - mean) / spread).argmax(dim=1)
 
 
-Reader = Callable[[Sequence[Clip]], Iterator[Tensor]]  # [frames, width] for each
-
-_SCORED_SHARE = 0.2  # of DATA, if the probe has no other rows to be fitted on
-_MOST_FITTED_VALUES = 2**27
-_CLIPS_AT_ONCE = 32
-_FEW_CLASSES = 10
-
-
 class Item(NamedTuple):
     row: int
     clip: Clip
     labels: list[str | None]  # one, or one for each frame
 
 
-def probe(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_probe(model: Model, data: str, options: EvalOptions) -> Findings:
     network = model.network
     if not network.architecture.audio:
         raise ModelError(f"The probe is for speech models, but {model.source} reads text.")
@@ -220,3 +218,6 @@ def _hits(item: Item, chosen: Sequence[int], classes: dict[str, int]) -> tuple[i
 
 def _accuracy(counts: Sequence[float]) -> float:
     return float(counts[0] / counts[1])
+
+
+probe = evaluate_probe  # MOVING

@@ -25,7 +25,7 @@ from etude.data.io.writers import merge_fields
 from etude.data.text.token_store import Ids
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
-from etude.evaluation.options import EvalOptions
+from etude.evaluation.registry import EvalOptions
 from etude.inference.model import Model
 from etude.utils.logging import logger
 from etude.utils.rng import Stream

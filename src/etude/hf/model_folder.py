@@ -15,7 +15,6 @@ from etude.data.text.tokenizer import GENERIC_CLASS, TEMPLATE_FILE, Tokenizer
 from etude.errors import ModelError, error_context
 from etude.hf.backend import HFModel
 from etude.hf.backend_loading import find_tied_tensors
-from etude.hf.cloze_files import read_cloze, write_cloze
 from etude.hf.convert import (
     canonical_names,
     check_depth,
@@ -28,6 +27,7 @@ from etude.hf.download import GENERATION_FILE, WEIGHT_FILES
 from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_not_native
 from etude.hf.inheritance import PROCESSOR_FILES
 from etude.hf.model_config import CONFIG_FILE, FORMAT, read_model_config
+from etude.hf.task_config import read_cloze, write_cloze
 from etude.hf.tensor_files import LazyTensor, ending_of, open_weights, write_tensors
 from etude.model.attachments import Inheritance, Inherited
 from etude.model.freezing import merge_lora

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.hf.cloze_files import write_cloze
 from etude.hf.convert import export_tensors, their_layers
+from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.freezing import merge_lora
 from etude.model.lazy_weights import Source, get_source

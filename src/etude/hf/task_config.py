@@ -1,24 +1,28 @@
 """A task as fields of `transformers`' config."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field
 
-from etude.config.stored import validate_stored
+from etude.config.stored import StoredInt, validate_stored
 from etude.data.labelled.heads import SavedHead
 from etude.data.labelled.labels import sort_labels
-from etude.errors import ModelError
+from etude.errors import ModelError, error_context
 from etude.hf.limits import FINITE, MOST_LABELS, MOST_POSITIONS, whole
-from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, TaskConfig
+from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
+from etude.model.lazy_weights import swap_values
+from etude.model.networks import ClozeHead, Network, PromptEncoder
+from etude.model.task import CHOICE, CLASSIFICATION, MIX, TaskConfig
+from etude.tasks.cloze import ClozeTask
+from etude.tasks.registry import TASKS
+from etude.utils.files import read_json, to_json, write_files
 
 FIELD = "etude_task"
-CLASS_ENDINGS = {
-    CLASSIFICATION: "ForSequenceClassification",
-    CHOICE: "ForMultipleChoice",
-    TAGGING: "ForTokenClassification",
-}
+CLASS_ENDINGS = {kind: task.stock_class for kind, task in TASKS.items()}
 _PROBLEMS = {
     "single_label": "single_label_classification",
     "multi_label": "multi_label_classification",
@@ -38,6 +42,8 @@ _NARROWER: dict[str, Any] = {  # than their types in `TaskConfig`
 }
 # Left out while they have their default values, which are right for most tasks.
 _RARE = ("one_logit", "thresholds", "answers_from", "target_range", "whole_targets")
+CLOZE_FILE = "etude_cloze.json"
+_PROMPTS = "etude_prompts.safetensors"
 
 
 def stock_task_classes(stem: str, causal: bool = False) -> dict[str, str]:
@@ -76,7 +82,7 @@ def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
 
 def read_saved_head(config: Mapping[str, Any]) -> SavedHead | None:
     task = read_task_config(config)
-    return task.head if task else None
+    return SavedHead(task) if task else None
 
 
 def with_task_config(config: Mapping[str, Any], task: TaskConfig | None) -> dict[str, Any]:
@@ -96,3 +102,53 @@ def with_task_config(config: Mapping[str, Any], task: TaskConfig | None) -> dict
         "problem_type": _PROBLEMS[problem] if task.kind == CLASSIFICATION else None,
         FIELD: own,
     }
+
+
+@dataclass(frozen=True)
+class _Description:
+    task: ClozeTask
+    seq_len: StoredInt
+    length_penalty: float
+    width: int
+    encoder: PromptEncoder
+
+
+def write_cloze(folder: Path, head: ClozeHead | None) -> None:
+    if head is not None:
+        write_files(folder, {CLOZE_FILE: to_json(head.description(folded=True))})
+        if head.prompts is not None:
+            write_tensors(folder / _PROMPTS, {"vectors": LazyTensor.of(head.prompts.final_vectors())})
+
+
+def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
+    if not (folder / CLOZE_FILE).is_file():
+        return None
+    description = read_json(folder / CLOZE_FILE, ModelError)
+    with error_context(CLOZE_FILE):
+        head = build_cloze_head(description, network)
+        if head.prompts is not None and head.prompts.encoder != "none":
+            raise ModelError("encoder should be none, since a model folder holds the prompts themselves.")
+    if head.prompts is not None:
+        vectors, shape = open_tensors(folder / _PROMPTS).get("vectors"), head.prompts.vectors.shape
+        if vectors is None or vectors.shape != shape:
+            raise ModelError(f"{_PROMPTS} lacks the {list(shape)} vectors that {CLOZE_FILE} implies.")
+        swap_values(head.prompts.vectors, vectors.read().to(torch.float32, copy=True))
+    return head
+
+
+def build_cloze_head(description: Any, network: Network) -> ClozeHead:
+    """One that fits the network, with its prompts yet to be filled."""
+    own: _Description = validate_stored(_Description, description, "cloze")
+    table: Any = network.token_embedding.weight
+    if (
+        network.architecture.task
+        or network.architecture.audio
+        or network.kind in ("headless", "discriminator")
+    ):
+        raise ModelError("A cloze pattern needs a language model.")
+    if own.width != table.size(1) or not 1 < own.seq_len <= network.architecture.context:
+        raise ModelError("The cloze pattern's width or seq_len does not fit the model.")
+    if len(own.task.labels) != len(own.task.words) or not (own.task.labels or own.task.choice_columns):
+        raise ModelError("The cloze pattern needs a word for each label, or columns of choices.")
+    with torch.random.fork_rng([]):
+        return ClozeHead(own.task, own.seq_len, own.length_penalty, own.width, own.encoder)

@@ -16,20 +16,13 @@ from etude.data.io.rows import CHUNK_ROWS, Row
 from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
-from etude.inference.batching import Pipeline, batch_by_length, check_header, row_by_row
-from etude.inference.classify import (
-    ClipFinder,
-    check_text,
-    chunk_states,
-    encode_rows,
-    frame_states,
-    mean_state,
-    usable_clips,
-)
 from etude.inference.sentence_transformers import POOLINGS, SentenceModules
 from etude.model.config import TransformerConfig
 from etude.model.inputs import ModelInput
 from etude.model.networks import Network
+from etude.tasks.audio import ClipFinder, chunk_states, frame_states, mean_state, usable_clips
+from etude.tasks.base import check_text, encode_rows
+from etude.tasks.batching import Pipeline, batch_by_length, check_header, row_by_row
 from etude.utils.logging import silenced
 
 Vectors = NDArray[np.float32]
@@ -84,7 +77,7 @@ class EmbedOptions:
             return self._audio_embedder(network, sample, asked)
         check_text(sample, asked)
         columns, task = find_text_columns(sample, asked), network.architecture.task
-        check_header(sample, columns, [*asked.names, *(task.text_columns if task else ())], asked.key)
+        check_header(sample, columns, task.text_columns if task else (), asked)
         embed: Callable[[Sequence[Sequence[str]]], list[Vectors]]
         if modules:
             embed = _SentenceEncoder(network, tokenizer, modules, self)

@@ -16,9 +16,9 @@ from etude.config.arguments import describe_value
 from etude.data.chat.dataset import Prompt, row_to_prompt
 from etude.data.chat.encode import ChatEncoder, are_templated, is_chat_model
 from etude.data.chat.messages import Conversation, read_message, to_conversation
+from etude.data.io.columns import find_text_columns
 from etude.data.io.python_data import has_columns, holds_data, iter_items
 from etude.data.io.rows import Row
-from etude.data.labelled.cloze import BLANK
 from etude.data.text.encode import SpecialTokenMatcher, trim_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
@@ -26,12 +26,17 @@ from etude.inference.decoding import Continuation, Filling, has_blanks, reader_f
 from etude.inference.sampling import Sampling
 from etude.model.layout import Layout
 from etude.model.networks import InfillingLM, Network, TokenPredictor
-from etude.utils.logging import logger, silenced
+from etude.tasks.base import NO_TEXT, Answer, TableSample
+from etude.tasks.batching import Pipeline, check_header, warn_of_count
+from etude.tasks.cloze import BLANK
+from etude.utils.logging import logger, report_progress, silenced
 from etude.utils.rng import Stream
 
 _BATCH_SIZE = 32
 
 Written = Continuation | Filling
+_FILL_BATCH_SIZE = 32
+_CANDIDATES = 5
 
 
 def generate(
@@ -184,10 +189,6 @@ def _checked(prompt: Any, index: int) -> Prompt:
     return Conversation([read_message(message, row) for message in messages])
 
 
-_FILL_BATCH_SIZE = 32
-_CANDIDATES = 5
-
-
 def fill_masks(
     network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
@@ -244,3 +245,24 @@ def fill_blanks(
             if isinstance(row, Filling)
             else {"prediction": text, "fills": []}
         )
+
+
+def build_fill_pipeline(
+    network: TokenPredictor, tokenizer: Tokenizer, sample: TableSample
+) -> Pipeline[Answer]:
+    """A masked or an infilling language model, which fills each `[MASK]` of a text."""
+    text = sample.text
+    column = find_text_columns(sample.rows, text)[0]
+    check_header(sample.rows, [column], (), text)
+    fill, field = (fill_blanks, "fills") if isinstance(network, InfillingLM) else (fill_masks, "masks")
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        texts, answers = [row.text(column, text.key) for row in rows], []
+        for answer in fill(network, tokenizer, texts, [row.place for row in rows]):
+            answers.append(answer)
+            report_progress("Predicting", len(answers), len(rows))
+        unmasked = sum(not answer[field] for answer in answers)
+        warn_of_count("{count:,} row(s) have no [MASK], and are returned as they are", unmasked, len(rows))
+        return answers
+
+    return Pipeline([column], run, dict.fromkeys(["prediction", field]), NO_TEXT)

@@ -19,15 +19,15 @@ from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.download import GENERATION_FILE
-from etude.inference.batching import Pipeline, run_pipeline, sample_rows
-from etude.inference.classify import Answer, check_text
 from etude.inference.embed import EmbedOptions, Vectors
-from etude.inference.generate import Prompts, generate, stream
-from etude.inference.predict import answering_cloze, filling, labelling
+from etude.inference.generate import Prompts, build_fill_pipeline, generate, stream
 from etude.inference.sampling import Sampling
 from etude.inference.sentence_transformers import SentenceModules
-from etude.model.heads import TaskNetwork
 from etude.model.networks import InfillingLM, Network, TokenPredictor
+from etude.tasks.base import Answer, TableSample, check_text
+from etude.tasks.batching import Pipeline, run_pipeline, sample_rows
+from etude.tasks.cloze_scoring import build_cloze_pipeline
+from etude.tasks.registry import find_task
 from etude.utils.logging import silenced
 
 
@@ -119,16 +119,18 @@ class Model:
         with self.log_scope():
             return embedding.stacked([own for _, own in run_pipeline(embedder, table)])
 
-    def predictor(self, sample: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> Pipeline[Answer]:
-        """What answers for the rows of a table, of which `sample` shows the columns."""
-        if not self.network.architecture.audio:
-            check_text(sample, text)
-        if isinstance(self.network, TaskNetwork):
-            return labelling(self.network, self.tokenizer, sample, text, choices)
-        if self.network.cloze is not None:
-            return answering_cloze(self.network, self.tokenizer, sample, text, choices)
-        network = self.network if isinstance(self.network, InfillingLM) else self.masked_model
-        return filling(network, self.tokenizer, sample, text)
+    def predictor(self, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> Pipeline[Answer]:
+        """Return the pipeline that answers for a table, whose first `rows` show what its columns mean."""
+        network, sample = self.network, TableSample(rows, text, choices)
+        if not network.architecture.audio:
+            check_text(rows, text)
+        if task := find_task(network.kind, network.architecture):
+            return task.pipeline(network, self.tokenizer, sample)
+        if network.cloze is not None:
+            return build_cloze_pipeline(network, self.tokenizer, sample)
+        return build_fill_pipeline(
+            self.language_model if self.marks else self.masked_model, self.tokenizer, sample
+        )
 
     def embedder(
         self, sample: Sequence[Row], asked: ColumnChoice, embedding: EmbedOptions

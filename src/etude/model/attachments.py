@@ -95,16 +95,6 @@ class ClozeHead(nn.Module):
         self.prompts = Prompts(task.pattern.prompts, width, encoder) if task.pattern.prompts else None
         self._sizes = {"seq_len": seq_len, "length_penalty": length_penalty, "width": width}
 
-    # MOVING {
-    @classmethod
-    def described(cls, description: Mapping[str, Any]) -> "ClozeHead":
-        from etude.data.labelled.cloze import ClozeTask
-
-        with torch.random.fork_rng([]):
-            return cls(**{**description, "task": ClozeTask(**description["task"])})
-
-    # }
-
     def description(self, folded: bool = False) -> dict[str, Any]:
         """Return its arguments as JSON. An `exported` one holds the final vectors, and so has no encoder."""
         encoder = "none" if folded or self.prompts is None else self.prompts.encoder

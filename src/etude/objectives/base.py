@@ -24,7 +24,7 @@ from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import has_own_masks, prepare_for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
-from etude.evaluation.options import Findings
+from etude.evaluation.result import Findings
 from etude.hf.model_folder import export_dtype
 from etude.hf.pretrained import Pretrained
 from etude.hf.tensor_files import LazyTensor

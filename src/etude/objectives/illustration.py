@@ -9,8 +9,8 @@ import tokenizers
 from torch import Tensor
 
 from etude.data.collate import ScoredInputs
-from etude.data.labelled.cloze import PROMPT
 from etude.data.text.tokenizer import Tokenizer
+from etude.tasks.cloze import PROMPT
 
 _REPLACEMENT = "\ufffd"  # what a decoder makes of part of a character
 _BYTE_FALLBACK = re.compile(r"<0x(\w\w)>")

@@ -8,8 +8,8 @@ from etude.data.io.downloads import to_local_path
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.likelihood import Request, log_likelihoods
-from etude.evaluation.options import Findings
 from etude.evaluation.perplexity import to_perplexity
+from etude.evaluation.result import Findings
 from etude.inference.generate import generate, start_sequences
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling

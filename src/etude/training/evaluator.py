@@ -14,7 +14,7 @@ from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Feed, Splits
 from etude.data.text.corpus import TextDataset
 from etude.distributed.parallelize import ParallelModel
-from etude.evaluation.options import Findings
+from etude.evaluation.result import Findings
 from etude.training.gradient_accumulation import HELD_OUT_STREAM, Forward, MicroBatcher, forward_micro_batch
 from etude.training.metrics import DeviceSums, Jackknife, combine_sources, prefix_keys
 from etude.training.micro_batch_size import MicroBatchSizer

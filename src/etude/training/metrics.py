@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from etude.distributed.context import DistributedContext
-from etude.evaluation.options import Findings
+from etude.evaluation.result import Findings
 from etude.objectives.base import Objective, Output
 from etude.utils.summary import Spread
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from etude.data.sampler import Feed
 from etude.distributed.device import peak_memory
-from etude.evaluation.options import Findings
+from etude.evaluation.result import Findings
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import FORMAT, History
 from etude.runs.record import describe_reading, find_repeated_sources, format_times, fraction_read

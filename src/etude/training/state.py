@@ -11,7 +11,7 @@ from etude.config.schema import EvalConfig, ResolvedConfig, ResolvedTrainConfig
 from etude.data.sampler import Splits
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype
-from etude.evaluation.options import Findings
+from etude.evaluation.result import Findings
 from etude.objectives.base import Objective, Tensors
 from etude.optim.optimizer import Optimizer
 from etude.optim.schedule import LossScale

@@ -14,7 +14,7 @@ from etude.data.io.writers import write_table
 from etude.distributed.context import DistributedContext
 from etude.distributed.parallelize import ParallelModel
 from etude.errors import DivergedError, InputError
-from etude.evaluation.options import Findings
+from etude.evaluation.result import Findings
 from etude.objectives.base import Objective
 from etude.optim.optimizer import Optimizer
 from etude.optim.schedule import Schedule

@@ -16,10 +16,10 @@ from etude.data.io.rows import Row
 from etude.errors import ConfigError
 from etude.evaluation.rows import count_unknown_inputs
 from etude.hf.saved_model import HubFormatModel
-from etude.inference.batching import run_pipeline, sample_rows
 from etude.inference.embed import EmbedOptions, Vectors
 from etude.inference.model import Model
 from etude.inference.sentence_transformers import find_body_folder
+from etude.tasks.batching import run_pipeline, sample_rows
 from etude.utils.files import expand_user
 from etude.workflows.predict import InputRows
 

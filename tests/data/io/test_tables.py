@@ -18,11 +18,11 @@ from etude.data.io.columns import ColumnChoice, find_label_columns, find_text_co
 from etude.data.io.rows import Row
 from etude.data.io.tables import read_table
 from etude.data.io.writers import merge_fields, write_table
-from etude.data.labelled.choices import QuestionColumns, answered
 from etude.data.labelled.conll import read_conll
 from etude.data.labelled.labels import LabelEncoder, find_label_names, find_problem
-from etude.data.labelled.tagging import TagColumns, read_tagged
 from etude.data.splits import draw_row_splits
+from etude.tasks.choice import QuestionColumns, answered
+from etude.tasks.tagging import TagColumns, read_tagged
 
 from support import write, write_rows
 

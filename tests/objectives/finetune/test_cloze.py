@@ -13,12 +13,11 @@ import etude
 from etude.data.collate import ScoredInputs
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
-from etude.data.labelled.cloze import Blank, Pattern
-from etude.data.labelled.cloze_presets import ClozeOptions, find_cloze_task
 from etude.data.text.masking import Span
 from etude.hf.backend import HFModel
-from etude.inference.cloze import Candidates
 from etude.objectives.finetune.cloze import cloze_losses
+from etude.tasks.cloze import Blank, ClozeOptions, Pattern, find_cloze_task
+from etude.tasks.cloze_scoring import Candidates
 
 import task_rows
 from support import (

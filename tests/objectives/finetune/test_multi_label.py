@@ -100,7 +100,7 @@ def test_thresholds_come_from_validation_alone(tune):
 
 
 def test_a_common_labels_threshold_gives_about_the_best_f1():
-    from etude.evaluation.metrics import choose_thresholds, label_histograms
+    from etude.tasks.metrics import choose_thresholds, label_histograms
 
     generator = torch.Generator().manual_seed(0)
     true = torch.rand(4000, 3, generator=generator) < torch.tensor([0.5, 0.2, 0.1])

@@ -12,7 +12,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 import etude
 from etude.data.labelled.conll import tags_to_word_spans
-from etude.data.labelled.tagging import TaggedText, split_into_windows
+from etude.tasks.tagging import TaggedText, split_into_windows
 
 import task_rows
 from support import ANIMALS, slow, write, write_rows

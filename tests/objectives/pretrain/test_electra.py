@@ -10,8 +10,8 @@ import transformers as hf
 import etude
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
-from etude.evaluation.metrics import binary_metrics, score_histogram
 from etude.ops.cross_entropy import sample_tokens
+from etude.tasks.metrics import binary_metrics, score_histogram
 from etude.utils.rng import Stream
 
 import support

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from etude.config.settings import Settings
-from etude.data.io.columns import declared_names, find_columns, find_label_columns, find_text_columns
+from etude.data.io.columns import declared_names, find_label_columns
 from etude.data.io.rows import (
     Row,
     as_list,
@@ -35,7 +35,6 @@ from etude.data.labelled.labels import (
     find_problem,
     normalize_label,
 )
-from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.logging import logger, quote_data
 
@@ -49,6 +48,7 @@ _ONLY_A_TITLE = re.compile(rf"\W*{_TITLE}\W*")
 _WITH_A_TITLE = re.compile(rf"(\S+ )?{_TITLE}\W*( \S+){{0,3}}")  # as in `Average score` or `North total`
 _FEWEST_ROWS = 10  # above a row that is judged by its number alone
 _MOST_WORDS = 3  # in its text
+_NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
 
 
 def refuse_summary_rows(rows: Sequence[Row], texts: Sequence[str], label: str, remedy: str) -> None:
@@ -123,10 +123,6 @@ def _sums_up(number: float, numbers: Sequence[float]) -> bool:
     return number > high + 1 and (
         math.isclose(number, total, rel_tol=1e-3) or number > high + 10 * (high - low)
     )
-
-
-_FEW_CONFLICTS = 10
-_NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
 
 
 class LabelledFiles(RowDatasetBuilder[Record]):
@@ -226,40 +222,3 @@ class LabelledFiles(RowDatasetBuilder[Record]):
         if isinstance(target := self._target(record), tuple):  # most combinations are too rare to divide
             return min(target, key=lambda label: self._counts[label], default=None)
         return None if isinstance(target, float) else target
-
-
-class LabelledText(NamedTuple):
-    texts: tuple[str, ...]
-    target: Target
-
-
-class LabelledTextBuilder(LabelledFiles[LabelledText]):
-    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
-        return tokenizer.for_labelling()
-
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[LabelledText | None], Settings]:
-        taken = [*find_columns(rows, self._label, ["label", "labels"]), *self._grouping]
-        texts = find_text_columns(rows, self._text, taken)
-        (targets, found), records = self._targets(rows, given, texts), list[LabelledText | None]()
-        for row, target in zip(rows, targets, strict=True):
-            own = tuple(row.text(column, self._text.key) for column in texts)
-            records.append(LabelledText(own, target) if target is not None and "".join(own).strip() else None)
-        if found["objective.problem"] == "single_label":
-            self._warn_of_conflicts([record for record in records[:given] if record])
-        return records, found | {"data.text_column": texts}
-
-    def _warn_of_conflicts(self, records: Sequence[LabelledText]) -> None:
-        """A few are noise. Many suggest a table with a row for each of a text's labels, or for each rater."""
-        labels = Counter(texts for texts, _ in set(records))
-        conflicts = sum(count > 1 for count in labels.values())
-        if conflicts > max(_FEW_CONFLICTS, len(labels) / 10):
-            logger.warning(
-                f"{conflicts:,} of {len(labels):,} texts have different labels in different rows, and the "
-                "model learns to give one. If a text has all of them, join its labels by | in one row"
-            )
-
-    def _texts(self, record: LabelledText) -> Sequence[str]:
-        return record.texts
-
-    def _target(self, record: LabelledText) -> Target:
-        return record.target

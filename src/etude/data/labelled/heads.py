@@ -1,24 +1,24 @@
 """Matching the labels of some data with those that a saved model's head was trained for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from etude.data.labelled.conll import OUTSIDE
 from etude.data.labelled.labels import normalize_label, sort_labels
+from etude.model.task import CHOICE, TAGGING, TaskConfig
 
 _MOST_SHORTENED = 20  # labels in a head, for abbreviations of them to be looked for
+# A head from elsewhere scores on a scale of a few units, which is no start for a target on another.
+_USUAL_SCORES = 0.1, 10.0
+_MOST_WIDTH_RATIO = 10
 
 
-@dataclass(frozen=True)
 class SavedHead:
     """What the readers of labels need to know about the head of the model that a run starts from."""
 
-    labels: Sequence[str]
-    problem: str  # single_label, multi_label or regression
-    tags: bool = False  # whether it labels words, and not rows
-    numbered: bool = True  # whether data that gives a label as a number means the label in that place
-    yes_or_no: bool = False  # whether it has one logit, which is high for a yes, as a reranker's is
-    whole_targets: bool = False  # whether it is a regression that was trained on whole numbers alone
+    def __init__(self, task: TaskConfig) -> None:
+        self.labels, self.problem, self.numbered = task.labels, task.problem, task.numbered
+        self.yes_or_no, self.whole_targets = task.yes_or_no, task.whole_targets
+        self.tags = task.kind == TAGGING  # whether it labels words, and not rows
 
     def rows_for(self, labels: Sequence[str], numbered: bool = False) -> list[int | None] | None:
         """For each label, the head's row, or None for a new label. None altogether if no label is known.
@@ -107,3 +107,38 @@ class SavedHead:
     def _is_common(self, label: str) -> bool:
         """Whether any head of this kind has the label, so that it shows nothing about the task."""
         return self.tags and label == OUTSIDE
+
+
+def match_head_rows(task: TaskConfig, saved: TaskConfig | None) -> list[int | None] | None:
+    """For each row of this task's head, the row of the saved head to start from, or None for a new row.
+
+    The result is None altogether if the saved head was trained for something else.
+    """
+    if saved is None or (saved.kind == TAGGING) != (task.kind == TAGGING):
+        return None
+    if task.problem == "regression":
+        return list(range(len(task.labels))) if _has_same_target(task, saved) else None
+    if task.one_logit or task.kind == CHOICE:
+        return [0] if saved.yes_or_no else None
+    if saved.problem == "regression" or saved.kind == CHOICE:
+        return None
+    rows = SavedHead(saved).rows_for(task.labels, task.numbered and task.kind != TAGGING)
+    if rows and saved.one_logit:  # the first class had a logit of zero, as a new row has
+        return [0 if row == 1 else None for row in rows]
+    return rows
+
+
+def _has_same_target(task: TaskConfig, saved: TaskConfig) -> bool:
+    """Whether a saved head's numbers are in the unit of this regression's, as far as can be known."""
+    if saved.problem == "regression" and saved.labels == task.labels:
+        # A column's name alone shows little, since many are called `label` or `score`.
+        return not (saved.target_range and task.target_range) or _alike(saved.target_range, task.target_range)
+    least, most = _USUAL_SCORES
+    return saved.yes_or_no and task.scale >= least and abs(task.shift) + task.scale <= most
+
+
+def _alike(*ranges: tuple[float, ...]) -> bool:
+    """Whether ranges of numbers overlap, and have widths of the same order."""
+    lows, highs = zip(*ranges, strict=True)
+    widths = [high - low for low, high in ranges]
+    return max(lows) <= min(highs) and max(widths) <= _MOST_WIDTH_RATIO * min(widths)

@@ -23,12 +23,12 @@ from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Mixture, Shuffled, Splits
 from etude.data.text.packing import LazySequence
 from etude.errors import ConfigError, DataError
-from etude.inference.batching import rows_at_once
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout, select
 from etude.model.networks import Network
 from etude.model.transformer import Trace
 from etude.objectives.setup import FrozenModel, Setup
+from etude.tasks.batching import rows_at_once
 from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 

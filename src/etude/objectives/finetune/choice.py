@@ -15,9 +15,7 @@ from torch import Tensor
 from etude.config.schema import Columns, ObjectiveConfig
 from etude.data.collate import collate_rows
 from etude.data.io.columns import to_name_list
-from etude.data.labelled.choices import ChoiceDatasetBuilder, Question
 from etude.data.text.encode import EncodedText, encode_texts
-from etude.evaluation.metrics import accuracy_tally, chance_tally, safe_divide
 from etude.model.backbone import ModelInput
 from etude.model.heads import Chooser
 from etude.model.task import CHOICE
@@ -25,6 +23,8 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
+from etude.tasks.choice import ChoiceDatasetBuilder, Question
+from etude.tasks.metrics import accuracy_tally, chance_tally, safe_divide
 from etude.utils.rng import Stream
 
 

@@ -24,18 +24,10 @@ from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
 from etude.data.collate import collate_rows
 from etude.data.io.rows import format_names
-from etude.data.labelled.classification import LabelledText, LabelledTextBuilder
 from etude.data.labelled.dataset import RowDataset
 from etude.data.labelled.labels import Problem, Target, sort_labels, to_target_array
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.errors import ConfigError
-from etude.evaluation.metrics import (
-    baseline_tallies,
-    choose_thresholds,
-    class_details,
-    class_metrics,
-    class_tallies,
-)
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_saved_head, read_task_config
 from etude.model.backbone import ModelInput
@@ -48,6 +40,14 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import Sized, TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
+from etude.tasks.classification import LabelledText, LabelledTextBuilder
+from etude.tasks.metrics import (
+    baseline_tallies,
+    choose_thresholds,
+    class_details,
+    class_metrics,
+    class_tallies,
+)
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 

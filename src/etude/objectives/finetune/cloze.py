@@ -24,15 +24,24 @@ from etude.data.collate import ScoredInputs
 from etude.data.io.columns import ClassName, sort_columns, to_name_list
 from etude.data.io.rows import format_names, is_numeral
 from etude.data.io.writers import merge_fields
-from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask, Pattern
-from etude.data.labelled.cloze_presets import ClozeDatasetBuilder, ClozeOptions
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import sort_labels
 from etude.data.sampler import Derived, Interrupted, Shuffled, Splits
 from etude.data.text.masking import Masker, SpanMasker, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.evaluation.metrics import (
+from etude.hf.saved_model import SavedModel
+from etude.hf.task_config import CLOZE_FILE
+from etude.model.attachments import ClozeHead, PromptEncoder
+from etude.model.lazy_weights import defer, get_source
+from etude.model.networks import Network
+from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
+from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
+from etude.objectives.illustration import Illustration, scored_pieces, token_pieces
+from etude.objectives.setup import Setup
+from etude.tasks.cloze import Blank, ClozeDatasetBuilder, ClozeOptions, ClozeRow, ClozeTask, Pattern
+from etude.tasks.cloze_scoring import Candidates, cloze_answer, count_blank_tokens
+from etude.tasks.metrics import (
     accuracy_tally,
     baseline_tallies,
     chance_tally,
@@ -41,16 +50,6 @@ from etude.evaluation.metrics import (
     class_tallies,
     safe_divide,
 )
-from etude.hf.cloze_files import CLOZE_FILE
-from etude.hf.saved_model import SavedModel
-from etude.inference.cloze import Candidates, cloze_answer, count_blank_tokens
-from etude.model.attachments import ClozeHead, PromptEncoder
-from etude.model.lazy_weights import defer, get_source
-from etude.model.networks import Network
-from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
-from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
-from etude.objectives.illustration import Illustration, scored_pieces, token_pieces
-from etude.objectives.setup import Setup
 from etude.utils.rng import Stream
 
 _COMMON_IDS = 5000

@@ -40,11 +40,10 @@ from etude.data.text.sentences import (
 from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError, DataError
 from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows, score_seat
-from etude.evaluation.options import Findings
 from etude.evaluation.perplexity import perplexity, score_masked
+from etude.evaluation.result import Findings
 from etude.hf.families.registry import is_bare
 from etude.hf.task_config import read_task_config
-from etude.inference.batching import batch_by_length
 from etude.inference.model import Model
 from etude.model.backbone import ModelInput
 from etude.model.heads import NETWORKS
@@ -54,6 +53,7 @@ from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces
 from etude.objectives.setup import Setup
+from etude.tasks.batching import batch_by_length
 from etude.utils.logging import logger
 from etude.utils.metrics import Metric
 from etude.utils.rng import Stream

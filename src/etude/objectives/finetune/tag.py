@@ -17,15 +17,6 @@ from torch import Tensor
 from etude.config.schema import ObjectiveConfig
 from etude.data.collate import collate_rows
 from etude.data.labelled.conll import OUTSIDE, are_entity_tags, entity_type, spans_to_tags
-from etude.data.labelled.tagging import (
-    TaggedDatasetBuilder,
-    TaggedText,
-    TagWindow,
-    WindowedText,
-    split_into_windows,
-)
-from etude.evaluation.metrics import class_details, entity_metrics, entity_tallies, stack_tallies
-from etude.inference.classify import encode_windows, word_tags
 from etude.model.backbone import ModelInput
 from etude.model.heads import Tagger
 from etude.model.task import TAGGING
@@ -33,6 +24,18 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.illustration import Illustration, labelled_pieces
 from etude.objectives.setup import Setup
+from etude.tasks.metrics import class_details, stack_tallies
+from etude.tasks.tagging import (
+    TaggedDatasetBuilder,
+    TaggedText,
+    TagWindow,
+    WindowedText,
+    encode_windows,
+    entity_metrics,
+    entity_tallies,
+    split_into_windows,
+    word_tags,
+)
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 

@@ -25,7 +25,6 @@ from etude.data.sampler import Splits
 from etude.data.text.packing import Passage
 from etude.data.text.token_store import Ids
 from etude.errors import ConfigError
-from etude.evaluation.metrics import binary_metrics, score_histogram
 from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
@@ -36,6 +35,7 @@ from etude.objectives.illustration import Illustration, labelled_pieces, token_p
 from etude.objectives.pretrain.masked import encoder_rows
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import sample_tokens
+from etude.tasks.metrics import binary_metrics, score_histogram
 from etude.utils.files import RECORD_FILE, display_path, is_run_folder, read_json
 from etude.utils.logging import logger
 from etude.utils.metrics import Metric

@@ -23,7 +23,6 @@ from etude.config.schema import Columns, Config, ObjectiveConfig
 from etude.config.settings import build_options
 from etude.data.collate import ScoredInputs, Segment
 from etude.data.io.columns import ColumnChoice
-from etude.data.labelled.cloze_presets import ClozeOptions, find_cloze_task
 from etude.data.sampler import Derived, Feed, Interrupted, Mixture, Shuffled, Splits
 from etude.data.text.masking import (
     MASKS,
@@ -46,6 +45,7 @@ from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.pretrain.causal import MemoryRows, empty_xl_memory, loss_with_xl_memory
 from etude.objectives.setup import Setup
 from etude.ops.cross_entropy import TokenLoss
+from etude.tasks.cloze import ClozeOptions, find_cloze_task
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 

@@ -29,7 +29,7 @@ from etude.data.collate import collate_clips
 from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
-from etude.evaluation.options import Findings
+from etude.evaluation.result import Findings
 from etude.hf.families.registry import has_chosen_size
 from etude.model.backbone import AudioInput
 from etude.model.config import TransformerConfig

@@ -1,13 +1,4 @@
-"""Figures of classifiers and regressors, from tallies that can be summed over batches and processes.
-
-Figures of a yes-or-no classifier, from a histogram that can be summed over batches and processes.
-
-Figures of a tagger. An entity is right if its type and both of its ends are.
-
-For several labels a row: average precision, and the threshold above which each label is chosen.
-
-Both come from histograms of the logits, which can be summed over batches and processes.
-"""
+"""Metrics of classifiers and regressors, from tallies that can be summed over batches and ranks."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.data.labelled.conll import Extent, are_entity_tags, entity_type, spans_to_tags, tags_to_spans
-from etude.data.labelled.tagging import TaggedText
-
 _LARGEST_LOGIT = 16.0
 _FEWEST_BINS, _MOST_BINS = 64, 4096
 _MOST_CELLS = 2**18  # of labels times bins, unless that leaves too few bins
 # A label with this many true rows gets a threshold halfway between its own best and the one for all labels.
 _SHRINKAGE_ROWS = 10
+_WIDEST_DENSE_MATRIX = (
+    24  # above this many classes, a stored confusion matrix lists its cells that are not zero
+)
+_BINS = 4096
+_LARGEST_BINARY_LOGIT = 16.0
 
 
 def label_histograms(logits: Tensor, true: Tensor) -> Tensor:
@@ -72,11 +65,6 @@ def _at_or_above(histograms: Tensor) -> tuple[Tensor, Tensor]:
     """[labels, bins] each: the true rows, and all the rows, in that bin or a higher one."""
     above = histograms.double().flip(2).cumsum(dim=2).flip(2)
     return above[:, 1], above.sum(dim=1)
-
-
-_WIDEST_DENSE_MATRIX = (
-    24  # above this many classes, a stored confusion matrix lists its cells that are not zero
-)
 
 
 def class_tallies(
@@ -209,10 +197,6 @@ def safe_divide(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-_BINS = 4096
-_LARGEST_BINARY_LOGIT = 16.0
-
-
 def score_histogram(logits: Tensor, labels: Tensor) -> Tensor:
     """[2, bins]: how many negatives and positives had each score. The upper half is above zero."""
     scaled = logits.detach().float().nan_to_num() * (_BINS / 2 / _LARGEST_BINARY_LOGIT)
@@ -234,35 +218,6 @@ def binary_metrics(histogram: Tensor) -> dict[str, float]:
     }
 
 
-def entity_tallies(
-    row: TaggedText, words: Sequence[Extent], tags: Sequence[str], types: Sequence[str]
-) -> dict[str, Tensor]:
-    """Of one row, for which `tags` were predicted."""
-    chosen, true = set(tags_to_spans(tags, words)), set(row.spans)
-    counts = [[0, 0, 0] for _ in types]
-    for column, spans in enumerate((chosen & true, chosen, true)):
-        for span in spans:
-            counts[types.index(span.label)][column] += 1
-    entities = are_entity_tags(row.tags or ())
-    given = spans_to_tags(row.spans, words, entities)
-    right = sum(
-        tag == wanted if entities else entity_type(tag) == wanted
-        for tag, wanted in zip(tags, given, strict=True)
-    )
-    return {"counts": torch.tensor(counts), "right": torch.tensor([right, len(words)])}
-
-
 def stack_tallies(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The rows' tallies, as [rows, ...]."""
     return {name: torch.stack([tallies[name] for tallies in each]) for name in each[0]}
-
-
-def entity_metrics(tallies: Mapping[str, Tensor]) -> dict[str, float]:
-    """`accuracy` is that of the words' tags."""
-    right, chosen, true = tallies["counts"].sum(dim=0).tolist()
-    return {
-        "f1": micro_f1(tallies["counts"]),
-        "precision": safe_divide(right, chosen),
-        "recall": safe_divide(right, true),
-        "accuracy": safe_divide(*tallies["right"].tolist()),
-    }

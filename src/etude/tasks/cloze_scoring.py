@@ -1,7 +1,4 @@
-"""What a language model puts in the blank of a pattern.
-
-Scoring the candidates for a blank, with a masked, an infilling or a causal model.
-"""
+"""Scoring the candidates for a pattern's blank, with a masked, an infilling or a causal language model."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -13,14 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.data.labelled.choices import Question
-from etude.data.labelled.cloze import Blank, ClozeRow, ClozeTask
+from etude.data.io.columns import find_text_columns
+from etude.data.io.rows import Row, normalize_name
 from etude.data.text.tokenizer import Tokenizer
-from etude.inference.batching import batch_by_length, warn_of_count
-from etude.inference.classify import Answer, choice_answer, class_answer
+from etude.errors import ModelError
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, InfillingLM, Network, TokenPredictor
 from etude.model.task import CLASSIFICATION, TaskConfig
+from etude.tasks.base import NO_TEXT, Answer, TableSample, check_column_count
+from etude.tasks.batching import Pipeline, batch_by_length, row_by_row, warn_of_count
+from etude.tasks.choice import NO_CHOICE, Question, QuestionColumns, choice_answer, find_question_columns
+from etude.tasks.classification import class_answer
+from etude.tasks.cloze import Blank, ClozeRow, ClozeTask, renamed
 
 
 @dataclass
@@ -192,3 +193,50 @@ def cloze_answer(scores: Tensor, question: ClozeRow, task: ClozeTask) -> Answer:
     return choice_answer(
         scores[: len(question.candidates)], Question("", question.candidates, None, question.answers_from)
     )
+
+
+def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
+    """A language model that was fine-tuned to answer in a pattern's blank."""
+    task = adapt_cloze_task(network, sample)
+    if task.choice_columns:
+        columns = QuestionColumns([], list(task.choice_columns))
+        counting = columns.counting_like(sample.rows, [task.label_column], task.answers_from)
+        task = replace(task, answers_from=counting.answers_from)
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        questions = [task.question(row) for row in rows]
+        scores = cloze_scores(network, tokenizer, task, questions)
+        return [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
+
+    for column in task.pattern.columns:
+        if not any(row.has(column) for row in sample.rows):
+            sample.rows[0].value(
+                column, sample.text.key
+            )  # which raises: or else every row would pass for empty
+    nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else NO_CHOICE
+    return Pipeline(
+        [*task.pattern.columns, *task.choice_columns], run, nothing, NO_TEXT, check=row_by_row(task.question)
+    )
+
+
+def adapt_cloze_task(network: Network, sample: TableSample) -> ClozeTask:
+    """The model's own, for a table that may call its columns otherwise."""
+    assert network.cloze is not None
+    task: ClozeTask = network.cloze.task
+    rows, text, _ = sample
+    own = list(task.text_columns)
+    if task.choice_columns:
+        found = find_question_columns(sample, own, task.choice_columns)
+        columns, task = found.context, replace(task, choice_columns=found.choices)
+    elif len(own) > 2:
+        columns = text.names or own
+    else:
+        columns = find_text_columns(rows, text.with_default(own, rows[0]), [task.label_column])
+    check_column_count(rows, own, columns, text)
+    if sorted(map(normalize_name, columns)) == sorted(map(normalize_name, own)):
+        return task
+    if not set(task.pattern.columns) <= set(own):
+        raise ModelError(
+            "The text_columns in the model's etude_cloze.json or model.json are not its pattern's."
+        )
+    return replace(task, text=renamed(task.text, dict(zip(own, columns, strict=True))))

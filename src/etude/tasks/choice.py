@@ -1,7 +1,4 @@
-"""Rows of multiple choice.
-
-Tables in which each row is a question, with its choices and its answer.
-"""
+"""Multiple choice: each row is a question, and the model scores it together with each of its choices."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +6,25 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from etude.config.settings import Settings
-from etude.data.io.columns import ClassName, ColumnChoice, find_columns, unclear_column_error
+from etude.data.io.columns import (
+    ClassName,
+    ColumnChoice,
+    find_columns,
+    unclear_column_error,
+)
 from etude.data.io.rows import Row, as_list, format_names, is_blank, normalize_name
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import normalize_label, sort_labels, to_label
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
+from etude.model.heads import Chooser, TaskNetwork
+from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, encode_rows, run_head
+from etude.tasks.batching import Pipeline, row_by_row
+from etude.tasks.metrics import safe_divide
 from etude.utils.logging import logger, quote_data
 
 _CONTEXTS = (
@@ -26,6 +35,8 @@ _LISTS = ("choices", "options", "endings", "candidates", "answers")
 _ANSWERS = ("label", "answer", "answer_key", "correct", "gold", "target")
 _ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol|candidate)(\d+|[a-z])|[a-j]")
 FIRST_THAT_FITS = -1  # for `answers_from`: from 0, unless some answer is too high for that
+_COUNTED = {"a number from 0": 0, "a number from 1": 1}
+NO_CHOICE: Answer = dict.fromkeys(["prediction", "choice", "probabilities"])
 
 
 class Question(NamedTuple):
@@ -95,7 +106,6 @@ def _counted_from(first: int) -> Callable[[str, Sequence[str]], int | None]:
     return lambda label, choices: int(label) - first if label.isdecimal() and len(label) < 10 else None
 
 
-_COUNTED = {"a number from 0": 0, "a number from 1": 1}
 _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
     "the text of a choice": lambda label, choices: next(
         (index for index, choice in enumerate(choices) if " ".join(choice.split()) == label), None
@@ -199,3 +209,55 @@ class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):
 
     def _texts(self, record: Question) -> Sequence[str]:
         return record.context, *record.choices
+
+
+def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
+    """Return the pipeline that answers the questions of a table like `sample`."""
+    task = network.task
+    columns = find_question_columns(sample, task.text_columns, task.choice_columns)
+    columns = columns.counting_like(sample.rows, task.label_columns, task.answers_from)
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        return choice_answers(network, tokenizer, [columns.question(row) for row in rows])
+
+    inputs = [*columns.context, *columns.choices]
+    return Pipeline(inputs, run, NO_CHOICE, NO_TEXT, check=row_by_row(columns.question))
+
+
+def find_question_columns(
+    sample: TableSample, texts: Sequence[str], choices: Sequence[str]
+) -> QuestionColumns:
+    """Find a table's question and choices: by default `texts` and `choices`, which a model was trained on."""
+    first = sample.rows[0]
+    return QuestionColumns.find(
+        sample.rows, sample.text.with_default(texts, first), sample.choices.with_default(choices, first)
+    )
+
+
+def choice_answers(network: TaskNetwork, tokenizer: Tokenizer, questions: Sequence[Question]) -> list[Answer]:
+    """Score each choice of each question with the network's head, and return the answers."""
+    pairs = [(question.context, choice) for question in questions for choice in question.choices]
+    scores = run_head(network, encode_rows(tokenizer, pairs, network.seq_len))
+    by_question = torch.cat(scores).squeeze(1).split([len(question.choices) for question in questions])
+    return list(map(choice_answer, by_question, questions))
+
+
+def choice_answer(scores: Tensor, question: Question) -> Answer:
+    """The prediction is the choice's number, counted as the question's file counts."""
+    best = int(scores.argmax())
+    return {
+        "prediction": best + question.answers_from,
+        "choice": question.choices[best],
+        "probabilities": scores.softmax(0).tolist(),
+    }
+
+
+MULTIPLE_CHOICE = Task(
+    reader=ChoiceDatasetBuilder,
+    head=Chooser,
+    stock_class="ForMultipleChoice",
+    metrics=lambda tallies, task: {"accuracy": safe_divide(*tallies["right"].tolist())},
+    pipeline=build_pipeline,
+    title="multiple-choice model",
+    hub_task="multiple-choice",
+)

@@ -1,8 +1,6 @@
-"""Rows to tag: lists of words with a tag each, or texts with spans of characters.
+"""Token classification: a tag for each word, from lists of tagged words or from texts with spans.
 
-Files in which each row is a text, with tags for its words or spans.
-
-A text to tag, as windows of tokens that overlap.
+A long text is read as overlapping windows of tokens. An entity is right if its type and both of its ends are.
 """
 
 import re
@@ -14,6 +12,9 @@ from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from etude.config.settings import Settings
 from etude.data.io.columns import (
     ClassName,
@@ -23,7 +24,14 @@ from etude.data.io.columns import (
     find_text_columns,
     unclear_column_error,
 )
-from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name, quote_value
+from etude.data.io.rows import (
+    Row,
+    as_list,
+    format_names,
+    is_blank,
+    match_name,
+    quote_value,
+)
 from etude.data.io.tables import is_table, read_table
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
 from etude.data.labelled.conll import (
@@ -33,13 +41,20 @@ from etude.data.labelled.conll import (
     are_entity_tags,
     entity_type,
     read_conll,
+    spans_to_tags,
     tags_to_spans,
+    tags_to_word_spans,
 )
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import describe_merged, normalize_label, to_label
 from etude.data.text.documents import cut_at_seams
+from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
+from etude.model.heads import Tagger, TaskNetwork
+from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, run_head
+from etude.tasks.batching import Pipeline, check_header, row_by_row
+from etude.tasks.metrics import micro_f1, safe_divide
 from etude.utils.logging import logger, quote_data
 
 _WORDS = ("tokens", "words")
@@ -47,6 +62,8 @@ _TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "pos"
 _SPANS = ("spans", "entities", "labels", "label", "annotations")
 _SPAN_FIELDS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("label", "type", "entity_group"))
 _ANY = ColumnChoice(None, "")
+_FIRST_IDEOGRAPH = "\u2e80"
+_CONTEXT_CHARACTERS = 256
 
 
 class TaggedText(NamedTuple):
@@ -258,10 +275,6 @@ def _labels_used(rows: Sequence[Row], records: Sequence[TaggedText], types: Sequ
     return sorted(tags)
 
 
-_FIRST_IDEOGRAPH = "\u2e80"
-_CONTEXT_CHARACTERS = 256
-
-
 class TagWindow(NamedTuple):
     ids: list[int]  # with the special tokens around them
     own: range  # the text's tokens that this window answers for
@@ -339,3 +352,91 @@ def _words(text: str, ids: list[int], tokens: list[Extent], tokenizer: Tokenizer
         else:
             words.append((start, end))
     return words
+
+
+def encode_windows(windows: Sequence[TagWindow]) -> tuple[list[EncodedText], list[range]]:
+    """As rows, and where to read each."""
+    read = [range(window.own.start + window.shift, window.own.stop + window.shift) for window in windows]
+    return [EncodedText.of(window.ids) for window in windows], read
+
+
+def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
+    """Return the pipeline that tags the rows of a table like `sample`."""
+    trained_on = network.task.text_columns
+    columns = TagColumns.find(sample.rows, sample.text.with_default(trained_on, sample.rows[0]))
+    check_header(sample.rows, [columns.text], trained_on, sample.text)
+    names = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        answers = tag_answers(network, tokenizer, [columns.tagged(row) for row in rows])
+        return [{name: answer[name] for name in names} for _, answer in answers]
+
+    return Pipeline([columns.text], run, dict.fromkeys(names), NO_TEXT, check=row_by_row(columns.tagged))
+
+
+def tag_answers(
+    network: TaskNetwork, tokenizer: Tokenizer, rows: Sequence[TaggedText]
+) -> list[tuple[WindowedText, Answer]]:
+    """A span's probability is the mean of its words'."""
+    texts = [split_into_windows(row, tokenizer, network.seq_len) for row in rows]
+    encoded, read = encode_windows([window for text in texts for window in text.windows])
+    scores, answers = iter(run_head(network, encoded, read)), []
+    for row, text in zip(rows, texts, strict=True):
+        best = [next(scores).softmax(dim=1).max(dim=1) for _ in text.windows]
+        chances = [chance for part in best for chance in part.values.tolist()]
+        tags = word_tags(
+            text, [label for part in best for label in part.indices.tolist()], network.task.labels
+        )
+        spans = []
+        for first, last, label in tags_to_word_spans(tags):
+            span = Entity(text.words[first][0], text.words[last - 1][1], label)
+            chance = sum(chances[token or 0] for token in text.first_tokens[first:last]) / (last - first)
+            spans.append(span._asdict() | {"text": row.text[span.start : span.end], "probability": chance})
+        answers.append((text, {"prediction": spans, "predicted_tags": tags}))
+    return answers
+
+
+def word_tags(text: WindowedText, token_labels: Sequence[int], labels: Sequence[str]) -> list[str]:
+    return [OUTSIDE if first is None else labels[token_labels[first]] for first in text.first_tokens]
+
+
+def entity_tallies(
+    row: TaggedText, words: Sequence[Extent], tags: Sequence[str], types: Sequence[str]
+) -> dict[str, Tensor]:
+    """Of one row, for which `tags` were predicted."""
+    chosen, true = set(tags_to_spans(tags, words)), set(row.spans)
+    counts = [[0, 0, 0] for _ in types]
+    for column, spans in enumerate((chosen & true, chosen, true)):
+        for span in spans:
+            counts[types.index(span.label)][column] += 1
+    entities = are_entity_tags(row.tags or ())
+    given = spans_to_tags(row.spans, words, entities)
+    right = sum(
+        tag == wanted if entities else entity_type(tag) == wanted
+        for tag, wanted in zip(tags, given, strict=True)
+    )
+    return {"counts": torch.tensor(counts), "right": torch.tensor([right, len(words)])}
+
+
+def entity_metrics(tallies: Mapping[str, Tensor]) -> dict[str, float]:
+    """`accuracy` is that of the words' tags."""
+    right, chosen, true = tallies["counts"].sum(dim=0).tolist()
+    return {
+        "f1": micro_f1(tallies["counts"]),
+        "precision": safe_divide(right, chosen),
+        "recall": safe_divide(right, true),
+        "accuracy": safe_divide(*tallies["right"].tolist()),
+    }
+
+
+TOKEN_CLASSIFICATION = Task(
+    reader=TaggedDatasetBuilder,
+    head=Tagger,
+    stock_class="ForTokenClassification",
+    metrics=lambda tallies, task: entity_metrics(tallies),
+    pipeline=build_pipeline,
+    title="token tagger",
+    hub_task="token-classification",
+    peft_task="TOKEN_CLS",
+    per_token=True,
+)

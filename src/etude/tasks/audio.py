@@ -1,0 +1,146 @@
+"""Running a speech model over recordings, and audio classification."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from etude.data.audio.clips import (
+    BadClip,
+    Clip,
+    apply_segments,
+    find_audio_column,
+    locate_audio,
+    measure_clips,
+    report_bad_clips,
+)
+from etude.data.audio.dataset import LabelledAudioBuilder
+from etude.data.audio.feature_store import ClipSlice, FeatureReader
+from etude.data.io.cache import Cache
+from etude.data.io.columns import ColumnChoice
+from etude.data.io.rows import Row
+from etude.data.text.tokenizer import Tokenizer
+from etude.model.heads import AudioClassifier, FrameInputs, features_of, label_scores
+from etude.model.networks import Network
+from etude.tasks.base import Answer, TableSample
+from etude.tasks.batching import Pipeline, batch_by_length
+from etude.tasks.classification import TEXT_CLASSIFICATION, class_answer, empty_answer
+from etude.utils.logging import logger, report_progress
+
+_FRAMES_AT_ONCE = 2**15  # read together, and sorted by length
+
+
+class ClipFinder:
+    """Finds the recordings, or segments of them, that a table like `sample` names for a network."""
+
+    def __init__(self, network: Network, sample: Sequence[Row], asked: ColumnChoice) -> None:
+        task = network.architecture.task
+        if task and task.audio_column:
+            asked = asked.with_default([task.audio_column], sample[0])
+        self.column = find_audio_column(sample, asked)
+        self._key, self._features, self._cache = asked.key, features_of(network), Cache()
+        times = task.segment_columns if task else None
+        self._times = times if times is not None and all(map(sample[0].has, times)) else None
+        self._any_usable = False
+
+    def clips(self, rows: Sequence[Row]) -> tuple[list[Clip | BadClip], str | None]:
+        """One for each row, and a report of the faults. That is an error while no row has been usable."""
+        recordings = measure_clips(locate_audio(rows, self.column, self._key), self._cache)
+        found = apply_segments(recordings, rows, self._times)
+        for clip in usable_clips(found).values():
+            clip.check_fit(self._features)
+            self._any_usable = True
+        return found, report_bad_clips(found, self._cache, others_usable=self._any_usable)
+
+
+def find_clips(
+    network: Network, rows: Sequence[Row], asked: ColumnChoice
+) -> tuple[list[Clip | BadClip], str | None]:
+    """One for each row of a whole table, and a report of the faults among them."""
+    return ClipFinder(network, rows, asked).clips(rows)
+
+
+def usable_clips(found: Sequence[Clip | BadClip]) -> dict[int, Clip]:
+    """By row."""
+    return {index: clip for index, clip in enumerate(found) if isinstance(clip, Clip)}
+
+
+def chunk_states(
+    network: Network, clips: Sequence[Clip], depths: Sequence[int], context: int
+) -> Iterator[Iterator[Tensor]]:
+    """For each clip in turn, and each chunk of it: [stacked frames, depths, hidden].
+
+    They are made as they are taken, so memory does not grow with the audio. Take all of one clip's first.
+    """
+    chunks = [ClipSlice.whole(clip, features_of(network)).chunks(context) for clip in clips]
+    states = _states(network, [chunk for own in chunks for chunk in own], depths)
+    return (islice(states, len(own)) for own in chunks)
+
+
+def frame_states(network: Network, clip: Clip, chunks: Iterator[Tensor]) -> Tensor:
+    """[frames, depths, hidden], at the features' rate: a stack's state stands for each of its frames."""
+    features, states = features_of(network), torch.cat(list(chunks))
+    return states[(torch.arange(clip.frames(features)) // features.stack).clamp_max(len(states) - 1)]
+
+
+def mean_state(chunks: Iterator[Tensor]) -> Tensor:
+    sums, sizes = zip(*((chunk.sum(dim=0), len(chunk)) for chunk in chunks), strict=True)
+    return torch.stack(sums).sum(dim=0) / sum(sizes)
+
+
+@torch.no_grad()
+def _states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int]) -> Iterator[Tensor]:
+    source, device = FeatureReader(features_of(network)), network.device
+    at_once = max(1, _FRAMES_AT_ONCE * len(chunks) // sum(chunk.length for chunk in chunks) // len(depths))
+    for first in range(0, len(chunks), at_once):
+        frames, found = source.read(chunks[first : first + at_once]), dict[int, Tensor]()
+        for batch in batch_by_length(list(map(len, frames)), device):
+            inputs = FrameInputs.of_clips([[frames[index]] for index in batch])
+            states = network.states_at(inputs.to(device), depths).float().cpu()
+            found.update(zip(batch, states.split(inputs.sizes.tolist()), strict=True))
+        report_progress("Running the model", first + len(frames), len(chunks))
+        yield from (found[index] for index in range(len(frames)))
+
+
+@torch.no_grad()
+def audio_scores(network: AudioClassifier, clips: Sequence[Clip]) -> Tensor:
+    """[clips, labels], in the target's own unit."""
+    scores = [
+        network.from_means(mean_state(chunks)[None].to(network.device)).values.cpu()
+        for chunks in chunk_states(network, clips, network.depths, network.seq_len)
+    ]
+    return label_scores(torch.cat(scores), network.task).double() * network.task.scale + network.task.shift
+
+
+def build_pipeline(network: AudioClassifier, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
+    """Return the pipeline that classifies recordings. One that cannot be read gets an `error` instead."""
+    finder = ClipFinder(network, sample.rows, sample.text)
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        found, report = finder.clips(rows)
+        if report:
+            logger.warning(report)
+        clips = list(usable_clips(found).values())
+        scores = iter(audio_scores(network, clips) if clips else ())
+        return [
+            {"prediction": None, "error": each.reason}
+            if isinstance(each, BadClip)
+            else class_answer(next(scores), network.task)
+            for each in found
+        ]
+
+    return Pipeline(
+        [finder.column], run, empty_answer(network.task), "no recording, so their prediction is null"
+    )
+
+
+AUDIO_CLASSIFICATION = replace(
+    TEXT_CLASSIFICATION,
+    reader=LabelledAudioBuilder,
+    head=AudioClassifier,
+    pipeline=build_pipeline,
+    title="speech classifier",
+    hub_task="audio-classification",
+)
