@@ -20,8 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etude
-from etude.data.io.cache import Cache, copy_to_cache
-from etude.data.io.python_data import are_texts, read_python_rows
+from etude.data.io.cache import Cache
+from etude.data.io.python_data import are_texts, copy_to_cache, read_python_rows
 from etude.data.io.tables import read_table
 
 import support

@@ -11,11 +11,12 @@ from typing import Any
 from etude.config.recipes import read_recipe
 from etude.config.schema import DataConfig, SourceConfig
 from etude.config.settings import DATA_KEYS, Settings, flatten
-from etude.data.io.cache import Cache, copy_to_cache, reword_copy_paths
+from etude.data.io.cache import Cache
 from etude.data.io.python_data import (
     SAMPLED_ENTRIES,
     are_clearly_paths,
     are_texts,
+    copy_to_cache,
     has_columns,
     has_splits,
     holds_data,
@@ -23,6 +24,7 @@ from etude.data.io.python_data import (
     is_unlabelled,
     iter_items,
     read_python_rows,
+    reword_copy_paths,
 )
 from etude.data.io.rows import format_names
 from etude.data.io.sources import check_path, list_files

@@ -305,12 +305,12 @@ def test_a_missing_package_is_named(monkeypatch):
 
 _FROM_THE_HUB = """
 import json, sys
-from etude.data.sources import files_at
+from etude.data.io.sources import list_files
 from etude.errors import DataError
 
 def found(address):
     try:
-        return {path.name: path.read_text() for path in files_at(address, "DATA")}
+        return {path.name: path.read_text() for path in list_files(address, "DATA")}
     except DataError as error:
         return str(error)
 

@@ -1,13 +1,11 @@
-"""The recordings of a run: those in a folder, or those that a table names.
-
-A cell that labels each frame of a recording.
-"""
+"""A dataset of recordings, in a folder or named by a table, and their labels by recording or by frame."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,19 +42,27 @@ from etude.utils.logging import logger
 _KEY = "data.audio_column"
 _PEEKED_ROWS = 20
 
+_SLACK_FRAMES = 3  # aligners that keep only whole windows give two or three frames fewer
+
 
 class AudioRecord(NamedTuple):
+    """One row of audio data: a clip, and its label if it has one."""
+
     clip: Clip
     target: Any = None
 
 
 @dataclass(frozen=True)
 class AudioDataset(RowDataset[AudioRecord]):
-    groups: list[list[Clip]]  # by source, whatever was held out of each
+    """The clips of each split, by source."""
+
+    groups: list[list[Clip]]  # all the clips of each source, whichever split they are in
 
     def describe(self) -> dict[str, Any]:
         return {
-            split: {name: {"rows": len(own), "seconds": _seconds(own)} for name, own in sources.items()}
+            split: {
+                name: {"rows": len(rows), "seconds": _total_seconds(rows)} for name, rows in sources.items()
+            }
             for split, sources in self.splits.items()
         }
 
@@ -65,25 +71,29 @@ class AudioDataset(RowDataset[AudioRecord]):
         return [] if config.cache_features else [each for each in contents if isinstance(each, Path)]
 
     def headline(self) -> str:
-        return super().headline().replace("rows", f"recordings ({_seconds(self.train) / 60:,.1f} minutes)")
+        return (
+            super().headline().replace("rows", f"recordings ({_total_seconds(self.train) / 60:,.1f} minutes)")
+        )
 
 
 class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
+    """Builds a dataset of recordings without labels."""
+
     is_audio = True
     labelled = False
     _lack = "no usable recording"
     _by_recording = False
 
     def fingerprints(self) -> dict[str, Any]:
-        """A table's recordings count as much as the table, and so do folders' names that serve as labels."""
-        prints = super().fingerprints()
-        for (split, source), sounds in zip(self._given, self._sounds, strict=True):
-            own = prints[f"data.{split}"][self._sources[split].index(source)]
+        """Add to each source's digest the recordings that it names, or the folder names that label them."""
+        digests = super().fingerprints()
+        for (split, source), files in zip(self._given, self._audio_files, strict=True):
+            entry = digests[f"data.{split}"][self._sources[split].index(source)]
             if not all(map(is_audio_input, source.files)):
-                own.append(value_digest(hash_audio(sounds, self._cache)))
+                entry.append(value_digest(hash_audio(files, self._cache)))
             elif self.labelled or self._grouping:
-                own.append(value_digest([path.parent.name for path in source.files]))
-        return prints
+                entry.append(value_digest([path.parent.name for path in source.files]))
+        return digests
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
         return NoTokenizer()
@@ -105,14 +115,14 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
         )
 
     @cached_property
-    def _sounds(self) -> list[list[AudioFile | BadClip]]:
+    def _audio_files(self) -> list[list[AudioFile | BadClip]]:
         return [locate_audio(rows, self._column, _KEY) for rows in self._tables]
 
     @cached_property
     def _clips(self) -> list[list[Clip | BadClip]]:
         clips = [
-            apply_segments(measure_clips(sounds, self._cache), rows, self._config.segment_columns)
-            for sounds, rows in zip(self._sounds, self._tables, strict=True)
+            apply_segments(measure_clips(files, self._cache), rows, self._config.segment_columns)
+            for files, rows in zip(self._audio_files, self._tables, strict=True)
         ]
         for report in filter(None, (report_bad_clips(found, self._cache) for found in clips)):
             logger.warning(report)
@@ -141,6 +151,8 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
 
 
 class LabelledAudioBuilder(LabelledFiles[AudioRecord], AudioDatasetBuilder):
+    """Builds a dataset of recordings with a label for each."""
+
     labelled = True
     _lack = "no usable recording or no answer"
 
@@ -162,43 +174,42 @@ class LabelledAudioBuilder(LabelledFiles[AudioRecord], AudioDatasetBuilder):
 
 
 def detect_media(data: DataConfig) -> tuple[bool, bool]:
-    """Whether there is audio, and whether there is text, by a glance at the start of the training data."""
+    """Return whether the training data has audio, and whether it has text, judging by its start."""
     if data.audio_column or data.text_column or not data.train:
         return bool(data.audio_column), not data.audio_column
-    with suppress(DataError):  # which is for whoever reads it to report
+    with suppress(DataError):  # the builder will report it
         files = list_files(data.train[0].path, "data.train")
         table = next(filter(is_table, files), None)
         rows = list(islice(read_audio_rows(table, data.encoding), _PEEKED_ROWS)) if table else []
-        audio, sounding = any(map(is_audio_input, files)), detect_audio_columns(rows)
+        audio, columns = any(map(is_audio_input, files)), detect_audio_columns(rows)
         if table:
-            return audio or bool(sounding), has_text_column(rows, sounding)
+            return audio or bool(columns), has_text_column(rows, columns)
         return audio, 2 * sum(map(is_audio_input, files)) < len(files)
     return False, True
 
 
-def _seconds(records: Sequence[AudioRecord]) -> float:
+def _total_seconds(records: Sequence[AudioRecord]) -> float:
     return sum(record.clip.info.seconds for record in records)
 
 
-_SLACK = 3  # aligners that keep only whole windows give two or three frames fewer
-
-
 def has_frame_labels(cells: Sequence[Any], frames: Sequence[int]) -> bool:
-    """Whether they are lists; or for the most part words, about as many as the frames."""
+    """Return whether cells label each frame: they are lists, or mostly about as many words as frames."""
     if any(as_list(cell) is not None for cell in cells):
         return True
     counts = (len(str(cell).split()) for cell in cells)
-    wordy = sum(count > max(_SLACK, own / 4) for count, own in zip(counts, frames, strict=True))
+    wordy = sum(count > max(_SLACK_FRAMES, size / 4) for count, size in zip(counts, frames, strict=True))
     return 2 * wordy > len(cells)
 
 
 def read_frame_labels(row: Row, column: str, frames: int, rate: int) -> list[str | None]:
-    """From a label for each frame, or from spans of [start, end, label] in seconds. None is unlabelled."""
-    items = as_list(cell := row.value(column))
+    """Return each frame's label or None, from a label for each or spans of [start, end, label] in seconds."""
+    cell = row.value(column)
+    items = as_list(cell)
     items = str(cell).split() if items is None else items
     if all(isinstance(item, list | tuple | dict) for item in items):
-        return _from_spans(row, items, frames, rate)
-    if abs(missing := frames - len(items)) > _SLACK:
+        return _labels_from_spans(row, items, frames, rate)
+    missing = frames - len(items)
+    if abs(missing) > _SLACK_FRAMES:
         raise row.error(
             f"{column!r} has {len(items):,} labels, but the recording has {frames:,} frames, {rate} a "
             "second. Give one for each, or spans of [start, end, label] in seconds"
@@ -207,17 +218,15 @@ def read_frame_labels(row: Row, column: str, frames: int, rate: int) -> list[str
     return [*[None] * (missing // 2), *labels, *[None] * missing][:frames]
 
 
-def _from_spans(row: Row, spans: Sequence[Any], frames: int, rate: int) -> list[str | None]:
+def _labels_from_spans(row: Row, spans: Sequence[Any], frames: int, rate: int) -> list[str | None]:
     labels: list[str | None] = [None] * frames
     for span in spans:
         try:
-            start, end, label = (
-                (span[key] for key in ("start", "end", "label")) if isinstance(span, dict) else span
-            )
+            start, end, label = itemgetter("start", "end", "label")(span) if isinstance(span, dict) else span
             first, last = (round(float(seconds) * rate) for seconds in (start, end))
         except (KeyError, TypeError, ValueError, OverflowError):
             raise row.error(f"{quote_value(span)} is not a span of [start, end, label]") from None
-        if not 0 <= first <= last <= frames + _SLACK:
+        if not 0 <= first <= last <= frames + _SLACK_FRAMES:
             raise row.error(
                 f"the span {quote_value(span)} is not within the recording's {frames / rate:.2f} seconds"
             )

@@ -1,8 +1,9 @@
-"""The features of clips: computed when they are asked for, or once into a memory-mapped cache.
+"""The features of clips: computed when they are read, or once into a memory-mapped cache.
 
 Both give the same bits. A long recording is taken in parts, so that neither has to hold all of one.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import accumulate, pairwise
@@ -23,7 +24,7 @@ _FILE = "frames.f32"
 
 
 class ClipSlice(NamedTuple):
-    """Of a clip, in stacked frames."""
+    """A range of a clip, in stacked frames."""
 
     clip: Clip
     start: int
@@ -31,6 +32,7 @@ class ClipSlice(NamedTuple):
 
     @classmethod
     def whole(cls, clip: Clip, features: FeatureConfig) -> "ClipSlice":
+        """Return the slice that covers a clip."""
         return cls(clip, 0, max(1, clip.frames(features) // features.stack))
 
     @property
@@ -38,63 +40,64 @@ class ClipSlice(NamedTuple):
         return self.stop - self.start
 
     def chunks(self, longest: int) -> list["ClipSlice"]:
-        """As few as will do, of equal length."""
-        count = -(-self.length // longest)
+        """Cut the slice into as few equal parts as keep each within `longest`."""
+        count = math.ceil(self.length / longest)
         cuts = [self.start + self.length * index // count for index in range(count + 1)]
         return [ClipSlice(self.clip, start, stop) for start, stop in pairwise(cuts)]
 
     def cropped(self, longest: int, random: np.random.Generator) -> "ClipSlice":
+        """Return a random part of at most `longest` frames."""
         start = self.start + int(random.integers(max(0, self.length - longest) + 1))
         return ClipSlice(self.clip, start, min(self.stop, start + longest))
 
 
 class FeatureReader:
-    """Decodes and computes at each reading."""
+    """Reads the features of clips, decoding and computing them each time."""
 
     def __init__(self, features: FeatureConfig) -> None:
         self.features = features
 
-    def read(self, stretches: Sequence[ClipSlice]) -> list[Frames]:
-        """[length, stack * width] for each."""
-        wanted = [self._frames_of(stretch) for stretch in stretches]
+    def read(self, slices: Sequence[ClipSlice]) -> list[Frames]:
+        """Return the features of each slice, as [length, stack * width]."""
         stack = self.features.stack
-        return [
-            stack_frames(
-                np.pad(own, ((0, stack - len(own)), (0, 0)), "edge") if len(own) < stack else own, stack
-            )
-            for own in self._frames(wanted)
+        requests = [
+            (clip, range(start * stack, min(clip.frames(self.features), stop * stack)))
+            for clip, start, stop in slices
         ]
+        padded = (
+            np.pad(f, ((0, stack - len(f)), (0, 0)), "edge") if len(f) < stack else f
+            for f in self._frames(requests)
+        )
+        return [stack_frames(frames, stack) for frames in padded]
 
-    def _frames_of(self, stretch: ClipSlice) -> tuple[Clip, range]:
-        stack, frames = self.features.stack, stretch.clip.frames(self.features)
-        return stretch.clip, range(stretch.start * stack, min(frames, stretch.stop * stack))
-
-    def _frames(self, wanted: Sequence[tuple[Clip, range]]) -> Iterator[Frames]:
+    def _frames(self, requests: Sequence[tuple[Clip, range]]) -> Iterator[Frames]:
         needed = [
             [part for part in self._parts(clip) if part.start < frames.stop and frames.start < part.stop]
-            for clip, frames in wanted
+            for clip, frames in requests
         ]
         jobs = {
-            (clip.digest, p): (clip, p) for (clip, _), own in zip(wanted, needed, strict=True) for p in own
+            (clip.digest, p): (clip, p)
+            for (clip, _), parts in zip(requests, needed, strict=True)
+            for p in parts
         }
-        done = dict(zip(jobs, parallel_map(self._computed, jobs.values()), strict=True))
-        for (clip, frames), parts in zip(wanted, needed, strict=True):
+        done = dict(zip(jobs, parallel_map(self._compute, jobs.values()), strict=True))
+        for (clip, frames), parts in zip(requests, needed, strict=True):
             joined = np.concatenate([done[clip.digest, part] for part in parts])
             yield joined[frames.start - parts[0].start : frames.stop - parts[0].start]
 
     def _parts(self, clip: Clip) -> list[range]:
-        """They begin at whole seconds, where a frame and a sample at any rate fall together."""
-        seconds, rate = int(clip.info.seconds), self._rate(clip)
-        count = max(1, -(-seconds // _LONGEST_PART_SECONDS))
+        """Cut a clip's frames at whole seconds, where a frame and a sample at any rate fall together."""
+        seconds, rate = int(clip.info.seconds), self._frame_rate(clip)
+        count = max(1, math.ceil(seconds / _LONGEST_PART_SECONDS))
         cuts = [rate * (seconds * index // count) for index in range(count)]
         return [range(start, stop) for start, stop in pairwise([*cuts, clip.frames(self.features)])]
 
-    def _rate(self, clip: Clip) -> int:
+    def _frame_rate(self, clip: Clip) -> int:
         return clip.info.rate if clip.info.bands else self.features.frames_per_second
 
-    def _computed(self, job: tuple[Clip, range]) -> Frames:
-        """With a second to spare on each side, no filter notices the cut. Only normalisation does."""
-        (clip, part), features, rate = job, self.features, self._rate(job[0])
+    def _compute(self, job: tuple[Clip, range]) -> Frames:
+        """Compute one part. With a second to spare on each side, only normalisation notices the cut."""
+        (clip, part), features, rate = job, self.features, self._frame_rate(job[0])
         seconds = range(max(0, part.start // rate - 1), part.stop // rate + 2)
         try:
             if clip.info.bands:
@@ -102,18 +105,18 @@ class FeatureReader:
             else:
                 bands = features.compute_bands(read_wave(clip.sound, clip.info, seconds))
         except BadAudioError as error:
-            remedy = "If it has only moved, the run continues with the new path."
+            remedy = "If it has only moved, the run resumes with the new path."
             raise DataError(f"{clip.sound.name} is now {error}. {remedy}") from None
         skipped = part.start - seconds.start * rate
         return features.normalised(features.with_deltas(bands)[skipped : skipped + len(part)])
 
 
 class CachedFeatureReader(FeatureReader):
-    """An entry in the cache for each group of clips, such as those of one table."""
+    """Reads features from the cache, which has an entry for each group of clips, such as one table's."""
 
     def __init__(self, features: FeatureConfig, groups: Iterable[Sequence[Clip]], cache: Cache) -> None:
         super().__init__(features)
-        self._places: dict[str, tuple[Frames, int]] = {}
+        self._locations: dict[str, tuple[Frames, int]] = {}
         for group in groups:
             self._open(sorted({c.digest: c for c in group}.values(), key=lambda c: c.digest), cache)
 
@@ -123,20 +126,19 @@ class CachedFeatureReader(FeatureReader):
         def build(folder: Path) -> None:
             jobs, done = ((clip, part) for clip in clips for part in self._parts(clip)), 0
             with (folder / _FILE).open("wb") as file:
-                for frames in parallel_map(self._computed, jobs):
+                for frames in parallel_map(self._compute, jobs):
                     file.write(np.ascontiguousarray(frames, "<f4").data)
-                    report_progress(
-                        f"Computing {self.features.kind} features", done := done + len(frames), total
-                    )
+                    done += len(frames)
+                    report_progress(f"Computing {self.features.kind} features", done, total)
 
         key = [asdict(replace(self.features, stack=1)), [clip.digest for clip in clips]]
         path = cache.entry("features", key, build) / _FILE
         if not path.is_file() or path.stat().st_size != 4 * total * self.features.width:
             raise DataError(f"The cached features in {path.parent} are damaged. Delete that folder.")
         mapped = np.asarray(np.memmap(path, "<f4", "r", shape=(total, self.features.width)))
-        self._places |= {clip.digest: (mapped, start) for clip, start in zip(clips, starts, strict=True)}
+        self._locations |= {clip.digest: (mapped, start) for clip, start in zip(clips, starts, strict=True)}
 
-    def _frames(self, wanted: Sequence[tuple[Clip, range]]) -> Iterator[Frames]:
-        for clip, frames in wanted:
-            mapped, start = self._places[clip.digest]
+    def _frames(self, requests: Sequence[tuple[Clip, range]]) -> Iterator[Frames]:
+        for clip, frames in requests:
+            mapped, start = self._locations[clip.digest]
             yield mapped[start + frames.start : start + frames.stop]

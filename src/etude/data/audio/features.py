@@ -18,12 +18,14 @@ _FRAMING = {"fbank": (400, 400, 160), "mel": (2048, 800, 200), "linear": (2048, 
 _PRE_EMPHASIS = 0.97
 _POWER_FLOOR = 1e-6
 _DELTA_WIDTH = 9
-_LEAST_SPREAD = 1e-3  # in silence, or above a telephone's band, only rounding noise is left to scale up
+_MIN_STD = 1e-3  # in silence, or above a telephone's band, only rounding noise is left to scale up
 _FRAMES_AT_ONCE = 256  # their spectra stay in the cache
 
 
 @dataclass(frozen=True)
 class FeatureConfig:
+    """Which features a speech model reads, and the steps that compute them from a wave."""
+
     kind: str  # fbank, mel, linear or precomputed
     bands: int
     deltas: int = 0
@@ -32,22 +34,25 @@ class FeatureConfig:
 
     @property
     def width(self) -> int:
+        """The number of values in a frame, before stacking."""
         return self.bands * (1 + self.deltas)
 
     @property
     def frames_per_second(self) -> int:
-        """Precomputed features are taken to have the usual 100."""
+        """The frame rate. Precomputed features are taken to have the usual 100."""
         return SAMPLE_RATE // _FRAMING.get(self.kind, _FRAMING["fbank"])[2]
 
     @property
     def linear(self) -> "FeatureConfig":
+        """The config of a linear spectrogram that is normalised and stacked like this one."""
         return replace(self, kind="linear", bands=LINEAR_BINS, deltas=0)
 
     def count_frames(self, samples: int) -> int:
+        """Return the number of frames in this many samples at 16 kHz."""
         return 1 + samples // _FRAMING[self.kind][2]
 
     def compute_bands(self, wave: NDArray[np.float32]) -> Frames:
-        """Of a mono wave at 16 kHz, before deltas and normalisation."""
+        """Return the spectrogram of a mono wave at 16 kHz, before deltas and normalisation."""
         size, length, hop = _FRAMING[self.kind]
         if self.kind == "linear":
             wave = np.append(wave[:1], wave[1:] - np.float32(_PRE_EMPHASIS) * wave[:-1])
@@ -61,36 +66,39 @@ class FeatureConfig:
         return result
 
     def with_deltas(self, bands: Frames) -> Frames:
+        """Append each frame's derivatives in time."""
         return np.hstack([bands, *(_delta(bands, order + 1) for order in range(self.deltas))])
 
     def normalised(self, frames: Frames) -> Frames:
+        """Scale each band to zero mean and unit variance, if `normalise` is set."""
         if not self.normalise:
             return frames
         centred = frames - frames.mean(axis=0, dtype=np.float64).astype(np.float32)
-        return centred / np.maximum(np.sqrt(np.square(centred).mean(axis=0)), np.float32(_LEAST_SPREAD))
+        return centred / np.maximum(np.sqrt(np.square(centred).mean(axis=0)), np.float32(_MIN_STD))
 
     def linear_bins(self, bands: slice) -> NDArray[np.bool_]:
-        """Those that these mel bands are made from."""
+        """Return which linear bins these mel bands are made from."""
         return np.asarray(mel_filters(_FRAMING[self.kind][0], self.bands)[bands].any(axis=0))
 
     def _log_mel(self, magnitudes: NDArray[Any]) -> NDArray[Any]:
-        """No matrix product: a filter has few bins, and a product's last bits may depend on the threads."""
+        """Apply the mel filters. They have few bins each, and a matmul's last bits may depend on threads."""
         bins, weights, starts = _sparse_filters(_FRAMING[self.kind][0], self.bands)
         return np.log(np.add.reduceat(np.square(magnitudes)[:, bins] * weights, starts, 1) + _POWER_FLOOR)
 
 
 def stack_frames(frames: Frames, stack: int) -> Frames:
-    """Each run of `stack` frames as one. What is left over is dropped."""
+    """Join every `stack` frames into one. What is left over is dropped."""
     return frames[: len(frames) // stack * stack].reshape(-1, stack * frames.shape[1])
 
 
 def unstack_frames(frames: Frames, stack: int) -> Frames:
+    """Undo `stack_frames`."""
     return frames.reshape(-1, frames.shape[1] // stack)
 
 
 @cache
 def mel_filters(size: int, bands: int) -> Frames:
-    """[bands, bins]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz."""
+    """Return [bands, bins]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz."""
     step = math.log(6.4) / 27
     mels = np.linspace(0, 15 + math.log(SAMPLE_RATE / 2 / 1000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))[:, None]
@@ -101,7 +109,7 @@ def mel_filters(size: int, bands: int) -> Frames:
 
 @cache
 def _sparse_filters(size: int, bands: int) -> tuple[NDArray[np.intp], Frames, NDArray[np.intp]]:
-    """The bins and weights of one filter after another, and where each begins."""
+    """Return the bins and weights of one filter after another, and where each filter begins."""
     filters = mel_filters(size, bands)
     used = filters > 0
     used[:, 0] |= ~used.any(axis=1)  # one that falls between two bins still needs a term
@@ -115,12 +123,12 @@ def _hann(length: int) -> NDArray[np.float32]:
 
 
 def _decibels(magnitudes: NDArray[Any]) -> NDArray[Any]:
-    """From -80 to 20 dB, as 0 to 1."""
+    """Map magnitudes from -80 to 20 dB onto 0 to 1."""
     return ((20 * np.log10(np.maximum(magnitudes, 1e-5)) + 80) / 100).clip(0, 1)
 
 
 def _delta(frames: Frames, order: int) -> Frames:
-    """The derivative of a polynomial fitted to nine frames. Near an end, those are the nearest nine."""
+    """Return the derivative of a polynomial fitted to nine frames: near an end, the nearest nine."""
     width = min(_DELTA_WIDTH, len(frames))
     places = len(frames) - width + 1
     inner = sum(weight * frames[at : at + places] for at, weight in enumerate(_delta_weights(width, order)))

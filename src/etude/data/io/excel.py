@@ -1,7 +1,4 @@
-"""Rows of an Excel workbook, each cell as the text that a CSV of it would hold.
-
-Writing rows as an Excel workbook, in which text stays text.
-"""
+"""Reading an Excel workbook as the text that its CSV would hold, and writing one where text stays text."""
 
 import datetime
 import json
@@ -17,7 +14,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from etude.data.io import limits
 from etude.data.io.columns import is_standard_name
-from etude.data.io.csv_files import SAMPLED_ROWS, GridRow, filled_width, find_header, grid_rows
+from etude.data.io.csv_files import SAMPLED_ROWS, GridRow, filled_width, find_header, grid_to_rows
 from etude.data.io.rows import Numeral, Row, UnreadableCell, format_names, remark
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError, InputError
@@ -30,24 +27,36 @@ T = TypeVar("T")
 _ESCAPED = re.compile(r"_x((?i:00[0189][0-9A-F]|005F|007F|D[89A-F][0-9A-F]{2}|FFF[EF]))_")
 _UNCOMPUTED = "a formula with no stored value. Open the workbook in a spreadsheet program and save it"
 
+_CELL_CHARS = 32767
+_MAX_COLUMNS = 2**14
+_EXACT = 10**15  # Excel keeps fifteen digits
+_CUT = " [cut]"
+# What XML cannot hold or would change, and an underscore that would be taken for the start of an escape.
+_UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
-class _Glance(NamedTuple):
-    promise: tuple[int, bool]  # how many columns have a usual name, and whether there are several
+
+class _SheetPreview(NamedTuple):
+    """What a sheet's first rows show. The greatest preview is the likeliest sheet of data."""
+
+    standard_names: int  # among its columns
+    several_columns: bool
     rows: int
     name: str
 
 
 def read_workbook(path: Path, every_row: bool = False) -> Iterator[Row]:
+    """Yield the rows of the workbook's sheet of data. `every_row` is as for `read_table`."""
     with open_seekable(path, b"PK") as file:
-        _guarded(path, partial(_check_size, file, path))
-        book = _Book(file, path)
-        if (name := _data_sheet(book, path)) is not None:
+        _translate_errors(path, partial(_check_size, file, path))
+        book = _Workbook(file, path)
+        name = _find_data_sheet(book, path)
+        if name is not None:
             records = _with_empty_rows(book.records(name))
-            yield from grid_rows(path, records, "row", "Give every column a name", every_row)
+            yield from grid_to_rows(path, records, "row", "Give every column a name", every_row)
 
 
 def _with_empty_rows(records: Iterator[GridRow]) -> Iterator[GridRow]:
-    """A sheet's filled rows, and the empty ones between them."""
+    """Yield a sheet's filled rows, and the empty ones between them."""
     previous = 0
     for number, cells in records:
         yield from ((empty, []) for empty in range(previous + 1, number))
@@ -55,14 +64,16 @@ def _with_empty_rows(records: Iterator[GridRow]) -> Iterator[GridRow]:
         previous = number
 
 
-class _Book:
+class _Workbook:
+    """A workbook that is open for streaming."""
+
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self._file, self._path = file, path
         self._values, self._formulas = self._load(values=True), None
         self.hidden = {sheet.title: sheet.sheet_state != "visible" for sheet in self._values.worksheets}
 
     def records(self, name: str) -> Iterator[GridRow]:
-        """All equally wide, as far as the first rows show, since that is how a header is found."""
+        """Yield a sheet's filled rows, padded to the width of the first ones, so that a header is found."""
         records = self._records(name)
         opening = list(islice(records, SAMPLED_ROWS))
         widest = max((len(cells) for _, cells in opening), default=0)
@@ -72,18 +83,16 @@ class _Book:
     def _records(self, name: str) -> Iterator[GridRow]:
         from openpyxl.cell.read_only import EMPTY_CELL
 
-        written = None
+        formulas = None
         for number, row in self._rows(self._values, name):
-            cells = [_text(cell) for cell in row]
+            cells = [_cell_text(cell) for cell in row]
             # Among the values, a formula that nothing has computed looks like an empty cell.
-            if empty := [
-                at
-                for at, c in enumerate(row)
-                if c is not EMPTY_CELL and (c.value, c.data_type) == (None, "n")
-            ]:
+            stored = ((at, cell) for at, cell in enumerate(row) if cell is not EMPTY_CELL)
+            empty = [at for at, cell in stored if cell.value is None and cell.data_type == "n"]
+            if empty:
                 self._formulas = self._formulas or self._load(values=False)
-                written = written or self._rows(self._formulas, name)
-                twin = next(own for at, own in written if at == number)
+                formulas = formulas or self._rows(self._formulas, name)
+                twin = next(other for at, other in formulas if at == number)
                 for at in empty:
                     cells[at] = UnreadableCell.of("=", _UNCOMPUTED) if twin[at].data_type == "f" else ""
             if sum(map(len, cells)) > limits.RECORD:
@@ -94,17 +103,17 @@ class _Book:
     def _rows(self, book: Any, name: str) -> Iterator[tuple[int, Sequence[Any]]]:
         book[name].reset_dimensions()  # some programs state too small a range, which would lose rows
         rows = enumerate(book[name].iter_rows(), start=1)
-        while some := _guarded(self._path, lambda: list(islice(rows, SAMPLED_ROWS))):
+        while some := _translate_errors(self._path, lambda: list(islice(rows, SAMPLED_ROWS))):
             if some[-1][0] > limits.SHEET_ROWS:
                 raise DataError(f"{self._path}: a sheet has more than Excel's {limits.SHEET_ROWS:,} rows.")
             yield from some
 
     def _load(self, values: bool) -> Any:
-        return _guarded(self._path, partial(_load_workbook, self._file, values))
+        return _translate_errors(self._path, partial(_load_workbook, self._file, values))
 
 
 def _load_workbook(file: IO[bytes], values: bool) -> Any:
-    """With its texts as they are stored. openpyxl undoes one kind of escape in them, and not the others."""
+    """Open a workbook with its texts as stored. openpyxl would undo only one kind of escape in them."""
     from openpyxl.cell.text import Text
     from openpyxl.reader.excel import ExcelReader
     from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
@@ -112,7 +121,8 @@ def _load_workbook(file: IO[bytes], values: bool) -> Any:
 
     class Reader(ExcelReader):  # type: ignore[misc]
         def read_strings(self) -> None:
-            if (part := self.package.find(SHARED_STRINGS)) is None:
+            part = self.package.find(SHARED_STRINGS)
+            if part is None:
                 return
             with self.archive.open(part.PartName.removeprefix("/")) as xml:
                 for _, element in iterparse(xml):
@@ -125,7 +135,8 @@ def _load_workbook(file: IO[bytes], values: bool) -> Any:
     return reader.wb
 
 
-def _guarded(path: Path, read: Callable[[], T]) -> T:
+def _translate_errors(path: Path, read: Callable[[], T]) -> T:
+    """Call `read`, and turn whatever openpyxl raises into a `DataError`."""
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
         try:
             return read()
@@ -139,7 +150,7 @@ def _guarded(path: Path, read: Callable[[], T]) -> T:
 
 
 def _check_size(file: IO[bytes], path: Path) -> None:
-    """`zipfile` gives no more of a part than its declared size."""
+    """Refuse a workbook that expands too far. `zipfile` gives no more of a part than its declared size."""
     with zipfile.ZipFile(file) as archive:
         unpacked = sum(part.file_size for part in archive.infolist())
     if limits.expands_too_far(path.stat().st_size, unpacked):
@@ -150,39 +161,41 @@ def _check_size(file: IO[bytes], path: Path) -> None:
         )
 
 
-def _data_sheet(book: _Book, path: Path) -> str | None:
-    """The one among covers and legends. Two tables could be training and test data, and are never joined."""
+def _find_data_sheet(book: _Workbook, path: Path) -> str | None:
+    """Return the sheet of data among covers and legends. Tables are never joined: one may be a test set."""
     if len(book.hidden) == 1:
         return next(iter(book.hidden))
-    filled = [glance for name in book.hidden if (glance := _glance(book, name))]
-    visible = [glance for glance in filled if not book.hidden[glance.name]] or filled
-    if not (tables := [glance for glance in visible if glance.rows] or visible):
+    filled = list(filter(None, (_preview_sheet(book, name) for name in book.hidden)))
+    visible = [sheet for sheet in filled if not book.hidden[sheet.name]] or filled
+    tables = [sheet for sheet in visible if sheet.rows] or visible
+    if not tables:
         return None
     best = max(tables)
     rivals = [
         other.name
         for other in tables
-        if other.promise == best.promise or (other.promise[1] and other.rows > best.rows)
+        if other[:2] == best[:2] or (other.several_columns and other.rows > best.rows)
     ]
     if len(rivals) > 1:
         raise DataError(
             f"{path} has tables on several sheets: {format_names(rivals)}. "
             "Hide the others, or save the one you mean as a file of its own."
         )
-    if others := [glance.name for glance in filled if glance is not best]:
+    if others := [sheet.name for sheet in filled if sheet is not best]:
         remark(path, f"read the sheet {best.name!r}, and not {format_names(others)}")
     return best.name
 
 
-def _glance(book: _Book, name: str) -> _Glance | None:
-    if not (rows := [cells for _, cells in islice(book.records(name), SAMPLED_ROWS)]):
+def _preview_sheet(book: _Workbook, name: str) -> _SheetPreview | None:
+    rows = [cells for _, cells in islice(book.records(name), SAMPLED_ROWS)]
+    if not rows:
         return None
     header = find_header(rows)
     several = sum(bool(cell.strip()) for cell in rows[header]) > 1
-    return _Glance((sum(map(is_standard_name, rows[header])), several), len(rows) - header - 1, name)
+    return _SheetPreview(sum(map(is_standard_name, rows[header])), several, len(rows) - header - 1, name)
 
 
-def _text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     value = cell.value
     if value is None:
         return ""
@@ -195,26 +208,18 @@ def _text(cell: Any) -> str:
     if isinstance(value, int | float):
         if value % 1 or (abs(value) >= 1e16 and isinstance(value, float)):
             return Numeral(value)
-        return Numeral(str(int(value)).zfill(_padding(cell)))
+        return Numeral(str(int(value)).zfill(_zero_padding(cell)))
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return str(value)
 
 
-def _padding(cell: Any) -> int:
-    """The format `00` is how a sheet keeps a code such as 01."""
+def _zero_padding(cell: Any) -> int:
+    """Return the digits that a cell's format pads to. The format `00` is how a sheet keeps a code like 01."""
     try:
         return len(cell.number_format) if set(cell.number_format) == {"0"} else 0
     except (IndexError, TypeError):  # a style that the workbook does not define
         return 0
-
-
-_CELL_CHARS = 32767
-_COLUMNS = 2**14
-_EXACT = 10**15  # Excel keeps fifteen digits
-_CUT = " [cut]"
-# What XML cannot hold or would change, and an underscore that would be taken for the start of an escape.
-_UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
 
 def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterable[Sequence[Any]]) -> None:
@@ -224,19 +229,16 @@ def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterab
     """
     from openpyxl import Workbook
 
-    if len(names) > _COLUMNS:
-        raise _too_large(path, f"more than {_COLUMNS:,} columns")
+    if len(names) > _MAX_COLUMNS:
+        raise _too_large_error(path, f"more than {_MAX_COLUMNS:,} columns")
     book, header, cut = Workbook(write_only=True), [to_cell_value(name, path) for name in names], 0
 
-    def new_sheet() -> Any:
-        sheet = book.create_sheet()
-        _append(sheet, header)
-        return sheet
-
-    sheet = new_sheet()
+    sheet = book.create_sheet()
+    _append(sheet, header)
     for index, values in enumerate(grid):
         if index and index % (limits.SHEET_ROWS - 1) == 0:
-            sheet = new_sheet()
+            sheet = book.create_sheet()
+            _append(sheet, header)
         _append(sheet, values)
         cut += sum(map(_was_cut, values))
     book.save(scratch)
@@ -245,7 +247,7 @@ def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterab
 
 
 def to_cell_value(value: Any, path: Path) -> Any:
-    """A value as a cell can hold it: a number, a text or None. `path` names the workbook in an error."""
+    """Return a value as a cell can hold it: a number, a text or None. `path` names the workbook in errors."""
     if isinstance(value, Numeral) and not re.match(r"-?0\d|.*inf|nan", value):
         value = json.loads(value)  # it came from a workbook as a number
     if isinstance(value, float):
@@ -255,10 +257,11 @@ def to_cell_value(value: Any, path: Path) -> Any:
     structured = isinstance(value, list | dict)
     text = json.dumps(value, ensure_ascii=False, default=str) if structured else str(value)
     text = _UNWRITABLE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
-    if len(units := text.encode("utf-16-le")) <= 2 * _CELL_CHARS:
+    units = text.encode("utf-16-le")  # Excel counts in these
+    if len(units) <= 2 * _CELL_CHARS:
         return text
     if structured:
-        raise _too_large(path, f"a list of more than {_CELL_CHARS:,} characters")
+        raise _too_large_error(path, f"a list of more than {_CELL_CHARS:,} characters")
     return units[: 2 * (_CELL_CHARS - len(_CUT))].decode("utf-16-le", errors="ignore") + _CUT
 
 
@@ -280,7 +283,7 @@ def _text_cell(sheet: Any, text: str) -> Any:
     return cell
 
 
-def _too_large(path: Path, what: str) -> InputError:
+def _too_large_error(path: Path, what: str) -> InputError:
     return InputError(
         f"Cannot write {display_path(path)}: Excel cannot hold {what}. Write .jsonl or .parquet."
     )

@@ -1,7 +1,4 @@
-"""Rows of Parquet.
-
-Writing a stream of rows as Parquet, whose columns must each have one type.
-"""
+"""Reading Parquet within the limits on memory, and writing a stream of rows as Parquet."""
 
 import json
 import tempfile
@@ -17,63 +14,61 @@ from etude.data.io.text_files import open_seekable
 from etude.errors import DataError
 from etude.utils.logging import quote_data
 
-_FEWEST_ROWS, _MOST_ROWS = 16, 1024  # in a batch
+_MIN_ROWS, _MAX_ROWS = 16, 1024  # in a batch
 _BATCH_BYTES = 2**30
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
+    """Yield the rows of a Parquet file, with the class names that `datasets` stored in it."""
     import pyarrow.parquet
 
     with open_seekable(path, b"PAR1") as stream:
         try:
-            yield from _rows(pyarrow.parquet.ParquetFile(stream), path)
+            yield from _read_rows(pyarrow.parquet.ParquetFile(stream), path)
         except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
             cause = quote_data(str(error).partition("\n")[0])
             raise DataError(f"Cannot read {path} as Parquet: {cause}") from None
 
 
-def _rows(file: Any, path: Path) -> Iterator[Row]:
-    """The sizes that a file declares leave out its repeats, so what comes out of it is counted too."""
-    # Not the columns' own metadata: where that is damaged, asking pyarrow for it aborts the process.
+def _read_rows(file: Any, path: Path) -> Iterator[Row]:
+    """Yield the rows. A file's declared sizes leave out its repeats, so what comes out is counted too."""
+    # Not the columns' col metadata: where that is damaged, asking pyarrow for it aborts the process.
     size, groups = path.stat().st_size, list(map(file.metadata.row_group, range(file.num_row_groups)))
     if limits.expands_too_far(size, sum(g.total_byte_size + g.num_rows * g.num_columns for g in groups)):
         raise DataError(f"{path}: {limits.expansion_problem()}.")
-    if any(
-        file.schema.column(index).path.count(".") > 2 * limits.NESTING for index in range(len(file.schema))
-    ):
+    depths = (file.schema.column(index).path.count(".") for index in range(len(file.schema)))
+    if any(depth > 2 * limits.NESTING for depth in depths):
         raise DataError(f"{path}: {limits.nesting_problem()}.")
     longest = max([1, *(group.total_byte_size for group in groups)])  # a value that every row could repeat
     classes = parquet_features(file.schema_arrow.metadata)
     done = unpacked = 0
-    for batch in file.iter_batches(max(_FEWEST_ROWS, min(_MOST_ROWS, _BATCH_BYTES // longest))):
-        batch = _plain(batch)
+    for batch in file.iter_batches(max(_MIN_ROWS, min(_MAX_ROWS, _BATCH_BYTES // longest))):
+        batch = _decode_dictionaries(batch)
         for index in range(len(batch) if batch.nbytes > limits.RECORD else 0):
             if batch.slice(index, 1).nbytes > limits.RECORD:
                 raise DataError(f"{path}, row {done + index + 1}: {limits.record_problem()}.")
-        if limits.expands_too_far(size, unpacked := unpacked + batch.nbytes):
+        unpacked += batch.nbytes
+        if limits.expands_too_far(size, unpacked):
             raise DataError(f"{path}, row {done + len(batch)}: {limits.expansion_problem()}.")
         for number, fields in enumerate(batch.to_pylist(), done + 1):
-            names = {
-                name: attach_class_names(fields[name], feature)
-                for name, feature in classes.items()
-                if name in fields
-            }
-            yield Row(path, number, fields | names, "row")
+            for name in classes.keys() & fields.keys():
+                fields[name] = attach_class_names(fields[name], classes[name])
+            yield Row(path, number, fields, "row")
         done += len(batch)
 
 
-def _plain(batch: Any) -> Any:
-    """A data frame's categories, spelled out so that their size counts."""
+def _decode_dictionaries(batch: Any) -> Any:
+    """Spell out a data frame's categories, so that their size counts."""
     import pyarrow
 
     columns = [
-        own.dictionary_decode() if isinstance(own, pyarrow.DictionaryArray) else own for own in batch.columns
+        col.dictionary_decode() if isinstance(col, pyarrow.DictionaryArray) else col for col in batch.columns
     ]
     return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
 def write_parquet(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """A column whose values have no type in common, as JSON allows, holds them as text.
+    """Write rows in bounded memory. A column whose values have no type in common holds them as text.
 
     The last row may add a column or widen a type, so chunks wait in a temporary file until then.
     """
@@ -84,7 +79,7 @@ def write_parquet(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with tempfile.TemporaryFile(dir=path.parent) as waiting:
         for chunk in iter_chunks(rows, lambda row: row):
             names = dict.fromkeys(name for row in chunk for name in row)
-            table = pyarrow.table({name: _array([row.get(name) for row in chunk]) for name in names})
+            table = pyarrow.table({name: _to_array([row.get(name) for row in chunk]) for name in names})
             for field in table.schema:
                 types[field.name].add(field.type)
             start = waiting.tell()
@@ -96,19 +91,21 @@ def write_parquet(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         with pyarrow.parquet.ParquetWriter(path, schema) as writer:
             for size in sizes:
                 table = pyarrow.ipc.open_stream(waiting.read(size)).read_all()
-                writer.write_table(pyarrow.table([_column(table, field) for field in schema], schema=schema))
+                writer.write_table(
+                    pyarrow.table([_cast_column(table, field) for field in schema], schema=schema)
+                )
 
 
-def _array(values: Sequence[Any]) -> Any:
+def _to_array(values: Sequence[Any]) -> Any:
     import pyarrow
 
     try:
         return pyarrow.array(values)
     except (pyarrow.ArrowException, OverflowError):
-        return _as_text(values)
+        return _to_text_array(values)
 
 
-def _as_text(values: Sequence[Any]) -> Any:
+def _to_text_array(values: Sequence[Any]) -> Any:
     import pyarrow
 
     texts = [value if isinstance(value, str | None) else json.dumps(value, default=str) for value in values]
@@ -118,19 +115,18 @@ def _as_text(values: Sequence[Any]) -> Any:
 def _common_type(types: Iterable[Any]) -> Any:
     import pyarrow.parquet
 
-    schemas = [pyarrow.schema({"column": own}) for own in sorted(types, key=str)]
+    schemas = [pyarrow.schema({"column": kind}) for kind in sorted(types, key=str)]
     try:
         schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
-        pyarrow.parquet.write_table(
-            schema.empty_table(), pyarrow.BufferOutputStream()
-        )  # {} has no type there
+        # Parquet cannot store every type, such as that of {}.
+        pyarrow.parquet.write_table(schema.empty_table(), pyarrow.BufferOutputStream())
     except pyarrow.ArrowException:
         return pyarrow.string()
     return schema.types[0]
 
 
-def _column(table: Any, field: Any) -> Any:
-    """A chunk's column, in the type of the whole file's."""
+def _cast_column(table: Any, field: Any) -> Any:
+    """Return a chunk's column in the type that it has in the whole file."""
     import pyarrow
 
     if field.name not in table.column_names:
@@ -139,7 +135,7 @@ def _column(table: Any, field: Any) -> Any:
     if column.type == field.type:
         return column
     if field.type == pyarrow.string():
-        return _as_text(column.to_pylist())
+        return _to_text_array(column.to_pylist())
     if pyarrow.types.is_nested(field.type):
         return pyarrow.array(column.to_pylist(), field.type)
     return column.cast(field.type, safe=False)  # which lets a huge integer be rounded among floats

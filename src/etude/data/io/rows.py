@@ -1,12 +1,7 @@
-"""A row of a user's table, which knows its place for error messages.
+"""A row of a user's table, and the parsing of what people and programs put in its cells.
 
-Taking a stream of rows a few at a time, so that memory does not grow with the file.
-
-What a reader guessed or passed over, on its way to whoever asked for the file.
-
-Numbers as people write them: with a decimal point or comma, and with their thousands set apart.
-
-Lists of labels as data frames print them into a CSV, where they are neither JSON nor a Python list.
+Readers also leave remarks here about what they guessed or skipped. Those are collected and not logged at
+once, since a file may be opened many times, and a corpus's remarks are cached with it.
 """
 
 import ast
@@ -30,21 +25,54 @@ from etude.utils.logging import logger, quote_data
 
 RECORDING = "recording"  # the unit of a row that is a whole file
 
+Item = TypeVar("Item")
+CHUNK_ROWS = 2048
+_MOST_BYTES = 2**24
+_NUMBER_BYTES = 32  # a Python float, and its place in a list
+
+Remark = tuple[Path, str]
+_MAX_FILES_NAMED = 5
+_remarks: ContextVar[dict[Remark, None] | None] = ContextVar("remarks", default=None)
+
+_SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d+)?")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234
+_WITH_MARK = {  # by the decimal mark
+    ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+(\.\d*)?|\d*\.\d+([eE][+-]?\d+)?)"),
+    ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d+,\d+([eE][+-]?\d+)?)"),
+}
+_OTHER_MARK = {".": ",", ",": "."}
+
+_BRACKETED = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}", re.DOTALL)
+_ITEM = re.compile(r"""'([^'\\]*)'|"([^"\\]*)"|(-?\d+\.?\d*)""")
+
 
 class UnreadableCell(str):
-    """A workbook's cell that has no value. It is a fault only in a column that is read."""
+    """A workbook's cell that has no value. It is an error only in a column that is read."""
 
     problem: str
 
     @classmethod
     def of(cls, text: str, problem: str) -> "UnreadableCell":
+        """Create a cell that shows `text`, and whose error says that it holds `problem`."""
         cell = cls(text)
         cell.problem = problem
         return cell
 
 
+class Numeral(str):
+    """The text of a cell that a workbook holds as a number, so that its point is a decimal one."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of a table, which knows where it came from for the sake of error messages.
+
+    Columns are looked up by their exact name, or else by `normalize_name`. Where a method takes a `key`, that
+    is the setting that chose the column, which an error tells the user to change.
+    """
+
     path: Path
     number: int
     fields: dict[str, Any]
@@ -53,37 +81,40 @@ class Row:
 
     @property
     def is_recording(self) -> bool:
-        """Whether its path is the recording itself, and not a table that names one."""
+        """Whether its path is a recording itself, and not a table that names one."""
         return self.unit == RECORDING
 
     @property
     def place(self) -> str:
+        """The file and the line or row, for a message."""
         return str(self.path) if self.is_recording else f"{self.path}, {self.unit} {self.number}"
 
     def format_columns(self, *columns: str) -> str:
-        """For a message: these columns, or all."""
+        """List these columns, or all of them, for a message."""
         names = format_names(columns or self.fields)
         return names if self.headed else quote_data(names)
 
     def has(self, column: str) -> bool:
+        """Return whether the row has this column."""
         return column in self.fields or match_name(self.fields, column) is not None
 
     def value(self, column: str, key: str | None = None) -> Any:
-        """`key` is the setting that chose the column."""
+        """Return a cell's value, or raise if the column is missing or the cell is unreadable."""
         name = column if column in self.fields else match_name(self.fields, column)
         if name is None:
-            raise self.error(
-                f"no field {column!r}; it has {self.format_columns()}" + (f". Set {key}" if key else "")
-            )
-        if isinstance(value := self.fields[name], UnreadableCell):
+            remedy = f". Set {key}" if key else ""
+            raise self.error(f"no field {column!r}; it has {self.format_columns()}{remedy}")
+        value = self.fields[name]
+        if isinstance(value, UnreadableCell):
             raise self.error(f"{self.format_columns(name)} holds {value.problem}")
         return value
 
     def text(self, column: str, key: str | None = None) -> str:
-        """A null counts as no text."""
+        """Return a cell that must hold text. A null gives an empty string."""
         return self.as_text(self.value(column, key), column)
 
     def as_text(self, value: Any, column: str) -> str:
+        """Check that a value from `column` is valid text or null, and return it with Unix line ends."""
         if not isinstance(value, str | None):
             raise self.error(f"{self.format_columns(column)} should be a string, not {quote_value(value)}")
         if value and not value.isascii():
@@ -94,25 +125,25 @@ class Row:
         return (value or "").replace("\r\n", "\n")
 
     def items(self, column: str, key: str | None = None) -> list[Any]:
-        items = as_list(value := self.value(column, key))
-        if items is None:
-            if isinstance(value, str) and len(value) > limits.PYTHON_LIST:
-                raise self.error(
-                    f"{self.format_columns(column)} should be a list, and above "
-                    f"{limits.PYTHON_LIST:,} characters "
-                    "it must be spelled as JSON"
-                )
-            raise self.error(f"{self.format_columns(column)} should be a list, not {quote_value(value)}")
-        return items
+        """Return a cell that must hold or spell a list."""
+        value = self.value(column, key)
+        items = as_list(value)
+        if items is not None:
+            return items
+        problem = f"not {quote_value(value)}"
+        if isinstance(value, str) and len(value) > limits.PYTHON_LIST:
+            problem = f"and above {limits.PYTHON_LIST:,} characters it must be spelled as JSON"
+        raise self.error(f"{self.format_columns(column)} should be a list, {problem}")
 
     def error(self, problem: str) -> DataError:
+        """Return an error that names this row's place."""
         return DataError(f"{self.place}: {problem}.")
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """A list, or a cell that spells one as JSON or Python does."""
+    """Return a list, or the one that a cell spells as JSON or Python does, or else None."""
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
-        for parse in (json.loads, _python_list):
+        for parse in (json.loads, _parse_python_list):
             try:
                 items = list(parse(value.strip()))
                 return None if limits.is_too_deep(items) else items
@@ -121,7 +152,7 @@ def as_list(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
-def _python_list(text: str) -> Any:
+def _parse_python_list(text: str) -> Any:
     if re.search(r"""(?<=[^\[(,:\s\\])['"]\s+['"]""", text):  # NumPy's, whose items Python would join
         raise ValueError
     if len(text) > limits.PYTHON_LIST:
@@ -133,44 +164,39 @@ def _python_list(text: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
+    """Return whether a cell is null, NaN or only white space."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
 @lru_cache(2**12)
 def normalize_name(name: str) -> str:
-    """`Sentence 1`, `sentence_1` and `sentence1` are one column."""
+    """Return a column's name without case or separators: `Sentence 1` and `sentence_1` are one column."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def match_name(names: Iterable[str], wanted: str) -> str | None:
+def match_name(names: Iterable[str], target: str) -> str | None:
+    """Return the one of `names` that is `target`, exactly or once both are normalized."""
     names = list(names)
-    return (
-        wanted
-        if wanted in names
-        else next((n for n in names if normalize_name(n) == normalize_name(wanted)), None)
-    )
+    matches = (name for name in names if normalize_name(name) == normalize_name(target))
+    return target if target in names else next(matches, None)
 
 
-def format_names(names: Iterable[str] | Mapping[str, Any], most: int = 12) -> str:
+def format_names(names: Iterable[str], most: int = 12) -> str:
+    """List the first few names for a message."""
     names = list(names)
-    return ", ".join(repr(name[:40]) for name in names[:most]) + ", ..." * (len(names) > most) or "none"
+    shown = ", ".join(repr(name[:40]) for name in names[:most]) or "none"
+    return f"{shown}, ..." if len(names) > most else shown
 
 
 def quote_value(value: Any) -> str:
-    """A piece of the data, for a message."""
+    """Return the start of a value as JSON for a message, unless the data is confidential."""
     return quote_data(json.dumps(value, ensure_ascii=False, default=str)[:40])
-
-
-Item = TypeVar("Item")
-CHUNK_ROWS = 2048
-_MOST_BYTES = 2**24
-_NUMBER_BYTES = 32  # a Python float, and its place in a list
 
 
 def iter_chunks(
     rows: Iterable[Item], fields: Callable[[Item], Mapping[str, Any]], most: int = CHUNK_ROWS
 ) -> Iterator[list[Item]]:
-    """Lists of `most` rows, or of fewer where their `fields` hold long texts, vectors or recordings."""
+    """Yield lists of `most` rows, or of fewer where their `fields` hold long texts, vectors or recordings."""
     chunk: list[Item] = []
     size = 0
     for row in rows:
@@ -193,120 +219,106 @@ def _rough_bytes(value: Any) -> int:
     return _NUMBER_BYTES
 
 
-Remark = tuple[Path, str]
-_FILES_NAMED = 5
-_kept: ContextVar[dict[Remark, None] | None] = ContextVar("remarks", default=None)
-
-
 def remark(path: Path, text: str) -> None:
-    """It must not quote the data: remarks are cached, and a confidential run may repeat them."""
-    if (kept := _kept.get()) is not None:
+    """Note something about a file. It must not quote the data, since a confidential run may repeat it."""
+    kept = _remarks.get()
+    if kept is not None:
         kept[path, text] = None
 
 
 @contextmanager
-def collecting() -> Iterator[dict[Remark, None]]:
-    """In order, and each once, however often its file is opened."""
+def collect_remarks() -> Iterator[dict[Remark, None]]:
+    """Collect the remarks made within the block, in order and each once."""
     kept: dict[Remark, None] = {}
-    token = _kept.set(kept)
+    token = _remarks.set(kept)
     try:
         yield kept
     finally:
-        _kept.reset(token)
+        _remarks.reset(token)
 
 
 @contextmanager
 def logging_remarks() -> Iterator[None]:
-    with collecting() as kept:
+    """Log the remarks made within the block when it ends."""
+    with collect_remarks() as kept:
         try:
             yield
         finally:  # a guess may be what explains an error
-            tell(kept)
+            log_remarks(kept)
 
 
-def tell(remarks: Iterable[Remark]) -> None:
-    """A folder of files that were all saved alike gets a few lines."""
+def log_remarks(remarks: Iterable[Remark]) -> None:
+    """Log remarks as warnings. A folder of files that were all saved alike gets only a few lines."""
     counts: Counter[str] = Counter()
     for path, text in remarks:
         counts[text] += 1
-        if counts[text] <= _FILES_NAMED:
+        if counts[text] <= _MAX_FILES_NAMED:
             logger.warning(f"{path}: {text}")
     for text, count in counts.items():
-        if count > _FILES_NAMED:
-            logger.warning(f"{count - _FILES_NAMED:,} more file(s): {text}")
-
-
-_SPACED = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d+)?")
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234
-_WITH_MARK = {  # by the decimal mark
-    ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+(\.\d*)?|\d*\.\d+([eE][+-]?\d+)?)"),
-    ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d+,\d+([eE][+-]?\d+)?)"),
-}
-_OTHER = {".": ",", ",": "."}
-
-
-class Numeral(str):
-    """The text of a cell that a workbook holds as a number, so that its point is a decimal one."""
-
-    __slots__ = ()
+        if count > _MAX_FILES_NAMED:
+            logger.warning(f"{count - _MAX_FILES_NAMED:,} more file(s): {text}")
 
 
 def parse_number(value: Any, mark: str | None = None) -> float | None:
-    """`mark` is the column's decimal mark. Without one, 1.234 is a fraction and 1,234 is no number."""
-    text = _plain(value)
-    if _EITHER.fullmatch(text):
-        own = mark if mark and _is_typed(value) else "." if "." in text else None
+    """Parse a number as people write it, with a decimal point or comma and thousands set apart.
+
+    `mark` is the column's decimal mark. Without one, 1.234 is a fraction and 1,234 is no number.
+    """
+    text = _normalize_number(value)
+    if _AMBIGUOUS.fullmatch(text):
+        if not (mark and _is_text_cell(value)):
+            mark = "." if "." in text else None
     else:
-        own = _mark_of(text)
+        mark = _detect_mark(text)
     try:
-        number = float(text.replace(_OTHER[own], "").replace(own, ".") if own else text)
+        number = float(text.replace(_OTHER_MARK[mark], "").replace(mark, ".") if mark else text)
     except ValueError:
         return None
     return number if math.isfinite(number) and "_" not in text else None
 
 
 def is_numeral(value: Any) -> bool:
+    """Return whether a cell can be read as a number."""
     return parse_number(value, ".") is not None
 
 
 def is_ambiguous(value: Any) -> bool:
-    return _is_typed(value) and bool(_EITHER.fullmatch(_plain(value)))
+    """Return whether a number's value depends on the decimal mark, as that of 1,234 does."""
+    return _is_text_cell(value) and bool(_AMBIGUOUS.fullmatch(_normalize_number(value)))
 
 
 def find_decimal_mark(values: Iterable[Any]) -> str | None:
-    """That of a column, if the numbers that can be read in only one way agree on it."""
-    texts = {_plain(value) for value in values if _is_typed(value)}
-    either = set(filter(_EITHER.fullmatch, texts))
-    marks = set(filter(None, map(_mark_of, texts - either)))
+    """Return a column's decimal mark, if the numbers that can be read in only one way agree on it."""
+    texts = {_normalize_number(value) for value in values if _is_text_cell(value)}
+    either = set(filter(_AMBIGUOUS.fullmatch, texts))
+    marks = set(filter(None, map(_detect_mark, texts - either)))
     if not marks and any(re.fullmatch(r"[+-]?[1-9]\d\d", text) for text in texts):
         # A format that kept the zero in 12.500 would not have written a bare 750.
-        marks = {_OTHER[text[-4]] for text in either if text.endswith("0")}
+        marks = {_OTHER_MARK[text[-4]] for text in either if text.endswith("0")}
     return marks.pop() if len(marks) == 1 else None
 
 
-def _is_typed(value: Any) -> bool:
+def _is_text_cell(value: Any) -> bool:
     return isinstance(value, str) and not isinstance(value, Numeral)
 
 
-def _mark_of(text: str) -> str | None:
+def _detect_mark(text: str) -> str | None:
     return next((mark for mark, form in _WITH_MARK.items() if form.fullmatch(text)), None)
 
 
-def _plain(value: Any) -> str:
+def _normalize_number(value: Any) -> str:
     text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).replace("−", "-")
-    return re.sub("[ '’]", "", text) if _SPACED.fullmatch(text) else text
-
-
-_BRACKETED = re.compile(r"\[(.*)\]|\((.*)\)|\{(.*)\}", re.DOTALL)
-_ITEM = re.compile(r"""'([^'\\]*)'|"([^"\\]*)"|(-?\d+\.?\d*)""")
+    return re.sub("[ '’]", "", text) if _SPACED_THOUSANDS.fullmatch(text) else text
 
 
 def parse_printed_list(text: str, lone_names: bool = False) -> list[str] | None:
-    """Return the items of NumPy's `['a' 'b']` or `[3 12]`, of a tuple or a set, or of Spark's `[a, b]`.
+    """Parse a list as data frames print it into a CSV, where it is neither JSON nor a Python list.
 
-    `[a]` and `(1)` may be the names of classes, and count as lists only with `lone_names`.
+    That is NumPy's `['a' 'b']` or `[3 12]`, a tuple, a set, or Spark's `[a, b]`. `[a]` and `(1)` may be the
+    names of classes, and count as lists only with `lone_names`.
     """
-    if not (match := _BRACKETED.fullmatch(text.strip())):
+    match = _BRACKETED.fullmatch(text.strip())
+    if not match:
         return None
     inside = next(group for group in match.groups() if group is not None)
     if not _ITEM.sub("", inside).strip(", \n"):

@@ -1,4 +1,4 @@
-"""From the paths a user typed to named lists of files, identified by their content."""
+"""Resolving a user's paths, globs and URLs into sources: lists of files that are known by their content."""
 
 import fnmatch
 import os
@@ -22,6 +22,8 @@ from etude.utils.logging import logger
 
 @dataclass(frozen=True)
 class Source:
+    """One entry of `data.train`, `data.valid` or `data.test`, with its files found and hashed."""
+
     name: str
     path: str  # as configured
     weight: float | None
@@ -38,7 +40,7 @@ def find_sources(
     audio: bool = False,
     encoding: str | None = None,
 ) -> list[Source]:
-    """A file in `held_out` is left out of a folder or glob that has others."""
+    """Find and hash the sources of one `key`. A `held_out` file is left out of a folder with others."""
     sources: list[Source] = []
     for config in configs:
         if audio:
@@ -54,7 +56,7 @@ def find_sources(
         else:
             kinds = ("rows" if is_table(path) else "text" for path in files)
             content = [list(pair) for pair in zip(kinds, cache.digests(files), strict=True)]
-        name = _name(config, {source.name for source in sources})
+        name = _unique_name(config, {source.name for source in sources})
         sources.append(Source(name, config.path, config.weight, files, tokenized, value_digest(content)))
     unweighted = [source.path for source in sources if source.weight is None]
     if 0 < len(unweighted) < len(sources):
@@ -63,13 +65,15 @@ def find_sources(
 
 
 def check_path(given: str | os.PathLike[str], key: str) -> str:
-    if not can_be_path(place := os.fsdecode(given)):
+    """Return a path as a string, or raise if no file could have such a name."""
+    place = os.fsdecode(given)
+    if not can_be_path(place):
         raise DataError(f"{key} should be a path, but no file can have such a name. A text goes in a list.")
     return place
 
 
 def list_files(pattern: str, key: str) -> list[Path]:
-    """All that a file, folder, glob or address comes to, but for hidden files and Etude's own."""
+    """Return the files that a path, folder, glob or URL comes to, except hidden ones and Etude's own."""
     path = to_local_path(check_path(pattern, key), key)
     if is_python_copy(path) and not path.exists():
         raise DataError(f"{key} was given from Python, and the cache has no copy of it now. Give it again.")
@@ -88,12 +92,13 @@ def list_files(pattern: str, key: str) -> list[Path]:
 
 
 def find_audio_files(pattern: str, key: str) -> tuple[tuple[Path, ...], bool]:
-    """The recordings; failing those, precomputed features; failing those, tables that name either."""
+    """Return the recordings at `pattern`; else precomputed features; else tables that name either."""
     found = list_files(pattern, key)
     if described := tuple(file for file in found if file.stem == "metadata" and is_table(file)):
         return described, False  # as the `datasets` library lays a folder out
     kinds = (is_recording, is_precomputed, is_table, lambda file: to_local_path(pattern, key).is_file())
-    if not (files := next(filter(None, (tuple(filter(kind, found)) for kind in kinds)), ())):
+    files = next(filter(None, (tuple(filter(kind, found)) for kind in kinds)), ())
+    if not files:
         raise DataError(f"{key}: {pattern} holds no recordings, .npy files or tables.")
     if left_out := sorted(set(found) - set(files)):
         logger.warning(f"{key}: left out {len(left_out):,} file(s) of another kind, such as {left_out[0]}")
@@ -101,21 +106,20 @@ def find_audio_files(pattern: str, key: str) -> tuple[tuple[Path, ...], bool]:
 
 
 def find_files(pattern: str, key: str, encoding: str | None = None) -> tuple[tuple[Path, ...], bool]:
-    """The text files and tables at `pattern`, or its token stores; and whether they are token stores."""
+    """Return the text files and tables at `pattern`, or its token stores; and whether they are stores."""
     path = to_local_path(check_path(pattern, key), key)
-    if path.is_file() and not _store_prefix(path):
-        return (path,), False
     if prefix := _store_prefix(path):
         return (prefix,), True
+    if path.is_file():
+        return (path,), False
     found = list_files(pattern, key)
-    prefixes = {
-        file: prefix for file in found if (prefix := _store_prefix(file)) and store_files(prefix)[0].exists()
-    }
+    candidates = {file: _store_prefix(file) for file in found}
+    prefixes = {file: stem for file, stem in candidates.items() if stem and store_files(stem)[0].exists()}
     stores = tuple(dict.fromkeys(prefixes.values()))
     others = [file for file in found if file not in prefixes]
     files = stores or tuple(file for file in others if _holds_text(file, encoding))
     if not files:
-        hint = " Recordings are for tera, mockingjay and classify." * any(map(is_recording, found))
+        hint = " Recordings are for tera, mockingjay and classify." if any(map(is_recording, found)) else ""
         raise DataError(f"{key}: {pattern} holds no text, table or token store.{hint}")
     if left_out := sorted(set(others) - set(files)):
         kind = "token stores" if stores else "text"
@@ -124,19 +128,20 @@ def find_files(pattern: str, key: str, encoding: str | None = None) -> tuple[tup
 
 
 def _holds_text(path: Path, encoding: str | None) -> bool:
-    """A file that is named as text counts whatever its bytes, so that reading it says what is wrong."""
+    """Return whether to read a file as text. One that is named so counts, so that reading it says why not."""
     return is_table(path) or content_suffix(path) == ".txt" or not is_binary(path, encoding)
 
 
 def _glob(path: Path) -> list[Path]:
     # The part that exists is taken literally: the working directory may have brackets in its name.
-    if (root := next(filter(Path.exists, path.parents), None)) is None:  # a drive that is not there
+    root = next(filter(Path.exists, path.parents), None)
+    if root is None:  # a drive that is not there
         return []
-    return _in_order(_matches(root, path.relative_to(root).parts, ()))
+    return _sort_paths(_glob_parts(root, path.relative_to(root).parts, ()))
 
 
-def _matches(folder: Path, parts: Sequence[str], entered: tuple[Path, ...]) -> Iterator[Path]:
-    """As `glob.glob`, which would take a folder that it cannot read for an empty one.
+def _glob_parts(folder: Path, parts: Sequence[str], entered: tuple[Path, ...]) -> Iterator[Path]:
+    """Match as `glob.glob` does, except that it would take an unreadable folder for an empty one.
 
     `entered` has the folders that `**` has gone through, since links may form a loop.
     """
@@ -144,16 +149,16 @@ def _matches(folder: Path, parts: Sequence[str], entered: tuple[Path, ...]) -> I
         yield folder
     elif folder.is_dir() and parts[0] == "**":
         if folder.resolve() not in entered:
-            yield from _matches(folder, parts[1:], ())
-            for entry in _named(folder, "*"):
-                yield from _matches(entry, parts, (*entered, folder.resolve()))
+            yield from _glob_parts(folder, parts[1:], ())
+            for entry in _glob_entries(folder, "*"):
+                yield from _glob_parts(entry, parts, (*entered, folder.resolve()))
     elif folder.is_dir():
-        for entry in _named(folder, parts[0]):
-            yield from _matches(entry, parts[1:], ())
+        for entry in _glob_entries(folder, parts[0]):
+            yield from _glob_parts(entry, parts[1:], ())
 
 
-def _named(folder: Path, pattern: str) -> list[Path]:
-    """The entries that one part of a glob matches. Only one that starts with a dot matches hidden ones."""
+def _glob_entries(folder: Path, pattern: str) -> list[Path]:
+    """Return the entries that one part of a glob matches. Only a leading dot matches hidden ones."""
     if re.search(r"[*?\[]", pattern):
         names = fnmatch.filter((entry.name for entry in folder.iterdir()), pattern)
         entries = [folder / name for name in names if pattern.startswith(".") or not name.startswith(".")]
@@ -162,8 +167,8 @@ def _named(folder: Path, pattern: str) -> list[Path]:
     return [entry for entry in entries if not is_output_folder(entry)]
 
 
-def _in_order(paths: Iterable[Path]) -> list[Path]:
-    """Windows' own ignores case, which would make one folder other data there."""
+def _sort_paths(paths: Iterable[Path]) -> list[Path]:
+    """Sort paths by case too. Windows' own order ignores it, which would make one folder other data there."""
     return sorted(paths, key=lambda path: path.parts)
 
 
@@ -172,20 +177,20 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
         yield path
     elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
-        for entry in _in_order(path.iterdir()):
+        for entry in _sort_paths(path.iterdir()):
             if not entry.name.startswith((".", "~$")) and not is_output_folder(entry):
                 yield from _walk(entry, visited)
 
 
 def _store_prefix(path: Path) -> Path | None:
-    """Megatron names a store by its prefix; either of its files will do too."""
+    """Return the prefix of the token store that `path` names, by that prefix or by either of its files."""
     if path.suffix in (".bin", ".idx") and path.with_suffix(".idx").is_file():
         return path.with_suffix("")
     return path if not path.exists() and store_files(path)[1].is_file() else None
 
 
-def _name(config: SourceConfig, taken: set[str]) -> str:
-    """A short name that is safe in a folder name and in a metric's key."""
+def _unique_name(config: SourceConfig, taken: set[str]) -> str:
+    """Return a short name for a source, which is safe in a folder's name and in a metric's key."""
     literal = [part for part in Path(config.path).parts if not re.search(r"[*?]", part)]
     stem = config.name or literal[-1].partition(".")[0]
     name = re.sub(r"[^\w-]+", "-", stem).strip("-")[:40] or "data"

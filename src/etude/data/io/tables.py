@@ -1,8 +1,6 @@
-"""Files of rows: CSV, TSV, JSON Lines, a JSON array, Parquet or an Excel workbook.
+"""Reading a table of any format: CSV, TSV, JSON Lines, a JSON array, Parquet or an Excel workbook.
 
-Rows of JSON: an object a line, or one array of objects. Both are streamed.
-
-Holding all the rows of some files in memory, as labelled tasks do, without running out of it.
+The JSON readers are here too. They stream, accept NaN, and report the line of an error.
 """
 
 import json
@@ -31,124 +29,23 @@ _DECODER = json.JSONDecoder(strict=False)
 _NOT_SPACE = re.compile(r"\S")
 _READ_CHARS = 2**16
 _LONGEST_TOKEN = 16  # a fault this near the end of what was read may be only where the reading stopped
-_FORM = "JSON Lines has one object on each line"
-
-
-def _read_json(path: Path, encoding: str | None = None) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        if (array := _Array(file, path)).take("["):
-            yield from (_checked(Row(path, at, item, "item")) for at, item in enumerate(array.items(), 1))
-            return
-    with open_text(path, encoding) as file:
-        for number, line in numbered_lines(file, path):
-            # Joining files with `cat` leaves their marks at the start of lines.
-            if line := line.lstrip("\ufeff").rstrip():
-                try:
-                    fields = _DECODER.decode(line)
-                except (RecursionError, ValueError) as error:
-                    raise _invalid(path, number, error) from None
-                yield _checked(Row(path, number, fields))
-
-
-class _Array:
-    """Holds one item at a time, and what was read beyond it."""
-
-    def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._at = "", 0
-        self._line, self._column = 1, 0  # where `_text` starts
-
-    def take(self, mark: str) -> bool:
-        found = self._next() == mark
-        self._at += found
-        return found
-
-    def items(self) -> Iterator[Any]:
-        for number in () if self.take("]") else count(1):
-            yield self._item(number)
-            if self.take("]"):
-                break
-            if not self.take(","):
-                raise self._invalid(json.JSONDecodeError("Expecting ',' delimiter", self._text, self._at))
-        if self._next():
-            raise self._invalid(json.JSONDecodeError("Extra data", self._text, self._at))
-
-    def _item(self, number: int) -> Any:
-        self._next()
-        while True:
-            try:
-                item, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                if not error.msg.startswith("Unterminated") and error.pos < len(self._text) - _LONGEST_TOKEN:
-                    raise self._invalid(error) from None
-                if (end := len(self._text)) - self._at <= limits.RECORD:
-                    if self._read():
-                        continue
-                    raise self._invalid(error) from None
-            except (RecursionError, ValueError) as error:
-                raise _invalid(self._path, self._line + self._text.count("\n", 0, self._at), error) from None
-            if end - self._at > limits.RECORD:
-                raise DataError(f"{self._path}, item {number}: {limits.record_problem()}.")
-            self._at = end
-            return item
-
-    def _next(self) -> str:
-        """The next character that is not a space, which is not consumed. Empty at the end."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._at = len(self._text)
-            if not self._read():
-                return ""
-        self._at = found.start()
-        return found[0]
-
-    def _read(self) -> bool:
-        """Doubles what is held, so that parsing a long item again and again stays linear."""
-        held = len(self._text) - self._at
-        if more := self._file.read(max(_READ_CHARS, min(held, limits.RECORD + 1 - held))):
-            last = self._text[: self._at].rpartition("\n")[2]
-            ended = self._text.count("\n", 0, self._at)
-            self._line, self._column = self._line + ended, len(last) + (0 if ended else self._column)
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
-
-    def _invalid(self, error: json.JSONDecodeError) -> DataError:
-        error.colno += self._column * (error.lineno == 1)
-        return _invalid(self._path, self._line + error.lineno - 1, error)
-
-
-def _invalid(path: Path, line: int, error: Exception) -> DataError:
-    if isinstance(error, json.JSONDecodeError):
-        problem = f"not valid JSON ({error.msg}, column {error.colno}). {_FORM}"
-    else:
-        problem = limits.nesting_problem() if isinstance(error, RecursionError) else "a number is too long"
-    return DataError(f"{path}, line {line}: {problem}.")
-
-
-def _checked(row: Row) -> Row:
-    if isinstance(row.fields, dict | list) and limits.is_too_deep(row.fields):
-        raise row.error(limits.nesting_problem())
-    if not isinstance(row.fields, dict):
-        raise row.error(f"not a JSON object, but {quote_value(row.fields)}. {_FORM}")
-    return row
-
+_JSON_HINT = "JSON Lines has one object on each line"
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv", ".tab")
-_UNREAD = (".xls", ".arrow")
+_UNSUPPORTED = (".xls", ".arrow")
 
-
-def is_table(path: Path) -> bool:
-    return content_suffix(path) in (*_JSON, *_DELIMITED, ".parquet", ".xlsx", *_UNREAD)
+_SECONDS_BETWEEN_CHECKS = 0.05
 
 
 def read_table(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
-    """A file of another suffix is taken for delimited text. `encoding` is as for `open_text`.
+    """Yield a table's rows. An unknown suffix means delimited text. `encoding` is as for `open_text`.
 
-    What a spreadsheet has among its data, such as empty rows and totals, is passed over. `every_row` keeps
-    it, for results that have to line up with the file.
+    What a spreadsheet has among its data, such as empty rows and totals, is skipped. `every_row` keeps it,
+    for results that have to line up with the file.
     """
     suffix = content_suffix(path)
-    if suffix in _UNREAD:
+    if suffix in _UNSUPPORTED:
         raise DataError(f"Cannot read {path}. Save it as CSV, JSON Lines, Parquet or .xlsx.")
     if suffix in _JSON:
         return with_class_names(_read_json(path, encoding), path)
@@ -162,7 +59,7 @@ def read_table(path: Path, encoding: str | None = None, every_row: bool = False)
 def read_table_or_lines(
     path: Path, encoding: str | None = None, every_row: bool = False, column: str = "text"
 ) -> Iterator[Row]:
-    """A line of plain text is a row with one `column`."""
+    """Yield the rows of a table, or each line of plain text as a row with one `column`."""
     if is_table(path):
         yield from read_table(path, encoding, every_row)
         return
@@ -171,7 +68,9 @@ def read_table_or_lines(
             yield Row(path, number, {column: line.removesuffix("\n")})
 
 
-_SECONDS_BETWEEN_CHECKS = 0.05
+def is_table(path: Path) -> bool:
+    """Return whether a file's suffix is that of a table."""
+    return content_suffix(path) in (*_JSON, *_DELIMITED, ".parquet", ".xlsx", *_UNSUPPORTED)
 
 
 def load_rows(rows: Iterable[Row]) -> list[Row]:
@@ -195,15 +94,15 @@ def load_rows(rows: Iterable[Row]) -> list[Row]:
 
 
 def free_host_memory(sharing: int = 1) -> float:
-    """The bytes that this process may still take, under the machine's, its container's and its own limit.
+    """Return the bytes that this process may still take, under the machine's, container's and its own limit.
 
     `sharing` processes divide the first two.
     """
     group, process = "/sys/fs/cgroup/memory", psutil.Process()
-    of_group = _number(f"{group}.max", "", math.inf) - _number(f"{group}.stat", "anon ", 0)
+    in_container = _number(f"{group}.max", "", math.inf) - _number(f"{group}.stat", "anon ", 0)
     limit = process.rlimit(psutil.RLIMIT_AS)[0] if sys.platform == "linux" else 0
-    of_process = limit - process.memory_info().vms if limit > 0 else math.inf
-    return min(psutil.virtual_memory().available / sharing, of_group / sharing, of_process)
+    in_process = limit - process.memory_info().vms if limit > 0 else math.inf
+    return min(psutil.virtual_memory().available / sharing, in_container / sharing, in_process)
 
 
 def _number(path: str, label: str, otherwise: float) -> float:
@@ -211,3 +110,110 @@ def _number(path: str, label: str, otherwise: float) -> float:
         if found := re.search(rf"(?m)^{label}\s*(\d+)", Path(path).read_text(encoding="ascii")):
             return int(found[1])
     return otherwise
+
+
+def _read_json(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    """Yield the rows of a file that is one array of objects, or has an object on each line."""
+    with open_text(path, encoding) as file:
+        array = _ArrayParser(file, path)
+        if array.take("["):
+            yield from (
+                _check_object(Row(path, at, item, "item")) for at, item in enumerate(array.items(), 1)
+            )
+            return
+    with open_text(path, encoding) as file:
+        for number, line in numbered_lines(file, path):
+            # Joining files with `cat` leaves their byte-order marks at the start of lines.
+            if line := line.lstrip("\ufeff").rstrip():
+                try:
+                    fields = _DECODER.decode(line)
+                except (RecursionError, ValueError) as error:
+                    raise _json_error(path, number, error) from None
+                yield _check_object(Row(path, number, fields))
+
+
+class _ArrayParser:
+    """Parses a JSON array, holding only one item at a time and what was read beyond it."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._at = "", 0
+        self._line, self._column = 1, 0  # where `_text` starts
+
+    def take(self, mark: str) -> bool:
+        """Consume `mark` if it comes next, and return whether it did."""
+        if self._peek() != mark:
+            return False
+        self._at += 1
+        return True
+
+    def items(self) -> Iterator[Any]:
+        for number in () if self.take("]") else count(1):
+            yield self._item(number)
+            if self.take("]"):
+                break
+            if not self.take(","):
+                raise self._json_error(json.JSONDecodeError("Expecting ',' delimiter", self._text, self._at))
+        if self._peek():
+            raise self._json_error(json.JSONDecodeError("Extra data", self._text, self._at))
+
+    def _item(self, number: int) -> Any:
+        self._peek()
+        while True:
+            try:
+                item, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                if not error.msg.startswith("Unterminated") and error.pos < len(self._text) - _LONGEST_TOKEN:
+                    raise self._json_error(error) from None
+                end = len(self._text)
+                if end - self._at <= limits.RECORD:
+                    if self._read():
+                        continue
+                    raise self._json_error(error) from None
+            except (RecursionError, ValueError) as error:
+                raise _json_error(
+                    self._path, self._line + self._text.count("\n", 0, self._at), error
+                ) from None
+            if end - self._at > limits.RECORD:
+                raise DataError(f"{self._path}, item {number}: {limits.record_problem()}.")
+            self._at = end
+            return item
+
+    def _peek(self) -> str:
+        """Return the next character that is not a space, without consuming it. It is empty at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._read():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def _read(self) -> bool:
+        """Read more, doubling what is held so that parsing a long item again and again stays linear."""
+        held = len(self._text) - self._at
+        if more := self._file.read(max(_READ_CHARS, min(held, limits.RECORD + 1 - held))):
+            last = self._text[: self._at].rpartition("\n")[2]
+            ended = self._text.count("\n", 0, self._at)
+            self._line, self._column = self._line + ended, len(last) + (0 if ended else self._column)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _json_error(self, error: json.JSONDecodeError) -> DataError:
+        error.colno += self._column if error.lineno == 1 else 0
+        return _json_error(self._path, self._line + error.lineno - 1, error)
+
+
+def _json_error(path: Path, line: int, error: Exception) -> DataError:
+    if isinstance(error, json.JSONDecodeError):
+        problem = f"not valid JSON ({error.msg}, column {error.colno}). {_JSON_HINT}"
+    else:
+        problem = limits.nesting_problem() if isinstance(error, RecursionError) else "a number is too long"
+    return DataError(f"{path}, line {line}: {problem}.")
+
+
+def _check_object(row: Row) -> Row:
+    if isinstance(row.fields, dict | list) and limits.is_too_deep(row.fields):
+        raise row.error(limits.nesting_problem())
+    if not isinstance(row.fields, dict):
+        raise row.error(f"not a JSON object, but {quote_value(row.fields)}. {_JSON_HINT}")
+    return row

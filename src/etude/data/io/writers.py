@@ -1,7 +1,4 @@
-"""Writing rows to a new file, in the format that its suffix names.
-
-Writing a stream of vectors as NumPy's .npy or .npz.
-"""
+"""Writing a stream of rows or of vectors to a new file, in the format that its suffix names."""
 
 import csv
 import json
@@ -25,6 +22,7 @@ from etude.errors import ConfigError
 from etude.utils.files import atomic_file, display_path, to_json_safe
 
 TABLE_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+ARRAY_FORMATS = (".npy", ".npz")
 _FORMULA = re.compile(r"(?![+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$)([\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r])")
 
 Fields = Mapping[str, Any]
@@ -35,21 +33,18 @@ class Ranking(dict[str, float]):
 
 
 def check_output(path: Path, formats: Collection[str] = TABLE_FORMATS) -> None:
-    """Before the work, so that none is lost."""
+    """Raise unless a new file can be written at `path`. Call it before the work, so that none is lost."""
+    name = display_path(path)
     if path.suffix.lower() not in formats:
-        raise ConfigError(
-            f"Cannot write {display_path(path)}: its name should end in one of {', '.join(formats)}."
-        )
+        raise ConfigError(f"Cannot write {name}: its name should end in one of {', '.join(formats)}.")
     if not path.parent.is_dir():
-        raise ConfigError(
-            f"Cannot write {display_path(path)}: there is no folder {display_path(path.parent)}."
-        )
+        raise ConfigError(f"Cannot write {name}: there is no folder {display_path(path.parent)}.")
     if path.exists():
-        raise ConfigError(f"{display_path(path)} exists already. Give the output a new name.")
+        raise ConfigError(f"{name} exists already. Give the output a new name.")
 
 
 def merge_fields(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's own fields and then the answer's. One of its own with the same name gains `input_`."""
+    """Return a row's fields and then the answer's. A field that clashes gains the prefix `input_`."""
     result = {}
     for name, value in fields.items():
         moved = name
@@ -60,7 +55,7 @@ def merge_fields(fields: Mapping[str, Any], answer: Mapping[str, Any]) -> dict[s
 
 
 def write_table(path: Path, rows: Iterable[Fields]) -> None:
-    """Take the rows one by one, in bounded memory. The file appears once it is complete."""
+    """Write rows in bounded memory. The file appears only once it is complete."""
     suffix = path.suffix.lower()
     with atomic_file(path) as scratch:
         if suffix == ".parquet":
@@ -75,6 +70,7 @@ def write_table(path: Path, rows: Iterable[Fields]) -> None:
 
 
 def to_json_line(row: Fields) -> str:
+    """Return a row as one line of strict JSON."""
     return json.dumps(to_json_safe(row), default=str)
 
 
@@ -90,11 +86,11 @@ def _write_json(path: Path, rows: Iterable[Fields], as_array: bool) -> None:
 
 def _write_delimited(path: Path, rows: Iterable[Fields], delimiter: str) -> None:
     with (
-        _as_grid(rows, path.parent, _cell) as (names, grid),
+        _as_grid(rows, path.parent, _to_csv_cell) as (names, grid),
         path.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
         writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow(map(_cell, names))
+        writer.writerow(map(_to_csv_cell, names))
         writer.writerows(grid)
 
 
@@ -102,13 +98,13 @@ def _write_delimited(path: Path, rows: Iterable[Fields], delimiter: str) -> None
 def _as_grid(
     rows: Iterable[Fields], folder: Path, cell: Callable[[Any], Any]
 ) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
-    """The names of the columns, and each row's cells under them.
+    """Give the names of the columns, and each row's cells under them.
 
     The last row may bring a new column, so the rows wait in a temporary file in `folder` until then.
     """
     names: dict[str, None] = {}
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder) as waiting:
-        for row in map(_spread, rows):
+        for row in map(_spread_probabilities, rows):
             names |= dict.fromkeys(row)
             # A row's cells are in the order of the names so far, so an early row may be short.
             waiting.write(json.dumps([cell(row.get(name)) for name in names], default=str) + "\n")
@@ -116,33 +112,31 @@ def _as_grid(
         yield list(names), (cells + [None] * (len(names) - len(cells)) for cells in map(json.loads, waiting))
 
 
-def _spread(row: Fields) -> dict[str, Any]:
-    """A spreadsheet gets a column for each label's probability."""
-    chances = row.get("probabilities")
-    if not isinstance(chances, dict | None) or isinstance(chances, Ranking):
+def _spread_probabilities(row: Fields) -> dict[str, Any]:
+    """Give each label's probability a column of its own, as suits a spreadsheet."""
+    by_label = row.get("probabilities")
+    if not isinstance(by_label, dict | None) or isinstance(by_label, Ranking):
         return dict(row)
     rest = {name: value for name, value in row.items() if name != "probabilities"}
-    return {**rest, **{f"probability_{label}": chance for label, chance in (chances or {}).items()}, **rest}
+    return {**rest, **{f"probability_{label}": p for label, p in (by_label or {}).items()}, **rest}
 
 
 def _ranking_as_json(row: Fields) -> dict[str, Any]:
     return {name: json.dumps(value) if isinstance(value, Ranking) else value for name, value in row.items()}
 
 
-def _cell(value: Any) -> Any:
+def _to_csv_cell(value: Any) -> Any:
+    """Return a value for a CSV, with an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-ARRAY_FORMATS = (".npy", ".npz")
-
-
 def write_arrays(path: Path, blocks: Iterable[NDArray[np.float32]], extras: Mapping[str, Any]) -> None:
-    """Join the blocks along their first axis, in bounded memory.
+    """Write blocks of vectors to a .npy or .npz file, joined along their first axis, in bounded memory.
 
-    A .npz file gets them as `vectors`, where each starts as `offsets`, and the `extras` as they are once
-    the blocks have run out.
+    A .npz file gets them as `vectors`, where each starts as `offsets`, and the `extras` as they are once the
+    blocks have run out.
     """
     offsets, shape = array("q", [0]), tuple[int, ...]()
     with atomic_file(path) as scratch, tempfile.TemporaryFile(dir=scratch.parent) as waiting:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.io.cache import Cache, ChangeDetector
-from etude.data.io.rows import collecting, tell
+from etude.data.io.rows import collect_remarks, log_remarks
 from etude.data.io.sources import Source
 from etude.data.splits import LEFT_OUT, SPLITS, SplitRanges, hash_group
 from etude.data.text.documents import ReadOptions, SplitText, assign_splits, read_pieces
@@ -81,7 +81,7 @@ class TextSource:
         inputs = [self.key(ranges), tokenizer.digest, self._special_tokens]
         folder = self._cache.entry("tokens", inputs, lambda to: self._encode(ranges, tokenizer, to))
         remarks = read_json(self.survey / "remarks.json")["remarks"]
-        tell(((self.source.files[index], text) for index, text in remarks))
+        log_remarks((self.source.files[index], text) for index, text in remarks)
         if empty := self.size["empty_rows"]:
             logger.warning(f"{self.source.path}: left out {empty:,} row(s) with no text")
         try:
@@ -91,7 +91,7 @@ class TextSource:
 
     def _survey(self, folder: Path) -> None:
         """List the documents. This also finds any fault in the files before the slow work starts."""
-        with self._changes.unchanged(), collecting() as remarks, (folder / DOCUMENTS).open("wb") as file:
+        with self._changes.unchanged(), collect_remarks() as remarks, (folder / DOCUMENTS).open("wb") as file:
             write_json(folder / "size.json", self._list_documents(file))
         indices = {path: index for index, path in enumerate(self.source.files)}  # the files may move
         write_json(folder / "remarks.json", {"remarks": [(indices[path], text) for path, text in remarks]})
