@@ -134,7 +134,7 @@ def test_dropout_drops_independently_and_keeps_the_mean(p):
 def test_dropout_onto_a_residual():
     inputs = x, residual = leaves((9, 7), (9, 7))
     torch.manual_seed(1)
-    tuned = dropout(x, 0.3, onto=residual)
+    tuned = dropout(x, 0.3, residual=residual)
     torch.manual_seed(1)
     assert_same_function(tuned, residual + x * dropout(torch.ones_like(x), 0.3), inputs)
 

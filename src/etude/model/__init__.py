@@ -1,1 +1,1 @@
-"""One transformer and its heads."""
+"""The transformer and its heads. Start with `backbone.py`, `transformer.py` and `networks.py`."""

@@ -1,7 +1,4 @@
-"""The options of the one transformer.
-
-From the `model` keys about experts to an architecture.
-"""
+"""The config of the transformer, whose options cover every native family."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -14,6 +11,8 @@ from etude.model.task import TaskConfig
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
+    """Everything that decides a model's structure. On the transformers backend it has only the sizes."""
+
     family: str
     vocab_size: int
     max_positions: int
@@ -31,11 +30,11 @@ class TransformerConfig:
     qk_norm: bool = False
     positions: Literal["learned", "sinusoidal", "rotary", "relative"] = "learned"
     positions_after: int = -1  # RoBERTa counts them from after its pad id
-    span_positions: bool = False  # a second table, of places within the spans that fill blanks
+    span_positions: bool = False  # a second embedding, of positions within the spans that fill blanks
     rotary_places: bool = False  # queries and keys also turn with both positions, which is learned far sooner
     memory: int = 0  # the tokens of earlier segments that each layer keeps
     token_types: int = 0
-    embedding_size: int | None = None  # if the tables are narrower than `hidden`
+    embedding_size: int | None = None  # if the embeddings are narrower than `hidden`
     rope_theta: float = 10000.0
     activation: str = "gelu"
     head_activation: str | None = None  # of a masked head, if it has its own
@@ -83,7 +82,7 @@ class TransformerConfig:
 
     @property
     def context(self) -> int:
-        """The most tokens in a sequence."""
+        """The context length: the most tokens in a sequence."""
         return self.max_positions - self.positions_after - 1
 
     @property
@@ -102,25 +101,27 @@ class TransformerConfig:
         return self.embedding_size or self.hidden
 
     def has_experts(self, layer: int) -> bool:
+        """Return whether the block at this index has a mixture of experts."""
         return self.experts > 0 and (layer + 1) % self.expert_every == 0
 
     def parameter_count(self) -> int:
-        """The matrices and tables, with one MLP a block; norms and biases add a fraction of a percent."""
+        """Count the matrices and embeddings, with one MLP a block. Norms and biases add well under 1%."""
         heads = (3 if self.positions == "relative" else 2) * self.heads + 2 * self.kv_heads
         attention = self.hidden * self.head_dim * heads
         mlp = (3 if self.gated_mlp else 2) * self.hidden * self.ffn
         rows = self.vocab_size * (1 if self.tie_embeddings else 2)
-        rows += self.max_positions * ((self.positions == "learned") + self.span_positions)
+        rows += self.max_positions * sum([self.positions == "learned", self.span_positions])
         return self.layers * (attention + mlp) + rows * self.embedding_dim
 
 
 def with_expert_options(architecture: TransformerConfig, model: ModelConfig) -> TransformerConfig:
-    """A model that has experts already keeps them as they are, but for how many a token goes to."""
+    """Apply the `model` keys about experts. Existing experts stay, but for how many a token goes to."""
     if architecture.experts:
         for option in ("experts", "expert_every"):
-            if (asked := getattr(model, option)) not in (None, own := getattr(architecture, option)):
+            given, own = getattr(model, option), getattr(architecture, option)
+            if given not in (None, own):
                 raise ConfigError(
-                    f"model.{option}={asked}, but model.pretrained has {own}. Leave the key out."
+                    f"model.{option}={given}, but model.pretrained has {own}. Leave the key out."
                 )
     experts = architecture.experts or model.experts
     if not experts:

@@ -1,4 +1,4 @@
-"""A mixture of experts in place of a block's MLP."""
+"""A mixture of experts in place of a block's MLP: a router sends each token to a few of several MLPs."""
 
 from typing import NamedTuple
 
@@ -11,19 +11,19 @@ from etude.model.layers import ACTIVATIONS, OutputLayer
 from etude.model.layout import Layout
 from etude.utils.dtensor import local_shard
 
-_LEAST_CAPACITY = 4
+_LEAST_CAPACITY = 4  # tokens that an expert may always take from a sequence
 
 
 class RouterLosses(NamedTuple):
-    """Of one layer, summed over the tokens. No row of the batch has a say in another's part."""
+    """One router's auxiliary losses and load, summed over the tokens. No row affects another's part."""
 
-    balance: Tensor  # each token counts its own sequence's
-    z: Tensor
+    balance: Tensor  # the load-balancing loss, which each token takes from its own sequence
+    z: Tensor  # the router's z-loss
     load: Tensor  # [experts + 1]: how often each was chosen, then how many choices were dropped
 
 
 class StackedLinear(nn.Module):
-    """A linear layer for each expert."""
+    """A linear layer for each expert. It takes the tokens sorted by expert, and `counts` for each."""
 
     is_stack = True
 
@@ -36,7 +36,7 @@ class StackedLinear(nn.Module):
         return self.project(x, counts, self.bias)
 
     def project(self, x: Tensor, counts: list[int], bias: Tensor | None) -> Tensor:
-        """An expert with no tokens runs too: every process must have the same gradients to exchange."""
+        """Apply the layers with this bias. Idle experts run too, so all ranks have the same gradients."""
         biases = [None] * len(counts) if bias is None else local_shard(bias).unbind()
         return torch.cat(list(map(F.linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
 
@@ -46,17 +46,19 @@ class StackedBranchOutput(StackedLinear):
 
 
 class Experts(nn.Module):
-    def __init__(self, architecture: TransformerConfig) -> None:
+    """The MLPs of all the experts."""
+
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        count, hidden, bias = architecture.experts, architecture.hidden, architecture.mlp_bias
-        ffn = architecture.expert_ffn or architecture.ffn
-        self.gate = StackedLinear(count, hidden, ffn, bias) if architecture.gated_mlp else None
+        count, hidden, bias = config.experts, config.hidden, config.mlp_bias
+        ffn = config.expert_ffn or config.ffn
+        self.gate = StackedLinear(count, hidden, ffn, bias) if config.gated_mlp else None
         self.up = StackedLinear(count, hidden, ffn, bias)
         self.down = StackedBranchOutput(count, ffn, hidden, bias)
-        self.activation = ACTIVATIONS[architecture.activation]
+        self.activation = ACTIVATIONS[config.activation]
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        """The tokens are in the order of their experts, of which each has `counts`."""
+        """Apply each expert to its tokens. They come sorted by expert, and each expert has `counts`."""
         inner = self.up(x, counts)
         if self.gate is None:
             return self.down(self.activation(inner), counts)
@@ -64,13 +66,16 @@ class Experts(nn.Module):
 
 
 class SparseMLP(nn.Module):
-    def __init__(self, architecture: TransformerConfig) -> None:
+    """A router and its experts."""
+
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.architecture = architecture
-        self.router = OutputLayer(architecture.hidden, architecture.experts, bias=False)
-        self.experts = Experts(architecture)
+        self.architecture = config
+        self.router = OutputLayer(config.hidden, config.experts, bias=False)
+        self.experts = Experts(config)
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, RouterLosses]:
+        """Return the gated sum of each token's experts, and the router's losses."""
         count, per_token = self.architecture.experts, self.architecture.experts_per_token
         with torch.autocast(x.device.type, enabled=False):
             logits = self.router(x.to(self.router.weight.dtype))  # [tokens, experts]
@@ -90,8 +95,9 @@ class SparseMLP(nn.Module):
         return mixed, RouterLosses(balance.sum(), logits.logsumexp(dim=1).square().sum(), load)
 
     def dispatch(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """[tokens, per_token, hidden]: what each chosen expert gives, or zeros for one past the last."""
+        """Return each chosen expert's output, [tokens, per_token, hidden]. A dropped choice gives zeros."""
         tokens, per_token = chosen.shape
+        # A dropped choice is marked as the expert after the last.
         counts = chosen.flatten().bincount(minlength=self.architecture.experts + 1)[:-1].tolist()
         order = chosen.flatten().argsort(stable=True)[: sum(counts)]
         # With a copy for each choice no index repeats, so gradients add in the same order on any device.
@@ -100,10 +106,11 @@ class SparseMLP(nn.Module):
         return outputs.new_zeros(copies.shape).index_copy(0, order, outputs).view(tokens, per_token, -1)
 
     def run_experts(self, x: Tensor, counts: list[int]) -> Tensor:
+        """Apply the experts to the sorted tokens. Expert parallelism overrides this."""
         return self.experts(x, counts)
 
     def _overflowing(self, choices: Tensor, layout: Layout) -> Tensor:
-        """[tokens, experts]. A sequence's earlier tokens come first, so none depends on a later one."""
+        """Mark the [tokens, experts] past capacity. Earlier tokens go first, so later ones affect none."""
         even_share = choices.sum(dim=(1, 2), keepdim=True) / self.architecture.experts
         capacity = (even_share * self.architecture.expert_capacity).ceil().clamp_min(_LEAST_CAPACITY)
         return layout.unpad(choices.cumsum(dim=1) > capacity)

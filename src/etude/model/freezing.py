@@ -1,7 +1,4 @@
-"""Training only part of a network.
-
-Weights as they are exported: with LoRA's products and a regression's unit folded into them.
-"""
+"""Training only part of a network, by freezing or by LoRA, and merging what was trained for export."""
 
 from functools import partial
 from itertools import takewhile
@@ -18,7 +15,10 @@ from etude.utils.rng import Stream
 
 
 def freeze(network: Network, extent: int | str, keeps_tables: bool) -> None:
-    """`embeddings`, those and a number of blocks, or `all` of the body. A tied head follows its table."""
+    """Freeze the `embeddings`, those and a number of blocks, or `all` of the body.
+
+    A tied head follows its embedding. With `keeps_tables`, the vocabulary's tensors train in any case.
+    """
     body, blocks = _body_parameters(network), network.blocks
     if isinstance(extent, int) and extent > len(blocks):
         raise ConfigError(f"model.freeze={extent}, but the model has {len(blocks)} blocks.")
@@ -30,20 +30,24 @@ def freeze(network: Network, extent: int | str, keeps_tables: bool) -> None:
         ]
     for parameter in body:
         parameter.requires_grad_(False)
-    for table in network.vocabulary_tensors() if keeps_tables else ():
-        table.requires_grad_(True)
+    for embedding in network.vocabulary_tensors() if keeps_tables else ():
+        embedding.requires_grad_(True)
 
 
 def count_frozen_blocks(extent: int | str | None, blocks: int) -> int:
+    """Return how many of the `blocks` are frozen by this value of `model.freeze`."""
     return extent if isinstance(extent, int) else blocks if extent == "all" else 0
 
 
 def apply_lora(network: Network, lora: LoRA, stream: Stream) -> None:
-    """What trains is the products, a task's head, and the tables if they grew, or else some tokens' rows."""
+    """Freeze the body and add LoRA to its blocks.
+
+    A task's head still trains, and so do the embeddings if they grew, or else the rows of `lora.token_ids`.
+    """
     for parameter in _body_parameters(network):
         parameter.requires_grad_(False)
-    for table in network.vocabulary_tensors():
-        table.requires_grad_(lora.trains_tables)
+    for embedding in network.vocabulary_tensors():
+        embedding.requires_grad_(lora.trains_tables)
     if lora.token_ids:
         if not all(0 <= id_ < network.architecture.vocab_size for id_ in lora.token_ids):
             raise ModelError("LoRA trains a token that the vocabulary lacks.")
@@ -57,25 +61,28 @@ def apply_lora(network: Network, lora: LoRA, stream: Stream) -> None:
 
 
 def _body_parameters(network: Network) -> list[Tensor]:
-    """From the input upwards. `transformers` keeps a pooler in the body, but only a head uses it."""
+    """List them from the input upwards. `transformers` keeps a pooler in the body, but it is the head's."""
     return [parameter for name, parameter in network.body.named_parameters() if not name.startswith("pooler")]
 
 
 def base_parameters(network: Network) -> dict[str, Tensor]:
-    """All but those of LoRA and of prompts, for which no family has a place."""
+    """Return all the parameters but those of LoRA and of prompts, for which no family has a place."""
     parameters = network.named_parameters()
     return {name: each for name, each in parameters if ".lora." not in name and not name.startswith("cloze.")}
 
 
 def merge_lora(network: Network) -> dict[Tensor, Source]:
-    """For each of its own parameters. The network stays as it is."""
+    """Return a source of the exported value of each base parameter, leaving the network as it is.
+
+    The values have LoRA merged in, and a regression head is rescaled to the unit of its targets.
+    """
     sources = {parameter: get_source(parameter) for parameter in base_parameters(network).values()}
     layer: Any
     for layer in network.modules():
         added = getattr(layer, "lora", None)
         if isinstance(added, LowRank):
             sources[layer.weight] = partial(_merged, sources[layer.weight], layer)
-        elif isinstance(added, TokenRows):  # from the table's own values, since tied layers both come here
+        elif isinstance(added, TokenRows):  # from the unmerged values, since tied layers both come here
             sources[layer.weight] = partial(_with_rows, get_source(layer.weight), added)
     if isinstance(network, TaskNetwork) and network.task.problem == "regression":
         task, head = network.task, network.output_layer
@@ -90,8 +97,8 @@ def _merged(weight: Source, layer: Any) -> Tensor:
     return weight() + (product.T if is_transposed(layer) else product)
 
 
-def _with_rows(table: Source, rows: TokenRows) -> Tensor:
-    return rows.added_to(table().float(), update=get_source(rows.update)())
+def _with_rows(embedding: Source, rows: TokenRows) -> Tensor:
+    return rows.added_to(embedding().float(), update=get_source(rows.update)())
 
 
 def _rescaled(source: Source, scale: float, shift: float) -> Tensor:

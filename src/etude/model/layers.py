@@ -1,7 +1,4 @@
-"""The smallest parts. They start empty: `initialise` or a checkpoint fills them.
-
-Fixed positions (Vaswani et al., 2017).
-"""
+"""The transformer's smallest modules. Their weights start empty: `initialise` or a checkpoint fills them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +12,7 @@ from etude.ops.cross_entropy import SoftTargets, TokenLoss, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
 from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm
 
+_SLOWEST_WAVE = 10000.0
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
     "gelu": F.gelu,
     "gelu_new": gelu_tanh,
@@ -25,6 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `tra
 
 
 class Linear(nn.Linear):
+    """A linear layer that is not initialised, and has a faster path on a CPU."""
+
     def reset_parameters(self) -> None:
         pass
 
@@ -37,24 +37,30 @@ class BranchOutput(Linear):
 
 
 class OutputLayer(Linear):
-    """Scores each class or token."""
+    """A head's last projection, which scores each class or token."""
 
     is_output = True
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
-        rows = getattr(self, "lora", None)  # the rows of some tokens may train while the table is frozen
+        """Return the cross-entropy of its logits, without holding them all at once."""
+        rows = getattr(self, "lora", None)  # the rows of some tokens may train while the embedding is frozen
         weight = self.weight if rows is None else rows.added_to(self.weight)
         return linear_cross_entropy(hidden, weight, self.bias, targets, soft=soft)
 
 
 class Embedding(nn.Embedding):
+    """An embedding that is not initialised."""
+
     def reset_parameters(self) -> None:
         pass
 
     @contextmanager
     def sparse_if_tied(self, head: nn.Linear) -> Iterator[None]:
-        """For look-ups that reach the loss only through `head`. If that is tied to this table, their
-        gradient is sparse, which on a CPU is added in place to the head's and spares a table of zeros."""
+        """Within the context, make look-ups give a sparse gradient if `head` is tied to this embedding.
+
+        On a CPU, that is added in place to the head's gradient, which spares a matrix of zeros. The look-ups
+        must reach the loss only through `head`.
+        """
         self.sparse = head.weight is self.weight and eager_on_cpu(self.weight)
         try:
             yield
@@ -63,33 +69,40 @@ class Embedding(nn.Embedding):
 
 
 class Dropout(nn.Dropout):
-    def forward(self, input: Tensor, onto: Tensor | None = None) -> Tensor:
-        return dropout(input, self.p if self.training else 0.0, onto)
+    """Dropout that can add its result to a residual in the same pass."""
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return dropout(input, self.p if self.training else 0.0, residual)
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    """Root-mean-square normalisation with a learned scale."""
+
+    def __init__(self, dim: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
+        self.weight = nn.Parameter(torch.ones(dim))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
 
 
-def make_norm(architecture: TransformerConfig, width: int) -> nn.Module:
-    kind = RMSNorm if architecture.norm == "rms" else nn.LayerNorm
-    return kind(width, architecture.norm_eps)
+def make_norm(config: TransformerConfig, dim: int) -> nn.Module:
+    """Build the kind of norm that the config names."""
+    kind = RMSNorm if config.norm == "rms" else nn.LayerNorm
+    return kind(dim, config.norm_eps)
 
 
 class MLP(nn.Module):
-    def __init__(self, architecture: TransformerConfig) -> None:
+    """A block's feed-forward layer, gated or not."""
+
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        hidden, ffn, bias = architecture.hidden, architecture.ffn, architecture.mlp_bias
-        self.gate = Linear(hidden, ffn, bias) if architecture.gated_mlp else None
+        hidden, ffn, bias = config.hidden, config.ffn, config.mlp_bias
+        self.gate = Linear(hidden, ffn, bias) if config.gated_mlp else None
         self.up = Linear(hidden, ffn, bias)
         self.down = BranchOutput(ffn, hidden, bias)
-        self.activation = ACTIVATIONS[architecture.activation]
+        self.activation = ACTIVATIONS[config.activation]
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
@@ -97,15 +110,15 @@ class MLP(nn.Module):
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
-_SLOWEST_WAVE = 10000.0
+def wave_angles(positions: Tensor, dim: int) -> Tensor:
+    """Return the angles of sinusoidal encodings, [positions, dim / 2]."""
+    return positions[:, None] * _SLOWEST_WAVE ** -(torch.arange(0, dim, 2, device=positions.device) / dim)
 
 
-def wave_angles(places: Tensor, width: int) -> Tensor:
-    """[places, width / 2]"""
-    return places[:, None] * _SLOWEST_WAVE ** -(torch.arange(0, width, 2, device=places.device) / width)
+def sinusoids(positions: Tensor, length: int, dim: int) -> Tensor:
+    """Return fixed encodings (Vaswani et al., 2017) of positions below `length`, as [positions, dim].
 
-
-def sinusoids(positions: Tensor, length: int, width: int) -> Tensor:
-    """[positions, width], sines and cosines in turn. All the positions are below `length`."""
-    angles = wave_angles(torch.arange(length, device=positions.device), width)
-    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width].index_select(0, positions)
+    Sines and cosines alternate.
+    """
+    angles = wave_angles(torch.arange(length, device=positions.device), dim)
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :dim].index_select(0, positions)

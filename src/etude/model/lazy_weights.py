@@ -1,7 +1,7 @@
 """Networks that are built without their weights.
 
 A deferred parameter is on the meta device, and has a source: a function that draws or reads its whole
-value. So a process can take its piece of one tensor at a time, and none need hold the model.
+value. So a rank can take its shard of one tensor at a time, and no rank need hold the whole model.
 """
 
 from collections.abc import Callable
@@ -17,16 +17,18 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def build_on_meta(build: Callable[..., ModuleT], *arguments: Any) -> ModuleT:
+    """Build a module whose parameters take no memory. Each still needs a source."""
     with torch.device("meta"):
         return build(*arguments)
 
 
 def defer(parameter: Any, source: Source) -> None:
+    """Give a parameter on the meta device the source of its values."""
     parameter.deferred = source, parameter._version
 
 
 def set_values(tensor: Tensor, source: Source) -> None:
-    """New values for a tensor, deferred or not."""
+    """Give a tensor new values: at once, or as its source if it is deferred."""
     if tensor.is_meta:
         defer(tensor, source)
     else:
@@ -34,7 +36,7 @@ def set_values(tensor: Tensor, source: Source) -> None:
 
 
 def get_source(tensor: Any) -> Source:
-    """For one that has its values already, a function that returns them."""
+    """Return a function that gives the tensor's values, whether or not it is deferred."""
     if not tensor.is_meta:
         return tensor.detach().detach
     source, version = tensor.deferred
@@ -47,7 +49,7 @@ def get_source(tensor: Any) -> Source:
 
 
 def edit_values(parameter: Tensor, change: Callable[[Tensor], object]) -> None:
-    """`change` rewrites the values in place, now or when they are made."""
+    """Have `change` rewrite the values in place: at once, or when they are made if they are deferred."""
     source = get_source(parameter)
     if not parameter.is_meta:
         change(source())
@@ -67,7 +69,7 @@ def swap_values(parameter: nn.Parameter, values: Tensor) -> None:
 
 
 def filled(module: ModuleT, device: torch.device | str = "cpu") -> ModuleT:
-    """With all of its weights, in one process."""
+    """Give a module all of its weights on one device, unsharded, and return it."""
     for parameter in module.parameters():
         if parameter.is_meta:
             values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)

@@ -1,6 +1,6 @@
 """LoRA (Hu et al., 2021): a trained product of two thin matrices beside each frozen one.
 
-Training a few rows of a frozen embedding or output layer, as `peft`'s trainable tokens do.
+With it, a few rows of a frozen embedding or output layer can train too, as `peft`'s trainable tokens do.
 """
 
 import re
@@ -21,18 +21,22 @@ from etude.utils.rng import Stream
 
 @dataclass(frozen=True)
 class LoRA:
+    """The settings of a network's LoRA adapter, as its checkpoints store them."""
+
     rank: int
     alpha: float
     dropout: float
     targets: str  # all or attention
     first_block: int  # those below it get none
-    trains_tables: bool  # as they must, to learn added tokens
+    trains_tables: bool  # whether the embedding and output layer train, as they must for added tokens
     fused_attention: bool  # the family has one matrix for queries, keys and values, and so one product
     base: str  # the model that it adapts
-    token_ids: tuple[int, ...] = ()  # those whose rows train, in tables that are otherwise frozen
+    token_ids: tuple[int, ...] = ()  # those whose rows train, in embeddings that are otherwise frozen
 
 
 class LowRank(nn.Module):
+    """The low-rank product that is added to one frozen layer's output."""
+
     def __init__(self, inputs: int, outputs: int, lora: LoRA) -> None:
         super().__init__()
         self.scale = lora.alpha / lora.rank
@@ -45,10 +49,10 @@ class LowRank(nn.Module):
 
 
 def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
-    """Each layer keeps its own class and names, and gains a child, `lora`."""
+    """Add LoRA to a block's target layers. Each keeps its class and names, and gains a child, `lora`."""
     for name, layer in list(_projections(block)):
         if lora.targets == "all" or re.search("att(n|ention)", name, re.IGNORECASE):
-            outputs, inputs = layer.weight.shape[:: -1 if is_transposed(layer) else 1]
+            outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
             layer.lora = build_on_meta(LowRank, inputs, outputs, lora)
             defer(layer.lora.down.weight, partial(_uniform, lora.rank, inputs, stream.fork(name)))
             defer(layer.lora.up.weight, partial(torch.zeros, outputs, lora.rank))
@@ -63,7 +67,7 @@ def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """The linear layer of GPT-1 and GPT-2 in `transformers` keeps its weight as [inputs, outputs]."""
+    """Return whether its weight is [inputs, outputs], as in GPT-1 and GPT-2 in `transformers`."""
     return type(layer).__name__ == "Conv1D"
 
 
@@ -91,7 +95,7 @@ class TokenRows(nn.Module):
         self.update = update  # [ids, hidden]
 
     def added_to(self, weight: Tensor, first: int = 0, update: Tensor | None = None) -> Tensor:
-        """A copy of `weight`, the whole table or its shard from row `first` on, with the update added.
+        """Return a copy of `weight`, whole or its shard from row `first` on, with the update added.
 
         Tensor parallelism passes an `update` whose gradient is summed over the ranks.
         """
@@ -103,12 +107,12 @@ class TokenRows(nn.Module):
         return weight.index_add(0, rows, update[here].to(weight.dtype))
 
 
-def add_token_rows(root: nn.Module, tables: Sequence[Tensor], ids: Sequence[int]) -> None:
-    """Give each layer whose weight is among `tables` a child, `lora`. Tied layers share one update."""
+def add_token_rows(root: nn.Module, weights: Sequence[Tensor], ids: Sequence[int]) -> None:
+    """Give each layer whose weight is among `weights` a child, `lora`. Tied layers share one update."""
     updates = {
-        table: nn.Parameter(torch.empty(len(ids), table.size(1), device="meta"))
-        for table in tables
-        if table.ndim == 2
+        weight: nn.Parameter(torch.empty(len(ids), weight.size(1), device="meta"))
+        for weight in weights
+        if weight.ndim == 2
     }
     for update in updates.values():
         defer(update, partial(torch.zeros, update.shape))

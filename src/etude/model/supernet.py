@@ -1,6 +1,6 @@
-"""The shapes of a supernet's sub-models, and the space that they are drawn from.
+"""A supernet's sub-models: their shapes, the space that those are drawn from, and their weights.
 
-A smaller transformer within a larger one: its first layers, and the leading features of each.
+A sub-model is the supernet's first layers, with the leading features of each weight.
 """
 
 import re
@@ -17,16 +17,21 @@ from etude.errors import ConfigError
 from etude.model.config import TransformerConfig
 from etude.utils.rng import Stream
 
+_BY_HEAD = re.compile(r"attention\.(?:(?:query|key|value)\.\w+|(output)\.weight)$")
+
 
 class Shape(NamedTuple):
+    """The sizes of a sub-model."""
+
     layers: int
     hidden: int
     ffn: int
     heads: int
-    qkv: int  # the width of all the heads together
+    qkv: int  # the size of all the heads together
 
     @classmethod
     def of(cls, architecture: TransformerConfig) -> "Shape":
+        """Return the shape of a whole model."""
         heads = architecture.heads
         return cls(
             architecture.layers, architecture.hidden, architecture.ffn, heads, heads * architecture.head_dim
@@ -34,7 +39,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def parse(cls, name: str, whole: TransformerConfig) -> "Shape":
-        """Such as `layers=3,hidden=128`. The rest is as in the whole, and fewer heads keep their size."""
+        """Parse `layers=3,hidden=128` or the like. Other sizes, and each head's, are as in the `whole`."""
         pairs = [part.strip().partition("=") for part in name.split(",")]
         sizes = {key.strip(): int(value) for key, _, value in pairs if value.strip().isdecimal()}
         if len(sizes) < len(pairs) or not sizes.keys() <= set(cls._fields) or not all(sizes.values()):
@@ -55,6 +60,8 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchSpace:
+    """The sizes that a sub-model may have along each axis, in ascending order."""
+
     layers: Sequence[int]
     hidden: Sequence[int]
     ffn: Sequence[int]
@@ -64,36 +71,35 @@ class SearchSpace:
     def axes(self) -> tuple[Sequence[object], ...]:
         return self.layers, self.hidden, self.ffn, self.attention
 
-    def at(self, place: Sequence[int]) -> Shape:
-        """`place` has an index into each axis."""
-        layers, hidden, ffn, attention = place
+    def at(self, indices: Sequence[int]) -> Shape:
+        """Return the shape at these indices into the axes."""
+        layers, hidden, ffn, attention = indices
         return Shape(self.layers[layers], self.hidden[hidden], self.ffn[ffn], *self.attention[attention])
 
     def indices(self, shape: Shape) -> list[int]:
+        """Return the shape's index into each axis."""
         return [axis.index(value) for axis, value in zip(self.axes, (*shape[:3], shape[3:]), strict=True)]
 
     def sample(self, stream: Stream) -> Shape:
+        """Draw a shape uniformly."""
         return self.at([stream.fork(index).below(len(axis)) for index, axis in enumerate(self.axes)])
 
-    def interpolate(self, share: float) -> Shape:
-        """From the smallest at 0 to the largest at 1."""
-        return self.at([round(share * (len(axis) - 1)) for axis in self.axes])
+    def interpolate(self, fraction: float) -> Shape:
+        """Return the shape this far from the smallest, at 0, to the largest, at 1."""
+        return self.at([round(fraction * (len(axis) - 1)) for axis in self.axes])
 
     def coarsen(self, hidden: int, ffn: int) -> "SearchSpace":
-        """With every so many of those sizes, from the largest."""
+        """Keep only every so many of the hidden and the MLP sizes, counting from the largest."""
         return replace(self, hidden=self.hidden[::-hidden][::-1], ffn=self.ffn[::-ffn][::-1])
 
     def all_shapes(self) -> NDArray[np.int64]:
-        """[shapes, 5]"""
-        places = np.indices([len(axis) for axis in self.axes]).reshape(len(self.axes), -1)
-        return np.column_stack([np.array(axis)[own] for axis, own in zip(self.axes, places, strict=True)])
-
-
-_BY_HEAD = re.compile(r"attention\.(?:(?:query|key|value)\.\w+|(output)\.weight)$")
+        """Return the sizes of every shape, as [shapes, 5]."""
+        indices = np.indices([len(axis) for axis in self.axes]).reshape(len(self.axes), -1)
+        return np.column_stack([np.array(axis)[own] for axis, own in zip(self.axes, indices, strict=True)])
 
 
 def slice_parameter(name: str, values: Tensor, shape: torch.Size, head_dims: tuple[int, int]) -> Tensor:
-    """The part of a parameter that has `shape`. Of each head, it has the leading features."""
+    """Return the leading part of a parameter that has `shape`, taking the leading features of each head."""
     whole, narrow = head_dims
     if narrow < whole and (match := _BY_HEAD.search(name)):
         axis = 1 if match[1] else 0

@@ -1,11 +1,8 @@
-"""Scaled dot-product attention.
+"""Scaled dot-product attention: `attend` for padded rows, and `attend_varlen` for flat tokens on a GPU.
 
-Attention within runs of flat tokens, by FlashAttention's variable-length kernel. It needs no mask.
-
-Attention on a CPU, in tiles of some heads and some queries that stay in the cache.
-
-PyTorch's fused kernel multiplies keys that no query of a block sees, and has no dropout. This leaves
-those keys out. It keeps the weights for the backward pass, where that kernel computes them again.
+On a CPU, `attend` may work in tiles of some heads and some queries, which stay in the cache. PyTorch's fused
+kernel multiplies keys that no query of a block sees, and has no dropout. The tiles leave those keys out, and
+keep the attention weights for the backward pass, where that kernel computes them again.
 """
 
 from contextlib import nullcontext
@@ -23,17 +20,124 @@ from etude.ops.layers import DropoutMasks
 
 BLOCK = 64  # queries: fewer would skip more keys, in less efficient products
 _TILE_ELEMENTS = 2**19
+# With fewer keys, tiles skip too little. With more, the fused kernel skips too, and weights fill memory.
+_KEYS_WORTH_TILES = range(256, 513)
+_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_WIDEST_HEAD = 192  # beyond it, some cards have no backward pass for the variable-length kernel
+_HEAD_MULTIPLE = 8
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, dropout: float
+) -> Tensor:
+    """Attend over padded rows of [rows, heads, width, head_dim]. Keys and values may have fewer heads.
+
+    `bias` is added to the scores, and must leave each query some key. If given, it alone decides who is seen.
+    """
+    causal = causal and bias is None and queries.size(2) > 1  # one query alone is the last
+    groups = queries.size(1) // keys.size(1)
+    if queries.is_cuda:
+        return _attend_on_cuda(queries, keys, values, bias, causal, dropout)
+    needed = dropout > 0 or (bias is not None and bias.requires_grad)  # PyTorch's fused kernel has neither
+    if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) in _KEYS_WORTH_TILES)):
+        if bias is not None:
+            bias = bias[(None,) * (4 - bias.ndim)]
+        bands = split_into_bands(queries.size(2), keys.size(2), bias, causal)
+        if needed or len(bands) > 1:
+            if groups > 1:
+                keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
+            return _attend_in_tiles(queries, keys, values, bias, bands, causal, dropout)
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (queries, keys, values))
+    if dropout > 0 and not queries.is_cpu and not needs_gradient:
+        # As in a frozen block. PyTorch would take MPS's kernel for inference, which refuses dropout.
+        return _attend_unfused(queries, keys, values, bias, causal, dropout)
+    return F.scaled_dot_product_attention(
+        queries, keys, values, bias, dropout_p=dropout, is_causal=causal, enable_gqa=groups > 1
+    )
+
+
+def _attend_unfused(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, dropout: float
+) -> Tensor:
+    """Attend by plain operations, which every device has."""
+    groups = queries.size(1) // keys.size(1)
+    keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
+    scores = (queries * queries.size(3) ** -0.5) @ keys.mT  # [rows, heads, queries, keys]
+    if causal:
+        bias = torch.full(scores.shape[2:], -torch.inf, device=scores.device).triu(1)
+    weights = (scores if bias is None else scores + bias).softmax(dim=3, dtype=torch.float32)
+    return F.dropout(weights, dropout).to(values.dtype) @ values
+
+
+def _attend_on_cuda(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, dropout: float
+) -> Tensor:
+    groups = queries.size(1) // keys.size(1)
+    # The kernel for masks and for fp32 takes no groups, and the last resort keeps every score.
+    if groups > 1 and (bias is not None or values.dtype == torch.float32) and queries.size(2) > 1:
+        keys, values, groups = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1), 1
+    # cuDNN's is the fastest, but is built anew for each shape, which only training on full rows repays.
+    few_shapes = bias is None and torch.is_grad_enabled()
+    with nullcontext() if few_shapes else sdpa_kernel(_FOR_ANY_SHAPE):
+        return F.scaled_dot_product_attention(
+            queries, keys, values, bias, dropout_p=dropout, is_causal=causal, enable_gqa=groups > 1
+        )
+
+
+def has_varlen_kernel(device: torch.device, head_dim: int) -> bool:
+    """Return whether `attend_varlen` applies: under 16-bit autocast, on NVIDIA cards from Ampere on."""
+    return (
+        device.type == "cuda"
+        and head_dim <= _WIDEST_HEAD
+        and torch.is_autocast_enabled("cuda")
+        and torch.version.hip is None
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.backends.cuda.flash_sdp_enabled()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and _varlen_works(device)
+    )
+
+
+def attend_varlen(
+    queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int, causal: bool, dropout: float
+) -> Tensor:
+    """Attend within each run of flat tokens, by FlashAttention's variable-length kernel, with no mask.
+
+    All are [tokens, heads, head_dim], and keys and values may have fewer heads. `bounds` is [runs + 1] of
+    int32: where each run begins and the last ends. No run is longer than `longest`.
+    """
+    head_dim, parts = queries.size(2), [x.to(values.dtype) for x in (queries, keys, values)]
+    if spare := -head_dim % _HEAD_MULTIPLE:
+        parts = [F.pad(x, (0, spare)) for x in parts]
+    # The public `varlen_attn` calls this too, but offers no dropout.
+    mixed = torch.ops.aten._flash_attention_forward(
+        *parts, bounds, bounds, longest, longest, dropout, causal, False, scale=head_dim**-0.5
+    )[0]
+    return mixed[..., :head_dim] if spare else mixed
+
+
+@cache
+def _varlen_works(device: torch.device) -> bool:
+    """Try the kernel, since it is not among PyTorch's public names and a release may change it."""
+    return kernel_works("Variable-length attention", device, _varlen_trial)
+
+
+def _varlen_trial(values: Tensor) -> tuple[Tensor, Tensor]:
+    x, bounds = values.view(32, 2, 16), torch.tensor([0, 5, 32], dtype=torch.int32, device=values.device)
+    runs = (run.transpose(0, 1) for run in x.split([5, 27]))
+    plain = torch.cat([F.scaled_dot_product_attention(run, run, run, is_causal=True) for run in runs], dim=1)
+    return attend_varlen(x.half(), x.half(), x.half(), bounds, 27, True, 0.0), plain.transpose(0, 1)
 
 
 class Band(NamedTuple):
-    """Some queries, which see no key from `keys` on."""
+    """A slice of the queries, none of which sees any but the first `keys` keys."""
 
     queries: slice
     keys: int
 
 
 def split_into_bands(queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[Band]:
-    """Blocks of queries, with neighbours joined where they need the same keys."""
+    """Cut the queries into blocks, and join neighbouring blocks that need the same keys."""
     bands, start = [], 0
     for needed, blocks in groupby(_keys_needed(queries, keys, bias, causal)):
         stop = start + BLOCK * len(list(blocks))
@@ -43,7 +147,7 @@ def split_into_bands(queries: int, keys: int, bias: Tensor | None, causal: bool)
 
 
 def _keys_needed(queries: int, keys: int, bias: Tensor | None, causal: bool) -> list[int]:
-    """For each block of queries: the count up to the last key that one of them sees, in any row or head."""
+    """For each block of queries, count the keys up to the last that it sees in any row or head."""
     starts = range(0, queries, BLOCK)
     if bias is None or len(starts) == 1:
         return [min(start + BLOCK, queries, keys) if causal else keys for start in starts]
@@ -52,24 +156,25 @@ def _keys_needed(queries: int, keys: int, bias: Tensor | None, causal: bool) -> 
     return [max(by_query[start : start + BLOCK]) for start in starts]
 
 
-def attend_in_tiles(
+def _attend_in_tiles(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     bias: Tensor | None,
     bands: list[Band],
     causal: bool,
-    p: float,
+    dropout: float,
 ) -> Tensor:
-    """All are [rows, heads, width, head_dim], and `bias` is [rows or 1, heads or 1, queries, keys]."""
+    """Attend on a CPU a band at a time. `bias` is [rows or 1, heads or 1, queries, keys]."""
     queries, keys = queries.to(values.dtype), keys.to(values.dtype)
     if bias is not None:
         bias = bias.expand(len(queries), -1, queries.size(2), -1)
+    masks = DropoutMasks(dropout) if dropout else None
     with torch.autocast("cpu", enabled=False):
-        return _Tiled.apply(queries, keys, values, bias, bands, causal, DropoutMasks(p) if p else None)
+        return _TiledAttention.apply(queries, keys, values, bias, bands, causal, masks)
 
 
-class _Tiled(torch.autograd.Function):
+class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -85,172 +190,64 @@ class _Tiled(torch.autograd.Function):
         largest = max(len(range(width)[band.queries]) * band.keys for band in bands)
         at_once = max(1, _TILE_ELEMENTS // (heads * largest))
         ctx.groups = [slice(start, start + at_once) for start in range(0, rows, at_once)]
-        ctx.bands, ctx.sharpness, ctx.gain = bands, head_dim**-0.5, masks.scale if masks else 1.0
+        ctx.bands, ctx.score_scale, ctx.dropout_scale = bands, head_dim**-0.5, masks.scale if masks else 1.0
         ctx.shapes = queries.shape, keys.shape, values.shape, None if bias is None else bias.shape
         future = torch.full((width, keys.size(2)), -torch.inf).triu_(1) if causal else None
-        mixed, kept = _by_token(values, (rows, heads, width, values.size(3))), list[Any]()
+        mixed, saved = _empty_by_token(values, (rows, heads, width, values.size(3))), list[Any]()
         for group in ctx.groups:
             own_queries, own_keys, own_values = (x[group].flatten(0, 1) for x in (queries, keys, values))
-            kept += own_queries, own_keys, own_values
-            for asking, end in bands:
-                weights = _product(own_queries[:, asking], own_keys[:, :end].mT, ctx.sharpness)
+            saved += own_queries, own_keys, own_values
+            for some, end in bands:
+                weights = _bmm(own_queries[:, some], own_keys[:, :end].mT, ctx.score_scale)
                 if future is not None:
-                    weights[:, :, asking.start :] += future[asking, asking.start : end]
+                    weights[:, :, some.start :] += future[some, some.start : end]
                 if bias is not None:
-                    weights.unflatten(0, (-1, heads)).add_(bias[group, :, asking, :end])
+                    weights.unflatten(0, (-1, heads)).add_(bias[group, :, some, :end])
                 torch.softmax(weights, dim=2, out=weights)
                 keep = masks.draw(weights.shape) if masks else None
-                kept += weights, keep
+                saved += weights, keep
                 if keep is not None:
                     weights = keep.to(weights.dtype).mul_(weights)
-                _put(mixed[group, :, asking], _product(weights, own_values[:, :end], ctx.gain))
-        ctx.save_for_backward(*kept)  # for each group its three inputs, then each band's weights and mask
+                _store(mixed[group, :, some], _bmm(weights, own_values[:, :end], ctx.dropout_scale))
+        ctx.save_for_backward(*saved)  # for each group its three inputs, then each band's weights and mask
         return mixed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_queries, grad_keys, grad_values = (_by_token(grad, shape) for shape in ctx.shapes[:3])
+        grad_queries, grad_keys, grad_values = (_empty_by_token(grad, shape) for shape in ctx.shapes[:3])
         grad_bias = grad.new_zeros(ctx.shapes[3]) if ctx.needs_input_grad[3] else None
-        kept, both = iter(ctx.saved_tensors), ctx.sharpness * ctx.gain
+        saved, scale = iter(ctx.saved_tensors), ctx.score_scale * ctx.dropout_scale
         for group in ctx.groups:
-            queries, keys, values, own_grad = next(kept), next(kept), next(kept), grad[group].flatten(0, 1)
-            tiles = [(band, next(kept), next(kept)) for band in ctx.bands]
+            queries, keys, values, own_grad = next(saved), next(saved), next(saved), grad[group].flatten(0, 1)
+            tiles = [(band, next(saved), next(saved)) for band in ctx.bands]
             tiles.sort(key=lambda tile: -tile[0].keys)  # the widest sets the keys' gradients, and others add
             grad_keys[group, :, tiles[0][0].keys :] = grad_values[group, :, tiles[0][0].keys :] = 0
-            for index, ((asking, end), weights, keep) in enumerate(tiles):
-                slopes, used = torch.bmm(own_grad[:, asking], values[:, :end].mT), weights
+            for index, ((some, end), weights, keep) in enumerate(tiles):
+                grad_mixed, dropped, adding = own_grad[:, some], weights, index > 0
+                grads = torch.bmm(grad_mixed, values[:, :end].mT)  # of the weights, and then of the scores
                 if keep is not None:
-                    slopes *= (used := keep.to(weights.dtype))
-                    used *= weights
-                _put(grad_values[group, :, :end], _product(used.mT, own_grad[:, asking], ctx.gain), index > 0)
-                torch.ops.aten._softmax_backward_data(slopes, weights, 2, slopes.dtype, grad_input=slopes)
-                _put(grad_queries[group, :, asking], _product(slopes, keys[:, :end], both))
-                _put(grad_keys[group, :, :end], _product(slopes.mT, queries[:, asking], both), index > 0)
+                    dropped = keep.to(weights.dtype)
+                    grads *= dropped
+                    dropped *= weights
+                _store(grad_values[group, :, :end], _bmm(dropped.mT, grad_mixed, ctx.dropout_scale), adding)
+                torch.ops.aten._softmax_backward_data(grads, weights, 2, grads.dtype, grad_input=grads)
+                _store(grad_queries[group, :, some], _bmm(grads, keys[:, :end], scale))
+                _store(grad_keys[group, :, :end], _bmm(grads.mT, queries[:, some], scale), adding)
                 if grad_bias is not None:
-                    part, by_row = grad_bias[group, :, asking, :end], slopes.unflatten(0, (-1, grad.size(1)))
-                    part.add_(by_row.sum_to_size(part.shape), alpha=ctx.gain)
+                    part, by_row = grad_bias[group, :, some, :end], grads.unflatten(0, (-1, grad.size(1)))
+                    part.add_(by_row.sum_to_size(part.shape), alpha=ctx.dropout_scale)
         return grad_queries, grad_keys, grad_values, grad_bias, None, None, None
 
 
-def _by_token(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """[rows, heads, width, head_dim], laid out as the flat tokens are, so that no copy follows."""
+def _empty_by_token(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Allocate [rows, heads, width, head_dim] in the flat tokens' memory order, so that no copy follows."""
     return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=like.dtype)
 
 
-def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+def _bmm(left: Tensor, right: Tensor, scale: float) -> Tensor:
     result = left.new_empty(len(left), left.size(1), right.size(2))
     return result.baddbmm_(left, right, beta=0, alpha=scale)
 
 
-def _put(place: Tensor, tile: Tensor, adding: bool = False) -> None:
-    (place.add_ if adding else place.copy_)(tile.view(place.shape))
-
-
-# With fewer, tiles skip too little. With more, the fused kernel skips too, and the weights would fill memory.
-_KEYS_WORTH_TILES = range(256, 513)
-_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, p: float
-) -> Tensor:
-    """All are [rows, heads, width, head_dim]; keys and values may have fewer heads.
-
-    `bias` is added to the scores and leaves each query some key. If given, it alone decides who is seen.
-    """
-    causal = causal and bias is None and queries.size(2) > 1  # one query alone is the last
-    groups = queries.size(1) // keys.size(1)
-    if queries.is_cuda:
-        return _attend_on_cuda(queries, keys, values, bias, causal, p)
-    needed = p > 0 or (bias is not None and bias.requires_grad)  # PyTorch's fused kernel has neither
-    if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) in _KEYS_WORTH_TILES)):
-        if bias is not None:
-            bias = bias[(None,) * (4 - bias.ndim)]
-        bands = split_into_bands(queries.size(2), keys.size(2), bias, causal)
-        if needed or len(bands) > 1:
-            if groups > 1:
-                keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
-            return attend_in_tiles(queries, keys, values, bias, bands, causal, p)
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (queries, keys, values))
-    if p > 0 and not queries.is_cpu and not needs_gradient:
-        # As in a frozen block. PyTorch would take MPS's kernel for inference, which refuses dropout.
-        return _attend_unfused(queries, keys, values, bias, causal, p)
-    return F.scaled_dot_product_attention(
-        queries, keys, values, bias, dropout_p=p, is_causal=causal, enable_gqa=groups > 1
-    )
-
-
-def _attend_unfused(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, p: float
-) -> Tensor:
-    """Attention by plain operations, which every device has."""
-    groups = queries.size(1) // keys.size(1)
-    keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
-    scores = (queries * queries.size(3) ** -0.5) @ keys.mT  # [rows, heads, queries, keys]
-    if causal:
-        bias = torch.full(scores.shape[2:], -torch.inf, device=scores.device).triu(1)
-    weights = (scores if bias is None else scores + bias).softmax(dim=3, dtype=torch.float32)
-    return F.dropout(weights, p).to(values.dtype) @ values
-
-
-def _attend_on_cuda(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, p: float
-) -> Tensor:
-    groups = queries.size(1) // keys.size(1)
-    # The kernel for masks and for fp32 takes no groups, and the last resort keeps every score.
-    if groups > 1 and (bias is not None or values.dtype == torch.float32) and queries.size(2) > 1:
-        keys, values, groups = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1), 1
-    # cuDNN's is the fastest, but is built anew for each shape, which only training on full rows repays.
-    few_shapes = bias is None and torch.is_grad_enabled()
-    with nullcontext() if few_shapes else sdpa_kernel(_FOR_ANY_SHAPE):
-        return F.scaled_dot_product_attention(
-            queries, keys, values, bias, dropout_p=p, is_causal=causal, enable_gqa=groups > 1
-        )
-
-
-_WIDEST_HEAD = 192  # beyond it, some cards have no backward pass
-_HEAD_MULTIPLE = 8
-
-
-def has_varlen_kernel(device: torch.device, head_dim: int) -> bool:
-    """Whether the kernel applies: under 16-bit autocast, on NVIDIA cards from Ampere on."""
-    return (
-        device.type == "cuda"
-        and head_dim <= _WIDEST_HEAD
-        and torch.is_autocast_enabled("cuda")
-        and torch.version.hip is None
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.backends.cuda.flash_sdp_enabled()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and _works(device)
-    )
-
-
-def attend_varlen(
-    queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int, causal: bool, p: float
-) -> Tensor:
-    """All are [tokens, heads, head_dim]; keys and values may have fewer heads.
-
-    bounds: [runs + 1] of int32, where each run begins and the last ends. None is longer than `longest`.
-    """
-    head_dim, parts = queries.size(2), [x.to(values.dtype) for x in (queries, keys, values)]
-    if spare := -head_dim % _HEAD_MULTIPLE:
-        parts = [F.pad(x, (0, spare)) for x in parts]
-    # The public `varlen_attn` calls this too, but offers no dropout.
-    mixed = torch.ops.aten._flash_attention_forward(
-        *parts, bounds, bounds, longest, longest, p, causal, False, scale=head_dim**-0.5
-    )[0]
-    return mixed[..., :head_dim] if spare else mixed
-
-
-@cache
-def _works(device: torch.device) -> bool:
-    """The kernel is not among PyTorch's public names, so a release may change it."""
-    return kernel_works("Variable-length attention", device, _trial)
-
-
-def _trial(values: Tensor) -> tuple[Tensor, Tensor]:
-    x, bounds = values.view(32, 2, 16), torch.tensor([0, 5, 32], dtype=torch.int32, device=values.device)
-    runs = (run.transpose(0, 1) for run in x.split([5, 27]))
-    plain = torch.cat([F.scaled_dot_product_attention(run, run, run, is_causal=True) for run in runs], dim=1)
-    return attend_varlen(x.half(), x.half(), x.half(), bounds, 27, True, 0.0), plain.transpose(0, 1)
+def _store(target: Tensor, tile: Tensor, adding: bool = False) -> None:
+    (target.add_ if adding else target.copy_)(tile.view(target.shape))

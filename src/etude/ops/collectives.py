@@ -1,4 +1,4 @@
-"""Exchanges between processes that gradients flow through."""
+"""Collectives that gradients flow through, for tensor and expert parallelism."""
 
 from typing import Any, Literal
 
@@ -10,27 +10,27 @@ Reduction = Literal["SUM", "MAX", "MIN"]  # by name, since some builds of PyTorc
 
 
 def copy_to_group(group: Any, x: Tensor) -> Tensor:
-    """`x` is the same in each process, and each is about to use it for its part of the work."""
+    """Return `x`, which every rank has and is about to use for its part, and all-reduce its gradient."""
     return _SumBackward.apply(x, group)
 
 
 def sum_over_group(group: Any, x: Tensor) -> Tensor:
-    """The sum of each process's `x`, with which all will do the same work."""
+    """Sum `x` over the ranks. All must do the same work with the sum, so its gradient passes as it is."""
     return _ReduceForward.apply(x, group, "SUM")
 
 
 def max_over_group(group: Any, x: Tensor) -> Tensor:
-    """Exactly one value of an `x` that the processes may have rounded differently."""
+    """Give every rank exactly the same value of an `x` that they may have rounded differently."""
     return _ReduceForward.apply(x, group, "MAX")
 
 
 def all_to_all(group: Any, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    """Send each process its run of the rows of `x`, and return those that came, in the senders' order."""
+    """Send each rank its run of the rows of `x`, and return the rows received, in the senders' order."""
     return _AllToAll.apply(x, group, sent, received)
 
 
 def all_reduce(group: Any, x: Tensor, operation: Reduction = "SUM") -> Tensor:
-    """A new tensor, without gradient."""
+    """Reduce `x` over the ranks into a new tensor, without gradient."""
     x = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(x, getattr(dist.ReduceOp, operation), group)
     return x

@@ -1,7 +1,4 @@
-"""When a tuned kernel applies.
-
-What glibc does with large blocks of freed memory. Either choice lasts until the process ends.
-"""
+"""What this machine can run: checks of whether a tuned kernel applies, and the tuning of glibc's malloc."""
 
 import ctypes
 import sys
@@ -14,15 +11,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # the options of mallopt
+
 
 def eager_on_cpu(x: Tensor) -> bool:
-    """Accelerators have fused kernels of their own, and the compiler does best with plain operations."""
+    """Return whether the tuned CPU kernels apply.
+
+    Accelerators have fused kernels of their own, and `torch.compile` does best with plain operations.
+    """
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
 @torch.no_grad()
 def kernel_works(kernel: str, device: torch.device, trial: Callable[[Tensor], tuple[Tensor, Tensor]]) -> bool:
-    """Whether a kernel runs here and gives the plain result. `trial` gets 1,024 values, and returns both."""
+    """Return whether a kernel runs here and gives the plain result, and warn if not.
+
+    `trial` gets 1,024 values, and returns the kernel's result and the plain one.
+    """
     try:
         with torch.autocast(device.type, enabled=False):
             values = (torch.arange(1024.0, device=device) ** 1.5).sin()  # a draw would disturb dropout
@@ -37,7 +42,7 @@ def kernel_works(kernel: str, device: torch.device, trial: Callable[[Tensor], tu
 
 @cache
 def has_triton(device: torch.device) -> bool:
-    """Found by trying: some builds of PyTorch lack it, and it needs a C compiler and Python's headers."""
+    """Try the Triton kernel. Some builds of PyTorch lack it, and it needs a C compiler and Python headers."""
     return device.type == "cuda" and kernel_works("The Triton kernel for the loss", device, _softmax_trial)
 
 
@@ -46,25 +51,22 @@ def _softmax_trial(values: Tensor) -> tuple[Tensor, Tensor]:
 
     logits, targets = 4 * values.view(16, 64), torch.arange(16, device=values.device)
     plain, losses = logits[:, :60].log_softmax(dim=1), values.new_empty(16)
-    slopes = F.pad(plain.exp(), (0, 4)) - F.one_hot(targets, 64)
+    grad_logits = F.pad(plain.exp(), (0, 4)) - F.one_hot(targets, 64)
     softmax_loss_(logits, None, targets, 60, losses)
-    return torch.column_stack([logits, losses]), torch.column_stack([slopes, -plain.diagonal()])
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+    return torch.column_stack([logits, losses]), torch.column_stack([grad_logits, -plain.diagonal()])
 
 
 def keep_freed_memory() -> None:
-    """For speed: handed back to the system, their pages would be faulted in again at each step."""
-    _configure({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
+    """From now on keep freed blocks, for speed: if returned, their pages are faulted in again each step."""
+    _configure_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
 
 
 def return_freed_memory() -> None:
-    """For room: gathered weights come and go between tensors that stay, and leave the heap full of holes."""
-    _configure({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**24})
+    """From now on return large freed blocks, for room: FSDP's gathered weights leave holes in the heap."""
+    _configure_malloc({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**24})
 
 
-def _configure(options: dict[int, int]) -> None:
+def _configure_malloc(options: dict[int, int]) -> None:
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):  # another C library, such as musl
             mallopt = ctypes.CDLL(None).mallopt

@@ -1,12 +1,6 @@
-"""GELU's tanh approximation, as x * sigmoid(ax + bx³). PyTorch's CPU kernel has a slow tanh.
+"""Faster CPU versions of the small layers: GELU, RMSNorm, rotary positions, dropout and the linear layer.
 
-RMSNorm. On a CPU, PyTorch composes it from a dozen passes over the data.
-
-Rotary positions, pairing feature i with feature i + head_dim / 2 as `transformers` does.
-
-Dropout from raw random bits. PyTorch's CPU kernel draws one slow Bernoulli sample a value.
-
-A linear layer on a CPU. On the few rows that generation has, the cost is that of reading the weight.
+Each falls back on plain PyTorch on an accelerator, and under `torch.compile`.
 """
 
 import math
@@ -22,28 +16,42 @@ from etude.ops.dispatch import eager_on_cpu
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A
-_CHUNK = 2**17  # stays in the cores' own caches over all the passes
+_GELU_CHUNK = 2**17  # stays in the cores' own caches over all the passes
+_NORM_FEW_ROWS = 32  # up to here, calls from Python cost more than passes over the data do
+_DROPOUT_LEVELS = 2**16  # a 16-bit word decides each value
+_FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 4, 12, 48  # where `linear` changes its method
+_OUTPUT_BLOCK = 32
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    """May overwrite `x`, which should be the fresh output of a linear layer."""
+    """Apply GELU's tanh approximation, as x * sigmoid(ax + bx³). PyTorch's CPU kernel has a slow tanh.
+
+    It may overwrite `x`, which should be the fresh output of a linear layer.
+    """
     if eager_on_cpu(x) and x.requires_grad and x.element_size() >= 4 and x.is_contiguous():
         return _GeluTanh.apply(x)
     return F.gelu(x, approximate="tanh")
 
 
 class _GeluTanh(torch.autograd.Function):
-    """Finds the slope while the sigmoid is at hand, and keeps that instead of the input."""
+    """Computes the derivative while the sigmoid is at hand, and saves that instead of the input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        slope, scratch, a, one = torch.empty_like(x), x.new_empty(_CHUNK), x.new_tensor(_A), x.new_ones(())
-        for part, gradient in zip(x.view(-1).split(_CHUNK), slope.view(-1).split(_CHUNK), strict=True):
+        derivative, scratch, a, one = (
+            torch.empty_like(x),
+            x.new_empty(_GELU_CHUNK),
+            x.new_tensor(_A),
+            x.new_ones(()),
+        )
+        for part, gradient in zip(
+            x.view(-1).split(_GELU_CHUNK), derivative.view(-1).split(_GELU_CHUNK), strict=True
+        ):
             gate = torch.addcmul(a, part, part, value=_B, out=scratch[: len(part)]).mul_(part).sigmoid_()
             torch.addcmul(a, part, part, value=3 * _B, out=gradient)
             gradient.mul_(part.mul_(gate)).lerp_(one, gate)  # gate + (1 - gate) * value * (a + 3bx²)
         ctx.mark_dirty(x)
-        ctx.save_for_backward(slope)
+        ctx.save_for_backward(derivative)
         return x
 
     @staticmethod
@@ -51,11 +59,9 @@ class _GeluTanh(torch.autograd.Function):
         return ctx.saved_tensors[0].mul_(grad)  # a second backward pass would notice the change, and raise
 
 
-_FEW_ROWS = 32  # for which calls from Python cost more than passes do
-
-
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.shape[0] <= _FEW_ROWS and not torch.is_grad_enabled() and x.dtype == weight.dtype:
+    """Apply RMSNorm. On a CPU, PyTorch would compose it from a dozen passes over the data."""
+    if x.shape[0] <= _NORM_FEW_ROWS and not torch.is_grad_enabled() and x.dtype == weight.dtype:
         return torch.rms_norm(x, weight.shape, weight, eps)
     if eager_on_cpu(x) and not torch.is_autocast_enabled("cpu"):
         return _RMSNorm.apply(x.contiguous(), weight, eps)
@@ -83,16 +89,19 @@ class _RMSNorm(torch.autograd.Function):
 
 
 class Rotation(NamedTuple):
+    """Rotary positions. They pair feature i with feature i + head_dim / 2, as `transformers` does."""
+
     cos: Tensor  # [tokens, 1, head_dim]
     sin: Tensor  # [tokens, 1, head_dim], its first half negated
 
 
 def make_rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
+    """Return the rotation for these positions, with `theta` as the base of its frequencies."""
     return _rotation(_angles(positions, head_dim // 2, theta))
 
 
 def make_2d_rotation(first: Tensor, second: Tensor, head_dim: int, theta: float) -> Rotation:
-    """Half of the pairs of features turn with each of two positions."""
+    """Return a rotation in which half of the pairs of features turn with each of two positions."""
     some = head_dim // 4
     return _rotation(
         torch.cat([_angles(first, head_dim // 2 - some, theta), _angles(second, some, theta)], -1)
@@ -110,7 +119,7 @@ def _rotation(angles: Tensor) -> Rotation:
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """x: [tokens, heads, head_dim]"""
+    """Apply rotary positions to queries or keys, [tokens, heads, head_dim]."""
     cos, sin = rotation if x.dtype == rotation.cos.dtype else (part.to(x.dtype) for part in rotation)
     if eager_on_cpu(x):
         return _Rotate.apply(x, cos, sin) if x.requires_grad else _rotated(x, cos, sin)
@@ -135,40 +144,40 @@ class _Rotate(torch.autograd.Function):
         return grad.roll(grad.size(-1) // 2, dims=-1).mul_(-sin).addcmul_(grad, cos), None, None
 
 
-_LEVELS = 2**16  # a 16-bit word decides each value
-
-
 class DropoutMasks:
-    """Seeded from PyTorch's generator, which lets activation checkpointing replay them."""
+    """Dropout masks from raw random bits. PyTorch's CPU kernel draws one slow Bernoulli sample a value.
+
+    The bits are seeded from PyTorch's generator, which lets activation checkpointing replay them.
+    """
 
     def __init__(self, p: float) -> None:
-        self._threshold = min(round(p * _LEVELS), _LEVELS - 1)
+        self._threshold = min(round(p * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
         self._bits = np.random.SFC64(int(torch.randint(2**62, ())))
-        self.scale = _LEVELS / (_LEVELS - self._threshold)  # of what is kept
+        self.scale = _DROPOUT_LEVELS / (_DROPOUT_LEVELS - self._threshold)  # of what is kept
 
     def draw(self, shape: Sequence[int]) -> Tensor:
-        """Bytes, a quarter of what autograd would keep: 1 to keep a value, 0 to drop it."""
+        """Return 1 to keep a value and 0 to drop it, as bytes: a quarter of what autograd would save."""
         count = math.prod(shape)
-        words = self._bits.random_raw(-(-count // 4)).view(np.uint16)[:count]
+        words = self._bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count]
         return torch.from_numpy((words >= self._threshold).view(np.uint8)).view(*shape)
 
 
-def dropout(x: Tensor, p: float, onto: Tensor | None = None) -> Tensor:
-    """Added to `onto`, if that is given, in the same pass."""
-    if p and eager_on_cpu(x) and (onto is None or onto.dtype == x.dtype):
+def dropout(x: Tensor, p: float, residual: Tensor | None = None) -> Tensor:
+    """Apply dropout to `x`, and add any `residual` in the same pass."""
+    if p and eager_on_cpu(x) and (residual is None or residual.dtype == x.dtype):
         masks = DropoutMasks(p)
-        return _Masked.apply(x, onto, masks.draw(x.shape), masks.scale)
+        return _MaskedDropout.apply(x, residual, masks.draw(x.shape), masks.scale)
     if p:
         x = dropout(x, p) if eager_on_cpu(x) else F.dropout(x, p)
-    return x if onto is None else onto + x
+    return x if residual is None else residual + x
 
 
-class _Masked(torch.autograd.Function):
+class _MaskedDropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, onto: Tensor | None, keep: Tensor, scale: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, keep: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(keep)
         ctx.scale = scale
-        return _apply_mask(x, keep, scale, onto)
+        return _apply_mask(x, keep, scale, residual)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -176,33 +185,34 @@ class _Masked(torch.autograd.Function):
         return _apply_mask(grad, ctx.saved_tensors[0], ctx.scale, None), through, None, None
 
 
-def _apply_mask(x: Tensor, keep: Tensor, scale: float, onto: Tensor | None) -> Tensor:
+def _apply_mask(x: Tensor, keep: Tensor, scale: float, residual: Tensor | None) -> Tensor:
     result = keep.to(x.dtype)
-    return torch.addcmul(x.new_zeros(()) if onto is None else onto, x, result, value=scale, out=result)
-
-
-_FEW, _SOME, _MANY = 4, 12, 48
-_BLOCK = 32
+    return torch.addcmul(
+        x.new_zeros(()) if residual is None else residual, x, result, value=scale, out=result
+    )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a handful of rows the CPU's matrix library goes over the whole weight several times."""
+    """Compute `F.linear`, faster on a CPU for the few rows of generation.
+
+    Their cost is that of reading the weight, which the CPU's matrix library would go over several times.
+    """
     rows = x.shape[0]
     if not (eager_on_cpu(x) and x.ndim == 2):
         return F.linear(x, weight, bias)
-    if bias is not None and rows > _MANY and not torch.is_autocast_enabled("cpu"):
+    if bias is not None and rows > _MANY_ROWS and not torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight).add_(bias)  # the product hides the wait for fresh memory; a copy does not
     if torch.is_grad_enabled():
         return F.linear(x, weight, bias)
     if rows == 1 and bias is not None and not torch.is_autocast_enabled("cpu"):  # which passes addmv by
         return torch.addmv(bias, weight, x[0])[None]
-    if not _FEW <= rows <= _MANY:
+    if not _FEW_ROWS <= rows <= _MANY_ROWS:
         return F.linear(x, weight, bias)
-    if rows > _SOME:
+    if rows > _SOME_ROWS:
         product = (weight @ x.T).T.contiguous()
     else:  # a block of outputs at a time stays in the cache
-        blocks, rest = divmod(len(weight), _BLOCK)
-        stacked = weight[: blocks * _BLOCK].view(blocks, _BLOCK, weight.size(1))
+        blocks, rest = divmod(len(weight), _OUTPUT_BLOCK)
+        stacked = weight[: blocks * _OUTPUT_BLOCK].view(blocks, _OUTPUT_BLOCK, weight.size(1))
         product = torch.bmm(x.expand(blocks, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
         product = torch.cat([product, F.linear(x, weight[-rest:])], dim=1) if rest else product
     return product if bias is None else product.add_(bias)

@@ -47,5 +47,5 @@ def _each_row(logits, bias, targets, losses, columns, size, block: tl.constexpr)
     share = 1 / total
     for start in range(0, columns, block):
         ids = start + tl.arange(0, block)
-        errors = tl.exp(_scores(logits, bias, ids, columns, size) - peak) * share
-        tl.store(logits + ids, tl.where(ids == target, errors - 1, errors), ids < columns)
+        probabilities = tl.exp(_scores(logits, bias, ids, columns, size) - peak) * share
+        tl.store(logits + ids, tl.where(ids == target, probabilities - 1, probabilities), ids < columns)
