@@ -61,7 +61,7 @@ def use_checkpoint(folder: Path) -> None:
     checksums = {name: file_digest(folder / name) for name in json.loads(sound)["sha256"]}
     manifest.write_text(json.dumps({"format": 1, "sha256": checksums}))
     try:
-        parent = BranchParent.at(folder)
+        parent = BranchParent.find(folder)
         parent.schedule.factor(parent.progress.step)
         use_model(folder)
     finally:

@@ -14,7 +14,8 @@ import pyarrow
 import pyarrow.parquet
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
-from etude.assembly.build import checked, open_data
+from etude.assembly.build import open_data
+from etude.assembly.resolve import check_config
 from etude.config.recipes import read_recipe
 from etude.data.io.rows import logging_remarks
 from etude.data.io.tables import read_table
@@ -104,6 +105,6 @@ def records(recipe, train, **settings):
     """Each split's rows, as that recipe would train on them."""
     settings = {key.replace("__", "."): value for key, value in settings.items()}
     given = {"data.train": train, "data.valid": 0, "model.pretrained": "unread"} | settings
-    files = open_data(checked(read_recipe(recipe, given).config()))
+    files = open_data(check_config(read_recipe(recipe, given).config()))
     splits = files.tokenize(NoTokenizer()).splits
     return {split: [own for part in parts.values() for own in part] for split, parts in splits.items()}

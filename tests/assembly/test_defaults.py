@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import etude
-from etude.assembly import resolve as defaults
+from etude.assembly import defaults
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import read_recipe
 
@@ -16,7 +16,7 @@ from support import ROOT, write, write_rows
 BENCHMARKS = ROOT / "benchmarks"
 
 
-def settled(settings, recipe="gpt"):
+def resolved(settings, recipe="gpt"):
     run = support.train(settings | {"train.stop_at": 1}, recipe)
     return yaml.safe_load((run.folder / "config.yaml").read_text(encoding="utf-8"))
 
@@ -26,26 +26,26 @@ def test_a_large_alphabet_gets_room_in_the_vocabulary(tiny, recipe):
     characters = [chr(0x4E00 + index) for index in range(1000)] * 10
     random.Random(0).shuffle(characters)
     chinese = {"data.train": write("chinese.txt", "".join(characters)), "tokenizer.vocab_size": None}
-    assert settled(tiny | chinese, recipe)["tokenizer"]["vocab_size"] == 512 + 1024
-    assert settled(tiny | {"tokenizer.vocab_size": None}, recipe)["tokenizer"]["vocab_size"] == 512
+    assert resolved(tiny | chinese, recipe)["tokenizer"]["vocab_size"] == 512 + 1024
+    assert resolved(tiny | {"tokenizer.vocab_size": None}, recipe)["tokenizer"]["vocab_size"] == 512
 
 
 def test_a_small_head_takes_smaller_steps_in_a_long_run_and_the_tables_do_not(tiny):
-    short, long = (settled(tiny | {"train.steps": steps})["optim"] for steps in (20, 2000))
+    short, long = (resolved(tiny | {"train.steps": steps})["optim"] for steps in (20, 2000))
     assert short["adamw_lr_ratio"] == 0.4
     assert long["adamw_lr_ratio"] == pytest.approx(0.4 * (320 / 4096) ** 0.5, abs=0.001)
     assert long["adamw_lr_ratio"] * long["embedding_lr_ratio"] == pytest.approx(0.4 * 12, rel=0.01)
-    chosen = settled(tiny | {"train.steps": 2000, "optim.adamw_lr_ratio": 0.4})
+    chosen = resolved(tiny | {"train.steps": 2000, "optim.adamw_lr_ratio": 0.4})
     assert chosen["optim"]["embedding_lr_ratio"] == 12
 
 
 def test_repeated_text_gets_dropout_and_weight_decay(tiny):
     tiny = tiny | {"train.steps": None}
-    few, many = (settled(tiny | {"train.epochs": epochs}) for epochs in (4, 5))
+    few, many = (resolved(tiny | {"train.epochs": epochs}) for epochs in (4, 5))
     assert (few["model"]["dropout"], few["optim"]["weight_decay"]) == (0, 0)
     assert (many["model"]["dropout"], many["optim"]["weight_decay"]) == (0.1, 0.1)
-    assert 0 < settled(tiny | {"train.epochs": 5, "optim.lr": 5})["optim"]["weight_decay"] < 0.01
-    assert settled(tiny | {"train.epochs": 5, "optim.weight_decay": 0})["optim"]["weight_decay"] == 0
+    assert 0 < resolved(tiny | {"train.epochs": 5, "optim.lr": 5})["optim"]["weight_decay"] < 0.01
+    assert resolved(tiny | {"train.epochs": 5, "optim.weight_decay": 0})["optim"]["weight_decay"] == 0
 
 
 @pytest.mark.parametrize("name", ["fast", "best"])
@@ -95,7 +95,7 @@ def test_fine_tuning_a_small_run_is_no_worse_than_a_branch(trained, start):
 
 def test_an_optimizer_that_is_asked_for_does_not_get_anothers_rate(trained, stories):
     common = {"model.pretrained": trained().folder, "data.train": stories}
-    own, asked = (settled(common | keys, "finetune")["optim"] for keys in ({}, {"optim.name": "adamw"}))
+    own, asked = (resolved(common | keys, "finetune")["optim"] for keys in ({}, {"optim.name": "adamw"}))
     assert (own["name"], own["lr"]) == ("muon", 0.02)
     assert (asked["name"], asked["lr"]) == ("adamw", 3e-3)
-    assert settled(common | {"optim.lr": 1e-4}, "finetune")["optim"]["name"] == "adamw"
+    assert resolved(common | {"optim.lr": 1e-4}, "finetune")["optim"]["name"] == "adamw"

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import etude
-from etude.assembly import resolve as rates
+from etude.assembly import defaults
 from etude.runs import checkpoint_writer as saving
 
 import support
@@ -101,7 +101,7 @@ def test_the_stored_config_is_a_recipe_even_after_a_move(tiny, monkeypatch):
 def test_a_run_keeps_its_defaults_and_its_tokenizer(tiny, monkeypatch):
     whole = train(tiny | {"out": "whole"})
     train(tiny | {"out": "paused", "train.stop_at": 3})
-    monkeypatch.setattr(rates, "_TUNED_WIDTH", 8)
+    monkeypatch.setattr(defaults, "_TUNED_HIDDEN_SIZE", 8)
     assert series(train(tiny), "train/loss") != series(whole, "train/loss")
     assert_same_bytes(train(tiny | {"out": "paused", "data.cache": "empty"}), whole)
     assert not Path("empty/tokenizers").exists()

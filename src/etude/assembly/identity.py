@@ -1,4 +1,4 @@
-"""Which run a command means, and whether a stored run is that one."""
+"""A run's identity, by which the same command finds the same folder and a changed command is refused."""
 
 import json
 import re
@@ -29,14 +29,17 @@ _PROMPTS = "eval.samples.prompts"
 
 @dataclass(frozen=True)
 class RunIdentity:
-    recipe: str | None
+    """What makes two commands the same run: the recipe, the user's settings, and the data's content."""
+
+    recipe: str | None  # the built-in recipe that it extends
     typed: Settings  # the user's own keys that affect the result, in canonical form
     data: dict[str, Any]  # for each split, its content or the fraction held out
 
     @classmethod
-    def of(cls, recipe: Recipe, config: Config, raw: DatasetBuilder) -> "RunIdentity":
+    def from_recipe(cls, recipe: Recipe, config: Config, builder: DatasetBuilder) -> "RunIdentity":
+        """Compute the identity, with a digest of every file that the run reads."""
         settings = to_settings(config)
-        data = {key: settings[key] for key in DATA_KEYS} | raw.fingerprints()
+        data = {key: settings[key] for key in DATA_KEYS} | builder.fingerprints()
         cache = Cache(config.data.cache)
         if prompts := config.eval.samples.prompts:  # they may choose the best model
             data[_PROMPTS] = cache.digest(to_local_path(prompts, _PROMPTS))
@@ -49,89 +52,89 @@ class RunIdentity:
         return cls(recipe.base, typed_settings(recipe, config), data)
 
     def default_folder(self, recipe_name: str, data_name: str) -> Path:
+        """Return `runs/RECIPE-DATA-HASH`, or an existing run with that hash under another name."""
         digest = value_digest([self.recipe, with_original_names(self.typed), self.data])[:8]
         name = re.sub(r"[^\w-]+", "-", f"{recipe_name}-{data_name}-{digest}")
-        under_any_name = [path for path in sorted(RUNS.glob(f"*-{digest}")) if RunFolder(path).exists]
-        return (RUNS / name if (RUNS / name).exists() or not under_any_name else under_any_name[0]).absolute()
+        renamed = [path for path in sorted(RUNS.glob(f"*-{digest}")) if RunFolder(path).exists]
+        return (renamed[0] if renamed and not (RUNS / name).exists() else RUNS / name).absolute()
 
     def refuse_changes(self, config: Config, folder: RunFolder) -> None:
-        record, stored, asked = folder.record(), to_settings(folder.config()), to_settings(config)
+        """Raise a `ConfigError` that lists the differences if the folder holds a run of another identity."""
+        record, stored, given = folder.record(), to_settings(folder.config()), to_settings(config)
         movable = _movable_keys(folder)
         for key, value in record.settings.items():
             if key not in FREE_KEYS and key not in movable and stored.get(key) != value:
                 raise ConfigError(
                     f"{display_path(folder.config_file)} was edited: "
-                    f"{_change(key, record.settings, stored)}. "
-                    "Put that back, and use train.branch_from to go on with other settings."
+                    f"{_describe_change(key, record.settings, stored)}. "
+                    "Put that back, and use train.branch_from to train on with other settings."
                 )
         changes = []
         if self.recipe and record.recipe and self.recipe != record.recipe:
             changes.append(f"the recipe was {record.recipe}, and is now {self.recipe}")
         for key in {**self.data, **record.data}:
             if self.data.get(key) != record.data.get(key):
-                same_place = asked.get(key) == stored.get(key)
-                changes.append(
-                    f"{key}: the content of {_text(asked.get(key))} has changed"
-                    if same_place
-                    else _change(key, stored, asked)
-                )
+                if given.get(key) == stored.get(key):
+                    changes.append(f"{key}: the content of {_format_value(given.get(key))} has changed")
+                else:
+                    changes.append(_describe_change(key, stored, given))
         for key in sorted((self.typed.keys() | record.typed.keys()) - set(movable)):
-            if self.typed.get(key) != record.typed.get(key) and asked.get(key) != stored.get(key):
-                changes.append(_change(key, stored, asked))
+            if self.typed.get(key) != record.typed.get(key) and given.get(key) != stored.get(key):
+                changes.append(_describe_change(key, stored, given))
         if changes:
             raise ConfigError(
                 f"{folder} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-                f"Continue it with `etude train {shell_quote(display_path(folder.config_file))}`, "
-                "go on from it differently with train.branch_from and another out, "
+                f"Resume it with `etude train {shell_quote(display_path(folder.config_file))}`, "
+                "branch from it with train.branch_from and another out, "
                 "or replace it with --overwrite."
             )
 
 
 def typed_settings(recipe: Recipe, config: Config) -> Settings:
+    """Return the user's own keys that affect the result, but for the data, in canonical form."""
     settings = to_settings(config)
     keys = [key for key in recipe.typed if key not in FREE_KEYS and key not in DATA_KEYS]
     return {key: _portable(settings[key]) for key in keys if settings.get(key) is not None}
 
 
-def resume_config(folder: RunFolder, asked: Config) -> Config:
-    """The stored settings, but the command's layout, logging and pauses, and where the data is now."""
-    stored, now = folder.config(), to_settings(asked)
+def resume_config(folder: RunFolder, given: Config) -> Config:
+    """Return the stored config with the command's layout, logging and pauses, and its paths to the data."""
+    stored, now = folder.config(), to_settings(given)
     moved = {key: now[key] for key in _movable_keys(folder) if key in DATA_KEYS or now.get(key)}
     return build_config(to_settings(stored) | {key: now[key] for key in FREE_KEYS} | moved)
 
 
 def _movable_keys(folder: RunFolder) -> tuple[str, ...]:
     keys = *DATA_KEYS, *find_objective(folder.config().objective.name).movable_keys
-    # A run of format 1 guessed the encoding of its files, and has to be told it in order to go on.
+    # A run of format 1 guessed the encoding of its files, and has to be told it in order to resume.
     return keys if "data.encoding" in folder.record().settings else (*keys, "data.encoding")
 
 
 def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:
-    """A model's own is not known without the model, which a run that continues may no longer have."""
+    """List what the objective may be. `own` depends on a model that a resumed run may no longer have."""
     if config.objective.name != OWN_OBJECTIVE:
         return [find_objective(config.objective.name)]
-    kinds = map(find_objective, OWN_OBJECTIVES.values())
-    return [
-        kind for kind in kinds if config.objective.model_dump().keys() <= kind.Options.model_fields.keys()
-    ]
+    kinds, options = map(find_objective, OWN_OBJECTIVES.values()), config.objective.model_dump()
+    return [kind for kind in kinds if options.keys() <= kind.Options.model_fields.keys()]
 
 
 def _portable(value: Any) -> Any:
-    """A path inside the project names the same thing after the project has moved."""
+    """Make paths inside the project relative, so that they stay the same when the project moves."""
     if isinstance(value, list):
         return [_portable(item) for item in value]
     if isinstance(value, dict):
         return {key: _portable(item) for key, item in value.items()}
-    if isinstance(value, str) and Path(value := user_code.portable_name(value)).is_absolute():
-        return Path(display_path(Path(value))).as_posix()
-    return value
+    if not isinstance(value, str):
+        return value
+    value = user_code.portable_name(value)
+    return Path(display_path(Path(value))).as_posix() if Path(value).is_absolute() else value
 
 
-def _change(key: str, before: Settings, now: Settings) -> str:
-    return f"{key} was {_text(before.get(key))}, and is now {_text(now.get(key))}"
+def _describe_change(key: str, before: Settings, now: Settings) -> str:
+    return f"{key} was {_format_value(before.get(key))}, and is now {_format_value(now.get(key))}"
 
 
-def _text(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if value is None:
         return "the default"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

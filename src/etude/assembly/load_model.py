@@ -1,6 +1,6 @@
-"""MODEL: a run folder, a checkpoint, a Hugging Face folder or a hub name.
+"""Loading a command's MODEL: a run folder, a checkpoint, a Hugging Face folder or a hub name.
 
-ELECTRA's generator as a MODEL while it is still inside a checkpoint: `CHECKPOINT/generator`.
+`CHECKPOINT/generator` names ELECTRA's generator while it is still inside a checkpoint.
 """
 
 import shutil
@@ -58,70 +58,13 @@ from etude.utils.files import (
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
-_TOKEN_TABLE = "transformer.embeddings.tokens.weight"
-
-
-def generator_in_checkpoint(path: Path) -> SavedModel | None:
-    """What `path` names, if that is the generator of a checkpoint, or of a run yet to export one."""
-    owner = path.parent
-    if path.name != GENERATOR or path.exists():
-        return None
-    if (owner / MANIFEST).is_file():
-        checkpoint: Checkpoint | None = Checkpoint(owner).verified()
-    elif is_run_folder(owner):
-        checkpoint = RunFolder(owner).checkpoints.latest()
-    else:
-        return None
-    if checkpoint is None or GENERATOR not in RunFolder(owner).record().exports:
-        raise ModelError(f"{display_path(owner)} has no saved generator.")
-    return _CheckpointGenerator(display_path(checkpoint.path / GENERATOR), checkpoint)
-
-
-@dataclass(frozen=True)
-class _CheckpointGenerator(SavedModel):
-    checkpoint: Checkpoint
-
-    def config(self) -> dict[str, Any]:
-        return config_of(build_on_meta(MaskedLM, self._architecture()))
-
-    def tokenizer(self) -> Tokenizer:
-        return read_tokenizer(self.checkpoint.path)
-
-    def tensors(self) -> dict[str, LazyTensor]:
-        return export_tensors(self.network())
-
-    def network(self, headless: bool = False) -> Network:
-        network, weights = build_on_meta(MaskedLM, self._architecture()), self.checkpoint.tensors("weights")
-        for name, parameter in network.named_parameters():
-            # A shared table is saved once, under its name in the discriminator. The head may be tied to it.
-            shared = _TOKEN_TABLE if name == "head.weight" else name
-            saved = weights.get(f"{GENERATOR}.{name}") or weights.get(f"model.{shared}")
-            if saved is None or saved.shape != parameter.shape:
-                raise ModelError(f"{self.name}: the weights lack {name} of shape {list(parameter.shape)}.")
-            set_values(parameter, saved.read)
-        return network
-
-    @contextmanager
-    def as_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
-            write_model(Path(folder), self.network(), self.tokenizer())
-            yield Path(folder)
-
-    def _architecture(self) -> TransformerConfig:
-        """As the run built it. A checkpoint describes only its main network, but has the settings."""
-        run = RunFolder(self.checkpoint.path)
-        config = run.config()
-        options = config.objective.model_dump()
-        if start := options["generator"]:
-            started_from = Pretrained(run.record().saved_configs[start], config.model)
-            return started_from.architecture(self.tokenizer().vocab_size)
-        discriminator = read_json(self.checkpoint.path / MODEL_FILE, ModelError)["config"]
-        return scaled_generator(Pretrained(discriminator, ModelConfig()).saved_architecture, options)
+_TOKEN_EMBEDDINGS = "transformer.embeddings.tokens.weight"
 
 
 def find_model(name: str) -> SavedModel:
-    path = _within_run(expand_user(name))
-    if generator := generator_in_checkpoint(path):
+    """Return a handle on the saved model that `name` means. No weights are read yet."""
+    path = _model_path(expand_user(name))
+    if generator := _find_generator(path):
         return generator
     if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
         return _CheckpointModel(display_path(Checkpoint(path).verified().path))
@@ -129,6 +72,7 @@ def find_model(name: str) -> SavedModel:
 
 
 def load_model(name: str, device: str = "auto", headless: bool = False) -> Model:
+    """Load a model with its weights on `device`. If `headless`, a body without a head will do."""
     model = open_model(name, headless)
     if filled(model.network, find_device(device)).device.type == "cpu":
         keep_freed_memory()
@@ -136,13 +80,13 @@ def load_model(name: str, device: str = "auto", headless: bool = False) -> Model
 
 
 def open_model(name: str, headless: bool = False) -> Model:
-    """Its weights are deferred, unless it runs on the transformers backend."""
+    """Build a model whose weights are read later, unless it runs through the transformers backend."""
     saved = find_model(name)
     return with_tokenizer(saved, saved.network(headless))
 
 
 def with_tokenizer(saved: SavedModel, network: Network) -> Model:
-    """A network of the saved model with its tokenizer, once the user is told which and how much of it."""
+    """Pair a network of the saved model with its tokenizer, and log which of its tensors go unused."""
     tokenizer = saved.tokenizer()
     if tokenizer.vocab_size > network.architecture.vocab_size:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
@@ -151,14 +95,15 @@ def with_tokenizer(saved: SavedModel, network: Network) -> Model:
     unused = [name for name in network.unused_tensors if not predicts_ahead(name, saved.config())]
     if strays := [name for name in unused if is_in_a_block(name)]:
         logger.warning(stray_warning(saved.name, strays))
-    # Only the body is wanted of a headless network, and a pooler serves nothing but a task's head.
+    # A headless network needs only the body, and a pooler serves nothing but a task's head.
     heads = [name for name in unused if not is_in_a_block(name) and "pooler" not in name]
     if heads and network.kind != NativeNetwork.kind:
         logger.info(f"A {network.kind} model has no use for {listed(heads)}")
     return Model(network.eval(), tokenizer, saved.name, saved.companion_file)
 
 
-def _within_run(path: Path) -> Path:
+def _model_path(path: Path) -> Path:
+    """Return the path as it is, or for a run folder its final model, or else its latest checkpoint."""
     run = RunFolder(path)
     if not run.exists:
         return path
@@ -174,6 +119,8 @@ def _within_run(path: Path) -> Path:
 
 @dataclass(frozen=True)
 class _Description:
+    """The content of a checkpoint's model file."""
+
     config: dict[str, Any]
     adapted: bool
     tensors: dict[str, str]  # the network's names, and the checkpoint's
@@ -182,6 +129,8 @@ class _Description:
 
 
 class _CheckpointModel(SavedModel):
+    """The main network of a training checkpoint, as a saved model."""
+
     def config(self) -> dict[str, Any]:
         return self._description.config
 
@@ -195,7 +144,7 @@ class _CheckpointModel(SavedModel):
         description, weights = self._description, Checkpoint(Path(self.name)).tensors("weights")
         config, names = description.config, description.tensors
         with error_context(Path(self.name) / MODEL_FILE):
-            saved = {name: weights[own] for name, own in names.items() if own in weights}
+            saved = {name: weights[stored] for name, stored in names.items() if stored in weights}
             if description.adapted or why_not_native(config):
                 check_size(config, NativeNetwork.kind if is_bare(config) else kind_of(config), saved)
             network = network_from_config(config, description.adapted)
@@ -204,7 +153,7 @@ class _CheckpointModel(SavedModel):
                 validate_stored(WIDTH, lora.rank, "lora: rank")
                 validate_stored(SHARE, lora.dropout, "lora: dropout")
                 apply_lora(network, lora, Stream(0))
-            _check_shapes(network, saved)  # before a prompt encoder of that width is made
+            _check_shapes(network, saved)  # before a prompt encoder of that size is made
             if description.cloze:
                 network.cloze = build_cloze_head(description.cloze, network)
             live = _check_shapes(network, saved)
@@ -231,17 +180,19 @@ class _CheckpointModel(SavedModel):
 
     @cached_property
     def _inheritance(self) -> Inheritance:
-        """By itself, since building the whole network may take long."""
+        """What the model keeps from its base, read apart since building the network may take long."""
         config, weights = self.config(), Checkpoint(Path(self.name)).tensors("weights")
         inherited = inherited_in(config) or Inherited()
-        saved = {name: weights[own] for name, own in self._description.tensors.items() if own in weights}
+        saved = {
+            name: weights[stored] for name, stored in self._description.tensors.items() if stored in weights
+        }
         with error_context(Path(self.name) / MODEL_FILE):
             tensors = dict(zip(inherited.companions, _saved_companions(inherited, saved), strict=True))
         return Inheritance(with_inherited(config, None), inherited, lambda each: tensors[each].read())
 
     @cached_property
     def _inherited_files(self) -> Path:
-        """As an export would have them. The folder goes when this model does."""
+        """A folder with the base's files as an export would have them, deleted with this object."""
         folder = Path(tempfile.mkdtemp(prefix="etude-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         write_inherited_files(folder, self._inheritance)
@@ -275,3 +226,63 @@ def _check_shapes(network: Network, saved: dict[str, LazyTensor]) -> dict[str, A
         if name not in saved or saved[name].shape != tensor.shape:
             raise ModelError(f"It implies {name} of shape {list(tensor.shape)}, which the weights lack.")
     return live
+
+
+def _find_generator(path: Path) -> SavedModel | None:
+    """Return the generator that `path` names, if it is in a checkpoint or in a run yet to export it."""
+    owner = path.parent
+    if path.name != GENERATOR or path.exists():
+        return None
+    if (owner / MANIFEST).is_file():
+        checkpoint: Checkpoint | None = Checkpoint(owner).verified()
+    elif is_run_folder(owner):
+        checkpoint = RunFolder(owner).checkpoints.latest()
+    else:
+        return None
+    if checkpoint is None or GENERATOR not in RunFolder(owner).record().exports:
+        raise ModelError(f"{display_path(owner)} has no saved generator.")
+    return _CheckpointGenerator(display_path(checkpoint.path / GENERATOR), checkpoint)
+
+
+@dataclass(frozen=True)
+class _CheckpointGenerator(SavedModel):
+    """ELECTRA's generator inside a training checkpoint, as a saved model."""
+
+    checkpoint: Checkpoint
+
+    def config(self) -> dict[str, Any]:
+        return config_of(build_on_meta(MaskedLM, self._architecture()))
+
+    def tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.checkpoint.path)
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return export_tensors(self.network())
+
+    def network(self, headless: bool = False) -> Network:
+        network, weights = build_on_meta(MaskedLM, self._architecture()), self.checkpoint.tensors("weights")
+        for name, parameter in network.named_parameters():
+            # A shared embedding is saved once, under the discriminator's name. The head may be tied to it.
+            shared = _TOKEN_EMBEDDINGS if name == "head.weight" else name
+            saved = weights.get(f"{GENERATOR}.{name}") or weights.get(f"model.{shared}")
+            if saved is None or saved.shape != parameter.shape:
+                raise ModelError(f"{self.name}: the weights lack {name} of shape {list(parameter.shape)}.")
+            set_values(parameter, saved.read)
+        return network
+
+    @contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
+            write_model(Path(folder), self.network(), self.tokenizer())
+            yield Path(folder)
+
+    def _architecture(self) -> TransformerConfig:
+        """Derive it from the run's settings, since a checkpoint describes only its main network."""
+        run = RunFolder(self.checkpoint.path)
+        config = run.config()
+        options = config.objective.model_dump()
+        if start := options["generator"]:
+            started_from = Pretrained(run.record().saved_configs[start], config.model)
+            return started_from.architecture(self.tokenizer().vocab_size)
+        discriminator = read_json(self.checkpoint.path / MODEL_FILE, ModelError)["config"]
+        return scaled_generator(Pretrained(discriminator, ModelConfig()).saved_architecture, options)

@@ -1,4 +1,4 @@
-"""From the `model` keys to an architecture."""
+"""The architecture of a new model, from `model.size` and the other `model` keys."""
 
 import math
 import re
@@ -13,15 +13,16 @@ from etude.hf.limits import check_loadable
 from etude.model.config import TransformerConfig, with_expert_options
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
-_WIDTH_PER_LAYER = 64
+_HIDDEN_PER_LAYER = 64  # the usual ratio of the hidden size to the depth
 
 
 def derive_architecture(model: ModelConfig, vocab_size: int, seq_len: int | None) -> TransformerConfig:
-    """Keys that are not set are derived from those that are."""
-    layers, hidden = _shape_of_size(model, vocab_size, seq_len)
+    """Return the architecture that the keys describe. Those not set are derived from those that are."""
+    layers, hidden = _shape_for_size(model, vocab_size, seq_len)
     architecture = _build(model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len)
-    _check(architecture, model)
-    check_loadable(architecture := with_expert_options(architecture, model))
+    _check_shape(architecture, model)
+    architecture = with_expert_options(architecture, model)
+    check_loadable(architecture)
     dropout = model.dropout or 0.0
     return replace(
         architecture,
@@ -49,7 +50,8 @@ def _build(
         heads=heads,
         kv_heads=model.kv_heads or heads,
         head_dim=hidden // heads,
-        ffn=model.ffn or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # equal in parameters
+        ffn=model.ffn
+        or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # as many parameters either way
         tie_embeddings=model.tie_embeddings,
         **(model.audio.model_dump() if family.has("features") else {}),
     )
@@ -57,20 +59,21 @@ def _build(
 
 @cache
 def _default_heads(hidden: int, multiple_of: int) -> int:
-    wanted = hidden / (32 if hidden <= 128 else 64)
+    target = hidden / (32 if hidden <= 128 else 64)
     fitting = [heads for heads in range(multiple_of, hidden + 1, multiple_of) if hidden % (2 * heads) == 0]
-    return min(fitting, key=lambda heads: abs(heads - wanted), default=multiple_of)
+    return min(fitting, key=lambda heads: abs(heads - target), default=multiple_of)
 
 
 def _default_seq_len(hidden: int, family: Family) -> int:
     if family.has("features"):
         return min(1500, max(256, 2 * hidden))
-    if "masked" in family.classes or family.has("memory"):  # which makes up the rest
+    if "masked" in family.classes or family.has("memory"):  # XL memory makes up for a short sequence
         return min(512, max(64, 2 ** round(math.log2(hidden / 2))))
     return min(2048, max(64, 2 ** round(math.log2(hidden))))
 
 
-def _shape_of_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
+def _shape_for_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
+    """Return the layers and the hidden size for `model.size`, which is a name or a parameter count."""
     if model.size is None:
         return family_of(model).quick_shape
     if model.size.lower() in family_of(model).shapes:
@@ -81,20 +84,22 @@ def _shape_of_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> 
         raise ConfigError(
             f"model.size={model.size}: give a parameter count such as 30m or 1b, or one of {names}."
         )
-    wanted = float(match[1]) * _UNITS[match[2]]
+    target = float(match[1]) * _UNITS[match[2]]
 
     def misfit(shape: tuple[int, int]) -> float:
         count = _build(model, *shape, vocab_size, seq_len).parameter_count()
-        return 8 * abs(math.log(count / wanted)) + abs(math.log(shape[1] / shape[0] / _WIDTH_PER_LAYER))
+        return 8 * abs(math.log(count / target)) + abs(math.log(shape[1] / shape[0] / _HIDDEN_PER_LAYER))
 
-    widths = [model.hidden] if model.hidden else [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
+    hidden_sizes = (
+        [model.hidden] if model.hidden else [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
+    )
     heads = 2 * (model.heads or model.kv_heads or 1)
-    widths = [model.hidden or heads * math.ceil(width / heads) for width in widths]
+    hidden_sizes = [model.hidden or heads * math.ceil(size / heads) for size in hidden_sizes]
     depths = [model.layers] if model.layers else range(1, 129)
-    return min(((layers, hidden) for hidden in widths for layers in depths), key=misfit)
+    return min(((layers, hidden) for hidden in hidden_sizes for layers in depths), key=misfit)
 
 
-def _check(architecture: TransformerConfig, model: ModelConfig) -> None:
+def _check_shape(architecture: TransformerConfig, model: ModelConfig) -> None:
     hidden, heads, kv_heads = architecture.hidden, architecture.heads, architecture.kv_heads
     if hidden % heads:
         raise ConfigError(f"model.hidden={hidden} should be a multiple of model.heads={heads}.")
@@ -114,7 +119,7 @@ def _check(architecture: TransformerConfig, model: ModelConfig) -> None:
         raise ConfigError(f"model.tie_embeddings=false: the {model.family} family always ties them.")
     if model.embedding_size and not family_of(model).has("embedding_size"):
         raise ConfigError(
-            f"model.embedding_size: the tables of the {model.family} family are as wide as the model."
+            f"model.embedding_size: the {model.family} family's embeddings have the hidden size."
         )
     if kv_heads != heads and not family_of(model).has("kv_heads"):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Finding the run that a command means, and starting it or making it ready to continue."""
+"""Opening a run: finding the folder that a command means, and starting, resuming or branching it there."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.assembly.branch import BranchParent, inherit
-from etude.assembly.build import RunInputs, checked, new_materials, open_data
+from etude.assembly.build import RunInputs, open_data
 from etude.assembly.identity import RUNS, RunIdentity, resume_config, typed_settings
 from etude.assembly.mirror import RunMirror
-from etude.assembly.resolve import specialised
+from etude.assembly.resolve import apply_recipe_defaults, check_config, resolve
 from etude.assembly.splits import keep_own_split, keep_parents_split
 from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
 from etude.config.recipes import Recipe
@@ -34,28 +34,31 @@ from etude.utils.logging import logger, silenced
 
 @dataclass
 class Job:
+    """A run that is ready to train: its inputs, its objective, and the checkpoint to start from, if any."""
+
     materials: RunInputs
     objective: Objective[Any, Any]  # for the phase that the run is in
     start: Checkpoint | None
 
     @classmethod
-    def starting_from(cls, start: Checkpoint | None, materials: RunInputs) -> "Job":
+    def starting_from(cls, start: Checkpoint | None, inputs: RunInputs) -> "Job":
+        """Build the objective of the phase that the checkpoint is in, or of the first."""
         if start is None:
             with silenced():
-                return cls(materials, materials.objective(0, starting=True), None)
-        return cls(materials, materials.objective(start.value("progress", Progress).phase), start)
+                return cls(inputs, inputs.objective(0, starting=True), None)
+        return cls(inputs, inputs.objective(start.value("progress", Progress).phase), start)
 
     @property
     def config(self) -> ResolvedConfig:
         return self.materials.config
 
     def take_objective(self) -> Objective[Any, Any]:
-        """The job lets go of it, so that its memory is free when its phase ends."""
+        """Return the objective and let go of it, so that its memory is freed when its phase ends."""
         return vars(self).pop("objective")
 
 
 class StartingPoint(NamedTuple):
-    """Where a command would begin, once nothing is left to refuse."""
+    """Where training would begin, once every check has passed."""
 
     job: Job  # with a `start` only if the run has a checkpoint of its own
     progress: Progress
@@ -63,13 +66,13 @@ class StartingPoint(NamedTuple):
 
 
 class RunRequest:
-    """What a command asks for. Making one reads files and changes no run."""
+    """The run that a command asks for. Only `open` changes its folder, so `plan` uses the other methods."""
 
     def __init__(self, recipe: Recipe, overwrite: bool, launchers: Sequence[str] = ()) -> None:
         self._overwrite, self._launchers = overwrite, list(launchers)
         set_download_cache(Cache(recipe.config().data.cache), report_here=True)
-        recipe = specialised(recipe)
-        self._recipe, config = recipe, checked(recipe.config())
+        recipe = apply_recipe_defaults(recipe)
+        self._recipe, config = recipe, check_config(recipe.config())
         mirror = config.checkpoint.mirror
         self._mirror = RunMirror(mirror, overwrite, self._launchers) if mirror else None
         self._parent: BranchParent | None = None
@@ -77,130 +80,136 @@ class RunRequest:
         if not branch_from:
             self._locate(recipe, config)
         elif overwrite or not self._find_branch(recipe, config):
-            self._parent = BranchParent.at(Path(branch_from))
-            self._locate(recipe, checked(self._parent.config_for(recipe)))
+            self._parent = BranchParent.find(Path(branch_from))
+            self._locate(recipe, check_config(self._parent.config_for(recipe)))
 
     def _locate(self, recipe: Recipe, config: Config) -> None:
-        self._raw = open_data(config)
-        self._identity = RunIdentity.of(recipe, config, self._raw)
-        path = Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._raw.name)
+        """Find the data, and from its content and the settings the run's identity and its folder."""
+        self._builder = open_data(config)
+        self._identity = RunIdentity.from_recipe(recipe, config, self._builder)
+        path = (
+            Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._builder.name)
+        )
         self.folder = RunFolder(path)
         self._config = with_settings(config, {"out": path})
 
     def _find_branch(self, recipe: Recipe, config: Config) -> bool:
-        """A branch that has begun is found without its parent, which may have been pruned since."""
+        """Try to locate a branch that has begun, without its parent, which may have been pruned since."""
         for path in [Path(config.out)] if config.out else sorted(RUNS.absolute().glob("*")):
             run = RunFolder(path)
             if run.begun and (config.out or run.record().typed == typed_settings(recipe, config)):
-                self._locate(recipe, checked(inherit(recipe, run.config())))
+                self._locate(recipe, check_config(inherit(recipe, run.config())))
                 if self.folder.path == path:
                     return True
         if self._mirror and self._mirror.has_checkpoint:
-            with self._mirror.described() as mirrored:
+            with self._mirror.fetch_record() as mirrored:
                 if mirrored and mirrored.record().typed == typed_settings(recipe, config):
-                    self._locate(recipe, checked(inherit(recipe, mirrored.config())))
+                    self._locate(recipe, check_config(inherit(recipe, mirrored.config())))
                     return True
         return False
 
     @property
     def resumes(self) -> bool:
-        """A restart must not throw away the run that it is there to continue."""
+        """Whether the run in the folder resumes. After a launcher's restart it does despite `overwrite`."""
         if not self.folder.begun or not self._overwrite:
             return self.folder.begun
         return is_restart(self.folder.record().launchers, self._launchers)
 
     def open(self, locks: ExitStack, processes: int) -> Job | None:
-        """Take the run folder, and mirror it, until `locks` closes. None if the run is finished."""
-        if self._finished() and not self._mirror:
+        """Lock the run folder, and mirror it, until `locks` closes. Return None if the run is finished."""
+        if self._is_finished() and not self._mirror:
             return None
         locks.enter_context(self.folder.locked())
         if self._mirror:
             refuse_changes = partial(self._identity.refuse_changes, self._config)
-            self._mirror.consult(self.folder, self.resumes, refuse_changes)
-        job = None if self._finished() else self._job(processes)  # it may have finished while we waited
+            self._mirror.reconcile(self.folder, self.resumes, refuse_changes)
+        job = (
+            None if self._is_finished() else self._start_job(processes)
+        )  # it may have finished while we waited
         if self._mirror:
             self._mirror.attach(self.folder, locks)
         return job
 
-    def _job(self, processes: int) -> Job:
+    def _start_job(self, processes: int) -> Job:
         job, progress, parent = self.find_start(self.prepare(), processes)
         if self.resumes:
             self.folder.write_config(job.config)
         else:
             data = job.materials.corpus
-            self.folder.create(self._record(job), job.config, data.tokenizer, data.split.path)
+            self.folder.create(self._new_record(job), job.config, data.tokenizer, data.split.path)
         if job.start:
             logger.info(f"Continuing from {display_path(job.start.path)}")
         if parent is None:
             return job
-        steps = _steps(job.objective, progress)
+        steps = _total_steps(job.objective, progress)
         parent.copy_into(self.folder, progress, steps)
         logger.info(f"Branching from {display_path(parent.checkpoint.path)}")
-        parent.warn_of_jump(job.config, steps)
+        parent.warn_of_lr_jump(job.config, steps)
         return Job.starting_from(self.folder.checkpoints.at(progress.step), job.materials)
 
     def prepare(self) -> RunInputs:
+        """Tokenize the data, and return it with the config: resolved now, stored, or the parent's."""
         if self.resumes:
             self._identity.refuse_changes(self._config, self.folder)
             config = resume_config(self.folder, self._config)
-            run, tokenizer, raw = self.folder, self.folder.tokenizer, self._raw.with_config(config)
-            keep_own_split(raw, run, config)
+            run, tokenizer, builder = self.folder, self.folder.tokenizer, self._builder.with_config(config)
+            keep_own_split(builder, run, config)
         elif self._parent:
             config = with_settings(self._config, {"train.branch_from": self._parent.checkpoint.path})
-            run, tokenizer, raw = (
-                self._parent.run,
-                self._parent.checkpoint.path,
-                self._raw.with_config(config),
-            )
-            keep_parents_split(raw, config, run)
+            run, builder = self._parent.run, self._builder.with_config(config)
+            tokenizer = run.path
+            keep_parents_split(builder, config, run)
         else:
-            return new_materials(self._config, self._recipe, self._raw)
-        data = raw.tokenize(raw.load_tokenizer(tokenizer))
+            return RunInputs(*resolve(self._recipe, self._config, self._builder), saved_configs={})
+        data = builder.tokenize(builder.load_tokenizer(tokenizer))
         return RunInputs(as_resolved(config), data, as_first_read(run.record().saved_configs, config.model))
 
-    def _finished(self) -> bool:
+    def _is_finished(self) -> bool:
         if self.resumes:
             self._identity.refuse_changes(self._config, self.folder)
         return self.resumes and self.folder.finished
 
-    def find_start(self, materials: RunInputs, processes: int) -> StartingPoint:
-        """Every check comes before the folder is written, since that may replace an earlier run."""
-        config = materials.config
-        if start := self.folder.checkpoints.latest() if self.resumes else None:
-            job = Job.starting_from(start, materials)
+    def find_start(self, inputs: RunInputs, processes: int) -> StartingPoint:
+        """Build the objective and make every check, all before the folder is written and a run replaced."""
+        config = inputs.config
+        start = self.folder.checkpoints.latest() if self.resumes else None
+        if start:
+            job = Job.starting_from(start, inputs)
             check_layout(config.parallel, processes, job.objective.setup.architecture)
             return StartingPoint(job, start.value("progress", Progress))
-        objective = materials.objective(0, starting=not config.train.branch_from)
+        objective = inputs.objective(0, starting=not config.train.branch_from)
         check_layout(config.parallel, processes, objective.setup.architecture)
-        for later in range(1, len(config.phases or ())):  # a fault in one should not wait for it
-            _check_same_tensors(objective, materials.objective(later))
-        outset = StartingPoint(Job(materials, objective, None), Progress())
+        for later in range(1, len(config.phases or ())):  # a mistake in a later phase should show now
+            _check_same_tensors(objective, inputs.objective(later))
+        point = StartingPoint(Job(inputs, objective, None), Progress())
         if config.train.branch_from:
-            outset = self._branching(outset.job, Path(config.train.branch_from))
-        if _steps(objective, outset.progress) <= (step := outset.progress.step):
+            point = self._branch_point(point.job, Path(config.train.branch_from))
+        step = point.progress.step
+        if _total_steps(objective, point.progress) <= step:
             raise ConfigError(f"train.branch_from is at step {step}. Give train.steps a number above that.")
         if not self.resumes:
-            for name in () if outset.parent else materials.saved_configs:
+            for name in () if point.parent else inputs.saved_configs:
                 if self.folder.would_replace(Path(name)):
                     raise ConfigError(
                         f"The run starts from {name}, which it would replace. Give it another out."
                     )
             self.folder.refuse_foreign_files(_exports(objective))
-        return outset
+        return point
 
-    def _branching(self, job: Job, path: Path) -> StartingPoint:
-        parent = BranchParent.at(path)
+    def _branch_point(self, job: Job, path: Path) -> StartingPoint:
+        parent = BranchParent.find(path)
         chosen = chosen_settings(self._recipe, parent.config)
-        refuse_unused_keys(chosen, job.config, self._raw, job.objective.setup.architecture)
+        refuse_unused_keys(chosen, job.config, self._builder, job.objective.setup.architecture)
         if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
             raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
         parent.checkpoint.check_fit("weights", job.objective.saved_tensors())
         progress = parent.starting_progress(job.config, self._identity.data)
         with silenced():  # the parent has said all that there is to say of the splits
-            progress.cursor += -progress.cursor % job.objective.splits().train.rows
+            rows = job.objective.splits().train.rows
+        progress.cursor += -progress.cursor % rows  # up to a multiple of them
         return StartingPoint(job, progress, parent)
 
-    def _record(self, job: Job) -> RunRecord:
+    def _new_record(self, job: Job) -> RunRecord:
         return RunRecord(
             **asdict(self._identity),
             settings=to_settings(job.config),
@@ -211,12 +220,13 @@ class RunRequest:
         )
 
 
-def _steps(objective: Objective[Any, Any], progress: Progress) -> int:
+def _total_steps(objective: Objective[Any, Any], progress: Progress) -> int:
     return RunLength.from_config(objective.setup.config.train, objective.splits(), progress).steps
 
 
 def _exports(objective: Objective[Any, Any]) -> list[str]:
-    return objective.exports() + [PREDICTIONS] * objective.predicts + [PICTURES] * objective.draws
+    optional = {PREDICTIONS: objective.predicts, PICTURES: objective.draws}
+    return objective.exports() + [name for name, is_written in optional.items() if is_written]
 
 
 def _check_same_tensors(first: Objective[Any, Any], later: Objective[Any, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Arguments and settings that hold data, turned into ones that name files."""
+"""Data that Python callers pass in memory. It is copied into the cache, so that the rest sees only files."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -42,67 +42,72 @@ _AS_TEXTS = 'If {} holds texts, and not paths, give it as {{"text": texts}}.'
 def settings_with_files(
     recipe: str, given: Mapping[str, Any], check_cancelled: Callable[[], None] = lambda: None
 ) -> Iterator[Settings]:
-    """The settings by dotted key, with the path of a copy for each table in memory."""
-    settings = _by_split(given)
-    if not (held := [key for key in DATA_KEYS if holds_data(settings.get(key))]):
+    """Yield the settings by dotted key, with each table in memory replaced by the path of a copy."""
+    settings = _flatten_splits(given)
+    in_memory = [key for key in DATA_KEYS if holds_data(settings.get(key))]
+    if not in_memory:
         yield settings
         return
-    config = read_recipe(recipe, {key: value for key, value in settings.items() if key not in held}).config()
+    others = {key: value for key, value in settings.items() if key not in in_memory}
+    config = read_recipe(recipe, others).config()
     from etude.assembly.resolve import is_confidential  # which imports PyTorch
 
-    secret = is_confidential(config)
-    with DataCopies(config.data, kept=not secret) as copies:
-        with confidential(secret), cancellable(check_cancelled):
-            named = {key: copies.sources(settings[key], key) for key in held}
+    is_secret = is_confidential(config)
+    with DataCopies(config.data, kept=not is_secret) as copies:
+        with confidential(is_secret), cancellable(check_cancelled):
+            named = {key: copies.sources(settings[key], key) for key in in_memory}
         yield settings | named
 
 
 class DataCopies(ExitStack):
-    """Those that are not `kept` last until it closes."""
+    """Copies of tables in the cache. Unless they are `kept`, they are deleted when this context exits."""
 
     def __init__(self, config: DataConfig, kept: bool = False) -> None:
         super().__init__()
         self._cache, self._kept = Cache(config.cache), kept
         self._column = config.text_column if isinstance(config.text_column, str) else "text"
 
-    def sources(self, value: Any, called: str) -> Any:
-        """For a key such as `data.train`. What is neither data nor paths is left for the config to refuse."""
+    def sources(self, value: Any, name: str) -> Any:
+        """Return the value of a key such as `data.train`, with paths in place of its tables.
+
+        What is neither data nor paths is left for the config to refuse.
+        """
         if _is_source(value):
-            return {name: self.sources(own, called) if name == "path" else own for name, own in value.items()}
+            return {key: self.sources(item, name) if key == "path" else item for key, item in value.items()}
         if isinstance(value, SourceConfig) or not holds_data(value):
             return value
-        head, value = _peeked(value, called)
+        head, value = _peek(value, name)
         if head is not None and _lists_sources(head):
-            _check_meant_as_paths(head, called)
+            _check_meant_as_paths(head, name)
             return [
-                entry if isinstance(entry, str) else self.sources(entry, f"{called}[{index}]")
+                entry if isinstance(entry, str) else self.sources(entry, f"{name}[{index}]")
                 for index, entry in enumerate(value)
             ]
-        return self._copy(value, called)
+        return self._copy(value, name)
 
-    def one(self, value: Any, called: str) -> str:
-        """For an argument that takes a single path."""
+    def one(self, value: Any, name: str) -> str:
+        """Return the path for the argument `name`, which takes one path or one table."""
         if isinstance(value, str | os.PathLike):
-            return check_path(value, called)
-        head, value = _peeked(value, called)
+            return check_path(value, name)
+        head, value = _peek(value, name)
         if head and _lists_sources(head):
             raise DataError(
-                f"{called} takes one file, folder, glob or table, but looks like a list of them.\n"
-                + _AS_TEXTS.format(called)
+                f"{name} takes one file, folder, glob or table, but looks like a list of them.\n"
+                + _AS_TEXTS.format(name)
             )
-        return self._copy(value, called)
+        return self._copy(value, name)
 
-    def _copy(self, data: Any, called: str) -> str:
-        rows = read_python_rows(data, called, self._column)
-        path = self.enter_context(copy_to_cache(rows, called, self._cache, self._kept))
+    def _copy(self, data: Any, name: str) -> str:
+        rows = read_python_rows(data, name, self._column)
+        path = self.enter_context(copy_to_cache(rows, name, self._cache, self._kept))
         add_rewording(
-            lambda text: reword_copy_paths(text.replace(f"is now {path}", "is now other rows"), path, called)
+            lambda text: reword_copy_paths(text.replace(f"is now {path}", "is now other rows"), path, name)
         )
         return str(path)
 
 
-def _by_split(given: Mapping[str, Any]) -> Settings:
-    """A table may stand for the whole `data` section. A `DatasetDict` fills the keys that were left out."""
+def _flatten_splits(given: Mapping[str, Any]) -> Settings:
+    """Flatten settings in which a table may be the `data` section, and a `DatasetDict` fills unset splits."""
     section = given.get("data")
     if has_splits(section) or (holds_data(section) and not isinstance(section, Mapping)):
         given = {**given, "data": {"train": section}}
@@ -125,16 +130,17 @@ def _by_split(given: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _peeked(value: Any, called: str) -> tuple[list[Any] | None, Any]:
-    """The first entries, unless it is a table; and all of it still, though it may be a generator."""
+def _peek(value: Any, name: str) -> tuple[list[Any] | None, Any]:
+    """Return the first entries (None for a table), and the value with none used up, even if a generator."""
     if has_columns(value) or isinstance(value, Mapping):
         return None, value
-    head = list(islice(entries := iter_items(value, called), SAMPLED_ENTRIES))
+    entries = iter_items(value, name)
+    head = list(islice(entries, SAMPLED_ENTRIES))
     return head, chain(head, entries)
 
 
 def _is_source(value: Any) -> bool:
-    """`{path, weight, name}`, even with a key mistyped, as against a row or a mapping of columns."""
+    """Return whether this is `{path, weight, name}`, even with a key mistyped, and not a row or a table."""
     if not isinstance(value, Mapping):
         return False
     meant = [get_close_matches(str(key), SourceConfig.model_fields, n=1, cutoff=0.75) for key in value]
@@ -142,6 +148,7 @@ def _is_source(value: Any) -> bool:
 
 
 def _lists_sources(head: list[Any]) -> bool:
+    """Return whether a list that begins with these entries holds sources of data, and not rows."""
     if any(isinstance(e, os.PathLike | SourceConfig) or _is_source(e) or has_columns(e) for e in head):
         return True
     entries = [entry for entry in head if not is_missing(entry)]
@@ -150,10 +157,10 @@ def _lists_sources(head: list[Any]) -> bool:
     return not head or (bool(entries) and not are_texts(list(map(str, entries))))
 
 
-def _check_meant_as_paths(head: list[Any], called: str) -> None:
+def _check_meant_as_paths(head: list[Any], name: str) -> None:
     names = [str(entry) for entry in head if isinstance(entry, str | Number) and not is_missing(entry)]
     if names and len(names) == sum(not is_missing(entry) for entry in head) and not are_clearly_paths(names):
         try:
-            list_files(SourceConfig(path=check_path(names[0], called) or ".").path, called)
+            list_files(SourceConfig(path=check_path(names[0], name) or ".").path, name)
         except DataError as error:
-            raise DataError(f"{quote_data(str(error))}\n{_AS_TEXTS.format(called)}") from None
+            raise DataError(f"{quote_data(str(error))}\n{_AS_TEXTS.format(name)}") from None

@@ -1,27 +1,47 @@
-"""Recipes whose defaults depend on a model, such as a teacher.
+"""Resolving a config: from a recipe, its data and its model to a `ResolvedConfig`, which the run stores.
 
-Defaults that follow from the size of the data and of the model. A run stores what they came to.
+The keys get their values in this order. What the user has set always stays, and each step from 5 on fills in
+only keys that are still None.
 
-Default learning rates: for a new model by its width, and for a trained one by how it was trained.
-
-Finding the run that a starting model came from, for what a new run takes over from it.
+1. The built-in recipe, and over it the user's files and overrides (`config/recipes.py`).
+2. Recipe defaults that depend on another model, such as a teacher (`apply_recipe_defaults`).
+3. The defaults of the objective's `Options` (`check_config`). A run that resumes, or branches from another,
+   takes the rest from the stored config. Only a new run goes through `resolve`:
+4. The starting model: its audio features, its objective, its optimizer. Or a new model's published size.
+5. What the data shows, such as its text and label columns.
+6. The objective's `defaults`.
+7. The tokenizer: the size of its vocabulary, and the tokens to train. Now the data is tokenized.
+8. The sequence length, the batch size and the length of the run.
+9. The model's shape and dropout, the learning rates, and the weight decay (the rules are in `defaults.py`).
 """
 
-import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from etude.assembly import defaults
+from etude.assembly.identity import typed_settings
 from etude.assembly.load_model import find_model
 from etude.assembly.model_shape import derive_architecture
+from etude.assembly.splits import find_source_run, keep_models_split
+from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
 from etude.config.recipes import Recipe
-from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig, ResolvedConfig
+from etude.config.schema import (
+    OWN_OBJECTIVE,
+    AudioConfig,
+    Config,
+    LoraConfig,
+    ModelConfig,
+    ResolvedConfig,
+    TokenizerConfig,
+)
 from etude.config.settings import (
+    ConfigT,
     Settings,
     as_resolved,
-    flatten,
+    build_options,
     merge,
     phase_config,
     phase_configs,
@@ -29,93 +49,239 @@ from etude.config.settings import (
     with_settings,
 )
 from etude.config.stored import PRETRAINING, Pretraining, validate_stored
-from etude.data.dataset import Dataset
-from etude.data.labelled.dataset import RowDataset
+from etude.data.dataset import Dataset, DatasetBuilder
+from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.text.corpus import TextDataset
-from etude.data.text.packing import passage_splits
+from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, ModelError
-from etude.hf.families.registry import family_of, has_chosen_size
+from etude.hf.families.registry import published_size, why_not_native
 from etude.hf.pretrained import Pretrained
+from etude.hf.saved_model import SavedModel
+from etude.hf.tokenizer import load_tokenizer
 from etude.model.config import TransformerConfig
 from etude.objectives.audio import reads_audio
 from etude.objectives.finetune.base import TaskObjective
-from etude.objectives.registry import find_objective, list_variants
-from etude.runs.run_folder import RunFolder, is_export
-from etude.utils.files import MANIFEST, is_run_folder
-from etude.utils.logging import silenced
-from etude.utils.rng import Stream
+from etude.objectives.finetune.instruct import train_tokens_defaults
+from etude.objectives.registry import OWN_OBJECTIVES, find_objective
+from etude.runs.run_folder import RunFolder
+from etude.training.callbacks import build_callbacks
+from etude.utils.logging import logger, silenced
+
+# The `model` keys that `model.pretrained` decides.
+_SHAPE_KEYS = ("size", "layers", "hidden", "heads", "kv_heads", "ffn", "embedding_size", "max_positions")
+_NEW_MODEL_KEYS = (*_SHAPE_KEYS, "vocab_multiple", "tie_embeddings", "init")
+_EXPERT_KEYS = ("experts", "experts_per_token", "expert_every")
 
 
-def specialised(recipe: Recipe) -> Recipe:
-    """With those defaults. A branch takes only the objective, which its parent had chosen."""
-    config = recipe.config()
-
-    def model_of(name: str) -> Pretrained:
+def resolve(recipe: Recipe, config: Config, builder: DatasetBuilder) -> tuple[ResolvedConfig, Dataset]:
+    """Fill in the derived keys of a new run (steps 4 to 9), and return its config and its tokenized data."""
+    if teacher := config.objective.model_dump().get("teacher"):  # it passes on what it was trained on
         with silenced():
-            return Pretrained(find_model(name).config(), ModelConfig())
-
-    name, parent = config.objective.name, config.train.branch_from
-    if name == OWN_OBJECTIVE:  # which model it is can wait, but not which kind of data
-        defaults = (
-            {"objective.name": _acoustic_method(config, model_of)} if reads_audio(config, model_of) else {}
-        )
-    elif parent is None:
-        defaults = find_objective(name).recipe_defaults(recipe, model_of)
-    elif (stored := _stored_config(parent, config.out)) and _is_kind_of(stored.objective.name, name):
-        defaults = {"objective.name": stored.objective.name}
+            teacher_name = find_model(teacher).name
+        keep_models_split(builder, config, teacher_name)
+    saved, pretrained, pretraining = None, None, None
+    if config.model.pretrained:
+        saved = find_model(config.model.pretrained)
+        pretrained = Pretrained(saved.config(), config.model)
+        _check_modality(config, builder, pretrained.saved_architecture, saved.name)
+        config = _with_own_objective(_fill(config, pretrained.audio_settings()), pretrained)
+        pretraining = _find_pretraining(saved.name, pretrained.config)
+        optimizer = defaults.inherited_optimizer(config, typed_settings(recipe, config), pretraining)
+        config = with_settings(config, optimizer)
+        if config.model.pretrained != teacher:
+            keep_models_split(builder, config, saved.name)
+        kind = find_objective(config.objective.name)
+        if isinstance(builder, RowDatasetBuilder) and issubclass(kind, TaskObjective):
+            kind.adopt_model_settings(saved, builder)
+        reason = why_not_native(pretrained.config)
+        backend = f", on the transformers backend because of {reason}" if reason else ""
+        logger.info(f"Starting from {saved.name}{backend}")
     else:
-        return recipe
-    typed = {
-        key: value for key, value in recipe.typed.items() if key != "objective.name" or key not in defaults
-    }
-    return replace(recipe, defaults=merge(recipe.defaults, defaults), typed=typed)
+        config = _fill(config, {"model.size": published_size(config.model)})
+        family = f"model.family={config.model.family}"
+        _check_modality(config, builder, derive_architecture(config.model, 1, None), family)
+        if builder.labelled:
+            logger.warning("model.pretrained is not set, so a new model learns from these rows alone")
+
+    config = _fill(config, builder.inferred_settings())
+    config = _fill(config, find_objective(config.objective.name).defaults(config))
+    shape = pretrained.architecture() if pretrained else derive_architecture(config.model, 1, None)
+    refuse_unused_keys(chosen_settings(recipe), config, builder, shape)
+
+    config, tokenizer = _resolve_tokenizer(config, builder, saved)
+    data = builder.tokenize(tokenizer)
+    return _resolve_sizes(config, data, pretrained, pretraining), data
 
 
-def _is_kind_of(stored: str, name: str) -> bool:
-    """A subclass; or a sibling that the recipe chose by its data, as classify_audio is of classify."""
-    return stored.startswith(f"{name}_") or issubclass(find_objective(stored), find_objective(name))
+def apply_recipe_defaults(recipe: Recipe) -> Recipe:
+    """Add the defaults that depend on another model (step 2). A branch takes only its parent's objective."""
+    config = recipe.config()
+    name, parent = config.objective.name, config.train.branch_from
+    if name == OWN_OBJECTIVE:  # which objective it is can wait, but not which kind of data it reads
+        added = {"objective.name": _speech_objective(config)} if reads_audio(config, _describe_model) else {}
+    elif parent is None:
+        added = find_objective(name).recipe_defaults(recipe, _describe_model)
+    else:
+        stored = _parent_config(config)
+        if stored is None or not _is_variant(stored.objective.name, name):
+            return recipe
+        added = {"objective.name": stored.objective.name}
+    typed = dict(recipe.typed)
+    if "objective.name" in added:
+        typed.pop("objective.name", None)
+    return replace(recipe, defaults=merge(recipe.defaults, added), typed=typed)
 
 
-def _acoustic_method(config: Config, model_of: Callable[[str], Pretrained]) -> str:
-    with suppress(ModelError):  # a run that continues has it stored
-        if config.model.pretrained and model_of(config.model.pretrained).saved_architecture.features == "mel":
-            return "mockingjay"
-    return "tera"
+def check_config(config: Config) -> Config:
+    """Raise for the mistakes that need no data to be seen, and fill in the objective's options (step 3)."""
+    build_callbacks(config)
+    has_tokenizer = config.tokenizer.pretrained or config.model.pretrained
+    if config.tokenizer.vocab_size and has_tokenizer:
+        raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")
+    if config.tokenizer.lowercase and (config.tokenizer.kind != "wordpiece" or has_tokenizer):
+        raise ConfigError("tokenizer.lowercase is for a new tokenizer with tokenizer.kind=wordpiece.")
+    switches = any(phase.optim.schedule == "switch_linear" for phase in phase_configs(config))
+    if switches and not config.train.branch_from:
+        raise ConfigError("optim.schedule=switch_linear starts from a checkpoint. Set train.branch_from.")
+    lora = config.model.lora
+    if lora.rank is None and lora != LoraConfig():
+        raise ConfigError("model.lora is off until model.lora.rank is set.")
+    if not config.model.pretrained:
+        adapts = lora.rank or config.model.freeze is not None or config.model.keep_layers
+        if adapts and not config.train.branch_from:
+            raise ConfigError(
+                "model.lora, model.freeze and model.keep_layers are for model.pretrained, which is not set."
+            )
+        derive_architecture(config.model, config.tokenizer.vocab_size or 1024, config.data.seq_len)
+    else:
+        allowed = {"layers": len(config.model.keep_layers)} if config.model.keep_layers else {}
+        for name in _NEW_MODEL_KEYS:
+            if getattr(config.model, name) not in (None, allowed.get(name)):
+                raise ConfigError(f"model.{name} is for a new model, but model.pretrained has its own.")
+    if config.objective.name == OWN_OBJECTIVE:
+        if not (config.model.pretrained or config.train.branch_from):
+            raise ConfigError("This recipe trains a model further. Name one with model.pretrained=MODEL.")
+        return config
+    kind = find_objective(config.objective.name)
+    options = build_options(kind.Options, config).model_dump(mode="json")
+    for phase in phase_configs(config):
+        own = build_options(kind.Options, phase).model_dump(mode="json")
+        if changed := [name for name in kind.fixed_options if own[name] != options[name]]:
+            raise ConfigError(f"objective.{changed[0]} cannot change from phase to phase.")
+    return with_settings(config, {f"objective.{key}": value for key, value in options.items()})
 
 
 def is_confidential(config: Config) -> bool:
-    """As typed, or as a branch inherits it."""
-    parent = config.train.branch_from
-    stored = _stored_config(parent, config.out) if parent else None
+    """Return `data.confidential`, as the user set it or as a branch inherits it."""
+    stored = _parent_config(config)
     return config.data.confidential or (stored is not None and stored.data.confidential)
 
 
-def _stored_config(*folders: str | None) -> Config | None:
-    """Of the first that is a run or a checkpoint."""
-    runs = (RunFolder(Path(folder)) for folder in folders if folder)
-    return next((run.config() for run in runs if run.config_file.is_file()), None)
+def _resolve_tokenizer(
+    config: Config, builder: DatasetBuilder, saved: SavedModel | None
+) -> tuple[Config, Tokenizer]:
+    """Load or train the run's tokenizer, and fill in the keys that follow from it (step 7)."""
+    if builder.is_audio:
+        return config, NoTokenizer()
+    named = config.tokenizer.pretrained or (None if saved else builder.bundled_tokenizer())
+    if named:
+        run = RunFolder(Path(named))
+        tokenizer = load_tokenizer(str(run.tokenizer if run.exists else named))
+    elif saved:
+        tokenizer = saved.tokenizer()
+    else:
+        if config.tokenizer.vocab_size is None:
+            sizes = builder.train_bytes(), builder.alphabet_size(config.tokenizer.kind)
+            config = _fill(config, {"tokenizer.vocab_size": defaults.default_vocab_size(config, *sizes)})
+        tokenizer = builder.train_tokenizer(config.tokenizer)
+    tokenizer = builder.fitted(tokenizer.extended(config.tokenizer.add_tokens))
+    tokenizer = find_objective(config.objective.name).fitted(tokenizer, config)
+    if saved:
+        config = _fill(config, train_tokens_defaults(config, tokenizer, saved))
+    return config, tokenizer
 
 
-def find_source_run(model: Path) -> RunFolder | None:
-    """Return the folder with that run's config and record: a checkpoint's own, or an export's parent.
+def _resolve_sizes(
+    config: Config, data: Dataset, pretrained: Pretrained | None, pretraining: Pretraining | None
+) -> ResolvedConfig:
+    """Fill in the keys that follow from the sizes of the data and the model (steps 8 and 9)."""
+    kind = find_objective(config.objective.name)
+    if pretrained:
+        architecture = pretrained.architecture(data.tokenizer.vocab_size)
+        if config.model.family == "xl" and architecture.positions != "relative":
+            raise ConfigError(
+                "xl needs relative positions, which model.pretrained lacks. Use the finetune recipe."
+            )
+        config = with_settings(config, {"model.family": architecture.family})
+    else:
+        architecture = derive_architecture(config.model, data.tokenizer.vocab_size, config.data.seq_len)
 
-    A model that has been copied or exported elsewhere has none.
-    """
-    model = model.absolute()
-    if (model / MANIFEST).is_file():
-        run = RunFolder(model)
-        return run if run.config_file.is_file() else None
-    run = RunFolder(model.parent)
-    return run if is_run_folder(run.path) and model.name in filter(is_export, run.record().exports) else None
+    steps = None  # of pre-training on text from scratch
+    if isinstance(data, TextDataset):
+        derived, epochs = defaults.text_length_defaults(config, architecture, data)
+        if not pretrained:
+            batch_tokens = derived["train.batch_size"] * derived["data.seq_len"]
+            steps = derived.get("train.steps") or epochs * data.train_tokens / batch_tokens
+    else:
+        assert isinstance(data, RowDataset) and issubclass(kind, TaskObjective)
+        derived, epochs = kind.length_defaults(config, architecture, data)
+
+    if pretrained:
+        sized, is_task = _fill(config, derived), not isinstance(data, TextDataset)
+        derived |= defaults.fine_tuning_lr_defaults(sized, architecture, pretraining, is_task)
+    else:
+        derived |= defaults.new_model_defaults(config, architecture, epochs)
+        derived |= defaults.pretraining_lr_defaults(config, architecture, steps)
+    if architecture.experts:
+        derived |= {f"model.{name}": getattr(architecture, name) for name in _EXPERT_KEYS}
+    if architecture.positions == "relative":
+        derived["model.memory"] = architecture.memory
+    if config.model.lora.rank:
+        derived["model.lora.alpha"] = 2.0 * config.model.lora.rank
+    config = _fill(config, derived | {"data.isolate_documents": True})
+    if issubclass(kind, TaskObjective):
+        config = _fill(config, kind.lr_defaults(config, pretrained))
+
+    weight_decay = defaults.default_weight_decay(config, epochs, steps)
+    resolved = as_resolved(_fill(config, {"optim.weight_decay": weight_decay, "train.patience": 0}))
+    longest = max(phase.data.seq_len for phase in phase_configs(resolved))
+    return resolved if pretrained else _fill(resolved, {"model.max_positions": longest})
 
 
-_TUNED_WIDTH, _TUNED_VOCABULARY, _TUNED_STEPS = 128, 4096, 500
-# By `model.init`: Muon's rate, AdamW's ratio to it, and the tables' ratio to that.
-_RATES = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.01, 0.2, 0.1)}
+def _fill(config: ConfigT, values: Settings) -> ConfigT:
+    """Set those of the keys that are still None."""
+    current = to_settings(config)
+    return with_settings(config, {key: value for key, value in values.items() if current[key] is None})
 
 
-def pretraining_of(model: str, saved_config: Mapping[str, Any]) -> Pretraining | None:
-    """Find how Etude first trained this model, in its config or else in the run that it lies in."""
+def _check_modality(
+    config: Config, builder: DatasetBuilder, architecture: TransformerConfig, model: str
+) -> None:
+    is_audio = builder.is_audio
+    modality, other, keys = ("audio", "text", "tokenizer") if is_audio else ("text", "audio", "model.audio")
+    if is_audio != bool(architecture.audio):
+        raise ConfigError(f"This run reads {modality}, but {model} reads {other}.")
+    is_set = config.tokenizer != TokenizerConfig() if is_audio else config.model.audio != AudioConfig()
+    if is_set:
+        raise ConfigError(f"This run reads {modality}, so the {keys} keys do not apply.")
+
+
+def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
+    """Replace `objective.name=own` by the objective that the pretrained model was made with."""
+    if config.objective.name != OWN_OBJECTIVE:
+        return config
+    kind = pretrained.own_kind
+    if kind not in OWN_OBJECTIVES:
+        saved = pretrained.saved_architecture
+        other = "glm" if saved.span_positions else "causal" if saved.causal else "masked"
+        raise ConfigError(
+            f"model.pretrained is a {kind} model. objective.name={other} trains it with a new head."
+        )
+    return check_config(with_settings(config, {"objective.name": OWN_OBJECTIVES[kind]}))
+
+
+def _find_pretraining(model: str, saved_config: Mapping[str, Any]) -> Pretraining | None:
+    """Find how Etude first trained this model, in its config or else in the run folder that holds it."""
     if PRETRAINING in saved_config:
         return validate_stored(Pretraining, saved_config[PRETRAINING], f"{model}: {PRETRAINING}")
     run = find_source_run(Path(model))
@@ -124,218 +290,26 @@ def pretraining_of(model: str, saved_config: Mapping[str, Any]) -> Pretraining |
     return Pretraining.of(phase_config(as_resolved(run.config()), 0))
 
 
-def with_its_optimizer(config: Config, typed: Collection[str], pretraining: Pretraining | None) -> Config:
-    """Go on with the optimizer that made the model, where all of it is to learn more of the same kind.
-
-    Weights that Muon has grown are too large for the steps with which published models are fine-tuned.
-    """
-    if pretraining is None or not _goes_on_pretraining(config):
-        return config
-    if "optim.name" in typed and config.optim.name != pretraining.name:
-        return config
-    if "optim.lr" in typed and "optim.name" not in typed:  # then the rate is for the recipe's optimizer
-        return config
-    own = pretraining.model_dump(include={"name", "orthogonalisation", "betas"}) | {"schedule": "wsd"}
-    return with_settings(
-        config, {key: value for key, value in flatten(own, "optim.").items() if key not in typed}
-    )
+def _is_variant(stored: str, name: str) -> bool:
+    """Return whether an objective is a subclass of `name`, or a sibling as classify_audio is of classify."""
+    return stored.startswith(f"{name}_") or issubclass(find_objective(stored), find_objective(name))
 
 
-def fine_tuning_rates(
-    config: Config, architecture: TransformerConfig, pretraining: Pretraining | None, for_a_task: bool
-) -> Settings:
-    """Derive the rates of a run that starts from a model. `config` has its batch size already."""
-    if (
-        pretraining
-        and pretraining.lr
-        and pretraining.name == config.optim.name
-        and _goes_on_pretraining(config)
-    ):
-        assert config.train.batch_size and config.data.seq_len
-        batch_tokens = config.train.batch_size * config.data.seq_len
-        share = min(1.0, math.sqrt(batch_tokens / pretraining.batch_tokens))  # a smaller batch is noisier
-        return {
-            "optim.lr": float(f"{pretraining.lr * share:.2g}"),
-            "optim.adamw_lr_ratio": pretraining.adamw_lr_ratio,
-            "optim.embedding_lr_ratio": pretraining.embedding_lr_ratio,
-        }
-    if for_a_task:  # this passes near the usual rates of MiniLM, BERT base and BERT large
-        lr = min(5e-4, max(1e-5, 1e-4 * (384 / architecture.hidden) ** 1.5))
-    else:  # and this near those of GPT-2 and of models with billions of parameters
-        lr = min(1e-3, max(1e-5, 5e-5 * (768 / architecture.hidden) ** 1.5))
-    if pretraining and pretraining.name == "muon" and pretraining.embedding_lr_ratio > 1:
-        lr = 3e-3 * min(1, _TUNED_WIDTH / architecture.hidden) ** 1.5  # model.init=scaled has larger weights
-    if config.model.lora.rank:
-        lr = max(lr, min(1e-3, max(2e-4, 10 * lr)))
-    elif config.model.freeze == "all":
-        lr = 3e-3
-    return {
-        "optim.lr": 1e-3 if config.optim.name == "muon" else float(f"{lr:.2g}"),
-        "optim.adamw_lr_ratio": 0.05,
-        "optim.embedding_lr_ratio": 1.0,
-    }
+def _speech_objective(config: Config) -> str:
+    with suppress(ModelError):  # the model may be gone, but a run that resumes has stored its objective
+        name = config.model.pretrained
+        if name and _describe_model(name).saved_architecture.features == "mel":
+            return "mockingjay"
+    return "tera"
 
 
-def _goes_on_pretraining(config: Config) -> bool:
-    return config.objective.name in list_variants(OWN_OBJECTIVE) and not config.model.lora.rank
+def _parent_config(config: Config) -> Config | None:
+    """Return the config that a branch inherits: its parent's, or its own if the parent is gone."""
+    folders = (config.train.branch_from, config.out) if config.train.branch_from else ()
+    runs = (RunFolder(Path(folder)) for folder in folders if folder)
+    return next((run.config() for run in runs if run.config_file.is_file()), None)
 
 
-def init_of(config: Config) -> str | None:
-    """Return `model.init`, or its default."""
-    usual = family_of(config.model).init
-    # LAMB moves a tensor in proportion to its norm, so one that starts at zero would hardly move.
-    return config.model.init or ("classic" if usual == "scaled" and config.optim.name == "lamb" else usual)
-
-
-def new_model_rates(config: Config, architecture: TransformerConfig, steps: float | None) -> Settings:
-    """Derive the rates of a run from scratch. `steps` is its length, if it pre-trains on text."""
-    narrowness = _TUNED_WIDTH / max(_TUNED_WIDTH, architecture.hidden)
-    muon, adamw_ratio, embedding_ratio = _RATES[str(init_of(config))]
-    if (
-        steps
-        and config.optim.name == "muon"
-        and init_of(config) == "scaled"
-        and config.optim.adamw_lr_ratio is None
-    ):
-        # Each row of a small head is trained often, and wants small steps, if there are enough of them
-        # to carry it from zero. The tables keep their rate.
-        share = min(1, math.sqrt(architecture.vocab_size / _TUNED_VOCABULARY) * max(1, _TUNED_STEPS / steps))
-        adamw_ratio, embedding_ratio = adamw_ratio * share, round(embedding_ratio / share, 1)
-    return {
-        "optim.lr": muon if config.optim.name == "muon" else float(f"{3e-3 * narrowness:.2g}"),
-        "optim.adamw_lr_ratio": round(adamw_ratio * math.sqrt(narrowness), 3),
-        "optim.embedding_lr_ratio": embedding_ratio,
-    }
-
-
-_QUICK_RUN_TOKENS = 2_000_000  # a few minutes on a CPU
-_QUICK_RUN_FLOPS = 2e13
-_TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
-_HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023)
-_FEWEST_STEPS = 20
-_EXPERT_OPTIONS = ("experts", "experts_per_token", "expert_every")
-
-
-def default_vocab_size(config: Config, text_bytes: int, alphabet: int = 0) -> int:
-    """A small model would spend most of its time on a large vocabulary. But a large alphabet comes on top."""
-    largest = 32768 if has_chosen_size(config.model) else 4096
-    return min(largest, max(512, 2 ** round(math.log2(text_bytes) / 2))) + 512 * round(alphabet / 512)
-
-
-def resolve(
-    config: Config, data: Dataset, pretrained: Pretrained | None, pretraining: Pretraining | None
-) -> ResolvedConfig:
-    if pretrained:
-        config = _fitted_to(pretrained, config)
-        architecture = pretrained.architecture(data.tokenizer.vocab_size)
-    else:
-        architecture = derive_architecture(config.model, data.tokenizer.vocab_size, config.data.seq_len)
-    steps = None  # of pre-training on text
-    if isinstance(data, TextDataset):
-        derived, epochs = _text_length(config, architecture, data)
-        if not pretrained:
-            batch_tokens = derived["train.batch_size"] * derived["data.seq_len"]
-            steps = derived.get("train.steps") or epochs * data.train_tokens / batch_tokens
-    else:
-        kind = find_objective(config.objective.name)
-        assert isinstance(data, RowDataset) and issubclass(kind, TaskObjective)
-        derived, epochs = kind.length_defaults(config, architecture, data)
-    if pretrained:
-        sized = filled(config, derived)
-        derived |= fine_tuning_rates(sized, architecture, pretraining, not isinstance(data, TextDataset))
-    else:
-        derived |= _model(config, architecture, epochs) | new_model_rates(config, architecture, steps)
-    if architecture.experts:
-        derived |= {f"model.{name}": getattr(architecture, name) for name in _EXPERT_OPTIONS}
-    if architecture.positions == "relative":
-        derived["model.memory"] = architecture.memory
-    if config.model.lora.rank:
-        derived["model.lora.alpha"] = 2.0 * config.model.lora.rank
-    derived["data.isolate_documents"] = True
-    config = filled(config, derived)
-    if issubclass(kind := find_objective(config.objective.name), TaskObjective):
-        config = filled(config, kind.lr_defaults(config, pretrained))
-    config = filled(config, {"optim.weight_decay": _weight_decay(config, epochs, steps), "train.patience": 0})
-    resolved = as_resolved(config)
-    longest = max(phase.data.seq_len for phase in phase_configs(resolved))
-    return resolved if pretrained else as_resolved(filled(config, {"model.max_positions": longest}))
-
-
-def filled(config: Config, defaults: Settings) -> Config:
-    given = to_settings(config)
-    return with_settings(config, {key: value for key, value in defaults.items() if given[key] is None})
-
-
-def _fitted_to(pretrained: Pretrained, config: Config) -> Config:
-    architecture = pretrained.architecture()
-    if config.model.family == "xl" and architecture.positions != "relative":
-        raise ConfigError(
-            "xl needs relative positions, which model.pretrained lacks. Use the finetune recipe."
-        )
-    return with_settings(config, {"model.family": architecture.family})
-
-
-def _text_length(
-    config: Config, architecture: TransformerConfig, corpus: TextDataset
-) -> tuple[Settings, float]:
-    """With the epochs that it comes to."""
-    if config.model.pretrained:
-        quick = _QUICK_RUN_FLOPS / (6 * architecture.parameter_count())
-        # All of the text is read once, whatever that costs, and up to three times where that is quick.
-        budget = corpus.train_tokens * min(3, max(1, quick // corpus.train_tokens))
-        seq_len = min(256, architecture.context)
-    else:
-        budget, seq_len = _pretraining_tokens(config, architecture, corpus.train_tokens), architecture.context
-    settings, tokens = _length(config, config.data.seq_len or seq_len, budget, corpus)
-    return settings, tokens / corpus.train_tokens
-
-
-def _pretraining_tokens(config: Config, architecture: TransformerConfig, data_tokens: int) -> float:
-    if has_chosen_size(config.model):
-        tokens: float = min(
-            _TOKENS_PER_PARAMETER * architecture.parameter_count(), _HARMLESS_EPOCHS * data_tokens
-        )
-    else:
-        tokens = min(_HARMLESS_EPOCHS * data_tokens, 900 * math.sqrt(data_tokens), _QUICK_RUN_TOKENS)
-    return tokens * find_objective(config.objective.name).token_budget_factor
-
-
-def _length(config: Config, seq_len: int, budget: float, corpus: TextDataset) -> tuple[Settings, float]:
-    """The batch size and the steps, and how many tokens the run comes to."""
-    train = config.train
-    tokens = train.tokens or corpus.train_tokens * (train.epochs or 0) or budget
-    example = passage_splits(corpus, seq_len, config.data.packing, Stream(0)).tokens_per_example
-    batch_tokens = max(1024, 2 ** round(math.log2(1.4 * math.sqrt(tokens))))
-    batch_size = train.batch_size or max(
-        1, round(batch_tokens / (seq_len if config.data.packing else example))
-    )
-    settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
-    if train.tokens or train.epochs:
-        return settings, tokens
-    steps = train.steps or max(_FEWEST_STEPS, 10 * round(tokens / (batch_size * example) / 10))
-    if (
-        not train.steps
-        and tokens == corpus.train_tokens
-        and tokens > _FEWEST_STEPS / 2 * batch_size * example
-    ):
-        return settings | {"train.epochs": 1}, tokens  # a round number of steps could leave some of it unread
-    return settings | {"train.steps": steps}, steps * batch_size * example
-
-
-def _model(config: Config, architecture: TransformerConfig, epochs: float) -> Settings:
-    family, dropout = family_of(config.model), config.model.dropout
-    if dropout is None:
-        dropout = 0.1 if round(epochs) > _HARMLESS_EPOCHS else 0.0
-    shape = ("layers", "hidden", "heads", "kv_heads", "ffn", "tie_embeddings")
-    return {f"model.{name}": getattr(architecture, name) for name in shape} | {
-        "model.dropout": dropout,
-        "model.attention_dropout": dropout if family.has("residual_dropout") else 0.0,
-        "model.init": init_of(config),
-    }
-
-
-def _weight_decay(config: Config, epochs: float, steps: float | None) -> float:
-    """Pre-training that repeats its text forgets, at the peak rate, over about two epochs."""
-    if not (steps and config.optim.name == "muon" and config.optim.lr and round(epochs) > _HARMLESS_EPOCHS):
-        return 0.0
-    return float(f"{min(0.1, epochs / (2 * steps * config.optim.lr)):.2g}")
+def _describe_model(name: str) -> Pretrained:
+    with silenced():
+        return Pretrained(find_model(name).config(), ModelConfig())

@@ -21,7 +21,7 @@ from etude.errors import ConfigError
 from etude.model.config import TransformerConfig
 from etude.objectives.registry import find_objective
 
-Unused = Iterator[tuple[str, str]]  # keys, each with a sentence's end that says what it is for
+Unused = Iterator[tuple[str, str]]  # keys, each with the words that complete "it is ..."
 
 # A stored config has a value for these whether or not its run used them.
 _ALWAYS_STORED = (
@@ -57,15 +57,15 @@ def chosen_settings(recipe: Recipe, inherited: Config | None = None) -> Settings
 
 
 def refuse_unused_keys(
-    chosen: Mapping[str, Any], config: Config, raw: DatasetBuilder, architecture: TransformerConfig
+    chosen: Mapping[str, Any], config: Config, builder: DatasetBuilder, architecture: TransformerConfig
 ) -> None:
     """Raise for the first of the `chosen` keys that no phase of the run would use."""
     by_phase = [
         {
-            **dict(_of_the_data(phase, raw)),
-            **dict(_of_the_model(phase, architecture)),
-            **dict(_of_training(phase)),
-            **dict(_of_the_objective(phase, chosen)),
+            **dict(_unused_by_data(phase, builder)),
+            **dict(_unused_by_model(phase, architecture)),
+            **dict(_unused_by_training(phase)),
+            **dict(_unused_by_objective(phase, chosen)),
         }
         for phase in phase_configs(config)
     ]
@@ -78,26 +78,26 @@ def _each(purpose: str, *keys: str) -> Unused:
     return ((key, purpose) for key in keys)
 
 
-def _of_the_data(config: Config, raw: DatasetBuilder) -> Unused:
-    if not raw.is_audio:
+def _unused_by_data(config: Config, builder: DatasetBuilder) -> Unused:
+    if not builder.is_audio:
         keys = "data.audio_column", "data.segment_columns", "data.long_recordings", "data.cache_features"
         yield from _each("for recordings, and this run reads text", *keys)
-    if not raw.labelled:
+    if not builder.labelled:
         yield from _each(
             "for a task, and this recipe reads no labels", "data.label_column", "optim.head_lr_ratio"
         )
-    if not isinstance(raw, TextDatasetBuilder):
+    if not isinstance(builder, TextDatasetBuilder):
         keys = "data.documents", "data.packing", "data.isolate_documents", "data.special_tokens"
         yield from _each("for a corpus of text, and this recipe reads rows", *keys)
         return
-    texts = raw.text_files
+    texts = builder.text_files
     if not any(map(is_table, texts)):
         yield "data.text_column", "for tables, and the data has none"
     if all(map(is_table, texts)):
         yield "data.documents", "for plain text files, and the data has none"
 
 
-def _of_the_model(config: Config, architecture: TransformerConfig) -> Unused:
+def _unused_by_model(config: Config, architecture: TransformerConfig) -> Unused:
     if not architecture.experts:
         keys = "model.balance_weight", "model.z_loss_weight"
         yield from _each("for the router of a mixture of experts, and this model is dense", *keys)
@@ -109,7 +109,7 @@ def _of_the_model(config: Config, architecture: TransformerConfig) -> Unused:
         yield "tokenizer.kind", "for a new tokenizer, and this run takes a pretrained one"
 
 
-def _of_training(config: Config) -> Unused:
+def _unused_by_training(config: Config) -> Unused:
     optim, train = config.optim, config.train
     if optim.name != "muon":
         keys = "optim.momentum", "optim.orthogonalisation", "optim.adamw_lr_ratio"
@@ -137,7 +137,7 @@ def _of_training(config: Config) -> Unused:
         yield "eval.max_batches", "for validation, and data.valid is 0"
 
 
-def _of_the_objective(config: Config, chosen: Mapping[str, Any]) -> Unused:
+def _unused_by_objective(config: Config, chosen: Mapping[str, Any]) -> Unused:
     options = build_options(find_objective(config.objective.name).Options, config)
     defaults = {name: field.default for name, field in type(options).model_fields.items()}
     for name, purpose in options.unused().items():

@@ -1,4 +1,4 @@
-"""`eval`: a model's figures on a task."""
+"""`etude eval`: a model's metrics on a task."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,25 +26,13 @@ from etude.evaluation.rows import count_unknown_inputs, find_eval_files
 from etude.inference.model import Model
 from etude.workflows.multiprocess import open_parallel_model
 
-_ON_ROWS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
-
-
-@contextmanager
-def inputs_as_files(
-    data: Any, options: EvalOptions, tables: Mapping[str, Any]
-) -> Iterator[tuple[str, EvalOptions]]:
-    """`data`, and the options with these `tables`, as paths: other processes may have to read them too."""
-    column = next(iter(options.text.names), None)
-    with DataCopies(DataConfig(text_column=column)) as copies:
-        paths: dict[str, Any] = {
-            name: copies.one(own, name) for name, own in tables.items() if own is not None
-        }
-        yield copies.one(data, "data"), replace(options, **paths)
+_ROW_SCORERS = {"lambada": lambada, "choice": choice, "classify": classify, "tag": tag, "probe": probe}
 
 
 def evaluate(
     name: str, task: str, data: str, options: EvalOptions, output: Path | None, tensor: int
 ) -> dict[str, Any]:
+    """Load a model over `tensor` ranks and return its metrics on a task. Predictions go to `output`."""
     options.check(task)
     if output and task == "masked":
         raise ConfigError("The masked task has no predictions to write. `etude predict` fills masks.")
@@ -59,15 +47,27 @@ def evaluate(
     return {**findings.figures, **findings.details}
 
 
+@contextmanager
+def inputs_as_files(
+    data: Any, options: EvalOptions, tables: Mapping[str, Any]
+) -> Iterator[tuple[str, EvalOptions]]:
+    """Yield `data`, and the options with these `tables`, as paths, which other ranks can read too."""
+    column = next(iter(options.text.names), None)
+    with DataCopies(DataConfig(text_column=column)) as copies:
+        paths: Any = {name: copies.one(table, name) for name, table in tables.items() if table is not None}
+        yield copies.one(data, "data"), replace(options, **paths)
+
+
 def score(model: Model, task: str, data: str, options: dict[str, Any]) -> Findings:
+    """Score a loaded model on a task. Every rank calls this, so its other arguments are JSON values."""
     chosen = EvalOptions(**options)
     if task not in ("perplexity", "masked"):  # which count the unknown tokens of their text themselves
         with logging_remarks(), count_unknown_inputs(model) as unknown:
             findings = _score_rows(model, task, data, chosen)
         return findings._replace(figures={**findings.figures, **unknown})
     if chosen.wikitext:
-        return wikitext_perplexity(model, _lines(data, chosen), chosen.context, chosen.stride)
-    text = _tokens(model, data, chosen)
+        return wikitext_perplexity(model, _read_text(data, chosen), chosen.context, chosen.stride)
+    text = _read_tokens(model, data, chosen)
     if task == "masked":
         return Findings(score_masked(model, text, chosen.context))
     return perplexity(model, text, chosen.context, chosen.stride)
@@ -78,10 +78,10 @@ def _score_rows(model: Model, task: str, data: str, options: EvalOptions) -> Fin
         return score_seat(model, read_seat_tests(data, "DATA", options.encoding)[: options.limit])
     if task == "crows":
         return score_crows(model, read_crows_pairs(data, "DATA", options.encoding)[: options.limit])
-    return _ON_ROWS[task](model, data, options)
+    return _ROW_SCORERS[task](model, data, options)
 
 
-def _tokens(model: Model, data: str, options: EvalOptions) -> TokenView:
+def _read_tokens(model: Model, data: str, options: EvalOptions) -> TokenView:
     column = options.text.names[0] if len(options.text.names) == 1 else options.text.names or None
     config = build_config(
         {"data.train": data, "data.valid": 0, "data.text_column": column, "data.encoding": options.encoding}
@@ -93,7 +93,7 @@ def _tokens(model: Model, data: str, options: EvalOptions) -> TokenView:
     return TokenView(text.part(0, int(text.document_lengths()[: options.limit].sum())))
 
 
-def _lines(data: str, options: EvalOptions) -> str:
+def _read_text(data: str, options: EvalOptions) -> str:
     lines: list[str] = []
     for path in find_eval_files(data, "DATA", options.encoding):
         with open_text(path, options.encoding) as file:

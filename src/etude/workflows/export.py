@@ -1,4 +1,4 @@
-"""`export`: a model or a part of one, as a folder that stands on its own, or as an adapter for its base."""
+"""`etude export`: writing a model, a sub-model or a LoRA adapter to a folder, for use outside Etude."""
 
 import os
 import re
@@ -25,13 +25,13 @@ from etude.runs.run_folder import RunFolder
 from etude.utils.files import atomic_folder, display_path, expand_user, fill_empty_folder, is_vacant
 from etude.utils.logging import logger
 
-# A `Path` keeps only one of an address's two slashes.
+# A `Path` keeps only one of a URL's two slashes.
 _URL = re.compile(r"(?:[\w+.-]+::)*([A-Za-z][\w+.-]+):[/\\]")
 _WRITERS: dict[str, Callable[..., None]] = {"hf": write_model, "peft": write_lora, "onnx": write_onnx}
 
 
 def export(name: str, destination: str | Path, format: str, dtype: str | None, shape: str | None) -> Path:
-    """Without a `dtype`, a model is written in that of its base, and an adapter or a graph in fp32."""
+    """Write the export and return its folder. Without `dtype`, `hf` has its base's, and the others fp32."""
     if format not in _WRITERS:
         raise ConfigError(f"There is no export format {format}. {suggest(format, _WRITERS)}")
     if dtype is not None and dtype not in DTYPES:
@@ -40,43 +40,45 @@ def export(name: str, destination: str | Path, format: str, dtype: str | None, s
         raise ConfigError(f"--format {format} takes no --{'shape' if format == 'peft' else 'dtype'}.")
     if scheme := _URL.match(os.fspath(destination)):
         raise ConfigError(
-            f"The destination is a {scheme[1]}:// address, and an export goes only to a folder. Export to "
+            f"The destination is a {scheme[1]}:// URL, and an export goes only to a folder. Export to "
             "one, and upload that with a tool such as `hf upload`."
         )
     destination = expand_user(destination).resolve()
     if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
         raise ConfigError(f"{display_path(destination)} exists already. Export to a new or empty folder.")
-    source = _source(name, format, dtype, shape)
-    origin = source.origin
+    source = _open_source(name, format, dtype, shape)
+    provenance = source.provenance
     if format == "onnx" or (dtype and DTYPES[dtype] != source.dtype):
-        origin = origin.with_change(
-            f"Converted by `etude export --format {format} --dtype {dtype or 'fp32'}`."
-        )
+        command = f"etude export --format {format} --dtype {dtype or 'fp32'}"
+        provenance = provenance.with_change(f"Converted by `{command}`.")
     options = {"dtype": DTYPES[dtype or "fp32"]} if dtype or format != "hf" else {}
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
     with fill_empty_folder(destination) if destination.exists() else atomic_folder(destination) as folder:
         source.write(folder=folder, **options)
         copy_users_card(source.folder, folder)
-        write_card(folder, origin, source.merged)
+        write_card(folder, provenance, source.merged)
     return destination
 
 
 class _Source(NamedTuple):
+    """A model that is ready to export: the function that writes it, and what its model card needs."""
+
     write: Callable[..., None]
     folder: Path  # which does not exist, for a hub name
-    origin: Provenance
+    provenance: Provenance
     merged: Mapping[str, Any] | None  # for an adapter: the config of the model with it merged in
-    dtype: torch.dtype = torch.float32  # that it is written in by default
+    dtype: torch.dtype = torch.float32  # in which it is written by default
 
 
-def _source(name: str, format: str, dtype: str | None, shape: str | None) -> _Source:
+def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -> _Source:
     run = RunFolder(expand_user(name))
-    if format == "peft" and run.exists and (adapter := run.path / FOLDER).is_dir():
+    adapter = run.path / FOLDER
+    if format == "peft" and run.exists and adapter.is_dir():
         logger.info(f"Using {display_path(adapter)}")
         merged = read_model_config(run.model) if run.model.is_dir() else None
         return _Source(partial(copy_lora, adapter), adapter, Provenance.from_saved(str(adapter)), merged)
     saved = find_model(name)
-    origin, folder = Provenance.from_saved(saved.name), Path(saved.name)
+    provenance, folder = Provenance.from_saved(saved.name), Path(saved.name)
     if format == "onnx" or (dtype and format == "hf"):
         saved = _unrounded(saved, run, DTYPES[dtype or "fp32"])
     model = with_tokenizer(saved, saved.network() if format == "peft" else saved.whole_network())
@@ -87,14 +89,14 @@ def _source(name: str, format: str, dtype: str | None, shape: str | None) -> _So
         )
     if shape:
         part = Shape.parse(shape, network.architecture)
-        network, origin = extracted(network, part), origin.cut_to(part)
-    own = export_dtype(network) if format == "hf" else torch.float32
+        network, provenance = extracted(network, part), provenance.cut_to(part)
+    default_dtype = export_dtype(network) if format == "hf" else torch.float32
     write = partial(_WRITERS[format], network=network, tokenizer=exported_tokenizer(network, model.tokenizer))
-    return _Source(write, folder, origin, config_of(network) if format == "peft" else None, own)
+    return _Source(write, folder, provenance, config_of(network) if format == "peft" else None, default_dtype)
 
 
 def _unrounded(saved: SavedModel, run: RunFolder, dtype: torch.dtype) -> SavedModel:
-    """A finished run's model may be rounded to 16 bits. For another type, its checkpoint has more to give."""
+    """Return the run's best checkpoint if its exported model was rounded to 16 bits of another `dtype`."""
     summary = run.summary() if run.exists and run.model.is_dir() else None
     if summary is None or saved.config().get("dtype") in ("float32", str(dtype).removeprefix("torch.")):
         return saved

@@ -1,4 +1,4 @@
-"""`prepare`: a run's data, made ready in the cache."""
+"""`etude prepare`: tokenizing a run's data into the cache, ahead of training."""
 
 from typing import Any
 
@@ -10,8 +10,9 @@ from etude.utils.logging import confidential
 
 
 def prepare(recipe: Recipe) -> dict[str, Any]:
+    """Prepare the data as `train` would, and return the size of each split by source."""
     with confidential(is_confidential(recipe.config())):
-        materials = RunRequest(recipe, False).prepare()
-        if find_objective(materials.config.objective.name).prepares:
-            materials.objective(0, starting=True).splits()
-        return materials.corpus.describe()
+        inputs = RunRequest(recipe, False).prepare()
+        if find_objective(inputs.config.objective.name).prepares:
+            inputs.objective(0, starting=True).splits()
+        return inputs.corpus.describe()

@@ -1,7 +1,4 @@
-"""`search`: the best sub-model of a supernet within a budget of time.
-
-How good a supernet's sub-model is: by its held-out loss, or after a short fine-tuning.
-"""
+"""`etude search`: finding the best sub-model of a supernet within a latency budget."""
 
 import math
 import os
@@ -53,15 +50,88 @@ from etude.workflows.train import train
 
 _SCORED_TOKENS = 2**14
 _FINE_TUNING = {"train.steps": 200, "eval.every": 0}
+FORMAT = 1
+_DEFAULT_SPEEDUP = 3.0
+_DEFAULT_LENGTH = 128
+_MEASURED_SHAPES = 100
+_GRID = 4, 8  # every fourth hidden size and every eighth MLP size: steps of 16 and 32
+_FINALISTS = 3
+_CONFIRMING_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """The options of `etude search`."""
+
+    speedup: float | None = None
+    milliseconds: float | None = None
+    method: str = "evolutionary"
+    candidates: int = 25
+    generations: int = 4
+    length: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.speedup is not None and self.milliseconds is not None:
+            raise ConfigError("Give only one of --speedup and --milliseconds.")
+        if self.method not in METHODS:
+            raise ConfigError(f"There is no method {self.method}. {suggest(self.method, METHODS)}")
+        for name in ("speedup", "milliseconds", "candidates", "generations", "length"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise ConfigError(f"--{name} is {value}, but should be above 0.")
+
+    def budget(self, reference: float) -> float:
+        """Return the latency budget in milliseconds, given the reference model's latency."""
+        return self.milliseconds or reference / (self.speedup or _DEFAULT_SPEEDUP)
+
+
+def search(path: Path, options: SearchOptions, task: Mapping[str, Any]) -> dict[str, Any]:
+    """Run or resume a search, and return its results. `task` has any fine-tuning settings to score by."""
+    run = RunFolder(expand_user(path).absolute())
+    supernet = _load_supernet(run)
+    score = FineTunedScore(supernet, task) if task else HeldOutLoss(supernet)
+    data = open_data(score.recipe.config()).fingerprints() if isinstance(score, FineTunedScore) else None
+    machine = [platform.machine(), platform.processor(), platform.node(), os.cpu_count()]
+    with silenced():
+        weights = find_model(str(run.model)).digest()
+    key = value_digest([weights, asdict(options), {k: str(v) for k, v in task.items()}, data, machine])
+    folder = run.path / SEARCHES / key[:8]
+    with run.locked():
+        if not (folder / "results.json").is_file():
+            logger.info(f"Searching in {display_path(folder)}; the same command resumes if this is stopped")
+            folder.mkdir(parents=True, exist_ok=True)
+            keep_freed_memory()
+            _Searcher(supernet, options, folder).run(score, run_digest(run.path))
+        refresh_report(run.path)
+    return read_json(folder / "results.json") | {"folder": str(folder), "model": str(folder / "model")}
+
+
+def _load_supernet(run: RunFolder) -> Supernet:
+    if not run.exists or run.config().objective.name != "supernet":
+        raise InputError(f"{run} is not the folder of a run of the supernet recipe.")
+    if not run.finished:
+        command = f"etude train {shell_quote(display_path(run.config_file))}"
+        raise InputError(f"The run in {run} is not finished. `{command}` resumes it.")
+    summary = run.summary()
+    best = summary.best_step if summary else None
+    if best is None:
+        raise InputError(f"{display_path(run.summary_file)} names no best_step.")
+    checkpoint = run.checkpoints.at(best).verified(best)
+    inputs = load_run_inputs(with_settings(run.config(), {"out": run.path}), {})
+    supernet = inputs.objective(checkpoint.values()["progress"]["phase"])
+    assert isinstance(supernet, Supernet)
+    supernet.take_weights(checkpoint.tensors("weights"))
+    return supernet
 
 
 @dataclass(frozen=True)
 class HeldOutLoss:
-    """The supernet's own loss, on the same batches for every shape. A teacher runs over them once."""
+    """Scores a shape by the supernet's loss, on the same batches for each. A teacher runs over them once."""
 
     supernet: Supernet
     name = "held-out loss"
-    sign = -1  # less is better
+    sign = -1  # lower is better
 
     def __post_init__(self) -> None:
         if not self.supernet.splits().valid:
@@ -85,9 +155,9 @@ class HeldOutLoss:
         splits = supernet.splits()
         count = math.ceil(_SCORED_TOKENS / splits.tokens_per_example / len(splits.valid))
         size = rows_at_once(supernet.setup.seq_len, device)
-        passages = [
-            own[at] for own in splits.valid.values() for at in range(0, len(own), -(-len(own) // count))
-        ]
+        passages = []
+        for source in splits.valid.values():
+            passages += [source[at] for at in range(0, len(source), math.ceil(len(source) / count))]
         streams = [Stream(0).fork(index) for index in range(len(passages))]
         return [
             supernet.collate(passages[at : at + size], streams[at : at + size]).to(device)
@@ -96,8 +166,8 @@ class HeldOutLoss:
 
 
 @dataclass(frozen=True)
-class FineTuned:
-    """The validation accuracy of `classify`; or for a number, the correlation."""
+class FineTunedScore:
+    """Scores a shape by a short `classify` run: its validation accuracy, or correlation for a number."""
 
     supernet: Supernet
     settings: Mapping[str, Any]
@@ -115,47 +185,14 @@ class FineTuned:
             recipe = self.recipe.with_overrides({"model.pretrained": model, "out": Path(folder, "run")})
             with silenced():
                 metrics = train(recipe, False, MetricLogger(), Signals()).metrics
-        if (score := metrics.get("valid/accuracy", metrics.get("valid/pearson"))) is None:
+        score = metrics.get("valid/accuracy", metrics.get("valid/pearson"))
+        if score is None:
             raise ConfigError("The task's score comes from its validation rows, and data.valid=0 has none.")
         return score
 
 
-FORMAT = 1
-_USUAL_SPEEDUP = 3.0
-_USUAL_LENGTH = 128
-_MEASURED_SHAPES = 100
-_GRID = 4, 8  # every fourth width and every eighth inner width: steps of 16 and 32
-_FINALISTS = 3
-_CONFIRMING_ROUNDS = 5
-
-
-@dataclass(frozen=True)
-class SearchOptions:
-    speedup: float | None = None
-    milliseconds: float | None = None
-    method: str = "evolutionary"
-    candidates: int = 25
-    generations: int = 4
-    length: int | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.speedup is not None and self.milliseconds is not None:
-            raise ConfigError("Give only one of --speedup and --milliseconds.")
-        if self.method not in METHODS:
-            raise ConfigError(f"There is no method {self.method}. {suggest(self.method, METHODS)}")
-        for name in ("speedup", "milliseconds", "candidates", "generations", "length"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise ConfigError(f"--{name} is {value}, but should be above 0.")
-        for name in ("speedup", "milliseconds"):  # or 3 and 3.0 would be two searches
-            object.__setattr__(self, name, getattr(self, name) and float(getattr(self, name)))
-
-    def budget(self, reference: float) -> float:
-        return self.milliseconds or reference / (self.speedup or _USUAL_SPEEDUP)
-
-
 class Journal:
-    """Every measurement and score, saved as it is made. A search that starts again replays them."""
+    """Saves each measurement and score as it is made, so that a resumed search can replay them."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -164,85 +201,39 @@ class Journal:
             raise InputError(f"{display_path(path)} was written by a later Etude. Upgrade to open it.")
 
     def __call__(self, key: str, work: Callable[[], Any]) -> Any:
+        """Return the saved result for `key`, or else run `work` and save its result."""
         if key not in self._entries:
             self._entries[key] = work()
             write_json(self._path, self._entries)
         return self._entries[key]
 
 
-def search(path: Path, asked: SearchOptions, task: Mapping[str, Any]) -> dict[str, Any]:
-    """`task` has the settings of a fine-tuning to score by, if any."""
-    supernet = _trained_supernet(run := RunFolder(expand_user(path).absolute()))
-    score = FineTuned(supernet, task) if task else HeldOutLoss(supernet)
-    data = open_data(score.recipe.config()).fingerprints() if isinstance(score, FineTuned) else None
-    machine = [platform.machine(), platform.processor(), platform.node(), os.cpu_count()]
-    with silenced():
-        key = value_digest(
-            [
-                find_model(str(run.model)).digest(),
-                asdict(asked),
-                {k: str(v) for k, v in task.items()},
-                data,
-                machine,
-            ]
-        )
-    folder = run.path / SEARCHES / key[:8]
-    with run.locked():
-        if not (folder / "results.json").is_file():
-            logger.info(f"Searching in {display_path(folder)}; the same command continues if this is stopped")
-            folder.mkdir(parents=True, exist_ok=True)
-            keep_freed_memory()
-            _Searcher(supernet, asked, folder).run(score, run_digest(run.path))
-        refresh_report(run.path)
-    return read_json(folder / "results.json") | {"folder": str(folder), "model": str(folder / "model")}
-
-
-def _trained_supernet(run: RunFolder) -> Supernet:
-    if not run.exists or run.config().objective.name != "supernet":
-        raise InputError(f"{run} is not the folder of a run of the supernet recipe.")
-    if not run.finished:
-        command = f"etude train {shell_quote(display_path(run.config_file))}"
-        raise InputError(f"The run in {run} is not finished. `{command}` continues it.")
-    summary = run.summary()
-    best = summary.best_step if summary else None
-    if best is None:
-        raise InputError(f"{display_path(run.summary_file)} names no best_step.")
-    checkpoint = run.checkpoints.at(best).verified(best)
-    materials = load_run_inputs(with_settings(run.config(), {"out": run.path}), {})
-    supernet = materials.objective(checkpoint.values()["progress"]["phase"])
-    assert isinstance(supernet, Supernet)
-    supernet.take_weights(checkpoint.tensors("weights"))
-    return supernet
-
-
 class _Searcher:
-    def __init__(self, supernet: Supernet, asked: SearchOptions, folder: Path) -> None:
-        self._supernet, self._asked, self._folder = supernet, asked, folder
+    def __init__(self, supernet: Supernet, options: SearchOptions, folder: Path) -> None:
+        self._supernet, self._options, self._folder = supernet, options, folder
         self._whole, self._journal = supernet.setup.architecture, Journal(folder / "journal.json")
         self._reference = self._load_reference()
         longest = min(self._whole.context, self._reference.architecture.context)
-        self._length = asked.length or min(_USUAL_LENGTH, longest)
+        self._length = options.length or min(_DEFAULT_LENGTH, longest)
         if self._length > longest:
-            raise ConfigError(f"--length {asked.length}, but the models read at most {longest} tokens.")
+            raise ConfigError(f"--length {options.length}, but the models read at most {longest} tokens.")
 
-    def run(self, score: HeldOutLoss | FineTuned, of_run: str) -> None:
-        asked, journal, space = self._asked, self._journal, self._supernet.space.coarsen(*_GRID)
-        predictor, reference = self._measure_the_machine()
-        allowed = shapes_within_budget(space, predictor, asked.budget(reference), asked.method)
-        plan, scores = (
-            Strategy(asked.method, asked.candidates, asked.generations, asked.seed),
-            dict[Shape, float](),
-        )
-        total = min(
-            len(allowed), asked.candidates * (asked.generations if asked.method == "evolutionary" else 1)
-        )
+    def run(self, score: HeldOutLoss | FineTunedScore, run_hash: str) -> None:
+        """Score the candidates, time the best ones, and write the winner and `results.json`."""
+        options, journal, space = self._options, self._journal, self._supernet.space.coarsen(*_GRID)
+        predictor, reference = self._fit_latency()
+        allowed = shapes_within_budget(space, predictor, options.budget(reference), options.method)
+        strategy = Strategy(options.method, options.candidates, options.generations, options.seed)
+        generations = options.generations if options.method == "evolutionary" else 1
+        total = min(len(allowed), options.candidates * generations)
+        scores: dict[Shape, float] = {}
 
         def fitness(shape: Shape) -> float:
             scores[shape] = journal(f"score {shape}", lambda: score(shape))
             report_progress("Scoring sub-models", len(scores), total)
             return score.sign * scores[shape]
 
-        tried = explore(space, allowed, plan, fitness)
+        tried = explore(space, allowed, strategy, fitness)
         ranked = sorted(tried, key=lambda shape: -tried[shape])
         rows = [
             {
@@ -255,12 +246,12 @@ class _Searcher:
         winner = self._confirm(ranked, rows, reference)
         results = {
             "format": FORMAT,
-            "run": of_run,
+            "run": run_hash,
             **rows[winner],
             "scored_by": score.name,
             "reference": self._supernet.options.teacher or "the whole supernet",
             "reference_milliseconds": reference,
-            "budget_milliseconds": asked.budget(reference),
+            "budget_milliseconds": options.budget(reference),
             "length": self._length,
             "predictor_rmse": predictor.rmse,
             "predictor_relative_error": predictor.relative_error,
@@ -273,14 +264,17 @@ class _Searcher:
             keep_users_card(self._folder / "model", folder)
         write_json(self._folder / "results.json", results)
 
-    def _measure_the_machine(self) -> tuple[LatencyPredictor, float]:
-        """Each shape is timed beside the reference, and counts as that share of its usual time."""
-        draws = (
-            self._supernet.space.sample(Stream(0).fork("latency", index)) for index in range(_MEASURED_SHAPES)
-        )
+    def _fit_latency(self) -> tuple[LatencyPredictor, float]:
+        """Fit a latency predictor, and return it with the reference's median time.
+
+        Each shape is timed beside the reference and only their ratio counts, since the machine's speed
+        varies.
+        """
+        space = self._supernet.space
+        draws = (space.sample(Stream(0).fork("latency", index)) for index in range(_MEASURED_SHAPES))
         shapes, times = list(dict.fromkeys(draws)), []
         for shape in shapes:
-            times.append(self._timed(shape, "latency", rounds=1))
+            times.append(self._time(shape, "latency", rounds=1))
             report_progress("Measuring latency", len(times), len(shapes))
         reference = median(theirs for _, theirs in times)
         predictor = LatencyPredictor.fitted(shapes, [own * reference / theirs for own, theirs in times])
@@ -291,18 +285,19 @@ class _Searcher:
         return predictor, reference
 
     def _confirm(self, ranked: list[Shape], rows: list[dict[str, Any]], reference: float) -> int:
-        """Measures the best ones until a few are truly within the budget, and gives the first of those."""
+        """Time the best shapes until a few are truly within the budget, and return the first one's index."""
         within = []
         for index, (shape, row) in enumerate(zip(ranked, rows, strict=True)):
-            own, theirs = self._timed(shape, "finalist", _CONFIRMING_ROUNDS)
+            own, theirs = self._time(shape, "finalist", _CONFIRMING_ROUNDS)
             # Under a speed-up only the ratio counts, so the time is put on the scale that the budget has.
-            scaled = own if self._asked.milliseconds else own * reference / theirs
+            scaled = own if self._options.milliseconds else own * reference / theirs
             row |= {
                 "milliseconds": scaled,
                 "speedup": theirs / own,
-                "within_budget": scaled <= self._asked.budget(reference),
+                "within_budget": scaled <= self._options.budget(reference),
             }
-            within += [index] * row["within_budget"]
+            if row["within_budget"]:
+                within.append(index)
             if len(within) == _FINALISTS:
                 break
         if not within:
@@ -314,11 +309,10 @@ class _Searcher:
             )
         return within[0]
 
-    def _timed(self, shape: Shape, purpose: str, rounds: int) -> list[float]:
+    def _time(self, shape: Shape, purpose: str, rounds: int) -> list[float]:
         def both() -> list[float]:
-            return milliseconds(
-                [build_timing_model(self._whole, shape), self._reference], self._length, rounds
-            )
+            models = [build_timing_model(self._whole, shape), self._reference]
+            return milliseconds(models, self._length, rounds)
 
         return self._journal(f"{purpose} {shape}", both)
 
