@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from etude.config.recipes import parse_overrides
-from etude.config.settings import FIELDS, build_config, build_options, fields_of
+from etude.config.settings import FIELDS, build_config, build_options, list_fields
 from etude.objectives.registry import BUILT_IN, find_objective
 from tools.generate import REFERENCE_FILE, generated
 
 MIGRATING = (Path(__file__).parents[1] / "docs/guides/migrating.md").read_text(encoding="utf-8")
-OPTIONS = {name: dict(fields_of(find_objective(name).Options, "objective.")) for name in BUILT_IN}
+OPTIONS = {name: dict(list_fields(find_objective(name).Options, "objective.")) for name in BUILT_IN}
 
 
 def test_the_generated_files_are_fresh():

@@ -13,7 +13,7 @@ from etude.assembly.model_shape import derive_architecture
 from etude.config import yaml_io as yaml_text
 from etude.config.recipes import config_yaml, load_recipe, parse_overrides, read_config
 from etude.config.schema import ModelConfig
-from etude.config.settings import FIELDS, build_config, build_options, fields_of, merge, nest, phase_configs
+from etude.config.settings import FIELDS, build_config, build_options, list_fields, merge, nest, phase_configs
 from etude.objectives.registry import BUILT_IN, find_objective
 
 from support import train, write
@@ -132,7 +132,7 @@ def test_a_number_may_have_an_exponent_anywhere():
 def test_every_option_that_takes_a_fraction_takes_it_with_an_exponent():
     checked = 0
     for name in BUILT_IN:
-        for key, field in fields_of(find_objective(name).Options):
+        for key, field in list_fields(find_objective(name).Options):
             kind = TypeAdapter(field.rebuild_annotation())
             try:
                 number = kind.validate_python(0.0001)

@@ -36,7 +36,7 @@ from etude.utils.logging import logger, silenced
 class Job:
     """A run that is ready to train: its inputs, its objective, and the checkpoint to start from, if any."""
 
-    materials: RunInputs
+    inputs: RunInputs
     objective: Objective[Any, Any]  # for the phase that the run is in
     start: Checkpoint | None
 
@@ -50,7 +50,7 @@ class Job:
 
     @property
     def config(self) -> ResolvedConfig:
-        return self.materials.config
+        return self.inputs.config
 
     def take_objective(self) -> Objective[Any, Any]:
         """Return the objective and let go of it, so that its memory is freed when its phase ends."""
@@ -135,7 +135,7 @@ class RunRequest:
         if self.resumes:
             self.folder.write_config(job.config)
         else:
-            data = job.materials.corpus
+            data = job.inputs.corpus
             self.folder.create(self._new_record(job), job.config, data.tokenizer, data.split.path)
         if job.start:
             logger.info(f"Continuing from {display_path(job.start.path)}")
@@ -145,7 +145,7 @@ class RunRequest:
         parent.copy_into(self.folder, progress, steps)
         logger.info(f"Branching from {display_path(parent.checkpoint.path)}")
         parent.warn_of_lr_jump(job.config, steps)
-        return Job.starting_from(self.folder.checkpoints.at(progress.step), job.materials)
+        return Job.starting_from(self.folder.checkpoints.at(progress.step), job.inputs)
 
     def prepare(self) -> RunInputs:
         """Tokenize the data, and return it with the config: resolved now, stored, or the parent's."""
@@ -214,9 +214,9 @@ class RunRequest:
             **asdict(self._identity),
             settings=to_settings(job.config),
             exports=_exports(job.objective),
-            saved_configs=job.materials.saved_configs,
+            saved_configs=job.inputs.saved_configs,
             launchers=self._launchers,
-            split=job.materials.corpus.split.digest,
+            split=job.inputs.corpus.split.digest,
         )
 
 

@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from etude.config.fields import Section
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.schema import BACKEND_FAMILY, OWN_OBJECTIVE, Config, ObjectiveConfig
-from etude.config.settings import fields_of, may_vary_by_phase
+from etude.config.settings import list_fields, may_vary_by_phase
 from etude.hf.families.base import OWN_PREFIX
 from etude.hf.families.registry import FAMILIES
 from etude.objectives.registry import BUILT_IN, find_objective, list_variants
@@ -96,7 +96,7 @@ def value_schemas(section: type[Section], prefix: str = "") -> dict[str, Schema]
     """Return the schema of each key of a section, with its description and its default."""
     whole = section.model_json_schema(schema_generator=_Generator)
     tree, schemas = _as_written(whole, whole.get("$defs", {})), {}
-    for key, _ in fields_of(section):
+    for key, _ in list_fields(section):
         schema = tree
         for name in key.split("."):
             schema = schema["properties"][name]

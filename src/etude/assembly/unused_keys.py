@@ -9,8 +9,8 @@ from etude.config.settings import (
     Settings,
     build_config,
     build_options,
-    fields_of,
     flatten,
+    list_fields,
     phase_configs,
     to_settings,
 )
@@ -131,7 +131,7 @@ def _unused_by_training(config: Config) -> Unused:
         keys = "train.rollback.patience", "train.rollback.steps", "train.rollback.most"
         yield from _each("for rolling back, which train.rollback.ratio turns on", *keys)
     if config.eval.samples.prompts is None:
-        sampling = (key for key, _ in fields_of(SamplesConfig, "eval.samples."))
+        sampling = (key for key, _ in list_fields(SamplesConfig, "eval.samples."))
         yield from _each("for sampling, which eval.samples.prompts turns on", *sampling)
     if config.data.valid == 0:
         yield "eval.max_batches", "for validation, and data.valid is 0"

@@ -29,18 +29,18 @@ _PHASE_KEYS = ("data.seq_len", "train.batch_size", "optim.", "objective.", *LENG
 MAX_PHASES = 256
 
 
-def fields_of(section: type[BaseModel], prefix: str = "") -> list[tuple[str, FieldInfo]]:
+def list_fields(section: type[BaseModel], prefix: str = "") -> list[tuple[str, FieldInfo]]:
     """Return the dotted key and the field of each value in a section, and in the sections within it."""
     fields = []
     for name, field in section.model_fields.items():
         is_section = isinstance(field.default, Section)
         fields += (
-            fields_of(type(field.default), f"{prefix}{name}.") if is_section else [(prefix + name, field)]
+            list_fields(type(field.default), f"{prefix}{name}.") if is_section else [(prefix + name, field)]
         )
     return fields
 
 
-FIELDS = dict(fields_of(Config))
+FIELDS = dict(list_fields(Config))
 FREE_KEYS = frozenset(key for key, field in FIELDS.items() if Free in field.metadata)
 _SECTIONS = frozenset(key.rpartition(".")[0] for key in FIELDS if "." in key)
 
@@ -116,7 +116,7 @@ def build_options(options: type[SectionT], config: Config) -> SectionT:
     values = config.objective.model_dump()
     for name in values:
         if name not in options.model_fields:
-            raise _unknown_key(f"objective.{name}", FIELDS | dict(fields_of(options, "objective.")))
+            raise _unknown_key(f"objective.{name}", FIELDS | dict(list_fields(options, "objective.")))
     return _validate(options, values, "objective.", flatten(values, "objective."))
 
 

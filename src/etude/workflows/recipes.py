@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from etude.config.recipes import allow_user_code, load_recipe
 from etude.config.schema import OWN_OBJECTIVE, ObjectiveConfig
-from etude.config.settings import FIELDS, build_options, fields_of, nest, to_settings
+from etude.config.settings import FIELDS, build_options, list_fields, nest, to_settings
 from etude.config.yaml_io import to_yaml
 
 
@@ -21,7 +21,7 @@ def explain_recipe(name: str) -> str:
     options = ObjectiveConfig(name=OWN_OBJECTIVE)  # whose other options depend on the model
     if config.objective.name != OWN_OBJECTIVE:
         options = build_options(find_objective(config.objective.name).Options, config)
-    fields = FIELDS | dict(fields_of(type(options), "objective."))
+    fields = FIELDS | dict(list_fields(type(options), "objective."))
     tree = nest(to_settings(config)) | {"objective": options.model_dump(mode="json")}
     return "\n".join(_commented_lines(tree, "", fields)) + "\n"
 

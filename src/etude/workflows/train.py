@@ -158,7 +158,7 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
         stack.enter_context(log_to(MessageHandler(history.add_warning)))
         for each in reversed(loggers):
             stack.callback(each.close)
-        stamps = ChangeDetector(job.materials.corpus.files_in_use(job.config.data))
+        stamps = ChangeDetector(job.inputs.corpus.files_in_use(job.config.data))
         export = partial(_export, folder, ModelCard(folder, job.objective))
         return _run(job, folder, world, call, [*loggers, call.display], stamps.check, export)
 
@@ -219,7 +219,7 @@ def _describe(job: Job) -> dict[str, Any]:
     return {
         "settings": to_settings(job.config),
         "start": job.start and str(job.start.path),
-        "places": job.materials.saved_places,
+        "places": job.inputs.saved_places,
         "code": user_code.allowed_names(),
     }
 
@@ -251,7 +251,7 @@ def _run(
             folder,
             world,
             call.signals,
-            job.materials.objective,
+            job.inputs.objective,
             callbacks,
             metric_loggers,
             check_data,
