@@ -23,6 +23,7 @@ from etude.cli.arguments import (
 from etude.config.arguments import to_output_path
 from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
+from etude.evaluation.registry import EVAL_TASKS
 from etude.reporting.wording import detail_lines, metric_lines
 from etude.utils.files import display_path, to_json_safe
 from etude.utils.formatting import escape_controls, to_one_line
@@ -220,9 +221,7 @@ def eval_command(
     model: Model,
     task: Annotated[
         str,
-        typer.Argument(
-            metavar="TASK", help="perplexity, masked, lambada, choice, classify, tag, seat, crows or probe."
-        ),
+        typer.Argument(metavar="TASK", help=f"One of {', '.join(EVAL_TASKS)}."),
     ],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     limit: Annotated[int | None, typer.Option(help="Score only this many documents or rows.")] = None,

@@ -20,14 +20,14 @@ from etude.hf.backend_loading import (
     read_backend_config,
     transformers_errors,
 )
-from etude.hf.task_config import CLASS_ENDINGS
 from etude.model.backbone import Backbone, Capabilities, ModelInput, ModelOutput
 from etude.model.cache import Cache
 from etude.model.heads import TaskNetwork
 from etude.model.layout import Layout, select
 from etude.model.networks import HeadOutput, NativeNetwork, Network, TokenPredictor
-from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
 from etude.model.transformer import Trace
+from etude.tasks.choice import MULTIPLE_CHOICE
+from etude.tasks.registry import TASKS
 
 _LEAST_FILLED = 0.7  # the share of a group's padded rows that real tokens must fill
 
@@ -50,7 +50,7 @@ class HFModel(Network):
         """Wrap a `transformers` model in the subclass that suits its kind of head."""
         if kind == NativeNetwork.kind:
             return HFModel(model, kind)
-        return _HFTaskModel(model, kind) if kind in TASK_KINDS else _HFLanguageModel(model, kind)
+        return _HFTaskModel(model, kind) if kind in TASKS else _HFLanguageModel(model, kind)
 
     @staticmethod
     def from_config(config: Mapping[str, Any], kind: str) -> "HFModel":
@@ -107,7 +107,7 @@ class HFModel(Network):
             result = self._run_with_head(arguments, output_hidden_states=trace is not None)
             return [result.logits, *(result.hidden_states if trace else ())]
 
-        if self.kind in (CLASSIFICATION, CHOICE):  # a row is one example, with one result
+        if self.kind in TASKS and not TASKS[self.kind].per_token:  # a row is one example, with one result
             logits, *padded = run(self._pad(inputs.layout, inputs.tokens, inputs.token_types))
             states = list(map(inputs.layout.unpad, padded))
         else:
@@ -164,7 +164,7 @@ class HFModel(Network):
         return self.body(**arguments, output_hidden_states=True).hidden_states
 
     def _run_with_head(self, arguments: Mapping[str, Any], **options: Any) -> Any:
-        if type(self.model).__name__.endswith(CLASS_ENDINGS[CHOICE]):  # a row is a question with one choice
+        if type(self.model).__name__.endswith(MULTIPLE_CHOICE.stock_class):  # a row has one choice
             arguments = {name: v[:, None] if isinstance(v, Tensor) else v for name, v in arguments.items()}
         return self.model(**arguments, **options)
 

@@ -22,7 +22,8 @@ from etude.hf.task_config import CLASS_ENDINGS, read_task_config
 from etude.hf.tensor_files import LazyTensor, ending_of, is_in_a_block, learned, open_weights, predicts_ahead
 from etude.model.config import TransformerConfig
 from etude.model.networks import NativeNetwork
-from etude.model.task import CHOICE, CLASSIFICATION, TASK_KINDS
+from etude.model.task import CHOICE, CLASSIFICATION
+from etude.tasks.registry import TASKS
 
 INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's
 _DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
@@ -161,7 +162,7 @@ def load_hf_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[A
             generation_config=GenerationConfig(),  # it loads some that it then refuses to save
             dtype=torch.float32,
             output_loading_info=True,
-            ignore_mismatched_sizes=kind in TASK_KINDS,
+            ignore_mismatched_sizes=kind in TASKS,
             trust_remote_code=False,
             use_kernels=False,
         )

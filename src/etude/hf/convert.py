@@ -24,10 +24,10 @@ from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import LazyTensor, learned
 from etude.model.config import TransformerConfig
 from etude.model.freezing import base_parameters, merge_lora
-from etude.model.heads import network_class
 from etude.model.lazy_weights import Source, build_on_meta, defer
 from etude.model.networks import NativeNetwork, Network
 from etude.model.supernet import Shape, slice_parameter
+from etude.tasks.registry import network_class
 
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}  # from TensorFlow's BERT
 

@@ -32,8 +32,11 @@ from etude.hf.tensor_files import LazyTensor, ending_of, open_weights, write_ten
 from etude.model.attachments import Inheritance, Inherited
 from etude.model.freezing import merge_lora
 from etude.model.networks import NativeNetwork, Network
-from etude.model.task import CHOICE
+from etude.tasks.registry import TASKS
 from etude.utils.files import display_path, to_json, write_files
+
+_UNIT_STEPS = 20  # the fewest values that a regression's outputs must be able to take within one deviation
+_FARTHEST_OUTPUT = 10  # in deviations from the mean
 
 
 def tied_as_saved(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
@@ -92,7 +95,7 @@ def exported_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
     Some classes, such as GPT-NeoX's, build their own rule for pairs as they load, and would drop that token.
     """
     task = network.architecture.task
-    reads_pairs = task is not None and (task.kind == CHOICE or len(task.text_columns) > 1)
+    reads_pairs = task is not None and (TASKS[task.kind].reads_pairs or len(task.text_columns) > 1)
     if reads_pairs and tokenizer.frame == ([], []):
         return tokenizer.with_settings(tokenizer_class=GENERIC_CLASS)
     return tokenizer
@@ -118,10 +121,6 @@ def _with_ends(field: Any, ends: Sequence[int | None]) -> Any:
     if not (lacking := [id_ for id_ in ends if id_ is not None and id_ not in known]):
         return field
     return lacking + known if len(lacking + known) > 1 else lacking[0]
-
-
-_UNIT_STEPS = 20  # the fewest values that a regression's outputs must be able to take within one deviation
-_FARTHEST_OUTPUT = 10  # in deviations from the mean
 
 
 def export_dtype(network: Network) -> torch.dtype:

@@ -19,7 +19,7 @@ from etude.model.heads import TaskNetwork
 from etude.model.layout import Layout
 from etude.model.lazy_weights import filled
 from etude.model.networks import Network
-from etude.model.task import TAGGING
+from etude.tasks.registry import TASKS
 from etude.utils.files import to_json, write_files
 
 _FILE = "model.onnx"
@@ -48,14 +48,11 @@ class _Padded(nn.Module):
         if not isinstance(network, TaskNetwork):
             inputs = ModelInput(layout, input_ids.flatten(), types, None)
             return layout.pad(network.states(inputs, network.architecture.layers))
+        per_token = TASKS[network.kind].per_token
         read = (counts < counts[:, -1:] if causal else counts < 1).sum(dim=1) + width * torch.arange(rows)
-        inputs = ModelInput(layout, input_ids.flatten(), types, None if network.kind == TAGGING else read)
+        inputs = ModelInput(layout, input_ids.flatten(), types, None if per_token else read)
         scores = network.outputs(inputs).values  # with one logit for two classes, as its stock class has
-        return (
-            layout.pad(scores)
-            if network.kind == TAGGING
-            else scores * network.task.scale + network.task.shift
-        )
+        return layout.pad(scores) if per_token else scores * network.task.scale + network.task.shift
 
 
 def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype) -> None:

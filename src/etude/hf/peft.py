@@ -20,14 +20,14 @@ from etude.model.freezing import merge_lora
 from etude.model.lazy_weights import Source, get_source
 from etude.model.lora import LowRank, TokenRows, is_transposed
 from etude.model.networks import Network
-from etude.model.task import CLASSIFICATION, TAGGING
+from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, read_json, to_json, write_files
 
 FOLDER = "adapter"  # in a run
 _WEIGHTS = "adapter_model.safetensors"
 _CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
-_TASK_TYPES = {"causal": "CAUSAL_LM", CLASSIFICATION: "SEQ_CLS", TAGGING: "TOKEN_CLS"}
+_TASK_TYPES = {"causal": "CAUSAL_LM"} | {kind: task.peft_task for kind, task in TASKS.items()}
 
 
 def write_lora(

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from etude.config.schema import BACKEND_FAMILY, ModelConfig
+from etude.data.labelled.heads import match_head_rows
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend import HFModel
@@ -37,18 +38,27 @@ from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
 from etude.model.attachments import Inheritance
 from etude.model.config import TransformerConfig, with_expert_options
-from etude.model.heads import TaskNetwork, network_class
+from etude.model.heads import TaskNetwork
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import Source, build_on_meta, defer, edit_values, get_source, set_values
 from etude.model.networks import NativeNetwork, Network
-from etude.model.task import TASK_KINDS, TaskConfig
+from etude.model.task import TaskConfig
+from etude.tasks.registry import TASKS, network_class
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
+_UNREAD = (
+    "is_causal",
+    "layer_types",
+    "per_layer_config",
+    "partial_rotary_factor",
+    "token_classification_bias",
+)
+
 
 def keep_head(network: TaskNetwork, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
-    """Give each label its row of the `saved` weight and bias, as `TaskConfig.rows_in` maps them."""
+    """Give each label its row of the `saved` weight and bias, as `match_head_rows` maps them."""
     task = network.task
     for name, parameter in network.output_layer.named_parameters():
         # A saved regression head predicts in the target's unit, and one that trains in standardised units.
@@ -132,7 +142,7 @@ class Pretrained:
     @property
     def own_kind(self) -> str:
         kind = kind_of(self.config)
-        return "masked" if self.uses_backend and kind not in ("causal", *TASK_KINDS) else kind
+        return "masked" if self.uses_backend and kind not in ("causal", *TASKS) else kind
 
     def network(
         self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None = None
@@ -140,9 +150,7 @@ class Pretrained:
         """With a row in its tables for each of the tokenizer's tokens. A head for the same task is kept."""
         model_type = self.config["model_type"]
         kinds = (
-            [language_kind(self.config), *TASK_KINDS]
-            if self.uses_backend
-            else list(FAMILIES[model_type].classes)
+            [language_kind(self.config), *TASKS] if self.uses_backend else list(FAMILIES[model_type].classes)
         )
         if kind not in (*kinds, NativeNetwork.kind):
             where = " on the transformers backend" if self.uses_backend else ""
@@ -227,7 +235,7 @@ class Pretrained:
         if self.saved is None:
             return network, LoadReport([], [])
         saved_task = read_task_config(self.config)
-        rows = task.rows_in(saved_task) if task else None
+        rows = match_head_rows(task, saved_task) if task else None
         if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
             built = network_class(saved_task.kind, self.saved_architecture)
             task = replace(task, kind=saved_task.kind, labels=saved_task.outputs, one_logit=False)
@@ -282,7 +290,7 @@ class Pretrained:
         layer = network.output_layer
         place = next(name for name, module in network.named_modules() if module is layer)
         names = {leaf: f"{place.removeprefix('model.')}.{leaf}" for leaf, _ in layer.named_parameters()}
-        rows = network.task.rows_in(read_task_config(self.config))
+        rows = match_head_rows(network.task, read_task_config(self.config))
         if rows and (tensors := saved.tensors()).keys() >= set(names.values()):
             keep_head(network, {leaf: tensors[name].read for leaf, name in names.items()}, rows)
             return [name for name in new if name not in names.values()]
@@ -304,15 +312,6 @@ def _enlarged(source: Source, shape: torch.Size) -> Tensor:
     if values.ndim < len(shape) or values.shape == shape:
         return values.expand(shape)
     return torch.cat([values, values.new_zeros(shape[0] - len(values), *shape[1:])])
-
-
-_UNREAD = (
-    "is_causal",
-    "layer_types",
-    "per_layer_config",
-    "partial_rotary_factor",
-    "token_classification_bias",
-)
 
 
 def as_first_read(saved_configs: Mapping[str, Any], model: ModelConfig) -> dict[str, Any]:

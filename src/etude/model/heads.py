@@ -15,12 +15,7 @@ from etude.model.backbone import AudioInput, ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
 from etude.model.networks import (
-    CausalLM,
-    Discriminator,
     HeadOutput,
-    InfillingLM,
-    MaskedLM,
-    MaskedPairLM,
     NativeNetwork,
     Network,
 )
@@ -32,6 +27,7 @@ _POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "relu": F.relu,
 }
+FrameInputs = AudioInput  # MOVING: to backbone.AudioInput and data.collate.collate_clips
 
 
 class TaskNetwork(Network, ABC):
@@ -111,12 +107,6 @@ class Tagger(_OwnLabeller):
         super().__init__(architecture, pools=False, plain=False)
 
 
-NETWORKS: dict[str, type[NativeNetwork]] = {
-    network.kind: network
-    for network in (CausalLM, InfillingLM, MaskedLM, MaskedPairLM, Discriminator, Classifier, Chooser, Tagger)
-}
-
-
 def target_of(architecture: TransformerConfig) -> FeatureConfig:
     """What an acoustic model predicts."""
     assert architecture.audio is not None
@@ -176,15 +166,6 @@ class AudioClassifier(Classifier):
         return self.apply_head(means[:, 0] if self.mix is None else self.mix(means))
 
 
-def network_class(kind: str, architecture: TransformerConfig) -> type[NativeNetwork]:
-    """For a kind that is none of ours, one without a head."""
-    listeners: dict[str, type[NativeNetwork]] = {"speech": AcousticModel, CLASSIFICATION: AudioClassifier}
-    return (listeners if architecture.audio else NETWORKS).get(kind, NativeNetwork)
-
-
 def features_of(network: Network) -> FeatureConfig:
     assert network.architecture.audio is not None
     return network.architecture.audio
-
-
-FrameInputs = AudioInput  # MOVING: to backbone.AudioInput and data.collate.collate_clips

@@ -1,15 +1,17 @@
-"""What a network with a task's head predicts, and from which columns."""
+"""The stored description of a task's head: what it predicts, and from which columns."""
 
 from dataclasses import dataclass
 
-CLASSIFICATION, CHOICE, TAGGING = TASK_KINDS = "classification", "choice", "tagging"
-MIX = "mix"
+CLASSIFICATION, CHOICE, TAGGING = "classification", "choice", "tagging"  # kinds of heads: see `etude.tasks`
+MIX = "mix"  # for `layer`: a learned mixture of all the layers
 
 
 @dataclass(frozen=True)
 class TaskConfig:
+    """What a head was trained to predict. It is saved with the model, so its fields' names are fixed."""
+
     kind: str
-    labels: tuple[str, ...]  # one for each output, unless it has `one_logit`
+    labels: tuple[str, ...]  # one for each output, unless the head has `one_logit`
     problem: str = "single_label"
     text_columns: tuple[str, ...] = ()
     label_columns: tuple[str, ...] = ()
@@ -17,8 +19,8 @@ class TaskConfig:
     audio_column: str | None = None
     layer: int | str | None = None  # of a speech model: the depth that its head reads, or MIX
     tag_names: tuple[str, ...] = ()  # for data that gives tags as numbers
-    seq_len: int | None = None  # that it was trained on
-    # A regression head learns numbers near one, whatever the target's unit. Exporting folds these in.
+    seq_len: int | None = None  # that the model was trained with
+    # A regression head learns numbers near one, whatever the target's unit. Exporting merges these in.
     shift: float = 0.0
     scale: float = 1.0
     # These two show a later run whether its numbers are of the same kind as a regression's.
@@ -32,7 +34,7 @@ class TaskConfig:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """The name of each row of the head."""
+        """The name of each row of the head's weight."""
         return self.labels[-1:] if self.one_logit else self.labels
 
     @property
@@ -41,8 +43,3 @@ class TaskConfig:
         # Only Etude records the columns of the labels. A lone score from elsewhere is taken for a reranker's.
         is_foreign_score = self.problem == "regression" and len(self.labels) == 1 and not self.label_columns
         return self.one_logit or self.kind == CHOICE or is_foreign_score
-
-    def rows_in(self, saved: "TaskConfig | None") -> list[int | None] | None:  # MOVING
-        from etude.data.labelled.heads import match_head_rows
-
-        return match_head_rows(self, saved)

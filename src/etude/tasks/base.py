@@ -51,6 +51,7 @@ class Task:
     hub_task: str  # its `pipeline_tag` on the Hugging Face hub
     peft_task: str | None = None  # its `task_type` in `peft`
     per_token: bool = False  # whether the head has an output for each token, and not one for the row
+    reads_pairs: bool = False  # whether each input is a pair of texts, however many text columns there are
 
 
 def encode_rows(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[EncodedText]:

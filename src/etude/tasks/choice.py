@@ -260,4 +260,5 @@ MULTIPLE_CHOICE = Task(
     pipeline=build_pipeline,
     title="multiple-choice model",
     hub_task="multiple-choice",
+    reads_pairs=True,
 )

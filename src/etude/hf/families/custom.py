@@ -5,7 +5,8 @@ from dataclasses import replace
 from etude.hf.families.base import OWN_PREFIX, Family, Field, link
 from etude.hf.families.encoders import BERT
 from etude.hf.task_config import stock_task_classes
-from etude.model.task import CLASSIFICATION, TASK_KINDS
+from etude.model.task import CLASSIFICATION
+from etude.tasks.registry import TASKS
 
 _BLOCK_PARTS = (
     "attention_norm",
@@ -48,7 +49,7 @@ GLM = Family(
     prefix="transformer.",
     body=tuple(link(name, name) for name in _BODY),
     heads=dict.fromkeys(("causal", "infilling"), (_HEAD,))
-    | dict.fromkeys(TASK_KINDS, (link("pooler", "pooler"), link("classifier", "head"))),
+    | dict.fromkeys(TASKS, (link("pooler", "pooler"), link("classifier", "head"))),
     init="scaled",
     shapes={"base": (12, 768), "large": (24, 1024)},
 )

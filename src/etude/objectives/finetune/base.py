@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -15,15 +15,18 @@ from etude.config.settings import Settings
 from etude.data.io.columns import to_name_list
 from etude.data.io.rows import format_names
 from etude.data.labelled.dataset import Record, RowDataset, RowDatasetBuilder
+from etude.data.labelled.heads import match_head_rows
 from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
 from etude.errors import DataError
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_saved_head, read_task_config
 from etude.model.config import TransformerConfig
+from etude.model.heads import TaskNetwork
 from etude.model.task import TaskConfig
 from etude.objectives.base import BatchT, Objective, Tensors
 from etude.objectives.setup import Setup
+from etude.tasks.base import Task
 from etude.utils.logging import logger
 from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
@@ -99,17 +102,6 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     def examples(self, records: Sequence[Record], training: bool) -> list[Example]:
         """Encode the records of one source. A record may give several examples, or none."""
 
-    def task(self, kind: str, labels: Sequence[str], **details: Any) -> TaskConfig:
-        """Describe the head to build, and tell the user what becomes of the starting model's head."""
-        data = self.setup.config.data
-        texts, answers = tuple(to_name_list(data.text_column)), tuple(to_name_list(data.label_column))
-        task = TaskConfig(
-            kind, tuple(labels), text_columns=texts, label_columns=answers, seq_len=data.seq_len, **details
-        )
-        if self.setup.pretrained and (saved := read_task_config(self.setup.pretrained.config)):
-            logger.info(_describe_head_reuse(saved, task))
-        return task
-
     def splits(self) -> Splits[Example]:
         return self._splits
 
@@ -159,9 +151,39 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             logger.info("No row was truncated")
 
 
+class HeadObjective(TaskObjective[Record, Example, BatchT]):
+    """An objective that trains the head of a registered `task`, which gives its reader and its metrics."""
+
+    task: ClassVar[Task]
+    model: TaskNetwork
+
+    @classmethod
+    def open_data(cls, config: Config) -> RowDatasetBuilder[Any]:
+        return cls.task.reader(config)
+
+    def build_network(self, labels: Sequence[str], **details: Any) -> Any:
+        """Return the network with the task's head, and tell the user what becomes of the starting model's."""
+        data = self.setup.config.data
+        texts, answers = tuple(to_name_list(data.text_column)), tuple(to_name_list(data.label_column))
+        config = TaskConfig(
+            self.task.head.kind,
+            tuple(labels),
+            text_columns=texts,
+            label_columns=answers,
+            seq_len=data.seq_len,
+            **details,
+        )
+        if self.setup.pretrained and (saved := read_task_config(self.setup.pretrained.config)):
+            logger.info(_describe_head_reuse(saved, config))
+        return self.setup.main_network(self.task.head, config)
+
+    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
+        return self.task.metrics(tallies, self.model.task) | truncation_metrics(tallies)
+
+
 def _describe_head_reuse(saved: TaskConfig, task: TaskConfig) -> str:
     """Say whether the starting model's head is kept, and how the data's labels map to its own."""
-    rows = task.rows_in(saved)
+    rows = match_head_rows(task, saved)
     if rows is None:
         return f"Starting a new head, since the model's is for another task: {format_names(saved.labels)}"
     parts, pairs = ["Keeping the model's head"], list(zip(task.outputs, rows, strict=True))

@@ -3,7 +3,7 @@
 The loss is the cross-entropy of the right choice, under the softmax of its question's scores.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -17,14 +17,12 @@ from etude.data.collate import collate_rows
 from etude.data.io.columns import to_name_list
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.model.backbone import ModelInput
-from etude.model.heads import Chooser
-from etude.model.task import CHOICE
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
+from etude.objectives.finetune.base import HeadObjective, count_truncated
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
-from etude.tasks.choice import ChoiceDatasetBuilder, Question
-from etude.tasks.metrics import accuracy_tally, chance_tally, safe_divide
+from etude.tasks.choice import MULTIPLE_CHOICE, Question
+from etude.tasks.metrics import accuracy_tally, chance_tally
 from etude.utils.rng import Stream
 
 
@@ -54,10 +52,10 @@ class ChoiceBatch(Batch):
     truncated: Tensor
 
 
-class Choice(TaskObjective[Question, Example, ChoiceBatch]):
+class Choice(HeadObjective[Question, Example, ChoiceBatch]):
     """Trains a model to score the right choice of a question above the others."""
 
-    Files = ChoiceDatasetBuilder
+    task = MULTIPLE_CHOICE
     default_batch_size = 16
     best_by = "accuracy"
     baseline_name = "guessing"
@@ -73,8 +71,7 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
         super().__init__(setup)
         columns = tuple(to_name_list(setup.options.choice_column))
         first = self.records.train[0].answers_from
-        task = self.task(CHOICE, ["score"], choice_columns=columns, answers_from=first)
-        self.model = setup.main_network(Chooser, task)
+        self.model = self.build_network(["score"], choice_columns=columns, answers_from=first)
 
     def examples(self, records: Sequence[Question], training: bool) -> list[Example]:
         pairs = [(record.context, choice) for record in records for choice in record.choices]
@@ -108,9 +105,6 @@ class Choice(TaskObjective[Question, Example, ChoiceBatch]):
         return Output(
             {"loss": choices.log().sum()}, {"right": chance_tally(choices), "truncated": batch.truncated}
         )
-
-    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return {"accuracy": safe_divide(*tallies["right"].tolist())} | truncation_metrics(tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         batch, pieces = self.collate([example], [stream]), list[Piece]()

@@ -7,7 +7,7 @@ the chance given to the truth. Lin et al. (2017), "Focal Loss for Dense Object D
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from etude.config.settings import Settings
 from etude.data.collate import collate_rows
 from etude.data.io.rows import format_names
 from etude.data.labelled.dataset import RowDataset
+from etude.data.labelled.heads import match_head_rows
 from etude.data.labelled.labels import Problem, Target, sort_labels, to_target_array
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.errors import ConfigError
@@ -32,20 +33,23 @@ from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_saved_head, read_task_config
 from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
-from etude.model.heads import Classifier, TaskNetwork
+from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import edit_values, set_values
-from etude.model.task import CLASSIFICATION, TaskConfig
+from etude.model.task import TaskConfig
 from etude.objectives.audio import reads_audio
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import Sized, TaskObjective, count_truncated, truncation_metrics
+from etude.objectives.finetune.base import (
+    HeadObjective,
+    Sized,
+    count_truncated,
+)
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
-from etude.tasks.classification import LabelledText, LabelledTextBuilder
+from etude.tasks.classification import TEXT_CLASSIFICATION, LabelledText
 from etude.tasks.metrics import (
     baseline_tallies,
     choose_thresholds,
     class_details,
-    class_metrics,
     class_tallies,
 )
 from etude.utils.logging import logger
@@ -99,10 +103,9 @@ class ClassBatch(Batch):
     truncated: Tensor
 
 
-class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
+class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
     """The loss, metrics and defaults of a classifier. A subclass turns its text or audio into `inputs`."""
 
-    Network: ClassVar[type[Classifier]] = Classifier
     fixed_options: ClassVar[tuple[str, ...]] = ("one_logit", "threshold")
     baseline_name = "guessing from the labels' frequencies"
 
@@ -201,12 +204,11 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
             raise ConfigError("objective.one_logit is for two classes.")
         numbered = self.labels != sort_labels(self.labels) if options.numbered is None else options.numbered
         details |= {"numbered": numbered, "one_logit": bool(options.one_logit)}
-        task = self.task(
-            CLASSIFICATION, self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
+        self.model = self.build_network(
+            self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
         )
-        self.model = setup.main_network(self.Network, task)
 
-        self.priors = _prior_scores(targets, task)
+        self.priors = _prior_scores(targets, self.model.task)
         if _has_sparse_targets(setup.config):
             _init_head(self.model, self.priors, setup)
         # Thresholds that are tuned belong to the weights that they were tuned for, and are saved with them.
@@ -215,7 +217,7 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
         if isinstance(options.threshold, float):
             thresholds = torch.tensor([options.threshold] * len(self.labels)).logit()
         else:
-            thresholds = _initial_thresholds(task, setup)
+            thresholds = _initial_thresholds(self.model.task, setup)
         self.register_buffer("thresholds", thresholds, persistent=self.calibrates)
 
     @abstractmethod
@@ -261,9 +263,6 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
     def calibrate(self, tallies: Tensors) -> None:
         self.thresholds.copy_(choose_thresholds(tallies["histograms"]))
 
-    def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return class_metrics(tallies, self.problem, self.scale) | truncation_metrics(tallies)
-
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.labels, self._threshold_probabilities())
 
@@ -303,7 +302,7 @@ class ClassifyBase(TaskObjective[RecordT, ExampleT, ClassBatch]):
 class Classify(ClassifyBase[LabelledText, Example]):
     """Trains a classifier or a regressor of a text, or of a pair of texts."""
 
-    Files = LabelledTextBuilder
+    task = TEXT_CLASSIFICATION
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
@@ -379,7 +378,7 @@ def _init_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
     """
     if setup.pretrained and setup.pretrained.saved is None:  # a checkpoint will fill the network
         return
-    rows, bias = network.task.rows_in(_saved_task(setup)), network.output_layer.bias
+    rows, bias = match_head_rows(network.task, _saved_task(setup)), network.output_layer.bias
     # Classes compete, so a new one's bias has to stay on the scale of those that were kept.
     if bias is not None and (rows is None or network.task.problem == "multi_label"):
         new = torch.tensor([row is None for row in rows or [None] * len(priors)])
@@ -394,7 +393,7 @@ def _init_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
 def _initial_thresholds(task: TaskConfig, setup: Setup) -> Tensor:
     """Return each label's threshold as a logit: the starting model's, or else a probability of a half."""
     saved = _saved_task(setup)
-    rows = task.rows_in(saved)
+    rows = match_head_rows(task, saved)
     if not (saved and saved.thresholds and rows):
         return torch.zeros(len(task.labels))
     probabilities = [0.5 if row is None else saved.thresholds[row] for row in rows]

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from etude.config.schema import Config
-from etude.data.audio.dataset import AudioRecord, LabelledAudioBuilder
+from etude.data.audio.dataset import AudioRecord
 from etude.data.audio.feature_store import ClipSlice
 from etude.data.collate import collate_clips
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.backbone import ModelInput
-from etude.model.heads import AudioClassifier
 from etude.model.task import MIX
 from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.finetune.classify import ClassifyBase
 from etude.objectives.setup import Setup
+from etude.tasks.audio import AUDIO_CLASSIFICATION
 from etude.utils.rng import Stream
 
 _MAX_FRAMES = 2**14  # of one recording in a pass. A longer one gives evenly spaced chunks.
@@ -29,8 +29,7 @@ class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
         """The states that the head reads: those after this many blocks, or mix for a learned mix of all.
         Default: mix with model.freeze=all, else the last."""
 
-    Files = LabelledAudioBuilder
-    Network = AudioClassifier
+    task = AUDIO_CLASSIFICATION
     bucketed_batches = BUCKETED_BATCHES
     default_seq_len = 1500
     prepares = True

@@ -46,7 +46,6 @@ from etude.hf.families.registry import is_bare
 from etude.hf.task_config import read_task_config
 from etude.inference.model import Model
 from etude.model.backbone import ModelInput
-from etude.model.heads import NETWORKS
 from etude.model.layout import select
 from etude.model.networks import NativeNetwork, Network, TokenPredictor
 from etude.model.transformer import Trace
@@ -54,6 +53,7 @@ from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces
 from etude.objectives.setup import Setup
 from etude.tasks.batching import batch_by_length
+from etude.tasks.registry import network_class
 from etude.utils.logging import logger
 from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
@@ -144,7 +144,11 @@ class Debias(Objective[Example, DebiasBatch]):
         super().__init__(setup)
         options, pretrained, architecture = self.options, setup.pretrained, setup.architecture
         assert pretrained is not None
-        kind = NativeNetwork if is_bare(pretrained.config) else NETWORKS[pretrained.own_kind]
+        kind = (
+            NativeNetwork
+            if is_bare(pretrained.config)
+            else network_class(pretrained.own_kind, setup.architecture)
+        )
         self.model = setup.main_network(kind, read_task_config(pretrained.config))
         self.original = _open_original(self.model, setup)
         if options.square == "none":

@@ -18,20 +18,17 @@ from etude.config.schema import ObjectiveConfig
 from etude.data.collate import collate_rows
 from etude.data.labelled.conll import OUTSIDE, are_entity_tags, entity_type, spans_to_tags
 from etude.model.backbone import ModelInput
-from etude.model.heads import Tagger
-from etude.model.task import TAGGING
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import TaskObjective
+from etude.objectives.finetune.base import HeadObjective
 from etude.objectives.illustration import Illustration, labelled_pieces
 from etude.objectives.setup import Setup
 from etude.tasks.metrics import class_details, stack_tallies
 from etude.tasks.tagging import (
-    TaggedDatasetBuilder,
+    TOKEN_CLASSIFICATION,
     TaggedText,
     TagWindow,
     WindowedText,
     encode_windows,
-    entity_metrics,
     entity_tallies,
     split_into_windows,
     word_tags,
@@ -65,10 +62,10 @@ class TagBatch(Batch):
     examples: Sequence[Example]
 
 
-class Tag(TaskObjective[TaggedText, Example, TagBatch]):
+class Tag(HeadObjective[TaggedText, Example, TagBatch]):
     """Trains a model to tag each word of a text."""
 
-    Files = TaggedDatasetBuilder
+    task = TOKEN_CLASSIFICATION
     default_batch_size = 16
     default_steps = 1000
     best_by = "f1"
@@ -85,8 +82,7 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
         super().__init__(setup)
         self.labels: list[str] = setup.options.labels
         self.types = sorted(set(map(entity_type, self.labels)) - {OUTSIDE})
-        task = self.task(TAGGING, self.labels, tag_names=tuple(setup.options.tag_names or ()))
-        self.model = setup.main_network(Tagger, task)
+        self.model = self.build_network(self.labels, tag_names=tuple(setup.options.tag_names or ()))
 
     def examples(self, records: Sequence[TaggedText], training: bool) -> list[Example]:
         indices, entities = (
@@ -159,7 +155,7 @@ class Tag(TaskObjective[TaggedText, Example, TagBatch]):
         return {name: rows.sum(dim=0).to(scores.device) for name, rows in stack_tallies(row_tallies).items()}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
-        return entity_metrics(tallies) if tallies else {}
+        return self.task.metrics(tallies, self.model.task) if tallies else {}
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.types)
