@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from etude.data.collate import ScoredInputs
 from etude.data.io.rows import Row
 from etude.data.io.text_files import open_text
 from etude.data.io.writers import merge_fields
@@ -25,7 +26,6 @@ from etude.evaluation.result import Findings, mean_with_stderr
 from etude.evaluation.rows import find_eval_files, read_eval_rows
 from etude.inference.embed import EmbedOptions
 from etude.inference.model import Model
-from etude.model.inputs import ScoredInputs
 from etude.tasks.batching import batch_by_length
 from etude.utils.logging import silenced
 

@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.data.chat.encode import common_prefix_length
+from etude.data.collate import ScoredInputs, Segment, collate_segments
 from etude.data.text.masking import InfillTokens, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.inference.model import Model
-from etude.model.cache import SharedPrefixCache
-from etude.model.inputs import ScoredInputs
+from etude.model.backbone import ModelInput
+from etude.model.cache import SharedPrefixCache, XLMemory
 from etude.model.layout import WIDEST_WHOLE_MASK, Layout
-from etude.model.networks import CausalLM, TokenPredictor
-from etude.model.xl_memory import MemoryUpdate, Segment, XLMemory
+from etude.model.networks import TokenPredictor
 from etude.tasks.batching import batch_by_length, rows_at_once
 from etude.utils.logging import logger
 
@@ -82,7 +82,7 @@ def _in_streams(
                 busy, pieces = [*busy, index], [*pieces, piece]
         if not busy:
             return
-        memory = XLMemory(states[busy], lengths[busy], MemoryUpdate.of(segments, size).to(device))
+        memory = XLMemory(states[busy], lengths[busy], collate_segments(segments, size).to(device))
         yield from _score_rows(network, pieces, memory)
         lanes, (states, lengths) = [lanes[index] for index in busy], memory.next_state()
 
@@ -160,17 +160,16 @@ def _scores_in_order(model: Model, groups: Sequence[Sequence[Request]]) -> Itera
     if marks := model.marks:
         return _infilled(network, marks, requests)
     cache, shared = None, 0
-    if not isinstance(network, CausalLM):  # the adapter takes only plain rows
+    if not network.capabilities.tree_layouts:
         groups = [[request] for request in requests]
-    elif len(groups) > 1 and network.architecture.positions != "relative":
+    elif len(groups) > 1 and network.capabilities.kv_cache and network.architecture.positions != "relative":
         shared = common_prefix_length([request.tokens[: -request.scored - 1] for request in requests])
         if max(len(request.tokens) for request in requests) - shared > WIDEST_WHOLE_MASK:
             shared = 0  # rows that follow a cache get their mask whole, which is quadratic in their length
-    if shared and isinstance(network, CausalLM):
+    if shared:
         cache, tokens = SharedPrefixCache(), torch.tensor(requests[0].tokens[:shared], device=network.device)
-        network.transformer(
-            tokens, Layout.of([shared], causal=True).to(network.device), cache, wanted=tokens[:0]
-        )
+        layout = Layout.of([shared], causal=True).to(network.device)
+        network.backbone(ModelInput(layout, tokens, output_positions=tokens[:0]), cache)
     trees, scores = [_Tree(group, shared) for group in groups], dict[int, list[Score]]()
     for batch in batch_by_length([len(tree.tokens) for tree in trees], network.device, progress=True):
         scores.update(zip(batch, _score(network, [trees[index] for index in batch], cache), strict=True))
@@ -237,9 +236,9 @@ def _score(
 def _logits(
     network: TokenPredictor, tokens: Tensor, layout: Layout, scored: Tensor, cache: SharedPrefixCache | None
 ) -> Iterator[Tensor]:
-    if not isinstance(network, CausalLM):
+    if not network.capabilities.separate_head:
         yield network.logits(tokens, layout, scored).float()
         return
-    hidden = network.transformer(tokens, layout, cache, wanted=scored)
+    hidden = network.backbone(ModelInput(layout, tokens, output_positions=scored), cache).hidden_states
     for chunk in hidden.split(max(1, _LOGITS_AT_ONCE // network.architecture.vocab_size)):
-        yield network.head(chunk).float()
+        yield network.apply_head(chunk).logits().float()

@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from etude.config.settings import build_config
+from etude.data.collate import ScoredInputs
 from etude.data.io.columns import find_text_columns
 from etude.data.io.tables import read_table_or_lines
 from etude.data.io.text_files import open_text
@@ -38,7 +39,6 @@ from etude.evaluation.registry import EvalOptions
 from etude.evaluation.result import Findings, mean_with_stderr
 from etude.evaluation.rows import EvalRows, count_unknown_tokens, find_eval_files
 from etude.inference.model import Model
-from etude.model.inputs import ScoredInputs
 from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from etude.data.audio.clips import Clip, can_hold_out_recordings, find_audio_column, find_time_columns
 from etude.data.audio.dataset import has_frame_labels, read_frame_labels
 from etude.data.audio.feature_store import ClipSlice, FeatureReader
+from etude.data.audio.features import input_features
 from etude.data.io.columns import find_label_columns
 from etude.data.io.rows import Row, is_blank
 from etude.data.labelled.labels import normalize_label, to_label
@@ -26,7 +27,6 @@ from etude.evaluation.result import Findings, bootstrap_stderr
 from etude.evaluation.rows import EvalRows, read_eval_rows
 from etude.inference.embed import parse_layer
 from etude.inference.model import Model
-from etude.model.heads import features_of
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import build_on_meta, filled
 from etude.model.networks import NativeNetwork, Network
@@ -151,7 +151,7 @@ def _items(network: Network, rows: Sequence[Row], options: EvalOptions) -> list[
     found, faults = find_clips(network, rows, options.audio)
     if faults:
         logger.warning(faults)
-    clips, features = usable_clips(found), features_of(network)
+    clips, features = usable_clips(found), input_features(network.architecture)
     cells = {index: cell for index in clips if not is_blank(cell := rows[index].value(column))}
     frames = {index: clips[index].frames(features) for index in cells}
     by_frame, items = has_frame_labels(list(cells.values()), list(frames.values())), []
@@ -176,7 +176,7 @@ def _states(network: Network, options: EvalOptions, clips: Sequence[Clip]) -> It
 
 
 def _raw(network: Network, clips: Sequence[Clip]) -> Iterator[Tensor]:
-    source = FeatureReader(replace(features_of(network), normalise=False, stack=1))
+    source = FeatureReader(replace(input_features(network.architecture), normalise=False, stack=1))
     for first in range(0, len(clips), _CLIPS_AT_ONCE):
         some = [ClipSlice.whole(clip, source.features) for clip in clips[first : first + _CLIPS_AT_ONCE]]
         yield from map(torch.from_numpy, source.read(some))

@@ -20,7 +20,7 @@ from etude.errors import DataError
 from etude.model.backbone import ModelInput
 from etude.model.cache import AppendingCache, KeyValueCache
 from etude.model.layout import Layout
-from etude.model.networks import CausalLM, InfillingLM, TokenPredictor
+from etude.model.networks import TokenPredictor
 from etude.utils.logging import quote_data
 
 _PART_OF_A_CHARACTER = "\ufffd"
@@ -203,9 +203,9 @@ class Reader(Protocol):
 
 
 def reader_for(network: TokenPredictor) -> Reader:
-    if isinstance(network, InfillingLM):
+    if network.fills_blanks:
         return _Infilling(network)
-    if not isinstance(network, CausalLM):
+    if not (network.capabilities.kv_cache and network.capabilities.separate_head):
         return _Uncached(network)
     return _Remembering(network) if network.architecture.positions == "relative" else _Cached(network)
 
@@ -224,7 +224,7 @@ class _Uncached:
 
 
 class _Cached:
-    def __init__(self, network: CausalLM) -> None:
+    def __init__(self, network: TokenPredictor) -> None:
         self._network, self._device = network, network.device
 
     def read(self, rows: list[Continuation]) -> Tensor:
@@ -232,7 +232,7 @@ class _Cached:
         for row in rows:
             row.start = max(0, len(row.tokens) - context)
         self._cache = KeyValueCache(min(context, max(len(row.visible) + row.limit for row in rows)))
-        return self._network.head(self._fill(rows, self._cache))
+        return self._network.apply_head(self._fill(rows, self._cache)).logits()
 
     def advance(self, rows: list[Continuation], going_on: list[int]) -> Tensor:
         """Feed each row's newest token. A row past the model's context starts again from its later half."""
@@ -252,7 +252,7 @@ class _Cached:
             fresh = KeyValueCache(self._cache.capacity)
             hidden[full] = self._fill([rows[index] for index in full], fresh)
             self._cache.replace_rows(full, fresh)
-        return self._network.head(hidden)
+        return self._network.apply_head(hidden).logits()
 
     def _fill(self, rows: list[Continuation], cache: KeyValueCache) -> Tensor:
         """The state of each row's last token. The samples of one prompt read it once."""
@@ -270,14 +270,14 @@ class _Cached:
 class _Remembering:
     """With relative positions. Each token sees as far back as a segment and its memory reach together."""
 
-    def __init__(self, network: CausalLM) -> None:
+    def __init__(self, network: TokenPredictor) -> None:
         self._network, self._window = network, network.architecture.reach
 
     def read(self, rows: list[Continuation]) -> Tensor:
         prompts = {prompt: self._read_one(prompt) for prompt in dict.fromkeys(tuple(r.tokens) for r in rows)}
         histories, states = zip(*(prompts[tuple(row.tokens)] for row in rows), strict=True)
         self._history = AppendingCache.stack(histories)
-        return self._network.head(torch.cat(states))
+        return self._network.apply_head(torch.cat(states)).logits()
 
     def advance(self, rows: list[Continuation], going_on: list[int]) -> Tensor:
         history = self._history if len(going_on) == len(rows) else self._history.select(going_on)
@@ -285,9 +285,8 @@ class _Remembering:
         newest = [(rows[index].tokens[-1], len(rows[index].tokens) - 1) for index in going_on]
         tokens, positions = torch.tensor(newest, device=self._network.device).T
         layout = Layout(len(tokens), 1, positions, causal=True)
-        return self._network.head(
-            self._network.backbone(ModelInput(layout, tokens), self._history).hidden_states
-        )
+        hidden = self._network.backbone(ModelInput(layout, tokens), self._history).hidden_states
+        return self._network.apply_head(hidden).logits()
 
     def _read_one(self, prompt: Sequence[int]) -> tuple[AppendingCache, Tensor]:
         architecture, device = self._network.architecture, self._network.device
@@ -308,7 +307,7 @@ class _Remembering:
 class _Infilling:
     """Part A is read once, in both directions. Then each row reads one token of Part B a pass."""
 
-    def __init__(self, network: InfillingLM) -> None:
+    def __init__(self, network: TokenPredictor) -> None:
         self._network, self._device = network, network.device
 
     def read(self, rows: list[Filling]) -> Tensor:
@@ -330,9 +329,8 @@ class _Infilling:
     def _read_newest(self, rows: list[Filling]) -> Tensor:
         tokens, positions, within = torch.tensor([row.newest for row in rows], device=self._device).T
         layout = Layout(len(rows), 1, positions, causal=True, span_positions=within)
-        return self._network.head(
-            self._network.backbone(ModelInput(layout, tokens), self._history).hidden_states
-        )
+        hidden = self._network.backbone(ModelInput(layout, tokens), self._history).hidden_states
+        return self._network.apply_head(hidden).logits()
 
     def _read_part_a(self, row: Filling) -> AppendingCache:
         """A model with memory first reads the text before it, a segment at a time."""

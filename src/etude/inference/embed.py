@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.data.audio.clips import Clip
+from etude.data.collate import collate_rows
 from etude.data.io.columns import ColumnChoice, find_text_columns
 from etude.data.io.rows import CHUNK_ROWS, Row
 from etude.data.text.encode import EncodedText
@@ -18,7 +19,6 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
 from etude.inference.sentence_transformers import POOLINGS, SentenceModules
 from etude.model.config import TransformerConfig
-from etude.model.inputs import ModelInput
 from etude.model.networks import Network
 from etude.tasks.audio import ClipFinder, chunk_states, frame_states, mean_state, usable_clips
 from etude.tasks.base import check_text, encode_rows
@@ -187,7 +187,7 @@ def _vectors(
     """Run the rows in batches, and `finish` each one's states, [tokens, depths, hidden]."""
     lengths, vectors = [len(row.ids) for row in encoded], {}
     for batch in batch_by_length(lengths, network.device, progress=True):
-        inputs = ModelInput.of([encoded[index] for index in batch], network.architecture.causal)
+        inputs = collate_rows([encoded[index] for index in batch], network.architecture.causal)
         states = network.states_at(inputs.to(network.device), depths).float().cpu()
         for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):
             vectors[index] = finish(own)

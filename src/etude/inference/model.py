@@ -23,7 +23,7 @@ from etude.inference.embed import EmbedOptions, Vectors
 from etude.inference.generate import Prompts, build_fill_pipeline, generate, stream
 from etude.inference.sampling import Sampling
 from etude.inference.sentence_transformers import SentenceModules
-from etude.model.networks import InfillingLM, Network, TokenPredictor
+from etude.model.networks import Network, TokenPredictor
 from etude.tasks.base import Answer, TableSample, check_text
 from etude.tasks.batching import Pipeline, run_pipeline, sample_rows
 from etude.tasks.cloze_scoring import build_cloze_pipeline
@@ -54,12 +54,12 @@ class Model:
     @property
     def marks(self) -> InfillTokens | None:
         """Of an infilling model, which reads text from left to right as one long blank."""
-        return InfillTokens.of(self.tokenizer) if isinstance(self.network, InfillingLM) else None
+        return InfillTokens.of(self.tokenizer) if self.network.fills_blanks else None
 
     @property
     def max_tokens(self) -> int:
         """The most tokens of text that it reads at once."""
-        return self.network.architecture.context - 2 * isinstance(self.network, InfillingLM)
+        return self.network.architecture.context - 2 * self.network.fills_blanks
 
     def _predictor(self, kinds: tuple[str, ...], task: str) -> TokenPredictor:
         if self.network.kind not in kinds or not isinstance(self.network, TokenPredictor):

@@ -1,12 +1,13 @@
 """The config of the transformer, whose options cover every native family."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from etude.config.schema import ModelConfig
-from etude.data.audio.features import FeatureConfig
 from etude.errors import ConfigError
 from etude.model.task import TaskConfig
+
+LINEAR_BINS = 1025  # the frequencies in a frame of a linear spectrogram
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,15 +71,20 @@ class TransformerConfig:
     task: TaskConfig | None = None
 
     @property
-    def audio(self) -> FeatureConfig | None:
-        if self.features is None:
-            return None
-        return FeatureConfig(self.features, self.bands, self.deltas, self.normalise, self.stack)
+    def audio(self) -> Any:  # MOVING: to a bool
+        from etude.data.audio.features import input_features
+
+        return None if self.features is None else input_features(self)
 
     @property
     def frame_dim(self) -> int:
         """The size of a speech model's input vectors."""
         return self.bands * (1 + self.deltas) * self.stack
+
+    @property
+    def target_dim(self) -> int:
+        """The size of the vectors that a speech model predicts in pre-training."""
+        return LINEAR_BINS * self.stack if self.target == "linear" else self.frame_dim
 
     @property
     def context(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from etude.config.schema import Config
 from etude.data.audio.dataset import AudioDataset, detect_media
 from etude.data.audio.feature_store import CachedFeatureReader, ClipSlice, FeatureReader
-from etude.data.audio.features import FeatureConfig
+from etude.data.audio.features import FeatureConfig, input_features
 from etude.data.io.cache import Cache
 from etude.errors import ConfigError, ModelError
 from etude.hf.pretrained import Pretrained
@@ -54,7 +54,7 @@ def reads_audio(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
     audio, text = detect_media(config.data)
     if audio and config.model.pretrained:
         with suppress(ModelError):  # a resumed run no longer needs the model
-            return model_of(config.model.pretrained).saved_architecture.audio is not None
+            return bool(model_of(config.model.pretrained).saved_architecture.audio)
     return audio and not text
 
 
@@ -69,7 +69,7 @@ class AudioReader:
     def __init__(self, setup: Setup, *others: FeatureConfig) -> None:
         assert isinstance(setup.corpus, AudioDataset) and setup.architecture.audio
         self._setup, self._groups = setup, setup.corpus.groups
-        self.features = setup.architecture.audio
+        self.features = input_features(setup.architecture)
         self._kinds, self._sources = (
             dict.fromkeys([self.features, *others]),
             dict[FeatureConfig, FeatureReader](),

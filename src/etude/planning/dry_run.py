@@ -66,7 +66,7 @@ class _Alike:
                 if x.requires_grad:
                     self._ledger.repeat_backward(self._excerpt, x, outputs[0])
                 return outputs
-            if context.probed or context.like is not None:
+            if context.traced or context.sub_block is not None:
                 return forward(x, context, *others)
             self._ledger.repeat(self._excerpt)
             return x, None, None

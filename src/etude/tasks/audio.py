@@ -18,11 +18,13 @@ from etude.data.audio.clips import (
 )
 from etude.data.audio.dataset import LabelledAudioBuilder
 from etude.data.audio.feature_store import ClipSlice, FeatureReader
+from etude.data.audio.features import input_features
+from etude.data.collate import collate_clips
 from etude.data.io.cache import Cache
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.text.tokenizer import Tokenizer
-from etude.model.heads import AudioClassifier, FrameInputs, features_of, label_scores
+from etude.model.heads import AudioClassifier, label_scores
 from etude.model.networks import Network
 from etude.tasks.base import Answer, TableSample
 from etude.tasks.batching import Pipeline, batch_by_length
@@ -40,7 +42,7 @@ class ClipFinder:
         if task and task.audio_column:
             asked = asked.with_default([task.audio_column], sample[0])
         self.column = find_audio_column(sample, asked)
-        self._key, self._features, self._cache = asked.key, features_of(network), Cache()
+        self._key, self._features, self._cache = asked.key, input_features(network.architecture), Cache()
         times = task.segment_columns if task else None
         self._times = times if times is not None and all(map(sample[0].has, times)) else None
         self._any_usable = False
@@ -74,14 +76,14 @@ def chunk_states(
 
     They are made as they are taken, so memory does not grow with the audio. Take all of one clip's first.
     """
-    chunks = [ClipSlice.whole(clip, features_of(network)).chunks(context) for clip in clips]
+    chunks = [ClipSlice.whole(clip, input_features(network.architecture)).chunks(context) for clip in clips]
     states = _states(network, [chunk for own in chunks for chunk in own], depths)
     return (islice(states, len(own)) for own in chunks)
 
 
 def frame_states(network: Network, clip: Clip, chunks: Iterator[Tensor]) -> Tensor:
     """[frames, depths, hidden], at the features' rate: a stack's state stands for each of its frames."""
-    features, states = features_of(network), torch.cat(list(chunks))
+    features, states = input_features(network.architecture), torch.cat(list(chunks))
     return states[(torch.arange(clip.frames(features)) // features.stack).clamp_max(len(states) - 1)]
 
 
@@ -92,14 +94,14 @@ def mean_state(chunks: Iterator[Tensor]) -> Tensor:
 
 @torch.no_grad()
 def _states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int]) -> Iterator[Tensor]:
-    source, device = FeatureReader(features_of(network)), network.device
+    source, device = FeatureReader(input_features(network.architecture)), network.device
     at_once = max(1, _FRAMES_AT_ONCE * len(chunks) // sum(chunk.length for chunk in chunks) // len(depths))
     for first in range(0, len(chunks), at_once):
         frames, found = source.read(chunks[first : first + at_once]), dict[int, Tensor]()
         for batch in batch_by_length(list(map(len, frames)), device):
-            inputs = FrameInputs.of_clips([[frames[index]] for index in batch])
+            inputs = collate_clips([[frames[index]] for index in batch])
             states = network.states_at(inputs.to(device), depths).float().cpu()
-            found.update(zip(batch, states.split(inputs.sizes.tolist()), strict=True))
+            found.update(zip(batch, states.split(inputs.clip_lengths.tolist()), strict=True))
         report_progress("Running the model", first + len(frames), len(chunks))
         yield from (found[index] for index in range(len(frames)))
 

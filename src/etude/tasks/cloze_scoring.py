@@ -15,7 +15,7 @@ from etude.data.io.rows import Row, normalize_name
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.model.layout import Layout, Movable
-from etude.model.networks import CausalLM, InfillingLM, Network, TokenPredictor
+from etude.model.networks import Network, TokenPredictor
 from etude.model.task import CLASSIFICATION, TaskConfig
 from etude.tasks.base import NO_TEXT, Answer, TableSample, check_column_count
 from etude.tasks.batching import Pipeline, batch_by_length, row_by_row, warn_of_count
@@ -104,7 +104,7 @@ class Candidates(Movable):
         return (sums / self.lengths.clamp_min(1) ** length_penalty).masked_fill(self.lengths == 0, -torch.inf)
 
     def _prompted(self, vectors: Tensor, table: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        tokens = self.tokens if embedded.ndim == 2 else self.layout.pad(self.tokens)  # as the adapter's are
+        tokens = self.tokens if embedded.ndim == 2 else self.layout.pad(self.tokens)  # as in an HFModel
         return torch.where(tokens[..., None] < 0, F.embedding((-1 - tokens).clamp_min(0), vectors), embedded)
 
 
@@ -113,11 +113,11 @@ def _rows(blank: Blank, network: TokenPredictor, tokenizer: Tokenizer) -> list[_
     before, after = opening + blank.before, blank.after + closing
     rows: dict[int, _Row] = {}
     for index, ids in enumerate(blank.candidates):
-        if isinstance(network, InfillingLM):
+        if network.fills_blanks:
             trunk = [*before, tokenizer.required_id("mask"), *after, tokenizer.required_id("span_start")]
             rows.setdefault(0, _Row(trunk, len(before))).grow(index, ids)
-        elif network.architecture.causal:  # the adapter takes only one branch a row
-            own = 0 if isinstance(network, CausalLM) or len(ids) == 1 else 1 + index
+        elif network.architecture.causal:
+            own = 0 if network.capabilities.tree_layouts or len(ids) == 1 else 1 + index
             rows.setdefault(own, _Row(before or [tokenizer.start_id])).grow(index, ids)
         else:  # a mask for each token
             masked = _Row([*before, *[tokenizer.required_id("mask")] * len(ids), *after])
@@ -126,7 +126,7 @@ def _rows(blank: Blank, network: TokenPredictor, tokenizer: Tokenizer) -> list[_
 
 
 def _layout(rows: Sequence[_Row], network: TokenPredictor) -> Layout:
-    infills = isinstance(network, InfillingLM)
+    infills = network.fills_blanks
     layout = Layout.of([row.length for row in rows], causal=infills or network.architecture.causal)
     if not (infills or any(len(row.branches) > 1 for row in rows)):
         return layout

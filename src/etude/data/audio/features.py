@@ -9,11 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from etude.model.config import LINEAR_BINS, TransformerConfig
+
 Frames = NDArray[np.float32]  # [frames, width]
 
 SAMPLE_RATE = 16000
 PRECOMPUTED = "precomputed"
-LINEAR_BINS = 1025
 _FRAMING = {"fbank": (400, 400, 160), "mel": (2048, 800, 200), "linear": (2048, 800, 200)}  # FFT, window, hop
 _PRE_EMPHASIS = 0.97
 _POWER_FLOOR = 1e-6
@@ -84,6 +85,17 @@ class FeatureConfig:
         """Apply the mel filters. They have few bins each, and a matmul's last bits may depend on threads."""
         bins, weights, starts = _sparse_filters(_FRAMING[self.kind][0], self.bands)
         return np.log(np.add.reduceat(np.square(magnitudes)[:, bins] * weights, starts, 1) + _POWER_FLOOR)
+
+
+def input_features(model: TransformerConfig) -> FeatureConfig:
+    """Return the features that a speech model reads."""
+    assert model.features is not None
+    return FeatureConfig(model.features, model.bands, model.deltas, model.normalise, model.stack)
+
+
+def target_features(model: TransformerConfig) -> FeatureConfig:
+    """Return the features that a speech model predicts in pre-training."""
+    return input_features(model).linear if model.target == "linear" else input_features(model)
 
 
 def stack_frames(frames: Frames, stack: int) -> Frames:

@@ -24,7 +24,7 @@ from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
 from etude.data.audio.dataset import AudioDatasetBuilder, AudioRecord
 from etude.data.audio.feature_store import ClipSlice
-from etude.data.audio.features import FeatureConfig, Frames, unstack_frames
+from etude.data.audio.features import FeatureConfig, Frames, input_features, target_features, unstack_frames
 from etude.data.collate import collate_clips
 from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
@@ -33,7 +33,7 @@ from etude.evaluation.result import Findings
 from etude.hf.families.registry import has_chosen_size
 from etude.model.backbone import AudioInput
 from etude.model.config import TransformerConfig
-from etude.model.heads import AcousticModel, target_of
+from etude.model.heads import AcousticModel
 from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective
@@ -181,7 +181,6 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         cls, config: Config, architecture: TransformerConfig, data: RowDataset[AudioRecord]
     ) -> tuple[Settings, float]:
         """Size the batch and the run in frames, not in rows."""
-        assert architecture.audio is not None
         train, seq_len = config.train, config.data.seq_len or architecture.context
         lengths = [each.tokens for each in _to_utterances(data.train, config, architecture, seq_len, True)]
         frames, mean = sum(lengths), sum(lengths) / len(lengths)
@@ -201,7 +200,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.model = setup.main_network(AcousticModel)
-        self.target = target_of(self.model.architecture)
+        self.target = target_features(self.model.architecture)
         self.audio = AudioReader(setup, self.target)
         self.masker = _build_masker(self.audio.features, self.options)
 
@@ -350,8 +349,7 @@ def _to_utterances(
     training: bool,
 ) -> list[Utterance]:
     """Crop or chunk the recordings to `seq_len`. Held-out ones are chunked, so that all of each is scored."""
-    assert architecture.audio is not None
-    whole = [ClipSlice.whole(record.clip, architecture.audio) for record in records]
+    whole = [ClipSlice.whole(record.clip, input_features(architecture)) for record in records]
     if training and config.data.long_recordings == "crop":
         return [Utterance(stretch, seq_len) for stretch in whole]
     return [Utterance(chunk, None) for stretch in whole for chunk in stretch.chunks(seq_len)]
