@@ -14,8 +14,9 @@ import torch
 
 from etude.config.arguments import describe_value
 from etude.data.chat.dataset import Prompt, row_to_prompt
-from etude.data.chat.encode import ChatEncoder, are_templated, is_chat_model
+from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import Conversation, read_message, to_conversation
+from etude.data.chat.template import are_templated, is_chat_model
 from etude.data.io.columns import find_text_columns
 from etude.data.io.python_data import has_columns, holds_data, iter_items
 from etude.data.io.rows import Row

@@ -10,9 +10,7 @@ import torch
 
 from etude.data.dataset import Dataset
 from etude.data.io.writers import to_json_line
-from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Feed, Splits
-from etude.data.text.corpus import TextDataset
 from etude.distributed.parallelize import ParallelModel
 from etude.evaluation.result import Findings
 from etude.training.gradient_accumulation import HELD_OUT_STREAM, Forward, MicroBatcher, forward_micro_batch
@@ -160,36 +158,23 @@ class Evaluator:
         """
         sources, given = getattr(self._splits, split), getattr(self._config.data, split)
         data = self._objective.setup.corpus
-        if (
-            not self._progress.weighs_sources
-            or len(sources) < 2
-            or not isinstance(data, TextDataset | RowDataset)
-        ):
+        if not self._progress.weighs_sources or len(sources) < 2:
             return None
         if isinstance(given, list) and len(given) == len(sources) and all(source.weight for source in given):
             return {name: source.weight for name, source in zip(sources, given, strict=True)}
-        sizes = _source_sizes(data)
+        sizes = data.train_sizes()
         if not sources.keys() <= sizes.keys():
             return None
         if data.weights:
             return dict(zip(sizes, data.weights, strict=True))
         # Rows are held out in proportion already, and files that were named count by their own size.
-        return sizes if isinstance(data, TextDataset) and not isinstance(given, list) else None
+        return None if data.has_rows or isinstance(given, list) else sizes
 
 
 def training_sources(data: Dataset, feed: Feed[Any], position: int) -> dict[str, Source]:
     """Return how often each source has been read by a position, or nothing if the feed does not tell."""
-    sizes, epochs = _source_sizes(data), position / feed.epoch_size
+    sizes, epochs = data.train_sizes(), position / feed.epoch_size
     if len(feed.source_epochs) != len(sizes):
         return {}
     total, each = sum(sizes.values()), zip(sizes.items(), feed.source_epochs, strict=True)
     return {name: Source(share=size / total, epochs=epochs * own) for (name, size), own in each}
-
-
-def _source_sizes(data: Dataset) -> dict[str, int]:
-    """Return the size of each training source, in tokens or in rows."""
-    if isinstance(data, TextDataset):
-        return {name: len(view) for name, view in data.train.items()}
-    if isinstance(data, RowDataset):
-        return {name: len(rows) for name, rows in data.splits["train"].items()}
-    return {}

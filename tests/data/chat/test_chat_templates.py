@@ -13,8 +13,8 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from etude.data.chat.dataset import row_to_prompt
-from etude.data.chat.encode import ChatEncoder, prepare_for_chat
-from etude.data.chat.template import ChatTemplate
+from etude.data.chat.encode import ChatEncoder
+from etude.data.chat.template import ChatTemplate, prepare_for_chat
 from etude.data.io.rows import Row
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError

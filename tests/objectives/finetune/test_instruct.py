@@ -9,8 +9,9 @@ import torch
 import transformers as hf
 
 import etude
-from etude.data.chat.encode import ChatEncoder, prepare_for_chat
+from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import Conversation
+from etude.data.chat.template import prepare_for_chat
 from etude.data.text.tokenizer import Tokenizer
 
 import support

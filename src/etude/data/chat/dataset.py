@@ -1,9 +1,4 @@
-"""Rows of instructions: a prompt and its completion, or the messages of a chat.
-
-Tables in which each row is a prompt with its completion, or a conversation.
-
-A file of prompts.
-"""
+"""SFT data, where each row is a prompt with its completion or a conversation; and files of prompts."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.config.settings import Settings
-from etude.data.chat.encode import are_templated, is_chat_model, prepare_for_chat, with_stop_tokens
 from etude.data.chat.messages import (
     REASONING_FIELDS,
     Conversation,
@@ -22,7 +16,13 @@ from etude.data.chat.messages import (
     parse_json_cell,
     read_message,
 )
-from etude.data.chat.template import ChatTemplate
+from etude.data.chat.template import (
+    ChatTemplate,
+    are_templated,
+    is_chat_model,
+    prepare_for_chat,
+    with_stop_tokens,
+)
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
 from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name, normalize_name, quote_value
 from etude.data.io.tables import is_table, read_table
@@ -33,12 +33,14 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.logging import logger
 
+# The standard names of columns. Names with a space between them are columns that go together.
 _SYSTEM = ("system", "system_prompt")
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = (
     *("prompt", "instruction input", "instruction context", "instruction", "context question", "question"),
     *("input", "query"),
 )
+_OTHER_PROMPTS = ("text", "question_text")  # only in a file of prompts
 _COMPLETIONS = ("completion", "response", "output", "answer", "target")
 _TOOLS = ("tools", "functions")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
@@ -50,220 +52,56 @@ _EXTRAS = (
 _SWITCH_WORDS = ("", "on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 EXTRA_KEY = "objective.extra_column"
 
-
-@dataclass(frozen=True)
-class ChatColumns:
-    prompt: list[str]  # joined by blank lines; or the one with all of the messages
-    completion: str | None
-    of_messages: bool
-    extras: list[str]  # the others that belong to the conversation, each known by its name
-
-    @classmethod
-    def find(
-        cls, rows: Sequence[Row], prompt: ColumnChoice, completion: ColumnChoice, extras: ColumnChoice
-    ) -> "ChatColumns":
-        columns = cls.find_for_prompts(rows, prompt)
-        whole = normalize_name(columns.prompt[0]) in _MESSAGES and any(map(columns._ends_with_answer, rows))
-        answers = find_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
-        if len(answers) > 1 or not (answers or columns.of_messages):
-            raise unclear_column_error(rows[0], "the completion", f"{completion.key} to one")
-        chosen = columns.extras if extras.columns is None else find_columns(rows, extras, ())
-        if unknown := [name for name in chosen if not match_name(_EXTRAS, name)]:
-            raise ConfigError(f"{extras.key} knows {format_names(_EXTRAS, 20)}, but not {unknown[0]!r}.")
-        chosen = [name for name in chosen if name not in answers]
-        return replace(columns, completion=answers[0] if answers else None, extras=chosen)
-
-    @classmethod
-    def find_for_prompts(
-        cls, rows: Sequence[Row], prompt: ColumnChoice, also: Sequence[str] = ()
-    ) -> "ChatColumns":
-        if not (found := find_columns(rows, prompt, (*_MESSAGES, *_PROMPTS, *also))):
-            raise unclear_column_error(rows[0], "the prompt or the messages", prompt.key)
-        items = as_list(rows[0].value(found[0])) if rows[0].has(found[0]) else None
-        of_messages = normalize_name(found[0]) in _MESSAGES or bool(items and isinstance(items[0], dict))
-        system = [] if prompt.names or of_messages else find_columns(rows, prompt, _SYSTEM)
-        names = dict.fromkeys(name for row in rows for name in row.fields)
-        extras = [name for name in names if match_name(_EXTRAS, name) and name not in (*system, *found)]
-        extras = [name for name in extras if not _is_namesake(rows, name)]
-        return cls([*system, *found], None, of_messages, extras)
-
-    def conversation(self, row: Row) -> Conversation:
-        prompt, completion = self._prompt(row), self._completion(row)
-        if self.of_messages and completion:  # only the completion is asked for
-            prompt = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in prompt]
-        conversation = Conversation(prompt + completion, plain=not self.of_messages and len(completion) < 2)
-        for name in self.extras:
-            if row.has(name) and not _is_empty(row.value(name)):
-                try:
-                    conversation = _with_extra(conversation, row, name)
-                except DataError as error:
-                    raise DataError(
-                        f"{error} Remove that column, or train with an {EXTRA_KEY} that omits it."
-                    ) from None
-        return conversation
-
-    def texts(self, row: Row) -> list[str]:
-        """What the prompt and the completion say, as the file has it. Equal rows stay in one split."""
-        if not self.of_messages:
-            return [message["content"] for message in self._prompt(row) + self._completion(row)]
-        items = row.items(self.prompt[0])
-        contents = (item.get("content", item.get("value")) for item in items + self._completion(row))
-        return [
-            row.as_text(each, "content") if isinstance(each, str | None) else str(each) for each in contents
-        ]
-
-    def _prompt(self, row: Row) -> list[Message]:
-        if self.of_messages:
-            return _read_messages(row, self.prompt[0])
-        present = [name for name in self.prompt if row.has(name)] or self.prompt
-        system = [row.text(name) for name in present if match_name(_SYSTEM, name) and row.text(name)]
-        parts = [row.text(name) for name in present if not match_name(_SYSTEM, name)]
-        messages: list[Message] = [{"role": "system", "content": text} for text in system]
-        return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
-
-    def _completion(self, row: Row) -> list[Message]:
-        if self.completion is None:
-            return []
-        value = row.value(self.completion)
-        items = as_list(value) if self.of_messages else None
-        if items and all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items):
-            return _read_messages(row, self.completion)
-        text = str(value) if isinstance(value, int | float) else row.text(self.completion)
-        return [{"role": "assistant", "content": text}]
-
-    def _ends_with_answer(self, row: Row) -> bool:
-        return self._prompt(row)[-1]["role"] == "assistant"
-
-
-def _read_messages(row: Row, column: str) -> list[Message]:
-    if not (items := row.items(column)):
-        raise row.error(f"{column!r} has no messages")
-    return [read_message(item, row) for item in items]
-
-
-def _is_namesake(rows: Sequence[Row], column: str) -> bool:
-    """Whether a column has only the name of a part: a `reasoning` that says how much, or a row's class."""
-    values = (row.fields.get(column) for row in rows)
-    if normalize_name(column) == _DESIRABLE:
-        return not all(str(value).lower() in ("true", "false") for value in values)
-    return bool(match_name(REASONING_FIELDS, column)) and not any(
-        isinstance(value, str) and value.strip().lower() not in _SWITCH_WORDS for value in values
-    )
-
-
-def _is_empty(value: Any) -> bool:
-    return is_blank(value) or value in ([], {}, "[]", "{}")
-
-
-def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversation:
-    kind, messages = match_name(_EXTRAS, column), conversation.messages
-    if kind in _MEDIA:
-        raise row.error(f"{column!r} is not text, and the model reads only text")
-    if kind == _DESIRABLE:
-        if messages[-1]["role"] == "assistant" and str(row.value(column)).lower() == "false":
-            raise row.error(f"{column!r} is false, which marks an answer to avoid. Leave such rows out")
-        return conversation
-    if kind in (*_SYSTEM, "system_message"):
-        system = {"role": "system", "content": row.text(column)}
-        return conversation if messages[0] == system else replace(conversation, messages=[system, *messages])
-    conversation = replace(conversation, plain=False)
-    if kind == "history":
-        start = next(
-            (index for index, each in enumerate(messages) if each["role"] != "system"), len(messages)
-        )
-        return replace(conversation, messages=[*messages[:start], *_history(row, column), *messages[start:]])
-    if kind in REASONING_FIELDS:
-        if messages[-1]["role"] != "assistant":  # a prompt alone, which stops before the reasoning
-            return conversation
-        answer, reasoning = messages[-1], row.text(column)
-        if has_reasoning(answer):
-            if reasoning.strip() in answer.get("reasoning_content", answer["content"]):
-                return conversation
-            raise row.error(f"the answer has reasoning of its own, and {column!r} has another")
-        return conversation.until(-1).then({**answer, "reasoning_content": reasoning})
-    if kind in _TOOLS:
-        return replace(conversation, tools=conversation.tools + _tools(row, column))
-    value = parse_json_cell(row.value(column), repr(column), row)
-    options = {"documents": _documents(value, row)} if kind == "documents" else value
-    if not isinstance(options, Mapping):
-        raise row.error(f"{column!r} should be a JSON object, not {quote_value(value)}")
-    return replace(conversation, options={**conversation.options, **options})
-
-
-def _history(row: Row, column: str) -> list[Message]:
-    """Alpaca's pairs of a question and its answer, or messages."""
-    messages: list[Message] = []
-    for item in row.items(column):
-        if isinstance(item, list | tuple) and len(item) == 2:
-            texts = (row.as_text(text, column) for text in item)
-            messages += [
-                {"role": r, "content": text} for r, text in zip(("user", "assistant"), texts, strict=True)
-            ]
-        else:
-            messages.append(read_message(item, row))
-    return messages
-
-
-def _tools(row: Row, column: str) -> list[Any]:
-    value = row.value(column)
-    value = parse_json_cell(as_list(value) or value, repr(column), row)
-    tools = [parse_json_cell(tool, "a tool", row) for tool in (value if isinstance(value, list) else [value])]
-    for tool in tools:
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-            raise row.error(f"a tool is a JSON schema with a name, unlike {quote_value(tool)}")
-    return tools
-
-
-def _documents(value: Any, row: Row) -> list[Any]:
-    documents = [{"text": each} if isinstance(each, str) else each for each in as_list(value) or [value]]
-    if not all(isinstance(each, Mapping) and isinstance(each.get("text"), str) for each in documents):
-        raise row.error(f"each of the documents has a text, unlike {quote_value(value)}")
-    return documents
+Prompt = str | Conversation
 
 
 class ChatRecord(NamedTuple):
+    """One row of SFT data."""
+
     conversation: Conversation
-    place: str
+    place: str  # in its file, for messages
     texts: list[str]  # by which rows are grouped for splitting
 
 
 class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
-    _dialogues: list[ChatRecord]  # of every split, once the rows are read
+    """Builds a dataset of conversations."""
+
+    _records: list[ChatRecord]  # of every split, once the rows are read
 
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
-        """It also records whether the run uses the template, which for plain rows depends on the model."""
-        chat, spelled = self.inferred_settings().get("objective.chat"), SpecialTokenMatcher(tokenizer)
-        plain = [dialogue for dialogue in self._dialogues if dialogue.conversation.plain]
+        """Set the stop tokens, and record whether the chat template is used: plain rows may go without."""
+        chat, matcher = self.inferred_settings().get("objective.chat"), SpecialTokenMatcher(tokenizer)
+        plain = [record for record in self._records if record.conversation.plain]
         # A template wrote the rows already if most look so. A few only quote its markers.
-        prompts = (dialogue.conversation.until(-1).text for dialogue in plain)
-        opened = list(compress(plain, are_templated(tokenizer, prompts)))
-        ends = Counter(spelled.ending(dialogue.conversation.messages[-1]["content"]) for dialogue in plain)
+        prompts = (record.conversation.until(-1).text for record in plain)
+        templated = list(compress(plain, are_templated(tokenizer, prompts)))
+        ends = Counter(matcher.ending(record.conversation.messages[-1]["content"]) for record in plain)
         end = max(ends, key=ends.__getitem__, default=None)
-        written = len(opened) > len(self._dialogues) / 2
-        if chat and written:
+        mostly_templated = len(templated) > len(self._records) / 2
+        if chat and mostly_templated:
             raise DataError(
-                f"{opened[0].place}: the prompt has a chat template's markers, so a template has written it "
-                "already. Set objective.chat=false."
+                f"{templated[0].place}: the prompt has a chat template's markers, so a template has "
+                "written it already. Set objective.chat=false."
             )
-        if chat is None and not written and is_chat_model(tokenizer):
+        if chat is None and not mostly_templated and is_chat_model(tokenizer):
             logger.info(
                 "The model is tuned on chat, so each prompt is a user's message; "
                 "objective.chat=false joins prompt and completion as they are"
             )
             chat = True
         if chat:
-            return self._allowing_reasoning(prepare_for_chat(tokenizer))
+            return self._allow_reasoning(prepare_for_chat(tokenizer))
         if end or tokenizer.settings.get("chat_template"):  # the completions' own end must stop generation
             return with_stop_tokens(tokenizer, end, chat=False)
         return tokenizer
 
-    def _allowing_reasoning(self, tokenizer: Tokenizer) -> Tokenizer:
-        """A prompt that closes the reasoning would never let the model write what these rows teach."""
-        conversations = (dialogue.conversation for dialogue in self._dialogues)
+    def _allow_reasoning(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Turn reasoning on if the rows teach it, or a prompt that closes it would never let it begin."""
+        conversations = (record.conversation for record in self._records)
         if not any(has_reasoning(each.messages[index]) for each in conversations for index in each.answers):
             return tokenizer
-        if (source := ChatTemplate(tokenizer).reasoning_by_default()) is None:
+        source = ChatTemplate(tokenizer).reasoning_by_default()
+        if source is None:
             return tokenizer
         logger.info("The answers have reasoning, so the model's chat template turns it on by default")
         return tokenizer.with_settings(chat_template=source)
@@ -272,11 +110,11 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
         # A run whose stored options lack the key read no such column.
         extras = ColumnChoice(self._options.get("extra_column", []), EXTRA_KEY)
         columns = ChatColumns.find(rows, self._text, self._label, extras)
-        dialogues = [ChatRecord(columns.conversation(row), row.place, columns.texts(row)) for row in rows]
-        structured = next((each for each in dialogues if not each.conversation.plain), None)
+        records = [ChatRecord(columns.conversation(row), row.place, columns.texts(row)) for row in rows]
+        structured = next((each for each in records if not each.conversation.plain), None)
         chat = self._options["chat"]
         if structured and chat is False:
-            if columns.of_messages:
+            if columns.has_messages:
                 raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
             raise ConfigError(
                 f"objective.chat=false, but {structured.place} has "
@@ -293,8 +131,8 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
             EXTRA_KEY: columns.extras,
             "objective.chat": chat,
         }
-        usable = [each if _has_answer(each.conversation) else None for each in dialogues]
-        self._dialogues = [each for each in usable if each]
+        usable = [each if _has_answer(each.conversation) else None for each in records]
+        self._records = [each for each in usable if each]
         return usable, found
 
     def _texts(self, record: ChatRecord) -> Sequence[str]:
@@ -302,22 +140,198 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
 
 
 def _has_answer(conversation: Conversation) -> bool:
-    """A field beside the role and the content is a tool call, reasoning, or one of the template's own."""
+    """Return whether any answer has text, or a third field: a tool call, reasoning, or a template's own."""
     answers = (conversation.messages[index] for index in conversation.answers)
     return any(answer["content"].strip() or len(answer) > 2 for answer in answers)
 
 
-Prompt = str | Conversation
-_OTHER_NAMES = ("text", "question_text")
+@dataclass(frozen=True)
+class ChatColumns:
+    """Which columns of a table make up a conversation."""
+
+    prompt: list[str]  # columns to join with blank lines, or the one column of messages
+    completion: str | None
+    has_messages: bool
+    extras: list[str]  # other columns of the conversation, such as `tools`, each known by its name
+
+    @classmethod
+    def find(
+        cls, rows: Sequence[Row], prompt: ColumnChoice, completion: ColumnChoice, extras: ColumnChoice
+    ) -> "ChatColumns":
+        """Find the columns of training data: those that the user chose, or else those with standard names."""
+        columns = cls.find_for_prompts(rows, prompt)
+        whole = normalize_name(columns.prompt[0]) in _MESSAGES and any(map(columns._ends_with_answer, rows))
+        answers = find_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
+        if len(answers) > 1 or not (answers or columns.has_messages):
+            raise unclear_column_error(rows[0], "the completion", f"{completion.key} to one")
+        chosen = columns.extras if extras.columns is None else find_columns(rows, extras, ())
+        unknown = [name for name in chosen if not match_name(_EXTRAS, name)]
+        if unknown:
+            raise ConfigError(f"{extras.key} knows {format_names(_EXTRAS, 20)}, but not {unknown[0]!r}.")
+        chosen = [name for name in chosen if name not in answers]
+        return replace(columns, completion=answers[0] if answers else None, extras=chosen)
+
+    @classmethod
+    def find_for_prompts(
+        cls, rows: Sequence[Row], prompt: ColumnChoice, also: Sequence[str] = ()
+    ) -> "ChatColumns":
+        """Find every column but the completion. `also` gives further names that a prompt's may have."""
+        found = find_columns(rows, prompt, (*_MESSAGES, *_PROMPTS, *also))
+        if not found:
+            raise unclear_column_error(rows[0], "the prompt or the messages", prompt.key)
+        items = as_list(rows[0].value(found[0])) if rows[0].has(found[0]) else None
+        has_messages = normalize_name(found[0]) in _MESSAGES or bool(items and isinstance(items[0], dict))
+        system = [] if prompt.names or has_messages else find_columns(rows, prompt, _SYSTEM)
+        names = dict.fromkeys(name for row in rows for name in row.fields)
+        extras = [name for name in names if match_name(_EXTRAS, name) and name not in (*system, *found)]
+        extras = [name for name in extras if not _only_shares_name(rows, name)]
+        return cls([*system, *found], None, has_messages, extras)
+
+    def conversation(self, row: Row) -> Conversation:
+        """Read a row as a conversation."""
+        prompt, completion = self._prompt(row), self._completion(row)
+        if self.has_messages and completion:  # only the completion is learned
+            prompt = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in prompt]
+        conversation = Conversation(prompt + completion, plain=not self.has_messages and len(completion) < 2)
+        for name in self.extras:
+            if row.has(name) and not _is_empty(row.value(name)):
+                try:
+                    conversation = _with_extra(conversation, row, name)
+                except DataError as error:
+                    raise DataError(
+                        f"{error} Remove that column, or train with an {EXTRA_KEY} that omits it."
+                    ) from None
+        return conversation
+
+    def texts(self, row: Row) -> list[str]:
+        """Return what the prompt and completion say, as the file has it. Equal rows stay in one split."""
+        if not self.has_messages:
+            return [message["content"] for message in self._prompt(row) + self._completion(row)]
+        items = row.items(self.prompt[0])
+        contents = (item.get("content", item.get("value")) for item in items + self._completion(row))
+        return [
+            row.as_text(each, "content") if isinstance(each, str | None) else str(each) for each in contents
+        ]
+
+    def _prompt(self, row: Row) -> list[Message]:
+        if self.has_messages:
+            return _read_messages(row, self.prompt[0])
+        present = [name for name in self.prompt if row.has(name)] or self.prompt
+        system = [row.text(name) for name in present if match_name(_SYSTEM, name) and row.text(name)]
+        parts = [row.text(name) for name in present if not match_name(_SYSTEM, name)]
+        messages: list[Message] = [{"role": "system", "content": text} for text in system]
+        return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+    def _completion(self, row: Row) -> list[Message]:
+        if self.completion is None:
+            return []
+        value = row.value(self.completion)
+        items = as_list(value) if self.has_messages else None
+        if items and all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items):
+            return _read_messages(row, self.completion)
+        text = str(value) if isinstance(value, int | float) else row.text(self.completion)
+        return [{"role": "assistant", "content": text}]
+
+    def _ends_with_answer(self, row: Row) -> bool:
+        return self._prompt(row)[-1]["role"] == "assistant"
+
+
+def _read_messages(row: Row, column: str) -> list[Message]:
+    items = row.items(column)
+    if not items:
+        raise row.error(f"{column!r} has no messages")
+    return [read_message(item, row) for item in items]
+
+
+def _only_shares_name(rows: Sequence[Row], column: str) -> bool:
+    """Return whether a column only has an extra's name: a `reasoning` that says how much, or a `label`."""
+    values = (row.fields.get(column) for row in rows)
+    if normalize_name(column) == _DESIRABLE:
+        return not all(str(value).lower() in ("true", "false") for value in values)
+    return bool(match_name(REASONING_FIELDS, column)) and not any(
+        isinstance(value, str) and value.strip().lower() not in _SWITCH_WORDS for value in values
+    )
+
+
+def _is_empty(value: Any) -> bool:
+    return is_blank(value) or value in ([], {}, "[]", "{}")
+
+
+def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversation:
+    """Add what an extra column holds to the conversation, or raise if it cannot be trained on."""
+    kind, messages = match_name(_EXTRAS, column), conversation.messages
+    if kind in _MEDIA:
+        raise row.error(f"{column!r} is not text, and the model reads only text")
+    if kind == _DESIRABLE:
+        if messages[-1]["role"] == "assistant" and str(row.value(column)).lower() == "false":
+            raise row.error(f"{column!r} is false, which marks an answer to avoid. Leave such rows out")
+        return conversation
+    if kind in (*_SYSTEM, "system_message"):
+        system = {"role": "system", "content": row.text(column)}
+        return conversation if messages[0] == system else replace(conversation, messages=[system, *messages])
+    conversation = replace(conversation, plain=False)
+    if kind == "history":
+        start = next((at for at, each in enumerate(messages) if each["role"] != "system"), len(messages))
+        return replace(
+            conversation, messages=[*messages[:start], *_read_history(row, column), *messages[start:]]
+        )
+    if kind in REASONING_FIELDS:
+        if messages[-1]["role"] != "assistant":  # a prompt alone, which stops before the reasoning
+            return conversation
+        answer, reasoning = messages[-1], row.text(column)
+        if has_reasoning(answer):
+            if reasoning.strip() in answer.get("reasoning_content", answer["content"]):
+                return conversation
+            raise row.error(f"the answer has reasoning of its own, and {column!r} has another")
+        return conversation.until(-1).then({**answer, "reasoning_content": reasoning})
+    if kind in _TOOLS:
+        return replace(conversation, tools=conversation.tools + _read_tools(row, column))
+    value = parse_json_cell(row.value(column), repr(column), row)
+    options = {"documents": _read_documents(value, row)} if kind == "documents" else value
+    if not isinstance(options, Mapping):
+        raise row.error(f"{column!r} should be a JSON object, not {quote_value(value)}")
+    return replace(conversation, options={**conversation.options, **options})
+
+
+def _read_history(row: Row, column: str) -> list[Message]:
+    """Read earlier turns, given as messages or as Alpaca's pairs of a question and its answer."""
+    messages: list[Message] = []
+    for item in row.items(column):
+        if isinstance(item, list | tuple) and len(item) == 2:
+            question, answer = (row.as_text(text, column) for text in item)
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        else:
+            messages.append(read_message(item, row))
+    return messages
+
+
+def _read_tools(row: Row, column: str) -> list[Any]:
+    value = row.value(column)
+    value = parse_json_cell(as_list(value) or value, repr(column), row)
+    tools = [parse_json_cell(tool, "a tool", row) for tool in (value if isinstance(value, list) else [value])]
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+            raise row.error(f"a tool is a JSON schema with a name, unlike {quote_value(tool)}")
+    return tools
+
+
+def _read_documents(value: Any, row: Row) -> list[Any]:
+    documents = [{"text": each} if isinstance(each, str) else each for each in as_list(value) or [value]]
+    if not all(isinstance(each, Mapping) and isinstance(each.get("text"), str) for each in documents):
+        raise row.error(f"each of the documents has a text, unlike {quote_value(value)}")
+    return documents
 
 
 class NamedPrompt(NamedTuple):
+    """A prompt to generate from, with the id under which its output is written."""
+
     id: Any  # the row's own, or its number
     prompt: Prompt
 
 
 def read_prompts(path: Path, encoding: str | None = None) -> list[NamedPrompt]:
-    """A line each, blank ones aside; or a table."""
+    """Read the prompts in a file: one for each row of a table, or for each line that is not blank."""
     prompts = []
     if is_table(path):
         for number, row in enumerate(read_table(path, encoding), start=1):
@@ -333,9 +347,9 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[NamedPrompt]:
 
 
 def row_to_prompt(row: Row) -> Conversation:
-    """A row as training reads it, cut before its last answer."""
+    """Read a row as training does, and cut it before its last answer."""
     columns = ChatColumns.find_for_prompts(
-        [row], ColumnChoice(None, "a column's name to `prompt`"), _OTHER_NAMES
+        [row], ColumnChoice(None, "a column's name to `prompt`"), _OTHER_PROMPTS
     )
     conversation = columns.conversation(row)
     answered = len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant"
@@ -343,7 +357,7 @@ def row_to_prompt(row: Row) -> Conversation:
 
 
 def prompt_to_json(prompt: Prompt) -> Any:
-    """As JSON shows it beside its continuation: a text, or messages."""
+    """Return a prompt as JSON output shows it: a text, or a list of messages."""
     if isinstance(prompt, str):
         return prompt
     return prompt.text if prompt.plain else prompt.messages

@@ -1,4 +1,4 @@
-"""Conversations, and their messages as OpenAI, ShareGPT and `transformers` write them."""
+"""Conversations, and the parsing of their messages in the formats of OpenAI, ShareGPT and `transformers`."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from etude.data.io.rows import Row, quote_value
 Message = Mapping[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_ROLES = {
+_ROLES = {  # other names for the standard roles
     "human": "user",
     **dict.fromkeys(("gpt", "model", "bot", "chatgpt"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
@@ -28,6 +28,8 @@ _THOUGHT = re.compile(r"\s*(?P<opening><think>)?(?P<reasoning>.*?)</think>\s*", 
 
 @dataclass(frozen=True)
 class Conversation:
+    """Messages, with everything else that a chat template takes."""
+
     messages: list[Message]
     tools: list[Any] = field(default_factory=list)  # JSON schemas
     options: dict[str, Any] = field(default_factory=dict)  # other variables of the template
@@ -35,7 +37,7 @@ class Conversation:
 
     @property
     def answers(self) -> list[int]:
-        """The places of the messages to learn. One that opens the conversation follows no prompt."""
+        """The indices of the messages to learn. One that opens the conversation has no prompt, so is not."""
         return [
             index
             for index, message in enumerate(self.messages)
@@ -44,17 +46,19 @@ class Conversation:
 
     @property
     def text(self) -> str:
-        """The messages as a plain prompt."""
+        """The messages joined as a plain prompt."""
         return "\n\n".join(message["content"] for message in self.messages)
 
     def until(self, index: int) -> "Conversation":
+        """Return the conversation before the message at `index`."""
         return replace(self, messages=self.messages[:index])
 
     def then(self, message: Message) -> "Conversation":
+        """Return the conversation with this message appended."""
         return replace(self, messages=[*self.messages, message])
 
     def map_strings(self, change: Callable[[str], str]) -> "Conversation":
-        """With every string in it changed, however deep."""
+        """Return the conversation with `change` applied to every string in it, however deep."""
 
         def changed(value: Any) -> Any:
             if isinstance(value, Mapping):
@@ -67,21 +71,23 @@ class Conversation:
 
 
 def to_conversation(text: str) -> Conversation:
-    """A conversation of one message from the user."""
+    """Return a conversation in which the user says `text`."""
     return Conversation([{"role": "user", "content": text}], plain=True)
 
 
 def match_reasoning(content: str) -> re.Match[str] | None:
-    """The `reasoning` that a content begins with, up to `</think>`. Its `opening` tag may be missing."""
+    """Match the `reasoning` at the start of a content, up to `</think>`. The `opening` tag may be missing."""
     return _THOUGHT.match(content) if "</think>" in content else None
 
 
 def has_reasoning(message: Message) -> bool:
+    """Return whether a message has reasoning, in its own field or at the start of its content."""
     inline = match_reasoning(message["content"])
     return bool(message.get("reasoning_content") or (inline and inline["reasoning"].strip()))
 
 
 def read_message(item: Any, row: Row) -> Message:
+    """Convert a message in any of the known formats to a `Message`. Errors name the `row` that it is in."""
     fields = item if isinstance(item, Mapping) else {}
     given = {name: value for name, value in fields.items() if value is not None}
     role = given.pop("role", given.pop("from", None))
@@ -96,13 +102,15 @@ def read_message(item: Any, row: Row) -> Message:
         role = "assistant"
     role = _ROLES.get(role, role)
     text, reasoning = _text_and_reasoning(content, role, row)
-    reasoning = (
-        reasoning or [row.as_text(given[name], name) for name in REASONING_FIELDS if given.get(name)][:1]
-    )
+    if not reasoning:
+        reasoning = [row.as_text(given[name], name) for name in REASONING_FIELDS if given.get(name)][:1]
     message = {name: value for name, value in given.items() if name not in _SCORING_FIELDS + REASONING_FIELDS}
     message |= {"role": role, "content": text}
-    if calls := parse_json_cell(calls, "a tool call", row):
-        message["tool_calls"] = [_call(call, row) for call in (calls if isinstance(calls, list) else [calls])]
+    calls = parse_json_cell(calls, "a tool call", row)
+    if calls:
+        message["tool_calls"] = [
+            _read_call(call, row) for call in (calls if isinstance(calls, list) else [calls])
+        ]
     if "".join(reasoning).strip():
         message["reasoning_content"] = "\n\n".join(reasoning)
     if role == "assistant" and not _is_scored(given, row):
@@ -111,7 +119,7 @@ def read_message(item: Any, row: Row) -> Message:
 
 
 def parse_json_cell(value: Any, what: str, row: Row) -> Any:
-    """A value that a file may hold as it is, or as a string of JSON. None for a blank one."""
+    """Return a value that a file may hold as it is or as a string of JSON. A blank string gives None."""
     if not isinstance(value, str):
         # Parquet gives each mapping of a column the keys of all the others, as nulls.
         return _without_nulls(value) if ".parquet" in row.path.suffixes else value
@@ -131,7 +139,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _text_and_reasoning(content: Any, role: str, row: Row) -> tuple[str, list[str]]:
-    """From a string, a list of parts, or the value that a tool returned."""
+    """Return the text and reasoning of a content: a string, a list of parts, or a tool's return value."""
     is_parts = isinstance(content, list) and all(
         isinstance(part, Mapping) and "type" in part for part in content
     )
@@ -155,7 +163,7 @@ def _has_text(parts: list[Any]) -> bool:
     return any(part["type"] in _TEXT_PARTS for part in parts)
 
 
-def _call(call: Any, row: Row) -> dict[str, Any]:
+def _read_call(call: Any, row: Row) -> dict[str, Any]:
     call = parse_json_cell(call, "a tool call", row)
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
@@ -164,8 +172,8 @@ def _call(call: Any, row: Row) -> dict[str, Any]:
     arguments = parse_json_cell(given, "a tool call's arguments", row) or {}
     if not isinstance(arguments, Mapping):
         raise row.error(f"a tool call's arguments should be a JSON object, not {quote_value(arguments)}")
-    own_id = {"id": call["id"]} if call.get("id") else {}
-    return own_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    call_id = {"id": call["id"]} if call.get("id") else {}
+    return call_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _is_scored(fields: Mapping[str, Any], row: Row) -> bool:

@@ -19,7 +19,6 @@ from etude.config.recipes import Recipe
 from etude.config.settings import FREE_KEYS, to_settings
 from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
-from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Mixture, Shuffled, Splits
 from etude.data.text.packing import LazySequence
 from etude.errors import ConfigError, DataError
@@ -196,7 +195,7 @@ class StoredTeacher:
             if key.startswith(("data.", "objective.")) and key not in ignored
         }
         # Validation rows are reordered when only some of them are scored.
-        reordered = bool(config.eval.max_batches) and isinstance(corpus, RowDataset)
+        reordered = bool(config.eval.max_batches) and corpus.has_rows
         return [
             teacher_digest,
             corpus.tokenizer.digest,

@@ -19,9 +19,9 @@ from torch import Tensor
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
 from etude.data.chat.dataset import ChatDatasetBuilder, ChatRecord
-from etude.data.chat.encode import TUNED_ON_CHAT, ChatEncoder, EncodedChat, TokenSequence
+from etude.data.chat.encode import ChatEncoder, EncodedChat, TokenSequence
 from etude.data.chat.messages import Conversation
-from etude.data.chat.template import ChatTemplate
+from etude.data.chat.template import TUNED_ON_CHAT, ChatTemplate
 from etude.data.collate import ScoredInputs
 from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
