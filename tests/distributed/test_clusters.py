@@ -39,7 +39,7 @@ def test_a_dead_worker_is_named(tiny):
     psutil.Process(process.pid).children()[0].kill()
     ended = finish(process)
     assert (ended.returncode, "Traceback" in ended.stderr) == (1, False)
-    assert "Error: Process 1 was killed by signal 9" in ended.stderr
+    assert "Error: Rank 1 was killed by signal 9" in ended.stderr
 
 
 @pytest.mark.parametrize(
@@ -53,9 +53,9 @@ def test_a_dead_worker_is_named(tiny):
 def test_a_stuck_process_is_named(tiny, where, rank, layout):
     ended = support.run("train", "gpt", *words(tiny | TWO | IMPATIENT | stalling(where, rank) | layout))
     assert (ended.returncode, ended.stderr.count("Error:"), "Traceback" in ended.stderr) == (1, 1, False)
-    assert f"Error: Process {rank} (in stall, toy_objectives.py line" in ended.stderr
+    assert f"Error: Rank {rank} (in stall, toy_objectives.py line" in ended.stderr
     assert ") has been stuck for 6 seconds" in ended.stderr
-    assert f"Process {1 - rank}" not in ended.stderr
+    assert f"Rank {1 - rank}" not in ended.stderr
 
 
 @pytest.mark.slow
@@ -73,14 +73,14 @@ def test_a_frozen_process_is_named(tiny, rank):
     finally:
         process.kill()
         finish(process)
-    assert f"Error: Process {rank} has not answered for 6 seconds" in Path("log").read_text()
+    assert f"Error: Rank {rank} has not answered for 6 seconds" in Path("log").read_text()
 
 
 @pytest.mark.slow
 def test_a_failure_in_one_process_is_told_by_the_others(tiny):
     ended = support.run("train", "gpt", *words(tiny | TWO | stalling("raise", 1)))
     assert ended.returncode == 1
-    assert "Error: Process 1 failed: as it was asked to." in ended.stderr
+    assert "Error: Rank 1 failed: as it was asked to." in ended.stderr
 
 
 @pytest.mark.slow
@@ -111,14 +111,14 @@ def test_two_nodes_finish_after_a_worker_is_killed(tiny, victim, per_node):
             node.kill()
     log = Path("log").read_text()
     assert [node.returncode for node in ended] == [0, 0], log
-    assert f"Error: Process {victim} on {socket.gethostname()} died" in log
+    assert f"Error: Rank {victim} on {socket.gethostname()} died" in log
     assert "Continuing from run/checkpoints/step-" in log
     assert_same_bytes("run", train(settings | {"parallel.processes": 2 * per_node}))
 
 
 def test_overwrite_is_for_the_user_and_not_for_a_restart(tiny, monkeypatch):
     def stop_at(step, process, **environment):
-        for module in ("parallel.environment", "workflows.train"):
+        for module in ("distributed.environment", "workflows.train"):
             monkeypatch.setattr(f"etude.{module}.THIS_PROCESS", process)
         for name, value in environment.items():
             monkeypatch.setenv(name, value)

@@ -179,17 +179,10 @@ def test_an_impossible_layout_is_refused_with_the_nearest(tiny, layout, message,
     assert not Path("runs").exists()
 
 
-def test_the_adapter_is_not_split_by_tensor(trained, stories):
-    settings = {"model.pretrained": trained(), "model.family": "adapter", "data.train": stories}
-    with pytest.raises(etude.ConfigError, match=r"through the adapter.*parallel.tensor=1"):
+def test_the_transformers_backend_is_not_split_by_tensor(trained, stories):
+    settings = {"model.pretrained": trained(), "model.family": "transformers", "data.train": stories}
+    with pytest.raises(etude.ConfigError, match=r"transformers backend.*parallel.tensor=1"):
         train(settings | {"parallel.tensor": 2}, "finetune")
-
-
-@pytest.mark.slow
-def test_one_key_starts_the_processes_it_needs(tiny):
-    ended = support.run("train", "gpt", *words(tiny), "parallel.tensor=2")
-    assert (ended.returncode, "on 2 x cpu in float32 (tensors split 2 ways)" in ended.stderr) == (0, True)
-    assert "Warn" not in ended.stderr
 
 
 def test_one_process_may_offload(tiny):
@@ -217,3 +210,13 @@ def test_precision_compilation_and_phases_combine_with_layouts(tiny, layout):
     for out, (recipe, own, tolerance) in variants.items():
         alone = train(settings | own | {"train.compile": False}, recipe)
         assert series(out, "train/loss") == pytest.approx(series(alone, "train/loss"), rel=tolerance), out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "layout"), [("parallel.tensor", "tensor parallel"), ("parallel.processes", "DDP")]
+)
+def test_one_key_starts_the_processes_it_needs(tiny, key, layout):
+    ended = support.run("train", "gpt", *words(tiny), f"{key}=2")
+    assert (ended.returncode, f"on 2 x cpu in float32 ({layout} 2 ways)" in ended.stderr) == (0, True)
+    assert "Warn" not in ended.stderr

@@ -1,7 +1,4 @@
-"""Choosing the device and the precision, and measuring memory.
-
-How the processes of a machine share its cores.
-"""
+"""A rank's hardware: choosing its device and precision, measuring its memory, and sharing out the cores."""
 
 import os
 import re
@@ -25,6 +22,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def find_device(name: str = "auto", local_rank: int = 0, local_size: int = 1) -> torch.device:
+    """Return the device that `train.device` gives one of a machine's `local_size` ranks."""
     if local_size > 1:
         check_distributed()
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -39,6 +37,7 @@ def find_device(name: str = "auto", local_rank: int = 0, local_size: int = 1) ->
 
 
 def check_distributed() -> None:
+    """Raise if this build of PyTorch cannot run several ranks."""
     if not (dist.is_available() and dist.is_gloo_available()):
         raise ConfigError(
             "This build of PyTorch lacks torch.distributed with gloo, so it runs in one process only. "
@@ -47,6 +46,7 @@ def check_distributed() -> None:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the dtype that `train.precision` stands for on a device."""
     if precision != "auto":
         return DTYPES[precision]
     if device.type != "cuda":
@@ -56,7 +56,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def configure_torch(device: torch.device, config: TrainConfig, sharing: int, frugal: bool) -> Iterator[None]:
-    """Set PyTorch up for a run whose threads `sharing` processes divide, and put it back afterwards.
+    """Set PyTorch up for a run whose threads `sharing` ranks divide, and put it back afterwards.
 
     If `frugal`, host memory counts for more than speed.
     """
@@ -80,11 +80,12 @@ def configure_torch(device: torch.device, config: TrainConfig, sharing: int, fru
 
 
 def is_asynchronous(device: torch.device) -> bool:
-    """Whether the host only queues its work, and is free meanwhile."""
+    """Return whether the host only queues the device's work, and is free meanwhile."""
     return device.type != "cpu"
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed the global generators of the CPU and of this device."""
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
     if device.type != "cpu":
         getattr(torch, device.type).manual_seed(seed)
@@ -106,7 +107,7 @@ def free_memory(device: torch.device, sharing: int) -> float:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes of device memory, or on a CPU of the process's resident size. 0 if it cannot be known."""
+    """Return the peak bytes of device memory, or on a CPU of resident memory, or 0 if that is unknown."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":
@@ -122,36 +123,38 @@ def peak_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def pin_cores(world: DistributedContext, threads: int | None) -> Iterator[None]:
-    """Only processes that may all use the same cores divide them, so a scheduler's binding stands.
+def pin_cores(context: DistributedContext, threads: int | None) -> Iterator[None]:
+    """Give each of a machine's ranks its own cores within the block.
 
-    They do not if that would leave a process fewer cores than the `threads` that the user asked for.
+    Only ranks that may all use the same cores divide them, so a scheduler's binding stands. They do not if
+    that would leave a rank fewer cores than the `threads` that the user asked for.
     """
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     place = [socket.gethostname(), sorted(allowed)]
-    sharing = [rank for rank, other in enumerate(world.all_gather(place)) if other == place]
+    sharing = [rank for rank, other in enumerate(context.all_gather(place)) if other == place]
     each = len(allowed) // len(sharing)
     if len(sharing) == 1 or each < (threads or 1):
         yield
         return
-    first = sharing.index(world.rank) * each
-    _confine(set(sorted(allowed, key=_position)[first : first + each]))
+    first = sharing.index(context.rank) * each
+    _set_affinity(set(sorted(allowed, key=_core_order)[first : first + each]))
     try:
         yield
     finally:
-        _confine(allowed)
+        _set_affinity(allowed)
 
 
 @contextmanager
 def batch_scheduling() -> Iterator[None]:
-    """Threads started in here do not seize the core of the one that wakes them.
+    """Keep threads that start within the block from seizing the core of the thread that wakes them.
 
     Gloo's would, and then spin on a lock which that one holds, until the kernel takes the core back.
     """
     changed = False
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):
-            if changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
+            changed = os.sched_getscheduler(0) == os.SCHED_OTHER
+            if changed:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         yield
@@ -161,15 +164,15 @@ def batch_scheduling() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _position(core: int) -> list[int]:
-    """So that a process gets both threads of a physical core, and cores of one socket."""
+def _core_order(core: int) -> list[int]:
+    """Sort cores so that a rank gets both threads of a physical core, and cores of one socket."""
     topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     with suppress(OSError, ValueError):
         return [*(int((topology / name).read_bytes()) for name in ("physical_package_id", "core_id")), core]
     return [core]
 
 
-def _confine(cores: set[int]) -> None:
+def _set_affinity(cores: set[int]) -> None:
     if sys.platform == "linux":
         for thread in Path("/proc/self/task").glob("*"):
             with suppress(OSError):  # it has just ended

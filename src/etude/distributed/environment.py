@@ -1,4 +1,4 @@
-"""This process, and what its launcher tells it about its place. This imports nothing heavy."""
+"""This process, and what torchrun or SLURM tells it about itself. This imports nothing heavy."""
 
 import atexit
 import gc
@@ -16,11 +16,12 @@ _PARENT_POLL_SECONDS = 0.2
 
 
 def under_torchrun() -> bool:
+    """Return whether torchrun, or a launcher that sets the same variables, started this process."""
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
 def find_launchers() -> list[str]:
-    """Names for the torchrun and the SLURM job that started this process, and may start it again."""
+    """Return names for the torchrun and the SLURM job that started this process, and may restart it."""
     names = []
     if errors := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # .../RANDOM/attempt_N/RANK/error.json
         names.append(f"torchrun {socket.gethostname()} {os.getppid()} {errors.rpartition('attempt_')[0]}")
@@ -30,7 +31,7 @@ def find_launchers() -> list[str]:
 
 
 def is_restart(first_launchers: Collection[str], present_launchers: Collection[str]) -> bool:
-    """Whether a launcher is repeating the command that began a run, and the user is not.
+    """Return whether a launcher, and not the user, is repeating the command that began a run.
 
     torchrun's own count is no guide: it stays 0 on a machine that restarts because another did.
     """
@@ -40,18 +41,18 @@ def is_restart(first_launchers: Collection[str], present_launchers: Collection[s
 
 
 def is_rank_zero() -> bool:
-    """Whether this is the one process of the command that prints its results."""
+    """Return whether this is the one process of the command that prints its results."""
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def collect_garbage_rarely() -> None:
-    """For a process that is all ours. Scanning PyTorch's objects costs a second at each end of its life."""
+    """Save the second at each end of a process that scanning PyTorch's objects costs. Not for a library."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
 
 def die_with_parent(parent: int) -> None:
-    """Or a killed launcher would leave its workers holding their devices and the run's lock."""
+    """Exit when the parent does, so that no orphaned worker keeps its device or the run's lock."""
 
     def watch() -> None:
         _wait_for_end_of(parent)

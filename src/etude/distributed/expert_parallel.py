@@ -1,4 +1,4 @@
-"""Expert parallelism: each process has some of a layer's experts, and tokens travel to them."""
+"""Expert parallelism: each rank holds some of a layer's experts, and tokens travel to them."""
 
 from typing import Any
 
@@ -11,24 +11,25 @@ from etude.ops.collectives import all_to_all
 
 
 def apply_expert_parallel(root: nn.Module, group: Any) -> list[nn.Module]:
-    """Returns the modules whose weights are to be cut on their first dimension."""
+    """Convert the sparse layers. Return the modules whose weights to shard on their first dimension."""
     layers = [module for module in root.modules() if isinstance(module, SparseMLP)]
     for layer in layers:
-        layer.__class__, layer.group = _SomeExperts, group
+        layer.__class__, layer.group = ExpertParallelMLP, group
     return [layer.experts for layer in layers]
 
 
-class _SomeExperts(SparseMLP):
+class ExpertParallelMLP(SparseMLP):
+    """A mixture of experts that sends each token to its expert's rank, and the result back."""
+
     group: Any
 
     def run_experts(self, x: Tensor, counts: list[int]) -> Tensor:
-        leaving = torch.tensor(counts).view(dist.get_world_size(self.group), -1)  # [processes, experts each]
+        leaving = torch.tensor(counts).view(dist.get_world_size(self.group), -1)  # [ranks, experts each]
         arriving = torch.empty_like(leaving)
         dist.all_to_all_single(arriving, leaving, group=self.group)
         sent, received = leaving.sum(dim=1).tolist(), arriving.sum(dim=1).tolist()
-        expert_of_token = (
-            torch.arange(arriving.size(1)).repeat(len(arriving)).repeat_interleave(arriving.flatten())
-        )
+        experts = torch.arange(arriving.size(1)).repeat(len(arriving))
+        expert_of_token = experts.repeat_interleave(arriving.flatten())
         order = expert_of_token.argsort(stable=True).to(x.device)
         tokens = all_to_all(self.group, x, sent, received).index_select(0, order)
         outputs = self.experts(tokens, arriving.sum(dim=0).tolist())

@@ -1,4 +1,4 @@
-"""Giving each process its piece of the weights, a block at a time. This is slow to import."""
+"""The FSDP wrap, which also places the shards of tensor and expert parallelism. This is slow to import."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -20,6 +20,11 @@ from etude.utils.dtensor import local_shard, slices_for_placements
 
 
 class ModelSharder:
+    """Gives each rank its shard of the weights, a block at a time, so that none holds the whole model.
+
+    With a `gather_dtype`, FSDP gathers the blocks' matrices in it: see `layouts.gather_dtype`.
+    """
+
     def __init__(
         self,
         root: nn.Module,
@@ -28,10 +33,9 @@ class ModelSharder:
         device: torch.device,
         gather_dtype: torch.dtype | None = None,
     ) -> None:
-        """With a `gather_dtype`, the blocks' matrices are gathered in it: see `mixed_precision`."""
         self._gather_dtype = gather_dtype
         self._root, self._parallel, self._meshes, self._device = root, parallel, meshes, device
-        self._cuts = (
+        self._tensor_dims = (
             apply_tensor_parallel(root, meshes.dense.get_group("tensor")) if parallel.tensor > 1 else {}
         )
         self._experts = (
@@ -43,69 +47,70 @@ class ModelSharder:
                 self._owners[parameter].append((module, name))
         self._data_parallel = parallel.shard or meshes.dense.size() > parallel.tensor
 
-    def split(self, blocks: Iterable[nn.Module], unread: Collection[Tensor] = ()) -> None:
-        """Parameters among `unread` get memory but no values, since a checkpoint will fill them."""
+    def shard(self, blocks: Iterable[nn.Module], from_checkpoint: Collection[Tensor] = ()) -> None:
+        """Shard the experts, each block, and then the rest. Parameters `from_checkpoint` get no values."""
         for experts in self._experts:
-            self._place(experts, self._meshes.sparse, unread, self._gather_dtype)
+            self._shard_unit(experts, self._meshes.sparse, from_checkpoint, self._gather_dtype)
         left_to_root = nn.ModuleList()
         for block in blocks:
             unrounded = fp32_layers(block) if self._gather_dtype else []
-            self._place(block, self._meshes.dense, unread, self._gather_dtype, unrounded)
+            self._shard_unit(block, self._meshes.dense, from_checkpoint, self._gather_dtype, unrounded)
             left_to_root.extend(unrounded)
         # FSDP does not look for the root's parameters inside a sharded block, so for as long as it looks,
         # those layers are children of the root too.
         self._root.add_module("_left_to_root", left_to_root)
-        self._place(self._root, self._meshes.dense, unread, None)
+        self._shard_unit(self._root, self._meshes.dense, from_checkpoint, None)
         del self._root._left_to_root
         for module in self._root.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device))
 
-    def _place(
+    def _shard_unit(
         self,
         unit: nn.Module,
         mesh: DeviceMesh,
-        unread: Collection[Tensor],
+        from_checkpoint: Collection[Tensor],
         dtype: torch.dtype | None,
         ignored: Iterable[nn.Module] = (),
     ) -> None:
-        """Cut the unit's weights, and shard all but the `ignored` layers', to be gathered in `dtype`."""
+        """Load a unit's weights, and wrap all but the `ignored` layers' in FSDP, gathering in `dtype`."""
         for parameter in list(unit.parameters()):
             if parameter in self._owners:
-                self._cut(parameter, mesh, read=parameter not in unread)
+                self._load_parameter(parameter, mesh, with_values=parameter not in from_checkpoint)
         if self._data_parallel:
-            self._shard(
+            self._fully_shard(
                 unit, mesh, dtype, {parameter for layer in ignored for parameter in layer.parameters()}
             )
 
-    def _cut(self, parameter: nn.Parameter, mesh: DeviceMesh, read: bool) -> None:
+    def _load_parameter(self, parameter: nn.Parameter, mesh: DeviceMesh, with_values: bool) -> None:
+        """Put a parameter on the device, as this rank's tensor-parallel and expert-parallel shard of it."""
         axes: dict[str, Placement] = {"expert": Shard(0)} if mesh is not self._meshes.dense else {}
-        if parameter in self._cuts:
-            axes["tensor"] = Shard(self._cuts[parameter])
+        if parameter in self._tensor_dims:
+            axes["tensor"] = Shard(self._tensor_dims[parameter])
         elif axes and self._parallel.tensor > 1:
             axes["tensor"] = Replicate()
         shape, placements = parameter.shape, list(axes.values())
         inner = mesh[tuple(axes)] if axes else None
-        box = slices_for_placements(shape, inner, placements)
+        slices = slices_for_placements(shape, inner, placements)
         own = torch.empty(
-            [span.stop - span.start for span in box], dtype=parameter.dtype, device=self._device
+            [span.stop - span.start for span in slices], dtype=parameter.dtype, device=self._device
         )
-        if read:
-            own.copy_(get_source(parameter)()[box])
+        if with_values:
+            own.copy_(get_source(parameter)()[slices])
         if inner is not None:
             own = DTensor.from_local(own, inner, placements, shape=shape, stride=parameter.stride())
-        placed = nn.Parameter(own, parameter.requires_grad)
+        loaded = nn.Parameter(own, parameter.requires_grad)
         for module, name in self._owners.pop(parameter):
-            setattr(module, name, placed)
+            setattr(module, name, loaded)
 
-    def _shard(
+    def _fully_shard(
         self, unit: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None, ignored: set[nn.Parameter]
     ) -> None:
-        """Replicas are the case of one shard."""
+        """Apply FSDP. Without `parallel.shard` it has one shard, and so acts as DDP."""
         parallel, shards = self._parallel, mesh["shard"].size()
 
         def dimension(parameter: nn.Parameter) -> Shard:
-            """A stack may have fewer experts than there are shards. All processes must choose alike."""
+            # A stack may have fewer experts than there are shards. All ranks must choose alike.
             few_experts = parameter.ndim == 3 and len(local_shard(parameter)) % shards
             return Shard(1 if few_experts and parameter.size(1) % (shards * parallel.tensor) == 0 else 0)
 

@@ -1,12 +1,4 @@
-"""Which layouts can work, and the nearest one to any that cannot.
-
-Which weights FSDP gathers in 16 bits.
-
-A block's matrices are: autocast would round them to 16 bits anyway, and from gathered fp32 weights it would
-keep those copies for the whole model, on every rank, until the backward pass. All that autocast leaves in
-fp32 stays so, and is gathered once a pass with the root: the embeddings and heads, so that a tied table's
-two gradients add up in fp32, and the blocks' norms and routers.
-"""
+"""Parallel layouts: which can work, the nearest to one that cannot, and what FSDP gathers in 16 bits."""
 
 from typing import NamedTuple
 
@@ -26,66 +18,93 @@ class _Sizes(NamedTuple):
 
 
 def process_count(parallel: ParallelConfig, device: torch.device) -> int:
-    """How many to start on this machine."""
+    """Return how many ranks to start on this machine."""
     if parallel.processes:
         return parallel.processes
     fewest = parallel.tensor * parallel.expert
-    return (
-        max(1, torch.cuda.device_count() // fewest) * fewest
-        if parallel.shard and device.type == "cuda"
-        else fewest
-    )
+    if parallel.shard and device.type == "cuda":
+        return max(1, torch.cuda.device_count() // fewest) * fewest
+    return fewest
 
 
 def check_layout(parallel: ParallelConfig, processes: int, architecture: TransformerConfig) -> None:
+    """Raise if the model cannot be trained in this layout, and name the nearest that works."""
     if parallel.offload and not parallel.shard:
         raise ConfigError(
             "parallel.offload moves shards. The nearest layout that works adds parallel.shard=true."
         )
     asked = _Sizes(processes, parallel.tensor, parallel.expert)
-    if fault := _fault(asked, architecture):
+    if problem := _find_problem(asked, architecture):
         # A count that the user or torchrun chose stands for the devices there are.
         follows = parallel.processes is None and processes == asked.tensor * asked.expert
-        nearest = _nearest(asked, architecture, follows)
-        keys = f"parallel.tensor={nearest.tensor}" * (nearest.tensor != asked.tensor)
-        keys += f" parallel.expert={nearest.expert}" * (nearest.expert != asked.expert)
-        raise ConfigError(f"{fault}. The nearest layout that works has {keys.strip()}.")
+        nearest = _nearest_valid(asked, architecture, follows)
+        changed = [key for key in ("tensor", "expert") if getattr(nearest, key) != getattr(asked, key)]
+        keys = " ".join(f"parallel.{key}={getattr(nearest, key)}" for key in changed)
+        raise ConfigError(f"{problem}. The nearest layout that works has {keys}.")
 
 
 def check_tensor_parallel(tensor: int, architecture: TransformerConfig) -> None:
-    """For a model that is only run."""
+    """Raise if the model cannot be run with `--tensor`, and name the nearest size that works."""
     asked = _Sizes(tensor, tensor, 1)
-    if fault := _fault(asked, architecture):
-        fault = fault.replace("parallel.tensor=", "--tensor ")
-        raise ConfigError(
-            f"{fault}. The nearest that works is --tensor {_nearest(asked, architecture, True).tensor}."
-        )
+    if problem := _find_problem(asked, architecture):
+        problem = problem.replace("parallel.tensor=", "--tensor ")
+        nearest = _nearest_valid(asked, architecture, processes_follow=True)
+        raise ConfigError(f"{problem}. The nearest that works is --tensor {nearest.tensor}.")
 
 
 def list_valid_splits(
     processes: int, architecture: TransformerConfig, most_tensor: int
 ) -> list[tuple[int, int]]:
-    """Each `parallel.tensor` with each `parallel.expert`, the smallest first."""
+    """Return each pair of `parallel.tensor` and `parallel.expert` that works, the smallest first."""
     return [
         (tensor, expert)
         for tensor in range(1, most_tensor + 1)
         for expert in range(1, max(1, architecture.experts) + 1)
-        if not _fault(_Sizes(processes, tensor, expert), architecture)
+        if not _find_problem(_Sizes(processes, tensor, expert), architecture)
     ]
 
 
-def describe_layout(parallel: ParallelConfig, processes: int) -> str:
-    replicas = processes // parallel.tensor
-    parts = {
-        f"{replicas} {'shards' if parallel.shard else 'replicas'}": replicas > 1,
-        "offloaded": parallel.offload,
-        f"tensors split {parallel.tensor} ways": parallel.tensor > 1,
-        f"experts split {parallel.expert} ways": parallel.expert > 1,
-    }
-    return ", ".join(text for text, present in parts.items() if present)
+def describe_layout(parallel: ParallelConfig, processes: int, stored: bool = False) -> str:
+    """Return the layout in words, which are none for one plain rank.
+
+    A run's files hold the `stored` wording, which a resumed run compares with its own, so it must not change.
+    """
+    ranks, tensor, expert = processes // parallel.tensor, parallel.tensor, parallel.expert
+    kind, copies = ("FSDP", "shards") if parallel.shard else ("DDP", "replicas")
+    parts = [
+        (ranks > 1, f"{kind} {ranks} ways", f"{ranks} {copies}"),
+        (parallel.offload, "offloaded", "offloaded"),
+        (tensor > 1, f"tensor parallel {tensor} ways", f"tensors split {tensor} ways"),
+        (expert > 1, f"expert parallel {expert} ways", f"experts split {expert} ways"),
+    ]
+    return ", ".join(in_files if stored else shown for present, shown, in_files in parts if present)
 
 
-def _fault(sizes: _Sizes, architecture: TransformerConfig) -> str | None:
+def gather_dtype(shard: bool, compute_dtype: torch.dtype) -> torch.dtype | None:
+    """Return the dtype that FSDP gathers a block's matrices in, or None to gather them as they are stored.
+
+    Autocast would round them to 16 bits anyway, and from gathered fp32 weights it would keep those copies for
+    the whole model, on every rank, until the backward pass. All that autocast leaves in fp32 stays so, and is
+    gathered once a pass with the root: the embeddings and heads, so that a tied embedding's two gradients add
+    up in fp32, and the blocks' norms and routers.
+    """
+    return compute_dtype if shard and compute_dtype != torch.float32 else None
+
+
+def fp32_layers(block: nn.Module) -> list[nn.Module]:
+    """Return the small layers of a block that must not be rounded: routers, and norms and their like."""
+    layers: list[nn.Module] = []
+    for module in block.modules():
+        parameters = list(module.parameters())
+        is_leaf = next(module.children(), None) is None
+        if isinstance(module, SparseMLP):
+            layers.append(module.router)
+        elif is_leaf and parameters and all(parameter.ndim < 2 for parameter in parameters):
+            layers.append(module)
+    return layers
+
+
+def _find_problem(sizes: _Sizes, architecture: TransformerConfig) -> str | None:
     processes, tensor, expert = sizes
     if tensor > 1 and architecture.family == BACKEND_FAMILY:
         return f"parallel.tensor={tensor}: a model on the transformers backend cannot have its layers split"
@@ -104,33 +123,13 @@ def _fault(sizes: _Sizes, architecture: TransformerConfig) -> str | None:
     return None
 
 
-def _nearest(asked: _Sizes, architecture: TransformerConfig, processes_follow: bool) -> _Sizes:
-    """It never takes more processes."""
+def _nearest_valid(asked: _Sizes, architecture: TransformerConfig, processes_follow: bool) -> _Sizes:
+    """Return the nearest layout that works, which never takes more ranks."""
     most = asked.processes
-    working = [
-        sizes
+    candidates = [
+        _Sizes(tensor * expert if processes_follow else most, tensor, expert)
         for tensor in range(1, most + 1)
         for expert in range(1, most // tensor + 1)
-        if not _fault(
-            sizes := _Sizes(tensor * expert if processes_follow else most, tensor, expert), architecture
-        )
     ]
+    working = [sizes for sizes in candidates if not _find_problem(sizes, architecture)]
     return min(working, key=lambda sizes: abs(sizes.tensor - asked.tensor) + abs(sizes.expert - asked.expert))
-
-
-def gather_dtype(shard: bool, compute_dtype: torch.dtype) -> torch.dtype | None:
-    """The dtype of a block's gathered matrices, or None if they are gathered as they are stored."""
-    return compute_dtype if shard and compute_dtype != torch.float32 else None
-
-
-def fp32_layers(block: nn.Module) -> list[nn.Module]:
-    """The small layers of a block that must not be rounded: routers, and those with no matrix, as norms."""
-    layers: list[nn.Module] = []
-    for module in block.modules():
-        parameters = list(module.parameters())
-        is_leaf = next(module.children(), None) is None
-        if isinstance(module, SparseMLP):
-            layers.append(module.router)
-        elif is_leaf and parameters and all(parameter.ndim < 2 for parameter in parameters):
-            layers.append(module)
-    return layers

@@ -1,16 +1,13 @@
-"""Applying a layout to a built module: its weights, recomputation, compilation and replication.
-
-A whole copy of the model in each process, whose gradients are averaged.
-"""
+"""Preparing a built module for training: FSDP or DDP, activation checkpointing and compilation."""
 
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,46 +28,85 @@ from etude.model.lazy_weights import filled, swap_values
 from etude.model.networks import Network
 from etude.model.transformer import Block
 
-_STDERR = 2
-
-
-def replicated(module: nn.Module, exchange: torch.dtype, synchronise: bool) -> DistributedDataParallel:
-    def average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """PyTorch's own hook for bf16 refuses gloo."""
-        narrow = bucket.buffer().div_(dist.get_world_size()).to(dtype)
-        summed = dist.all_reduce(narrow, async_op=True).get_future()
-        return summed.then(lambda _: bucket.buffer().copy_(narrow))
-
-    _use_up_the_warning()
-    # Looking for unused weights also stops DDP from regrouping its buckets after the first
-    # step, which would make a resumed run add gradients in another order.
-    replica = DistributedDataParallel(
-        module, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=synchronise
-    )
-    if exchange != torch.float32:
-        replica.register_comm_hook(exchange, average_in)
-    return replica
-
-
-@cache
-def _use_up_the_warning() -> None:
-    """DDP's C++ says once, past Python's filters, that it found no unused weights and need not look."""
-    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
-        shown = os.dup(_STDERR)
-        os.dup2(nowhere.fileno(), _STDERR)
-        try:
-            with torch.enable_grad():
-                trial = DistributedDataParallel(nn.PReLU(), find_unused_parameters=True, init_sync=False)
-                trial(torch.zeros(1))
-        finally:
-            os.dup2(shown, _STDERR)
-            os.close(shown)
-
-
 _COMPILERS = {"darwin": "clang++", "win32": "cl"}  # the only ones that PyTorch looks for
 
 
+class ParallelModel:
+    """A module on its device, in the run's layout. Its tensors keep their names, so checkpoints know none.
+
+    Parameters that will come `from_checkpoint` get memory but no values.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        config: ResolvedConfig,
+        context: DistributedContext,
+        from_checkpoint: Collection[Tensor],
+    ) -> None:
+        self._parallel, blocks = config.parallel, repeated_blocks(module)
+        self.module: Any = module
+        self.gradient_divisor = 1
+        meshes, device, gathered = context.meshes, context.device, None
+        self._tensor_group = meshes.dense.get_group("tensor") if context.tensor_parallel_size > 1 else None
+        if context.shards_weights:
+            from etude.distributed.fsdp import ModelSharder
+
+            gathered = gather_dtype(config.parallel.shard, compute_dtype(config.train.precision, device))
+            ModelSharder(module, config.parallel, meshes, device, gathered).shard(blocks, from_checkpoint)
+        else:
+            for parameter in module.parameters():
+                if parameter.is_meta and parameter in from_checkpoint:
+                    swap_values(parameter, torch.empty(parameter.shape, device=device))
+            filled(module, device)
+        for block in blocks:
+            _wrap_block(block, config.train, config.data.seq_len)
+            if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
+                block.forward = torch.autocast(device.type, gathered)(block.forward)
+        if device.type == "mps":
+            for part in module.modules():
+                if isinstance(part, Network):
+                    part.allow_frozen_dropout_on_mps()
+        self._sharded = hasattr(module, "reshard")
+        if not context.shards_weights and context.world_size > 1:
+            self.module = _wrap_in_ddp(
+                module, DTYPES[config.parallel.exchange], synchronise=not from_checkpoint
+            )
+            self.gradient_divisor = context.world_size  # DDP averages the gradients
+
+    def gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
+        """Return the context for a forward and backward pass. DDP syncs only in the `last` of a step."""
+        if isinstance(self.module, DistributedDataParallel) and not last:
+            return self.module.no_sync()
+        if self._sharded:  # FSDP always does, or each would hold whole gradients
+            self.module.set_requires_gradient_sync(last or self._parallel.shard)
+        return nullcontext()
+
+    def finish_backward(self) -> None:
+        """Complete the gradients, after the last backward pass of a step."""
+        if self._tensor_group is not None:
+            reconcile_gradients(self.module, self._tensor_group)
+
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a method of the module that runs its layers, with FSDP's hooks around it as for `forward`."""
+        if self._sharded:
+            from torch.distributed.fsdp import register_fsdp_forward_method
+
+            if method.__name__ not in vars(self.module):
+                register_fsdp_forward_method(self.module, method.__name__)
+            method = getattr(self.module, method.__name__)
+        result = method(*arguments)
+        self.reshard()
+        return result
+
+    def reshard(self) -> None:
+        """Free the root's gathered weights, which passes with no backward leave in place."""
+        if self._sharded:
+            self.module.reshard()
+
+
 def check_device_support(config: TrainConfig) -> None:
+    """Raise if `train.compile` or `train.activation_checkpointing` cannot work on this machine."""
     device = find_device(config.device).type
     compiler = os.environ.get("CXX", _COMPILERS.get(sys.platform, "g++"))
     if config.compile and device == "cpu" and not shutil.which(compiler):
@@ -92,79 +128,28 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
     return [block for group in groups for block in group]
 
 
-class ParallelModel:
-    """A module ready to train. Its tensors keep their names, so checkpoints know no layout."""
+def _wrap_block(block: nn.Module, config: TrainConfig, seq_len: int) -> None:
+    """Compile a block's `forward` and checkpoint its activations, as far as the config asks."""
+    plain = training = block.forward
+    if config.compile:
+        training = _compile_block(block, seq_len, config.deterministic)
+    if config.activation_checkpointing:
+        training = partial(checkpoint, training, use_reentrant=False)
 
-    def __init__(
-        self, module: nn.Module, config: ResolvedConfig, world: DistributedContext, unread: Collection[Tensor]
-    ) -> None:
-        """Parameters among `unread` get no values, since a checkpoint will fill them."""
-        self._parallel, blocks = config.parallel, repeated_blocks(module)
-        self.module: Any = module
-        self.gradient_divisor = 1
-        self._tensor_group = (
-            world.meshes.dense.get_group("tensor") if world.tensor_parallel_size > 1 else None
-        )
-        gathered = None
-        if world.meshes is not None:
-            from etude.distributed.fsdp import ModelSharder
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        # Validation stays eager, so its shapes cannot change which kernels training gets.
+        return (training if torch.is_grad_enabled() else plain)(*args, **kwargs)
 
-            gathered = gather_dtype(
-                config.parallel.shard, compute_dtype(config.train.precision, world.device)
-            )
-            ModelSharder(module, config.parallel, world.meshes, world.device, gathered).split(blocks, unread)
-        else:
-            for parameter in module.parameters():
-                if parameter.is_meta and parameter in unread:
-                    swap_values(parameter, torch.empty(parameter.shape, device=world.device))
-            filled(module, world.device)
-        for block in blocks:
-            _wrap_block(block, config.train, config.data.seq_len)
-            if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
-                block.forward = torch.autocast(world.device.type, gathered)(block.forward)
-        if world.device.type == "mps":
-            for part in module.modules():
-                if isinstance(part, Network):
-                    part.allow_frozen_dropout_on_mps()
-        self._sharded = hasattr(module, "reshard")
-        if world.meshes is None and world.world_size > 1:
-            self.module = replicated(module, DTYPES[config.parallel.exchange], synchronise=not unread)
-            self.gradient_divisor = world.world_size  # replicas average their gradients
-
-    def gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
-        """Around a forward and backward pass. Replicas exchange only in the last of a step."""
-        if isinstance(self.module, DistributedDataParallel) and not last:
-            return self.module.no_sync()
-        if self._sharded:  # shards always do, or each would hold whole gradients
-            self.module.set_requires_gradient_sync(last or self._parallel.shard)
-        return nullcontext()
-
-    def finish_backward(self) -> None:
-        """After the last backward pass of a step."""
-        if self._tensor_group is not None:
-            reconcile_gradients(self.module, self._tensor_group)
-
-    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        """A method of the module that runs its layers, as `forward` does."""
-        if self._sharded:
-            from torch.distributed.fsdp import register_fsdp_forward_method
-
-            if method.__name__ not in vars(self.module):
-                register_fsdp_forward_method(self.module, method.__name__)
-            method = getattr(self.module, method.__name__)
-        result = method(*arguments)
-        self.reshard()
-        return result
-
-    def reshard(self) -> None:
-        """After passes with no backward, which leave the tables gathered."""
-        if self._sharded:
-            self.module.reshard()
+    if training is not plain:
+        block.forward = forward
 
 
-def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]:
-    """For an `exact` resume, which kernels a batch gets must not depend on the batches before it.
-    Then each shape has its own, and only full rows, which come in few shapes, have any."""
+def _compile_block(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]:
+    """Return the block's `forward`, compiled.
+
+    For an `exact` resume, which kernels a batch gets must not depend on the batches before it. Then each
+    shape has its own, and only full rows, which come in few shapes, have any.
+    """
     plain, sparse = block.forward, [part for part in block.modules() if isinstance(part, SparseMLP)]
     for part in sparse:  # its shapes differ at every step
         vars(part)["dispatch"] = torch.compiler.disable(part.dispatch)
@@ -194,16 +179,33 @@ def _compiled(block: nn.Module, seq_len: int, exact: bool) -> Callable[..., Any]
     return native_forward if isinstance(block, Block) else padded_forward
 
 
-def _wrap_block(block: nn.Module, config: TrainConfig, seq_len: int) -> None:
-    plain = training = block.forward
-    if config.compile:
-        training = _compiled(block, seq_len, config.deterministic)
-    if config.activation_checkpointing:
-        training = partial(checkpoint, training, use_reentrant=False)
+def _wrap_in_ddp(module: nn.Module, exchange: torch.dtype, synchronise: bool) -> DistributedDataParallel:
+    """Wrap the module in DDP, which averages its gradients in the dtype `exchange`."""
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        # Validation stays eager, so its shapes cannot change which kernels training gets.
-        return (training if torch.is_grad_enabled() else plain)(*args, **kwargs)
+    def average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        # PyTorch's own hook for bf16 refuses gloo.
+        narrow = bucket.buffer().div_(dist.get_world_size()).to(dtype)
+        summed = dist.all_reduce(narrow, async_op=True).get_future()
+        return summed.then(lambda _: bucket.buffer().copy_(narrow))
 
-    if training is not plain:
-        block.forward = forward
+    _spend_unused_parameter_warning()
+    # Looking for unused weights also stops DDP from regrouping its buckets after the first
+    # step, which would make a resumed run add gradients in another order.
+    replica = DistributedDataParallel(
+        module, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=synchronise
+    )
+    if exchange != torch.float32:
+        replica.register_comm_hook(exchange, average_in)
+    return replica
+
+
+@cache
+def _spend_unused_parameter_warning() -> None:
+    """Trigger, and ignore, DDP's one-time warning that it found no unused weights and need not look.
+
+    It comes from C++ and goes straight to stderr, unless a tensor method such as `apply_` is running: those
+    turn C++ warnings into Python's.
+    """
+    trial = DistributedDataParallel(nn.PReLU(), find_unused_parameters=True, init_sync=False)
+    with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        torch.zeros(1).apply_(lambda _: trial(torch.zeros(1)).item())

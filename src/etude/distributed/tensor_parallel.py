@@ -1,7 +1,7 @@
-"""Tensor parallelism: each process has some heads, some of each MLP and some of the vocabulary.
+"""Tensor parallelism: each rank holds some heads, some of each MLP and some of the vocabulary.
 
-The weights are DTensors, but the layers compute on plain pieces, so the tuned kernels still apply.
-Between blocks every process has the whole state.
+The weights are DTensors, but the layers compute on plain local shards, so the tuned kernels still apply.
+Between blocks every rank has the whole hidden state.
 """
 
 from typing import Any
@@ -23,62 +23,67 @@ from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
 
 
 def apply_tensor_parallel(root: nn.Module, group: Any) -> dict[Tensor, int]:
-    """Make the layers work on pieces. Returns the dimension to cut each of their weights on."""
-    cuts: dict[Tensor, int] = {}
+    """Convert the layers to work on shards. Return the dimension to shard each of their weights on."""
+    shard_dims: dict[Tensor, int] = {}
     size = dist.get_world_size(group)
 
     def convert(module: nn.Module, kind: type[nn.Module], **dims: int) -> None:
         module.__class__, module.group = kind, group
-        cuts.update(
+        shard_dims.update(
             {getattr(module, name): dim for name, dim in dims.items() if getattr(module, name) is not None}
         )
 
-    def cut_outputs(layer: Any) -> None:
+    def column_parallel(layer: Any) -> None:
         convert(layer, ColumnParallelLinear, weight=0, bias=0)
         if hasattr(layer, "lora"):
-            convert(layer.lora.down, _ForSomeOutputs)
-            cut_outputs(layer.lora.up)
+            convert(layer.lora.down, ReplicatedLinear)
+            column_parallel(layer.lora.up)
 
-    def cut_inputs(layer: Any) -> None:
+    def row_parallel(layer: Any) -> None:
         convert(layer, RowParallelLinear, weight=1)
         if hasattr(layer, "lora"):
-            cut_inputs(layer.lora.down)
+            row_parallel(layer.lora.down)
 
     networks = [module for module in root.modules() if isinstance(module, NativeNetwork)]
-    tables = {tensor for network in networks for tensor in network.vocabulary_tensors()}
+    vocabulary = {tensor for network in networks for tensor in network.vocabulary_tensors()}
     for module in root.modules():
         # A second network, such as a small generator, may have too few heads to divide.
         if type(module) is Attention and module.key.out_features // module.head_dim % size == 0:
-            convert(module, _SomeHeads)
+            convert(module, HeadParallelAttention)
             for layer in filter(None, (module.query, module.key, module.value, module.distance)):
-                cut_outputs(layer)
-            cut_inputs(module.output)
+                column_parallel(layer)
+            row_parallel(module.output)
             for norm in (module.query_norm, module.key_norm):
                 if isinstance(norm, RMSNorm):
-                    convert(norm, _NormOfSomeHeads)
+                    convert(norm, HeadParallelNorm)
         elif isinstance(module, MLP):
             module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]),))
             for layer in filter(None, (module.gate, module.up)):
-                cut_outputs(layer)
-            cut_inputs(module.down)
-        elif isinstance(module, SparseMLP):  # one other choice would add different tokens' outputs together
+                column_parallel(layer)
+            row_parallel(module.down)
+        elif isinstance(
+            module, SparseMLP
+        ):  # ranks that routed differently would add different tokens' outputs together
             module.router.register_forward_hook(lambda _, inputs, logits: max_over_group(group, logits))
         elif isinstance(module, Experts):
             module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]), inputs[1]))
-            cuts |= {
+            shard_dims |= {
                 tensor: 1 for stack in filter(None, (module.gate, module.up)) for tensor in stack.parameters()
             }
-            convert(module.down, _SomeStackedInputs, weight=2)
-        elif isinstance(module, Embedding) and module.weight in tables:
-            convert(module, _SomeTokens, weight=0)
-        elif isinstance(module, OutputLayer) and module.weight in tables:
-            convert(module, _SomeLogits, weight=0, bias=0)
-    return cuts
+            convert(module.down, RowParallelStackedLinear, weight=2)
+        elif isinstance(module, Embedding) and module.weight in vocabulary:
+            convert(module, VocabParallelEmbedding, weight=0)
+        elif isinstance(module, OutputLayer) and module.weight in vocabulary:
+            convert(module, VocabParallelOutput, weight=0, bias=0)
+    return shard_dims
 
 
 @torch.no_grad()
 def reconcile_gradients(root: nn.Module, group: Any) -> None:
-    """Of the weights that all hold whole. On GPUs their last bits may differ, and the copies would drift."""
+    """Make the ranks agree on the gradients of unsharded weights.
+
+    On GPUs their last bits may differ, and the copies would drift apart.
+    """
     whole = (parameter for parameter in root.parameters() if not is_sharded_along("tensor", parameter))
     if grads := [local_shard(parameter.grad) for parameter in whole if parameter.grad is not None]:
         flat = max_over_group(group, torch.cat([grad.flatten() for grad in grads]))
@@ -86,14 +91,16 @@ def reconcile_gradients(root: nn.Module, group: Any) -> None:
             grad.copy_(values.view_as(grad))
 
 
-class _SomeHeads(Attention):
+class HeadParallelAttention(Attention):
+    """Attention over this rank's heads."""
+
     group: Any
 
     def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, QueriesAndKeys | None]:
         x = copy_to_group(self.group, x)
         if not (self.training and self.dropout):
             return super().forward(x, *others)
-        # Other heads need other masks, while all later dropout must stay the same in every process.
+        # Other heads need other masks, while all later dropout must stay the same on every rank.
         seed = int(torch.randint(2**62, ())) + dist.get_rank(self.group)
         with torch.random.fork_rng([x.device.index] if x.is_cuda else []):
             seed_generators(seed, x.device)
@@ -108,7 +115,9 @@ class _SomeHeads(Attention):
         return sum_over_group(self.group, F.pad(x, (0, 0, before, size - before - x.size(1))))
 
 
-class _NormOfSomeHeads(RMSNorm):
+class HeadParallelNorm(RMSNorm):
+    """A query or key norm, whose one weight gets gradients from every rank's heads."""
+
     group: Any
 
     def forward(self, x: Tensor) -> Tensor:
@@ -116,12 +125,14 @@ class _NormOfSomeHeads(RMSNorm):
 
 
 class ColumnParallelLinear(Linear):
+    """A linear layer that computes this rank's share of the outputs."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, local_shard(self.weight), local_shard(self.bias))
 
 
-class _ForSomeOutputs(Linear):
-    """Whole in every process, each of which sees part of its gradient."""
+class ReplicatedLinear(Linear):
+    """A layer that is whole on every rank and feeds a column-parallel one, so its gradients are summed."""
 
     group: Any
 
@@ -130,6 +141,8 @@ class _ForSomeOutputs(Linear):
 
 
 class RowParallelLinear(Linear):
+    """A linear layer that takes this rank's share of the inputs, and sums its outputs over the ranks."""
+
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
@@ -137,7 +150,9 @@ class RowParallelLinear(Linear):
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
-class _SomeStackedInputs(StackedLinear):
+class RowParallelStackedLinear(StackedLinear):
+    """A `RowParallelLinear` for a stack of experts."""
+
     group: Any
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
@@ -152,7 +167,9 @@ def _vocabulary_split(layer: Any) -> VocabularySplit:
     return VocabularySplit(layer.group, local_slices(layer.weight)[0], len(layer.weight))
 
 
-class _SomeTokens(Embedding):
+class VocabParallelEmbedding(Embedding):
+    """An embedding that holds this rank's share of the vocabulary."""
+
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
@@ -160,23 +177,20 @@ class _SomeTokens(Embedding):
         return sum_over_group(self.group, F.embedding(rows, local_shard(self.weight)) * here[..., None])
 
 
-class _SomeLogits(OutputLayer):
+class VocabParallelOutput(OutputLayer):
+    """An output layer that holds this rank's share of the vocabulary. Only `forward` gathers the logits."""
+
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        """All of the logits, for sampling."""
         _, ids, size = _vocabulary_split(self)
         own = F.linear(copy_to_group(self.group, input), local_shard(self.weight), local_shard(self.bias))
         return sum_over_group(self.group, F.pad(own, (ids.start, size - ids.stop)))
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
-        hidden, weight, bias = (
-            copy_to_group(self.group, hidden),
-            local_shard(self.weight),
-            local_shard(self.bias),
-        )
-        split = _vocabulary_split(self)
+        hidden, split = copy_to_group(self.group, hidden), _vocabulary_split(self)
+        weight, bias = local_shard(self.weight), local_shard(self.bias)
         rows = getattr(self, "lora", None)
-        if rows is not None:  # the rows of some tokens train while the table is frozen
+        if rows is not None:  # the rows of some tokens train while the embedding is frozen
             weight = rows.added_to(weight, split.ids.start, copy_to_group(self.group, rows.update))
         return linear_cross_entropy(hidden, weight, bias, targets, split=split, soft=soft)

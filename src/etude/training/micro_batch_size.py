@@ -72,7 +72,7 @@ class MicroBatchSizer:
             "asked": asked,
             "phase": objective.setup.phase,
             "device": [device.type, memory],
-            "layout": describe_layout(config.parallel, context.world_size),
+            "layout": describe_layout(config.parallel, context.world_size, stored=True),
             "activation_checkpointing": config.train.activation_checkpointing,
         }
         self._conditions = conditions = context.broadcast(conditions)

@@ -141,7 +141,7 @@ class TrainStep:
             "device": context.device.type,
             "threads": torch.get_num_threads(),
             "processes": context.world_size,
-            "layout": describe_layout(config.parallel, context.world_size) or "whole",
+            "layout": describe_layout(config.parallel, context.world_size, stored=True) or "whole",
             "exchange": config.parallel.exchange,
             "micro-batch": self._sizer.size_at(self._progress.step),
             "compile": config.train.compile,

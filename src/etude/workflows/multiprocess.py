@@ -110,5 +110,5 @@ def _split(model: Model, world: DistributedContext) -> Iterator[Model]:
         ),
     ):
         meshes = world.with_meshes(parallel).meshes
-        ModelSharder(model.network, parallel, meshes, world.device).split(repeated_blocks(model.network))
+        ModelSharder(model.network, parallel, meshes, world.device).shard(repeated_blocks(model.network))
         yield replace(model, network=model.network.eval())
