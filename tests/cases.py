@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from etude.objectives.registry import BUILT_IN
-from etude.testing.comparing import COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients
-from etude.testing.layouts import Case
+from etude.testing.comparing import assert_same_figures, gradients
+from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case
 
 import task_rows
 import tones
@@ -54,6 +54,7 @@ CASES["lora"] = (
     "finetune",
     {"base": "gpt2", "model.lora.rank": 6, "optim.lr": 0.01, "tokenizer.add_tokens": "otter"},
 )
+CASES["transformers"] = ("finetune", {"base": "gpt", "model.family": "transformers", "optim.lr": 0.01})
 # With `hums`, the case reads recordings.
 AUDIO = {"hums": True, "model.audio.bands": 12}
 CASES["tera"] = (
@@ -77,7 +78,7 @@ CASES["examples"] = ("gpt", {"objective.name": LOOK_AHEAD, "callbacks": GOOD_ENO
 # Variants that only `make test-full` runs.
 SLOW = ("causal-gpt2", "glm-xl", "cloze-causal", "cloze-glm", "mockingjay")
 SLOW += ("distill_masked", "distill_classify", "supernet-taught", "multi-label")
-# Those that ask the most of the engine.
+# Those that ask the most of the trainer.
 AWKWARD_CASES = ("SeveralPasses", "electra", "xl", "experts")
 
 
@@ -106,7 +107,13 @@ def runnable(settings):
         settings["objective.teacher"] = train(start, teacher).folder
         del settings["tokenizer.vocab_size"]
     if base := settings.pop("base", None):
-        own = ("model.lora.rank", "model.dropout", "model.attention_dropout", "tokenizer.add_tokens")
+        own = (
+            "model.family",
+            "model.lora.rank",
+            "model.dropout",
+            "model.attention_dropout",
+            "tokenizer.add_tokens",
+        )
         shape = [key for key in settings if key.startswith(("model.", "tokenizer.")) and key not in own]
         start = {key: settings.pop(key) for key in shape} | {
             key: settings[key] for key in ("data.train", "data.seq_len")
@@ -118,9 +125,12 @@ def runnable(settings):
 
 
 def refuses(case, settings):
-    """A supernet's shape changes at every step."""
-    keys = ("parallel.tensor", "model.experts", "train.compile")
-    return case.startswith("supernet") and any(key in settings for key in keys)
+    """Return whether Etude refuses to train the case with these keys."""
+    keys = {
+        "supernet": ("parallel.tensor", "model.experts", "train.compile"),  # its shape changes at every step
+        "transformers": ("parallel.tensor", "model.experts"),  # its layers are not ours
+    }
+    return any(key in settings for key in keys.get(case.partition("-")[0], ()))
 
 
 def on_cuda(precision):
@@ -132,20 +142,3 @@ def on_cuda(precision):
 def case_named(name, tiny):
     recipe, own = CASES[name]
     return Case(name, recipe, tiny | COMMON, own, runnable)
-
-
-def full_rows(name):
-    """Settings under which some batches are of full rows, the only ones that are compiled."""
-    own = CASES[name][1]
-    settings = {"train.micro_batch_size": 3}
-    if own.get("table") or own.get("words"):  # a table's rows are full only if they are cut short
-        length = 6 if own.get("table") == "instruct" else 11 if name == "debias" else 10
-        settings = {"train.micro_batch_size": 1, "data.seq_len": length}
-    if own.get("hums"):  # so that every recording is cropped
-        settings |= {"data.seq_len": 4, "data.long_recordings": "crop"}
-    if name.startswith("glm"):  # only rows whose end is a long blank are full
-        settings |= {"objective.short_weight": 0, "objective.sentence_weight": 0}
-        settings |= {"objective.suffix_probability": 1}
-    if name == "cloze-glm":  # an answer follows the row, so only infilling gives full ones
-        settings |= {"objective.infilling_ratio": 2}
-    return settings

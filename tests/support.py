@@ -21,9 +21,6 @@ from etude.hf.convert import export_tensors
 from etude.hf.model_folder import read_network
 from etude.model.lazy_weights import filled
 from etude.testing.comparing import (
-    ANIMALS,
-    PLACES,
-    VERBS,
     assert_same_bytes,
     checkpoint_of,
     checkpoint_steps,
@@ -31,11 +28,10 @@ from etude.testing.comparing import (
     rows_of,
     saved,
     series,
-    stories,
-    tiny_settings,
     worst_relative_error,
 )
 from etude.testing.layouts import train_together
+from etude.testing.tiny import ANIMALS, PLACES, VERBS, stories, tiny_settings
 from etude.utils.logging import MessageHandler, log_to
 
 import fork_server

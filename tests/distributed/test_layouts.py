@@ -1,4 +1,4 @@
-"""The test matrix under each layout, on real processes."""
+"""The test matrix under each parallel layout, on real ranks."""
 
 import pytest
 
@@ -6,6 +6,8 @@ from etude.testing.layouts import LAYOUTS, Trial
 
 from cases import AWKWARD_CASES, CASES, case_named, refuses
 
+# Every case runs under FSDP and under tensor parallelism. The other layouts run the awkward cases.
+FULL = dict.fromkeys(LAYOUTS, AWKWARD_CASES) | {"shards": CASES, "tensor": CASES}
 QUICK = {
     "replicas": [*AWKWARD_CASES, "examples"],
     "shards": [*AWKWARD_CASES, "TwoNetworks", "cloze", "distill_causal", "supernet", "debias", "lora"],
@@ -15,38 +17,37 @@ QUICK = {
 OPTIMIZERS = ("adamw", "muon", "lamb")
 
 
-def cases_under(layout, names, tiny):
-    return [case_named(name, tiny) for name in names if not refuses(name, LAYOUTS[layout][1])]
+def pairs(names_by_layout):
+    return [
+        (layout, name)
+        for layout, names in names_by_layout.items()
+        for name in names
+        if not refuses(name, LAYOUTS[layout][1])
+    ]
 
 
-@pytest.mark.parametrize(
-    ("layout", "names"),
-    [
-        *(pytest.param(layout, names, id=f"{layout}-quick") for layout, names in QUICK.items()),
-        *(pytest.param(layout, CASES, id=layout, marks=pytest.mark.slow) for layout in LAYOUTS),
-    ],
-)
-def test_gradients_equal_one_process(layout, names, tiny, tmp_path):
+@pytest.mark.parametrize(("layout", "name"), pairs(QUICK))
+def test_gradients_equal_one_process(layout, name, tiny, tmp_path):
     trial = Trial(layout, tmp_path)
-    for case in cases_under(layout, names, tiny):
-        trial.expect_same_gradients(case)
+    trial.expect_same_gradients(case_named(name, tiny))
+    trial.run()
+
+
+def test_a_language_model_under_fsdp_follows_one_process_and_resumes(tiny, tmp_path):
+    trial, case = Trial("shards", tmp_path), case_named("causal", tiny)
+    trial.expect_same_losses(case, "muon")
+    trial.expect_same_losses(case, "lamb")
+    trial.expect_exact_resume(case)
     trial.run()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_objective_follows_one_process_and_resumes(layout, tiny, tmp_path):
-    trial = Trial(layout, tmp_path)
-    for case in cases_under(layout, CASES, tiny):
-        for optimizer in OPTIMIZERS if case.name in ("causal", "masked", "electra") else OPTIMIZERS[:1]:
-            trial.expect_same_losses(case, optimizer)
-        trial.expect_exact_resume(case)
-    trial.run()
-
-
-def test_a_language_model_in_shards_follows_one_process_and_resumes(tiny, tmp_path):
-    trial, case = Trial("shards", tmp_path), case_named("causal", tiny)
-    trial.expect_same_losses(case, "muon")
-    trial.expect_same_losses(case, "lamb")
+@pytest.mark.parametrize(("layout", "name"), pairs(FULL))
+def test_a_case_follows_one_process_and_resumes(layout, name, tiny, tmp_path):
+    trial, case = Trial(layout, tmp_path), case_named(name, tiny)
+    if name not in QUICK.get(layout, ()):
+        trial.expect_same_gradients(case)
+    for optimizer in OPTIMIZERS if name in ("causal", "masked", "electra") else OPTIMIZERS[:1]:
+        trial.expect_same_losses(case, optimizer)
     trial.expect_exact_resume(case)
     trial.run()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import etude
 from etude.objectives.pretrain.causal import Causal
-from etude.testing.comparing import COMMON, ONE_GRADIENT
+from etude.testing.tiny import COMMON, ONE_GRADIENT
 
 import support
 from cases import case_named, gradients

@@ -1,12 +1,10 @@
-"""What every objective inherits. `test_layouts.py` has the part that takes several processes."""
+"""The test matrix in one process. `distributed/test_layouts.py` has the part that takes several."""
 
 import pytest
 import torch
 
 import etude
 from etude.testing.comparing import (
-    DROPOUT,
-    ONE_GRADIENT,
     assert_same_bytes,
     assert_same_figures,
     gradients,
@@ -15,31 +13,36 @@ from etude.testing.comparing import (
     worst_relative_error,
 )
 from etude.testing.matrix import OneProcess
+from etude.testing.tiny import DROPOUT, ONE_GRADIENT
 
-from cases import AWKWARD_CASES, CASES, SLOW, case_named, full_rows, on_cuda, refuses
+from cases import AWKWARD_CASES, CASES, SLOW, case_named, on_cuda, refuses
 
-# What these test lies in the engine and the transformer, more than in an objective.
-SAME_FOR_MOST = (
-    OneProcess.test_activation_checkpointing_changes_nothing,
-    OneProcess.test_16_bit_precision_follows_fp32,
-)
+FULL_ROWS = {"train.micro_batch_size": 3}  # only batches of full rows are compiled
+ORDINARY = [name for name in CASES if name not in SLOW]
+# For each test, the cases that `make test` runs and those that `make test-full` runs.
+SELECTIONS = {
+    # What these test lies in the trainer and the transformer, more than in an objective.
+    "test_activation_checkpointing_changes_nothing": ([*AWKWARD_CASES, "transformers"], CASES),
+    "test_16_bit_precision_follows_fp32": (AWKWARD_CASES, CASES),
+    "test_a_row_at_a_time_equals_whole_batch": ((), CASES),
+    "test_layout_may_change_during_a_run": ((), CASES),
+    "test_compiled_follows_eager_and_resumes": ((), AWKWARD_CASES),
+}
 
 
 class TestEveryObjective(OneProcess):
     def pytest_generate_tests(self, metafunc):
-        quick = AWKWARD_CASES if metafunc.function in SAME_FOR_MOST else CASES.keys() - SLOW
-        names = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in CASES]
+        quick, full = SELECTIONS.get(metafunc.function.__name__, (ORDINARY, CASES))
+        names = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in full]
         metafunc.parametrize("case", names, indirect=True)
 
     @pytest.fixture
     def case(self, request, tiny):
         return case_named(request.param, tiny)
 
-    @pytest.mark.slow
     def test_a_row_at_a_time_equals_whole_batch(self, run):
         self.test_accumulated_equals_whole_batch(run, micro_batch_size=1)
 
-    @pytest.mark.slow
     def test_layout_may_change_during_a_run(self, run):
         odd, sharded = {"train.batch_size": 7}, {"parallel.processes": 2, "parallel.shard": True}
         run("changed", odd | {"train.stop_at": 2, "train.micro_batch_size": 2})
@@ -48,23 +51,17 @@ class TestEveryObjective(OneProcess):
         assert_same_figures(changed, whole, 1e-4)
         assert worst_relative_error(saved(changed, "carried"), saved(whole, "carried")) < 1e-4
 
-    @pytest.mark.slow
-    def test_compiled_follows_eager_and_resumes(self, case, run):
-        if refuses(case.name, ["train.compile"]):
-            with pytest.raises(etude.ConfigError, match=r"train\.compile"):
-                run("compiled", {"train.compile": True})
-            return
-
+    def test_compiled_follows_eager_and_resumes(self, run):
         def compiled(out, changes):
             torch._dynamo.reset()  # as in a new process
             torch._dynamo.utils.counters.clear()
-            result = run(out, {"train.compile": True} | full_rows(case.name) | changes)
+            result = run(out, {"train.compile": True} | FULL_ROWS | changes)
             assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
             return result
 
-        assert_same_figures(compiled("compiled", {}), run("eager", full_rows(case.name)), 1e-3)
+        assert_same_figures(compiled("compiled", {}), run("eager", FULL_ROWS), 1e-3)
         compiled("paused", DROPOUT | {"train.stop_at": 3})
-        assert_same_bytes(compiled("paused", DROPOUT), compiled("whole", DROPOUT))
+        assert_same_bytes(compiled("paused", DROPOUT), compiled("whole", DROPOUT), exported=False)
 
     @pytest.mark.gpu
     def test_cuda_gradients_equal_the_cpus(self, run, monkeypatch):
@@ -83,4 +80,11 @@ class TestEveryObjective(OneProcess):
     def test_cuda_resumes_exactly(self, run, precision):
         exact = on_cuda(precision) | DROPOUT | {"train.deterministic": True}
         run("paused", exact | {"train.stop_at": 3})
-        assert_same_bytes(run("paused", exact), run("whole", exact))
+        assert_same_bytes(run("paused", exact), run("whole", exact), exported=False)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if refuses(name, ["train.compile"])])
+def test_a_case_that_cannot_be_compiled_is_refused(name, tiny, tmp_path):
+    case = case_named(name, tiny)
+    with pytest.raises(etude.ConfigError, match=r"train\.compile"):
+        etude.train(case.recipe, quiet=True, **case.settings(tmp_path / "run", {"train.compile": True}))

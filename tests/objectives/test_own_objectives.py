@@ -11,9 +11,8 @@ import torch
 import etude
 from etude.config import user_code as code
 from etude.extend import Callback, Causal
-from etude.testing.comparing import COMMON
-from etude.testing.layouts import Case
 from etude.testing.matrix import OneProcess
+from etude.testing.tiny import COMMON, Case, train_quietly
 
 from cases import EXAMPLES
 from support import assert_same_bytes, series, train, write
@@ -141,8 +140,12 @@ class Counting(Callback):
 )
 def test_the_matrix_finds_a_fault(tiny, settings, test):
     case = Case("faulty", "gpt", tiny | COMMON, settings, dict)
+
+    def run(name, changes=()):
+        return train_quietly("gpt", case.settings(Path(name), dict(changes)), publish=False)
+
     with pytest.raises(AssertionError):
-        test(OneProcess(), lambda name, changes=(): train(case.settings(Path(name), dict(changes))))
+        test(OneProcess(), run)
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """The tests that every built-in objective passes, for an objective or a callback of your own.
 
-It needs pytest. `Matrix` and `LAYOUTS` are public.
+It needs pytest. Only `Matrix` and `LAYOUTS` are public.
 """
 
 import pytest

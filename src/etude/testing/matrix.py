@@ -1,4 +1,4 @@
-"""What every objective and callback inherits."""
+"""The test matrix: the tests that every objective and callback has to pass."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -7,44 +7,42 @@ from typing import Any, ClassVar
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.module_tracker import ModuleTracker
 
 from etude import api
 from etude.config.settings import Settings, flatten
 from etude.hf.convert import export_tensors
-from etude.model.attention import Attention
 from etude.objectives.base import MODEL_FILE
 from etude.testing.comparing import (
-    COMMON,
-    DROPOUT,
-    ONE_GRADIENT,
     assert_same_bytes,
     assert_same_figures,
     checkpoint_of,
     gradients,
     saved,
     series,
-    stories,
-    tiny_settings,
     worst_relative_error,
 )
-from etude.testing.layouts import Case, Trial
+from etude.testing.layouts import Trial
+from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case, stories, tiny_settings, train_quietly
 from etude.workflows.result import RunResult
 
 Train = Callable[..., RunResult]
 
 
 class OneProcess:
-    """The part that needs no other process."""
+    """The tests of the matrix that run in a single process."""
 
     recipe: ClassVar[str] = "gpt"
     settings: ClassVar[Mapping[str, Any]] = {}  # over those of a tiny model, which reads made-up text
 
     def prepared(self, settings: Settings) -> Settings:
-        """The last word on each run's settings: to drop a key that does not apply, say."""
+        """Return a run's final settings. Override this to drop a key that does not apply, for example."""
         return settings
 
     @pytest.fixture
     def case(self, tmp_path: Path) -> Case:
+        """Return this class's recipe and settings, over those of a tiny run."""
         text = tmp_path / "stories.jsonl"
         text.write_text("".join(json.dumps({"text": story}) + "\n" for story in stories(120)), "utf-8")
         common = tiny_settings(text) | COMMON | {"data.cache": tmp_path / "cache"}
@@ -52,8 +50,10 @@ class OneProcess:
 
     @pytest.fixture
     def run(self, case: Case, tmp_path: Path) -> Train:
-        def run(name: str, changes: Mapping[str, Any] | None = None) -> RunResult:
-            return api.train(case.recipe, quiet=True, **case.settings(tmp_path / name, changes or {}))
+        """Return a function that trains the case. It writes a report and an export only with `publish`."""
+
+        def run(name: str, changes: Mapping[str, Any] | None = None, publish: bool = False) -> RunResult:
+            return train_quietly(case.recipe, case.settings(tmp_path / name, changes or {}), publish)
 
         return run
 
@@ -62,14 +62,14 @@ class OneProcess:
         assert result.metrics["valid/loss"] < 0.75 * series(result, "initial/loss")[1]
 
     def test_resumed_equals_uninterrupted(self, run: Train) -> None:
-        """Paused inside the first epoch, at the step that ends it, and inside the third."""
+        """The run pauses inside the first epoch, at the step that ends it, and inside the third."""
         settings = DROPOUT | {"train.steps": None, "train.epochs": 3, "train.batch_size": 48, "eval.every": 4}
         settings |= {"train.micro_batch_size": 20}
         whole = run("whole", settings)
         epochs = series(whole, "train/epoch")
         for stop in (2, *(min(step for step in epochs if epochs[step] >= at) for at in (1, 2.1))):
             assert run("paused", settings | {"train.stop_at": stop}).status == "paused"
-        assert_same_bytes(run("paused", settings), whole)
+        assert_same_bytes(run("paused", settings), whole, exported=False)
 
     def test_accumulated_equals_whole_batch(self, run: Train, micro_batch_size: int = 3) -> None:
         split = {"train.micro_batch_size": micro_batch_size}
@@ -77,20 +77,19 @@ class OneProcess:
         assert worst_relative_error(gradients(parts), gradients(whole)) < 1e-5
         assert_same_figures(run("parts-longer", split), run("whole-longer"), 1e-4)
 
-    def test_activation_checkpointing_changes_nothing(
-        self, run: Train, monkeypatch: pytest.MonkeyPatch
-    ) -> None:
-        recomputations, forward = list[bool](), Attention.forward
+    def test_activation_checkpointing_changes_nothing(self, run: Train) -> None:
+        in_backward, tracker = list[bool](), ModuleTracker()
 
-        def counted(*arguments: Any, **named: Any) -> Any:
-            recomputations.append(torch._C._current_graph_task_id() != -1)  # inside a backward pass
-            return forward(*arguments, **named)
+        def record(module: torch.nn.Module, _: object) -> None:
+            if type(module).__name__.endswith("Attention"):
+                in_backward.append(tracker.is_bw)
 
-        monkeypatch.setattr(Attention, "forward", counted)
-        kept = run("kept", DROPOUT)
-        assert not any(recomputations)
-        assert_same_bytes(run("recomputed", DROPOUT | {"train.activation_checkpointing": True}), kept)
-        assert sum(recomputations) >= kept.steps
+        with register_module_forward_pre_hook(record):
+            kept = run("kept", DROPOUT)
+            assert not any(in_backward)
+            recomputed = run("recomputed", DROPOUT | {"train.activation_checkpointing": True})
+        assert_same_bytes(recomputed, kept, exported=False)
+        assert sum(in_backward) >= kept.steps
 
     def test_16_bit_precision_follows_fp32(self, run: Train) -> None:
         short: Settings = {"train.steps": 3}
@@ -103,14 +102,15 @@ class OneProcess:
             assert norm == pytest.approx(series(full, "train/grad_norm")[1], rel=0.05)
 
     def test_its_model_reloads(self, run: Train) -> None:
-        result = run("run")
+        result = run("run", publish=True)
         checkpoint, weights = checkpoint_of(result), saved(result, "weights")
         names = json.loads((checkpoint / MODEL_FILE).read_bytes())["tensors"]
         exported, live = (api.load(each, device="cpu", quiet=True).network for each in (result, checkpoint))
         prompts = live.cloze.prompts if live.cloze else None
-        for loaded in (
-            network.state_dict() for network in [live] + [exported] * (not (live.lora or prompts))
-        ):
+        # An export has its LoRA adapter merged in and its prompts computed, and may load in another backend.
+        is_converted = live.lora or prompts or exported.capabilities != live.capabilities
+        for network in [live] if is_converted else [live, exported]:
+            loaded = network.state_dict()
             assert loaded.keys() == names.keys()
             assert all(torch.equal(loaded[name], weights[names[name]]) for name in names)
         ours, theirs = ({n: t.read() for n, t in export_tensors(each).items()} for each in (exported, live))

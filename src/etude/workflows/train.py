@@ -87,11 +87,16 @@ def check_recorders(config: Config) -> None:
     check_trackers(config.log)
 
 
-def build_metric_loggers(objective: Objective[Any, Any], folder: RunFolder) -> list[MetricLogger]:
+def build_metric_loggers(
+    objective: Objective[Any, Any], folder: RunFolder, publish: bool
+) -> list[MetricLogger]:
     """The order matters: the trackers and the report read what those before them write."""
+    files = MetricsFiles(folder.metrics_file, folder.details_file)
+    if not publish:
+        return [files]
     board = TensorBoard(folder.tensorboard)
     return [
-        MetricsFiles(folder.metrics_file, folder.details_file),
+        files,
         board,
         Pictures(folder.path / PICTURES if objective.draws else None, board),
         *build_trackers(objective.setup.config, folder),
@@ -107,6 +112,7 @@ class Call:
     display: MetricLogger = field(default_factory=MetricLogger)
     overwrite: bool = False
     callbacks: Sequence[Callback] = ()  # those of the recipe that were given as objects
+    publish: bool = True  # if false, the run writes no report or export, and tells no tracker
 
 
 def train(
@@ -115,8 +121,9 @@ def train(
     display: MetricLogger,
     signals: Signals,
     callbacks: Sequence[Callback] = (),
+    publish: bool = True,
 ) -> RunResult:
-    call = Call(signals, display, overwrite, callbacks)
+    call = Call(signals, display, overwrite, callbacks, publish)
     while True:
         try:
             return _attempt(recipe, call)
@@ -152,14 +159,17 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
         if job is None:
             return _finished_result(folder, world)
         logger.info(introduction(job.objective, folder, world))
-        loggers, history = build_metric_loggers(job.objective, folder), History(folder.history_file)
+        loggers, history = (
+            build_metric_loggers(job.objective, folder, call.publish),
+            History(folder.history_file),
+        )
         for message in early:
             history.add_warning(message)
         stack.enter_context(log_to(MessageHandler(history.add_warning)))
         for each in reversed(loggers):
             stack.callback(each.close)
         stamps = ChangeDetector(job.inputs.corpus.files_in_use(job.config.data))
-        export = partial(_export, folder, ModelCard(folder, job.objective))
+        export = partial(_export, folder, ModelCard(folder, job.objective)) if call.publish else None
         return _run(job, folder, world, call, [*loggers, call.display], stamps.check, export)
 
 
