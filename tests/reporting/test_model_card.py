@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 import etude
 from etude.data.text.tokenizer import Tokenizer
-from etude.reporting.provenance import Provenance, table, to_code_span
+from etude.reporting.model_card import Provenance, to_table_cell
 from etude.reporting.redaction import PathShortener, hide_secret_argument, hide_secrets
 from etude.reporting.trackers.base import _describe_run
 from etude.runs.run_folder import RunFolder
@@ -76,7 +76,7 @@ def test_a_card_says_how_the_model_was_made(tiny, command):
     sizes = etude.prepare("gpt", quiet=True, **settings)
     for fact in (
         f"{model.num_parameters():,} parameters, in float32",
-        "2 layers of width 32",
+        "2 layers, a hidden size of 32",
         f"`causal` objective for 8 steps, on {summary['tokens']:,} tokens",
         f"| Training | `stories` | {sizes['train']['stories']['tokens']:,} tokens |",
         f"| {summary['test/loss']:.3f} ± {summary['spreads']['test/loss']['stderr']:.3f} |",
@@ -127,7 +127,8 @@ def test_secret_options_reach_no_card_and_no_tracker(tiny):
 
 
 def test_a_cell_of_a_table_stays_one_cell():
-    tokens = MARKDOWN.parse(table(["a", "b"], [[to_code_span(text), "end"] for text in HOSTILE]))
+    rows = [f"| {to_table_cell(text)} | end |" for text in HOSTILE]
+    tokens = MARKDOWN.parse("\n".join(["| a | b |", "| --- | --- |", *rows]))
     cells = [child.content for token in tokens for child in token.children or ()]
     assert cells[2::2] == [text.replace("\n", "\\n") for text in HOSTILE]
 
@@ -178,7 +179,7 @@ def test_an_export_has_a_card_of_what_it_wrote(base):
     part = etude.export(half, "part", shape="layers=1,hidden=16,qkv=8,ffn=32", quiet=True)
     network = loaded_by_its_card(part)["model"].network
     assert f"{sum(each.numel() for each in network.parameters()):,} parameters, in bfloat16" in text_of(part)
-    assert "1 layer of width 16" in text_of(part) and "## Scores" not in text_of(part)
+    assert "1 layer, a hidden size of 16" in text_of(part) and "## Scores" not in text_of(part)
     assert re.search(r"--dtype bf16`\.\n- Cut down to the sub-model `layers=1", text_of(part))
     assert code_in(part, "sh") == code_in(base() / "model", "sh")
 

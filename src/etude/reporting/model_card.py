@@ -1,13 +1,27 @@
-"""The README.md of a model's folder. It reads no clock, so the same run always has the same card.
+"""The model card: the README.md in a model's folder. Its text is in `templates/`.
 
-What a folder holds and how to load it, read from its files, so that it is true of any export.
+What the folder holds is read from its files, so the card is true of any export. How the model was made, its
+`Provenance`, goes with it from export to export. No clock is read, so the same run always has the same card.
 """
 
+import json
 import math
-from collections.abc import Collection, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from etude.config.recipes import built_in_recipes, load_recipe
+from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings
+from etude.config.yaml_io import to_yaml
 from etude.errors import InputError
 from etude.hf.backend_loading import read_backend_config
 from etude.hf.convert import config_of
@@ -17,15 +31,36 @@ from etude.hf.model_config import read_model_config
 from etude.hf.peft import FOLDER as LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
-from etude.model.config import TransformerConfig
-from etude.model.task import CHOICE, CLASSIFICATION, TAGGING, TaskConfig
+from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
 from etude.objectives.base import Objective
-from etude.reporting.provenance import Provenance, block, front_matter, to_code_span
+from etude.objectives.registry import BUILT_IN
+from etude.reporting.redaction import PathShortener, hide_home, hide_secrets
+from etude.reporting.wording import EARLY_ENDS
+from etude.runs.checkpoint import Checkpoint
+from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import MODEL_CARD, is_sealed, read_json, remove_own, seal, write_files
+from etude.training.metrics import prefix_keys
+from etude.training.state import Progress
+from etude.utils.files import (
+    MANIFEST,
+    MODEL_CARD,
+    RECORD_FILE,
+    is_sealed,
+    read_json,
+    remove_own,
+    seal,
+    unseal,
+    write_files,
+)
+from etude.utils.formatting import format_count, format_number, shell_quote, to_one_line
 from etude.utils.summary import Summary
+from etude.version import __version__
 
-_KINDS = {  # what each is called, and its task on the Hugging Face hub
+_SOURCE_CARD = "README.source.md"  # the user's own card of the model that an export was made from
+_SCORES, _CHANGES = "Scores", "Changes since training"  # titles of sections
+_HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+_IMMATERIAL_KEYS = FREE_KEYS - {"callbacks", "eval.every"}  # those two have a say in which step is the model
+_KINDS = {  # what each kind of network is called, and its task on the Hugging Face hub
     "causal": ("causal language model", "text-generation"),
     "masked": ("masked language model", "fill-mask"),
     "pairs": ("masked language model", "fill-mask"),
@@ -36,218 +71,267 @@ _KINDS = {  # what each is called, and its task on the Hugging Face hub
     CHOICE: ("multiple-choice model", "multiple-choice"),
     TAGGING: ("token tagger", "token-classification"),
 }
-_ENCODER = "text encoder", "feature-extraction"
-_MOST_LABELS = 30
-_FOLDER = 'folder = "."  # the path to this folder'
-_TOKENIZER = "tokenizer = AutoTokenizer.from_pretrained(folder)"
-
-
-class Contents(NamedTuple):
-    paragraphs: list[str]  # from the card's title on
-    library: str | None = None
-    pipeline: str | None = None
-
-
-class _Model(NamedTuple):
-    model_type: str
-    stock_class: str | None  # in `transformers`
-    architecture: TransformerConfig
-    kind: str
-    task: TaskConfig | None
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "_Model":
-        model_type, name = config["model_type"], "".join(config.get("architectures") or ())
-        return cls(
-            model_type,
-            None if model_type.startswith(OWN_PREFIX) else name if name.isidentifier() else "AutoModel",
-            read_backend_config(config)
-            if why_not_native(config)
-            else FAMILIES[model_type].read_config(config),
-            "headless" if is_bare(config) else kind_of(config),
-            read_task_config(config),
-        )
-
-
-def contents_of(folder: Path, merged: Mapping[str, Any] | None) -> Contents:
-    try:
-        model = _Model.of(merged or read_model_config(folder))
-        library, form, loading = _form(folder, model, is_adapter=merged is not None)
-    except InputError:  # a user's objective may export anything
-        return Contents(["# Weights from Etude"])
-    architecture, (name, pipeline) = model.architecture, _kind(model)
-    experts = f", {architecture.experts} experts" if architecture.experts else ""
-    unit = "frames" if architecture.audio else "tokens"
-    description = (
-        f"A {name} of the {to_code_span(model.model_type)} architecture, with {architecture.layers} "
-        f"layer{'s' * (architecture.layers > 1)} of width {architecture.hidden}{experts} and a context of "
-        f"{architecture.context:,} {unit}. {form}"
-    )
-    title = f"# {name[0].upper()}{name[1:]}" + (": LoRA adapter" if merged else "")
-    return Contents([title, description, *_labels(model), *loading], library, pipeline)
-
-
-def _kind(model: _Model) -> tuple[str, str | None]:
-    task = model.task
-    name, pipeline = _KINDS.get(model.kind, _ENCODER)
-    if task and model.architecture.audio:
-        name, pipeline = "speech classifier", "audio-classification"
-    if task and task.problem == "regression":
-        name = name.replace("classifier", "regression model")
-    return name, pipeline
-
-
-def _labels(model: _Model) -> list[str]:
-    task = model.task
-    if task is None or task.kind == CHOICE or task.problem == "regression":
-        return []
-    rest = f", and {len(task.labels) - _MOST_LABELS:,} more" if len(task.labels) > _MOST_LABELS else ""
-    several = ", of which a row may have several" if task.problem == "multi_label" else ""
-    paragraphs = [f"Its labels{several}: {', '.join(map(to_code_span, task.labels[:_MOST_LABELS]))}{rest}."]
-    if task.thresholds:
-        paragraphs.append(
-            "A label is chosen where its probability is above its own threshold, which was chosen on the "
-            "validation data. `config.json` lists them in the labels' order, as `etude_task.thresholds`."
-        )
-    return paragraphs
-
-
-def _form(folder: Path, model: _Model, is_adapter: bool) -> tuple[str, str, list[str]]:
-    """The library that loads it, a sentence on its weights, and the paragraphs that say how."""
-    is_stock = model.stock_class is not None
-    has_pattern = (folder / "etude_cloze.json").is_file()
-    if (folder / "model.onnx").is_file():
-        output = "logits" if model.task else "last hidden states, and has no head"
-        return "onnx", f"This is its ONNX graph, in float32, which gives its {output}.", [_with_onnx()]
-    tensors = open_tensors(folder / "adapter_model.safetensors") if is_adapter else open_weights(folder)
-    weights = _weights(tensors.values())
-    if is_adapter:
-        loading = (
-            [_with_peft(model, folder)] if is_stock else ["`peft` has no class for it: use the merged model."]
-        )
-        loading += ["Only Etude applies its cloze pattern, and only in the merged model."] * has_pattern
-        return "peft" if is_stock else "etude", f"This folder has only what LoRA trained: {weights}", loading
-    if is_stock and not has_pattern:
-        return "transformers", f"It has {weights}", [_with_transformers(model)]
-    reason = "Only Etude applies its cloze pattern." if is_stock else "`transformers` has no class for it."
-    snippet = block("python", ["import etude", "", _FOLDER, "model = etude.load(folder)"])
-    return "etude", f"It has {weights}", [reason, snippet]
-
-
-def _weights(tensors: Collection[LazyTensor]) -> str:
-    """With the type of the largest, since a 16-bit model may keep its norms in fp32."""
-    floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point]
-    largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
-    dtype = str(largest.dtype).removeprefix("torch.") if largest else "integers"
-    return f"{sum(math.prod(tensor.shape) for tensor in tensors):,} parameters, in {dtype}."
-
-
-def _with_transformers(model: _Model) -> str:
-    name, kind = model.stock_class, model.kind
-    lines = [
-        f"from transformers import AutoTokenizer, {name}",
-        "",
-        _FOLDER,
-        _TOKENIZER,
-        f"model = {name}.from_pretrained(folder)",
-    ]
-    inputs = '**tokenizer("The", return_tensors="pt")'
-    if kind == "causal":
-        length = min(40, model.architecture.context // 2)
-        lines.append(f"print(tokenizer.decode(model.generate({inputs}, max_new_tokens={length})[0]))")
-    elif kind != CHOICE:  # that takes a row for each choice
-        lines.append(f"outputs = model({inputs})")
-    return block("python", lines)
-
-
-def _with_peft(model: _Model, folder: Path) -> str:
-    name, head = model.stock_class, ""
-    if task := model.task:
-        head = f", num_labels={len(task.outputs)}, ignore_mismatched_sizes=True"
-    imports, finding = [], []
-    if Path(str(read_json(folder / "adapter_config.json").get("base_model_name_or_path"))).is_dir():
-        imports = ["from pathlib import Path", ""]
-        finding = [
-            "# That path starts where the adapter was written, which is usually a folder above this one.",
-            "places = (above / base for above in Path(folder).resolve().parents)",
-            "base = next((str(place) for place in places if place.is_dir()), base)",
-        ]
-    lines = [
-        *imports,
-        "from peft import PeftConfig, PeftModel",
-        f"from transformers import AutoTokenizer, {name}",
-        "",
-        _FOLDER,
-        "base = PeftConfig.from_pretrained(folder).base_model_name_or_path  # or where that is now",
-        *finding,
-        _TOKENIZER,
-        f"model = {name}.from_pretrained(base{head})",
-        *["model.config.pad_token_id = tokenizer.pad_token_id"] * bool(task),
-        f"model.resize_token_embeddings({model.architecture.vocab_size})",
-        "model = PeftModel.from_pretrained(model, folder)",
-    ]
-    return block("python", lines)
-
-
-def _with_onnx() -> str:
-    lines = [
-        "from onnxruntime import InferenceSession",
-        "from transformers import AutoTokenizer",
-        "",
-        _FOLDER,
-        _TOKENIZER,
-        'model = InferenceSession(f"{folder}/model.onnx")',
-        'inputs = tokenizer(["The"], return_tensors="np", return_token_type_ids=True)',
-        "(outputs,) = model.run(None, {each.name: inputs[each.name] for each in model.get_inputs()})",
-    ]
-    return block("python", lines)
-
-
-_THEIR_CARD = "README.source.md"
 
 
 class ModelCard:
+    """Writes a card into each of a run's exports."""
+
     def __init__(self, folder: RunFolder, objective: Objective[Any, Any]) -> None:
-        """It keeps no objective, whose memory must be free when its phase ends."""
-        network = objective.networks()["model"]
-        self._run, self._data = folder, objective.setup.corpus.describe()
+        # The objective is not kept, since its memory must be free when its phase ends.
+        network, corpus = objective.networks()["model"], objective.setup.corpus
+        self._run, self._sizes = folder, corpus.describe()
         self._merged = config_of(network) if network.lora else None
 
     def write(self, name: str, folder: Path, summary: Summary) -> None:
+        """Add the card to `folder`, which is about to become the run's export called `name`."""
         if (folder / MODEL_CARD).exists():  # a user's objective has written its own
             return
-        origin = Provenance.from_run(
-            self._run.record(), summary, self._data, is_main=name in ("model", LORA_FOLDER)
-        )
-        write_card(folder, origin, self._merged if name == LORA_FOLDER else None)
+        is_main = name in ("model", LORA_FOLDER)
+        provenance = Provenance.from_run(self._run.record(), summary, self._sizes, is_main)
+        write_card(folder, provenance, self._merged if name == LORA_FOLDER else None)
         keep_users_card(self._run.path / name, folder)
 
 
-def write_card(folder: Path, origin: Provenance, merged: Mapping[str, Any] | None = None) -> None:
-    """Last of a folder's files. An adapter has no config, and comes with that of the `merged` model."""
-    contents = contents_of(folder, merged)
+def write_card(folder: Path, provenance: "Provenance", merged: Mapping[str, Any] | None = None) -> None:
+    """Write a folder's card, after its other files. A LoRA adapter comes with the `merged` model's config."""
+    try:
+        model = _SavedModel(folder, merged)
+    except InputError:  # a user's objective may export anything
+        model = None
     metadata = {
-        "library_name": contents.library,
-        "pipeline_tag": contents.pipeline,
-        "base_model": origin.base_model,
+        "library_name": model and model.library,
+        "pipeline_tag": model and model.pipeline,
+        "base_model": provenance.base_model,
         "tags": ["etude"],
     }
-    parts = [front_matter({key: value for key, value in metadata.items() if value}), *contents.paragraphs]
-    if (folder / _THEIR_CARD).is_file():
-        parts.append(f"The model that this was exported from has [a card of its own]({_THEIR_CARD}).")
-    parts += [f"## {title}\n\n{text}" for title, text in origin.sections.items()]
-    write_files(folder, {MODEL_CARD: seal("\n\n".join(parts) + "\n")})
+    text = _render(
+        "model_card",
+        metadata=to_yaml({key: value for key, value in metadata.items() if value}),
+        model=model,
+        source_card=_SOURCE_CARD if (folder / _SOURCE_CARD).is_file() else None,
+        sections=provenance.sections,
+    )
+    write_files(folder, {MODEL_CARD: seal(text)})
 
 
 def copy_users_card(source: Path, folder: Path) -> None:
-    """It may have a licence, but need not be true of an export, and so goes beside the export's own."""
-    for path in (source / MODEL_CARD, source / _THEIR_CARD):
+    """Copy a user's card beside an export's own. It may have a licence, but need not fit the export."""
+    for path in (source / MODEL_CARD, source / _SOURCE_CARD):
         if path.is_file() and not is_sealed(path):
-            (folder / _THEIR_CARD).write_bytes(path.read_bytes())
+            (folder / _SOURCE_CARD).write_bytes(path.read_bytes())
             return
 
 
 def keep_users_card(replaced: Path, folder: Path) -> None:
-    """Before `folder` is published as `replaced`, which would take any README.md there for an old card."""
+    """Move an edited card out of `replaced`, before `folder` takes its place and would overwrite the card."""
     if (replaced / MODEL_CARD).exists() and not is_sealed(replaced / MODEL_CARD):
         remove_own(replaced, lambda name: name != MODEL_CARD and (folder / name).exists())
+
+
+class _SavedModel:
+    """What a folder's files say of the model in it, and of the library that loads it."""
+
+    def __init__(self, folder: Path, merged: Mapping[str, Any] | None) -> None:
+        config = merged or read_model_config(folder)
+        self.model_type = config["model_type"]
+        read_config = read_backend_config if why_not_native(config) else FAMILIES[self.model_type].read_config
+        self.architecture, self.task = read_config(config), read_task_config(config)
+        self.kind = "headless" if is_bare(config) else kind_of(config)
+        self.is_multiple_choice = self.kind == CHOICE
+        self.has_cloze_pattern = (folder / "etude_cloze.json").is_file()
+
+        self.title, self.pipeline = _KINDS.get(self.kind, ("text encoder", "feature-extraction"))
+        if self.task and self.architecture.audio:
+            self.title, self.pipeline = "speech classifier", "audio-classification"
+        if self.task and self.task.problem == "regression":
+            self.title = self.title.replace("classifier", "regression model")
+
+        name = "".join(config.get("architectures") or ())
+        self.stock_class = None  # in `transformers`. It goes into code, so it must be an identifier.
+        if not self.model_type.startswith(OWN_PREFIX):
+            self.stock_class = name if name.isidentifier() else "AutoModel"
+
+        if (folder / "model.onnx").is_file():
+            self.format = self.library = "onnx"
+        elif merged is not None:
+            self.format, self.library = "lora", "peft" if self.stock_class else "etude"
+            self._count(open_tensors(folder / "adapter_model.safetensors"))
+            base = self.stock_class and read_json(folder / "adapter_config.json").get(
+                "base_model_name_or_path"
+            )
+            self.has_local_base = Path(str(base)).is_dir()
+        else:
+            self.format = "hf"
+            self.library = "transformers" if self.stock_class and not self.has_cloze_pattern else "etude"
+            self._count(open_weights(folder))
+
+    def _count(self, tensors: Mapping[str, LazyTensor]) -> None:
+        """The dtype is that of the largest tensor, since a 16-bit model may keep its norms in fp32."""
+        floats = [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]
+        largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
+        self.dtype = str(largest.dtype).removeprefix("torch.") if largest else "integers"
+        self.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How a model was made: the sections of its card that go with it into every export."""
+
+    sections: dict[str, str] = field(default_factory=dict)  # Markdown, by title
+    base_model: str | None = None  # only one on the hub
+
+    @classmethod
+    def from_run(
+        cls,
+        record: RunRecord,
+        summary: Summary,
+        sizes: Mapping[str, Any],
+        is_main: bool = True,
+        versions: Mapping[str, Any] | None = None,
+    ) -> "Provenance":
+        """Describe a run, with its data's `sizes` by split and source. Only its main network has scores."""
+        material = {key: value for key, value in record.settings.items() if key not in _IMMATERIAL_KEYS}
+        settings = PathShortener().shorten_settings(hide_secrets(material))
+        scores: dict[str, dict[str, str]] = defaultdict(dict)  # by metric, then by split
+        for key, value in summary.metrics.items():
+            split, *name = key.split("/")
+            stderr = summary.spreads[key].stderr if key in summary.spreads else None
+            scores["/".join(map(hide_home, name))][split] = format_number(value, stderr)
+        text = _render(
+            "provenance",
+            settings=settings,
+            summary=summary,
+            sizes=sizes,
+            is_main=is_main,
+            is_built_in=settings.get("objective.name") in BUILT_IN,
+            early_end=EARLY_ENDS.get(summary.reason or ""),
+            scores=scores,
+            scored_splits=dict.fromkeys(key.partition("/")[0] for key in summary.metrics),
+            versions=versions or {"etude": __version__, "torch": torch.__version__},
+            command=_command_to_reproduce(record, settings, summary),
+        )
+        return cls(_parse_sections(f"\n{text}"), _to_hub_name(record.settings.get("model.pretrained")))
+
+    @classmethod
+    def from_saved(cls, name: str) -> "Provenance":
+        """Read what is known of a model's folder, a checkpoint or a hub name."""
+        path = Path(name)
+        if is_sealed(path / MODEL_CARD):
+            card = unseal((path / MODEL_CARD).read_text(encoding="utf-8", errors="replace"))
+            base = re.search(rf"^base_model: '?({_HUB_NAME})'?$", card.partition("\n## ")[0], re.MULTILINE)
+            return cls(_parse_sections(card), base[1] if base else None)
+        if (path / MANIFEST).is_file() and (path / RECORD_FILE).is_file():
+            with suppress(InputError):  # its weights may be sound, though its run's files are not
+                return cls._from_checkpoint(Checkpoint(path))
+        source = to_code_span(PathShortener().shorten(str(path.absolute())) if path.exists() else name)
+        text = f"These weights were exported from {source}, which has no card as Etude writes it."
+        return cls({"Training": text}, None if path.exists() else _to_hub_name(name))
+
+    def with_change(self, how: str, keeps_scores: bool = True) -> "Provenance":
+        """Return a copy that lists one more change since training, given in Markdown."""
+        sections = {title: text for title, text in self.sections.items() if keeps_scores or title != _SCORES}
+        sections[_CHANGES] = f"{sections.get(_CHANGES, '')}\n- {how}".lstrip()
+        return replace(self, sections=sections)
+
+    def cut_to(self, shape: object) -> "Provenance":
+        """Return a copy for the sub-model of this shape, to which the scores do not apply."""
+        how = f"Cut down to the sub-model {to_code_span(shape)}. The sections above are of the whole."
+        return self.with_change(how, keeps_scores=False)
+
+    @classmethod
+    def _from_checkpoint(cls, checkpoint: Checkpoint) -> "Provenance":
+        progress, record = checkpoint.value("progress", Progress), RunFolder(checkpoint.path).record()
+        run = RunFolder(checkpoint.path.absolute().parent.parent)
+        ending = run.summary() if run.exists and run.record() == record else None
+        if ending and ending.best_step == progress.step and is_sealed(run.model / MODEL_CARD):
+            return cls.from_saved(str(run.model))
+        is_scored = progress.best_step == progress.step
+        summary = Summary(
+            "paused",
+            progress.step,
+            checkpoint.value("steps", int),
+            tokens=progress.tokens,
+            skipped_steps=progress.skipped_steps,
+            metrics=prefix_keys("valid", progress.best_metrics) if is_scored else {},
+            spreads=prefix_keys("valid", progress.best_spreads) if is_scored else {},
+        )
+        return cls.from_run(record, summary, {}, versions=checkpoint.value("environment", dict[str, Any]))
+
+
+def _parse_sections(card: str) -> dict[str, str]:
+    """No line of a card begins with a user's text, so none can pass for a heading."""
+    parts = (section.partition("\n") for section in card.split("\n## ")[1:])
+    return {title: body.strip() for title, _, body in parts}
+
+
+def _to_hub_name(model: Any) -> str | None:
+    return model if isinstance(model, str) and re.fullmatch(_HUB_NAME, model, re.ASCII) else None
+
+
+def _command_to_reproduce(record: RunRecord, settings: Settings, summary: Summary) -> str:
+    """Return `etude train` with the keys that were typed, and any that the recipe would set otherwise."""
+    # A YAML file that extends no recipe has typed all that matters, so any recipe will do.
+    recipe = load_recipe(record.recipe if record.recipe and record.recipe in built_in_recipes() else "gpt")
+    keys = (*DATA_KEYS, *record.typed, "eval.every")
+    given = {key: settings[key] for key in keys if settings.get(key) is not None}
+    # The recipe is to choose the kind again, as in distill_causal, and the defaults that go with it.
+    name = str(settings.get("objective.name"))
+    chosen = settings | {"objective.name": name.partition("_")[0] if name in BUILT_IN else name}
+    for key, default in recipe.defaults.items():
+        if chosen.get(key, default) != default:
+            given.setdefault(key, chosen[key])
+    if summary.reason == "callback":
+        given["callbacks"] = settings.get("callbacks")
+    words = [shell_quote(f"{key}={_as_typed(value)}") for key, value in given.items()]
+    return " \\\n  ".join([f"etude train {recipe.name}", *words])
+
+
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def to_code_span(value: object) -> str:
+    """Return Markdown that shows the value as text: on one line, in more backticks than it has in a row."""
+    text = str(value)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " if re.search("^[` ]|[` ]$|^$", text) else ""
+    return f"{fence}{space}{to_one_line(text)}{space}{fence}"
+
+
+def to_table_cell(value: object) -> str:
+    """Return a code span that stays within one cell of a Markdown table."""
+    return to_code_span(value).replace("|", "\\|")
+
+
+def _render(template: str, **values: Any) -> str:
+    text = _environment().get_template(f"{template}.md.jinja").render(values)
+    return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n"
+
+
+def _escape(value: Any) -> Markup:
+    """Every value in a template passes through here, so a user's text can never become Markdown."""
+    if isinstance(value, Markup):
+        return value
+    return Markup(f"{value:,}" if isinstance(value, int) else to_code_span(value))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,  # so that macros give `Markup`. `_escape` leaves nothing to escape as HTML.
+        finalize=_escape,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "code": lambda value: Markup(to_code_span(value)),
+        "cell": lambda value: Markup(to_table_cell(value)),
+        "paragraph": lambda text: Markup(re.sub(r"\n+", " ", text.strip()) + "\n"),
+        "as_typed": _as_typed,
+        "counted": format_count,
+        "hide_home": hide_home,
+        "number": format_number,
+    }
+    return environment

@@ -19,8 +19,7 @@ from etude.hf.onnx import write_onnx
 from etude.hf.peft import FOLDER, copy_lora, write_lora
 from etude.hf.saved_model import SavedModel
 from etude.model.supernet import Shape
-from etude.reporting.model_card import copy_users_card, write_card
-from etude.reporting.provenance import Provenance
+from etude.reporting.model_card import Provenance, copy_users_card, write_card
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import atomic_folder, display_path, expand_user, fill_empty_folder, is_vacant
 from etude.utils.logging import logger

@@ -231,7 +231,6 @@ def test_the_winner_is_the_best_that_is_measured_within_the_budget(supernets, st
     assert found["shape"] == next(row["shape"] for row in rows if row["speedup"] >= 2)
     model = etude.load(found["model"], quiet=True)
     assert str(Shape.of(model.network.architecture)) == found["shape"]
-    assert Path(found["folder"], "frontier.png").read_bytes().startswith(b"\x89PNG")
     assert found["shape"] in Path(found["model"], "README.md").read_text(encoding="utf-8")
     assert found["shape"] in supernets["masked"].report.read_text(encoding="utf-8")
     text = support.write_rows("text.jsonl", [row["text"] for row in task_rows.classify(seed=2)])

@@ -93,7 +93,7 @@ class PagePaths:
 
     def in_text(self, text: str) -> str:
         """A message, with a name for each absolute path in it."""
-        return self._path.sub(lambda match: self._names.of(match[0]), text)
+        return self._path.sub(lambda match: self._names.shorten(match[0]), text)
 
     def _within(self, value: Any) -> Any:
         """An option of a user's objective or callback may have a path in the middle of its text."""

@@ -177,7 +177,7 @@ class Tracker(MetricLogger):
 
 def shorten_paths(text: str) -> str:
     """A message or an argument, with each absolute path cut down to its name."""
-    return _LOCAL_PATH.sub(lambda path: PathShortener().of(path[0]), text)
+    return _LOCAL_PATH.sub(lambda path: PathShortener().shorten(path[0]), text)
 
 
 def _describe_run(folder: RunFolder) -> RunInfo:
