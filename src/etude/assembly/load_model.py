@@ -128,7 +128,20 @@ class _Description:
     cloze: dict[str, Any] | None = None
 
 
-class _CheckpointModel(SavedModel):
+class _InCheckpoint(SavedModel):
+    """A model that a training checkpoint holds, which gets the Hugging Face format by being exported."""
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return export_tensors(self.network())
+
+    @contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
+            write_model(Path(folder), self.network(), self.tokenizer(), torch.float32)
+            yield Path(folder)
+
+
+class _CheckpointModel(_InCheckpoint):
     """The main network of a training checkpoint, as a saved model."""
 
     def config(self) -> dict[str, Any]:
@@ -136,9 +149,6 @@ class _CheckpointModel(SavedModel):
 
     def tokenizer(self) -> Tokenizer:
         return NoTokenizer() if reads_audio(self.config()) else read_tokenizer(Path(self.name))
-
-    def tensors(self) -> dict[str, LazyTensor]:
-        return export_tensors(self.network())
 
     def network(self, headless: bool = False) -> Network:
         description, weights = self._description, Checkpoint(Path(self.name)).tensors("weights")
@@ -171,12 +181,6 @@ class _CheckpointModel(SavedModel):
 
     def read_companion(self, companion: Companion) -> Tensor:
         return self._inheritance.tensors()[companion.file][companion.name]
-
-    @contextmanager
-    def as_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
-            write_model(Path(folder), self.network(), self.tokenizer(), torch.float32)
-            yield Path(folder)
 
     @cached_property
     def _inheritance(self) -> Inheritance:
@@ -245,7 +249,7 @@ def _find_generator(path: Path) -> SavedModel | None:
 
 
 @dataclass(frozen=True)
-class _CheckpointGenerator(SavedModel):
+class _CheckpointGenerator(_InCheckpoint):
     """ELECTRA's generator inside a training checkpoint, as a saved model."""
 
     checkpoint: Checkpoint
@@ -255,9 +259,6 @@ class _CheckpointGenerator(SavedModel):
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.checkpoint.path)
-
-    def tensors(self) -> dict[str, LazyTensor]:
-        return export_tensors(self.network())
 
     def network(self, headless: bool = False) -> Network:
         network, weights = build_on_meta(MaskedLM, self._architecture()), self.checkpoint.tensors("weights")
@@ -269,12 +270,6 @@ class _CheckpointGenerator(SavedModel):
                 raise ModelError(f"{self.name}: the weights lack {name} of shape {list(parameter.shape)}.")
             set_values(parameter, saved.read)
         return network
-
-    @contextmanager
-    def as_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
-            write_model(Path(folder), self.network(), self.tokenizer())
-            yield Path(folder)
 
     def _architecture(self) -> TransformerConfig:
         """Derive it from the run's settings, since a checkpoint describes only its main network."""

@@ -4,46 +4,39 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
-import typer
+from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
-Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in recipe, or a YAML file.")]
+Recipe = Annotated[str, Argument(metavar="RECIPE", help="A built-in recipe, or a YAML file.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(
+    Argument(
         metavar="[KEY=VALUE]...",
         help="Settings such as data.train=my.txt. `etude recipes RECIPE` lists them.",
     ),
 ]
 Model = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name."),
+    str, Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name.")
 ]
 Table = Annotated[
-    str, typer.Argument(metavar="FILE", help="A table, a text a line, or recordings: a file, folder or glob.")
+    str, Argument(metavar="FILE", help="A table, a text a line, or recordings: a file, folder or glob.")
 ]
 TextColumn = Annotated[
-    list[str] | None, typer.Option(metavar="COLUMN", help="The column that holds the text. Twice for a pair.")
+    list[str] | None, Option(metavar="COLUMN", help="The column that holds the text. Twice for a pair.")
 ]
-AudioColumn = Annotated[
-    str | None, typer.Option(metavar="COLUMN", help="The column that names the recordings.")
-]
+AudioColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column that names the recordings.")]
 ChoiceColumn = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         metavar="COLUMN", help="The column with a row's list of choices; or repeat it, for a column each."
     ),
 ]
 Encoding = Annotated[
     str | None,
-    typer.Option(
-        metavar="NAME", help="Of text files that are not UTF-8, such as cp1252 for a CSV from Excel."
-    ),
+    Option(metavar="NAME", help="Of text files that are not UTF-8, such as cp1252 for a CSV from Excel."),
 ]
-TensorSplit = Annotated[
-    int, typer.Option("--tensor", help="Split the model over this many ranks, a device each.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TensorSplit = Annotated[int, Option("--tensor", help="Split the model over this many ranks, a device each.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _PLACEHOLDERS = {int: "N", float: "X", Path: "FILE"}
 
 
@@ -60,6 +53,11 @@ def parse_settings(overrides: list[str] | None) -> dict[str, Any]:
     settings = parse_overrides(overrides or ())
     build_config(settings)  # or a word such as `quiet=1` would be taken for the function's argument
     return settings
+
+
+def given_options(ctx: Context, *left_out: str) -> dict[str, Any]:
+    """Return a command's parsed parameters by name, for the Python function of the same signature."""
+    return {name: value for name, value in ctx.params.items() if name not in left_out and value != ()}
 
 
 class Parameter(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Context, Option
 
 from etude import api
 from etude.cli.arguments import (
@@ -18,6 +18,7 @@ from etude.cli.arguments import (
     Table,
     TensorSplit,
     TextColumn,
+    given_options,
     parse_layer,
 )
 from etude.config.arguments import to_output_path
@@ -37,46 +38,42 @@ if TYPE_CHECKING:
 def generate_command(
     model: Model,
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The text to continue. Default: a new document.")
+        str | None, Option(metavar="TEXT", help="The text to continue. Default: a new document.")
     ] = None,
     file: Annotated[
-        Path | None,
-        typer.Option("--input", help="Prompts, one a line, or a table with `prompt` or `messages`."),
+        Path | None, Option("--input", help="Prompts, one a line, or a table with `prompt` or `messages`.")
     ] = None,
-    interactive: Annotated[bool, typer.Option("--interactive", help="Ask for prompts until Ctrl-D.")] = False,
+    interactive: Annotated[bool, Option("--interactive", help="Ask for prompts until Ctrl-D.")] = False,
     chat: Annotated[
         bool | None,
-        typer.Option(
+        Option(
             "--chat/--no-chat",
             help="A prompt is a user's message, for the chat template. Default: on for a chat model.",
         ),
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(help="The longest continuation, or fill.")] = 100,
+    max_new_tokens: Annotated[int, Option(help="The longest continuation, or fill.")] = 100,
     temperature: Annotated[
-        float | None,
-        typer.Option(help="Higher is more varied, and 0 is greedy. Default: the model's, or 0.8."),
+        float | None, Option(help="Higher is more varied, and 0 is greedy. Default: the model's, or 0.8.")
     ] = None,
     top_k: Annotated[
         int | None,
-        typer.Option(
-            help="Draw from this many of the likeliest tokens; 0 is all. Default: the model's, or 0."
-        ),
+        Option(help="Draw from this many of the likeliest tokens; 0 is all. Default: the model's, or 0."),
     ] = None,
     top_p: Annotated[
         float | None,
-        typer.Option(
+        Option(
             help="Draw from the fewest tokens whose probabilities reach this. Default: the model's, or 1."
         ),
     ] = None,
     repetition_penalty: Annotated[
         float | None,
-        typer.Option(help="Above 1, tokens that occurred are less likely. Default: the model's, or 1."),
+        Option(help="Above 1, tokens that occurred are less likely. Default: the model's, or 1."),
     ] = None,
     stop: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="End at this string. May be repeated.")
+        list[str] | None, Option(metavar="TEXT", help="End at this string. May be repeated.")
     ] = None,
-    samples: Annotated[int, typer.Option(help="Continuations of each prompt.")] = 1,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    samples: Annotated[int, Option(help="Continuations of each prompt.")] = 1,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     encoding: Encoding = None,
     tensor: TensorSplit = 1,
     as_json: Json = False,
@@ -160,7 +157,7 @@ def predict_command(
     file: Table,
     output: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="FILE",
             help="A new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file. Default: print JSON Lines.",
         ),
@@ -184,24 +181,22 @@ def embed_command(
     model: Model,
     file: Table,
     output: Annotated[
-        str, typer.Option(metavar="FILE", help="A new .npy or .npz file, or a table such as .parquet.")
+        str, Option(metavar="FILE", help="A new .npy or .npz file, or a table such as .parquet.")
     ],
     pooling: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="mean|first|last|max|none",
             help="How the tokens' or frames' vectors become one. none keeps them all. "
             "Default: a sentence-transformers model's own way, or else mean.",
         ),
     ] = None,
     layer: Annotated[
-        str,
-        typer.Option(metavar="N", help="The layer to read: 0 is the embeddings, and -1 the last; or all."),
+        str, Option(metavar="N", help="The layer to read: 0 is the embeddings, and -1 the last; or all.")
     ] = "-1",
-    normalize: Annotated[bool, typer.Option("--normalize", help="Scale each vector to length 1.")] = False,
+    normalize: Annotated[bool, Option("--normalize", help="Scale each vector to length 1.")] = False,
     context: Annotated[
-        int | None,
-        typer.Option(help="Tokens to read, or frames at a time. Default: the model's, up to 2048."),
+        int | None, Option(help="Tokens to read, or frames at a time. Default: the model's, up to 2048.")
     ] = None,
     text_column: TextColumn = None,
     audio_column: AudioColumn = None,
@@ -218,127 +213,92 @@ def embed_command(
 
 
 def eval_command(
+    ctx: Context,
     model: Model,
-    task: Annotated[
-        str,
-        typer.Argument(metavar="TASK", help=f"One of {', '.join(EVAL_TASKS)}."),
-    ],
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
-    limit: Annotated[int | None, typer.Option(help="Score only this many documents or rows.")] = None,
+    task: Annotated[str, Argument(metavar="TASK", help=f"One of {', '.join(EVAL_TASKS)}.")],
+    data: Annotated[str, Argument(metavar="DATA", help="A file, folder or glob.")],
+    limit: Annotated[int | None, Option(help="Score only this many documents or rows.")] = None,
     output: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the predictions to this new table.")
+        str | None, Option(metavar="FILE", help="Write the predictions to this new table.")
     ] = None,
     text_column: TextColumn = None,
     label_column: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="The column that holds the answer.")
+        list[str] | None, Option(metavar="COLUMN", help="The column that holds the answer.")
     ] = None,
     choice_column: ChoiceColumn = None,
     answers_from: Annotated[
         int | None,
-        typer.Option(metavar="0|1", help="choice: where numbered answers start, if the rows do not show it."),
+        Option(metavar="0|1", help="choice: where numbered answers start, if the rows do not show it."),
     ] = None,
     audio_column: AudioColumn = None,
     encoding: Encoding = None,
     context: Annotated[
-        int | None,
-        typer.Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048."),
+        int | None, Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048.")
     ] = None,
     stride: Annotated[
-        int | None, typer.Option(help="perplexity: tokens between windows. Default: the context.")
+        int | None, Option(help="perplexity: tokens between windows. Default: the context.")
     ] = None,
     wikitext: Annotated[
         bool,
-        typer.Option(
-            "--wikitext", help="perplexity: follow the WikiText protocol, with a default stride of 32."
-        ),
+        Option("--wikitext", help="perplexity: follow the WikiText protocol, with a default stride of 32."),
     ] = False,
     scoring: Annotated[
-        str, typer.Option(metavar="sum|normalised|passage", help="choice: how a language model scores each.")
+        str, Option(metavar="sum|normalised|passage", help="choice: how a language model scores each.")
     ] = "sum",
     pattern: Annotated[
         str | None,
-        typer.Option(
-            metavar="TEXT", help="classify: what a language model fills, as in '{text} It was [MASK].'"
-        ),
+        Option(metavar="TEXT", help="classify: what a language model fills, as in '{text} It was [MASK].'"),
     ] = None,
     label_words: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="TEXT",
             help="classify: each label's word, or its name in the model's head, as in 0=real,1=fake.",
         ),
     ] = None,
-    shots: Annotated[int, typer.Option(help="choice, classify: few-shot examples before each row.")] = 0,
+    shots: Annotated[int, Option(help="choice, classify: few-shot examples before each row.")] = 0,
     shots_from: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="The file to draw the few-shot examples from. Default: DATA."),
+        str | None, Option(metavar="FILE", help="The file to draw the few-shot examples from. Default: DATA.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Seeds the few-shot examples, or the probe.")] = 0,
+    seed: Annotated[int, Option(help="Seeds the few-shot examples, or the probe.")] = 0,
     fit_on: Annotated[
-        str | None, typer.Option(metavar="FILE", help="probe: the rows to fit it on. Default: most of DATA.")
+        str | None, Option(metavar="FILE", help="probe: the rows to fit it on. Default: most of DATA.")
     ] = None,
     layer: Annotated[
-        str, typer.Option(metavar="N", help="probe: the layer to read, where -1 is the last; or all.")
+        str, Option(metavar="N", help="probe: the layer to read, where -1 is the last; or all.")
     ] = "-1",
     per_frame: Annotated[
-        bool, typer.Option("--per-frame", help="probe: ask each frame for its recording's label.")
+        bool, Option("--per-frame", help="probe: ask each frame for its recording's label.")
     ] = False,
-    window: Annotated[int, typer.Option(help="probe: the frames that it sees around each, such as 9.")] = 1,
-    hidden: Annotated[
-        int, typer.Option(help="probe: give it a hidden layer of this size, or 0 for none.")
-    ] = 0,
+    window: Annotated[int, Option(help="probe: the frames that it sees around each, such as 9.")] = 1,
+    hidden: Annotated[int, Option(help="probe: give it a hidden layer of this size, or 0 for none.")] = 0,
     tensor: TensorSplit = 1,
     as_json: Json = False,
 ) -> None:
     """Score a model on held-out data."""
-    result = api.eval(
-        model,
-        task,
-        data,
-        output=output,
-        tensor=tensor,
-        limit=limit,
-        text_column=text_column,
-        label_column=label_column,
-        choice_column=choice_column,
-        answers_from=answers_from,
-        encoding=encoding,
-        context=context,
-        stride=stride,
-        wikitext=wikitext,
-        scoring=scoring,
-        pattern=pattern,
-        label_words=_parse_label_words(label_words) if label_words else None,
-        shots=shots,
-        shots_from=shots_from,
-        seed=seed,
-        audio_column=audio_column,
-        fit_on=fit_on,
-        layer=parse_layer(layer),
-        per_frame=per_frame,
-        window=window,
-        hidden=hidden,
-    )
+    options = given_options(ctx, "as_json")
+    options.update(label_words=_parse_label_words(label_words), layer=parse_layer(layer))
+    result = api.eval(**options)
     if is_rank_zero():
         text = "\n".join([*metric_lines(result), *detail_lines(result)])
         print(escape_controls(json.dumps(to_json_safe(result)) if as_json else text))
 
 
-def _parse_label_words(text: str) -> dict[str, str]:
+def _parse_label_words(text: str | None) -> dict[str, str] | None:
     from etude.tasks.cloze import parse_label_words
 
     try:
-        return parse_label_words(text)
+        return parse_label_words(text) if text else None
     except ValueError as error:
         raise ConfigError(f"--label-words {text}: {error}.") from None
 
 
 def export_command(
     model: Model,
-    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    destination: Annotated[str, Argument(metavar="DEST", help="A new or empty folder.")],
     format: Annotated[
         str,
-        typer.Option(
+        Option(
             metavar="hf|peft|onnx",
             help="hf: a folder that `transformers` loads. peft: the adapter of a LoRA run. "
             "onnx: an encoder or a classifier.",
@@ -346,7 +306,7 @@ def export_command(
     ] = "hf",
     dtype: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="fp32|bf16|fp16",
             help="The precision of the weights. By default that of the model, or of the base that it was "
             "trained from; for peft and onnx, fp32.",
@@ -354,9 +314,7 @@ def export_command(
     ] = None,
     shape: Annotated[
         str | None,
-        typer.Option(
-            metavar="TEXT", help="A sub-model of a BERT, as in layers=3,hidden=128,ffn=512,qkv=192."
-        ),
+        Option(metavar="TEXT", help="A sub-model of a BERT, as in layers=3,hidden=128,ffn=512,qkv=192."),
     ] = None,
 ) -> None:
     """Export a model for use outside Etude."""

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Context, Option
 
 from etude import api
-from etude.cli.arguments import Json, Overrides, Recipe, parse_settings
+from etude.cli.arguments import Json, Overrides, Recipe, given_options, parse_settings
 from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
 from etude.reporting.wording import EARLY_ENDS, detail_lines
@@ -53,9 +54,7 @@ _NEXT_BY_KIND = {
 def train_command(
     recipe: Recipe,
     overrides: Overrides = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the run in the run folder.")
-    ] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in the run folder.")] = False,
 ) -> None:
     """Train a model. The same command resumes a run that was stopped."""
     result = api.train(recipe, overwrite=overwrite, **parse_settings(overrides))
@@ -150,18 +149,14 @@ def _next_command(result: "RunResult") -> str:
 def plan_command(
     recipe: Recipe,
     overrides: Overrides = None,
-    devices: Annotated[
-        int | None, typer.Option(help="Plan for this many devices, with a rank on each.")
-    ] = None,
-    memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The memory of each, such as 80GB.")
-    ] = None,
+    devices: Annotated[int | None, Option(help="Plan for this many devices, with a rank on each.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="The memory of each, such as 80GB.")] = None,
     device: Annotated[
-        str | None, typer.Option(metavar="cpu|cuda|mps", help="Their kind. It need not be here.")
+        str | None, Option(metavar="cpu|cuda|mps", help="Their kind. It need not be here.")
     ] = None,
-    tflops: Annotated[float | None, typer.Option(help="The peak TFLOP/s of each.")] = None,
+    tflops: Annotated[float | None, Option(help="The peak TFLOP/s of each.")] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Plan a run that would replace the one there.")
+        bool, Option("--overwrite", help="Plan a run that would replace the one there.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -191,10 +186,10 @@ def prepare_command(recipe: Recipe, overrides: Overrides = None) -> None:
 
 def recipes_command(
     name: Annotated[
-        str | None, typer.Argument(metavar="[RECIPE]", help="A built-in recipe, or a YAML file, to print.")
+        str | None, Argument(metavar="[RECIPE]", help="A built-in recipe, or a YAML file, to print.")
     ] = None,
     schema: Annotated[
-        bool, typer.Option("--schema", help="Print a JSON Schema of recipe files, for an editor.")
+        bool, Option("--schema", help="Print a JSON Schema of recipe files, for an editor.")
     ] = False,
 ) -> None:
     """List the recipes, or print one with every key explained."""
@@ -211,13 +206,11 @@ def recipes_command(
 def report_command(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN]...", help="Run folders, or folders of them. Default: all in runs/."),
+        Argument(metavar="[RUN]...", help="Run folders, or folders of them. Default: all in runs/."),
     ] = None,
     output: Annotated[
         str | None,
-        typer.Option(
-            help="The file to write. Default: a run's report.html, or comparison.html beside the runs."
-        ),
+        Option(help="The file to write. Default: a run's report.html, or comparison.html beside the runs."),
     ] = None,
 ) -> None:
     """Write a run's page, or one that compares runs, and print its path."""
@@ -225,45 +218,32 @@ def report_command(
 
 
 def search_command(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A finished run of the supernet recipe.")],
+    ctx: Context,
+    run: Annotated[str, Argument(metavar="RUN", help="A finished run of the supernet recipe.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings for --task's fine-tuning.")
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings for --task's fine-tuning.")
     ] = None,
     speedup: Annotated[
-        float | None,
-        typer.Option(help="How much faster than the teacher, or the whole supernet. Default: 3."),
+        float | None, Option(help="How much faster than the teacher, or the whole supernet. Default: 3.")
     ] = None,
-    milliseconds: Annotated[float | None, typer.Option(help="The budget as a time instead.")] = None,
+    milliseconds: Annotated[float | None, Option(help="The budget as a time instead.")] = None,
     method: Annotated[
-        str, typer.Option(metavar="random|fast|evolutionary", help="How the candidates are chosen.")
+        str, Option(metavar="random|fast|evolutionary", help="How the candidates are chosen.")
     ] = "evolutionary",
     task: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE", help="Score by a short fine-tuning on this table. Default: held-out loss."
-        ),
+        Option(metavar="FILE", help="Score by a short fine-tuning on this table. Default: held-out loss."),
     ] = None,
-    candidates: Annotated[int, typer.Option(help="Sub-models to score, in each generation.")] = 25,
-    generations: Annotated[int, typer.Option(help="Rounds of the evolutionary method.")] = 4,
+    candidates: Annotated[int, Option(help="Sub-models to score, in each generation.")] = 25,
+    generations: Annotated[int, Option(help="Rounds of the evolutionary method.")] = 4,
     length: Annotated[
-        int | None, typer.Option(help="Tokens in the sequence that is timed. Default: up to 128.")
+        int | None, Option(help="Tokens in the sequence that is timed. Default: up to 128.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Seeds the candidates.")] = 0,
+    seed: Annotated[int, Option(help="Seeds the candidates.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Find a supernet's best sub-model within a budget of time on this machine."""
-    found = api.search(
-        run,
-        task=task,
-        fine_tuning=parse_settings(overrides),
-        speedup=speedup,
-        milliseconds=milliseconds,
-        method=method,
-        candidates=candidates,
-        generations=generations,
-        length=length,
-        seed=seed,
-    )
+    found = api.search(**given_options(ctx, "overrides", "as_json"), fine_tuning=parse_settings(overrides))
     model = display_path(Path(found["model"]))
     lines = [
         f"Of {len(found['candidates'])} sub-models, the best within the budget is {found['shape']}.",
