@@ -165,7 +165,7 @@ def test_a_cell_stays_short_and_keeps_its_warnings(clock, monkeypatch):
     cell = NotebookCell()
     for index in range(1000):
         clock.now += 0.01
-        cell.say(f"<i>{index}", is_warning=index == 500)
+        cell.write_line(f"<i>{index}", is_warning=index == 500)
     cell.close()
     lines = drawn[-1]["text/plain"].splitlines()
     assert (len(lines), lines[0], lines[-1]) == (31, "<i>0", "<i>999")

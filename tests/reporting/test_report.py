@@ -15,7 +15,7 @@ from scipy import stats
 import etude
 from etude.config.settings import FIELDS
 from etude.objectives.pretrain.causal import Causal
-from etude.reporting.html import exhibits as scores
+from etude.reporting.html import results as scores
 from etude.reporting.html import run_page as file
 from etude.reporting.stored_run import MetricsLog, StoredRun
 from etude.reporting.tensorboard import Pictures, TensorBoard
@@ -427,7 +427,7 @@ def test_students_t_is_scipys(freedom):
 @pytest.mark.parametrize(("right", "count"), [(0, 5), (7, 10), (30, 30), (811, 1000)])
 def test_wilsons_interval_is_scipys(right, count):
     expected = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert scores.wilson(right / count, count) == pytest.approx(tuple(expected), abs=1e-9)
+    assert scores.wilson_interval(right / count, count) == pytest.approx(tuple(expected), abs=1e-9)
 
 
 def test_an_interval_comes_from_the_spread_or_the_count_or_is_left_out(trained):
@@ -441,7 +441,7 @@ def test_an_interval_comes_from_the_spread_or_the_count_or_is_left_out(trained):
     write(run / "summary.json", json.dumps({"status": "finished", "step": 80, "steps": 80} | figures | more))
     found = {key: score.interval for key, score in scores.read_scores(StoredRun.read(run)).items()}
     assert found["valid/loss"] == pytest.approx(stats.t.interval(0.95, 3, 2.0, 0.1), rel=1e-4)
-    assert found["valid/accuracy"] == pytest.approx(scores.wilson(1, 30))
+    assert found["valid/accuracy"] == pytest.approx(scores.wilson_interval(1, 30))
     assert (found["valid/f1"][1], found["test/accuracy"]) == (1, None)
 
 

@@ -1,1 +1,1 @@
-"""Shows a run to people."""
+"""Showing a run to people: the terminal, TensorBoard, trackers, the verdict, report and model card."""

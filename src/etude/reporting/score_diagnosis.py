@@ -1,6 +1,7 @@
-"""What a finished run's scores show beside those of the starting model and of a trivial baseline.
+"""The rules that judge a finished run by its held-out scores, and by how much of its data it read.
 
-How much of its training data a finished run read, and which source it read too often.
+Scores are compared with those of the starting model and of a trivial baseline. A `check_` function returns
+what it finds, or None.
 """
 
 import math
@@ -22,6 +23,8 @@ _NOISE_WITHOUT_SPREAD = 0.01  # as a share of the score
 _COUNTS_RIGHT_ANSWERS = re.compile(r"(^|_)(f1|recall)$")
 _MUCH_OF_THE_DATA = 0.1
 _FAR_ABOVE = 1.25  # times the baseline's loss
+_NEARLY_ALL = 0.95
+_FEWEST_LOSSES = 6
 
 
 class Scores:
@@ -37,7 +40,7 @@ class Scores:
         self.key = f"{self.split}/{self.metric}"
 
     def gain(self, key: str, others: Mapping[str, float]) -> float | None:
-        """How much better the model is than `others`, or None if that cannot be said."""
+        """Return how much better the model is than `others`, or None if that cannot be said."""
         direction: Direction | None = self.run.direction(key)
         if key not in self.values or key not in others or direction in (None, "neither"):
             return None
@@ -45,15 +48,17 @@ class Scores:
         return to_cost(others[key], direction) - to_cost(self.values[key], direction)
 
     def beats(self, key: str, others: Mapping[str, float], by: float = 0.0) -> bool | None:
+        """Return whether the gain is more than `by` and more than rounding, or None if it is unknown."""
         gain = self.gain(key, others)
         return None if gain is None else gain > max(by, _LEAST_GAIN * abs(others[key]))
 
     def is_clearly_worse(self, key: str, others: Mapping[str, float]) -> bool:
+        """Return whether the model is worse than `others` by more than noise and rounding."""
         gain = self.gain(key, others)
         return gain is not None and -gain > max(self.noise(key), _LEAST_GAIN * abs(others[key]))
 
     def noise(self, key: str) -> float:
-        """How far the score may be off by the choice of held-out data alone."""
+        """Return how far the score may be off by the choice of held-out data alone."""
         value, spread = self.values.get(key, 0.0), self._summary.spreads.get(key)
         if spread:
             return _STANDARD_ERRORS * spread.stderr
@@ -63,7 +68,7 @@ class Scores:
         return _NOISE_WITHOUT_SPREAD * abs(value)
 
     def classes(self, split: str) -> dict[str, tuple[float, float]]:
-        """The support and the recall of each class that the split has, if the model is a classifier."""
+        """Return the support and the recall of each class in the split, if the model is a classifier."""
         try:
             classes = self._summary.details[f"{split}/classes"].items()
             return {name: (own["support"], own["recall"]) for name, own in classes if own["support"] > 0}
@@ -71,27 +76,28 @@ class Scores:
             return {}
 
     def overall_keys(self) -> list[str]:
-        """Those of the split that it is judged on, but for the scores of single sources."""
+        """Return the keys of the split that the run is judged on, without those of single sources."""
         return [key for key in self.values if key.rpartition("/")[0] == self.split]
 
-    def stated(self, key: str) -> str:
-        """`validation macro F1 is 0.7050`"""
+    def describe(self, key: str) -> str:
+        """Return a phrase such as `validation macro F1 is 0.7050`."""
         split, _, name = key.partition("/")
         source, _, name = name.rpartition("/")
         on_source = f" on {source}" if source else ""
         return f"{SPLIT_TITLES[split]} {to_title(name)}{on_source} is {format_score(self.values[key])}"
 
 
-def against_start(scores: Scores) -> Finding | None:
+def check_start(scores: Scores) -> Finding | None:
+    """Find a model that is no better than the one that the run started from."""
     start, key, run = scores.verdict.start, scores.key, scores.run
     if scores.beats(key, start) is not False:
         key = f"test/{scores.metric}"
         if not scores.is_clearly_worse(key, start):
             return None
-    is_late = scores.verdict.start_step > run.origin
+    is_late = scores.verdict.start_step > run.branch_step
     when = "before the last phase" if is_late else "before training"
     evidence = (
-        f"Nothing beat the start: the kept model's {scores.stated(key)}, "
+        f"Nothing beat the start: the kept model's {scores.describe(key)}, "
         f"and it was {format_score(start[key])} {when}."
     )
     if not scores.is_clearly_worse(key, start):
@@ -103,8 +109,9 @@ def against_start(scores: Scores) -> Finding | None:
     return Finding("warning", "Training made the model worse", evidence, remedy)
 
 
-def against_baseline(scores: Scores) -> Finding | None:
-    baseline, keys = scores.verdict.baseline, _judged_against_baseline(scores)
+def check_baseline(scores: Scores) -> Finding | None:
+    """Find a model that is not clearly better than the trivial baseline."""
+    baseline, keys = scores.verdict.baseline, _deciding_baseline_keys(scores)
     unbeaten = [key for key in keys if scores.beats(key, baseline) is False]
     if scores.is_clearly_worse(f"test/{scores.metric}", baseline):
         unbeaten.append(f"test/{scores.metric}")
@@ -116,7 +123,7 @@ def against_baseline(scores: Scores) -> Finding | None:
         return None
     key = (unbeaten or unclear)[0]
     evidence = (
-        f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {format_score(baseline[key])}."
+        f"Its {scores.describe(key)}, and {scores.verdict.baseline_name} gives {format_score(baseline[key])}."
     )
     remedy = (
         "Check that the input can tell the answer, and that the right columns are read. Then train for "
@@ -128,28 +135,30 @@ def against_baseline(scores: Scores) -> Finding | None:
     return Finding("warning", "Not clearly better than a trivial baseline", evidence, remedy)
 
 
-def _judged_against_baseline(scores: Scores) -> list[str]:
+def _deciding_baseline_keys(scores: Scores) -> list[str]:
     """The deciding metric. A baseline that has only some of the loss terms lacks it, and then an AUC stands
     in, since chance gives that 0.5 on any data; or failing one, each metric that the baseline has."""
     if scores.key in scores.verdict.baseline:
         return [scores.key]
-    compared = compared_with_baseline(scores)
+    compared = baseline_keys(scores)
     return [key for key in compared if key.endswith("auc")] or compared
 
 
-def compared_with_baseline(scores: Scores) -> list[str]:
+def baseline_keys(scores: Scores) -> list[str]:
+    """Return the keys of the scores that can be compared with the baseline's."""
     return [key for key in scores.overall_keys() if scores.gain(key, scores.verdict.baseline) is not None]
 
 
-def loss_above_baseline(scores: Scores) -> Finding | None:
-    """For a model that passes by its deciding metric."""
+def check_baseline_loss(scores: Scores) -> Finding | None:
+    """Find a loss that is worse than the baseline's, in a model that passes by its deciding metric."""
     baseline = scores.verdict.baseline
     losses = [key for key in scores.overall_keys() if key.endswith("loss")]
     key = next((key for key in losses if scores.is_clearly_worse(key, baseline)), None)
     if key is None:
         return None
     evidence = (
-        f"Its {scores.stated(key)}, and {scores.verdict.baseline_name} gives {format_score(baseline[key])}. "
+        f"Its {scores.describe(key)}, and {scores.verdict.baseline_name} gives "
+        f"{format_score(baseline[key])}. "
         "Where it is wrong it is too sure, so do not rely on its probabilities."
     )
     remedy = "More data or a lower `optim.lr` helps, and `eval.best_by=loss` chooses the model by its loss."
@@ -159,21 +168,21 @@ def loss_above_baseline(scores: Scores) -> Finding | None:
     )
 
 
-def last_phase_harm(scores: Scores) -> Finding | None:
-    """The best model is chosen within the last phase, which may have undone the others' work."""
+def check_last_phase(scores: Scores) -> Finding | None:
+    """Find a last phase that undid the others' work. The best model is chosen within that phase."""
     before = scores.verdict.last_phase_start
     if not scores.is_clearly_worse(scores.key, before):
         return None
     evidence = (
-        f"The kept model's {scores.stated(scores.key)}, and it was {format_score(before[scores.key])} "
+        f"The kept model's {scores.describe(scores.key)}, and it was {format_score(before[scores.key])} "
         "before the last phase."
     )
     remedy = "Give that phase a lower `optim.lr`, or more steps."
     return Finding("warning", "The last phase made the model worse", evidence, remedy)
 
 
-def harmed_sources(scores: Scores) -> Finding | None:
-    """A mixture's score may improve while that of one source gets worse."""
+def check_sources(scores: Scores) -> Finding | None:
+    """Find sources whose scores got worse, which an improving score of the mixture can hide."""
     start, metric = scores.verdict.start, scores.metric.rpartition("/")[2]
     keys = [f"{scores.split}/{source}/{metric}" for source in scores.run.validated_sources]
     # A source has no spread of its own, and is noisier than the whole.
@@ -184,7 +193,7 @@ def harmed_sources(scores: Scores) -> Finding | None:
     if not worse:
         return None
     evidence = " ".join(
-        f"The kept model's {scores.stated(key)}, and it was {format_score(start[key])} at the start."
+        f"The kept model's {scores.describe(key)}, and it was {format_score(start[key])} at the start."
         for key in worse
     )
     sources = list_names([key.partition("/")[2].rpartition("/")[0] for key in worse])
@@ -194,8 +203,8 @@ def harmed_sources(scores: Scores) -> Finding | None:
     return Finding("warning", f"Worse than the start on {sources}", evidence, remedy)
 
 
-def no_right_answers(scores: Scores) -> Finding | None:
-    """This needs no baseline, so it holds for a user's objective too."""
+def check_right_answers(scores: Scores) -> Finding | None:
+    """Find an F1 or a recall of zero. This needs no baseline, so it holds for a user's objective too."""
     zeros = [
         key
         for key in scores.overall_keys()
@@ -203,7 +212,7 @@ def no_right_answers(scores: Scores) -> Finding | None:
     ]
     if not zeros:
         return None
-    evidence = f"Its {scores.stated(zeros[0])}: it found none of what it is to find."
+    evidence = f"Its {scores.describe(zeros[0])}: it found none of what it is to find."
     remedy = (
         "It has learned only which answer is the commonest. Train for longer with `train.epochs`, "
         "or raise `optim.lr`."
@@ -211,7 +220,8 @@ def no_right_answers(scores: Scores) -> Finding | None:
     return Finding("warning", "The model finds nothing", evidence, remedy)
 
 
-def missed_classes(scores: Scores) -> Finding | None:
+def check_missed_classes(scores: Scores) -> Finding | None:
+    """Find classes that the model never gets right."""
     classes = scores.classes(scores.split)
     missed = {name: support for name, (support, recall) in classes.items() if recall == 0}
     if not missed:
@@ -226,7 +236,8 @@ def missed_classes(scores: Scores) -> Finding | None:
     return Finding("warning" if is_grave else "note", "Some classes are never found", evidence, remedy)
 
 
-def undefined_metric(scores: Scores) -> Finding | None:
+def check_deciding_metric(scores: Scores) -> Finding | None:
+    """Find a deciding metric that no validation gave a finite value for."""
     if scores.split != "valid" or scores.metric == scores.verdict.metric:
         return None
     evidence = f"No validation gave a finite {to_title(scores.verdict.metric)}, so the loss chose the model."
@@ -234,9 +245,10 @@ def undefined_metric(scores: Scores) -> Finding | None:
     return Finding("warning", "The deciding metric is not a number", evidence, remedy)
 
 
-def rounded_model(scores: Scores) -> Finding | None:
-    """The scores stand for `model/`, but were measured before its weights were rounded."""
-    if not scores.values or not (dtype := scores.verdict.rounded_to):
+def check_rounding(scores: Scores) -> Finding | None:
+    """Note that `model/` was rounded to 16 bits after the scores that stand for it were measured."""
+    dtype = scores.verdict.rounded_to
+    if not scores.values or not dtype:
         return None
     evidence = (
         f"The scores are of the weights in float32. In model/ they are rounded to {dtype}, as the starting "
@@ -246,18 +258,14 @@ def rounded_model(scores: Scores) -> Finding | None:
     return Finding("note", f"The model is rounded to {dtype}", evidence, remedy)
 
 
-_NEARLY_ALL = 0.95
-_FEWEST_LOSSES = 6
-
-
-def with_reading(run: StoredRun, verdict: Verdict) -> Verdict:
-    """With the epochs of all the phases, of which the engine gave only the last one's."""
+def with_data_read(run: StoredRun, verdict: Verdict) -> Verdict:
+    """Return the verdict with the epochs of all the phases. The trainer gave only the last one's."""
     logged = run["train/epoch"].finite()
     if not logged:
         return verdict
     phases = [logged.between(-1, end).last(0) for end in (*run.phase_starts, run.step)]
     # How many times an epoch of the whole reads each source.
-    rates = {
+    per_epoch = {
         name: replace(source, epochs=source.epochs / verdict.epochs)
         for name, source in verdict.sources.items()
         if verdict.epochs
@@ -265,13 +273,13 @@ def with_reading(run: StoredRun, verdict: Verdict) -> Verdict:
     return replace(
         verdict,
         epochs=sum(phases),
-        sources={name: Source(own.share, own.epochs * sum(phases)) for name, own in rates.items()},
-        data_read=fraction_read(rates, phases),
+        sources={name: Source(own.share, own.epochs * sum(phases)) for name, own in per_epoch.items()},
+        data_read=fraction_read(per_epoch, phases),
     )
 
 
-def partial_reading(run: StoredRun, verdict: Verdict) -> Finding | None:
-    """A note, since reading part of a large corpus is often the plan."""
+def check_data_read(run: StoredRun, verdict: Verdict) -> Finding | None:
+    """Note data that was never read. It is only a note, since reading part of a corpus is often the plan."""
     if verdict.data_read is None or verdict.data_read >= _NEARLY_ALL:
         return None
     evidence = f"It never saw the other {1 - verdict.data_read:.0%}."
@@ -288,13 +296,16 @@ def partial_reading(run: StoredRun, verdict: Verdict) -> Finding | None:
     )
 
 
-def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
-    """A small source with a large weight is read many times while the mixture is read once. And where all
-    are read equally often, the gains on the large ones can hide that a small one is being memorised."""
+def check_source_overfitting(run: StoredRun, verdict: Verdict) -> list[Finding]:
+    """Find the sources that were read too often, or on which the validation loss has risen.
+
+    A small source with a large weight is read many times while the mixture is read once. And where all are
+    read equally often, the gains on the large ones can hide that a small one is being memorised.
+    """
     found = []
     repeated = find_repeated_sources(verdict.sources, verdict.epochs or 0)
     # A rise of the whole is told as the whole's overfitting. A classifier's loss may rise with no harm.
-    whole = run.in_last_phase(run.validated("loss")).finite()
+    whole = run.in_last_phase(run.validation_curve("loss")).finite()
     may_hide = verdict.metric == "loss" and len(whole) > 1 and not whole.has_risen()
     for name, source in verdict.sources.items():
         is_favoured = source.epochs > 1.1 * (verdict.epochs or 0)
@@ -302,7 +313,7 @@ def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
             continue
         evidence = f"It read {name} {format_times(source.epochs)}."
         remedy = f"Give {name} a lower weight in `data.train`, or more data."
-        losses = run.in_last_phase(run.validated(f"{name}/loss")).finite()
+        losses = run.in_last_phase(run.validation_curve(f"{name}/loss")).finite()
         if len(losses) > 1 and losses.has_risen():
             best = int(losses.values.argmin())
             evidence += (
@@ -324,8 +335,8 @@ def overfitted_sources(run: StoredRun, verdict: Verdict) -> list[Finding]:
     return found
 
 
-def nothing_held_out(run: StoredRun) -> Finding:
-    """The training loss is then all that there is to judge by."""
+def judge_by_training_loss(run: StoredRun) -> Finding:
+    """Return the finding for a run with no held-out data, which has only its training loss to judge by."""
     remedy = "Set `data.valid` or `data.test`, to score the model beside the start and a baseline."
     losses = run.in_last_phase(run["train/loss"]).finite().values
     if len(losses) > 1 and losses[-1] > max(2 * losses[0], losses[0] + 1):  # far beyond the noise of a batch
@@ -338,7 +349,8 @@ def nothing_held_out(run: StoredRun) -> Finding:
         stderr = 1.5 * float(np.median(abs(np.diff(losses)))) / math.sqrt(third)
         if first - last <= max(2 * stderr, 1e-3 * abs(first)):
             evidence = (
-                f"It was {format_score(first)} over the first third of the run and {format_score(last)} over the last, "
+                f"It was {format_score(first)} over the first third of the run and "
+                f"{format_score(last)} over the last, "
                 "and no data was held out to judge by."
             )
             return Finding(

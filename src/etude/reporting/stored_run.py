@@ -1,8 +1,6 @@
-"""What a run folder tells of its run, whether that is going, ended or was killed, and of whatever age.
+"""Reading a run from its folder: its settings, its metrics by step, its history and where its time went.
 
-The figures of `metrics.jsonl`, each by step.
-
-Where a run's time went, and when it stopped and started.
+The run may be going, ended or killed, and may have been written by any release.
 """
 
 import math
@@ -13,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +20,10 @@ from pydantic_core import from_json
 from etude.config.settings import Settings, to_settings
 from etude.config.stored import StoredInt, validate_stored
 from etude.errors import InputError
-from etude.reporting.wording import EARLY_ENDS, format_setting
+from etude.reporting.wording import format_setting
 from etude.runs.logs import History
 from etude.runs.record import METRICS_FILE, RunRecord, is_locked, read_record, read_run_config, read_summary
 from etude.utils.files import HISTORY_FILE, read_json
-from etude.utils.formatting import format_count
 from etude.utils.metrics import Direction, find_direction
 from etude.utils.summary import Summary
 
@@ -34,10 +31,19 @@ Numbers = NDArray[np.float64]
 Points = list[tuple[float, float]]
 
 _LARGEST = 1e100  # beyond it a value counts as not finite, so that sums and squares stay so
+_IN_A_STEP = {
+    "data": "reading data",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer",
+}
+_BETWEEN_STEPS = {"validation": "validation", "checkpoint": "checkpoints"}
 
 
 @dataclass(frozen=True)
 class Series:
+    """One metric's logged values, in the order of their steps."""
+
     steps: Numbers
     values: Numbers  # NaN for one that was not finite
 
@@ -45,45 +51,51 @@ class Series:
         return len(self.steps)
 
     def finite(self) -> "Series":
+        """Return the series without the values that were not finite."""
         return self._where(~np.isnan(self.values))
 
     def failures(self) -> list[int]:
-        """The steps whose value was not finite."""
+        """Return the steps whose value was not finite."""
         return self.steps[np.isnan(self.values)].astype(int).tolist()
 
     def between(self, after: float, last: float = math.inf) -> "Series":
+        """Return the part with `after < step <= last`."""
         return self._where(slice(*self.steps.searchsorted((after, last), side="right")))
 
     def last(self, default: float = math.nan) -> float:
+        """Return the last value, or `default` if there is none."""
         return float(self.values[-1]) if len(self) else default
 
     def has_risen(self) -> bool:
-        """Whether a loss ends well above its lowest. Near zero, a large share of a loss is still nothing."""
+        """Return whether a loss ends well above its lowest, also by the scale of its first value.
+
+        Near zero, a large share of a loss is still nothing.
+        """
         low = self.values.min()
         return bool(self.last() - low > max(0.02 * abs(low), 0.01 * abs(self.values[0])))
 
     def outline(self, parts: int) -> Points:
-        """Of a long one, the ends and each part's lowest and highest, so that no spike is lost."""
+        """Return points to draw. A long series keeps its ends and each part's extremes, so every spike."""
         if len(self) <= 2 * parts:
             return self._points()
         own = self.finite()
         if len(own) <= 2 * parts:
             return own._points()
-        size = -(-len(own) // parts)
+        size = math.ceil(len(own) / parts)
         rows = np.pad(own.values, (0, -len(own) % size), "edge").reshape(-1, size)
         starts = size * np.arange(len(rows))
         chosen = np.concatenate([[0, len(own) - 1], starts + rows.argmin(1), starts + rows.argmax(1)])
         return own._where(np.unique(chosen))._points()
 
     def trend(self, parts: int) -> Points:
-        """The means of neighbouring values: of few at first, where a curve is steepest."""
+        """Return smoothed points to draw: means of neighbours, of few at first, where a curve is steepest."""
         own = self.finite()
         starts = np.unique((len(own) * np.linspace(0, 1, parts, endpoint=False) ** 1.4).astype(int))
         if len(own) <= len(starts):
             return own._points()
         counts = np.diff(starts, append=len(own))
         steps, values = (np.add.reduceat(each, starts) / counts for each in (own.steps, own.values))
-        return Series(_blurred(steps).round(int(own.steps[-1] < 1000)), _blurred(values))._points()
+        return Series(_smooth(steps).round(int(own.steps[-1] < 1000)), _smooth(values))._points()
 
     def _points(self) -> Points:
         return list(zip(self.steps.tolist(), self.values.tolist(), strict=True))
@@ -96,22 +108,23 @@ EMPTY_SERIES = Series(np.empty(0), np.empty(0))
 
 
 class MetricsLog:
-    """Reads each line once, however often it is asked. The file may only grow meanwhile."""
+    """Reads `metrics.jsonl`, each line once however often it is asked. The file may only grow meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._read = path, 0
-        self._tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))  # rows, by keys
+        self._rows: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))  # by their keys
 
     def series(self) -> dict[str, Series]:
+        """Return every metric that has been logged so far, by its key."""
         self._catch_up()
         found: dict[str, Series] = {}
-        for keys, table in self._tables.items():
-            columns = np.frombuffer(table).reshape(-1, len(keys)).T.copy()
+        for keys, rows in self._rows.items():
+            columns = np.frombuffer(rows).reshape(-1, len(keys)).T.copy()
             columns[~((columns < _LARGEST) & (columns > -_LARGEST))] = np.nan
             steps = columns[keys.index("step")]
             for key, values in zip(keys, columns, strict=True):
                 own = Series(steps, values)
-                found[key] = _merged(found[key], own) if key in found else own
+                found[key] = _merge(found[key], own) if key in found else own
         return found
 
     def _catch_up(self) -> None:
@@ -128,18 +141,18 @@ class MetricsLog:
 
     def _add(self, row: object) -> None:
         if isinstance(row, dict) and isinstance(row.get("step"), int) and 0 <= row["step"] < 2**53:
-            table, values = self._tables[tuple(row)], list(row.values())
+            rows, values = self._rows[tuple(row)], list(row.values())
             try:
-                table.fromlist(values)
+                rows.fromlist(values)
             except TypeError:
-                table.fromlist([value if isinstance(value, int | float) else math.nan for value in values])
+                rows.fromlist([value if isinstance(value, int | float) else math.nan for value in values])
 
 
-def _blurred(values: Numbers) -> Numbers:
+def _smooth(values: Numbers) -> Numbers:
     return np.convolve(np.pad(values, 2, "edge"), np.array([1, 4, 6, 4, 1]) / 16, "valid")
 
 
-def _merged(first: Series, second: Series) -> Series:
+def _merge(first: Series, second: Series) -> Series:
     steps, values = np.concatenate([first.steps, second.steps]), np.concatenate([first.values, second.values])
     order = steps.argsort(kind="stable")
     return Series(steps[order], values[order])
@@ -147,7 +160,7 @@ def _merged(first: Series, second: Series) -> Series:
 
 @dataclass(frozen=True)
 class Event:
-    """A line of the history."""
+    """A line of the run's history."""
 
     event: str
     time: float
@@ -166,22 +179,25 @@ class Event:
 
 @dataclass(frozen=True)
 class StoredRun:
+    """What a run's folder holds. `run[key]` is a metric's series, which is empty if it was never logged."""
+
     path: Path
     record: RunRecord
     settings: Settings
-    figures: dict[str, Series]
+    metrics: dict[str, Series]
     events: list[Event]  # none from before there was a history
     summary: Summary | None
     running: bool
 
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
-        """From outside the process that trains it."""
+        """Read a run from outside the process that trains it."""
         summary = read_summary(path)
-        return cls.of(path, MetricsLog(path / METRICS_FILE), summary, not summary and is_locked(path))
+        return cls.from_log(path, MetricsLog(path / METRICS_FILE), summary, not summary and is_locked(path))
 
     @classmethod
-    def of(cls, path: Path, log: MetricsLog, summary: Summary | None, running: bool) -> "StoredRun":
+    def from_log(cls, path: Path, log: MetricsLog, summary: Summary | None, running: bool) -> "StoredRun":
+        """Read a run whose metrics log, summary and state the caller already has."""
         record, config, events = read_record(path), read_run_config(path), []
         for row in History(path / HISTORY_FILE).events():
             with suppress(InputError):
@@ -189,33 +205,37 @@ class StoredRun:
         return cls(path, record, to_settings(config), log.series(), events, summary, running)
 
     def __getitem__(self, key: str) -> Series:
-        return self.figures.get(key, EMPTY_SERIES)
+        return self.metrics.get(key, EMPTY_SERIES)
 
-    def names(self, *prefixes: str) -> list[str]:
-        """Of the figures under any of these, as they first appear."""
-        parts = (key.partition("/") for key in self.figures)
+    def metric_names(self, *prefixes: str) -> list[str]:
+        """Return the names of the metrics under any of these prefixes, as they first appear."""
+        parts = (key.partition("/") for key in self.metrics)
         return list(dict.fromkeys(name for prefix, _, name in parts if prefix in prefixes))
 
-    def validated(self, name: str) -> Series:
-        """From its value before training on, which is logged at the first step."""
+    def validation_curve(self, name: str) -> Series:
+        """Return a metric's validations, from the one before training, which is logged at the first step."""
         before, later = self[f"initial/{name}"], self[f"valid/{name}"]
         return Series(np.append(before.steps - 1, later.steps), np.append(before.values, later.values))
 
     @cached_property
     def validated_sources(self) -> list[str]:
-        """Those with scores of their own. Only validation has those, and a loss term may have a slash too."""
-        names = [name for name in self.names("valid") if name.endswith("/loss") and not self[f"train/{name}"]]
+        """The sources with their own scores. Only validation has those; a loss term may have a slash too."""
+        names = [
+            name
+            for name in self.metric_names("valid")
+            if name.endswith("/loss") and not self[f"train/{name}"]
+        ]
         return [name.removesuffix("/loss") for name in names]
 
     def direction(self, key: str) -> Direction | None:
-        """Which way a metric gets better, as the objective declared it."""
+        """Return which way a metric gets better, as the objective declared it."""
         if self.summary and self.summary.verdict and self.summary.verdict.directions:
             return find_direction(key, self.summary.verdict.directions)
         return find_direction(key, self.starts[-1].directions if self.starts else {})
 
     @cached_property
     def deciding_metric(self) -> str:
-        """The one that chooses the best model. Older runs did not record it, but their metrics tell."""
+        """The metric that chooses the best model. Older runs did not record it, but their metrics tell."""
         if self.summary and self.summary.verdict:
             return self.summary.verdict.metric
         named = self.settings["eval.best_by"] or (self.starts and self.starts[-1].best_by)
@@ -235,6 +255,7 @@ class StoredRun:
 
     @cached_property
     def status(self) -> str:
+        """One of finished, paused, failed, running, crashed and interrupted."""
         if self.summary:
             return self.summary.status
         if self.running:
@@ -244,11 +265,12 @@ class StoredRun:
 
     @property
     def kept_step(self) -> int | None:
-        """That of `model/`, once there is one."""
+        """The step that `model/` is from, once the run has finished."""
         return self.summary.best_step if self.summary and self.status == "finished" else None
 
     @cached_property
     def step(self) -> int:
+        """The last step that the run is known to have taken."""
         if self.summary:
             return self.summary.step
         logged = [int(series.steps[-1]) for series in (self["train/loss"], self["valid/loss"]) if series]
@@ -256,19 +278,19 @@ class StoredRun:
 
     @property
     def steps(self) -> int | None:
-        """With phases, the end of the present one."""
+        """The step that the run is to end at; with phases, the end of the present one."""
         if self.summary:
             return self.summary.steps
         return self.starts[-1].steps if self.starts else self.settings["train.steps"]
 
     @cached_property
-    def origin(self) -> int:
-        """The step that a branch began after."""
+    def branch_step(self) -> int:
+        """The step that a branch began after, or 0 for any other run."""
         if not self.settings["train.branch_from"]:
             return 0
         if self.starts and not self["initial/loss"]:
             return self.starts[0].step
-        return int(min((series.steps[0] for series in self.figures.values() if series), default=1)) - 1
+        return int(min((series.steps[0] for series in self.metrics.values() if series), default=1)) - 1
 
     @cached_property
     def phase_starts(self) -> list[int]:
@@ -281,11 +303,12 @@ class StoredRun:
         return epochs.steps[:-1][np.diff(epochs.values) < 0].astype(int).tolist()
 
     def in_last_phase(self, series: Series) -> Series:
+        """Return the part of a series that was logged in the latest phase."""
         return series.between(max(self.phase_starts, default=-1))
 
     @cached_property
     def skipped(self) -> list[int]:
-        """Each is logged, whatever `log.every` is."""
+        """The steps that were skipped as not finite. Each is logged, whatever `log.every` is."""
         return sorted({*self["train/loss"].failures(), *self["train/grad_norm"].failures()})
 
     @property
@@ -298,7 +321,7 @@ class StoredRun:
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        """With each value that it has had, if the run went on elsewhere."""
+        """The software and hardware, each with all the values that it has had, if the run was moved."""
         found: dict[str, dict[str, None]] = {}
         each = [start.environment | {"precision": start.precision} for start in self.starts]
         for environment in each or [self._last_environment()]:
@@ -316,42 +339,20 @@ class StoredRun:
 
     @cached_property
     def speed(self) -> float:
-        """The usual tokens a second."""
+        """The median number of tokens a second."""
         speeds = self["speed/tokens_per_second"].finite()
         return float(np.median(speeds.values)) if speeds else math.nan
 
 
-_IN_A_STEP = {
-    "data": "reading data",
-    "forward": "forward",
-    "backward": "backward",
-    "optimizer": "optimizer",
-}
-_BETWEEN_STEPS = {"validation": "validation", "checkpoint": "checkpoints"}
-REASONS = {
-    "stop_at": "at train.stop_at",
-    "max_minutes": "at train.max_minutes",
-    "signal": "by a signal",
-    "interrupt": "by Ctrl-C",
-    **{reason: f"early, {why}" for reason, why in EARLY_ENDS.items()},
-}
-
-
-class Entry(NamedTuple):
-    time: float
-    kind: str
-    text: str
-
-
 def seconds_spent(run: StoredRun, phase: str) -> Series:
-    """Seconds in the steps that each line of the metrics stands for."""
-    each, lines = run[f"time/{phase}"].finite(), np.append(run.origin, run["time/step"].steps)
+    """Return the seconds that a phase of the step took, over the steps that each logged line stands for."""
+    each, lines = run[f"time/{phase}"].finite(), np.append(run.branch_step, run["time/step"].steps)
     before = lines[np.maximum(lines.searchsorted(each.steps) - 1, 0)]
     return Series(each.steps, each.values * (each.steps - before))
 
 
 def time_shares(run: StoredRun) -> dict[str, float]:
-    """Seconds by what they went to."""
+    """Return the run's seconds by what they went to."""
     seconds = {
         phase: float(seconds_spent(run, phase).values.sum())
         for phase in ("step", *_IN_A_STEP, *_BETWEEN_STEPS)
@@ -361,15 +362,6 @@ def time_shares(run: StoredRun) -> dict[str, float]:
     shares |= {title: seconds[phase] for phase, title in _BETWEEN_STEPS.items()}
     shares["other"] = max(0, _seconds_by_the_clock(run) - sum(shares.values()))
     return shares
-
-
-def entries(run: StoredRun) -> list[Entry]:
-    found, previous = [], None
-    for event in run.events:
-        if text := _told(event, previous):
-            found.append(Entry(event.time, event.event, text))
-        previous = previous if event.event == "warning" else event
-    return found
 
 
 def _seconds_by_the_clock(run: StoredRun) -> float:
@@ -383,28 +375,3 @@ def _seconds_by_the_clock(run: StoredRun) -> float:
             for phase in ("step", *_BETWEEN_STEPS)
         )
     return seconds
-
-
-def _told(event: Event, previous: Event | None) -> str | None:
-    at, reason = f"step {event.step:,}", event.reason or ""
-    match event.event:
-        case "warning":
-            return f"Warning: {event.text}"
-        case "started" if previous is None:
-            return f"Started from {at}" if event.step else "Started"
-        case "started" if previous and previous.event == "phase_ended":
-            return f"Began phase {event.phase + 1} after {at}"
-        case "started" if previous and previous.event != "rolled_back":
-            lost = previous.step - event.step
-            return f"Resumed from {at}" + f", taking {format_count(lost, 'step')} again" * (lost > 0)
-        case "finished" | "paused":
-            return f"{event.event.capitalize()} after {at}" + f", {REASONS.get(reason, reason)}" * bool(
-                reason
-            )
-        case "failed" | "crashed":
-            return f"{event.event.capitalize()} at {at}: {reason}"
-        case "killed":
-            return f"Killed; the last that it logged was {at}"
-        case "rolled_back":
-            return f"Rolled back from {at} to step {event.to:,}"
-    return None

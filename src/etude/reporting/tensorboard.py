@@ -1,9 +1,7 @@
-"""Metrics and pictures for TensorBoard.
+"""Metrics and pictures for TensorBoard. The pictures are also kept as PNG files.
 
-PyTorch's `SummaryWriter` would cost a thread, an event for each number, and the import of TensorFlow
-wherever that is installed.
-
-Pictures of arrays, as PNG files and for TensorBoard.
+PyTorch's `SummaryWriter` would cost a thread, an event for each number, and the import of TensorFlow wherever
+that is installed.
 """
 
 import io
@@ -22,6 +20,10 @@ from etude.utils.metric_logger import MetricLogger, Picture
 _OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d{9})")
 # A record is an event's length and then the event, each followed by a checksum.
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_PANEL_SIZE = 800, 160
+_TITLE_HEIGHT = 20
+# Each colour is lighter than the last.
+_COLOUR_MAP = (0, 0, 0), (80, 20, 120), (180, 55, 120), (250, 135, 95), (255, 255, 200)
 
 
 class _Record(NamedTuple):
@@ -31,6 +33,8 @@ class _Record(NamedTuple):
 
 
 class TensorBoard(MetricLogger):
+    """Writes a run's metrics to an event file in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / _new_file_name([])
 
@@ -63,6 +67,7 @@ class TensorBoard(MetricLogger):
         self._add(step, summary={"value": values})
 
     def add_picture(self, step: int, name: str, png: bytes, size: tuple[int, int]) -> None:
+        """Record a PNG image, whose `size` is its width and height."""
         image = {"width": size[0], "height": size[1], "colorspace": 3, "encoded_image_string": png}
         self._add(step, summary={"value": [{"tag": name, "image": image}]})
 
@@ -90,7 +95,7 @@ def _records_up_to(step: int, paths: Sequence[Path]) -> tuple[list[_Record], boo
     records: list[_Record] = []
     total = 0
     for path in paths:
-        for event, content in _events_in(path):
+        for event, content in _read_events(path):
             if event.HasField("session_log"):  # an earlier restart, which undid the steps from its own on
                 while records and records[-1].step >= event.step:
                     records.pop()
@@ -102,8 +107,8 @@ def _records_up_to(step: int, paths: Sequence[Path]) -> tuple[list[_Record], boo
     return standing, len(standing) < total
 
 
-def _events_in(path: Path) -> Iterator[tuple[Any, bytes]]:
-    """Each with its whole record, up to one that a kill has cut short.
+def _read_events(path: Path) -> Iterator[tuple[Any, bytes]]:
+    """Yield each event with its whole record, up to one that a kill has cut short.
 
     TensorBoard's own reader would compute every checksum in Python, or import TensorFlow.
     """
@@ -125,33 +130,24 @@ def _events_in(path: Path) -> Iterator[tuple[Any, bytes]]:
         start = end
 
 
-_PANEL = 800, 160
-_TITLE_HEIGHT = 20
-_RAMP = (
-    (0, 0, 0),
-    (80, 20, 120),
-    (180, 55, 120),
-    (250, 135, 95),
-    (255, 255, 200),
-)  # each lighter than the last
-
-
 class Pictures(MetricLogger):
+    """Draws an evaluation's arrays for TensorBoard, and into `folder` if the objective says that it draws."""
+
     def __init__(self, folder: Path | None, board: TensorBoard) -> None:
-        """There is a folder only if the objective says that it draws."""
         self._folder, self._board = folder, board
 
     def start(self, step: int, steps: int) -> None:
         """Drop what a killed process drew after its last checkpoint."""
         if self._folder:
             for path in self._folder.glob("*.png"):
-                if (own := re.fullmatch(PICTURE_NAME, path.name)) and int(own[1]) > step:
+                name = re.fullmatch(PICTURE_NAME, path.name)
+                if name and int(name[1]) > step:
                     path.unlink()
             remove_partial_files(self._folder)
 
     def log_pictures(self, step: int, pictures: Mapping[str, Picture]) -> None:
         for name, picture in pictures.items():
-            image, png = _drawn(picture), io.BytesIO()
+            image, png = _draw(picture), io.BytesIO()
             image.save(png, "PNG", compress_level=1)
             self._board.add_picture(step, name, png.getvalue(), image.size)
             if self._folder:
@@ -167,19 +163,23 @@ def _file_name(key: str, step: int) -> str:
     return f"{split}-{word}-step-{step}.png"
 
 
-def _drawn(picture: Picture) -> Any:
-    """One panel under another, with time running to the right. A figure would take ten times as long."""
+def _draw(picture: Picture) -> Any:
+    """Draw the panels one under another, with time running to the right."""
     from PIL import Image, ImageDraw
 
-    (width, height), panels = _PANEL, {title: np.nan_to_num(values) for title, values in picture.items()}
+    (width, height), panels = _PANEL_SIZE, {title: np.nan_to_num(values) for title, values in picture.items()}
     low, high = np.percentile(list(panels.values())[-1], [0.5, 99.5])
     image = Image.new("L", (width, len(panels) * (height + _TITLE_HEIGHT)))
     for index, (title, values) in enumerate(panels.items()):
         top = index * (height + _TITLE_HEIGHT)
         levels = (255 * (values.T[::-1].clip(low, high) - low) / (high - low or 1)).astype(np.uint8)
-        image.paste(Image.fromarray(levels).resize(_PANEL, Image.Resampling.BOX), (0, top + _TITLE_HEIGHT))
+        image.paste(
+            Image.fromarray(levels).resize(_PANEL_SIZE, Image.Resampling.BOX), (0, top + _TITLE_HEIGHT)
+        )
         ImageDraw.Draw(image).text((4, top + 2), title, 255, font_size=14)
-    places = np.linspace(0, len(_RAMP) - 1, 256)
-    channels = [np.interp(places, range(len(_RAMP)), channel) for channel in zip(*_RAMP, strict=True)]
+    places = np.linspace(0, len(_COLOUR_MAP) - 1, 256)
+    channels = [
+        np.interp(places, range(len(_COLOUR_MAP)), channel) for channel in zip(*_COLOUR_MAP, strict=True)
+    ]
     image.putpalette(np.stack(channels, axis=1).astype(np.uint8).tobytes())
     return image

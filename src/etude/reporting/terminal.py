@@ -1,7 +1,4 @@
-"""What a command says of its work. `screens.py` has the places that it goes to.
-
-Three places for progress: a terminal, a log file and a notebook's cell. Text comes here printable.
-"""
+"""Showing a command's messages and progress: on a terminal, in a log file or in a notebook's cell."""
 
 import html
 import io
@@ -31,33 +28,136 @@ _NARROWEST_BAR, _WIDEST_BAR = 6, 30
 _LEAST_LOG_SECONDS, _MOST_LOG_SECONDS = 10, 60  # between lines of progress
 _CELL_SECONDS = 0.5  # between updates
 _CELL_LINES, _OPENING_LINES = 30, 10
+_STEPS_FOR_SPEED, _STEPS_FOR_LOSS = 50, 10
+_BRIEF_SECONDS = 3  # a shorter task between two steps does not take their line
+_EVALUATION_LABELS = {"initial": "before training", "valid": "validation"}
+
+
+class Terminal(MetricLogger):
+    """Decides what to show of messages, progress and a run's metrics. `handler` feeds it log records."""
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._screen = choose_screen(console)
+        self.handler = _TerminalHandler(self)
+        self._steps = 0
+        self._training: Status | None = None  # which comes back when another task is done
+        self._advanced = -math.inf  # when it last changed
+        self._first: _Step | None = None  # the clock starts at its end, since it may have had to compile
+        self._recent: deque[_Step] = deque(maxlen=_STEPS_FOR_SPEED)
+        self._losses: deque[float] = deque(maxlen=_STEPS_FOR_LOSS)
+
+    def note(self, message: str) -> None:
+        """Show a message, with its control characters spelled out."""
+        self._screen.write_line(escape_controls(message))
+
+    def warn(self, message: str) -> None:
+        """Show a warning, with its control characters spelled out."""
+        self._screen.write_line(escape_controls(f"Warning: {message}"), is_warning=True)
+
+    def show_progress(self, task: str, done: int, total: int) -> None:
+        """Show how far a task has come. A brief task between two steps leaves the training line in place."""
+        is_brief = time.monotonic() - self._advanced < _BRIEF_SECONDS
+        if self._training and (is_brief or 0 < total <= done):
+            self._screen.show(self._training._replace(is_milestone=False))
+        else:
+            share = f"{done / total:.0%}" if total else f"{done:,}"
+            self._screen.show(Status(to_one_line(task), done, total, [share]))
+
+    def start(self, step: int, steps: int) -> None:
+        self._steps, self._first = steps, None
+        self._recent.clear()
+        self._losses.clear()
+        self._show_step(step, [], is_milestone=True)
+
+    def log_step(self, step: int, loss: float, tokens: int) -> None:
+        now = _Step(step, time.monotonic(), self._recent[-1].tokens + tokens if self._recent else 0)
+        self._recent.append(now)
+        self._losses.append(loss)
+        self._first = first = self._first or now
+        losses = list(filter(math.isfinite, self._losses)) or [loss]
+        fields = [f"loss {sum(losses) / len(losses):.3f}"]
+        if seconds := now.ended - self._recent[0].ended:
+            speed = (now.tokens - self._recent[0].tokens) / seconds
+            # Over all the steps so far, so that it allows for validations and checkpoints.
+            left = (self._steps - step) * (now.ended - first.ended) / (step - first.number)
+            fields += [f"{speed:,.0f} tokens/s", f"{format_duration(left)} left"]
+        self._show_step(step, fields, is_milestone=step == self._steps)
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not math.isfinite(metrics.get("train/loss", 0) + metrics.get("train/grad_norm", 0)):
+            self.warn(f"step {step:,} was not finite, and was skipped")
+        for prefix, label in _EVALUATION_LABELS.items():
+            names = [key.removeprefix(f"{prefix}/") for key in metrics if key.startswith(f"{prefix}/")]
+            fields = [format_metric(name, metrics[f"{prefix}/{name}"]) for name in names if "/" not in name]
+            if fields:
+                when = f" at step {step:,}" if prefix == "valid" else ""
+                self.note(f"{label}{when}: {', '.join(fields)}")
+
+    def log_details(self, step: int, details: Mapping[str, Any]) -> None:
+        for line in sample_lines(details.get("valid/samples", ())):
+            self.note(line)
+
+    def finish(self, summary: Summary) -> None:
+        """Show the verdict's gist, since a Python program that has gone wrong prints no ending of its own."""
+        findings = summary.verdict.findings if summary.verdict else []
+        if titles := [finding.title for finding in findings if finding.level != "note"]:
+            self.note(to_one_line(f"Verdict: {'. '.join(titles)}."))
+
+    def close(self) -> None:
+        self._screen.close()
+
+    def _show_step(self, step: int, fields: list[str], is_milestone: bool) -> None:
+        self._training = Status(f"step {step:,}/{self._steps:,}", step, self._steps, fields, is_milestone)
+        self._advanced = time.monotonic()
+        self._screen.show(self._training)
+
+
+class _TerminalHandler(logging.Handler):
+    def __init__(self, terminal: "Terminal") -> None:
+        super().__init__()
+        self._terminal = terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        show = self._terminal.warn if record.levelno >= logging.WARNING else self._terminal.note
+        show(record.getMessage())
+
+
+class _Step(NamedTuple):
+    number: int
+    ended: float
+    tokens: int  # since the first one's end
 
 
 class Status(NamedTuple):
+    """One line of progress."""
+
     task: str
     done: int
     total: int  # 0 if it is not known
-    figures: Sequence[str]
+    fields: Sequence[str]
     is_milestone: bool = False  # the start or the end of training, which no screen passes over
 
     def __str__(self) -> str:
-        return "  ".join([self.task, *self.figures])
+        return "  ".join([self.task, *self.fields])
 
 
 class Screen(ABC):
+    """A place where messages and progress are drawn. Text comes to it already escaped."""
+
     @abstractmethod
-    def say(self, message: str, is_warning: bool = False) -> None:
-        """Any thread may call this."""
+    def write_line(self, message: str, is_warning: bool = False) -> None:
+        """Add a message. Any thread may call this."""
 
     @abstractmethod
     def show(self, status: Status) -> None:
-        """In place of the last one. This may be called thousands of times a second."""
+        """Show a status in place of the last one. This may be called thousands of times a second."""
 
     def close(self) -> None:  # noqa: B027  a log file has nothing to close
-        """No more will come."""
+        """Finish drawing, since no more will come."""
 
 
 def choose_screen(console: Console | None) -> Screen:
+    """Return the kind of screen that suits the console, which is by default standard error."""
     if console is None:
         stream = _ForgivingStream(sys.stderr or io.StringIO())
         # Left to itself, rich would take a file for a terminal wherever FORCE_COLOR is set.
@@ -87,7 +187,7 @@ class _ForgivingStream:
 
 
 class LiveLine(Screen):
-    """One line under the messages, which never wraps, and is gone at the end."""
+    """A terminal. Progress is one line under the messages, which never wraps and is gone at the end."""
 
     def __init__(self, console: Console) -> None:
         self._console, self._status = console, Status("", 0, 0, ())
@@ -96,7 +196,7 @@ class LiveLine(Screen):
         is_unicode = all(name.lower().startswith("utf") for name in (console.encoding, locale.getencoding()))
         self._filled, self._empty = "━─" if is_unicode else "#-"
 
-    def say(self, message: str, is_warning: bool = False) -> None:
+    def write_line(self, message: str, is_warning: bool = False) -> None:
         self._console.print(Text(message, "yellow" if is_warning else ""), soft_wrap=True)
 
     def show(self, status: Status) -> None:
@@ -107,29 +207,27 @@ class LiveLine(Screen):
         self._live.stop()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        """For want of room the bar goes first, and then the figures, from the second on."""
+        """For want of room the bar goes first, and then the fields, from the second on."""
         status, width = self._status, options.max_width - 1  # some terminals wrap at the last column
-        while status.figures and cell_len(str(status)) > width:
-            first, *others = status.figures
-            status = status._replace(figures=[first, *others[1:]] if others else [])
+        while status.fields and cell_len(str(status)) > width:
+            first, *others = status.fields
+            status = status._replace(fields=[first, *others[1:]] if others else [])
         line, cells = Text(status.task), min(width - cell_len(str(status)) - 2, _WIDEST_BAR)
         if status.total and cells >= _NARROWEST_BAR:
             filled = cells * min(status.done, status.total) // status.total
             line.append(f"  {self._filled * filled}", "green").append(self._empty * (cells - filled), "dim")
-        line.append("".join(f"  {format_metric}" for format_metric in status.figures)).truncate(
-            width, overflow="crop"
-        )
+        line.append("".join(f"  {field}" for field in status.fields)).truncate(width, overflow="crop")
         yield line
 
 
 class LogFile(Screen):
-    """Whole lines, each flushed. Progress has the time in front, and so has all that follows it."""
+    """A file or pipe. Whole lines are flushed; progress and all that follows it have the time in front."""
 
     def __init__(self, file: Any) -> None:
         self._file, self._is_timed = file, False
         self._opened = self._last_shown = time.monotonic()
 
-    def say(self, message: str, is_warning: bool = False) -> None:
+    def write_line(self, message: str, is_warning: bool = False) -> None:
         self._file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S  ') if self._is_timed else ''}{message}\n")
         self._file.flush()
 
@@ -138,7 +236,7 @@ class LogFile(Screen):
         interval = min(max((now - self._opened) / 10, _LEAST_LOG_SECONDS), _MOST_LOG_SECONDS)
         if status.is_milestone or now - self._last_shown >= interval:
             self._last_shown, self._is_timed = now, True
-            self.say(str(status))
+            self.write_line(str(status))
 
 
 class _Line(NamedTuple):
@@ -147,7 +245,7 @@ class _Line(NamedTuple):
 
 
 class NotebookCell(Screen):
-    """One output of plain HTML, which is replaced as the work goes on. It needs no widgets."""
+    """A notebook. One output of plain HTML is replaced as the work goes on, so it needs no widgets."""
 
     def __init__(self) -> None:
         self._lines: list[_Line] = []
@@ -156,7 +254,7 @@ class NotebookCell(Screen):
         self._output: Any = None
         self._last_drawn, self._lock = -math.inf, threading.Lock()
 
-    def say(self, message: str, is_warning: bool = False) -> None:
+    def write_line(self, message: str, is_warning: bool = False) -> None:
         with self._lock:
             self._lines.append(_Line(message, is_warning))
             if len(self._lines) > _CELL_LINES:  # the oldest goes, but a warning only if all are warnings
@@ -193,105 +291,9 @@ class NotebookCell(Screen):
         plain = [line.text for line in lines]
         marked = [f"<b>{html.escape(text)}</b>" if bold else html.escape(text) for text, bold in lines]
         if status := self._status:
-            bar = f'<progress value="{status.done}" max="{status.total}"></progress>  ' * bool(status.total)
+            bar = f'<progress value="{status.done}" max="{status.total}"></progress>  '
             plain.append(str(status))
-            marked.append(bar + html.escape(str(status)))
+            marked.append((bar if status.total else "") + html.escape(str(status)))
         # The class keeps MathJax from taking a text's dollar signs for formulas.
         opening = '<pre class="tex2jax_ignore mathjax_ignore" style="white-space: pre-wrap">'
         return {"text/plain": "\n".join(plain), "text/html": opening + "\n".join(marked) + "</pre>"}
-
-
-_STEPS_FOR_SPEED, _STEPS_FOR_LOSS = 50, 10
-_BRIEF_SECONDS = 3  # a shorter task between two steps does not take their line
-_HELD_OUT = {"initial": "before training", "valid": "validation"}
-
-
-class _Step(NamedTuple):
-    number: int
-    ended: float
-    tokens: int  # since the first one's end
-
-
-class _TerminalHandler(logging.Handler):
-    def __init__(self, terminal: "Terminal") -> None:
-        super().__init__()
-        self._terminal = terminal
-
-    def emit(self, record: logging.LogRecord) -> None:
-        show = self._terminal.warn if record.levelno >= logging.WARNING else self._terminal.note
-        show(record.getMessage())
-
-
-class Terminal(MetricLogger):
-    def __init__(self, console: Console | None = None) -> None:
-        self._screen = choose_screen(console)
-        self.handler = _TerminalHandler(self)
-        self._steps = 0
-        self._training: Status | None = None  # which comes back when another task is done
-        self._advanced = -math.inf  # when it last changed
-        self._first: _Step | None = None  # the clock starts at its end, since it may have had to compile
-        self._recent: deque[_Step] = deque(maxlen=_STEPS_FOR_SPEED)
-        self._losses: deque[float] = deque(maxlen=_STEPS_FOR_LOSS)
-
-    def note(self, message: str) -> None:
-        self._screen.say(escape_controls(message))
-
-    def warn(self, message: str) -> None:
-        self._screen.say(escape_controls(f"Warning: {message}"), is_warning=True)
-
-    def show_progress(self, task: str, done: int, total: int) -> None:
-        is_brief = time.monotonic() - self._advanced < _BRIEF_SECONDS
-        if self._training and (is_brief or 0 < total <= done):
-            self._screen.show(self._training._replace(is_milestone=False))
-        else:
-            share = f"{done / total:.0%}" if total else f"{done:,}"
-            self._screen.show(Status(to_one_line(task), done, total, [share]))
-
-    def start(self, step: int, steps: int) -> None:
-        self._steps, self._first = steps, None
-        self._recent.clear()
-        self._losses.clear()
-        self._show_step(step, [], is_milestone=True)
-
-    def log_step(self, step: int, loss: float, tokens: int) -> None:
-        now = _Step(step, time.monotonic(), self._recent[-1].tokens + tokens if self._recent else 0)
-        self._recent.append(now)
-        self._losses.append(loss)
-        self._first = first = self._first or now
-        losses = list(filter(math.isfinite, self._losses)) or [loss]
-        figures = [f"loss {sum(losses) / len(losses):.3f}"]
-        if seconds := now.ended - self._recent[0].ended:
-            speed = (now.tokens - self._recent[0].tokens) / seconds
-            # Over all the steps so far, so that it allows for validations and checkpoints.
-            left = (self._steps - step) * (now.ended - first.ended) / (step - first.number)
-            figures += [f"{speed:,.0f} tokens/s", f"{format_duration(left)} left"]
-        self._show_step(step, figures, is_milestone=step == self._steps)
-
-    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        if not math.isfinite(metrics.get("train/loss", 0) + metrics.get("train/grad_norm", 0)):
-            self.warn(f"step {step:,} was not finite, and was skipped")
-        for prefix, label in _HELD_OUT.items():
-            names = [key.removeprefix(f"{prefix}/") for key in metrics if key.startswith(f"{prefix}/")]
-            if figures := [
-                format_metric(name, metrics[f"{prefix}/{name}"]) for name in names if "/" not in name
-            ]:
-                when = f" at step {step:,}" if prefix == "valid" else ""
-                self.note(f"{label}{when}: {', '.join(figures)}")
-
-    def log_details(self, step: int, details: Mapping[str, Any]) -> None:
-        for line in sample_lines(details.get("valid/samples", ())):
-            self.note(line)
-
-    def finish(self, summary: Summary) -> None:
-        """A Python program prints no ending of its own, and must still be seen to have gone wrong."""
-        findings = summary.verdict.findings if summary.verdict else []
-        if titles := [finding.title for finding in findings if finding.level != "note"]:
-            self.note(to_one_line(f"Verdict: {'. '.join(titles)}."))
-
-    def close(self) -> None:
-        self._screen.close()
-
-    def _show_step(self, step: int, figures: list[str], is_milestone: bool) -> None:
-        self._training = Status(f"step {step:,}/{self._steps:,}", step, self._steps, figures, is_milestone)
-        self._advanced = time.monotonic()
-        self._screen.show(self._training)

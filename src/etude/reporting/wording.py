@@ -1,7 +1,4 @@
-"""Numbers, names and settings as the page writes them.
-
-What an evaluation found, as lines for a terminal.
-"""
+"""Putting results into words: numbers, names and settings for the report, and tables for a terminal."""
 
 import json
 import math
@@ -17,10 +14,14 @@ from etude.utils.formatting import format_metric, format_number, to_one_line
 MISSING = "–"
 SPLIT_TITLES = {"initial": "before training", "train": "training", "valid": "validation", "test": "test"}
 _UNITS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+EARLY_ENDS = {"patience": "since validation had ceased to improve", "callback": "as a callback asked"}
+_WIDEST_MATRIX = 16
+_MOST_LINES = 50
+_SAMPLES_SHOWN = 3
 
 
 def format_score(value: float | None) -> str:
-    """Four digits."""
+    """Return a number to four significant digits, or a dash if there is none."""
     if value is None or not math.isfinite(value):
         return MISSING
     if isinstance(value, int) or 1e3 <= abs(value) < 1e7:
@@ -29,7 +30,7 @@ def format_score(value: float | None) -> str:
 
 
 def format_compact(value: float | None, digits: int = 3) -> str:
-    """`1.2M`"""
+    """Return a number with a suffix for its size, as in `1.2M`."""
     if value is None or not math.isfinite(value):
         return MISSING
     value = float(f"{value:.{digits}g}")
@@ -38,6 +39,7 @@ def format_compact(value: float | None, digits: int = 3) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Return a duration with its units, as in `250 ms` or `3 min 20 s`."""
     if not math.isfinite(seconds):
         return MISSING
     if seconds < 59.5:
@@ -47,6 +49,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_timestamp(seconds: float) -> str:
+    """Return the local date and time that is this many seconds after 1970."""
     try:
         return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
     except (OverflowError, OSError, ValueError):
@@ -54,28 +57,30 @@ def format_timestamp(seconds: float) -> str:
 
 
 def list_steps(steps: Sequence[int], most: int = 6) -> str:
-    """`steps 3, 7 to 9 and 12`"""
+    """Return a phrase such as `steps 3, 7 to 9 and 12`."""
     streaks = [[step for _, step in own] for _, own in groupby(enumerate(steps), lambda at: at[1] - at[0])]
-    words = [f"{own[0]:,}" + f" to {own[-1]:,}" * (len(own) > 1) for own in streaks[:most]]
-    words += [f"{sum(map(len, streaks[most:])):,} more"] * (len(streaks) > most)
-    listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-    return f"step{'s' * (len(steps) > 1)} {listed}"
+    words = [f"{own[0]:,} to {own[-1]:,}" if len(own) > 1 else f"{own[0]:,}" for own in streaks[:most]]
+    listed = _join_with_and(words, sum(map(len, streaks[most:])))
+    return f"steps {listed}" if len(steps) > 1 else f"step {listed}"
 
 
 def list_names(names: Sequence[str], most: int = 6) -> str:
-    """`a, b and 3 more`"""
-    words = list(names[:most])
-    if len(names) > most:
-        words.append(f"{len(names) - most:,} more")
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    """Return a phrase such as `a, b and 3 more`."""
+    return _join_with_and(names[:most], len(names[most:]))
+
+
+def _join_with_and(words: Sequence[str], left_out: int) -> str:
+    *first, last = [*words, f"{left_out:,} more"] if left_out else words
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def to_title(name: str) -> str:
+    """Return a metric's name as words, as in `macro F1`."""
     return re.sub(r"\b(f1|auc|rmse|mae|r2|kl|seat)\b", lambda word: word[0].upper(), name.replace("_", " "))
 
 
 def format_setting(key: str, value: Any) -> str:
-    """As it would be typed."""
+    """Return a setting's value as it would be typed, unless it is a secret."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     value = hide_secrets(value, key)
@@ -86,14 +91,8 @@ def _short_exponent(text: str) -> str:
     return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").rstrip(".")
 
 
-EARLY_ENDS = {"patience": "since validation had ceased to improve", "callback": "as a callback asked"}
-_WIDEST_MATRIX = 16
-_MOST_LINES = 50
-_SAMPLES_SHOWN = 3
-
-
 def metric_lines(result: Mapping[str, Any]) -> list[str]:
-    """Each with its standard error, if it has one."""
+    """Return a line for each metric of an evaluation, with its standard error if it has one."""
     return [
         format_metric(name, value, result.get(f"{name}_stderr"))
         for name, value in result.items()
@@ -102,20 +101,25 @@ def metric_lines(result: Mapping[str, Any]) -> list[str]:
 
 
 def detail_lines(details: Mapping[str, Any]) -> list[str]:
-    """A blank line comes before each table."""
+    """Return an evaluation's tables, each after a blank line, and then its samples."""
     lines = []
-    for name, lines_of in {"classes": _classes, "tests": _tests, "confusion": _confusion}.items():
-        if table := _if_usual(lines_of, details.get(name)):
+    for name, format_lines in {
+        "classes": _class_lines,
+        "tests": _test_lines,
+        "confusion": _confusion_lines,
+    }.items():
+        if table := _try_format(format_lines, details.get(name)):
             lines += ["", *table]
     return lines + sample_lines(details.get("samples", ()))
 
 
 def sample_lines(samples: Sequence[Mapping[str, Any]]) -> list[str]:
-    return _if_usual(_samples, samples)
+    """Return a line for each of the first few generated samples."""
+    return _try_format(_sample_lines, samples)
 
 
 def find_mistakes(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
-    """Of a confusion matrix, the commonest first: how often, the true class, and the one that was chosen.
+    """Return a confusion matrix's mistakes as (count, true class, predicted class), the commonest first.
 
     The matrix is stored whole as `counts`, or for many classes as its `cells` that are not zero.
     """
@@ -129,15 +133,15 @@ def find_mistakes(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
     )
 
 
-def _if_usual(lines_of: Callable[[Any], list[str]], detail: Any) -> list[str]:
+def _try_format(format_lines: Callable[[Any], list[str]], detail: Any) -> list[str]:
     """A user's objective may keep anything under one of our names. Only the report shows that."""
     try:
-        return lines_of(detail) if detail else []
+        return format_lines(detail) if detail else []
     except (AttributeError, LookupError, TypeError, ValueError):
         return []
 
 
-def _samples(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+def _sample_lines(samples: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = []
     for sample in samples[:_SAMPLES_SHOWN]:
         prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
@@ -145,31 +149,25 @@ def _samples(samples: Sequence[Mapping[str, Any]]) -> list[str]:
     return lines
 
 
-def _classes(classes: Mapping[str, Mapping[str, float]]) -> list[str]:
+def _class_lines(classes: Mapping[str, Mapping[str, float]]) -> list[str]:
     first = next(iter(classes.values()))
-    names = [
-        "precision",
-        "recall",
-        "f1",
-        *(name for name in ("average_precision", "threshold") if name in first),
-    ]
+    names = ["precision", "recall", "f1"]
+    names += [name for name in ("average_precision", "threshold") if name in first]
+    header = ["", *(name.replace("_", " ") for name in names), "support"]
     rows = [
         [label, *(f"{own[n]:.3f}" for n in names), f"{own['support']:,}"] for label, own in classes.items()
     ]
     rest = [f"and {len(rows) - _MOST_LINES:,} more"] if len(rows) > _MOST_LINES else []
-    return (
-        table_lines([["", *(name.replace("_", " ") for name in names), "support"], *rows[:_MOST_LINES]])
-        + rest
-    )
+    return table_lines([header, *rows[:_MOST_LINES]]) + rest
 
 
-def _tests(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
+def _test_lines(tests: Mapping[str, Mapping[str, float]]) -> list[str]:
     columns = list(next(iter(tests.values())))
     rows = [[name, *(format_number(own[column]) for column in columns)] for name, own in tests.items()]
     return table_lines([["", *(name.replace("_", " ") for name in columns)], *rows]) if len(rows) > 1 else []
 
 
-def _confusion(confusion: Mapping[str, Any]) -> list[str]:
+def _confusion_lines(confusion: Mapping[str, Any]) -> list[str]:
     labels, counts = confusion["labels"], confusion.get("counts")
     if counts and len(labels) <= _WIDEST_MATRIX:
         rows = [[label, *map(str, row)] for label, row in zip(labels, counts, strict=True)]
@@ -181,6 +179,7 @@ def _confusion(confusion: Mapping[str, Any]) -> list[str]:
 
 
 def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the rows with their columns aligned: the first to the left, and the others to the right."""
     rows = [list(map(to_one_line, row)) for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

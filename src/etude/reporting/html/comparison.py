@@ -1,7 +1,4 @@
-"""The page that compares runs.
-
-Whether two runs' scores measure the same thing.
-"""
+"""The page that compares several runs. It ranks together only the scores that measure the same thing."""
 
 import math
 from collections import Counter
@@ -13,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from etude.config.settings import FREE_KEYS
-from etude.reporting.html.exhibits import Score, is_leading, is_score, read_scores, score_order
 from etude.reporting.html.plots import (
     COLOURS,
     MOST_CALLBACK_CURVES,
@@ -28,6 +24,7 @@ from etude.reporting.html.plots import (
     plot,
 )
 from etude.reporting.html.rendering import PagePaths, render
+from etude.reporting.html.results import Score, is_leading, is_score, read_scores, score_order
 from etude.reporting.redaction import hide_home
 from etude.reporting.stored_run import Series, StoredRun, seconds_spent, time_shares
 from etude.reporting.verdict import diagnose
@@ -36,14 +33,33 @@ from etude.utils.files import file_digest, value_digest
 from etude.utils.metrics import Direction, to_cost
 from etude.utils.summary import Finding
 
-# Their figures are of rows or words, whatever the tokens are.
+# Their metrics are of rows or words, whatever the tokens are.
 _TASKS = ("classify", "classify_audio", "distill_classify", "choice", "tag", "cloze")
-_READING = ("data.text_column", "data.label_column", "data.audio_column", "data.documents", "data.encoding")
-_SPLITTING = ("data.split_seed", "data.group_column")
-_OF_ANY_TOKENS = ("bits_per_byte",)
+_READING_KEYS = (
+    "data.text_column",
+    "data.label_column",
+    "data.audio_column",
+    "data.documents",
+    "data.encoding",
+)
+_SPLITTING_KEYS = ("data.split_seed", "data.group_column")
+_TOKENIZER_FREE = ("bits_per_byte",)
+_CAVEATS = {
+    "valid": "Their validation data, or its split, differs.",
+    "test": "Their test data, or its split, differs.",
+    "tokenizer": "Their tokenizers differ, so metrics for each token, such as loss and perplexity, "
+    "do not compare. Bits per byte does.",
+    "masking": "They mask different shares or units of the held-out text, so one task is the harder.",
+    "objective": "Their objective or its options differ, so their losses may measure different things.",
+}
+_SPEED = "speed/tokens_per_second"
+_COMMON_CURVES = {"learning rate": "train/lr", "gradient norm": "train/grad_norm", "tokens a second": _SPEED}
+_POINTS = 3000  # in a plot, shared between the runs
+_REACH = 4  # times the highest value of the runs that did not diverge
+_MOST_HINTS, _LONGEST_HINT = 3, 32
 
 
-class Basis(NamedTuple):
+class ScoreBasis(NamedTuple):
     """What a run's scores rest on. None stands for something that has no bearing on them."""
 
     valid: str
@@ -53,67 +69,39 @@ class Basis(NamedTuple):
     objective: str
 
     @classmethod
-    def of(cls, run: StoredRun) -> "Basis":
+    def from_run(cls, run: StoredRun) -> "ScoreBasis":
+        """Read the basis from a run's settings and files."""
         settings, tokenizer = run.settings, run.path / "tokenizer" / "tokenizer.json"
         by_token = settings["objective.name"] not in _TASKS and tokenizer.is_file()
         options = {key: value for key, value in settings.items() if key.startswith("objective.")}
         share, unit = options.get("objective.mask_probability"), options.get("objective.mask_unit", "token")
         return cls(
-            _held_out(run, "data.valid"),
-            _held_out(run, "data.test") if settings["data.test"] else None,
+            _held_out_digest(run, "data.valid"),
+            _held_out_digest(run, "data.test") if settings["data.test"] else None,
             file_digest(tokenizer) if by_token else None,
             f"{share} by {unit}" if share else None,
             value_digest(options),
         )
 
-    def under(self, key: str) -> tuple[str | None, ...]:
-        """Runs with the same can be ranked by this figure."""
+    def for_metric(self, key: str) -> tuple[str | None, ...]:
+        """Return the parts that bear on a metric. Runs that agree in them can be ranked by it."""
         split, name = key.partition("/")[0], key.rpartition("/")[2]
         return (
             self.test if split == "test" else self.valid,
-            None if name in _OF_ANY_TOKENS else self.tokenizer,
+            None if name in _TOKENIZER_FREE else self.tokenizer,
             self.masking,
             self.objective if name == "loss" else None,
         )
 
 
-CAVEATS = {
-    "valid": "Their validation data, or its split, differs.",
-    "test": "Their test data, or its split, differs.",
-    "tokenizer": "Their tokenizers differ, so figures for each token, such as loss and perplexity, "
-    "do not compare. Bits per byte does.",
-    "masking": "They mask different shares or units of the held-out text, so one task is the harder.",
-    "objective": "Their objective or its options differ, so their losses may measure different things.",
-}
-
-
-def _held_out(run: StoredRun, key: str) -> str:
-    """By content. A share of the training data depends on how that was split, and on the other share."""
-    settings, data = run.settings, run.record.data
-    parts = [data.get(key), *(settings[name] for name in _READING)]
-    if not isinstance(data.get(key), list):
-        sources = data.get("data.train")
-        shares = [data.get(name) for name in ("data.valid", "data.test")]
-        parts += [sources, run.record.split, *(settings[name] for name in _SPLITTING)]
-        parts += [share if isinstance(share, float) else None for share in shares]
-    if key == "data.valid" and settings["eval.max_batches"]:
-        parts += [settings[name] for name in ("eval.max_batches", "train.batch_size", "data.seq_len")]
-    return value_digest(parts)
-
-
-_SPEED = "speed/tokens_per_second"
-_ALWAYS = {"learning rate": "train/lr", "gradient norm": "train/grad_norm", "tokens a second": _SPEED}
-_POINTS = 3000  # in a plot, shared between the runs
-_REACH = 4  # times the highest value of the runs that did not diverge
-_MOST_HINTS, _LONGEST_HINT = 3, 32
-
-
 @dataclass(eq=False)
 class ComparedRun:
+    """A run, with all that the comparison shows of it."""
+
     name: str
     run: StoredRun
     scores: dict[str, Score]
-    basis: Basis
+    basis: ScoreBasis
     findings: list[Finding]
     seconds: float
     number: int = 0
@@ -121,25 +109,26 @@ class ComparedRun:
 
     @property
     def diverged(self) -> bool:
-        """Its figures may be of any size, and must not flatten the others'."""
+        """Whether the run has a problem, so that its metrics may be of any size and flatten the others'."""
         return any(finding.level == "problem" for finding in self.findings)
 
     @property
     def style(self) -> str:
-        """No more colours than these can be told apart."""
+        """The CSS class of its colour. Beyond the colours that can be told apart, it is grey."""
         return f"c{self.number - 1}" if self.number <= COLOURS else "grey"
 
 
 class Bar(NamedTuple):
-    entrant: ComparedRun
+    """One run's row in a ranking."""
+
+    entry: ComparedRun
     score: Score
-    places: tuple[
-        float, ...
-    ]  # of the value, then of the interval's ends, in hundredths; none if off the axis
+    # Of the value, then of the interval's ends, in hundredths. There are none if it is off the axis.
+    places: tuple[float, ...]
 
 
 class Ranking(NamedTuple):
-    """Of runs whose scores compare."""
+    """The runs whose scores on one metric can be compared, the best first."""
 
     ticks: list[tuple[float, str]]
     bars: list[Bar]
@@ -147,40 +136,43 @@ class Ranking(NamedTuple):
 
 
 class Difference(NamedTuple):
+    """A setting in which the runs differ: each run's value, and the runs that have each value."""
+
     key: str
     by_run: dict[ComparedRun, str]
     groups: dict[str, list[ComparedRun]]
 
 
 def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> str:
+    """Return the page's HTML. `left_out` has the reasons why other runs could not be read."""
     names = PagePaths(runs)
-    entrants = [
+    compared = [
         ComparedRun(
             name,
             run,
             read_scores(run),
-            Basis.of(run),
+            ScoreBasis.from_run(run),
             names.findings(diagnose(run)),
             sum(time_shares(run).values()),
         )
-        for name, run in zip(_names([run.path for run in runs]), runs, strict=True)
+        for name, run in zip(_distinct_names([run.path for run in runs]), runs, strict=True)
     ]
-    rankings = {key: _rankings(entrants, key) for key in sorted(_shown_scores(entrants), key=score_order)}
+    rankings = {key: _rankings(compared, key) for key in sorted(_shown_scores(compared), key=score_order)}
     leading = _leading(rankings)
     lead = max(leading, key=lambda key: len(rankings[key][0].bars), default=None)
-    if lead and len(entrants) > COLOURS:  # the best come first, and so get the colours
-        ranked = (bar.entrant for ranking in rankings[lead] for bar in ranking.bars)
-        entrants = list(dict.fromkeys([*ranked, *entrants]))
-    settings = _differences({own: _settings(own.run, names) for own in entrants})
-    for number, entrant in enumerate(entrants, 1):
-        entrant.number, entrant.hint = number, _hint(entrant, settings)
-    scores = {key: (_title(key), _better(_direction(entrants, key)), own) for key, own in rankings.items()}
-    main, others = _curves(entrants)
+    if lead and len(compared) > COLOURS:  # the best come first, and so get the colours
+        ranked = (bar.entry for ranking in rankings[lead] for bar in ranking.bars)
+        compared = list(dict.fromkeys([*ranked, *compared]))
+    settings = _differences({own: _settings(own.run, names) for own in compared})
+    for number, entry in enumerate(compared, 1):
+        entry.number, entry.hint = number, _hint(entry, settings)
+    scores = {key: (_title(key), _better(_direction(compared, key)), own) for key, own in rankings.items()}
+    main, others = _curves(compared)
     return render(
         "comparison.html",
-        entrants=entrants,
-        left_out=list(map(names.in_text, left_out)),
-        caveats=_caveats(entrants),
+        compared=compared,
+        left_out=list(map(names.shorten, left_out)),
+        caveats=_caveats(compared),
         lead=lead and (_title(lead), lead),
         scores=[scores[key] for key in leading],
         more_scores=[scores[key] for key in scores if key not in leading],
@@ -188,11 +180,11 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
         curves=others,
         differences=[each for each in settings if each.key not in FREE_KEYS],
         free=[each for each in settings if each.key in FREE_KEYS],
-        versions=_differences({own: own.run.versions for own in entrants}),
+        versions=_differences({own: own.run.versions for own in compared}),
     )
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
     """As much of each path as tells them apart."""
     folders = [list(map(hide_home, path.parts[1:])) for path in paths]  # without the root
     for count in range(1, max(map(len, folders)) + 1):
@@ -202,9 +194,9 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _direction(entrants: Sequence[ComparedRun], key: str) -> Direction | None:
+def _direction(compared: Sequence[ComparedRun], key: str) -> Direction | None:
     """None unless the runs that know agree."""
-    known = {own.run.direction(key) for own in entrants if key in own.scores} - {None, "neither"}
+    known = {own.run.direction(key) for own in compared if key in own.scores} - {None, "neither"}
     return known.pop() if len(known) == 1 else None
 
 
@@ -218,28 +210,27 @@ def _title(key: str) -> str:
     return f"{SPLIT_TITLES.get(split, split)} {to_title(name)}"
 
 
-def _grouped(
-    entrants: Iterable[ComparedRun], by: Callable[[ComparedRun], Hashable]
-) -> list[list[ComparedRun]]:
+def _group(compared: Iterable[ComparedRun], by: Callable[[ComparedRun], Hashable]) -> list[list[ComparedRun]]:
     """The largest first."""
     groups: dict[Hashable, list[ComparedRun]] = {}
-    for entrant in entrants:
-        groups.setdefault(by(entrant), []).append(entrant)
+    for entry in compared:
+        groups.setdefault(by(entry), []).append(entry)
     return sorted(groups.values(), key=lambda group: -len(group))
 
 
-def _caveats(entrants: Sequence[ComparedRun]) -> list[tuple[str, list[list[ComparedRun]]]]:
+def _caveats(compared: Sequence[ComparedRun]) -> list[tuple[str, list[list[ComparedRun]]]]:
     found = []
-    for field, caveat in CAVEATS.items():
-        parts = {own: part for own in entrants if own.scores and (part := getattr(own.basis, field))}
-        if len(groups := _grouped(parts, parts.get)) > 1:
+    for field, caveat in _CAVEATS.items():
+        parts = {own: getattr(own.basis, field) for own in compared if own.scores}
+        groups = _group(filter(parts.get, parts), parts.get)
+        if len(groups) > 1:
             found.append((caveat, groups))
     return found
 
 
-def _shown_scores(entrants: Sequence[ComparedRun]) -> list[str]:
+def _shown_scores(compared: Sequence[ComparedRun]) -> list[str]:
     found = (
-        key for own in entrants for key, score in own.scores.items() if score.value or is_score(own.run, key)
+        key for own in compared for key, score in own.scores.items() if score.value or is_score(own.run, key)
     )
     return list(dict.fromkeys(found))
 
@@ -250,26 +241,29 @@ def _leading(rankings: Mapping[str, list[Ranking]]) -> list[str]:
     return [key for key in keys if len(rankings[key][0].bars) > 1] or keys
 
 
-def _rankings(entrants: Sequence[ComparedRun], key: str) -> list[Ranking]:
-    rankings, direction = [], _direction(entrants, key)
-    for group in _grouped((own for own in entrants if key in own.scores), lambda own: own.basis.under(key)):
+def _rankings(compared: Sequence[ComparedRun], key: str) -> list[Ranking]:
+    rankings, direction = [], _direction(compared, key)
+    for group in _group(
+        (own for own in compared if key in own.scores), lambda own: own.basis.for_metric(key)
+    ):
         if direction is not None:
             group.sort(key=lambda own: to_cost(own.scores[key].value, direction))
         scores = [own.scores[key] for own in group]
         ends = [(score.value, *(score.interval or ())) for score in scores]
-        sound = [own for own, entrant in zip(ends, group, strict=True) if not entrant.diverged] or ends
+        sound = [own for own, entry in zip(ends, group, strict=True) if not entry.diverged] or ends
         axis = Axis(min(map(min, sound)), max(map(max, sound)), margin=0.06)
         places = [
             tuple(round(axis.place(end) / 10, 2) for end in own) if all(map(axis.holds, own)) else ()
             for own in ends
         ]
         bars = list(map(Bar, group, scores, places))
-        rankings.append(Ranking(axis.ticks(), bars, "" if direction is None else _verdict(bars)))
+        rankings.append(Ranking(axis.ticks(), bars, "" if direction is None else _compare_best_two(bars)))
     return rankings
 
 
-def _verdict(bars: Sequence[Bar]) -> str:
-    if len(bars) < 2 or not (first := bars[0].score.interval) or not (second := bars[1].score.interval):
+def _compare_best_two(bars: Sequence[Bar]) -> str:
+    first, second = (bars[0].score.interval, bars[1].score.interval) if len(bars) > 1 else (None, None)
+    if not first or not second:
         return ""
     overlap = first[0] <= second[1] and second[0] <= first[1]
     return f"The intervals of the best two {'overlap' if overlap else 'are apart'}."
@@ -282,86 +276,95 @@ def _settings(run: StoredRun, names: PagePaths) -> dict[str, str]:
 def _differences(values: Mapping[ComparedRun, Mapping[str, str]]) -> list[Difference]:
     found = []
     for key in dict.fromkeys(key for own in values.values() for key in own):
-        row = {entrant: own.get(key, MISSING) for entrant, own in values.items()}
-        if len(groups := _grouped(row, row.get)) > 1:
-            groups.sort(key=lambda group: _in_order(row[group[0]]))
+        row = {entry: own.get(key, MISSING) for entry, own in values.items()}
+        groups = _group(row, row.get)
+        if len(groups) > 1:
+            groups.sort(key=lambda group: _numeric_order(row[group[0]]))
             found.append(Difference(key, row, {row[group[0]]: group for group in groups}))
     return sorted(found, key=lambda each: each.key.partition(".")[0] if "." in each.key else "")
 
 
-def _in_order(value: str) -> tuple[float, str]:
+def _numeric_order(value: str) -> tuple[float, str]:
     try:
         return float(value), value
     except ValueError:
         return math.inf, value
 
 
-def _hint(entrant: ComparedRun, differences: Sequence[Difference]) -> str:
+def _hint(entry: ComparedRun, differences: Sequence[Difference]) -> str:
     """Folders' names seldom say how runs differ. The rarest settings do."""
     shares = {
-        f"{each.key}={value}": len(each.groups[value]) / len(each.by_run)
+        f"{each.key}={each.by_run[entry]}": len(each.groups[each.by_run[entry]]) / len(each.by_run)
         for each in differences
-        if each.key in entrant.run.record.typed and each.key != "train.steps"  # which has a column
-        if len(each.key + (value := each.by_run[entrant])) < _LONGEST_HINT
+        if each.key in entry.run.record.typed and each.key != "train.steps"  # which has a column
+        if len(each.key + each.by_run[entry]) < _LONGEST_HINT
     }
     rare = sorted((hint for hint, share in shares.items() if share <= 0.5), key=shares.__getitem__)
     return " ".join(hint for hint in shares if hint in rare[:_MOST_HINTS])
 
 
-def _curves(entrants: Sequence[ComparedRun]) -> tuple[list[Chart], list[Chart]]:
+def _curves(compared: Sequence[ComparedRun]) -> tuple[list[Chart], list[Chart]]:
     """The two losses, in several views; and whatever else two runs or more have."""
     validated = {
-        name for own in entrants for name in own.run.names("valid") if own.run[f"valid/{name}"].values.any()
+        name
+        for own in compared
+        for name in own.run.metric_names("valid")
+        if own.run[f"valid/{name}"].values.any()
     }
-    figures = Counter(name for own in entrants for name in find_metric_names(own.run) if name != "loss")
-    logged = Counter(name for own in entrants for name in own.run.names("callbacks")[:MOST_CALLBACK_CURVES])
-    keys = [
-        f"{'valid' if name in validated else 'train'}/{name}" for name, runs in figures.items() if runs > 1
-    ]
-    others = {_title(key): key for key in keys} | _ALWAYS
-    others |= {to_title(name): f"callbacks/{name}" for name, runs in logged.items() if runs > 1}
-    return (
-        [
-            Chart(_title(key), views)
-            for key in ("valid/loss", "train/loss")
-            if (views := _views(entrants, key))
-        ],
-        [Chart(title, {"": drawn}) for title, key in others.items() if (drawn := _overlay(entrants, key))],
+    metrics = Counter(name for own in compared for name in find_metric_names(own.run) if name != "loss")
+    logged = Counter(
+        name for own in compared for name in own.run.metric_names("callbacks")[:MOST_CALLBACK_CURVES]
     )
+    keys = [
+        f"{'valid' if name in validated else 'train'}/{name}" for name, runs in metrics.items() if runs > 1
+    ]
+    others = {_title(key): key for key in keys} | _COMMON_CURVES
+    others |= {to_title(name): f"callbacks/{name}" for name, runs in logged.items() if runs > 1}
+    losses = [Chart(_title(key), _views(compared, key)) for key in ("valid/loss", "train/loss")]
+    overlays = {title: _overlay(compared, key) for title, key in others.items()}
+    charts = [Chart(title, {"": drawn}) for title, drawn in overlays.items() if drawn]
+    return [chart for chart in losses if chart.views], charts
 
 
-def _views(entrants: Sequence[ComparedRun], key: str) -> dict[str, Plot]:
-    middle = (min(own.run.origin for own in entrants) + min(own.run.step for own in entrants)) / 2
-    views = draw_views(lambda after, log: _overlay(entrants, key, after, log), middle)
-    others = {f"by {unit}": _overlay(entrants, key, unit=unit) for unit in ("tokens", "seconds")}
+def _views(compared: Sequence[ComparedRun], key: str) -> dict[str, Plot]:
+    middle = (min(own.run.branch_step for own in compared) + min(own.run.step for own in compared)) / 2
+    views = draw_views(lambda after, log: _overlay(compared, key, after, log), middle)
+    others = {f"by {unit}": _overlay(compared, key, unit=unit) for unit in ("tokens", "seconds")}
     return views | {name: view for name, view in others.items() if view}
 
 
 def _overlay(
-    entrants: Sequence[ComparedRun], key: str, after: float = -1, log: bool | None = None, unit: str = "step"
+    compared: Sequence[ComparedRun], key: str, after: float = -1, log: bool | None = None, unit: str = "step"
 ) -> Plot | None:
-    lines, parts = dict[ComparedRun, Line](), max(40, min(150, _POINTS // len(entrants)))
-    for own in sorted(entrants, key=lambda own: own.style != "grey"):  # so that colours are on top
+    lines, parts = dict[ComparedRun, Line](), max(40, min(150, _POINTS // len(compared)))
+    for own in sorted(compared, key=lambda own: own.style != "grey"):  # so that colours are on top
         held_out = key.startswith("valid/")
-        series = (own.run.validated(key.removeprefix("valid/")) if held_out else own.run[key]).between(after)
+        series = (own.run.validation_curve(key.removeprefix("valid/")) if held_out else own.run[key]).between(
+            after
+        )
         smooth = not held_out and key != "train/lr" and len(series) > NOISY
         points = series.trend(min(parts, len(series) // 2)) if smooth else series.outline(parts // 2)
         if unit != "step":
-            if not (totals := _totals(own.run, unit)):
+            totals = _totals(own.run, unit)
+            if not totals:
                 continue
             places = np.interp([x for x, _ in points], totals.steps, totals.values).round(2).tolist()
             points = [(x, y) for x, (_, y) in zip(places, points, strict=True)]
-        dots = dots_style(series) if held_out and len(entrants) <= COLOURS else ""
+        dots = dots_style(series) if held_out and len(compared) <= COLOURS else ""
         lines[own] = Line(own.name, points, f"{own.style} run run-{own.number}{dots}")
-    runs = [own.run for own in entrants]
+    runs = [own.run for own in compared]
     span = (
-        (max(after, min(run.origin for run in runs)), max(run.step for run in runs)) if unit == "step" else ()
+        (max(after, min(run.branch_step for run in runs)), max(run.step for run in runs))
+        if unit == "step"
+        else ()
     )
     steady = key in ("train/lr", _SPEED)  # which no divergence changes
-    return plot(list(lines.values()) if steady else _in_reach(lines), (), unit, span, log, from_zero=steady)
+    return plot(
+        list(lines.values()) if steady else _clip_diverged(lines), (), unit, span, log, from_zero=steady
+    )
 
 
-def _in_reach(lines: Mapping[ComparedRun, Line]) -> list[Line]:
+def _clip_diverged(lines: Mapping[ComparedRun, Line]) -> list[Line]:
     """That of a run that diverged breaks off where it is far above all the others."""
     sound = (abs(y) for own, line in lines.items() if not own.diverged for _, y in line.points)
     top = _REACH * max(filter(math.isfinite, sound), default=0) or math.inf
@@ -380,5 +383,21 @@ def _totals(run: StoredRun, unit: str) -> Series:
         totals = Series(seconds.steps, seconds.values.cumsum())
     if not totals:
         return totals
-    first = totals.values[0] * run.origin / totals.steps[0] if unit == "tokens" and run.origin else 0
-    return Series(np.append(run.origin, totals.steps), np.append(first, totals.values))
+    first = (
+        totals.values[0] * run.branch_step / totals.steps[0] if unit == "tokens" and run.branch_step else 0
+    )
+    return Series(np.append(run.branch_step, totals.steps), np.append(first, totals.values))
+
+
+def _held_out_digest(run: StoredRun, key: str) -> str:
+    """Identify held-out data by content. A share depends on how it was split, and on the other share."""
+    settings, data = run.settings, run.record.data
+    parts = [data.get(key), *(settings[name] for name in _READING_KEYS)]
+    if not isinstance(data.get(key), list):
+        sources = data.get("data.train")
+        shares = [data.get(name) for name in ("data.valid", "data.test")]
+        parts += [sources, run.record.split, *(settings[name] for name in _SPLITTING_KEYS)]
+        parts += [share if isinstance(share, float) else None for share in shares]
+    if key == "data.valid" and settings["eval.max_batches"]:
+        parts += [settings[name] for name in ("eval.max_batches", "train.batch_size", "data.seq_len")]
+    return value_digest(parts)

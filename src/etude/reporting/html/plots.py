@@ -1,7 +1,7 @@
-"""Where lines, ticks and marks go in a plot. Places are shares of its width and height, so that it takes any
-size while its text keeps one: hundredths for ticks, and thousandths in paths.
+"""The report's charts: `plot` lays out lines, ticks and marks, and `Curves` chooses a run's charts.
 
-Which curves a run has, and how each is drawn.
+Places are shares of a plot's width and height, so that it takes any size while its text keeps one: hundredths
+for ticks, and thousandths in paths.
 """
 
 import math
@@ -10,15 +10,25 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from etude.reporting.html.exhibits import is_score
+from etude.reporting.html.results import is_score
 from etude.reporting.stored_run import Points, Series, StoredRun
 from etude.reporting.wording import format_compact, to_title
 
 _MARGIN = 0.05  # of the range, above and below
 _WILD = 8  # times the usual value: a linear scale would flatten the rest
+NOISY = 60  # with more values than this, a trend is drawn
+COLOURS = 8
+_COUNTERS = {"tokens", "epoch", "skipped_steps", "skipped_examples", "truncated_rows"}
+_OPTIMIZER_METRICS = {"lr", "grad_norm", "loss_scale"}
+_LOADS = {"expert_load_max": "busiest", "expert_load_min": "idlest"}
+_EXPERT_METRICS = (*_LOADS, "expert_dropped")
+_PARTS, _WIDE_PARTS, _MOST_DOTS = 120, 360, 40
+MOST_CALLBACK_CURVES = 48
 
 
 class Line(NamedTuple):
+    """A series of points to draw, in the data's own units."""
+
     name: str  # one without is left out of the legend
     points: Points  # a y of NaN breaks the line
     style: str  # CSS classes. With `dots` its points show, and with `loose` nothing joins them.
@@ -35,6 +45,8 @@ class Mark(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """A line after layout, as SVG paths."""
+
     name: str
     style: str
     path: str
@@ -43,6 +55,8 @@ class Trace(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """One drawing after layout, ready for the template."""
+
     x_title: str
     log: bool
     x_ticks: list[tuple[float, str]]
@@ -53,6 +67,8 @@ class Plot(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """A titled chart with one or more views of the same data."""
+
     title: str
     views: dict[str, Plot]  # the first is shown, and the reader may choose another
     caption: str = ""
@@ -70,7 +86,7 @@ def plot(
     log: bool | None = None,
     from_zero: bool = False,
 ) -> Plot | None:
-    """None if there is nothing to draw, or it cannot be on a `log` scale. The x axis covers `span` too."""
+    """Lay out a plot whose x axis covers `span` too. Return None if it is empty, or cannot be `log`."""
     ys = [y for line in lines for _, y in line.points if not math.isnan(y)]
     if not ys or (log and min(ys) <= 0):
         return None
@@ -78,31 +94,33 @@ def plot(
     if log is None:
         log = not from_zero and low > 0 and high > _WILD * median(ys)
     xs = [*span, *(x for line in lines for x, _ in line.points)]
-    across = Axis(min(xs), max(xs), whole=x_title in ("step", "tokens"))
-    up = Axis(min(low, 0) if from_zero else low, high, _MARGIN, log)
+    x_axis = Axis(min(xs), max(xs), whole=x_title in ("step", "tokens"))
+    y_axis = Axis(min(low, 0) if from_zero else low, high, _MARGIN, log)
     lines = [line for line in lines if line.points]
     legend, rules = {line.name: line.style for line in lines if line.name}, dict[str, set[str]]()
     for mark in marks:
-        if (up if mark.level else across).holds(mark.at):
+        if (y_axis if mark.level else x_axis).holds(mark.at):
             rule = (
-                f"M0,{1000 - up.place(mark.at):.0f}h1000"
+                f"M0,{1000 - y_axis.place(mark.at):.0f}h1000"
                 if mark.level
-                else f"M{across.place(mark.at):.0f},0v1000"
+                else f"M{x_axis.place(mark.at):.0f},0v1000"
             )
             rules.setdefault(mark.style, set()).add(rule)
-            legend[mark.name] = f"rule {mark.style}" + " level" * mark.level
+            legend[mark.name] = f"rule {mark.style} level" if mark.level else f"rule {mark.style}"
     return Plot(
         x_title,
         log,
-        across.ticks(),
-        [(round(100 - place, 2), label) for place, label in up.ticks()],
-        [_trace(line, across, up) for line in lines],
+        x_axis.ticks(),
+        [(round(100 - place, 2), label) for place, label in y_axis.ticks()],
+        [_trace(line, x_axis, y_axis) for line in lines],
         {style: "".join(sorted(own)) for style, own in rules.items()},
         legend,
     )
 
 
 class Axis:
+    """A linear or logarithmic axis. With `whole`, its ticks are integers."""
+
     def __init__(
         self, low: float, high: float, margin: float = 0, log: bool = False, whole: bool = False
     ) -> None:
@@ -115,12 +133,15 @@ class Axis:
         self._start, self._end = start - (0 if low == 0 and not log else room), end + room
 
     def place(self, value: float) -> float:
+        """Return where a value lies on the axis, in thousandths."""
         return 1000 * ((math.log10(value) if self._log else value) - self._start) / (self._end - self._start)
 
     def holds(self, value: float) -> bool:
+        """Return whether a value lies within the axis."""
         return (value > 0 or not self._log) and 0 <= self.place(value) <= 1000
 
     def ticks(self) -> list[tuple[float, str]]:
+        """Return the ticks at round numbers, each as its place in hundredths and its label."""
         start, end = self._start, self._end
         if not self._log:
             values = _round_numbers(start, end, self._whole)
@@ -144,13 +165,13 @@ def _round_numbers(low: float, high: float, whole: bool) -> list[float]:
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]
 
 
-def _trace(line: Line, across: Axis, up: Axis) -> Trace:
+def _trace(line: Line, x_axis: Axis, y_axis: Axis) -> Trace:
     path, places, readings, broken = [], [], [], True
     for x, y in line.points:
         if math.isnan(y):
             broken = True
             continue
-        place = f"{across.place(x):.1f},{1000 - up.place(y):.0f}"
+        place = f"{x_axis.place(x):.1f},{1000 - y_axis.place(y):.0f}"
         path.append(f"M{place}h0L{place}" if broken else place)  # so that a point alone shows
         places.append(place)
         readings.append(f"{x:.10g};{y:.5g}")
@@ -159,31 +180,13 @@ def _trace(line: Line, across: Axis, up: Axis) -> Trace:
     return Trace(line.name, line.style, " ".join(path), dots, "|".join(line.notes or readings))
 
 
-NOISY = 60  # with more values than this, a trend is drawn
-COLOURS = 8
-_COUNTERS = {
-    "lr",
-    "grad_norm",
-    "loss_scale",
-    "tokens",
-    "epoch",
-    "skipped_steps",
-    "skipped_examples",
-    "truncated_rows",
-}
-_LOADS = {"expert_load_max": "busiest", "expert_load_min": "idlest"}
-_OF_EXPERTS = (*_LOADS, "expert_dropped")
-_PARTS, _WIDE_PARTS, _MOST_DOTS = 120, 360, 40
-MOST_CALLBACK_CURVES = 48
-
-
 def find_metric_names(run: StoredRun) -> list[str]:
-    """All that the objective logs, the losses first. A count that is zero throughout tells nothing."""
+    """Return the metrics that the objective logs, the losses first, but no count that is always zero."""
     names = [
         name
-        for name in run.names("train", "valid")
+        for name in run.metric_names("train", "valid")
         if not _is_of_one_source(run, name)
-        and name not in _COUNTERS
+        and name not in _COUNTERS | _OPTIMIZER_METRICS
         and not name.endswith("/epoch")
         and (is_score(run, name) or run[f"train/{name}"].values.any() or run[f"valid/{name}"].values.any())
     ]
@@ -196,8 +199,9 @@ def _is_of_one_source(run: StoredRun, name: str) -> bool:
 
 
 def draw_views(draw: Callable[[float, bool | None], Plot | None], middle: float) -> dict[str, Plot]:
-    """`draw` takes the step to start after, and whether the scale is logarithmic."""
-    if (whole := draw(-1, None)) is None:
+    """Return a chart's views. `draw` takes the step to start after, and whether the scale is logarithmic."""
+    whole = draw(-1, None)
+    if whole is None:
         return {}
     other = "linear scale" if whole.log else "log scale"
     views = {"whole": whole, other: draw(-1, not whole.log), "second half": draw(middle, None)}
@@ -205,72 +209,86 @@ def draw_views(draw: Callable[[float, bool | None], Plot | None], middle: float)
 
 
 def dots_style(series: Series) -> str:
-    return " dots" * (len(series) <= _MOST_DOTS)
+    """Return the CSS class that shows a series' points, if it has few enough."""
+    return " dots" if len(series) <= _MOST_DOTS else ""
 
 
 class Curves:
+    """The charts of one run. A chart with nothing to show is left out."""
+
     def __init__(self, run: StoredRun) -> None:
-        self._run, self._span = run, (run.origin, run.step)
+        self._run, self._span = run, (run.branch_step, run.step)
         self._phases = [Mark("new phase", step, "phase") for step in run.phase_starts]
 
     def loss(self) -> Chart | None:
+        """Return the chart of the training and validation loss, with the run's events marked."""
         run, marks = self._run, self._events()
 
         def draw(after: float, log: bool | None) -> Plot | None:
-            lines = self._both("loss", _WIDE_PARTS, after)
-            return plot(lines, marks, span=(max(after, run.origin), run.step), log=log)
+            lines = self._train_and_valid("loss", _WIDE_PARTS, after)
+            return plot(lines, marks, span=(max(after, run.branch_step), run.step), log=log)
 
         if len(run["train/loss"]) > NOISY // 3:
             return _chart("loss", draw_views(draw, sum(self._span) / 2))
         return _chart("loss", {"": draw(-1, None)})
 
     def objective(self) -> list[Chart]:
+        """Return the charts of the validation loss by source, and of the objective's other metrics."""
         run = self._run
-        names = [name for name in find_metric_names(run) if name not in ("loss", *_OF_EXPERTS)]
+        names = [name for name in find_metric_names(run) if name not in ("loss", *_EXPERT_METRICS)]
         by_source = [
-            self._validated(f"{source}/loss", source, f"c{index % COLOURS}")
+            self._validation_line(f"{source}/loss", source, f"c{index % COLOURS}")
             for index, source in enumerate(run.validated_sources)
         ]
-        return _present(
-            self._of("validation loss by source", by_source),
-            *(self._of(to_title(name), self._both(name)) for name in names),
+        return _drop_empty(
+            self._chart_lines("validation loss by source", by_source),
+            *(self._chart_lines(to_title(name), self._train_and_valid(name)) for name in names),
         )
 
     def experts(self) -> list[Chart]:
+        """Return the charts of a mixture of experts' load and dropped tokens."""
         run = self._run
         if not run["train/expert_load_max"]:
             return []
         loads = [
             line
             for index, (name, title) in enumerate(_LOADS.items())
-            for line in self._logged(run[f"train/{name}"], title, f"c{2 + index}")
+            for line in self._training_lines(run[f"train/{name}"], title, f"c{2 + index}")
         ]
         even, dropped = Mark("even share", 1, "limit", level=True), run["train/expert_dropped"]
-        return _present(
-            self._of("expert load in training", loads, even, from_zero=True),
-            self._one("share of choices dropped", dropped, from_zero=True) if dropped.values.any() else None,
+        return _drop_empty(
+            self._chart_lines("expert load in training", loads, even, from_zero=True),
+            self._chart_series("share of choices dropped", dropped, from_zero=True)
+            if dropped.values.any()
+            else None,
         )
 
     def optimizer(self) -> list[Chart]:
+        """Return the charts of the learning rate, the gradient norm and the loss scale."""
         run, clip = self._run, self._run.settings["optim.clip"]
-        rate, scale = run["train/lr"], run["train/loss_scale"]
+        lr, scale = run["train/lr"], run["train/loss_scale"]
+        scaling = [Line("", scale.outline(_PARTS), "c0")] if (scale.values != 1).any() else []
         clipping = [Mark("clipped above", clip, "limit", level=True)] if clip else []
-        return _present(
-            self._of("learning rate", [Line("", rate.outline(_PARTS), "c0")], from_zero=True),
-            self._of("gradient norm", self._logged(run["train/grad_norm"]), *clipping),
-            self._of("loss scale", [Line("", scale.outline(_PARTS), "c0")] * bool((scale.values != 1).any())),
+        return _drop_empty(
+            self._chart_lines("learning rate", [Line("", lr.outline(_PARTS), "c0")], from_zero=True),
+            self._chart_lines("gradient norm", self._training_lines(run["train/grad_norm"]), *clipping),
+            self._chart_lines("loss scale", scaling),
         )
 
     def callbacks(self) -> list[Chart]:
-        names = self._run.names("callbacks")[:MOST_CALLBACK_CURVES]
-        return _present(*(self._one(to_title(name), self._run[f"callbacks/{name}"]) for name in names))
+        """Return a chart for each metric that the callbacks logged."""
+        names = self._run.metric_names("callbacks")[:MOST_CALLBACK_CURVES]
+        return _drop_empty(
+            *(self._chart_series(to_title(name), self._run[f"callbacks/{name}"]) for name in names)
+        )
 
     def costs(self) -> list[Chart]:
+        """Return the charts of speed and memory."""
         run, memory = self._run, self._run["memory/peak_bytes"]
         gigabytes = Series(memory.steps, memory.values / 1e9).outline(_PARTS)
-        return _present(
-            self._one("tokens a second", run["speed/tokens_per_second"], from_zero=True),
-            self._of("peak memory of a process, GB", [Line("", gigabytes, "c0")], from_zero=True),
+        return _drop_empty(
+            self._chart_series("tokens a second", run["speed/tokens_per_second"], from_zero=True),
+            self._chart_lines("peak memory of a rank, GB", [Line("", gigabytes, "c0")], from_zero=True),
         )
 
     def _events(self) -> list[Mark]:
@@ -289,15 +307,22 @@ class Curves:
             *([Mark("model kept", best, "best")] if best is not None and best < run.step else []),
         ]
 
-    def _both(self, name: str, parts: int = _PARTS, after: float = -1) -> list[Line]:
+    def _train_and_valid(self, name: str, parts: int = _PARTS, after: float = -1) -> list[Line]:
         trained = self._run[f"train/{name}"].between(after)
-        return [*self._logged(trained, "training", "c0", parts), self._validated(name, after=after)]
+        return [
+            *self._training_lines(trained, "training", "c0", parts),
+            self._validation_line(name, after=after),
+        ]
 
-    def _validated(self, name: str, title: str = "validation", style: str = "c1", after: float = -1) -> Line:
-        series = self._run.validated(name).between(after)
+    def _validation_line(
+        self, name: str, title: str = "validation", style: str = "c1", after: float = -1
+    ) -> Line:
+        series = self._run.validation_curve(name).between(after)
         return Line(title, series.outline(_PARTS), style + dots_style(series))
 
-    def _logged(self, series: Series, title: str = "", style: str = "c0", parts: int = _PARTS) -> list[Line]:
+    def _training_lines(
+        self, series: Series, title: str = "", style: str = "c0", parts: int = _PARTS
+    ) -> list[Line]:
         if len(series) <= NOISY:
             return [Line(title, series.outline(parts), style)]
         ends, each = pairwise([-1, *self._run.phase_starts, math.inf]), min(parts / 2 / len(series), 0.5)
@@ -305,10 +330,12 @@ class Curves:
         trend = [point for own in phases for point in own.trend(math.ceil(each * len(own)))]
         return [Line(title, series.outline(parts), f"{style} raw"), Line(title, trend, f"{style} trend")]
 
-    def _one(self, title: str, series: Series, from_zero: bool = False) -> Chart | None:
-        return self._of(title, self._logged(series), from_zero=from_zero)
+    def _chart_series(self, title: str, series: Series, from_zero: bool = False) -> Chart | None:
+        return self._chart_lines(title, self._training_lines(series), from_zero=from_zero)
 
-    def _of(self, title: str, lines: Sequence[Line], *marks: Mark, from_zero: bool = False) -> Chart | None:
+    def _chart_lines(
+        self, title: str, lines: Sequence[Line], *marks: Mark, from_zero: bool = False
+    ) -> Chart | None:
         return _chart(title, {"": plot(lines, [*self._phases, *marks], span=self._span, from_zero=from_zero)})
 
 
@@ -317,5 +344,5 @@ def _chart(title: str, views: Mapping[str, Plot | None]) -> Chart | None:
     return Chart(title, drawn) if drawn else None
 
 
-def _present(*charts: Chart | None) -> list[Chart]:
+def _drop_empty(*charts: Chart | None) -> list[Chart]:
     return [chart for chart in charts if chart]

@@ -1,7 +1,4 @@
-"""Filling the templates. Whatever goes into one is escaped.
-
-A page is for sharing, so like a model card it names files without saying where they are.
-"""
+"""Filling the report's templates, with every value escaped and every local path shortened to a name."""
 
 import base64
 import hashlib
@@ -27,9 +24,12 @@ from etude.utils.urls import is_url
 from etude.version import __version__
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_NAME = r"""[^\s/\\'"`,;:()\[\]{}<>]"""  # a character of a file's name, as far as a sentence lets one tell
+_OUTSIDE_A_WORD = r"(?<![\w./\\*~<-])"
 
 
 def render(template: str, **values: Any) -> str:
+    """Return the HTML that a template gives with these values."""
     page = _environment().get_template(template).render(values, written=time.strftime("%Y-%m-%d %H:%M %Z"))
     return escape_controls(page).encode(errors="backslashreplace").decode()  # a file's name may be no Unicode
 
@@ -63,17 +63,13 @@ def _environment() -> Environment:
     return environment
 
 
-_NAME = r"""[^\s/\\'"`,;:()\[\]{}<>]"""  # a character of a file's name, as far as a sentence lets one tell
-_OUTSIDE_A_WORD = r"(?<![\w./\\*~<-])"
-
-
 class PagePaths:
-    """For all the runs on one page, so that two files of one name get two."""
+    """Shortens the paths of all the runs on a page, so that two files of one name still get two names."""
 
     def __init__(self, runs: Sequence[StoredRun]) -> None:
-        self._names = PathShortener()
+        self._shortener = PathShortener()
         known = [Path.cwd(), expand_user("~"), *(run.path.absolute() for run in runs)]
-        texts = {text for run in runs for text in _texts_in([run.settings, run.record.settings])}
+        texts = {text for run in runs for text in _find_texts([run.settings, run.record.settings])}
         known += [Path(text) for text in texts if PurePath(text).is_absolute()]
         # A name with a space cannot be told from a sentence, so the runs' own folders are matched whole.
         places = {str(folder) for path in known for folder in (path, *path.parents) if folder.name}
@@ -85,28 +81,29 @@ class PagePaths:
         )
 
     def settings(self, run: StoredRun) -> Settings:
-        return self._within(self._names.shorten_settings(run.settings))
+        """Return a run's settings with their paths shortened."""
+        return self._shorten_values(self._shortener.shorten_settings(run.settings))
 
     def findings(self, findings: Iterable[Finding]) -> list[Finding]:
-        """The reason why a run failed may name a file."""
-        return [replace(finding, evidence=self.in_text(finding.evidence)) for finding in findings]
+        """Return the findings with their paths shortened: the reason why a run failed may name a file."""
+        return [replace(finding, evidence=self.shorten(finding.evidence)) for finding in findings]
 
-    def in_text(self, text: str) -> str:
-        """A message, with a name for each absolute path in it."""
-        return self._path.sub(lambda match: self._names.shorten(match[0]), text)
+    def shorten(self, text: str) -> str:
+        """Return a message with each absolute path in it cut down to a name."""
+        return self._path.sub(lambda match: self._shortener.shorten(match[0]), text)
 
-    def _within(self, value: Any) -> Any:
+    def _shorten_values(self, value: Any) -> Any:
         """An option of a user's objective or callback may have a path in the middle of its text."""
         if isinstance(value, Mapping):
-            return {key: self._within(item) for key, item in value.items()}
+            return {key: self._shorten_values(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._within, value))
-        return self.in_text(value) if isinstance(value, str) else value
+            return list(map(self._shorten_values, value))
+        return self.shorten(value) if isinstance(value, str) else value
 
 
-def _texts_in(value: Any) -> Iterator[str]:
+def _find_texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(item)
+            yield from _find_texts(item)

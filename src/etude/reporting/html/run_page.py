@@ -1,9 +1,4 @@
-"""The page of one run.
-
-Keeping a run's `report.html` up to date.
-
-A supernet's searches, each as its frontier of quality against latency.
-"""
+"""The report of one run: building its page, and keeping its `report.html` up to date."""
 
 import math
 import os
@@ -12,12 +7,14 @@ from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etude.config.settings import DATA_KEYS, Settings
 from etude.config.stored import validate_stored
 from etude.errors import InputError
-from etude.reporting.html.exhibits import (
+from etude.reporting.html.plots import NOISY, Chart, Curves, Line, Mark, plot
+from etude.reporting.html.rendering import PagePaths, render
+from etude.reporting.html.results import (
     Score,
     find_scored_step,
     is_leading,
@@ -25,12 +22,10 @@ from etude.reporting.html.exhibits import (
     read_details,
     read_scores,
 )
-from etude.reporting.html.plots import NOISY, Chart, Curves, Line, Mark, plot
-from etude.reporting.html.rendering import PagePaths, render
 from etude.reporting.redaction import hide_home
-from etude.reporting.stored_run import REASONS, MetricsLog, StoredRun, entries, time_shares
+from etude.reporting.stored_run import Event, MetricsLog, StoredRun, time_shares
 from etude.reporting.verdict import build_verdict, diagnose
-from etude.reporting.wording import SPLIT_TITLES, format_score, format_setting, to_title
+from etude.reporting.wording import EARLY_ENDS, SPLIT_TITLES, format_score, format_setting, to_title
 from etude.runs.record import METRICS_FILE, describe_data_read, read_record
 from etude.utils.files import (
     REPORT,
@@ -47,11 +42,234 @@ from etude.utils.logging import logger
 from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary, Verdict
 
+if TYPE_CHECKING:
+    from etude.runs.run_folder import RunFolder
+
 SEARCHES = "search"  # in a run folder
+_MOST_HEADLINES, _MOST_ENTRIES = 3, 100
+_REASONS = {
+    "stop_at": "at train.stop_at",
+    "max_minutes": "at train.max_minutes",
+    "signal": "by a signal",
+    "interrupt": "by Ctrl-C",
+    **{reason: f"early, {why}" for reason, why in EARLY_ENDS.items()},
+}
+_COMPARED = ("baseline", "start", "model")
+FIRST_SECONDS, USUAL_SECONDS = 2.0, 30.0  # between refreshes, which are more frequent while a run is young
+SHARE_OF_TIME = 0.01  # at most
+
+
+class ReportFile(MetricLogger):
+    """Rewrites a run's `report.html` now and then as it trains. Nothing that goes wrong stops the run."""
+
+    def __init__(self, folder: "RunFolder") -> None:
+        self._path = folder.path
+        self._log: MetricsLog | None = None  # while the page is behind the run
+        self._began = time.monotonic()
+        self._due = self._began + FIRST_SECONDS
+        self._warm = self._warned = False
+        self._context = copy_context()  # from before the run's history takes warnings: the disk may be full
+
+    def start(self, step: int, steps: int) -> None:
+        self._log = MetricsLog(self._path / METRICS_FILE)  # anew, since the file has been cut back
+
+    def log_step(self, step: int, loss: float, tokens: int) -> None:
+        """Rewrite the page if that is due. All the files are as the step before left them."""
+        if (start := time.monotonic()) >= self._due:
+            self._write(None, running=True)
+            now = time.monotonic()
+            # The first also compiles the templates, and reads all so far.
+            cost = now - start if self._warm else 0
+            self._due = now + max(min(now - self._began, USUAL_SECONDS), cost / SHARE_OF_TIME)
+            self._warm = True
+
+    def finish(self, summary: Summary) -> None:
+        self._write(summary, running=False)
+        self._log = None
+
+    def close(self) -> None:
+        """Write the page after a crash, which has no summary."""
+        self._write(None, running=False)
+        self._log = None
+
+    def _write(self, summary: Summary | None, running: bool) -> None:
+        if self._log is None:
+            return
+        try:
+            page = run_page(StoredRun.from_log(self._path, self._log, summary, running))
+            self._context.run(write_page, self._path / REPORT, page)
+        except Exception as error:
+            if not self._warned:
+                self._context.run(logger.warning, _describe_failure(self._path, error))
+            self._warned = True
+
+
+def refresh_report(path: Path) -> None:
+    """Rewrite a run's page after other work on it. A failure is a warning, so that the work stands."""
+    try:
+        write_page(path / REPORT, run_page(StoredRun.read(path)))
+    except Exception as error:
+        logger.warning(_describe_failure(path, error))
+
+
+def write_page(path: Path, page: str) -> None:
+    """Write a page, and move aside a user's file of that name. A run and `etude report` may both do so."""
+    with atomic_file(path, writer=f".{os.getpid()}") as scratch:
+        scratch.write_bytes(seal(page).encode())
+        if is_users_file(path):
+            set_aside(path)
+            logger.warning(
+                f"{display_path(path)} was not as Etude wrote it, so .kept has been added to its name"
+            )
+
+
+def is_users_file(path: Path) -> bool:
+    """Return whether anything would be lost by replacing the file."""
+    return path.exists() and not (is_sealed(path) or (path.is_file() and not path.stat().st_size))
+
+
+def _describe_failure(path: Path, error: Exception) -> str:
+    """Another error's message may quote the data."""
+    reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
+    return f"{display_path(path / REPORT)} could not be written ({reason}). `etude report` tries again."
+
+
+def run_page(run: StoredRun) -> str:
+    """Return the page's HTML. It is for sharing, so it names files without saying where they are."""
+    curves, scores, paths = Curves(run), read_scores(run), PagePaths([run])
+    verdict = build_verdict(run) if run.status == "finished" else None
+    history = _history(run, paths)
+    settings, rows = paths.settings(run), _score_rows(run, scores, verdict)
+    command = f"etude train {shell_quote(f'{hide_home(run.path.name)}/config.yaml')}"
+    return render(
+        "run.html",
+        run=run,
+        standing=_describe_progress(run),
+        command=command if run.status in ("paused", "interrupted", "crashed") else None,
+        headlines=_headlines(scores, verdict),
+        findings=paths.findings(diagnose(run)),
+        verdict=verdict,
+        reading=verdict and describe_data_read(verdict),
+        noisy=NOISY,
+        loss=curves.loss(),
+        curves=curves.objective() + curves.optimizer(),
+        experts=curves.experts(),
+        callbacks=curves.callbacks(),
+        costs=curves.costs(),
+        scores=rows,
+        columns=_score_columns(rows),
+        has_intervals=any(score.interval for score in scores.values()),
+        scored_at=find_scored_step(run),
+        details=read_details(run),
+        frontiers=[chart._replace(caption=paths.shorten(chart.caption)) for chart in _frontiers(run)],
+        shares=time_shares(run),
+        history=history[-_MOST_ENTRIES:],
+        earlier=len(history[:-_MOST_ENTRIES]),
+        typed=_typed_settings(run, settings),
+        settings="\n".join(f"{key}={format_setting(key, value)}" for key, value in settings.items()),
+        versions=run.versions,
+    )
+
+
+def _describe_progress(run: StoredRun) -> str:
+    """Return the words that follow the run's status."""
+    of = f" of {run.steps:,}" if run.steps and run.steps != run.step else ""
+    reason = _REASONS.get(run.summary.reason or "") if run.summary else None
+    return f"at step {run.step:,}{of}, {reason}" if reason else f"at step {run.step:,}{of}"
+
+
+def _headlines(
+    scores: dict[str, Score], verdict: Verdict | None
+) -> list[tuple[str, Score, dict[str, float]]]:
+    """Return the leading scores, the test's if there was one, each with what it is compared with."""
+    split = "test" if any(key.startswith("test/") for key in scores) else "valid"
+    own = [key for key in scores if key.startswith(f"{split}/")]
+    keys = [key for index, key in enumerate(own) if not index or is_leading(key)][:_MOST_HEADLINES]
+    others = {"start": verdict.start, "baseline": verdict.baseline} if verdict else {}
+    return [
+        (
+            f"{SPLIT_TITLES[split]} {to_title(key.partition('/')[2])}",
+            scores[key],
+            {whose: values[key] for whose, values in others.items() if key in values},
+        )
+        for key in keys
+    ]
+
+
+def _score_rows(
+    run: StoredRun, scores: dict[str, Score], verdict: Verdict | None
+) -> dict[str, dict[str, Score]]:
+    """Return the scores by metric, then by column. A count that is zero throughout is left out."""
+    start = {f"valid/{name}": run[f"initial/{name}"].last() for name in run.metric_names("initial")}
+    others = {"baseline": verdict.baseline, "start": verdict.start} if verdict else {"start": start}
+    rows: dict[str, dict[str, Score]] = {}
+    for key, score in scores.items():
+        split, _, name = key.partition("/")
+        rows.setdefault(name, {})[f"{split}/model"] = score
+        for whose, values in others.items():
+            if math.isfinite(values.get(key, math.nan)):
+                rows[name][f"{split}/{whose}"] = Score(values[key])
+    return {
+        name: cells
+        for name, cells in rows.items()
+        if is_score(run, name) or any(score.value for score in cells.values())
+    }
+
+
+def _score_columns(rows: dict[str, dict[str, Score]]) -> dict[str, list[tuple[str, str]]]:
+    """By split, the key and the title of each column that has a value."""
+    filled = {column for cells in rows.values() for column in cells}
+    columns = {
+        SPLIT_TITLES[split]: [
+            (f"{split}/{whose}", whose) for whose in _COMPARED if f"{split}/{whose}" in filled
+        ]
+        for split in ("valid", "test")
+    }
+    return {split: own for split, own in columns.items() if own}
+
+
+def _typed_settings(run: StoredRun, settings: Settings) -> dict[str, str]:
+    keys = [key for key in (*DATA_KEYS, *run.record.typed) if settings.get(key) is not None]
+    return {key: format_setting(key, settings[key]) for key in keys}
+
+
+def _history(run: StoredRun, paths: PagePaths) -> list[dict[str, Any]]:
+    """Return the time, the kind and a sentence for each event that is worth telling."""
+    entries, previous = [], None
+    for event in run.events:
+        if text := _describe_event(event, previous):
+            entries.append({"time": event.time, "kind": event.event, "text": paths.shorten(text)})
+        previous = previous if event.event == "warning" else event
+    return entries
+
+
+def _describe_event(event: Event, previous: Event | None) -> str | None:
+    at, reason = f"step {event.step:,}", event.reason or ""
+    match event.event:
+        case "warning":
+            return f"Warning: {event.text}"
+        case "started" if previous is None:
+            return f"Started from {at}" if event.step else "Started"
+        case "started" if previous and previous.event == "phase_ended":
+            return f"Began phase {event.phase + 1} after {at}"
+        case "started" if previous and previous.event != "rolled_back":
+            lost = previous.step - event.step
+            again = f", taking {format_count(lost, 'step')} again" if lost > 0 else ""
+            return f"Resumed from {at}{again}"
+        case "finished" | "paused":
+            why = f", {_REASONS.get(reason, reason)}" if reason else ""
+            return f"{event.event.capitalize()} after {at}{why}"
+        case "failed" | "crashed":
+            return f"{event.event.capitalize()} at {at}: {reason}"
+        case "killed":
+            return f"Killed; the last that it logged was {at}"
+        case "rolled_back":
+            return f"Rolled back from {at} to step {event.to:,}"
+    return None
 
 
 @dataclass(frozen=True)
-class Candidate:
+class _Candidate:
     shape: str
     score: float | None
     predicted_milliseconds: float
@@ -59,7 +277,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Results:
+class _SearchResults:
     shape: str
     score: float
     milliseconds: float
@@ -68,29 +286,28 @@ class Results:
     reference: str
     budget_milliseconds: float
     length: int
-    candidates: list[Candidate]  # the best first
+    candidates: list[_Candidate]  # the best first
     run: str | None = None
 
 
 def run_digest(path: Path) -> str:
-    """A search outlives a run that is overwritten, and is then not the new one's."""
+    """Return a run's identity. A search outlives a run that is overwritten, and is then not the new one's."""
     record, keys = asdict(read_record(path)), ("recipe", "typed", "data", "settings", "launchers")
     return value_digest({key: record[key] for key in keys})[:16]
 
 
-def frontiers(run: StoredRun) -> list[Chart]:
+def _frontiers(run: StoredRun) -> list[Chart]:
+    """Return a chart of quality against latency for each search of a supernet."""
     charts = []
     for file in sorted((run.path / SEARCHES).glob("*/results.json")):
         with suppress(InputError):
-            results = validate_stored(Results, read_json(file), file.name)
-            if results.run in (None, run_digest(run.path)) and (
-                chart := _frontier(results, file.parent.name)
-            ):
-                charts.append(chart)
-    return charts
+            results = validate_stored(_SearchResults, read_json(file), file.name)
+            if results.run in (None, run_digest(run.path)):
+                charts.append(_frontier(results, file.parent.name))
+    return [chart for chart in charts if chart]
 
 
-def _frontier(results: Results, name: str) -> Chart | None:
+def _frontier(results: _SearchResults, name: str) -> Chart | None:
     rows = [
         (row, row.score) for row in results.candidates if row.score is not None and abs(row.score) < 1e100
     ]
@@ -128,188 +345,3 @@ def _frontier(results: Results, name: str) -> Chart | None:
         f"{results.speedup:.2f} times as fast as {results.reference}, and is in {SEARCHES}/{name}/model."
     )
     return Chart(f"{results.scored_by} against latency", {"": drawn}, caption) if drawn else None
-
-
-_MOST_HEADLINES, _MOST_ENTRIES = 3, 100
-_COMPARED = ("baseline", "start", "model")
-
-
-def run_page(run: StoredRun) -> str:
-    """The page is for sharing, so it names files without saying where they are."""
-    curves, scores, names = Curves(run), read_scores(run), PagePaths([run])
-    verdict = build_verdict(run) if run.status == "finished" else None
-    history = [entry._replace(text=names.in_text(entry.text)) for entry in entries(run)]
-    settings, rows = names.settings(run), _score_rows(run, scores, verdict)
-    command = f"etude train {shell_quote(f'{hide_home(run.path.name)}/config.yaml')}"
-    return render(
-        "run.html",
-        run=run,
-        standing=_standing(run),
-        command=command if run.status in ("paused", "interrupted", "crashed") else None,
-        headlines=_headlines(scores, verdict),
-        findings=names.findings(diagnose(run)),
-        verdict=verdict,
-        reading=verdict and describe_data_read(verdict),
-        noisy=NOISY,
-        loss=curves.loss(),
-        curves=curves.objective() + curves.optimizer(),
-        experts=curves.experts(),
-        callbacks=curves.callbacks(),
-        costs=curves.costs(),
-        scores=rows,
-        columns=_score_columns(rows),
-        has_intervals=any(score.interval for score in scores.values()),
-        scored_at=find_scored_step(run),
-        exhibits=read_details(run),
-        frontiers=[chart._replace(caption=names.in_text(chart.caption)) for chart in frontiers(run)],
-        shares=time_shares(run),
-        history=history[-_MOST_ENTRIES:],
-        earlier=len(history[:-_MOST_ENTRIES]),
-        typed=_typed(run, settings),
-        settings="\n".join(f"{key}={format_setting(key, value)}" for key, value in settings.items()),
-        versions=run.versions,
-    )
-
-
-def _standing(run: StoredRun) -> str:
-    """What follows its status."""
-    of = f" of {run.steps:,}" if run.steps and run.steps != run.step else ""
-    reason = REASONS.get(run.summary.reason or "") if run.summary else None
-    return f"at step {run.step:,}{of}" + f", {reason}" * bool(reason)
-
-
-def _headlines(
-    scores: dict[str, Score], verdict: Verdict | None
-) -> list[tuple[str, Score, dict[str, float]]]:
-    """The test's, if there was one, each with what it is compared with."""
-    split = "test" if any(key.startswith("test/") for key in scores) else "valid"
-    own = [key for key in scores if key.startswith(f"{split}/")]
-    keys = [key for index, key in enumerate(own) if not index or is_leading(key)][:_MOST_HEADLINES]
-    others = {"start": verdict.start, "baseline": verdict.baseline} if verdict else {}
-    return [
-        (
-            f"{SPLIT_TITLES[split]} {to_title(key.partition('/')[2])}",
-            scores[key],
-            {whose: values[key] for whose, values in others.items() if key in values},
-        )
-        for key in keys
-    ]
-
-
-def _score_rows(
-    run: StoredRun, scores: dict[str, Score], verdict: Verdict | None
-) -> dict[str, dict[str, Score]]:
-    """By figure, then by column. A count that is zero throughout is left out."""
-    start = {f"valid/{name}": run[f"initial/{name}"].last() for name in run.names("initial")}
-    others = {"baseline": verdict.baseline, "start": verdict.start} if verdict else {"start": start}
-    rows: dict[str, dict[str, Score]] = {}
-    for key, score in scores.items():
-        split, _, name = key.partition("/")
-        rows.setdefault(name, {})[f"{split}/model"] = score
-        for whose, values in others.items():
-            if math.isfinite(values.get(key, math.nan)):
-                rows[name][f"{split}/{whose}"] = Score(values[key])
-    return {
-        name: cells
-        for name, cells in rows.items()
-        if is_score(run, name) or any(score.value for score in cells.values())
-    }
-
-
-def _score_columns(rows: dict[str, dict[str, Score]]) -> dict[str, list[tuple[str, str]]]:
-    """By split, the key and the title of each column that has a value."""
-    filled = {column for cells in rows.values() for column in cells}
-    columns = {
-        SPLIT_TITLES[split]: [
-            (f"{split}/{whose}", whose) for whose in _COMPARED if f"{split}/{whose}" in filled
-        ]
-        for split in ("valid", "test")
-    }
-    return {split: own for split, own in columns.items() if own}
-
-
-def _typed(run: StoredRun, settings: Settings) -> dict[str, str]:
-    keys = [key for key in (*DATA_KEYS, *run.record.typed) if settings.get(key) is not None]
-    return {key: format_setting(key, settings[key]) for key in keys}
-
-
-if TYPE_CHECKING:
-    from etude.runs.run_folder import RunFolder
-
-FIRST_SECONDS, USUAL_SECONDS = 2.0, 30.0  # between refreshes, which are more frequent while a run is young
-SHARE_OF_TIME = 0.01  # at most
-
-
-def write_page(path: Path, page: str) -> None:
-    """A run and `etude report` may both be writing it."""
-    with atomic_file(path, writer=f".{os.getpid()}") as scratch:
-        scratch.write_bytes(seal(page).encode())
-        if is_users_file(path):
-            set_aside(path)
-            logger.warning(
-                f"{display_path(path)} was not as Etude wrote it, so .kept has been added to its name"
-            )
-
-
-def is_users_file(path: Path) -> bool:
-    """Whether anything would be lost by replacing it."""
-    return path.exists() and not (is_sealed(path) or (path.is_file() and not path.stat().st_size))
-
-
-class ReportFile(MetricLogger):
-    """Nothing that goes wrong here stops the run."""
-
-    def __init__(self, folder: "RunFolder") -> None:
-        self._path = folder.path
-        self._log: MetricsLog | None = None  # while the page is behind the run
-        self._began = time.monotonic()
-        self._due = self._began + FIRST_SECONDS
-        self._warm = self._warned = False
-        self._context = copy_context()  # from before the run's history takes warnings: the disk may be full
-
-    def start(self, step: int, steps: int) -> None:
-        self._log = MetricsLog(self._path / METRICS_FILE)  # anew, since the file has been cut back
-
-    def log_step(self, step: int, loss: float, tokens: int) -> None:
-        """Here all the files are as the step before left them."""
-        if (start := time.monotonic()) >= self._due:
-            self._write(None, running=True)
-            now = time.monotonic()
-            # The first also compiles the templates, and reads all so far.
-            cost = now - start if self._warm else 0
-            self._due = now + max(min(now - self._began, USUAL_SECONDS), cost / SHARE_OF_TIME)
-            self._warm = True
-
-    def finish(self, summary: Summary) -> None:
-        self._write(summary, running=False)
-        self._log = None
-
-    def close(self) -> None:
-        """After a crash, which has no summary."""
-        self._write(None, running=False)
-        self._log = None
-
-    def _write(self, summary: Summary | None, running: bool) -> None:
-        if self._log is None:
-            return
-        try:
-            page = run_page(StoredRun.of(self._path, self._log, summary, running))
-            self._context.run(write_page, self._path / REPORT, page)
-        except Exception as error:
-            if not self._warned:
-                self._context.run(logger.warning, _failure(self._path, error))
-            self._warned = True
-
-
-def refresh_report(path: Path) -> None:
-    """After other work on a run, which a page that cannot be written does not undo."""
-    try:
-        write_page(path / REPORT, run_page(StoredRun.read(path)))
-    except Exception as error:
-        logger.warning(_failure(path, error))
-
-
-def _failure(path: Path, error: Exception) -> str:
-    """Another error's message may quote the data."""
-    reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
-    return f"{display_path(path / REPORT)} could not be written ({reason}). `etude report` tries again."

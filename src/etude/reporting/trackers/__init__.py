@@ -15,6 +15,7 @@ _RUNS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
 
 
 def check_trackers(config: LogConfig) -> None:
+    """Raise a `ConfigError` if a tracker's packages are not installed."""
     for name in config.trackers:
         packages: dict[str, str] = {name: "mlflow-skinny" if name == "mlflow" else name}  # by module
         if name == "mlflow" and (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite").startswith("sqlite"):
@@ -24,4 +25,5 @@ def check_trackers(config: LogConfig) -> None:
 
 
 def build_trackers(config: Config, folder: RunFolder) -> list[MetricLogger]:
+    """Return a metric logger for each of `log.trackers`."""
     return [Tracker(name, _RUNS[name], folder) for name in dict.fromkeys(config.log.trackers)]

@@ -39,7 +39,9 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class RunInfo:
-    id: str  # the same each time that the run continues, and another after --overwrite
+    """What a tracker is told of a run at its start."""
+
+    id: str  # the same each time that the run resumes, and another after --overwrite
     name: str
     project: str | None
     settings: Settings
@@ -47,25 +49,30 @@ class RunInfo:
 
 
 class TrackedRun(ABC):
-    """A run as one tracker has it. It is made in the caller's thread, and used in another."""
+    """A run in one tracker's service. It is made in the caller's thread, and used in the sending thread."""
 
-    def __init__(self, introduction: RunInfo) -> None:
-        self.introduction = introduction
+    def __init__(self, info: RunInfo) -> None:
+        self.info = info
 
     @abstractmethod
     def open(self) -> int | None:
-        """The last step that it has of this run: 0 if it has none, and None if it cannot tell."""
+        """Connect, and return the last step that the tracker has: 0 for none, and None if it cannot tell."""
 
     @abstractmethod
-    def send(self, rows: Sequence[Row]) -> None: ...
+    def send(self, rows: Sequence[Row]) -> None:
+        """Send metrics, in the order of their steps."""
 
     @abstractmethod
-    def end(self, status: str, reason: str | None, final: Row) -> None: ...
+    def end(self, status: str, reason: str | None, final: Row) -> None:
+        """Record how the run ended, with its final metrics."""
 
 
 class Tracker(MetricLogger):
-    """No tracker can take back a step. So after a kill, the steps that it has are not sent again, since
-    they come out the same; after a rollback they are; and those that it lacks come from `metrics.jsonl`."""
+    """Sends a run's metrics to one tracker, and gives up with a warning if that fails.
+
+    No tracker can take back a step. So after a kill, the steps that it has are not sent again, since they
+    come out the same; after a rollback they are; and those that it lacks come from `metrics.jsonl`.
+    """
 
     def __init__(self, name: str, kind: type[TrackedRun], folder: RunFolder) -> None:
         self._name, self._kind, self._folder = name, kind, folder
@@ -74,11 +81,11 @@ class Tracker(MetricLogger):
         self._run: TrackedRun | None = None
         self._unsent = Row(0, {})  # the latest, to which a validation or a callback may yet add
         self._step, self._has_ended, self._has_failed = 0, False, False
-        self._reached = 0  # the sending thread's
+        self._reached = 0  # the last step that the tracker has; only the sending thread uses it
 
     def start(self, step: int, steps: int) -> None:
         if self._run is not None:  # another phase, or a rollback
-            self._complete(step)
+            self._queue_up_to(step)
             self._unsent = Row(0, {})
             self._put(partial(self._rewind, step))
         elif not self._has_failed:
@@ -86,7 +93,7 @@ class Tracker(MetricLogger):
                 earlier = list(read_json_lines(self._folder.metrics_file))
                 with preserve_global_random():  # it imports the tracker's library, and may log in
                     self._run = self._kind(_describe_run(self._folder))
-                rows = _by_step(earlier)
+                rows = _group_by_step(earlier)
                 self._unsent = rows.pop() if rows else self._unsent
                 self._put(partial(self._open, rows, step))
                 self._context = copy_context()  # so that its warnings reach the terminal and the history
@@ -95,19 +102,18 @@ class Tracker(MetricLogger):
 
     def log_step(self, step: int, loss: float, tokens: int) -> None:
         self._step = step
-        self._complete(step - 1)
+        self._queue_up_to(step - 1)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._complete(step - 1)
-        self._unsent = Row(step, self._unsent.metrics | _finite(metrics))
+        self._queue_up_to(step - 1)
+        self._unsent = Row(step, self._unsent.metrics | _only_finite(metrics))
 
     def finish(self, summary: Summary) -> None:
-        self._complete(summary.step)
-        figures = summary.metrics | {f"{key}_stderr": own.stderr for key, own in summary.spreads.items()}
-        figures |= (
-            {"best_step": summary.best_step} if summary.status == "finished" and summary.best_step else {}
-        )
-        final = {f"final/{key}": value for key, value in _finite(figures).items()}
+        self._queue_up_to(summary.step)
+        metrics = summary.metrics | {f"{key}_stderr": own.stderr for key, own in summary.spreads.items()}
+        if summary.status == "finished" and summary.best_step:
+            metrics["best_step"] = summary.best_step
+        final = {f"final/{key}": value for key, value in _only_finite(metrics).items()}
         self._end(summary.status, summary.reason, Row(summary.step, final))
 
     def close(self) -> None:
@@ -119,7 +125,7 @@ class Tracker(MetricLogger):
         if self._thread.is_alive():
             self._give_up(f"it had not taken everything after {WAIT_SECONDS:.0f} seconds")
 
-    def _complete(self, step: int) -> None:
+    def _queue_up_to(self, step: int) -> None:
         if self._unsent.metrics and self._unsent.step <= step:
             self._put(self._unsent)
             self._unsent = Row(0, {})
@@ -153,7 +159,8 @@ class Tracker(MetricLogger):
         self._send(earlier)
 
     def _send(self, rows: Sequence[Row]) -> None:
-        if self._run is not None and (rows := [row for row in rows if row.step > self._reached]):
+        rows = [row for row in rows if row.step > self._reached]
+        if self._run is not None and rows:
             self._run.send(rows)
 
     def _rewind(self, step: int) -> None:
@@ -171,12 +178,12 @@ class Tracker(MetricLogger):
         if not self._has_failed:
             self._has_failed = True
             logger.warning(
-                f"nothing more goes to {self._name}, but metrics.jsonl has every figure. The cause: {reason}"
+                f"nothing more goes to {self._name}, but metrics.jsonl has every metric. The cause: {reason}"
             )
 
 
 def shorten_paths(text: str) -> str:
-    """A message or an argument, with each absolute path cut down to its name."""
+    """Return a message or an argument with each absolute path cut down to its name."""
     return _LOCAL_PATH.sub(lambda path: PathShortener().shorten(path[0]), text)
 
 
@@ -193,12 +200,12 @@ def _describe_run(folder: RunFolder) -> RunInfo:
     )
 
 
-def _by_step(lines: Sequence[Mapping[str, Any]]) -> list[Row]:
+def _group_by_step(lines: Sequence[Mapping[str, Any]]) -> list[Row]:
     return [
-        Row(step, _finite({key: value for line in own for key, value in line.items() if key != "step"}))
+        Row(step, _only_finite({key: value for line in own for key, value in line.items() if key != "step"}))
         for step, own in groupby(lines, lambda line: line["step"])
     ]
 
 
-def _finite(metrics: Mapping[str, float | None]) -> dict[str, float]:
+def _only_finite(metrics: Mapping[str, float | None]) -> dict[str, float]:
     return {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}

@@ -1,4 +1,4 @@
-"""A run in MLflow."""
+"""Sending a run to MLflow."""
 
 import json
 import os
@@ -12,19 +12,20 @@ from typing import Any
 
 from etude.reporting.trackers.base import DEFAULT_PROJECT, Row, RunInfo, TrackedRun
 from etude.utils.logging import logger
-from etude.utils.urls import redact
 
 _ID, _STEP = "etude.id", "etude.step"  # tags
 _STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
 _ROWS_IN_A_BATCH = 20
-_DRAWING_MODULES = ("mlflow.", "urllib3.util.retry")
+_MODULES_USING_RANDOM = ("mlflow.", "urllib3.util.retry")
 
 
 class MlflowRun(TrackedRun):
-    def __init__(self, introduction: RunInfo) -> None:
+    """A run in MLflow: the user's active one, the one that this run made before, or a new one."""
+
+    def __init__(self, info: RunInfo) -> None:
         import mlflow
 
-        super().__init__(introduction)
+        super().__init__(info)
         _separate_generator()
         # Standard output is for results.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
@@ -34,25 +35,25 @@ class MlflowRun(TrackedRun):
         self._client: Any = None
 
     def open(self) -> int | None:
-        own, self._client = self.introduction, self._mlflow.MlflowClient()
+        info, self._client = self.info, self._mlflow.MlflowClient()
         _separate_generator()  # the client has only just imported its store
-        run = self._client.get_run(self._run_id) if self._run_id else self._found_or_made()
+        run = self._client.get_run(self._run_id) if self._run_id else self._find_or_create_run()
         self._run_id = run.info.run_id
         self._client.update_run(self._run_id, status="RUNNING")
-        reached = int(run.data.tags.get(_STEP, 0)) if run.data.tags.get(_ID) == own.id else 0
-        tags, params = {_ID: own.id, _STEP: reached, "etude.status": "running"}, []
-        for key, value in own.settings.items():
-            name, text = _allowed(key), value if isinstance(value, str) else json.dumps(value)
+        reached = int(run.data.tags.get(_STEP, 0)) if run.data.tags.get(_ID) == info.id else 0
+        tags, params = {_ID: info.id, _STEP: reached, "etude.status": "running"}, []
+        for key, value in info.settings.items():
+            name, text = _to_mlflow_name(key), value if isinstance(value, str) else json.dumps(value)
             if name not in run.data.params:
                 params.append(self._mlflow.entities.Param(name, text))
             elif text != run.data.tags.get(f"etude.now.{name}", run.data.params[name]):
                 tags[f"etude.now.{name}"] = text  # a parameter cannot change
         self._log([], tags, params)
-        logger.info(redact(f"MLflow has this as run {self._run_id} in {self._client.tracking_uri}"))
+        logger.info(f"MLflow has this as run {self._run_id} in {self._client.tracking_uri}")
         return reached
 
     def send(self, rows: Sequence[Row]) -> None:
-        """In batches small enough for one request, so that the tag never runs far ahead of the figures."""
+        """Send batches small enough for one request, so that the step's tag never runs far ahead of them."""
         for start in range(0, len(rows), _ROWS_IN_A_BATCH):
             batch = rows[start : start + _ROWS_IN_A_BATCH]
             self._log(batch, {_STEP: batch[-1].step})
@@ -62,18 +63,20 @@ class MlflowRun(TrackedRun):
         if not self._is_users:
             self._client.set_terminated(self._run_id, _STATUSES[status])
 
-    def _found_or_made(self) -> Any:
-        own, experiment = self.introduction, self._experiment()
-        found = self._client.search_runs([experiment], f"tags.`{_ID}` = '{own.id}'", max_results=1)
+    def _find_or_create_run(self) -> Any:
+        info, experiment = self.info, self._experiment()
+        found = self._client.search_runs([experiment], f"tags.`{_ID}` = '{info.id}'", max_results=1)
         return (
-            found[0] if found else self._client.create_run(experiment, tags={_ID: own.id}, run_name=own.name)
+            found[0]
+            if found
+            else self._client.create_run(experiment, tags={_ID: info.id}, run_name=info.name)
         )
 
     def _experiment(self) -> str:
         """`mlflow.set_experiment` sets MLFLOW_EXPERIMENT_ID too."""
-        if not self.introduction.project and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        if not self.info.project and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
             return chosen
-        name = self.introduction.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_PROJECT
+        name = self.info.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_PROJECT
         try:
             return self._client.create_experiment(name)
         except self._mlflow.MlflowException:  # asking first would race with the other runs of a sweep
@@ -84,7 +87,7 @@ class MlflowRun(TrackedRun):
     def _log(self, rows: Sequence[Row], tags: dict[str, Any], params: Sequence[Any] = ()) -> None:
         entities, now = self._mlflow.entities, round(1000 * time.time())
         metrics = [
-            entities.Metric(_allowed(key), value, now, row.step)
+            entities.Metric(_to_mlflow_name(key), value, now, row.step)
             for row in rows
             for key, value in row.metrics.items()
         ]
@@ -103,9 +106,9 @@ def _separate_generator() -> None:
     separate = module_from_spec(random.__spec__)
     random.__spec__.loader.exec_module(separate)
     for name, module in list(sys.modules.items()):
-        if name.startswith(_DRAWING_MODULES) and getattr(module, "__dict__", {}).get("random") is random:
+        if name.startswith(_MODULES_USING_RANDOM) and getattr(module, "__dict__", {}).get("random") is random:
             vars(module)["random"] = separate
 
 
-def _allowed(name: str) -> str:
+def _to_mlflow_name(name: str) -> str:
     return re.sub(r"[^/\w.\- ]", "_", name)

@@ -1,4 +1,4 @@
-"""A run in Weights & Biases."""
+"""Sending a run to Weights & Biases."""
 
 import os
 import shlex
@@ -35,20 +35,22 @@ _NOTHING_OF_THE_MACHINE = {
 
 
 class WandbRun(TrackedRun):
-    def __init__(self, introduction: RunInfo) -> None:
+    """A run in Weights & Biases: the user's active one, or one that is started or resumed here."""
+
+    def __init__(self, info: RunInfo) -> None:
         import wandb
 
-        super().__init__(introduction)
+        super().__init__(info)
         self._is_users = wandb.run is not None
-        self._run = wandb.run or _started(wandb, introduction)  # here, since it may ask for a login
+        self._run = wandb.run or _start_run(wandb, info)  # here, since it may ask for a login
         self._sections: set[str] = set()
         self._command = shlex.join(_arguments_to_share())
 
     def open(self) -> int | None:
-        run, own = self._run, self.introduction
-        run.config.update(nest(own.settings), allow_val_change=True)
-        reached = run.summary.get(_STEP, 0) if run.summary.get("etude/id") == own.id else 0
-        run.summary.update({"etude/id": own.id, "etude/status": "running", "etude/command": self._command})
+        run, info = self._run, self.info
+        run.config.update(nest(info.settings), allow_val_change=True)
+        reached = run.summary.get(_STEP, 0) if run.summary.get("etude/id") == info.id else 0
+        run.summary.update({"etude/id": info.id, "etude/status": "running", "etude/command": self._command})
         return None if run.offline and not self._is_users else reached
 
     def send(self, rows: Sequence[Row]) -> None:
@@ -74,10 +76,10 @@ def _set_by_user(setting: str) -> bool:
     return any(f"WANDB_{name.upper()}" in os.environ for name in names)
 
 
-def _started(wandb: Any, own: RunInfo) -> Any:
+def _start_run(wandb: Any, info: RunInfo) -> Any:
     defaults = _NOTHING_OF_THE_MACHINE | {
         "project": DEFAULT_PROJECT,
-        "run_id": own.id,
+        "run_id": info.id,
         "resume": "allow",
         "console": "off",  # or it would upload every frame of the live line
         "finish_timeout": WAIT_SECONDS / 2,  # or an outage would keep the process from ending
@@ -87,10 +89,10 @@ def _started(wandb: Any, own: RunInfo) -> Any:
         for name, value in defaults.items()
         if name in wandb.Settings.model_fields and not _set_by_user(name)
     }
-    settings["run_name"] = os.environ.get("WANDB_NAME", own.name)
-    if own.project:
-        settings["project"] = own.project
-    if own.confidential:  # a script or a notebook may quote the data
+    settings["run_name"] = os.environ.get("WANDB_NAME", info.name)
+    if info.project:
+        settings["project"] = info.project
+    if info.confidential:  # a script or a notebook may quote the data
         settings |= {"save_code": False, "console": "off"}
     typed, sys.argv = sys.argv, _arguments_to_share()  # it writes them to its logs
     try:
