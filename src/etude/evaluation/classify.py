@@ -14,7 +14,6 @@ from torch import Tensor
 from etude.data.audio.clips import detect_audio_columns
 from etude.data.io.columns import find_columns, find_label_columns, find_text_columns
 from etude.data.io.rows import Row
-from etude.data.labelled.classification import refuse_summary_rows
 from etude.data.labelled.conll import OUTSIDE, entity_type
 from etude.data.labelled.labels import (
     LabelEncoder,
@@ -23,6 +22,7 @@ from etude.data.labelled.labels import (
     normalize_label,
     to_target_array,
 )
+from etude.data.labelled.targets import refuse_summary_rows
 from etude.errors import ConfigError, ModelError
 from etude.evaluation.likelihood import count_cut_rows, encode_requests, log_likelihoods
 from etude.evaluation.registry import EvalOptions

@@ -14,10 +14,10 @@ from etude.data.io.rows import (
     Row,
 )
 from etude.data.io.writers import Ranking
-from etude.data.labelled.classification import LabelledFiles
 from etude.data.labelled.labels import (
     Target,
 )
+from etude.data.labelled.targets import LabelledFiles
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.heads import Classifier, TaskNetwork
 from etude.model.task import TaskConfig

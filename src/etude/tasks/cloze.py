@@ -19,7 +19,6 @@ from etude.data.io.columns import (
     sort_columns,
 )
 from etude.data.io.rows import Row, format_names, is_blank, normalize_name
-from etude.data.labelled.classification import refuse_summary_rows
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import (
     LabelEncoder,
@@ -29,6 +28,7 @@ from etude.data.labelled.labels import (
     other_spellings,
     sort_labels,
 )
+from etude.data.labelled.targets import refuse_summary_rows
 from etude.data.text.encode import trim_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError

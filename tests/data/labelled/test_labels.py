@@ -226,7 +226,7 @@ def test_a_summary_row_is_refused(tune, labels, last):
 )
 def test_a_short_review_is_no_summary(labels, last):
     from etude.data.io.tables import read_table
-    from etude.data.labelled.classification import refuse_summary_rows
+    from etude.data.labelled.targets import refuse_summary_rows
 
     rows = list(read_table(sheet(labels, last)))
     assert len(rows) == 41

@@ -31,9 +31,9 @@ from etude.data.io.columns import ColumnChoice, has_text_column
 from etude.data.io.rows import Row, as_list, is_blank, quote_value
 from etude.data.io.sources import list_files
 from etude.data.io.tables import is_table
-from etude.data.labelled.classification import LabelledFiles
 from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.labelled.labels import Target, to_label
+from etude.data.labelled.targets import LabelledFiles
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.files import value_digest
@@ -71,9 +71,8 @@ class AudioDataset(RowDataset[AudioRecord]):
         return [] if config.cache_features else [each for each in contents if isinstance(each, Path)]
 
     def headline(self) -> str:
-        return (
-            super().headline().replace("rows", f"recordings ({_total_seconds(self.train) / 60:,.1f} minutes)")
-        )
+        minutes = _total_seconds(self.train) / 60
+        return super().headline().replace("rows", f"recordings ({minutes:,.1f} minutes)")
 
 
 class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
@@ -110,9 +109,8 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
     def _column(self) -> str:
         rows = [row for rows in self._tables for row in rows]
         named = [row for row in rows if not is_audio_input(row.path)]
-        return find_audio_column(
-            named or rows, ColumnChoice(self._config.audio_column if named else None, _KEY)
-        )
+        choice = ColumnChoice(self._config.audio_column if named else None, _KEY)
+        return find_audio_column(named or rows, choice)
 
     @cached_property
     def _audio_files(self) -> list[list[AudioFile | BadClip]]:

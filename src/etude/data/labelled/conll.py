@@ -1,7 +1,4 @@
-"""CoNLL files: a word a line, and a blank line after each sentence.
-
-Tags on words, and the spans of text that they mark.
-"""
+"""CoNLL files, with a word a line and a blank line after each sentence, and the BIO tags that they use."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,10 +21,13 @@ _ID = re.compile(r"[A-Za-z]{0,8}[\d\W_]*\d[\d\W_]*|[_-]")  # 7, 2-14, w12, or a 
 _SAMPLED_SENTENCES = 200
 
 Sentence = tuple[int, list[list[str]]]  # the number of its first line, and the cells of each line
+OUTSIDE = "O"
+_PREFIXED = re.compile(r"([BIESLU])-(.+)")
+Extent = tuple[int, int]  # characters, the end excluded
 
 
 def is_conll(path: Path, encoding: str | None = None) -> bool:
-    """By its name, or by first lines that each have an entity's tag."""
+    """Whether the file is CoNLL, judged by its name or by first lines that each have an entity's tag."""
     if content_suffix(path) not in (".txt", ".tsv", ""):
         return content_suffix(path) in _SUFFIXES
     with open_text(path, encoding) as file:
@@ -38,11 +38,12 @@ def is_conll(path: Path, encoding: str | None = None) -> bool:
 def read_conll(
     path: Path, tag_column: int | None = None, word_column: int | None = None, encoding: str | None = None
 ) -> Iterator[Row]:
-    """Rows of `tokens` and `tags`. Columns count from 1, and are found by their content unless given."""
+    """Yield rows of `tokens` and `tags`. Columns count from 1, and are found by content unless given."""
     if content_suffix(path) == ".conllu":
         word_column, tag_column = word_column or 2, tag_column or 4
-    sentences = _sentences(path, encoding, max(word_column or 0, tag_column or 0))
-    if not (sample := list(islice(sentences, _SAMPLED_SENTENCES))):
+    sentences = _read_sentences(path, encoding, max(word_column or 0, tag_column or 0))
+    sample = list(islice(sentences, _SAMPLED_SENTENCES))
+    if not sample:
         return
     word_column, tag_column = _find_columns([lines for _, lines in sample], word_column, tag_column)
     for number, lines in chain(sample, sentences):
@@ -52,26 +53,22 @@ def read_conll(
         yield Row(path, number, fields)
 
 
-def _sentences(path: Path, encoding: str | None, least_width: int) -> Iterator[Sentence]:
-    universal, width = content_suffix(path) == ".conllu", 0
+def _read_sentences(path: Path, encoding: str | None, min_columns: int) -> Iterator[Sentence]:
+    universal, columns = content_suffix(path) == ".conllu", 0
     with open_text(path, encoding) as file:
         for blank, group in groupby(numbered_lines(file, path), key=lambda line: line[1].isspace()):
             first, lines, size = 0, list[list[str]](), 0
             for number, line in () if blank else group:
-                cells = [
-                    cell.strip() for cell in re.split(r"\t+" if "\t" in line else " +", line.strip(" \t\n"))
-                ]
-                if (
-                    _COMMENT.match(line)
-                    or (number == 1 and _is_header(cells))
-                    or (universal and not cells[0].isdecimal())
-                ):
+                separator = r"\t+" if "\t" in line else " +"
+                cells = [cell.strip() for cell in re.split(separator, line.strip(" \t\n"))]
+                is_no_word = universal and not cells[0].isdecimal()  # a range of words, or an empty node
+                if _COMMENT.match(line) or (number == 1 and _is_header(cells)) or is_no_word:
                     continue
-                width = width or len(cells)
-                if len(cells) != width or width < least_width:
+                columns = columns or len(cells)
+                if len(cells) != columns or columns < min_columns:
                     raise DataError(
                         f"{path}, line {number}: {len(cells)} column(s), "
-                        f"where {max(width, least_width)} are expected."
+                        f"where {max(columns, min_columns)} are expected."
                     )
                 first, size = first or number, size + len(line)
                 lines.append(cells)
@@ -124,50 +121,49 @@ def _names_documents(column: int, sentences: Sequence[Sequence[Sequence[str]]]) 
     return constant and not all(map(_ENTITY_TAG.fullmatch, chain(*cells)))
 
 
-OUTSIDE = "O"
-_PREFIXED = re.compile(r"([BIESLU])-(.+)")
-
-Extent = tuple[int, int]  # characters, the end excluded
-
-
 class Entity(NamedTuple):
+    """A labelled span, in characters or in words, with the end excluded."""
+
     start: int
     end: int
     label: str
 
 
 def are_entity_tags(tags: Iterable[str]) -> bool:
-    """Else each word has a tag of its own, such as its part of speech."""
+    """Whether the tags mark entities, as `B-PER` does, and not single words, as parts of speech do."""
     return all(tag == OUTSIDE or _PREFIXED.fullmatch(tag) for tag in tags)
 
 
 def entity_type(tag: str) -> str:
-    return match[2] if (match := _PREFIXED.fullmatch(tag)) else tag
+    """Return the tag without its prefix, as `PER` for `B-PER`."""
+    match = _PREFIXED.fullmatch(tag)
+    return match[2] if match else tag
 
 
 def tags_to_word_spans(tags: Sequence[str]) -> list[Entity]:
-    """Counted in words. As in the CoNLL scorer, an inside tag that continues nothing opens an entity."""
-    runs: list[Entity] = []
+    """Return the entities, counted in words. As in the CoNLL scorer, a stray inside tag opens one."""
+    spans: list[Entity] = []
     is_open = False
     for index, tag in enumerate(tags):
         match = _PREFIXED.fullmatch(tag)
-        place, label = match.groups() if match else ("S", tag)
-        if is_open and place in "IEL" and runs[-1].label == label:
-            runs[-1] = runs[-1]._replace(end=index + 1)
+        prefix, label = match.groups() if match else ("S", tag)
+        if is_open and prefix in "IEL" and spans[-1].label == label:
+            spans[-1] = spans[-1]._replace(end=index + 1)
         elif tag != OUTSIDE:
-            runs.append(Entity(index, index + 1, label))
-        is_open = place in "BI"
-    return runs
+            spans.append(Entity(index, index + 1, label))
+        is_open = prefix in "BI"
+    return spans
 
 
 def tags_to_spans(tags: Sequence[str], words: Sequence[Extent]) -> list[Entity]:
+    """Return the entities that the words' tags mark, counted in characters."""
     return [
         Entity(words[first][0], words[last - 1][1], label) for first, last, label in tags_to_word_spans(tags)
     ]
 
 
 def spans_to_tags(spans: Sequence[Entity], extents: Sequence[Extent], entities: bool) -> list[str]:
-    """For each of some extents in order, the tag of the first span that it touches."""
+    """Return, for each extent in order, the tag of the first span that it touches: BIO if `entities`."""
     tags, index, begun = [], 0, -1
     for start, end in extents:
         while index < len(spans) and spans[index].end <= start:
@@ -175,6 +171,7 @@ def spans_to_tags(spans: Sequence[Entity], extents: Sequence[Extent], entities: 
         if index == len(spans) or spans[index].start >= end:
             tags.append(OUTSIDE)
         else:
-            tags.append(("I-" if begun == index else "B-") * entities + spans[index].label)
+            prefix = "I-" if begun == index else "B-"
+            tags.append(prefix + spans[index].label if entities else spans[index].label)
             begun = index
     return tags

@@ -1,4 +1,4 @@
-"""The rows of a run: read, understood by a task, and split. They are held in memory."""
+"""Datasets of rows, held in memory: read from tables, turned into records by a task, and split."""
 
 import hashlib
 from abc import abstractmethod
@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -43,12 +43,15 @@ Sources = dict[str, list[Record]]
 
 @dataclass(frozen=True)
 class RowDataset(Dataset, Generic[Record]):
+    """A run's records, by split and by source."""
+
     has_rows = True
 
     splits: dict[str, Sources[Record]]
 
     @property
     def train(self) -> list[Record]:
+        """The training records of all the sources."""
         return [record for records in self.splits["train"].values() for record in records]
 
     def train_sizes(self) -> dict[str, int]:
@@ -66,12 +69,18 @@ class RowDataset(Dataset, Generic[Record]):
         return f"{train:,} rows to train on, {valid:,} for validation{tested}"
 
 
+class _Prepared(NamedTuple, Generic[Record]):
+    splits: dict[str, Sources[Record]]
+    settings: Settings  # that would read the rows in the same way
+    split_record: SplitRecord
+
+
 class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
-    """A task's subclass says what the columns mean."""
+    """Reads and splits the rows of a run. A subclass says what the columns mean."""
 
     has_rows = True
     labelled = True
-    _lack = "no text or no answer"  # of a row that is left out
+    _lack = "no text or no answer"  # why a row is left out, for the warning
 
     def __init__(self, config: Config) -> None:
         super().__init__(config.data)
@@ -82,19 +91,22 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         self._head: SavedHead | None = None
 
     def start_from(self, head: SavedHead | None) -> None:
-        """Read the labels as those of the starting model's head, where they are. Call it before reading."""
+        """Match the labels with those of the starting model's head. Call it before reading."""
         self._head = head
 
     @abstractmethod
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[Sequence[Record | None], Settings]:
-        """For the rows of every split, the first `given` from data.train: a record each, or None for one to
-        leave out; and the settings that would read them in the same way."""
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[Sequence[Record | None], Settings]:
+        """Return a record for each row, or None to leave it out, and the settings that were inferred.
+
+        `rows` are those of every split, and the first `train_rows` of them are from `data.train`.
+        """
 
     @abstractmethod
-    def _texts(self, record: Record) -> Sequence[str]: ...
+    def _texts(self, record: Record) -> Sequence[str]:
+        """Return the record's texts, on which a tokenizer is trained and by which duplicates are found."""
 
     def _stratum(self, record: Record) -> Hashable:
-        """Rows with the same one are held out in proportion."""
+        """Return the record's stratum. Each stratum is held out in proportion to its size."""
         return None
 
     def _read(self, path: Path) -> Iterator[Row]:
@@ -104,27 +116,26 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         return type(self)(config)
 
     def inferred_settings(self) -> Settings:
-        return self._understood[1]
+        return self._prepared.settings
 
     def train_bytes(self) -> int:
         return sum(len(text.encode()) for text in self._tokenizer_sample())
 
     def tokenize(self, tokenizer: Tokenizer) -> RowDataset[Record]:
         weights = [source.weight for source in self._sources["train"] if source.weight]
-        return RowDataset(tokenizer, self._understood[0], weights=weights or None, split=self.split)
+        return RowDataset(tokenizer, self._prepared.splits, weights=weights or None, split=self.split)
 
     @cached_property
     def split(self) -> SplitFile:
-        stored = self._understood[2].to_bytes()
+        stored = self._prepared.split_record.to_bytes()
         folder = self._cache.entry(
             "records", hashlib.sha256(stored).hexdigest(), lambda to: (to / SPLIT_FILE).write_bytes(stored)
         )
         return SplitFile.at(folder / SPLIT_FILE)
 
     def _tokenizer_sample(self) -> Iterator[str]:
-        return (
-            t for records in self._understood[0]["train"].values() for r in records for t in self._texts(r)
-        )
+        sources = self._prepared.splits["train"].values()
+        return (text for records in sources for record in records for text in self._texts(record))
 
     def _sample_key(self) -> Any:
         return value_digest(list(self._tokenizer_sample()))
@@ -146,52 +157,58 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         return tables
 
     @cached_property
-    def _understood(self) -> tuple[dict[str, Sources[Record]], Settings, SplitRecord]:
-        splits: dict[str, Sources[Record]] = {"train": {}, "valid": {}, "test": {}}
-        given, tables = self._given, self._tables
-        every = [row for rows in tables for row in rows]
+    def _prepared(self) -> _Prepared[Record]:
+        """Interpret the rows of every source together, and divide those of `data.train` among the splits."""
+        every = [row for rows in self._tables for row in rows]
+        train_rows = sum(map(len, self._tables[: len(self._sources["train"])]))
         with logging_remarks():
-            records, settings = self._interpret(every, sum(map(len, tables[: len(self._sources["train"])])))
-        read = [
-            name for key, value in settings.items() if key.endswith("column") for name in to_name_list(value)
-        ]
-        if not (self._text.names or self.is_audio) and (unread := find_unread_texts(every, read)):
-            logger.warning(
-                f"the model will not see the text in {every[0].format_columns(*unread)}; "
-                "data.text_column chooses"
-            )
-        remaining, pooled = iter(records), list[tuple[str, Row, Record]]()
-        placed: dict[str, list[tuple[Row, Record]]] = {split: [] for split in SPLITS}
-        for (split, source), rows in zip(given, tables, strict=True):
-            kept = self._usable(source.path, list(zip(rows, remaining, strict=False)))
-            splits[split][source.name] = [] if split == "train" else [record for _, record in kept]
-            placed[split] += [] if split == "train" else kept
-            pooled += [(source.name, row, record) for row, record in kept if split == "train"]
-        in_file = {split: self._text_keys([record for _, record in placed[split]]) for split in HELD_OUT}
-        sides, split_record = self._split_rows(pooled, np.concatenate(list(in_file.values())))
-        for (name, row, record), side in zip(pooled, sides, strict=True):
+            records, settings = self._interpret(every, train_rows)
+        self._warn_of_unread_texts(every, settings)
+
+        splits: dict[str, Sources[Record]] = {split: {} for split in SPLITS}
+        members: dict[str, list[tuple[Row, Record]]] = {split: [] for split in SPLITS}
+        remaining, undivided = iter(records), list[tuple[str, Row, Record]]()
+        for (split, source), rows in zip(self._given, self._tables, strict=True):
+            kept = self._drop_unusable(source.path, list(zip(rows, remaining, strict=False)))
+            if split == "train":
+                undivided += [(source.name, row, record) for row, record in kept]
+                kept = []
+            splits[split][source.name] = [record for _, record in kept]
+            members[split] += kept
+
+        in_files = {split: self._text_keys([record for _, record in members[split]]) for split in HELD_OUT}
+        sides, split_record = self._split_rows(undivided, np.concatenate(list(in_files.values())))
+        for (name, row, record), side in zip(undivided, sides, strict=True):
             if side != LEFT_OUT:
                 splits[SPLITS[side]].setdefault(name, []).append(record)
-                placed[SPLITS[side]].append((row, record))
+                members[SPLITS[side]].append((row, record))
         for source in self._sources["train"]:
             if not splits["train"][source.name]:
                 raise self._all_held_out_error(source)
-        self._warn_of_copies(placed, split_record, int((sides == LEFT_OUT).sum()))
+        self._warn_of_overlap(members, split_record, int((sides == LEFT_OUT).sum()))
         del self._tables  # only the records need to stay in memory
-        return splits, settings, split_record.with_held_out(in_file)
+        return _Prepared(splits, settings, split_record.with_held_out(in_files))
 
-    def _warn_of_copies(
-        self, placed: dict[str, list[tuple[Row, Record]]], split_record: SplitRecord, left_out: int
+    def _warn_of_unread_texts(self, rows: Sequence[Row], settings: Settings) -> None:
+        if self._text.names or self.is_audio:
+            return
+        read = [name for key in settings if key.endswith("column") for name in to_name_list(settings[key])]
+        if unread := find_unread_texts(rows, read):
+            columns = rows[0].format_columns(*unread)
+            logger.warning(f"the model will not see the text in {columns}; data.text_column chooses")
+
+    def _warn_of_overlap(
+        self, members: dict[str, list[tuple[Row, Record]]], split_record: SplitRecord, left_out: int
     ) -> None:
         counts, examples = {}, {}
         for split in HELD_OUT:
-            trained = split_record.trained_on(self._text_keys([record for _, record in placed[split]]))
+            trained = split_record.trained_on(self._text_keys([record for _, record in members[split]]))
             counts[split] = int(trained.sum()), len(trained)
             if trained.any():
-                examples[split] = placed[split][int(trained.argmax())][0].place
+                examples[split] = members[split][int(trained.argmax())][0].place
         Overlap(left_out, counts).warn("recordings" if self.is_audio else "rows", examples)
 
-    def _usable(self, path: str, rows: list[tuple[Row, Record | None]]) -> list[tuple[Row, Record]]:
+    def _drop_unusable(self, path: str, rows: list[tuple[Row, Record | None]]) -> list[tuple[Row, Record]]:
         unusable = [row for row, record in rows if record is None]
         if len(unusable) == len(rows):
             given = "a recording" if self.is_audio else "a text"
@@ -202,11 +219,13 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
             )
         return [(row, record) for row, record in rows if record is not None]
 
-    def _split_rows(self, rows: list[tuple[str, Row, Record]], given: Keys) -> tuple[SplitIds, SplitRecord]:
-        """Return the side of each row of `data.train`, and the record of that.
+    def _split_rows(
+        self, rows: list[tuple[str, Row, Record]], held_out: Keys
+    ) -> tuple[SplitIds, SplitRecord]:
+        """Return the split of each row of `data.train`, and the updated record of the splits.
 
         Without a group column, rows with the same text are a group: a repeat would flatter the scores.
-        `given` are the keys of the rows that `data.valid` and `data.test` name.
+        `held_out` are the keys of the rows in the files of `data.valid` and `data.test`.
         """
         column, record = self._config.group_column, self._earlier_record()
         texts = self._text_keys([own for _, _, own in rows])
@@ -217,15 +236,17 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
             follows = (record.lookup(keys) == UNSEEN) & (record.lookup(texts) != UNSEEN)
             record = record.with_entries(keys[follows], record.lookup(texts[follows]))
         else:
-            said = self._said if not self._by_position else lambda own: "\0".join(self._texts(own))
-            groups, keys = [said(own) for _, _, own in rows], texts
-        spared = np.isin(texts, given) & (not self._by_position)
+            group = (lambda own: "\0".join(self._texts(own))) if self._by_position else self._stripped_text
+            groups, keys = [group(own) for _, _, own in rows], texts
+        dropped = np.isin(texts, held_out) & (not self._by_position)
         names = np.array([name for name, _, _ in rows])
         for own in (names == source.name for source in self._sources["train"]):
-            spared[own] &= can_drop_overlap(spared[own].sum(), own.sum())
-        record = record.release(self._released, np.append(keys[~spared], texts[~spared]))
-        sides = np.where(spared, LEFT_OUT, record.lookup(keys)).astype(np.int8)
-        if len(new := np.flatnonzero(sides == UNSEEN)):
+            dropped[own] &= can_drop_overlap(dropped[own].sum(), own.sum())
+        kept_keys = np.append(keys[~dropped], texts[~dropped])
+        record = record.release(self._released, kept_keys)
+        sides = np.where(dropped, LEFT_OUT, record.lookup(keys)).astype(np.int8)
+        new = np.flatnonzero(sides == UNSEEN)
+        if len(new):
             strata = [(rows[at][0], None if column else self._stratum(rows[at][2])) for at in new]
             drawn = draw_row_splits(
                 [groups[at] for at in new], strata, self._fractions, self._config.split_seed, len(rows)
@@ -234,16 +255,14 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         for split, fraction in self._fractions.items():
             if fraction != 0 and SPLITS.index(split) not in sides:
                 raise self._too_small_error(split, "few groups" if column else "few different rows")
-        return sides, record.with_entries(
-            np.append(keys[~spared], texts[~spared]), np.tile(sides[~spared], 2)
-        )
-
-    def _said(self, record: Record) -> str:
-        """The row's text, equal for rows that differ only in the spaces around it."""
-        return "\0".join(text.strip() for text in self._texts(record))
+        return sides, record.with_entries(kept_keys, np.tile(sides[~dropped], 2))
 
     def _text_keys(self, records: Sequence[Record]) -> Keys:
-        return _keys(map(self._said, records))
+        return _keys(map(self._stripped_text, records))
+
+    def _stripped_text(self, record: Record) -> str:
+        """Return the row's text in a form that ignores the spaces around it."""
+        return "\0".join(text.strip() for text in self._texts(record))
 
 
 def _keys(texts: Iterable[str]) -> Keys:
@@ -251,6 +270,7 @@ def _keys(texts: Iterable[str]) -> Keys:
 
 
 def _group(row: Row, column: str) -> str:
-    if is_blank(value := row.value(column, "data.group_column")):
+    value = row.value(column, "data.group_column")
+    if is_blank(value):
         raise row.error(f"{column!r} is empty, so the row belongs to no group")
     return str(value).strip()

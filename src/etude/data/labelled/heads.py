@@ -6,14 +6,14 @@ from etude.data.labelled.conll import OUTSIDE
 from etude.data.labelled.labels import normalize_label, sort_labels
 from etude.model.task import CHOICE, TAGGING, TaskConfig
 
-_MOST_SHORTENED = 20  # labels in a head, for abbreviations of them to be looked for
+_MAX_ABBREVIATED = 20  # the most labels of a head among which abbreviations are looked for
 # A head from elsewhere scores on a scale of a few units, which is no start for a target on another.
 _USUAL_SCORES = 0.1, 10.0
-_MOST_WIDTH_RATIO = 10
+_MAX_RANGE_RATIO = 10
 
 
 class SavedHead:
-    """What the readers of labels need to know about the head of the model that a run starts from."""
+    """The head of the model that a run starts from, as the readers of labels see it."""
 
     def __init__(self, task: TaskConfig) -> None:
         self.labels, self.problem, self.numbered = task.labels, task.problem, task.numbered
@@ -21,10 +21,10 @@ class SavedHead:
         self.tags = task.kind == TAGGING  # whether it labels words, and not rows
 
     def rows_for(self, labels: Sequence[str], numbered: bool = False) -> list[int | None] | None:
-        """For each label, the head's row, or None for a new label. None altogether if no label is known.
+        """Return the head's row for each label, with None for a new label; or None if no label is known.
 
         Labels are matched by name, in any case. If one side has only numbers for names they are matched by
-        place, provided that the other side's order was given and not made by sorting.
+        position, provided that the other side's order was given (`numbered`) and not made by sorting.
         """
         if self._counts_other_classes(labels):
             return None
@@ -32,22 +32,22 @@ class SavedHead:
             spell(name): row for spell in (normalize_label, str) for row, name in enumerate(self.labels)
         }
         rows = [by_name.get(label, by_name.get(normalize_label(label))) for label in labels]
-        if any(
-            row is not None for row, label in zip(rows, labels, strict=True) if not self._is_common(label)
-        ):
+        known = {label for row, label in zip(rows, labels, strict=True) if row is not None}
+        if known - ({OUTSIDE} if self.tags else set()):  # every tagger has O, which shows nothing of its task
             return rows
-        if self.numbered and (places := self.places_of(labels)):
+        places = self.places_of(labels)
+        if self.numbered and places:
             return list(places)
-        shortened = [self._row_shortened_to(label) for label in labels]
-        if None not in shortened and len(set(shortened)) == len(self.labels) > 1:  # neg and pos, say
-            return shortened
+        abbreviated = [self._match_abbreviation(label) for label in labels]
+        if None not in abbreviated and len(set(abbreviated)) == len(self.labels) > 1:  # neg and pos, say
+            return abbreviated
         nameless = all(name in (str(row), f"LABEL_{row}") for row, name in enumerate(self.labels))
         if nameless and numbered and len(labels) == len(self.labels):
             return list(range(len(labels)))
         return None
 
     def places_of(self, labels: Sequence[str]) -> list[int] | None:
-        """The rows that the labels would mean, if they are numbers and the head's own labels are words."""
+        """Return the rows that the labels would mean, if they are numbers and the head's labels are words."""
         if self.tags or any(name.lstrip("-").isdecimal() for name in self.labels):
             return None
         if self._counts_other_classes(labels):
@@ -62,7 +62,7 @@ class SavedHead:
         return None
 
     def extended(self, labels: Sequence[str], keep_order: bool = False) -> list[str]:
-        """The labels of a model that starts from this head: the head's own, and then the data's new ones.
+        """Return the labels of a model that starts from this head: the head's own, then the data's new ones.
 
         Each is spelled as in the data. With `keep_order` the data's labels come first. If most of them are
         new, the data is for another task, and the head's other labels are not kept.
@@ -94,8 +94,8 @@ class SavedHead:
     def _counts_from_one(self) -> bool:
         return self.labels[0].startswith("1 ")  # as in `1 star`
 
-    def _row_shortened_to(self, label: str) -> int | None:
-        if len(self.labels) > _MOST_SHORTENED or len(label) < 3:
+    def _match_abbreviation(self, label: str) -> int | None:
+        if len(self.labels) > _MAX_ABBREVIATED or len(label) < 3:
             return None
         rows = [
             row
@@ -104,13 +104,9 @@ class SavedHead:
         ]
         return rows[0] if len(rows) == 1 else None
 
-    def _is_common(self, label: str) -> bool:
-        """Whether any head of this kind has the label, so that it shows nothing about the task."""
-        return self.tags and label == OUTSIDE
-
 
 def match_head_rows(task: TaskConfig, saved: TaskConfig | None) -> list[int | None] | None:
-    """For each row of this task's head, the row of the saved head to start from, or None for a new row.
+    """For each row of the task's head, return the row of the saved head to start from, or None for a new row.
 
     The result is None altogether if the saved head was trained for something else.
     """
@@ -129,16 +125,18 @@ def match_head_rows(task: TaskConfig, saved: TaskConfig | None) -> list[int | No
 
 
 def _has_same_target(task: TaskConfig, saved: TaskConfig) -> bool:
-    """Whether a saved head's numbers are in the unit of this regression's, as far as can be known."""
+    """Whether a saved head's numbers are in the unit of the task's regression, as far as can be known."""
     if saved.problem == "regression" and saved.labels == task.labels:
         # A column's name alone shows little, since many are called `label` or `score`.
-        return not (saved.target_range and task.target_range) or _alike(saved.target_range, task.target_range)
+        return not (saved.target_range and task.target_range) or _are_ranges_alike(
+            saved.target_range, task.target_range
+        )
     least, most = _USUAL_SCORES
     return saved.yes_or_no and task.scale >= least and abs(task.shift) + task.scale <= most
 
 
-def _alike(*ranges: tuple[float, ...]) -> bool:
+def _are_ranges_alike(*ranges: tuple[float, ...]) -> bool:
     """Whether ranges of numbers overlap, and have widths of the same order."""
     lows, highs = zip(*ranges, strict=True)
     widths = [high - low for low, high in ranges]
-    return max(lows) <= min(highs) and max(widths) <= _MOST_WIDTH_RATIO * min(widths)
+    return max(lows) <= min(highs) and max(widths) <= _MAX_RANGE_RATIO * min(widths)

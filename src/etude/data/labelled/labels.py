@@ -1,4 +1,4 @@
-"""The labels of rows: classes, sets of them, or numbers."""
+"""The labels in a table: inferring the problem and the labels' names, and encoding each row's target."""
 
 import re
 import unicodedata
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -29,7 +29,7 @@ from etude.errors import ConfigError, DataError, suggest
 from etude.utils.logging import quote_data
 
 Problem = Literal["single_label", "multi_label", "regression"]
-Target = int | tuple[int, ...] | float
+Target = int | tuple[int, ...] | float  # a class, several labels, or a number
 
 _FEW_CLASSES = 20
 _SEPARATORS = "|;,"  # from the one that is least likely to be part of a name
@@ -41,47 +41,44 @@ _YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
 @dataclass(frozen=True)
 class LabelEncoder:
+    """Turns the cells of `columns` into targets, for a model whose labels are `names`."""
+
     columns: Sequence[str]
     problem: str
     names: Sequence[str]
-    key: str = "data.label_column"
-    numbered: bool = True  # whether a number in a table may stand for the label in that place
+    key: str = "data.label_column"  # the setting that names the columns, for messages
+    numbered: bool = True  # whether a number in a table may stand for the label at that position
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names for labels, as a table has them
     _by_id: dict[int, bool] = field(default_factory=dict, init=False)  # for each list of declared classes
 
     def targets(self, rows: Sequence[Row]) -> list[Target | None]:
-        """None for a row that was left unlabelled."""
-        if self.problem == "regression" and len(self.columns) == 1:
-            return list(_numbers(rows, self.columns[0], self.key))
-        if (
-            self.problem == "multi_label"
-            and len(self.columns) == 1
-            and (flags := _flags(rows, self.columns[0]))
-        ):
-            if len(flags[0]) != len(self.names):
-                raise rows[0].error(f"{len(flags[0])} values of 0 or 1, for {len(self.names)} labels")
-            places = list(range(len(self.names)))
-            if self.aliases or not self.numbered:
-                places = [self.index(str(place), rows[0]) for place in places]
-            return [
-                tuple(sorted(at for at, flag in zip(places, own, strict=True) if flag == "1"))
-                for own in flags
-            ]
-        return [self._target(row) for row in rows]
+        """Return each row's target, or None for a row that was left unlabelled."""
+        one_column = len(self.columns) == 1
+        if self.problem == "regression" and one_column:
+            return list(_read_numbers(rows, self.columns[0], self.key))
+        flags = read_flags(rows, self.columns[0]) if self.problem == "multi_label" and one_column else None
+        if not flags:
+            return [self._target(row) for row in rows]
+        if len(flags[0]) != len(self.names):
+            raise rows[0].error(f"{len(flags[0])} values of 0 or 1, for {len(self.names)} labels")
+        indices = list(range(len(self.names)))
+        if self.aliases or not self.numbered:
+            indices = [self.index(str(index), rows[0]) for index in indices]
+        return [tuple(sorted(compress(indices, map(int, row_flags)))) for row_flags in flags]
 
     def _target(self, row: Row) -> Target | None:
         if len(self.columns) > 1:
             return tuple(self.index(column, row) for column in self.columns if _is_ticked(row, column))
         value = row.value(self.columns[0], self.key)
         if self.problem == "multi_label":
-            items = [self._as_known(item) for item in as_list(value) or ()]
-            parts = _parts(items or self._as_known(value), row, _SEPARATORS, self._indices)
+            items = [self._name_or_id(item) for item in as_list(value) or ()]
+            parts = _split_labels(items or self._name_or_id(value), row, _SEPARATORS, self._indices)
             return tuple(sorted({self.index(part, row) for part in parts}))
-        value = self._as_known(value)
+        value = self._name_or_id(value)
         return None if is_blank(value) else self.index(to_label(value, row), row)
 
-    def _as_known(self, value: Any) -> Any:
-        """A declared class by its name, or by its id if the model has other names for the same ids."""
+    def _name_or_id(self, value: Any) -> Any:
+        """Return a declared class by its name, or by its id if the model has other names for the same ids."""
         if not isinstance(value, ClassName):
             return value
         if value.id < 0:
@@ -94,6 +91,7 @@ class LabelEncoder:
         return str(value.id) if self._by_id[id(value.names)] else value
 
     def index(self, label: str, row: Row) -> int:
+        """Return the index of a label among the model's. An unknown one is an error that names the `row`."""
         index = self._indices.get(label, self._indices.get(normalize_label(label)))
         if index is not None:
             return index
@@ -112,7 +110,7 @@ class LabelEncoder:
 
     @cached_property
     def _indices(self) -> dict[str, int]:
-        """A table may give a model's labels by number, unless numbers are what they are called."""
+        """The index of each spelling. A table may give a label by its index, unless labels are numbers."""
         indices: dict[str, int] = {}
         if self.numbered and not _has_numbers(self.names):
             indices = {str(index): index for index in range(len(self.names))}
@@ -133,7 +131,7 @@ def _has_numbers(names: Iterable[str]) -> bool:
 
 
 def to_target_array(targets: Sequence[Any], problem: str, labels: int) -> NDArray[Any]:
-    """[rows] of classes or numbers, or for several labels [rows, labels] of 0 and 1."""
+    """Return [rows] of classes or numbers, or for `multi_label` [rows, labels] of 0 and 1."""
     if problem != "multi_label":
         return np.array(targets, dtype=np.float64 if problem == "regression" else np.int64)
     array = np.zeros((len(targets), labels))
@@ -143,9 +141,8 @@ def to_target_array(targets: Sequence[Any], problem: str, labels: int) -> NDArra
 
 
 def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
-    values = [
-        (row, value) for row in rows if not is_blank(value := row.value(columns[0], "data.label_column"))
-    ]
+    """Infer from the label columns whether rows have one class, several labels or a number."""
+    values = filled_cells(rows, columns[0])
     if len(columns) > 1 or any(as_list(value) is not None for _, value in values):
         return "multi_label"
     if any(isinstance(value, ClassName) for _, value in values):
@@ -164,19 +161,22 @@ def find_problem(rows: Sequence[Row], columns: Sequence[str]) -> Problem:
     # With no mark, 1,234 counts as a number here, so that it is refused by its row and is not a class.
     numbers = [parse_number(text, mark or ("," if "," in text else None)) for text in distinct]
     whole = [number for number in numbers if number is not None and number.is_integer()]
-    if len(whole) < len(numbers) - numbers.count(None) > len(numbers) / 2:
+    numeric = len(numbers) - numbers.count(None)
+    if numeric > max(len(whole), len(numbers) / 2):  # most are numbers, and some of those are fractions
         if not all(map(_could_list_classes, distinct)) and not any(
             re.fullmatch(r"\d+(,\d+){2,}", text) and parse_number(text) is None for text in distinct
         ):
             return "regression"  # stray words are then refused by their rows
         if None not in numbers:
-            raise _ambiguous(rows[0], columns[0], "numbers with commas", "regression or multi_label")
+            raise _ambiguity_error(rows[0], columns[0], "numbers with commas", "regression or multi_label")
     if None not in numbers and len(whole) > _FEW_CLASSES:
         if min(whole) not in (0, 1) or max(whole) > len(whole) or len(values) < 4 * len(whole):
-            raise _ambiguous(rows[0], columns[0], f"{len(whole)} whole numbers", "regression or single_label")
+            raise _ambiguity_error(
+                rows[0], columns[0], f"{len(whole)} whole numbers", "regression or single_label"
+            )
         return "single_label"
     if len(whole) > _FEW_CLASSES and not all(map(_could_list_classes, distinct)):
-        raise _ambiguous(rows[0], columns[0], "both numbers and words", "regression or single_label")
+        raise _ambiguity_error(rows[0], columns[0], "both numbers and words", "regression or single_label")
     return "multi_label" if _are_joined(distinct, columns[0]) else "single_label"
 
 
@@ -192,7 +192,8 @@ def _are_printed_lists(texts: Collection[str]) -> bool:
 def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
     """Whether labels with commas or semicolons are lists, unlike `Portland, OR`. Lists share their items."""
     lists = {
-        normalize_label(text): set(map(normalize_label, _parts(text, row))) for text, row in distinct.items()
+        normalize_label(text): set(map(normalize_label, _split_labels(text, row)))
+        for text, row in distinct.items()
     }
     uses = Counter(part for parts in lists.values() for part in parts)
     if len(uses) < len(lists):
@@ -204,17 +205,18 @@ def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
         return True
     if any(part in lists for text in sharing for part in lists[text]):  # `Yes` and `Yes, but`
         row = next(iter(distinct.values()))
-        raise _ambiguous(row, column, "names with commas, or else lists", "single_label or multi_label")
+        raise _ambiguity_error(row, column, "names with commas, or else lists", "single_label or multi_label")
     return False
 
 
 def find_label_names(
     rows: Sequence[Row], columns: Sequence[str], problem: Problem
 ) -> tuple[list[str], list[str]]:
-    """In order, each as it is most often spelled; and the other spellings that were merged."""
+    """Return the sorted labels, each in its commonest spelling, and the other spellings merged into them."""
     if len(columns) > 1 or problem == "regression":
         return list(columns), []
-    if problem == "multi_label" and (flags := _flags(rows, columns[0])):
+    flags = read_flags(rows, columns[0]) if problem == "multi_label" else None
+    if flags:
         return [str(index) for index in range(len(flags[0]))], []
     cells = [(row, row.value(columns[0], "data.label_column")) for row in rows]
     if declared := declared_names(value for _, value in cells):
@@ -223,20 +225,23 @@ def find_label_names(
         spelled = set(map(normalize_label, known))
         plain = [(row, value) for row, value in cells if not declared_names([value])]
         more = {
-            normalize_label(n): n for n in _spellings(plain, problem) if normalize_label(n) not in spelled
+            normalize_label(n): n
+            for n in _count_spellings(plain, problem)
+            if normalize_label(n) not in spelled
         }
         return [*known, *sort_labels(more.values())], []
-    spellings = _spellings(cells, problem)
+    spellings = _count_spellings(cells, problem)
     names: dict[str, str] = {}
     for spelling, _ in spellings.most_common():
         names.setdefault(normalize_label(spelling), spelling)
-    _refuse_missing_marks(names.values(), cells)
-    if len(names) < 2 - (problem == "multi_label"):
+    _refuse_missing_values(names.values(), cells)
+    if len(names) < (1 if problem == "multi_label" else 2):
         raise DataError(
             f"{rows[0].path}: {rows[0].format_columns(*columns)} has too few labels to learn: "
             f"{format_names(names.values())}."
         )
-    if problem == "multi_label" and (shares := [name for name in names if re.fullmatch(r"0\.\d+", name)]):
+    shares = [name for name in names if re.fullmatch(r"0\.\d+", name)]
+    if problem == "multi_label" and shares:
         raise DataError(
             f"{rows[0].path}: {rows[0].format_columns(*columns)} lists fractions, such as "
             f"{quote_data(shares[0])}, "
@@ -247,8 +252,8 @@ def find_label_names(
     ]
 
 
-def _refuse_missing_marks(names: Collection[str], cells: Sequence[tuple[Row, Any]]) -> None:
-    """A spreadsheet's error is no class, and nor is a word for a missing value among numbered classes."""
+def _refuse_missing_values(names: Collection[str], cells: Sequence[tuple[Row, Any]]) -> None:
+    """Refuse a spreadsheet's error as a class, and a word for a missing value among numbered classes."""
     words = [name for name in names if parse_number(name) is None or normalize_label(name) in _MISSING]
     numbered = len(words) < len(names) and all(normalize_label(word) in _MISSING for word in words)
     for word in words:
@@ -260,66 +265,78 @@ def _refuse_missing_marks(names: Collection[str], cells: Sequence[tuple[Row, Any
             )
 
 
-def _spellings(cells: Sequence[tuple[Row, Any]], problem: Problem) -> Counter[str]:
-    """How often each label occurs, as it is spelled."""
+def _count_spellings(cells: Sequence[tuple[Row, Any]], problem: Problem) -> Counter[str]:
+    """Count how often each label occurs in each spelling."""
     cells = [(row, value) for row, value in cells if not is_blank(value)]
     if problem != "multi_label":
         return Counter(to_label(value, row) for row, value in cells)
     # Where a bar joins labels, `Food, drink` is one label, unless `Food` or `drink` also stands by itself.
     whole: set[str] = set()
     if any(isinstance(value, str) and "|" in value for _, value in cells):
-        pieces = {piece: row for row, value in cells for piece in _parts(value, row, "|")}
+        pieces = {piece: row for row, value in cells for piece in _split_labels(value, row, "|")}
         alone = set(map(normalize_label, pieces))
-        whole = {p for p, row in pieces.items() if alone.isdisjoint(map(normalize_label, _parts(p, row)))}
-    return Counter(part for row, value in cells for part in _parts(value, row, _SEPARATORS, whole))
+        whole = {
+            p for p, row in pieces.items() if alone.isdisjoint(map(normalize_label, _split_labels(p, row)))
+        }
+    return Counter(part for row, value in cells for part in _split_labels(value, row, _SEPARATORS, whole))
 
 
 def describe_merged(spellings: Iterable[str]) -> str:
+    """Return the note that tells the user of merged spellings."""
     return f"Merged labels that differ from another only in case: {format_names(spellings)}"
 
 
 def other_spellings(rows: Sequence[Row], column: str, names: Sequence[str]) -> list[str]:
+    """Return the rows' labels that differ from one of `names` only in case or spacing."""
     spelled, known = set(names), set(map(normalize_label, names))
-    labels = (to_label(value, row) for row in rows if not is_blank(value := row.value(column)))
-    return [
-        label for label in dict.fromkeys(labels) if label not in spelled and normalize_label(label) in known
-    ]
+    labels = dict.fromkeys(to_label(value, row) for row, value in filled_cells(rows, column))
+    return [label for label in labels if label not in spelled and normalize_label(label) in known]
+
+
+def filled_cells(rows: Sequence[Row], column: str) -> list[tuple[Row, Any]]:
+    """Return each row whose label in `column` is not blank, with that value."""
+    cells = ((row, row.value(column, "data.label_column")) for row in rows)
+    return [(row, value) for row, value in cells if not is_blank(value)]
 
 
 def sort_labels(names: Iterable[str]) -> list[str]:
-    """2 before 10."""
-    return sorted(
-        names, key=lambda name: ((number := _rank(name)) is None, number or 0, normalize_label(name))
-    )
+    """Sort labels: numbers first and by value, so that 2 comes before 10, and then words in any case."""
+    return sorted(names, key=_sort_key)
+
+
+def _sort_key(name: str) -> tuple[bool, float, str]:
+    """A class such as `1 000` sorts as a word: its position is its id, which a stored run relies on."""
+    is_simple = re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", normalize_label(name))
+    number = parse_number(name) if is_simple else None
+    return number is None, number or 0, normalize_label(name)
 
 
 def to_label(value: Any, row: Row) -> str:
-    """As typed, but for the `.0` that a data frame adds to whole numbers."""
+    """Return a cell as a label: as typed, but for the `.0` that a data frame adds to whole numbers."""
     if isinstance(value, list | dict):
         raise row.error(f"{quote_value(value)} is not a single label")
     text = str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
     return re.sub(r"^(-?\d+)\.0+$", r"\1", row.as_text(text, "the label"))
 
 
-def _parts(value: Any, row: Row, separators: str = _SEPARATORS, whole: Container[str] = ()) -> list[str]:
-    """A cell's labels: a list's items, or a text split at each separator in turn. `whole` ones stay."""
+def _split_labels(
+    value: Any, row: Row, separators: str = _SEPARATORS, whole: Container[str] = ()
+) -> list[str]:
+    """Return a cell's labels: a list's items, or a text split at each separator. `whole` ones stay whole."""
     items = as_list(value)
     if items is None and isinstance(value, str) and separators:
         text = to_label(value, row)
         if text not in whole and normalize_label(text) not in whole:
-            if (printed := parse_printed_list(text, lone_names=True)) is not None:
+            printed = parse_printed_list(text, lone_names=True)
+            if printed is not None:
                 return [to_label(item, row) for item in printed if item.strip()]
             pieces = text.split(separators[0])
-            return [part for piece in pieces for part in _parts(piece, row, separators[1:], whole)]
+            return [part for piece in pieces for part in _split_labels(piece, row, separators[1:], whole)]
     return [to_label(item, row) for item in ([value] if items is None else items) if not is_blank(item)]
 
 
-def are_flags(rows: Sequence[Row], column: str) -> bool:
-    return _flags(rows, column) is not None
-
-
-def _flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
-    """If every row has a list with a 0 or a 1 for each label."""
+def read_flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
+    """Return each row's list of a 0 or a 1 for each label, or None unless every row has one."""
     flags = []
     for row in rows:
         if declared_names([row.value(column)]):
@@ -331,7 +348,7 @@ def _flags(rows: Sequence[Row], column: str) -> list[list[str]] | None:
 
 
 def _could_list_classes(text: str) -> bool:
-    """`2,7` could. With a decimal comma, some row would have `7,2` or `2,07`."""
+    """Whether it could be a list such as `2,7`. With a decimal comma, some row would have `7,2` or `2,07`."""
     parts = text.split(",")
     if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", part) for part in parts):
         return False
@@ -350,16 +367,12 @@ def _is_ticked(row: Row, column: str) -> bool:
 
 
 def normalize_label(label: str) -> str:
+    """Return the form in which labels are compared, which ignores case, spacing and Unicode variants."""
     return " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
 
 
-def _rank(name: str) -> float | None:
-    """A class such as `1 000` sorts as a word: its place is its id, which a stored run relies on."""
-    return parse_number(name) if re.fullmatch(r"[^ '’.,]*[.,]?[^ '’.,]*", normalize_label(name)) else None
-
-
-def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | None]:
-    """Each file may have its own decimal mark. One that does not show it has that of the others."""
+def _read_numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | None]:
+    """Yield each row's number. Each file has its own decimal mark, or the others' if it shows none."""
     overall = find_decimal_mark(row.value(column, key) for row in rows)
     for path, group in groupby(rows, key=lambda row: row.path):
         cells = [(row, row.value(column, key)) for row in group]
@@ -381,7 +394,7 @@ def _numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float | Non
             yield number
 
 
-def _ambiguous(row: Row, column: str, content: str, choices: str) -> DataError:
+def _ambiguity_error(row: Row, column: str, content: str, choices: str) -> DataError:
     return DataError(
         f"{row.path}: {row.format_columns(column)} holds {content}. Set objective.problem to {choices}."
     )
