@@ -68,7 +68,7 @@ def test_a_split_checkpoint_serves_one_process(tiny, stories, capsys):
 
 @pytest.mark.slow
 def test_saved_models_load_piece_by_piece(trained, stories):
-    """Fused and transposed tensors, added tokens, upcycling and the adapter; and other layout options."""
+    """Fused and transposed tensors, added tokens, upcycling, the HF backend, and other layout options."""
     tokenizer = trained().folder / "tokenizer"
     size = etude.load(trained(), quiet=True).tokenizer.vocab_size
     theirs = {
@@ -83,7 +83,7 @@ def test_saved_models_load_piece_by_piece(trained, stories):
     trials = {
         "tensor": ({"model.pretrained": "gpt2"}, {"parallel.tensor": 2}),
         "upcycled": ({"model.pretrained": "gpt2", "model.experts": 2}, SHARD | {"parallel.expert": 2}),
-        "adapter": ({"model.pretrained": "neox"}, SHARD),
+        "backend": ({"model.pretrained": "neox"}, SHARD),
         "bf16": ({"model.pretrained": "gpt2"}, {"parallel.exchange": "bf16"}),
         "fp16": ({"model.pretrained": "gpt2"}, SHARD | {"parallel.exchange": "fp16"}),
     }

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -38,6 +39,11 @@ def test_both_backbones_give_the_same_output():
     assert native.capabilities.separate_head and not wrapped.capabilities.separate_head
     logits = native.apply_head(ours.hidden_states).logits()
     torch.testing.assert_close(logits, wrapped.outputs(INPUTS).logits(), atol=1e-4, rtol=0)
+
+
+def test_bare_tokens_are_refused_with_the_right_call():
+    with pytest.raises(TypeError, match=r"ModelInput\(layout, tokens\)"):
+        transformer()(INPUTS.tokens, PACKED)
 
 
 def test_a_traced_pass_has_every_token_at_every_depth():

@@ -15,7 +15,7 @@ from etude.distributed.device import seed_generators
 from etude.model.attention import Attention, QueriesAndKeys
 from etude.model.experts import Experts, SparseMLP, StackedLinear
 from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
-from etude.model.networks import NativeNetwork
+from etude.model.networks import Network
 from etude.ops.collectives import copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.layers import rms_norm
@@ -44,7 +44,9 @@ def apply_tensor_parallel(root: nn.Module, group: Any) -> dict[Tensor, int]:
         if hasattr(layer, "lora"):
             row_parallel(layer.lora.down)
 
-    networks = [module for module in root.modules() if isinstance(module, NativeNetwork)]
+    networks = [
+        net for net in root.modules() if isinstance(net, Network) and net.capabilities.tensor_parallel
+    ]
     vocabulary = {tensor for network in networks for tensor in network.vocabulary_tensors()}
     for module in root.modules():
         # A second network, such as a small generator, may have too few heads to divide.

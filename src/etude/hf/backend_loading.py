@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from etude.config.schema import BACKEND_FAMILY as BACKEND_FAMILY
+from etude.config.schema import BACKEND_FAMILY
 from etude.config.stored import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
 from etude.hf.limits import FINITE, option_from

@@ -14,8 +14,9 @@ from etude.data.labelled.labels import sort_labels
 from etude.errors import ModelError, error_context
 from etude.hf.limits import FINITE, MOST_LABELS, MOST_POSITIONS, whole
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
+from etude.model.attachments import ClozeHead, PromptEncoder
 from etude.model.lazy_weights import swap_values
-from etude.model.networks import ClozeHead, Network, PromptEncoder
+from etude.model.networks import Network
 from etude.model.task import CHOICE, CLASSIFICATION, MIX, TaskConfig
 from etude.tasks.cloze import ClozeTask
 from etude.tasks.registry import TASKS
@@ -115,7 +116,7 @@ class _Description:
 
 def write_cloze(folder: Path, head: ClozeHead | None) -> None:
     if head is not None:
-        write_files(folder, {CLOZE_FILE: to_json(head.description(folded=True))})
+        write_files(folder, {CLOZE_FILE: to_json(head.description(exported=True))})
         if head.prompts is not None:
             write_tensors(folder / _PROMPTS, {"vectors": LazyTensor.of(head.prompts.final_vectors())})
 

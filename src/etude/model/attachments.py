@@ -95,7 +95,7 @@ class ClozeHead(nn.Module):
         self.prompts = Prompts(task.pattern.prompts, width, encoder) if task.pattern.prompts else None
         self._sizes = {"seq_len": seq_len, "length_penalty": length_penalty, "width": width}
 
-    def description(self, folded: bool = False) -> dict[str, Any]:
+    def description(self, exported: bool = False) -> dict[str, Any]:
         """Return its arguments as JSON. An `exported` one holds the final vectors, and so has no encoder."""
-        encoder = "none" if folded or self.prompts is None else self.prompts.encoder
+        encoder = "none" if exported or self.prompts is None else self.prompts.encoder
         return {"task": asdict(self.task), **self._sizes, "encoder": encoder}

@@ -45,17 +45,6 @@ class AttentionContext(NamedTuple):
     traced: bool = False  # whether this block is to return its `QueriesAndKeys`
     sub_block: nn.Module | None = None  # a smaller block, as which this one is to run
 
-    # MOVING {
-    @property
-    def probed(self) -> bool:
-        return self.traced
-
-    @property
-    def like(self) -> nn.Module | None:
-        return self.sub_block
-
-    # }
-
 
 class QueriesAndKeys(NamedTuple):
     """A layer's queries and keys just as they are multiplied, each [tokens, heads, head_dim]."""

@@ -7,8 +7,8 @@ into hidden states. The head that turns those into logits is apart from it: see 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import InitVar, dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -28,25 +28,6 @@ class ModelInput(Movable):
     token_types: Tensor | None = None  # [tokens]
     output_positions: Tensor | None = None  # indices of the tokens whose outputs are needed; None for all
 
-    # MOVING {
-    types: InitVar[Any] = ...
-
-    def __post_init__(self, types: Any) -> None:
-        if types is not ...:
-            object.__setattr__(self, "token_types", types)
-
-    @staticmethod
-    def of(*arguments: Any) -> "ModelInput":
-        from etude.data.collate import collate_rows
-
-        return collate_rows(*arguments)
-
-    @property
-    def read(self) -> Tensor | None:
-        return self.output_positions
-
-    # }
-
 
 @dataclass(frozen=True, kw_only=True)
 class AudioInput(ModelInput):
@@ -54,19 +35,6 @@ class AudioInput(ModelInput):
 
     clip_indices: Tensor  # [frames]: the clip that each frame belongs to
     clip_lengths: Tensor  # [clips], in frames
-
-    # MOVING {
-    @staticmethod
-    def of_clips(*arguments: Any) -> "AudioInput":
-        from etude.data.collate import collate_clips
-
-        return collate_clips(*arguments)
-
-    @property
-    def sizes(self) -> Tensor:
-        return self.clip_lengths
-
-    # }
 
 
 class ModelOutput(NamedTuple):

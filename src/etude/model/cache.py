@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -152,15 +152,6 @@ class MemoryUpdate(Movable):
     sources: Tensor  # [rows * size]: the next memory, as indices into the tokens followed by the old memory
     added: Tensor  # [rows]: how many of the tokens belong to the row's last document
     resets: Tensor  # [rows]: whether that document began in this batch
-
-    # MOVING {
-    @staticmethod
-    def of(*arguments: Any) -> "MemoryUpdate":
-        from etude.data.collate import collate_segments
-
-        return collate_segments(*arguments)
-
-    # }
 
 
 class XLMemory:

@@ -1,7 +1,4 @@
-"""Networks that give labels to rows or to tokens.
-
-Networks that read audio.
-"""
+"""The networks whose heads label rows or tokens, and those that read audio."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,27 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.data.audio.features import FeatureConfig
 from etude.model.backbone import AudioInput, ModelInput
-from etude.model.config import TransformerConfig
+from etude.model.config import CHOICE, CLASSIFICATION, MIX, TAGGING, TaskConfig, TransformerConfig
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
-from etude.model.networks import (
-    HeadOutput,
-    NativeNetwork,
-    Network,
-)
-from etude.model.task import CHOICE, CLASSIFICATION, MIX, TAGGING, TaskConfig
+from etude.model.networks import HeadOutput, NativeNetwork, Network
 from etude.model.transformer import Trace
 
+_DEFAULT_SEQ_LEN = 2048  # for a head that does not say what it was trained with
 _POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "gelu": F.gelu,
     "relu": F.relu,
 }
-FrameInputs = AudioInput  # MOVING: to backbone.AudioInput and data.collate.collate_clips
 
 
 class TaskNetwork(Network, ABC):
+    """A network whose head was trained for a labelling task, native or on the transformers backend."""
+
     @property
     def task(self) -> TaskConfig:
         assert self.architecture.task is not None
@@ -38,22 +31,23 @@ class TaskNetwork(Network, ABC):
 
     @property
     def seq_len(self) -> int:
-        return self.task.seq_len or min(self.architecture.context, 2048)
+        return self.task.seq_len or min(self.architecture.context, _DEFAULT_SEQ_LEN)
 
     @property
     @abstractmethod
-    def output_layer(self) -> nn.Linear: ...
+    def output_layer(self) -> nn.Linear:
+        """The head's last layer, which has a row for each output."""
 
     def scores(self, inputs: ModelInput) -> Tensor:
-        """[read, labels]"""
+        """Return the logit of each label, [output positions, labels]."""
         return label_scores(self.outputs(inputs).values, self.task)
 
     def output_parameters(self) -> list[nn.Parameter]:
-        """Those that train at optim.head_lr_ratio."""
+        """Return the parameters that train at optim.head_lr_ratio."""
         return list(self.output_layer.parameters())
 
     def poolers(self) -> list[nn.Linear]:
-        """The head's square layers before its output. `transformers` may keep one in the body."""
+        """Return the head's square layers before its output. `transformers` may keep one in the body."""
         body = {module for name, module in self.body.named_modules() if not name.startswith("pooler")}
         layers = (each for each in self.modules() if isinstance(each, nn.Linear) and each not in body)
         return [
@@ -62,11 +56,11 @@ class TaskNetwork(Network, ABC):
 
 
 def label_scores(outputs: Tensor, task: TaskConfig) -> Tensor:
-    """[rows, labels] from a head's [rows, outputs]. Beside a lone logit, the first class gets zero."""
+    """Turn a head's [rows, outputs] into [rows, labels]. Beside a lone logit, the first class gets zero."""
     return F.pad(outputs, (1, 0)) if task.one_logit else outputs
 
 
-class _OwnLabeller(NativeNetwork, TaskNetwork):
+class _NativeTaskNetwork(NativeNetwork, TaskNetwork):
     def __init__(self, architecture: TransformerConfig, pools: bool, plain: bool) -> None:
         """A `plain` head has no dropout and no bias."""
         super().__init__(architecture)
@@ -87,7 +81,9 @@ class _OwnLabeller(NativeNetwork, TaskNetwork):
         return HeadOutput(self.head(self.dropout(hidden)))
 
 
-class Classifier(_OwnLabeller):
+class Classifier(_NativeTaskNetwork):
+    """Labels a row: an encoder through a pooler on its first token, and a decoder from its last."""
+
     kind = CLASSIFICATION
 
     def __init__(self, architecture: TransformerConfig) -> None:
@@ -95,26 +91,22 @@ class Classifier(_OwnLabeller):
 
 
 class Chooser(Classifier):
-    """Gives one score to a question together with one of its choices."""
+    """For multiple choice: it gives one score to a question together with one of its choices."""
 
     kind = CHOICE
 
 
-class Tagger(_OwnLabeller):
+class Tagger(_NativeTaskNetwork):
+    """Labels each token."""
+
     kind = TAGGING
 
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture, pools=False, plain=False)
 
 
-def target_of(architecture: TransformerConfig) -> FeatureConfig:
-    """What an acoustic model predicts."""
-    assert architecture.audio is not None
-    return architecture.audio.linear if architecture.target == "linear" else architecture.audio
-
-
 class AcousticModel(NativeNetwork):
-    """Restores a spectrogram."""
+    """A speech encoder with the head for pre-training, which restores a spectrogram."""
 
     kind = "speech"
 
@@ -123,13 +115,15 @@ class AcousticModel(NativeNetwork):
         self.head_dense = Linear(architecture.hidden, architecture.hidden)
         self.head_activation = ACTIVATIONS[architecture.activation]
         self.head_norm = make_norm(architecture, architecture.hidden)
-        self.head = OutputLayer(architecture.hidden, target_of(architecture).width * architecture.stack)
+        self.head = OutputLayer(architecture.hidden, architecture.target_dim)
 
     def apply_head(self, hidden: Tensor) -> HeadOutput:
         return HeadOutput(self.head(self.head_norm(self.head_activation(self.head_dense(hidden)))))
 
 
 class LayerMix(nn.Module):
+    """A learned weighted mean over depths, from [clips, depths, hidden] to [clips, hidden]."""
+
     def __init__(self, depths: int) -> None:
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(depths))
@@ -141,7 +135,7 @@ class LayerMix(nn.Module):
 
 
 class AudioClassifier(Classifier):
-    """Reads the mean over a clip's frames."""
+    """Labels a clip from the mean of its frames' hidden states."""
 
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
@@ -150,22 +144,16 @@ class AudioClassifier(Classifier):
     def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
         assert isinstance(inputs, AudioInput)
         states = self.states_at(inputs, self.depths).float()
-        sums = states.new_zeros(len(inputs.clip_lengths), *states.shape[1:]).index_add(
-            0, inputs.clip_indices, states
-        )
-        return self.from_means(sums / inputs.clip_lengths[:, None, None])
+        lengths = inputs.clip_lengths
+        sums = states.new_zeros(len(lengths), *states.shape[1:]).index_add(0, inputs.clip_indices, states)
+        return self.from_means(sums / lengths[:, None, None])
 
     @property
     def depths(self) -> list[int]:
-        """Those whose states it reads."""
+        """The depths whose hidden states the head reads."""
         every, layer = list(range(self.architecture.layers + 1)), self.task.layer
         return every if layer == MIX else [every[layer if isinstance(layer, int) else -1]]
 
     def from_means(self, means: Tensor) -> HeadOutput:
-        """[clips, depths, hidden]"""
+        """Run the head on each clip's mean states, [clips, depths, hidden]."""
         return self.apply_head(means[:, 0] if self.mix is None else self.mix(means))
-
-
-def features_of(network: Network) -> FeatureConfig:
-    assert network.architecture.audio is not None
-    return network.architecture.audio

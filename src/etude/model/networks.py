@@ -11,11 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from etude.model.attachments import ClozeHead as ClozeHead
-from etude.model.attachments import Companion as Companion
-from etude.model.attachments import Inheritance as Inheritance
-from etude.model.attachments import Inherited as Inherited
-from etude.model.attachments import PromptEncoder as PromptEncoder
+from etude.model.attachments import ClozeHead, Inheritance
 from etude.model.backbone import Backbone, Capabilities, ModelInput
 from etude.model.cache import XLMemory
 from etude.model.config import TransformerConfig

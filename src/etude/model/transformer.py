@@ -59,23 +59,6 @@ class Transformer(nn.Module):
             tensor_parallel=True,
         )
 
-    # MOVING {
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        first, *others = arguments
-        if isinstance(first, ModelInput):
-            return super().__call__(first, *others, **named)
-        inputs = ModelInput(others[0], first, named.get("types"), named.get("wanted"))
-        layers = sub_model_layers(self, named["like"]) if "like" in named else self.own_layers()
-        if "depth" in named:
-            return run_to_depth(self, inputs, named["depth"])
-        if named.get("trace"):
-            return run_traced(self, inputs, named["trace"], layers).hidden_states
-        if named.get("memory"):
-            return run_with_memory(self, inputs, named["memory"]).hidden_states
-        return self.run(layers, inputs, self.attention_context(*others)).hidden_states
-
-    # }
-
     def block_groups(self) -> list[list[nn.Module]]:
         """Return its one stack of blocks."""
         return [list(self.blocks)]
@@ -86,6 +69,8 @@ class Transformer(nn.Module):
 
     def forward(self, inputs: ModelInput, cache: Cache | None = None) -> ModelOutput:
         """Return the hidden states at the output positions. With a `cache`, the tokens continue its own."""
+        if not isinstance(inputs, ModelInput):  # a tensor has a `layout` too, and would fail obscurely
+            raise TypeError("Call it as network.backbone(ModelInput(layout, tokens)).hidden_states.")
         return self.run(self.own_layers(), inputs, self.attention_context(inputs.layout, cache))
 
     def run(self, layers: Layers, inputs: ModelInput, context: AttentionContext | None = None) -> ModelOutput:
@@ -197,17 +182,6 @@ class Trace:
     # [tokens, hidden] at each depth. The last has had the final norm.
     states: list[Tensor] = field(default_factory=list)
     attention: dict[int, QueriesAndKeys] = field(default_factory=dict)  # by depth
-
-    # MOVING {
-    @property
-    def probed(self) -> Collection[int]:
-        return self.attention_depths
-
-    @property
-    def heads(self) -> dict[int, QueriesAndKeys]:
-        return self.attention
-
-    # }
 
 
 def run_traced(

@@ -10,6 +10,7 @@ from torch import Tensor
 from etude.data.audio.clips import (
     AUDIO,
 )
+from etude.data.collate import collate_rows
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.labelled.dataset import RowDatasetBuilder
@@ -17,7 +18,6 @@ from etude.data.text.encode import EncodedText, encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
 from etude.model.heads import TaskNetwork
-from etude.model.inputs import ModelInput
 from etude.model.networks import NativeNetwork
 from etude.model.task import TaskConfig
 from etude.tasks.batching import Pipeline, batch_by_length, warn_of_count
@@ -71,7 +71,7 @@ def run_head(
     scores, device = dict[int, Tensor](), network.device
     for batch in batch_by_length([len(row.ids) for row in rows], device, progress=True):
         places = read and [read[index] for index in batch]
-        inputs = ModelInput.of([rows[index] for index in batch], network.architecture.causal, places)
+        inputs = collate_rows([rows[index] for index in batch], network.architecture.causal, places)
         values = network.scores(inputs.to(device)).cpu().double() * network.task.scale + network.task.shift
         scores.update(zip(batch, values.split([len(own) for own in places] if places else 1), strict=True))
     return [scores[index] for index in range(len(rows))]

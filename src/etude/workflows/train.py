@@ -20,6 +20,7 @@ from etude.config import user_code
 from etude.config.recipes import Recipe, check_code_reachable
 from etude.config.schema import Config
 from etude.config.settings import build_config, to_settings
+from etude.data.audio.features import input_features
 from etude.data.io.cache import ChangeDetector
 from etude.data.labelled.dataset import RowDataset
 from etude.distributed.context import DistributedContext
@@ -67,7 +68,8 @@ def introduction(objective: Objective[Any, Any], folder: RunFolder, world: Distr
 
 
 def describe_data(objective: Objective[Any, Any]) -> str:
-    corpus, audio = objective.setup.corpus, objective.setup.architecture.audio
+    corpus, architecture = objective.setup.corpus, objective.setup.architecture
+    audio = input_features(architecture) if architecture.audio else None
     reads = f"{audio.width} {audio.kind} features" if audio else f"vocabulary {corpus.tokenizer.vocab_size:,}"
     return f"{corpus.headline()}, {reads}"
 
