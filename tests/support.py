@@ -19,7 +19,7 @@ from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.token_store import StoreWriter, TokenStore
 from etude.hf.convert import export_tensors
 from etude.hf.model_folder import read_network
-from etude.model.lazy_weights import filled
+from etude.model.lazy_weights import materialize
 from etude.testing.comparing import (
     assert_same_bytes,
     checkpoint_of,
@@ -170,7 +170,7 @@ def summary_of(run):
 
 
 def network_in(folder):
-    return filled(read_network(Path(folder))).eval()
+    return materialize(read_network(Path(folder))).eval()
 
 
 def as_exported(network):
@@ -181,7 +181,7 @@ def randomise(module, seed=0):
     """Zeros and ones, as networks start, would hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for parameter in filled(module).parameters():
+        for parameter in materialize(module).parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(1 + 0.3 * noise if parameter.ndim == 1 else noise * parameter.size(-1) ** -0.5)
     return module

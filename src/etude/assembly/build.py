@@ -28,7 +28,7 @@ from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.pretrained import Pretrained, as_first_read
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_task_config
-from etude.model.lazy_weights import filled
+from etude.model.lazy_weights import materialize
 from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.registry import find_objective
@@ -111,7 +111,7 @@ class RunInputs:
             network(),
             tokenizer,
             digest,
-            lambda: filled(network(), find_device(self.config.train.device)).eval(),
+            lambda: materialize(network(), find_device(self.config.train.device)).eval(),
         )
 
 

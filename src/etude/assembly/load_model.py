@@ -38,7 +38,7 @@ from etude.inference.model import Model
 from etude.model.attachments import Companion, Inheritance, Inherited
 from etude.model.config import TransformerConfig
 from etude.model.freezing import apply_lora
-from etude.model.lazy_weights import build_on_meta, filled, set_values
+from etude.model.lazy_weights import build_on_meta, materialize, set_values
 from etude.model.lora import LoRA
 from etude.model.networks import MaskedLM, NativeNetwork, Network
 from etude.objectives.base import MODEL_FILE
@@ -74,7 +74,7 @@ def find_model(name: str) -> SavedModel:
 def load_model(name: str, device: str = "auto", headless: bool = False) -> Model:
     """Load a model with its weights on `device`. If `headless`, a body without a head will do."""
     model = open_model(name, headless)
-    if filled(model.network, find_device(device)).device.type == "cpu":
+    if materialize(model.network, find_device(device)).device.type == "cpu":
         keep_freed_memory()
     return model
 

@@ -24,7 +24,7 @@ from etude.distributed.tensor_parallel import reconcile_gradients
 from etude.errors import ConfigError
 from etude.model.attention import AttentionContext, VarlenMask
 from etude.model.experts import SparseMLP
-from etude.model.lazy_weights import filled, swap_values
+from etude.model.lazy_weights import materialize, swap_values
 from etude.model.networks import Network
 from etude.model.transformer import Block
 
@@ -58,7 +58,7 @@ class ParallelModel:
             for parameter in module.parameters():
                 if parameter.is_meta and parameter in from_checkpoint:
                     swap_values(parameter, torch.empty(parameter.shape, device=device))
-            filled(module, device)
+            materialize(module, device)
         for block in blocks:
             _wrap_block(block, config.train, config.data.seq_len)
             if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off

@@ -28,7 +28,7 @@ from etude.evaluation.rows import EvalRows, read_eval_rows
 from etude.inference.embed import parse_layer
 from etude.inference.model import Model
 from etude.model.initialize import initialise
-from etude.model.lazy_weights import build_on_meta, filled
+from etude.model.lazy_weights import build_on_meta, materialize
 from etude.model.networks import NativeNetwork, Network
 from etude.tasks.audio import chunk_states, find_clips, frame_states, usable_clips
 from etude.utils.logging import logger
@@ -97,7 +97,7 @@ def evaluate_probe(model: Model, data: str, options: EvalOptions) -> Findings:
     readers: dict[str, Reader] = {
         "": partial(_states, network, options),
         "raw_": partial(_raw, network),
-        "untrained_": partial(_states, filled(untrained, network.device).eval(), options),
+        "untrained_": partial(_states, materialize(untrained, network.device).eval(), options),
     }
     figures, answers = dict[str, float](), dict[str, list[list[int]]]()
     classes = {name: index for index, name in enumerate(names)}

@@ -17,7 +17,7 @@ from etude.hf.model_folder import write_inherited_files
 from etude.model.backbone import ModelInput
 from etude.model.heads import TaskNetwork
 from etude.model.layout import Layout
-from etude.model.lazy_weights import filled
+from etude.model.lazy_weights import materialize
 from etude.model.networks import Network
 from etude.tasks.registry import TASKS
 from etude.utils.files import to_json, write_files
@@ -71,7 +71,7 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."
         )
     # An attention bias that wants a gradient is traced with one kernel's strides, and lowered with another's.
-    model = _Padded(filled(network)).eval().requires_grad_(False)
+    model = _Padded(materialize(network)).eval().requires_grad_(False)
     names = _INPUTS[: 3 if tokenizer.uses_token_types else 2]
     traced, checked = (
         dict(zip(names, _example(rows, width, tokenizer.vocab_size), strict=False))

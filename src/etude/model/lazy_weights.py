@@ -68,7 +68,7 @@ def swap_values(parameter: nn.Parameter, values: Tensor) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
 
 
-def filled(module: ModuleT, device: torch.device | str = "cpu") -> ModuleT:
+def materialize(module: ModuleT, device: torch.device | str = "cpu") -> ModuleT:
     """Give a module all of its weights on one device, unsharded, and return it."""
     for parameter in module.parameters():
         if parameter.is_meta:

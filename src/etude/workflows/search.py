@@ -22,7 +22,7 @@ from etude.errors import ConfigError, InputError, suggest
 from etude.hf.convert import extracted
 from etude.hf.model_folder import write_model
 from etude.inference.batching import rows_at_once
-from etude.model.lazy_weights import filled
+from etude.model.lazy_weights import materialize
 from etude.model.networks import Network
 from etude.model.supernet import Shape
 from etude.objectives.compress.search import (
@@ -151,7 +151,7 @@ class HeldOutLoss:
     @cached_property
     def _batches(self) -> list[SupernetBatch]:
         supernet, device = self.supernet, find_device("auto")
-        filled(supernet, device).eval()
+        materialize(supernet, device).eval()
         splits = supernet.splits()
         count = math.ceil(_SCORED_TOKENS / splits.tokens_per_example / len(splits.valid))
         size = rows_at_once(supernet.setup.seq_len, device)

@@ -16,7 +16,7 @@ from etude.hf.convert import extracted, shaped
 from etude.hf.families.encoders import BERT
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
-from etude.model.lazy_weights import build_on_meta, filled
+from etude.model.lazy_weights import build_on_meta, materialize
 from etude.model.networks import MaskedLM, NativeNetwork
 from etude.model.supernet import SearchSpace, Shape
 from etude.model.transformer import Transformer, sub_model_layers
@@ -47,7 +47,7 @@ def sliced_states(network, shape):
 @pytest.mark.parametrize("mode", SHAPES)
 def test_extracted_and_sliced_models_agree(mode):
     network = randomise(MaskedLM(WHOLE)).eval()
-    small = filled(extracted(network, SHAPES[mode])).eval()
+    small = materialize(extracted(network, SHAPES[mode])).eval()
     torch.testing.assert_close(
         small.backbone(ModelInput(LAYOUT, TOKENS)).hidden_states,
         sliced_states(network, SHAPES[mode]),

@@ -20,7 +20,7 @@ from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.initialize import initialise
 from etude.model.layout import Layout
-from etude.model.lazy_weights import build_on_meta, filled
+from etude.model.lazy_weights import build_on_meta, materialize
 from etude.model.networks import NativeNetwork, Network
 from etude.model.supernet import SearchSpace, Shape
 from etude.utils.rng import Stream
@@ -38,7 +38,7 @@ def build_timing_model(whole: TransformerConfig, shape: Shape) -> Network:
     """Build a network that is as slow as the sub-model of this shape, but quick to make."""
     network = build_on_meta(NativeNetwork, replace(shaped(whole, shape), vocab_size=1))
     initialise(network, "classic", Stream(0))
-    return filled(network).eval()
+    return materialize(network).eval()
 
 
 @torch.inference_mode()
