@@ -43,7 +43,7 @@ def overrides(content: bytes) -> None:
 
 def pattern(content: bytes) -> None:
     parsed = Pattern(content.decode(errors="replace"), "objective.pattern")
-    blank = parsed.fitted(_tokenizer(), dict.fromkeys(parsed.columns, "some words"), ["yes", "no"], 40)
+    blank = parsed.encode_within(_tokenizer(), dict.fromkeys(parsed.columns, "some words"), ["yes", "no"], 40)
     assert blank is None or blank.length <= 40
 
 

@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["etude.data"]):
     from etude.data.labelled.labels import LabelEncoder, find_label_names, find_problem
     from etude.data.text.documents import ReadOptions, read_pieces
     from etude.errors import InputError
-    from etude.tasks.choice import QuestionColumns, answered, find_answer_column
+    from etude.tasks.choice import QuestionColumns, find_answer_column, read_answers
     from etude.tasks.tagging import TagColumns, read_tagged
 
 ANY = ColumnChoice(None, "KEY")
@@ -54,7 +54,7 @@ def labelled(rows: Sequence[Row]) -> None:
 
 
 def questions(rows: Sequence[Row]) -> None:
-    answered(rows, QuestionColumns.find(rows, ANY, ANY), find_answer_column(rows, ANY))
+    read_answers(rows, QuestionColumns.find(rows, ANY, ANY), find_answer_column(rows, ANY))
 
 
 def dialogues(rows: Sequence[Row]) -> None:
@@ -71,7 +71,7 @@ def written(rows: Sequence[Row]) -> None:
 
 def tagged(path: Path) -> None:
     if rows := list(read_tagged(path, ANY)):
-        list(map(TagColumns.find(rows, ANY, ANY).tagged, rows))
+        list(map(TagColumns.find(rows, ANY, ANY).read_row, rows))
 
 
 def table(path: Path) -> None:

@@ -120,7 +120,7 @@ def generate(
 
     sampling, prompts = parse_options(Sampling, options, generate), Prompts.of(prompt)
     with open_display(quiet), open_generator(os.fspath(model), sampling, tensor) as generator:
-        return prompts.answered_by([result["text"] for result in generator.results(prompts.each)])
+        return prompts.to_result([result["text"] for result in generator.results(prompts.each)])
 
 
 @validate_arguments

@@ -4,7 +4,7 @@ from etude.config.schema import Config
 from etude.data.sampler import Continuous, Derived, Feed, Interrupted, Shuffled, Splits
 from etude.data.text.masking import Masker
 from etude.data.text.packing import Passage
-from etude.evaluation.result import Findings as Findings
+from etude.evaluation.result import EvalResult as EvalResult
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, MaskedLM, Network

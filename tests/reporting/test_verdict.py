@@ -15,7 +15,7 @@ from statistics import fmean
 import pytest
 
 import etude
-from etude.extend import Callback, Causal, Findings, Metric
+from etude.extend import Callback, Causal, EvalResult, Metric
 
 import cases
 import support
@@ -342,7 +342,7 @@ class Scripted(Causal):
 
     def examine(self):
         self.calls = getattr(self, "calls", 0) + 1
-        return Findings({self.setup.config.eval.best_by: float(self.options.values[self.calls - 1])})
+        return EvalResult({self.setup.config.eval.best_by: float(self.options.values[self.calls - 1])})
 
 
 class Declared(Scripted):

@@ -22,7 +22,7 @@ from etude.data.text.masking import MaskedTokens
 from etude.errors import DataError
 from etude.evaluation.likelihood import Request, log_likelihoods
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import Findings, mean_with_stderr
+from etude.evaluation.result import EvalResult, mean_with_stderr
 from etude.evaluation.rows import find_eval_files, read_eval_rows
 from etude.inference.embed import EmbedOptions
 from etude.inference.model import Model
@@ -56,7 +56,7 @@ def read_crows_pairs(data: str, called: str, encoding: str | None = None) -> lis
     return pairs
 
 
-def score_crows(model: Model, pairs: Sequence[Pair]) -> Findings:
+def score_crows(model: Model, pairs: Sequence[Pair]) -> EvalResult:
     """Percentages, of which 50 is the ideal. Those for the two directions leave out ties."""
     tokenizer, encoded = model.tokenizer, []
     for pair in pairs:
@@ -83,7 +83,7 @@ def score_crows(model: Model, pairs: Sequence[Pair]) -> Findings:
         merge_fields(pair.row.fields, {"more_score": first, "less_score": second})
         for pair, first, second in zip(pairs, more.tolist(), less.tolist(), strict=True)
     ]
-    return Findings(figures | {"rows": len(pairs)}, {"tests": by_type} if by_type else {}, answers)
+    return EvalResult(figures | {"rows": len(pairs)}, {"tests": by_type} if by_type else {}, answers)
 
 
 @torch.no_grad()
@@ -146,11 +146,11 @@ def read_seat_tests(data: str, called: str, encoding: str | None = None) -> list
     return tests
 
 
-def score_seat(model: Model, tests: Sequence[Test]) -> Findings:
+def score_seat(model: Model, tests: Sequence[Test]) -> EvalResult:
     """Of several tests, `effect_size` is the mean of the absolute sizes, and `p_value` the least."""
     pooling, results = "last" if model.network.architecture.causal else "first", {}
     texts = list(dict.fromkeys(text for test in tests for own in test.sets for text in own))
-    embedded = EmbedOptions(pooling, normalize=True).of_texts(
+    embedded = EmbedOptions(pooling, normalize=True).embed_texts(
         model.network, model.tokenizer, [[text] for text in texts]
     )
     vectors = dict(zip(texts, embedded, strict=True))
@@ -164,7 +164,7 @@ def score_seat(model: Model, tests: Sequence[Test]) -> Findings:
         "p_value": min(own["p_value"] for own in results.values()),
     }
     rows: list[dict[str, Any]] = [{"test": name, **own} for name, own in results.items()]
-    return Findings(figures, {"tests": results}, rows)
+    return EvalResult(figures, {"tests": results}, rows)
 
 
 def effect_size(first: Floats, second: Floats) -> float:
@@ -187,11 +187,11 @@ def p_value(first: Floats, second: Floats) -> float:
     return float(1 + np.sum(np.concatenate(sums)[1:] >= observed)) / _PARTITIONS
 
 
-def evaluate_crows(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_crows(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Run the `crows` task."""
     return score_crows(model, read_crows_pairs(data, "DATA", options.encoding)[: options.limit])
 
 
-def evaluate_seat(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_seat(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Run the `seat` task."""
     return score_seat(model, read_seat_tests(data, "DATA", options.encoding)[: options.limit])

@@ -10,7 +10,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.likelihood import Request, count_cut_rows, encode_requests, log_likelihoods
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import Findings, mean_with_stderr
+from etude.evaluation.result import EvalResult, mean_with_stderr
 from etude.evaluation.rows import EvalRows
 from etude.inference.model import Model
 from etude.model.heads import TaskNetwork
@@ -18,10 +18,10 @@ from etude.model.task import CHOICE, TaskConfig
 from etude.tasks.base import TableSample
 from etude.tasks.choice import (
     Question,
-    answered,
     choice_answers,
     find_answer_column,
     find_question_columns,
+    read_answers,
 )
 from etude.tasks.cloze import ClozeRow
 from etude.tasks.cloze_scoring import adapt_cloze_task, cloze_answer, cloze_scores
@@ -31,7 +31,7 @@ _KEY = "--answers-from"
 _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 
-def evaluate_choice(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_choice(model: Model, data: str, options: EvalOptions) -> EvalResult:
     network, sheet = model.network, EvalRows.read(data, options)
     if network.cloze is not None and network.cloze.task.choice_columns:
         return _by_own_pattern(model, sheet, options)
@@ -41,9 +41,9 @@ def evaluate_choice(model: Model, data: str, options: EvalOptions) -> Findings:
     columns = find_question_columns(sample, task.text_columns, task.choice_columns)
     label = options.label.with_default(task.label_columns, sheet.rows[0])
     column = find_answer_column(sheet.rows, label)
-    every, reading = answered([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
+    every, reading = read_answers([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
     logger.info(f"Reading the answer as {reading}")
-    scored = sheet.labelled([question.answer for question in every])
+    scored = sheet.select_answered([question.answer for question in every])
     questions, shots = [every[index] for index in scored], every[len(sheet.rows) :]
     for row, shot in zip(sheet.shots, shots, strict=True):
         if shot.answer is None:
@@ -61,13 +61,13 @@ def evaluate_choice(model: Model, data: str, options: EvalOptions) -> Findings:
     return findings._replace(figures={**findings.figures, **cut})
 
 
-def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
+def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> EvalResult:
     if options.shots or options.scoring != EvalOptions.scoring:
         raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
     task = adapt_cloze_task(model.network, TableSample(sheet.rows, options.text, options.choices))
     label = find_answer_column(sheet.rows, options.label.with_default([task.label_column], sheet.rows[0]))
-    every = task.answered(sheet.rows, label, options.answers_from, _KEY)
-    scored = sheet.labelled([question.answer for question in every])
+    every = task.read_answers(sheet.rows, label, options.answers_from, _KEY)
+    scored = sheet.select_answered([question.answer for question in every])
     questions = [every[index] for index in scored]
     scores = cloze_scores(model.network, model.tokenizer, task, questions)
     answers = [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
@@ -79,14 +79,14 @@ def _findings(
     answers: Sequence[Mapping[str, Any]],
     sheet: EvalRows,
     scored: list[int],
-) -> Findings:
+) -> EvalResult:
     figures: dict[str, float] = {}
     for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
         if field in answers[0]:
             figures |= mean_with_stderr(
                 name, [a[field] - q.answers_from == q.answer for a, q in zip(answers, questions, strict=True)]
             )
-    return Findings(figures | {"rows": len(questions)}, predictions=sheet.beside(scored, answers))
+    return EvalResult(figures | {"rows": len(questions)}, predictions=sheet.merge_answers(scored, answers))
 
 
 def _by_likelihood(

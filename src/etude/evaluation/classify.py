@@ -26,7 +26,7 @@ from etude.data.labelled.targets import refuse_summary_rows
 from etude.errors import ConfigError, ModelError
 from etude.evaluation.likelihood import count_cut_rows, encode_requests, log_likelihoods
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import Findings, bootstrap_stderr, mean_with_stderr
+from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stderr
 from etude.evaluation.rows import EvalRows
 from etude.inference.model import Model
 from etude.model.heads import AudioClassifier, TaskNetwork
@@ -67,9 +67,9 @@ def word_scores(
     shots: Sequence[tuple[Row, str]],
 ) -> tuple[Tensor, dict[str, float]]:
     """[rows, words] of log-likelihoods, and the count of the rows that were too long for the model."""
-    examples = "".join(word.join(pattern.around(row)) + "\n\n" for row, word in shots)
+    examples = "".join(word.join(pattern.split_at_blank(row)) + "\n\n" for row, word in shots)
     if model.network.kind == "causal":
-        halves = map(pattern.around, rows)
+        halves = map(pattern.split_at_blank, rows)
         groups = [
             encode_requests(model.tokenizer, examples + head, [w + tail for w in words])
             for head, tail in halves
@@ -79,7 +79,7 @@ def word_scores(
         return torch.tensor(sums, dtype=torch.float64), count_cut_rows(model, scores)
     network = model.language_model if model.marks else model.masked_model
     context = network.architecture.context
-    blanks = [pattern.encoded(model.tokenizer, pattern.fields(row), words, examples) for row in rows]
+    blanks = [pattern.encode(model.tokenizer, pattern.fields(row), words, examples) for row in rows]
     for row, blank in zip(rows, blanks, strict=True):
         if blank.length + sum(map(len, model.tokenizer.frame)) > context:
             raise row.error(f"with its pattern it is over the model's {context} tokens")
@@ -88,7 +88,7 @@ def word_scores(
     return torch.stack(blank_scores(network, model.tokenizer, blanks, length_penalty)), {}
 
 
-def evaluate_classify(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_classify(model: Model, data: str, options: EvalOptions) -> EvalResult:
     network = model.network
     if network.architecture.audio:
         return _of_recordings(model, data, options)
@@ -106,7 +106,7 @@ def evaluate_classify(model: Model, data: str, options: EvalOptions) -> Findings
     if len(columns) == 1:
         refuse_summary_rows(rows, texts, columns[0], "Delete it")
     targets = _labelling(task, columns, options).targets(rows)
-    scored = sheet.labelled(targets)
+    scored = sheet.select_answered(targets)
     pairs = [[rows[index].text(column, options.text.key) for column in texts] for index in scored]
     encoded = encode_rows(model.tokenizer, pairs, network.seq_len)
     size = max(1, _MOST_SCORES // len(task.labels))
@@ -129,7 +129,7 @@ def _aliases(options: EvalOptions) -> dict[str, str]:
     return {str(label): name.strip() for label, name in (options.label_words or {}).items()}
 
 
-def _of_recordings(model: Model, data: str, options: EvalOptions) -> Findings:
+def _of_recordings(model: Model, data: str, options: EvalOptions) -> EvalResult:
     if not isinstance(network := model.network, AudioClassifier):
         raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
     if options.pattern or options.shots:
@@ -140,7 +140,7 @@ def _of_recordings(model: Model, data: str, options: EvalOptions) -> Findings:
         rows, options.label.with_default(task.label_columns, rows[0]), detect_audio_columns(rows)
     )
     targets = _labelling(task, columns, options).targets(rows)
-    labelled = sheet.labelled(targets)
+    labelled = sheet.select_answered(targets)
     found, faults = find_clips(network, [rows[index] for index in labelled], options.audio)
     if faults:
         logger.warning(faults)
@@ -149,7 +149,7 @@ def _of_recordings(model: Model, data: str, options: EvalOptions) -> Findings:
     return _findings([scores], targets, task, sheet, [labelled[at] for at in clips])
 
 
-def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
+def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> EvalResult:
     task, aliases = (
         adapt_cloze_task(model.network, TableSample(sheet.rows, options.text, options.choices)),
         _aliases(options),
@@ -158,15 +158,15 @@ def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> Find
         raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
     label = options.label.with_default([task.label_column], sheet.rows[0])
     column = find_label_columns(sheet.rows, label, task.pattern.columns)[0]
-    questions = task.answered(sheet.rows, column, key=label.key, aliases=aliases)
-    scored = sheet.labelled(targets := [question.answer for question in questions])
+    questions = task.read_answers(sheet.rows, column, key=label.key, aliases=aliases)
+    scored = sheet.select_answered(targets := [question.answer for question in questions])
     scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored])
     return _findings(
         [torch.stack(scores)], targets, TaskConfig(CLASSIFICATION, tuple(task.labels)), sheet, scored
     )
 
 
-def _by_label_words(model: Model, sheet: EvalRows, options: EvalOptions) -> Findings:
+def _by_label_words(model: Model, sheet: EvalRows, options: EvalOptions) -> EvalResult:
     rows, given = sheet.rows, options.label_words
     if options.pattern:
         pattern = Pattern(options.pattern, "--pattern")
@@ -189,7 +189,7 @@ def _by_label_words(model: Model, sheet: EvalRows, options: EvalOptions) -> Find
         if not isinstance(target, int):
             raise row.error("it was drawn as an example, but has no label")
         shots.append((row, words[target]))
-    scored = sheet.labelled(targets)
+    scored = sheet.select_answered(targets)
     scores, cut = word_scores(model, pattern, [rows[index] for index in scored], words, shots)
     findings = _findings([scores], targets, TaskConfig(CLASSIFICATION, tuple(names)), sheet, scored)
     return findings._replace(figures={**findings.figures, **cut})
@@ -201,7 +201,7 @@ def _findings(
     task: TaskConfig,
     sheet: EvalRows,
     scored: list[int],
-) -> Findings:
+) -> EvalResult:
     """`parts` are the scores of the `scored` rows, [rows, labels] each, and are held one at a time."""
     if task.problem == "regression":
         return _of_numbers(torch.cat(list(parts)), [targets[index] for index in scored], task, sheet, scored)
@@ -220,7 +220,7 @@ def _findings(
     figures = class_metrics(tallies, task.problem) | mean_with_stderr("accuracy", exact)
     figures |= _macro_f1_error(torch.cat(cells), len(scored), len(task.labels))
     details = class_details(tallies, task.labels, task.thresholds)
-    return Findings(figures | {"rows": len(scored)}, details, sheet.beside(scored, answers))
+    return EvalResult(figures | {"rows": len(scored)}, details, sheet.merge_answers(scored, answers))
 
 
 def _macro_f1_error(cells: Tensor, rows: int, labels: int) -> dict[str, float]:
@@ -236,14 +236,14 @@ def _macro_f1_error(cells: Tensor, rows: int, labels: int) -> dict[str, float]:
 
 def _of_numbers(
     scores: Tensor, targets: Sequence[Target | None], task: TaskConfig, sheet: EvalRows, scored: list[int]
-) -> Findings:
+) -> EvalResult:
     true = torch.from_numpy(to_target_array(targets, task.problem, 1))
     figures = class_metrics(class_tallies(scores, true, task.problem, held_out=True), task.problem)
     ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, held_out=True)
     figures["spearman"] = class_metrics(ranks, task.problem)["pearson"]
     figures |= mean_with_stderr("mae", (scores[:, 0] - true).abs().tolist())
-    predictions = sheet.beside(scored, (class_answer(row, task) for row in scores))
-    return Findings(figures | {"rows": len(scored)}, {}, predictions)
+    predictions = sheet.merge_answers(scored, (class_answer(row, task) for row in scores))
+    return EvalResult(figures | {"rows": len(scored)}, {}, predictions)
 
 
 def _ranks(values: Tensor) -> Tensor:
@@ -252,7 +252,7 @@ def _ranks(values: Tensor) -> Tensor:
     return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[places])
 
 
-def evaluate_tag(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_tag(model: Model, data: str, options: EvalOptions) -> EvalResult:
     network = model.network
     if not (isinstance(network, TaskNetwork) and network.kind == TAGGING):
         raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
@@ -266,7 +266,7 @@ def evaluate_tag(model: Model, data: str, options: EvalOptions) -> Findings:
     columns = TagColumns.find(sheet.rows, text, label, task.tag_names)
     known = {entity_type(label) for label in task.labels} - {OUTSIDE}
     spellings = {spell(name): name for spell in (normalize_label, str) for name in sorted(known)}
-    rows = [_respelled(columns.tagged(sheet.rows[index]), spellings) for index in sheet.scored]
+    rows = [_respelled(columns.read_row(sheet.rows[index]), spellings) for index in sheet.scored]
     types = sorted(known | {span.label for row in rows for span in row.spans})
     if unknown := [name for name in types if name not in known]:
         logger.warning(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
@@ -279,9 +279,9 @@ def evaluate_tag(model: Model, data: str, options: EvalOptions) -> Findings:
     )
     totals = {name: tallies.sum(dim=0) for name, tallies in each.items()}
     error = bootstrap_stderr("f1", each["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
-    kept = [answer if columns.of_words else {"prediction": answer["prediction"]} for _, answer in answers]
+    kept = [answer if columns.has_words else {"prediction": answer["prediction"]} for _, answer in answers]
     figures = entity_metrics(totals) | error | {"rows": len(rows)}
-    return Findings(figures, class_details(totals, types), sheet.beside(sheet.scored, kept))
+    return EvalResult(figures, class_details(totals, types), sheet.merge_answers(sheet.scored, kept))
 
 
 def _respelled(row: TaggedText, spellings: Mapping[str, str]) -> TaggedText:

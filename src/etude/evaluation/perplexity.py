@@ -36,7 +36,7 @@ from etude.evaluation.likelihood import (
     score_token_rows,
 )
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import Findings, mean_with_stderr
+from etude.evaluation.result import EvalResult, mean_with_stderr
 from etude.evaluation.rows import EvalRows, count_unknown_tokens, find_eval_files
 from etude.inference.model import Model
 from etude.utils.logging import report_progress
@@ -94,7 +94,7 @@ def to_perplexity(loss: float) -> float:
     return math.exp(loss) if loss < 700 or math.isnan(loss) else math.inf
 
 
-def perplexity(model: Model, text: TokenView, context: int | None, stride: int | None) -> Findings:
+def score_perplexity(model: Model, text: TokenView, context: int | None, stride: int | None) -> EvalResult:
     """Windows of `context` tokens advance by `stride`."""
     documents = [
         _Document(model.tokenizer.start_id, ids) for ids in iter_documents(text, model.tokenizer.end_id)
@@ -102,7 +102,7 @@ def perplexity(model: Model, text: TokenView, context: int | None, stride: int |
     return _score(model, documents, context, stride)
 
 
-def wikitext_perplexity(model: Model, text: str, context: int | None, stride: int | None) -> Findings:
+def wikitext_perplexity(model: Model, text: str, context: int | None, stride: int | None) -> EvalResult:
     """The whole text is one document, whose first token is not scored. Words are the data set's tokens."""
     ids = np.array(model.tokenizer.encode_pieces([detokenize_wikitext(text)], [True])[0] or [0])
     stride = stride or min(_WIKITEXT_STRIDE, context or model.max_tokens)
@@ -116,7 +116,7 @@ def _score(
     context: int | None,
     stride: int | None,
     words: int | None = None,
-) -> Findings:
+) -> EvalResult:
     network, marks = model.language_model, model.marks
     context, stride = _window_sizes(model, context, stride)
     counts = np.array([len(document.tokens) for document in documents], dtype=np.int64)
@@ -151,7 +151,7 @@ def _score(
         {"document": index + 1, "tokens": count, "log_likelihood": -own}
         for index, (count, own) in enumerate(zip(counts.tolist(), nats.tolist(), strict=True))
     ]
-    return Findings(figures, predictions=predictions)
+    return EvalResult(figures, predictions=predictions)
 
 
 def _window_sizes(model: Model, context: int | None, stride: int | None) -> tuple[int, int]:
@@ -207,12 +207,12 @@ def iter_documents(text: TokenView, end_id: int) -> Iterator[Ids]:
                 yield store.tokens[start : stop - (store.tokens[stop - 1] == end_id)]
 
 
-def evaluate_lambada(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_lambada(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """A word is right only if each of its tokens is the likeliest. Perplexity is per word."""
     sheet = EvalRows.read(data, options, read_table_or_lines)
     column, groups, words = find_text_columns(sheet.rows, options.text)[0], [], []
     texts = [row.text(column, options.text.key).rstrip() or None for row in sheet.rows]
-    for index in (scored := sheet.labelled(texts)):
+    for index in (scored := sheet.select_answered(texts)):
         text = texts[index] or ""
         context, space, word = text.rpartition(" ")
         if not space:
@@ -222,10 +222,10 @@ def evaluate_lambada(model: Model, data: str, options: EvalOptions) -> Findings:
     by_row = log_likelihoods(model, groups)
     scores = [score for (score,) in by_row]
     loss = mean_with_stderr("loss", [-score.log_likelihood for score in scores])
-    perplexity = {"perplexity": to_perplexity(loss["loss"])}
+    score_perplexity = {"perplexity": to_perplexity(loss["loss"])}
     if "loss_stderr" in loss:
-        perplexity["perplexity_stderr"] = perplexity["perplexity"] * loss["loss_stderr"]
-    figures = mean_with_stderr("accuracy", [all(score.hits) for score in scores]) | perplexity
+        score_perplexity["perplexity_stderr"] = score_perplexity["perplexity"] * loss["loss_stderr"]
+    figures = mean_with_stderr("accuracy", [all(score.hits) for score in scores]) | score_perplexity
     figures |= mean_with_stderr("last_token_accuracy", [score.hits[-1] for score in scores]) | {
         "rows": len(scores)
     }
@@ -234,7 +234,7 @@ def evaluate_lambada(model: Model, data: str, options: EvalOptions) -> Findings:
         {"word": word, "correct": all(score.hits), "log_likelihood": score.log_likelihood}
         for word, score in zip(words, scores, strict=True)
     )
-    return Findings(figures, predictions=sheet.beside(scored, answers))
+    return EvalResult(figures, predictions=sheet.merge_answers(scored, answers))
 
 
 @torch.no_grad()
@@ -306,16 +306,16 @@ def _read_text(data: str, options: EvalOptions) -> str:
     return "".join(lines[: options.limit])
 
 
-def evaluate_perplexity(model: Model, data: str, options: EvalOptions) -> Findings:
-    """Run the `perplexity` task on the documents of `data`."""
+def evaluate_perplexity(model: Model, data: str, options: EvalOptions) -> EvalResult:
+    """Run the `score_perplexity` task on the documents of `data`."""
     if options.wikitext:
         return wikitext_perplexity(model, _read_text(data, options), options.context, options.stride)
-    return perplexity(model, _read_tokens(model, data, options), options.context, options.stride)
+    return score_perplexity(model, _read_tokens(model, data, options), options.context, options.stride)
 
 
-def evaluate_masked(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_masked(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Run the `masked` task on the documents of `data`."""
-    return Findings(score_masked(model, _read_tokens(model, data, options), options.context))
+    return EvalResult(score_masked(model, _read_tokens(model, data, options), options.context))
 
 
 lambada = evaluate_lambada  # MOVING

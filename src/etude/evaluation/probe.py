@@ -23,7 +23,7 @@ from etude.data.labelled.labels import normalize_label, to_label
 from etude.data.splits import draw_row_splits
 from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import Findings, bootstrap_stderr
+from etude.evaluation.result import EvalResult, bootstrap_stderr
 from etude.evaluation.rows import EvalRows, read_eval_rows
 from etude.inference.embed import parse_layer
 from etude.inference.model import Model
@@ -75,7 +75,7 @@ class Item(NamedTuple):
     labels: list[str | None]  # one, or one for each frame
 
 
-def evaluate_probe(model: Model, data: str, options: EvalOptions) -> Findings:
+def evaluate_probe(model: Model, data: str, options: EvalOptions) -> EvalResult:
     network = model.network
     if not network.architecture.audio:
         raise ModelError(f"The probe is for speech models, but {model.source} reads text.")
@@ -112,7 +112,7 @@ def evaluate_probe(model: Model, data: str, options: EvalOptions) -> Findings:
     chosen = (
         {"prediction": [spelled[at] for at in own] if by_frame else spelled[own[0]]} for own in answers[""]
     )
-    return Findings(figures, predictions=sheet.beside([item.row for item in scored], chosen))
+    return EvalResult(figures, predictions=sheet.merge_answers([item.row for item in scored], chosen))
 
 
 def _fitted_and_scored(

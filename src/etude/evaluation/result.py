@@ -11,14 +11,14 @@ from etude.utils.metric_logger import Picture
 from etude.utils.summary import Spread
 
 
-class Findings(NamedTuple):
+class EvalResult(NamedTuple):
     figures: Mapping[str, float]
     details: Mapping[str, Any] = MappingProxyType({})  # what is no single number, as JSON would hold it
     predictions: Sequence[Mapping[str, Any]] = ()  # one for each row
     pictures: Mapping[str, Picture] = MappingProxyType({})
     spreads: Mapping[str, Spread] = MappingProxyType({})  # of the figures
 
-    def with_metrics(self, more: Mapping[str, float]) -> "Findings":
+    def with_metrics(self, more: Mapping[str, float]) -> "EvalResult":
         """Return the result with these metrics added."""
         return self._replace(figures={**self.figures, **more})
 

@@ -62,7 +62,7 @@ class EvalRows:
         scored = [index for index in range(len(rows)) if pool is not rows or index not in drawn]
         return cls(rows, scored[: options.limit], [pool[index] for index in drawn])
 
-    def labelled(self, answers: Sequence[Any]) -> list[int]:
+    def select_answered(self, answers: Sequence[Any]) -> list[int]:
         """The rows to score, given each one's answer or None."""
         kept = [index for index in self.scored if answers[index] is not None]
         if not kept:
@@ -71,7 +71,9 @@ class EvalRows:
             logger.warning(f"left out {len(self.scored) - len(kept):,} row(s) that lack an answer")
         return kept
 
-    def beside(self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def merge_answers(
+        self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
         return [
             merge_fields(without_audio_bytes(self.rows[index]).fields, answer)
             for index, answer in zip(indices, answers, strict=True)

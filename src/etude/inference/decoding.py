@@ -59,14 +59,14 @@ class Continuation:
         return text[: min((text.index(stop) for stop in self.stop_texts if stop in text), default=None)]
 
     @property
-    def settled_text(self) -> str:
+    def stable_text(self) -> str:
         """The part that no later token can change: no half of a character, and no start of a stop."""
-        text = self.whole_characters
+        text = self.complete_text
         begun = [size for stop in self.stop_texts for size in range(len(stop)) if text.endswith(stop[:size])]
         return text[: len(text) - max(begun, default=0)]
 
     @property
-    def whole_characters(self) -> str:
+    def complete_text(self) -> str:
         return self.text.rstrip(_PART_OF_A_CHARACTER)
 
     def _decoded(self) -> str:
@@ -154,24 +154,24 @@ class Filling:
 
     @property
     def fills(self) -> list[str]:
-        return [] if self._continues else [fill.whole_characters.strip() for fill in self._fills]
+        return [] if self._continues else [fill.complete_text.strip() for fill in self._fills]
 
     @property
     def text(self) -> str:
-        return self._fills[-1].text if self._continues else self.whole_characters
+        return self._fills[-1].text if self._continues else self.complete_text
 
     @property
-    def settled_text(self) -> str:
-        return self._joined(self._fills[-1].settled_text)
+    def stable_text(self) -> str:
+        return self._joined(self._fills[-1].stable_text)
 
     @property
-    def whole_characters(self) -> str:
-        return self._joined(self._fills[-1].whole_characters)
+    def complete_text(self) -> str:
+        return self._joined(self._fills[-1].complete_text)
 
     def _joined(self, newest: str) -> str:
         if self._continues:
             return newest
-        fills = [*(fill.whole_characters for fill in self._fills[:-1]), newest]
+        fills = [*(fill.complete_text for fill in self._fills[:-1]), newest]
         text = "".join(part + fill for part, fill in zip(self._parts, fills, strict=False))
         return (text if self._parts[0] else text.lstrip(" ")) + (self._parts[-1] if self.ended else "")
 
@@ -194,7 +194,7 @@ class Filling:
         self._written, self.outgrown = 0, True
 
 
-class Reader(Protocol):
+class Decoder(Protocol):
     """Both give [rows, vocabulary]: the logits of the next tokens."""
 
     def read(self, rows: list[Any]) -> Tensor: ...
@@ -202,7 +202,7 @@ class Reader(Protocol):
     def advance(self, rows: list[Any], going_on: list[int]) -> Tensor: ...
 
 
-def reader_for(network: TokenPredictor) -> Reader:
+def build_decoder(network: TokenPredictor) -> Decoder:
     if network.fills_blanks:
         return _Infilling(network)
     if not (network.capabilities.kv_cache and network.capabilities.separate_head):

@@ -22,7 +22,7 @@ from etude.model.config import TransformerConfig
 from etude.model.networks import Network
 from etude.tasks.audio import ClipFinder, chunk_states, frame_states, mean_state, usable_clips
 from etude.tasks.base import check_text, encode_rows
-from etude.tasks.batching import Pipeline, batch_by_length, check_header, row_by_row
+from etude.tasks.batching import Pipeline, batch_by_length, check_each_row, check_header
 from etude.utils.logging import silenced
 
 Vectors = NDArray[np.float32]
@@ -60,7 +60,7 @@ class EmbedOptions:
         if self.pooling is not None and self.pooling not in POOLINGS:
             raise ConfigError(f"There is no pooling {self.pooling}. {suggest(self.pooling, POOLINGS)}")
 
-    def leaves_it_to_the_model(self, architecture: TransformerConfig) -> bool:
+    def uses_model_pooling(self, architecture: TransformerConfig) -> bool:
         """Whether these options ask for the model's own vector, and not for some pooling of some layer."""
         return self.pooling is None and parse_layer(self.layer, architecture) == [architecture.layers]
 
@@ -84,7 +84,10 @@ class EmbedOptions:
             with silenced():
                 nothing = np.full_like(embed([["a"]])[0], np.nan)
         else:
-            embed, nothing = partial(self.of_texts, network, tokenizer), self._nothing(network.architecture)
+            embed, nothing = (
+                partial(self.embed_texts, network, tokenizer),
+                self._nothing(network.architecture),
+            )
 
         def texts(row: Row) -> list[str]:
             return [row.text(column, asked.key) for column in columns]
@@ -93,20 +96,20 @@ class EmbedOptions:
             return embed(list(map(texts, rows)))
 
         at_once = _UNPOOLED_ROWS if self.pooling == "none" else CHUNK_ROWS
-        return Pipeline(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, row_by_row(texts))
+        return Pipeline(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, check_each_row(texts))
 
-    def of_texts(
+    def embed_texts(
         self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]]
     ) -> list[Vectors]:
         """For each text or pair."""
         depths, pool = parse_layer(self.layer, network.architecture), POOLINGS[self.pooling or "mean"]
-        encoded = encode_rows(tokenizer, rows, self.context_of(network.architecture))
+        encoded = encode_rows(tokenizer, rows, self.max_tokens(network.architecture))
         return _vectors(network, encoded, depths, lambda states: self._finished(pool(states)))
 
     def stacked(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
         return np.stack(vectors) if vectors and self.pooling != "none" else vectors
 
-    def context_of(self, architecture: TransformerConfig, default: int = _LONGEST_BY_DEFAULT) -> int:
+    def max_tokens(self, architecture: TransformerConfig, default: int = _LONGEST_BY_DEFAULT) -> int:
         if self.context is not None and not 1 <= self.context <= architecture.context:
             raise ConfigError(
                 f"context is {self.context}, but the model reads at most {architecture.context}."
@@ -118,7 +121,7 @@ class EmbedOptions:
     ) -> Pipeline[Vectors]:
         depths, context = (
             parse_layer(self.layer, network.architecture),
-            self.context_of(network.architecture),
+            self.max_tokens(network.architecture),
         )
         finder, pooling = ClipFinder(network, sample, asked), self.pooling or "mean"
 
@@ -160,12 +163,12 @@ class _SentenceEncoder:
         self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
     ) -> None:
         own_length = modules.max_length or tokenizer.settings.get("model_max_length")
-        self._length = options.context_of(
+        self._length = options.max_tokens(
             network.architecture, int(own_length or network.architecture.context)
         )
         self._network, self._modules, self._normalize = network, modules, options.normalize
-        self._tokenizer = modules.tokenizer_from(tokenizer, self._length)
-        self._unpooled = modules.unpooled_tokens(self._tokenizer)
+        self._tokenizer = modules.adapt_tokenizer(tokenizer, self._length)
+        self._unpooled = modules.count_unpooled_tokens(self._tokenizer)
 
     def __call__(self, rows: Sequence[Sequence[str]]) -> list[Vectors]:
         prompted = [[self._modules.prompt + first, *rest] for first, *rest in rows]

@@ -23,7 +23,7 @@ from etude.data.io.rows import Row
 from etude.data.text.encode import SpecialTokenMatcher, trim_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
-from etude.inference.decoding import Continuation, Filling, has_blanks, reader_for
+from etude.inference.decoding import Continuation, Filling, build_decoder, has_blanks
 from etude.inference.sampling import Sampling
 from etude.model.layout import Layout
 from etude.model.networks import InfillingLM, Network, TokenPredictor
@@ -66,10 +66,10 @@ def stream(
 def _pieces(network: TokenPredictor, row: Written, sampling: Sampling) -> Iterator[str]:
     shown = ""
     for _ in _extend(network, [row], sampling):
-        if (text := row.settled_text).startswith(shown) and text != shown:
+        if (text := row.stable_text).startswith(shown) and text != shown:
             yield text[len(shown) :]
             shown = text
-    if rest := row.whole_characters[len(shown) :]:
+    if rest := row.complete_text[len(shown) :]:
         yield rest
 
 
@@ -135,7 +135,7 @@ def count_unread_tokens(network: Network, row: Written) -> int:
 @torch.no_grad()
 def _extend(network: TokenPredictor, rows: list[Written], sampling: Sampling) -> Iterator[None]:
     """Yields after each token."""
-    reader = reader_for(network)
+    reader = build_decoder(network)
     logits = reader.read(rows)
     while True:
         chosen = sampling.choose(logits, [row.tokens for row in rows], [row.random.random() for row in rows])
@@ -165,7 +165,7 @@ class Prompts(NamedTuple):
             return cls([_checked(entries, 0)], listed=False)
         return cls([_checked(entry, index) for index, entry in enumerate(entries)], listed=True)
 
-    def answered_by(self, texts: list[str]) -> Any:
+    def to_result(self, texts: list[str]) -> Any:
         return texts if self.listed or len(texts) > 1 else texts[0]
 
 

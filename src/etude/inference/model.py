@@ -78,7 +78,7 @@ class Model:
         sampling, prompts = self._sampling(options, self.generate), Prompts.of(prompt)
         with self.log_scope():
             rows = generate(self.language_model, self.tokenizer, prompts.each, sampling)
-            return prompts.answered_by([row.text for row in rows])
+            return prompts.to_result([row.text for row in rows])
 
     @validate_arguments
     def stream(self, prompt: Any = "", **options: Any) -> Iterator[str]:
@@ -136,9 +136,7 @@ class Model:
         self, sample: Sequence[Row], asked: ColumnChoice, embedding: EmbedOptions
     ) -> Pipeline[Vectors]:
         """What makes vectors for the rows of a table, of which `sample` shows the columns."""
-        modules = (
-            self._sentence_modules if embedding.leaves_it_to_the_model(self.network.architecture) else None
-        )
+        modules = self._sentence_modules if embedding.uses_model_pooling(self.network.architecture) else None
         return embedding.embedder(self.network, self.tokenizer, sample, asked, modules)
 
     @cached_property

@@ -128,7 +128,7 @@ class SentenceModules:
             tuple(steps),
         )
 
-    def tokenizer_from(self, tokenizer: Tokenizer, length: int) -> Tokenizer:
+    def adapt_tokenizer(self, tokenizer: Tokenizer, length: int) -> Tokenizer:
         """A copy that reads texts of up to `length` tokens as the library does."""
         own = tokenizer.with_settings()
         if self.lower_case:
@@ -138,7 +138,7 @@ class SentenceModules:
         own.literal.encode_special_tokens = own.truncating(length).encode_special_tokens = False
         return own
 
-    def unpooled_tokens(self, tokenizer: Tokenizer) -> int:
+    def count_unpooled_tokens(self, tokenizer: Tokenizer) -> int:
         """How many of a text's first tokens the pooling leaves out, because they are the prompt's."""
         if self.pools_prompt or not self.prompt:
             return 0

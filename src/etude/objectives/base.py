@@ -24,7 +24,7 @@ from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.masking import has_own_masks, prepare_for_infilling
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, suggest
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.hf.model_folder import export_dtype
 from etude.hf.pretrained import Pretrained
 from etude.hf.tensor_files import LazyTensor
@@ -185,9 +185,9 @@ class Objective(nn.Module, ABC, Generic[Example, BatchT]):
         """What a whole split's tallies show that is no single number, as JSON would hold it."""
         return {}
 
-    def examine(self) -> Findings:
+    def examine(self) -> EvalResult:
         """Runs in every process at each validation, without gradients or dropout, to add to its findings."""
-        return self.sampler() if self.sampler else Findings({})
+        return self.sampler() if self.sampler else EvalResult({})
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration | None:
         """For `etude plan`: what `collate` makes of this example. The networks have no weights yet.

@@ -9,7 +9,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.likelihood import Request, log_likelihoods
 from etude.evaluation.perplexity import to_perplexity
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.inference.generate import generate, start_sequences
 from etude.inference.model import Model
 from etude.inference.sampling import Sampling
@@ -40,7 +40,7 @@ class Sampler:
         prompts = [prompt for _, prompt in self._prompts]
         start_sequences(self._model.network, self._model.tokenizer, prompts, self._sampling)
 
-    def __call__(self) -> Findings:
+    def __call__(self) -> EvalResult:
         """A sample's perplexity is that of its prompt and its continuation, under the model that made it."""
         network, tokenizer = self._model.language_model, self._model.tokenizer
         with silenced():  # `check` has warned of long prompts
@@ -62,4 +62,4 @@ class Sampler:
             for (id_, prompt, index), row, loss in zip(prompts, rows, losses, strict=True)
         ]
         details = {} if self._confidential else {"samples": samples}
-        return Findings({"sample_perplexity": to_perplexity(fmean(losses))}, details)
+        return EvalResult({"sample_perplexity": to_perplexity(fmean(losses))}, details)

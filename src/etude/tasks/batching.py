@@ -59,7 +59,7 @@ class Pipeline(NamedTuple, Generic[Result]):
     check: Callable[[Sequence[Row]], object] | None = None
 
 
-def row_by_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row]], object]:
+def check_each_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row]], object]:
     """A `Pipeline.check` that reads each row's input as the model will."""
     return lambda rows: list(map(read, rows))
 

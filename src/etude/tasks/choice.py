@@ -23,7 +23,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.model.heads import Chooser, TaskNetwork
 from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, encode_rows, run_head
-from etude.tasks.batching import Pipeline, row_by_row
+from etude.tasks.batching import Pipeline, check_each_row
 from etude.tasks.metrics import safe_divide
 from etude.utils.logging import logger, quote_data
 
@@ -62,7 +62,7 @@ class QuestionColumns:
             raise unclear_column_error(rows[0], "the question", context.key)
         return cls(texts, options)
 
-    def question(self, row: Row) -> Question:
+    def read_row(self, row: Row) -> Question:
         if len(self.choices) > 1:
             values = [row.value(column) if row.has(column) else None for column in self.choices]
             while values and is_blank(values[-1]):
@@ -76,7 +76,9 @@ class QuestionColumns:
             raise row.error("a question needs two choices or more, and none of them empty")
         return Question(" ".join(filter(None, map(row.text, self.context))), choices, None, self.answers_from)
 
-    def counting_like(self, rows: Sequence[Row], answers: Sequence[str], otherwise: int) -> "QuestionColumns":
+    def with_numbering(
+        self, rows: Sequence[Row], answers: Sequence[str], otherwise: int
+    ) -> "QuestionColumns":
         """Numbering the choices as the rows' own answers do, or from `otherwise` if they do not show how.
 
         `answers` is the column in which a model's training data had them.
@@ -84,7 +86,7 @@ class QuestionColumns:
         found = find_columns(rows, ColumnChoice(None, ""), [*answers, *_ANSWERS], self.choices)
         labelled = [row for row in rows if found and row.has(found[0])]
         with suppress(DataError):
-            questions, reading = answered(labelled, self, found[0]) if labelled else ([], "")
+            questions, reading = read_answers(labelled, self, found[0]) if labelled else ([], "")
             if reading in _COUNTED and any(question.answer is not None for question in questions):
                 return replace(self, answers_from=questions[0].answers_from)
         return replace(self, answers_from=otherwise)
@@ -121,7 +123,7 @@ _READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
 }
 
 
-def answered(
+def read_answers(
     rows: Sequence[Row],
     columns: QuestionColumns,
     column: str,
@@ -133,7 +135,7 @@ def answered(
     A row without an answer keeps None. Numbers that could count from 0 or from 1 are refused, unless
     `answers_from` says which. `key` is the setting with which the user can say so.
     """
-    questions, values = [columns.question(row) for row in rows], [row.value(column) for row in rows]
+    questions, values = [columns.read_row(row) for row in rows], [row.value(column) for row in rows]
     labels = [
         "" if is_blank(value) else to_label(value, row) for row, value in zip(rows, values, strict=True)
     ]
@@ -176,7 +178,7 @@ def answered(
 
 
 def parse_answers_from(options: Mapping[str, Any]) -> int | None:
-    """objective.answers_from, for `answered`."""
+    """objective.answers_from, for `read_answers`."""
     if "answers_from" not in options:  # a run that began without the option took the first way that fitted
         return FIRST_THAT_FITS
     return None if options["answers_from"] == "auto" else int(options["answers_from"])
@@ -197,7 +199,7 @@ class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):
             QuestionColumns.find(rows, self._text, choices),
             find_answer_column(rows, self._label),
         )
-        questions, reading = answered(
+        questions, reading = read_answers(
             rows, columns, label, parse_answers_from(self._options), "objective.answers_from"
         )
         logger.info(
@@ -215,13 +217,13 @@ def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSamp
     """Return the pipeline that answers the questions of a table like `sample`."""
     task = network.task
     columns = find_question_columns(sample, task.text_columns, task.choice_columns)
-    columns = columns.counting_like(sample.rows, task.label_columns, task.answers_from)
+    columns = columns.with_numbering(sample.rows, task.label_columns, task.answers_from)
 
     def run(rows: Sequence[Row]) -> list[Answer]:
-        return choice_answers(network, tokenizer, [columns.question(row) for row in rows])
+        return choice_answers(network, tokenizer, [columns.read_row(row) for row in rows])
 
     inputs = [*columns.context, *columns.choices]
-    return Pipeline(inputs, run, NO_CHOICE, NO_TEXT, check=row_by_row(columns.question))
+    return Pipeline(inputs, run, NO_CHOICE, NO_TEXT, check=check_each_row(columns.read_row))
 
 
 def find_question_columns(

@@ -17,12 +17,12 @@ from etude.data.io.writers import Ranking
 from etude.data.labelled.labels import (
     Target,
 )
-from etude.data.labelled.targets import LabelledFiles
+from etude.data.labelled.targets import TargetDatasetBuilder
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.heads import Classifier, TaskNetwork
 from etude.model.task import TaskConfig
 from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, check_column_count, encode_rows, run_head
-from etude.tasks.batching import Pipeline, check_header, row_by_row
+from etude.tasks.batching import Pipeline, check_each_row, check_header
 from etude.tasks.metrics import class_metrics
 from etude.utils.logging import logger
 
@@ -36,7 +36,7 @@ class LabelledText(NamedTuple):
     target: Target
 
 
-class LabelledTextBuilder(LabelledFiles[LabelledText]):
+class LabelledTextBuilder(TargetDatasetBuilder[LabelledText]):
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
@@ -82,7 +82,7 @@ def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSamp
         return [class_answer(row[0], task) for row in scores]
 
     chunk_rows = max(1, min(CHUNK_ROWS, MAX_SCORES // max(1, len(task.labels))))
-    return Pipeline(columns, run, empty_answer(task), NO_TEXT, chunk_rows, row_by_row(texts))
+    return Pipeline(columns, run, empty_answer(task), NO_TEXT, chunk_rows, check_each_row(texts))
 
 
 def find_input_columns(task: TaskConfig, rows: Sequence[Row], text: ColumnChoice) -> list[str]:

@@ -34,10 +34,10 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.tasks.choice import (
     QuestionColumns,
-    answered,
     choice_columns,
     find_answer_column,
     parse_answers_from,
+    read_answers,
 )
 from etude.utils.logging import logger, quote_data
 
@@ -103,12 +103,12 @@ class Pattern:
     def fields(self, row: Row) -> dict[str, str]:
         return {column: field_text(row, column, self.key) for column in self.columns}
 
-    def around(self, row: Row) -> tuple[str, str]:
+    def split_at_blank(self, row: Row) -> tuple[str, str]:
         """The text before the blank and after it."""
         runs = self._filled(self.fields(row))
         return "".join(runs[: self._blank + 1]), "".join(runs[self._blank + 1 :])
 
-    def encoded(
+    def encode(
         self, tokenizer: Tokenizer, fields: Mapping[str, str], words: Sequence[str], opening: str = ""
     ) -> Blank:
         """The space before a mark belongs to what takes its place."""
@@ -123,12 +123,12 @@ class Pattern:
             side += piece if index == self._blank else [-index - (index < self._blank), *piece]
         return Blank(before, after, pieces[len(runs) :])
 
-    def fitted(
+    def encode_within(
         self, tokenizer: Tokenizer, fields: Mapping[str, str], words: Sequence[str], room: int
     ) -> Blank | None:
         """In `room` tokens, if it can be. The longest field loses its end first; a candidate keeps half."""
         fields = {name: trim_text(tokenizer, text, room) for name, text in fields.items()}
-        blank = self.encoded(tokenizer, fields, words)
+        blank = self.encode(tokenizer, fields, words)
         while blank.length > room:
             most = max(1, room // 2, room - len(blank.before) - len(blank.after))
             blank = blank._replace(candidates=[ids[:most] for ids in blank.candidates])
@@ -140,7 +140,7 @@ class Pattern:
                     longest.pop()
             cut = {name: text[: max(ends[name], default=0)] for name, text in fields.items()}
             fields = cut if cut != fields or blank.length <= room else {n: t[:-1] for n, t in cut.items()}
-            blank = self.encoded(tokenizer, fields, words)._replace(
+            blank = self.encode(tokenizer, fields, words)._replace(
                 candidates=blank.candidates, truncated=True
             )
         return blank
@@ -149,12 +149,12 @@ class Pattern:
         return [_FIELD.sub(lambda field: fields[field[1]], run) for run in self._runs]
 
 
-def filled_word(word: str, row: Row, key: str) -> str:
+def fill_word(word: str, row: Row, key: str) -> str:
     """A label's word may name columns too."""
     return _FIELD.sub(lambda field: field_text(row, field[1], key), word)
 
 
-def renamed(pattern: str, columns: Mapping[str, str]) -> str:
+def rename_fields(pattern: str, columns: Mapping[str, str]) -> str:
     return _FIELD.sub(lambda field: f"{{{columns[field[1]]}}}", pattern)
 
 
@@ -206,17 +206,17 @@ class ClozeTask:
             words if self.labels else f"the choices in {format_names(self.choice_columns)}"
         )
 
-    def question(self, row: Row) -> ClozeRow:
+    def read_row(self, row: Row) -> ClozeRow:
         if self.choice_columns:
             return ClozeRow(
-                row, self.pattern.fields(row), self._choices.question(row).choices, None, self.answers_from
+                row, self.pattern.fields(row), self._choices.read_row(row).choices, None, self.answers_from
             )
-        words = tuple(filled_word(word, row, "objective.label_words") for word in self.words)
+        words = tuple(fill_word(word, row, "objective.label_words") for word in self.words)
         if not all(word.strip() for word in words):
             raise row.error("a column that objective.label_words names is empty")
         return ClozeRow(row, self.pattern.fields(row), words)
 
-    def answered(
+    def read_answers(
         self,
         rows: Sequence[Row],
         column: str | None = None,
@@ -230,22 +230,22 @@ class ClozeTask:
         """
         column = column or self.label_column
         if self.choice_columns:
-            questions = answered(rows, self._choices, column, answers_from, key)[0]
+            questions = read_answers(rows, self._choices, column, answers_from, key)[0]
             return [
-                self.question(row)._replace(answer=own.answer, answers_from=own.answers_from)
+                self.read_row(row)._replace(answer=own.answer, answers_from=own.answers_from)
                 for row, own in zip(rows, questions, strict=True)
             ]
         numbered = list(self.labels) != sort_labels(self.labels) if self.numbered is None else self.numbered
         labelling = LabelEncoder([column], "single_label", self.labels, key or "", numbered, aliases or {})
         targets = labelling.targets(rows)
         return [
-            self.question(row)._replace(answer=target if isinstance(target, int) else None)
+            self.read_row(row)._replace(answer=target if isinstance(target, int) else None)
             for row, target in zip(rows, targets, strict=True)
         ]
 
     def blank(self, question: ClozeRow, tokenizer: Tokenizer, seq_len: int) -> Blank:
         room = seq_len - sum(map(len, tokenizer.frame))
-        blank = self.pattern.fitted(tokenizer, question.fields, question.candidates, room)
+        blank = self.pattern.encode_within(tokenizer, question.fields, question.candidates, room)
         if blank is None:
             raise ConfigError(f"data.seq_len={seq_len} leaves no room for a row beside objective.pattern.")
         if not all(blank.candidates):
@@ -255,7 +255,7 @@ class ClozeTask:
     def check_words(self, tokenizer: Tokenizer) -> None:
         """A model cannot tell apart labels whose words its tokenizer does not."""
         words = [word for word in self.words if not find_fields(word)]
-        pieces = self.pattern.encoded(tokenizer, dict.fromkeys(self.pattern.columns, "a"), words).candidates
+        pieces = self.pattern.encode(tokenizer, dict.fromkeys(self.pattern.columns, "a"), words).candidates
         unknown = tokenizer.special_id("unk") if tokenizer.special_id("unk") != tokenizer.end_id else None
         for index, (word, ids) in enumerate(zip(words, pieces, strict=True)):
             if not ids or unknown in ids:
@@ -347,7 +347,7 @@ def find_cloze_task(
     )
 
 
-def options_like(
+def reuse_saved_options(
     task: ClozeTask, rows: Sequence[Row], text: ColumnChoice, label: ColumnChoice, taken: Sequence[str]
 ) -> ClozeOptions | None:
     """A saved task's pattern and words, under these rows' column names. None if they are for another."""
@@ -361,7 +361,7 @@ def options_like(
             columns = find_text_columns(rows, text, [*find_columns(rows, label, ["label", "labels"]), *taken])
     if len(columns) != len(task.text_columns) or not set(task.pattern.columns) <= set(task.text_columns):
         return None
-    pattern = renamed(task.text, dict(zip(task.text_columns, columns, strict=True)))
+    pattern = rename_fields(task.text, dict(zip(task.text_columns, columns, strict=True)))
     if task.choice_columns:
         return ClozeOptions(pattern=pattern)
     column = find_label_columns(rows, label.with_default([task.label_column], rows[0]), [*columns, *taken])[
@@ -411,13 +411,13 @@ def _pattern(preset: Preset, columns: Sequence[str]) -> str:
 
 
 def _with_columns(pattern: str, columns: Sequence[str]) -> str:
-    return renamed(pattern, {str(index): column for index, column in enumerate(columns)})
+    return rename_fields(pattern, {str(index): column for index, column in enumerate(columns)})
 
 
 class ClozeDatasetBuilder(RowDatasetBuilder[ClozeRow]):
     _saved_task: tuple[ClozeTask, float] | None = None
 
-    def go_on_from(self, task: ClozeTask, length_penalty: float) -> None:
+    def use_saved_task(self, task: ClozeTask, length_penalty: float) -> None:
         """Keep a starting model's pattern and words, if the rows are for its task and the user gave none."""
         self._saved_task = task, length_penalty
 
@@ -426,7 +426,7 @@ class ClozeDatasetBuilder(RowDatasetBuilder[ClozeRow]):
         kept: Settings = {}
         if self._saved_task and options == ClozeOptions():
             earlier, length_penalty = self._saved_task
-            if own := options_like(earlier, rows[:given], self._text, self._label, self._grouping):
+            if own := reuse_saved_options(earlier, rows[:given], self._text, self._label, self._grouping):
                 # Its pattern begins with the prompts that objective.prompts would put there again.
                 pattern = (
                     re.sub(r"^\[PROMPT:\d+\]", "", own.pattern or "")
@@ -451,7 +451,7 @@ class ClozeDatasetBuilder(RowDatasetBuilder[ClozeRow]):
             "data.text_column": [*task.text_columns, *(c for w in task.words for c in find_fields(w))],
             "data.label_column": task.label_column,
         }
-        questions = task.answered(rows, None, parse_answers_from(self._options), "objective.answers_from")
+        questions = task.read_answers(rows, None, parse_answers_from(self._options), "objective.answers_from")
         return [
             q if q.answer is not None and any(q.fields.values()) else None for q in questions
         ], found | kept

@@ -18,10 +18,10 @@ from etude.model.layout import Layout, Movable
 from etude.model.networks import Network, TokenPredictor
 from etude.model.task import CLASSIFICATION, TaskConfig
 from etude.tasks.base import NO_TEXT, Answer, TableSample, check_column_count
-from etude.tasks.batching import Pipeline, batch_by_length, row_by_row, warn_of_count
+from etude.tasks.batching import Pipeline, batch_by_length, check_each_row, warn_of_count
 from etude.tasks.choice import NO_CHOICE, Question, QuestionColumns, choice_answer, find_question_columns
 from etude.tasks.classification import class_answer
-from etude.tasks.cloze import Blank, ClozeRow, ClozeTask, renamed
+from etude.tasks.cloze import Blank, ClozeRow, ClozeTask, rename_fields
 
 
 @dataclass
@@ -200,11 +200,11 @@ def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSa
     task = adapt_cloze_task(network, sample)
     if task.choice_columns:
         columns = QuestionColumns([], list(task.choice_columns))
-        counting = columns.counting_like(sample.rows, [task.label_column], task.answers_from)
+        counting = columns.with_numbering(sample.rows, [task.label_column], task.answers_from)
         task = replace(task, answers_from=counting.answers_from)
 
     def run(rows: Sequence[Row]) -> list[Answer]:
-        questions = [task.question(row) for row in rows]
+        questions = [task.read_row(row) for row in rows]
         scores = cloze_scores(network, tokenizer, task, questions)
         return [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
 
@@ -215,7 +215,11 @@ def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSa
             )  # which raises: or else every row would pass for empty
     nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else NO_CHOICE
     return Pipeline(
-        [*task.pattern.columns, *task.choice_columns], run, nothing, NO_TEXT, check=row_by_row(task.question)
+        [*task.pattern.columns, *task.choice_columns],
+        run,
+        nothing,
+        NO_TEXT,
+        check=check_each_row(task.read_row),
     )
 
 
@@ -239,4 +243,4 @@ def adapt_cloze_task(network: Network, sample: TableSample) -> ClozeTask:
         raise ModelError(
             "The text_columns in the model's etude_cloze.json or model.json are not its pattern's."
         )
-    return replace(task, text=renamed(task.text, dict(zip(own, columns, strict=True))))
+    return replace(task, text=rename_fields(task.text, dict(zip(own, columns, strict=True))))

@@ -53,7 +53,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.model.heads import Tagger, TaskNetwork
 from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, run_head
-from etude.tasks.batching import Pipeline, check_header, row_by_row
+from etude.tasks.batching import Pipeline, check_each_row, check_header
 from etude.tasks.metrics import micro_f1, safe_divide
 from etude.utils.logging import logger, quote_data
 
@@ -101,7 +101,7 @@ def _by_name(asked: ColumnChoice, row: Row) -> ColumnChoice:
 @dataclass(frozen=True)
 class TagColumns:
     text: str
-    of_words: bool
+    has_words: bool
     label: str | None = None
     names: Sequence[str] | None = None  # for tags that are given as numbers
     untyped: bool = False  # its tags are B, I and O alone
@@ -132,11 +132,11 @@ class TagColumns:
         columns = cls(column, of_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
         if of_words:
             return replace(columns, respelled=_respelled_tags(Counter(columns._tags(rows))))
-        labels = Counter(span.label for row in rows for span in columns.tagged(row).spans)
+        labels = Counter(span.label for row in rows for span in columns.read_row(row).spans)
         return replace(columns, respelled=_respelled(labels))
 
-    def tagged(self, row: Row) -> TaggedText:
-        if not self.of_words:
+    def read_row(self, row: Row) -> TaggedText:
+        if not self.has_words:
             row.text(self.text)
             text = row.value(self.text) or ""  # with its own line ends, which the offsets count
             return TaggedText(text, None, self._spans(row, text))
@@ -230,7 +230,7 @@ class TaggedDatasetBuilder(RowDatasetBuilder[TaggedText]):
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[TaggedText | None], Settings]:
         columns = TagColumns.find(rows, self._text, self._label, self._options["tag_names"])
-        records = [columns.tagged(row) for row in rows]
+        records = [columns.read_row(row) for row in rows]
         types = sorted({span.label for record in records for span in record.spans})
         if not types:
             raise DataError(f"{rows[0].path}: nothing in {columns.label!r} is tagged.")
@@ -258,7 +258,7 @@ class TaggedDatasetBuilder(RowDatasetBuilder[TaggedText]):
         declared = declared_names(row.value(columns.label or "") for row in rows) or []
         keep_order = set(used) <= set(declared)
         labels = declared if keep_order else used
-        return self._head.extended(labels, keep_order) if self._head and self._head.tags else labels
+        return self._head.extend_labels(labels, keep_order) if self._head and self._head.tags else labels
 
     def _texts(self, record: TaggedText) -> Sequence[str]:
         return [record.text]
@@ -365,13 +365,15 @@ def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSamp
     trained_on = network.task.text_columns
     columns = TagColumns.find(sample.rows, sample.text.with_default(trained_on, sample.rows[0]))
     check_header(sample.rows, [columns.text], trained_on, sample.text)
-    names = ["prediction", "predicted_tags"] if columns.of_words else ["prediction"]
+    names = ["prediction", "predicted_tags"] if columns.has_words else ["prediction"]
 
     def run(rows: Sequence[Row]) -> list[Answer]:
-        answers = tag_answers(network, tokenizer, [columns.tagged(row) for row in rows])
+        answers = tag_answers(network, tokenizer, [columns.read_row(row) for row in rows])
         return [{name: answer[name] for name in names} for _, answer in answers]
 
-    return Pipeline([columns.text], run, dict.fromkeys(names), NO_TEXT, check=row_by_row(columns.tagged))
+    return Pipeline(
+        [columns.text], run, dict.fromkeys(names), NO_TEXT, check=check_each_row(columns.read_row)
+    )
 
 
 def tag_answers(

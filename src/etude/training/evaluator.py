@@ -12,7 +12,7 @@ from etude.data.dataset import Dataset
 from etude.data.io.writers import to_json_line
 from etude.data.sampler import Feed, Splits
 from etude.distributed.parallelize import ParallelModel
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.training.gradient_accumulation import HELD_OUT_STREAM, Forward, MicroBatcher, forward_micro_batch
 from etude.training.metrics import DeviceSums, Jackknife, combine_sources, prefix_keys
 from etude.training.micro_batch_size import MicroBatchSizer
@@ -49,7 +49,7 @@ class Evaluator:
         self._progress, self._context = state.progress, state.context
 
     @torch.no_grad()
-    def validate(self) -> Findings:
+    def validate(self) -> EvalResult:
         """Let the objective calibrate itself on the validation data, score that, and add what it examines."""
         objective = self._objective
         if objective.calibrates:
@@ -64,7 +64,7 @@ class Evaluator:
         metrics, details = {**scored.figures, **metrics}, {**scored.details, **details}
         return examined._replace(figures=metrics, details=details, spreads=scored.spreads)
 
-    def evaluate(self, split: Split) -> Findings:
+    def evaluate(self, split: Split) -> EvalResult:
         """Return a split's metrics and predictions. Several sources each get theirs, as `source/metric`."""
         by_source, predictions = self._score_split(split, self._objective)
         findings = combine_sources(self._objective, by_source, self._source_weights(split))

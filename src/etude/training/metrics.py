@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from etude.distributed.context import DistributedContext
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.objectives.base import Objective, Output
 from etude.utils.summary import Spread
 
@@ -144,7 +144,7 @@ class Jackknife:
 
 def combine_sources(
     objective: Objective[Any, Any], sources: Mapping[str, Jackknife], weights: Mapping[str, float] | None
-) -> Findings:
+) -> EvalResult:
     """Return the results over all the sources and, if there are several, for each as `source/metric`.
 
     Only scores are weighted. Details, and metrics that count something, are of the examples as they are.
@@ -157,7 +157,7 @@ def combine_sources(
     if len(sources) > 1:
         for name, source in sources.items():
             metrics |= prefix_keys(name, source.total.compute(objective))
-    return Findings(metrics, objective.details(pooled.tallies), spreads=weighted.spreads(objective))
+    return EvalResult(metrics, objective.details(pooled.tallies), spreads=weighted.spreads(objective))
 
 
 def prefix_keys(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:

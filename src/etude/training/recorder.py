@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from etude.data.sampler import Feed
 from etude.distributed.device import peak_memory
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import FORMAT, History
 from etude.runs.record import describe_reading, find_repeated_sources, format_times, fraction_read
@@ -121,7 +121,7 @@ class Recorder:
         for each in self._loggers if metrics else ():
             each.log_metrics(step, metrics)
 
-    def log_evaluation(self, step: int, split: str, findings: Findings) -> None:
+    def log_evaluation(self, step: int, split: str, findings: EvalResult) -> None:
         """Log an evaluation's metrics, details and pictures, with `split/` before each key."""
         self.log_metrics(step, prefix_keys(split, findings.figures))
         for each in self._loggers:

@@ -11,7 +11,7 @@ from etude.config.schema import EvalConfig, ResolvedConfig, ResolvedTrainConfig
 from etude.data.sampler import Splits
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.objectives.base import Objective, Tensors
 from etude.optim.optimizer import Optimizer
 from etude.optim.schedule import LossScale
@@ -82,7 +82,7 @@ class Progress:
             phase_start_metrics={},
         )
 
-    def record_best(self, findings: Findings) -> None:
+    def record_best(self, findings: EvalResult) -> None:
         """Make this step the best so far, with the results of its validation."""
         self.best_step, self.validations_since_best = self.step, 0
         self.best_metrics, self.best_details = dict(findings.figures), dict(findings.details)

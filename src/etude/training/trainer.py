@@ -14,7 +14,7 @@ from etude.data.io.writers import write_table
 from etude.distributed.context import DistributedContext
 from etude.distributed.parallelize import ParallelModel
 from etude.errors import DivergedError, InputError
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.objectives.base import Objective
 from etude.optim.optimizer import Optimizer
 from etude.optim.schedule import Schedule
@@ -295,7 +295,7 @@ class Trainer:
         context.barrier()
 
         with context.watched():
-            test = self.evaluator.evaluate("test") if self.splits.test else Findings({})
+            test = self.evaluator.evaluate("test") if self.splits.test else EvalResult({})
             predictions = test.predictions if self.splits.test else self.evaluator.predict_validation()
         if test.figures:
             self.recorder.log_evaluation(progress.step, "test", test)

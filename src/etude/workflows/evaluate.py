@@ -19,8 +19,8 @@ from etude.errors import ConfigError
 from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows, score_seat
 from etude.evaluation.choice import choice
 from etude.evaluation.classify import classify, tag
-from etude.evaluation.options import EvalOptions, Findings
-from etude.evaluation.perplexity import lambada, perplexity, score_masked, wikitext_perplexity
+from etude.evaluation.options import EvalOptions, EvalResult
+from etude.evaluation.perplexity import lambada, score_masked, score_perplexity, wikitext_perplexity
 from etude.evaluation.probe import probe
 from etude.evaluation.rows import count_unknown_inputs, find_eval_files
 from etude.inference.model import Model
@@ -58,7 +58,7 @@ def inputs_as_files(
         yield copies.one(data, "data"), replace(options, **paths)
 
 
-def score(model: Model, task: str, data: str, options: dict[str, Any]) -> Findings:
+def score(model: Model, task: str, data: str, options: dict[str, Any]) -> EvalResult:
     """Score a loaded model on a task. Every rank calls this, so its other arguments are JSON values."""
     chosen = EvalOptions(**options)
     if task not in ("perplexity", "masked"):  # which count the unknown tokens of their text themselves
@@ -69,11 +69,11 @@ def score(model: Model, task: str, data: str, options: dict[str, Any]) -> Findin
         return wikitext_perplexity(model, _read_text(data, chosen), chosen.context, chosen.stride)
     text = _read_tokens(model, data, chosen)
     if task == "masked":
-        return Findings(score_masked(model, text, chosen.context))
-    return perplexity(model, text, chosen.context, chosen.stride)
+        return EvalResult(score_masked(model, text, chosen.context))
+    return score_perplexity(model, text, chosen.context, chosen.stride)
 
 
-def _score_rows(model: Model, task: str, data: str, options: EvalOptions) -> Findings:
+def _score_rows(model: Model, task: str, data: str, options: EvalOptions) -> EvalResult:
     if task == "seat":
         return score_seat(model, read_seat_tests(data, "DATA", options.encoding)[: options.limit])
     if task == "crows":

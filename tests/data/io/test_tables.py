@@ -21,7 +21,7 @@ from etude.data.io.writers import merge_fields, write_table
 from etude.data.labelled.conll import read_conll
 from etude.data.labelled.labels import LabelEncoder, find_label_names, find_problem
 from etude.data.splits import draw_row_splits
-from etude.tasks.choice import QuestionColumns, answered
+from etude.tasks.choice import QuestionColumns, read_answers
 from etude.tasks.tagging import TagColumns, read_tagged
 
 from support import write, write_rows
@@ -194,7 +194,7 @@ def test_answers_are_numbers_letters_or_text(labels):
     rows = table(
         question="qq", option_a=["yes"] * 2, option_b=["no"] * 2, option_c=["", "maybe"], answer=labels
     )
-    questions, _ = answered(rows, QuestionColumns.find(rows, NOTHING, NOTHING), "answer")
+    questions, _ = read_answers(rows, QuestionColumns.find(rows, NOTHING, NOTHING), "answer")
     assert [(len(question.choices), question.answer) for question in questions] == [(2, 0), (3, 2)]
 
 
@@ -210,7 +210,7 @@ def test_a_single_column_keeps_its_header_and_spans_their_line_ends():
         {"text": "Not for me, sadly"},
     ]
     rows = list(read_tagged(write("spans.csv", 'text,spans\r\n"Hi\r\nBob","[[4, 7, \'X\']]"\r\n'), NOTHING))
-    text, _, [(start, end, _)], _ = TagColumns.find(rows, NOTHING, NOTHING).tagged(rows[0])
+    text, _, [(start, end, _)], _ = TagColumns.find(rows, NOTHING, NOTHING).read_row(rows[0])
     assert text[start:end] == "Bob"
 
 
@@ -219,7 +219,7 @@ def test_a_single_column_keeps_its_header_and_spans_their_line_ends():
 )
 def test_other_spellings_of_entity_tags(first, second, label):
     rows = list(read_tagged(write("a.tsv", f"word\ttag\nNew\t{first}\nYork\t{second}\nis\tO\n"), NOTHING))
-    assert TagColumns.find(rows, NOTHING, NOTHING).tagged(rows[0]).spans == [(0, 8, label)]
+    assert TagColumns.find(rows, NOTHING, NOTHING).read_row(rows[0]).spans == [(0, 8, label)]
 
 
 def test_prompts_are_read_as_training_reads_them():

@@ -170,7 +170,7 @@ def tokenizer(base):
 def test_fields_are_columns_and_a_rows_text_stays_text(tokenizer):
     pattern = Pattern("[PROMPT] {a.b}{__import__('os')} [PROMPT:2] is [MASK] [PROMPT]{n}", "KEY")
     row = Row(Path("t.csv"), 2, {"a.b": "{n} [MASK]", "__import__('os')": "[PROMPT]", "n": 7})
-    blank = pattern.encoded(tokenizer, pattern.fields(row), ["cat", "a dog"])
+    blank = pattern.encode(tokenizer, pattern.fields(row), ["cat", "a dog"])
     assert [token for token in blank.before + blank.after if token < 0] == [-1, -2, -3, -4]
     texts = [tokenizer.decode([t for t in ids if t >= 0]) for ids in (*blank[:2], *blank.candidates)]
     assert texts == [" {n} [MASK][PROMPT] is", "7", " cat", " a dog"]
@@ -180,7 +180,9 @@ def test_fields_are_columns_and_a_rows_text_stays_text(tokenizer):
 
 @pytest.mark.parametrize("long", [" ".join(["cat"] * 99), "語" * 99])
 def test_the_longest_field_is_cut_and_the_pattern_stays(tokenizer, long):
-    blank = Pattern("{a} sees [MASK] the {b}.", "KEY").fitted(tokenizer, {"a": long, "b": "dog"}, ["it"], 20)
+    blank = Pattern("{a} sees [MASK] the {b}.", "KEY").encode_within(
+        tokenizer, {"a": long, "b": "dog"}, ["it"], 20
+    )
     assert blank.truncated and 17 <= blank.length <= 20
     assert tokenizer.decode(blank.before).endswith(f"{long[:3][-1]} sees")
     assert tokenizer.decode(blank.after) == " the dog."

@@ -33,7 +33,7 @@ from etude.data.io.sources import list_files
 from etude.data.io.tables import is_table
 from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.labelled.labels import Target, to_label
-from etude.data.labelled.targets import LabelledFiles
+from etude.data.labelled.targets import TargetDatasetBuilder
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.files import value_digest
@@ -80,7 +80,7 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
 
     is_audio = True
     labelled = False
-    _lack = "no usable recording"
+    _unusable_reason = "no usable recording"
     _by_recording = False
 
     def fingerprints(self) -> dict[str, Any]:
@@ -148,11 +148,11 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
         raise ConfigError("This recipe learns from your recordings. Name them with data.train=FOLDER.")
 
 
-class LabelledAudioBuilder(LabelledFiles[AudioRecord], AudioDatasetBuilder):
+class LabelledAudioBuilder(TargetDatasetBuilder[AudioRecord], AudioDatasetBuilder):
     """Builds a dataset of recordings with a label for each."""
 
     labelled = True
-    _lack = "no usable recording or no answer"
+    _unusable_reason = "no usable recording or no answer"
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:
         records, found = super()._interpret(rows, given)

@@ -80,7 +80,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
 
     has_rows = True
     labelled = True
-    _lack = "no text or no answer"  # why a row is left out, for the warning
+    _unusable_reason = "no text or no answer"  # why a row is left out, for the warning
 
     def __init__(self, config: Config) -> None:
         super().__init__(config.data)
@@ -90,7 +90,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         self._grouping = [config.data.group_column] if config.data.group_column else []
         self._head: SavedHead | None = None
 
-    def start_from(self, head: SavedHead | None) -> None:
+    def use_saved_head(self, head: SavedHead | None) -> None:
         """Match the labels with those of the starting model's head. Call it before reading."""
         self._head = head
 
@@ -215,7 +215,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
             raise DataError(f"{path} has no row with both {given} and an answer.")
         if unusable:
             logger.warning(
-                f"left out {len(unusable):,} row(s) with {self._lack}, such as {unusable[0].place}"
+                f"left out {len(unusable):,} row(s) with {self._unusable_reason}, such as {unusable[0].place}"
             )
         return [(row, record) for row, record in rows if record is not None]
 

@@ -20,7 +20,7 @@ class SavedHead:
         self.yes_or_no, self.whole_targets = task.yes_or_no, task.whole_targets
         self.tags = task.kind == TAGGING  # whether it labels words, and not rows
 
-    def rows_for(self, labels: Sequence[str], numbered: bool = False) -> list[int | None] | None:
+    def match_labels(self, labels: Sequence[str], numbered: bool = False) -> list[int | None] | None:
         """Return the head's row for each label, with None for a new label; or None if no label is known.
 
         Labels are matched by name, in any case. If one side has only numbers for names they are matched by
@@ -35,7 +35,7 @@ class SavedHead:
         known = {label for row, label in zip(rows, labels, strict=True) if row is not None}
         if known - ({OUTSIDE} if self.tags else set()):  # every tagger has O, which shows nothing of its task
             return rows
-        places = self.places_of(labels)
+        places = self.match_numbers(labels)
         if self.numbered and places:
             return list(places)
         abbreviated = [self._match_abbreviation(label) for label in labels]
@@ -46,7 +46,7 @@ class SavedHead:
             return list(range(len(labels)))
         return None
 
-    def places_of(self, labels: Sequence[str]) -> list[int] | None:
+    def match_numbers(self, labels: Sequence[str]) -> list[int] | None:
         """Return the rows that the labels would mean, if they are numbers and the head's labels are words."""
         if self.tags or any(name.lstrip("-").isdecimal() for name in self.labels):
             return None
@@ -61,18 +61,18 @@ class SavedHead:
                 return [places[label] for label in labels]
         return None
 
-    def extended(self, labels: Sequence[str], keep_order: bool = False) -> list[str]:
+    def extend_labels(self, labels: Sequence[str], keep_order: bool = False) -> list[str]:
         """Return the labels of a model that starts from this head: the head's own, then the data's new ones.
 
         Each is spelled as in the data. With `keep_order` the data's labels come first. If most of them are
         new, the data is for another task, and the head's other labels are not kept.
         """
-        rows = self.rows_for(labels) or [None] * len(labels)
+        rows = self.match_labels(labels) or [None] * len(labels)
         spelled = {row: label for row, label in zip(rows, labels, strict=True) if row is not None}
         if 2 * len(spelled) < len(labels):
             return list(labels)
         own = list(self.labels)
-        if places := self.places_of(labels):
+        if places := self.match_numbers(labels):
             first = int(labels[0]) - places[0]
             own = [str(first + row) for row in range(len(own))]
         own = [spelled.get(row, name) for row, name in enumerate(own)]
@@ -118,7 +118,7 @@ def match_head_rows(task: TaskConfig, saved: TaskConfig | None) -> list[int | No
         return [0] if saved.yes_or_no else None
     if saved.problem == "regression" or saved.kind == CHOICE:
         return None
-    rows = SavedHead(saved).rows_for(task.labels, task.numbered and task.kind != TAGGING)
+    rows = SavedHead(saved).match_labels(task.labels, task.numbered and task.kind != TAGGING)
     if rows and saved.one_logit:  # the first class had a logit of zero, as a new row has
         return [0 if row == 1 else None for row in rows]
     return rows

@@ -52,7 +52,7 @@ _MAX_TITLE_WORDS = 3  # in the text of such a row
 _NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("irrelevant", "relevant"))
 
 
-class LabelledFiles(RowDatasetBuilder[Record]):
+class TargetDatasetBuilder(RowDatasetBuilder[Record]):
     """A builder whose records each have a target."""
 
     @abstractmethod
@@ -108,7 +108,7 @@ class LabelledFiles(RowDatasetBuilder[Record]):
         if head and head.problem == "multi_label" and problem == "single_label":
             names = find_label_names(rows, columns, "multi_label")[0]
             known = set(map(normalize_label, head.labels))
-            if known.issuperset(map(normalize_label, names)) and head.rows_for(names):
+            if known.issuperset(map(normalize_label, names)) and head.match_labels(names):
                 return "multi_label"
         return problem
 
@@ -124,7 +124,7 @@ class LabelledFiles(RowDatasetBuilder[Record]):
         head = self._head
         if head is None or head.tags or "regression" in (problem, head.problem) or len(columns) > 1:
             return names, numbered, merged
-        if not head.numbered and head.places_of(names):
+        if not head.numbered and head.match_numbers(names):
             raise DataError(
                 f"{rows[0].path}: {rows[0].format_columns(*columns)} holds numbers, but model.pretrained "
                 f"knows {format_names(head.labels)} by name only, so which number is which is unknown. Set "
@@ -133,8 +133,8 @@ class LabelledFiles(RowDatasetBuilder[Record]):
             )
         if problem == "multi_label" and read_flags(rows, columns[0]) is not None:  # one for every label
             return names, numbered, merged
-        extended = head.extended(names, keep_order=declared)
-        has_ids_of_head = head.numbered and head.rows_for(extended) == list(range(len(head.labels)))
+        extended = head.extend_labels(names, keep_order=declared)
+        has_ids_of_head = head.numbered and head.match_labels(extended) == list(range(len(head.labels)))
         return extended, numbered or has_ids_of_head, merged
 
     def _shares_one_logit(self, names: Sequence[str], problem: Problem, numbered: bool) -> bool:

@@ -71,7 +71,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     @classmethod
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
         """Set `files` to read a new run's rows in the way that its starting model was trained."""
-        files.start_from(read_saved_head(saved.config()))
+        files.use_saved_head(read_saved_head(saved.config()))
 
     @classmethod
     def length_defaults(

@@ -176,7 +176,7 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
         ):
             return {}
         head, architecture = read_saved_head(pretrained.config), pretrained.saved_architecture
-        rows = head.rows_for(config.objective.model_dump()["labels"]) if head else None
+        rows = head.match_labels(config.objective.model_dump()["labels"]) if head else None
         if rows and None not in rows:
             return {}
         lr = _HEAD_LR * min(1.0, _TUNED_HIDDEN / architecture.hidden) ** 1.5

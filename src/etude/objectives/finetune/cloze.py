@@ -61,7 +61,7 @@ Loss = Literal["cross_entropy", "hinge", "generative", "mix"]
 class Example(NamedTuple):
     """A row, and its encoded text with a blank."""
 
-    question: ClozeRow
+    read_row: ClozeRow
     blank: Blank
     tokens: int
     as_text: bool = False  # to be learned as plain text, with the model's own objective
@@ -126,7 +126,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
         assert isinstance(files, ClozeDatasetBuilder)
         if head := _load_cloze_head(saved):
-            files.go_on_from(head.task, head.length_penalty)
+            files.use_saved_task(head.task, head.length_penalty)
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
@@ -163,7 +163,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         )
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ClozeBatch:
-        questions, candidates, text = [example.question for example in examples], None, None
+        questions, candidates, text = [example.read_row for example in examples], None, None
         if examples[0].as_text:
             text = self.pretraining_text.inputs(
                 [" ".join(question.fields.values()) for question in questions], streams
@@ -235,7 +235,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
                 "This row is plain text for the model's own objective, which predicts the marked tokens."
             )
             return Illustration(scored_pieces(self.tokenizer, text), caption)
-        question, blank, answer = example.question, example.blank, example.question.answer or 0
+        question, blank, answer = example.read_row, example.blank, example.read_row.answer or 0
         alone = blank._replace(candidates=[blank.candidates[answer]])
         row = Candidates.of([alone], self.model, self.tokenizer, self.cloze.pattern.ends_at_blank)
         pieces = token_pieces(self.tokenizer, row.tokens, row.read, row.picks[1], row.layout.causal)

@@ -40,8 +40,8 @@ from etude.data.text.sentences import (
 from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError, DataError
 from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows, score_seat
-from etude.evaluation.perplexity import perplexity, score_masked
-from etude.evaluation.result import Findings
+from etude.evaluation.perplexity import score_masked, score_perplexity
+from etude.evaluation.result import EvalResult
 from etude.hf.families.registry import is_bare
 from etude.hf.task_config import read_task_config
 from etude.inference.model import Model
@@ -232,7 +232,7 @@ class Debias(Objective[Example, DebiasBatch]):
         vectors = self.attribute_vectors[:, chosen]
         return stereotype_losses(trace.states[chosen], vectors, pooling, options.square, by_word).sum()
 
-    def examine(self) -> Findings:
+    def examine(self) -> EvalResult:
         return self._evaluator()
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
@@ -403,11 +403,11 @@ class BiasEvaluator:
         effect_sizes = [Metric(f"seat_{test.name}", 0.0) for test in self._tests]
         return [*effect_sizes, Metric("seat_mean_size", "lower"), Metric("crows", 0.5)]
 
-    def __call__(self) -> Findings:
+    def __call__(self) -> EvalResult:
         model, metrics = self._model, {}
         if model.network.kind == "causal":
             context = None if model.network.architecture.memory else self._context
-            metrics["language_loss"] = perplexity(model, self._text, context, None).figures["loss"]
+            metrics["language_loss"] = score_perplexity(model, self._text, context, None).figures["loss"]
         elif isinstance(model.network, TokenPredictor):
             metrics["language_loss"] = score_masked(model, self._text, self._context)["loss"]
         if self._tests:
@@ -416,4 +416,4 @@ class BiasEvaluator:
             metrics |= {f"seat_{name}": test["effect_size"] for name, test in seat.details["tests"].items()}
         if self._pairs:
             metrics["crows"] = score_crows(model, self._pairs).figures["score"]
-        return Findings(metrics)
+        return EvalResult(metrics)

@@ -286,7 +286,7 @@ def _read_task_rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
     if task.pattern.prompts:
         raise ConfigError("continuous prompts are for the cloze recipe.")
     task.check_words(tokenizer)
-    for question in task.answered(table):
+    for question in task.read_answers(table):
         if question.answer is not None:
             before, after, candidates, _ = task.blank(question, tokenizer, setup.seq_len)
             sample = np.array([marks.start, *before, *candidates[question.answer], *after, marks.end])

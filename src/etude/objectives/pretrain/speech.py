@@ -29,7 +29,7 @@ from etude.data.collate import collate_clips
 from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
-from etude.evaluation.result import Findings
+from etude.evaluation.result import EvalResult
 from etude.hf.families.registry import has_chosen_size
 from etude.model.backbone import AudioInput
 from etude.model.config import TransformerConfig
@@ -273,10 +273,10 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         error, copied, frames = tallies["spans"].tolist() if "spans" in tallies else (0, 0, 0)
         return {"span_mae": error / frames, "copy_mae": copied / frames} if frames else {}
 
-    def examine(self) -> Findings:
+    def examine(self) -> EvalResult:
         """Picture the longest of the first few held-out utterances, altered in the same way each time."""
         if self.setup.config.data.confidential:
-            return Findings({})
+            return EvalResult({})
         stretch = max(next(iter(self.splits().valid.values()))[:16], key=lambda each: each.tokens).stretch
         example = Utterance(stretch.chunks(_PICTURED_FRAMES)[0], None)
         tries = (self._alter([example], [Stream(seed)]) for seed in range(8))
@@ -290,7 +290,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
             name: unstack_frames(frames, kind.stack)[:, : kind.bands]
             for name, (frames, kind) in panels.items()
         }
-        return Findings({}, pictures={"spectrograms": picture})
+        return EvalResult({}, pictures={"spectrograms": picture})
 
     def illustrate(self, example: Utterance, stream: Stream) -> Illustration:
         (altered,), _ = self._alter([example], [stream])
