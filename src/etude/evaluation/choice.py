@@ -13,15 +13,15 @@ from etude.evaluation.registry import EvalOptions
 from etude.evaluation.result import EvalResult, mean_with_stderr
 from etude.evaluation.rows import EvalRows
 from etude.inference.model import Model
+from etude.model.config import CHOICE, TaskConfig
 from etude.model.heads import TaskNetwork
-from etude.model.task import CHOICE, TaskConfig
 from etude.tasks.base import TableSample
 from etude.tasks.choice import (
     Question,
+    read_answers,
     choice_answers,
     find_answer_column,
     find_question_columns,
-    read_answers,
 )
 from etude.tasks.cloze import ClozeRow
 from etude.tasks.cloze_scoring import adapt_cloze_task, cloze_answer, cloze_scores

@@ -29,8 +29,8 @@ from etude.evaluation.registry import EvalOptions
 from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stderr
 from etude.evaluation.rows import EvalRows
 from etude.inference.model import Model
+from etude.model.config import CLASSIFICATION, TAGGING, TaskConfig
 from etude.model.heads import AudioClassifier, TaskNetwork
-from etude.model.task import CLASSIFICATION, TAGGING, TaskConfig
 from etude.tasks.audio import audio_scores, find_clips, usable_clips
 from etude.tasks.base import Answer, TableSample, check_text, encode_rows, run_head
 from etude.tasks.classification import class_answer, find_input_columns, threshold_logits

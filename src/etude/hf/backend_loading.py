@@ -20,9 +20,8 @@ from etude.errors import EtudeError, ModelError, first_line
 from etude.hf.limits import FINITE, option_from
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config
 from etude.hf.tensor_files import LazyTensor, ending_of, is_in_a_block, learned, open_weights, predicts_ahead
-from etude.model.config import TransformerConfig
+from etude.model.config import CHOICE, CLASSIFICATION, TransformerConfig
 from etude.model.networks import NativeNetwork
-from etude.model.task import CHOICE, CLASSIFICATION
 from etude.tasks.registry import TASKS
 
 INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's

@@ -37,12 +37,11 @@ from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
 from etude.model.attachments import Inheritance
-from etude.model.config import TransformerConfig, with_expert_options
+from etude.model.config import TaskConfig, TransformerConfig, with_expert_options
 from etude.model.heads import TaskNetwork
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import Source, build_on_meta, defer, edit_values, get_source, set_values
 from etude.model.networks import NativeNetwork, Network
-from etude.model.task import TaskConfig
 from etude.tasks.registry import TASKS, network_class
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger

@@ -31,7 +31,7 @@ from etude.hf.model_config import read_model_config
 from etude.hf.peft import FOLDER as LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
-from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
+from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
 from etude.objectives.base import Objective
 from etude.objectives.registry import BUILT_IN
 from etude.reporting.redaction import PathShortener, hide_home, hide_secrets

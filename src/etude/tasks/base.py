@@ -17,9 +17,9 @@ from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
+from etude.model.config import TaskConfig
 from etude.model.heads import TaskNetwork
 from etude.model.networks import NativeNetwork
-from etude.model.task import TaskConfig
 from etude.tasks.batching import Pipeline, batch_by_length, warn_of_count
 
 NO_TEXT = "no text, so their prediction is null"

@@ -14,9 +14,9 @@ from etude.data.io.columns import find_text_columns
 from etude.data.io.rows import Row, normalize_name
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
+from etude.model.config import CLASSIFICATION, TaskConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import Network, TokenPredictor
-from etude.model.task import CLASSIFICATION, TaskConfig
 from etude.tasks.base import NO_TEXT, Answer, TableSample, check_column_count
 from etude.tasks.batching import Pipeline, batch_by_length, check_each_row, warn_of_count
 from etude.tasks.choice import NO_CHOICE, Question, QuestionColumns, choice_answer, find_question_columns
@@ -215,11 +215,7 @@ def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSa
             )  # which raises: or else every row would pass for empty
     nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else NO_CHOICE
     return Pipeline(
-        [*task.pattern.columns, *task.choice_columns],
-        run,
-        nothing,
-        NO_TEXT,
-        check=check_each_row(task.read_row),
+        [*task.pattern.columns, *task.choice_columns], run, nothing, NO_TEXT, check=check_each_row(task.read_row)
     )
 
 

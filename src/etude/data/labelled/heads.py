@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from etude.data.labelled.conll import OUTSIDE
 from etude.data.labelled.labels import normalize_label, sort_labels
-from etude.model.task import CHOICE, TAGGING, TaskConfig
+from etude.model.config import CHOICE, TAGGING, TaskConfig
 
 _MAX_ABBREVIATED = 20  # the most labels of a head among which abbreviations are looked for
 # A head from elsewhere scores on a scale of a few units, which is no start for a target on another.

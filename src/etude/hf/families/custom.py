@@ -5,7 +5,7 @@ from dataclasses import replace
 from etude.hf.families.base import OWN_PREFIX, Family, Field, link
 from etude.hf.families.encoders import BERT
 from etude.hf.task_config import stock_task_classes
-from etude.model.task import CLASSIFICATION
+from etude.model.config import CLASSIFICATION
 from etude.tasks.registry import TASKS
 
 _BLOCK_PARTS = (

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from etude.hf.families.base import OWN_PREFIX, Family, Field, Link, Rate, link
 from etude.hf.task_config import stock_task_classes
-from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
+from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
 
 
 def decoder_classes(stem: str, ending: str = "ForCausalLM") -> dict[str, str]:

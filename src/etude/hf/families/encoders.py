@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from etude.hf.families.base import Family, Field, Link, Rate, link
 from etude.hf.task_config import stock_task_classes
-from etude.model.task import CHOICE, CLASSIFICATION, TAGGING
+from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
 
 _ENCODER = {"causal": False, "norm_first": False}
 _FIELDS = (

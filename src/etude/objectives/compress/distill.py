@@ -28,9 +28,9 @@ from etude.hf.families.registry import is_bare
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_task_config
 from etude.model.backbone import ModelInput
+from etude.model.config import CLASSIFICATION
 from etude.model.heads import label_scores
 from etude.model.networks import HeadOutput, NativeNetwork, Network
-from etude.model.task import CLASSIFICATION
 from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.compress.teacher import (

@@ -21,9 +21,8 @@ from etude.errors import DataError
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_saved_head, read_task_config
-from etude.model.config import TransformerConfig
+from etude.model.config import TaskConfig, TransformerConfig
 from etude.model.heads import TaskNetwork
-from etude.model.task import TaskConfig
 from etude.objectives.base import BatchT, Objective, Tensors
 from etude.objectives.setup import Setup
 from etude.tasks.base import Task

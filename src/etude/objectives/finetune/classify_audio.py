@@ -11,7 +11,7 @@ from etude.data.collate import collate_clips
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.backbone import ModelInput
-from etude.model.task import MIX
+from etude.model.config import MIX
 from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.finetune.classify import ClassifyBase
 from etude.objectives.setup import Setup
