@@ -18,10 +18,10 @@ from etude.model.heads import TaskNetwork
 from etude.tasks.base import TableSample
 from etude.tasks.choice import (
     Question,
-    read_answers,
-    choice_answers,
+    answer_questions,
     find_answer_column,
     find_question_columns,
+    read_answers,
 )
 from etude.tasks.cloze import ClozeRow
 from etude.tasks.cloze_scoring import adapt_cloze_task, cloze_answer, cloze_scores
@@ -56,7 +56,7 @@ def evaluate_choice(model: Model, data: str, options: EvalOptions) -> EvalResult
             f"--shots and --scoring are for a language model, but {model.source} has its own head."
         )
     else:
-        answers = choice_answers(trained, model.tokenizer, questions)
+        answers = answer_questions(trained, model.tokenizer, questions)
     findings = _findings(questions, answers, sheet, scored)
     return findings._replace(figures={**findings.figures, **cut})
 

@@ -220,7 +220,7 @@ def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSamp
     columns = columns.with_numbering(sample.rows, task.label_columns, task.answers_from)
 
     def run(rows: Sequence[Row]) -> list[Answer]:
-        return choice_answers(network, tokenizer, [columns.read_row(row) for row in rows])
+        return answer_questions(network, tokenizer, [columns.read_row(row) for row in rows])
 
     inputs = [*columns.context, *columns.choices]
     return Pipeline(inputs, run, NO_CHOICE, NO_TEXT, check=check_each_row(columns.read_row))
@@ -236,7 +236,9 @@ def find_question_columns(
     )
 
 
-def choice_answers(network: TaskNetwork, tokenizer: Tokenizer, questions: Sequence[Question]) -> list[Answer]:
+def answer_questions(
+    network: TaskNetwork, tokenizer: Tokenizer, questions: Sequence[Question]
+) -> list[Answer]:
     """Score each choice of each question with the network's head, and return the answers."""
     pairs = [(question.context, choice) for question in questions for choice in question.choices]
     scores = run_head(network, encode_rows(tokenizer, pairs, network.seq_len))

@@ -22,11 +22,11 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.model.config import TaskConfig
 from etude.model.heads import Classifier, TaskNetwork
 from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, check_column_count, encode_rows, run_head
-from etude.tasks.batching import Pipeline, check_header, check_each_row
+from etude.tasks.batching import Pipeline, check_each_row, check_header
 from etude.tasks.metrics import class_metrics
 from etude.utils.logging import logger
 
-_FEW_CONFLICTS = 10
+_TOLERATED_CONFLICTS = 10
 _MOST_LISTED, _TOP_FEW = 32, 5  # with more labels than the first, an answer lists only the likeliest
 MAX_SCORES = 2**22  # held at a time: a chunk's rows times the labels
 
@@ -55,7 +55,7 @@ class LabelledTextBuilder(TargetDatasetBuilder[LabelledText]):
         """A few are noise. Many suggest a table with a row for each of a text's labels, or for each rater."""
         labels = Counter(texts for texts, _ in set(records))
         conflicts = sum(count > 1 for count in labels.values())
-        if conflicts > max(_FEW_CONFLICTS, len(labels) / 10):
+        if conflicts > max(_TOLERATED_CONFLICTS, len(labels) / 10):
             logger.warning(
                 f"{conflicts:,} of {len(labels):,} texts have different labels in different rows, and the "
                 "model learns to give one. If a text has all of them, join its labels by | in one row"
