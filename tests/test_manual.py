@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 import etude
+from etude.config import recipes
 from etude.config.settings import LENGTH_KEYS
-from etude.workflows import recipes
 
 import manual_project
 import support
