@@ -43,16 +43,14 @@ etude.extend.Network: outputs traced
 etude.extend.Network.outputs(): 0:inputs !inputs 1:trace
 etude.extend.Network.traced(): 0:inputs !inputs 1:trace !trace
 etude.extend.Objective: Options options tokenizer defaults recipe_defaults fitted other_files splits collate forward
-  term_weights metrics details examine draws predicts independent_rows best_by declared_metrics baseline_output
-  baseline_name calibrates calibrate networks frozen initial_carry passes illustrate before_phase before_epoch setup
+  term_weights metrics details examine draws predicts independent_rows best_by declared_metrics
+  networks frozen initial_carry passes illustrate before_phase before_epoch setup
 etude.extend.Objective.splits(): ''
 etude.extend.Objective.collate(): 0:examples !examples 1:streams !streams
 etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
 etude.extend.Objective.metrics(): 0:means !means 1:tallies !tallies
 etude.extend.Objective.details(): 0:tallies !tallies
 etude.extend.Objective.examine(): ''
-etude.extend.Objective.baseline_output(): 0:batch !batch
-etude.extend.Objective.calibrate(): 0:tallies !tallies
 etude.extend.Objective.networks(): ''
 etude.extend.Objective.initial_carry(): ''
 etude.extend.Objective.passes(): 0:batch !batch 1:stream !stream

@@ -40,6 +40,20 @@ class DoubledWithBaseline(Doubled):
         return Output({"loss": 2 * loss.total}, self.tallies(batch, loss))
 
 
+class Answering(Causal):
+    predicts = True
+    best_by = "longest"
+    declared_metrics = (Metric("longest", "higher", lambda answers: max(row["length"] for row in answers)),)
+
+    def forward(self, batch, carried):
+        answers = [{"length": batch.layout.width}] * batch.layout.rows
+        return super().forward(batch, carried)._replace(answers=answers)
+
+
+class Silent(Answering):
+    predicts = False
+
+
 def test_an_objective_without_a_model_is_told_how_to_name_one(tiny):
     with pytest.raises(etude.ConfigError, match=r"has no model\. Keep its network as self\.model"):
         train(tiny | {"objective.name": "test_subclasses:Unnamed"})
@@ -67,3 +81,11 @@ def test_an_objective_with_its_own_forward_has_a_baseline_only_if_it_defines_one
 def test_a_metric_with_an_unknown_direction_is_refused():
     with pytest.raises(etude.ConfigError, match="misses has the direction 'down'"):
         Metric("misses", "down")
+
+
+def test_a_metric_can_be_a_function_of_all_the_answers(tiny):
+    run = train(tiny | {"objective.name": Answering, "train.steps": 1})
+    assert run.metrics["valid/longest"] == tiny["data.seq_len"]
+    assert (run.verdict.metric, run.verdict.directions["longest"]) == ("longest", "higher")
+    with pytest.raises(etude.ConfigError, match="from_answers, but gave no answers"):
+        train(tiny | {"objective.name": Silent})

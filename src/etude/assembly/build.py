@@ -34,6 +34,8 @@ from etude.objectives.base import Objective
 from etude.objectives.registry import find_objective
 from etude.objectives.setup import FrozenModel, Setup
 from etude.runs.run_folder import RunFolder
+from etude.training.evaluator import PromptSampler
+from etude.training.weights import saved_tensors
 from etude.utils.logging import silenced
 from etude.utils.rng import Stream
 
@@ -80,7 +82,7 @@ class RunInputs:
         with silenced(not starting), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(setup.stream.fork("init", "own").key)
             objective = kind(setup)
-            objective.check()
+            _check_objective(objective)
         return objective
 
     def _find(self, name: str) -> SavedModel:
@@ -132,3 +134,17 @@ def load_run_inputs(config: Config, saved_places: dict[str, str]) -> RunInputs:
     data = builder.tokenize(builder.load_tokenizer(run.tokenizer))
     saved_configs = as_first_read(record.saved_configs, config.model)
     return RunInputs(as_resolved(config), data, saved_configs, saved_places)
+
+
+def _check_objective(objective: Objective[Any, Any]) -> None:
+    """Raise `ConfigError` for the faults that show once an objective is built, before its run begins."""
+    config = objective.setup.config
+    if "model" not in objective.networks():
+        raise ConfigError(
+            f"objective.name={config.objective.name} has no model. "
+            "Keep its network as self.model, or name one `model` in `networks`."
+        )
+    if not any(tensor.requires_grad for tensor in saved_tensors(objective).values()):
+        raise ConfigError("model.freeze leaves nothing to train: the head is tied to the embeddings.")
+    if config.eval.samples.prompts:
+        PromptSampler(objective).check()

@@ -28,6 +28,7 @@ from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
 from etude.training.state import Progress, RunLength
+from etude.training.weights import list_exports, saved_tensors
 from etude.utils.files import PICTURES, PREDICTIONS, display_path
 from etude.utils.logging import logger, silenced
 
@@ -202,7 +203,7 @@ class RunRequest:
         refuse_unused_keys(chosen, job.config, self._builder, job.objective.setup.architecture)
         if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
             raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
-        parent.checkpoint.check_fit("weights", job.objective.saved_tensors())
+        parent.checkpoint.check_fit("weights", saved_tensors(job.objective))
         progress = parent.starting_progress(job.config, self._identity.data)
         with silenced():  # the parent has said all that there is to say of the splits
             rows = job.objective.splits().train.rows
@@ -226,12 +227,12 @@ def _total_steps(objective: Objective[Any, Any], progress: Progress) -> int:
 
 def _exports(objective: Objective[Any, Any]) -> list[str]:
     optional = {PREDICTIONS: objective.predicts, PICTURES: objective.draws}
-    return objective.exports() + [name for name, is_written in optional.items() if is_written]
+    return list_exports(objective) + [name for name, is_written in optional.items() if is_written]
 
 
 def _check_same_tensors(first: Objective[Any, Any], later: Objective[Any, Any]) -> None:
     before, after = (
-        {name: tensor.shape for name, tensor in each.saved_tensors().items()} for each in (first, later)
+        {name: tensor.shape for name, tensor in saved_tensors(each).items()} for each in (first, later)
     )
     if before != after:
         raise ConfigError(f"Phase {later.setup.phase + 1} in phases changes the shape of the networks.")

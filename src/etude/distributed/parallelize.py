@@ -88,13 +88,13 @@ class ParallelModel:
             reconcile_gradients(self.module, self._tensor_group)
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a method of the module that runs its layers, with FSDP's hooks around it as for `forward`."""
+        """Call a function that runs the module's layers, with FSDP's hooks around it as for `forward`."""
         if self._sharded:
             from torch.distributed.fsdp import register_fsdp_forward_method
 
-            if method.__name__ not in vars(self.module):
-                register_fsdp_forward_method(self.module, method.__name__)
-            method = getattr(self.module, method.__name__)
+            self.module.called_as_forward = method  # FSDP can only wrap an attribute of the module
+            register_fsdp_forward_method(self.module, "called_as_forward")
+            method = self.module.called_as_forward
         result = method(*arguments)
         self.reshard()
         return result

@@ -25,6 +25,7 @@ from etude.planning.dry_run import Rehearsal
 from etude.planning.machine import Machine
 from etude.planning.phase import Arrangement, Stage
 from etude.runs.run_folder import RunFolder
+from etude.training.weights import saved_tensors
 
 # What an allocator that keeps freed memory cannot use again, as a share of what comes and goes.
 _HEAP_HOLES, _HOLES_OF_MANY_SIZES, _ACCELERATOR_HOLES = 0.25, 0.8, 0.1
@@ -217,7 +218,7 @@ def disk_of(rehearsals: Sequence[Rehearsal], folder: RunFolder, seconds: float) 
     stages = [own.stage for own in rehearsals]
     objective, config = stages[0].objective, stages[0].config
     texts = sum(len(text.encode()) for text in objective.setup.corpus.tokenizer.files().values())
-    checkpoint = _bytes(objective.saved_tensors().values()) + sum(rehearsals[0].update.state.values()) + texts
+    checkpoint = _bytes(saved_tensors(objective).values()) + sum(rehearsals[0].update.state.values()) + texts
     checkpoint += max(own.batch_size * _bytes(own.objective.initial_carry().values()) for own in stages)
     model = sum(_bytes(network.parameters()) + texts for network in objective.networks().values())
 

@@ -4,20 +4,31 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any, Literal
 
 import torch
 
+from etude.data.chat.dataset import prompt_to_json, read_prompts
 from etude.data.dataset import Dataset
+from etude.data.io.downloads import to_local_path
 from etude.data.io.writers import to_json_line
 from etude.data.sampler import Feed, Splits
 from etude.distributed.parallelize import ParallelModel
+from etude.errors import ConfigError
+from etude.evaluation.likelihood import Request, log_likelihoods
+from etude.evaluation.perplexity import to_perplexity
 from etude.evaluation.result import EvalResult
+from etude.inference.generate import generate, start_sequences
+from etude.inference.model import Model
+from etude.inference.sampling import Sampling
+from etude.objectives.base import Calibrated, HasBaseline, Objective
 from etude.training.gradient_accumulation import HELD_OUT_STREAM, Forward, MicroBatcher, forward_micro_batch
 from etude.training.metrics import DeviceSums, Jackknife, combine_sources, prefix_keys
 from etude.training.micro_batch_size import MicroBatchSizer
+from etude.training.scoring import has_baseline, score_answers
 from etude.training.state import Carry, TrainState
-from etude.utils.logging import report_progress
+from etude.utils.logging import report_progress, silenced
 from etude.utils.summary import Source
 
 Split = Literal["valid", "test"]
@@ -47,20 +58,24 @@ class Evaluator:
         )
         self._objective, self._config = state.objective, state.config
         self._progress, self._context = state.progress, state.context
+        self._sampler = PromptSampler(state.objective) if state.config.eval.samples.prompts else None
 
     @torch.no_grad()
     def validate(self) -> EvalResult:
         """Let the objective calibrate itself on the validation data, score that, and add what it examines."""
         objective = self._objective
-        if objective.calibrates:
+        if isinstance(objective, Calibrated) and objective.calibrates:
             by_source, _ = self._score_split("valid", objective)
             objective.calibrate(Jackknife.mix(by_source, self._source_weights("valid")).total.tallies)
         scored = self.evaluate("valid")
         with self._context.unwatched():
             examined = self._model.call(objective.eval().examine)
+            sampled = self._model.call(self._sampler) if self._sampler else EvalResult({})
         objective.train()
         # All ranks must choose the same best model, and one draw may fall differently on another machine.
-        metrics, details = self._context.broadcast([dict(examined.figures), dict(examined.details)])
+        metrics, details = self._context.broadcast(
+            [{**sampled.figures, **examined.figures}, {**sampled.details, **examined.details}]
+        )
         metrics, details = {**scored.figures, **metrics}, {**scored.details, **details}
         return examined._replace(figures=metrics, details=details, spreads=scored.spreads)
 
@@ -68,7 +83,8 @@ class Evaluator:
         """Return a split's metrics and predictions. Several sources each get theirs, as `source/metric`."""
         by_source, predictions = self._score_split(split, self._objective)
         findings = combine_sources(self._objective, by_source, self._source_weights(split))
-        return findings._replace(predictions=predictions)
+        metrics = {**findings.figures, **score_answers(self._objective, predictions)}
+        return findings._replace(figures=metrics, predictions=predictions)
 
     def predict_validation(self) -> Predictions:
         """Return the predictions for all of the validation data, if the objective makes any."""
@@ -85,7 +101,7 @@ class Evaluator:
         objective, metrics = self._objective, dict[str, float]()
         for split in ("valid", "test"):
             sources = getattr(self._splits, split)
-            if not (sources and objective.has_baseline):
+            if not (sources and has_baseline(objective)):
                 continue
             probe = objective.eval().collate([next(iter(sources.values()))[0]], [HELD_OUT_STREAM])
             output = self._forward_baseline(probe.to(self._context.device))
@@ -102,6 +118,7 @@ class Evaluator:
 
     def _forward_baseline(self, batch: Any, carried: Any = None) -> Any:
         # Called as `forward` is, since a user's loss may use weights of its own, and those may be sharded.
+        assert isinstance(self._objective, HasBaseline)
         return self._model.call(self._objective.baseline_output, batch)
 
     @torch.no_grad()
@@ -178,3 +195,55 @@ def training_sources(data: Dataset, feed: Feed[Any], position: int) -> dict[str,
         return {}
     total, each = sum(sizes.values()), zip(sizes.items(), feed.source_epochs, strict=True)
     return {name: Source(share=size / total, epochs=epochs * own) for (name, size), own in each}
+
+
+class PromptSampler:
+    """Continues `eval.samples.prompts`. The draws are fixed, so samples change only as the model does."""
+
+    def __init__(self, objective: Objective[Any, Any]) -> None:
+        setup, network = objective.setup, objective.networks()["model"]
+        config, tokenizer = setup.config, setup.corpus.tokenizer
+        if network.kind != "causal":
+            raise ConfigError(f"eval.samples.prompts is for a causal model, but this one is {network.kind}.")
+        if config.data.valid == 0:
+            raise ConfigError(
+                "eval.samples.prompts is sampled at each validation, and data.valid=0 has none."
+            )
+        self._confidential = config.data.confidential
+        options = config.eval.samples.model_dump()
+        self._prompts = read_prompts(
+            to_local_path(options.pop("prompts"), "eval.samples.prompts"), config.data.encoding
+        )
+        # None applies the chat template, except to a prompt that it has already written.
+        options["chat"] = None if getattr(objective, "chats", False) else False
+        self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, **options)
+        self._model, self._seq_len = Model(network, tokenizer, "the model"), config.data.seq_len
+
+    def check(self) -> None:
+        """Raise an error for a prompt that cannot be continued, and warn of long ones."""
+        prompts = [prompt for _, prompt in self._prompts]
+        start_sequences(self._model.network, self._model.tokenizer, prompts, self._sampling)
+
+    def __call__(self) -> EvalResult:
+        """Return the samples, each with the perplexity of its prompt and continuation under the model."""
+        network, tokenizer = self._model.language_model, self._model.tokenizer
+        with silenced():  # `check` has warned of long prompts
+            rows = list(generate(network, tokenizer, [prompt for _, prompt in self._prompts], self._sampling))
+            sequences = [tuple(row.tokens[: self._seq_len]) for row in rows]
+            scores = log_likelihoods(
+                self._model, [[Request(tokens, len(tokens) - 1)] for tokens in sequences]
+            )
+        losses = [-score.log_likelihood / len(score.hits) for (score,) in scores]
+        prompts = [(*prompt, index) for prompt in self._prompts for index in range(self._sampling.samples)]
+        samples = [
+            {
+                "id": id_,
+                "sample": index,
+                "prompt": prompt_to_json(prompt),
+                "text": row.text,
+                "perplexity": to_perplexity(loss),
+            }
+            for (id_, prompt, index), row, loss in zip(prompts, rows, losses, strict=True)
+        ]
+        details = {} if self._confidential else {"samples": samples}
+        return EvalResult({"sample_perplexity": to_perplexity(fmean(losses))}, details)

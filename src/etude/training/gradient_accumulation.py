@@ -17,6 +17,7 @@ from etude.distributed.device import seed_generators
 from etude.distributed.parallelize import ParallelModel
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.training.metrics import DeviceSums, Stopwatch
+from etude.training.scoring import term_counts, term_weight
 from etude.training.state import Carry, TrainState
 from etude.utils.rng import Stream
 
@@ -72,7 +73,7 @@ class MicroBatcher:
             micro_batches += [MicroBatch(each, rows) for each in passes]
             tokens += batch.tokens if rows else 0
 
-        weighted = [(micro.weight, objective.counts(micro.batch)) for micro in micro_batches]
+        weighted = [(micro.weight, term_counts(objective, micro.batch)) for micro in micro_batches]
         names = sorted({name for _, counts in weighted for name in counts})
         local = [sum(weight * counts.get(name, 0) for weight, counts in weighted) for name in names]
         sums = context.all_reduce(context.count_once(torch.tensor([*local, tokens], dtype=torch.float64)))
@@ -95,7 +96,7 @@ def accumulate_gradients(
             with stopwatch.on_device("forward"):
                 output = forward_micro_batch(model.module, state, micro, carry, sums)
                 factors = {
-                    name: micro.weight * scale * objective.weight_of(name) / (count or 1)
+                    name: micro.weight * scale * term_weight(objective, name) / (count or 1)
                     for name, count in batch.counts.items()
                 }
                 loss = torch.stack([term * factors[name] for name, term in output.terms.items()]).sum()

@@ -14,6 +14,7 @@ from torch import Tensor
 from etude.distributed.context import DistributedContext
 from etude.evaluation.result import EvalResult
 from etude.objectives.base import Objective, Output
+from etude.training.scoring import compute_metrics, find_directions
 from etude.utils.summary import Spread
 
 _MIN_PARTS, _MAX_PARTS = 3, 20  # of a jackknife
@@ -54,7 +55,7 @@ class MetricAccumulator:
         """Return the objective's metrics. A loss term that counted nothing is left out: it is not a zero."""
         means = {name: float(total) / (self.counts[name] or 1) for name, total in self.terms.items()}
         absent = {name for name in means if not self.counts[name] and name != "loss"}
-        metrics = objective.figures(means, self.tallies)
+        metrics = compute_metrics(objective, means, self.tallies)
         return {name: value for name, value in metrics.items() if name not in absent}
 
 
@@ -152,7 +153,7 @@ def combine_sources(
     pooled, weighted = Jackknife.mix(sources, None).total, Jackknife.mix(sources, weights)
     metrics = weighted.total.compute(objective)
     if weights:
-        directions, counted = objective.directions_of(metrics), pooled.compute(objective)
+        directions, counted = find_directions(objective, metrics), pooled.compute(objective)
         metrics |= {name: value for name, value in counted.items() if directions.get(name) == "neither"}
     if len(sources) > 1:
         for name, source in sources.items():

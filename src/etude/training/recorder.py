@@ -16,8 +16,10 @@ from etude.runs.run_folder import RunFolder
 from etude.training.evaluator import training_sources
 from etude.training.metrics import prefix_keys
 from etude.training.recovery import count_skipped
+from etude.training.scoring import deciding_metric, declared_directions
 from etude.training.state import RunLength, TrainState
 from etude.training.step import StepResult
+from etude.training.weights import count_parameters
 from etude.utils.logging import logger
 from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary
@@ -58,9 +60,9 @@ class Recorder:
                 phase=progress.phase,
                 environment=environment | {"python": platform.python_version(), "system": platform.system()},
                 precision=str(self._dtype).removeprefix("torch."),
-                parameters=objective.parameter_counts(),
-                best_by=objective.deciding_metric,
-                directions=objective.declared_directions,
+                parameters=count_parameters(objective),
+                best_by=deciding_metric(objective),
+                directions=declared_directions(objective),
             )
             self._is_running = True
         if progress.step == max(progress.branched_at, progress.phase_start) and not progress.rollbacks:

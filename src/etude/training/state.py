@@ -17,6 +17,7 @@ from etude.optim.optimizer import Optimizer
 from etude.optim.schedule import LossScale
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.checkpoint_writer import CheckpointContents
+from etude.training.weights import checkpoint_files, saved_tensors
 from etude.utils.dtensor import local_shards
 from etude.utils.summary import Spread
 
@@ -109,9 +110,7 @@ class TrainState:
         """Return what a checkpoint holds, which is valid until the next update. Every rank must call this."""
         objective = self.objective
         live = (
-            {"weights": objective.saved_tensors(), "optimizer": self.optimizer.state()}
-            if with_weights
-            else {}
+            {"weights": saved_tensors(objective), "optimizer": self.optimizer.state()} if with_weights else {}
         )
         buffers = set(objective.buffers())  # which any pass may change
         tensors = {
@@ -121,7 +120,7 @@ class TrainState:
         return CheckpointContents(
             values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
             tensors=tensors | {"carried": self.carry.gather()},
-            files=objective.checkpoint_files() if self.context.is_rank_zero else {},
+            files=checkpoint_files(objective) if self.context.is_rank_zero else {},
             live=any(weight.is_cpu for weight in local_shards(self.optimizer.parameters)),
         )
 
@@ -137,7 +136,7 @@ class TrainState:
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         """Take on a checkpoint's parameters and buffers only."""
-        checkpoint.load_into("weights", self.objective.saved_tensors())
+        checkpoint.load_into("weights", saved_tensors(self.objective))
 
     @torch.no_grad()
     def weights_are_finite(self) -> bool:

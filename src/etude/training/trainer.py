@@ -7,6 +7,7 @@ import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Literal
 
 from etude.config.stored import validate_stored
@@ -27,9 +28,11 @@ from etude.training.metrics import Stopwatch, prefix_keys
 from etude.training.micro_batch_size import MicroBatchSizer
 from etude.training.recorder import Recorder
 from etude.training.recovery import Divergence, Restart, Spike, SpikeDetector, skip_examples
+from etude.training.scoring import deciding_metric, find_directions, validation_cost
 from etude.training.signals import Pause, Signals
 from etude.training.state import RunLength, TrainState
 from etude.training.step import TrainStep
+from etude.training.weights import assign_weights, find_export_rounding, saved_tensors
 from etude.utils.logging import logger, silenced
 from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary, Verdict
@@ -74,7 +77,7 @@ class Trainer:
         with silenced():  # they were reported when the run began
             self.splits = splits = objective.splits()
 
-        from_checkpoint = set(objective.saved_tensors().values()) if checkpoint else set()
+        from_checkpoint = set(saved_tensors(objective).values()) if checkpoint else set()
         model = ParallelModel(objective.train(), config, context, from_checkpoint)
         state = TrainState(objective, Optimizer(objective, config.optim), config, context)
         if checkpoint:
@@ -192,14 +195,14 @@ class Trainer:
 
     def _validate(self) -> bool:
         """Validate, note if this model is the best, and return whether the loss is finite."""
-        progress, score = self.progress, self.objective.score
+        progress, cost = self.progress, partial(validation_cost, self.objective)
         with self.stopwatch.on_host("validation"):
             findings = self.evaluator.validate()
         self.recorder.log_evaluation(progress.step, "valid", findings)
         if not math.isfinite(findings.figures["loss"]):
             return False
         progress.validations_since_best += 1
-        if progress.best_step is None or score(findings.figures) < score(progress.best_metrics):
+        if progress.best_step is None or cost(findings.figures) < cost(progress.best_metrics):
             progress.record_best(findings)
         self.callbacks.call("after_validation", findings.figures)
         return True
@@ -218,7 +221,7 @@ class Trainer:
                 findings = self.evaluator.validate()
                 self.recorder.log_evaluation(progress.step + 1, "initial", findings)
                 try:  # an `eval.best_by` that names no metric should fail now, not at the first validation
-                    self.objective.score(findings.figures)
+                    validation_cost(self.objective, findings.figures)
                 except InputError as error:
                     self._record_failure(str(error))
                     raise
@@ -323,16 +326,16 @@ class Trainer:
         with self.context.watched():
             baseline = self.evaluator.evaluate_baseline(summary.metrics)
         verdict = Verdict(
-            metric=objective.deciding_metric,
-            directions=objective.directions_of(key.rpartition("/")[2] for key in summary.metrics),
+            metric=deciding_metric(objective),
+            directions=find_directions(objective, [key.rpartition("/")[2] for key in summary.metrics]),
             start=_drop_non_finite(prefix_keys("test", progress.start_test_metrics)),
             last_phase_start=_drop_non_finite(prefix_keys("valid", progress.phase_start_metrics)),
             baseline=_drop_non_finite({key: baseline[key] for key in baseline if key in summary.metrics}),
-            baseline_name=objective.baseline_name if baseline else None,
+            baseline_name=getattr(objective, "baseline_name", "a trivial baseline") if baseline else None,
             epochs=progress.cursor / feed.epoch_size,
             data_name=objective.training_data_name,
             sources=training_sources(objective.setup.corpus, feed, progress.cursor),
-            rounded_to=objective.rounded_to,
+            rounded_to=find_export_rounding(objective),
         )
         if self.context.is_rank_zero and self._judge:
             verdict = self._judge(self.folder, replace(summary, verdict=verdict))
@@ -343,7 +346,7 @@ class Trainer:
         if not self.context.shards_weights:
             return self.objective
         objective = self._build_objective(self.progress.phase)
-        objective.take_weights(self._checkpoint_at(step).tensors("weights"))
+        assign_weights(objective, self._checkpoint_at(step).tensors("weights"))
         return objective
 
     def _record_failure(self, reason: str) -> None:

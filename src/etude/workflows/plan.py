@@ -31,6 +31,7 @@ from etude.planning.phase import Arrangement, Stage
 from etude.planning.result import Phase, Plan
 from etude.planning.speed import time_of
 from etude.runs.run_folder import RunFolder
+from etude.training.weights import count_parameters
 from etude.utils.logging import confidential, logger, silenced
 from etude.workflows.train import check_recorders, describe_data, describe_model
 
@@ -82,7 +83,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
     resident = _IMPORTS_BYTES + max(0, resident_bytes() - before)
 
     config, objective, first = materials.config, stages[0].objective, stages[0]
-    counts, asked = objective.parameter_counts(), Arrangement.of(config, machine.processes)
+    counts, asked = count_parameters(objective), Arrangement.of(config, machine.processes)
     example = None if config.data.confidential else first.illustration()
     tokens = [stage.tokens for stage in stages]
     if (rows := min(stage.batch_size for stage in stages)) < asked.replicas:

@@ -40,7 +40,9 @@ from etude.reporting.html.run_page import SEARCHES, refresh_report, run_digest
 from etude.reporting.model_card import keep_users_card, write_card
 from etude.reporting.provenance import Provenance
 from etude.runs.run_folder import RunFolder
+from etude.training.scoring import term_weight
 from etude.training.signals import Signals
+from etude.training.weights import assign_weights
 from etude.utils.files import atomic_folder, display_path, expand_user, read_json, value_digest, write_json
 from etude.utils.formatting import shell_quote
 from etude.utils.logging import logger, report_progress, silenced
@@ -121,7 +123,7 @@ def _load_supernet(run: RunFolder) -> Supernet:
     inputs = load_run_inputs(with_settings(run.config(), {"out": run.path}), {})
     supernet = inputs.objective(checkpoint.values()["progress"]["phase"])
     assert isinstance(supernet, Supernet)
-    supernet.take_weights(checkpoint.tensors("weights"))
+    assign_weights(supernet, checkpoint.tensors("weights"))
     return supernet
 
 
@@ -142,7 +144,7 @@ class HeldOutLoss:
         batches = self._batches
         terms = [self.supernet(replace(batch, shapes=[shape], last=False), {}).terms for batch in batches]
         return sum(
-            self.supernet.weight_of(name)
+            term_weight(self.supernet, name)
             * sum(float(own[name]) for own in terms)
             / max(1, sum(batch.counts[name] for batch in batches))
             for name in terms[0]

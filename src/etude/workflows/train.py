@@ -44,6 +44,7 @@ from etude.training.callbacks import Callback, build_callbacks
 from etude.training.micro_batch_size import explain_out_of_memory
 from etude.training.signals import Signals
 from etude.training.trainer import Trainer
+from etude.training.weights import count_parameters, list_exports, write_export
 from etude.utils.files import PICTURES, atomic_folder
 from etude.utils.logging import MessageHandler, cancellable, confidential, log_to, logger, silenced
 from etude.utils.metric_logger import MetricLogger
@@ -75,7 +76,7 @@ def describe_data(objective: Objective[Any, Any]) -> str:
 
 
 def describe_model(objective: Objective[Any, Any]) -> str:
-    architecture, counts = objective.setup.architecture, objective.parameter_counts()
+    architecture, counts = objective.setup.architecture, count_parameters(objective)
     experts = f"{architecture.experts} experts, " if architecture.experts else ""
     share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
     return (
@@ -274,7 +275,7 @@ def _run(
 
 
 def _export(folder: RunFolder, card: ModelCard, objective: Objective[Any, Any], summary: Summary) -> None:
-    for name in objective.exports():
+    for name in list_exports(objective):
         with atomic_folder(folder.path / name) as path:
-            objective.export(name, path)
+            write_export(objective, name, path)
             card.write(name, path, summary)

@@ -12,6 +12,8 @@ from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
 from etude.ops.cross_entropy import sample_tokens
 from etude.tasks.metrics import binary_metrics, score_histogram
+from etude.training.scoring import find_directions
+from etude.training.weights import write_export
 from etude.utils.rng import Stream
 
 import support
@@ -41,7 +43,7 @@ def built(tiny):
 def test_losses_and_gradients_equal_transformers_two_networks(built):
     objective, batch = built()
     for name in objective.networks():
-        objective.export(name, Path(name))
+        write_export(objective, name, Path(name))
     generator, discriminator = (
         hf.ElectraForMaskedLM.from_pretrained("generator"),
         hf.ElectraForPreTraining.from_pretrained("model"),
@@ -237,7 +239,7 @@ def test_the_baseline_guesses_tokens_by_their_frequency(built):
     assert metrics["discriminator_auc"] == 0.5
     trained = objective(batch, {})
     names = {*trained.terms, *objective.metrics({}, trained.tallies)}
-    assert objective.directions_of(names).keys() == names
+    assert find_directions(objective, names).keys() == names
 
 
 def test_a_saved_generator_alone_keeps_its_tables_and_tokenizer(tiny):

@@ -180,7 +180,7 @@ class Distill(Objective[Any, Any]):
 
     def baseline_output(self, batch: Any) -> Output | None:
         """Return the baseline of the student's own task. Imitating a teacher has no trivial one."""
-        output = super().baseline_output(batch.task) if self._trains_head else None
+        output = super().baseline_output(batch.task) if self._trains_head else None  # type: ignore[misc]
         if output is None:
             return None
         (loss,) = output.terms.values()

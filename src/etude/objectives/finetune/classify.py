@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -261,27 +260,21 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
         )
 
     def calibrate(self, tallies: Tensors) -> None:
+        """Choose each label's threshold for the best F1 on the validation rows."""
         self.thresholds.copy_(choose_thresholds(tallies["histograms"]))
+
+    def apply_calibration(self) -> None:
+        """Put the thresholds in the model's config, so that its predictions use them."""
+        task = replace(self.model.task, thresholds=self._threshold_probabilities())
+        self.model.architecture = replace(self.model.architecture, task=task)
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         return class_details(tallies, self.labels, self._threshold_probabilities())
-
-    def checkpoint_files(self) -> dict[str, str]:
-        self._give_model_its_thresholds()
-        return super().checkpoint_files()
-
-    def export(self, name: str, folder: Path) -> None:
-        self._give_model_its_thresholds()
-        super().export(name, folder)
 
     def _threshold_probabilities(self) -> tuple[float, ...]:
         if self.problem != "multi_label":
             return ()
         return tuple(self.thresholds.cpu().double().sigmoid().tolist())
-
-    def _give_model_its_thresholds(self) -> None:
-        task = replace(self.model.task, thresholds=self._threshold_probabilities())
-        self.model.architecture = replace(self.model.architecture, task=task)
 
     def illustrate(self, example: ExampleT, stream: Stream) -> Illustration | None:
         pieces = self._pieces(example, self.collate([example], [stream]))
