@@ -1,11 +1,7 @@
-"""Gives each trained parameter its rule, rate and weight decay.
+"""The optimizers: AdamW, LAMB and Muon, and which of them each parameter gets.
 
-Update rules. Each owns some parameters and keeps its state under their names.
-
-They stand apart from `torch.optim`, whose state is keyed by position and whose first use imports
-the compiler, which takes seconds. Each process updates the pieces that it holds.
-
-Newton-Schulz iterations. Each step maps a singular value s to as + bs³ + cs⁵.
+They stand apart from `torch.optim`, whose state is keyed by position and whose first use imports the
+compiler, which takes seconds. Here state is keyed by name, and each rank updates the shards that it holds.
 """
 
 from abc import ABC, abstractmethod
@@ -26,50 +22,67 @@ from etude.utils.dtensor import (
     local_slices,
 )
 
+# Newton-Schulz coefficients. Each step maps a singular value s to as + bs³ + cs⁵.
 _CLASSIC = [(3.4445, -4.7750, 2.0315)] * 5  # Jordan et al. (2024)
 # Each is the quintic nearest to 1 over what the one before gives, with 2% to spare, as in Amsel et al.
 # (2025). Together they take every value from 0.01 to 1 to within 0.29 of 1.
 _QUICK = [(7.9424, -22.2873, 15.8239), (3.5875, -2.5845, 0.4893), (2.6604, -1.9134, 0.4194)]
-
-
-def orthogonalise(matrices: Tensor, quick: bool = False) -> Tensor:
-    """Bring the singular values of [batch, rows, columns] matrices near 1."""
-    tall = matrices.size(1) > matrices.size(2)
-    x = matrices.mT if tall else matrices  # the Gram matrix takes the short side
-    x = x / _norms(x)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.half() if quick else x.bfloat16()  # the steeper quintics need the finer rounding
-    x = _quick(x) if quick else _classic(x)
-    return (x.mT if tall else x).to(matrices.dtype)
-
-
-def _classic(x: Tensor) -> Tensor:
-    for a, b, c in _CLASSIC:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
-
-
-def _quick(x: Tensor) -> Tensor:
-    for step, (a, b, c) in enumerate(_QUICK):
-        gram = x @ x.mT
-        if step == 0:  # its norm is a closer bound on the largest value, which spares a step
-            bound = _norms(gram.float())
-            x, gram = x.div_(bound.sqrt()), gram.div_(bound)
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        x = factor @ x
-    return x
-
-
-def _norms(matrices: Tensor) -> Tensor:
-    return matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-
-
 _STACK_ELEMENTS = 2**24  # bounds the scratch memory of one batch of matrices
+Role = Literal["matrix", "embedding", "output", "vector"]
+
+
+class Optimizer:
+    """Gives each of a module's trained parameters its update rule, learning rate and weight decay."""
+
+    def __init__(self, module: nn.Module, config: ResolvedOptimConfig) -> None:
+        self.config = config
+        heads = _head_parameters(module) if config.head_lr_ratio not in (None, 1) else set()
+        self.rules = [
+            _build_rule(role, part, config, in_head)
+            for role, group in parameters_by_role(module).items()
+            for in_head in (False, True)
+            if (part := {name: each for name, each in group.items() if (each in heads) == in_head})
+        ]
+        self.parameters = [parameter for rule in self.rules for parameter in rule.parameters]
+        self._shard_factors = [count_shards(parameter) ** 0.5 for parameter in self.parameters]
+
+    @torch.no_grad()
+    def gradient_norm(self) -> Tensor:
+        """Return the norm as this rank's shards suggest it. The true one is the ranks' root mean square."""
+        grads = local_gradients(self.parameters)
+        # On a CPU, a norm takes one core and a dot product all of them.
+        norms = (
+            [_norm_by_dot(grad.flatten()) for grad in grads]
+            if grads[0].is_cpu
+            else torch._foreach_norm(grads)
+        )
+        return torch.stack(torch._foreach_mul(norms, self._shard_factors)).norm()
+
+    @torch.no_grad()
+    def step(self, lr_factor: float, update: int, norm: float, loss_scale: float = 1.0) -> None:
+        """Unscale, clip and apply the gradients, whose norm after unscaling is `norm`."""
+        clipping = min(1.0, self.config.clip / (norm + 1e-6)) if self.config.clip else 1.0
+        for rule in self.rules:
+            rule.apply(clipping / loss_scale, rule.lr * lr_factor, update)
+
+    def clear_gradients(self) -> None:
+        """Free the gradients."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the live state tensors, keyed as `parameter/slot`."""
+        return {
+            f"{name}/{slot}": tensor
+            for rule in self.rules
+            for slot, tensors in rule.state.items()
+            for name, tensor in zip(rule.names, tensors, strict=True)
+        }
 
 
 class UpdateRule(ABC):
+    """An algorithm for one group of parameters. Each of its slots holds a state tensor for each of them."""
+
     slots: tuple[str, ...]
 
     def __init__(
@@ -87,13 +100,15 @@ class UpdateRule(ABC):
         """Take update number `update`, from 1, with the gradients times `scale`. They may be overwritten."""
 
     def _scaled_gradients(self, scale: float) -> list[Tensor]:
-        grads = gradients(self.parameters)
+        grads = local_gradients(self.parameters)
         if scale != 1:
             torch._foreach_mul_(grads, scale)
         return grads
 
 
 class AdamW(UpdateRule):
+    """AdamW, through PyTorch's fused kernel."""
+
     slots = ("mean", "mean_square")
 
     def apply(self, scale: float, lr: float, update: int) -> None:
@@ -102,7 +117,7 @@ class AdamW(UpdateRule):
         # Scaling in the kernel spares a pass. That of MPS ignores `grad_scale` in older releases.
         in_kernel = scale != 1 and device.type != "mps"
         divisor = torch.full((), 1 / scale, device=device) if in_kernel else None
-        count = torch.full((), _corrected_for(update, self.config), device=device)
+        count = torch.full((), _bias_correction_step(update, self.config), device=device)
         torch._fused_adamw_(
             weights,
             self._scaled_gradients(1 if in_kernel else scale),
@@ -122,12 +137,12 @@ class AdamW(UpdateRule):
 
 
 class Lamb(UpdateRule):
-    """Adam's direction, with each tensor's step scaled to its own norm."""
+    """LAMB: Adam's direction, with each tensor's step scaled to its own norm."""
 
     slots = AdamW.slots
 
     def apply(self, scale: float, lr: float, update: int) -> None:
-        (beta1, beta2), count = self.config.betas, _corrected_for(update, self.config)
+        (beta1, beta2), count = self.config.betas, _bias_correction_step(update, self.config)
         weights, steps = local_shards(self.parameters), self._scaled_gradients(scale)
         states = (local_shards(self.state[slot]) for slot in self.slots)
         for weight, grad, mean, square in zip(weights, steps, *states, strict=True):
@@ -142,13 +157,8 @@ class Lamb(UpdateRule):
             weight.sub_(step, alpha=lr)
 
 
-def _corrected_for(update: int, config: OptimConfig) -> float:
-    """After endless updates there is no bias left to correct."""
-    return float(update) if config.bias_correction else 1e9
-
-
 class Muon(UpdateRule):
-    """Nesterov momentum, orthogonalised. Matrices of one shape are handled as a batch."""
+    """Muon: Nesterov momentum, orthogonalised. Matrices of one shape are handled as a batch."""
 
     slots = ("momentum",)
 
@@ -168,7 +178,7 @@ class Muon(UpdateRule):
             for start in range(0, len(matrices), at_once):
                 batch = matrices[start : start + at_once]
                 # [batch, (experts,) rows, columns]
-                whole = gather_matrices(torch.stack(gradients(batch)), first)
+                whole = gather_matrices(torch.stack(local_gradients(batch)), first)
                 steps = orthogonalise(whole.flatten(0, -3), self.config.orthogonalisation == "quick")
                 steps = steps.reshape(whole.shape)[..., own_rows, own_columns]
                 torch._foreach_add_(
@@ -176,68 +186,46 @@ class Muon(UpdateRule):
                 )
 
 
-def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """This process's pieces. An unused parameter gets zeros, however the batch was divided."""
-    result = []
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        result.append(local_shard(parameter.grad))
-    return result
+def orthogonalise(matrices: Tensor, quick: bool = False) -> Tensor:
+    """Bring the singular values of [batch, rows, columns] matrices near 1."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = matrices.mT if tall else matrices  # the Gram matrix takes the short side
+    x = x / _norms(x)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.half() if quick else x.bfloat16()  # the steeper quintics need the finer rounding
+    x = _newton_schulz_quick(x) if quick else _newton_schulz_classic(x)
+    return (x.mT if tall else x).to(matrices.dtype)
 
 
-Role = Literal["matrix", "embedding", "output", "vector"]
+def _newton_schulz_classic(x: Tensor) -> Tensor:
+    for a, b, c in _CLASSIC:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
-class Optimizer:
-    def __init__(self, module: nn.Module, config: ResolvedOptimConfig) -> None:
-        self.config = config
-        heads = _head_parameters(module) if config.head_lr_ratio not in (None, 1) else set()
-        self.rules = [
-            _rule(role, part, config, in_head)
-            for role, group in parameters_by_role(module).items()
-            for in_head in (False, True)
-            if (part := {name: each for name, each in group.items() if (each in heads) == in_head})
-        ]
-        self.parameters = [parameter for rule in self.rules for parameter in rule.parameters]
-        self._piece_weights = [count_shards(parameter) ** 0.5 for parameter in self.parameters]
-
-    @torch.no_grad()
-    def gradient_norm(self) -> Tensor:
-        """As this process's pieces suggest it. The root mean square over the processes is the true one."""
-        grads = gradients(self.parameters)
-        # On a CPU, a norm takes one core and a dot product all of them.
-        norms = [_length(grad.flatten()) for grad in grads] if grads[0].is_cpu else torch._foreach_norm(grads)
-        return torch.stack(torch._foreach_mul(norms, self._piece_weights)).norm()
-
-    @torch.no_grad()
-    def step(self, lr_factor: float, update: int, norm: float, loss_scale: float = 1.0) -> None:
-        """Unscale, clip and apply the gradients, whose norm after unscaling is `norm`."""
-        clipping = min(1.0, self.config.clip / (norm + 1e-6)) if self.config.clip else 1.0
-        for rule in self.rules:
-            rule.apply(clipping / loss_scale, rule.lr * lr_factor, update)
-
-    def clear_gradients(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
-
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors, as `parameter/slot`."""
-        return {
-            f"{name}/{slot}": tensor
-            for rule in self.rules
-            for slot, tensors in rule.state.items()
-            for name, tensor in zip(rule.names, tensors, strict=True)
-        }
+def _newton_schulz_quick(x: Tensor) -> Tensor:
+    for step, (a, b, c) in enumerate(_QUICK):
+        gram = x @ x.mT
+        if step == 0:  # its norm is a closer bound on the largest value, which spares a step
+            bound = _norms(gram.float())
+            x, gram = x.div_(bound.sqrt()), gram.div_(bound)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = factor @ x
+    return x
 
 
-def _length(vector: Tensor) -> Tensor:
-    return vector.dot(vector).sqrt_()
+def _norms(matrices: Tensor) -> Tensor:
+    return matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
 
 
 def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:
-    """A module marks its weight as an output layer, tied or not, by setting `is_output`; or its
-    weight and bias as stacks of ordinary ones, by setting `is_stack`."""
+    """Return the trained parameters by role, and then by name.
+
+    A module marks its weight as an output layer, tied or not, by setting `is_output`; or its weight and bias
+    as stacks of ordinary ones, by setting `is_stack`.
+    """
     roles: dict[int, Role] = {}
     for module in root.modules():
         if getattr(module, "is_output", False):
@@ -254,13 +242,17 @@ def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:
     return groups
 
 
-def _head_parameters(root: nn.Module) -> set[nn.Parameter]:
-    """A network with a task's head lists its output layer's parameters with a method, `output_parameters`."""
-    listers = (getattr(module, "output_parameters", list) for module in root.modules())
-    return {parameter for lister in listers for parameter in lister()}
+def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Return this rank's gradient shards. An unused parameter gets zeros, however the batch was divided."""
+    result = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        result.append(local_shard(parameter.grad))
+    return result
 
 
-def _rule(
+def _build_rule(
     role: Role, parameters: dict[str, nn.Parameter], config: ResolvedOptimConfig, in_head: bool
 ) -> UpdateRule:
     lr, weight_decay = config.lr, 0.0 if role == "vector" else config.weight_decay or 0.0
@@ -271,7 +263,22 @@ def _rule(
     ratio = config.embedding_lr_ratio if role == "embedding" else 1.0
     if in_head and config.head_lr_ratio is not None:
         ratio *= config.head_lr_ratio
-    # Decay is multiplied by the rate; a faster table or head should not also forget faster.
+    # Decay is multiplied by the learning rate; a faster embedding or head should not also forget faster.
     return (Lamb if config.name == "lamb" else AdamW)(
         parameters, config, lr * ratio, weight_decay / max(ratio, 1.0)
     )
+
+
+def _head_parameters(root: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters of task heads, which networks list with a method `output_parameters`."""
+    listers = (getattr(module, "output_parameters", list) for module in root.modules())
+    return {parameter for lister in listers for parameter in lister()}
+
+
+def _bias_correction_step(update: int, config: OptimConfig) -> float:
+    """Return the step to correct Adam's bias for. A huge one turns the correction off."""
+    return float(update) if config.bias_correction else 1e9
+
+
+def _norm_by_dot(vector: Tensor) -> Tensor:
+    return vector.dot(vector).sqrt_()

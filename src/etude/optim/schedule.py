@@ -1,21 +1,19 @@
-"""The learning rate as a function of the step.
-
-Scaling the loss so that fp16 gradients neither vanish nor overflow.
-"""
+"""What changes with the step: the learning rate, and the loss scale of fp16 training."""
 
 import math
 from dataclasses import dataclass
 
 from etude.config.schema import OptimConfig
 
-
-def to_steps(amount: float, steps: int) -> int:
-    """A key given in steps, or as a fraction of the run if below 1."""
-    return round(amount * steps if amount < 1 else amount)
+_INITIAL_LOSS_SCALE = 2.0**16
+_GROWTH_INTERVAL = 1000
+_OVERFLOWS_FORGIVEN = 1
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The learning rate's warm-up and decay over one phase of a run."""
+
     config: OptimConfig
     steps: int  # the last step
     branched_at: int = 0  # a branch cannot begin its decay in its parent's past
@@ -23,6 +21,7 @@ class Schedule:
 
     @property
     def warmup_end(self) -> int:
+        """The last step of the warm-up."""
         if self.config.schedule == "switch_linear":  # its parent has warmed up
             return self.branched_at
         return self.start + to_steps(self.config.warmup, self.steps - self.start)
@@ -39,7 +38,7 @@ class Schedule:
         )
 
     def factor(self, step: int) -> float:
-        """The multiple of the peak rate for `step`, counted from 1. No step is wasted at zero."""
+        """Return the multiple of the peak learning rate for `step`, from 1. No step is wasted at zero."""
         if step <= self.warmup_end:
             return (step - self.start) / (self.warmup_end - self.start)
         peak_end = self.last_stable_step or self.warmup_end
@@ -53,13 +52,10 @@ class Schedule:
         return self.config.final_lr_ratio + (1 - self.config.final_lr_ratio) * left
 
 
-_INITIAL = 2.0**16
-_GROWTH_INTERVAL = 1000
-_OVERFLOWS_FORGIVEN = 1
-
-
 @dataclass
 class LossScale:
+    """The factor on the loss that keeps fp16 gradients from vanishing or overflowing."""
+
     value: float = 1.0
     dynamic: bool = False
     good_steps: int = 0
@@ -67,9 +63,11 @@ class LossScale:
 
     @classmethod
     def starting(cls, setting: float | str) -> "LossScale":
-        return cls(_INITIAL, dynamic=True) if isinstance(setting, str) else cls(setting)
+        """Return the first scale for `train.loss_scale`: a fixed number, or a dynamic scale for a word."""
+        return cls(_INITIAL_LOSS_SCALE, dynamic=True) if isinstance(setting, str) else cls(setting)
 
     def update(self, finite: bool) -> None:
+        """Double a dynamic scale after many finite steps, and halve it after repeated overflows."""
         if not self.dynamic:
             return
         if finite:
@@ -81,3 +79,8 @@ class LossScale:
             self.overflows += 1
             if self.overflows > _OVERFLOWS_FORGIVEN:
                 self.value = max(1.0, self.value / 2)
+
+
+def to_steps(amount: float, steps: int) -> int:
+    """Return the steps that a setting stands for: itself, or that fraction of `steps` if it is below 1."""
+    return round(amount * steps if amount < 1 else amount)

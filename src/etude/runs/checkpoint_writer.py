@@ -1,4 +1,4 @@
-"""Writing a checkpoint in the background."""
+"""Writing a checkpoint to disk, in a background thread."""
 
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -19,7 +19,7 @@ _SALVAGE_SECONDS = 1
 
 
 class CheckpointContents(NamedTuple):
-    """Its tensors are in host memory."""
+    """What goes into a checkpoint: JSON values, tensors in host memory, and small text files."""
 
     values: Mapping[str, Any]
     tensors: Mapping[str, Mapping[str, Tensor]]  # by part
@@ -28,64 +28,64 @@ class CheckpointContents(NamedTuple):
 
 
 class AsyncCheckpointWriter:
-    """One save at a time. Split weights are written by all processes, and whole ones by the leader.
+    """Writes one checkpoint at a time. All ranks write sharded weights, and rank 0 alone whole ones.
 
-    Weights that are in host memory anyway are not copied, which would nearly double it. They are read
-    during the next step's passes, and only its update waits; checksums and the disk hold up nothing.
+    Weights that are in host memory anyway are not copied, which would nearly double it. They are read during
+    the next step's passes, and only its update waits; checksums and the disk hold up nothing.
     """
 
-    def __init__(self, folder: RunFolder, world: DistributedContext, keep: int) -> None:
-        self._folder, self._heartbeat, self._keep = folder, world.heartbeat, keep
-        self._split = world.shards_weights
-        self._writers = world.for_another_thread() if self._split else DistributedContext(world.device)
-        self.writes = world.is_rank_zero or self._split
+    def __init__(self, folder: RunFolder, context: DistributedContext, keep: int) -> None:
+        self._folder, self._context, self._keep = folder, context, keep
+        self._sharded = context.shards_weights
+        self._writers = context.for_another_thread() if self._sharded else DistributedContext(context.device)
+        self.writes = context.is_rank_zero or self._sharded  # whether this rank is to call `start`
         self._thread: threading.Thread | None = None
         self._read = threading.Event()
         self._read.set()
         self._error: Exception | None = None
 
-    def start(self, step: int, contents: CheckpointContents, kept: Collection[int | None]) -> None:
-        """After `finish`. Older checkpoints go once this one is whole, but for the steps in `kept`."""
+    def start(self, step: int, contents: CheckpointContents, protected: Collection[int | None]) -> None:
+        """Begin to write, after `finish`. Once it is whole, older checkpoints go, unless `protected`."""
         if contents.live:
             self._read.clear()
-        self._thread = threading.Thread(
-            target=self._run, args=([contents], step, kept), name="save", daemon=True
-        )
+        args = ([contents], step, protected)  # in a list that the thread empties, to free the tensors early
+        self._thread = threading.Thread(target=self._write_checkpoint, args=args, name="save", daemon=True)
         self._thread.start()
 
     def wait_until_read(self) -> None:
+        """Block until the run's own tensors have been read, and may change again."""
         with self._waiting():
             self._read.wait()
 
     def finish(self) -> None:
+        """Block until this rank's files are written, and raise any error that the thread met."""
         with self._waiting():
             if self._thread:
                 self._thread.join()
 
     def salvage(self) -> None:
-        """The run has failed, but not its checkpoint. A split one needs processes that may be gone."""
+        """Let a failed run's checkpoint finish. A sharded one gets little time: its ranks may be gone."""
         if self._thread:
-            self._thread.join(_SALVAGE_SECONDS if self._split else None)
+            self._thread.join(_SALVAGE_SECONDS if self._sharded else None)
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        with self._heartbeat.watching(False):
+        with self._context.unwatched():
             yield
         if self._error:
             raise self._error
 
-    def _run(self, handed: list[CheckpointContents], step: int, kept: Collection[int | None]) -> None:
+    def _write_checkpoint(
+        self, handed: list[CheckpointContents], step: int, protected: Collection[int | None]
+    ) -> None:
         writers, checkpoints = self._writers, self._folder.checkpoints
         try:
             with ExitStack() as stack:
-                scratch = (
-                    stack.enter_context(atomic_folder(checkpoints.at(step).path))
-                    if writers.is_rank_zero
-                    else ""
-                )
+                path = checkpoints.at(step).path
+                scratch = stack.enter_context(atomic_folder(path)) if writers.is_rank_zero else ""
                 folder = Path(writers.broadcast(str(scratch)))
                 values, tensors, files, _ = handed.pop()
-                paths = [path for part in tensors for path in self._write(folder / part, tensors[part])]
+                paths = [path for part in tensors for path in self._write_part(folder / part, tensors[part])]
                 del tensors  # a copy of a device's is large
                 self._read.set()
                 checksums = writers.all_gather(sync_and_checksum(folder, paths))
@@ -93,13 +93,13 @@ class AsyncCheckpointWriter:
                     merged = {name: checksum for own in checksums for name, checksum in own.items()}
                     write_manifest(folder, values, {**files, **self._folder.own_files()}, merged)
             if writers.is_rank_zero:
-                checkpoints.prune(self._keep, also=kept)
+                checkpoints.prune(self._keep, also=protected)
         except Exception as error:
             self._error = error
         finally:
             self._read.set()
 
-    def _write(self, stem: Path, tensors: Mapping[str, Tensor]) -> list[Path]:
+    def _write_part(self, stem: Path, tensors: Mapping[str, Tensor]) -> list[Path]:
         if any(map(is_dtensor, tensors.values())):
             from etude.runs.sharded_checkpoint import write_shards
 

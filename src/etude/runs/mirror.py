@@ -40,119 +40,93 @@ _IN_CHECKPOINT = re.compile(r"checkpoints/step-(0|[1-9]\d{0,17})/")
 class MirrorError(InputError):
     """The mirror is not this run's to use as it stands. Waiting will not change that."""
 
-    def __init__(self, address: str, problem: str) -> None:
-        super().__init__(f"checkpoint.mirror: {address} {problem}")
-
-
-def run_id(record: RunRecord) -> str:
-    """The launchers tell apart two runs that the same command began."""
-    return value_digest([record.recipe, with_original_names(record.typed), record.data, record.launchers])[
-        :32
-    ]
-
-
-def parse_step(name: str) -> int | None:
-    return int(match[1]) if (match := _IN_CHECKPOINT.match(name)) else None
-
-
-def manifest_name(step: int) -> str:
-    return f"checkpoints/step-{step}/{MANIFEST}"
-
-
-def top_name(name: str) -> str:
-    return name.partition("/")[0]
-
-
-def result_names(record: RunRecord) -> list[str]:
-    """What only a finished run has, beside its summary."""
-    return [name for name in filter(is_export, record.exports) if name not in (*IN_EVERY_RUN, PICTURES)]
-
-
-def log_names(record: RunRecord) -> list[str]:
-    return [*_LOGS, *[PICTURES] * (PICTURES in record.exports)]
-
-
-def run_names(record: RunRecord) -> list[str]:
-    """The files and folders at the top of a run folder that are the run's, and not its user's."""
-    return list(dict.fromkeys([*IN_EVERY_RUN, *log_names(record), *result_names(record)]))
+    def __init__(self, url: str, problem: str) -> None:
+        super().__init__(f"checkpoint.mirror: {url} {problem}")
 
 
 class MirrorIndex:
-    """As they were when this was made, and as its methods have changed them since."""
+    """A mirror's index and listing, as they were read and as this object has changed them since."""
 
-    def __init__(self, store: RemoteFS) -> None:
-        self._store, self.url = store, store.url
-        self.run: str | None = None
-        self.writer: str | None = None
+    def __init__(self, remote: RemoteFS) -> None:
+        self._remote, self.url = remote, remote.url
+        self.run: str | None = None  # its `run_id`
+        self.writer: str | None = None  # the command that last took the mirror over
         self.finished = False
         # The checksum and size of each object; or None while it is being written or deleted.
         self.own: dict[str, tuple[str, int] | None] = {}
         self.sizes: dict[str, int] = {}  # of all that is there
         with suppress(NotFoundError):
-            self._take_index(store.read(self._path(INDEX)))
+            self._parse(remote.read(self._path(INDEX)))
         with suppress(NotFoundError):
-            self.sizes = {name: info["size"] for name, info in store.below(store.path).items()}
+            self.sizes = {name: info["size"] for name, info in remote.below(remote.path).items()}
 
     def steps(self) -> list[int]:
-        """Of checkpoints that were begun, whole or not."""
+        """Return the steps of the checkpoints that were begun, whole or not."""
         return sorted({step for step in map(parse_step, self.own) if step is not None})
 
     def names_in(self, step: int) -> list[str]:
+        """Return the names of a checkpoint's files."""
         return [name for name in self.own if parse_step(name) == step]
 
     def is_whole(self, step: int) -> bool:
-        """As far as can be told without reading it."""
+        """Return whether a checkpoint is complete, as far as can be told without reading it."""
         return manifest_name(step) in self.own and all(map(self.has, self.names_in(step)))
 
     def has(self, name: str, checksum: str | None = None) -> bool:
+        """Return whether an object is there at its recorded size, and has `checksum` if that is given."""
         entry = self.own.get(name)
         return entry is not None and entry[1] == self.sizes.get(name) and checksum in (None, entry[0])
 
     def refuse_foreign(self, tops: Collection[str]) -> None:
+        """Raise if anything under these top-level names is somebody else's."""
         self._refuse(name for name in self.sizes if top_name(name) in tops and not name.endswith("-partial"))
 
     def claim(self, names: Collection[str]) -> None:
+        """Enter names in the index as being written, unless they are somebody else's."""
         self._refuse(name for name in names if name in self.sizes)
         if names:
             self.own |= dict.fromkeys(names)
             self.save()
 
     def upload(self, source: Path, name: str, checksum: str) -> None:
-        """Of a name that was claimed. It counts once the index is saved."""
-        self._store.upload(source, self._path(name))
+        """Upload a file under a name that was claimed. It counts once the index is saved."""
+        self._remote.upload(source, self._path(name))
         self.sizes[name] = source.stat().st_size
         self.own[name] = checksum, self.sizes[name]
 
     def download(self, name: str, folder: Path) -> Path:
-        self._store.download(self._path(name), folder / name)
+        """Download an object to its name under `folder`, and return that path."""
+        self._remote.download(self._path(name), folder / name)
         return folder / name
 
     def delete(self, names: Collection[str]) -> None:
+        """Delete objects, manifests and the summary first, so that no remainder passes for whole."""
         if not names:
             return
         self.claim(names)
         for name in sorted(names, key=lambda name: (not name.endswith((MANIFEST, SUMMARY_FILE)), name)):
-            self._store.delete(self._path(name))
+            self._remote.delete(self._path(name))
             del self.own[name]
             self.sizes.pop(name, None)
         for folder in sorted({folder for name in names for folder in Path(name).parents[:-1]}, reverse=True):
-            self._store.delete_if_empty(self._path(folder.as_posix()))
+            self._remote.delete_if_empty(self._path(folder.as_posix()))
         self.save()
 
     def save(self) -> None:
+        """Upload the index."""
         index = {"format": FORMAT, "run": self.run, "writer": self.writer, "finished": self.finished}
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
             write_files(Path(folder), {INDEX: to_json(index | {"objects": self.own})})
-            self._store.upload(Path(folder, INDEX), self._path(INDEX))
+            self._remote.upload(Path(folder, INDEX), self._path(INDEX))
 
     def _refuse(self, names: Iterable[str]) -> None:
         if foreign := sorted(set(names) - set(self.own)):
             raise MirrorError(
                 self.url,
-                f"holds {foreign[0]}, which Etude did not write and would replace. Choose another address.",
+                f"holds {foreign[0]}, which Etude did not write and would replace. Choose another location.",
             )
 
-    def _take_index(self, text: bytes) -> None:
+    def _parse(self, text: bytes) -> None:
         try:
             index = json.loads(text)
             if index["format"] > FORMAT:
@@ -163,7 +137,44 @@ class MirrorIndex:
                     raise MirrorError(self.url, f"names a file outside the run in its {INDEX}: {name!r}.")
                 self.own[name] = None if entry is None else (str(entry[0]), int(entry[1]))
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise MirrorError(self.url, f"has a damaged {INDEX}. Choose another address.") from None
+            raise MirrorError(self.url, f"has a damaged {INDEX}. Choose another location.") from None
 
     def _path(self, name: str) -> str:
-        return f"{self._store.path.rstrip('/')}/{name}"
+        return f"{self._remote.path.rstrip('/')}/{name}"
+
+
+def run_id(record: RunRecord) -> str:
+    """Return a digest that identifies a run. The launchers tell apart two that the same command began."""
+    typed = with_original_names(record.typed)
+    return value_digest([record.recipe, typed, record.data, record.launchers])[:32]
+
+
+def parse_step(name: str) -> int | None:
+    """Return the step of the checkpoint that a name lies in, if it does."""
+    match = _IN_CHECKPOINT.match(name)
+    return int(match[1]) if match else None
+
+
+def manifest_name(step: int) -> str:
+    """Return the name of a checkpoint's manifest."""
+    return f"checkpoints/step-{step}/{MANIFEST}"
+
+
+def top_name(name: str) -> str:
+    """Return the file or folder at the top of the run that a name lies in."""
+    return name.partition("/")[0]
+
+
+def result_names(record: RunRecord) -> list[str]:
+    """Return the names that only a finished run has, beside its summary."""
+    return [name for name in filter(is_export, record.exports) if name not in (*IN_EVERY_RUN, PICTURES)]
+
+
+def log_names(record: RunRecord) -> list[str]:
+    """Return the names of the logs, which grow as the run goes on."""
+    return [*_LOGS, PICTURES] if PICTURES in record.exports else list(_LOGS)
+
+
+def run_names(record: RunRecord) -> list[str]:
+    """Return the files and folders at the top of a run folder that are the run's, and not its user's."""
+    return list(dict.fromkeys([*IN_EVERY_RUN, *log_names(record), *result_names(record)]))

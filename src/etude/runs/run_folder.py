@@ -49,12 +49,9 @@ from etude.utils.summary import Summary
 _LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
 
 
-def is_export(name: str) -> bool:
-    """Whether a record's entry is one that Etude could have made. It may come from anywhere."""
-    return name.isidentifier() or name == PREDICTIONS
-
-
 class RunFolder:
+    """The paths of a run's files, and the ways to create, read and reopen them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / CONFIG_FILE
@@ -80,34 +77,37 @@ class RunFolder:
 
     @property
     def begun(self) -> bool:
-        """The tokenizer is written last, so a folder with neither holds nothing worth keeping."""
+        """Whether it holds anything worth keeping: the tokenizer, which is written last, or checkpoints."""
         return self.exists and (self.tokenizer.is_dir() or self.checkpoints.folder.is_dir())
 
     def record(self) -> RunRecord:
+        """Read what identifies the run."""
         return read_record(self.path)
 
     def config(self) -> Config:
-        """With the data where it is now, if it has moved together with the run."""
+        """Read the run's config, with the data where it is now if it has moved together with the run."""
         config, run = read_run_config(self.path), self.path.absolute()
         moved = find_moved_data(config, run.parents[1] if (run / MANIFEST).exists() else run)
         return with_settings(config, moved) if moved else config
 
     def summary(self) -> Summary | None:
+        """Read how the run ended, or return None if it has not."""
         return read_summary(self.path)
 
     @property
     def finished(self) -> bool:
-        return self.begun and (summary := self.summary()) is not None and summary.status == "finished"
+        summary = self.summary() if self.begun else None
+        return summary is not None and summary.status == "finished"
 
     def write_summary(self, summary: Summary) -> None:
+        """Write `summary.json`, with the metrics at its top level."""
         values = asdict(summary)
-        metrics, more = (
-            values.pop("metrics"),
-            {name: values.pop(name) for name in ("verdict", "spreads", "details")},
-        )
+        metrics = values.pop("metrics")
+        more = {name: values.pop(name) for name in ("verdict", "spreads", "details")}
         write_json(self.summary_file, to_json_safe(values | metrics | {k: v for k, v in more.items() if v}))
 
     def write_config(self, config: Config) -> None:
+        """Write `config.yaml`."""
         # A stored pause would stop every later run of this file at the same place.
         train = config.train.model_copy(update={"stop_at": None, "max_minutes": None})
         write_text(self.config_file, config_yaml(config.model_copy(update={"train": train})))
@@ -115,9 +115,8 @@ class RunFolder:
     def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer, split: Path) -> None:
         """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
         self.refuse_foreign_files(record.exports)
-        if self.exists:
-            for path in self._own_paths(self.record().exports):
-                remove_run_files(path)
+        for path in self._current_paths():
+            remove_run_files(path)
         write_json(self.path / RECORD_FILE, asdict(record))
         self.write_config(config)
         with atomic_file(self.split_file) as scratch:
@@ -126,7 +125,8 @@ class RunFolder:
             write_files(folder, tokenizer.files())
 
     def refuse_foreign_files(self, exports: list[str]) -> None:
-        ours = self._own_paths(self.record().exports) if self.exists else []
+        """Raise if a run with these exports would replace something that Etude did not write."""
+        ours = self._current_paths()
         for path in self._own_paths(exports):
             if path.exists() and path not in ours and path != self.report_file:  # that one moves aside
                 raise InputError(
@@ -134,16 +134,12 @@ class RunFolder:
                 )
 
     def own_files(self) -> dict[str, str]:
-        """The config and the record. With them, a copy of a checkpoint can be branched from anywhere."""
-        return {
-            path.name: path.read_text(encoding="utf-8")
-            for path in (self.config_file, self.path / RECORD_FILE)
-        }
+        """Return the text of the config and the record, with which a copied checkpoint can be branched."""
+        return {name: (self.path / name).read_text(encoding="utf-8") for name in (CONFIG_FILE, RECORD_FILE)}
 
     def would_replace(self, path: Path) -> bool:
-        """Whether starting a run here deletes `path`, or the model that it stands for."""
-        own = self._own_paths(self.record().exports) if self.exists else []
-        path = path.resolve()
+        """Return whether starting a run here deletes `path`, or the model that it stands for."""
+        own, path = self._current_paths(), path.resolve()
         return any(path == self.path.resolve() or path.is_relative_to(each.resolve()) for each in own)
 
     def reopen(self, step: int) -> None:
@@ -157,6 +153,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder's lock for the block. Folders made for a run that never began are removed."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock = FileLock(self.path / LOCK_FILE)
         try:
@@ -178,17 +175,17 @@ class RunFolder:
                         path.rmdir()
             lock.release()
 
+    def _current_paths(self) -> list[Path]:
+        return self._own_paths(self.record().exports) if self.exists else []
+
     def _own_paths(self, exports: list[str]) -> list[Path]:
-        """Deleted in this order, what is left is a sound run until it no longer counts as begun."""
+        """Return the run's paths. Deleted in this order, the rest is a sound run until it is not `begun`."""
         models = [self.path / name for name in exports if is_export(name)]
         state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer, self.split_file]
-        return [
-            *state,
-            self.config_file,
-            self.metrics_file,
-            self.details_file,
-            self.history_file,
-            self.report_file,
-            self.memory_file,
-            self.tensorboard,
-        ]
+        logs = [self.metrics_file, self.details_file, self.history_file]
+        return [*state, self.config_file, *logs, self.report_file, self.memory_file, self.tensorboard]
+
+
+def is_export(name: str) -> bool:
+    """Return whether Etude could have made this entry of a record, which may come from anywhere."""
+    return name.isidentifier() or name == PREDICTIONS

@@ -1,7 +1,7 @@
-"""Tensors that each process saves its own pieces of, through PyTorch's distributed checkpoint.
+"""Sharded tensors in a checkpoint, each rank saving its own through PyTorch's distributed checkpoint.
 
-Its safetensors storage keeps each piece's offsets in the file's header, so nothing is pickled and any
-layout can read them. This is slow to import.
+Its safetensors storage keeps each shard's offsets in the file's header, so nothing is pickled and any layout
+can read them. This is slow to import.
 """
 
 import errno
@@ -25,7 +25,7 @@ _FILE_BYTES = 2**26  # the storage puts a whole file together in memory
 
 
 def write_shards(folder: Path, tensors: Mapping[str, Tensor], group: Any) -> list[Path]:
-    """Every process must call this. Returns the files that this one wrote, which are not yet synced."""
+    """Write this rank's shards, and return its files, which are not yet synced. Every rank must call this."""
     files, end = {}, 0
     for name, tensor in tensors.items():
         files[name] = 1 + end // _FILE_BYTES
@@ -35,23 +35,26 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor], group: Any) -> lis
         dcp.save(dict(tensors), storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise OSError(errno.EIO, f"Process {rank} could not save: {cause}", str(folder)) from None
+        raise OSError(errno.EIO, f"Rank {rank} could not save: {cause}", str(folder)) from None
     return [folder / name for name in writer.written]
 
 
 class Shards:
+    """Reads a folder that `write_shards` wrote, into any layout."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
         self._reader = _Reader(str(self._folder))
 
     def tensors(self) -> dict[str, LazyTensor]:
+        """Return the whole tensors, each to be put together when it is read."""
         return {
             name: LazyTensor(tuple(saved.size), partial(self._whole, name), saved.properties.dtype)
             for name, saved in self._reader.read_metadata().state_dict_metadata.items()
         }
 
     def load_into(self, live: Mapping[str, Tensor]) -> None:
-        """Each process reads only what overlaps its pieces, and needs no other."""
+        """Fill the `live` tensors. Each rank reads only what overlaps its shards, and needs no other."""
         try:
             with warnings.catch_warnings(action="ignore"):  # that it is reading alone
                 dcp.load(dict(live), storage_reader=self._reader, no_dist=True)
@@ -69,7 +72,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
     def __init__(self, path: str, files: dict[str, int]) -> None:
         super().__init__(path, files, save_distributed=True)
         self.sync_files = False  # training would wait for it
-        self.per_thread_copy_ahead = 0  # or this thread would use the first GPU, in every process
+        self.per_thread_copy_ahead = 0  # or this thread would use the first GPU, on every rank
         self.written: set[str] = set()
 
     def write_data(self, plan: Any, planner: Any) -> Any:
@@ -82,7 +85,7 @@ class _Reader(dcp.HuggingFaceStorageReader):
     _metadata: Any = None
 
     def read_metadata(self) -> Any:
-        """Once, however many tensors are read one by one."""
+        """Read and check the headers once, however many tensors are read one by one."""
         if self._metadata is None:
             try:
                 metadata = super().read_metadata()
@@ -90,21 +93,23 @@ class _Reader(dcp.HuggingFaceStorageReader):
                 raise ModelError(f"Cannot read the tensors in {self.path}: {error!r}") from None
             for name, saved in metadata.state_dict_metadata.items():
                 assert isinstance(saved, dcp.TensorStorageMetadata)
-                if not _tile(tuple(saved.size), tuple((own.offsets, own.sizes) for own in saved.chunks)):
+                if not _tile_exactly(
+                    tuple(saved.size), tuple((own.offsets, own.sizes) for own in saved.chunks)
+                ):
                     raise ModelError(f"The pieces of {name} in {self.path} leave a gap, or overlap.")
             self._metadata = metadata
         return self._metadata
 
 
 @lru_cache(maxsize=64)  # each layer is split like the last
-def _tile(shape: tuple[int, ...], pieces: tuple[tuple[torch.Size, torch.Size], ...]) -> bool:
-    """Whether the pieces hold each value once. A gap would be read as whatever was in memory."""
-    pieces = tuple((offsets, sizes) for offsets, sizes in pieces if math.prod(sizes))
-    if sum(math.prod(sizes) for _, sizes in pieces) != math.prod(shape):
+def _tile_exactly(shape: tuple[int, ...], shards: tuple[tuple[torch.Size, torch.Size], ...]) -> bool:
+    """Return whether the shards hold each value once. A gap would be read as whatever was in memory."""
+    shards = tuple((offsets, sizes) for offsets, sizes in shards if math.prod(sizes))
+    if sum(math.prod(sizes) for _, sizes in shards) != math.prod(shape):
         return False
-    if any(not len(at) == len(sizes) == len(shape) or min(at, default=0) < 0 for at, sizes in pieces):
+    if any(not len(at) == len(sizes) == len(shape) or min(at, default=0) < 0 for at, sizes in shards):
         return False
-    starts, extents = (np.array([piece[part] for piece in pieces]) for part in (0, 1))
+    starts, extents = (np.array([shard[part] for shard in shards]) for part in (0, 1))
     ends = starts + extents
     return all(
         ((starts < end) & (start < ends)).all(1).sum() == 1 for start, end in zip(starts, ends, strict=True)

@@ -1,4 +1,4 @@
-"""Requests to pause. Handlers only set a flag; the loop acts on it between steps."""
+"""Requests to pause. Signal handlers only set a flag, and the trainer acts on it between steps."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ class Pause(Enum):
 
 
 class Signals:
-    """Catches signals while it is open."""
+    """A context manager that catches signals, and keeps the most urgent reason to pause in `received`."""
 
     def __init__(self) -> None:
         self.received: Pause | None = None
@@ -32,6 +32,7 @@ class Signals:
 
     @property
     def minutes(self) -> float:
+        """The minutes since the command began, for `train.max_minutes`."""
         return (time.monotonic() - self._started) / 60
 
     def __enter__(self) -> "Signals":

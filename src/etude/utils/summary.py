@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Spread:
-    """How far a figure would move with other held-out data of the same kind."""
+    """The standard error of a metric: how far it would move with other held-out data of the same kind."""
 
     stderr: float
     parts: int  # that it was estimated from: one more than its degrees of freedom
@@ -55,6 +55,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Summary:
+    """How a run ended, and for a finished one the scores of its model."""
+
     status: Literal["finished", "paused", "failed"]
     step: int
     steps: int

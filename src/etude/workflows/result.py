@@ -17,7 +17,7 @@ from etude.utils.formatting import format_number, to_one_line
 from etude.utils.logging import silenced
 from etude.utils.summary import Finding, Summary, Verdict
 
-_FIGURES_IN_REPR = 4
+_METRICS_IN_REPR = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,13 +31,13 @@ class RunResult:
     # For a pause: stop_at, max_minutes, signal or interrupt. For an early finish: patience or callback.
     reason: str | None
     best_step: int | None
-    metrics: dict[str, float]  # the `valid/` and `test/` figures of the run's model
+    metrics: dict[str, float]  # the `valid/` and `test/` metrics of the run's model
     details: dict[str, Any]  # and what is no single number, such as `valid/confusion`
     device: str  # cpu, cuda or mps
     trained: bool  # False if the run was finished already
     kind: str | None  # of the model that was trained: causal, masked and so on
     objective: str | None
-    split: bool  # whether its weights were divided between processes
+    split: bool  # whether its weights were sharded between ranks
     confidential: bool = False  # whether nothing of its data may be shown
     stderrs: dict[str, float] = field(default_factory=dict)  # of the metrics, where there was enough data
     verdict: Verdict | None = None  # of a finished run: its scores beside the start's and a baseline's
@@ -46,29 +46,25 @@ class RunResult:
         return str(self.folder)
 
     def __repr__(self) -> str:
-        figures = [f"{key} {format_number(value)}" for key, value in self.metrics.items()]
-        figures[_FIGURES_IN_REPR:] = ["..."] if len(figures) > _FIGURES_IN_REPR else []
-        figures += [each.title for each in self._findings if each.level != "note"]
-        return to_one_line(
-            f"<RunResult {', '.join([f'{display_path(self.folder)}: {self._outcome}', *figures])}>"
-        )
+        parts = [f"{key} {format_number(value)}" for key, value in self.metrics.items()]
+        if len(parts) > _METRICS_IN_REPR:
+            parts[_METRICS_IN_REPR:] = ["..."]
+        parts += [each.title for each in self._findings if each.level != "note"]
+        parts.insert(0, f"{display_path(self.folder)}: {self._outcome}")
+        return to_one_line(f"<RunResult {', '.join(parts)}>")
 
     def _repr_html_(self) -> str:
-        """For a notebook."""
+        """Return the outcome, the scores and the findings, for a notebook."""
         folder = html.escape(to_one_line(display_path(self.folder)))
         heading = f"<code>{folder}</code>: {html.escape(self._outcome)}"
         if self.report.is_file():
-            heading += (
-                f' (<a href="{quote(Path(display_path(self.report)).as_posix())}" target="_blank">report</a>)'
-            )
+            link = quote(Path(display_path(self.report)).as_posix())
+            heading += f' (<a href="{link}" target="_blank">report</a>)'
         verdict, rows = self.verdict or Verdict("loss"), ""
         for key, value in self.metrics.items():
-            others = [
-                format_number(own[key]) if key in own else "" for own in (verdict.baseline, verdict.start)
-            ]
-            cells = "".join(
-                f"<td>{cell}</td>" for cell in (*others, format_number(value, self.stderrs.get(key)))
-            )
+            texts = [format_number(of[key]) if key in of else "" for of in (verdict.baseline, verdict.start)]
+            texts.append(format_number(value, self.stderrs.get(key)))
+            cells = "".join(f"<td>{text}</td>" for text in texts)
             rows += f"<tr><th>{html.escape(to_one_line(key))}</th>{cells}</tr>"
         header = "<tr><td></td><th>baseline</th><th>start</th><th>model</th></tr>"
         findings = "".join(
@@ -80,21 +76,19 @@ class RunResult:
 
     @cached_property
     def model(self) -> Model:
-        """The best one, or of a paused run the latest. It is loaded at its first use."""
+        """The run's best model, or a paused run's latest. It is loaded at its first use."""
         with silenced():
             return load_model(str(self.folder), self.device)
 
     @property
     def report(self) -> Path:
+        """The path of the run's HTML report."""
         return RunFolder(self.folder).report_file
 
     def curve(self, key: str) -> dict[int, float | None]:
-        """A logged figure, such as `train/loss`, by step. None stands for one that was not finite."""
-        return {
-            row["step"]: row[key]
-            for row in read_json_lines(RunFolder(self.folder).metrics_file)
-            if key in row
-        }
+        """Return a logged metric, such as `train/loss`, by step. None is a value that was not finite."""
+        rows = read_json_lines(RunFolder(self.folder).metrics_file)
+        return {row["step"]: row[key] for row in rows if key in row}
 
     @property
     def _findings(self) -> list[Finding]:
@@ -110,10 +104,10 @@ class RunResult:
 def result_of(
     folder: RunFolder,
     summary: Summary,
-    world: DistributedContext,
+    context: DistributedContext,
     objective: Objective[Any, Any] | None = None,
 ) -> RunResult:
-    """There is no objective if the run was finished already."""
+    """Return the result that a summary stands for. There is no objective if the run was finished already."""
     return RunResult(
         folder.path,
         summary.status,
@@ -123,11 +117,11 @@ def result_of(
         summary.best_step,
         summary.metrics,
         summary.details,
-        world.device.type,
+        context.device.type,
         trained=objective is not None,
         kind=objective.networks()["model"].kind if objective else None,
         objective=objective.setup.config.objective.name if objective else None,
-        split=world.shards_weights,
+        split=context.shards_weights,
         confidential=objective is not None and objective.setup.config.data.confidential,
         stderrs={key: spread.stderr for key, spread in summary.spreads.items()},
         verdict=summary.verdict,
