@@ -150,7 +150,7 @@ def prepare() -> Iterator[bytes]:
     _write_sound_files()
     _CASES.extend([(Path("store.idx"), read_store), (Path("split/weights/1.safetensors"), read_pieces)])
     _CASES.extend((Path("classify", name), read_run) for name in ("etude-run.json", "summary.json"))
-    _CASES.append((_CHECKPOINT / "manifest.json", Checkpoint(_CHECKPOINT).verified))
+    _CASES.append((_CHECKPOINT / "manifest.json", Checkpoint(_CHECKPOINT).verify))
     for path in (_CHECKPOINT / "state.json", *Path().glob("c*/checkpoints/step-1/model.json")):
         _CASES.append((path, partial(use_checkpoint, path.parent)))
     models = ["gpt/model/config.json", "xl/model/config.json", "classify/model/config.json"]

@@ -264,7 +264,7 @@ def test_a_checkpoints_description_must_fit_its_weights(checkpoint, changes, mes
 def test_no_file_is_read_that_the_manifest_lacks(checkpoint, name):
     listed = json.loads((checkpoint / "manifest.json").read_text())["sha256"]
     write(checkpoint / "notes.txt", "mine")
-    assert Checkpoint(checkpoint).verified()
+    assert Checkpoint(checkpoint).verify()
     del listed[name]
     edit(checkpoint / "manifest.json", {"sha256": listed})
     refused(checkpoint, f"{name} is no part of its checkpoint")

@@ -51,7 +51,7 @@ class BranchParent:
     def find(cls, path: Path) -> "BranchParent":
         """Open a checkpoint, or for a run folder its last checkpoint before the decay, or else its latest."""
         if (path / MANIFEST).is_file():
-            return cls(Checkpoint(path).verified())
+            return cls(Checkpoint(path).verify())
         run = RunFolder(path)
         latest = run.checkpoints.latest() if run.exists else None
         if latest is None:
@@ -60,7 +60,7 @@ class BranchParent:
             )
         stable = cls(latest).schedule.last_stable_step
         if stable and stable in run.checkpoints.steps():
-            return cls(run.checkpoints.at(stable).verified(stable))
+            return cls(run.checkpoints.at(stable).verify(stable))
         return cls(latest)
 
     @property

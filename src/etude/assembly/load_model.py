@@ -67,7 +67,7 @@ def find_model(name: str) -> SavedModel:
     if generator := _find_generator(path):
         return generator
     if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
-        return _CheckpointModel(display_path(Checkpoint(path).verified().path))
+        return _CheckpointModel(display_path(Checkpoint(path).verify().path))
     return HubFormatModel(display_path(path) if path.exists() else name)
 
 
@@ -238,7 +238,7 @@ def _find_generator(path: Path) -> SavedModel | None:
     if path.name != GENERATOR or path.exists():
         return None
     if (owner / MANIFEST).is_file():
-        checkpoint: Checkpoint | None = Checkpoint(owner).verified()
+        checkpoint: Checkpoint | None = Checkpoint(owner).verify()
     elif is_run_folder(owner):
         checkpoint = RunFolder(owner).checkpoints.latest()
     else:

@@ -40,7 +40,7 @@ class RunMirror:
         """Yield a temporary folder with the record and the config of the mirrored run, if there is one."""
         with tempfile.TemporaryDirectory(prefix="etude-") as scratch:
             with self._required(), silenced():
-                run = Receiver(self._index).description(Path(scratch))
+                run = Receiver(self._index).fetch_settings(Path(scratch))
             yield run
 
     @property

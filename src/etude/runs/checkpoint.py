@@ -117,7 +117,7 @@ class Checkpoint:
                 shutil.copyfile(self.path / name, folder / name)
             write_manifest(folder, values, files, same)
 
-    def verified(self, step: int | None = None) -> "Checkpoint":
+    def verify(self, step: int | None = None) -> "Checkpoint":
         """Check every file against the manifest, and the progress against `step`. Return the checkpoint."""
         checksums = self._checksums()
         for name, checksum in checksums.items():
@@ -175,7 +175,7 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return self.at(step).verified(step)
+                return self.at(step).verify(step)
             except DamagedCheckpoint as damage:
                 if step == steps[0]:
                     raise ModelError(
@@ -188,7 +188,7 @@ class Checkpoints:
         """Return the last of these steps that has an intact checkpoint."""
         for step in reversed(self.steps()):
             with suppress(DamagedCheckpoint):
-                if step in steps and self.at(step).verified():
+                if step in steps and self.at(step).verify():
                     return step
         return None
 

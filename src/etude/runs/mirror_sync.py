@@ -155,7 +155,7 @@ class Sender:
             if not others or not path.is_file() or index.has(manifest, file_digest(path)):
                 self._sent.add(step)
                 return
-        listed = read_json(checkpoint.verified().path / MANIFEST)["sha256"]
+        listed = read_json(checkpoint.verify().path / MANIFEST)["sha256"]
         checksums = {manifest.removesuffix(MANIFEST) + name: checksum for name, checksum in listed.items()}
         index.delete([name for name in index.names_in(step) if name not in checksums])
         self._sent.add(step)
@@ -176,7 +176,7 @@ class Receiver:
         self._index = index
         self.damaged: set[str] = set()
 
-    def description(self, scratch: Path) -> RunFolder | None:
+    def fetch_settings(self, scratch: Path) -> RunFolder | None:
         """Fetch the record and the config, which tell which run it is, if the mirror got that far."""
         if not {RECORD_FILE, CONFIG_FILE} <= self._index.own.keys() & self._index.sizes.keys():
             return None
@@ -225,7 +225,7 @@ class Receiver:
         index, names = self._index, self._index.names_in(step)
         try:
             if index.is_whole(step) and all(self._fetch(name, into.folder.parent) for name in names):
-                return bool(into.at(step).verified())
+                return bool(into.at(step).verify())
         except DamagedCheckpoint:
             pass
         self.damaged.update(names)

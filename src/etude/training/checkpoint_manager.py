@@ -78,7 +78,7 @@ class CheckpointManager:
         best, intact = self._checkpoints.at(self._progress.best_step or 0), True
         try:
             if self._context.is_rank_zero:
-                best.verified()
+                best.verify()
         except DamagedCheckpoint as damage:
             logger.warning(f"{damage} It was the best checkpoint; the model is the last one instead.")
             intact = False

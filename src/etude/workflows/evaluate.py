@@ -40,9 +40,9 @@ def evaluate(
         check_output(output)
     list_files(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
     with open_parallel_model(name, tensor, headless=task in ("seat", "probe")) as shared:
-        agreed = shared.agree("eval", task=task, data=data, options=asdict(options))
+        agreed = shared.broadcast_call("eval", task=task, data=data, options=asdict(options))
         findings = score(shared.model, **agreed)
-    if output and shared.world.is_rank_zero:
+    if output and shared.context.is_rank_zero:
         write_table(output, findings.predictions)
     return {**findings.figures, **findings.details}
 

@@ -66,7 +66,7 @@ class TextGenerator:
             logger.info("Using the model's chat template; --no-chat continues the text as it is")
             self._noted_template = True
         seed = secrets.randbits(63) if self._sampling.seed is None else self._sampling.seed
-        agreed = self._shared.agree(
+        agreed = self._shared.broadcast_call(
             "generate",
             prompts=[prompt if isinstance(prompt, str) else asdict(prompt) for prompt in prompts],
             sampling=asdict(replace(self._sampling, seed=seed)),

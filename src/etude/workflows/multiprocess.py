@@ -84,14 +84,14 @@ def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Itera
 @dataclass(frozen=True)
 class SharedModel:
     model: Model
-    world: DistributedContext
+    context: DistributedContext
 
-    def agree(self, verb: str, **arguments: Any) -> dict[str, Any]:
+    def broadcast_call(self, verb: str, **arguments: Any) -> dict[str, Any]:
         """The leader's arguments. Workers that it started call the verb with them, as it is about to."""
-        return self.world.broadcast({"verb": verb, "arguments": arguments})["arguments"]
+        return self.context.broadcast({"verb": verb, "arguments": arguments})["arguments"]
 
 
-def serve(name: str, world: DistributedContext, verbs: dict[str, Any]) -> None:
+def serve_commands(name: str, world: DistributedContext, verbs: dict[str, Any]) -> None:
     """A worker's part."""
     with silenced(), _split(open_model(name), world) as model:
         while order := receive_command(world):

@@ -101,7 +101,7 @@ class RunResult:
         return f"{self.status}{reason} at step {self.step:,} of {self.steps:,}{best}"
 
 
-def result_of(
+def build_result(
     folder: RunFolder,
     summary: Summary,
     context: DistributedContext,

@@ -119,7 +119,7 @@ def _load_supernet(run: RunFolder) -> Supernet:
     best = summary.best_step if summary else None
     if best is None:
         raise InputError(f"{display_path(run.summary_file)} names no best_step.")
-    checkpoint = run.checkpoints.at(best).verified(best)
+    checkpoint = run.checkpoints.at(best).verify(best)
     inputs = load_run_inputs(with_settings(run.config(), {"out": run.path}), {})
     supernet = inputs.objective(checkpoint.values()["progress"]["phase"])
     assert isinstance(supernet, Supernet)

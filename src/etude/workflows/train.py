@@ -50,7 +50,7 @@ from etude.utils.logging import MessageHandler, cancellable, confidential, log_t
 from etude.utils.metric_logger import MetricLogger
 from etude.utils.summary import Summary
 from etude.workflows.multiprocess import WORKER, broadcast_failure, receive_command
-from etude.workflows.result import RunResult, result_of
+from etude.workflows.result import RunResult, build_result
 
 
 def introduction(objective: Objective[Any, Any], folder: RunFolder, world: DistributedContext) -> str:
@@ -108,7 +108,7 @@ def build_metric_loggers(
 
 
 @dataclass(frozen=True)
-class Call:
+class TrainOptions:
     """What a caller gives beside the recipe."""
 
     signals: Signals
@@ -126,7 +126,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     publish: bool = True,
 ) -> RunResult:
-    call = Call(signals, display, overwrite, callbacks, publish)
+    call = TrainOptions(signals, display, overwrite, callbacks, publish)
     while True:
         try:
             return _attempt(recipe, call)
@@ -140,7 +140,7 @@ def train(
         gc.collect()
 
 
-def _attempt(recipe: Recipe, call: Call) -> RunResult:
+def _attempt(recipe: Recipe, call: TrainOptions) -> RunResult:
     config = recipe.config()
     early: list[str] = []  # the warnings from before there is a history to hold them
     with ExitStack() as stack:
@@ -150,7 +150,7 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
             world.heartbeat.timeout = 60 * config.parallel.timeout_minutes
             started_by = {name for names in world.all_gather(find_launchers()) for name in names}
             if not world.is_rank_zero:
-                return follow(receive_command(world), world, call)
+                return train_as_worker(receive_command(world), world, call)
             with broadcast_failure(world):
                 folder, job = _open(recipe, call, early, stack, world.world_size, started_by)
         else:
@@ -176,7 +176,7 @@ def _attempt(recipe: Recipe, call: Call) -> RunResult:
         return _run(job, folder, world, call, [*loggers, call.display], stamps.check, export)
 
 
-def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> RunResult:
+def train_as_worker(order: Mapping[str, Any], world: DistributedContext, call: TrainOptions) -> RunResult:
     """The part of every process but the leader."""
     folder = RunFolder(Path(order["folder"]))
     if order["job"] is None:
@@ -198,7 +198,7 @@ def follow(order: Mapping[str, Any], world: DistributedContext, call: Call) -> R
 def _finished_result(folder: RunFolder, world: DistributedContext) -> RunResult:
     summary = folder.summary()
     assert summary is not None
-    return result_of(folder, summary, world)
+    return build_result(folder, summary, world)
 
 
 def _local_processes(config: Config) -> int:
@@ -212,7 +212,7 @@ def _local_processes(config: Config) -> int:
 
 def _open(
     recipe: Recipe,
-    call: Call,
+    call: TrainOptions,
     warnings: list[str],
     stack: ExitStack,
     processes: int,
@@ -241,7 +241,7 @@ def _run(
     job: Job,
     folder: RunFolder,
     world: DistributedContext,
-    call: Call,
+    call: TrainOptions,
     metric_loggers: Sequence[MetricLogger] = (),
     check_data: Callable[[], None] = lambda: None,
     export: Callable[[Objective[Any, Any], Summary], None] | None = None,
@@ -271,7 +271,7 @@ def _run(
             judge_finished_run,
             export,
         )
-        return result_of(folder, trainer.fit(), world, trainer.objective)
+        return build_result(folder, trainer.fit(), world, trainer.objective)
 
 
 def _export(folder: RunFolder, card: ModelCard, objective: Objective[Any, Any], summary: Summary) -> None:

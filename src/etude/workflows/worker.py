@@ -14,16 +14,16 @@ def main() -> None:
         from etude.distributed.launch import join_as_worker
         from etude.workflows.evaluate import score
         from etude.workflows.generate import follow_generation
-        from etude.workflows.multiprocess import receive_command, serve
-        from etude.workflows.train import Call, follow
+        from etude.workflows.multiprocess import receive_command, serve_commands
+        from etude.workflows.train import TrainOptions, train_as_worker
 
         try:
             with join_as_worker(sys.argv[2]) as world:
                 order = receive_command(world)
                 if order["verb"] == "train":
-                    follow(order, world, Call(signals))
+                    train_as_worker(order, world, TrainOptions(signals))
                 else:
-                    serve(order["model"], world, {"eval": score, "generate": follow_generation})
+                    serve_commands(order["model"], world, {"eval": score, "generate": follow_generation})
         except EtudeError as error:  # the leader has been told, and reports it unless it is the cause
             sys.exit(
                 f"Error: {error}" if isinstance(error, ProcessError) and error.local else error.exit_status
