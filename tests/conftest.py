@@ -1,14 +1,18 @@
 import gc
 import io
 import os
+import pickle
 import select
 import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 # Two test processes share two cores. Tests of threading ask for more with train.threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Threads that spin as they wait would starve each other, and the other test process.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Or each process that a test starts would compile all of the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Tests import onnxruntime themselves, and it would report to its makers.
@@ -16,6 +20,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
+from filelock import FileLock
 
 from etude.cli.main import main
 
@@ -26,9 +31,13 @@ import tones
 
 with suppress(ImportError):  # `make gpu-check` does not need it, and its machine may lack it
     from hypothesis import settings
+    from hypothesis.internal.conjecture import providers
 
     settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
     settings.load_profile("quick")
+    # Hypothesis would parse every imported module of ours for constants to draw. That takes seconds, and
+    # makes a test's examples depend on the tests before it. It has no setting for this.
+    providers.is_local_module_file = lambda path: False
 
 
 # Far above what a test takes, so that only one that hangs reaches it, even on a busy machine.
@@ -66,15 +75,36 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def stories(tmp_path_factory):
-    """JSON Lines of short documents of unequal length."""
-    return support.write_rows(tmp_path_factory.mktemp("data") / "stories.jsonl", support.stories(120))
+def shared(private_cache, tmp_path_factory, pytestconfig):
+    """Return `shared(name, make)`, which calls `make(folder)` once for all of pytest's workers."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if hasattr(pytestconfig, "workerinput") else base
+    results = {}
+
+    def get(name, make):
+        folder = root / f"shared-{name}"
+        result_file = folder.with_suffix(".pickle")
+        if name not in results:
+            with FileLock(folder.with_suffix(".lock")):
+                if not result_file.exists():
+                    folder.mkdir(exist_ok=True)
+                    result_file.write_bytes(pickle.dumps(make(folder)))
+            results[name] = pickle.loads(result_file.read_bytes())
+        return results[name]
+
+    return get
 
 
 @pytest.fixture(scope="session")
-def hums(tmp_path_factory):
+def stories(shared):
+    """JSON Lines of short documents of unequal length."""
+    return shared("data", lambda folder: support.write_rows(folder / "stories.jsonl", support.stories(120)))
+
+
+@pytest.fixture(scope="session")
+def hums(shared):
     """A table of short recordings, with their labels. Tests must not change it."""
-    return tones.table(tmp_path_factory.mktemp("hums"))
+    return shared("hums", tones.table)
 
 
 @pytest.fixture
@@ -84,19 +114,16 @@ def tiny(stories):
 
 
 @pytest.fixture(scope="session")
-def trained(stories, private_cache, tmp_path_factory):
+def trained(stories, shared):
     """A finished run of each recipe, trained far enough to have opinions. Tests must not change it."""
-    runs = {}
 
-    def run(recipe="gpt"):
-        if recipe not in runs:
-            longer = {"train.steps": 80, "data.seq_len": 48, "out": tmp_path_factory.mktemp("run") / recipe}
-            grouped = {"model.kv_heads": 2} if recipe == "gpt" else {"optim.lr": 0.01}
-            longer["train.steps"] *= 3 if recipe == "glm" else 1  # it has more to learn
-            runs[recipe] = support.train(support.tiny_settings(stories) | longer | grouped, recipe)
-        return runs[recipe]
+    def train(recipe, folder):
+        steps = 240 if recipe == "glm" else 80  # GLM has more to learn
+        longer = {"train.steps": steps, "data.seq_len": 48, "out": folder / recipe}
+        own = {"model.kv_heads": 2} if recipe == "gpt" else {"optim.lr": 0.01}
+        return support.train(support.tiny_settings(stories) | longer | own, recipe)
 
-    return run
+    return lambda recipe="gpt": shared(f"trained-{recipe}", partial(train, recipe))
 
 
 @pytest.fixture
@@ -115,23 +142,15 @@ def command(monkeypatch, capsys):
 
 
 @pytest.fixture(scope="session")
-def base(private_cache, tmp_path_factory):
+def base(shared):
     """A tiny model of each recipe to fine-tune, whose tokenizer knows the words of `task_rows`."""
-    runs = {}
 
-    def model(recipe="bert"):
-        if recipe not in runs:
-            folder = tmp_path_factory.mktemp("base")
-            text = support.write_rows(folder / "text.jsonl", [row["text"] for row in task_rows.classify()])
-            settings = support.tiny_settings(text) | {
-                "data.seq_len": 64,
-                "train.steps": 30,
-                "out": folder / "run",
-            }
-            runs[recipe] = support.train(settings, recipe).folder
-        return runs[recipe]
+    def train(recipe, folder):
+        text = support.write_rows(folder / "text.jsonl", [row["text"] for row in task_rows.classify()])
+        longer = {"data.seq_len": 64, "train.steps": 30, "out": folder / "run"}
+        return support.train(support.tiny_settings(text) | longer, recipe).folder
 
-    return model
+    return lambda recipe="bert": shared(f"base-{recipe}", partial(train, recipe))
 
 
 @pytest.fixture
@@ -165,7 +184,7 @@ def waiting(link):
 
 @pytest.fixture
 def offline_trackers(tmp_path):
-    """Every address that a tracker might call is a socket of this test's, and nothing may connect to it."""
+    """Every URL that a tracker might call is a socket of this test's, and nothing may connect to it."""
     environment = {
         name: value
         for name, value in os.environ.items()

@@ -153,7 +153,7 @@ def torchrun(processes, *options):
     )
 
 
-def wait_for(condition, process=None, pause=0.005):
+def wait_for(condition, process=None, pause=0.02):
     deadline = time.monotonic() + 200
     while not condition():
         assert process is None or process.poll() is None, process.communicate()

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import etude
-from etude.data.io import tables as held_rows
+from etude.data.io import tables
 from etude.distributed import environment
 from etude.distributed.device import free_memory
 from etude.utils import files
@@ -129,7 +129,7 @@ def test_a_file_that_another_program_holds_is_waited_for(monkeypatch, refusals, 
 def test_on_windows_a_worker_lives_as_long_as_a_leader_that_is_not_its_parent():
     leader = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
     script = (
-        "import psutil, sys, time; from etude.parallel.environment import die_with_parent;"
+        "import psutil, sys, time; from etude.distributed.environment import die_with_parent;"
         f"sys.platform = 'win32'; die_with_parent({leader.pid});"
         "time.sleep(0.3); print(flush=True); time.sleep(60)"
     )
@@ -141,6 +141,6 @@ def test_on_windows_a_worker_lives_as_long_as_a_leader_that_is_not_its_parent():
 
 
 def test_free_memory_is_known_on_any_system(monkeypatch):
-    monkeypatch.setattr(held_rows, "sys", type("System", (), {"platform": "darwin"}))
-    monkeypatch.setattr(held_rows, "_number", lambda path, label, otherwise: otherwise)
+    monkeypatch.setattr(tables, "sys", type("System", (), {"platform": "darwin"}))
+    monkeypatch.setattr(tables, "_number", lambda path, label, otherwise: otherwise)
     assert 2**20 < free_memory(torch.device("cpu"), 1) < 2**50

@@ -82,7 +82,7 @@ def test_fine_tuning_reads_all_of_the_text_however_large_the_model(trained, monk
     assert max(support.series(run, "train/epoch").values()) == 1
 
 
-@pytest.mark.parametrize("start", ["run", "export"])
+@pytest.mark.parametrize("start", ["export", *support.slow("run")])
 def test_fine_tuning_a_small_run_is_no_worse_than_a_branch(trained, start):
     parent = trained().folder
     sums = write_rows("sums.jsonl", [f"{a} plus {b} is {a + b}." for a in range(25) for b in range(25)])

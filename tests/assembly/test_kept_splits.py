@@ -10,10 +10,10 @@ from etude.assembly.build import load_run_inputs
 from etude.config.settings import with_settings
 from etude.runs.run_folder import RunFolder
 
-from support import ROOT, documents_in, prose, train, write, write_rows
+from support import ROOT, documents_in, prose, slow, train, write, write_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
-QUICK = {"train.steps": 2, "model.layers": 1, "data.valid": 0.2, "data.test": 0.1}
+QUICK = {"train.steps": 2, "model.layers": 1, "data.valid": 0.2, "data.test": 0.1, "eval.max_batches": 1}
 
 
 def words_by_side(run):
@@ -76,7 +76,7 @@ def test_a_book_is_edited_and_added_to(tiny):
     assert_kept(before, words_by_side(branch("parent")))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *slow(1, 2)])
 def test_another_book_with_the_same_licence_is_new_but_for_that(tiny, seed):
     licence = prose("licence", 500)
     old, new = (write(f"{name}.txt", f"{prose(name, 5000)} {licence}") for name in "ab")

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 import etude
 from etude.assembly.model_shape import derive_architecture
-from etude.config import yaml_io as yaml_text
+from etude.config import yaml_io
 from etude.config.recipes import config_yaml, load_recipe, parse_overrides, read_config
 from etude.config.schema import ModelConfig
 from etude.config.settings import FIELDS, build_config, build_options, list_fields, merge, nest, phase_configs
@@ -168,7 +168,7 @@ def test_yaml_past_a_limit_is_refused_in_a_file_and_in_a_word(value, message):
 
 def test_limits_on_size_extends_and_phases():
     with pytest.raises(etude.ConfigError, match=r"big\.yaml: it is larger than 16 MiB"):
-        load_recipe(write("big.yaml", "#" * (yaml_text.MAX_BYTES + 1)))
+        load_recipe(write("big.yaml", "#" * (yaml_io.MAX_BYTES + 1)))
     for index in range(33):
         write(f"{index}.yaml", f"extends: {index - 1}.yaml" if index else "extends: gpt")
     assert load_recipe("31.yaml").base == "gpt"

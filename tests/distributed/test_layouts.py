@@ -9,10 +9,10 @@ from cases import AWKWARD_CASES, CASES, case_named, refuses
 # Every case runs under FSDP and under tensor parallelism. The other layouts run the awkward cases.
 FULL = dict.fromkeys(LAYOUTS, AWKWARD_CASES) | {"shards": CASES, "tensor": CASES}
 QUICK = {
-    "replicas": [*AWKWARD_CASES, "examples"],
-    "shards": [*AWKWARD_CASES, "TwoNetworks", "cloze", "distill_causal", "supernet", "debias", "lora"],
-    "tensor": [*AWKWARD_CASES, "lora", "tera"],
-    "expert": ["SeveralPasses", "electra"],
+    "replicas": ["SeveralPasses", "xl", "examples"],
+    "shards": [*AWKWARD_CASES, "distill_causal", "lora"],
+    "tensor": ["electra", "xl", "experts", "lora"],
+    "expert": ["electra"],
 }
 OPTIMIZERS = ("adamw", "muon", "lamb")
 

@@ -34,16 +34,18 @@ def changed(run, base):
     ("recipe", "table", "model", "settings"),
     [
         ("instruct", None, "gpt", {}),
-        ("instruct", None, "gpt2", {"model__lora__alpha": 3, "model__lora__dropout": 0.1}),
         ("instruct", None, "gpt2", {"model__lora__targets": "attention", "model__freeze": 1} | ADAPTED),
         ("instruct", None, "gpt", {"tokenizer__add_tokens": ["a pet"]}),
-        ("instruct", None, "gpt2", {"tokenizer__add_tokens": ["a pet"]}),
-        ("finetune", "classify", "bert", {}),
-        ("classify", None, "bert", {}),
         ("classify", None, "bert", ADAPTED),
-        ("classify", "regression", "gpt", {}),
-        ("choice", None, "bert", {}),
         ("tag", None, "bert", {"tokenizer__add_tokens": ["the cat"]}),
+        *support.slow(
+            ("instruct", None, "gpt2", {"model__lora__alpha": 3, "model__lora__dropout": 0.1}),
+            ("instruct", None, "gpt2", {"tokenizer__add_tokens": ["a pet"]}),
+            ("finetune", "classify", "bert", {}),
+            ("classify", None, "bert", {}),
+            ("classify", "regression", "gpt", {}),
+            ("choice", None, "bert", {}),
+        ),
     ],
 )
 def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(

@@ -231,7 +231,7 @@ def marks_counted(name, batch):
     return sum(counts.get(term, 0) for term in terms)
 
 
-TEXT_CASES = [name for name in CASES if name not in ("tera", "mockingjay", "TwoNetworks")]
+TEXT_CASES = [name for name in CASES if name not in ("tera", "mockingjay", "TwoNetworks", "transformers")]
 COSTLY = (*SLOW, "lora", "debias", "distill_causal", "classify_audio")
 
 

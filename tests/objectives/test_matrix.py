@@ -19,11 +19,24 @@ from cases import AWKWARD_CASES, CASES, SLOW, case_named, on_cuda, refuses
 
 FULL_ROWS = {"train.micro_batch_size": 3}  # only batches of full rows are compiled
 ORDINARY = [name for name in CASES if name not in SLOW]
+# Others resume all that these do: `electra` has two networks, `xl` a carried state, and so on.
+RESUME_ALIKE = (
+    "TwoNetworks",
+    "CarriedState",
+    "SeveralPasses",
+    "choice",
+    "tag",
+    "classify_audio",
+    "transformers",
+)
 # For each test, the cases that `make test` runs and those that `make test-full` runs.
 SELECTIONS = {
+    # The other objectives' own files test that they learn.
+    "test_it_learns": (["causal", "masked", "glm", "electra", "xl", "experts", "tera", "lora"], CASES),
+    "test_resumed_equals_uninterrupted": ([name for name in ORDINARY if name not in RESUME_ALIKE], CASES),
     # What these test lies in the trainer and the transformer, more than in an objective.
-    "test_activation_checkpointing_changes_nothing": ([*AWKWARD_CASES, "transformers"], CASES),
-    "test_16_bit_precision_follows_fp32": (AWKWARD_CASES, CASES),
+    "test_activation_checkpointing_changes_nothing": (["electra", "xl", "experts", "transformers"], CASES),
+    "test_16_bit_precision_follows_fp32": (["electra", "xl", "experts"], CASES),
     "test_a_row_at_a_time_equals_whole_batch": ((), CASES),
     "test_layout_may_change_during_a_run": ((), CASES),
     "test_compiled_follows_eager_and_resumes": ((), AWKWARD_CASES),

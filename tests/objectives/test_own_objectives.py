@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import etude
-from etude.config import user_code as code
+from etude.config import user_code
 from etude.extend import Callback, Causal
 from etude.testing.matrix import OneProcess
 from etude.testing.tiny import COMMON, Case, train_quietly
@@ -22,7 +22,7 @@ TELLS = "\nopen('ran', 'w').close()\n"
 
 
 def as_a_new_process():
-    code._allowed.clear()
+    user_code._allowed.clear()
     for name in [name for name in sys.modules if name.startswith("_etude_")]:
         del sys.modules[name]
     Path("ran").unlink(missing_ok=True)

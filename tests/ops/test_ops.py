@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from etude.ops import attention as tiled_attention
-from etude.ops import cross_entropy, dispatch
+from etude.ops import attention, cross_entropy, dispatch
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import SoftTargets, linear_cross_entropy, sample_tokens
 from etude.ops.layers import dropout, gelu_tanh, linear, make_rotation, rms_norm, rotate
@@ -142,7 +141,7 @@ def test_dropout_onto_a_residual():
 @pytest.mark.parametrize("p", [0.0, 0.25])
 @pytest.mark.parametrize("seen", ["causal", "all", "documents", "prefixes", "learned", "never the last keys"])
 def test_attention_in_tiles(monkeypatch, seen, p):
-    monkeypatch.setattr(tiled_attention, "_TILE_ELEMENTS", 2**18)  # so that the rows come in groups
+    monkeypatch.setattr(attention, "_TILE_ELEMENTS", 2**18)  # so that the rows come in groups
     inputs = queries, keys, values = leaves((3, 4, 270, 8), (3, 2, 270, 8), (3, 2, 270, 8))
     at = torch.arange(270)
     visible = (at[:, None] >= at).repeat(3, 1, 1, 1)

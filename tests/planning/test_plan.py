@@ -246,7 +246,7 @@ def test_suggestions_are_accepted_and_fit(tiny, recipe, settings, machine, keys)
 
 _PEAK = """
 import etude, json, sys, torch
-from etude.parallel.device import peak_memory
+from etude.distributed.device import peak_memory
 plan = etude.plan(sys.argv[1], quiet=True, **json.loads(sys.argv[2]))
 print(json.dumps([plan.as_dict(), peak_memory(torch.device("cpu"))]))
 """
@@ -289,8 +289,10 @@ def test_a_model_for_the_adapter_is_planned_from_its_config(stories, trained):
 @pytest.mark.skipif(sys.platform != "linux", reason="the allocator is glibc's")
 def test_memory_is_within_a_fifth_of_the_measured_peak(tiny):
     settings = tiny | {"model.hidden": 512, "model.layers": 4, "data.seq_len": 128, "train.steps": 3}
-    planned = json.loads(support.run("plan", "gpt", *words(settings), "--tflops", 1, "--json").stdout)
-    assert support.run("train", "gpt", *words(settings)).returncode == 0
+    planned = json.loads(
+        support.run("plan", "gpt", *words(settings), "--tflops", 1, "--json", fork=False).stdout
+    )
+    assert support.run("train", "gpt", *words(settings), fork=False).returncode == 0
     measured = max(series(Path(planned["folder"]), "memory/peak_bytes").values())
     assert planned["memory"]["total"] == pytest.approx(measured, rel=0.2)
 
@@ -298,7 +300,7 @@ def test_memory_is_within_a_fifth_of_the_measured_peak(tiny):
 @pytest.mark.slow
 def test_a_runs_peak_memory_is_not_its_parents(tiny):
     ballast = torch.ones(2**28)
-    assert support.run("train", "gpt", *words(tiny), "out=run").returncode == 0
+    assert support.run("train", "gpt", *words(tiny), "out=run", fork=False).returncode == 0
     assert 1e8 < max(series(Path("run"), "memory/peak_bytes").values()) < ballast.nbytes
 
 

@@ -15,8 +15,7 @@ from scipy import stats
 import etude
 from etude.config.settings import FIELDS
 from etude.objectives.pretrain.causal import Causal
-from etude.reporting.html import results as scores
-from etude.reporting.html import run_page as file
+from etude.reporting.html import results, run_page
 from etude.reporting.stored_run import MetricsLog, StoredRun
 from etude.reporting.tensorboard import Pictures, TensorBoard
 from etude.reporting.verdict import diagnose
@@ -316,7 +315,7 @@ def test_a_run_that_goes_on_crashes_is_paused_and_branches(tiny, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(Causal, "collate", failing)
         for name, value in {"FIRST_SECONDS": 0, "USUAL_SECONDS": 0, "SHARE_OF_TIME": math.inf}.items():
-            patch.setattr(file, name, value)
+            patch.setattr(run_page, name, value)
         train(settings)
     assert "running at step 4 of 8" in seen[0] and "running at step 5 of 8" in seen[1]
     assert "crashed at step 5 of 8" in text_of("run") and "Zanzibar" not in page_of("run")
@@ -385,8 +384,8 @@ def test_refreshing_takes_a_bounded_share_of_the_time(monkeypatch):
         now[0] += 5
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(file.ReportFile, "_write", slow_write)
-    report = file.ReportFile(RunFolder(Path("run")))
+    monkeypatch.setattr(run_page.ReportFile, "_write", slow_write)
+    report = run_page.ReportFile(RunFolder(Path("run")))
     for step in range(10_000):
         now[0] += 1
         report.log_step(step, 1.0, 1)
@@ -394,8 +393,8 @@ def test_refreshing_takes_a_bounded_share_of_the_time(monkeypatch):
 
 
 def test_a_page_that_cannot_be_written_is_one_warning(tiny, command, monkeypatch):
-    monkeypatch.setattr(file, "FIRST_SECONDS", 0)
-    monkeypatch.setattr(file, "run_page", lambda run: {}["Zanzibar"])
+    monkeypatch.setattr(run_page, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(run_page, "run_page", lambda run: {}["Zanzibar"])
     ended = command("train", "gpt", *words(tiny | RUN | {"train.steps": 2, "data.confidential": True}))
     assert (ended.returncode, ended.stderr.count("report.html could not be written")) == (0, 1)
     assert support.summary_of("run")["status"] == "finished" and "Zanzibar" not in ended.stderr
@@ -421,13 +420,13 @@ def test_a_users_page_is_never_lost(tiny, command):
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 9, 19, 200])
 def test_students_t_is_scipys(freedom):
-    assert scores.student_t(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-4)
+    assert results.student_t(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-4)
 
 
 @pytest.mark.parametrize(("right", "count"), [(0, 5), (7, 10), (30, 30), (811, 1000)])
 def test_wilsons_interval_is_scipys(right, count):
     expected = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert scores.wilson_interval(right / count, count) == pytest.approx(tuple(expected), abs=1e-9)
+    assert results.wilson_interval(right / count, count) == pytest.approx(tuple(expected), abs=1e-9)
 
 
 def test_an_interval_comes_from_the_spread_or_the_count_or_is_left_out(trained):
@@ -439,9 +438,9 @@ def test_an_interval_comes_from_the_spread_or_the_count_or_is_left_out(trained):
         "details": {"valid/confusion": confusion},
     }
     write(run / "summary.json", json.dumps({"status": "finished", "step": 80, "steps": 80} | figures | more))
-    found = {key: score.interval for key, score in scores.read_scores(StoredRun.read(run)).items()}
+    found = {key: score.interval for key, score in results.read_scores(StoredRun.read(run)).items()}
     assert found["valid/loss"] == pytest.approx(stats.t.interval(0.95, 3, 2.0, 0.1), rel=1e-4)
-    assert found["valid/accuracy"] == pytest.approx(scores.wilson_interval(1, 30))
+    assert found["valid/accuracy"] == pytest.approx(results.wilson_interval(1, 30))
     assert (found["valid/f1"][1], found["test/accuracy"]) == (1, None)
 
 

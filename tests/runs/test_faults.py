@@ -67,8 +67,8 @@ def at_each_point(fault, stride, work, check):
 @pytest.mark.parametrize(
     ("fault", "stride"),
     [
-        ("kill", 31),
-        ("full", 37),
+        ("kill", 53),
+        ("full", 59),
         *(pytest.param(fault, 1, marks=pytest.mark.slow) for fault in ("kill", "full")),
     ],
 )
@@ -88,8 +88,9 @@ def test_a_fault_while_preparing_saving_pruning_or_exporting_a_run(tiny, fault, 
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("fault", ["kill", "full"])
-@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "exists"), [("kill", True), ("full", False), *support.slow(("kill", False), ("full", True))]
+)
 def test_an_export_is_whole_or_can_be_made_again(trained, fault, exists):
     model = trained().folder / "model"
 

@@ -9,10 +9,7 @@ import pytest
 
 import etude
 from etude.hf import model_config
-from etude.runs import checkpoint
-from etude.runs import logs as history
-from etude.runs import mirror as contents
-from etude.runs import record as run_record
+from etude.runs import checkpoint, logs, mirror, record
 from etude.workflows import search
 
 from support import ROOT, series, train
@@ -89,12 +86,12 @@ def test_its_runs_are_reported(expected):
 @pytest.mark.parametrize(
     ("module", "files", "key"),
     [
-        (run_record, "etude-run.json", "format"),
+        (record, "etude-run.json", "format"),
         (checkpoint, "manifest.json", "format"),
         (model_config, "config.json", "etude_format"),
-        (contents, "etude-mirror.json", "format"),
+        (mirror, "etude-mirror.json", "format"),
         (search, "journal.json", "format"),
-        (history, "etude-history.jsonl", "format"),
+        (logs, "etude-history.jsonl", "format"),
     ],
 )
 def test_every_version_of_a_format_has_a_fixture(module, files, key):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from etude.assembly import mirror as mirroring
+from etude.assembly import mirror
 from etude.errors import InputError
-from etude.runs import mirror_sync as uploader
+from etude.runs import mirror_sync
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.mirror_sync import Sender
 from etude.training.trainer import Trainer
@@ -24,7 +24,7 @@ INDEX = Path("mirror/etude-mirror.json")
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     for name, seconds in {"LOOK_SECONDS": 0.01, "RETRY_SECONDS": 0.01, "OUTAGE_SECONDS": 0}.items():
-        monkeypatch.setattr(uploader, name, seconds)
+        monkeypatch.setattr(mirror_sync, name, seconds)
 
 
 def settings_for(stories):
@@ -322,7 +322,7 @@ def test_a_stuck_upload_holds_up_nothing_and_outlasts_pruning(mirrored, twin, mo
     before_each(
         monkeypatch, Trainer, "_step", lambda trainer: trainer.progress.step == 1 and wait_for(stuck.is_set)
     )
-    monkeypatch.setattr(mirroring, "WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(mirror, "WAIT_SECONDS", 0.05)
     ended = command("train", "gpt", *words(mirrored | {"checkpoint.every": 1, "checkpoint.keep": 1}))
     assert ended.returncode == 0 and "is behind run: no checkpoint" in ended.stderr
     assert 1 not in checkpoint_steps("run")

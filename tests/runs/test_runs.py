@@ -11,7 +11,7 @@ import yaml
 
 import etude
 from etude.assembly import defaults
-from etude.runs import checkpoint_writer as saving
+from etude.runs import checkpoint_writer
 
 import support
 from support import assert_same_bytes, checkpoint_of, checkpoint_steps, saved, series, train, write
@@ -118,7 +118,7 @@ def test_checkpoints_by_the_clock(tiny):
 
 
 @pytest.mark.parametrize(
-    "file", ["weights.safetensors", "optimizer.safetensors", "state.json", "manifest.json"]
+    "file", ["weights.safetensors", "manifest.json", *support.slow("optimizer.safetensors", "state.json")]
 )
 def test_a_damaged_checkpoint_is_passed_over(tiny, file, capsys):
     settings = tiny | {"checkpoint.every": 2, "model.dropout": 0.1}
@@ -149,7 +149,7 @@ def test_a_later_format_is_refused_and_kept(tiny, file):
 
 def test_training_goes_on_while_a_checkpoint_is_written(tiny, monkeypatch):
     """The save of step 2 reads its tensors late, and cannot end until step 5 is logged."""
-    write, checksum = saving.write_tensors, saving.sync_and_checksum
+    write, checksum = checkpoint_writer.write_tensors, checkpoint_writer.sync_and_checksum
 
     def late(path, tensors):
         time.sleep(0.1)
@@ -161,8 +161,8 @@ def test_training_goes_on_while_a_checkpoint_is_written(tiny, monkeypatch):
 
     settings = tiny | {"optim.decay": 6}
     paused = train(settings | {"out": "paused", "train.stop_at": 2})
-    monkeypatch.setattr(saving, "write_tensors", late)
-    monkeypatch.setattr(saving, "sync_and_checksum", held)
+    monkeypatch.setattr(checkpoint_writer, "write_tensors", late)
+    monkeypatch.setattr(checkpoint_writer, "sync_and_checksum", held)
     train(settings | {"out": "run"})
     for part in ("weights", "optimizer"):
         torch.testing.assert_close(saved("run", part, 2), saved(paused, part), rtol=0, atol=0)
@@ -187,7 +187,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(tiny, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "write_tensors", fill_up)
+        patch.setattr(checkpoint_writer, "write_tensors", fill_up)
         with pytest.raises(OSError, match="No space"):
             train(settings | {"out": "run"})
     assert_same_bytes(train(settings | {"out": "run"}), train(settings))

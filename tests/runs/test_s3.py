@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from etude.reporting.terminal import Terminal
-from etude.runs import mirror_sync as uploader
+from etude.runs import mirror_sync
 from etude.training.trainer import Trainer
 
 import support
@@ -47,7 +47,7 @@ def no_retries(monkeypatch):
     once = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
     monkeypatch.setitem(fsspec.config.conf, "s3", once)
     for name, seconds in {"LOOK_SECONDS": 0.01, "RETRY_SECONDS": 0.01, "OUTAGE_SECONDS": 0}.items():
-        monkeypatch.setattr(uploader, name, seconds)
+        monkeypatch.setattr(mirror_sync, name, seconds)
 
 
 def empty_the_disk():

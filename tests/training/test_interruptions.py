@@ -31,7 +31,7 @@ def saving():
 def kill_in_a_save(process):
     """Freeze the process and look again, so that the save is known to be half done."""
     while True:
-        wait_for(saving, process, pause=0)
+        wait_for(saving, process, pause=0.0005)
         process.send_signal(signal.SIGSTOP)
         os.waitpid(process.pid, os.WUNTRACED)
         if saving():

@@ -102,7 +102,7 @@ def test_chunks_are_read_alike_and_counted_together(classifier, command, monkeyp
 
 @pytest.mark.parametrize(
     ("verb", "output"),
-    [("predict", "a.csv"), ("embed", "a.npy"), *support.slow(("predict", "a.json"), ("embed", "a.parquet"))],
+    [("predict", "a.csv"), *support.slow(("embed", "a.npy"), ("predict", "a.json"), ("embed", "a.parquet"))],
 )
 def test_the_commands_hold_only_some_of_the_rows(classifier, command, verb, output):
     """Each row brings a column that the model does not read. Few have a text, which keeps this quick."""

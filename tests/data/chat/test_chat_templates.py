@@ -138,9 +138,10 @@ def check_rule(theirs, stop_ids, sequences, kind, messages, tools):
             assert finished.removeprefix(opening).startswith(text)
 
 
-def test_each_answer_follows_its_inference_prompt_or_the_template_cannot_express_the_row(monkeypatch):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)], ids=["some", "all"])
+def test_each_answer_follows_its_inference_prompt_or_the_template_cannot_express_the_row(stride, monkeypatch):
     monkeypatch.setattr(chat_template_utils, "datetime", NewYear)
-    paths, outcomes = sorted(PUBLISHED.glob("*.jinja")), Counter()
+    paths, outcomes = sorted(PUBLISHED.glob("*.jinja"))[::stride], Counter()
     for path in paths:
         theirs = tokenizer_for(path.read_text(encoding="utf-8"))
         settings = {"chat_template": theirs.chat_template, "bos_token": "<s>", "eos_token": "</s>"}

@@ -21,7 +21,7 @@ from etude.config.settings import build_config
 from etude.data.io.downloads import download_scope, to_local_path
 from etude.data.io.sources import find_files, list_files
 from etude.errors import ConfigError, DataError
-from etude.utils import remote_fs as stores
+from etude.utils import remote_fs
 from etude.utils.urls import redact, restore_credentials, strip_credentials
 
 import support
@@ -214,7 +214,7 @@ def test_messages_name_the_address(bucket, command):
 
 
 @pytest.mark.parametrize(
-    "signed", ["http://{host}/a.jsonl?sig={secret}", "http://ann:{secret}@{host}/a.jsonl"]
+    "signed", ["http://{host}/a.jsonl?sig={secret}", *support.slow("http://ann:{secret}@{host}/a.jsonl")]
 )
 def test_a_run_fetches_once_outlasts_an_outage_and_keeps_no_credentials(signed, tiny, command):
     password = SECRET if "?" in signed else base64.b64encode(f"ann:{SECRET}".encode()).decode()
@@ -288,7 +288,7 @@ def test_a_download_that_is_cut_short_leaves_nothing(bucket, monkeypatch):
 
 def test_a_silent_store_is_given_up(bucket, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(stores, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(remote_fs, "ANSWER_SECONDS", 0.05)
     monkeypatch.setattr(type(fsspec.filesystem("memory")), "info", lambda *_: released.wait())
     with pytest.raises(DataError, match="cannot be reached: no answer"):
         fetched(f"{bucket}/a.txt")

@@ -24,8 +24,7 @@ from table_files import (
 )
 
 from etude import DataError, InputError
-from etude.data.io import limits
-from etude.data.io import tables as json_rows
+from etude.data.io import limits, tables
 from etude.data.io.rows import logging_remarks
 from etude.data.io.tables import read_table
 from etude.data.io.text_files import open_text
@@ -279,7 +278,7 @@ VALUES = st.recursive(st.none() | st.integers() | st.floats(-1, 1) | TEXTS, st.l
 @given(st.lists(st.dictionaries(TEXTS, VALUES, max_size=3), max_size=4), st.integers(1, 9), st.booleans())
 def test_an_array_reads_the_same_wherever_its_blocks_end(rows, block, indented):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_READ_CHARS", block)
+        patch.setattr(tables, "_READ_CHARS", block)
         content = json.dumps(rows, indent=1 if indented else None)
         assert read("a.json", content)[0] == rows
         with pytest.raises(json.JSONDecodeError) as expected:

@@ -193,7 +193,7 @@ def test_the_teacher_runs_once_a_batch(base, tiny, monkeypatch):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("mode", ["masked", "taught"])
+@pytest.mark.parametrize("mode", ["masked", *support.slow("taught")])
 @pytest.mark.parametrize(
     ("shape", "stock"), [("layers=1,hidden=16,ffn=24,heads=2", True), ("hidden=24,qkv=16", False)]
 )

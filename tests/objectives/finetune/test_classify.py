@@ -33,7 +33,9 @@ def pipeline_scores(run, texts, **options):
 @pytest.mark.parametrize(
     ("model", "settings", "paired"),
     [
-        pytest.param(*start, paired, marks=[pytest.mark.slow] * (paired == index % 2))
+        pytest.param(
+            *start, paired, marks=() if (index, paired) in ((0, True), (1, False)) else pytest.mark.slow
+        )
         for index, start in enumerate([("bert", {}), ("gpt2", {}), ("gpt", {}), ("gpt2", ADAPTED)])
         for paired in (False, True)
     ],
@@ -85,7 +87,7 @@ def test_figures_equal_scikit_learns_in_training_and_in_eval(tune):
     assert figures["macro_f1_stderr"] == pytest.approx(resampled.standard_error, rel=0.2)
 
 
-@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("spread", [True, *support.slow(False)])
 def test_several_labels(tune, spread):
     rows, names = task_rows.several_labels(), ["bird", "wet", "wild"]
     true = [[name in row["labels"] for name in names] for row in rows]
@@ -186,7 +188,7 @@ def test_it_stops_early_and_keeps_the_best_model(tune):
     assert Path("paused/details.jsonl").read_text() == Path("whole/details.jsonl").read_text()
 
 
-@pytest.mark.parametrize("settings", [{}, ADAPTED])
+@pytest.mark.parametrize("settings", [{}, *support.slow(ADAPTED)])
 def test_a_head_is_kept_only_for_the_same_labels(tune, settings):
     first, still = tune("classify"), {"train__steps": 1, "optim__lr": 0} | settings
     again = tune("classify", model=first.folder, objective__labels=["wild", "pet", "bird"], **still)

@@ -26,6 +26,7 @@ from support import (
     randomise,
     rows_of,
     saved,
+    slow,
     train,
     train_together,
     write,
@@ -233,7 +234,7 @@ def predictions_in(run):
     return [json.loads(line) for line in (run.folder / "predictions.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("model", ["bert", "gpt", "glm"])
+@pytest.mark.parametrize("model", ["gpt", *slow("bert", "glm")])
 def test_it_learns_and_its_predictions_are_those_of_the_other_verbs(tune, model):
     test = task_rows.file_of("classify", 21, seed=1)
     words = WORDS | {"objective__label_words": "bird=wren,pet=cat and dog,wild=toad"}

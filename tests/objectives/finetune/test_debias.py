@@ -23,7 +23,7 @@ from etude.evaluation.bias import effect_size, p_value
 from etude.objectives.finetune.debias import stereotype_losses
 
 import task_rows
-from support import rows_of, saved, series, train, write, write_rows
+from support import rows_of, saved, series, slow, train, write, write_rows
 
 LISTS = [WordList(["she", "Mrs.", "ma'am"]), WordList(["he", "ballet_dancer"])]
 JOBS = WordList(["nurse", "pilot"])
@@ -159,11 +159,13 @@ FAMILIES = {
     ("family", "options"),
     [
         ("roberta", {"objective__layers": "first"}),
-        ("distilbert", {"objective__square": "product", "objective__keep_logits": True}),
         ("electra", {"objective__target": "sentence"}),
-        ("albert", {"objective__keep_logits": True}),
         ("gpt2", {"objective__stereotypes": None}),
-        ("gpt1", {"objective__layers": "last", "objective__keep_logits": True}),
+        *slow(
+            ("distilbert", {"objective__square": "product", "objective__keep_logits": True}),
+            ("albert", {"objective__keep_logits": True}),
+            ("gpt1", {"objective__layers": "last", "objective__keep_logits": True}),
+        ),
     ],
 )
 def test_each_family_starts_at_its_original_and_loses_bias(trained, debias, family, options):

@@ -86,7 +86,10 @@ def test_twenty_steps_give_trainers_losses(trained, tuning, monkeypatch, recipe,
 
 @pytest.mark.parametrize(
     ("kind", "recipe"),
-    [(hf.GPTNeoXForCausalLM, "gpt"), (hf.AlbertForMaskedLM, "bert"), (hf.BertForMaskedLM, "bert")],
+    [
+        (hf.GPTNeoXForCausalLM, "gpt"),
+        *support.slow((hf.AlbertForMaskedLM, "bert"), (hf.BertForMaskedLM, "bert")),
+    ],
 )
 def test_it_learns_resumes_without_its_source_and_exports(saved_as, tuning, kind, recipe):
     settings = tuning | saved_as(kind, recipe) | {"model.dropout": 0.1, "train.steps": 12}

@@ -13,6 +13,7 @@ from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import Conversation
 from etude.data.chat.template import prepare_for_chat
 from etude.data.text.tokenizer import Tokenizer
+from etude.hf.tokenizer import load_tokenizer
 
 import support
 import task_rows
@@ -103,7 +104,7 @@ def test_a_template_with_no_stop_token_learns_the_end_token(base):
     ]
 
 
-@pytest.mark.parametrize("template", ["none", "chatml"])
+@pytest.mark.parametrize("template", ["chatml", *support.slow("none")])
 def test_a_chat_model_stops_by_itself_here_and_in_transformers(tune, chatml, command, template):
     own = {"tokenizer__pretrained": "chatml"} if template == "chatml" else {}
     run = tune("instruct", "chat", "gpt", train__steps=120, **own)
@@ -181,7 +182,7 @@ def test_samples_under_split_layouts(tiny):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_template(name):
-    ours, theirs = etude.hub.tokenizer.load_tokenizer(name), hf.AutoTokenizer.from_pretrained(name)
+    ours, theirs = load_tokenizer(name), hf.AutoTokenizer.from_pretrained(name)
     ids, scored = example(ours, TALK)
     assert ids == theirs.apply_chat_template(TALK).input_ids[:-1]
     answers = [id_ for id_, counts in zip(ids, scored, strict=True) if counts]

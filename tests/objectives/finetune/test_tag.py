@@ -12,6 +12,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 import etude
 from etude.data.labelled.conll import tags_to_word_spans
+from etude.data.text.tokenizer import Tokenizer
 from etude.tasks.tagging import TaggedText, split_into_windows
 
 import task_rows
@@ -86,7 +87,7 @@ def test_long_texts_are_windowed_and_keep_their_offsets(tune, model):
 
 @given(words=st.integers(0, 60), seq_len=st.integers(3, 40))
 def test_every_token_belongs_to_one_window(base, words, seq_len):
-    tokenizer, text = etude.data.tokenizer.Tokenizer.load(base() / "model"), " ".join((ANIMALS * 8)[:words])
+    tokenizer, text = Tokenizer.load(base() / "model"), " ".join((ANIMALS * 8)[:words])
     windows = split_into_windows(TaggedText(text, None, []), tokenizer, seq_len).windows
     assert [w.ids[token + w.shift] for w in windows for token in w.own] == tokenizer.encode(text)[1:-1]
     assert all(len(window.ids) <= seq_len for window in windows)

@@ -17,7 +17,7 @@ from etude.data.collate import ScoredInputs
 from etude.data.text.masking import InfillTokens, Span, SpanMasker, scatter_spans
 
 import task_rows
-from support import random_model, rows_of, series, stories, train, write, write_rows
+from support import random_model, rows_of, series, slow, stories, train, write, write_rows
 
 CLS, EOD, SOP, EOP, MASK = -1, -2, -3, -4, -5
 MARKS = InfillTokens(CLS, EOD, SOP, EOP, {"short": MASK})
@@ -244,7 +244,7 @@ def test_it_is_scored_by_every_task(trained):
     assert model.embed(texts).shape == (6, 32)
 
 
-@pytest.mark.parametrize("recipe", ["glm", "xl"])
+@pytest.mark.parametrize("recipe", ["xl", *slow("glm")])
 def test_it_exports_and_is_a_start_for_other_recipes(base, tune, recipe):
     copy = etude.export(base(recipe), "copy", quiet=True)
     assert {"config.json", "model.safetensors", "tokenizer.json"} <= {path.name for path in copy.iterdir()}
