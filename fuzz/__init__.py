@@ -15,7 +15,7 @@ from pathlib import Path
 
 
 def run(prepare: Callable[[], Iterable[bytes]], target: Callable[[bytes], None], *options: str) -> None:
-    """Both are called in a scratch folder. `prepare` gives the inputs to start from."""
+    """Fuzz `target`, starting from the inputs that `prepare` yields. Both are called in a scratch folder."""
     import atheris
 
     from etude.errors import InputError

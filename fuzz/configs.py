@@ -1,4 +1,4 @@
-"""Recipes, key=value words and cloze patterns. An input's first byte says which it is."""
+"""Fuzz recipes, key=value overrides and cloze patterns. An input's first byte says which it is."""
 
 import sys
 from collections.abc import Iterator
@@ -31,35 +31,36 @@ _WORDS = ("data.train=[{path: a, weight: 2}, '*.md']", "phases=[{share: 1}]\ntra
 _PATTERNS = ("{text} It was [MASK].", "[PROMPT:3] {a}? [PROMPT] [MASK], {b}")
 
 
-def recipe(content: bytes) -> None:
-    (path := Path("recipe.yaml")).write_bytes(content)
-    _use(load_recipe(path).config())
+def _parse_recipe(content: bytes) -> None:
+    path = Path("recipe.yaml")
+    path.write_bytes(content)
+    _check_config(load_recipe(path).config())
 
 
-def overrides(content: bytes) -> None:
+def _parse_overrides(content: bytes) -> None:
     words = content.decode(sys.getfilesystemencoding(), "surrogateescape")  # as arguments arrive
-    _use(build_config(parse_overrides(words.replace("\0", "").split("\n"))))
+    _check_config(build_config(parse_overrides(words.replace("\0", "").split("\n"))))
 
 
-def pattern(content: bytes) -> None:
+def _parse_pattern(content: bytes) -> None:
     parsed = Pattern(content.decode(errors="replace"), "objective.pattern")
     blank = parsed.encode_within(_tokenizer(), dict.fromkeys(parsed.columns, "some words"), ["yes", "no"], 40)
     assert blank is None or blank.length <= 40
 
 
-def _use(config: Config) -> None:
+def _check_config(config: Config) -> None:
+    """Build every phase's options, and check that the config survives being stored and read again."""
     for phase in phase_configs(config):
         if phase.objective.name in BUILT_IN:  # any other name would be imported
             build_options(find_objective(phase.objective.name).Options, phase)
-    stored = config_yaml(config)
-    (path := Path("stored.yaml")).write_text(stored, encoding="utf-8")
+    path = Path("stored.yaml")
+    path.write_text(config_yaml(config), encoding="utf-8")
     try:
         again = read_config(path)
     except InputError as error:
         raise AssertionError(f"A stored config cannot be read: {error}") from None
-    assert again.model_dump(exclude={"objective", "phases"}) == config.model_dump(
-        exclude={"objective", "phases"}
-    )
+    exclude = {"objective", "phases"}
+    assert again.model_dump(exclude=exclude) == config.model_dump(exclude=exclude)
 
 
 @cache
@@ -70,6 +71,7 @@ def _tokenizer() -> Tokenizer:
 
 
 def seeds() -> Iterator[bytes]:
+    """Yield every built-in recipe, an override of every key, and some patterns."""
     recipes = [*_RECIPES, *(f"extends: {name}\n" for name in built_in_recipes())]
     words = [*_WORDS, *(f"{key}=1" for key in FIELDS)]
     for name in BUILT_IN:
@@ -81,8 +83,9 @@ def seeds() -> Iterator[bytes]:
 
 
 def target(content: bytes) -> None:
+    """Parse an input as its first byte says."""
     if content:
-        (recipe, overrides, pattern)[content[0] % 3](content[1:])
+        (_parse_recipe, _parse_overrides, _parse_pattern)[content[0] % 3](content[1:])
 
 
 if __name__ == "__main__":

@@ -1,11 +1,6 @@
-"""Fuzz the readers: `python -m fuzz.readers -max_total_time=60`. Anything but an InputError is a finding.
+"""Fuzz the readers of data files. An input's first byte chooses the suffix, and the rest is the file."""
 
-An input's first byte chooses the file's suffix, and the rest is the file.
-"""
-
-import sys
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +20,8 @@ with atheris.instrument_imports(include=["etude.data"]):
     from etude.tasks.choice import QuestionColumns, find_answer_column, read_answers
     from etude.tasks.tagging import TagColumns, read_tagged
 
+from fuzz import run
+
 ANY = ColumnChoice(None, "KEY")
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".conll", ".conllu", ".txt")
 SEEDS = [
@@ -43,7 +40,7 @@ SEEDS = [
 ]
 
 
-def labelled(rows: Sequence[Row]) -> None:
+def _as_labelled(rows: Sequence[Row]) -> None:
     texts = find_text_columns(rows, ANY)
     columns = find_label_columns(rows, ANY, texts)
     for row in rows:
@@ -53,59 +50,53 @@ def labelled(rows: Sequence[Row]) -> None:
             LabelEncoder(columns, problem, find_label_names(rows, columns, problem)[0]).targets(rows)
 
 
-def questions(rows: Sequence[Row]) -> None:
+def _as_questions(rows: Sequence[Row]) -> None:
     read_answers(rows, QuestionColumns.find(rows, ANY, ANY), find_answer_column(rows, ANY))
 
 
-def dialogues(rows: Sequence[Row]) -> None:
+def _as_chat(rows: Sequence[Row]) -> None:
     list(map(ChatColumns.find(rows, ANY, ANY, ANY).conversation, rows))
 
 
-def frames(rows: Sequence[Row]) -> None:
+def _as_frame_labels(rows: Sequence[Row]) -> None:
     read_frame_labels(rows[0], "label", 4, 100)
 
 
-def written(rows: Sequence[Row]) -> None:
+def _as_json(rows: Sequence[Row]) -> None:
     to_json_line(rows[0].fields)
 
 
-def tagged(path: Path) -> None:
+def _read_tagged(path: Path) -> None:
     if rows := list(read_tagged(path, ANY)):
         list(map(TagColumns.find(rows, ANY, ANY).read_row, rows))
 
 
-def table(path: Path) -> None:
+def _read_table(path: Path) -> None:
     if rows := list(read_table_or_lines(path)):
-        for interpret in (labelled, questions, dialogues, frames, written):
+        for interpret in (_as_labelled, _as_questions, _as_chat, _as_frame_labels, _as_json):
             with suppress(InputError):
                 interpret(rows)
 
 
-def documents(path: Path) -> None:
+def _read_documents(path: Path) -> None:
     for piece in read_pieces([path], ReadOptions(documents="paragraph")):
         piece.text.encode()
 
 
-def read(data: bytes, folder: Path) -> None:
+def target(data: bytes) -> None:
+    """Write an input to a file, and read it in every way. Each reader may refuse it on its own."""
     if data:
-        path = folder / f"input{SUFFIXES[data[0] % len(SUFFIXES)]}"
+        path = Path(f"input{SUFFIXES[data[0] % len(SUFFIXES)]}")
         path.write_bytes(data[1:])
-        readers: list[Callable[[Path], object]] = [table, tagged, documents, read_prompts, is_conll]
-        for reader in readers:
+        for reader in (_read_table, _read_tagged, _read_documents, read_prompts, is_conll):
             with suppress(InputError):
                 reader(path)
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder, seeds = Path(name), Path(name, "seeds")
-        seeds.mkdir()
-        for index, (suffix, content) in enumerate(SEEDS):
-            (seeds / str(index)).write_bytes(bytes([SUFFIXES.index(suffix)]) + content)
-        own = [word for word in sys.argv[1:] if not word.startswith("-")]  # a corpus, or a finding to replay
-        atheris.Setup([*sys.argv, *([] if own else [str(seeds)])], lambda data: read(data, folder))
-        atheris.Fuzz()
+def seeds() -> Iterator[bytes]:
+    """Yield a small valid file of each kind."""
+    return (bytes([SUFFIXES.index(suffix)]) + content for suffix, content in SEEDS)
 
 
 if __name__ == "__main__":
-    main()
+    run(seeds, target)

@@ -1,7 +1,7 @@
-"""Token stores, checkpoints, model folders and run folders: sound ones, with one file changed.
+"""Fuzz token stores, checkpoints, model folders and run folders: valid ones, with one file changed.
 
-An input's first byte chooses the file. The rest is an index itself, or edits to the values of a JSON
-file or of a safetensors header, since random bytes would seldom get past the JSON parser.
+An input's first byte chooses the file. The rest is an index itself, or edits to the values of a JSON file or
+of a safetensors header, since random bytes would seldom get past the JSON parser.
 """
 
 import json
@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 with atheris.instrument_imports(
-    include=["etude.hub", "etude.engine", "etude.data.text.token_store", "etude.workflows"]
+    include=["etude.hf", "etude.runs", "etude.assembly", "etude.data.text.token_store", "etude.workflows"]
 ):
     import etude
     from etude.assembly.branch import BranchParent
@@ -37,7 +37,7 @@ _CHECKPOINT = Path("classify/checkpoints/step-1")
 _CASES: list[tuple[Path, Callable[[], object]]] = []
 
 
-def read_store() -> None:
+def _read_store() -> None:
     store = TokenStore(Path("store"))
     store.verify()
     assert store.document_lengths().sum() == len(store)
@@ -46,7 +46,7 @@ def read_store() -> None:
         assert view.read(0, len(view))[1].sum() == len(view.document_lengths())
 
 
-def use_model(folder: Path) -> None:
+def _use_model(folder: Path) -> None:
     model = load_model(str(folder), "cpu")
     if model.network.architecture.task or model.network.cloze:
         model.predict(["a cat"])
@@ -54,33 +54,33 @@ def use_model(folder: Path) -> None:
         model.generate("a", max_new_tokens=2, temperature=0)
 
 
-def use_checkpoint(folder: Path) -> None:
-    """Under checksums that agree, or no change would get past them."""
+def _use_checkpoint(folder: Path) -> None:
+    """Use a checkpoint under checksums that agree with it, or no change would get past them."""
     manifest = folder / "manifest.json"
-    sound = manifest.read_bytes()
-    checksums = {name: file_digest(folder / name) for name in json.loads(sound)["sha256"]}
+    valid = manifest.read_bytes()
+    checksums = {name: file_digest(folder / name) for name in json.loads(valid)["sha256"]}
     manifest.write_text(json.dumps({"format": 1, "sha256": checksums}))
     try:
         parent = BranchParent.find(folder)
         parent.schedule.factor(parent.progress.step)
-        use_model(folder)
+        _use_model(folder)
     finally:
-        manifest.write_bytes(sound)
+        manifest.write_bytes(valid)
 
 
-def read_pieces() -> None:
+def _read_shards() -> None:
     for tensor in Checkpoint(Path("split")).tensors("weights").values():
         assert tensor.read().shape == tensor.shape
 
 
-def read_run() -> None:
+def _read_run() -> None:
     folder = RunFolder(Path("classify"))
     folder.record(), folder.summary(), folder.config()
     etude.train(folder.config_file, quiet=True)
 
 
-def edited(value: Any, choices: atheris.FuzzedDataProvider) -> Any:
-    """With one value somewhere inside replaced, or left out."""
+def _edit_value(value: Any, choices: atheris.FuzzedDataProvider) -> Any:
+    """Return a JSON value with one value somewhere inside it replaced or left out."""
     if not (isinstance(value, dict | list) and value) or choices.ConsumeIntInRange(0, 15) == 15:
         return choices.PickValueInList(list(_VALUES))
     key = choices.PickValueInList(list(value) if isinstance(value, dict) else list(range(len(value))))
@@ -88,38 +88,37 @@ def edited(value: Any, choices: atheris.FuzzedDataProvider) -> Any:
     if choices.ConsumeIntInRange(0, 7) == 7:
         del value[key]
     elif key == "DCP_SHARDING_INFO" and str(value[key]).startswith("{") and isinstance(value[key], str):
-        value[key] = json.dumps(edited(json.loads(value[key]), choices))
+        value[key] = json.dumps(_edit_value(json.loads(value[key]), choices))
     else:
-        value[key] = edited(value[key], choices)
+        value[key] = _edit_value(value[key], choices)
     return value
 
 
-def changed(path: Path, sound: bytes, content: bytes) -> bytes:
+def _edit_file(path: Path, valid: bytes, content: bytes) -> bytes:
+    """Return a file's `valid` bytes, changed as the fuzzer's `content` says."""
     if path.suffix == ".idx":
         return content
-    end = len(sound) if path.suffix == ".json" else 8 + int.from_bytes(sound[:8], "little")
-    value, choices = (
-        json.loads(sound[8 * (path.suffix != ".json") : end]),
-        atheris.FuzzedDataProvider(content),
-    )
+    start, end = (0, len(valid)) if path.suffix == ".json" else (8, 8 + int.from_bytes(valid[:8], "little"))
+    value, choices = json.loads(valid[start:end]), atheris.FuzzedDataProvider(content)
     for _ in range(choices.ConsumeIntInRange(1, 2)):
-        value = edited(value, choices)
+        value = _edit_value(value, choices)
     text = json.dumps(value).encode()
-    return text if path.suffix == ".json" else len(text).to_bytes(8, "little") + text + sound[end:]
+    return text if path.suffix == ".json" else len(text).to_bytes(8, "little") + text + valid[end:]
 
 
 def target(content: bytes) -> None:
+    """Change one file, use it, and restore it."""
     if content:
         path, use = _CASES[content[0] % len(_CASES)]
-        sound = path.read_bytes()
-        path.write_bytes(changed(path, sound, content[1:]))
+        valid = path.read_bytes()
+        path.write_bytes(_edit_file(path, valid, content[1:]))
         try:
             use()
         finally:
-            path.write_bytes(sound)
+            path.write_bytes(valid)
 
 
-def _write_sound_files() -> None:
+def _write_valid_files() -> None:
     rows = [{"text": f"a {word} {n}", "label": word} for n in range(20) for word in ("cat", "dog")]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     quick = {"data.train": "rows.jsonl", "data.seq_len": 16, "train.steps": 1, "train.device": "cpu"}
@@ -147,12 +146,13 @@ def _write_sound_files() -> None:
 
 
 def prepare() -> Iterator[bytes]:
-    _write_sound_files()
-    _CASES.extend([(Path("store.idx"), read_store), (Path("split/weights/1.safetensors"), read_pieces)])
-    _CASES.extend((Path("classify", name), read_run) for name in ("etude-run.json", "summary.json"))
+    """Train the tiny runs whose files are fuzzed, and yield an input for each file."""
+    _write_valid_files()
+    _CASES.extend([(Path("store.idx"), _read_store), (Path("split/weights/1.safetensors"), _read_shards)])
+    _CASES.extend((Path("classify", name), _read_run) for name in ("etude-run.json", "summary.json"))
     _CASES.append((_CHECKPOINT / "manifest.json", Checkpoint(_CHECKPOINT).verify))
     for path in (_CHECKPOINT / "state.json", *Path().glob("c*/checkpoints/step-1/model.json")):
-        _CASES.append((path, partial(use_checkpoint, path.parent)))
+        _CASES.append((path, partial(_use_checkpoint, path.parent)))
     models = ["gpt/model/config.json", "xl/model/config.json", "classify/model/config.json"]
     models += [f"gpt/model/{name}.json" for name in ("tokenizer", "tokenizer_config", "generation_config")]
     models += [
@@ -160,7 +160,7 @@ def prepare() -> Iterator[bytes]:
         "cloze/model/etude_cloze.json",
         "indexed/model.safetensors.index.json",
     ]
-    _CASES.extend((path, partial(use_model, path.parent)) for path in map(Path, models))
+    _CASES.extend((path, partial(_use_model, path.parent)) for path in map(Path, models))
     for _, use in _CASES:  # or a fault of this file would pass for a refusal
         use()
     yield b"\0" + Path("store.idx").read_bytes()

@@ -166,7 +166,7 @@ def test_the_warning_comes_again_without_reading_anything(monkeypatch):
     data = {"train": write_rows("a.jsonl", NUMBERED), "valid": write_rows("b.jsonl", NUMBERED[:2])}
     [warning] = sides_and_warnings(**data, cache="cache")[1]
     monkeypatch.delattr(text_source, "read_pieces")
-    monkeypatch.delattr(document_split, "_documents")
+    monkeypatch.delattr(document_split, "_load_documents")
     assert sides_and_warnings(**data, cache="cache")[1] == [warning]
 
 

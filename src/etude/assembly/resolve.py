@@ -227,7 +227,7 @@ def _resolve_sizes(
         derived, epochs = kind.length_defaults(config, architecture, data)
 
     if pretrained:
-        sized, is_task = _fill(config, derived), not isinstance(data, TextDataset)
+        sized, is_task = _fill(config, derived), data.has_rows
         derived |= defaults.fine_tuning_lr_defaults(sized, architecture, pretraining, is_task)
     else:
         derived |= defaults.new_model_defaults(config, architecture, epochs)

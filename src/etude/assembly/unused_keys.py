@@ -16,7 +16,6 @@ from etude.config.settings import (
 )
 from etude.data.dataset import DatasetBuilder
 from etude.data.io.tables import is_table
-from etude.data.text.corpus import TextDatasetBuilder
 from etude.errors import ConfigError
 from etude.model.config import TransformerConfig
 from etude.objectives.registry import find_objective
@@ -86,7 +85,7 @@ def _unused_by_data(config: Config, builder: DatasetBuilder) -> Unused:
         yield from _each(
             "for a task, and this recipe reads no labels", "data.label_column", "optim.head_lr_ratio"
         )
-    if not isinstance(builder, TextDatasetBuilder):
+    if builder.has_rows:
         keys = "data.documents", "data.packing", "data.isolate_documents", "data.special_tokens"
         yield from _each("for a corpus of text, and this recipe reads rows", *keys)
         return

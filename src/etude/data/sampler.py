@@ -83,9 +83,7 @@ class Mixture(Feed[Example]):
         self.weights = [Fraction(weight) for weight in weights or [feed.epoch_size for feed in feeds]]
         self.epoch_size = sum(feed.epoch_size for feed in feeds)
         draws = [self.epoch_size * weight / sum(self.weights) for weight in self.weights]
-        self.source_epochs = [
-            float(count / feed.epoch_size) for count, feed in zip(draws, feeds, strict=True)
-        ]
+        self.source_epochs = [float(n / feed.epoch_size) for n, feed in zip(draws, feeds, strict=True)]
 
     def __getitem__(self, position: int) -> Example:
         feed, position = interleave(self.weights, position)

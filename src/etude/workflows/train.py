@@ -22,7 +22,6 @@ from etude.config.schema import Config
 from etude.config.settings import build_config, to_settings
 from etude.data.audio.features import input_features
 from etude.data.io.cache import ChangeDetector
-from etude.data.labelled.dataset import RowDataset
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype, configure_torch, find_device, pin_cores
 from etude.distributed.environment import THIS_PROCESS, find_launchers, under_torchrun
@@ -57,7 +56,7 @@ def introduction(objective: Objective[Any, Any], folder: RunFolder, world: Distr
     config, architecture = objective.setup.config, objective.setup.architecture
     dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
     layout = describe_layout(config.parallel, world.world_size)
-    each = "rows of up to" if isinstance(objective.setup.corpus, RowDataset) else "x"
+    each = "rows of up to" if objective.setup.corpus.has_rows else "x"
     unit = "frames" if architecture.audio else "tokens"
     return (
         f"Run    {folder}\n"

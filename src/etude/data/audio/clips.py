@@ -121,12 +121,14 @@ def locate_audio(rows: Sequence[Row], column: str, key: str) -> list[AudioFile |
 def hash_audio(files: Sequence[AudioFile | BadClip], cache: Cache) -> list[str]:
     """Return the SHA-256 of each file, or an empty string for a bad one."""
     contents = [sound.content if isinstance(sound, AudioFile) else b"" for sound in files]
-    paths = [content for content in contents if isinstance(content, Path)]
-    by_path = dict(zip(paths, cache.digests(paths), strict=True))
-    in_memory = {
-        each: hashlib.sha256(each).hexdigest() for each in contents if each and isinstance(each, bytes)
-    }
-    return [by_path[each] if isinstance(each, Path) else in_memory.get(each, "") for each in contents]
+    of_files = iter(cache.digests([content for content in contents if isinstance(content, Path)]))
+    digests = []
+    for content in contents:
+        if isinstance(content, Path):
+            digests.append(next(of_files))
+        else:
+            digests.append(hashlib.sha256(content).hexdigest() if content else "")
+    return digests
 
 
 def measure_clips(files: Sequence[AudioFile | BadClip], cache: Cache) -> list[Clip | BadClip]:
@@ -250,17 +252,15 @@ def find_time_columns(row: Row, chosen: Sequence[str] | None = None) -> TimeColu
             row.value(column, "data.segment_columns")  # which refuses one that the table lacks
         return TimeColumns(*chosen)
 
-    def matching(pattern: re.Pattern[str]) -> list[str]:
-        return [
-            name for name in row.fields if pattern.fullmatch(re.sub(r"[()\[\]]", "", normalize_name(name)))
-        ]
+    bare = {name: re.sub(r"[()\[\]]", "", normalize_name(name)) for name in row.fields}
+
+    def matching(*patterns: re.Pattern[str]) -> list[str]:
+        return [name for pattern in patterns for name in bare if pattern.fullmatch(bare[name])]
 
     starts = matching(_START) or matching(_OFFSET)
     if not starts:
         return None
-    ends = [
-        name for name in (*matching(_END), *matching(_OFFSET), *matching(_DURATION)) if name not in starts
-    ]
+    ends = [name for name in matching(_END, _OFFSET, _DURATION) if name not in starts]
     if not ends:
         raise row.error(f"{starts[0]!r} starts a segment, but no column gives its end or duration. {_REMEDY}")
     return TimeColumns(starts[0], ends[0])

@@ -64,22 +64,20 @@ class FeatureReader:
             (clip, range(start * stack, min(clip.frames(self.features), stop * stack)))
             for clip, start, stop in slices
         ]
-        padded = (
-            np.pad(f, ((0, stack - len(f)), (0, 0)), "edge") if len(f) < stack else f
-            for f in self._frames(requests)
-        )
-        return [stack_frames(frames, stack) for frames in padded]
+        stacked = []
+        for frames in self._frames(requests):
+            if len(frames) < stack:
+                frames = np.pad(frames, ((0, stack - len(frames)), (0, 0)), "edge")
+            stacked.append(stack_frames(frames, stack))
+        return stacked
 
     def _frames(self, requests: Sequence[tuple[Clip, range]]) -> Iterator[Frames]:
         needed = [
             [part for part in self._parts(clip) if part.start < frames.stop and frames.start < part.stop]
             for clip, frames in requests
         ]
-        jobs = {
-            (clip.digest, p): (clip, p)
-            for (clip, _), parts in zip(requests, needed, strict=True)
-            for p in parts
-        }
+        pairs = zip(requests, needed, strict=True)
+        jobs = {(clip.digest, part): (clip, part) for (clip, _), parts in pairs for part in parts}
         done = dict(zip(jobs, parallel_map(self._compute, jobs.values()), strict=True))
         for (clip, frames), parts in zip(requests, needed, strict=True):
             joined = np.concatenate([done[clip.digest, part] for part in parts])

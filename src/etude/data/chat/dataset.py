@@ -198,9 +198,8 @@ class ChatColumns:
                 try:
                     conversation = _with_extra(conversation, row, name)
                 except DataError as error:
-                    raise DataError(
-                        f"{error} Remove that column, or train with an {EXTRA_KEY} that omits it."
-                    ) from None
+                    remedy = f"Remove that column, or train with an {EXTRA_KEY} that omits it."
+                    raise DataError(f"{error} {remedy}") from None
         return conversation
 
     def texts(self, row: Row) -> list[str]:
@@ -272,9 +271,8 @@ def _with_extra(conversation: Conversation, row: Row, column: str) -> Conversati
     conversation = replace(conversation, plain=False)
     if kind == "history":
         start = next((at for at, each in enumerate(messages) if each["role"] != "system"), len(messages))
-        return replace(
-            conversation, messages=[*messages[:start], *_read_history(row, column), *messages[start:]]
-        )
+        history = _read_history(row, column)
+        return replace(conversation, messages=[*messages[:start], *history, *messages[start:]])
     if kind in REASONING_FIELDS:
         if messages[-1]["role"] != "assistant":  # a prompt alone, which stops before the reasoning
             return conversation
@@ -348,9 +346,8 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[NamedPrompt]:
 
 def row_to_prompt(row: Row) -> Conversation:
     """Read a row as training does, and cut it before its last answer."""
-    columns = ChatColumns.find_for_prompts(
-        [row], ColumnChoice(None, "a column's name to `prompt`"), _OTHER_PROMPTS
-    )
+    choice = ColumnChoice(None, "a column's name to `prompt`")
+    columns = ChatColumns.find_for_prompts([row], choice, _OTHER_PROMPTS)
     conversation = columns.conversation(row)
     answered = len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant"
     return conversation.until(-1) if answered else conversation

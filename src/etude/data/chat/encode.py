@@ -188,7 +188,7 @@ def _render_answer(template: ChatTemplate, before: Conversation, prompt: str, an
         unmatched, text = _render_after_prompt(template, before, prompt, message | changes)
         return unmatched.strip(), text.replace(_HIDDEN_END_THINK, _END_THINK)
 
-    is_open = prompt.rstrip().endswith(_THINK)  # the prompt has generation_prompt a reasoning block
+    is_open = prompt.rstrip().endswith(_THINK)  # the prompt has opened a reasoning block
     if answer.reasoning and prompt.rstrip().endswith(_END_THINK):
         raise _closed_reasoning_error()
     if not template.prints_reasoning(calls):
@@ -222,9 +222,8 @@ def _inline_thought(answer: _Answer, prompt: str, is_open: bool) -> str:
         return answer.reasoning + (f"\n{_END_THINK}\n\n" if prompt.endswith("\n") else _END_THINK)
     if prompt.rstrip().endswith(_END_THINK):
         return ""
-    return answer.raw_reasoning or (
-        f"{_THINK}\n{answer.reasoning}\n{_END_THINK}\n\n" if answer.reasoning else ""
-    )
+    tagged = f"{_THINK}\n{answer.reasoning}\n{_END_THINK}\n\n" if answer.reasoning else ""
+    return answer.raw_reasoning or tagged
 
 
 def _insert_thought(text: str, thought: str, answer: _Answer, is_open: bool) -> str:
@@ -321,9 +320,8 @@ class _Tagger:
         role, calls, tagged = message["role"], message.get("tool_calls"), dict(message)
         if message["content"].strip() and not (calls and message["content"].rstrip().endswith("</think>")):
             part = _CONTENTS.get(role, f"the messages of the role {quote_data(repr(role[:40]))}")
-            tagged["content"] = self._tag(
-                message["content"], "the text beside a tool call" if calls else part
-            )
+            part = "the text beside a tool call" if calls else part
+            tagged["content"] = self._tag(message["content"], part)
         if calls:
             tagged["tool_calls"] = [{**call, "function": self._tag_call(call["function"])} for call in calls]
         return tagged

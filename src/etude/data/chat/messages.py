@@ -108,9 +108,8 @@ def read_message(item: Any, row: Row) -> Message:
     message |= {"role": role, "content": text}
     calls = parse_json_cell(calls, "a tool call", row)
     if calls:
-        message["tool_calls"] = [
-            _read_call(call, row) for call in (calls if isinstance(calls, list) else [calls])
-        ]
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_read_call(call, row) for call in calls]
     if "".join(reasoning).strip():
         message["reasoning_content"] = "\n\n".join(reasoning)
     if role == "assistant" and not _is_scored(given, row):
@@ -140,10 +139,9 @@ def _without_nulls(value: Any) -> Any:
 
 def _text_and_reasoning(content: Any, role: str, row: Row) -> tuple[str, list[str]]:
     """Return the text and reasoning of a content: a string, a list of parts, or a tool's return value."""
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, Mapping) and "type" in part for part in content
-    )
-    if role == "tool" and not isinstance(content, str | None) and not (is_parts and _has_text(content)):
+    is_parts = isinstance(content, list) and all(isinstance(p, Mapping) and "type" in p for p in content)
+    has_text = is_parts and any(part["type"] in _TEXT_PARTS for part in content)
+    if role == "tool" and not isinstance(content, str | None) and not has_text:
         return json.dumps(content, ensure_ascii=False, default=str), []
     if not is_parts:
         return row.as_text(content, "content"), []
@@ -157,10 +155,6 @@ def _text_and_reasoning(content: Any, role: str, row: Row) -> tuple[str, list[st
         text = next((part[name] for name in ("text", kind, "content") if part.get(name) is not None), None)
         (texts if kind in _TEXT_PARTS else reasoning).append(row.as_text(text, "content"))
     return "".join(texts), reasoning
-
-
-def _has_text(parts: list[Any]) -> bool:
-    return any(part["type"] in _TEXT_PARTS for part in parts)
 
 
 def _read_call(call: Any, row: Row) -> dict[str, Any]:

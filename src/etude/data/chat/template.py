@@ -77,6 +77,7 @@ class ChatTemplate:
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}
         self._tokenizer = tokenizer
+        self._prints_reasoning: dict[bool, bool] = {}
         # A tokenizer may have several templates by name, such as `default` and `tool_use`.
         self._sources: dict[str, str] = template if isinstance(template, dict) else {"default": template}
 
@@ -150,7 +151,10 @@ class ChatTemplate:
     # How reasoning is printed.
 
     def prints_reasoning(self, calls: bool) -> bool:
-        """Return whether `reasoning_content` is printed for the last answer, or if `calls`, tool call."""
+        """Return whether `reasoning_content` is printed for the last answer, or tool call if `calls`."""
+        if calls not in self._prints_reasoning:
+            message = {**(_CALL if calls else _ANSWER), **_REASONING}
+            self._prints_reasoning[calls] = "ProbeReasoning" in self._probe([_QUESTION, message])
         return self._prints_reasoning[calls]
 
     def reasoning_by_default(self) -> str | dict[str, str] | None:
@@ -167,13 +171,6 @@ class ChatTemplate:
                 sources = {key: default + source for key, source in self._sources.items()}
                 return sources if len(sources) > 1 else next(iter(sources.values()))
         return None
-
-    @cached_property
-    def _prints_reasoning(self) -> dict[bool, bool]:
-        return {
-            calls: "ProbeReasoning" in self._probe([_QUESTION, {**message, **_REASONING}])
-            for calls, message in ((False, _ANSWER), (True, _CALL))
-        }
 
     # The form in which the template expects messages.
 
@@ -213,9 +210,7 @@ class ChatTemplate:
         """The first style that prints a call and its result, with the arguments not as a Python dict."""
         for style in map(_CallStyle._make, product((None, _ANY_ID, _SHORT_ID), (False, True), ("", None))):
             messages = _convert_calls(style, [_QUESTION, _CALL, _RESULT])
-            text = self._probe_raw(
-                [self._convert_message(message) for message in messages], generation_prompt=True
-            )
+            text = self._probe_raw(list(map(self._convert_message, messages)), generation_prompt=True)
             prints_all = all(word in text for word in ("ProbeName", "ProbeValue", "ProbeResult"))
             if prints_all and "{'key'" not in text:
                 return style
@@ -278,9 +273,8 @@ class ChatTemplate:
         """Run the template through `apply_chat_template`."""
         source = self._sources.get("tool_use" if tools and "tool_use" in self._sources else "default")
         if source is None:
-            raise ModelError(
-                f"None of the tokenizer's chat templates is the default: {format_names(self._sources)}."
-            )
+            names = format_names(self._sources)
+            raise ModelError(f"None of the tokenizer's chat templates is the default: {names}.")
         renderer, variables = _renderer(), self._variables | options
         try:
             return renderer.apply_chat_template(

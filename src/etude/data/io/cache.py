@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,8 @@ from etude.utils.files import (
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_Stamp = tuple[str, int, int, int]  # a file's path and inode, its size, and when it was written and changed
+
 _MAX_THREADS = 16
 
 FORMAT = 1  # part of every key: raise it when the same inputs would give another entry
@@ -92,22 +95,18 @@ class Cache:
             stamps = {path: _stamp(path) for path in paths}
             small = [path for path, stamp in stamps.items() if stamp[1] < _ALONE_BYTES]
             groups = [small, *([path] for path, stamp in stamps.items() if stamp[1] >= _ALONE_BYTES)]
-            found = parallel_map(
-                lambda group: self._cached_digests(group, [stamps[p] for p in group]), groups
-            )
+            found = parallel_map(partial(self._cached_digests, all_stamps=stamps), groups)
             digests = dict(zip(chain(*groups), chain(*found), strict=True))
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from None
         return [digests[path] for path in paths]
 
-    def _cached_digests(
-        self, paths: Sequence[Path], stamps: Sequence[tuple[str, int, int, int]]
-    ) -> list[str]:
-        now = time.time_ns()  # on Windows the second stamp is of the file's creation
-        just_written = any(
-            min(abs(now - written), now - changed) < _CLOCK_TICK_NS for *_, written, changed in stamps
-        )
-        if sum(stamp[1] for stamp in stamps) < _ALWAYS_HASHED_BYTES or just_written:
+    def _cached_digests(self, paths: Sequence[Path], all_stamps: dict[Path, _Stamp]) -> list[str]:
+        stamps = [all_stamps[path] for path in paths]
+        now = time.time_ns()  # on Windows `changed` is the time of the file's creation
+        ages = (min(abs(now - written), now - changed) for *_, written, changed in stamps)
+        just_written = any(age < _CLOCK_TICK_NS for age in ages)
+        if sum(size for _, size, *_ in stamps) < _ALWAYS_HASHED_BYTES or just_written:
             return list(map(file_digest, paths))
         entry = self.entry(
             "digests", stamps, lambda to: write_text(to / "sha256", " ".join(map(file_digest, paths)))
@@ -130,7 +129,7 @@ def _discard(scratch: Path) -> None:
         scratch.with_suffix(".lock").unlink()
 
 
-def _stamp(path: Path) -> tuple[str, int, int, int]:
+def _stamp(path: Path) -> _Stamp:
     status = path.stat()
     return f"{path.absolute()}:{status.st_ino}", status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -98,10 +98,8 @@ def find_text_columns(rows: Sequence[Row], choice: ColumnChoice, taken: Collecti
 
 def sort_columns(rows: Sequence[Row], columns: Names) -> list[str]:
     """Sort columns as the table has them, except that a standard pair keeps its standard order."""
-    order = [
-        normalize_name(name)
-        for name in (*find_columns(rows, ColumnChoice(None, ""), _TEXTS), *_all_names(rows))
-    ]
+    standard = find_columns(rows, ColumnChoice(None, ""), _TEXTS)
+    order = [normalize_name(name) for name in (*standard, *_all_names(rows))]
     return sorted(columns, key=lambda name: [*order, normalize_name(name)].index(normalize_name(name)))
 
 
@@ -120,9 +118,8 @@ def find_label_columns(rows: Sequence[Row], choice: ColumnChoice, taken: Collect
 def find_unread_texts(rows: Sequence[Row], read: Collection[str]) -> list[str]:
     """Return the columns of sentences that are not `read`, which the user may have meant the model to see."""
     read = {normalize_name(name) for name in read}
-    return [
-        name for name in _all_names(rows) if normalize_name(name) not in read and _holds_sentences(rows, name)
-    ]
+    unread = (name for name in _all_names(rows) if normalize_name(name) not in read)
+    return [name for name in unread if _holds_sentences(rows, name)]
 
 
 def has_text_column(rows: Sequence[Row], taken: Collection[str]) -> bool:

@@ -140,9 +140,8 @@ def grid_to_rows(
     names = _column_names(f"{path}, {unit} {header_number}", heading)
     if header:
         remark(path, f"passed over {header} {unit}(s) above the header")
-    has_header = any(map(is_standard_name, names)) and all(
-        len(name) <= 40 and len(name.split()) <= 3 for name in names
-    )
+    are_short = all(len(name) <= 40 and len(name.split()) <= 3 for name in names)
+    has_header = are_short and any(map(is_standard_name, names))
     pending, repeats = None, 0  # a row waits until another shows that it is not the last
     for number, cells in chain(first, records):
         if not every_row and _repeats_header(cells, heading):

@@ -171,11 +171,8 @@ def _find_data_sheet(book: _Workbook, path: Path) -> str | None:
     if not tables:
         return None
     best = max(tables)
-    rivals = [
-        other.name
-        for other in tables
-        if other[:2] == best[:2] or (other.several_columns and other.rows > best.rows)
-    ]
+    larger = [sheet for sheet in tables if sheet.several_columns and sheet.rows > best.rows]
+    rivals = [sheet.name for sheet in tables if sheet[:2] == best[:2] or sheet in larger]
     if len(rivals) > 1:
         raise DataError(
             f"{path} has tables on several sheets: {format_names(rivals)}. "
@@ -284,6 +281,5 @@ def _text_cell(sheet: Any, text: str) -> Any:
 
 
 def _too_large_error(path: Path, what: str) -> InputError:
-    return InputError(
-        f"Cannot write {display_path(path)}: Excel cannot hold {what}. Write .jsonl or .parquet."
-    )
+    name = display_path(path)
+    return InputError(f"Cannot write {name}: Excel cannot hold {what}. Write .jsonl or .parquet.")

@@ -32,7 +32,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
 def _read_rows(file: Any, path: Path) -> Iterator[Row]:
     """Yield the rows. A file's declared sizes leave out its repeats, so what comes out is counted too."""
-    # Not the columns' col metadata: where that is damaged, asking pyarrow for it aborts the process.
+    # Not the columns' own metadata: where that is damaged, asking pyarrow for it aborts the process.
     size, groups = path.stat().st_size, list(map(file.metadata.row_group, range(file.num_row_groups)))
     if limits.expands_too_far(size, sum(g.total_byte_size + g.num_rows * g.num_columns for g in groups)):
         raise DataError(f"{path}: {limits.expansion_problem()}.")
@@ -61,9 +61,7 @@ def _decode_dictionaries(batch: Any) -> Any:
     """Spell out a data frame's categories, so that their size counts."""
     import pyarrow
 
-    columns = [
-        col.dictionary_decode() if isinstance(col, pyarrow.DictionaryArray) else col for col in batch.columns
-    ]
+    columns = [c.dictionary_decode() if isinstance(c, pyarrow.DictionaryArray) else c for c in batch.columns]
     return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
@@ -91,9 +89,8 @@ def write_parquet(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         with pyarrow.parquet.ParquetWriter(path, schema) as writer:
             for size in sizes:
                 table = pyarrow.ipc.open_stream(waiting.read(size)).read_all()
-                writer.write_table(
-                    pyarrow.table([_cast_column(table, field) for field in schema], schema=schema)
-                )
+                columns = [_cast_column(table, field) for field in schema]
+                writer.write_table(pyarrow.table(columns, schema=schema))
 
 
 def _to_array(values: Sequence[Any]) -> Any:

@@ -73,9 +73,7 @@ def iter_items(data: Any, origin: str) -> Iterator[Any]:
     """Yield a table's rows as mappings, or else whatever `data` holds. `origin` is its name in messages."""
     if has_splits(data):
         if len(data) != 1:
-            raise DataError(
-                f"{origin} has the splits {format_names(list(map(str, data)))}. Give one of them."
-            )
+            raise DataError(f"{origin} has the splits {format_names(map(str, data))}. Give one of them.")
         (data,) = data.values()
     if isinstance(data, Set):
         raise DataError(f"{origin} is a set, whose order changes from one process to the next. Sort it.")
@@ -113,12 +111,8 @@ def has_splits(value: Any) -> bool:
 def is_unlabelled(data: Any) -> bool:
     """Return whether a data set's classes are all -1, as in the test split of many public benchmarks."""
     features = data.features.items() if _is_instance(data, "datasets", "Dataset") else ()
-    labels = (
-        data.with_format(None)[name]
-        for name, kind in features
-        if _is_instance(kind, "datasets", "ClassLabel")
-    )
-    return any(all(label == -1 for label in column) for column in labels)
+    names = (name for name, kind in features if _is_instance(kind, "datasets", "ClassLabel"))
+    return any(all(label == -1 for label in data.with_format(None)[name]) for name in names)
 
 
 def _is_instance(value: Any, library: str, *classes: str) -> bool:
@@ -204,12 +198,8 @@ def _dataset_rows(dataset: Any, origin: str) -> Iterator[dict[str, Any]]:
                 dataset = dataset.cast_column(name, encoded)
     labelled = class_features(dataset.features.to_dict() if features else {})
     for batch in dataset.iter(_BATCH_ROWS):
-        names = {
-            name: attach_class_names(batch[name], feature)
-            for name, feature in labelled.items()
-            if name in batch
-        }
-        yield from _zip_columns(batch, {**batch, **names}.values(), origin)
+        columns = [attach_class_names(batch[name], labelled.get(name)) for name in batch]
+        yield from _zip_columns(batch, columns, origin)
 
 
 def is_missing(value: Any) -> bool:
@@ -230,10 +220,8 @@ def _to_plain(value: Any) -> Any:
         return value if value.id >= 0 else None
     if isinstance(value, Mapping):
         if "array" in value and "sampling_rate" in value:  # as `datasets` gives decoded audio
-            return {
-                "bytes": _to_wav(value["array"], value["sampling_rate"]),
-                "path": _to_plain(value.get("path")),
-            }
+            content = _to_wav(value["array"], value["sampling_rate"])
+            return {"bytes": content, "path": _to_plain(value.get("path"))}
         return {str(name): _to_plain(item) for name, item in value.items()}
     if hasattr(value, "_asdict"):
         return _to_plain(value._asdict())

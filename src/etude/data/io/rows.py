@@ -194,7 +194,7 @@ def quote_value(value: Any) -> str:
 
 
 def iter_chunks(
-    rows: Iterable[Item], fields: Callable[[Item], Mapping[str, Any]], most: int = CHUNK_ROWS
+    rows: Iterable[Item], fields: Callable[[Item], Any], most: int = CHUNK_ROWS, most_bytes: int | None = None
 ) -> Iterator[list[Item]]:
     """Yield lists of `most` rows, or of fewer where their `fields` hold long texts, vectors or recordings."""
     chunk: list[Item] = []
@@ -202,7 +202,7 @@ def iter_chunks(
     for row in rows:
         chunk.append(row)
         size += _rough_bytes(fields(row))
-        if len(chunk) >= most or size >= _MOST_BYTES:
+        if len(chunk) >= most or size >= (most_bytes or _MOST_BYTES):
             yield chunk
             chunk, size = [], 0
     if chunk:

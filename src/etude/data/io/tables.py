@@ -117,9 +117,8 @@ def _read_json(path: Path, encoding: str | None = None) -> Iterator[Row]:
     with open_text(path, encoding) as file:
         array = _ArrayParser(file, path)
         if array.take("["):
-            yield from (
-                _check_object(Row(path, at, item, "item")) for at, item in enumerate(array.items(), 1)
-            )
+            for number, item in enumerate(array.items(), 1):
+                yield _check_object(Row(path, number, item, "item"))
             return
     with open_text(path, encoding) as file:
         for number, line in numbered_lines(file, path):
@@ -171,9 +170,8 @@ class _ArrayParser:
                         continue
                     raise self._json_error(error) from None
             except (RecursionError, ValueError) as error:
-                raise _json_error(
-                    self._path, self._line + self._text.count("\n", 0, self._at), error
-                ) from None
+                line = self._line + self._text.count("\n", 0, self._at)
+                raise _json_error(self._path, line, error) from None
             if end - self._at > limits.RECORD:
                 raise DataError(f"{self._path}, item {number}: {limits.record_problem()}.")
             self._at = end
@@ -181,12 +179,13 @@ class _ArrayParser:
 
     def _peek(self) -> str:
         """Return the next character that is not a space, without consuming it. It is empty at the end."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
+        while True:
+            if found := _NOT_SPACE.search(self._text, self._at):
+                self._at = found.start()
+                return found[0]
             self._at = len(self._text)
             if not self._read():
                 return ""
-        self._at = found.start()
-        return found[0]
 
     def _read(self) -> bool:
         """Read more, doubling what is held so that parsing a long item again and again stays linear."""

@@ -164,9 +164,8 @@ class TextDatasetBuilder(DatasetBuilder):
             np.save(folder / f"runs-{index}.npy", ranges)
         (folder / SPLIT_FILE).write_bytes(split.record.to_bytes())
         digest = SplitFile.at(folder / SPLIT_FILE).digest
-        write_json(
-            folder / "split.json", {"digest": digest, "copies": split.copies, "repeated": split.repeated}
-        )
+        summary = {"digest": digest, "copies": split.copies, "repeated": split.repeated}
+        write_json(folder / "split.json", summary)
 
     @cached_property
     def _split_summary(self) -> dict[str, Any]:
@@ -235,7 +234,5 @@ def write_demo_text(cache: Cache) -> Path:
             rows.append(json.dumps({"text": "\n\n".join(paragraphs)}) + "\n")
         seen |= long
     text = "".join(rows)
-    return (
-        cache.entry("demo", value_digest(text), lambda folder: write_text(folder / _DEMO_FILE, text))
-        / _DEMO_FILE
-    )
+    folder = cache.entry("demo", value_digest(text), lambda to: write_text(to / _DEMO_FILE, text))
+    return folder / _DEMO_FILE

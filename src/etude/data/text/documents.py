@@ -103,7 +103,8 @@ def _row_pieces(path: Path, options: ReadOptions) -> Iterator[TextPiece]:
         text = row.text(options.text_column, "data.text_column")
         group = None
         if options.group_column:
-            if (value := row.value(options.group_column, "data.group_column")) is None:
+            value = row.value(options.group_column, "data.group_column")
+            if value is None:
                 raise row.error(f"{options.group_column!r} is null, so the row belongs to no group")
             group = str(value)
         *pieces, rest = cut_at_seams("" if text.isspace() else text)

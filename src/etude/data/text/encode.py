@@ -121,10 +121,6 @@ class SpecialTokenMatcher:
         """Return the special token that the text ends with, if any."""
         return self._pattern.findall(text)[-1] if self.ends(text) else None
 
-    def occur_in(self, text: str) -> bool:
-        """Return whether the text spells out a special token anywhere."""
-        return self._pattern.search(text) is not None
-
     def encode_prompt(self, prompt: str) -> list[int]:
         """Encode a prompt as `transformers` does, but add no start token if it spells one out."""
         ids, (opening, closing) = encode_after(self._tokenizer.backend, "", prompt), self._tokenizer.frame

@@ -216,9 +216,8 @@ def build_pair_row(
     if label and pairing == "sentence_order":
         parts.reverse()
     elif label:
-        parts[1] = _read_sentences(
-            _random_passage(passage, random), tokenizer, target - len(parts[0]), at_least=1
-        )
+        other = _random_passage(passage, random)
+        parts[1] = _read_sentences(other, tokenizer, target - len(parts[0]), at_least=1)
     while len(parts[0]) + len(parts[1]) > room:
         longer = int(len(parts[1]) > len(parts[0]))
         parts[longer] = parts[longer][1:] if random.random() < 0.5 else parts[longer][:-1]

@@ -91,9 +91,8 @@ class WordList:
         for entry in dict.fromkeys(" ".join(entry.lower().replace("_", " ").split()) for entry in entries):
             if first := _WORD.search(entry):
                 spelled = re.escape(entry.replace("’", "'")).replace("'", "['’]")
-                self._by_first_word[first[0]].append(
-                    re.compile(f"(?<!{_LETTER}){spelled}(?!{_LETTER})", re.IGNORECASE)
-                )
+                pattern = re.compile(f"(?<!{_LETTER}){spelled}(?!{_LETTER})", re.IGNORECASE)
+                self._by_first_word[first[0]].append(pattern)
 
     @classmethod
     def read(cls, path: Path, encoding: str | None = None) -> "WordList":
@@ -107,7 +106,8 @@ class WordList:
     def find(self, text: str, words: set[str]) -> list[tuple[int, int]]:
         """Return the span where each entry first occurs, in order. `words` are the text's, in lower case."""
         patterns = (p for word in words & self._by_first_word.keys() for p in self._by_first_word[word])
-        return sorted({match.span() for pattern in patterns if (match := pattern.search(text))})
+        matches = (pattern.search(text) for pattern in patterns)
+        return sorted({match.span() for match in matches if match})
 
 
 def group_sentence(

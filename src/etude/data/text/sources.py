@@ -6,7 +6,7 @@ and `views` then returns the source's tokens for each split.
 
 import hashlib
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property
@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.io.cache import Cache, ChangeDetector
-from etude.data.io.rows import collect_remarks, log_remarks
+from etude.data.io.rows import collect_remarks, iter_chunks, log_remarks
 from etude.data.io.sources import Source
 from etude.data.splits import LEFT_OUT, SPLITS, SplitRanges, hash_group
 from etude.data.text.documents import ReadOptions, SplitText, assign_splits, read_pieces
@@ -123,7 +123,8 @@ class TextSource:
         end, matcher = [tokenizer.end_id], SpecialTokenMatcher(tokenizer)
         with self._changes.unchanged(), ExitStack() as stack:
             writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
-            for batch in _batches(self.spans(ranges, "Tokenizing")):
+            spans = self.spans(ranges, "Tokenizing")
+            for batch in iter_chunks(spans, lambda span: span.text, _BATCH_SPANS, _BATCH_CHARS):
                 texts, opens = [span.text for span in batch], [span.opens for span in batch]
                 if self._special_tokens == "text":
                     encoded = tokenizer.encode_pieces(texts, opens)
@@ -133,19 +134,6 @@ class TextSource:
                     if span.opens:
                         writers[span.split].end_document()
                     writers[span.split].extend(ids + end if span.closes else ids)
-
-
-def _batches(spans: Iterable[SplitText]) -> Iterator[list[SplitText]]:
-    batch: list[SplitText] = []
-    size = 0
-    for span in spans:
-        batch.append(span)
-        size += len(span.text)
-        if size >= _BATCH_CHARS or len(batch) >= _BATCH_SPANS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 class TokenSource:

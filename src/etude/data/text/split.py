@@ -85,15 +85,9 @@ class DocumentSplitter:
         self, train: Sequence[SurveyedSource], given: Mapping[str, Sequence[SurveyedSource]]
     ) -> CorpusSplit:
         """Split the training sources. `given` has the sources that `data.valid` and `data.test` name."""
-        no_keys = np.empty(0, np.uint64)
-        self.record = self.record.release(self.released, no_keys)  # passages first, before any is looked for
+        self.record = self.record.release(self.released, _load_keys(()))  # passages, before any is sought
         earlier = self.record.passages
-        given_keys = {
-            split: np.concatenate(
-                [no_keys, *(_load_documents(part)["digest"] for part in given.get(split, ()))]
-            )
-            for split in HELD_OUT
-        }
+        given_keys = {split: _load_keys(given.get(split, ())) for split in HELD_OUT}
         all_given = np.concatenate(list(given_keys.values()))
         held = {split: [given_keys[split]] for split in HELD_OUT}
         ranges, repeated, left_out = list[SplitRanges](), list[float](), 0
@@ -170,10 +164,8 @@ class DocumentSplitter:
         keys = self._group_keys(documents)
         # A group that is not on record follows its documents: the earlier run may have had no such column.
         unseen, by_text = self.record.lookup(keys) == UNSEEN, self.record.lookup(documents["digest"])
-        follows = unseen & (by_text != UNSEEN)
-        self.record = self.record.with_entries(
-            keys[follows], np.where(by_text == DIVIDED, TRAIN, by_text)[follows]
-        )
+        follows, text_splits = unseen & (by_text != UNSEEN), np.where(by_text == DIVIDED, TRAIN, by_text)
+        self.record = self.record.with_entries(keys[follows], text_splits[follows])
         new = (self.record.lookup(keys) == UNSEEN) & ~dropped
         if new.any():
             lengths, total = documents["length"][new], int(documents["length"].sum())
@@ -226,6 +218,10 @@ class DocumentSplitter:
 
 def _load_documents(source: SurveyedSource) -> NDArray[np.void]:
     return np.fromfile(source.survey / DOCUMENTS, DOCUMENT)
+
+
+def _load_keys(sources: Iterable[SurveyedSource]) -> Keys:
+    return np.concatenate([np.empty(0, np.uint64), *(_load_documents(each)["digest"] for each in sources)])
 
 
 def _starts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:

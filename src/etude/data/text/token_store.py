@@ -37,6 +37,7 @@ class StoreWriter:
     def __init__(self, prefix: Path, vocab_size: int) -> None:
         data_path, self._index_path = store_files(prefix)
         self._dtype_code = 8 if vocab_size < 65500 else 4  # Megatron's own threshold
+        self._dtype = np.dtype(_DTYPES[self._dtype_code])
         self._data = data_path.open("wb")
         self._lengths = array("i")
         self._documents = array("q", [0])
@@ -44,7 +45,7 @@ class StoreWriter:
 
     def extend(self, ids: Sequence[int]) -> None:
         """Append tokens to the current document."""
-        self._data.write(np.asarray(ids, dtype=_DTYPES[self._dtype_code]).tobytes())
+        self._data.write(np.asarray(ids, dtype=self._dtype).tobytes())
         self._open_tokens += len(ids)
 
     def end_document(self) -> None:
@@ -65,9 +66,7 @@ class StoreWriter:
             return
         self.end_document()
         lengths = np.asarray(self._lengths, dtype="<i4")
-        offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * np.dtype(
-            _DTYPES[self._dtype_code]
-        ).itemsize
+        offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * self._dtype.itemsize
         with self._index_path.open("wb") as index:
             index.write(_HEADER.pack(_MAGIC, _VERSION, self._dtype_code, len(lengths), len(self._documents)))
             for values in (lengths, offsets.astype("<i8"), np.asarray(self._documents, dtype="<i8")):

@@ -82,7 +82,8 @@ class Tokenizer:
 
     def required_id(self, *roles: str) -> int:
         """Return what `special_id` does, but raise a `ModelError` in place of None."""
-        if (id_ := self.special_id(*roles)) is None:
+        id_ = self.special_id(*roles)
+        if id_ is None:
             raise ModelError(f"The tokenizer has no {roles[0]} token, which this needs.")
         return id_
 
