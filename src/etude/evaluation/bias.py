@@ -89,7 +89,7 @@ def score_crows(model: Model, pairs: Sequence[Pair]) -> EvalResult:
 @torch.no_grad()
 def _shared_tokens(model: Model, encoded: Sequence[list[list[int]]], pairs: Sequence[Pair]) -> Any:
     """[pairs, 2]: the summed log-probability of the tokens that both have, each masked in turn."""
-    network, (opening, closing) = model.masked_model, model.tokenizer.frame
+    network, (opening, closing) = model.masked_model, model.tokenizer.affixes
     mask, asked = model.tokenizer.required_id("mask"), []
     for index, (pair, both) in enumerate(zip(pairs, encoded, strict=True)):
         sides = (1, 0) if pair.direction == "antistereo" else (0, 1)  # the alignment is not symmetric

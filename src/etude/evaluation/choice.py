@@ -126,7 +126,7 @@ def _passage(context: str, choice: str) -> str:
 
 def _whole_passages(tokenizer: Tokenizer, examples: str, question: Question) -> list[Request]:
     """As CPM scores them: every token that follows another, and the end token."""
-    before = [*tokenizer.frame[0], *tokenizer.encode_pieces([examples], [True])[0]]
+    before = [*tokenizer.affixes[0], *tokenizer.encode_pieces([examples], [True])[0]]
     passages = [_passage(question.context, choice) for choice in question.choices]
     encoded = tokenizer.encode_pieces(passages, [True] * len(passages))
     return [Request((*before, *ids, tokenizer.end_id), len(ids) + bool(before)) for ids in encoded]

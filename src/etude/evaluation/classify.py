@@ -81,7 +81,7 @@ def word_scores(
     context = network.architecture.context
     blanks = [pattern.encode(model.tokenizer, pattern.fields(row), words, examples) for row in rows]
     for row, blank in zip(rows, blanks, strict=True):
-        if blank.length + sum(map(len, model.tokenizer.frame)) > context:
+        if blank.length + sum(map(len, model.tokenizer.affixes)) > context:
             raise row.error(f"with its pattern it is over the model's {context} tokens")
     # A masked model predicts a word's tokens apart, so their sum is no likelihood, and the mean is used.
     length_penalty = 0.0 if model.marks else 1.0

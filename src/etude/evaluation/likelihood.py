@@ -118,7 +118,9 @@ class Score(NamedTuple):
 def encode_requests(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> list[Request]:
     """Tokenized together and then parted, as lm-evaluation-harness does. A space goes with the ending."""
     texts = [context.rstrip(), *(context + ending for ending in endings)]
-    head, *wholes = (tokenizer.frame[0] + ids for ids in tokenizer.encode_pieces(texts, [True] * len(texts)))
+    head, *wholes = (
+        tokenizer.affixes[0] + ids for ids in tokenizer.encode_pieces(texts, [True] * len(texts))
+    )
     tails = [whole[len(head) :] or whole[-1:] for whole in wholes]
     return [Request((*(head or [tokenizer.start_id]), *tail), len(tail)) for tail in tails]
 

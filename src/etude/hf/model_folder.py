@@ -96,7 +96,7 @@ def exported_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
     """
     task = network.architecture.task
     reads_pairs = task is not None and (TASKS[task.kind].reads_pairs or len(task.text_columns) > 1)
-    if reads_pairs and tokenizer.frame == ([], []):
+    if reads_pairs and tokenizer.affixes == ([], []):
         return tokenizer.with_settings(tokenizer_class=GENERIC_CLASS)
     return tokenizer
 

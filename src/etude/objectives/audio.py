@@ -77,7 +77,7 @@ class AudioReader:
         for clip in (clip for group in self._groups for clip in group):
             if clip.info.bands and len(self._kinds) > 1:
                 raise ConfigError(
-                    f"model.audio.target=linear needs recordings, but {clip.sound.name} is none."
+                    f"model.audio.target=linear needs recordings, but {clip.file.name} is none."
                 )
             clip.check_fit(self.features)
 

@@ -244,7 +244,7 @@ class ClozeTask:
         ]
 
     def blank(self, question: ClozeRow, tokenizer: Tokenizer, seq_len: int) -> Blank:
-        room = seq_len - sum(map(len, tokenizer.frame))
+        room = seq_len - sum(map(len, tokenizer.affixes))
         blank = self.pattern.encode_within(tokenizer, question.fields, question.candidates, room)
         if blank is None:
             raise ConfigError(f"data.seq_len={seq_len} leaves no room for a row beside objective.pattern.")

@@ -109,7 +109,7 @@ class Candidates(Movable):
 
 
 def _rows(blank: Blank, network: TokenPredictor, tokenizer: Tokenizer) -> list[_Row]:
-    opening, closing = tokenizer.frame
+    opening, closing = tokenizer.affixes
     before, after = opening + blank.before, blank.after + closing
     rows: dict[int, _Row] = {}
     for index, ids in enumerate(blank.candidates):
@@ -215,7 +215,11 @@ def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSa
             )  # which raises: or else every row would pass for empty
     nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else NO_CHOICE
     return Pipeline(
-        [*task.pattern.columns, *task.choice_columns], run, nothing, NO_TEXT, check=check_each_row(task.read_row)
+        [*task.pattern.columns, *task.choice_columns],
+        run,
+        nothing,
+        NO_TEXT,
+        check=check_each_row(task.read_row),
     )
 
 

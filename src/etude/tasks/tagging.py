@@ -290,7 +290,7 @@ class WindowedText(NamedTuple):
 
 def split_into_windows(row: TaggedText, tokenizer: Tokenizer, seq_len: int) -> WindowedText:
     """Each token belongs to one window, in which it has context on both sides."""
-    (ids, tokens), (before, after) = _tokenized(row.text, tokenizer), tokenizer.frame
+    (ids, tokens), (before, after) = _tokenized(row.text, tokenizer), tokenizer.affixes
     room = seq_len - len(before) - len(after)
     if room < 1:
         raise ConfigError(f"data.seq_len={seq_len} leaves no room beside the special tokens.")

@@ -234,7 +234,7 @@ def test_a_table_may_hold_its_recordings_or_spell_paths_as_windows_does():
     ]
     clips = measure_clips(locate_audio(rows, "audio", ""), Cache())
     assert [clip[1:] for clip in clips] == [clip_of(path)[1:]] * 3
-    assert isinstance(clips[0].sound.content, bytes) and isinstance(clips[0], Clip)
+    assert isinstance(clips[0].file.content, bytes) and isinstance(clips[0], Clip)
     np.testing.assert_array_equal(
         FeatureReader(FBANK).read([ClipSlice.whole(clips[0], FBANK)])[0], features_of(path, FBANK)
     )

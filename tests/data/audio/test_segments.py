@@ -90,7 +90,7 @@ def test_times_that_give_no_segment_are_refused(times):
 @pytest.mark.parametrize(("count", "hums_in_each", "shared"), [(12, 3, False), (2, 18, True)])
 def test_recordings_are_held_out_whole_if_there_are_enough(count, hums_in_each, shared):
     splits = records("tera", write_csv("a.csv", sessions(count, hums_in_each)[0]), data__valid=0.25)
-    trained, held_out = ({row.clip.sound.name for row in splits[name]} for name in ("train", "valid"))
+    trained, held_out = ({row.clip.file.name for row in splits[name]} for name in ("train", "valid"))
     assert held_out and bool(trained & held_out) == shared
     assert {row.clip.info.seconds for row in splits["train"]} == {0.5}
 

@@ -50,7 +50,7 @@ _REMEDY = "To read the recordings whole, rename the columns, or train with data.
 class Clip(NamedTuple):
     """A usable recording, or a segment of one."""
 
-    sound: AudioFile
+    file: AudioFile
     digest: str  # of the recording, and for a segment also of where it lies
     info: AudioInfo
 
@@ -66,10 +66,10 @@ class Clip(NamedTuple):
     def check_fit(self, features: FeatureConfig) -> None:
         """Raise unless a model with these features can read the clip. A .npy replaces the filter bank."""
         if not self.info.bands and features.kind == PRECOMPUTED:
-            raise DataError(f"{self.sound.name} is a recording, but the model reads precomputed features.")
+            raise DataError(f"{self.file.name} is a recording, but the model reads precomputed features.")
         if self.info.bands not in (0, features.bands):
             raise DataError(
-                f"{self.sound.name} has shape [{self.info.samples}, {self.info.bands}], "
+                f"{self.file.name} has shape [{self.info.samples}, {self.info.bands}], "
                 f"but the model reads [frames, {features.bands}]."
             )
 
@@ -307,7 +307,7 @@ def _cut_segment(clip: Clip, row: Row, columns: TimeColumns) -> Clip | BadClip:
         check_length(info)
     except BadAudioError as error:
         return BadClip(f"the segment in {row.place}", str(error))
-    return Clip(clip.sound, f"{clip.digest}:{first}-{last}", info)
+    return Clip(clip.file, f"{clip.digest}:{first}-{last}", info)
 
 
 def _segment_bounds(row: Row, columns: TimeColumns, length: float) -> tuple[float, float]:

@@ -67,7 +67,7 @@ class AudioDataset(RowDataset[AudioRecord]):
         }
 
     def files_in_use(self, config: DataConfig) -> list[Path]:
-        contents = (clip.sound.content for group in self.groups for clip in group)
+        contents = (clip.file.content for group in self.groups for clip in group)
         return [] if config.cache_features else [each for each in contents if isinstance(each, Path)]
 
     def headline(self) -> str:

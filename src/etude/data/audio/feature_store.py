@@ -99,12 +99,12 @@ class FeatureReader:
         seconds = range(max(0, part.start // rate - 1), part.stop // rate + 2)
         try:
             if clip.info.bands:
-                bands = read_precomputed(clip.sound, clip.info, seconds)
+                bands = read_precomputed(clip.file, clip.info, seconds)
             else:
-                bands = features.compute_bands(read_wave(clip.sound, clip.info, seconds))
+                bands = features.compute_bands(read_wave(clip.file, clip.info, seconds))
         except BadAudioError as error:
             remedy = "If it has only moved, the run resumes with the new path."
-            raise DataError(f"{clip.sound.name} is now {error}. {remedy}") from None
+            raise DataError(f"{clip.file.name} is now {error}. {remedy}") from None
         skipped = part.start - seconds.start * rate
         return features.normalised(features.with_deltas(bands)[skipped : skipped + len(part)])
 

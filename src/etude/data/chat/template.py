@@ -306,7 +306,7 @@ class ChatTemplate:
 def prepare_for_chat(tokenizer: Tokenizer) -> Tokenizer:
     """Return the tokenizer with a chat template, and set to stop at the tokens that end an answer."""
     if not tokenizer.settings.get("chat_template"):
-        opening = "{{ bos_token }}" if tokenizer.frame[0] else ""
+        opening = "{{ bos_token }}" if tokenizer.affixes[0] else ""
         return tokenizer.with_settings(chat_template=opening + _DEFAULT_TEMPLATE, **{TUNED_ON_CHAT: True})
     template = ChatTemplate(tokenizer)
     return with_stop_tokens(tokenizer, template.turn_end, template.call_end, chat=True)

@@ -123,7 +123,7 @@ class SpecialTokenMatcher:
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """Encode a prompt as `transformers` does, but add no start token if it spells one out."""
-        ids, (opening, closing) = encode_after(self._tokenizer.backend, "", prompt), self._tokenizer.frame
+        ids, (opening, closing) = encode_after(self._tokenizer.backend, "", prompt), self._tokenizer.affixes
         return (ids if ids[: len(opening)] == opening else opening + ids) + closing
 
     def encode_documents(

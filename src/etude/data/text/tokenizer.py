@@ -121,7 +121,7 @@ class Tokenizer:
         return Tokenizer(backend.to_str(), self.settings | {"pad_token": self.special_token("pad") or end})
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def affixes(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a single text."""
         encoding = self.backend.encode("a")
         text = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]

@@ -137,7 +137,7 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         """Encode each row as one example, or as several if one sequence cannot hold all of its turns."""
         examples, limit = [], self.setup.seq_len + (0 if self.marks else 1)
         unknown = self.tokenizer.special_id("unk")
-        unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.frame[0] else unknown
+        unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.affixes[0] else unknown
         for done, record in enumerate(records, start=1):
             try:
                 sequences, answers = self._encode(record.conversation, limit)

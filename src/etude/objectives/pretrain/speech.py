@@ -295,7 +295,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
     def illustrate(self, example: Utterance, stream: Stream) -> Illustration:
         (altered,), _ = self._alter([example], [stream])
         cells = np.count_nonzero(self.masker.scored(altered, self.target))
-        name = example.stretch.clip.sound.name
+        name = example.stretch.clip.file.name
         caption = f"The model restores the {cells:,} marked values in the spectrogram of {name}."
         return Illustration(_frame_pieces(altered, self.masker), caption)
 
