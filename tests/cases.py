@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from etude.objectives.registry import BUILT_IN
-from etude.testing.comparing import assert_same_figures, gradients
-from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case
+from etude.testing.comparing import assert_same_figures, gradients  # noqa: F401
+from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case  # noqa: F401
 
 import task_rows
 import tones
 from support import stories, train, write_rows
 
-__all__ = ["DROPOUT", "ONE_GRADIENT", "assert_same_figures", "gradients"]
 TOYS = [f"toy_objectives:{name}" for name in ("TwoNetworks", "CarriedState", "SeveralPasses")]
 CASES = {name.rpartition(":")[2]: ("gpt", {"objective.name": name}) for name in [*BUILT_IN, *TOYS]}
 CASES["causal-gpt2"] = ("gpt2", {})

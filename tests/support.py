@@ -1,4 +1,4 @@
-"""Small data, small runs, and ways to compare them."""
+"""Small data, small runs, and ways to compare them. Tests also take `etude.testing`'s helpers from here."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from etude.data.text.token_store import StoreWriter, TokenStore
 from etude.hf.convert import export_tensors
 from etude.hf.model_folder import read_network
 from etude.model.lazy_weights import materialize
-from etude.testing.comparing import (
+from etude.testing.comparing import (  # noqa: F401
     assert_same_bytes,
     checkpoint_of,
     checkpoint_steps,
@@ -30,30 +30,13 @@ from etude.testing.comparing import (
     series,
     worst_relative_error,
 )
-from etude.testing.layouts import train_together
-from etude.testing.tiny import ANIMALS, PLACES, VERBS, stories, tiny_settings
+from etude.testing.layouts import train_together  # noqa: F401
+from etude.testing.tiny import ANIMALS, PLACES, VERBS, stories, tiny_settings  # noqa: F401
 from etude.utils.logging import MessageHandler, log_to
 
 import fork_server
 
 ROOT = Path(__file__).parents[1]
-
-# Tests take these from here too, beside the rest.
-__all__ = [
-    "ANIMALS",
-    "PLACES",
-    "VERBS",
-    "assert_same_bytes",
-    "checkpoint_of",
-    "checkpoint_steps",
-    "learning_record",
-    "saved",
-    "series",
-    "stories",
-    "tiny_settings",
-    "train_together",
-    "worst_relative_error",
-]
 
 
 def write_rows(path, texts):

@@ -9,8 +9,6 @@ from table_files import records
 import etude
 from etude.config.schema import DataConfig
 from etude.data.text import documents
-from etude.data.text import sources as text_source
-from etude.data.text import split as document_split
 from etude.data.text.corpus import TextDatasetBuilder
 
 import support
@@ -165,8 +163,8 @@ def test_one_file_that_repeats_itself_is_told_and_can_be_split_by_line():
 def test_the_warning_comes_again_without_reading_anything(monkeypatch):
     data = {"train": write_rows("a.jsonl", NUMBERED), "valid": write_rows("b.jsonl", NUMBERED[:2])}
     [warning] = sides_and_warnings(**data, cache="cache")[1]
-    monkeypatch.delattr(text_source, "read_pieces")
-    monkeypatch.delattr(document_split, "_load_documents")
+    monkeypatch.delattr("etude.data.text.sources.read_pieces")
+    monkeypatch.delattr("etude.data.text.split._load_documents")
     assert sides_and_warnings(**data, cache="cache")[1] == [warning]
 
 
