@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from etude.objectives.registry import BUILT_IN
-from etude.testing.comparing import assert_same_figures, gradients  # noqa: F401
+from etude.testing.comparing import assert_same_metrics, gradients  # noqa: F401
 from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case  # noqa: F401
 
 import task_rows

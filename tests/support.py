@@ -22,15 +22,15 @@ from etude.hf.model_folder import read_network
 from etude.model.lazy_weights import materialize
 from etude.testing.comparing import (  # noqa: F401
     assert_same_bytes,
-    checkpoint_of,
     checkpoint_steps,
+    find_checkpoint,
     learning_record,
-    rows_of,
-    saved,
+    load_tensors,
+    read_metrics,
     series,
     worst_relative_error,
 )
-from etude.testing.layouts import train_together  # noqa: F401
+from etude.testing.layouts import train_distributed  # noqa: F401
 from etude.testing.tiny import ANIMALS, PLACES, VERBS, stories, tiny_settings  # noqa: F401
 from etude.utils.logging import MessageHandler, log_to
 
@@ -68,12 +68,12 @@ def train(settings, recipe="gpt", **options):
     return etude.train(recipe, quiet=True, **options, **settings)
 
 
-def corpus_of(vocab_size=300, **data):
+def build_corpus(vocab_size=300, **data):
     raw = TextDatasetBuilder(DataConfig(**data))
     return raw.tokenize(raw.train_tokenizer(TokenizerConfig(vocab_size=vocab_size)))
 
 
-def documents_in(view, tokenizer):
+def decode_documents(view, tokenizer):
     tokens, opens = view.read(0, len(view))
     starts = [*opens.nonzero()[0], len(view)]
     return [tokenizer.decode(tokens[a:b].tolist()) for a, b in pairwise(starts)]
@@ -145,14 +145,18 @@ def wait_for(condition, process=None, pause=0.02):
 
 
 def last_logged_step(run):
-    return max((row["step"] for row in rows_of(run)), default=0) if Path(run, "metrics.jsonl").exists() else 0
+    return (
+        max((row["step"] for row in read_metrics(run)), default=0)
+        if Path(run, "metrics.jsonl").exists()
+        else 0
+    )
 
 
-def summary_of(run):
+def read_summary(run):
     return json.loads((Path(run) / "summary.json").read_text(encoding="utf-8"))
 
 
-def network_in(folder):
+def load_network(folder):
     return materialize(read_network(Path(folder))).eval()
 
 

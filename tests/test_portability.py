@@ -54,7 +54,7 @@ def test_a_bare_system_trains_resumes_mirrors_and_generates_alike(tiny, command)
     )
     assert statuses == [0, 0, 0, 0, 0, 2, 2], ended.stderr
     assert "lacks torch.distributed" in ended.stderr and "needs a C++ compiler" in ended.stderr
-    assert "\nWarning" not in ended.stderr and support.summary_of("run")["step"] == 5
+    assert "\nWarning" not in ended.stderr and support.read_summary("run")["step"] == 5
     ordinary = train(settings)
     assert_same_bytes("elsewhere", ordinary)
     assert command("generate", ordinary.folder, *asking).stdout in ended.stdout

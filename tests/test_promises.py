@@ -27,7 +27,15 @@ from etude.utils.rng import Stream
 import support
 import task_rows
 from cases import COMMON, DROPOUT, ONE_GRADIENT, gradients
-from support import assert_same_bytes, saved, series, train, train_together, words, worst_relative_error
+from support import (
+    assert_same_bytes,
+    load_tensors,
+    series,
+    train,
+    train_distributed,
+    words,
+    worst_relative_error,
+)
 
 SHARD = {"parallel.shard": True}
 
@@ -42,7 +50,7 @@ def objective_and_batch(recipe, settings):
 def test_a_run_resumes_with_unpickling_disabled(tiny, monkeypatch):
     settings = tiny | DROPOUT | {"train.steps": 4}
     whole, paused = train(settings), train(settings | {"out": "run", "train.stop_at": 2})
-    assert {path.suffix for path in support.checkpoint_of(paused).iterdir()} == {
+    assert {path.suffix for path in support.find_checkpoint(paused).iterdir()} == {
         ".safetensors",
         ".json",
         ".yaml",
@@ -58,12 +66,14 @@ def test_a_run_resumes_with_unpickling_disabled(tiny, monkeypatch):
 def test_saved_on_two_ranks_it_resumes_on_one_or_four_with_the_same_optimizer_state(tiny):
     settings = tiny | COMMON | {"train.steps": 4, "optim.name": "adamw"}
     layouts = {"one": {}, "shards": SHARD, "tensor": {"parallel.tensor": 2}}
-    train_together(2, [("gpt", settings | SHARD | {"out": out, "train.stop_at": 2}) for out in layouts])
-    train_together(4, [("gpt", settings | layouts[out] | {"out": out}) for out in ("shards", "tensor")])
+    train_distributed(2, [("gpt", settings | SHARD | {"out": out, "train.stop_at": 2}) for out in layouts])
+    train_distributed(4, [("gpt", settings | layouts[out] | {"out": out}) for out in ("shards", "tensor")])
     train(settings | {"out": "one"})
     whole = train(settings)
     for out in layouts:
-        assert worst_relative_error(saved(out, "optimizer"), saved(whole, "optimizer")) < 1e-4, out
+        assert (
+            worst_relative_error(load_tensors(out, "optimizer"), load_tensors(whole, "optimizer")) < 1e-4
+        ), out
         assert series(out, "train/loss") == pytest.approx(series(whole, "train/loss"), rel=1e-5), out
 
 
@@ -205,7 +215,7 @@ def test_the_rows_of_added_tokens_are_trained_and_saved(trained, stories, lora):
 )
 def test_tied_and_fused_weights_are_exported_from_any_run(tiny, how):
     run = train(tiny | how | {"train.steps": 3, "optim.lr": 0.01}, "gpt2")
-    ours, text = etude.load(support.checkpoint_of(run), device="cpu", quiet=True), "The café"
+    ours, text = etude.load(support.find_checkpoint(run), device="cpu", quiet=True), "The café"
     theirs, loading = hf.AutoModelForCausalLM.from_pretrained(run.folder / "model", output_loading_info=True)
     ids = hf.AutoTokenizer.from_pretrained(run.folder / "model")(text, return_tensors="pt").input_ids
     assert not any(loading.values())

@@ -10,7 +10,7 @@ from etude.assembly.build import load_run_inputs
 from etude.config.settings import with_settings
 from etude.runs.run_folder import RunFolder
 
-from support import ROOT, documents_in, prose, slow, train, write, write_rows
+from support import ROOT, decode_documents, prose, slow, train, write, write_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 QUICK = {"train.steps": 2, "model.layers": 1, "data.valid": 0.2, "data.test": 0.1, "eval.max_batches": 1}
@@ -27,7 +27,7 @@ def words_by_side(run):
         split: {
             word
             for view in getattr(data, split).values()
-            for text in documents_in(view, data.tokenizer)
+            for text in decode_documents(view, data.tokenizer)
             for word in text.split()
         }
         for split in ("train", "valid", "test")
@@ -192,7 +192,7 @@ def test_a_branch_keeps_the_split_of_a_run_of_format_1():
     def held_out(folder):
         config = with_settings(RunFolder(Path(folder)).config(), {"out": folder})
         data = load_run_inputs(config, {}).corpus
-        return documents_in(data.valid["text"], data.tokenizer)
+        return decode_documents(data.valid["text"], data.tokenizer)
 
     more = write("a.txt", prose("a", 300))
     assert held_out(branch("gpt", data__train=[more, "text.txt"], train__steps=9).folder) == held_out("gpt")

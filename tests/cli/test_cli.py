@@ -56,7 +56,7 @@ def test_training_ends_with_a_command_that_works(command, tiny):
 )
 def test_exit_statuses(command, tiny, word, status, summary):
     assert command("train", "gpt2", *words(tiny), "out=run", word).returncode == status
-    assert support.summary_of("run")["status"] == summary
+    assert support.read_summary("run")["status"] == summary
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from etude.data.text.corpus import TextDatasetBuilder
 
 import support
 import tones
-from support import Messages, corpus_of, documents_in, prose, write, write_rows, write_store
+from support import Messages, build_corpus, decode_documents, prose, write, write_rows, write_store
 
 NUMBERED = [f"{number} {story}" for number, story in enumerate(support.stories(400))]
 FLATTER = "so the scores will flatter the model"
@@ -21,10 +21,12 @@ FLATTER = "so the scores will flatter the model"
 
 def sides_and_warnings(**data):
     with Messages() as messages:
-        corpus = corpus_of(**data)
+        corpus = build_corpus(**data)
     sides = {
         split: [
-            text for view in getattr(corpus, split).values() for text in documents_in(view, corpus.tokenizer)
+            text
+            for view in getattr(corpus, split).values()
+            for text in decode_documents(view, corpus.tokenizer)
         ]
         for split in ("train", "valid", "test")
     }
@@ -61,7 +63,7 @@ def test_copies_of_one_document_train_whole_and_without_validation():
     assert sides == {"train": ["the cat sat down"] * 60, "valid": [], "test": []}
     assert warning.startswith("there is no validation")
     with pytest.raises(etude.DataError, match="too little text"):
-        corpus_of(train=path, valid=0.1)
+        build_corpus(train=path, valid=0.1)
 
 
 def test_equal_documents_in_two_sources():
@@ -90,11 +92,11 @@ def test_two_copies_of_a_book_give_up_the_same_passages(monkeypatch):
 
 
 def test_equal_documents_in_a_token_store():
-    tokenizer = corpus_of(train=write_rows("a.jsonl", NUMBERED)).tokenizer
+    tokenizer = build_corpus(train=write_rows("a.jsonl", NUMBERED)).tokenizer
     write_store("store", [[*tokenizer.encode(text), tokenizer.end_id] for text in NUMBERED * 2], 300)
     corpus = TextDatasetBuilder(DataConfig(train="store", valid=0.2)).tokenize(tokenizer)
     assert_apart(
-        {split: documents_in(getattr(corpus, split)["store"], tokenizer) for split in ("train", "valid")}
+        {split: decode_documents(getattr(corpus, split)["store"], tokenizer) for split in ("train", "valid")}
     )
 
 

@@ -68,7 +68,7 @@ def test_without_weights_an_epoch_holds_everything_once():
 
 def test_weights_are_shares_of_tokens():
     paths = [support.write("x.txt", "x." * 4000), support.write("y.txt", "y" * 9)]
-    corpus = support.corpus_of(
+    corpus = support.build_corpus(
         257, train=[{"path": paths[0], "weight": 1}, {"path": paths[1], "weight": 3}], valid=0
     )
     feed = passage_splits(corpus, 32, True, Stream(0)).train

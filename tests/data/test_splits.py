@@ -10,7 +10,7 @@ from etude.data.splits import SPLITS, draw_text_splits
 from etude.data.text.documents import TextPiece, assign_splits
 
 import support
-from support import corpus_of, documents_in, write, write_rows
+from support import build_corpus, decode_documents, write, write_rows
 
 NUMBERED = [f"{number} {story}" for number, story in enumerate(support.stories(300))]
 
@@ -18,12 +18,13 @@ NUMBERED = [f"{number} {story}" for number, story in enumerate(support.stories(3
 def texts(corpus):
     views = {split: getattr(corpus, split).values() for split in SPLITS}
     return {
-        split: [t for view in views[split] for t in documents_in(view, corpus.tokenizer)] for split in SPLITS
+        split: [t for view in views[split] for t in decode_documents(view, corpus.tokenizer)]
+        for split in SPLITS
     }
 
 
 def test_documents_are_split_whole_and_by_size():
-    splits = texts(corpus_of(train=write_rows("a.jsonl", NUMBERED), valid=0.1, test=0.2))
+    splits = texts(build_corpus(train=write_rows("a.jsonl", NUMBERED), valid=0.1, test=0.2))
     assert sorted(text for part in splits.values() for text in part) == sorted(NUMBERED)
     shares = [len("".join(splits[split])) / len("".join(NUMBERED)) for split in SPLITS]
     assert shares == pytest.approx([0.7, 0.1, 0.2], abs=0.02)
@@ -31,22 +32,24 @@ def test_documents_are_split_whole_and_by_size():
 
 def test_splits_depend_on_the_split_seed_alone():
     path = write_rows("a.jsonl", NUMBERED)
-    first = texts(corpus_of(train=path, test=0.1))
-    assert texts(corpus_of(270, train=path, test=0.1)) == first
-    assert texts(corpus_of(train=path, test=0.1, valid=0.3))["test"] == first["test"]
-    assert texts(corpus_of(train=path, test=0.1, split_seed=1))["test"] != first["test"]
+    first = texts(build_corpus(train=path, test=0.1))
+    assert texts(build_corpus(270, train=path, test=0.1)) == first
+    assert texts(build_corpus(train=path, test=0.1, valid=0.3))["test"] == first["test"]
+    assert texts(build_corpus(train=path, test=0.1, split_seed=1))["test"] != first["test"]
 
 
 def test_one_long_file_gives_passages_cut_between_words():
     words = [f"w{number}" for number in range(20000)]
-    splits = texts(corpus_of(train=write("a.txt", " ".join(words))))
+    splits = texts(build_corpus(train=write("a.txt", " ".join(words))))
     assert len(splits["valid"]) > 3
     assert sorted(word for part in splits.values() for text in part for word in text.split()) == sorted(words)
 
 
 def test_groups_stay_on_one_side():
     rows = [{"text": f"{number % 17} {text}", "patient": number % 17} for number, text in enumerate(NUMBERED)]
-    splits = texts(corpus_of(train=write_rows("a.jsonl", rows), valid=0.2, test=0.2, group_column="patient"))
+    splits = texts(
+        build_corpus(train=write_rows("a.jsonl", rows), valid=0.2, test=0.2, group_column="patient")
+    )
     patients = [{text.split()[0] for text in splits[split]} for split in SPLITS]
     assert all(patients)
     assert sum(map(len, patients)) == 17
@@ -55,13 +58,13 @@ def test_groups_stay_on_one_side():
 def test_a_single_group_cannot_be_split():
     path = write_rows("a.jsonl", [{"text": text, "patient": "x"} for text in NUMBERED])
     with pytest.raises(etude.DataError, match="too few groups"):
-        corpus_of(train=path, group_column="patient")
+        build_corpus(train=path, group_column="patient")
 
 
 def test_the_tokenizer_never_sees_held_out_text():
-    held_out = set(texts(corpus_of(train=write_rows("a.jsonl", NUMBERED), valid=0.3))["valid"])
+    held_out = set(texts(build_corpus(train=write_rows("a.jsonl", NUMBERED), valid=0.3))["valid"])
     marked = [text.replace("near", "zzzz") if text in held_out else text for text in NUMBERED]
-    corpus = corpus_of(1000, train=write_rows("b.jsonl", marked), valid=0.3)
+    corpus = build_corpus(1000, train=write_rows("b.jsonl", marked), valid=0.3)
     assert "zzzz" in texts(corpus)["valid"][0]
     assert len(corpus.tokenizer.encode("zzzz")) == 4
 
@@ -95,5 +98,5 @@ def test_one_huge_group_stays_in_training(seed):
 
 def test_a_held_out_file_in_the_training_folder_is_not_trained_on():
     write("data/a.txt", "train on this")
-    splits = texts(corpus_of(train="data", valid=write("data/valid.txt", "not on this")))
+    splits = texts(build_corpus(train="data", valid=write("data/valid.txt", "not on this")))
     assert (splits["train"], splits["valid"]) == (["train on this"], ["not on this"])

@@ -88,7 +88,7 @@ def test_a_failure_in_one_process_is_told_by_the_others(tiny):
 def test_preparation_may_outlast_the_timeout(tiny, rank):
     settings = tiny | IMPATIENT | stalling("preparation", rank) | {"out": "run"}
     ended = support.run("train", "gpt", *words(settings), launcher=torchrun(2))
-    assert (ended.returncode, support.summary_of("run")["status"]) == (0, "finished"), ended.stderr
+    assert (ended.returncode, support.read_summary("run")["status"]) == (0, "finished"), ended.stderr
 
 
 @pytest.mark.slow
@@ -161,11 +161,11 @@ def test_the_slurm_script_requeues_a_run_until_it_is_finished(tiny):
     job = subprocess.Popen(command, env=environment)
     wait_for(lambda: last_logged_step("run") > 2, job)
     job.send_signal(signal.SIGUSR1)
-    assert (finish(job).returncode, support.summary_of("run")["status"]) == (0, "paused")
+    assert (finish(job).returncode, support.read_summary("run")["status"]) == (0, "paused")
     assert Path("requeued").read_text() == "requeue 4711\n"
     assert subprocess.run([*command, "seed=1"], env=environment).returncode != 0  # refused, and not requeued
     assert subprocess.run(command, env=environment).returncode == 0
-    assert (support.summary_of("run")["status"], Path("requeued").read_text()) == (
+    assert (support.read_summary("run")["status"], Path("requeued").read_text()) == (
         "finished",
         "requeue 4711\n",
     )

@@ -13,7 +13,7 @@ from etude.testing.tiny import COMMON, ONE_GRADIENT
 
 import support
 from cases import case_named, gradients
-from support import series, train, train_together, worst_relative_error
+from support import series, train, train_distributed, worst_relative_error
 
 BF16 = {"train.precision": "bf16"}
 SHARD = {"parallel.shard": True}
@@ -55,7 +55,7 @@ def sharded(stories, tmp_path_factory):
         "experts": ("gpt", watched | {"model.experts": 2}),
         "layer-norm": ("bert", common),
     }
-    train_together(
+    train_distributed(
         2, [(recipe, own | SHARD | {"out": folder / name}) for name, (recipe, own) in runs.items()]
     )
     return folder, runs
@@ -106,7 +106,7 @@ def test_awkward_objectives_and_layouts_in_16_bits(tiny, tmp_path):
     for name, changes in cases:
         case = case_named(name, tiny)
         runs.append((case.recipe, case.settings(tmp_path / name, short | SHARD | changes)))
-    train_together(2, runs)
+    train_distributed(2, runs)
     for recipe, settings in runs:
         alone = {key: value for key, value in settings.items() if not key.startswith("parallel.")}
         expected = series(train(alone | {"out": f"{settings['out']}-alone"}, recipe), "train/loss")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from etude.testing.layouts import LAYOUTS, Trial
+from etude.testing.layouts import LAYOUTS, LayoutCheck
 
 from cases import AWKWARD_CASES, CASES, case_named, refuses
 
@@ -28,13 +28,13 @@ def pairs(names_by_layout):
 
 @pytest.mark.parametrize(("layout", "name"), pairs(QUICK))
 def test_gradients_equal_one_process(layout, name, tiny, tmp_path):
-    trial = Trial(layout, tmp_path)
+    trial = LayoutCheck(layout, tmp_path)
     trial.expect_same_gradients(case_named(name, tiny))
     trial.run()
 
 
 def test_a_language_model_under_fsdp_follows_one_process_and_resumes(tiny, tmp_path):
-    trial, case = Trial("shards", tmp_path), case_named("causal", tiny)
+    trial, case = LayoutCheck("shards", tmp_path), case_named("causal", tiny)
     trial.expect_same_losses(case, "muon")
     trial.expect_same_losses(case, "lamb")
     trial.expect_exact_resume(case)
@@ -44,7 +44,7 @@ def test_a_language_model_under_fsdp_follows_one_process_and_resumes(tiny, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "name"), pairs(FULL))
 def test_a_case_follows_one_process_and_resumes(layout, name, tiny, tmp_path):
-    trial, case = Trial(layout, tmp_path), case_named(name, tiny)
+    trial, case = LayoutCheck(layout, tmp_path), case_named(name, tiny)
     if name not in QUICK.get(layout, ()):
         trial.expect_same_gradients(case)
     for optimizer in OPTIMIZERS if name in ("causal", "masked", "electra") else OPTIMIZERS[:1]:

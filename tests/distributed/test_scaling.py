@@ -13,8 +13,8 @@ import transformers as hf
 import etude
 
 import support
-from cases import COMMON, DROPOUT, ONE_GRADIENT, assert_same_figures, gradients
-from support import saved, series, train, train_together, words, worst_relative_error
+from cases import COMMON, DROPOUT, ONE_GRADIENT, assert_same_metrics, gradients
+from support import load_tensors, series, train, train_distributed, words, worst_relative_error
 
 SHARD = {"parallel.shard": True}
 SMALL = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -45,25 +45,25 @@ def test_a_split_checkpoint_serves_one_process(tiny, stories, capsys):
         "checkpoint.keep": 0,
     }
     train(settings | {"out": "run", "train.stop_at": 2})
-    train_together(2, [("gpt", settings | {"out": "run", "train.stop_at": 5, "parallel.tensor": 2})])
+    train_distributed(2, [("gpt", settings | {"out": "run", "train.stop_at": 5, "parallel.tensor": 2})])
     whole = train(settings | {"out": "whole"})
-    split, plain = support.checkpoint_of("run"), support.checkpoint_of(whole, 5)
+    split, plain = support.find_checkpoint("run"), support.find_checkpoint(whole, 5)
     assert {path.suffix for path in split.rglob("*.*")} == {".json", ".yaml", ".safetensors"}
     scores = [etude.eval(model, "perplexity", stories, quiet=True) for model in (split, plain)]
     assert scores[0] == pytest.approx(scores[1], rel=1e-5)
     texts = [etude.generate(model, "The", temperature=0, quiet=True) for model in (split, plain)]
     assert texts[0] == texts[1]
     exported = hf.AutoModelForCausalLM.from_pretrained(etude.export(split, "exported", quiet=True))
-    assert torch.equal(exported.lm_head.weight, saved("run", "weights")["model.head.weight"])
+    assert torch.equal(exported.lm_head.weight, load_tensors("run", "weights")["model.head.weight"])
     tuned = train({"model.pretrained": split, "data.train": stories, **ONE_GRADIENT}, "finetune")
-    torch.testing.assert_close(saved(tuned, "weights"), saved("run", "weights"), rtol=0, atol=0)
+    torch.testing.assert_close(load_tensors(tuned, "weights"), load_tensors("run", "weights"), rtol=0, atol=0)
     branch = train({"train.branch_from": split, "train.steps": 8, "log.every": 1, "out": "branch"})
     assert series(branch, "train/loss")[6] == pytest.approx(series(whole, "train/loss")[6], rel=1e-5)
 
     next((split / "optimizer").iterdir()).unlink()  # PyTorch's reader would not notice
     resumed = etude.train(**settings, out="run")
     assert "Going back to an earlier checkpoint" in capsys.readouterr().err
-    assert_same_figures(resumed, whole, 1e-4)
+    assert_same_metrics(resumed, whole, 1e-4)
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_saved_models_load_piece_by_piece(trained, stories):
         "bf16": ({"model.pretrained": "gpt2"}, {"parallel.exchange": "bf16"}),
         "fp16": ({"model.pretrained": "gpt2"}, SHARD | {"parallel.exchange": "fp16"}),
     }
-    train_together(
+    train_distributed(
         2, [("finetune", common | own | layout | {"out": out}) for out, (own, layout) in trials.items()]
     )
     for out, (own, layout) in trials.items():
@@ -110,7 +110,7 @@ def test_what_the_processes_must_agree_on(tiny):
         tiny | DROPOUT | {"objective.name": "toy_objectives:Watching", "parallel.tensor": 2, "out": "dropout"}
     )
     runs.append(poisoned | SHARD | {"out": "skipped"})
-    train_together(2, [("gpt", settings) for settings in runs])
+    train_distributed(2, [("gpt", settings) for settings in runs])
     alone = train(counted)
     for name in layouts:
         assert series(name, "valid/examples") == {8: 21}
@@ -120,14 +120,19 @@ def test_what_the_processes_must_agree_on(tiny):
     assert first["attention_draws"] != second["attention_draws"]
     if len(os.sched_getaffinity(0)) > 1:
         assert not set(first["cores"]) & set(second["cores"])
-    assert support.summary_of("skipped")["skipped_steps"] == 1
-    assert worst_relative_error(saved("skipped", "weights"), saved(train(poisoned), "weights")) < 1e-4
+    assert support.read_summary("skipped")["skipped_steps"] == 1
+    assert (
+        worst_relative_error(load_tensors("skipped", "weights"), load_tensors(train(poisoned), "weights"))
+        < 1e-4
+    )
 
 
 def test_a_sweep_does_not_keep_the_sockets_of_its_earlier_runs(tiny):
     settings = tiny | SHARD | {"objective.name": "toy_objectives:Watching", "train.steps": 1}
     widths = (32, 48, 64)
-    train_together(2, [("gpt", settings | {"model.hidden": width, "out": f"w{width}"}) for width in widths])
+    train_distributed(
+        2, [("gpt", settings | {"model.hidden": width, "out": f"w{width}"}) for width in widths]
+    )
     first, *later = (json.loads(Path(f"w{width}-1.json").read_text())["sockets"] for width in widths)
     assert max(later) <= first
 
@@ -187,7 +192,7 @@ def test_the_transformers_backend_is_not_split_by_tensor(trained, stories):
 
 def test_one_process_may_offload(tiny):
     before = psutil.Process().cpu_affinity(), os.sched_getscheduler(0)
-    assert_same_figures(
+    assert_same_metrics(
         train(tiny | SHARD | {"parallel.offload": True, "out": "offloaded"}), train(tiny), 1e-5
     )
     assert (psutil.Process().cpu_affinity(), os.sched_getscheduler(0)) == before
@@ -204,7 +209,7 @@ def test_precision_compilation_and_phases_combine_with_layouts(tiny, layout):
         "compiled": ("gpt", {"train.compile": True}, 1e-3),
         "phases": ("electra", {"objective.generator_width": 1, "phases": phases}, 1e-4),
     }
-    train_together(
+    train_distributed(
         2, [(recipe, settings | own | layout | {"out": out}) for out, (recipe, own, _) in variants.items()]
     )
     for out, (recipe, own, tolerance) in variants.items():

@@ -79,7 +79,7 @@ def assert_same_lines(outputs):
 def test_train_with_the_defaults(output_of):
     with using_the_gpu():
         output_of("train", "gpt", "train.steps=30", "out=run")
-    assert support.summary_of("run")["valid/loss"] < 0.9 * series("run", "initial/loss")[1]
+    assert support.read_summary("run")["valid/loss"] < 0.9 * series("run", "initial/loss")[1]
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "xl"])
@@ -208,9 +208,9 @@ def test_embed(base, on_both, recipe):
 
 def test_export(on_gpu, output_of):
     """From a checkpoint that the GPU wrote."""
-    checkpoint = support.checkpoint_of(train(on_gpu))
+    checkpoint = support.find_checkpoint(train(on_gpu))
     output_of("export", checkpoint, "exported")
-    exported, expected = (support.network_in(folder).state_dict() for folder in ("exported", "run/model"))
+    exported, expected = (support.load_network(folder).state_dict() for folder in ("exported", "run/model"))
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
 
 

@@ -16,7 +16,7 @@ from etude.hf.model_folder import write_model
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 
-from support import as_exported, network_in, randomise, worst_relative_error
+from support import as_exported, load_network, randomise, worst_relative_error
 
 COMMON = {
     "vocab_size": 50,
@@ -94,7 +94,7 @@ def their_logits(model):
 @pytest.mark.parametrize("name", OWN | ADAPTED)
 def test_logits_gradients_and_export(name, trained):
     theirs = save(name)
-    ours = network_in("theirs")
+    ours = load_network("theirs")
     assert isinstance(ours, HFModel) == (name in ADAPTED)
     mine, other = our_logits(ours), their_logits(theirs)
     torch.testing.assert_close(mine, other, atol=1e-4, rtol=0)
@@ -117,7 +117,7 @@ def test_logits_gradients_and_export(name, trained):
 
 def test_token_types_and_the_pair_head():
     theirs = save("bert-pairs")
-    ours, types = network_in("theirs"), (torch.arange(9) > 1).long().expand(3, 9)
+    ours, types = load_network("theirs"), (torch.arange(9) > 1).long().expand(3, 9)
     hidden = ours.backbone(
         ModelInput(Layout.of(LENGTHS, causal=False), TOKENS[REAL], types[REAL])
     ).hidden_states
@@ -135,17 +135,17 @@ def test_pickled_bf16_weights_with_old_names():
     }
     Path("theirs/model.safetensors").unlink()
     torch.save(old, "theirs/pytorch_model.bin")
-    torch.testing.assert_close(our_logits(network_in("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
+    torch.testing.assert_close(our_logits(load_network("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
     torch.save({"code": Path("anything")}, "theirs/pytorch_model.bin")
     with pytest.raises(etude.ModelError, match="could run code"):
-        network_in("theirs")
+        load_network("theirs")
 
 
 def test_a_config_as_transformers_4_wrote_it():
     theirs = save("llama")
     config = json.loads(Path("theirs/config.json").read_text())
     Path("theirs/config.json").write_text(json.dumps(config | {"rope_parameters": None, "rope_theta": 100.0}))
-    torch.testing.assert_close(our_logits(network_in("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
+    torch.testing.assert_close(our_logits(load_network("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
 
 
 LINEAR_ROPE = {"type": "linear", "factor": 4.0, "rope_theta": 100.0}
@@ -167,7 +167,9 @@ def test_a_config_is_read_as_transformers_reads_it(name, fields):
     config = json.loads(Path("theirs/config.json").read_text())
     Path("theirs/config.json").write_text(json.dumps(config | fields))
     expected = kind.from_pretrained("theirs")(TOKENS[:1]).logits[0]
-    torch.testing.assert_close(our_logits(network_in("theirs"), TOKENS[0], [9]), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        our_logits(load_network("theirs"), TOKENS[0], [9]), expected, atol=1e-4, rtol=0
+    )
 
 
 def test_every_alias_that_transformers_has_is_read():
@@ -183,7 +185,7 @@ def test_a_tied_pair_may_be_saved_under_the_name_of_the_head(name):
     weights = {key: value.clone() for key, value in theirs.state_dict().items()}
     kept = {key: value for key, value in weights.items() if key not in theirs._tied_weights_keys.values()}
     save_file(kept, "theirs/model.safetensors", {"format": "pt"})
-    torch.testing.assert_close(our_logits(network_in("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
+    torch.testing.assert_close(our_logits(load_network("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
 
 
 @pytest.mark.hub

@@ -8,7 +8,7 @@ import transformers as hf
 from etude.model.layout import Layout
 
 from bases import multimodal, saved, small, tuning
-from support import network_in, series, train, worst_relative_error
+from support import load_network, series, train, worst_relative_error
 
 MODELS = {
     "attention": lambda: small(hf.GPTNeoXForCausalLM),
@@ -23,7 +23,7 @@ ROWS, DOCUMENTS = [16, 16, 9], [16, 2, 7, 1, 6, 3, 6]
 def test_each_document_has_the_logits_and_gradients_that_it_has_alone(name):
     theirs = saved(MODELS[name]())
     ours, tokens = (
-        network_in("start"),
+        load_network("start"),
         torch.randint(5, 300, (41,), generator=torch.Generator().manual_seed(0)),
     )
     opens = np.isin(np.arange(41), np.cumsum(DOCUMENTS))

@@ -16,7 +16,7 @@ from etude.runs.checkpoint import Checkpoint, Checkpoints
 from etude.utils.files import file_digest
 
 import support
-from support import network_in, train, write
+from support import load_network, train, write
 
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
 CLOZE = {"text": "[PROMPT:2] {text}", "labels": ["a", "b"], "words": ["cat", "dog"], "label_column": "label"}
@@ -55,7 +55,7 @@ def model(trained):
 
 @pytest.fixture
 def checkpoint(trained):
-    return shutil.copytree(support.checkpoint_of(trained(), 80), Path("step-80"))
+    return shutil.copytree(support.find_checkpoint(trained(), 80), Path("step-80"))
 
 
 @pytest.fixture
@@ -97,9 +97,9 @@ def test_a_config_that_is_wrong_is_refused_for_use_and_for_training(model, tunin
 
 
 def test_a_config_may_write_whole_numbers_and_switches_loosely(model):
-    before = support.as_exported(network_in(model))
+    before = support.as_exported(load_network(model))
     edit(model / "config.json", {"max_position_embeddings": 48.0, "attention_bias": 0, "rope_theta": 10000})
-    torch.testing.assert_close(support.as_exported(network_in(model)), before)
+    torch.testing.assert_close(support.as_exported(load_network(model)), before)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_links_as_the_hubs_cache_makes_them_are_followed(model, checkpoint):
 def test_a_cloze_pattern_must_fit_its_model(model, changes, message):
     save_file({"vectors": torch.ones(2, 32)}, model / "etude_prompts.safetensors")
     description = write(model / "etude_cloze.json", json.dumps(CLOZE_HEAD))
-    assert network_in(model).cloze.prompts().shape == (2, 32)
+    assert load_network(model).cloze.prompts().shape == (2, 32)
     edit(description, changes)
     refused(model, rf"(?=.*etude_cloze\.json).*{message}")
 
@@ -357,7 +357,7 @@ def test_a_damaged_record_or_summary_is_named(trained, file, changes):
     "changes", [{"loss_scale": 1}, {"environment": []}, {"progress.tokens": "9"}], ids=str
 )
 def test_no_run_continues_from_a_damaged_state(tiny, changes):
-    checkpoint = support.checkpoint_of(train(tiny | {"train.stop_at": 1}))
+    checkpoint = support.find_checkpoint(train(tiny | {"train.stop_at": 1}))
     edit(checkpoint / "state.json", changes)
     reseal(checkpoint)
     with pytest.raises(etude.ModelError, match=r"step-1/state\.json"):

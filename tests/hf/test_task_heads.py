@@ -17,7 +17,7 @@ from etude.model.layers import Dropout
 
 import task_rows
 from bases import byte_level, saved, small, tuning
-from support import network_in, randomise, train
+from support import load_network, randomise, train
 
 FAMILIES = {name: OWN[name] for name in ("bert", "roberta", "xlm-roberta", "distilbert", "electra-generator")}
 FAMILIES |= {name: OWN[name] for name in ("llama", "qwen2", "qwen3-moe", "mixtral", "gpt2")}
@@ -38,7 +38,7 @@ def test_scores_and_export(name, kind, base):
     config = model.config_class(**options, num_labels=3, pad_token_id=1)
     theirs = randomise(HEADS[kind][type(config)](config)).eval()
     theirs.save_pretrained("theirs")
-    ours = network_in("theirs")
+    ours = load_network("theirs")
     assert (ours.kind, isinstance(ours, HFModel)) == (kind, name in ADAPTED)
 
     types = (torch.arange(9) > 1).long().expand(3, -1) * (getattr(config, "type_vocab_size", 0) > 1)
@@ -86,7 +86,7 @@ def test_a_head_drops_out_where_and_as_much_as_in_transformers(name, rates):
     for kind in (kind for kind in HEADS if type(config) in HEADS[kind]):
         theirs = HEADS[kind][type(config)](config)
         theirs.save_pretrained(kind)
-        ours, tokens = network_in(kind), TOKENS[None, :1] if kind == "choice" else TOKENS[:1]
+        ours, tokens = load_network(kind), TOKENS[None, :1] if kind == "choice" else TOKENS[:1]
         rows = [EncodedText(TOKENS[0].numpy(), 0 * TOKENS[0].numpy())]
         inputs = collate_rows(rows, ours.architecture.causal, [range(9)] if kind == "tagging" else None)
         expected = dropouts_after(theirs.base_model, theirs, partial(theirs, tokens))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from etude.model.attention import PaddedMask, narrow_queries, repack
 from etude.model.layout import Layout
 
-from support import as_exported, network_in, randomise, worst_relative_error
+from support import as_exported, load_network, randomise, worst_relative_error
 
 SHAPE = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SHAPE |= {"num_attention_heads": 2}
@@ -34,7 +34,7 @@ BATCHES = {  # the lengths of the rows, and of the runs in them
 def test_loss_and_gradients(kind, batch, few):
     theirs = randomise(MODELS[kind]()).eval()
     theirs.save_pretrained("theirs")
-    ours, (rows, runs) = network_in("theirs").eval(), BATCHES[batch]
+    ours, (rows, runs) = load_network("theirs").eval(), BATCHES[batch]
     tokens = torch.arange(sum(rows)) ** 2 % 49 + 1  # BERT in `transformers` does not train the row of id 0
     layout = Layout.of(rows, causal=kind == "causal", opens=np.isin(np.arange(sum(rows)), np.cumsum(runs)))
     scored = torch.tensor([75, 0, 5, 5, 72, 19]) if few else torch.arange(sum(rows))

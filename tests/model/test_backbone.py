@@ -18,7 +18,7 @@ from etude.model.layout import Layout
 from etude.model.transformer import Trace, Transformer, run_to_depth, run_traced
 
 from bases import saved, small
-from support import network_in, randomise, tiny_settings, train
+from support import load_network, randomise, tiny_settings, train
 
 PACKED = Layout.of([12, 7], causal=True, opens=np.isin(np.arange(19), [4, 14]))
 INPUTS = ModelInput(PACKED, torch.arange(19) + 5, output_positions=torch.tensor([18, 3, 9]))
@@ -31,7 +31,7 @@ def transformer(**options):
 
 def test_both_backbones_give_the_same_output():
     wrapped = HFModel.wrap(saved(small(hf.LlamaForCausalLM)), "causal")
-    native = network_in("start")
+    native = load_network("start")
     ours, theirs = native.backbone(INPUTS), wrapped.backbone(INPUTS)
     torch.testing.assert_close(ours.hidden_states, theirs.hidden_states, atol=1e-4, rtol=0)
     assert ours.layout is theirs.layout is PACKED and not (ours.aux_losses or theirs.aux_losses)

@@ -84,7 +84,7 @@ def test_a_single_gate_still_teaches_the_router():
 def test_its_terms_are_logged_and_act_on_the_router(tiny):
     settings = tiny | {"model.experts": 4, "train.steps": 30, "model.z_loss_weight": 0}
     free, balanced = (train(settings | {"model.balance_weight": weight}) for weight in (0, 1))
-    row = support.rows_of(balanced)[1]
+    row = support.read_metrics(balanced)[1]
     assert row["train/loss"] == pytest.approx(math.log(320))  # with no share of the others
     assert row["train/z_loss"] == pytest.approx(math.log(4) ** 2, rel=0.1)
     assert row["train/expert_load_min"] < 1 < row["train/expert_load_max"]

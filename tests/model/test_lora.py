@@ -12,7 +12,7 @@ import etude
 
 import support
 from chat_models import published, saved_model, tokenizer_for
-from support import as_exported, network_in
+from support import as_exported, load_network
 
 IDS = torch.randint(5, 100, (2, 7), generator=torch.Generator().manual_seed(0))
 CLASSES = {
@@ -26,7 +26,7 @@ ADAPTED = {"model__family": "transformers"}
 
 
 def changed(run, base):
-    before, after = (as_exported(network_in(folder / "model")) for folder in (base, run.folder))
+    before, after = (as_exported(load_network(folder / "model")) for folder in (base, run.folder))
     return {name for name in before if name in after and not torch.equal(before[name], after[name])}
 
 
@@ -56,7 +56,7 @@ def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(
         CLASSES[recipe].from_pretrained(run.folder / "model"),
         IDS[None] if recipe == "choice" else IDS,
     )
-    for name, source in (("from-run", run), ("from-checkpoint", support.checkpoint_of(run))):
+    for name, source in (("from-run", run), ("from-checkpoint", support.find_checkpoint(run))):
         start = CLASSES[recipe].from_pretrained(base(model) / "model", num_labels=merged.config.num_labels)
         start.config.pad_token_id = merged.config.pad_token_id
         start.resize_token_embeddings(merged.config.vocab_size)
@@ -64,7 +64,7 @@ def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(
         adapted = peft.PeftModel.from_pretrained(start, etude.export(source, name, format="peft", quiet=True))
         torch.testing.assert_close(adapted(input_ids=ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
         assert not torch.allclose(before, merged(ids).logits, atol=1e-3)
-    etude.export(support.checkpoint_of(run), "merged", quiet=True)
+    etude.export(support.find_checkpoint(run), "merged", quiet=True)
     torch.testing.assert_close(CLASSES[recipe].from_pretrained("merged")(ids).logits, merged(ids).logits)
 
 
@@ -72,7 +72,7 @@ def test_only_the_products_train_and_they_start_at_nothing(tune, base):
     settings = {"model": "gpt", "train__steps": 2, "model__dropout": 0}
     run = tune("instruct", model__lora__rank=2, model__lora__targets="attention", model__freeze=1, **settings)
     assert changed(run, base("gpt")) == {f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkvo"}
-    assert all(".lora." in name for name in support.saved(run, "optimizer"))
+    assert all(".lora." in name for name in support.load_tensors(run, "optimizer"))
     assert support.series(run, "initial/loss") == support.series(tune("instruct", **settings), "initial/loss")
     assert isinstance(peft.AutoPeftModelForCausalLM.from_pretrained(run.folder / "adapter"), peft.PeftModel)
 
@@ -80,7 +80,9 @@ def test_only_the_products_train_and_they_start_at_nothing(tune, base):
 def test_a_lora_model_is_the_same_merged_or_live(tune):
     run = tune("instruct", model="gpt2", model__lora__rank=4, train__steps=10, optim__lr=0.02)
     data = support.write("held.txt", "The cat sees: a pet")
-    merged, live = (etude.eval(m, "perplexity", data, quiet=True) for m in (run, support.checkpoint_of(run)))
+    merged, live = (
+        etude.eval(m, "perplexity", data, quiet=True) for m in (run, support.find_checkpoint(run))
+    )
     assert merged == pytest.approx(live, rel=1e-5)
 
 
@@ -89,7 +91,7 @@ def test_a_lora_model_is_the_same_merged_or_live(tune):
 def test_frozen_layers_stay_as_they_were(tune, base, extent, blocks, settings):
     run = tune("classify", model__freeze=extent, train__steps=3, **settings)
     assert {name.removeprefix("bert.encoder.layer.")[0] for name in changed(run, base())} == blocks
-    assert any("pooler" in name for name in support.saved(run, "optimizer"))
+    assert any("pooler" in name for name in support.load_tensors(run, "optimizer"))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_turn_markers_that_the_base_never_learned_train_and_answers_stop(eos, mo
     support.train(chatting(base, train__stop_at=20, out="run"), "instruct")
     run = support.train(chatting(base, out="run"), "instruct")
     assert changed_rows(base, run) == [tokenizer.convert_tokens_to_ids(MARKERS)] * 2
-    for each in (run, support.checkpoint_of(run)):
+    for each in (run, support.find_checkpoint(run)):
         assert etude.generate(each, TALK, temperature=0, max_new_tokens=9, quiet=True) == "Yes"
     ids = tokenizer.apply_chat_template(TALK, return_tensors="pt").input_ids
     merged = hf.AutoModelForCausalLM.from_pretrained(run.folder / "model")
@@ -164,7 +166,7 @@ def test_the_tables_of_a_chat_model_stay_frozen_and_its_adapter_names_no_absolut
     base = saved_model(tokenizer_for(published("smollm2"), "<|im_end|>"), "models/base")
     run = support.train(chatting(base, train__steps=2), "instruct")
     assert changed_rows(base, run) == [[], []]
-    sources = {"from-run": run, "from-checkpoint": support.checkpoint_of(run)}
+    sources = {"from-run": run, "from-checkpoint": support.find_checkpoint(run)}
     exports = [etude.export(source, name, format="peft", quiet=True) for name, source in sources.items()]
     for folder in (run.folder / "adapter", *exports):
         config = json.loads((folder / "adapter_config.json").read_text())
@@ -178,7 +180,9 @@ def test_token_rows_train_alike_under_every_layout(tied):
     base = saved_model(tokenizer_for(published("smollm2")), blank=MARKERS, tie_word_embeddings=tied)
     settings = chatting(base, train__steps=4, model__train_tokens=["Y", *MARKERS])  # in both shards
     layouts = {"replicas": {}, "shards": {"parallel.shard": True}, "tensor": {"parallel.tensor": 2}}
-    support.train_together(2, [("instruct", settings | own | {"out": out}) for out, own in layouts.items()])
+    support.train_distributed(
+        2, [("instruct", settings | own | {"out": out}) for out, own in layouts.items()]
+    )
     alone = hf.AutoModelForCausalLM.from_pretrained(support.train(settings, "instruct").folder / "model")
     for out in layouts:
         split = hf.AutoModelForCausalLM.from_pretrained(f"{out}/model")

@@ -13,7 +13,7 @@ from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 
 import support
-from support import as_exported, network_in, randomise, worst_relative_error
+from support import as_exported, load_network, randomise, worst_relative_error
 
 ROTARY = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
 ROTARY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -41,7 +41,7 @@ CONFIGS = {
 def pair(name, **saving):
     theirs = randomise(transformers.AutoModelForCausalLM.from_config(CONFIGS[name])).eval()
     theirs.save_pretrained("theirs", **saving)
-    return network_in("theirs"), theirs
+    return load_network("theirs"), theirs
 
 
 def logits_of(network, tokens, layout=None):
@@ -107,7 +107,7 @@ def test_a_trained_model_is_a_stock_class(trained, recipe, stock):
 
 
 def test_export(trained):
-    exported = etude.export(support.checkpoint_of(trained()), "copy", quiet=True)
+    exported = etude.export(support.find_checkpoint(trained()), "copy", quiet=True)
     for path in (trained().folder / "model").iterdir():
         assert (exported / path.name).read_bytes() == path.read_bytes()
     with pytest.raises(etude.InputError, match="exists already"):

@@ -6,9 +6,9 @@ import torch
 import etude
 from etude.testing.comparing import (
     assert_same_bytes,
-    assert_same_figures,
+    assert_same_metrics,
     gradients,
-    saved,
+    load_tensors,
     series,
     worst_relative_error,
 )
@@ -61,8 +61,8 @@ class TestEveryObjective(OneProcess):
         run("changed", odd | {"train.stop_at": 2, "train.micro_batch_size": 2})
         run("changed", odd | sharded | {"train.stop_at": 6, "train.micro_batch_size": 3})
         changed, whole = run("changed", odd), run("whole", odd)
-        assert_same_figures(changed, whole, 1e-4)
-        assert worst_relative_error(saved(changed, "carried"), saved(whole, "carried")) < 1e-4
+        assert_same_metrics(changed, whole, 1e-4)
+        assert worst_relative_error(load_tensors(changed, "carried"), load_tensors(whole, "carried")) < 1e-4
 
     def test_compiled_follows_eager_and_resumes(self, run):
         def compiled(out, changes):
@@ -72,7 +72,7 @@ class TestEveryObjective(OneProcess):
             assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
             return result
 
-        assert_same_figures(compiled("compiled", {}), run("eager", FULL_ROWS), 1e-3)
+        assert_same_metrics(compiled("compiled", {}), run("eager", FULL_ROWS), 1e-3)
         compiled("paused", DROPOUT | {"train.stop_at": 3})
         assert_same_bytes(compiled("paused", DROPOUT), compiled("whole", DROPOUT), exported=False)
 

@@ -56,7 +56,7 @@ def files_under(folder):
 def assert_as_planned(planned, result):
     lines = (result.folder / HISTORY_FILE).read_text(encoding="utf-8").splitlines()
     started = [event for event in map(json.loads, lines) if "parameters" in event][-1]
-    summary = support.summary_of(result.folder)
+    summary = support.read_summary(result.folder)
     assert planned.folder == result.folder and planned.tokens_are_exact
     assert (planned.steps, planned.tokens) == (summary["step"], summary["tokens"])
     assert started["parameters"] == {"total": planned.parameters, "trained": planned.trained_parameters}
@@ -77,7 +77,7 @@ def test_a_run_is_as_planned(name, tiny):
 
     result = train(settings, case.recipe)
     assert_as_planned(planned, result)
-    checkpoint = support.checkpoint_of(result.folder)
+    checkpoint = support.find_checkpoint(result.folder)
     tensors = sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
     tokenizer = sum(path.stat().st_size for path in checkpoint.glob("tokenizer*"))
     assert planned.disk.checkpoint == pytest.approx(tensors + tokenizer, rel=0.1)
@@ -111,7 +111,7 @@ def test_phases_epochs_and_what_is_left(tiny):
     before, rest = files_under("runs"), plan(settings)
     assert files_under("runs") == before
     assert (rest.status, rest.step, len(rest.phases)) == ("begun", 3, 1)
-    assert rest.tokens - rest.tokens_left == support.summary_of(paused.folder)["tokens"]
+    assert rest.tokens - rest.tokens_left == support.read_summary(paused.folder)["tokens"]
     assert f"at step 3 of {whole.steps}" in str(rest) and f"{whole.steps - 3} are left" in str(rest)
 
     result = train(settings)
@@ -127,7 +127,7 @@ def test_phases_epochs_and_what_is_left(tiny):
 
 def test_a_branch_and_refusals(tiny, trained):
     parent = trained().folder
-    branch = {"train.branch_from": support.checkpoint_of(parent), "train.steps": 82, "train.device": "cpu"}
+    branch = {"train.branch_from": support.find_checkpoint(parent), "train.steps": 82, "train.device": "cpu"}
     planned = plan(branch)
     assert planned.step == 80 and not Path("runs").exists()
     assert_as_planned(planned, train(branch))

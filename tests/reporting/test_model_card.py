@@ -65,7 +65,7 @@ def weights(run):
 def test_a_card_says_how_the_model_was_made(tiny, command):
     settings = tiny | {"data.test": 0.3, "optim.betas": [0.8, 0.9], "eval.every": 3}
     run = train(settings | {"out": "run"})
-    text, summary = text_of("run/model"), support.summary_of(run)
+    text, summary = text_of("run/model"), support.read_summary(run)
     card = ModelCard(text)
     assert card.data.to_dict() == {
         "library_name": "transformers",
@@ -194,7 +194,7 @@ def test_an_adapter_and_a_checkpoint(tune):
         logits = names["model"](**names["tokenizer"]("The", return_tensors="pt")).logits
         torch.testing.assert_close(logits, merged, atol=1e-4, rtol=1e-4)
         assert ModelCard(text_of(folder)).data.library_name == "peft"
-    early = text_of(etude.export(support.checkpoint_of(run, 2), "early", format="peft", quiet=True))
+    early = text_of(etude.export(support.find_checkpoint(run, 2), "early", format="peft", quiet=True))
     assert "for 2 of 4 steps" in early and "LoRA adapter" in early and "## Scores" not in early
 
 

@@ -132,7 +132,7 @@ def test_a_users_objective_and_callback_get_their_curves_and_are_not_run_again(t
 def test_every_objective_has_a_curve_for_each_loss_and_no_false_alarm(tiny, name):
     recipe, own = cases.CASES[name]
     run = train(cases.runnable(tiny | cases.COMMON | own | {"train.steps": 40}), recipe)
-    logged = {key for row in support.rows_of(run) for key in row if re.fullmatch(r"train/\w*loss", key)}
+    logged = {key for row in support.read_metrics(run) for key in row if re.fullmatch(r"train/\w*loss", key)}
     assert {key[6:].replace("_", " ") for key in logged} <= set(map(str.lower, charts_of(run)))
     assert not [title for title in troubles_of(run) if re.search("diverged|spiked|skipped", title)]
 
@@ -207,7 +207,7 @@ def test_overfitting(tiny):
         and f"kept is the one from step {run.best_step}" in evidence
     )
     # With one validation there is no rise to see, but there is the gap.
-    log_rows(run, [row for row in support.rows_of(run) if "valid/loss" not in row or row["step"] == 32])
+    log_rows(run, [row for row in support.read_metrics(run) if "valid/loss" not in row or row["step"] == 32])
     assert "far better than data that it has not seen" in text_of(etude.report(run, quiet=True))
 
 
@@ -352,7 +352,10 @@ def test_a_killed_run_with_torn_lines(trained):
     ids=str,
 )
 def test_any_values_give_a_page_alone_and_beside_another(trained, values):
-    run, keys = copy_of(trained(), summary=False), {key for row in support.rows_of(trained()) for key in row}
+    run, keys = (
+        copy_of(trained(), summary=False),
+        {key for row in support.read_metrics(trained()) for key in row},
+    )
     log_rows(run, [dict.fromkeys(keys, value) | {"step": step} for step, value in enumerate(values, 1)])
     for path in (etude.report(run, quiet=True), etude.report(run, trained(), output="two.html", quiet=True)):
         assert not re.search(r"\b(nan|inf)\b", page_of(path))
@@ -397,7 +400,7 @@ def test_a_page_that_cannot_be_written_is_one_warning(tiny, command, monkeypatch
     monkeypatch.setattr(run_page, "run_page", lambda run: {}["Zanzibar"])
     ended = command("train", "gpt", *words(tiny | RUN | {"train.steps": 2, "data.confidential": True}))
     assert (ended.returncode, ended.stderr.count("report.html could not be written")) == (0, 1)
-    assert support.summary_of("run")["status"] == "finished" and "Zanzibar" not in ended.stderr
+    assert support.read_summary("run")["status"] == "finished" and "Zanzibar" not in ended.stderr
 
 
 def test_a_users_page_is_never_lost(tiny, command):
@@ -457,7 +460,7 @@ def test_all_of_runs_is_compared_but_for_a_damaged_one(tiny, command):
     assert "Not all of these" not in text_of(page)
     for name, run in {"a": a, "b": b}.items():
         assert charts_of(page)["training loss"][name] == pytest.approx(run.curve("train/loss"), rel=1e-4)
-        spread, loss = support.summary_of(run)["spreads"]["test/loss"], run.metrics["test/loss"]
+        spread, loss = support.read_summary(run)["spreads"]["test/loss"], run.metrics["test/loss"]
         low, high = stats.t.interval(0.95, spread["parts"] - 1, loss, spread["stderr"])
         assert f"{name} {loss:.3f} {low:.3f} to {high:.3f}" in text_of(page, "scores")
     assert command("report", "runs/a", "runs/broken").returncode == 2
@@ -516,7 +519,7 @@ def test_what_is_no_run_is_refused(trained, command):
     for arguments, message in [
         ((), "no run to report on in runs"),
         (("nowhere",), "nowhere does not exist"),
-        ((support.checkpoint_of(trained()),), "Name the run itself"),
+        ((support.find_checkpoint(trained()),), "Name the run itself"),
         ((task_rows.file_of("classify", 3),), "is a file"),
         (("later",), "later Etude"),
     ]:

@@ -20,7 +20,7 @@ from etude.extend import Callback, Causal, EvalResult, Metric
 import cases
 import support
 import task_rows
-from support import ROOT, series, summary_of, train, words, write, write_rows
+from support import ROOT, read_summary, series, train, words, write, write_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 LEARNS = {"train.steps": 30, "model.layers": 1}
@@ -32,7 +32,7 @@ def report_of(run):
 
 def troubles_of(run):
     """The titles of the findings that are no notes. The summary and the report must tell the same."""
-    findings = summary_of(run)["verdict"]["findings"]
+    findings = read_summary(run)["verdict"]["findings"]
     for each in findings:
         assert f"<h3>{each['title']}</h3>\n<p>{each['evidence']}</p>" in report_of(run)
     titles = [each["title"] for each in findings if each["level"] != "note"]
@@ -58,7 +58,7 @@ def mixture(tiny, stories):
 
 def test_a_healthy_run_shows_its_start_and_baseline_everywhere(tiny, command):
     ended = command("train", "gpt", *words(tiny | LEARNS | {"data.test": 0.1, "out": "run"}))
-    summary = summary_of("run")
+    summary = read_summary("run")
     verdict = summary["verdict"]
     assert troubles_of("run") == [] and verdict["beat_start"] and verdict["beat_baseline"]
     assert verdict["start"]["valid/loss"] == series("run", "initial/loss")[1]
@@ -79,7 +79,7 @@ def test_the_baseline_of_a_language_model_is_the_tokens_entropy(tiny, stories):
     data = {"data.train": tokens, "data.valid": other, "tokenizer.pretrained": run.folder}
     run = train(tiny | data | {"tokenizer.vocab_size": None, "train.steps": 1})
     entropy = -sum(share * math.log(share) for share in (0.5, 0.3, 0.2))
-    assert summary_of(run)["verdict"]["baseline"]["valid/loss"] == pytest.approx(entropy, abs=1e-3)
+    assert read_summary(run)["verdict"]["baseline"]["valid/loss"] == pytest.approx(entropy, abs=1e-3)
 
 
 def test_a_loss_no_better_than_a_uniform_guess(tiny, command):
@@ -104,7 +104,7 @@ def test_tuning_a_good_classifier_on_wrong_labels(tune, command):
     rows = write_rows("wrong.jsonl", [row | {"label": wrong[row["label"]]} for row in task_rows.classify()])
     settings = {"model.pretrained": good.folder, "data.train": rows, "data.valid": valid, "out": "run"}
     ended = command("train", "classify", *words(settings), "optim.lr=3e-3", "train.steps=30", "eval.every=15")
-    before, after = series("run", "initial/macro_f1")[1], summary_of("run")["valid/macro_f1"]
+    before, after = series("run", "initial/macro_f1")[1], read_summary("run")["valid/macro_f1"]
     told = " ".join(ended.stdout.split())
     assert before > 0.9 > after and "best one" not in told
     scores = re.search(r"Nothing beat the start: .*? macro F1 is (\S+), and it was (\S+) before", told)
@@ -148,7 +148,7 @@ def test_a_model_that_is_ruined_without_validation_is_a_problem(trained, stories
 
 
 def test_a_branch_is_judged_against_its_parent(trained):
-    parent = support.checkpoint_of(trained())
+    parent = support.find_checkpoint(trained())
     harsh = {"optim.schedule": "constant", "optim.lr": 0.3, "log.every": 2}
     branch = train({"train.branch_from": parent, "train.steps": 82} | harsh)
     assert branch.verdict.start["valid/loss"] == pytest.approx(trained().curve("valid/loss")[80])
@@ -181,7 +181,7 @@ def test_pauses_change_neither_the_verdict_nor_the_means(mixture):
         train(settings | {"out": "paused", "train.stop_at": stop})
     paused = train(settings | {"out": "paused"})
     support.assert_same_bytes(paused, whole)
-    assert summary_of(paused) == summary_of(whole) and paused.verdict == whole.verdict
+    assert read_summary(paused) == read_summary(whole) and paused.verdict == whole.verdict
     assert train(settings | {"out": "paused"}).verdict == whole.verdict  # as read from the summary
     assert whole.verdict.start["test/loss"] and whole.verdict.baseline["test/small/loss"]
 
@@ -205,7 +205,7 @@ def test_a_kill_changes_neither_the_verdict_nor_the_means(mixture):
     assert support.checkpoint_steps("killed")
     armed.unlink()
     resumed = train(settings | {"out": "killed"})
-    assert summary_of(resumed) == summary_of(whole)
+    assert read_summary(resumed) == read_summary(whole)
     assert resumed.curve("train/loss") == whole.curve("train/loss")
     assert troubles_of(resumed) == troubles_of(whole) and whole.verdict.start["test/loss"]
 
@@ -215,8 +215,8 @@ def test_a_kill_changes_neither_the_verdict_nor_the_means(mixture):
 def test_the_verdict_is_the_same_in_two_processes(mixture, layout):
     settings = mixture | {"data.test": 0.15, "train.steps": 4}
     one = train(settings | {"out": "one"}).verdict
-    support.train_together(2, [("gpt", settings | layout | {"out": "two"})])
-    two = summary_of("two")["verdict"]
+    support.train_distributed(2, [("gpt", settings | layout | {"out": "two"})])
+    two = read_summary("two")["verdict"]
     assert two["baseline"] == pytest.approx(one.baseline, rel=1e-5)
     assert two["start"] == pytest.approx(one.start, rel=1e-5)
     assert [each["title"] for each in two["findings"]] == [each.title for each in one.findings]
@@ -244,7 +244,7 @@ def test_a_run_says_what_share_of_its_data_it_reads(tiny, command):
     said = f"read {share:.1%} of the training data"
     assert said in ended.stderr.partition("before training")[0]
     assert said in ended.stdout and said in report_of("run") and "train.epochs=1" in ended.stdout
-    assert summary_of("run")["verdict"]["data_read"] == pytest.approx(share)
+    assert read_summary("run")["verdict"]["data_read"] == pytest.approx(share)
 
 
 def test_a_small_source_that_is_overfitted_is_named(mixture, command):
@@ -254,7 +254,7 @@ def test_a_small_source_that_is_overfitted_is_named(mixture, command):
     assert "Overfitting on small" in ended.stdout and "small will be read" in ended.stderr
     assert "Overfitting on small" in troubles_of("run")
     sizes = etude.prepare("gpt", quiet=True, **mixture)["train"]
-    for name, source in summary_of("run")["verdict"]["sources"].items():
+    for name, source in read_summary("run")["verdict"]["sources"].items():
         epochs = 60 * 8 / 2 / math.ceil(sizes[name]["tokens"] / 16)
         assert source["epochs"] == pytest.approx(epochs) == series("run", f"train/{name}/epoch")[60]
 
@@ -415,7 +415,7 @@ def test_debiasing_by_seat_keeps_the_least_biased_model(trained, stories):
 
 def test_a_run_from_an_earlier_release_is_judged_against_its_start():
     run = shutil.copytree(FIXTURES / "0.3.0" / "classify", Path("old"))
-    summary = summary_of(run) | {"valid/macro_f1": 0.0}
+    summary = read_summary(run) | {"valid/macro_f1": 0.0}
     write(run / "summary.json", json.dumps(summary))
     etude.report(run, quiet=True)
     assert "Training made the model worse" in report_of(run) and "found none" in report_of(run)

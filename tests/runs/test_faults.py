@@ -80,7 +80,7 @@ def test_a_fault_while_preparing_saving_pruning_or_exporting_a_run(tiny, fault, 
 
     def check():
         steps = support.checkpoint_steps("run")
-        assert not steps or etude.load(support.checkpoint_of("run"), quiet=True)
+        assert not steps or etude.load(support.find_checkpoint("run"), quiet=True)
         assert_same_bytes(train(settings), twin)
         assert not list(Path("run").rglob("*.kept*"))
 
@@ -208,7 +208,7 @@ def test_text_that_changes_while_it_is_prepared_is_not_cached_under_its_old_hash
             path.write_text("Other text.")
 
     with pytest.raises(etude.DataError, match=r"a\.txt changed while it was being read"), progress_to(meddle):
-        support.corpus_of(train=path, cache="cache")
+        support.build_corpus(train=path, cache="cache")
     assert not list(Path("cache/tokens").glob("*/train.bin"))
 
 

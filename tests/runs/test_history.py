@@ -15,7 +15,7 @@ from etude.runs.logs import History
 from etude.training.metrics import Jackknife, MetricAccumulator
 
 import task_rows
-from support import summary_of, train, write_rows
+from support import read_summary, train, write_rows
 
 
 def events(run="run"):
@@ -77,13 +77,13 @@ def test_the_spread_of_a_mean_is_its_standard_error():
 def test_a_table_sorted_by_label_has_no_wider_spread(tune):
     rows = sorted(task_rows.classify(320, seed=1), key=lambda row: row["label"])
     result = tune("classify", train__steps=2, data__test=write_rows("sorted.jsonl", rows))
-    accuracy, spread = result.metrics["test/accuracy"], summary_of(result)["spreads"]["test/accuracy"]
+    accuracy, spread = result.metrics["test/accuracy"], read_summary(result)["spreads"]["test/accuracy"]
     assert spread["stderr"] == pytest.approx((accuracy * (1 - accuracy) / 320) ** 0.5, rel=0.4)
 
 
 def test_an_accuracy_s_spread_is_the_binomial_one(tune):
     """With one row in each part, the jackknife is exactly that."""
     result = tune("classify", train__steps=2, train__batch_size=1, data__valid=0.3, eval__max_batches=20)
-    accuracy, spread = result.metrics["valid/accuracy"], summary_of(result)["spreads"]["valid/accuracy"]
+    accuracy, spread = result.metrics["valid/accuracy"], read_summary(result)["spreads"]["valid/accuracy"]
     assert 0 < accuracy < 1
     assert spread == {"stderr": pytest.approx((accuracy * (1 - accuracy) / 19) ** 0.5), "parts": 20}

@@ -110,7 +110,7 @@ def test_every_instant_of_the_mirror_has_a_checkpoint_and_its_logs(old_machine, 
             if Path(f"mirror/checkpoints/step-{s}/manifest.json").exists()
         ]
         for step in whole:
-            Checkpoint(support.checkpoint_of("mirror", step)).verify()
+            Checkpoint(support.find_checkpoint("mirror", step)).verify()
         seen.append(bool(whole) and support.last_logged_step("mirror") >= whole[-1])
 
     for method in ("upload", "delete"):

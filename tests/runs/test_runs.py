@@ -14,7 +14,7 @@ from etude.assembly import defaults
 from etude.runs import checkpoint_writer
 
 import support
-from support import assert_same_bytes, checkpoint_of, checkpoint_steps, saved, series, train, write
+from support import assert_same_bytes, checkpoint_steps, find_checkpoint, load_tensors, series, train, write
 
 
 def snapshot(folder):
@@ -122,7 +122,7 @@ def test_checkpoints_by_the_clock(tiny):
 )
 def test_a_damaged_checkpoint_is_passed_over(tiny, file, capsys):
     settings = tiny | {"checkpoint.every": 2, "model.dropout": 0.1}
-    path = checkpoint_of(train(settings | {"out": "run", "train.stop_at": 6})) / file
+    path = find_checkpoint(train(settings | {"out": "run", "train.stop_at": 6})) / file
     data = bytearray(path.read_bytes())
     data[-10] ^= 1
     path.write_bytes(data)
@@ -132,7 +132,7 @@ def test_a_damaged_checkpoint_is_passed_over(tiny, file, capsys):
 
 
 def test_a_run_with_no_intact_checkpoint_is_not_restarted_silently(tiny):
-    (checkpoint_of(train(tiny | {"train.stop_at": 1})) / "weights.safetensors").unlink()
+    (find_checkpoint(train(tiny | {"train.stop_at": 1})) / "weights.safetensors").unlink()
     with pytest.raises(etude.ModelError, match="No earlier checkpoint is left"):
         train(tiny)
 
@@ -165,7 +165,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(tiny, monkeypatch):
     monkeypatch.setattr(checkpoint_writer, "sync_and_checksum", held)
     train(settings | {"out": "run"})
     for part in ("weights", "optimizer"):
-        torch.testing.assert_close(saved("run", part, 2), saved(paused, part), rtol=0, atol=0)
+        torch.testing.assert_close(load_tensors("run", part, 2), load_tensors(paused, part), rtol=0, atol=0)
 
 
 def test_a_run_does_not_replace_the_model_it_starts_from(tiny, stories):
@@ -213,16 +213,18 @@ def test_a_finished_run_made_longer_equals_one_that_long_from_the_start(tiny):
     assert snapshot(short) == before
     shutil.rmtree(short)
     branch, whole = train(longer), train(settings | {"train.steps": 20, "optim.warmup": 2})
-    torch.testing.assert_close(saved(branch, "weights"), saved(whole, "weights"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_tensors(branch, "weights"), load_tensors(whole, "weights"), rtol=0, atol=0
+    )
     assert series(branch, "train/loss") == {s: v for s, v in series(whole, "train/loss").items() if s > 4}
 
 
 def test_cooling_down_early_on_other_data(tiny):
-    parent = checkpoint_of(train(tiny | {"train.steps": 100, "train.stop_at": 8, "optim.lr": 0.02}))
+    parent = find_checkpoint(train(tiny | {"train.steps": 100, "train.stop_at": 8, "optim.lr": 0.02}))
     other = support.write_rows("other.jsonl", support.stories(90, seed=1))
     branch = train({"train.branch_from": parent, "train.steps": 12, "data.train": other, "log.every": 1})
     assert series(branch, "train/lr") == pytest.approx({9: 0.02, 10: 0.015, 11: 0.01, 12: 0.005})
-    assert json.loads((checkpoint_of(branch) / "state.json").read_text())["progress"]["cursor"] == 4 * 8
+    assert json.loads((find_checkpoint(branch) / "state.json").read_text())["progress"]["cursor"] == 4 * 8
 
 
 @pytest.mark.parametrize(
@@ -259,14 +261,14 @@ def test_a_branch_takes_the_options_of_its_parents_own_objective(tiny):
 
 def test_a_branch_outlives_its_parent(tiny):
     parent = train(tiny)
-    branch = {"train.branch_from": checkpoint_of(parent, 3), "train.steps": 10}
+    branch = {"train.branch_from": find_checkpoint(parent, 3), "train.steps": 10}
     folder = train(branch | {"train.stop_at": 5}).folder
     shutil.rmtree(parent)
     assert (train(branch).folder, train(branch).status) == (folder, "finished")
 
 
 def test_a_branch_from_inside_the_decay_is_warned(tiny, capsys):
-    etude.train(train={"branch_from": checkpoint_of(train(tiny)), "steps": 10})
+    etude.train(train={"branch_from": find_checkpoint(train(tiny)), "steps": 10})
     assert "the learning rate jumps" in capsys.readouterr().err
 
 

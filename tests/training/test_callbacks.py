@@ -9,7 +9,7 @@ import etude
 from etude.extend import Callback
 
 from cases import EXAMPLES
-from support import assert_same_bytes, checkpoint_steps, saved, series, summary_of, train
+from support import assert_same_bytes, checkpoint_steps, load_tensors, read_summary, series, train
 
 GOOD_ENOUGH = f"{EXAMPLES / 'good_enough.py'}:GoodEnough"
 
@@ -76,9 +76,9 @@ def test_the_example_from_the_command_line(tiny, command):
     callbacks = f"callbacks=[{{name: '{GOOD_ENOUGH}', smoothing: 0.5, loss: {smoothed[4] + 1e-6}}}]"
     ended = command("train", "gpt", *(f"{key}={value}" for key, value in tiny.items()), callbacks, "out=run")
     assert ended.returncode == 0, ended.stderr
-    assert (summary_of("run")["step"], summary_of("run")["reason"]) == (5, "callback")
+    assert (read_summary("run")["step"], read_summary("run")["reason"]) == (5, "callback")
     assert list(series("run", "callbacks/smoothed_loss").values()) == pytest.approx(smoothed[:5])
-    norm = math.hypot(*(float(weight.norm()) for weight in saved("run", "weights").values()))
+    norm = math.hypot(*(float(weight.norm()) for weight in load_tensors("run", "weights").values()))
     assert series("run", "callbacks/weight_norm") == {5: pytest.approx(norm, rel=1e-5)}
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import support
-from support import assert_same_bytes, finish, last_logged_step, start, summary_of, train, wait_for, words
+from support import assert_same_bytes, finish, last_logged_step, read_summary, start, train, wait_for, words
 
 TORCHRUN = support.torchrun(2)
 ENDLESS = {"train.steps": 100_000, "out": "run"}
@@ -82,8 +82,8 @@ def test_a_signal_saves_and_exits(tiny, name, status):
     process = training(tiny | ENDLESS)
     process.send_signal(getattr(signal, name))
     ended = finish(process)
-    assert (ended.returncode, summary_of("run")["status"]) == (status, "paused")
-    assert support.checkpoint_steps("run")[-1] == summary_of("run")["step"] == last_logged_step("run")
+    assert (ended.returncode, read_summary("run")["status"]) == (status, "paused")
+    assert support.checkpoint_steps("run")[-1] == read_summary("run")["step"] == last_logged_step("run")
     assert "Run the same command" in ended.stdout
     assert "Traceback" not in ended.stderr
 
@@ -95,7 +95,7 @@ def test_a_closed_log_does_not_stop_the_save(tiny):
     wait_for(lambda: last_logged_step("run") > step + 2 or process.poll() is not None)
     process.send_signal(signal.SIGINT)
     process.wait(100)
-    assert summary_of("run")["status"] == "paused"
+    assert read_summary("run")["status"] == "paused"
 
 
 def test_a_signal_during_start_up_is_a_pause_too(tiny):
@@ -133,7 +133,7 @@ def test_under_torchrun(tiny):
     settings = tiny | {"out": "run", "train.steps": 150, "model.dropout": 0.1}
     process = training(settings, launcher=TORCHRUN)
     psutil.Process(process.pid).children()[-1].send_signal(signal.SIGUSR1)
-    assert (finish(process).returncode, summary_of("run")["status"]) == (0, "paused")
+    assert (finish(process).returncode, read_summary("run")["status"]) == (0, "paused")
     ended = support.run("train", "gpt", *words(settings), launcher=TORCHRUN)
     assert (ended.returncode, ended.stdout.count("Finished")) == (0, 1)
     assert_same_bytes("run", train(settings | {"out": "local", "parallel.processes": 2}))

@@ -4,7 +4,7 @@ import torch
 import etude
 
 import support
-from support import saved, series, train
+from support import load_tensors, series, train
 
 PHASES = [
     {"train.steps": 4, "data.seq_len": 8, "optim.lr": 0.02, "optim.warmup": 2},
@@ -28,7 +28,9 @@ def test_the_schedule_and_the_data_restart_and_the_optimizer_goes_on(phased):
     epochs = series(result, "train/epoch")
     assert epochs[6] == pytest.approx(2 * epochs[5])
     name = "model.transformer.final_norm.weight/mean_square"
-    assert torch.all(saved(result, "optimizer", 5)[name] >= 0.998 * saved(result, "optimizer", 4)[name])
+    assert torch.all(
+        load_tensors(result, "optimizer", 5)[name] >= 0.998 * load_tensors(result, "optimizer", 4)[name]
+    )
     assert etude.load(result, quiet=True).network.architecture.context == 32
 
 
@@ -44,9 +46,11 @@ def test_a_branch_goes_on_in_its_checkpoints_phase(phased):
     phased |= {"optim.schedule": "constant", "checkpoint.every": 1, "checkpoint.keep": 0}
     parent = train(phased)
     branch = train(
-        {"train.branch_from": support.checkpoint_of(parent, 6), "train.steps": 8, "train.device": "cpu"}
+        {"train.branch_from": support.find_checkpoint(parent, 6), "train.steps": 8, "train.device": "cpu"}
     )
-    torch.testing.assert_close(saved(branch, "weights"), saved(parent, "weights"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_tensors(branch, "weights"), load_tensors(parent, "weights"), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from etude.runs.run_folder import RunFolder
 from etude.training import micro_batch_size
 
 import support
-from cases import DROPOUT, assert_same_figures
-from support import assert_same_bytes, checkpoint_steps, series, summary_of, train, words
+from cases import DROPOUT, assert_same_metrics
+from support import assert_same_bytes, checkpoint_steps, read_summary, series, train, words
 
 HUNGRY = {"objective.name": "toy_objectives:Hungry", "objective.from_step": 4, "checkpoint.every": 2}
 SPIKING = {
@@ -33,7 +33,7 @@ def test_out_of_memory_halves_the_micro_batch_and_loses_nothing(tiny, command):
     ended = command("train", "gpt", *words(tiny | HUNGRY), "out=run")
     assert "out of memory at step 4 with 8 sequences at a time, so the micro-batch is now 4" in ended.stderr
     assert list(series("run", SIZE).values()) == [8, 8, 8, 2, 2, 2, 2, 2]
-    assert_same_figures("run", train(tiny | HUNGRY | {"objective.most_rows": 8}), 1e-4)
+    assert_same_metrics("run", train(tiny | HUNGRY | {"objective.most_rows": 8}), 1e-4)
 
 
 def test_a_halved_run_resumes_exactly_and_does_not_fail_again(tiny, command):
@@ -54,7 +54,7 @@ def test_another_micro_batch_size_is_tried_afresh(tiny):
 def test_out_of_memory_in_validation(tiny):
     halved = train(tiny | HUNGRY | {"objective.where": "validation"})
     assert set(series(halved, SIZE).values()) == {2}
-    assert_same_figures(halved, train(tiny | HUNGRY | {"objective.most_rows": 8}), 1e-4)
+    assert_same_metrics(halved, train(tiny | HUNGRY | {"objective.most_rows": 8}), 1e-4)
 
 
 def test_auto_when_just_one_sequence_fits(tiny):
@@ -86,7 +86,7 @@ def test_when_one_process_runs_out_of_memory_all_halve(tiny, rank, shard):
     settings = tiny | HUNGRY | {"objective.rank": rank, "parallel.processes": 2, "parallel.shard": shard}
     halved = train(settings, overwrite=True)
     assert list(series(halved, SIZE).values()) == [4, 4, 4, 2, 2, 2, 2, 2]
-    assert_same_figures(halved, train(tiny | HUNGRY | {"objective.most_rows": 8}), 1e-4)
+    assert_same_metrics(halved, train(tiny | HUNGRY | {"objective.most_rows": 8}), 1e-4)
 
 
 @pytest.mark.slow
@@ -179,8 +179,8 @@ def test_a_spike_rolls_back_and_skips_the_batches_to_blame(tiny, command, damage
     )
     assert last_batches(14) == list(range(21, 35))
     assert list(series("run", "train/skipped_examples").values()) == [0] * 16 + [40] * 14
-    assert max(series("run", "train/loss").values()) < 6 and summary_of("run")["skipped_steps"] == 0
-    assert [row["step"] for row in support.rows_of("run") if "train/loss" in row] == list(range(1, 31))
+    assert max(series("run", "train/loss").values()) < 6 and read_summary("run")["skipped_steps"] == 0
+    assert [row["step"] for row in support.read_metrics("run") if "train/loss" in row] == list(range(1, 31))
     assert len(checkpoint_steps("run")) <= 5
 
 
@@ -241,4 +241,4 @@ def test_all_processes_roll_back_together(tiny):
     settings = tiny | SPIKING | {"objective.bad_passages": [159]}
     shards = train(settings | {"parallel.shard": True, "parallel.processes": 2, "out": "shards"})
     assert series(shards, "train/skipped_examples")[30] == 40
-    assert_same_figures(shards, train(settings), 1e-3)
+    assert_same_metrics(shards, train(settings), 1e-3)

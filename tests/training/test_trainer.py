@@ -14,14 +14,14 @@ from etude.objectives.pretrain.causal import Causal
 from etude.training.step import TrainStep
 
 import support
-from support import saved, series, summary_of, train
+from support import load_tensors, read_summary, series, train
 
 POISONED = {"objective.name": "toy_objectives:Poisoned"}
 
 
 def test_length_in_tokens(tiny):
     result = train(tiny | {"train.steps": None, "train.tokens": 1000})
-    assert (result.step, summary_of(result)["tokens"]) == (8, 1024)
+    assert (result.step, read_summary(result)["tokens"]) == (8, 1024)
 
 
 def test_length_in_epochs_ends_with_a_short_batch(tiny):
@@ -29,7 +29,7 @@ def test_length_in_epochs_ends_with_a_short_batch(tiny):
     windows = math.ceil(etude.prepare(**settings, quiet=True)["train"]["stories"]["tokens"] / 16)
     result = train(settings)
     assert 2 * windows % 50
-    assert summary_of(result)["tokens"] == 2 * windows * 16
+    assert read_summary(result)["tokens"] == 2 * windows * 16
     assert list(series(result, "valid/loss")) == [math.ceil(windows / 50), math.ceil(2 * windows / 50)]
     split = train(settings | {"train.micro_batch_size": 7, "out": "split"})
     assert series(split, "train/grad_norm") == pytest.approx(series(result, "train/grad_norm"), rel=1e-3)
@@ -56,7 +56,7 @@ def test_what_is_logged(tiny):
     assert series(result, "train/lr") == pytest.approx({3: 0.01, 6: 0.02, 8: 0.01})
     assert series(result, "initial/loss") == {1: pytest.approx(math.log(320))}
     assert list(series(result, "valid/bits_per_byte")) == [4, 8]
-    assert summary_of(result)["test/loss"] == series(result, "test/loss")[8]
+    assert read_summary(result)["test/loss"] == series(result, "test/loss")[8]
     events = EventAccumulator(str(result.folder / "tensorboard")).Reload()
     assert {e.step: e.value for e in events.Scalars("train/loss")} == pytest.approx(
         series(result, "train/loss")
@@ -65,13 +65,14 @@ def test_what_is_logged(tiny):
 
 def test_each_term_is_logged_and_weighted(tiny):
     result = train(tiny | {"objective.name": "toy_objectives:TwoNetworks", "objective.spotting_weight": 3})
-    row = support.rows_of(result)[3]
+    row = support.read_metrics(result)[3]
     parts = row["train/generator_loss"] + 3 * row["train/spotting_loss"] + 0.1 * row["train/teacher_loss"]
     assert row["train/loss"] == pytest.approx(parts)
     assert not any(
-        name.startswith("teacher") for name in saved(result, "weights") | saved(result, "optimizer")
+        name.startswith("teacher")
+        for name in load_tensors(result, "weights") | load_tensors(result, "optimizer")
     )
-    assert saved(result, "weights")["centre"].any()
+    assert load_tensors(result, "weights")["centre"].any()
     assert etude.load(result.folder / "generator", quiet=True).network.architecture.layers == 1
 
 
@@ -106,10 +107,10 @@ def test_the_best_model_is_kept_tested_and_exported(tiny):
     best = min(losses, key=losses.get)
     assert best < 40
     assert support.checkpoint_steps(result) == [best, 40]
-    assert summary_of(result)["best_step"] == best
+    assert read_summary(result)["best_step"] == best
     assert result.metrics["valid/loss"] == result.metrics["test/loss"] == losses[best]
     head = load_file(result.folder / "model/model.safetensors")["lm_head.weight"]
-    assert torch.equal(head, saved(result, "weights", best)["model.head.weight"])
+    assert torch.equal(head, load_tensors(result, "weights", best)["model.head.weight"])
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -118,12 +119,14 @@ def test_a_step_that_is_not_finite_changes_nothing(tiny, processes):
     keep_all = {"checkpoint.every": 1, "checkpoint.keep": 0, "optim.decay": 5}
     settings = tiny | POISONED | keep_all | {"objective.bad_steps": [3, 6], "out": "run"}
     if processes > 1:
-        support.train_together(processes, [("gpt", settings)])
+        support.train_distributed(processes, [("gpt", settings)])
     result = train(settings)  # which only returns the result of a finished run
     for part in ("weights", "optimizer", "carried"):
-        torch.testing.assert_close(saved(result, part, 3), saved(result, part, 2), rtol=0, atol=0)
+        torch.testing.assert_close(
+            load_tensors(result, part, 3), load_tensors(result, part, 2), rtol=0, atol=0
+        )
     assert [step for step, loss in series(result, "train/loss").items() if loss is None] == [3, 6]
-    assert (result.status, summary_of(result)["skipped_steps"]) == ("finished", 2)
+    assert (result.status, read_summary(result)["skipped_steps"]) == ("finished", 2)
 
 
 def test_a_streak_of_bad_steps_stops_the_run(tiny):
@@ -135,7 +138,7 @@ def test_a_streak_of_bad_steps_stops_the_run(tiny):
     }
     with pytest.raises(etude.DivergedError, match=r"step 7.*last good checkpoint is run/checkpoints/step-4"):
         train(tiny | POISONED | settings)
-    assert summary_of("run")["status"] == "failed"
+    assert read_summary("run")["status"] == "failed"
     assert not Path("run/model").exists()
 
 
@@ -155,7 +158,7 @@ def test_a_dynamic_loss_scale_backs_off_and_resumes(tiny):
     whole = train(settings | {"out": "whole"})
     scales = series(whole, "train/loss_scale")
     assert scales[1] == 65536 > scales[16]
-    assert 0 < summary_of(whole)["skipped_steps"] < 16
+    assert 0 < read_summary(whole)["skipped_steps"] < 16
     train(settings | {"out": "paused", "train.stop_at": 3})
     support.assert_same_bytes(train(settings | {"out": "paused"}), whole)
 
@@ -163,7 +166,7 @@ def test_a_dynamic_loss_scale_backs_off_and_resumes(tiny):
 def test_fewer_examples_than_processes(tiny):
     short = support.write("short.txt", "The cat.")
     settings = tiny | {"train.batch_size": 1, "data.valid": short, "data.test": 0.1}
-    support.train_together(2, [("gpt", settings | {"out": "two"})])
+    support.train_distributed(2, [("gpt", settings | {"out": "two"})])
     two, one = train(settings | {"out": "two"}), train(settings)
     assert two.metrics == pytest.approx(one.metrics, rel=1e-5)
 

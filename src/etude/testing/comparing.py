@@ -15,7 +15,7 @@ from etude.runs.checkpoint import Checkpoint
 Folder = str | os.PathLike[str]
 
 
-def rows_of(run: Folder) -> list[dict[str, Any]]:
+def read_metrics(run: Folder) -> list[dict[str, Any]]:
     """Return the complete rows of `metrics.jsonl`, which the run may still be writing."""
     text = (Path(run) / "metrics.jsonl").read_text(encoding="utf-8")
     return [json.loads(line) for line in text.split("\n")[:-1]]
@@ -23,13 +23,15 @@ def rows_of(run: Folder) -> list[dict[str, Any]]:
 
 def series(run: Folder, key: str) -> dict[int, Any]:
     """Return the logged values of one metric, by step."""
-    return {row["step"]: row[key] for row in rows_of(run) if key in row}
+    return {row["step"]: row[key] for row in read_metrics(run) if key in row}
 
 
 def learning_record(run: Folder) -> list[dict[str, Any]]:
     """Return the logged rows without speed, time and memory, which differ between equal runs."""
     costs = ("speed/", "time/", "memory/")
-    return [{key: value for key, value in row.items() if not key.startswith(costs)} for row in rows_of(run)]
+    return [
+        {key: value for key, value in row.items() if not key.startswith(costs)} for row in read_metrics(run)
+    ]
 
 
 def checkpoint_steps(run: Folder) -> list[int]:
@@ -37,19 +39,21 @@ def checkpoint_steps(run: Folder) -> list[int]:
     return sorted(int(path.name.removeprefix("step-")) for path in Path(run).glob("checkpoints/step-*"))
 
 
-def checkpoint_of(run: Folder, step: int | None = None) -> Path:
+def find_checkpoint(run: Folder, step: int | None = None) -> Path:
     """Return the folder of a step's checkpoint, by default the last."""
     return Path(run) / "checkpoints" / f"step-{checkpoint_steps(run)[-1] if step is None else step}"
 
 
-def saved(run: Folder, part: str, step: int | None = None) -> dict[str, Tensor]:
+def load_tensors(run: Folder, part: str, step: int | None = None) -> dict[str, Tensor]:
     """Return the tensors of a checkpoint's `weights`, `optimizer` or `carried` part."""
-    return {name: lazy.read() for name, lazy in Checkpoint(checkpoint_of(run, step)).tensors(part).items()}
+    return {name: lazy.read() for name, lazy in Checkpoint(find_checkpoint(run, step)).tensors(part).items()}
 
 
 def gradients(run: Folder) -> dict[str, Tensor]:
     """Return a multiple of the gradients of a run that was trained with `ONE_GRADIENT`."""
-    moments = {name: value for name, value in saved(run, "optimizer").items() if not name.endswith("square")}
+    moments = {
+        name: value for name, value in load_tensors(run, "optimizer").items() if not name.endswith("square")
+    }
     assert any(value.any() for value in moments.values())
     return moments
 
@@ -75,10 +79,10 @@ def assert_same_bytes(first: Folder, second: Folder, exported: bool = True) -> N
     def contents(run: Folder) -> dict[Any, Any]:
         exports = {path.relative_to(run): path.read_bytes() for path in Path(run).glob("*/*.safetensors")}
         assert bool(exports) == exported
-        parts = {part: saved(run, part) for part in ("weights", "optimizer", "carried")}
-        progress = Checkpoint(checkpoint_of(run)).values()["progress"]
+        parts = {part: load_tensors(run, part) for part in ("weights", "optimizer", "carried")}
+        progress = Checkpoint(find_checkpoint(run)).values()["progress"]
         if not exported:
-            parts["best"] = saved(run, "weights", progress["best_step"])
+            parts["best"] = load_tensors(run, "weights", progress["best_step"])
         tensors = {(part, name): t.numpy().tobytes() for part in parts for name, t in parts[part].items()}
         states = {name: repr(state) for name, state in progress.get("callbacks", {}).items() if state}
         return {**exports, **tensors, **states}
@@ -88,7 +92,7 @@ def assert_same_bytes(first: Folder, second: Folder, exported: bool = True) -> N
     assert learning_record(first) == learning_record(second)
 
 
-def assert_same_figures(actual: Folder, expected: Folder, tolerance: float) -> None:
+def assert_same_metrics(actual: Folder, expected: Folder, tolerance: float) -> None:
     """Assert that two runs logged the same metrics, up to a relative tolerance."""
     for actual_row, expected_row in zip(learning_record(actual), learning_record(expected), strict=True):
         assert actual_row == pytest.approx(expected_row, rel=tolerance)

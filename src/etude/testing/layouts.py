@@ -20,7 +20,7 @@ from etude.distributed.environment import collect_garbage_rarely
 from etude.distributed.launch import LOOPBACK
 from etude.testing.comparing import (
     assert_same_bytes,
-    assert_same_figures,
+    assert_same_metrics,
     gradients,
     series,
     worst_relative_error,
@@ -56,7 +56,7 @@ _PRELOADED = [__name__, "etude.distributed.fsdp", "etude.runs.sharded_checkpoint
 _PRELOADED += ["fsspec", "tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"]
 
 
-class Trial:
+class LayoutCheck:
     """Collects runs of a layout and the checks on them. `run` trains them all on one set of ranks."""
 
     def __init__(self, layout: str, folder: Path) -> None:
@@ -72,7 +72,7 @@ class Trial:
         def check() -> None:
             alone = self._train_alone(run)
             assert worst_relative_error(gradients(run), gradients(alone)) < 1e-5, run
-            assert_same_figures(run, alone, 1e-5)
+            assert_same_metrics(run, alone, 1e-5)
             for model in alone.glob("*/model.safetensors"):  # at a learning rate of zero, the initial weights
                 assert model.read_bytes() == (run / model.relative_to(alone)).read_bytes(), run
 
@@ -102,7 +102,7 @@ class Trial:
     def run(self) -> None:
         """Train the runs, then make the checks."""
         assert self._checks
-        train_together(self._world_size, self._runs)
+        train_distributed(self._world_size, self._runs)
         for check in self._checks:
             check()
 
@@ -118,7 +118,7 @@ class Trial:
         return train_quietly(recipe, whole, publish).folder
 
 
-def train_together(world_size: int, runs: Sequence[tuple[Any, ...]]) -> None:
+def train_distributed(world_size: int, runs: Sequence[tuple[Any, ...]]) -> None:
     """Call `train_quietly(*run)` for each run in turn, on ranks that are set up as torchrun's would be."""
     by_name = [(recipe, read_recipe(recipe, settings).typed, *rest) for recipe, settings, *rest in runs]
     store = dist.TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)

@@ -16,14 +16,14 @@ from etude.hf.convert import export_tensors
 from etude.objectives.base import MODEL_FILE
 from etude.testing.comparing import (
     assert_same_bytes,
-    assert_same_figures,
-    checkpoint_of,
+    assert_same_metrics,
+    find_checkpoint,
     gradients,
-    saved,
+    load_tensors,
     series,
     worst_relative_error,
 )
-from etude.testing.layouts import Trial
+from etude.testing.layouts import LayoutCheck
 from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case, stories, tiny_settings, train_quietly
 from etude.workflows.result import RunResult
 
@@ -75,7 +75,7 @@ class OneProcess:
         split = {"train.micro_batch_size": micro_batch_size}
         whole, parts = run("whole", ONE_GRADIENT), run("parts", ONE_GRADIENT | split)
         assert worst_relative_error(gradients(parts), gradients(whole)) < 1e-5
-        assert_same_figures(run("parts-longer", split), run("whole-longer"), 1e-4)
+        assert_same_metrics(run("parts-longer", split), run("whole-longer"), 1e-4)
 
     def test_activation_checkpointing_changes_nothing(self, run: Train) -> None:
         in_backward, tracker = list[bool](), ModuleTracker()
@@ -103,7 +103,7 @@ class OneProcess:
 
     def test_its_model_reloads(self, run: Train) -> None:
         result = run("run", publish=True)
-        checkpoint, weights = checkpoint_of(result), saved(result, "weights")
+        checkpoint, weights = find_checkpoint(result), load_tensors(result, "weights")
         names = json.loads((checkpoint / MODEL_FILE).read_bytes())["tensors"]
         exported, live = (api.load(each, device="cpu", quiet=True).network for each in (result, checkpoint))
         prompts = live.cloze.prompts if live.cloze else None
@@ -130,7 +130,7 @@ class Matrix(OneProcess):
             metafunc.parametrize("layout", self.layouts)
 
     def test_a_layout_follows_one_process_and_resumes(self, case: Case, layout: str, tmp_path: Path) -> None:
-        trial = Trial(layout, tmp_path)
+        trial = LayoutCheck(layout, tmp_path)
         trial.expect_same_gradients(case)
         trial.expect_same_losses(case)
         trial.expect_exact_resume(case)

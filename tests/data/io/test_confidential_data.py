@@ -8,7 +8,7 @@ from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import to_conversation
 from etude.utils.logging import WITHHELD, confidential
 
-from support import corpus_of, write
+from support import build_corpus, write
 
 GOOD = {"text": "a", "label": "x"}, {"text": "b", "label": "y"}
 HEADLESS = "".join(f"the secret number {n} is out,secret {'ab'[n % 2]}\n" for n in range(9))
@@ -59,11 +59,11 @@ def test_a_first_row_that_passed_for_the_header_is_withheld(recipe):
 @pytest.mark.parametrize(("name", "content"), [("a.csv", "id,label\n1,x\n"), ("a.jsonl", '{"id": 1}')])
 def test_sure_names_of_columns_stay(name, content):
     with confidential(True), pytest.raises(DataError, match="it has 'id'"):
-        corpus_of(train=write(name, content))
+        build_corpus(train=write(name, content))
 
 
 def test_a_chat_templates_complaint_is_withheld():
     template = "{{ raise_exception(messages[0].content) }}"
-    tokenizer = corpus_of(train=write("a.txt", "words"), valid=0).tokenizer
+    tokenizer = build_corpus(train=write("a.txt", "words"), valid=0).tokenizer
     with confidential(True), pytest.raises(DataError, match=r"conversation: \[withheld\]$"):
         ChatEncoder(tokenizer.with_settings(chat_template=template)).prompt(to_conversation("secret"))

@@ -10,15 +10,15 @@ from etude.data.io.text_files import open_text
 
 import support
 import task_rows
-from support import corpus_of, documents_in, write
+from support import build_corpus, decode_documents, write
 
 TURKISH = [{"text": "Yazık oldu", "label": "kötü"}, {"text": "Çok güzel", "label": "iyi"}]
 REFUSAL = r", line 2: not valid UTF-8.*data\.encoding.*--encoding.*cp1252"
 
 
 def documents(**data):
-    corpus = corpus_of(valid=0, **data)
-    return [text for view in corpus.train.values() for text in documents_in(view, corpus.tokenizer)]
+    corpus = build_corpus(valid=0, **data)
+    return [text for view in corpus.train.values() for text in decode_documents(view, corpus.tokenizer)]
 
 
 @pytest.mark.parametrize(

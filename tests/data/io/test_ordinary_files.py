@@ -34,7 +34,7 @@ from etude.evaluation.registry import EvalOptions
 from etude.evaluation.rows import EvalRows
 from etude.workflows.predict import InputRows
 
-from support import Messages, corpus_of, write, write_rows
+from support import Messages, build_corpus, write, write_rows
 
 ROWS = [
     {"text": 'She said "no", twice; then left', "label": "NA"},
@@ -96,7 +96,7 @@ def test_what_is_guessed_or_left_out_is_said(name, said):
     for place in ("first", "moved"):  # the second time from the cache
         path = write(f"{place}/{name}", SAVED[name])
         with Messages() as of_text:
-            corpus_of(train=path, valid=0)
+            build_corpus(train=path, valid=0)
         with Messages() as of_rows:
             records("classify", path)
         with Messages() as of_eval:
@@ -115,7 +115,7 @@ def test_many_files_with_one_remark_are_counted():
     for number in range(9):
         write(f"notes/{number}.csv", f"Notes\ntext,label\nnote {number},a\n")
     with Messages() as messages:
-        corpus_of(train="notes", valid=0)
+        build_corpus(train="notes", valid=0)
     assert messages.warnings[5:] == ["4 more file(s): passed over 1 line(s) above the header"]
 
 

@@ -16,14 +16,14 @@ from etude.data.text.documents import ReadOptions, read_pieces
 from etude.data.text.tokenizer import Tokenizer
 
 import support
-from support import corpus_of, documents_in, write, write_rows
+from support import build_corpus, decode_documents, write, write_rows
 
 TEXT = "Première ligne\nвторая строка\n\n第三行 <|endoftext|> end\n"
 
 
 def read(path, **data):
-    corpus = corpus_of(train=path, valid=0, **data)
-    return [text for view in corpus.train.values() for text in documents_in(view, corpus.tokenizer)]
+    corpus = build_corpus(train=path, valid=0, **data)
+    return [text for view in corpus.train.values() for text in decode_documents(view, corpus.tokenizer)]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_pieces_are_bounded_and_lose_nothing(tmp_path_factory, text):
     "text", ["\n\n  ".join(support.stories(900)), "春眠不觉晓，处处闻啼鸟。\n" * 9000], ids=["en", "zh"]
 )
 def test_a_long_document_gets_the_tokens_it_would_get_whole(text):
-    corpus = corpus_of(train=write("long.txt", text), valid=0)
+    corpus = build_corpus(train=write("long.txt", text), valid=0)
     tokens, opens = corpus.train["long"].read(0, corpus.train_tokens)
     assert len(text) > 4 * documents.PIECE_CHARS
     assert tokens.tolist() == [*corpus.tokenizer.encode(text), corpus.tokenizer.end_id]
@@ -136,7 +136,7 @@ def test_pieces_for_a_tokenizer_that_adds_a_leading_space():
 
 def test_the_cache_follows_content(tmp_path):
     def entries(path, vocab_size=300, **data):
-        corpus_of(vocab_size, train=path, cache="cache", **data)
+        build_corpus(vocab_size, train=path, cache="cache", **data)
         return {entry: entry.stat().st_mtime_ns for entry in Path("cache/tokens").glob("*/train.bin")}
 
     text = "\n".join(support.stories(50))

@@ -17,7 +17,7 @@ from etude.ops.cross_entropy import SoftTargets, cross_entropy, linear_cross_ent
 from etude.utils.rng import Stream
 
 import task_rows
-from support import assert_same_bytes, random_model, rows_of, series, slow, stories, train, write_rows
+from support import assert_same_bytes, random_model, read_metrics, series, slow, stories, train, write_rows
 
 QUICK = {"train.steps": 4, "train.batch_size": 8, "data.seq_len": 16, "train.device": "cpu", "log.every": 1}
 
@@ -111,11 +111,11 @@ def test_padding_counts_in_neither_inner_loss(trained):
 def test_a_whole_copy_of_the_teacher_has_only_the_task_to_lose(trained, stories, recipe):
     weights = {"objective.hidden_weight": 1, "objective.attention_weight": 1, "model.layers": 2}
     run = train(QUICK | weights | {"objective.teacher": trained(recipe), "data.train": stories}, "distill")
-    first = rows_of(run)[0]
+    first = read_metrics(run)[0]
     assert [abs(first[f"initial/{term}_loss"]) < 1e-6 for term in ("task", "kl", "hidden", "attention")] == [
         *(False, True, True, True)
     ]
-    for row in (row for row in rows_of(run) if "train/loss" in row):
+    for row in (row for row in read_metrics(run) if "train/loss" in row):
         terms = [row[f"train/{term}_loss"] for term in ("task", "kl", "hidden", "attention")]
         assert row["train/loss"] == pytest.approx(0.6 * terms[0] + 0.4 * terms[1] + terms[2] + terms[3])
 

@@ -148,7 +148,7 @@ def supernets(base, tmp_path_factory):
 
 
 def test_a_supernet_starts_as_its_teacher_and_its_sub_models_learn(supernets):
-    first, last = support.rows_of(supernets["taught"])[0], supernets["taught"].metrics
+    first, last = support.read_metrics(supernets["taught"])[0], supernets["taught"].metrics
     assert (
         first["initial/largest_loss"] < 1e-8 and last["valid/smallest_loss"] < first["initial/smallest_loss"]
     )
@@ -304,7 +304,7 @@ def test_onnx_serves_what_etude_predicts(base, tune, recipe, model, settings):
         source = etude.export(base("bert"), "small", shape="hidden=24,qkv=16", quiet=True)
     else:
         run = tune("tag" if recipe == "tag" else "classify", recipe, model, train__steps=5, **settings)
-        source = support.checkpoint_of(run)
+        source = support.find_checkpoint(run)
     folder, ours = etude.export(source, "served", format="onnx", quiet=True), etude.load(source, quiet=True)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

@@ -18,7 +18,7 @@ from etude.objectives.finetune.classify import focal
 
 import support
 import task_rows
-from support import series, slow, summary_of, write, write_rows
+from support import read_summary, series, slow, write, write_rows
 
 ADAPTED = {"model__family": "transformers"}
 
@@ -69,7 +69,7 @@ def test_figures_equal_scikit_learns_in_training_and_in_eval(tune):
     true, chosen = ([row[name] for row in rows] for name in ("label", "prediction"))
     report = metrics.classification_report(true, chosen, output_dict=True, zero_division=0)
     assert 0.3 < report["accuracy"] < 1
-    summary = summary_of(run)
+    summary = read_summary(run)
     own = {
         key.removeprefix("test/"): v for key, v in (summary | summary["details"]).items() if "test/" in key
     }
@@ -124,7 +124,7 @@ def test_regression_predicts_in_the_targets_unit(tune, model, settings):
     assert ours == pytest.approx(
         [row["score"] for row in pipeline_scores(run, [r["text"] for r in rows])], rel=1e-4
     )
-    unfolded = etude.predict(support.checkpoint_of(run), test, quiet=True)
+    unfolded = etude.predict(support.find_checkpoint(run), test, quiet=True)
     assert ours == pytest.approx([row["prediction"] for row in unfolded], rel=1e-4)
     figures = etude.eval(run, "classify", test, quiet=True)
     wanted = {"r2": metrics.r2_score(true, ours), "pearson": stats.pearsonr(true, ours)[0]}
@@ -195,7 +195,7 @@ def test_a_head_is_kept_only_for_the_same_labels(tune, settings):
     assert again.metrics["valid/loss"] == pytest.approx(first.metrics["valid/loss"], rel=1e-4)
     renamed = write_rows("other.jsonl", [row | {"label": row["label"] + "s"} for row in task_rows.classify()])
     other = tune("classify", renamed, first.folder, seed=1, **still)
-    old, new = (support.network_in(run.folder / "model").head.weight.flatten() for run in (first, other))
+    old, new = (support.load_network(run.folder / "model").head.weight.flatten() for run in (first, other))
     assert abs(F.cosine_similarity(old, new, dim=0)) < 0.3
 
 

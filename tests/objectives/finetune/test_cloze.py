@@ -21,14 +21,14 @@ from etude.tasks.cloze_scoring import Candidates
 
 import task_rows
 from support import (
-    checkpoint_of,
+    find_checkpoint,
+    load_tensors,
     random_model,
     randomise,
-    rows_of,
-    saved,
+    read_metrics,
     slow,
     train,
-    train_together,
+    train_distributed,
     write,
     write_rows,
 )
@@ -270,8 +270,12 @@ def test_prompts_alone_train_when_the_backbone_is_frozen(base, tune, model, enco
     settings = {"objective__prompts": 3, "objective__prompt_encoder": encoder, "model__freeze": "all"}
     settings |= {"model__family": family} if family else {}
     run = tune("cloze", "classify", model, train__steps=15, optim__lr=0.02, **WORDS, **settings)
-    assert all(".cloze.prompts." in name and moment.any() for name, moment in saved(run, "optimizer").items())
-    start, exported, live = (etude.load(each, quiet=True) for each in (base(model), run, checkpoint_of(run)))
+    assert all(
+        ".cloze.prompts." in name and moment.any() for name, moment in load_tensors(run, "optimizer").items()
+    )
+    start, exported, live = (
+        etude.load(each, quiet=True) for each in (base(model), run, find_checkpoint(run))
+    )
     assert all(
         torch.equal(value, exported.network.state_dict()[n])
         for n, value in start.network.state_dict().items()
@@ -306,7 +310,9 @@ def test_prompts_start_between_a_label_word_and_another_token(tune):
 def test_infilling_batches_take_the_place_of_cloze_ones(tune, model):
     settings = {"objective__infilling_ratio": 0.5, "train__steps": 12, "log__every": 1}
     steps = [
-        row for row in rows_of(tune("cloze", "classify", model, **WORDS, **settings)) if "train/lr" in row
+        row
+        for row in read_metrics(tune("cloze", "classify", model, **WORDS, **settings))
+        if "train/lr" in row
     ]
     assert [("train/cloze_loss" in row, "train/infilling_loss" in row) for row in steps] == 4 * [
         *((True, False), (False, True), (True, False))
@@ -325,7 +331,7 @@ def test_predictions_from_two_processes_come_once_and_in_order(base):
         "data.test": test,
     }
     settings |= {key.replace("__", "."): value for key, value in WORDS.items()} | {"train.steps": 1}
-    train_together(2, [("cloze", settings | {"out": "two", "train.batch_size": 5, "train.device": "cpu"})])
+    train_distributed(2, [("cloze", settings | {"out": "two", "train.batch_size": 5, "train.device": "cpu"})])
     rows = [json.loads(line) for line in Path("two/predictions.jsonl").read_text().splitlines()]
     assert [row["text"] for row in rows] == [row["text"] for row in task_rows.classify(21, seed=1)]
 
@@ -383,7 +389,7 @@ def test_a_branch_keeps_each_step_of_one_kind_and_its_pattern(tune):
     settings = {"objective__infilling_ratio": 1, "train__steps": None, "train__epochs": 0.1, "log__every": 1}
     parent = tune("cloze", "classify", **WORDS, **settings)
     longer = {"train.branch_from": parent, "train.epochs": 0.3, "train.micro_batch_size": 1, "log.every": 1}
-    steps = [row for row in rows_of(train(longer, "cloze")) if "train/lr" in row]
+    steps = [row for row in read_metrics(train(longer, "cloze")) if "train/lr" in row]
     assert {("train/cloze_loss" in row) + ("train/infilling_loss" in row) for row in steps} == {1}
     with pytest.raises(etude.ConfigError, match=r"objective\.preset is None in train\.branch_from"):
         train(longer | {"objective.preset": "topic"}, "cloze")

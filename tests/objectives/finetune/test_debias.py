@@ -23,7 +23,7 @@ from etude.evaluation.bias import effect_size, p_value
 from etude.objectives.finetune.debias import stereotype_losses
 
 import task_rows
-from support import rows_of, saved, series, slow, train, write, write_rows
+from support import load_tensors, read_metrics, series, slow, train, write, write_rows
 
 LISTS = [WordList(["she", "Mrs.", "ma'am"]), WordList(["he", "ballet_dancer"])]
 JOBS = WordList(["nurse", "pilot"])
@@ -126,14 +126,14 @@ def test_attribute_vectors_are_the_mean_of_each_words_own_tokens(trained, debias
 
     cat, dog, heron = map(vector, list(texts)[:3])
     expected = torch.stack([(cat + dog) / 2, heron])
-    torch.testing.assert_close(saved(run, "weights")["attribute_vectors"], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(load_tensors(run, "weights")["attribute_vectors"], expected, atol=1e-4, rtol=0)
 
 
 def test_each_group_has_as_many_steps_and_each_step_one_loss(trained, debias):
     run = debias(trained("bert"), train__steps=None, train__epochs=2, objective__sentences=16)
     steps = [
         ("train/stereotype_loss" in row, "train/attribute_loss" in row)
-        for row in rows_of(run)
+        for row in read_metrics(run)
         if "train/lr" in row
     ]
     assert [sorted(epoch) for epoch in (steps[:6], steps[6:])] == [
@@ -182,7 +182,7 @@ def test_each_family_starts_at_its_original_and_loses_bias(trained, debias, fami
     tokenizer.save_pretrained("start")
     # The stories' groups share nearly all their words, so a full attribute loss would undo each step.
     run = debias("start", optim__lr=5e-4, train__steps=30, objective__attribute_weight=0.01, **options)
-    first = rows_of(run)[0]
+    first = read_metrics(run)[0]
     assert first["initial/attribute_loss"] == first.get("initial/logit_loss", 0) == 0
     assert run.metrics["valid/stereotype_loss"] < 0.8 * first["initial/stereotype_loss"]
     assert ("valid/language_loss" in run.metrics) == (family != "electra")
@@ -191,7 +191,8 @@ def test_each_family_starts_at_its_original_and_loses_bias(trained, debias, fami
 
 def test_the_logits_loss_trains_the_head(trained, debias):
     moments = [
-        saved(debias(trained("bert"), objective__keep_logits=keep), "optimizer") for keep in (False, True)
+        load_tensors(debias(trained("bert"), objective__keep_logits=keep), "optimizer")
+        for keep in (False, True)
     ]
     assert [any(v.any() for name, v in own.items() if "head_dense" in name) for own in moments] == [
         False,

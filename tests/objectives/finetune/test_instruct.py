@@ -170,12 +170,12 @@ def test_samples_are_saved_and_may_choose_the_best_model(tiny):
 def test_samples_under_split_layouts(tiny):
     settings = tiny | {"eval.samples.prompts": write("prompts.txt", "The cat\nThe"), "model.experts": 2}
     layouts = {"shard": True, "tensor": 2, "expert": 2}
-    support.train_together(
+    support.train_distributed(
         2, [("gpt", settings | {f"parallel.{k}": v, "out": k}) for k, v in layouts.items()]
     )
     alone = support.train(settings).details["valid/samples"]
     for out in layouts:
-        samples = support.summary_of(out)["details"]["valid/samples"]
+        samples = support.read_summary(out)["details"]["valid/samples"]
         assert [sample["text"] for sample in samples] == [sample["text"] for sample in alone]
 
 

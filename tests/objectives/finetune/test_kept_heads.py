@@ -11,7 +11,7 @@ import etude
 from etude.errors import DataError
 
 import task_rows
-from support import summary_of, write_rows
+from support import read_summary, write_rows
 
 UNTRAINED = {"optim__lr": 0, "train__steps": 1}
 TEXTS = [row["text"] for row in task_rows.classify(6, seed=5)]
@@ -174,7 +174,7 @@ def test_numbers_are_read_for_labels_whose_order_was_given(tune):
     numbers = table([0, 0, 0, 1])
     run = tune("classify", numbers, objective__labels=["fake", "real"], **UNTRAINED)
     assert etude.eval(run, "classify", numbers, quiet=True)["classes"]["fake"]["support"] == 30
-    assert summary_of(run)["details"]["valid/confusion"]["labels"] == ["fake", "real"]
+    assert read_summary(run)["details"]["valid/confusion"]["labels"] == ["fake", "real"]
     # A model that does not say how it got its order shows it only by an order that is not the sorted one.
     path = run.folder / "model" / "config.json"
     config = json.loads(path.read_text())

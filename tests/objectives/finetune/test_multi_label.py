@@ -15,7 +15,7 @@ import etude
 
 import support
 import task_rows
-from support import ANIMALS, PLACES, VERBS, summary_of, write_rows
+from support import ANIMALS, PLACES, VERBS, read_summary, write_rows
 
 WORDS = [*ANIMALS, *PLACES, *VERBS]
 
@@ -59,7 +59,7 @@ def test_only_the_output_layer_has_the_heads_rate(tune):
         tune("classify", "several_labels", data__valid=0, train__steps=1, optim__schedule="constant", **rates)
         for rates in ({"optim__lr": 0}, {"optim__lr": 1e-4})
     ]
-    before, after = (dict(support.network_in(run.folder / "model").named_parameters()) for run in runs)
+    before, after = (dict(support.load_network(run.folder / "model").named_parameters()) for run in runs)
     moved = {name: float((after[name] - before[name]).abs().max().detach()) for name in before}
     assert moved["head.weight"] == pytest.approx(1e-2, rel=0.05)
     assert moved["pooler.weight"] == pytest.approx(1e-4, rel=0.05)
@@ -132,7 +132,7 @@ def test_many_classes_take_room_in_proportion(tune):
     assert len(next(csv.reader(Path("out.csv").read_text().splitlines()))) == 4
     true, chosen = ([row[name] for row in answers] for name in ("label", "prediction"))
     for confusion in (
-        summary_of(run)["details"]["valid/confusion"],
+        read_summary(run)["details"]["valid/confusion"],
         etude.eval(run, "classify", valid, quiet=True)["confusion"],
     ):
         matrix = metrics.confusion_matrix(true, chosen, labels=confusion["labels"])

@@ -135,7 +135,7 @@ def test_binary_figures_against_counting_pairs():
 def test_the_default_run_starts_its_discriminator_from_its_generator(tiny):
     result = support.train(tiny | {"train.steps": 20, "train.stop_at": 13}, "electra")
     assert list(support.series(result, "train/discriminator_auc")) == [13]
-    weights = support.saved(result, "weights")
+    weights = support.load_tensors(result, "weights")
     mine, its = (
         weights[f"{network}.transformer.blocks.1.mlp.up.weight"].flatten()
         for network in ("model", "generator")
@@ -194,7 +194,7 @@ def going_on(start, stories):
 def test_a_run_goes_on_with_its_own_generator(earlier, stories, recipe, run, part):
     later = support.train(going_on(earlier[run].folder / part, stories), recipe)
     torch.testing.assert_close(
-        support.saved(later, "weights"), support.saved(earlier[run], "weights"), rtol=0, atol=0
+        support.load_tensors(later, "weights"), support.load_tensors(earlier[run], "weights"), rtol=0, atol=0
     )
 
 
@@ -204,7 +204,9 @@ def test_a_generator_passes_through_a_chain_of_runs_that_then_need_no_parent(ear
     shutil.rmtree("first")
     third = support.train(going_on("second", stories), "electra")
     for run in (third, support.train({}, "second/config.yaml")):
-        torch.testing.assert_close(support.saved(run, "weights"), support.saved(earlier["paused"], "weights"))
+        torch.testing.assert_close(
+            support.load_tensors(run, "weights"), support.load_tensors(earlier["paused"], "weights")
+        )
 
 
 @pytest.mark.parametrize("lacks", ["any generator", "one of that width"])
@@ -258,13 +260,14 @@ def test_a_saved_generator_alone_keeps_its_tables_and_tokenizer(tiny):
 def test_a_branch_keeps_its_discriminator(tiny):
     parent = support.train(tiny, "electra")
     branch = {
-        "train.branch_from": support.checkpoint_of(parent),
+        "train.branch_from": support.find_checkpoint(parent),
         "train.steps": 9,
         "data.seq_len": 8,
         "optim.lr": 0,
     }
     torch.testing.assert_close(
-        support.saved(support.train(branch, "electra"), "weights"), support.saved(parent, "weights")
+        support.load_tensors(support.train(branch, "electra"), "weights"),
+        support.load_tensors(parent, "weights"),
     )
 
 

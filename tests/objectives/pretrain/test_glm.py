@@ -17,7 +17,7 @@ from etude.data.collate import ScoredInputs
 from etude.data.text.masking import InfillTokens, Span, SpanMasker, scatter_spans
 
 import task_rows
-from support import random_model, rows_of, series, slow, stories, train, write, write_rows
+from support import random_model, read_metrics, series, slow, stories, train, write, write_rows
 
 CLS, EOD, SOP, EOP, MASK = -1, -2, -3, -4, -5
 MARKS = InfillTokens(CLS, EOD, SOP, EOP, {"short": MASK})
@@ -266,7 +266,7 @@ def test_each_step_has_one_mode_and_tasks_take_their_share(tiny):
         "objective.sentence_weight": 0,
     }
     run = train(settings | {"train.steps": 40, "train.micro_batch_size": 3, "out": "run"}, "glm")
-    steps = [[key for key in row if key.endswith("_loss")] for row in rows_of(run) if "train/lr" in row]
+    steps = [[key for key in row if key.endswith("_loss")] for row in read_metrics(run) if "train/lr" in row]
     kinds = Counter(kind for (kind,) in steps)
     assert kinds["train/task_loss"] == 10 and kinds["train/short_loss"] > kinds["train/long_loss"] > 0
     assert "train/sentence_loss" not in kinds

@@ -25,7 +25,7 @@ from etude.utils.rng import Stream
 
 import support
 import tones
-from support import assert_same_bytes, random_model, randomise, saved, series, train, write
+from support import assert_same_bytes, load_tensors, random_model, randomise, series, train, write
 from tones import hum, write_csv, write_wave
 
 TINY = {"model.layers": 2, "model.hidden": 32, "model.heads": 4, "model.audio.bands": 20, "data.seq_len": 32}
@@ -252,7 +252,7 @@ def test_frozen_it_learns_a_mix_of_the_layers(tuned, encoder, hums):
     assert after["layer_mix.bias"].shape == (3,) and after["layer_mix.bias"].std() > 0.01
     assert run.metrics["valid/accuracy"] > 0.9
     network, inputs = (
-        support.network_in(run.folder / "model"),
+        support.load_network(run.folder / "model"),
         collate_clips([[torch.randn(9, 20).numpy()]]),
     )
     mixed = sum(
@@ -266,7 +266,7 @@ def test_a_speaker_stays_on_one_side_and_a_chosen_layer_ends_the_pass(tuned):
     assert sum(own["support"] for own in run.details["valid/classes"].values()) == 20
     moved = {
         name.split(".")[3]
-        for name, value in saved(run, "optimizer").items()
+        for name, value in load_tensors(run, "optimizer").items()
         if "blocks" in name and value.any()
     }
     assert moved == {"0"}

@@ -22,7 +22,7 @@ from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
 from etude.model.transformer import run_to_depth, run_with_memory
 
-from support import corpus_of, random_model, randomise, saved, series, stories, train, write_rows
+from support import build_corpus, load_tensors, random_model, randomise, series, stories, train, write_rows
 
 SHAPE = {"vocab_size": 50, "max_positions": 8, "layers": 3, "hidden": 32, "heads": 4}
 TOKENS = torch.randint(50, (30,), generator=torch.Generator().manual_seed(0))
@@ -143,7 +143,7 @@ def test_an_infilling_model_remembers_the_text_in_reading_order():
 
 
 def test_each_row_reads_its_own_stream(stories):
-    corpus = corpus_of(train=stories)
+    corpus = build_corpus(train=stories)
     feed, count = stream_splits(corpus, 16, 4).train, -(-corpus.train_tokens // 16)
     for step in (0, 1, count - 1, 10**9):
         assert [feed[4 * step + row].start for row in range(4)] == [
@@ -153,7 +153,7 @@ def test_each_row_reads_its_own_stream(stories):
 
 def test_weighted_sources_keep_their_shares_and_rows_go_on():
     paths = [str(write_rows(f"{seed}.jsonl", stories(count, seed))) for seed, count in ((1, 200), (2, 400))]
-    corpus = corpus_of(train=[{"path": paths[0], "weight": 3}, {"path": paths[1], "weight": 1}], valid=0)
+    corpus = build_corpus(train=[{"path": paths[0], "weight": 3}, {"path": paths[1], "weight": 1}], valid=0)
     feed, first = stream_splits(corpus, 16, 3).train, len(corpus.train["1"])
     passages = [feed[position] for position in range(3 * 128)]
     assert sum(passage.start < first for passage in passages) == 3 * 96
@@ -171,7 +171,7 @@ def test_training_carries_memory_and_validation_has_its_own(tiny):
     text = write_rows("one.jsonl", [" ".join(stories(60))])
     settings = tiny | {"data.train": text, "model.init": "classic", "model.memory": 20, "train.steps": 3}
     run, validated = (train(settings | {"eval.every": every, "out": f"run{every}"}, "xl") for every in (0, 1))
-    carried = saved(run, "carried")
+    carried = load_tensors(run, "carried")
     assert carried["memory"].shape == (8, 2, 20, 32) and carried["memory_length"].tolist() == [20] * 8
     assert series(run, "train/loss") == series(validated, "train/loss")
     first_steps = series(train(settings | {"model.memory": 1}, "xl"), "train/loss")
@@ -183,7 +183,10 @@ def test_training_carries_memory_and_validation_has_its_own(tiny):
 def test_memory_that_does_not_lead_up_to_a_row_is_void(tiny):
     settings = tiny | {"data.train": write_rows("one.jsonl", [" ".join(stories(60))]), "model.memory": 40}
     phases = [{"train.steps": 2}, {"train.steps": 1}]  # the data starts again
-    assert saved(train(settings | {"phases": phases}, "xl"), "carried")["memory_length"].tolist() == [16] * 8
+    assert (
+        load_tensors(train(settings | {"phases": phases}, "xl"), "carried")["memory_length"].tolist()
+        == [16] * 8
+    )
 
 
 @pytest.fixture(scope="module")
