@@ -23,7 +23,7 @@ etude.report(): '* output quiet'
 etude.search(): 0:run !run task fine_tuning quiet **
 etude.train(): 0:recipe overwrite quiet **
 etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed Findings
-  Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker Network Objective Output Passage Piece Run
+  Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker ModelInput Network Objective Output Passage Piece Run
   Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Metric
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
 etude.extend.Batch: counts tokens

@@ -66,6 +66,10 @@ class HFModel(Network):
         return HFModel.wrap(model, kind), report
 
     @property
+    def hf_model(self) -> Any:
+        return self.model
+
+    @property
     def backbone(self) -> Backbone:
         return self
 
@@ -146,11 +150,6 @@ class HFModel(Network):
         """Add rows for new tokens to the embedding and the output layer."""
         self.model.resize_token_embeddings(vocab_size, mean_resizing=False)
         self._read_config()
-
-    def save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        """Write the model's folder, with these tensors in place of its own."""
-        with transformers_errors():
-            self.model.save_pretrained(folder, state_dict=tensors)
 
     def _read_config(self) -> None:
         self.architecture = read_backend_config(self.model.config.to_dict())

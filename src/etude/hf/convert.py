@@ -58,9 +58,9 @@ class _Linked(NamedTuple):
 def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
     """`folded`: for the weights that `export_tensors` gives, and not for the network's own."""
     architecture, task = network.architecture, network.architecture.task
-    if isinstance(network, HFModel):
-        config = json.loads(network.model.config.to_json_string(use_diff=False), object_hook=_portable)
-        config["architectures"] = [type(network.model).__name__]
+    if network.hf_model is not None:
+        config = json.loads(network.hf_model.config.to_json_string(use_diff=False), object_hook=_portable)
+        config["architectures"] = [type(network.hf_model).__name__]
     else:
         architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
         family = family_for(architecture)
@@ -86,10 +86,10 @@ def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: 
 def export_tensors(network: Network, only_trained: bool = False) -> dict[str, LazyTensor]:
     """Under their names in `transformers`, with LoRA merged. A tied one comes once."""
     folded = merge_lora(network)
-    if isinstance(network, HFModel):
+    if network.hf_model is not None:
         return {
             name: LazyTensor(tuple(parameter.shape), folded[parameter])
-            for name, parameter in network.model.named_parameters()
+            for name, parameter in network.hf_model.named_parameters()
             if parameter in folded and (parameter.requires_grad or not only_trained)
         }
     last_stack = lru_cache(maxsize=1)(lambda source: source())  # its experts are asked for in turn
@@ -108,8 +108,8 @@ def export_tensors(network: Network, only_trained: bool = False) -> dict[str, La
 
 def their_layers(network: Network) -> dict[str, list[Any]]:
     """Each of their modules by name, with ours: several, where they fuse them."""
-    if isinstance(network, HFModel):
-        return {name: [module] for name, module in network.model.named_modules()}
+    if network.hf_model is not None:
+        return {name: [module] for name, module in network.hf_model.named_modules()}
     modules = dict(network.named_modules())
     links = family_for(network.architecture).links(network.architecture, network.kind)
     return {theirs: [modules[name] for name in ours] for theirs, ours, _ in links if ours[0] in modules}

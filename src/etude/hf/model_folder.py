@@ -14,7 +14,7 @@ import torch
 from etude.data.text.tokenizer import GENERIC_CLASS, TEMPLATE_FILE, Tokenizer
 from etude.errors import ModelError, error_context
 from etude.hf.backend import HFModel
-from etude.hf.backend_loading import find_tied_tensors
+from etude.hf.backend_loading import find_tied_tensors, transformers_errors
 from etude.hf.convert import (
     canonical_names,
     check_depth,
@@ -151,19 +151,20 @@ def write_model(
         return torch.float32 if ending_of(name) in wide else dtype
 
     companions = inheritance.tensors().get(WEIGHT_FILES[0], {})
-    if isinstance(network, NativeNetwork):
+    if network.hf_model is None:
         tensors = {
             name: each._replace(dtype=dtype_of(name)) for name, each in export_tensors(network).items()
         }
         tensors |= {name: LazyTensor.of(each) for name, each in companions.items()}
         write_tensors(folder / WEIGHT_FILES[0], tensors)
-    elif isinstance(network, HFModel):
+    else:
         sources = merge_lora(network)
-        own = ((name, each) for name, each in network.model.named_parameters() if each in sources)
+        own = ((name, each) for name, each in network.hf_model.named_parameters() if each in sources)
         folded = {parameter: sources[parameter]().to(dtype_of(name)) for name, parameter in own}
-        live = network.model.state_dict(keep_vars=True).items()
+        live = network.hf_model.state_dict(keep_vars=True).items()
         state = {name: folded.get(value, value) for name, value in live if ".lora." not in name}
-        network.save(folder, state | companions)
+        with transformers_errors():
+            network.hf_model.save_pretrained(folder, state_dict=state | companions)
     config = exported_config(network, tokenizer)
     config |= {"dtype": str(dtype).removeprefix("torch."), "etude_format": FORMAT}
     for name, section in config.items():  # the parts of a multimodal model

@@ -26,7 +26,7 @@ from etude.errors import DataError, ModelError
 from etude.inference.decoding import Continuation, Filling, build_decoder, has_blanks
 from etude.inference.sampling import Sampling
 from etude.model.layout import Layout
-from etude.model.networks import InfillingLM, Network, TokenPredictor
+from etude.model.networks import Network, TokenPredictor
 from etude.tasks.base import NO_TEXT, Answer, TableSample
 from etude.tasks.batching import Pipeline, check_header, warn_of_count
 from etude.tasks.cloze import BLANK
@@ -78,7 +78,7 @@ def start_sequences(
 ) -> list[Written]:
     """A row for each sample of each prompt. It warns of prompts beyond the model's context."""
     random = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
-    chat, rows, infills = None, list[Written](), isinstance(network, InfillingLM)
+    chat, rows, infills = None, list[Written](), network.fills_blanks
     spelled = SpecialTokenMatcher(tokenizer)
     for index, text in enumerate(find_plain_texts(tokenizer, prompts, sampling)):
         prompt, stop_ids = prompts[index], tokenizer.stop_ids
@@ -255,7 +255,7 @@ def build_fill_pipeline(
     text = sample.text
     column = find_text_columns(sample.rows, text)[0]
     check_header(sample.rows, [column], (), text)
-    fill, field = (fill_blanks, "fills") if isinstance(network, InfillingLM) else (fill_masks, "masks")
+    fill, field = (fill_blanks, "fills") if network.fills_blanks else (fill_masks, "masks")
 
     def run(rows: Sequence[Row]) -> list[Answer]:
         texts, answers = [row.text(column, text.key) for row in rows], []

@@ -14,10 +14,10 @@ from etude.model.networks import Network
 from etude.utils.rng import Stream
 
 
-def freeze(network: Network, extent: int | str, keeps_tables: bool) -> None:
+def freeze(network: Network, extent: int | str, train_embeddings: bool) -> None:
     """Freeze the `embeddings`, those and a number of blocks, or `all` of the body.
 
-    A tied head follows its embedding. With `keeps_tables`, the vocabulary's tensors train in any case.
+    A tied head follows its embedding. With `train_embeddings`, the vocabulary's tensors train in any case.
     """
     body, blocks = _body_parameters(network), network.blocks
     if isinstance(extent, int) and extent > len(blocks):
@@ -25,12 +25,11 @@ def freeze(network: Network, extent: int | str, keeps_tables: bool) -> None:
     if extent != "all":
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
         body = list(takewhile(lambda parameter: parameter not in in_blocks, body))
-        body += [
-            p for block in blocks[: count_frozen_blocks(extent, len(blocks))] for p in block.parameters()
-        ]
+        for block in blocks[: count_frozen_blocks(extent, len(blocks))]:
+            body += block.parameters()
     for parameter in body:
         parameter.requires_grad_(False)
-    for embedding in network.vocabulary_tensors() if keeps_tables else ():
+    for embedding in network.vocabulary_tensors() if train_embeddings else ():
         embedding.requires_grad_(True)
 
 
@@ -61,7 +60,7 @@ def apply_lora(network: Network, lora: LoRA, stream: Stream) -> None:
 
 
 def _body_parameters(network: Network) -> list[Tensor]:
-    """List them from the input upwards. `transformers` keeps a pooler in the body, but it is the head's."""
+    """List the body's parameters from the input up, without the pooler that `transformers` keeps there."""
     return [parameter for name, parameter in network.body.named_parameters() if not name.startswith("pooler")]
 
 

@@ -6,7 +6,7 @@ for audio, and `hf/backend.py` those that run on the transformers backend.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -67,6 +67,11 @@ class Network(nn.Module, ABC):
     def fills_blanks(self) -> bool:
         """Whether it is an infilling model (GLM), whose rows have blanks and the spans that fill them."""
         return self.kind == InfillingLM.kind
+
+    @property
+    def hf_model(self) -> Any:
+        """The `transformers` model that it wraps, whose config and names need no conversion, or None."""
+        return None
 
     @property
     def blocks(self) -> list[nn.Module]:

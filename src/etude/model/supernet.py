@@ -101,7 +101,8 @@ class SearchSpace:
 def slice_parameter(name: str, values: Tensor, shape: torch.Size, head_dims: tuple[int, int]) -> Tensor:
     """Return the leading part of a parameter that has `shape`, taking the leading features of each head."""
     whole, narrow = head_dims
-    if narrow < whole and (match := _BY_HEAD.search(name)):
+    match = _BY_HEAD.search(name) if narrow < whole else None
+    if match:
         axis = 1 if match[1] else 0
         values = values.unflatten(axis, (-1, whole)).narrow(axis + 1, 0, narrow).flatten(axis, axis + 1)
     return values if values.shape == shape else values[tuple(slice(size) for size in shape)]

@@ -18,13 +18,12 @@ from etude.hf.convert import their_layers
 from etude.hf.families.registry import for_kind
 from etude.hf.pretrained import Pretrained
 from etude.model.attachments import Inheritance, Inherited
-from etude.model.config import TransformerConfig
+from etude.model.config import TaskConfig, TransformerConfig
 from etude.model.freezing import apply_lora, count_frozen_blocks, freeze
 from etude.model.initialize import initialise
 from etude.model.lazy_weights import build_on_meta
 from etude.model.lora import LoRA
 from etude.model.networks import CausalLM, InfillingLM, MaskedLM, NativeNetwork, Network
-from etude.model.task import TaskConfig
 from etude.objectives.baselines import Unigram
 from etude.utils.files import is_run_folder
 from etude.utils.rng import Stream
@@ -158,7 +157,7 @@ def _freeze_or_add_lora(
     token_ids = _find_token_ids(model.train_tokens or (), tokenizer)
     if model.lora.rank is None:
         if model.freeze is not None:
-            freeze(network, model.freeze, keeps_tables=grown or bool(token_ids))
+            freeze(network, model.freeze, train_embeddings=grown or bool(token_ids))
         return
     if network.architecture.experts != saved.experts:
         raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")

@@ -17,7 +17,7 @@ from etude.distributed.parallelize import repeated_blocks
 from etude.model.attention import Attention
 from etude.model.experts import Experts, StackedBranchOutput
 from etude.model.layers import MLP, BranchOutput
-from etude.model.networks import NativeNetwork
+from etude.model.networks import Network
 from etude.planning.fake_tensors import tensors_in
 
 _aten = torch.ops.aten
@@ -51,7 +51,7 @@ def weights_of(root: nn.Module) -> dict[Tensor, Weight]:
     """As `parallel/tensor.py` and `parallel/experts.py` would cut them."""
     weights: dict[Tensor, Weight] = dict.fromkeys(root.parameters(), Weight())
     for module in root.modules():
-        if isinstance(module, NativeNetwork):
+        if isinstance(module, Network) and module.capabilities.tensor_parallel:
             weights |= dict.fromkeys(module.vocabulary_tensors(), Weight(Cut.TENSOR))
         for layer in module.children() if isinstance(module, Attention | MLP | Experts) else ():
             if (matrix := getattr(layer, "weight", None)) is not None and matrix.ndim > 1:

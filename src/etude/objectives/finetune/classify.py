@@ -31,10 +31,9 @@ from etude.errors import ConfigError
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_saved_head, read_task_config
 from etude.model.backbone import ModelInput
-from etude.model.config import TransformerConfig
+from etude.model.config import TaskConfig, TransformerConfig
 from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import edit_values, set_values
-from etude.model.task import TaskConfig
 from etude.objectives.audio import reads_audio
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import (
