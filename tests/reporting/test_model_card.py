@@ -109,7 +109,7 @@ def test_secret_options_reach_no_card_and_no_tracker(tiny):
     own = write(
         "keyed.py",
         "from etude.extend import Callback\n"
-        "from etude.objectives.causal import Causal\n"
+        "from etude.objectives.pretrain.causal import Causal\n"
         "class Keyed(Causal):\n"
         "    class Options(Causal.Options):\n"
         "        hub_token: str\n"

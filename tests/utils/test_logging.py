@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import etude
-from etude.api import display_for
+from etude.api import open_display
 from etude.extend import Callback
 from etude.utils.logging import MessageHandler, logger, silenced
 
@@ -32,7 +32,7 @@ def listen():
 
 def test_a_record_has_no_credentials_and_is_shown_once(listen, capsys):
     root, own = listen(None), listen("etude")
-    with display_for(quiet=False):
+    with open_display(quiet=False):
         logger.warning("100%% of %s failed", "s3://key:a-secret@bucket/rows.csv")
         with silenced():
             logger.warning("repeated work")
@@ -42,7 +42,7 @@ def test_a_record_has_no_credentials_and_is_shown_once(listen, capsys):
 
 def test_a_program_that_disables_logging_still_sees_warnings(monkeypatch, capsys):
     monkeypatch.setattr(logging.getLogger("etude"), "disabled", True)  # as `dictConfig` does by default
-    with display_for(quiet=False):
+    with open_display(quiet=False):
         logger.warning("mind this")
     assert "mind this" in capsys.readouterr().err
 
@@ -51,7 +51,7 @@ def test_commands_in_two_threads_keep_their_own_output(capsys):
     both_began = threading.Barrier(2)
 
     def command(quiet):
-        with display_for(quiet):
+        with open_display(quiet):
             both_began.wait(30)
             logger.info(f"quiet={quiet}")
             both_began.wait(30)

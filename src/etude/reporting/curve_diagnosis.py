@@ -57,7 +57,7 @@ def _check_failure(run: StoredRun) -> Finding | None:
 
 
 def _check_divergence(run: StoredRun) -> Finding | None:
-    """The training loss ends far above where it has been, and validation does not say otherwise."""
+    """Find a training loss that ends far above where it has been, unless validation says otherwise."""
     losses, valid = run.in_last_phase(run["train/loss"]).finite(), _validation_losses(run)
     if not losses:
         return None
@@ -110,7 +110,7 @@ def _check_spikes(run: StoredRun) -> Finding | None:
 
 
 def _find_spikes(series: Series) -> Iterator[tuple[int, float, float]]:
-    """A block's highest loss, where that is far outside all that the block before it had."""
+    """Yield the step, the peak and the usual loss of each block that peaks far above the block before it."""
     losses = series.finite()
     if len(losses) <= _BLOCK:
         return
@@ -268,7 +268,7 @@ def _deciding_metric_holds(run: StoredRun) -> bool:
 
 
 def _starting_loss(run: StoredRun, losses: Series) -> float:
-    """The loss that the last phase began with."""
+    """Return the loss that the last phase began with."""
     before = run["initial/loss"].finite()
     return before.last() if before and not run.phase_starts else float(losses.values[0])
 

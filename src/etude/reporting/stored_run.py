@@ -330,7 +330,7 @@ class StoredRun:
         return {name: ", then ".join(values) for name, values in found.items()}
 
     def _last_environment(self) -> dict[str, Any]:
-        """Without a history, only the checkpoints know."""
+        """Read the environment from the last checkpoint, for a run that has no history."""
         states = self.path.glob("checkpoints/step-*/state.json")
         if last := max(states, key=lambda state: (len(state.parent.name), state.parent.name), default=None):
             with suppress(InputError):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Run:
         self._objective, self._progress = state.objective, state.progress
         self.config: Config = state.config
         self.steps, self.folder = steps, folder
+        self._log_context = copy_context()  # a callback may warn from a thread of its own
         self.is_rank_zero = state.context.is_rank_zero  # only that rank should write files
         self._logged: dict[str, float] = {}
         self._saves = self._finishes = False
@@ -56,7 +58,7 @@ class Run:
 
     def warn(self, message: str) -> None:
         """Show a warning, and keep it in the run's history."""
-        logger.warning(message)
+        self._log_context.copy().run(logger.warning, message)
 
     def save(self) -> None:
         """Write a checkpoint at this step."""

@@ -185,7 +185,7 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
 
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
-    """As much of each path as tells them apart."""
+    """Return as much of the end of each path as tells them apart."""
     folders = [list(map(hide_home, path.parts[1:])) for path in paths]  # without the root
     for count in range(1, max(map(len, folders)) + 1):
         names = ["/".join(parts[-count:]) for parts in folders]
@@ -195,13 +195,13 @@ def _distinct_names(paths: Sequence[Path]) -> list[str]:
 
 
 def _direction(compared: Sequence[ComparedRun], key: str) -> Direction | None:
-    """None unless the runs that know agree."""
+    """Return which way a metric gets better, or None unless the runs that know agree."""
     known = {own.run.direction(key) for own in compared if key in own.scores} - {None, "neither"}
     return known.pop() if len(known) == 1 else None
 
 
 def _better(direction: Direction | None) -> str | None:
-    """`lower`, as in "lower is better"."""
+    """Return the words that go before "is better", such as `lower`."""
     return direction if direction is None or isinstance(direction, str) else f"nearer to {direction:g}"
 
 
@@ -211,7 +211,7 @@ def _title(key: str) -> str:
 
 
 def _group(compared: Iterable[ComparedRun], by: Callable[[ComparedRun], Hashable]) -> list[list[ComparedRun]]:
-    """The largest first."""
+    """Return the runs in groups of equal key, the largest group first."""
     groups: dict[Hashable, list[ComparedRun]] = {}
     for entry in compared:
         groups.setdefault(by(entry), []).append(entry)
@@ -236,7 +236,7 @@ def _shown_scores(compared: Sequence[ComparedRun]) -> list[str]:
 
 
 def _leading(rankings: Mapping[str, list[Ranking]]) -> list[str]:
-    """Perplexity only repeats the loss."""
+    """Return the metrics to show first. Perplexity is not one, since it only repeats the loss."""
     keys = [key for key in rankings if is_leading(key) and "perplexity" not in key] or list(rankings)
     return [key for key in keys if len(rankings[key][0].bars) > 1] or keys
 
@@ -292,7 +292,7 @@ def _numeric_order(value: str) -> tuple[float, str]:
 
 
 def _hint(entry: ComparedRun, differences: Sequence[Difference]) -> str:
-    """Folders' names seldom say how runs differ. The rarest settings do."""
+    """Return a run's rarest typed settings, since folders' names seldom say how runs differ."""
     shares = {
         f"{each.key}={each.by_run[entry]}": len(each.groups[each.by_run[entry]]) / len(each.by_run)
         for each in differences
@@ -304,7 +304,7 @@ def _hint(entry: ComparedRun, differences: Sequence[Difference]) -> str:
 
 
 def _curves(compared: Sequence[ComparedRun]) -> tuple[list[Chart], list[Chart]]:
-    """The two losses, in several views; and whatever else two runs or more have."""
+    """Return the charts of the two losses, and those of every other metric that two runs or more have."""
     validated = {
         name
         for own in compared
@@ -365,7 +365,7 @@ def _overlay(
 
 
 def _clip_diverged(lines: Mapping[ComparedRun, Line]) -> list[Line]:
-    """That of a run that diverged breaks off where it is far above all the others."""
+    """Break off the line of a run that diverged, where it is far above all the others."""
     sound = (abs(y) for own, line in lines.items() if not own.diverged for _, y in line.points)
     top = _REACH * max(filter(math.isfinite, sound), default=0) or math.inf
     return [

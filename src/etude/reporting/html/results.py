@@ -150,11 +150,8 @@ def _select_details(run: StoredRun) -> tuple[dict[str, Any], list[tuple[str, lis
     details = dict(run.summary.details if run.summary and run.summary.details else latest)
     places = {(len(written) - 1) * index // _EARLIER_SAMPLES for index in range(_EARLIER_SAMPLES + 1)}
     chosen = [written[place] for place in sorted(places, reverse=True)] if written else []
-    samples = [
-        (when, list(map(_to_prompt_and_text, own)))
-        for when, value in chosen
-        if (own := _try_parse(list[Sample], value))
-    ]
+    parsed = [(when, _try_parse(list[Sample], value)) for when, value in chosen]
+    samples = [(when, list(map(_to_prompt_and_text, own))) for when, own in parsed if own]
     if samples:
         details.pop("valid/samples", None)
     return details, samples

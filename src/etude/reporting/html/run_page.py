@@ -75,7 +75,8 @@ class ReportFile(MetricLogger):
 
     def log_step(self, step: int, loss: float, tokens: int) -> None:
         """Rewrite the page if that is due. All the files are as the step before left them."""
-        if (start := time.monotonic()) >= self._due:
+        start = time.monotonic()
+        if start >= self._due:
             self._write(None, running=True)
             now = time.monotonic()
             # The first also compiles the templates, and reads all so far.
@@ -129,7 +130,7 @@ def is_users_file(path: Path) -> bool:
 
 
 def _describe_failure(path: Path, error: Exception) -> str:
-    """Another error's message may quote the data."""
+    """Return the warning, with only the error's kind unless it is the system's: a message may quote data."""
     reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
     return f"{display_path(path / REPORT)} could not be written ({reason}). `etude report` tries again."
 

@@ -140,7 +140,7 @@ class Tracker(MetricLogger):
             self._queue.put(item)
 
     def _work(self) -> None:
-        """Rows that have piled up go together."""
+        """Work through the queue, in the sending thread. Rows that have piled up are sent together."""
         with self._giving_up_on_failure():
             while not self._has_failed:
                 items = [self._queue.get()]

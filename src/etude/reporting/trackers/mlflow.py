@@ -73,14 +73,16 @@ class MlflowRun(TrackedRun):
         )
 
     def _experiment(self) -> str:
-        """`mlflow.set_experiment` sets MLFLOW_EXPERIMENT_ID too."""
-        if not self.info.project and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        """Return the experiment's id. `mlflow.set_experiment` sets MLFLOW_EXPERIMENT_ID too."""
+        chosen = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if chosen and not self.info.project:
             return chosen
         name = self.info.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_PROJECT
         try:
             return self._client.create_experiment(name)
         except self._mlflow.MlflowException:  # asking first would race with the other runs of a sweep
-            if (experiment := self._client.get_experiment_by_name(name)) is None:
+            experiment = self._client.get_experiment_by_name(name)
+            if experiment is None:
                 raise
             return experiment.experiment_id
 
