@@ -37,8 +37,7 @@ from etude.objectives.compress.search import (
 from etude.objectives.compress.supernet import Supernet, SupernetBatch
 from etude.ops.dispatch import keep_freed_memory
 from etude.reporting.html.run_page import SEARCHES, refresh_report, run_digest
-from etude.reporting.model_card import keep_users_card, write_card
-from etude.reporting.provenance import Provenance
+from etude.reporting.model_card import Provenance, keep_users_card, write_card
 from etude.runs.run_folder import RunFolder
 from etude.training.scoring import term_weight
 from etude.training.signals import Signals

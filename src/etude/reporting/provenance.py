@@ -1,3 +1,0 @@
-from etude.reporting.model_card import Provenance
-
-__all__ = ["Provenance"]
