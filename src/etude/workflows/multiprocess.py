@@ -1,9 +1,6 @@
-"""Running a verb in several processes: the leader prepares it, and tells the others what to do.
+"""Commands on several ranks: how rank 0 directs the others, and `--tensor` for a model that is only run."""
 
-Using a model that is split over several processes, because it is too large for one device.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,43 +18,27 @@ from etude.inference.model import Model
 from etude.utils.logging import silenced
 
 WORKER = "etude.workflows.worker"
-_KINDS: dict[str, Callable[[str], EtudeError]] = {
-    "paused": PausedEarly,
-    "input": InputError,
-    "other": EtudeError,
-}
+_ERRORS: dict[str, type[EtudeError]] = {"paused": PausedEarly, "input": InputError, "other": EtudeError}
+
+
+@dataclass(frozen=True)
+class SharedModel:
+    """A model that all the ranks of `context` run together."""
+
+    model: Model
+    context: DistributedContext
+
+    def broadcast_call(self, name: str, **arguments: Any) -> dict[str, Any]:
+        """Return rank 0's arguments for the command `name`, which workers that it started then run too."""
+        return self.context.broadcast({"name": name, "arguments": arguments})["arguments"]
 
 
 @contextmanager
-def broadcast_failure(world: DistributedContext) -> Iterator[None]:
-    """Around the leader's work while the others are in `receive_command`. If it fails, they do."""
-    try:
-        yield
-    except Exception as error:
-        if world.heartbeat.failure is None:
-            kind = (
-                "paused"
-                if isinstance(error, PausedEarly)
-                else "input"
-                if isinstance(error, InputError)
-                else "other"
-            )
-            world.broadcast({"failure": kind, "text": str(error)})
-            world.agree_to_exit()
-        raise
+def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Iterator[SharedModel]:
+    """Load a model, tensor-parallel over `tensor` ranks.
 
-
-def receive_command(world: DistributedContext) -> Any:
-    order = world.broadcast(None)
-    if order and "failure" in order:
-        world.agree_to_exit()
-        raise _KINDS[order["failure"]](order["text"])
-    return order
-
-
-@contextmanager
-def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Iterator["SharedModel"]:
-    """Under torchrun every process comes here; otherwise this one starts the others."""
+    Under torchrun every rank comes here. Otherwise this process starts the others.
+    """
     if tensor < 1:
         raise ConfigError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
@@ -67,48 +48,56 @@ def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Itera
     model = open_model(name)
     check_tensor_parallel(tensor, model.network.architecture)
     with ExitStack() as stack:
-        world = stack.enter_context(
+        context = stack.enter_context(
             join_torchrun("auto") if under_torchrun() else launch_local(tensor, "auto", WORKER)
         )
-        if world.world_size != tensor:
-            world.agree_to_exit()
-            raise ConfigError(f"--tensor {tensor}, but torchrun started {world.world_size} processes.")
-        source = world.broadcast({"verb": "serve", "model": model.source})["model"]
-        if source != model.source:  # the run has saved again since the leader looked
+        if context.world_size != tensor:
+            context.agree_to_exit()
+            raise ConfigError(f"--tensor {tensor}, but torchrun started {context.world_size} processes.")
+        source = context.broadcast({"name": "serve", "model": model.source})["model"]
+        if source != model.source:  # the run has saved again since rank 0 looked
             model = open_model(source)
-        yield SharedModel(stack.enter_context(_split(model, world)), world)
+        yield SharedModel(stack.enter_context(_shard_model(model, context)), context)
         if not under_torchrun():
-            world.broadcast(None)
+            context.broadcast(None)
 
 
-@dataclass(frozen=True)
-class SharedModel:
-    model: Model
-    context: DistributedContext
-
-    def broadcast_call(self, verb: str, **arguments: Any) -> dict[str, Any]:
-        """The leader's arguments. Workers that it started call the verb with them, as it is about to."""
-        return self.context.broadcast({"verb": verb, "arguments": arguments})["arguments"]
-
-
-def serve_commands(name: str, world: DistributedContext, verbs: dict[str, Any]) -> None:
-    """A worker's part."""
-    with silenced(), _split(open_model(name), world) as model:
-        while order := receive_command(world):
-            verbs[order["verb"]](model, **order["arguments"])
+def serve_commands(name: str, context: DistributedContext, handlers: dict[str, Any]) -> None:
+    """As a worker, load this rank's shard of a model, and run rank 0's commands on it until it ends."""
+    with silenced(), _shard_model(open_model(name), context) as model:
+        while command := receive_command(context):
+            handlers[command["name"]](model, **command["arguments"])
 
 
 @contextmanager
-def _split(model: Model, world: DistributedContext) -> Iterator[Model]:
+def _shard_model(model: Model, context: DistributedContext) -> Iterator[Model]:
     from etude.distributed.fsdp import ModelSharder
 
-    parallel = ParallelConfig(tensor=world.world_size)
-    with (
-        pin_cores(world, None),
-        configure_torch(
-            world.device, TrainConfig(), 1 if under_torchrun() else world.world_size, frugal=True
-        ),
-    ):
-        meshes = world.with_meshes(parallel).meshes
-        ModelSharder(model.network, parallel, meshes, world.device).shard(repeated_blocks(model.network))
+    parallel = ParallelConfig(tensor=context.world_size)
+    sharing = 1 if under_torchrun() else context.world_size
+    with pin_cores(context, None), configure_torch(context.device, TrainConfig(), sharing, frugal=True):
+        meshes = context.with_meshes(parallel).meshes
+        ModelSharder(model.network, parallel, meshes, context.device).shard(repeated_blocks(model.network))
         yield replace(model, network=model.network.eval())
+
+
+@contextmanager
+def broadcast_failure(context: DistributedContext) -> Iterator[None]:
+    """If rank 0's work in the block fails, make the ranks that wait in `receive_command` fail too."""
+    try:
+        yield
+    except Exception as error:
+        if context.heartbeat.failure is None:
+            kind = next((name for name, base in _ERRORS.items() if isinstance(error, base)), "other")
+            context.broadcast({"failure": kind, "text": str(error)})
+            context.agree_to_exit()
+        raise
+
+
+def receive_command(context: DistributedContext) -> Any:
+    """Wait for rank 0's next command, which is None at the end. Raise the error if it has failed."""
+    command = context.broadcast(None)
+    if command and "failure" in command:
+        context.agree_to_exit()
+        raise _ERRORS[command["failure"]](command["text"])
+    return command

@@ -30,10 +30,11 @@ from etude.planning.memory import Estimates, disk_of, nearest_existing, suggest
 from etude.planning.phase import Arrangement, Stage
 from etude.planning.result import Phase, Plan
 from etude.planning.speed import time_of
+from etude.reporting.trackers import check_trackers
 from etude.runs.run_folder import RunFolder
 from etude.training.weights import count_parameters
 from etude.utils.logging import confidential, logger, silenced
-from etude.workflows.train import check_recorders, describe_data, describe_model
+from etude.workflows.train import describe_data, describe_model
 
 __all__ = ["Plan", "plan"]
 
@@ -134,7 +135,7 @@ def _check_command(config: Config, machine: Machine) -> None:
         check_code_reachable(config)
     if machine.is_here:
         check_device_support(config.train)
-    check_recorders(config)
+    check_trackers(config.log)
 
 
 def _check_writable(folder: RunFolder) -> None:

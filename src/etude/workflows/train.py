@@ -1,9 +1,4 @@
-"""`train`: the leader opens the run, tells the other processes about it, and all enter the loop.
-
-A run in a few lines, before it starts.
-
-The metric loggers that keep a run's files, and those that tell other programs of it.
-"""
+"""`etude train`: rank 0 opens the run and tells the other ranks about it, and each runs a `Trainer`."""
 
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -52,63 +47,9 @@ from etude.workflows.multiprocess import WORKER, broadcast_failure, receive_comm
 from etude.workflows.result import RunResult, build_result
 
 
-def introduction(objective: Objective[Any, Any], folder: RunFolder, world: DistributedContext) -> str:
-    config, architecture = objective.setup.config, objective.setup.architecture
-    dtype = str(compute_dtype(config.train.precision, world.device)).removeprefix("torch.")
-    layout = describe_layout(config.parallel, world.world_size)
-    each = "rows of up to" if objective.setup.corpus.has_rows else "x"
-    unit = "frames" if architecture.audio else "tokens"
-    return (
-        f"Run    {folder}\n"
-        f"Data   {describe_data(objective)}\n"
-        f"Model  {describe_model(objective)}\n"
-        f"Steps  of {config.train.batch_size} {each} {config.data.seq_len} {unit} with {config.optim.name}, "
-        f"on {world.world_size} x {world.device.type} in {dtype}" + (f" ({layout})" if layout else "")
-    )
-
-
-def describe_data(objective: Objective[Any, Any]) -> str:
-    corpus, architecture = objective.setup.corpus, objective.setup.architecture
-    audio = input_features(architecture) if architecture.audio else None
-    reads = f"{audio.width} {audio.kind} features" if audio else f"vocabulary {corpus.tokenizer.vocab_size:,}"
-    return f"{corpus.headline()}, {reads}"
-
-
-def describe_model(objective: Objective[Any, Any]) -> str:
-    architecture, counts = objective.setup.architecture, count_parameters(objective)
-    experts = f"{architecture.experts} experts, " if architecture.experts else ""
-    share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
-    return (
-        f"{architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
-        f"{experts}{counts['total']:,} parameters{share}"
-    )
-
-
-def check_recorders(config: Config) -> None:
-    """Before any work is done."""
-    check_trackers(config.log)
-
-
-def build_metric_loggers(
-    objective: Objective[Any, Any], folder: RunFolder, publish: bool
-) -> list[MetricLogger]:
-    """The order matters: the trackers and the report read what those before them write."""
-    files = MetricsFiles(folder.metrics_file, folder.details_file)
-    if not publish:
-        return [files]
-    board = TensorBoard(folder.tensorboard)
-    return [
-        files,
-        board,
-        Pictures(folder.path / PICTURES if objective.draws else None, board),
-        *build_trackers(objective.setup.config, folder),
-        ReportFile(folder),
-    ]
-
-
 @dataclass(frozen=True)
 class TrainOptions:
-    """What a caller gives beside the recipe."""
+    """What a caller gives to `train` beside the recipe."""
 
     signals: Signals
     display: MetricLogger = field(default_factory=MetricLogger)
@@ -125,82 +66,101 @@ def train(
     callbacks: Sequence[Callback] = (),
     publish: bool = True,
 ) -> RunResult:
-    call = TrainOptions(signals, display, overwrite, callbacks, publish)
+    """Start or resume the recipe's run, and train until it finishes or pauses.
+
+    After an error whose cause has been removed, such as too large a micro-batch, all ranks start again.
+    """
+    options = TrainOptions(signals, display, overwrite, callbacks, publish)
     while True:
         try:
-            return _attempt(recipe, call)
+            return _train_once(recipe, options)
         except RecoverableError as error:
             if under_torchrun():  # which restarts its processes itself
                 raise
-            logger.warning(
-                f"{str(error).partition('. ')[0].rstrip('.')}. Starting again from the last checkpoint"
-            )
-        call = replace(call, overwrite=False)
+            cause = str(error).partition(". ")[0].rstrip(".")
+            logger.warning(f"{cause}. Starting again from the last checkpoint")
+        options = replace(options, overwrite=False)
         gc.collect()
 
 
-def _attempt(recipe: Recipe, call: TrainOptions) -> RunResult:
+def _train_once(recipe: Recipe, options: TrainOptions) -> RunResult:
+    """Start or join the ranks, open the run, attach its loggers, and train."""
     config = recipe.config()
-    early: list[str] = []  # the warnings from before there is a history to hold them
+    early_warnings: list[str] = []  # from before there is a history to hold them
     with ExitStack() as stack:
         stack.enter_context(confidential(is_confidential(config)))
         if under_torchrun():
-            world = stack.enter_context(join_torchrun(config.train.device))
-            world.heartbeat.timeout = 60 * config.parallel.timeout_minutes
-            started_by = {name for names in world.all_gather(find_launchers()) for name in names}
-            if not world.is_rank_zero:
-                return train_as_worker(receive_command(world), world, call)
-            with broadcast_failure(world):
-                folder, job = _open(recipe, call, early, stack, world.world_size, started_by)
+            context = stack.enter_context(join_torchrun(config.train.device))
+            context.heartbeat.timeout = 60 * config.parallel.timeout_minutes
+            started_by = {name for names in context.all_gather(find_launchers()) for name in names}
+            if not context.is_rank_zero:
+                return train_as_worker(receive_command(context), context, options)
+            with broadcast_failure(context):
+                folder, job = _open_run(
+                    recipe, options, early_warnings, stack, context.world_size, started_by
+                )
         else:
-            processes = _local_processes(config)
-            folder, job = _open(recipe, call, early, stack, processes, find_launchers())
+            processes = _count_local_ranks(config)
+            folder, job = _open_run(recipe, options, early_warnings, stack, processes, find_launchers())
             size, offload = (processes, config.parallel.offload) if job else (1, False)
-            world = stack.enter_context(launch_local(size, config.train.device, WORKER, grouped=offload))
-        world.broadcast({"verb": "train", "folder": str(folder.path), "job": job and _describe(job)})
+            context = stack.enter_context(launch_local(size, config.train.device, WORKER, grouped=offload))
+        context.broadcast({"name": "train", "folder": str(folder.path), "job": job and _job_to_json(job)})
         if job is None:
-            return _finished_result(folder, world)
-        logger.info(introduction(job.objective, folder, world))
-        loggers, history = (
-            build_metric_loggers(job.objective, folder, call.publish),
-            History(folder.history_file),
-        )
-        for message in early:
+            return _finished_result(folder, context)
+        logger.info(_describe_run(job.objective, folder, context))
+        loggers = _build_loggers(job.objective, folder, options.publish)
+        history = History(folder.history_file)
+        for message in early_warnings:
             history.add_warning(message)
         stack.enter_context(log_to(MessageHandler(history.add_warning)))
         for each in reversed(loggers):
             stack.callback(each.close)
-        stamps = ChangeDetector(job.inputs.corpus.files_in_use(job.config.data))
-        export = partial(_export, folder, ModelCard(folder, job.objective)) if call.publish else None
-        return _run(job, folder, world, call, [*loggers, call.display], stamps.check, export)
+        changes = ChangeDetector(job.inputs.corpus.files_in_use(job.config.data))
+        export = partial(_export, folder, ModelCard(folder, job.objective)) if options.publish else None
+        return _fit(job, folder, context, options, [*loggers, options.display], changes.check, export)
 
 
-def train_as_worker(order: Mapping[str, Any], world: DistributedContext, call: TrainOptions) -> RunResult:
-    """The part of every process but the leader."""
-    folder = RunFolder(Path(order["folder"]))
-    if order["job"] is None:
-        return _finished_result(folder, world)
-    config, start = build_config(order["job"]["settings"]), order["job"]["start"]
-    try:
-        user_code.allow(order["job"]["code"])
-        with silenced():
-            job = Job.starting_from(
-                start and Checkpoint(Path(start)), load_run_inputs(config, order["job"]["places"])
-            )
-    except InputError as error:
-        error.local = True
-        raise
+def train_as_worker(
+    command: Mapping[str, Any], context: DistributedContext, options: TrainOptions
+) -> RunResult:
+    """Do the part of a rank other than 0, in the run that rank 0 has opened and described in `command`."""
+    folder, described = RunFolder(Path(command["folder"])), command["job"]
+    if described is None:
+        return _finished_result(folder, context)
+    config, start = build_config(described["settings"]), described["start"]
     with silenced():
-        return _run(job, folder, world, call)
+        try:
+            user_code.allow(described["code"])
+            job = Job.starting_from(
+                start and Checkpoint(Path(start)), load_run_inputs(config, described["places"])
+            )
+        except InputError as error:
+            error.local = True
+            raise
+        return _fit(job, folder, context, options)
 
 
-def _finished_result(folder: RunFolder, world: DistributedContext) -> RunResult:
-    summary = folder.summary()
-    assert summary is not None
-    return build_result(folder, summary, world)
+def _open_run(
+    recipe: Recipe,
+    options: TrainOptions,
+    warnings: list[str],
+    stack: ExitStack,
+    processes: int,
+    started_by: Iterable[str],
+) -> tuple[RunFolder, Job | None]:
+    """Check the config, and lock and prepare the run folder. There is no job if the run has finished."""
+    config = recipe.config()
+    asked = config.parallel.processes or processes
+    if asked != processes:
+        raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
+    check_device_support(config.train)
+    check_trackers(config.log)
+    with log_to(MessageHandler(warnings.append)), cancellable(options.signals.raise_if_received):
+        request = RunRequest(recipe, options.overwrite, [THIS_PROCESS, *sorted(started_by)])
+        return request.folder, request.open(stack, processes)
 
 
-def _local_processes(config: Config) -> int:
+def _count_local_ranks(config: Config) -> int:
     device = find_device(config.train.device, 0, config.parallel.processes or 1)
     processes = process_count(config.parallel, device)
     find_device(config.train.device, 0, processes)
@@ -209,25 +169,7 @@ def _local_processes(config: Config) -> int:
     return processes
 
 
-def _open(
-    recipe: Recipe,
-    call: TrainOptions,
-    warnings: list[str],
-    stack: ExitStack,
-    processes: int,
-    started_by: Iterable[str],
-) -> tuple[RunFolder, Job | None]:
-    config = recipe.config()
-    if (asked := config.parallel.processes or processes) != processes:
-        raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
-    check_device_support(config.train)
-    check_recorders(config)
-    with log_to(MessageHandler(warnings.append)), cancellable(call.signals.raise_if_received):
-        request = RunRequest(recipe, call.overwrite, [THIS_PROCESS, *sorted(started_by)])
-        return request.folder, request.open(stack, processes)
-
-
-def _describe(job: Job) -> dict[str, Any]:
+def _job_to_json(job: Job) -> dict[str, Any]:
     return {
         "settings": to_settings(job.config),
         "start": job.start and str(job.start.path),
@@ -236,33 +178,34 @@ def _describe(job: Job) -> dict[str, Any]:
     }
 
 
-def _run(
+def _fit(
     job: Job,
     folder: RunFolder,
-    world: DistributedContext,
-    call: TrainOptions,
+    context: DistributedContext,
+    options: TrainOptions,
     metric_loggers: Sequence[MetricLogger] = (),
     check_data: Callable[[], None] = lambda: None,
     export: Callable[[Objective[Any, Any], Summary], None] | None = None,
 ) -> RunResult:
+    """Set up this rank's meshes, cores and threads, and run the trainer."""
     config, start = job.config, job.start
-    world.heartbeat.timeout = 60 * config.parallel.timeout_minutes
-    world.heartbeat.remedy = " The same command continues from the last checkpoint."
-    world = world.with_meshes(config.parallel)
-    callbacks = build_callbacks(config, call.callbacks)
-    sharing = 1 if under_torchrun() else world.world_size
+    context.heartbeat.timeout = 60 * config.parallel.timeout_minutes
+    context.heartbeat.remedy = " The same command resumes from the last checkpoint."
+    context = context.with_meshes(config.parallel)
+    callbacks = build_callbacks(config, options.callbacks)
+    sharing = 1 if under_torchrun() else context.world_size
     with (
         confidential(config.data.confidential),
         explain_out_of_memory(),
-        pin_cores(world, config.train.threads),
-        configure_torch(world.device, config.train, sharing, frugal=world.shards_weights),
+        pin_cores(context, config.train.threads),
+        configure_torch(context.device, config.train, sharing, frugal=context.shards_weights),
     ):
         trainer = Trainer(
             job.take_objective(),
             start,
             folder,
-            world,
-            call.signals,
+            context,
+            options.signals,
             job.inputs.objective,
             callbacks,
             metric_loggers,
@@ -270,7 +213,28 @@ def _run(
             judge_finished_run,
             export,
         )
-        return build_result(folder, trainer.fit(), world, trainer.objective)
+        return build_result(folder, trainer.fit(), context, trainer.objective)
+
+
+def _finished_result(folder: RunFolder, context: DistributedContext) -> RunResult:
+    summary = folder.summary()
+    assert summary is not None
+    return build_result(folder, summary, context)
+
+
+def _build_loggers(objective: Objective[Any, Any], folder: RunFolder, publish: bool) -> list[MetricLogger]:
+    """Return the metric loggers in order: the trackers and the report read what those before them write."""
+    files = MetricsFiles(folder.metrics_file, folder.details_file)
+    if not publish:
+        return [files]
+    board = TensorBoard(folder.tensorboard)
+    return [
+        files,
+        board,
+        Pictures(folder.path / PICTURES if objective.draws else None, board),
+        *build_trackers(objective.setup.config, folder),
+        ReportFile(folder),
+    ]
 
 
 def _export(folder: RunFolder, card: ModelCard, objective: Objective[Any, Any], summary: Summary) -> None:
@@ -278,3 +242,38 @@ def _export(folder: RunFolder, card: ModelCard, objective: Objective[Any, Any], 
         with atomic_folder(folder.path / name) as path:
             write_export(objective, name, path)
             card.write(name, path, summary)
+
+
+def _describe_run(objective: Objective[Any, Any], folder: RunFolder, context: DistributedContext) -> str:
+    """Return the four lines that introduce a run."""
+    config, architecture = objective.setup.config, objective.setup.architecture
+    dtype = str(compute_dtype(config.train.precision, context.device)).removeprefix("torch.")
+    layout = describe_layout(config.parallel, context.world_size)
+    each = "rows of up to" if objective.setup.corpus.has_rows else "x"
+    unit = "frames" if architecture.audio else "tokens"
+    return (
+        f"Run    {folder}\n"
+        f"Data   {describe_data(objective)}\n"
+        f"Model  {describe_model(objective)}\n"
+        f"Steps  of {config.train.batch_size} {each} {config.data.seq_len} {unit} with {config.optim.name}, "
+        f"on {context.world_size} x {context.device.type} in {dtype}" + (f" ({layout})" if layout else "")
+    )
+
+
+def describe_data(objective: Objective[Any, Any]) -> str:
+    """Return a line on the size of the data, and on its vocabulary or audio features."""
+    corpus, architecture = objective.setup.corpus, objective.setup.architecture
+    audio = input_features(architecture) if architecture.audio else None
+    reads = f"{audio.width} {audio.kind} features" if audio else f"vocabulary {corpus.tokenizer.vocab_size:,}"
+    return f"{corpus.headline()}, {reads}"
+
+
+def describe_model(objective: Objective[Any, Any]) -> str:
+    """Return a line on the model's family, shape and parameters."""
+    architecture, counts = objective.setup.architecture, count_parameters(objective)
+    experts = f"{architecture.experts} experts, " if architecture.experts else ""
+    share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
+    return (
+        f"{architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
+        f"{experts}{counts['total']:,} parameters{share}"
+    )

@@ -1,4 +1,4 @@
-"""A process that the leader started: `python -m` this, PARENT PLACE."""
+"""The program of a rank that rank 0 started: `python -m etude.workflows.worker PARENT_PID SPEC_JSON`."""
 
 import sys
 
@@ -8,6 +8,7 @@ from etude.training.signals import Signals
 
 
 def main() -> None:
+    """Join the other ranks, and do what rank 0 commands."""
     collect_garbage_rarely()
     die_with_parent(int(sys.argv[1]))
     with Signals() as signals:  # before the slow imports, during which a signal would be fatal
@@ -18,16 +19,15 @@ def main() -> None:
         from etude.workflows.train import TrainOptions, train_as_worker
 
         try:
-            with join_as_worker(sys.argv[2]) as world:
-                order = receive_command(world)
-                if order["verb"] == "train":
-                    train_as_worker(order, world, TrainOptions(signals))
+            with join_as_worker(sys.argv[2]) as context:
+                command = receive_command(context)
+                if command["name"] == "train":
+                    train_as_worker(command, context, TrainOptions(signals))
                 else:
-                    serve_commands(order["model"], world, {"eval": score, "generate": follow_generation})
-        except EtudeError as error:  # the leader has been told, and reports it unless it is the cause
-            sys.exit(
-                f"Error: {error}" if isinstance(error, ProcessError) and error.local else error.exit_status
-            )
+                    serve_commands(command["model"], context, {"eval": score, "generate": follow_generation})
+        except EtudeError as error:  # rank 0 has been told, and reports it unless it is the cause
+            is_ours_to_print = isinstance(error, ProcessError) and error.local
+            sys.exit(f"Error: {error}" if is_ours_to_print else error.exit_status)
 
 
 if __name__ == "__main__":
