@@ -45,7 +45,7 @@ def losses(model: Any, documents: list[list[TokenRow]]) -> list[Any]:
         for document, rows in enumerate(documents)
     ]
     scored = score_token_rows(model.network, pieces, model.network.architecture.memory)
-    return [each.losses for each in sorted(scored, key=lambda each: each.note)]
+    return [each.losses for each in sorted(scored, key=lambda each: each.key)]
 
 
 def compare(what: str, **sides: Any) -> None:

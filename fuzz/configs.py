@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["etude.config", "etude.data.labelled.cloze", "yaml"]):
+with atheris.instrument_imports(include=["etude.config", "etude.tasks.cloze", "yaml"]):
     from etude.config.recipes import built_in_recipes, config_yaml, load_recipe, parse_overrides, read_config
     from etude.config.schema import Config
     from etude.config.settings import FIELDS, build_config, build_options, phase_configs

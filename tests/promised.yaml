@@ -22,7 +22,7 @@ etude.recipes(): 0:name
 etude.report(): '* output quiet'
 etude.search(): 0:run !run task fine_tuning quiet **
 etude.train(): 0:recipe overwrite quiet **
-etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed Findings
+etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed EvalResult
   Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker ModelInput Network Objective Output Passage Piece Run
   Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Metric
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
@@ -35,7 +35,7 @@ etude.extend.Classify: judged
 etude.extend.Classify.judged(): 0:scores !scores 1:batch !batch
 etude.extend.Continuous(): 0:examples !examples 1:rows !rows
 etude.extend.Derived(): 0:epoch_size !epoch_size 1:example !example 2:rows
-etude.extend.Findings(): 0:figures !figures 1:details 2:predictions 3:pictures 4:spreads
+etude.extend.EvalResult(): 0:figures !figures 1:details 2:predictions 3:pictures 4:spreads
 etude.extend.Interrupted(): 0:main !main 1:other !other 2:share !share 3:rows !rows
 etude.extend.Layout: of positions
 etude.extend.Masker(): 0:tokenizer !tokenizer 1:probability !probability 2:unit !unit

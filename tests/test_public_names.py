@@ -29,7 +29,7 @@ CONSTRUCTED = [
     "Batch",
     "Continuous",
     "Derived",
-    "Findings",
+    "EvalResult",
     "Interrupted",
     "Masker",
     "Output",

@@ -194,7 +194,7 @@ def embed(
     with open_display(quiet):
         name, path = os.fspath(model), to_output_path(output)
         embed_file(name, file, path, text_column, audio_column, embedding, encoding, vectors.append)
-    return embedding.stacked(vectors)
+    return embedding.stack(vectors)
 
 
 @validate_arguments

@@ -4,7 +4,7 @@ from etude.config.schema import Config
 from etude.data.sampler import Continuous, Derived, Feed, Interrupted, Shuffled, Splits
 from etude.data.text.masking import Masker
 from etude.data.text.packing import Passage
-from etude.evaluation.result import EvalResult as EvalResult
+from etude.evaluation.result import EvalResult
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, MaskedLM, Network
@@ -29,6 +29,7 @@ __all__ = [
     "Config",
     "Continuous",
     "Derived",
+    "EvalResult",
     "Feed",
     "Illustration",
     "Interrupted",

@@ -22,7 +22,6 @@ from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
 from etude.errors import ModelError, error_context
 from etude.hf.backend_loading import check_size
-from etude.hf.cloze_files import build_cloze_head
 from etude.hf.convert import config_of, export_tensors, network_from_config
 from etude.hf.download import GENERATION_FILE
 from etude.hf.families.registry import is_bare, kind_of, reads_audio, why_not_native
@@ -32,6 +31,7 @@ from etude.hf.model_config import check_config
 from etude.hf.model_folder import write_inherited_files, write_model
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import HubFormatModel, SavedModel
+from etude.hf.task_config import build_cloze_head
 from etude.hf.tensor_files import LazyTensor, is_in_a_block, listed, predicts_ahead, stray_warning
 from etude.hf.tokenizer import read_tokenizer
 from etude.inference.model import Model

@@ -1,4 +1,4 @@
-"""Multiple choice: by a model trained for it, or by how likely a language model finds each choice."""
+"""The `choice` task: multiple choice by a model trained for it, or by a language model's likelihoods."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -32,71 +32,72 @@ _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 
 def evaluate_choice(model: Model, data: str, options: EvalOptions) -> EvalResult:
-    network, sheet = model.network, EvalRows.read(data, options)
+    """Run the `choice` task, in the way that suits the model."""
+    network, table = model.network, EvalRows.read(data, options)
     if network.cloze is not None and network.cloze.task.choice_columns:
-        return _by_own_pattern(model, sheet, options)
+        return _evaluate_cloze(model, table, options)
     trained = network if isinstance(network, TaskNetwork) and network.kind == CHOICE else None
     task = trained.task if trained else TaskConfig(CHOICE, ())
-    sample = TableSample(sheet.rows, options.text, options.choices)
+    sample = TableSample(table.rows, options.text, options.choices)
     columns = find_question_columns(sample, task.text_columns, task.choice_columns)
-    label = options.label.with_default(task.label_columns, sheet.rows[0])
-    column = find_answer_column(sheet.rows, label)
-    every, reading = read_answers([*sheet.rows, *sheet.shots], columns, column, options.answers_from, _KEY)
-    logger.info(f"Reading the answer as {reading}")
-    scored = sheet.select_answered([question.answer for question in every])
-    questions, shots = [every[index] for index in scored], every[len(sheet.rows) :]
-    for row, shot in zip(sheet.shots, shots, strict=True):
+    label = options.label.with_default(task.label_columns, table.rows[0])
+    column = find_answer_column(table.rows, label)
+    every, answer_format = read_answers(
+        [*table.rows, *table.shots], columns, column, options.answers_from, _KEY
+    )
+    logger.info(f"Reading the answer as {answer_format}")
+    scored = table.select_answered([question.answer for question in every])
+    questions, shots = [every[index] for index in scored], every[len(table.rows) :]
+    for row, shot in zip(table.shots, shots, strict=True):
         if shot.answer is None:
             raise row.error("it was drawn as an example, but has no answer")
     cut: dict[str, float] = {}
     if trained is None:
-        answers, cut = _by_likelihood(model, questions, shots, options.scoring)
+        answers, cut = _answer_by_likelihood(model, questions, shots, options.scoring)
     elif options.shots or options.scoring != EvalOptions.scoring:
         raise ConfigError(
             f"--shots and --scoring are for a language model, but {model.source} has its own head."
         )
     else:
         answers = answer_questions(trained, model.tokenizer, questions)
-    findings = _findings(questions, answers, sheet, scored)
-    return findings._replace(figures={**findings.figures, **cut})
+    return _build_result(questions, answers, table, scored).with_metrics(cut)
 
 
-def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> EvalResult:
+def _evaluate_cloze(model: Model, table: EvalRows, options: EvalOptions) -> EvalResult:
     if options.shots or options.scoring != EvalOptions.scoring:
         raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
-    task = adapt_cloze_task(model.network, TableSample(sheet.rows, options.text, options.choices))
-    label = find_answer_column(sheet.rows, options.label.with_default([task.label_column], sheet.rows[0]))
-    every = task.read_answers(sheet.rows, label, options.answers_from, _KEY)
-    scored = sheet.select_answered([question.answer for question in every])
+    task = adapt_cloze_task(model.network, TableSample(table.rows, options.text, options.choices))
+    label = find_answer_column(table.rows, options.label.with_default([task.label_column], table.rows[0]))
+    every = task.read_answers(table.rows, label, options.answers_from, _KEY)
+    scored = table.select_answered([question.answer for question in every])
     questions = [every[index] for index in scored]
     scores = cloze_scores(model.network, model.tokenizer, task, questions)
     answers = [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
-    return _findings(questions, answers, sheet, scored)
+    return _build_result(questions, answers, table, scored)
 
 
-def _findings(
+def _build_result(
     questions: Sequence[Question | ClozeRow],
     answers: Sequence[Mapping[str, Any]],
-    sheet: EvalRows,
+    table: EvalRows,
     scored: list[int],
 ) -> EvalResult:
-    figures: dict[str, float] = {}
+    metrics: dict[str, float] = {}
     for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
         if field in answers[0]:
-            figures |= mean_with_stderr(
-                name, [a[field] - q.answers_from == q.answer for a, q in zip(answers, questions, strict=True)]
-            )
-    return EvalResult(figures | {"rows": len(questions)}, predictions=sheet.merge_answers(scored, answers))
+            right = [a[field] - q.answers_from == q.answer for a, q in zip(answers, questions, strict=True)]
+            metrics |= mean_with_stderr(name, right)
+    return EvalResult(metrics | {"rows": len(questions)}, predictions=table.merge_answers(scored, answers))
 
 
-def _by_likelihood(
+def _answer_by_likelihood(
     model: Model, questions: Sequence[Question], shots: Sequence[Question], scoring: str
 ) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """The answers, and the count of the rows that were too long for the model."""
-    write = _passage if scoring == "passage" else "{} {}".format
+    """Return the answers, and `cut_rows` if some rows were too long for the model."""
+    write = _fill_passage if scoring == "passage" else "{} {}".format
     examples = "".join(write(shot.context, shot.choices[shot.answer or 0]) + "\n\n" for shot in shots)
     if scoring == "passage":
-        groups = [_whole_passages(model.tokenizer, examples, question) for question in questions]
+        groups = [_encode_passages(model.tokenizer, examples, question) for question in questions]
     else:
         groups = [
             encode_requests(model.tokenizer, examples + q.context, [f" {choice}" for choice in q.choices])
@@ -118,18 +119,15 @@ def _by_likelihood(
     return answers, count_cut_rows(model, every)
 
 
-def _passage(context: str, choice: str) -> str:
-    """The choice fills the first blank, and any others go. With none, it comes last."""
+def _fill_passage(context: str, choice: str) -> str:
+    """Put the choice in the context's first blank and drop any others. With no blank, it comes last."""
     before, *after = _BLANK.split(context)
     return before + choice + "".join(after) if after else f"{context} {choice}"
 
 
-def _whole_passages(tokenizer: Tokenizer, examples: str, question: Question) -> list[Request]:
-    """As CPM scores them: every token that follows another, and the end token."""
+def _encode_passages(tokenizer: Tokenizer, examples: str, question: Question) -> list[Request]:
+    """Encode each passage as CPM scores it: every token that follows another, and the end token."""
     before = [*tokenizer.affixes[0], *tokenizer.encode_pieces([examples], [True])[0]]
-    passages = [_passage(question.context, choice) for choice in question.choices]
+    passages = [_fill_passage(question.context, choice) for choice in question.choices]
     encoded = tokenizer.encode_pieces(passages, [True] * len(passages))
-    return [Request((*before, *ids, tokenizer.end_id), len(ids) + bool(before)) for ids in encoded]
-
-
-choice = evaluate_choice  # MOVING
+    return [Request((*before, *ids, tokenizer.end_id), len(ids) + (1 if before else 0)) for ids in encoded]

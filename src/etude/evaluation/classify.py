@@ -1,8 +1,7 @@
-"""Scoring a classifier or a regressor, or a language model by label words.
+"""The `classify` and `tag` tasks.
 
-Classifying with a language model that was never trained to: which label's word fits the pattern best?
-
-Scoring a tagger.
+`classify` scores a classifier or a regressor by its head, a cloze model by its own pattern, and any other
+language model by which label's word fits a pattern best.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ from torch import Tensor
 from etude.data.audio.clips import detect_audio_columns
 from etude.data.io.columns import find_columns, find_label_columns, find_text_columns
 from etude.data.io.rows import Row
-from etude.data.labelled.conll import OUTSIDE, entity_type
+from etude.data.labelled.conll import OUTSIDE, Entity, entity_type
 from etude.data.labelled.labels import (
     LabelEncoder,
     Target,
@@ -26,14 +25,14 @@ from etude.data.labelled.targets import refuse_summary_rows
 from etude.errors import ConfigError, ModelError
 from etude.evaluation.likelihood import count_cut_rows, encode_requests, log_likelihoods
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stderr
+from etude.evaluation.result import BOOTSTRAP_DRAWS, EvalResult, bootstrap_stderr, mean_with_stderr
 from etude.evaluation.rows import EvalRows
 from etude.inference.model import Model
 from etude.model.config import CLASSIFICATION, TAGGING, TaskConfig
 from etude.model.heads import AudioClassifier, TaskNetwork
-from etude.tasks.audio import audio_scores, find_clips, usable_clips
+from etude.tasks.audio import audio_scores, find_clips
 from etude.tasks.base import Answer, TableSample, check_text, encode_rows, run_head
-from etude.tasks.classification import class_answer, find_input_columns, threshold_logits
+from etude.tasks.classification import MAX_SCORES, class_answer, find_input_columns, threshold_logits
 from etude.tasks.cloze import Pattern
 from etude.tasks.cloze_scoring import adapt_cloze_task, blank_scores, cloze_scores
 from etude.tasks.metrics import (
@@ -55,18 +54,104 @@ from etude.tasks.tagging import (
 )
 from etude.utils.logging import logger
 
-_MOST_SCORES = 2**22  # of rows times labels, in memory at once
-_DRAWS = 1000
+
+def evaluate_classify(model: Model, data: str, options: EvalOptions) -> EvalResult:
+    """Run the `classify` task, in the way that suits the model."""
+    network = model.network
+    if network.architecture.audio:
+        return _evaluate_audio(model, data, options)
+    table = EvalRows.read(data, options)
+    check_text(table.rows, options.audio)
+    if network.cloze is not None and network.cloze.task.labels and not options.pattern:
+        return _evaluate_cloze(model, table, options)
+    if not (isinstance(network, TaskNetwork) and network.kind == CLASSIFICATION):
+        return _evaluate_label_words(model, table, options)
+    if options.pattern or options.shots:
+        raise ConfigError(f"Patterns and shots are for a language model, but {model.source} has a head.")
+    task, rows = network.task, table.rows
+    texts = find_input_columns(task, rows, options.text)
+    columns = find_label_columns(rows, options.label.with_default(task.label_columns, rows[0]), texts)
+    if len(columns) == 1:
+        refuse_summary_rows(rows, texts, columns[0], "Delete it")
+    targets = _label_encoder(task, columns, options).targets(rows)
+    scored = table.select_answered(targets)
+    pairs = [[rows[index].text(column, options.text.key) for column in texts] for index in scored]
+    encoded = encode_rows(model.tokenizer, pairs, network.seq_len)
+    size = max(1, MAX_SCORES // len(task.labels))
+    parts = (encoded[start : start + size] for start in range(0, len(encoded), size))
+    scores = (torch.cat(run_head(network, part)) for part in parts)
+    result = _build_result(scores, targets, task, table, scored)
+    return result.with_metrics({"truncated_rows": sum(row.truncated for row in encoded)})
 
 
-def word_scores(
+def _evaluate_audio(model: Model, data: str, options: EvalOptions) -> EvalResult:
+    network = model.network
+    if not isinstance(network, AudioClassifier):
+        raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
+    if options.pattern or options.shots:
+        raise ConfigError(f"Patterns and shots are for text, but {model.source} reads audio.")
+    task, table = network.task, EvalRows.read(data, options, audio=True)
+    rows, label = table.rows, options.label.with_default(task.label_columns, table.rows[0])
+    columns = find_label_columns(rows, label, detect_audio_columns(rows))
+    targets = _label_encoder(task, columns, options).targets(rows)
+    labelled = table.select_answered(targets)
+    clips = find_clips(network, [rows[index] for index in labelled], options.audio)
+    scores = audio_scores(network, list(clips.values()))
+    return _build_result([scores], targets, task, table, [labelled[at] for at in clips])
+
+
+def _evaluate_cloze(model: Model, table: EvalRows, options: EvalOptions) -> EvalResult:
+    task = adapt_cloze_task(model.network, TableSample(table.rows, options.text, options.choices))
+    aliases = _aliases(options)
+    if options.shots or not set(aliases.values()) <= set(task.labels):
+        raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
+    label = options.label.with_default([task.label_column], table.rows[0])
+    column = find_label_columns(table.rows, label, task.pattern.columns)[0]
+    questions = task.read_answers(table.rows, column, key=label.key, aliases=aliases)
+    targets = [question.answer for question in questions]
+    scored = table.select_answered(targets)
+    scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored])
+    classes = TaskConfig(CLASSIFICATION, tuple(task.labels))
+    return _build_result([torch.stack(scores)], targets, classes, table, scored)
+
+
+def _evaluate_label_words(model: Model, table: EvalRows, options: EvalOptions) -> EvalResult:
+    rows, given = table.rows, options.label_words
+    if options.pattern:
+        pattern = Pattern(options.pattern, "--pattern")
+        if pattern.prompts:
+            raise ConfigError("--pattern has a [PROMPT], whose vector only the cloze recipe can learn.")
+    else:
+        texts = find_text_columns(rows, options.text, find_columns(rows, options.label, ["label"]))
+        pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:", "--pattern")
+    columns = find_label_columns(rows, options.label, pattern.columns)[:1]
+    refuse_summary_rows(rows, pattern.columns, columns[0], "Delete it")
+    names = [str(label) for label in given] if given else find_label_names(rows, columns, "single_label")[0]
+    words = [word.strip() for word in (given.values() if given else names)]
+    if len(set(words)) < max(2, len(words)) or not all(words):
+        raise ConfigError("Give each label a word of its own, as in --label-words 0=terrible,1=great.")
+    if not given and all(word.isdecimal() for word in words):
+        logger.warning("the labels are numbers, which mean little to a model; see --label-words")
+    encoder = LabelEncoder(columns, "single_label", names, options.label.key, numbered=bool(given))
+    targets, shots = encoder.targets(rows), []
+    for row, target in zip(table.shots, encoder.targets(table.shots), strict=True):
+        if not isinstance(target, int):
+            raise row.error("it was drawn as an example, but has no label")
+        shots.append((row, words[target]))
+    scored = table.select_answered(targets)
+    scores, cut = _score_words(model, pattern, [rows[index] for index in scored], words, shots)
+    result = _build_result([scores], targets, TaskConfig(CLASSIFICATION, tuple(names)), table, scored)
+    return result.with_metrics(cut)
+
+
+def _score_words(
     model: Model,
     pattern: Pattern,
     rows: Sequence[Row],
     words: Sequence[str],
     shots: Sequence[tuple[Row, str]],
 ) -> tuple[Tensor, dict[str, float]]:
-    """[rows, words] of log-likelihoods, and the count of the rows that were too long for the model."""
+    """Return [rows, words] of log-likelihoods, and `cut_rows` if some rows were too long for the model."""
     examples = "".join(word.join(pattern.split_at_blank(row)) + "\n\n" for row, word in shots)
     if model.network.kind == "causal":
         halves = map(pattern.split_at_blank, rows)
@@ -88,123 +173,28 @@ def word_scores(
     return torch.stack(blank_scores(network, model.tokenizer, blanks, length_penalty)), {}
 
 
-def evaluate_classify(model: Model, data: str, options: EvalOptions) -> EvalResult:
-    network = model.network
-    if network.architecture.audio:
-        return _of_recordings(model, data, options)
-    sheet = EvalRows.read(data, options)
-    check_text(sheet.rows, options.audio)
-    if network.cloze is not None and network.cloze.task.labels and not options.pattern:
-        return _by_own_pattern(model, sheet, options)
-    if not (isinstance(network, TaskNetwork) and network.kind == CLASSIFICATION):
-        return _by_label_words(model, sheet, options)
-    if options.pattern or options.shots:
-        raise ConfigError(f"Patterns and shots are for a language model, but {model.source} has a head.")
-    task, rows = network.task, sheet.rows
-    texts = find_input_columns(task, rows, options.text)
-    columns = find_label_columns(rows, options.label.with_default(task.label_columns, rows[0]), texts)
-    if len(columns) == 1:
-        refuse_summary_rows(rows, texts, columns[0], "Delete it")
-    targets = _labelling(task, columns, options).targets(rows)
-    scored = sheet.select_answered(targets)
-    pairs = [[rows[index].text(column, options.text.key) for column in texts] for index in scored]
-    encoded = encode_rows(model.tokenizer, pairs, network.seq_len)
-    size = max(1, _MOST_SCORES // len(task.labels))
-    parts = (encoded[start : start + size] for start in range(0, len(encoded), size))
-    scores = (torch.cat(run_head(network, part)) for part in parts)
-    findings = _findings(scores, targets, task, sheet, scored)
-    return findings._replace(
-        figures={**findings.figures, "truncated_rows": sum(r.truncated for r in encoded)}
-    )
-
-
-def _labelling(task: TaskConfig, columns: Sequence[str], options: EvalOptions) -> LabelEncoder:
-    """For a model with a head, --label-words gives the model's name for each of the file's labels."""
-    return LabelEncoder(
-        columns, task.problem, task.labels, options.label.key, task.numbered, _aliases(options)
-    )
+def _label_encoder(task: TaskConfig, columns: Sequence[str], options: EvalOptions) -> LabelEncoder:
+    """Return the encoder for a head, for which --label-words maps the file's labels to the model's."""
+    aliases = _aliases(options)
+    return LabelEncoder(columns, task.problem, task.labels, options.label.key, task.numbered, aliases)
 
 
 def _aliases(options: EvalOptions) -> dict[str, str]:
     return {str(label): name.strip() for label, name in (options.label_words or {}).items()}
 
 
-def _of_recordings(model: Model, data: str, options: EvalOptions) -> EvalResult:
-    if not isinstance(network := model.network, AudioClassifier):
-        raise ModelError(f"{model.source} has no classifier's head. The probe task fits one.")
-    if options.pattern or options.shots:
-        raise ConfigError(f"Patterns and shots are for text, but {model.source} reads audio.")
-    task, sheet = network.task, EvalRows.read(data, options, audio=True)
-    rows = sheet.rows
-    columns = find_label_columns(
-        rows, options.label.with_default(task.label_columns, rows[0]), detect_audio_columns(rows)
-    )
-    targets = _labelling(task, columns, options).targets(rows)
-    labelled = sheet.select_answered(targets)
-    found, faults = find_clips(network, [rows[index] for index in labelled], options.audio)
-    if faults:
-        logger.warning(faults)
-    clips = usable_clips(found)
-    scores = audio_scores(network, list(clips.values()))
-    return _findings([scores], targets, task, sheet, [labelled[at] for at in clips])
-
-
-def _by_own_pattern(model: Model, sheet: EvalRows, options: EvalOptions) -> EvalResult:
-    task, aliases = (
-        adapt_cloze_task(model.network, TableSample(sheet.rows, options.text, options.choices)),
-        _aliases(options),
-    )
-    if options.shots or not set(aliases.values()) <= set(task.labels):
-        raise ConfigError(f"{model.source} has its own pattern and words. To try others, give --pattern too.")
-    label = options.label.with_default([task.label_column], sheet.rows[0])
-    column = find_label_columns(sheet.rows, label, task.pattern.columns)[0]
-    questions = task.read_answers(sheet.rows, column, key=label.key, aliases=aliases)
-    scored = sheet.select_answered(targets := [question.answer for question in questions])
-    scores = cloze_scores(model.network, model.tokenizer, task, [questions[at] for at in scored])
-    return _findings(
-        [torch.stack(scores)], targets, TaskConfig(CLASSIFICATION, tuple(task.labels)), sheet, scored
-    )
-
-
-def _by_label_words(model: Model, sheet: EvalRows, options: EvalOptions) -> EvalResult:
-    rows, given = sheet.rows, options.label_words
-    if options.pattern:
-        pattern = Pattern(options.pattern, "--pattern")
-        if pattern.prompts:
-            raise ConfigError("--pattern has a [PROMPT], whose vector only the cloze recipe can learn.")
-    else:
-        texts = find_text_columns(rows, options.text, find_columns(rows, options.label, ["label"]))
-        pattern = Pattern("".join(f"{{{column}}}\n" for column in texts) + "Answer:", "--pattern")
-    columns = find_label_columns(rows, options.label, pattern.columns)[:1]
-    refuse_summary_rows(rows, pattern.columns, columns[0], "Delete it")
-    names = [str(label) for label in given] if given else find_label_names(rows, columns, "single_label")[0]
-    words = [word.strip() for word in (given.values() if given else names)]
-    if len(set(words)) < max(2, len(words)) or not all(words):
-        raise ConfigError("Give each label a word of its own, as in --label-words 0=terrible,1=great.")
-    if not given and all(word.isdecimal() for word in words):
-        logger.warning("the labels are numbers, which mean little to a model; see --label-words")
-    labelling = LabelEncoder(columns, "single_label", names, options.label.key, numbered=bool(given))
-    targets, shots = labelling.targets(rows), []
-    for row, target in zip(sheet.shots, labelling.targets(sheet.shots), strict=True):
-        if not isinstance(target, int):
-            raise row.error("it was drawn as an example, but has no label")
-        shots.append((row, words[target]))
-    scored = sheet.select_answered(targets)
-    scores, cut = word_scores(model, pattern, [rows[index] for index in scored], words, shots)
-    findings = _findings([scores], targets, TaskConfig(CLASSIFICATION, tuple(names)), sheet, scored)
-    return findings._replace(figures={**findings.figures, **cut})
-
-
-def _findings(
+def _build_result(
     parts: Iterable[Tensor],
     targets: Sequence[Target | None],
     task: TaskConfig,
-    sheet: EvalRows,
+    table: EvalRows,
     scored: list[int],
 ) -> EvalResult:
-    """`parts` are the scores of the `scored` rows, [rows, labels] each, and are held one at a time."""
+    """Compute the metrics from the scores of the `scored` rows, in `parts` that are held one at a time."""
     if task.problem == "regression":
-        return _of_numbers(torch.cat(list(parts)), [targets[index] for index in scored], task, sheet, scored)
+        return _regression_result(
+            torch.cat(list(parts)), [targets[index] for index in scored], task, table, scored
+        )
     tallies, answers, exact, cells = dict[str, Tensor](), list[Answer](), list[bool](), list[Tensor]()
     thresholds = threshold_logits(task)
     for scores in parts:
@@ -212,86 +202,80 @@ def _findings(
         true = torch.from_numpy(to_target_array(own, task.problem, len(task.labels)))
         for name, tally in class_tallies(scores, true, task.problem, True, thresholds).items():
             tallies[name] = tallies[name] + tally if name in tallies else tally
-        chosen, wanted = to_label_masks(scores, true, task.problem, thresholds)
-        exact += (chosen == wanted).all(dim=1).tolist()
-        marks = torch.stack([chosen & wanted, chosen, wanted], dim=2).flatten(1).nonzero()
-        cells.append(marks + torch.tensor([len(answers), 0]))
+        predicted, actual = to_label_masks(scores, true, task.problem, thresholds)
+        exact += (predicted == actual).all(dim=1).tolist()
+        counted = torch.stack([predicted & actual, predicted, actual], dim=2).flatten(1).nonzero()
+        cells.append(counted + torch.tensor([len(answers), 0]))
         answers += [class_answer(row, task) for row in scores]
-    figures = class_metrics(tallies, task.problem) | mean_with_stderr("accuracy", exact)
-    figures |= _macro_f1_error(torch.cat(cells), len(scored), len(task.labels))
+    metrics = class_metrics(tallies, task.problem) | mean_with_stderr("accuracy", exact)
+    metrics |= _macro_f1_stderr(torch.cat(cells), len(scored), len(task.labels))
     details = class_details(tallies, task.labels, task.thresholds)
-    return EvalResult(figures | {"rows": len(scored)}, details, sheet.merge_answers(scored, answers))
+    return EvalResult(metrics | {"rows": len(scored)}, details, table.merge_answers(scored, answers))
 
 
-def _macro_f1_error(cells: Tensor, rows: int, labels: int) -> dict[str, float]:
-    """The bootstrap's standard error. A cell is a row and a place in the flattened [labels, 3] counts."""
+def _macro_f1_stderr(cells: Tensor, rows: int, labels: int) -> dict[str, float]:
+    """Bootstrap macro F1 from sparse `cells`: each a row, and an index into flattened [labels, 3] counts."""
     if rows < 2:
         return {}
-    random, (owners, places), values = np.random.default_rng(0), cells.numpy().T, []
-    for _ in range(_DRAWS):
+    random, (owners, indices), values = np.random.default_rng(0), cells.numpy().T, []
+    for _ in range(BOOTSTRAP_DRAWS):
         copies = np.bincount(random.integers(rows, size=rows), minlength=rows)
-        values.append(macro_f1(np.bincount(places, copies[owners], 3 * labels).reshape(labels, 3)))
+        values.append(macro_f1(np.bincount(indices, copies[owners], 3 * labels).reshape(labels, 3)))
     return {"macro_f1_stderr": float(np.std(values, ddof=1))}
 
 
-def _of_numbers(
-    scores: Tensor, targets: Sequence[Target | None], task: TaskConfig, sheet: EvalRows, scored: list[int]
+def _regression_result(
+    scores: Tensor, targets: Sequence[Target | None], task: TaskConfig, table: EvalRows, scored: list[int]
 ) -> EvalResult:
     true = torch.from_numpy(to_target_array(targets, task.problem, 1))
-    figures = class_metrics(class_tallies(scores, true, task.problem, held_out=True), task.problem)
+    metrics = class_metrics(class_tallies(scores, true, task.problem, held_out=True), task.problem)
     ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, held_out=True)
-    figures["spearman"] = class_metrics(ranks, task.problem)["pearson"]
-    figures |= mean_with_stderr("mae", (scores[:, 0] - true).abs().tolist())
-    predictions = sheet.merge_answers(scored, (class_answer(row, task) for row in scores))
-    return EvalResult(figures | {"rows": len(scored)}, {}, predictions)
+    metrics["spearman"] = class_metrics(ranks, task.problem)["pearson"]
+    metrics |= mean_with_stderr("mae", (scores[:, 0] - true).abs().tolist())
+    predictions = table.merge_answers(scored, (class_answer(row, task) for row in scores))
+    return EvalResult(metrics | {"rows": len(scored)}, {}, predictions)
 
 
 def _ranks(values: Tensor) -> Tensor:
-    """Equal values share the mean of their ranks."""
-    _, places, counts = np.unique(values.numpy(), return_inverse=True, return_counts=True)
-    return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[places])
+    """Return the values' ranks, with equal values sharing the mean of theirs."""
+    _, indices, counts = np.unique(values.numpy(), return_inverse=True, return_counts=True)
+    return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[indices])
 
 
 def evaluate_tag(model: Model, data: str, options: EvalOptions) -> EvalResult:
+    """Run the `tag` task: F1 over the entities, with its standard error over the rows."""
     network = model.network
     if not (isinstance(network, TaskNetwork) and network.kind == TAGGING):
         raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
     task = network.task
     numbered = options.label._replace(columns=options.label_column or task.label_columns)
-    sheet = EvalRows.read(
-        data, options, lambda path, encoding: read_tagged(path, numbered, options.text, encoding)
-    )
-    text = options.text.with_default(task.text_columns, sheet.rows[0])
-    label = options.label.with_default(task.label_columns, sheet.rows[0])
-    columns = TagColumns.find(sheet.rows, text, label, task.tag_names)
+    table = EvalRows.read(data, options, lambda path, code: read_tagged(path, numbered, options.text, code))
+    text = options.text.with_default(task.text_columns, table.rows[0])
+    label = options.label.with_default(task.label_columns, table.rows[0])
+    columns = TagColumns.find(table.rows, text, label, task.tag_names)
     known = {entity_type(label) for label in task.labels} - {OUTSIDE}
     spellings = {spell(name): name for spell in (normalize_label, str) for name in sorted(known)}
-    rows = [_respelled(columns.read_row(sheet.rows[index]), spellings) for index in sheet.scored]
+    rows = [_respell(columns.read_row(table.rows[index]), spellings) for index in table.scored]
     types = sorted(known | {span.label for row in rows for span in row.spans})
     if unknown := [name for name in types if name not in known]:
         logger.warning(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
     answers = tag_answers(network, model.tokenizer, rows)
-    each = stack_tallies(
-        [
-            entity_tallies(row, text.words, answer["predicted_tags"], types)
-            for row, (text, answer) in zip(rows, answers, strict=True)
-        ]
-    )
+    by_row = [
+        entity_tallies(row, text.words, answer["predicted_tags"], types)
+        for row, (text, answer) in zip(rows, answers, strict=True)
+    ]
+    each = stack_tallies(by_row)
     totals = {name: tallies.sum(dim=0) for name, tallies in each.items()}
     error = bootstrap_stderr("f1", each["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
     kept = [answer if columns.has_words else {"prediction": answer["prediction"]} for _, answer in answers]
-    figures = entity_metrics(totals) | error | {"rows": len(rows)}
-    return EvalResult(figures, class_details(totals, types), sheet.merge_answers(sheet.scored, kept))
+    metrics = entity_metrics(totals) | error | {"rows": len(rows)}
+    return EvalResult(metrics, class_details(totals, types), table.merge_answers(table.scored, kept))
 
 
-def _respelled(row: TaggedText, spellings: Mapping[str, str]) -> TaggedText:
-    """With its entities' types as the model spells them, where they differ only in case."""
-    names = [
-        spellings.get(span.label) or spellings.get(normalize_label(span.label), span.label)
-        for span in row.spans
+def _respell(row: TaggedText, spellings: Mapping[str, str]) -> TaggedText:
+    """Return the row with its entities' types as the model spells them, where they differ only in case."""
+    spans = [
+        Entity(start, end, spellings.get(label) or spellings.get(normalize_label(label), label))
+        for start, end, label in row.spans
     ]
-    spans = [span._replace(label=name) for span, name in zip(row.spans, names, strict=True)]
     return row._replace(spans=spans)
-
-
-classify, tag = evaluate_classify, evaluate_tag  # MOVING

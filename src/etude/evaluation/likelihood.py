@@ -1,9 +1,7 @@
-"""How likely a language model finds the ends of sequences. What sequences share is computed once.
+"""A language model's log-likelihoods: of the ends of sequences, and of the rows of whole documents.
 
-The sequences of a group become one row, a tree in which each token sees its ancestors. What all groups
-begin with, such as a few worked examples, is read once beforehand.
-
-A language model's loss over the rows of documents, in batches, and with its memory if it has any.
+What sequences share is computed once. Those of a group become one row, a tree in which each token sees its
+ancestors. What all groups begin with, such as few-shot examples, is read once beforehand.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,95 +26,32 @@ from etude.model.networks import TokenPredictor
 from etude.tasks.batching import batch_by_length, rows_at_once
 from etude.utils.logging import logger
 
-_ROWS_SORTED = 4096  # at a time
-
-Note = TypeVar("Note")
-
-
-class KeyedRow(NamedTuple, Generic[Note]):
-    note: Note  # whatever the caller wants to know it by
-    row: TokenRow
-    text: int  # how many tokens of the document it adds to a memory
-
-
-class Scored(NamedTuple, Generic[Note]):
-    note: Note
-    losses: NDArray[np.float32]  # [targets]
-    hits: NDArray[np.bool_]  # [targets]: whether each was the likeliest
-
-
-def score_token_rows(
-    network: TokenPredictor, documents: Iterable[Iterable[KeyedRow[Note]]], memory: int = 0
-) -> Iterator[Scored[Note]]:
-    """In any order. With a `memory`, the pieces of a document are consecutive segments."""
-    if memory:
-        yield from _in_streams(network, map(iter, documents), memory)
-        return
-    pieces = (piece for document in documents for piece in document)
-    while pool := list(islice(pieces, _ROWS_SORTED)):
-        for batch in batch_by_length([len(piece.row.inputs) for piece in pool], network.device):
-            yield from _score_rows(network, [pool[index] for index in batch], None)
-
-
-def _in_streams(
-    network: TokenPredictor, documents: Iterator[Iterator[KeyedRow[Note]]], size: int
-) -> Iterator[Scored[Note]]:
-    """Each row of a batch reads one document to its end, and then takes the next."""
-    architecture, device = network.architecture, network.device
-    lanes: list[Iterator[KeyedRow[Note]]] = [iter(())] * rows_at_once(architecture.reach, device)
-    empty = torch.zeros(1, architecture.layers, size, architecture.hidden, device=device)
-    states = empty.expand(len(lanes), -1, -1, -1)
-    lengths = torch.zeros(len(lanes), dtype=torch.int64, device=device)
-    while True:
-        busy, pieces, segments = list[int](), list[KeyedRow[Note]](), list[Segment]()
-        for index, lane in enumerate(lanes):
-            piece, fresh = next(lane, None), False
-            while piece is None and (document := next(documents, None)) is not None:
-                lanes[index], piece, fresh = document, next(document, None), True
-            if piece is not None:
-                opens = (np.arange(piece.text) == 0) & fresh
-                plain = piece.row.order is None
-                segments.append(
-                    Segment.left_to_right(opens) if plain else Segment.with_blanks(piece.row, opens)
-                )
-                busy, pieces = [*busy, index], [*pieces, piece]
-        if not busy:
-            return
-        memory = XLMemory(states[busy], lengths[busy], collate_segments(segments, size).to(device))
-        yield from _score_rows(network, pieces, memory)
-        lanes, (states, lengths) = [lanes[index] for index in busy], memory.next_state()
-
-
-@torch.no_grad()
-def _score_rows(
-    network: TokenPredictor, pieces: Sequence[KeyedRow[Note]], memory: XLMemory | None
-) -> list[Scored[Note]]:
-    inputs = ScoredInputs.of([piece.row for piece in pieces]).to(network.device)
-    loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored, memory)
-    assert loss.best is not None  # nothing is being trained
-    cuts = np.cumsum([len(piece.row.targets) for piece in pieces])[:-1]
-    losses, hits = (
-        np.split(values.cpu().numpy(), cuts) for values in (loss.each, inputs.targets.eq(loss.best))
-    )
-    return list(map(Scored, (piece.note for piece in pieces), losses, hits))
-
-
+_SORTED_AT_ONCE = 4096  # rows
 _LOGITS_AT_ONCE = 2**24
+
+Key = TypeVar("Key")
 
 
 class Request(NamedTuple):
+    """A sequence whose end is to be scored."""
+
     tokens: tuple[int, ...]
-    scored: int  # how many of the last
+    scored: int  # how many of its last tokens are scored
 
 
 class Score(NamedTuple):
+    """How likely the model finds the end of a `Request`."""
+
     log_likelihood: float
     hits: tuple[bool, ...]  # whether each scored token was the likeliest
     cut_tokens: int = 0  # how many tokens the sequence lost at its beginning, to fit the model's context
 
 
 def encode_requests(tokenizer: Tokenizer, context: str, endings: Sequence[str]) -> list[Request]:
-    """Tokenized together and then parted, as lm-evaluation-harness does. A space goes with the ending."""
+    """Tokenize each ending with the context and then split, as lm-evaluation-harness does.
+
+    A space between the two goes with the ending.
+    """
     texts = [context.rstrip(), *(context + ending for ending in endings)]
     head, *wholes = (
         tokenizer.affixes[0] + ids for ids in tokenizer.encode_pieces(texts, [True] * len(texts))
@@ -128,9 +63,9 @@ def encode_requests(tokenizer: Tokenizer, context: str, endings: Sequence[str]) 
 @torch.no_grad()
 def log_likelihoods(model: Model, groups: Sequence[Sequence[Request]]) -> list[list[Score]]:
     """Score every request. One that is too long for the model loses its beginning: see `count_cut_rows`."""
-    longest = 1 + _context_of(model)  # the last token is only a target
+    longest = 1 + _max_context(model)  # the last token is only a target
     fitted = [[Request(r.tokens[-longest:], min(r.scored, longest - 1)) for r in group] for group in groups]
-    scores = _scores_in_order(model, fitted)
+    scores = _score_requests(model, fitted)
     return [
         [next(scores)._replace(cut_tokens=max(0, len(request.tokens) - longest)) for request in group]
         for group in groups
@@ -145,22 +80,22 @@ def count_cut_rows(model: Model, scores: Sequence[Sequence[Score]]) -> dict[str,
         return {}
     logger.warning(
         f"{cut_rows:,} of {len(scores):,} row(s) are longer than the model's context of "
-        f"{_context_of(model):,} tokens, and were scored without their beginning (up to {max(lost):,} "
+        f"{_max_context(model):,} tokens, and were scored without their beginning (up to {max(lost):,} "
         "tokens). Use shorter prompts, fewer worked examples, or a model with a longer context."
     )
     return {"cut_rows": cut_rows}
 
 
-def _context_of(model: Model) -> int:
+def _max_context(model: Model) -> int:
     return model.max_tokens if model.marks else model.network.architecture.reach
 
 
-def _scores_in_order(model: Model, groups: Sequence[Sequence[Request]]) -> Iterator[Score]:
-    """Of requests that all fit the model's context, group after group."""
+def _score_requests(model: Model, groups: Sequence[Sequence[Request]]) -> Iterator[Score]:
+    """Yield the scores of requests that all fit the model's context, group after group."""
     network = model.language_model
     requests = [request for group in groups for request in group]
     if marks := model.marks:
-        return _infilled(network, marks, requests)
+        return _score_as_blanks(network, marks, requests)
     cache, shared = None, 0
     if not network.capabilities.tree_layouts:
         groups = [[request] for request in requests]
@@ -174,20 +109,22 @@ def _scores_in_order(model: Model, groups: Sequence[Sequence[Request]]) -> Itera
         network.backbone(ModelInput(layout, tokens, output_positions=tokens[:0]), cache)
     trees, scores = [_Tree(group, shared) for group in groups], dict[int, list[Score]]()
     for batch in batch_by_length([len(tree.tokens) for tree in trees], network.device, progress=True):
-        scores.update(zip(batch, _score(network, [trees[index] for index in batch], cache), strict=True))
+        scores.update(
+            zip(batch, _score_trees(network, [trees[index] for index in batch], cache), strict=True)
+        )
     return (score for index in range(len(trees)) for score in scores[index])
 
 
-def _infilled(network: TokenPredictor, marks: InfillTokens, requests: Sequence[Request]) -> Iterator[Score]:
-    pieces = [
-        KeyedRow(index, marks.build_continuation(*request), 0) for index, request in enumerate(requests)
-    ]
-    for _, losses, hits in sorted(score_token_rows(network, [pieces]), key=lambda scored: scored.note):
+def _score_as_blanks(
+    network: TokenPredictor, marks: InfillTokens, requests: Sequence[Request]
+) -> Iterator[Score]:
+    rows = [KeyedRow(index, marks.build_continuation(*request), 0) for index, request in enumerate(requests)]
+    for _, losses, hits in sorted(score_token_rows(network, [rows]), key=lambda scored: scored.key):
         yield Score(-float(losses.sum(dtype=np.float64)), tuple(hits.tolist()))
 
 
 class _Tree:
-    """Depth first, so that a token's descendants are those from it to its `reach`."""
+    """A group's requests as a prefix tree, depth first: a token's descendants run from it to its `reach`."""
 
     def __init__(self, requests: Sequence[Request], skipped: int) -> None:
         self.requests, self.tokens = requests, list[int]()
@@ -206,7 +143,7 @@ class _Tree:
             self.paths[request] = path[-request.scored :]
 
 
-def _score(
+def _score_trees(
     network: TokenPredictor, trees: Sequence[_Tree], cache: SharedPrefixCache | None
 ) -> Iterator[list[Score]]:
     device, lengths = network.device, [len(tree.tokens) for tree in trees]
@@ -215,27 +152,27 @@ def _score(
         reach = [[*tree.reach, *range(len(tree.reach) + 1, layout.width + 1)] for tree in trees]
         positions = [position for tree in trees for position in tree.positions]
         layout = replace(layout, positions=torch.tensor(positions), reach=torch.tensor(reach))
-    placed = [(int(start), tree) for start, tree in zip(np.cumsum([0, *lengths]), trees, strict=False)]
-    nodes = torch.tensor([start + n for start, tree in placed for r in tree.requests for n in tree.paths[r]])
+    offsets = [(int(start), tree) for start, tree in zip(np.cumsum([0, *lengths]), trees, strict=False)]
+    nodes = torch.tensor([start + n for start, tree in offsets for r in tree.requests for n in tree.paths[r]])
     targets = torch.tensor([t for tree in trees for r in tree.requests for t in r.tokens[-r.scored :]])
     tokens = torch.tensor([token for tree in trees for token in tree.tokens], device=device)
     scored, rows = nodes.unique(return_inverse=True)
-    chances, hits = (torch.empty(len(nodes), dtype=dtype) for dtype in (torch.float64, torch.bool))
+    log_probs, hits = (torch.empty(len(nodes), dtype=dtype) for dtype in (torch.float64, torch.bool))
     first = 0
-    for logits in _logits(network, tokens, layout.to(device), scored.to(device), cache):
+    for logits in _iter_logits(network, tokens, layout.to(device), scored.to(device), cache):
         here = (rows >= first) & (rows < first + len(logits))
-        own, wanted = (rows[here] - first).to(device), targets[here].to(device)
-        picked, peaks = logits[own, wanted], logits.amax(dim=1)
+        own, ids = (rows[here] - first).to(device), targets[here].to(device)
+        picked, peaks = logits[own, ids], logits.amax(dim=1)
         totals = logits.sub_(peaks[:, None]).exp_().sum(dim=1).log_() + peaks
-        chances[here], hits[here] = (picked - totals[own]).cpu().double(), (picked == peaks[own]).cpu()
+        log_probs[here], hits[here] = (picked - totals[own]).cpu().double(), (picked == peaks[own]).cpu()
         first += len(logits)
     sizes = [request.scored for tree in trees for request in tree.requests]
-    each = zip(chances.split(sizes), hits.split(sizes), strict=True)
-    scores = (Score(float(chance.sum()), tuple(hit.tolist())) for chance, hit in each)
+    each = zip(log_probs.split(sizes), hits.split(sizes), strict=True)
+    scores = (Score(float(log_prob.sum()), tuple(hit.tolist())) for log_prob, hit in each)
     return ([next(scores) for _ in tree.requests] for tree in trees)
 
 
-def _logits(
+def _iter_logits(
     network: TokenPredictor, tokens: Tensor, layout: Layout, scored: Tensor, cache: SharedPrefixCache | None
 ) -> Iterator[Tensor]:
     if not network.capabilities.separate_head:
@@ -244,3 +181,76 @@ def _logits(
     hidden = network.backbone(ModelInput(layout, tokens, output_positions=scored), cache).hidden_states
     for chunk in hidden.split(max(1, _LOGITS_AT_ONCE // network.architecture.vocab_size)):
         yield network.apply_head(chunk).logits().float()
+
+
+class KeyedRow(NamedTuple, Generic[Key]):
+    """A row of tokens to score, with a key that comes back with its score."""
+
+    key: Key  # whatever the caller wants to know it by
+    row: TokenRow
+    text_length: int  # how many tokens of the document it adds to a memory
+
+
+class RowScore(NamedTuple, Generic[Key]):
+    """The loss at each target of a `KeyedRow`."""
+
+    key: Key
+    losses: NDArray[np.float32]  # [targets]
+    hits: NDArray[np.bool_]  # [targets]: whether each was the likeliest
+
+
+def score_token_rows(
+    network: TokenPredictor, documents: Iterable[Iterable[KeyedRow[Key]]], memory: int = 0
+) -> Iterator[RowScore[Key]]:
+    """Yield the rows' scores in any order. With a `memory`, a document's rows are consecutive segments."""
+    if memory:
+        yield from _score_with_memory(network, map(iter, documents), memory)
+        return
+    rows = (piece for document in documents for piece in document)
+    while pool := list(islice(rows, _SORTED_AT_ONCE)):
+        for batch in batch_by_length([len(piece.row.inputs) for piece in pool], network.device):
+            yield from _score_rows(network, [pool[index] for index in batch], None)
+
+
+def _score_with_memory(
+    network: TokenPredictor, documents: Iterator[Iterator[KeyedRow[Key]]], size: int
+) -> Iterator[RowScore[Key]]:
+    """Score with XL memory: each row of a batch reads one document to its end, and then takes the next."""
+    architecture, device = network.architecture, network.device
+    lanes: list[Iterator[KeyedRow[Key]]] = [iter(())] * rows_at_once(architecture.reach, device)
+    empty = torch.zeros(1, architecture.layers, size, architecture.hidden, device=device)
+    states = empty.expand(len(lanes), -1, -1, -1)
+    lengths = torch.zeros(len(lanes), dtype=torch.int64, device=device)
+    while True:
+        busy, rows, segments = list[int](), list[KeyedRow[Key]](), list[Segment]()
+        for index, lane in enumerate(lanes):
+            piece, fresh = next(lane, None), False
+            while piece is None:
+                document = next(documents, None)
+                if document is None:
+                    break
+                lanes[index], piece, fresh = document, next(document, None), True
+            if piece is not None:
+                opens = (np.arange(piece.text_length) == 0) & fresh
+                is_plain = piece.row.order is None
+                segment = Segment.left_to_right(opens) if is_plain else Segment.with_blanks(piece.row, opens)
+                segments.append(segment)
+                busy, rows = [*busy, index], [*rows, piece]
+        if not busy:
+            return
+        memory = XLMemory(states[busy], lengths[busy], collate_segments(segments, size).to(device))
+        yield from _score_rows(network, rows, memory)
+        lanes, (states, lengths) = [lanes[index] for index in busy], memory.next_state()
+
+
+@torch.no_grad()
+def _score_rows(
+    network: TokenPredictor, rows: Sequence[KeyedRow[Key]], memory: XLMemory | None
+) -> list[RowScore[Key]]:
+    inputs = ScoredInputs.of([piece.row for piece in rows]).to(network.device)
+    loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored, memory)
+    assert loss.best is not None  # nothing is being trained
+    cuts = np.cumsum([len(piece.row.targets) for piece in rows])[:-1]
+    losses = np.split(loss.each.cpu().numpy(), cuts)
+    hits = np.split(inputs.targets.eq(loss.best).cpu().numpy(), cuts)
+    return list(map(RowScore, (piece.key for piece in rows), losses, hits))

@@ -52,6 +52,8 @@ EVAL_TASKS = {
 
 @dataclass(frozen=True)
 class EvalOptions:
+    """The options of `etude eval`, under the names of its flags."""
+
     limit: int | None = None
     encoding: str | None = None
     text_column: str | Sequence[str] | None = None
@@ -75,6 +77,7 @@ class EvalOptions:
     hidden: int = 0
 
     def check(self, task: str) -> None:
+        """Refuse an unknown task, an option that the task does not take, and a value out of range."""
         if task not in EVAL_TASKS:
             raise ConfigError(f"There is no task {task}. {suggest(task, EVAL_TASKS)}")
         for field in fields(self):

@@ -1,9 +1,7 @@
-"""The rows that a task scores, and the worked examples that go before each.
+"""The data that an evaluation reads: its rows, its few-shot examples, and how much of it is unknown tokens.
 
-How much of the data a model's tokenizer cannot spell, and so replaces with its unknown token.
-
-Such text is lost before the model reads it. A language model's score even improves, since one token
-that comes again and again is easy to predict.
+Text that a tokenizer cannot spell is lost before the model reads it. A language model's score even improves,
+since one token that comes again and again is easy to predict.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,39 +29,36 @@ from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 Reader = Callable[[Path, str | None], Iterator[Row]]  # of a file in an encoding
+_WARNING_FRACTION = 0.01
 
 
 @dataclass(frozen=True)
 class EvalRows:
+    """The rows of an evaluation, which of them to score, and the few-shot examples to put before each."""
+
     rows: list[Row]  # all of them, whatever the limit, since they show what the columns mean
-    scored: list[int]
+    scored: list[int]  # indices into `rows`
     shots: list[Row]
 
     @classmethod
     def read(
-        cls,
-        data: str,
-        options: EvalOptions,
-        reader: Reader = read_table,
-        audio: bool = False,
+        cls, data: str, options: EvalOptions, reader: Reader = read_table, audio: bool = False
     ) -> "EvalRows":
-        """Without a file of their own, the examples are drawn from the rows, and those are not scored."""
-        rows = read_eval_rows(data, "DATA", reader, audio, options.encoding)
-        pool = rows
+        """Read the rows and draw the shots. Without `shots_from`, those are rows that then go unscored."""
+        rows = pool = read_eval_rows(data, "DATA", reader, audio, options.encoding)
         if options.shots_from:
             pool = read_eval_rows(options.shots_from, "--shots-from", reader, encoding=options.encoding)
-        if options.shots > len(pool) - (pool is rows):
+        if options.shots > (len(rows) - 1 if pool is rows else len(pool)):
             raise DataError(f"{pool[0].path} has too few rows for {options.shots} shots.")
-        drawn = [
-            Stream(options.seed).fork("shots").permute(index, len(pool)) for index in range(options.shots)
-        ]
+        order = Stream(options.seed).fork("shots")
+        drawn = [order.permute(index, len(pool)) for index in range(options.shots)]
         if drawn and pool is rows:
             logger.info(f"Took {len(drawn)} row(s) as examples, which are not scored; see --shots-from")
         scored = [index for index in range(len(rows)) if pool is not rows or index not in drawn]
         return cls(rows, scored[: options.limit], [pool[index] for index in drawn])
 
     def select_answered(self, answers: Sequence[Any]) -> list[int]:
-        """The rows to score, given each one's answer or None."""
+        """Return the indices of the rows to score, leaving out those whose entry in `answers` is None."""
         kept = [index for index in self.scored if answers[index] is not None]
         if not kept:
             raise DataError(f"{self.rows[0].path} has no row with an answer to score against.")
@@ -74,6 +69,7 @@ class EvalRows:
     def merge_answers(
         self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]
     ) -> list[dict[str, Any]]:
+        """Return these rows' own fields together with the model's answers, for `--output`."""
         return [
             merge_fields(without_audio_bytes(self.rows[index]).fields, answer)
             for index, answer in zip(indices, answers, strict=True)
@@ -81,16 +77,14 @@ class EvalRows:
 
 
 def find_eval_files(data: str, called: str, encoding: str | None = None) -> Sequence[Path]:
+    """Find the files that a path names. `called` is what messages call the argument."""
     return find_files(SourceConfig(path=data).path, called, encoding)[0]
 
 
 def read_eval_rows(
-    data: str,
-    called: str,
-    reader: Reader = read_table,
-    audio: bool = False,
-    encoding: str | None = None,
+    data: str, called: str, reader: Reader = read_table, audio: bool = False, encoding: str | None = None
 ) -> list[Row]:
+    """Read all the rows of the files that a path names, or with `audio` a row for each recording."""
     files: Sequence[Path]
     if audio:
         files, reader = find_audio_files(SourceConfig(path=data).path, called)[0], read_audio_rows
@@ -101,9 +95,6 @@ def read_eval_rows(
     if not rows:
         raise DataError(f"{data} holds no rows.")
     return rows
-
-
-_SHARE_WORTH_A_WARNING = 0.01
 
 
 def count_unknown_tokens(model: Model, documents: Iterable[Ids]) -> dict[str, float]:
@@ -117,7 +108,7 @@ def count_unknown_tokens(model: Model, documents: Iterable[Ids]) -> dict[str, fl
         total += len(document)
     if not unknown:
         return {}
-    _warn(model, unknown, total, "They are easy to predict, so the score looks better than it is")
+    _warn_of_unknown(model, unknown, total, "They are easy to predict, so the score looks better than it is")
     return {"unknown_tokens": unknown, "unknown_token_share": unknown / total}
 
 
@@ -132,34 +123,34 @@ def count_unknown_inputs(model: Model) -> Iterator[dict[str, float]]:
     if unknown_id is None:
         yield metrics
         return
-    # Padding and the marks around a text are no part of the data.
-    marks = torch.tensor(sorted(model.tokenizer.special_tokens.keys() - {unknown_id}), dtype=torch.int64)
-    marks, counts = marks.to(model.network.device), list[Tensor]()
+    # Padding and the special tokens around a text are no part of the data.
+    special = torch.tensor(sorted(model.tokenizer.special_tokens.keys() - {unknown_id}), dtype=torch.int64)
+    special, counts = special.to(model.network.device), list[Tensor]()
 
     def count(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        tokens = inputs[0]
-        counts.append(
-            torch.stack([(tokens == unknown_id).sum(), torch.isin(tokens, marks, invert=True).sum()])
-        )
+        is_unknown, is_data = inputs[0] == unknown_id, torch.isin(inputs[0], special, invert=True)
+        counts.append(torch.stack([is_unknown.sum(), is_data.sum()]))
 
     with model.network.token_embedding.register_forward_pre_hook(count):
         yield metrics
     unknown, total = torch.stack(counts).sum(dim=0).tolist() if counts else (0, 0)
     if unknown:
-        _warn(model, unknown, total, "The model never sees that text, so the score says little of it")
+        _warn_of_unknown(
+            model, unknown, total, "The model never sees that text, so the score says little of it"
+        )
         metrics["unknown_token_share"] = unknown / total
 
 
 def _unknown_id(tokenizer: Tokenizer) -> int | None:
-    """None for a tokenizer that can spell any text, in which that id only pads or ends a document."""
+    """Return the unknown token's id, or None if any text can be spelled and it only pads or ends texts."""
     unknown_id = tokenizer.special_id("unk")
     if unknown_id is None or unknown_id == tokenizer.special_id("eos"):
         return None
     return None if getattr(tokenizer.backend.model, "byte_fallback", False) else unknown_id
 
 
-def _warn(model: Model, unknown: int, total: int, effect: str) -> None:
-    if unknown >= _SHARE_WORTH_A_WARNING * total:
+def _warn_of_unknown(model: Model, unknown: int, total: int, effect: str) -> None:
+    if unknown >= _WARNING_FRACTION * total:
         logger.warning(
             f"{unknown:,} of {total:,} tokens ({unknown / total:.0%}) are unknown to the tokenizer of "
             f"{model.source}, which reads them as {model.tokenizer.special_token('unk')}. {effect}. "

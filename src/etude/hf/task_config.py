@@ -1,4 +1,7 @@
-"""A task as fields of `transformers`' config."""
+"""How a model folder stores a task: a head's in `config.json`, and a cloze pattern in files of its own.
+
+The cloze files lie beside a language model that stays as it is, so that `transformers` still loads it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -29,9 +32,9 @@ _PROBLEMS = {
     "multi_label": "multi_label_classification",
     "regression": "regression",
 }
-_THEIRS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
+_HF_FIELDS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 _LABEL_COUNT = whole(1, MOST_LABELS)
-_NARROWER: dict[str, Any] = {  # than their types in `TaskConfig`
+_STRICTER_TYPES: dict[str, Any] = {  # for fields whose types in `TaskConfig` allow too much
     "kind": Literal[tuple(CLASS_ENDINGS)],
     "seq_len": whole(1, MOST_POSITIONS),
     "layer": int | Literal[MIX],
@@ -42,24 +45,27 @@ _NARROWER: dict[str, Any] = {  # than their types in `TaskConfig`
     "answers_from": Literal[0, 1],
 }
 # Left out while they have their default values, which are right for most tasks.
-_RARE = ("one_logit", "thresholds", "answers_from", "target_range", "whole_targets")
+_OMITTED_WHEN_DEFAULT = ("one_logit", "thresholds", "answers_from", "target_range", "whole_targets")
 CLOZE_FILE = "etude_cloze.json"
-_PROMPTS = "etude_prompts.safetensors"
+_PROMPTS_FILE = "etude_prompts.safetensors"
 
 
 def stock_task_classes(stem: str, causal: bool = False) -> dict[str, str]:
-    """Decoders have no class for multiple choice, and score each choice as a classifier with one output."""
+    """Return a family's class for each task. A decoder scores a choice as a classifier with one output."""
     classes = {kind: stem + ending for kind, ending in CLASS_ENDINGS.items()}
     return classes | ({CHOICE: classes[CLASSIFICATION]} if causal else {})
 
 
 def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
-    own = validate_stored(dict[str, Any], config.get(FIELD) or {}, FIELD)
-    for name, narrower in _NARROWER.items():
-        if own.get(name) is not None:
-            validate_stored(narrower, own[name], f"{FIELD}: {name}")
+    """Read the task from a `transformers` config, whoever wrote it, or return None if it has no head."""
+    stored = validate_stored(dict[str, Any], config.get(FIELD) or {}, FIELD)
+    for name, stricter in _STRICTER_TYPES.items():
+        if stored.get(name) is not None:
+            validate_stored(stricter, stored[name], f"{FIELD}: {name}")
     names = "".join(config.get("architectures") or ())
-    kind = own.get("kind") or next((kind for kind, end in CLASS_ENDINGS.items() if names.endswith(end)), None)
+    kind = stored.get("kind") or next(
+        (kind for kind, end in CLASS_ENDINGS.items() if names.endswith(end)), None
+    )
     if kind is None:
         return None
     try:
@@ -68,10 +74,14 @@ def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
         ordered = tuple(labels[index] if labels else f"LABEL_{index}" for index in range(count))
         problem = {theirs: ours for ours, theirs in _PROBLEMS.items()}.get(config.get("problem_type") or "")
         problem = problem or ("regression" if kind == CLASSIFICATION and count == 1 else "single_label")
-        values = own | {"kind": kind, "labels": ("score",) if kind == CHOICE else ordered, "problem": problem}
-        if own.get("one_logit"):
-            values |= {"labels": own["labels"], "problem": "single_label"}
-        elif own and "numbered" not in own:  # any order but the sorted one was given by its user
+        values = stored | {
+            "kind": kind,
+            "labels": ("score",) if kind == CHOICE else ordered,
+            "problem": problem,
+        }
+        if stored.get("one_logit"):
+            values |= {"labels": stored["labels"], "problem": "single_label"}
+        elif stored and "numbered" not in stored:  # any order but the sorted one was given by its user
             values["numbered"] = kind != CLASSIFICATION or list(ordered) != sort_labels(ordered)
         task: TaskConfig = validate_stored(TaskConfig, asdict(TaskConfig(**values)), FIELD)
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -82,31 +92,32 @@ def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
 
 
 def read_saved_head(config: Mapping[str, Any]) -> SavedHead | None:
+    """Return the head that the config describes, if any, for matching labels against."""
     task = read_task_config(config)
     return SavedHead(task) if task else None
 
 
 def with_task_config(config: Mapping[str, Any], task: TaskConfig | None) -> dict[str, Any]:
-    """In place of any that the config had."""
-    result = {name: value for name, value in config.items() if name not in (FIELD, *_THEIRS)}
+    """Return the config with this task in place of any that it had."""
+    result = {name: value for name, value in config.items() if name not in (FIELD, *_HF_FIELDS)}
     if task is None:
         return result
-    skipped = ["problem", *(name for name in _RARE if not getattr(task, name))]
+    skipped = ["problem", *(name for name in _OMITTED_WHEN_DEFAULT if not getattr(task, name))]
     skipped += [] if task.audio_column else ["audio_column", "segment_columns", "layer"]
     skipped += [] if task.one_logit else ["labels"]
-    own = {name: value for name, value in asdict(task).items() if name not in skipped}
+    stored = {name: value for name, value in asdict(task).items() if name not in skipped}
     # `transformers` reads a lone logit through a sigmoid only as one of several labels.
     problem = "multi_label" if task.one_logit else task.problem
     return result | {
         "id2label": {str(index): label for index, label in enumerate(task.outputs)},
         "label2id": {label: index for index, label in enumerate(task.outputs)},
         "problem_type": _PROBLEMS[problem] if task.kind == CLASSIFICATION else None,
-        FIELD: own,
+        FIELD: stored,
     }
 
 
 @dataclass(frozen=True)
-class _Description:
+class _ClozeDescription:
     task: ClozeTask
     seq_len: StoredInt
     length_penalty: float
@@ -115,13 +126,15 @@ class _Description:
 
 
 def write_cloze(folder: Path, head: ClozeHead | None) -> None:
+    """Write a cloze head's pattern and prompts into a model folder, if there is a head."""
     if head is not None:
         write_files(folder, {CLOZE_FILE: to_json(head.description(exported=True))})
         if head.prompts is not None:
-            write_tensors(folder / _PROMPTS, {"vectors": LazyTensor.of(head.prompts.final_vectors())})
+            write_tensors(folder / _PROMPTS_FILE, {"vectors": LazyTensor.of(head.prompts.final_vectors())})
 
 
 def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
+    """Read the cloze head of a model folder, if it has one."""
     if not (folder / CLOZE_FILE).is_file():
         return None
     description = read_json(folder / CLOZE_FILE, ModelError)
@@ -130,26 +143,25 @@ def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
         if head.prompts is not None and head.prompts.encoder != "none":
             raise ModelError("encoder should be none, since a model folder holds the prompts themselves.")
     if head.prompts is not None:
-        vectors, shape = open_tensors(folder / _PROMPTS).get("vectors"), head.prompts.vectors.shape
+        vectors, shape = open_tensors(folder / _PROMPTS_FILE).get("vectors"), head.prompts.vectors.shape
         if vectors is None or vectors.shape != shape:
-            raise ModelError(f"{_PROMPTS} lacks the {list(shape)} vectors that {CLOZE_FILE} implies.")
+            raise ModelError(f"{_PROMPTS_FILE} lacks the {list(shape)} vectors that {CLOZE_FILE} implies.")
         swap_values(head.prompts.vectors, vectors.read().to(torch.float32, copy=True))
     return head
 
 
 def build_cloze_head(description: Any, network: Network) -> ClozeHead:
-    """One that fits the network, with its prompts yet to be filled."""
-    own: _Description = validate_stored(_Description, description, "cloze")
-    table: Any = network.token_embedding.weight
-    if (
-        network.architecture.task
-        or network.architecture.audio
-        or network.kind in ("headless", "discriminator")
-    ):
+    """Build the described head, after checking that it fits the network. Its prompts are yet to be filled."""
+    stored: _ClozeDescription = validate_stored(_ClozeDescription, description, "cloze")
+    embedding: Any = network.token_embedding.weight
+    architecture = network.architecture
+    if architecture.task or architecture.audio or network.kind in ("headless", "discriminator"):
         raise ModelError("A cloze pattern needs a language model.")
-    if own.width != table.size(1) or not 1 < own.seq_len <= network.architecture.context:
+    if stored.width != embedding.size(1) or not 1 < stored.seq_len <= architecture.context:
         raise ModelError("The cloze pattern's width or seq_len does not fit the model.")
-    if len(own.task.labels) != len(own.task.words) or not (own.task.labels or own.task.choice_columns):
+    if len(stored.task.labels) != len(stored.task.words) or not (
+        stored.task.labels or stored.task.choice_columns
+    ):
         raise ModelError("The cloze pattern needs a word for each label, or columns of choices.")
     with torch.random.fork_rng([]):
-        return ClozeHead(own.task, own.seq_len, own.length_penalty, own.width, own.encoder)
+        return ClozeHead(stored.task, stored.seq_len, stored.length_penalty, stored.width, stored.encoder)

@@ -1,4 +1,4 @@
-"""Texts and recordings as vectors."""
+"""Embedding texts and recordings: pooling a model's hidden states into vectors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from etude.data.io.rows import CHUNK_ROWS, Row
 from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
-from etude.inference.sentence_transformers import POOLINGS, SentenceModules
+from etude.inference.sentence_transformers import SentenceModules
 from etude.model.config import TransformerConfig
 from etude.model.networks import Network
 from etude.tasks.audio import ClipFinder, chunk_states, frame_states, mean_state, usable_clips
@@ -28,19 +28,18 @@ from etude.utils.logging import silenced
 Vectors = NDArray[np.float32]
 
 ALL = "all"
-_LONGEST_BY_DEFAULT = 2048
+_DEFAULT_CONTEXT = 2048
 _UNPOOLED_ROWS = 32  # at a time: each has a vector for every token
 _NO_VECTOR = "so they get no vector: NaN in an array, and null in a table"
 
-
-def parse_layer(layer: int | str, architecture: TransformerConfig) -> list[int]:
-    """Layer 0 is the embeddings, and -1 the last."""
-    count = architecture.layers + 1
-    if layer == ALL:
-        return list(range(count))
-    if isinstance(layer, str) or not -count <= layer < count:
-        raise ConfigError(f"layer is {layer}, but the model has 0 (the embeddings) to {architecture.layers}.")
-    return [layer % count]
+# Ways to make one vector of a row's states, whose first axis is its tokens or frames.
+POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda states: states.mean(dim=0),
+    "first": lambda states: states[0].clone(),
+    "last": lambda states: states[-1].clone(),
+    "max": lambda states: states.amax(dim=0),
+    "none": lambda states: states,
+}
 
 
 @dataclass(frozen=True)
@@ -69,47 +68,47 @@ class EmbedOptions:
         network: Network,
         tokenizer: Tokenizer,
         sample: Sequence[Row],
-        asked: ColumnChoice,
+        named: ColumnChoice,
         modules: SentenceModules | None = None,
     ) -> Pipeline[Vectors]:
-        """A network set to embed tables like the one that `sample` is from, by its `modules` if given."""
+        """Return the pipeline that embeds the rows of a table like `sample`, by `modules` if given."""
         if network.architecture.audio:
-            return self._audio_embedder(network, sample, asked)
-        check_text(sample, asked)
-        columns, task = find_text_columns(sample, asked), network.architecture.task
-        check_header(sample, columns, task.text_columns if task else (), asked)
+            return self._audio_embedder(network, sample, named)
+        check_text(sample, named)
+        columns, task = find_text_columns(sample, named), network.architecture.task
+        check_header(sample, columns, task.text_columns if task else (), named)
         embed: Callable[[Sequence[Sequence[str]]], list[Vectors]]
         if modules:
             embed = _SentenceEncoder(network, tokenizer, modules, self)
             with silenced():
-                nothing = np.full_like(embed([["a"]])[0], np.nan)
+                empty = np.full_like(embed([["a"]])[0], np.nan)
         else:
-            embed, nothing = (
-                partial(self.embed_texts, network, tokenizer),
-                self._nothing(network.architecture),
-            )
+            embed = partial(self.embed_texts, network, tokenizer)
+            empty = self._empty_vectors(network.architecture)
 
         def texts(row: Row) -> list[str]:
-            return [row.text(column, asked.key) for column in columns]
+            return [row.text(column, named.key) for column in columns]
 
         def run(rows: Sequence[Row]) -> list[Vectors]:
             return embed(list(map(texts, rows)))
 
-        at_once = _UNPOOLED_ROWS if self.pooling == "none" else CHUNK_ROWS
-        return Pipeline(columns, run, nothing, f"no text, {_NO_VECTOR}", at_once, check_each_row(texts))
+        chunk_rows = _UNPOOLED_ROWS if self.pooling == "none" else CHUNK_ROWS
+        return Pipeline(columns, run, empty, f"no text, {_NO_VECTOR}", chunk_rows, check_each_row(texts))
 
     def embed_texts(
         self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]]
     ) -> list[Vectors]:
-        """For each text or pair."""
+        """Return the vectors of each text or pair of texts."""
         depths, pool = parse_layer(self.layer, network.architecture), POOLINGS[self.pooling or "mean"]
         encoded = encode_rows(tokenizer, rows, self.max_tokens(network.architecture))
-        return _vectors(network, encoded, depths, lambda states: self._finished(pool(states)))
+        return _run_batches(network, encoded, depths, lambda states: self._finish(pool(states)))
 
-    def stacked(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
+    def stack(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
+        """Stack the rows' vectors into one array, unless they are unpooled and so differ in length."""
         return np.stack(vectors) if vectors and self.pooling != "none" else vectors
 
-    def max_tokens(self, architecture: TransformerConfig, default: int = _LONGEST_BY_DEFAULT) -> int:
+    def max_tokens(self, architecture: TransformerConfig, default: int = _DEFAULT_CONTEXT) -> int:
+        """Return how many tokens of a text to read, after checking that the model can."""
         if self.context is not None and not 1 <= self.context <= architecture.context:
             raise ConfigError(
                 f"context is {self.context}, but the model reads at most {architecture.context}."
@@ -117,13 +116,11 @@ class EmbedOptions:
         return self.context or min(architecture.context, default)
 
     def _audio_embedder(
-        self, network: Network, sample: Sequence[Row], asked: ColumnChoice
+        self, network: Network, sample: Sequence[Row], named: ColumnChoice
     ) -> Pipeline[Vectors]:
-        depths, context = (
-            parse_layer(self.layer, network.architecture),
-            self.max_tokens(network.architecture),
-        )
-        finder, pooling = ClipFinder(network, sample, asked), self.pooling or "mean"
+        depths = parse_layer(self.layer, network.architecture)
+        context = self.max_tokens(network.architecture)
+        finder, pooling = ClipFinder(network, sample, named), self.pooling or "mean"
 
         def pooled(clip: Clip, chunks: Iterator[Tensor]) -> Tensor:
             if pooling == "none":
@@ -132,26 +129,26 @@ class EmbedOptions:
                 return mean_state(chunks)
             return POOLINGS[pooling](torch.stack([POOLINGS[pooling](chunk) for chunk in chunks]))
 
-        def clips_of(rows: Sequence[Row]) -> list[Clip]:
-            found, faults = finder.clips(rows)
-            if faults:
-                raise DataError(f"{faults}\nEvery row gets a vector, so mend these or leave them out.")
+        def read_clips(rows: Sequence[Row]) -> list[Clip]:
+            found, report = finder.clips(rows)
+            if report:
+                raise DataError(f"{report}\nEvery row gets a vector, so mend these or leave them out.")
             return list(usable_clips(found).values())
 
         def run(rows: Sequence[Row]) -> Iterator[Vectors]:
-            clips = clips_of(rows)
+            clips = read_clips(rows)
             states = chunk_states(network, clips, depths, context)
-            return (self._finished(pooled(*each)) for each in zip(clips, states, strict=True))
+            return (self._finish(pooled(*each)) for each in zip(clips, states, strict=True))
 
-        nothing = self._nothing(network.architecture)
-        return Pipeline([finder.column], run, nothing, f"no recording, {_NO_VECTOR}", check=clips_of)
+        empty = self._empty_vectors(network.architecture)
+        return Pipeline([finder.column], run, empty, f"no recording, {_NO_VECTOR}", check=read_clips)
 
-    def _nothing(self, architecture: TransformerConfig) -> Vectors:
+    def _empty_vectors(self, architecture: TransformerConfig) -> Vectors:
         tokens = [0] if self.pooling == "none" else []
         layers = [architecture.layers + 1] if self.layer == ALL else []
         return np.full([*tokens, *layers, architecture.hidden], np.nan, np.float32)
 
-    def _finished(self, pooled: Tensor) -> Vectors:
+    def _finish(self, pooled: Tensor) -> Vectors:
         pooled = pooled if self.layer == ALL else pooled.squeeze(-2)
         return (F.normalize(pooled, dim=-1) if self.normalize else pooled).numpy()
 
@@ -163,9 +160,8 @@ class _SentenceEncoder:
         self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
     ) -> None:
         own_length = modules.max_length or tokenizer.settings.get("model_max_length")
-        self._length = options.max_tokens(
-            network.architecture, int(own_length or network.architecture.context)
-        )
+        architecture = network.architecture
+        self._length = options.max_tokens(architecture, int(own_length or architecture.context))
         self._network, self._modules, self._normalize = network, modules, options.normalize
         self._tokenizer = modules.adapt_tokenizer(tokenizer, self._length)
         self._unpooled = modules.count_unpooled_tokens(self._tokenizer)
@@ -173,7 +169,7 @@ class _SentenceEncoder:
     def __call__(self, rows: Sequence[Sequence[str]]) -> list[Vectors]:
         prompted = [[self._modules.prompt + first, *rest] for first, *rest in rows]
         encoded = encode_rows(self._tokenizer, prompted, self._length)
-        return _vectors(self._network, encoded, [self._network.architecture.layers], self._vector)
+        return _run_batches(self._network, encoded, [self._network.architecture.layers], self._vector)
 
     def _vector(self, states: Tensor) -> Vectors:
         vector = self._modules.vector(states[:, 0], self._unpooled)
@@ -181,7 +177,7 @@ class _SentenceEncoder:
 
 
 @torch.no_grad()
-def _vectors(
+def _run_batches(
     network: Network,
     encoded: Sequence[EncodedText],
     depths: Sequence[int],
@@ -195,3 +191,13 @@ def _vectors(
         for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):
             vectors[index] = finish(own)
     return [vectors[index] for index in range(len(encoded))]
+
+
+def parse_layer(layer: int | str, architecture: TransformerConfig) -> list[int]:
+    """Return the depths that `--layer` names. Layer 0 is the embeddings, and -1 the last."""
+    count = architecture.layers + 1
+    if layer == ALL:
+        return list(range(count))
+    if isinstance(layer, str) or not -count <= layer < count:
+        raise ConfigError(f"layer is {layer}, but the model has 0 (the embeddings) to {architecture.layers}.")
+    return [layer % count]

@@ -1,9 +1,4 @@
-"""Continuing prompts, or filling their blanks, in batches.
-
-The prompts of a call from Python.
-
-Filling the masks in a text.
-"""
+"""Text from a language model, in batches: continuing prompts and chats, and filling masks and blanks."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,16 +29,15 @@ from etude.utils.logging import logger, report_progress, silenced
 from etude.utils.rng import Stream
 
 _BATCH_SIZE = 32
+_TOP_K = 5  # the tokens that are listed for each mask
 
-Written = Continuation | Filling
-_FILL_BATCH_SIZE = 32
-_CANDIDATES = 5
+Generated = Continuation | Filling
 
 
 def generate(
     network: TokenPredictor, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling
-) -> Iterator[Written]:
-    """Each prompt's samples, in order. None depends on the prompts beside it."""
+) -> Iterator[Generated]:
+    """Yield each prompt's finished samples, in order. None depends on the prompts beside it."""
     rows = start_sequences(network, tokenizer, prompts, sampling)
     for first in range(0, len(rows), _BATCH_SIZE):
         batch = rows[first : first + _BATCH_SIZE]
@@ -55,48 +49,43 @@ def generate(
 def stream(
     network: TokenPredictor, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
 ) -> Iterator[str]:
-    """One continuation, a piece at a time."""
-    (row,) = start_sequences(
-        network, tokenizer, [prompt], sampling
-    )  # at once, so that it warns in the caller's scope
-    return _pieces(network, row, sampling)
+    """Yield the text of one continuation, a piece at a time."""
+    (row,) = start_sequences(network, tokenizer, [prompt], sampling)  # now, to warn in the caller's scope
+    return _stream_pieces(network, row, sampling)
 
 
 @torch.inference_mode()
-def _pieces(network: TokenPredictor, row: Written, sampling: Sampling) -> Iterator[str]:
-    shown = ""
+def _stream_pieces(network: TokenPredictor, row: Generated, sampling: Sampling) -> Iterator[str]:
+    sent = ""
     for _ in _extend(network, [row], sampling):
-        if (text := row.stable_text).startswith(shown) and text != shown:
-            yield text[len(shown) :]
-            shown = text
-    if rest := row.complete_text[len(shown) :]:
+        text = row.stable_text
+        if text.startswith(sent) and text != sent:
+            yield text[len(sent) :]
+            sent = text
+    if rest := row.complete_text[len(sent) :]:
         yield rest
 
 
 def start_sequences(
     network: Network, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling
-) -> list[Written]:
-    """A row for each sample of each prompt. It warns of prompts beyond the model's context."""
+) -> list[Generated]:
+    """Return a sequence for each sample of each prompt, and warn of prompts beyond the model's context."""
     random = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
-    chat, rows, infills = None, list[Written](), network.fills_blanks
-    spelled = SpecialTokenMatcher(tokenizer)
+    chat, rows, infills = None, list[Generated](), network.fills_blanks
+    matcher = SpecialTokenMatcher(tokenizer)
     for index, text in enumerate(find_plain_texts(tokenizer, prompts, sampling)):
         prompt, stop_ids = prompts[index], tokenizer.stop_ids
         if text is not None:
-            tokens = [] if infills else spelled.encode_prompt(text) or [tokenizer.start_id]
+            tokens = [] if infills else matcher.encode_prompt(text) or [tokenizer.start_id]
         elif infills:
             raise ModelError("An infilling model takes plain prompts, and cannot chat.")
         else:
             chat = chat or ChatEncoder(tokenizer)
-            tokens, stop_ids = (
-                chat.prompt(to_conversation(prompt) if isinstance(prompt, str) else prompt),
-                chat.stop_ids,
-            )
+            conversation = to_conversation(prompt) if isinstance(prompt, str) else prompt
+            tokens, stop_ids = chat.prompt(conversation), chat.stop_ids
         for sample in range(sampling.samples):
-            generator, limit = random.fork(index, sample).generator(), sampling.max_new_tokens
-            row = Continuation(
-                list(tokens), len(tokens), generator, tokenizer, stop_ids, sampling.stop, limit
-            )
+            rng, limit = random.fork(index, sample).generator(), sampling.max_new_tokens
+            row = Continuation(list(tokens), len(tokens), rng, tokenizer, stop_ids, sampling.stop, limit)
             rows.append(Filling(text or "", row, network.architecture.context) if infills else row)
     unread = [count_unread_tokens(network, row) for row in rows[:: sampling.samples]]
     if any(unread):
@@ -109,63 +98,66 @@ def start_sequences(
 
 
 def find_plain_texts(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling) -> list[str | None]:
-    """The text of each prompt that is continued as it is, and None for each that the chat template writes.
+    """Return the text of each prompt that is continued as it is, and None for each that takes the template.
 
     By default a chat model gets its template, except for no text at all and for text that a template wrote.
     """
     texts = [each if isinstance(each, str) else each.text if each.plain else None for each in prompts]
     if sampling.chat is None and is_chat_model(tokenizer):
         written = are_templated(tokenizer, (text or "" for text in texts))
-        return [
-            text if not text or is_written else None for text, is_written in zip(texts, written, strict=True)
-        ]
+        return [text if not text or done else None for text, done in zip(texts, written, strict=True)]
     return [None] * len(texts) if sampling.chat else texts
 
 
-def count_unread_tokens(network: Network, row: Written) -> int:
-    """How many tokens at the start of its prompt lie beyond all that the model can attend to."""
+def count_unread_tokens(network: Network, row: Generated) -> int:
+    """Count the tokens at the start of a prompt that lie beyond all that the model can attend to."""
     architecture = network.architecture
     if isinstance(row, Filling):
         return max(0, len(row.earlier) - architecture.layers * architecture.memory)
-    remembers = architecture.positions == "relative"  # then each layer reaches further back
-    reach = architecture.layers * architecture.reach if remembers else architecture.context
+    is_relative = architecture.positions == "relative"  # then each layer reaches further back
+    reach = architecture.layers * architecture.reach if is_relative else architecture.context
     return max(0, row.prompt_length - reach)
 
 
 @torch.no_grad()
-def _extend(network: TokenPredictor, rows: list[Written], sampling: Sampling) -> Iterator[None]:
-    """Yields after each token."""
-    reader = build_decoder(network)
-    logits = reader.read(rows)
+def _extend(network: TokenPredictor, rows: list[Generated], sampling: Sampling) -> Iterator[None]:
+    """Generate until every row has ended, yielding after each token."""
+    decoder = build_decoder(network)
+    logits = decoder.read(rows)
     while True:
         chosen = sampling.choose(logits, [row.tokens for row in rows], [row.random.random() for row in rows])
         for row, token in zip(rows, chosen, strict=True):
             row.add(token)
         yield
-        if not (going_on := [index for index, row in enumerate(rows) if not row.ended]):
+        unfinished = [index for index, row in enumerate(rows) if not row.ended]
+        if not unfinished:
             return
-        logits = reader.advance(rows, going_on)
-        rows = [rows[index] for index in going_on]
+        logits = decoder.advance(rows, unfinished)
+        rows = [rows[index] for index in unfinished]
 
 
 class Prompts(NamedTuple):
+    """The prompts of a call from Python."""
+
     each: list[Prompt]
     listed: bool  # False for a text or a conversation that came alone
 
     @classmethod
     def of(cls, given: Any) -> "Prompts":
+        """Parse a text, a conversation, or a list of them."""
         if isinstance(given, str) or _is_row(given):
-            return cls([_checked(given, 0)], listed=False)
+            return cls([_parse_prompt(given, 0)], listed=False)
         if not _is_list(given):
             raise DataError(
                 f"prompt should be a text, a conversation or a list of them, not {describe_value(given)}."
             )
         entries = list(iter_items(given, "prompt"))
         if entries and isinstance(entries[0], Mapping) and not _is_row(entries[0]):
-            return cls([_checked(entries, 0)], listed=False)
-        return cls([_checked(entry, index) for index, entry in enumerate(entries)], listed=True)
+            return cls([_parse_prompt(entries, 0)], listed=False)
+        return cls([_parse_prompt(entry, index) for index, entry in enumerate(entries)], listed=True)
 
     def to_result(self, texts: list[str]) -> Any:
+        """Return the texts as a list, or the only one alone if its prompt came alone."""
         return texts if self.listed or len(texts) > 1 else texts[0]
 
 
@@ -174,18 +166,19 @@ def _is_list(value: Any) -> bool:
 
 
 def _is_row(value: Any) -> bool:
-    """A conversation with what else its template reads, such as `tools`."""
+    """Whether it is a conversation with whatever else its template reads, such as `tools`."""
     return isinstance(value, Mapping) and "messages" in value
 
 
-def _checked(prompt: Any, index: int) -> Prompt:
+def _parse_prompt(prompt: Any, index: int) -> Prompt:
     row = Row(Path("prompt"), index, dict(prompt) if _is_row(prompt) else {}, "row")
     if isinstance(prompt, str):
         row.as_text(prompt, "text")
         return str(prompt)
     if _is_row(prompt):
         return row_to_prompt(row)
-    if not (_is_list(prompt) and (messages := list(prompt))):
+    messages = list(prompt) if _is_list(prompt) else []
+    if not messages:
         raise row.error(f"should be a text or a list of messages, not {describe_value(prompt)}")
     return Conversation([read_message(message, row) for message in messages])
 
@@ -193,7 +186,7 @@ def _checked(prompt: Any, index: int) -> Prompt:
 def fill_masks(
     network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    """For each text, its `prediction` and the likeliest tokens for each mask. `places` name the texts."""
+    """Yield each text's `prediction` and the likeliest tokens for each mask. `places` name the texts."""
     mask_id, mask = tokenizer.required_id("mask"), tokenizer.special_token("mask") or ""
     texts = [text.replace(BLANK, mask) for text in texts]
     context, rows = network.architecture.context, []
@@ -206,22 +199,20 @@ def fill_masks(
             raise DataError(
                 f"{place}: {count}, but the model reads at most {context} tokens. Shorten the text."
             )
-    for first in range(0, len(rows), _FILL_BATCH_SIZE):
-        batch = rows[first : first + _FILL_BATCH_SIZE]
+    for first in range(0, len(rows), _BATCH_SIZE):
+        batch = rows[first : first + _BATCH_SIZE]
         tokens = torch.tensor([token for row in batch for token in row], device=network.device)
         layout = Layout.of([len(row) for row in batch], causal=False).to(network.device)
         with torch.inference_mode():
             logits = network.logits(tokens, layout, (tokens == mask_id).nonzero().squeeze(1))
-        best = logits.softmax(dim=1)[:, : tokenizer.vocab_size].topk(_CANDIDATES)
+        best = logits.softmax(dim=1)[:, : tokenizer.vocab_size].topk(_TOP_K)
         answers = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        for text in texts[first : first + _FILL_BATCH_SIZE]:
+        for text in texts[first : first + _BATCH_SIZE]:
             filled, *rests = text.split(mask)
             masks = []
-            for rest, (ids, probabilities) in zip(rests, answers, strict=False):
+            for rest, (ids, probs) in zip(rests, answers, strict=False):
                 words = [tokenizer.piece(id_) for id_ in ids]
-                masks.append(
-                    [{"token": w, "probability": p} for w, p in zip(words, probabilities, strict=True)]
-                )
+                masks.append([{"token": w, "probability": p} for w, p in zip(words, probs, strict=True)])
                 filled += words[0] + rest
             yield {"prediction": filled, "masks": masks}
 
@@ -229,7 +220,7 @@ def fill_masks(
 def fill_blanks(
     network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    """The same from an infilling model, whose `fills` are of any length. Each token is its likeliest."""
+    """Yield each text's `prediction` and its `fills`, of any length, from an infilling model, greedily."""
     greedy = Sampling(temperature=0)
     for text, place in zip(texts, places, strict=True):
         try:
@@ -241,17 +232,14 @@ def fill_blanks(
     for text in texts:
         with silenced():
             row = next(rows) if has_blanks(text) else None
-        yield (
-            {"prediction": row.text, "fills": row.fills}
-            if isinstance(row, Filling)
-            else {"prediction": text, "fills": []}
-        )
+        prediction, fills = (row.text, row.fills) if isinstance(row, Filling) else (text, [])
+        yield {"prediction": prediction, "fills": fills}
 
 
 def build_fill_pipeline(
     network: TokenPredictor, tokenizer: Tokenizer, sample: TableSample
 ) -> Pipeline[Answer]:
-    """A masked or an infilling language model, which fills each `[MASK]` of a text."""
+    """Return the pipeline in which a masked or an infilling model fills each `[MASK]` of a text."""
     text = sample.text
     column = find_text_columns(sample.rows, text)[0]
     check_header(sample.rows, [column], (), text)

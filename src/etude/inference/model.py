@@ -1,4 +1,4 @@
-"""A trained model, ready for use."""
+"""`etude.Model`: a loaded network with its tokenizer, which generates, predicts and embeds."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,10 @@ from etude.utils.logging import silenced
 
 @dataclass(frozen=True)
 class Model:
-    """Its public names are `network`, `tokenizer`, `source`, `generate`, `stream`, `predict` and `embed`."""
+    """A trained model, ready for use, as `etude.load` returns it.
+
+    Its public names are `network`, `tokenizer`, `source`, `generate`, `stream`, `predict` and `embed`.
+    """
 
     network: Network = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
@@ -45,23 +48,26 @@ class Model:
 
     @property
     def language_model(self) -> TokenPredictor:
-        return self._predictor(("causal", "infilling"), "predict the next token")
+        """The network, which must be one that predicts the next token."""
+        return self._require(("causal", "infilling"), "predict the next token")
 
     @property
     def masked_model(self) -> TokenPredictor:
-        return self._predictor(("masked", "pairs"), "fill masks or label rows")
+        """The network, which must be a masked language model."""
+        return self._require(("masked", "pairs"), "fill masks or label rows")
 
     @property
     def marks(self) -> InfillTokens | None:
-        """Of an infilling model, which reads text from left to right as one long blank."""
+        """The special tokens of an infilling model, which reads a text as one long blank; or else None."""
         return InfillTokens.of(self.tokenizer) if self.network.fills_blanks else None
 
     @property
     def max_tokens(self) -> int:
         """The most tokens of text that it reads at once."""
-        return self.network.architecture.context - 2 * self.network.fills_blanks
+        context = self.network.architecture.context
+        return context - 2 if self.network.fills_blanks else context
 
-    def _predictor(self, kinds: tuple[str, ...], task: str) -> TokenPredictor:
+    def _require(self, kinds: tuple[str, ...], task: str) -> TokenPredictor:
         if self.network.kind not in kinds or not isinstance(self.network, TokenPredictor):
             raise ModelError(f"{self.source} is a {self.network.kind} model, and does not {task}.")
         return self.network
@@ -69,11 +75,11 @@ class Model:
     @validate_arguments
     @torch.inference_mode()
     def generate(self, prompt: Any = "", **options: Any) -> Any:
-        """The continuation of a text or a conversation; for a list of them, or several `samples`, a list.
+        """Continue a text or a conversation. For a list of them, or several `samples`, return a list.
 
-        A conversation is a list of messages, or a mapping with `messages` and `tools`.
-        From an infilling model, a prompt with masks comes back whole, with them filled.
-        The options are those of `etude generate`. A temperature of 0 is greedy.
+        A conversation is a list of messages, or a mapping with `messages` and `tools`. From an infilling
+        model, a prompt with masks comes back whole, with them filled. The options are those of `etude
+        generate`. A temperature of 0 is greedy.
         """
         sampling, prompts = self._sampling(options, self.generate), Prompts.of(prompt)
         with self.log_scope():
@@ -82,7 +88,7 @@ class Model:
 
     @validate_arguments
     def stream(self, prompt: Any = "", **options: Any) -> Iterator[str]:
-        """One continuation as it is made, in pieces of whole characters."""
+        """Yield one continuation as it is generated, in pieces of whole characters."""
         sampling, prompts = self._sampling(options, self.stream), Prompts.of(prompt)
         if prompts.listed or sampling.samples > 1:
             raise ConfigError("Only one sample can be streamed, of one prompt.")
@@ -98,7 +104,7 @@ class Model:
         choice_column: Columns = None,
         audio_column: str | None = None,
     ) -> list[Answer]:
-        """For each text, recording's path or row of a table, what `etude predict` adds to it."""
+        """Return, for each text, path of a recording or row of a table, what `etude predict` adds to it."""
         table, text = self._read(rows, "rows", text_column, audio_column)
         if not table:
             return []
@@ -110,14 +116,14 @@ class Model:
     def embed(
         self, texts: Any, *, text_column: Columns = None, audio_column: str | None = None, **options: Any
     ) -> Vectors | list[Vectors]:
-        """[texts, hidden], or with `pooling="none"` a list of [tokens, hidden]; or of recordings."""
-        embedding = parse_options(EmbedOptions, options, self.embed)
-        table, asked = self._read(texts, "texts", text_column, audio_column)
+        """Embed texts or recordings as [rows, hidden], or with `pooling="none"` as [tokens, hidden] each."""
+        settings = parse_options(EmbedOptions, options, self.embed)
+        table, named = self._read(texts, "texts", text_column, audio_column)
         if not table:
             return []
-        embedder = self.embedder(sample_rows(table), asked, embedding)
+        embedder = self.embedder(sample_rows(table), named, settings)
         with self.log_scope():
-            return embedding.stacked([own for _, own in run_pipeline(embedder, table)])
+            return settings.stack([own for _, own in run_pipeline(embedder, table)])
 
     def predictor(self, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> Pipeline[Answer]:
         """Return the pipeline that answers for a table, whose first `rows` show what its columns mean."""
@@ -128,16 +134,15 @@ class Model:
             return task.pipeline(network, self.tokenizer, sample)
         if network.cloze is not None:
             return build_cloze_pipeline(network, self.tokenizer, sample)
-        return build_fill_pipeline(
-            self.language_model if self.marks else self.masked_model, self.tokenizer, sample
-        )
+        filler = self.language_model if network.fills_blanks else self.masked_model
+        return build_fill_pipeline(filler, self.tokenizer, sample)
 
     def embedder(
-        self, sample: Sequence[Row], asked: ColumnChoice, embedding: EmbedOptions
+        self, sample: Sequence[Row], named: ColumnChoice, settings: EmbedOptions
     ) -> Pipeline[Vectors]:
-        """What makes vectors for the rows of a table, of which `sample` shows the columns."""
-        modules = self._sentence_modules if embedding.uses_model_pooling(self.network.architecture) else None
-        return embedding.embedder(self.network, self.tokenizer, sample, asked, modules)
+        """Return the pipeline that embeds the rows of a table, of which `sample` shows the columns."""
+        modules = self._sentence_modules if settings.uses_model_pooling(self.network.architecture) else None
+        return settings.embedder(self.network, self.tokenizer, sample, named, modules)
 
     @cached_property
     def _sentence_modules(self) -> SentenceModules | None:
@@ -151,8 +156,7 @@ class Model:
     def _read(
         self, data: Any, called: str, text: Columns, audio: str | None
     ) -> tuple[list[Row], ColumnChoice]:
-        asked = choose_input_column(text, audio, ("text_column", "audio_column"))
-        column = (*asked.names, AUDIO if self.network.architecture.audio else "text")[0]
-        return list(
-            read_python_rows([data] if isinstance(data, str | os.PathLike) else data, called, column)
-        ), asked
+        named = choose_input_column(text, audio, ("text_column", "audio_column"))
+        column = (*named.names, AUDIO if self.network.architecture.audio else "text")[0]
+        entries = [data] if isinstance(data, str | os.PathLike) else data
+        return list(read_python_rows(entries, called, column)), named

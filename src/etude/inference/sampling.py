@@ -1,4 +1,4 @@
-"""Choosing the next token."""
+"""The options of generation, and choosing the next token: greedily, or by temperature, top-k and top-p."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from etude.errors import ConfigError, ModelError
 from etude.utils.files import read_json
 from etude.utils.logging import logger
 
-_USUAL_NUCLEUS = 512  # sorting the whole vocabulary can take as long as the model does
+_USUAL_NUCLEUS = 512  # tokens to try first: sorting the whole vocabulary can take as long as the model does
 # The fields of a generation config that change the text and that Etude lacks, each with its value for off.
 _UNSUPPORTED = {
     "num_beams": 1,
@@ -35,8 +35,8 @@ _UNSUPPORTED = {
 }
 
 
-class _Draw(NamedTuple):
-    """With the usual values."""
+class _DrawSettings(NamedTuple):
+    """The settings that shape the distribution, with Etude's defaults."""
 
     temperature: float = 0.8
     top_k: int = 0
@@ -46,7 +46,7 @@ class _Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
-    """Of the settings that shape the draw, one left as None is the model's own, or else the usual one."""
+    """The options of `generate`. One left as None is the model's own, or else Etude's default."""
 
     max_new_tokens: int = 100
     temperature: float | None = None
@@ -61,7 +61,7 @@ class Sampling:
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         temperature, top_k, top_p, penalty = self._draw
-        for name, sound, should in (
+        for name, is_valid, should in (
             ("max_new_tokens", self.max_new_tokens >= 1, "at least 1"),
             ("temperature", 0 <= temperature < math.inf, "0 (greedy) or more"),
             ("top_k", top_k >= 0, "0 (off) or more"),
@@ -70,13 +70,13 @@ class Sampling:
             ("stop", all(self.stop), "text"),
             ("samples", self.samples >= 1, "at least 1"),
         ):
-            if not sound:
+            if not is_valid:
                 raise ConfigError(
                     f"{name.replace('_', '-')} is {getattr(self, name)}, but should be {should}."
                 )
 
     def for_model(self, generation_file: Path | None) -> "Sampling":
-        """With what a model's `generation_config.json` sets, wherever the caller set nothing."""
+        """Fill in what a model's `generation_config.json` sets, wherever the caller set nothing."""
         if generation_file is None:
             return self
         saved = read_json(generation_file, ModelError)
@@ -89,7 +89,7 @@ class Sampling:
             saved["temperature"] = 0.0
         own: dict[str, Any] = {
             name: validate_stored(type(usual), saved[name], f"{generation_file}: {name}")
-            for name, usual in _Draw()._asdict().items()
+            for name, usual in _DrawSettings()._asdict().items()
             if getattr(self, name) is None and saved.get(name) is not None
         }
         if own.get("top_k", 0) < 0:  # as vLLM turns it off
@@ -100,12 +100,12 @@ class Sampling:
             raise ModelError(f"{generation_file}: {error} Give that option yourself.") from None
 
     @cached_property
-    def _draw(self) -> _Draw:
-        given = {name: getattr(self, name) for name in _Draw._fields}
-        return _Draw(**{name: value for name, value in given.items() if value is not None})
+    def _draw(self) -> _DrawSettings:
+        given = {name: getattr(self, name) for name in _DrawSettings._fields}
+        return _DrawSettings(**{name: value for name, value in given.items() if value is not None})
 
     def choose(self, logits: Tensor, seen: Sequence[Sequence[int]], draws: Sequence[float]) -> list[int]:
-        """For each row of `logits`, given its tokens so far and a number in [0, 1)."""
+        """Choose a token for each row of `logits`, given its tokens so far and a random number in [0, 1)."""
         temperature, _, _, penalty = self._draw
         if penalty != 1:
             logits = logits.clone()
@@ -122,12 +122,12 @@ class Sampling:
         return (places if ids is None else ids.gather(1, places)).squeeze(1).tolist()
 
     def _candidates(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-        """What top-k and then top-p leave, and the ids of those, unless they are all."""
+        """Return the weights that top-k and then top-p leave, and their ids, or None if they are all."""
         _, top_k, top_p, _ = self._draw
         if not top_k and top_p == 1:
             return weights, None
         best, ids = weights.topk(min(top_k or _USUAL_NUCLEUS, weights.size(1)))
-        wanted = top_p * (best if top_k else weights).sum(dim=1, keepdim=True)
-        if not top_k and (best.sum(dim=1, keepdim=True) < wanted).any():
+        mass = top_p * (best if top_k else weights).sum(dim=1, keepdim=True)
+        if not top_k and (best.sum(dim=1, keepdim=True) < mass).any():
             best, ids = weights.sort(descending=True)
-        return best * (best.cumsum(dim=1) - best < wanted), ids
+        return best * (best.cumsum(dim=1) - best < mass), ids

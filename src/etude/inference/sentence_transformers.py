@@ -1,8 +1,6 @@
 """The steps by which a sentence-transformers model makes a text's vector, as its own files list them.
 
 They are followed without that library, and no code that the files name is run.
-
-Ways to make one vector of a row's states, whose first axis is its tokens or frames.
 """
 
 import json
@@ -25,27 +23,13 @@ from etude.hf.tensor_files import open_tensors
 from etude.utils.files import read_json
 from etude.utils.remote_fs import is_plain_name
 
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda states: states.mean(dim=0),
-    "first": lambda states: states[0].clone(),
-    "last": lambda states: states[-1].clone(),
-    "max": lambda states: states.amax(dim=0),
-    "none": lambda states: states,
-}
-
-
-def _weighted_by_position(states: Tensor, first: int) -> Tensor:
-    weights = torch.arange(first + 1, len(states) + 1, dtype=states.dtype)
-    return weights @ states[first:] / weights.sum()
-
-
 # By their names in sentence-transformers. Each pools [tokens, hidden] from the token `first` on.
-SENTENCE_POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
+_POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "cls": lambda states, first: states[first],
     "max": lambda states, first: states[first:].amax(dim=0),
     "mean": lambda states, first: states[first:].mean(dim=0),
     "mean_sqrt_len_tokens": lambda states, first: states[first:].sum(dim=0) / math.sqrt(len(states) - first),
-    "weightedmean": _weighted_by_position,
+    "weightedmean": lambda states, first: _weighted_mean(states, first),
     "lasttoken": lambda states, first: states[-1],
 }
 
@@ -69,7 +53,7 @@ _POOLING_FLAGS = {  # as older releases give the modes, in the order in which th
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU", "Mish", "Softplus")
 # Settings of the body that change how it is loaded or called.
-_UNFOLLOWED = (
+_UNSUPPORTED_SETTINGS = (
     *("model_args", "model_kwargs", "config_args", "config_kwargs"),
     *("tokenizer_args", "processor_kwargs", "processing_kwargs", "tokenizer_name_or_path"),
 )
@@ -84,7 +68,7 @@ class _Module:
 
     @property
     def kind(self) -> str:
-        """The library's own classes have moved between its packages, so they go by their names alone."""
+        """Its class's name. The library's own have moved between its packages, so they go without one."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
     def file(self, name: str) -> str:
@@ -93,6 +77,8 @@ class _Module:
 
 @dataclass(frozen=True)
 class SentenceModules:
+    """What a sentence-transformers model does before and after its transformer."""
+
     max_length: int | None  # None leaves it to the tokenizer
     lower_case: bool
     prompt: str  # goes before every text
@@ -102,34 +88,40 @@ class SentenceModules:
 
     @classmethod
     def read(cls, find: FindFile, source: str) -> "SentenceModules | None":
-        """Those of the model called `source`, or None if it is no sentence-transformers model."""
+        """Read the modules of the model `source`, or return None if it is no sentence-transformers model."""
         files = _Files(find, source)
-        if not (modules := files.modules()):
+        modules = files.modules()
+        if not modules:
             return None
         overall = files.settings(_MODEL_FILE)
         if overall.get("model_type") == "CrossEncoder":  # which scores pairs, and has no vector of its own
             return None
         body, *rest = modules
         if body.kind not in _BODIES:
-            raise files.unfollowed(f"its first module is {body.type}")
+            raise files.unsupported(f"its first module is {body.type}")
         if not rest or rest[0].kind != "Pooling":
-            raise files.unfollowed(f"its transformer is followed by {rest[0].type if rest else 'no pooling'}")
-        settings, pooling = _body_settings(files, body), files.settings(rest[0].file("config.json"), True)
-        steps = [_step(files, module) for module in rest[1:] if module.kind != "Dropout"]
-        if width := files.checked(int | None, overall, "truncate_dim"):
-            steps.append(lambda vectors: vectors[..., :width])
-        prompts = files.checked(dict[str, str | None] | None, overall, "prompts") or {}
+            raise files.unsupported(
+                f"its transformer is followed by {rest[0].type if rest else 'no pooling'}"
+            )
+        settings, pooling = (
+            _read_body_settings(files, body),
+            files.settings(rest[0].file("config.json"), True),
+        )
+        steps = [_build_step(files, module) for module in rest[1:] if module.kind != "Dropout"]
+        if dim := files.setting(int | None, overall, "truncate_dim"):
+            steps.append(lambda vectors: vectors[..., :dim])
+        prompts = files.setting(dict[str, str | None] | None, overall, "prompts") or {}
         return cls(
-            files.checked(int | None, settings, "max_seq_length"),
+            files.setting(int | None, settings, "max_seq_length"),
             bool(settings.get("do_lower_case")),
-            prompts.get(files.checked(str | None, overall, "default_prompt_name")) or "",
+            prompts.get(files.setting(str | None, overall, "default_prompt_name")) or "",
             bool(pooling.get("include_prompt", True)),
-            _poolings(files, pooling),
+            _read_poolings(files, pooling),
             tuple(steps),
         )
 
     def adapt_tokenizer(self, tokenizer: Tokenizer, length: int) -> Tokenizer:
-        """A copy that reads texts of up to `length` tokens as the library does."""
+        """Return a copy of the tokenizer that reads texts of up to `length` tokens as the library does."""
         own = tokenizer.with_settings()
         if self.lower_case:
             steps = [tokenizers.normalizers.Lowercase(), *filter(None, [own.backend.normalizer])]
@@ -139,34 +131,37 @@ class SentenceModules:
         return own
 
     def count_unpooled_tokens(self, tokenizer: Tokenizer) -> int:
-        """How many of a text's first tokens the pooling leaves out, because they are the prompt's."""
+        """Count the first tokens of a text that the pooling leaves out, because they are the prompt's."""
         if self.pools_prompt or not self.prompt:
             return 0
         ids = tokenizer.encode(self.prompt)
         return len(ids) - 1 if ids and ids[-1] in tokenizer.special_tokens else len(ids)
 
     def vector(self, states: Tensor, unpooled: int) -> Tensor:
-        """From the last layer's states of one text, [tokens, hidden]."""
+        """Return one text's vector, from the last layer's [tokens, hidden] of states."""
         first = min(unpooled, len(states) - 1)
-        vector = torch.cat([SENTENCE_POOLINGS[name](states, first) for name in self.poolings], dim=-1)
+        vector = torch.cat([_POOLINGS[name](states, first) for name in self.poolings], dim=-1)
         for step in self.steps:
             vector = step(vector)
         return vector
 
 
 def find_body_folder(find: FindFile, source: str) -> str:
-    """Where the transformer is within a model's folder. Early releases gave it a folder such as `0_BERT`."""
+    """Return the transformer's folder within the model's. Early releases used one such as `0_BERT`."""
     modules = _Files(find, source).modules()
     return modules[0].path if modules and modules[0].kind in _BODIES else ""
 
 
 @dataclass(frozen=True)
 class _Files:
+    """Reads the files of a model's modules, and words the errors."""
+
     find: FindFile
     source: str
 
     def modules(self) -> list[_Module]:
-        if not (path := self.find(_MODULES_FILE)):
+        path = self.find(_MODULES_FILE)
+        if not path:
             return []
         try:
             listed = json.loads(path.read_bytes())
@@ -180,55 +175,57 @@ class _Files:
     def settings(self, name: str, required: bool = False) -> dict[str, Any]:
         path = self.find(name)
         if required and not path:
-            raise self.unfollowed(f"it lacks {name}")
+            raise self.unsupported(f"it lacks {name}")
         return read_json(path, ModelError) if path else {}
 
-    def checked(self, kind: Any, settings: dict[str, Any], key: str) -> Any:
+    def setting(self, kind: Any, settings: dict[str, Any], key: str) -> Any:
         return validate_stored(kind, settings.get(key), f"{self.source}: {key}")
 
     def weights(self, module: _Module, *required: str) -> dict[str, Tensor]:
         path = next(filter(None, (self.find(module.file(name)) for name in _WEIGHT_FILES)), None)
         weights = {name: tensor.read().float() for name, tensor in open_tensors(path).items()} if path else {}
         if missing := [name for name in required if name not in weights]:
-            raise self.unfollowed(f"{module.path} lacks the weights of {missing[0]}")
+            raise self.unsupported(f"{module.path} lacks the weights of {missing[0]}")
         return weights
 
-    def unfollowed(self, reason: str) -> ModelError:
+    def unsupported(self, reason: str) -> ModelError:
         return ModelError(
             f"Cannot make the vectors of {self.source} as sentence-transformers does: {reason}. "
             "Use that library, or choose a --pooling to get the transformer's own states."
         )
 
 
-def _body_settings(files: _Files, body: _Module) -> dict[str, Any]:
+def _read_body_settings(files: _Files, body: _Module) -> dict[str, Any]:
     found = (files.settings(body.file(f"sentence_{family}_config.json")) for family in _FAMILIES)
     settings: dict[str, Any] = next(filter(None, found), {})
-    if special := [key for key in _UNFOLLOWED if settings.get(key)]:
-        raise files.unfollowed(f"it sets {special[0]}")
-    if (task := settings.get("transformer_task", "feature-extraction")) != "feature-extraction":
-        raise files.unfollowed(f"its transformer's task is {task}")
-    modalities = files.checked(dict[str, dict[str, Any]] | None, settings, "modality_config") or {}
+    if special := [key for key in _UNSUPPORTED_SETTINGS if settings.get(key)]:
+        raise files.unsupported(f"it sets {special[0]}")
+    task = settings.get("transformer_task", "feature-extraction")
+    if task != "feature-extraction":
+        raise files.unsupported(f"its transformer's task is {task}")
+    modalities = files.setting(dict[str, dict[str, Any]] | None, settings, "modality_config") or {}
     if "message" in modalities:
-        raise files.unfollowed("it reads a text through its chat template")
-    if (output := modalities.get("text", {}).get("method_output_name")) not in (None, "last_hidden_state"):
-        raise files.unfollowed(f"it pools the transformer's {output}")
+        raise files.unsupported("it reads a text through its chat template")
+    output = modalities.get("text", {}).get("method_output_name")
+    if output not in (None, "last_hidden_state"):
+        raise files.unsupported(f"it pools the transformer's {output}")
     return settings
 
 
-def _poolings(files: _Files, settings: dict[str, Any]) -> tuple[str, ...]:
-    named = files.checked(str | list[str] | None, settings, "pooling_mode")
+def _read_poolings(files: _Files, settings: dict[str, Any]) -> tuple[str, ...]:
+    named = files.setting(str | list[str] | None, settings, "pooling_mode")
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag)]
     modes = [named] if isinstance(named, str) else named or flagged or ["mean"]
-    if unknown := [mode for mode in modes if mode not in SENTENCE_POOLINGS]:
-        raise files.unfollowed(f"its pooling is {unknown[0]}")
+    if unknown := [mode for mode in modes if mode not in _POOLINGS]:
+        raise files.unsupported(f"its pooling is {unknown[0]}")
     return tuple(modes)
 
 
-def _step(files: _Files, module: _Module) -> Step:
+def _build_step(files: _Files, module: _Module) -> Step:
     settings = files.settings(module.file("config.json"), required=module.kind == "Dense")
     for key in ("module_input_name", "module_output_name"):
         if settings.get(key) not in (None, "sentence_embedding"):
-            raise files.unfollowed(f"{module.path} works on {settings[key]}")
+            raise files.unsupported(f"{module.path} works on {settings[key]}")
     if module.kind == "Normalize":
         return partial(F.normalize, dim=-1)
     if module.kind == "LayerNorm":
@@ -236,16 +233,16 @@ def _step(files: _Files, module: _Module) -> Step:
         scale, shift = weights["norm.weight"], weights["norm.bias"]
         return partial(F.layer_norm, normalized_shape=scale.shape, weight=scale, bias=shift)
     if module.kind == "Dense":
-        return _dense(files, module, settings)
-    raise files.unfollowed(f"it has a module of the type {module.type}")
+        return _build_dense(files, module, settings)
+    raise files.unsupported(f"it has a module of the type {module.type}")
 
 
-def _dense(files: _Files, module: _Module, settings: dict[str, Any]) -> Step:
+def _build_dense(files: _Files, module: _Module, settings: dict[str, Any]) -> Step:
     weights = files.weights(module, "linear.weight")
-    named = files.checked(str | None, settings, "activation_function") or "torch.nn.Tanh"
+    named = files.setting(str | None, settings, "activation_function") or "torch.nn.Tanh"
     name = named.rpartition(".")[2]
     if not named.startswith("torch.nn.") or name not in _ACTIVATIONS:
-        raise files.unfollowed(f"{module.path} has the activation {named}")
+        raise files.unsupported(f"{module.path} has the activation {named}")
     activation, residual = getattr(nn, name)(), weights.get("residual.weight")
 
     def dense(vectors: Tensor) -> Tensor:
@@ -255,3 +252,8 @@ def _dense(files: _Files, module: _Module, settings: dict[str, Any]) -> Step:
         return result + (vectors if residual is None else F.linear(vectors, residual))
 
     return dense
+
+
+def _weighted_mean(states: Tensor, first: int) -> Tensor:
+    weights = torch.arange(first + 1, len(states) + 1, dtype=states.dtype)
+    return weights @ states[first:] / weights.sum()

@@ -35,20 +35,20 @@ _FRAMES_AT_ONCE = 2**15  # read together, and sorted by length
 
 
 class ClipFinder:
-    """Finds the recordings, or segments of them, that a table like `sample` names for a network."""
+    """Finds the recordings, or segments of them, that the rows of a table like `sample` name."""
 
-    def __init__(self, network: Network, sample: Sequence[Row], asked: ColumnChoice) -> None:
+    def __init__(self, network: Network, sample: Sequence[Row], column: ColumnChoice) -> None:
         task = network.architecture.task
         if task and task.audio_column:
-            asked = asked.with_default([task.audio_column], sample[0])
-        self.column = find_audio_column(sample, asked)
-        self._key, self._features, self._cache = asked.key, input_features(network.architecture), Cache()
+            column = column.with_default([task.audio_column], sample[0])
+        self.column = find_audio_column(sample, column)
+        self._key, self._features, self._cache = column.key, input_features(network.architecture), Cache()
         times = task.segment_columns if task else None
         self._times = times if times is not None and all(map(sample[0].has, times)) else None
         self._any_usable = False
 
     def clips(self, rows: Sequence[Row]) -> tuple[list[Clip | BadClip], str | None]:
-        """One for each row, and a report of the faults. That is an error while no row has been usable."""
+        """Return each row's clip, and a report of the bad ones. They raise while no row has been usable."""
         recordings = measure_clips(locate_audio(rows, self.column, self._key), self._cache)
         found = apply_segments(recordings, rows, self._times)
         for clip in usable_clips(found).values():
@@ -57,47 +57,50 @@ class ClipFinder:
         return found, report_bad_clips(found, self._cache, others_usable=self._any_usable)
 
 
-def find_clips(
-    network: Network, rows: Sequence[Row], asked: ColumnChoice
-) -> tuple[list[Clip | BadClip], str | None]:
-    """One for each row of a whole table, and a report of the faults among them."""
-    return ClipFinder(network, rows, asked).clips(rows)
+def find_clips(network: Network, rows: Sequence[Row], column: ColumnChoice) -> dict[int, Clip]:
+    """Return the usable clips of a whole table by the index of their row, and warn of the others."""
+    found, report = ClipFinder(network, rows, column).clips(rows)
+    if report:
+        logger.warning(report)
+    return usable_clips(found)
 
 
 def usable_clips(found: Sequence[Clip | BadClip]) -> dict[int, Clip]:
-    """By row."""
+    """Return the clips that can be read, by the index of their row."""
     return {index: clip for index, clip in enumerate(found) if isinstance(clip, Clip)}
 
 
 def chunk_states(
     network: Network, clips: Sequence[Clip], depths: Sequence[int], context: int
 ) -> Iterator[Iterator[Tensor]]:
-    """For each clip in turn, and each chunk of it: [stacked frames, depths, hidden].
+    """Yield, for each clip, the hidden states of its chunks: [stacked frames, depths, hidden] each.
 
-    They are made as they are taken, so memory does not grow with the audio. Take all of one clip's first.
+    They are computed lazily, so memory does not grow with the audio. Exhaust one clip's before taking the
+    next.
     """
     chunks = [ClipSlice.whole(clip, input_features(network.architecture)).chunks(context) for clip in clips]
-    states = _states(network, [chunk for own in chunks for chunk in own], depths)
+    states = _iter_states(network, [chunk for own in chunks for chunk in own], depths)
     return (islice(states, len(own)) for own in chunks)
 
 
 def frame_states(network: Network, clip: Clip, chunks: Iterator[Tensor]) -> Tensor:
-    """[frames, depths, hidden], at the features' rate: a stack's state stands for each of its frames."""
+    """Return [frames, depths, hidden] for a clip, with a stack's state repeated for each of its frames."""
     features, states = input_features(network.architecture), torch.cat(list(chunks))
     return states[(torch.arange(clip.frames(features)) // features.stack).clamp_max(len(states) - 1)]
 
 
 def mean_state(chunks: Iterator[Tensor]) -> Tensor:
+    """Return the mean of the chunks' states over all their frames."""
     sums, sizes = zip(*((chunk.sum(dim=0), len(chunk)) for chunk in chunks), strict=True)
     return torch.stack(sums).sum(dim=0) / sum(sizes)
 
 
 @torch.no_grad()
-def _states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int]) -> Iterator[Tensor]:
-    source, device = FeatureReader(input_features(network.architecture)), network.device
+def _iter_states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int]) -> Iterator[Tensor]:
+    reader, device = FeatureReader(input_features(network.architecture)), network.device
     at_once = max(1, _FRAMES_AT_ONCE * len(chunks) // sum(chunk.length for chunk in chunks) // len(depths))
     for first in range(0, len(chunks), at_once):
-        frames, found = source.read(chunks[first : first + at_once]), dict[int, Tensor]()
+        frames, found = reader.read(chunks[first : first + at_once]), dict[int, Tensor]()
         for batch in batch_by_length(list(map(len, frames)), device):
             inputs = collate_clips([[frames[index]] for index in batch])
             states = network.states_at(inputs.to(device), depths).float().cpu()
@@ -108,7 +111,7 @@ def _states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence[int]
 
 @torch.no_grad()
 def audio_scores(network: AudioClassifier, clips: Sequence[Clip]) -> Tensor:
-    """[clips, labels], in the target's own unit."""
+    """Return [clips, labels] of scores, in the target's own unit."""
     scores = [
         network.from_means(mean_state(chunks)[None].to(network.device)).values.cpu()
         for chunks in chunk_states(network, clips, network.depths, network.seq_len)

@@ -55,6 +55,7 @@ class Task:
 
 
 def encode_rows(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: int) -> list[EncodedText]:
+    """Encode each text or pair of texts, and warn of those that were truncated."""
     encoded = encode_texts(tokenizer, rows, seq_len)
     warning = f"{{count:,}} of {{total:,}} texts were truncated to {seq_len:,} tokens"
     warn_of_count(warning, sum(row.truncated for row in encoded), len(rows))
@@ -65,28 +66,39 @@ def encode_rows(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: in
 def run_head(
     network: TaskNetwork,
     rows: Sequence[EncodedText],
-    read: Sequence[Sequence[int]] | None = None,
+    positions: Sequence[Sequence[int]] | None = None,
 ) -> list[Tensor]:
-    """[read, labels] for each row, in the target's own unit."""
+    """Return [outputs, labels] of scores for each row, in the target's own unit.
+
+    A row has one output, or one for each of its `positions`.
+    """
     scores, device = dict[int, Tensor](), network.device
     for batch in batch_by_length([len(row.ids) for row in rows], device, progress=True):
-        places = read and [read[index] for index in batch]
-        inputs = collate_rows([rows[index] for index in batch], network.architecture.causal, places)
+        batch_positions = positions and [positions[index] for index in batch]
+        inputs = collate_rows([rows[index] for index in batch], network.architecture.causal, batch_positions)
         values = network.scores(inputs.to(device)).cpu().double() * network.task.scale + network.task.shift
-        scores.update(zip(batch, values.split([len(own) for own in places] if places else 1), strict=True))
+        scores.update(
+            zip(
+                batch,
+                values.split([len(own) for own in batch_positions] if batch_positions else 1),
+                strict=True,
+            )
+        )
     return [scores[index] for index in range(len(rows))]
 
 
-def check_text(rows: Sequence[Row], asked: ColumnChoice) -> None:
-    """For a model that reads text, which would take the names of recordings for that."""
-    if rows[0].is_recording or "audio" in asked.key or list(rows[0].fields) == [AUDIO]:
+def check_text(rows: Sequence[Row], column: ColumnChoice) -> None:
+    """Refuse recordings as the input of a text model, which would take their names for the text."""
+    if rows[0].is_recording or "audio" in column.key or list(rows[0].fields) == [AUDIO]:
         raise ModelError(f"The model reads text, not audio such as that of {rows[0].path}.")
 
 
 def check_column_count(
-    rows: Sequence[Row], own: Sequence[str], found: Sequence[str], text: ColumnChoice
+    rows: Sequence[Row], trained_on: Sequence[str], found: Sequence[str], text: ColumnChoice
 ) -> None:
-    if own and len(found) != len(own):
+    """Refuse a table in which more or fewer text columns were `found` than the model was trained on."""
+    if trained_on and len(found) != len(trained_on):
         raise DataError(
-            f"{rows[0].path}: the model reads {' and '.join(own)}. Name {len(own)} column(s) with {text.key}."
+            f"{rows[0].path}: the model reads {' and '.join(trained_on)}. "
+            f"Name {len(trained_on)} column(s) with {text.key}."
         )

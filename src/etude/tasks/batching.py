@@ -13,22 +13,23 @@ from etude.data.io.rows import CHUNK_ROWS, Row, is_blank, iter_chunks, match_nam
 from etude.errors import DataError
 from etude.utils.logging import logger, progress_as_part, report_progress
 
-_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
+_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}  # in a batch, by the type of device
 
 _Counts = dict[str, tuple[int, int]]
 _counts = ContextVar[_Counts | None]("counts", default=None)
 Result = TypeVar("Result")
-_MOST_WORDS_IN_A_NAME = 3
+_MAX_WORDS_IN_NAME = 3
 
 
 def rows_at_once(length: int, device: torch.device) -> int:
+    """Return how many rows of this length make a batch for inference."""
     return max(1, _TOKENS[device.type] // length)
 
 
 def batch_by_length(
     lengths: Sequence[int], device: torch.device, progress: bool = False
 ) -> Iterator[list[int]]:
-    """The rows' indices, longest first, so that a lack of memory shows at once."""
+    """Yield the rows' indices in batches, longest first, so that a lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     first, done, total = 0, 0, sum(lengths)
     while first < len(order):
@@ -48,24 +49,24 @@ class Table(Protocol):
 
 
 class Pipeline(NamedTuple, Generic[Result]):
-    """A model whose columns are settled, so that it reads every chunk of a table in the same way."""
+    """A model bound to a table's columns, so that it reads every chunk of the table in the same way."""
 
     columns: Sequence[str]  # a row that has nothing in any of these is empty, and the model does not see it
     run: Callable[[Sequence[Row]], Iterable[Result]]
-    nothing: Result  # stands for the result of an empty row
-    lack: str  # what an empty row lacks and what it gets, as in "no text, so their prediction is null"
-    rows_at_once: int = CHUNK_ROWS
+    empty_result: Result
+    empty_warning: str  # ends the warning "N rows have ...", as in "no text, so their prediction is null"
+    chunk_rows: int = CHUNK_ROWS
     # Sees every chunk before any is run, to refuse a bad row before the work and not hours into it.
     check: Callable[[Sequence[Row]], object] | None = None
 
 
 def check_each_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row]], object]:
-    """A `Pipeline.check` that reads each row's input as the model will."""
+    """Return a `Pipeline.check` that reads each row's input as the model will."""
     return lambda rows: list(map(read, rows))
 
 
 def sample_rows(rows: Iterable[Row]) -> list[Row]:
-    """The first rows that hold anything, or else the first of all. They show what the columns mean."""
+    """Return the first rows that hold anything, or else the first of all, to show what the columns mean."""
     first: list[Row] = []
     for chunk in iter_chunks(rows, lambda row: row.fields):
         if filled := [row for row in chunk if not all(map(is_blank, row.fields.values()))]:
@@ -83,37 +84,39 @@ def check_header(
     """
     known = [*named.names, *trained_on]
     for column in columns:
-        is_sentence = len(column.split()) > _MOST_WORDS_IN_A_NAME or column.endswith((".", "!", "?", "。"))
+        is_sentence = len(column.split()) > _MAX_WORDS_IN_NAME or column.endswith((".", "!", "?", "。"))
         if is_sentence and not sample[0].headed and match_name(known, column) is None:
             raise DataError(
                 f"{sample[0].path} seems to lack a header: it starts with "
-                f"{sample[0].format_columns(column)}. "
-                f"Add one, or if that is the column's name, give it as {named.key}."
+                f"{sample[0].format_columns(column)}. Add one, or if that is the column's name, "
+                f"give it as {named.key}."
             )
 
 
-def run_pipeline(model: Pipeline[Result], rows: Table) -> Iterator[tuple[Row, Result]]:
-    """Each row, in order, with its result. Warnings that count rows come at the end."""
-    if model.check and len(rows) > model.rows_at_once:
-        for chunk in iter_chunks(rows, lambda row: row.fields, model.rows_at_once):
-            if inputs := [row for row in chunk if _has_input(row, model.columns)]:
-                model.check(inputs)
+def run_pipeline(pipeline: Pipeline[Result], rows: Table) -> Iterator[tuple[Row, Result]]:
+    """Yield each row, in order, with its result. Warnings that count rows come at the end."""
+    if pipeline.check and len(rows) > pipeline.chunk_rows:
+        for chunk in iter_chunks(rows, lambda row: row.fields, pipeline.chunk_rows):
+            if inputs := [row for row in chunk if _has_input(row, pipeline.columns)]:
+                pipeline.check(inputs)
     counts: _Counts = {}
     done, empty, first_empty = 0, 0, None
-    for chunk in iter_chunks(rows, lambda row: row.fields, model.rows_at_once):
-        filled = [_has_input(row, model.columns) for row in chunk]
+    for chunk in iter_chunks(rows, lambda row: row.fields, pipeline.chunk_rows):
+        filled = [_has_input(row, pipeline.columns) for row in chunk]
         inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]
         with _adding_up(counts), progress_as_part(done, len(chunk), len(rows)):
-            results = iter(list(model.run(inputs)) if inputs else ())
+            results = iter(list(pipeline.run(inputs)) if inputs else ())
         done += len(chunk)
         for row, has_input in zip(chunk, filled, strict=True):
             if not has_input:
                 empty, first_empty = empty + 1, first_empty or row.place
-            yield row, next(results) if has_input else copy(model.nothing)
+            yield row, next(results) if has_input else copy(pipeline.empty_result)
     for warning, (count, total) in counts.items():
         warn_of_count(warning, count, total)
     if empty:
-        logger.warning(f"{empty:,} of {len(rows):,} rows have {model.lack}. The first is {first_empty}")
+        logger.warning(
+            f"{empty:,} of {len(rows):,} rows have {pipeline.empty_warning}. The first is {first_empty}"
+        )
 
 
 def _has_input(row: Row, columns: Sequence[str]) -> bool:

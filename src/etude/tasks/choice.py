@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from etude.tasks.batching import Pipeline, check_each_row
 from etude.tasks.metrics import safe_divide
 from etude.utils.logging import logger, quote_data
 
+# The usual names of the columns of the question, of a list of choices, and of the answer.
 _CONTEXTS = (
     *("premise question", "context question", "passage question", "article question"),
     *("context", "question", "question_stem", "premise", "goal", "ctx", "prompt", "text", "sentence"),
@@ -40,6 +42,8 @@ NO_CHOICE: Answer = dict.fromkeys(["prediction", "choice", "probabilities"])
 
 
 class Question(NamedTuple):
+    """One row of multiple choice."""
+
     context: str
     choices: tuple[str, ...]
     answer: int | None = None  # counted from 0
@@ -48,78 +52,86 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class QuestionColumns:
+    """The columns that hold a table's questions and their choices."""
+
     context: list[str]  # joined by spaces
     choices: list[str]  # one with a list, or one for each
     answers_from: int = 0
 
     @classmethod
     def find(cls, rows: Sequence[Row], context: ColumnChoice, choices: ColumnChoice) -> "QuestionColumns":
-        if not (options := choice_columns(rows, choices)):
-            raise unclear_column_error(
-                rows[0], "the choices", f"{choices.key} to a column of lists, or to one for each"
-            )
-        if not (texts := find_columns(rows, context, _CONTEXTS, options)):
+        """Find the columns that the user named, or else those with the usual names."""
+        options = find_choice_columns(rows, choices)
+        if not options:
+            remedy = f"{choices.key} to a column of lists, or to one for each"
+            raise unclear_column_error(rows[0], "the choices", remedy)
+        texts = find_columns(rows, context, _CONTEXTS, options)
+        if not texts:
             raise unclear_column_error(rows[0], "the question", context.key)
         return cls(texts, options)
 
     def read_row(self, row: Row) -> Question:
+        """Return the row's question, without its answer."""
         if len(self.choices) > 1:
             values = [row.value(column) if row.has(column) else None for column in self.choices]
             while values and is_blank(values[-1]):
                 values.pop()
         else:
             value = row.value(self.choices[0])
-            format_names = as_list(value.get("text")) if isinstance(value, dict) else None  # as ARC has them
-            values = format_names or row.items(self.choices[0])
+            texts = as_list(value.get("text")) if isinstance(value, dict) else None  # as ARC has them
+            values = texts or row.items(self.choices[0])
         choices = tuple(str(v) if isinstance(v, int | float) else row.as_text(v, "a choice") for v in values)
         if len(choices) < 2 or not all(choice.strip() for choice in choices):
             raise row.error("a question needs two choices or more, and none of them empty")
         return Question(" ".join(filter(None, map(row.text, self.context))), choices, None, self.answers_from)
 
-    def with_numbering(
-        self, rows: Sequence[Row], answers: Sequence[str], otherwise: int
-    ) -> "QuestionColumns":
-        """Numbering the choices as the rows' own answers do, or from `otherwise` if they do not show how.
+    def with_numbering(self, rows: Sequence[Row], answers: Sequence[str], default: int) -> "QuestionColumns":
+        """Number the choices as the rows' own answers do, or from `default` if they do not show how.
 
-        `answers` is the column in which a model's training data had them.
+        `answers` names the column in which a model's training data had them.
         """
         found = find_columns(rows, ColumnChoice(None, ""), [*answers, *_ANSWERS], self.choices)
         labelled = [row for row in rows if found and row.has(found[0])]
         with suppress(DataError):
-            questions, reading = read_answers(labelled, self, found[0]) if labelled else ([], "")
-            if reading in _COUNTED and any(question.answer is not None for question in questions):
+            questions, answer_format = read_answers(labelled, self, found[0]) if labelled else ([], "")
+            if answer_format in _COUNTED and any(question.answer is not None for question in questions):
                 return replace(self, answers_from=questions[0].answers_from)
-        return replace(self, answers_from=otherwise)
+        return replace(self, answers_from=default)
 
 
-def choice_columns(rows: Sequence[Row], asked: ColumnChoice) -> list[str]:
-    """None, if the table does not seem to have any."""
+def find_choice_columns(rows: Sequence[Row], named: ColumnChoice) -> list[str]:
+    """Find a column of lists of choices, or a column for each choice. Empty if the table has neither."""
     each = [name for name in rows[0].fields if _ONE_CHOICE.fullmatch(normalize_name(name))]
-    return find_columns(rows, asked, _LISTS) or _numbered(each)
+    return find_columns(rows, named, _LISTS) or _sort_choice_columns(each)
 
 
-def find_answer_column(rows: Sequence[Row], asked: ColumnChoice) -> str:
-    if len(found := find_columns(rows, asked, _ANSWERS)) != 1:
-        raise unclear_column_error(rows[0], "the right answer", f"{asked.key} to one")
+def find_answer_column(rows: Sequence[Row], named: ColumnChoice) -> str:
+    """Find the one column that holds the right answer."""
+    found = find_columns(rows, named, _ANSWERS)
+    if len(found) != 1:
+        raise unclear_column_error(rows[0], "the right answer", f"{named.key} to one")
     return found[0]
 
 
-def _counted_from(first: int) -> Callable[[str, Sequence[str]], int | None]:
-    return lambda label, choices: int(label) - first if label.isdecimal() and len(label) < 10 else None
+def _parse_number(first: int, label: str, choices: Sequence[str]) -> int | None:
+    return int(label) - first if label.isdecimal() and len(label) < 10 else None
 
 
-_READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
-    "the text of a choice": lambda label, choices: next(
-        (index for index, choice in enumerate(choices) if " ".join(choice.split()) == label), None
-    ),
-    **{name: _counted_from(first) for name, first in _COUNTED.items()},
-    "a letter": lambda label, choices: (
-        ord(normalize_label(label)) - ord("a") if len(normalize_label(label)) == 1 else None
-    ),
-    "the text of a choice, in any case": lambda label, choices: next(
-        (index for index, choice in enumerate(choices) if normalize_label(choice) == normalize_label(label)),
-        None,
-    ),
+def _parse_letter(label: str, choices: Sequence[str]) -> int | None:
+    letter = normalize_label(label)
+    return ord(letter) - ord("a") if len(letter) == 1 else None
+
+
+def _find_text(normalize: Callable[[str], str], label: str, choices: Sequence[str]) -> int | None:
+    return next((at for at, choice in enumerate(choices) if normalize(choice) == normalize(label)), None)
+
+
+# The ways in which a table may give its answers, by preference. Each returns the index of the choice.
+_ANSWER_FORMATS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
+    "the text of a choice": partial(_find_text, lambda text: " ".join(text.split())),
+    **{name: partial(_parse_number, first) for name, first in _COUNTED.items()},
+    "a letter": _parse_letter,
+    "the text of a choice, in any case": partial(_find_text, normalize_label),
 }
 
 
@@ -130,25 +142,21 @@ def read_answers(
     answers_from: int | None = None,
     key: str | None = None,
 ) -> tuple[list[Question], str]:
-    """The questions with their answers, and the way of giving answers that fits every row.
+    """Return the questions with their answers, and the name of the format that fits every row's answer.
 
     A row without an answer keeps None. Numbers that could count from 0 or from 1 are refused, unless
     `answers_from` says which. `key` is the setting with which the user can say so.
     """
     questions, values = [columns.read_row(row) for row in rows], [row.value(column) for row in rows]
-    labels = [
-        "" if is_blank(value) else to_label(value, row) for row, value in zip(rows, values, strict=True)
-    ]
+    labels = ["" if is_blank(cell) else to_label(cell, row) for row, cell in zip(rows, values, strict=True)]
     places = {normalize_name(name): index for index, name in enumerate(columns.choices)}
-    ids = {
-        label: value.id for label, value in zip(labels, values, strict=True) if isinstance(value, ClassName)
-    }
-    readings = _READINGS | {
+    ids = {label: cell.id for label, cell in zip(labels, values, strict=True) if isinstance(cell, ClassName)}
+    formats = _ANSWER_FORMATS | {
         "the name of its column": lambda label, choices: places.get(normalize_name(label)),
         "the id of its class": lambda label, choices: ids.get(label),
     }
     answers, misfits = dict[str, list[int | None]](), dict[str, list[int]]()
-    for name, read in readings.items():
+    for name, read in formats.items():
         if answers_from in (0, 1) and _COUNTED.get(name, answers_from) != answers_from:
             continue
         answers[name] = [
@@ -163,9 +171,8 @@ def read_answers(
         if fitting[:2] == list(_COUNTED) and any(labels) and answers_from != FIRST_THAT_FITS:
             remedy = f"Set {key} to 0 or 1" if key else "Give them as letters, or as the choices' texts"
             raise DataError(
-                f"{rows[0].path}: the answers in {rows[0].format_columns(column)} could count "
-                "from 0 or from 1, since "
-                f"none is 0 and none is as high as its number of choices. {remedy}."
+                f"{rows[0].path}: the answers in {rows[0].format_columns(column)} could count from 0 or from "
+                f"1, since none is 0 and none is as high as its number of choices. {remedy}."
             )
         first = _COUNTED.get(fitting[0], 0)
         pairs = zip(questions, answers[fitting[0]], strict=True)
@@ -178,33 +185,32 @@ def read_answers(
 
 
 def parse_answers_from(options: Mapping[str, Any]) -> int | None:
-    """objective.answers_from, for `read_answers`."""
+    """Return `objective.answers_from` as `read_answers` takes it."""
     if "answers_from" not in options:  # a run that began without the option took the first way that fitted
         return FIRST_THAT_FITS
     return None if options["answers_from"] == "auto" else int(options["answers_from"])
 
 
-def _numbered(names: list[str]) -> list[str]:
+def _sort_choice_columns(names: list[str]) -> list[str]:
     ends = {re.sub(r"^\D+(?=\d)", "", normalize_name(name)): name for name in names}
     return [ends[end] for end in sort_labels(ends)] if len(names) > 1 else []
 
 
 class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):
+    """Reads tables of questions with their choices and answers."""
+
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[Question | None], Settings]:
         choices = ColumnChoice(self._options["choice_column"], "objective.choice_column")
-        columns, label = (
-            QuestionColumns.find(rows, self._text, choices),
-            find_answer_column(rows, self._label),
-        )
-        questions, reading = read_answers(
-            rows, columns, label, parse_answers_from(self._options), "objective.answers_from"
-        )
+        columns = QuestionColumns.find(rows, self._text, choices)
+        label = find_answer_column(rows, self._label)
+        answers_from = parse_answers_from(self._options)
+        questions, answer_format = read_answers(rows, columns, label, answers_from, "objective.answers_from")
         logger.info(
             f"Reading {format_names(columns.context)} to choose from {format_names(columns.choices)}; "
-            f"{label!r} is {reading}"
+            f"{label!r} is {answer_format}"
         )
         found = {"data.text_column": columns.context, "objective.choice_column": columns.choices}
         return [None if q.answer is None else q for q in questions], found | {"data.label_column": label}
@@ -247,7 +253,7 @@ def answer_questions(
 
 
 def choice_answer(scores: Tensor, question: Question) -> Answer:
-    """The prediction is the choice's number, counted as the question's file counts."""
+    """Return the answer for [choices] of scores. The prediction counts as the question's file does."""
     best = int(scores.argmax())
     return {
         "prediction": best + question.answers_from,

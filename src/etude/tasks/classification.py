@@ -27,32 +27,37 @@ from etude.tasks.metrics import class_metrics
 from etude.utils.logging import logger
 
 _TOLERATED_CONFLICTS = 10
-_MOST_LISTED, _TOP_FEW = 32, 5  # with more labels than the first, an answer lists only the likeliest
-MAX_SCORES = 2**22  # held at a time: a chunk's rows times the labels
+_MAX_LISTED, _TOP_K = 32, 5  # with more labels than the first, an answer lists only the likeliest
+MAX_SCORES = 2**22  # the most that are in memory at once: rows times labels
 
 
 class LabelledText(NamedTuple):
+    """One row: a text or a pair of texts, and its target."""
+
     texts: tuple[str, ...]
     target: Target
 
 
 class LabelledTextBuilder(TargetDatasetBuilder[LabelledText]):
+    """Reads tables of texts with labels."""
+
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[LabelledText | None], Settings]:
-        taken = [*find_columns(rows, self._label, ["label", "labels"]), *self._grouping]
-        texts = find_text_columns(rows, self._text, taken)
-        (targets, found), records = self._targets(rows, given, texts), list[LabelledText | None]()
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[LabelledText | None], Settings]:
+        columns = find_texts_beside_label(rows, self._text, self._label, self._grouping)
+        targets, settings = self._targets(rows, train_rows, columns)
+        records: list[LabelledText | None] = []
         for row, target in zip(rows, targets, strict=True):
-            own = tuple(row.text(column, self._text.key) for column in texts)
-            records.append(LabelledText(own, target) if target is not None and "".join(own).strip() else None)
-        if found["objective.problem"] == "single_label":
-            self._warn_of_conflicts([record for record in records[:given] if record])
-        return records, found | {"data.text_column": texts}
+            texts = tuple(row.text(column, self._text.key) for column in columns)
+            has_text = bool("".join(texts).strip())
+            records.append(LabelledText(texts, target) if target is not None and has_text else None)
+        if settings["objective.problem"] == "single_label":
+            self._warn_of_conflicts([record for record in records[:train_rows] if record])
+        return records, settings | {"data.text_column": columns}
 
     def _warn_of_conflicts(self, records: Sequence[LabelledText]) -> None:
-        """A few are noise. Many suggest a table with a row for each of a text's labels, or for each rater."""
+        """Warn if many texts have several labels, as when a table has a row for each label or each rater."""
         labels = Counter(texts for texts, _ in set(records))
         conflicts = sum(count > 1 for count in labels.values())
         if conflicts > max(_TOLERATED_CONFLICTS, len(labels) / 10):
@@ -66,6 +71,13 @@ class LabelledTextBuilder(TargetDatasetBuilder[LabelledText]):
 
     def _target(self, record: LabelledText) -> Target:
         return record.target
+
+
+def find_texts_beside_label(
+    rows: Sequence[Row], text: ColumnChoice, label: ColumnChoice, taken: Sequence[str]
+) -> list[str]:
+    """Find a table's text columns, among those that are neither its label nor `taken`."""
+    return find_text_columns(rows, text, [*find_columns(rows, label, ["label", "labels"]), *taken])
 
 
 def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
@@ -86,36 +98,35 @@ def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSamp
 
 
 def find_input_columns(task: TaskConfig, rows: Sequence[Row], text: ColumnChoice) -> list[str]:
-    """Those that the model was trained on, if the table has them."""
+    """Find the text columns to predict from: by default those that the model was trained on."""
     columns = find_text_columns(rows, text.with_default(task.text_columns, rows[0]), task.label_columns)
     check_column_count(rows, task.text_columns, columns, text)
     return columns
 
 
 def class_answer(scores: Tensor, task: TaskConfig) -> Answer:
-    """scores: [labels]"""
+    """Return the prediction and the labels' probabilities for one row, from its [labels] of scores."""
     if task.problem == "regression":
         return {"prediction": float(scores[0]) if len(scores) == 1 else scores.tolist()}
     several = task.problem == "multi_label"
-    chances = scores.sigmoid() if several else scores.softmax(0)
+    probs = scores.sigmoid() if several else scores.softmax(0)
     chosen = (scores > threshold_logits(task)).nonzero()[:, 0].tolist() if several else [int(scores.argmax())]
     prediction = [task.labels[index] for index in chosen] if several else task.labels[chosen[0]]
-    if len(chances) <= _MOST_LISTED:
-        return {
-            "prediction": prediction,
-            "probabilities": dict(zip(task.labels, chances.tolist(), strict=True)),
-        }
-    shown = {index: float(chances[index]) for index in [*chances.topk(_TOP_FEW).indices.tolist(), *chosen]}
-    ranked = sorted(shown, key=lambda index: -shown[index])
-    return {"prediction": prediction, "probabilities": Ranking({task.labels[at]: shown[at] for at in ranked})}
+    if len(probs) <= _MAX_LISTED:
+        by_label = dict(zip(task.labels, probs.tolist(), strict=True))
+        return {"prediction": prediction, "probabilities": by_label}
+    listed = {task.labels[at]: float(probs[at]) for at in [*probs.topk(_TOP_K).indices.tolist(), *chosen]}
+    ranked = sorted(listed.items(), key=lambda item: -item[1])
+    return {"prediction": prediction, "probabilities": Ranking(ranked)}
 
 
 def empty_answer(task: TaskConfig) -> Answer:
+    """Return the answer for a row that has no input."""
     return dict.fromkeys(["prediction"] if task.problem == "regression" else ["prediction", "probabilities"])
 
 
 def threshold_logits(task: TaskConfig) -> Tensor:
-    """[labels], or [1] for all: the logit above which each of several labels is chosen."""
+    """Return the logit above which each of several labels is chosen: [labels], or [1] for all of them."""
     return torch.tensor(task.thresholds or [0.5], dtype=torch.float64).logit()
 
 

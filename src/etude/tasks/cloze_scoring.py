@@ -25,19 +25,21 @@ from etude.tasks.cloze import Blank, ClozeRow, ClozeTask, rename_fields
 
 
 @dataclass
-class _Row:
-    """A trunk, and branches that see it but not each other."""
+class _TreeRow:
+    """One row of the batch: a trunk of tokens, and branches that see the trunk but not each other."""
 
     tokens: list[int]
     blank: int = 0  # where an infilling model's mask is
     branches: list[list[int]] = field(default_factory=list)
-    reads: dict[int, list[int]] = field(default_factory=dict)  # where each candidate's tokens are predicted
+    outputs: dict[int, list[int]] = field(default_factory=dict)  # where each candidate's tokens are predicted
 
-    def grow(self, index: int, candidate: list[int]) -> None:
-        if (inputs := candidate[:-1]) not in self.branches:
+    def add_candidate(self, index: int, candidate: list[int]) -> None:
+        """Add a branch for a candidate, unless another has the same inputs."""
+        inputs = candidate[:-1]
+        if inputs not in self.branches:
             self.branches.append(inputs)
         first = len(self.tokens) + sum(map(len, self.branches[: self.branches.index(inputs)]))
-        self.reads[index] = [len(self.tokens) - 1, *range(first, first + len(inputs))]
+        self.outputs[index] = [len(self.tokens) - 1, *range(first, first + len(inputs))]
 
     @property
     def length(self) -> int:
@@ -46,86 +48,93 @@ class _Row:
 
 @dataclass(frozen=True)
 class Candidates(Movable):
+    """A batch of blanks, laid out so that the candidates of one share as much computation as they can."""
+
     layout: Layout
     tokens: Tensor  # [tokens]; a prompt's is negative
-    read: Tensor  # [read], into the tokens
-    picks: Tensor  # [3, scored]: for each token of a candidate, its place in `read`, its id, and its owner
+    output_positions: Tensor  # [outputs], into the tokens
+    picks: Tensor  # [3, scored]: each candidate token's index among the outputs, its id, and its candidate
     lengths: Tensor  # [questions, candidates], 0 where a question has fewer
-    common: Tensor  # [read]: whether all of a question's candidates have a token there
-    even: Tensor  # [read]: whether that question's are of one length
+    common: Tensor  # [outputs]: whether all of a question's candidates have a token there
+    even: Tensor  # [outputs]: whether that question's are of one length
 
     @classmethod
     def of(
         cls, blanks: Sequence[Blank], network: TokenPredictor, tokenizer: Tokenizer, ends_at_blank: bool
     ) -> "Candidates":
-        """Unless the pattern `ends_at_blank`, a causal model scores what follows with each candidate."""
+        """Batch the blanks. Unless the pattern `ends_at_blank`, a causal model also scores what follows."""
         if network.architecture.causal and not ends_at_blank:
             blanks = [b._replace(candidates=[ids + b.after for ids in b.candidates]) for b in blanks]
-        width = max(len(blank.candidates) for blank in blanks)
-        rows, picks, start = list[_Row](), list[tuple[int, int, int]](), 0
+        most = max(len(blank.candidates) for blank in blanks)
+        rows, picks, start = list[_TreeRow](), list[tuple[int, int, int]](), 0
         for question, blank in enumerate(blanks):
-            for row in _rows(blank, network, tokenizer):
-                for index, places in row.reads.items():
-                    ids, owner = blank.candidates[index], question * width + index
+            for row in _build_rows(blank, network, tokenizer):
+                for index, places in row.outputs.items():
+                    ids, owner = blank.candidates[index], question * most + index
                     picks += [(start + place, id_, owner) for place, id_ in zip(places, ids, strict=True)]
                 rows.append(row)
                 start += row.length
         places_, ids_, owners = torch.tensor(picks).T
-        read, within = places_.unique(return_inverse=True)
-        lengths = owners.bincount(minlength=len(blanks) * width).view(-1, width)
-        theirs = lengths[torch.zeros_like(read).scatter_(0, within, owners // width)]  # [read, candidates]
+        output_positions, within = places_.unique(return_inverse=True)
+        lengths = owners.bincount(minlength=len(blanks) * most).view(-1, most)
+        rival_lengths = lengths[torch.zeros_like(output_positions).scatter_(0, within, owners // most)]
         return cls(
-            _layout(rows, network),
+            _build_layout(rows, network),
             torch.tensor([token for row in rows for part in (row.tokens, *row.branches) for token in part]),
-            read,
+            output_positions,
             torch.stack([within, ids_, owners]),
             lengths,
-            within.bincount() == theirs.count_nonzero(dim=1),
-            ((theirs == theirs[:, :1]) | (theirs == 0)).all(dim=1),
+            within.bincount() == rival_lengths.count_nonzero(dim=1),
+            ((rival_lengths == rival_lengths[:, :1]) | (rival_lengths == 0)).all(dim=1),
         )
 
     def scores(self, network: TokenPredictor, length_penalty: float, only_compared: bool = False) -> Tensor:
-        """[questions, candidates]: summed log-probabilities over a power of the length; -inf for none.
+        """Return [questions, candidates]: summed log-probabilities over a power of the length, -inf for none.
 
-        If they are `only_compared`, a normaliser that all share cancels. It is given no gradient, since
-        what rounding left of one would be blown up by Adam into steps for the whole vocabulary.
+        If they are `only_compared`, a normaliser that all share cancels. It is given no gradient, since what
+        rounding left of one would be blown up by Adam into steps for the whole vocabulary.
         """
         prompts = network.cloze and network.cloze.prompts
-        hook = prompts and network.token_embedding.register_forward_hook(partial(self._prompted, prompts()))
+        hook = prompts and network.token_embedding.register_forward_hook(
+            partial(self._insert_prompts, prompts())
+        )
         with hook or nullcontext():
-            logits = network.logits(self.tokens.clamp_min(0), self.layout, self.read)
+            logits = network.logits(self.tokens.clamp_min(0), self.layout, self.output_positions)
         within, ids, owners = self.picks
-        totals = (logits := logits.float()).logsumexp(dim=1)
+        logits = logits.float()
+        totals = logits.logsumexp(dim=1)
         if only_compared:
             totals = totals.detach().where(self.common & (self.even | (not length_penalty)), totals)
         picked = logits.flatten().index_select(0, within * logits.size(1) + ids)
-        chances = picked - totals.index_select(0, within)
-        sums = chances.new_zeros(self.lengths.numel()).index_add(0, owners, chances).view_as(self.lengths)
+        log_probs = picked - totals.index_select(0, within)
+        sums = log_probs.new_zeros(self.lengths.numel()).index_add(0, owners, log_probs).view_as(self.lengths)
         return (sums / self.lengths.clamp_min(1) ** length_penalty).masked_fill(self.lengths == 0, -torch.inf)
 
-    def _prompted(self, vectors: Tensor, table: Any, inputs: Any, embedded: Tensor) -> Tensor:
+    def _insert_prompts(self, vectors: Tensor, module: Any, inputs: Any, embedded: Tensor) -> Tensor:
         tokens = self.tokens if embedded.ndim == 2 else self.layout.pad(self.tokens)  # as in an HFModel
         return torch.where(tokens[..., None] < 0, F.embedding((-1 - tokens).clamp_min(0), vectors), embedded)
 
 
-def _rows(blank: Blank, network: TokenPredictor, tokenizer: Tokenizer) -> list[_Row]:
+def _build_rows(blank: Blank, network: TokenPredictor, tokenizer: Tokenizer) -> list[_TreeRow]:
     opening, closing = tokenizer.affixes
     before, after = opening + blank.before, blank.after + closing
-    rows: dict[int, _Row] = {}
+    rows: dict[int, _TreeRow] = {}
     for index, ids in enumerate(blank.candidates):
         if network.fills_blanks:
             trunk = [*before, tokenizer.required_id("mask"), *after, tokenizer.required_id("span_start")]
-            rows.setdefault(0, _Row(trunk, len(before))).grow(index, ids)
+            rows.setdefault(0, _TreeRow(trunk, len(before))).add_candidate(index, ids)
         elif network.architecture.causal:
             own = 0 if network.capabilities.tree_layouts or len(ids) == 1 else 1 + index
-            rows.setdefault(own, _Row(before or [tokenizer.start_id])).grow(index, ids)
+            rows.setdefault(own, _TreeRow(before or [tokenizer.start_id])).add_candidate(index, ids)
         else:  # a mask for each token
-            masked = _Row([*before, *[tokenizer.required_id("mask")] * len(ids), *after])
-            rows.setdefault(len(ids), masked).reads[index] = list(range(len(before), len(before) + len(ids)))
+            masked = _TreeRow([*before, *[tokenizer.required_id("mask")] * len(ids), *after])
+            rows.setdefault(len(ids), masked).outputs[index] = list(
+                range(len(before), len(before) + len(ids))
+            )
     return list(rows.values())
 
 
-def _layout(rows: Sequence[_Row], network: TokenPredictor) -> Layout:
+def _build_layout(rows: Sequence[_TreeRow], network: TokenPredictor) -> Layout:
     infills = network.fills_blanks
     layout = Layout.of([row.length for row in rows], causal=infills or network.architecture.causal)
     if not (infills or any(len(row.branches) > 1 for row in rows)):
@@ -158,11 +167,10 @@ def blank_scores(
     length_penalty: float,
     ends_at_blank: bool = True,
 ) -> list[Tensor]:
-    """[candidates] for each."""
+    """Return [candidates] of scores for each blank."""
     scores = dict[int, Tensor]()
-    for batch in batch_by_length(
-        [count_blank_tokens(blank, ends_at_blank) for blank in blanks], network.device, progress=True
-    ):
+    lengths = [count_blank_tokens(blank, ends_at_blank) for blank in blanks]
+    for batch in batch_by_length(lengths, network.device, progress=True):
         inputs = Candidates.of([blanks[index] for index in batch], network, tokenizer, ends_at_blank)
         own = inputs.to(network.device).scores(network, length_penalty).cpu().double()
         scores.update(zip(batch, own, strict=True))
@@ -170,7 +178,7 @@ def blank_scores(
 
 
 def count_blank_tokens(blank: Blank, ends_at_blank: bool) -> int:
-    """About how many a model reads to score it."""
+    """Estimate how many tokens a model reads to score a blank."""
     rows = len(set(map(len, blank.candidates))) if ends_at_blank else len(blank.candidates)
     return blank.length * rows + sum(len(ids) - 1 for ids in blank.candidates)
 
@@ -178,7 +186,7 @@ def count_blank_tokens(blank: Blank, ends_at_blank: bool) -> int:
 def cloze_scores(
     network: Network, tokenizer: Tokenizer, task: ClozeTask, questions: Sequence[ClozeRow]
 ) -> list[Tensor]:
-    """Of a model that was fine-tuned with a pattern."""
+    """Return [candidates] of scores for each row, from a model that was fine-tuned with a pattern."""
     head = network.cloze
     assert isinstance(network, TokenPredictor) and head is not None
     blanks = [task.blank(question, tokenizer, head.seq_len) for question in questions]
@@ -188,15 +196,15 @@ def cloze_scores(
 
 
 def cloze_answer(scores: Tensor, question: ClozeRow, task: ClozeTask) -> Answer:
+    """Return a row's answer, as a classifier's if the task has labels, and else as for multiple choice."""
     if task.labels:
         return class_answer(scores, TaskConfig(CLASSIFICATION, tuple(task.labels)))
-    return choice_answer(
-        scores[: len(question.candidates)], Question("", question.candidates, None, question.answers_from)
-    )
+    choices = Question("", question.candidates, None, question.answers_from)
+    return choice_answer(scores[: len(question.candidates)], choices)
 
 
 def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
-    """A language model that was fine-tuned to answer in a pattern's blank."""
+    """Return the pipeline of a language model that was fine-tuned to answer in a pattern's blank."""
     task = adapt_cloze_task(network, sample)
     if task.choice_columns:
         columns = QuestionColumns([], list(task.choice_columns))
@@ -209,22 +217,20 @@ def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSa
         return [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
 
     for column in task.pattern.columns:
-        if not any(row.has(column) for row in sample.rows):
-            sample.rows[0].value(
-                column, sample.text.key
-            )  # which raises: or else every row would pass for empty
-    nothing = dict.fromkeys(["prediction", "probabilities"]) if task.labels else NO_CHOICE
+        if not any(row.has(column) for row in sample.rows):  # every row would pass for empty
+            sample.rows[0].value(column, sample.text.key)  # raises the error for a missing column
+    empty = dict.fromkeys(["prediction", "probabilities"]) if task.labels else NO_CHOICE
     return Pipeline(
         [*task.pattern.columns, *task.choice_columns],
         run,
-        nothing,
+        empty,
         NO_TEXT,
         check=check_each_row(task.read_row),
     )
 
 
 def adapt_cloze_task(network: Network, sample: TableSample) -> ClozeTask:
-    """The model's own, for a table that may call its columns otherwise."""
+    """Return the model's own task, for a table that may have other names for its columns."""
     assert network.cloze is not None
     task: ClozeTask = network.cloze.task
     rows, text, _ = sample

@@ -3,6 +3,7 @@
 A long text is read as overlapping windows of tokens. An entity is right if its type and both of its ends are.
 """
 
+import operator
 import re
 from bisect import bisect_right
 from collections import Counter
@@ -67,6 +68,8 @@ _CONTEXT_CHARACTERS = 256
 
 
 class TaggedText(NamedTuple):
+    """One row: a text, and the entities or tagged words in it."""
+
     text: str
     words: list[Extent] | None  # if the row came as words
     spans: list[Entity]  # in order
@@ -76,7 +79,7 @@ class TaggedText(NamedTuple):
 def read_tagged(
     path: Path, label: ColumnChoice, text: ColumnChoice = _ANY, encoding: str | None = None
 ) -> Iterator[Row]:
-    """A table, or else CoNLL, for which `text` and `label` may be the numbers of columns."""
+    """Read a table, or else a CoNLL file, for which `text` and `label` may be the numbers of columns."""
     if is_table(path):
         if content_suffix(path) != ".tsv":
             return read_table(path, encoding)
@@ -86,20 +89,21 @@ def read_tagged(
     return read_conll(path, _column_number(label), _column_number(text), encoding)
 
 
-def _column_number(asked: ColumnChoice) -> int | None:
-    """Of a CoNLL file, if the column was asked for by its number."""
-    return next((int(name) for name in asked.names if name.isdecimal()), None)
+def _column_number(named: ColumnChoice) -> int | None:
+    """Return the number of a CoNLL file's column, if the user named it by one."""
+    return next((int(name) for name in named.names if name.isdecimal()), None)
 
 
-def _by_name(asked: ColumnChoice, row: Row) -> ColumnChoice:
-    """A number has done its work when the CoNLL file was read."""
-    return (
-        ColumnChoice(None, asked.key) if all(n.isdecimal() and not row.has(n) for n in asked.names) else asked
-    )
+def _without_numbers(named: ColumnChoice, row: Row) -> ColumnChoice:
+    """Drop the numbers of CoNLL columns, which did their work when the file was read."""
+    are_numbers = all(name.isdecimal() and not row.has(name) for name in named.names)
+    return ColumnChoice(None, named.key) if are_numbers else named
 
 
 @dataclass(frozen=True)
 class TagColumns:
+    """The columns that hold a table's texts and tags: lists of words and of tags, or texts and spans."""
+
     text: str
     has_words: bool
     label: str | None = None
@@ -115,29 +119,30 @@ class TagColumns:
         label: ColumnChoice | None = None,
         names: Sequence[str] | None = None,
     ) -> "TagColumns":
-        """Without `label`, for rows whose tags are yet to be predicted."""
-        text = _by_name(text, rows[0])
+        """Find the columns. Leave out `label` for rows whose tags are yet to be predicted."""
+        text = _without_numbers(text, rows[0])
         column, *others = find_columns(rows, text, _WORDS) or find_text_columns(rows, text)
         if others:
             raise unclear_column_error(rows[0], "the text", f"{text.key} to one")
-        of_words = as_list(rows[0].value(column)) is not None
+        has_words = as_list(rows[0].value(column)) is not None
         if label is None:
-            return cls(column, of_words)
-        label = _by_name(label, rows[0])
-        if len(found := find_columns(rows, label, _TAGS if of_words else _SPANS, [column])) != 1:
-            raise unclear_column_error(
-                rows[0], "the tags" if of_words else "the spans", f"{label.key} to one"
-            )
-        tags = {str(tag).strip() for row in rows if of_words for tag in row.items(found[0])}
-        columns = cls(column, of_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
-        if of_words:
-            return replace(columns, respelled=_respelled_tags(Counter(columns._tags(rows))))
+            return cls(column, has_words)
+        label = _without_numbers(label, rows[0])
+        what, usual = ("the tags", _TAGS) if has_words else ("the spans", _SPANS)
+        found = find_columns(rows, label, usual, [column])
+        if len(found) != 1:
+            raise unclear_column_error(rows[0], what, f"{label.key} to one")
+        tags = {str(tag).strip() for row in rows if has_words for tag in row.items(found[0])}
+        columns = cls(column, has_words, found[0], names, "B" in tags and tags <= set("BIOESLU"))
+        if has_words:
+            return replace(columns, respelled=_find_tag_variants(Counter(columns._tags(rows))))
         labels = Counter(span.label for row in rows for span in columns.read_row(row).spans)
-        return replace(columns, respelled=_respelled(labels))
+        return replace(columns, respelled=_find_variants(labels))
 
     def read_row(self, row: Row) -> TaggedText:
+        """Return the row's text with its spans. Words are joined by spaces."""
         if not self.has_words:
-            row.text(self.text)
+            row.text(self.text)  # which refuses a cell that is no text
             text = row.value(self.text) or ""  # with its own line ends, which the offsets count
             return TaggedText(text, None, self._spans(row, text))
         words = [row.as_text(str(word), self.text) for word in row.items(self.text)]
@@ -158,12 +163,10 @@ class TagColumns:
             raise row.error("a word has no tag")
         if isinstance(value, ClassName) and self.names:
             value = value.id
-        if not (tag := to_label(value, row)).isdecimal():
-            return (
-                f"{tag}-ENTITY"
-                if self.untyped and tag != OUTSIDE
-                else re.sub(r"^([BIES])_(?=.)", r"\1-", tag)
-            )
+        tag = to_label(value, row)
+        if not tag.isdecimal():
+            needs_type = self.untyped and tag != OUTSIDE
+            return f"{tag}-ENTITY" if needs_type else re.sub(r"^([BIES])_(?=.)", r"\1-", tag)
         if len(tag) > 9 or int(tag) >= len(self.names or ()):
             raise row.error(
                 f"the tag {quote_data(tag[:40])} is a number. "
@@ -174,8 +177,8 @@ class TagColumns:
     def _spans(self, row: Row, text: str) -> list[Entity]:
         if self.label is None or is_blank(row.value(self.label)):
             return []
-        given = (_span(item, row, text) for item in row.items(self.label))
-        spans = sorted({span._replace(label=self.respelled.get(span.label, span.label)) for span in given})
+        found = (_parse_span(item, row, text) for item in row.items(self.label))
+        spans = sorted({span._replace(label=self.respelled.get(span.label, span.label)) for span in found})
         for first, second in pairwise(spans):
             if first.end > second.start:
                 both = quote_data(f"{list(first)} and {list(second)}")
@@ -183,29 +186,27 @@ class TagColumns:
         return spans
 
 
-def _respelled(counts: Counter[str]) -> dict[str, str]:
-    usual: dict[str, str] = {}
-    return {
-        name: own
-        for name, _ in counts.most_common()
-        if (own := usual.setdefault(normalize_label(name), name)) != name
-    }
+def _find_variants(counts: Counter[str]) -> dict[str, str]:
+    """Map each name that differs only in case from a commoner one to that one."""
+    commonest = {normalize_label(name): name for name, _ in reversed(counts.most_common())}
+    spelled = {name: commonest[normalize_label(name)] for name, _ in counts.most_common()}
+    return {name: usual for name, usual in spelled.items() if usual != name}
 
 
-def _respelled_tags(counts: Counter[str]) -> dict[str, str]:
-    """Only those of entities: some sets of parts of speech tell `Ng` from `ng`."""
+def _find_tag_variants(counts: Counter[str]) -> dict[str, str]:
+    """Do that for entities' tags alone, since some sets of parts of speech tell `Ng` from `ng`."""
     if not any(re.match("[BI]-.", tag) for tag in counts):
         return {}
     marked = {tag: count for tag, count in counts.items() if re.match("(?i)[BIESLU]-.", tag)}
     types: Counter[str] = Counter()
     for tag, count in marked.items():
         types[tag[2:]] += count
-    usual = _respelled(types)
+    usual = _find_variants(types)
     spelled = {tag: tag[:2].upper() + usual.get(tag[2:], tag[2:]) for tag in marked} | {"o": OUTSIDE}
     return {tag: own for tag, own in spelled.items() if own != tag and tag in counts}
 
 
-def _span(item: Any, row: Row, text: str) -> Entity:
+def _parse_span(item: Any, row: Row, text: str) -> Entity:
     parts = item
     if isinstance(item, dict):
         keys = [next(filter(None, (match_name(item, name) for name in names)), "") for names in _SPAN_FIELDS]
@@ -215,26 +216,29 @@ def _span(item: Any, row: Row, text: str) -> Entity:
     start, end, label = parts
     if not (isinstance(start, int) and isinstance(end, int) and 0 <= start < end <= len(text)):
         raise row.error(f"the span {quote_value(item)} is not within the text's {len(text)} characters")
-    if not (words := text[start:end].strip()):
+    words = text[start:end].strip()
+    if not words:
         raise row.error(f"the span {quote_value(item)} holds only spaces")
     start = text.index(words, start)
     return Entity(start, start + len(words), to_label(label, row))
 
 
 class TaggedDatasetBuilder(RowDatasetBuilder[TaggedText]):
+    """Reads tables and CoNLL files of tagged texts."""
+
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.for_labelling()
 
     def _read(self, path: Path) -> Iterator[Row]:
         return read_tagged(path, self._label, self._text, self._config.encoding)
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[TaggedText | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[TaggedText | None], Settings]:
         columns = TagColumns.find(rows, self._text, self._label, self._options["tag_names"])
         records = [columns.read_row(row) for row in rows]
         types = sorted({span.label for record in records for span in record.spans})
         if not types:
             raise DataError(f"{rows[0].path}: nothing in {columns.label!r} is tagged.")
-        used = _labels_used(rows, records, types)
+        used = _list_labels(rows, records, types)
         labels = self._options["labels"] or self._in_known_order(used, rows, columns)
         known = set(map(entity_type, labels))
         for row, record in zip(rows, records, strict=True):
@@ -246,15 +250,12 @@ class TaggedDatasetBuilder(RowDatasetBuilder[TaggedText]):
         )
         if columns.respelled:
             logger.info(describe_merged(columns.respelled))
-        found = {
-            "data.text_column": columns.text,
-            "data.label_column": columns.label,
-            "objective.labels": labels,
-        }
-        return [record if record.text.strip() else None for record in records], found
+        settings = {"data.text_column": columns.text, "data.label_column": columns.label}
+        usable = [record if record.text.strip() else None for record in records]
+        return usable, {**settings, "objective.labels": labels}
 
     def _in_known_order(self, used: list[str], rows: Sequence[Row], columns: TagColumns) -> list[str]:
-        """The tags as the data set declares them, if it does, together with the starting model's."""
+        """Return the tags in the data set's declared order, if any, with the starting model's added."""
         declared = declared_names(row.value(columns.label or "") for row in rows) or []
         keep_order = set(used) <= set(declared)
         labels = declared if keep_order else used
@@ -264,33 +265,38 @@ class TaggedDatasetBuilder(RowDatasetBuilder[TaggedText]):
         return [record.text]
 
 
-def _labels_used(rows: Sequence[Row], records: Sequence[TaggedText], types: Sequence[str]) -> list[str]:
-    """Entities get O, B- and I-, whichever scheme marked them."""
+def _list_labels(rows: Sequence[Row], records: Sequence[TaggedText], types: Sequence[str]) -> list[str]:
+    """Return the model's labels. Entities get O, B- and I-, whichever scheme marked them."""
     tags = {tag for record in records for tag in record.tags or ()}
     if are_entity_tags(tags):
-        return [OUTSIDE, *(f"{place}-{name}" for name in types for place in "BI")]
-    if len(plain := sorted(tag for tag in tags if not are_entity_tags([tag]))) < len(tags - {OUTSIDE}):
+        return [OUTSIDE, *(f"{prefix}-{name}" for name in types for prefix in "BI")]
+    plain = sorted(tag for tag in tags if not are_entity_tags([tag]))
+    if len(plain) < len(tags - {OUTSIDE}):
         row = next(row for row, record in zip(rows, records, strict=True) if plain[0] in (record.tags or ()))
         raise row.error(f"the tag {quote_data(repr(plain[0]))} lacks the B- or I- that others have")
     return sorted(tags)
 
 
 class TagWindow(NamedTuple):
+    """As much of a text as the model reads at once."""
+
     ids: list[int]  # with the special tokens around them
     own: range  # the text's tokens that this window answers for
-    shift: int  # from a token's place in the text to its place in `ids`
+    shift: int  # from a token's index in the text to its index in `ids`
 
 
 class WindowedText(NamedTuple):
+    """A tokenized text, with the characters of each token and word, and the windows that cover it."""
+
     tokens: list[Extent]
     words: list[Extent]
-    first_tokens: list[int | None]  # of each word, whose tag is theirs. A word may vanish in tokenizing.
+    first_tokens: list[int | None]  # the token that gives each word its tag, or None if the word has none
     windows: list[TagWindow]
 
 
 def split_into_windows(row: TaggedText, tokenizer: Tokenizer, seq_len: int) -> WindowedText:
-    """Each token belongs to one window, in which it has context on both sides."""
-    (ids, tokens), (before, after) = _tokenized(row.text, tokenizer), tokenizer.affixes
+    """Tokenize a row into overlapping windows. Each token belongs to one, with context on both sides."""
+    (ids, tokens), (before, after) = _tokenize(row.text, tokenizer), tokenizer.affixes
     room = seq_len - len(before) - len(after)
     if room < 1:
         raise ConfigError(f"data.seq_len={seq_len} leaves no room beside the special tokens.")
@@ -298,11 +304,10 @@ def split_into_windows(row: TaggedText, tokenizer: Tokenizer, seq_len: int) -> W
     while done < len(ids):
         start = max(0, min(done - margin, len(ids) - room))
         stop = len(ids) if start + room >= len(ids) else start + room - margin
-        windows.append(
-            TagWindow([*before, *ids[start : start + room], *after], range(done, stop), len(before) - start)
-        )
+        framed = [*before, *ids[start : start + room], *after]
+        windows.append(TagWindow(framed, range(done, stop), len(before) - start))
         done = stop
-    words = _words(row.text, ids, tokens, tokenizer) if row.words is None else row.words
+    words = _find_words(row.text, ids, tokens, tokenizer) if row.words is None else row.words
     ends = [end for _, end in tokens]
     firsts = [bisect_right(ends, start) for start, _ in words]
     inside = [
@@ -312,32 +317,26 @@ def split_into_windows(row: TaggedText, tokenizer: Tokenizer, seq_len: int) -> W
     return WindowedText(tokens, words, inside, windows)
 
 
-def _tokenized(text: str, tokenizer: Tokenizer) -> tuple[list[int], list[Extent]]:
-    """The tokens' ids and places. A long text goes in pieces, since the tokenizer takes much memory.
+def _tokenize(text: str, tokenizer: Tokenizer) -> tuple[list[int], list[Extent]]:
+    """Return the tokens' ids and extents. A long text goes in pieces, since the tokenizer takes much memory.
 
     Each piece is read with some of the text around it, so that its edges are not taken for the text's own.
     """
     ids, extents, start = list[int](), list[Extent](), 0
     for piece in cut_at_seams(text):
         first, stop = max(0, start - _CONTEXT_CHARACTERS), start + len(piece)
-        encoding = tokenizer.literal.encode(
-            text[first : stop + _CONTEXT_CHARACTERS], add_special_tokens=False
-        )
+        passage = text[first : stop + _CONTEXT_CHARACTERS]
+        encoding = tokenizer.literal.encode(passage, add_special_tokens=False)
         for id_, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if start <= first + begin and (first + begin < stop or stop == len(text)):
                 ids.append(id_)
-                extents.append(_trimmed(text, (first + begin, first + end)))
+                # Many tokenizers count the space before a word as part of it.
+                extents.append((first + end - len(passage[begin:end].lstrip()), first + end))
         start = stop
     return ids, extents
 
 
-def _trimmed(text: str, extent: Extent) -> Extent:
-    """Many tokenizers count the space before a word as part of it."""
-    start, end = extent
-    return end - len(text[start:end].lstrip()), end
-
-
-def _words(text: str, ids: list[int], tokens: list[Extent], tokenizer: Tokenizer) -> list[Extent]:
+def _find_words(text: str, ids: list[int], tokens: list[Extent], tokenizer: Tokenizer) -> list[Extent]:
     words: list[Extent] = []
     for id_, (start, end) in zip(ids, tokens, strict=True):
         if start == end:
@@ -355,9 +354,9 @@ def _words(text: str, ids: list[int], tokens: list[Extent], tokenizer: Tokenizer
 
 
 def encode_windows(windows: Sequence[TagWindow]) -> tuple[list[EncodedText], list[range]]:
-    """As rows, and where to read each."""
-    read = [range(window.own.start + window.shift, window.own.stop + window.shift) for window in windows]
-    return [EncodedText.of(window.ids) for window in windows], read
+    """Return the windows as rows for the model, and the positions that each answers for."""
+    positions = [range(window.own.start + window.shift, window.own.stop + window.shift) for window in windows]
+    return [EncodedText.of(window.ids) for window in windows], positions
 
 
 def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
@@ -371,57 +370,53 @@ def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSamp
         answers = tag_answers(network, tokenizer, [columns.read_row(row) for row in rows])
         return [{name: answer[name] for name in names} for _, answer in answers]
 
-    return Pipeline(
-        [columns.text], run, dict.fromkeys(names), NO_TEXT, check=check_each_row(columns.read_row)
-    )
+    check = check_each_row(columns.read_row)
+    return Pipeline([columns.text], run, dict.fromkeys(names), NO_TEXT, check=check)
 
 
 def tag_answers(
     network: TaskNetwork, tokenizer: Tokenizer, rows: Sequence[TaggedText]
 ) -> list[tuple[WindowedText, Answer]]:
-    """A span's probability is the mean of its words'."""
+    """Tag each row, and return its windows and its answer. A span's probability is its words' mean."""
     texts = [split_into_windows(row, tokenizer, network.seq_len) for row in rows]
-    encoded, read = encode_windows([window for text in texts for window in text.windows])
-    scores, answers = iter(run_head(network, encoded, read)), []
+    encoded, positions = encode_windows([window for text in texts for window in text.windows])
+    scores, answers = iter(run_head(network, encoded, positions)), []
     for row, text in zip(rows, texts, strict=True):
         best = [next(scores).softmax(dim=1).max(dim=1) for _ in text.windows]
-        chances = [chance for part in best for chance in part.values.tolist()]
-        tags = word_tags(
-            text, [label for part in best for label in part.indices.tolist()], network.task.labels
-        )
+        probs = [prob for part in best for prob in part.values.tolist()]
+        token_labels = [label for part in best for label in part.indices.tolist()]
+        tags = word_tags(text, token_labels, network.task.labels)
         spans = []
         for first, last, label in tags_to_word_spans(tags):
             span = Entity(text.words[first][0], text.words[last - 1][1], label)
-            chance = sum(chances[token or 0] for token in text.first_tokens[first:last]) / (last - first)
-            spans.append(span._asdict() | {"text": row.text[span.start : span.end], "probability": chance})
+            prob = sum(probs[token or 0] for token in text.first_tokens[first:last]) / (last - first)
+            spans.append(span._asdict() | {"text": row.text[span.start : span.end], "probability": prob})
         answers.append((text, {"prediction": spans, "predicted_tags": tags}))
     return answers
 
 
 def word_tags(text: WindowedText, token_labels: Sequence[int], labels: Sequence[str]) -> list[str]:
+    """Return each word's tag, which is the label of its first token."""
     return [OUTSIDE if first is None else labels[token_labels[first]] for first in text.first_tokens]
 
 
 def entity_tallies(
     row: TaggedText, words: Sequence[Extent], tags: Sequence[str], types: Sequence[str]
 ) -> dict[str, Tensor]:
-    """Of one row, for which `tags` were predicted."""
-    chosen, true = set(tags_to_spans(tags, words)), set(row.spans)
+    """Count one row's right, predicted and true entities of each type, and its rightly tagged words."""
+    predicted, true = set(tags_to_spans(tags, words)), set(row.spans)
     counts = [[0, 0, 0] for _ in types]
-    for column, spans in enumerate((chosen & true, chosen, true)):
+    for column, spans in enumerate((predicted & true, predicted, true)):
         for span in spans:
             counts[types.index(span.label)][column] += 1
     entities = are_entity_tags(row.tags or ())
-    given = spans_to_tags(row.spans, words, entities)
-    right = sum(
-        tag == wanted if entities else entity_type(tag) == wanted
-        for tag, wanted in zip(tags, given, strict=True)
-    )
+    true_tags = spans_to_tags(row.spans, words, entities)
+    right = sum(map(operator.eq, tags if entities else map(entity_type, tags), true_tags))
     return {"counts": torch.tensor(counts), "right": torch.tensor([right, len(words)])}
 
 
 def entity_metrics(tallies: Mapping[str, Tensor]) -> dict[str, float]:
-    """`accuracy` is that of the words' tags."""
+    """Return the entities' F1, precision and recall, and the accuracy of the words' tags."""
     right, chosen, true = tallies["counts"].sum(dim=0).tolist()
     return {
         "f1": micro_f1(tallies["counts"]),

@@ -21,7 +21,6 @@ from etude.distributed.device import find_device
 from etude.errors import ConfigError, InputError, suggest
 from etude.hf.convert import extracted
 from etude.hf.model_folder import write_model
-from etude.inference.batching import rows_at_once
 from etude.model.lazy_weights import materialize
 from etude.model.networks import Network
 from etude.model.supernet import Shape
@@ -39,6 +38,7 @@ from etude.ops.dispatch import keep_freed_memory
 from etude.reporting.html.run_page import SEARCHES, refresh_report, run_digest
 from etude.reporting.model_card import Provenance, keep_users_card, write_card
 from etude.runs.run_folder import RunFolder
+from etude.tasks.batching import rows_at_once
 from etude.training.scoring import term_weight
 from etude.training.signals import Signals
 from etude.training.weights import assign_weights

@@ -238,7 +238,9 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         question, blank, answer = example.read_row, example.blank, example.read_row.answer or 0
         alone = blank._replace(candidates=[blank.candidates[answer]])
         row = Candidates.of([alone], self.model, self.tokenizer, self.cloze.pattern.ends_at_blank)
-        pieces = token_pieces(self.tokenizer, row.tokens, row.read, row.picks[1], row.layout.causal)
+        pieces = token_pieces(
+            self.tokenizer, row.tokens, row.output_positions, row.picks[1], row.layout.causal
+        )
         caption = "The marked tokens are the right filling of the blank, and are scored together"
         if self.options.loss != "generative":
             others = [candidate for at, candidate in enumerate(question.candidates) if at != answer]
