@@ -136,7 +136,7 @@ def test_pickled_bf16_weights_with_old_names():
     Path("theirs/model.safetensors").unlink()
     torch.save(old, "theirs/pytorch_model.bin")
     torch.testing.assert_close(our_logits(load_network("theirs")), their_logits(theirs), atol=1e-4, rtol=0)
-    torch.save({"code": Path("anything")}, "theirs/pytorch_model.bin")
+    torch.save({"code": json.dumps}, "theirs/pytorch_model.bin")
     with pytest.raises(etude.ModelError, match="could run code"):
         load_network("theirs")
 

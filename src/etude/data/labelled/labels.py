@@ -256,6 +256,7 @@ def _refuse_missing_values(names: Collection[str], cells: Sequence[tuple[Row, An
     """Refuse a spreadsheet's error as a class, and a word for a missing value among numbered classes."""
     words = [name for name in names if parse_number(name) is None or normalize_label(name) in _MISSING]
     numbered = len(words) < len(names) and all(normalize_label(word) in _MISSING for word in words)
+    numbered &= not any(re.match(r"0\d", name) for name in names)  # `01` is a code, and so may `NA` be
     for word in words:
         if numbered or _CELL_ERROR.fullmatch(word):
             row = next(row for row, value in cells if word in " ".join(str(value).split()))
