@@ -1,7 +1,10 @@
+import weakref
+
 import pytest
 import torch
 
 import etude
+from etude.extend import Callback
 
 import support
 from support import load_tensors, series, train
@@ -66,3 +69,15 @@ def test_a_branch_goes_on_in_its_checkpoints_phase(phased):
 def test_a_faulty_phase_is_refused_before_the_first_starts(tiny, phase, message):
     with pytest.raises(etude.ConfigError, match=message):
         train(tiny | {"phases": [{"share": 0.5}, phase]}, "bert")
+
+
+def test_a_phase_frees_the_model_of_the_one_before(phased):
+    networks, alive = weakref.WeakSet(), []
+
+    class CountNetworks(Callback):
+        def after_step(self, run, metrics):
+            networks.add(run.network)
+            alive.append(len(networks))
+
+    train(phased | {"callbacks": [CountNetworks()]})
+    assert alive == [1] * 8

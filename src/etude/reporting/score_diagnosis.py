@@ -13,9 +13,8 @@ import numpy as np
 
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import SPLIT_TITLES, format_score, list_names, to_title
-from etude.runs.record import find_repeated_sources, format_times, fraction_read
 from etude.utils.metrics import Direction, to_cost
-from etude.utils.summary import Finding, Source, Verdict
+from etude.utils.summary import Finding, Source, Verdict, find_repeated_sources, format_times, fraction_read
 
 _LEAST_GAIN = 1e-3  # as a share of the score. Less may be the rounding of another layout.
 _STANDARD_ERRORS = 2  # a difference within this many may be the luck of the held-out data

@@ -36,9 +36,8 @@ from etude.reporting.score_diagnosis import (
 )
 from etude.reporting.stored_run import MetricsLog, StoredRun
 from etude.reporting.wording import table_lines, to_title
-from etude.runs.record import describe_data_read
 from etude.utils.formatting import format_number, to_one_line
-from etude.utils.summary import Finding, Summary, Verdict
+from etude.utils.summary import Finding, Summary, Verdict, describe_data_read
 
 if TYPE_CHECKING:
     from etude.runs.run_folder import RunFolder

@@ -36,6 +36,7 @@ class CheckpointManager:
         self._spikes, self._stopwatch, self._before_save = spikes, stopwatch, before_save
         self._config, self._progress, self._context = state.config, state.progress, state.context
         self._writer = AsyncCheckpointWriter(folder, state.context, state.config.checkpoint.keep)
+        # For the step, before it changes the weights; and for the trainer, after a crash.
         self.wait_until_read, self.salvage = self._writer.wait_until_read, self._writer.salvage
         self._saved_step = state.progress.step if resumed else None
         self._saved_at = time.monotonic()

@@ -82,9 +82,9 @@ class Evaluator:
     def evaluate(self, split: Split) -> EvalResult:
         """Return a split's metrics and predictions. Several sources each get theirs, as `source/metric`."""
         by_source, predictions = self._score_split(split, self._objective)
-        findings = combine_sources(self._objective, by_source, self._source_weights(split))
-        metrics = {**findings.figures, **score_answers(self._objective, predictions)}
-        return findings._replace(figures=metrics, predictions=predictions)
+        scores = combine_sources(self._objective, by_source, self._source_weights(split))
+        metrics = {**scores.figures, **score_answers(self._objective, predictions)}
+        return scores._replace(figures=metrics, predictions=predictions)
 
     def predict_validation(self) -> Predictions:
         """Return the predictions for all of the validation data, if the objective makes any."""

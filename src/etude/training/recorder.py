@@ -11,7 +11,6 @@ from etude.distributed.device import peak_memory
 from etude.evaluation.result import EvalResult
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import FORMAT, History
-from etude.runs.record import describe_reading, find_repeated_sources, format_times, fraction_read
 from etude.runs.run_folder import RunFolder
 from etude.training.evaluator import training_sources
 from etude.training.metrics import prefix_keys
@@ -22,7 +21,7 @@ from etude.training.step import StepResult
 from etude.training.weights import count_parameters
 from etude.utils.logging import logger
 from etude.utils.metric_logger import MetricLogger
-from etude.utils.summary import Summary
+from etude.utils.summary import Summary, describe_reading, find_repeated_sources, format_times, fraction_read
 
 
 class Recorder:
@@ -123,14 +122,14 @@ class Recorder:
         for each in self._loggers if metrics else ():
             each.log_metrics(step, metrics)
 
-    def log_evaluation(self, step: int, split: str, findings: EvalResult) -> None:
+    def log_evaluation(self, step: int, split: str, scores: EvalResult) -> None:
         """Log an evaluation's metrics, details and pictures, with `split/` before each key."""
-        self.log_metrics(step, prefix_keys(split, findings.figures))
+        self.log_metrics(step, prefix_keys(split, scores.figures))
         for each in self._loggers:
-            if findings.details:
-                each.log_details(step, prefix_keys(split, findings.details))
-            if findings.pictures:
-                each.log_pictures(step, prefix_keys(split, findings.pictures))
+            if scores.details:
+                each.log_details(step, prefix_keys(split, scores.details))
+            if scores.pictures:
+                each.log_pictures(step, prefix_keys(split, scores.pictures))
 
     def flush(self) -> None:
         """Check that the data is unchanged, and get all that was logged onto the disk."""

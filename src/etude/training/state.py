@@ -83,11 +83,11 @@ class Progress:
             phase_start_metrics={},
         )
 
-    def record_best(self, findings: EvalResult) -> None:
+    def record_best(self, scores: EvalResult) -> None:
         """Make this step the best so far, with the results of its validation."""
         self.best_step, self.validations_since_best = self.step, 0
-        self.best_metrics, self.best_details = dict(findings.figures), dict(findings.details)
-        self.best_spreads = dict(findings.spreads)
+        self.best_metrics, self.best_details = dict(scores.figures), dict(scores.details)
+        self.best_spreads = dict(scores.spreads)
 
 
 class TrainState:

@@ -197,14 +197,14 @@ class Trainer:
         """Validate, note if this model is the best, and return whether the loss is finite."""
         progress, cost = self.progress, partial(validation_cost, self.objective)
         with self.stopwatch.on_host("validation"):
-            findings = self.evaluator.validate()
-        self.recorder.log_evaluation(progress.step, "valid", findings)
-        if not math.isfinite(findings.figures["loss"]):
+            scores = self.evaluator.validate()
+        self.recorder.log_evaluation(progress.step, "valid", scores)
+        if not math.isfinite(scores.figures["loss"]):
             return False
         progress.validations_since_best += 1
-        if progress.best_step is None or cost(findings.figures) < cost(progress.best_metrics):
-            progress.record_best(findings)
-        self.callbacks.call("after_validation", findings.figures)
+        if progress.best_step is None or cost(scores.figures) < cost(progress.best_metrics):
+            progress.record_best(scores)
+        self.callbacks.call("after_validation", scores.figures)
         return True
 
     def _evaluate_before_training(self) -> None:
@@ -218,10 +218,10 @@ class Trainer:
             if splits.valid or splits.test:
                 self.train_step.run_epoch_hooks()
             if splits.valid:
-                findings = self.evaluator.validate()
-                self.recorder.log_evaluation(progress.step + 1, "initial", findings)
+                scores = self.evaluator.validate()
+                self.recorder.log_evaluation(progress.step + 1, "initial", scores)
                 try:  # an `eval.best_by` that names no metric should fail now, not at the first validation
-                    validation_cost(self.objective, findings.figures)
+                    validation_cost(self.objective, scores.figures)
                 except InputError as error:
                     self._record_failure(str(error))
                     raise

@@ -1,7 +1,12 @@
-"""How a run ended, as `summary.json` holds it."""
+"""How a run ended, as `summary.json` holds it, and how much of its data it read, in words."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+_HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023), "Scaling Data-Constrained Language Models"
+_MAX_NAMED_SOURCES = 8
 
 
 @dataclass(frozen=True)
@@ -68,3 +73,51 @@ class Summary:
     details: dict[str, Any] = field(default_factory=dict)
     spreads: dict[str, Spread] = field(default_factory=dict)  # of the metrics, where there was enough data
     verdict: Verdict | None = None  # of a finished run, if the Etude that ran it gave one
+
+
+def fraction_read(sources: Mapping[str, Source], phases: Sequence[float] = (1.0,)) -> float:
+    """Return the fraction of the data that is read at least once.
+
+    Each of the `phases` takes `sources` that many times over, and shuffles the data anew, so for several this
+    is the expected fraction. With no sources, the data is read evenly.
+    """
+    return sum(
+        source.share * (1 - math.prod(1 - min(1.0, source.epochs * own) for own in phases))
+        for source in list(sources.values()) or [Source(1.0, 1.0)]
+    )
+
+
+def find_repeated_sources(sources: Mapping[str, Source], epochs: float) -> list[str]:
+    """Return the sources that are read far more often than the rest, and enough to be memorised."""
+    return [name for name, source in sources.items() if source.epochs > max(_HARMLESS_EPOCHS, 2 * epochs)]
+
+
+def format_times(epochs: float) -> str:
+    """Return how often something is read, as `12%`, `once` or `2.5 times`."""
+    if epochs >= 0.995:
+        return "once" if epochs < 1.05 else f"{epochs:,.1f} times"
+    return f"{epochs:.0%}" if epochs >= 0.095 else f"{100 * epochs:.2g}%"
+
+
+def describe_reading(fraction: float, data_name: str, epochs: float, sources: Mapping[str, Source]) -> str:
+    """Return words such as `12% of the training data (0.12 epochs)`, with the epochs of each source."""
+    detail = _format_epochs(epochs)
+    if len(sources) > 1:
+        most_read = sorted(sources, key=lambda name: -sources[name].epochs)[:_MAX_NAMED_SOURCES]
+        detail = ", ".join(
+            f"{_format_epochs(sources[name].epochs)} of {name}" for name in sources if name in most_read
+        )
+        if len(sources) > _MAX_NAMED_SOURCES:
+            detail += f", and no more of {len(sources) - _MAX_NAMED_SOURCES:,} other sources"
+    return f"{format_times(fraction) if fraction < 0.995 else '100%'} of {data_name} ({detail})"
+
+
+def _format_epochs(epochs: float) -> str:
+    return f"{epochs:,.2f} epochs" if epochs >= 0.01 else f"{epochs:.2g} epochs"
+
+
+def describe_data_read(verdict: Verdict) -> str | None:
+    """Return `describe_reading` for a finished run, if its verdict has the numbers."""
+    if verdict.data_read is None or verdict.epochs is None:
+        return None
+    return describe_reading(verdict.data_read, verdict.data_name, verdict.epochs, verdict.sources)

@@ -26,7 +26,7 @@ from etude.reporting.redaction import hide_home
 from etude.reporting.stored_run import Event, MetricsLog, StoredRun, time_shares
 from etude.reporting.verdict import build_verdict, diagnose
 from etude.reporting.wording import EARLY_ENDS, SPLIT_TITLES, format_score, format_setting, to_title
-from etude.runs.record import METRICS_FILE, describe_data_read, read_record
+from etude.runs.record import METRICS_FILE, read_record
 from etude.utils.files import (
     REPORT,
     atomic_file,
@@ -40,7 +40,7 @@ from etude.utils.files import (
 from etude.utils.formatting import format_count, shell_quote
 from etude.utils.logging import logger
 from etude.utils.metric_logger import MetricLogger
-from etude.utils.summary import Summary, Verdict
+from etude.utils.summary import Summary, Verdict, describe_data_read
 
 if TYPE_CHECKING:
     from etude.runs.run_folder import RunFolder
