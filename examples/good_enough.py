@@ -13,15 +13,14 @@ class GoodEnough(Callback):
     """Finish once the smoothed training loss is below this."""
     smoothing: float = 0.9
 
-    def after_step(self, run, figures):
-        if math.isfinite(figures["loss"]):
-            before = self.state.get("smoothed", figures["loss"])
-            self.state["smoothed"] = smoothed = (
-                self.smoothing * before + (1 - self.smoothing) * figures["loss"]
-            )
+    def after_step(self, run, metrics):
+        loss = metrics["loss"]
+        if math.isfinite(loss):
+            before = self.state.get("smoothed", loss)
+            self.state["smoothed"] = smoothed = self.smoothing * before + (1 - self.smoothing) * loss
             run.log(smoothed_loss=smoothed)
             if smoothed < self.loss:
                 run.finish()
 
-    def after_validation(self, run, figures):
+    def after_validation(self, run, metrics):
         run.log(weight_norm=math.hypot(*run.weight_norms().values()))

@@ -42,10 +42,7 @@ class LookAhead(Objective):
         return Tokens(counts, len(inputs), layout, torch.tensor(inputs), torch.tensor(targets), has_ahead)
 
     def forward(self, batch, carried):
-        states, head = (
-            self.model.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states,
-            self.model.head,
-        )
+        states = self.model.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states
         further = self.ahead(states.index_select(0, batch.has_ahead))
-        ahead = head.loss(further, batch.targets[batch.has_ahead + 1])
-        return Output({"next_loss": head.loss(states, batch.targets).total, "ahead_loss": ahead.total})
+        ahead = self.model.head.loss(further, batch.targets[batch.has_ahead + 1]).total
+        return Output({"next_loss": self.model.head.loss(states, batch.targets).total, "ahead_loss": ahead})

@@ -192,7 +192,7 @@ def test_frames_are_told_as_they_were_altered(tiny, hums):
     settings = {"data.train": hums, "model.audio.bands": 12, "data.cache_features": False}
     objective = unweighted("tera", tiny | settings | {"objective.span_width": 2, "objective.band_width": 4})
     fates, example = set(), objective.splits().train[0]
-    clean = objective.audio.read([example.stretch])[0]
+    clean = objective.audio.read([example.clip_slice])[0]
     for seed in range(30):
         pieces, caption = objective.illustrate(example, Stream(seed))
         batch, expected, start = objective.collate([example], [Stream(seed)]), clean.copy(), 0

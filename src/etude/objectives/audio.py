@@ -26,25 +26,25 @@ _DEFAULT_FEATURES = {
 
 
 class Utterance(NamedTuple):
-    """One audio example: a stretch of a recording, and its label if it has one."""
+    """One audio example: a slice of a recording, and its label if it has one."""
 
-    stretch: ClipSlice
-    max_frames: int | None  # if set, a longer stretch is cropped anew each time that it is read
+    clip_slice: ClipSlice
+    max_frames: int | None  # if set, a longer slice is cropped anew each time that it is read
     target: Any = None
 
     @property
     def tokens(self) -> int:
-        return min(self.stretch.length, self.max_frames or self.stretch.length)
+        return min(self.clip_slice.length, self.max_frames or self.clip_slice.length)
 
     @property
     def truncated(self) -> bool:
-        return self.tokens < self.stretch.length
+        return self.tokens < self.clip_slice.length
 
     def crop(self, stream: Stream) -> ClipSlice:
-        """Return the stretch, cut at a random offset if it is longer than `max_frames`."""
+        """Return the slice, cut at a random offset if it is longer than `max_frames`."""
         if not self.truncated:
-            return self.stretch
-        return self.stretch.cropped(self.tokens, stream.fork("crop").generator())
+            return self.clip_slice
+        return self.clip_slice.cropped(self.tokens, stream.fork("crop").generator())
 
 
 def reads_audio(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
@@ -70,10 +70,8 @@ class AudioReader:
         assert isinstance(setup.corpus, AudioDataset) and setup.architecture.audio
         self._setup, self._groups = setup, setup.corpus.groups
         self.features = input_features(setup.architecture)
-        self._kinds, self._sources = (
-            dict.fromkeys([self.features, *others]),
-            dict[FeatureConfig, FeatureReader](),
-        )
+        self._kinds = dict.fromkeys([self.features, *others])
+        self._readers: dict[FeatureConfig, FeatureReader] = {}
         for clip in (clip for group in self._groups for clip in group):
             if clip.info.bands and len(self._kinds) > 1:
                 raise ConfigError(
@@ -84,14 +82,14 @@ class AudioReader:
     def prepare(self) -> None:
         """Open each kind of features, computing and caching it first if `data.cache_features` is on."""
         data = self._setup.config.data
-        for kind in self._kinds.keys() - self._sources.keys():
-            self._sources[kind] = (
+        for kind in self._kinds.keys() - self._readers.keys():
+            self._readers[kind] = (
                 CachedFeatureReader(kind, self._groups, Cache(data.cache))
                 if data.cache_features
                 else FeatureReader(kind)
             )
 
-    def read(self, stretches: Sequence[ClipSlice], features: FeatureConfig | None = None) -> list[Any]:
-        """Return each stretch's frames, by default as the model's input features."""
+    def read(self, slices: Sequence[ClipSlice], features: FeatureConfig | None = None) -> list[Any]:
+        """Return each slice's frames, by default as the model's input features."""
         self.prepare()
-        return self._sources[features or self.features].read(stretches)
+        return self._readers[features or self.features].read(slices)

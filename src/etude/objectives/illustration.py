@@ -142,6 +142,6 @@ def _merge_unmarked(pieces: Iterable[Piece]) -> list[Piece]:
     """Join neighbouring pieces that have no target."""
     joined = list[Piece]()
     for piece in pieces:
-        continues = joined and joined[-1].target is piece.target is None
-        joined.append(Piece(joined.pop().text + piece.text) if continues else piece)
+        both_unmarked = joined and joined[-1].target is None and piece.target is None
+        joined.append(Piece(joined.pop().text + piece.text) if both_unmarked else piece)
     return joined

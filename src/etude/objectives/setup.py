@@ -107,9 +107,10 @@ class Setup:
         """Build the run's model: a new one, or `model.pretrained`, which may come as an `HFModel` instead."""
         if self.pretrained is None:
             return self.new_network(kind, architecture=replace(self.architecture, task=task))
-        network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
+        tokenizer = self.corpus.tokenizer
+        network = self.pretrained.network(kind.kind, tokenizer, self.stream.fork("init"), task)
         _freeze_or_add_lora(
-            network, self.config, self.pretrained, self.stream.fork("init", "lora"), self.corpus.tokenizer
+            network, self.config, self.pretrained, self.stream.fork("init", "lora"), tokenizer
         )
         return network
 
@@ -142,11 +143,7 @@ class Setup:
 
 
 def _freeze_or_add_lora(
-    network: Network,
-    config: Config,
-    pretrained: Pretrained,
-    stream: Stream,
-    tokenizer: Tokenizer,
+    network: Network, config: Config, pretrained: Pretrained, stream: Stream, tokenizer: Tokenizer
 ) -> None:
     """Apply `model.freeze` and `model.lora` to a pretrained network.
 

@@ -53,7 +53,7 @@ def objective_of(recipe, settings):
 
 
 def batch_of(objective, examples):
-    return objective.collate(examples, [Stream(example.stretch.length) for example in examples])
+    return objective.collate(examples, [Stream(example.clip_slice.length) for example in examples])
 
 
 def test_the_verdict_raises_no_alarm_on_runs_that_learn(encoder, tuned):
@@ -106,7 +106,7 @@ def test_the_encoder_is_berts_on_projected_frames_and_sinusoids(encoder):
 def test_unselected_targets_and_padding_never_affect_the_loss(hums, loss):
     objective, examples = objective_of("tera", TINY | SHORT | {"data.train": hums, "objective.loss": loss})
     examples[0] = examples[0]._replace(
-        stretch=examples[0].stretch._replace(stop=examples[0].stretch.start + 6)
+        clip_slice=examples[0].clip_slice._replace(stop=examples[0].clip_slice.start + 6)
     )
     batch = batch_of(randomise(objective.eval()), examples)
     total = objective(batch, {}).terms["loss"]

@@ -90,7 +90,7 @@ class Distill(Objective[Any, Any]):
         train such a model apply too."""
         student: Student | None = None
         """cut: model.layers of the teacher's blocks, by default half, or model.keep_layers. new: of the
-        model keys' shape. Default: model.pretrained; else new if a width or size is set; else cut."""
+        model keys' shape. Default: model.pretrained; else new if a size is set; else cut."""
         task_weight: NonNegative = 0.6
         """The weight of the student's own loss."""
         kl_weight: NonNegative = 0.4
@@ -122,6 +122,7 @@ class Distill(Objective[Any, Any]):
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+        """Choose the subclass for the teacher's kind, and the student's shape and settings."""
         return _teacher_defaults(recipe, model_of) if cls is Distill else {}
 
     def __init__(self, setup: Setup) -> None:

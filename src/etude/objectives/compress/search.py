@@ -131,11 +131,8 @@ def explore(
     space: SearchSpace, allowed: list[Shape], strategy: Strategy, fitness: Callable[[Shape], float]
 ) -> dict[Shape, float]:
     """Search the allowed shapes, and return each one that was tried with its fitness. Higher is better."""
-    random, tried, unseen = (
-        Stream(strategy.seed).fork("search").generator(),
-        dict[Shape, float](),
-        set(allowed),
-    )
+    random = Stream(strategy.seed).fork("search").generator()
+    tried, unseen = dict[Shape, float](), set(allowed)
     at_random = (allowed[index] for index in random.permutation(len(allowed)) if allowed[index] in unseen)
     for _ in range(strategy.generations if strategy.method == "evolutionary" else 1):
         parents = sorted(tried, key=lambda shape: -tried[shape])[: strategy.candidates]

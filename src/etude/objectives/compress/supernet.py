@@ -78,17 +78,17 @@ class Supernet(Objective[Passage, SupernetBatch]):
         """Learn this encoder's last hidden states and attention scores. Default: masked LM."""
         student: Student | None = None
         """cut: start from the teacher's weights, if it is a BERT. new: from nothing. Default:
-        model.pretrained; else new if a width or size is set; else cut."""
+        model.pretrained; else new if a size, such as model.hidden, is set; else cut."""
         layers: Range | None = None
         """The fewest and the most, as in [1, 6]. Default: from 1 to the model's."""
         hidden: Range | None = None
-        """The widths, in steps of 4. Default: from a third of the model's."""
+        """The hidden sizes, in steps of 4. Default: from a third of the model's."""
         ffn: Range | None = None
-        """The inner widths of the MLP, in steps of 4. Default: from a sixth of the model's."""
+        """The inner sizes of the MLP, in steps of 4. Default: from a sixth of the model's."""
         heads: Range | None = None
         """Without a teacher: how many of the heads. Default: from 1."""
         qkv: Range | None = None
-        """With a teacher, whose heads it keeps: their width together. Default: from a third."""
+        """With a teacher, whose heads it keeps: their total size. Default: from a third."""
         samples: Count = 2
         """The sub-models that each batch trains."""
         mask_probability: OpenFraction = 0.15
@@ -143,6 +143,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
         return SupernetBatch(counts, len(inputs.tokens), inputs, targets, list(self.validated.values()), [])
 
     def passes(self, batch: SupernetBatch, stream: Stream) -> Sequence[SupernetBatch]:
+        """Make one pass for each sub-model that the step draws."""
         turns = range(self.options.samples)
         return [
             replace(batch, shapes=[self.space.sample(stream.fork(t))], last=t == turns[-1]) for t in turns
@@ -168,9 +169,8 @@ class Supernet(Objective[Passage, SupernetBatch]):
     def _masked_losses(self, small: MaskedLM, batch: SupernetBatch) -> dict[str, Tensor]:
         assert batch.targets is not None
         whole, inputs = self.model, batch.inputs
-        hidden = whole.transformer.run(
-            sub_model_layers(whole.transformer, small.transformer), inputs
-        ).hidden_states
+        layers = sub_model_layers(whole.transformer, small.transformer)
+        hidden = whole.transformer.run(layers, inputs).hidden_states
         hidden = whole.head_activation(call_sliced(small.head_dense, whole.head_dense, hidden))
         hidden = call_sliced(small.head_norm, whole.head_norm, hidden)
         embedding = whole.head.weight[:, : small.architecture.hidden]
@@ -178,12 +178,8 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     def _imitation_losses(self, small: NativeNetwork, batch: SupernetBatch) -> dict[str, Tensor]:
         trace, (teacher_trace,), layout = self._trace(small), batch.teacher_traces, batch.inputs.layout
-        run_traced(
-            self.model.transformer,
-            batch.inputs,
-            trace,
-            sub_model_layers(self.model.transformer, small.transformer),
-        )
+        whole = self.model.transformer
+        run_traced(whole, batch.inputs, trace, sub_model_layers(whole, small.transformer))
         last = [(small.architecture.layers, self.teacher.architecture.layers)]
         losses = {"hidden_loss": hidden_loss(trace, teacher_trace, last, self.projection)}
         if trace.attention_depths:
@@ -210,15 +206,17 @@ class Supernet(Objective[Passage, SupernetBatch]):
         return {f"{name}_loss": loss for name, loss in zip(self.validated, losses, strict=False)}
 
     def illustrate(self, example: Passage, stream: Stream) -> Illustration:
-        batch, each = self.collate([example], [stream]), "Each sub-model that a step draws"
+        batch, subject = self.collate([example], [stream]), "Each sub-model that a step draws"
         tokens = batch.inputs.tokens
         if batch.targets is None:
             piece = Piece(decoded(self.tokenizer, tokens), "the teacher's last layer")
-            return Illustration([piece], f"{each} imitates the teacher at every token.")
+            return Illustration([piece], f"{subject} imitates the teacher at every token.")
         pieces = token_pieces(
             self.tokenizer, tokens, batch.inputs.output_positions, batch.targets, causal=False
         )
-        return Illustration(pieces, f"{each} restores the marked tokens, which were masked, changed or kept.")
+        return Illustration(
+            pieces, f"{subject} restores the marked tokens, which were masked, changed or kept."
+        )
 
 
 def _check_options(setup: Setup) -> None:

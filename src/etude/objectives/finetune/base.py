@@ -172,7 +172,8 @@ class HeadObjective(TaskObjective[Record, Example, BatchT]):
             seq_len=data.seq_len,
             **details,
         )
-        if self.setup.pretrained and (saved := read_task_config(self.setup.pretrained.config)):
+        saved = read_task_config(self.setup.pretrained.config) if self.setup.pretrained else None
+        if saved:
             logger.info(_describe_head_reuse(saved, config))
         return self.setup.main_network(self.task.head, config)
 

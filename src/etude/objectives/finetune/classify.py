@@ -36,20 +36,11 @@ from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import edit_values, set_values
 from etude.objectives.audio import reads_audio
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import (
-    HeadObjective,
-    Sized,
-    count_truncated,
-)
+from etude.objectives.finetune.base import HeadObjective, Sized, count_truncated
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.tasks.classification import TEXT_CLASSIFICATION, LabelledText
-from etude.tasks.metrics import (
-    baseline_tallies,
-    choose_thresholds,
-    class_details,
-    class_tallies,
-)
+from etude.tasks.metrics import baseline_tallies, choose_thresholds, class_details, class_tallies
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
@@ -205,7 +196,6 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
         self.model = self.build_network(
             self.labels, problem=self.problem, shift=self.shift, scale=self.scale, **details
         )
-
         self.priors = _prior_scores(targets, self.model.task)
         if _has_sparse_targets(setup.config):
             _init_head(self.model, self.priors, setup)
@@ -298,6 +288,7 @@ class Classify(ClassifyBase[LabelledText, Example]):
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
+        """Switch to `classify_audio` if the data is recordings."""
         audio = cls is Classify and reads_audio(recipe.config(), model_of)
         return {"objective.name": "classify_audio", "model.family": "speech"} if audio else {}
 

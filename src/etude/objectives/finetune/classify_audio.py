@@ -77,4 +77,4 @@ class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
         return collate_clips([[next(frames) for _ in chunks] for chunks in clips])
 
     def _describe_input(self, example: Utterance, inputs: ModelInput) -> str:
-        return f"[{len(inputs.tokens):,} frames of {example.stretch.clip.file.name}]"
+        return f"[{len(inputs.tokens):,} frames of {example.clip_slice.clip.file.name}]"

@@ -85,10 +85,8 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
         self.model = self.build_network(self.labels, tag_names=tuple(setup.options.tag_names or ()))
 
     def examples(self, records: Sequence[TaggedText], training: bool) -> list[Example]:
-        indices, entities = (
-            {tag: index for index, tag in enumerate(self.labels)},
-            are_entity_tags(self.labels),
-        )
+        indices = {tag: index for index, tag in enumerate(self.labels)}
+        entities = are_entity_tags(self.labels)
         examples, long_texts, misaligned = [], 0, 0
         for row in records:
             text = split_into_windows(row, self.tokenizer, self.setup.seq_len)
@@ -126,9 +124,8 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
         return self._to_output(self.model.scores(batch.inputs).float(), batch)
 
     def baseline_output(self, batch: TagBatch) -> Output:
-        return self._to_output(
-            self._log_priors.to(batch.targets.device).expand(len(batch.targets), -1), batch
-        )
+        priors = self._log_priors.to(batch.targets.device)
+        return self._to_output(priors.expand(len(batch.targets), -1), batch)
 
     @cached_property
     def _log_priors(self) -> Tensor:
@@ -145,10 +142,8 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
         return Output({"loss": loss}, {} if self.training else self._tallies(scores, batch.examples))
 
     def _tallies(self, scores: Tensor, examples: Sequence[Example]) -> Tensors:
-        chosen, row_tallies = (
-            scores.argmax(dim=1).cpu().split([len(example.labels) for example in examples]),
-            [],
-        )
+        chosen = scores.argmax(dim=1).cpu().split([len(example.labels) for example in examples])
+        row_tallies = []
         for example, labels in zip(examples, chosen, strict=True):
             tags = word_tags(example.text, labels.tolist(), self.labels)
             row_tallies.append(entity_tallies(example.row, example.text.words, tags, self.types))

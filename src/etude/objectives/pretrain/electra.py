@@ -93,7 +93,7 @@ class Electra(Objective[Passage, ElectraBatch]):
         generator: ModelName | None = None
         """Start the generator from this ELECTRA model. Default: that of model.pretrained's run."""
         generator_width: Positive | None = None
-        """The generator's width as a multiple of the discriminator's. Default: by model.size."""
+        """The generator's hidden size as a multiple of the discriminator's. Default: by model.size."""
         generator_depth: Positive = 1.0
         """The generator's depth as a multiple of the discriminator's."""
         shared_embeddings: bool | None = None
@@ -154,6 +154,7 @@ class Electra(Objective[Passage, ElectraBatch]):
         return self.setup.passages(reserved=2)
 
     def before_phase(self) -> None:
+        """Copy the generator's blocks into the discriminator, if `objective.start_from_generator` asks."""
         if self.options.start_from_generator and self.generator is not None:
             self.model.transformer.load_state_dict(self.generator.transformer.state_dict())
 

@@ -111,14 +111,10 @@ class Masked(Objective[Passage, MaskedBatch]):
         return Output({"masked_loss": loss.total}, self.tallies(batch, loss))
 
     def _forward_with_pairs(self, model: MaskedPairLM, batch: MaskedBatch) -> Output:
-        wanted, rows, labels = (
-            torch.cat([batch.row_starts, batch.chosen]),
-            batch.layout.rows,
-            batch.pair_labels,
-        )
-        hidden = model.backbone(
-            ModelInput(batch.layout, batch.inputs, batch.types, output_positions=wanted)
-        ).hidden_states
+        rows, labels = batch.layout.rows, batch.pair_labels
+        positions = torch.cat([batch.row_starts, batch.chosen])
+        inputs = ModelInput(batch.layout, batch.inputs, batch.types, output_positions=positions)
+        hidden = model.backbone(inputs).hidden_states
         loss = model.head.loss(model.head_input(hidden[rows:]), batch.targets)
         logits = model.pair_logits(hidden[:rows])
         pair_loss = F.cross_entropy(logits.float(), labels, ignore_index=_NO_PAIR, reduction="sum")

@@ -91,7 +91,7 @@ class SpectrogramMasker:
         return Altered(frames, spans, hidden, band)
 
     def scored(self, altered: Altered, target: FeatureConfig) -> NDArray[np.bool_]:
-        """Return which cells of the target the loss reads, as [frames, stack * width]."""
+        """Return which cells of the target the loss reads, as [frames, stack * features]."""
         if target.kind == self.features.kind:
             in_band = np.zeros(target.bands, np.bool_)
             in_band[altered.band] = True
@@ -112,8 +112,8 @@ class AcousticBatch(Batch):
     """Altered spectrograms end to end, with the cells that the model is to restore."""
 
     inputs: AudioInput  # its output positions are the frames that have a scored cell
-    targets: Tensor  # [outputs, width]
-    scored: Tensor  # [outputs, width]
+    targets: Tensor  # [outputs, features]
+    scored: Tensor  # [outputs, features]
     hidden: Tensor  # [outputs], when not training: the frames that were zeroed or replaced
     copy_error: Tensor  # at those, that of the nearest unaltered frame
     streams: Sequence[Stream]
@@ -277,8 +277,10 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         """Picture the longest of the first few held-out utterances, altered in the same way each time."""
         if self.setup.config.data.confidential:
             return EvalResult({})
-        stretch = max(next(iter(self.splits().valid.values()))[:16], key=lambda each: each.tokens).stretch
-        example = Utterance(stretch.chunks(_PICTURED_FRAMES)[0], None)
+        clip_slice = max(
+            next(iter(self.splits().valid.values()))[:16], key=lambda each: each.tokens
+        ).clip_slice
+        example = Utterance(clip_slice.chunks(_PICTURED_FRAMES)[0], None)
         tries = (self._alter([example], [Stream(seed)]) for seed in range(8))
         (altered,), (true,) = max(tries, key=lambda found: np.count_nonzero(found[0][0].frames == 0))
         inputs = collate_clips([[altered.frames]]).to(self.model.device)
@@ -295,7 +297,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
     def illustrate(self, example: Utterance, stream: Stream) -> Illustration:
         (altered,), _ = self._alter([example], [stream])
         cells = np.count_nonzero(self.masker.scored(altered, self.target))
-        name = example.stretch.clip.file.name
+        name = example.clip_slice.clip.file.name
         caption = f"The model restores the {cells:,} marked values in the spectrogram of {name}."
         return Illustration(_frame_pieces(altered, self.masker), caption)
 
@@ -303,12 +305,10 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         self, examples: Sequence[Utterance], streams: Sequence[Stream]
     ) -> tuple[list[Altered], list[Frames]]:
         """Load and alter the utterances, and return them with their targets."""
-        stretches = [example.crop(stream) for example, stream in zip(examples, streams, strict=True)]
-        clean = self.audio.read(stretches)
+        slices = [example.crop(stream) for example, stream in zip(examples, streams, strict=True)]
+        clean = self.audio.read(slices)
         altered = [self.masker(clip, stream.generator()) for clip, stream in zip(clean, streams, strict=True)]
-        return altered, clean if self.target == self.audio.features else self.audio.read(
-            stretches, self.target
-        )
+        return altered, clean if self.target == self.audio.features else self.audio.read(slices, self.target)
 
 
 class Tera(Acoustic):
@@ -351,8 +351,8 @@ def _to_utterances(
     """Crop or chunk the recordings to `seq_len`. Held-out ones are chunked, so that all of each is scored."""
     whole = [ClipSlice.whole(record.clip, input_features(architecture)) for record in records]
     if training and config.data.long_recordings == "crop":
-        return [Utterance(stretch, seq_len) for stretch in whole]
-    return [Utterance(chunk, None) for stretch in whole for chunk in stretch.chunks(seq_len)]
+        return [Utterance(clip_slice, seq_len) for clip_slice in whole]
+    return [Utterance(chunk, None) for clip_slice in whole for chunk in clip_slice.chunks(seq_len)]
 
 
 def copy_error(targets: Sequence[Frames], hidden: Sequence[NDArray[np.bool_]]) -> float:
