@@ -86,7 +86,7 @@ def test_shared_contexts_score_as_separate_sequences(reference, networks, prefix
 def test_what_is_shared_is_computed_once(networks):
     network, read, heads = networks[0], [], []
     hooks = [
-        network.transformer.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0]))),
+        network.transformer.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0].tokens))),
         network.head.register_forward_pre_hook(lambda _, inputs: heads.append(len(inputs[0]))),
     ]
     shots = tuple(range(10, 30))

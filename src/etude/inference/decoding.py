@@ -156,6 +156,7 @@ class Filling:
 
     @property
     def fills(self) -> list[str]:
+        """The text of each blank so far. A prompt without a mask has none."""
         return [] if self._continues else [fill.complete_text.strip() for fill in self._fills]
 
     @property

@@ -77,9 +77,8 @@ class EmbedOptions:
         check_text(sample, named)
         columns, task = find_text_columns(sample, named), network.architecture.task
         check_header(sample, columns, task.text_columns if task else (), named)
-        embed: Callable[[Sequence[Sequence[str]]], list[Vectors]]
         if modules:
-            embed = _SentenceEncoder(network, tokenizer, modules, self)
+            embed = _sentence_encoder(network, tokenizer, modules, self)
             with silenced():
                 empty = np.full_like(embed([["a"]])[0], np.nan)
         else:
@@ -153,27 +152,25 @@ class EmbedOptions:
         return (F.normalize(pooled, dim=-1) if self.normalize else pooled).numpy()
 
 
-class _SentenceEncoder:
-    """Gives the vectors of `SentenceTransformer.encode`."""
+def _sentence_encoder(
+    network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
+) -> Callable[[Sequence[Sequence[str]]], list[Vectors]]:
+    """Return a function that gives the vectors of `SentenceTransformer.encode`."""
+    architecture = network.architecture
+    own_length = modules.max_length or tokenizer.settings.get("model_max_length")
+    length = options.max_tokens(architecture, int(own_length or architecture.context))
+    tokenizer = modules.adapt_tokenizer(tokenizer, length)
+    unpooled = modules.count_unpooled_tokens(tokenizer)
 
-    def __init__(
-        self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
-    ) -> None:
-        own_length = modules.max_length or tokenizer.settings.get("model_max_length")
-        architecture = network.architecture
-        self._length = options.max_tokens(architecture, int(own_length or architecture.context))
-        self._network, self._modules, self._normalize = network, modules, options.normalize
-        self._tokenizer = modules.adapt_tokenizer(tokenizer, self._length)
-        self._unpooled = modules.count_unpooled_tokens(self._tokenizer)
+    def finish(states: Tensor) -> Vectors:
+        vector = modules.vector(states[:, 0], unpooled)
+        return (F.normalize(vector, dim=-1) if options.normalize else vector).numpy()
 
-    def __call__(self, rows: Sequence[Sequence[str]]) -> list[Vectors]:
-        prompted = [[self._modules.prompt + first, *rest] for first, *rest in rows]
-        encoded = encode_rows(self._tokenizer, prompted, self._length)
-        return _run_batches(self._network, encoded, [self._network.architecture.layers], self._vector)
+    def embed(rows: Sequence[Sequence[str]]) -> list[Vectors]:
+        prompted = [[modules.prompt + first, *rest] for first, *rest in rows]
+        return _run_batches(network, encode_rows(tokenizer, prompted, length), [architecture.layers], finish)
 
-    def _vector(self, states: Tensor) -> Vectors:
-        vector = self._modules.vector(states[:, 0], self._unpooled)
-        return (F.normalize(vector, dim=-1) if self._normalize else vector).numpy()
+    return embed
 
 
 @torch.no_grad()

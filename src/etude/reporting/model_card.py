@@ -31,7 +31,7 @@ from etude.hf.model_config import read_model_config
 from etude.hf.peft import FOLDER as LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
-from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
+from etude.model.config import CHOICE
 from etude.objectives.base import Objective
 from etude.objectives.registry import BUILT_IN
 from etude.reporting.redaction import PathShortener, hide_home, hide_secrets
@@ -39,6 +39,7 @@ from etude.reporting.wording import EARLY_ENDS
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
+from etude.tasks.registry import find_task
 from etude.training.metrics import prefix_keys
 from etude.training.state import Progress
 from etude.utils.files import (
@@ -60,16 +61,13 @@ _SOURCE_CARD = "README.source.md"  # the user's own card of the model that an ex
 _SCORES, _CHANGES = "Scores", "Changes since training"  # titles of sections
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 _IMMATERIAL_KEYS = FREE_KEYS - {"callbacks", "eval.every"}  # those two have a say in which step is the model
-_KINDS = {  # what each kind of network is called, and its task on the Hugging Face hub
+_KINDS = {  # what each kind of network without a task is called, and its task on the Hugging Face hub
     "causal": ("causal language model", "text-generation"),
     "masked": ("masked language model", "fill-mask"),
     "pairs": ("masked language model", "fill-mask"),
     "infilling": ("blank-filling language model", None),
     "discriminator": ("replaced-token detector", "feature-extraction"),
     "speech": ("speech encoder", "feature-extraction"),
-    CLASSIFICATION: ("text classifier", "text-classification"),
-    CHOICE: ("multiple-choice model", "multiple-choice"),
-    TAGGING: ("token tagger", "token-classification"),
 }
 
 
@@ -141,8 +139,8 @@ class _SavedModel:
         self.has_cloze_pattern = (folder / "etude_cloze.json").is_file()
 
         self.title, self.pipeline = _KINDS.get(self.kind, ("text encoder", "feature-extraction"))
-        if self.task and self.architecture.audio:
-            self.title, self.pipeline = "speech classifier", "audio-classification"
+        if registered := find_task(self.kind, self.architecture):
+            self.title, self.pipeline = registered.title, registered.hub_task
         if self.task and self.task.problem == "regression":
             self.title = self.title.replace("classifier", "regression model")
 

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from etude.data.audio.clips import (
-    AUDIO,
-)
+from etude.data.audio.clips import AUDIO
 from etude.data.collate import collate_rows
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
@@ -64,9 +62,7 @@ def encode_rows(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: in
 
 @torch.inference_mode()
 def run_head(
-    network: TaskNetwork,
-    rows: Sequence[EncodedText],
-    positions: Sequence[Sequence[int]] | None = None,
+    network: TaskNetwork, rows: Sequence[EncodedText], positions: Sequence[Sequence[int]] | None = None
 ) -> list[Tensor]:
     """Return [outputs, labels] of scores for each row, in the target's own unit.
 

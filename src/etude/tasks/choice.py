@@ -11,12 +11,7 @@ import torch
 from torch import Tensor
 
 from etude.config.settings import Settings
-from etude.data.io.columns import (
-    ClassName,
-    ColumnChoice,
-    find_columns,
-    unclear_column_error,
-)
+from etude.data.io.columns import ClassName, ColumnChoice, find_columns, unclear_column_error
 from etude.data.io.rows import Row, as_list, format_names, is_blank, normalize_name
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import normalize_label, sort_labels, to_label

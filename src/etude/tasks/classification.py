@@ -9,14 +9,9 @@ from torch import Tensor
 
 from etude.config.settings import Settings
 from etude.data.io.columns import ColumnChoice, find_columns, find_text_columns
-from etude.data.io.rows import (
-    CHUNK_ROWS,
-    Row,
-)
+from etude.data.io.rows import CHUNK_ROWS, Row
 from etude.data.io.writers import Ranking
-from etude.data.labelled.labels import (
-    Target,
-)
+from etude.data.labelled.labels import Target
 from etude.data.labelled.targets import TargetDatasetBuilder
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.config import TaskConfig

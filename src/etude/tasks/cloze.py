@@ -14,11 +14,7 @@ from pydantic import BeforeValidator, Field
 from etude.config.fields import Section
 from etude.config.schema import Columns
 from etude.config.settings import Settings
-from etude.data.io.columns import (
-    ColumnChoice,
-    find_label_columns,
-    sort_columns,
-)
+from etude.data.io.columns import ColumnChoice, find_label_columns, sort_columns
 from etude.data.io.rows import Row, format_names, is_blank, normalize_name
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import (
@@ -298,6 +294,8 @@ _LabelWords = Annotated[dict[str, str], Field(min_length=2), BeforeValidator(par
 
 
 class ClozeOptions(Section):
+    """The options that choose a cloze task's pattern and candidates."""
+
     preset: Preset | None = None
     """A ready pattern and label words: sentiment, entailment, choice or topic. Default: as the table
     suggests."""

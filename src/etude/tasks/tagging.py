@@ -25,14 +25,7 @@ from etude.data.io.columns import (
     find_text_columns,
     unclear_column_error,
 )
-from etude.data.io.rows import (
-    Row,
-    as_list,
-    format_names,
-    is_blank,
-    match_name,
-    quote_value,
-)
+from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name, quote_value
 from etude.data.io.tables import is_table, read_table
 from etude.data.io.text_files import content_suffix, numbered_lines, open_text
 from etude.data.labelled.conll import (
