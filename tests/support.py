@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import etude
 from etude.config.schema import DataConfig, TokenizerConfig
 from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.token_store import StoreWriter, TokenStore
+from etude.extend import Callback
 from etude.hf.convert import export_tensors
 from etude.hf.model_folder import read_network
 from etude.model.lazy_weights import materialize
@@ -88,6 +90,19 @@ class Messages(ExitStack):
         self.warnings = []
         self.enter_context(log_to(MessageHandler(self.warnings.append, self.level)))
         return self
+
+
+class AfterEachStep(Callback):
+    action: ClassVar = None
+
+    def after_step(self, run, metrics):
+        AfterEachStep.action(run)
+
+
+def after_each_step(monkeypatch, action):
+    """Return the setting with which a run calls `action(run)` after each step, before its checkpoint."""
+    monkeypatch.setattr(AfterEachStep, "action", action)
+    return {"callbacks": "support:AfterEachStep"}
 
 
 def slow(*cases):

@@ -12,7 +12,6 @@ from etude.errors import InputError
 from etude.runs import mirror_sync
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.mirror_sync import Sender
-from etude.training.trainer import Trainer
 from etude.utils.remote_fs import RemoteFS, UnreachableError
 
 import support
@@ -200,8 +199,8 @@ def test_a_command_stops_writing_when_another_takes_over(old_machine, mirrored, 
         taken.set()
 
     monkeypatch.setattr(Sender, "send", send_and_lose)
-    before_each(monkeypatch, Trainer, "_step", lambda _: wait_for(taken.is_set))
-    assert "taken over by another command" in command("train", "gpt", *words(mirrored)).stderr
+    waiting = support.after_each_step(monkeypatch, lambda _: wait_for(taken.is_set))
+    assert "taken over by another command" in command("train", "gpt", *words(mirrored | waiting)).stderr
     assert not Path("mirror/model").exists()
 
 
@@ -319,11 +318,11 @@ def test_a_stuck_upload_holds_up_nothing_and_outlasts_pruning(mirrored, twin, mo
             sources.append(source.exists())
 
     before_each(monkeypatch, RemoteFS, "upload", stick)
-    before_each(
-        monkeypatch, Trainer, "_step", lambda trainer: trainer.progress.step == 1 and wait_for(stuck.is_set)
-    )
+    waiting = support.after_each_step(monkeypatch, lambda run: run.step == 2 and wait_for(stuck.is_set))
     monkeypatch.setattr(mirror, "WAIT_SECONDS", 0.05)
-    ended = command("train", "gpt", *words(mirrored | {"checkpoint.every": 1, "checkpoint.keep": 1}))
+    ended = command(
+        "train", "gpt", *words(mirrored | waiting | {"checkpoint.every": 1, "checkpoint.keep": 1})
+    )
     assert ended.returncode == 0 and "is behind run: no checkpoint" in ended.stderr
     assert 1 not in checkpoint_steps("run")
     released.set()

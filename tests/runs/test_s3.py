@@ -1,5 +1,6 @@
 """Data and mirrors on a real S3-compatible server, which `.ci/run` starts; see `servers.py`."""
 
+import logging
 import os
 import shutil
 import signal
@@ -10,9 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from etude.reporting.terminal import Terminal
 from etude.runs import mirror_sync
-from etude.training.trainer import Trainer
+from etude.utils.logging import MessageHandler
 
 import support
 from servers import BUCKET, S3_KEY, S3_PORT, S3_SECRET, Line, s3_client, s3_environment, serving
@@ -57,7 +57,7 @@ def empty_the_disk():
 def test_a_new_machine_goes_on_and_no_credential_is_kept(s3, tiny, command, monkeypatch):
     first = command("train", "gpt", *words(s3.settings), "train.stop_at=5")
     empty_the_disk()
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-one")  # this time they are in the addresses
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-one")  # this time they are in the URLs
     typed = [word.replace("s3://", f"s3://{s3.key}:{s3.secret}@") for word in words(s3.settings)]
     second = command("train", "gpt", *typed)
     assert "checkpoints/step-5" in second.stderr and "is up to date" in second.stderr
@@ -74,21 +74,20 @@ def test_a_new_machine_goes_on_and_no_credential_is_kept(s3, tiny, command, monk
     assert s3.secret not in first.stdout + first.stderr + second.stdout + second.stderr
 
 
-def test_an_outage_delays_only_the_upload(s3, no_retries, command, monkeypatch):
-    said, step = [], Trainer._step
+def test_an_outage_delays_only_the_upload(s3, no_retries, command, monkeypatch, caplog):
+    said = []
 
-    def stepping(trainer):
-        s3.line.cut = trainer.progress.step < 5 or trainer.progress.step == 7
-        if awaited := {4: "falling behind", 5: "has caught up"}.get(trainer.progress.step):
+    def cut_and_mend(run):
+        s3.line.cut = run.step < 6 or run.step == 8
+        if awaited := {5: "falling behind", 6: "has caught up"}.get(run.step):
             wait_for(lambda: any(awaited in message for message in said))
-        step(trainer)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", stepping)
-        for method in ("note", "warn"):
-            patch.setattr(Terminal, method, lambda _, message: said.append(message))
-        assert command("train", "gpt", *words(s3.settings)).returncode == 0
-    assert "is behind runs/" in said[-1] and "it has step" in said[-1]
+    cutting = support.after_each_step(monkeypatch, cut_and_mend)
+    monkeypatch.setattr(logging.getLogger("etude"), "handlers", [MessageHandler(said.append, logging.INFO)])
+    with caplog.at_level(logging.INFO, "etude"):
+        assert command("train", "gpt", *words(s3.settings | cutting)).returncode == 0
+    last = [message for message in said if not message.startswith("Using ")][-1]  # the sample's model
+    assert "is behind runs/" in last and "it has step" in last
     assert not s3.client.exists(f"{s3.folder}/run/summary.json")
     ended = command("train", "gpt", *words(s3.settings))
     assert ended.returncode == 0 and "the copy in the cache" in ended.stderr and "is behind" in ended.stderr
