@@ -87,7 +87,7 @@ def test_sigterm_to_a_worker_saves_one_step_and_the_same_command_continues(tiny)
     step = support.last_logged_step("run")
     assert support.checkpoint_steps("run")[-1] == step
     ended = support.run("train", "gpt", *words(settings), f"train.stop_at={step + 2}")
-    assert f"Continuing from run/checkpoints/step-{step}" in ended.stderr
+    assert f"Resuming from run/checkpoints/step-{step}" in ended.stderr
     assert list(series("run", "train/loss")) == list(range(1, step + 3))
 
 

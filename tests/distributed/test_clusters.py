@@ -112,7 +112,7 @@ def test_two_nodes_finish_after_a_worker_is_killed(tiny, victim, per_node):
     log = Path("log").read_text()
     assert [node.returncode for node in ended] == [0, 0], log
     assert f"Error: Rank {victim} on {socket.gethostname()} died" in log
-    assert "Continuing from run/checkpoints/step-" in log
+    assert "Resuming from run/checkpoints/step-" in log
     assert_same_bytes("run", train(settings | {"parallel.processes": 2 * per_node}))
 
 

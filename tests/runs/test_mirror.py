@@ -144,7 +144,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_replaced(harm, new_machine, mir
     harm(Path("mirror/checkpoints/step-6/weights.safetensors"))
     ended = command("train", "gpt", *words(mirrored))
     assert "mirror/checkpoints/step-6 is damaged or incomplete" in ended.stderr
-    assert "Continuing from run/checkpoints/step-4" in ended.stderr
+    assert "Resuming from run/checkpoints/step-4" in ended.stderr
     assert_same_bytes("run", twin)
     assert files_in("mirror") == files_in("run")
 
@@ -168,7 +168,7 @@ def test_a_damaged_model_is_written_again(new_machine, mirrored, twin):
 
 def test_the_mirror_mends_a_damaged_checkpoint_here(old_machine, mirrored, command):
     spoil("run/checkpoints/step-6/weights.safetensors")
-    assert "Continuing from run/checkpoints/step-6" in command("train", "gpt", *words(mirrored)).stderr
+    assert "Resuming from run/checkpoints/step-6" in command("train", "gpt", *words(mirrored)).stderr
 
 
 def test_a_machine_that_fell_behind_takes_the_mirrors_progress(old_machine, mirrored, twin):
@@ -341,6 +341,6 @@ def test_sharded_checkpoints_are_mirrored(mirrored):
     assert Path("mirror/checkpoints/step-5/weights").is_dir()
     shutil.rmtree("run")
     ended = support.run("train", "gpt", *words(sharded), launcher=support.torchrun(2))
-    assert "Continuing from run/checkpoints/step-5" in ended.stderr
+    assert "Resuming from run/checkpoints/step-5" in ended.stderr
     assert_same_bytes("run", whole)
     assert files_in("mirror") == files_in("run")

@@ -138,6 +138,6 @@ def test_a_machine_that_is_lost_mid_run_is_replaced(s3):
     process.send_signal(signal.SIGKILL)
     support.finish(process)
     empty_the_disk()
-    assert "Continuing from" in support.run("train", "gpt", *words(settings)).stderr
+    assert "Resuming from" in support.run("train", "gpt", *words(settings)).stderr
     (run,) = Path("runs").iterdir()
     assert_same_bytes(run, train(settings | {"out": "twin", "checkpoint.mirror": None}))

@@ -49,7 +49,7 @@ class RunInputs:
     # The config of each model that the run reads, and the digest of each frozen one. Filled as they open.
     saved_configs: dict[str, Any]
     # Where each was found, since a run that is still training might give a later checkpoint the next time.
-    saved_places: dict[str, str] = field(default_factory=dict)
+    model_paths: dict[str, str] = field(default_factory=dict)
 
     def objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
         """Build the objective of a phase, with its networks, whose weights are yet to be filled.
@@ -87,8 +87,8 @@ class RunInputs:
 
     def _find(self, name: str) -> SavedModel:
         with silenced():
-            saved = find_model(self.saved_places.get(name, name))
-        self.saved_places[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
+            saved = find_model(self.model_paths.get(name, name))
+        self.model_paths[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
         if name not in self.saved_configs:  # a starting model's config depends on its weights too
             self.saved_configs[name] = saved.starting_config()
         return saved
@@ -123,7 +123,7 @@ def open_data(config: Config) -> DatasetBuilder:
     return (Objective if name == OWN_OBJECTIVE else find_objective(name)).open_data(config)
 
 
-def load_run_inputs(config: Config, saved_places: dict[str, str]) -> RunInputs:
+def load_run_inputs(config: Config, model_paths: dict[str, str]) -> RunInputs:
     """Rebuild the inputs of a run that has begun, from the data as this machine has it."""
     run, builder = RunFolder(Path(str(config.out))), open_data(config)
     record = run.record()
@@ -133,7 +133,7 @@ def load_run_inputs(config: Config, saved_places: dict[str, str]) -> RunInputs:
     keep_own_split(builder, run, config)
     data = builder.tokenize(builder.load_tokenizer(run.tokenizer))
     saved_configs = as_first_read(record.saved_configs, config.model)
-    return RunInputs(as_resolved(config), data, saved_configs, saved_places)
+    return RunInputs(as_resolved(config), data, saved_configs, model_paths)
 
 
 def _check_objective(objective: Objective[Any, Any]) -> None:

@@ -116,7 +116,7 @@ class RunRequest:
             return self.folder.begun
         return is_restart(self.folder.record().launchers, self._launchers)
 
-    def open(self, locks: ExitStack, processes: int) -> Job | None:
+    def open(self, locks: ExitStack, world_size: int) -> Job | None:
         """Lock the run folder, and mirror it, until `locks` closes. Return None if the run is finished."""
         if self._is_finished() and not self._mirror:
             return None
@@ -124,22 +124,21 @@ class RunRequest:
         if self._mirror:
             refuse_changes = partial(self._identity.refuse_changes, self._config)
             self._mirror.reconcile(self.folder, self.resumes, refuse_changes)
-        job = (
-            None if self._is_finished() else self._start_job(processes)
-        )  # it may have finished while we waited
+        # Another command may have finished the run before this one got the lock.
+        job = None if self._is_finished() else self._start_job(world_size)
         if self._mirror:
             self._mirror.attach(self.folder, locks)
         return job
 
-    def _start_job(self, processes: int) -> Job:
-        job, progress, parent = self.find_start(self.prepare(), processes)
+    def _start_job(self, world_size: int) -> Job:
+        job, progress, parent = self.find_start(self.prepare(), world_size)
         if self.resumes:
             self.folder.write_config(job.config)
         else:
             data = job.inputs.corpus
             self.folder.create(self._new_record(job), job.config, data.tokenizer, data.split.path)
         if job.start:
-            logger.info(f"Continuing from {display_path(job.start.path)}")
+            logger.info(f"Resuming from {display_path(job.start.path)}")
         if parent is None:
             return job
         steps = _total_steps(job.objective, progress)
@@ -170,16 +169,16 @@ class RunRequest:
             self._identity.refuse_changes(self._config, self.folder)
         return self.resumes and self.folder.finished
 
-    def find_start(self, inputs: RunInputs, processes: int) -> StartingPoint:
+    def find_start(self, inputs: RunInputs, world_size: int) -> StartingPoint:
         """Build the objective and make every check, all before the folder is written and a run replaced."""
         config = inputs.config
         start = self.folder.checkpoints.latest() if self.resumes else None
         if start:
             job = Job.starting_from(start, inputs)
-            check_layout(config.parallel, processes, job.objective.setup.architecture)
+            check_layout(config.parallel, world_size, job.objective.setup.architecture)
             return StartingPoint(job, start.value("progress", Progress))
         objective = inputs.objective(0, starting=not config.train.branch_from)
-        check_layout(config.parallel, processes, objective.setup.architecture)
+        check_layout(config.parallel, world_size, objective.setup.architecture)
         for later in range(1, len(config.phases or ())):  # a mistake in a later phase should show now
             _check_same_tensors(objective, inputs.objective(later))
         point = StartingPoint(Job(inputs, objective, None), Progress())

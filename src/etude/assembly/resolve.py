@@ -134,7 +134,7 @@ def apply_recipe_defaults(recipe: Recipe) -> Recipe:
 
 def check_config(config: Config) -> Config:
     """Raise for the mistakes that need no data to be seen, and fill in the objective's options (step 3)."""
-    build_callbacks(config)
+    build_callbacks(config.callbacks)
     has_tokenizer = config.tokenizer.pretrained or config.model.pretrained
     if config.tokenizer.vocab_size and has_tokenizer:
         raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")

@@ -10,7 +10,7 @@ import torch
 from pydantic import PrivateAttr
 
 from etude.config.fields import Section
-from etude.config.schema import Config
+from etude.config.schema import CallbackConfig, Config
 from etude.config.settings import build_section
 from etude.config.user_code import find_class
 from etude.errors import ConfigError
@@ -125,10 +125,10 @@ def find_callback_objects(entries: Any) -> list[Callback]:
     return [entry for entry in entries if isinstance(entry, Callback)]
 
 
-def build_callbacks(config: Config, given: Sequence[Callback] = ()) -> list[Callback]:
+def build_callbacks(entries: Sequence[CallbackConfig], given: Sequence[Callback] = ()) -> list[Callback]:
     """Build the config's callbacks. An entry that was made from one of the `given` is that very object."""
     callbacks, unused = [], list(given)
-    for entry in config.callbacks:
+    for entry in entries:
         kind = find_class("callbacks", entry.name, Callback)
         built = build_section(kind, entry.model_extra or {}, f"callbacks: {kind.__name__}.")
         same = [each for each in unused if type(each) is kind and each.model_dump() == built.model_dump()]

@@ -173,7 +173,7 @@ def _job_to_json(job: Job) -> dict[str, Any]:
     return {
         "settings": to_settings(job.config),
         "start": job.start and str(job.start.path),
-        "places": job.inputs.saved_places,
+        "places": job.inputs.model_paths,
         "code": user_code.allowed_names(),
     }
 
@@ -192,7 +192,7 @@ def _fit(
     context.heartbeat.timeout = 60 * config.parallel.timeout_minutes
     context.heartbeat.remedy = " The same command resumes from the last checkpoint."
     context = context.with_meshes(config.parallel)
-    callbacks = build_callbacks(config, options.callbacks)
+    callbacks = build_callbacks(config.callbacks, options.callbacks)
     sharing = 1 if under_torchrun() else context.world_size
     with (
         confidential(config.data.confidential),
