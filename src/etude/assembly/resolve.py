@@ -287,7 +287,7 @@ def _find_pretraining(model: str, saved_config: Mapping[str, Any]) -> Pretrainin
     run = find_source_run(Path(model))
     if run is None or run.config().model.pretrained:
         return None
-    return Pretraining.of(phase_config(as_resolved(run.config()), 0))
+    return Pretraining.from_config(phase_config(as_resolved(run.config()), 0))
 
 
 def _is_variant(stored: str, name: str) -> bool:

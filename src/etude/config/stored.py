@@ -67,7 +67,7 @@ class Pretraining(Section):
     batch_tokens: Count
 
     @classmethod
-    def of(cls, config: ResolvedConfig) -> "Pretraining":
+    def from_config(cls, config: ResolvedConfig) -> "Pretraining":
         """Take them from the config of a run that has no `model.pretrained`."""
         batch_tokens = config.train.batch_size * config.data.seq_len
         return cls(**config.optim.model_dump(include=set(cls.model_fields)), batch_tokens=batch_tokens)

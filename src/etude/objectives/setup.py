@@ -137,7 +137,7 @@ class Setup:
         network = build_on_meta(kind, architecture)
         initialise(network, self.config.model.init or "classic", self.stream.fork("init", name))
         if self.pretrained is None:  # a run that starts from this model takes its learning rates from these
-            pretraining = {PRETRAINING: Pretraining.of(self.config).model_dump(mode="json")}
+            pretraining = {PRETRAINING: Pretraining.from_config(self.config).model_dump(mode="json")}
             network.inheritance = Inheritance(pretraining, Inherited())
         return network
 
