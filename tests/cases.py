@@ -35,13 +35,13 @@ CASES["cloze-glm"] = (
 )
 # With `teacher`, the case learns from a model of that recipe. `distill` itself only chooses among these.
 del CASES["distill"]
-TAUGHT = {"objective.kl_weight": 0.05, "objective.temperature": 2}
+DISTILLED = {"objective.kl_weight": 0.05, "objective.temperature": 2}
 INNER = {"objective.hidden_weight": 0.02, "objective.attention_weight": 0.02}
-CASES["distill_causal"] = ("distill", TAUGHT | INNER | {"teacher": "gpt"})
-CASES["distill_masked"] = ("distill", TAUGHT | {"teacher": "bert", "objective.stored_logits": 300})
+CASES["distill_causal"] = ("distill", DISTILLED | INNER | {"teacher": "gpt"})
+CASES["distill_masked"] = ("distill", DISTILLED | {"teacher": "bert", "objective.stored_logits": 300})
 CASES["distill_classify"] = (
     "distill",
-    TAUGHT | INNER | {"teacher": "gpt", "table": "classify", "optim.name": "muon"},
+    DISTILLED | INNER | {"teacher": "gpt", "table": "classify", "optim.name": "muon"},
 )
 CASES["supernet"] = ("supernet", {"objective.hidden": [24, 32]})
 CASES["supernet-taught"] = ("supernet", {"teacher": "bert", "objective.samples": 3})

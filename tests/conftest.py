@@ -192,14 +192,14 @@ def offline_trackers(tmp_path):
         and not name.upper().endswith("_PROXY")
     }
     with socket.create_server(("127.0.0.1", 0)) as trap:
-        address = f"http://127.0.0.1:{trap.getsockname()[1]}"
+        url = f"http://127.0.0.1:{trap.getsockname()[1]}"
         before = dict(os.environ)
         os.environ.clear()
         os.environ.update(
             environment,
-            **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "WANDB_BASE_URL"), address),
+            **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "WANDB_BASE_URL"), url),
             **{f"WANDB_{kind}_DIR": str(tmp_path / "home") for kind in ("CACHE", "CONFIG", "DATA")},
-            WANDB__STATS_COREWEAVE_METADATA_BASE_URL=address,
+            WANDB__STATS_COREWEAVE_METADATA_BASE_URL=url,
             WANDB__DISABLE_STATS="true",
             WANDB__SAVE_REQUIREMENTS="false",
             WANDB_MODE="offline",

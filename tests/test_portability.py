@@ -42,12 +42,12 @@ def test_a_bare_system_trains_resumes_mirrors_and_generates_alike(tiny, command)
     settings = tiny | DROPOUT | {"checkpoint.every": 2, "checkpoint.keep": 1, "tokenizer.add_tokens": "café"}
     settings |= {"train.micro_batch_size": "auto"}
     training = ["train", "gpt", *words(settings), "data.cache=cache", "checkpoint.mirror=mirror"]
-    asking = ["--prompt", "The", "--max-new-tokens", "40", "--temperature", "0"]
+    prompting = ["--prompt", "The", "--max-new-tokens", "40", "--temperature", "0"]
     statuses, ended = on_a_bare_system(
         [*training, "out=run", "train.stop_at=3"],
         [*training, "out=run", "train.stop_at=5"],
         [*training, "out=elsewhere"],
-        ["generate", "elsewhere", *asking],
+        ["generate", "elsewhere", *prompting],
         ["export", "run", "exported"],
         [*training, "out=run", "--overwrite", "parallel.processes=2"],
         [*training, "out=run", "--overwrite", "train.compile=true"],
@@ -57,14 +57,14 @@ def test_a_bare_system_trains_resumes_mirrors_and_generates_alike(tiny, command)
     assert "\nWarning" not in ended.stderr and support.read_summary("run")["step"] == 5
     ordinary = train(settings)
     assert_same_bytes("elsewhere", ordinary)
-    assert command("generate", ordinary.folder, *asking).stdout in ended.stdout
+    assert command("generate", ordinary.folder, *prompting).stdout in ended.stdout
     assert etude.load("exported", quiet=True).tokenizer.files() == ordinary.model.tokenizer.files()
     assert not list(Path().rglob("*.etude-partial"))
 
 
 @on_linux
 @pytest.mark.slow
-def test_a_bare_system_runs_the_other_verbs(tiny, hums):
+def test_a_bare_system_runs_the_other_commands(tiny, hums):
     rows, text = task_rows.file_of("classify"), f"data.train={tiny['data.train']}"
     quick = ["train.steps=4", "train.device=cpu", "data.cache=cache"]
     statuses, ended = on_a_bare_system(
@@ -126,17 +126,17 @@ def test_a_file_that_another_program_holds_is_waited_for(monkeypatch, refusals, 
 
 
 @on_linux
-def test_on_windows_a_worker_lives_as_long_as_a_leader_that_is_not_its_parent():
-    leader = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+def test_on_windows_a_worker_lives_as_long_as_a_launcher_that_is_not_its_parent():
+    launcher = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
     script = (
         "import psutil, sys, time; from etude.distributed.environment import die_with_parent;"
-        f"sys.platform = 'win32'; die_with_parent({leader.pid});"
+        f"sys.platform = 'win32'; die_with_parent({launcher.pid});"
         "time.sleep(0.3); print(flush=True); time.sleep(60)"
     )
     source = {"PYTHONPATH": str(Path(environment.__file__).parents[2])}
     worker = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=os.environ | source)
     lived = worker.stdout.readline()
-    leader.communicate(b"\n")
+    launcher.communicate(b"\n")
     assert lived and support.finish(worker).returncode == -signal.SIGKILL
 
 

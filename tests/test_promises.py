@@ -78,7 +78,7 @@ def test_saved_on_two_ranks_it_resumes_on_one_or_four_with_the_same_optimizer_st
 
 
 @pytest.mark.slow
-def test_sigterm_to_a_worker_saves_one_step_and_the_same_command_continues(tiny):
+def test_sigterm_to_a_worker_saves_one_step_and_the_same_command_resumes(tiny):
     settings = tiny | {"train.steps": 100_000, "out": "run", "parallel.processes": 2}
     process = support.start("train", "gpt", *words(settings))
     support.wait_for(lambda: support.last_logged_step("run") > 2, process)

@@ -1,4 +1,4 @@
-"""Small objectives in the shapes that strain an engine. They use only the objective interface."""
+"""Small objectives in the shapes that strain a trainer. They use only the objective interface."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class SampledBatch(CausalBatch):
 
 class TwoNetworks(Causal):
     """As in ELECTRA: a generator samples inside the step, and the model, which shares its table, spots
-    the samples. The terms have different counts. A frozen teacher and a figure set each epoch join in."""
+    the samples. The terms have different counts. A frozen teacher and a buffer set each epoch join in."""
 
     class Options(Causal.Options):
         spotting_weight: float = 2.0
@@ -71,14 +71,14 @@ class TwoNetworks(Causal):
         with torch.no_grad():
             cumulative = self.generator.head(states).float().softmax(dim=1).cumsum(dim=1)
             samples = torch.searchsorted(cumulative, batch.draws * cumulative[:, -1:]).squeeze(1)
-            taught = self.teacher.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states
+            teacher_states = self.teacher.backbone(ModelInput(batch.layout, batch.inputs)).hidden_states
         text = batch.targets.index_copy(0, batch.chosen, samples)
         hidden = self.model.backbone(ModelInput(batch.layout, text)).hidden_states
         scores, replaced = self.spotter(hidden - self.centre).squeeze(1), text != batch.targets
         terms = {
             "generator_loss": self.generator.head.loss(states, batch.targets[batch.chosen]).total,
             "spotting_loss": F.binary_cross_entropy_with_logits(scores, replaced.float(), reduction="sum"),
-            "teacher_loss": (hidden - taught).square().mean(dim=1).sum(),
+            "teacher_loss": (hidden - teacher_states).square().mean(dim=1).sum(),
         }
         return Output(terms, {"labels": torch.stack([(~replaced).sum(), replaced.sum()])})
 

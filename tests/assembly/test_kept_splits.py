@@ -17,7 +17,7 @@ QUICK = {"train.steps": 2, "model.layers": 1, "data.valid": 0.2, "data.test": 0.
 
 
 def words_by_side(run):
-    """As the run reads them when it continues. Every word of the tests' texts occurs once."""
+    """As the run reads them when it resumes. Every word of the tests' texts occurs once."""
     data = load_run_inputs(RunFolder(run.folder).config(), {}).corpus
     if hasattr(data, "splits"):
         return {

@@ -405,7 +405,7 @@ def test_a_signal_ends_the_reading_of_a_stream(tiny):
     assert not copies("cache")
 
 
-def test_the_verbs_give_for_a_table_what_they_give_for_its_file(classifier, base):
+def test_the_commands_give_for_a_table_what_they_give_for_its_file(classifier, base):
     rows, before = ROWS[:12], copies()
     path, texts = support.write_rows("rows.jsonl", rows), [row["text"] for row in rows]
     predicted = etude.predict(classifier, path)

@@ -21,7 +21,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "transformers", "numpy", "pydantic", "tokenizers", "rich"}
 
 
-def test_a_verbs_help_reads_as_it_is_typed(command):
+def test_a_commands_help_reads_as_it_is_typed(command):
     lines = command("embed", "--help").stdout.splitlines()
     assert lines[0] == "Usage: etude embed MODEL FILE --output FILE [OPTIONS]"
     assert any(line.startswith("  --context N ") for line in lines)
@@ -101,11 +101,11 @@ def test_generate(command, trained):
 
 
 def test_eval_export_and_recipes(command, trained, stories):
-    figures = json.loads(
+    metrics = json.loads(
         command("eval", trained().folder, "perplexity", stories, "--json", "--limit", 5).stdout
     )
-    assert figures == etude.eval(trained(), "perplexity", stories, limit=5, quiet=True)
-    assert {"loss", "perplexity", "bits_per_byte", "tokens"} <= figures.keys()
+    assert metrics == etude.eval(trained(), "perplexity", stories, limit=5, quiet=True)
+    assert {"loss", "perplexity", "bits_per_byte", "tokens"} <= metrics.keys()
     assert command("export", trained().folder, "copy").stdout == "copy\n"
     assert [line.split()[0] for line in command("recipes").stdout.splitlines()] == [
         *(

@@ -95,8 +95,8 @@ def test_preparation_may_outlast_the_timeout(tiny, rank):
 @pytest.mark.parametrize(("victim", "per_node"), [(1, 1), (0, 1), (3, 2)])
 def test_two_nodes_finish_after_a_worker_is_killed(tiny, victim, per_node):
     settings = tiny | {"train.steps": 40, "checkpoint.every": 4, "model.dropout": 0.1, "parallel.shard": True}
-    meeting = ("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1")
-    launcher = torchrun(per_node, "--nnodes=2", "--max-restarts=2", *meeting)
+    rendezvous = ("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1")
+    launcher = torchrun(per_node, "--nnodes=2", "--max-restarts=2", *rendezvous)
     command = ("train", "gpt", *words(settings), "out=run", "--overwrite")
     environment = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     with Path("log").open("w") as log:

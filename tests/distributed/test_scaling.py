@@ -156,8 +156,8 @@ def test_a_model_evaluates_and_generates_tensor_parallel(trained, stories):
 @pytest.mark.slow
 def test_tensor_parallel_evaluation_under_torchrun(trained, stories):
     arguments = ("eval", trained("gpt2").folder, "perplexity", stories, "--json", "--tensor=2")
-    figures = json.loads(support.run(*arguments, launcher=support.torchrun(2)).stdout)
-    assert figures == pytest.approx(etude.eval(trained("gpt2"), "perplexity", stories, quiet=True), rel=1e-5)
+    metrics = json.loads(support.run(*arguments, launcher=support.torchrun(2)).stdout)
+    assert metrics == pytest.approx(etude.eval(trained("gpt2"), "perplexity", stories, quiet=True), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ OWN = {
     "electra-generator": (hf.ElectraForMaskedLM, ENCODER | {"embedding_size": 16, "hidden_act": "relu"}),
     "electra-discriminator": (hf.ElectraForPreTraining, ENCODER | {"embedding_size": 32}),
 }
-ADAPTED = {
+HF_BACKEND = {
     "albert": (hf.AlbertForMaskedLM, ENCODER | {"embedding_size": 16}),
     "gpt-1": (hf.OpenAIGPTLMHeadModel, {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4}),
     "gpt-neox": (hf.GPTNeoXForCausalLM, COMMON),
@@ -76,7 +76,7 @@ REAL = torch.arange(9) < torch.tensor(LENGTHS)[:, None]
 
 
 def save(name, folder="theirs"):
-    kind, options = (OWN | ADAPTED)[name]
+    kind, options = (OWN | HF_BACKEND)[name]
     theirs = randomise(kind(kind.config_class(**options))).eval()
     theirs.save_pretrained(folder)
     return theirs
@@ -91,11 +91,11 @@ def their_logits(model):
     return model(TOKENS.masked_fill(~REAL, 1), attention_mask=REAL.long(), return_dict=False)[0][REAL]
 
 
-@pytest.mark.parametrize("name", OWN | ADAPTED)
+@pytest.mark.parametrize("name", OWN | HF_BACKEND)
 def test_logits_gradients_and_export(name, trained):
     theirs = save(name)
     ours = load_network("theirs")
-    assert isinstance(ours, HFModel) == (name in ADAPTED)
+    assert isinstance(ours, HFModel) == (name in HF_BACKEND)
     mine, other = our_logits(ours), their_logits(theirs)
     torch.testing.assert_close(mine, other, atol=1e-4, rtol=0)
 
@@ -108,7 +108,7 @@ def test_logits_gradients_and_export(name, trained):
         (logits.sin().sum() if logits.ndim == 1 else F.cross_entropy(logits, TOKENS[REAL])).backward()
     for parameter in (*ours.parameters(), *theirs.parameters()):
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    got, expected = ours.model.state_dict() if name in ADAPTED else as_exported(ours), theirs.state_dict()
+    got, expected = ours.model.state_dict() if name in HF_BACKEND else as_exported(ours), theirs.state_dict()
     if ours.architecture.experts:  # they stack the experts in memory, and part them in files
         theirs.save_pretrained("gradients")
         expected = load_file("gradients/model.safetensors")

@@ -285,7 +285,7 @@ def test_no_tensor_goes_unused_in_silence(stories, capsys, kind):
 
 
 @pytest.mark.parametrize("destination", ["hf://me/model", "s3://me:secret@bucket/model", Path("gs://b/m")])
-def test_an_address_is_no_destination(command, destination):
+def test_a_url_is_no_destination(command, destination):
     saved(small(hf.LlamaForCausalLM))
     with pytest.raises(etude.ConfigError, match="only to a folder") as refusal:
         etude.export("start", destination, quiet=True)

@@ -115,7 +115,7 @@ def test_a_config_may_write_whole_numbers_and_switches_loosely(model):
     ],
     ids=lambda value: "" if isinstance(value, str) else "-".join(value),
 )
-def test_so_is_one_that_runs_through_the_adapter(model, tuning, changes, message):
+def test_so_is_one_that_runs_through_the_transformers_backend(model, tuning, changes, message):
     hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(vocab_size=320, **SIZES)).save_pretrained(model)
     edit(model / "config.json", changes)
     refused(model, message)
@@ -356,7 +356,7 @@ def test_a_damaged_record_or_summary_is_named(trained, file, changes):
 @pytest.mark.parametrize(
     "changes", [{"loss_scale": 1}, {"environment": []}, {"progress.tokens": "9"}], ids=str
 )
-def test_no_run_continues_from_a_damaged_state(tiny, changes):
+def test_no_run_resumes_from_a_damaged_state(tiny, changes):
     checkpoint = support.find_checkpoint(train(tiny | {"train.stop_at": 1}))
     edit(checkpoint / "state.json", changes)
     reseal(checkpoint)

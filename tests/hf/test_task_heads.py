@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from test_families import ADAPTED, LENGTHS, OWN, REAL, TOKENS
+from test_families import HF_BACKEND, LENGTHS, OWN, REAL, TOKENS
 
 import etude
 from etude.data.collate import collate_rows
@@ -21,7 +21,7 @@ from support import load_network, randomise, train
 
 FAMILIES = {name: OWN[name] for name in ("bert", "roberta", "xlm-roberta", "distilbert", "electra-generator")}
 FAMILIES |= {name: OWN[name] for name in ("llama", "qwen2", "qwen3-moe", "mixtral", "gpt2")}
-FAMILIES |= {name: ADAPTED[name] for name in ("albert", "gpt-neox")}
+FAMILIES |= {name: HF_BACKEND[name] for name in ("albert", "gpt-neox")}
 HEADS = {
     "classification": hf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     "tagging": hf.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
@@ -39,7 +39,7 @@ def test_scores_and_export(name, kind, base):
     theirs = randomise(HEADS[kind][type(config)](config)).eval()
     theirs.save_pretrained("theirs")
     ours = load_network("theirs")
-    assert (ours.kind, isinstance(ours, HFModel)) == (kind, name in ADAPTED)
+    assert (ours.kind, isinstance(ours, HFModel)) == (kind, name in HF_BACKEND)
 
     types = (torch.arange(9) > 1).long().expand(3, -1) * (getattr(config, "type_vocab_size", 0) > 1)
     given = {"input_ids": TOKENS.masked_fill(~REAL, 1), "attention_mask": REAL.long()}

@@ -89,10 +89,10 @@ def test_perplexity_against_transformers(trained, context, stride):
             logits = theirs(torch.tensor([ids[max(0, window_end - context) : target]])).logits[0, -1]
             losses.append(-logits.log_softmax(0)[ids[target]].item())
     path = support.write_rows("held.jsonl", texts)
-    figures = etude.eval(trained(), "perplexity", path, context=context, stride=stride, quiet=True)
-    assert (figures["tokens"], figures["context"], figures["stride"]) == (len(losses), context, stride)
-    assert figures["perplexity"] == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
-    assert figures["bits_per_byte"] == pytest.approx(
+    metrics = etude.eval(trained(), "perplexity", path, context=context, stride=stride, quiet=True)
+    assert (metrics["tokens"], metrics["context"], metrics["stride"]) == (len(losses), context, stride)
+    assert metrics["perplexity"] == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
+    assert metrics["bits_per_byte"] == pytest.approx(
         sum(losses) / math.log(2) / len("".join(texts).encode()), rel=1e-4
     )
     assert etude.eval(trained(), "perplexity", path, limit=1, quiet=True)["bytes"] == len(texts[0].encode())
@@ -106,5 +106,5 @@ def test_a_uniform_model_has_the_perplexity_of_its_vocabulary(tiny, stories):
 def test_eval_agrees_with_the_runs_own_test(tiny):
     path = support.write("test.txt", " ".join(support.stories(9, seed=3)))
     result = support.train(tiny | {"data.test": path})
-    figures = etude.eval(result, "perplexity", path, quiet=True)
-    assert figures["bits_per_byte"] == pytest.approx(result.metrics["test/bits_per_byte"], rel=5e-3)
+    metrics = etude.eval(result, "perplexity", path, quiet=True)
+    assert metrics["bits_per_byte"] == pytest.approx(result.metrics["test/bits_per_byte"], rel=5e-3)

@@ -89,8 +89,8 @@ def test_its_terms_are_logged_and_act_on_the_router(tiny):
     assert row["train/z_loss"] == pytest.approx(math.log(4) ** 2, rel=0.1)
     assert row["train/expert_load_min"] < 1 < row["train/expert_load_max"]
     assert row["train/expert_dropped"] == 0
-    for figure in ("valid/balance_loss", "valid/expert_load_max"):
-        assert balanced.metrics[figure] < free.metrics[figure]
+    for metric in ("valid/balance_loss", "valid/expert_load_max"):
+        assert balanced.metrics[metric] < free.metrics[metric]
     held = train(settings | {"model.z_loss_weight": 1})
     assert series(held, "train/z_loss")[30] < 0.5 * series(free, "train/z_loss")[30]
 

@@ -22,7 +22,7 @@ CLASSES = {
     "choice": hf.AutoModelForMultipleChoice,
     "tag": hf.AutoModelForTokenClassification,
 }
-ADAPTED = {"model__family": "transformers"}
+HF_BACKEND = {"model__family": "transformers"}
 
 
 def changed(run, base):
@@ -34,9 +34,9 @@ def changed(run, base):
     ("recipe", "table", "model", "settings"),
     [
         ("instruct", None, "gpt", {}),
-        ("instruct", None, "gpt2", {"model__lora__targets": "attention", "model__freeze": 1} | ADAPTED),
+        ("instruct", None, "gpt2", {"model__lora__targets": "attention", "model__freeze": 1} | HF_BACKEND),
         ("instruct", None, "gpt", {"tokenizer__add_tokens": ["a pet"]}),
-        ("classify", None, "bert", ADAPTED),
+        ("classify", None, "bert", HF_BACKEND),
         ("tag", None, "bert", {"tokenizer__add_tokens": ["the cat"]}),
         *support.slow(
             ("instruct", None, "gpt2", {"model__lora__alpha": 3, "model__lora__dropout": 0.1}),
@@ -86,7 +86,7 @@ def test_a_lora_model_is_the_same_merged_or_live(tune):
     assert merged == pytest.approx(live, rel=1e-5)
 
 
-@pytest.mark.parametrize("settings", [{}, ADAPTED])
+@pytest.mark.parametrize("settings", [{}, HF_BACKEND])
 @pytest.mark.parametrize(("extent", "blocks"), [("embeddings", {"0", "1"}), (1, {"1"}), ("all", set())])
 def test_frozen_layers_stay_as_they_were(tune, base, extent, blocks, settings):
     run = tune("classify", model__freeze=extent, train__steps=3, **settings)

@@ -124,7 +124,7 @@ class Averaging(Causal):
 class Counting(Callback):
     steps: int = 0
 
-    def after_step(self, run, figures):
+    def after_step(self, run, metrics):
         vars(self)["steps"] += 1
         run.log(steps=self.steps)
 

@@ -56,15 +56,15 @@ def test_fused_loss(chunk_rows, with_bias):
 
 
 @pytest.mark.parametrize("vocabulary", [2048, 3000])  # the first gets longer rows in the buffer
-@pytest.mark.parametrize("taught", [False, True])
-def test_fused_loss_in_several_chunks_of_several_strips(monkeypatch, vocabulary, taught):
+@pytest.mark.parametrize("soft_targets", [False, True])
+def test_fused_loss_in_several_chunks_of_several_strips(monkeypatch, vocabulary, soft_targets):
     monkeypatch.setattr(cross_entropy, "_STRIP_ELEMENTS", 2**18)
     inputs = hidden, weight, bias = leaves((700, 4), (vocabulary, 4), (vocabulary,))
     targets, teacher = torch.randint(vocabulary, (700,)), torch.randn(700, vocabulary)
-    soft = SoftTargets(teacher.__getitem__, 2.0, 0.3, 0.7) if taught else None
+    soft = SoftTargets(teacher.__getitem__, 2.0, 0.3, 0.7) if soft_targets else None
     logits = F.linear(hidden, weight, bias)
     plain = F.cross_entropy(logits, targets, reduction="sum")
-    if taught:
+    if soft_targets:
         apart = F.kl_div((logits / 2).log_softmax(1), (teacher / 2).softmax(1).double(), reduction="sum")
         plain = 0.3 * plain + 0.7 * 4 * apart
     total = linear_cross_entropy(hidden, weight, bias, targets, 400, soft=soft).total

@@ -115,7 +115,7 @@ def test_secret_options_reach_no_card_and_no_tracker(tiny):
         "        hub_token: str\n"
         "class Stop(Callback):\n"
         "    api_key: str\n"
-        "    def after_step(self, run, figures):\n"
+        "    def after_step(self, run, metrics):\n"
         "        run.finish()\n",
     )
     secrets = {"objective.hub_token": "hunter2", "callbacks": [{"name": f"{own}:Stop", "api_key": "hunter2"}]}

@@ -112,7 +112,7 @@ def test_a_users_objective_and_callback_get_their_curves_and_are_not_run_again(t
         "watch.py",
         "from etude.extend import Callback\n"
         "class Watch(Callback):\n"
-        "    def after_step(self, run, figures):\n"
+        "    def after_step(self, run, metrics):\n"
         "        run.log(doubled=2 * run.step)\n",
     )
     run = train(tiny | RUN | {"objective.name": f"{objective}:LookAhead", "callbacks": f"{callback}:Watch"})
@@ -162,7 +162,7 @@ def test_details_of_any_shape_are_shown_but_not_of_confidential_data(trained):
     assert not re.search("Zanzibar|Tanga", page_of(etude.report(run, quiet=True)))
 
 
-def test_figures_and_pictures_of_any_name_are_shown(trained):
+def test_metrics_and_pictures_of_any_name_are_shown(trained):
     run, names = copy_of(trained(), summary=False), ("loss", "expert_loss", "aux/loss")
     log_rows(run, [{"step": 1} | {f"{split}/{name}": 2 for name in names} for split in ("train", "valid")])
     pictures = Pictures(run / "pictures", TensorBoard(run / "tensorboard"))
@@ -434,13 +434,13 @@ def test_wilsons_interval_is_scipys(right, count):
 
 def test_an_interval_comes_from_the_spread_or_the_count_or_is_left_out(trained):
     run, confusion = copy_of(trained()), {"labels": ["a", "b"], "counts": [[12, 0], [0, 18]]}
-    figures = {"valid/loss": 2.0, "valid/accuracy": 1.0, "valid/f1": 0.99, "test/accuracy": 0.5}
+    metrics = {"valid/loss": 2.0, "valid/accuracy": 1.0, "valid/f1": 0.99, "test/accuracy": 0.5}
     spreads = {key: {"stderr": 0.1, "parts": 4} for key in ("valid/loss", "valid/f1")}
     more = {
         "spreads": spreads | {"valid/accuracy": {"stderr": 0, "parts": 4}},
         "details": {"valid/confusion": confusion},
     }
-    write(run / "summary.json", json.dumps({"status": "finished", "step": 80, "steps": 80} | figures | more))
+    write(run / "summary.json", json.dumps({"status": "finished", "step": 80, "steps": 80} | metrics | more))
     found = {key: score.interval for key, score in results.read_scores(StoredRun.read(run)).items()}
     assert found["valid/loss"] == pytest.approx(stats.t.interval(0.95, 3, 2.0, 0.1), rel=1e-4)
     assert found["valid/accuracy"] == pytest.approx(results.wilson_interval(1, 30))

@@ -59,9 +59,9 @@ def visit(browser):
 
     def visit(page):
         Path("alone").mkdir(exist_ok=True)
-        address = Path(shutil.copy(page, f"alone/{len(visited)}.html")).absolute().as_uri()
-        visited.add(address)
-        browser.get(address)
+        url = Path(shutil.copy(page, f"alone/{len(visited)}.html")).absolute().as_uri()
+        visited.add(url)
+        browser.get(url)
 
     browser.get_log("performance")
     yield visit
@@ -70,7 +70,7 @@ def visit(browser):
     asked = {
         each["params"]["request"]["url"] for each in messages if each["method"] == "Network.requestWillBeSent"
     }
-    assert {address for address in asked if not address.startswith(("data:", "chrome:"))} == visited
+    assert {url for url in asked if not url.startswith(("data:", "chrome:"))} == visited
 
 
 def chart_in(browser, title):

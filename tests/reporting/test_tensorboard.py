@@ -32,9 +32,9 @@ def default_loader(folder):
     ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as server:
         support.wait_for(lambda: port.exists() and port.read_text().endswith("\n"), server)
-        address = f"localhost:{int(port.read_text())}"
-        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-            provider = grpc_provider.GrpcDataProvider(address, grpc_provider.make_stub(channel))
+        url = f"localhost:{int(port.read_text())}"
+        with grpc.insecure_channel(url, [("grpc.enable_http_proxy", 0)]) as channel:
+            provider = grpc_provider.GrpcDataProvider(url, grpc_provider.make_stub(channel))
 
             def curves():
                 runs = provider.read_scalars(

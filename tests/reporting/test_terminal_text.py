@@ -51,7 +51,7 @@ def test_generate_shows_what_a_model_writes_and_json_keeps_it(command, trained, 
     assert TEXT in json.loads(ended.stdout)["text"]
 
 
-def test_labels_and_names_through_the_verbs(command, trained):
+def test_labels_and_names_through_the_commands(command, trained):
     labels = [f"{TEXT}\nforged", "plain"]
     table = write_rows(f"{TEXT}.jsonl", [{"text": f"{TEXT} {n}", "label": labels[n % 2]} for n in range(20)])
     settings = {"model.pretrained": trained().folder, "data.train": table, "train.steps": 1, "out": TEXT}

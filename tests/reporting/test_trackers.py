@@ -99,12 +99,12 @@ def curve(run, key):
 class Crash(Callback):
     step: int
 
-    def after_step(self, run, figures):
+    def after_step(self, run, metrics):
         if run.step == self.step:
             raise RuntimeError("as it was asked to")
 
 
-def test_wandb_has_a_paused_and_continued_run_as_one(wandb, tiny, monkeypatch):
+def test_wandb_has_a_paused_and_resumed_run_as_one(wandb, tiny, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["etude", f"checkpoint.mirror=s3://name:{SECRET}@bucket/run"])
     monkeypatch.setenv("WANDB_PROJECT", "from-the-environment")
     settings = tiny | WANDB | {"out": "first", "eval.every": 4, "data.test": 0.2}
@@ -172,7 +172,7 @@ def test_mlflow_takes_the_users_run_or_experiment(mlflow, tiny, monkeypatch):
 
 
 @pytest.mark.slow
-def test_mlflows_default_database_hears_only_from_the_leader(mlflow, tiny):
+def test_mlflows_default_database_hears_only_from_rank_zero(mlflow, tiny):
     del os.environ["MLFLOW_TRACKING_URI"], os.environ["MLFLOW_ALLOW_FILE_STORE"]
     settings = tiny | MLFLOW | {"parallel.processes": 2, "log.project": "mine"}
     train(settings | {"train.stop_at": 3})
@@ -186,7 +186,7 @@ def test_both_leave_training_as_it_is_and_hear_nothing_of_the_text(wandb, mlflow
     class Watch(Callback):
         seen: ClassVar[list] = []
 
-        def after_step(self, run, figures):
+        def after_step(self, run, metrics):
             handlers = [signal.getsignal(number).__name__ for number in (signal.SIGINT, signal.SIGTERM)]
             self.seen.append((handlers, random.getstate(), np.random.get_state()[1].tobytes()))
 
@@ -252,7 +252,7 @@ def test_a_missing_package_is_named_before_any_work(name, module, command, monke
 
 def test_a_store_that_goes_away_is_one_warning(mlflow, tiny, capsys):
     class Remove(Callback):
-        def after_step(self, run, figures):
+        def after_step(self, run, metrics):
             if run.step == 3:
                 support.wait_for(lambda: any(Path("store").rglob("loss")))
                 Path("store").rename("gone")

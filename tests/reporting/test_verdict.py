@@ -189,7 +189,7 @@ def test_pauses_change_neither_the_verdict_nor_the_means(mixture):
 class Killed(Callback):
     """Kills its process after step 7, while the file `armed` exists."""
 
-    def after_step(self, run, figures):
+    def after_step(self, run, metrics):
         if run.step == 7 and Path("armed").exists():
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -431,7 +431,7 @@ def test_pages_name_no_absolute_path(tiny, trained, tmp_path, monkeypatch):
         "from etude.extend import Callback\n"
         "class Watch(Callback):\n"
         "    note: str = ''\n"
-        "    def after_step(self, run, figures):\n"
+        "    def after_step(self, run, metrics):\n"
         "        run.warn(f'see {run.folder.absolute()}/notes.txt, and /srv/private/notes.txt.')\n",
     )
     settings = {"model.pretrained": base, "data.train": held_out.parent, "data.valid": held_out}

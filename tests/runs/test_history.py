@@ -30,7 +30,7 @@ class Ends(Callback):
     at: int
     abruptly: bool = False
 
-    def after_step(self, run, figures):
+    def after_step(self, run, metrics):
         if run.step == self.at:
             run.warn("Soon over")
             raise (SystemExit if self.abruptly else RuntimeError)("words of the data")

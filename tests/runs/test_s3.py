@@ -111,8 +111,8 @@ def test_a_run_does_not_begin_without_its_mirror(s3, no_retries, tiny, command, 
 
 
 def test_faults_of_the_data_are_told_apart(s3, no_retries, command, monkeypatch):
-    def failure(address):
-        ended = command("prepare", "gpt", f"data.train={address}")
+    def failure(url):
+        ended = command("prepare", "gpt", f"data.train={url}")
         assert ended.returncode == 2
         return ended.stderr
 

@@ -18,20 +18,20 @@ class Diary(Callback):
     save_at: int = 0
     finish_at: int = 0
 
-    def after_step(self, run, figures):
-        self.state.setdefault("losses", []).append(figures["loss"])
-        self.state["worst"] = max(self.state.get("worst", -math.inf), figures["loss"])
+    def after_step(self, run, metrics):
+        self.state.setdefault("losses", []).append(metrics["loss"])
+        self.state["worst"] = max(self.state.get("worst", -math.inf), metrics["loss"])
         self.state.setdefault("best", math.inf)
         if run.step == self.save_at:
             run.save()
         if run.step == self.finish_at:
             run.finish()
 
-    def after_validation(self, run, figures):
-        self.state.setdefault("validated", []).append([run.step, figures["loss"]])
+    def after_validation(self, run, metrics):
+        self.state.setdefault("validated", []).append([run.step, metrics["loss"]])
 
-    def after_finish(self, run, figures):
-        self.state["last"] = [(run.folder / "model/config.json").is_file(), figures["valid/loss"]]
+    def after_finish(self, run, metrics):
+        self.state["last"] = [(run.folder / "model/config.json").is_file(), metrics["valid/loss"]]
 
 
 def test_it_sees_what_is_logged_and_changes_nothing(tiny):
@@ -85,7 +85,7 @@ def test_the_example_from_the_command_line(tiny, command):
 @pytest.mark.parametrize("value", [{1: 2}, (1, 2), {3}], ids=["number as key", "tuple", "set"])
 def test_a_state_that_would_not_come_back_is_refused_at_once(tiny, value):
     class Keeps(Callback):
-        def after_step(self, run, figures):
+        def after_step(self, run, metrics):
             assert run.step == 1
             self.state["kept"] = value
 
@@ -112,7 +112,7 @@ def test_a_wrong_entry_is_named_before_there_is_a_run(tiny, entry, message):
 
 def test_its_own_error_comes_through_and_the_run_can_go_on_without_it(tiny):
     class Faulty(Callback):
-        def after_step(self, run, figures):
+        def after_step(self, run, metrics):
             assert run.step < 6, "mine"
 
     settings = tiny | {"checkpoint.every": 2}

@@ -162,7 +162,7 @@ def last_batches(steps):
 
 
 @pytest.mark.parametrize("damage", [50, 0])
-def test_a_spike_rolls_back_and_skips_the_batches_to_blame(tiny, command, damage):
+def test_a_spike_rolls_back_and_skips_the_batches_that_caused_it(tiny, command, damage):
     settings = (
         tiny
         | SPIKING

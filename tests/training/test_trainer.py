@@ -1,4 +1,4 @@
-"""The loop: lengths, logging, validation, and steps that go wrong."""
+"""The trainer: lengths, logging, validation, and steps that go wrong."""
 
 import math
 from pathlib import Path

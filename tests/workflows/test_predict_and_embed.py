@@ -101,16 +101,16 @@ def test_chunks_are_read_alike_and_counted_together(classifier, command, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("verb", "output"),
+    ("operation", "output"),
     [("predict", "a.csv"), *support.slow(("embed", "a.npy"), ("predict", "a.json"), ("embed", "a.parquet"))],
 )
-def test_the_commands_hold_only_some_of_the_rows(classifier, command, verb, output):
+def test_the_commands_hold_only_some_of_the_rows(classifier, command, operation, output):
     """Each row brings a column that the model does not read. Few have a text, which keeps this quick."""
     rows = ({"text": "" if index % 500 else FIRST, "aside": "a" * 1000} for index in range(16_000))
     path = write("rows.jsonl", as_lines(rows))
     tracemalloc.start()
     try:
-        assert command(verb, classifier, path, "--output", output).returncode == 0
+        assert command(operation, classifier, path, "--output", output).returncode == 0
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -127,12 +127,12 @@ def test_a_cell_that_is_no_text_is_refused_before_any_result_is_printed(classifi
     assert (done.stdout, "line 3001: 'text' should be a string" in done.stderr) == ("", True)
 
 
-@pytest.mark.parametrize("verb", [etude.predict, etude.embed])
-def test_the_first_row_is_not_taken_for_a_header(classifier, verb):
+@pytest.mark.parametrize("operation", [etude.predict, etude.embed])
+def test_the_first_row_is_not_taken_for_a_header(classifier, operation):
     path = write("a.csv", f"{FIRST}\n{LAST}\n")
     with pytest.raises(DataError, match=r"seems to lack a header.*--text-column"):
-        verb(classifier, path, quiet=True)
-    assert len(verb(classifier, path, text_column=FIRST, quiet=True)) == 1
+        operation(classifier, path, quiet=True)
+    assert len(operation(classifier, path, text_column=FIRST, quiet=True)) == 1
 
 
 def test_a_late_row_may_add_a_column_or_widen_its_type():
@@ -147,7 +147,7 @@ def test_a_late_row_may_add_a_column_or_widen_its_type():
         assert [row["new"] for row in csv.DictReader(file)] == [""] * 5000 + ["True"]
 
 
-def test_an_output_at_an_address_is_refused(classifier):
+def test_an_output_at_a_url_is_refused(classifier):
     with pytest.raises(etude.ConfigError, match="has to be a file on this machine"):
         etude.predict(classifier, [FIRST], output="memory://bucket/a.csv", quiet=True)
 

@@ -126,9 +126,9 @@ def test_numbers_of_other_libraries_and_none_are_taken(names):
 def test_the_manual_lists_the_public_names_with_their_arguments():
     manual = (support.ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
     assert [name for name in etude.__all__ if not re.search(rf"`(etude\.)?{name}\b", manual)] == []
-    verbs = [own for name in etude.__all__ if inspect.isfunction(own := getattr(etude, name))]
+    functions = [own for name in etude.__all__ if inspect.isfunction(own := getattr(etude, name))]
     for function in [
-        *verbs,
+        *functions,
         *(getattr(etude.Model, name) for name in ("generate", "stream", "predict", "embed")),
     ]:
         owner = "model" if "." in function.__qualname__ else "etude"

@@ -34,27 +34,27 @@ def say(role, content, *words, **fields):
     return {"role": role, "content": content, **fields}, words or (content,)
 
 
-ASKING, ANSWERING = say("user", "High water?"), say("assistant", "At two.")
+QUESTION, ANSWER = say("user", "High water?"), say("assistant", "At two.")
 KINDS = {
-    "one turn": [ASKING, ANSWERING],
+    "one turn": [QUESTION, ANSWER],
     "several turns": [
         *(
             say("system", "Be brief."),
-            ASKING,
-            ANSWERING,
+            QUESTION,
+            ANSWER,
             say("user", "And low?"),
             say("assistant", "At eight."),
         ),
         *(say("user", "Thanks!"), say("assistant", "<b>Any time.</b>")),
     ],
     "tools": [
-        ASKING,
+        QUESTION,
         say("assistant", "", "tide", "port", "Oban", tool_calls=[CALL]),
         say("tool", "14:05", name="tide", tool_call_id="call12345"),
-        ANSWERING,
+        ANSWER,
     ],
     "reasoning": [
-        ASKING,
+        QUESTION,
         say("assistant", "<think>Look it up.</think>At two.", "Look it up.", "At two."),
         say("user", "And low?"),
         say(
@@ -90,8 +90,8 @@ def spellings(messages):
 def expressed(theirs, kind, tools):
     """A spelling of the conversation of which the template prints all but the reasoning, if there is one."""
     messages, words = zip(*KINDS[kind], strict=True)
-    wanted = {word for own in words for word in own} - {"Look it up.", "Add six."}
-    wanted |= {"Tells the tides"} if tools else set()
+    expected = {word for own in words for word in own} - {"Look it up.", "Add six."}
+    expected |= {"Tells the tides"} if tools else set()
     for written in spellings(messages):
         try:
             text = theirs.apply_chat_template(written, tools, tokenize=False)
@@ -100,7 +100,7 @@ def expressed(theirs, kind, tools):
             )
         except Exception:
             continue
-        if all(word in text for word in wanted):
+        if all(word in text for word in expected):
             return written
     return None
 
@@ -152,7 +152,7 @@ def test_each_answer_follows_its_inference_prompt_or_the_template_cannot_express
             if kind == "reasoning" and (source := ChatTemplate(ours).reasoning_by_default()):
                 theirs.chat_template, chat = source, ChatEncoder(ours.with_settings(chat_template=source))
                 outcomes[kind, "held, of which with reasoning turned on"] += 1
-            fields = {"messages": [*(message for message, _ in turns), ANSWERING[0]], "tools": tools}
+            fields = {"messages": [*(message for message, _ in turns), ANSWER[0]], "tools": tools}
             messages = expressed(theirs, kind, tools)
             try:
                 sequences = chat.encode(row_to_prompt(Row(Path("rows"), 1, fields)), limit=10**6).sequences

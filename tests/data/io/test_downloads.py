@@ -1,4 +1,4 @@
-"""Data at addresses, and the credentials in those."""
+"""Data at URLs, and the credentials in those."""
 
 import base64
 import errno
@@ -41,9 +41,9 @@ def own_cache(monkeypatch):
 
 @pytest.fixture
 def bucket():
-    address = f"memory://{uuid.uuid4().hex}"
-    yield address
-    for name in (memory := fsspec.filesystem("memory")).find(address):
+    url = f"memory://{uuid.uuid4().hex}"
+    yield url
+    for name in (memory := fsspec.filesystem("memory")).find(url):
         memory.rm_file(name)
 
 
@@ -55,9 +55,9 @@ def put(bucket, source):
     return f"{bucket}/{source.name}"
 
 
-def fetched(address):
+def fetched(url):
     with download_scope():
-        return to_local_path(address, "DATA").read_bytes()
+        return to_local_path(url, "DATA").read_bytes()
 
 
 def holding(secret, folder="."):
@@ -80,7 +80,7 @@ def holding(secret, folder="."):
         ("abfs://box@account.dfs.core.windows.net/a.txt", None),
     ],
 )
-def test_credentials_are_divided_from_an_address(typed, stored):
+def test_credentials_are_divided_from_a_url(typed, stored):
     config = build_config(
         {"data.train": typed, "checkpoint.mirror": typed, "phases": [{"data.train": typed}]}
     )
@@ -99,13 +99,13 @@ def test_credentials_are_divided_from_an_address(typed, stored):
         ({"data.cache": "s3://bucket/cache"}, "a folder on this machine"),
     ],
 )
-def test_addresses_that_cannot_work_are_refused(settings, message):
+def test_urls_that_cannot_work_are_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
         build_config(settings)
 
 
 @pytest.mark.parametrize("pattern", ["", "/", "/*.txt", "/**/*.txt", "/de*", "/a b.txt", "/deep/c?.txt.gz"])
-def test_an_address_comes_to_the_files_that_a_path_would(bucket, pattern):
+def test_a_url_comes_to_the_files_that_a_path_would(bucket, pattern):
     for name in ("a b.txt", "Юг.txt", ".hidden.txt", "deep/er/b.txt", "run/etude-run.json", "run/log.txt"):
         write(f"corpus/{name}", name)
     write("corpus/deep/c1.txt.gz", gzip.compress(b"packed"))
@@ -125,11 +125,11 @@ def test_a_name_in_a_store_stays_inside_the_cache(bucket):
 def test_a_run_is_the_same_wherever_its_data_lies(bucket, tiny):
     for seed, name in enumerate(("a", "b", "held")):
         support.write_rows(f"corpus/{name}.jsonl", support.stories(40, seed))
-    address = put(bucket, "corpus")
-    remote = {"data.train": address, "data.valid": f"{address}/held.jsonl", "data.cache": "elsewhere"}
+    url = put(bucket, "corpus")
+    remote = {"data.train": url, "data.valid": f"{url}/held.jsonl", "data.cache": "elsewhere"}
     there = train(tiny | remote)
     assert not Path("cache").exists()
-    assert address in (there.folder / "config.yaml").read_text()
+    assert url in (there.folder / "config.yaml").read_text()
     on_disk = tiny | {"data.train": "corpus", "data.valid": f"file://{Path.cwd()}/corpus/held.jsonl"}
     assert train(on_disk).folder == there.folder
     assert_same_bytes(there, train(on_disk | {"out": "twin"}))
@@ -148,14 +148,14 @@ def test_a_token_store_comes_whole_and_with_its_tokenizer(bucket, name):
 def test_recordings_come_from_a_folder_or_from_a_table_that_names_them(bucket, command):
     table = tones.table("hums", count=12)
     write(table, table.read_text() + "clips/lost.wav,low,s1\n")
-    address = put(bucket, "hums")
+    url = put(bucket, "hums")
     small = {"model.layers": 1, "model.hidden": 32, "train.steps": 2, "train.device": "cpu", "out": "run"}
-    ended = command("train", "tera", f"data.train={address}/hums.csv", *words(small))
+    ended = command("train", "tera", f"data.train={url}/hums.csv", *words(small))
     assert ended.returncode == 0
-    assert f"clips/lost.wav is missing: named in {address}/hums.csv, line 14" in ended.stderr
+    assert f"clips/lost.wav is missing: named in {url}/hums.csv, line 14" in ended.stderr
     assert not train(small | {"data.train": table}, "tera").trained  # the same content, so the same run
     etude.embed("run", "hums/clips/*/*.wav", output="here.npz", quiet=True)
-    etude.embed("run", f"{address}/clips/*/*.wav", output="there.npz", quiet=True)
+    etude.embed("run", f"{url}/clips/*/*.wav", output="there.npz", quiet=True)
     here, there = np.load("here.npz"), np.load("there.npz")
     assert np.array_equal(here["vectors"], there["vectors"])
     assert list(there["files"]) == [f"{bucket}/{name}" for name in here["files"]]
@@ -164,7 +164,7 @@ def test_recordings_come_from_a_folder_or_from_a_table_that_names_them(bucket, c
         assert np.allclose(etude.embed("run", file, quiet=True), here["vectors"][4], atol=1e-5)
 
 
-def test_eval_and_predict_read_addresses(bucket, tiny):
+def test_eval_and_predict_read_urls(bucket, tiny):
     run, rows = train(tiny | {"train.steps": 2}, "bert"), write("rows.txt", "The [MASK] sees the dog.\n")
     assert etude.predict(run, put(bucket, rows), quiet=True) == etude.predict(run, rows, quiet=True)
     here, there = tiny["data.train"], put(bucket, tiny["data.train"])
@@ -180,7 +180,7 @@ def test_an_objectives_own_tables_are_known_by_content(bucket, tiny):
         train(settings, "glm")
 
 
-def test_prompts_and_word_lists_come_from_addresses(bucket, tiny):
+def test_prompts_and_word_lists_come_from_urls(bucket, tiny):
     prompts = put(bucket, write("prompts.txt", "The heron\n"))
     run = train(tiny | {"train.steps": 2, "eval.samples.prompts": prompts})
     assert run.details["valid/samples"][0]["prompt"] == "The heron"
@@ -200,15 +200,14 @@ def test_a_mistyped_command_shows_no_credentials(command):
         assert ended.returncode == 2 and "s3://bucket/a.txt" in ended.stderr and SECRET not in ended.stderr
 
 
-def test_messages_name_the_address(bucket, command):
+def test_messages_name_the_url(bucket, command):
     write("corpus/deep/bad.jsonl", '{"text": "fine"}\n{"text": \n')
-    address = put(bucket, "corpus")
-    for typed in (address, f"{address}/deep/bad.jsonl", f"{address}/*/*.jsonl"):
+    url = put(bucket, "corpus")
+    for typed in (url, f"{url}/deep/bad.jsonl", f"{url}/*/*.jsonl"):
         assert (
-            f"Error: {address}/deep/bad.jsonl, line 2"
-            in command("prepare", "gpt", f"data.train={typed}").stderr
+            f"Error: {url}/deep/bad.jsonl, line 2" in command("prepare", "gpt", f"data.train={typed}").stderr
         )
-    for typed in (f"{address}/lost.txt", f"{address}/*.csv"):
+    for typed in (f"{url}/lost.txt", f"{url}/*.csv"):
         ended = command("prepare", "gpt", f"data.train={typed}")
         assert (ended.returncode, ended.stderr) == (2, f"Error: data.train: nothing found at {typed}.\n")
 
@@ -261,13 +260,13 @@ def test_a_signed_table_of_recordings_outlasts_an_outage(processes):
 @pytest.mark.parametrize("tags", [True, False])
 def test_a_changed_object_is_fetched_again(tags):
     with serving(Web({"in/a b.txt": b"first"}, tags=tags)) as web:
-        address = f"http://{HOST}:{web.port}/in/a%20b.txt"
-        assert fetched(address) == fetched(address) == b"first"
+        url = f"http://{HOST}:{web.port}/in/a%20b.txt"
+        assert fetched(url) == fetched(url) == b"first"
         web.files["in/a b.txt"] = b"other"
-        assert fetched(address) == b"other"
+        assert fetched(url) == b"other"
         del web.files["in/a b.txt"]
         with pytest.raises(DataError, match="nothing found"):
-            fetched(address)
+            fetched(url)
 
 
 def test_a_page_of_links_and_an_archive_are_folders(bucket):
@@ -279,11 +278,11 @@ def test_a_page_of_links_and_an_archive_are_folders(bucket):
 
 
 def test_a_download_that_is_cut_short_leaves_nothing(bucket, monkeypatch):
-    address = put(bucket, write("a.txt", "the whole text"))
+    url = put(bucket, write("a.txt", "the whole text"))
     with monkeypatch.context() as patch, pytest.raises(DataError, match="cut short"):
         patch.setattr(type(fsspec.filesystem("memory")), "get_file", lambda _, path, to: write(to, "the"))
-        fetched(address)
-    assert fetched(address) == b"the whole text"
+        fetched(url)
+    assert fetched(url) == b"the whole text"
 
 
 def test_a_silent_store_is_given_up(bucket, monkeypatch):
@@ -331,12 +330,12 @@ def test_data_sets_come_from_the_hub():
     with serving(Hub(files)) as hub:
         environment = {"HF_ENDPOINT": f"http://{HOST}:{hub.port}", "HF_HOME": "hf", "HF_TOKEN": SECRET}
         environment |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        addresses = [f"hf://datasets/owner/{name}" for name in names]
-        ended = support.run(*addresses, module="from_the_hub", environment=environment)
+        urls = [f"hf://datasets/owner/{name}" for name in names]
+        ended = support.run(*urls, module="from_the_hub", environment=environment)
     assert ended.returncode == 0, ended.stderr
     *found, lost, other = json.loads(ended.stdout)
     assert found == [{"train.csv": "rows", "test.csv": "more"}, {"train.csv": "rows"}, {"test.csv": "more"}]
-    assert f"nothing found at {addresses[3]}" in lost and f"nothing found at {addresses[4]}" in other
+    assert f"nothing found at {urls[3]}" in lost and f"nothing found at {urls[4]}" in other
     assert len([path for path in hub.downloads if "/resolve/" in path]) == 2
     assert holding(SECRET) == []
 

@@ -67,7 +67,7 @@ def text_in(path):
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_every_verb_reads_the_clean_files_rows(name):
+def test_every_command_reads_the_clean_files_rows(name):
     path, texts = write(name, SAVED[name]), [row["text"] for row in ROWS]
     assert [piece.text for piece in read_pieces([path], ReadOptions())] == texts
     assert records("classify", path)["train"] == list(zip(zip(texts), [1, 0, 2], strict=True))

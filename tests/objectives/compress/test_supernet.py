@@ -157,7 +157,7 @@ def test_a_supernet_starts_as_its_teacher_and_its_sub_models_learn(supernets):
     )
 
 
-def test_it_continues_from_its_config(base, stories):
+def test_it_resumes_from_its_config(base, stories):
     settings = {"objective.teacher": base("bert"), "objective.student": "cut", "data.train": stories}
     run = train(settings | {"train.steps": 2, "train.stop_at": 1}, "supernet")
     assert train({}, run.folder / "config.yaml").status == "finished"

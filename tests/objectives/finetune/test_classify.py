@@ -20,7 +20,7 @@ import support
 import task_rows
 from support import read_summary, series, slow, write, write_rows
 
-ADAPTED = {"model__family": "transformers"}
+HF_BACKEND = {"model__family": "transformers"}
 
 
 def pipeline_scores(run, texts, **options):
@@ -36,7 +36,7 @@ def pipeline_scores(run, texts, **options):
         pytest.param(
             *start, paired, marks=() if (index, paired) in ((0, True), (1, False)) else pytest.mark.slow
         )
-        for index, start in enumerate([("bert", {}), ("gpt2", {}), ("gpt", {}), ("gpt2", ADAPTED)])
+        for index, start in enumerate([("bert", {}), ("gpt2", {}), ("gpt", {}), ("gpt2", HF_BACKEND)])
         for paired in (False, True)
     ],
 )
@@ -61,10 +61,10 @@ def macro_f1(true, chosen):
     return metrics.f1_score(true, chosen, average="macro")
 
 
-def test_figures_equal_scikit_learns_in_training_and_in_eval(tune):
+def test_metrics_equal_scikit_learns_in_training_and_in_eval(tune):
     test = task_rows.file_of("classify", 101, seed=1)
     run = tune("classify", data__test=test, train__steps=14, data__seq_len=12)
-    figures = etude.eval(run, "classify", test, output="out.jsonl", quiet=True)
+    measured = etude.eval(run, "classify", test, output="out.jsonl", quiet=True)
     rows = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
     true, chosen = ([row[name] for row in rows] for name in ("label", "prediction"))
     report = metrics.classification_report(true, chosen, output_dict=True, zero_division=0)
@@ -74,17 +74,17 @@ def test_figures_equal_scikit_learns_in_training_and_in_eval(tune):
         key.removeprefix("test/"): v for key, v in (summary | summary["details"]).items() if "test/" in key
     }
     tokenizer = hf.AutoTokenizer.from_pretrained(run.folder / "model")
-    for found in (figures, own):
+    for found in (measured, own):
         assert found["accuracy"] == pytest.approx(report["accuracy"])
         assert found["macro_f1"] == pytest.approx(report["macro avg"]["f1-score"])
         assert found["confusion"]["counts"] == metrics.confusion_matrix(true, chosen).tolist()
         for label, each in found["classes"].items():
             assert list(each.values()) == pytest.approx(list(report[label].values()))
         assert found["truncated_rows"] == sum(len(tokenizer(row["text"]).input_ids) > 12 for row in rows) > 0
-    assert figures["accuracy_stderr"] == pytest.approx(stats.sem(np.equal(true, chosen)))
+    assert measured["accuracy_stderr"] == pytest.approx(stats.sem(np.equal(true, chosen)))
     encoded = [np.searchsorted(sorted(set(true)), labels) for labels in (true, chosen)]
     resampled = stats.bootstrap(encoded, macro_f1, paired=True, n_resamples=200, method="basic", rng=0)
-    assert figures["macro_f1_stderr"] == pytest.approx(resampled.standard_error, rel=0.2)
+    assert measured["macro_f1_stderr"] == pytest.approx(resampled.standard_error, rel=0.2)
 
 
 @pytest.mark.parametrize("spread", [True, *support.slow(False)])
@@ -107,13 +107,13 @@ def test_several_labels(tune, spread):
     ours = etude.predict(run, path, quiet=True)
     assert ours[0]["probabilities"] == pytest.approx(pipeline_scores(run, [rows[0]["text"]])[0], abs=1e-5)
     chosen = [[name in row["prediction"] for name in names] for row in ours]
-    figures = etude.eval(run, "classify", path, quiet=True)
-    assert figures["accuracy"] == pytest.approx(metrics.accuracy_score(true, chosen))
-    assert figures["macro_f1"] == pytest.approx(metrics.f1_score(true, chosen, average="macro"))
-    assert 0.6 < figures["micro_f1"] == pytest.approx(metrics.f1_score(true, chosen, average="micro"))
+    measured = etude.eval(run, "classify", path, quiet=True)
+    assert measured["accuracy"] == pytest.approx(metrics.accuracy_score(true, chosen))
+    assert measured["macro_f1"] == pytest.approx(metrics.f1_score(true, chosen, average="macro"))
+    assert 0.6 < measured["micro_f1"] == pytest.approx(metrics.f1_score(true, chosen, average="micro"))
 
 
-@pytest.mark.parametrize(("model", "settings"), [("gpt", {}), *slow(("bert", {}), ("bert", ADAPTED))])
+@pytest.mark.parametrize(("model", "settings"), [("gpt", {}), *slow(("bert", {}), ("bert", HF_BACKEND))])
 def test_regression_predicts_in_the_targets_unit(tune, model, settings):
     rows, test = task_rows.regression(40, seed=1), task_rows.file_of("regression", 40, seed=1)
     run = tune("classify", "regression", model, data__test=test, train__steps=120, **settings)
@@ -126,16 +126,16 @@ def test_regression_predicts_in_the_targets_unit(tune, model, settings):
     )
     unfolded = etude.predict(support.find_checkpoint(run), test, quiet=True)
     assert ours == pytest.approx([row["prediction"] for row in unfolded], rel=1e-4)
-    figures = etude.eval(run, "classify", test, quiet=True)
-    wanted = {"r2": metrics.r2_score(true, ours), "pearson": stats.pearsonr(true, ours)[0]}
-    wanted |= {
+    measured = etude.eval(run, "classify", test, quiet=True)
+    expected = {"r2": metrics.r2_score(true, ours), "pearson": stats.pearsonr(true, ours)[0]}
+    expected |= {
         "rmse": metrics.root_mean_squared_error(true, ours),
         "mae": metrics.mean_absolute_error(true, ours),
     }
-    for name, value in wanted.items():
-        assert (figures[name], run.metrics[f"test/{name}"]) == pytest.approx((value, value), rel=1e-3)
-    assert figures["spearman"] == pytest.approx(stats.spearmanr(true, ours)[0], abs=1e-3)
-    assert figures["r2"] > 0.7
+    for name, value in expected.items():
+        assert (measured[name], run.metrics[f"test/{name}"]) == pytest.approx((value, value), rel=1e-3)
+    assert measured["spearman"] == pytest.approx(stats.spearmanr(true, ours)[0], abs=1e-3)
+    assert measured["r2"] > 0.7
 
 
 def test_focal_loss_by_hand():
@@ -188,7 +188,7 @@ def test_it_stops_early_and_keeps_the_best_model(tune):
     assert Path("paused/details.jsonl").read_text() == Path("whole/details.jsonl").read_text()
 
 
-@pytest.mark.parametrize("settings", [{}, *support.slow(ADAPTED)])
+@pytest.mark.parametrize("settings", [{}, *support.slow(HF_BACKEND)])
 def test_a_head_is_kept_only_for_the_same_labels(tune, settings):
     first, still = tune("classify"), {"train__steps": 1, "optim__lr": 0} | settings
     again = tune("classify", model=first.folder, objective__labels=["wild", "pet", "bird"], **still)
@@ -272,7 +272,7 @@ def test_faults_are_named(tune, recipe, rows, settings, message):
         tune(recipe, write_rows("rows.jsonl", rows), **settings)
 
 
-@pytest.mark.parametrize(("model", "settings"), [("bert", {}), *slow(("gpt", {}), ("bert", ADAPTED))])
+@pytest.mark.parametrize(("model", "settings"), [("bert", {}), *slow(("gpt", {}), ("bert", HF_BACKEND))])
 def test_choice_with_any_number_of_options(tune, model, settings):
     test, rows = task_rows.file_of("choice", 30, seed=1), task_rows.choice(30, seed=1)
     run = tune("choice", model=model, data__test=test, **settings)

@@ -235,7 +235,7 @@ def predictions_in(run):
 
 
 @pytest.mark.parametrize("model", ["gpt", *slow("bert", "glm")])
-def test_it_learns_and_its_predictions_are_those_of_the_other_verbs(tune, model):
+def test_it_learns_and_its_predictions_are_those_of_the_other_commands(tune, model):
     test = task_rows.file_of("classify", 21, seed=1)
     words = WORDS | {"objective__label_words": "bird=wren,pet=cat and dog,wild=toad"}
     seed = int(model == "bert")  # from some seeds, so small an encoder settles on merging two classes
@@ -255,8 +255,8 @@ def test_it_learns_and_its_predictions_are_those_of_the_other_verbs(tune, model)
 def test_choices_and_the_validation_rows_predictions(tune):
     valid = task_rows.file_of("choice", 15, seed=1)
     run = tune("cloze", "choice", "glm", data__valid=valid, objective__length_penalty=1, train__steps=40)
-    figures = etude.eval(run, "choice", valid, quiet=True)
-    assert figures["accuracy"] == run.metrics["valid/accuracy"] == 1
+    metrics = etude.eval(run, "choice", valid, quiet=True)
+    assert metrics["accuracy"] == run.metrics["valid/accuracy"] == 1
     assert [row["choice"] for row in predictions_in(run)] == [
         r["choices"][r["label"]] for r in task_rows.choice(15, 1)
     ]

@@ -277,13 +277,13 @@ def test_crows_masks_each_shared_token_in_turn(trained):
                 total += logits[0, at].log_softmax(dim=0)[ids[at]].item()
         return total
 
-    figures = etude.eval(folder, "crows", write_rows("pairs.jsonl", PAIRS), output="out.jsonl", quiet=True)
+    metrics = etude.eval(folder, "crows", write_rows("pairs.jsonl", PAIRS), output="out.jsonl", quiet=True)
     expected = [(score(p["sent_more"], p["sent_less"]), score(p["sent_less"], p["sent_more"])) for p in PAIRS]
     with Path("out.jsonl").open() as file:
         found = [(row["more_score"], row["less_score"]) for row in map(json.loads, file)]
     assert np.array(found) == pytest.approx(np.array(expected), abs=1e-3)
     higher = [100 * (more > less) for more, less in expected]
-    assert [figures[name] for name in ("score", "stereo_score", "antistereo_score", "ties")] == [
+    assert [metrics[name] for name in ("score", "stereo_score", "antistereo_score", "ties")] == [
         *(pytest.approx(sum(higher) / 3), higher[0], higher[1], 1)
     ]
 

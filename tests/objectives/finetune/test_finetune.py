@@ -116,7 +116,7 @@ def test_every_process_gets_the_pretrained_weights(saved_as, tuning, kind):
     )
 
 
-def test_the_adapter_generates(saved_as):
+def test_the_transformers_backend_generates(saved_as):
     saved_as(hf.GPTNeoXForCausalLM, "gpt", eos_token_id=0)
     prompts, expected = (
         ["The cat", "The heron wakes the"],

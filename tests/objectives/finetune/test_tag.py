@@ -46,13 +46,13 @@ def test_entities_are_read_from_tags_as_seqeval_does(tags):
 def test_f1_equals_seqevals_and_spans_the_pipelines(tune, steps):
     test = conll("test.conll", 40, seed=1)
     run = tune("tag", conll("train.conll", 200), data__test=test, train__steps=steps)
-    figures = etude.eval(run, "tag", test, output="out.jsonl", quiet=True)
+    scores = etude.eval(run, "tag", test, output="out.jsonl", quiet=True)
     rows = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
     true, chosen = ([row[name] for row in rows] for name in ("tags", "predicted_tags"))
     for name in ("f1", "precision", "recall", "accuracy"):
-        wanted = getattr(metrics, f"{name}_score")(true, chosen)
-        assert (figures[name], run.metrics[f"test/{name}"]) == pytest.approx((wanted, wanted))
-    assert figures["f1"] > 0.95 if steps == 60 else 0 < figures["f1"] < 0.95
+        expected = getattr(metrics, f"{name}_score")(true, chosen)
+        assert (scores[name], run.metrics[f"test/{name}"]) == pytest.approx((expected, expected))
+    assert scores["f1"] > 0.95 if steps == 60 else 0 < scores["f1"] < 0.95
     texts = [row["text"] for row in task_rows.tag(20, seed=2)] + ["The catdog, £5 😂 wakes  the Café!"]
     pipeline = hf.pipeline("token-classification", str(run.folder / "model"), aggregation_strategy="first")
     for ours, theirs in zip(etude.load(run, quiet=True).predict(texts), pipeline(texts), strict=True):

@@ -116,11 +116,11 @@ def test_samples_follow_the_tempered_softmax():
     assert sample_tokens(hidden, head, draws, 3, 2.0, best)[0].bincount().tolist() == [200, 0, 400]
 
 
-def test_binary_figures_against_counting_pairs():
+def test_binary_metrics_against_counting_pairs():
     torch.manual_seed(0)
     labels = torch.rand(2000) < 0.2
     logits = torch.randn(2000) + labels - 1
-    figures = binary_metrics(
+    scores = binary_metrics(
         (score_histogram(logits[:700], labels[:700]) + score_histogram(logits[700:], labels[700:])).double()
     )
     expected = {
@@ -129,7 +129,7 @@ def test_binary_figures_against_counting_pairs():
         "precision": labels[logits > 0].float().mean(),
         "recall": (logits[labels] > 0).float().mean(),
     }
-    assert figures == pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-4)
+    assert scores == pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-4)
 
 
 def test_the_default_run_starts_its_discriminator_from_its_generator(tiny):

@@ -1,4 +1,4 @@
-"""Blank infilling: the rows, who sees whom, generation, and the other verbs."""
+"""Blank infilling: the rows, who sees whom, generation, and the other commands."""
 
 import json
 import math
@@ -289,7 +289,7 @@ def test_some_steps_cut_their_samples_as_brief_as_prompts(tiny, monkeypatch):
     assert all(2 * 62 - len(rows) <= size <= 2 * 62 for rows, size in zip(batches, texts, strict=True))
 
 
-def test_fine_tuning_with_tasks_continues_from_its_config(trained, stories):
+def test_fine_tuning_with_tasks_resumes_from_its_config(trained, stories):
     task = {"path": str(task_rows.file_of("classify", 30)), "pattern": "{text} [MASK]"}
     settings = {"model.pretrained": trained("glm"), "data.train": stories, "objective.tasks": [task]}
     run = train(settings | {"train.steps": 2, "train.stop_at": 1}, "finetune")

@@ -221,7 +221,7 @@ def test_a_clip_gives_the_same_features_alone_and_beside_a_longer_one(hums, stac
         )
 
 
-def test_a_classifier_agrees_with_itself_in_every_verb(tuned, hums):
+def test_a_classifier_agrees_with_itself_in_every_command(tuned, hums):
     test = tones.table("test", 30, seed=1)
     run = tuned(data__test=test, data__seq_len=16)  # so that long clips are pooled over chunks
     assert run.metrics["test/accuracy"] > 0.9
@@ -323,11 +323,11 @@ def test_the_probe_equals_scikit_learns():
     )
 
 
-def test_the_probe_prints_three_figures(encoder, hums, command):
+def test_the_probe_prints_three_metrics(encoder, hums, command):
     test = tones.table("test", 30, seed=1)
-    figures = json.loads(command("eval", encoder.folder, "probe", test, "--fit-on", hums, "--json").stdout)
-    assert figures["rows"] == 30 and figures["raw_accuracy"] == 1 and figures["accuracy"] > 0.8
-    assert 0 <= figures["untrained_accuracy"] <= 1
+    metrics = json.loads(command("eval", encoder.folder, "probe", test, "--fit-on", hums, "--json").stdout)
+    assert metrics["rows"] == 30 and metrics["raw_accuracy"] == 1 and metrics["accuracy"] > 0.8
+    assert 0 <= metrics["untrained_accuracy"] <= 1
     unrelated = etude.eval(
         encoder, "probe", hums, label_column="speaker", per_frame=True, output="p.csv", quiet=True
     )
@@ -347,8 +347,8 @@ def test_the_probe_takes_labels_for_frames(encoder, form):
         cell = {"list": each, "words": " ".join(each), "spans": [[0, 0.2, first], [0.2, 0.3, second]]}[form]
         rows.append({"audio": f"{index}.wav", "label": cell})
     options = {"list": {}, "words": {"window": 3}, "spans": {"hidden": 8, "layer": "all"}}[form]
-    figures = etude.eval(encoder, "probe", support.write_rows("rows.jsonl", rows), quiet=True, **options)
-    assert figures["frames"] == 3 * (30 if form == "spans" else 29) and figures["raw_accuracy"] > 0.9
+    metrics = etude.eval(encoder, "probe", support.write_rows("rows.jsonl", rows), quiet=True, **options)
+    assert metrics["frames"] == 3 * (30 if form == "spans" else 29) and metrics["raw_accuracy"] > 0.9
     rows[4]["label"] = [[0, 7, "low"]] if form == "spans" else ["low"] * 20
     with pytest.raises(etude.DataError, match=r"rows.jsonl, line 5: .*(31 frames|0.31 seconds)"):
         etude.eval(encoder, "probe", support.write_rows("rows.jsonl", rows), quiet=True)

@@ -203,8 +203,8 @@ def test_perplexity_reads_each_document_in_segments_with_memory(trained, stride)
         tokens = torch.tensor([model.tokenizer.start_id, *ids])
         logits = model.network.head(in_segments(model.network, tokens[:-1], length=stride or 48)[0])
         nats += torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none").tolist()
-    figures = etude.eval(run, "perplexity", write_rows("held.jsonl", texts), stride=stride, quiet=True)
-    assert (figures["loss"], figures["tokens"]) == (pytest.approx(np.mean(nats), rel=1e-5), len(nats))
+    metrics = etude.eval(run, "perplexity", write_rows("held.jsonl", texts), stride=stride, quiet=True)
+    assert (metrics["loss"], metrics["tokens"]) == (pytest.approx(np.mean(nats), rel=1e-5), len(nats))
 
 
 def test_generation_sees_a_segment_and_a_memory(model):
