@@ -229,14 +229,15 @@ def test_the_teacher_reads_a_pairs_types_though_the_student_does_not(tune):
     teacher = tune("classify", write_rows("pairs.jsonl", rows), train__steps=2)
     settings = etude.export(teacher, "student", quiet=True) / "tokenizer_config.json"
     settings.write_text(settings.read_text().replace('"token_type_ids",', ""))
-    typed, forward = [], Transformer.forward
+    typed, run = [], Transformer.run
 
-    def watched(self, *inputs, types=None, **others):
+    def watched(self, layers, inputs, *others):
+        types = inputs.token_types
         typed.append((next(self.parameters()).requires_grad, types is not None and bool(types.any())))
-        return forward(self, *inputs, types=types, **others)
+        return run(self, layers, inputs, *others)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Transformer, "forward", watched)
+        patch.setattr(Transformer, "run", watched)
         train(
             QUICK
             | {

@@ -79,7 +79,7 @@ class Family:
     variants: Mapping[str, str] = field(default_factory=dict)  # its relative, for each kind that it lacks
     older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names, which win over the field's own
-    # By kind of task: a field for each of `TransformerConfig.head_dropouts`, where their class is unlike BERT's.
+    # By kind of task: a field for each of the `head_dropouts`, where their class is unlike BERT's.
     head_dropouts: Mapping[str, tuple[Rate, Rate]] = field(default_factory=dict)
     init: str | None = "classic"  # for a new model; None if the family only starts from a saved one
     quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU
