@@ -73,13 +73,8 @@ def run_head(
         batch_positions = positions and [positions[index] for index in batch]
         inputs = collate_rows([rows[index] for index in batch], network.architecture.causal, batch_positions)
         values = network.scores(inputs.to(device)).cpu().double() * network.task.scale + network.task.shift
-        scores.update(
-            zip(
-                batch,
-                values.split([len(own) for own in batch_positions] if batch_positions else 1),
-                strict=True,
-            )
-        )
+        sizes = list(map(len, batch_positions)) if batch_positions else 1
+        scores.update(zip(batch, values.split(sizes), strict=True))
     return [scores[index] for index in range(len(rows))]
 
 

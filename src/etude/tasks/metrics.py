@@ -115,7 +115,7 @@ def class_details(
 
 
 def _stored_matrix(confusion: Tensor) -> dict[str, list[list[int]]]:
-    """`counts`, with a row for each true class; or for many classes `cells` of true, predicted and count."""
+    """Return `counts`, a row for each true class; or for many classes `cells` of true, predicted, count."""
     if len(confusion) <= _MAX_DENSE_CLASSES:
         return {"counts": confusion.to_dense().round().long().tolist()}
     cells = torch.cat([confusion.indices(), confusion.values().round().long()[None]]).T

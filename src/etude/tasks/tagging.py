@@ -187,7 +187,7 @@ def _find_variants(counts: Counter[str]) -> dict[str, str]:
 
 
 def _find_tag_variants(counts: Counter[str]) -> dict[str, str]:
-    """Do that for entities' tags alone, since some sets of parts of speech tell `Ng` from `ng`."""
+    """Map variant spellings of entities' tags only: some sets of parts of speech tell `Ng` from `ng`."""
     if not any(re.match("[BI]-.", tag) for tag in counts):
         return {}
     marked = {tag: count for tag, count in counts.items() if re.match("(?i)[BIESLU]-.", tag)}
