@@ -196,3 +196,10 @@ def test_a_branch_keeps_the_split_of_a_run_of_format_1():
 
     more = write("a.txt", prose("a", 300))
     assert held_out(branch("gpt", data__train=[more, "text.txt"], train__steps=9).folder) == held_out("gpt")
+
+
+def test_a_teacher_that_was_trained_with_another_split_is_told_of(tiny, capsys):
+    data = {"data.train": write_rows("all.jsonl", short_documents("a")), "train.steps": 2}
+    train(tiny | data | {"out": "teacher"})
+    etude.train("distill", **data | {"objective.teacher": "teacher", "data.split_seed": 1})
+    assert "with another data.split_seed" in " ".join(capsys.readouterr().err.split())
