@@ -21,7 +21,7 @@ import support
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-OF_SEVERAL_PROCESSES = {"scaling.md"}
+QUICK_FOLDERS = {ROOT, ROOT / "docs/tutorials", ROOT / "docs/reference"}  # the guides wait for the full suite
 SMALLER_WORDS = {
     "step-2000": "step-4",
     "s3://corpora/": "file://{here}/",
@@ -149,7 +149,7 @@ class Shell:
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in OF_SEVERAL_PROCESSES))
+        pytest.param(page, id=page.name, marks=() if page.parent in QUICK_FOLDERS else pytest.mark.slow)
         for page in PAGES
         if runnable(page)
     ],
