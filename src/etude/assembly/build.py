@@ -25,7 +25,7 @@ from etude.config.settings import (
 from etude.data.dataset import Dataset, DatasetBuilder
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, DataError, ModelError
-from etude.hf.pretrained import Pretrained, as_first_read
+from etude.hf.pretrained import Pretrained, upgrade_saved_configs
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_task_config
 from etude.model.lazy_weights import materialize
@@ -107,7 +107,7 @@ class RunInputs:
             # The saved tokenizer lacked an end token, so the embeddings need a row for it.
             model = Pretrained(saved.starting_config(), ModelConfig(), saved)
             with silenced():
-                return model.network(model.own_kind, tokenizer, Stream(0), read_task_config(model.config))
+                return model.network(model.saved_kind, tokenizer, Stream(0), read_task_config(model.config))
 
         return FrozenModel(
             network(),
@@ -132,7 +132,7 @@ def load_run_inputs(config: Config, model_paths: dict[str, str]) -> RunInputs:
             raise DataError(f"{key} has other content on this machine than the run was started with.")
     keep_own_split(builder, run, config)
     data = builder.tokenize(builder.load_tokenizer(run.tokenizer))
-    saved_configs = as_first_read(record.saved_configs, config.model)
+    saved_configs = upgrade_saved_configs(record.saved_configs, config.model)
     return RunInputs(as_resolved(config), data, saved_configs, model_paths)
 
 

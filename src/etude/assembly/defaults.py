@@ -11,7 +11,7 @@ from etude.config.settings import (
 from etude.config.stored import Pretraining
 from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import passage_splits
-from etude.hf.families.registry import family_of, has_chosen_size
+from etude.hf.families.registry import find_buildable_family, has_chosen_size
 from etude.model.config import TransformerConfig
 from etude.objectives.registry import find_objective, list_variants
 from etude.utils.rng import Stream
@@ -90,14 +90,16 @@ def new_model_defaults(config: Config, architecture: TransformerConfig, epochs: 
     shape = ("layers", "hidden", "heads", "kv_heads", "ffn", "tie_embeddings")
     return {f"model.{name}": getattr(architecture, name) for name in shape} | {
         "model.dropout": dropout,
-        "model.attention_dropout": dropout if family_of(config.model).has("residual_dropout") else 0.0,
+        "model.attention_dropout": dropout
+        if find_buildable_family(config.model).has_option("residual_dropout")
+        else 0.0,
         "model.init": _default_init(config),
     }
 
 
 def _default_init(config: Config) -> str:
     """Return `model.init`, or its default."""
-    usual = family_of(config.model).init or "classic"
+    usual = find_buildable_family(config.model).init or "classic"
     # LAMB moves a tensor in proportion to its norm, so one that starts at zero would hardly move.
     return config.model.init or ("classic" if usual == "scaled" and config.optim.name == "lamb" else usual)
 

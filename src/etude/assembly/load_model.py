@@ -22,17 +22,23 @@ from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
 from etude.errors import ModelError, error_context
 from etude.hf.backend_loading import check_size
-from etude.hf.convert import config_of, export_tensors, network_from_config
+from etude.hf.convert import export_config, export_tensors, network_from_config
 from etude.hf.download import GENERATION_FILE
-from etude.hf.families.registry import is_bare, kind_of, reads_audio, why_not_native
-from etude.hf.inheritance import inherited_in, with_inherited
-from etude.hf.limits import SHARE, WIDTH
+from etude.hf.families.registry import is_headless, read_kind, reads_audio, why_not_native
+from etude.hf.inheritance import read_inherited, with_inherited
+from etude.hf.limits import DIMENSION, FRACTION
 from etude.hf.model_config import check_config
 from etude.hf.model_folder import write_inherited_files, write_model
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import HubFormatModel, SavedModel
 from etude.hf.task_config import build_cloze_head
-from etude.hf.tensor_files import LazyTensor, is_in_a_block, listed, predicts_ahead, stray_warning
+from etude.hf.tensor_files import (
+    LazyTensor,
+    format_names,
+    is_in_a_block,
+    is_mtp_tensor,
+    unused_tensors_warning,
+)
 from etude.hf.tokenizer import read_tokenizer
 from etude.inference.model import Model
 from etude.model.attachments import Companion, Inheritance, Inherited
@@ -92,13 +98,13 @@ def with_tokenizer(saved: SavedModel, network: Network) -> Model:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
         raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
     logger.info(f"Using {saved.name}")
-    unused = [name for name in network.unused_tensors if not predicts_ahead(name, saved.config())]
+    unused = [name for name in network.unused_tensors if not is_mtp_tensor(name, saved.config())]
     if strays := [name for name in unused if is_in_a_block(name)]:
-        logger.warning(stray_warning(saved.name, strays))
+        logger.warning(unused_tensors_warning(saved.name, strays))
     # A headless network needs only the body, and a pooler serves nothing but a task's head.
     heads = [name for name in unused if not is_in_a_block(name) and "pooler" not in name]
     if heads and network.kind != NativeNetwork.kind:
-        logger.info(f"A {network.kind} model has no use for {listed(heads)}")
+        logger.info(f"A {network.kind} model has no use for {format_names(heads)}")
     return Model(network.eval(), tokenizer, saved.name, saved.companion_file)
 
 
@@ -156,12 +162,12 @@ class _CheckpointModel(_InCheckpoint):
         with error_context(Path(self.name) / MODEL_FILE):
             saved = {name: weights[stored] for name, stored in names.items() if stored in weights}
             if description.adapted or why_not_native(config):
-                check_size(config, NativeNetwork.kind if is_bare(config) else kind_of(config), saved)
+                check_size(config, NativeNetwork.kind if is_headless(config) else read_kind(config), saved)
             network = network_from_config(config, description.adapted)
-            network.inheritance = self._inheritance if inherited_in(config) else None
+            network.inheritance = self._inheritance if read_inherited(config) else None
             if lora := description.lora:
-                validate_stored(WIDTH, lora.rank, "lora: rank")
-                validate_stored(SHARE, lora.dropout, "lora: dropout")
+                validate_stored(DIMENSION, lora.rank, "lora: rank")
+                validate_stored(FRACTION, lora.dropout, "lora: dropout")
                 apply_lora(network, lora, Stream(0))
             _check_shapes(network, saved)  # before a prompt encoder of that size is made
             if description.cloze:
@@ -174,7 +180,7 @@ class _CheckpointModel(_InCheckpoint):
         return network
 
     def companion_file(self, name: str) -> Path | None:
-        if inherited_in(self.config()) is None:
+        if read_inherited(self.config()) is None:
             return None
         path = self._inherited_files / name
         return path if path.is_file() else None
@@ -186,7 +192,7 @@ class _CheckpointModel(_InCheckpoint):
     def _inheritance(self) -> Inheritance:
         """What the model keeps from its base, read apart since building the network may take long."""
         config, weights = self.config(), Checkpoint(Path(self.name)).tensors("weights")
-        inherited = inherited_in(config) or Inherited()
+        inherited = read_inherited(config) or Inherited()
         saved = {
             name: weights[stored] for name, stored in self._description.tensors.items() if stored in weights
         }
@@ -255,7 +261,7 @@ class _CheckpointGenerator(_InCheckpoint):
     checkpoint: Checkpoint
 
     def config(self) -> dict[str, Any]:
-        return config_of(build_on_meta(MaskedLM, self._architecture()))
+        return export_config(build_on_meta(MaskedLM, self._architecture()))
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.checkpoint.path)

@@ -8,7 +8,7 @@ from functools import cache
 from etude.config.schema import ModelConfig
 from etude.errors import ConfigError
 from etude.hf.families.base import Family
-from etude.hf.families.registry import family_of
+from etude.hf.families.registry import find_buildable_family
 from etude.hf.limits import check_loadable
 from etude.model.config import TransformerConfig, with_expert_options
 
@@ -35,16 +35,16 @@ def derive_architecture(model: ModelConfig, vocab_size: int, seq_len: int | None
 def _build(
     model: ModelConfig, layers: int, hidden: int, vocab_size: int, seq_len: int | None
 ) -> TransformerConfig:
-    family = family_of(model)
+    family = find_buildable_family(model)
     heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
     gated = family.fixed.get("gated_mlp")
     positions = model.max_positions or seq_len or _default_seq_len(hidden, family)
     memory = positions if model.memory is None else model.memory
     return family.architecture(
         vocab_size=vocab_size + -vocab_size % (model.vocab_multiple or 1),
-        embedding_size=model.embedding_size or (hidden if family.has("embedding_size") else None),
+        embedding_size=model.embedding_size or (hidden if family.has_option("embedding_size") else None),
         max_positions=positions,
-        memory=memory if family.has("memory") else None,
+        memory=memory if family.has_option("memory") else None,
         layers=layers,
         hidden=hidden,
         heads=heads,
@@ -53,7 +53,7 @@ def _build(
         ffn=model.ffn
         or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # as many parameters either way
         tie_embeddings=model.tie_embeddings,
-        **(model.audio.model_dump() if family.has("features") else {}),
+        **(model.audio.model_dump() if family.has_option("features") else {}),
     )
 
 
@@ -65,9 +65,9 @@ def _default_heads(hidden: int, multiple_of: int) -> int:
 
 
 def _default_seq_len(hidden: int, family: Family) -> int:
-    if family.has("features"):
+    if family.has_option("features"):
         return min(1500, max(256, 2 * hidden))
-    if "masked" in family.classes or family.has("memory"):  # XL memory makes up for a short sequence
+    if "masked" in family.classes or family.has_option("memory"):  # XL memory makes up for a short sequence
         return min(512, max(64, 2 ** round(math.log2(hidden / 2))))
     return min(2048, max(64, 2 ** round(math.log2(hidden))))
 
@@ -75,12 +75,12 @@ def _default_seq_len(hidden: int, family: Family) -> int:
 def _shape_for_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
     """Return the layers and the hidden size for `model.size`, which is a name or a parameter count."""
     if model.size is None:
-        return family_of(model).quick_shape
-    if model.size.lower() in family_of(model).shapes:
-        return family_of(model).shapes[model.size.lower()]
+        return find_buildable_family(model).quick_shape
+    if model.size.lower() in find_buildable_family(model).shapes:
+        return find_buildable_family(model).shapes[model.size.lower()]
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmb]?)", model.size.lower())
     if not match or not float(match[1]):
-        names = ", ".join(family_of(model).shapes)
+        names = ", ".join(find_buildable_family(model).shapes)
         raise ConfigError(
             f"model.size={model.size}: give a parameter count such as 30m or 1b, or one of {names}."
         )
@@ -111,17 +111,17 @@ def _check_shape(architecture: TransformerConfig, model: ModelConfig) -> None:
         raise ConfigError(f"Relative positions need model.hidden={hidden} to be even.")
     if architecture.target == "linear" and model.audio.features not in (None, "mel"):
         raise ConfigError("model.audio.target=linear has the frames of model.audio.features=mel.")
-    if model.memory and not family_of(model).has("memory"):
+    if model.memory and not find_buildable_family(model).has_option("memory"):
         raise ConfigError("model.memory needs relative positions. Add model.family=xl.")
     if heads % kv_heads:
         raise ConfigError(f"model.heads={heads} should be a multiple of model.kv_heads={kv_heads}.")
-    if model.tie_embeddings is False and not family_of(model).has("tie_embeddings"):
+    if model.tie_embeddings is False and not find_buildable_family(model).has_option("tie_embeddings"):
         raise ConfigError(f"model.tie_embeddings=false: the {model.family} family always ties them.")
-    if model.embedding_size and not family_of(model).has("embedding_size"):
+    if model.embedding_size and not find_buildable_family(model).has_option("embedding_size"):
         raise ConfigError(
             f"model.embedding_size: the {model.family} family's embeddings have the hidden size."
         )
-    if kv_heads != heads and not family_of(model).has("kv_heads"):
+    if kv_heads != heads and not find_buildable_family(model).has_option("kv_heads"):
         raise ConfigError(
             f"model.kv_heads={kv_heads}: the {model.family} family has no grouped-query attention."
         )

@@ -22,7 +22,7 @@ from etude.data.io.downloads import set_download_cache
 from etude.distributed.environment import is_restart
 from etude.distributed.layouts import check_layout
 from etude.errors import ConfigError
-from etude.hf.pretrained import as_first_read
+from etude.hf.pretrained import upgrade_saved_configs
 from etude.objectives.base import Objective
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
@@ -162,7 +162,9 @@ class RunRequest:
         else:
             return RunInputs(*resolve(self._recipe, self._config, self._builder), saved_configs={})
         data = builder.tokenize(builder.load_tokenizer(tokenizer))
-        return RunInputs(as_resolved(config), data, as_first_read(run.record().saved_configs, config.model))
+        return RunInputs(
+            as_resolved(config), data, upgrade_saved_configs(run.record().saved_configs, config.model)
+        )
 
     def _is_finished(self) -> bool:
         if self.resumes:

@@ -12,7 +12,7 @@ from etude.config.fields import Section
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.schema import BACKEND_FAMILY, OWN_OBJECTIVE, Config, ObjectiveConfig
 from etude.config.settings import list_fields, may_vary_by_phase
-from etude.hf.families.base import OWN_PREFIX
+from etude.hf.families.base import CUSTOM_PREFIX
 from etude.hf.families.registry import FAMILIES
 from etude.objectives.registry import BUILT_IN, find_objective, list_variants
 
@@ -61,7 +61,7 @@ def recipe_schema() -> Schema:
 def key_schemas() -> dict[str, Schema]:
     """Return the schema of each key but the objectives' options, with what its type alone does not say."""
     keys = value_schemas(Config)
-    buildable = {name.removeprefix(OWN_PREFIX): family for name, family in FAMILIES.items() if family.init}
+    buildable = {name.removeprefix(CUSTOM_PREFIX): family for name, family in FAMILIES.items() if family.init}
     shapes = dict.fromkeys(shape for family in buildable.values() for shape in family.shapes)
     count = {"type": ["string", "number"], "pattern": r"^\d+(\.\d+)?[kmbKMB]?$"}
     forms: dict[str, list[Schema]] = {

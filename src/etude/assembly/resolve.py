@@ -54,7 +54,7 @@ from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.text.corpus import TextDataset
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, ModelError
-from etude.hf.families.registry import published_size, why_not_native
+from etude.hf.families.registry import find_published_size, why_not_native
 from etude.hf.pretrained import Pretrained
 from etude.hf.saved_model import SavedModel
 from etude.hf.tokenizer import load_tokenizer
@@ -97,7 +97,7 @@ def resolve(recipe: Recipe, config: Config, builder: DatasetBuilder) -> tuple[Re
         backend = f", on the transformers backend because of {reason}" if reason else ""
         logger.info(f"Starting from {saved.name}{backend}")
     else:
-        config = _fill(config, {"model.size": published_size(config.model)})
+        config = _fill(config, {"model.size": find_published_size(config.model)})
         family = f"model.family={config.model.family}"
         _check_modality(config, builder, derive_architecture(config.model, 1, None), family)
         if builder.labelled:
@@ -270,7 +270,7 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
     """Replace `objective.name=own` by the objective that the pretrained model was made with."""
     if config.objective.name != OWN_OBJECTIVE:
         return config
-    kind = pretrained.own_kind
+    kind = pretrained.saved_kind
     if kind not in OWN_OBJECTIVES:
         saved = pretrained.saved_architecture
         other = "glm" if saved.span_positions else "causal" if saved.causal else "masked"

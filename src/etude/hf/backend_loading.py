@@ -17,9 +17,16 @@ from torch import Tensor, nn
 from etude.config.schema import BACKEND_FAMILY
 from etude.config.stored import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
-from etude.hf.limits import FINITE, option_from
+from etude.hf.limits import FINITE, validate_option
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config
-from etude.hf.tensor_files import LazyTensor, ending_of, is_in_a_block, learned, open_weights, predicts_ahead
+from etude.hf.tensor_files import (
+    LazyTensor,
+    is_in_a_block,
+    is_mtp_tensor,
+    name_suffix,
+    open_weights,
+    without_constants,
+)
 from etude.model.config import CHOICE, CLASSIFICATION, TransformerConfig
 from etude.model.networks import NativeNetwork
 from etude.tasks.registry import TASKS
@@ -59,14 +66,16 @@ def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
     causal = language_kind(config) == "causal"
     with transformers_errors():
         hf_config = to_hf_config(config).get_text_config()
-        vocab_size = option_from("vocab_size", hf_config.vocab_size, "vocab_size")
-        layers = option_from("layers", hf_config.num_hidden_layers, "num_hidden_layers")
-        hidden = option_from("hidden", hf_config.hidden_size, "hidden_size")
-        heads = option_from("heads", getattr(hf_config, "num_attention_heads", 1), "num_attention_heads")
+        vocab_size = validate_option("vocab_size", hf_config.vocab_size, "vocab_size")
+        layers = validate_option("layers", hf_config.num_hidden_layers, "num_hidden_layers")
+        hidden = validate_option("hidden", hf_config.hidden_size, "hidden_size")
+        heads = validate_option("heads", getattr(hf_config, "num_attention_heads", 1), "num_attention_heads")
         positions = getattr(hf_config, "max_position_embeddings", None) or 2048
         counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", hf_config.model_type)
         pad_id = (
-            option_from("positions_after", hf_config.pad_token_id, "pad_token_id") if counts_from_pad else -1
+            validate_option("positions_after", hf_config.pad_token_id, "pad_token_id")
+            if counts_from_pad
+            else -1
         )
     return TransformerConfig(
         family=BACKEND_FAMILY,
@@ -178,14 +187,14 @@ def load_hf_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[A
     new = {*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])}
     # Each class also has patterns for tensors that it drops without reporting them.
     ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    unused = {*loading["unexpected_keys"], *(name for name in tensors if predicts_ahead(name, config))}
+    unused = {*loading["unexpected_keys"], *(name for name in tensors if is_mtp_tensor(name, config))}
     own = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
     for name in tensors:
         if name.removeprefix(f"{model.base_model_prefix}.") not in own and any(
             re.search(pattern, name) for pattern in ignored
         ):
             unused.add(name)
-    return model, LoadReport(sorted(new - _copy_tied_biases(model, new)), learned(unused))
+    return model, LoadReport(sorted(new - _copy_tied_biases(model, new)), without_constants(unused))
 
 
 def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
@@ -211,11 +220,11 @@ def find_tied_tensors(config: Mapping[str, Any], tensors: Mapping[str, LazyTenso
     embedding, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
     if embedding is None or output is None or output.weight is not embedding:
         return []
-    others = {ending_of(name) for name, weight in model.named_parameters() if weight is not embedding}
+    others = {name_suffix(name) for name, weight in model.named_parameters() if weight is not embedding}
     return [
         tensor
         for name, tensor in tensors.items()
-        if tensor.shape == embedding.shape and not is_in_a_block(name) and ending_of(name) not in others
+        if tensor.shape == embedding.shape and not is_in_a_block(name) and name_suffix(name) not in others
     ]
 
 

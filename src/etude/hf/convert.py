@@ -18,10 +18,10 @@ from etude.hf.backend_loading import LoadReport
 from etude.hf.families.base import OF_THE_FOLDER, Family
 from etude.hf.families.custom import SLICED_BERT
 from etude.hf.families.encoders import BERT
-from etude.hf.families.registry import FAMILIES, family_for, is_bare, kind_of, why_not_native
+from etude.hf.families.registry import FAMILIES, find_export_family, is_headless, read_kind, why_not_native
 from etude.hf.inheritance import for_sub_model
 from etude.hf.task_config import read_task_config, with_task_config
-from etude.hf.tensor_files import LazyTensor, learned
+from etude.hf.tensor_files import LazyTensor, without_constants
 from etude.model.config import TransformerConfig
 from etude.model.freezing import base_parameters, merge_lora
 from etude.model.lazy_weights import Source, build_on_meta, defer
@@ -55,7 +55,7 @@ class _Linked(NamedTuple):
         return (*rows, *self.ours[0].shape[1:])[:: -1 if self.transposed else 1]
 
 
-def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
+def export_config(network: Network, folded: bool = True) -> dict[str, Any]:
     """`folded`: for the weights that `export_tensors` gives, and not for the network's own."""
     architecture, task = network.architecture, network.architecture.task
     if network.hf_model is not None:
@@ -63,7 +63,7 @@ def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
         config["architectures"] = [type(network.hf_model).__name__]
     else:
         architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
-        family = family_for(architecture)
+        family = find_export_family(architecture)
         config = family.unmodelled(network.inheritance.config) if network.inheritance else {}
         config |= family.write_config(architecture, network.kind)
     return with_task_config(config, replace(task, shift=0.0, scale=1.0) if task and folded else task)
@@ -71,7 +71,7 @@ def config_of(network: Network, folded: bool = True) -> dict[str, Any]:
 
 def network_from_config(config: Mapping[str, Any], adapted: bool = False, kind: str | None = None) -> Network:
     """A network whose weights have yet to be filled."""
-    kind = kind or (NativeNetwork.kind if is_bare(config) else kind_of(config))
+    kind = kind or (NativeNetwork.kind if is_headless(config) else read_kind(config))
     if adapted or why_not_native(config):
         return HFModel.from_config(config, kind)
     family = FAMILIES[config["model_type"]]
@@ -106,12 +106,12 @@ def export_tensors(network: Network, only_trained: bool = False) -> dict[str, La
     return tensors
 
 
-def their_layers(network: Network) -> dict[str, list[Any]]:
+def modules_by_hf_name(network: Network) -> dict[str, list[Any]]:
     """Each of their modules by name, with ours: several, where they fuse them."""
     if network.hf_model is not None:
         return {name: [module] for name, module in network.hf_model.named_modules()}
     modules = dict(network.named_modules())
-    links = family_for(network.architecture).links(network.architecture, network.kind)
+    links = find_export_family(network.architecture).links(network.architecture, network.kind)
     return {theirs: [modules[name] for name in ours] for theirs, ours, _ in links if ours[0] in modules}
 
 
@@ -119,7 +119,7 @@ def import_tensors(
     network: NativeNetwork, tensors: Mapping[str, LazyTensor], head_is_optional: bool = False
 ) -> LoadReport:
     """Make them the sources of an unfilled network's weights."""
-    family = family_for(network.architecture)
+    family = find_export_family(network.architecture)
     found = canonical_names(family, tensors)
     table, *output = family.tied_names()
     if network.architecture.tie_embeddings and output and output[0] in found:
@@ -149,7 +149,7 @@ def import_tensors(
         used |= {found[name] for name in family.tied_names() if name in found}
     # A masked head's bias may be saved under two names.
     used |= {name for name in tensors if found.get(_canonical(family, name)) in used}
-    return LoadReport(missing, learned(tensors.keys() - used))
+    return LoadReport(missing, without_constants(tensors.keys() - used))
 
 
 def canonical_names(family: Family, tensors: Iterable[str]) -> dict[str, str]:
@@ -196,7 +196,7 @@ def _one_of(read_stack: Callable[[Source], Tensor], source: Source, expert: int)
 
 def _linked_parameters(network: Network) -> Iterator[_Linked]:
     """A tied one comes once."""
-    family = family_for(network.architecture)
+    family = find_export_family(network.architecture)
     unlinked = base_parameters(network)
     for theirs, ours, transposed in family.links(network.architecture, network.kind):
         for leaf in ("weight", "bias"):
@@ -210,7 +210,7 @@ def can_be_sliced(architecture: TransformerConfig) -> bool:
     return architecture.family in (BERT.name, SLICED_BERT.name) and not architecture.experts
 
 
-def shaped(whole: TransformerConfig, shape: Shape) -> TransformerConfig:
+def sub_model_config(whole: TransformerConfig, shape: Shape) -> TransformerConfig:
     """A stock BERT if its heads together are as wide as it is."""
     return replace(
         whole,
@@ -225,11 +225,14 @@ def shaped(whole: TransformerConfig, shape: Shape) -> TransformerConfig:
     )
 
 
-def extracted(network: Network, shape: Shape) -> NativeNetwork:
+def extract_sub_model(network: Network, shape: Shape) -> NativeNetwork:
     """Deferred, with slices of the network's weights as they would be exported."""
     if not (isinstance(network, NativeNetwork) and can_be_sliced(network.architecture)) or network.cloze:
         raise ModelError("Only a BERT without experts or a cloze pattern has sub-models.")
-    small, sources = build_on_meta(type(network), shaped(network.architecture, shape)), merge_lora(network)
+    small, sources = (
+        build_on_meta(type(network), sub_model_config(network.architecture, shape)),
+        merge_lora(network),
+    )
     head_dims = network.architecture.head_dim, small.architecture.head_dim
     for name, parameter in small.named_parameters():
         defer(

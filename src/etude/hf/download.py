@@ -81,7 +81,7 @@ def download_weights(name: str) -> Path:
     for file in dict.fromkeys((*cached, *WEIGHT_FILES)):
         if path := download_if_there(name, file):
             with _reporting_failure(name):
-                for shard in shards_of(path):
+                for shard in list_shards(path):
                     huggingface_hub.hf_hub_download(name, shard.name)
             return path.parent
     if huggingface_hub.constants.HF_HUB_OFFLINE:
@@ -91,19 +91,19 @@ def download_weights(name: str) -> Path:
     raise ModelError(f"{name} has no PyTorch weights on the hub.")
 
 
-def shards_of(path: Path) -> list[Path]:
+def list_shards(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     places = validate_stored(
         dict[str, str], read_json(path, ModelError).get("weight_map"), f"{path}: weight_map"
     )
     names = sorted(set(places.values()))
-    if not all(map(is_own_name, names)):
+    if not all(map(is_plain_filename, names)):
         raise ModelError(f"{path} names a file outside its folder.")
     return [path.parent / name for name in names]
 
 
-def is_own_name(name: str) -> bool:
+def is_plain_filename(name: str) -> bool:
     """Whether it names a file in the folder itself, on any system."""
     return name.strip(". ") != "" and not re.search(r"[/\\:\0]", name)
 

@@ -14,8 +14,8 @@ import torch
 from etude.config.stored import validate_stored
 from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
-from etude.hf.download import GENERATION_FILE, WEIGHT_FILES, is_own_name
-from etude.hf.tensor_files import LazyTensor, ending_of, open_tensors, predicts_ahead
+from etude.hf.download import GENERATION_FILE, WEIGHT_FILES, is_plain_filename
+from etude.hf.tensor_files import LazyTensor, is_mtp_tensor, name_suffix, open_tensors
 from etude.model.attachments import Companion, Inheritance, Inherited
 
 FindFile = Callable[[str], Path | None]
@@ -54,17 +54,17 @@ def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor],
     files.setdefault(GENERATION_FILE, generation_fields(config))
     validate_stored(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
 
-    ahead = {name: tensor for name, tensor in tensors.items() if predicts_ahead(name, config)}
-    companions = companions_of(WEIGHT_FILES[0], ahead)
+    ahead = {name: tensor for name, tensor in tensors.items() if is_mtp_tensor(name, config)}
+    companions = to_companions(WEIGHT_FILES[0], ahead)
     for folder in folders or ():
-        companions += companions_of(f"{folder}/{_MODULE_WEIGHTS[0]}", module_tensors(folder, find))
+        companions += to_companions(f"{folder}/{_MODULE_WEIGHTS[0]}", module_tensors(folder, find))
 
     sizes = Counter[str]()
     for tensor in tensors.values():
         if tensor.dtype.is_floating_point:
             sizes[_DTYPE_NAMES.get(tensor.dtype, "float32")] += math.prod(tensor.shape)
     dtype: Any = max(sizes, key=sizes.__getitem__, default="float32")
-    wide = {ending_of(name) for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+    wide = {name_suffix(name) for name, tensor in tensors.items() if tensor.dtype == torch.float32}
     return Inherited(dtype, () if dtype == "float32" else tuple(sorted(wide)), files, companions)
 
 
@@ -75,7 +75,7 @@ def generation_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: own[name] for own in sections for name in _GENERATION_FIELDS if own.get(name) is not None}
 
 
-def companions_of(file: str, tensors: Mapping[str, LazyTensor]) -> tuple[Companion, ...]:
+def to_companions(file: str, tensors: Mapping[str, LazyTensor]) -> tuple[Companion, ...]:
     return tuple(
         Companion(file, name, tensor.shape, _DTYPE_NAMES.get(tensor.dtype, "float32"))
         for name, tensor in sorted(tensors.items())
@@ -87,13 +87,13 @@ def with_inherited(config: Mapping[str, Any], inherited: Inherited | None) -> di
     return {name: value for name, value in config.items() if name != INHERITANCE} | stored
 
 
-def inherited_in(config: Mapping[str, Any]) -> Inherited | None:
+def read_inherited(config: Mapping[str, Any]) -> Inherited | None:
     """What `with_inherited` stored. A model that was trained from random weights has nothing."""
     if INHERITANCE not in config:
         return None
     inherited: Inherited = validate_stored(Inherited, config[INHERITANCE], INHERITANCE)
     for file in (*inherited.files, *(each.file for each in inherited.companions)):
-        if file.count("/") > 1 or not all(map(is_own_name, file.split("/"))):
+        if file.count("/") > 1 or not all(map(is_plain_filename, file.split("/"))):
             raise ModelError(f"{INHERITANCE} names a file outside the model's folder.")
     return inherited
 
@@ -120,7 +120,7 @@ def _embedder_folders(find: FindFile) -> list[str] | None:
         return None
     modules = validate_stored(list[dict[str, Any]], _parsed(path), str(path))
     folders = [validate_stored(str, module.get("path"), f"{path}: path") for module in modules]
-    if not all(map(is_own_name, filter(None, folders))):
+    if not all(map(is_plain_filename, filter(None, folders))):
         raise ModelError(f"{path} names a folder outside the model's own.")
     # A module of the author's own needs their code, which is not handed down.
     stock = all(str(module.get("type")).startswith("sentence_transformers.") for module in modules)

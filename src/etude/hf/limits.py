@@ -9,16 +9,16 @@ from etude.config.stored import validate_stored
 from etude.errors import ConfigError, ModelError
 from etude.model.config import TransformerConfig
 
-MOST_LAYERS = 2**12
-MOST_EXPERTS = 2**16
-MOST_LABELS = 2**20
-MOST_TOKENS = 2**24
-MOST_POSITIONS = 2**31
-MOST_DISTANCES = 2**17  # with relative positions, whose table every pass computes and no weight bounds
-WIDEST = 2**20
+MAX_LAYERS = 2**12
+MAX_EXPERTS = 2**16
+MAX_LABELS = 2**20
+MAX_TOKENS = 2**24
+MAX_POSITIONS = 2**31
+MAX_DISTANCES = 2**17  # with relative positions, whose table every pass computes and no weight bounds
+MAX_DIMENSION = 2**20
 
 
-def whole(least: int, most: int) -> Any:
+def int_between(least: int, most: int) -> Any:
     """Some writers give 4096.0 for 4096."""
     exact = BeforeValidator(
         lambda value: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -26,29 +26,29 @@ def whole(least: int, most: int) -> Any:
     return Annotated[int, Field(ge=least, le=most), exact]
 
 
-WIDTH = whole(1, WIDEST)
-SHARE = Annotated[float, Field(ge=0, le=1)]
+DIMENSION = int_between(1, MAX_DIMENSION)
+FRACTION = Annotated[float, Field(ge=0, le=1)]
 FINITE = Annotated[float, Field(allow_inf_nan=False)]
 _SWITCH = Annotated[bool, BeforeValidator(lambda value: bool(value) if value in (0, 1) else value)]
 _KINDS: dict[str, Any] = {
-    "vocab_size": whole(1, MOST_TOKENS),
-    "max_positions": whole(1, MOST_POSITIONS),
-    "positions_after": whole(-1, MOST_TOKENS),
-    **dict.fromkeys(("layers", "expert_every"), whole(1, MOST_LAYERS)),
-    **dict.fromkeys(("hidden", "ffn", "expert_ffn", "embedding_size"), WIDTH),
-    **dict.fromkeys(("heads", "kv_heads", "head_dim", "bands", "stack"), whole(1, 2**14)),
-    "token_types": whole(0, WIDEST),
-    "memory": whole(0, MOST_DISTANCES),
-    "experts": whole(0, MOST_EXPERTS),
-    "experts_per_token": whole(1, MOST_EXPERTS),
-    "norm_eps": SHARE,
+    "vocab_size": int_between(1, MAX_TOKENS),
+    "max_positions": int_between(1, MAX_POSITIONS),
+    "positions_after": int_between(-1, MAX_TOKENS),
+    **dict.fromkeys(("layers", "expert_every"), int_between(1, MAX_LAYERS)),
+    **dict.fromkeys(("hidden", "ffn", "expert_ffn", "embedding_size"), DIMENSION),
+    **dict.fromkeys(("heads", "kv_heads", "head_dim", "bands", "stack"), int_between(1, 2**14)),
+    "token_types": int_between(0, MAX_DIMENSION),
+    "memory": int_between(0, MAX_DISTANCES),
+    "experts": int_between(0, MAX_EXPERTS),
+    "experts_per_token": int_between(1, MAX_EXPERTS),
+    "norm_eps": FRACTION,
     "rope_theta": Annotated[FINITE, Field(gt=0)],
     "activation": str,
-    **{f"{site}_dropout": SHARE for site in ("embedding", "residual", "attention", "head")},
+    **{f"{site}_dropout": FRACTION for site in ("embedding", "residual", "attention", "head")},
     **dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias", "tie_embeddings"), _SWITCH),
     **dict.fromkeys(("normalise_gates", "normalise"), _SWITCH),
     "features": Literal["fbank", "mel", "precomputed"],
-    "deltas": whole(0, 2),
+    "deltas": int_between(0, 2),
     "target": Literal["input", "linear"],
 }
 _KEYS = {  # that set an option, if not `model.` and its name
@@ -57,11 +57,11 @@ _KEYS = {  # that set an option, if not `model.` and its name
     "head_dim": "model.hidden over model.heads",
     "stack": "model.audio.stack",
 }
-_COUNTS = {"layer": MOST_LAYERS, "layers": MOST_LAYERS, "experts": MOST_EXPERTS, "labels": MOST_LABELS}
+_COUNTS = {"layer": MAX_LAYERS, "layers": MAX_LAYERS, "experts": MAX_EXPERTS, "labels": MAX_LABELS}
 _MOST_VALUES = 2**58  # in one tensor, whose size in bytes must fit 64 bits
 
 
-def option_from(option: str, value: Any, field: str) -> Any:
+def validate_option(option: str, value: Any, field: str) -> Any:
     """The value of their `field`, as our `option`."""
     return validate_stored(_KINDS[option], value, field)
 
@@ -85,15 +85,15 @@ def check_counts(config: Mapping[str, Any]) -> None:
             raise ModelError(f"{name} is past the limit of {limit:,}.")
 
 
-def check_together(sizes: TransformerConfig) -> None:
+def check_consistent(sizes: TransformerConfig) -> None:
     """Mistakes that the shapes of the weights would not show."""
     if sizes.head_dim < 1 or sizes.heads % sizes.kv_heads:
         raise ModelError(f"{sizes.heads} heads do not fit its width, or its key and value heads.")
     if sizes.head_dim % 2 and (sizes.positions == "rotary" or sizes.rotary_places):
         raise ModelError(f"Rotary positions need heads of an even width, not {sizes.head_dim}.")
-    if sizes.positions == "relative" and sizes.max_positions > MOST_DISTANCES:
+    if sizes.positions == "relative" and sizes.max_positions > MAX_DISTANCES:
         raise ModelError(
-            f"max_position_embeddings is past the limit of {MOST_DISTANCES:,} relative positions."
+            f"max_position_embeddings is past the limit of {MAX_DISTANCES:,} relative positions."
         )
     if sizes.context < 1:
         raise ModelError("Its pad_token_id leaves it no positions.")

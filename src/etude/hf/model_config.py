@@ -8,7 +8,7 @@ from etude.config.stored import validate_stored
 from etude.errors import ModelError, error_context
 from etude.hf.backend_loading import INHERITANCE, read_backend_config
 from etude.hf.families.registry import FAMILIES, why_not_native
-from etude.hf.inheritance import inherited_in
+from etude.hf.inheritance import read_inherited
 from etude.hf.limits import check_counts
 from etude.hf.task_config import read_task_config
 from etude.utils.files import display_path, read_json
@@ -33,7 +33,7 @@ def check_config(config: Mapping[str, Any], file: str) -> None:
         validate_stored(str, config.get("model_type"), "model_type")
         validate_stored(list[str] | None, config.get("architectures"), "architectures")
         check_counts(config)
-        inherited_in(config)
+        read_inherited(config)
         task = read_task_config(config)
         if why_not_native(config):
             read_backend_config(config)

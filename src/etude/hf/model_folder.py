@@ -18,17 +18,17 @@ from etude.hf.backend_loading import find_tied_tensors, transformers_errors
 from etude.hf.convert import (
     canonical_names,
     check_depth,
-    config_of,
+    export_config,
     export_tensors,
     import_tensors,
     network_from_config,
 )
 from etude.hf.download import GENERATION_FILE, WEIGHT_FILES
-from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_not_native
+from etude.hf.families.registry import FAMILIES, is_headless, read_kind, why_not_native
 from etude.hf.inheritance import PROCESSOR_FILES
 from etude.hf.model_config import CONFIG_FILE, FORMAT, read_model_config
 from etude.hf.task_config import read_cloze, write_cloze
-from etude.hf.tensor_files import LazyTensor, ending_of, open_weights, write_tensors
+from etude.hf.tensor_files import LazyTensor, name_suffix, open_weights, write_tensors
 from etude.model.attachments import Inheritance, Inherited
 from etude.model.freezing import merge_lora
 from etude.model.networks import NativeNetwork, Network
@@ -58,7 +58,7 @@ def _own_pair(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> l
 
 
 def exported_config(network: Network, tokenizer: Tokenizer) -> dict[str, Any]:
-    config = config_of(network)
+    config = export_config(network)
     if network.architecture.audio:
         return config
     ids = _token_ids(tokenizer)
@@ -89,7 +89,7 @@ def exported_generation_config(network: Network, tokenizer: Tokenizer) -> dict[s
     return _token_ids(tokenizer) | given | {"eos_token_id": ends}
 
 
-def exported_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
+def export_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
     """It names its base's class, unless the model reads pairs that the run parted with an end token.
 
     Some classes, such as GPT-NeoX's, build their own rule for pairs as they load, and would drop that token.
@@ -123,7 +123,7 @@ def _with_ends(field: Any, ends: Sequence[int | None]) -> Any:
     return lacking + known if len(lacking + known) > 1 else lacking[0]
 
 
-def export_dtype(network: Network) -> torch.dtype:
+def default_export_dtype(network: Network) -> torch.dtype:
     """The type that it is written in by default: that of the model which it was made from.
 
     A regression's unit is folded into its head, so one whose outputs that type cannot hold stays in fp32.
@@ -141,14 +141,14 @@ def export_dtype(network: Network) -> torch.dtype:
 def write_model(
     folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype | None = None
 ) -> None:
-    """With all that it inherited. Without a `dtype`, the weights take its `export_dtype`."""
+    """With all that it inherited. Without a `dtype`, the weights take its `default_export_dtype`."""
     folder.mkdir(exist_ok=True)
     inheritance = network.inheritance or Inheritance({}, Inherited())
     wide = () if dtype else inheritance.inherited.kept_in_fp32
-    dtype = dtype or export_dtype(network)
+    dtype = dtype or default_export_dtype(network)
 
     def dtype_of(name: str) -> torch.dtype:
-        return torch.float32 if ending_of(name) in wide else dtype
+        return torch.float32 if name_suffix(name) in wide else dtype
 
     companions = inheritance.tensors().get(WEIGHT_FILES[0], {})
     if network.hf_model is None:
@@ -204,7 +204,7 @@ def read_network(folder: Path, headless: bool = False) -> Network:
         with error_context(display_path(folder)):
             return _read_network(folder, config, headless)
     except ModelError:
-        if not headless and is_bare(config):
+        if not headless and is_headless(config):
             return read_network(folder, headless=True)
         raise
 
@@ -212,7 +212,7 @@ def read_network(folder: Path, headless: bool = False) -> Network:
 def _read_network(folder: Path, config: Mapping[str, Any], headless: bool) -> Network:
     network: Network
     config = tied_as_saved(config, tensors := open_weights(folder))
-    kind = NativeNetwork.kind if headless else kind_of(config)
+    kind = NativeNetwork.kind if headless else read_kind(config)
     if why_not_native(config):
         network, loading = HFModel.from_folder(folder, config, kind)
         if missing := [name for name in loading.new if not (headless and name.startswith("pooler"))]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import InputError, ModelError, first_line
 from etude.hf.backend import HFModel
-from etude.hf.convert import config_of
+from etude.hf.convert import export_config
 from etude.hf.model_folder import write_inherited_files
 from etude.model.backbone import ModelInput
 from etude.model.heads import TaskNetwork
@@ -87,7 +87,7 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
         write_inherited_files(folder, network.inheritance)
     write_files(
         folder,
-        {"config.json": to_json(config_of(network))} | tokenizer.with_max_length(network.seq_len).files(),
+        {"config.json": to_json(export_config(network))} | tokenizer.with_max_length(network.seq_len).files(),
     )
 
 

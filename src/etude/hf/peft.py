@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.hf.convert import export_tensors, their_layers
+from etude.hf.convert import export_tensors, modules_by_hf_name
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.freezing import merge_lora
@@ -104,7 +104,7 @@ def portable_base(base: str) -> str:
 
 
 def _layers_with(kind: type[nn.Module], network: Network) -> dict[str, list[Any]]:
-    layers = their_layers(network).items()
+    layers = modules_by_hf_name(network).items()
     return {name: own for name, own in layers if isinstance(getattr(own[0], "lora", None), kind)}
 
 

@@ -29,13 +29,13 @@ from etude.hf.backend_loading import (
 )
 from etude.hf.convert import import_tensors
 from etude.hf.download import WEIGHT_FILES
-from etude.hf.families.registry import FAMILIES, kind_of, why_not_native
-from etude.hf.inheritance import for_another_head, inherited_in, with_inherited
+from etude.hf.families.registry import FAMILIES, read_kind, why_not_native
+from etude.hf.inheritance import for_another_head, read_inherited, with_inherited
 from etude.hf.limits import check_loadable
 from etude.hf.model_config import check_config
 from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_task_config, with_task_config
-from etude.hf.tensor_files import is_in_a_block, listed, stray_warning
+from etude.hf.tensor_files import format_names, is_in_a_block, unused_tensors_warning
 from etude.model.attachments import Inheritance
 from etude.model.config import TaskConfig, TransformerConfig, with_expert_options
 from etude.model.heads import TaskNetwork
@@ -139,8 +139,8 @@ class Pretrained:
         return settings
 
     @property
-    def own_kind(self) -> str:
-        kind = kind_of(self.config)
+    def saved_kind(self) -> str:
+        kind = read_kind(self.config)
         return "masked" if self.uses_backend and kind not in ("causal", *TASKS) else kind
 
     def network(
@@ -170,10 +170,10 @@ class Pretrained:
         carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
         unused = [name for name in loading.unused if name not in carried]
         if heads := [name for name in unused if not is_in_a_block(name)]:
-            logger.info(f"Left out, since this run's model has no place for them: {listed(heads)}")
+            logger.info(f"Left out, since this run's model has no place for them: {format_names(heads)}")
         strays = [name for name in unused if is_in_a_block(name)]
         if strays and self.saved:
-            logger.warning(stray_warning(self.saved.name, strays))
+            logger.warning(unused_tensors_warning(self.saved.name, strays))
         if wanted > known:
             for tensor in set(network.vocabulary_tensors()):
                 edit_values(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
@@ -181,7 +181,7 @@ class Pretrained:
         return network
 
     def _inheritance(self, kind: str, task: TaskConfig | None) -> Inheritance | None:
-        if (inherited := inherited_in(self.config)) is None:
+        if (inherited := read_inherited(self.config)) is None:
             return None
         config, saved_task = with_inherited(self.config, None), read_task_config(self.config)
         if saved_task and (task is None or len(task.outputs) != len(saved_task.outputs)):
@@ -194,7 +194,7 @@ class Pretrained:
 
     def _task_dropouts(self, kind: str) -> tuple[float, float] | None:
         """As in its class for this task in `transformers`, or at `model.dropout` in the same places."""
-        if inherited_in(self.config) is None:  # a run that began with BERT's for every family keeps them
+        if read_inherited(self.config) is None:  # a run that began with BERT's for every family keeps them
             return None
         rates = FAMILIES[self.config["model_type"]].task_dropouts(self.config, kind)
         if rates is None or (dropout := self.settings.dropout) is None:
@@ -220,7 +220,9 @@ class Pretrained:
     @property
     def _attention_dropout(self) -> float | None:
         family = FAMILIES.get(self.config["model_type"])
-        follows = self.settings.attention_dropout is None and (not family or family.has("residual_dropout"))
+        follows = self.settings.attention_dropout is None and (
+            not family or family.has_option("residual_dropout")
+        )
         return self.settings.dropout if follows else self.settings.attention_dropout
 
     def _own(
@@ -280,7 +282,7 @@ class Pretrained:
                 loading = loading._replace(new=self._backend_head(network, self.saved, loading.new))
         if tokenizer.vocab_size > network.architecture.vocab_size:
             network.grow(tokenizer.vocab_size)
-        if inherited_in(self.config):  # the optimizer of a run without it has a state for every weight
+        if read_inherited(self.config):  # the optimizer of a run without it has a state for every weight
             network.freeze_other_modalities()
         return network, loading
 
@@ -313,7 +315,7 @@ def _enlarged(source: Source, shape: torch.Size) -> Tensor:
     return torch.cat([values, values.new_zeros(shape[0] - len(values), *shape[1:])])
 
 
-def as_first_read(saved_configs: Mapping[str, Any], model: ModelConfig) -> dict[str, Any]:
+def upgrade_saved_configs(saved_configs: Mapping[str, Any], model: ModelConfig) -> dict[str, Any]:
     """A record's `saved_configs`, with that of `model.pretrained` describing what the checkpoints hold."""
     name = model.pretrained or ""
     config = saved_configs.get(name)

@@ -24,11 +24,11 @@ from etude.hf.download import (
 )
 from etude.hf.families.registry import reads_audio, why_not_native
 from etude.hf.inheritance import (
-    companions_of,
     find_inherited,
     generation_fields,
-    inherited_in,
     module_tensors,
+    read_inherited,
+    to_companions,
     with_inherited,
 )
 from etude.hf.model_config import CONFIG_FILE, read_model_config
@@ -66,7 +66,7 @@ class SavedModel(ABC):
         """For a run that starts from it: the config as the weights bear it out, with all that the run's
         models inherit. The run stores this, and so needs the model no more once it has a checkpoint."""
         config = self.config()
-        return with_inherited(config, inherited_in(config) or Inherited())
+        return with_inherited(config, read_inherited(config) or Inherited())
 
     def companion_file(self, name: str) -> Path | None:
         """A file of its folder other than the weights, such as `1_Pooling/config.json`, if it has one."""
@@ -76,7 +76,7 @@ class SavedModel(ABC):
         """The values of one of the tensors that `starting_config` lists as inherited."""
         raise ModelError(f"{self.name} lacks {companion.name}.")
 
-    def whole_network(self) -> Network:
+    def network_for_export(self) -> Network:
         """With all that an export of it keeps."""
         return self.network()
 
@@ -118,13 +118,13 @@ class HubFormatModel(SavedModel):
             tensors[companion.name].read() if companion.name in tensors else super().read_companion(companion)
         )
 
-    def whole_network(self) -> Network:
+    def network_for_export(self) -> Network:
         """Nothing has trained, so the poolers and heads that it does not run are still right for it."""
         network, config, tensors = self.network(), self.config(), self.tensors()
         inherited = find_inherited(config, tensors, self.companion_file)
         spare = {name: tensors[name] for name in network.unused_tensors if name in tensors}
         spare = {name: tensor for name, tensor in spare.items() if tensor.dtype.is_floating_point}
-        companions = dict.fromkeys((*inherited.companions, *companions_of(WEIGHT_FILES[0], spare)))
+        companions = dict.fromkeys((*inherited.companions, *to_companions(WEIGHT_FILES[0], spare)))
         inherited = replace(inherited, companions=tuple(companions))
         network.inheritance = Inheritance(config, inherited, self.read_companion)
         network.unused_tensors = [name for name in network.unused_tensors if name not in spare]

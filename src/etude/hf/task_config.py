@@ -15,7 +15,7 @@ from etude.config.stored import StoredInt, validate_stored
 from etude.data.labelled.heads import SavedHead
 from etude.data.labelled.labels import sort_labels
 from etude.errors import ModelError, error_context
-from etude.hf.limits import FINITE, MOST_LABELS, MOST_POSITIONS, whole
+from etude.hf.limits import FINITE, MAX_LABELS, MAX_POSITIONS, int_between
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.attachments import ClozeHead, PromptEncoder
 from etude.model.config import CHOICE, CLASSIFICATION, MIX, TaskConfig
@@ -33,10 +33,10 @@ _PROBLEMS = {
     "regression": "regression",
 }
 _HF_FIELDS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
-_LABEL_COUNT = whole(1, MOST_LABELS)
+_LABEL_COUNT = int_between(1, MAX_LABELS)
 _STRICTER_TYPES: dict[str, Any] = {  # for fields whose types in `TaskConfig` allow too much
     "kind": Literal[tuple(CLASS_ENDINGS)],
-    "seq_len": whole(1, MOST_POSITIONS),
+    "seq_len": int_between(1, MAX_POSITIONS),
     "layer": int | Literal[MIX],
     "shift": FINITE,
     "scale": FINITE,

@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from etude.errors import ModelError
-from etude.hf.download import WEIGHT_FILES, shards_of
+from etude.hf.download import WEIGHT_FILES, list_shards
 
 _SMALL_BYTES = 2**22  # for which opening the file for each tensor costs more than keeping them all
 _CODES = {
@@ -68,7 +68,7 @@ def open_weights(folder: Path) -> dict[str, LazyTensor]:
     """Those of a model folder."""
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
-            shards = map(open_tensors, shards_of(folder / name))
+            shards = map(open_tensors, list_shards(folder / name))
             return {key: value for shard in shards for key, value in shard.items()}
     raise ModelError(f"There is no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]} in {folder}.")
 
@@ -134,7 +134,7 @@ _CONSTANT = re.compile(
 _MOST_NAMED = 6
 
 
-def predicts_ahead(tensor: str, config: Mapping[str, Any]) -> bool:
+def is_mtp_tensor(tensor: str, config: Mapping[str, Any]) -> bool:
     """Whether it is of the layers that guess later tokens, which only serving engines run."""
     if re.match(r"(model\.)?mtp[._]", tensor):
         return True
@@ -143,7 +143,7 @@ def predicts_ahead(tensor: str, config: Mapping[str, Any]) -> bool:
     return bool(spare and layer and isinstance(layers, int) and int(layer[1]) >= layers)
 
 
-def learned(tensors: Iterable[str]) -> list[str]:
+def without_constants(tensors: Iterable[str]) -> list[str]:
     """Those that hold something which the model learned, in order."""
     return sorted(name for name in tensors if not _CONSTANT.search(name))
 
@@ -153,18 +153,18 @@ def is_in_a_block(tensor: str) -> bool:
     return bool(re.search(r"\.\d+\.", tensor))
 
 
-def ending_of(tensor: str) -> str:
+def name_suffix(tensor: str) -> str:
     """The part of a tensor's name that is the same in every layer, and under any prefix."""
     return ".".join(tensor.split(".")[-2:])
 
 
-def stray_warning(model: str, tensors: list[str]) -> str:
+def unused_tensors_warning(model: str, tensors: list[str]) -> str:
     return (
         f"the weights of {model} have tensors that its config.json has no place for, and that go unused here "
-        f"as in transformers: {listed(tensors)}. If the model was trained with them, correct its config."
+        f"as in transformers: {format_names(tensors)}. If the model was trained with them, correct its config."
     )
 
 
-def listed(tensors: list[str]) -> str:
+def format_names(tensors: list[str]) -> str:
     more = len(tensors) - _MOST_NAMED
     return ", ".join(tensors[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -17,8 +17,8 @@ from etude.data.text.tokenizer import (
     Tokenizer,
 )
 from etude.errors import ModelError, error_context, first_line
-from etude.hf.download import download_config, download_if_there, is_own_name
-from etude.hf.limits import MOST_TOKENS, check_counts
+from etude.hf.download import download_config, download_if_there, is_plain_filename
+from etude.hf.limits import MAX_TOKENS, check_counts
 from etude.hf.model_config import CONFIG_FILE
 from etude.utils.files import read_json, write_json
 
@@ -26,7 +26,7 @@ _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _LOADING_LEFTOVERS = ("backend", "is_local", "local_files_only", "auto_map", "name_or_path")
 _AS_BUILT = "etude_as_built"  # a setting: tokenizer.json is what the class builds, and can be read without it
 _MOST_UNUSED_IDS = 2**20
-STOP_IDS_KIND = list[Annotated[int, Field(ge=-MOST_TOKENS, le=MOST_TOKENS)]]
+STOP_IDS_KIND = list[Annotated[int, Field(ge=-MAX_TOKENS, le=MAX_TOKENS)]]
 _SETTINGS: dict[str, Any] = {
     STOP_IDS: STOP_IDS_KIND,
     "etude_chat": bool,
@@ -144,7 +144,7 @@ def _paths_named(path: Path) -> list[str]:
     versions = validate_stored(
         list[str], settings.get("fast_tokenizer_files") or [], f"{path}: fast_tokenizer_files"
     )
-    if not all(map(is_own_name, versions)):
+    if not all(map(is_plain_filename, versions)):
         raise ModelError(f"{path} names a file outside its folder.")
     return [
         name

@@ -14,8 +14,8 @@ from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import Passage, passage_splits, stream_splits
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.hf.convert import their_layers
-from etude.hf.families.registry import for_kind
+from etude.hf.convert import modules_by_hf_name
+from etude.hf.families.registry import adapt_to_kind
 from etude.hf.pretrained import Pretrained
 from etude.model.attachments import Inheritance, Inherited
 from etude.model.config import TaskConfig, TransformerConfig
@@ -129,7 +129,7 @@ class Setup:
         self, kind: type[NetworkT], name: str = "model", architecture: TransformerConfig | None = None
     ) -> NetworkT:
         """Build a network with random weights, which `name` seeds. By default it has the run's shape."""
-        architecture = for_kind(architecture or self.architecture, kind.kind)
+        architecture = adapt_to_kind(architecture or self.architecture, kind.kind)
         if architecture is None:
             raise ConfigError(
                 f"model.family={self.config.model.family} has no {kind.kind} model for this objective."
@@ -167,7 +167,7 @@ def _freeze_or_add_lora(
         targets=model.lora.targets,
         first_block=count_frozen_blocks(model.freeze, len(network.blocks)),
         trains_tables=grown,
-        fused_attention=max(map(len, their_layers(network).values())) > 1,
+        fused_attention=max(map(len, modules_by_hf_name(network).values())) > 1,
         base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
         token_ids=() if grown else token_ids,
     )

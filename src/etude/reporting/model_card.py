@@ -24,9 +24,9 @@ from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings
 from etude.config.yaml_io import to_yaml
 from etude.errors import InputError
 from etude.hf.backend_loading import read_backend_config
-from etude.hf.convert import config_of
-from etude.hf.families.base import OWN_PREFIX
-from etude.hf.families.registry import FAMILIES, is_bare, kind_of, why_not_native
+from etude.hf.convert import export_config
+from etude.hf.families.base import CUSTOM_PREFIX
+from etude.hf.families.registry import FAMILIES, is_headless, read_kind, why_not_native
 from etude.hf.model_config import read_model_config
 from etude.hf.peft import FOLDER as LORA_FOLDER
 from etude.hf.task_config import read_task_config
@@ -78,7 +78,7 @@ class ModelCard:
         # The objective is not kept, since its memory must be free when its phase ends.
         network, corpus = objective.networks()["model"], objective.setup.corpus
         self._run, self._sizes = folder, corpus.describe()
-        self._merged = config_of(network) if network.lora else None
+        self._merged = export_config(network) if network.lora else None
 
     def write(self, name: str, folder: Path, summary: Summary) -> None:
         """Add the card to `folder`, which is about to become the run's export called `name`."""
@@ -134,7 +134,7 @@ class _SavedModel:
         self.model_type = config["model_type"]
         read_config = read_backend_config if why_not_native(config) else FAMILIES[self.model_type].read_config
         self.architecture, self.task = read_config(config), read_task_config(config)
-        self.kind = "headless" if is_bare(config) else kind_of(config)
+        self.kind = "headless" if is_headless(config) else read_kind(config)
         self.is_multiple_choice = self.kind == CHOICE
         self.has_cloze_pattern = (folder / "etude_cloze.json").is_file()
 
@@ -146,7 +146,7 @@ class _SavedModel:
 
         name = "".join(config.get("architectures") or ())
         self.stock_class = None  # in `transformers`. It goes into code, so it must be an identifier.
-        if not self.model_type.startswith(OWN_PREFIX):
+        if not self.model_type.startswith(CUSTOM_PREFIX):
             self.stock_class = name if name.isidentifier() else "AutoModel"
 
         if (folder / "model.onnx").is_file():

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import BACKEND_FAMILY
-from etude.hf.convert import config_of
+from etude.hf.convert import export_config
 from etude.hf.inheritance import with_inherited
-from etude.hf.model_folder import export_dtype, exported_tokenizer, write_model
+from etude.hf.model_folder import default_export_dtype, export_tokenizer, write_model
 from etude.hf.peft import FOLDER as LORA_FOLDER
 from etude.hf.peft import write_lora
 from etude.hf.tensor_files import LazyTensor
@@ -57,7 +57,7 @@ def checkpoint_files(objective: Objective[Any, Any]) -> dict[str, str]:
     saved_as = {id(tensor): name for name, tensor in saved.items()}
     inherited = network.inheritance.inherited if network.inheritance else None
     description = {
-        "config": with_inherited(config_of(network, folded=False), inherited),
+        "config": with_inherited(export_config(network, folded=False), inherited),
         "adapted": network.architecture.family == BACKEND_FAMILY,
         "lora": network.lora and asdict(network.lora),
         "cloze": network.cloze and network.cloze.description(),
@@ -79,7 +79,7 @@ def write_export(objective: Objective[Any, Any], name: str, folder: Path) -> Non
     if isinstance(objective, Calibrated):
         objective.apply_calibration()
     networks, tokenizer = objective.networks(), objective.setup.corpus.tokenizer
-    tokenizer = exported_tokenizer(networks["model"], tokenizer)
+    tokenizer = export_tokenizer(networks["model"], tokenizer)
     if name == LORA_FOLDER:
         write_lora(folder, networks["model"], tokenizer)
     else:
@@ -88,5 +88,5 @@ def write_export(objective: Objective[Any, Any], name: str, folder: Path) -> Non
 
 def find_export_rounding(objective: Objective[Any, Any]) -> str | None:
     """Return the name of the 16-bit type that exporting rounds the main network to, if it does."""
-    dtype = export_dtype(objective.networks()["model"])
+    dtype = default_export_dtype(objective.networks()["model"])
     return None if dtype == torch.float32 else str(dtype).removeprefix("torch.")

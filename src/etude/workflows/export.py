@@ -12,9 +12,9 @@ import torch
 from etude.assembly.load_model import find_model, with_tokenizer
 from etude.distributed.device import DTYPES
 from etude.errors import ConfigError, ModelError, suggest
-from etude.hf.convert import config_of, extracted
+from etude.hf.convert import export_config, extract_sub_model
 from etude.hf.model_config import read_model_config
-from etude.hf.model_folder import export_dtype, exported_tokenizer, write_model
+from etude.hf.model_folder import default_export_dtype, export_tokenizer, write_model
 from etude.hf.onnx import write_onnx
 from etude.hf.peft import FOLDER, copy_lora, write_lora
 from etude.hf.saved_model import SavedModel
@@ -80,7 +80,7 @@ def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -
     provenance, folder = Provenance.from_saved(saved.name), Path(saved.name)
     if format == "onnx" or (dtype and format == "hf"):
         saved = _unrounded(saved, run, DTYPES[dtype or "fp32"])
-    model = with_tokenizer(saved, saved.network() if format == "peft" else saved.whole_network())
+    model = with_tokenizer(saved, saved.network() if format == "peft" else saved.network_for_export())
     network = model.network
     if format == "peft" and network.lora is None:
         raise ModelError(
@@ -88,10 +88,12 @@ def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -
         )
     if shape:
         part = Shape.parse(shape, network.architecture)
-        network, provenance = extracted(network, part), provenance.cut_to(part)
-    default_dtype = export_dtype(network) if format == "hf" else torch.float32
-    write = partial(_WRITERS[format], network=network, tokenizer=exported_tokenizer(network, model.tokenizer))
-    return _Source(write, folder, provenance, config_of(network) if format == "peft" else None, default_dtype)
+        network, provenance = extract_sub_model(network, part), provenance.cut_to(part)
+    default_dtype = default_export_dtype(network) if format == "hf" else torch.float32
+    write = partial(_WRITERS[format], network=network, tokenizer=export_tokenizer(network, model.tokenizer))
+    return _Source(
+        write, folder, provenance, export_config(network) if format == "peft" else None, default_dtype
+    )
 
 
 def _unrounded(saved: SavedModel, run: RunFolder, dtype: torch.dtype) -> SavedModel:

@@ -19,7 +19,7 @@ from etude.config.recipes import Recipe, load_recipe
 from etude.config.settings import merge, with_settings
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, InputError, suggest
-from etude.hf.convert import extracted
+from etude.hf.convert import extract_sub_model
 from etude.hf.model_folder import write_model
 from etude.model.lazy_weights import materialize
 from etude.model.networks import Network
@@ -182,7 +182,7 @@ class FineTunedScore:
     def __call__(self, shape: Shape) -> float:
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
             model = Path(folder, "model")
-            write_model(model, extracted(self.supernet.model, shape), self.supernet.tokenizer)
+            write_model(model, extract_sub_model(self.supernet.model, shape), self.supernet.tokenizer)
             recipe = self.recipe.with_overrides({"model.pretrained": model, "out": Path(folder, "run")})
             with silenced():
                 metrics = train(recipe, False, MetricLogger(), Signals()).metrics
@@ -259,7 +259,9 @@ class _Searcher:
             "candidates": rows,
         }
         with atomic_folder(self._folder / "model") as folder:
-            write_model(folder, extracted(self._supernet.model, ranked[winner]), self._supernet.tokenizer)
+            write_model(
+                folder, extract_sub_model(self._supernet.model, ranked[winner]), self._supernet.tokenizer
+            )
             supernet = RunFolder(self._folder.parents[1]).model
             write_card(folder, Provenance.from_saved(str(supernet)).cut_to(ranked[winner]))
             keep_users_card(self._folder / "model", folder)

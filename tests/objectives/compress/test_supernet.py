@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import etude
-from etude.hf.convert import extracted, shaped
+from etude.hf.convert import extract_sub_model, sub_model_config
 from etude.hf.families.encoders import BERT
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
@@ -38,7 +38,7 @@ SPACE = SearchSpace(
 def sliced_states(network, shape):
     return network.transformer.run(
         sub_model_layers(
-            network.transformer, build_on_meta(Transformer, shaped(network.architecture, shape))
+            network.transformer, build_on_meta(Transformer, sub_model_config(network.architecture, shape))
         ),
         ModelInput(LAYOUT, TOKENS),
     ).hidden_states
@@ -47,7 +47,7 @@ def sliced_states(network, shape):
 @pytest.mark.parametrize("mode", SHAPES)
 def test_extracted_and_sliced_models_agree(mode):
     network = randomise(MaskedLM(WHOLE)).eval()
-    small = materialize(extracted(network, SHAPES[mode])).eval()
+    small = materialize(extract_sub_model(network, SHAPES[mode])).eval()
     torch.testing.assert_close(
         small.backbone(ModelInput(LAYOUT, TOKENS)).hidden_states,
         sliced_states(network, SHAPES[mode]),

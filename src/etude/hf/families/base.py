@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from etude.config.stored import validate_stored
 from etude.errors import ModelError
-from etude.hf.limits import check_together, option_from
+from etude.hf.limits import check_consistent, validate_option
 from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS
 
-OWN_PREFIX = "etude_"  # of the model types that only Etude loads
+CUSTOM_PREFIX = "etude_"  # of the model types that only Etude loads
 _ALWAYS_ASSUMED: dict[str, Any] = {
     "pruned_heads": {},
     "quantization_config": None,
@@ -85,7 +85,7 @@ class Family:
     quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU
     shapes: Mapping[str, tuple[int, int]] = field(default_factory=lambda: _GPT2_SHAPES)  # layers, width
 
-    def has(self, option: str) -> bool:
+    def has_option(self, option: str) -> bool:
         """Whether their config can express our `option`."""
         return any(entry.ours == option for entry in self.fields)
 
@@ -119,9 +119,9 @@ class Family:
             name, value = entry.theirs, _lookup(config, entry.theirs)
             if value is None and name in self.older_fields:
                 value = config.get(name := self.older_fields[name])
-            options[entry.ours] = None if value is None else option_from(entry.ours, value, name)
+            options[entry.ours] = None if value is None else validate_option(entry.ours, value, name)
         architecture = self.architecture(**options)
-        check_together(architecture)
+        check_consistent(architecture)
         return architecture
 
     def without_aliases(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class Family:
 
         def read(rate: Rate) -> float:
             name = next((name for name in rate.fields if config.get(name) is not None), None)
-            return rate.default if name is None else option_from("head_dropout", config[name], name)
+            return rate.default if name is None else validate_option("head_dropout", config[name], name)
 
         rates = self.head_dropouts.get(kind)
         return (read(rates[0]), read(rates[1])) if rates else None

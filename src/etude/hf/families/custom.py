@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from etude.hf.families.base import OWN_PREFIX, Family, Field, link
+from etude.hf.families.base import CUSTOM_PREFIX, Family, Field, link
 from etude.hf.families.encoders import BERT
 from etude.hf.task_config import stock_task_classes
 from etude.model.config import CLASSIFICATION
@@ -41,7 +41,7 @@ _FIELDS = (
 _HEAD = link("head", "head")
 
 GLM = Family(
-    name=f"{OWN_PREFIX}glm",
+    name=f"{CUSTOM_PREFIX}glm",
     classes={"infilling": "EtudeGlmForInfilling"} | stock_task_classes("EtudeGlm"),
     fixed=_BLOCKS | _INFILLING | {"rotary_places": True, "rope_theta": 1000.0},
     fields=_FIELDS,
@@ -56,7 +56,7 @@ GLM = Family(
 
 GLM_XL = replace(
     GLM,
-    name=f"{OWN_PREFIX}glm_xl",
+    name=f"{CUSTOM_PREFIX}glm_xl",
     classes={"infilling": "EtudeGlmXlForInfilling"} | stock_task_classes("EtudeGlmXl"),
     fixed=_BLOCKS | _INFILLING | {"positions": "relative"},
     fields=(*_FIELDS, Field("kv_heads", "num_key_value_heads"), Field("memory", "memory_length", 0)),
@@ -65,7 +65,7 @@ GLM_XL = replace(
 
 XL = replace(
     GLM_XL,
-    name=f"{OWN_PREFIX}xl",
+    name=f"{CUSTOM_PREFIX}xl",
     classes={"causal": "EtudeXlForCausalLM"} | stock_task_classes("EtudeXl", causal=True),
     fixed=_BLOCKS | {"positions": "relative"},
     variants={"infilling": GLM_XL.name},
@@ -75,7 +75,7 @@ XL = replace(
 # A BERT whose heads together are not as wide as it is.
 SLICED_BERT = replace(
     BERT,
-    name=f"{OWN_PREFIX}sliced_bert",
+    name=f"{CUSTOM_PREFIX}sliced_bert",
     classes={kind: f"EtudeSliced{name}" for kind, name in BERT.classes.items()},
     bare="EtudeSlicedBertModel",
     fields=(*BERT.fields, Field("head_dim", "head_dim")),
@@ -84,7 +84,7 @@ SLICED_BERT = replace(
 
 # BERT's blocks, under their names there, between a projection of the frames and a head.
 SPEECH = Family(
-    name=f"{OWN_PREFIX}speech",
+    name=f"{CUSTOM_PREFIX}speech",
     classes={"speech": "EtudeSpeechForPreTraining", CLASSIFICATION: "EtudeSpeechForSequenceClassification"},
     fixed={**BERT.fixed, "positions": "sinusoidal", "vocab_size": 0},
     fields=(

@@ -5,7 +5,7 @@ The tables of mixtures of experts: the stock ones, and our own format for the fa
 
 from dataclasses import replace
 
-from etude.hf.families.base import OWN_PREFIX, Family, Field, Link, Rate, link
+from etude.hf.families.base import CUSTOM_PREFIX, Family, Field, Link, Rate, link
 from etude.hf.task_config import stock_task_classes
 from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
 
@@ -174,7 +174,7 @@ def with_experts(dense: Family) -> Family:
     """Under a name that `transformers` refuses, since it would load the dense class without its MLPs."""
     return replace(
         dense,
-        name=f"{OWN_PREFIX}{dense.name.removeprefix(OWN_PREFIX)}_moe",
+        name=f"{CUSTOM_PREFIX}{dense.name.removeprefix(CUSTOM_PREFIX)}_moe",
         dense=dense.name,
         classes={kind: f"EtudeMoe{name.removeprefix('Etude')}" for kind, name in dense.classes.items()},
         fields=(*dense.fields, *_counts(None, 2), _EVERY),

@@ -10,7 +10,7 @@ from typing import Any
 from etude.config.schema import ModelConfig
 from etude.errors import ConfigError, suggest
 from etude.hf.backend_loading import language_kind
-from etude.hf.families.base import OWN_PREFIX, Family
+from etude.hf.families.base import CUSTOM_PREFIX, Family
 from etude.hf.families.custom import GLM, GLM_XL, SLICED_BERT, SPEECH, XL
 from etude.hf.families.decoders import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, with_experts
 from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
@@ -37,7 +37,7 @@ _SPARSE = (QWEN3_MOE, MIXTRAL, *(with_experts(family) for family in _DENSE if fa
 FAMILIES = {family.name: family for family in (*_DENSE, *_SPARSE)}
 
 
-def family_for(architecture: TransformerConfig) -> Family:
+def find_export_family(architecture: TransformerConfig) -> Family:
     """The one to save it as: a stock class if any fits."""
     if not architecture.experts:
         return FAMILIES[architecture.family]
@@ -49,7 +49,7 @@ def family_for(architecture: TransformerConfig) -> Family:
     )
 
 
-def for_kind(architecture: TransformerConfig, kind: str) -> TransformerConfig | None:
+def adapt_to_kind(architecture: TransformerConfig, kind: str) -> TransformerConfig | None:
     """For a new network of this kind, if the family or a variant of it has one."""
     family = FAMILIES[architecture.family]
     if variant := family.variants.get(kind):
@@ -65,16 +65,16 @@ def why_not_native(config: Mapping[str, Any]) -> str | None:
 
 def reads_audio(config: Mapping[str, Any]) -> bool:
     family = FAMILIES.get(config.get("model_type", ""))
-    return family is not None and family.has("features")
+    return family is not None and family.has_option("features")
 
 
-def is_bare(config: Mapping[str, Any]) -> bool:
+def is_headless(config: Mapping[str, Any]) -> bool:
     """Whether it is an encoder whose class has no head."""
     name = "".join(config.get("architectures") or ())
-    return name.endswith("Model") and not name.endswith("HeadModel") and kind_of(config) == "masked"
+    return name.endswith("Model") and not name.endswith("HeadModel") and read_kind(config) == "masked"
 
 
-def kind_of(config: Mapping[str, Any]) -> str:
+def read_kind(config: Mapping[str, Any]) -> str:
     """The kind of network it was saved as, or else its architecture's usual one."""
     if why_not_native(config) is None:
         kinds, classes = FAMILIES[config["model_type"]].classes, config.get("architectures") or ()
@@ -84,8 +84,8 @@ def kind_of(config: Mapping[str, Any]) -> str:
     return task.kind if (task := read_task_config(config)) else kind
 
 
-def family_of(model: ModelConfig) -> Family:
-    buildable = {name.removeprefix(OWN_PREFIX): family for name, family in FAMILIES.items() if family.init}
+def find_buildable_family(model: ModelConfig) -> Family:
+    buildable = {name.removeprefix(CUSTOM_PREFIX): family for name, family in FAMILIES.items() if family.init}
     if model.family not in buildable:
         raise ConfigError(
             f"model.family={model.family} is not one for a new model. {suggest(model.family, buildable)}"
@@ -98,11 +98,11 @@ def has_chosen_size(model: ModelConfig) -> bool:
 
     Such a run gets the vocabulary, length and batch that suit its size, and not those of a few CPU minutes.
     """
-    layers, hidden = family_of(model).quick_shape
+    layers, hidden = find_buildable_family(model).quick_shape
     return bool(model.size) or (model.layers or layers) * (model.hidden or hidden) ** 2 > layers * hidden**2
 
 
-def published_size(model: ModelConfig) -> str | None:
+def find_published_size(model: ModelConfig) -> str | None:
     """Name the published shape that `model.layers` and `model.hidden` spell out, if they do."""
-    shapes = family_of(model).shapes
+    shapes = find_buildable_family(model).shapes
     return next((name for name, shape in shapes.items() if shape == (model.layers, model.hidden)), None)

@@ -24,7 +24,7 @@ from etude.config.schema import ObjectiveConfig
 from etude.data.sampler import Splits
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.hf.families.registry import is_bare
+from etude.hf.families.registry import is_headless
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_task_config
 from etude.model.backbone import ModelInput
@@ -374,7 +374,7 @@ def _teacher_defaults(recipe: Recipe, model_of: Callable[[str], Pretrained]) -> 
     if not name:
         raise ConfigError("Name the model to learn from with objective.teacher=MODEL.")
     teacher = model_of(str(name))
-    kind = teacher.own_kind
+    kind = teacher.saved_kind
     if kind not in _OBJECTIVE_BY_TEACHER:
         raise ConfigError(
             f"objective.teacher should be causal, masked or a classifier, but its kind is {kind}."
@@ -384,7 +384,7 @@ def _teacher_defaults(recipe: Recipe, model_of: Callable[[str], Pretrained]) -> 
     if task and task.problem != "regression":
         defaults["objective.labels"] = list(task.labels)
         defaults["objective.numbered"] = task.numbered
-    defaults |= _WITHOUT_A_HEAD if is_bare(teacher.config) else {}
+    defaults |= _WITHOUT_A_HEAD if is_headless(teacher.config) else {}
     defaults |= {"objective.problem": task.problem} if task else {}
     return defaults | {"objective.name": f"distill_{_OBJECTIVE_BY_TEACHER[kind]}"}
 

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from etude.errors import ConfigError
-from etude.hf.convert import shaped
+from etude.hf.convert import sub_model_config
 from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.initialize import initialise
@@ -36,7 +36,7 @@ _TRIES = 100
 
 def build_timing_model(whole: TransformerConfig, shape: Shape) -> Network:
     """Build a network that is as slow as the sub-model of this shape, but quick to make."""
-    network = build_on_meta(NativeNetwork, replace(shaped(whole, shape), vocab_size=1))
+    network = build_on_meta(NativeNetwork, replace(sub_model_config(whole, shape), vocab_size=1))
     initialise(network, "classic", Stream(0))
     return materialize(network).eval()
 

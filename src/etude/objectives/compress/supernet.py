@@ -25,7 +25,7 @@ from etude.data.sampler import Splits
 from etude.data.text.masking import Masker
 from etude.data.text.packing import Passage
 from etude.errors import ConfigError
-from etude.hf.convert import can_be_sliced, shaped
+from etude.hf.convert import can_be_sliced, sub_model_config
 from etude.hf.pretrained import Pretrained
 from etude.model.backbone import ModelInput
 from etude.model.lazy_weights import build_on_meta
@@ -164,7 +164,7 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     def _sub_model(self, shape: Shape) -> Any:
         """Return a network with no weights, which only says which of the supernet's to use."""
-        return build_on_meta(type(self.model), shaped(self.setup.architecture, shape))
+        return build_on_meta(type(self.model), sub_model_config(self.setup.architecture, shape))
 
     def _masked_losses(self, small: MaskedLM, batch: SupernetBatch) -> dict[str, Tensor]:
         assert batch.targets is not None

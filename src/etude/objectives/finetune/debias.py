@@ -42,7 +42,7 @@ from etude.errors import ConfigError, DataError
 from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows, score_seat
 from etude.evaluation.perplexity import score_masked, score_perplexity
 from etude.evaluation.result import EvalResult
-from etude.hf.families.registry import is_bare
+from etude.hf.families.registry import is_headless
 from etude.hf.task_config import read_task_config
 from etude.inference.model import Model
 from etude.model.backbone import ModelInput
@@ -146,8 +146,8 @@ class Debias(Objective[Example, DebiasBatch]):
         assert pretrained is not None
         kind = (
             NativeNetwork
-            if is_bare(pretrained.config)
-            else network_class(pretrained.own_kind, setup.architecture)
+            if is_headless(pretrained.config)
+            else network_class(pretrained.saved_kind, setup.architecture)
         )
         self.model = setup.main_network(kind, read_task_config(pretrained.config))
         self.original = _open_original(self.model, setup)

@@ -337,7 +337,7 @@ def _build_networks(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
 
 
 def _warn_of_new_generator(setup: Setup) -> None:
-    if setup.pretrained and setup.pretrained.own_kind == Discriminator.kind:
+    if setup.pretrained and setup.pretrained.saved_kind == Discriminator.kind:
         logger.warning(
             "the discriminator is trained, but the generator starts from random weights: model.pretrained "
             "comes with none, or with none of the shape asked for. Random replacements are easy to spot, so "
