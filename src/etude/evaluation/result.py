@@ -24,7 +24,7 @@ class EvalResult(NamedTuple):
 
     def with_metrics(self, more: Mapping[str, float]) -> "EvalResult":
         """Return the result with these metrics added."""
-        return self._replace(figures={**self.figures, **more})
+        return EvalResult({**self.figures, **more}, *self[1:])
 
 
 def mean_with_stderr(name: str, values: Sequence[float]) -> dict[str, float]:

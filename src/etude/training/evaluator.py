@@ -77,14 +77,14 @@ class Evaluator:
             [{**sampled.figures, **examined.figures}, {**sampled.details, **examined.details}]
         )
         metrics, details = {**scored.figures, **metrics}, {**scored.details, **details}
-        return examined._replace(figures=metrics, details=details, spreads=scored.spreads)
+        return EvalResult(metrics, details, examined.predictions, examined.pictures, scored.spreads)
 
     def evaluate(self, split: Split) -> EvalResult:
         """Return a split's metrics and predictions. Several sources each get theirs, as `source/metric`."""
         by_source, predictions = self._score_split(split, self._objective)
         scores = combine_sources(self._objective, by_source, self._source_weights(split))
-        metrics = {**scores.figures, **score_answers(self._objective, predictions)}
-        return scores._replace(figures=metrics, predictions=predictions)
+        scores = scores.with_metrics(score_answers(self._objective, predictions))
+        return scores._replace(predictions=predictions)
 
     def predict_validation(self) -> Predictions:
         """Return the predictions for all of the validation data, if the objective makes any."""
