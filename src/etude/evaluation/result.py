@@ -16,7 +16,7 @@ BOOTSTRAP_DRAWS = 1000
 class EvalResult(NamedTuple):
     """What an evaluation found: its metrics by name, and whatever else it has to show."""
 
-    figures: Mapping[str, float]
+    metrics: Mapping[str, float]
     details: Mapping[str, Any] = MappingProxyType({})  # what is no single number, as JSON would hold it
     predictions: Sequence[Mapping[str, Any]] = ()  # one for each row
     pictures: Mapping[str, Picture] = MappingProxyType({})
@@ -24,7 +24,7 @@ class EvalResult(NamedTuple):
 
     def with_metrics(self, more: Mapping[str, float]) -> "EvalResult":
         """Return the result with these metrics added."""
-        return EvalResult({**self.figures, **more}, *self[1:])
+        return EvalResult({**self.metrics, **more}, *self[1:])
 
 
 def mean_with_stderr(name: str, values: Sequence[float]) -> dict[str, float]:

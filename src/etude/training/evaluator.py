@@ -74,9 +74,9 @@ class Evaluator:
         objective.train()
         # All ranks must choose the same best model, and one draw may fall differently on another machine.
         metrics, details = self._context.broadcast(
-            [{**sampled.figures, **examined.figures}, {**sampled.details, **examined.details}]
+            [{**sampled.metrics, **examined.metrics}, {**sampled.details, **examined.details}]
         )
-        metrics, details = {**scored.figures, **metrics}, {**scored.details, **details}
+        metrics, details = {**scored.metrics, **metrics}, {**scored.details, **details}
         return EvalResult(metrics, details, examined.predictions, examined.pictures, scored.spreads)
 
     def evaluate(self, split: Split) -> EvalResult:
@@ -109,7 +109,7 @@ class Evaluator:
             if output is None:
                 continue
             by_source, _ = self._score_split(split, self._forward_baseline)
-            found = combine_sources(objective, by_source, self._source_weights(split)).figures
+            found = combine_sources(objective, by_source, self._source_weights(split)).metrics
             # A sum of only some of the terms would pass for a loss that the model has to beat.
             if any(f"{split}/{term}" in model_keys for term in probe.counts.keys() - output.terms.keys()):
                 found = {key: value for key, value in found.items() if key.rpartition("/")[2] != "loss"}

@@ -124,7 +124,7 @@ class Recorder:
 
     def log_evaluation(self, step: int, split: str, scores: EvalResult) -> None:
         """Log an evaluation's metrics, details and pictures, with `split/` before each key."""
-        self.log_metrics(step, prefix_keys(split, scores.figures))
+        self.log_metrics(step, prefix_keys(split, scores.metrics))
         for each in self._loggers:
             if scores.details:
                 each.log_details(step, prefix_keys(split, scores.details))

@@ -86,7 +86,7 @@ class Progress:
     def record_best(self, scores: EvalResult) -> None:
         """Make this step the best so far, with the results of its validation."""
         self.best_step, self.validations_since_best = self.step, 0
-        self.best_metrics, self.best_details = dict(scores.figures), dict(scores.details)
+        self.best_metrics, self.best_details = dict(scores.metrics), dict(scores.details)
         self.best_spreads = dict(scores.spreads)
 
 

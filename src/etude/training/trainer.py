@@ -199,12 +199,12 @@ class Trainer:
         with self.stopwatch.on_host("validation"):
             scores = self.evaluator.validate()
         self.recorder.log_evaluation(progress.step, "valid", scores)
-        if not math.isfinite(scores.figures["loss"]):
+        if not math.isfinite(scores.metrics["loss"]):
             return False
         progress.validations_since_best += 1
-        if progress.best_step is None or cost(scores.figures) < cost(progress.best_metrics):
+        if progress.best_step is None or cost(scores.metrics) < cost(progress.best_metrics):
             progress.record_best(scores)
-        self.callbacks.call("after_validation", scores.figures)
+        self.callbacks.call("after_validation", scores.metrics)
         return True
 
     def _evaluate_before_training(self) -> None:
@@ -221,15 +221,15 @@ class Trainer:
                 scores = self.evaluator.validate()
                 self.recorder.log_evaluation(progress.step + 1, "initial", scores)
                 try:  # an `eval.best_by` that names no metric should fail now, not at the first validation
-                    validation_cost(self.objective, scores.figures)
+                    validation_cost(self.objective, scores.metrics)
                 except InputError as error:
                     self._record_failure(str(error))
                     raise
             if splits.test:
-                progress.start_test_metrics = dict(self.evaluator.evaluate("test").figures)
+                progress.start_test_metrics = dict(self.evaluator.evaluate("test").metrics)
         elif progress.step == progress.phase_start and self._is_last_phase and splits.valid:
             self.train_step.run_epoch_hooks()
-            progress.phase_start_metrics = dict(self.evaluator.validate().figures)
+            progress.phase_start_metrics = dict(self.evaluator.validate().metrics)
 
     def _save_checkpoint(self) -> None:
         self.checkpoints.save(self.train_step.environment)
@@ -300,12 +300,12 @@ class Trainer:
         with context.watched():
             test = self.evaluator.evaluate("test") if self.splits.test else EvalResult({})
             predictions = test.predictions if self.splits.test else self.evaluator.predict_validation()
-        if test.figures:
+        if test.metrics:
             self.recorder.log_evaluation(progress.step, "test", test)
         reason = self._early_stop_reason if progress.step < self.length.steps else None
         summary = replace(
             self.recorder.summarize("finished", reason),
-            metrics=prefix_keys("valid", progress.best_metrics) | prefix_keys("test", test.figures),
+            metrics=prefix_keys("valid", progress.best_metrics) | prefix_keys("test", test.metrics),
             details=prefix_keys("valid", progress.best_details) | prefix_keys("test", test.details),
             spreads=prefix_keys("valid", progress.best_spreads) | prefix_keys("test", test.spreads),
         )

@@ -34,7 +34,7 @@ def evaluate(
         result = score(shared.model, **agreed)
     if output and shared.context.is_rank_zero:
         write_table(output, result.predictions)
-    return {**result.figures, **result.details}
+    return {**result.metrics, **result.details}
 
 
 @contextmanager

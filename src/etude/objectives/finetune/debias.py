@@ -407,13 +407,13 @@ class BiasEvaluator:
         model, metrics = self._model, {}
         if model.network.kind == "causal":
             context = None if model.network.architecture.memory else self._context
-            metrics["language_loss"] = score_perplexity(model, self._text, context, None).figures["loss"]
+            metrics["language_loss"] = score_perplexity(model, self._text, context, None).metrics["loss"]
         elif isinstance(model.network, TokenPredictor):
             metrics["language_loss"] = score_masked(model, self._text, self._context)["loss"]
         if self._tests:
             seat = score_seat(model, self._tests)
-            metrics["seat_mean_size"] = abs(seat.figures["effect_size"])
+            metrics["seat_mean_size"] = abs(seat.metrics["effect_size"])
             metrics |= {f"seat_{name}": test["effect_size"] for name, test in seat.details["tests"].items()}
         if self._pairs:
-            metrics["crows"] = score_crows(model, self._pairs).figures["score"]
+            metrics["crows"] = score_crows(model, self._pairs).metrics["score"]
         return EvalResult(metrics)
