@@ -35,7 +35,7 @@ etude.extend.Classify: judged
 etude.extend.Classify.judged(): 0:scores !scores 1:batch !batch
 etude.extend.Continuous(): 0:examples !examples 1:rows !rows
 etude.extend.Derived(): 0:epoch_size !epoch_size 1:example !example 2:rows
-etude.extend.EvalResult(): 0:figures !figures 1:details 2:predictions 3:pictures 4:spreads
+etude.extend.EvalResult(): 0:metrics !metrics 1:details 2:predictions 3:pictures 4:spreads
 etude.extend.Interrupted(): 0:main !main 1:other !other 2:share !share 3:rows !rows
 etude.extend.Layout: of positions
 etude.extend.Masker(): 0:tokenizer !tokenizer 1:probability !probability 2:unit !unit

@@ -24,7 +24,7 @@ class EvalResult(NamedTuple):
 
     def with_metrics(self, more: Mapping[str, float]) -> "EvalResult":
         """Return the result with these metrics added."""
-        return EvalResult({**self.metrics, **more}, *self[1:])
+        return self._replace(metrics={**self.metrics, **more})
 
 
 def mean_with_stderr(name: str, values: Sequence[float]) -> dict[str, float]:
