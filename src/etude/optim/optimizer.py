@@ -37,12 +37,12 @@ class Optimizer:
     def __init__(self, module: nn.Module, config: ResolvedOptimConfig) -> None:
         self.config = config
         heads = _head_parameters(module) if config.head_lr_ratio not in (None, 1) else set()
-        self.rules = [
-            _build_rule(role, part, config, in_head)
-            for role, group in parameters_by_role(module).items()
-            for in_head in (False, True)
-            if (part := {name: each for name, each in group.items() if (each in heads) == in_head})
-        ]
+        self.rules: list[UpdateRule] = []
+        for role, group in parameters_by_role(module).items():
+            for in_head in (False, True):
+                part = {name: each for name, each in group.items() if (each in heads) == in_head}
+                if part:
+                    self.rules.append(_build_rule(role, part, config, in_head))
         self.parameters = [parameter for rule in self.rules for parameter in rule.parameters]
         self._shard_factors = [count_shards(parameter) ** 0.5 for parameter in self.parameters]
 

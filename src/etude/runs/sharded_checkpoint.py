@@ -96,7 +96,7 @@ class _Reader(dcp.HuggingFaceStorageReader):
                 if not _tile_exactly(
                     tuple(saved.size), tuple((own.offsets, own.sizes) for own in saved.chunks)
                 ):
-                    raise ModelError(f"The pieces of {name} in {self.path} leave a gap, or overlap.")
+                    raise ModelError(f"The shards of {name} in {self.path} leave a gap, or overlap.")
             self._metadata = metadata
         return self._metadata
 

@@ -83,7 +83,8 @@ class CheckpointManager:
         except DamagedCheckpoint as damage:
             logger.warning(f"{damage} It was the best checkpoint; the model is the last one instead.")
             intact = False
-        if intact := self._context.broadcast(intact):
+        intact = self._context.broadcast(intact)
+        if intact:
             self._state.load_weights(best)
         return intact
 

@@ -41,9 +41,9 @@ from etude.utils.summary import Summary, Verdict
 class Trainer:
     """Trains an objective through all of a run's phases, from the start or from `checkpoint`.
 
-    `build_objective` builds the objective of a phase, with no weights yet. The last four arguments are used
-    on rank 0 only: `check_data` raises if the data files have changed, and is called before anything is
-    saved; `judge` draws the conclusions from a finished run's summary and files; `export` writes its models.
+    `build_objective` builds the objective of a phase, with no weights yet. Only rank 0 needs `loggers` and
+    what follows: `check_data` raises if the data files have changed, and is called before anything is saved;
+    `judge` draws the conclusions from a finished run's summary and files; `export` writes its models.
     """
 
     def __init__(
@@ -70,7 +70,8 @@ class Trainer:
         self, objective: Objective[Any, Any], checkpoint: Checkpoint | None, restart: Restart | None = None
     ) -> None:
         """Put the objective on its devices, load the checkpoint, and build the parts that train one phase."""
-        config, phase, context = objective.setup.config, objective.setup.phase, self.context
+        config, phase = objective.setup.config, objective.setup.phase
+        folder, context = self.folder, self.context
         if config.phases:
             logger.info(f"Phase {phase + 1} of {len(config.phases)}")
         self.objective, self.config, self._resumed_from = objective, config, checkpoint
@@ -86,25 +87,21 @@ class Trainer:
         if restart and restart.skips:
             progress.skips, progress.rollbacks = restart.skips, restart.rollbacks
 
-        self.length = RunLength.from_config(config.train, splits, progress)
-        self.schedule = Schedule(config.optim, self.length.steps, progress.branched_at, progress.phase_start)
+        self.length = length = RunLength.from_config(config.train, splits, progress)
+        self.schedule = Schedule(config.optim, length.steps, progress.branched_at, progress.phase_start)
         self.spikes = SpikeDetector(config.train.rollback, progress, config.train.batch_size)
         self.stopwatch = stopwatch = Stopwatch(context.device)
-        self.recorder = Recorder(
-            state, splits.train, self.length, self.folder, self._loggers, self._check_data
-        )
+        self.recorder = Recorder(state, splits.train, length, folder, self._loggers, self._check_data)
         self.checkpoints = CheckpointManager(
-            state, self.folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, bool(checkpoint)
+            state, folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, bool(checkpoint)
         )
-        sizer = MicroBatchSizer(
-            objective, config, context, splits.tokens_per_example, self.folder.memory_file
-        )
+        sizer = MicroBatchSizer(objective, config, context, splits.tokens_per_example, folder.memory_file)
         feed = skip_examples(splits.train, progress.skips)
         self.train_step = TrainStep(
-            model, state, feed, self.length, sizer, stopwatch, self.checkpoints.wait_until_read
+            model, state, feed, length, sizer, stopwatch, self.checkpoints.wait_until_read
         )
         self.evaluator = Evaluator(model, state, splits, sizer, self.train_step.discard_partial_step)
-        self.callbacks = CallbackRunner(self._user_callbacks, state, self.length.steps, self.folder.path)
+        self.callbacks = CallbackRunner(self._user_callbacks, state, length.steps, folder.path)
 
     def fit(self) -> Summary:
         """Train until the run finishes or pauses, and return its summary.

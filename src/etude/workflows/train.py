@@ -274,6 +274,6 @@ def describe_model(objective: Objective[Any, Any]) -> str:
     experts = f"{architecture.experts} experts, " if architecture.experts else ""
     share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
     return (
-        f"{architecture.family}, {architecture.layers} layers of width {architecture.hidden}, "
+        f"{architecture.family}, {architecture.layers} layers of hidden size {architecture.hidden}, "
         f"{experts}{counts['total']:,} parameters{share}"
     )
