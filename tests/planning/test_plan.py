@@ -15,11 +15,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import etude
 from etude.objectives.illustration import Illustration, Piece
 from etude.objectives.pretrain.causal import Causal
-from etude.planning.fake_tensors import Hollow
-from etude.planning.machine import Described
+from etude.planning.fake_tensors import FakeTensors
+from etude.planning.machine import MachineOptions
 from etude.planning.memory import Memory
-from etude.planning.memory_tracker import Ledger, weights_of
-from etude.planning.result import marked
+from etude.planning.memory_tracker import MemoryTracker, describe_weights
+from etude.planning.result import format_example
 from etude.utils.files import HISTORY_FILE
 
 import support
@@ -147,7 +147,7 @@ def test_a_branch_and_refusals(tiny, trained):
         assert str(by_plan.value) == str(by_train.value)
 
 
-def test_hollow_work_takes_what_real_work_does():
+def test_fake_work_takes_what_real_work_does():
     """The references are PyTorch's profiler and its counter of operations."""
 
     def step(network, inputs):
@@ -164,15 +164,15 @@ def test_hollow_work_takes_what_real_work_does():
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
 
-    hollow = Hollow()
+    fakes = FakeTensors()
     for parameter in network.parameters():
-        parameter.data = hollow.like(parameter)
-    hollow.witness = ledger = Ledger(weights_of(network))
-    with hollow:
+        parameter.data = fakes.like(parameter)
+    tracker = MemoryTracker(describe_weights(network))
+    with fakes, fakes.reporting_to(tracker):
         step(network, inputs)
-    assert all(hollow.holds(parameter.grad) for parameter in network.parameters())
-    assert ledger.operations == counter.get_total_flops()
-    assert ledger.timeline().peak() == pytest.approx(int(peak), rel=0.02)
+    assert all(fakes.is_fake(parameter.grad) for parameter in network.parameters())
+    assert tracker.flops == counter.get_total_flops()
+    assert tracker.timeline().peak() == pytest.approx(int(peak), rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -187,21 +187,22 @@ def test_hollow_work_takes_what_real_work_does():
 def test_one_block_stands_for_those_like_it(tiny, monkeypatch, settings):
     deep = tiny | {"model.layers": 8} | settings
     deep |= {"train.batch_size": 64, "train.micro_batch_size": 32, "optim.name": "adamw"}
-    abridged = plan(deep, device="cuda")
-    monkeypatch.setattr("etude.planning.dry_run._FEWEST_LAYERS", 9)
+    replayed = plan(deep, device="cuda")
+    monkeypatch.setattr("etude.planning.dry_run._MIN_LAYERS_TO_REPLAY", 9)
     whole = plan(deep, device="cuda")
-    assert abridged.memory.activations == pytest.approx(whole.memory.activations, rel=0.03)
-    assert abridged.time.operations == pytest.approx(whole.time.operations, rel=1e-3)
+    assert replayed.rehearsal_failure is None and whole.rehearsal_failure is None
+    assert replayed.memory.activations == pytest.approx(whole.memory.activations, rel=0.03)
+    assert replayed.time.operations == pytest.approx(whole.time.operations, rel=1e-3)
 
 
-def test_attention_in_tiles_is_rehearsed_though_its_bias_is_hollow(tiny):
+def test_attention_in_tiles_is_traced_though_its_bias_is_fake(tiny):
     """Relative positions make the bias from the weights, and rows over 64 tokens have several tiles."""
     planned = plan(tiny | {"data.seq_len": 128, "train.steps": 1}, "xl")
     assert planned.rehearsal_failure is None
 
 
 def test_a_large_model_gets_a_layout_that_fits(tiny):
-    """16 bytes a parameter for AdamW and 6 operations a token are the figures that everyone uses."""
+    """16 bytes a parameter for AdamW and 6 operations a token are the numbers that everyone uses."""
     large = tiny | {"model.layers": 8, "model.hidden": 6144, "model.heads": 48, "model.kv_heads": 6}
     large |= {"optim.name": "adamw", "data.seq_len": 256, "train.batch_size": 64, "train.steps": 2}
     machine = {"device": "cuda", "devices": 2, "memory": "16GB"}
@@ -253,7 +254,7 @@ print(json.dumps([plan.as_dict(), peak_memory(torch.device("cpu"))]))
 
 
 def planned_apart(recipe, settings):
-    """And the peak memory of planning."""
+    """Return the plan from a new process, and the peak memory of planning."""
     arguments = [sys.executable, "-c", _PEAK, recipe, json.dumps(settings, default=str)]
     return json.loads(subprocess.run(arguments, capture_output=True, check=True).stdout)
 
@@ -269,7 +270,7 @@ def test_seventy_billion_parameters_are_not_allocated(stories):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="its units")
-def test_a_model_for_the_adapter_is_planned_from_its_config(stories, trained):
+def test_a_model_for_the_transformers_backend_is_planned_from_its_config(stories, trained):
     shutil.copytree(trained().folder / "tokenizer", "large")
     config = {"model_type": "gpt_neox", "architectures": ["GPTNeoXForCausalLM"], "vocab_size": 512}
     config |= {
@@ -308,7 +309,7 @@ def test_the_command(command, tiny, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     arguments = "plan", "gpt", *words(tiny), "objective.name=test_plan:Shown", "--tflops", 1
     ended = command(*arguments, "--devices", 10)
-    assert "train.batch_size=8 leaves 2 of the 10 data-parallel processes without a row" in ended.stderr
+    assert "train.batch_size=8 leaves 2 of the 10 data-parallel ranks without a row" in ended.stderr
     text = ended.stdout
     assert "A \\x1b[2J⟦[MASK]→cat⟧⟦ sat.\\n⟧\n" in text and "Two kinds." in text and "\x1b" not in text
     assert "Warning: the disk may be" in text
@@ -327,7 +328,7 @@ def test_the_command(command, tiny, monkeypatch):
 
 @pytest.mark.parametrize("memory", ["80GB", "80 g", 80 * 10**9, 80e9])
 def test_the_ways_to_write_a_size(memory):
-    assert Described.of({"memory": memory}).memory == 80 * 10**9
+    assert MachineOptions(memory=memory).memory == 80 * 10**9
 
 
 def test_an_objective_that_shows_nothing_and_cannot_run_on_zeros(tiny):
@@ -341,9 +342,9 @@ def test_a_long_example_keeps_its_ends_and_whole_marks():
     def bracketed(target):
         return f"<{target}>"
 
-    answered = marked([Piece("Start " + "word " * 500 + "⟦end⟧"), Piece("", "yes")], bracketed)
+    answered = format_example([Piece("Start " + "word " * 500 + "⟦end⟧"), Piece("", "yes")], bracketed)
     assert answered.startswith("Start word") and answered.endswith("\\u27e6end\\u27e7<⟦→yes⟧>")
     pieces = [piece for index in range(300) for piece in (Piece(f" {index} "), Piece("[MASK]", "x"))]
-    masked = marked(pieces, str)
+    masked = format_example(pieces, str)
     assert masked.startswith(" 0 ⟦[MASK]→x⟧") and masked.endswith(" 299 ⟦[MASK]→x⟧") and " … " in masked
     assert max(len(answered), len(masked)) < 520 and masked.count("⟦") == masked.count("⟧")

@@ -10,12 +10,17 @@ from etude.model.experts import SparseMLP
 from etude.ops.collectives import all_to_all
 
 
+def find_split_experts(root: nn.Module) -> dict[SparseMLP, nn.Module]:
+    """Return each sparse layer with its part that expert parallelism divides between the ranks."""
+    return {module: module.experts for module in root.modules() if isinstance(module, SparseMLP)}
+
+
 def apply_expert_parallel(root: nn.Module, group: Any) -> list[nn.Module]:
     """Convert the sparse layers. Return the modules whose weights to shard on their first dimension."""
-    layers = [module for module in root.modules() if isinstance(module, SparseMLP)]
-    for layer in layers:
+    experts = find_split_experts(root)
+    for layer in experts:
         layer.__class__, layer.group = ExpertParallelMLP, group
-    return [layer.experts for layer in layers]
+    return list(experts.values())
 
 
 class ExpertParallelMLP(SparseMLP):

@@ -4,7 +4,7 @@ The weights are DTensors, but the layers compute on plain local shards, so the t
 Between blocks every rank has the whole hidden state.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -21,62 +21,67 @@ from etude.ops.cross_entropy import SoftTargets, TokenLoss, VocabularySplit, lin
 from etude.ops.layers import rms_norm
 from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
 
+Split = Literal["column", "row", "vocabulary"]  # a rank has some of a layer's outputs, inputs or tokens
+
+
+def find_split_layers(root: nn.Module, size: int = 1) -> dict[Any, Split]:
+    """Return the layers that tensor parallelism divides between `size` ranks, and how it divides each."""
+    networks = (net for net in root.modules() if isinstance(net, Network))
+    splittable = (network for network in networks if network.capabilities.tensor_parallel)
+    vocabulary = {tensor for network in splittable for tensor in network.vocabulary_tensors()}
+    splits: dict[Any, Split] = {}
+    for module in root.modules():
+        # A second network, such as a small generator, may have too few heads to divide.
+        if type(module) is Attention and module.key.out_features // module.head_dim % size == 0:
+            splits |= dict.fromkeys((module.query, module.key, module.value, module.distance), "column")
+            splits[module.output] = "row"
+        elif isinstance(module, MLP | Experts):
+            splits |= {module.gate: "column", module.up: "column", module.down: "row"}
+        elif isinstance(module, Embedding | OutputLayer) and module.weight in vocabulary:
+            splits[module] = "vocabulary"
+    return {layer: split for layer, split in splits.items() if layer is not None}
+
 
 def apply_tensor_parallel(root: nn.Module, group: Any) -> dict[Tensor, int]:
     """Convert the layers to work on shards. Return the dimension to shard each of their weights on."""
     shard_dims: dict[Tensor, int] = {}
-    size = dist.get_world_size(group)
+    splits = find_split_layers(root, dist.get_world_size(group))
 
     def convert(module: nn.Module, kind: type[nn.Module], **dims: int) -> None:
         module.__class__, module.group = kind, group
-        shard_dims.update(
-            {getattr(module, name): dim for name, dim in dims.items() if getattr(module, name) is not None}
-        )
+        for name, parameter in module.named_parameters(recurse=False):
+            if name in dims:
+                shard_dims[parameter] = dims[name]
 
-    def column_parallel(layer: Any) -> None:
-        convert(layer, ColumnParallelLinear, weight=0, bias=0)
-        if hasattr(layer, "lora"):
-            convert(layer.lora.down, ReplicatedLinear)
-            column_parallel(layer.lora.up)
+    for layer, split in splits.items():
+        if split == "vocabulary":
+            kind = VocabParallelEmbedding if isinstance(layer, Embedding) else VocabParallelOutput
+            convert(layer, kind, weight=0, bias=0)
+        elif isinstance(layer, StackedLinear) and split == "column":  # dimension 0 has the experts
+            shard_dims |= dict.fromkeys(layer.parameters(), 1)
+        elif isinstance(layer, StackedLinear):
+            convert(layer, RowParallelStackedLinear, weight=2)
+        elif split == "column":
+            convert(layer, ColumnParallelLinear, weight=0, bias=0)
+            if hasattr(layer, "lora"):
+                convert(layer.lora.down, ReplicatedLinear)
+                convert(layer.lora.up, ColumnParallelLinear, weight=0)
+        else:
+            convert(layer, RowParallelLinear, weight=1)
+            if hasattr(layer, "lora"):
+                convert(layer.lora.down, RowParallelLinear, weight=1)
 
-    def row_parallel(layer: Any) -> None:
-        convert(layer, RowParallelLinear, weight=1)
-        if hasattr(layer, "lora"):
-            row_parallel(layer.lora.down)
-
-    networks = [
-        net for net in root.modules() if isinstance(net, Network) and net.capabilities.tensor_parallel
-    ]
-    vocabulary = {tensor for network in networks for tensor in network.vocabulary_tensors()}
     for module in root.modules():
-        # A second network, such as a small generator, may have too few heads to divide.
-        if type(module) is Attention and module.key.out_features // module.head_dim % size == 0:
+        if isinstance(module, Attention) and module.output in splits:
             convert(module, HeadParallelAttention)
-            for layer in filter(None, (module.query, module.key, module.value, module.distance)):
-                column_parallel(layer)
-            row_parallel(module.output)
             for norm in (module.query_norm, module.key_norm):
                 if isinstance(norm, RMSNorm):
                     convert(norm, HeadParallelNorm)
-        elif isinstance(module, MLP):
-            module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]),))
-            for layer in filter(None, (module.gate, module.up)):
-                column_parallel(layer)
-            row_parallel(module.down)
-        elif isinstance(
-            module, SparseMLP
-        ):  # ranks that routed differently would add different tokens' outputs together
+        elif isinstance(module, MLP | Experts):
+            module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]), *inputs[1:]))
+        elif isinstance(module, SparseMLP):
+            # Ranks that routed differently would add different tokens' outputs together.
             module.router.register_forward_hook(lambda _, inputs, logits: max_over_group(group, logits))
-        elif isinstance(module, Experts):
-            module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]), inputs[1]))
-            shard_dims |= {
-                tensor: 1 for stack in filter(None, (module.gate, module.up)) for tensor in stack.parameters()
-            }
-            convert(module.down, RowParallelStackedLinear, weight=2)
-        elif isinstance(module, Embedding) and module.weight in vocabulary:
-            convert(module, VocabParallelEmbedding, weight=0)
-        elif isinstance(module, OutputLayer) and module.weight in vocabulary:
-            convert(module, VocabParallelOutput, weight=0, bias=0)
     return shard_dims
 
 

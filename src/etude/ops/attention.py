@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from etude.ops.dispatch import eager_on_cpu, kernel_works
+from etude.ops.dispatch import eager_on_cpu, fake_pass, kernel_works
 from etude.ops.layers import DropoutMasks
 
 BLOCK = 64  # queries: fewer would skip more keys, in less efficient products
@@ -153,7 +153,11 @@ def _keys_needed(queries: int, keys: int, bias: Tensor | None, causal: bool) -> 
         return [min(start + BLOCK, queries, keys) if causal else keys for start in starts]
     seen = (bias.detach().amax(dim=(0, 1)) != -torch.inf).expand(queries, keys)  # a NaN must get through
     by_query = (seen * torch.arange(1, keys + 1)).amax(dim=1).tolist()
-    return [max(by_query[start : start + BLOCK]) for start in starts]
+    needed, fake = [max(by_query[start : start + BLOCK]) for start in starts], fake_pass.get()
+    if fake and not all(needed):  # the bias is fake, so take all that the model may see, XL memory included
+        needed = _keys_needed(queries, keys, None, fake.causal)
+        return [count + keys - needed[-1] for count in needed]
+    return needed
 
 
 def _attend_in_tiles(

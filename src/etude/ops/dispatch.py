@@ -5,7 +5,9 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +16,25 @@ from torch import Tensor
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # the options of mallopt
 
 
+class FakePass(NamedTuple):
+    """What kernels must know in the planner's dry run, whose tensors are on the CPU and have no values."""
+
+    for_cpu: bool  # whether the planned run is on a CPU
+    causal: bool  # whether no query can see a later key, which a fake bias cannot tell
+
+
+fake_pass: ContextVar[FakePass | None] = ContextVar("fake_pass", default=None)
+
+
 def eager_on_cpu(x: Tensor) -> bool:
     """Return whether the tuned CPU kernels apply.
 
     Accelerators have fused kernels of their own, and `torch.compile` does best with plain operations.
     """
-    return x.is_cpu and not torch.compiler.is_compiling()
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return False
+    fake = fake_pass.get()
+    return fake is None or fake.for_cpu
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.ops.dispatch import eager_on_cpu
+from etude.ops.dispatch import eager_on_cpu, fake_pass
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A
@@ -157,6 +157,8 @@ class DropoutMasks:
 
     def draw(self, shape: Sequence[int]) -> Tensor:
         """Return 1 to keep a value and 0 to drop it, as bytes: a quarter of what autograd would save."""
+        if fake_pass.get():  # NumPy would allocate real memory, and the planner would not see it
+            return torch.empty(shape, dtype=torch.uint8)
         count = math.prod(shape)
         words = self._bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count]
         return torch.from_numpy((words >= self._threshold).view(np.uint8)).view(*shape)

@@ -1,7 +1,7 @@
-"""The memory that some work takes as it goes, and the operations in its matrix products."""
+"""Recording the allocations and FLOPs of a dry run, and which tensors a parallel layout would divide."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -12,187 +12,189 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from etude.distributed.expert_parallel import find_split_experts
 from etude.distributed.layouts import fp32_layers
 from etude.distributed.parallelize import repeated_blocks
-from etude.model.attention import Attention
-from etude.model.experts import Experts, StackedBranchOutput
-from etude.model.layers import MLP, BranchOutput
-from etude.model.networks import Network
-from etude.planning.fake_tensors import tensors_in
+from etude.distributed.tensor_parallel import Split, find_split_layers
+from etude.planning.fake_tensors import iter_tensors
 
 _aten = torch.ops.aten
-# Where each has its left factor.
-_PRODUCTS = {_aten.mm: 0, _aten.bmm: 0} | dict.fromkeys(
-    (_aten.addmm, _aten.addmm_, _aten.baddbmm, _aten.baddbmm_), 1
-)
-# Where each has its queries and `is_causal`, and how many products of the scores' size it makes.
+# For each matrix product, the position of its left factor.
+_PRODUCTS = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.addmm_: 1, _aten.baddbmm: 1, _aten.baddbmm_: 1}
+# The positions of the queries and of `is_causal`, and how many products of the scores' size it makes.
 _ATTENTIONS = {
     _aten._scaled_dot_product_flash_attention_for_cpu: (0, 4, 2),
     _aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 7, 5),
 }
 
 
-class Cut(IntEnum):
-    """What divides a tensor between processes, beside sharding."""
+class DividedBy(IntEnum):
+    """The parallelism that divides a tensor between ranks, apart from FSDP."""
 
     NONE = 0
     TENSOR = 1
-    EXPERT = 2  # and `parallel.tensor` too
+    EXPERT = 2  # and tensor parallelism too
 
 
-class Weight(NamedTuple):
-    cut: Cut = Cut.NONE
-    widens: bool = False  # each process gets some of the outputs
-    narrows: bool = False  # each has some of the inputs
-    in_block: bool = False  # it is among a block's matrices, which shards gather in the precision of a pass
+@dataclass
+class WeightInfo:
+    """How the parallel layouts treat a parameter."""
+
+    divided_by: DividedBy = DividedBy.NONE
+    split: Split | None = None
+    in_block: bool = False  # it is among a block's matrices, which FSDP gathers in the precision of a pass
 
 
-def weights_of(root: nn.Module) -> dict[Tensor, Weight]:
-    """As `parallel/tensor.py` and `parallel/experts.py` would cut them."""
-    weights: dict[Tensor, Weight] = dict.fromkeys(root.parameters(), Weight())
-    for module in root.modules():
-        if isinstance(module, Network) and module.capabilities.tensor_parallel:
-            weights |= dict.fromkeys(module.vocabulary_tensors(), Weight(Cut.TENSOR))
-        for layer in module.children() if isinstance(module, Attention | MLP | Experts) else ():
-            if (matrix := getattr(layer, "weight", None)) is not None and matrix.ndim > 1:
-                ends = isinstance(layer, BranchOutput | StackedBranchOutput)
-                weights[matrix] = Weight(Cut.EXPERT if matrix.ndim == 3 else Cut.TENSOR, not ends, ends)
+def describe_weights(root: nn.Module) -> dict[Tensor, WeightInfo]:
+    """Describe each parameter, for all layouts at once.
+
+    A split layer's LoRA matrices count as whole, and so does its bias, but for that of the vocabulary.
+    """
+    weights: dict[Tensor, WeightInfo] = {parameter: WeightInfo() for parameter in root.parameters()}
+    experts = {layer for part in find_split_experts(root).values() for layer in part.modules()}
+    for layer, split in find_split_layers(root).items():
+        for parameter in layer.parameters(recurse=False) if split == "vocabulary" else [layer.weight]:
+            weights[parameter] = WeightInfo(DividedBy.EXPERT if layer in experts else DividedBy.TENSOR, split)
     for block in repeated_blocks(root):
         unrounded = {parameter for layer in fp32_layers(block) for parameter in layer.parameters()}
         for parameter in set(block.parameters()) - unrounded:
-            weights[parameter] = weights[parameter]._replace(in_block=True)
+            weights[parameter].in_block = True
     return weights
 
 
 class Timeline(NamedTuple):
     """Each allocation and release, in order."""
 
-    changes: NDArray[np.int64]
-    cuts: NDArray[np.int64]
-    of_gradients: NDArray[np.bool_]
-    of_copies: NDArray[np.bool_]  # autocast's, of the blocks' matrices
+    changes: NDArray[np.int64]  # in bytes
+    divided_by: NDArray[np.int64]
+    is_gradient: NDArray[np.bool_]
+    is_copy: NDArray[np.bool_]  # autocast's, of a block's matrix
 
     def peak(self, tensor: int = 1, expert: int = 1, gradients: bool = True, copies: bool = True) -> float:
-        own = self.changes / np.array([1, tensor, tensor * expert])[self.cuts]
-        counted = (gradients | ~self.of_gradients) & (copies | ~self.of_copies)
+        """Return the most bytes that one rank holds at these sizes of tensor and expert parallelism."""
+        own = self.changes / np.array([1, tensor, tensor * expert])[self.divided_by]
+        counted = (gradients | ~self.is_gradient) & (copies | ~self.is_copy)
         return float(own[counted].cumsum().max(initial=0))
 
 
 @dataclass(slots=True)
-class _Block:
+class _Allocation:
     size: int
-    cut: Cut
-    weight: Weight | None  # if it is one, or a copy of one
+    divided_by: DividedBy
+    weight: WeightInfo | None  # if it is one, or a copy of one
     is_gradient: bool = False
-    copies: int = 1  # that are held; 0 once it is freed
-    watch: Any = None
+    count: int = 1  # how many like it are held; 0 once it is freed
+    finalizer: Any = None
 
 
 @dataclass
-class Excerpt:
-    """Part of the work: what it left in memory, and its operations."""
+class Recording:
+    """Part of a pass, which can be replayed: what it left in memory, and its FLOPs."""
 
-    kept: list[_Block]
-    operations: float
-    repeats: int = 0
+    kept: list[_Allocation]
+    flops: float = 0.0
+    replays: int = 0
 
 
-class Ledger:
-    """A witness for `Hollow`. It follows which activations would be divided with the weights."""
+class MemoryTracker:
+    """Records the operations that it is called with, and which of their results a layout would divide."""
 
-    def __init__(self, weights: Mapping[Tensor, Weight]) -> None:
-        self.operations = 0.0
-        self._events: list[tuple[_Block, int]] = []
+    def __init__(self, weights: Mapping[Tensor, WeightInfo]) -> None:
+        self.flops = 0.0
+        self._events: list[tuple[_Allocation, int]] = []  # each with the change in its count
         self._weights = weights
-        self._live = {_place(tensor): _Block(0, own.cut, own) for tensor, own in weights.items()}
+        # By the `id` of the storage, which has one Python object for as long as it lives.
+        self._live = {id(p.untyped_storage()): _Allocation(0, w.divided_by, w) for p, w in weights.items()}
 
     def __call__(self, func: Any, args: Sequence[Any], result: Any) -> None:
-        self.operations += _operations(func.overloadpacket, args)
+        self.flops += _count_flops(func.overloadpacket, args)
         if func._schema.is_mutable:
             return
-        for tensor in tensors_in(result):
-            if not (tensor.is_meta or tensor.is_sparse or _place(tensor) in self._live):
-                self._add(tensor.untyped_storage(), *self._descent(func.overloadpacket, args, tensor))
+        for tensor in iter_tensors(result):
+            if not (tensor.is_meta or tensor.is_sparse or self._find(tensor)):
+                self._allocate(tensor.untyped_storage(), *self._propagate(func.overloadpacket, args, tensor))
 
-    def mark_gradients(self, parameters: Iterable[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None and (block := self._block(parameter.grad)):
-                block.is_gradient, block.cut = True, self._weights[parameter].cut
+    def mark_gradients(self) -> None:
+        """Mark the weights' present gradients as such. Each is divided as its weight is."""
+        for parameter, weight in self._weights.items():
+            allocation = None if parameter.grad is None else self._find(parameter.grad)
+            if allocation:
+                allocation.is_gradient, allocation.divided_by = True, weight.divided_by
 
     @contextmanager
-    def excerpt(self) -> Iterator[Excerpt]:
-        excerpt, first, before = Excerpt([], 0.0), len(self._events), self.operations
-        yield excerpt
-        excerpt.kept = [block for block, change in self._events[first:] if change > 0 and block.copies]
-        excerpt.operations = self.operations - before
+    def record(self) -> Iterator[Recording]:
+        """Yield a recording of the work within the block, which is complete when the block ends."""
+        recording, first, before = Recording([]), len(self._events), self.flops
+        yield recording
+        recording.kept = [each for each, change in self._events[first:] if change > 0 and each.count]
+        recording.flops = self.flops - before
 
-    def repeat(self, excerpt: Excerpt) -> None:
-        """As if it had been done again. What that leaves is freed with what the first left."""
-        self.operations += excerpt.operations
-        excerpt.repeats += 1
-        for block in excerpt.kept:
-            if block.copies:
-                block.copies += 1
-                self._events.append((block, 1))
+    def replay(self, recording: Recording) -> None:
+        """Count the recorded work again. What that leaves in memory is freed with what the original left."""
+        self.flops += recording.flops
+        recording.replays += 1
+        for allocation in recording.kept:
+            if allocation.count:
+                allocation.count += 1
+                self._events.append((allocation, 1))
 
-    def repeat_backward(self, excerpt: Excerpt, input: Tensor, output: Tensor) -> None:
-        """Count the way back from its output to its input, with any recomputation, for each repeat too."""
+    def replay_backward(self, recording: Recording, input: Tensor, output: Tensor) -> None:
+        """Count the backward pass from `output` to `input`, with any recomputation, for each replay too."""
         begun: list[float] = []  # stays empty if the loss has no use for the output
 
         def end(_: Tensor) -> None:
             if begun:
-                self.operations += excerpt.repeats * (self.operations - begun.pop())
+                self.flops += recording.replays * (self.flops - begun.pop())
 
         assert output.grad_fn is not None
-        # A node's hook comes after the tensor's, which may end the next excerpt.
-        output.grad_fn.register_prehook(lambda _: begun.append(self.operations))
+        # A node's hook comes after the tensor's, which may end the next recording's backward pass.
+        output.grad_fn.register_prehook(lambda _: begun.append(self.flops))
         input.register_hook(end)
 
     def timeline(self) -> Timeline:
+        """Return the allocations and releases so far."""
         rows = [
-            (count * block.size, block.cut, block.is_gradient, bool(block.weight and block.weight.in_block))
-            for block, count in list(self._events)
+            (count * each.size, each.divided_by, each.is_gradient, bool(each.weight and each.weight.in_block))
+            for each, count in list(self._events)
         ]
-        changes, cuts, of_gradients, of_copies = np.array(rows, np.int64).reshape(-1, 4).T
-        return Timeline(changes, cuts, of_gradients > 0, of_copies > 0)
+        changes, divided_by, is_gradient, is_copy = np.array(rows, np.int64).reshape(-1, 4).T
+        return Timeline(changes, divided_by, is_gradient > 0, is_copy > 0)
 
-    def _descent(self, operation: Any, args: Sequence[Any], result: Tensor) -> tuple[Cut, Weight | None]:
-        """How a result is cut; and the weight, if it is a copy of one."""
-        if operation is _aten._to_copy and (source := self._block(args[0])):
-            return source.cut, source.weight
-        if operation in _PRODUCTS:
-            right = args[_PRODUCTS[operation] + 1]
-            if (source := self._block(right)) and source.weight:
+    def _propagate(self, op: Any, args: Sequence[Any], result: Tensor) -> tuple[DividedBy, WeightInfo | None]:
+        """Return how a result is divided, which follows from the arguments, and any weight that it copies."""
+        source = self._find(args[0]) if op is _aten._to_copy else None
+        if source:
+            return source.divided_by, source.weight
+        if op in _PRODUCTS:
+            right = args[_PRODUCTS[op] + 1]
+            source = self._find(right)
+            if source and source.weight:
                 forward = right.stride(-2) == 1  # which takes the weight transposed
-                return Cut(source.weight.widens if forward else source.weight.narrows), None
-        sources = filter(None, map(self._block, tensors_in(args)))
-        return Cut(result.ndim > 1 and any(each.cut and not each.weight for each in sources)), None
+                return DividedBy(source.weight.split == ("column" if forward else "row")), None
+        sources = filter(None, map(self._find, iter_tensors(args)))
+        divided = result.ndim > 1 and any(each.divided_by and not each.weight for each in sources)
+        return DividedBy(divided), None
 
-    def _block(self, tensor: Tensor) -> _Block | None:
-        return None if tensor.is_sparse else self._live.get(_place(tensor))
+    def _find(self, tensor: Tensor) -> _Allocation | None:
+        return None if tensor.is_sparse else self._live.get(id(tensor.untyped_storage()))
 
-    def _add(self, storage: Any, cut: Cut, weight: Weight | None) -> None:
-        place, block = id(storage), _Block(storage.nbytes(), cut, weight)
-        block.watch = weakref.ref(storage, lambda _: self._free(self._live.pop(place)))
-        self._live[place] = block
-        self._events.append((block, 1))
+    def _allocate(self, storage: Any, divided_by: DividedBy, weight: WeightInfo | None) -> None:
+        key, allocation = id(storage), _Allocation(storage.nbytes(), divided_by, weight)
+        allocation.finalizer = weakref.ref(storage, lambda _: self._free(self._live.pop(key)))
+        self._live[key] = allocation
+        self._events.append((allocation, 1))
 
-    def _free(self, block: _Block) -> None:
-        self._events.append((block, -block.copies))
-        block.copies = 0
-
-
-def _place(tensor: Tensor) -> int:
-    """A storage has one Python object for as long as it lives."""
-    return id(tensor.untyped_storage())
+    def _free(self, allocation: _Allocation) -> None:
+        self._events.append((allocation, -allocation.count))
+        allocation.count = 0
 
 
-def _operations(operation: Any, args: Sequence[Any]) -> float:
-    if operation in _PRODUCTS:
-        left, right = args[_PRODUCTS[operation] :][:2]
+def _count_flops(op: Any, args: Sequence[Any]) -> float:
+    if op in _PRODUCTS:
+        left, right = args[_PRODUCTS[op] :][:2]
         return 2 * left.numel() * right.size(-1)
-    if operation in _ATTENTIONS:
-        first, flag, products = _ATTENTIONS[operation]
+    if op in _ATTENTIONS:
+        first, flag, products = _ATTENTIONS[op]
         causal = len(args) > flag and args[flag]
         return (1 if causal else 2) * products * args[first].numel() * args[first + 1].size(-2)
     return 0

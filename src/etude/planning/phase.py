@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from statistics import median
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etude.config.schema import Config, ResolvedConfig
+from etude.config.schema import Config
 from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
 from etude.objectives.base import Objective
@@ -24,14 +24,14 @@ from etude.training.state import Progress, RunLength
 from etude.utils.logging import silenced
 from etude.utils.rng import Stream
 
-_SAMPLED_PASSES = 48
+_SAMPLE_SIZE = 48  # micro-batches
 _SECONDS_TO_COUNT = 3.0
-_KEYS = {"micro_batch_size": "train", "activation_checkpointing": "train"}
+_TRAIN_KEYS = ("micro_batch_size", "activation_checkpointing")
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    """The keys that change what a run needs, and not what it learns."""
+class Strategy:
+    """The keys that change what a run needs, and not what it learns: its layout and use of memory."""
 
     processes: int
     shard: bool
@@ -42,33 +42,39 @@ class Arrangement:
     micro_batch_size: int | str | None
 
     @classmethod
-    def of(cls, config: Config, processes: int) -> "Arrangement":
+    def from_config(cls, config: Config, processes: int) -> "Strategy":
+        """Return the strategy that the config asks for."""
         parallel, train = config.parallel, config.train
         splits = parallel.shard, parallel.tensor, parallel.expert, parallel.offload
         return cls(processes, *splits, train.activation_checkpointing, train.micro_batch_size)
 
     @property
-    def replicas(self) -> int:
+    def data_parallel_size(self) -> int:
         return self.processes // self.tensor
 
     @property
     def settings(self) -> Settings:
-        return {f"{_KEYS.get(name, 'parallel')}.{name}": value for name, value in vars(self).items()}
+        """The fields, by their config keys."""
+        return {f"{'train' if key in _TRAIN_KEYS else 'parallel'}.{key}": v for key, v in vars(self).items()}
 
 
-class Tokens(NamedTuple):
+class TokenCount(NamedTuple):
+    """A number of tokens, which is exact unless it comes from a sample."""
+
     number: int
     exact: bool
 
 
-class _Leader(DistributedContext):
-    """Of processes that do not exist."""
+class _LoneRankZero(DistributedContext):
+    """Rank 0 of ranks that do not exist."""
 
     def broadcast(self, value: Any) -> Any:
         return value
 
 
-class Stage:
+class RemainingPhase:
+    """The steps of a phase that come after `progress`. A run without `phases` is one phase."""
+
     def __init__(
         self, objective: Objective[Any, Any], progress: Progress, memory_file: Path, is_over: bool
     ) -> None:
@@ -81,86 +87,82 @@ class Stage:
         self.batch_size = self.config.train.batch_size
         self.steps_left = 0 if is_over else max(0, self.length.steps - self.progress.step)
         self._memory_file = memory_file
-        self._weighed = cache(lambda size: {part: self.tokens_in(part) for part in self._sample(size)})
+        self._sample_tokens = cache(lambda size: {part: self._count(part) for part in self._sample(size)})
 
-    @property
-    def ending(self) -> Progress:
-        return replace(self.progress, step=self.length.steps)
+    def rows_per_rank(self, strategy: Strategy) -> int:
+        """Return the rows of a step on the rank that has the most."""
+        return math.ceil(self.batch_size / strategy.data_parallel_size)
 
-    def rows(self, arrangement: Arrangement) -> int:
-        """Of a step, in the process that has the most."""
-        return -(-self.batch_size // arrangement.replicas)
-
-    def micro_batch_size(self, arrangement: Arrangement, machine: Machine) -> int:
-        """As the engine finds it. Where that is yet to measure it, the most that it would take."""
+    def micro_batch_size(self, strategy: Strategy, machine: Machine) -> int:
+        """Return the size that the trainer would take, or the most if it has yet to measure that."""
         device = torch.device(machine.device)
-        context = _Leader(device, world_size=arrangement.processes, tensor_parallel_size=arrangement.tensor)
-        config = with_settings(self.arranged(arrangement), {"train.precision": machine.precision})
+        context = _LoneRankZero(device, world_size=strategy.processes, tensor_parallel_size=strategy.tensor)
+        config = with_settings(self.config, strategy.settings | {"train.precision": machine.precision})
         each, memory = self.splits.tokens_per_example, machine.memory if device.type == "cuda" else 0
         sizer = MicroBatchSizer(self.objective, config, context, each, self._memory_file, memory)
         return sizer.size_at(self.progress.step + 1)
 
-    def arranged(self, arrangement: Arrangement) -> ResolvedConfig:
-        return with_settings(self.config, arrangement.settings)
-
-    def heaviest(self, size: int) -> range:
-        """The positions of the pass with the most tokens, among some from all over the phase."""
-        sample = self._weighed(size)
+    def largest_micro_batch(self, size: int) -> range:
+        """Return the positions of the micro-batch with the most tokens, among a sample of the phase's."""
+        sample = self._sample_tokens(size)
         return max(sample, key=sample.__getitem__)
 
-    def varies(self, size: int) -> bool:
-        """Whether passes of that many rows commonly differ in their tokens."""
-        return median(tokens := self._weighed(size).values()) < 0.98 * max(tokens)
+    def micro_batches_vary(self, size: int) -> bool:
+        """Return whether micro-batches of that many rows commonly differ in their number of tokens."""
+        tokens = self._sample_tokens(size).values()
+        return median(tokens) < 0.98 * max(tokens)
 
     @cached_property
-    def tokens(self) -> Tokens:
-        """Those that are left: counted if that is quick, and else from a sample."""
+    def tokens(self) -> TokenCount:
+        """The tokens that are left: counted if that is quick, and else estimated from a sample."""
         if not self.steps_left:
-            return Tokens(0, True)
+            return TokenCount(0, True)
         size = min(self.batch_size, max(1, int(2048 / self.splits.tokens_per_example)))
         sample, started = self._sample(size), time.thread_time()
-        found, rows = sum(map(self.tokens_in, sample)), sum(map(len, sample))
+        found, rows = sum(map(self._count, sample)), sum(map(len, sample))
         examples = self._batch(self.steps_left - 1).stop - self.progress.cursor
         if rows == examples:
-            return Tokens(found, True)
+            return TokenCount(found, True)
         if (time.thread_time() - started) * examples / rows > _SECONDS_TO_COUNT:
-            return Tokens(round(found * examples / rows), False)
-        passes = (part for step in range(self.steps_left) for part in _parts(self._batch(step), size))
-        return Tokens(sum(map(self.tokens_in, passes)), True)
+            return TokenCount(round(found * examples / rows), False)
+        batches = map(self._batch, range(self.steps_left))
+        parts = (batch[start : start + size] for batch in batches for start in range(0, len(batch), size))
+        return TokenCount(sum(map(self._count, parts)), True)
 
-    def tokens_in(self, positions: range) -> int:
-        batcher = MicroBatcher(self.objective, DistributedContext(torch.device("cpu")), len(positions))
-        return batcher.split(self.feed, positions, len(positions), Stream(self.config.seed)).tokens
-
-    def illustration(self) -> Illustration | None:
-        """Of the next example."""
+    def illustrate_next_example(self) -> Illustration | None:
+        """Return the next training example as the objective shows it."""
         at = self.progress.cursor
         return self.objective.illustrate(self.feed[at], Stream(self.config.seed).fork("example", at))
 
     def times_due(self, every: int | str) -> int:
-        """In the steps that are left, the last among them."""
-        first, last = self.progress.step, self.length.steps
+        """Return how often something that happens `every` so many steps, and at the last, is still due."""
         if every == "epoch":
             return min(self.steps_left, math.ceil(self.steps_left * self.batch_size / self.feed.epoch_size))
-        return (-(-last // int(every)) - first // int(every) if every else 1) * (self.steps_left > 0)
+        if not (every and self.steps_left):
+            return min(1, self.steps_left)
+        return math.ceil(self.length.steps / int(every)) - self.progress.step // int(every)
 
     @property
     def validations(self) -> int:
+        """The number of validations that are left."""
         every = self.length.validation_interval(self.config.eval, self.progress)
         return self.times_due(every) if self.splits.valid else 0
 
+    def _count(self, positions: range) -> int:
+        """Return the tokens of the examples at these positions."""
+        batcher = MicroBatcher(self.objective, DistributedContext(torch.device("cpu")), len(positions))
+        return batcher.split(self.feed, positions, len(positions), Stream(self.config.seed)).tokens
+
     def _batch(self, step: int) -> range:
-        """`step` counts from the next."""
+        """Return the positions of a step's examples. The next step is 0."""
         return self.length.batch_positions(self.progress.cursor + step * self.batch_size)
 
     def _sample(self, size: int) -> Sequence[range]:
-        each, stream = -(-self.batch_size // size), Stream(0).fork("plan")
-        if not (passes := self.steps_left * each):
+        """Return the positions of some micro-batches from all over the steps that are left."""
+        per_step, stream = math.ceil(self.batch_size / size), Stream(0).fork("plan")
+        total = self.steps_left * per_step
+        if not total:
             return [range(size)]
-        drawn = (divmod(stream.permute(index, passes), each) for index in range(min(passes, _SAMPLED_PASSES)))
+        drawn = (divmod(stream.permute(i, total), per_step) for i in range(min(total, _SAMPLE_SIZE)))
         parts = (self._batch(step)[part * size :][:size] for step, part in drawn)
         return [part for part in parts if part] or [self._batch(0)[:size]]
-
-
-def _parts(positions: range, size: int) -> Iterator[range]:
-    return (positions[start : start + size] for start in range(0, len(positions), size))

@@ -1,78 +1,32 @@
-"""What `plan` returns, and how it reads.
-
-A training example on one line, with its targets marked.
-"""
+"""The `Plan` that `etude.plan` returns, and its text."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, Literal
 
 from etude.objectives.illustration import Illustration, Piece
+from etude.planning.disk import Disk
 from etude.planning.machine import Machine
-from etude.planning.memory import Disk, Memory, Suggestion
+from etude.planning.memory import Memory, Suggestion
 from etude.planning.speed import Time
 from etude.utils.files import display_path
 from etude.utils.formatting import format_count, to_one_line
 
-_OPEN, _GIVES, _CLOSE, _GAP = "⟦", "→", "⟧", " … "
-_OWN_MARKS = {ord(mark): f"\\u{ord(mark):04x}" for mark in (_OPEN, _CLOSE)}
-_LONGEST, _LONGEST_RUN = 480, 240  # characters of the whole, and of one stretch or target
-
-
-def marked(pieces: Sequence[Piece], highlight: Callable[[str], str]) -> str:
-    """⟦text⟧ is learned as it stands; at ⟦text→target⟧ the model reads the one and is to give the other."""
-    parts = [(_written(piece), piece.target is not None) for piece in _joined(pieces)]
-    if sum(len(text) for text, _ in parts) > _LONGEST:
-        start = max(2, _within(parts))  # one of any two is a target
-        stop = len(parts) - _within(parts[start:][::-1])
-        parts = [*parts[:start], *[(_GAP, False)] * (start < stop), *parts[stop:]]
-    return "".join(highlight(text) if is_target else text for text, is_target in parts)
-
-
-def _joined(pieces: Sequence[Piece]) -> list[Piece]:
-    """Neighbours that are only read become one, and so do those that are learned as they stand."""
-    joined = list[Piece]()
-    for kind, run in groupby(pieces, lambda each: None if each.target is None else each.target == each.text):
-        if kind is False:
-            joined += run
-        else:
-            text = "".join(piece.text for piece in run)
-            joined.append(Piece(text, text if kind else None))
-    return joined
-
-
-def _written(piece: Piece) -> str:
-    if piece.target is None:
-        return _shortened(piece.text)
-    read = "" if piece.target == piece.text else _shortened(piece.text) + _GIVES
-    return f"{_OPEN}{read}{_shortened(piece.target)}{_CLOSE}"
-
-
-def _shortened(text: str) -> str:
-    if len(text) > _LONGEST_RUN + len(_GAP):
-        text = text[: _LONGEST_RUN // 2] + _GAP + text[-_LONGEST_RUN // 2 :]
-    return to_one_line(text).translate(_OWN_MARKS)
-
-
-def _within(parts: Sequence[tuple[str, bool]]) -> int:
-    """How many of the first make half of the longest example. The one that passes that is among them."""
-    total = 0
-    for index, (text, _) in enumerate(parts):
-        if total >= _LONGEST // 2:
-            return index
-        total += len(text)
-    return len(parts)
-
-
 _SECONDS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 _BYTES = (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+_OPEN, _GIVES, _CLOSE, _GAP = "⟦", "→", "⟧", " … "
+_ESCAPED_MARKS = {ord(mark): f"\\u{ord(mark):04x}" for mark in (_OPEN, _CLOSE)}
+_MAX_EXAMPLE, _MAX_PIECE = 480, 240  # characters of the whole example, and of one piece's text or target
 
 
 @dataclass(frozen=True)
 class Phase:
+    """The batches of one phase of a run."""
+
     number: int | None  # from 1, in a run that has `phases`
     last_step: int
     batch_size: int
@@ -83,7 +37,7 @@ class Phase:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Steps and tokens are those at the end of the run. Printed, it is the text of `etude plan`."""
+    """What a run would do and cost, which prints as `etude plan` does. Steps and tokens are at its end."""
 
     folder: Path
     status: Literal["new", "begun", "finished"]
@@ -110,14 +64,14 @@ class Plan:
     time: Time
     example: Illustration | None
     confidential: bool
-    rehearsal_failure: str | None  # the kind of error that left the activations uncounted
+    rehearsal_failure: str | None  # the kind of error that ended the dry run, leaving activations uncounted
 
     @property
     def micro_batch_size(self) -> int:
         return self.phases[0].micro_batch_size
 
     def as_dict(self) -> dict[str, Any]:
-        """As `--json` prints it."""
+        """Return the fields as `--json` prints them."""
         values = asdict(self)
         values["folder"], values["micro_batch_size"] = str(self.folder), self.micro_batch_size
         values["branches_from"] = self.branches_from and str(self.branches_from)
@@ -130,131 +84,163 @@ class Plan:
         return values
 
     def text(self, highlight: Callable[[str], str] = str) -> str:
-        """`highlight` gets each of the example's targets, with its marks."""
+        """Return the text of `etude plan`. `highlight` gets each of the example's targets, with its marks."""
+        frozen = f", beside {self.frozen_parameters:,} frozen" if self.frozen_parameters else ""
         sections = {
-            "Run": [_run(self)],
+            "Run": [_describe_run(self)],
             "Data": [self.data],
-            "Model": [
-                self.model + f", beside {self.frozen_parameters:,} frozen" * bool(self.frozen_parameters)
-            ],
-            "Steps": _steps(self),
-            self.unit.title(): [_tokens(self)],
-            "Device": [_device(self)],
-            "Memory": _memory(self),
-            "Disk": _disk(self.disk),
-            "Time": _time(self),
+            "Model": [self.model + frozen],
+            "Steps": _describe_steps(self),
+            self.unit.title(): [_describe_tokens(self)],
+            "Device": [_describe_device(self)],
+            "Memory": _describe_memory(self),
+            "Disk": _describe_disk(self.disk),
+            "Time": _describe_time(self.time, self.machine),
         }
         lines = {label: list(map(to_one_line, own)) for label, own in sections.items()}
-        lines["Example"] = _example(self, highlight)
-        return "\n".join(
-            f"{'' if index else label:9}{line}"
-            for label, own in lines.items()
-            for index, line in enumerate(own)
-        )
+        lines["Example"] = _describe_example(self, highlight)
+        return "\n".join(f"{label:9}" + f"\n{'':9}".join(own) for label, own in lines.items())
 
     def __repr__(self) -> str:
         return self.text()
 
 
-def _run(plan: Plan) -> str:
+def _describe_run(plan: Plan) -> str:
     if plan.status == "finished":
         state = f"finished after {plan.step:,} steps; train would change nothing"
     elif plan.status == "begun":
-        state = f"at step {plan.step:,} of {plan.steps:,}; train would continue it"
+        state = f"at step {plan.step:,} of {plan.steps:,}; train would resume it"
     else:
         state = f"new, from {display_path(plan.branches_from)}" if plan.branches_from else "new"
     return f"{display_path(plan.folder)} ({state})"
 
 
-def _steps(plan: Plan) -> Iterator[str]:
-    left = plan.steps - plan.step if plan.status != "finished" else 0
-    yield f"{plan.steps:,} with {plan.optimizer}" + f", of which {left:,} are left" * bool(plan.step and left)
+def _describe_steps(plan: Plan) -> Iterator[str]:
+    left = plan.steps - plan.step if plan.step and plan.status != "finished" else 0
+    yield f"{plan.steps:,} with {plan.optimizer}" + (f", of which {left:,} are left" if left else "")
     for phase in plan.phases:
-        yield (
-            (f"phase {phase.number}, to step {phase.last_step:,}: " if phase.number else "")
-            + f"{format_count(phase.batch_size, 'row')} of up to {phase.seq_len:,} {plan.unit} a step, "
-            + "at most " * phase.measures_micro_batch
-            + f"{phase.micro_batch_size:,} at a time"
-        )
+        name = f"phase {phase.number}, to step {phase.last_step:,}: " if phase.number else ""
+        batch = f"{format_count(phase.batch_size, 'row')} of up to {phase.seq_len:,} {plan.unit} a step"
+        bound = "at most " if phase.measures_micro_batch else ""
+        yield f"{name}{batch}, {bound}{phase.micro_batch_size:,} at a time"
 
 
-def _tokens(plan: Plan) -> str:
-    def count(tokens: int) -> str:
-        return f"{tokens:,}" if plan.tokens_are_exact else f"about {int(float(f'{tokens:.3g}')):,}"
-
-    partly = 0 < plan.tokens_left < plan.tokens
-    return count(plan.tokens) + f", of which {count(plan.tokens_left)} are left" * partly
-
-
-def _device(plan: Plan) -> str:
-    machine = plan.machine
-    line = f"{machine.processes:,} x {machine.device} in {machine.precision}"
-    line += f" ({plan.layout})" * bool(plan.layout)
-    return line + ("" if machine.is_here else "; none is here, so --memory and --tflops describe it")
+def _describe_tokens(plan: Plan) -> str:
+    total, left = (
+        f"{tokens:,}" if plan.tokens_are_exact else f"about {_format_significant(tokens, 3)}"
+        for tokens in (plan.tokens, plan.tokens_left)
+    )
+    return f"{total}, of which {left} are left" if 0 < plan.tokens_left < plan.tokens else total
 
 
-def _memory(plan: Plan) -> Iterator[str]:
-    memory, machine = plan.memory, plan.machine
-    room = machine.room(machine.processes)
+def _describe_device(plan: Plan) -> str:
+    machine, layout = plan.machine, f" ({plan.layout})" if plan.layout else ""
+    line = f"{machine.processes:,} x {machine.device} in {machine.precision}{layout}"
+    return line if machine.is_here else f"{line}; none is here, so --memory and --tflops describe it"
+
+
+def _describe_memory(plan: Plan) -> Iterator[str]:
+    memory, machine, found = plan.memory, plan.machine, plan.suggestion
+    room = machine.memory_per_rank(machine.processes)
     fault = ": it does not fit" if memory.total > room else ", but the host's part does not fit"
-    yield f"{_size(memory.total)} in each process, of {_size(room)}" + ("" if plan.fits else fault)
+    yield f"{_format_bytes(memory.total)} on each rank, of {_format_bytes(room)}{'' if plan.fits else fault}"
     parts = {name: size for name, size in asdict(memory).items() if size}
-    yield ", ".join(f"{name.replace('_', ' ')} {_size(size)}" for name, size in parts.items())
+    yield ", ".join(f"{name.replace('_', ' ')} {_format_bytes(size)}" for name, size in parts.items())
     if plan.rehearsal_failure:
         yield f"Warning: activations are missing: a pass over zeros raised {plan.rehearsal_failure}"
-    if found := plan.suggestion:
+    if found:
         kind = "machines like this one, under torchrun" if machine.shared else "devices"
         needs = f"It needs {found.devices:,} {kind}, and then fits" if found.devices else "It fits"
-        host = f", and {_size(found.memory.on_host)} of the host's," * bool(found.memory.on_host)
-        yield f"{needs} in {_size(found.memory.total)}{host} with:"
+        host = f", and {_format_bytes(found.memory.on_host)} of the host's," if found.memory.on_host else ""
+        yield f"{needs} in {_format_bytes(found.memory.total)}{host} with:"
         yield "  " + " ".join(f"{key}={str(value).lower()}" for key, value in found.settings.items())
     elif not plan.fits:
         yield "No layout would fit. Try a smaller model or a lower data.seq_len."
 
 
-def _disk(disk: Disk) -> Iterator[str]:
-    yield (
-        f"up to {_size(disk.total)}, with {_size(disk.free)} free: {disk.checkpoints:,} x "
-        f"{_size(disk.checkpoint)} of checkpoints at a time, and {_size(disk.model)} for the model"
-    )
-    yield f"the cache, which has the data already, holds {_size(disk.cache)}"
-    if (lack := disk.total - disk.used - disk.free) > 0:
-        yield f"Warning: the disk may be {_size(lack)} short. Choose another out, or lower checkpoint.keep."
+def _describe_disk(disk: Disk) -> Iterator[str]:
+    total, free, each, model = map(_format_bytes, (disk.total, disk.free, disk.checkpoint, disk.model))
+    checkpoints = f"{disk.checkpoints:,} x {each} of checkpoints at a time"
+    yield f"up to {total}, with {free} free: {checkpoints}, and {model} for the model"
+    yield f"the cache, which has the data already, holds {_format_bytes(disk.cache)}"
+    if disk.total > disk.used + disk.free:
+        lack = _format_bytes(disk.total - disk.used - disk.free)
+        yield f"Warning: the disk may be {lack} short. Choose another out, or lower checkpoint.keep."
 
 
-def _time(plan: Plan) -> Iterator[str]:
-    time = plan.time
+def _describe_time(time: Time, machine: Machine) -> Iterator[str]:
     if not time.seconds:
         yield "no step is left"
         return
     unit, length = next((each for each in _SECONDS if time.seconds >= 2 * each[1]), _SECONDS[-1])
-    yield f"about {_figure(time.seconds / length, 2)} {unit}, at {_figure(time.seconds_per_step, 2)} s a step"
+    total, step = _format_significant(time.seconds / length, 2), _format_significant(time.seconds_per_step, 2)
+    yield f"about {total} {unit}, at {step} s a step"
     if time.steps_timed:
         yield f"measured here, over {time.steps_timed} steps with random weights"
     else:
-        source = "assumed" if plan.machine.tflops else "measured here"
-        yield (
-            f"not measured: {time.operations:.2g} operations, at {time.utilisation:.0%} of "
-            f"{_figure(time.tflops or 0, 3)} TFLOP/s ({source}) in each process"
-            + ", with no time for exchanges"
-            * (plan.machine.processes > 1)
-        )
-    if plan.machine.device != "cpu":
+        source = "assumed" if machine.tflops else "measured here"
+        speed = f"{time.utilisation:.0%} of {_format_significant(time.tflops or 0, 3)} TFLOP/s ({source})"
+        caveat = ", with no time for communication" if machine.processes > 1 else ""
+        yield f"not measured: {time.operations:.2g} operations, at {speed} on each rank{caveat}"
+    if machine.device != "cpu":
         yield "Etude's estimates of memory and time have never been checked on a GPU."
 
 
-def _example(plan: Plan, highlight: Callable[[str], str]) -> list[str]:
+def _describe_example(plan: Plan, highlight: Callable[[str], str]) -> list[str]:
     if plan.confidential:
         return ["not shown, since data.confidential is set"]
     if plan.example is None:
         return ["this objective shows none"]
-    return [marked(plan.example.pieces, highlight), to_one_line(plan.example.caption)]
+    return [format_example(plan.example.pieces, highlight), to_one_line(plan.example.caption)]
 
 
-def _size(size: float) -> str:
+def format_example(pieces: Sequence[Piece], highlight: Callable[[str], str]) -> str:
+    """Return an example on one line, without its middle if it is long.
+
+    ⟦text⟧ is learned as it stands. At ⟦text→target⟧ the model reads the one and is to give the other.
+    """
+    parts = [(_format_piece(piece), piece.target is not None) for piece in _merge_pieces(pieces)]
+    lengths = [len(text) for text, _ in parts]
+    if sum(lengths) > _MAX_EXAMPLE:
+        start = max(2, _count_to_half(lengths))  # one of any two is a target
+        stop = len(parts) - _count_to_half(lengths[start:][::-1])
+        if start < stop:
+            parts[start:stop] = [(_GAP, False)]
+    return "".join(highlight(text) if is_target else text for text, is_target in parts)
+
+
+def _merge_pieces(pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """Join neighbours that are only read, and neighbours that are learned as they stand."""
+    for kind, run in groupby(pieces, lambda each: None if each.target is None else each.target == each.text):
+        if kind is False:
+            yield from run
+        else:
+            text = "".join(piece.text for piece in run)
+            yield Piece(text, text if kind else None)
+
+
+def _format_piece(piece: Piece) -> str:
+    if piece.target is None:
+        return _shorten(piece.text)
+    given = "" if piece.target == piece.text else _shorten(piece.text) + _GIVES
+    return f"{_OPEN}{given}{_shorten(piece.target)}{_CLOSE}"
+
+
+def _shorten(text: str) -> str:
+    if len(text) > _MAX_PIECE + len(_GAP):
+        text = text[: _MAX_PIECE // 2] + _GAP + text[-_MAX_PIECE // 2 :]
+    return to_one_line(text).translate(_ESCAPED_MARKS)
+
+
+def _count_to_half(lengths: Sequence[int]) -> int:
+    """Return how many of the first lengths it takes to reach half of the longest example, or else all."""
+    return min(len(lengths), bisect_left(list(accumulate(lengths)), _MAX_EXAMPLE // 2) + 1)
+
+
+def _format_bytes(size: float) -> str:
     unit, length = next((each for each in _BYTES if size >= each[1]), _BYTES[-1])
-    return f"{_figure(size / length, 3)} {unit}"
+    return f"{_format_significant(size / length, 3)} {unit}"
 
 
-def _figure(value: float, digits: int) -> str:
+def _format_significant(value: float, digits: int) -> str:
     return re.sub(r"\.?0*$", "", f"{float(f'{value:.{digits}g}'):,.9f}", count=1) or "0"

@@ -1,4 +1,4 @@
-"""How long a run takes: from a few real steps where those are cheap, and else from its operations."""
+"""How long a run takes: from a few real steps where those are cheap, and else from its FLOPs."""
 
 import time
 from collections.abc import Sequence
@@ -10,95 +10,90 @@ from statistics import median
 import torch
 
 from etude.distributed.device import DTYPES, find_device, free_memory
-from etude.planning.dry_run import Rehearsal
+from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
-from etude.planning.phase import Arrangement
+from etude.planning.phase import RemainingPhase, Strategy
 
 _CPU_UTILISATION, _ACCELERATOR_UTILISATION = 0.6, 0.4
-_LONGEST_TIMED_STEP = 5.0  # seconds, as its operations suggest
-_SECONDS_TIMED, _FEWEST_TIMED = 2.0, 2
-_SECONDS_FOR_THE_RATE = 1.0
-_FORWARD_SHARE = 1 / 3
+_LONGEST_TIMED_STEP = 5.0  # seconds, as its FLOPs suggest
+_SECONDS_TIMED, _MIN_TIMED_STEPS = 2.0, 2
+_SECONDS_FOR_TFLOPS = 1.0
+_FORWARD_SHARE = 1 / 3  # of the FLOPs of a forward and backward pass
 
 
 @dataclass(frozen=True)
 class Time:
-    """Of the steps that are left and their validations. Either some steps were timed, or there is a rate."""
+    """How long the steps that are left and their validations take: from timed steps, or else by `tflops`."""
 
     seconds: float
     seconds_per_step: float
-    operations: float  # in all the processes together
+    operations: float  # the FLOPs of all the ranks together
     steps_timed: int = 0
-    tflops: float | None = None  # of a process
+    tflops: float | None = None  # of a rank
     utilisation: float | None = None
 
 
-def time_of(rehearsals: Sequence[Rehearsal], arrangement: Arrangement, machine: Machine, memory: int) -> Time:
-    """Nothing can be rehearsed after this."""
+def estimate_time(dry_runs: Sequence[DryRun], strategy: Strategy, machine: Machine, memory: int) -> Time:
+    """Estimate the time of a run whose peak is `memory` bytes. No pass can be traced after this."""
     training = scoring = 0.0
-    steps, first = sum(own.stage.steps_left for own in rehearsals), rehearsals[0]
+    steps, first = sum(run.phase.steps_left for run in dry_runs), dry_runs[0]
     if not steps:
         return Time(0.0, 0.0, 0.0)
-    for own in rehearsals:
-        stage = own.stage
-        each = _for_a_token(own, arrangement, machine)
-        training += stage.tokens.number * each + stage.steps_left * own.update.operations
-        scoring += _scored_tokens(own) * each * _FORWARD_SHARE
+    for run in dry_runs:
+        phase, per_token = run.phase, _flops_per_token(run, strategy)
+        training += phase.tokens.number * per_token + phase.steps_left * run.update_cost.flops
+        scoring += _held_out_tokens(phase) * per_token * _FORWARD_SHARE
     utilisation = _CPU_UTILISATION if machine.device == "cpu" else _ACCELERATOR_UTILISATION
-    threads = first.stage.config.train.threads or torch.get_num_threads()
-    tflops = machine.tflops or _matrix_tflops(machine.device, machine.precision, threads)
-    tflops /= arrangement.processes if machine.shared else 1
-    operations, rate = training + scoring, 1e12 * tflops * utilisation
+    threads = first.phase.config.train.threads or torch.get_num_threads()
+    tflops = machine.tflops or _measure_tflops(machine.device, machine.precision, threads)
+    tflops /= strategy.processes if machine.shared else 1
+    flops, speed = training + scoring, 1e12 * tflops * utilisation
     if (
         machine.tflops is None
-        and arrangement.processes == 1
-        and not (arrangement.offload or first.failure)
-        and training / steps / rate <= _LONGEST_TIMED_STEP
+        and strategy.processes == 1
+        and not (strategy.offload or first.failure)
+        and training / steps / speed <= _LONGEST_TIMED_STEP
         and 2 * memory <= free_memory(find_device(machine.device), 1)
     ):
-        rates = _measured_rates(first, arrangement, machine, most=steps // 20)
-        return Time(operations / median(rates), training / steps / median(rates), operations, len(rates))
-    total = operations * arrangement.processes
-    return Time(operations / rate, training / steps / rate, total, 0, tflops, utilisation)
+        speeds = _measure_speeds(first, strategy, max_steps=steps // 20)
+        return Time(flops / median(speeds), training / steps / median(speeds), flops, len(speeds))
+    return Time(flops / speed, training / steps / speed, flops * strategy.processes, 0, tflops, utilisation)
 
 
-def _for_a_token(rehearsal: Rehearsal, arrangement: Arrangement, machine: Machine) -> float:
-    """The operations in the busiest process, for each token of the whole batch."""
-    stage = rehearsal.stage
-    whole = rehearsal.one_pass(stage.micro_batch_size(arrangement, machine), arrangement).operations
-    return max(1.0, whole) * stage.rows(arrangement) / stage.batch_size / arrangement.tensor
+def _flops_per_token(run: DryRun, strategy: Strategy) -> float:
+    """Return the FLOPs of the busiest rank, for each token of the global batch."""
+    phase = run.phase
+    whole = run.pass_cost(phase.micro_batch_size(strategy, run.machine), strategy).flops_per_token
+    return max(1.0, whole) * phase.rows_per_rank(strategy) / phase.batch_size / strategy.tensor
 
 
-def _scored_tokens(rehearsal: Rehearsal) -> float:
-    """A run also validates before its first step, and ends with its test."""
-    stage, splits = rehearsal.stage, rehearsal.stage.splits
-    most = (stage.config.eval.max_batches or 2**62) * stage.batch_size
-    validations = stage.validations + (stage.progress.step == stage.progress.branched_at)
+def _held_out_tokens(phase: RemainingPhase) -> float:
+    """Return the tokens that a phase scores. A run also validates at its start, and ends with its test."""
+    config, splits, progress = phase.config, phase.splits, phase.progress
+    most = (config.eval.max_batches or 2**62) * phase.batch_size
+    validations = phase.validations + (progress.step == progress.branched_at)
     examples = validations * sum(min(len(own), most) for own in splits.valid.values())
-    if stage.progress.phase + 1 >= len(stage.config.phases or ()):
+    if progress.phase + 1 >= len(config.phases or ()):
         examples += sum(map(len, splits.test.values()))
     return examples * splits.tokens_per_example
 
 
-def _measured_rates(
-    rehearsal: Rehearsal, arrangement: Arrangement, machine: Machine, most: int
-) -> list[float]:
-    each, update = _for_a_token(rehearsal, arrangement, machine), rehearsal.update.operations
-    rates, spent = list[float](), 0.0
-    with closing(
-        rehearsal.timed(rehearsal.stage.micro_batch_size(arrangement, machine), arrangement)
-    ) as steps:
-        next(steps)  # which waits for fresh memory
-        while len(rates) < _FEWEST_TIMED or (len(rates) < most and spent < _SECONDS_TIMED):
+def _measure_speeds(run: DryRun, strategy: Strategy, max_steps: int) -> list[float]:
+    """Return the FLOP/s of each of a few real steps."""
+    per_token, update = _flops_per_token(run, strategy), run.update_cost.flops
+    speeds, spent = list[float](), 0.0
+    with closing(run.time_steps(strategy)) as steps:
+        next(steps)  # the first waits for fresh memory
+        while len(speeds) < _MIN_TIMED_STEPS or (len(speeds) < max_steps and spent < _SECONDS_TIMED):
             seconds, tokens = next(steps)
-            rates.append((tokens * each + update) / seconds)
+            speeds.append((tokens * per_token + update) / seconds)
             spent += seconds
-    return rates
+    return speeds
 
 
 @cache
-def _matrix_tflops(device: str, precision: str, threads: int) -> float:
-    """Of the smallest square product that takes long enough to time."""
+def _measure_tflops(device: str, precision: str, threads: int) -> float:
+    """Return the TFLOP/s of the smallest square matrix product that takes long enough to time."""
 
     def seconds(size: int) -> float:
         matrix, started = torch.ones(size, size, dtype=DTYPES[precision], device=device), time.perf_counter()
@@ -109,11 +104,12 @@ def _matrix_tflops(device: str, precision: str, threads: int) -> float:
     torch.set_num_threads(threads)
     try:
         for size in (2**power for power in range(8, 14)):
-            if (best := min(seconds(size) for _ in range(3))) > 0.01:
+            best = min(seconds(size) for _ in range(3))
+            if best > 0.01:
                 break
         # Threads that have just woken may share a core for a while.
-        deadline = time.perf_counter() + _SECONDS_FOR_THE_RATE * (threads > 1)
-        while time.perf_counter() < deadline:
+        deadline = time.perf_counter() + _SECONDS_FOR_TFLOPS
+        while threads > 1 and time.perf_counter() < deadline:
             best = min(best, seconds(size))
     finally:
         torch.set_num_threads(before)

@@ -17,19 +17,20 @@ from etude.assembly.open_run import RunRequest, StartingPoint
 from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe, check_code_reachable
 from etude.config.schema import BACKEND_FAMILY, Config
-from etude.config.settings import with_settings
+from etude.config.settings import build_section, with_settings
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
 from etude.objectives.base import Objective
 from etude.objectives.setup import FrozenModel
-from etude.planning.dry_run import Rehearsal
-from etude.planning.fake_tensors import Hollow
-from etude.planning.machine import Described, Machine, is_here, resident_bytes
-from etude.planning.memory import Estimates, disk_of, nearest_existing, suggest
-from etude.planning.phase import Arrangement, Stage
+from etude.planning.disk import estimate_disk, nearest_existing
+from etude.planning.dry_run import DryRun
+from etude.planning.fake_tensors import FakeTensors
+from etude.planning.machine import Machine, MachineOptions, is_here, resident_bytes, resolve_machine
+from etude.planning.memory import MemoryEstimator
+from etude.planning.phase import RemainingPhase, Strategy
 from etude.planning.result import Phase, Plan
-from etude.planning.speed import time_of
+from etude.planning.speed import estimate_time
 from etude.reporting.trackers import check_trackers
 from etude.runs.run_folder import RunFolder
 from etude.training.weights import count_parameters
@@ -42,33 +43,34 @@ _IMPORTS_BYTES = resident_bytes()  # later the heap also holds what earlier plan
 
 
 @dataclass(frozen=True)
-class _Weightless(RunInputs):
-    """The weights of `model.pretrained` are neither fetched nor read."""
+class _WeightlessInputs(RunInputs):
+    """Builds objectives without fetching or reading the weights of `model.pretrained`."""
 
-    hollow: Hollow = field(default_factory=Hollow)
+    fakes: FakeTensors = field(default_factory=FakeTensors)
 
     def objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
-        name, adapted = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
-        if not starting or not name or (Path(name).exists() and not adapted):  # its headers are checked
-            with self.hollow if adapted else nullcontext():  # `transformers` would draw whole weights
+        name, on_backend = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
+        if not starting or not name or (Path(name).exists() and not on_backend):  # its headers are checked
+            with self.fakes if on_backend else nullcontext():  # `transformers` would draw whole weights
                 return super().objective(phase, starting)
         with silenced():
             self.saved_configs.setdefault(name, find_model(name).config())
         return self.objective(phase)
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
-        """A teacher whose logits are stored has to run, and so takes a device that is here."""
+        """Open it on a device that is here, since a teacher whose logits are stored has to run."""
         config = self.config
         config = config if is_here(config.train.device) else with_settings(config, {"train.device": "auto"})
         return RunInputs._open_frozen(replace(self, config=config), key, headless)
 
 
 def plan(recipe: Recipe, machine: Mapping[str, Any], overwrite: bool) -> Plan:
-    described = Described.of(machine)
-    if described.device:
-        recipe = recipe.with_overrides({"train.device": described.device})
+    """Return the plan of a run on the `machine` that the options of `etude plan` describe."""
+    options = build_section(MachineOptions, machine, "machine.")
+    if options.device:
+        recipe = recipe.with_overrides({"train.device": options.device})
     with confidential(is_confidential(recipe.config())), torch.inference_mode(False), torch.enable_grad():
-        return _plan(recipe, Machine.of(described, recipe.config()), overwrite)
+        return _plan(recipe, resolve_machine(options, recipe.config()), overwrite)
 
 
 def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
@@ -78,59 +80,60 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
     folder, finished = request.folder, request.resumes and request.folder.finished
     if not finished:
         _check_writable(folder)
-    materials = _Weightless(**vars(request.prepare()))
-    outset = request.find_start(materials, machine.processes)
-    stages = _stages(outset, materials, folder, finished)
+    inputs = _WeightlessInputs(**vars(request.prepare()))
+    start = request.find_start(inputs, machine.processes)
+    phases = _list_phases(start, inputs, folder, finished)
     resident = _IMPORTS_BYTES + max(0, resident_bytes() - before)
 
-    config, objective, first = materials.config, stages[0].objective, stages[0]
-    counts, asked = count_parameters(objective), Arrangement.of(config, machine.processes)
-    example = None if config.data.confidential else first.illustration()
-    tokens = [stage.tokens for stage in stages]
-    if (rows := min(stage.batch_size for stage in stages)) < asked.replicas:
-        idle = f"{asked.replicas - rows:,} of the {asked.replicas:,} data-parallel processes"
+    config, objective = inputs.config, phases[0].objective
+    counts, asked = count_parameters(objective), Strategy.from_config(config, machine.processes)
+    example = None if config.data.confidential else phases[0].illustrate_next_example()
+    tokens = [phase.tokens for phase in phases]
+    rows, ranks = min(phase.batch_size for phase in phases), asked.data_parallel_size
+    if rows < ranks:
+        idle = f"{ranks - rows:,} of the {ranks:,} data-parallel ranks"
         logger.warning(f"train.batch_size={rows} leaves {idle} without a row")
 
-    rehearsals = [Rehearsal(stage, machine, materials.hollow) for stage in stages]
-    estimates = Estimates(rehearsals, machine, resident)
-    # With auto, the run would go down until it fits.
-    taken = estimates.with_micro_batch(asked) if asked.micro_batch_size == "auto" else asked
-    memory, fits = estimates.memory(taken), estimates.fits(taken)
-    suggestion = None if fits else suggest(estimates, asked, partial(_is_accepted, materials))
-    time = time_of(rehearsals, taken, machine, memory.total)
+    dry_runs = [DryRun(phase, machine, inputs.fakes) for phase in phases]
+    estimator = MemoryEstimator(dry_runs, machine, resident)
+    # With auto, the run would lower its micro-batch until it fits.
+    taken = estimator.fit_micro_batch(asked) if asked.micro_batch_size == "auto" else asked
+    memory, fits = estimator.estimate(taken), estimator.fits(taken)
+    suggestion = None if fits else estimator.suggest(asked, partial(_is_accepted, inputs))
+    time = estimate_time(dry_runs, taken, machine, memory.total)
     summary = folder.summary() if finished else None
     return Plan(
         folder=folder.path,
-        status="finished" if finished else "begun" if outset.job.start else "new",
-        branches_from=outset.parent.checkpoint.path if outset.parent else None,
+        status="finished" if finished else "begun" if start.job.start else "new",
+        branches_from=start.parent.checkpoint.path if start.parent else None,
         data=describe_data(objective),
         model=describe_model(objective),
         parameters=counts["total"],
         trained_parameters=counts["trained"],
         frozen_parameters=sum(each.numel() for each in objective.parameters()) - counts["total"],
-        step=summary.step if summary else outset.progress.step,
-        steps=summary.steps if summary else stages[-1].length.steps,
-        tokens=summary.tokens if summary else outset.progress.tokens + sum(each.number for each in tokens),
+        step=summary.step if summary else start.progress.step,
+        steps=summary.steps if summary else phases[-1].length.steps,
+        tokens=summary.tokens if summary else start.progress.tokens + sum(each.number for each in tokens),
         tokens_left=sum(each.number for each in tokens),
         tokens_are_exact=all(each.exact for each in tokens),
         unit="frames" if objective.setup.architecture.audio else "tokens",
-        phases=[_phase(stage, taken, machine) for stage in stages],
+        phases=[_summarize_phase(phase, taken, machine) for phase in phases],
         optimizer=config.optim.name,
         layout=describe_layout(config.parallel, machine.processes),
         machine=machine,
         memory=memory,
         fits=fits,
         suggestion=suggestion,
-        disk=disk_of(rehearsals, folder, time.seconds),
+        disk=estimate_disk(dry_runs, folder, time.seconds),
         time=time,
         example=example,
         confidential=config.data.confidential,
-        rehearsal_failure=next(filter(None, (own.failure for own in rehearsals)), None),
+        rehearsal_failure=next(filter(None, (run.failure for run in dry_runs)), None),
     )
 
 
 def _check_command(config: Config, machine: Machine) -> None:
-    """What `train` checks before it looks for its run, but for the devices' being here."""
+    """Make the checks that `train` makes before it looks for its run, but let the devices be absent."""
     if machine.processes > 1:
         check_code_reachable(config)
     if machine.is_here:
@@ -145,32 +148,35 @@ def _check_writable(folder: RunFolder) -> None:
         raise InputError(f"out: cannot write to {folder}: {os.strerror(fault)}.")
 
 
-def _stages(outset: StartingPoint, materials: RunInputs, folder: RunFolder, finished: bool) -> list[Stage]:
-    """Those with steps left, or else the last."""
-    objective, progress, stages = outset.job.objective, outset.progress, list[Stage]()
-    for phase in range(progress.phase, max(progress.phase + 1, len(materials.config.phases or ()))):
-        objective = objective if objective.setup.phase == phase else materials.objective(phase)
-        stages.append(Stage(objective, progress, folder.memory_file, is_over=finished))
-        progress = stages[-1].ending
-    return [stage for stage in stages if stage.steps_left] or stages[-1:]
+def _list_phases(
+    start: StartingPoint, inputs: RunInputs, folder: RunFolder, finished: bool
+) -> list[RemainingPhase]:
+    """Return the phases that have steps left, or else the last one."""
+    objective, progress, phases = start.job.objective, start.progress, list[RemainingPhase]()
+    for index in range(progress.phase, max(progress.phase + 1, len(inputs.config.phases or ()))):
+        objective = objective if objective.setup.phase == index else inputs.objective(index)
+        phases.append(RemainingPhase(objective, progress, folder.memory_file, is_over=finished))
+        progress = replace(phases[-1].progress, step=phases[-1].length.steps)
+    return [phase for phase in phases if phase.steps_left] or phases[-1:]
 
 
-def _phase(stage: Stage, arrangement: Arrangement, machine: Machine) -> Phase:
+def _summarize_phase(phase: RemainingPhase, strategy: Strategy, machine: Machine) -> Phase:
     return Phase(
-        number=stage.progress.phase + 1 if stage.config.phases else None,
-        last_step=stage.length.steps,
-        batch_size=stage.batch_size,
-        seq_len=stage.objective.setup.seq_len,
-        micro_batch_size=stage.micro_batch_size(arrangement, machine),
-        measures_micro_batch=stage.config.train.micro_batch_size == "auto",
+        number=phase.progress.phase + 1 if phase.config.phases else None,
+        last_step=phase.length.steps,
+        batch_size=phase.batch_size,
+        seq_len=phase.objective.setup.seq_len,
+        micro_batch_size=phase.micro_batch_size(strategy, machine),
+        measures_micro_batch=phase.config.train.micro_batch_size == "auto",
     )
 
 
-def _is_accepted(materials: RunInputs, tensor: int, expert: int) -> bool:
-    config = with_settings(materials.config, {"parallel.tensor": tensor, "parallel.expert": expert})
+def _is_accepted(inputs: RunInputs, tensor: int, expert: int) -> bool:
+    """Return whether the objective can be built with these sizes of tensor and expert parallelism."""
+    config = with_settings(inputs.config, {"parallel.tensor": tensor, "parallel.expert": expert})
     try:
         if tensor * expert > 1:
-            replace(materials, config=config).objective()
+            replace(inputs, config=config).objective()
     except ConfigError:
         return False
     return True

@@ -1,0 +1,88 @@
+"""The most disk space that a run's folder comes to take."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from etude.data.io.cache import Cache
+from etude.optim.schedule import Schedule
+from etude.planning.dry_run import DryRun
+from etude.planning.phase import RemainingPhase
+from etude.runs.run_folder import RunFolder
+from etude.training.weights import saved_tensors
+
+
+@dataclass(frozen=True)
+class Disk:
+    """What a run needs of the disk, and what there is. Sizes are in bytes."""
+
+    total: int  # in the run folder at its fullest
+    checkpoint: int
+    checkpoints: int  # the most at a time, with one that is being written
+    model: int
+    used: int  # by the run so far
+    free: int
+    cache: int  # all that it holds, with this run's data
+
+
+def estimate_disk(dry_runs: Sequence[DryRun], folder: RunFolder, seconds: float) -> Disk:
+    """Return an upper bound for a run that takes so many seconds."""
+    phases, optimizer = [run.phase for run in dry_runs], sum(dry_runs[0].update_cost.state.values())
+    objective, config, corpus = phases[0].objective, phases[0].config, phases[0].objective.setup.corpus
+    tokenizer = sum(len(text.encode()) for text in corpus.tokenizer.files().values())
+    carried = max(each.batch_size * _tensor_bytes(each.objective.initial_carry().values()) for each in phases)
+    checkpoint = _tensor_bytes(saved_tensors(objective).values()) + optimizer + carried + tokenizer
+    model = sum(_tensor_bytes(network.parameters()) + tokenizer for network in objective.networks().values())
+
+    by_the_clock = int(seconds / 60 / config.checkpoint.minutes) if config.checkpoint.minutes else 0
+    written = len(folder.checkpoints.steps()) or int(phases[0].progress.step > 0)  # a branch copies one
+    written += by_the_clock + sum(map(_max_saves, phases))
+    protected = max((each.validations > 1) + _has_stable_step(each) for each in phases)
+    if config.train.rollback.ratio is not None:
+        protected += 2  # one to go back to, and the best before that
+    kept = min(written, config.checkpoint.keep + protected) if config.checkpoint.keep else written
+    most = min(written, kept + 1)
+    return Disk(
+        total=max(most * checkpoint, kept * checkpoint + model) + tokenizer,
+        checkpoint=checkpoint,
+        checkpoints=most,
+        model=model,
+        used=_folder_bytes(folder.path) if folder.exists else 0,
+        free=shutil.disk_usage(nearest_existing(folder.path)).free,
+        cache=_folder_bytes(Cache(config.data.cache).folder),
+    )
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, or else the nearest of its parents that does."""
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
+def _max_saves(phase: RemainingPhase) -> int:
+    """Return how many checkpoints the phase writes if each validation finds a better model."""
+    config, best = phase.config, max(0, phase.validations - 1)
+    saves = phase.times_due(config.checkpoint.every) + best + _has_stable_step(phase)
+    return min(phase.steps_left, saves) + (config.train.rollback.ratio is not None)  # one to go back to
+
+
+def _has_stable_step(phase: RemainingPhase) -> bool:
+    """Return whether a checkpoint is kept from just before the learning rate decays."""
+    progress, steps = phase.progress, phase.length.steps
+    stable = Schedule(phase.config.optim, steps, progress.branched_at, progress.phase_start).last_stable_step
+    return 0 < (stable or 0) < steps
+
+
+def _tensor_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _folder_bytes(folder: Path) -> int:
+    total = 0
+    with suppress(OSError):  # a run may be pruning it
+        for path in folder.rglob("*"):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
