@@ -42,7 +42,7 @@ SHARD = {"parallel.shard": True}
 
 def objective_and_batch(recipe, settings):
     request = RunRequest(load_recipe(recipe).with_overrides(settings), False)
-    objective = support.randomise(request.prepare().objective())
+    objective = support.randomise(request.prepare().build_objective())
     feed = objective.splits().train
     return objective, objective.collate([feed[i] for i in range(8)], [Stream(i) for i in range(8)])
 

@@ -29,7 +29,7 @@ END = "<|endoftext|>"
 
 
 def unweighted(recipe, settings):
-    objective = RunRequest(read_recipe(recipe, settings), False).prepare().objective(0, starting=True)
+    objective = RunRequest(read_recipe(recipe, settings), False).prepare().build_objective(0, starting=True)
     assert all(weight.is_meta for weight in objective.networks()["model"].body.parameters())
     return objective
 

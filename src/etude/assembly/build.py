@@ -51,7 +51,7 @@ class RunInputs:
     # Where each was found, since a run that is still training might give a later checkpoint the next time.
     model_paths: dict[str, str] = field(default_factory=dict)
 
-    def objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
+    def build_objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
         """Build the objective of a phase, with its networks, whose weights are yet to be filled.
 
         Only when a run is `starting`, with no checkpoint yet, are saved models opened and notes logged.

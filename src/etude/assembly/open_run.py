@@ -46,8 +46,8 @@ class Job:
         """Build the objective of the phase that the checkpoint is in, or of the first."""
         if start is None:
             with silenced():
-                return cls(inputs, inputs.objective(0, starting=True), None)
-        return cls(inputs, inputs.objective(start.value("progress", Progress).phase), start)
+                return cls(inputs, inputs.build_objective(0, starting=True), None)
+        return cls(inputs, inputs.build_objective(start.value("progress", Progress).phase), start)
 
     @property
     def config(self) -> ResolvedConfig:
@@ -179,10 +179,10 @@ class RunRequest:
             job = Job.starting_from(start, inputs)
             check_layout(config.parallel, world_size, job.objective.setup.architecture)
             return StartingPoint(job, start.value("progress", Progress))
-        objective = inputs.objective(0, starting=not config.train.branch_from)
+        objective = inputs.build_objective(0, starting=not config.train.branch_from)
         check_layout(config.parallel, world_size, objective.setup.architecture)
         for later in range(1, len(config.phases or ())):  # a mistake in a later phase should show now
-            _check_same_tensors(objective, inputs.objective(later))
+            _check_same_tensors(objective, inputs.build_objective(later))
         point = StartingPoint(Job(inputs, objective, None), Progress())
         if config.train.branch_from:
             point = self._branch_point(point.job, Path(config.train.branch_from))

@@ -48,14 +48,14 @@ class _WeightlessInputs(RunInputs):
 
     fakes: FakeTensors = field(default_factory=FakeTensors)
 
-    def objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
+    def build_objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
         name, on_backend = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
         if not starting or not name or (Path(name).exists() and not on_backend):  # its headers are checked
             with self.fakes if on_backend else nullcontext():  # `transformers` would draw whole weights
-                return super().objective(phase, starting)
+                return super().build_objective(phase, starting)
         with silenced():
             self.saved_configs.setdefault(name, find_model(name).config())
-        return self.objective(phase)
+        return self.build_objective(phase)
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         """Open it on a device that is here, since a teacher whose logits are stored has to run."""
@@ -154,7 +154,7 @@ def _list_phases(
     """Return the phases that have steps left, or else the last one."""
     objective, progress, phases = start.job.objective, start.progress, list[RemainingPhase]()
     for index in range(progress.phase, max(progress.phase + 1, len(inputs.config.phases or ()))):
-        objective = objective if objective.setup.phase == index else inputs.objective(index)
+        objective = objective if objective.setup.phase == index else inputs.build_objective(index)
         phases.append(RemainingPhase(objective, progress, folder.memory_file, is_over=finished))
         progress = replace(phases[-1].progress, step=phases[-1].length.steps)
     return [phase for phase in phases if phase.steps_left] or phases[-1:]
@@ -176,7 +176,7 @@ def _is_accepted(inputs: RunInputs, tensor: int, expert: int) -> bool:
     config = with_settings(inputs.config, {"parallel.tensor": tensor, "parallel.expert": expert})
     try:
         if tensor * expert > 1:
-            replace(inputs, config=config).objective()
+            replace(inputs, config=config).build_objective()
     except ConfigError:
         return False
     return True

@@ -14,5 +14,5 @@ def prepare(recipe: Recipe) -> dict[str, Any]:
     with confidential(is_confidential(recipe.config())):
         inputs = RunRequest(recipe, False).prepare()
         if find_objective(inputs.config.objective.name).prepares:
-            inputs.objective(0, starting=True).splits()
+            inputs.build_objective(0, starting=True).splits()
         return inputs.corpus.describe()

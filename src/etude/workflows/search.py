@@ -120,7 +120,7 @@ def _load_supernet(run: RunFolder) -> Supernet:
         raise InputError(f"{display_path(run.summary_file)} names no best_step.")
     checkpoint = run.checkpoints.at(best).verify(best)
     inputs = load_run_inputs(with_settings(run.config(), {"out": run.path}), {})
-    supernet = inputs.objective(checkpoint.values()["progress"]["phase"])
+    supernet = inputs.build_objective(checkpoint.values()["progress"]["phase"])
     assert isinstance(supernet, Supernet)
     assign_weights(supernet, checkpoint.tensors("weights"))
     return supernet

@@ -206,7 +206,7 @@ def _fit(
             folder,
             context,
             options.signals,
-            job.inputs.objective,
+            job.inputs.build_objective,
             callbacks,
             metric_loggers,
             check_data,

@@ -33,7 +33,7 @@ def built(tiny):
         }
         settings |= {f"objective.{key}": value for key, value in ({"generator_width": 0.5} | options).items()}
         request = RunRequest(load_recipe("electra").with_overrides(settings | dict(more)), False)
-        objective = randomise(request.prepare().objective())
+        objective = randomise(request.prepare().build_objective())
         feed = objective.splits().train
         return objective, objective.collate([feed[i] for i in range(12)], [Stream(i) for i in range(12)])
 
@@ -273,7 +273,7 @@ def test_a_branch_keeps_its_discriminator(tiny):
 
 def test_the_small_size_is_the_published_one(stories):
     recipe = load_recipe("electra").with_overrides({"data.train": stories, "model.size": "small"})
-    objective = RunRequest(recipe, False).prepare().objective()
+    objective = RunRequest(recipe, False).prepare().build_objective()
     shapes = [
         (a.layers, a.hidden, a.heads, a.ffn, a.embedding_dim)
         for a in (n.architecture for n in objective.networks().values())

@@ -48,7 +48,7 @@ def tuned(hums, encoder):
 
 
 def objective_of(recipe, settings):
-    objective = RunRequest(read_recipe(recipe, settings), False).prepare().objective(0, starting=True)
+    objective = RunRequest(read_recipe(recipe, settings), False).prepare().build_objective(0, starting=True)
     return objective, [objective.splits().train[position] for position in range(6)]
 
 
