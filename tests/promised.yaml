@@ -28,9 +28,9 @@ etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Con
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
 etude.extend.Batch: counts tokens
 etude.extend.Callback: after_step after_validation after_finish state
-etude.extend.Callback.after_step(): 0:run !run 1:figures !figures
-etude.extend.Callback.after_validation(): 0:run !run 1:figures !figures
-etude.extend.Callback.after_finish(): 0:run !run 1:figures !figures
+etude.extend.Callback.after_step(): 0:run !run 1:metrics !metrics
+etude.extend.Callback.after_validation(): 0:run !run 1:metrics !metrics
+etude.extend.Callback.after_finish(): 0:run !run 1:metrics !metrics
 etude.extend.Classify: judged
 etude.extend.Classify.judged(): 0:scores !scores 1:batch !batch
 etude.extend.Continuous(): 0:examples !examples 1:rows !rows
@@ -62,7 +62,7 @@ etude.extend.Output: terms tallies carried answers
 etude.extend.Passage: window length
 etude.extend.Passage.window(): 0:start_id !start_id
 etude.extend.Piece(): 0:text !text 1:target
-etude.extend.Run: step steps tokens config folder is_rank_zero network weight_norms log warn save finish
+etude.extend.Run: step steps tokens config folder leads network weight_norms log warn save finish
 etude.extend.Run.weight_norms(): ''
 etude.extend.Run.log(): '**'
 etude.extend.Run.warn(): 0:message !message

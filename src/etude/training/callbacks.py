@@ -28,7 +28,7 @@ class Run:
         self.config: Config = state.config
         self.steps, self.folder = steps, folder
         self._log_context = copy_context()  # a callback may warn from a thread of its own
-        self.is_rank_zero = state.context.is_rank_zero  # only that rank should write files
+        self.leads = state.context.is_rank_zero  # true on rank 0, the only one that should write files
         self._logged: dict[str, float] = {}
         self._saves = self._finishes = False
 
