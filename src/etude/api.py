@@ -114,8 +114,7 @@ def generate(
     model: PathLike, prompt: Any = "", *, tensor: int = 1, quiet: bool = False, **options: Any
 ) -> Any:
     """Return what `load(model).generate(prompt, **options)` would, over `tensor` ranks."""
-    from etude.inference.generate import Prompts
-    from etude.inference.sampling import Sampling
+    from etude.inference.generate import Prompts, Sampling
     from etude.workflows.generate import open_generator
 
     sampling, prompts = parse_options(Sampling, options, generate), Prompts.of(prompt)

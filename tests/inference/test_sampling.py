@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 import etude
-from etude.inference.sampling import Sampling
+from etude.inference.generate import Sampling
 
 import support
 from support import write, write_rows

@@ -31,7 +31,7 @@ from etude.utils.formatting import escape_controls, to_one_line
 
 if TYPE_CHECKING:
     from etude.data.chat.dataset import Prompt
-    from etude.inference.sampling import Sampling
+    from etude.inference.generate import Sampling
     from etude.workflows.generate import TextGenerator
 
 
@@ -87,7 +87,7 @@ def generate_command(
         )
     from etude.config.settings import parse_encoding
     from etude.data.chat.dataset import read_prompts
-    from etude.inference.sampling import Sampling
+    from etude.inference.generate import Sampling
     from etude.workflows.generate import open_generator
 
     sampling = Sampling(

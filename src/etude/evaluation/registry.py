@@ -34,7 +34,7 @@ EVAL_TASKS = {
     "masked": EvalTask("perplexity:evaluate_masked", ("context",), predicts=False, counts_unknown=True),
     "lambada": EvalTask("perplexity:evaluate_lambada"),
     "choice": EvalTask(
-        "choice:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)
+        "classify:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)
     ),
     "classify": EvalTask(
         "classify:evaluate_classify", ("label_column", "audio_column", "pattern", "label_words", *_SHOTS)

@@ -20,8 +20,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.download import GENERATION_FILE
 from etude.inference.embed import EmbedOptions, Vectors
-from etude.inference.generate import Prompts, build_fill_pipeline, generate, stream
-from etude.inference.sampling import Sampling
+from etude.inference.generate import Prompts, Sampling, build_fill_pipeline, generate, stream
 from etude.inference.sentence_transformers import SentenceModules
 from etude.model.networks import Network, TokenPredictor
 from etude.tasks.base import Answer, TableSample, check_text

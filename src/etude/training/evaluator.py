@@ -19,9 +19,8 @@ from etude.errors import ConfigError
 from etude.evaluation.likelihood import Request, log_likelihoods
 from etude.evaluation.perplexity import to_perplexity
 from etude.evaluation.result import EvalResult
-from etude.inference.generate import generate, start_sequences
+from etude.inference.generate import Sampling, generate, start_sequences
 from etude.inference.model import Model
-from etude.inference.sampling import Sampling
 from etude.objectives.base import Calibrated, HasBaseline, Objective
 from etude.training.gradient_accumulation import HELD_OUT_STREAM, Forward, MicroBatcher, forward_micro_batch
 from etude.training.metrics import DeviceSums, Jackknife, combine_sources, prefix_keys

@@ -12,7 +12,7 @@ import transformers
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
-from etude.data.text.sentences import (
+from etude.data.text.corpus import (
     Sentence,
     SentenceDatasetBuilder,
     SentenceSample,

@@ -1,6 +1,6 @@
 """Reading a table of any format: CSV, TSV, JSON Lines, a JSON array, Parquet or an Excel workbook.
 
-The JSON readers are here too. They stream, accept NaN, and report the line of an error.
+The Parquet and JSON readers are here too. Those of JSON stream, accept NaN, and report the line of an error.
 """
 
 import json
@@ -17,13 +17,13 @@ from typing import Any, TextIO
 import psutil
 
 from etude.data.io import limits
-from etude.data.io.columns import with_class_names
+from etude.data.io.columns import attach_class_names, parquet_features, with_class_names
 from etude.data.io.csv_files import read_delimited
 from etude.data.io.excel import read_workbook
-from etude.data.io.parquet import read_parquet
 from etude.data.io.rows import Row, quote_value
-from etude.data.io.text_files import content_suffix, numbered_lines, open_text
+from etude.data.io.text_files import content_suffix, numbered_lines, open_seekable, open_text
 from etude.errors import DataError
+from etude.utils.logging import quote_data
 
 _DECODER = json.JSONDecoder(strict=False)
 _NOT_SPACE = re.compile(r"\S")
@@ -36,6 +36,8 @@ _DELIMITED = (".csv", ".tsv", ".tab")
 _UNSUPPORTED = (".xls", ".arrow")
 
 _SECONDS_BETWEEN_CHECKS = 0.05
+_MIN_ROWS, _MAX_ROWS = 16, 1024  # in a batch of Parquet
+_BATCH_BYTES = 2**30
 
 
 def read_table(path: Path, encoding: str | None = None, every_row: bool = False) -> Iterator[Row]:
@@ -216,3 +218,50 @@ def _check_object(row: Row) -> Row:
     if not isinstance(row.fields, dict):
         raise row.error(f"not a JSON object, but {quote_value(row.fields)}. {_JSON_HINT}")
     return row
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    """Yield the rows of a Parquet file, with the class names that `datasets` stored in it."""
+    import pyarrow.parquet
+
+    with open_seekable(path, b"PAR1") as stream:
+        try:
+            yield from _parquet_rows(pyarrow.parquet.ParquetFile(stream), path)
+        except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+            cause = quote_data(str(error).partition("\n")[0])
+            raise DataError(f"Cannot read {path} as Parquet: {cause}") from None
+
+
+def _parquet_rows(file: Any, path: Path) -> Iterator[Row]:
+    """Yield the rows. A file's declared sizes leave out its repeats, so what comes out is counted too."""
+    # Not the columns' own metadata: where that is damaged, asking pyarrow for it aborts the process.
+    size, groups = path.stat().st_size, list(map(file.metadata.row_group, range(file.num_row_groups)))
+    if limits.expands_too_far(size, sum(g.total_byte_size + g.num_rows * g.num_columns for g in groups)):
+        raise DataError(f"{path}: {limits.expansion_problem()}.")
+    depths = (file.schema.column(index).path.count(".") for index in range(len(file.schema)))
+    if any(depth > 2 * limits.NESTING for depth in depths):
+        raise DataError(f"{path}: {limits.nesting_problem()}.")
+    longest = max([1, *(group.total_byte_size for group in groups)])  # a value that every row could repeat
+    classes = parquet_features(file.schema_arrow.metadata)
+    done = unpacked = 0
+    for batch in file.iter_batches(max(_MIN_ROWS, min(_MAX_ROWS, _BATCH_BYTES // longest))):
+        batch = _decode_dictionaries(batch)
+        for index in range(len(batch) if batch.nbytes > limits.RECORD else 0):
+            if batch.slice(index, 1).nbytes > limits.RECORD:
+                raise DataError(f"{path}, row {done + index + 1}: {limits.record_problem()}.")
+        unpacked += batch.nbytes
+        if limits.expands_too_far(size, unpacked):
+            raise DataError(f"{path}, row {done + len(batch)}: {limits.expansion_problem()}.")
+        for number, fields in enumerate(batch.to_pylist(), done + 1):
+            for name in classes.keys() & fields.keys():
+                fields[name] = attach_class_names(fields[name], classes[name])
+            yield Row(path, number, fields, "row")
+        done += len(batch)
+
+
+def _decode_dictionaries(batch: Any) -> Any:
+    """Spell out a data frame's categories, so that their size counts."""
+    import pyarrow
+
+    columns = [c.dictionary_decode() if isinstance(c, pyarrow.DictionaryArray) else c for c in batch.columns]
+    return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)

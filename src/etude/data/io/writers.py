@@ -7,7 +7,8 @@ import shutil
 import tempfile
 import zipfile
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.io.excel import to_cell_value, write_workbook
-from etude.data.io.parquet import write_parquet
+from etude.data.io.rows import iter_chunks
 from etude.errors import ConfigError
 from etude.utils.files import atomic_file, display_path, to_json_safe
 
@@ -130,6 +131,79 @@ def _to_csv_cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def write_parquet(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write rows in bounded memory. A column whose values have no type in common holds them as text.
+
+    The last row may add a column or widen a type, so chunks wait in a temporary file until then.
+    """
+    import pyarrow.parquet
+
+    types: dict[str, set[Any]] = defaultdict(set)
+    sizes = []
+    with tempfile.TemporaryFile(dir=path.parent) as waiting:
+        for chunk in iter_chunks(rows, lambda row: row):
+            names = dict.fromkeys(name for row in chunk for name in row)
+            table = pyarrow.table({name: _to_array([row.get(name) for row in chunk]) for name in names})
+            for field in table.schema:
+                types[field.name].add(field.type)
+            start = waiting.tell()
+            with pyarrow.ipc.new_stream(waiting, table.schema) as stream:
+                stream.write_table(table)
+            sizes.append(waiting.tell() - start)
+        schema = pyarrow.schema({name: _common_type(found) for name, found in types.items()})
+        waiting.seek(0)
+        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+            for size in sizes:
+                table = pyarrow.ipc.open_stream(waiting.read(size)).read_all()
+                columns = [_cast_column(table, field) for field in schema]
+                writer.write_table(pyarrow.table(columns, schema=schema))
+
+
+def _to_array(values: Sequence[Any]) -> Any:
+    import pyarrow
+
+    try:
+        return pyarrow.array(values)
+    except (pyarrow.ArrowException, OverflowError):
+        return _to_text_array(values)
+
+
+def _to_text_array(values: Sequence[Any]) -> Any:
+    import pyarrow
+
+    texts = [value if isinstance(value, str | None) else json.dumps(value, default=str) for value in values]
+    return pyarrow.array(texts, pyarrow.string())
+
+
+def _common_type(types: Iterable[Any]) -> Any:
+    import pyarrow.parquet
+
+    schemas = [pyarrow.schema({"column": kind}) for kind in sorted(types, key=str)]
+    try:
+        schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
+        # Parquet cannot store every type, such as that of {}.
+        pyarrow.parquet.write_table(schema.empty_table(), pyarrow.BufferOutputStream())
+    except pyarrow.ArrowException:
+        return pyarrow.string()
+    return schema.types[0]
+
+
+def _cast_column(table: Any, field: Any) -> Any:
+    """Return a chunk's column in the type that it has in the whole file."""
+    import pyarrow
+
+    if field.name not in table.column_names:
+        return pyarrow.nulls(len(table), field.type)
+    column = table[field.name]
+    if column.type == field.type:
+        return column
+    if field.type == pyarrow.string():
+        return _to_text_array(column.to_pylist())
+    if pyarrow.types.is_nested(field.type):
+        return pyarrow.array(column.to_pylist(), field.type)
+    return column.cast(field.type, safe=False)  # which lets a huge integer be rounded among floats
 
 
 def write_arrays(path: Path, blocks: Iterable[NDArray[np.float32]], extras: Mapping[str, Any]) -> None:

@@ -27,16 +27,16 @@ from etude.config.settings import LENGTH_KEYS, build_options, to_settings
 from etude.data.collate import collate_rows
 from etude.data.io.downloads import to_local_path
 from etude.data.sampler import Derived, Shuffled, Splits
-from etude.data.text.corpus import TextDataset
-from etude.data.text.encode import EncodedText
-from etude.data.text.sentences import (
+from etude.data.text.corpus import (
     Sentence,
     SentenceDataset,
     SentenceDatasetBuilder,
     SentenceSample,
+    TextDataset,
     WordList,
     group_sentence,
 )
+from etude.data.text.encode import EncodedText
 from etude.data.text.token_store import TokenView
 from etude.errors import ConfigError, DataError
 from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows, score_seat
