@@ -3,13 +3,17 @@
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 
 import pytest
 
 import etude
 from etude.api import open_display
+from etude.data.text.tokenizer import train_byte_level_bpe, train_wordpiece
+from etude.errors import PausedEarly
 from etude.extend import Callback
-from etude.utils.logging import MessageHandler, logger, silenced
+from etude.utils.logging import MessageHandler, cancellable, logger, report_progress, silenced
 
 import task_rows
 
@@ -76,3 +80,22 @@ def test_a_resumed_run_does_not_warn_of_its_data_again(tune):
     tune("classify", rows, train__stop_at=1, **settings)
     run = tune("classify", rows, **settings)
     assert (run.folder / "etude-history.jsonl").read_text().count("truncated to data.seq_len") == 1
+
+
+@pytest.mark.parametrize(
+    ("train", "own_passes"), [(train_byte_level_bpe, 0), (partial(train_wordpiece, lowercase=False), 1)]
+)
+def test_a_signal_stops_the_reading_that_the_tokenizers_library_does_in_its_threads(train, own_passes):
+    checks = count(1)
+
+    def texts():
+        for done in range(10):
+            report_progress("Learning tokens", done, 10)
+            yield "some words"
+
+    def check():
+        if next(checks) > 10 * own_passes:
+            raise PausedEarly("signal")
+
+    with cancellable(check), pytest.raises(PausedEarly):
+        train(texts, 300)

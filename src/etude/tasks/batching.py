@@ -11,7 +11,7 @@ import torch
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import CHUNK_ROWS, Row, is_blank, iter_chunks, match_name
 from etude.errors import DataError
-from etude.utils.logging import logger, progress_as_part, report_progress
+from etude.utils.logging import keep_scope, logger, progress_as_part, report_progress
 
 _TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}  # in a batch, by the type of device
 
@@ -105,7 +105,8 @@ def run_pipeline(pipeline: Pipeline[Result], rows: Table) -> Iterator[tuple[Row,
         filled = [_has_input(row, pipeline.columns) for row in chunk]
         inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]
         with _adding_up(counts), progress_as_part(done, len(chunk), len(rows)):
-            results = iter(list(pipeline.run(inputs)) if inputs else ())
+            # Not a list: the vectors of all the frames in a chunk of recordings may not fit in memory.
+            results = keep_scope(pipeline.run(inputs) if inputs else ())
         done += len(chunk)
         for row, has_input in zip(chunk, filled, strict=True):
             if not has_input:

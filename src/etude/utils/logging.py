@@ -7,16 +7,17 @@ They do not propagate to the root logger, whose handlers would print each line a
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from etude.utils.urls import redact
 
 WITHHELD = "[withheld]"
 
+Item = TypeVar("Item")
 ProgressCallback = Callable[[str, int, int], None]  # the task, how much is done, and the total (0 if unknown)
 
 
@@ -131,6 +132,18 @@ def progress_as_part(start: int, size: int, whole: int) -> AbstractContextManage
 def cancellable(check: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `check`, which raises to stop the work, at each report of progress within the block."""
     return _use_scope(replace(_scope.get(), check_cancelled=check))
+
+
+def keep_scope(items: Iterable[Item]) -> Iterator[Item]:
+    """Return an iterator that makes each item in the present scope, whenever and in any thread it is read."""
+    context, iterator = copy_context(), iter(items)
+    end: Any = object()
+
+    def read() -> Iterator[Item]:
+        while (item := context.run(next, iterator, end)) is not end:
+            yield item
+
+    return read()
 
 
 @contextmanager

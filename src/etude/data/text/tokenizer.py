@@ -16,6 +16,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from etude.data.text.documents import cut_at_seams
 from etude.errors import ConfigError, ModelError
 from etude.utils.files import read_json, to_json, value_digest
+from etude.utils.logging import keep_scope
 
 END_OF_TEXT = "<|endoftext|>"
 PIPELINE_FILE = "tokenizer.json"
@@ -309,7 +310,7 @@ def train_byte_level_bpe(texts: Texts, vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(texts(), trainer)
+    backend.train_from_iterator(keep_scope(texts()), trainer)  # it reads them in threads of its own
     settings = {
         "tokenizer_class": GENERIC_CLASS,
         "model_input_names": ["input_ids", "attention_mask"],
@@ -334,7 +335,7 @@ def train_wordpiece(texts: Texts, vocab_size: int, lowercase: bool) -> Tokenizer
         special_tokens=[*_BERT_TOKENS.values(), *continuing],
         show_progress=False,
     )
-    learner.train_from_iterator(texts(), trainer)
+    learner.train_from_iterator(keep_scope(texts()), trainer)
     vocabulary = learner.get_vocab()
     if len(vocabulary) > vocab_size:
         raise ConfigError(f"The text's characters alone need tokenizer.vocab_size={len(vocabulary)} or more.")
