@@ -16,7 +16,7 @@ import transformers
 STEPS, WARM_UP, BATCH_SIZE, CONTEXT = 2000, 100, 12, 64
 
 
-def rate(step: int) -> float:
+def learning_rate(step: int) -> float:
     if step < WARM_UP:
         return 1e-3 * (step + 1) / WARM_UP
     return 1e-4 + 9e-4 * (1 + math.cos(math.pi * (step - WARM_UP) / (STEPS - WARM_UP))) / 2
@@ -62,7 +62,7 @@ def main(train_text: str, test_text: str) -> None:
     started = time.perf_counter()
     for step in range(STEPS):
         for group in optimizer.param_groups:
-            group["lr"] = rate(step)
+            group["lr"] = learning_rate(step)
         starts = torch.randint(len(train) - CONTEXT, (BATCH_SIZE, 1))
         losses(train[starts + torch.arange(CONTEXT + 1)]).mean().backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)

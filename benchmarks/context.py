@@ -28,8 +28,8 @@ _PROMPTS = (
 )
 
 
-def trained(recipe: str, data: Path, out: Path, **settings: Any) -> tuple[Any, list[Any]]:
-    """The model, and the documents that no training or choice of a checkpoint has seen."""
+def train_and_load(recipe: str, data: Path, out: Path, **settings: Any) -> tuple[Any, list[Any]]:
+    """Return the model, and the documents that no training or choice of a checkpoint has seen."""
     files, started = {"train": data, "test": _TEST_SHARE}, time.perf_counter()
     run = etude.train(recipe, data=files, out=out, quiet=True, **settings)
     print(f"  {recipe} {settings}: {run.step} steps in {time.perf_counter() - started:.0f} s", flush=True)
@@ -39,7 +39,7 @@ def trained(recipe: str, data: Path, out: Path, **settings: Any) -> tuple[Any, l
 
 
 def losses(model: Any, documents: list[list[TokenRow]]) -> list[Any]:
-    """Of each row's targets, in order."""
+    """Return the losses of each row's targets, in order."""
     pieces = [
         [KeyedRow((document, index), row, len(row.inputs)) for index, row in enumerate(rows)]
         for document, rows in enumerate(documents)
@@ -59,7 +59,7 @@ def compare(what: str, **sides: Any) -> None:
 
 def glm(data: Path, folder: Path, steps: int) -> None:
     """Each passage gets one blank of one to five tokens in its middle. Its end mark is not scored."""
-    model, documents = trained("glm", data, folder / "glm", train={"steps": steps})
+    model, documents = train_and_load("glm", data, folder / "glm", train={"steps": steps})
     size, marks, random = model.max_tokens, model.marks, np.random.default_rng(0)
     passages = [ids[at : at + size] for ids in documents for at in range(0, len(ids) - size, size)]
     ends = size // 2 + random.integers(1, 6, len(passages))
@@ -81,7 +81,7 @@ def glm(data: Path, folder: Path, steps: int) -> None:
 def xl(data: Path, folder: Path) -> None:
     blocks = {}
     for name, settings in (("with_memory", {}), ("without", {"model": {"memory": 0}})):
-        model, documents = trained("xl", data, folder / name, **settings)
+        model, documents = train_and_load("xl", data, folder / name, **settings)
         size, texts = model.max_tokens, [np.append(model.tokenizer.start_id, ids) for ids in documents]
         rows = [
             [

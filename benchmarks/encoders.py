@@ -11,7 +11,7 @@ from benchmarks.process import machine, measure
 
 
 def frequency_loss(prepared: str) -> float:
-    """The held-out loss of predicting each token by its share of the training text, plus one."""
+    """Return the held-out loss of predicting each token by its share of the training text, plus one."""
     stores = {line.partition("/")[0]: line.partition(" tokens in ")[2] for line in prepared.splitlines()}
     train, valid = (np.fromfile(f"{stores[split]}.bin", dtype=np.uint16) for split in ("train", "valid"))
     counts = np.bincount(train, minlength=int(valid.max()) + 1) + 1

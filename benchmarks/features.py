@@ -24,33 +24,35 @@ from etude.data.text.tokenizer import NoTokenizer
 
 _MEL = FeatureConfig("mel", 80, deltas=1)
 _KINDS = {"fbank": [FeatureConfig("fbank", 80)], "mel and linear": [_MEL, _MEL.linear]}
-_CORPORA = {  # suffix, rate, and whether it is all one file
+_CORPORA = {  # suffix, sample_rate, and whether it is all one file
     "FLAC utterances, 16 kHz": (".flac", 16000, False),
     "MP3 utterances, 44.1 kHz": (".mp3", 44100, False),
     "one FLAC file, 16 kHz": (".flac", 16000, True),
 }
 
 
-def utterances(folder: Path, minutes: float, rate: int) -> Iterator[Any]:
+def utterances(folder: Path, minutes: float, sample_rate: int) -> Iterator[Any]:
     """Over and over, each time a little quieter, since the cache would hold equal files once."""
-    waves = [soxr.resample(*soundfile.read(path), rate) for path in sorted(folder.iterdir())]
+    waves = [soxr.resample(*soundfile.read(path), sample_rate) for path in sorted(folder.iterdir())]
     seconds = 0.0
     for wave in cycle(waves):
         if seconds >= 60 * minutes:
             return
         yield wave * (0.9 - 0.5 * seconds / (60 * minutes))
-        seconds += len(wave) / rate
+        seconds += len(wave) / sample_rate
 
 
-def write_corpus(source: Path, folder: Path, minutes: float, suffix: str, rate: int, joined: bool) -> None:
+def write_corpus(
+    source: Path, folder: Path, minutes: float, suffix: str, sample_rate: int, joined: bool
+) -> None:
     folder.mkdir()
     if joined:
-        with soundfile.SoundFile(folder / f"all{suffix}", "w", rate, 1) as file:
-            for wave in utterances(source, minutes, rate):
+        with soundfile.SoundFile(folder / f"all{suffix}", "w", sample_rate, 1) as file:
+            for wave in utterances(source, minutes, sample_rate):
                 file.write(wave)
         return
-    for index, wave in enumerate(utterances(source, minutes, rate)):
-        soundfile.write(folder / f"{index}{suffix}", wave, rate)
+    for index, wave in enumerate(utterances(source, minutes, sample_rate)):
+        soundfile.write(folder / f"{index}{suffix}", wave, sample_rate)
 
 
 def extract(folder: Path, kind: str) -> None:
@@ -78,7 +80,8 @@ def main() -> None:
     for title, form in _CORPORA.items():
         for minutes in (arguments.minutes, 10 * arguments.minutes):
             with tempfile.TemporaryDirectory() as scratch:
-                write_corpus(arguments.speech, corpus := Path(scratch, "corpus"), minutes, *form)
+                corpus = Path(scratch, "corpus")
+                write_corpus(arguments.speech, corpus, minutes, *form)
                 for kind in _KINDS:
                     speed, peak = json.loads(
                         measure("-m", "benchmarks.features", corpus, "--extract", kind).stdout

@@ -13,7 +13,7 @@ from etude.data.io.tables import read_table
 from etude.data.io.writers import write_table
 
 _ROWS_OF_A_CLASS = 16
-_RATES = (1e-5, 3e-5)
+_LEARNING_RATES = (1e-5, 3e-5)
 
 
 def draw(train: Path, seed: int, folder: Path) -> dict[str, Path]:
@@ -29,25 +29,23 @@ def draw(train: Path, seed: int, folder: Path) -> dict[str, Path]:
 def chosen_accuracy(recipe: str, model: str, files: dict[str, Path], test: Path, seed: int) -> float:
     """Only the run that is best on the validation rows sees the test."""
     runs = {}
-    for rate in _RATES:
-        runs[rate] = etude.train(
+    for lr in _LEARNING_RATES:
+        runs[lr] = etude.train(
             recipe,
             seed=seed,
             model={"pretrained": model},
             data=files,
-            optim={"lr": rate},
+            optim={"lr": lr},
             train={"patience": 0},
             eval={"best_by": "accuracy"},
-            out=files["train"].with_name(f"{recipe}-{rate}"),
+            out=files["train"].with_name(f"{recipe}-{lr}"),
             quiet=True,
         )
-        shutil.rmtree(runs[rate].folder / "checkpoints")
-    rate = max(
-        runs, key=lambda rate: (runs[rate].metrics["valid/accuracy"], -runs[rate].metrics["valid/loss"])
-    )
-    accuracy, run = etude.eval(runs[rate], "classify", test, quiet=True)["accuracy"], runs[rate]
+        shutil.rmtree(runs[lr].folder / "checkpoints")
+    lr = max(runs, key=lambda lr: (runs[lr].metrics["valid/accuracy"], -runs[lr].metrics["valid/loss"]))
+    accuracy, run = etude.eval(runs[lr], "classify", test, quiet=True)["accuracy"], runs[lr]
     print(
-        f"  seed {seed}, {recipe}: {accuracy:.2%}, at rate {rate} and step {run.best_step} of {run.step}, "
+        f"  seed {seed}, {recipe}: {accuracy:.2%}, at lr {lr} and step {run.best_step} of {run.step}, "
         f"chosen for {run.metrics['valid/accuracy']:.0%}",
         flush=True,
     )
@@ -60,13 +58,13 @@ def main() -> None:
     parser.add_argument("--model", default="FacebookAI/roberta-base")
     arguments = parser.parse_args()
     print(machine(), flush=True)
-    figures: dict[str, list[float]] = {"cloze": [], "classify": []}
+    accuracies: dict[str, list[float]] = {"cloze": [], "classify": []}
     for seed in range(3):
         with tempfile.TemporaryDirectory() as folder:
             files = draw(arguments.data / "train.tsv", seed, Path(folder))
-            for recipe, own in figures.items():
+            for recipe, own in accuracies.items():
                 own.append(chosen_accuracy(recipe, arguments.model, files, arguments.data / "dev.tsv", seed))
-    print("Mean:", ", ".join(f"{recipe} {mean(own):.2%}" for recipe, own in figures.items()))
+    print("Mean:", ", ".join(f"{recipe} {mean(own):.2%}" for recipe, own in accuracies.items()))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def start_sides(workload: Workload, rounds: int, run_steps: int, stack: ExitStac
         for name, arguments in (("Etude", ours), ("Trainer", theirs)):
             side = Side(f"benchmarks.{name.lower()}_side", run_steps, *arguments, wait=False)
             stack.callback(side.stop)
-            sides[name + _COMPILED * compiled] = side
+            sides[name + _COMPILED if compiled else name] = side
     return sides
 
 
@@ -58,10 +58,10 @@ def report(workload: Workload, rounds: Sequence[dict[str, Run]], peak_tflops: fl
     flops = workload.flops_per_token()
     print(f"\n{workload.title}, in batches of {workload.batch_size}: {flops / 1e6:.0f} MFLOP a token")
     for name in rounds[0]:
-        rates = [runs[name].tokens_per_second for runs in rounds]
-        tflops = median(rates) * flops / 1e12
+        speeds = [runs[name].tokens_per_second for runs in rounds]
+        tflops = median(speeds) * flops / 1e12
         print(
-            f"  {name:18}{median(rates):8,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})  "
+            f"  {name:18}{median(speeds):8,.0f} tokens/s ({min(speeds):,.0f} to {max(speeds):,.0f})  "
             f"{max(runs[name].peak_bytes for runs in rounds) / 1e9:4.1f} GB  {tflops:3.0f} TFLOP/s"
             + (f"  {tflops / peak_tflops:.1%} MFU" if peak_tflops else "")
         )

@@ -22,7 +22,7 @@ def with_etude(name: str, task: str, data: Path, limit: int) -> Callable[[], lis
 
 
 def with_harness(name: str, task: str, data: Path, limit: int, batch_size: int) -> Callable[[], list[float]]:
-    """With the requests that its lambada_openai and piqa tasks make."""
+    """Score with the requests that the harness's lambada_openai and piqa tasks make."""
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 

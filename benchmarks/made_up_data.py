@@ -14,8 +14,8 @@ _ROW_SPREAD = 11  # in tokens, as SST-2 has it
 
 
 def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[str], str]:
-    """Etude's arguments, and the data for its peers."""
-    if workload.of_rows:
+    """Write the data, and return Etude's arguments and the data for its peers."""
+    if workload.is_classification:
         data = rows or write_rows(folder / "rows.jsonl")
     elif workload.recipe == "tera":
         data = write_utterances(folder / "utterances", workload.seq_len)
@@ -23,7 +23,7 @@ def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[s
         data = write_text(folder / "text.txt", 2 if workload.device == "cuda" else 1)
     settings = workload.settings() | {"data.train": data, "data.cache": folder / "cache"}
     words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
-    if workload.of_rows or workload.recipe == "tera":
+    if workload.is_classification or workload.recipe == "tera":
         return words, str(data)
     store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
     tokenizer = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))
@@ -32,7 +32,7 @@ def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[s
 
 
 def read_blocks(store: str, length: int) -> np.ndarray:
-    """[rows, length] of the tokens that Etude prepared."""
+    """Return the tokens that Etude prepared, as [rows, length]."""
     tokens = np.fromfile(f"{store}.bin", dtype=np.uint16).astype(np.int64)
     return tokens[: len(tokens) // length * length].reshape(-1, length)
 
@@ -49,7 +49,7 @@ def write_text(path: Path, scale: int = 1) -> Path:
 
 
 def write_rows(path: Path) -> Path:
-    """Sentences of words that are one token each, with two special tokens to come."""
+    """Write sentences of words that are one token each, with two special tokens to come."""
     draw, words = (
         random.Random(0),
         ["the", "film", "is", "not", "very", "good", "bad", "and", "long", "funny"],
@@ -63,7 +63,7 @@ def write_rows(path: Path) -> Path:
 
 
 def write_utterances(folder: Path, longest: int) -> Path:
-    """Features, as a quarter of `longest` frames to all of it."""
+    """Write utterances of features, from a quarter of `longest` frames to all of it."""
     folder.mkdir()
     draw = np.random.default_rng(0)
     for index, frames in enumerate(draw.integers(longest // 4, longest, 200)):

@@ -1,4 +1,4 @@
-"""Peak memory in each process of a sharded run, against one process: `python -m benchmarks.memory`."""
+"""Peak memory on each rank under FSDP, against one rank: `python -m benchmarks.memory`."""
 
 import argparse
 import json
@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.made_up_data import write_text
 from benchmarks.process import machine, measure, peak_bytes
-from benchmarks.workloads import write_text
 
 _MAKE_MODEL = """
 import sys, transformers as hf
@@ -22,8 +22,8 @@ print(model.num_parameters())
 _TRAIN = "import etude, json, sys; etude.train('finetune', quiet=True, **json.loads(sys.argv[1]))"
 
 
-def peak_of(settings: dict[str, object]) -> int:
-    """The largest of the command's processes, which is what the system reports for a parent."""
+def measure_peak(settings: dict[str, object]) -> int:
+    """Return the peak of the command's largest process, which is what the system reports for a parent."""
     process = subprocess.Popen([sys.executable, "-c", _TRAIN, json.dumps(settings, default=str)])
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
@@ -52,7 +52,7 @@ def compare(counts: list[int], folder: Path) -> None:
     unsharded = 0
     for count in [1, *counts]:
         layout = settings | {"parallel.processes": count, "parallel.shard": count > 1}
-        first, second = peak_of(layout | {"train.stop_at": 2}), peak_of(layout)
+        first, second = measure_peak(layout | {"train.stop_at": 2}), measure_peak(layout)
         unsharded = unsharded or max(first, second)
         print(
             f"  {count} shard(s): {first / 1e9:.2f} GB to load, train and save; "

@@ -91,8 +91,8 @@ def tera(workload: Workload, store: str) -> tuple[nn.Module, Step]:
     config = transformers.BertConfig(vocab_size=1, **encoder_shape(workload))
     projection, encoder = nn.Linear(BANDS, workload.hidden), transformers.BertModel(config, False)
     head = nn.Sequential(BertPredictionHeadTransform(config), nn.Linear(workload.hidden, BANDS))
-    table = encoder.embeddings.position_embeddings.weight.requires_grad_(False)
-    table.copy_(sinusoids(torch.arange(workload.seq_len), workload.seq_len, workload.hidden))
+    embedding = encoder.embeddings.position_embeddings.weight.requires_grad_(False)
+    embedding.copy_(sinusoids(torch.arange(workload.seq_len), workload.seq_len, workload.hidden))
     utterances = sorted((torch.from_numpy(np.load(path)) for path in Path(store).glob("*.npy")), key=len)
     draw = np.random.default_rng(0)
 

@@ -17,29 +17,29 @@ from benchmarks.made_up_data import prepare
 from benchmarks.process import machine, measure, peak_bytes
 from benchmarks.workloads import WORKLOADS, Workload
 
-_SHARDED = {"parallel.processes": 2, "parallel.shard": True, "train.micro_batch_size": 1}
+_FSDP = {"parallel.processes": 2, "parallel.shard": True, "train.micro_batch_size": 1}
 _RECOMPUTED = {"train.activation_checkpointing": True, "optim.name": "muon", "model.experts": 4}
 _CASES = {name: workload for name, workload in WORKLOADS.items() if workload.device == "cpu"} | {
-    "shards": replace(WORKLOADS["C"], seq_len=64, more=_SHARDED),
+    "shards": replace(WORKLOADS["C"], seq_len=64, more=_FSDP),
     "lora": replace(WORKLOADS["C"], seq_len=512, batch_size=2, more={"model.lora.rank": 8}),
     "experts": replace(WORKLOADS["llama"], layers=8, batch_size=8, more=_RECOMPUTED),
 }
 _STEPS = {"D": 53, "speech": 15}  # as in the speed benchmark, since their peak goes on rising; else 4
 
 
-def bytes_under(folder: Path) -> int:
+def folder_bytes(folder: Path) -> int:
     with suppress(OSError):  # a checkpoint has just been renamed
         return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return 0
 
 
-def trained(words: list[str], out: Path) -> tuple[int, int, float]:
-    """The peak memory of its largest process, the most in its folder, and the seconds of a step."""
+def measure_run(words: list[str], out: Path) -> tuple[int, int, float]:
+    """Train, and return the largest rank's peak memory, the folder's peak size and the seconds of a step."""
     command, disk = [sys.executable, "-m", "etude", "train", *words], 0
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            disk = max(disk, bytes_under(out))
+            disk = max(disk, folder_bytes(out))
             time.sleep(0.1)
         process.returncode = os.waitstatus_to_exitcode(ended[1])
         if process.returncode:
@@ -47,14 +47,14 @@ def trained(words: list[str], out: Path) -> tuple[int, int, float]:
             sys.exit(f"{words} failed:\n{output.read()}")
     rows = map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     seconds = [row["time/step"] for row in rows if "time/step" in row]
-    return peak_bytes(ended[2].ru_maxrss), max(disk, bytes_under(out)), median(seconds[1:])
+    return peak_bytes(ended[2].ru_maxrss), max(disk, folder_bytes(out)), median(seconds[1:])
 
 
-def compare(name: str, workload: Workload, folder: Path, rated: list[str]) -> None:
+def compare(name: str, workload: Workload, folder: Path, options: list[str]) -> None:
     words, _ = prepare(workload, folder, None)
     words += [f"train.steps={_STEPS.get(name, 4)}", "log.every=1", f"out={folder / 'run'}"]
-    plan = json.loads(measure("-m", "etude", "plan", *words, *rated, "--json").stdout)
-    memory, disk, seconds = trained(words, folder / "run")
+    plan = json.loads(measure("-m", "etude", "plan", *words, *options, "--json").stdout)
+    memory, disk, seconds = measure_run(words, folder / "run")
     planned = plan["memory"]["total"], plan["disk"]["total"], plan["time"]["seconds_per_step"]
     print(
         f"{name:9}{planned[0] / 1e9:6.2f}{memory / 1e9:6.2f}{planned[0] / memory - 1:+6.0%}"
@@ -72,10 +72,10 @@ def main() -> None:
     if unknown := [name for name in arguments.cases if name not in _CASES]:
         parser.error(f"{unknown[0]} is not one of {', '.join(_CASES)}")
     print(f"{machine()}\nPlanned, then measured\n{'':11}{'Memory, GB':21}{'Disk, MB':15}Seconds a step")
-    rated = ["--tflops", arguments.tflops] if arguments.tflops else []
+    options = ["--tflops", arguments.tflops] if arguments.tflops else []
     with tempfile.TemporaryDirectory() as folder:
         for name in dict.fromkeys(arguments.cases):
-            compare(name, _CASES[name], Path(folder), rated)
+            compare(name, _CASES[name], Path(folder), options)
             shutil.rmtree(Path(folder, "run"))
 
 

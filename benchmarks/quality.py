@@ -48,19 +48,20 @@ def main() -> None:
     print(machine(), flush=True)
     results: dict[str, list[Result]] = {recipe: [] for recipe in (_CLASSIC, *arguments.recipes)}
     with tempfile.TemporaryDirectory() as folder:
-        split(arguments.text, train := Path(folder, "train"), test := Path(folder, "test"))
+        train, test = Path(folder, "train"), Path(folder, "test")
+        split(arguments.text, train, test)
         for seed in range(arguments.rounds):
             for recipe, own in results.items():
                 own.append(run(recipe, train, test, seed))
-                print(f"  {Path(recipe).stem:18}{_described(own[-1])}", flush=True)
+                print(f"  {Path(recipe).stem:18}{_format_result(own[-1])}", flush=True)
     print(f"Medians of {arguments.rounds}")
     for recipe, own in results.items():
         ratio = median(a.seconds / b.seconds for a, b in zip(own, results[_CLASSIC], strict=True))
         middle = Result(*map(median, zip(*own, strict=True)))
-        print(f"  {Path(recipe).stem:18}{_described(middle)}, {ratio:.3f}x the classic time")
+        print(f"  {Path(recipe).stem:18}{_format_result(middle)}, {ratio:.3f}x the classic time")
 
 
-def _described(result: Result) -> str:
+def _format_result(result: Result) -> str:
     return f"{result.bits_per_byte:.3f} bits per byte in {result.seconds:.1f} s"
 
 

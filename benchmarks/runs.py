@@ -15,17 +15,17 @@ class Run(NamedTuple):
 
 
 def pace(run_steps: int) -> Callable[[int], None]:
-    """In a side: what to call with each step's tokens. With no `run_steps`, each step is a turn."""
+    """Return what a side calls with each step's tokens. With no `run_steps`, each step is a turn."""
     return _Runs(run_steps).stepped if run_steps else end_turn
 
 
 def steps_for(rounds: int, run_steps: int) -> int:
-    """How many a side is to be started with. It is stopped before the last."""
+    """Return how many steps to start a side with. It is stopped before the last."""
     return WARM_UP_STEPS + rounds * (WARM_UP_STEPS + run_steps) + 1
 
 
 def run(side: Side) -> Run:
-    """Of a side that has had a first turn, in which it compiled what it needs."""
+    """Time one run of a side that has had a first turn, in which it compiled what it needs."""
     _, timed, last = (side.begin().wait() for _ in range(3))
     return Run(timed.tokens / timed.seconds, last.tokens)
 

@@ -36,9 +36,7 @@ def command(*words: object) -> Cost:
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([sys.executable, "-m", "etude", *map(str, words)], stdout=log, stderr=log)
-        os.waitid(
-            os.P_PID, process.pid, os.WEXITED | os.WNOWAIT
-        )  # its counters outlive it until it is reaped
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its counters last until it is reaped
         seconds, read = time.perf_counter() - started, psutil.Process(process.pid).io_counters().read_chars
         _, process.returncode, usage = os.wait4(process.pid, 0)
         if process.returncode:
@@ -48,7 +46,7 @@ def command(*words: object) -> Cost:
 
 
 def write_corpus(books: Path, path: Path, size: int, one_line: bool) -> None:
-    """The books' paragraphs, drawn at random."""
+    """Write the books' paragraphs, drawn at random."""
     text = "\n\n".join(book.read_text(encoding="utf-8-sig") for book in sorted(books.glob("*.txt")))
     paragraphs = [" ".join(each.split()) for each in re.split(r"\n\s*\n", text) if each.strip()]
     draw, parting = random.Random(0), " " if one_line else "\n"
@@ -92,11 +90,11 @@ def main() -> None:
         seconds = []
         for megabytes in (arguments.megabytes, 10 * arguments.megabytes):
             with tempfile.TemporaryDirectory() as scratch:
-                write_corpus(
-                    arguments.books, corpus := Path(scratch, "corpus.txt"), megabytes * 10**6, one_line
-                )
+                corpus = Path(scratch, "corpus.txt")
+                write_corpus(arguments.books, corpus, megabytes * 10**6, one_line)
                 settings = [f"data.train={corpus}", f"data.cache={scratch}/cache", "data.documents=line"]
-                seconds.append((cost := command("prepare", "gpt", *settings)).seconds)
+                cost = command("prepare", "gpt", *settings)
+                seconds.append(cost.seconds)
                 print(f"prepare {megabytes:5,} MB, {title:19}{cost}", flush=True)
                 if len(seconds) == 2 and not one_line:
                     compare_resuming(settings, Path(scratch))

@@ -31,8 +31,8 @@ def main() -> None:
             print("  error in the spans {:.3f}; copying the nearest frame {:.3f}".format(*errors), flush=True)
             for column in ("label", "speaker"):
                 found = etude.eval(run, "probe", test, fit_on=train, label_column=column, quiet=True)
-                shown = [f"{name} {value:.1%}" for name, value in found.items() if name.endswith("accuracy")]
-                print(f"  probe of {column}: {', '.join(shown)}", flush=True)
+                scores = [f"{name} {value:.1%}" for name, value in found.items() if name.endswith("accuracy")]
+                print(f"  probe of {column}: {', '.join(scores)}", flush=True)
             starts = {"fine-tuned": {"pretrained": run}, "frozen": {"pretrained": run, "freeze": "all"}}
             for title, model in starts.items():
                 tuned = (
@@ -46,8 +46,8 @@ def main() -> None:
                     )
                     for seed in range(arguments.seeds)
                 )
-                shown = [f"{each.metrics['test/accuracy']:.1%}" for each in tuned]
-                print(f"  classify, {title}: {', '.join(shown)}", flush=True)
+                scores = [f"{each.metrics['test/accuracy']:.1%}" for each in tuned]
+                print(f"  classify, {title}: {', '.join(scores)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ _PRODUCTS = "Matrix products"
 
 
 class Result(NamedTuple):
-    rate: float  # tokens a second; of `_PRODUCTS`, FLOP/s
+    speed: float  # tokens a second; of `_PRODUCTS`, FLOP/s
     peak_bytes: int
 
 
-def rate(side: Side) -> float:
+def tokens_per_second(side: Side) -> float:
     seconds, tokens = map(sum, zip(*side.turns[WARM_UP_STEPS:], strict=True))
     return tokens / seconds
 
@@ -42,17 +42,17 @@ def run_round(
                 "benchmarks.trainer_side", 0, peer, workload.as_json(), store, steps, folder / peer
             )
     if TRAINER in workload.peers:
-        sides[_PRODUCTS] = Side("benchmarks.matrix_rate", steps)
+        sides[_PRODUCTS] = Side("benchmarks.matmul_side", steps)
     for _ in range(steps):
         for side in sides.values():
             side.step()
-    runs = {name: Result(rate(side), side.finish()) for name, side in sides.items()}
+    runs = {name: Result(tokens_per_second(side), side.finish()) for name, side in sides.items()}
     for name in ("Etude", *workload.peers):
         start_up = sides[name].start_up_seconds + sum(
             turn.seconds for turn in sides[name].turns[:WARM_UP_STEPS]
         )
-        figures = f"{runs[name].rate:6,.0f} tokens/s  {runs[name].peak_bytes / 1e9:.2f} GB"
-        print(f"  {name:19}{figures}  {start_up:4.1f} s to start and warm up", flush=True)
+        measured = f"{runs[name].speed:6,.0f} tokens/s  {runs[name].peak_bytes / 1e9:.2f} GB"
+        print(f"  {name:19}{measured}  {start_up:4.1f} s to start and warm up", flush=True)
     return runs
 
 
@@ -63,16 +63,16 @@ def compare(name: str, workload: Workload, rounds: int, folder: Path, rows: Path
         run_round(workload, words, store, WARM_UP_STEPS + workload.steps, folder) for _ in range(rounds)
     ]
 
-    def against(peer: str, figure: str) -> float:
-        return median(getattr(runs["Etude"], figure) / getattr(runs[peer], figure) for runs in results)
+    def against(peer: str, field: str) -> float:
+        return median(getattr(runs["Etude"], field) / getattr(runs[peer], field) for runs in results)
 
     print(f"  Medians of {rounds}")
     for peer in workload.peers:
-        speed, memory = against(peer, "rate"), against(peer, "peak_bytes")
+        speed, memory = against(peer, "speed"), against(peer, "peak_bytes")
         print(f"    {peer}: {speed:.2f}x its speed in {memory:.0%} of its memory")
     if _PRODUCTS in results[0]:
-        share = against(_PRODUCTS, "rate") * workload.flops_per_token()
-        limit = median(runs[_PRODUCTS].rate for runs in results)
+        share = against(_PRODUCTS, "speed") * workload.flops_per_token()
+        limit = median(runs[_PRODUCTS].speed for runs in results)
         print(f"    {share:.0%} of this machine's {limit / 1e9:.0f} GFLOP/s in matrix products")
 
 

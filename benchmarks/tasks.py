@@ -19,7 +19,7 @@ _WORDS = "apple river stone cloud tiger piano garden window yellow market silver
 _UNSEEN_WORDS = "lemon castle engine pillow desert monkey button ocean"
 
 
-def timed(recipe: str, out: Path, **settings: Any) -> Any:
+def train_timed(recipe: str, out: Path, **settings: Any) -> Any:
     started = time.perf_counter()
     run = etude.train(recipe, out=out, quiet=True, **settings)
     print(
@@ -29,20 +29,22 @@ def timed(recipe: str, out: Path, **settings: Any) -> Any:
 
 
 def classify(train: Path, test: Path, folder: Path) -> None:
-    figures = []
+    scores = []
     for seed in range(3):
         data = {"train": train, "test": test}
-        run = timed("classify", folder / str(seed), seed=seed, model={"pretrained": ENCODER}, data=data)
-        figures.append((run.metrics["test/accuracy"], run.metrics["test/macro_f1"]))
-        print("accuracy {:.2%}, macro F1 {:.2%}".format(*figures[-1]), flush=True)
-    print("  Mean: accuracy {:.2%}, macro F1 {:.2%}".format(*map(mean, zip(*figures, strict=True))))
+        run = train_timed("classify", folder / str(seed), seed=seed, model={"pretrained": ENCODER}, data=data)
+        scores.append((run.metrics["test/accuracy"], run.metrics["test/macro_f1"]))
+        print("accuracy {:.2%}, macro F1 {:.2%}".format(*scores[-1]), flush=True)
+    print("  Mean: accuracy {:.2%}, macro F1 {:.2%}".format(*map(mean, zip(*scores, strict=True))))
 
 
 def tag(train: Path, test: Path, folder: Path) -> None:
     import transformers
     from seqeval.metrics import f1_score
 
-    run = timed("tag", folder / "run", model={"pretrained": ENCODER}, data={"train": train, "test": test})
+    run = train_timed(
+        "tag", folder / "run", model={"pretrained": ENCODER}, data={"train": train, "test": test}
+    )
     ours = etude.eval(run, "tag", test, output=folder / "tags.jsonl", quiet=True)["f1"]
     rows = [json.loads(line) for line in (folder / "tags.jsonl").read_text(encoding="utf-8").splitlines()]
     theirs = f1_score(*([row[name] for row in rows] for name in ("tags", "predicted_tags")))
@@ -73,7 +75,7 @@ def instruct(folder: Path) -> None:
 
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in swaps(_WORDS, 200)))
     model, data = {"pretrained": DECODER, "lora": {"rank": 8}}, {"train": folder / "rows.jsonl"}
-    run, rows = timed("instruct", folder / "run", model=model, data=data), swaps(_UNSEEN_WORDS, 50)
+    run, rows = train_timed("instruct", folder / "run", model=model, data=data), swaps(_UNSEEN_WORDS, 50)
     for name, source in (("after", run), ("before", DECODER)):
         answers = etude.generate(
             source, [row["prompt"] for row in rows], temperature=0, max_new_tokens=30, quiet=True

@@ -27,8 +27,8 @@ class TakingTurns(transformers.TrainerCallback):
         self.stepped(self.tokens)
 
 
-def model_for(workload: Workload) -> Any:
-    if workload.of_rows:
+def build_model(workload: Workload) -> Any:
+    if workload.is_classification:
         return transformers.AutoModelForSequenceClassification.from_pretrained(workload.pretrained)
     if workload.pretrained:  # its own dropout is the workload's
         return transformers.AutoModelForCausalLM.from_pretrained(workload.pretrained)
@@ -50,9 +50,9 @@ def model_for(workload: Workload) -> Any:
     )
 
 
-def data_for(workload: Workload, store: str) -> tuple[list[Any], Any]:
-    """The examples and their collator."""
-    if workload.of_rows:
+def load_data(workload: Workload, store: str) -> tuple[list[Any], Any]:
+    """Return the examples and their collator."""
+    if workload.is_classification:
         tokenizer = transformers.AutoTokenizer.from_pretrained(workload.pretrained)
         rows = (row.fields.values() for row in read_table(Path(store)))
         examples = [{**tokenizer(text), "label": int(label)} for text, label in rows]
@@ -65,7 +65,7 @@ def data_for(workload: Workload, store: str) -> tuple[list[Any], Any]:
 
 
 def main(run_steps: int, peer: str, workload: Workload, store: str, steps: int, out: Path) -> None:
-    model, (examples, collator) = model_for(workload), data_for(workload, store)
+    model, (examples, collator) = build_model(workload), load_data(workload, store)
     examples *= math.ceil(steps * workload.batch_size / len(examples))  # no epoch ends in a short batch
     arguments = transformers.TrainingArguments(
         out,
@@ -81,7 +81,9 @@ def main(run_steps: int, peer: str, workload: Workload, store: str, steps: int, 
 
     class Counting(transformers.Trainer):
         def training_step(self, model: Any, inputs: Any, *others: Any) -> Any:
-            if workload.of_rows:  # other batches are full, and counting would make a GPU's host wait
+            if (
+                workload.is_classification
+            ):  # other batches are full, and counting would make a GPU's host wait
                 turns.tokens = int(inputs["attention_mask"].sum())
             return super().training_step(model, inputs, *others)
 
@@ -89,5 +91,5 @@ def main(run_steps: int, peer: str, workload: Workload, store: str, steps: int, 
 
 
 if __name__ == "__main__":
-    run_steps, peer, described, store, steps, out = sys.argv[1:]
-    main(int(run_steps), peer, Workload(**json.loads(described)), store, int(steps), Path(out))
+    run_steps, peer, workload_json, store, steps, out = sys.argv[1:]
+    main(int(run_steps), peer, Workload(**json.loads(workload_json)), store, int(steps), Path(out))

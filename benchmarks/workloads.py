@@ -32,11 +32,11 @@ class Workload:
         return self.recipe == "bert"
 
     @property
-    def of_rows(self) -> bool:
+    def is_classification(self) -> bool:
         return self.recipe == "classify"
 
     def settings(self) -> dict[str, Any]:
-        """For Etude, with the optimizer set to Trainer's defaults."""
+        """Return Etude's keys, with the optimizer set to Trainer's defaults."""
         shape = {
             "tokenizer.vocab_size": self.vocab_size,
             "model.layers": self.layers,
@@ -71,17 +71,17 @@ class Workload:
         return json.dumps(asdict(self))
 
     def flops_per_token(self) -> float:
-        """Of the matrix products that are needed, forward and backward.
+        """Return the FLOPs of the matrix products that a token needs, forward and backward.
 
         Causal attention needs half of its scores, and a masked head 15% of the tokens.
         """
         blocks, attention = 12 * self.layers * self.hidden**2, 2 * self.layers * self.hidden * self.seq_len
-        if self.of_rows:
+        if self.is_classification:
             attention *= MEAN_ROW / self.seq_len
         spared = 9 * self.hidden**2  # in the last block, for a token that the loss does not read
         if self.device == "cpu":  # where its query is spared too
             spared += self.hidden**2 + attention / self.layers
-        if self.of_rows:
+        if self.is_classification:
             return 6 * (blocks + attention - spared * (1 - 1 / MEAN_ROW))
         if self.masked:
             return 6 * (
@@ -92,7 +92,7 @@ class Workload:
 
 WORKLOADS = {
     "A": Workload(
-        "GPT-2 architecture, 4 layers of width 256, vocabulary 8,192, 16 x 256 tokens",
+        "GPT-2 architecture, 4 layers, hidden size 256, vocabulary 8,192, 16 x 256 tokens",
         "gpt2",
         layers=4,
         hidden=256,
@@ -103,7 +103,7 @@ WORKLOADS = {
         dropout=0.0,
     ),
     "B": Workload(
-        "BERT masked LM, 4 layers of width 256, vocabulary 30,522, 32 x 128 tokens",
+        "BERT masked LM, 4 layers, hidden size 256, vocabulary 30,522, 32 x 128 tokens",
         "bert",
         layers=4,
         hidden=256,
@@ -140,7 +140,7 @@ WORKLOADS = {
         steps=50,  # Trainer sorts this many batches at a time, so fewer would have only the longest rows
     ),
     "electra": Workload(
-        "ELECTRA, 4 layers of width 256 and a generator of width 64, vocabulary 30,522, 32 x 128 tokens",
+        "ELECTRA, 4 layers, hidden size 256 (the generator's 64), vocabulary 30,522, 32 x 128 tokens",
         "electra",
         layers=4,
         hidden=256,
@@ -172,7 +172,7 @@ WORKLOADS = {
         },
     ),
     "speech": Workload(
-        "TERA, 3 layers of width 768, 4 utterances of 100 to 400 frames",
+        "TERA, 3 layers, hidden size 768, 4 utterances of 100 to 400 frames",
         "tera",
         layers=3,
         hidden=768,
@@ -186,7 +186,7 @@ WORKLOADS = {
         more={"model.audio.features": "precomputed", "model.audio.bands": BANDS, "model.audio.stack": 1},
     ),
     "llama": Workload(
-        "Llama architecture, 4 layers of width 256, 4 heads and 2 of keys, vocabulary 8,192, 16 x 256 tokens",
+        "Llama, 4 layers, hidden size 256, 4 heads, 2 key-value heads, vocabulary 8,192, 16 x 256 tokens",
         "gpt",
         layers=4,
         hidden=256,
