@@ -19,8 +19,8 @@ with atheris.instrument_imports(
     include=["etude.hf", "etude.runs", "etude.assembly", "etude.data.text.token_store", "etude.workflows"]
 ):
     import etude
-    from etude.assembly.branch import BranchParent
     from etude.assembly.load_model import load_model
+    from etude.assembly.open_run import BranchParent
     from etude.data.text.token_store import StoreWriter, TokenStore, TokenView
     from etude.runs.checkpoint import Checkpoint
     from etude.runs.run_folder import RunFolder

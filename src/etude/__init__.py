@@ -33,7 +33,7 @@ from etude.version import __version__
 if TYPE_CHECKING:
     from etude.inference.model import Model
     from etude.workflows.plan import Plan
-    from etude.workflows.result import RunResult
+    from etude.workflows.train import RunResult
 
 __all__ = [
     "ConfigError",
@@ -62,7 +62,7 @@ __all__ = [
     "search",
     "train",
 ]
-_WITH_TORCH = {"Model": "inference.model", "Plan": "workflows.plan", "RunResult": "workflows.result"}
+_WITH_TORCH = {"Model": "inference.model", "Plan": "workflows.plan", "RunResult": "workflows.train"}
 
 
 def __getattr__(name: str) -> Any:

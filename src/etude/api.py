@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from etude.inference.model import Model
     from etude.reporting.terminal import Terminal
     from etude.workflows.plan import Plan
-    from etude.workflows.result import RunResult
+    from etude.workflows.train import RunResult
 
 
 @validate_arguments

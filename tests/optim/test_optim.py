@@ -6,8 +6,7 @@ from torch import nn
 
 from etude.config.schema import OptimConfig
 from etude.model.layers import OutputLayer
-from etude.optim.optimizer import Optimizer, orthogonalise, parameters_by_role
-from etude.optim.schedule import LossScale, Schedule
+from etude.optim.optimizer import LossScale, Optimizer, Schedule, orthogonalise, parameters_by_role
 
 from support import randomise, worst_relative_error
 

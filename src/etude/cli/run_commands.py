@@ -21,7 +21,7 @@ from etude.utils.formatting import escape_controls, format_count, shell_quote, t
 from etude.utils.summary import Verdict
 
 if TYPE_CHECKING:
-    from etude.workflows.result import RunResult
+    from etude.workflows.train import RunResult
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 _TRY_AGAIN = 75  # EX_TEMPFAIL, for a scheduler to requeue the job

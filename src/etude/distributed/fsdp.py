@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from etude.config.schema import ParallelConfig
 from etude.distributed.context import Meshes
 from etude.distributed.device import DTYPES
-from etude.distributed.expert_parallel import apply_expert_parallel
 from etude.distributed.layouts import fp32_layers
-from etude.distributed.tensor_parallel import apply_tensor_parallel
+from etude.distributed.model_parallel import apply_expert_parallel, apply_tensor_parallel
 from etude.model.lazy_weights import get_source
 from etude.utils.dtensor import local_shard, slices_for_placements
 

@@ -20,7 +20,7 @@ from etude.config.schema import ResolvedConfig, TrainConfig
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import DTYPES, compute_dtype, find_device
 from etude.distributed.layouts import gather_dtype
-from etude.distributed.tensor_parallel import reconcile_gradients
+from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
 from etude.model.attention import AttentionContext, VarlenMask
 from etude.model.experts import SparseMLP

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from etude.data.io.cache import Cache
-from etude.optim.schedule import Schedule
+from etude.optim.optimizer import Schedule
 from etude.planning.dry_run import DryRun
 from etude.planning.phase import RemainingPhase
 from etude.runs.run_folder import RunFolder

@@ -12,10 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from etude.distributed.expert_parallel import find_split_experts
 from etude.distributed.layouts import fp32_layers
+from etude.distributed.model_parallel import Split, find_split_experts, find_split_layers
 from etude.distributed.parallelize import repeated_blocks
-from etude.distributed.tensor_parallel import Split, find_split_layers
 from etude.planning.fake_tensors import iter_tensors
 
 _aten = torch.ops.aten

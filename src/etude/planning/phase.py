@@ -17,9 +17,9 @@ from etude.distributed.context import DistributedContext
 from etude.objectives.base import Objective
 from etude.objectives.illustration import Illustration
 from etude.planning.machine import Machine
+from etude.training.checkpoint_manager import skip_examples
 from etude.training.gradient_accumulation import MicroBatcher
 from etude.training.micro_batch_size import MicroBatchSizer
-from etude.training.recovery import skip_examples
 from etude.training.state import Progress, RunLength
 from etude.utils.logging import silenced
 from etude.utils.rng import Stream

@@ -25,7 +25,7 @@ from etude.testing.comparing import (
 )
 from etude.testing.layouts import LayoutCheck
 from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case, stories, tiny_settings, train_quietly
-from etude.workflows.result import RunResult
+from etude.workflows.train import RunResult
 
 Train = Callable[..., RunResult]
 

@@ -12,8 +12,7 @@ from etude.training.callbacks import find_callback_objects
 from etude.training.signals import Signals
 from etude.utils.logging import silenced
 from etude.utils.metric_logger import MetricLogger
-from etude.workflows.result import RunResult
-from etude.workflows.train import train
+from etude.workflows.train import RunResult, train
 
 ANIMALS = ["cat", "dog", "heron", "otter", "badger", "lynx", "wren", "toad"]
 VERBS = ["sees", "follows", "greets", "avoids", "wakes"]

@@ -12,9 +12,9 @@ from etude.evaluation.result import EvalResult
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.logs import FORMAT, History
 from etude.runs.run_folder import RunFolder
+from etude.training.checkpoint_manager import count_skipped
 from etude.training.evaluator import training_sources
 from etude.training.metrics import prefix_keys
-from etude.training.recovery import count_skipped
 from etude.training.scoring import deciding_metric, declared_directions
 from etude.training.state import RunLength, TrainState
 from etude.training.step import StepResult

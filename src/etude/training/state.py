@@ -13,8 +13,7 @@ from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype
 from etude.evaluation.result import EvalResult
 from etude.objectives.base import Objective, Tensors
-from etude.optim.optimizer import Optimizer
-from etude.optim.schedule import LossScale
+from etude.optim.optimizer import LossScale, Optimizer
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.checkpoint_writer import CheckpointContents
 from etude.training.weights import checkpoint_files, saved_tensors

@@ -17,17 +17,22 @@ from etude.distributed.parallelize import ParallelModel
 from etude.errors import DivergedError, InputError
 from etude.evaluation.result import EvalResult
 from etude.objectives.base import Objective
-from etude.optim.optimizer import Optimizer
-from etude.optim.schedule import Schedule
+from etude.optim.optimizer import Optimizer, Schedule
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import Callback, CallbackRunner
-from etude.training.checkpoint_manager import CheckpointManager
+from etude.training.checkpoint_manager import (
+    CheckpointManager,
+    Divergence,
+    Restart,
+    Spike,
+    SpikeDetector,
+    skip_examples,
+)
 from etude.training.evaluator import Evaluator, training_sources
 from etude.training.metrics import Stopwatch, prefix_keys
 from etude.training.micro_batch_size import MicroBatchSizer
 from etude.training.recorder import Recorder
-from etude.training.recovery import Divergence, Restart, Spike, SpikeDetector, skip_examples
 from etude.training.scoring import deciding_metric, find_directions, validation_cost
 from etude.training.signals import Pause, Signals
 from etude.training.state import RunLength, TrainState

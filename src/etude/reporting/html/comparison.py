@@ -23,8 +23,8 @@ from etude.reporting.html.plots import (
     find_metric_names,
     plot,
 )
-from etude.reporting.html.rendering import PagePaths, render
 from etude.reporting.html.results import Score, is_leading, is_score, read_scores, score_order
+from etude.reporting.html.run_page import PagePaths, render
 from etude.reporting.redaction import hide_home
 from etude.reporting.stored_run import Series, StoredRun, seconds_spent, time_shares
 from etude.reporting.verdict import diagnose

@@ -1,7 +1,10 @@
-"""Tensor parallelism: each rank holds some heads, some of each MLP and some of the vocabulary.
+"""Tensor parallelism and expert parallelism.
 
-The weights are DTensors, but the layers compute on plain local shards, so the tuned kernels still apply.
-Between blocks every rank has the whole hidden state.
+Under tensor parallelism each rank holds some heads, some of each MLP and some of the vocabulary. The weights
+are DTensors, but the layers compute on plain local shards, so the tuned kernels still apply. Between blocks
+every rank has the whole hidden state.
+
+Under expert parallelism each rank holds some of a layer's experts, and tokens travel to them.
 """
 
 from typing import Any, Literal
@@ -16,7 +19,7 @@ from etude.model.attention import Attention, QueriesAndKeys
 from etude.model.experts import Experts, SparseMLP, StackedLinear
 from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
 from etude.model.networks import Network
-from etude.ops.collectives import copy_to_group, max_over_group, sum_over_group
+from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.layers import rms_norm
 from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
@@ -201,3 +204,34 @@ class VocabParallelOutput(OutputLayer):
         if rows is not None:  # the rows of some tokens train while the embedding is frozen
             weight = rows.added_to(weight, split.ids.start, copy_to_group(self.group, rows.update))
         return linear_cross_entropy(hidden, weight, bias, targets, split=split, soft=soft)
+
+
+def find_split_experts(root: nn.Module) -> dict[SparseMLP, nn.Module]:
+    """Return each sparse layer with its part that expert parallelism divides between the ranks."""
+    return {module: module.experts for module in root.modules() if isinstance(module, SparseMLP)}
+
+
+def apply_expert_parallel(root: nn.Module, group: Any) -> list[nn.Module]:
+    """Convert the sparse layers. Return the modules whose weights to shard on their first dimension."""
+    experts = find_split_experts(root)
+    for layer in experts:
+        layer.__class__, layer.group = ExpertParallelMLP, group
+    return list(experts.values())
+
+
+class ExpertParallelMLP(SparseMLP):
+    """A mixture of experts that sends each token to its expert's rank, and the result back."""
+
+    group: Any
+
+    def run_experts(self, x: Tensor, counts: list[int]) -> Tensor:
+        leaving = torch.tensor(counts).view(dist.get_world_size(self.group), -1)  # [ranks, experts each]
+        arriving = torch.empty_like(leaving)
+        dist.all_to_all_single(arriving, leaving, group=self.group)
+        sent, received = leaving.sum(dim=1).tolist(), arriving.sum(dim=1).tolist()
+        experts = torch.arange(arriving.size(1)).repeat(len(arriving))
+        expert_of_token = experts.repeat_interleave(arriving.flatten())
+        order = expert_of_token.argsort(stable=True).to(x.device)
+        tokens = all_to_all(self.group, x, sent, received).index_select(0, order)
+        outputs = self.experts(tokens, arriving.sum(dim=0).tolist())
+        return all_to_all(self.group, outputs.index_select(0, order.argsort()), received, sent)
