@@ -101,7 +101,7 @@ def supernet(data: Path, folder: Path) -> None:
 def randomised(model: Path, folder: Path) -> Path:
     """The same shape and tokenizer, with BERT's starting weights."""
     from etude.hf.convert import network_from_config
-    from etude.hf.model_folder import write_model
+    from etude.hf.export_model import write_model
     from etude.model.initialize import initialise
     from etude.utils.rng import Stream
 

@@ -20,7 +20,7 @@ from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.token_store import StoreWriter, TokenStore
 from etude.extend import Callback
 from etude.hf.convert import export_tensors
-from etude.hf.model_folder import read_network
+from etude.hf.import_model import read_network
 from etude.model.lazy_weights import materialize
 from etude.testing.comparing import (  # noqa: F401
     assert_same_bytes,

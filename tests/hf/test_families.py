@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import etude
 from etude.hf.backend import HFModel
+from etude.hf.export_model import write_model
 from etude.hf.families.registry import FAMILIES
-from etude.hf.model_folder import write_model
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 
@@ -175,7 +175,7 @@ def test_a_config_is_read_as_transformers_reads_it(name, fields):
 def test_every_alias_that_transformers_has_is_read():
     for name in FAMILIES.keys() & hf.CONFIG_MAPPING.keys():
         family = FAMILIES[name]
-        known = {*family.aliases.items(), *((older, new) for new, older in family.older_fields.items())}
+        known = {*family.aliases.items(), *((older, new) for new, older in family.legacy_fields.items())}
         assert hf.CONFIG_MAPPING[name].attribute_map.items() <= known
 
 

@@ -12,7 +12,7 @@ import etude
 from etude.data.collate import collate_rows
 from etude.data.text.encode import EncodedText
 from etude.hf.backend import HFModel
-from etude.hf.model_folder import write_model
+from etude.hf.export_model import write_model
 from etude.model.layers import Dropout
 
 import task_rows

@@ -21,7 +21,7 @@ TEXT = "The cat sees the toad near the barn."
 
 
 def layer(**options):
-    return randomise(SparseMLP(replace(FAMILIES["gpt2"].architecture(**SIZES), **options)))
+    return randomise(SparseMLP(replace(FAMILIES["gpt2"].make_architecture(**SIZES), **options)))
 
 
 def states(tokens):

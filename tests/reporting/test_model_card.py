@@ -160,11 +160,11 @@ def test_a_place_becomes_a_name(monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_only_a_model_on_the_hub_is_a_base_model(tune, base, monkeypatch):
     for name in ("download_config", "download_weights"):
-        monkeypatch.setattr(f"etude.hf.saved_model.{name}", lambda name: base() / "model")
+        monkeypatch.setattr(f"etude.hf.import_model.{name}", lambda name: base() / "model")
     monkeypatch.setattr(
-        "etude.hf.saved_model.SavedModel.tokenizer", lambda _: Tokenizer.load(base() / "model")
+        "etude.hf.import_model.SavedModel.tokenizer", lambda _: Tokenizer.load(base() / "model")
     )
-    monkeypatch.setattr("etude.hf.saved_model.download_if_there", lambda *_: None)
+    monkeypatch.setattr("etude.hf.download.download_optional", lambda *_: None)
     run = tune("tag", model="owner/small-bert", train__steps=1)
     half = etude.export(run, "half", dtype="bf16", quiet=True)
     for folder in (run.folder / "model", half, etude.export("owner/small-bert", "copy", quiet=True)):

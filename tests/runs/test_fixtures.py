@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import etude
-from etude.hf import model_config
+from etude.hf import import_model
 from etude.runs import checkpoint, logs, mirror, record
 from etude.workflows import search
 
@@ -88,7 +88,7 @@ def test_its_runs_are_reported(expected):
     [
         (record, "etude-run.json", "format"),
         (checkpoint, "manifest.json", "format"),
-        (model_config, "config.json", "etude_format"),
+        (import_model, "config.json", "etude_format"),
         (mirror, "etude-mirror.json", "format"),
         (search, "journal.json", "format"),
         (logs, "etude-history.jsonl", "format"),

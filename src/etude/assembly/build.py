@@ -25,8 +25,8 @@ from etude.config.settings import (
 from etude.data.dataset import Dataset, DatasetBuilder
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, DataError, ModelError
+from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained, upgrade_saved_configs
-from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_task_config
 from etude.model.lazy_weights import materialize
 from etude.model.networks import Network

@@ -24,13 +24,12 @@ from etude.errors import ModelError, error_context
 from etude.hf.backend_loading import check_size
 from etude.hf.convert import export_config, export_tensors, network_from_config
 from etude.hf.download import GENERATION_FILE
+from etude.hf.export_model import write_inherited_files, write_model
 from etude.hf.families.registry import is_headless, read_kind, reads_audio, why_not_native
+from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.inheritance import read_inherited, with_inherited
 from etude.hf.limits import DIMENSION, FRACTION
-from etude.hf.model_config import check_config
-from etude.hf.model_folder import write_inherited_files, write_model
 from etude.hf.pretrained import Pretrained
-from etude.hf.saved_model import HubFormatModel, SavedModel
 from etude.hf.task_config import build_cloze_head
 from etude.hf.tensor_files import (
     LazyTensor,

@@ -37,10 +37,10 @@ def _build(
 ) -> TransformerConfig:
     family = find_buildable_family(model)
     heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
-    gated = family.fixed.get("gated_mlp")
+    gated = family.fixed_options.get("gated_mlp")
     positions = model.max_positions or seq_len or _default_seq_len(hidden, family)
     memory = positions if model.memory is None else model.memory
-    return family.architecture(
+    return family.make_architecture(
         vocab_size=vocab_size + -vocab_size % (model.vocab_multiple or 1),
         embedding_size=model.embedding_size or (hidden if family.has_option("embedding_size") else None),
         max_positions=positions,

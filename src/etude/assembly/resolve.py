@@ -55,8 +55,8 @@ from etude.data.text.corpus import TextDataset
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.families.registry import find_published_size, why_not_native
+from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
-from etude.hf.saved_model import SavedModel
 from etude.hf.tokenizer import load_tokenizer
 from etude.model.config import TransformerConfig
 from etude.objectives.audio import reads_audio

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub."""
+"""The files of a model folder, and downloading them from the Hugging Face hub into its cache."""
 
 import re
 from collections.abc import Iterator
@@ -10,44 +10,50 @@ from etude.config.stored import validate_stored
 from etude.errors import ModelError, first_line
 from etude.utils.files import read_json
 
-# In order of preference. An index lists the shards of a large model.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = "model.safetensors", "pytorch_model.bin"
+# In order of preference. An index lists the shards of a large model.
+WEIGHT_FORMATS = [
+    name + index for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE) for index in ("", ".index.json")
+]
+
+
+def find_file(model: str, file: str) -> Path | None:
+    """Return a file of a model that is a folder or is on the hub, or None if the model has no such file."""
+    path = Path(model, file) if Path(model).exists() else download_optional(model, file)
+    return path if path and path.is_file() else None
 
 
 def download_config(name: str) -> Path:
-    """The local folder for the hub model `name`, holding at least its config."""
+    """Download the config of the hub model `name`, and return the model's folder in the cache."""
     import huggingface_hub
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and Path(name).parent.is_dir()):
         raise ModelError(f"There is no model at {name}.")
-    with _reporting_failure(name):
-        return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+    with _hub_errors(name):
+        return Path(huggingface_hub.hf_hub_download(name, CONFIG_FILE)).parent
 
 
-def download_if_there(name: str, file: str) -> Path | None:
-    """None only if the model has no such file. Where the hub cannot be asked, that is an error, unless
-    the cache remembers its answer, or the user has set HF_HUB_OFFLINE and so vouches for the cache."""
+def download_optional(name: str, file: str) -> Path | None:
+    """Download a file of a hub model, or return None if the model has no such file.
+
+    An unreachable hub is an error, unless the cache remembers that the file is absent, or the user has set
+    HF_HUB_OFFLINE and so vouches for the cache.
+    """
     import huggingface_hub
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-    with _reporting_failure(name):
+    with _hub_errors(name):
         try:
             return Path(huggingface_hub.hf_hub_download(name, file))
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:
             # A mirror of the hub may answer 404 without the header that the client knows absence by.
-            if (
-                getattr(getattr(error.__cause__, "response", None), "status_code", None)
-                == HTTPStatus.NOT_FOUND
-            ):
-                _remember_absence(name, file)
+            response = getattr(error.__cause__, "response", None)
+            if getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
+                _cache_absence(name, file)
                 return None
             known_absent = huggingface_hub.try_to_load_from_cache(name, file) is not None
             if known_absent or huggingface_hub.constants.HF_HUB_OFFLINE:
@@ -58,29 +64,17 @@ def download_if_there(name: str, file: str) -> Path | None:
             ) from None
 
 
-def _remember_absence(name: str, file: str) -> None:
-    """In the cache, where and as the client notes the hub's own answer."""
-    import huggingface_hub
-
-    if isinstance(config := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
-        snapshot = Path(config).parent
-        mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
-        with suppress(OSError):  # the cache may be read-only
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
-
-
 def download_weights(name: str) -> Path:
-    """The same folder, with one format of the weights as well."""
+    """Download a hub model's weights in one format, and return the model's folder in the cache."""
     import huggingface_hub
 
     # With the format that is in the cache first, the hub need not say that it lacks the others.
     cached = [
-        file for file in WEIGHT_FILES if isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
+        file for file in WEIGHT_FORMATS if isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
     ]
-    for file in dict.fromkeys((*cached, *WEIGHT_FILES)):
-        if path := download_if_there(name, file):
-            with _reporting_failure(name):
+    for file in dict.fromkeys((*cached, *WEIGHT_FORMATS)):
+        if path := download_optional(name, file):
+            with _hub_errors(name):
                 for shard in list_shards(path):
                     huggingface_hub.hf_hub_download(name, shard.name)
             return path.parent
@@ -92,24 +86,38 @@ def download_weights(name: str) -> Path:
 
 
 def list_shards(path: Path) -> list[Path]:
+    """Return the files that an index of weights names. Any other file of weights is its own only shard."""
     if path.suffix != ".json":
         return [path]
-    places = validate_stored(
+    weight_map = validate_stored(
         dict[str, str], read_json(path, ModelError).get("weight_map"), f"{path}: weight_map"
     )
-    names = sorted(set(places.values()))
+    names = sorted(set(weight_map.values()))
     if not all(map(is_plain_filename, names)):
         raise ModelError(f"{path} names a file outside its folder.")
     return [path.parent / name for name in names]
 
 
 def is_plain_filename(name: str) -> bool:
-    """Whether it names a file in the folder itself, on any system."""
+    """Return whether a name stays inside its folder, on any operating system."""
     return name.strip(". ") != "" and not re.search(r"[/\\:\0]", name)
 
 
+def _cache_absence(name: str, file: str) -> None:
+    """Note in the cache that the model has no such file, as the hub's client itself would."""
+    import huggingface_hub
+
+    config = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE)
+    if isinstance(config, str):
+        snapshot = Path(config).parent
+        mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
+        with suppress(OSError):  # the cache may be read-only
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
 @contextmanager
-def _reporting_failure(name: str) -> Iterator[None]:
+def _hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     except ModelError:

@@ -1,4 +1,8 @@
-"""Finding what a saved model hands down, and storing that in its config."""
+"""Finding what an export inherits from its base model, and storing that in the config that a run keeps.
+
+Beside its weights, a base model has a dtype, a generation config, files for image processors and for
+sentence-transformers, and tensors that Etude never runs. `Inherited`, in `model/attachments.py`, lists them.
+"""
 
 import json
 import math
@@ -14,11 +18,11 @@ import torch
 from etude.config.stored import validate_stored
 from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
-from etude.hf.download import GENERATION_FILE, WEIGHT_FILES, is_plain_filename
+from etude.hf.download import GENERATION_FILE, PICKLED_WEIGHTS_FILE, WEIGHTS_FILE, is_plain_filename
 from etude.hf.tensor_files import LazyTensor, is_mtp_tensor, name_suffix, open_tensors
-from etude.model.attachments import Companion, Inheritance, Inherited
+from etude.model.attachments import Companion, Inherited
 
-FindFile = Callable[[str], Path | None]
+FindFile = Callable[[str], Path | None]  # returns a file of the model's folder, if it has one of that name
 
 PROCESSOR_FILES = (
     "preprocessor_config.json",
@@ -27,11 +31,10 @@ PROCESSOR_FILES = (
     "chat_template.json",
 )
 _MODULES_FILE = "modules.json"
-_OVERALL_FILE = "config_sentence_transformers.json"
-_EMBEDDER_FILES = (_MODULES_FILE, "sentence_bert_config.json", _OVERALL_FILE)
+_EMBEDDER_CONFIG = "config_sentence_transformers.json"
+_EMBEDDER_FILES = (_MODULES_FILE, "sentence_bert_config.json", _EMBEDDER_CONFIG)
 # Where sentence-transformers' earlier releases keep the activation of a cross-encoder's scores.
 _ACTIVATION_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_function")
-_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _DTYPE_NAMES: dict[torch.dtype, Any] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # Older models have no generation_config.json, and keep these in their config.
 _GENERATION_FIELDS = (
@@ -44,38 +47,46 @@ _GENERATION_FIELDS = (
 
 
 def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor], find: FindFile) -> Inherited:
-    """From the config, the weights and the other files of a model's folder."""
+    """Find what an export inherits, from a model's config, its weights and the other files of its folder."""
     multimodal = any(name in config for name in ("vision_config", "audio_config"))
-    folders = _embedder_folders(find)
+    folders = _find_module_folders(find)
     names = [GENERATION_FILE, *(PROCESSOR_FILES if multimodal else ())]
     if folders is not None:
         names += [*_EMBEDDER_FILES, *(f"{folder}/config.json" for folder in folders)]
-    files = {name: _parsed(path) for name in names if (path := find(name))}
+    files = {name: _read_json_value(path) for name in names if (path := find(name))}
     files.setdefault(GENERATION_FILE, generation_fields(config))
     validate_stored(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
 
-    ahead = {name: tensor for name, tensor in tensors.items() if is_mtp_tensor(name, config)}
-    companions = to_companions(WEIGHT_FILES[0], ahead)
+    mtp = {name: tensor for name, tensor in tensors.items() if is_mtp_tensor(name, config)}
+    companions = to_companions(WEIGHTS_FILE, mtp)
     for folder in folders or ():
-        companions += to_companions(f"{folder}/{_MODULE_WEIGHTS[0]}", module_tensors(folder, find))
+        companions += to_companions(f"{folder}/{WEIGHTS_FILE}", open_module_tensors(folder, find))
 
     sizes = Counter[str]()
     for tensor in tensors.values():
         if tensor.dtype.is_floating_point:
             sizes[_DTYPE_NAMES.get(tensor.dtype, "float32")] += math.prod(tensor.shape)
     dtype: Any = max(sizes, key=sizes.__getitem__, default="float32")
-    wide = {name_suffix(name) for name, tensor in tensors.items() if tensor.dtype == torch.float32}
-    return Inherited(dtype, () if dtype == "float32" else tuple(sorted(wide)), files, companions)
+    fp32 = {name_suffix(name) for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+    return Inherited(dtype, () if dtype == "float32" else tuple(sorted(fp32)), files, companions)
 
 
 def generation_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What `transformers` generates with, for a model that has no generation config."""
+    """Return the fields that `transformers` generates with, for a model that has no generation config."""
     text = config.get("text_config")
     sections = (text, config) if isinstance(text, Mapping) else (config,)
-    return {name: own[name] for own in sections for name in _GENERATION_FIELDS if own.get(name) is not None}
+    return {name: s[name] for s in sections for name in _GENERATION_FIELDS if s.get(name) is not None}
+
+
+def to_id_list(eos_token_id: Any) -> list[Any]:
+    """Return an `eos_token_id`, which is one id, a list of them or None, as a list."""
+    if isinstance(eos_token_id, list):
+        return eos_token_id
+    return [] if eos_token_id is None else [eos_token_id]
 
 
 def to_companions(file: str, tensors: Mapping[str, LazyTensor]) -> tuple[Companion, ...]:
+    """Describe tensors that an export is to copy, unchanged, into this file."""
     return tuple(
         Companion(file, name, tensor.shape, _DTYPE_NAMES.get(tensor.dtype, "float32"))
         for name, tensor in sorted(tensors.items())
@@ -83,12 +94,13 @@ def to_companions(file: str, tensors: Mapping[str, LazyTensor]) -> tuple[Compani
 
 
 def with_inherited(config: Mapping[str, Any], inherited: Inherited | None) -> dict[str, Any]:
+    """Return the config with `inherited` stored in it, in place of anything stored before."""
     stored = {INHERITANCE: json.loads(json.dumps(asdict(inherited)))} if inherited else {}
     return {name: value for name, value in config.items() if name != INHERITANCE} | stored
 
 
 def read_inherited(config: Mapping[str, Any]) -> Inherited | None:
-    """What `with_inherited` stored. A model that was trained from random weights has nothing."""
+    """Return what `with_inherited` stored, or None, as for a model that was trained from scratch."""
     if INHERITANCE not in config:
         return None
     inherited: Inherited = validate_stored(Inherited, config[INHERITANCE], INHERITANCE)
@@ -98,44 +110,41 @@ def read_inherited(config: Mapping[str, Any]) -> Inherited | None:
     return inherited
 
 
-def for_sub_model(inheritance: Inheritance, same_width: bool) -> Inheritance:
-    """A pooler and the modules of sentence-transformers are made for one width, and fit no narrower model."""
-    if same_width:
-        return inheritance
-    return Inheritance(inheritance.config, replace(inheritance.inherited, files={}, companions=()))
-
-
-def for_another_head(config: Mapping[str, Any], inherited: Inherited) -> tuple[dict[str, Any], Inherited]:
-    """Without a cross-encoder's settings, which would put the old head's sigmoid on a new head's logits."""
-    overall = inherited.files.get(_OVERALL_FILE)
-    if isinstance(overall, Mapping) and overall.get("model_type") == "CrossEncoder":
+def without_cross_encoder(
+    config: Mapping[str, Any], inherited: Inherited
+) -> tuple[dict[str, Any], Inherited]:
+    """Drop a cross-encoder's settings, which would put the old head's sigmoid on a new head's logits."""
+    settings = inherited.files.get(_EMBEDDER_CONFIG)
+    if isinstance(settings, Mapping) and settings.get("model_type") == "CrossEncoder":
         files = {name: value for name, value in inherited.files.items() if name not in _EMBEDDER_FILES}
         inherited = replace(inherited, files=files)
     return {name: value for name, value in config.items() if name not in _ACTIVATION_FIELDS}, inherited
 
 
-def _embedder_folders(find: FindFile) -> list[str] | None:
-    """Those of the modules that sentence-transformers runs after this model, if it is one of theirs."""
+def open_module_tensors(folder: str, find: FindFile) -> dict[str, LazyTensor]:
+    """Open the weights of a sentence-transformers module, such as a dense layer after the pooling."""
+    if re.fullmatch(r"\d+_(Pooling|Normalize)", folder):  # which have none, so the hub need not be asked
+        return {}
+    path = next(
+        filter(None, (find(f"{folder}/{name}") for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE))), None
+    )
+    return open_tensors(path) if path else {}
+
+
+def _find_module_folders(find: FindFile) -> list[str] | None:
+    """Return the folder of each module that sentence-transformers runs after the model, if it loads it."""
     if (path := find(_MODULES_FILE)) is None:
         return None
-    modules = validate_stored(list[dict[str, Any]], _parsed(path), str(path))
+    modules = validate_stored(list[dict[str, Any]], _read_json_value(path), str(path))
     folders = [validate_stored(str, module.get("path"), f"{path}: path") for module in modules]
     if not all(map(is_plain_filename, filter(None, folders))):
         raise ModelError(f"{path} names a folder outside the model's own.")
-    # A module of the author's own needs their code, which is not handed down.
+    # A module of the author's own needs their code, which an export does not copy.
     stock = all(str(module.get("type")).startswith("sentence_transformers.") for module in modules)
     return list(filter(None, folders)) if stock and folders[:1] == [""] else None
 
 
-def module_tensors(folder: str, find: FindFile) -> dict[str, LazyTensor]:
-    """The weights of one of sentence-transformers' modules, such as a dense layer after the pooling."""
-    if re.fullmatch(r"\d+_(Pooling|Normalize)", folder):  # which have none, so the hub need not be asked
-        return {}
-    path = next(filter(None, (find(f"{folder}/{name}") for name in _MODULE_WEIGHTS)), None)
-    return open_tensors(path) if path else {}
-
-
-def _parsed(path: Path) -> Any:
+def _read_json_value(path: Path) -> Any:
     try:
         return validate_stored(dict[str, Any] | list[Any], json.loads(path.read_bytes()), str(path))
     except (OSError, ValueError, RecursionError) as error:

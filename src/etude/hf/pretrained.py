@@ -1,8 +1,6 @@
-"""A saved model as the start of training.
+"""Starting a run from a saved model: `model.pretrained`, with the changes that the other keys ask for.
 
-The output layer of a task's head, made from the one that a saved model has.
-
-Runs whose record has no inheritance, which began when Etude read fewer of a config's fields.
+A run may give the model another head, more tokens, fewer layers, experts, or another dropout.
 """
 
 import re
@@ -28,12 +26,12 @@ from etude.hf.backend_loading import (
     with_dropout,
 )
 from etude.hf.convert import import_tensors
-from etude.hf.download import WEIGHT_FILES
+from etude.hf.download import WEIGHTS_FILE
+from etude.hf.families.base import Family
 from etude.hf.families.registry import FAMILIES, read_kind, why_not_native
-from etude.hf.inheritance import for_another_head, read_inherited, with_inherited
+from etude.hf.import_model import SavedModel, check_config
+from etude.hf.inheritance import read_inherited, with_inherited, without_cross_encoder
 from etude.hf.limits import check_loadable
-from etude.hf.model_config import check_config
-from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import format_names, is_in_a_block, unused_tensors_warning
 from etude.model.attachments import Inheritance
@@ -47,7 +45,7 @@ from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
-_UNREAD = (
+_FIELDS_ONCE_IGNORED = (  # see `upgrade_saved_configs`
     "is_causal",
     "layer_types",
     "per_layer_config",
@@ -56,17 +54,291 @@ _UNREAD = (
 )
 
 
-def keep_head(network: TaskNetwork, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
+@dataclass(frozen=True)
+class Pretrained:
+    """A saved model as the start of a run, which builds the run's architecture and network."""
+
+    config: Mapping[str, Any]  # as `transformers` writes it
+    settings: ModelConfig  # the run's `model` keys
+    saved: SavedModel | None = None  # without it, a network is left for a checkpoint to fill
+
+    def __post_init__(self) -> None:
+        if self.saved is None:  # then a run's record may be all that is left of it
+            check_config(self.config, f"{RECORD_FILE}: saved_configs")
+
+    @property
+    def uses_backend(self) -> bool:
+        """Whether it runs on the transformers backend, by the user's choice or for want of a family."""
+        return self.settings.family == BACKEND_FAMILY or why_not_native(self.config) is not None
+
+    @property
+    def saved_architecture(self) -> TransformerConfig:
+        """The architecture as it was saved, without the run's changes."""
+        return (
+            read_backend_config(self.config) if self.uses_backend else self._family.read_config(self.config)
+        )
+
+    @property
+    def saved_kind(self) -> str:
+        """The kind of network that it was saved as. The backend loads any pre-trained encoder as masked."""
+        kind = read_kind(self.config)
+        return "masked" if self.uses_backend and kind not in ("causal", *TASKS) else kind
+
+    def audio_settings(self) -> dict[str, Any]:
+        """Return a speech model's `model.audio` keys, which the user may repeat but not change."""
+        saved, settings = self.saved_architecture, {}
+        for name, given in self.settings.audio.model_dump().items() if saved.audio else ():
+            key, value = f"model.audio.{name}", getattr(saved, name)
+            if given not in (None, value):
+                raise ConfigError(f"{key}={given}, but model.pretrained has {value}.")
+            settings[key] = value
+        return settings
+
+    def architecture(self, vocab_size: int = 0) -> TransformerConfig:
+        """Return the architecture with the run's changes, and a vocabulary of at least `vocab_size`."""
+        if self.uses_backend and self.settings.experts:
+            raise ConfigError("model.experts: a model on the transformers backend cannot be given experts.")
+        architecture = with_expert_options(self._keep_layers(self.saved_architecture), self.settings)
+        changes: dict[str, Any] = {"vocab_size": max(vocab_size, architecture.vocab_size)}
+        memory, dropout = self.settings.memory, self.settings.dropout
+        if memory is not None:
+            if memory and architecture.positions != "relative":
+                raise ConfigError("model.memory needs relative positions, which model.pretrained lacks.")
+            changes["memory"] = memory
+        if dropout is not None:
+            changes |= {"embedding_dropout": dropout, "residual_dropout": dropout}
+            changes["head_dropout"] = None if architecture.head_dropout is None else dropout
+        if self._attention_dropout is not None:
+            changes["attention_dropout"] = self._attention_dropout
+        architecture = replace(architecture, **changes)
+        if not self.uses_backend:
+            check_loadable(architecture)
+        return architecture
+
+    def network(
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None = None
+    ) -> Network:
+        """Build a network of this kind from the saved weights, with an embedding for each of the tokens.
+
+        A saved head for the same task is kept. Any other head is initialised from `stream`.
+        """
+        kinds = [language_kind(self.config), *TASKS] if self.uses_backend else list(self._family.classes)
+        if kind not in (*kinds, NativeNetwork.kind):
+            where = " on the transformers backend" if self.uses_backend else ""
+            raise ConfigError(
+                f"A pretrained {self.config['model_type']} model cannot be trained as a {kind} one, only as "
+                f"{kinds[0]}{where}, or for a task."
+            )
+        trained, total = self._count_trained_tokens(tokenizer), tokenizer.vocab_size
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
+            if self.uses_backend:
+                network, report = self._load_on_backend(kind, tokenizer, task)
+            else:
+                network, report = self._load_native(kind, tokenizer, stream, task)
+        network.inheritance = self._build_inheritance(kind, task)
+        self._log_mismatches(report, network.inheritance)
+        if total > trained:
+            for tensor in set(network.vocabulary_tensors()):
+                edit_values(tensor, lambda rows: rows[trained:total].copy_(rows[:trained].mean(dim=0)))
+            logger.info(f"Grew the vocabulary from {trained:,} to {total:,}; new rows start at the mean")
+        return network
+
+    @property
+    def _family(self) -> Family:
+        return FAMILIES[self.config["model_type"]]
+
+    @property
+    def _attention_dropout(self) -> float | None:
+        """`model.attention_dropout`, or else `model.dropout`, but in a family that has no other dropout."""
+        family = FAMILIES.get(self.config["model_type"])
+        if self.settings.attention_dropout is None and (not family or family.has_option("residual_dropout")):
+            return self.settings.dropout
+        return self.settings.attention_dropout
+
+    def _keep_layers(self, saved: TransformerConfig) -> TransformerConfig:
+        kept, lora_rank = self.settings.keep_layers, self.settings.lora.rank
+        if kept is None:
+            return saved
+        if self.uses_backend or saved.expert_every > 1 or lora_rank:
+            what = "with LoRA" if lora_rank else "of this architecture"
+            raise ConfigError(f"model.keep_layers cannot cut a model {what}.")
+        if max(kept) >= saved.layers:
+            raise ConfigError(
+                f"model.keep_layers names block {max(kept)}, but the model has 0 to {saved.layers - 1}."
+            )
+        return replace(saved, layers=len(kept))
+
+    def _count_trained_tokens(self, tokenizer: Tokenizer) -> int:
+        """Count the tokens that the saved weights were trained on. The embedding may be padded past them."""
+        if self.saved is None:
+            return tokenizer.vocab_size
+        rows = self.architecture().vocab_size
+        try:
+            original = self.saved.tokenizer()
+        except ModelError:  # a folder of weights alone
+            original = None
+        if not (tokenizer.includes(original) if original else tokenizer.vocab_size >= rows):
+            raise ConfigError(
+                f"The run's tokenizer lacks or renumbers tokens of {self.saved.name}. A model's vocabulary "
+                "can grow, with tokenizer.add_tokens, but cannot shrink or change."
+            )
+        return min(rows, original.vocab_size) if original else rows
+
+    def _head_dropouts(self, kind: str) -> tuple[float, float] | None:
+        """Return the dropouts of this head in `transformers`, or `model.dropout` in the same places."""
+        if read_inherited(self.config) is None:  # an old run, which began with BERT's for every family
+            return None
+        dropouts, dropout = self._family.read_head_dropouts(self.config, kind), self.settings.dropout
+        if dropouts is None or dropout is None:
+            return dropouts
+        return dropout if dropouts[0] else 0.0, dropout
+
+    def _load_native(
+        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None
+    ) -> tuple[Network, LoadReport]:
+        """Load the weights into a network of the saved shape, and fill the run's network from that one."""
+        cls = network_class(kind, self.saved_architecture)
+        architecture = self.architecture(tokenizer.vocab_size)
+        network = build_on_meta(
+            cls, replace(architecture, task=task, task_dropouts=self._head_dropouts(kind))
+        )
+        if self.saved is None:
+            return network, LoadReport([], [])
+        saved_task = read_task_config(self.config)
+        rows = match_head_rows(task, saved_task) if task else None
+        if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
+            cls = network_class(saved_task.kind, self.saved_architecture)
+            task = replace(task, kind=saved_task.kind, labels=saved_task.outputs, one_logit=False)
+        as_saved = build_on_meta(cls, replace(self.saved_architecture, task=task))
+        for each in (network, as_saved):
+            initialise(each, "classic", stream)
+        tensors = self.saved.tensors()
+        if task and not rows:  # any saved output layer is for other labels
+            output = self._family.heads[kind]["head"]
+            tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != output}
+        with error_context(self.saved.name):
+            report = import_tensors(as_saved, tensors, head_is_optional=True)
+        _copy_weights(as_saved, network, self.settings.keep_layers or range(architecture.layers))
+        if rows and isinstance(network, TaskNetwork) and isinstance(as_saved, TaskNetwork):
+            head = as_saved.output_layer.named_parameters()
+            _keep_head(network, {name: get_source(parameter) for name, parameter in head}, rows)
+        if architecture.experts > as_saved.architecture.experts:
+            logger.info(f"Copied each MLP into {architecture.experts} experts; the routers are new")
+        return network, report
+
+    def _load_on_backend(
+        self, kind: str, tokenizer: Tokenizer, task: TaskConfig | None
+    ) -> tuple[Network, LoadReport]:
+        config = with_dropout(self.config, self.settings.dropout, self._attention_dropout)
+        config = with_task_config(config, task)
+        text = config.get("text_config") or config
+        if task and text.get("pad_token_id") is None:
+            text["pad_token_id"] = tokenizer.special_id("pad")
+        if self.saved is None:
+            network, report = HFModel.from_config(config, kind), LoadReport([], [])
+        else:
+            with self.saved.as_folder() as folder, error_context(self.saved.name):
+                network, report = HFModel.from_folder(folder, config, kind)
+                if lacking := [name for name in report.new if _is_in_body(network, name)]:
+                    raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
+            if isinstance(network, TaskNetwork):
+                report = report._replace(new=self._fill_backend_head(network, self.saved, report.new))
+        if tokenizer.vocab_size > network.architecture.vocab_size:
+            network.grow(tokenizer.vocab_size)
+        if read_inherited(self.config):  # the optimizer of an old run without it has a state for every weight
+            network.freeze_other_modalities()
+        return network, report
+
+    def _fill_backend_head(self, network: TaskNetwork, saved: SavedModel, new: list[str]) -> list[str]:
+        """Keep the saved output layer or draw another. Return `new`, the weights not loaded, corrected."""
+        layer = network.output_layer
+        path = next(name for name, module in network.named_modules() if module is layer)
+        names = {leaf: f"{path.removeprefix('model.')}.{leaf}" for leaf, _ in layer.named_parameters()}
+        rows = match_head_rows(network.task, read_task_config(self.config))
+        tensors = saved.tensors() if rows else {}
+        if rows and tensors.keys() >= set(names.values()):
+            _keep_head(network, {leaf: tensors[name].read for leaf, name in names.items()}, rows)
+            return [name for name in new if name not in names.values()]
+        for leaf, parameter in layer.named_parameters():
+            if names[leaf] not in new:  # of the right shape, but for other labels
+                parameter.detach().normal_(0, 0.02 if leaf == "weight" else 0.0)
+        return sorted({*new, *names.values()})
+
+    def _build_inheritance(self, kind: str, task: TaskConfig | None) -> Inheritance | None:
+        """Return the part of the saved model's inheritance that still fits the run's network."""
+        inherited = read_inherited(self.config)
+        if inherited is None:
+            return None
+        config, saved_task = with_inherited(self.config, None), read_task_config(self.config)
+        if saved_task and (task is None or len(task.outputs) != len(saved_task.outputs)):
+            config, inherited = without_cross_encoder(config, inherited)
+        # Multi-token prediction layers follow the last block of a causal model, and fit no other.
+        keeps_mtp = kind == "causal" and self.settings.keep_layers is None
+        companions = tuple(each for each in inherited.companions if keeps_mtp or each.file != WEIGHTS_FILE)
+        read = self.saved.read_companion if self.saved else None
+        return Inheritance(config, replace(inherited, companions=companions), read)
+
+    def _log_mismatches(self, report: LoadReport, inheritance: Inheritance | None) -> None:
+        if report.new:
+            cause = "" if read_task_config(self.config) else ", since the model has none"
+            logger.info(f"Newly initialised{cause}: {', '.join(report.new)}")
+        inherited = inheritance.tensors().get(WEIGHTS_FILE, {}) if inheritance else {}
+        unused = [name for name in report.unused if name not in inherited]
+        if heads := [name for name in unused if not is_in_a_block(name)]:
+            logger.info(f"Left out, since this run's model has no place for them: {format_names(heads)}")
+        in_blocks = [name for name in unused if is_in_a_block(name)]
+        if in_blocks and self.saved:
+            logger.warning(unused_tensors_warning(self.saved.name, in_blocks))
+
+
+def upgrade_saved_configs(saved_configs: Mapping[str, Any], model: ModelConfig) -> dict[str, Any]:
+    """Return a run's `saved_configs`, with that of `model.pretrained` describing what its checkpoints hold.
+
+    A run whose record has no inheritance began when Etude read fewer of a config's fields.
+    """
+    name = model.pretrained or ""
+    config = saved_configs.get(name)
+    if not isinstance(config, dict) or INHERITANCE in config or not isinstance(config.get("model_type"), str):
+        return dict(saved_configs)
+    if model.family != BACKEND_FAMILY and config["model_type"] in FAMILIES:
+        config = {field: value for field, value in config.items() if field not in _FIELDS_ONCE_IGNORED}
+        rope = config.get("rope_parameters")
+        if isinstance(rope, dict):
+            config["rope_parameters"] = {key: rope[key] for key in ("rope_type", "rope_theta") if key in rope}
+    elif is_multimodal(config):  # it was built as its type's causal class, which may be the text model alone
+        config = config | {"architectures": None}
+    return {**saved_configs, name: config}
+
+
+def _copy_weights(saved: Network, network: Network, kept_layers: Sequence[int]) -> None:
+    """Defer each of the network's weights to its counterpart in `saved`. New experts copy the dense MLP."""
+    originals = dict(saved.named_parameters())
+    for name, parameter in network.named_parameters():
+        saved_name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept_layers[int(block[0])]), name)
+        original = originals.get(saved_name, originals.get(saved_name.replace(".experts.", ".")))
+        if original is not None:
+            defer(parameter, partial(_read_enlarged, get_source(original), parameter.shape))
+
+
+def _read_enlarged(source: Source, shape: torch.Size) -> Tensor:
+    """Repeat a dense layer for each expert, or give an embedding rows of zeros for new tokens."""
+    values = source()
+    if values.ndim < len(shape) or values.shape == shape:
+        return values.expand(shape)
+    return torch.cat([values, values.new_zeros(shape[0] - len(values), *shape[1:])])
+
+
+def _keep_head(network: TaskNetwork, saved: Mapping[str, Source], rows: Sequence[int | None]) -> None:
     """Give each label its row of the `saved` weight and bias, as `match_head_rows` maps them."""
-    task = network.task
     for name, parameter in network.output_layer.named_parameters():
         # A saved regression head predicts in the target's unit, and one that trains in standardised units.
-        shift = task.shift if name == "bias" else 0.0
-        set_values(parameter, partial(_rearranged, saved[name], rows, shift, task.scale))
+        shift = network.task.shift if name == "bias" else 0.0
+        set_values(parameter, partial(_read_head_rows, saved[name], rows, shift, network.task.scale))
 
 
-def _rearranged(source: Source, rows: Sequence[int | None], shift: float, scale: float) -> Tensor:
-    """A new label starts at the mean of the saved ones, so that it changes no prediction before training.
+def _read_head_rows(source: Source, rows: Sequence[int | None], shift: float, scale: float) -> Tensor:
+    """Select the saved rows. A new label starts at their mean, so that it changes no prediction at first.
 
     Beside a lone logit it starts at zero, since a softmax over zero and that logit is the logit's sigmoid.
     """
@@ -75,256 +347,7 @@ def _rearranged(source: Source, rows: Sequence[int | None], shift: float, scale:
     return (torch.stack([new if row is None else saved[row] for row in rows]) - shift) / scale
 
 
-@dataclass(frozen=True)
-class Pretrained:
-    """Without `saved`, a network is left for a checkpoint to fill."""
-
-    config: Mapping[str, Any]  # as `transformers` writes it
-    settings: ModelConfig
-    saved: SavedModel | None = None
-
-    def __post_init__(self) -> None:
-        if self.saved is None:  # then a run's record may be all that is left of it
-            check_config(self.config, f"{RECORD_FILE}: saved_configs")
-
-    @property
-    def uses_backend(self) -> bool:
-        return self.settings.family == BACKEND_FAMILY or why_not_native(self.config) is not None
-
-    def architecture(self, vocab_size: int = 0) -> TransformerConfig:
-        """With the user's layers, dropout, experts and memory, and tables of at least `vocab_size` rows."""
-        if self.uses_backend and self.settings.experts:
-            raise ConfigError("model.experts: a model on the transformers backend cannot be given experts.")
-        own = with_expert_options(self._cut(self.saved_architecture), self.settings)
-        changes: dict[str, Any] = {"vocab_size": max(vocab_size, own.vocab_size)}
-        if (memory := self.settings.memory) is not None:
-            if memory and own.positions != "relative":
-                raise ConfigError("model.memory needs relative positions, which model.pretrained lacks.")
-            changes["memory"] = memory
-        if (dropout := self.settings.dropout) is not None:
-            changes |= dict.fromkeys(("embedding_dropout", "residual_dropout"), dropout)
-            changes["head_dropout"] = None if own.head_dropout is None else dropout
-        if (attention := self._attention_dropout) is not None:
-            changes["attention_dropout"] = attention
-        own = replace(own, **changes)
-        if not self.uses_backend:
-            check_loadable(own)
-        return own
-
-    def _cut(self, whole: TransformerConfig) -> TransformerConfig:
-        if (kept := self.settings.keep_layers) is None:
-            return whole
-        if self.uses_backend or whole.expert_every > 1 or self.settings.lora.rank:
-            what = "with LoRA" if self.settings.lora.rank else "of this architecture"
-            raise ConfigError(f"model.keep_layers cannot cut a model {what}.")
-        if max(kept) >= whole.layers:
-            raise ConfigError(
-                f"model.keep_layers names block {max(kept)}, but the model has 0 to {whole.layers - 1}."
-            )
-        return replace(whole, layers=len(kept))
-
-    @property
-    def saved_architecture(self) -> TransformerConfig:
-        if self.uses_backend:
-            return read_backend_config(self.config)
-        return FAMILIES[self.config["model_type"]].read_config(self.config)
-
-    def audio_settings(self) -> dict[str, Any]:
-        """A speech model's own, which the user's may only repeat."""
-        saved, settings = self.saved_architecture, {}
-        for name, given in self.settings.audio.model_dump().items() if saved.audio else ():
-            settings[key := f"model.audio.{name}"] = own = getattr(saved, name)
-            if given not in (None, own):
-                raise ConfigError(f"{key}={given}, but model.pretrained has {own}.")
-        return settings
-
-    @property
-    def saved_kind(self) -> str:
-        kind = read_kind(self.config)
-        return "masked" if self.uses_backend and kind not in ("causal", *TASKS) else kind
-
-    def network(
-        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None = None
-    ) -> Network:
-        """With a row in its tables for each of the tokenizer's tokens. A head for the same task is kept."""
-        model_type = self.config["model_type"]
-        kinds = (
-            [language_kind(self.config), *TASKS] if self.uses_backend else list(FAMILIES[model_type].classes)
-        )
-        if kind not in (*kinds, NativeNetwork.kind):
-            where = " on the transformers backend" if self.uses_backend else ""
-            raise ConfigError(
-                f"A pretrained {model_type} model cannot be trained as a {kind} one, only as {kinds[0]}"
-                f"{where}, or for a task."
-            )
-        known, wanted = self._tokens_known(tokenizer), tokenizer.vocab_size
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
-            network, loading = (self._backend if self.uses_backend else self._own)(
-                kind, tokenizer, stream, task
-            )
-        network.inheritance = self._inheritance(kind, task)
-        if loading.new:
-            cause = "" if read_task_config(self.config) else ", since the model has none"
-            logger.info(f"Newly initialised{cause}: {', '.join(loading.new)}")
-        carried = network.inheritance.tensors().get(WEIGHT_FILES[0], {}) if network.inheritance else {}
-        unused = [name for name in loading.unused if name not in carried]
-        if heads := [name for name in unused if not is_in_a_block(name)]:
-            logger.info(f"Left out, since this run's model has no place for them: {format_names(heads)}")
-        strays = [name for name in unused if is_in_a_block(name)]
-        if strays and self.saved:
-            logger.warning(unused_tensors_warning(self.saved.name, strays))
-        if wanted > known:
-            for tensor in set(network.vocabulary_tensors()):
-                edit_values(tensor, lambda rows: rows[known:wanted].copy_(rows[:known].mean(dim=0)))
-            logger.info(f"Grew the vocabulary from {known:,} to {wanted:,}; new rows start at the mean")
-        return network
-
-    def _inheritance(self, kind: str, task: TaskConfig | None) -> Inheritance | None:
-        if (inherited := read_inherited(self.config)) is None:
-            return None
-        config, saved_task = with_inherited(self.config, None), read_task_config(self.config)
-        if saved_task and (task is None or len(task.outputs) != len(saved_task.outputs)):
-            config, inherited = for_another_head(config, inherited)
-        # Layers that guess later tokens go on from the last block of a causal model, and fit no other.
-        follows = kind == "causal" and self.settings.keep_layers is None
-        companions = tuple(each for each in inherited.companions if follows or each.file != WEIGHT_FILES[0])
-        read = self.saved.read_companion if self.saved else None
-        return Inheritance(config, replace(inherited, companions=companions), read)
-
-    def _task_dropouts(self, kind: str) -> tuple[float, float] | None:
-        """As in its class for this task in `transformers`, or at `model.dropout` in the same places."""
-        if read_inherited(self.config) is None:  # a run that began with BERT's for every family keeps them
-            return None
-        rates = FAMILIES[self.config["model_type"]].task_dropouts(self.config, kind)
-        if rates is None or (dropout := self.settings.dropout) is None:
-            return rates
-        return dropout if rates[0] else 0.0, dropout
-
-    def _tokens_known(self, tokenizer: Tokenizer) -> int:
-        """How many of them the saved weights were trained on. Its tables may be padded beyond that."""
-        if self.saved is None:
-            return tokenizer.vocab_size
-        rows = self.architecture().vocab_size
-        try:
-            own = self.saved.tokenizer()
-        except ModelError:  # a folder of weights alone
-            own = None
-        if not (tokenizer.includes(own) if own else tokenizer.vocab_size >= rows):
-            raise ConfigError(
-                f"The run's tokenizer lacks or renumbers tokens of {self.saved.name}. A model's vocabulary "
-                "can grow, with tokenizer.add_tokens, but cannot shrink or change."
-            )
-        return min(rows, own.vocab_size) if own else rows
-
-    @property
-    def _attention_dropout(self) -> float | None:
-        family = FAMILIES.get(self.config["model_type"])
-        follows = self.settings.attention_dropout is None and (
-            not family or family.has_option("residual_dropout")
-        )
-        return self.settings.dropout if follows else self.settings.attention_dropout
-
-    def _own(
-        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None
-    ) -> tuple[NativeNetwork | HFModel, LoadReport]:
-        built = network_class(kind, self.saved_architecture)
-        architecture = self.architecture(tokenizer.vocab_size)
-        network = build_on_meta(
-            built, replace(architecture, task=task, task_dropouts=self._task_dropouts(kind))
-        )
-        if self.saved is None:
-            return network, LoadReport([], [])
-        saved_task = read_task_config(self.config)
-        rows = match_head_rows(task, saved_task) if task else None
-        if task and saved_task and rows:  # then its head is read as it was saved, and rearranged below
-            built = network_class(saved_task.kind, self.saved_architecture)
-            task = replace(task, kind=saved_task.kind, labels=saved_task.outputs, one_logit=False)
-        as_saved = build_on_meta(built, replace(self.saved_architecture, task=task))
-        for each in (network, as_saved):
-            initialise(each, "classic", stream)
-        tensors = self.saved.tensors()
-        if task and not rows:
-            output = FAMILIES[self.config["model_type"]].heads[kind][-1].theirs
-            tensors = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] != output}
-        with error_context(self.saved.name):
-            loading = import_tensors(as_saved, tensors, head_is_optional=True)
-        saved = dict(as_saved.named_parameters())
-        kept = self.settings.keep_layers or range(network.architecture.layers)
-        for own_name, parameter in network.named_parameters():
-            name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept[int(block[0])]), own_name)
-            if (original := saved.get(name, saved.get(name.replace(".experts.", ".")))) is not None:
-                defer(parameter, partial(_enlarged, get_source(original), parameter.shape))
-        if rows and isinstance(network, TaskNetwork) and isinstance(as_saved, TaskNetwork):
-            head = as_saved.output_layer.named_parameters()
-            keep_head(network, {name: get_source(parameter) for name, parameter in head}, rows)
-        if network.architecture.experts > as_saved.architecture.experts:
-            logger.info(f"Copied each MLP into {network.architecture.experts} experts; the routers are new")
-        return network, loading
-
-    def _backend(
-        self, kind: str, tokenizer: Tokenizer, stream: Stream, task: TaskConfig | None
-    ) -> tuple[NativeNetwork | HFModel, LoadReport]:
-        config = with_task_config(
-            with_dropout(self.config, self.settings.dropout, self._attention_dropout), task
-        )
-        text = config.get("text_config") or config
-        if task and text.get("pad_token_id") is None:
-            text["pad_token_id"] = tokenizer.special_id("pad")
-        if self.saved is None:
-            network, loading = HFModel.from_config(config, kind), LoadReport([], [])
-        else:
-            with self.saved.as_folder() as folder, error_context(self.saved.name):
-                network, loading = HFModel.from_folder(folder, config, kind)
-                if lacking := [name for name in loading.new if _in_body(network, name)]:
-                    raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
-            if isinstance(network, TaskNetwork):
-                loading = loading._replace(new=self._backend_head(network, self.saved, loading.new))
-        if tokenizer.vocab_size > network.architecture.vocab_size:
-            network.grow(tokenizer.vocab_size)
-        if read_inherited(self.config):  # the optimizer of a run without it has a state for every weight
-            network.freeze_other_modalities()
-        return network, loading
-
-    def _backend_head(self, network: TaskNetwork, saved: SavedModel, new: list[str]) -> list[str]:
-        """Keep the saved output layer or draw another. Returns `new`, the weights not loaded, corrected."""
-        layer = network.output_layer
-        place = next(name for name, module in network.named_modules() if module is layer)
-        names = {leaf: f"{place.removeprefix('model.')}.{leaf}" for leaf, _ in layer.named_parameters()}
-        rows = match_head_rows(network.task, read_task_config(self.config))
-        if rows and (tensors := saved.tensors()).keys() >= set(names.values()):
-            keep_head(network, {leaf: tensors[name].read for leaf, name in names.items()}, rows)
-            return [name for name in new if name not in names.values()]
-        for leaf, parameter in layer.named_parameters():
-            if names[leaf] not in new:  # of the right shape, but for other labels
-                parameter.detach().normal_(0, 0.02 * (parameter.ndim - 1))
-        return sorted({*new, *names.values()})
-
-
-def _in_body(network: HFModel, name: str) -> bool:
-    """Only a head may start anew."""
-    parts = {*network.blocks, network.token_embedding}
-    return any(name.startswith(f"{own}.") for own, module in network.model.named_modules() if module in parts)
-
-
-def _enlarged(source: Source, shape: torch.Size) -> Tensor:
-    """A dense layer, once for each expert; or a table, with rows for new tokens."""
-    values = source()
-    if values.ndim < len(shape) or values.shape == shape:
-        return values.expand(shape)
-    return torch.cat([values, values.new_zeros(shape[0] - len(values), *shape[1:])])
-
-
-def upgrade_saved_configs(saved_configs: Mapping[str, Any], model: ModelConfig) -> dict[str, Any]:
-    """A record's `saved_configs`, with that of `model.pretrained` describing what the checkpoints hold."""
-    name = model.pretrained or ""
-    config = saved_configs.get(name)
-    if not isinstance(config, dict) or INHERITANCE in config or not isinstance(config.get("model_type"), str):
-        return dict(saved_configs)
-    if model.family != BACKEND_FAMILY and config["model_type"] in FAMILIES:
-        config = {field: value for field, value in config.items() if field not in _UNREAD}
-        if isinstance(rope := config.get("rope_parameters"), dict):
-            config["rope_parameters"] = {key: rope[key] for key in ("rope_type", "rope_theta") if key in rope}
-    elif is_multimodal(config):  # it was built as its type's causal class, which may be the text model alone
-        config = config | {"architectures": None}
-    return {**saved_configs, name: config}
+def _is_in_body(network: HFModel, tensor: str) -> bool:
+    """Return whether a tensor is of a block or the embedding, which unlike a head may not start anew."""
+    parts, modules = {*network.blocks, network.token_embedding}, network.model.named_modules()
+    return any(tensor.startswith(f"{name}.") for name, module in modules if module in parts)

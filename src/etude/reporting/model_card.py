@@ -25,10 +25,10 @@ from etude.config.yaml_io import to_yaml
 from etude.errors import InputError
 from etude.hf.backend_loading import read_backend_config
 from etude.hf.convert import export_config
+from etude.hf.export_peft import LORA_FOLDER
 from etude.hf.families.base import CUSTOM_PREFIX
 from etude.hf.families.registry import FAMILIES, is_headless, read_kind, why_not_native
-from etude.hf.model_config import read_model_config
-from etude.hf.peft import FOLDER as LORA_FOLDER
+from etude.hf.import_model import read_model_config
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
 from etude.model.config import CHOICE

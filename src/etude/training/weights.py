@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from etude.config.schema import BACKEND_FAMILY
 from etude.hf.convert import export_config
+from etude.hf.export_model import default_export_dtype, export_tokenizer, write_model
+from etude.hf.export_peft import LORA_FOLDER, write_lora
 from etude.hf.inheritance import with_inherited
-from etude.hf.model_folder import default_export_dtype, export_tokenizer, write_model
-from etude.hf.peft import FOLDER as LORA_FOLDER
-from etude.hf.peft import write_lora
 from etude.hf.tensor_files import LazyTensor
 from etude.model.lazy_weights import set_values
 from etude.objectives.base import MODEL_FILE, Calibrated, Objective
@@ -57,7 +56,7 @@ def checkpoint_files(objective: Objective[Any, Any]) -> dict[str, str]:
     saved_as = {id(tensor): name for name, tensor in saved.items()}
     inherited = network.inheritance.inherited if network.inheritance else None
     description = {
-        "config": with_inherited(export_config(network, folded=False), inherited),
+        "config": with_inherited(export_config(network, merged=False), inherited),
         "adapted": network.architecture.family == BACKEND_FAMILY,
         "lora": network.lora and asdict(network.lora),
         "cloze": network.cloze and network.cloze.description(),

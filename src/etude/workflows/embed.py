@@ -15,7 +15,7 @@ from etude.data.io.columns import choose_input_column
 from etude.data.io.rows import Row
 from etude.errors import ConfigError
 from etude.evaluation.rows import count_unknown_inputs
-from etude.hf.saved_model import HubFormatModel
+from etude.hf.import_model import HubFormatModel
 from etude.inference.embed import EmbedOptions, Vectors
 from etude.inference.model import Model
 from etude.inference.sentence_transformers import find_body_folder

@@ -12,12 +12,11 @@ import torch
 from etude.assembly.load_model import find_model, with_tokenizer
 from etude.distributed.device import DTYPES
 from etude.errors import ConfigError, ModelError, suggest
-from etude.hf.convert import export_config, extract_sub_model
-from etude.hf.model_config import read_model_config
-from etude.hf.model_folder import default_export_dtype, export_tokenizer, write_model
-from etude.hf.onnx import write_onnx
-from etude.hf.peft import FOLDER, copy_lora, write_lora
-from etude.hf.saved_model import SavedModel
+from etude.hf.convert import export_config
+from etude.hf.export_model import default_export_dtype, export_tokenizer, extract_sub_model, write_model
+from etude.hf.export_onnx import write_onnx
+from etude.hf.export_peft import LORA_FOLDER, copy_lora, write_lora
+from etude.hf.import_model import SavedModel, read_model_config
 from etude.model.supernet import Shape
 from etude.reporting.model_card import Provenance, copy_users_card, write_card
 from etude.runs.run_folder import RunFolder
@@ -71,7 +70,7 @@ class _Source(NamedTuple):
 
 def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -> _Source:
     run = RunFolder(expand_user(name))
-    adapter = run.path / FOLDER
+    adapter = run.path / LORA_FOLDER
     if format == "peft" and run.exists and adapter.is_dir():
         logger.info(f"Using {display_path(adapter)}")
         merged = read_model_config(run.model) if run.model.is_dir() else None

@@ -19,8 +19,7 @@ from etude.config.recipes import Recipe, load_recipe
 from etude.config.settings import merge, with_settings
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, InputError, suggest
-from etude.hf.convert import extract_sub_model
-from etude.hf.model_folder import write_model
+from etude.hf.export_model import extract_sub_model, write_model
 from etude.model.lazy_weights import materialize
 from etude.model.networks import Network
 from etude.model.supernet import Shape

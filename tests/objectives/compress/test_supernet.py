@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import etude
-from etude.hf.convert import extract_sub_model, sub_model_config
+from etude.hf.export_model import extract_sub_model, sub_model_config
 from etude.hf.families.encoders import BERT
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
@@ -27,7 +27,7 @@ import support
 import task_rows
 from support import randomise, train
 
-WHOLE = BERT.architecture(vocab_size=50, max_positions=16, layers=3, hidden=32, heads=4, ffn=48)
+WHOLE = BERT.make_architecture(vocab_size=50, max_positions=16, layers=3, hidden=32, heads=4, ffn=48)
 SHAPES = {"fewer heads": Shape(2, 24, 20, 3, 24), "narrower heads": Shape(2, 20, 28, 4, 12)}
 TOKENS, LAYOUT = torch.arange(10, 22), Layout.of([7, 5], causal=False)
 SPACE = SearchSpace(

@@ -29,7 +29,7 @@ TOKENS = torch.randint(50, (30,), generator=torch.Generator().manual_seed(0))
 
 
 def network_with(memory, **changes):
-    return randomise(CausalLM(replace(XL.architecture(**SHAPE, memory=memory), **changes))).eval()
+    return randomise(CausalLM(replace(XL.make_architecture(**SHAPE, memory=memory), **changes))).eval()
 
 
 def in_one_pass(network, tokens, opens=None):
@@ -130,7 +130,7 @@ def test_editing_a_document_leaves_the_next_unchanged(boundary):
 
 def test_an_infilling_model_remembers_the_text_in_reading_order():
     network, marks = (
-        randomise(InfillingLM(GLM_XL.architecture(**SHAPE, memory=6))),
+        randomise(InfillingLM(GLM_XL.make_architecture(**SHAPE, memory=6))),
         InfillTokens(1, 2, 3, 4, {"short": 5}),
     )
     row = marks.build_row(np.array([1, 10, 11, 12, 13, 14, 15, 2]), [Span(5, 7), Span(2, 4)], "short")

@@ -1,4 +1,8 @@
-"""A family: one table from `transformers`' config fields and tensor names to ours, read both ways."""
+"""`Family`: the mapping between Etude's transformer and one architecture of `transformers` (HF).
+
+The same mapping serves import and export. Its keys are Etude's names, and its values are HF's.
+An *option* is a field of `TransformerConfig`. A *kind* is what a network's head is for, such as `causal`.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,8 +15,12 @@ from etude.hf.limits import check_consistent, validate_option
 from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS
 
-CUSTOM_PREFIX = "etude_"  # of the model types that only Etude loads
-_ALWAYS_ASSUMED: dict[str, Any] = {
+CUSTOM_PREFIX = "etude_"  # begins each model type that only Etude loads
+# HF fields that say where a model was, or name files of it that an export does not have.
+FOLDER_FIELDS = ("_name_or_path", "transformers_weights", "auto_map", "custom_pipelines")
+# HF fields that say how a model was saved, or that follow from its other fields.
+_DERIVED_FIELDS = ("transformers_version", "dtype", "torch_dtype", "etude_format", "layer_types")
+_REQUIRED_OF_ALL: dict[str, Any] = {  # see `Family.required_values`
     "pruned_heads": {},
     "quantization_config": None,
     "per_layer_config": {},
@@ -22,76 +30,70 @@ _ALWAYS_ASSUMED: dict[str, Any] = {
     "rope_parameters.full_attention": None,  # settings by the layer's type
     "token_classification_bias": True,
 }
-# Fields that name where a model was, or files of it that an export does not have.
-OF_THE_FOLDER = ("_name_or_path", "transformers_weights", "auto_map", "custom_pipelines")
-# These say how it was saved, or follow from the other fields.
-_NOT_HANDED_DOWN = (
-    *OF_THE_FOLDER,
-    "transformers_version",
-    "dtype",
-    "torch_dtype",
-    "etude_format",
-    "layer_types",
-)
 _GPT2_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
 
 
 class Field(NamedTuple):
-    ours: str
-    theirs: str  # dotted, if nested
-    default: Any = None  # what `transformers` assumes when the field is absent
+    """A field of an HF config."""
+
+    name: str  # dotted, if it is nested
+    default: Any = None  # what HF assumes when the field is absent
 
 
-class Link(NamedTuple):
-    """One of their modules and ours, several where they fuse them.
+class DropoutField(NamedTuple):
+    """A dropout probability in an HF config: the first of these fields that is set, or else the default."""
 
-    `{}` stands for the layer. A `*` stands for each expert, where they keep apart what we stack.
-    """
-
-    theirs: str
-    ours: tuple[str, ...]
-    transposed: bool = False
-
-
-class Rate(NamedTuple):
-    """A dropout rate: the first of these fields that a config sets, or else the default."""
-
-    fields: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
     default: float = 0.0
 
-
-def link(theirs: str, *ours: str, transposed: bool = False) -> Link:
-    return Link(theirs, ours, transposed)
+    def read(self, config: Mapping[str, Any]) -> float:
+        """Return the probability that this config gives."""
+        name = next((name for name in self.names if config.get(name) is not None), None)
+        return self.default if name is None else validate_option("head_dropout", config[name], name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    name: str  # their `model_type`
-    classes: Mapping[str, str]  # by kind of network
-    fixed: Mapping[str, Any]  # our options that all of its members share
-    fields: tuple[Field, ...]
-    assumed: Mapping[str, Any]  # their fields for which our transformer has only this value
-    prefix: str  # of their body's tensors; a bare body is saved without it
-    body: tuple[Link, ...]
-    heads: Mapping[str, tuple[Link, ...]]  # by kind of network
-    bare: str | None = None  # its class without a head, if one can be saved
-    dense: str | None = None  # for a mixture of experts: the family that it is without them
-    variants: Mapping[str, str] = field(default_factory=dict)  # its relative, for each kind that it lacks
-    older_fields: Mapping[str, str] = field(default_factory=dict)  # as transformers 4 spells them
-    aliases: Mapping[str, str] = field(default_factory=dict)  # other names, which win over the field's own
-    # By kind of task: a field for each of the `head_dropouts`, where their class is unlike BERT's.
-    head_dropouts: Mapping[str, tuple[Rate, Rate]] = field(default_factory=dict)
-    init: str | None = "classic"  # for a new model; None if the family only starts from a saved one
-    quick_shape: tuple[int, int] = (3, 128)  # layers and width that train in minutes on a CPU
-    shapes: Mapping[str, tuple[int, int]] = field(default_factory=lambda: _GPT2_SHAPES)  # layers, width
+    """How one HF architecture is built from Etude's transformer, and what HF calls each part of it."""
+
+    model_type: str  # as in config.json
+    classes: Mapping[str, str]  # kind -> HF class. The first is the family's usual kind.
+    headless_class: str | None = None  # the HF class without a head, if the family can be saved as one
+
+    # The config.
+    fixed_options: Mapping[str, Any]  # option -> the value that it has in every model of the family
+    fields: Mapping[str, Field]  # option -> the HF field that sets it
+    # HF field -> the only value that Etude implements. A model with another runs on the transformers backend.
+    required_values: Mapping[str, Any] = field(default_factory=dict)
+    legacy_fields: Mapping[str, str] = field(default_factory=dict)  # HF field -> its name in transformers 4
+    aliases: Mapping[str, str] = field(default_factory=dict)  # another name -> the HF field that it overrides
+    # Kind of task -> the dropout before the pooler and before the output layer, where HF's is unlike BERT's.
+    head_dropouts: Mapping[str, tuple[DropoutField, DropoutField]] = field(default_factory=dict)
+
+    # The weights. In a name, `{}` stands for a block's index, and `*` for an expert's: HF keeps apart the
+    # experts that Etude stacks. Modules that map to the same HF module are fused there, in this order.
+    # A module that a model does not have is skipped.
+    body_prefix: str  # begins HF's name of each module in `body`, unless the model was saved without a head
+    body: Mapping[str, str]  # module of `Transformer` -> HF module
+    heads: Mapping[str, Mapping[str, str]]  # kind -> module of the network -> HF module
+    transposed: tuple[str, ...] = ()  # how the names end of HF modules whose weight is [inputs, outputs]
+
+    # Related families.
+    dense_type: str | None = None  # of a mixture of experts: its model type without the experts
+    variants: Mapping[str, str] = field(default_factory=dict)  # kind that it lacks -> model type that has it
+
+    # Training from scratch. A shape is (layers, hidden size).
+    init: str | None = "classic"  # the default `model.init`; None if it only starts from a saved model
+    quick_shape: tuple[int, int] = (3, 128)  # the default, which trains in minutes on a CPU
+    shapes: Mapping[str, tuple[int, int]] = field(default_factory=lambda: _GPT2_SHAPES)  # by `model.size`
 
     def has_option(self, option: str) -> bool:
-        """Whether their config can express our `option`."""
-        return any(entry.ours == option for entry in self.fields)
+        """Return whether the family's HF config has a field for this option."""
+        return option in self.fields
 
-    def architecture(self, **options: Any) -> TransformerConfig:
-        """A member of the family. What is absent or None takes the family's default."""
-        values = {entry.ours: entry.default for entry in self.fields} | dict(self.fixed)
+    def make_architecture(self, **options: Any) -> TransformerConfig:
+        """Return a member of the family. An option that is absent or None takes the family's default."""
+        values = {option: entry.default for option, entry in self.fields.items()} | dict(self.fixed_options)
         values |= {name: value for name, value in options.items() if value is not None}
         derived = {
             "kv_heads": values["heads"],
@@ -99,89 +101,100 @@ class Family:
             "ffn": 4 * values["hidden"],
         }
         given = {name: value for name, value in values.items() if value is not None}
-        return TransformerConfig(family=self.dense or self.name, **derived | given)
-
-    def unsupported(self, config: Mapping[str, Any]) -> str | None:
-        """A field that changes the mathematics in a way our transformer cannot follow."""
-        causal = {"is_causal": self.fixed.get("causal", True)}
-        for name, value in {**_ALWAYS_ASSUMED, **causal, **self.assumed}.items():
-            if (found := _lookup(config, name)) not in (None, value):
-                return f"{name}={found}"
-        for kind in validate_stored(list[str], config.get("layer_types") or [], "layer_types"):
-            if kind != "full_attention":
-                return f"layer_types with {kind}"
-        activation = self.read_config(config).activation
-        return None if activation in ACTIVATIONS else f"the activation {activation}"
+        return TransformerConfig(family=self.dense_type or self.model_type, **derived | given)
 
     def read_config(self, config: Mapping[str, Any]) -> TransformerConfig:
+        """Convert an HF config to Etude's, and check its values."""
         options = {}
-        for entry in self.fields:
-            name, value = entry.theirs, _lookup(config, entry.theirs)
-            if value is None and name in self.older_fields:
-                value = config.get(name := self.older_fields[name])
-            options[entry.ours] = None if value is None else validate_option(entry.ours, value, name)
-        architecture = self.architecture(**options)
+        for option, (name, _) in self.fields.items():
+            value = _get_field(config, name)
+            if value is None and name in self.legacy_fields:
+                name = self.legacy_fields[name]
+                value = config.get(name)
+            options[option] = None if value is None else validate_option(option, value, name)
+        architecture = self.make_architecture(**options)
         check_consistent(architecture)
         return architecture
 
-    def without_aliases(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """With each value under the name that this table reads."""
-        plain = {name: value for name, value in config.items() if name not in self.aliases}
-        return plain | {name: config[alias] for alias, name in self.aliases.items() if alias in config}
-
-    def task_dropouts(self, config: Mapping[str, Any], kind: str) -> tuple[float, float] | None:
-        """Those of their class for this kind of task, unless they are the architecture's usual ones."""
-
-        def read(rate: Rate) -> float:
-            name = next((name for name in rate.fields if config.get(name) is not None), None)
-            return rate.default if name is None else validate_option("head_dropout", config[name], name)
-
-        rates = self.head_dropouts.get(kind)
-        return (read(rates[0]), read(rates[1])) if rates else None
-
-    def unmodelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of a base model's config that `write_config` has no say in, and an export keeps."""
-        own = [*(entry.theirs for entry in self.fields), *self.assumed, *self.older_fields.values()]
-        skipped = {*(name.partition(".")[0] for name in own), *self.aliases, *_NOT_HANDED_DOWN}
-        return {name: value for name, value in config.items() if name not in skipped}
-
-    def tied_names(self) -> list[str]:
-        """Their token table and the output layer that may be tied to it, without the body's prefix."""
-        table = [theirs for theirs, ours, _ in self.body if ours == ("embeddings.tokens",)]
-        heads = [self.heads[kind] for kind in ("causal", "masked", "infilling") if kind in self.heads]
-        return [f"{name}.weight" for name in (*table, *(links[-1].theirs for links in heads[:1]))]
-
     def write_config(self, architecture: TransformerConfig, kind: str) -> dict[str, Any]:
-        config: dict[str, Any] = {
-            "model_type": self.name,
-            "architectures": [self.classes.get(kind, self.bare)],
-        }
-        values = dict(self.assumed) | {
-            entry.theirs: getattr(architecture, entry.ours) for entry in self.fields
-        }
-        values |= {older: values[name] for name, older in self.older_fields.items()}
+        """Convert Etude's config to HF's, for a network of this kind."""
+        hf_class = self.classes.get(kind, self.headless_class)
+        config: dict[str, Any] = {"model_type": self.model_type, "architectures": [hf_class]}
+        values = dict(self.required_values)
+        values |= {entry.name: getattr(architecture, option) for option, entry in self.fields.items()}
+        values |= {legacy: values[name] for name, legacy in self.legacy_fields.items()}
         for name, value in values.items():
             section, _, key = name.rpartition(".")
             if value is not None:
                 (config.setdefault(section, {}) if section else config)[key] = value
         return config
 
-    def links(self, architecture: TransformerConfig, kind: str) -> Iterator[Link]:
-        """Every module of a network, under its full names."""
-        for theirs, ours, transposed in self.body:
-            for layer in range(architecture.layers if "{}" in theirs else 1):
-                names = tuple(f"transformer.{name.format(layer)}" for name in ours)
-                yield Link(self.prefix + theirs.format(layer), names, transposed)
-        yield from self.heads.get(kind, ())
+    def find_unsupported(self, config: Mapping[str, Any]) -> str | None:
+        """Describe a field of an HF config that asks for mathematics that Etude's transformer lacks."""
+        causal = {"is_causal": self.fixed_options.get("causal", True)}
+        for name, required in {**_REQUIRED_OF_ALL, **causal, **self.required_values}.items():
+            value = _get_field(config, name)
+            if value not in (None, required):
+                return f"{name}={value}"
+        for layer_type in validate_stored(list[str], config.get("layer_types") or [], "layer_types"):
+            if layer_type != "full_attention":
+                return f"layer_types with {layer_type}"
+        activation = self.read_config(config).activation
+        return None if activation in ACTIVATIONS else f"the activation {activation}"
 
-    def layer_of(self, tensor: str) -> int | None:
-        """The block that one of their tensors belongs to."""
-        stems = {re.escape(theirs.partition("{}")[0]) for theirs, _, _ in self.body if "{}" in theirs}
-        found = re.match(rf"(?:{'|'.join(sorted(stems))})(\d{{1,9}})\.", tensor.removeprefix(self.prefix))
+    def resolve_aliases(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Return an HF config with the value of each alias moved to the field that it stands for."""
+        plain = {name: value for name, value in config.items() if name not in self.aliases}
+        return plain | {name: config[alias] for alias, name in self.aliases.items() if alias in config}
+
+    def read_head_dropouts(self, config: Mapping[str, Any], kind: str) -> tuple[float, float] | None:
+        """Return the two dropouts of HF's head for this kind of task, or None if they are as in BERT."""
+        if kind not in self.head_dropouts:
+            return None
+        before_pooler, before_output = self.head_dropouts[kind]
+        return before_pooler.read(config), before_output.read(config)
+
+    def passthrough_fields(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the fields of a base model's config that Etude does not use, and that an export keeps."""
+        mapped = [entry.name for entry in self.fields.values()]
+        mapped += [*self.required_values, *self.legacy_fields.values(), *self.aliases]
+        skipped = {*(name.partition(".")[0] for name in mapped), *FOLDER_FIELDS, *_DERIVED_FIELDS}
+        return {name: value for name, value in config.items() if name not in skipped}
+
+    def map_modules(self, layers: int, kind: str) -> Iterator[tuple[str, list[str]]]:
+        """Yield the full name of each HF module, with those of the network's modules that make it up."""
+        for hf_name, names in _group_fused(self.body).items():
+            for layer in range(layers if "{}" in hf_name else 1):
+                full_names = [f"transformer.{name.format(layer)}" for name in names]
+                yield self.body_prefix + hf_name.format(layer), full_names
+        yield from _group_fused(self.heads.get(kind, {})).items()
+
+    def tied_tensor_names(self) -> list[str]:
+        """Return HF's names, without `body_prefix`, of the token embedding and any output layer to tie."""
+        heads = [self.heads[kind] for kind in ("causal", "masked", "infilling") if kind in self.heads]
+        modules = [self.body["embeddings.tokens"], *(head["head"] for head in heads[:1])]
+        return [f"{module}.weight" for module in modules]
+
+    def find_block_index(self, tensor: str) -> int | None:
+        """Return the index of the block that an HF tensor belongs to, if it is in one."""
+        stems = sorted({re.escape(name.partition("{}")[0]) for name in self.body.values() if "{}" in name})
+        found = re.match(rf"(?:{'|'.join(stems)})(\d{{1,9}})\.", tensor.removeprefix(self.body_prefix))
         return int(found[1]) if found else None
 
 
-def _lookup(config: Mapping[str, Any], name: str) -> Any:
+def without(fields: Mapping[str, Field], *options: str) -> dict[str, Field]:
+    """Return a family's `fields` without these options, for a relative that lacks them."""
+    return {option: entry for option, entry in fields.items() if option not in options}
+
+
+def _group_fused(modules: Mapping[str, str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, hf_name in modules.items():
+        groups.setdefault(hf_name, []).append(name)
+    return groups
+
+
+def _get_field(config: Mapping[str, Any], name: str) -> Any:
     section, _, key = name.rpartition(".")
     values = (config.get(section) or {}) if section else config
     if not isinstance(values, Mapping):

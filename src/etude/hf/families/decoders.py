@@ -1,242 +1,198 @@
-"""The tables of the decoder families.
+"""The decoder families: GPT-2, Llama, Qwen2 and Qwen3, and the mixtures of experts Qwen3-MoE and Mixtral.
 
-The tables of mixtures of experts: the stock ones, and our own format for the families that have none.
+`Family`, in `base.py`, says what each argument means.
 """
 
 from dataclasses import replace
 
-from etude.hf.families.base import CUSTOM_PREFIX, Family, Field, Link, Rate, link
+from etude.hf.families.base import DropoutField, Family, Field, without
 from etude.hf.task_config import stock_task_classes
 from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
 
+_HEADS = {"causal": {"head": "lm_head"}, CLASSIFICATION: {"head": "score"}, CHOICE: {"head": "score"}}
+_HEAD_DROPOUTS = {TAGGING: (DropoutField(), DropoutField(("classifier_dropout", "hidden_dropout"), 0.1))}
+
 
 def decoder_classes(stem: str, ending: str = "ForCausalLM") -> dict[str, str]:
+    """Return a decoder's HF class for each kind of network, such as `LlamaForCausalLM` from `Llama`."""
     return {"causal": stem + ending} | stock_task_classes(stem, causal=True)
 
 
-def _heads(tagging: str) -> dict[str, tuple[Link, ...]]:
-    names = {"causal": "lm_head", CLASSIFICATION: "score", CHOICE: "score", TAGGING: tagging}
-    return {kind: (link(name, "head"),) for kind, name in names.items()}
-
-
-_HEAD_DROPOUTS = {TAGGING: (Rate(), Rate(("classifier_dropout", "hidden_dropout"), 0.1))}
-
 GPT2 = Family(
-    name="gpt2",
+    model_type="gpt2",
     classes=decoder_classes("GPT2", "LMHeadModel"),
-    fixed={},
-    fields=(
-        Field("vocab_size", "vocab_size", 50257),
-        Field("max_positions", "n_positions", 1024),
-        Field("layers", "n_layer", 12),
-        Field("hidden", "n_embd", 768),
-        Field("heads", "n_head", 12),
-        Field("ffn", "n_inner"),
-        Field("activation", "activation_function", "gelu_new"),
-        Field("norm_eps", "layer_norm_epsilon", 1e-5),
-        Field("tie_embeddings", "tie_word_embeddings", True),
-        Field("embedding_dropout", "embd_pdrop", 0.1),
-        Field("residual_dropout", "resid_pdrop", 0.1),
-        Field("attention_dropout", "attn_pdrop", 0.1),
-    ),
+    fixed_options={},  # the defaults of `TransformerConfig` are GPT-2's
+    fields={
+        "vocab_size": Field("vocab_size", 50257),
+        "max_positions": Field("n_positions", 1024),
+        "layers": Field("n_layer", 12),
+        "hidden": Field("n_embd", 768),
+        "heads": Field("n_head", 12),
+        "ffn": Field("n_inner"),
+        "activation": Field("activation_function", "gelu_new"),
+        "norm_eps": Field("layer_norm_epsilon", 1e-5),
+        "tie_embeddings": Field("tie_word_embeddings", True),
+        "embedding_dropout": Field("embd_pdrop", 0.1),
+        "residual_dropout": Field("resid_pdrop", 0.1),
+        "attention_dropout": Field("attn_pdrop", 0.1),
+    },
+    required_values={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    },
     aliases={
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     },
-    assumed={
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
-    },
-    prefix="transformer.",
-    body=(
-        link("wte", "embeddings.tokens"),
-        link("wpe", "embeddings.positions"),
-        link("h.{}.ln_1", "blocks.{}.attention_norm"),
-        link(
-            "h.{}.attn.c_attn",
-            "blocks.{}.attention.query",
-            "blocks.{}.attention.key",
-            "blocks.{}.attention.value",
-            transposed=True,
-        ),
-        link("h.{}.attn.c_proj", "blocks.{}.attention.output", transposed=True),
-        link("h.{}.ln_2", "blocks.{}.mlp_norm"),
-        link("h.{}.mlp.c_fc", "blocks.{}.mlp.up", transposed=True),
-        link("h.{}.mlp.c_proj", "blocks.{}.mlp.down", transposed=True),
-        link("ln_f", "final_norm"),
-    ),
-    heads=_heads("classifier"),
     head_dropouts=_HEAD_DROPOUTS,
+    body_prefix="transformer.",
+    body={
+        "embeddings.tokens": "wte",
+        "embeddings.positions": "wpe",
+        "blocks.{}.attention_norm": "h.{}.ln_1",
+        "blocks.{}.attention.query": "h.{}.attn.c_attn",  # these three are fused
+        "blocks.{}.attention.key": "h.{}.attn.c_attn",
+        "blocks.{}.attention.value": "h.{}.attn.c_attn",
+        "blocks.{}.attention.output": "h.{}.attn.c_proj",
+        "blocks.{}.mlp_norm": "h.{}.ln_2",
+        "blocks.{}.mlp.up": "h.{}.mlp.c_fc",
+        "blocks.{}.mlp.down": "h.{}.mlp.c_proj",
+        "final_norm": "ln_f",
+    },
+    heads=_HEADS | {TAGGING: {"head": "classifier"}},
+    transposed=("c_attn", "c_proj", "c_fc"),
 )
 
-QWEN3 = Family(
-    name="qwen3",
-    classes=decoder_classes("Qwen3"),
-    fixed={"norm": "rms", "qk_norm": True, "positions": "rotary", "gated_mlp": True, "mlp_bias": False},
-    fields=(
-        Field("vocab_size", "vocab_size", 151936),
-        Field("max_positions", "max_position_embeddings", 32768),
-        Field("layers", "num_hidden_layers", 32),
-        Field("hidden", "hidden_size", 4096),
-        Field("heads", "num_attention_heads", 32),
-        Field("kv_heads", "num_key_value_heads"),
-        Field("head_dim", "head_dim", 128),
-        Field("ffn", "intermediate_size", 22016),
-        Field("activation", "hidden_act", "silu"),
-        Field("norm_eps", "rms_norm_eps", 1e-6),
-        Field("rope_theta", "rope_parameters.rope_theta", 10000.0),
-        Field("qkv_bias", "attention_bias", False),
-        Field("attention_output_bias", "attention_bias", False),
-        Field("tie_embeddings", "tie_word_embeddings", False),
-        Field("attention_dropout", "attention_dropout", 0.0),
-    ),
-    older_fields={"rope_parameters.rope_theta": "rope_theta"},
-    assumed={"rope_parameters.rope_type": "default", "rope_scaling": None, "use_sliding_window": False},
-    prefix="model.",
-    body=(
-        link("embed_tokens", "embeddings.tokens"),
-        link("layers.{}.input_layernorm", "blocks.{}.attention_norm"),
-        link("layers.{}.self_attn.q_proj", "blocks.{}.attention.query"),
-        link("layers.{}.self_attn.k_proj", "blocks.{}.attention.key"),
-        link("layers.{}.self_attn.v_proj", "blocks.{}.attention.value"),
-        link("layers.{}.self_attn.o_proj", "blocks.{}.attention.output"),
-        link("layers.{}.self_attn.q_norm", "blocks.{}.attention.query_norm"),
-        link("layers.{}.self_attn.k_norm", "blocks.{}.attention.key_norm"),
-        link("layers.{}.post_attention_layernorm", "blocks.{}.mlp_norm"),
-        link("layers.{}.mlp.gate_proj", "blocks.{}.mlp.gate"),
-        link("layers.{}.mlp.up_proj", "blocks.{}.mlp.up"),
-        link("layers.{}.mlp.down_proj", "blocks.{}.mlp.down"),
-        link("norm", "final_norm"),
-    ),
-    heads=_heads("score"),
+LLAMA = Family(
+    model_type="llama",
+    classes=decoder_classes("Llama"),
+    fixed_options={"norm": "rms", "positions": "rotary", "gated_mlp": True},
+    fields={
+        "vocab_size": Field("vocab_size", 32000),
+        "max_positions": Field("max_position_embeddings", 2048),
+        "layers": Field("num_hidden_layers", 32),
+        "hidden": Field("hidden_size", 4096),
+        "heads": Field("num_attention_heads", 32),
+        "kv_heads": Field("num_key_value_heads"),
+        "head_dim": Field("head_dim"),
+        "ffn": Field("intermediate_size", 11008),
+        "activation": Field("hidden_act", "silu"),
+        "norm_eps": Field("rms_norm_eps", 1e-6),
+        "rope_theta": Field("rope_parameters.rope_theta", 10000.0),
+        "qkv_bias": Field("attention_bias", False),
+        "attention_output_bias": Field("attention_bias", False),
+        "mlp_bias": Field("mlp_bias", False),
+        "tie_embeddings": Field("tie_word_embeddings", False),
+        "attention_dropout": Field("attention_dropout", 0.0),
+    },
+    required_values={"rope_parameters.rope_type": "default", "rope_scaling": None},
+    legacy_fields={"rope_parameters.rope_theta": "rope_theta"},
     head_dropouts=_HEAD_DROPOUTS,
+    body_prefix="model.",
+    body={
+        "embeddings.tokens": "embed_tokens",
+        "blocks.{}.attention_norm": "layers.{}.input_layernorm",
+        "blocks.{}.attention.query": "layers.{}.self_attn.q_proj",
+        "blocks.{}.attention.key": "layers.{}.self_attn.k_proj",
+        "blocks.{}.attention.value": "layers.{}.self_attn.v_proj",
+        "blocks.{}.attention.output": "layers.{}.self_attn.o_proj",
+        "blocks.{}.attention.query_norm": "layers.{}.self_attn.q_norm",  # only with `qk_norm`, as in Qwen3
+        "blocks.{}.attention.key_norm": "layers.{}.self_attn.k_norm",
+        "blocks.{}.mlp_norm": "layers.{}.post_attention_layernorm",
+        "blocks.{}.mlp.gate": "layers.{}.mlp.gate_proj",
+        "blocks.{}.mlp.up": "layers.{}.mlp.up_proj",
+        "blocks.{}.mlp.down": "layers.{}.mlp.down_proj",
+        "final_norm": "norm",
+    },
+    heads=_HEADS | {TAGGING: {"head": "score"}},
     init="scaled",
 )
 
-_LLAMA_LIKE = {"norm": "rms", "positions": "rotary", "gated_mlp": True}
+_BIASES = ("qkv_bias", "attention_output_bias", "mlp_bias")
+NO_BIASES = dict.fromkeys(_BIASES, False)
+_QWEN_SIZES = {
+    "vocab_size": Field("vocab_size", 151936),
+    "max_positions": Field("max_position_embeddings", 32768),
+    "ffn": Field("intermediate_size", 22016),
+}
 
-
-def _qwen3_fields_but(*options: str) -> tuple[Field, ...]:
-    return tuple(entry for entry in QWEN3.fields if entry.ours not in options)
-
-
+# Llama, with biases on the queries, keys and values.
 QWEN2 = replace(
-    QWEN3,
-    name="qwen2",
+    LLAMA,
+    model_type="qwen2",
     classes=decoder_classes("Qwen2"),
-    fixed=_LLAMA_LIKE | {"qkv_bias": True, "attention_output_bias": False, "mlp_bias": False},
-    fields=(
-        *_qwen3_fields_but("head_dim", "qkv_bias", "attention_output_bias"),
-        Field("head_dim", "head_dim"),
-    ),
+    fixed_options={**LLAMA.fixed_options, **NO_BIASES, "qkv_bias": True},
+    fields=without(LLAMA.fields, *_BIASES) | _QWEN_SIZES,
+    required_values={**LLAMA.required_values, "use_sliding_window": False},
 )
 
-LLAMA = replace(
-    QWEN3,
-    name="llama",
-    classes=decoder_classes("Llama"),
-    fixed=_LLAMA_LIKE,
-    fields=(
-        *_qwen3_fields_but("vocab_size", "max_positions", "head_dim", "ffn"),
-        Field("vocab_size", "vocab_size", 32000),
-        Field("max_positions", "max_position_embeddings", 2048),
-        Field("head_dim", "head_dim"),
-        Field("ffn", "intermediate_size", 11008),
-        Field("mlp_bias", "mlp_bias", False),
-    ),
-    assumed={"rope_parameters.rope_type": "default", "rope_scaling": None},
+# Llama, with norms on the queries and keys.
+QWEN3 = replace(
+    LLAMA,
+    model_type="qwen3",
+    classes=decoder_classes("Qwen3"),
+    fixed_options={**LLAMA.fixed_options, "qk_norm": True, "mlp_bias": False},
+    fields=without(LLAMA.fields, "mlp_bias") | _QWEN_SIZES | {"head_dim": Field("head_dim", 128)},
+    required_values=QWEN2.required_values,
 )
-
-
-_EVERY = Field("expert_every", "decoder_sparse_step", 1)
-
-
-def _counts(experts: int | None, per_token: int) -> tuple[Field, ...]:
-    return (
-        Field("experts", "num_local_experts", experts),
-        Field("experts_per_token", "num_experts_per_tok", per_token),
-    )
-
-
-def _links(router: str, gate: str, up: str, down: str) -> tuple[Link, ...]:
-    return (
-        link(router, "blocks.{}.mlp.router"),
-        link(gate, "blocks.{}.mlp.experts.gate"),
-        link(up, "blocks.{}.mlp.experts.up"),
-        link(down, "blocks.{}.mlp.experts.down"),
-    )
-
-
-def with_experts(dense: Family) -> Family:
-    """Under a name that `transformers` refuses, since it would load the dense class without its MLPs."""
-    return replace(
-        dense,
-        name=f"{CUSTOM_PREFIX}{dense.name.removeprefix(CUSTOM_PREFIX)}_moe",
-        dense=dense.name,
-        classes={kind: f"EtudeMoe{name.removeprefix('Etude')}" for kind, name in dense.classes.items()},
-        fields=(*dense.fields, *_counts(None, 2), _EVERY),
-        body=(*dense.body, *_links(*(f"experts.{{}}.{part}" for part in ("router", "gate", "up", "down")))),
-        init=None,
-    )
-
 
 QWEN3_MOE = replace(
     QWEN3,
-    name="qwen3_moe",
-    dense="qwen3",
+    model_type="qwen3_moe",
+    dense_type="qwen3",
     classes=decoder_classes("Qwen3Moe"),
-    fields=(
-        *QWEN3.fields,
-        Field("layers", "num_hidden_layers", 24),
-        Field("hidden", "hidden_size", 2048),
-        Field("kv_heads", "num_key_value_heads", 4),
-        Field("head_dim", "head_dim"),
-        Field("ffn", "intermediate_size", 6144),
-        Field("expert_ffn", "moe_intermediate_size", 768),
-        Field("normalise_gates", "norm_topk_prob", False),
-        *_counts(128, 8),
-        _EVERY,
-    ),
-    older_fields={**QWEN3.older_fields, "num_local_experts": "num_experts"},
-    assumed={**QWEN3.assumed, "mlp_only_layers": []},
-    body=(
-        *QWEN3.body,
-        *_links(
-            "layers.{}.mlp.gate",
-            *(f"layers.{{}}.mlp.experts.*.{part}_proj" for part in ("gate", "up", "down")),
-        ),
-    ),
+    fields={
+        **QWEN3.fields,
+        "layers": Field("num_hidden_layers", 24),
+        "hidden": Field("hidden_size", 2048),
+        "kv_heads": Field("num_key_value_heads", 4),
+        "head_dim": Field("head_dim"),
+        "ffn": Field("intermediate_size", 6144),
+        "expert_ffn": Field("moe_intermediate_size", 768),
+        "normalise_gates": Field("norm_topk_prob", False),
+        "experts": Field("num_local_experts", 128),
+        "experts_per_token": Field("num_experts_per_tok", 8),
+        "expert_every": Field("decoder_sparse_step", 1),
+    },
+    required_values={**QWEN3.required_values, "mlp_only_layers": []},
+    legacy_fields={**QWEN3.legacy_fields, "num_local_experts": "num_experts"},
+    body={
+        **QWEN3.body,
+        "blocks.{}.mlp.router": "layers.{}.mlp.gate",
+        "blocks.{}.mlp.experts.gate": "layers.{}.mlp.experts.*.gate_proj",
+        "blocks.{}.mlp.experts.up": "layers.{}.mlp.experts.*.up_proj",
+        "blocks.{}.mlp.experts.down": "layers.{}.mlp.experts.*.down_proj",
+    },
     init=None,
 )
 
-_NOT_IN_MIXTRAL = {"qkv_bias": False, "attention_output_bias": False, "mlp_bias": False, "expert_every": 1}
-
 MIXTRAL = replace(
     LLAMA,
-    name="mixtral",
-    dense="llama",
+    model_type="mixtral",
+    dense_type="llama",
     classes=decoder_classes("Mixtral"),
-    fixed={**LLAMA.fixed, **_NOT_IN_MIXTRAL},
-    fields=(
-        *(entry for entry in LLAMA.fields if entry.ours not in _NOT_IN_MIXTRAL),
-        Field("max_positions", "max_position_embeddings", 131072),
-        Field("kv_heads", "num_key_value_heads", 8),
-        Field("ffn", "intermediate_size", 14336),
-        Field("norm_eps", "rms_norm_eps", 1e-5),
-        Field("rope_theta", "rope_parameters.rope_theta", 1e6),
-        *_counts(8, 2),
-    ),
+    fixed_options={**LLAMA.fixed_options, **NO_BIASES, "expert_every": 1},
+    fields={
+        **without(LLAMA.fields, *_BIASES),
+        "max_positions": Field("max_position_embeddings", 131072),
+        "kv_heads": Field("num_key_value_heads", 8),
+        "ffn": Field("intermediate_size", 14336),
+        "norm_eps": Field("rms_norm_eps", 1e-5),
+        "rope_theta": Field("rope_parameters.rope_theta", 1e6),
+        "experts": Field("num_local_experts", 8),
+        "experts_per_token": Field("num_experts_per_tok", 2),
+    },
+    required_values={**LLAMA.required_values, "sliding_window": None, "router_jitter_noise": 0.0},
     aliases={"num_experts": "num_local_experts"},
-    assumed={**LLAMA.assumed, "sliding_window": None, "router_jitter_noise": 0.0},
-    body=(
-        *LLAMA.body,
-        *_links(
-            "layers.{}.block_sparse_moe.gate",
-            *(f"layers.{{}}.block_sparse_moe.experts.*.{part}" for part in ("w1", "w3", "w2")),
-        ),
-    ),
+    body={
+        **LLAMA.body,
+        "blocks.{}.mlp.router": "layers.{}.block_sparse_moe.gate",
+        "blocks.{}.mlp.experts.gate": "layers.{}.block_sparse_moe.experts.*.w1",
+        "blocks.{}.mlp.experts.up": "layers.{}.block_sparse_moe.experts.*.w3",
+        "blocks.{}.mlp.experts.down": "layers.{}.block_sparse_moe.experts.*.w2",
+    },
     init=None,
 )

@@ -1,87 +1,78 @@
-"""The tables of the encoder families."""
+"""The encoder families: BERT, RoBERTa, XLM-RoBERTa, ELECTRA and DistilBERT.
+
+`Family`, in `base.py`, says what each argument means.
+"""
 
 from dataclasses import replace
 
-from etude.hf.families.base import Family, Field, Link, Rate, link
+from etude.hf.families.base import DropoutField, Family, Field
 from etude.hf.task_config import stock_task_classes
 from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
 
-_ENCODER = {"causal": False, "norm_first": False}
-_FIELDS = (
-    Field("vocab_size", "vocab_size", 30522),
-    Field("max_positions", "max_position_embeddings", 512),
-    Field("token_types", "type_vocab_size", 2),
-    Field("activation", "hidden_act", "gelu"),
-    Field("norm_eps", "layer_norm_eps", 1e-12),
-    Field("layers", "num_hidden_layers", 12),
-    Field("embedding_dropout", "hidden_dropout_prob", 0.1),
-    Field("residual_dropout", "hidden_dropout_prob", 0.1),
-    Field("attention_dropout", "attention_probs_dropout_prob", 0.1),
-    Field("head_dropout", "classifier_dropout"),
-)
-_CLASSIFIER_RATE = Rate(("classifier_dropout", "hidden_dropout_prob"), 0.1)
+_EMBEDDINGS = {
+    "embeddings.tokens": "embeddings.word_embeddings",
+    "embeddings.positions": "embeddings.position_embeddings",
+    "embeddings.types": "embeddings.token_type_embeddings",
+    "embeddings.norm": "embeddings.LayerNorm",
+}
+_BERT_LM_HEAD = {
+    "head_dense": "cls.predictions.transform.dense",
+    "head_norm": "cls.predictions.transform.LayerNorm",
+    "head": "cls.predictions",
+}
+# The classifiers of RoBERTa and ELECTRA hold a pooler of their own.
+_TWO_LAYER_CLASSIFIER = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
+_CLASSIFIER_DROPOUT = DropoutField(("classifier_dropout", "hidden_dropout_prob"), 0.1)
 
 
-def _widths(hidden: int, heads: int, ffn: int) -> tuple[Field, ...]:
-    return (
-        Field("hidden", "hidden_size", hidden),
-        Field("heads", "num_attention_heads", heads),
-        Field("ffn", "intermediate_size", ffn),
-    )
+def _task_heads(pooler: str) -> dict[str, dict[str, str]]:
+    """Return the modules of each task's head, for a family whose pooler has this name in HF."""
+    pooled = {"pooler": pooler, "head": "classifier"}
+    return {CLASSIFICATION: pooled, CHOICE: pooled, TAGGING: {"head": "classifier"}}
 
-
-def _task_heads(pooler: str, two_layers: bool = False) -> dict[str, tuple[Link, ...]]:
-    """With `two_layers`, a classifier holds its own pooler."""
-    head = link("classifier", "head")
-    own = link("classifier.dense", "pooler"), link("classifier.out_proj", "head")
-    pooled = link(pooler, "pooler"), head
-    return {CLASSIFICATION: own if two_layers else pooled, CHOICE: pooled, TAGGING: (head,)}
-
-
-_EMBEDDINGS = (
-    link("embeddings.word_embeddings", "embeddings.tokens"),
-    link("embeddings.position_embeddings", "embeddings.positions"),
-    link("embeddings.token_type_embeddings", "embeddings.types"),
-    link("embeddings.LayerNorm", "embeddings.norm"),
-)
-_BERT_HEAD = (
-    link("cls.predictions.transform.dense", "head_dense"),
-    link("cls.predictions.transform.LayerNorm", "head_norm"),
-    link("cls.predictions", "head"),
-)
 
 BERT = Family(
-    name="bert",
+    model_type="bert",
     classes={"masked": "BertForMaskedLM", "pairs": "BertForPreTraining"} | stock_task_classes("Bert"),
-    fixed=_ENCODER,
-    fields=(*_FIELDS, *_widths(768, 12, 3072)),
-    assumed={
+    headless_class="BertModel",
+    fixed_options={"causal": False, "norm_first": False},
+    fields={
+        "vocab_size": Field("vocab_size", 30522),
+        "max_positions": Field("max_position_embeddings", 512),
+        "token_types": Field("type_vocab_size", 2),
+        "layers": Field("num_hidden_layers", 12),
+        "hidden": Field("hidden_size", 768),
+        "heads": Field("num_attention_heads", 12),
+        "ffn": Field("intermediate_size", 3072),
+        "activation": Field("hidden_act", "gelu"),
+        "norm_eps": Field("layer_norm_eps", 1e-12),
+        "embedding_dropout": Field("hidden_dropout_prob", 0.1),
+        "residual_dropout": Field("hidden_dropout_prob", 0.1),
+        "attention_dropout": Field("attention_probs_dropout_prob", 0.1),
+        "head_dropout": Field("classifier_dropout"),
+    },
+    required_values={
         "position_embedding_type": "absolute",
         "is_decoder": False,
         "add_cross_attention": False,
         "tie_word_embeddings": True,
     },
-    prefix="bert.",
-    bare="BertModel",
-    body=(
-        *_EMBEDDINGS,
-        link("embeddings_project", "embeddings.widen"),
-        link("encoder.layer.{}.attention.self.query", "blocks.{}.attention.query"),
-        link("encoder.layer.{}.attention.self.key", "blocks.{}.attention.key"),
-        link("encoder.layer.{}.attention.self.value", "blocks.{}.attention.value"),
-        link("encoder.layer.{}.attention.output.dense", "blocks.{}.attention.output"),
-        link("encoder.layer.{}.attention.output.LayerNorm", "blocks.{}.attention_norm"),
-        link("encoder.layer.{}.intermediate.dense", "blocks.{}.mlp.up"),
-        link("encoder.layer.{}.output.dense", "blocks.{}.mlp.down"),
-        link("encoder.layer.{}.output.LayerNorm", "blocks.{}.mlp_norm"),
-    ),
+    body_prefix="bert.",
+    body={
+        **_EMBEDDINGS,
+        "embeddings.widen": "embeddings_project",  # only with `embedding_size`, as in ELECTRA
+        "blocks.{}.attention.query": "encoder.layer.{}.attention.self.query",
+        "blocks.{}.attention.key": "encoder.layer.{}.attention.self.key",
+        "blocks.{}.attention.value": "encoder.layer.{}.attention.self.value",
+        "blocks.{}.attention.output": "encoder.layer.{}.attention.output.dense",
+        "blocks.{}.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
+        "blocks.{}.mlp.up": "encoder.layer.{}.intermediate.dense",
+        "blocks.{}.mlp.down": "encoder.layer.{}.output.dense",
+        "blocks.{}.mlp_norm": "encoder.layer.{}.output.LayerNorm",
+    },
     heads={
-        "masked": _BERT_HEAD,
-        "pairs": (
-            *_BERT_HEAD,
-            link("bert.pooler.dense", "pooler"),
-            link("cls.seq_relationship", "pair_head"),
-        ),
+        "masked": _BERT_LM_HEAD,
+        "pairs": _BERT_LM_HEAD | {"pooler": "bert.pooler.dense", "pair_head": "cls.seq_relationship"},
         **_task_heads("bert.pooler.dense"),
     },
     init="neighbours",
@@ -89,108 +80,124 @@ BERT = Family(
     shapes={"mini": (4, 256), "small": (4, 512), "base": (12, 768), "large": (24, 1024)},
 )
 
+# BERT, with positions that count from after the pad id.
 ROBERTA = replace(
     BERT,
-    name="roberta",
+    model_type="roberta",
     classes={"masked": "RobertaForMaskedLM"} | stock_task_classes("Roberta"),
-    fixed=_ENCODER | {"head_activation": "gelu"},
-    fields=(
-        *BERT.fields,
-        Field("vocab_size", "vocab_size", 50265),
-        Field("positions_after", "pad_token_id", 1),
-    ),
-    prefix="roberta.",
-    bare="RobertaModel",
-    heads={
-        "masked": (
-            link("lm_head.dense", "head_dense"),
-            link("lm_head.layer_norm", "head_norm"),
-            link("lm_head", "head"),
-        ),
-        **_task_heads("roberta.pooler.dense", two_layers=True),
+    headless_class="RobertaModel",
+    fixed_options={**BERT.fixed_options, "head_activation": "gelu"},
+    fields={
+        **BERT.fields,
+        "vocab_size": Field("vocab_size", 50265),
+        "positions_after": Field("pad_token_id", 1),
     },
     head_dropouts={
-        CLASSIFICATION: (_CLASSIFIER_RATE, _CLASSIFIER_RATE),
-        CHOICE: (Rate(), Rate(("hidden_dropout_prob",), 0.1)),
+        CLASSIFICATION: (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT),
+        CHOICE: (DropoutField(), DropoutField(("hidden_dropout_prob",), 0.1)),
+    },
+    body_prefix="roberta.",
+    heads={
+        "masked": {"head_dense": "lm_head.dense", "head_norm": "lm_head.layer_norm", "head": "lm_head"},
+        **_task_heads("roberta.pooler.dense"),
+        CLASSIFICATION: _TWO_LAYER_CLASSIFIER,
     },
     init=None,
 )
 
 XLM_ROBERTA = replace(
     ROBERTA,
-    name="xlm-roberta",
-    bare="XLMRobertaModel",
+    model_type="xlm-roberta",
     classes={"masked": "XLMRobertaForMaskedLM"} | stock_task_classes("XLMRoberta"),
+    headless_class="XLMRobertaModel",
 )
 
+# BERT, with embeddings that may be smaller than the hidden size. Its generator is of the masked kind.
 ELECTRA = replace(
     BERT,
-    name="electra",
+    model_type="electra",
     classes={"masked": "ElectraForMaskedLM", "discriminator": "ElectraForPreTraining"}
     | stock_task_classes("Electra"),
-    fixed=_ENCODER | {"head_activation": "gelu", "pooler_activation": "gelu"},
-    assumed={**BERT.assumed, "summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"},
-    fields=(*_FIELDS, *_widths(256, 4, 1024), Field("embedding_size", "embedding_size", 128)),
-    prefix="electra.",
-    bare="ElectraModel",
-    heads={
-        "masked": (
-            link("generator_predictions.dense", "head_dense"),
-            link("generator_predictions.LayerNorm", "head_norm"),
-            link("generator_lm_head", "head"),
-        ),
-        "discriminator": (
-            link("discriminator_predictions.dense", "head_dense"),
-            link("discriminator_predictions.dense_prediction", "head"),
-        ),
-        **_task_heads("sequence_summary.summary", two_layers=True),
+    headless_class="ElectraModel",
+    fixed_options={**BERT.fixed_options, "head_activation": "gelu", "pooler_activation": "gelu"},
+    fields={
+        **BERT.fields,
+        "hidden": Field("hidden_size", 256),
+        "heads": Field("num_attention_heads", 4),
+        "ffn": Field("intermediate_size", 1024),
+        "embedding_size": Field("embedding_size", 128),
+    },
+    required_values={
+        **BERT.required_values,
+        "summary_type": "first",
+        "summary_use_proj": True,
+        "summary_activation": "gelu",
     },
     head_dropouts={
-        CLASSIFICATION: (_CLASSIFIER_RATE, _CLASSIFIER_RATE),
-        CHOICE: (Rate(("summary_first_dropout",)), Rate(("summary_last_dropout",), 0.1)),
+        CLASSIFICATION: (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT),
+        CHOICE: (DropoutField(("summary_first_dropout",)), DropoutField(("summary_last_dropout",), 0.1)),
+    },
+    body_prefix="electra.",
+    heads={
+        "masked": {
+            "head_dense": "generator_predictions.dense",
+            "head_norm": "generator_predictions.LayerNorm",
+            "head": "generator_lm_head",
+        },
+        "discriminator": {
+            "head_dense": "discriminator_predictions.dense",
+            "head": "discriminator_predictions.dense_prediction",
+        },
+        **_task_heads("sequence_summary.summary"),
+        CLASSIFICATION: _TWO_LAYER_CLASSIFIER,
     },
     shapes={"small": (12, 256), "base": (12, 768), "large": (24, 1024)},
 )
 
 DISTILBERT = Family(
-    name="distilbert",
+    model_type="distilbert",
     classes={"masked": "DistilBertForMaskedLM"} | stock_task_classes("DistilBert"),
-    fixed=_ENCODER | {"pooler_activation": "relu", "norm_eps": 1e-12, "drop_attention_output": False},
-    fields=(
-        Field("vocab_size", "vocab_size", 30522),
-        Field("max_positions", "max_position_embeddings", 512),
-        Field("layers", "n_layers", 6),
-        Field("hidden", "dim", 768),
-        Field("heads", "n_heads", 12),
-        Field("ffn", "hidden_dim", 3072),
-        Field("activation", "activation", "gelu"),
-        Field("embedding_dropout", "dropout", 0.1),
-        Field("residual_dropout", "dropout", 0.1),
-        Field("attention_dropout", "attention_dropout", 0.1),
-        Field("head_dropout", "seq_classif_dropout", 0.2),
-    ),
+    headless_class="DistilBertModel",
+    fixed_options={
+        **BERT.fixed_options,
+        "pooler_activation": "relu",
+        "norm_eps": 1e-12,
+        "drop_attention_output": False,
+    },
+    fields={
+        "vocab_size": Field("vocab_size", 30522),
+        "max_positions": Field("max_position_embeddings", 512),
+        "layers": Field("n_layers", 6),
+        "hidden": Field("dim", 768),
+        "heads": Field("n_heads", 12),
+        "ffn": Field("hidden_dim", 3072),
+        "activation": Field("activation", "gelu"),
+        "embedding_dropout": Field("dropout", 0.1),
+        "residual_dropout": Field("dropout", 0.1),
+        "attention_dropout": Field("attention_dropout", 0.1),
+        "head_dropout": Field("seq_classif_dropout", 0.2),
+    },
+    required_values={"sinusoidal_pos_embds": False, "tie_word_embeddings": True},
     aliases={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
-    head_dropouts={TAGGING: (Rate(), Rate(("dropout",), 0.1))},
-    assumed={"sinusoidal_pos_embds": False, "tie_word_embeddings": True},
-    prefix="distilbert.",
-    bare="DistilBertModel",
-    body=(
-        *_EMBEDDINGS,
-        link("transformer.layer.{}.attention.q_lin", "blocks.{}.attention.query"),
-        link("transformer.layer.{}.attention.k_lin", "blocks.{}.attention.key"),
-        link("transformer.layer.{}.attention.v_lin", "blocks.{}.attention.value"),
-        link("transformer.layer.{}.attention.out_lin", "blocks.{}.attention.output"),
-        link("transformer.layer.{}.sa_layer_norm", "blocks.{}.attention_norm"),
-        link("transformer.layer.{}.ffn.lin1", "blocks.{}.mlp.up"),
-        link("transformer.layer.{}.ffn.lin2", "blocks.{}.mlp.down"),
-        link("transformer.layer.{}.output_layer_norm", "blocks.{}.mlp_norm"),
-    ),
+    head_dropouts={TAGGING: (DropoutField(), DropoutField(("dropout",), 0.1))},
+    body_prefix="distilbert.",
+    body={
+        **_EMBEDDINGS,
+        "blocks.{}.attention.query": "transformer.layer.{}.attention.q_lin",
+        "blocks.{}.attention.key": "transformer.layer.{}.attention.k_lin",
+        "blocks.{}.attention.value": "transformer.layer.{}.attention.v_lin",
+        "blocks.{}.attention.output": "transformer.layer.{}.attention.out_lin",
+        "blocks.{}.attention_norm": "transformer.layer.{}.sa_layer_norm",
+        "blocks.{}.mlp.up": "transformer.layer.{}.ffn.lin1",
+        "blocks.{}.mlp.down": "transformer.layer.{}.ffn.lin2",
+        "blocks.{}.mlp_norm": "transformer.layer.{}.output_layer_norm",
+    },
     heads={
-        "masked": (
-            link("vocab_transform", "head_dense"),
-            link("vocab_layer_norm", "head_norm"),
-            link("vocab_projector", "head"),
-        ),
+        "masked": {
+            "head_dense": "vocab_transform",
+            "head_norm": "vocab_layer_norm",
+            "head": "vocab_projector",
+        },
         **_task_heads("pre_classifier"),
     },
     init=None,

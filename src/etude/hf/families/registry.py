@@ -1,7 +1,4 @@
-"""The families that load into our own transformer, and what a config says of its model.
-
-What the `model` keys ask of a model trained from scratch: its family, and whether it has a size.
-"""
+"""The list of model families, and the look-ups in it: by HF config, by architecture, and by `model` keys."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,90 +8,86 @@ from etude.config.schema import ModelConfig
 from etude.errors import ConfigError, suggest
 from etude.hf.backend_loading import language_kind
 from etude.hf.families.base import CUSTOM_PREFIX, Family
-from etude.hf.families.custom import GLM, GLM_XL, SLICED_BERT, SPEECH, XL
-from etude.hf.families.decoders import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, with_experts
+from etude.hf.families.custom import GLM, GLM_XL, SLICED_BERT, SPEECH, XL, with_experts
+from etude.hf.families.decoders import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE
 from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
 from etude.hf.task_config import read_task_config
 from etude.model.config import TransformerConfig
 
-_DENSE = (
-    GPT2,
-    LLAMA,
-    QWEN2,
-    QWEN3,
-    BERT,
-    ROBERTA,
-    XLM_ROBERTA,
-    DISTILBERT,
-    ELECTRA,
-    GLM,
-    GLM_XL,
-    XL,
-    SLICED_BERT,
-    SPEECH,
-)
-_SPARSE = (QWEN3_MOE, MIXTRAL, *(with_experts(family) for family in _DENSE if family is not QWEN3))
-FAMILIES = {family.name: family for family in (*_DENSE, *_SPARSE)}
+# List a new family in one of these.
+_DECODERS = (GPT2, LLAMA, QWEN2, QWEN3)
+_ENCODERS = (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)
+_CUSTOM = (GLM, GLM_XL, XL, SLICED_BERT, SPEECH)
+_STOCK_MOE = (QWEN3_MOE, MIXTRAL)
 
-
-def find_export_family(architecture: TransformerConfig) -> Family:
-    """The one to save it as: a stock class if any fits."""
-    if not architecture.experts:
-        return FAMILIES[architecture.family]
-    return next(
-        family
-        for family in _SPARSE
-        if family.dense == architecture.family
-        and all(getattr(architecture, option) == value for option, value in family.fixed.items())
-    )
-
-
-def adapt_to_kind(architecture: TransformerConfig, kind: str) -> TransformerConfig | None:
-    """For a new network of this kind, if the family or a variant of it has one."""
-    family = FAMILIES[architecture.family]
-    if variant := family.variants.get(kind):
-        return replace(architecture, family=variant, **FAMILIES[variant].fixed)
-    return architecture if kind in family.classes or (kind == "headless" and family.bare) else None
+_DENSE = (*_DECODERS, *_ENCODERS, *_CUSTOM)
+# Any family can be given experts. Qwen3 needs no custom format for them, since Qwen3-MoE always fits.
+_MOE = (*_STOCK_MOE, *(with_experts(family) for family in _DENSE if family is not QWEN3))
+FAMILIES = {family.model_type: family for family in (*_DENSE, *_MOE)}
+# Those that can be trained from scratch, by their name in `model.family`.
+BUILDABLE = {name.removeprefix(CUSTOM_PREFIX): family for name, family in FAMILIES.items() if family.init}
 
 
 def why_not_native(config: Mapping[str, Any]) -> str | None:
-    """What keeps this model out of our transformer, if anything does."""
+    """Return what in an HF config keeps the model off Etude's own transformer, or None if nothing does."""
     family = FAMILIES.get(config.get("model_type", ""))
-    return family.unsupported(config) if family else f"model_type={config.get('model_type')}"
+    return family.find_unsupported(config) if family else f"model_type={config.get('model_type')}"
 
 
 def reads_audio(config: Mapping[str, Any]) -> bool:
+    """Return whether an HF config is that of a speech model."""
     family = FAMILIES.get(config.get("model_type", ""))
     return family is not None and family.has_option("features")
 
 
 def is_headless(config: Mapping[str, Any]) -> bool:
-    """Whether it is an encoder whose class has no head."""
+    """Return whether an HF config is that of an encoder without a head, such as `BertModel`."""
     name = "".join(config.get("architectures") or ())
     return name.endswith("Model") and not name.endswith("HeadModel") and read_kind(config) == "masked"
 
 
 def read_kind(config: Mapping[str, Any]) -> str:
-    """The kind of network it was saved as, or else its architecture's usual one."""
+    """Return the kind of network that an HF config was saved as, or else its architecture's usual kind."""
     if why_not_native(config) is None:
-        kinds, classes = FAMILIES[config["model_type"]].classes, config.get("architectures") or ()
-        kind = next((kind for kind, name in kinds.items() if name in classes), next(iter(kinds)))
+        classes, saved_as = FAMILIES[config["model_type"]].classes, config.get("architectures") or ()
+        kind = next((kind for kind, name in classes.items() if name in saved_as), next(iter(classes)))
     else:
         kind = language_kind(config)
-    return task.kind if (task := read_task_config(config)) else kind
+    task = read_task_config(config)
+    return task.kind if task else kind
+
+
+def find_export_family(architecture: TransformerConfig) -> Family:
+    """Return the family to save this architecture as. With experts, that is a stock one if any fits."""
+    if not architecture.experts:
+        return FAMILIES[architecture.family]
+    return next(
+        family
+        for family in _MOE
+        if family.dense_type == architecture.family
+        and all(getattr(architecture, option) == value for option, value in family.fixed_options.items())
+    )
+
+
+def adapt_to_kind(architecture: TransformerConfig, kind: str) -> TransformerConfig | None:
+    """Return the architecture for a new network of this kind, or None if no variant of its family has one."""
+    family = FAMILIES[architecture.family]
+    if variant := family.variants.get(kind):
+        return replace(architecture, family=variant, **FAMILIES[variant].fixed_options)
+    return architecture if kind in family.classes or (kind == "headless" and family.headless_class) else None
 
 
 def find_buildable_family(model: ModelConfig) -> Family:
-    buildable = {name.removeprefix(CUSTOM_PREFIX): family for name, family in FAMILIES.items() if family.init}
-    if model.family not in buildable:
+    """Return the family that `model.family` names for training from scratch."""
+    if model.family not in BUILDABLE:
         raise ConfigError(
-            f"model.family={model.family} is not one for a new model. {suggest(model.family, buildable)}"
+            f"model.family={model.family} is not one for a new model. {suggest(model.family, BUILDABLE)}"
         )
-    return buildable[model.family]
+    return BUILDABLE[model.family]
 
 
 def has_chosen_size(model: ModelConfig) -> bool:
-    """Whether the user asked for a model of their own size, by name or by a shape beyond the quick default.
+    """Return whether the user asked for a size, by name or by a shape beyond the family's quick default.
 
     Such a run gets the vocabulary, length and batch that suit its size, and not those of a few CPU minutes.
     """
@@ -103,6 +96,6 @@ def has_chosen_size(model: ModelConfig) -> bool:
 
 
 def find_published_size(model: ModelConfig) -> str | None:
-    """Name the published shape that `model.layers` and `model.hidden` spell out, if they do."""
+    """Return the name of the published shape that `model.layers` and `model.hidden` spell out, if any."""
     shapes = find_buildable_family(model).shapes
     return next((name for name, shape in shapes.items() if shape == (model.layers, model.hidden)), None)

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from etude.errors import ConfigError
-from etude.hf.convert import sub_model_config
+from etude.hf.export_model import sub_model_config
 from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.initialize import initialise

@@ -25,7 +25,7 @@ from etude.data.sampler import Splits
 from etude.data.text.masking import Masker
 from etude.data.text.packing import Passage
 from etude.errors import ConfigError
-from etude.hf.convert import can_be_sliced, sub_model_config
+from etude.hf.export_model import can_be_sliced, sub_model_config
 from etude.hf.pretrained import Pretrained
 from etude.model.backbone import ModelInput
 from etude.model.lazy_weights import build_on_meta

@@ -18,8 +18,8 @@ from etude.data.labelled.dataset import Record, RowDataset, RowDatasetBuilder
 from etude.data.labelled.heads import match_head_rows
 from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
 from etude.errors import DataError
+from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
-from etude.hf.saved_model import SavedModel
 from etude.hf.task_config import read_saved_head, read_task_config
 from etude.model.config import TaskConfig, TransformerConfig
 from etude.model.heads import TaskNetwork

@@ -30,7 +30,7 @@ from etude.data.sampler import Derived, Interrupted, Shuffled, Splits
 from etude.data.text.masking import Masker, SpanMasker, TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.hf.saved_model import SavedModel
+from etude.hf.import_model import SavedModel
 from etude.hf.task_config import CLOZE_FILE
 from etude.model.attachments import ClozeHead, PromptEncoder
 from etude.model.lazy_weights import defer, get_source

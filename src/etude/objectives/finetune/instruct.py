@@ -30,8 +30,8 @@ from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, ModelError
 from etude.evaluation.perplexity import to_perplexity
+from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
-from etude.hf.saved_model import SavedModel
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM

@@ -1,4 +1,4 @@
-"""An encoder or a task's model as ONNX, with the inputs and outputs that `transformers`' exports have."""
+"""Exporting an encoder or a task's model as ONNX, with the inputs and outputs of `transformers`' exports."""
 
 import logging
 import os
@@ -13,7 +13,8 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import InputError, ModelError, first_line
 from etude.hf.backend import HFModel
 from etude.hf.convert import export_config
-from etude.hf.model_folder import write_inherited_files
+from etude.hf.download import CONFIG_FILE
+from etude.hf.export_model import write_inherited_files
 from etude.model.backbone import ModelInput
 from etude.model.heads import TaskNetwork
 from etude.model.layout import Layout
@@ -28,8 +29,8 @@ _REFUSAL = "This model cannot be written as ONNX"
 _TOLERANCE = 1e-3  # of the largest output
 
 
-class _Padded(nn.Module):
-    """Takes [rows, width], and gives a task's logits or else the last hidden states."""
+class _PaddedModel(nn.Module):
+    """A network that takes padded [rows, length] inputs, and gives a task's logits or the hidden states."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -38,9 +39,9 @@ class _Padded(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
-        network, (rows, width) = self.network, input_ids.shape
+        network, (rows, length) = self.network, input_ids.shape
         counts, causal = attention_mask.cumsum(dim=1), network.architecture.causal
-        layout = Layout(rows, width, (counts - 1).clamp_min(0).flatten(), causal, segments=attention_mask)
+        layout = Layout(rows, length, (counts - 1).clamp_min(0).flatten(), causal, segments=attention_mask)
         types = None if token_type_ids is None else token_type_ids.flatten()
         if isinstance(network, HFModel):
             typed = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
@@ -49,58 +50,50 @@ class _Padded(nn.Module):
             inputs = ModelInput(layout, input_ids.flatten(), types, None)
             return layout.pad(network.states(inputs, network.architecture.layers))
         per_token = TASKS[network.kind].per_token
-        read = (counts < counts[:, -1:] if causal else counts < 1).sum(dim=1) + width * torch.arange(rows)
-        inputs = ModelInput(layout, input_ids.flatten(), types, None if per_token else read)
+        # A decoder's head reads the last real token of each row, and an encoder's the first.
+        pooled = (counts < counts[:, -1:] if causal else counts < 1).sum(dim=1) + length * torch.arange(rows)
+        inputs = ModelInput(layout, input_ids.flatten(), types, None if per_token else pooled)
         scores = network.outputs(inputs).values  # with one logit for two classes, as its stock class has
         return layout.pad(scores) if per_token else scores * network.task.scale + network.task.shift
 
 
 def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
-    """Into a folder yet to be published. It is tried in onnxruntime, on a shape it was not traced with."""
-    architecture = network.architecture
+    """Write the graph, then check it in onnxruntime on another shape. On an error, discard the folder."""
+    architecture, has_task = network.architecture, isinstance(network, TaskNetwork)
     if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
     if architecture.audio:
         raise ModelError("ONNX is for models that read text.")
-    if (
-        (architecture.causal and not isinstance(network, TaskNetwork))
-        or architecture.experts
-        or network.cloze
-    ):
+    if (architecture.causal and not has_task) or architecture.experts or network.cloze:
         raise ModelError(
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."
         )
     # An attention bias that wants a gradient is traced with one kernel's strides, and lowered with another's.
-    model = _Padded(materialize(network)).eval().requires_grad_(False)
+    model = _PaddedModel(materialize(network)).eval().requires_grad_(False)
     names = _INPUTS[: 3 if tokenizer.uses_token_types else 2]
     traced, checked = (
-        dict(zip(names, _example(rows, width, tokenizer.vocab_size), strict=False))
-        for rows, width in ((2, 5), (3, 7))
+        dict(zip(names, _example_inputs(rows, length, tokenizer.vocab_size), strict=False))
+        for rows, length in ((2, 5), (3, 7))
     )
-    output = "logits" if isinstance(network, TaskNetwork) else "last_hidden_state"
+    output = "logits" if has_task else "last_hidden_state"
     # Or checking a file would report to Microsoft. It is read once, when onnxruntime is first imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     folder.mkdir(exist_ok=True)
-    _export(folder / _FILE, model, traced, output)
-    _check(folder / _FILE, model, checked)
+    _export(folder / _FILE, model, traced, output, architecture.context)
+    _check_outputs(folder / _FILE, model, checked)
     if network.inheritance:
         write_inherited_files(folder, network.inheritance)
-    write_files(
-        folder,
-        {"config.json": to_json(export_config(network))} | tokenizer.with_max_length(network.seq_len).files(),
-    )
+    tokenizer_files = tokenizer.with_max_length(network.seq_len).files()
+    write_files(folder, {CONFIG_FILE: to_json(export_config(network))} | tokenizer_files)
 
 
-def _example(rows: int, width: int, vocab_size: int) -> tuple[Tensor, ...]:
-    ids = torch.randint(vocab_size, (rows, width), generator=torch.Generator().manual_seed(0))
-    return ids, (torch.arange(width) < width - torch.arange(rows)[:, None]).long(), torch.zeros_like(ids)
+def _example_inputs(rows: int, length: int, vocab_size: int) -> tuple[Tensor, ...]:
+    ids = torch.randint(vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
+    return ids, (torch.arange(length) < length - torch.arange(rows)[:, None]).long(), torch.zeros_like(ids)
 
 
-def _export(path: Path, model: _Padded, inputs: dict[str, Tensor], output: str) -> None:
-    axes = {
-        0: torch.export.Dim("batch"),
-        1: torch.export.Dim("sequence", max=model.network.architecture.context),
-    }
+def _export(path: Path, model: _PaddedModel, inputs: dict[str, Tensor], output: str, context: int) -> None:
+    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("sequence", max=context)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -119,7 +112,7 @@ def _export(path: Path, model: _Padded, inputs: dict[str, Tensor], output: str) 
 
 
 @torch.no_grad()
-def _check(path: Path, model: nn.Module, inputs: dict[str, Tensor]) -> None:
+def _check_outputs(path: Path, model: nn.Module, inputs: dict[str, Tensor]) -> None:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
