@@ -15,8 +15,8 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _ALONE = {"task_weight": 1, "kl_weight": 0, "hidden_weight": 0}
 
 
-def compare(folder: Path, figure: str, objective: dict[str, Any], **settings: Any) -> None:
-    """Both sides have the same student, steps, order of data and rates. Only the losses differ."""
+def compare(folder: Path, metric: str, objective: dict[str, Any], **settings: Any) -> None:
+    """Train both sides with the same student, steps, data order and learning rates, but other losses."""
     for side, weights in (("alone", _ALONE), ("distilled", {})):
         runs = [
             etude.train(
@@ -29,9 +29,9 @@ def compare(folder: Path, figure: str, objective: dict[str, Any], **settings: An
             )
             for seed in range(3)
         ]
-        figures = [run.metrics[figure] for run in runs]
+        values = [run.metrics[metric] for run in runs]
         print(
-            f"  {side}: {figure} {mean(figures):.4f}, of {', '.join(f'{own:.4f}' for own in figures)}",
+            f"  {side}: {metric} {mean(values):.4f}, of {', '.join(f'{own:.4f}' for own in values)}",
             flush=True,
         )
 
@@ -54,7 +54,7 @@ def classifier(data: Path, folder: Path) -> None:
     compare(folder, "test/accuracy", objective, data=rows, train=length, model={"layers": 1})
 
 
-def trained_supernet(data: Path, folder: Path) -> Any:
+def train_supernet(data: Path, folder: Path) -> Any:
     started, length = time.perf_counter(), {"steps": 600, "batch_size": 32}
     run = etude.train(
         "supernet",
@@ -70,7 +70,7 @@ def trained_supernet(data: Path, folder: Path) -> Any:
 
 
 def supernet(data: Path, folder: Path) -> None:
-    found = etude.search(trained_supernet(data, folder), speedup=3, quiet=True)
+    found = etude.search(train_supernet(data, folder), speedup=3, quiet=True)
     print(
         f"  {found['shape']}: {found['milliseconds']:.1f} ms, "
         f"{found['speedup']:.2f} times as fast as the teacher; "
@@ -78,18 +78,21 @@ def supernet(data: Path, folder: Path) -> None:
         flush=True,
     )
     rows = {"train": data / "trec" / "train.csv", "test": data / "trec" / "test.csv"}
-    starts = {"inherited": found["model"], "random": randomised(Path(found["model"]), folder / "random")}
+    starts = {
+        "inherited": found["model"],
+        "random": write_random_copy(Path(found["model"]), folder / "random"),
+    }
     for name, model in starts.items():
         runs = [
             etude.train(
                 "classify",
                 model={"pretrained": model},
                 data=rows,
-                optim={"lr": rate},
-                out=folder / f"{name}-{rate}",
+                optim={"lr": lr},
+                out=folder / f"{name}-{lr}",
                 quiet=True,
             )
-            for rate in (1e-4, 5e-4)
+            for lr in (1e-4, 5e-4)
         ]
         best = max(runs, key=lambda run: run.metrics["valid/macro_f1"])
         print(
@@ -98,8 +101,8 @@ def supernet(data: Path, folder: Path) -> None:
         )
 
 
-def randomised(model: Path, folder: Path) -> Path:
-    """The same shape and tokenizer, with BERT's starting weights."""
+def write_random_copy(model: Path, folder: Path) -> Path:
+    """Write a model of the same shape and tokenizer, with BERT's initial weights."""
     from etude.hf.convert import network_from_config
     from etude.hf.export_model import write_model
     from etude.model.initialize import initialise
