@@ -5,8 +5,8 @@ import sys
 from benchmarks.runs import pace
 from benchmarks.turns import end_turn
 from etude.config.recipes import parse_overrides, read_recipe
-from etude.training.signals import Signals
-from etude.utils.metric_logger import MetricLogger
+from etude.distributed.environment import Signals
+from etude.utils.metrics import MetricLogger
 from etude.workflows.train import train
 
 

@@ -30,7 +30,7 @@ from etude.utils.logging import (
     reword,
     silenced,
 )
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 
 if TYPE_CHECKING:
     from etude.config.recipes import Recipe
@@ -49,7 +49,7 @@ def train(
     Settings are given by section: `train("gpt", data={"train": "my.txt"}, seed=1)`. A signal pauses the run,
     which the result reports; one that comes before there is a run raises `PausedEarly`.
     """
-    from etude.training.signals import Signals
+    from etude.distributed.environment import Signals
 
     with (
         Signals() as signals,

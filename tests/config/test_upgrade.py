@@ -6,7 +6,7 @@ import json
 import pytest
 
 import etude
-from etude.config.stored import upgrade_settings, with_original_names
+from etude.config.settings import upgrade_settings, with_original_names
 from etude.runs.mirror import run_id
 from etude.runs.record import read_record
 from etude.utils.files import MANIFEST, RECORD_FILE, value_digest

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import etude
-from etude.assembly.model_shape import derive_architecture
+from etude.assembly.defaults import derive_architecture
 from etude.config.schema import ModelConfig
 from etude.model import attention, transformer
 from etude.model.backbone import ModelInput

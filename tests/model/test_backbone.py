@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from etude.assembly.model_shape import derive_architecture
+from etude.assembly.defaults import derive_architecture
 from etude.config.schema import ModelConfig
 from etude.hf.backend import HFModel
 from etude.model import attention

@@ -16,7 +16,7 @@ import etude
 from etude.data.text.tokenizer import Tokenizer
 from etude.reporting.model_card import Provenance, to_table_cell
 from etude.reporting.redaction import PathShortener, hide_secret_argument, hide_secrets
-from etude.reporting.trackers.base import _describe_run
+from etude.reporting.trackers import _describe_run
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import is_sealed
 

@@ -20,7 +20,7 @@ import pytest
 import etude
 from etude.extend import Callback
 from etude.reporting import trackers
-from etude.reporting.trackers.base import TrackedRun
+from etude.reporting.trackers import TrackedRun
 
 import support
 from support import assert_same_bytes, series, train, write
@@ -282,7 +282,7 @@ def test_training_does_not_wait_for_a_tracker(wandb, tiny, monkeypatch, capsys):
     answers = threading.Event()
     monkeypatch.setitem(trackers._RUNS, "wandb", Listed)
     monkeypatch.setattr(Listed, "send", lambda self, rows: answers.wait())
-    monkeypatch.setattr("etude.reporting.trackers.base.WAIT_SECONDS", 0)
+    monkeypatch.setattr("etude.reporting.trackers.WAIT_SECONDS", 0)
     assert etude.train("gpt", **tiny | WANDB).status == "finished"
     answers.set()
     assert "it had not taken everything" in capsys.readouterr().err

@@ -9,7 +9,7 @@ import pytest
 
 import etude
 from etude.hf import import_model
-from etude.runs import checkpoint, logs, mirror, record
+from etude.runs import checkpoint, mirror, record
 from etude.workflows import search
 
 from support import ROOT, series, train
@@ -84,17 +84,17 @@ def test_its_runs_are_reported(expected):
 
 
 @pytest.mark.parametrize(
-    ("module", "files", "key"),
+    ("latest", "files", "key"),
     [
-        (record, "etude-run.json", "format"),
-        (checkpoint, "manifest.json", "format"),
-        (import_model, "config.json", "etude_format"),
-        (mirror, "etude-mirror.json", "format"),
-        (search, "journal.json", "format"),
-        (logs, "etude-history.jsonl", "format"),
+        (record.FORMAT, "etude-run.json", "format"),
+        (checkpoint.FORMAT, "manifest.json", "format"),
+        (import_model.FORMAT, "config.json", "etude_format"),
+        (mirror.FORMAT, "etude-mirror.json", "format"),
+        (search.FORMAT, "journal.json", "format"),
+        (record.HISTORY_FORMAT, "etude-history.jsonl", "format"),
     ],
 )
-def test_every_version_of_a_format_has_a_fixture(module, files, key):
+def test_every_version_of_a_format_has_a_fixture(latest, files, key):
     def versioned(path):
         if path.suffix == ".json":
             return json.loads(path.read_bytes())
@@ -102,4 +102,4 @@ def test_every_version_of_a_format_has_a_fixture(module, files, key):
             row for row in map(json.loads, path.read_bytes().splitlines()) if row["event"] == "started"
         )
 
-    assert {versioned(path)[key] for path in FIXTURES.rglob(files)} == set(range(1, module.FORMAT + 1))
+    assert {versioned(path)[key] for path in FIXTURES.rglob(files)} == set(range(1, latest + 1))

@@ -11,7 +11,7 @@ import torch
 
 import etude
 from etude.extend import Callback
-from etude.runs.logs import History
+from etude.runs.record import History
 from etude.training.metrics import Jackknife, MetricAccumulator
 
 import task_rows

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from etude.assembly.defaults import derive_architecture
 from etude.assembly.load_model import find_model
-from etude.assembly.model_shape import derive_architecture
 from etude.assembly.splits import keep_own_split
 from etude.config.schema import (
     OWN_OBJECTIVE,
@@ -35,7 +35,7 @@ from etude.objectives.registry import find_objective
 from etude.objectives.setup import FrozenModel, Setup
 from etude.runs.run_folder import RunFolder
 from etude.training.evaluator import PromptSampler
-from etude.training.weights import saved_tensors
+from etude.training.state import saved_tensors
 from etude.utils.logging import silenced
 from etude.utils.rng import Stream
 

@@ -1,18 +1,27 @@
-"""The rules for defaults that follow from the sizes of the data and the model. `resolve.py` applies them."""
+"""The rules for defaults that follow from the sizes of the data and the model. `resolve.py` applies them.
+
+They give the vocabulary's size, the run's length, the learning rates, and a new model's architecture.
+"""
 
 import math
+import re
 from collections.abc import Collection
+from dataclasses import replace
+from functools import cache
 
-from etude.config.schema import OWN_OBJECTIVE, Config
+from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig
 from etude.config.settings import (
+    Pretraining,
     Settings,
     flatten,
 )
-from etude.config.stored import Pretraining
 from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import passage_splits
+from etude.errors import ConfigError
+from etude.hf.families.base import Family
 from etude.hf.families.registry import find_buildable_family, has_chosen_size
-from etude.model.config import TransformerConfig
+from etude.hf.limits import check_loadable
+from etude.model.config import TransformerConfig, with_expert_options
 from etude.objectives.registry import find_objective, list_variants
 from etude.utils.rng import Stream
 
@@ -25,6 +34,8 @@ _MIN_STEPS = 20
 _TUNED_HIDDEN_SIZE, _TUNED_VOCAB_SIZE, _TUNED_STEPS = 128, 4096, 500
 # By `model.init`: Muon's learning rate, AdamW's ratio to it, and the embeddings' ratio to that.
 _LR_BY_INIT = {"scaled": (0.02, 0.4, 12.0), "classic": (0.02, 0.4, 1.0), "neighbours": (0.01, 0.2, 0.1)}
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+_HIDDEN_PER_LAYER = 64  # the usual ratio of the hidden size to the depth
 
 
 def default_vocab_size(config: Config, text_bytes: int, alphabet: int = 0) -> int:
@@ -179,3 +190,116 @@ def default_weight_decay(config: Config, epochs: float, steps: float | None) -> 
     if not (steps and config.optim.name == "muon" and config.optim.lr and round(epochs) > _HARMLESS_EPOCHS):
         return 0.0
     return float(f"{min(0.1, epochs / (2 * steps * config.optim.lr)):.2g}")
+
+
+def derive_architecture(model: ModelConfig, vocab_size: int, seq_len: int | None) -> TransformerConfig:
+    """Return the architecture that the keys describe. Those not set are derived from those that are."""
+    layers, hidden = _shape_for_size(model, vocab_size, seq_len)
+    architecture = _build_architecture(
+        model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len
+    )
+    _check_shape(architecture, model)
+    architecture = with_expert_options(architecture, model)
+    check_loadable(architecture)
+    dropout = model.dropout or 0.0
+    return replace(
+        architecture,
+        embedding_dropout=dropout,
+        residual_dropout=dropout,
+        attention_dropout=model.attention_dropout or 0.0,
+    )
+
+
+def _build_architecture(
+    model: ModelConfig, layers: int, hidden: int, vocab_size: int, seq_len: int | None
+) -> TransformerConfig:
+    family = find_buildable_family(model)
+    heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
+    gated = family.fixed_options.get("gated_mlp")
+    positions = model.max_positions or seq_len or _default_seq_len(hidden, family)
+    memory = positions if model.memory is None else model.memory
+    return family.make_architecture(
+        vocab_size=vocab_size + -vocab_size % (model.vocab_multiple or 1),
+        embedding_size=model.embedding_size or (hidden if family.has_option("embedding_size") else None),
+        max_positions=positions,
+        memory=memory if family.has_option("memory") else None,
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=model.kv_heads or heads,
+        head_dim=hidden // heads,
+        ffn=model.ffn
+        or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # as many parameters either way
+        tie_embeddings=model.tie_embeddings,
+        **(model.audio.model_dump() if family.has_option("features") else {}),
+    )
+
+
+@cache
+def _default_heads(hidden: int, multiple_of: int) -> int:
+    target = hidden / (32 if hidden <= 128 else 64)
+    fitting = [heads for heads in range(multiple_of, hidden + 1, multiple_of) if hidden % (2 * heads) == 0]
+    return min(fitting, key=lambda heads: abs(heads - target), default=multiple_of)
+
+
+def _default_seq_len(hidden: int, family: Family) -> int:
+    if family.has_option("features"):
+        return min(1500, max(256, 2 * hidden))
+    if "masked" in family.classes or family.has_option("memory"):  # XL memory makes up for a short sequence
+        return min(512, max(64, 2 ** round(math.log2(hidden / 2))))
+    return min(2048, max(64, 2 ** round(math.log2(hidden))))
+
+
+def _shape_for_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
+    """Return the layers and the hidden size for `model.size`, which is a name or a parameter count."""
+    if model.size is None:
+        return find_buildable_family(model).quick_shape
+    if model.size.lower() in find_buildable_family(model).shapes:
+        return find_buildable_family(model).shapes[model.size.lower()]
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmb]?)", model.size.lower())
+    if not match or not float(match[1]):
+        names = ", ".join(find_buildable_family(model).shapes)
+        raise ConfigError(
+            f"model.size={model.size}: give a parameter count such as 30m or 1b, or one of {names}."
+        )
+    target = float(match[1]) * _UNITS[match[2]]
+
+    def misfit(shape: tuple[int, int]) -> float:
+        count = _build_architecture(model, *shape, vocab_size, seq_len).parameter_count()
+        return 8 * abs(math.log(count / target)) + abs(math.log(shape[1] / shape[0] / _HIDDEN_PER_LAYER))
+
+    hidden_sizes = (
+        [model.hidden] if model.hidden else [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
+    )
+    heads = 2 * (model.heads or model.kv_heads or 1)
+    hidden_sizes = [model.hidden or heads * math.ceil(size / heads) for size in hidden_sizes]
+    depths = [model.layers] if model.layers else range(1, 129)
+    return min(((layers, hidden) for hidden in hidden_sizes for layers in depths), key=misfit)
+
+
+def _check_shape(architecture: TransformerConfig, model: ModelConfig) -> None:
+    hidden, heads, kv_heads = architecture.hidden, architecture.heads, architecture.kv_heads
+    if hidden % heads:
+        raise ConfigError(f"model.hidden={hidden} should be a multiple of model.heads={heads}.")
+    if (architecture.positions == "rotary" or architecture.rotary_places) and architecture.head_dim % 2:
+        raise ConfigError(
+            f"Rotary positions need model.hidden={hidden} to be a multiple of twice model.heads={heads}."
+        )
+    if architecture.positions == "relative" and hidden % 2:
+        raise ConfigError(f"Relative positions need model.hidden={hidden} to be even.")
+    if architecture.target == "linear" and model.audio.features not in (None, "mel"):
+        raise ConfigError("model.audio.target=linear has the frames of model.audio.features=mel.")
+    if model.memory and not find_buildable_family(model).has_option("memory"):
+        raise ConfigError("model.memory needs relative positions. Add model.family=xl.")
+    if heads % kv_heads:
+        raise ConfigError(f"model.heads={heads} should be a multiple of model.kv_heads={kv_heads}.")
+    if model.tie_embeddings is False and not find_buildable_family(model).has_option("tie_embeddings"):
+        raise ConfigError(f"model.tie_embeddings=false: the {model.family} family always ties them.")
+    if model.embedding_size and not find_buildable_family(model).has_option("embedding_size"):
+        raise ConfigError(
+            f"model.embedding_size: the {model.family} family's embeddings have the hidden size."
+        )
+    if kv_heads != heads and not find_buildable_family(model).has_option("kv_heads"):
+        raise ConfigError(
+            f"model.kv_heads={kv_heads}: the {model.family} family has no grouped-query attention."
+        )

@@ -9,8 +9,14 @@ from typing import Any
 from etude.config import user_code
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE, Config, SourceConfig
-from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings, build_config, to_settings
-from etude.config.stored import with_original_names
+from etude.config.settings import (
+    DATA_KEYS,
+    FREE_KEYS,
+    Settings,
+    build_config,
+    to_settings,
+    with_original_names,
+)
 from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
 from etude.data.io.downloads import to_local_path

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from etude.config.schema import ModelConfig
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
 from etude.errors import ModelError, error_context

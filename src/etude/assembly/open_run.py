@@ -13,13 +13,19 @@ from typing import Any, NamedTuple
 from etude.assembly.build import RunInputs, open_data
 from etude.assembly.identity import RUNS, RunIdentity, resume_config, typed_settings
 from etude.assembly.mirror import RunMirror
-from etude.assembly.resolve import apply_recipe_defaults, check_config, resolve
+from etude.assembly.resolve import (
+    apply_recipe_defaults,
+    check_config,
+    chosen_settings,
+    refuse_unused_keys,
+    resolve,
+)
 from etude.assembly.splits import keep_own_split, keep_parents_split
-from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
 from etude.config.recipes import Recipe
 from etude.config.schema import Config, ResolvedConfig
 from etude.config.settings import (
     FREE_KEYS,
+    StoredInt,
     as_resolved,
     build_config,
     build_options,
@@ -29,7 +35,6 @@ from etude.config.settings import (
     to_settings,
     with_settings,
 )
-from etude.config.stored import StoredInt
 from etude.config.user_code import portable_name
 from etude.data.io.cache import Cache
 from etude.data.io.downloads import set_download_cache
@@ -43,8 +48,7 @@ from etude.optim.optimizer import Schedule, to_steps
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
-from etude.training.state import Progress, RunLength
-from etude.training.weights import list_exports, saved_tensors
+from etude.training.state import Progress, RunLength, list_exports, saved_tensors
 from etude.utils.files import MANIFEST, PICTURES, PREDICTIONS, display_path
 from etude.utils.logging import logger, silenced
 

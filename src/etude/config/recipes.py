@@ -11,8 +11,16 @@ from typing import Any
 from etude.config import user_code
 from etude.config.fields import Section
 from etude.config.schema import Config
-from etude.config.settings import DATA_KEYS, Settings, build_config, flatten, merge, nest, to_settings
-from etude.config.stored import upgrade_settings
+from etude.config.settings import (
+    DATA_KEYS,
+    Settings,
+    build_config,
+    flatten,
+    merge,
+    nest,
+    to_settings,
+    upgrade_settings,
+)
 from etude.config.yaml_io import YamlError, parse_yaml, read_yaml, to_yaml
 from etude.errors import ConfigError, suggest
 from etude.utils.files import RECORD_FILE, expand_user, is_run_folder

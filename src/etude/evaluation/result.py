@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from etude.utils.metric_logger import Picture
+from etude.utils.metrics import Picture
 from etude.utils.summary import Spread
 
 BOOTSTRAP_DRAWS = 1000

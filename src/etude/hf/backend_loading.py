@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import BACKEND_FAMILY
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
 from etude.hf.limits import FINITE, validate_option
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config

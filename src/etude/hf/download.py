@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.errors import ModelError, first_line
 from etude.utils.files import read_json
 

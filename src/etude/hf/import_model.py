@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import STOP_IDS, NoTokenizer, Tokenizer
 from etude.errors import ModelError, error_context
 from etude.hf import inheritance

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
 from etude.hf.download import GENERATION_FILE, PICKLED_WEIGHTS_FILE, WEIGHTS_FILE, is_plain_filename

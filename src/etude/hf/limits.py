@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.errors import ConfigError, ModelError
 from etude.model.config import TransformerConfig
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 
-from etude.config.stored import StoredInt, validate_stored
+from etude.config.settings import StoredInt, validate_stored
 from etude.data.labelled.heads import SavedHead
 from etude.data.labelled.labels import sort_labels
 from etude.errors import ModelError, error_context

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import (
     END_OF_TEXT,
     GENERIC_CLASS,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from etude.config.arguments import describe_value
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.data.chat.dataset import Prompt, row_to_prompt
 from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import Conversation, read_message, to_conversation

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.hf.tensor_files import open_tensors

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from etude.config.schema import Config, ResolvedConfig
-from etude.config.stored import PRETRAINING, Pretraining
+from etude.config.settings import PRETRAINING, Pretraining
 from etude.data.dataset import Dataset
 from etude.data.sampler import Splits
 from etude.data.text.corpus import TextDataset

@@ -13,7 +13,7 @@ from etude.optim.optimizer import Schedule
 from etude.planning.dry_run import DryRun
 from etude.planning.phase import RemainingPhase
 from etude.runs.run_folder import RunFolder
-from etude.training.weights import saved_tensors
+from etude.training.state import saved_tensors
 
 
 @dataclass(frozen=True)

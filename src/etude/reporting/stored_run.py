@@ -17,12 +17,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from etude.config.settings import Settings, to_settings
-from etude.config.stored import StoredInt, validate_stored
+from etude.config.settings import Settings, StoredInt, to_settings, validate_stored
 from etude.errors import InputError
 from etude.reporting.wording import format_setting
-from etude.runs.logs import History
-from etude.runs.record import METRICS_FILE, RunRecord, is_locked, read_record, read_run_config, read_summary
+from etude.runs.record import (
+    METRICS_FILE,
+    History,
+    RunRecord,
+    is_locked,
+    read_record,
+    read_run_config,
+    read_summary,
+)
 from etude.utils.files import HISTORY_FILE, read_json
 from etude.utils.metrics import Direction, find_direction
 from etude.utils.summary import Summary

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from etude.utils.files import PICTURE_NAME, atomic_file, remove, remove_partial_files
-from etude.utils.metric_logger import MetricLogger, Picture
+from etude.utils.metrics import MetricLogger, Picture
 
 _OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d{9})")
 # A record is an event's length and then the event, each followed by a checksum.

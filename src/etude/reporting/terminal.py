@@ -21,7 +21,7 @@ from rich.text import Text
 
 from etude.reporting.wording import sample_lines
 from etude.utils.formatting import escape_controls, format_duration, format_metric, to_one_line
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Summary
 
 _NARROWEST_BAR, _WIDEST_BAR = 6, 30

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.config.stored import StoredInt, validate_stored
+from etude.config.settings import StoredInt, validate_stored
 from etude.errors import ModelError
 from etude.hf.tensor_files import LazyTensor, open_tensors
 from etude.runs.record import remove_run_files

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from etude.config.stored import with_original_names
+from etude.config.settings import with_original_names
 from etude.errors import InputError
 from etude.runs.record import CONFIG_FILE, DETAILS_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord
 from etude.runs.run_folder import is_export

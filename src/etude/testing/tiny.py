@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from etude.assembly.python_data import settings_with_files
 from etude.config.recipes import read_recipe
 from etude.config.settings import Settings
+from etude.distributed.environment import Signals
 from etude.training.callbacks import find_callback_objects
-from etude.training.signals import Signals
 from etude.utils.logging import silenced
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 from etude.workflows.train import RunResult, train
 
 ANIMALS = ["cat", "dog", "heron", "otter", "badger", "lynx", "wren", "toad"]

@@ -23,9 +23,15 @@ from etude.inference.generate import Sampling, generate, start_sequences
 from etude.inference.model import Model
 from etude.objectives.base import Calibrated, HasBaseline, Objective
 from etude.training.gradient_accumulation import HELD_OUT_STREAM, Forward, MicroBatcher, forward_micro_batch
-from etude.training.metrics import DeviceSums, Jackknife, combine_sources, prefix_keys
+from etude.training.metrics import (
+    DeviceSums,
+    Jackknife,
+    combine_sources,
+    has_baseline,
+    prefix_keys,
+    score_answers,
+)
 from etude.training.micro_batch_size import MicroBatchSizer
-from etude.training.scoring import has_baseline, score_answers
 from etude.training.state import Carry, TrainState
 from etude.utils.logging import report_progress, silenced
 from etude.utils.summary import Source

@@ -16,8 +16,7 @@ from etude.distributed.context import DistributedContext
 from etude.distributed.device import seed_generators
 from etude.distributed.parallelize import ParallelModel
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.training.metrics import DeviceSums, Stopwatch
-from etude.training.scoring import term_counts, term_weight
+from etude.training.metrics import DeviceSums, Stopwatch, term_counts, term_weight
 from etude.training.state import Carry, TrainState
 from etude.utils.rng import Stream
 

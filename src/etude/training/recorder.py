@@ -10,17 +10,15 @@ from etude.data.sampler import Feed
 from etude.distributed.device import peak_memory
 from etude.evaluation.result import EvalResult
 from etude.runs.checkpoint import Checkpoint
-from etude.runs.logs import FORMAT, History
+from etude.runs.record import HISTORY_FORMAT, History
 from etude.runs.run_folder import RunFolder
 from etude.training.checkpoint_manager import count_skipped
 from etude.training.evaluator import training_sources
-from etude.training.metrics import prefix_keys
-from etude.training.scoring import deciding_metric, declared_directions
-from etude.training.state import RunLength, TrainState
+from etude.training.metrics import deciding_metric, declared_directions, prefix_keys
+from etude.training.state import RunLength, TrainState, count_parameters
 from etude.training.step import StepResult
-from etude.training.weights import count_parameters
 from etude.utils.logging import logger
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Summary, describe_reading, find_repeated_sources, format_times, fraction_read
 
 
@@ -53,7 +51,7 @@ class Recorder:
             self._history.record_kill(self._folder.metrics_file)
             self._history.add(
                 "started",
-                format=FORMAT,
+                format=HISTORY_FORMAT,
                 step=progress.step,
                 steps=self._length.steps,
                 phase=progress.phase,

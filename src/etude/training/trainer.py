@@ -10,9 +10,10 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.data.io.writers import write_table
 from etude.distributed.context import DistributedContext
+from etude.distributed.environment import Pause, Signals
 from etude.distributed.parallelize import ParallelModel
 from etude.errors import DivergedError, InputError
 from etude.evaluation.result import EvalResult
@@ -30,16 +31,13 @@ from etude.training.checkpoint_manager import (
     skip_examples,
 )
 from etude.training.evaluator import Evaluator, training_sources
-from etude.training.metrics import Stopwatch, prefix_keys
+from etude.training.metrics import Stopwatch, deciding_metric, find_directions, prefix_keys, validation_cost
 from etude.training.micro_batch_size import MicroBatchSizer
 from etude.training.recorder import Recorder
-from etude.training.scoring import deciding_metric, find_directions, validation_cost
-from etude.training.signals import Pause, Signals
-from etude.training.state import RunLength, TrainState
+from etude.training.state import RunLength, TrainState, assign_weights, find_export_rounding, saved_tensors
 from etude.training.step import TrainStep
-from etude.training.weights import assign_weights, find_export_rounding, saved_tensors
 from etude.utils.logging import logger, silenced
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Summary, Verdict
 
 

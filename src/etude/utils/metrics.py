@@ -1,4 +1,7 @@
-"""The declaration of a metric, and which way each gets better. This imports no PyTorch, for the report."""
+"""Metrics: how one is declared, which way it gets better, and the interface of whatever records them.
+
+This imports no PyTorch, since the report uses it.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from etude.errors import ConfigError
+from etude.utils.summary import Summary
 
 # A number is the value to come nearest to, such as 0.5 for a preference that should be even.
 # "neither" is for a count or a statistic that describes a run and does not judge it.
@@ -21,6 +25,7 @@ _STANDARD: dict[Direction, re.Pattern[str]] = {
 _REVERSING = re.compile(
     r"(^|_)(neg[a-z]*|minus|inv|inverse|inverted|reciprocal|over|not|non|no|of|in|drop|lost|gain|delta)_"
 )
+Picture = Mapping[str, Any]  # panels by title, each an array of [time, height] on one scale
 
 
 @dataclass(frozen=True)
@@ -64,3 +69,31 @@ def to_cost(value: float, direction: Direction) -> float:
     if direction == "higher":
         return -value
     return value if isinstance(direction, str) else abs(value - direction)
+
+
+class MetricLogger:
+    """Receives a run's metrics from the trainer, on rank 0 only. Every method is optional."""
+
+    def start(self, step: int, steps: int) -> None:
+        """Prepare for training from `step` to `steps`, and discard whatever was logged for later steps."""
+
+    def log_step(self, step: int, loss: float, tokens: int) -> None:
+        """Note that a training step has ended. This is called for every step, so it must be quick."""
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Record training or evaluation metrics."""
+
+    def log_details(self, step: int, details: Mapping[str, Any]) -> None:
+        """Record an evaluation's results that are not numbers, such as samples or a confusion matrix."""
+
+    def log_pictures(self, step: int, pictures: Mapping[str, Picture]) -> None:
+        """Record an evaluation's pictures."""
+
+    def flush(self) -> None:
+        """Get all that was logged onto the disk, since a checkpoint is about to be written."""
+
+    def finish(self, summary: Summary) -> None:
+        """Record that the run has finished, paused or failed. Its `summary.json` is written next."""
+
+    def close(self) -> None:
+        """Release what the logger holds. This is called after a crash too."""

@@ -33,7 +33,7 @@ from etude.planning.result import Phase, Plan
 from etude.planning.speed import estimate_time
 from etude.reporting.trackers import check_trackers
 from etude.runs.run_folder import RunFolder
-from etude.training.weights import count_parameters
+from etude.training.state import count_parameters
 from etude.utils.logging import confidential, logger, silenced
 from etude.workflows.train import describe_data, describe_model
 

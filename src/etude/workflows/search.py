@@ -18,6 +18,7 @@ from etude.assembly.load_model import find_model, load_model
 from etude.config.recipes import Recipe, load_recipe
 from etude.config.settings import merge, with_settings
 from etude.distributed.device import find_device
+from etude.distributed.environment import Signals
 from etude.errors import ConfigError, InputError, suggest
 from etude.hf.export_model import extract_sub_model, write_model
 from etude.model.lazy_weights import materialize
@@ -38,13 +39,12 @@ from etude.reporting.html.run_page import SEARCHES, refresh_report, run_digest
 from etude.reporting.model_card import Provenance, keep_users_card, write_card
 from etude.runs.run_folder import RunFolder
 from etude.tasks.batching import rows_at_once
-from etude.training.scoring import term_weight
-from etude.training.signals import Signals
-from etude.training.weights import assign_weights
+from etude.training.metrics import term_weight
+from etude.training.state import assign_weights
 from etude.utils.files import atomic_folder, display_path, expand_user, read_json, value_digest, write_json
 from etude.utils.formatting import shell_quote
 from etude.utils.logging import logger, report_progress, silenced
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 from etude.utils.rng import Stream
 from etude.workflows.train import train
 

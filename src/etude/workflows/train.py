@@ -22,7 +22,7 @@ from etude.data.audio.features import input_features
 from etude.data.io.cache import ChangeDetector
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype, configure_torch, find_device, pin_cores
-from etude.distributed.environment import THIS_PROCESS, find_launchers, under_torchrun
+from etude.distributed.environment import THIS_PROCESS, Signals, find_launchers, under_torchrun
 from etude.distributed.launch import join_torchrun, launch_local
 from etude.distributed.layouts import describe_layout, process_count
 from etude.distributed.parallelize import check_device_support
@@ -36,17 +36,16 @@ from etude.reporting.tensorboard import Pictures, TensorBoard
 from etude.reporting.trackers import build_trackers, check_trackers
 from etude.reporting.verdict import judge_finished_run
 from etude.runs.checkpoint import Checkpoint
-from etude.runs.logs import History, MetricsFiles
+from etude.runs.record import History, MetricsFiles
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import Callback, build_callbacks
 from etude.training.micro_batch_size import explain_out_of_memory
-from etude.training.signals import Signals
+from etude.training.state import count_parameters, list_exports, write_export
 from etude.training.trainer import Trainer
-from etude.training.weights import count_parameters, list_exports, write_export
 from etude.utils.files import PICTURES, atomic_folder, display_path, read_json_lines
 from etude.utils.formatting import format_number, to_one_line
 from etude.utils.logging import MessageHandler, cancellable, confidential, log_to, logger, silenced
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Finding, Summary, Verdict
 from etude.workflows.multiprocess import WORKER, broadcast_failure, receive_command
 

@@ -2,9 +2,8 @@
 
 import sys
 
-from etude.distributed.environment import collect_garbage_rarely, die_with_parent
+from etude.distributed.environment import Signals, collect_garbage_rarely, die_with_parent
 from etude.errors import EtudeError, ProcessError
-from etude.training.signals import Signals
 
 
 def main() -> None:

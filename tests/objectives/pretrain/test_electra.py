@@ -12,8 +12,8 @@ from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
 from etude.ops.cross_entropy import sample_tokens
 from etude.tasks.metrics import binary_metrics, score_histogram
-from etude.training.scoring import find_directions
-from etude.training.weights import write_export
+from etude.training.metrics import find_directions
+from etude.training.state import write_export
 from etude.utils.rng import Stream
 
 import support

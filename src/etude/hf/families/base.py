@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from etude.config.stored import validate_stored
+from etude.config.settings import validate_stored
 from etude.errors import ModelError
 from etude.hf.limits import check_consistent, validate_option
 from etude.model.config import TransformerConfig

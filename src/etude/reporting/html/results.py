@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from etude.config.stored import StoredInt, validate_stored
+from etude.config.settings import StoredInt, validate_stored
 from etude.errors import InputError
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import SPLIT_TITLES, find_mistakes, format_score, to_title

@@ -20,8 +20,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from etude.config.settings import DATA_KEYS, Settings
-from etude.config.stored import validate_stored
+from etude.config.settings import DATA_KEYS, Settings, validate_stored
 from etude.errors import InputError
 from etude.reporting import wording
 from etude.reporting.html.plots import NOISY, Chart, Curves, Line, Mark, plot
@@ -51,7 +50,7 @@ from etude.utils.files import (
 )
 from etude.utils.formatting import escape_controls, format_count, shell_quote
 from etude.utils.logging import logger
-from etude.utils.metric_logger import MetricLogger
+from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Finding, Summary, Verdict, describe_data_read
 from etude.utils.urls import is_url
 from etude.version import __version__
