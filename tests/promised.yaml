@@ -81,7 +81,7 @@ etude.testing: LAYOUTS Matrix
 etude.testing.Matrix: recipe settings layouts
 etude plan --json: folder status branches_from data model parameters trained_parameters frozen_parameters step steps
   tokens tokens_left tokens_are_exact unit phases optimizer layout machine memory fits suggestion disk time example
-  confidential rehearsal_failure
+  confidential dry_run_failure
 commands: train plan prepare eval generate predict embed export search report recipes
 etude train: --overwrite
 etude plan: --devices --memory --device --tflops --json --overwrite

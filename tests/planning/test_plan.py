@@ -61,7 +61,7 @@ def assert_as_planned(planned, result):
     assert (planned.steps, planned.tokens) == (summary["step"], summary["tokens"])
     assert started["parameters"] == {"total": planned.parameters, "trained": planned.trained_parameters}
     assert started["environment"]["micro-batch"] == planned.phases[-1].micro_batch_size
-    assert planned.rehearsal_failure is None and planned.memory.activations > 0
+    assert planned.dry_run_failure is None and planned.memory.activations > 0
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_every_objective_is_planned_for_a_gpu(name, tiny):
     case = case_named(name, tiny)
     settings = case.settings(None, {"train.activation_checkpointing": True, "model.dropout": 0.1})
     planned = plan(settings, case.recipe, device="cuda", devices=2)
-    assert planned.rehearsal_failure is None and planned.fits and planned.time.operations > 0
+    assert planned.dry_run_failure is None and planned.fits and planned.time.operations > 0
 
 
 def test_a_teachers_logits_are_stored_though_the_device_is_not_here(stories, trained):
@@ -121,7 +121,7 @@ def test_phases_epochs_and_what_is_left(tiny):
     assert (done.status, done.tokens, done.tokens_left, done.time.seconds) == ("finished", whole.tokens, 0, 0)
     with torch.inference_mode():
         before, anew = files_under("runs"), plan(settings | {"overwrite": True})
-    assert (anew.status, anew.tokens_left, anew.rehearsal_failure) == ("new", whole.tokens, None)
+    assert (anew.status, anew.tokens_left, anew.dry_run_failure) == ("new", whole.tokens, None)
     assert files_under("runs") == before
 
 
@@ -190,7 +190,7 @@ def test_one_block_stands_for_those_like_it(tiny, monkeypatch, settings):
     replayed = plan(deep, device="cuda")
     monkeypatch.setattr("etude.planning.dry_run._MIN_LAYERS_TO_REPLAY", 9)
     whole = plan(deep, device="cuda")
-    assert replayed.rehearsal_failure is None and whole.rehearsal_failure is None
+    assert replayed.dry_run_failure is None and whole.rehearsal_failure is None
     assert replayed.memory.activations == pytest.approx(whole.memory.activations, rel=0.03)
     assert replayed.time.operations == pytest.approx(whole.time.operations, rel=1e-3)
 
@@ -198,7 +198,7 @@ def test_one_block_stands_for_those_like_it(tiny, monkeypatch, settings):
 def test_attention_in_tiles_is_traced_though_its_bias_is_fake(tiny):
     """Relative positions make the bias from the weights, and rows over 64 tokens have several tiles."""
     planned = plan(tiny | {"data.seq_len": 128, "train.steps": 1}, "xl")
-    assert planned.rehearsal_failure is None
+    assert planned.dry_run_failure is None
 
 
 def test_a_large_model_gets_a_layout_that_fits(tiny):
@@ -283,7 +283,7 @@ def test_a_model_for_the_transformers_backend_is_planned_from_its_config(stories
     settings = {"model.pretrained": "large", "data.train": stories, "train.device": "cuda"}
     planned, peak = planned_apart("finetune", settings)
     assert planned["parameters"] == pytest.approx(6 * 12 * 4096**2, rel=0.01) and peak < 1.5e9
-    assert planned["rehearsal_failure"] is None
+    assert planned["dry_run_failure"] is None
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ class Plan:
     time: Time
     example: Illustration | None
     confidential: bool
-    rehearsal_failure: str | None  # the kind of error that ended the dry run, leaving activations uncounted
+    dry_run_failure: str | None  # the kind of error that ended the dry run, leaving activations uncounted
 
     @property
     def micro_batch_size(self) -> int:
@@ -146,8 +146,8 @@ def _describe_memory(plan: Plan) -> Iterator[str]:
     yield f"{_format_bytes(memory.total)} on each rank, of {_format_bytes(room)}{'' if plan.fits else fault}"
     parts = {name: size for name, size in asdict(memory).items() if size}
     yield ", ".join(f"{name.replace('_', ' ')} {_format_bytes(size)}" for name, size in parts.items())
-    if plan.rehearsal_failure:
-        yield f"Warning: activations are missing: a pass over zeros raised {plan.rehearsal_failure}"
+    if plan.dry_run_failure:
+        yield f"Warning: activations are missing: a pass over zeros raised {plan.dry_run_failure}"
     if found:
         kind = "machines like this one, under torchrun" if machine.shared else "devices"
         needs = f"It needs {found.devices:,} {kind}, and then fits" if found.devices else "It fits"

@@ -128,7 +128,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
         time=time,
         example=example,
         confidential=config.data.confidential,
-        rehearsal_failure=next(filter(None, (run.failure for run in dry_runs)), None),
+        dry_run_failure=next(filter(None, (run.failure for run in dry_runs)), None),
     )
 
 
