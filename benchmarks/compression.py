@@ -105,7 +105,7 @@ def write_random_copy(model: Path, folder: Path) -> Path:
     """Write a model of the same shape and tokenizer, with BERT's initial weights."""
     from etude.hf.convert import network_from_config
     from etude.hf.export_model import write_model
-    from etude.model.initialize import initialise
+    from etude.model.lazy_weights import initialise
     from etude.utils.rng import Stream
 
     network: Any = network_from_config(json.loads((model / "config.json").read_text(encoding="utf-8")))

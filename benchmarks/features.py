@@ -16,8 +16,8 @@ import soxr
 
 from benchmarks.process import machine, measure, peak_bytes
 from etude.config.settings import build_config
+from etude.data.audio.clips import CachedFeatureReader
 from etude.data.audio.dataset import AudioDatasetBuilder
-from etude.data.audio.feature_store import CachedFeatureReader
 from etude.data.audio.features import FeatureConfig
 from etude.data.io.cache import Cache
 from etude.data.text.tokenizer import NoTokenizer

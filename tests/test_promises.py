@@ -168,7 +168,7 @@ class PeakBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize("verb", ["eval", "train"])
 def test_tenfold_held_out_data_takes_no_more_tensor_memory(tiny, trained, verb, monkeypatch):
-    monkeypatch.setattr("etude.tasks.batching._TOKENS", {"cpu": 128})
+    monkeypatch.setattr("etude.tasks.base._TOKENS", {"cpu": 128})
     run, peaks = trained(), []
     for copies in (1, 10):
         held_out = support.write_rows(f"{copies}.jsonl", [" ".join(support.stories(5, seed=1))] * copies)

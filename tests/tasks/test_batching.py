@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from etude.data.io.rows import Row
-from etude.tasks.batching import Pipeline, run_pipeline
+from etude.tasks.base import Pipeline, run_pipeline
 from etude.utils.logging import progress_to, report_progress
 
 

@@ -68,8 +68,7 @@ from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
 from etude.hf.tokenizer import load_tokenizer
 from etude.model.config import TransformerConfig
-from etude.objectives.audio import reads_audio
-from etude.objectives.finetune.base import TaskObjective
+from etude.objectives.finetune.base import TaskObjective, reads_audio
 from etude.objectives.finetune.instruct import train_tokens_defaults
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder

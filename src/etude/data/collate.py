@@ -130,6 +130,5 @@ def _concatenate(rows: Sequence[NDArray[np.integer]]) -> Tensor:
 def _flat_positions(lengths: Sequence[int], positions: Sequence[Sequence[int] | Ids]) -> Tensor:
     """Turn positions within each row into indices into the flat tokens."""
     starts = np.cumsum(lengths) - lengths
-    return _concatenate(
-        [start + np.array(own, np.int64) for start, own in zip(starts, positions, strict=True)]
-    )
+    pairs = zip(starts, positions, strict=True)
+    return _concatenate([start + np.array(own, np.int64) for start, own in pairs])

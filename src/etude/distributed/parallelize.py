@@ -23,7 +23,7 @@ from etude.distributed.layouts import gather_dtype
 from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
 from etude.model.attention import AttentionContext, VarlenMask
-from etude.model.experts import SparseMLP
+from etude.model.layers import SparseMLP
 from etude.model.lazy_weights import materialize, swap_values
 from etude.model.networks import Network
 from etude.model.transformer import Block

@@ -28,7 +28,7 @@ from etude.evaluation.result import EvalResult, mean_with_stderr
 from etude.evaluation.rows import find_eval_files, read_eval_rows
 from etude.inference.embed import EmbedOptions
 from etude.inference.model import Model
-from etude.tasks.batching import batch_by_length
+from etude.tasks.base import batch_by_length
 from etude.utils.logging import silenced
 
 _CROWS_COLUMNS = ("sent_more", "sent_less")
@@ -82,7 +82,7 @@ def score_crows(model: Model, pairs: Sequence[CrowsPair]) -> EvalResult:
     """Score the pairs in percent, where 50 is ideal. The scores of the two directions leave out ties."""
     tokenizer, encoded = model.tokenizer, []
     for pair in pairs:
-        encoded.append(tokenizer.encode_pieces(pair.sentences, [True, True]))
+        encoded.append(tokenizer.encode_pieces(pair.sentences))
         if max(map(len, encoded[-1])) + 2 > model.max_tokens or not all(encoded[-1]):
             raise pair.row.error(f"a sentence should have from 1 to {model.max_tokens - 2} tokens")
     if model.network.kind in ("causal", "infilling"):

@@ -6,7 +6,7 @@ it or by a language model's likelihoods.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,6 @@ from etude.tasks.metrics import (
 )
 from etude.tasks.tagging import (
     TagColumns,
-    TaggedText,
     entity_metrics,
     entity_tallies,
     read_tagged,
@@ -65,6 +64,7 @@ from etude.tasks.tagging import (
 )
 from etude.utils.logging import logger
 
+_Targets = Sequence[Target | None]  # of every row of a table
 _ANSWERS_FROM_FLAG = "--answers-from"
 _BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
@@ -147,26 +147,22 @@ def _evaluate_label_words(model: Model, table: EvalRows, options: EvalOptions) -
     if not given and all(word.isdecimal() for word in words):
         logger.warning("the labels are numbers, which mean little to a model; see --label-words")
     encoder = LabelEncoder(columns, "single_label", names, options.label.key, numbered=bool(given))
-    targets, shots = encoder.targets(rows), []
+    targets, examples = encoder.targets(rows), ""
     for row, target in zip(table.shots, encoder.targets(table.shots), strict=True):
         if not isinstance(target, int):
             raise row.error("it was drawn as an example, but has no label")
-        shots.append((row, words[target]))
+        examples += words[target].join(pattern.split_at_blank(row)) + "\n\n"
     scored = table.select_answered(targets)
-    scores, cut = _score_words(model, pattern, [rows[index] for index in scored], words, shots)
+    scores, cut = _score_words(model, pattern, [rows[index] for index in scored], words, examples)
     result = _build_result([scores], targets, TaskConfig(CLASSIFICATION, tuple(names)), table, scored)
     return result.with_metrics(cut)
 
 
 def _score_words(
-    model: Model,
-    pattern: Pattern,
-    rows: Sequence[Row],
-    words: Sequence[str],
-    shots: Sequence[tuple[Row, str]],
+    model: Model, pattern: Pattern, rows: Sequence[Row], words: Sequence[str], examples: str
 ) -> tuple[Tensor, dict[str, float]]:
     """Return [rows, words] of log-likelihoods, and `cut_rows` if some rows were too long for the model."""
-    examples = "".join(word.join(pattern.split_at_blank(row)) + "\n\n" for row, word in shots)
+
     if model.network.kind == "causal":
         halves = map(pattern.split_at_blank, rows)
         groups = [
@@ -198,17 +194,11 @@ def _aliases(options: EvalOptions) -> dict[str, str]:
 
 
 def _build_result(
-    parts: Iterable[Tensor],
-    targets: Sequence[Target | None],
-    task: TaskConfig,
-    table: EvalRows,
-    scored: list[int],
+    parts: Iterable[Tensor], targets: _Targets, task: TaskConfig, table: EvalRows, scored: list[int]
 ) -> EvalResult:
     """Compute the metrics from the scores of the `scored` rows, in `parts` that are held one at a time."""
     if task.problem == "regression":
-        return _regression_result(
-            torch.cat(list(parts)), [targets[index] for index in scored], task, table, scored
-        )
+        return _regression_result(torch.cat(list(parts)), targets, task, table, scored)
     tallies, answers, exact, cells = dict[str, Tensor](), list[Answer](), list[bool](), list[Tensor]()
     thresholds = threshold_logits(task)
     for scores in parts:
@@ -239,9 +229,9 @@ def _macro_f1_stderr(cells: Tensor, rows: int, labels: int) -> dict[str, float]:
 
 
 def _regression_result(
-    scores: Tensor, targets: Sequence[Target | None], task: TaskConfig, table: EvalRows, scored: list[int]
+    scores: Tensor, targets: _Targets, task: TaskConfig, table: EvalRows, scored: list[int]
 ) -> EvalResult:
-    true = torch.from_numpy(to_target_array(targets, task.problem, 1))
+    true = torch.from_numpy(to_target_array([targets[index] for index in scored], task.problem, 1))
     metrics = class_metrics(class_tallies(scores, true, task.problem, held_out=True), task.problem)
     ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, held_out=True)
     metrics["spearman"] = class_metrics(ranks, task.problem)["pearson"]
@@ -267,9 +257,8 @@ def evaluate_choice(model: Model, data: str, options: EvalOptions) -> EvalResult
     columns = find_question_columns(sample, task.text_columns, task.choice_columns)
     label = options.label.with_default(task.label_columns, table.rows[0])
     column = find_answer_column(table.rows, label)
-    every, answer_format = read_answers(
-        [*table.rows, *table.shots], columns, column, options.answers_from, _ANSWERS_FROM_FLAG
-    )
+    rows = [*table.rows, *table.shots]
+    every, answer_format = read_answers(rows, columns, column, options.answers_from, _ANSWERS_FROM_FLAG)
     logger.info(f"Reading the answer as {answer_format}")
     scored = table.select_answered([question.answer for question in every])
     questions, shots = [every[index] for index in scored], every[len(table.rows) :]
@@ -302,10 +291,7 @@ def _evaluate_cloze_choice(model: Model, table: EvalRows, options: EvalOptions) 
 
 
 def _choice_result(
-    questions: Sequence[Question | ClozeRow],
-    answers: Sequence[Mapping[str, Any]],
-    table: EvalRows,
-    scored: list[int],
+    questions: Sequence[Question | ClozeRow], answers: Sequence[Answer], table: EvalRows, scored: list[int]
 ) -> EvalResult:
     metrics: dict[str, float] = {}
     for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
@@ -352,9 +338,9 @@ def _fill_passage(context: str, choice: str) -> str:
 
 def _encode_passages(tokenizer: Tokenizer, examples: str, question: Question) -> list[Request]:
     """Encode each passage as CPM scores it: every token that follows another, and the end token."""
-    before = [*tokenizer.affixes[0], *tokenizer.encode_pieces([examples], [True])[0]]
+    before = [*tokenizer.affixes[0], *tokenizer.encode_pieces([examples])[0]]
     passages = [_fill_passage(question.context, choice) for choice in question.choices]
-    encoded = tokenizer.encode_pieces(passages, [True] * len(passages))
+    encoded = tokenizer.encode_pieces(passages)
     return [Request((*before, *ids, tokenizer.end_id), len(ids) + (1 if before else 0)) for ids in encoded]
 
 
@@ -371,7 +357,14 @@ def evaluate_tag(model: Model, data: str, options: EvalOptions) -> EvalResult:
     columns = TagColumns.find(table.rows, text, label, task.tag_names)
     known = {entity_type(label) for label in task.labels} - {OUTSIDE}
     spellings = {spell(name): name for spell in (normalize_label, str) for name in sorted(known)}
-    rows = [_respell(columns.read_row(table.rows[index]), spellings) for index in table.scored]
+
+    def respell(span: Entity) -> Entity:
+        """Spell an entity's type as the model does, if they differ only in case."""
+        label = span.label
+        return span._replace(label=spellings.get(label) or spellings.get(normalize_label(label), label))
+
+    rows = [columns.read_row(table.rows[index]) for index in table.scored]
+    rows = [row._replace(spans=list(map(respell, row.spans))) for row in rows]
     types = sorted(known | {span.label for row in rows for span in row.spans})
     if unknown := [name for name in types if name not in known]:
         logger.warning(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
@@ -386,12 +379,3 @@ def evaluate_tag(model: Model, data: str, options: EvalOptions) -> EvalResult:
     kept = [answer if columns.has_words else {"prediction": answer["prediction"]} for _, answer in answers]
     metrics = entity_metrics(totals) | error | {"rows": len(rows)}
     return EvalResult(metrics, class_details(totals, types), table.merge_answers(table.scored, kept))
-
-
-def _respell(row: TaggedText, spellings: Mapping[str, str]) -> TaggedText:
-    """Return the row with its entities' types as the model spells them, where they differ only in case."""
-    spans = [
-        Entity(start, end, spellings.get(label) or spellings.get(normalize_label(label), label))
-        for start, end, label in row.spans
-    ]
-    return row._replace(spans=spans)

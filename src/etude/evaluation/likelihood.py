@@ -16,14 +16,14 @@ from torch import Tensor
 
 from etude.data.chat.encode import common_prefix_length
 from etude.data.collate import ScoredInputs, Segment, collate_segments
-from etude.data.text.masking import InfillTokens, TokenRow
+from etude.data.text.masking import TokenRow
 from etude.data.text.tokenizer import Tokenizer
 from etude.inference.model import Model
 from etude.model.backbone import ModelInput
 from etude.model.cache import SharedPrefixCache, XLMemory
 from etude.model.layout import WIDEST_WHOLE_MASK, Layout
 from etude.model.networks import TokenPredictor
-from etude.tasks.batching import batch_by_length, rows_at_once
+from etude.tasks.base import batch_by_length, rows_at_once
 from etude.utils.logging import logger
 
 _SORTED_AT_ONCE = 4096  # rows
@@ -52,10 +52,8 @@ def encode_requests(tokenizer: Tokenizer, context: str, endings: Sequence[str]) 
 
     A space between the two goes with the ending.
     """
-    texts = [context.rstrip(), *(context + ending for ending in endings)]
-    head, *wholes = (
-        tokenizer.affixes[0] + ids for ids in tokenizer.encode_pieces(texts, [True] * len(texts))
-    )
+    texts, opening = [context.rstrip(), *(context + ending for ending in endings)], tokenizer.affixes[0]
+    head, *wholes = (opening + ids for ids in tokenizer.encode_pieces(texts))
     tails = [whole[len(head) :] or whole[-1:] for whole in wholes]
     return [Request((*(head or [tokenizer.start_id]), *tail), len(tail)) for tail in tails]
 
@@ -95,7 +93,9 @@ def _score_requests(model: Model, groups: Sequence[Sequence[Request]]) -> Iterat
     network = model.language_model
     requests = [request for group in groups for request in group]
     if marks := model.marks:
-        return _score_as_blanks(network, marks, requests)
+        rows = [KeyedRow(at, marks.build_continuation(*request), 0) for at, request in enumerate(requests)]
+        in_order = sorted(score_token_rows(network, [rows]), key=lambda row: row.key)
+        return (Score(-float(row.losses.sum(dtype=np.float64)), tuple(row.hits.tolist())) for row in in_order)
     cache, shared = None, 0
     if not network.capabilities.tree_layouts:
         groups = [[request] for request in requests]
@@ -109,18 +109,9 @@ def _score_requests(model: Model, groups: Sequence[Sequence[Request]]) -> Iterat
         network.backbone(ModelInput(layout, tokens, output_positions=tokens[:0]), cache)
     trees, scores = [_Tree(group, shared) for group in groups], dict[int, list[Score]]()
     for batch in batch_by_length([len(tree.tokens) for tree in trees], network.device, progress=True):
-        scores.update(
-            zip(batch, _score_trees(network, [trees[index] for index in batch], cache), strict=True)
-        )
+        batch_trees = [trees[index] for index in batch]
+        scores.update(zip(batch, _score_trees(network, batch_trees, cache), strict=True))
     return (score for index in range(len(trees)) for score in scores[index])
-
-
-def _score_as_blanks(
-    network: TokenPredictor, marks: InfillTokens, requests: Sequence[Request]
-) -> Iterator[Score]:
-    rows = [KeyedRow(index, marks.build_continuation(*request), 0) for index, request in enumerate(requests)]
-    for _, losses, hits in sorted(score_token_rows(network, [rows]), key=lambda scored: scored.key):
-        yield Score(-float(losses.sum(dtype=np.float64)), tuple(hits.tolist()))
 
 
 class _Tree:
@@ -225,11 +216,10 @@ def _score_with_memory(
         busy, rows, segments = list[int](), list[KeyedRow[Key]](), list[Segment]()
         for index, lane in enumerate(lanes):
             piece, fresh = next(lane, None), False
-            while piece is None:
-                document = next(documents, None)
-                if document is None:
-                    break
+            for document in documents if piece is None else ():
                 lanes[index], piece, fresh = document, next(document, None), True
+                if piece is not None:
+                    break
             if piece is not None:
                 opens = (np.arange(piece.text_length) == 0) & fresh
                 is_plain = piece.row.order is None

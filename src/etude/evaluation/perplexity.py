@@ -71,7 +71,7 @@ class _Window(NamedTuple):
 def evaluate_perplexity(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Run the `perplexity` task on the documents of `data`."""
     if options.wikitext:
-        return _score_wikitext(model, _read_text(data, options), options.context, options.stride)
+        return _score_wikitext(model, data, options)
     return score_perplexity(model, _read_tokens(model, data, options), options.context, options.stride)
 
 
@@ -123,14 +123,6 @@ def _read_tokens(model: Model, data: str, options: EvalOptions) -> TokenView:
     return TokenView(text.part(0, int(text.document_lengths()[: options.limit].sum())))
 
 
-def _read_text(data: str, options: EvalOptions) -> str:
-    lines: list[str] = []
-    for path in find_eval_files(data, "DATA", options.encoding):
-        with open_text(path, options.encoding) as file:
-            lines += file
-    return "".join(lines[: options.limit])
-
-
 def detokenize_wikitext(text: str) -> str:
     """Undo WikiText's tokenization, as is done for GPT-2's and Megatron-LM's published results."""
     for pattern, replacement in _WIKITEXT_REPLACEMENTS:
@@ -155,10 +147,15 @@ def score_perplexity(model: Model, text: TokenView, context: int | None, stride:
     return _score_documents(model, documents, context, stride)
 
 
-def _score_wikitext(model: Model, text: str, context: int | None, stride: int | None) -> EvalResult:
+def _score_wikitext(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Score the whole text as one document, but for its first token."""
-    ids = np.array(model.tokenizer.encode_pieces([detokenize_wikitext(text)], [True])[0] or [0])
-    stride = stride or min(_WIKITEXT_STRIDE, context or model.max_tokens)
+    lines: list[str] = []
+    for path in find_eval_files(data, "DATA", options.encoding):
+        with open_text(path, options.encoding) as file:
+            lines += file
+    text, context = "".join(lines[: options.limit]), options.context
+    ids = np.array(model.tokenizer.encode_pieces([detokenize_wikitext(text)])[0] or [0])
+    stride = options.stride or min(_WIKITEXT_STRIDE, context or model.max_tokens)
     words = len(text.strip().split(" ")) - 1  # the data set's own tokens, of which a line end is one
     return _score_documents(model, [_Document(ids[0], ids[1:])], context, stride, words)
 

@@ -11,9 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.data.audio.clips import Clip, can_hold_out_recordings, find_audio_column, find_time_columns
+from etude.data.audio.clips import (
+    Clip,
+    ClipSlice,
+    FeatureReader,
+    can_hold_out_recordings,
+    find_audio_column,
+    find_time_columns,
+)
 from etude.data.audio.dataset import has_frame_labels, read_frame_labels
-from etude.data.audio.feature_store import ClipSlice, FeatureReader
 from etude.data.audio.features import input_features
 from etude.data.io.columns import find_label_columns
 from etude.data.io.rows import Row, is_blank
@@ -25,8 +31,7 @@ from etude.evaluation.result import EvalResult, bootstrap_stderr
 from etude.evaluation.rows import EvalRows, read_eval_rows
 from etude.inference.embed import parse_layer
 from etude.inference.model import Model
-from etude.model.initialize import initialise
-from etude.model.lazy_weights import build_on_meta, materialize
+from etude.model.lazy_weights import build_on_meta, initialise, materialize
 from etude.model.networks import NativeNetwork, Network
 from etude.tasks.audio import chunk_states, find_clips, frame_states
 from etude.utils.logging import logger
@@ -75,9 +80,8 @@ def evaluate_probe(model: Model, data: str, options: EvalOptions) -> EvalResult:
     metrics, answers = dict[str, float](), dict[str, list[list[int]]]()
     classes = {name: index for index, name in enumerate(names)}
     for prefix, read in readers.items():
-        choose = fit_classes(
-            *_training_set(fitted, read, options.window, classes), options.hidden, options.seed
-        )
+        inputs, targets = _training_set(fitted, read, options.window, classes)
+        choose = fit_classes(inputs, targets, options.hidden, options.seed)
         answers[prefix] = [choose(own).tolist() for own in _probe_inputs(scored, read, options.window)]
         counts = [_count_hits(item, own, classes) for item, own in zip(scored, answers[prefix], strict=True)]
         metrics[f"{prefix}accuracy"] = _accuracy(np.sum(counts, axis=0))

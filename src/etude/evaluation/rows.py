@@ -135,9 +135,8 @@ def count_unknown_inputs(model: Model) -> Iterator[dict[str, float]]:
         yield metrics
     unknown, total = torch.stack(counts).sum(dim=0).tolist() if counts else (0, 0)
     if unknown:
-        _warn_of_unknown(
-            model, unknown, total, "The model never sees that text, so the score says little of it"
-        )
+        effect = "The model never sees that text, so the score says little of it"
+        _warn_of_unknown(model, unknown, total, effect)
         metrics["unknown_token_share"] = unknown / total
 
 

@@ -23,11 +23,10 @@ from etude.hf.import_model import FORMAT
 from etude.hf.inheritance import PROCESSOR_FILES, to_id_list
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, name_suffix, write_tensors
-from etude.model.attachments import Inheritance, Inherited
 from etude.model.config import TransformerConfig
 from etude.model.freezing import merge_lora
 from etude.model.lazy_weights import Source, build_on_meta, defer
-from etude.model.networks import NativeNetwork, Network
+from etude.model.networks import Inheritance, Inherited, NativeNetwork, Network
 from etude.model.supernet import Shape, slice_parameter
 from etude.tasks.registry import TASKS, network_class
 from etude.utils.files import to_json, write_files

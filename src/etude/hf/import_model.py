@@ -32,8 +32,7 @@ from etude.hf.limits import check_counts
 from etude.hf.task_config import read_cloze, read_task_config
 from etude.hf.tensor_files import LazyTensor, open_weights
 from etude.hf.tokenizer import STOP_IDS_TYPE, load_tokenizer
-from etude.model.attachments import Companion, Inheritance, Inherited
-from etude.model.networks import NativeNetwork, Network
+from etude.model.networks import Companion, Inheritance, Inherited, NativeNetwork, Network
 from etude.utils.files import display_path, read_json
 
 FORMAT = 1  # the version of the model folders that Etude writes: `etude_format` in config.json

@@ -20,7 +20,7 @@ from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
 from etude.hf.download import GENERATION_FILE, PICKLED_WEIGHTS_FILE, WEIGHTS_FILE, is_plain_filename
 from etude.hf.tensor_files import LazyTensor, is_mtp_tensor, name_suffix, open_tensors
-from etude.model.attachments import Companion, Inherited
+from etude.model.networks import Companion, Inherited
 
 FindFile = Callable[[str], Path | None]  # returns a file of the model's folder, if it has one of that name
 

@@ -34,12 +34,18 @@ from etude.hf.inheritance import read_inherited, with_inherited, without_cross_e
 from etude.hf.limits import check_loadable
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import format_names, is_in_a_block, unused_tensors_warning
-from etude.model.attachments import Inheritance
 from etude.model.config import TaskConfig, TransformerConfig, with_expert_options
 from etude.model.heads import TaskNetwork
-from etude.model.initialize import initialise
-from etude.model.lazy_weights import Source, build_on_meta, defer, edit_values, get_source, set_values
-from etude.model.networks import NativeNetwork, Network
+from etude.model.lazy_weights import (
+    Source,
+    build_on_meta,
+    defer,
+    edit_values,
+    get_source,
+    initialise,
+    set_values,
+)
+from etude.model.networks import Inheritance, NativeNetwork, Network
 from etude.tasks.registry import TASKS, network_class
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger

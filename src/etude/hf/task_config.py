@@ -17,10 +17,9 @@ from etude.data.labelled.labels import sort_labels
 from etude.errors import ModelError, error_context
 from etude.hf.limits import FINITE, MAX_LABELS, MAX_POSITIONS, int_between
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.attachments import ClozeHead, PromptEncoder
 from etude.model.config import CHOICE, CLASSIFICATION, MIX, TaskConfig
 from etude.model.lazy_weights import swap_values
-from etude.model.networks import Network
+from etude.model.networks import ClozeHead, Network, PromptEncoder
 from etude.tasks.cloze import ClozeTask
 from etude.tasks.registry import TASKS
 from etude.utils.files import read_json, to_json, write_files

@@ -1,9 +1,10 @@
 """Decoding: the state of each sequence as it grows, and the forward passes that give its next logits."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -197,12 +198,17 @@ class Filling:
         self._written, self.outgrown = 0, True
 
 
-class Decoder(Protocol):
+class Decoder(ABC):
     """Runs a network over a batch of growing sequences."""
 
+    def __init__(self, network: TokenPredictor) -> None:
+        self._network, self._device = network, network.device
+
+    @abstractmethod
     def read(self, rows: list[Any]) -> Tensor:
         """Read the prompts, and return [rows, vocabulary] of logits for their next tokens."""
 
+    @abstractmethod
     def advance(self, rows: list[Any], unfinished: list[int]) -> Tensor:
         """Read the newest token of each `unfinished` row, and return the logits for those rows alone."""
 
@@ -213,32 +219,25 @@ def build_decoder(network: TokenPredictor) -> Decoder:
         return _InfillingDecoder(network)
     if not (network.capabilities.kv_cache and network.capabilities.separate_head):
         return _UncachedDecoder(network)
-    return (
-        _RelativeDecoder(network) if network.architecture.positions == "relative" else _CachedDecoder(network)
-    )
+    is_relative = network.architecture.positions == "relative"
+    return _RelativeDecoder(network) if is_relative else _CachedDecoder(network)
 
 
-class _UncachedDecoder:
+class _UncachedDecoder(Decoder):
     """Reads each whole sequence again at every step, for a backbone that has no key-value cache."""
-
-    def __init__(self, network: TokenPredictor) -> None:
-        self._network = network
 
     def read(self, rows: list[Continuation]) -> Tensor:
         for row in rows:
             row.start = max(0, len(row.tokens) - self._network.architecture.context)
-        inputs = _flatten([row.visible for row in rows], self._network.device)
+        inputs = _flatten([row.visible for row in rows], self._device)
         return self._network.logits(inputs.tokens, inputs.layout, inputs.output_positions)
 
     def advance(self, rows: list[Continuation], unfinished: list[int]) -> Tensor:
         return self.read([rows[index] for index in unfinished])
 
 
-class _CachedDecoder:
+class _CachedDecoder(Decoder):
     """Decodes with a key-value cache."""
-
-    def __init__(self, network: TokenPredictor) -> None:
-        self._network, self._device = network, network.device
 
     def read(self, rows: list[Continuation]) -> Tensor:
         context = self._network.architecture.context
@@ -276,11 +275,8 @@ class _CachedDecoder:
         return hidden[copies]
 
 
-class _RelativeDecoder:
+class _RelativeDecoder(Decoder):
     """Decodes with relative positions: a token sees as far back as a segment and its XL memory reach."""
-
-    def __init__(self, network: TokenPredictor) -> None:
-        self._network, self._window = network, network.architecture.reach
 
     def read(self, rows: list[Continuation]) -> Tensor:
         prompts = {prompt: self._prefill(prompt) for prompt in dict.fromkeys(tuple(r.tokens) for r in rows)}
@@ -290,30 +286,27 @@ class _RelativeDecoder:
 
     def advance(self, rows: list[Continuation], unfinished: list[int]) -> Tensor:
         cache = self._cache if len(unfinished) == len(rows) else self._cache.select(unfinished)
-        self._cache = cache.last(self._window - 1)
+        self._cache = cache.last(self._network.architecture.reach - 1)
         newest = [(rows[index].tokens[-1], len(rows[index].tokens) - 1) for index in unfinished]
-        tokens, positions = torch.tensor(newest, device=self._network.device).T
+        tokens, positions = torch.tensor(newest, device=self._device).T
         layout = Layout(len(tokens), 1, positions, causal=True)
         hidden = self._network.backbone(ModelInput(layout, tokens), self._cache).hidden_states
         return self._network.apply_head(hidden).logits()
 
     def _prefill(self, prompt: Sequence[int]) -> tuple[AppendingCache, Tensor]:
-        architecture, device = self._network.architecture, self._network.device
-        cache = AppendingCache(device, self._window)
-        unseen = max(0, len(prompt) - architecture.layers * self._window)  # even through every layer
+        architecture = self._network.architecture
+        cache = AppendingCache(self._device, architecture.reach)
+        unseen = max(0, len(prompt) - architecture.layers * architecture.reach)  # even through every layer
         for start in range(unseen, len(prompt), architecture.context):
-            inputs = _flatten([prompt[start : start + architecture.context]], device)
+            inputs = _flatten([prompt[start : start + architecture.context]], self._device)
             layout = replace(inputs.layout, positions=inputs.layout.positions + start)
-            cache = cache.last(self._window - 1)
+            cache = cache.last(architecture.reach - 1)
             hidden = self._network.backbone(replace(inputs, layout=layout), cache).hidden_states
         return cache, hidden
 
 
-class _InfillingDecoder:
+class _InfillingDecoder(Decoder):
     """Part A is read once, in both directions. Then each row reads one token of Part B a pass."""
-
-    def __init__(self, network: TokenPredictor) -> None:
-        self._network, self._device = network, network.device
 
     def read(self, rows: list[Filling]) -> Tensor:
         firsts = {tuple(row.tokens): row for row in rows}  # the samples of one prompt read it once

@@ -21,8 +21,7 @@ from etude.inference.sentence_transformers import SentenceModules
 from etude.model.config import TransformerConfig
 from etude.model.networks import Network
 from etude.tasks.audio import ClipFinder, chunk_states, frame_states, mean_state, usable_clips
-from etude.tasks.base import check_text, encode_rows
-from etude.tasks.batching import Pipeline, batch_by_length, check_each_row, check_header
+from etude.tasks.base import Pipeline, batch_by_length, check_each_row, check_header, check_text, encode_rows
 from etude.utils.logging import silenced
 
 Vectors = NDArray[np.float32]

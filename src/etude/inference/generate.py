@@ -26,8 +26,7 @@ from etude.errors import ConfigError, DataError, ModelError
 from etude.inference.decoding import Continuation, Filling, build_decoder, has_blanks
 from etude.model.layout import Layout
 from etude.model.networks import Network, TokenPredictor
-from etude.tasks.base import NO_TEXT, Answer, TableSample
-from etude.tasks.batching import Pipeline, check_header, warn_of_count
+from etude.tasks.base import NO_TEXT, Answer, Pipeline, TableSample, check_header, warn_of_count
 from etude.tasks.cloze import BLANK
 from etude.utils.files import read_json
 from etude.utils.logging import logger, report_progress, silenced

@@ -23,8 +23,7 @@ from etude.inference.embed import EmbedOptions, Vectors
 from etude.inference.generate import Prompts, Sampling, build_fill_pipeline, generate, stream
 from etude.inference.sentence_transformers import SentenceModules
 from etude.model.networks import Network, TokenPredictor
-from etude.tasks.base import Answer, TableSample, check_text
-from etude.tasks.batching import Pipeline, run_pipeline, sample_rows
+from etude.tasks.base import Answer, Pipeline, TableSample, check_text, run_pipeline, sample_rows
 from etude.tasks.cloze_scoring import build_cloze_pipeline
 from etude.tasks.registry import find_task
 from etude.utils.logging import silenced

@@ -100,13 +100,10 @@ class SentenceModules:
         if body.kind not in _BODIES:
             raise files.unsupported(f"its first module is {body.type}")
         if not rest or rest[0].kind != "Pooling":
-            raise files.unsupported(
-                f"its transformer is followed by {rest[0].type if rest else 'no pooling'}"
-            )
-        settings, pooling = (
-            _read_body_settings(files, body),
-            files.settings(rest[0].file("config.json"), True),
-        )
+            following = rest[0].type if rest else "no pooling"
+            raise files.unsupported(f"its transformer is followed by {following}")
+        settings = _read_body_settings(files, body)
+        pooling = files.settings(rest[0].file("config.json"), required=True)
         steps = [_build_step(files, module) for module in rest[1:] if module.kind != "Dropout"]
         if dim := files.setting(int | None, overall, "truncate_dim"):
             steps.append(lambda vectors: vectors[..., :dim])

@@ -106,9 +106,7 @@ class Attention(nn.Module):
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotation is not None:
             queries, keys = rotate(queries, query_rotation or rotation), rotate(keys, rotation)
-        traced = (
-            QueriesAndKeys(self.gather_heads(queries), self.gather_heads(keys)) if context.traced else None
-        )
+        traced = QueriesAndKeys(*map(self.gather_heads, (queries, keys))) if context.traced else None
         return self.output(select(mask.attend(self, queries, keys, values), output_positions)), traced
 
     def local_heads(self, values: Tensor) -> Tensor:
@@ -143,11 +141,8 @@ class PaddedMask(NamedTuple):
 
     def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         layout, query_layout = self.layout, self.query_layout or self.layout
-        queries, keys, values = (
-            query_layout.pad_heads(queries),
-            layout.pad_heads(keys),
-            layout.pad_heads(values),
-        )
+        queries = query_layout.pad_heads(queries)
+        keys, values = layout.pad_heads(keys), layout.pad_heads(values)
         if self.cache is not None:
             keys, values = self.cache.extend(layer.index, keys, values)
         mixed = attend(queries, keys, values, self.bias, layout.causal, layer.active_dropout)
@@ -162,9 +157,8 @@ class VarlenMask(NamedTuple):
 
     def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         longest, causal = self.layout.width, self.layout.causal
-        return attend_varlen(
-            queries, keys, values, self.bounds, longest, causal, layer.active_dropout
-        ).flatten(1)
+        mixed = attend_varlen(queries, keys, values, self.bounds, longest, causal, layer.active_dropout)
+        return mixed.flatten(1)
 
 
 class BlockwiseMask(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 
 from etude.model.cache import Cache
-from etude.model.experts import RouterLosses
+from etude.model.layers import RouterLosses
 from etude.model.layout import Layout, Movable
 
 _collected: ContextVar[dict[nn.Module, list[RouterLosses]] | None] = ContextVar("aux_losses", default=None)
@@ -72,7 +72,7 @@ class Backbone(Protocol):
 def collect_aux_losses(backbones: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[RouterLosses]]]:
     """Gather the `aux_losses` of every pass that these backbones make within the context.
 
-    This lets the engine add them to any objective's loss, though the objective does not pass them on.
+    This lets `Objective` add them to any objective's loss, though the objective does not pass them on.
     """
     collected: dict[nn.Module, list[RouterLosses]] = {backbone: [] for backbone in backbones}
     token = _collected.set(collected)

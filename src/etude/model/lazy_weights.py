@@ -1,19 +1,27 @@
-"""Networks that are built without their weights.
+"""Networks that are built without their weights, and the starting weights of new ones.
 
 A deferred parameter is on the meta device, and has a source: a function that draws or reads its whole
 value. So a rank can take its shard of one tensor at a time, and no rank need hold the whole model.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from etude.errors import ConfigError
+from etude.model.layers import BranchOutput, OutputLayer, SparseMLP, StackedBranchOutput
+from etude.model.transformer import Block, Transformer
+from etude.utils.rng import Stream
 
 Source = Callable[[], Tensor]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+_CLASSIC_STD = 0.02
+_BRANCH_OUTPUTS = (BranchOutput, StackedBranchOutput)
+_FASTEST_WAVE = 2.5  # radians a token
+_GAIN = 0.8  # sharp enough to prefer the offset, and soft enough to learn another
 
 
 def build_on_meta(build: Callable[..., ModuleT], *arguments: Any) -> ModuleT:
@@ -75,3 +83,93 @@ def materialize(module: ModuleT, device: torch.device | str = "cpu") -> ModuleT:
             values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
             swap_values(parameter, values.copy_(get_source(parameter)()))
     return module.to(device)
+
+
+def initialise(network: Any, scheme: str, stream: Stream) -> None:
+    """Give each parameter of a `NativeNetwork` on the meta device its source, by the `model.init` scheme.
+
+    Each tensor has its own random stream, so none depends on the others.
+    """
+    outputs = {id(module.weight) for module in network.modules() if isinstance(module, OutputLayer)}
+    routers = {id(module.router.weight) for module in network.modules() if isinstance(module, SparseMLP)}
+    embeddings = network.transformer.embeddings
+    # Where rotation tells positions apart from the start, random embeddings would only be noise.
+    zeroed = (embeddings.positions, embeddings.spans) if network.architecture.rotary_places else ()
+    for name, parameter in network.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        module = network.get_submodule(path)
+        if leaf == "bias" or parameter.ndim == 1:
+            defer(parameter, partial(torch.zeros if leaf == "bias" else torch.ones, parameter.shape))
+            continue
+        if id(parameter) in routers:
+            std = _CLASSIC_STD
+        elif scheme == "scaled" and module in zeroed:
+            std = 0.0
+        elif scheme == "scaled":
+            std = _scaled_std(module, parameter.size(-1), is_output=id(parameter) in outputs)
+        else:
+            depth = 2 * network.architecture.layers if isinstance(module, _BRANCH_OUTPUTS) else 1
+            std = _CLASSIC_STD / depth**0.5
+        defer(parameter, partial(_normal, parameter.shape, std, stream.fork(path)))
+    if scheme == "neighbours":
+        _attend_to_neighbours(network.transformer)
+
+
+def _scaled_std(module: nn.Module, inputs: int, is_output: bool) -> float:
+    if isinstance(module, (*_BRANCH_OUTPUTS, OutputLayer)):
+        return 0.0
+    if isinstance(module, nn.Embedding) and not is_output:
+        return 1.0
+    return inputs**-0.5
+
+
+def _normal(shape: torch.Size, std: float, stream: Stream) -> Tensor:
+    return torch.empty(shape).normal_(0, std, generator=torch.Generator().manual_seed(stream.key))
+
+
+def _attend_to_neighbours(transformer: Transformer) -> None:
+    """Rewrite some of an encoder's random weights, so that its attention starts on neighbouring tokens.
+
+    From random weights, a masked model predicts by token frequency alone for a long while, until attention
+    finds which positions are adjacent. Here the first features of the position embedding are waves, and each
+    head's queries are those waves shifted by its own offset: -1, +1, -2, +2 and so on.
+    """
+    architecture, embeddings = transformer.architecture, transformer.embeddings
+    waves = min(architecture.head_dim // 2, architecture.embedding_dim // 8)
+    if embeddings.positions is None or not waves:
+        return
+    rows = architecture.max_positions
+    frequencies = _FASTEST_WAVE * (1 / rows) ** torch.linspace(0, 1, waves)
+    angles = torch.arange(rows)[:, None] * frequencies
+    edit_values(embeddings.tokens.weight, lambda tokens: tokens[:, : 2 * waves].zero_())
+    tokens = get_source(embeddings.tokens.weight)
+
+    def lay_waves(positions: Tensor) -> None:
+        amplitude = tokens().norm(dim=1).mean() / waves**0.5  # positions weigh as much as tokens
+        positions.zero_()[:, : 2 * waves] = amplitude * torch.cat([angles.sin(), angles.cos()], dim=1)
+
+    edit_values(embeddings.positions.weight, lay_waves)
+    for embedding in filter(None, (embeddings.types, embeddings.spans)):
+        edit_values(embedding.weight, Tensor.zero_)
+    if isinstance(embeddings.widen, torch.nn.Linear):
+        edit_values(embeddings.widen.weight, torch.nn.init.eye_)
+    # After the norm, the waves hold half of each vector's energy, however wide it is.
+    gain = _GAIN * (128 / architecture.hidden * (architecture.head_dim / 32) ** 0.5) ** 0.5
+    shifts = gain * torch.stack([_shift(frequencies, head) for head in range(architecture.heads)])
+
+    def on_waves(weight: Tensor) -> Tensor:
+        return weight.view(architecture.heads, architecture.head_dim, -1)[:, : 2 * waves, : 2 * waves]
+
+    for block in transformer.blocks:
+        assert isinstance(block, Block)
+        edit_values(block.attention.query.weight, lambda weight: on_waves(weight).copy_(shifts))
+        edit_values(
+            block.attention.key.weight, lambda weight: on_waves(weight).copy_(gain * torch.eye(2 * waves))
+        )
+
+
+def _shift(frequencies: Tensor, head: int) -> Tensor:
+    """Return the matrix that moves the waves by the head's offset."""
+    turn = frequencies * (head // 2 + 1) * (1 if head % 2 else -1)
+    cos, sin = turn.cos().diag(), turn.sin().diag()
+    return torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])

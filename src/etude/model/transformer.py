@@ -13,18 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from etude.model.attention import (
-    Attention,
-    AttentionContext,
-    QueriesAndKeys,
-    RelativePositions,
-    choose_mask,
-)
+from etude.model.attention import Attention, AttentionContext, QueriesAndKeys, RelativePositions, choose_mask
 from etude.model.backbone import Capabilities, ModelInput, ModelOutput, report_aux_losses
 from etude.model.cache import Cache, XLMemory
 from etude.model.config import TransformerConfig
-from etude.model.experts import RouterLosses, SparseMLP
-from etude.model.layers import MLP, Dropout, Embedding, Linear, make_norm, sinusoids
+from etude.model.layers import MLP, Dropout, Embedding, Linear, RouterLosses, SparseMLP, make_norm, sinusoids
 from etude.model.layout import Layout, select
 from etude.model.supernet import call_sliced
 from etude.ops.layers import make_2d_rotation, make_rotation
@@ -60,7 +53,7 @@ class Transformer(nn.Module):
         )
 
     def block_groups(self) -> list[list[nn.Module]]:
-        """Return its one stack of blocks."""
+
         return [list(self.blocks)]
 
     def own_layers(self) -> Layers:
@@ -69,8 +62,7 @@ class Transformer(nn.Module):
 
     def forward(self, inputs: ModelInput, cache: Cache | None = None) -> ModelOutput:
         """Return the hidden states at the output positions. With a `cache`, the tokens continue its own."""
-        if not isinstance(inputs, ModelInput):  # a tensor has a `layout` too, and would fail obscurely
-            raise TypeError("Call it as network.backbone(ModelInput(layout, tokens)).hidden_states.")
+
         return self.run(self.own_layers(), inputs, self.attention_context(inputs.layout, cache))
 
     def run(self, layers: Layers, inputs: ModelInput, context: AttentionContext | None = None) -> ModelOutput:

@@ -1,34 +1,48 @@
 """What an objective is built from: its settings, its data, and ways to make its networks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from etude.config.schema import Config, ResolvedConfig
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.config.schema import ResolvedConfig
 from etude.config.settings import PRETRAINING, Pretraining
 from etude.data.dataset import Dataset
 from etude.data.sampler import Splits
 from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import Passage, passage_splits, stream_splits
+from etude.data.text.token_store import TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.hf.convert import modules_by_hf_name
 from etude.hf.families.registry import adapt_to_kind
 from etude.hf.pretrained import Pretrained
-from etude.model.attachments import Inheritance, Inherited
+from etude.hf.task_config import read_task_config
 from etude.model.config import TaskConfig, TransformerConfig
 from etude.model.freezing import apply_lora, count_frozen_blocks, freeze
-from etude.model.initialize import initialise
-from etude.model.lazy_weights import build_on_meta
+from etude.model.lazy_weights import build_on_meta, initialise
 from etude.model.lora import LoRA
-from etude.model.networks import CausalLM, InfillingLM, MaskedLM, NativeNetwork, Network
-from etude.objectives.baselines import Unigram
+from etude.model.networks import (
+    CausalLM,
+    InfillingLM,
+    Inheritance,
+    Inherited,
+    MaskedLM,
+    NativeNetwork,
+    Network,
+)
+from etude.ops.cross_entropy import TokenLoss
 from etude.utils.files import is_run_folder
 from etude.utils.rng import Stream
 
 NetworkT = TypeVar("NetworkT", bound=NativeNetwork)
+_SAMPLED_STRETCHES, _STRETCH_TOKENS = 256, 4096
 
 
 class FrozenModel(NamedTuple):
@@ -38,6 +52,51 @@ class FrozenModel(NamedTuple):
     tokenizer: Tokenizer
     digest: str  # of its weights
     load: Callable[[], Network]  # another copy, unsharded and on this rank's device
+
+
+class Unigram:
+    """The trivial baseline of every objective that predicts tokens: their frequencies, whatever the context.
+
+    It is mixed with a uniform guess, so that a token it never saw is not impossible. The uniform part gets
+    one count for each distinct token that was seen (Witten-Bell smoothing).
+    """
+
+    description = "guessing tokens by their frequency"
+
+    def __init__(self, counts: NDArray[Any]) -> None:
+        smoothed = counts + max(1, int(np.count_nonzero(counts))) / len(counts)
+        self._losses = torch.from_numpy(-np.log(smoothed / smoothed.sum())).float()
+
+    @classmethod
+    def of_tokens(cls, rows: Iterable[Sequence[int] | NDArray[Any]], vocab_size: int) -> "Unigram":
+        """Fit the model to the token ids that the training rows have as targets."""
+        counts = np.zeros(vocab_size)
+        for ids in rows:
+            np.add.at(counts, np.asarray(ids, np.int64), 1)
+        return cls(counts)
+
+    @classmethod
+    def of_corpus(cls, corpus: Dataset) -> "Unigram":
+        """Fit the model to about a million tokens of each training source, weighted as in training."""
+        assert isinstance(corpus, TextDataset)
+        views = list(corpus.train.values())
+        counts = [np.bincount(_sample(view), minlength=corpus.tokenizer.vocab_size) for view in views]
+        shares = [source / source.sum() for source in counts]
+        mixed = np.average(shares, axis=0, weights=corpus.weights or [len(view) for view in views])
+        return cls(mixed * np.sum(counts))
+
+    def loss(self, targets: Tensor) -> TokenLoss:
+        """Return what a language model's head would for these targets, on their device."""
+        each = self._losses[targets.cpu()].to(targets.device)
+        return TokenLoss(each.sum(), each, torch.full_like(targets, int(self._losses.argmin())))
+
+
+def _sample(view: TokenView) -> NDArray[Any]:
+    """Return all the tokens of a short text, or evenly spaced stretches of a long one."""
+    if len(view) <= _SAMPLED_STRETCHES * _STRETCH_TOKENS:
+        return view.read(0, len(view))[0]
+    spacing = len(view) // _SAMPLED_STRETCHES
+    return np.concatenate([view.read(at * spacing, _STRETCH_TOKENS)[0] for at in range(_SAMPLED_STRETCHES)])
 
 
 @dataclass(frozen=True)
@@ -71,6 +130,11 @@ class Setup:
     def order(self) -> Stream:
         """The randomness that shuffles this phase's data."""
         return self.stream.fork("order", self.phase) if self.phase else self.stream.fork("order")
+
+    @cached_property
+    def saved_task(self) -> TaskConfig | None:
+        """The task that the starting model's head was trained for, if any."""
+        return read_task_config(self.pretrained.config) if self.pretrained else None
 
     @cached_property
     def unigram(self) -> Unigram:
@@ -107,18 +171,14 @@ class Setup:
         """Build the run's model: a new one, or `model.pretrained`, which may come as an `HFModel` instead."""
         if self.pretrained is None:
             return self.new_network(kind, architecture=replace(self.architecture, task=task))
-        tokenizer = self.corpus.tokenizer
-        network = self.pretrained.network(kind.kind, tokenizer, self.stream.fork("init"), task)
-        _freeze_or_add_lora(
-            network, self.config, self.pretrained, self.stream.fork("init", "lora"), tokenizer
-        )
+        network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
+        _freeze_or_add_lora(network, self)
         return network
 
     def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
         """Load another MODEL, such as one that the objective's options name."""
-        network = self.open_model(name).network(
-            kind.kind, self.corpus.tokenizer, self.stream.fork("init", name)
-        )
+        stream = self.stream.fork("init", name)
+        network = self.open_model(name).network(kind.kind, self.corpus.tokenizer, stream)
         if not isinstance(network, kind):
             raise ConfigError(
                 f"{name} runs only through the transformers backend, which this objective cannot use."
@@ -142,16 +202,15 @@ class Setup:
         return network
 
 
-def _freeze_or_add_lora(
-    network: Network, config: Config, pretrained: Pretrained, stream: Stream, tokenizer: Tokenizer
-) -> None:
+def _freeze_or_add_lora(network: Network, setup: Setup) -> None:
     """Apply `model.freeze` and `model.lora` to a pretrained network.
 
     Embeddings with new rows train whatever else is frozen, and so do the rows of `model.train_tokens`.
     """
-    model, saved = config.model, pretrained.saved_architecture
+    assert setup.pretrained is not None
+    config, model, saved = setup.config, setup.config.model, setup.pretrained.saved_architecture
     grown = bool(config.tokenizer.add_tokens) or network.architecture.vocab_size > saved.vocab_size
-    token_ids = _find_token_ids(model.train_tokens or (), tokenizer)
+    token_ids = _find_token_ids(model.train_tokens or (), setup.corpus.tokenizer)
     if model.lora.rank is None:
         if model.freeze is not None:
             freeze(network, model.freeze, train_embeddings=grown or bool(token_ids))
@@ -171,7 +230,7 @@ def _freeze_or_add_lora(
         base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
         token_ids=() if grown else token_ids,
     )
-    apply_lora(network, lora, stream)
+    apply_lora(network, lora, setup.stream.fork("init", "lora"))
 
 
 def _find_token_ids(tokens: Sequence[str], tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -46,7 +46,12 @@ def attend(
         if needed or len(bands) > 1:
             if groups > 1:
                 keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
-            return _attend_in_tiles(queries, keys, values, bias, bands, causal, dropout)
+            queries, keys = queries.to(values.dtype), keys.to(values.dtype)
+            if bias is not None:
+                bias = bias.expand(len(queries), -1, queries.size(2), -1)
+            masks = DropoutMasks(dropout) if dropout else None
+            with torch.autocast("cpu", enabled=False):
+                return _TiledAttention.apply(queries, keys, values, bias, bands, causal, masks)
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (queries, keys, values))
     if dropout > 0 and not queries.is_cpu and not needs_gradient:
         # As in a frozen block. PyTorch would take MPS's kernel for inference, which refuses dropout.
@@ -160,25 +165,9 @@ def _keys_needed(queries: int, keys: int, bias: Tensor | None, causal: bool) -> 
     return needed
 
 
-def _attend_in_tiles(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    bias: Tensor | None,
-    bands: list[Band],
-    causal: bool,
-    dropout: float,
-) -> Tensor:
-    """Attend on a CPU a band at a time. `bias` is [rows or 1, heads or 1, queries, keys]."""
-    queries, keys = queries.to(values.dtype), keys.to(values.dtype)
-    if bias is not None:
-        bias = bias.expand(len(queries), -1, queries.size(2), -1)
-    masks = DropoutMasks(dropout) if dropout else None
-    with torch.autocast("cpu", enabled=False):
-        return _TiledAttention.apply(queries, keys, values, bias, bands, causal, masks)
-
-
 class _TiledAttention(torch.autograd.Function):
+    """Attends on a CPU a band at a time. `bias` is [rows, heads or 1, queries, keys]."""
+
     @staticmethod
     def forward(
         ctx: Any,

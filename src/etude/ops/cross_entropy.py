@@ -221,7 +221,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if grad_weight is not None and grad_weight.dtype == dtype:
                 grad_weight.addmm_(grad_logits[:, :size].T, states, beta=1 if chunk.start else 0)
             elif grad_weight is not None:
-                _accumulate(grad_weight, (grad_logits.T @ states)[:size], first=not chunk.start)
+                # The first chunk overwrites, which spares zeroing a vocabulary-sized tensor.
+                (grad_weight.add_ if chunk.start else grad_weight.copy_)((grad_logits.T @ states)[:size])
         return scorer.total()
 
     @staticmethod
@@ -296,11 +297,6 @@ def _argmax(scores: Tensor, split: VocabularySplit | None) -> Tensor:
     return all_reduce(split.group, torch.where(wins, ids + split.ids.start, split.size), "MIN")
 
 
-def _accumulate(total: Tensor, part: Tensor, first: bool) -> None:
-    """Add `part` to `total`. The first chunk overwrites, which spares zeroing a vocabulary-sized tensor."""
-    (total.copy_ if first else total.add_)(part)
-
-
 @torch.no_grad()
 def sample_tokens(
     hidden: Tensor, head: nn.Linear, draws: Tensor, choices: int, temperature: float, excluded: Tensor | None
@@ -312,8 +308,7 @@ def sample_tokens(
     """
     samples, best = (torch.empty(len(hidden), dtype=torch.long, device=hidden.device) for _ in range(2))
     rows = max(1, _SAMPLING_CHUNK_ELEMENTS // choices)
-    for start in range(0, len(hidden), rows):
-        chunk = slice(start, start + rows)
+    for chunk in _slices(len(hidden), rows):
         logits = F.pad(head(hidden[chunk])[:, :choices].float(), (0, -choices % _ID_BLOCK), value=-torch.inf)
         blocks = logits.view(len(logits), -1, _ID_BLOCK)
         block = blocks.amax(dim=2).argmax(dim=1)

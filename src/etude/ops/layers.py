@@ -38,15 +38,10 @@ class _GeluTanh(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        derivative, scratch, a, one = (
-            torch.empty_like(x),
-            x.new_empty(_GELU_CHUNK),
-            x.new_tensor(_A),
-            x.new_ones(()),
-        )
-        for part, gradient in zip(
-            x.view(-1).split(_GELU_CHUNK), derivative.view(-1).split(_GELU_CHUNK), strict=True
-        ):
+        derivative, scratch = torch.empty_like(x), x.new_empty(_GELU_CHUNK)
+        a, one = x.new_tensor(_A), x.new_ones(())
+        parts, gradients = x.view(-1).split(_GELU_CHUNK), derivative.view(-1).split(_GELU_CHUNK)
+        for part, gradient in zip(parts, gradients, strict=True):
             gate = torch.addcmul(a, part, part, value=_B, out=scratch[: len(part)]).mul_(part).sigmoid_()
             torch.addcmul(a, part, part, value=3 * _B, out=gradient)
             gradient.mul_(part.mul_(gate)).lerp_(one, gate)  # gate + (1 - gate) * value * (a + 3bx²)
@@ -103,9 +98,8 @@ def make_rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
 def make_2d_rotation(first: Tensor, second: Tensor, head_dim: int, theta: float) -> Rotation:
     """Return a rotation in which half of the pairs of features turn with each of two positions."""
     some = head_dim // 4
-    return _rotation(
-        torch.cat([_angles(first, head_dim // 2 - some, theta), _angles(second, some, theta)], -1)
-    )
+    angles = _angles(first, head_dim // 2 - some, theta), _angles(second, some, theta)
+    return _rotation(torch.cat(angles, -1))
 
 
 def _angles(positions: Tensor, pairs: int, theta: float) -> Tensor:
@@ -188,10 +182,8 @@ class _MaskedDropout(torch.autograd.Function):
 
 
 def _apply_mask(x: Tensor, keep: Tensor, scale: float, residual: Tensor | None) -> Tensor:
-    result = keep.to(x.dtype)
-    return torch.addcmul(
-        x.new_zeros(()) if residual is None else residual, x, result, value=scale, out=result
-    )
+    result, base = keep.to(x.dtype), x.new_zeros(()) if residual is None else residual
+    return torch.addcmul(base, x, result, value=scale, out=result)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

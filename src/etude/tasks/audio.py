@@ -10,6 +10,8 @@ from torch import Tensor
 from etude.data.audio.clips import (
     BadClip,
     Clip,
+    ClipSlice,
+    FeatureReader,
     apply_segments,
     find_audio_column,
     locate_audio,
@@ -17,7 +19,6 @@ from etude.data.audio.clips import (
     report_bad_clips,
 )
 from etude.data.audio.dataset import LabelledAudioBuilder
-from etude.data.audio.feature_store import ClipSlice, FeatureReader
 from etude.data.audio.features import input_features
 from etude.data.collate import collate_clips
 from etude.data.io.cache import Cache
@@ -26,8 +27,7 @@ from etude.data.io.rows import Row
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.heads import AudioClassifier, label_scores
 from etude.model.networks import Network
-from etude.tasks.base import Answer, TableSample
-from etude.tasks.batching import Pipeline, batch_by_length
+from etude.tasks.base import Answer, Pipeline, TableSample, batch_by_length
 from etude.tasks.classification import TEXT_CLASSIFICATION, class_answer, empty_answer
 from etude.utils.logging import logger, report_progress
 
@@ -136,9 +136,8 @@ def build_pipeline(network: AudioClassifier, tokenizer: Tokenizer, sample: Table
             for each in found
         ]
 
-    return Pipeline(
-        [finder.column], run, empty_answer(network.task), "no recording, so their prediction is null"
-    )
+    warning = "no recording, so their prediction is null"
+    return Pipeline([finder.column], run, empty_answer(network.task), warning)
 
 
 AUDIO_CLASSIFICATION = replace(

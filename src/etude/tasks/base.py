@@ -1,8 +1,14 @@
-"""What a task consists of, and the steps that the tasks' predictions share."""
+"""What a task consists of, and the steps that the tasks' predictions share.
 
-from collections.abc import Callable, Mapping, Sequence
+A model runs over many rows in batches of similar lengths, and over a table a chunk at a time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +16,7 @@ from torch import Tensor
 from etude.data.audio.clips import AUDIO
 from etude.data.collate import collate_rows
 from etude.data.io.columns import ColumnChoice
-from etude.data.io.rows import Row
+from etude.data.io.rows import CHUNK_ROWS, Row, is_blank, iter_chunks, match_name
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.data.text.tokenizer import Tokenizer
@@ -18,11 +24,142 @@ from etude.errors import DataError, ModelError
 from etude.model.config import TaskConfig
 from etude.model.heads import TaskNetwork
 from etude.model.networks import NativeNetwork
-from etude.tasks.batching import Pipeline, batch_by_length, warn_of_count
+from etude.utils.logging import keep_scope, logger, progress_as_part, report_progress
 
 NO_TEXT = "no text, so their prediction is null"
 
 Answer = dict[str, Any]  # the fields that `etude predict` adds to a row
+_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}  # in a batch, by the type of device
+
+_Counts = dict[str, tuple[int, int]]
+_counts = ContextVar[_Counts | None]("counts", default=None)
+Result = TypeVar("Result")
+_MAX_WORDS_IN_NAME = 3
+
+
+def rows_at_once(length: int, device: torch.device) -> int:
+    """Return how many rows of this length make a batch for inference."""
+    return max(1, _TOKENS[device.type] // length)
+
+
+def batch_by_length(
+    lengths: Sequence[int], device: torch.device, progress: bool = False
+) -> Iterator[list[int]]:
+    """Yield the rows' indices in batches, longest first, so that a lack of memory shows at once."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    first, done, total = 0, 0, sum(lengths)
+    while first < len(order):
+        batch = order[first : first + rows_at_once(lengths[order[first]], device)]
+        yield batch
+        first, done = first + len(batch), done + sum(lengths[index] for index in batch)
+        if progress:
+            report_progress("Running the model", done, total)
+
+
+class Table(Protocol):
+    """Rows that can be counted, and gone through more than once."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
+
+
+class Pipeline(NamedTuple, Generic[Result]):
+    """A model bound to a table's columns, so that it reads every chunk of the table in the same way."""
+
+    columns: Sequence[str]  # a row that has nothing in any of these is empty, and the model does not see it
+    run: Callable[[Sequence[Row]], Iterable[Result]]
+    empty_result: Result
+    empty_warning: str  # ends the warning "N rows have ...", as in "no text, so their prediction is null"
+    chunk_rows: int = CHUNK_ROWS
+    # Sees every chunk before any is run, to refuse a bad row before the work and not hours into it.
+    check: Callable[[Sequence[Row]], object] | None = None
+
+
+def check_each_row(read: Callable[[Row], object]) -> Callable[[Sequence[Row]], object]:
+    """Return a `Pipeline.check` that reads each row's input as the model will."""
+    return lambda rows: list(map(read, rows))
+
+
+def sample_rows(rows: Iterable[Row]) -> list[Row]:
+    """Return the first rows that hold anything, or else the first of all, to show what the columns mean."""
+    first: list[Row] = []
+    for chunk in iter_chunks(rows, lambda row: row.fields):
+        if filled := [row for row in chunk if not all(map(is_blank, row.fields.values()))]:
+            return filled
+        first = first or chunk
+    return first
+
+
+def check_header(
+    sample: Sequence[Row], columns: Sequence[str], trained_on: Sequence[str], named: ColumnChoice
+) -> None:
+    """Refuse a table whose header may be its first row, which would get no result and shift the others.
+
+    A column that the user `named`, or that the model was `trained_on`, is never suspected.
+    """
+    known = [*named.names, *trained_on]
+    for column in columns:
+        is_sentence = len(column.split()) > _MAX_WORDS_IN_NAME or column.endswith((".", "!", "?", "。"))
+        if is_sentence and not sample[0].headed and match_name(known, column) is None:
+            raise DataError(
+                f"{sample[0].path} seems to lack a header: it starts with "
+                f"{sample[0].format_columns(column)}. Add one, or if that is the column's name, "
+                f"give it as {named.key}."
+            )
+
+
+def run_pipeline(pipeline: Pipeline[Result], rows: Table) -> Iterator[tuple[Row, Result]]:
+    """Yield each row, in order, with its result. Warnings that count rows come at the end."""
+    if pipeline.check and len(rows) > pipeline.chunk_rows:
+        for chunk in iter_chunks(rows, lambda row: row.fields, pipeline.chunk_rows):
+            if inputs := [row for row in chunk if _has_input(row, pipeline.columns)]:
+                pipeline.check(inputs)
+    counts: _Counts = {}
+    done, empty, first_empty = 0, 0, None
+    for chunk in iter_chunks(rows, lambda row: row.fields, pipeline.chunk_rows):
+        filled = [_has_input(row, pipeline.columns) for row in chunk]
+        inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]
+        with _adding_up(counts), progress_as_part(done, len(chunk), len(rows)):
+            # Not a list: the vectors of all the frames in a chunk of recordings may not fit in memory.
+            results = keep_scope(pipeline.run(inputs) if inputs else ())
+        done += len(chunk)
+        for row, has_input in zip(chunk, filled, strict=True):
+            if not has_input:
+                empty, first_empty = empty + 1, first_empty or row.place
+            yield row, next(results) if has_input else copy(pipeline.empty_result)
+    for warning, (count, total) in counts.items():
+        warn_of_count(warning, count, total)
+    if empty:
+        logger.warning(
+            f"{empty:,} of {len(rows):,} rows have {pipeline.empty_warning}. The first is {first_empty}"
+        )
+
+
+def _has_input(row: Row, columns: Sequence[str]) -> bool:
+    return row.is_recording or any(row.has(name) and not is_blank(row.value(name)) for name in columns)
+
+
+def warn_of_count(warning: str, count: int, total: int) -> None:
+    """Warn that `count` of `total` rows have some fault. `warning` has the fields `{count}` and `{total}`.
+
+    Within `run_pipeline`, the chunks' counts are added up, and each warning is given once.
+    """
+    counts = _counts.get()
+    if counts is not None:
+        earlier_count, earlier_total = counts.get(warning, (0, 0))
+        counts[warning] = earlier_count + count, earlier_total + total
+    elif count:
+        logger.warning(warning.format(count=count, total=total))
+
+
+@contextmanager
+def _adding_up(counts: _Counts) -> Iterator[None]:
+    token = _counts.set(counts)
+    try:
+        yield
+    finally:
+        _counts.reset(token)
 
 
 class TableSample(NamedTuple):

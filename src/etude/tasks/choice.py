@@ -18,8 +18,16 @@ from etude.data.labelled.labels import normalize_label, sort_labels, to_label
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.model.heads import Chooser, TaskNetwork
-from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, encode_rows, run_head
-from etude.tasks.batching import Pipeline, check_each_row
+from etude.tasks.base import (
+    NO_TEXT,
+    Answer,
+    Pipeline,
+    TableSample,
+    Task,
+    check_each_row,
+    encode_rows,
+    run_head,
+)
 from etude.tasks.metrics import safe_divide
 from etude.utils.logging import logger, quote_data
 
@@ -97,7 +105,9 @@ class QuestionColumns:
 def find_choice_columns(rows: Sequence[Row], named: ColumnChoice) -> list[str]:
     """Find a column of lists of choices, or a column for each choice. Empty if the table has neither."""
     each = [name for name in rows[0].fields if _ONE_CHOICE.fullmatch(normalize_name(name))]
-    return find_columns(rows, named, _LISTS) or _sort_choice_columns(each)
+    by_ending = {re.sub(r"^\D+(?=\d)", "", normalize_name(name)): name for name in each}
+    in_order = [by_ending[ending] for ending in sort_labels(by_ending)] if len(each) > 1 else []
+    return find_columns(rows, named, _LISTS) or in_order
 
 
 def find_answer_column(rows: Sequence[Row], named: ColumnChoice) -> str:
@@ -184,11 +194,6 @@ def parse_answers_from(options: Mapping[str, Any]) -> int | None:
     if "answers_from" not in options:  # a run that began without the option took the first way that fitted
         return FIRST_THAT_FITS
     return None if options["answers_from"] == "auto" else int(options["answers_from"])
-
-
-def _sort_choice_columns(names: list[str]) -> list[str]:
-    ends = {re.sub(r"^\D+(?=\d)", "", normalize_name(name)): name for name in names}
-    return [ends[end] for end in sort_labels(ends)] if len(names) > 1 else []
 
 
 class ChoiceDatasetBuilder(RowDatasetBuilder[Question]):

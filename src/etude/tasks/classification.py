@@ -16,8 +16,18 @@ from etude.data.labelled.targets import TargetDatasetBuilder
 from etude.data.text.tokenizer import Tokenizer
 from etude.model.config import TaskConfig
 from etude.model.heads import Classifier, TaskNetwork
-from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, check_column_count, encode_rows, run_head
-from etude.tasks.batching import Pipeline, check_each_row, check_header
+from etude.tasks.base import (
+    NO_TEXT,
+    Answer,
+    Pipeline,
+    TableSample,
+    Task,
+    check_column_count,
+    check_each_row,
+    check_header,
+    encode_rows,
+    run_head,
+)
 from etude.tasks.metrics import class_metrics
 from etude.utils.logging import logger
 

@@ -6,7 +6,7 @@ A pattern's fields are looked up as columns, never evaluated. What the user does
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
@@ -135,7 +135,8 @@ class Pattern:
         while blank.length > room:
             most = max(1, room // 2, room - len(blank.before) - len(blank.after))
             blank = blank._replace(candidates=[ids[:most] for ids in blank.candidates])
-            ends = {name: _token_ends(tokenizer, text) for name, text in fields.items()}
+            encode = partial(tokenizer.literal.encode, add_special_tokens=False)
+            ends = {name: [end for _, end in encode(text).offsets] for name, text in fields.items()}
             if blank.length > room and not any(ends.values()):
                 return None
             for _ in range(blank.length - room):
@@ -149,11 +150,6 @@ class Pattern:
 
     def _fill(self, fields: Mapping[str, str]) -> list[str]:
         return [_FIELD.sub(lambda field: fields[field[1]], run) for run in self._texts]
-
-
-def fill_word(word: str, row: Row, key: str) -> str:
-    """Fill in the columns that a label's word names."""
-    return _FIELD.sub(lambda field: _field_text(row, field[1], key), word)
 
 
 def rename_fields(pattern: str, columns: Mapping[str, str]) -> str:
@@ -171,10 +167,6 @@ def _field_text(row: Row, column: str, key: str) -> str:
     if is_blank(value):
         return ""
     return str(value) if isinstance(value, int | float) else row.as_text(value, column).strip()
-
-
-def _token_ends(tokenizer: Tokenizer, text: str) -> list[int]:
-    return [end for _, end in tokenizer.literal.encode(text, add_special_tokens=False).offsets]
 
 
 class ClozeRow(NamedTuple):
@@ -217,7 +209,8 @@ class ClozeTask:
         if self.choice_columns:
             fields = self.pattern.fields(row)
             return ClozeRow(row, fields, self._choices.read_row(row).choices, None, self.answers_from)
-        words = tuple(fill_word(word, row, "objective.label_words") for word in self.words)
+        key = "objective.label_words"
+        words = tuple(_FIELD.sub(lambda field: _field_text(row, field[1], key), word) for word in self.words)
         if not all(word.strip() for word in words):
             raise row.error("a column that objective.label_words names is empty")
         return ClozeRow(row, self.pattern.fields(row), words)

@@ -17,8 +17,16 @@ from etude.errors import ModelError
 from etude.model.config import CLASSIFICATION, TaskConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import Network, TokenPredictor
-from etude.tasks.base import NO_TEXT, Answer, TableSample, check_column_count
-from etude.tasks.batching import Pipeline, batch_by_length, check_each_row, warn_of_count
+from etude.tasks.base import (
+    NO_TEXT,
+    Answer,
+    Pipeline,
+    TableSample,
+    batch_by_length,
+    check_column_count,
+    check_each_row,
+    warn_of_count,
+)
 from etude.tasks.choice import NO_CHOICE, Question, QuestionColumns, choice_answer, find_question_columns
 from etude.tasks.classification import class_answer
 from etude.tasks.cloze import Blank, ClozeRow, ClozeTask, rename_fields
@@ -95,9 +103,8 @@ class Candidates(Movable):
         rounding left of one would be blown up by Adam into steps for the whole vocabulary.
         """
         prompts = network.cloze and network.cloze.prompts
-        hook = prompts and network.token_embedding.register_forward_hook(
-            partial(self._insert_prompts, prompts())
-        )
+        embedding = network.token_embedding
+        hook = prompts and embedding.register_forward_hook(partial(self._insert_prompts, prompts()))
         with hook or nullcontext():
             logits = network.logits(self.tokens.clamp_min(0), self.layout, self.output_positions)
         within, ids, owners = self.picks
@@ -128,9 +135,7 @@ def _build_rows(blank: Blank, network: TokenPredictor, tokenizer: Tokenizer) -> 
             rows.setdefault(own, _TreeRow(before or [tokenizer.start_id])).add_candidate(index, ids)
         else:  # a mask for each token
             masked = _TreeRow([*before, *[tokenizer.required_id("mask")] * len(ids), *after])
-            rows.setdefault(len(ids), masked).outputs[index] = list(
-                range(len(before), len(before) + len(ids))
-            )
+            rows.setdefault(len(ids), masked).outputs[index] = [len(before) + at for at in range(len(ids))]
     return list(rows.values())
 
 
@@ -220,13 +225,8 @@ def build_cloze_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSa
         if not any(row.has(column) for row in sample.rows):  # every row would pass for empty
             sample.rows[0].value(column, sample.text.key)  # raises the error for a missing column
     empty = dict.fromkeys(["prediction", "probabilities"]) if task.labels else NO_CHOICE
-    return Pipeline(
-        [*task.pattern.columns, *task.choice_columns],
-        run,
-        empty,
-        NO_TEXT,
-        check=check_each_row(task.read_row),
-    )
+    inputs = [*task.pattern.columns, *task.choice_columns]
+    return Pipeline(inputs, run, empty, NO_TEXT, check=check_each_row(task.read_row))
 
 
 def adapt_cloze_task(network: Network, sample: TableSample) -> ClozeTask:

@@ -1,7 +1,7 @@
 """The tasks, by the `kind` that a model's `TaskConfig` stores.
 
 To add one, write a module with its reader, its pipeline and a `Task`, and list it here. Model folders, the
-transformers backend, adapters, model cards and `etude predict` look it up, and an objective trains it.
+transformers backend, LoRA adapters, model cards and `etude predict` look it up, and an objective trains it.
 """
 
 from etude.model.config import TransformerConfig

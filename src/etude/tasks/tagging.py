@@ -46,8 +46,16 @@ from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.model.heads import Tagger, TaskNetwork
-from etude.tasks.base import NO_TEXT, Answer, TableSample, Task, run_head
-from etude.tasks.batching import Pipeline, check_each_row, check_header
+from etude.tasks.base import (
+    NO_TEXT,
+    Answer,
+    Pipeline,
+    TableSample,
+    Task,
+    check_each_row,
+    check_header,
+    run_head,
+)
 from etude.tasks.metrics import micro_f1, safe_divide
 from etude.utils.logging import logger, quote_data
 

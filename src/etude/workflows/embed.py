@@ -19,7 +19,7 @@ from etude.hf.import_model import HubFormatModel
 from etude.inference.embed import EmbedOptions, Vectors
 from etude.inference.model import Model
 from etude.inference.sentence_transformers import find_body_folder
-from etude.tasks.batching import run_pipeline, sample_rows
+from etude.tasks.base import run_pipeline, sample_rows
 from etude.utils.files import expand_user
 from etude.workflows.predict import InputRows
 

@@ -20,7 +20,7 @@ from etude.data.io.writers import check_output, merge_fields, write_table
 from etude.data.labelled.conll import is_conll, read_conll
 from etude.errors import DataError
 from etude.evaluation.rows import count_unknown_inputs
-from etude.tasks.batching import run_pipeline, sample_rows
+from etude.tasks.base import run_pipeline, sample_rows
 from etude.utils.files import expand_user
 from etude.utils.logging import logger, report_progress
 

@@ -38,7 +38,7 @@ from etude.ops.dispatch import keep_freed_memory
 from etude.reporting.html.run_page import SEARCHES, refresh_report, run_digest
 from etude.reporting.model_card import Provenance, keep_users_card, write_card
 from etude.runs.run_folder import RunFolder
-from etude.tasks.batching import rows_at_once
+from etude.tasks.base import rows_at_once
 from etude.training.metrics import term_weight
 from etude.training.state import assign_weights
 from etude.utils.files import atomic_folder, display_path, expand_user, read_json, value_digest, write_json

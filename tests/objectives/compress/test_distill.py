@@ -155,7 +155,7 @@ def test_stored_logits_are_the_teachers_and_are_made_once(trained, recipe, monke
     settings |= {"objective.stored_logits": 999, "model.layers": 2, "optim.lr": 0, "model.dropout": 0}
     etude.prepare("distill", quiet=True, **settings)
     (store,) = (path for path in Path("cache/teachers").iterdir() if path.is_dir())
-    monkeypatch.setattr("etude.objectives.compress.teacher.write_top_logits", None)
+    monkeypatch.setattr("etude.objectives.compress.teacher._top_logits", None)
     run = train(settings | {"seed": 4, "train.steps": None, "train.epochs": 2}, "distill")
     assert max(series(run, "train/kl_loss").values()) < 1e-4  # the student is the teacher
     assert min(series(train(settings | {"model.hidden": 16}, "distill"), "train/kl_loss").values()) > 1e-3

@@ -61,9 +61,9 @@ class AudioDataset(RowDataset[AudioRecord]):
     def describe(self) -> dict[str, Any]:
         return {
             split: {
-                name: {"rows": len(rows), "seconds": _total_seconds(rows)} for name, rows in sources.items()
+                name: {"rows": len(rows), "seconds": _total_seconds(rows)} for name, rows in named.items()
             }
-            for split, sources in self.splits.items()
+            for split, named in self.splits.items()
         }
 
     def files_in_use(self, config: DataConfig) -> list[Path]:

@@ -117,9 +117,8 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
             if columns.has_messages:
                 raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
             raise ConfigError(
-                f"objective.chat=false, but {structured.place} has "
-                f"{format_names(columns.extras)}, which only a "
-                f"chat template can write. {EXTRA_KEY}=[] trains without."
+                f"objective.chat=false, but {structured.place} has {format_names(columns.extras)}, which "
+                f"only a chat template can write. {EXTRA_KEY}=[] trains without."
             )
         chat = True if structured else chat
         what = repr(columns.completion) if columns.completion else "the assistant's turns"

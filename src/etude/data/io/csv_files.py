@@ -232,9 +232,8 @@ def _column_names(place: str, cells: list[str]) -> list[str]:
 def _is_total(cells: list[str], others: list[list[str]]) -> bool:
     """Return whether a row is a word for "total" and then only numbers, which are not the others' labels."""
     filled = [(index, cell) for index, cell in enumerate(cells) if cell.strip()]
-    if not (
-        len(cells) > 1 and others and filled and _TOTAL.fullmatch(normalize_name(filled[0][1]).rstrip(":"))
-    ):
+    title = normalize_name(filled[0][1]).rstrip(":") if filled else ""
+    if not (len(cells) > 1 and others and _TOTAL.fullmatch(title)):
         return False
     numbers = filled[1:]
     if not all(is_numeral(cell) or isinstance(cell, UnreadableCell) for _, cell in numbers):

@@ -52,7 +52,7 @@ def find_sources(
             outcome = "its scores will flatter" if shared[0] in files else "it is not trained on"
             logger.warning(f"{shared[0]} is in {key} and is held-out data too, so {outcome}")
         if tokenized:
-            content = [[cache.digest(path) for path in store_files(prefix)] for prefix in files]
+            content = [cache.digests(store_files(prefix)) for prefix in files]
         else:
             kinds = ("rows" if is_table(path) else "text" for path in files)
             content = [list(pair) for pair in zip(kinds, cache.digests(files), strict=True)]

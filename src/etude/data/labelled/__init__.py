@@ -1,1 +1,1 @@
-"""Rows with labels: classes, choices, tags and cloze patterns."""
+"""Reading and splitting rows that have labels: classes, numbers or tags."""

@@ -88,7 +88,7 @@ def _is_header(cells: Sequence[str]) -> bool:
 def _find_columns(
     sentences: Sequence[Sequence[Sequence[str]]], words: int | None, tags: int | None
 ) -> tuple[int, int | None]:
-    """The columns of the words and of the tags, where they were not given.
+    """Return the columns of the words and of the tags, where they were not given.
 
     The words are in the first column that is about as varied as any, leaving aside entities' tags, ids, and
     the names of documents. So they are preferred to lemmas that follow them, and to tags that precede them.

@@ -97,11 +97,8 @@ class SavedHead:
     def _match_abbreviation(self, label: str) -> int | None:
         if len(self.labels) > _MAX_ABBREVIATED or len(label) < 3:
             return None
-        rows = [
-            row
-            for row, name in enumerate(self.labels)
-            if normalize_label(name).startswith(normalize_label(label))
-        ]
+        start = normalize_label(label)
+        rows = [row for row, name in enumerate(self.labels) if normalize_label(name).startswith(start)]
         return rows[0] if len(rows) == 1 else None
 
 
@@ -128,15 +125,10 @@ def _has_same_target(task: TaskConfig, saved: TaskConfig) -> bool:
     """Whether a saved head's numbers are in the unit of the task's regression, as far as can be known."""
     if saved.problem == "regression" and saved.labels == task.labels:
         # A column's name alone shows little, since many are called `label` or `score`.
-        return not (saved.target_range and task.target_range) or _are_ranges_alike(
-            saved.target_range, task.target_range
-        )
+        if not (saved.target_range and task.target_range):
+            return True
+        lows, highs = zip(saved.target_range, task.target_range, strict=True)
+        narrow, wide = sorted(high - low for low, high in zip(lows, highs, strict=True))
+        return max(lows) <= min(highs) and wide <= _MAX_RANGE_RATIO * narrow
     least, most = _USUAL_SCORES
     return saved.yes_or_no and task.scale >= least and abs(task.shift) + task.scale <= most
-
-
-def _are_ranges_alike(*ranges: tuple[float, ...]) -> bool:
-    """Whether ranges of numbers overlap, and have widths of the same order."""
-    lows, highs = zip(*ranges, strict=True)
-    widths = [high - low for low, high in ranges]
-    return max(lows) <= min(highs) and max(widths) <= _MAX_RANGE_RATIO * min(widths)

@@ -121,9 +121,8 @@ class LabelEncoder:
                 f"--label-words: {unknown[0]!r} is not one of the model's labels. "
                 + suggest(unknown[0], self.names)
             )
-        return indices | {
-            normalize_label(alias): indices[normalize_label(name)] for alias, name in self.aliases.items()
-        }
+        aliases = {normalize_label(alias): normalize_label(name) for alias, name in self.aliases.items()}
+        return indices | {alias: indices[name] for alias, name in aliases.items()}
 
 
 def _has_numbers(names: Iterable[str]) -> bool:
@@ -184,9 +183,8 @@ def _are_printed_lists(texts: Collection[str]) -> bool:
     """Whether all are lists, and not all of two numbers in round brackets, as the bins `(0, 5)` are."""
     if all(re.fullmatch(r"\([-\d.]+, ?[-\d.]+\)", text) for text in texts):
         return False
-    return any(parse_printed_list(text) is not None for text in texts) and all(
-        parse_printed_list(text, lone_names=True) is not None for text in texts
-    )
+    all_lists = all(parse_printed_list(text, lone_names=True) is not None for text in texts)
+    return all_lists and any(parse_printed_list(text) is not None for text in texts)
 
 
 def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
@@ -198,9 +196,7 @@ def _are_joined(distinct: Mapping[str, Row], column: str) -> bool:
     uses = Counter(part for parts in lists.values() for part in parts)
     if len(uses) < len(lists):
         return True
-    sharing = [
-        text for text, parts in lists.items() if len(parts) > 1 and max(map(uses.__getitem__, parts)) > 1
-    ]
+    sharing = [text for text, parts in lists.items() if len(parts) > 1 and any(uses[p] > 1 for p in parts)]
     if any(";" in text or re.search(r"\D,\S", text) for text in sharing):
         return True
     if any(part in lists for text in sharing for part in lists[text]):  # `Yes` and `Yes, but`
@@ -224,12 +220,8 @@ def find_label_names(
         known = [to_label(name, rows[0]) for name in declared]
         spelled = set(map(normalize_label, known))
         plain = [(row, value) for row, value in cells if not declared_names([value])]
-        more = {
-            normalize_label(n): n
-            for n in _count_spellings(plain, problem)
-            if normalize_label(n) not in spelled
-        }
-        return [*known, *sort_labels(more.values())], []
+        more = {normalize_label(name): name for name in _count_spellings(plain, problem)}
+        return [*known, *sort_labels(name for key, name in more.items() if key not in spelled)], []
     spellings = _count_spellings(cells, problem)
     names: dict[str, str] = {}
     for spelling, _ in spellings.most_common():
@@ -244,12 +236,10 @@ def find_label_names(
     if problem == "multi_label" and shares:
         raise DataError(
             f"{rows[0].path}: {rows[0].format_columns(*columns)} lists fractions, such as "
-            f"{quote_data(shares[0])}, "
-            "and not labels."
+            f"{quote_data(shares[0])}, and not labels."
         )
-    return sort_labels(names.values()), [
-        spelling for spelling in spellings if spelling != names[normalize_label(spelling)]
-    ]
+    merged = [spelling for spelling in spellings if spelling != names[normalize_label(spelling)]]
+    return sort_labels(names.values()), merged
 
 
 def _refuse_missing_values(names: Collection[str], cells: Sequence[tuple[Row, Any]]) -> None:
@@ -385,9 +375,8 @@ def _read_numbers(rows: Sequence[Row], column: str, key: str) -> Iterator[float 
             if mark is None and is_ambiguous(value):
                 if number is None:
                     raise row.error(
-                        f"in {quote_value(value)}, the comma could mark decimals or thousands, "
-                        "and no other row "
-                        "shows which. Write the numbers without thousands, and with a decimal point"
+                        f"in {quote_value(value)}, the comma could mark decimals or thousands, and no other "
+                        "row shows which. Write the numbers without thousands, and with a decimal point"
                     )
                 remark(path, "read the point in numbers such as 1.234 as marking decimals, not thousands")
             elif number is None and not is_blank(value):

@@ -159,9 +159,8 @@ def refuse_summary_rows(rows: Sequence[Row], texts: Sequence[str], label: str, r
         index = _find_summary(titles, [row.value(label) for row in labelled])
         if index is not None:
             raise labelled[index].error(
-                f"its text and its {labelled[index].format_columns(label)} look like a summary "
-                "of the other rows, "
-                f"such as a total or an average, and not like an example. {remedy}"
+                f"its text and its {labelled[index].format_columns(label)} look like a summary of the "
+                f"other rows, such as a total or an average, and not like an example. {remedy}"
             )
 
 
@@ -223,6 +222,5 @@ def _sums_up(number: float, numbers: Sequence[float]) -> bool:
     whole = all(each.is_integer() for each in numbers)
     if whole and not number.is_integer() and abs(number - total / len(numbers)) <= 0.05:
         return True
-    return number > high + 1 and (
-        math.isclose(number, total, rel_tol=1e-3) or number > high + 10 * (high - low)
-    )
+    is_far = math.isclose(number, total, rel_tol=1e-3) or number > high + 10 * (high - low)
+    return number > high + 1 and is_far

@@ -39,7 +39,7 @@ _MAX_REPEATED_SHARE = 0.25  # the share of held-out passages beyond which a file
 _SENTENCE_END = re.compile(
     r"""(?<!\bMr)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\bMrs)[.?!…]+["'”’)\]_]*(?=\s)|[。？！]|\n\s*\n"""
 )
-_MAX_PENDING_CHARS = 2**16  # characters; text with no end of sentence is not kept waiting for one
+_MAX_PENDING_CHARS = 2**16  # text with no end of sentence is not kept waiting for one
 
 _LETTER = r"[^\W_]"  # plain text marks italics with underscores
 _WORD = re.compile(f"{_LETTER}+")

@@ -66,11 +66,9 @@ def assign_splits(pieces: Iterable[TextPiece], ranges: SplitRanges) -> Iterator[
         while start < size:
             while ends[index] <= offset + start:
                 index += 1
-            stop = ends[index] - offset
+            stop = min(size, ends[index] - offset)
             if stop < size:
                 stop = find_seam(piece.text, stop, min(_SEAM_REACH, ends[index + 1] - ends[index]))
-            else:
-                stop = size
             split = None if ranges[index, 1] == LEFT_OUT else SPLITS[ranges[index, 1]]
             if split:
                 yield SplitText(split, piece.text[start:stop], split != previous, piece.last and stop == size)

@@ -12,16 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.sampler import (
-    Continuous,
-    Derived,
-    Example,
-    Feed,
-    Shuffled,
-    Splits,
-    interleave,
-    mix_by_tokens,
-)
+from etude.data.sampler import Continuous, Derived, Example, Feed, Shuffled, Splits, interleave, mix_by_tokens
 from etude.data.text.corpus import TextDataset
 from etude.data.text.token_store import Ids, TokenView
 from etude.data.text.tokenizer import Tokenizer
@@ -132,10 +123,24 @@ def stream_splits(corpus: TextDataset, length: int, rows: int) -> Splits[Passage
     """Return a corpus as passages in which each of a batch's `rows` goes on where it left off."""
     # One view of all the sources, so that a passage's start alone says whether it follows another.
     whole = TokenView(part for view in corpus.train.values() for part in view.slices)
-    train: Feed[Passage] = Continuous(cut_packed(whole, length), rows)
-    if corpus.weights:
-        train = Derived(train.epoch_size, _WeightedStreams(corpus, whole, length, rows), rows)
     sizes = [len(view) for view in corpus.train.values()]
+    shares = [Fraction(weight) for weight in corpus.weights or ()]
+    by_source = [cut_packed(view, length) for view in corpus.train.values()]
+
+    def weighted(position: int) -> Passage:
+        """Have each row read some segments of one source, and then move to another."""
+        step, row = divmod(position, rows)
+        round_, within = divmod(step, _SEGMENTS_IN_A_TURN)
+        source, turn = interleave(shares, round_ * rows + row)
+        segments = by_source[source]
+        laps, index = divmod(turn * _SEGMENTS_IN_A_TURN, len(segments))
+        # Each lap starts one further on, or a short source's turns might all be alike.
+        segment = segments[(index + laps + within) % len(segments)]
+        return Passage(whole, sum(sizes[:source]) + segment.start, segment.length)
+
+    train: Feed[Passage] = Continuous(cut_packed(whole, length), rows)
+    if shares:
+        train = Derived(train.epoch_size, weighted, rows)
     weights = corpus.weights or sizes
     train.source_epochs = [
         weight / sum(weights) * len(whole) / size for weight, size in zip(weights, sizes, strict=True)
@@ -156,26 +161,6 @@ def order_as_streams(segments: Sequence[Passage], rows: int) -> Sequence[Passage
         return segments[row * steps + min(row, longer) + step]
 
     return LazySequence(len(segments), segment)
-
-
-class _WeightedStreams:
-    """Streams over weighted sources: a row reads some segments of one source, then moves to another."""
-
-    def __init__(self, corpus: TextDataset, whole: TokenView, length: int, rows: int) -> None:
-        self._whole, self._rows = whole, rows
-        self._weights = [Fraction(weight) for weight in corpus.weights or ()]
-        self._sizes = [len(view) for view in corpus.train.values()]
-        self._segments = [cut_packed(view, length) for view in corpus.train.values()]
-
-    def __call__(self, position: int) -> Passage:
-        step, row = divmod(position, self._rows)
-        round_, within = divmod(step, _SEGMENTS_IN_A_TURN)
-        source, turn = interleave(self._weights, round_ * self._rows + row)
-        segments = self._segments[source]
-        laps, index = divmod(turn * _SEGMENTS_IN_A_TURN, len(segments))
-        # Each lap starts one further on, or a short source's turns might all be alike.
-        segment = segments[(index + laps + within) % len(segments)]
-        return Passage(self._whole, sum(self._sizes[:source]) + segment.start, segment.length)
 
 
 class EncoderRow(NamedTuple):

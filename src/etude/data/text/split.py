@@ -35,7 +35,9 @@ from etude.data.splits import (
 )
 
 Hashes = NDArray[np.uint64]
-Positions = NDArray[np.int64]
+Integers = NDArray[np.int64]
+Documents = NDArray[np.void]  # of `DOCUMENT`
+Passages = NDArray[np.void]  # of `PASSAGE`
 
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse
 _CHUNK = 2**15  # windows hashed at a time, so that the work stays in the processor's cache
@@ -113,11 +115,7 @@ class DocumentSplitter:
         return CorpusSplit(ranges, self.record.with_held_out(given_keys), Overlap(left_out, counts), repeated)
 
     def _split_source(
-        self,
-        source: SurveyedSource,
-        documents: NDArray[np.void],
-        dropped: NDArray[np.bool_],
-        earlier: NDArray[np.void],
+        self, source: SurveyedSource, documents: Documents, dropped: NDArray[np.bool_], earlier: Passages
     ) -> SplitUnits:
         """Split one source. The documents that are `dropped`, being in the held-out files, go nowhere."""
         if self.by_position:
@@ -137,17 +135,13 @@ class DocumentSplitter:
             splits = self._draw_groups(documents, dropped)
         return self._units(documents, np.where(dropped, LEFT_OUT, splits).astype(np.int8))
 
-    def _unseen(self, documents: NDArray[np.void], dropped: NDArray[np.bool_]) -> NDArray[np.int64]:
+    def _unseen(self, documents: Documents, dropped: NDArray[np.bool_]) -> Integers:
         """Return the index of the first copy of each document that has no split yet."""
         first = np.sort(np.unique(documents["digest"], return_index=True)[1])
         return first[(self.record.lookup(documents["digest"][first]) == UNSEEN) & ~dropped[first]]
 
     def _draw_documents(
-        self,
-        source: SurveyedSource,
-        documents: NDArray[np.void],
-        new: NDArray[np.int64],
-        known: "KnownPassages",
+        self, source: SurveyedSource, documents: Documents, new: Integers, known: "KnownPassages"
     ) -> None:
         if not len(new):
             return
@@ -159,7 +153,7 @@ class DocumentSplitter:
         units.splits[known.trained_within(starts, starts + units.sizes)] = TRAIN
         self._add_to_record(source, documents, new, units)
 
-    def _draw_groups(self, documents: NDArray[np.void], dropped: NDArray[np.bool_]) -> SplitIds:
+    def _draw_groups(self, documents: Documents, dropped: NDArray[np.bool_]) -> SplitIds:
         """Return each document's split, which is its group's. Groups may share a text, as in later use."""
         keys = self._group_keys(documents)
         # A group that is not on record follows its documents: the earlier run may have had no such column.
@@ -175,15 +169,11 @@ class DocumentSplitter:
         self.record = self.record.with_entries(documents["digest"][~dropped], splits[~dropped])
         return splits
 
-    def _group_keys(self, documents: NDArray[np.void]) -> Keys:
+    def _group_keys(self, documents: Documents) -> Keys:
         return documents["group"] ^ np.uint64(self.group_key or 0)
 
     def _add_to_record(
-        self,
-        source: SurveyedSource,
-        documents: NDArray[np.void],
-        chosen: NDArray[np.int64],
-        units: SplitUnits,
+        self, source: SurveyedSource, documents: Documents, chosen: Integers, units: SplitUnits
     ) -> None:
         """Put on record the units that were drawn from the `chosen` documents."""
         digests, indices = documents["digest"][chosen], chosen[units.documents]
@@ -194,14 +184,17 @@ class DocumentSplitter:
         splits = np.where(divided, DIVIDED, np.where(parts > 1, TRAIN, units.splits[np.cumsum(parts) - 1]))
         starts = _starts(units.sizes) - _starts(documents["length"][chosen])[units.documents]
         cut = divided[units.documents]
-        passages = _make_passages(
-            source, documents, indices[cut], starts[cut], units.sizes[cut], units.splits[cut]
-        )
+        passages = np.empty(int(cut.sum()), PASSAGE)
+        if cut.any():
+            passages["document"], passages["start"] = documents["digest"][indices[cut]], starts[cut]
+            passages["length"], passages["split"] = units.sizes[cut], units.splits[cut]
+            positions = _starts(documents["length"])[indices[cut]] + starts[cut]
+            passages["opening"] = hash_windows(source.blocks(), positions, _OPENING)
         self.record = self.record.with_entries(digests, splits, passages)
         if self.group_key is not None:
             self.record = self.record.with_entries(self._group_keys(documents)[indices], units.splits)
 
-    def _units(self, documents: NDArray[np.void], splits: SplitIds) -> SplitUnits:
+    def _units(self, documents: Documents, splits: SplitIds) -> SplitUnits:
         """Lay out documents whose splits are known, the divided ones as their passages."""
         divided = np.flatnonzero(splits == DIVIDED)
         passages = [self.record.find_passages(digest) for digest in documents["digest"][divided]]
@@ -216,7 +209,7 @@ class DocumentSplitter:
         return SplitUnits(indices[sizes > 0], sizes[sizes > 0], splits[sizes > 0])
 
 
-def _load_documents(source: SurveyedSource) -> NDArray[np.void]:
+def _load_documents(source: SurveyedSource) -> Documents:
     return np.fromfile(source.survey / DOCUMENTS, DOCUMENT)
 
 
@@ -224,26 +217,8 @@ def _load_keys(sources: Iterable[SurveyedSource]) -> Keys:
     return np.concatenate([np.empty(0, np.uint64), *(_load_documents(each)["digest"] for each in sources)])
 
 
-def _starts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+def _starts(sizes: Integers) -> Integers:
     return np.cumsum(sizes) - sizes
-
-
-def _make_passages(
-    source: SurveyedSource,
-    documents: NDArray[np.void],
-    indices: NDArray[np.int64],
-    starts: NDArray[np.int64],
-    sizes: NDArray[np.int64],
-    splits: SplitIds,
-) -> NDArray[np.void]:
-    """Return `PASSAGE` entries for these parts of the documents at `indices`."""
-    passages = np.empty(len(indices), PASSAGE)
-    if len(indices):
-        positions = _starts(documents["length"])[indices] + starts
-        passages["document"], passages["start"] = documents["digest"][indices], starts
-        passages["length"], passages["split"] = sizes, splits
-        passages["opening"] = hash_windows(source.blocks(), positions, _OPENING)
-    return passages
 
 
 def _repeated_share(source: SurveyedSource, units: SplitUnits) -> float:
@@ -268,18 +243,14 @@ def _repeated_share(source: SurveyedSource, units: SplitUnits) -> float:
 class KnownPassages(NamedTuple):
     """Where an earlier run's passages lie in a source that is laid end to end. None overlaps another."""
 
-    passages: NDArray[np.void]  # as the earlier record has them
-    documents: NDArray[np.int64]  # the document that each lies in
-    starts: NDArray[np.int64]
-    stops: NDArray[np.int64]
+    passages: Passages  # as the earlier record has them
+    documents: Integers  # the document that each lies in
+    starts: Integers
+    stops: Integers
 
     @classmethod
     def find(
-        cls,
-        blocks: Iterable[NDArray[Any]],
-        lengths: NDArray[np.int64],
-        new: NDArray[np.int64],
-        earlier: NDArray[np.void],
+        cls, blocks: Iterable[NDArray[Any]], lengths: Integers, new: Integers, earlier: Passages
     ) -> "KnownPassages":
         """Search the `new` documents for the `earlier` passages. The text is read only if one could fit."""
         found = [(np.empty(0, np.int64), np.empty(0, np.uint64))]
@@ -296,7 +267,7 @@ class KnownPassages(NamedTuple):
         stops = np.minimum.reduce([starts + passages["length"], next_starts, ends[documents]])
         return cls(passages, documents, starts, stops)
 
-    def edited(self, lengths: NDArray[np.int64], earlier: NDArray[np.void]) -> NDArray[np.int64]:
+    def edited(self, lengths: Integers, earlier: Passages) -> Integers:
         """Return the documents that are other versions of earlier ones, and do not just share a licence.
 
         Known passages make up a quarter of such a document, or it has a quarter of the earlier one.
@@ -310,7 +281,7 @@ class KnownPassages(NamedTuple):
                 edited.append(document)
         return np.array(edited, np.int64)
 
-    def units(self, lengths: NDArray[np.int64], edited: NDArray[np.int64]) -> SplitUnits:
+    def units(self, lengths: Integers, edited: Integers) -> SplitUnits:
         """Cut the `edited` documents so that known passages keep their splits.
 
         What lies between them may be an earlier passage whose opening has changed, so it is for training.
@@ -324,14 +295,14 @@ class KnownPassages(NamedTuple):
         splits[np.searchsorted(cuts, self.starts[own])] = self.passages["split"][own]
         return SplitUnits(np.searchsorted(edited, documents), sizes, splits)
 
-    def trained_within(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def trained_within(self, starts: Integers, stops: Integers) -> NDArray[np.bool_]:
         """Return whether each of these ranges overlaps a passage that has been trained on."""
         trained = self.passages["split"] == TRAIN
         ended_before = np.searchsorted(self.stops[trained], starts, side="right")
         return np.searchsorted(self.starts[trained], stops) > ended_before
 
 
-def hash_windows(blocks: Iterable[NDArray[Any]], positions: Positions, width: int) -> Hashes:
+def hash_windows(blocks: Iterable[NDArray[Any]], positions: Integers, width: int) -> Hashes:
     """Hash the `width` values from each of the sorted positions. A window that passes the end gives zero."""
     hashes = np.zeros(len(positions), np.uint64)
     powers, _ = _powers(width)
@@ -344,7 +315,7 @@ def hash_windows(blocks: Iterable[NDArray[Any]], positions: Positions, width: in
 
 def find_windows(
     blocks: Iterable[NDArray[Any]], sought: Hashes, width: int
-) -> Iterator[tuple[Positions, Hashes]]:
+) -> Iterator[tuple[Integers, Hashes]]:
     """Read the blocks once, and yield in order the starts and hashes of the windows that are `sought`."""
     sought, shift = np.unique(sought), np.uint64(64 - _FILTER_BITS)
     possible = np.zeros(2**_FILTER_BITS, np.bool_)  # rules out most windows sooner than a search would

@@ -162,8 +162,12 @@ class Tokenizer:
         """Encode as `transformers` does: special tokens are added, and recognised if spelled out."""
         return self.backend.encode(text).ids
 
-    def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
-        """Encode corpus text in parallel, with spelled-out special tokens as text. See `SplitText.opens`."""
+    def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool] = ()) -> list[list[int]]:
+        """Encode text in parallel, with spelled-out special tokens as text.
+
+        `opens` says whether each text begins a document, as `SplitText.opens` does. By default all do.
+        """
+        opens = opens or [True] * len(texts)
         if any(len(text) > _MAX_AT_ONCE for text in texts):
             return [self._encode_in_pieces(text, first) for text, first in zip(texts, opens, strict=True)]
         return self._encode_at_once(texts, opens)

@@ -41,7 +41,6 @@ from etude.objectives.compress.teacher import (
     TopLogits,
     attention_loss,
     check_attention,
-    expand_top_logits,
     find_student_origin,
     hidden_loss,
     match_layers,
@@ -174,9 +173,8 @@ class Distill(Objective[Any, Any]):
         if student_trace and teacher_trace and options.hidden_weight:
             terms["hidden_loss"] = hidden_loss(student_trace, teacher_trace, matched.states, self.projection)
         if student_trace and teacher_trace and options.attention_weight:
-            terms["attention_loss"] = attention_loss(
-                student_trace, teacher_trace, matched.scores, batch.inputs.layout
-            )
+            layout = batch.inputs.layout
+            terms["attention_loss"] = attention_loss(student_trace, teacher_trace, matched.scores, layout)
         return output._replace(terms=terms)
 
     def baseline_output(self, batch: Any) -> Output | None:
@@ -190,8 +188,9 @@ class Distill(Objective[Any, Any]):
     @torch.no_grad()
     def _run_teacher(self, batch: DistillBatch, trace: Trace | None) -> Logits | None:
         """Run as much of the teacher as the losses need, and return its logits if they do."""
-        if batch.top_logits is not None and batch.top_ids is not None:
-            return expand_top_logits((batch.top_logits, batch.top_ids), self._classes)
+        top, ids, size = batch.top_logits, batch.top_ids, self._classes
+        if top is not None and ids is not None:  # with -inf where none is stored
+            return lambda at: top.new_full((len(top[at]), size), -torch.inf).scatter_(1, ids[at], top[at])
         inputs = _for_tokenizer(self._frozen_teacher.tokenizer, batch.inputs)
         if self.options.kl_weight:
             return self._teacher_logits(self.teacher.outputs(inputs, trace), self.teacher)
@@ -317,20 +316,14 @@ class DistillClassify(Distill, Classify):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if (
-            self._frozen_teacher.tokenizer.uses_token_types
-        ):  # for the student they are left out, if it takes none
+        if self._frozen_teacher.tokenizer.uses_token_types:  # they are left out if the student takes none
             self.tokenizer = self.tokenizer.with_settings(model_input_names=["token_type_ids"])
-        task, student_task = self._frozen_teacher.network.architecture.task, self.model.task
-        if (
-            task is None
-            or task.problem != student_task.problem
-            or len(task.labels) != len(student_task.labels)
-        ):
+        task, own = self._frozen_teacher.network.architecture.task, self.model.task
+        if task is None or (task.problem, len(task.labels)) != (own.problem, len(own.labels)):
             raise ConfigError(
                 "objective.labels and objective.problem must fit the teacher's. Leave them out."
             )
-        if student_task.labels != task.labels and sorted(student_task.labels) == sorted(task.labels):
+        if own.labels != task.labels and sorted(own.labels) == sorted(task.labels):
             raise ConfigError("objective.labels has the teacher's labels in another order. Leave it out.")
         if self.problem == "multi_label" and (setup.options.stored_logits or self._classes) < self._classes:
             raise ConfigError(
@@ -360,9 +353,8 @@ class DistillClassify(Distill, Classify):
             divergence = (scores - targets).square()
         elif self.problem == "multi_label":  # each label is a choice between yes and no
             student, teacher = (F.pad(logits.reshape(-1, 1), (0, 1)) for logits in (scores, targets))
-            divergence = (
-                divergences(student, (teacher / temperature).softmax(dim=1), temperature) / self._classes
-            )
+            divergence = divergences(student, (teacher / temperature).softmax(dim=1), temperature)
+            divergence = divergence / self._classes
         else:
             divergence = divergences(scores, (targets / temperature).softmax(dim=1), temperature)
         return output._replace(terms={"task_loss": output.terms["loss"], "kl_loss": divergence.sum()})
@@ -396,9 +388,8 @@ def _student_defaults(recipe: Recipe, teacher: Pretrained, for_a_task: bool) -> 
     base_recipe = "classify" if for_a_task else family if origin == "new" else "finetune"
     defaults = load_recipe(base_recipe).defaults | {"model.memory": 0 if architecture.memory else None}
     # Stored logits are of sequences of one length, whichever student is to use them.
-    if not for_a_task and (
-        recipe.typed.get("objective.stored_logits") or (origin == "new" and not config.model.size)
-    ):
+    is_unsized = origin == "new" and not config.model.size
+    if not for_a_task and (recipe.typed.get("objective.stored_logits") or is_unsized):
         defaults["data.seq_len"] = min(_SEQ_LEN, architecture.context)
     if origin == "new":
         defaults |= {

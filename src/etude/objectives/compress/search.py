@@ -18,9 +18,8 @@ from etude.errors import ConfigError
 from etude.hf.export_model import sub_model_config
 from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
-from etude.model.initialize import initialise
 from etude.model.layout import Layout
-from etude.model.lazy_weights import build_on_meta, materialize
+from etude.model.lazy_weights import build_on_meta, initialise, materialize
 from etude.model.networks import NativeNetwork, Network
 from etude.model.supernet import SearchSpace, Shape
 from etude.utils.rng import Stream
@@ -78,10 +77,9 @@ class LatencyPredictor:
         scaled = features[:fit] / times[:fit, None]
         units = scaled.max(axis=0)
         weights = np.linalg.lstsq(scaled / units, np.ones(fit), rcond=None)[0] / units
-        errors = (features @ weights - times)[fit:] if fit < len(times) else features @ weights - times
-        return cls(
-            weights, float(np.sqrt(np.mean(errors**2))), float(np.mean(abs(errors) / times[-len(errors) :]))
-        )
+        tested = slice(fit if fit < len(times) else 0, None)
+        errors = (features @ weights - times)[tested]
+        return cls(weights, float(np.sqrt(np.mean(errors**2))), float(np.mean(abs(errors) / times[tested])))
 
     def __call__(self, shapes: Any) -> NDArray[np.float64]:
         """Return the milliseconds of each shape, given as a `Shape` or as a row of an array."""
@@ -139,10 +137,8 @@ def explore(
         odds = np.array([tried[parent] - tried[parents[-1]] for parent in parents]) + 1e-12
         for _ in range(min(strategy.candidates, len(unseen))):
             tries = range(_TRIES if parents and random.random() < 0.5 else 0)
-            mutants = (
-                _mutate(space, parents[random.choice(len(parents), p=odds / odds.sum())], random)
-                for _ in tries
-            )
+            drawn = (parents[random.choice(len(parents), p=odds / odds.sum())] for _ in tries)
+            mutants = (_mutate(space, parent, random) for parent in drawn)
             shape = next((mutant for mutant in mutants if mutant in unseen), None) or next(at_random)
             unseen.remove(shape)
             tried[shape] = fitness(shape)

@@ -33,7 +33,6 @@ from etude.model.networks import MaskedLM, NativeNetwork, Network
 from etude.model.supernet import SearchSpace, Shape, call_sliced
 from etude.model.transformer import Trace, run_traced, sub_model_layers
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.baselines import Unigram
 from etude.objectives.compress.teacher import (
     Projection,
     Student,
@@ -46,7 +45,7 @@ from etude.objectives.compress.teacher import (
 )
 from etude.objectives.illustration import Illustration, Piece, decoded, token_pieces
 from etude.objectives.pretrain.masked import encoder_rows
-from etude.objectives.setup import Setup
+from etude.objectives.setup import Setup, Unigram
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.utils.rng import Stream
 
@@ -106,7 +105,29 @@ class Supernet(Objective[Passage, SupernetBatch]):
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
-        return _supernet_defaults(recipe, build_options(cls.Options, recipe.config()), model_of)
+        """Make the supernet as large as its model or teacher, or else as the largest sub-model asked for."""
+        options: Any = build_options(cls.Options, recipe.config())
+        origin = find_student_origin(recipe)
+        teacher = model_of(options.teacher).saved_architecture if options.teacher else None
+        from_a_model = _FROM_A_MODEL | {"optim.lr": _LRS_FROM_A_MODEL.get(recipe.config().optim.name)}
+        if origin == "pretrained":
+            return from_a_model
+        if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
+            return from_a_model | {
+                "model.pretrained": options.teacher,
+                "data.seq_len": min(64, teacher.context),
+            }
+        if options.student == "cut":
+            raise ConfigError("objective.student=cut needs a teacher that is a BERT, and takes its shape.")
+        most = {name: getattr(options, name) for name in ("layers", "hidden", "ffn", "heads")}
+        defaults: dict[str, Any] = {f"model.{name}": bounds[1] for name, bounds in most.items() if bounds}
+        if teacher:
+            shape = {"model.layers": min(4, teacher.layers), "model.hidden": 16 * teacher.heads}
+            shape = {} if recipe.typed.get("model.size") else shape
+            defaults = (
+                shape | defaults | {"tokenizer.pretrained": options.teacher, "model.heads": teacher.heads}
+            )
+        return defaults
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -135,9 +156,8 @@ class Supernet(Objective[Passage, SupernetBatch]):
             inputs, targets = ModelInput(layout, torch.from_numpy(np.concatenate(rows))), None
             counts = {"hidden_loss": len(inputs.tokens), "attention_loss": int(visible_pairs(layout).sum())}
         else:
-            masked = ScoredInputs.masked(
-                rows, [self.masker(r, s.generator()) for r, s in zip(rows, streams, strict=True)]
-            )
+            generators = [stream.generator() for stream in streams]
+            masked = ScoredInputs.masked(rows, list(map(self.masker, rows, generators)))
             inputs, targets = ModelInput(layout, masked.tokens, None, masked.scored), masked.targets
             counts = {"masked_loss": len(targets)}
         return SupernetBatch(counts, len(inputs.tokens), inputs, targets, list(self.validated.values()), [])
@@ -211,12 +231,9 @@ class Supernet(Objective[Passage, SupernetBatch]):
         if batch.targets is None:
             piece = Piece(decoded(self.tokenizer, tokens), "the teacher's last layer")
             return Illustration([piece], f"{subject} imitates the teacher at every token.")
-        pieces = token_pieces(
-            self.tokenizer, tokens, batch.inputs.output_positions, batch.targets, causal=False
-        )
-        return Illustration(
-            pieces, f"{subject} restores the marked tokens, which were masked, changed or kept."
-        )
+        pieces = token_pieces(self.tokenizer, tokens, batch.inputs.output_positions, batch.targets, False)
+        caption = f"{subject} restores the marked tokens, which were masked, changed or kept."
+        return Illustration(pieces, caption)
 
 
 def _check_options(setup: Setup) -> None:
@@ -232,29 +249,6 @@ def _check_options(setup: Setup) -> None:
         if getattr(options, name) != Supernet.Options.model_fields[name].default:
             other = "without" if options.teacher else "with"
             raise ConfigError(f"objective.{name} is for a supernet {other} a teacher.")
-
-
-def _supernet_defaults(recipe: Recipe, options: Any, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
-    """Make the supernet as large as its model or teacher, or else as the largest sub-model asked for."""
-    origin = find_student_origin(recipe)
-    teacher = model_of(options.teacher).saved_architecture if options.teacher else None
-    from_a_model = _FROM_A_MODEL | {"optim.lr": _LRS_FROM_A_MODEL.get(recipe.config().optim.name)}
-    if origin == "pretrained":
-        return from_a_model
-    if teacher and origin == "cut" and can_be_sliced(teacher) and "model.layers" not in recipe.typed:
-        return from_a_model | {
-            "model.pretrained": options.teacher,
-            "data.seq_len": min(64, teacher.context),
-        }
-    if options.student == "cut":
-        raise ConfigError("objective.student=cut needs a teacher that is a BERT, and takes its shape.")
-    most = {name: getattr(options, name) for name in ("layers", "hidden", "ffn", "heads")}
-    defaults: dict[str, Any] = {f"model.{name}": bounds[1] for name, bounds in most.items() if bounds}
-    if teacher:
-        shape = {"model.layers": min(4, teacher.layers), "model.hidden": 16 * teacher.heads}
-        shape = {} if recipe.typed.get("model.size") else shape
-        defaults = shape | defaults | {"tokenizer.pretrained": options.teacher, "model.heads": teacher.heads}
-    return defaults
 
 
 def _build_space(setup: Setup) -> SearchSpace:
@@ -273,9 +267,5 @@ def _build_space(setup: Setup) -> SearchSpace:
         attention = [(whole.heads, qkv) for qkv in sizes("qkv", whole.qkv // 3, whole.heads)]
     else:
         attention = [(heads, heads * whole.qkv // whole.heads) for heads in sizes("heads", 1, 1)]
-    return SearchSpace(
-        sizes("layers", 1, 1),
-        sizes("hidden", whole.hidden // 3, _STEP),
-        sizes("ffn", whole.ffn // 6, _STEP),
-        attention,
-    )
+    layers, hidden = sizes("layers", 1, 1), sizes("hidden", whole.hidden // 3, _STEP)
+    return SearchSpace(layers, hidden, sizes("ffn", whole.ffn // 6, _STEP), attention)

@@ -5,7 +5,7 @@ once, and any number of runs learn from its largest logits, which are stored in 
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -27,7 +27,7 @@ from etude.model.layout import Layout, select
 from etude.model.networks import Network
 from etude.model.transformer import Trace
 from etude.objectives.setup import FrozenModel, Setup
-from etude.tasks.batching import rows_at_once
+from etude.tasks.base import rows_at_once
 from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 
@@ -55,9 +55,8 @@ class Projection(nn.Linear):
     @classmethod
     def for_teacher(cls, teacher: Network, setup: Setup) -> "Projection":
         """Build the projection from this run's model to `teacher`."""
-        return cls(
-            setup.architecture.hidden, teacher.architecture.hidden, setup.stream.fork("init", "projection")
-        )
+        stream = setup.stream.fork("init", "projection")
+        return cls(setup.architecture.hidden, teacher.architecture.hidden, stream)
 
     def reset_parameters(self) -> None:
         """Start as the identity if the sizes agree, so that a copy of the teacher matches it at once."""
@@ -93,11 +92,8 @@ def open_teacher(setup: Setup, headless: bool = False) -> FrozenModel:
 
 def check_attention(student: Network, teacher: Network) -> None:
     """Raise `ConfigError` unless the two networks' attention scores can be compared."""
-    for network in (student, teacher):
-        if not network.capabilities.attention_scores:
-            raise ConfigError(
-                "objective.attention_weight must be 0: this architecture does not give its scores."
-            )
+    if not (student.capabilities.attention_scores and teacher.capabilities.attention_scores):
+        raise ConfigError("objective.attention_weight must be 0: this architecture does not give its scores.")
     if student.architecture.heads != teacher.architecture.heads:
         raise ConfigError(
             f"objective.attention_weight needs the teacher's {teacher.architecture.heads} heads, "
@@ -133,10 +129,8 @@ def attention_loss(student: Trace, teacher: Trace, depths: Depths, layout: Layou
     """Return the scores' squared error, summed over visible pairs and averaged over heads and depths."""
     visible, losses = visible_pairs(layout)[:, None], []
     for depth, teacher_depth in depths:
-        error = (
-            student.attention[depth].scores(layout).float()
-            - teacher.attention[teacher_depth].scores(layout).float()
-        )
+        error = student.attention[depth].scores(layout).float()
+        error = error - teacher.attention[teacher_depth].scores(layout).float()
         losses.append((error * visible).square().sum() / error.size(1))
     return torch.stack(losses).mean()
 
@@ -196,14 +190,8 @@ class StoredTeacher:
         }
         # Validation rows are reordered when only some of them are scored.
         reordered = bool(config.eval.max_batches) and corpus.has_rows
-        return [
-            teacher_digest,
-            corpus.tokenizer.digest,
-            settings,
-            reordered,
-            corpus.split.digest,
-            corpus.headline(),
-        ]
+        digests = teacher_digest, corpus.tokenizer.digest
+        return [*digests, settings, reordered, corpus.split.digest, corpus.headline()]
 
     def open(
         self,
@@ -216,32 +204,30 @@ class StoredTeacher:
         """Open the cached logits. Only if there are none is the teacher loaded and run."""
 
         @torch.no_grad()
-        def batches() -> Iterator[tuple[list[int], TopK]]:
-            teacher, done, total = load(), 0, sum(map(len, self._parts))
+        def write(folder: Path) -> None:
+            teacher, counts, total = load(), [0], sum(map(len, self._parts))
             size = rows_at_once(round(self.splits.tokens_per_example), teacher.device)
-            for examples in (
-                part[at : at + size] for part in self._parts for at in range(0, len(part), size)
-            ):
-                inputs = to_inputs(examples)
-                counts = _count_outputs(inputs)
-                yield (
-                    counts,
-                    _top_logits(to_logits(teacher, inputs.to(teacher.device)), sum(counts), k, teacher),
-                )
-                done += len(examples)
-                report_progress("Running the teacher", done, total)
+            batches = (part[at : at + size] for part in self._parts for at in range(0, len(part), size))
+            with (folder / "logits.bin").open("wb") as logits, (folder / "ids.bin").open("wb") as ids:
+                for inputs in map(to_inputs, batches):
+                    outputs, all_logits = (
+                        _count_outputs(inputs),
+                        to_logits(teacher, inputs.to(teacher.device)),
+                    )
+                    top_logits, top_ids = _top_logits(all_logits, sum(outputs), k, teacher)
+                    logits.write(top_logits.tobytes())
+                    ids.write(top_ids.tobytes())
+                    counts += outputs
+                    report_progress("Running the teacher", len(counts) - 1, total)
+            np.save(folder / "offsets.npy", np.cumsum(counts, dtype=np.int64))
 
-        cache = Cache(self._setup.config.data.cache)
-        return TopLogits(
-            cache.entry("teachers", [key, k], lambda folder: write_top_logits(folder, batches())), k
-        )
+        return TopLogits(Cache(self._setup.config.data.cache).entry("teachers", [key, k], write), k)
 
     def _numbered(self, examples: Sequence[Any]) -> Sequence[IndexedExample]:
         first = sum(map(len, self._parts))
-        self._parts.append(
-            LazySequence(len(examples), lambda index: IndexedExample(examples[index], first + index))
-        )
-        return self._parts[-1]
+        numbered = LazySequence(len(examples), lambda index: IndexedExample(examples[index], first + index))
+        self._parts.append(numbered)
+        return numbered
 
 
 class TopLogits:
@@ -262,25 +248,6 @@ class TopLogits:
         """Return the logits and ids of the examples with these numbers, end to end."""
         rows = np.concatenate([np.arange(*self._offsets[index : index + 2]) for index in examples])
         return self._logits[rows], self._ids[rows]
-
-
-def write_top_logits(folder: Path, batches: Iterable[tuple[Sequence[int], TopK]]) -> None:
-    """Write the batches' logits to `folder`. Each batch comes with its examples' numbers of positions."""
-    counts = [0]
-    with (folder / "logits.bin").open("wb") as logits, (folder / "ids.bin").open("wb") as ids:
-        for batch_counts, (values, top_ids) in batches:
-            counts += batch_counts
-            logits.write(values.tobytes())
-            ids.write(top_ids.tobytes())
-    np.save(folder / "offsets.npy", np.cumsum(counts, dtype=np.int64))
-
-
-def expand_top_logits(top: tuple[Tensor, Tensor], size: int) -> Callable[[slice], Tensor]:
-    """Return a function that gives whole logits for a slice of positions, with -inf where none is stored."""
-    logits, ids = top
-    return lambda rows: logits.new_full((len(logits[rows]), size), -torch.inf).scatter_(
-        1, ids[rows], logits[rows]
-    )
 
 
 def _count_outputs(inputs: ModelInput) -> list[int]:

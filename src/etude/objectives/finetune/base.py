@@ -1,26 +1,32 @@
-"""The base class of the objectives that learn from the rows of a table."""
+"""The base class of the objectives that learn from rows, and what those that read recordings share."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from operator import attrgetter
 from statistics import fmean
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from etude.config.schema import Config
 from etude.config.settings import Settings
+from etude.data.audio.clips import CachedFeatureReader, ClipSlice, FeatureReader
+from etude.data.audio.dataset import AudioDataset, detect_media
+from etude.data.audio.features import FeatureConfig, input_features
+from etude.data.io.cache import Cache
 from etude.data.io.columns import to_name_list
 from etude.data.io.rows import format_names
 from etude.data.labelled.dataset import Record, RowDataset, RowDatasetBuilder
 from etude.data.labelled.heads import match_head_rows
 from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
-from etude.errors import DataError
+from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
-from etude.hf.task_config import read_saved_head, read_task_config
+from etude.hf.task_config import read_saved_head
 from etude.model.config import TaskConfig, TransformerConfig
 from etude.model.heads import TaskNetwork
 from etude.objectives.base import BatchT, Objective, Tensors
@@ -31,6 +37,15 @@ from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
 
 _SPLIT_NAMES = {"train": "training", "valid": "validation", "test": "test"}
+BUCKETED_BATCHES = 16
+_DEFAULT_FEATURES = {
+    "features": "fbank",
+    "bands": 80,
+    "deltas": 0,
+    "normalise": True,
+    "stack": 1,
+    "target": "input",
+}
 
 
 class Sized(Protocol):
@@ -122,20 +137,17 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         if self.setup.config.eval.max_batches:  # the first rows of a sorted table are all of one class
             order = Stream(self.setup.config.data.split_seed).fork("valid")
             for name, examples in splits["valid"].items():
-                splits["valid"][name] = [
-                    examples[order.permute(index, len(examples))] for index in range(len(examples))
-                ]
+                size = len(examples)
+                splits["valid"][name] = [examples[order.permute(index, size)] for index in range(size)]
         train = list(splits["train"].values())
         feeds = [Shuffled.of(examples, self.setup.order.fork(index)) for index, examples in enumerate(train)]
         sizes = [fmean(example.tokens for example in examples) for examples in train]
-        mixture, mean_size = mix_by_tokens(feeds, sizes, self.records.weights)
-        return Splits(self._bucketed(mixture), splits["valid"], splits["test"], mean_size, train)
-
-    def _bucketed(self, feed: Feed[Example]) -> Feed[Example]:
-        if not self.bucketed_batches:
-            return feed
-        order = self.setup.order.fork("buckets")
-        return Bucketed(feed, lambda each: each.tokens, self.setup.batch_size, self.bucketed_batches, order)
+        feed: Feed[Example]
+        feed, mean_size = mix_by_tokens(feeds, sizes, self.records.weights)
+        if self.bucketed_batches:
+            order = self.setup.order.fork("buckets")
+            feed = Bucketed(feed, attrgetter("tokens"), self.setup.batch_size, self.bucketed_batches, order)
+        return Splits(feed, splits["valid"], splits["test"], mean_size, train)
 
     def _report_truncation(self, splits: dict[str, list[Example]]) -> None:
         counts = {split: sum(example.truncated for example in examples) for split, examples in splits.items()}
@@ -164,16 +176,9 @@ class HeadObjective(TaskObjective[Record, Example, BatchT]):
         """Return the network with the task's head, and tell the user what becomes of the starting model's."""
         data = self.setup.config.data
         texts, answers = tuple(to_name_list(data.text_column)), tuple(to_name_list(data.label_column))
-        config = TaskConfig(
-            self.task.head.kind,
-            tuple(labels),
-            text_columns=texts,
-            label_columns=answers,
-            seq_len=data.seq_len,
-            **details,
-        )
-        saved = read_task_config(self.setup.pretrained.config) if self.setup.pretrained else None
-        if saved:
+        details |= {"text_columns": texts, "label_columns": answers, "seq_len": data.seq_len}
+        config = TaskConfig(self.task.head.kind, tuple(labels), **details)
+        if saved := self.setup.saved_task:
             logger.info(_describe_head_reuse(saved, config))
         return self.setup.main_network(self.task.head, config)
 
@@ -203,3 +208,73 @@ def count_truncated(examples: Sequence[Sized]) -> Tensor:
 def truncation_metrics(tallies: Tensors) -> dict[str, float]:
     """Return the metric `truncated_rows`, from the tally `truncated`."""
     return {"truncated_rows": round(float(tallies["truncated"]))}
+
+
+class Utterance(NamedTuple):
+    """One audio example: a slice of a recording, and its label if it has one."""
+
+    clip_slice: ClipSlice
+    max_frames: int | None  # if set, a longer slice is cropped anew each time that it is read
+    target: Any = None
+
+    @property
+    def tokens(self) -> int:
+        return min(self.clip_slice.length, self.max_frames or self.clip_slice.length)
+
+    @property
+    def truncated(self) -> bool:
+        return self.tokens < self.clip_slice.length
+
+    def crop(self, stream: Stream) -> ClipSlice:
+        """Return the slice, cut at a random offset if it is longer than `max_frames`."""
+        if not self.truncated:
+            return self.clip_slice
+        return self.clip_slice.cropped(self.tokens, stream.fork("crop").generator())
+
+
+def reads_audio(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
+    """Return whether a recipe for text or audio is given audio. If a table has both, the model decides."""
+    if config.model.family == "speech" or config.data.audio_column:
+        return True
+    audio, text = detect_media(config.data)
+    if audio and config.model.pretrained:
+        with suppress(ModelError):  # a resumed run no longer needs the model
+            return bool(model_of(config.model.pretrained).saved_architecture.audio)
+    return audio and not text
+
+
+def audio_defaults(**overrides: Any) -> dict[str, Any]:
+    """Return the default `model.audio.*` settings, with these overrides."""
+    return {f"model.audio.{name}": value for name, value in (_DEFAULT_FEATURES | overrides).items()}
+
+
+class AudioReader:
+    """Loads the features of a run's recordings: the model's input features, and any `others`."""
+
+    def __init__(self, setup: Setup, *others: FeatureConfig) -> None:
+        assert isinstance(setup.corpus, AudioDataset) and setup.architecture.audio
+        self._setup, self._groups = setup, setup.corpus.groups
+        self.features = input_features(setup.architecture)
+        self._kinds = dict.fromkeys([self.features, *others])
+        self._readers: dict[FeatureConfig, FeatureReader] = {}
+        for clip in (clip for group in self._groups for clip in group):
+            if clip.info.bands and len(self._kinds) > 1:
+                raise ConfigError(
+                    f"model.audio.target=linear needs recordings, but {clip.file.name} is none."
+                )
+            clip.check_fit(self.features)
+
+    def prepare(self) -> None:
+        """Open each kind of features, computing and caching it first if `data.cache_features` is on."""
+        data = self._setup.config.data
+        for kind in self._kinds.keys() - self._readers.keys():
+            self._readers[kind] = (
+                CachedFeatureReader(kind, self._groups, Cache(data.cache))
+                if data.cache_features
+                else FeatureReader(kind)
+            )
+
+    def read(self, slices: Sequence[ClipSlice], features: FeatureConfig | None = None) -> list[Any]:
+        """Return each slice's frames, by default as the model's input features."""
+        self.prepare()
+        return self._readers[features or self.features].read(slices)

@@ -80,12 +80,11 @@ class Choice(HeadObjective[Question, Example, ChoiceBatch]):
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ChoiceBatch:
         counts = np.array([len(example.choices) for example in examples])
+        rows = [row for example in examples for row in example.choices]
         return ChoiceBatch(
             counts={"loss": len(examples)},
             tokens=sum(example.tokens for example in examples),
-            inputs=collate_rows(
-                [row for each in examples for row in each.choices], self.setup.architecture.causal
-            ),
+            inputs=collate_rows(rows, self.setup.architecture.causal),
             max_choices=int(counts.max()),
             slots=torch.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None])),
             answers=torch.tensor([example.answer for example in examples]),
@@ -102,15 +101,13 @@ class Choice(HeadObjective[Question, Example, ChoiceBatch]):
 
     def baseline_output(self, batch: ChoiceBatch) -> Output:
         choices = torch.bincount(batch.slots // batch.max_choices).float()
-        return Output(
-            {"loss": choices.log().sum()}, {"right": chance_tally(choices), "truncated": batch.truncated}
-        )
+        tallies = {"right": chance_tally(choices), "truncated": batch.truncated}
+        return Output({"loss": choices.log().sum()}, tallies)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         batch, pieces = self.collate([example], [stream]), list[Piece]()
-        for index, row in enumerate(
-            batch.inputs.tokens.split([len(choice.ids) for choice in example.choices])
-        ):
+        rows = batch.inputs.tokens.split([len(choice.ids) for choice in example.choices])
+        for index, row in enumerate(rows):
             pieces.append(Piece(("\n" if index else "") + decoded(self.tokenizer, row)))
             if index == int(batch.answers):
                 pieces.append(Piece("", "the right choice"))

@@ -29,14 +29,13 @@ from etude.data.labelled.labels import Problem, Target, sort_labels, to_target_a
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.errors import ConfigError
 from etude.hf.pretrained import Pretrained
-from etude.hf.task_config import read_saved_head, read_task_config
+from etude.hf.task_config import read_saved_head
 from etude.model.backbone import ModelInput
 from etude.model.config import TaskConfig, TransformerConfig
 from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import edit_values, set_values
-from etude.objectives.audio import reads_audio
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import HeadObjective, Sized, count_truncated
+from etude.objectives.finetune.base import HeadObjective, Sized, count_truncated, reads_audio
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.tasks.classification import TEXT_CLASSIFICATION, LabelledText
@@ -160,16 +159,15 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
         model gets a lower one. A decoder's states pass through no pooler to bound them, and are several times
         larger.
         """
-        if not (
-            pretrained and config.optim.lr and config.optim.name == "adamw" and _has_sparse_targets(config)
-        ):
+        optim = config.optim
+        if not (pretrained and optim.lr and optim.name == "adamw" and _has_sparse_targets(config)):
             return {}
         head, architecture = read_saved_head(pretrained.config), pretrained.saved_architecture
         rows = head.match_labels(config.objective.model_dump()["labels"]) if head else None
         if rows and None not in rows:
             return {}
         lr = _HEAD_LR * min(1.0, _TUNED_HIDDEN / architecture.hidden) ** 1.5
-        ratio = lr / config.optim.lr / (10 if architecture.causal else 1)
+        ratio = lr / optim.lr / (10 if architecture.causal else 1)
         return {"optim.head_lr_ratio": float(f"{min(_MAX_LR_RATIO, max(1.0, ratio)):.2g}")}
 
     def __init__(self, setup: Setup, **details: Any) -> None:
@@ -244,9 +242,8 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
     def baseline_output(self, batch: ClassBatch) -> Output | None:
         priors = self.priors.to(batch.targets.device)
         output = self.judged(priors.expand(len(batch.targets), -1), batch)
-        return output._replace(
-            tallies={**output.tallies, **baseline_tallies(priors, batch.targets, self.problem)}
-        )
+        guesses = baseline_tallies(priors, batch.targets, self.problem)
+        return output._replace(tallies={**output.tallies, **guesses})
 
     def calibrate(self, tallies: Tensors) -> None:
         """Choose each label's threshold for the best F1 on the validation rows."""
@@ -361,7 +358,7 @@ def _init_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
     """
     if setup.pretrained and setup.pretrained.saved is None:  # a checkpoint will fill the network
         return
-    rows, bias = match_head_rows(network.task, _saved_task(setup)), network.output_layer.bias
+    rows, bias = match_head_rows(network.task, setup.saved_task), network.output_layer.bias
     # Classes compete, so a new one's bias has to stay on the scale of those that were kept.
     if bias is not None and (rows is None or network.task.problem == "multi_label"):
         new = torch.tensor([row is None for row in rows or [None] * len(priors)])
@@ -375,13 +372,9 @@ def _init_head(network: TaskNetwork, priors: Tensor, setup: Setup) -> None:
 
 def _initial_thresholds(task: TaskConfig, setup: Setup) -> Tensor:
     """Return each label's threshold as a logit: the starting model's, or else a probability of a half."""
-    saved = _saved_task(setup)
+    saved = setup.saved_task
     rows = match_head_rows(task, saved)
     if not (saved and saved.thresholds and rows):
         return torch.zeros(len(task.labels))
     probabilities = [0.5 if row is None else saved.thresholds[row] for row in rows]
     return torch.tensor(probabilities, dtype=torch.float64).logit(_MIN_PROBABILITY).float()
-
-
-def _saved_task(setup: Setup) -> TaskConfig | None:
-    return read_task_config(setup.pretrained.config) if setup.pretrained else None

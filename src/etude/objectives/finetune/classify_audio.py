@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from etude.config.schema import Config
+from etude.data.audio.clips import ClipSlice
 from etude.data.audio.dataset import AudioRecord
-from etude.data.audio.feature_store import ClipSlice
 from etude.data.collate import collate_clips
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.backbone import ModelInput
 from etude.model.config import MIX
-from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
+from etude.objectives.finetune.base import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.finetune.classify import ClassifyBase
 from etude.objectives.setup import Setup
 from etude.tasks.audio import AUDIO_CLASSIFICATION
@@ -56,12 +56,8 @@ class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
 
     def examples(self, records: Sequence[AudioRecord], training: bool) -> list[Utterance]:
         crops = training and self.setup.config.data.long_recordings == "crop"
-        return [
-            Utterance(
-                ClipSlice.whole(clip, self.audio.features), self.setup.seq_len if crops else None, target
-            )
-            for clip, target in records
-        ]
+        features, max_frames = self.audio.features, self.setup.seq_len if crops else None
+        return [Utterance(ClipSlice.whole(clip, features), max_frames, target) for clip, target in records]
 
     def splits(self) -> Splits[Utterance]:
         self.audio.prepare()

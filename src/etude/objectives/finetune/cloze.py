@@ -9,7 +9,7 @@ Learned vectors may stand in for words of the pattern. Liu et al. (2021), "GPT U
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -28,13 +28,11 @@ from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import sort_labels
 from etude.data.sampler import Derived, Interrupted, Shuffled, Splits
 from etude.data.text.masking import Masker, SpanMasker, TokenRow
-from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.hf.import_model import SavedModel
 from etude.hf.task_config import CLOZE_FILE
-from etude.model.attachments import ClozeHead, PromptEncoder
 from etude.model.lazy_weights import defer, get_source
-from etude.model.networks import Network
+from etude.model.networks import ClozeHead, Network, PromptEncoder
 from etude.objectives.base import MODEL_FILE, Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, scored_pieces, token_pieces
@@ -61,7 +59,7 @@ Loss = Literal["cross_entropy", "hinge", "generative", "mix"]
 class Example(NamedTuple):
     """A row, and its encoded text with a blank."""
 
-    read_row: ClozeRow
+    question: ClozeRow
     blank: Blank
     tokens: int
     as_text: bool = False  # to be learned as plain text, with the model's own objective
@@ -138,7 +136,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         self.best_by = "macro_f1" if self.cloze.labels else "accuracy"
         self.baseline_name = "guessing from the labels' frequencies" if self.cloze.labels else "guessing"
         self.model = setup.main_network(setup.language_network)
-        self.pretraining_text = PretrainingText(self.model, self.tokenizer, setup.seq_len)
+
         _add_cloze_head(self.model, self.cloze, setup, self.records.train)
         if self.options.infilling_ratio and not any(p.requires_grad for p in self.model.body.parameters()):
             raise ConfigError("objective.infilling_ratio trains the backbone, which model.freeze=all keeps.")
@@ -158,16 +156,13 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         size = splits.train.epoch_size
         order = Shuffled.of(range(size), self.setup.order.fork("infilling"))
         texts = Derived(size, lambda position: splits.train[order[position]]._replace(as_text=True))
-        return replace(
-            splits, train=Interrupted(splits.train, texts, ratio / (1 + ratio), self.setup.batch_size)
-        )
+        train = Interrupted(splits.train, texts, ratio / (1 + ratio), self.setup.batch_size)
+        return replace(splits, train=train)
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ClozeBatch:
-        questions, candidates, text = [example.read_row for example in examples], None, None
+        questions, candidates, text = [example.question for example in examples], None, None
         if examples[0].as_text:
-            text = self.pretraining_text.inputs(
-                [" ".join(question.fields.values()) for question in questions], streams
-            )
+            text = self._text_inputs([" ".join(question.fields.values()) for question in questions], streams)
             counts, tokens = {"infilling_loss": len(text.targets)}, len(text.tokens)
         else:
             blanks, ends = [example.blank for example in examples], self.cloze.pattern.ends_at_blank
@@ -176,6 +171,19 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
         answers = torch.tensor([question.answer for question in questions])
         truncated = count_truncated(examples)
         return ClozeBatch(counts, tokens, candidates, text, answers, truncated, questions)
+
+    def _text_inputs(self, texts: Sequence[str], streams: Sequence[Stream]) -> ScoredInputs:
+        """Encode texts for the model's own pre-training objective: blanks, masks or next tokens."""
+        tokenizer, randoms = self.tokenizer, [stream.generator() for stream in streams]
+        encoded = (ids[: self.setup.seq_len - 2] for ids in tokenizer.encode_pieces(texts))
+        rows = [np.array([tokenizer.start_id, *ids, tokenizer.end_id]) for ids in encoded]
+        if self.model.fills_blanks:
+            masker = SpanMasker(tokenizer)
+            return ScoredInputs.of([masker(r[1:], "short", g) for r, g in zip(rows, randoms, strict=True)])
+        if self.model.architecture.causal:
+            return ScoredInputs.of([TokenRow(row[:-1], row[1:]) for row in rows])
+        masked = list(map(Masker(tokenizer, _MASK_PROBABILITY, "token"), rows, randoms))
+        return ScoredInputs.masked(rows, masked)
 
     def forward(self, batch: ClozeBatch, carried: Tensors) -> Output:
         text = batch.text
@@ -235,7 +243,7 @@ class Cloze(TaskObjective[ClozeRow, Example, ClozeBatch]):
                 "This row is plain text for the model's own objective, which predicts the marked tokens."
             )
             return Illustration(scored_pieces(self.tokenizer, text), caption)
-        question, blank, answer = example.read_row, example.blank, example.read_row.answer or 0
+        question, blank, answer = example.question, example.blank, example.question.answer or 0
         alone = blank._replace(candidates=[blank.candidates[answer]])
         row = Candidates.of([alone], self.model, self.tokenizer, self.cloze.pattern.ends_at_blank)
         pieces = token_pieces(
@@ -257,34 +265,6 @@ def cloze_losses(scores: Tensor, answers: Tensor, loss: Loss) -> Tensor:
         return -right[:, 0]
     competing = F.cross_entropy(scores, answers, reduction="none")
     return competing - right[:, 0] if loss == "mix" else competing
-
-
-@dataclass(frozen=True)
-class PretrainingText:
-    """Turns short texts into inputs for the objective that a language model was pre-trained with."""
-
-    network: Network
-    tokenizer: Tokenizer
-    seq_len: int
-
-    def inputs(self, texts: Sequence[str], streams: Sequence[Stream]) -> ScoredInputs:
-        """Encode the texts with blanks, masks or next-token targets, as suits the network."""
-        start, end = self.tokenizer.start_id, self.tokenizer.end_id
-        encoded = self.tokenizer.encode_pieces(texts, [True] * len(texts))
-        rows = [np.array([start, *ids[: self.seq_len - 2], end]) for ids in encoded]
-        randoms = [stream.generator() for stream in streams]
-        if self.network.fills_blanks:
-            return ScoredInputs.of(
-                [self._blanker(r[1:], "short", g) for r, g in zip(rows, randoms, strict=True)]
-            )
-        if self.network.architecture.causal:
-            return ScoredInputs.of([TokenRow(row[:-1], row[1:]) for row in rows])
-        masked = list(map(Masker(self.tokenizer, _MASK_PROBABILITY, "token"), rows, randoms))
-        return ScoredInputs.masked(rows, masked)
-
-    @cached_property
-    def _blanker(self) -> SpanMasker:
-        return SpanMasker(self.tokenizer)
 
 
 def _build_task(setup: Setup, first: ClozeRow) -> ClozeTask:
@@ -337,27 +317,17 @@ def _add_cloze_head(network: Network, task: ClozeTask, setup: Setup, rows: Seque
     elif head.prompts is not None:
         blanks = [task.blank(row, tokenizer, setup.seq_len) for row in rows[:_ROWS_FOR_WORDS]]
         words = sorted({id_ for blank in blanks for ids in blank.candidates for id_ in ids})
-        common = min(_COMMON_IDS, tokenizer.vocab_size)
-        start = (
-            partial(_init_from_label_words, words, common)
-            if options.prompt_init == "label_words"
-            else _init_normal
-        )
-        defer(head.prompts.vectors, partial(start, embedding, task.pattern.prompts, stream))
+        count, common = task.pattern.prompts, min(_COMMON_IDS, tokenizer.vocab_size)
+
+        def draw() -> Tensor:
+            random, embeddings = stream.generator(), get_source(embedding)().float()
+            if options.prompt_init == "random":  # with the standard deviation of the embeddings
+                draws = torch.from_numpy(random.standard_normal((count, embedding.size(1))))
+                return draws.float() * float(embeddings.std())
+            # Each starts between the embedding of a label word and that of a common token.
+            shares, embeddings = torch.from_numpy(random.random((count, 1))).float(), embeddings.cpu()
+            ids, own = random.integers(common, size=count).tolist(), random.choice(words, count).tolist()
+            return shares * embeddings[ids] + (1 - shares) * embeddings[own]
+
+        defer(head.prompts.vectors, draw)
     network.cloze = head
-
-
-def _init_from_label_words(
-    words: list[int], common: int, embedding: Tensor, count: int, stream: Stream
-) -> Tensor:
-    """Start each prompt vector between the embedding of a label word and that of a common token."""
-    random, embeddings = stream.generator(), get_source(embedding)().float().cpu()
-    shares = torch.from_numpy(random.random((count, 1))).float()
-    ids, label_ids = random.integers(common, size=count).tolist(), random.choice(words, count).tolist()
-    return shares * embeddings[ids] + (1 - shares) * embeddings[label_ids]
-
-
-def _init_normal(embedding: Tensor, count: int, stream: Stream) -> Tensor:
-    """Draw prompt vectors from a normal distribution with the standard deviation of the embeddings."""
-    draws = torch.from_numpy(stream.generator().standard_normal((count, embedding.size(1))))
-    return draws.float() * float(get_source(embedding)().float().std())

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -43,7 +44,6 @@ from etude.evaluation.bias import read_crows_pairs, read_seat_tests, score_crows
 from etude.evaluation.perplexity import score_masked, score_perplexity
 from etude.evaluation.result import EvalResult
 from etude.hf.families.registry import is_headless
-from etude.hf.task_config import read_task_config
 from etude.inference.model import Model
 from etude.model.backbone import ModelInput
 from etude.model.layout import select
@@ -52,7 +52,7 @@ from etude.model.transformer import Trace
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces
 from etude.objectives.setup import Setup
-from etude.tasks.batching import batch_by_length
+from etude.tasks.base import batch_by_length
 from etude.tasks.registry import network_class
 from etude.utils.logging import logger
 from etude.utils.metrics import Metric
@@ -136,20 +136,16 @@ class Debias(Objective[Example, DebiasBatch]):
     def other_files(cls, config: Config) -> dict[str, list[str]]:
         options = build_options(cls.Options, config)
         files = {name: [getattr(options, name)] for name in _FILES if getattr(options, name)}
-        return {
-            f"objective.{name}": paths for name, paths in (files | {"attributes": options.attributes}).items()
-        }
+        files["attributes"] = options.attributes
+        return {f"objective.{name}": paths for name, paths in files.items()}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         options, pretrained, architecture = self.options, setup.pretrained, setup.architecture
         assert pretrained is not None
-        kind = (
-            NativeNetwork
-            if is_headless(pretrained.config)
-            else network_class(pretrained.saved_kind, setup.architecture)
-        )
-        self.model = setup.main_network(kind, read_task_config(pretrained.config))
+        has_head = not is_headless(pretrained.config)
+        kind = network_class(pretrained.saved_kind, architecture) if has_head else NativeNetwork
+        self.model = setup.main_network(kind, setup.saved_task)
         self.original = _open_original(self.model, setup)
         if options.square == "none":
             logger.warning("with objective.square=none, the loss falls without end as products turn negative")
@@ -180,13 +176,9 @@ class Debias(Objective[Example, DebiasBatch]):
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> DebiasBatch:
         neutral = [example.group == len(self.options.attributes) for example in examples]
-        positions = [
-            range(0 if is_neutral else len(example.word))
-            for example, is_neutral in zip(examples, neutral, strict=True)
-        ]
-        inputs = collate_rows(
-            [example.encoded for example in examples], self.setup.architecture.causal, positions
-        )
+        positions = [range(0 if neutral[at] else len(example.word)) for at, example in enumerate(examples)]
+        rows = [example.encoded for example in examples]
+        inputs = collate_rows(rows, self.setup.architecture.causal, positions)
         targets = [example.word | (self.options.target == "sentence") for example in examples]
         pooling = _pooling_weights(targets)[neutral]
         counts = dict.fromkeys(("attribute_loss", "logit_loss"), sum(map(len, positions)))
@@ -219,11 +211,8 @@ class Debias(Objective[Example, DebiasBatch]):
             self.model.traced(inputs, trace)
             with torch.no_grad():
                 self.original.traced(inputs, original_trace)
-        pairs = zip(trace.states, original_trace.states, strict=True)
-        errors = [
-            _squared_error(select(a, inputs.output_positions), select(b, inputs.output_positions))
-            for a, b in pairs
-        ]
+        pairs, at = zip(trace.states, original_trace.states, strict=True), inputs.output_positions
+        errors = [_squared_error(select(states, at), select(before, at)) for states, before in pairs]
         return terms | {"attribute_loss": torch.stack(errors).mean()}
 
     def _stereotype_loss(self, trace: Trace, pooling: Tensor) -> Tensor:
@@ -293,16 +282,12 @@ class WordGroups:
     def __init__(self, setup: Setup) -> None:
         options, corpus, self._setup = setup.options, setup.corpus, setup
         assert isinstance(corpus, SentenceDataset)
-        encoding = setup.config.data.encoding
-        attributes = [
-            WordList.read(to_local_path(path, "objective.attributes"), encoding)
-            for path in options.attributes
-        ]
-        stereotypes = (
-            WordList.read(to_local_path(options.stereotypes, "objective.stereotypes"), encoding)
-            if options.stereotypes
-            else None
-        )
+
+        def read(path: str, option: str) -> WordList:
+            return WordList.read(to_local_path(path, f"objective.{option}"), setup.config.data.encoding)
+
+        attributes = [read(path, "attributes") for path in options.attributes]
+        stereotypes = read(options.stereotypes, "stereotypes") if options.stereotypes else None
         self._names = [*options.attributes, options.stereotypes or "none of the lists"]
         sizes = defaultdict[str, int](lambda: min(_MAX_HELD_OUT, options.sentences), train=options.sentences)
         samples: dict[tuple[str, int], SentenceSample] = {}
@@ -313,7 +298,7 @@ class WordGroups:
                 samples[split, group].add(sentence)
         self._too_long = 0
         self._examples = {key: self._encode(sample.sentences(), key[1]) for key, sample in samples.items()}
-        self.train = self._groups("train", "data.train")
+        self.train = self._groups("train")
         counts = ", ".join(
             f"{len(examples):,} for {Path(name).name}"
             for name, examples in zip(self._names, self.train, strict=True)
@@ -345,27 +330,23 @@ class WordGroups:
 
     def _interleave(self, split: str) -> list[Example]:
         """Return a held-out split with the groups alternating, so that its first batches have them all."""
-        groups = self._groups(split, f"data.{split}", attributes_too=False)
-        return [
-            group[index] for index in range(max(map(len, groups))) for group in groups if index < len(group)
-        ]
+        turns = zip_longest(*self._groups(split))
+        return [example for turn in turns for example in turn if example]
 
-    def _groups(self, split: str, key: str, attributes_too: bool = True) -> list[list[Example]]:
+    def _groups(self, split: str) -> list[list[Example]]:
+        """Return each group's examples. Training needs some in every group, and another split in the last."""
         groups = [self._examples.get((split, group), []) for group in range(len(self._names))]
-        for name, group_examples in list(zip(self._names, groups, strict=True))[
-            0 if attributes_too else -1 :
-        ]:
-            if not group_examples:
+        for name, examples in zip(self._names, groups, strict=True):
+            if not examples and (split == "train" or examples is groups[-1]):
                 raise DataError(
-                    f"{key} has no sentence whose listed words are only from {name}. Give it more text."
+                    f"data.{split} has no sentence whose listed words are only from {name}. "
+                    "Give it more text."
                 )
         return groups
 
     def _encode(self, sentences: Sequence[Sentence], group: int) -> list[Example]:
-        examples = []
-        encodings = self._setup.corpus.tokenizer.literal.encode_batch(
-            [sentence.text for sentence in sentences]
-        )
+        examples, backend = [], self._setup.corpus.tokenizer.literal
+        encodings = backend.encode_batch([sentence.text for sentence in sentences])
         for (_, word), encoding in zip(sentences, encodings, strict=True):
             in_word = np.array(
                 [not word or (start < word[1] and stop > word[0]) for start, stop in encoding.offsets]

@@ -36,10 +36,9 @@ from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.baselines import Unigram
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
 from etude.objectives.illustration import Illustration, scored_pieces
-from etude.objectives.setup import Setup
+from etude.objectives.setup import Setup, Unigram
 from etude.utils.logging import logger, report_progress
 from etude.utils.rng import Stream
 
@@ -96,6 +95,7 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         if self.marks and self.chats:
             raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
         self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
+        self._matcher = SpecialTokenMatcher(self.tokenizer)
         self._counts = Counter[str]()  # what `examples` has met, over all the splits
 
     @classmethod
@@ -160,17 +160,16 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
     def _encode(self, conversation: Conversation, limit: int) -> EncodedChat:
         if self.chats:
             return self._chat.encode(conversation, limit)
-        tokenizer, spelled = self.tokenizer, self._spelled
+        tokenizer, matcher = self.tokenizer, self._matcher
         prompt, completion = conversation.until(-1).text, conversation.messages[-1]["content"]
-        head = spelled.encode_prompt(prompt)[: -1 if self.marks else None] or [tokenizer.start_id]
+        head = matcher.encode_prompt(prompt)[: -1 if self.marks else None] or [tokenizer.start_id]
         if len(head) >= limit:
             return EncodedChat([], 0)
-        if spelled.ends(completion):
+        if matcher.ends(completion):
             tail = encode_after(tokenizer.backend, prompt, completion.rstrip())
         else:  # unless a template wrote the row, a special token in it is only quoted
-            tail = encode_after(
-                tokenizer.backend if spelled.begins(prompt) else tokenizer.literal, prompt, completion
-            )
+            backend = tokenizer.backend if matcher.begins(prompt) else tokenizer.literal
+            tail = encode_after(backend, prompt, completion)
         if not (tail and tail[-1] in (tokenizer.end_id, *tokenizer.stop_ids)):
             tail.append(tokenizer.end_id)
         return EncodedChat([TokenSequence(head + tail, [False] * len(head) + [True] * len(tail))], 1)
@@ -179,27 +178,15 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
     def _chat(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer)
 
-    @cached_property
-    def _spelled(self) -> SpecialTokenMatcher:
-        return SpecialTokenMatcher(self.tokenizer)
-
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
         inputs = self._inputs(examples)
-        return InstructBatch(
-            counts={"loss": len(inputs.targets)},
-            tokens=len(inputs.tokens),
-            inputs=inputs,
-            truncated=count_truncated(examples),
-        )
+        counts = {"loss": len(inputs.targets)}
+        return InstructBatch(counts, len(inputs.tokens), inputs, count_truncated(examples))
 
     def _inputs(self, examples: Sequence[Example]) -> ScoredInputs:
         if self.marks:
-            return ScoredInputs.of(
-                [
-                    self.marks.build_continuation(each.ids.tolist(), int(each.scored.sum()))
-                    for each in examples
-                ]
-            )
+            build = self.marks.build_continuation
+            return ScoredInputs.of([build(each.ids.tolist(), int(each.scored.sum())) for each in examples])
         scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
         tokens = np.concatenate([example.ids[:-1] for example in examples], dtype=np.int64)
         following = np.concatenate([example.ids[1:] for example in examples], dtype=np.int64)
@@ -212,9 +199,8 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         return Output({"loss": loss.total}, {"truncated": batch.truncated})
 
     def baseline_output(self, batch: InstructBatch) -> Output | None:
-        return Output(
-            {"loss": self._unigram.loss(batch.inputs.targets).total}, {"truncated": batch.truncated}
-        )
+        loss = self._unigram.loss(batch.inputs.targets)
+        return Output({"loss": loss.total}, {"truncated": batch.truncated})
 
     @cached_property
     def _unigram(self) -> Unigram:
@@ -234,7 +220,7 @@ def _estimate_longest_row(data: RowDataset[ChatRecord]) -> int:
     records = (record for sources in data.splits.values() for source in sources.values() for record in source)
     texts = (json.dumps(vars(record.conversation), ensure_ascii=False, default=str) for record in records)
     longest = [text[: 16 * _MAX_DEFAULT_SEQ_LEN] for text in nlargest(_MEASURED_ROWS, texts, key=len)]
-    return max(map(len, data.tokenizer.encode_pieces(longest, [True] * len(longest)))) + _TEMPLATE_TOKENS
+    return max(map(len, data.tokenizer.encode_pieces(longest))) + _TEMPLATE_TOKENS
 
 
 def train_tokens_defaults(config: Config, tokenizer: Tokenizer, saved: SavedModel) -> Settings:
@@ -254,9 +240,8 @@ def train_tokens_defaults(config: Config, tokenizer: Tokenizer, saved: SavedMode
     except ModelError:  # a folder of weights alone
         saved_tokenizer = tokenizer
     # Another tokenizer may have more tokens, which fit in rows that only padded the embeddings.
-    tokens = [
-        tokenizer.backend.id_to_token(id_) for id_ in range(saved_tokenizer.vocab_size, tokenizer.vocab_size)
-    ]
+    new_ids = range(saved_tokenizer.vocab_size, tokenizer.vocab_size)
+    tokens = [tokenizer.backend.id_to_token(id_) for id_ in new_ids]
     if TUNED_ON_CHAT in tokenizer.settings and not _can_end(tokenizer.end_id, saved_tokenizer, saved, rows):
         tokens.append(tokenizer.backend.id_to_token(tokenizer.end_id))
         if tokenizer.settings[TUNED_ON_CHAT]:

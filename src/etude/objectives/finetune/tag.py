@@ -106,12 +106,7 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> TagBatch:
         rows, positions = encode_windows([window for example in examples for window in example.windows])
-        targets = [
-            example.labels[token]
-            for example in examples
-            for window in example.windows
-            for token in window.own
-        ]
+        targets = [each.labels[token] for each in examples for window in each.windows for token in window.own]
         return TagBatch(
             counts={"loss": len(targets) - targets.count(_UNTAGGED)},
             tokens=sum(example.tokens for example in examples),
@@ -129,12 +124,8 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
 
     @cached_property
     def _log_priors(self) -> Tensor:
-        counts = Counter(
-            example.labels[token]
-            for examples in self.splits().sources
-            for example in examples
-            for token in example.windows[0].own
-        )
+        examples = (example for source in self.splits().sources for example in source)
+        counts = Counter(example.labels[token] for example in examples for token in example.windows[0].own)
         return torch.tensor([counts[index] + 0.5 for index in range(len(self.labels))]).log()
 
     def _to_output(self, scores: Tensor, batch: TagBatch) -> Output:

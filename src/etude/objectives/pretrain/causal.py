@@ -23,8 +23,7 @@ from etude.model.config import TransformerConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.baselines import Unigram
-from etude.objectives.setup import Setup
+from etude.objectives.setup import Setup, Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.utils.rng import Stream
 
@@ -35,7 +34,7 @@ _NO_STREAM = -1
 class MemoryRows(Movable):
     """Where the rows of a batch are in their text, which decides whether their XL memory is valid."""
 
-    handover: MemoryUpdate
+    update: MemoryUpdate
     starts: Tensor  # [rows]
     stops: Tensor  # [rows]
 
@@ -82,9 +81,8 @@ class Causal(Objective[Passage, CausalBatch]):
         lengths = [passage.length for passage in examples]
         isolated, memory_rows = bool(self.setup.config.data.isolate_documents), None
         if size := self.setup.architecture.memory:
-            memory_rows = MemoryRows.of(
-                examples, [Segment.left_to_right(w.opens & isolated) for w in windows], size
-            )
+            segments = [Segment.left_to_right(window.opens & isolated) for window in windows]
+            memory_rows = MemoryRows.of(examples, segments, size)
         return CausalBatch(
             counts={"loss": len(targets)},
             tokens=len(inputs),
@@ -134,11 +132,8 @@ def loss_with_xl_memory(
         return network.loss(*inputs), {}
     outside, stops = memory_rows.starts == _NO_STREAM, carried["memory_stop"]
     lengths = carried["memory_length"] * (outside | (stops == memory_rows.starts))
-    memory = XLMemory(carried["memory"], lengths, memory_rows.handover)
+    memory = XLMemory(carried["memory"], lengths, memory_rows.update)
     loss = network.loss(*inputs, memory)
     states, lengths = memory.next_state()
-    return loss, {
-        "memory": states,
-        "memory_length": lengths,
-        "memory_stop": stops.where(outside, memory_rows.stops),
-    }
+    stops = stops.where(outside, memory_rows.stops)
+    return loss, {"memory": states, "memory_length": lengths, "memory_stop": stops}

@@ -10,6 +10,7 @@ Clark et al. (2020), "ELECTRA: Pre-training Text Encoders as Discriminators Rath
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,9 @@ from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
 from etude.model.networks import Discriminator, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.baselines import Unigram
 from etude.objectives.illustration import Illustration, labelled_pieces, token_pieces
 from etude.objectives.pretrain.masked import encoder_rows
-from etude.objectives.setup import Setup
+from etude.objectives.setup import Setup, Unigram
 from etude.ops.cross_entropy import sample_tokens
 from etude.tasks.metrics import binary_metrics, score_histogram
 from etude.utils.files import RECORD_FILE, display_path, is_run_folder, read_json
@@ -128,7 +128,27 @@ class Electra(Objective[Passage, ElectraBatch]):
 
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
-        return _electra_defaults(config)
+        """Return the defaults: an earlier run's, the paper's for a `model.size`, or those for a quick run."""
+        size, options = (config.model.size or "").lower(), config.objective.model_dump()
+        settings = {f"objective.{name}": value for name, value in _DEFAULT_OPTIONS.items()}
+        if config.model.pretrained:
+            settings |= _earlier_run_defaults(Path(config.model.pretrained), options)
+        for name in ("generator_width", "generator_depth") if options["generator"] else ():
+            if options[name] not in (None, _DEFAULT_OPTIONS[name], settings[f"objective.{name}"]):
+                raise ConfigError(
+                    f"objective.{name} is for a new generator, but objective.generator has its own."
+                )
+        if config.model.pretrained:
+            return settings
+        if options["generator"]:
+            settings["tokenizer.pretrained"] = options["generator"]
+        if size in _PUBLISHED:
+            settings |= {"model.dropout": 0.1, **dict(zip(_PUBLISHED_KEYS, _PUBLISHED[size], strict=True))}
+            return settings | ({"optim.lr": _PUBLISHED_LRS[size]} if config.optim.name == "adamw" else {})
+        chosen = options["generator"] or options["uniform_generator"] or options["generator_width"]
+        if size or chosen or options["generator_depth"] != 1:
+            return settings
+        return settings | {"objective.generator_width": 1.0, "phases": _QUICK_PHASES}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -208,11 +228,8 @@ class Electra(Objective[Passage, ElectraBatch]):
             samples = (batch.draws * (choices - options.disallow_correct)).long()
             samples += (samples >= targets) & options.disallow_correct
             return batch.draws.new_tensor(len(targets) * math.log(choices)), samples, samples
-        hidden = self.generator.head_input(
-            self.generator.backbone(
-                ModelInput(batch.layout, batch.masked, output_positions=batch.chosen)
-            ).hidden_states
-        )
+        inputs = ModelInput(batch.layout, batch.masked, output_positions=batch.chosen)
+        hidden = self.generator.head_input(self.generator.backbone(inputs).hidden_states)
         excluded = targets if options.disallow_correct else None
         samples, best = sample_tokens(
             hidden, self.generator.head, batch.draws, choices, options.temperature, excluded
@@ -237,9 +254,8 @@ class Electra(Objective[Passage, ElectraBatch]):
         best, sampled, chosen = tallies["right"].tolist()
         metrics = {"generator_accuracy": best / max(1, chosen), "sampled_accuracy": sampled / max(1, chosen)}
         if "scores" in tallies:
-            metrics |= {
-                f"discriminator_{name}": value for name, value in binary_metrics(tallies["scores"]).items()
-            }
+            scores = binary_metrics(tallies["scores"])
+            metrics |= {f"discriminator_{name}": value for name, value in scores.items()}
             metrics["discriminator_loss_by_sequence"] = float(tallies["by_row"][0] / tallies["by_row"][1])
         elif self.options.discriminator_weight:  # the baseline's tallies
             metrics["discriminator_auc"] = 0.5  # of any score that ignores the tokens
@@ -262,30 +278,6 @@ class Electra(Objective[Passage, ElectraBatch]):
             )
         pieces = token_pieces(self.tokenizer, batch.masked, batch.chosen, targets, causal=False)
         return Illustration(pieces, f"{caption}.")
-
-
-def _electra_defaults(config: Config) -> dict[str, Any]:
-    """Return the defaults: an earlier run's, the paper's for a `model.size`, or those for a quick run."""
-    size, options = (config.model.size or "").lower(), config.objective.model_dump()
-    settings = {f"objective.{name}": value for name, value in _DEFAULT_OPTIONS.items()}
-    if config.model.pretrained:
-        settings |= _earlier_run_defaults(Path(config.model.pretrained), options)
-    for name in ("generator_width", "generator_depth") if options["generator"] else ():
-        if options[name] not in (None, _DEFAULT_OPTIONS[name], settings[f"objective.{name}"]):
-            raise ConfigError(
-                f"objective.{name} is for a new generator, but objective.generator has its own."
-            )
-    if config.model.pretrained:
-        return settings
-    if options["generator"]:
-        settings["tokenizer.pretrained"] = options["generator"]
-    if size in _PUBLISHED:
-        settings |= {"model.dropout": 0.1, **dict(zip(_PUBLISHED_KEYS, _PUBLISHED[size], strict=True))}
-        return settings | ({"optim.lr": _PUBLISHED_LRS[size]} if config.optim.name == "adamw" else {})
-    chosen = options["generator"] or options["uniform_generator"] or options["generator_width"]
-    if size or chosen or options["generator_depth"] != 1:
-        return settings
-    return settings | {"objective.generator_width": 1.0, "phases": _QUICK_PHASES}
 
 
 def _earlier_run_defaults(start: Path, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -325,7 +317,14 @@ def _build_networks(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
         return discriminator, generator
     discriminator = setup.main_network(Discriminator)
     if generator is None:
-        _warn_of_new_generator(setup)
+        if setup.pretrained and setup.pretrained.saved_kind == Discriminator.kind:
+            logger.warning(
+                "the discriminator is trained, but the generator starts from random weights: "
+                "model.pretrained comes with none, or with none of the shape asked for. Random replacements "
+                "are easy to spot, so the discriminator's scores will leap without its having learned "
+                "anything, and fall as the generator learns. Name the generator that it was trained with in "
+                "objective.generator."
+            )
         architecture = scaled_generator(discriminator.architecture, options.model_dump())
         generator = setup.new_network(MaskedLM, GENERATOR, architecture)
     else:
@@ -334,16 +333,6 @@ def _build_networks(setup: Setup) -> tuple[Discriminator, MaskedLM | None]:
         _share_embeddings(discriminator, generator)
         generator.head.weight = discriminator.transformer.embeddings.tokens.weight
     return discriminator, generator
-
-
-def _warn_of_new_generator(setup: Setup) -> None:
-    if setup.pretrained and setup.pretrained.saved_kind == Discriminator.kind:
-        logger.warning(
-            "the discriminator is trained, but the generator starts from random weights: model.pretrained "
-            "comes with none, or with none of the shape asked for. Random replacements are easy to spot, so "
-            "the discriminator's scores will leap without its having learned anything, and fall as the "
-            "generator learns. Name the generator that it was trained with in objective.generator."
-        )
 
 
 def scaled_generator(full: TransformerConfig, options: Mapping[str, Any]) -> TransformerConfig:
@@ -364,9 +353,8 @@ def scaled_generator(full: TransformerConfig, options: Mapping[str, Any]) -> Tra
 
 
 def _share_embeddings(owner: NativeNetwork, other: NativeNetwork) -> None:
-    if any(
-        getattr(owner.architecture, size) != getattr(other.architecture, size) for size in _EMBEDDING_SIZES
-    ):
+    sizes = attrgetter(*_EMBEDDING_SIZES)
+    if sizes(owner.architecture) != sizes(other.architecture):
         raise ConfigError(
             "The two networks' embeddings differ in shape. Set objective.shared_embeddings=false."
         )

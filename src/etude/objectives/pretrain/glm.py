@@ -40,10 +40,9 @@ from etude.errors import ConfigError, DataError
 from etude.evaluation.rows import read_eval_rows
 from etude.model.networks import InfillingLM
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.baselines import Unigram
 from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.pretrain.causal import MemoryRows, empty_xl_memory, loss_with_xl_memory
-from etude.objectives.setup import Setup
+from etude.objectives.setup import Setup, Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.tasks.cloze import ClozeOptions, find_cloze_task
 from etude.utils.logging import logger
@@ -152,7 +151,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         super().__init__(setup)
         self.model = setup.main_network(InfillingLM)
         shares = ("mask_probability", "mean_span", "sentence_share", "least_long_share", "suffix_probability")
-        self.blanker = SpanMasker(self.tokenizer, **{name: getattr(self.options, name) for name in shares})
+        self.masker = SpanMasker(self.tokenizer, **{name: getattr(self.options, name) for name in shares})
         self.weights = np.array([getattr(self.options, f"{mode}_weight") for mode in MASKS])
         if not self.weights.any():
             raise ConfigError("objective.short_weight, sentence_weight and long_weight are all 0.")
@@ -169,10 +168,9 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         rows, modes = self.setup.batch_size, self.setup.order
 
         def training(position: int) -> Sample:
-            mode = self._draw_mode(modes.fork("mode", position // rows))
-            piece = (
-                self._draw_piece_length(modes.fork("piece", position // rows)) if mode == "short" else None
-            )
+            step = position // rows
+            mode = self._draw_mode(modes.fork("mode", step))
+            piece = self._draw_piece_length(modes.fork("piece", step)) if mode == "short" else None
             return Sample(text.train[position], mode, piece)
 
         def held_out(passages: Sequence[Passage], index: int) -> Sample:
@@ -183,10 +181,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         if self.tasks:
             train = Interrupted(train, self.tasks, self.options.task_ratio, rows)
         valid, test = (
-            {
-                name: LazySequence[Any](len(passages), partial(held_out, passages))
-                for name, passages in split.items()
-            }
+            {name: LazySequence[Any](len(part), partial(held_out, part)) for name, part in split.items()}
             for split in (text.valid, text.test)
         )
         return Splits(train, valid, test, text.tokens_per_example)
@@ -211,7 +206,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
                 text, opens = example.passage.read()
                 pieces = np.array_split(text, max(1, len(text) // (example.piece or len(text))))
                 random, kind = stream.generator(), _KINDS.index(example.mode)
-                blanked = [self.blanker(piece, example.mode, random) for piece in pieces]
+                blanked = [self.masker(piece, example.mode, random) for piece in pieces]
                 segments.append(Segment.with_blanks(blanked[0], opens))
             else:
                 blanked, kind = [example], _KINDS.index("task")
@@ -242,9 +237,8 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         train, stream = self.splits().train, Stream(0).fork("unigram")
         positions = range(min(train.epoch_size, math.ceil(_UNIGRAM_TOKENS / self.setup.seq_len)))
         batches = (self.collate([train[at]], [stream.fork(at)]) for at in positions)
-        return Unigram.of_tokens(
-            (batch.inputs.targets.numpy() for batch in batches), self.tokenizer.vocab_size
-        )
+        targets = (batch.inputs.targets.numpy() for batch in batches)
+        return Unigram.of_tokens(targets, self.tokenizer.vocab_size)
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         sums = zip(_KINDS, tallies["nats"].tolist(), tallies["targets"].tolist(), strict=True)
@@ -279,9 +273,8 @@ def _read_task_rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
     """Read a table, and return each row that has an answer as a text with a blank to fill."""
     tokenizer = setup.corpus.tokenizer
     table = read_eval_rows(options.path, _KEY, encoding=setup.config.data.encoding)
-    text, label = (
-        ColumnChoice(getattr(options, key), f"its {key} in {_KEY}") for key in ("text_column", "label_column")
-    )
+    text = ColumnChoice(options.text_column, f"its text_column in {_KEY}")
+    label = ColumnChoice(options.label_column, f"its label_column in {_KEY}")
     task, marks, rows = find_cloze_task(table, options, text, label), InfillTokens.of(tokenizer), []
     if task.pattern.prompts:
         raise ConfigError("continuous prompts are for the cloze recipe.")
@@ -290,9 +283,8 @@ def _read_task_rows(options: TaskOptions, setup: Setup) -> list[TokenRow]:
         if question.answer is not None:
             before, after, candidates, _ = task.blank(question, tokenizer, setup.seq_len)
             sample = np.array([marks.start, *before, *candidates[question.answer], *after, marks.end])
-            rows.append(
-                marks.build_row(sample, [Span(1 + len(before), len(sample) - 1 - len(after))], "short")
-            )
+            answer = Span(1 + len(before), len(sample) - 1 - len(after))
+            rows.append(marks.build_row(sample, [answer], "short"))
     if not rows:
         raise DataError(f"{options.path} has no row with an answer.")
     if len(rows) < len(table):

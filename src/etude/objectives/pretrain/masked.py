@@ -19,6 +19,7 @@ from torch import Tensor
 
 from etude.config.fields import OpenFraction
 from etude.config.schema import ObjectiveConfig
+from etude.data.collate import ScoredInputs
 from etude.data.sampler import Splits
 from etude.data.text.masking import Masker, MaskUnit
 from etude.data.text.packing import Pairing, Passage, build_pair_row, build_single_row
@@ -28,9 +29,8 @@ from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.networks import MaskedLM, MaskedPairLM, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.baselines import Unigram
 from etude.objectives.illustration import Illustration, Piece, token_pieces
-from etude.objectives.setup import Setup
+from etude.objectives.setup import Setup, Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.utils.rng import Stream
 
@@ -83,25 +83,23 @@ class Masked(Objective[Passage, MaskedBatch]):
             if self.pairing == "none":
                 rows.append(build_single_row(passage, self.tokenizer, isolated))
             else:
-                rows.append(
-                    build_pair_row(passage, self.setup.seq_len - 3, self.tokenizer, self.pairing, random)
-                )
+                room = self.setup.seq_len - 3
+                rows.append(build_pair_row(passage, room, self.tokenizer, self.pairing, random))
             masked.append(self.masker(rows[-1].tokens, random))
         lengths = [len(row.tokens) for row in rows]
-        starts = np.cumsum(lengths) - lengths
-        tokens = np.concatenate([row.tokens for row in rows])
-        chosen = np.concatenate([start + part.chosen for start, part in zip(starts, masked, strict=True)])
+        inputs = ScoredInputs.masked([row.tokens for row in rows], masked)
         in_second_part = np.concatenate([np.arange(len(row.tokens)) >= row.first_length for row in rows])
+        labels = [_NO_PAIR if row.label is None else row.label for row in rows]
         return MaskedBatch(
-            counts={"masked_loss": len(chosen), "pair_loss": sum(row.label is not None for row in rows)},
-            tokens=len(tokens),
+            counts={"masked_loss": len(inputs.targets), "pair_loss": len(labels) - labels.count(_NO_PAIR)},
+            tokens=sum(lengths),
             layout=_encoder_layout([row.tokens for row in rows], self.tokenizer, isolated),
-            inputs=torch.from_numpy(np.concatenate([part.inputs for part in masked])),
+            inputs=inputs.tokens,
             types=torch.from_numpy(in_second_part).long(),
-            chosen=torch.from_numpy(chosen),
-            targets=torch.from_numpy(tokens[chosen]),
-            row_starts=torch.from_numpy(starts),
-            pair_labels=torch.tensor([_NO_PAIR if row.label is None else row.label for row in rows]),
+            chosen=inputs.scored,
+            targets=inputs.targets,
+            row_starts=torch.from_numpy(np.cumsum(lengths) - lengths),
+            pair_labels=torch.tensor(labels),
         )
 
     def forward(self, batch: MaskedBatch, carried: Tensors) -> Output:

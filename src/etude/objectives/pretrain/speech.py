@@ -22,8 +22,8 @@ from torch import Tensor
 from etude.config.fields import Count, NonNegative, Probability
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
+from etude.data.audio.clips import ClipSlice
 from etude.data.audio.dataset import AudioDatasetBuilder, AudioRecord
-from etude.data.audio.feature_store import ClipSlice
 from etude.data.audio.features import FeatureConfig, Frames, input_features, target_features, unstack_frames
 from etude.data.collate import collate_clips
 from etude.data.labelled.dataset import RowDataset
@@ -34,9 +34,14 @@ from etude.hf.families.registry import has_chosen_size
 from etude.model.backbone import AudioInput
 from etude.model.config import TransformerConfig
 from etude.model.heads import AcousticModel
-from etude.objectives.audio import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import TaskObjective
+from etude.objectives.finetune.base import (
+    BUCKETED_BATCHES,
+    AudioReader,
+    TaskObjective,
+    Utterance,
+    audio_defaults,
+)
 from etude.objectives.illustration import Illustration, Piece
 from etude.objectives.setup import Setup
 from etude.utils.formatting import format_count
@@ -185,13 +190,13 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         lengths = [each.tokens for each in _to_utterances(data.train, config, architecture, seq_len, True)]
         frames, mean = sum(lengths), sum(lengths) / len(lengths)
         batch_size = train.batch_size or min(32, max(2, round(_QUICK_BATCH_FRAMES / mean)))
-        parameters = architecture.parameter_count()
+
         if config.model.pretrained:  # fine-tuning reads all of the audio at least once
             budget = max(frames, _QUICK_RUN_FRAMES)
+        elif has_chosen_size(config.model):
+            budget = _FRAMES_PER_PARAMETER * architecture.parameter_count()
         else:
-            budget = (
-                _FRAMES_PER_PARAMETER * parameters if has_chosen_size(config.model) else _QUICK_RUN_FRAMES
-            )
+            budget = _QUICK_RUN_FRAMES
         steps = train.steps or 10 * math.ceil(min(budget, _MAX_EPOCHS * frames) / (batch_size * mean) / 10)
         settings: Settings = {"data.seq_len": seq_len, "train.batch_size": batch_size}
         settings |= {} if train.epochs or train.tokens else {"train.steps": steps}
@@ -205,9 +210,8 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         self.masker = _build_masker(self.audio.features, self.options)
 
     def examples(self, records: Sequence[AudioRecord], training: bool) -> list[Utterance]:
-        return _to_utterances(
-            records, self.setup.config, self.setup.architecture, self.setup.seq_len, training
-        )
+        setup = self.setup
+        return _to_utterances(records, setup.config, setup.architecture, setup.seq_len, training)
 
     def splits(self) -> Splits[Utterance]:
         self.audio.prepare()
@@ -217,9 +221,8 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         altered, targets = self._alter(examples, streams)
         scored = np.concatenate([self.masker.scored(clip, self.target) for clip in altered])
         positions = np.flatnonzero(scored.any(axis=1))
-        hidden = [
-            clip.spans & (clip.hidden and not self.training and not clip.spans.all()) for clip in altered
-        ]
+        held_out = not self.training
+        hidden = [clip.spans & (clip.hidden and held_out and not clip.spans.all()) for clip in altered]
         return AcousticBatch(
             counts={"loss": int(np.count_nonzero(scored))},
             tokens=len(scored),
@@ -277,9 +280,8 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         """Picture the longest of the first few held-out utterances, altered in the same way each time."""
         if self.setup.config.data.confidential:
             return EvalResult({})
-        clip_slice = max(
-            next(iter(self.splits().valid.values()))[:16], key=lambda each: each.tokens
-        ).clip_slice
+        first_rows = next(iter(self.splits().valid.values()))[:16]
+        clip_slice = max(first_rows, key=lambda each: each.tokens).clip_slice
         example = Utterance(clip_slice.chunks(_PICTURED_FRAMES)[0], None)
         tries = (self._alter([example], [Stream(seed)]) for seed in range(8))
         (altered,), (true,) = max(tries, key=lambda found: np.count_nonzero(found[0][0].frames == 0))
@@ -382,10 +384,8 @@ def _frame_pieces(altered: Altered, masker: SpectrogramMasker) -> list[Piece]:
     for chosen, run in groupby(altered.spans.tolist()):
         frames = format_count(len(list(run)), "frame")
         pieces.append(Piece(f"[{frames} {fate}]", "the true frames") if chosen else Piece(f"[{frames}]"))
-    band = altered.band
-    if band.stop > band.start:
-        bands = (
-            f"band {band.stop}" if band.stop == band.start + 1 else f"bands {band.start + 1} to {band.stop}"
-        )
+    first, last = altered.band.start + 1, altered.band.stop
+    if last >= first:
+        bands = f"band {last}" if last == first else f"bands {first} to {last}"
         pieces.append(Piece(f"[{bands} zeroed throughout]", "the true bands"))
     return pieces
