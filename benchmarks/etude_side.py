@@ -7,7 +7,7 @@ from benchmarks.turns import end_turn
 from etude.config.recipes import parse_overrides, read_recipe
 from etude.distributed.environment import Signals
 from etude.utils.metrics import MetricLogger
-from etude.workflows.train import train
+from etude.workflows.train import TrainOptions, train
 
 
 class TakingTurns(MetricLogger):
@@ -23,4 +23,5 @@ class TakingTurns(MetricLogger):
 
 if __name__ == "__main__":
     run_steps, recipe, *settings = sys.argv[1:]
-    train(read_recipe(recipe, parse_overrides(settings)), True, TakingTurns(int(run_steps)), Signals())
+    options = TrainOptions(Signals(), TakingTurns(int(run_steps)), overwrite=True)
+    train(read_recipe(recipe, parse_overrides(settings)), options)

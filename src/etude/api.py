@@ -57,9 +57,10 @@ def train(
         _open_recipe(recipe, settings, signals.raise_if_received) as parsed,
     ):
         from etude.training.callbacks import find_callback_objects
-        from etude.workflows.train import train
+        from etude.workflows.train import TrainOptions, train
 
-        return train(parsed, overwrite, display, signals, find_callback_objects(settings.get("callbacks")))
+        callbacks = find_callback_objects(settings.get("callbacks"))
+        return train(parsed, TrainOptions(signals, display, overwrite, callbacks))
 
 
 @validate_arguments

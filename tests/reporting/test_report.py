@@ -20,7 +20,6 @@ from etude.reporting.stored_run import MetricsLog, StoredRun
 from etude.reporting.tensorboard import Pictures, TensorBoard
 from etude.reporting.verdict import diagnose
 from etude.runs.record import FORMAT
-from etude.runs.run_folder import RunFolder
 from etude.utils.files import is_sealed
 
 import cases
@@ -388,7 +387,7 @@ def test_refreshing_takes_a_bounded_share_of_the_time(monkeypatch):
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(run_page.ReportFile, "_write", slow_write)
-    report = run_page.ReportFile(RunFolder(Path("run")))
+    report = run_page.ReportFile(Path("run"))
     for step in range(10_000):
         now[0] += 1
         report.log_step(step, 1.0, 1)

@@ -25,7 +25,7 @@ from etude.errors import ConfigError
 from etude.objectives.base import Objective
 from etude.objectives.registry import OWN_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import display_path, value_digest
+from etude.utils.files import display_path, map_leaves, value_digest
 from etude.utils.formatting import shell_quote
 from etude.utils.logging import silenced
 
@@ -100,7 +100,7 @@ def typed_settings(recipe: Recipe, config: Config) -> Settings:
     """Return the user's own keys that affect the result, but for the data, in canonical form."""
     settings = to_settings(config)
     keys = [key for key in recipe.typed if key not in FREE_KEYS and key not in DATA_KEYS]
-    return {key: _portable(settings[key]) for key in keys if settings.get(key) is not None}
+    return {key: map_leaves(_portable, settings[key]) for key in keys if settings.get(key) is not None}
 
 
 def resume_config(folder: RunFolder, given: Config) -> Config:
@@ -125,11 +125,7 @@ def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:
 
 
 def _portable(value: Any) -> Any:
-    """Make paths inside the project relative, so that they stay the same when the project moves."""
-    if isinstance(value, list):
-        return [_portable(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _portable(item) for key, item in value.items()}
+    """Make a path inside the project relative, so that it stays the same when the project moves."""
     if not isinstance(value, str):
         return value
     value = user_code.portable_name(value)

@@ -65,11 +65,24 @@ def inherit(recipe: Recipe, parent: Config) -> Config:
     return build_config(merge(to_settings(parent) | free, typed))
 
 
-@dataclass(frozen=True)
 class BranchParent:
-    """The checkpoint that a run branches from."""
+    """The checkpoint that a run branches from.
 
-    checkpoint: Checkpoint
+    `config` is that of the checkpoint's phase, as a run of one phase that ends where that phase does.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.run = RunFolder(checkpoint.path)  # a checkpoint holds its run's config and record
+        self.progress: Progress = checkpoint.value("progress", Progress)
+        start, steps = self.progress.phase_start, checkpoint.value("steps", StoredInt)
+        config = phase_config(as_resolved(self.run.config()), self.progress.phase)
+        changes: dict[str, Any] = {"optim.warmup": Schedule(config.optim, steps, start=start).warmup_end}
+        if config.phases:
+            decay = to_steps(config.optim.decay, steps - start)
+            changes |= {"phases": None, "train.steps": steps, "optim.decay": decay}
+        self.config = with_settings(config, changes)
+        self.schedule = Schedule(self.config.optim, steps, self.progress.branched_at)
 
     @classmethod
     def find(cls, path: Path) -> "BranchParent":
@@ -86,30 +99,6 @@ class BranchParent:
         if stable and stable in run.checkpoints.steps():
             return cls(run.checkpoints.at(stable).verify(stable))
         return cls(latest)
-
-    @property
-    def config(self) -> ResolvedConfig:
-        """The config of the checkpoint's phase, as a run of one phase that ends where that phase does."""
-        progress, steps = self.progress, self._steps
-        config = phase_config(as_resolved(self.run.config()), progress.phase)
-        schedule = Schedule(config.optim, steps, start=progress.phase_start)
-        changes: dict[str, Any] = {"optim.warmup": schedule.warmup_end}
-        if config.phases:
-            decay = to_steps(config.optim.decay, steps - progress.phase_start)
-            changes |= {"phases": None, "train.steps": steps, "optim.decay": decay}
-        return with_settings(config, changes)
-
-    @property
-    def progress(self) -> Progress:
-        return self.checkpoint.value("progress", Progress)
-
-    @property
-    def _steps(self) -> int:
-        return self.checkpoint.value("steps", StoredInt)
-
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.config.optim, self._steps, self.progress.branched_at)
 
     @property
     def _current_lr(self) -> float:
@@ -159,10 +148,6 @@ class BranchParent:
         """Copy the checkpoint into the branch, which is then an ordinary run that needs no parent."""
         values = {**self.checkpoint.values(), "progress": asdict(progress), "steps": steps}
         self.checkpoint.copy_to(folder.checkpoints.at(progress.step), values, folder.own_files())
-
-    @property
-    def run(self) -> RunFolder:
-        return RunFolder(self.checkpoint.path)  # a checkpoint holds its run's config and record
 
 
 @dataclass
@@ -220,9 +205,7 @@ class RunRequest:
         """Find the data, and from its content and the settings the run's identity and its folder."""
         self._builder = open_data(config)
         self._identity = RunIdentity.from_recipe(recipe, config, self._builder)
-        path = (
-            Path(config.out) if config.out else self._identity.default_folder(recipe.name, self._builder.name)
-        )
+        path = Path(config.out or self._identity.default_folder(recipe.name, self._builder.name))
         self.folder = RunFolder(path)
         self._config = with_settings(config, {"out": path})
 
@@ -294,9 +277,8 @@ class RunRequest:
         else:
             return RunInputs(*resolve(self._recipe, self._config, self._builder), saved_configs={})
         data = builder.tokenize(builder.load_tokenizer(tokenizer))
-        return RunInputs(
-            as_resolved(config), data, upgrade_saved_configs(run.record().saved_configs, config.model)
-        )
+        saved_configs = upgrade_saved_configs(run.record().saved_configs, config.model)
+        return RunInputs(as_resolved(config), data, saved_configs)
 
     def _is_finished(self) -> bool:
         if self.resumes:

@@ -112,9 +112,8 @@ def main() -> None:
     try:
         app(prog_name="etude")
     except PausedEarly as pause:
-        _fail(
-            "Stopped before training began. The same command starts again.", pause_exit_status(pause.reason)
-        )
+        status = pause_exit_status(pause.reason)
+        _fail("Stopped before training began. The same command starts again.", status)
     except EtudeError as error:
         _fail(f"Error: {error}", error.exit_status, everywhere=error.local)
     except OSError as error:  # a full disk, say

@@ -112,9 +112,8 @@ def _run_interactively(generator: "TextGenerator", sampling: "Sampling", as_json
             _print_samples(generator, [line], sampling, as_json)
             continue
         history = history.then({"role": "user", "content": line})
-        history = history.then(
-            {"role": "assistant", "content": _print_samples(generator, [history], sampling, as_json)}
-        )
+        reply = _print_samples(generator, [history], sampling, as_json)
+        history = history.then({"role": "assistant", "content": reply})
 
 
 def _print_samples(

@@ -59,11 +59,8 @@ def train_command(
     """Train a model. The same command resumes a run that was stopped."""
     result = api.train(recipe, overwrite=overwrite, **parse_settings(overrides))
     if is_rank_zero():
-        print(
-            escape_controls(
-                _final_message(result) if result.status == "finished" else _pause_message(result, overwrite)
-            )
-        )
+        message = _final_message(result) if result.status == "finished" else _pause_message(result, overwrite)
+        print(escape_controls(message))
     raise typer.Exit(pause_exit_status(result.reason))
 
 
@@ -86,16 +83,18 @@ def _pause_message(result: "RunResult", overwrite: bool) -> str:
 
 
 def _final_message(result: "RunResult") -> str:
-    from etude.reporting.verdict import verdict_lines
+    from etude.reporting.verdict import score_lines, verdict_lines
 
+    scores = score_lines(result.metrics, result.stderrs, result.verdict or Verdict("loss"))
+    command = _NEXT_BY_OBJECTIVE.get(result.objective or "") or _NEXT_BY_KIND.get(result.kind or "", _EXPORT)
     paragraphs = [
-        [_outcome(result), *_score_lines(result)],
+        [_outcome(result), *(f"  {line}".rstrip() for line in scores)],
         _detail_lines(result, "valid"),
         _detail_lines(result, "test"),
         _sample_lines(result),
         verdict_lines(result.verdict) if result.verdict else [],
         _file_lines(result),
-        ["Next:", f"  {_next_command(result)}"],
+        ["Next:", "  " + command.format(run=shell_quote(display_path(result.folder)))],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
@@ -108,13 +107,6 @@ def _outcome(result: "RunResult") -> str:
     early = f"Stopped early, {EARLY_ENDS[result.reason]}. " if result.reason else ""
     best = f" It is from step {result.best_step:,}." if result.best_step not in (None, result.step) else ""
     return f"{early}Finished {steps}. The model is in {display_path(result.folder / 'model')}.{best}"
-
-
-def _score_lines(result: "RunResult") -> list[str]:
-    from etude.reporting.verdict import score_lines
-
-    lines = score_lines(result.metrics, result.stderrs, result.verdict or Verdict("loss"))
-    return [f"  {line}".rstrip() for line in lines]
 
 
 def _detail_lines(result: "RunResult", split: str) -> list[str]:
@@ -139,11 +131,6 @@ def _file_lines(result: "RunResult") -> list[str]:
     if result.report.is_file():
         return [*lines, f"The report is {display_path(result.report)}."]
     return [*lines, f"`etude report {shell_quote(display_path(result.folder))}` writes its report."]
-
-
-def _next_command(result: "RunResult") -> str:
-    command = _NEXT_BY_OBJECTIVE.get(result.objective or "") or _NEXT_BY_KIND.get(result.kind or "", _EXPORT)
-    return command.format(run=shell_quote(display_path(result.folder)))
 
 
 def plan_command(

@@ -77,9 +77,7 @@ class ModelSharder:
             if parameter in self._owners:
                 self._load_parameter(parameter, mesh, with_values=parameter not in from_checkpoint)
         if self._data_parallel:
-            self._fully_shard(
-                unit, mesh, dtype, {parameter for layer in ignored for parameter in layer.parameters()}
-            )
+            self._fully_shard(unit, mesh, dtype, set(nn.ModuleList(ignored).parameters()))
 
     def _load_parameter(self, parameter: nn.Parameter, mesh: DeviceMesh, with_values: bool) -> None:
         """Put a parameter on the device, as this rank's tensor-parallel and expert-parallel shard of it."""
@@ -91,9 +89,8 @@ class ModelSharder:
         shape, placements = parameter.shape, list(axes.values())
         inner = mesh[tuple(axes)] if axes else None
         slices = slices_for_placements(shape, inner, placements)
-        own = torch.empty(
-            [span.stop - span.start for span in slices], dtype=parameter.dtype, device=self._device
-        )
+        own_shape = [span.stop - span.start for span in slices]
+        own = torch.empty(own_shape, dtype=parameter.dtype, device=self._device)
         if with_values:
             own.copy_(get_source(parameter)()[slices])
         if inner is not None:
@@ -113,6 +110,7 @@ class ModelSharder:
             few_experts = parameter.ndim == 3 and len(local_shard(parameter)) % shards
             return Shard(1 if few_experts and parameter.size(1) % (shards * parallel.tensor) == 0 else 0)
 
+        offload = CPUOffloadPolicy(self._device.type == "cuda") if parallel.offload else OffloadPolicy()
         sharded = fully_shard(
             unit,
             mesh=mesh["shard"] if parallel.shard else mesh["replicate", "shard"],
@@ -123,9 +121,7 @@ class ModelSharder:
                 cast_forward_inputs=False,  # the residual stream stays in fp32
             ),
             ignored_params=ignored or None,
-            offload_policy=CPUOffloadPolicy(self._device.type == "cuda")
-            if parallel.offload
-            else OffloadPolicy(),
+            offload_policy=offload,
         )
         # The loss is divided already. gloo has only plain sums.
         sharded.set_gradient_divide_factor(1.0)

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from etude.errors import EtudeError, ProcessError
+from etude.errors import EtudeError, ProcessError, first_line
 
 BEAT_SECONDS = 0.5
 
@@ -54,7 +54,7 @@ class Heartbeat:
         return (_RecoverableProcessError if self.recoverable else ProcessError)(self.failure)
 
     @contextmanager
-    def watching(self, watched: bool = True) -> Iterator[None]:
+    def watching(self, watched: bool) -> Iterator[None]:
         """Set `watched` within the block."""
         before, self.watched = self.watched, watched
         try:
@@ -116,10 +116,8 @@ class Watchdog:
 
     def report_own_failure(self, error: BaseException) -> None:
         """Tell the others why this rank is leaving."""
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        self._fail(
-            f"{self._own} failed: {reason or type(error).__name__}.", isinstance(error, RecoverableError)
-        )
+        reason = first_line(error).rstrip(".") or type(error).__name__
+        self._fail(f"{self._own} failed: {reason}.", isinstance(error, RecoverableError))
 
     def close(self) -> None:
         """Stop the thread, and close the links."""

@@ -55,12 +55,10 @@ class Optimizer:
     def gradient_norm(self) -> Tensor:
         """Return the norm as this rank's shards suggest it. The true one is the ranks' root mean square."""
         grads = local_gradients(self.parameters)
-        # On a CPU, a norm takes one core and a dot product all of them.
-        norms = (
-            [_norm_by_dot(grad.flatten()) for grad in grads]
-            if grads[0].is_cpu
-            else torch._foreach_norm(grads)
-        )
+        if grads[0].is_cpu:  # where a norm takes one core, and a dot product all of them
+            norms = [flat.dot(flat).sqrt_() for flat in map(torch.flatten, grads)]
+        else:
+            norms = list(torch._foreach_norm(grads))
         return torch.stack(torch._foreach_mul(norms, self._shard_factors)).norm()
 
     @torch.no_grad()
@@ -269,9 +267,8 @@ def _build_rule(
     if in_head and config.head_lr_ratio is not None:
         ratio *= config.head_lr_ratio
     # Decay is multiplied by the learning rate; a faster embedding or head should not also forget faster.
-    return (Lamb if config.name == "lamb" else AdamW)(
-        parameters, config, lr * ratio, weight_decay / max(ratio, 1.0)
-    )
+    rule = Lamb if config.name == "lamb" else AdamW
+    return rule(parameters, config, lr * ratio, weight_decay / max(ratio, 1.0))
 
 
 def _head_parameters(root: nn.Module) -> set[nn.Parameter]:
@@ -283,10 +280,6 @@ def _head_parameters(root: nn.Module) -> set[nn.Parameter]:
 def _bias_correction_step(update: int, config: OptimConfig) -> float:
     """Return the step to correct Adam's bias for. A huge one turns the correction off."""
     return float(update) if config.bias_correction else 1e9
-
-
-def _norm_by_dot(vector: Tensor) -> Tensor:
-    return vector.dot(vector).sqrt_()
 
 
 @dataclass(frozen=True)
@@ -310,11 +303,8 @@ class Schedule:
         """The step from which a longer run would have gone on, if the schedule has one."""
         if self.config.schedule != "wsd":
             return None
-        return max(
-            self.steps - to_steps(self.config.decay, self.steps - self.start),
-            self.warmup_end,
-            self.branched_at,
-        )
+        decay_steps = to_steps(self.config.decay, self.steps - self.start)
+        return max(self.steps - decay_steps, self.warmup_end, self.branched_at)
 
     def factor(self, step: int) -> float:
         """Return the multiple of the peak learning rate for `step`, from 1. No step is wasted at zero."""

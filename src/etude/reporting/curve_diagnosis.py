@@ -27,10 +27,9 @@ def check_curves(run: StoredRun, a_source_overfits: bool = False) -> list[Findin
     to overfit when one of its sources is the cause.
     """
     fatal = _check_failure(run) or _check_divergence(run)
-    learning = (
-        [fatal] if fatal else [None if a_source_overfits else _check_overfitting(run), _check_spikes(run)]
-    )
-    return sort_by_level([*learning, _check_skipped_steps(run), _check_idle_experts(run)])
+    overfitting = None if fatal or a_source_overfits else _check_overfitting(run)
+    spikes = None if fatal else _check_spikes(run)
+    return sort_by_level([fatal, overfitting, spikes, _check_skipped_steps(run), _check_idle_experts(run)])
 
 
 def sort_by_level(found: Iterable[Finding | None]) -> list[Finding]:
@@ -49,16 +48,15 @@ def _check_failure(run: StoredRun) -> Finding | None:
         return None
     reason = run.summary.reason or "no reason was recorded"
     if not run["train/loss"] and "finite" not in reason and "spiked" not in reason:
-        return Finding(
-            "problem", "The run failed", reason, "Correct that, and train again with `--overwrite`."
-        )
+        remedy = "Correct that, and train again with `--overwrite`."
+        return Finding("problem", "The run failed", reason, remedy)
     remedy = f"{_advise_lower_lr(run)} `train.branch_from` goes on from a good checkpoint, if there is one."
     return Finding("problem", "The run diverged", f"It stopped at step {run.step:,}: {reason}.", remedy)
 
 
 def _check_divergence(run: StoredRun) -> Finding | None:
     """Find a training loss that ends far above where it has been, unless validation says otherwise."""
-    losses, valid = run.in_last_phase(run["train/loss"]).finite(), _validation_losses(run)
+    losses, valid = run.in_last_phase(run["train/loss"]), _validation_losses(run)
     if not losses:
         return None
     size = min(_BLOCK, math.ceil(len(losses) / 4))
@@ -82,8 +80,8 @@ def _check_divergence(run: StoredRun) -> Finding | None:
 
 
 def _is_beyond_hard_data(run: StoredRun, loss: float) -> bool:
-    """Noisy labels or a new domain also leave the training loss above the validation loss of the start. But
-    they do not leave it far above a trivial baseline's."""
+    """Return whether a training loss is too high to be explained by noisy labels or a new domain. Those leave
+    it above the validation loss of the start, but not far above a trivial baseline's."""
     baseline = run.summary.verdict.baseline if run.summary and run.summary.verdict else {}
     if "valid/loss" in baseline:
         return loss > 1.5 * baseline["valid/loss"]
@@ -136,9 +134,8 @@ def check_rollbacks(run: StoredRun) -> Finding | None:
         f"The loss spiked{when}, and the run went back to a checkpoint{left_out}. "
         "The curves show only the steps that were kept."
     )
-    return Finding(
-        "warning", "Rolled back after a spike", evidence, f"Once or twice is no harm. {_advise_lower_lr(run)}"
-    )
+    remedy = f"Once or twice is no harm. {_advise_lower_lr(run)}"
+    return Finding("warning", "Rolled back after a spike", evidence, remedy)
 
 
 def _check_skipped_steps(run: StoredRun) -> Finding | None:
@@ -149,8 +146,7 @@ def _check_skipped_steps(run: StoredRun) -> Finding | None:
     title = f"{format_count(len(steps), 'step')} skipped"
     evidence = (
         f"The loss or the gradient was not finite at {list_steps(steps)}, so the weights "
-        "stayed as they were. "
-        f"That is {len(steps) / taken:.1%} of the steps."
+        f"stayed as they were. That is {len(steps) / taken:.1%} of the steps."
     )
     if not (run["train/loss_scale"].values != 1).any():
         remedy = "Many in a row point to too high an `optim.lr`, and single ones to their batch's examples."
@@ -160,7 +156,7 @@ def _check_skipped_steps(run: StoredRun) -> Finding | None:
 
 
 def _check_overfitting(run: StoredRun) -> Finding | None:
-    valid, losses = _validation_losses(run), run.in_last_phase(run["train/loss"]).finite()
+    valid, losses = _validation_losses(run), run.in_last_phase(run["train/loss"])
     if not valid:
         return None
     losses = losses.between(-1, valid.steps[-1])
@@ -199,7 +195,7 @@ def _check_overfitting(run: StoredRun) -> Finding | None:
 
 def check_still_improving(run: StoredRun) -> Finding | None:
     """Note a validation loss that was still falling at the end."""
-    valid = run.in_last_phase(run["valid/loss"]).finite()
+    valid = run.in_last_phase(run["valid/loss"])
     start = max(run.phase_starts, default=run.branch_step)
     late = valid.between(start + 0.6 * (run.step - start), start + 0.85 * (run.step - start))
     if not late:
@@ -247,19 +243,18 @@ def _check_idle_experts(run: StoredRun) -> Finding | None:
         f"At the last validation one expert got {idlest:.1%} of an even share of the tokens, "
         f"and the busiest {busiest:.1f} times its share."
     )
-    return Finding(
-        "note", "An expert is idle", evidence, "Raise `model.balance_weight`, or lower `model.experts`."
-    )
+    remedy = "Raise `model.balance_weight`, or lower `model.experts`."
+    return Finding("note", "An expert is idle", evidence, remedy)
 
 
 def _validation_losses(run: StoredRun) -> Series:
-    return run.in_last_phase(run.validation_curve("loss")).finite()
+    return run.in_last_phase(run.validation_curve("loss"))
 
 
 def _deciding_metric_holds(run: StoredRun) -> bool:
-    """A classifier's loss rises as it grows surer, while its answers may still improve. That is no fault."""
+    """Return whether it is still near its best. A classifier's loss rises harmlessly as it grows surer."""
     name = run.deciding_metric
-    direction, scores = run.direction(name), run.in_last_phase(run[f"valid/{name}"]).finite()
+    direction, scores = run.direction(name), run.in_last_phase(run[f"valid/{name}"])
     if direction is None or direction == "neither" or name.endswith("loss") or not scores:
         return False
     costs = [to_cost(value, direction) for value in scores.values.tolist()]
@@ -275,12 +270,11 @@ def _starting_loss(run: StoredRun, losses: Series) -> float:
 
 def _medians(losses: Series, size: int) -> Series:
     whole = len(losses) // size * size
-    return Series(
-        losses.steps[size // 2 : whole : size], np.median(losses.values[:whole].reshape(-1, size), 1)
-    )
+    blocks = losses.values[:whole].reshape(-1, size)
+    return Series(losses.steps[size // 2 : whole : size], np.median(blocks, 1))
 
 
 def _noise(losses: Series) -> float:
-    """The usual change from one logged loss to the next, beside their trend."""
+    """Return the usual change from one logged loss to the next, beside their trend."""
     changes = np.diff(losses.values)
     return float(np.median(abs(changes - np.median(changes)))) if len(changes) else 0.0

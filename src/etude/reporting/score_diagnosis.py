@@ -13,7 +13,7 @@ import numpy as np
 
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import SPLIT_TITLES, format_score, list_names, to_title
-from etude.utils.metrics import Direction, to_cost
+from etude.utils.metrics import to_cost
 from etude.utils.summary import Finding, Source, Verdict, find_repeated_sources, format_times, fraction_read
 
 _LEAST_GAIN = 1e-3  # as a share of the score. Less may be the rounding of another layout.
@@ -40,10 +40,9 @@ class Scores:
 
     def gain(self, key: str, others: Mapping[str, float]) -> float | None:
         """Return how much better the model is than `others`, or None if that cannot be said."""
-        direction: Direction | None = self.run.direction(key)
-        if key not in self.values or key not in others or direction in (None, "neither"):
+        direction = self.run.direction(key)
+        if key not in self.values or key not in others or direction is None or direction == "neither":
             return None
-        assert direction is not None
         return to_cost(others[key], direction) - to_cost(self.values[key], direction)
 
     def beats(self, key: str, others: Mapping[str, float], by: float = 0.0) -> bool | None:
@@ -135,8 +134,8 @@ def check_baseline(scores: Scores) -> Finding | None:
 
 
 def _deciding_baseline_keys(scores: Scores) -> list[str]:
-    """The deciding metric. A baseline that has only some of the loss terms lacks it, and then an AUC stands
-    in, since chance gives that 0.5 on any data; or failing one, each metric that the baseline has."""
+    """Return the deciding metric's key. A baseline with only some of the loss terms lacks it, and then an AUC
+    stands in, since chance gives that 0.5 on any data; or failing one, each metric that the baseline has."""
     if scores.key in scores.verdict.baseline:
         return [scores.key]
     compared = baseline_keys(scores)
@@ -161,10 +160,9 @@ def check_baseline_loss(scores: Scores) -> Finding | None:
         "Where it is wrong it is too sure, so do not rely on its probabilities."
     )
     remedy = "More data or a lower `optim.lr` helps, and `eval.best_by=loss` chooses the model by its loss."
+    title = "A loss is worse than a trivial baseline's"
     is_grave = scores.values[key] > _FAR_ABOVE * baseline[key]
-    return Finding(
-        "warning" if is_grave else "note", "A loss is worse than a trivial baseline's", evidence, remedy
-    )
+    return Finding("warning" if is_grave else "note", title, evidence, remedy)
 
 
 def check_last_phase(scores: Scores) -> Finding | None:
@@ -204,11 +202,8 @@ def check_sources(scores: Scores) -> Finding | None:
 
 def check_right_answers(scores: Scores) -> Finding | None:
     """Find an F1 or a recall of zero. This needs no baseline, so it holds for a user's objective too."""
-    zeros = [
-        key
-        for key in scores.overall_keys()
-        if scores.values[key] == 0 and _COUNTS_RIGHT_ANSWERS.search(key.partition("/")[2])
-    ]
+    keys = [key for key in scores.overall_keys() if _COUNTS_RIGHT_ANSWERS.search(key.partition("/")[2])]
+    zeros = [key for key in keys if scores.values[key] == 0]
     if not zeros:
         return None
     evidence = f"Its {scores.describe(zeros[0])}: it found none of what it is to find."
@@ -290,9 +285,8 @@ def check_data_read(run: StoredRun, verdict: Verdict) -> Finding | None:
         remedy = "A longer run reads more, and so does more weight for those sources in `data.train`."
     elif run.summary and run.summary.reason:
         remedy = "It ended early, by `train.patience` or a callback, and without that it would read more."
-    return Finding(
-        "note", f"It read {format_times(verdict.data_read)} of its training data", evidence, remedy
-    )
+    title = f"It read {format_times(verdict.data_read)} of its training data"
+    return Finding("note", title, evidence, remedy)
 
 
 def check_source_overfitting(run: StoredRun, verdict: Verdict) -> list[Finding]:
@@ -304,7 +298,7 @@ def check_source_overfitting(run: StoredRun, verdict: Verdict) -> list[Finding]:
     found = []
     repeated = find_repeated_sources(verdict.sources, verdict.epochs or 0)
     # A rise of the whole is told as the whole's overfitting. A classifier's loss may rise with no harm.
-    whole = run.in_last_phase(run.validation_curve("loss")).finite()
+    whole = run.in_last_phase(run.validation_curve("loss"))
     may_hide = verdict.metric == "loss" and len(whole) > 1 and not whole.has_risen()
     for name, source in verdict.sources.items():
         is_favoured = source.epochs > 1.1 * (verdict.epochs or 0)
@@ -312,7 +306,7 @@ def check_source_overfitting(run: StoredRun, verdict: Verdict) -> list[Finding]:
             continue
         evidence = f"It read {name} {format_times(source.epochs)}."
         remedy = f"Give {name} a lower weight in `data.train`, or more data."
-        losses = run.in_last_phase(run.validation_curve(f"{name}/loss")).finite()
+        losses = run.in_last_phase(run.validation_curve(f"{name}/loss"))
         if len(losses) > 1 and losses.has_risen():
             best = int(losses.values.argmin())
             evidence += (
@@ -321,23 +315,19 @@ def check_source_overfitting(run: StoredRun, verdict: Verdict) -> list[Finding]:
                 f"{losses.steps[-1]:,.0f}."
             )
             found.append(Finding("warning", f"Overfitting on {name}", evidence, remedy))
+        elif name in repeated and len(losses) > 2:  # the start and two validations, so a rise would show
+            evidence += " The validation loss on it has not risen."
+            found.append(Finding("note", f"{name} is repeated", evidence, remedy))
         elif name in repeated:
-            is_watched = len(losses) > 2  # the start and two validations, between which a rise would show
-            evidence += (
-                " The validation loss on it has not risen."
-                if is_watched
-                else " There were too few validations on it to show whether the model overfits it."
-            )
-            found.append(
-                Finding("note" if is_watched else "warning", f"{name} is repeated", evidence, remedy)
-            )
+            evidence += " There were too few validations on it to show whether the model overfits it."
+            found.append(Finding("warning", f"{name} is repeated", evidence, remedy))
     return found
 
 
 def judge_by_training_loss(run: StoredRun) -> Finding:
     """Return the finding for a run with no held-out data, which has only its training loss to judge by."""
     remedy = "Set `data.valid` or `data.test`, to score the model beside the start and a baseline."
-    losses = run.in_last_phase(run["train/loss"]).finite().values
+    losses = run.in_last_phase(run["train/loss"]).values
     if len(losses) > 1 and losses[-1] > max(2 * losses[0], losses[0] + 1):  # far beyond the noise of a batch
         evidence = f"The training loss rose from {format_score(losses[0])} to {format_score(losses[-1])}."
         return Finding("problem", "The loss diverged", evidence, f"Lower `optim.lr`. {remedy}")
@@ -349,8 +339,7 @@ def judge_by_training_loss(run: StoredRun) -> Finding:
         if first - last <= max(2 * stderr, 1e-3 * abs(first)):
             evidence = (
                 f"It was {format_score(first)} over the first third of the run and "
-                f"{format_score(last)} over the last, "
-                "and no data was held out to judge by."
+                f"{format_score(last)} over the last, and no data was held out to judge by."
             )
             return Finding(
                 "warning", "The training loss did not fall", evidence, f"Try another `optim.lr`. {remedy}"

@@ -226,12 +226,8 @@ class StoredRun:
     @cached_property
     def validated_sources(self) -> list[str]:
         """The sources with their own scores. Only validation has those; a loss term may have a slash too."""
-        names = [
-            name
-            for name in self.metric_names("valid")
-            if name.endswith("/loss") and not self[f"train/{name}"]
-        ]
-        return [name.removesuffix("/loss") for name in names]
+        losses = [name for name in self.metric_names("valid") if name.endswith("/loss")]
+        return [name.removesuffix("/loss") for name in losses if not self[f"train/{name}"]]
 
     def direction(self, key: str) -> Direction | None:
         """Return which way a metric gets better, as the objective declared it."""
@@ -309,8 +305,8 @@ class StoredRun:
         return epochs.steps[:-1][np.diff(epochs.values) < 0].astype(int).tolist()
 
     def in_last_phase(self, series: Series) -> Series:
-        """Return the part of a series that was logged in the latest phase."""
-        return series.between(max(self.phase_starts, default=-1))
+        """Return the finite values of a series that were logged in the latest phase."""
+        return series.between(max(self.phase_starts, default=-1)).finite()
 
     @cached_property
     def skipped(self) -> list[int]:
@@ -350,34 +346,30 @@ class StoredRun:
         return float(np.median(speeds.values)) if speeds else math.nan
 
 
-def seconds_spent(run: StoredRun, phase: str) -> Series:
-    """Return the seconds that a phase of the step took, over the steps that each logged line stands for."""
-    each, lines = run[f"time/{phase}"].finite(), np.append(run.branch_step, run["time/step"].steps)
+def seconds_spent(run: StoredRun, part: str) -> Series:
+    """Return the seconds that a part of the step took, over the steps that each logged line stands for."""
+    each, lines = run[f"time/{part}"].finite(), np.append(run.branch_step, run["time/step"].steps)
     before = lines[np.maximum(lines.searchsorted(each.steps) - 1, 0)]
     return Series(each.steps, each.values * (each.steps - before))
 
 
 def time_shares(run: StoredRun) -> dict[str, float]:
     """Return the run's seconds by what they went to."""
-    seconds = {
-        phase: float(seconds_spent(run, phase).values.sum())
-        for phase in ("step", *_IN_A_STEP, *_BETWEEN_STEPS)
-    }
-    shares = {title: seconds[phase] for phase, title in _IN_A_STEP.items()}
+    parts = ("step", *_IN_A_STEP, *_BETWEEN_STEPS)
+    seconds = {part: float(seconds_spent(run, part).values.sum()) for part in parts}
+    shares = {title: seconds[part] for part, title in _IN_A_STEP.items()}
     shares["rest of the step"] = max(0, seconds["step"] - sum(shares.values()))
-    shares |= {title: seconds[phase] for phase, title in _BETWEEN_STEPS.items()}
+    shares |= {title: seconds[part] for part, title in _BETWEEN_STEPS.items()}
     shares["other"] = max(0, _seconds_by_the_clock(run) - sum(shares.values()))
     return shares
 
 
 def _seconds_by_the_clock(run: StoredRun) -> float:
-    """A start that has no end yet counts for what has been logged since."""
+    """Return the run's wall-clock time. A start with no end yet counts for what has been logged since."""
     events = run.starts_and_stops
     ended = [(start, end) for start, end in pairwise(events) if start.event == "started" != end.event]
     seconds = sum(max(0, end.time - start.time) for start, end in ended)
     if events and events[-1].event == "started":
-        seconds += sum(
-            seconds_spent(run, phase).between(events[-1].step).values.sum()
-            for phase in ("step", *_BETWEEN_STEPS)
-        )
+        for part in ("step", *_BETWEEN_STEPS):
+            seconds += seconds_spent(run, part).between(events[-1].step).values.sum()
     return seconds

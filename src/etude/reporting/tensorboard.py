@@ -77,7 +77,7 @@ class TensorBoard(MetricLogger):
 
 
 def _new_file_name(earlier: Sequence[Path]) -> str:
-    """Files are read in the order of their names, so it follows the `earlier` ones on any clock."""
+    """Return a name that sorts after the `earlier` ones on any clock, since files are read in that order."""
     latest = max((int("".join(path.name.split(".")[-2:])) for path in earlier), default=0)
     seconds, nanoseconds = divmod(max(time.time_ns(), latest + 1), 10**9)
     return f"events.out.tfevents.{seconds}.{nanoseconds:09}"
@@ -91,7 +91,7 @@ def _write_event(file: BinaryIO, step: int, **content: Any) -> None:
 
 
 def _records_up_to(step: int, paths: Sequence[Path]) -> tuple[list[_Record], bool]:
-    """The metrics and pictures in these files that stand at `step`, and whether there were any others."""
+    """Return the metrics and pictures in these files that stand at `step`, and whether there were others."""
     records: list[_Record] = []
     total = 0
     for path in paths:
@@ -152,15 +152,10 @@ class Pictures(MetricLogger):
             self._board.add_picture(step, name, png.getvalue(), image.size)
             if self._folder:
                 self._folder.mkdir(exist_ok=True)
-                with atomic_file(self._folder / _file_name(name, step)) as scratch:
+                split, _, title = name.partition("/")
+                word = re.sub(r"\W", "_", title)  # to fit `PICTURE_NAME`, whatever an objective calls it
+                with atomic_file(self._folder / f"{split}-{word}-step-{step}.png") as scratch:
                     scratch.write_bytes(png.getvalue())
-
-
-def _file_name(key: str, step: int) -> str:
-    """It must fit `PICTURE_NAME`, whatever an objective calls its picture."""
-    split, _, name = key.partition("/")
-    word = re.sub(r"\W", "_", name)
-    return f"{split}-{word}-step-{step}.png"
 
 
 def _draw(picture: Picture) -> Any:
@@ -173,13 +168,10 @@ def _draw(picture: Picture) -> Any:
     for index, (title, values) in enumerate(panels.items()):
         top = index * (height + _TITLE_HEIGHT)
         levels = (255 * (values.T[::-1].clip(low, high) - low) / (high - low or 1)).astype(np.uint8)
-        image.paste(
-            Image.fromarray(levels).resize(_PANEL_SIZE, Image.Resampling.BOX), (0, top + _TITLE_HEIGHT)
-        )
+        panel = Image.fromarray(levels).resize(_PANEL_SIZE, Image.Resampling.BOX)
+        image.paste(panel, (0, top + _TITLE_HEIGHT))
         ImageDraw.Draw(image).text((4, top + 2), title, 255, font_size=14)
     places = np.linspace(0, len(_COLOUR_MAP) - 1, 256)
-    channels = [
-        np.interp(places, range(len(_COLOUR_MAP)), channel) for channel in zip(*_COLOUR_MAP, strict=True)
-    ]
+    channels = [np.interp(places, range(len(_COLOUR_MAP)), channel) for channel in np.transpose(_COLOUR_MAP)]
     image.putpalette(np.stack(channels, axis=1).astype(np.uint8).tobytes())
     return image

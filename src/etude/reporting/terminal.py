@@ -168,7 +168,7 @@ def choose_screen(console: Console | None) -> Screen:
 
 
 class _ForgivingStream:
-    """A `tee` that Ctrl-C has ended, a closed window or a strict encoding must not cost a run its save."""
+    """Ignores failed writes: an ended `tee`, a closed window or an encoding must not cost a run its save."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -207,7 +207,7 @@ class LiveLine(Screen):
         self._live.stop()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        """For want of room the bar goes first, and then the fields, from the second on."""
+        """Draw the line. For want of room the bar goes first, and then the fields, from the second on."""
         status, width = self._status, options.max_width - 1  # some terminals wrap at the last column
         while status.fields and cell_len(str(status)) > width:
             first, *others = status.fields

@@ -7,7 +7,7 @@ are told, and in what order.
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from etude.config.settings import flatten
 from etude.reporting.curve_diagnosis import (
@@ -36,11 +36,9 @@ from etude.reporting.score_diagnosis import (
 )
 from etude.reporting.stored_run import MetricsLog, StoredRun
 from etude.reporting.wording import table_lines, to_title
+from etude.runs.record import METRICS_FILE
 from etude.utils.formatting import format_number, to_one_line
 from etude.utils.summary import Finding, Summary, Verdict, describe_data_read
-
-if TYPE_CHECKING:
-    from etude.runs.run_folder import RunFolder
 
 _WIDTH = 100
 _LEVELS = {"problem": "Problem", "warning": "Warning", "note": "Note"}
@@ -87,15 +85,13 @@ def build_verdict(run: StoredRun) -> Verdict:
     )
 
 
-def judge_finished_run(folder: "RunFolder", summary: Summary) -> Verdict:
+def judge_finished_run(path: Path, summary: Summary) -> Verdict:
     """Return the verdict for a run's summary. Neither a pause nor the parallel layout changes it."""
-    return build_verdict(
-        StoredRun.from_log(folder.path, MetricsLog(folder.metrics_file), summary, running=False)
-    )
+    return build_verdict(StoredRun.from_log(path, MetricsLog(path / METRICS_FILE), summary, running=False))
 
 
 def _with_start(run: StoredRun, verdict: Verdict) -> Verdict:
-    """The scores before training; or before the last phase, if the first one measured something else."""
+    """Add the scores from before training, or before the last phase if the first measured something else."""
     if run.phase_starts and not _are_phases_comparable(run):
         return replace(verdict, start=verdict.last_phase_start, start_step=run.phase_starts[-1])
     logged = {name: run[f"initial/{name}"].finite() for name in run.metric_names("initial")}
@@ -104,19 +100,19 @@ def _with_start(run: StoredRun, verdict: Verdict) -> Verdict:
 
 
 def _only_scores(run: StoredRun, metrics: Mapping[str, float]) -> dict[str, float]:
-    """A count, such as that of the truncated rows, is the same for every model."""
+    """Drop the counts, such as that of the truncated rows, which are the same for every model."""
     return {key: value for key, value in metrics.items() if run.direction(key) != "neither"}
 
 
 def _are_phases_comparable(run: StoredRun) -> bool:
-    """Other options of the objective give other losses, and a shorter context gives higher ones."""
+    """Return whether losses compare: not with other options of the objective, nor with a shorter context."""
     first, last = (run.settings | flatten(run.settings["phases"][index]) for index in (0, -1))
     same_task = all(first.get(key) == last.get(key) for key in first | last if key.startswith("objective."))
     return same_task and (last["data.seq_len"] or 0) >= (first["data.seq_len"] or 0)
 
 
 def _with_evidence(finding: Finding, others: Sequence[Finding]) -> Finding:
-    """Signs of one failure are told as one, under the first one's title and remedy."""
+    """Join the signs of one failure, under the first one's title and remedy."""
     return replace(finding, evidence=" ".join(each.evidence for each in (finding, *others)))
 
 

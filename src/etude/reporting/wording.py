@@ -103,11 +103,8 @@ def metric_lines(result: Mapping[str, Any]) -> list[str]:
 def detail_lines(details: Mapping[str, Any]) -> list[str]:
     """Return an evaluation's tables, each after a blank line, and then its samples."""
     lines = []
-    for name, format_lines in {
-        "classes": _class_lines,
-        "tests": _test_lines,
-        "confusion": _confusion_lines,
-    }.items():
+    formatters = {"classes": _class_lines, "tests": _test_lines, "confusion": _confusion_lines}
+    for name, format_lines in formatters.items():
         if table := _try_format(format_lines, details.get(name)):
             lines += ["", *table]
     return lines + sample_lines(details.get("samples", ()))
@@ -134,7 +131,7 @@ def find_mistakes(confusion: Mapping[str, Any]) -> list[tuple[int, int, int]]:
 
 
 def _try_format(format_lines: Callable[[Any], list[str]], detail: Any) -> list[str]:
-    """A user's objective may keep anything under one of our names. Only the report shows that."""
+    """Return no lines for a detail of another form, as a user's objective may keep. The report shows it."""
     try:
         return format_lines(detail) if detail else []
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -172,9 +169,8 @@ def _confusion_lines(confusion: Mapping[str, Any]) -> list[str]:
     if counts and len(labels) <= _WIDEST_MATRIX:
         rows = [[label, *map(str, row)] for label, row in zip(labels, counts, strict=True)]
         return table_lines([["true \\ predicted", *(label[:10] for label in labels)], *rows])
-    worst = (
-        [labels[true], labels[chosen], str(count)] for count, true, chosen in find_mistakes(confusion)[:10]
-    )
+    mistakes = find_mistakes(confusion)[:10]
+    worst = ([labels[true], labels[chosen], str(count)] for count, true, chosen in mistakes)
     return table_lines([["most confused", "taken for", "rows"], *worst])
 
 

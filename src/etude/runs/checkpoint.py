@@ -108,9 +108,8 @@ class Checkpoint:
 
     def copy_to(self, target: "Checkpoint", values: Mapping[str, Any], files: Mapping[str, str]) -> None:
         """Write a copy that has other values, and some files replaced."""
-        same = {
-            name: checksum for name, checksum in self._checksums().items() if name not in (_VALUES, *files)
-        }
+        replaced = (_VALUES, *files)
+        same = {name: checksum for name, checksum in self._checksums().items() if name not in replaced}
         with atomic_folder(target.path) as folder:
             for name in same:
                 (folder / name).parent.mkdir(exist_ok=True)

@@ -25,7 +25,6 @@ from etude.utils.files import (
     SPLIT_FILE,
     to_json,
     value_digest,
-    write_files,
 )
 from etude.utils.remote_fs import NotFoundError, RemoteFS, is_plain_name
 
@@ -116,7 +115,7 @@ class MirrorIndex:
         """Upload the index."""
         index = {"format": FORMAT, "run": self.run, "writer": self.writer, "finished": self.finished}
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
-            write_files(Path(folder), {INDEX: to_json(index | {"objects": self.own})})
+            Path(folder, INDEX).write_bytes(to_json(index | {"objects": self.own}).encode())
             self._remote.upload(Path(folder, INDEX), self._path(INDEX))
 
     def _refuse(self, names: Iterable[str]) -> None:

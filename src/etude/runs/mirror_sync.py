@@ -223,11 +223,9 @@ class Receiver:
     def _fetch_checkpoint(self, step: int, into: Checkpoints) -> bool:
         """Fetch and verify a checkpoint, and return whether it is intact."""
         index, names = self._index, self._index.names_in(step)
-        try:
+        with suppress(DamagedCheckpoint):
             if index.is_whole(step) and all(self._fetch(name, into.folder.parent) for name in names):
                 return bool(into.at(step).verify())
-        except DamagedCheckpoint:
-            pass
         self.damaged.update(names)
         logger.warning(f"{index.url}/checkpoints/step-{step} is damaged or incomplete, and is passed over.")
         return False
@@ -246,13 +244,11 @@ class Receiver:
         """Return whether an object came intact. One with no checksum was being replaced: it is old or new."""
         entry = self._index.own[name]
         report_progress(f"Fetching {self._index.url}", 0, 0)
-        try:
+        with suppress(NotFoundError):
             path = self._index.download(name, scratch)
             if entry is None or file_digest(path) == entry[0]:
                 return True
             path.unlink()
-        except NotFoundError:
-            pass
         self.damaged.add(name)
         return False
 
@@ -372,9 +368,8 @@ def _copy(source: Path, target: Path, link: bool, before_ns: int = 0) -> None:
     """Copy a file, or those of a folder that have Etude's names or were there at `before_ns`."""
     for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
         name = path.relative_to(source).as_posix()
-        if path.is_file() and (
-            path == source or is_run_file(source, name) or path.stat().st_mtime_ns <= before_ns
-        ):
+        is_own = path == source or is_run_file(source, name)
+        if path.is_file() and (is_own or path.stat().st_mtime_ns <= before_ns):
             _copy_file(path, target / name, link)
 
 

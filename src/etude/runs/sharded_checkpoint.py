@@ -93,9 +93,8 @@ class _Reader(dcp.HuggingFaceStorageReader):
                 raise ModelError(f"Cannot read the tensors in {self.path}: {error!r}") from None
             for name, saved in metadata.state_dict_metadata.items():
                 assert isinstance(saved, dcp.TensorStorageMetadata)
-                if not _tile_exactly(
-                    tuple(saved.size), tuple((own.offsets, own.sizes) for own in saved.chunks)
-                ):
+                shards = tuple((own.offsets, own.sizes) for own in saved.chunks)
+                if not _tile_exactly(tuple(saved.size), shards):
                     raise ModelError(f"The shards of {name} in {self.path} leave a gap, or overlap.")
             self._metadata = metadata
         return self._metadata

@@ -11,8 +11,7 @@ from etude.config.settings import Settings
 from etude.distributed.environment import Signals
 from etude.training.callbacks import find_callback_objects
 from etude.utils.logging import silenced
-from etude.utils.metrics import MetricLogger
-from etude.workflows.train import RunResult, train
+from etude.workflows.train import RunResult, TrainOptions, train
 
 ANIMALS = ["cat", "dog", "heron", "otter", "badger", "lynx", "wren", "toad"]
 VERBS = ["sees", "follows", "greets", "avoids", "wakes"]
@@ -61,4 +60,4 @@ def train_quietly(recipe: str, settings: Settings, publish: bool = True) -> RunR
     """Train as `etude.train` does. Without `publish`, write the metrics and checkpoints and nothing else."""
     callbacks = find_callback_objects(settings.get("callbacks"))
     with Signals() as signals, silenced(), settings_with_files(recipe, settings) as stored:
-        return train(read_recipe(recipe, stored), False, MetricLogger(), signals, callbacks, publish)
+        return train(read_recipe(recipe, stored), TrainOptions(signals, callbacks=callbacks, publish=publish))

@@ -54,13 +54,8 @@ class Evaluator:
         sizer: MicroBatchSizer,
         discard: Callable[[], None],
     ) -> None:
-        self._model, self._state, self._splits, self._sizer, self._discard = (
-            model,
-            state,
-            splits,
-            sizer,
-            discard,
-        )
+        self._model, self._state, self._splits = model, state, splits
+        self._sizer, self._discard = sizer, discard
         self._objective, self._config = state.objective, state.config
         self._progress, self._context = state.progress, state.context
         self._sampler = PromptSampler(state.objective) if state.config.eval.samples.prompts else None
@@ -78,10 +73,8 @@ class Evaluator:
             sampled = self._model.call(self._sampler) if self._sampler else EvalResult({})
         objective.train()
         # All ranks must choose the same best model, and one draw may fall differently on another machine.
-        metrics, details = self._context.broadcast(
-            [{**sampled.metrics, **examined.metrics}, {**sampled.details, **examined.details}]
-        )
-        metrics, details = {**scored.metrics, **metrics}, {**scored.details, **details}
+        metrics = {**scored.metrics, **self._context.broadcast({**sampled.metrics, **examined.metrics})}
+        details = {**scored.details, **self._context.broadcast({**sampled.details, **examined.details})}
         return EvalResult(metrics, details, examined.predictions, examined.pictures, scored.spreads)
 
     def evaluate(self, split: Split) -> EvalResult:
@@ -216,9 +209,8 @@ class PromptSampler:
             )
         self._confidential = config.data.confidential
         options = config.eval.samples.model_dump()
-        self._prompts = read_prompts(
-            to_local_path(options.pop("prompts"), "eval.samples.prompts"), config.data.encoding
-        )
+        path = to_local_path(options.pop("prompts"), "eval.samples.prompts")
+        self._prompts = read_prompts(path, config.data.encoding)
         # None applies the chat template, except to a prompt that it has already written.
         options["chat"] = None if getattr(objective, "chats", False) else False
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, **options)
@@ -235,9 +227,8 @@ class PromptSampler:
         with silenced():  # `check` has warned of long prompts
             rows = list(generate(network, tokenizer, [prompt for _, prompt in self._prompts], self._sampling))
             sequences = [tuple(row.tokens[: self._seq_len]) for row in rows]
-            scores = log_likelihoods(
-                self._model, [[Request(tokens, len(tokens) - 1)] for tokens in sequences]
-            )
+            requests = [[Request(tokens, len(tokens) - 1)] for tokens in sequences]
+            scores = log_likelihoods(self._model, requests)
         losses = [-score.log_likelihood / len(score.hits) for (score,) in scores]
         prompts = [(*prompt, index) for prompt in self._prompts for index in range(self._sampling.samples)]
         samples = [

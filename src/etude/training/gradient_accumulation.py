@@ -76,9 +76,8 @@ class MicroBatcher:
         names = sorted({name for _, counts in weighted for name in counts})
         local = [sum(weight * counts.get(name, 0) for weight, counts in weighted) for name in names]
         sums = context.all_reduce(context.count_once(torch.tensor([*local, tokens], dtype=torch.float64)))
-        return LocalBatch(
-            micro_batches, Counter(dict(zip(names, sums[:-1].tolist(), strict=True))), int(sums[-1])
-        )
+        global_counts = Counter(dict(zip(names, sums[:-1].tolist(), strict=True)))
+        return LocalBatch(micro_batches, global_counts, int(sums[-1]))
 
 
 def accumulate_gradients(

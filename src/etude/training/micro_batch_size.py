@@ -27,9 +27,7 @@ FORMAT = 1  # of the file of sizes that a run has found
 _DEFAULT_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
 _MAX_CUDA_TOKENS = 32768
 _BYTES_PER_PARAMETER = 20  # the weight, its 16-bit copy, its gradient and the optimizer's state
-_BYTES_PER_FEATURE = (
-    5  # saved for the backward pass in 16-bit training, for each input and output of a matrix
-)
+_BYTES_PER_FEATURE = 5  # saved for a 16-bit backward pass, for each input and output of a matrix
 _HEADROOM = 2  # for what a pass needs beside the activations that it saves
 _AUTO_FACTOR = 4  # how far `auto` may exceed the default on an accelerator; on a CPU, larger is no faster
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
@@ -154,9 +152,8 @@ def _default_tokens(
     CPU is much of the work of a model that is mostly embeddings.
     """
     tokens, architecture = _DEFAULT_TOKENS[device.type], objective.setup.architecture
-    sizes = {
-        role: sum(p.numel() for p in group.values()) for role, group in parameters_by_role(objective).items()
-    }
+    groups = parameters_by_role(objective)
+    sizes = {role: sum(p.numel() for p in group.values()) for role, group in groups.items()}
     if device.type == "cpu" and sum(sizes.values()) > 2 * sizes.get("matrix", 0):
         return 2 * tokens
     # In fp32, or with relative positions, attention may also save all of its scores.

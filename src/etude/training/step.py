@@ -55,11 +55,8 @@ class TrainStep:
         compute_metrics: ComputeMetrics = MetricAccumulator.compute,
     ) -> None:
         self._model, self._state, self._feed, self._length, self._sizer = model, state, feed, length, sizer
-        self._stopwatch, self._before_update, self._compute_metrics = (
-            stopwatch,
-            before_update,
-            compute_metrics,
-        )
+        self._stopwatch, self._before_update = stopwatch, before_update
+        self._compute_metrics = compute_metrics
         self._objective, self._optimizer = state.objective, state.optimizer
         self._progress, self._context = state.progress, state.context
         self._batcher = MicroBatcher(state.objective, state.context, length.batch_size)
@@ -126,9 +123,8 @@ class TrainStep:
 
     def discard_partial_step(self) -> None:
         """Drop gradients, uncommitted XL memory and prefetched batches, so that the step can be retried."""
-        carry = self._state.carry
         self._optimizer.clear_gradients()
-        carry.end_step(keep=False)
+        self._state.carry.end_step(keep=False)
         self._prefetched.clear()
 
     @property

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from etude.config.settings import validate_stored
@@ -60,7 +61,7 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         loggers: Sequence[MetricLogger] = (),
         check_data: Callable[[], None] = lambda: None,
-        judge: Callable[[RunFolder, Summary], Verdict] | None = None,
+        judge: Callable[[Path, Summary], Verdict] | None = None,
         export: Callable[[Objective[Any, Any], Summary], None] | None = None,
     ) -> None:
         self.folder, self.context, self.signals = folder, context, signals
@@ -338,7 +339,7 @@ class Trainer:
             rounded_to=find_export_rounding(objective),
         )
         if self.context.is_rank_zero and self._judge:
-            verdict = self._judge(self.folder, replace(summary, verdict=verdict))
+            verdict = self._judge(self.folder.path, replace(summary, verdict=verdict))
         return validate_stored(Verdict, self.context.broadcast(asdict(verdict)), "the verdict")
 
     def _unsharded_objective(self, step: int) -> Objective[Any, Any]:

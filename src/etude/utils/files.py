@@ -21,7 +21,7 @@ from etude.errors import InputError
 
 _SCRATCH_SUFFIX = ".etude-partial"
 _IN_USE = (5, 32)  # Windows' codes for a file that is open, and for a folder that holds one
-_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3)  # seconds
+_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3)
 _CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 # The files by which Etude knows its own folders.
@@ -243,11 +243,18 @@ def to_json(value: Any) -> str:
 
 def to_json_safe(value: Any) -> Any:
     """Return the value with None for each NaN and infinity, which JSON lacks."""
+    return map_leaves(
+        lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf, value
+    )
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to every value within nested mappings and lists. Tuples become lists."""
     if isinstance(value, Mapping):
-        return {key: to_json_safe(item) for key, item in value.items()}
+        return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_json_safe(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [map_leaves(function, item) for item in value]
+    return function(value)
 
 
 def read_json(path: Path, error: type[InputError] = InputError) -> dict[str, Any]:

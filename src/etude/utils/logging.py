@@ -33,7 +33,7 @@ class _Scope:
 
 
 _scope = ContextVar("log_scope", default=_Scope())  # noqa: B039  only a command's own scope is changed
-_confidential_blocks: list[object] = []  # not in the scope, which the threads that read files do not inherit
+_confidential_blocks: list[bool] = []  # not in the scope, which the threads that read files do not inherit
 
 
 class _ScopedLogger(logging.LoggerAdapter[logging.Logger]):
@@ -149,16 +149,13 @@ def keep_scope(items: Iterable[Item]) -> Iterator[Item]:
 @contextmanager
 def confidential(active: bool) -> Iterator[None]:
     """Keep the user's data out of the messages made within the block, as `data.confidential` asks."""
-    block = object()
-    if active:
-        _confidential_blocks.append(block)
+    _confidential_blocks.append(active)
     try:
         yield
     finally:
-        if active:
-            _confidential_blocks.remove(block)
+        _confidential_blocks.remove(active)
 
 
 def quote_data(sample: str) -> str:
     """Return a piece of the user's data for use in a message, or a placeholder if it is confidential."""
-    return WITHHELD if _confidential_blocks else sample
+    return WITHHELD if True in _confidential_blocks else sample

@@ -9,7 +9,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
-from etude.errors import ConfigError, EtudeError, InputError
+from etude.errors import ConfigError, EtudeError, InputError, first_line
 from etude.utils.files import replace, sync
 from etude.utils.urls import parse_login, redact, restore_credentials, split_url
 
@@ -76,9 +76,8 @@ class RemoteFS:
             with self._translating_errors():
                 self._fs.invalidate_cache()
                 found = self._fs.find(folder, detail=True)
-            return _relative_to(
-                folder, {path: info for path, info in found.items() if not path.endswith("/")}
-            )
+            objects = {path: info for path, info in found.items() if not path.endswith("/")}
+            return _relative_to(folder, objects)
         found = self.walk(folder, lambda name: True)
         return {name: info for name, info in found.items() if info["type"] != "directory"}
 
@@ -169,7 +168,7 @@ class RemoteFS:
         return {}
 
     def _with_timeout(self, request: Callable[[], T]) -> T:
-        """File systems have no time limit in common, and some have none."""
+        """Make a request under our own time limit, since file systems share none and some have none."""
         answer = Future[T]()
 
         def run() -> None:
@@ -201,7 +200,7 @@ class RemoteFS:
         # The web's file system reports every failure as a missing file, with the truth as its cause.
         cause = error.__cause__ if self.on_web and error.__cause__ else error
         status = getattr(cause, "status", None) or getattr(getattr(cause, "response", 0), "status_code", None)
-        reason = redact(str(cause).strip().partition("\n")[0] or type(cause).__name__).rstrip(".")
+        reason = redact(first_line(cause) or type(cause).__name__).rstrip(".")
         kind = type(cause).__name__
         is_denied = isinstance(cause, PermissionError) or status in (401, 403)
         if is_denied or "Credential" in kind or "Auth" in kind:
@@ -224,10 +223,8 @@ def is_plain_name(name: str) -> bool:
 def _relative_to(folder: str, found: dict[str, Info]) -> dict[str, Info]:
     """Key a listing by names within `folder`. It may hold the folder itself, or on the web, outside links."""
     start = folder.rstrip("/") + "/" if folder else ""
-    named = {
-        path.removeprefix(start).rstrip("/"): info for path, info in found.items() if path.startswith(start)
-    }
-    return {name: info for name, info in named.items() if name}
+    names = {path: path.removeprefix(start).rstrip("/") for path in found if path.startswith(start)}
+    return {name: found[path] for path, name in names.items() if name}
 
 
 def _scratch_path(path: str) -> str:

@@ -68,7 +68,7 @@ def preserve_global_random() -> Iterator[None]:
 
 
 def _mix(word: Any) -> Any:
-    """The SplitMix64 finaliser, for an integer or an array of uint64."""
+    """Apply the SplitMix64 finaliser to an integer or an array of uint64."""
     word = (word + 0x9E3779B97F4A7C15) & _MASK
     word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _MASK

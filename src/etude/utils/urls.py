@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from etude.errors import ConfigError
+from etude.utils.files import map_leaves
 
 _PROTOCOL = r"[A-Za-z][A-Za-z0-9+._-]+"
 _URL = re.compile(rf"({_PROTOCOL}::)*{_PROTOCOL}://")
@@ -51,10 +52,6 @@ def strip_all_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
     queries: dict[str, str] = {}
 
     def cleaned(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: cleaned(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(cleaned, value))
         if not is_url(value):
             return value
         clean, query = strip_credentials(value), value.partition("?")[2]
@@ -65,7 +62,7 @@ def strip_all_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
             )
         return clean
 
-    return cleaned(settings)
+    return map_leaves(cleaned, settings)
 
 
 def redact(message: str) -> str:

@@ -44,9 +44,8 @@ from etude.training.state import assign_weights
 from etude.utils.files import atomic_folder, display_path, expand_user, read_json, value_digest, write_json
 from etude.utils.formatting import shell_quote
 from etude.utils.logging import logger, report_progress, silenced
-from etude.utils.metrics import MetricLogger
 from etude.utils.rng import Stream
-from etude.workflows.train import train
+from etude.workflows.train import TrainOptions, train
 
 _SCORED_TOKENS = 2**14
 _FINE_TUNING = {"train.steps": 200, "eval.every": 0}
@@ -184,7 +183,7 @@ class FineTunedScore:
             write_model(model, extract_sub_model(self.supernet.model, shape), self.supernet.tokenizer)
             recipe = self.recipe.with_overrides({"model.pretrained": model, "out": Path(folder, "run")})
             with silenced():
-                metrics = train(recipe, False, MetricLogger(), Signals()).metrics
+                metrics = train(recipe, TrainOptions(Signals())).metrics
         score = metrics.get("valid/accuracy", metrics.get("valid/pearson"))
         if score is None:
             raise ConfigError("The task's score comes from its validation rows, and data.valid=0 has none.")
@@ -236,12 +235,8 @@ class _Searcher:
         tried = explore(space, allowed, strategy, fitness)
         ranked = sorted(tried, key=lambda shape: -tried[shape])
         rows = [
-            {
-                "shape": str(shape),
-                "score": scores[shape],
-                "predicted_milliseconds": float(predictor([shape])[0]),
-            }
-            for shape in ranked
+            {"shape": str(each), "score": scores[each], "predicted_milliseconds": float(predictor([each])[0])}
+            for each in ranked
         ]
         winner = self._confirm(ranked, rows, reference)
         results = {
@@ -258,9 +253,8 @@ class _Searcher:
             "candidates": rows,
         }
         with atomic_folder(self._folder / "model") as folder:
-            write_model(
-                folder, extract_sub_model(self._supernet.model, ranked[winner]), self._supernet.tokenizer
-            )
+            sub_model = extract_sub_model(self._supernet.model, ranked[winner])
+            write_model(folder, sub_model, self._supernet.tokenizer)
             supernet = RunFolder(self._folder.parents[1]).model
             write_card(folder, Provenance.from_saved(str(supernet)).cut_to(ranked[winner]))
             keep_users_card(self._folder / "model", folder)

@@ -30,7 +30,7 @@ from etude.distributed.watchdog import RecoverableError
 from etude.errors import ConfigError, InputError
 from etude.inference.model import Model
 from etude.objectives.base import Objective
-from etude.reporting.html import ReportFile
+from etude.reporting.html.run_page import ReportFile
 from etude.reporting.model_card import ModelCard
 from etude.reporting.tensorboard import Pictures, TensorBoard
 from etude.reporting.trackers import build_trackers, check_trackers
@@ -133,13 +133,14 @@ class RunResult:
         return f"{self.status}{reason} at step {self.step:,} of {self.steps:,}{best}"
 
 
-def build_result(
+def _build_result(
     folder: RunFolder,
-    summary: Summary,
+    summary: Summary | None,
     context: DistributedContext,
     objective: Objective[Any, Any] | None = None,
 ) -> RunResult:
     """Return the result that a summary stands for. There is no objective if the run was finished already."""
+    assert summary is not None
     return RunResult(
         folder.path,
         summary.status,
@@ -171,19 +172,11 @@ class TrainOptions:
     publish: bool = True  # if false, the run writes no report or export, and tells no tracker
 
 
-def train(
-    recipe: Recipe,
-    overwrite: bool,
-    display: MetricLogger,
-    signals: Signals,
-    callbacks: Sequence[Callback] = (),
-    publish: bool = True,
-) -> RunResult:
+def train(recipe: Recipe, options: TrainOptions) -> RunResult:
     """Start or resume the recipe's run, and train until it finishes or pauses.
 
     After an error whose cause has been removed, such as too large a micro-batch, all ranks start again.
     """
-    options = TrainOptions(signals, display, overwrite, callbacks, publish)
     while True:
         try:
             return _train_once(recipe, options)
@@ -199,7 +192,7 @@ def train(
 def _train_once(recipe: Recipe, options: TrainOptions) -> RunResult:
     """Start or join the ranks, open the run, attach its loggers, and train."""
     config = recipe.config()
-    early_warnings: list[str] = []  # from before there is a history to hold them
+    warnings: list[str] = []  # from before there is a history to hold them
     with ExitStack() as stack:
         stack.enter_context(confidential(is_confidential(config)))
         if under_torchrun():
@@ -209,21 +202,19 @@ def _train_once(recipe: Recipe, options: TrainOptions) -> RunResult:
             if not context.is_rank_zero:
                 return train_as_worker(receive_command(context), context, options)
             with broadcast_failure(context):
-                folder, job = _open_run(
-                    recipe, options, early_warnings, stack, context.world_size, started_by
-                )
+                folder, job = _open_run(recipe, options, warnings, stack, context.world_size, started_by)
         else:
             processes = _count_local_ranks(config)
-            folder, job = _open_run(recipe, options, early_warnings, stack, processes, find_launchers())
+            folder, job = _open_run(recipe, options, warnings, stack, processes, find_launchers())
             size, offload = (processes, config.parallel.offload) if job else (1, False)
             context = stack.enter_context(launch_local(size, config.train.device, WORKER, grouped=offload))
         context.broadcast({"name": "train", "folder": str(folder.path), "job": job and _job_to_json(job)})
         if job is None:
-            return _finished_result(folder, context)
+            return _build_result(folder, folder.summary(), context)
         logger.info(_describe_run(job.objective, folder, context))
         loggers = _build_loggers(job.objective, folder, options.publish)
         history = History(folder.history_file)
-        for message in early_warnings:
+        for message in warnings:
             history.add_warning(message)
         stack.enter_context(log_to(MessageHandler(history.add_warning)))
         for each in reversed(loggers):
@@ -239,14 +230,13 @@ def train_as_worker(
     """Do the part of a rank other than 0, in the run that rank 0 has opened and described in `command`."""
     folder, described = RunFolder(Path(command["folder"])), command["job"]
     if described is None:
-        return _finished_result(folder, context)
+        return _build_result(folder, folder.summary(), context)
     config, start = build_config(described["settings"]), described["start"]
     with silenced():
         try:
             user_code.allow(described["code"])
-            job = Job.starting_from(
-                start and Checkpoint(Path(start)), load_run_inputs(config, described["places"])
-            )
+            inputs = load_run_inputs(config, described["model_paths"])
+            job = Job.starting_from(start and Checkpoint(Path(start)), inputs)
         except InputError as error:
             error.local = True
             raise
@@ -286,7 +276,7 @@ def _job_to_json(job: Job) -> dict[str, Any]:
     return {
         "settings": to_settings(job.config),
         "start": job.start and str(job.start.path),
-        "places": job.inputs.model_paths,
+        "model_paths": job.inputs.model_paths,
         "code": user_code.allowed_names(),
     }
 
@@ -326,13 +316,7 @@ def _fit(
             judge_finished_run,
             export,
         )
-        return build_result(folder, trainer.fit(), context, trainer.objective)
-
-
-def _finished_result(folder: RunFolder, context: DistributedContext) -> RunResult:
-    summary = folder.summary()
-    assert summary is not None
-    return build_result(folder, summary, context)
+        return _build_result(folder, trainer.fit(), context, trainer.objective)
 
 
 def _build_loggers(objective: Objective[Any, Any], folder: RunFolder, publish: bool) -> list[MetricLogger]:
@@ -346,7 +330,7 @@ def _build_loggers(objective: Objective[Any, Any], folder: RunFolder, publish: b
         board,
         Pictures(folder.path / PICTURES if objective.draws else None, board),
         *build_trackers(objective.setup.config, folder),
-        ReportFile(folder),
+        ReportFile(folder.path),
     ]
 
 

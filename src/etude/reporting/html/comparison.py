@@ -157,7 +157,8 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
         )
         for name, run in zip(_distinct_names([run.path for run in runs]), runs, strict=True)
     ]
-    rankings = {key: _rankings(compared, key) for key in sorted(_shown_scores(compared), key=score_order)}
+    shown = [key for own in compared for key in own.scores if own.scores[key].value or is_score(own.run, key)]
+    rankings = {key: _rankings(compared, key) for key in sorted(dict.fromkeys(shown), key=score_order)}
     leading = _leading(rankings)
     lead = max(leading, key=lambda key: len(rankings[key][0].bars), default=None)
     if lead and len(compared) > COLOURS:  # the best come first, and so get the colours
@@ -228,13 +229,6 @@ def _caveats(compared: Sequence[ComparedRun]) -> list[tuple[str, list[list[Compa
     return found
 
 
-def _shown_scores(compared: Sequence[ComparedRun]) -> list[str]:
-    found = (
-        key for own in compared for key, score in own.scores.items() if score.value or is_score(own.run, key)
-    )
-    return list(dict.fromkeys(found))
-
-
 def _leading(rankings: Mapping[str, list[Ranking]]) -> list[str]:
     """Return the metrics to show first. Perplexity is not one, since it only repeats the loss."""
     keys = [key for key in rankings if is_leading(key) and "perplexity" not in key] or list(rankings)
@@ -243,9 +237,8 @@ def _leading(rankings: Mapping[str, list[Ranking]]) -> list[str]:
 
 def _rankings(compared: Sequence[ComparedRun], key: str) -> list[Ranking]:
     rankings, direction = [], _direction(compared, key)
-    for group in _group(
-        (own for own in compared if key in own.scores), lambda own: own.basis.for_metric(key)
-    ):
+    scored = (own for own in compared if key in own.scores)
+    for group in _group(scored, lambda own: own.basis.for_metric(key)):
         if direction is not None:
             group.sort(key=lambda own: to_cost(own.scores[key].value, direction))
         scores = [own.scores[key] for own in group]
@@ -339,9 +332,8 @@ def _overlay(
     lines, parts = dict[ComparedRun, Line](), max(40, min(150, _POINTS // len(compared)))
     for own in sorted(compared, key=lambda own: own.style != "grey"):  # so that colours are on top
         held_out = key.startswith("valid/")
-        series = (own.run.validation_curve(key.removeprefix("valid/")) if held_out else own.run[key]).between(
-            after
-        )
+        whole = own.run.validation_curve(key.removeprefix("valid/")) if held_out else own.run[key]
+        series = whole.between(after)
         smooth = not held_out and key != "train/lr" and len(series) > NOISY
         points = series.trend(min(parts, len(series) // 2)) if smooth else series.outline(parts // 2)
         if unit != "step":
@@ -353,15 +345,11 @@ def _overlay(
         dots = dots_style(series) if held_out and len(compared) <= COLOURS else ""
         lines[own] = Line(own.name, points, f"{own.style} run run-{own.number}{dots}")
     runs = [own.run for own in compared]
-    span = (
-        (max(after, min(run.branch_step for run in runs)), max(run.step for run in runs))
-        if unit == "step"
-        else ()
-    )
+    first, last = min(run.branch_step for run in runs), max(run.step for run in runs)
+    span = (max(after, first), last) if unit == "step" else ()
     steady = key in ("train/lr", _SPEED)  # which no divergence changes
-    return plot(
-        list(lines.values()) if steady else _clip_diverged(lines), (), unit, span, log, from_zero=steady
-    )
+    drawn = list(lines.values()) if steady else _clip_diverged(lines)
+    return plot(drawn, (), unit, span, log, from_zero=steady)
 
 
 def _clip_diverged(lines: Mapping[ComparedRun, Line]) -> list[Line]:
@@ -375,7 +363,7 @@ def _clip_diverged(lines: Mapping[ComparedRun, Line]) -> list[Line]:
 
 
 def _totals(run: StoredRun, unit: str) -> Series:
-    """Tokens, or seconds in steps, by the end of each step that was logged. A branch's tokens go on."""
+    """Return the tokens, or the seconds in steps, up to each logged step. A branch's tokens go on."""
     if unit == "tokens":
         totals = run["train/tokens"].finite()
     else:
@@ -383,9 +371,8 @@ def _totals(run: StoredRun, unit: str) -> Series:
         totals = Series(seconds.steps, seconds.values.cumsum())
     if not totals:
         return totals
-    first = (
-        totals.values[0] * run.branch_step / totals.steps[0] if unit == "tokens" and run.branch_step else 0
-    )
+    inherits = unit == "tokens" and run.branch_step
+    first = totals.values[0] * run.branch_step / totals.steps[0] if inherits else 0
     return Series(np.append(run.branch_step, totals.steps), np.append(first, totals.values))
 
 

@@ -99,12 +99,10 @@ def plot(
     lines = [line for line in lines if line.points]
     legend, rules = {line.name: line.style for line in lines if line.name}, dict[str, set[str]]()
     for mark in marks:
-        if (y_axis if mark.level else x_axis).holds(mark.at):
-            rule = (
-                f"M0,{1000 - y_axis.place(mark.at):.0f}h1000"
-                if mark.level
-                else f"M{x_axis.place(mark.at):.0f},0v1000"
-            )
+        axis = y_axis if mark.level else x_axis
+        if axis.holds(mark.at):
+            place = axis.place(mark.at)
+            rule = f"M0,{1000 - place:.0f}h1000" if mark.level else f"M{place:.0f},0v1000"
             rules.setdefault(mark.style, set()).add(rule)
             legend[mark.name] = f"rule {mark.style} level" if mark.level else f"rule {mark.style}"
     return Plot(
@@ -151,11 +149,8 @@ class Axis:
             powers = range(math.floor(start), math.ceil(end) + 1, math.ceil((end - start) / 6))
             firsts = (1, 2, 5) if end - start < 2 else (1, 3) if end - start < 3 else (1,)
             values = [first * 10.0**power for power in powers for first in firsts]
-        return [
-            (round(self.place(value) / 10, 2), format_compact(value, 8))
-            for value in values
-            if self.holds(value)
-        ]
+        within = filter(self.holds, values)
+        return [(round(self.place(value) / 10, 2), format_compact(value, 8)) for value in within]
 
 
 def _round_numbers(low: float, high: float, whole: bool) -> list[float]:
@@ -185,17 +180,13 @@ def find_metric_names(run: StoredRun) -> list[str]:
     names = [
         name
         for name in run.metric_names("train", "valid")
-        if not _is_of_one_source(run, name)
+        # Only validation has a single source's metrics, and an objective's own names may have a slash too.
+        if ("/" not in name or run[f"train/{name}"])
         and name not in _COUNTERS | _OPTIMIZER_METRICS
         and not name.endswith("/epoch")
         and (is_score(run, name) or run[f"train/{name}"].values.any() or run[f"valid/{name}"].values.any())
     ]
     return sorted(names, key=lambda name: (name != "loss", "loss" not in name))
-
-
-def _is_of_one_source(run: StoredRun, name: str) -> bool:
-    """Only validation has those, and an objective's own names may have a slash too."""
-    return "/" in name and not run[f"train/{name}"]
 
 
 def draw_views(draw: Callable[[float, bool | None], Plot | None], middle: float) -> dict[str, Plot]:
@@ -256,11 +247,10 @@ class Curves:
             for line in self._training_lines(run[f"train/{name}"], title, f"c{2 + index}")
         ]
         even, dropped = Mark("even share", 1, "limit", level=True), run["train/expert_dropped"]
+        drops = self._training_lines(dropped) if dropped.values.any() else []
         return _drop_empty(
             self._chart_lines("expert load in training", loads, even, from_zero=True),
-            self._chart_series("share of choices dropped", dropped, from_zero=True)
-            if dropped.values.any()
-            else None,
+            self._chart_lines("share of choices dropped", drops, from_zero=True),
         )
 
     def optimizer(self) -> list[Chart]:
@@ -278,16 +268,15 @@ class Curves:
     def callbacks(self) -> list[Chart]:
         """Return a chart for each metric that the callbacks logged."""
         names = self._run.metric_names("callbacks")[:MOST_CALLBACK_CURVES]
-        return _drop_empty(
-            *(self._chart_series(to_title(name), self._run[f"callbacks/{name}"]) for name in names)
-        )
+        lines = {name: self._training_lines(self._run[f"callbacks/{name}"]) for name in names}
+        return _drop_empty(*(self._chart_lines(to_title(name), lines[name]) for name in names))
 
     def costs(self) -> list[Chart]:
         """Return the charts of speed and memory."""
-        run, memory = self._run, self._run["memory/peak_bytes"]
+        speed, memory = self._run["speed/tokens_per_second"], self._run["memory/peak_bytes"]
         gigabytes = Series(memory.steps, memory.values / 1e9).outline(_PARTS)
         return _drop_empty(
-            self._chart_series("tokens a second", run["speed/tokens_per_second"], from_zero=True),
+            self._chart_lines("tokens a second", self._training_lines(speed), from_zero=True),
             self._chart_lines("peak memory of a rank, GB", [Line("", gigabytes, "c0")], from_zero=True),
         )
 
@@ -308,11 +297,8 @@ class Curves:
         ]
 
     def _train_and_valid(self, name: str, parts: int = _PARTS, after: float = -1) -> list[Line]:
-        trained = self._run[f"train/{name}"].between(after)
-        return [
-            *self._training_lines(trained, "training", "c0", parts),
-            self._validation_line(name, after=after),
-        ]
+        training = self._training_lines(self._run[f"train/{name}"].between(after), "training", "c0", parts)
+        return [*training, self._validation_line(name, after=after)]
 
     def _validation_line(
         self, name: str, title: str = "validation", style: str = "c1", after: float = -1
@@ -329,9 +315,6 @@ class Curves:
         phases = (series.between(after, last) for after, last in ends)
         trend = [point for own in phases for point in own.trend(math.ceil(each * len(own)))]
         return [Line(title, series.outline(parts), f"{style} raw"), Line(title, trend, f"{style} trend")]
-
-    def _chart_series(self, title: str, series: Series, from_zero: bool = False) -> Chart | None:
-        return self._chart_lines(title, self._training_lines(series), from_zero=from_zero)
 
     def _chart_lines(
         self, title: str, lines: Sequence[Line], *marks: Mark, from_zero: bool = False

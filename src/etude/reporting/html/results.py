@@ -106,9 +106,8 @@ def read_details(run: StoredRun) -> Details:
         elif table:
             columns = list(dict.fromkeys(column for row in table.values() for column in row))
             rows = [[label, *(format_score(row.get(c)) for c in columns)] for label, row in table.items()]
-            found.tables.append(
-                Table(title, ["", *map(to_title, columns)], rows[:_MOST_ROWS], len(rows[_MOST_ROWS:]))
-            )
+            header = ["", *map(to_title, columns)]
+            found.tables.append(Table(title, header, rows[:_MOST_ROWS], len(rows[_MOST_ROWS:])))
         elif matrix and 0 < sum(map(len, matrix)) <= _MOST_CELLS:
             found.heat_maps.append(_heat_map(title, matrix))
         else:
@@ -181,9 +180,7 @@ def _add_confusion(found: Details, split: str, confusion: Confusion) -> None:
         found.heat_maps.append(HeatMap(f"confusion matrix, {split}", caption, labels, rows))
         return
     mistakes = find_mistakes(vars(confusion))
-    worst = [
-        [labels[true], labels[chosen], f"{count:,}"] for count, true, chosen in mistakes[:_MOST_MISTAKES]
-    ]
+    worst = [[labels[true], labels[chosen], f"{n:,}"] for n, true, chosen in mistakes[:_MOST_MISTAKES]]
     columns = ["true class", "taken for", "rows"]
     found.tables.append(Table(f"most confused, {split}", columns, worst, len(mistakes) - len(worst)))
 
@@ -279,7 +276,7 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
 
 
 def _interval(run: StoredRun, key: str, value: float) -> tuple[float, float] | None:
-    """Parts that all agree, as at an accuracy of 1, do not show that there is no error."""
+    """Return a score's 95% interval. Parts that all agree, as at an accuracy of 1, do not give one."""
     assert run.summary
     spread, (split, _, name) = run.summary.spreads.get(key), key.partition("/")
     if spread and spread.parts > 1 and 0 < spread.stderr < math.inf:

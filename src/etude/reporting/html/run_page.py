@@ -9,13 +9,14 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from itertools import product
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
@@ -43,6 +44,7 @@ from etude.utils.files import (
     display_path,
     expand_user,
     is_sealed,
+    map_leaves,
     read_json,
     seal,
     set_aside,
@@ -54,9 +56,6 @@ from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Finding, Summary, Verdict, describe_data_read
 from etude.utils.urls import is_url
 from etude.version import __version__
-
-if TYPE_CHECKING:
-    from etude.runs.run_folder import RunFolder
 
 SEARCHES = "search"  # in a run folder
 _MOST_HEADLINES, _MOST_ENTRIES = 3, 100
@@ -116,7 +115,9 @@ class PagePaths:
     def __init__(self, runs: Sequence[StoredRun]) -> None:
         self._shortener = PathShortener()
         known = [Path.cwd(), expand_user("~"), *(run.path.absolute() for run in runs)]
-        texts = {text for run in runs for text in _find_texts([run.settings, run.record.settings])}
+        values: list[Any] = []
+        map_leaves(values.append, [[run.settings, run.record.settings] for run in runs])
+        texts = {value for value in values if isinstance(value, str)}
         known += [Path(text) for text in texts if PurePath(text).is_absolute()]
         # A name with a space cannot be told from a sentence, so the runs' own folders are matched whole.
         places = {str(folder) for path in known for folder in (path, *path.parents) if folder.name}
@@ -128,8 +129,9 @@ class PagePaths:
         )
 
     def settings(self, run: StoredRun) -> Settings:
-        """Return a run's settings with their paths shortened."""
-        return self._shorten_values(self._shortener.shorten_settings(run.settings))
+        """Return a run's settings with their paths shortened, even in the middle of a user's option."""
+        settings = self._shortener.shorten_settings(run.settings)
+        return map_leaves(lambda value: self.shorten(value) if isinstance(value, str) else value, settings)
 
     def findings(self, findings: Iterable[Finding]) -> list[Finding]:
         """Return the findings with their paths shortened: the reason why a run failed may name a file."""
@@ -139,28 +141,12 @@ class PagePaths:
         """Return a message with each absolute path in it cut down to a name."""
         return self._path.sub(lambda match: self._shortener.shorten(match[0]), text)
 
-    def _shorten_values(self, value: Any) -> Any:
-        """An option of a user's objective or callback may have a path in the middle of its text."""
-        if isinstance(value, Mapping):
-            return {key: self._shorten_values(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._shorten_values, value))
-        return self.shorten(value) if isinstance(value, str) else value
-
-
-def _find_texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _find_texts(item)
-
 
 class ReportFile(MetricLogger):
     """Rewrites a run's `report.html` now and then as it trains. Nothing that goes wrong stops the run."""
 
-    def __init__(self, folder: "RunFolder") -> None:
-        self._path = folder.path
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._log: MetricsLog | None = None  # while the page is behind the run
         self._began = time.monotonic()
         self._due = self._began + FIRST_SECONDS
@@ -238,6 +224,7 @@ def run_page(run: StoredRun) -> str:
     verdict = build_verdict(run) if run.status == "finished" else None
     history = _history(run, paths)
     settings, rows = paths.settings(run), _score_rows(run, scores, verdict)
+    typed = [key for key in (*DATA_KEYS, *run.record.typed) if settings.get(key) is not None]
     command = f"etude train {shell_quote(f'{hide_home(run.path.name)}/config.yaml')}"
     return render(
         "run.html",
@@ -263,7 +250,7 @@ def run_page(run: StoredRun) -> str:
         shares=time_shares(run),
         history=history[-_MOST_ENTRIES:],
         earlier=len(history[:-_MOST_ENTRIES]),
-        typed=_typed_settings(run, settings),
+        typed={key: format_setting(key, settings[key]) for key in typed},
         settings="\n".join(f"{key}={format_setting(key, value)}" for key, value in settings.items()),
         versions=run.versions,
     )
@@ -315,20 +302,13 @@ def _score_rows(
 
 
 def _score_columns(rows: dict[str, dict[str, Score]]) -> dict[str, list[tuple[str, str]]]:
-    """By split, the key and the title of each column that has a value."""
+    """Return, by split, the key and the title of each column that has a value."""
     filled = {column for cells in rows.values() for column in cells}
-    columns = {
-        SPLIT_TITLES[split]: [
-            (f"{split}/{whose}", whose) for whose in _COMPARED if f"{split}/{whose}" in filled
-        ]
-        for split in ("valid", "test")
-    }
-    return {split: own for split, own in columns.items() if own}
-
-
-def _typed_settings(run: StoredRun, settings: Settings) -> dict[str, str]:
-    keys = [key for key in (*DATA_KEYS, *run.record.typed) if settings.get(key) is not None]
-    return {key: format_setting(key, settings[key]) for key in keys}
+    columns: dict[str, list[tuple[str, str]]] = {}
+    for split, whose in product(("valid", "test"), _COMPARED):
+        if f"{split}/{whose}" in filled:
+            columns.setdefault(SPLIT_TITLES[split], []).append((f"{split}/{whose}", whose))
+    return columns
 
 
 def _history(run: StoredRun, paths: PagePaths) -> list[dict[str, Any]]:
