@@ -6,17 +6,17 @@ from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
+import huggingface_hub  # cheap: it loads its parts on first use
+
 from etude.config.settings import validate_stored
 from etude.errors import ModelError, first_line
 from etude.utils.files import read_json
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
-WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = "model.safetensors", "pytorch_model.bin"
+WEIGHTS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 # In order of preference. An index lists the shards of a large model.
-WEIGHT_FORMATS = [
-    name + index for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE) for index in ("", ".index.json")
-]
+WEIGHT_FORMATS = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", PICKLE_FILE, f"{PICKLE_FILE}.index.json")
 
 
 def find_file(model: str, file: str) -> Path | None:
@@ -27,8 +27,6 @@ def find_file(model: str, file: str) -> Path | None:
 
 def download_config(name: str) -> Path:
     """Download the config of the hub model `name`, and return the model's folder in the cache."""
-    import huggingface_hub
-
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and Path(name).parent.is_dir()):
         raise ModelError(f"There is no model at {name}.")
     with _hub_errors(name):
@@ -41,7 +39,6 @@ def download_optional(name: str, file: str) -> Path | None:
     An unreachable hub is an error, unless the cache remembers that the file is absent, or the user has set
     HF_HUB_OFFLINE and so vouches for the cache.
     """
-    import huggingface_hub
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     with _hub_errors(name):
@@ -66,8 +63,6 @@ def download_optional(name: str, file: str) -> Path | None:
 
 def download_weights(name: str) -> Path:
     """Download a hub model's weights in one format, and return the model's folder in the cache."""
-    import huggingface_hub
-
     # With the format that is in the cache first, the hub need not say that it lacks the others.
     cached = [
         file for file in WEIGHT_FORMATS if isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
@@ -89,9 +84,8 @@ def list_shards(path: Path) -> list[Path]:
     """Return the files that an index of weights names. Any other file of weights is its own only shard."""
     if path.suffix != ".json":
         return [path]
-    weight_map = validate_stored(
-        dict[str, str], read_json(path, ModelError).get("weight_map"), f"{path}: weight_map"
-    )
+    index = read_json(path, ModelError)
+    weight_map = validate_stored(dict[str, str], index.get("weight_map"), f"{path}: weight_map")
     names = sorted(set(weight_map.values()))
     if not all(map(is_plain_filename, names)):
         raise ModelError(f"{path} names a file outside its folder.")
@@ -105,8 +99,6 @@ def is_plain_filename(name: str) -> bool:
 
 def _cache_absence(name: str, file: str) -> None:
     """Note in the cache that the model has no such file, as the hub's client itself would."""
-    import huggingface_hub
-
     config = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE)
     if isinstance(config, str):
         snapshot = Path(config).parent

@@ -38,7 +38,7 @@ def write_lora(
     assert network.lora is not None
     lora, tensors = network.lora, export_tensors(network, only_trained=True)
     embedding_shapes = {tuple(tensor.shape) for tensor in network.vocabulary_tensors()}
-    heads = {
+    heads = {  # the modules, other than embeddings, that were trained in full
         "pooler" if "pooler" in name else name.partition(".")[0]
         for name, tensor in tensors.items()
         if tuple(tensor.shape) not in embedding_shapes

@@ -1,7 +1,7 @@
 """Finding what an export inherits from its base model, and storing that in the config that a run keeps.
 
 Beside its weights, a base model has a dtype, a generation config, files for image processors and for
-sentence-transformers, and tensors that Etude never runs. `Inherited`, in `model/attachments.py`, lists them.
+sentence-transformers, and tensors that Etude never runs. `Inherited`, in `model/networks.py`, lists them.
 """
 
 import json
@@ -18,7 +18,7 @@ import torch
 from etude.config.settings import validate_stored
 from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
-from etude.hf.download import GENERATION_FILE, PICKLED_WEIGHTS_FILE, WEIGHTS_FILE, is_plain_filename
+from etude.hf.download import GENERATION_FILE, PICKLE_FILE, WEIGHTS_FILE, is_plain_filename
 from etude.hf.tensor_files import LazyTensor, is_mtp_tensor, name_suffix, open_tensors
 from etude.model.networks import Companion, Inherited
 
@@ -53,7 +53,8 @@ def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor],
     names = [GENERATION_FILE, *(PROCESSOR_FILES if multimodal else ())]
     if folders is not None:
         names += [*_EMBEDDER_FILES, *(f"{folder}/config.json" for folder in folders)]
-    files = {name: _read_json_value(path) for name in names if (path := find(name))}
+    paths = {name: find(name) for name in names}
+    files = {name: _read_json_value(path) for name, path in paths.items() if path}
     files.setdefault(GENERATION_FILE, generation_fields(config))
     validate_stored(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
 
@@ -125,15 +126,14 @@ def open_module_tensors(folder: str, find: FindFile) -> dict[str, LazyTensor]:
     """Open the weights of a sentence-transformers module, such as a dense layer after the pooling."""
     if re.fullmatch(r"\d+_(Pooling|Normalize)", folder):  # which have none, so the hub need not be asked
         return {}
-    path = next(
-        filter(None, (find(f"{folder}/{name}") for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE))), None
-    )
+    path = next(filter(None, (find(f"{folder}/{name}") for name in (WEIGHTS_FILE, PICKLE_FILE))), None)
     return open_tensors(path) if path else {}
 
 
 def _find_module_folders(find: FindFile) -> list[str] | None:
     """Return the folder of each module that sentence-transformers runs after the model, if it loads it."""
-    if (path := find(_MODULES_FILE)) is None:
+    path = find(_MODULES_FILE)
+    if path is None:
         return None
     modules = validate_stored(list[dict[str, Any]], _read_json_value(path), str(path))
     folders = [validate_stored(str, module.get("path"), f"{path}: path") for module in modules]

@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from etude.errors import ModelError
-from etude.hf.download import PICKLED_WEIGHTS_FILE, WEIGHT_FORMATS, WEIGHTS_FILE, list_shards
+from etude.hf.download import PICKLE_FILE, WEIGHT_FORMATS, WEIGHTS_FILE, list_shards
 
 _SMALL_BYTES = 2**22  # a file up to this size is read once, which is cheaper than opening it for each tensor
 _DTYPE_CODES = {
@@ -78,7 +78,7 @@ def open_weights(folder: Path) -> dict[str, LazyTensor]:
         if (folder / name).is_file():
             shards = map(open_tensors, list_shards(folder / name))
             return {key: value for shard in shards for key, value in shard.items()}
-    raise ModelError(f"There is no {WEIGHTS_FILE} or {PICKLED_WEIGHTS_FILE} in {folder}.")
+    raise ModelError(f"There is no {WEIGHTS_FILE} or {PICKLE_FILE} in {folder}.")
 
 
 def open_tensors(path: Path) -> dict[str, LazyTensor]:
